@@ -1,0 +1,147 @@
+"""Where a server keeps its state. Shared by the server and the clients that look for it."""
+
+import errno
+import fcntl
+import json
+import os
+import pwd
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dibs.model.errors import Invalid
+
+MOUNT_TABLE = "/proc/self/mounts"
+LOCAL_FALLBACK_ROOT = "/var/tmp"
+
+# These narrow the GPUs that a server manages.
+VISIBILITY_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+# SQLite's locks and shared memory cannot be trusted on these.
+_NETWORK_FILESYSTEMS = frozenset(
+    {"nfs", "nfs4", "cifs", "smb3", "afs", "ceph", "lustre", "gpfs", "beegfs", "wekafs", "panfs"}
+    | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.juicefs", "fuse.mfs"}
+)
+_LONGEST_SOCKET_PATH = 100
+
+
+class Home:
+    def __init__(self, path: str, notice: str | None = None) -> None:
+        self.path = path = os.path.abspath(os.path.expanduser(path))
+        self.notice = notice  # why it is not where the user would look
+        self.database = os.path.join(path, "dibs.db")
+        self.config_file = os.path.join(path, "config.toml")
+        self.configs = os.path.join(path, "config")
+        self.logs = os.path.join(path, "logs")
+        self.snapshots = os.path.join(path, "snapshots")
+        self.records = os.path.join(path, "run")
+        self.socket = os.path.join(path, "dibs.sock")
+        self.server_log = os.path.join(path, "server.log")
+        self.server_lock = os.path.join(path, "server.lock")
+        self.start_lock = os.path.join(path, "start.lock")
+
+    def create(self) -> None:
+        refuse_network_path(self.path, "DIBS_HOME")
+        try:
+            os.makedirs(self.path, 0o700, exist_ok=True)
+            found = os.stat(self.path)
+            if found.st_uid != os.geteuid():
+                raise Invalid(f"{self.path} belongs to another account; choose another DIBS_HOME")
+            if found.st_mode & stat.S_ISVTX:
+                raise Invalid(f"{self.path} is shared; set DIBS_HOME to a folder inside it")
+            if stat.S_IMODE(found.st_mode) != 0o700:
+                os.chmod(self.path, 0o700)
+            for folder in (self.logs, self.snapshots, self.records):
+                os.makedirs(folder, 0o700, exist_ok=True)
+        except OSError as error:
+            raise Invalid(
+                f"cannot keep state in {self.path}: {error.strerror}; choose another DIBS_HOME"
+            ) from None
+
+
+def account_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # as in a container that is run with a bare user id
+        return str(os.geteuid())
+
+
+def find_home() -> Home:
+    if chosen := os.environ.get("DIBS_HOME"):
+        return Home(chosen)
+    data = os.environ.get("XDG_DATA_HOME", "")
+    default = Home(os.path.join(data if os.path.isabs(data) else "~/.local/share", "dibs"))
+    filesystem = _network_filesystem(default.path)
+    if filesystem is None:
+        return default
+    local = os.path.join(LOCAL_FALLBACK_ROOT, f"dibs-{os.geteuid()}")
+    # Anyone can make this name first, and would then be sent the environment of every job.
+    if os.path.lexists(local) and os.lstat(local).st_uid != os.geteuid():
+        raise Invalid(f"{local} belongs to another account; set DIBS_HOME to a local folder")
+    return Home(
+        local, f"{default.path} is on {filesystem}, where SQLite is not safe, so dibs uses {local}"
+    )
+
+
+def refuse_network_path(path: str, what: str) -> None:
+    if filesystem := _network_filesystem(path):
+        raise Invalid(
+            f"{path} is on {filesystem}, where SQLite is not safe; point {what} at a local disk"
+        )
+
+
+def _network_filesystem(path: str) -> str | None:
+    try:
+        with open(MOUNT_TABLE, errors="surrogateescape") as table:
+            mounts = [line.split()[1:3] for line in table]
+    except OSError:
+        return None
+    if not any(kind in _NETWORK_FILESYSTEMS for _, kind in mounts):
+        return None
+    path = os.path.realpath(path) + "/"
+    deepest, filesystem = "", ""
+    for escaped, kind in mounts:
+        point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped).rstrip("/")
+        if path.startswith(point + "/") and len(point) >= len(deepest):
+            deepest, filesystem = point, kind
+    return filesystem if filesystem in _NETWORK_FILESYSTEMS else None
+
+
+@contextmanager
+def socket_address(path: str) -> Iterator[str]:
+    """A name for the socket that `bind` and `connect` accept, however long its path is."""
+    if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH or sys.platform != "linux":
+        yield path
+        return
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+def read_server_lock(path: str) -> tuple[bool, dict[str, Any]]:
+    """Whether a server holds the lock, and what it wrote there.
+
+    A server that stops in good order clears its note, so a note without a holder means
+    that it was killed.
+    """
+    try:
+        with open(path, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                held = False
+            except BlockingIOError:
+                held = True
+            text = file.read()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            return False, {}
+        raise Invalid(f"cannot read {path}: {error.strerror}") from None
+    try:
+        return held, json.loads(text)
+    except ValueError:
+        return held, {}

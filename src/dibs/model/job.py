@@ -1,0 +1,138 @@
+"""A job, its attempts and its story. Times are seconds since the epoch unless said otherwise."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.model.errors import WrongState
+from dibs.model.resources import Request
+from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
+
+DEFAULT_QUEUE = "default"
+
+# The actor of what nobody asked for.
+SYSTEM = "dibs"
+
+
+class ConfigRef(Struct, frozen=True, omit_defaults=True):
+    """The training config that a job came from."""
+
+    name: str
+    uses_launcher: bool = True
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    """What was asked for, less the secrets."""
+
+    command: tuple[str, ...]
+    cwd: str
+    request: Request = Request()
+    name: str | None = None
+    queue: str = DEFAULT_QUEUE
+    config: ConfigRef | None = None
+    time_limit: float | None = None
+    retries: int = 0
+    grace: float = 30.0
+    stop_signal: str = "SIGTERM"
+    preemptible: bool = True
+    umask: int = 0o022
+
+
+class Payload(Struct, frozen=True, omit_defaults=True):
+    """What a job needs only to launch. It holds secrets, so no reply ever carries it."""
+
+    inherited_env: dict[str, str] = {}
+    config_env: dict[str, str] = {}
+    env: dict[str, str] = {}
+    config_files: dict[str, str] = {}
+
+
+class Attempt(Struct, kw_only=True):
+    number: int
+    handle: str  # the back end's name for it, never used twice
+    nodes: tuple[str, ...]
+    gpus: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    started_at: float
+    # Set when dibs asks it to stop: that decides the outcome, whatever the exit code.
+    stopping: Outcome | None = None
+    ended_at: float | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    outcome: Outcome | None = None
+    detail: str | None = None
+
+
+class Event(Struct, frozen=True):
+    at: float
+    kind: str
+    actor: str
+    cause: str
+
+
+class Job(Struct, kw_only=True):
+    number: int  # the order of submission
+    id: str
+    user_id: int
+    user: str
+    spec: JobSpec
+    payload_digest: str
+    queued_at: float
+    priority: int
+    max_attempts: int
+    priority_override: int | None = None
+    status: Status = Status.PENDING
+    held: bool = False
+    # The starvation boost counts `waited` seconds, plus those on the steady clock since
+    # `waiting_since`. That is None while the job runs or is held.
+    waited: float = 0.0
+    waiting_since: float | None = None
+    started_at: float | None = None  # of the first attempt
+    completed_at: float | None = None
+    error: str | None = None
+    retry_of: str | None = None
+    idempotency_key: str | None = None
+    request_digest: str | None = None
+    attempts: list[Attempt] = []
+
+    @property
+    def effective_priority(self) -> int:
+        return self.priority if self.priority_override is None else self.priority_override
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def running_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.status is Status.RUNNING else None
+
+    def move_to(self, status: Status) -> None:
+        if status not in TRANSITIONS[self.status]:
+            raise WrongState(f"job {self.id} is {self.status}, and cannot become {status}")
+        self.status = status
+
+
+class Changes(Struct):
+    """Everything that one transaction writes."""
+
+    new_jobs: dict[int, Job] = {}
+    changed_jobs: dict[int, Job] = {}
+    deleted_jobs: list[Job] = []
+    events: list[tuple[int, Event]] = []
+    payloads: dict[str, bytes] = {}
+    meta: dict[str, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self != Changes()
+
+
+class JobFilter(Struct, frozen=True, kw_only=True):
+    """Which jobs a listing or a purge means. None matches all."""
+
+    statuses: frozenset[Status] | None = None
+    user_id: int | None = None
+    user: str | None = None
+    queue: str | None = None
+    ended_before: float | None = None
+    number_below: int | None = None

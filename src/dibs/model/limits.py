@@ -1,0 +1,26 @@
+"""Hard limits on what a user may send."""
+
+import re
+from itertools import accumulate
+
+from dibs.model.errors import Invalid
+
+MAX_BODY_BYTES = 2**20
+MAX_BATCH_BYTES = 32 * 2**20
+MAX_BATCH_JOBS = 100_000
+MAX_NESTING = 64
+MAX_PAGE_ROWS = 1000
+
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def check_json_nesting(document: bytes, what: str) -> None:
+    """Looks before a recursive parser does."""
+    if document.count(b"[") + document.count(b"{") <= MAX_NESTING:
+        return
+    unescaped = re.sub(rb"\\.", b"", document)
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    brackets = outside_strings.translate(None, _ALL_BUT_BRACKETS)
+    depths = accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if any(depth > MAX_NESTING for depth in depths):
+        raise Invalid(f"{what} is nested deeper than the limit of {MAX_NESTING} levels")

@@ -1,0 +1,81 @@
+"""Machines and their GPUs."""
+
+import re
+from functools import lru_cache
+from itertools import pairwise
+
+from msgspec import Struct
+
+from dibs.model.resources import CPU, NVIDIA, Request
+from dibs.model.units import UNIT
+
+# A card reports a little less than is printed on its box.
+_MEMORY_TOLERANCE = 0.97
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """One GPU, or one MIG slice. The UUID identifies it; the index can change across boots."""
+
+    uuid: str
+    index: int
+    name: str
+    memory: int | None = None  # bytes
+    vendor: str = NVIDIA
+    mig: bool = False
+    simulated: bool = False
+    # What the vendor's *_VISIBLE_DEVICES variable calls it, where that is not the index.
+    alias: str | None = None
+    fault: str | None = None
+    # Who, outside this queue, is using it.
+    outsider: str | None = None
+
+    @property
+    def usable(self) -> bool:
+        return self.fault is None and self.outsider is None
+
+    @property
+    def visible_as(self) -> str:
+        return self.alias or str(self.index)
+
+    def suits(self, request: Request) -> bool:
+        return (
+            (not request.devices or self.index in request.devices)
+            and request.gpu_vendor in (None, self.vendor)
+            and (request.gpu_model is None or is_model(self.name, request.gpu_model))
+            and (self.memory or 0) >= (request.gpu_memory or 0) * _MEMORY_TOLERANCE
+        )
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    name: str
+    devices: tuple[Device, ...] = ()  # in index order
+    resources: dict[str, int] = {}  # all but GPUs, in thousandths
+    labels: dict[str, str] = {}
+    local: bool = False  # the server's own machine
+    gpu_note: str | None = None  # why there are no GPUs, or fewer than one might expect
+
+    @property
+    def cores(self) -> int:
+        return max(1, self.resources.get(CPU, 0) // UNIT)
+
+
+class GpuUse(Struct, frozen=True):
+    """A device's latest sample."""
+
+    utilization_percent: int | None = None
+    memory_used: int | None = None  # bytes
+    idle_seconds: float | None = None  # how long its holder has left it at 0%
+
+
+@lru_cache(maxsize=4096)
+def is_model(device_name: str, model: str) -> bool:
+    """Whether a model names whole tokens of a device's name: `a10` is not `A100`."""
+    tokens = _tokens(device_name)
+    # People write `rtx4090` for "RTX 4090".
+    joined = [first + second for first, second in pairwise(tokens)]
+    wanted = _tokens(model)
+    return bool(wanted) and set(wanted) <= {*tokens, *joined}
+
+
+def _tokens(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name.lower())

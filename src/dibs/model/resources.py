@@ -1,0 +1,58 @@
+"""What a job asks for."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from dibs.model.text import listing, plural
+from dibs.model.units import UNIT, format_size
+
+CPU = "cpu"
+MEMORY = "memory"
+NVIDIA = "nvidia.com"
+AMD = "amd.com"
+GPU_VENDORS = (NVIDIA, AMD)
+
+
+class Target(StrEnum):
+    AUTO = "auto"
+    LOCAL = "local"
+    WORKER = "worker"
+    KUBERNETES = "kubernetes"
+    CLOUD = "cloud"
+
+
+class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A job's shape. Jobs with equal requests fit, or fail to fit, together."""
+
+    gpus: int = 0
+    gpu_vendor: str | None = None
+    gpu_model: str | None = None
+    gpu_memory: int | None = None  # bytes on each GPU
+    devices: tuple[int, ...] = ()
+    resources: tuple[tuple[str, int], ...] = ()  # all but GPUs, in thousandths, sorted by name
+    target: Target = Target.AUTO
+    labels: tuple[tuple[str, str], ...] = ()  # globs that a worker's labels must match
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for neither GPUs nor CPUs, so that only a count holds such jobs back."""
+        return not self.gpus and all(name != CPU for name, _ in self.resources)
+
+    def describe_gpus(self) -> str:
+        model = f"{self.gpu_model} " if self.gpu_model else ""
+        if self.devices:
+            wanted = f"{model}GPU {listing(self.devices, most=16)}"
+        else:
+            wanted = plural(self.gpus, f"{model}GPU")
+        if self.gpu_vendor and not self.gpu_model:
+            wanted += f" from {self.gpu_vendor}"
+        return f"{wanted} with {format_size(self.gpu_memory)}" if self.gpu_memory else wanted
+
+
+def describe_amount(resource: str, amount: int) -> str:
+    """An amount in thousandths, as a person reads it."""
+    if resource == MEMORY:
+        return format_size(amount // UNIT)
+    whole, thousandths = divmod(amount, UNIT)
+    return f"{whole}.{thousandths:03d}".rstrip("0").rstrip(".")

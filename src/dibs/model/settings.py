@@ -1,0 +1,141 @@
+"""The settings that can change while the server runs."""
+
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.model.errors import Invalid
+from dibs.model.text import did_you_mean, quote
+from dibs.model.units import parse_duration
+
+# Stands for each node's own core count.
+CORES = -1
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    local_job_max_concurrent: int | None = 1
+    local_gpu_max_concurrent: int | None = None
+    cpu_job_max_concurrent: int | None = CORES
+    max_concurrent: int = 5
+    user_max_concurrent: int = 2
+    team_max_concurrent: int = 10
+    enable_fair_share: bool = False
+    starvation_threshold_minutes: float = 60
+    cancel_settle_seconds: float | None = 2
+    max_attempts: int = 3
+    default_time_limit: float | None = None
+    max_time_limit: float | None = None
+    polling_enabled: bool = True
+    require_token: bool = False
+    launcher: str = "simpletuner train --env {dir} accelerate_extra_args=--num_processes={gpus}"
+    config_cwd: str | None = None
+    config_env_file: str | None = None
+
+
+def read_settings(values: Mapping[str, object]) -> dict[str, Any]:
+    """Checks values from JSON, TOML or the environment, and gives them their proper types."""
+    checked = {}
+    for name, value in values.items():
+        reader = _READERS[check_setting_name(name)]
+        try:
+            checked[name] = reader(value)
+        except Invalid as error:
+            raise Invalid(f"{name}: {error}") from None
+    return checked
+
+
+def check_setting_name(name: str) -> str:
+    if name not in _READERS:
+        raise Invalid(f"there is no setting {quote(name)}{did_you_mean(name, _READERS)}")
+    return name
+
+
+def _refuse(value: object, wanted: str) -> Invalid:
+    return Invalid(f"must be {wanted}, not {'none' if value is None else quote(value)}")
+
+
+def _number(value: object) -> float:
+    """NaN for what is not a number, which then fails every range check."""
+    try:
+        if isinstance(value, int | float | str) and not isinstance(value, bool):
+            number = float(value)
+            return int(number) if number.is_integer() else number
+    except (ValueError, OverflowError):
+        pass
+    return float("nan")
+
+
+def _count(value: object) -> int:
+    number = _number(value)
+    if not isinstance(number, int) or not 1 <= number < 2**31:
+        raise _refuse(value, f"a whole number of at least 1 (and at most {2**31 - 1})")
+    return number
+
+
+def _minutes(value: object) -> float:
+    if not 0 < (number := _number(value)) <= 10**7:
+        raise _refuse(value, "a number of minutes above 0")
+    return number
+
+
+def _seconds(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise _refuse(value, "a duration, such as 90s or 2h30m")
+    return _number(parse_duration(value))
+
+
+def _time_limit(value: object) -> float:
+    if not (seconds := _seconds(value)):
+        raise _refuse(value, "longer than 0s (none lifts it)")
+    return seconds
+
+
+def _switch(value: object) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise _refuse(value, "true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _command_line(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        value = shlex.join(value)
+    try:
+        if isinstance(value, str) and "\0" not in value and shlex.split(value):
+            return value
+    except ValueError as error:
+        raise Invalid(f"{quote(value)} cannot be split into words: {error}") from None
+    raise _refuse(value, "a command line")
+
+
+def _absolute_path(value: object) -> str:
+    if not isinstance(value, str) or not value.startswith("/") or "\0" in value:
+        raise _refuse(value, "an absolute path")
+    return value
+
+
+def _or_none(reader: Callable[[object], object]) -> Callable[[object], object]:
+    return lambda value: None if str(value).lower() in ("none", "null") else reader(value)
+
+
+_READERS: dict[str, Callable[[object], object]] = {
+    "local_job_max_concurrent": _or_none(_count),
+    "local_gpu_max_concurrent": _or_none(_count),
+    "cpu_job_max_concurrent": _or_none(_count),
+    "max_concurrent": _count,
+    "user_max_concurrent": _count,
+    "team_max_concurrent": _count,
+    "enable_fair_share": _switch,
+    "starvation_threshold_minutes": _minutes,
+    "cancel_settle_seconds": _or_none(_seconds),
+    "max_attempts": _count,
+    "default_time_limit": _or_none(_time_limit),
+    "max_time_limit": _or_none(_time_limit),
+    "polling_enabled": _switch,
+    "require_token": _switch,
+    "launcher": _command_line,
+    "config_cwd": _or_none(_absolute_path),
+    "config_env_file": _or_none(_absolute_path),
+}

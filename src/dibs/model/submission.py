@@ -1,0 +1,43 @@
+"""A submission as it arrives. `dibs.control.specs` checks the values."""
+
+from msgspec import Struct
+
+
+class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The options of `dibs submit`. Null means the default or, in a retry, as before."""
+
+    gpus: int | str | None = None
+    gpu_memory: int | str | None = None
+    devices: list[int] | str | None = None
+    any_gpu: bool = False
+    cpus: int | float | str | None = None
+    memory: int | str | None = None
+    resource: dict[str, int | float | str] | list[str] | None = None
+    resources: dict[str, int | float | str] | None = None
+    queue: str | None = None
+    name: str | None = None
+    priority: int | None = None
+    env: dict[str, str] | list[str] | None = None
+    inherited_env: dict[str, str] | None = None
+    cwd: str | None = None
+    umask: int | None = None
+    target: str | None = None
+    label: dict[str, str] | list[str] | None = None
+    worker_labels: dict[str, str] | None = None
+    time_limit: int | float | str | None = None
+    retries: int | None = None
+    grace: int | float | str | None = None
+    stop_signal: int | str | None = None
+    no_preempt: bool = False
+    no_wait: bool = False
+    dry_run: bool = False
+    requires_approval: bool = False
+
+
+class Submission(JobOptions, kw_only=True):
+    """One of `command`, `shell` and `config_name`, with options."""
+
+    command: list[str] | None = None
+    shell: bool | str = False
+    config_name: str | None = None
+    config_files: dict[str, str] | None = None

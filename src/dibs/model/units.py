@@ -1,0 +1,118 @@
+"""Durations and Kubernetes quantities, read and written."""
+
+import re
+
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+
+# Quantities are held in thousandths, as Kubernetes holds them, so that their sums are exact.
+UNIT = 1000
+
+MAX_DURATION_SECONDS = 10 * 365 * 86400
+_MAX_QUANTITY = (2**63 - 1) * UNIT
+
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
+_WITH_UNITS = "".join(rf"(?:({_NUMBER})\s*{unit}\s*)?" for unit in _SECONDS_IN)
+_LIKE_A_CLOCK = r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])"
+_QUANTITY = rf"([+-]?)({_NUMBER})\s*(?:[eE]([+-]?[0-9]{{1,3}})|([A-Za-z]*))"
+
+_PREFIXES = "KMGTPE"
+_POWER_OF_TEN = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3} | {
+    prefix: 3 * place for place, prefix in enumerate(_PREFIXES, 1) if prefix != "K"
+}
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds, from a number or from `90s`, `2h30m`, `02:30:00` or `2-00:00:00`."""
+    seconds = _read_duration(value) if isinstance(value, str) else value
+    if not 0 <= seconds <= MAX_DURATION_SECONDS:
+        raise Invalid(f"{quote(value)} is not a duration between 0s and 10 years")
+    return float(seconds)
+
+
+def _read_duration(value: str) -> float:
+    text = value.strip().lower()
+    if 0 < len(text) <= 64:
+        if re.fullmatch(_NUMBER, text):
+            return float(text)
+        if match := re.fullmatch(_WITH_UNITS, text) or re.fullmatch(_LIKE_A_CLOCK, text):
+            parts = zip(match.groups(), _SECONDS_IN.values(), strict=True)
+            return sum(float(amount or 0) * seconds for amount, seconds in parts)
+    raise Invalid(
+        f"{quote(value)} is not a duration; write it like 90s, 45m, 2h30m, 1d, 02:30:00 "
+        "or 2-00:00:00"
+    )
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units: `45s`, `2h30m`, `3d4h`."""
+    if seconds < 9.95:
+        return f"{round(max(seconds, 0.0), 1):g}s"
+    left, parts = round(seconds), list[str]()
+    for unit, size in _SECONDS_IN.items():
+        amount, left = divmod(left, size)
+        if amount or parts:
+            parts.append(f"{amount}{unit}" if amount else "")
+    return "".join(parts[:2])
+
+
+def parse_quantity(value: str | float) -> int:
+    """Thousandths of a quantity such as `500m`, `1.5`, `1e3`, `16Gi` or `16GB`, rounded up."""
+    text = str(value).strip()
+    match = re.fullmatch(_QUANTITY, text) if len(text) <= 64 else None
+    scale = match and ((1, int(match[3])) if match[3] else _scale_of(match[4]))
+    if not match or not scale:
+        raise Invalid(f"{quote(value)} is not a quantity; write it like 2, 1.5, 500m, 16Gi or 16GB")
+    factor, power = scale
+    whole, _, fraction = match[2].partition(".")
+    amount = int(whole + fraction) * factor * UNIT
+    power -= len(fraction)
+    amount = -(-amount * int(10 ** max(power, 0)) // int(10 ** max(-power, 0)))
+    if match[1] == "-" and amount:
+        raise Invalid(f"{quote(value)} is negative")
+    if amount > _MAX_QUANTITY:
+        raise Invalid(f"{quote(value)} is too large")
+    return amount
+
+
+def _scale_of(suffix: str) -> tuple[int, int] | None:
+    """A suffix as a factor and a power of ten."""
+    if suffix in _POWER_OF_TEN:
+        return 1, _POWER_OF_TEN[suffix]
+    if suffix == "B":
+        return 1, 0
+    if match := re.fullmatch(f"([{_PREFIXES}])(I)?B?", suffix.upper()):
+        place = _PREFIXES.index(match[1]) + 1
+        return (1024**place, 0) if match[2] else (1, 3 * place)
+    return None
+
+
+def parse_size(value: str | float) -> int:
+    """Bytes."""
+    amount = parse_quantity(value)
+    if isinstance(value, str) and value.strip().endswith("m"):
+        digits = value.strip().removesuffix("m")
+        raise Invalid(f"{quote(value)} means thousandths of a byte; write {digits}M or {digits}Mi")
+    return -(-amount // UNIT)
+
+
+def format_size(size: int) -> str:
+    """A size to read, not to compute with: `79.6Gi`."""
+    for place in range(len(_PREFIXES), 0, -1):
+        if size >= 1024**place:
+            return f"{round(size / 1024**place, 1):g}{_PREFIXES[place - 1]}i"
+    return str(size)
+
+
+def format_quantity(amount: int) -> str:
+    """A quantity that reads back exactly: `4`, `500m`, `16Gi`."""
+    whole, thousandths = divmod(amount, UNIT)
+    if thousandths:
+        return f"{amount}m"
+    if whole >= 2**20:
+        for place in range(len(_PREFIXES), 1, -1):
+            for base, mark in ((1024, "i"), (1000, "")):
+                if whole % base**place == 0:
+                    return f"{whole // base**place}{_PREFIXES[place - 1]}{mark}"
+    return str(whole)
