@@ -1,0 +1,6 @@
+"""Alembic's entry point. `dibs.store.migrate` passes it an open connection."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], render_as_batch=True)
+context.run_migrations()

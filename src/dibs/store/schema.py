@@ -1,0 +1,99 @@
+"""The tables as they are today. A test checks that the migrations lead here."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+REVISION = "0001"
+
+# SQLite makes a key the row id only if its type is spelled INTEGER.
+RowId = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = MetaData()
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", RowId, primary_key=True, autoincrement=False),
+    Column("id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("user_name", Text, nullable=False),
+    Column("name", Text),
+    Column("queue", Text, nullable=False),
+    Column("spec", Text, nullable=False),
+    Column("payload_digest", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("priority_override", Integer),
+    Column("max_attempts", Integer, nullable=False),
+    Column("held", Boolean, nullable=False),
+    Column("waited", Double, nullable=False),
+    Column("waiting_since", Double),
+    Column("queued_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("completed_at", Double),
+    Column("error", Text),
+    Column("retry_of", Text),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Index("jobs_by_id", "id", unique=True),
+    Index("jobs_by_name", "name"),
+    Index("jobs_by_status", "status", "number"),
+    Index("jobs_by_payload", "payload_digest"),
+    Index("jobs_by_idempotency_key", "user_id", "idempotency_key", unique=True),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("job_number", BigInteger, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("handle", Text, nullable=False),
+    Column("nodes", Text, nullable=False),
+    Column("gpus", Text, nullable=False),
+    Column("gpu_uuids", Text, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("stopping", Text),
+    Column("ended_at", Double),
+    Column("exit_code", Integer),
+    Column("signal", Integer),
+    Column("outcome", Text),
+    Column("detail", Text),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("job_number", BigInteger, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Index("events_by_job", "job_number"),
+)
+
+# Environments and config snapshots. Jobs that have the same one share a row.
+payloads = Table(
+    "payloads",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# Small JSON values: the settings, and facts about this installation.
+meta = Table(
+    "meta",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
