@@ -1,0 +1,111 @@
+"""Runs attempts on the server's own machine."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from dibs.home import Home
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch, NodeChanged, Report
+from dibs.model.node import GpuUse, Node
+from dibs.node.gpus.survey import Survey
+from dibs.node.logs import JobFiles
+from dibs.node.monitor import Monitor
+from dibs.node.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+class LocalBackend:
+    def __init__(
+        self, home: Home, machine: Node, survey: Survey, report: Callable[[Report], None]
+    ) -> None:
+        self._report = report
+        self._loop = asyncio.get_running_loop()
+        self.files = JobFiles(home.logs, home.snapshots)
+        self._runner = Runner(home.records, self.files, self._ended)
+        self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
+        self._not_handed_over: dict[AttemptRef, Launch] = {}
+        self._gpus: dict[AttemptRef, tuple[str, ...]] = {}
+
+    @property
+    def node(self) -> Node:
+        return self._monitor.node
+
+    @property
+    def gpu_use(self) -> Mapping[str, GpuUse]:
+        return self._monitor.use
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def new_handle(self) -> str:
+        return self._runner.new_handle()
+
+    def start(self, launch: Launch) -> None:
+        self._not_handed_over[launch.ref] = launch
+        self._check_then_hand_over(launch)
+
+    def stop(self, ref: AttemptRef) -> None:
+        if ref in self._not_handed_over:
+            self._withdraw(ref, "it was stopped before it started")
+        else:
+            self._runner.stop(ref)
+
+    def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
+        self._runner.release_all_but([ref for ref, _ in running])
+        for ref, uuids in running:
+            self._hold(ref, uuids)
+            self._runner.adopt(ref)
+
+    def release(self, ref: AttemptRef) -> None:
+        self._runner.release(ref)
+
+    def erase(self, jobs: Sequence[tuple[str, int]]) -> None:
+        def erase_all() -> None:
+            for job_id, attempts in jobs:
+                self.files.erase(job_id, attempts)
+
+        self._loop.run_in_executor(None, erase_all)
+
+    def _check_then_hand_over(self, launch: Launch) -> None:
+        if all(device.simulated for device in launch.devices):
+            self._hand_over(launch)
+        else:
+            # Someone may have taken a card since the last survey.
+            self._monitor.refresh(lambda: self._hand_over(launch))
+
+    def _hand_over(self, launch: Launch) -> None:
+        ref = launch.ref
+        if ref not in self._not_handed_over:
+            return None
+        now = {device.uuid: device for device in self.node.devices}
+        for granted in launch.devices:
+            device = now.get(granted.uuid)
+            if device != granted:
+                cause = device and (device.fault or device.outsider)
+                return self._withdraw(
+                    ref, f"GPU {granted.index} could not be had: {cause or 'the GPUs changed'}"
+                )
+        try:
+            self._runner.start(launch)
+        except OSError as error:
+            # A full disk is not the job's fault, and failing it would eat the whole backlog.
+            log.error("job %s: cannot launch it yet, and will try again: %s", ref.job_id, error)
+            self._loop.call_later(_RETRY_SECONDS, self._check_then_hand_over, launch)
+        else:
+            del self._not_handed_over[ref]
+            self._hold(ref, tuple(device.uuid for device in launch.devices))
+
+    def _withdraw(self, ref: AttemptRef, cause: str) -> None:
+        del self._not_handed_over[ref]
+        self._report(AttemptEnded(ref=ref, ending=Ending.UNSTARTED, detail=cause))
+
+    def _hold(self, ref: AttemptRef, uuids: tuple[str, ...]) -> None:
+        self._gpus[ref] = uuids
+        self._monitor.hold(uuids)
+
+    def _ended(self, ended: AttemptEnded) -> None:
+        self._monitor.let_go(self._gpus.pop(ended.ref, ()))
+        self._report(ended)

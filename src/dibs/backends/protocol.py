@@ -1,0 +1,52 @@
+"""What the control loop needs of a place that runs attempts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from dibs.model.launch import AttemptRef, Launch
+from dibs.model.node import GpuUse, Node
+
+
+class Files(Protocol):
+    """A job's logs and snapshots. These calls may block, and any thread may make them."""
+
+    def log_path(self, job_id: str, attempt: int) -> str: ...
+
+    def snapshot_folder(self, job_id: str, attempt: int) -> str: ...
+
+    def log_size(self, job_id: str, attempt: int) -> int: ...
+
+    def read_log(self, job_id: str, attempt: int, offset: int) -> bytes: ...
+
+    def tail_offset(self, job_id: str, attempt: int, lines: int) -> int: ...
+
+
+class Backend(Protocol):
+    """No call blocks or raises. What comes of one arrives later, as a `Report`.
+
+    Every attempt that is started or adopted is reported ended, and again after each restart
+    until it is released.
+    """
+
+    @property
+    def node(self) -> Node: ...
+
+    @property
+    def gpu_use(self) -> Mapping[str, GpuUse]: ...
+
+    @property
+    def files(self) -> Files: ...
+
+    def new_handle(self) -> str: ...
+
+    def start(self, launch: Launch) -> None: ...
+
+    def stop(self, ref: AttemptRef) -> None: ...
+
+    def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
+        """Takes up all the attempts, with their GPUs' UUIDs, that an earlier server left."""
+
+    def release(self, ref: AttemptRef) -> None: ...
+
+    def erase(self, jobs: Sequence[tuple[str, int]]) -> None:
+        """Removes the files of deleted jobs, given each one's id and number of attempts."""

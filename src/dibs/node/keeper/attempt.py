@@ -1,0 +1,162 @@
+"""Runs one attempt: starts its command, watches it, and sees all of its processes out."""
+
+import errno
+import math
+import os
+import signal
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+
+from dibs.node.keeper import gpu_locks, processes
+from dibs.node.keeper.record import Record, State
+from dibs.node.keeper.signals import Signals
+
+# At shutdown a job and its keeper get SIGTERM at nearly the same moment, in either order.
+_SHUTDOWN_SKEW_SECONDS = 0.1
+_KILL_EVERY_SECONDS = 0.05
+
+
+class _CannotStart(Exception):
+    def __init__(self, message: str, exit_code: int = 126) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code  # as a shell would report it
+
+
+class Attempt:
+    def __init__(self, record: Record, signals: Signals, cgroup: str | None) -> None:
+        self._record, self._signals = record, signals
+        self._order = record.order()
+        self._state: State = {"cgroup": cgroup}
+        self._main: subprocess.Popen[bytes] | None = None
+
+    def run(self) -> State:
+        self._note()
+        if self._record.stop_requested:
+            return self._state
+        with ExitStack() as locks:
+            try:
+                if not locks.enter_context(gpu_locks.holding(self._order["gpu_locks"])):
+                    return self._state | {"gpu_taken": True}
+                self._start()
+            except _CannotStart as error:
+                return self._state | {"error": str(error), "exit_code": error.exit_code}
+            except OSError as error:
+                return self._state | {"error": f"{error.filename}: {error.strerror}"}
+            self._see_out(self._watch())
+        return self._state
+
+    def _start(self) -> None:
+        order = self._order
+        with open(order["log"], "ab", buffering=0) as log:
+            try:
+                self._main = self._spawn(log.fileno())
+            except _CannotStart as error:
+                with suppress(OSError):
+                    log.write(os.fsencode(f"dibs: {error}\n"))
+                raise
+        self._state["started_at"] = time.time()
+        if main := processes.read_process(self._main.pid):
+            self._state |= {"pid": main.pid, "pid_started": main.started}
+        self._note()
+
+    def _spawn(self, log: int) -> subprocess.Popen[bytes]:
+        order = self._order
+        for path, text in order["files"].items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "w", newline="") as file:
+                file.write(text)
+        try:
+            return subprocess.Popen(
+                order["command"],
+                cwd=order["cwd"],
+                env=order["env"],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                umask=order["umask"],
+            )
+        except OSError as error:
+            raise _explain(error, order["command"][0], order["cwd"]) from None
+
+    def _watch(self) -> float:
+        """Waits until the command ends or must be stopped. Returns when its time is up."""
+        limit = self._order["time_limit"]
+        deadline = math.inf if limit is None else time.monotonic() + limit
+        while self._reap() and self._main_runs:
+            self._check_time_limit(deadline)
+            if self._signals.terminating:
+                self._state["lost"] = "its keeper was told to terminate, as at a shutdown"
+            if self._record.stop_requested or "lost" in self._state or "timed_out" in self._state:
+                return deadline
+            self._signals.sleep(deadline - time.monotonic())
+        if self._state.get("exit_code") != 0:
+            self._allow_for_shutdown()
+        return deadline
+
+    def _allow_for_shutdown(self) -> None:
+        state = self._state
+        if signal.SIGTERM in (state.get("signal"), state.get("exit_code", 0) - 128):
+            until = time.monotonic() + _SHUTDOWN_SKEW_SECONDS
+            while not self._signals.terminating and time.monotonic() < until:
+                self._signals.sleep(until - time.monotonic())
+        if self._signals.terminating:
+            state["lost"] = "it was terminated together with its keeper, as at a shutdown"
+
+    def _see_out(self, deadline: float) -> None:
+        """Orphans come to the keeper, so having no children means that nothing is left."""
+        if not self._reap():
+            return
+        self._note()
+        self._signal_all(self._order["stop_signal"])
+        kill_at = time.monotonic() + self._order["grace"]
+        while self._reap():
+            self._check_time_limit(deadline)
+            if time.monotonic() >= kill_at:
+                self._signal_all(signal.SIGKILL)
+            self._signals.sleep(max(kill_at - time.monotonic(), _KILL_EVERY_SECONDS))
+
+    def _check_time_limit(self, deadline: float) -> None:
+        if self._main_runs and time.monotonic() >= deadline:
+            self._state["timed_out"] = True
+
+    def _signal_all(self, number: int) -> None:
+        # The command leads a session of its own, so its groups hold only its processes.
+        tree = processes.descendants([os.getpid()], processes.all_processes())
+        processes.signal_groups(tree, number)
+
+    @property
+    def _main_runs(self) -> bool:
+        return self._main is not None and self._main.returncode is None
+
+    def _reap(self) -> bool:
+        """Collects the children that have ended. True while others live."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if self._main and self._main_runs and pid == self._main.pid:
+                self._main.returncode = code = os.waitstatus_to_exitcode(status)
+                self._state |= {"exit_code": code} if code >= 0 else {"signal": -code}
+
+    def _note(self) -> None:
+        """Progress helps whoever cleans up if this keeper dies, but the job does not need it."""
+        with suppress(OSError):
+            self._record.write_state(self._state)
+
+
+def _explain(error: OSError, program: str, cwd: str) -> _CannotStart:
+    if error.filename == cwd and not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
+        return _CannotStart(f"cannot enter the working directory {cwd}: {error.strerror}")
+    if error.errno == errno.ENOEXEC:
+        return _CannotStart(f"cannot run {program}: it is not a program, and has no #! line")
+    if error.errno != errno.ENOENT:
+        return _CannotStart(f"cannot run {program}: {error.strerror}")
+    if "/" in program and os.path.exists(os.path.join(cwd, program)):
+        return _CannotStart(f"cannot run {program}: the interpreter on its #! line is missing")
+    hint = " (for a line of shell, use --shell)" if " " in program else ""
+    return _CannotStart(f"command not found: {program}{hint}", 127)

@@ -1,0 +1,66 @@
+"""One lock for each real GPU, shared by every dibs on the machine, whoever runs it.
+
+The keeper holds it, so it lasts as long as the attempt and not as long as the server.
+"""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+# Someone who only looks takes the lock for an instant.
+_PATIENCE_SECONDS = 0.05
+
+
+def lock_path(uuid: str) -> str:
+    # Every account must choose the same folder, so this goes by its mode and not by our rights.
+    shared = os.path.isdir("/run/lock") and os.stat("/run/lock").st_mode & stat.S_IWOTH
+    return f"{'/run/lock' if shared else '/tmp'}/dibs-gpu-{uuid.replace('/', '-')}.lock"
+
+
+def is_locked(path: str) -> bool:
+    try:
+        with _opened(path) as fd:
+            return not _try_lock(fd, fcntl.LOCK_SH)
+    except OSError:
+        return False
+
+
+@contextmanager
+def holding(paths: list[str]) -> Iterator[bool]:
+    """Yields whether it got them all."""
+    with ExitStack() as held:
+        yield all(_lock_patiently(held.enter_context(_opened(path))) for path in sorted(paths))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        fd = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o444)
+        os.fchmod(fd, 0o444)
+    except FileExistsError:
+        fd = os.open(path, flags)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _lock_patiently(fd: int) -> bool:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not _try_lock(fd, fcntl.LOCK_EX):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

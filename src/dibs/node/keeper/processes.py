@@ -1,0 +1,84 @@
+"""Finding and signalling processes, without mistaking a recycled id for one of ours."""
+
+import os
+import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    session: int
+    started: int
+    dead: bool  # a zombie, which holds nothing any more
+
+
+def read_process(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            # The command's name comes first, and may hold spaces and brackets.
+            fields = file.read(4096).rpartition(b")")[2].split()
+        parent, group, session = map(int, fields[1:4])
+        # A process whose first thread has exited reads as a zombie while its others run on.
+        dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+        return Process(pid, parent, group, session, int(fields[19]), dead)
+    except (OSError, ValueError):
+        return None
+
+
+def all_processes() -> list[Process]:
+    found = (read_process(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process]
+
+
+def descendants(roots: Iterable[int], among: Iterable[Process]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in among:
+        children.setdefault(process.parent, []).append(process)
+    found, frontier = [], list(roots)
+    while frontier:
+        for child in children.pop(frontier.pop(), []):
+            found.append(child)
+            frontier.append(child.pid)
+    return found
+
+
+def has_variable(process: Process, name: str, value: str) -> bool:
+    try:
+        with open(f"/proc/{process.pid}/environ", "rb") as file:
+            return f"{name}={value}".encode() in file.read().split(b"\0")
+    except OSError:
+        return False
+
+
+def writes_to(process: Process, path: str) -> bool:
+    for fd in (1, 2):
+        with suppress(OSError):
+            if os.path.samefile(f"/proc/{process.pid}/fd/{fd}", path):
+                return True
+    return False
+
+
+def signal_each(processes: Iterable[Process], number: int) -> None:
+    for process in processes:
+        now = read_process(process.pid)
+        if now and now.started == process.started:
+            _send(process.pid, number)
+
+
+def signal_groups(processes: list[Process], number: int) -> None:
+    """For processes whose groups hold nobody else's. It also reaches a child forked just now."""
+    for group in {process.group for process in processes}:
+        _send(-group, number)
+    moved = (p for p in processes if (now := read_process(p.pid)) and now.group != p.group)
+    signal_each(moved, number)
+
+
+def _send(target: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(target, number)
+        # A suspended process cannot act on a signal until it runs.
+        os.kill(target, signal.SIGCONT)

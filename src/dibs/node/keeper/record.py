@@ -1,0 +1,136 @@
+"""An attempt's record: the one file through which a server and a keeper agree on what happened.
+
+    byte 0      set by the server to ask for a stop
+    bytes 8-15  the keeper's process id; zero until a keeper has claimed the attempt
+    16-4095     the State, as JSON; the room is set aside at once, so a full disk cannot lose it
+    4096-       the Order, as JSON
+
+Whoever holds the file's lock owns the attempt. The kernel drops the lock when its holder dies.
+"""
+
+import fcntl
+import json
+import os
+import signal
+from contextlib import suppress
+from typing import Self, TypedDict
+
+VERSION = 1
+
+# Tells a keeper to read its record again. Other processes ignore this signal, so even a process
+# id that was recycled at that very moment comes to no harm.
+DOORBELL = signal.SIGURG
+
+# Every process of an attempt inherits this variable, which is how strays are recognised.
+MARKER = "DIBS_ATTEMPT_ID"
+
+_PID_AT, _STATE_AT, _ORDER_AT = 8, 16, 4096
+_LONGEST_ERROR = 240  # characters; JSON may spend 12 bytes on each
+
+
+class Order(TypedDict):
+    handle: str
+    command: list[str]
+    cwd: str
+    env: dict[str, str]
+    umask: int
+    log: str
+    files: dict[str, str]
+    gpu_locks: list[str]
+    time_limit: float | None
+    grace: float
+    stop_signal: int
+
+
+class State(TypedDict, total=False):
+    version: int
+    cgroup: str | None
+    pid: int
+    pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
+    started_at: float
+    timed_out: bool
+    exit_code: int
+    signal: int
+    error: str  # why it could not start
+    lost: str  # why its exit says nothing about the job
+    gpu_taken: bool  # another queue holds one of its GPUs, so it did not start
+    ended_at: float  # present only once all of its processes are gone
+
+
+class Record:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._fd = os.open(path, os.O_RDWR)
+
+    @staticmethod
+    def create(path: str, order: Order, claimed: bool = False) -> None:
+        head = bytes(_PID_AT) + (-claimed).to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
+        content = head.ljust(_ORDER_AT, b"\0") + json.dumps(order).encode()
+        try:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                file.write(content)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(path)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def lock(self, wait: bool) -> bool:
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+        return True
+
+    @property
+    def withdrawn(self) -> bool:
+        return os.fstat(self._fd).st_nlink == 0
+
+    @property
+    def claimed(self) -> bool:
+        return self._keeper_pid() != 0
+
+    def claim(self) -> None:
+        pid = os.getpid().to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
+        os.pwrite(self._fd, pid, _PID_AT)
+
+    @property
+    def stop_requested(self) -> bool:
+        return os.pread(self._fd, 1, 0) == b"\1"
+
+    def request_stop(self) -> None:
+        """A keeper writes its id and then reads the flag, so one of the two sees the other."""
+        os.pwrite(self._fd, b"\1", 0)
+        pid = self._keeper_pid()
+        if pid > 0 and not self.lock(wait=False):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, DOORBELL)
+
+    def order(self) -> Order:
+        order: Order = json.loads(os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT))
+        return order
+
+    def state(self) -> State:
+        try:
+            state: State = json.loads(
+                os.pread(self._fd, _ORDER_AT - _STATE_AT, _STATE_AT).rstrip(b"\0")
+            )
+        except ValueError:  # not written yet, or torn by a power cut
+            return {}
+        return state
+
+    def write_state(self, state: State) -> None:
+        state["version"] = VERSION
+        if "error" in state:
+            state["error"] = state["error"][:_LONGEST_ERROR]
+        text = json.dumps(state).encode()
+        os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATE_AT, b"\0"), _STATE_AT)
+
+    def _keeper_pid(self) -> int:
+        raw = os.pread(self._fd, _STATE_AT - _PID_AT, _PID_AT)
+        return int.from_bytes(raw, "little", signed=True)

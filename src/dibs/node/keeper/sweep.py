@@ -1,0 +1,53 @@
+"""Finishes an attempt whose keeper died: finds what is left of it, and stops that."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+
+from dibs.node.keeper import cgroup, gpu_locks, processes
+from dibs.node.keeper.processes import Process
+from dibs.node.keeper.record import MARKER, Order, Record, State
+
+_LOOK_EVERY_SECONDS = 0.05
+
+
+def sweep(record: Record) -> State:
+    order, state = record.order(), record.state()
+    with ExitStack() as locks:
+        with suppress(OSError):
+            locks.enter_context(gpu_locks.holding(order["gpu_locks"]))
+        left = _survivors(order, state, [])
+        processes.signal_each(left, order["stop_signal"])
+        kill_at = time.monotonic() + order["grace"]
+        while left:
+            time.sleep(_LOOK_EVERY_SECONDS)
+            left = _survivors(order, state, left)
+            if time.monotonic() >= kill_at:
+                processes.signal_each(left, signal.SIGKILL)
+    if path := state.get("cgroup"):
+        cgroup.remove(path)
+    if "exit_code" not in state and "signal" not in state:
+        state["lost"] = "its keeper was killed"
+    return state
+
+
+def _survivors(order: Order, state: State, seen: list[Process]) -> list[Process]:
+    living = [p for p in processes.all_processes() if not p.dead and p.pid != os.getpid()]
+    if path := state.get("cgroup"):
+        inside = cgroup.members(path)
+        return [process for process in living if process.pid in inside]
+
+    known = {(p.pid, p.started) for p in seen} | {(state.get("pid"), state.get("pid_started"))}
+    ours = {
+        process
+        for process in living
+        if (process.pid, process.started) in known
+        or processes.has_variable(process, MARKER, order["handle"])
+        # A session's id can be recycled too, so being in it proves nothing alone.
+        or (process.session == state.get("pid") and processes.writes_to(process, order["log"]))
+    }
+    # A session that holds one process of the job holds nobody else's.
+    sessions = {process.session for process in ours} & ({p.pid for p in ours} | {state.get("pid")})
+    ours |= {process for process in living if process.session in sessions}
+    return [*ours.union(processes.descendants([p.pid for p in ours], living))]

@@ -1,0 +1,114 @@
+"""The server's side of the keepers: getting one, and hearing when it is done."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import dibs
+
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from dibs.node.keeper.main import serve; serve()"
+_IDLE_SECONDS = 10
+
+
+class KeeperPool:
+    """Idle keepers are reused, since a fork costs more than a short job."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._idle: list[socket.socket] = []
+        self._busy: dict[socket.socket, Callable[[], None]] = {}
+        self._trimming: asyncio.TimerHandle | None = None
+        self._idle.append(self._new_keeper())
+
+    def hand_over(self, record_path: str, when_released: Callable[[], None]) -> None:
+        """`when_released` is called when the keeper lets the record go, or dies."""
+        while True:
+            reused = bool(self._idle)
+            keeper = self._idle.pop() if reused else self._new_keeper()
+            try:
+                keeper.send(os.fsencode(record_path))
+                break
+            except OSError:
+                self._drop(keeper)
+                if not reused:
+                    raise
+        self._busy[keeper] = when_released
+
+    def close(self) -> None:
+        """Busy keepers go on."""
+        for keeper in [*self._idle, *self._busy]:
+            self._drop(keeper)
+        self._drop_parent()
+
+    def _new_keeper(self) -> socket.socket:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            try:
+                socket.send_fds(self._parent_socket(), [b"+"], [theirs.fileno()])
+            except ConnectionError:
+                self._drop_parent()
+                socket.send_fds(self._parent_socket(), [b"+"], [theirs.fileno()])
+        ours.setblocking(False)
+        self._loop.add_reader(ours.fileno(), self._hear, ours)
+        return ours
+
+    def _parent_socket(self) -> socket.socket:
+        if self._parent is None:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            package_root = os.path.dirname(os.path.dirname(dibs.__file__))
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_root],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    cwd="/",
+                    # Some builds of Python cannot find their own library without it.
+                    env={k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"},
+                    umask=0o077,
+                    start_new_session=True,
+                )
+            # With a full queue of requests, a launch fails and is tried again, rather than wait.
+            ours.setblocking(False)
+            self._parent = process, ours
+        return self._parent[1]
+
+    def _drop_parent(self) -> None:
+        if self._parent:
+            process, channel = self._parent
+            self._parent = None
+            channel.close()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+
+    def _hear(self, keeper: socket.socket) -> None:
+        try:
+            alive = bool(keeper.recv(1))
+        except BlockingIOError:
+            return
+        except OSError:
+            alive = False
+        when_released = self._busy.pop(keeper, None)
+        if alive:
+            self._idle.append(keeper)
+            if self._trimming is None and len(self._idle) > 1:
+                self._trimming = self._loop.call_later(_IDLE_SECONDS, self._trim)
+        else:
+            self._drop(keeper)
+        if when_released:
+            when_released()
+
+    def _trim(self) -> None:
+        self._trimming = None
+        for keeper in self._idle[:-1]:
+            self._drop(keeper)
+
+    def _drop(self, keeper: socket.socket) -> None:
+        if keeper in self._idle:
+            self._idle.remove(keeper)
+        self._loop.remove_reader(keeper.fileno())
+        keeper.close()

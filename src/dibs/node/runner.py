@@ -1,0 +1,192 @@
+"""Starts, stops and adopts attempts on this machine, through their records.
+
+A normal exit, a dead keeper and a restart all come to `_examine`, which reads the record.
+"""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
+from dibs.model.text import bytes_to_wire, wire_to_bytes
+from dibs.node.keeper.gpu_locks import lock_path
+from dibs.node.keeper.record import MARKER, Order, Record, State
+from dibs.node.logs import JobFiles
+from dibs.node.pool import KeeperPool
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+_DEFAULT_GRACE_SECONDS = 30
+
+
+def read_boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip().replace("-", "")[:12]
+
+
+class Runner:
+    def __init__(
+        self, records: str, files: JobFiles, report: Callable[[AttemptEnded], None]
+    ) -> None:
+        self._records, self._files, self._report = records, files, report
+        self._loop = asyncio.get_running_loop()
+        self._pool = KeeperPool()
+        self._boot = read_boot_id()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def new_handle(self) -> str:
+        # It is committed before the launch, so the boot is known even if the record is lost.
+        return f"{self._boot}-{secrets.token_hex(8)}"
+
+    def start(self, launch: Launch) -> None:
+        """Raises OSError if the machine cannot take it now, and then nothing has started."""
+        ref = launch.ref
+        Record.create(self._path(ref), self._order(launch))
+        self._pool.hand_over(self._path(ref), lambda: self._examine(ref))
+
+    def stop(self, ref: AttemptRef) -> None:
+        try:
+            with Record(self._path(ref)) as record:
+                record.request_stop()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            log.error("job %s: cannot ask it to stop, and will try again: %s", ref.job_id, error)
+            self._loop.call_later(_RETRY_SECONDS, self.stop, ref)
+
+    def adopt(self, ref: AttemptRef) -> None:
+        self._examine(ref, recovering=True)
+
+    def release(self, ref: AttemptRef) -> None:
+        """Its end is committed, so the record may go."""
+        with suppress(OSError):
+            os.unlink(self._path(ref))
+
+    def release_all_but(self, refs: list[AttemptRef]) -> None:
+        """Removes the records that a crash left between a commit and its `release`."""
+        for name in set(os.listdir(self._records)) - {ref.handle for ref in refs}:
+            with suppress(OSError), Record(os.path.join(self._records, name)) as record:
+                if record.lock(wait=False):
+                    os.unlink(record.path)
+
+    def _path(self, ref: AttemptRef) -> str:
+        return os.path.join(self._records, ref.handle)
+
+    def _examine(self, ref: AttemptRef, recovering: bool = False) -> None:
+        try:
+            ended = self._read_end(ref)
+        except OSError as error:
+            log.error("job %s: cannot read its record, and will try again: %s", ref.job_id, error)
+            self._loop.call_later(_RETRY_SECONDS, self._examine, ref)
+            return
+        if ended and ended.ending is Ending.UNSTARTED and not recovering:
+            # Whatever kept it from starting may do so again at once.
+            self._loop.call_later(_RETRY_SECONDS, self._report, ended)
+        elif ended:
+            self._report(ended)
+
+    def _read_end(self, ref: AttemptRef) -> AttemptEnded | None:
+        """How it ended, or None after arranging to look again."""
+        path = self._path(ref)
+        rebooted = not ref.handle.startswith(self._boot)
+        lost_in_reboot = AttemptEnded(ref=ref, ending=Ending.LOST, detail="the machine rebooted")
+        unstarted = AttemptEnded(
+            ref=ref, ending=Ending.UNSTARTED, detail="its launch was interrupted"
+        )
+        if not os.path.exists(path):
+            if rebooted:
+                return lost_in_reboot
+            if not os.path.exists(self._files.log_path(ref.job_id, ref.number)):
+                return unstarted
+            # It did start, and someone removed its record. Its processes must still be found.
+            Record.create(path, self._sweeping_order(ref), claimed=True)
+        with Record(path) as record:
+            if not record.lock(wait=False):
+                threading.Thread(target=self._await_release, args=(ref,), daemon=True).start()
+                return None
+            if "ended_at" in (state := record.state()):
+                return _ended(ref, state)
+            if rebooted:
+                return lost_in_reboot
+            if not record.claimed:
+                # Under the lock, so a keeper that comes late finds nothing to start.
+                os.unlink(path)
+                return unstarted
+        log.warning("job %s: its keeper is gone; stopping what is left of it", ref.job_id)
+        self._pool.hand_over(path, lambda: self._examine(ref))
+        return None
+
+    def _await_release(self, ref: AttemptRef) -> None:
+        with suppress(OSError), Record(self._path(ref)) as record:
+            record.lock(wait=True)
+        with suppress(RuntimeError):  # the server has stopped
+            self._loop.call_soon_threadsafe(self._examine, ref)
+
+    def _order(self, launch: Launch) -> Order:
+        ref = launch.ref
+        env = {_native(name): _native(value) for name, value in launch.env.items()}
+        return {
+            "handle": ref.handle,
+            "command": [_native(word) for word in launch.command],
+            "cwd": _native(launch.cwd),
+            "env": env | {MARKER: ref.handle},
+            "umask": launch.umask,
+            "log": self._files.log_path(ref.job_id, ref.number),
+            "files": launch.files,
+            "gpu_locks": [lock_path(d.uuid) for d in launch.devices if not d.simulated],
+            "time_limit": launch.time_limit,
+            "grace": launch.grace,
+            "stop_signal": signal.Signals[launch.stop_signal].value,
+        }
+
+    def _sweeping_order(self, ref: AttemptRef) -> Order:
+        nothing = Launch(
+            ref=ref,
+            command=(),
+            cwd="/",
+            env={},
+            umask=0,
+            devices=(),
+            files={},
+            time_limit=None,
+            grace=_DEFAULT_GRACE_SECONDS,
+            stop_signal="SIGTERM",
+        )
+        return self._order(nothing)
+
+
+def _native(text: str) -> str:
+    """As the keeper's Python, which runs in UTF-8 mode, spells those bytes."""
+    return text if text.isascii() else wire_to_bytes(text).decode("utf-8", "surrogateescape")
+
+
+def _ended(ref: AttemptRef, state: State) -> AttemptEnded:
+    if "error" in state:
+        error = bytes_to_wire(state["error"].encode("utf-8", "surrogateescape"))
+        ending, detail = Ending.LAUNCH_FAILED, error
+    elif "lost" in state:
+        ending, detail = Ending.LOST, state["lost"]
+    elif "started_at" in state:
+        ending, detail = Ending.EXITED, ""
+    elif "gpu_taken" in state:
+        ending, detail = Ending.UNSTARTED, "another dibs queue took one of its GPUs"
+    else:
+        ending, detail = Ending.UNSTARTED, "it was stopped before it started"
+    return AttemptEnded(
+        ref=ref,
+        ending=ending,
+        exit_code=state.get("exit_code"),
+        signal=state.get("signal"),
+        timed_out=state.get("timed_out", False),
+        detail=detail or None,
+        started_at=state.get("started_at"),
+        ended_at=state["ended_at"],
+    )
