@@ -1,0 +1,1 @@
+"""HTTP, translated to and from use cases. No rules live here."""

@@ -1,0 +1,122 @@
+"""`/api/cloud/jobs`, which despite its name lists the jobs of every target."""
+
+from litestar import delete, get, post
+from litestar.params import FromPath, FromQuery
+from litestar.response import Stream
+from msgspec import Struct
+
+from dibs.api.call import Call
+from dibs.api.compat.log_formats import as_events, as_text
+from dibs.api.compat.queue import JobDone
+from dibs.api.job_views import JobView, SubmitReply, job_view, submit_reply
+from dibs.model.errors import Invalid
+from dibs.model.job import Job, JobFilter
+from dibs.model.states import Status
+from dibs.model.submission import JobOptions
+from dibs.model.text import quote
+
+_JOBS = "/api/cloud/jobs"
+_JOB = _JOBS + "/{job_id:str}"
+_TAGS = ["SimpleTuner: jobs"]
+
+_NAME_OF = {status: status.value for status in Status} | {
+    Status.PENDING: "queued",
+    Status.BLOCKED: "pending",
+}
+_STATUS_NAMED = {name: status for status, name in _NAME_OF.items()}
+
+
+class CloudJobs(Struct):
+    jobs: list[JobView]
+    total: int
+
+
+class CloudJob(Struct):
+    job: JobView
+
+
+class CloudStatus(Struct):
+    job_id: str
+    status: str
+    success: bool = True
+
+
+class CloudLogs(Struct):
+    job_id: str
+    logs: str
+    truncated: bool
+
+
+@get(_JOBS, summary="List jobs, newest first", tags=_TAGS)
+async def cloud_jobs(
+    request: Call,
+    status: FromQuery[str | None] = None,
+    job_type: FromQuery[str | None] = None,
+    provider: FromQuery[str | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> CloudJobs:
+    if status and status not in _STATUS_NAMED:
+        raise Invalid(f"there is no status {quote(status)}; use {', '.join(_STATUS_NAMED)}")
+    statuses = frozenset({_STATUS_NAMED[status]}) if status else None
+    if {job_type or "local", provider or "local"} != {"local"}:
+        statuses = frozenset()
+    jobs, total = await request.queries.page(JobFilter(statuses=statuses), limit, offset)
+    return CloudJobs([_cloud_view(request, job) for job in jobs], total)
+
+
+@get(_JOB, summary="A job", tags=_TAGS)
+async def cloud_job(request: Call, job_id: FromPath[str]) -> CloudJob:
+    return CloudJob(_cloud_view(request, request.queries.job(job_id)))
+
+
+@delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
+async def cloud_delete(request: Call, job_id: FromPath[str]) -> JobDone:
+    return JobDone((await request.service.delete(job_id)).id)
+
+
+@post(_JOB + "/cancel", summary="Cancel a job in any state", status_code=200, tags=_TAGS)
+async def cloud_cancel(request: Call, job_id: FromPath[str]) -> CloudStatus:
+    (job,) = await request.service.cancel(request.user, [job_id])
+    return CloudStatus(job.id, _NAME_OF[job.status])
+
+
+@post(
+    _JOB + "/retry", summary="Submit a failed or cancelled job again", status_code=200, tags=_TAGS
+)
+async def cloud_retry(request: Call, job_id: FromPath[str]) -> SubmitReply:
+    job, key = request.queries.job(job_id), request.idempotency_key
+    return submit_reply(request, await request.service.retry(request.user, job, JobOptions(), key))
+
+
+@get(_JOB + "/logs", summary="The end of a job's latest output", tags=_TAGS)
+async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
+    job = request.queries.job(job_id)
+    return CloudLogs(job.id, *await as_text(request.service.logs, job))
+
+
+@get(
+    _JOB + "/logs/stream",
+    summary="A job's output until it ends, a line to an event",
+    media_type="text/event-stream",
+    tags=_TAGS,
+)
+async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
+    return Stream(as_events(request.service, request.queries.job(job_id)))
+
+
+def _cloud_view(call: Call, job: Job) -> JobView:
+    view = job_view(call, job)
+    view.status = _NAME_OF[job.status]
+    return view
+
+
+HANDLERS = [
+    cloud_jobs,
+    cloud_job,
+    cloud_delete,
+    cloud_cancel,
+    cloud_retry,
+    cloud_logs,
+    cloud_log_stream,
+]

@@ -1,0 +1,74 @@
+"""What a request must get past before any route sees it."""
+
+from typing import Any, cast
+
+from litestar.types import ASGIApp, Receive, Scope, Send
+from msgspec import json
+
+from dibs.api.errors import Problem, headers_for, status_of
+from dibs.control.access import Access, Knock
+from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
+from dibs.model.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nesting
+
+# The server's protocol class puts a `Peer` under this key of the scope's state.
+PEER = "dibs_peer"
+
+_LARGE_BODY_PATHS = ("/api/v1/batches",)
+_ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
+
+
+class Door:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *_ALWAYS_SENT]
+            await send(message)
+
+        try:
+            headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+            scope["user"] = self._access.identify(Knock(scope["state"][PEER], headers))
+            body = await _read_body(scope["path"], headers, receive)
+        except DibsError as error:
+            return await _refuse(error, send_guarded)
+        if body is None:
+            return None
+        unread: list[Any] = [{"type": "http.request", "body": body, "more_body": False}]
+
+        async def replay() -> Any:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send_guarded)
+
+
+async def _read_body(path: str, headers: dict[str, str], receive: Receive) -> bytes | None:
+    """None if the client left before it had sent it all."""
+    limit = MAX_BATCH_BYTES if path.rstrip("/") in _LARGE_BODY_PATHS else MAX_BODY_BYTES
+    too_large = TooLarge(f"the request's body is larger than the limit of {limit // 2**20} MiB")
+    if int(headers.get("content-length", 0)) > limit:
+        raise too_large
+    body, more = bytearray(), True
+    while more:
+        message = cast(dict[str, Any], await receive())
+        if message["type"] != "http.request":
+            return None
+        body += message["body"]
+        more = message.get("more_body", False)
+        if len(body) > limit:
+            raise too_large
+    whole = bytes(body)
+    try:
+        check_json_nesting(whole, "the request's body")
+    except Invalid as error:
+        raise Malformed(str(error)) from None
+    return whole
+
+
+async def _refuse(error: DibsError, send: Send) -> None:
+    status, body = status_of(error), json.encode(Problem(str(error), error.code))
+    headers = {"content-type": "application/json", "content-length": str(len(body))}
+    encoded = [(k.encode(), v.encode()) for k, v in (headers | headers_for(status)).items()]
+    await send({"type": "http.response.start", "status": status, "headers": encoded})
+    await send({"type": "http.response.body", "body": body, "more_body": False})

@@ -1,0 +1,73 @@
+"""Every failure leaves as `{"detail": STRING, "code": STRING}`."""
+
+import logging
+import re
+from typing import Any
+
+from litestar import Request, Response
+from litestar.exceptions import HTTPException, SerializationException, ValidationException
+from msgspec import Struct
+
+from dibs.model import errors
+from dibs.model.submission import Submission
+from dibs.model.text import did_you_mean, printable, quote
+
+log = logging.getLogger(__name__)
+
+_STATUS_OF: dict[type[errors.DibsError], int] = {
+    errors.Unauthenticated: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.TooLarge: 413,
+    errors.Malformed: 422,
+    errors.Unavailable: 503,
+}
+
+
+class Problem(Struct):
+    """What went wrong, for a person (`detail`) and for a program (`code`)."""
+
+    detail: str
+    code: str
+
+
+def status_of(error: errors.DibsError) -> int:
+    return _STATUS_OF.get(type(error), 400)
+
+
+def headers_for(status: int) -> dict[str, str]:
+    return {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status, {})
+
+
+def to_response(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
+    if isinstance(error, ValidationException):
+        error = errors.Malformed(_describe(error))
+    elif isinstance(cause := error.__cause__, SerializationException) or isinstance(
+        error, SerializationException | UnicodeError
+    ):
+        error = errors.Malformed(f"the body is not valid JSON: {cause or error}")
+    if isinstance(error, errors.DibsError):
+        status, problem = status_of(error), Problem(str(error), error.code)
+    elif isinstance(error, HTTPException) and error.status_code < 500:
+        status = error.status_code
+        route = f"{request.scope.get('method')} {quote(request.scope['path'])}"
+        known = errors.NotFound if status == 404 else errors.Invalid
+        detail = f"there is no route {route}" if status in (404, 405) else error.detail
+        problem = Problem(detail, known.code)
+    else:
+        log.error("%s failed", printable(request.scope["path"]), exc_info=error)
+        status, problem = 500, Problem("a fault in dibs; the server's log has more", "error")
+    return Response(problem, status_code=status, headers=headers_for(status))
+
+
+def _describe(error: ValidationException) -> str:
+    found = [item for item in error.extra or [] if isinstance(item, dict)]
+    return "; ".join(map(_describe_one, found)) or re.sub(r" for path .*", "", error.detail)
+
+
+def _describe_one(item: dict[str, Any]) -> str:
+    message, key = str(item.get("message")), str(item.get("key", "data"))
+    if unknown := re.search(r"unknown field `(.*)`", message, re.DOTALL):
+        hint = did_you_mean(unknown[1], set(Submission.__struct_fields__) - {unknown[1]})
+        message = f"there is no field {quote(unknown[1])}{hint}"
+    return f"{'the body' if key == 'data' else printable(key)}: {printable(message)}"

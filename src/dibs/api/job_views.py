@@ -1,0 +1,267 @@
+"""Jobs as replies show them. Nothing here can reach a job's environment."""
+
+import os
+import shlex
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.api.call import Call
+from dibs.control.admission import Preview
+from dibs.control.service import Submitted
+from dibs.model.job import Attempt, Job
+from dibs.model.node import GpuUse
+from dibs.model.people import priority_name
+from dibs.model.reasons import Reason
+from dibs.model.resources import Target
+from dibs.model.states import Outcome, Status
+from dibs.model.units import format_quantity
+
+_RUN_NAME_LENGTH = 60
+
+
+class Metadata(Struct):
+    run_name: str
+
+
+class RequestView(Struct):
+    gpus: int
+    gpu_model: str | None
+    gpu_memory: int | None
+    devices: tuple[int, ...]
+    resources: dict[str, str]
+    labels: dict[str, str]
+
+
+class JobView(Struct, kw_only=True):
+    id: int
+    job_id: str
+    name: str | None
+    status: str
+    user_id: int
+    user: str
+    team_id: str | None = None
+    queue: str
+    command: tuple[str, ...]
+    cwd: str
+    config_name: str | None
+    request: RequestView
+    target: Target
+    time_limit: float | None
+    retries: int
+    grace: float
+    stop_signal: str
+    preemptible: bool
+    priority: int
+    priority_name: str
+    priority_override: int | None
+    effective_priority: int
+    rank: int | None
+    position: int
+    queue_position: int | None
+    held: bool
+    stopping: bool
+    waiting: Reason | None
+    estimated_wait_seconds: float | None = None
+    queued_at: datetime
+    created_at: datetime
+    started_at: datetime | None
+    completed_at: datetime | None
+    finished_at: datetime | None
+    duration_seconds: float | None
+    attempt: int
+    max_attempts: int
+    exit_code: int | None
+    signal: int | None
+    error_message: str | None
+    retry_of: str | None
+    nodes: tuple[str, ...]
+    allocated_gpus: tuple[int, ...]
+    num_processes: int
+    simulated: bool
+    gpu_use: list[GpuUse]
+    is_terminal: bool
+    is_active: bool
+    metadata: Metadata
+    job_type: str = "local"
+    provider: str = "local"
+    hardware_type: str | None
+    estimated_cost: float = 0.0
+    cost_usd: float = 0.0
+    output_url: str | None = None
+    requires_approval: bool = False
+    approval_id: int | None = None
+
+
+class AttemptView(Struct):
+    number: int
+    nodes: tuple[str, ...]
+    gpus: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    started_at: datetime
+    ended_at: datetime | None
+    exit_code: int | None
+    signal: int | None
+    outcome: Outcome | None
+    detail: str | None
+    log_path: str
+
+
+class EventView(Struct):
+    at: datetime
+    kind: str
+    actor: str
+    cause: str
+
+
+class JobDetail(JobView, kw_only=True):
+    attempts: list[AttemptView]
+    events: list[EventView]
+
+
+class SubmitReply(Struct, kw_only=True):
+    success: bool = True
+    job_id: str | None = None
+    status: str
+    allocated_gpus: tuple[int, ...] | None = None
+    allocated_worker_id: str | None = None
+    queue_position: int | None = None
+    requires_approval: bool = False
+    error: str | None = None
+    reason: str | None = None
+    waiting: Reason | None = None
+    simulated: bool = False
+    dry_run: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def job_view(call: Call, job: Job) -> JobView:
+    return JobView(**_fields(call, job))
+
+
+def job_detail(call: Call, job: Job) -> JobDetail:
+    return JobDetail(
+        **_fields(call, job),
+        attempts=[_attempt_view(call, job, attempt) for attempt in job.attempts],
+        events=[EventView(moment(e.at), e.kind, e.actor, e.cause) for e in call.queries.story(job)],
+    )
+
+
+def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
+    result = submitted.result
+    if isinstance(result, Preview):
+        reply = SubmitReply(status="queued" if result.reason else "running", dry_run=True)
+        gpus, position, reason = result.gpus, result.position, result.reason
+    else:
+        status = "queued" if result.status is Status.PENDING else result.status.value
+        reply = SubmitReply(job_id=result.id, status=status)
+        standing, attempt = call.queries.standing(result), _shown_attempt(result)
+        gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
+    reply.allocated_gpus = None if reason else gpus
+    reply.queue_position = position or None
+    reply.waiting, reply.reason = reason, reason.message if reason else None
+    reply.simulated = any(device.simulated for device in call.queries.node.devices)
+    reply.warnings = submitted.warnings
+    return reply
+
+
+def _shown_attempt(job: Job) -> Attempt | None:
+    return job.attempts[-1] if job.attempts and job.status is not Status.PENDING else None
+
+
+def _fields(call: Call, job: Job) -> dict[str, Any]:
+    spec, request = job.spec, job.spec.request
+    standing, attempt = call.queries.standing(job), _shown_attempt(job)
+    uuids = attempt.gpu_uuids if attempt else ()
+    gpus = [gpu for gpu in call.queries.gpus() if gpu.device.uuid in uuids] if uuids else []
+    now = datetime.now(UTC).timestamp()
+    ran = sum(max(0.0, (a.ended_at or now) - a.started_at) for a in job.attempts)
+    return {
+        "id": job.number,
+        "job_id": job.id,
+        "name": spec.name,
+        "status": job.status.value,
+        "user_id": job.user_id,
+        "user": job.user,
+        "queue": spec.queue,
+        "command": spec.command,
+        "cwd": spec.cwd,
+        "config_name": spec.config and spec.config.name,
+        "request": RequestView(
+            request.gpus,
+            request.gpu_model,
+            request.gpu_memory,
+            request.devices,
+            {name: format_quantity(amount) for name, amount in request.resources},
+            dict(request.labels),
+        ),
+        "target": request.target,
+        "time_limit": spec.time_limit,
+        "retries": spec.retries,
+        "grace": spec.grace,
+        "stop_signal": spec.stop_signal,
+        "preemptible": spec.preemptible,
+        "priority": job.priority,
+        "priority_name": priority_name(job.priority),
+        "priority_override": job.priority_override,
+        "effective_priority": job.effective_priority,
+        "rank": standing.rank,
+        "position": standing.position,
+        "queue_position": standing.position or None,
+        "held": job.held,
+        "stopping": bool(job.running_attempt and job.attempts[-1].stopping),
+        "waiting": standing.reason,
+        **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
+        "started_at": _moment_if(job.started_at),
+        **dict.fromkeys(("completed_at", "finished_at"), _moment_if(job.completed_at)),
+        "duration_seconds": round(ran, 3) if job.attempts else None,
+        "attempt": max(1, len(job.attempts) + (job.status is Status.PENDING)),
+        "max_attempts": job.max_attempts,
+        "exit_code": attempt and attempt.exit_code,
+        "signal": attempt and attempt.signal,
+        "error_message": job.error,
+        "retry_of": job.retry_of,
+        "nodes": attempt.nodes if attempt else (),
+        "allocated_gpus": attempt.gpus if attempt else (),
+        "num_processes": request.gpus,
+        "simulated": any("simulated" in uuid for uuid in uuids),
+        "gpu_use": [gpu.use for gpu in gpus if gpu.holder == job.id],
+        "is_terminal": job.ended,
+        "is_active": not job.ended,
+        "metadata": Metadata(_run_name(job)),
+        "hardware_type": gpus[0].device.name if gpus else request.gpu_model,
+    }
+
+
+def _run_name(job: Job) -> str:
+    spec = job.spec
+    if spec.name or spec.config:
+        return spec.name or (spec.config.name if spec.config else "")
+    words = (word[:_RUN_NAME_LENGTH] for word in spec.command[1:_RUN_NAME_LENGTH])
+    line = shlex.join([os.path.basename(spec.command[0]), *words])
+    return line if len(line) <= _RUN_NAME_LENGTH else line[: _RUN_NAME_LENGTH - 3] + "..."
+
+
+def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:
+    return AttemptView(
+        attempt.number,
+        attempt.nodes,
+        attempt.gpus,
+        attempt.gpu_uuids,
+        moment(attempt.started_at),
+        _moment_if(attempt.ended_at),
+        attempt.exit_code,
+        attempt.signal,
+        attempt.outcome,
+        attempt.detail,
+        call.service.logs.path(job, attempt.number),
+    )
+
+
+def _moment_if(seconds: float | None) -> datetime | None:
+    return None if seconds is None else moment(seconds)

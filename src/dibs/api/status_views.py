@@ -1,0 +1,99 @@
+"""The queue and the machine as replies show them."""
+
+from msgspec import Struct, structs
+
+from dibs.api.call import Call
+from dibs.control.queries import Gpu
+from dibs.model.settings import Settings
+from dibs.model.units import format_quantity
+
+
+class GpuView(Struct, kw_only=True):
+    index: int
+    uuid: str
+    name: str
+    vendor: str
+    memory: int | None
+    memory_gb: float | None
+    mig: bool
+    simulated: bool
+    allocated: bool
+    job_id: str | None
+    available: bool
+    fault: str | None
+    outsider: str | None
+    utilization_percent: int | None
+    memory_used: int | None
+    idle_seconds: float | None
+
+
+class LocalView(Struct, kw_only=True):
+    node: str
+    resources: dict[str, str]
+    running_jobs: int
+    pending_jobs: int
+    allocated_gpus: list[int]
+    available_gpus: list[int]
+    total_gpus: int
+    max_concurrent_gpus: int | None
+    max_concurrent_jobs: int | None
+    simulated: bool
+    gpu_note: str | None
+    devices: list[GpuView]
+
+
+class StatusView(Settings, frozen=True, kw_only=True):
+    """The settings, with counts and the machine. `queue_depth` and `running` count cloud jobs."""
+
+    queue_depth: int = 0
+    running: int = 0
+    by_status: dict[str, int]
+    by_user: dict[str, int]
+    avg_wait_seconds: float | None
+    local: LocalView
+    workers: None = None
+
+
+def gpu_view(gpu: Gpu) -> GpuView:
+    device = gpu.device
+    return GpuView(
+        index=device.index,
+        uuid=device.uuid,
+        name=device.name,
+        vendor=device.vendor,
+        memory=device.memory,
+        memory_gb=device.memory and round(device.memory / 2**30, 1),
+        mig=device.mig,
+        simulated=device.simulated,
+        allocated=gpu.holder is not None,
+        job_id=gpu.holder,
+        available=gpu.holder is None and device.usable,
+        fault=device.fault,
+        outsider=device.outsider,
+        **structs.asdict(gpu.use),
+    )
+
+
+async def status_view(call: Call) -> StatusView:
+    overview = await call.queries.overview()
+    devices, node = [gpu_view(gpu) for gpu in overview.gpus], overview.node
+    return StatusView(
+        **structs.asdict(overview.settings),
+        by_status={status.value: count for status, count in overview.by_status.items()},
+        by_user={str(user): count for user, count in overview.by_user.items()},
+        avg_wait_seconds=overview.mean_wait,
+        local=LocalView(
+            node=node.name,
+            resources={name: format_quantity(amount) for name, amount in node.resources.items()},
+            running_jobs=overview.running_here,
+            pending_jobs=overview.pending_here,
+            allocated_gpus=[device.index for device in devices if device.allocated],
+            available_gpus=[device.index for device in devices if device.available],
+            total_gpus=len(devices),
+            max_concurrent_gpus=overview.settings.local_gpu_max_concurrent,
+            max_concurrent_jobs=overview.settings.local_job_max_concurrent,
+            simulated=any(device.simulated for device in devices),
+            gpu_note=node.gpu_note,
+            devices=devices,
+        ),
+    )

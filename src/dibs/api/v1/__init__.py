@@ -1,0 +1,5 @@
+"""The native API."""
+
+from dibs.api.v1 import jobs, service
+
+HANDLERS = [*jobs.HANDLERS, *service.HANDLERS]

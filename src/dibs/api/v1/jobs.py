@@ -1,0 +1,266 @@
+"""Jobs. In a path, `{job}` is an id, a unique name or a unique start of an id."""
+
+from typing import Literal
+
+from litestar import delete, get, post
+from litestar.params import FromPath, FromQuery
+from litestar.response import Stream
+from msgspec import Struct
+
+from dibs.api.call import Call, read_status
+from dibs.api.job_views import (
+    JobDetail,
+    JobView,
+    SubmitReply,
+    job_detail,
+    job_view,
+    submit_reply,
+)
+from dibs.model.errors import Invalid, Malformed
+from dibs.model.job import Job, JobFilter
+from dibs.model.reasons import ReasonCode
+from dibs.model.states import ENDED, UNFINISHED, Status
+from dibs.model.submission import JobOptions, Submission
+from dibs.model.units import parse_duration
+
+_JOBS = "/api/v1/jobs"
+_JOB = _JOBS + "/{job:str}"
+_TAGS = ["jobs"]
+_LONGEST_WAIT_SECONDS = 300
+
+
+class JobPage(Struct):
+    jobs: list[JobView]
+    total: int
+
+
+class JobIds(Struct):
+    job_ids: list[str]
+
+
+class Batch(Struct, forbid_unknown_fields=True):
+    jobs: list[Submission]
+
+
+class Why(Struct, kw_only=True):
+    """`reason` is null unless the job is pending."""
+
+    job_id: str
+    status: Status
+    position: int
+    reason: ReasonCode | None = None
+    message: str
+    numbers: dict[str, float] = {}
+    blockers: tuple[str, ...] = ()
+    remedy: str | None = None
+    estimated_wait_seconds: float | None = None
+
+
+class Priority(Struct, forbid_unknown_fields=True):
+    priority: int | None
+
+
+class Cancellation(Struct, forbid_unknown_fields=True):
+    """Either `jobs`, or `all` of one's own, narrowed by `status`."""
+
+    jobs: list[str] = []
+    all: bool = False
+    status: list[str] = []
+
+
+class JobStatus(Struct):
+    job_id: str
+    status: Status
+
+
+class Cancelled(Struct):
+    """A job that is still `running` has been told to stop."""
+
+    jobs: list[JobStatus]
+
+
+class Purge(Struct, forbid_unknown_fields=True):
+    """One's own jobs in these states; without `status`, those that have ended."""
+
+    status: list[str] = []
+    older_than: int | float | str | None = None
+
+
+class Deleted(Struct):
+    deleted: int
+
+
+@post(_JOBS, summary="Submit a job", tags=_TAGS)
+async def submit(request: Call, data: Submission) -> SubmitReply:
+    submitted = await request.service.submit(request.user, data, request.idempotency_key)
+    return submit_reply(request, submitted)
+
+
+@post("/api/v1/batches", summary="Submit many jobs: all, or none", tags=_TAGS)
+async def submit_batch(request: Call, data: Batch) -> JobIds:
+    jobs = await request.service.submit_batch(request.user, data.jobs, request.idempotency_key)
+    return JobIds([job.id for job in jobs])
+
+
+@get(_JOBS, summary="List jobs, newest first", tags=_TAGS)
+async def list_jobs(
+    request: Call,
+    status: FromQuery[list[str] | None] = None,
+    queue: FromQuery[str | None] = None,
+    user: FromQuery[str | None] = None,
+    mine: FromQuery[bool] = False,
+    before: FromQuery[int | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> JobPage:
+    wanted = JobFilter(
+        statuses=frozenset(map(read_status, status)) if status else None,
+        queue=queue,
+        user=user,
+        user_id=request.user.id if mine else None,
+        number_below=before,
+    )
+    jobs, total = await request.queries.page(wanted, limit, offset)
+    return JobPage([job_view(request, job) for job in jobs], total)
+
+
+@get("/api/v1/lookup", summary="Find a job by a name that a path cannot hold", tags=_TAGS)
+async def lookup(request: Call, job: FromQuery[str]) -> JobView:
+    return job_view(request, request.queries.resolve(job))
+
+
+@get(_JOB, summary="A job, with its attempts and its story", tags=_TAGS)
+async def show(request: Call, job: FromPath[str]) -> JobDetail:
+    return job_detail(request, request.queries.resolve(job))
+
+
+@get(_JOB + "/why", summary="What holds a job back", tags=_TAGS)
+async def why(request: Call, job: FromPath[str]) -> Why:
+    found = request.queries.resolve(job)
+    standing = request.queries.standing(found)
+    message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
+    answer = Why(job_id=found.id, status=found.status, position=standing.position, message=message)
+    if reason := standing.reason:
+        answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers
+        answer.blockers, answer.remedy = reason.blockers, reason.remedy
+    return answer
+
+
+@get(_JOB + "/wait", summary="A job, once it runs or has ended, or at the timeout", tags=_TAGS)
+async def wait(
+    request: Call,
+    job: FromPath[str],
+    until: FromQuery[Literal["running", "ended"]] = "ended",
+    timeout: FromQuery[float] = 30,
+) -> JobView:
+    if not 0 <= timeout <= _LONGEST_WAIT_SECONDS:
+        raise Invalid(f"timeout must be from 0 to {_LONGEST_WAIT_SECONDS} seconds")
+
+    def reached(candidate: Job) -> bool:
+        return candidate.status == until
+
+    found = await request.queries.wait(request.queries.resolve(job).id, reached, timeout)
+    return job_view(request, found)
+
+
+@get(
+    _JOB + "/logs",
+    summary="One attempt's output, as raw bytes",
+    description="The headers Dibs-Attempt and Dibs-Offset say where the bytes begin.",
+    media_type="application/octet-stream",
+    tags=_TAGS,
+)
+async def logs(
+    request: Call,
+    job: FromPath[str],
+    attempt: FromQuery[int | None] = None,
+    tail: FromQuery[int | None] = None,
+    offset: FromQuery[int] = 0,
+    follow: FromQuery[bool] = False,
+) -> Stream:
+    found, output = request.queries.resolve(job), request.service.logs
+    number = output.choose_attempt(found, attempt, follow)
+    start = await output.start_of(found, number, tail, offset)
+    return Stream(
+        (output.follow if follow else output.read)(found, number, start),
+        headers={"dibs-attempt": str(number), "dibs-offset": str(start)},
+    )
+
+
+@post(_JOB + "/cancel", summary="Cancel a job", status_code=200, tags=_TAGS)
+async def cancel(request: Call, job: FromPath[str]) -> JobView:
+    jobs = await request.service.cancel(request.user, [request.queries.resolve(job).id])
+    return job_view(request, jobs[0])
+
+
+@post("/api/v1/cancel", summary="Cancel many jobs at once", status_code=200, tags=_TAGS)
+async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
+    if data.all == bool(data.jobs) or (data.status and not data.all):
+        raise Malformed("give either jobs, or all (which status can narrow)")
+    if data.all:
+        statuses = frozenset(map(read_status, data.status)) or UNFINISHED
+        jobs = await request.service.cancel_own(request.user, statuses)
+    else:
+        ids = [request.queries.resolve(reference).id for reference in data.jobs]
+        jobs = await request.service.cancel(request.user, ids)
+    return Cancelled([JobStatus(job.id, job.status) for job in jobs])
+
+
+@post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
+async def retry(request: Call, job: FromPath[str], data: JobOptions | None = None) -> SubmitReply:
+    submitted = await request.service.retry(
+        request.user, request.queries.resolve(job), data or JobOptions(), request.idempotency_key
+    )
+    return submit_reply(request, submitted)
+
+
+@post(_JOB + "/hold", summary="Keep a pending job from starting", status_code=200, tags=_TAGS)
+async def hold(request: Call, job: FromPath[str]) -> JobView:
+    job_id = request.queries.resolve(job).id
+    return job_view(request, await request.service.set_held(request.user, job_id, True))
+
+
+@post(_JOB + "/release", summary="Let a held job start", status_code=200, tags=_TAGS)
+async def release(request: Call, job: FromPath[str]) -> JobView:
+    job_id = request.queries.resolve(job).id
+    return job_view(request, await request.service.set_held(request.user, job_id, False))
+
+
+@post(_JOB + "/priority", summary="Override a pending job's priority", status_code=200, tags=_TAGS)
+async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView:
+    job_id = request.queries.resolve(job).id
+    changed, _ = await request.service.set_priority(request.user, job_id, data.priority)
+    return job_view(request, changed)
+
+
+@delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
+async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
+    deleted = await request.service.delete(request.queries.resolve(job).id)
+    return JobStatus(deleted.id, deleted.status)
+
+
+@post("/api/v1/purge", summary="Erase many jobs, with their logs", status_code=200, tags=_TAGS)
+async def purge(request: Call, data: Purge) -> Deleted:
+    statuses = frozenset(map(read_status, data.status)) or ENDED
+    age = None if data.older_than is None else parse_duration(data.older_than)
+    return Deleted(await request.service.purge(request.user, statuses, age, own=True))
+
+
+HANDLERS = [
+    submit,
+    submit_batch,
+    list_jobs,
+    lookup,
+    show,
+    why,
+    wait,
+    logs,
+    cancel,
+    cancel_many,
+    retry,
+    hold,
+    release,
+    priority,
+    delete_job,
+    purge,
+]

@@ -1,0 +1,58 @@
+"""The server, its status and its settings."""
+
+from typing import Any, cast
+
+from litestar import delete, get, patch
+from litestar.params import FromPath
+from msgspec import Struct
+
+from dibs.api.call import Call
+from dibs.api.status_views import StatusView, status_view
+from dibs.model.settings import Settings
+
+_TAGS = ["service"]
+
+
+class ServerInfo(Struct, frozen=True, kw_only=True):
+    pid: int
+    url: str
+    socket: str
+    home: str
+    database: str
+    config_dir: str
+    version: str
+
+
+@get("/api/v1/server", summary="Which server this is", tags=_TAGS)
+async def server(request: Call) -> ServerInfo:
+    return cast(ServerInfo, request.app.state["info"])
+
+
+@get("/api/v1/status", summary="Counts, settings, and each GPU with its holder", tags=_TAGS)
+async def status(request: Call) -> StatusView:
+    return await status_view(request)
+
+
+@get("/api/v1/settings", summary="All settings", tags=_TAGS)
+async def settings(request: Call) -> Settings:
+    return request.queries.settings
+
+
+@patch("/api/v1/settings", summary="Change some settings: all, or none", tags=_TAGS)
+async def change_settings(request: Call, data: dict[str, Any]) -> Settings:
+    await request.service.change_settings(data)
+    return request.queries.settings
+
+
+@delete(
+    "/api/v1/settings/{name:str}",
+    summary="Return a setting to its configured or default value",
+    status_code=200,
+    tags=_TAGS,
+)
+async def reset_setting(request: Call, name: FromPath[str]) -> Settings:
+    await request.service.reset_setting(name)
+    return request.queries.settings
+
+
+HANDLERS = [server, status, settings, change_settings, reset_setting]

@@ -1,0 +1,1 @@
+"""The `dibs` command: parse, ask the server, print."""

@@ -1,0 +1,104 @@
+"""What the commands share: the connection, a few options, and argument types."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from dibs.cli.output import say
+from dibs.client.connection import Connection
+from dibs.client.endpoint import find_endpoint
+from dibs.model.errors import DibsError, Invalid
+from dibs.model.states import Status
+from dibs.model.text import bytes_to_wire, printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+STATUS_WORDS = [*(status.value for status in Status), "queued"]
+
+
+def connect(may_start: bool = True) -> Connection:
+    return Connection(find_endpoint(), say, may_start)
+
+
+def wire(text: str) -> str:
+    """An argument or a variable, exactly as the operating system gave it."""
+    return bytes_to_wire(os.fsencode(text))
+
+
+def format_option(*short: str) -> Callable[[F], F]:
+    return click.option(
+        "--format",
+        *short,
+        "as_json",
+        type=click.Choice(["table", "json"]),
+        default="table",
+        callback=lambda _context, _option, value: value == "json",
+        help="How to print the result.",
+    )
+
+
+force_option = click.option("-f", "--force", is_flag=True, help="Do not ask first.")
+
+
+def confirm(question: str, force: bool) -> None:
+    """Asks only where someone can answer."""
+    if not force and sys.stdin and sys.stdin.isatty() and not click.confirm(question, err=True):
+        raise DibsError("nothing was changed")
+
+
+class Checked(click.ParamType[str]):
+    """Passes the text on as written, once the function that the server will use accepts it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        from dibs.model import units
+
+        readers: dict[str, Callable[[str], object]] = {
+            "duration": units.parse_duration,
+            "size": units.parse_size,
+            "quantity": units.parse_quantity,
+        }
+        try:
+            readers[self.name](value)
+        except Invalid as error:
+            self.fail(str(error), param, ctx)
+        return str(value)
+
+
+DURATION, SIZE, QUANTITY = Checked("duration"), Checked("size"), Checked("quantity")
+
+
+class _Text(click.ParamType[str]):
+    name = "text"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return wire(value)
+
+
+class _JobReference(_Text):
+    name = "job"
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> Any:
+        from click.shell_completion import CompletionItem
+
+        try:
+            jobs = connect(may_start=False).get("/api/v1/jobs", limit=100)["jobs"]
+        except DibsError:
+            return []
+        return [
+            CompletionItem(job["job_id"], help=f"{job['status']} {label_of(job)}")
+            for job in jobs
+            if job["job_id"].startswith(incomplete)
+        ]
+
+
+TEXT, JOB = _Text(), _JobReference()
+
+
+def label_of(job: dict[str, Any]) -> str:
+    return printable(job["metadata"]["run_name"])

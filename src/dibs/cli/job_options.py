@@ -1,0 +1,143 @@
+"""The options that `submit`, `run` and `retry` share, and the request that they make."""
+
+import os
+import re
+import signal
+from typing import Any
+
+import click
+
+from dibs.cli.common import DURATION, QUANTITY, SIZE, TEXT, F, wire
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+
+
+def _matching(pattern: str, wanted: str) -> Any:
+    def check(_context: click.Context, _option: click.Parameter, given: Any) -> Any:
+        for value in given if isinstance(given, tuple) else [given]:
+            if value is not None and not re.fullmatch(pattern, value, re.DOTALL):
+                raise click.BadParameter(f"{quote(value)} is not {wanted}")
+        return list(given) or None if isinstance(given, tuple) else given
+
+    return check
+
+
+def _variables(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> Any:
+    for entry in given:
+        if entry.startswith("=") or "=" not in entry:
+            raise click.BadParameter("write it as NAME=VALUE")
+    return list(given) or None
+
+
+def _signal(_context: click.Context, _option: click.Parameter, given: str | None) -> str | None:
+    """By name, since the numbers on this machine may not be the server's."""
+    if given is None:
+        return None
+    word = given.upper().removeprefix("SIG")
+    for member in signal.Signals:
+        if word in (member.name.removeprefix("SIG"), str(member.value)):
+            return member.name
+    raise click.BadParameter(f"{quote(given)} is not a signal; write it like TERM, INT or USR1")
+
+
+_OPTIONS = [
+    click.option(
+        "-g",
+        "--gpus",
+        metavar="[MODEL:]N",
+        type=TEXT,
+        callback=_matching(r"([^:]+:)?[0-9]+", "a count like 2, or a model and count like a100:2"),
+        help="GPUs, optionally of one model. A command gets none unless it asks.",
+    ),
+    click.option("--gpu-memory", type=SIZE, help="The least memory on each GPU, such as 40GB."),
+    click.option(
+        "--devices",
+        metavar="0,1",
+        callback=_matching(r" *[0-9]+( *, *[0-9]+)* *", "a list of GPU indices like 0,1"),
+        help="Exactly these GPU indices.",
+    ),
+    click.option("--any-gpu", is_flag=True, help="Ignore the indices that a config names."),
+    click.option("--cpus", type=QUANTITY, help="Cores to set aside, such as 4 or 500m."),
+    click.option("--memory", type=SIZE, help="Memory to set aside, such as 16Gi."),
+    click.option(
+        "--resource",
+        metavar="NAME=QTY",
+        type=TEXT,
+        multiple=True,
+        callback=_matching(r"[^=]+=.+", "NAME=QUANTITY"),
+        help="Any other resource that the server offers.",
+    ),
+    click.option("-q", "--queue", type=TEXT, help="The queue to join."),
+    click.option("-n", "--name", type=TEXT, help="A name, which can stand for the id."),
+    click.option("--priority", type=click.IntRange(0, 50), help="Higher goes first."),
+    click.option(
+        "--env",
+        metavar="NAME=VALUE",
+        type=TEXT,
+        multiple=True,
+        callback=_variables,
+        help="A variable, on top of your present environment.",
+    ),
+    click.option("--cwd", metavar="DIR", help="Where it runs, if not here."),
+    click.option("--no-wait", is_flag=True, help="Reject it if it cannot start now."),
+    click.option("--dry-run", is_flag=True, help="Only say what would happen."),
+    click.option(
+        "-t",
+        "--target",
+        type=click.Choice(["auto", "local", "worker", "kubernetes", "kubeflow", "cloud"]),
+        metavar="TARGET",
+        help="Where it may run: auto, local or worker.",
+    ),
+    click.option(
+        "--label",
+        metavar="KEY=GLOB",
+        type=TEXT,
+        multiple=True,
+        callback=_matching(r"[^=]+=.+", "KEY=GLOB"),
+        help="A label that a worker must match.",
+    ),
+    click.option("--time-limit", type=DURATION, help="Stop an attempt after this long."),
+    click.option("--retries", type=click.IntRange(0, 1000), help="More runs if it fails."),
+    click.option("--grace", type=DURATION, help="From the stop signal to SIGKILL.  [default: 30s]"),
+    click.option(
+        "--stop-signal", metavar="SIGNAL", callback=_signal, help="To stop it.  [default: TERM]"
+    ),
+    click.option("--no-preempt", is_flag=True, help="Never evict it."),
+    click.option("--for-approval", "requires_approval", is_flag=True, hidden=True),
+]
+
+
+def job_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def stated_options(options: dict[str, Any], check_cwd: bool) -> dict[str, Any]:
+    stated = {k: value for k, value in options.items() if value is not None and value is not False}
+    if "cwd" in stated:
+        cwd = os.path.abspath(os.path.expanduser(stated["cwd"]))
+        if check_cwd and not os.path.isdir(cwd):
+            raise Invalid(f"--cwd: {quote(cwd)} is not a directory")
+        stated["cwd"] = wire(cwd)
+    return stated
+
+
+def surroundings() -> dict[str, Any]:
+    """What a command would inherit if it were run here."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    # Names with an = in them exist, though no program can set one.
+    env = {
+        wire(name): wire(value) for name, value in os.environ.items() if name and "=" not in name
+    }
+    return {"inherited_env": env, "umask": umask}
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Invalid(
+            "the current directory no longer exists; cd somewhere, or use --cwd"
+        ) from None

@@ -1,0 +1,78 @@
+"""`limits`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import TEXT, connect, format_option
+from dibs.cli.output import print_json, print_table
+from dibs.client.connection import percent_encode
+from dibs.model.text import quote
+from dibs.model.units import format_duration
+
+
+@click.group(invoke_without_command=True)
+@format_option()
+@click.pass_context
+def limits(context: click.Context, as_json: bool) -> None:
+    """Show or change the limits and other settings.
+
+    \b
+    Examples:
+      dibs limits
+      dibs limits set local_job_max_concurrent=none
+    """
+    context.obj = as_json
+    if context.invoked_subcommand is None:
+        _print(connect().get("/api/v1/settings"), None, as_json)
+
+
+@limits.command("set")
+@click.argument("assignments", nargs=-1, required=True, type=TEXT, metavar="NAME=VALUE...")
+@format_option()
+@click.pass_obj
+def set_limits(group_json: bool, assignments: tuple[str, ...], as_json: bool) -> None:
+    """Change settings, at once and for good. `none` lifts a limit.
+
+    \b
+    Example:
+      dibs limits set local_job_max_concurrent=none default_time_limit=2d
+    """
+    values: dict[str, str | None] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise click.UsageError(f"{quote(assignment)} is not NAME=VALUE")
+        values[name.replace("-", "_")] = None if value.lower() in ("none", "null") else value
+    settings = connect().call("PATCH", "/api/v1/settings", values)
+    _print(settings, list(values), as_json or group_json)
+
+
+@limits.command()
+@click.argument("name", type=TEXT)
+@format_option()
+@click.pass_obj
+def reset(group_json: bool, name: str, as_json: bool) -> None:
+    """Return a setting to its value in config.toml, or else to its default.
+
+    \b
+    Example:
+      dibs limits reset local_job_max_concurrent
+    """
+    name = name.replace("-", "_")
+    settings = connect().call("DELETE", f"/api/v1/settings/{percent_encode(name)}")
+    _print(settings, [name], as_json or group_json)
+
+
+def _print(settings: dict[str, Any], names: list[str] | None, as_json: bool) -> None:
+    if as_json:
+        print_json(settings)
+    else:
+        rows = [(name, _shown(name, settings[name])) for name in names or settings]
+        print_table(("SETTING", "VALUE"), rows, elastic=("VALUE",))
+
+
+def _shown(name: str, value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return format_duration(value) if name.endswith("time_limit") else str(value)

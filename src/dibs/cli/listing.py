@@ -1,0 +1,98 @@
+"""`list`."""
+
+import json
+from typing import Any
+
+import click
+
+from dibs.cli.common import STATUS_WORDS, TEXT, connect, format_option
+from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.client import jobs as client
+from dibs.client.jobs import Job
+from dibs.model.text import did_you_mean, quote
+from dibs.model.units import format_duration
+
+_HEADINGS = ("ID", "STATUS", "NAME", "GPUS", "SUBMITTED", "RAN", "NOTE")
+# SimpleTuner's client takes these short names too.
+_SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
+
+
+@click.command("list")
+@click.option(
+    "-s",
+    "--status",
+    type=click.Choice(STATUS_WORDS),
+    multiple=True,
+    help="Only jobs in this state; queued means pending.",
+)
+@click.option("-l", "--limit", type=click.IntRange(1), default=50, help="How many.  [default: 50]")
+@click.option("-q", "--queue", type=TEXT, help="Only this queue's.")
+@click.option("--user", type=TEXT, help="Only this user's.")
+@click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
+@format_option("-f")
+def list_jobs(limit: int, output: str | None, as_json: bool, **filters: object) -> None:
+    """List recent jobs, newest first.
+
+    \b
+    Examples:
+      dibs list --status pending
+      dibs list -o job_id,status,metadata.run_name
+    """
+    # One more than asked, to know whether there are more.
+    found = client.list_jobs(connect(), limit + 1, **filters)
+    jobs = found[:limit]
+    fields = [field.strip() for field in (output or "").split(",") if field.strip()]
+    if as_json:
+        print_json(jobs)
+    elif fields:
+        rows = [[_cell(_dig(job, field)) for field in fields] for job in jobs]
+        print_table(fields, rows, elastic=[field for field in fields if field != "job_id"])
+    elif jobs:
+        print_table(_HEADINGS, [_row(job) for job in jobs], elastic=("NAME", "NOTE"))
+        if len(found) > limit:
+            line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
+    elif any(filters.values()):
+        line("No jobs match.")
+    else:
+        line("No jobs yet. Try: dibs run -- echo hello")
+
+
+def shown_status(job: Job) -> str:
+    return "held" if job["held"] else "stopping" if job["stopping"] else job["status"]
+
+
+def _row(job: Job) -> list[object]:
+    gpus = ",".join(map(str, job["allocated_gpus"])) + (" (sim)" if job["simulated"] else "")
+    if not gpus and job["num_processes"]:
+        gpus = f"wants {job['num_processes']}"
+    note = job["error_message"] or ""
+    if job["waiting"]:
+        note = f"#{job['position']}: {job['waiting']['message']}"
+    elif job["status"] == "running" and job["attempt"] > 1:
+        note = f"attempt {job['attempt']}"
+    ran = job["duration_seconds"]
+    return [
+        job["job_id"],
+        shown_status(job),
+        job["metadata"]["run_name"],
+        gpus or None,
+        local_time(job["queued_at"]),
+        None if ran is None else format_duration(ran),
+        note,
+    ]
+
+
+def _dig(job: Job, field: str) -> Any:
+    first, *rest = _SHORT_NAMES.get(field, field).split(".")
+    if first not in job:
+        raise click.UsageError(f"a job has no field {quote(first)}{did_you_mean(first, job)}")
+    value = job[first]
+    for key in rest:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return value

@@ -1,0 +1,110 @@
+"""The entry point. A command's module is imported only when that command is used."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from dibs import __version__
+from dibs.model.errors import DibsError
+from dibs.model.text import did_you_mean, printable, quote
+
+# In the order of `dibs --help`: a command, and the module and name of its function.
+_COMMANDS = {
+    "run": "submit:run",
+    "submit": "submit:submit",
+    "list": "listing:list_jobs",
+    "status": "status:status",
+    "show": "show:show",
+    "why": "show:why",
+    "logs": "watch:logs",
+    "wait": "watch:wait",
+    "cancel": "manage:cancel",
+    "retry": "submit:retry",
+    "hold": "manage:hold",
+    "release": "manage:release",
+    "priority": "manage:priority",
+    "delete": "manage:delete",
+    "purge": "manage:purge",
+    "limits": "limits:limits",
+    "server": "server:server",
+    "completion": "completion:completion",
+}
+_ALIASES = {"get": "show", "ls": "list"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "jobs":
+            return _Commands("jobs", help="Another spelling: `dibs jobs X` is `dibs X`.")
+        if place := _COMMANDS.get(_ALIASES.get(cmd_name, cmd_name)):
+            module, _, function = place.partition(":")
+            command: click.Command = getattr(import_module(f"dibs.cli.{module}"), function)
+            return command
+        if not ctx.resilient_parsing and not cmd_name.startswith("-"):
+            ctx.fail(f"there is no command {quote(cmd_name)}{did_you_mean(cmd_name, _COMMANDS)}")
+        return None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="dibs", message="%(prog)s %(version)s")
+def dibs() -> None:
+    """A job queue for people who share GPUs.
+
+    \b
+    Example:
+      dibs run --gpus 2 -- python train.py
+    """
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        status = _run()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = _discard_output(0)
+    except OSError as error:
+        status = _discard_output(_complain(str(error), 1))
+    sys.exit(status)
+
+
+def _run() -> int:
+    """Not click's own `main`, whose errors take four lines and which fails on a closed pipe."""
+    if "_DIBS_COMPLETE" in os.environ:
+        dibs.main(prog_name="dibs")
+    try:
+        with dibs.make_context("dibs", sys.argv[1:]) as context:
+            dibs.invoke(context)
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.exceptions.NoArgsIsHelpError as bare:
+        bare.show()
+        return 2
+    except click.UsageError as error:
+        _complain(" ".join(error.format_message().split()), 2)
+        print(f"See `{error.ctx.command_path if error.ctx else 'dibs'} --help`.", file=sys.stderr)
+        return 2
+    except DibsError as error:
+        return _complain(str(error), 1)
+    except (KeyboardInterrupt, click.Abort):
+        return 130
+    return 0
+
+
+def _complain(message: str, status: int) -> int:
+    print(f"dibs: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def _discard_output(status: int) -> int:
+    """Else Python would try to flush it again on the way out, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status

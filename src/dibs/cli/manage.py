@@ -1,0 +1,197 @@
+"""`cancel`, `hold`, `release`, `priority`, `delete` and `purge`."""
+
+import sys
+
+import click
+
+from dibs.cli.common import (
+    DURATION,
+    JOB,
+    STATUS_WORDS,
+    confirm,
+    connect,
+    force_option,
+    format_option,
+)
+from dibs.cli.output import line, print_json
+from dibs.client.connection import Connection
+from dibs.client.jobs import Job, job_path
+from dibs.model.errors import DibsError, WrongState
+from dibs.model.states import ENDED
+from dibs.model.text import listing, plural, quote
+
+_UNFINISHED_WORDS = [word for word in STATUS_WORDS if word not in ENDED]
+_PURGEABLE_WORDS = [word for word in STATUS_WORDS if word != "running"]
+
+jobs_argument = click.argument("jobs", nargs=-1, type=JOB, required=True, metavar="JOB...")
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, type=JOB, metavar="[JOB]...")
+@click.option("--all", "everything", is_flag=True, help="All of your unfinished jobs, at once.")
+@click.option(
+    "-s",
+    "--status",
+    type=click.Choice(_UNFINISHED_WORDS),
+    multiple=True,
+    help="All of your jobs in this state.",
+)
+@force_option
+@format_option()
+def cancel(
+    jobs: tuple[str, ...], everything: bool, status: tuple[str, ...], force: bool, as_json: bool
+) -> None:
+    """Cancel pending or running jobs.
+
+    A running job gets its stop signal, then its grace period, then SIGKILL.
+
+    \b
+    Examples:
+      dibs cancel a3f9 7c21
+      dibs cancel --all
+    """
+    if bool(jobs) == (everything or bool(status)):
+        raise click.UsageError("name some jobs, or give --all or --status")
+    if not jobs:
+        confirm(f"Cancel all of your {' and '.join(status) or 'unfinished'} jobs?", force)
+    body = {"jobs": jobs} if jobs else {"all": True, "status": status}
+    reply = connect().call("POST", "/api/v1/cancel", body)
+    if as_json:
+        return print_json(reply)
+    said = {"cancelled": "is cancelled", "running": "is stopping"}
+    for job in reply["jobs"]:
+        line(f"{job['job_id']} {said.get(job['status'], 'had already ' + job['status'])}.")
+    return None if reply["jobs"] else line("There is nothing to cancel.")
+
+
+@click.command()
+@jobs_argument
+@format_option()
+def hold(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Keep pending jobs from starting until they are released.
+
+    \b
+    Example:
+      dibs hold a3f9
+    """
+    _each(jobs, "POST", "/hold", "is held", as_json)
+
+
+@click.command()
+@jobs_argument
+@format_option()
+def release(jobs: tuple[str, ...], as_json: bool) -> None:
+    """Let held jobs start.
+
+    \b
+    Example:
+      dibs release a3f9
+    """
+    _each(jobs, "POST", "/release", "is released", as_json)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("job", type=JOB)
+@click.argument("value", metavar="N")
+@format_option()
+def priority(job: str, value: str, as_json: bool) -> None:
+    """Set a pending job's priority, from 0 to 50.
+
+    Higher goes first. `none` returns it to your own, which on a personal server is 30.
+
+    \b
+    Example:
+      dibs priority a3f9 40
+    """
+    if value not in (*map(str, range(51)), "none"):
+        raise click.UsageError(f"the priority must be from 0 to 50, or none, not {quote(value)}")
+    connection = connect()
+    body = {"priority": None if value == "none" else int(value)}
+    changed = connection.call("POST", job_path(connection, job) + "/priority", body)
+    if as_json:
+        return print_json(changed)
+    where = f"is at position {changed['position']}" if changed["position"] else "has started"
+    return line(f"{changed['job_id']} has priority {changed['effective_priority']}, and {where}.")
+
+
+@click.command()
+@jobs_argument
+@force_option
+@format_option()
+def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
+    """Erase ended jobs, with their logs and environment.
+
+    \b
+    Example:
+      dibs delete a3f9
+    """
+    confirm(f"Delete {listing(jobs)}, logs included?", force)
+    _each(jobs, "DELETE", "", "is deleted", as_json)
+
+
+@click.command()
+@click.option(
+    "-s",
+    "--status",
+    type=click.Choice(_PURGEABLE_WORDS),
+    multiple=True,
+    help="Your jobs in this state. Repeatable.",
+)
+@click.option("--all", "everything", is_flag=True, help="All of yours that are not running.")
+@click.option("--older-than", type=DURATION, help="Only jobs that ended this long ago.")
+@force_option
+@format_option()
+def purge(
+    status: tuple[str, ...], everything: bool, older_than: str | None, force: bool, as_json: bool
+) -> None:
+    """Erase many jobs, with their logs and environment.
+
+    Waiting jobs go too, if --all or --status includes them; that needs a yes, or --force.
+
+    \b
+    Examples:
+      dibs purge --older-than 30d
+      dibs purge --status failed --status cancelled
+    """
+    if not (status or everything or older_than):
+        raise click.UsageError("say which jobs: --status, --older-than or --all")
+    connection = connect()
+    statuses = list(status or _PURGEABLE_WORDS)
+    waiting = [] if older_than else [word for word in statuses if word not in ENDED]
+    if not force:
+        count = _count(connection, waiting)
+        if count and not (sys.stdin and sys.stdin.isatty()):
+            raise WrongState(f"that would cancel {plural(count, 'waiting job')} too; add --force")
+        if not count:
+            statuses = [word for word in statuses if word in ENDED]
+        also = f", and cancel {plural(count, 'waiting job')}" if count else ""
+        confirm(f"Delete those jobs with their logs{also}?", force)
+    body = {"status": statuses, "older_than": older_than}
+    reply = connection.call("POST", "/api/v1/purge", body) if statuses else {"deleted": 0}
+    return print_json(reply) if as_json else line(f"Deleted {plural(reply['deleted'], 'job')}.")
+
+
+def _count(connection: Connection, statuses: list[str]) -> int:
+    if not statuses:
+        return 0
+    return int(connection.get("/api/v1/jobs", status=statuses, mine=True, limit=1)["total"])
+
+
+def _each(references: tuple[str, ...], method: str, action: str, done: str, as_json: bool) -> None:
+    """A misspelt job stops it before anything changes; one in the wrong state does not."""
+    connection = connect()
+    ids = [connection.get("/api/v1/lookup", job=reference)["job_id"] for reference in references]
+    results: list[Job] = []
+    refusals = []
+    for job_id in dict.fromkeys(ids):
+        try:
+            results.append(connection.call(method, f"/api/v1/jobs/{job_id}{action}"))
+        except WrongState as refusal:
+            refusals.append(str(refusal))
+        else:
+            if not as_json:
+                line(f"{job_id} {done}.")
+    if as_json:
+        print_json(results)
+    if refusals:
+        raise DibsError("; ".join(refusals))

@@ -1,0 +1,172 @@
+"""`server`."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from dibs.cli.common import F, connect, format_option
+from dibs.cli.output import line, print_fields, print_json, say
+from dibs.cli.unit import systemd_unit
+from dibs.client.background import start_server, stop_server
+from dibs.client.connection import Connection, ServerAway
+from dibs.client.endpoint import personal_endpoint
+from dibs.home import find_home, read_server_lock
+from dibs.model.errors import DibsError, Invalid
+
+_OPTIONS = [
+    click.option("--host", help="A loopback address.  [default: 127.0.0.1]"),
+    click.option("--port", type=click.IntRange(0, 65535), help="0 takes any.  [default: 8000]"),
+    click.option("--db", metavar="URL", help="sqlite:///PATH, or a path.  [default: in DIBS_HOME]"),
+    click.option("--config-dir", metavar="DIR", help="Named configs.  [default: DIBS_HOME/config]"),
+    click.option(
+        "--simulate-gpus", metavar="MODEL:N,...", help="Pretend to have these GPUs and no others."
+    ),
+    click.option(
+        "--resources", metavar="NAME=QTY,...", help="Offer these too, or other cpu or memory."
+    ),
+    click.option(
+        "--ignore-gpu-processes", metavar="NAME,...", help="Programs that do not make a GPU busy."
+    ),
+]
+
+
+def _server_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.group()
+def server() -> None:
+    """Run, start, stop or inspect the server.
+
+    Any command starts a personal server when it needs one, so this is for choosing its options.
+    Each option is also a DIBS_* variable, and a key in DIBS_HOME/config.toml.
+
+    \b
+    Example:
+      dibs server start --simulate-gpus a100:4
+    """
+
+
+@server.command()
+@_server_options
+@click.option("--detach", is_flag=True, hidden=True)
+@click.option("--any-port", is_flag=True, hidden=True)
+def run(detach: bool, any_port: bool, **flags: Any) -> None:
+    """Run the server in the foreground.
+
+    \b
+    Example:
+      dibs server run --port 8001 --config-dir ~/SimpleTuner/config
+    """
+    if sys.platform != "linux":
+        raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
+    if detach and os.fork():
+        os._exit(0)
+    from dibs.server.run import run as run_server
+
+    try:
+        run_server(find_home(), flags, any_port, _report_to_starter if detach else None)
+    except DibsError as error:
+        if detach:
+            _report_to_starter({"error": str(error)})
+        raise
+
+
+@server.command()
+@_server_options
+@format_option()
+def start(as_json: bool, **flags: Any) -> None:
+    """Start the server in the background.
+
+    \b
+    Example:
+      dibs server start --simulate-gpus a100:4,v100:4
+    """
+    home, arguments = find_home(), _as_arguments(flags)
+    started = start_server(home, arguments, os.environ, say)
+    info = Connection(personal_endpoint(home), say, may_start=False).get("/api/v1/server")
+    running = read_server_lock(home.server_lock)[1].get("flags", {})
+    if not started and any(v is not None and running.get(k) != v for k, v in flags.items()):
+        raise DibsError(
+            f"a server with other options is already running (pid {info['pid']}); run "
+            "`dibs server stop` first, which leaves jobs running"
+        )
+    if as_json:
+        print_json({"running": True} | info)
+    else:
+        state = "started" if started else "was already running"
+        line(f"The server {state} at {info['url']} (pid {info['pid']}).")
+
+
+@server.command()
+@format_option()
+def stop(as_json: bool) -> None:
+    """Stop the server. Running jobs go on, and waiting ones start when it is back.
+
+    \b
+    Example:
+      dibs server stop
+    """
+    pid = stop_server(find_home())
+    if as_json:
+        print_json({"stopped": pid is not None, "pid": pid})
+    else:
+        line(f"Stopped the server (pid {pid}). Running jobs go on." if pid else "No server runs.")
+
+
+@server.command()
+@format_option()
+def status(as_json: bool) -> None:
+    """Say whether the server runs, and where. Exits 1 if it does not.
+
+    \b
+    Example:
+      dibs server status --format json
+    """
+    connection = connect(may_start=False)
+    try:
+        info = connection.get("/api/v1/server")
+    except ServerAway:
+        if as_json:
+            print_json({"running": False, "pid": None, "url": None})
+        if home := connection.endpoint.home:
+            raise DibsError(
+                f"no server runs in {home.path}; `dibs server start` starts one"
+            ) from None
+        raise
+    if as_json:
+        print_json({"running": True} | info)
+    else:
+        print_fields(list(info.items()))
+
+
+@server.command()
+@_server_options
+def unit(**flags: Any) -> None:
+    """Print a systemd unit for the server, and how to enable it.
+
+    \b
+    Example:
+      dibs server unit > ~/.config/systemd/user/dibs.service
+    """
+    from dibs.server.options import load_options
+
+    home = find_home()
+    print(systemd_unit(home, load_options(home, flags).as_variables), end="")
+
+
+def _as_arguments(flags: dict[str, Any]) -> list[str]:
+    return [f"--{k.replace('_', '-')}={value}" for k, value in flags.items() if value is not None]
+
+
+def _report_to_starter(report: dict[str, Any]) -> None:
+    """The starter reads until this closes standard output."""
+    with suppress(OSError):  # it may have left
+        os.write(1, json.dumps(report).encode() + b"\n")
+    os.dup2(2, 1)

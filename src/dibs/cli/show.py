@@ -1,0 +1,124 @@
+"""`show` and `why`."""
+
+import shlex
+
+import click
+
+from dibs.cli.common import JOB, connect, format_option
+from dibs.cli.listing import shown_status
+from dibs.cli.output import line, local_time, print_fields, print_json, print_table
+from dibs.client.jobs import Job, job_path
+from dibs.model.text import listing, plural
+from dibs.model.units import format_duration, format_size
+
+
+@click.command()
+@click.argument("job", type=JOB)
+@format_option("-f")
+def show(job: str, as_json: bool) -> None:
+    """Show a job, its attempts and its story.
+
+    \b
+    Example:
+      dibs show a3f9
+    """
+    connection = connect()
+    found = connection.get(job_path(connection, job))
+    if as_json:
+        return print_json(found)
+    print_fields(_fields(found))
+    if found["attempts"]:
+        line()
+        print_table(
+            ("ATTEMPT", "OUTCOME", "GPUS", "STARTED", "ENDED", "EXIT", "NODE"),
+            [
+                (
+                    attempt["number"],
+                    attempt["outcome"] or "running",
+                    ",".join(map(str, attempt["gpus"])) or None,
+                    local_time(attempt["started_at"]),
+                    local_time(attempt["ended_at"]),
+                    f"signal {attempt['signal']}" if attempt["signal"] else attempt["exit_code"],
+                    ",".join(attempt["nodes"]),
+                )
+                for attempt in found["attempts"]
+            ],
+            elastic=("NODE",),
+        )
+    line()
+    story = [(local_time(e["at"]), e["kind"], e["actor"], e["cause"]) for e in found["events"]]
+    return print_table(("WHEN", "EVENT", "BY", "CAUSE"), story, elastic=("CAUSE",))
+
+
+@click.command()
+@click.argument("job", type=JOB)
+@format_option()
+def why(job: str, as_json: bool) -> None:
+    """Say what holds a job back, and what would free it.
+
+    \b
+    Example:
+      dibs why a3f9
+    """
+    connection = connect()
+    answer = connection.get(job_path(connection, job) + "/why")
+    if as_json:
+        print_json(answer)
+    elif answer["reason"] is None:
+        line(f"{answer['job_id']} is not waiting: {answer['message']}.")
+    else:
+        line(f"{answer['job_id']} waits at position {answer['position']}: {answer['message']}.")
+        if answer["remedy"]:
+            line(f"To start it sooner: {answer['remedy']}")
+
+
+def _fields(job: Job) -> list[tuple[str, object]]:
+    waiting, ran = job["waiting"] or {}, job["duration_seconds"]
+    boost = (job["rank"] or 0) - job["effective_priority"]
+    gpus = listing(job["allocated_gpus"], most=16)
+    return [
+        ("Job", job["job_id"]),
+        ("Name", job["name"]),
+        ("Status", shown_status(job)),
+        ("Waits", f"at position {job['position']}: {waiting['message']}" if waiting else None),
+        ("Remedy", waiting.get("remedy")),
+        ("Cause", job["error_message"]),
+        ("Config", job["config_name"]),
+        ("Command", shlex.join(job["command"])),
+        ("Directory", job["cwd"]),
+        ("Asks for", _request(job)),
+        ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),
+        ("GPU use", "; ".join(filter(None, map(describe_use, job["gpu_use"])))),
+        ("User", job["user"]),
+        ("Queue", job["queue"]),
+        ("Priority", f"{job['effective_priority']}" + (f" (+{boost} for waiting)" * (boost > 0))),
+        ("Time limit", job["time_limit"] and format_duration(job["time_limit"])),
+        ("Retries", job["retries"] or None),
+        ("Retry of", job["retry_of"]),
+        ("Submitted", local_time(job["queued_at"], full=True)),
+        ("Started", job["started_at"] and local_time(job["started_at"], full=True)),
+        ("Ended", job["completed_at"] and local_time(job["completed_at"], full=True)),
+        ("Ran for", None if ran is None else format_duration(ran)),
+        ("Log", job["attempts"][-1]["log_path"] if job["attempts"] else None),
+    ]
+
+
+def describe_use(use: dict[str, int | None]) -> str:
+    busy, memory, idle = use["utilization_percent"], use["memory_used"], use["idle_seconds"]
+    parts = (
+        None if busy is None else f"{busy}%",
+        None if memory is None else format_size(memory),
+        f"idle for {format_duration(idle)}" if idle else None,
+    )
+    return ", ".join(filter(None, parts))
+
+
+def _request(job: Job) -> str:
+    request = job["request"]
+    gpus = plural(request["gpus"], f"{request['gpu_model'] or ''} GPU".strip())
+    if request["devices"]:
+        gpus += f" ({listing(request['devices'], most=16)})"
+    if request["gpu_memory"]:
+        gpus += f" with {format_size(request['gpu_memory'])}"
+    others = [f"{name}={amount}" for name, amount in request["resources"].items()]
+    return ", ".join([gpus if request["gpus"] else "no GPUs", *others])

@@ -1,0 +1,62 @@
+"""`status`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import connect, format_option
+from dibs.cli.output import line, print_fields, print_json, print_table
+from dibs.cli.show import describe_use
+from dibs.model.units import format_duration, format_size, parse_size
+
+
+@click.command()
+@format_option("-f")
+def status(as_json: bool) -> None:
+    """Show counts, limits, and each GPU with its holder.
+
+    \b
+    Example:
+      dibs status
+    """
+    stats = connect().get("/api/v1/status")
+    if as_json:
+        return print_json(stats)
+    local, counts, wait = stats["local"], stats["by_status"], stats["avg_wait_seconds"]
+    always = ("running", "pending")
+    shown = [*always, *(name for name, count in counts.items() if count and name not in always)]
+    limits = {
+        "GPU jobs": stats["local_job_max_concurrent"],
+        "GPUs": stats["local_gpu_max_concurrent"],
+        "other jobs": stats["cpu_job_max_concurrent"],
+    }
+    offered = local["resources"] | {"memory": format_size(parse_size(local["resources"]["memory"]))}
+    gpus = f"{len(local['available_gpus'])} of {local['total_gpus']} free"
+    gpus = gpus + " (simulated)" * local["simulated"] if local["devices"] else "none"
+    print_fields(
+        [
+            ("Jobs", ", ".join(f"{counts[name]} {name}" for name in shown)),
+            ("Mean wait", None if wait is None else format_duration(wait)),
+            ("At a time", ", ".join(f"{k}: {v or 'no limit'}" for k, v in limits.items())),
+            ("Machine", f"{local['node']}: " + ", ".join(f"{v} {k}" for k, v in offered.items())),
+            ("GPUs", f"{gpus}; {local['gpu_note']}" if local["gpu_note"] else gpus),
+        ]
+    )
+    if local["devices"]:
+        line()
+        headings = ("GPU", "STATE", "HOLDER", "MODEL", "MEMORY", "USE")
+        rows = [_row(gpu) for gpu in local["devices"]]
+        print_table(headings, rows, elastic=("HOLDER", "MODEL", "USE"))
+    return None
+
+
+def _row(gpu: dict[str, Any]) -> list[object]:
+    state, holder = "free", None
+    if gpu["fault"]:
+        state, holder = "fault", " ".join(filter(None, [gpu["job_id"], gpu["fault"]]))
+    elif gpu["job_id"]:
+        state, holder = "running", gpu["job_id"]
+    elif gpu["outsider"]:
+        state, holder = "outside dibs", gpu["outsider"]
+    memory = gpu["memory"] and format_size(gpu["memory"])
+    return [gpu["index"], state, holder, gpu["name"], memory, describe_use(gpu) or None]

@@ -1,0 +1,242 @@
+"""`submit`, `run` and `retry`."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from dibs import configs
+from dibs.cli.common import JOB, connect, format_option, wire
+from dibs.cli.job_options import job_options, stated_options, surroundings, working_directory
+from dibs.cli.output import line, print_json, say
+from dibs.cli.watch import Narrator, copy_out, describe_end
+from dibs.client.connection import Connection
+from dibs.client.jobs import Follower, job_path, wait_for_end
+from dibs.model.errors import Invalid, NotFound, Rejected
+from dibs.model.text import listing, quote, wire_to_bytes
+
+_AFTER_DASHES = "dibs.command"
+
+
+class _TakesCommand(click.Command):
+    """Keeps what follows `--` apart, since that is what tells a command from a config."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            dashes = args.index("--")
+            args, ctx.meta[_AFTER_DASHES] = args[:dashes], args[dashes + 1 :]
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if _AFTER_DASHES in ctx.meta:
+                raise
+            ctx.fail(f"{error.format_message()} A job's own options go after --.")
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[OPTIONS]", "(-- COMMAND... | CONFIG)"]
+
+
+shell_option = click.option("--shell", is_flag=True, help="Run one line with a shell: 'a | b'.")
+
+
+@click.command(cls=_TakesCommand)
+@click.argument("words", nargs=-1)
+@job_options
+@shell_option
+@format_option()
+def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> None:
+    """Queue a command or a training config.
+
+    \b
+    Examples:
+      dibs submit --gpus 2 --time-limit 8h -- python train.py --lr 3e-4
+      dibs submit --shell 'python eval.py | tee results.txt'
+      dibs submit flux-lora --any-gpu
+    """
+    connection = connect()
+    body = _submission(connection, words, shell, options)
+    _report(_send(connection, body), as_json)
+
+
+@click.command(cls=_TakesCommand)
+@click.argument("words", nargs=-1)
+@job_options
+@shell_option
+@format_option()
+def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> None:
+    """Queue a command, stream its output, and exit with its code.
+
+    Ctrl-C cancels the job. If the terminal is lost, the job goes on. With --format json the
+    output goes to standard error, and the ended job to standard output.
+
+    \b
+    Example:
+      dibs run --gpus 2 -- python train.py
+    """
+    connection = connect()
+    body = _submission(connection, words, shell, options)
+    connection.get("/api/v1/server")
+    with _holding_interrupts() as interrupts:
+        reply = _send(connection, body)
+    if not reply["success"] or reply["dry_run"]:
+        return _report(reply, as_json)
+    job_id = reply["job_id"]
+    narrator = Narrator()
+    follower = Follower(connection, job_id, attempt=1)
+    out = sys.stderr if as_json else sys.stdout
+    try:
+        if interrupts:
+            raise KeyboardInterrupt
+        for warning in reply["warnings"]:
+            say(warning)
+        if reply["waiting"] is None:
+            say(_placed(reply))
+        copy_out(follower.to_the_end(narrator), out)
+    except KeyboardInterrupt:
+        say(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
+        with _holding_interrupts():
+            connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
+        copy_out(follower.to_the_end(narrator), out)
+        raise
+    except BrokenPipeError:
+        say(f"{job_id} goes on; `dibs logs -f {job_id}` follows it")
+        raise
+    job = wait_for_end(connection, job_id, float("inf"))
+    assert job is not None
+    if as_json:
+        print_json(job)
+    if job["status"] != "completed":
+        say(describe_end(job))
+        raise click.exceptions.Exit(128 + job["signal"] if job["signal"] else job["exit_code"] or 1)
+    return None
+
+
+@click.command()
+@click.argument("job", type=JOB)
+@job_options
+@format_option()
+def retry(job: str, as_json: bool, **options: Any) -> None:
+    """Submit a failed or cancelled job again, as a new job.
+
+    It keeps its command, directory, environment and options, except those given here.
+
+    \b
+    Example:
+      dibs retry a3f9 --gpu-memory 80GB
+    """
+    connection = connect()
+    body = stated_options(options, check_cwd=connection.endpoint.socket_path is not None)
+    try:
+        reply = connection.call("POST", job_path(connection, job) + "/retry", body)
+    except Rejected as refusal:
+        reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}
+    _report(reply, as_json)
+
+
+def _submission(
+    connection: Connection, words: tuple[str, ...], shell: bool, options: dict[str, Any]
+) -> dict[str, Any]:
+    command = click.get_current_context().meta.get(_AFTER_DASHES)
+    if shell and command is None and len(words) == 1:
+        command, words = list(words), ()
+    if command and words:
+        raise click.UsageError(f"{quote(words[0])} stands before --, where only options may")
+    if len(words) > 1:
+        raise click.UsageError(f"put -- before a command, as in: -- {words[0]} {words[1]} ...")
+    if not command and not words:
+        raise click.UsageError("give a command after --, or the name of a config")
+    body = stated_options(options, check_cwd=connection.endpoint.socket_path is not None)
+    body |= surroundings()
+    if command:
+        body |= {"command": [wire(word) for word in command], "shell": shell}
+    elif path := _find_config(words[0]):
+        start = os.fsdecode(wire_to_bytes(body["cwd"])) if "cwd" in body else working_directory()
+        body |= {"config_name": wire(_config_name(path, words[0]))}
+        body |= {"config_files": configs.take_snapshot(path, start)}
+    else:
+        # The server's own config, whose relative paths start in the server's config_cwd.
+        return body | {"config_name": wire(words[0])}
+    return body if "cwd" in body else body | {"cwd": wire(working_directory())}
+
+
+def _find_config(word: str) -> str | None:
+    """A config on this machine. None leaves the name to the server."""
+    if not word:
+        raise click.UsageError("the config's name is empty")
+    is_path = word.startswith(("/", "./", "../")) or word.endswith((".json", ".toml", ".env"))
+    if os.path.isfile(word) and (is_path or "/" in word):
+        if not word.endswith((".json", ".toml", ".env")) and os.access(word, os.X_OK):
+            raise click.UsageError(f"put -- before a command, as in: -- {word}")
+        return word
+    if not is_path and (path := configs.find_at(os.path.join("config", word), word)):
+        return path
+    if os.path.isdir(word) and (path := configs.find_at(word.rstrip("/"), word)):
+        return path
+    if is_path:
+        raise NotFound(f"there is no config at {quote(word)}; to run a command, put -- before it")
+    return None
+
+
+def _config_name(path: str, word: str) -> str:
+    if path in (f"config/{word}/{configs.CONFIG_FILE}", f"config/{word}.json"):
+        return word
+    folder, file = os.path.split(os.path.abspath(path))
+    return (os.path.basename(folder) if file == configs.CONFIG_FILE else "") or file.removesuffix(
+        ".json"
+    )
+
+
+def _send(connection: Connection, body: dict[str, Any]) -> dict[str, Any]:
+    reply: dict[str, Any] = connection.call("POST", "/api/queue/submit", body)
+    if "config_name" in body and (reply["error"] or "").startswith("there is no config"):
+        reply["error"] += ", nor in ./config; to run a command, put -- before it"
+    return reply
+
+
+def _report(reply: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(reply)
+    if not reply["success"]:
+        raise Invalid(reply["error"])
+    if as_json:
+        return
+    if waiting := reply["waiting"]:
+        subject = "It would wait" if reply["dry_run"] else f"{reply['job_id']} waits"
+        line(f"{subject} at position {reply['queue_position']}: {waiting['message']}.")
+        if waiting["remedy"]:
+            line(f"To start it sooner: {waiting['remedy']}")
+    else:
+        line(_placed(reply) + ".")
+    for warning in reply["warnings"]:
+        say(warning)
+
+
+def _placed(reply: dict[str, Any]) -> str:
+    subject = (
+        "It would start now" if reply["dry_run"] else f"{reply['job_id']} is {reply['status']}"
+    )
+    if not reply["allocated_gpus"]:
+        return subject
+    simulated = " (simulated)" if reply["simulated"] else ""
+    return f"{subject} on GPU {listing(reply['allocated_gpus'], most=16)}{simulated}"
+
+
+@contextmanager
+def _holding_interrupts() -> Iterator[list[int]]:
+    """Ctrl-C in mid-request would leave a job whose id nobody knows. A second one gets through."""
+    seen: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        seen.append(number)
+        if len(seen) > 1:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield seen
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,111 @@
+"""`logs` and `wait`."""
+
+import sys
+import time
+from collections.abc import Iterable
+from typing import TextIO
+
+import click
+
+from dibs.cli.common import DURATION, JOB, connect, format_option
+from dibs.cli.output import line, print_json, say
+from dibs.client.jobs import Follower, Job, job_path, list_jobs, wait_for_end
+from dibs.model.errors import DibsError
+from dibs.model.states import UNFINISHED
+from dibs.model.text import listing
+from dibs.model.units import parse_duration
+
+
+class Narrator:
+    """Says why a job waits, and when it runs again, each time that this is news."""
+
+    def __init__(self) -> None:
+        self._reason: object = None
+        self._attempt: int | None = None
+
+    def __call__(self, job: Job) -> None:
+        waiting, again = job["waiting"], job["attempt"] > (self._attempt or job["attempt"])
+        if again:
+            say(f"{job['job_id']} goes on to attempt {job['attempt']} (`dibs show` says why)")
+        if waiting and waiting["message"] != self._reason:
+            say(f"{job['job_id']} waits at position {job['position']}: {waiting['message']}")
+            if waiting["remedy"]:
+                say(f"to start it sooner: {waiting['remedy']}")
+        elif self._reason and not waiting and job["started_at"] and job["status"] != "cancelled":
+            gpus = f" on GPU {listing(job['allocated_gpus'], 16)}" if job["allocated_gpus"] else ""
+            say(f"{job['job_id']} started{gpus}{' (simulated)' if job['simulated'] else ''}")
+        self._reason, self._attempt = waiting and waiting["message"], job["attempt"]
+
+
+def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
+    for chunk in chunks:
+        out.buffer.write(chunk)
+        out.buffer.flush()
+
+
+def describe_end(job: Job) -> str:
+    if job["status"] == "cancelled":
+        return f"{job['job_id']} was {job['error_message']}"
+    cause = f": {job['error_message']}" if job["error_message"] else ""
+    return f"{job['job_id']} {job['status']}{cause}"
+
+
+@click.command()
+@click.argument("job", type=JOB)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@click.option("--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="This one, not the latest.")
+def logs(job: str, follow: bool, tail: int | None, attempt: int | None) -> None:
+    """Print a job's output, byte for byte.
+
+    \b
+    Example:
+      dibs logs -f --tail 20 a3f9
+    """
+    connection = connect()
+    found = connection.get("/api/v1/lookup", job=job)
+    if follow:
+        follower = Follower(connection, found["job_id"], attempt, tail)
+        copy_out(follower.one_attempt() if attempt else follower.to_the_end(Narrator()), sys.stdout)
+        return
+    if found["started_at"] is None:
+        say(f"{found['job_id']} has not run, so it has no output")
+    path = job_path(connection, found["job_id"]) + "/logs"
+    with connection.stream(path, {"tail": tail, "attempt": attempt}) as (_, chunks):
+        copy_out(chunks, sys.stdout)
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, type=JOB, metavar="[JOB]...")
+@click.option("--all", "everything", is_flag=True, help="All of your unfinished jobs.")
+@click.option("--timeout", type=DURATION, help="Give up after this long.")
+@format_option()
+def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: bool) -> None:
+    """Wait until jobs end; exit 0 only if all completed.
+
+    \b
+    Examples:
+      dibs wait a3f9 7c21 && python report.py
+      dibs wait --all --timeout 8h
+    """
+    if everything == bool(jobs):
+        raise click.UsageError("name some jobs, or give --all")
+    deadline = time.monotonic() + (parse_duration(timeout) if timeout else float("inf"))
+    connection = connect()
+    if everything:
+        watched = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)[::-1]
+    else:
+        watched = [connection.get("/api/v1/lookup", job=job) for job in dict.fromkeys(jobs)]
+    results = []
+    for job in watched:
+        if not job["is_terminal"]:
+            job = wait_for_end(connection, job["job_id"], deadline) or job
+        results.append(job)
+        if job["is_terminal"] and not as_json:
+            line(describe_end(job))
+    if as_json:
+        print_json(results)
+    if late := [job["job_id"] for job in results if not job["is_terminal"]]:
+        raise DibsError(f"timed out after {timeout}, still waiting for {listing(late)}")
+    if any(job["status"] != "completed" for job in results):
+        raise click.exceptions.Exit(1)

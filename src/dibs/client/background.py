@@ -1,0 +1,112 @@
+"""Starting and stopping a server in the background."""
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from dibs.client.endpoint import personal_endpoint
+from dibs.client.http import Exchange
+from dibs.client.logout import logout_warning
+from dibs.home import VISIBILITY_VARIABLES, Home, read_server_lock
+from dibs.model.errors import DibsError, Invalid
+
+_START_SECONDS = 120
+_STOP_SECONDS = 30
+_LARGEST_LOG_BYTES = 16 * 2**20
+
+
+def start_personal_server(home: Home, say: Callable[[str], None]) -> None:
+    """For a command that needs one. A server that was killed comes back as it was."""
+    _, killed = read_server_lock(home.server_lock)
+    env = {name: value for name, value in os.environ.items() if name not in VISIBILITY_VARIABLES}
+    if url := start_server(home, ["--any-port"], killed.get("variables", {}) | env, say):
+        say(f"started a personal server at {url}; `dibs server stop` stops it")
+
+
+def start_server(
+    home: Home, flags: Sequence[str], env: Mapping[str, str], say: Callable[[str], None]
+) -> str | None:
+    """Returns its URL once it answers, or None if another was there first."""
+    if sys.platform != "linux":
+        raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
+    home.create()
+    try:
+        with open(home.start_lock, "ab", opener=_private) as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            if _await_other(home):
+                return None
+            report = _spawn(home, flags, env)
+    except OSError as error:
+        raise DibsError(f"cannot start a server in {home.path}: {error.strerror}") from None
+    if "url" not in report:
+        raise DibsError(report.get("error") or f"the server did not start; see {home.server_log}")
+    for notice in filter(None, [*report["notices"], logout_warning()]):
+        say(notice)
+    return str(report["url"])
+
+
+def stop_server(home: Home) -> int | None:
+    """Returns its process id once it is gone, or None if none was running."""
+    deadline, stopped = time.monotonic() + _STOP_SECONDS, None
+    while time.monotonic() < deadline:
+        held, note = read_server_lock(home.server_lock)
+        pid = note.get("pid")
+        if not held or (stopped and pid not in (stopped, None)):
+            return stopped
+        # While a server starts, the note is still its killed forerunner's, and that id may have
+        # been recycled. It has written its own by the time that it listens.
+        if not stopped and _answers(home):
+            stopped = read_server_lock(home.server_lock)[1].get("pid")
+            with suppress(ProcessLookupError):
+                if stopped:
+                    os.kill(stopped, signal.SIGTERM)
+        time.sleep(0.02)
+    raise DibsError(f"the server (pid {pid}) did not stop; kill -9 is safe, and jobs survive it")
+
+
+def _await_other(home: Home) -> bool:
+    """Whether another server answers, once it has finished starting or stopping."""
+    deadline = time.monotonic() + _START_SECONDS
+    while read_server_lock(home.server_lock)[0]:
+        if _answers(home):
+            return True
+        if time.monotonic() > deadline:
+            raise DibsError(f"a server holds {home.server_lock}, but is not on {home.socket}")
+        time.sleep(0.02)
+    return False
+
+
+def _answers(home: Home) -> bool:
+    with suppress(OSError), Exchange(personal_endpoint(home)):
+        return True
+    return False
+
+
+def _spawn(home: Home, flags: Sequence[str], env: Mapping[str, str]) -> dict[str, Any]:
+    with suppress(OSError):
+        if os.path.getsize(home.server_log) > _LARGEST_LOG_BYTES:
+            os.replace(home.server_log, f"{home.server_log}.1")
+    with open(home.server_log, "ab", opener=_private) as log:
+        # It forks, so that it is nobody's child, and writes one report to its standard output.
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "dibs", "server", "run", "--detach", *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=env,
+            start_new_session=True,
+        )
+    with suppress(ValueError, IndexError):
+        return dict(json.loads(done.stdout.splitlines()[-1]))
+    return {}
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,148 @@
+"""Requests to a server: starting a personal one if need be, and repeating what is safe to."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from dibs.client.endpoint import Endpoint
+from dibs.client.http import Exchange
+from dibs.home import read_server_lock
+from dibs.model.errors import DibsError, Unavailable, error_from_wire
+
+_REPLY_SECONDS = 120
+_REPEATS = 3
+_RECONNECT_SECONDS = 0.25
+# Whoever killed a server may be about to start it again their own way.
+_REVIVE_AFTER_SECONDS = 10
+_UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~")
+
+Query = Mapping[str, object]
+
+
+class ServerAway(Unavailable):
+    """The connection failed."""
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, say: Callable[[str], None], may_start: bool) -> None:
+        self.endpoint, self._say, self._may_start = endpoint, say, may_start
+
+    def get(self, path: str, **query: object) -> Any:
+        return self.call("GET", path, query=query)
+
+    def call(self, method: str, path: str, body: object = None, query: Query | None = None) -> Any:
+        """A write carries an idempotency key, so that a submission sent twice is one job."""
+        headers = {} if method == "GET" else {"Idempotency-Key": os.urandom(16).hex()}
+        repeats_left = _REPEATS
+        while True:
+            try:
+                with self._exchange(method, path, query, headers, body, _REPLY_SECONDS) as reply:
+                    return self._decode(reply)
+            except ServerAway:
+                if not repeats_left:
+                    raise
+                repeats_left -= 1
+                time.sleep(_RECONNECT_SECONDS)
+
+    @contextmanager
+    def stream(self, path: str, query: Query) -> Iterator[tuple[dict[str, str], Iterator[bytes]]]:
+        """The reply's headers, and its body as it comes."""
+
+        def chunks(reply: Exchange) -> Iterator[bytes]:
+            with self._reporting():
+                yield from reply.body()
+
+        with self._exchange("GET", path, query, {}, None, None) as reply:
+            if reply.status != 200:
+                self._decode(reply)
+            yield reply.headers, chunks(reply)
+
+    def await_return(self, deadline: float = float("inf")) -> None:
+        """Waits out a restart. A server that was stopped on purpose is left stopped."""
+        self._say("the server is away; jobs go on, and this waits for it to return")
+        home, since = self.endpoint.home, time.monotonic()
+        while time.monotonic() < deadline:
+            time.sleep(_RECONNECT_SECONDS)
+            if home and time.monotonic() - since > _REVIVE_AFTER_SECONDS:
+                held, note = read_server_lock(home.server_lock)
+                self._may_start = not held and bool(note.get("background"))
+            try:
+                self.get("/api/v1/server")
+                return
+            except Unavailable:
+                continue
+
+    @contextmanager
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        query: Query | None,
+        headers: dict[str, str],
+        body: object,
+        timeout: float | None,
+    ) -> Iterator[Exchange]:
+        headers = {"Content-Type": "application/json", **headers}
+        if self.endpoint.token:
+            headers["Authorization"] = f"Bearer {self.endpoint.token}"
+        content = b"" if body is None else json.dumps(body).encode()
+        with self._connect() as exchange:
+            with self._reporting():
+                exchange.send(method, path + _query_string(query or {}), headers, content, timeout)
+            if method == "GET":
+                # From here on a command only watches, and must not undo a `server stop`.
+                self._may_start = False
+            yield exchange
+
+    def _connect(self) -> Exchange:
+        with self._reporting():
+            try:
+                return Exchange(self.endpoint)
+            except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
+                if not (self._may_start and self.endpoint.home):
+                    raise
+            from dibs.client.background import start_personal_server
+
+            start_personal_server(self.endpoint.home, self._say)
+            return Exchange(self.endpoint)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or str(error)
+            raise ServerAway(f"cannot reach the server at {self.endpoint.url}: {cause}") from None
+
+    def _decode(self, reply: Exchange) -> Any:
+        with self._reporting():
+            content = b"".join(reply.body())
+        try:
+            answer = json.loads(content)
+        except ValueError:
+            answer = None
+        if isinstance(answer, dict):
+            if 200 <= reply.status < 300:
+                return answer
+            if "code" in answer and "detail" in answer:
+                raise error_from_wire(answer["code"], str(answer["detail"]))
+        kind = ServerAway if reply.status in (502, 503, 504) else DibsError
+        raise kind(f"{self.endpoint.url} answered {reply.status}, and not as a dibs server does")
+
+
+def percent_encode(text: str) -> str:
+    raw = text.encode("utf-8", "replace")
+    return "".join(chr(byte) if byte in _UNRESERVED else f"%{byte:02X}" for byte in raw)
+
+
+def _query_string(query: Query) -> str:
+    pairs = [
+        f"{name}={percent_encode(str(item).lower() if isinstance(item, bool) else str(item))}"
+        for name, value in query.items()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if item is not None
+    ]
+    return "?" + "&".join(pairs) if pairs else ""

@@ -1,0 +1,108 @@
+"""One HTTP exchange. httptools parses it: `http.client` alone takes longer to import than Python
+takes to start."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Self
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+
+from dibs.client.endpoint import Endpoint
+from dibs.home import socket_address
+
+_CONNECT_SECONDS = 10
+_READ_BYTES = 256 * 1024
+
+
+class Exchange:
+    """Any failure of the connection is an OSError."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._socket = _connect(endpoint)
+        self._parser = HttpResponseParser(self)
+        self._chunks: list[bytes] = []
+        self._complete = False
+        self.status = 0
+        self.headers: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+
+    def send(
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        timeout: float | None,
+    ) -> None:
+        """Returns once the reply's status and headers are in."""
+        endpoint = self._endpoint
+        lines = [
+            f"{method} {endpoint.prefix}{target} HTTP/1.1",
+            f"Host: {endpoint.host}:{endpoint.port}",
+            f"Content-Length: {len(body)}",
+            *(f"{name}: {value}" for name, value in headers.items()),
+        ]
+        self._socket.settimeout(timeout)
+        # A server that refuses a large body may hang up before it is all sent, and still answer.
+        with suppress(BrokenPipeError):
+            self._socket.sendall("\r\n".join([*lines, "", ""]).encode() + body)
+        while not self.status:
+            self._receive()
+
+    def body(self) -> Iterator[bytes]:
+        while True:
+            chunks, self._chunks = self._chunks, []
+            yield from chunks
+            if self._complete:
+                return
+            self._receive()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        self._complete = True
+
+    def _receive(self) -> None:
+        if data := self._socket.recv(_READ_BYTES):
+            try:
+                self._parser.feed_data(data)
+            except (HttpParserError, HttpParserUpgrade):
+                raise OSError("its answer is not HTTP") from None
+        elif self.status and not self.headers.keys() & {"content-length", "transfer-encoding"}:
+            self._complete = True
+        else:
+            raise ConnectionResetError("it closed the connection")
+
+
+def _connect(endpoint: Endpoint) -> socket.socket:
+    if endpoint.socket_path:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            with socket_address(endpoint.socket_path) as address:
+                connection.connect(address)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+    host = endpoint.host.strip("[]")
+    connection = socket.create_connection((host.encode(), endpoint.port), _CONNECT_SECONDS)  # type: ignore[arg-type]
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if endpoint.tls:
+        import ssl
+
+        return ssl.create_default_context().wrap_socket(connection, server_hostname=host)
+    return connection

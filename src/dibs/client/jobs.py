@@ -1,0 +1,109 @@
+"""Finding jobs, and watching one for as long as it takes, across attempts and restarts."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from dibs.client.connection import Connection
+from dibs.model.errors import Unavailable
+from dibs.model.limits import MAX_PAGE_ROWS
+
+Job = dict[str, Any]
+
+_LONG_POLL_SECONDS = 30.0
+_WAITING_LOOK_SECONDS = 2.0
+
+
+def job_path(connection: Connection, reference: str) -> str:
+    """A name may hold anything, so only a plain one goes in a path."""
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,253}", reference):
+        reference = connection.get("/api/v1/lookup", job=reference)["job_id"]
+    return f"/api/v1/jobs/{reference}"
+
+
+def list_jobs(connection: Connection, most: int | None, **filters: object) -> list[Job]:
+    """Newest first. Paged by number, since jobs that come and go would shift an offset."""
+    jobs: list[Job] = []
+    while True:
+        limit = MAX_PAGE_ROWS if most is None else min(MAX_PAGE_ROWS, most - len(jobs))
+        before = jobs[-1]["id"] if jobs else None
+        page = connection.get("/api/v1/jobs", limit=limit, before=before, **filters)["jobs"]
+        jobs += page
+        if len(page) < limit or len(jobs) == most:
+            return jobs
+
+
+def look(
+    connection: Connection,
+    job_id: str,
+    until: str,
+    seconds: float,
+    deadline: float = float("inf"),
+) -> Job | None:
+    """The job once it gets there, or after `seconds`. None if the server is away at `deadline`."""
+    while True:
+        timeout = max(0.0, min(seconds, deadline - time.monotonic()))
+        try:
+            job: Job = connection.get(f"/api/v1/jobs/{job_id}/wait", until=until, timeout=timeout)
+        except Unavailable:
+            if time.monotonic() >= deadline:
+                return None
+            connection.await_return(deadline)
+        else:
+            return job
+
+
+def wait_for_end(connection: Connection, job_id: str, deadline: float) -> Job | None:
+    """The job as it ended, or as it is at the deadline."""
+    while True:
+        job = look(connection, job_id, "ended", _LONG_POLL_SECONDS, deadline)
+        if job is None or job["is_terminal"] or time.monotonic() >= deadline:
+            return job
+
+
+class Follower:
+    """Keeps its place, so that following can be interrupted and taken up again."""
+
+    def __init__(
+        self, connection: Connection, job_id: str, attempt: int | None, tail: int | None = None
+    ) -> None:
+        self._connection, self._job_id = connection, job_id
+        self._attempt, self._tail, self._offset = attempt, tail, 0
+
+    def one_attempt(self) -> Iterator[bytes]:
+        path = f"/api/v1/jobs/{self._job_id}/logs"
+        while True:
+            query = {"attempt": self._attempt, "tail": self._tail, "offset": self._offset}
+            try:
+                with self._connection.stream(path, query | {"follow": True}) as (headers, chunks):
+                    self._attempt, self._tail = int(headers["dibs-attempt"]), None
+                    self._offset = int(headers["dibs-offset"])
+                    for chunk in chunks:
+                        self._offset += len(chunk)
+                        yield chunk
+                return
+            except Unavailable:
+                self._connection.await_return()
+
+    def to_the_end(self, tell: Callable[[Job], None]) -> Iterator[bytes]:
+        """Every attempt from here on. `tell` sees the job before each, and while it waits."""
+        job = self._look(0)
+        self._attempt = self._attempt or job["attempt"]
+        while True:
+            tell(job)
+            if job["attempt"] <= self._attempt and job["status"] in ("pending", "blocked"):
+                job = self._look(_WAITING_LOOK_SECONDS)
+                continue
+            if job["attempt"] < self._attempt:  # it was cancelled before this one could begin
+                return
+            yield from self.one_attempt()
+            job = self._look(0)
+            if job["attempt"] <= self._attempt:
+                return
+            self._attempt, self._offset = self._attempt + 1, 0
+
+    def _look(self, seconds: float) -> Job:
+        job = look(self._connection, self._job_id, "running", seconds)
+        assert job is not None
+        return job

@@ -1,0 +1,1 @@
+"""Every use case. The only writer."""

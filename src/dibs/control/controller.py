@@ -1,0 +1,136 @@
+"""One turn of the control loop: take what has piled up, decide, commit, and only then act."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dibs.backends import Backend
+from dibs.control import attempts
+from dibs.control.clock import Clock
+from dibs.control.settle import Settling
+from dibs.control.state import Effects, State, ref_to
+from dibs.model.errors import DibsError, Unavailable
+from dibs.model.job import Changes
+from dibs.model.launch import NodeChanged, Report
+from dibs.store import Store
+
+log = logging.getLogger(__name__)
+
+# It must check first and change afterwards: one that raises a DibsError has changed nothing.
+Command = Callable[[State], Any]
+
+_RETRY_SECONDS = 1.0
+
+
+class _Faulty(Exception):
+    """A command broke in a way that may have left the state half changed."""
+
+    def __init__(self, command: Command) -> None:
+        self.command = command
+
+
+class Controller:
+    """Knows no event loop, so that a test or a simulation can drive it turn by turn."""
+
+    def __init__(
+        self, store: Store, backend: Backend, clock: Clock, configured: Mapping[str, Any]
+    ) -> None:
+        self._store, self._backend, self._clock = store, backend, clock
+        self._configured = configured
+        self._settling = Settling()
+        self._state: State | None = None
+        self._reports: list[Report] = []  # kept until what they say is committed
+        self._trouble: str | None = None
+        self.touched: list[str] = []  # the ids of the jobs that the last turn changed
+
+    @property
+    def state(self) -> State:
+        """Between turns, this is exactly what is committed."""
+        if self._state is None:
+            self._state = State(
+                self._store, self._backend, self._clock, self._configured, self._settling.copy()
+            )
+            self._state.scheduler.backlog.advance(self._state.now())
+            self._state.sync_pauses()
+        return self._state
+
+    def recover(self) -> None:
+        running = [(job, a) for job in self.state.jobs.values() if (a := job.running_attempt)]
+        self._backend.adopt([(ref_to(job, a), a.gpu_uuids) for job, a in running])
+        for job, attempt in running:
+            if attempt.stopping:
+                self._backend.stop(ref_to(job, attempt))
+        waiting = len(self.state.jobs) - len(running)
+        log.info("took up %d running and %d waiting jobs", len(running), waiting)
+
+    def turn(self, commands: Sequence[Command] = (), reports: Sequence[Report] = ()) -> list[Any]:
+        """Returns each command's result, or the exception that it ended in."""
+        self._reports += reports
+        self.touched = []
+        try:
+            return self._turn(commands)
+        except _Faulty as fault:
+            self._state = None
+            log.error("a request failed", exc_info=fault.__cause__)
+            others = iter(self.turn([c for c in commands if c is not fault.command]))
+            return [fault.__cause__ if c is fault.command else next(others) for c in commands]
+        except Exception as error:
+            self._state = None
+            if self._trouble != str(error):
+                self._trouble = str(error)
+                log.error("%s; trying again", error, exc_info=not isinstance(error, Unavailable))
+            return [error] * len(commands)
+
+    def seconds_to_next_turn(self, poll_seconds: float) -> float | None:
+        """When to come back if nothing else happens."""
+        state = self._state
+        if state is None or self._trouble:
+            return _RETRY_SECONDS
+        waits = [end - state.now() for end in state.settling.until.values() if end < float("inf")]
+        if state.settings.polling_enabled:
+            waits.append(poll_seconds)
+        return min(waits, default=None)
+
+    def _turn(self, commands: Sequence[Command]) -> list[Any]:
+        state = self.state
+        for report in self._reports:
+            if isinstance(report, NodeChanged):
+                state.set_node(report.node)
+            else:
+                attempts.end(state, report)
+        results = [self._run(command, state) for command in commands]
+        attempts.dispatch(state)
+
+        changes, effects = state.changes, state.effects
+        if changes:
+            self._store.commit(changes)
+            if self._trouble:
+                log.warning("the database takes writes again")
+        self._trouble = None
+        self._reports = []
+        self._settling = state.settling.copy()
+        state.changes, state.effects = Changes(), Effects()
+        self._act(changes, effects)
+        return results
+
+    def _run(self, command: Command, state: State) -> Any:
+        try:
+            return command(state)
+        except Unavailable:
+            raise
+        except DibsError as error:
+            return error
+        except Exception as error:
+            raise _Faulty(command) from error
+
+    def _act(self, changes: Changes, effects: Effects) -> None:
+        for launch in effects.launches:
+            self._backend.start(launch)
+        for ref in effects.stops:
+            self._backend.stop(ref)
+        for ref in effects.releases:
+            self._backend.release(ref)
+        if changes.deleted_jobs:
+            self._backend.erase([(job.id, len(job.attempts)) for job in changes.deleted_jobs])
+        changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
+        self.touched = [job.id for job in (*changed, *changes.deleted_jobs)]

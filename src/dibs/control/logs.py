@@ -1,0 +1,72 @@
+"""Reading a job's output, in constant memory."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from dibs.backends import Files
+from dibs.control.queries import Queries
+from dibs.model.errors import Invalid, NotFound
+from dibs.model.job import Job
+from dibs.model.text import plural
+
+# Output goes straight to a file, so following it means looking: often while it flows.
+_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
+
+
+class Logs:
+    def __init__(self, queries: Queries, files: Files) -> None:
+        self._queries, self._files = queries, files
+
+    def choose_attempt(self, job: Job, asked: int | None, follow: bool) -> int:
+        """The latest; for a follower of a waiting job, the one to come."""
+        coming = not job.ended and job.running_attempt is None
+        latest = max(1, len(job.attempts) + (follow and coming))
+        if asked is None:
+            return latest
+        if not 1 <= asked <= max(latest, len(job.attempts) + coming):
+            made = plural(len(job.attempts), "attempt")
+            raise NotFound(f"job {job.id} has no attempt {asked}; it has made {made}")
+        return asked
+
+    def path(self, job: Job, attempt: int) -> str:
+        return self._files.log_path(job.id, attempt)
+
+    def size(self, job: Job, attempt: int) -> int:
+        return self._files.log_size(job.id, attempt)
+
+    async def start_of(self, job: Job, attempt: int, tail: int | None, offset: int) -> int:
+        if not (0 <= offset < 2**62 and 0 <= (tail or 0) < 2**62):
+            raise Invalid("tail and offset must be 0 or more")
+        if tail is None:
+            return offset
+        return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail)
+
+    async def read(self, job: Job, attempt: int, offset: int) -> AsyncIterator[bytes]:
+        """What is there now, however fast the job goes on writing."""
+        end = self.size(job, attempt)
+        while offset < end:
+            chunk = await asyncio.to_thread(self._files.read_log, job.id, attempt, offset)
+            if not chunk:
+                return
+            yield chunk[: end - offset]
+            offset += len(chunk)
+
+    async def follow(self, job: Job, attempt: int, offset: int) -> AsyncIterator[bytes]:
+        """Until the attempt has ended, or can no longer begin."""
+
+        def over(job: Job) -> bool:
+            return job.ended or any(a.outcome for a in job.attempts[attempt - 1 : attempt])
+
+        pause = _QUICKEST_LOOK
+        while True:
+            last_round = over(job)
+            pause = min(pause * 1.5, _SLOWEST_LOOK)
+            async for chunk in self.read(job, attempt, offset):
+                offset, pause = offset + len(chunk), _QUICKEST_LOOK
+                yield chunk
+            if last_round:
+                return
+            try:
+                job = await self._queries.wait(job.id, over, pause)
+            except NotFound:  # deleted meanwhile
+                return

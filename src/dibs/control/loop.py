@@ -1,0 +1,104 @@
+"""Wakes the controller when something happens, and wakes those who wait on it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from dibs.backends import Backend
+from dibs.control.clock import Clock
+from dibs.control.controller import Command, Controller
+from dibs.control.state import State
+from dibs.model.launch import Report
+from dibs.store import Store
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 5.0
+
+T = TypeVar("T")
+
+
+class ControlLoop:
+    """A turn runs whole on the event loop, so a reader there never sees half of one."""
+
+    def __init__(
+        self,
+        store: Store,
+        make_backend: Callable[[Callable[[Report], None]], Backend],
+        clock: Clock,
+        configured: Mapping[str, Any],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._piled_up: list[tuple[Command, asyncio.Future[Any]]] = []
+        self._reports: list[Report] = []
+        self._turn_is_due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._watchers: dict[str, set[asyncio.Event]] = {}
+        self.store = store
+        self.backend = make_backend(self._report)
+        self._controller = Controller(store, self.backend, clock, configured)
+
+    @property
+    def state(self) -> State:
+        """To read. Changes go through `do`."""
+        return self._controller.state
+
+    def start(self) -> None:
+        self._controller.recover()
+        self._turn()
+        if self.state.settings.polling_enabled:
+            log.info("the queue is processed on every event, and every %g s", POLL_SECONDS)
+        else:
+            log.info("the queue is processed on every event; polling is off")
+
+    async def do(self, command: Callable[[State], T]) -> T:
+        """Returns once what the command changed is committed."""
+        done: asyncio.Future[T] = self._loop.create_future()
+        self._piled_up.append((command, done))
+        self._wake()
+        return await done
+
+    @contextmanager
+    def watching(self, job_id: str) -> Iterator[asyncio.Event]:
+        """An event that is set whenever the job changes."""
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(job_id, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.remove(changed)
+            if not watchers:
+                del self._watchers[job_id]
+
+    def _report(self, report: Report) -> None:
+        self._reports.append(report)
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._turn_is_due = False
+        batch, self._piled_up = self._piled_up, []
+        reports, self._reports = self._reports, []
+        results = self._controller.turn([command for command, _ in batch], reports)
+        for (_, done), result in zip(batch, results, strict=True):
+            if done.cancelled():
+                continue
+            if isinstance(result, Exception):
+                done.set_exception(result)
+            else:
+                done.set_result(result)
+        if self._watchers:
+            for job_id in self._controller.touched:
+                for changed in self._watchers.get(job_id, ()):
+                    changed.set()
+        if self._timer:
+            self._timer.cancel()
+        seconds = self._controller.seconds_to_next_turn(POLL_SECONDS)
+        self._timer = None if seconds is None else self._loop.call_later(seconds, self._wake)

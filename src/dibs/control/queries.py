@@ -1,0 +1,192 @@
+"""Everything that can be asked. Live facts come from memory, and history from the store."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control.actions import no_such_job
+from dibs.control.loop import ControlLoop
+from dibs.control.state import ticket_for
+from dibs.model.errors import Invalid
+from dibs.model.job import Event, Job, JobFilter
+from dibs.model.limits import MAX_PAGE_ROWS
+from dibs.model.node import Device, GpuUse, Node
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.resources import Target
+from dibs.model.settings import Settings
+from dibs.model.states import ENDED, Status
+from dibs.model.text import MAX_NAME_LENGTH, listing, quote
+from dibs.scheduler.caps import plain_job_limit
+from dibs.store.reader import Reader
+
+_WAITS_AVERAGED = 1000
+_MOST_CANDIDATES = 5
+
+T = TypeVar("T")
+
+
+class Standing(Struct, frozen=True):
+    """Where a pending job stands. Other jobs have position 0."""
+
+    position: int = 0
+    rank: int | None = None
+    reason: Reason | None = None
+
+
+class Gpu(Struct, frozen=True):
+    device: Device
+    holder: str | None
+    use: GpuUse
+
+
+class Overview(Struct, frozen=True):
+    settings: Settings
+    by_status: dict[Status, int]
+    by_user: dict[int, int]
+    mean_wait: float | None
+    node: Node
+    gpus: list[Gpu]
+    running_here: int
+    pending_here: int
+
+
+class Queries:
+    def __init__(self, loop: ControlLoop) -> None:
+        self._loop = loop
+
+    @property
+    def settings(self) -> Settings:
+        """With the core count in place of its stand-in."""
+        state = self._loop.state
+        limit = plain_job_limit(state.settings, state.node)
+        return replace(state.settings, cpu_job_max_concurrent=limit)
+
+    @property
+    def node(self) -> Node:
+        return self._loop.state.node
+
+    def job(self, job_id: str) -> Job:
+        job = self._loop.state.find(job_id) if re.fullmatch("[0-9a-f]{8}", job_id) else None
+        if job is None:
+            raise no_such_job(job_id)
+        return job
+
+    def resolve(self, reference: str) -> Job:
+        """By id, else by name, else by the start of an id."""
+        if job := self._loop.state.jobs.get(reference):
+            return job
+        if not 0 < len(reference) <= MAX_NAME_LENGTH or "\0" in reference:
+            raise no_such_job(reference)
+        with self._loop.store.read() as reader:
+            if job := reader.job(reference):
+                return job
+            ids = reader.ids_named(reference, _MOST_CANDIDATES + 1)
+            if not ids and re.fullmatch("[0-9a-f]+", reference):
+                ids = reader.ids_starting(reference, _MOST_CANDIDATES + 1)
+        if len(ids) > 1:
+            some = listing(ids[:_MOST_CANDIDATES]) + (
+                ", ..." if len(ids) > _MOST_CANDIDATES else ""
+            )
+            raise Invalid(f"{quote(reference)} is ambiguous; give one of these ids: {some}")
+        if not ids:
+            raise no_such_job(reference)
+        return self.job(ids[0])
+
+    def standing(self, job: Job) -> Standing:
+        scheduler = self._loop.state.scheduler
+        backlog = scheduler.backlog
+        if job.status is not Status.PENDING or job.id not in backlog:
+            return Standing()
+        reason = scheduler.explain(ticket_for(job))
+        reason = reason or Reason(
+            ReasonCode.STARTING, "nothing is in its way; it is about to start"
+        )
+        return Standing(backlog.position(job.id), backlog.rank(job.id), reason)
+
+    def story(self, job: Job) -> list[Event]:
+        with self._loop.store.read() as reader:
+            return reader.events(job)
+
+    def unfinished(self) -> Iterator[Job]:
+        """Running jobs, then pending ones in rank order. Use it up before the next `await`."""
+        state = self._loop.state
+        running = (job for machine in state.scheduler.machines.values() for job in machine.jobs)
+        return (state.jobs[job_id] for job_id in chain(running, state.scheduler.backlog))
+
+    def pending_and_running(self) -> tuple[int, int]:
+        scheduler = self._loop.state.scheduler
+        return len(scheduler.backlog), sum(len(m.jobs) for m in scheduler.machines.values())
+
+    async def page(self, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Job], int]:
+        """Newest first, with the number that match in all."""
+        _check_page(limit, offset)
+        return await self.read(lambda r: (r.jobs(wanted, limit, offset), r.count(wanted)))
+
+    async def page_in_queue_order(
+        self, statuses: frozenset[Status], limit: int, offset: int
+    ) -> list[Job]:
+        """The unfinished jobs in their order, and then the ended, newest first."""
+        _check_page(limit, offset)
+        matching = (job for job in self.unfinished() if job.status in statuses)
+        live = list(islice(matching, offset + limit))
+        jobs = {job.id: job for job in live[offset:]}
+        if statuses & ENDED and len(jobs) < limit:
+            ended, room = JobFilter(statuses=statuses & ENDED), limit - len(jobs)
+            more = await self.read(lambda r: r.jobs(ended, room, max(0, offset - len(live))))
+            jobs |= {job.id: job for job in more}
+        return list(jobs.values())
+
+    def gpus(self) -> list[Gpu]:
+        state = self._loop.state
+        holders, use = state.scheduler.machines[state.node.name].holders, state.backend.gpu_use
+        return [Gpu(d, holders.get(d.uuid), use.get(d.uuid, GpuUse())) for d in state.node.devices]
+
+    async def overview(self) -> Overview:
+        stored, mean_wait = await self.read(
+            lambda reader: (reader.count_by_status(), reader.mean_wait(_WAITS_AVERAGED))
+        )
+        live = self._loop.state.jobs.values()
+        here = Counter(j.status for j in live if j.spec.request.target is not Target.WORKER)
+        return Overview(
+            settings=self.settings,
+            by_status=stored,
+            by_user=Counter(job.user_id for job in live),
+            mean_wait=mean_wait,
+            node=self.node,
+            gpus=self.gpus(),
+            running_here=here[Status.RUNNING],
+            pending_here=here[Status.PENDING],
+        )
+
+    async def wait(self, job_id: str, until: Callable[[Job], bool], seconds: float) -> Job:
+        """The job, as soon as it meets the condition or has ended, or when the time is up."""
+        with self._loop.watching(job_id) as changed, suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not ((job := self.job(job_id)).ended or until(job)):
+                    await changed.wait()
+                    changed.clear()
+                return job
+        return self.job(job_id)
+
+    async def read(self, question: Callable[[Reader], T]) -> T:
+        """In a thread, since it may take long."""
+
+        def ask() -> T:
+            with self._loop.store.read() as reader:
+                return question(reader)
+
+        return await asyncio.to_thread(ask)
+
+
+def _check_page(limit: int, offset: int) -> None:
+    if not 1 <= limit <= MAX_PAGE_ROWS:
+        raise Invalid(f"limit must be from 1 to {MAX_PAGE_ROWS}, not {quote(limit)}")
+    if not 0 <= offset < 2**53:
+        raise Invalid(f"offset must be 0 or more, and less than 2^53, not {quote(offset)}")

@@ -1,0 +1,138 @@
+"""Turns the options that say what a job needs into a checked Request."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from dibs.model.errors import Invalid, Rejected
+from dibs.model.resources import CPU, GPU_VENDORS, MEMORY, Request, Target
+from dibs.model.submission import JobOptions
+from dibs.model.text import check_name, did_you_mean, quote
+from dibs.model.units import UNIT, parse_quantity, parse_size
+
+_MOST_ENTRIES = 64
+_MOST_GPUS = 1_000_000
+
+V = TypeVar("V")
+
+
+@contextmanager
+def naming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except Invalid as error:
+        raise Invalid(f"{option}: {error}") from None
+
+
+def as_pairs(option: str, given: Mapping[str, V] | list[str] | None) -> dict[str, V | str]:
+    """From an object, or from `NAME=VALUE` strings as the command line writes them."""
+    if not isinstance(given, list):
+        return dict(given or {})
+    if any("=" not in entry for entry in given):
+        raise Invalid(f"{option}: each entry must be NAME=VALUE")
+    return {name: value for name, _, value in (entry.partition("=") for entry in given)}
+
+
+def apply_request(request: Request, options: JobOptions) -> Request:
+    """The request, with whatever the options state changed."""
+    stated = as_pairs("resource", options.resource) | (options.resources or {})
+    labels = as_pairs("label", options.label) | (options.worker_labels or {})
+    if max(len(stated), len(labels)) > _MOST_ENTRIES:
+        raise Invalid(f"a job may state at most {_MOST_ENTRIES} resources and as many labels")
+    request = _apply_resources(request, options, stated)
+    request = _apply_gpus(request, options)
+    for key, glob in labels.items():
+        check_name("a label's key", key)
+        check_name(f"the value of label {quote(key)}", glob)
+    return replace(
+        request,
+        target=request.target if options.target is None else _target(options.target),
+        labels=tuple(sorted(labels.items())) or request.labels,
+    )
+
+
+def _apply_resources(
+    request: Request, options: JobOptions, stated: Mapping[str, int | float | str]
+) -> Request:
+    flags = {CPU: options.cpus, MEMORY: options.memory}
+    given = [*stated.items(), *((name, v) for name, v in flags.items() if v is not None)]
+    amounts, seen = dict(request.resources), set()
+    for written, value in given:
+        name = check_name("a resource's name", written).strip().lower()
+        vendor, _, model = name.partition("/")
+        is_gpu = vendor in GPU_VENDORS and bool(model)
+        kind = "GPUs" if is_gpu else name
+        if kind in seen or (is_gpu and options.gpus is not None):
+            raise Invalid(f"the request for {quote(kind)} is stated twice")
+        seen.add(kind)
+        with naming("cpus" if name == CPU else quote(name).strip("'")):
+            amount = parse_size(value) * UNIT if name == MEMORY else parse_quantity(value)
+            if is_gpu and (amount % UNIT or amount > _MOST_GPUS * UNIT):
+                raise Invalid(f"GPUs are counted in whole numbers, not {quote(value)}")
+        if is_gpu:
+            request = _with_count(request, amount // UNIT, None if model == "gpu" else model)
+            request = replace(request, gpu_vendor=vendor if amount else None)
+        else:
+            amounts[name] = amount
+    return replace(request, resources=tuple(sorted(p for p in amounts.items() if p[1])))
+
+
+def _apply_gpus(request: Request, options: JobOptions) -> Request:
+    if options.gpus is not None:
+        match = re.fullmatch(r"(?:([^:]*[a-z0-9][^:]*):)?([0-9]{1,6})", _short(options.gpus))
+        if not match:
+            raise Invalid(f"gpus: {quote(options.gpus)} is not a count like 2, or like a100:2")
+        request = replace(_with_count(request, int(match[2]), match[1]), gpu_vendor=None)
+    if options.devices is not None:
+        devices = _devices(options.devices)
+        if options.gpus is not None and request.gpus != len(devices):
+            raise Invalid(f"gpus asks for {request.gpus}, but devices names {len(devices)}")
+        request = replace(request, gpus=len(devices), devices=devices)
+    if options.any_gpu:
+        request = replace(request, devices=())
+    if options.gpu_memory is not None:
+        with naming("gpu_memory"):
+            size = parse_size(options.gpu_memory)
+            if 0 < size < 2**20:
+                raise Invalid(f"{quote(options.gpu_memory)} is in bytes; add a unit, as in 80GB")
+            if size and not request.gpus:
+                raise Invalid("the job asks for no GPUs; add --gpus 1")
+        request = replace(request, gpu_memory=size or None)
+    return request
+
+
+def _short(gpus: int | str) -> str:
+    return check_name("gpus", str(gpus)).strip().lower()
+
+
+def _with_count(request: Request, count: int, model: str | None) -> Request:
+    """Earlier indices stand only while there are enough of them."""
+    devices = request.devices[:count] if count <= len(request.devices) else ()
+    request = replace(request, gpus=count, gpu_model=model, devices=devices)
+    return request if count else replace(request, gpu_model=None, gpu_memory=None)
+
+
+def _devices(given: list[int] | str) -> tuple[int, ...]:
+    words = given.split(",") if isinstance(given, str) else [str(index) for index in given]
+    if not words or not all(re.fullmatch(r"\s*[0-9]{1,6}\s*", word) for word in words):
+        raise Invalid(f"devices: {quote(given)} is not a list of GPU indices like 0,1")
+    devices = tuple(map(int, words))
+    if len(set(devices)) < len(devices):
+        raise Invalid(f"devices: {quote(given)} names a GPU twice")
+    return devices
+
+
+def _target(name: str) -> Target:
+    try:
+        target = Target("kubernetes" if name == "kubeflow" else name)
+    except ValueError:
+        hint = did_you_mean(name, Target) or f"; choose from {', '.join(Target)}"
+        raise Invalid(f"there is no target {quote(name)}{hint}") from None
+    if target is Target.KUBERNETES:
+        raise Rejected("this server is not connected to a Kubernetes cluster")
+    if target is Target.CLOUD:
+        raise Rejected("this server has no cloud provider")
+    return target

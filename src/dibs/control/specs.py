@@ -1,0 +1,184 @@
+"""Turns a submission into a checked draft of a job. It may read files, and changes nothing."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import signal
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from dibs import configs
+from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
+from dibs.control.env_files import read_variables
+from dibs.control.requests import apply_request, as_pairs, naming
+from dibs.model.errors import Invalid, Malformed, Rejected
+from dibs.model.job import DEFAULT_QUEUE, ConfigRef, Job, JobSpec, Payload
+from dibs.model.people import check_priority
+from dibs.model.resources import Request
+from dibs.model.settings import Settings
+from dibs.model.submission import JobOptions, Submission
+from dibs.model.text import check_name, quote
+from dibs.model.units import format_duration, parse_duration
+
+_MOST_RETRIES = 1000
+_SHELL = "bash" if shutil.which("bash") else "sh"
+
+
+class Draft(Struct, frozen=True):
+    spec: JobSpec
+    payload: bytes
+    payload_digest: str
+    priority_override: int | None
+    no_wait: bool
+    dry_run: bool
+    warnings: tuple[str, ...] = ()
+    retry_of: str | None = None
+
+
+def draft_submission(submission: Submission, settings: Settings, config_root: str) -> Draft:
+    line = submission.shell if isinstance(submission.shell, str) else None
+    given = [
+        value for value in (submission.command, line, submission.config_name) if value is not None
+    ]
+    if len(given) != 1:
+        raise Malformed("give exactly one of command, shell and config_name")
+    if submission.config_name is not None:
+        return _draft_config(submission, submission.config_name, settings, config_root)
+    if submission.config_files is not None:
+        raise Malformed("config_files goes with config_name")
+    command = submission.command or []
+    if submission.shell is not False:
+        line = " ".join(command) if line is None else line
+        command = [_SHELL, "-c", line] if line.strip() else []
+    spec = JobSpec(command=_check_command(command), cwd=os.path.expanduser("~"))
+    return _apply(spec, Payload(), submission, settings)
+
+
+def draft_retry(job: Job, payload: Payload, options: JobOptions, settings: Settings) -> Draft:
+    spec = job.spec
+    if spec.config and spec.config.uses_launcher:
+        # A wrong launcher may be the very thing that has been mended.
+        spec = replace(spec, command=tuple(shlex.split(settings.launcher)))
+    draft = _apply(spec, payload, options, settings)
+    priority = job.priority_override if options.priority is None else options.priority
+    return replace(draft, priority_override=priority, retry_of=job.id)
+
+
+def config_directory(settings: Settings, config_root: str) -> str:
+    return settings.config_cwd or os.path.dirname(config_root)
+
+
+def _draft_config(submission: Submission, name: str, settings: Settings, root: str) -> Draft:
+    cwd = config_directory(settings, root)
+    snapshot, inherited = submission.config_files, submission.inherited_env or {}
+    config_env: dict[str, str] = {}
+    if snapshot is None:
+        snapshot = configs.take_snapshot(configs.find_named(root, name), submission.cwd or cwd)
+        if path := settings.config_env_file:
+            config_env = read_variables(configs.read_text(path), inherited)
+    _check_snapshot(snapshot)
+    config_env |= read_variables(snapshot.get(ENV_FILE, ""), inherited | config_env)
+    config = TrainingConfig(snapshot[CONFIG_FILE], f"the config {quote(name)}")
+    spec = JobSpec(
+        command=_check_command(config.command or shlex.split(settings.launcher)),
+        cwd=cwd,
+        request=Request(gpus=config.gpus, devices=config.devices),
+        name=config.run_name,
+        config=ConfigRef(check_name("the config name", name), config.command is None),
+    )
+    payload = Payload(config_env=_check_env(ENV_FILE, config_env), config_files=snapshot)
+    draft = _apply(spec, payload, submission, settings)
+    return replace(draft, warnings=tuple(config.warnings(snapshot)))
+
+
+def _apply(spec: JobSpec, payload: Payload, options: JobOptions, settings: Settings) -> Draft:
+    if options.requires_approval:
+        raise Rejected("this server has nobody to approve a job; submit it without approval")
+    if options.queue not in (None, DEFAULT_QUEUE):
+        raise Rejected(f"there is no queue {quote(options.queue)}; the only one is 'default'")
+    stated = {
+        "name": None if options.name is None else check_name("the name", options.name),
+        "cwd": None if options.cwd is None else _check_cwd(options.cwd),
+        "umask": _within("umask", options.umask, 0o777),
+        "retries": _within("retries", options.retries, _MOST_RETRIES),
+        "grace": _duration("grace", options.grace),
+        "stop_signal": None if options.stop_signal is None else _signal(options.stop_signal),
+        "preemptible": False if options.no_preempt else None,
+        "time_limit": _time_limit(spec, options, settings),
+        "request": apply_request(spec.request, options),
+    }
+    spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
+    if options.inherited_env is not None:
+        payload = replace(payload, inherited_env=_check_env("inherited_env", options.inherited_env))
+    payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
+    encoded = json.encode(payload)
+    digest = hashlib.sha256(encoded).hexdigest()[:32]
+    priority = check_priority(options.priority)
+    return Draft(spec, encoded, digest, priority, options.no_wait, options.dry_run)
+
+
+def _time_limit(spec: JobSpec, options: JobOptions, settings: Settings) -> float | None:
+    stated, most = _duration("time_limit", options.time_limit), settings.max_time_limit
+    if stated == 0:
+        raise Invalid("time_limit: it must be longer than 0s; leave it out for no limit")
+    stated = stated or spec.time_limit
+    if stated and most and stated > most:
+        raise Rejected(
+            f"the time limit of {format_duration(stated)} is above max_time_limit, "
+            f"{format_duration(most)}"
+        )
+    return stated or min(filter(None, (settings.default_time_limit, most)), default=None)
+
+
+def _duration(option: str, value: float | str | None) -> float | None:
+    with naming(option):
+        return None if value is None else parse_duration(value)
+
+
+def _within(option: str, value: int | None, most: int) -> int | None:
+    if value is not None and not 0 <= value <= most:
+        raise Invalid(f"{option} must be from 0 to {most}, not {quote(value)}")
+    return value
+
+
+def _signal(given: int | str) -> str:
+    word = str(given).strip().upper().removeprefix("SIG")
+    for member in signal.Signals:
+        if word in (member.name.removeprefix("SIG"), str(member.value)):
+            return member.name
+    raise Invalid(f"stop_signal: {quote(given)} is not a signal; write it like TERM, INT or USR1")
+
+
+def _check_command(command: list[str]) -> tuple[str, ...]:
+    if not command or not command[0]:
+        raise Invalid("the command is empty")
+    if any("\0" in word for word in command):
+        raise Invalid("the command contains a NUL character, which no program can be given")
+    return tuple(command)
+
+
+def _check_cwd(cwd: str) -> str:
+    if not cwd.startswith("/") or "\0" in cwd or len(cwd) > 4096:
+        raise Invalid(f"cwd must be an absolute path, not {quote(cwd)}")
+    return cwd
+
+
+def _check_env(option: str, env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        # What follows an = in a name is most likely a value, and values are never shown.
+        shown = quote(name.partition("=")[0])
+        if not name or "=" in name or "\0" in name:
+            raise Invalid(f"{option}: a variable's name is empty, or has = or NUL in it: {shown}")
+        if "\0" in value:
+            raise Invalid(f"{option}: the value of {shown} contains a NUL character")
+    return env
+
+
+def _check_snapshot(snapshot: dict[str, str]) -> None:
+    if CONFIG_FILE not in snapshot:
+        raise Invalid(f"config_files must hold {CONFIG_FILE}")
+    for name in snapshot:
+        if "/" in check_name("a name in config_files", name) or name in (".", ".."):
+            raise Invalid(f"config_files: {quote(name)} is not a plain file name")

@@ -1,0 +1,45 @@
+"""Keeps a second server off the same home or database, and tells it who has them."""
+
+import fcntl
+import json
+import os
+import time
+from typing import Any
+
+from dibs.home import read_server_lock
+from dibs.model.errors import Invalid
+
+# A client that only looks takes the lock for an instant, and a killed server takes one to die.
+_PATIENCE_SECONDS = 1.0
+
+
+class ServerLock:
+    def __init__(self, path: str, guards: str) -> None:
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise Invalid(f"cannot use {guards}: {error.strerror}") from None
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._try():
+            if time.monotonic() > deadline:
+                _, first = read_server_lock(path)
+                who = f"pid {first.get('pid')}, at {first.get('url')}" if first else "starting now"
+                raise Invalid(f"another dibs server ({who}) is using {guards}; stop it first")
+            time.sleep(0.02)
+
+    def write(self, note: dict[str, Any]) -> None:
+        # Over the old note, so that a full disk does not keep the server from starting again.
+        text = json.dumps(note).encode()
+        os.pwrite(self._fd, text, 0)
+        os.ftruncate(self._fd, len(text))
+
+    def clear(self) -> None:
+        """Says that the server stopped in good order. The lock itself goes with the process."""
+        os.pwrite(self._fd, b"{}".ljust(os.fstat(self._fd).st_size), 0)
+
+    def _try(self) -> bool:
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True

@@ -1,0 +1,139 @@
+"""A server's options: from flags, else `DIBS_*` variables, else `config.toml`."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.configs import read_text
+from dibs.control.requests import as_pairs, naming
+from dibs.home import Home, refuse_network_path
+from dibs.model.errors import Invalid
+from dibs.model.resources import GPU_VENDORS
+from dibs.model.settings import Settings, read_settings
+from dibs.model.text import did_you_mean, quote
+from dibs.model.units import parse_quantity
+
+DEFAULT_PORT = 8000
+
+_OPTIONS = (
+    "host",
+    "port",
+    "db",
+    "config_dir",
+    "simulate_gpus",
+    "resources",
+    "ignore_gpu_processes",
+)
+_KEYS = (*_OPTIONS, *Settings.__struct_fields__)
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    host: str
+    port: int | None  # None if nobody chose one
+    database: str
+    config_dir: str
+    simulate_gpus: str | None
+    resources: dict[str, int]
+    ignore_gpu_processes: tuple[str, ...]
+    settings: dict[str, Any]
+    # What flags and variables chose, as variables that would choose it again from anywhere.
+    as_variables: dict[str, str]
+
+
+def variable_for(key: str) -> str:
+    return f"DIBS_{key.upper()}"
+
+
+def load_options(home: Home, flags: Mapping[str, object]) -> Options:
+    chosen: dict[str, Any] = {
+        key: value for key in _KEYS if (value := os.environ.get(variable_for(key)))
+    }
+    chosen |= {key: value for key, value in flags.items() if value is not None}
+    _anchor_paths(chosen, os.getcwd() if chosen.keys() & {"db", "config_dir"} else "/")
+    values = _read_file(home) | chosen
+    database = values.get("db", home.database)
+    refuse_network_path(database, "--db")
+    return Options(
+        host=_text(values, "host") or "127.0.0.1",
+        port=_port(values.get("port")),
+        database=os.path.realpath(database),
+        config_dir=values.get("config_dir", home.configs),
+        simulate_gpus=_text(values, "simulate_gpus"),
+        resources=_resources(values.get("resources", {})),
+        ignore_gpu_processes=tuple(_words("ignore_gpu_processes", values)),
+        settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
+        as_variables={variable_for(key): str(value) for key, value in chosen.items()},
+    )
+
+
+def _read_file(home: Home) -> dict[str, Any]:
+    path = home.config_file
+    if not os.path.exists(path):
+        return {}
+    try:
+        values = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise Invalid(f"{path} is not valid TOML: {error}") from None
+    except (RecursionError, ValueError):
+        raise Invalid(f"{path} is nested too deeply, or holds too long a number") from None
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    with naming(path):
+        for key in values.keys() - set(_KEYS):
+            raise Invalid(f"there is no option {quote(key)}{did_you_mean(key, _KEYS)}")
+        _anchor_paths(values, home.path)
+        read_settings({key: value for key, value in values.items() if key not in _OPTIONS})
+    return values
+
+
+def _anchor_paths(values: dict[str, Any], base: str) -> None:
+    for key in ("db", "config_dir"):
+        if (path := _text(values, key)) is None:
+            values.pop(key, None)
+            continue
+        if key == "db":
+            scheme, has_scheme, rest = path.partition("://")
+            if has_scheme and not (scheme == "sqlite" and rest.startswith("/")):
+                raise Invalid(f"db: {quote(scheme + '://')} is not known; use sqlite:///PATH")
+            path = rest[1:] if has_scheme else path
+            if path in ("", ":memory:"):
+                raise Invalid("db: name a file, since jobs must outlive the server")
+        values[key] = os.path.normpath(os.path.join(base, os.path.expanduser(path)))
+
+
+def _text(values: Mapping[str, Any], key: str) -> str | None:
+    value = values.get(key)
+    if value is not None and (not isinstance(value, str) or "\0" in value):
+        raise Invalid(f"{key} must be text in quotes, not {quote(value)}")
+    return value or None
+
+
+def _words(key: str, values: Mapping[str, Any]) -> list[str]:
+    value = values.get(key, [])
+    words = value.split(",") if isinstance(value, str) else value
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise Invalid(f"{key} must be a list of strings, not {quote(value)}")
+    return [word.strip() for word in words if word.strip()]
+
+
+def _port(value: object) -> int | None:
+    if value is None:
+        return None
+    text = str(value).strip()
+    if not (text.isascii() and text.isdigit() and len(text) <= 5 and int(text) <= 65535):
+        raise Invalid(f"port must be a number from 0 to 65535, not {quote(value)}")
+    return int(text)
+
+
+def _resources(given: object) -> dict[str, int]:
+    if not isinstance(given, dict):
+        given = as_pairs("resources", _words("resources", {"resources": given}))
+    found = {}
+    for name, amount in given.items():
+        with naming(f"resources: {name}"):
+            if name.lower().partition("/")[0] in GPU_VENDORS:
+                raise Invalid("GPUs are discovered, or declared with --simulate-gpus")
+            found[name.strip().lower()] = parse_quantity(amount)
+    return found

@@ -1,0 +1,164 @@
+"""Runs a server in this process until it is told to stop."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+import uvloop
+
+from dibs import __version__
+from dibs.api.app import create_app
+from dibs.api.v1.service import ServerInfo
+from dibs.backends.local import LocalBackend
+from dibs.control.access import Access
+from dibs.control.clock import SystemClock
+from dibs.control.loop import ControlLoop
+from dibs.control.service import Service
+from dibs.home import VISIBILITY_VARIABLES, Home
+from dibs.model.errors import Invalid
+from dibs.model.job import Changes
+from dibs.node.gpus.amd import AmdGpus
+from dibs.node.gpus.nvidia import NvidiaGpus
+from dibs.node.gpus.simulated import SimulatedGpus
+from dibs.node.gpus.source import GpuSource
+from dibs.node.gpus.survey import Survey
+from dibs.node.monitor import describe_machine
+from dibs.node.runner import read_boot_id
+from dibs.server.http import HttpServer
+from dibs.server.locks import ServerLock
+from dibs.server.options import DEFAULT_PORT, Options, load_options
+from dibs.server.sockets import listen_on_tcp, listen_on_unix, url_of
+from dibs.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class _Formatter(logging.Formatter):
+    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
+        return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="seconds")
+
+
+def run(
+    home: Home,
+    flags: Mapping[str, object],
+    any_port: bool,
+    ready: Callable[[dict[str, Any]], None] | None,
+) -> NoReturn:
+    """`ready` is for a server in the background, and gets the notices for whoever started it."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("dibs").setLevel(logging.INFO)
+    os.umask(0o077)
+    options = load_options(home, flags)
+    sources: list[GpuSource] = [NvidiaGpus(), AmdGpus()]
+    if options.simulate_gpus:
+        sources = [SimulatedGpus(options.simulate_gpus)]
+    home.create()
+    os.chdir("/")  # so that it keeps no mount busy
+    locks = [
+        ServerLock(home.server_lock, home.path),
+        ServerLock(f"{options.database}.lock", options.database),
+    ]
+    notices = [home.notice] if home.notice else []
+    port = DEFAULT_PORT if options.port is None else options.port
+    tcp = listen_on_tcp(options.host, port, any_port or options.port is None, notices.append)
+    store = Store(options.database)
+    _claim_database(store, home)
+    info = ServerInfo(
+        pid=os.getpid(),
+        url=url_of(tcp),
+        socket=home.socket,
+        home=home.path,
+        database=options.database,
+        config_dir=options.config_dir,
+        version=__version__,
+    )
+    visible = {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ}
+    note = {"pid": info.pid, "url": info.url, "background": ready is not None, "flags": flags}
+    for lock in locks:
+        lock.write(note | {"variables": options.as_variables | visible})
+
+    def announce() -> None:
+        for notice in notices:
+            log.warning("%s", notice)
+        log.info("dibs %s listens on %s and %s", __version__, info.url, info.socket)
+        if ready:
+            ready({"url": info.url, "notices": notices})
+
+    async def serve(listeners: list[socket.socket]) -> NoReturn:
+        await _serve(home, options, sources, store, info, listeners, announce)
+        with suppress(OSError):
+            os.unlink(home.socket)
+            for lock in locks:
+                lock.clear()
+        store.close()
+        log.info("stopped; running jobs go on")
+        sys.stderr.flush()
+        # Everything is committed, and a thread may be stuck in a GPU driver or a long query.
+        os._exit(0)
+
+    uvloop.run(serve([listen_on_unix(home.socket), tcp]))
+
+
+async def _serve(
+    home: Home,
+    options: Options,
+    sources: list[GpuSource],
+    store: Store,
+    info: ServerInfo,
+    listeners: list[socket.socket],
+    announce: Callable[[], None],
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    survey = Survey(sources, os.environ, options.ignore_gpu_processes)
+    machine = describe_machine(options.resources)
+    loop = ControlLoop(
+        store,
+        lambda report: LocalBackend(home, machine, survey, report),
+        SystemClock(read_boot_id()),
+        options.settings,
+    )
+    # Only now, so that the keepers, and with them the jobs, get the limit as it was.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _describe(loop, options)
+    loop.start()
+    app = create_app(Service(loop, options.config_dir), Access(loop), info)
+    await HttpServer(app, stop, announce).serve(listeners)
+
+
+def _claim_database(store: Store, home: Home) -> None:
+    """The records of running jobs are in the home. Without them, those jobs would run twice."""
+    with store.read() as reader:
+        before = reader.meta().get("home")
+    if before != home.path:
+        records = Home(before).records if before else home.records
+        elsewhere = os.path.isdir(records) and not os.path.samefile(records, home.records)
+        if elsewhere and os.listdir(records):
+            raise Invalid(f"this database has jobs running under DIBS_HOME={before}; use that")
+        store.commit(Changes(meta={"home": home.path}))
+
+
+def _describe(loop: ControlLoop, options: Options) -> None:
+    state = loop.state
+    for device in state.node.devices:
+        log.info("GPU %d: %s %s", device.index, device.name, device.fault or device.uuid)
+    if state.node.gpu_note:
+        log.info("GPUs: %s", state.node.gpu_note)
+    for name, value in options.settings.items():
+        if state.stored_settings.get(name, value) != value:
+            log.warning(
+                "%s is %s, as `dibs limits set` left it; `dibs limits reset %s` makes it %s",
+                *(name, state.stored_settings[name], name, value),
+            )
