@@ -1,0 +1,63 @@
+"""What the benchmarks share: a private server, and a table of figures against their targets."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from dibs.client.connection import Connection
+from dibs.client.endpoint import personal_endpoint
+from dibs.home import Home
+
+DIBS = str(Path(sys.executable).with_name("dibs"))
+
+
+class Server(NamedTuple):
+    pid: int
+    folder: Path
+    env: dict[str, str]
+    connection: Connection
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    at_least: float | None = None
+
+
+@contextmanager
+def private_server(gpus: str) -> Iterator[Server]:
+    """With the defaults for durability, in TMPDIR: point that at the disk to be measured."""
+    with tempfile.TemporaryDirectory() as folder:
+        home = f"{folder}/home"
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("DIBS_", "CUDA_"))}
+        env["DIBS_HOME"] = home
+        start = [DIBS, "server", "start", "--port=0", f"--simulate-gpus={gpus}", "--format=json"]
+        pid = json.loads(subprocess.check_output(start, env=env))["pid"]
+        connection = Connection(personal_endpoint(Home(home)), print, may_start=False)
+        try:
+            yield Server(pid, Path(folder), env, connection)
+        finally:
+            connection.call("POST", "/api/v1/cancel", {"all": True})
+            subprocess.run([DIBS, "server", "stop"], env=env, stdout=subprocess.DEVNULL)
+
+
+def report(figures: list[Figure]) -> int:
+    """Prints them, and returns 1 if any misses its target."""
+    missed = False
+    for name, value, unit, at_most, at_least in figures:
+        verdict = ""
+        if at_most is not None or at_least is not None:
+            holds = value <= at_most if at_most is not None else value >= (at_least or 0)
+            target = f"at most {at_most:g}" if at_most is not None else f"at least {at_least:g}"
+            verdict = f"{'ok' if holds else 'MISSED'} ({target})"
+            missed |= not holds
+        print(f"{name:<56}{value:>10.2f} {unit:<8}{verdict}".rstrip())
+    return int(missed)

@@ -1,0 +1,188 @@
+"""A real server on faked NVML, and on simulated GPUs."""
+
+import os
+from contextlib import suppress
+
+import pytest
+
+from dibs.node.keeper.gpu_locks import lock_path
+from tests.support.fake_nvml import FakeNvml, card, mig_slice
+from tests.support.lab import Lab, eventually, read_pid
+
+
+@pytest.fixture
+def nvml(tmp_path):
+    fake = FakeNvml(tmp_path / "nvml.json")
+    yield fake
+    for one in fake._machine()["cards"]:
+        for device in (one, *one.get("slices", [])):
+            with suppress(FileNotFoundError):
+                os.unlink(lock_path(device["uuid"]))
+
+
+def start(lab, nvml, **env):
+    lab.start(gpus=None, program=nvml.program, env=env)
+    lab.limits(local_job_max_concurrent=None)
+    return lab
+
+
+def devices(lab):
+    return lab.get("/api/queue/stats")["local"]["devices"]
+
+
+def granted(lab, **options):
+    return lab.environment_of(**options)["CUDA_VISIBLE_DEVICES"]
+
+
+def test_without_a_driver_the_status_says_why_and_other_jobs_run(idle, nvml):
+    nvml.set(driver=False)
+    lab = start(idle, nvml)
+    assert "none; no NVIDIA driver: Driver Not Loaded" in lab.dibs("status").stdout
+    assert "no NVIDIA driver" in lab.dibs("submit", "-g", "1", "--", "true", code=1).stderr
+    assert "no GPUs" not in lab.dibs("run", "--", "true").stderr
+
+
+def test_a_job_runs_on_the_card_that_the_status_shows(idle, nvml):
+    nvml.set(card("NVIDIA H100", bus=9), card("Tesla T4", bus=2))
+    lab = start(idle, nvml)
+    assert [device["name"] for device in devices(lab)] == ["Tesla T4", "NVIDIA H100"]
+    env = lab.environment_of(gpus="t4:1", env={"CUDA_DEVICE_ORDER": "FASTEST_FIRST"})
+    assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_DEVICE_ORDER"]) == ("0", "PCI_BUS_ID")
+
+
+def test_four_mig_slices_take_four_jobs_by_uuid(idle, nvml):
+    slices = [mig_slice() for _ in range(4)]
+    nvml.set(card(slices=slices))
+    lab = start(idle, nvml)
+    script = "echo $CUDA_VISIBLE_DEVICES; until [ -e gate ]; do sleep 0.02; done"
+    jobs = [lab.shell(script, gpus=1) for _ in range(5)]
+    assert lab.reason(jobs[4]) == "gpus_busy"
+    lab.open_gate()
+    assert [lab.output(job).strip() for job in jobs[:4]] == [one["uuid"] for one in slices]
+
+
+def test_a_server_under_one_uuid_uses_just_that_gpu(idle, nvml):
+    cards = [card(bus=bus) for bus in range(3)]
+    nvml.set(*cards)
+    lab = start(idle, nvml, CUDA_VISIBLE_DEVICES=cards[2]["uuid"])
+    assert [device["uuid"] for device in devices(lab)] == [cards[2]["uuid"]]
+    assert granted(lab, gpus=1) == "2"
+
+
+def test_a_gpu_with_an_outside_process_is_not_handed_out_until_it_leaves(idle, nvml):
+    first, second = card(bus=1), card(bus=2)
+    nvml.set(first | {"pids": [os.getpid()]}, second)
+    lab = start(idle, nvml)
+    assert f"outside dibs  process {os.getpid()}" in lab.dibs("status").stdout
+    assert granted(lab, gpus=1) == "1"
+    both = lab.submit("true", gpus=2)
+    assert f"GPU 0: in use by process {os.getpid()}" in lab.dibs("why", both).stdout
+    nvml.set(first, second)
+    assert lab.wait(both)["status"] == "completed"
+
+
+def test_an_outside_process_that_came_since_the_last_look_is_caught_at_launch(idle, nvml):
+    first, second = card(bus=1), card(bus=2)
+    nvml.set(first, second)
+    lab = start(idle, nvml, FAKE_NVML_SECONDS=3600)
+    nvml.set(first | {"pids": [os.getpid()]}, second)
+    job_id = lab.shell("echo $CUDA_VISIBLE_DEVICES $DIBS_ATTEMPT", gpus=1)
+    assert lab.output(job_id) == "1 1\n"
+    assert f"job {job_id}: allocation of GPUs [0] failed" in lab.server_output
+
+
+def test_a_jobs_own_use_is_sampled_and_is_not_taken_for_an_outsiders(idle, nvml):
+    only = card()
+    nvml.set(only)
+    lab = start(idle, nvml)
+    job_id = lab.shell("echo $$ > pid; sleep 999", gpus=1)
+    pid = read_pid(lab.work / "pid")
+    nvml.set(only | {"pids": [pid], "busy": 87, "used": 2**30})
+    eventually(lambda: lab.job(job_id)["gpu_use"][0]["utilization_percent"] == 87)
+    assert "87%, 1Gi" in lab.dibs("show", job_id).stdout
+    lab.kill()
+    start(lab, nvml)
+    assert [(d["job_id"], d["outsider"]) for d in devices(lab)] == [(job_id, None)]
+    nvml.set(only | {"pids": [pid], "busy": 0})
+    eventually(lambda: "idle for" in lab.dibs("status").stdout)
+
+
+def test_a_card_that_falls_off_is_taken_out_and_the_rest_go_on(idle, nvml):
+    first, second = card(bus=1), card(bus=2)
+    nvml.set(first, second)
+    lab = start(idle, nvml)
+    nvml.set(first | {"error": "GPU_IS_LOST"}, second)
+    eventually(lambda: devices(lab)[0]["fault"] == "GPU is lost")
+    assert granted(lab, gpus=1) == second["uuid"]
+    assert lab.reason(lab.submit("true", gpus=2)) == "gpus_unavailable"
+
+
+def test_a_running_job_keeps_its_card_when_the_indices_change(idle, nvml):
+    held, added = card(bus=5), card(bus=1)
+    nvml.set(held)
+    lab = start(idle, nvml)
+    job_id = lab.shell("echo $$ > pid; sleep 999", gpus=1)
+    read_pid(lab.work / "pid")
+    lab.kill()
+    nvml.set(added, held)
+    assert [device["job_id"] for device in devices(start(lab, nvml))] == [None, job_id]
+
+
+@pytest.mark.parametrize("seconds", [0.1, 20])
+def test_two_servers_never_hand_out_the_same_card(idle, nvml, seconds):
+    nvml.set(card())
+    other = Lab(idle.folder / "other")
+    try:
+        start(idle, nvml), start(other, nvml, FAKE_NVML_SECONDS=seconds)
+        idle.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.02; done", gpus=1)
+        pid = read_pid(idle.work / "pid")
+        idle.kill()  # the lock is the keeper's
+        second = other.shell(f"[ ! -e /proc/{pid} ]", gpus=1)
+        eventually(lambda: other.reason(second) == "gpus_unavailable")
+        assert "in use by another dibs queue" in other.dibs("why", second).stdout
+        idle.open_gate()
+        assert len(other.wait(second, "completed")["attempts"]) == 1
+    finally:
+        other.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [
+        ({"gpus": 2}, "0,1"),
+        ({"gpus": "V100:2"}, "2,3"),
+        ({"gpus": 3}, "0,1,2"),
+        ({"gpus": 2, "gpu_memory": "80GB"}, "0,1"),
+        ({"devices": "3,0"}, "3,0"),
+        ({"devices": [3], "any_gpu": True}, "0"),
+        ({"resources": {"nvidia.com/v100": 1}}, "2"),
+    ],
+)
+def test_a_job_gets_the_gpus_that_it_describes(shared, options, gpus):
+    assert granted(shared, **options) == gpus
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("-g", "5"), "it needs 5 GPUs"),
+        (("-g", "a10:1"), "it needs 1 a10 GPU"),
+        (("-g", "3", "--gpu-memory", "40GB"), "3 GPUs with 37.3Gi"),
+        (("--devices", "4"), "it needs GPU 4"),
+        (("--cpus", "9999"), "it needs 9999 cpu"),
+        (("--memory", "9Pi"), "it needs 9Pi memory"),
+        (("--resource", "licence=1"), "has none"),
+    ],
+)
+def test_a_job_that_can_never_fit_is_refused_with_the_reason(shared, flags, cause):
+    before = shared.get("/api/v1/jobs")["total"]
+    assert cause in shared.dibs("submit", *flags, "--", "true", code=1).stderr
+    assert shared.get("/api/v1/jobs")["total"] == before
+
+
+def test_amd_gpus_are_granted_through_rocr(idle):
+    lab = idle.start(gpus="mi300x:3")
+    env = lab.environment_of(devices=[2, 1], env={"HIP_VISIBLE_DEVICES": "0"})
+    assert (env["ROCR_VISIBLE_DEVICES"], env["CUDA_VISIBLE_DEVICES"]) == ("2,1", "0,1")
+    assert "HIP_VISIBLE_DEVICES" not in env
+    assert lab.environment_of()["ROCR_VISIBLE_DEVICES"] == ""

@@ -1,0 +1,107 @@
+"""The real controller, scheduler and store, turn by turn, with a clock and a back end by hand."""
+
+from itertools import count
+
+from dibs.control import admission
+from dibs.control.controller import Controller
+from dibs.control.specs import draft_submission
+from dibs.model.launch import AttemptEnded, Ending
+from dibs.model.node import Node
+from dibs.model.people import Caller, Level
+from dibs.model.submission import Submission
+from dibs.node.gpus.simulated import SimulatedGpus
+from dibs.node.logs import JobFiles
+from dibs.store import Store
+
+ALICE = Caller(1, "alice", Level.ADMIN)
+BOB = Caller(2, "bob", Level.ADMIN)
+
+
+class HandClock:
+    boot = "first"
+
+    def __init__(self):
+        self.wall_time, self.uptime = 1_800_000_000.0, 500.0
+
+    def wall(self):
+        return self.wall_time
+
+    def monotonic(self):
+        return self.uptime
+
+    def advance(self, seconds):
+        self.wall_time += seconds
+        self.uptime += seconds
+
+
+class NotingBackend:
+    def __init__(self, gpus):
+        devices = SimulatedGpus(gpus).discover().devices
+        self.node = Node(name="box", devices=devices, resources={"cpu": 8000}, local=True)
+        self.gpu_use, self.files = {}, JobFiles("/logs", "/snapshots")
+        self.launches, self.stops, self.released = {}, [], []
+        self._handles = count()
+
+    def new_handle(self):
+        return f"handle-{next(self._handles)}"
+
+    def start(self, launch):
+        self.launches[launch.ref.job_id] = launch
+
+    def stop(self, ref):
+        self.stops.append(ref.job_id)
+
+    def adopt(self, running):
+        self.adopted = [ref.job_id for ref, _ in running]
+
+    def release(self, ref):
+        self.released.append(ref.job_id)
+
+    def erase(self, jobs):
+        self.erased = jobs
+
+
+class Rig:
+    def __init__(self, folder, gpus="a100:1", **settings):
+        self.path = str(folder / "dibs.db")
+        self.clock, self.backend, self.settings = HandClock(), NotingBackend(gpus), settings
+        self.restart()
+
+    def restart(self):
+        self.store = Store(self.path)
+        self.controller = Controller(self.store, self.backend, self.clock, self.settings)
+        self.controller.recover()
+        self.controller.turn()
+
+    def do(self, command):
+        (result,) = self.controller.turn([command])
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def submission(self, caller=ALICE, once=None, gpus=1, **options):
+        request = Submission(command=["true"], gpus=gpus, **options)
+        draft = draft_submission(request, self.controller.state.settings, "/configs")
+        return lambda state: admission.admit(state, caller, [draft], once)[0].id
+
+    def submit(self, *args, **options):
+        return self.do(self.submission(*args, **options))
+
+    def end(self, job_id, ending=Ending.EXITED, **facts):
+        if ending is Ending.EXITED and "signal" not in facts:
+            facts.setdefault("exit_code", 0)
+        report = AttemptEnded(ref=self.backend.launches[job_id].ref, ending=ending, **facts)
+        self.controller.turn([], [report])
+        return report
+
+    def wait(self, seconds):
+        self.clock.advance(seconds)
+        self.controller.turn()
+
+    def job(self, job_id):
+        """As it is stored."""
+        with self.store.read() as reader:
+            return reader.job(job_id)
+
+    def statuses(self, *job_ids):
+        return [self.job(job_id).status for job_id in job_ids]

@@ -1,0 +1,208 @@
+import sqlite3
+from contextlib import closing, contextmanager
+
+import pytest
+
+from dibs.control import actions
+from dibs.control.admission import Idempotency
+from dibs.model.errors import Rejected, Unavailable
+from dibs.model.launch import Ending
+from tests.support.rig import ALICE, BOB, Rig
+
+HOUR = 3600
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+def cancel(rig, job_id):
+    rig.do(lambda state: actions.cancel(state, ALICE, [state.find(job_id)]))
+
+
+def rank(rig, job_id):
+    return rig.controller.state.scheduler.backlog.rank(job_id)
+
+
+@contextmanager
+def locked(rig):
+    with closing(sqlite3.connect(rig.path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("facts", "status", "outcome"),
+    [
+        ({"exit_code": 0}, "completed", "completed"),
+        ({"exit_code": 2}, "failed", "failed"),
+        ({"signal": 11}, "failed", "failed"),
+        ({"exit_code": 0, "timed_out": True}, "failed", "timed_out"),
+        ({"ending": Ending.LOST, "timed_out": True}, "failed", "timed_out"),
+        ({"ending": Ending.LAUNCH_FAILED}, "failed", "launch_failed"),
+        ({"ending": Ending.LOST}, "running", "lost"),
+    ],
+)
+def test_how_an_attempt_ends_decides_the_job_unless_it_was_cancelled(rig, facts, status, outcome):
+    plain, cancelled = rig.submit(gpus=0, time_limit=9), rig.submit(gpus=0, time_limit=9)
+    cancel(rig, cancelled)
+    rig.do(actions.process)
+    for job_id in (plain, cancelled):
+        rig.end(job_id, **facts)
+    assert rig.statuses(plain, cancelled) == [status, "cancelled"]
+    assert rig.job(plain).attempts[0].outcome == outcome
+
+
+def test_losses_and_failures_are_counted_apart(rig):
+    job_id = rig.submit(retries=1)
+    for facts in ({"ending": Ending.LOST}, {"exit_code": 1}, {"ending": Ending.LOST}):
+        rig.end(job_id, **facts)
+        assert rig.statuses(job_id) == ["running"]
+    rig.end(job_id, Ending.LOST, detail="gone")
+    assert rig.statuses(job_id) == ["failed"]
+    assert rig.job(job_id).error == "lost: gone (3 of max_attempts 3)"
+
+
+def test_a_launch_that_never_began_is_no_attempt(rig):
+    job_id = rig.submit()
+    stale = rig.end(job_id, Ending.UNSTARTED, detail="interrupted")
+    assert [attempt.number for attempt in rig.job(job_id).attempts] == [1]
+    rig.controller.turn([], [stale])
+    assert rig.job(job_id).attempts[0].handle == rig.backend.launches[job_id].ref.handle
+    assert rig.job(job_id).attempts[0].handle != stale.ref.handle
+
+
+def test_nothing_is_launched_or_released_unless_it_was_committed(rig):
+    first, second = rig.submit(), rig.submit()
+    with locked(rig):
+        rig.end(first, exit_code=7)
+        with pytest.raises(Unavailable, match="locked"):
+            rig.submit()
+        assert (list(rig.backend.launches), rig.backend.released) == ([first], [])
+        assert [job.status for job in rig.controller.state.jobs.values()] == [
+            "running",
+            "pending",
+        ]
+    rig.wait(1)
+    assert rig.job(first).attempts[0].exit_code == 7
+    assert (list(rig.backend.launches), rig.backend.released) == ([first, second], [first])
+
+
+def test_a_command_that_breaks_half_way_spoils_nothing_else_in_its_turn(rig):
+    def broken(state):
+        rig.submission()(state)
+        raise ZeroDivisionError
+
+    before, fault, after = rig.controller.turn([rig.submission(), broken, rig.submission()])
+    assert isinstance(fault, ZeroDivisionError)
+    assert list(rig.controller.state.jobs) == [before, after]
+
+
+def test_a_key_that_comes_twice_in_one_turn_is_one_job(rig):
+    once = Idempotency("key", "digest")
+    first, second = rig.controller.turn([rig.submission(once=once) for _ in range(2)])
+    assert first == second
+    assert list(rig.controller.state.jobs) == [first]
+
+
+def test_of_racing_no_wait_jobs_only_those_that_start_exist(rig):
+    started, refused = rig.controller.turn([rig.submission(no_wait=True) for _ in range(2)])
+    assert isinstance(refused, Rejected)
+    assert list(rig.controller.state.jobs) == [started]
+
+
+def test_an_id_is_never_given_out_again(rig):
+    first = rig.submit()
+    rig.end(first)
+    rig.do(lambda state: actions.delete(state, first))
+    rig.restart()
+    assert rig.submit() != first
+    assert len({rig.controller.state.job_id_for(n) for n in range(200_000)}) == 200_000
+
+
+def test_a_cancel_that_was_committed_is_sent_again_after_a_restart(rig):
+    job_id = rig.submit()
+    cancel(rig, job_id)
+    rig.restart()
+    assert (rig.backend.adopted, rig.backend.stops) == ([job_id], [job_id, job_id])
+
+
+class TestSettling:
+    def test_it_counts_from_when_the_gpus_are_free_and_each_cancel_starts_it_over(self, rig):
+        running, doomed, kept = rig.submit(), rig.submit(), rig.submit()
+        cancel(rig, running)
+        rig.wait(20)
+        rig.end(running, signal=9)
+        rig.wait(1.9)
+        cancel(rig, doomed)
+        rig.wait(1.9)
+        assert rig.statuses(kept) == ["pending"]
+        assert rig.controller.seconds_to_next_turn(5) == pytest.approx(0.1, abs=0.001)
+        rig.wait(0.2)
+        assert rig.statuses(kept) == ["running"]
+
+    def test_it_does_not_hold_up_other_people(self, rig):
+        running, own, theirs = rig.submit(), rig.submit(), rig.submit(BOB)
+        cancel(rig, running)
+        rig.end(running, signal=15)
+        assert rig.statuses(own, theirs) == ["pending", "running"]
+
+    def test_it_does_not_hold_up_a_replacement_when_nothing_else_waits(self, rig):
+        running = rig.submit()
+        cancel(rig, running)
+        replacement = rig.submit()
+        rig.end(running, signal=15)
+        assert rig.statuses(replacement) == ["running"]
+
+    @pytest.mark.parametrize(
+        "lift", [lambda b: b.do(actions.process), lambda b: b.submit(), Rig.restart]
+    )
+    def test_with_none_it_lasts_until_it_is_lifted(self, tmp_path, lift):
+        rig = Rig(tmp_path, cancel_settle_seconds=None)
+        running, waiting = rig.submit(), rig.submit()
+        cancel(rig, running)
+        rig.end(running, signal=15)
+        rig.wait(HOUR)
+        assert rig.statuses(waiting) == ["pending"]
+        lift(rig)
+        assert rig.statuses(waiting) == ["running"]
+
+
+class TestTime:
+    @pytest.mark.parametrize("jump", [-99 * HOUR, 99 * HOUR])
+    def test_a_jump_of_the_wall_clock_changes_neither_order_nor_boost(self, rig, jump):
+        running, first = rig.submit(), rig.submit(priority=0)
+        rig.clock.wall_time += jump
+        second = rig.submit(priority=0)
+        rig.restart()
+        assert (rank(rig, first), rank(rig, second)) == (0, 0)
+        rig.end(running)
+        assert rig.statuses(first, second) == ["running", "pending"]
+        assert rig.job(running).completed_at >= rig.job(running).started_at
+
+    def test_the_wait_carries_on_across_a_reboot(self, rig):
+        rig.submit()
+        waiting = rig.submit(priority=0)
+        rig.clock.advance(1.5 * HOUR)
+        rig.clock.boot, rig.clock.uptime = "second", 3.0
+        rig.restart()
+        assert rank(rig, waiting) == 10
+        rig.wait(0.5 * HOUR)
+        assert rank(rig, waiting) == 20
+
+    def test_a_held_job_earns_no_boost(self, rig):
+        rig.submit()
+        waiting = rig.submit(priority=0)
+        rig.wait(0.75 * HOUR)
+        rig.do(lambda state: actions.set_held(state, ALICE, waiting, True))
+        rig.wait(9 * HOUR)
+        rig.do(lambda state: actions.set_held(state, ALICE, waiting, False))
+        assert rank(rig, waiting) == 0
+        rig.wait(0.25 * HOUR)
+        assert rank(rig, waiting) == 10
+
+    def test_the_slow_tick_follows_polling_enabled(self, rig):
+        assert rig.controller.seconds_to_next_turn(5) == 5
+        rig.do(lambda state: actions.change_settings(state, {"polling_enabled": False}))
+        assert rig.controller.seconds_to_next_turn(5) is None
