@@ -1,0 +1,47 @@
+"""The docs say what is so."""
+
+import os
+import re
+import sys
+
+import click
+
+from dibs.model.reasons import ReasonCode
+from dibs.model.settings import Settings
+from tests.live.test_cli import every_command
+from tests.support.lab import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+
+
+def run_page(lab, name):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+    (lab.work / "examples").symlink_to(ROOT / "examples")
+    env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    return lab.dibs("-ec", "".join(blocks), program=["bash"], env=env).stdout
+
+
+def test_the_tutorial_runs(idle):
+    shown = run_page(idle, "tutorial.md")
+    assert "fitted y = 3.0x + 2.0" in shown
+    assert "at most 1 GPU job at a time" in shown
+
+
+def test_the_reference_names_everything(shared):
+    names = [f"`{name}`" for name in (*ReasonCode, *Settings.__struct_fields__)]
+    names += shared.get("/api/v1/openapi.json")["paths"]
+    for path, command in every_command():
+        names.append(f"dibs {' '.join(path)}")
+        options = (p for p in command.params if isinstance(p, click.Option) and not p.hidden)
+        names += [max(option.opts, key=len) for option in options]
+    assert [name for name in names if name not in MANUAL] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / file if file else page).read_text()
+            titles = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+            assert not heading or heading in anchors, (page.name, file, heading)
