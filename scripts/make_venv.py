@@ -50,4 +50,4 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1])
     except OSError as error:
-        sys.exit(f"dibs: set-up failed; {error}")
+        sys.exit(f"dibs: set-up failed; {error}. It needs a checkout that you can write to")

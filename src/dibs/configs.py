@@ -16,6 +16,7 @@ from dibs.model.text import check_name, quote
 
 CONFIG_FILE = "config.json"
 ENV_FILE = "config.env"
+STANDARD_INPUT = "standard input"
 
 # Keys that name a file which belongs in the snapshot.
 _FILE_KEYS = ("data_backend_config", "lycoris_config")
@@ -29,7 +30,11 @@ class TrainingConfig:
         try:
             document = json.loads(text.removeprefix("\ufeff"))
         except json.JSONDecodeError as error:
+            if not text.strip():
+                raise Invalid(f"{source} is empty") from None
             where = f"line {error.lineno}, column {error.colno}"
+            if text[: error.pos].rstrip().endswith(","):
+                where += " (a comma may not come last)" * (text[error.pos : error.pos + 1] in "]}")
             raise Invalid(f"{source} is not valid JSON: {error.msg} at {where}") from None
         except ValueError:
             raise Invalid(f"{source} holds a number that is too long") from None
@@ -130,10 +135,7 @@ def find_named(root: str, name: str) -> str:
     if not os.path.isabs(name) and ".." not in name.split("/") and inside_root(base):
         path = find_at(base, name)
         if path is None:
-            raise NotFound(
-                f"there is no config {quote(name)}: neither {CONFIG_FILE} in a folder of that "
-                f"name nor a .json file of that name is in {root}"
-            )
+            raise NotFound(f"there is no config {quote(name)} in {root}")
         if inside_root(path):
             return path
     raise Invalid(f"the config name {quote(name)} leads out of the config folder")
@@ -166,15 +168,16 @@ def take_snapshot(path: str, cwd: str) -> dict[str, str]:
     return snapshot
 
 
-def read_text(path: str) -> str:
-    """A small text file, however an editor saved it."""
+def read_text(path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
+    """A text file, however an editor saved it."""
+    source = 0 if path == STANDARD_INPUT else path
     try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_BODY_BYTES + 1)
+        with open(source, "rb", closefd=source != 0) as file:
+            raw = file.read(most_bytes + 1)
     except OSError as error:
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > MAX_BODY_BYTES:
-        raise Invalid(f"{path} is larger than the limit of 1 MiB")
+    if len(raw) > most_bytes:
+        raise Invalid(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if utf16 else "utf-8-sig")

@@ -43,6 +43,10 @@ class Home:
         self.server_lock = os.path.join(path, "server.lock")
         self.start_lock = os.path.join(path, "start.lock")
 
+    def records_of(self, installation: str) -> str:
+        """A folder for each database, since one home can be used with several."""
+        return os.path.join(self.records, installation)
+
     def create(self) -> None:
         refuse_network_path(self.path, "DIBS_HOME")
         try:
@@ -56,6 +60,7 @@ class Home:
                 os.chmod(self.path, 0o700)
             for folder in (self.logs, self.snapshots, self.records):
                 os.makedirs(folder, 0o700, exist_ok=True)
+                os.chmod(folder, 0o700)
         except OSError as error:
             raise Invalid(
                 f"cannot keep state in {self.path}: {error.strerror}; choose another DIBS_HOME"

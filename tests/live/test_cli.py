@@ -121,6 +121,28 @@ def test_a_job_goes_by_a_unique_prefix_or_name(lab):
     assert "no job 'zzz'" in lab.dibs("logs", "zzz", code=1).stderr
 
 
+def test_a_retry_takes_over_the_name(shared):
+    shared.wait(shared.submit("false", name="again"))
+    retried = shared.json("retry", "again")["job_id"]
+    assert shared.wait("again")["job_id"] == retried
+
+
+def test_a_plain_list_starts_with_what_runs_however_long_the_backlog(lab):
+    running, first, *_ = [lab.gated(gpus=4) for _ in range(55)]
+    assert [row.split()[0] for row in lab.dibs("list").stdout.splitlines()[1:3]] == [running, first]
+
+
+def test_submit_warns_of_what_would_go_wrong_later(shared):
+    flags = ("--dry-run", "--env", "CUDA_VISIBLE_DEVICES=1", "--")
+    said = shared.dibs("submit", *flags, "pyhton").stderr
+    assert ("no program 'pyhton'" in said, "--devices chooses" in said) == (True, True)
+    assert shared.dibs("submit", "--dry-run", "-g0", "--", "true").stderr == ""
+
+
+def test_a_closed_standard_output_is_not_an_error(shared):
+    assert shared.dibs("list", preexec_fn=lambda: os.close(1)).stderr == ""
+
+
 def test_list_filters_and_picks_fields(lab):
     failed = lab.wait(lab.submit("false", name="bad"))["job_id"]
     running, waiting = lab.gated(gpus=1), lab.gated(gpus=1)
@@ -237,6 +259,7 @@ def test_a_closed_pipe_is_not_an_error(shared):
         ("cancel", "--all"),
         ("wait", "--all"),
         ("purge", "say which jobs"),
+        ("purge --older-than 30", "as in 30d"),
         ("limits set max_attempts", "NAME=VALUE"),
     ],
 )
@@ -329,6 +352,13 @@ class TestPersonalServer:
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: not is_alive(pid))
         assert idle.json("status")["local"]["total_gpus"] == 3
+
+    def test_restart_keeps_the_options_that_it_is_not_given(self, idle):
+        before = idle.json("server", "restart", "--simulate-gpus", "t4:3")["pid"]
+        idle.dibs("server", "restart", "--db", "mysql://x", code=1)
+        assert idle.json("server", "restart", "--resources", "x=1")["pid"] != before
+        local = idle.json("status")["local"]
+        assert (local["total_gpus"], local["resources"]["x"]) == (3, "1")
 
     def test_a_home_with_a_long_path_works(self, idle):
         idle.env["DIBS_HOME"] = idle.home = idle.folder / ("deep" * 40) / "home"

@@ -2,6 +2,8 @@
 
 import os
 import random
+import shlex
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -19,7 +21,7 @@ import pytest
 from dibs.node.keeper import cgroup
 from dibs.node.keeper.processes import read_process
 from dibs.node.keeper.record import Record
-from tests.support.lab import GATED, Lab, eventually, is_alive, read_pid
+from tests.support.lab import DIBS, GATED, Lab, eventually, is_alive, read_pid
 
 COUNTED = 'echo "$DIBS_JOB_ID" >> runs; echo $$ > "pid.$DIBS_JOB_ID.$DIBS_ATTEMPT"; ' + GATED
 
@@ -47,7 +49,7 @@ def kill_and_wait(*pids):
 
 
 def the_record(lab):
-    (path,) = (lab.home / "run").iterdir()
+    (path,) = lab.home.glob("run/*/*")
     return path
 
 
@@ -76,7 +78,7 @@ def test_after_kill_9_every_exit_code_is_right_and_nothing_ran_twice(roomy):
         assert job["status"] == ("failed" if code else "completed")
         assert [attempt["exit_code"] for attempt in job["attempts"]] == [code]
     assert runs(roomy) == dict.fromkeys(codes, 1)
-    eventually(lambda: not list((roomy.home / "run").iterdir()), "the records to go")
+    eventually(lambda: not list(roomy.home.glob("run/*/*")), "the records to go")
 
 
 def test_kills_at_random_moments_lose_no_acknowledged_job_and_start_none_twice(roomy):
@@ -273,9 +275,10 @@ def test_a_full_disk_refuses_writes_loses_nothing_and_heals(small_disk):
 
 def test_a_job_waits_rather_than_fails_while_its_record_cannot_be_written(lab):
     (lab.home / "run").rename(lab.home / "away")
+    (lab.home / "run").write_text("in the way")
     job_id = lab.submit("true")
     eventually(lambda: "cannot launch it yet" in lab.server_output)
-    (lab.home / "away").rename(lab.home / "run")
+    (lab.home / "run").unlink()
     assert lab.wait(job_id)["status"] == "completed"
 
 
@@ -323,3 +326,69 @@ def test_state_is_private(idle):
         (True, 0o700),
         (False, 0o600),
     }
+
+
+def test_a_job_waits_for_room_for_its_snapshot_and_outlives_the_removal_of_the_logs(small_disk):
+    lab = Lab(small_disk.folder / "lab")
+    try:
+        lab.write_config("c", {"command": ["echo", "ran"]})
+        (lab.home / "snapshots").symlink_to(small_disk.home)
+        lab.start()
+        shutil.rmtree(lab.home / "logs")
+        with pytest.raises(OSError, match="No space"):
+            (small_disk.home / "filler").write_bytes(bytes(9 * 2**20))
+        job_id = lab.post("/api/v1/jobs", {"config_name": "c"})["job_id"]
+        eventually(lambda: list(small_disk.home.glob("*/config.json")), "its first try")
+        (small_disk.home / "filler").unlink()
+        assert lab.output(job_id) == "ran\n"
+    finally:
+        lab.close()
+
+
+def test_a_job_that_saves_its_work_and_exits_0_at_a_shutdown_runs_again(lab):
+    script = '[ $DIBS_ATTEMPT = 2 ] && exit; trap "exit 0" TERM; echo $$ > pid; sleep 999 & wait'
+    job_id = lab.shell(script)
+    pid = read_pid(lab.work / "pid")
+    keeper = keeper_of(pid)
+    os.kill(keeper, signal.SIGSTOP)
+    for target in (pid, keeper):
+        os.kill(target, signal.SIGTERM)
+    eventually(lambda: not is_alive(pid))
+    os.kill(keeper, signal.SIGCONT)
+    assert [a["outcome"] for a in lab.wait(job_id)["attempts"]] == ["lost", "completed"]
+
+
+def test_a_server_on_another_database_leaves_the_homes_other_files_alone(idle):
+    (idle.home / "run").mkdir(parents=True)
+    (idle.home / "run" / "train.sh").write_text("mine")
+    flags = ("--db", idle.folder / "other.db")
+    job_id = counted(idle.start(*flags), code=3)
+    pid = main_pid(idle, job_id)
+    idle.stop()
+    idle.open_gate()
+    eventually(lambda: not is_alive(pid))
+    idle.start().stop()
+    assert "--db brings them back" in idle.server_output
+    assert (idle.start(*flags).wait(job_id)["exit_code"], runs(idle)) == (3, {job_id: 1})
+    assert (idle.home / "run" / "train.sh").read_text() == "mine"
+
+
+def test_a_job_that_calls_dibs_while_the_server_is_down_waits_for_it(lab):
+    script = (
+        f"{GATED.partition('; exit')[0]}; touch calling; exec {shlex.join(DIBS)} submit -- true"
+    )
+    job_id = lab.json("submit", "--", "sh", "-c", script, "gate")["job_id"]
+    lab.kill()
+    lab.open_gate()
+    eventually((lab.work / "calling").exists)
+    assert "started a personal server" not in lab.start().output(job_id)
+    assert lab.get("/api/v1/jobs")["total"] == 2
+
+
+def test_a_job_can_be_cancelled_after_its_record_and_the_socket_were_tidied_away(lab):
+    job_id = counted(lab)
+    pid = main_pid(lab, job_id)
+    the_record(lab).unlink()
+    (lab.home / "dibs.sock").unlink()
+    lab.dibs("cancel", job_id)
+    assert (lab.wait(job_id)["status"], is_alive(pid)) == ("cancelled", False)

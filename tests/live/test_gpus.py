@@ -168,7 +168,7 @@ def test_a_job_gets_the_gpus_that_it_describes(shared, options, gpus):
         (("-g", "5"), "it needs 5 GPUs"),
         (("-g", "a10:1"), "it needs 1 a10 GPU"),
         (("-g", "3", "--gpu-memory", "40GB"), "3 GPUs with 37.3Gi"),
-        (("--devices", "4"), "it needs GPU 4"),
+        (("--devices", "4"), "it needs GPU [4]"),
         (("--cpus", "9999"), "it needs 9999 cpu"),
         (("--memory", "9Pi"), "it needs 9Pi memory"),
         (("--resource", "licence=1"), "has none"),
@@ -186,3 +186,16 @@ def test_amd_gpus_are_granted_through_rocr(idle):
     assert (env["ROCR_VISIBLE_DEVICES"], env["CUDA_VISIBLE_DEVICES"]) == ("2,1", "0,1")
     assert "HIP_VISIBLE_DEVICES" not in env
     assert lab.environment_of()["ROCR_VISIBLE_DEVICES"] == ""
+
+
+def test_a_driver_that_hangs_takes_the_gpus_out_until_it_answers(idle, nvml):
+    only = card()
+    nvml.set(only)
+    lab = start(idle, nvml, FAKE_NVML_PATIENCE=2)
+    nvml.set(only | {"hangs": True})
+    job_id = lab.submit("true", gpus=1)
+    eventually(lambda: "the GPU driver does not answer" in lab.dibs("why", job_id).stdout)
+    lab.kill()
+    assert start(lab, nvml, FAKE_NVML_PATIENCE=0.5).output(lab.submit("echo", "on")) == "on\n"
+    nvml.set(only)
+    assert len(lab.wait(job_id, "completed")["attempts"]) == 1

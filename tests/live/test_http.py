@@ -188,7 +188,7 @@ def test_a_batch_goes_in_whole_or_not_at_all_and_pages_come_out_whole(lab):
     ("route", "body", "status", "cause"),
     [
         ("/api/v1/jobs", b"{", 422, "not valid JSON"),
-        ("/api/v1/jobs", b"", 422, "body"),
+        ("/api/v1/jobs", b"", 422, "the body is missing"),
         ("/api/v1/jobs", b'{"name": "\xff"}', 422, "not valid JSON"),
         ("/api/v1/jobs", b'{"command": ["\\ud800"]}', 422, "not valid JSON"),
         ("/api/v1/jobs", b'{"command": ["a"], "cpus": 1e999}', 422, "range"),
@@ -238,6 +238,8 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(shared):
         ({"gpu_memory": "8GB"}, "asks for no GPUs"),
         ({"resources": {"nvidia.com/gpu": 0.5}}, "whole numbers"),
         ({"cpus": 1, "resources": {"CPU": 2}}, "stated twice"),
+        ({"memory": 16}, "add a unit"),
+        ({"command": ["a", "b"], "shell": True}, "one line"),
         ({"cpus": -1}, "cpus: '-1' is negative"),
         ({"memory": "lots"}, "memory: 'lots' is not a quantity"),
         ({"time_limit": 0}, "longer than 0s"),

@@ -78,3 +78,11 @@ def test_the_event_stream_keeps_the_clients_rules(shared):
     assert (
         reply.text == "".join(f"data: {x}\n\n" for x in lines) + "event: done\ndata: completed\n\n"
     )
+
+
+def test_following_goes_on_after_a_job_has_emptied_its_own_log(shared):
+    script = "seq 99; until [ -e emptied ]; do sleep 0.02; done; echo warning > /dev/stderr"
+    follower = shared.popen("run", "--shell", script)
+    eventually(lambda: follower.stdout.readline() == "99\n")
+    shared.open_gate("emptied")
+    assert follower.stdout.read() == "warning\n"

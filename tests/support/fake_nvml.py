@@ -8,6 +8,7 @@ The machine is a JSON file that is read on every call, so a test can change it u
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,7 +57,8 @@ class FakeNvml:
         return json.loads(self.path.read_text())
 
     def _device(self, handle):
-        found = self._machine()["cards"][handle[0]]
+        while (found := self._machine()["cards"][handle[0]]).get("hangs"):
+            time.sleep(0.02)
         if "error" in found:
             raise pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{found['error']}"))
         return found["slices"][handle[1]] if len(handle) == 2 else found
@@ -112,8 +114,10 @@ class FakeNvml:
 
 if __name__ == "__main__":
     from dibs.cli.main import main
+    from dibs.node import monitor
     from dibs.node.gpus.nvidia import NvidiaGpus
 
     FakeNvml(sys.argv.pop(1)).install()
     NvidiaGpus.sample_every_seconds = float(os.environ.get("FAKE_NVML_SECONDS", "0.1"))
+    monitor.PATIENCE_SECONDS = float(os.environ.get("FAKE_NVML_PATIENCE", "45"))
     main()

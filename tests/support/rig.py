@@ -58,7 +58,7 @@ class NotingBackend:
         self.released.append(ref.job_id)
 
     def erase(self, jobs):
-        self.erased = jobs
+        self.erased = list(jobs)
 
 
 class Rig:

@@ -6,7 +6,7 @@ import pytest
 from dibs.control import actions
 from dibs.control.admission import Idempotency
 from dibs.model.errors import Rejected, Unavailable
-from dibs.model.launch import Ending
+from dibs.model.launch import Ending, FilesErased
 from tests.support.rig import ALICE, BOB, Rig
 
 HOUR = 3600
@@ -128,7 +128,29 @@ def test_a_cancel_that_was_committed_is_sent_again_after_a_restart(rig):
     assert (rig.backend.adopted, rig.backend.stops) == ([job_id], [job_id, job_id])
 
 
+def test_files_of_a_deleted_job_are_erased_even_after_a_crash(rig):
+    job_id = rig.submit()
+    rig.end(job_id)
+    rig.do(lambda state: actions.delete(state, job_id))
+    rig.backend.erased = None
+    rig.restart()
+    assert rig.backend.erased == [(job_id, 1)]
+    rig.controller.turn([], [FilesErased((job_id,))])
+    rig.backend.erased = None
+    rig.restart()
+    assert rig.backend.erased is None
+
+
 class TestSettling:
+    def test_a_rejected_submission_does_not_lift_it(self, tmp_path):
+        rig = Rig(tmp_path, cancel_settle_seconds=None)
+        running, waiting = rig.submit(), rig.submit()
+        cancel(rig, running)
+        rig.end(running, signal=15)
+        with pytest.raises(Rejected):
+            rig.submit(no_wait=True)
+        assert rig.statuses(waiting) == ["pending"]
+
     def test_it_counts_from_when_the_gpus_are_free_and_each_cancel_starts_it_over(self, rig):
         running, doomed, kept = rig.submit(), rig.submit(), rig.submit()
         cancel(rig, running)

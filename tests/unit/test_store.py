@@ -50,6 +50,7 @@ def test_a_job_reads_back_whole(path):
             gpus=(3, 1),
             gpu_uuids=("c", "a"),
             started_at=3.0,
+            started_steady=3.0,
             exit_code=2,
             outcome=Outcome.FAILED,
         )

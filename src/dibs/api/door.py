@@ -13,7 +13,7 @@ from dibs.model.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nestin
 # The server's protocol class puts a `Peer` under this key of the scope's state.
 PEER = "dibs_peer"
 
-_LARGE_BODY_PATHS = ("/api/v1/batches",)
+_LARGE_BODY_PATHS = ("/api/v1/batches", "/api/v1/queues")
 _ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
 
 

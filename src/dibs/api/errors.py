@@ -67,6 +67,8 @@ def _describe(error: ValidationException) -> str:
 
 def _describe_one(item: dict[str, Any]) -> str:
     message, key = str(item.get("message")), str(item.get("key", "data"))
+    if message == "'data'":
+        return "the body is missing; send a JSON object"
     if unknown := re.search(r"unknown field `(.*)`", message, re.DOTALL):
         hint = did_you_mean(unknown[1], set(Submission.__struct_fields__) - {unknown[1]})
         message = f"there is no field {quote(unknown[1])}{hint}"

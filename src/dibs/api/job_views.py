@@ -63,7 +63,7 @@ class JobView(Struct, kw_only=True):
     held: bool
     stopping: bool
     waiting: Reason | None
-    estimated_wait_seconds: float | None = None
+    estimated_wait_seconds: float | None
     queued_at: datetime
     created_at: datetime
     started_at: datetime | None
@@ -105,6 +105,7 @@ class AttemptView(Struct):
     signal: int | None
     outcome: Outcome | None
     detail: str | None
+    evicted_for: str | None
     log_path: str
 
 
@@ -216,6 +217,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "held": job.held,
         "stopping": bool(job.running_attempt and job.attempts[-1].stopping),
         "waiting": standing.reason,
+        "estimated_wait_seconds": standing.wait_seconds,
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
         "started_at": _moment_if(job.started_at),
         **dict.fromkeys(("completed_at", "finished_at"), _moment_if(job.completed_at)),
@@ -259,6 +261,7 @@ def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:
         attempt.signal,
         attempt.outcome,
         attempt.detail,
+        attempt.evicted_for,
         call.service.logs.path(job, attempt.number),
     )
 

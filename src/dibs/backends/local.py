@@ -5,7 +5,15 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from dibs.home import Home
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch, NodeChanged, Report
+from dibs.model.launch import (
+    AttemptEnded,
+    AttemptRef,
+    Ending,
+    FilesErased,
+    Launch,
+    NodeChanged,
+    Report,
+)
 from dibs.model.node import GpuUse, Node
 from dibs.node.gpus.survey import Survey
 from dibs.node.logs import JobFiles
@@ -19,12 +27,17 @@ _RETRY_SECONDS = 1.0
 
 class LocalBackend:
     def __init__(
-        self, home: Home, machine: Node, survey: Survey, report: Callable[[Report], None]
+        self,
+        home: Home,
+        installation: str,
+        machine: Node,
+        survey: Survey,
+        report: Callable[[Report], None],
     ) -> None:
         self._report = report
         self._loop = asyncio.get_running_loop()
         self.files = JobFiles(home.logs, home.snapshots)
-        self._runner = Runner(home.records, self.files, self._ended)
+        self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
         self._not_handed_over: dict[AttemptRef, Launch] = {}
         self._gpus: dict[AttemptRef, tuple[str, ...]] = {}
@@ -36,9 +49,6 @@ class LocalBackend:
     @property
     def gpu_use(self) -> Mapping[str, GpuUse]:
         return self._monitor.use
-
-    def close(self) -> None:
-        self._runner.close()
 
     def new_handle(self) -> str:
         return self._runner.new_handle()
@@ -67,7 +77,9 @@ class LocalBackend:
             for job_id, attempts in jobs:
                 self.files.erase(job_id, attempts)
 
-        self._loop.run_in_executor(None, erase_all)
+        erased = FilesErased(tuple(job_id for job_id, _ in jobs))
+        erasing = self._loop.run_in_executor(None, erase_all)
+        erasing.add_done_callback(lambda _: self._report(erased))
 
     def _check_then_hand_over(self, launch: Launch) -> None:
         if all(device.simulated for device in launch.devices):

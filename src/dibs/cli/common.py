@@ -28,6 +28,15 @@ def wire(text: str) -> str:
     return bytes_to_wire(os.fsencode(text))
 
 
+def read_input(path: str) -> tuple[str, str]:
+    """The text of a file or, for `-`, of standard input; and what to call it."""
+    from dibs.configs import STANDARD_INPUT, read_text
+    from dibs.model.limits import MAX_BATCH_BYTES
+
+    path = STANDARD_INPUT if path == "-" else path
+    return read_text(path, MAX_BATCH_BYTES), wire(path)
+
+
 def format_option(*short: str) -> Callable[[F], F]:
     return click.option(
         "--format",

@@ -10,6 +10,8 @@ from dibs.client.connection import percent_encode
 from dibs.model.text import quote
 from dibs.model.units import format_duration
 
+_CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
+
 
 @click.group(invoke_without_command=True)
 @format_option()
@@ -60,6 +62,8 @@ def reset(group_json: bool, name: str, as_json: bool) -> None:
       dibs limits reset local_job_max_concurrent
     """
     name = name.replace("-", "_")
+    if not name.isidentifier():
+        raise click.UsageError(f"{quote(name)} is not a setting's name")
     settings = connect().call("DELETE", f"/api/v1/settings/{percent_encode(name)}")
     _print(settings, [name], as_json or group_json)
 
@@ -69,10 +73,12 @@ def _print(settings: dict[str, Any], names: list[str] | None, as_json: bool) -> 
         print_json(settings)
     else:
         rows = [(name, _shown(name, settings[name])) for name in names or settings]
-        print_table(("SETTING", "VALUE"), rows, elastic=("VALUE",))
+        print_table(("SETTING", "VALUE"), rows, wrapped="VALUE")
 
 
 def _shown(name: str, value: Any) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
+    if name in _CLOUD_CAPS:
+        return f"{value} (cloud jobs only)"
     return format_duration(value) if name.endswith("time_limit") else str(value)

@@ -12,6 +12,7 @@ from dibs.client.jobs import Job
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import format_duration
 
+_USUAL_LIMIT = 50
 _HEADINGS = ("ID", "STATUS", "NAME", "GPUS", "SUBMITTED", "RAN", "NOTE")
 # SimpleTuner's client takes these short names too.
 _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
@@ -25,21 +26,29 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
     multiple=True,
     help="Only jobs in this state; queued means pending.",
 )
-@click.option("-l", "--limit", type=click.IntRange(1), default=50, help="How many.  [default: 50]")
+@click.option("-l", "--limit", type=click.IntRange(1), help="The newest so many.")
 @click.option("-q", "--queue", type=TEXT, help="Only this queue's.")
 @click.option("--user", type=TEXT, help="Only this user's.")
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
 @format_option("-f")
-def list_jobs(limit: int, output: str | None, as_json: bool, **filters: object) -> None:
-    """List recent jobs, newest first.
+def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: object) -> None:
+    """List jobs: running, then waiting in order, then ended.
+
+    With any option, the newest come first.
 
     \b
     Examples:
       dibs list --status pending
       dibs list -o job_id,status,metadata.run_name
     """
-    # One more than asked, to know whether there are more.
-    found = client.list_jobs(connect(), limit + 1, **filters)
+    connection = connect()
+    # One more than shown, to know whether there are more.
+    if limit or output or as_json or any(filters.values()):
+        limit = limit or _USUAL_LIMIT
+        found = client.list_jobs(connection, limit + 1, **filters)
+    else:
+        limit = _USUAL_LIMIT
+        found = connection.get("/api/queue", include_completed=True, limit=limit + 1)["entries"]
     jobs = found[:limit]
     fields = [field.strip() for field in (output or "").split(",") if field.strip()]
     if as_json:
@@ -48,7 +57,7 @@ def list_jobs(limit: int, output: str | None, as_json: bool, **filters: object) 
         rows = [[_cell(_dig(job, field)) for field in fields] for job in jobs]
         print_table(fields, rows, elastic=[field for field in fields if field != "job_id"])
     elif jobs:
-        print_table(_HEADINGS, [_row(job) for job in jobs], elastic=("NAME", "NOTE"))
+        print_table(_HEADINGS, [_row(job) for job in jobs], elastic=("NAME",), wrapped="NOTE")
         if len(found) > limit:
             line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
     elif any(filters.values()):
@@ -67,7 +76,9 @@ def _row(job: Job) -> list[object]:
         gpus = f"wants {job['num_processes']}"
     note = job["error_message"] or ""
     if job["waiting"]:
-        note = f"#{job['position']}: {job['waiting']['message']}"
+        wait = job["estimated_wait_seconds"]
+        when = f", in about {format_duration(wait)}" if wait else ""
+        note = f"#{job['position']}{when}: {job['waiting']['message']}"
     elif job["status"] == "running" and job["attempt"] > 1:
         note = f"attempt {job['attempt']}"
     ran = job["duration_seconds"]

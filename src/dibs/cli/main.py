@@ -29,6 +29,8 @@ _COMMANDS = {
     "delete": "manage:delete",
     "purge": "manage:purge",
     "limits": "limits:limits",
+    "queue": "queue:queue",
+    "plan": "plan:plan",
     "server": "server:server",
     "completion": "completion:completion",
 }
@@ -63,6 +65,8 @@ def dibs() -> None:
 
 
 def main() -> NoReturn:
+    # Python gives None for a stream that the caller closed.
+    sys.stdout, sys.stderr = (s or open(os.devnull, "w") for s in (sys.stdout, sys.stderr))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
@@ -81,7 +85,8 @@ def _run() -> int:
     if "_DIBS_COMPLETE" in os.environ:
         dibs.main(prog_name="dibs")
     try:
-        with dibs.make_context("dibs", sys.argv[1:]) as context:
+        arguments = [*sys.argv[2:], "--help"] if sys.argv[1:2] == ["help"] else sys.argv[1:]
+        with dibs.make_context("dibs", arguments) as context:
             dibs.invoke(context)
     except click.exceptions.Exit as done:
         return done.exit_code

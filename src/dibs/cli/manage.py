@@ -155,17 +155,23 @@ def purge(
     """
     if not (status or everything or older_than):
         raise click.UsageError("say which jobs: --status, --older-than or --all")
+    if older_than and older_than.replace(".", "").strip().isdecimal():
+        raise click.UsageError(f"give --older-than a unit, as in {older_than.strip()}d")
     connection = connect()
     statuses = list(status or _PURGEABLE_WORDS)
-    waiting = [] if older_than else [word for word in statuses if word not in ENDED]
     if not force:
-        count = _count(connection, waiting)
-        if count and not (sys.stdin and sys.stdin.isatty()):
-            raise WrongState(f"that would cancel {plural(count, 'waiting job')} too; add --force")
-        if not count:
-            statuses = [word for word in statuses if word in ENDED]
-        also = f", and cancel {plural(count, 'waiting job')}" if count else ""
-        confirm(f"Delete those jobs with their logs{also}?", force)
+        ended = [word for word in statuses if word in ENDED]
+        waiting = 0 if older_than else _count(connection, [w for w in statuses if w not in ENDED])
+        if waiting and not (sys.stdin and sys.stdin.isatty()):
+            raise WrongState(f"that would cancel {plural(waiting, 'waiting job')} too; add --force")
+        statuses = statuses if waiting else ended
+        which = (
+            f"the jobs that ended over {older_than} ago"
+            if older_than
+            else plural(_count(connection, ended), "ended job")
+        )
+        also = f", and cancel {plural(waiting, 'waiting job')}" if waiting else ""
+        confirm(f"Delete {which}, logs included{also}?", force)
     body = {"status": statuses, "older_than": older_than}
     reply = connection.call("POST", "/api/v1/purge", body) if statuses else {"deleted": 0}
     return print_json(reply) if as_json else line(f"Deleted {plural(reply['deleted'], 'job')}.")

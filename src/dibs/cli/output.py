@@ -16,6 +16,7 @@ from dibs.model.text import printable
 
 _GAP = "  "
 _NARROWEST = 8
+_NARROWEST_WRAP = 36
 _COLOUR_OF = {
     "running": "cyan",
     "completed": "green",
@@ -29,6 +30,7 @@ _COLOUR_OF = {
     "blocked": "yellow",
     "held": "yellow",
     "stopping": "magenta",
+    "evicted": "magenta",
     "cancelled": "bright_black",
 }
 _COLOURED_COLUMNS = ("STATUS", "STATE", "OUTCOME")
@@ -67,21 +69,55 @@ def print_fields(fields: Sequence[tuple[str, object]]) -> None:
 
 
 def print_table(
-    headings: Sequence[str], rows: Sequence[Sequence[object]], elastic: Sequence[str] = ()
+    headings: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    elastic: Sequence[str] = (),
+    wrapped: str | None = None,
 ) -> None:
-    """On a narrow terminal the `elastic` columns give way first, and then the last ones go."""
+    """On a narrow terminal the `elastic` columns are cut first, and then the last ones go.
+
+    The `wrapped` column, which is the last, is never cut: what does not fit goes on below.
+    """
     cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(headings, *cells, strict=True)]
-    if room := _terminal_width():
-        widths = _fit(widths, [n for n, name in enumerate(headings) if name in elastic], room)
-    laid_out = [_styled(_GAP.join(map(_pad, headings, widths)).rstrip(), bold=True)]
-    for row in cells:
-        padded = (
-            _styled(_pad(cell, width), _COLOUR_OF.get(cell) if name in _COLOURED_COLUMNS else None)
+    room = _terminal_width()
+    if room:
+        giving = [n for n, name in enumerate(headings) if name in elastic]
+        widths = _fit(widths[:-1] if wrapped else widths, giving, room)
+
+    def lay_out(row: Sequence[str], coloured: bool) -> str:
+        padded = [
+            _styled(
+                _pad(cell, width),
+                _COLOUR_OF.get(cell) if coloured and name in _COLOURED_COLUMNS else None,
+            )
             for name, cell, width in zip(headings, row, widths, strict=False)
+        ]
+        if room and wrapped:
+            padded.append(_wrap(row[-1], sum(widths) + len(_GAP) * len(widths), room, coloured))
+        return _GAP.join(padded).rstrip().replace(f"{_GAP}\n", "\n")
+
+    print(
+        "\n".join(
+            [_styled(lay_out(headings, False), bold=True), *(lay_out(r, True) for r in cells)]
         )
-        laid_out.append(_GAP.join(padded).rstrip())
-    print("\n".join(laid_out))
+    )
+
+
+def can_draw() -> bool:
+    return (sys.stdout.encoding or "").lower().startswith("utf")
+
+
+def _wrap(text: str, column: int, room: int, below_if_need_be: bool) -> str:
+    """Beside the other columns if that leaves it enough room, and else on lines of its own."""
+    if _width(text) <= room - column:
+        return text
+    from textwrap import wrap
+
+    if room - column >= _NARROWEST_WRAP:
+        return f"\n{' ' * column}".join(wrap(text, room - column))
+    lines = wrap(text, max(1, room - len(_GAP) * 2)) if below_if_need_be else []
+    return "".join(f"\n{_GAP * 2}{part}" for part in lines)
 
 
 def _fit(widths: list[int], elastic: list[int], room: int) -> list[int]:
@@ -119,7 +155,7 @@ def _pad(text: str, width: int) -> str:
         text = text[:width]
         while text and _width(text) > width - 1:
             text = text[:-1]
-        text += "…" if (sys.stdout.encoding or "").lower().startswith("utf") else "~"
+        text += "…" if can_draw() else "~"
     return text + " " * (width - _width(text))
 
 

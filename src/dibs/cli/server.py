@@ -14,7 +14,7 @@ from dibs.cli.unit import systemd_unit
 from dibs.client.background import start_server, stop_server
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import personal_endpoint
-from dibs.home import find_home, read_server_lock
+from dibs.home import Home, find_home, read_server_lock
 from dibs.model.errors import DibsError, Invalid
 
 _OPTIONS = [
@@ -28,6 +28,7 @@ _OPTIONS = [
     click.option(
         "--resources", metavar="NAME=QTY,...", help="Offer these too, or other cpu or memory."
     ),
+    click.option("--labels", metavar="KEY=VALUE,...", help="This machine's, for queues' affinity."),
     click.option(
         "--ignore-gpu-processes", metavar="NAME,...", help="Programs that do not make a GPU busy."
     ),
@@ -94,14 +95,34 @@ def start(as_json: bool, **flags: Any) -> None:
     running = read_server_lock(home.server_lock)[1].get("flags", {})
     if not started and any(v is not None and running.get(k) != v for k, v in flags.items()):
         raise DibsError(
-            f"a server with other options is already running (pid {info['pid']}); run "
-            "`dibs server stop` first, which leaves jobs running"
+            f"a server with other options is already running (pid {info['pid']}); "
+            "`dibs server restart` takes the same options, and leaves jobs running"
         )
     if as_json:
         print_json({"running": True} | info)
     else:
         state = "started" if started else "was already running"
         line(f"The server {state} at {info['url']} (pid {info['pid']}).")
+
+
+@server.command()
+@_server_options
+@format_option()
+@click.pass_context
+def restart(context: click.Context, /, as_json: bool, **flags: Any) -> None:
+    """Stop the server if it runs, and start it with its options and any given here.
+
+    \b
+    Example:
+      dibs server restart --simulate-gpus a100:4
+    """
+    from dibs.server.options import load_options
+
+    home = find_home()
+    _take_over_options(home)
+    load_options(home, flags)  # a mistake in them should not cost the running server
+    stop_server(home)
+    context.invoke(start, as_json=as_json, **flags)
 
 
 @server.command()
@@ -135,7 +156,7 @@ def status(as_json: bool) -> None:
     except ServerAway:
         if as_json:
             print_json({"running": False, "pid": None, "url": None})
-        if home := connection.endpoint.home:
+        if (home := connection.endpoint.home) and not read_server_lock(home.server_lock)[0]:
             raise DibsError(
                 f"no server runs in {home.path}; `dibs server start` starts one"
             ) from None
@@ -158,7 +179,14 @@ def unit(**flags: Any) -> None:
     from dibs.server.options import load_options
 
     home = find_home()
+    _take_over_options(home)
     print(systemd_unit(home, load_options(home, flags).as_variables), end="")
+
+
+def _take_over_options(home: Home) -> None:
+    """Those of the server that runs now, where the caller has chosen none."""
+    for name, value in read_server_lock(home.server_lock)[1].get("variables", {}).items():
+        os.environ.setdefault(name, value)
 
 
 def _as_arguments(flags: dict[str, Any]) -> list[str]:

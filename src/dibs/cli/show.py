@@ -1,6 +1,7 @@
 """`show` and `why`."""
 
 import shlex
+from typing import Any
 
 import click
 
@@ -10,6 +11,13 @@ from dibs.cli.output import line, local_time, print_fields, print_json, print_ta
 from dibs.client.jobs import Job, job_path
 from dibs.model.text import listing, plural
 from dibs.model.units import format_duration, format_size
+
+_BASES = {
+    "time_limits": ", going by time limits.",
+    "history": ", going by past runs of like jobs.",
+    "time_limits_and_history": ", going by time limits and past runs of like jobs.",
+    "nothing": ".",
+}
 
 
 @click.command()
@@ -47,14 +55,14 @@ def show(job: str, as_json: bool) -> None:
         )
     line()
     story = [(local_time(e["at"]), e["kind"], e["actor"], e["cause"]) for e in found["events"]]
-    return print_table(("WHEN", "EVENT", "BY", "CAUSE"), story, elastic=("CAUSE",))
+    return print_table(("WHEN", "EVENT", "BY", "CAUSE"), story, wrapped="CAUSE")
 
 
 @click.command()
 @click.argument("job", type=JOB)
 @format_option()
 def why(job: str, as_json: bool) -> None:
-    """Say what holds a job back, and what would free it.
+    """Say what holds a job back, and what would free it, and when it should start.
 
     \b
     Example:
@@ -67,13 +75,38 @@ def why(job: str, as_json: bool) -> None:
     elif answer["reason"] is None:
         line(f"{answer['job_id']} is not waiting: {answer['message']}.")
     else:
-        line(f"{answer['job_id']} waits at position {answer['position']}: {answer['message']}.")
-        if answer["remedy"]:
-            line(f"To start it sooner: {answer['remedy']}")
+        print_wait(
+            f"{answer['job_id']} waits", answer["position"], answer, describe_forecast(answer)
+        )
+
+
+def print_wait(subject: str, position: int, reason: dict[str, Any], forecast: str | None) -> None:
+    line(f"{subject} at position {position}: {reason['message']}.")
+    if forecast:
+        line(forecast)
+    if reason["remedy"]:
+        line(f"To start it sooner: {reason['remedy']}")
+
+
+def describe_forecast(why: dict[str, Any]) -> str | None:
+    wait, after = why["estimated_wait_seconds"], why["starts_after"]
+    if why["reason"] in (None, "held", "making_room", "cancel_settle", "starting"):
+        return None
+    if wait is None:
+        return "When it will start is not known: no time limit or past run tells."
+    when = (
+        f"It should start in about {format_duration(wait)}" if wait >= 1 else "It should start soon"
+    )
+    if after:
+        ending = "reaches its time limit" if why["starts_after_time_limit"] else "ends"
+        when += f", when {after} {ending}"
+    by_limit_alone = why["forecast_basis"] == "time_limits" and after
+    return when + ("." if by_limit_alone else _BASES[why["forecast_basis"]])
 
 
 def _fields(job: Job) -> list[tuple[str, object]]:
     waiting, ran = job["waiting"] or {}, job["duration_seconds"]
+    expected = job["estimated_wait_seconds"]
     boost = (job["rank"] or 0) - job["effective_priority"]
     gpus = listing(job["allocated_gpus"], most=16)
     return [
@@ -81,6 +114,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Name", job["name"]),
         ("Status", shown_status(job)),
         ("Waits", f"at position {job['position']}: {waiting['message']}" if waiting else None),
+        ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
         ("Cause", job["error_message"]),
         ("Config", job["config_name"]),

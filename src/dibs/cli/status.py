@@ -7,6 +7,7 @@ import click
 from dibs.cli.common import connect, format_option
 from dibs.cli.output import line, print_fields, print_json, print_table
 from dibs.cli.show import describe_use
+from dibs.model.text import plural
 from dibs.model.units import format_duration, format_size, parse_size
 
 
@@ -25,11 +26,12 @@ def status(as_json: bool) -> None:
     local, counts, wait = stats["local"], stats["by_status"], stats["avg_wait_seconds"]
     always = ("running", "pending")
     shown = [*always, *(name for name, count in counts.items() if count and name not in always)]
-    limits = {
-        "GPU jobs": stats["local_job_max_concurrent"],
-        "GPUs": stats["local_gpu_max_concurrent"],
-        "other jobs": stats["cpu_job_max_concurrent"],
-    }
+    caps = (
+        (stats["local_job_max_concurrent"], "GPU job", ""),
+        (stats["local_gpu_max_concurrent"], "GPU", ""),
+        (stats["cpu_job_max_concurrent"], "job", " without GPUs or --cpus"),
+    )
+    limits = ", ".join(plural(most, noun) + rest for most, noun, rest in caps if most)
     offered = local["resources"] | {"memory": format_size(parse_size(local["resources"]["memory"]))}
     gpus = f"{len(local['available_gpus'])} of {local['total_gpus']} free"
     gpus = gpus + " (simulated)" * local["simulated"] if local["devices"] else "none"
@@ -37,7 +39,7 @@ def status(as_json: bool) -> None:
         [
             ("Jobs", ", ".join(f"{counts[name]} {name}" for name in shown)),
             ("Mean wait", None if wait is None else format_duration(wait)),
-            ("At a time", ", ".join(f"{k}: {v or 'no limit'}" for k, v in limits.items())),
+            ("Limits", f"at most {limits} at a time" if limits else "none"),
             ("Machine", f"{local['node']}: " + ", ".join(f"{v} {k}" for k, v in offered.items())),
             ("GPUs", f"{gpus}; {local['gpu_note']}" if local["gpu_note"] else gpus),
         ]

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -13,11 +13,12 @@ from dibs import configs
 from dibs.cli.common import JOB, connect, format_option, wire
 from dibs.cli.job_options import job_options, stated_options, surroundings, working_directory
 from dibs.cli.output import line, print_json, say
-from dibs.cli.watch import Narrator, copy_out, describe_end
+from dibs.cli.show import describe_forecast, print_wait
+from dibs.cli.watch import Narrator, copy_out, describe_end, remark
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, job_path, wait_for_end
-from dibs.model.errors import Invalid, NotFound, Rejected
-from dibs.model.text import listing, quote, wire_to_bytes
+from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
+from dibs.model.text import did_you_mean, listing, quote, wire_to_bytes
 
 _AFTER_DASHES = "dibs.command"
 
@@ -34,7 +35,8 @@ class _TakesCommand(click.Command):
         except click.NoSuchOption as error:
             if _AFTER_DASHES in ctx.meta:
                 raise
-            ctx.fail(f"{error.format_message()} A job's own options go after --.")
+            hint = did_you_mean(error.option_name, set(error.possibilities or ()) - {"--help"})
+            ctx.fail(f"a job's own options go after --, and dibs has no {error.option_name}{hint}")
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["[OPTIONS]", "(-- COMMAND... | CONFIG)"]
@@ -59,7 +61,9 @@ def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -
     """
     connection = connect()
     body = _submission(connection, words, shell, options)
-    _report(_send(connection, body), as_json)
+    _report(connection, _send(connection, body), as_json)
+    if connection.endpoint.socket_path and "command" in body and not shell:
+        _warn_if_missing(body)
 
 
 @click.command(cls=_TakesCommand)
@@ -83,7 +87,7 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
     with _holding_interrupts() as interrupts:
         reply = _send(connection, body)
     if not reply["success"] or reply["dry_run"]:
-        return _report(reply, as_json)
+        return _report(connection, reply, as_json)
     job_id = reply["job_id"]
     narrator = Narrator()
     follower = Follower(connection, job_id, attempt=1)
@@ -97,7 +101,7 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
             say(_placed(reply))
         copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
-        say(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
+        remark(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
         with _holding_interrupts():
             connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
         copy_out(follower.to_the_end(narrator), out)
@@ -110,7 +114,7 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
     if as_json:
         print_json(job)
     if job["status"] != "completed":
-        say(describe_end(job))
+        remark(describe_end(job))
         raise click.exceptions.Exit(128 + job["signal"] if job["signal"] else job["exit_code"] or 1)
     return None
 
@@ -134,7 +138,7 @@ def retry(job: str, as_json: bool, **options: Any) -> None:
         reply = connection.call("POST", job_path(connection, job) + "/retry", body)
     except Rejected as refusal:
         reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}
-    _report(reply, as_json)
+    _report(connection, reply, as_json)
 
 
 def _submission(
@@ -161,6 +165,16 @@ def _submission(
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": wire(words[0])}
     return body if "cwd" in body else body | {"cwd": wire(working_directory())}
+
+
+def _warn_if_missing(body: dict[str, Any]) -> None:
+    """Behind a long queue, a misspelt program would show only hours later."""
+    program, env = body["command"][0], [f"PATH={os.environ.get('PATH', '')}", *body.get("env", [])]
+    path = [entry for entry in env if entry.startswith("PATH=")][-1].removeprefix("PATH=")
+    folders = [""] if "/" in program else path.split(":")
+    places = (wire_to_bytes(os.path.join(body["cwd"], folder, program)) for folder in folders)
+    if not any(map(os.path.isfile, places)):
+        say(f"there is no program {quote(program)} now; without it, the job will fail")
 
 
 def _find_config(word: str) -> str | None:
@@ -193,11 +207,11 @@ def _config_name(path: str, word: str) -> str:
 def _send(connection: Connection, body: dict[str, Any]) -> dict[str, Any]:
     reply: dict[str, Any] = connection.call("POST", "/api/queue/submit", body)
     if "config_name" in body and (reply["error"] or "").startswith("there is no config"):
-        reply["error"] += ", nor in ./config; to run a command, put -- before it"
+        reply["error"] += "; to run a command, put -- before it"
     return reply
 
 
-def _report(reply: dict[str, Any], as_json: bool) -> None:
+def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(reply)
     if not reply["success"]:
@@ -206,9 +220,12 @@ def _report(reply: dict[str, Any], as_json: bool) -> None:
         return
     if waiting := reply["waiting"]:
         subject = "It would wait" if reply["dry_run"] else f"{reply['job_id']} waits"
-        line(f"{subject} at position {reply['queue_position']}: {waiting['message']}.")
-        if waiting["remedy"]:
-            line(f"To start it sooner: {waiting['remedy']}")
+        forecast = None
+        if not reply["dry_run"]:
+            with suppress(DibsError):  # the job is in, whatever becomes of this
+                why = connection.get(f"/api/v1/jobs/{reply['job_id']}/why", hurry=True)
+                forecast = describe_forecast(why) if why["forecast_basis"] else None
+        print_wait(subject, reply["queue_position"], waiting, forecast)
     else:
         line(_placed(reply) + ".")
     for warning in reply["warnings"]:

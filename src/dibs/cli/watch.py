@@ -9,11 +9,14 @@ import click
 
 from dibs.cli.common import DURATION, JOB, connect, format_option
 from dibs.cli.output import line, print_json, say
+from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, job_path, list_jobs, wait_for_end
 from dibs.model.errors import DibsError
 from dibs.model.states import UNFINISHED
 from dibs.model.text import listing
 from dibs.model.units import parse_duration
+
+_RECENT_JOBS = 20
 
 
 class Narrator:
@@ -26,7 +29,7 @@ class Narrator:
     def __call__(self, job: Job) -> None:
         waiting, again = job["waiting"], job["attempt"] > (self._attempt or job["attempt"])
         if again:
-            say(f"{job['job_id']} goes on to attempt {job['attempt']} (`dibs show` says why)")
+            remark(f"{job['job_id']} goes on to attempt {job['attempt']} (`dibs show` says why)")
         if waiting and waiting["message"] != self._reason:
             say(f"{job['job_id']} waits at position {job['position']}: {waiting['message']}")
             if waiting["remedy"]:
@@ -37,10 +40,25 @@ class Narrator:
         self._reason, self._attempt = waiting and waiting["message"], job["attempt"]
 
 
+class _Cursor:
+    """Whether a job's output has left it in the middle of a line, as a progress bar does."""
+
+    mid_line = False
+
+
+def remark(message: str) -> None:
+    """`say`, on a line of its own."""
+    if _Cursor.mid_line and sys.stderr.isatty():
+        print(file=sys.stderr)
+    _Cursor.mid_line = False
+    say(message)
+
+
 def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
     for chunk in chunks:
         out.buffer.write(chunk)
         out.buffer.flush()
+        _Cursor.mid_line = not chunk.endswith(b"\n")
 
 
 def describe_end(job: Job) -> str:
@@ -94,6 +112,7 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
     connection = connect()
     if everything:
         watched = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)[::-1]
+        _remark_on(connection, watched)
     else:
         watched = [connection.get("/api/v1/lookup", job=job) for job in dict.fromkeys(jobs)]
     results = []
@@ -109,3 +128,17 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         raise DibsError(f"timed out after {timeout}, still waiting for {listing(late)}")
     if any(job["status"] != "completed" for job in results):
         raise click.exceptions.Exit(1)
+
+
+def _remark_on(connection: Connection, watched: list[Job]) -> None:
+    """What `--all` does not cover, or will never see end, should not pass in silence."""
+    if held := [job["job_id"] for job in watched if job["held"]]:
+        say(f"held, and waited for all the same: {listing(held)}")
+    recent = list_jobs(connection, len(watched) + _RECENT_JOBS, mine=True)
+    ids = {job["job_id"] for job in watched}
+    if failed := [
+        j["job_id"] for j in recent if j["status"] == "failed" and j["job_id"] not in ids
+    ]:
+        say(f"failed before this began, and not counted: {listing(failed)}")
+    if not watched:
+        say("you have no unfinished jobs")

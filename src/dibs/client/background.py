@@ -1,6 +1,7 @@
 """Starting and stopping a server in the background."""
 
 import fcntl
+import glob
 import json
 import os
 import signal
@@ -36,6 +37,10 @@ def start_server(
     """Returns its URL once it answers, or None if another was there first."""
     if sys.platform != "linux":
         raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
+    if _runs_in_a_job_of(home):
+        if _await_return(home):
+            return None
+        raise DibsError("the server is away, and one that a job started would end with that job")
     home.create()
     try:
         with open(home.start_lock, "ab", opener=_private) as turn:
@@ -69,6 +74,18 @@ def stop_server(home: Home) -> int | None:
                     os.kill(stopped, signal.SIGTERM)
         time.sleep(0.02)
     raise DibsError(f"the server (pid {pid}) did not stop; kill -9 is safe, and jobs survive it")
+
+
+def _runs_in_a_job_of(home: Home) -> bool:
+    attempt = os.environ.get("DIBS_ATTEMPT_ID")
+    return bool(attempt and glob.glob(f"*/{glob.escape(attempt)}", root_dir=home.records))
+
+
+def _await_return(home: Home) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while not _answers(home) and time.monotonic() < deadline:
+        time.sleep(0.25)
+    return _answers(home)
 
 
 def _await_other(home: Home) -> bool:

@@ -12,7 +12,7 @@ from dibs.model.launch import AttemptEnded, Ending
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import listing
 from dibs.model.units import format_duration
-from dibs.scheduler import Placement
+from dibs.scheduler.changes import Slot
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +20,13 @@ log = logging.getLogger(__name__)
 def dispatch(state: State) -> list[str]:
     """Starts whatever can start, and returns the ids."""
     state.sync_pauses()
-    starts = state.scheduler.decide(state.now()).starts
-    for start in starts:
-        _begin(state, state.jobs[start.job_id], start.placement)
-    return [start.job_id for start in starts]
+    now = state.now()
+    plan = state.scheduler.decide(now)
+    for start in plan.starts:
+        _begin(state, state.jobs[start.job_id], start.placement[0], now)
+    for eviction in plan.evictions:
+        _evict(state, state.jobs[eviction.job_id], state.jobs[eviction.for_job], eviction.cause)
+    return [start.job_id for start in plan.starts]
 
 
 def stop_waiting(state: State, job: Job) -> None:
@@ -62,31 +65,40 @@ def end(state: State, report: AttemptEnded) -> None:
         job.completed_at = attempt.ended_at  # which is long ago, if the server was down
 
 
-def _begin(state: State, job: Job, placement: Placement) -> None:
+def _begin(state: State, job: Job, slot: Slot, now: float) -> None:
     by_uuid = {device.uuid: device for device in state.node.devices}
-    devices = tuple(by_uuid[uuid] for uuid in placement.gpus)
+    devices = tuple(by_uuid[uuid] for uuid in slot.gpus)
     attempt = Attempt(
         number=len(job.attempts) + 1,
         handle=state.backend.new_handle(),
-        nodes=(placement.node,),
+        nodes=(slot.node,),
         gpus=tuple(device.index for device in devices),
-        gpu_uuids=placement.gpus,
+        gpu_uuids=slot.gpus,
         started_at=state.clock.wall(),
+        started_steady=now,
     )
     job.move_to(Status.RUNNING)
     stop_waiting(state, job)
     job.attempts.append(attempt)
     job.started_at = job.started_at or attempt.started_at
-    cause = f"attempt {attempt.number} on {placement.node}"
+    cause = f"attempt {attempt.number} on {slot.node}"
     if devices:
         cause += f", GPU {listing(attempt.gpus, most=16)}"
         cause += " (simulated)" if devices[0].simulated else ""
-    state.update(job, "started", SYSTEM, cause)
+    state.record(job, "started", SYSTEM, cause)
     folder = state.backend.files.snapshot_folder(job.id, attempt.number)
     launch = launch_for(
         job, ref_to(job, attempt), _payload(state, job), devices, folder, state.node
     )
     state.effects.launches.append(launch)
+
+
+def _evict(state: State, job: Job, claimant: Job, cause: str) -> None:
+    attempt = job.attempts[-1]
+    attempt.stopping, attempt.evicted_for = Outcome.EVICTED, claimant.id
+    attempt.detail = f"evicted for job {claimant.id} of {claimant.user}: {cause}"
+    state.effects.stops.append(ref_to(job, attempt))
+    state.record(job, "evicted", claimant.user, attempt.detail)
 
 
 def _payload(state: State, job: Job) -> Payload:
@@ -115,6 +127,8 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
     if report.timed_out:
         limit = format_duration(job.spec.time_limit or 0)
         return Outcome.TIMED_OUT, f"reached its time limit of {limit}"
+    if attempt.stopping is Outcome.EVICTED and not report.ended_by_itself:
+        return Outcome.EVICTED, attempt.detail or "evicted"
     if report.ending is Ending.LOST:
         return Outcome.LOST, f"lost: {report.detail}"
     if report.ending is Ending.LAUNCH_FAILED:
@@ -127,7 +141,9 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
 
 def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> None:
     outcomes = [attempt.outcome for attempt in job.attempts]
-    if outcome is Outcome.LOST:
+    if outcome is Outcome.EVICTED:
+        _requeue(state, job, "it was evicted, and is back at its old place")
+    elif outcome is Outcome.LOST:
         lost = outcomes.count(Outcome.LOST)
         tally = f"{detail} ({lost} of max_attempts {job.max_attempts})"
         if lost < job.max_attempts:

@@ -1,6 +1,7 @@
 """One turn of the control loop: take what has piled up, decide, commit, and only then act."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from dibs.control.settle import Settling
 from dibs.control.state import Effects, State, ref_to
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.job import Changes
-from dibs.model.launch import NodeChanged, Report
+from dibs.model.launch import FilesErased, NodeChanged, Report
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Controller:
         self._state: State | None = None
         self._reports: list[Report] = []  # kept until what they say is committed
         self._trouble: str | None = None
+        self.version = 0  # rises with every change that could alter a decision
         self.touched: list[str] = []  # the ids of the jobs that the last turn changed
 
     @property
@@ -60,6 +62,8 @@ class Controller:
         for job, attempt in running:
             if attempt.stopping:
                 self._backend.stop(ref_to(job, attempt))
+        if self.state.unerased:
+            self._backend.erase(list(self.state.unerased.items()))
         waiting = len(self.state.jobs) - len(running)
         log.info("took up %d running and %d waiting jobs", len(running), waiting)
 
@@ -86,9 +90,11 @@ class Controller:
         state = self._state
         if state is None or self._trouble:
             return _RETRY_SECONDS
-        waits = [end - state.now() for end in state.settling.until.values() if end < float("inf")]
+        waits = [end - state.now() for end in state.settling.until.values() if end < math.inf]
         if state.settings.polling_enabled:
             waits.append(poll_seconds)
+        if (change := state.scheduler.next_change(state.now())) < math.inf:
+            waits.append(change - state.now())
         return min(waits, default=None)
 
     def _turn(self, commands: Sequence[Command]) -> list[Any]:
@@ -96,6 +102,8 @@ class Controller:
         for report in self._reports:
             if isinstance(report, NodeChanged):
                 state.set_node(report.node)
+            elif isinstance(report, FilesErased):
+                state.note_erased(report.job_ids)
             else:
                 attempts.end(state, report)
         results = [self._run(command, state) for command in commands]
@@ -106,6 +114,7 @@ class Controller:
             self._store.commit(changes)
             if self._trouble:
                 log.warning("the database takes writes again")
+        self.version += bool(changes or self._reports)
         self._trouble = None
         self._reports = []
         self._settling = state.settling.copy()
@@ -130,7 +139,7 @@ class Controller:
             self._backend.stop(ref)
         for ref in effects.releases:
             self._backend.release(ref)
-        if changes.deleted_jobs:
-            self._backend.erase([(job.id, len(job.attempts)) for job in changes.deleted_jobs])
+        if with_files := [(j.id, len(j.attempts)) for j in changes.deleted_jobs if j.attempts]:
+            self._backend.erase(with_files)
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
         self.touched = [job.id for job in (*changed, *changes.deleted_jobs)]

@@ -36,7 +36,7 @@ class Logs:
 
     async def start_of(self, job: Job, attempt: int, tail: int | None, offset: int) -> int:
         if not (0 <= offset < 2**62 and 0 <= (tail or 0) < 2**62):
-            raise Invalid("tail and offset must be 0 or more")
+            raise Invalid("tail and offset must be 0 or more, and less than 2^62")
         if tail is None:
             return offset
         return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail)
@@ -61,6 +61,8 @@ class Logs:
         while True:
             last_round = over(job)
             pause = min(pause * 1.5, _SLOWEST_LOOK)
+            if offset > self.size(job, attempt):
+                offset = 0  # the job opened /dev/stdout anew, which empties a file
             async for chunk in self.read(job, attempt, offset):
                 offset, pause = offset + len(chunk), _QUICKEST_LOOK
                 yield chunk

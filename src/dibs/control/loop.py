@@ -45,6 +45,10 @@ class ControlLoop:
         """To read. Changes go through `do`."""
         return self._controller.state
 
+    @property
+    def version(self) -> int:
+        return self._controller.version
+
     def start(self) -> None:
         self._controller.recover()
         self._turn()
@@ -101,4 +105,6 @@ class ControlLoop:
         if self._timer:
             self._timer.cancel()
         seconds = self._controller.seconds_to_next_turn(POLL_SECONDS)
-        self._timer = None if seconds is None else self._loop.call_later(seconds, self._wake)
+        self._timer = (
+            None if seconds is None else self._loop.call_later(max(seconds, 0.001), self._wake)
+        )

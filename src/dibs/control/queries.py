@@ -12,22 +12,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.actions import no_such_job
+from dibs.control.forecasts import Forecasts
 from dibs.control.loop import ControlLoop
-from dibs.control.state import ticket_for
 from dibs.model.errors import Invalid
 from dibs.model.job import Event, Job, JobFilter
 from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.node import Device, GpuUse, Node
-from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.reasons import Forecast, Reason
 from dibs.model.resources import Target
 from dibs.model.settings import Settings
 from dibs.model.states import ENDED, Status
 from dibs.model.text import MAX_NAME_LENGTH, listing, quote
-from dibs.scheduler.caps import plain_job_limit
+from dibs.scheduler.machine import plain_job_limit
 from dibs.store.reader import Reader
 
 _WAITS_AVERAGED = 1000
-_MOST_CANDIDATES = 5
+_MOST_CANDIDATES = 50
+_FORECAST_PATIENCE_SECONDS = 1.0
+_A_MOMENT_SECONDS = 0.03
+_FEW_JOBS = 100
 
 T = TypeVar("T")
 
@@ -38,6 +41,8 @@ class Standing(Struct, frozen=True):
     position: int = 0
     rank: int | None = None
     reason: Reason | None = None
+    forecast: Forecast | None = None
+    wait_seconds: float | None = None
 
 
 class Gpu(Struct, frozen=True):
@@ -60,6 +65,7 @@ class Overview(Struct, frozen=True):
 class Queries:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop = loop
+        self._forecasts = Forecasts(loop)
 
     @property
     def settings(self) -> Settings:
@@ -87,28 +93,38 @@ class Queries:
         with self._loop.store.read() as reader:
             if job := reader.job(reference):
                 return job
-            ids = reader.ids_named(reference, _MOST_CANDIDATES + 1)
+            ids = reader.ids_named(reference, _MOST_CANDIDATES)
             if not ids and re.fullmatch("[0-9a-f]+", reference):
-                ids = reader.ids_starting(reference, _MOST_CANDIDATES + 1)
-        if len(ids) > 1:
-            some = listing(ids[:_MOST_CANDIDATES]) + (
-                ", ..." if len(ids) > _MOST_CANDIDATES else ""
-            )
-            raise Invalid(f"{quote(reference)} is ambiguous; give one of these ids: {some}")
+                ids = reader.ids_starting(reference, _MOST_CANDIDATES)
         if not ids:
             raise no_such_job(reference)
-        return self.job(ids[0])
+        jobs = [self.job(job_id) for job_id in ids]
+        # A retry takes over the name.
+        retried = {job.retry_of for job in jobs if job.spec.name == reference}
+        newest, *others = [job for job in jobs if job.id not in retried]
+        if others:
+            some = listing([f"{job.id} ({job.status})" for job in (newest, *others)])
+            raise Invalid(f"{quote(reference)} is ambiguous; give an id. Newest first: {some}")
+        return newest
 
     def standing(self, job: Job) -> Standing:
-        scheduler = self._loop.state.scheduler
-        backlog = scheduler.backlog
+        state = self._loop.state
+        backlog = state.scheduler.backlog
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
-        reason = scheduler.explain(ticket_for(job))
-        reason = reason or Reason(
-            ReasonCode.STARTING, "nothing is in its way; it is about to start"
-        )
-        return Standing(backlog.position(job.id), backlog.rank(job.id), reason)
+        forecast = None if job.held else self._forecasts.of(job.id)
+        wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
+        reason = state.scheduler.explain(job.id)
+        return Standing(backlog.position(job.id), backlog.rank(job.id), reason, forecast, wait)
+
+    async def await_forecast(self) -> None:
+        """For those who asked about one job."""
+        await self._forecasts.refresh(_FORECAST_PATIENCE_SECONDS)
+
+    async def nudge_forecast(self) -> None:
+        """For listings, which take what a moment can give."""
+        short = len(self._loop.state.jobs) <= _FEW_JOBS
+        await self._forecasts.refresh(_A_MOMENT_SECONDS if short else 0)
 
     def story(self, job: Job) -> list[Event]:
         with self._loop.store.read() as reader:
@@ -117,16 +133,17 @@ class Queries:
     def unfinished(self) -> Iterator[Job]:
         """Running jobs, then pending ones in rank order. Use it up before the next `await`."""
         state = self._loop.state
-        running = (job for machine in state.scheduler.machines.values() for job in machine.jobs)
+        running = sorted(state.scheduler.running, key=lambda job_id: state.jobs[job_id].number)
         return (state.jobs[job_id] for job_id in chain(running, state.scheduler.backlog))
 
     def pending_and_running(self) -> tuple[int, int]:
         scheduler = self._loop.state.scheduler
-        return len(scheduler.backlog), sum(len(m.jobs) for m in scheduler.machines.values())
+        return len(scheduler.backlog), len(scheduler.running)
 
     async def page(self, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Job], int]:
         """Newest first, with the number that match in all."""
         _check_page(limit, offset)
+        await self.nudge_forecast()
         return await self.read(lambda r: (r.jobs(wanted, limit, offset), r.count(wanted)))
 
     async def page_in_queue_order(
@@ -134,6 +151,7 @@ class Queries:
     ) -> list[Job]:
         """The unfinished jobs in their order, and then the ended, newest first."""
         _check_page(limit, offset)
+        await self.nudge_forecast()
         matching = (job for job in self.unfinished() if job.status in statuses)
         live = list(islice(matching, offset + limit))
         jobs = {job.id: job for job in live[offset:]}

@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dibs.model.errors import Invalid, Rejected
-from dibs.model.resources import CPU, GPU_VENDORS, MEMORY, Request, Target
+from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
 from dibs.model.text import check_name, did_you_mean, quote
 from dibs.model.units import UNIT, parse_quantity, parse_size
@@ -57,23 +57,25 @@ def apply_request(request: Request, options: JobOptions) -> Request:
 def _apply_resources(
     request: Request, options: JobOptions, stated: Mapping[str, int | float | str]
 ) -> Request:
+    if str(options.memory).isdecimal() and 0 < parse_size(options.memory or 0) < 2**20:
+        raise Invalid(f"memory: {quote(options.memory)} is in bytes; add a unit, as in 16Gi")
     flags = {CPU: options.cpus, MEMORY: options.memory}
     given = [*stated.items(), *((name, v) for name, v in flags.items() if v is not None)]
     amounts, seen = dict(request.resources), set()
     for written, value in given:
         name = check_name("a resource's name", written).strip().lower()
-        vendor, _, model = name.partition("/")
-        is_gpu = vendor in GPU_VENDORS and bool(model)
-        kind = "GPUs" if is_gpu else name
-        if kind in seen or (is_gpu and options.gpus is not None):
+        gpu = split_gpu_resource(name)
+        kind = "GPUs" if gpu else name
+        if kind in seen or (gpu and options.gpus is not None):
             raise Invalid(f"the request for {quote(kind)} is stated twice")
         seen.add(kind)
         with naming("cpus" if name == CPU else quote(name).strip("'")):
             amount = parse_size(value) * UNIT if name == MEMORY else parse_quantity(value)
-            if is_gpu and (amount % UNIT or amount > _MOST_GPUS * UNIT):
+            if gpu and (amount % UNIT or amount > _MOST_GPUS * UNIT):
                 raise Invalid(f"GPUs are counted in whole numbers, not {quote(value)}")
-        if is_gpu:
-            request = _with_count(request, amount // UNIT, None if model == "gpu" else model)
+        if gpu:
+            vendor, model = gpu
+            request = _with_count(request, amount // UNIT, model)
             request = replace(request, gpu_vendor=vendor if amount else None)
         else:
             amounts[name] = amount

@@ -12,6 +12,7 @@ from dibs.control.admission import Idempotency, Preview
 from dibs.control.logs import Logs
 from dibs.control.loop import ControlLoop
 from dibs.control.queries import Queries
+from dibs.control.queue_service import QueueService
 from dibs.control.specs import Draft, draft_retry, draft_submission
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.job import Job, JobFilter
@@ -35,6 +36,7 @@ class Service:
     def __init__(self, loop: ControlLoop, config_root: str) -> None:
         self._loop, self._config_root = loop, config_root
         self.queries = Queries(loop)
+        self.queues = QueueService(loop)
         self.logs = Logs(self.queries, loop.backend.files)
 
     async def submit(self, caller: Caller, submission: Submission, key: str | None) -> Submitted:
@@ -172,7 +174,7 @@ class Service:
 
     async def _admit(self, caller: Caller, draft: Draft, once: Idempotency | None) -> Submitted:
         warnings = draft.warnings
-        if not draft.spec.request.gpus and self.queries.node.devices:
+        if draft.gpus_unstated and not draft.spec.request.gpus and self.queries.node.devices:
             warnings += ("the job gets no GPUs, since it asked for none; --gpus 1 asks for one",)
         if draft.dry_run:
             return Submitted(admission.preview(self._loop.state, caller, draft), warnings)

@@ -14,13 +14,13 @@ from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.control.env_files import read_variables
 from dibs.control.requests import apply_request, as_pairs, naming
 from dibs.model.errors import Invalid, Malformed, Rejected
-from dibs.model.job import DEFAULT_QUEUE, ConfigRef, Job, JobSpec, Payload
+from dibs.model.job import ConfigRef, Job, JobSpec, Payload
 from dibs.model.people import check_priority
-from dibs.model.resources import Request
+from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, quote
-from dibs.model.units import format_duration, parse_duration
+from dibs.model.units import parse_duration
 
 _MOST_RETRIES = 1000
 _SHELL = "bash" if shutil.which("bash") else "sh"
@@ -35,6 +35,7 @@ class Draft(Struct, frozen=True):
     dry_run: bool
     warnings: tuple[str, ...] = ()
     retry_of: str | None = None
+    gpus_unstated: bool = False
 
 
 def draft_submission(submission: Submission, settings: Settings, config_root: str) -> Draft:
@@ -50,10 +51,12 @@ def draft_submission(submission: Submission, settings: Settings, config_root: st
         raise Malformed("config_files goes with config_name")
     command = submission.command or []
     if submission.shell is not False:
-        line = " ".join(command) if line is None else line
+        if len(command) > 1:
+            raise Invalid("a shell takes one line; put it in quotes, as in --shell 'a | b'")
+        line = "".join(command) if line is None else line
         command = [_SHELL, "-c", line] if line.strip() else []
     spec = JobSpec(command=_check_command(command), cwd=os.path.expanduser("~"))
-    return _apply(spec, Payload(), submission, settings)
+    return replace(_apply(spec, Payload(), submission), gpus_unstated=submission.gpus is None)
 
 
 def draft_retry(job: Job, payload: Payload, options: JobOptions, settings: Settings) -> Draft:
@@ -61,7 +64,7 @@ def draft_retry(job: Job, payload: Payload, options: JobOptions, settings: Setti
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
         spec = replace(spec, command=tuple(shlex.split(settings.launcher)))
-    draft = _apply(spec, payload, options, settings)
+    draft = _apply(spec, payload, options)
     priority = job.priority_override if options.priority is None else options.priority
     return replace(draft, priority_override=priority, retry_of=job.id)
 
@@ -89,24 +92,23 @@ def _draft_config(submission: Submission, name: str, settings: Settings, root: s
         config=ConfigRef(check_name("the config name", name), config.command is None),
     )
     payload = Payload(config_env=_check_env(ENV_FILE, config_env), config_files=snapshot)
-    draft = _apply(spec, payload, submission, settings)
-    return replace(draft, warnings=tuple(config.warnings(snapshot)))
+    draft = _apply(spec, payload, submission)
+    return replace(draft, warnings=(*config.warnings(snapshot), *draft.warnings))
 
 
-def _apply(spec: JobSpec, payload: Payload, options: JobOptions, settings: Settings) -> Draft:
+def _apply(spec: JobSpec, payload: Payload, options: JobOptions) -> Draft:
     if options.requires_approval:
         raise Rejected("this server has nobody to approve a job; submit it without approval")
-    if options.queue not in (None, DEFAULT_QUEUE):
-        raise Rejected(f"there is no queue {quote(options.queue)}; the only one is 'default'")
     stated = {
         "name": None if options.name is None else check_name("the name", options.name),
+        "queue": options.queue,
         "cwd": None if options.cwd is None else _check_cwd(options.cwd),
         "umask": _within("umask", options.umask, 0o777),
         "retries": _within("retries", options.retries, _MOST_RETRIES),
         "grace": _duration("grace", options.grace),
         "stop_signal": None if options.stop_signal is None else _signal(options.stop_signal),
         "preemptible": False if options.no_preempt else None,
-        "time_limit": _time_limit(spec, options, settings),
+        "time_limit": _time_limit(options.time_limit),
         "request": apply_request(spec.request, options),
     }
     spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
@@ -116,20 +118,20 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, settings: Setti
     encoded = json.encode(payload)
     digest = hashlib.sha256(encoded).hexdigest()[:32]
     priority = check_priority(options.priority)
-    return Draft(spec, encoded, digest, priority, options.no_wait, options.dry_run)
-
-
-def _time_limit(spec: JobSpec, options: JobOptions, settings: Settings) -> float | None:
-    stated, most = _duration("time_limit", options.time_limit), settings.max_time_limit
-    if stated == 0:
-        raise Invalid("time_limit: it must be longer than 0s; leave it out for no limit")
-    stated = stated or spec.time_limit
-    if stated and most and stated > most:
-        raise Rejected(
-            f"the time limit of {format_duration(stated)} is above max_time_limit, "
-            f"{format_duration(most)}"
+    warnings = []
+    if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env):
+        warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
+    if spec.request.labels and spec.request.target is not Target.WORKER:
+        warnings.append(
+            "labels choose among workers, and the job may still run on the server's machine"
         )
-    return stated or min(filter(None, (settings.default_time_limit, most)), default=None)
+    return Draft(spec, encoded, digest, priority, options.no_wait, options.dry_run, tuple(warnings))
+
+
+def _time_limit(stated: float | str | None) -> float | None:
+    if (seconds := _duration("time_limit", stated)) == 0:
+        raise Invalid("time_limit: it must be longer than 0s; leave it out for no limit")
+    return seconds
 
 
 def _duration(option: str, value: float | str | None) -> float | None:

@@ -1,7 +1,6 @@
 """The live state: unfinished jobs, the scheduler, and what is waiting to be committed."""
 
-import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -12,19 +11,12 @@ from dibs.control.settle import Settling
 from dibs.model.job import Attempt, Changes, Event, Job, JobFilter
 from dibs.model.launch import AttemptRef, Launch
 from dibs.model.node import Node
+from dibs.model.queue import BUILT_IN, Tree
 from dibs.model.settings import Settings
-from dibs.model.states import UNFINISHED
-from dibs.scheduler import (
-    Enqueue,
-    Occupy,
-    Placement,
-    Remove,
-    Scheduler,
-    SetNode,
-    SetPaused,
-    SetSettings,
-    Ticket,
-)
+from dibs.model.states import UNFINISHED, Outcome
+from dibs.scheduler import changes
+from dibs.scheduler.changes import Slot, Ticket
+from dibs.scheduler.core import Scheduler
 from dibs.store import Store
 
 
@@ -51,18 +43,19 @@ class State:
         self.changes, self.effects = Changes(), Effects()
         with store.read() as reader:
             self._meta = reader.meta()
+            self.queues: Tree = {**BUILT_IN, **reader.queues()}
             unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
             self.last_number = max(reader.last_job_number(), self._meta.get("last_job_number", 0))
-        self._installation: str = self.remember(
-            "installation", self._meta.get("installation") or secrets.token_hex(8)
-        )
         latest = max((job.waiting_since or 0.0 for job in unfinished), default=0.0)
         anchor = self.remember("clock", steady_anchor(clock, self._meta.get("clock"), latest))
         self._clock_offset: float = anchor["offset"]
 
+        # Deleted jobs whose files, which hold secrets, are still to go; with their attempts.
+        self.unerased: dict[str, int] = self._meta.get("unerased", {})
         self.stored_settings: dict[str, Any] = self._meta.get("settings", {})
         self.settings = Settings(**{**configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
+        self.scheduler.apply(changes.SetQueues(self.queues))
         self.node = backend.node
         self.set_node(backend.node)
         self._paused: set[int] = set()
@@ -82,22 +75,29 @@ class State:
 
     def set_node(self, node: Node) -> None:
         self.node = node
-        self.scheduler.apply(SetNode(node))
+        self.scheduler.apply(changes.SetNode(node))
+
+    def set_queues(self, tree: Tree) -> None:
+        for name in self.queues.keys() | tree.keys():
+            if tree.get(name) != self.queues.get(name):
+                self.changes.queues[name] = tree.get(name)
+        self.queues = tree
+        self.scheduler.apply(changes.SetQueues(tree))
 
     def store_settings(self, stored: dict[str, Any]) -> None:
         self.stored_settings = self.remember("settings", stored)
         self.settings = Settings(**{**self.configured, **stored})
-        self.scheduler.apply(SetSettings(self.settings))
+        self.scheduler.apply(changes.SetSettings(self.settings))
 
     def sync_pauses(self) -> None:
         self.settling.expire(self.now())
         for user_id in self._paused ^ self.settling.until.keys():
-            self.scheduler.apply(SetPaused(user_id, user_id not in self._paused))
+            self.scheduler.apply(changes.SetPaused(user_id, user_id not in self._paused))
         self._paused = set(self.settling.until)
 
     def job_id_for(self, number: int) -> str:
         """Scrambles the number one to one: ids never repeat, and differ from their first digit."""
-        mixed = (number + int(self._installation[:8], 16)) % 2**32
+        mixed = (number + int(self.store.installation[:8], 16)) % 2**32
         for odd_multiplier in (0x7FEB352D, 0x846CA68B):
             mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
         return f"{mixed ^ mixed >> 16:08x}"
@@ -121,28 +121,44 @@ class State:
 
     def update(self, job: Job, kind: str, actor: str, cause: str) -> None:
         """Call after every change to a job: it stores it, tells its story, and reschedules it."""
+        self.record(job, kind, actor, cause)
+        self._track(job)
+
+    def record(self, job: Job, kind: str, actor: str, cause: str) -> None:
+        """For a change that the scheduler made itself."""
         if job.number not in self.changes.new_jobs:
             self.changes.changed_jobs[job.number] = job
         self.changes.events.append((job.number, Event(self.clock.wall(), kind, actor, cause)))
-        self._track(job)
 
     def delete(self, job: Job) -> None:
         self.changes.deleted_jobs.append(job)
+        if job.attempts:
+            self.unerased[job.id] = len(job.attempts)
+            self.changes.meta["unerased"] = self.unerased
         # Its number must not be given out again, or its id would be.
         self.remember("last_job_number", self.last_number)
+
+    def note_erased(self, job_ids: Iterable[str]) -> None:
+        for job_id in job_ids:
+            self.unerased.pop(job_id, None)
+        self.changes.meta["unerased"] = self.unerased
 
     def _track(self, job: Job) -> None:
         if job.ended:
             self.jobs.pop(job.id, None)
-            self.scheduler.apply(Remove(job.id))
+            self.scheduler.apply(changes.Remove(job.id))
             return
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
             # Not the attempt's own node name: the host may have been renamed since.
-            placement = Placement(self.node.name, attempt.gpu_uuids)
-            self.scheduler.apply(Occupy(ticket_for(job), placement))
+            placement = (Slot(self.node.name, attempt.gpu_uuids),)
+            evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
+            started, leaving = attempt.started_steady, attempt.stopping is not None
+            self.scheduler.apply(
+                changes.Occupy(ticket_for(job), placement, started, leaving, evicted_for)
+            )
         else:
-            self.scheduler.apply(Enqueue(ticket_for(job)))
+            self.scheduler.apply(changes.Enqueue(ticket_for(job)))
 
 
 def ticket_for(job: Job) -> Ticket:
@@ -153,6 +169,8 @@ def ticket_for(job: Job) -> Ticket:
         queue=job.spec.queue,
         user_id=job.user_id,
         priority=job.effective_priority,
+        preemptible=job.spec.preemptible,
+        time_limit=job.spec.time_limit,
         waited=job.waited,
         waiting_since=job.waiting_since,
     )

@@ -5,10 +5,9 @@ from typing import Any
 from msgspec import Struct
 
 from dibs.model.errors import WrongState
+from dibs.model.queue import DEFAULT_QUEUE, Queue
 from dibs.model.resources import Request
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
-
-DEFAULT_QUEUE = "default"
 
 # The actor of what nobody asked for.
 SYSTEM = "dibs"
@@ -54,8 +53,10 @@ class Attempt(Struct, kw_only=True):
     gpus: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
     started_at: float
+    started_steady: float  # the same moment, on the steady clock
     # Set when dibs asks it to stop: that decides the outcome, whatever the exit code.
     stopping: Outcome | None = None
+    evicted_for: str | None = None  # a job's id
     ended_at: float | None = None
     exit_code: int | None = None
     signal: int | None = None
@@ -121,6 +122,7 @@ class Changes(Struct):
     deleted_jobs: list[Job] = []
     events: list[tuple[int, Event]] = []
     payloads: dict[str, bytes] = {}
+    queues: dict[str, Queue | None] = {}  # None deletes one
     meta: dict[str, Any] = {}
 
     def __bool__(self) -> bool:

@@ -44,6 +44,7 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     exit_code: int | None = None
     signal: int | None = None
     timed_out: bool = False
+    ended_by_itself: bool = False  # before any stop reached it
     detail: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
@@ -53,4 +54,8 @@ class NodeChanged(Struct, frozen=True):
     node: Node
 
 
-Report = AttemptEnded | NodeChanged
+class FilesErased(Struct, frozen=True):
+    job_ids: tuple[str, ...]
+
+
+Report = AttemptEnded | NodeChanged | FilesErased

@@ -77,5 +77,12 @@ def is_model(device_name: str, model: str) -> bool:
     return bool(wanted) and set(wanted) <= {*tokens, *joined}
 
 
+def model_of(device_name: str) -> str | None:
+    """The word that people call a card by: the first with a digit in it."""
+    tokens = _tokens(device_name)
+    numbered = (token for token in tokens if any(map(str.isdigit, token)))
+    return next(numbered, tokens[0] if tokens and tokens[0] != "gpu" else None)
+
+
 def _tokens(name: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", name.lower())

@@ -8,14 +8,21 @@ from msgspec import Struct
 class ReasonCode(StrEnum):
     HELD = "held"
     CANCEL_SETTLE = "cancel_settle"
+    QUEUE_CLOSED = "queue_closed"
     NO_WORKER = "no_worker"
     NO_NODE_FITS = "no_node_fits"
+    AFFINITY = "affinity"
+    CAPABILITY = "capability"
+    GUARANTEE = "guarantee"
+    NO_PREEMPT = "no_preempt"
     GPUS_BUSY = "gpus_busy"
     GPUS_UNAVAILABLE = "gpus_unavailable"
     RESOURCES_BUSY = "resources_busy"
     LOCAL_JOB_LIMIT = "local_job_limit"
     LOCAL_GPU_LIMIT = "local_gpu_limit"
     CPU_JOB_LIMIT = "cpu_job_limit"
+    RESERVED = "reserved"
+    MAKING_ROOM = "making_room"
     STARTING = "starting"
 
 
@@ -27,3 +34,19 @@ class Reason(Struct, frozen=True):
     numbers: dict[str, float] = {}
     blockers: tuple[str, ...] = ()
     remedy: str | None = None
+
+
+class Basis(StrEnum):
+    """What a forecast rests on."""
+
+    TIME_LIMITS = "time_limits"
+    HISTORY = "history"  # the past durations of like jobs
+    BOTH = "time_limits_and_history"
+    NOTHING = "nothing"  # no job has to end first
+
+
+class Forecast(Struct, frozen=True):
+    starts_at: float  # on the steady clock
+    basis: Basis
+    after: str | None = None  # the job whose end lets it start
+    after_limit: bool = False  # whether that end is a time limit

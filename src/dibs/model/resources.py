@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.model.text import listing, plural
 from dibs.model.units import UNIT, format_size
@@ -12,6 +13,19 @@ MEMORY = "memory"
 NVIDIA = "nvidia.com"
 AMD = "amd.com"
 GPU_VENDORS = (NVIDIA, AMD)
+
+
+def gpu_resource(vendor: str, model: str = "gpu") -> str:
+    return f"{vendor}/{model}"
+
+
+def split_gpu_resource(name: str) -> tuple[str, str | None] | None:
+    """The vendor and model of `nvidia.com/a100`; None for a name that does not count GPUs."""
+    vendor, _, model = name.partition("/")
+    # GPU-sharing device plugins publish amounts under such names, and those are not cards.
+    if vendor not in GPU_VENDORS or not model or model.startswith(("gpumem", "gpucores")):
+        return None
+    return vendor, None if model == "gpu" else model
 
 
 class Target(StrEnum):
@@ -39,10 +53,17 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         """Whether it asks for neither GPUs nor CPUs, so that only a count holds such jobs back."""
         return not self.gpus and all(name != CPU for name, _ in self.resources)
 
+    def times(self, replicas: int) -> "Request":
+        """That many replicas on one node, as one request."""
+        if replicas == 1:
+            return self
+        resources = tuple((name, amount * replicas) for name, amount in self.resources)
+        return replace(self, gpus=self.gpus * replicas, resources=resources)
+
     def describe_gpus(self) -> str:
         model = f"{self.gpu_model} " if self.gpu_model else ""
         if self.devices:
-            wanted = f"{model}GPU {listing(self.devices, most=16)}"
+            wanted = f"{model}GPU [{listing(self.devices, most=16)}]"
         else:
             wanted = plural(self.gpus, f"{model}GPU")
         if self.gpu_vendor and not self.gpu_model:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Mapping
+from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
@@ -14,6 +15,12 @@ from dibs.model.units import parse_duration
 CORES = -1
 
 
+class QuotaMode(StrEnum):
+    AUTO = "auto"
+    CAPACITY = "capacity"
+    PROPORTION = "proportion"
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     local_job_max_concurrent: int | None = 1
     local_gpu_max_concurrent: int | None = None
@@ -22,6 +29,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     user_max_concurrent: int = 2
     team_max_concurrent: int = 10
     enable_fair_share: bool = False
+    quota_mode: QuotaMode = QuotaMode.AUTO
+    preemption: bool = False
+    min_runtime_seconds: float = 0
     starvation_threshold_minutes: float = 60
     cancel_settle_seconds: float | None = 2
     max_attempts: int = 3
@@ -99,6 +109,12 @@ def _switch(value: object) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
+def _quota_mode(value: object) -> QuotaMode:
+    if value not in list(QuotaMode):
+        raise _refuse(value, f"one of {', '.join(QuotaMode)}")
+    return QuotaMode(str(value))
+
+
 def _command_line(value: object) -> str:
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         value = shlex.join(value)
@@ -128,6 +144,9 @@ _READERS: dict[str, Callable[[object], object]] = {
     "user_max_concurrent": _count,
     "team_max_concurrent": _count,
     "enable_fair_share": _switch,
+    "quota_mode": _quota_mode,
+    "preemption": _switch,
+    "min_runtime_seconds": _seconds,
     "starvation_threshold_minutes": _minutes,
     "cancel_settle_seconds": _or_none(_seconds),
     "max_attempts": _count,

@@ -33,6 +33,7 @@ class Outcome(StrEnum):
     TIMED_OUT = "timed_out"
     LAUNCH_FAILED = "launch_failed"
     LOST = "lost"
+    EVICTED = "evicted"
     CANCELLED = "cancelled"
 
 

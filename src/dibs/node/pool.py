@@ -39,12 +39,6 @@ class KeeperPool:
                     raise
         self._busy[keeper] = when_released
 
-    def close(self) -> None:
-        """Busy keepers go on."""
-        for keeper in [*self._idle, *self._busy]:
-            self._drop(keeper)
-        self._drop_parent()
-
     def _new_keeper(self) -> socket.socket:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:

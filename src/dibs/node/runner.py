@@ -39,9 +39,6 @@ class Runner:
         self._pool = KeeperPool()
         self._boot = read_boot_id()
 
-    def close(self) -> None:
-        self._pool.close()
-
     def new_handle(self) -> str:
         # It is committed before the launch, so the boot is known even if the record is lost.
         return f"{self._boot}-{secrets.token_hex(8)}"
@@ -57,7 +54,7 @@ class Runner:
             with Record(self._path(ref)) as record:
                 record.request_stop()
         except FileNotFoundError:
-            pass
+            self._examine(ref)  # which stops whatever runs without a record
         except OSError as error:
             log.error("job %s: cannot ask it to stop, and will try again: %s", ref.job_id, error)
             self._loop.call_later(_RETRY_SECONDS, self.stop, ref)
@@ -72,6 +69,7 @@ class Runner:
 
     def release_all_but(self, refs: list[AttemptRef]) -> None:
         """Removes the records that a crash left between a commit and its `release`."""
+        os.makedirs(self._records, exist_ok=True)
         for name in set(os.listdir(self._records)) - {ref.handle for ref in refs}:
             with suppress(OSError), Record(os.path.join(self._records, name)) as record:
                 if record.lock(wait=False):
@@ -186,6 +184,7 @@ def _ended(ref: AttemptRef, state: State) -> AttemptEnded:
         exit_code=state.get("exit_code"),
         signal=state.get("signal"),
         timed_out=state.get("timed_out", False),
+        ended_by_itself=state.get("ended_by_itself", False),
         detail=detail or None,
         started_at=state.get("started_at"),
         ended_at=state["ended_at"],

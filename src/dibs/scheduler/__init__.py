@@ -1,31 +1,13 @@
-"""Decides which job starts, and where. No I/O, no clock, no randomness."""
+"""Decides which job starts, where, and which gives way. No I/O, no clock, no randomness.
 
-from dibs.scheduler.changes import (
-    Change,
-    Enqueue,
-    Occupy,
-    Placement,
-    Plan,
-    Remove,
-    SetNode,
-    SetPaused,
-    SetSettings,
-    Start,
-    Ticket,
-)
-from dibs.scheduler.core import Scheduler
+Read `decision.py` first: it is the whole policy in outline. It works with
 
-__all__ = [
-    "Change",
-    "Enqueue",
-    "Occupy",
-    "Placement",
-    "Plan",
-    "Remove",
-    "Scheduler",
-    "SetNode",
-    "SetPaused",
-    "SetSettings",
-    "Start",
-    "Ticket",
-]
+    backlog        the waiting jobs, in order
+    books          who holds what, and whether a job fits; made of
+      cluster        the room on each `machine`
+      ledger         each queue's use; `division` works out what it deserves
+    eviction       reclaim and preemption
+    reservations   nodes that are kept for a big job, and backfill
+
+`core.Scheduler` is the front door, and `explain` puts a wait into words.
+"""

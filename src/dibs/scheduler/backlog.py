@@ -1,6 +1,7 @@
 """The waiting jobs, in rank order."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
@@ -10,6 +11,9 @@ from dibs.scheduler.changes import Ticket
 
 BOOST_STEP = 10
 BOOST_CEILING = 30
+
+# Looking for a short job to backfill with stops after this many different time limits.
+_MOST_LIMITS_TRIED = 50
 
 
 class Place(NamedTuple):
@@ -26,25 +30,35 @@ class Shape(NamedTuple):
     queue: str
     user_id: int
     request: Request
+    replicas: int
+    priority: int
+    preemptible: bool
+
+
+def shape_of(t: Ticket) -> Shape:
+    return Shape(t.queue, t.user_id, t.request, t.replicas, t.priority, t.preemptible)
+
+
+class _Line:
+    def __init__(self) -> None:
+        self.places: SortedList[Place] = SortedList()
+        self.by_time_limit: SortedList[tuple[float, Place]] = SortedList()
 
 
 class _Entry(NamedTuple):
     ticket: Ticket
     place: Place
     next_boost: float | None
-
-
-def shape_of(ticket: Ticket) -> Shape:
-    return Shape(ticket.queue, ticket.user_id, ticket.request)
+    line: _Line | None  # a held job stands in none
 
 
 class Backlog:
     def __init__(self, threshold_seconds: float) -> None:
         self._threshold = threshold_seconds
-        self._now = float("-inf")
+        self._now = -math.inf
         self._entries: dict[str, _Entry] = {}
         self._everyone: SortedList[Place] = SortedList()
-        self._lines: dict[Shape, SortedList[Place]] = {}  # held jobs stand in no line
+        self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
         self._boosts: SortedList[tuple[float, str]] = SortedList()
 
     def __contains__(self, job_id: str) -> bool:
@@ -59,48 +73,70 @@ class Backlog:
     def ticket(self, job_id: str) -> Ticket:
         return self._entries[job_id].ticket
 
+    def place(self, job_id: str) -> Place:
+        return self._entries[job_id].place
+
     def rank(self, job_id: str) -> int:
-        return -self._entries[job_id].place.minus_rank
+        return -self.place(job_id).minus_rank
 
     def position(self, job_id: str) -> int:
-        return self._everyone.index(self._entries[job_id].place) + 1
-
-    def position_of_newcomer(self, ticket: Ticket) -> int:
-        return self._everyone.bisect_left(Place(-ticket.priority, ticket.order, ticket.id)) + 1
-
-    def heads(self) -> list[Place]:
-        """The first job of each shape."""
-        return [line[0] for line in self._lines.values()]
+        return self._everyone.index(self.place(job_id)) + 1
 
     def has_jobs_of(self, user_id: int) -> bool:
         """Held ones aside."""
-        return any(shape.user_id == user_id for shape in self._lines)
+        return any(shape.user_id == user_id for lines in self._lines.values() for shape in lines)
+
+    def queues(self) -> Iterable[str]:
+        return self._lines.keys()
+
+    def heads(self, queue: str) -> list[Place]:
+        """The first job of each of the queue's shapes."""
+        return [line.places[0] for line in self._lines[queue].values()]
 
     def head(self, shape: Shape) -> Place | None:
-        line = self._lines.get(shape)
-        return line[0] if line else None
+        line = self._lines.get(shape.queue, {}).get(shape)
+        return line.places[0] if line else None
+
+    def first_shorter(self, job_id: str, seconds: float) -> Place | None:
+        """The first job of that job's shape whose time limit is at most `seconds`."""
+        line, found, at = self._entries[job_id].line, list[Place](), 0
+        assert line is not None
+        while at < len(line.by_time_limit) and len(found) < _MOST_LIMITS_TRIED:
+            limit, place = line.by_time_limit[at]
+            if limit > seconds:
+                break
+            found.append(place)
+            at = line.by_time_limit.bisect_left((math.nextafter(limit, math.inf), place))
+        return min(found, default=None)
+
+    def next_boost(self) -> float:
+        return self._boosts[0][0] if self._boosts else math.inf
 
     def add(self, ticket: Ticket) -> None:
         rank, next_boost = self._boosted(ticket)
-        place = Place(-rank, ticket.order, ticket.id)
-        self._entries[ticket.id] = _Entry(ticket, place, next_boost)
+        place, line = Place(-rank, ticket.order, ticket.id), None
         self._everyone.add(place)
         if ticket.waiting_since is not None:
-            shape = shape_of(ticket)
-            if shape not in self._lines:
-                self._lines[shape] = SortedList()
-            self._lines[shape].add(place)
+            lines, shape = self._lines.setdefault(ticket.queue, {}), shape_of(ticket)
+            line = lines.get(shape) or lines.setdefault(shape, _Line())
+            line.places.add(place)
+            if ticket.time_limit is not None:
+                line.by_time_limit.add((ticket.time_limit, place))
         if next_boost is not None:
             self._boosts.add((next_boost, ticket.id))
+        self._entries[ticket.id] = _Entry(ticket, place, next_boost, line)
 
     def remove(self, job_id: str) -> Ticket:
-        ticket, place, next_boost = self._entries.pop(job_id)
+        ticket, place, next_boost, line = self._entries.pop(job_id)
         self._everyone.remove(place)
-        if ticket.waiting_since is not None:
-            shape = shape_of(ticket)
-            self._lines[shape].remove(place)
-            if not self._lines[shape]:
-                del self._lines[shape]
+        if line:
+            line.places.remove(place)
+            if ticket.time_limit is not None:
+                line.by_time_limit.remove((ticket.time_limit, place))
+            if not line.places:
+                del self._lines[ticket.queue][shape_of(ticket)]
+                if not self._lines[ticket.queue]:
+                    del self._lines[ticket.queue]
         if next_boost is not None:
             self._boosts.remove((next_boost, job_id))
         return ticket
@@ -108,7 +144,7 @@ class Backlog:
     def advance(self, now: float) -> None:
         """Moves up the jobs whose next boost has come."""
         self._now = now
-        while self._boosts and self._boosts[0][0] <= now:
+        while self.next_boost() <= now:
             self.add(self.remove(self._boosts[0][1]))
 
     def set_threshold(self, seconds: float) -> None:
@@ -116,6 +152,12 @@ class Backlog:
             self._threshold = seconds
             for job_id in list(self._entries):
                 self.add(self.remove(job_id))
+
+    def starves_at(self, ticket: Ticket) -> float:
+        """When it will have waited one whole threshold."""
+        if ticket.waiting_since is None:
+            return math.inf
+        return ticket.waiting_since + self._threshold - ticket.waited
 
     def _boosted(self, ticket: Ticket) -> tuple[int, float | None]:
         """The job's rank now, and when it next rises."""

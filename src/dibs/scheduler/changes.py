@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from dibs.model.job import DEFAULT_QUEUE
 from dibs.model.node import Node
+from dibs.model.queue import DEFAULT_QUEUE, Tree
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 
@@ -13,19 +13,30 @@ class Ticket(Struct, frozen=True, kw_only=True):
 
     id: str
     order: int  # of submission
-    request: Request
+    request: Request  # of each replica
+    replicas: int = 1
     queue: str = DEFAULT_QUEUE
     user_id: int = 0
     priority: int = 0
-    # The starvation boost counts `waited` plus the time since `waiting_since`, which is None
-    # while the job is held.
+    preemptible: bool = True
+    time_limit: float | None = None
+    # Its wait is `waited` plus the time since `waiting_since`, which is None while it is held.
     waited: float = 0.0
     waiting_since: float | None = 0.0
 
+    @property
+    def gpus(self) -> int:
+        return self.request.gpus * self.replicas
 
-class Placement(Struct, frozen=True):
+
+class Slot(Struct, frozen=True):
+    """Where one replica runs."""
+
     node: str
     gpus: tuple[str, ...] = ()  # UUIDs
+
+
+Placement = tuple[Slot, ...]
 
 
 class SetSettings(Struct, frozen=True):
@@ -34,6 +45,12 @@ class SetSettings(Struct, frozen=True):
 
 class SetNode(Struct, frozen=True):
     node: Node
+
+
+class SetQueues(Struct, frozen=True):
+    """The whole tree. It must still hold the queue of every job."""
+
+    tree: Tree
 
 
 class SetPaused(Struct, frozen=True):
@@ -50,17 +67,27 @@ class Enqueue(Struct, frozen=True):
 
 
 class Occupy(Struct, frozen=True):
-    """The job is running already."""
+    """The job is running already. If it is `leaving`, it has been told to stop."""
 
     ticket: Ticket
     placement: Placement
+    started_at: float = 0.0
+    leaving: bool = False
+    evicted_for: str | None = None
+
+
+class Reserve(Struct, frozen=True):
+    """Restores a reservation: how many of the waiting job's replicas each node is kept for."""
+
+    job_id: str
+    nodes: dict[str, int]
 
 
 class Remove(Struct, frozen=True):
     job_id: str
 
 
-Change = SetSettings | SetNode | SetPaused | Enqueue | Occupy | Remove
+Change = SetSettings | SetNode | SetQueues | SetPaused | Enqueue | Occupy | Reserve | Remove
 
 
 class Start(Struct, frozen=True):
@@ -68,5 +95,14 @@ class Start(Struct, frozen=True):
     placement: Placement
 
 
+class Eviction(Struct, frozen=True):
+    job_id: str
+    for_job: str
+    cause: str
+
+
 class Plan(Struct):
     starts: list[Start] = []
+    evictions: list[Eviction] = []
+    # These have room that is not empty yet. A later plan starts them, when it is.
+    promises: list[Start] = []

@@ -1,110 +1,181 @@
-"""The scheduler: `apply` what happened, `decide` what starts, `explain` what does not."""
+"""The scheduler: `apply` what happened, `decide` what moves, `explain` what does not."""
 
-import heapq
+import math
+from collections.abc import Collection
+from contextlib import nullcontext
+from itertools import islice
 
+from msgspec import Struct
+
+from dibs.model.queue import Amounts
 from dibs.model.reasons import Reason
-from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.scheduler import explain
-from dibs.scheduler.backlog import Backlog, shape_of
-from dibs.scheduler.caps import cap_in_the_way
-from dibs.scheduler.changes import (
-    Change,
-    Enqueue,
-    Occupy,
-    Placement,
-    Plan,
-    Remove,
-    SetNode,
-    SetPaused,
-    SetSettings,
-    Start,
-    Ticket,
-)
+from dibs.scheduler import changes
+from dibs.scheduler.account import Account
+from dibs.scheduler.backlog import shape_of
+from dibs.scheduler.changes import Change, Plan, Ticket
+from dibs.scheduler.decision import Decision
+from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.machine import Machine
+from dibs.scheduler.state import State
+
+
+class QueueNumbers(Struct, frozen=True):
+    allocated: Amounts
+    deserved: Amounts
+    ceiling: Amounts
+    share: float
 
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.backlog = Backlog(settings.starvation_threshold_minutes * 60)
-        self.machines: dict[str, Machine] = {}
-        self._running: dict[str, Placement] = {}
-        self._paused: set[int] = set()
+        self._state = State(settings)
+        self._books, self.backlog = self._state.books, self._state.backlog
+        self._reasons: dict[object, Reason] = {}
+
+    @classmethod
+    def rebuilt_from(cls, history: list[Change]) -> "Scheduler":
+        scheduler = cls(Settings())
+        for change in history:
+            scheduler.apply(change)
+        return scheduler
+
+    @property
+    def machines(self) -> dict[str, Machine]:
+        return self._books.cluster.machines
+
+    @property
+    def running(self) -> Collection[str]:
+        return self._books.bookings.keys()
 
     def apply(self, change: Change) -> None:
+        state, books = self._state, self._books
+        self._reasons.clear()
         match change:
-            case Enqueue(ticket):
-                self._remove(ticket.id)
+            case changes.Enqueue(ticket):
+                self._forget(ticket.id, still_waits=ticket.waiting_since is not None)
                 self.backlog.add(ticket)
-            case Occupy(ticket, placement):
-                self._occupy(ticket, placement)
-            case Remove(job_id):
-                self._remove(job_id)
-            case SetNode(node):
-                self.machines.setdefault(node.name, Machine(node)).node = node
-            case SetPaused(user_id, paused):
-                (self._paused.add if paused else self._paused.discard)(user_id)
-            case SetSettings(settings):
-                self._settings = settings
+                books.set_demand(ticket.id, None if ticket.waiting_since is None else ticket)
+            case changes.Occupy(ticket, placement, started_at, leaving, evicted_for):
+                self._forget(ticket.id)
+                books.book(books.price(ticket, placement, started_at))
+                books.set_demand(ticket.id, None if leaving and not evicted_for else ticket)
+                if leaving:
+                    state.leaving[ticket.id] = evicted_for
+                if evicted_for:
+                    state.claimants.setdefault(evicted_for)
+            case changes.Remove(job_id):
+                self._forget(job_id)
+                books.set_demand(job_id, None)
+            case changes.Reserve(job_id, nodes):
+                state.reservations.restore(self.backlog.ticket(job_id), nodes)
+            case changes.SetNode(node):
+                books.set_node(node)
+                state.reservations.give_up_unfit_nodes()
+            case changes.SetQueues(tree):
+                books.set_rules(tree, state.settings)
+                state.reservations.give_up_unfit_nodes()
+            case changes.SetSettings(settings):
+                state.settings = settings
+                books.set_rules(books.ledger.tree, settings)
                 self.backlog.set_threshold(settings.starvation_threshold_minutes * 60)
+                state.reservations.give_up_unfit_nodes()
+            case changes.SetPaused(user_id, paused):
+                (state.paused.add if paused else state.paused.discard)(user_id)
 
     def decide(self, now: float) -> Plan:
-        """Starts all that fits, in rank order. The scheduler takes its plan as carried out."""
+        """It takes its plan as carried out: what starts runs, and victims are leaving."""
+        self._reasons.clear()
         self.backlog.advance(now)
-        plan = Plan()
-        candidates = self.backlog.heads()
-        heapq.heapify(candidates)
-        while candidates:
-            ticket = self.backlog.ticket(heapq.heappop(candidates).job_id)
-            if ticket.user_id in self._paused:
-                continue
-            # Room only shrinks during a decision, so a shape that fails once is done with.
-            if placement := self.place(ticket.request):
-                self._occupy(ticket, placement)
-                plan.starts.append(Start(ticket.id, placement))
-                if successor := self.backlog.head(shape_of(ticket)):
-                    heapq.heappush(candidates, successor)
+        self._books.bring_up_to_date()
+        plan = Decision(self._state, now).make()
+        self._state.freed_nodes.clear()
         return plan
 
-    def explain(self, ticket: Ticket) -> Reason | None:
-        """What holds back a job, queued or not. None if it could start now."""
-        if ticket.waiting_since is None:
-            return explain.held(ticket.id)
-        request = ticket.request
-        if reason := self.why_never(request):
-            return reason
-        if self.place(request) is None:
-            machines = [m for m in self._accepting(request) if m.could_hold(request)]
-            nearest = max(machines, key=lambda machine: len(machine.free_devices()))
-            return explain.no_room(self._settings, nearest, request)
-        return explain.settling(self._settings) if ticket.user_id in self._paused else None
+    def next_change(self, now: float) -> float:
+        """When time alone could next let a job move."""
+        if not self.backlog:
+            return math.inf
+        shield = self._state.settings.min_runtime_seconds
+        ends = (b.started_at + shield for b in self._books.bookings.values()) if shield else ()
+        return min([self.backlog.next_boost(), *(end for end in ends if end > now)])
 
-    def why_never(self, request: Request) -> Reason | None:
-        """Why no known node could hold the job, even if it were empty."""
-        machines = self._accepting(request)
-        if any(machine.could_hold(request) for machine in machines):
-            return None
-        return explain.no_node(request, machines)
+    def explain(self, job_id: str) -> Reason:
+        """What holds back a waiting job."""
+        state, ticket = self._state, self.backlog.ticket(job_id)
+        reserver = state.reservations.by_queue.get(ticket.queue)
+        alone = ticket.waiting_since is None or job_id in state.promises
+        behind = reserver and self.backlog.place(job_id) > self.backlog.place(reserver.ticket.id)
+        key = (
+            job_id
+            if alone
+            else (shape_of(ticket), ticket.time_limit, behind, self.backlog.rank(job_id))
+        )
+        if key not in self._reasons:
+            self._reasons[key] = explain(state, ticket)
+        return self._reasons[key]
 
-    def place(self, request: Request) -> Placement | None:
-        """Where such a job would start now."""
-        for machine in self._accepting(request):
-            capped = cap_in_the_way(self._settings, machine, request)
-            if not capped and (placement := machine.place(request)):
-                return placement
-        return None
+    def why_never(self, ticket: Ticket) -> Reason | None:
+        """Why the job, which need not be queued, could not run even if nothing else did."""
+        self._books.bring_up_to_date()
+        return why_never(self._books, ticket)
 
-    def _accepting(self, request: Request) -> list[Machine]:
-        return [machine for machine in self.machines.values() if machine.accepts(request)]
+    def children_of(self, queue: str) -> list[str]:
+        return [child.name for child in self._books.ledger.accounts[queue].children]
 
-    def _occupy(self, ticket: Ticket, placement: Placement) -> None:
-        self._remove(ticket.id)
-        self._running[ticket.id] = placement
-        self.machines[placement.node].take(ticket, placement)
+    def totals(self) -> Amounts:
+        """What the nodes offer, with GPUs under every name that they are charged under."""
+        self._books.bring_up_to_date()
+        return self._books.ledger.totals
 
-    def _remove(self, job_id: str) -> None:
+    def queue_numbers(self, planned: bool = False) -> dict[str, QueueNumbers]:
+        """`planned` counts what is leaving as gone, and what is promised as running."""
+        self._books.bring_up_to_date()
+        with self._state.as_planned() if planned else nullcontext():
+            return {name: _numbers(each) for name, each in self._books.ledger.accounts.items()}
+
+    def history(self, most_waiting: int | None = None) -> list[Change]:
+        """Changes that would make a scheduler like this one, or one with a shorter backlog."""
+        state, books = self._state, self._books
+        waiting = {job: self.backlog.ticket(job) for job in islice(self.backlog, most_waiting)}
+        return [
+            changes.SetSettings(state.settings),
+            changes.SetQueues(books.ledger.tree),
+            *(changes.SetNode(machine.node) for machine in self.machines.values()),
+            *(changes.SetPaused(user_id, True) for user_id in state.paused),
+            *(changes.Enqueue(ticket) for ticket in waiting.values()),
+            *(
+                changes.Occupy(
+                    b.ticket,
+                    b.placement,
+                    b.started_at,
+                    job in state.leaving,
+                    state.leaving.get(job),
+                )
+                for job, b in books.bookings.items()
+            ),
+            *(
+                changes.Reserve(reservation.ticket.id, reservation.nodes)
+                for reservation in state.reservations.by_queue.values()
+                if reservation.ticket.id in waiting
+            ),
+        ]
+
+    def _forget(self, job_id: str, still_waits: bool = False) -> None:
+        state = self._state
         if job_id in self.backlog:
-            self.backlog.remove(job_id)
-        elif placement := self._running.pop(job_id, None):
-            self.machines[placement.node].give_back(job_id, placement)
+            state.reservations.forget(self.backlog.remove(job_id))
+            state.promises.pop(job_id, None)
+            if not still_waits:
+                state.claimants.pop(job_id, None)
+        elif booking := self._books.bookings.get(job_id):
+            self._books.unbook(booking)
+            state.leaving.pop(job_id, None)
+            state.freed_nodes.update(dict.fromkeys(booking.tenants))
+
+
+def _numbers(account: Account) -> QueueNumbers:
+    allocated = {resource: account.use[resource] for resource in account.ceiling}
+    deserved = {resource: account.deserved[resource] for resource in account.ceiling}
+    share = account.share if any(deserved.values()) else float(any(allocated.values()))
+    return QueueNumbers(allocated, deserved, dict(account.ceiling), share)

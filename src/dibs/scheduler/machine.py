@@ -1,38 +1,82 @@
 """One node, and the room that is left on it."""
 
-from collections import Counter
-from collections.abc import Iterable
+import math
+from collections import defaultdict
+from collections.abc import Collection
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from dibs.model.node import Device, Node
+from dibs.model.queue import NODE_GROUP_LABEL
+from dibs.model.reasons import ReasonCode
 from dibs.model.resources import Request, Target
-from dibs.scheduler.changes import Placement, Ticket
+from dibs.model.settings import CORES, Settings
+from dibs.scheduler.changes import Slot
+from dibs.scheduler.gpu_choice import Allowance, choose_gpus, suiting
+
+# Stands for GPUs of any kind among the names of what a job lacks.
+GPUS = "GPUs"
+
+
+class Tenant(NamedTuple):
+    """All of one job that is on this machine."""
+
+    request: Request
+    gpus: tuple[str, ...]
+    ends_by: float
+
+
+class Cap(NamedTuple):
+    """A setting that limits how much one machine takes."""
+
+    code: ReasonCode
+    setting: str
+    limit: int
+    used: int
+
+
+class Readiness(NamedTuple):
+    """Sorts the machine that will have room soonest to the front."""
+
+    at: float  # infinite if that depends on a job without a time limit
+    jobs_to_end: int
+
+
+def plain_job_limit(settings: Settings, node: Node) -> int | None:
+    limit = settings.cpu_job_max_concurrent
+    return node.cores if limit == CORES else limit
 
 
 class Machine:
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, settings: Settings, number: int) -> None:
+        self.number = number  # in the order of joining, which breaks ties
+        self.tenants: dict[str, Tenant] = {}
         self.holders: dict[str, str] = {}  # GPU UUID -> job id
-        self.used: Counter[str] = Counter()
-        self.jobs: dict[str, Request] = {}
-        self.gpu_jobs: dict[str, None] = {}  # dicts, since sets have no stable order
-        self.plain_jobs: dict[str, None] = {}
+        self._used: defaultdict[str, int] = defaultdict(int)
+        self._gpu_jobs = self._plain_jobs = 0
+        self.describe(node, settings)
 
-    def take(self, ticket: Ticket, placement: Placement) -> None:
-        self.jobs[ticket.id] = ticket.request
-        self.holders.update(dict.fromkeys(placement.gpus, ticket.id))
-        self.used.update(dict(ticket.request.resources))
-        if ticket.request.gpus:
-            self.gpu_jobs[ticket.id] = None
-        elif ticket.request.is_plain:
-            self.plain_jobs[ticket.id] = None
+    def describe(self, node: Node, settings: Settings) -> None:
+        self.node, self.name, self._settings = node, node.name, settings
+        self.group = node.labels.get(NODE_GROUP_LABEL)
+        self.devices = {device.uuid: device for device in node.devices}
+        self._usable = [device for device in node.devices if device.usable]
+        self._changed()
 
-    def give_back(self, job_id: str, placement: Placement) -> None:
-        self.used.subtract(dict(self.jobs.pop(job_id).resources))
-        for uuid in placement.gpus:
+    def take(self, job_id: str, tenant: Tenant) -> None:
+        self.tenants[job_id] = tenant
+        for uuid in tenant.gpus:
+            self.holders[uuid] = job_id
+        self._count(tenant.request, +1)
+
+    def give_back(self, job_id: str) -> None:
+        tenant = self.tenants.pop(job_id)
+        for uuid in tenant.gpus:
             del self.holders[uuid]
-        self.gpu_jobs.pop(job_id, None)
-        self.plain_jobs.pop(job_id, None)
+        self._count(tenant.request, -1)
+
+    def free(self, resource: str) -> int:
+        return self.node.resources.get(resource, 0) - self._used[resource]
 
     def accepts(self, request: Request) -> bool:
         """Whether the job may run here at all. Labels choose among workers only."""
@@ -44,42 +88,117 @@ class Machine:
             for key, glob in request.labels
         )
 
-    def could_hold(self, request: Request) -> bool:
-        """Whether the job would fit if this node were empty and in good repair."""
-        return choose_gpus(self.node.devices, request) is not None and all(
-            amount <= self.node.resources.get(name, 0) for name, amount in request.resources
-        )
+    def capacity(self, request: Request, most: int) -> int:
+        """How many replicas it could hold, up to `most`, if it were empty and in good repair."""
+        if choose_gpus(self.node.devices, request) is None:
+            return 0
+        counts = [self.node.resources.get(name, 0) // amount for name, amount in request.resources]
+        if request.gpus:
+            counts.append(len(suiting(self.node.devices, request)) // request.gpus)
+        return min([most, *counts])
 
-    def free(self, resource: str) -> int:
-        return self.node.resources.get(resource, 0) - self.used[resource]
+    def slots(
+        self,
+        request: Request,
+        most: int,
+        allowance: Allowance | None = None,
+        kept: Request | None = None,
+        avoid: Collection[str] = (),
+    ) -> list[Slot]:
+        """Up to `most` replicas that fit now, while leaving alone the room that is `kept`."""
+        free = self._open_devices(kept, avoid) if request.gpus else []
+        if len(free) < request.gpus:
+            return []
+        kept_amounts = dict(kept.resources) if kept else {}
+        for name, amount in request.resources:
+            most = min(most, (self.free(name) - kept_amounts.get(name, 0)) // amount)
+        found: list[Slot] = []
+        while len(found) < most and not self.cap_on(request.times(len(found) + 1), kept):
+            devices = choose_gpus(free, request, allowance)
+            if devices is None:
+                break
+            found.append(Slot(self.name, tuple([device.uuid for device in devices])))
+            if len(found) < most:
+                free = [device for device in free if device.uuid not in found[-1].gpus]
+        return found
 
-    def free_devices(self) -> list[Device]:
-        return [d for d in self.node.devices if d.usable and d.uuid not in self.holders]
+    def lacks(
+        self, request: Request, allowance: Allowance | None = None, kept: Request | None = None
+    ) -> set[str]:
+        """What keeps the request from fitting. A cap on GPU jobs counts as a lack of GPUs."""
+        kept_amounts = dict(kept.resources) if kept else {}
+        short = {
+            n for n, amount in request.resources if amount + kept_amounts.get(n, 0) > self.free(n)
+        }
+        free = self._open_devices(kept, ())
+        if request.gpus and (
+            self.cap_on(request, kept)
+            or choose_gpus(free, request, allowance and allowance.copy()) is None
+        ):
+            short.add(GPUS)
+        return short
 
-    def place(self, request: Request) -> Placement | None:
-        if any(amount > self.free(name) for name, amount in request.resources):
-            return None
-        devices = choose_gpus(self.free_devices(), request) if request.gpus else []
-        if devices is None:
-            return None
-        return Placement(self.node.name, tuple(device.uuid for device in devices))
+    def cap_on(self, request: Request, kept: Request | None = None) -> Cap | None:
+        if request.gpus:
+            kept_gpus = kept.gpus if kept else 0
+            jobs, gpus = self._gpu_jobs + bool(kept_gpus), len(self.holders) + kept_gpus
+            return self._gpu_cap(request, jobs, gpus) if self.node.local else None
+        limit = plain_job_limit(self._settings, self.node) if request.is_plain else None
+        if limit is not None and self._plain_jobs >= limit:
+            return Cap(ReasonCode.CPU_JOB_LIMIT, "cpu_job_max_concurrent", limit, self._plain_jobs)
+        return None
 
+    def readiness(self, request: Request) -> Readiness | None:
+        """When time limits say that it will have room. None if even emptying it would not do."""
+        if request not in self._readiness:
+            self._readiness[request] = self._work_out_readiness(request)
+        return self._readiness[request]
 
-def choose_gpus(devices: Iterable[Device], request: Request) -> list[Device] | None:
-    """The lowest indices that will do, all of one model if possible."""
-    if not request.gpus:
-        return []
-    suitable = [device for device in devices if device.suits(request)]
-    if request.devices:
-        # The order that the user wrote is the order that the job sees.
-        suitable.sort(key=lambda device: request.devices.index(device.index))
-    same_model: dict[str, list[Device]] = {}
-    # One process can use two models, but not two vendors, nor a MIG slice beside a whole card.
-    compatible: dict[tuple[str, bool], list[Device]] = {}
-    for device in suitable:
-        same_model.setdefault(device.name, []).append(device)
-        compatible.setdefault((device.vendor, device.mig), []).append(device)
-    for group in (*same_model.values(), *compatible.values()):
-        if len(group) >= request.gpus:
-            return group[: request.gpus]
-    return None
+    def _work_out_readiness(self, request: Request) -> Readiness | None:
+        suitable = {device.uuid for device in suiting(self._usable, request)}
+        gpus_missing = request.gpus - len(suitable - self.holders.keys())
+        missing = {name: amount - self.free(name) for name, amount in request.resources}
+        jobs, gpus = self._gpu_jobs, len(self.holders)
+        ready = Readiness(-math.inf, 0)
+        # Of those that end together, or at no known time, the largest helps most.
+        tenants = sorted(self.tenants.values(), key=lambda t: (-t.ends_by, len(t.gpus)))
+        while True:
+            capped = request.gpus and self.node.local and self._gpu_cap(request, jobs, gpus)
+            if gpus_missing <= 0 and not capped and all(amount <= 0 for amount in missing.values()):
+                return ready
+            if not tenants:
+                return None
+            tenant = tenants.pop()
+            ready = Readiness(tenant.ends_by, ready.jobs_to_end + 1)
+            jobs, gpus = jobs - bool(tenant.gpus), gpus - len(tenant.gpus)
+            gpus_missing -= len(suitable.intersection(tenant.gpus))
+            for name, amount in tenant.request.resources:
+                missing[name] = missing.get(name, 0) - amount
+
+    def _gpu_cap(self, request: Request, jobs: int, gpus: int) -> Cap | None:
+        limit = self._settings.local_job_max_concurrent
+        if limit is not None and jobs >= limit:
+            return Cap(ReasonCode.LOCAL_JOB_LIMIT, "local_job_max_concurrent", limit, jobs)
+        limit = self._settings.local_gpu_max_concurrent
+        if limit is not None and gpus + request.gpus > limit:
+            return Cap(ReasonCode.LOCAL_GPU_LIMIT, "local_gpu_max_concurrent", limit, gpus)
+        return None
+
+    def _open_devices(self, kept: Request | None, avoid: Collection[str]) -> list[Device]:
+        free = self.free_devices
+        if kept and kept.gpus:
+            avoid = {*avoid, *(device.uuid for device in suiting(free, kept)[: kept.gpus])}
+        return [device for device in free if device.uuid not in avoid] if avoid else free
+
+    def _count(self, request: Request, sign: int) -> None:
+        for name, amount in request.resources:
+            self._used[name] += sign * amount
+        if request.gpus:
+            self._gpu_jobs += sign
+        elif request.is_plain:
+            self._plain_jobs += sign
+        self._changed()
+
+    def _changed(self) -> None:
+        self.free_devices = [device for device in self._usable if device.uuid not in self.holders]
+        self._readiness: dict[Request, Readiness | None] = {}

@@ -25,6 +25,7 @@ _OPTIONS = (
     "config_dir",
     "simulate_gpus",
     "resources",
+    "labels",
     "ignore_gpu_processes",
 )
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
@@ -37,6 +38,7 @@ class Options(Struct, frozen=True, kw_only=True):
     config_dir: str
     simulate_gpus: str | None
     resources: dict[str, int]
+    labels: dict[str, str]
     ignore_gpu_processes: tuple[str, ...]
     settings: dict[str, Any]
     # What flags and variables chose, as variables that would choose it again from anywhere.
@@ -62,7 +64,8 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         database=os.path.realpath(database),
         config_dir=values.get("config_dir", home.configs),
         simulate_gpus=_text(values, "simulate_gpus"),
-        resources=_resources(values.get("resources", {})),
+        resources=_resources(values),
+        labels={key: str(value) for key, value in _pairs("labels", values).items()},
         ignore_gpu_processes=tuple(_words("ignore_gpu_processes", values)),
         settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
         as_variables={variable_for(key): str(value) for key, value in chosen.items()},
@@ -127,11 +130,14 @@ def _port(value: object) -> int | None:
     return int(text)
 
 
-def _resources(given: object) -> dict[str, int]:
-    if not isinstance(given, dict):
-        given = as_pairs("resources", _words("resources", {"resources": given}))
+def _pairs(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    given = values.get(key, {})
+    return given if isinstance(given, dict) else as_pairs(key, _words(key, values))
+
+
+def _resources(values: Mapping[str, Any]) -> dict[str, int]:
     found = {}
-    for name, amount in given.items():
+    for name, amount in _pairs("resources", values).items():
         with naming(f"resources: {name}"):
             if name.lower().partition("/")[0] in GPU_VENDORS:
                 raise Invalid("GPUs are discovered, or declared with --simulate-gpus")

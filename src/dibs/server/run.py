@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -73,6 +73,7 @@ def run(
     tcp = listen_on_tcp(options.host, port, any_port or options.port is None, notices.append)
     store = Store(options.database)
     _claim_database(store, home)
+    notices += _oddities(home, store, options)
     info = ServerInfo(
         pid=os.getpid(),
         url=url_of(tcp),
@@ -122,10 +123,10 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     survey = Survey(sources, os.environ, options.ignore_gpu_processes)
-    machine = describe_machine(options.resources)
+    machine = describe_machine(options.resources, options.labels)
     loop = ControlLoop(
         store,
-        lambda report: LocalBackend(home, machine, survey, report),
+        lambda report: LocalBackend(home, store.installation, machine, survey, report),
         SystemClock(read_boot_id()),
         options.settings,
     )
@@ -135,7 +136,7 @@ async def _serve(
     _describe(loop, options)
     loop.start()
     app = create_app(Service(loop, options.config_dir), Access(loop), info)
-    await HttpServer(app, stop, announce).serve(listeners)
+    await HttpServer(app, home, stop, announce).serve(listeners)
 
 
 def _claim_database(store: Store, home: Home) -> None:
@@ -143,11 +144,22 @@ def _claim_database(store: Store, home: Home) -> None:
     with store.read() as reader:
         before = reader.meta().get("home")
     if before != home.path:
-        records = Home(before).records if before else home.records
-        elsewhere = os.path.isdir(records) and not os.path.samefile(records, home.records)
-        if elsewhere and os.listdir(records):
+        there, here = (h.records_of(store.installation) for h in (Home(before or home.path), home))
+        if _has_files(there) and os.path.realpath(there) != os.path.realpath(here):
             raise Invalid(f"this database has jobs running under DIBS_HOME={before}; use that")
         store.commit(Changes(meta={"home": home.path}))
+
+
+def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
+    others = (name for name in os.listdir(home.records) if name != store.installation)
+    if any(_has_files(home.records_of(name)) for name in others):
+        yield f"jobs of a database other than {options.database} ran here; --db brings them back"
+    if options.config_dir != home.configs and not os.path.isdir(options.config_dir):
+        yield f"the config folder {options.config_dir} does not exist"
+
+
+def _has_files(folder: str) -> bool:
+    return os.path.isdir(folder) and bool(os.listdir(folder))
 
 
 def _describe(loop: ControlLoop, options: Options) -> None:

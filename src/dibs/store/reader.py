@@ -6,10 +6,11 @@ from typing import Any
 from msgspec import json
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, func, select
 
-from dibs.model.job import Event, Job, JobFilter, Payload
-from dibs.model.states import Status
-from dibs.store.rows import attempt_from, job_from
-from dibs.store.schema import attempts, events, jobs, meta, payloads
+from dibs.model.job import Event, Job, JobFilter, JobSpec, Payload
+from dibs.model.queue import Queue
+from dibs.model.states import Outcome, Status
+from dibs.store.rows import attempt_from, job_from, spec_from
+from dibs.store.schema import attempts, events, jobs, meta, payloads, queues
 
 _PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("digest"))
 _BY_KEY = select(jobs.c.id).where(
@@ -25,6 +26,10 @@ class Reader:
 
     def meta(self) -> dict[str, Any]:
         return {key: json.decode(value) for key, value in self._connection.execute(select(meta))}
+
+    def queues(self) -> dict[str, Queue]:
+        rows = self._connection.execute(select(queues).order_by(queues.c.name))
+        return {name: json.decode(body, type=Queue) for name, body in rows}
 
     def last_job_number(self) -> int:
         return self._connection.scalar(select(func.max(jobs.c.number))) or 0
@@ -56,6 +61,16 @@ class Reader:
         mean = self._connection.scalar(select(func.avg(recent.c.wait)))
         return None if mean is None else max(0.0, float(mean))
 
+    def recent_durations(self, most: int) -> list[tuple[int, JobSpec, float]]:
+        """The user, the spec and the last attempt's seconds of the newest completed jobs."""
+        query = (
+            select(jobs.c.user_id, jobs.c.spec, attempts.c.ended_at - attempts.c.started_at)
+            .join(attempts, attempts.c.job_number == jobs.c.number)
+            .where(jobs.c.status == Status.COMPLETED, attempts.c.outcome == Outcome.COMPLETED)
+        )
+        rows = self._connection.execute(query.order_by(jobs.c.number.desc()).limit(most))
+        return [(user_id, spec_from(spec), seconds) for user_id, spec, seconds in rows]
+
     def ids_named(self, name: str, most: int) -> Sequence[str]:
         return self._ids(jobs.c.name == name, most)
 
@@ -78,7 +93,8 @@ class Reader:
         return [Event(*row) for row in self._connection.execute(query)]
 
     def _ids(self, condition: ColumnElement[bool], most: int) -> Sequence[str]:
-        return self._connection.scalars(select(jobs.c.id).where(condition).limit(most)).all()
+        newest_first = select(jobs.c.id).where(condition).order_by(jobs.c.number.desc())
+        return self._connection.scalars(newest_first.limit(most)).all()
 
     def _load(self, query: Select[Any]) -> list[Job]:
         rows = self._connection.execute(query).mappings()

@@ -37,7 +37,7 @@ def job_state_row(job: Job) -> dict[str, Any]:
 
 def job_from(row: RowMapping) -> Job:
     fields = {key: value for key, value in row.items() if key not in _NOT_JOB_FIELDS}
-    fields.update(user=row["user_name"], spec=_spec(row["spec"]), status=Status(row["status"]))
+    fields.update(user=row["user_name"], spec=spec_from(row["spec"]), status=Status(row["status"]))
     return Job(**fields)
 
 
@@ -58,5 +58,5 @@ def to_json(value: object) -> str:
 
 
 @lru_cache(maxsize=256)
-def _spec(text: str) -> JobSpec:
+def spec_from(text: str) -> JobSpec:
     return json.decode(text, type=JobSpec)

@@ -62,7 +62,9 @@ attempts = Table(
     Column("gpus", Text, nullable=False),
     Column("gpu_uuids", Text, nullable=False),
     Column("started_at", Double, nullable=False),
+    Column("started_steady", Double, nullable=False),
     Column("stopping", Text),
+    Column("evicted_for", Text),
     Column("ended_at", Double),
     Column("exit_code", Integer),
     Column("signal", Integer),
@@ -88,6 +90,13 @@ payloads = Table(
     metadata,
     Column("digest", Text, primary_key=True),
     Column("content", LargeBinary, nullable=False),
+)
+
+queues = Table(
+    "queues",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("body", Text, nullable=False),
 )
 
 # Small JSON values: the settings, and facts about this installation.

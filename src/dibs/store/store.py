@@ -1,5 +1,6 @@
 """The one place that writes to the database."""
 
+import secrets
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from dibs.model.job import Changes
 from dibs.store.migrate import open_migrated
 from dibs.store.reader import Reader
 from dibs.store.rows import attempt_row, job_row, job_state_row, to_json
-from dibs.store.schema import attempts, events, jobs, meta, payloads
+from dibs.store.schema import attempts, events, jobs, meta, payloads, queues
 from dibs.store.sqlite import scrub_log
 
 _NUMBER = bindparam("job_number", type_=jobs.c.number.type)
@@ -38,6 +39,11 @@ class Store:
 
     def __init__(self, path: str) -> None:
         self._engine = open_migrated(path)
+        with self.read() as reader:
+            known = reader.meta().get("installation")
+        self.installation: str = known or secrets.token_hex(8)
+        if not known:
+            self.commit(Changes(meta={"installation": self.installation}))
 
     def close(self) -> None:
         self._engine.dispose()
@@ -90,6 +96,11 @@ def _write(connection: Connection, changes: Changes) -> None:
         each(_DELETE_ATTEMPTS, numbers)
         each(delete(events).where(events.c.job_number == _NUMBER), numbers)
         each(_DELETE_UNUSED_PAYLOAD, [{"digest": d} for d in {j.payload_digest for j in deleted}])
+    each(
+        delete(queues).where(queues.c.name == bindparam("old")),
+        [{"old": n} for n in changes.queues],
+    )
+    each(insert(queues), [{"name": n, "body": to_json(q)} for n, q in changes.queues.items() if q])
     if changes.meta:
         connection.execute(delete(meta).where(meta.c.key.in_(changes.meta)))
         each(insert(meta), [{"key": k, "value": to_json(v)} for k, v in changes.meta.items()])

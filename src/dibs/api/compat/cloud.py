@@ -67,6 +67,7 @@ async def cloud_jobs(
 
 @get(_JOB, summary="A job", tags=_TAGS)
 async def cloud_job(request: Call, job_id: FromPath[str]) -> CloudJob:
+    await request.queries.nudge_forecast()
     return CloudJob(_cloud_view(request, request.queries.job(job_id)))
 
 

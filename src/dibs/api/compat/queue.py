@@ -51,7 +51,7 @@ class Position(Struct):
     priority: str
     queued_at: datetime
     waiting: Reason | None
-    estimated_wait_seconds: float | None = None
+    estimated_wait_seconds: float | None
 
 
 class JobDone(Struct):
@@ -125,10 +125,19 @@ async def user_queue(request: Call, user_id: FromPath[int]) -> UserQueue:
 
 @get(_QUEUE + "/position/{job_id:str}", summary="A job's place in the queue", tags=_TAGS)
 async def position(request: Call, job_id: FromPath[str]) -> Position:
+    await request.queries.await_forecast()
     job = request.queries.job(job_id)
     standing, name = request.queries.standing(job), priority_name(job.priority)
     queued_at = moment(job.queued_at)
-    return Position(job.id, standing.position, job.status, name, queued_at, standing.reason)
+    return Position(
+        job.id,
+        standing.position,
+        job.status,
+        name,
+        queued_at,
+        standing.reason,
+        standing.wait_seconds,
+    )
 
 
 @post(

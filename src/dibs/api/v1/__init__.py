@@ -1,5 +1,5 @@
 """The native API."""
 
-from dibs.api.v1 import jobs, service
+from dibs.api.v1 import jobs, queues, service
 
-HANDLERS = [*jobs.HANDLERS, *service.HANDLERS]
+HANDLERS = [*jobs.HANDLERS, *queues.HANDLERS, *service.HANDLERS]

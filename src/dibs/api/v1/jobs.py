@@ -18,7 +18,7 @@ from dibs.api.job_views import (
 )
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import Job, JobFilter
-from dibs.model.reasons import ReasonCode
+from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.units import parse_duration
@@ -54,6 +54,9 @@ class Why(Struct, kw_only=True):
     blockers: tuple[str, ...] = ()
     remedy: str | None = None
     estimated_wait_seconds: float | None = None
+    forecast_basis: Basis | None = None
+    starts_after: str | None = None  # the job whose end should let it start
+    starts_after_time_limit: bool = False
 
 
 class Priority(Struct, forbid_unknown_fields=True):
@@ -131,11 +134,13 @@ async def lookup(request: Call, job: FromQuery[str]) -> JobView:
 
 @get(_JOB, summary="A job, with its attempts and its story", tags=_TAGS)
 async def show(request: Call, job: FromPath[str]) -> JobDetail:
+    await request.queries.nudge_forecast()
     return job_detail(request, request.queries.resolve(job))
 
 
 @get(_JOB + "/why", summary="What holds a job back", tags=_TAGS)
-async def why(request: Call, job: FromPath[str]) -> Why:
+async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False) -> Why:
+    await (request.queries.nudge_forecast() if hurry else request.queries.await_forecast())
     found = request.queries.resolve(job)
     standing = request.queries.standing(found)
     message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
@@ -143,6 +148,9 @@ async def why(request: Call, job: FromPath[str]) -> Why:
     if reason := standing.reason:
         answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers
         answer.blockers, answer.remedy = reason.blockers, reason.remedy
+    if forecast := standing.forecast:
+        answer.estimated_wait_seconds, answer.forecast_basis = standing.wait_seconds, forecast.basis
+        answer.starts_after, answer.starts_after_time_limit = forecast.after, forecast.after_limit
     return answer
 
 

@@ -66,9 +66,12 @@ class AmdGpus:
             return {}
         try:
             running = _ask(program, "process")
+        except _NoAnswer as error:  # so nobody knows who is on them
+            return dict.fromkeys(uuids, Sample(fault=f"amd-smi failed: {error}"))
+        try:
             metrics = _ask(program, "metric", "--usage", "--mem-usage")
         except _NoAnswer:
-            return {}
+            metrics = {}
         samples = {}
         for uuid in uuids:
             number = self._numbers[uuid]

@@ -1,12 +1,13 @@
 """Runs one attempt: starts its command, watches it, and sees all of its processes out."""
 
 import errno
+import io
 import math
 import os
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from dibs.node.keeper import gpu_locks, processes
 from dibs.node.keeper.record import Record, State
@@ -14,6 +15,10 @@ from dibs.node.keeper.signals import Signals
 
 # At shutdown a job and its keeper get SIGTERM at nearly the same moment, in either order.
 _SHUTDOWN_SKEW_SECONDS = 0.1
+# A job that fails sooner than this is taken at its word, so that short ones follow at once.
+_BRIEF_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+_PASSING_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.ENFILE, errno.ENOMEM)
 _KILL_EVERY_SECONDS = 0.05
 
 
@@ -34,21 +39,24 @@ class Attempt:
         self._note()
         if self._record.stop_requested:
             return self._state
-        with ExitStack() as locks:
+        with gpu_locks.holding(self._order["gpu_locks"]) as got_them:
+            if not got_them:
+                return self._state | {"gpu_taken": True}
             try:
-                if not locks.enter_context(gpu_locks.holding(self._order["gpu_locks"])):
-                    return self._state | {"gpu_taken": True}
-                self._start()
+                started = self._start()
             except _CannotStart as error:
                 return self._state | {"error": str(error), "exit_code": error.exit_code}
-            except OSError as error:
-                return self._state | {"error": f"{error.filename}: {error.strerror}"}
-            self._see_out(self._watch())
+            if started:
+                self._see_out(self._watch())
         return self._state
 
-    def _start(self) -> None:
-        order = self._order
-        with open(order["log"], "ab", buffering=0) as log:
+    def _start(self) -> bool:
+        """False if it was stopped first."""
+        while (log := self._prepare_files()) is None:
+            self._signals.sleep(_RETRY_SECONDS)
+            if self._record.stop_requested or self._signals.terminating:
+                return False
+        with log:
             try:
                 self._main = self._spawn(log.fileno())
             except _CannotStart as error:
@@ -59,13 +67,22 @@ class Attempt:
         if main := processes.read_process(self._main.pid):
             self._state |= {"pid": main.pid, "pid_started": main.started}
         self._note()
+        return True
+
+    def _prepare_files(self) -> io.FileIO | None:
+        """Returns its log, or None while the disk is full, which is no fault of the job."""
+        try:
+            for path, text in self._order["files"].items():
+                with _create(path, "w") as file, io.BufferedWriter(file) as whole:
+                    whole.write(text.encode())
+            return _create(self._order["log"], "a")
+        except OSError as error:
+            if error.errno in _PASSING_TROUBLE:
+                return None
+            raise _CannotStart(f"dibs cannot write its files: {error}") from None
 
     def _spawn(self, log: int) -> subprocess.Popen[bytes]:
         order = self._order
-        for path, text in order["files"].items():
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "w", newline="") as file:
-                file.write(text)
         try:
             return subprocess.Popen(
                 order["command"],
@@ -83,7 +100,8 @@ class Attempt:
     def _watch(self) -> float:
         """Waits until the command ends or must be stopped. Returns when its time is up."""
         limit = self._order["time_limit"]
-        deadline = math.inf if limit is None else time.monotonic() + limit
+        began = time.monotonic()
+        deadline = math.inf if limit is None else began + limit
         while self._reap() and self._main_runs:
             self._check_time_limit(deadline)
             if self._signals.terminating:
@@ -91,18 +109,22 @@ class Attempt:
             if self._record.stop_requested or "lost" in self._state or "timed_out" in self._state:
                 return deadline
             self._signals.sleep(deadline - time.monotonic())
-        if self._state.get("exit_code") != 0:
-            self._allow_for_shutdown()
+        self._state["ended_by_itself"] = True
+        self._allow_for_shutdown(time.monotonic() - began)
         return deadline
 
-    def _allow_for_shutdown(self) -> None:
-        state = self._state
-        if signal.SIGTERM in (state.get("signal"), state.get("exit_code", 0) - 128):
+    def _allow_for_shutdown(self, ran: float) -> None:
+        """A job that saves its work and exits 0 at a shutdown has not completed."""
+        failed, terminated = (
+            self._state.get("exit_code") != 0,
+            self._state.get("signal") == signal.SIGTERM,
+        )
+        if terminated or (failed and ran > _BRIEF_SECONDS):
             until = time.monotonic() + _SHUTDOWN_SKEW_SECONDS
             while not self._signals.terminating and time.monotonic() < until:
                 self._signals.sleep(until - time.monotonic())
         if self._signals.terminating:
-            state["lost"] = "it was terminated together with its keeper, as at a shutdown"
+            self._state["lost"] = "it was terminated together with its keeper, as at a shutdown"
 
     def _see_out(self, deadline: float) -> None:
         """Orphans come to the keeper, so having no children means that nothing is left."""
@@ -156,7 +178,22 @@ def _explain(error: OSError, program: str, cwd: str) -> _CannotStart:
         return _CannotStart(f"cannot run {program}: it is not a program, and has no #! line")
     if error.errno != errno.ENOENT:
         return _CannotStart(f"cannot run {program}: {error.strerror}")
-    if "/" in program and os.path.exists(os.path.join(cwd, program)):
-        return _CannotStart(f"cannot run {program}: the interpreter on its #! line is missing")
-    hint = " (for a line of shell, use --shell)" if " " in program else ""
-    return _CannotStart(f"command not found: {program}{hint}", 127)
+    beside = os.path.join(cwd, program)
+    if "/" in program and os.path.exists(beside):
+        cause = "the interpreter on its #! line is missing, or it has Windows line endings"
+        return _CannotStart(f"cannot run {program}: {cause}")
+    hints = (
+        (os.path.isfile(beside), f" (for the file here, write ./{program})"),
+        (" " in program, " (for a line of shell, use --shell)"),
+        ("=" in program, " (for a variable, use --env)"),
+    )
+    hint = next((text for applies, text in hints if applies), "")
+    return _CannotStart(f"command not found: {program.partition('=')[0]}{hint}", 127)
+
+
+def _create(path: str, mode: str) -> io.FileIO:
+    try:
+        return io.FileIO(path, mode)
+    except FileNotFoundError:  # someone may have removed the logs to make room
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return io.FileIO(path, mode)

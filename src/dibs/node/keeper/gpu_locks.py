@@ -8,7 +8,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 # Someone who only looks takes the lock for an instant.
 _PATIENCE_SECONDS = 0.05
@@ -30,9 +30,13 @@ def is_locked(path: str) -> bool:
 
 @contextmanager
 def holding(paths: list[str]) -> Iterator[bool]:
-    """Yields whether it got them all."""
+    """Yields whether it got them all. A lock that cannot even be opened holds nobody back."""
     with ExitStack() as held:
-        yield all(_lock_patiently(held.enter_context(_opened(path))) for path in sorted(paths))
+        fds = []
+        for path in sorted(paths):
+            with suppress(OSError):
+                fds.append(held.enter_context(_opened(path)))
+        yield all(map(_lock_patiently, fds))
 
 
 @contextmanager

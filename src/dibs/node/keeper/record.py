@@ -49,6 +49,7 @@ class State(TypedDict, total=False):
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
     started_at: float
     timed_out: bool
+    ended_by_itself: bool  # before the keeper did anything to stop it
     exit_code: int
     signal: int
     error: str  # why it could not start
@@ -67,6 +68,8 @@ class Record:
         head = bytes(_PID_AT) + (-claimed).to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
         content = head.ljust(_ORDER_AT, b"\0") + json.dumps(order).encode()
         try:
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(content)
         except OSError:

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from contextlib import ExitStack, suppress
 
 from dibs.node.keeper import cgroup, gpu_locks, processes
 from dibs.node.keeper.processes import Process
@@ -14,9 +13,7 @@ _LOOK_EVERY_SECONDS = 0.05
 
 def sweep(record: Record) -> State:
     order, state = record.order(), record.state()
-    with ExitStack() as locks:
-        with suppress(OSError):
-            locks.enter_context(gpu_locks.holding(order["gpu_locks"]))
+    with gpu_locks.holding(order["gpu_locks"]):
         left = _survivors(order, state, [])
         processes.signal_each(left, order["stop_signal"])
         kill_at = time.monotonic() + order["grace"]

@@ -48,7 +48,9 @@ def upgrade() -> None:
         sa.Column("gpus", sa.Text, nullable=False),
         sa.Column("gpu_uuids", sa.Text, nullable=False),
         sa.Column("started_at", sa.Double, nullable=False),
+        sa.Column("started_steady", sa.Double, nullable=False),
         sa.Column("stopping", sa.Text),
+        sa.Column("evicted_for", sa.Text),
         sa.Column("ended_at", sa.Double),
         sa.Column("exit_code", sa.Integer),
         sa.Column("signal", sa.Integer),
@@ -69,6 +71,11 @@ def upgrade() -> None:
         "payloads",
         sa.Column("digest", sa.Text, primary_key=True),
         sa.Column("content", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "queues",
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("body", sa.Text, nullable=False),
     )
     op.create_table(
         "meta",

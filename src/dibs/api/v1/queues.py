@@ -1,0 +1,138 @@
+"""Queues, and what the scheduler would do."""
+
+from typing import Any
+
+from litestar import Response, delete, get, post
+from litestar.params import FromPath
+from msgspec import Struct, structs
+
+from dibs.api.call import Call
+from dibs.control.queue_service import QueueStanding
+from dibs.manifests.queues import as_yaml, manifest_of
+from dibs.model.queue import QueueState
+from dibs.sim.plan import PlanReport, QueueReport
+
+_QUEUES = "/api/v1/queues"
+_QUEUE = _QUEUES + "/{name:str}"
+_TAGS = ["queues"]
+
+
+class QueueView(QueueReport, kw_only=True):
+    """`spec` is as a manifest states it; the other amounts are what the arithmetic makes of it."""
+
+    name: str
+    parent: str | None
+    state: QueueState
+    spec: dict[str, Any]
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    running_jobs: int
+    pending_jobs: int
+
+
+class Queues(Struct):
+    queues: list[QueueView]
+
+
+class ManifestFile(Struct, forbid_unknown_fields=True):
+    """`manifest` is YAML or JSON text, and `source` is what errors call it."""
+
+    manifest: str
+    source: str = "the manifest"
+    dry_run: bool = False
+    only_new: bool = False
+
+
+class QueueResult(Struct):
+    name: str
+    result: str  # created, changed, unchanged or deleted
+
+
+class Applied(Struct):
+    """Only a dry run has a `plan`."""
+
+    queues: list[QueueResult]
+    warnings: list[str]
+    plan: PlanReport | None
+
+
+@get(_QUEUES, summary="Every queue, each before its children", tags=_TAGS)
+async def list_queues(request: Call) -> Queues:
+    return Queues([_view(standing) for standing in request.service.queues.all()])
+
+
+@post(_QUEUES, summary="Apply Volcano manifests: all, or none", status_code=200, tags=_TAGS)
+async def apply_queues(request: Call, data: ManifestFile) -> Applied:
+    queues, arguments = request.service.queues, (data.manifest, data.source[:253], data.only_new)
+    if data.dry_run:
+        application, plan = await queues.try_out(*arguments)
+    else:
+        application, plan = await queues.apply(*arguments), None
+    results = [QueueResult(name, result) for name, result in application.results.items()]
+    return Applied(results, application.warnings, plan)
+
+
+@get(_QUEUE, summary="A queue", tags=_TAGS)
+async def get_queue(request: Call, name: FromPath[str]) -> QueueView:
+    return _view(request.service.queues.one(name))
+
+
+@get(_QUEUE + "/manifest", summary="A queue's manifest", media_type="application/yaml", tags=_TAGS)
+async def get_manifest(request: Call, name: FromPath[str]) -> Response[bytes]:
+    return Response(as_yaml(manifest_of(request.service.queues.one(name).queue)).encode())
+
+
+@post(_QUEUE + "/open", summary="Let a queue take jobs", status_code=200, tags=_TAGS)
+async def open_queue(request: Call, name: FromPath[str]) -> QueueView:
+    await request.service.queues.set_closed(name, False)
+    return _view(request.service.queues.one(name))
+
+
+@post(_QUEUE + "/close", summary="Drain a queue and its subtree", status_code=200, tags=_TAGS)
+async def close_queue(request: Call, name: FromPath[str]) -> QueueView:
+    await request.service.queues.set_closed(name, True)
+    return _view(request.service.queues.one(name))
+
+
+@delete(_QUEUE, summary="Delete a leaf that has no unfinished jobs", status_code=200, tags=_TAGS)
+async def delete_queue(request: Call, name: FromPath[str]) -> QueueResult:
+    await request.service.queues.delete(name)
+    return QueueResult(name, "deleted")
+
+
+@get("/api/v1/plan", summary="What a decision would do now; it changes nothing", tags=_TAGS)
+async def live_plan(request: Call) -> PlanReport:
+    return await request.service.queues.plan()
+
+
+@get("/api/v1/scenario", summary="The present state, as a scenario for `dibs plan`", tags=_TAGS)
+async def scenario(request: Call) -> dict[str, Any]:
+    return await request.service.queues.scenario()
+
+
+def _view(standing: QueueStanding) -> QueueView:
+    queue = standing.queue
+    return QueueView(
+        **structs.asdict(standing.numbers),
+        name=queue.name,
+        parent=queue.parent,
+        state=standing.state,
+        spec=manifest_of(queue)["spec"],
+        labels=queue.labels,
+        annotations=queue.annotations,
+        running_jobs=standing.running,
+        pending_jobs=standing.pending,
+    )
+
+
+HANDLERS = [
+    list_queues,
+    apply_queues,
+    get_queue,
+    get_manifest,
+    open_queue,
+    close_queue,
+    delete_queue,
+    live_plan,
+    scenario,
+]

@@ -1,0 +1,67 @@
+"""`plan`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import connect, format_option, read_input
+from dibs.cli.output import line, print_json, print_table
+from dibs.cli.queue_table import amount
+
+_NUMBERS = ("allocated", "deserved", "ceiling")
+
+
+@click.command()
+@click.argument("scenario", required=False)
+@click.option("--live", is_flag=True, help="Plan the running server's state. It changes nothing.")
+@click.option("--dump", is_flag=True, help="Print that state as a scenario, for a bug report.")
+@format_option()
+def plan(scenario: str | None, live: bool, dump: bool, as_json: bool) -> None:
+    """Show one scheduling decision for a described cluster.
+
+    SCENARIO is a YAML or JSON file, or - for standard input. It needs no server.
+
+    \b
+    Examples:
+      dibs plan examples/two-teams.scenario.yaml
+      dibs plan --live --dump > state.json
+    """
+    if (scenario is not None) == (live or dump):
+        raise click.UsageError("give a scenario file, or --live (with --dump, redirect the output)")
+    if dump:
+        return print_json(connect().get("/api/v1/scenario"))
+    if scenario is None:
+        report = connect().get("/api/v1/plan")
+    else:
+        from dibs.sim.plan import plan_scenario
+
+        report = plan_scenario(*read_input(scenario))
+    return print_json(report) if as_json else print_plan(report, moves_only=False)
+
+
+def print_plan(report: dict[str, Any], moves_only: bool) -> None:
+    rows = [(e["job"], "evict", f"for {e['for']}: {e['cause']}") for e in report["evict"]]
+    rows += [(s["job"], "start", f"on {', '.join(s['nodes'])}") for s in report["start"]]
+    if not rows:
+        line("No job would start or be evicted.")
+    if not moves_only:
+        rows += [(w["job"], "wait", w["message"]) for w in report["waiting"]]
+    if rows:
+        print_table(("JOB", "WOULD", "DETAIL"), rows, wrapped="DETAIL")
+    if moves_only:
+        return
+    line()
+    numbers = [
+        (
+            name,
+            resource,
+            *(amount(resource, queue[key][resource]) for key in _NUMBERS),
+            f"{queue['share']:.2f}",
+        )
+        for name, queue in report["queues"].items()
+        for resource in queue["ceiling"]
+        if queue["allocated"][resource] or queue["deserved"][resource]
+    ]
+    print_table(
+        ("QUEUE", "RESOURCE", *map(str.upper, _NUMBERS), "SHARE"), numbers, elastic=("QUEUE",)
+    )

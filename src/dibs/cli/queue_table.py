@@ -1,0 +1,97 @@
+"""Queues as tables."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dibs.cli.output import can_draw, print_table
+from dibs.model.errors import NotFound
+from dibs.model.text import did_you_mean, quote
+from dibs.model.units import UNIT, format_size, parse_quantity
+
+View = dict[str, Any]
+
+_BAR_CELLS = 12
+_QUOTAS = ("GUARANTEE", "DESERVED", "CAPABILITY")
+
+
+def print_tree(queues: list[View], resource: str | None) -> None:
+    """A row for the main resource, and one for each other that a queue states a quota of."""
+    offered = queues[0]["ceiling"]
+    if resource and resource.lower() not in offered:
+        raise NotFound(f"there is no resource {quote(resource)}{did_you_mean(resource, offered)}")
+    main = [name for name, total in offered.items() if name.endswith("/gpu") and total] or ["cpu"]
+    rows: list[tuple[object, ...]] = []
+    for queue, branch, below in _branches(queues):
+        stated = [name for quota in _stated(queue) for name in quota]
+        for nth, name in enumerate(
+            dict.fromkeys([resource.lower()] if resource else main + stated)
+        ):
+            jobs = f"{queue['running_jobs']}+{queue['pending_jobs']}"
+            own = (branch + queue["name"], queue["state"], jobs) if nth == 0 else (below, "", "")
+            rows.append(
+                (
+                    *own,
+                    name.removeprefix("nvidia.com/"),
+                    *_cells(queue, name),
+                    _bar(queue, name, offered[name]),
+                )
+            )
+    headings = ("QUEUE", "STATE", "RUN+WAIT", "OF", "USED", *_QUOTAS, "")
+    print_table(headings, rows, elastic=("QUEUE", "OF", ""))
+
+
+def print_queue_numbers(queue: View) -> None:
+    rows = [
+        (name, *_cells(queue, name), amount(name, most)) for name, most in queue["ceiling"].items()
+    ]
+    print_table(("RESOURCE", "USED", *_QUOTAS, "CEILING"), rows, elastic=("RESOURCE",))
+
+
+def amount(resource: str, number: float | None) -> str | None:
+    if number is None:
+        return None
+    return format_size(int(number)) if resource == "memory" else f"{round(number, 2):.12g}"
+
+
+def _stated(queue: View) -> list[dict[str, float]]:
+    spec = queue["spec"]
+    quotas = (
+        spec.get("guarantee", {}).get("resource", {}),
+        spec.get("deserved", {}),
+        spec.get("capability", {}),
+    )
+    return [{name.lower(): parse_quantity(text) / UNIT for name, text in q.items()} for q in quotas]
+
+
+def _cells(queue: View, name: str) -> list[str | None]:
+    guarantee, _, capability = (quota.get(name) for quota in _stated(queue))
+    numbers = queue["allocated"][name], guarantee, queue["deserved"][name], capability
+    return [amount(name, number) for number in numbers]
+
+
+def _bar(queue: View, name: str, total: float) -> str:
+    """Across the whole cluster: what it uses of what it deserves, borrows, and leaves unused."""
+    used, deserved = queue["allocated"][name], queue["deserved"][name]
+
+    def cells(number: float) -> int:
+        return (
+            min(_BAR_CELLS, max(bool(number), round(number / total * _BAR_CELLS))) if total else 0
+        )
+
+    own, borrowed, unused = "█▒·" if can_draw() else "#+."
+    within = cells(min(used, deserved))
+    bar = (own * within).ljust(cells(used), borrowed).ljust(cells(deserved), unused)
+    return f"{bar} borrows {amount(name, used - deserved)}" if used > deserved else bar
+
+
+def _branches(queues: list[View]) -> Iterator[tuple[View, str, str]]:
+    """Each queue with what goes before its name, and with what goes under that."""
+    fork, corner, stem = ("├─ ", "└─ ", "│  ") if can_draw() else ("|- ", "`- ", "|  ")
+    last_child = {queue["parent"]: queue["name"] for queue in queues}
+    indent: dict[str, str] = {}
+    for queue in queues:
+        name, parent = queue["name"], queue["parent"]
+        last = last_child[parent] == name
+        indent[name] = indent[parent] + ("   " if last else stem) if parent else ""
+        branch = indent[parent] + (corner if last else fork) if parent else ""
+        yield queue, branch, indent[name] + (stem if name in last_child else "")

@@ -1,0 +1,98 @@
+"""Keeps a forecast at hand. It is made on demand, in slices, so that it holds nothing else up."""
+
+import asyncio
+import logging
+import time
+from statistics import median
+
+from dibs.control.loop import ControlLoop
+from dibs.model.errors import Unavailable
+from dibs.model.job import JobSpec
+from dibs.model.reasons import Forecast
+from dibs.sim.forecast import Forecaster
+
+log = logging.getLogger(__name__)
+
+_MOST_WAITING = 2000  # jobs further back get no forecast
+_PAST_JOBS = 500
+_SLICE_SECONDS = 0.001
+_BUDGET_SECONDS = 0.4
+_FRESH_SECONDS = 10.0
+# After one that took a while, the next waits this many times as long.
+_REST_FACTOR = 5
+_QUICK_SECONDS = 0.05
+
+
+class Forecasts:
+    def __init__(self, loop: ControlLoop) -> None:
+        self._loop = loop
+        self._known: dict[str, Forecast] = {}
+        self._version, self._made_at, self._rest_until = -1, 0.0, 0.0
+        self._making: asyncio.Task[None] | None = None
+
+    def of(self, job_id: str) -> Forecast | None:
+        return self._known.get(job_id)
+
+    async def refresh(self, patience: float) -> None:
+        """Waits at most `patience` for one that knows of the latest change."""
+        deadline = time.monotonic() + patience
+        version = self._loop.version
+        while self._version < version or time.monotonic() - self._made_at > _FRESH_SECONDS:
+            if not self._loop.state.scheduler.backlog:
+                return
+            if self._making is None:
+                if time.monotonic() < self._rest_until:
+                    return
+                self._making = asyncio.create_task(self._make())
+            done, _ = await asyncio.wait(
+                [self._making], timeout=max(0, deadline - time.monotonic())
+            )
+            if not done:
+                return
+
+    async def _make(self) -> None:
+        began, version = time.monotonic(), self._loop.version
+        try:
+            self._known = await self._run_forward()
+        except Exception as error:  # a forecast is never worth a failed request
+            log.error("cannot make a forecast", exc_info=not isinstance(error, Unavailable))
+        self._making, self._version, self._made_at = None, version, time.monotonic()
+        if (took := self._made_at - began) > _QUICK_SECONDS:
+            self._rest_until = self._made_at + took * _REST_FACTOR
+
+    async def _run_forward(self) -> dict[str, Forecast]:
+        past = await asyncio.to_thread(self._read_past)
+        state = self._loop.state
+
+        def likely_duration(job_id: str, elapsed: float) -> float | None:
+            job = state.jobs.get(job_id)
+            for likeness in _likenesses(job.user_id, job.spec) if job else ():
+                if longer := [seconds for seconds in past.get(likeness, ()) if seconds > elapsed]:
+                    return median(longer)
+            return None
+
+        forecaster = Forecaster(state.now(), likely_duration)
+        began = resumed = time.monotonic()
+        for _ in forecaster.steps(state.scheduler.history(_MOST_WAITING)):
+            if (now := time.monotonic()) - began > _BUDGET_SECONDS:
+                break
+            if now - resumed > _SLICE_SECONDS:
+                await asyncio.sleep(0)
+                resumed = time.monotonic()
+        return forecaster.forecasts
+
+    def _read_past(self) -> dict[object, list[float]]:
+        past: dict[object, list[float]] = {}
+        with self._loop.store.read() as reader:
+            for user_id, spec, seconds in reader.recent_durations(_PAST_JOBS):
+                for likeness in _likenesses(user_id, spec):
+                    past.setdefault(likeness, []).append(seconds)
+        return past
+
+
+def _likenesses(user_id: int, spec: JobSpec) -> list[object]:
+    """What makes two jobs alike, the closest likeness first."""
+    kind = user_id, spec.request.gpus, spec.config and spec.config.name
+    program_and_script = tuple(word for word in spec.command if not word.startswith("-"))[:2]
+    named = [(kind, "named", spec.name)] if spec.name else []
+    return [(kind, spec.command), *named, (kind, "runs", program_and_script)]

@@ -1,0 +1,80 @@
+"""The use cases for queues and plans, as the API calls them."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.control import queues
+from dibs.control.loop import ControlLoop
+from dibs.control.queues import Application
+from dibs.manifests.queues import read_manifests
+from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
+from dibs.model.queue_rules import require_queue
+from dibs.model.states import Status
+from dibs.scheduler.changes import SetQueues
+from dibs.sim.dump import write_scenario
+from dibs.sim.plan import PlanReport, QueueReport, plan, report_of
+
+
+class QueueStanding(Struct, frozen=True):
+    queue: Queue
+    state: QueueState
+    numbers: QueueReport
+    running: int  # in its whole subtree
+    pending: int
+
+
+class QueueService:
+    def __init__(self, loop: ControlLoop) -> None:
+        self._loop = loop
+
+    def all(self) -> list[QueueStanding]:
+        """Each queue before its children, and siblings by name."""
+        state = self._loop.state
+        tree, numbers = state.queues, state.scheduler.queue_numbers()
+        counts: Counter[tuple[str, bool]] = Counter()
+        own = Counter((j.spec.queue, j.status is Status.RUNNING) for j in state.jobs.values())
+        for (name, runs), count in own.items():
+            counts.update({(queue.name, runs): count for queue in lineage(tree, name)})
+        children, ahead, found = children_of(tree), [tree[ROOT]], []
+        while ahead:
+            queue = ahead.pop()
+            ahead += reversed(children[queue.name])
+            running, pending = counts[queue.name, True], counts[queue.name, False]
+            shown = QueueState.OPEN
+            if queues.closed_by(tree, queue.name):
+                shown = QueueState.CLOSING if running or pending else QueueState.CLOSED
+            found.append(
+                QueueStanding(queue, shown, report_of(numbers[queue.name]), running, pending)
+            )
+        return found
+
+    def one(self, name: str) -> QueueStanding:
+        require_queue(self._loop.state.queues, name)
+        return next(standing for standing in self.all() if standing.queue.name == name)
+
+    async def apply(self, text: str, source: str, only_new: bool) -> Application:
+        manifests = await asyncio.to_thread(read_manifests, text, source)
+        return await self._loop.do(lambda state: queues.apply(state, manifests, only_new))
+
+    async def try_out(
+        self, text: str, source: str, only_new: bool
+    ) -> tuple[Application, PlanReport]:
+        manifests = await asyncio.to_thread(read_manifests, text, source)
+        application = queues.check_manifests(self._loop.state, manifests, only_new)
+        return application, await self.plan(SetQueues(application.tree))
+
+    async def set_closed(self, name: str, closed: bool) -> None:
+        await self._loop.do(lambda state: queues.set_closed(state, name, closed))
+
+    async def delete(self, name: str) -> None:
+        await self._loop.do(lambda state: queues.delete(state, name))
+
+    async def plan(self, *what_if: SetQueues) -> PlanReport:
+        state = self._loop.state
+        return await asyncio.to_thread(plan, [*state.scheduler.history(), *what_if], state.now())
+
+    async def scenario(self) -> dict[str, Any]:
+        return await asyncio.to_thread(write_scenario, self._loop.state.scheduler.history())

@@ -1,0 +1,110 @@
+"""Changing the tree of queues. Each change is checked against the whole tree that it would make."""
+
+from collections import Counter
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control.state import State
+from dibs.manifests.queues import Manifests
+from dibs.model.errors import Invalid, WrongState
+from dibs.model.queue import ROOT, Queue, QueueState, Tree, lineage
+from dibs.model.queue_rules import Refusal, check_deletion, check_tree, require_queue
+from dibs.model.resources import describe_amount
+from dibs.model.text import did_you_mean, quote
+from dibs.scheduler.changes import SetNode, SetQueues
+from dibs.scheduler.core import Scheduler
+
+
+class Application(Struct):
+    """A tree that has passed its checks."""
+
+    tree: Tree
+    results: dict[str, str]  # created, changed or unchanged
+    warnings: list[str]
+
+
+def check_manifests(state: State, manifests: Manifests, only_new: bool) -> Application:
+    before, tree, results = state.queues, dict(state.queues), {}
+    for name, queue in manifests.queues.items():
+        if name in before and only_new:
+            raise WrongState(f"queue {quote(name)} exists; `dibs queue apply` changes it")
+        tree[name] = replace(queue, state=before[name].state) if name in before else queue
+        changed = "unchanged" if tree[name] == before.get(name) else "changed"
+        results[name] = changed if name in before else "created"
+    try:
+        check_tree(tree, unfinished_by_queue(state))
+    except Refusal as refusal:
+        raise _located(refusal, manifests) from None
+    return Application(tree, results, manifests.warnings + _size_warnings(state, tree, manifests))
+
+
+def apply(state: State, manifests: Manifests, only_new: bool) -> Application:
+    application = check_manifests(state, manifests, only_new)
+    state.set_queues(application.tree)
+    return application
+
+
+def set_closed(state: State, name: str, closed: bool) -> None:
+    queue = require_queue(state.queues, name)
+    if closed and name == ROOT:
+        raise Invalid("root cannot be closed; close its children")
+    if not closed and (above := closed_by(state.queues, queue.parent)):
+        raise WrongState(f"queue {quote(name)} cannot open while {quote(above.name)} is closed")
+    stored = QueueState.CLOSING if closed else QueueState.OPEN
+    state.set_queues({**state.queues, name: replace(queue, state=stored)})
+
+
+def delete(state: State, name: str) -> None:
+    check_deletion(state.queues, name, unfinished_by_queue(state))
+    state.set_queues({other: queue for other, queue in state.queues.items() if other != name})
+
+
+def closed_by(tree: Tree, name: str | None) -> Queue | None:
+    """The queue, or the ancestor, that someone has closed."""
+    return next((q for q in lineage(tree, name) if q.state is not QueueState.OPEN), None)
+
+
+def unfinished_by_queue(state: State) -> Counter[str]:
+    return Counter(job.spec.queue for job in state.jobs.values())
+
+
+def _located(refusal: Refusal, manifests: Manifests) -> Invalid:
+    for name in refusal.queues:
+        if document := manifests.fields.get(name):
+            spec = document.mapping().get("spec")
+            return (spec.mapping().get(refusal.field, spec) if spec else document).error(
+                str(refusal)
+            )
+    return Invalid(str(refusal))
+
+
+def _size_warnings(state: State, tree: Tree, manifests: Manifests) -> list[str]:
+    """Only warnings, since nodes come and go."""
+    nodes = [SetNode(machine.node) for machine in state.scheduler.machines.values()]
+    totals = Scheduler.rebuilt_from([SetQueues(tree), *nodes]).totals()
+    warnings = []
+    for name, queue in manifests.queues.items():
+        for resource in dict.fromkeys(r for quota in queue.quotas.values() for r in quota):
+            if not totals.get(resource):
+                warnings.append(
+                    f"queue {name}: no node offers {resource}{did_you_mean(resource, totals)}"
+                )
+        warnings += [
+            f"queue {name}: its {field} of {describe_amount(resource, amount)} {resource} is above "
+            f"the cluster's {describe_amount(resource, totals[resource])}"
+            for field, quota in queue.quotas.items()
+            for resource, amount in quota.items()
+            if 0 < totals.get(resource, 0) < amount
+        ]
+    for field in ("guarantee", "deserved"):
+        top = [queue.quotas[field] for queue in tree.values() if queue.parent == ROOT]
+        for resource, total in totals.items():
+            amounts = [quota.get(resource, 0) for quota in top]
+            if max(amounts) <= total < sum(amounts):
+                warnings.append(
+                    f"the {field} of root's children adds up to "
+                    f"{describe_amount(resource, sum(amounts))} {resource}, "
+                    f"above the cluster's {describe_amount(resource, total)}"
+                )
+    return warnings

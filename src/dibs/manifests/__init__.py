@@ -1,0 +1,1 @@
+"""Volcano `Queue` manifests, and the YAML or JSON that they come in."""

@@ -1,0 +1,184 @@
+"""Whole manifests: a file of them into queues, and a queue into one."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import yaml
+from msgspec.structs import replace
+
+from dibs.manifests.documents import Field, read_documents
+from dibs.manifests.spec import SPEC_FIELDS, read_spec, write_spec
+from dibs.model.errors import Invalid
+from dibs.model.limits import MAX_QUEUES
+from dibs.model.queue import Queue
+from dibs.model.text import check_name, did_you_mean, quote
+from dibs.model.units import parse_duration
+
+API_VERSION = "scheduling.volcano.sh/v1beta1"
+
+_TOP_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
+_METADATA_FIELDS = (
+    *("name", "labels", "annotations", "namespace", "creationTimestamp", "generation", "uid"),
+    *("resourceVersion", "selfLink", "managedFields", "finalizers", "ownerReferences"),
+    *("generateName", "deletionTimestamp", "deletionGracePeriodSeconds", "clusterName"),
+)
+_TIME_LIMITS = {
+    "dibs/default-time-limit": "default_time_limit",
+    "dibs/max-time-limit": "max_time_limit",
+}
+_KUBECTLS_OWN = "kubectl.kubernetes.io/last-applied-configuration"
+_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+
+
+class Manifests(NamedTuple):
+    queues: dict[str, Queue]
+    fields: dict[str, Field]  # where each queue was written
+    warnings: list[str]
+
+
+def read_manifests(text: str, source: str) -> Manifests:
+    found = Manifests({}, {}, [])
+    for document in _queue_documents(read_documents(text, source), found.warnings):
+        warnings: list[str] = []
+        queue = _read_queue(document, warnings)
+        if queue.name in found.queues:
+            first = found.fields[queue.name].line
+            raise document.error(
+                f"queue {quote(queue.name)} is defined twice (first on line {first})"
+            )
+        if len(found.queues) == MAX_QUEUES:
+            raise document.error(f"there are more queues than the limit of {MAX_QUEUES:,}")
+        found.queues[queue.name], found.fields[queue.name] = queue, document
+        found.warnings.extend(f"queue {queue.name}: {warning}" for warning in warnings)
+    if not found.queues:
+        raise Invalid("; ".join([f"{source} holds no Queue", *found.warnings[:3]]))
+    return found
+
+
+def manifest_of(queue: Queue) -> dict[str, Any]:
+    metadata = {"name": queue.name, "labels": queue.labels, "annotations": queue.annotations}
+    return {
+        "apiVersion": API_VERSION,
+        "kind": "Queue",
+        "metadata": {key: value for key, value in metadata.items() if value},
+        "spec": write_spec(queue),
+    }
+
+
+def as_yaml(document: object) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Kubernetes takes more words for numbers and switches than PyYAML does."""
+        risky = re.fullmatch(r"[-+.0-9][-+._0-9a-fA-Fxo]*|[yYnN]", data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if risky else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _queue_documents(documents: list[Field], warnings: list[str]) -> Iterator[Field]:
+    for document in documents:
+        if isinstance(document.value, list):
+            yield from _queue_documents(document.value, warnings)
+            continue
+        document.key = "a manifest"
+        fields = document.mapping()
+        if "kind" not in fields:
+            document.mapping([*_TOP_FIELDS, "items"])
+            raise document.error("a manifest needs `kind: Queue`")
+        kind = fields["kind"].text().strip()
+        version = fields["apiVersion"].text().strip() if "apiVersion" in fields else API_VERSION
+        ours = version.partition("/")[0] == API_VERSION.partition("/")[0]
+        if kind in ("List", "QueueList"):
+            yield from _queue_documents(
+                fields["items"].items() if "items" in fields else [], warnings
+            )
+        elif kind == "Queue" and version == API_VERSION:
+            yield document
+        elif kind == "Queue" and (ours or did_you_mean(version, [API_VERSION])):
+            raise fields["apiVersion"].error(
+                f"apiVersion must be {API_VERSION}, not {quote(version)}"
+            )
+        elif ours and did_you_mean(kind, ["Queue"]):
+            raise fields["kind"].error(f"there is no kind {quote(kind)}; did you mean 'Queue'?")
+        else:
+            where = f"{document.source}, line {document.line}"
+            warnings.append(
+                f"{where}: skipped a {quote(kind)} of {quote(version)}, which is no Volcano Queue"
+            )
+
+
+def _read_queue(document: Field, warnings: list[str]) -> Queue:
+    _refuse_misplaced(document, _TOP_FIELDS)
+    fields = document.mapping(_TOP_FIELDS)
+    if "metadata" in fields:
+        _refuse_misplaced(fields["metadata"], _METADATA_FIELDS)
+    metadata = fields["metadata"].mapping(_METADATA_FIELDS) if "metadata" in fields else {}
+    if "name" not in metadata:
+        raise document.error("a Queue needs metadata.name")
+    name = metadata["name"].text().strip()
+    with metadata["name"].blamed():
+        if not re.fullmatch(_NAME, check_name("it", name)):
+            raise Invalid(f"{quote(name)} may hold only lower-case letters, digits, - and .")
+    try:
+        queue = Queue(name=name, labels=_read_labels(metadata.get("labels")))
+        if annotations := metadata.get("annotations"):
+            queue = _read_annotations(queue, annotations, warnings)
+        spec = fields.get("spec") or Field(None, document.source, document.line)
+        _refuse_misplaced(spec, SPEC_FIELDS)
+        return read_spec(queue, spec, warnings)
+    except Invalid as error:
+        where = f"^({re.escape(document.source)}, line [0-9]+: )?"
+        raise Invalid(re.sub(where, rf"\1queue {quote(name)}: ", str(error), count=1)) from None
+
+
+def _refuse_misplaced(parent: Field, known: tuple[str, ...]) -> None:
+    homes = dict.fromkeys(SPEC_FIELDS, "under spec") | dict.fromkeys(
+        _METADATA_FIELDS[:3], "under metadata"
+    )
+    homes |= dict.fromkeys(_TOP_FIELDS, "at the top, beside metadata") | {
+        "resource": "under guarantee"
+    }
+    for key, field in parent.value.items() if isinstance(parent.value, dict) else ():
+        if key not in known and key in homes:
+            raise field.error(f"{key} is misplaced in {parent.key}; it belongs {homes[key]}")
+
+
+def _read_labels(field: Field | None) -> dict[str, str]:
+    for key, label in field.mapping().items() if field else ():
+        value = label.text()
+        with label.blamed("label "):
+            check_name("its key", key)
+            check_name("its value", value or "-")
+    return field.texts() if field else {}
+
+
+def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
+    kept, limits = {}, {}
+    for key, annotation in field.mapping().items():
+        if key == _KUBECTLS_OWN:
+            continue
+        kept[key] = annotation.text()
+        if key in _TIME_LIMITS:
+            with annotation.blamed():
+                limits[_TIME_LIMITS[key]] = parse_duration(kept[key])
+                if not limits[_TIME_LIMITS[key]]:
+                    raise Invalid("it must be longer than 0s")
+        elif key.startswith("dibs"):
+            raise annotation.error(
+                f"there is no annotation {quote(key)}{did_you_mean(key, _TIME_LIMITS)}"
+            )
+        else:
+            hint = (
+                "; build the tree with spec.parent"
+                if key.startswith("volcano.sh/hierarchy")
+                else ""
+            )
+            warnings.append(f"the annotation {key} is kept, and dibs does not act on it{hint}")
+    if len(limits) == 2 and limits["default_time_limit"] > limits["max_time_limit"]:
+        raise field.error("dibs/default-time-limit is above dibs/max-time-limit")
+    return replace(queue, annotations=kept, **limits)

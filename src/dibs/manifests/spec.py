@@ -1,0 +1,113 @@
+"""A queue's `spec`, read and written."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from dibs.manifests.documents import Field
+from dibs.model.queue import ROOT, Affinity, Amounts, Queue
+from dibs.model.text import check_name, quote
+from dibs.model.units import format_quantity, parse_quantity
+
+_INT32 = 2**31 - 1
+_ACTED_ON = ("weight", "priority", "reclaimable", "parent", "guarantee", "deserved", "capability")
+_KEPT = ("extendClusters", "type", "dequeueStrategy")
+SPEC_FIELDS = (*_ACTED_ON, "affinity", *_KEPT)
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_AFFINITY_FIELDS = {
+    "nodeGroupAffinity": {_REQUIRED: "required", _PREFERRED: "preferred"},
+    "nodeGroupAntiAffinity": {_REQUIRED: "forbidden", _PREFERRED: "avoided"},
+}
+
+
+def read_spec(queue: Queue, spec: Field, warnings: list[str]) -> Queue:
+    fields, spellings = spec.mapping(SPEC_FIELDS), dict[str, str]()
+    parent = fields["parent"].text().strip() if "parent" in fields else ""
+    if queue.name == ROOT and parent not in ("", ROOT):
+        raise fields["parent"].error("root has no parent")
+    stated: dict[str, Any] = {"parent": None if queue.name == ROOT else parent or ROOT}
+    for key, field in fields.items():
+        if key in ("weight", "priority"):
+            stated[key] = field.whole(1 if key == "weight" else -_INT32, _INT32)
+        elif key == "reclaimable":
+            stated[key] = field.switch()
+        elif key in ("deserved", "capability"):
+            stated[key] = read_amounts(field, spellings)
+        elif key == "guarantee":
+            stated[key] = read_amounts(_guaranteed(field, warnings), spellings)
+        elif key == "affinity":
+            stated[key] = _read_affinity(field)
+    other = {key: fields[key].plain() for key in _KEPT if key in fields}
+    warnings += [f"spec.{key} is kept, and dibs does not act on it" for key in other]
+    return replace(queue, **stated, other_fields=other, spellings=spellings)
+
+
+def write_spec(queue: Queue) -> dict[str, Any]:
+    def amounts(stated: Amounts) -> dict[str, str]:
+        return {queue.spellings.get(n, n): format_quantity(a) for n, a in sorted(stated.items())}
+
+    groups = {
+        kind: {
+            key: list(names)
+            for key, ours in keys.items()
+            if (names := getattr(queue.affinity, ours))
+        }
+        for kind, keys in (_AFFINITY_FIELDS.items() if queue.affinity else ())
+    }
+    optional = {
+        "guarantee": {"resource": amounts(queue.guarantee)} if queue.guarantee else None,
+        "deserved": amounts(queue.deserved),
+        "capability": amounts(queue.capability),
+    }
+    return {
+        **({"parent": queue.parent} if queue.parent else {}),
+        "weight": queue.weight,
+        "priority": queue.priority,
+        "reclaimable": queue.reclaimable,
+        **{key: value for key, value in optional.items() if value},
+        **({"affinity": {kind: keys for kind, keys in groups.items() if keys}} if groups else {}),
+        **queue.other_fields,
+    }
+
+
+def read_amounts(field: Field, spellings: dict[str, str] | None = None) -> Amounts:
+    amounts: Amounts = {}
+    for written, entry in field.mapping().items():
+        if written == "resource" and isinstance(entry.value, dict):
+            raise entry.error(
+                f"only guarantee has a resource level; put the amounts under {field.key}"
+            )
+        if written in SPEC_FIELDS:
+            raise entry.error(f"{written} is under {field.key}; it belongs directly under spec")
+        text, name = entry.text(), written.strip().lower()
+        with entry.blamed(f"{field.key}: "):
+            amount = parse_quantity(text)
+            check_name("a resource's name", name)
+        if name in amounts:
+            raise entry.error(f"{field.key} states {quote(name)} twice; names compare without case")
+        amounts[name] = amount
+        if spellings is not None and written.strip() != name:
+            spellings[name] = written.strip()
+    return amounts
+
+
+def _guaranteed(field: Field, warnings: list[str]) -> Field:
+    entries = field.mapping()
+    if "resource" in entries or any(isinstance(entry.value, dict) for entry in entries.values()):
+        amounts = field.mapping(["resource"])["resource"]
+        amounts.key = "guarantee"
+        return amounts
+    if entries:
+        warnings.append("guarantee lacks its resource level; it is read as guarantee.resource")
+    return field
+
+
+def _read_affinity(field: Field) -> Affinity:
+    groups = {
+        _AFFINITY_FIELDS[kind][key]: tuple(item.text() for item in names.items())
+        for kind, rules in field.mapping(_AFFINITY_FIELDS).items()
+        for key, names in rules.mapping(_AFFINITY_FIELDS[kind]).items()
+    }
+    return Affinity(**groups)

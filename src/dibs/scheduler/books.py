@@ -1,0 +1,277 @@
+"""Who holds what, by machine and by queue, and where one more job would fit."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from dibs.model.node import Node
+from dibs.model.queue import BUILT_IN, Amounts, Tree
+from dibs.model.resources import NVIDIA, Request, gpu_resource
+from dibs.model.settings import Settings
+from dibs.model.units import UNIT
+from dibs.scheduler.account import Account, Seniority
+from dibs.scheduler.changes import Placement, Slot, Ticket
+from dibs.scheduler.cluster import Cluster
+from dibs.scheduler.gpu_choice import Allowance, Kind
+from dibs.scheduler.ledger import Ledger
+from dibs.scheduler.machine import Machine, Tenant
+
+# The room on a machine that a reservation keeps from the job in hand.
+Kept = Callable[[Machine], Request | None]
+
+
+_ANY_GPU = Request(gpus=1)
+
+
+def nothing_kept(_: Machine) -> None:
+    return None
+
+
+class Booking(Struct, frozen=True, eq=False):
+    """A job in its place, with what that costs its queue."""
+
+    ticket: Ticket
+    placement: Placement
+    started_at: float
+    account: Account
+    charge: Amounts
+    judged: Amounts  # its GPUs, under the resources that say whether they are borrowed
+    tenants: dict[str, Tenant]  # by node
+    seniority: Seniority
+
+    @property
+    def borrows_gpus(self) -> bool:
+        """Ask only while it is in the books."""
+        return any(self.account.spare(resource) < 0 for resource in self.judged)
+
+
+class Obstacle(NamedTuple):
+    """A capability that leaves too little of a resource."""
+
+    account: Account
+    resource: str
+    needed: int
+
+
+class Books:
+    def __init__(self, settings: Settings) -> None:
+        self.cluster = Cluster(settings)
+        self.ledger = Ledger(BUILT_IN, settings.quota_mode)
+        self.bookings: dict[str, Booking] = {}
+        self._demands: dict[str, Ticket] = {}
+        self._vendors = {NVIDIA}
+        self._nodes_changed = True
+
+    # Keeping them
+
+    def set_node(self, node: Node) -> None:
+        self.cluster.set_node(node)
+        self._nodes_changed = True
+
+    def set_rules(self, tree: Tree, settings: Settings) -> None:
+        self.cluster.set_settings(settings)
+        if tree != self.ledger.tree or settings.quota_mode != self.ledger.mode:
+            self._open_ledger(Ledger(tree, settings.quota_mode))
+
+    def set_demand(self, job_id: str, ticket: Ticket | None) -> None:
+        """A job's demand is the same whether it runs or waits."""
+        for known, sign in ((self._demands.pop(job_id, None), -1), (ticket, +1)):
+            if known:
+                self.ledger.add_demand(known.queue, self.demand_of(known), sign)
+        if ticket:
+            self._demands[job_id] = ticket
+
+    def bring_up_to_date(self) -> None:
+        if self._nodes_changed:
+            amounts, devices = self.cluster.totals()
+            if (vendors := {device.vendor for device in devices} or {NVIDIA}) != self._vendors:
+                self._vendors = vendors
+                self._open_ledger(Ledger(self.ledger.tree, self.ledger.mode))
+            self.ledger.set_totals(amounts, devices)
+            self._nodes_changed = False
+        self.ledger.divide()
+
+    def price(self, ticket: Ticket, placement: Placement, started_at: float) -> Booking:
+        account, request = self.account(ticket), ticket.request
+        charge = {name: amount * ticket.replicas for name, amount in request.resources}
+        judged: Amounts = {}
+        ends_by = started_at + (ticket.time_limit or math.inf)
+        tenants: dict[str, Tenant] = {}
+        for node, replicas in Counter([slot.node for slot in placement]).items():
+            gpus = tuple([uuid for slot in placement if slot.node == node for uuid in slot.gpus])
+            tenants[node] = Tenant(request.times(replicas), gpus, ends_by)
+            devices = self.cluster.machines[node].devices
+            for uuid in gpus:
+                # A card can vanish from under a running job.
+                kind = (d.vendor, d.name) if (d := devices.get(uuid)) else (NVIDIA, "")
+                for name in self.ledger.charged_as(kind):
+                    charge[name] = charge.get(name, 0) + UNIT
+                name = self.ledger.judged_as(account, kind)
+                judged[name] = judged.get(name, 0) + UNIT
+        seniority = Seniority(ticket.priority, -started_at, -ticket.order, ticket.id)
+        return Booking(ticket, placement, started_at, account, charge, judged, tenants, seniority)
+
+    def book(self, booking: Booking) -> None:
+        job_id = booking.ticket.id
+        self.bookings[job_id] = booking
+        for node, tenant in booking.tenants.items():
+            self.cluster.take(node, job_id, tenant)
+        booking.account.charge(booking.charge, +1)
+        booking.account.running.add(booking.seniority)
+
+    def unbook(self, booking: Booking) -> None:
+        job_id = booking.ticket.id
+        del self.bookings[job_id]
+        for node in booking.tenants:
+            self.cluster.give_back(node, job_id)
+        booking.account.charge(booking.charge, -1)
+        booking.account.running.remove(booking.seniority)
+
+    def swap(self, out: Iterable[Booking], into: Iterable[Booking]) -> None:
+        for booking in out:
+            self.unbook(booking)
+        for booking in into:
+            self.book(booking)
+
+    def _open_ledger(self, ledger: Ledger) -> None:
+        bookings = list(self.bookings.values())
+        self.ledger, self._nodes_changed = ledger, True
+        self.swap(bookings, [self.price(b.ticket, b.placement, b.started_at) for b in bookings])
+        for ticket in self._demands.values():
+            ledger.add_demand(ticket.queue, self.demand_of(ticket), +1)
+
+    # Asking them
+
+    def account(self, ticket: Ticket) -> Account:
+        return self.ledger.accounts[ticket.queue]
+
+    def machines_for(self, ticket: Ticket) -> dict[str, Machine]:
+        return self.cluster.candidates(ticket.request, self.account(ticket).affinity)[-1]
+
+    def demand_of(self, ticket: Ticket) -> Amounts:
+        request = ticket.request
+        demand = {name: amount * ticket.replicas for name, amount in request.resources}
+        if request.gpus:
+            vendors = [request.gpu_vendor] if request.gpu_vendor else self._vendors
+            demand |= {gpu_resource(vendor): ticket.gpus * UNIT for vendor in vendors}
+        return demand
+
+    def judged_names(self, account: Account, request: Request = _ANY_GPU) -> set[str]:
+        return {self.ledger.judged_as(account, kind) for kind in self.cluster.kinds(request)}
+
+    def would_borrow(self, ticket: Ticket) -> bool:
+        """Whether it must, whichever GPUs it got."""
+        account, request = self.account(ticket), ticket.request
+        if request.gpus:
+            judged = self.judged_names(account, request)
+            return sum([max(0, account.spare(name) // UNIT) for name in judged]) < ticket.gpus
+        return any(
+            account.deserved.get(name) and amount * ticket.replicas > account.spare(name)
+            for name, amount in request.resources
+        )
+
+    def may_borrow(self, ticket: Ticket) -> bool:
+        """Nobody keeps what is borrowed by refusing to be evicted."""
+        return ticket.preemptible or not self.account(ticket).queue.deserved
+
+    def obstacle(self, account: Account, charge: Iterable[tuple[str, int]]) -> Obstacle | None:
+        for resource, needed in charge:
+            room, whose = account.headroom(resource)
+            if needed > room:
+                return Obstacle(whose, resource, needed)
+        return None
+
+    def quota_in_the_way(self, ticket: Ticket, but_for_room: bool) -> Obstacle | None:
+        """A capability that stops the job whichever GPUs it got."""
+        account = self.account(ticket)
+        room_of = account.headroom_on_empty_nodes if but_for_room else account.headroom
+        for name, needed in ticket.request.times(ticket.replicas).resources:
+            room, whose = room_of(name)
+            if needed > room:
+                return Obstacle(whose, name, needed)
+        tightest: dict[str, tuple[int, Account]] = {}  # for each kind of GPU that would do
+        for kind in self.cluster.kinds(ticket.request) if ticket.gpus else ():
+            rooms = {name: room_of(name) for name in self.ledger.charged_as(kind)}
+            name = min(rooms, key=lambda name: rooms[name][0])
+            tightest[name] = rooms[name]
+        if tightest and sum([max(0, room // UNIT) for room, _ in tightest.values()]) < ticket.gpus:
+            # A stated capability says more than a model of which there are simply too few.
+            name = max(tightest, key=lambda name: len(tightest[name][1].lineage))
+            return Obstacle(tightest[name][1], name, ticket.gpus * UNIT)
+        return None
+
+    def allowance(self, ticket: Ticket, capped: bool, deserved: bool) -> Allowance | None:
+        """The GPUs that capabilities, what it deserves, or both leave it. None means plenty."""
+        account, left = self.account(ticket), dict[str, int]()
+        draws: dict[Kind, tuple[str, ...]] = {}
+        for kind in self.cluster.kinds(ticket.request) if ticket.request.gpus else ():
+            counters = self.ledger.charged_as(kind) if capped else ()
+            left |= {
+                name: account.headroom(name)[0] // UNIT for name in counters if name not in left
+            }
+            if deserved:
+                judged = self.ledger.judged_as(account, kind)
+                counters += (f"deserved {judged}",)
+                left[counters[-1]] = account.spare(judged) // UNIT
+            draws[kind] = counters
+        return (
+            Allowance(left, draws) if min(left.values(), default=math.inf) < ticket.gpus else None
+        )
+
+    def fit(
+        self, ticket: Ticket, kept: Kept, borrow: bool, avoid: Collection[str] = ()
+    ) -> Placement | None:
+        """A place for every replica that quotas allow, or None."""
+        resources = ticket.request.times(ticket.replicas).resources
+        if self.obstacle(self.account(ticket), resources):
+            return None
+        if not borrow and self.would_borrow(ticket):
+            return None
+        allowance = self.allowance(ticket, capped=True, deserved=not borrow)
+        return self.room_for(ticket, allowance, kept, avoid)
+
+    def room_for(
+        self,
+        ticket: Ticket,
+        allowance: Allowance | None = None,
+        kept: Kept = nothing_kept,
+        avoid: Collection[str] = (),
+    ) -> Placement | None:
+        if allowance and not allowance.could_cover(ticket.gpus):
+            return None
+        for among in self.cluster.candidates(ticket.request, self.account(ticket).affinity):
+            slots = self.slots_for(ticket, among, allowance, kept, avoid)
+            if len(slots) == ticket.replicas:
+                return tuple(slots)
+        return None
+
+    def slots_for(
+        self,
+        ticket: Ticket,
+        among: dict[str, Machine],
+        allowance: Allowance | None,
+        kept: Kept,
+        avoid: Collection[str] = (),
+    ) -> list[Slot]:
+        """As many of its replicas as fit."""
+        request, slots, allowance = ticket.request, list[Slot](), allowance and allowance.copy()
+        for machine in self.cluster.tightest_first(request, among):
+            slots += machine.slots(
+                request, ticket.replicas - len(slots), allowance, kept(machine), avoid
+            )
+            if len(slots) == ticket.replicas:
+                break
+        return slots
+
+    def has_room_for(self, booking: Booking) -> bool:
+        """Whether exactly this place is free, and quotas allow it."""
+        for node, tenant in booking.tenants.items():
+            machine = self.cluster.machines[node]
+            taken = any(uuid in machine.holders for uuid in tenant.gpus)
+            short = any(amount > machine.free(name) for name, amount in tenant.request.resources)
+            if taken or short or machine.cap_on(tenant.request):
+                return False
+        return not self.obstacle(booking.account, booking.charge.items())

@@ -1,0 +1,116 @@
+"""All the machines, indexed so that the tightest fit is found first."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sortedcontainers import SortedList
+
+from dibs.model.node import Device, Node
+from dibs.model.queue import Affinity, Amounts
+from dibs.model.resources import CPU, MEMORY, Request
+from dibs.model.settings import Settings
+from dibs.scheduler.gpu_choice import Kind
+from dibs.scheduler.machine import Machine, Tenant
+
+# Free GPUs, CPU and memory; then the machine's number and name.
+_Tightness = tuple[int, int, int, int, str]
+
+_MOST_REQUESTS_REMEMBERED = 10_000
+
+
+class Cluster:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.machines: dict[str, Machine] = {}
+        self._by_tightness: SortedList[_Tightness] = SortedList()
+        self._tightness: dict[str, _Tightness] = {}
+        self._unsorted: dict[str, Machine] = {}  # many changes are undone before the next search
+        self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
+        self._kinds: dict[Request, list[Kind]] = {}
+
+    def set_node(self, node: Node) -> None:
+        if machine := self.machines.get(node.name):
+            machine.describe(node, self._settings)
+        else:
+            machine = self.machines[node.name] = Machine(node, self._settings, len(self.machines))
+        self._unsorted[node.name] = machine
+        self._candidates.clear()
+        self._kinds.clear()
+
+    def set_settings(self, settings: Settings) -> None:
+        self._settings = settings
+        for machine in self.machines.values():
+            machine.describe(machine.node, settings)
+
+    def take(self, name: str, job_id: str, tenant: Tenant) -> None:
+        machine = self._unsorted[name] = self.machines[name]
+        machine.take(job_id, tenant)
+
+    def give_back(self, name: str, job_id: str) -> None:
+        machine = self._unsorted[name] = self.machines[name]
+        machine.give_back(job_id)
+
+    def totals(self) -> tuple[Amounts, list[Device]]:
+        """What can be shared out: all but the GPUs, and the GPUs that work."""
+        amounts: defaultdict[str, int] = defaultdict(int)
+        devices = []
+        for machine in self.machines.values():
+            for name, amount in machine.node.resources.items():
+                amounts[name] += amount
+            devices += [d for d in machine.node.devices if d.usable or d.uuid in machine.holders]
+        return amounts, devices
+
+    def candidates(self, request: Request, affinity: Affinity | None) -> list[dict[str, Machine]]:
+        """The machines that could hold a replica: the best liked, then ever more, up to all."""
+        if (request, affinity) not in self._candidates:
+            if len(self._candidates) > _MOST_REQUESTS_REMEMBERED:
+                self._candidates.clear()
+                self._kinds.clear()
+            likes = affinity or Affinity()
+            able = [
+                machine
+                for machine in self.machines.values()
+                if likes.allows(machine.group) and machine.accepts(request)
+                if machine.capacity(request, 1)
+            ]
+            levels = sorted({likes.liking(machine.group) for machine in able} or {0}, reverse=True)
+            self._candidates[request, affinity] = [
+                {m.name: m for m in able if likes.liking(m.group) >= level} for level in levels
+            ]
+        return self._candidates[request, affinity]
+
+    def kinds(self, request: Request) -> list[Kind]:
+        """The kinds of GPU that the request could be given."""
+        if request not in self._kinds:
+            machines = self.candidates(request, None)[-1].values()
+            devices = (d for machine in machines for d in machine.node.devices if d.suits(request))
+            self._kinds[request] = sorted({(device.vendor, device.name) for device in devices})
+        return self._kinds[request]
+
+    def could_ever_hold(self, request: Request, replicas: int, affinity: Affinity | None) -> bool:
+        machines = self.candidates(request, affinity)[-1].values()
+        if replicas <= len(machines):
+            return True
+        return sum(machine.capacity(request, replicas) for machine in machines) >= replicas
+
+    def has_free_gpus(self, count: int) -> bool:
+        """On one machine."""
+        self._sort()
+        return bool(self._by_tightness) and self._by_tightness[-1][0] >= count
+
+    def tightest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
+        """Those with enough free GPUs, fullest first, so that whole nodes stay free."""
+        self._sort()
+        enough = self._by_tightness.irange((request.gpus, -(2**99), 0, 0, ""))
+        return (among[entry[-1]] for entry in enough if entry[-1] in among)
+
+    def _sort(self) -> None:
+        for name, machine in self._unsorted.items():
+            gpus, cpu, memory = len(machine.free_devices), machine.free(CPU), machine.free(MEMORY)
+            tightness = gpus, cpu, memory, machine.number, name
+            if (before := self._tightness.get(name)) != tightness:
+                if before:
+                    self._by_tightness.remove(before)
+                self._by_tightness.add(tightness)
+                self._tightness[name] = tightness
+        self._unsorted.clear()

@@ -1,0 +1,89 @@
+"""Ceilings and deserved amounts, worked out for one resource from the root down."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from dibs.model.resources import split_gpu_resource
+from dibs.model.settings import QuotaMode
+from dibs.scheduler.account import Account
+
+
+class Claimant(NamedTuple):
+    weight: int
+    least: int
+    most: int
+
+
+def set_ceilings(parent: Account, resource: str) -> None:
+    guaranteed = sum(child.queue.guarantee.get(resource, 0) for child in parent.children)
+    for child in parent.children:
+        guarantee = child.queue.guarantee.get(resource, 0)
+        left_by_siblings = max(guarantee, parent.ceiling[resource] - (guaranteed - guarantee))
+        child.ceiling[resource] = min(
+            left_by_siblings, child.capability.get(resource, left_by_siblings)
+        )
+        set_ceilings(child, resource)
+
+
+def set_deserved(parent: Account, resource: str, mode: QuotaMode) -> None:
+    by_weight = [child for child in parent.children if goes_by_weight(child, resource, mode)]
+    left = parent.deserved[resource]
+    for child in parent.children:
+        if not goes_by_weight(child, resource, mode):
+            child.set_deserved(resource, _stated(child, resource, mode))
+            left -= child.deserved[resource]
+
+    claimants = []
+    for child in by_weight:
+        least, most = _promised_below(child, resource, mode), child.ceiling[resource]
+        # What one cannot use is divided again, which needs someone to divide it with.
+        if len(by_weight) > 1 or mode is QuotaMode.PROPORTION:
+            most = min(most, child.demand[resource])
+        claimants.append(Claimant(child.queue.weight, least, max(least, most)))
+    for child, amount in zip(by_weight, divide(left, claimants), strict=True):
+        child.set_deserved(resource, amount)
+
+    for child in parent.children:
+        if child.children:
+            set_deserved(child, resource, mode)
+
+
+def goes_by_weight(account: Account, resource: str, mode: QuotaMode) -> bool:
+    if mode is QuotaMode.CAPACITY or (
+        mode is QuotaMode.AUTO and resource in account.queue.deserved
+    ):
+        return False
+    gpu = split_gpu_resource(resource)
+    return not (gpu and gpu[1])  # a GPU model never is
+
+
+def divide(total: int, claimants: Sequence[Claimant]) -> list[int]:
+    """Raises one level for all, like water: each gets level x weight, within its bounds."""
+    if sum(claimant.most for claimant in claimants) <= total:
+        return [claimant.most for claimant in claimants]
+    # The levels at which each begins and stops rising, with what that does to the sum.
+    marks = [(Fraction(c.least, c.weight), c.weight, -c.least) for c in claimants]
+    marks += [(Fraction(c.most, c.weight), -c.weight, c.most) for c in claimants]
+    marks.sort(key=lambda mark: (float(mark[0]), mark[0]))
+    fixed, rising_weight = sum(claimant.least for claimant in claimants), 0
+    for level, weight, amount in marks:
+        if (total - fixed) * level.denominator <= level.numerator * rising_weight:
+            break
+        fixed, rising_weight = fixed + amount, rising_weight + weight
+    if not rising_weight:  # the least that they get is all that there is, or more
+        return [claimant.least for claimant in claimants]
+    return [
+        min(max((total - fixed) * c.weight // rising_weight, c.least), c.most) for c in claimants
+    ]
+
+
+def _stated(account: Account, resource: str, mode: QuotaMode) -> int:
+    stated = 0 if mode is QuotaMode.PROPORTION else account.queue.deserved.get(resource, 0)
+    return max(min(stated, account.ceiling[resource]), account.queue.guarantee.get(resource, 0))
+
+
+def _promised_below(account: Account, resource: str, mode: QuotaMode) -> int:
+    """A parent that states nothing must still get what its children are promised."""
+    below = sum(_promised_below(child, resource, mode) for child in account.children)
+    return max(_stated(account, resource, mode), min(below, account.ceiling[resource]))

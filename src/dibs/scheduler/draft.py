@@ -1,0 +1,130 @@
+"""A plan in the making: starts and evictions that are in the books, and can still be taken back.
+
+While it is open, jobs that are leaving count as gone, so that nobody is evicted for room that is
+on its way. Closing it sorts its starts into those whose room is empty now, and promises.
+"""
+
+from dibs.scheduler.account import Account
+from dibs.scheduler.books import Booking, nothing_kept
+from dibs.scheduler.changes import Eviction, Placement, Plan, Start, Ticket
+from dibs.scheduler.eviction import Room, Search, Victim
+from dibs.scheduler.state import State
+from dibs.scheduler.victims import Reclaim
+
+
+class Draft:
+    def __init__(self, state: State, now: float) -> None:
+        self._state, self._books, self._now = state, state.books, now
+        self._leavers = state.leavers()
+        self._starts: dict[str, Booking] = {}
+        self._evictions: list[tuple[Victim, str]] = []  # each with the job that it is for
+        self._made_room: set[str] = set()
+        self._queues_with_starts: set[str] = set()
+        self._books.swap(self._leavers, ())
+        self.gpus_still_held = {u for b in self._leavers for slot in b.placement for u in slot.gpus}
+
+    def start(self, ticket: Ticket, placement: Placement) -> None:
+        self._state.reservations.forget(ticket)
+        self._state.backlog.remove(ticket.id)
+        self._queues_with_starts.add(ticket.queue)
+        self._book(ticket, placement)
+
+    def evictable(self, booking: Booking) -> bool:
+        job_id = booking.ticket.id
+        if job_id in self._starts:
+            # It can simply not start, unless others have given way to it.
+            return job_id not in self._made_room and job_id not in self._state.claimants
+        young = self._now - booking.started_at < self._state.settings.min_runtime_seconds
+        return booking.ticket.preemptible and not young
+
+    def has_started(self, booking: Booking) -> bool:
+        return booking.ticket.id in self._starts
+
+    def has_starts_in(self, queues: list[Account]) -> bool:
+        return any(account.name in self._queues_with_starts for account in queues)
+
+    def start_in(self, ticket: Ticket, room: Room) -> None:
+        earlier = list(self._evictions)
+        for victim in room.victims:
+            self._books.unbook(victim.booking)
+            if self._starts.pop(victim.booking.ticket.id, None):
+                self._state.backlog.add(victim.booking.ticket)
+            else:
+                self._evictions.append((victim, ticket.id))
+                self.gpus_still_held.update(
+                    u for slot in victim.booking.placement for u in slot.gpus
+                )
+        self.start(ticket, room.placement)
+        self._made_room.add(ticket.id)
+        if _leaves_room_over(room, self._starts[ticket.id]):
+            for eviction in reversed(earlier):
+                self._spare_if_possible(eviction)
+
+    def would_rebound(self, ticket: Ticket, room: Room) -> bool:
+        """Whether a victim could then reclaim from the claimant's queue, and so on for ever."""
+        books, victims = self._books, [victim.booking for victim in room.victims]
+        claimant = books.price(ticket, room.placement, self._now)
+        books.swap(victims, [claimant])
+        try:
+            return any(self._could_reclaim(victim.ticket, claimant) for victim in victims)
+        finally:
+            books.swap([claimant], victims)
+
+    def close(self) -> Plan:
+        state, books, plan = self._state, self._books, Plan()
+        for (booking, cause), for_job in self._evictions:
+            plan.evictions.append(Eviction(booking.ticket.id, for_job, cause))
+            state.leaving[booking.ticket.id] = for_job
+            state.claimants[for_job] = None
+            self._leavers.append(booking)
+        if self._leavers:
+            books.swap(self._starts.values(), self._leavers)
+        for job_id, booking in self._starts.items():
+            start = Start(job_id, booking.placement)
+            if self._leavers and not books.has_room_for(booking):
+                state.backlog.add(booking.ticket)
+                plan.promises.append(start)
+                continue
+            if self._leavers:
+                books.book(booking)
+            state.claimants.pop(job_id, None)
+            plan.starts.append(start)
+        state.promises = {promise.job_id: promise.placement for promise in plan.promises}
+        return plan
+
+    def _book(self, ticket: Ticket, placement: Placement) -> None:
+        self._starts[ticket.id] = booking = self._books.price(ticket, placement, self._now)
+        self._books.book(booking)
+
+    def _could_reclaim(self, ticket: Ticket, claimant: Booking) -> bool:
+        books, grounds = self._books, Reclaim(self._books, ticket)
+        if not grounds.within or claimant.account not in grounds.queues:
+            return False
+        if books.fit(ticket, nothing_kept, books.may_borrow(ticket)):
+            return False
+
+        def is_the_claimants(booking: Booking) -> bool:
+            return booking.account is claimant.account and booking.ticket.preemptible
+
+        return Search(books, ticket, grounds, nothing_kept, is_the_claimants).run() is not None
+
+    def _spare_if_possible(self, eviction: tuple[Victim, str]) -> None:
+        """A later, larger victim may have left enough for the job that this one was to go for."""
+        books, victim, claimant = self._books, eviction[0].booking, self._starts[eviction[1]]
+        borrow = claimant.borrows_gpus
+        books.unbook(claimant)
+        if books.has_room_for(victim):
+            books.book(victim)
+            if placement := books.fit(claimant.ticket, nothing_kept, borrow):
+                self._book(claimant.ticket, placement)
+                self._evictions.remove(eviction)
+                return
+            books.unbook(victim)
+        books.book(claimant)
+
+
+def _leaves_room_over(room: Room, claimant: Booking) -> bool:
+    return any(
+        sum(victim.booking.charge.get(name, 0) for victim in room.victims) > needed
+        for name, needed in claimant.charge.items()
+    )

@@ -1,0 +1,181 @@
+"""Finds the fewest, least deserving jobs whose going lets one job start.
+
+It takes victims out of the books until the job fits, first for room on machines and then for room
+under capabilities, and then puts back in reverse every one that turns out not to be needed.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from dibs.model.resources import split_gpu_resource
+from dibs.scheduler.books import Booking, Books, Kept, Obstacle
+from dibs.scheduler.changes import Placement, Ticket
+from dibs.scheduler.gpu_choice import Allowance, suiting
+from dibs.scheduler.machine import GPUS, Machine
+from dibs.scheduler.victims import Grounds, Rank, in_rank_order, rank_of
+
+
+class Victim(NamedTuple):
+    booking: Booking
+    cause: str
+
+
+class Room(NamedTuple):
+    placement: Placement
+    victims: list[Victim]
+
+
+class _Clearance(NamedTuple):
+    """What one more replica on one machine would cost. The cheapest sorts first."""
+
+    worst: Rank
+    how_many: int
+    victims: list[Booking]
+    claim: set[str]
+
+
+class Search:
+    """`evictable` is false for a job that is shielded, whatever the grounds."""
+
+    def __init__(
+        self,
+        books: Books,
+        ticket: Ticket,
+        grounds: Grounds,
+        kept: Kept,
+        evictable: Callable[[Booking], bool],
+    ) -> None:
+        self._books, self._ticket, self._grounds = books, ticket, grounds
+        self._kept, self._evictable = kept, evictable
+        self._account, self._machines = books.account(ticket), books.machines_for(ticket)
+        self._removed: list[Booking] = []
+        self._claim: set[str] = set()
+        demand = books.demand_of(ticket).items()
+        self._over_capability = {
+            _lack(o.resource) for p in demand if (o := books.obstacle(self._account, [p]))
+        }
+
+    def run(self) -> Room | None:
+        """Leaves the books as it found them."""
+        if not self._grounds.queues:
+            return None
+        placement = self._clear_machines() and self._clear_capabilities()
+        for victim in reversed(self._removed.copy()) if placement else ():
+            self._books.book(victim)
+            if without := self._fit():
+                placement = without
+                self._removed.remove(victim)
+            else:
+                self._books.unbook(victim)
+        self._books.swap((), self._removed)
+        if not placement:
+            return None
+        return Room(placement, [Victim(v, self._grounds.cause(v)) for v in self._removed])
+
+    def _fit(self) -> Placement | None:
+        return self._books.fit(self._ticket, self._kept, self._grounds.may_borrow_gpus(self._claim))
+
+    def _clear_machines(self) -> bool:
+        books, ticket = self._books, self._ticket
+        while True:
+            allowance = self._deserved_gpus(self._claim)
+            slots = books.slots_for(ticket, self._machines, allowance, self._kept)
+            if len(slots) == ticket.replicas:
+                return True
+            clearance = self._cheapest_clearance([slot.node for slot in slots])
+            if clearance is None:
+                return False
+            self._claim |= clearance.claim
+            books.swap(clearance.victims, ())
+            self._removed += clearance.victims
+
+    def _cheapest_clearance(self, placed_on: list[str]) -> _Clearance | None:
+        """Machines are tried in the order of their first victims, until none can be cheaper."""
+        best: _Clearance | None = None
+        tried: set[str] = set()
+
+        def on_a_new_machine(victim: Booking) -> bool:
+            return self._evictable(victim) and not tried.issuperset(victim.tenants)
+
+        for first in in_rank_order(
+            self._books, self._grounds.queues, self._account, on_a_new_machine
+        ):
+            if best and best.worst <= rank_of(first, self._account):
+                break
+            for name in first.tenants:
+                if name in self._machines and name not in tried:
+                    found = self._clearance(self._machines[name], placed_on.count(name) + 1)
+                    if found and (best is None or found[:2] < best[:2]):
+                        best = found
+                tried.add(name)
+        return best
+
+    def _clearance(self, machine: Machine, replicas: int) -> _Clearance | None:
+        books, grounds, kept = self._books, self._grounds, self._kept(machine)
+        request = self._ticket.request.times(replicas)
+        claim = grounds.claim(machine.lacks(request, None, kept) | self._over_capability)
+        tenants = [books.bookings[job_id] for job_id in machine.tenants]
+        tenants = [t for t in tenants if self._evictable(t) and grounds.reaches(t, claim)]
+        within_reach = sum([len(tenant.tenants[machine.name].gpus) for tenant in tenants])
+        if not claim or len(machine.free_devices) + within_reach < request.gpus:
+            return None
+        ranks = {tenant.ticket.id: rank_of(tenant, self._account) for tenant in tenants}
+        removed: list[Booking] = []
+        while lacking := machine.lacks(request, self._deserved_gpus(claim), kept):
+            helpful = (t for t in tenants if t not in removed and self._eases(t, machine, lacking))
+            if not (victim := self._first_reached(helpful, claim)):
+                break
+            books.unbook(victim)
+            removed.append(victim)
+        books.swap((), removed)
+        if lacking or not removed:
+            return None
+        return _Clearance(max(ranks[v.ticket.id] for v in removed), len(removed), removed, claim)
+
+    def _deserved_gpus(self, claim: set[str]) -> Allowance | None:
+        borrow = self._grounds.may_borrow_gpus(claim)
+        return self._books.allowance(self._ticket, capped=False, deserved=not borrow)
+
+    def _eases(self, victim: Booking, machine: Machine, lacking: set[str]) -> bool:
+        request, tenant = self._ticket.request, victim.tenants[machine.name]
+        if GPUS in lacking and tenant.gpus:
+            held = (machine.devices[uuid] for uuid in tenant.gpus if uuid in machine.devices)
+            if machine.cap_on(request) or suiting(held, request):
+                return True
+        return any(name in lacking for name, _ in tenant.request.resources)
+
+    def _clear_capabilities(self) -> Placement | None:
+        books, grounds = self._books, self._grounds
+        while not (placement := self._fit()):
+            wanted = books.room_for(self._ticket, self._deserved_gpus(self._claim), self._kept)
+            charge = books.price(self._ticket, wanted, 0).charge if wanted else {}
+            if not (obstacle := books.obstacle(self._account, charge.items())):
+                return None
+            claim = self._claim | grounds.claim(self._over_capability | {_lack(obstacle.resource)})
+            if claim != self._claim:
+                self._claim = claim
+                continue
+            victim = self._first_under(obstacle)
+            if victim is None:
+                return None
+            books.unbook(victim)
+            self._removed.append(victim)
+        return placement
+
+    def _first_under(self, obstacle: Obstacle) -> Booking | None:
+        def helps(victim: Booking) -> bool:
+            reached = self._evictable(victim) and self._grounds.reaches(victim, self._claim)
+            return obstacle.resource in victim.charge and reached
+
+        queues = [
+            account for account in self._grounds.queues if obstacle.account in account.lineage
+        ]
+        return next(in_rank_order(self._books, queues, self._account, helps), None)
+
+    def _first_reached(self, victims: Iterable[Booking], claim: set[str]) -> Booking | None:
+        reached = (victim for victim in victims if self._grounds.reaches(victim, claim))
+        return min(reached, key=lambda victim: rank_of(victim, self._account), default=None)
+
+
+def _lack(resource: str) -> str:
+    return GPUS if split_gpu_resource(resource) else resource

@@ -1,0 +1,63 @@
+"""Reasons that lie in what other jobs, or the job's owner, are doing."""
+
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.settings import Settings
+from dibs.model.text import listing
+from dibs.model.units import format_duration
+from dibs.scheduler.changes import Ticket
+from dibs.scheduler.explain.words import blockers, naming
+from dibs.scheduler.state import State
+
+
+def making_room(state: State, ticket: Ticket) -> Reason:
+    nodes = {slot.node for slot in state.promises[ticket.id]}
+    evicted = blockers(job for job, for_job in state.leaving.items() if for_job == ticket.id)
+    there = blockers(b.ticket.id for b in state.leavers() if not nodes.isdisjoint(b.tenants))
+    jobs = evicted or there or blockers(state.leaving)
+    verb = ("was" if len(jobs) == 1 else "were") + (
+        " evicted for it" if evicted else " told to stop"
+    )
+    return Reason(
+        ReasonCode.MAKING_ROOM,
+        f"{naming(jobs)} {verb}, and it starts when that room is empty",
+        {"stopping": len(jobs)},
+        jobs,
+    )
+
+
+def reserved(state: State, ticket: Ticket, borrows: bool) -> Reason:
+    books, reservations = state.books, state.reservations
+    with_room = (
+        machine.name
+        for machine in books.cluster.tightest_first(ticket.request, books.machines_for(ticket))
+        if machine.slots(ticket.request, 1)
+    )
+    in_the_way = (r for name in with_room if (r := reservations.against(ticket, borrows, name)))
+    reservation = max(in_the_way, key=reservations.window)
+    window, holder = max(0, int(reservations.window(reservation))), reservation.ticket
+    why = "has waited too long" if reservation.starving else "has a higher priority"
+    return Reason(
+        ReasonCode.RESERVED,
+        f"the room on {listing(sorted(reservation.nodes))} is reserved for job {holder.id}, "
+        f"which {why}",
+        {"backfill_seconds": window},
+        (holder.id,),
+        f"a --time-limit of at most {format_duration(window - window % 60)} would let it backfill"
+        if window >= 60
+        else None,
+    )
+
+
+def settling(settings: Settings) -> Reason:
+    seconds = settings.cancel_settle_seconds
+    if seconds is None:
+        return Reason(
+            ReasonCode.CANCEL_SETTLE,
+            "its owner cancelled a running job, and cancel_settle_seconds is none",
+            remedy="submit a job, or: dibs limits set cancel_settle_seconds=2",
+        )
+    return Reason(
+        ReasonCode.CANCEL_SETTLE,
+        f"its owner just cancelled a job, and their others wait {seconds:g}s in case more follow",
+        {"cancel_settle_seconds": seconds},
+    )

@@ -1,0 +1,104 @@
+"""Reasons that lie in the tree of queues."""
+
+from dibs.model.queue import QueueState
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.resources import describe_amount
+from dibs.model.text import listing
+from dibs.model.units import UNIT
+from dibs.scheduler.account import Account
+from dibs.scheduler.books import Books, Obstacle
+from dibs.scheduler.changes import Ticket
+from dibs.scheduler.explain import room
+from dibs.scheduler.explain.words import in_brackets, subtree, users_of
+
+
+def shut(account: Account) -> Reason:
+    if account.children:
+        message = f"queue {account.name} has children, and only leaves run jobs"
+        return Reason(ReasonCode.QUEUE_CLOSED, message)
+    states = (QueueState.CLOSED, QueueState.UNKNOWN)
+    queue = next(above.queue for above in account.lineage if above.queue.state in states)
+    remedy = f"dibs queue open {queue.name}" if queue.state is QueueState.CLOSED else None
+    return Reason(ReasonCode.QUEUE_CLOSED, f"queue {queue.name} is {queue.state}", remedy=remedy)
+
+
+def above_capability(books: Books, ticket: Ticket) -> Reason | None:
+    """The job alone is more than some capability states."""
+    kinds = books.cluster.kinds(ticket.request) if ticket.gpus else []
+    for account in books.account(ticket).lineage:
+        stated = account.queue.capability
+        asked = dict(ticket.request.times(ticket.replicas).resources)
+        limits = [[name for name in books.ledger.charged_as(k) if name in stated] for k in kinds]
+        if limits and all(limits):
+            tightest = sorted({min(names, key=stated.__getitem__) for names in limits})
+            if sum(stated[name] // UNIT for name in tightest) < ticket.gpus:
+                asked[tightest[0]] = ticket.gpus * UNIT
+        for name, needed in asked.items():
+            if needed > stated.get(name, needed):
+                return Reason(
+                    ReasonCode.CAPABILITY,
+                    f"it needs {describe_amount(name, needed)} {name}, and the capability of queue "
+                    f"{account.name} is {describe_amount(name, stated[name])}",
+                    {"needed": needed / UNIT, "capability": stated[name] / UNIT},
+                )
+    return None
+
+
+def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
+    account, name, needed = obstacle
+    capability, used = account.capability.get(name, 0), account.use[name]
+    numbers = {"needed": needed / UNIT, "used": used / UNIT, "capability": capability / UNIT}
+    own = books.account(ticket)
+    keepers = [
+        below.name
+        for below in subtree(account)
+        if below not in own.lineage and below.held(name) > below.pledged[name]
+    ]
+    stated = name in account.queue.capability
+    if (stated and used + needed > capability) or not keepers:
+        if not stated:  # GPUs that are broken or lent out have shrunk the whole
+            return room.no_room(books, ticket)
+        jobs = users_of(books, account, name)
+        return Reason(
+            ReasonCode.CAPABILITY,
+            f"queue {account.name} uses {describe_amount(name, used)} of its capability of "
+            f"{describe_amount(name, capability)} {name}{in_brackets(jobs)}, and it needs "
+            f"{describe_amount(name, needed)}",
+            numbers,
+            jobs,
+            room.another_model(books, ticket),
+        )
+    kept = account.pledged[name] - used
+    return Reason(
+        ReasonCode.GUARANTEE,
+        f"it needs {describe_amount(name, needed)} {name}, and the guarantee of queue "
+        f"{listing(keepers)} keeps {describe_amount(name, kept)} of "
+        f"{describe_amount(name, capability)} free, with {describe_amount(name, used)} in use",
+        numbers | {"guaranteed": kept / UNIT},
+        users_of(books, account, name),
+        room.another_model(books, ticket),
+    )
+
+
+def may_not_borrow(books: Books, ticket: Ticket) -> Reason:
+    account = books.account(ticket)
+    asked = dict(ticket.request.times(ticket.replicas).resources)
+    if ticket.gpus:
+        asked = dict.fromkeys(
+            sorted(books.judged_names(account, ticket.request)), ticket.gpus * UNIT
+        )
+    name = min(asked, key=lambda name: account.spare(name) - asked[name])
+    used, deserved, jobs = (
+        account.use[name],
+        account.deserved.get(name, 0),
+        users_of(books, account, name),
+    )
+    return Reason(
+        ReasonCode.NO_PREEMPT,
+        f"a --no-preempt job may not borrow, and queue {account.name} uses "
+        f"{describe_amount(name, used)} of the {describe_amount(name, deserved)} {name} that it "
+        f"deserves{in_brackets(jobs)}",
+        {"needed": asked[name] / UNIT, "used": used / UNIT, "deserved": deserved / UNIT},
+        jobs,
+        "submit it without --no-preempt",
+    )

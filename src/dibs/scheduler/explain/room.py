@@ -1,0 +1,194 @@
+"""Reasons that lie in the machines."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from dibs.model.node import Node, model_of
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.resources import MEMORY, Request, Target, describe_amount
+from dibs.model.text import listing, plural
+from dibs.model.units import UNIT, format_size
+from dibs.scheduler.books import Books, nothing_kept
+from dibs.scheduler.changes import Ticket
+from dibs.scheduler.explain.words import blockers, in_brackets, is_or_are, naming
+from dibs.scheduler.gpu_choice import choose_gpus, suiting
+from dibs.scheduler.machine import Cap, Machine
+
+
+def no_node(books: Books, ticket: Ticket) -> Reason | None:
+    """Why the machines could not hold the job even if they were empty."""
+    request, cluster, account = ticket.request, books.cluster, books.account(ticket)
+    if cluster.could_ever_hold(request, ticket.replicas, account.affinity):
+        return None
+    if cluster.could_ever_hold(request, ticket.replicas, None):
+        message = (
+            f"the node-group affinity of queue {account.name} leaves no node that could hold it"
+        )
+        return Reason(ReasonCode.AFFINITY, message)
+    if able := cluster.candidates(request, None)[-1].values():
+        most = sum(machine.capacity(request, ticket.replicas) for machine in able)
+        message = f"it needs {ticket.replicas} replicas at once, and the nodes could hold {most}"
+        return Reason(ReasonCode.NO_NODE_FITS, message, {"needed": ticket.replicas, "total": most})
+    nodes = [machine.node for machine in cluster.machines.values() if machine.accepts(request)]
+    if nodes:
+        return _too_large(request, max(nodes, key=lambda node: len(suiting(node.devices, request))))
+    if request.target is Target.WORKER:
+        return Reason(ReasonCode.NO_WORKER, "no matching worker has joined")
+    return Reason(ReasonCode.NO_NODE_FITS, "no node matches its target and labels")
+
+
+def no_room(books: Books, ticket: Ticket) -> Reason:
+    request, machines = ticket.request, books.machines_for(ticket)
+    if ticket.replicas > 1:
+        return _gang_does_not_fit(books, ticket)
+    machine = max(machines.values(), key=lambda m: len(suiting(m.free_devices, request)))
+    where = f" on {machine.name}, which has the most room" if len(machines) > 1 else ""
+    if choose_gpus(machine.free_devices, request) is None:
+        return _short_of_gpus(books, ticket, machine, where)
+    for name, amount in request.resources:
+        if amount > machine.free(name):
+            return _short_of(name, amount, machine, where)
+    cap = machine.cap_on(request)
+    assert cap is not None
+    return _capped(cap, machine, request)
+
+
+def another_model(books: Books, ticket: Ticket) -> str | None:
+    """Another way of asking for as many GPUs, with which the job could start now."""
+    request = ticket.request
+    if not (request.devices or request.gpu_model):
+        return None
+    other = replace(request, gpu_model=None, devices=())
+    placement = books.fit(replace(ticket, request=other), nothing_kept, books.may_borrow(ticket))
+    if placement is None:
+        return None
+    devices = [books.cluster.machines[s.node].devices[uuid] for s in placement for uuid in s.gpus]
+    if request.devices:
+        indices = [device.index for device in devices]
+        return f"--any-gpu, since GPU {listing(indices)} {is_or_are(len(indices))} free now"
+    first, *rest = {model_of(device.name) for device in devices}
+    return f"--gpus {f'{first}:' if first and not rest else ''}{request.gpus} is free now"
+
+
+def _too_large(request: Request, node: Node) -> Reason:
+    if choose_gpus(node.devices, request) is None:
+        any_would_do = 0 < len(request.devices) <= len(node.devices)
+        return Reason(
+            ReasonCode.NO_NODE_FITS,
+            f"it needs {request.describe_gpus()}, and {node.name} has {_inventory(node)}",
+            {"needed": request.gpus, "total": len(node.devices)},
+            remedy="--any-gpu ignores the indices" if any_would_do else None,
+        )
+    name, amount = next((n, a) for n, a in request.resources if a > node.resources.get(n, 0))
+    total = node.resources.get(name, 0)
+    return Reason(
+        ReasonCode.NO_NODE_FITS,
+        f"it needs {describe_amount(name, amount)} {name}, and {node.name} has "
+        f"{describe_amount(name, total) if total else 'none'}",
+        {"needed": amount / UNIT, "total": total / UNIT},
+    )
+
+
+def _inventory(node: Node) -> str:
+    kinds = Counter((device.name, device.memory) for device in node.devices)
+    described = ", ".join(
+        f"{count} x {name} with {format_size(memory) if memory else 'unknown memory'}"
+        for (name, memory), count in kinds.items()
+    )
+    if node.devices:
+        described += (
+            f"; their indices are {listing([device.index for device in node.devices], most=16)}"
+        )
+    return (described or "no GPUs") + (f" ({node.gpu_note})" if node.gpu_note else "")
+
+
+def _gang_does_not_fit(books: Books, ticket: Ticket) -> Reason:
+    machines = books.machines_for(ticket)
+    fitting = len(books.slots_for(ticket, machines, None, nothing_kept))
+    jobs = blockers(job_id for machine in machines.values() for job_id in machine.tenants)
+    return Reason(
+        ReasonCode.GPUS_BUSY if ticket.gpus else ReasonCode.RESOURCES_BUSY,
+        f"it needs {ticket.replicas} replicas at once, and there is room for {fitting}"
+        + in_brackets(jobs)
+        + _why_not_reclaim(books, ticket),
+        {"needed": ticket.replicas, "free": fitting},
+        jobs,
+    )
+
+
+def _short_of_gpus(books: Books, ticket: Ticket, machine: Machine, where: str) -> Reason:
+    request = ticket.request
+    suitable, free = suiting(machine.node.devices, request), suiting(machine.free_devices, request)
+    holders = blockers(machine.holders[d.uuid] for d in suitable if d.uuid in machine.holders)
+    causes = [f"held by {naming(holders)}"] if holders else []
+    causes += [
+        f"GPU {device.index}: {device.fault or f'in use by {device.outsider}'}"
+        for device in suitable
+        if not device.usable
+    ]
+    if len(free) >= request.gpus:
+        causes.append("the free ones cannot work together")
+    # Waiting for the jobs in the way would not be enough.
+    unavailable = choose_gpus((device for device in suitable if device.usable), request) is None
+    return Reason(
+        ReasonCode.GPUS_UNAVAILABLE if unavailable else ReasonCode.GPUS_BUSY,
+        f"it needs {request.describe_gpus()}, and {len(free)} of {len(suitable)} "
+        f"{is_or_are(len(free))} free{where} ({'; '.join(causes)})"
+        + _why_not_reclaim(books, ticket),
+        {"needed": request.gpus, "free": len(free), "total": len(suitable)},
+        holders,
+        another_model(books, ticket),
+    )
+
+
+def _why_not_reclaim(books: Books, ticket: Ticket) -> str:
+    """Said only where other queues hold GPUs, since that is when a user would wonder."""
+    account, root = books.account(ticket), books.ledger.root
+    names = sorted(books.judged_names(account, ticket.request)) if ticket.gpus else []
+    if not any(root.use[name] > account.use[name] for name in names):
+        return ""
+    name = max(names, key=account.spare)
+    used, deserved = (
+        describe_amount(name, a.get(name, 0)) for a in (account.use, account.deserved)
+    )
+    standing = f"; queue {account.name} uses {used} of the {deserved} {name} that it deserves"
+    if books.would_borrow(ticket):
+        return f"{standing}, so it would borrow, and cannot reclaim"
+    return f"{standing}, but evicting the jobs that may be evicted would not make room"
+
+
+def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
+    free, total = max(0, machine.free(name)), machine.node.resources[name]
+    users = blockers(job for job, t in machine.tenants.items() if name in dict(t.request.resources))
+    return Reason(
+        ReasonCode.RESOURCES_BUSY,
+        f"it needs {describe_amount(name, amount)} {'of ' if name == MEMORY else ''}{name}, and "
+        f"{describe_amount(name, free)} of {describe_amount(name, total)} is free{where} "
+        f"(held by {naming(users)})",
+        {"needed": amount / UNIT, "free": free / UNIT, "total": total / UNIT},
+        users,
+    )
+
+
+def _capped(cap: Cap, machine: Machine, request: Request) -> Reason:
+    free = len(machine.free_devices)
+    counted = blockers(
+        job_id
+        for job_id, tenant in machine.tenants.items()
+        if (tenant.gpus if request.gpus else tenant.request.is_plain)
+    )
+    if cap.code is ReasonCode.LOCAL_JOB_LIMIT:
+        message = f"this machine runs at most {plural(cap.limit, 'GPU job')} at a time"
+    elif cap.code is ReasonCode.LOCAL_GPU_LIMIT:
+        message = f"it needs {plural(request.gpus, 'GPU')}, and jobs may hold {cap.limit} here"
+        message += f" and hold {cap.used}"
+    else:
+        message = f"{machine.name} runs at most {plural(cap.limit, 'job')} without GPUs or --cpus"
+        message += " at a time"
+    message += in_brackets(counted)
+    numbers: dict[str, float] = {"limit": cap.limit, "used": cap.used}
+    if request.gpus:
+        message += f", though {plural(free, 'GPU')} {is_or_are(free)} free"
+        numbers["free"] = free
+    return Reason(cap.code, message, numbers, counted, f"dibs limits set {cap.setting}=none")

@@ -1,0 +1,40 @@
+"""Phrases that several reasons use."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from dibs.model.text import listing
+from dibs.scheduler.account import Account
+from dibs.scheduler.books import Booking, Books
+
+_MOST_BLOCKERS = 20
+
+
+def blockers(job_ids: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(islice(job_ids, _MOST_BLOCKERS * 16)))[:_MOST_BLOCKERS]
+
+
+def naming(job_ids: Sequence[str]) -> str:
+    return f"{'job' if len(job_ids) == 1 else 'jobs'} {listing(job_ids)}"
+
+
+def in_brackets(job_ids: Sequence[str]) -> str:
+    return f" ({naming(job_ids)})" if job_ids else ""
+
+
+def is_or_are(count: int) -> str:
+    return "is" if count == 1 else "are"
+
+
+def subtree(account: Account) -> Iterator[Account]:
+    yield account
+    for child in account.children:
+        yield from subtree(child)
+
+
+def users_of(books: Books, account: Account, resource: str) -> tuple[str, ...]:
+    """Oldest first."""
+    running: Iterator[Booking] = (
+        books.bookings[job.job_id] for below in subtree(account) for job in reversed(below.running)
+    )
+    return blockers(booking.ticket.id for booking in running if resource in booking.charge)

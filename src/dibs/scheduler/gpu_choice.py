@@ -1,0 +1,69 @@
+"""Which of a node's GPUs a replica gets."""
+
+from collections.abc import Iterable, Mapping
+
+from dibs.model.node import Device
+from dibs.model.resources import Request
+
+# What quotas can tell apart: a device's vendor and name.
+Kind = tuple[str, str]
+
+
+class Allowance:
+    """How many more GPUs a job may take. Each kind draws on some of the counters in `left`."""
+
+    def __init__(self, left: dict[str, int], draws: Mapping[Kind, tuple[str, ...]]) -> None:
+        self.left, self.draws = left, draws
+
+    def copy(self) -> "Allowance":
+        return Allowance(dict(self.left), self.draws)
+
+    def could_cover(self, count: int) -> bool:
+        """A quick no, before any machine is looked at."""
+        covered = (min(self.left[counter] for counter in some) for some in self.draws.values())
+        return sum(max(0, amount) for amount in covered) >= count
+
+    def spend_on(self, devices: Iterable[Device], count: int) -> list[Device] | None:
+        """The first `count` that it covers. If there are fewer, nothing is spent."""
+        left, chosen = dict(self.left), []
+        for device in devices:
+            counters = self.draws[device.vendor, device.name]
+            if all(left[counter] > 0 for counter in counters):
+                for counter in counters:
+                    left[counter] -= 1
+                chosen.append(device)
+                if len(chosen) == count:
+                    self.left = left
+                    return chosen
+        return None
+
+
+def choose_gpus(
+    devices: Iterable[Device], request: Request, allowance: Allowance | None = None
+) -> list[Device] | None:
+    """The first that will do, all of one model if possible."""
+    if not request.gpus:
+        return []
+    suitable = suiting(devices, request)
+    if len(suitable) < request.gpus:
+        return None
+    if request.devices:
+        # The order that the user wrote is the order that the job sees.
+        suitable.sort(key=lambda device: request.devices.index(device.index))
+    same_model: dict[str, list[Device]] = {}
+    # One process can use two models, but not two vendors, nor a MIG slice beside a whole card.
+    compatible: dict[tuple[str, bool], list[Device]] = {}
+    for device in suitable:
+        same_model.setdefault(device.name, []).append(device)
+        compatible.setdefault((device.vendor, device.mig), []).append(device)
+    for group in (*same_model.values(), *compatible.values()):
+        chosen = allowance.spend_on(group, request.gpus) if allowance else group[: request.gpus]
+        if chosen and len(chosen) == request.gpus:
+            return chosen
+    return None
+
+
+def suiting(devices: Iterable[Device], request: Request) -> list[Device]:
+    if request.devices or request.gpu_model or request.gpu_memory:
+        return [device for device in devices if device.suits(request)]
+    return [device for device in devices if request.gpu_vendor in (None, device.vendor)]

@@ -1,0 +1,98 @@
+"""The tree of accounts, and the names under which GPUs are charged and judged."""
+
+from collections.abc import Iterable
+
+from dibs.model.node import Device, is_model, model_of
+from dibs.model.queue import ROOT, Amounts, Tree, children_of
+from dibs.model.resources import gpu_resource, split_gpu_resource
+from dibs.model.settings import QuotaMode
+from dibs.model.units import UNIT
+from dibs.scheduler import division
+from dibs.scheduler.account import Account
+from dibs.scheduler.gpu_choice import Kind
+
+
+class Ledger:
+    def __init__(self, tree: Tree, mode: QuotaMode) -> None:
+        self.tree, self.mode = tree, mode
+        self.root = Account(tree[ROOT], None)
+        self.accounts = {ROOT: self.root}
+        children, downward = children_of(tree), [self.root]
+        for account in downward:
+            account.children = [Account(queue, account) for queue in children[account.name]]
+            self.accounts |= {child.name: child for child in account.children}
+            downward += account.children
+        for account in reversed(downward):
+            for child in account.children:
+                for resource in {*child.queue.guarantee, *child.pledged}:
+                    account.pledged[resource] += child.held(resource)
+        self._named = sorted(
+            {r for q in tree.values() for quota in q.quotas.values() for r in quota}
+        )
+        self._charged_as: dict[Kind, tuple[str, ...]] = {}
+        self._judged_as: dict[tuple[str, Kind], str] = {}
+        self._undivided: set[str] = set()
+        self.totals: Amounts = {}
+
+    def set_totals(self, amounts: Amounts, devices: Iterable[Device]) -> None:
+        self.totals = totals = dict(amounts)
+        for device in devices:
+            for name in self.charged_as((device.vendor, device.name)):
+                totals[name] = totals.get(name, 0) + UNIT
+        root, stated = self.root, self.root.queue.capability
+        resources = sorted({*totals, *self._named, *root.capability})
+        root.capability = {
+            r: min(totals.get(r, 0), stated.get(r, totals.get(r, 0))) for r in resources
+        }
+        for resource, amount in root.capability.items():
+            root.ceiling[resource] = amount
+            root.set_deserved(resource, amount)
+            division.set_ceilings(root, resource)
+        self._undivided = set(resources)
+
+    def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
+        for account in self.accounts[queue].lineage[:-1]:
+            for resource, amount in amounts.items():
+                before = account.demand[resource]
+                account.demand[resource] = after = before + sign * amount
+                # Demand matters only where it is what limits a queue's part.
+                limiting = min(before, after) <= account.deserved.get(resource, -1)
+                if limiting and division.goes_by_weight(account, resource, self.mode):
+                    self._undivided.add(resource)
+
+    def divide(self) -> None:
+        """Brings `deserved` up to date."""
+        while self._undivided:
+            division.set_deserved(self.root, self._undivided.pop(), self.mode)
+
+    def charged_as(self, kind: Kind) -> tuple[str, ...]:
+        """Its vendor's name for all GPUs, and then each name for its model."""
+        if kind not in self._charged_as:
+            vendor, device_name = kind
+            named = filter(None, map(split_gpu_resource, self._named))
+            models = [m for v, m in named if v == vendor and m and is_model(device_name, m)]
+            # The most specific first: a100-80gb before a100.
+            models.sort(key=len, reverse=True)
+            names = ["gpu", *models, model_of(device_name)]
+            self._charged_as[kind] = tuple(
+                gpu_resource(vendor, n) for n in dict.fromkeys(names) if n
+            )
+        return self._charged_as[kind]
+
+    def judged_as(self, account: Account, kind: Kind) -> str:
+        """The resource that says whether the queue borrows such a GPU."""
+        if (account.name, kind) not in self._judged_as:
+            self._judged_as[account.name, kind] = self._judge(account, kind)
+        return self._judged_as[account.name, kind]
+
+    def _judge(self, account: Account, kind: Kind) -> str:
+        stated = set() if self.mode is QuotaMode.PROPORTION else set(account.queue.deserved)
+        if self.mode is QuotaMode.CAPACITY:
+            stated |= account.queue.guarantee.keys()
+        any_gpu, *models = self.charged_as(kind)
+        if named := [model for model in models if model in stated]:
+            return named[0]
+        names_others = any(
+            gpu[0] == kind[0] for gpu in filter(None, map(split_gpu_resource, stated))
+        )
+        return models[-1] if models and names_others and any_gpu not in stated else any_gpu

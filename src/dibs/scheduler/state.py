@@ -1,0 +1,49 @@
+"""All that the scheduler remembers between decisions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dibs.model.queue import QueueState
+from dibs.model.settings import Settings
+from dibs.scheduler.backlog import Backlog
+from dibs.scheduler.books import Booking, Books
+from dibs.scheduler.changes import Placement
+from dibs.scheduler.reservations import Reservations
+
+
+class State:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.books = Books(settings)
+        self.backlog = Backlog(settings.starvation_threshold_minutes * 60)
+        self.reservations = Reservations(self.books, self.backlog)
+        self.paused: set[int] = set()  # users
+        # Running jobs that have been told to stop, each with the job that it was evicted for.
+        self.leaving: dict[str, str | None] = {}
+        # Waiting jobs that others were evicted for. They choose first until they start.
+        self.claimants: dict[str, None] = {}
+        # Waiting jobs whose room is not empty yet.
+        self.promises: dict[str, Placement] = {}
+        self.freed_nodes: dict[str, None] = {}  # since the last decision
+
+    def may_start_in(self, queue: str) -> bool:
+        account = self.books.ledger.accounts[queue]
+        return not account.children and all(
+            above.queue.state in (QueueState.OPEN, QueueState.CLOSING) for above in account.lineage
+        )
+
+    def leavers(self) -> list[Booking]:
+        return [self.books.bookings[job_id] for job_id in self.leaving]
+
+    @contextmanager
+    def as_planned(self) -> Iterator[None]:
+        """The books as they will be when the leavers have gone and the promises are kept."""
+        books = self.books
+        books.bring_up_to_date()
+        leavers = self.leavers()
+        promised = [books.price(self.backlog.ticket(j), p, 0.0) for j, p in self.promises.items()]
+        books.swap(leavers, promised)
+        try:
+            yield
+        finally:
+            books.swap(promised, leavers)

@@ -1,0 +1,155 @@
+"""Who may be made to give way to a job, and in what order: the two kinds of eviction."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from dibs.model.queue import QueueState
+from dibs.model.resources import describe_amount, split_gpu_resource
+from dibs.model.units import UNIT
+from dibs.scheduler.account import Account
+from dibs.scheduler.books import Booking, Books
+from dibs.scheduler.changes import Ticket
+from dibs.scheduler.machine import GPUS
+
+Rank = tuple[float, ...]
+
+
+class Grounds(Protocol):
+    """What entitles a job to have others evicted."""
+
+    @property
+    def queues(self) -> list[Account]:
+        """Those in which victims may be found."""
+
+    def claim(self, lacking: set[str]) -> set[str]:
+        """The part of what the job lacks that it may take from others."""
+
+    def may_borrow_gpus(self, claim: set[str]) -> bool: ...
+
+    def reaches(self, victim: Booking, claim: set[str]) -> bool:
+        """Asked before each removal, of the books as they then stand."""
+
+    def cause(self, victim: Booking) -> str:
+        """Asked while the victim is still in the books."""
+
+
+class Reclaim:
+    """A queue takes back what it deserves from queues that borrow."""
+
+    def __init__(self, books: Books, ticket: Ticket) -> None:
+        self._books, self._ticket, self._account = books, ticket, books.account(ticket)
+        account, asked = self._account, ticket.request.times(ticket.replicas).resources
+        self.within = {name for name, amount in asked if amount <= account.spare(name)}
+        self._models: set[str] = set()  # those that it deserves by name
+        if ticket.gpus and not books.would_borrow(ticket):
+            self.within.add(GPUS)
+            judged = books.judged_names(account, ticket.request)
+            self._models = {n for n in judged if _is_model(n) and account.spare(n) >= UNIT}
+        self._queues: list[Account] | None = None
+
+    @property
+    def queues(self) -> list[Account]:
+        if self._queues is None:
+            self._queues = [
+                account
+                for account in self._books.ledger.accounts.values()
+                if account.running and self._open_to_reclaim(account) and self._lends(account)
+            ]
+        return self._queues
+
+    def claim(self, lacking: set[str]) -> set[str]:
+        return set() if GPUS in lacking - self.within else lacking & self.within
+
+    def may_borrow_gpus(self, claim: set[str]) -> bool:
+        return GPUS not in claim and self._books.may_borrow(self._ticket)
+
+    def reaches(self, victim: Booking, claim: set[str]) -> bool:
+        account = victim.account
+        if not self._open_to_reclaim(account):
+            return False
+        if victim.judged and not victim.borrows_gpus:
+            return GPUS in claim and self._outranks(victim)
+        if victim.judged and GPUS in claim:
+            return True
+        return any(account.spare(name) < 0 for name in claim if name != GPUS)
+
+    def cause(self, victim: Booking) -> str:
+        account = victim.account
+        borrowed = [name for name in victim.judged if account.spare(name) < 0]
+        borrowed += [name for name in sorted(self._models | self.within) if account.spare(name) < 0]
+        if not borrowed:  # an earlier victim of the same queue accounts for it
+            return f"queue {self._account.name} took back what it deserves"
+        name = borrowed[0]
+        return (
+            f"queue {self._account.name} took back what it deserves; {account.name} used "
+            f"{describe_amount(name, account.use[name])} {name} and deserves "
+            f"{describe_amount(name, account.deserved.get(name, 0))}"
+        )
+
+    def _open_to_reclaim(self, account: Account) -> bool:
+        queue = account.queue
+        return (
+            account is not self._account
+            and queue.reclaimable
+            and queue.state is not QueueState.UNKNOWN
+        )
+
+    def _lends(self, account: Account) -> bool:
+        names = self._models | self.within
+        if GPUS in names:
+            names = names | self._books.judged_names(account)
+        return any(account.spare(name) < 0 for name in names if name != GPUS)
+
+    def _outranks(self, victim: Booking) -> bool:
+        """A claim on a model outranks a holder who is owed just any GPU, and can run elsewhere."""
+        return any(m in victim.charge and m not in victim.judged for m in self._models) and not any(
+            map(_is_model, victim.judged)
+        )
+
+
+class Preemption:
+    """A job displaces jobs of lower priority in its own queue."""
+
+    def __init__(self, books: Books, ticket: Ticket) -> None:
+        self._ticket, self._may_borrow = ticket, books.may_borrow(ticket)
+        account = books.account(ticket)
+        has_lower = account.running and account.running[0].priority < ticket.priority
+        self.queues = [account] if has_lower else []
+
+    def claim(self, lacking: set[str]) -> set[str]:
+        return lacking
+
+    def may_borrow_gpus(self, claim: set[str]) -> bool:
+        return self._may_borrow
+
+    def reaches(self, victim: Booking, claim: set[str]) -> bool:
+        ticket = victim.ticket
+        return ticket.queue == self._ticket.queue and ticket.priority < self._ticket.priority
+
+    def cause(self, victim: Booking) -> str:
+        return f"its priority of {self._ticket.priority} is above {victim.ticket.priority}"
+
+
+def rank_of(victim: Booking, claimant: Account) -> Rank:
+    """Nearest in the tree, lower queue priority, lower job priority, higher share, newest."""
+    account, (priority, minus_started_at, minus_order, _) = victim.account, victim.seniority
+    distance = claimant.distance_to(account)
+    return distance, account.queue.priority, priority, -account.share, minus_started_at, minus_order
+
+
+def in_rank_order(
+    books: Books, queues: list[Account], claimant: Account, wanted: Callable[[Booking], bool]
+) -> Iterator[Booking]:
+    """The books may change between steps, as long as each step finds them as they were."""
+
+    def of(account: Account) -> Iterator[Booking]:
+        running = (books.bookings[account.running[n].job_id] for n in range(len(account.running)))
+        return filter(wanted, running)
+
+    return heapq.merge(*map(of, queues), key=lambda victim: rank_of(victim, claimant))
+
+
+def _is_model(resource: str) -> bool:
+    gpu = split_gpu_resource(resource)
+    return bool(gpu and gpu[1])

@@ -1,0 +1,1 @@
+"""Drives the scheduler on paper: scenarios, one decision's plan, and the forecast."""

@@ -1,0 +1,68 @@
+"""A scheduler's state as a scenario, for a bug report."""
+
+from collections import Counter
+from typing import Any
+
+from dibs.manifests.spec import write_spec
+from dibs.model.node import Device, Node, model_of
+from dibs.model.resources import NVIDIA, gpu_resource
+from dibs.model.units import format_quantity
+from dibs.scheduler import changes
+from dibs.scheduler.changes import Change, Placement, Ticket
+
+
+def write_scenario(history: list[Change]) -> dict[str, Any]:
+    """Held jobs, GPUs that are out of use, and all that concerns time are left out."""
+    scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
+    nodes = {c.node.name: c.node for c in history if isinstance(c, changes.SetNode)}
+    jobs: list[tuple[int, dict[str, Any]]] = []
+    for change in history:
+        match change:
+            case changes.SetSettings(s):
+                scenario["policy"] = {"quota_mode": s.quota_mode.value, "preemption": s.preemption}
+            case changes.SetQueues(tree):
+                scenario["queues"] = [
+                    {"name": queue.name, "state": queue.state.value, "spec": write_spec(queue)}
+                    for queue in tree.values()
+                ]
+            case changes.Enqueue(ticket) if ticket.waiting_since is not None:
+                jobs.append((ticket.order, _write_job(ticket, (), nodes)))
+            case changes.Occupy(ticket, placement):
+                jobs.append((ticket.order, _write_job(ticket, placement, nodes)))
+    held = {
+        u for c in history if isinstance(c, changes.Occupy) for s in c.placement for u in s.gpus
+    }
+    for node in nodes.values():
+        gpus = Counter(_resource_of(d) for d in node.devices if d.usable or d.uuid in held)
+        resources = {name: format_quantity(amount) for name, amount in node.resources.items()}
+        scenario["nodes"].append(
+            {"name": node.name, "resources": resources | gpus, "labels": node.labels}
+        )
+    scenario["jobs"] = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
+    return scenario
+
+
+def _resource_of(device: Device) -> str:
+    return gpu_resource(device.vendor, model_of(device.name) or "gpu")
+
+
+def _write_job(ticket: Ticket, placement: Placement, nodes: dict[str, Node]) -> dict[str, Any]:
+    request = ticket.request
+    resources: dict[str, object] = {name: format_quantity(a) for name, a in request.resources}
+    if request.gpus:
+        devices = [device for node in nodes.values() for device in node.devices]
+        held = {uuid for slot in placement for uuid in slot.gpus}
+        could_be = [d for d in devices if (d.uuid in held if held else d.suits(request))]
+        names = {_resource_of(device) for device in could_be}
+        specific = len(names) == 1 and (held or len(could_be) < len(devices))
+        vendor = could_be[0].vendor if could_be else NVIDIA
+        resources[names.pop() if specific else gpu_resource(vendor)] = request.gpus
+    return {
+        "id": ticket.id,
+        "queue": ticket.queue,
+        "priority": ticket.priority,
+        "replicas": ticket.replicas,
+        "resources": resources,
+        "preemptible": ticket.preemptible,
+        **({"running_on": [slot.node for slot in placement]} if placement else {}),
+    }

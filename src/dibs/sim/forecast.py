@@ -1,0 +1,85 @@
+"""When waiting jobs should start: the scheduler itself, run forward over the known ends."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from dibs.model.reasons import Basis, Forecast
+from dibs.model.settings import Settings
+from dibs.scheduler import changes
+from dibs.scheduler.changes import Change, Ticket
+from dibs.scheduler.core import Scheduler
+
+# How long a job that has run this long will run in all, going by the past; None if nobody knows.
+LikelyDuration = Callable[[str, float], float | None]
+
+_BASES = {
+    frozenset[bool](): Basis.NOTHING,
+    frozenset({True}): Basis.TIME_LIMITS,
+    frozenset({False}): Basis.HISTORY,
+    frozenset({True, False}): Basis.BOTH,
+}
+
+
+class Forecaster:
+    """A job whose end is unknown is taken to run for ever, so some jobs get no forecast."""
+
+    def __init__(self, now: float, likely_duration: LikelyDuration) -> None:
+        self._now, self._likely_duration = now, likely_duration
+        self._scheduler = Scheduler(Settings())
+        self._tickets: dict[str, Ticket] = {}
+        self._ends: list[tuple[float, str, bool]] = []  # when, whose, and whether by a time limit
+        self._ends_at: dict[str, float] = {}
+        self.forecasts: dict[str, Forecast] = {}
+
+    def steps(self, history: list[Change]) -> Iterator[None]:
+        """Yields after each small piece of work, so that the caller can pause or give up."""
+        for change in history:
+            self._take_in(change)
+            yield
+        scheduler, used = self._scheduler, frozenset[bool]()
+        after, after_limit = None, False
+        while scheduler.backlog:
+            plan = scheduler.decide(self._now)
+            for start in plan.starts:
+                forecast = Forecast(self._now, _BASES[used], after, after_limit)
+                self.forecasts.setdefault(start.job_id, forecast)
+                self._expect_end(self._tickets[start.job_id], self._now)
+            for eviction in plan.evictions:
+                self._requeue(self._tickets[eviction.job_id])
+            yield
+            if plan.evictions:
+                continue
+            next_end = self._ends[0][0] if self._ends else math.inf
+            self._now = min(next_end, scheduler.next_change(self._now))
+            if self._now == math.inf:
+                return
+            after, after_limit = None, False
+            while self._ends and self._ends[0][0] <= self._now:
+                at, job_id, by_limit = heapq.heappop(self._ends)
+                if self._ends_at.get(job_id) == at:
+                    scheduler.apply(changes.Remove(job_id))
+                    after, after_limit, used = job_id, by_limit, used | {by_limit}
+
+    def _take_in(self, change: Change) -> None:
+        if isinstance(change, changes.Enqueue | changes.Occupy):
+            self._tickets[change.ticket.id] = change.ticket
+        if isinstance(change, changes.Occupy) and change.leaving:
+            if change.evicted_for:
+                self._requeue(change.ticket)
+        elif not isinstance(change, changes.SetPaused):
+            self._scheduler.apply(change)
+            if isinstance(change, changes.Occupy):
+                self._expect_end(change.ticket, change.started_at)
+
+    def _requeue(self, ticket: Ticket) -> None:
+        self._ends_at.pop(ticket.id, None)
+        self._scheduler.apply(changes.Enqueue(replace(ticket, waiting_since=self._now)))
+
+    def _expect_end(self, ticket: Ticket, started_at: float) -> None:
+        duration = ticket.time_limit or self._likely_duration(ticket.id, self._now - started_at)
+        if duration is not None:
+            self._ends_at[ticket.id] = at = max(self._now, started_at + duration)
+            heapq.heappush(self._ends, (at, ticket.id, ticket.time_limit is not None))

@@ -1,0 +1,83 @@
+"""One decision, as a report."""
+
+from typing import Any
+
+from msgspec import Struct, field, to_builtins
+
+from dibs.model.queue import Amounts
+from dibs.model.reasons import ReasonCode
+from dibs.model.units import UNIT
+from dibs.scheduler.changes import Change
+from dibs.scheduler.core import QueueNumbers, Scheduler
+from dibs.sim.scenario import read_scenario
+
+Numbers = dict[str, float]
+
+
+class Started(Struct):
+    job: str
+    nodes: list[str]
+
+
+class Evicted(Struct):
+    job: str
+    for_job: str = field(name="for")
+    cause: str = ""
+
+
+class Waiting(Struct):
+    job: str
+    reason: ReasonCode
+    message: str
+
+
+class QueueReport(Struct):
+    """Amounts are plain numbers: GPUs, cores, bytes."""
+
+    allocated: Numbers
+    deserved: Numbers
+    ceiling: Numbers
+    share: float
+
+
+class PlanReport(Struct):
+    """`start` includes jobs that get their room from `evict`. `queues` is as it will then be."""
+
+    start: list[Started]
+    evict: list[Evicted]
+    waiting: list[Waiting]
+    queues: dict[str, QueueReport]
+
+
+def plan(history: list[Change], now: float = 0.0) -> PlanReport:
+    scheduler = Scheduler.rebuilt_from(history)
+    decided = scheduler.decide(now)
+    starts = [*decided.starts, *decided.promises]
+    starting = {start.job_id for start in starts}
+    reasons = {
+        job: scheduler.explain(job) for job in list(scheduler.backlog) if job not in starting
+    }
+    return PlanReport(
+        [Started(start.job_id, [slot.node for slot in start.placement]) for start in starts],
+        [Evicted(e.job_id, e.for_job, e.cause) for e in decided.evictions],
+        [Waiting(job, reason.code, reason.message) for job, reason in reasons.items()],
+        {
+            name: report_of(numbers)
+            for name, numbers in scheduler.queue_numbers(planned=True).items()
+        },
+    )
+
+
+def plan_scenario(text: str, source: str) -> Any:
+    """The report as plain data, as the server would send it."""
+    return to_builtins(plan(read_scenario(text, source)))
+
+
+def report_of(numbers: QueueNumbers) -> QueueReport:
+    def plain(amounts: Amounts) -> Numbers:
+        return {name: a / UNIT if a % UNIT else a // UNIT for name, a in amounts.items()}
+
+    share = round(numbers.share, 6)
+    return QueueReport(
+        plain(numbers.allocated), plain(numbers.deserved), plain(numbers.ceiling), share
+    )

@@ -1,0 +1,189 @@
+"""A described cluster, as the changes that give a scheduler that state."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from dibs.manifests.documents import Field, read_documents
+from dibs.manifests.spec import read_amounts, read_spec
+from dibs.model.errors import Invalid
+from dibs.model.node import Device, Node
+from dibs.model.queue import BUILT_IN, DEFAULT_QUEUE, Amounts, Queue, QueueState, Tree
+from dibs.model.queue_rules import Refusal, check_shape
+from dibs.model.resources import Request, split_gpu_resource
+from dibs.model.settings import Settings, read_settings
+from dibs.model.text import check_name, did_you_mean, quote
+from dibs.model.units import UNIT, format_quantity, parse_duration
+from dibs.scheduler import changes
+from dibs.scheduler.changes import Change, Placement, Slot, Ticket
+from dibs.scheduler.gpu_choice import choose_gpus
+
+_PARTS = ("policy", "nodes", "queues", "jobs")
+_JOB_FIELDS = (
+    *("id", "queue", "priority", "replicas", "resources", "preemptible", "node_labels"),
+    *("running_on", "time_limit"),
+)
+_MOST_OF_ANYTHING = 100_000
+_MOST_GPUS = 1_000_000
+_UNCAPPED = Settings(local_job_max_concurrent=None, cpu_job_max_concurrent=None)
+
+
+def read_scenario(text: str, source: str) -> list[Change]:
+    documents = read_documents(text, source)
+    if len(documents) != 1:
+        raise Invalid(f"{source} must hold one scenario, and holds {len(documents)} documents")
+    top = documents[0].mapping().get("scenario", documents[0])
+    top.key = "a scenario"
+    parts = dict.fromkeys(_PARTS, Field(None, source, top.line)) | top.mapping(
+        [*_PARTS, "description"]
+    )
+    policy = parts["policy"].mapping(("quota_mode", "preemption"))
+    stated = {key: field.text() for key, field in policy.items()}
+    with parts["policy"].blamed():
+        settings = replace(_UNCAPPED, **read_settings(stated))
+    nodes, tree = _read_nodes(parts["nodes"]), _read_queues(parts["queues"])
+    return [
+        changes.SetSettings(settings),
+        changes.SetQueues(tree),
+        *map(changes.SetNode, nodes.values()),
+        *_read_jobs(parts["jobs"], nodes, tree),
+    ]
+
+
+def _name_in(fields: dict[str, Field], key: str, item: Field, taken: Collection[str]) -> str:
+    if key not in fields:
+        raise item.error(f"this needs its {key}")
+    name = fields[key].text()
+    with fields[key].blamed():
+        if check_name("it", name) in taken:
+            raise Invalid(f"{quote(name)} is used twice")
+    return name
+
+
+def _read_nodes(field: Field) -> dict[str, Node]:
+    nodes: dict[str, Node] = {}
+    gpus_in_all = 0
+    for item in field.items():
+        item.key = "a node"
+        fields = item.mapping(("name", "resources", "labels", "count"))
+        name = _name_in(fields, "name", item, nodes)
+        count = fields["count"].whole(0, _MOST_OF_ANYTHING) if "count" in fields else 1
+        resources, gpus = _split_gpus(fields.get("resources"))
+        gpus_in_all += count * sum(gpus.values())
+        if len(nodes) + count > _MOST_OF_ANYTHING or gpus_in_all > _MOST_GPUS:
+            raise item.error(
+                f"a scenario may have {_MOST_OF_ANYTHING:,} nodes and {_MOST_GPUS:,} GPUs"
+            )
+        kinds = [kind for kind, amount in gpus.items() for _ in range(amount)]
+        labels = fields["labels"].texts() if "labels" in fields else {}
+        for each in [f"{name}-{n}" for n in range(count)] if "count" in fields else [name]:
+            devices = tuple(
+                Device(uuid=f"{each}/{index}", index=index, name=model or "GPU", vendor=vendor)
+                for index, (vendor, model) in enumerate(kinds)
+            )
+            nodes[each] = Node(name=each, devices=devices, resources=resources, labels=labels)
+    return nodes
+
+
+def _split_gpus(field: Field | None) -> tuple[Amounts, dict[tuple[str, str | None], int]]:
+    """Where GPUs are counted both by model and in all, each card is taken once."""
+    others, gpus = {}, {}
+    for name, amount in read_amounts(field).items() if field else ():
+        if (gpu := split_gpu_resource(name)) is None:
+            others[name] = amount
+        elif field and amount % UNIT:
+            raise field.error(f"{name} is counted in whole GPUs, not {format_quantity(amount)}")
+        else:
+            gpus[gpu] = amount // UNIT
+    for (vendor, model), count in gpus.items():
+        if model and (vendor, None) in gpus:
+            gpus[vendor, None] -= count
+    return others, {gpu: count for gpu, count in gpus.items() if count > 0}
+
+
+def _read_queues(field: Field) -> Tree:
+    queues: dict[str, Queue] = {}
+    for item in field.items():
+        item.key = "a queue"
+        fields = item.mapping(("name", "state", "spec"))
+        name = _name_in(fields, "name", item, queues)
+        state = fields["state"].text().capitalize() if "state" in fields else QueueState.OPEN
+        if state not in list(QueueState):
+            raise fields["state"].error(f"state must be one of {', '.join(QueueState)}")
+        spec = fields.get("spec") or Field(None, item.source, item.line)
+        queues[name] = read_spec(Queue(name=name, state=QueueState(state)), spec, [])
+    tree = {**BUILT_IN, **queues}
+    try:
+        check_shape(tree)
+    except Refusal as refusal:
+        raise field.error(str(refusal)) from None
+    return tree
+
+
+def _read_jobs(field: Field, nodes: dict[str, Node], tree: Tree) -> list[Change]:
+    tickets: dict[str, Ticket] = {}
+    running: list[tuple[Ticket, Field]] = []
+    for order, item in enumerate(field.items()):
+        item.key = "a job"
+        fields = item.mapping(_JOB_FIELDS)
+        job_id = _name_in(fields, "id", item, tickets)
+        tickets[job_id] = _read_ticket(job_id, order, fields, tree)
+        if "running_on" in fields and fields["running_on"].items():
+            running.append((tickets[job_id], fields["running_on"]))
+    free = {name: list(node.devices) for name, node in nodes.items()}
+    # Those that name a model choose first, since any other GPU will do for the rest.
+    running.sort(key=lambda pair: pair[0].request.gpu_model is None)
+    started = {ticket.id: changes.Occupy(ticket, _seat(ticket, on, free)) for ticket, on in running}
+    return [started.get(job_id) or changes.Enqueue(ticket) for job_id, ticket in tickets.items()]
+
+
+def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> Ticket:
+    queue = fields["queue"].text() if "queue" in fields else DEFAULT_QUEUE
+    if queue not in tree:
+        raise fields["queue"].error(f"there is no queue {quote(queue)}{did_you_mean(queue, tree)}")
+    resources, gpus = _split_gpus(fields.get("resources"))
+    if len(gpus) > 1:
+        raise fields["resources"].error("a job may ask for only one kind of GPU")
+    (vendor, model), count = next(iter(gpus.items()), ((None, None), 0))
+    labels = fields["node_labels"].texts() if "node_labels" in fields else {}
+    time_limit = None
+    if "time_limit" in fields:
+        text = fields["time_limit"].text()
+        with fields["time_limit"].blamed():
+            time_limit = parse_duration(text) or None
+    listed = len(fields["running_on"].items()) if "running_on" in fields else 0
+    return Ticket(
+        id=job_id,
+        order=order,
+        request=Request(
+            gpus=count,
+            gpu_vendor=vendor,
+            gpu_model=model,
+            resources=tuple(sorted(pair for pair in resources.items() if pair[1])),
+            labels=tuple(sorted(labels.items())),
+        ),
+        replicas=fields["replicas"].whole(1, _MOST_OF_ANYTHING)
+        if "replicas" in fields
+        else listed or 1,
+        queue=queue,
+        priority=fields["priority"].whole(-(2**31), 2**31) if "priority" in fields else 0,
+        preemptible=fields["preemptible"].switch() if "preemptible" in fields else True,
+        time_limit=time_limit,
+    )
+
+
+def _seat(ticket: Ticket, running_on: Field, free: dict[str, list[Device]]) -> Placement:
+    names = [item.text() for item in running_on.items()]
+    if len(names) != ticket.replicas:
+        raise running_on.error(
+            f"running_on names {len(names)} nodes for {ticket.replicas} replicas"
+        )
+    slots = []
+    for name in names:
+        if name not in free:
+            raise running_on.error(f"there is no node {quote(name)}{did_you_mean(name, free)}")
+        if (devices := choose_gpus(free[name], ticket.request)) is None:
+            raise running_on.error(f"{name} has too few GPUs left for job {quote(ticket.id)}")
+        free[name] = [device for device in free[name] if device not in devices]
+        slots.append(Slot(name, tuple(device.uuid for device in devices)))
+    return tuple(slots)

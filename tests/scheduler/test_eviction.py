@@ -1,0 +1,146 @@
+import pytest
+
+from dibs.model.queue import QueueState
+from dibs.scheduler.changes import Occupy
+from dibs.scheduler.core import Scheduler
+from tests.support.paper import A100, GPU, HOUR, Paper, box, node, queue
+
+
+@pytest.fixture
+def teams():
+    """Team a has borrowed all four GPUs."""
+    return Paper(box(), queue("a", deserved=2), queue("b", deserved=2)).run("a1 a2 a3 a4", "a")
+
+
+def test_eleven_gpus_and_two_queues_that_deserve_five_make_two_evictions_and_then_stillness():
+    paper = Paper(box(11), queue("a", deserved=5), queue("b", deserved=5))
+    paper.run("a1 a2 a3 a4 a5", "a", gpus=2).add("b1 b2 b3 b4 b5", "b", gpus=2)
+    assert paper.decide() == ("", "a4 a5")
+    assert paper.end("a4 a5").decide() == ("b1 b2", "")
+    assert {paper.decide(HOUR) for _ in range(5)} == {("", "")}
+
+
+def test_a_borrower_on_another_model_is_not_evicted():
+    paper = Paper(node("n", "H100", "A100"), queue("a", deserved=0), queue("b", deserved=2))
+    paper.run("own", "b").run("borrower", "a")
+    assert paper.add("it", "b", request={"gpu_model": "h100"}).decide() == ("", "")
+
+
+def test_a_gang_that_would_still_not_fit_evicts_nobody():
+    nodes = node("m", "A100", "A100"), node("n", "A100", "A100")
+    paper = Paper(*nodes, queue("a", deserved=2), queue("b", deserved=4)).run("1 2 3 4", "a")
+    assert paper.add("gang", "b", gpus=2, replicas=2).decide() == ("", "")
+
+
+def test_one_gpu_that_is_owed_costs_one_victim():
+    paper = Paper(box(11), queue("a", deserved=1), queue("b", deserved=10))
+    assert paper.run("a b c d e f g h i j k", "a").add("it", "b").decide() == ("", "k")
+
+
+def test_a_queue_that_states_no_cpu_reclaims_for_a_job_that_asks_for_one():
+    paper = Paper(box(), queue("a", deserved=2), queue("b")).run("1 2 3 4", "b", cpus=1)
+    assert paper.add("it", "a", cpus=1).decide() == ("", "4")
+
+
+def test_freed_room_is_held_for_the_claimant_until_all_of_it_is_empty(teams):
+    assert teams.add("b1", "b", gpus=2).decide() == ("", "a3 a4")
+    assert teams.why("b1").blockers == ("a4", "a3")
+    assert teams.end("a4").add("urgent", "b", priority=50).decide() == ("", "")
+    assert teams.end("a3").decide() == ("b1", "")
+
+
+def test_a_rebuilt_scheduler_neither_evicts_again_nor_gives_the_room_away(teams):
+    teams.add("b1", "b", gpus=2).decide()
+    teams.end("a4").add("urgent", "b", priority=50)
+    teams.scheduler = Scheduler.rebuilt_from(teams.scheduler.history())
+    assert teams.decide() == ("", "")
+    assert teams.end("a3").decide() == ("b1", "")
+
+
+def test_a_claimant_takes_other_room_if_that_is_empty_first(teams):
+    assert teams.add("b1", "b").decide() == ("", "a4")
+    assert teams.end("a1").decide() == ("b1", "")
+
+
+def test_what_is_being_released_already_is_counted(teams):
+    teams.scheduler.apply(Occupy(teams.tickets["a1"], teams.running["a1"], leaving=True))
+    assert teams.add("b1", "b").decide() == ("", "")
+    assert teams.why("b1").code == "making_room"
+    assert teams.end("a1").decide() == ("b1", "")
+
+
+def test_a_victim_is_spared_when_a_later_and_larger_one_leaves_enough():
+    paper = Paper(box(), queue("a", deserved=0), queue("b", deserved=4))
+    paper.run("large", "a", gpus=3).run("small", "a")
+    assert paper.add("b1", "b").add("b2", "b", gpus=2).decide() == ("", "large")
+    assert paper.end("large").decide() == ("b1 b2", "")
+
+
+def test_a_node_is_cleared_even_when_the_newest_borrowers_are_spread_out():
+    nodes = node("m", "A100", "A100"), node("n", "A100", "A100")
+    paper = Paper(*nodes, queue("a", deserved=2), queue("b", deserved=2)).run("m1 m2 n1 n2", "a")
+    paper.end("m2").run("m3", "a")
+    started, evicted = paper.add("it", "b", gpus=2).decide()
+    assert (started, evicted) == ("", "n1 n2")
+
+
+def test_a_borrower_cannot_shelter_behind_the_job_cap():
+    paper = Paper(box(), queue("a", deserved=0), queue("b", deserved=4), local_job_max_concurrent=1)
+    assert paper.run("borrower", "a").add("it", "b").decide() == ("", "borrower")
+    assert paper.end("borrower").decide() == ("it", "")
+
+
+def test_a_claim_on_a_model_outranks_a_holder_who_can_run_elsewhere():
+    paper = Paper(node("n", "A100", "V100"), queue("a", deserved=1), queue("b", deserved={A100: 1}))
+    paper.run("any", "a").add("it", "b", request={"gpu_model": "a100"})
+    assert paper.decide() == ("", "any")
+    assert paper.end("any").decide() == ("any it", "")
+
+
+def test_a_reclaim_that_its_victim_could_undo_is_refused():
+    a, b = ({"cpu": cpus, "memory": memory} for cpus, memory in ((8, 1), (1, 64)))
+    paper = Paper(box(0), queue("a", deserved=a), queue("b", deserved=b))
+    paper.run("holder", "b", gpus=0, cpus=8, memory=64)
+    assert paper.add("it", "a", gpus=0, cpus=8, memory=64).decide() == ("", "")
+
+
+def test_a_young_attempt_is_shielded_until_it_has_run_long_enough():
+    paper = Paper(box(1), queue("a", deserved=0), queue("b", deserved=1), min_runtime_seconds=60)
+    assert paper.run("young", "a").add("it", "b").decide(59) == ("", "")
+    assert paper.scheduler.next_change(paper.now) == 60
+    assert paper.decide(1) == ("", "young")
+
+
+@pytest.mark.parametrize("unknown", ["a", "b"])
+def test_a_queue_in_an_unknown_state_has_no_part_in_an_eviction(teams, unknown):
+    states = {unknown: QueueState.UNKNOWN}
+    teams.set_queues(*(queue(n, deserved=2, state=states.get(n, QueueState.OPEN)) for n in "ab"))
+    assert teams.add("it", "b").decide() == ("", "")
+
+
+def test_victims_go_by_queue_priority_then_job_priority_then_share_then_newest():
+    queues = [
+        queue("high", deserved=0, priority=1),
+        queue("x", deserved=0.5),
+        queue("y", deserved=0.25),
+    ]
+    paper = Paper(box(5), *queues, queue("owner", deserved={GPU: 5}))
+    paper.run("low", "x", priority=-1).run("y1 y2", "y").run("x1", "x").run(
+        "h", "high", priority=-9
+    )
+    assert [paper.add(str(n), "owner").decide()[1] for n in range(5)] == [
+        "low",
+        "y2",
+        "y1",
+        "x1",
+        "h",
+    ]
+
+
+def test_preemption_ignores_the_boost_and_waits_for_its_victim_under_a_capability():
+    paper = Paper(box(), queue("a", capability=1), preemption=True)
+    paper.run("peer", "a", priority=10).add("boosted", "a", priority=0)
+    assert paper.decide(9 * HOUR) == ("", "")
+    assert paper.add("high", "a", priority=11).decide() == ("", "peer")
+    assert paper.decide() == ("", "")
+    assert paper.end("peer").decide() == ("high", "")

@@ -1,0 +1,173 @@
+"""What holds in every world. Each property is also shown to fail when its rule is broken."""
+
+import os
+
+import pytest
+
+from dibs.scheduler import account, books, cluster, decision, eviction, ledger, machine, victims
+from dibs.scheduler.core import Scheduler
+from tests.scheduler.worlds import World
+
+SEEDS = range(int(os.environ.get("DIBS_TEST_WORLDS", "100")))
+STEPS = 25
+
+
+def decisions(world):
+    for _ in range(STEPS):
+        world.something_happens()
+        before = dict(world.running)
+        world.decide()
+        yield before
+
+
+def no_node_is_exceeded(seed):
+    for _ in decisions(world := World(seed)):
+        assert not world.overfull(world.running)
+
+
+def no_capability_is_exceeded(seed):
+    for _ in decisions(world := World(seed)):
+        assert not world.over_capability(world.running)
+
+
+def idle_guarantees_stay_free(seed):
+    for _ in decisions(world := World(seed)):
+        assert not world.eats_a_guarantee(world.running)
+
+
+def a_gang_starts_whole(seed):
+    for _ in decisions(world := World(seed)):
+        for job_id, placement in world.running.items():
+            ticket = world.tickets[job_id]
+            assert [len(slot.gpus) for slot in placement] == [ticket.request.gpus] * ticket.replicas
+
+
+def each_eviction_is_needed_by_a_job_that_starts(seed):
+    for before in decisions(world := World(seed)):
+        plan = world.plan
+        starting = {start.job_id: start.placement for start in (*plan.starts, *plan.promises)}
+        staying = {job: at for job, at in before.items() if job not in world.leaving}
+        for each in plan.evictions:
+            assert (each.job_id in before, each.for_job in starting) == (True, True)
+            assert world.tickets[each.job_id].preemptible
+            if world.allowed(staying | starting | {each.job_id: before[each.job_id]}):
+                # Then it was in the way only by a reservation, or by what its queue deserves.
+                assert world.tickets[each.job_id].queue == world.tickets[each.for_job].queue
+
+
+def decisions_settle_and_stay_still(seed):
+    for _ in decisions(world := World(seed)):
+        pass
+    for _ in range(20):
+        if world.end(" ".join(world.leaving)).decide() == ("", ""):
+            break
+    assert [world.end(" ".join(world.leaving)).decide() for _ in range(5)] == [("", "")] * 5
+
+
+def nothing_that_could_start_waits_except_behind_a_reservation(seed):
+    for _ in decisions(world := World(seed)):
+        for job_id in list(world.scheduler.backlog):
+            code = world.why(job_id).code
+            assert code != "starting"
+            if world.tickets[job_id].replicas == 1 and not world.leaving:
+                opening = next(world.openings(job_id, world.running), None)
+                assert opening is None or code in ("reserved", "no_preempt")
+
+
+def the_order_of_listing_changes_nothing_but_ties(seed):
+    worlds = World(seed, shuffle=1), World(seed, shuffle=2)
+    for _ in zip(*map(decisions, worlds), strict=True):
+        assert worlds[0].plan == worlds[1].plan
+
+
+def a_scheduler_that_is_kept_up_agrees_with_one_built_afresh(seed):
+    world = World(seed)
+    for _ in range(STEPS):
+        world.something_happens()
+        fresh = Scheduler.rebuilt_from(world.scheduler.history())
+        world.decide()
+        assert fresh.decide(world.now) == world.plan
+        assert fresh.queue_numbers() == world.scheduler.queue_numbers()
+        assert list(fresh.backlog) == list(world.scheduler.backlog)
+
+
+def capabilities_of_ancestors_are_ignored(self, resource):
+    return self._headroom(resource, [self, self.lineage[-1]])
+
+
+def guarantees_are_not_held(self, resource, lineage):
+    stated = [a for a in lineage if resource in a.capability]
+    return min(
+        ((a.capability[resource] - a.use[resource], a) for a in stated),
+        key=lambda p: p[0],
+        default=(2**99, self),
+    )
+
+
+def any_replicas_will_do(self, ticket, allowance=None, kept=books.nothing_kept, avoid=()):
+    return tuple(self.slots_for(ticket, self.machines_for(ticket), allowance, kept, avoid)) or None
+
+
+def no_victim_is_put_back(self):
+    placement = self._grounds.queues and self._clear_machines() and self._clear_capabilities()
+    self._books.swap((), self._removed)
+    victims = [eviction.Victim(victim, "") for victim in self._removed]
+    return eviction.Room(placement, victims) if placement else None
+
+
+def first_listed_first(self, request, among):
+    return iter(among.values())
+
+
+def stale_demand(self, queue, amounts, sign):
+    for each in self.accounts[queue].lineage:
+        for resource, amount in amounts.items():
+            each.demand[resource] += sign * amount
+
+
+BREAKAGES = {
+    no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
+    no_capability_is_exceeded: (account.Account, "headroom", capabilities_of_ancestors_are_ignored),
+    idle_guarantees_stay_free: (account.Account, "_headroom", guarantees_are_not_held),
+    a_gang_starts_whole: (books.Books, "room_for", any_replicas_will_do),
+    each_eviction_is_needed_by_a_job_that_starts: (eviction.Search, "run", no_victim_is_put_back),
+    decisions_settle_and_stay_still: (
+        victims.Preemption,
+        "reaches",
+        lambda self, victim, claim: True,
+    ),
+    nothing_that_could_start_waits_except_behind_a_reservation: (
+        decision.Decision,
+        "_follow",
+        lambda self, started: None,
+    ),
+    the_order_of_listing_changes_nothing_but_ties: (
+        cluster.Cluster,
+        "tightest_first",
+        first_listed_first,
+    ),
+    a_scheduler_that_is_kept_up_agrees_with_one_built_afresh: (
+        ledger.Ledger,
+        "add_demand",
+        stale_demand,
+    ),
+}
+
+
+def failures(holds):
+    for seed in SEEDS:
+        try:
+            holds(seed)
+        except AssertionError as failure:
+            yield f"seed {seed}: {failure}"
+
+
+@pytest.mark.parametrize("holds", BREAKAGES)
+def test_it_holds(holds):
+    assert list(failures(holds)) == []
+
+
+@pytest.mark.parametrize("holds", BREAKAGES)
+def test_it_fails_when_its_rule_is_broken(holds, monkeypatch):
+    monkeypatch.setattr(*BREAKAGES[holds])
+    assert any(failures(holds))

@@ -1,0 +1,123 @@
+import random
+
+import pytest
+
+from dibs.model.reasons import Basis
+from dibs.sim.forecast import Forecaster
+from tests.support.paper import HOUR, Paper, box, node, queue
+
+MINUTE = 60.0
+LONGEST = 40 * MINUTE
+
+
+def start_of_big_job(seed, nodes, big_queue, limits):
+    """Minute by minute, under a steady stream of one-GPU jobs. Also counts the backfills."""
+    chance = random.Random(seed)
+    machines = [node(f"n{n}-", *["A100"] * 4) for n in range(nodes)]
+    paper = Paper(*machines, queue("stream", reclaimable=False), queue("other"))
+    ends, lengths, backfills, promised = {}, {}, 0, None
+    for minute in range(400):
+        if minute == 30:
+            paper.add("big", big_queue, gpus=4)
+        while len(paper.scheduler.backlog) < 4 * nodes + 2:
+            name, length = f"s{len(lengths)}", chance.randint(1, 40) * MINUTE
+            lengths[name] = length
+            paper.add(name, "stream", time_limit=length if limits else None)
+        paper.end(" ".join(name for name in paper.running if ends[name] <= paper.now + MINUTE))
+        started = paper.decide(MINUTE)[0].split()
+        if "big" in started:
+            return paper.now - 30 * MINUTE, promised and promised - 30 * MINUTE, backfills
+        ends |= {name: paper.now + lengths[name] for name in started}
+        if paper.now >= 30 * MINUTE + HOUR:
+            on_node = [
+                [ends[j] for j, at in paper.running.items() if at[0].node == m.name]
+                for m in machines
+            ]
+            promised = promised or min(max(each, default=paper.now) for each in on_node)
+            backfills += len(started)
+    return None
+
+
+@pytest.mark.parametrize("big_queue", ["stream", "other"])
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("limits", [False, True])
+def test_a_whole_node_job_starts_within_the_threshold_plus_the_longest_job(
+    nodes, big_queue, limits
+):
+    if big_queue == "other" and nodes == 1:
+        nodes = 2  # on one node it would borrow, and reserve nothing against the stream
+    for seed in range(6):
+        waited, _, _ = start_of_big_job(seed, nodes, big_queue, limits)
+        assert waited <= HOUR + LONGEST
+
+
+def test_with_true_time_limits_backfill_happens_and_never_delays_the_big_job():
+    runs = [start_of_big_job(seed, 1, "stream", limits=True) for seed in range(20)]
+    assert all(promised is None or waited <= promised for waited, promised, _ in runs)
+    assert sum(backfills for *_, backfills in runs) > 10
+
+
+def test_it_holds_back_lower_priorities_at_once_and_equals_only_when_it_starves():
+    paper = Paper(box()).run("holder").add("big", gpus=4, priority=10)
+    assert paper.add("lower", priority=9).add("equal", priority=10).decide() == ("equal", "")
+    assert (paper.why("lower").code, paper.why("lower").blockers) == ("reserved", ("big",))
+    paper.decide(HOUR)
+    assert paper.add("later", priority=20).decide() == ("", "")
+
+
+@pytest.mark.parametrize(("holder_limit", "window"), [(None, 15 * MINUTE), (2 * HOUR, 2 * HOUR)])
+def test_a_job_that_ends_in_time_backfills_even_from_behind_a_longer_one(holder_limit, window):
+    paper = Paper(box()).run("holder", time_limit=holder_limit).add("big", gpus=4, priority=9)
+    paper.add("endless").add("long", time_limit=window + 1).add("short", time_limit=window)
+    assert paper.decide() == ("short", "")
+    assert paper.why("long").numbers == {"backfill_seconds": window}
+    assert "would let it backfill" in paper.why("long").remedy
+
+
+def test_it_reserves_the_node_that_will_be_free_soonest_and_leaves_the_others_open():
+    paper = Paper(node("m", "A100", "A100"), node("n", "A100", "A100"))
+    paper.run("late x", time_limit=9 * HOUR).run("soon", time_limit=HOUR).end("x")
+    paper.add("big", gpus=2, priority=9).add("one two").decide()
+    assert (paper.gpus_of("one"), paper.why("two").code) == ("m1", "reserved")
+
+
+def test_a_job_that_needs_nothing_that_is_reserved_is_not_held_back():
+    paper = Paper(box()).run("holder").add("big", gpus=4, cpus=6, priority=9)
+    assert paper.add("fits", gpus=0, cpus=2).add("takes", gpus=0, cpus=1).decide() == ("fits", "")
+
+
+def test_a_borrower_reserves_against_other_borrowers_but_not_against_what_is_deserved():
+    queues = [queue("big", deserved=1), queue("owner", deserved=2), queue("guest", deserved=0)]
+    paper = Paper(box(), *queues).run("holder", "owner").add("it", "big", gpus=4)
+    paper.decide(HOUR)
+    assert paper.add("owed", "owner").add("borrowed", "guest").decide() == ("owed", "")
+
+
+def test_a_job_that_waits_for_its_capability_reserves_nothing():
+    paper = Paper(box(8), queue("a", capability=4)).run("holder", "a")
+    paper.add("big", "a", gpus=4, priority=9).decide(HOUR)
+    assert paper.add("small", "a").add("other").decide() == ("other small", "")
+
+
+def test_of_two_starving_jobs_the_one_that_has_waited_longer_goes_first():
+    paper = Paper(box(), queue("a", deserved=0), queue("b", deserved=0, priority=9)).run("holder")
+    paper.add("older", "a", gpus=4).decide(1)
+    paper.add("newer", "b", gpus=4).decide(HOUR)
+    assert paper.end("holder").decide() == ("older", "")
+
+
+def forecasts(paper, **durations):
+    forecaster = Forecaster(paper.now, lambda job_id, _: durations.get(job_id))
+    for _ in forecaster.steps(paper.scheduler.history()):
+        pass
+    return {job: (f.starts_at, f.basis, f.after) for job, f in forecaster.forecasts.items()}
+
+
+def test_the_forecast_goes_by_time_limits_then_by_history_and_else_does_not_know():
+    paper = Paper(box(1)).run("running", time_limit=HOUR).add("first second third")
+    paper.decide(MINUTE)
+    assert forecasts(paper, running=1, first=100) == {
+        "first": (HOUR, Basis.TIME_LIMITS, "running"),
+        "second": (HOUR + 100, Basis.BOTH, "first"),
+    }
+    assert list(paper.scheduler.backlog) == ["first", "second", "third"]

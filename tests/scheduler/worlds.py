@@ -1,0 +1,166 @@
+"""Random trees, nodes and jobs, and a second, naive reckoning of the rules to judge them by."""
+
+import random
+from collections import Counter
+from itertools import combinations
+
+from dibs.model.queue import NODE_GROUP_LABEL, Affinity, lineage
+from dibs.model.settings import QuotaMode
+from dibs.scheduler.changes import Slot
+from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
+
+SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}
+
+
+class World(Paper):
+    def __init__(self, seed, shuffle=None):
+        self.chance = chance = random.Random(seed)
+        things = [self._node(n) for n in range(chance.randint(1, 4))]
+        for n in range(chance.randint(1, 5)):
+            parents = ["root", "root", *(t.name for t in things if t.name.startswith("q"))]
+            things.append(self._queue(f"q{n}", chance.choice(parents)))
+        if shuffle is not None:
+            random.Random(shuffle).shuffle(things)
+        super().__init__(
+            *things,
+            quota_mode=chance.choice([*QuotaMode, QuotaMode.AUTO]),
+            preemption=chance.random() < 0.3,
+            local_job_max_concurrent=chance.choice([None, None, 2]),
+        )
+        self.leaves = sorted(self.tree.keys() - {q.parent for q in self.tree.values()})
+
+    def _node(self, n):
+        chance = self.chance
+        models = [chance.choice(["A100", "V100"])] * chance.choice([0, 2, 4, 4])
+        models += ["V100"] * (chance.random() < 0.15)
+        labels = {NODE_GROUP_LABEL: chance.choice("xy")}
+        # No two are alike, so that nothing is left to a tie between nodes.
+        return node(f"n{n}-", *models, cpus=8 + n / 100, labels=labels, local=n == 0)
+
+    def _queue(self, name, parent):
+        chance, quotas = self.chance, {"guarantee": {}, "deserved": {}, "capability": {}}
+        for resource, scale in SCALES.items():
+            amounts = sorted(chance.randint(0, scale) for _ in quotas)
+            odds = (0.15, 0.6, 0.2) if resource == GPU else (0.04, 0.2, 0.08)
+            for quota, amount, likely in zip(quotas.values(), amounts, odds, strict=True):
+                if chance.random() < likely:
+                    quota[resource] = amount
+        return queue(
+            name,
+            parent=parent,
+            weight=chance.randint(1, 3),
+            priority=chance.choice([0, 0, 1]),
+            reclaimable=chance.random() < 0.9,
+            affinity=chance.choice(
+                [None] * 8 + [Affinity(required=("x",)), Affinity(preferred=("y",))]
+            ),
+            **quotas,
+        )
+
+    def something_happens(self):
+        chance = self.chance
+        if chance.random() < 0.6:
+            leaf = chance.choice(self.leaves)
+            for _ in range(chance.randint(1, 4)):
+                gpus = chance.choice([0, 1, 1, 1, 2, 4])
+                self.add(
+                    f"j{len(self.tickets)}",
+                    leaf,
+                    gpus=gpus,
+                    cpus=chance.choice([0, 0, 1, 4]),
+                    memory=chance.choice([0, 0, 8, 40]),
+                    request={
+                        "gpu_model": chance.choice([None, None, "a100", "v100"]) if gpus else None
+                    },
+                    replicas=chance.choice([1, 1, 1, 1, 2, 3]),
+                    priority=chance.choice([0, 0, 10, 40]),
+                    preemptible=chance.random() < 0.9,
+                    time_limit=chance.choice([None, 600, 2 * HOUR]),
+                )
+        pool = sorted(self.leaving if chance.random() < 0.6 else self.running)
+        if pool:
+            self.end(chance.choice(pool))
+        self.now += chance.choice([0, 1, 300, HOUR])
+
+    # The naive reckoning. `placed` maps jobs to their placements.
+
+    def charge(self, job_id, placement):
+        request, charge = self.tickets[job_id].request, Counter()
+        for slot in placement:
+            charge.update(dict(request.resources))
+            for device in self.nodes[slot.node].devices:
+                if device.uuid in slot.gpus:
+                    charge.update({GPU: 1000, f"nvidia.com/{device.name.lower()}": 1000})
+        return charge
+
+    def use(self, placed, name):
+        below = (
+            j
+            for j in placed
+            if any(q.name == name for q in lineage(self.tree, self.tickets[j].queue))
+        )
+        return sum((self.charge(job_id, placed[job_id]) for job_id in below), Counter())
+
+    def held(self, placed, name):
+        children = [q.name for q in self.tree.values() if q.parent == name]
+        inner = (
+            sum((self.held(placed, c) for c in children), Counter())
+            if children
+            else self.use(placed, name)
+        )
+        return inner | Counter(self.tree[name].guarantee)
+
+    def capability(self, name):
+        if name != "root":
+            return self.tree[name].capability
+        total = Counter(dict.fromkeys(SCALES, 0))
+        for each in self.nodes.values():
+            total.update(each.resources)
+            for device in each.devices:
+                total.update({GPU: 1000, f"nvidia.com/{device.name.lower()}": 1000})
+        return total
+
+    def overfull(self, placed):
+        slots = [(job_id, slot) for job_id, placement in placed.items() for slot in placement]
+        gpus = [uuid for _, slot in slots for uuid in slot.gpus]
+        for each in self.nodes.values():
+            here = [(job_id, slot) for job_id, slot in slots if slot.node == each.name]
+            used = sum((self.charge(job_id, [slot]) for job_id, slot in here), Counter())
+            cap = self.settings.local_job_max_concurrent if each.local else None
+            if cap and len({job_id for job_id, slot in here if slot.gpus}) > cap:
+                return True
+            if any(used[name] > amount for name, amount in each.resources.items()):
+                return True
+        return len(gpus) > len(set(gpus))
+
+    def over_capability(self, placed):
+        uses = {name: self.use(placed, name) for name in self.tree}
+        return any(uses[n][r] > most for n in self.tree for r, most in self.capability(n).items())
+
+    def eats_a_guarantee(self, placed):
+        """Guarantees that add up to too much are past the capability from the start."""
+        return any(
+            held[resource] > max(most, at_rest[resource])
+            for name in self.tree
+            for held, at_rest in [(self.held(placed, name), self.held({}, name))]
+            for resource, most in self.capability(name).items()
+        )
+
+    def allowed(self, placed):
+        return not (
+            self.overfull(placed) or self.over_capability(placed) or self.eats_a_guarantee(placed)
+        )
+
+    def openings(self, job_id, placed):
+        """Every place for a job of one replica."""
+        ticket = self.tickets[job_id]
+        affinity = next(
+            (q.affinity for q in lineage(self.tree, ticket.queue) if q.affinity), Affinity()
+        )
+        taken = {uuid for placement in placed.values() for slot in placement for uuid in slot.gpus}
+        for each in self.nodes.values():
+            free = [d.uuid for d in each.devices if d.uuid not in taken and d.suits(ticket.request)]
+            if affinity.allows(each.labels[NODE_GROUP_LABEL]):
+                for gpus in combinations(free, ticket.request.gpus):
+                    if self.allowed(placed | {job_id: (Slot(each.name, gpus),)}):
+                        yield Slot(each.name, gpus)
