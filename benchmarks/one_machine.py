@@ -1,8 +1,9 @@
-"""The gap between jobs, the cost of `dibs list`, and what an idle server uses.
+"""The gaps between jobs, the cost of `dibs list`, and what an idle server uses.
 
 .venv/bin/python benchmarks/one_machine.py
 """
 
+import json
 import subprocess
 import sys
 import time
@@ -12,7 +13,9 @@ from statistics import median
 import psutil
 from harness import DIBS, Figure, Server, private_server, report
 
+GPU = "nvidia.com/gpu"
 JOBS = 300
+EVICTIONS = 20
 LISTINGS = 30
 IDLE_SECONDS = 30
 
@@ -24,12 +27,36 @@ def gap_between_jobs(server: Server) -> list[Figure]:
     first, *ids = server.connection.call("POST", "/api/v1/batches", {"jobs": jobs})["job_ids"]
     server.connection.call("POST", f"/api/v1/jobs/{first}/cancel")
     assert server.connection.get(f"/api/v1/jobs/{ids[-1]}/wait", timeout=100)["is_terminal"]
-    stamps = [int((server.folder / f"home/logs/{job}.1.log").read_text()) for job in ids]
+    stamps = [stamp(server, job_id, 1) for job_id in ids]
     gaps = sorted((later - earlier) / 1e6 for earlier, later in pairwise(stamps))
     return [
         Figure("gap between jobs, median", median(gaps), "ms", at_most=10),
         Figure("gap between jobs, 95th percentile", gaps[len(gaps) * 95 // 100], "ms"),
     ]
+
+
+def gap_after_eviction(server: Server) -> list[Figure]:
+    """From the victim's last act, printing the time, to the claimant's first."""
+    call = server.connection.call
+    owner = {"kind": "Queue", "metadata": {"name": "owner"}, "spec": {"deserved": {GPU: 1}}}
+    call("POST", "/api/v1/queues", {"manifest": json.dumps(owner)})
+    borrower = "trap 'exec date +%s%N' TERM; sleep 600 & wait"
+    victim = call("POST", "/api/v1/jobs", {"command": ["sh", "-c", borrower], "gpus": 1})["job_id"]
+    gaps = []
+    for attempt in range(1, EVICTIONS + 1):
+        time.sleep(0.1)  # for it to set its trap
+        claim = {"command": ["date", "+%s%N"], "gpus": 1, "queue": "owner"}
+        claimant = call("POST", "/api/v1/jobs", claim)["job_id"]
+        server.connection.get(f"/api/v1/jobs/{claimant}/wait")
+        gaps.append((stamp(server, claimant, 1) - stamp(server, victim, attempt)) / 1e6)
+    call("POST", f"/api/v1/jobs/{victim}/cancel")
+    return [
+        Figure("from a victim's exit to the claimant's start, worst", max(gaps), "ms", at_most=50)
+    ]
+
+
+def stamp(server: Server, job_id: str, attempt: int) -> int:
+    return int((server.folder / f"home/logs/{job_id}.{attempt}.log").read_text())
 
 
 def listing(server: Server) -> list[Figure]:
@@ -71,5 +98,6 @@ def idling(server: Server) -> list[Figure]:
 
 if __name__ == "__main__":
     with private_server("a100:1") as running:
-        figures = gap_between_jobs(running) + listing(running) + idling(running)
+        figures = gap_between_jobs(running) + gap_after_eviction(running)
+        figures += listing(running) + idling(running)
     sys.exit(report(figures))

@@ -28,6 +28,12 @@ def test_the_tutorial_runs(idle):
     assert "at most 1 GPU job at a time" in shown
 
 
+def test_the_how_to_on_sharing_runs(idle):
+    shown = run_page(idle, "sharing.md")
+    assert "borrows 2" in shown
+    assert "attempt 2 resumes after step" in shown
+
+
 def test_the_reference_names_everything(shared):
     names = [f"`{name}`" for name in (*ReasonCode, *Settings.__struct_fields__)]
     names += shared.get("/api/v1/openapi.json")["paths"]

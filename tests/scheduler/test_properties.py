@@ -51,7 +51,7 @@ def each_eviction_is_needed_by_a_job_that_starts(seed):
             assert (each.job_id in before, each.for_job in starting) == (True, True)
             assert world.tickets[each.job_id].preemptible
             if world.allowed(staying | starting | {each.job_id: before[each.job_id]}):
-                # Then it was in the way only by a reservation, or by what its queue deserves.
+                # Then it only kept a job that may not borrow from what their queue deserves.
                 assert world.tickets[each.job_id].queue == world.tickets[each.for_job].queue
 
 
@@ -138,8 +138,8 @@ BREAKAGES = {
     ),
     nothing_that_could_start_waits_except_behind_a_reservation: (
         decision.Decision,
-        "_follow",
-        lambda self, started: None,
+        "_call_up",
+        lambda self, place, queue: None,
     ),
     the_order_of_listing_changes_nothing_but_ties: (
         cluster.Cluster,

@@ -36,7 +36,7 @@ class Target(StrEnum):
     CLOUD = "cloud"
 
 
-class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
     """A job's shape. Jobs with equal requests fit, or fail to fit, together."""
 
     gpus: int = 0

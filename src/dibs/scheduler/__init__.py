@@ -2,12 +2,15 @@
 
 Read `decision.py` first: it is the whole policy in outline. It works with
 
-    backlog        the waiting jobs, in order
+    backlog        the waiting jobs, in order within each queue
+    turns          the order between queues
     books          who holds what, and whether a job fits; made of
       cluster        the room on each `machine`
       ledger         each queue's use; `division` works out what it deserves
-    eviction       reclaim and preemption
+    eviction       making room, from among the `victims` that reclaim or preemption allows
     reservations   nodes that are kept for a big job, and backfill
+    draft          the plan so far, which can still be taken back
+    prospects      shortcuts that turn hopeless jobs away; no policy lives there
 
 `core.Scheduler` is the front door, and `explain` puts a wait into words.
 """

@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
 
+from msgspec import Struct
 from sortedcontainers import SortedList
 
-from dibs.model.queue import Affinity, Amounts, Queue
+from dibs.model.queue import Affinity, Amounts, Queue, QueueState
 
 # A queue that deserves nothing ranks just behind one that has all that it deserves.
 _SHARE_OF_NOTHING = math.nextafter(1.0, 2.0)
 _UNLIMITED = 2**200
 
 
-class Seniority(NamedTuple):
+class Seniority(Struct, frozen=True, order=True, gc=False):
     """Sorts the running job that gives way first to the front."""
 
     priority: int
@@ -23,23 +23,36 @@ class Seniority(NamedTuple):
 
 
 class Account:
-    def __init__(self, queue: Queue, parent: "Account | None") -> None:
+    def __init__(self, queue: Queue, parent: "Account | None", guaranteed: set[str]) -> None:
         self.queue, self.name, self.parent = queue, queue.name, parent
         self.children: list[Account] = []
         self.lineage: list[Account] = [self, *parent.lineage] if parent else [self]
+        self.path = self.lineage[-2::-1]  # from the root's child down
+        self.is_capped: bool = bool(queue.capability or (parent and parent.is_capped))
+        starts_jobs = queue.state in (QueueState.OPEN, QueueState.CLOSING)
+        self.shut_by: Queue | None = (parent.shut_by if parent else None) if starts_jobs else queue
         self.affinity: Affinity | None = queue.affinity or (parent.affinity if parent else None)
         self.capability = queue.capability  # the root's becomes what the nodes have
         self.ceiling: Amounts = {}
+        # The ceiling, less what is guaranteed further down in other branches.
+        self.reach: Amounts = {}
         self.deserved: Amounts = {}
         # These three take in the whole subtree.
         self.use: defaultdict[str, int] = defaultdict(int)
         self.demand: defaultdict[str, int] = defaultdict(int)  # running and waiting
-        self.pledged: defaultdict[str, int] = defaultdict(int)  # own use + what children hold
+        self.kept: defaultdict[str, int] = defaultdict(int)  # by idle guarantees below it
+        # The resources of which a capability, or anyone's guarantee, could leave it too little.
+        self.limited: set[str] = {*queue.capability, *(parent.limited if parent else guaranteed)}
+        self._guaranteed = guaranteed
         self.running: SortedList[Seniority] = SortedList()  # its own jobs
         self._share: float | None = None
+        self._borrowed: set[str] | None = None
 
-    def held(self, resource: str) -> int:
-        return max(self.queue.guarantee.get(resource, 0), self.pledged[resource])
+    def idle_guarantee(self, resource: str) -> int:
+        """What it holds is its use, what is `kept` below it, and this."""
+        return max(
+            0, self.queue.guarantee.get(resource, 0) - self.use[resource] - self.kept[resource]
+        )
 
     def spare(self, resource: str) -> int:
         """How much more it deserves. Below zero, it borrows."""
@@ -52,21 +65,32 @@ class Account:
             self._share = max(shares, default=_SHARE_OF_NOTHING)
         return self._share
 
+    @property
+    def borrowed(self) -> set[str]:
+        if self._borrowed is None:
+            self._borrowed = {n for n, used in self.use.items() if used > self.deserved.get(n, 0)}
+        return self._borrowed
+
     def set_deserved(self, resource: str, amount: int) -> None:
-        self.deserved[resource], self._share = amount, None
+        self.deserved[resource], self._share, self._borrowed = amount, None, None
 
     def charge(self, amounts: Amounts, sign: int) -> None:
-        for resource, amount in amounts.items():
-            amount = more_held = sign * amount
-            for account in self.lineage:
-                account.use[resource] += amount
-                # Use that fills a guarantee changes nothing for the queues above.
-                guarantee, before = account.queue.guarantee.get(resource), account.pledged[resource]
-                account.pledged[resource] = after = before + more_held
-                if guarantee:
-                    more_held = max(guarantee, after) - max(guarantee, before)
+        for resource in self._guaranteed.intersection(amounts):
+            self._charge_guaranteed(resource, sign * amounts[resource])
         for account in self.lineage:
-            account._share = None
+            use = account.use
+            for resource, amount in amounts.items():
+                use[resource] += sign * amount
+            account._share = account._borrowed = None
+
+    def _charge_guaranteed(self, resource: str, amount: int) -> None:
+        """Use that fills a guarantee is no longer kept idle, so the queues above hold no more."""
+        more_kept = 0
+        for account in self.lineage:
+            before = account.idle_guarantee(resource)
+            account.kept[resource] += more_kept
+            below = account.use[resource] + amount + account.kept[resource]
+            more_kept += max(0, account.queue.guarantee.get(resource, 0) - below) - before
 
     def headroom(self, resource: str) -> tuple[int, "Account"]:
         """The most that a start may add, and the queue whose capability says so."""
@@ -77,8 +101,8 @@ class Account:
         root = self.lineage[-1]
         stated = self.lineage if resource in root.queue.capability else self.lineage[:-1]
         room, whose = self._headroom(resource, stated)
-        ceiling = self.ceiling.get(resource, 0)
-        return (room, whose) if room <= ceiling else (ceiling, root)
+        reach = self.reach.get(resource, 0)
+        return (room, whose) if room <= reach else (reach, root)
 
     def _headroom(self, resource: str, lineage: list["Account"]) -> tuple[int, "Account"]:
         """A start may push neither use nor what is held past a capability.
@@ -88,9 +112,9 @@ class Account:
         """
         least, whose, unused_guarantee = _UNLIMITED, self, 0
         for account in lineage:
-            held = pledged = account.pledged[resource]
-            if (guarantee := account.queue.guarantee.get(resource, 0)) > pledged:
-                held, unused_guarantee = guarantee, unused_guarantee + guarantee - pledged
+            idle = account.idle_guarantee(resource)
+            held = account.use[resource] + account.kept[resource] + idle
+            unused_guarantee += idle
             capability = account.capability.get(resource, None if account.parent else 0)
             if capability is not None:
                 unheld = unused_guarantee + max(0, capability - held)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
+from msgspec import Struct
 from sortedcontainers import SortedList
 
 from dibs.model.resources import Request
@@ -16,7 +16,7 @@ BOOST_CEILING = 30
 _MOST_LIMITS_TRIED = 50
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True, order=True, gc=False):
     """Sorts the job that goes first to the front."""
 
     minus_rank: int
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     job_id: str
 
 
-class Shape(NamedTuple):
+class Shape(Struct, frozen=True, gc=False):
     """Jobs of one shape meet the same obstacles, so trying the first tries them all."""
 
     queue: str
@@ -39,13 +39,20 @@ def shape_of(t: Ticket) -> Shape:
     return Shape(t.queue, t.user_id, t.request, t.replicas, t.priority, t.preemptible)
 
 
+class Front(Struct, frozen=True):
+    """What a decision needs to know of a queue's waiting jobs."""
+
+    heads: list[Place]  # the first of each shape, in order
+    all_need_gpus: bool
+
+
 class _Line:
     def __init__(self) -> None:
         self.places: SortedList[Place] = SortedList()
         self.by_time_limit: SortedList[tuple[float, Place]] = SortedList()
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, frozen=True, gc=False):
     ticket: Ticket
     place: Place
     next_boost: float | None
@@ -59,6 +66,7 @@ class Backlog:
         self._entries: dict[str, _Entry] = {}
         self._everyone: SortedList[Place] = SortedList()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
+        self._fronts: dict[str, Front] = {}
         self._boosts: SortedList[tuple[float, str]] = SortedList()
 
     def __contains__(self, job_id: str) -> bool:
@@ -89,9 +97,12 @@ class Backlog:
     def queues(self) -> Iterable[str]:
         return self._lines.keys()
 
-    def heads(self, queue: str) -> list[Place]:
-        """The first job of each of the queue's shapes."""
-        return [line.places[0] for line in self._lines[queue].values()]
+    def front(self, queue: str) -> Front:
+        if (front := self._fronts.get(queue)) is None:
+            lines = self._lines.get(queue, {})
+            heads = sorted([line.places[0] for line in lines.values()])
+            front = self._fronts[queue] = Front(heads, all(shape.request.gpus for shape in lines))
+        return front
 
     def head(self, shape: Shape) -> Place | None:
         line = self._lines.get(shape.queue, {}).get(shape)
@@ -120,6 +131,7 @@ class Backlog:
             lines, shape = self._lines.setdefault(ticket.queue, {}), shape_of(ticket)
             line = lines.get(shape) or lines.setdefault(shape, _Line())
             line.places.add(place)
+            self._fronts.pop(ticket.queue, None)
             if ticket.time_limit is not None:
                 line.by_time_limit.add((ticket.time_limit, place))
         if next_boost is not None:
@@ -127,18 +139,20 @@ class Backlog:
         self._entries[ticket.id] = _Entry(ticket, place, next_boost, line)
 
     def remove(self, job_id: str) -> Ticket:
-        ticket, place, next_boost, line = self._entries.pop(job_id)
+        entry = self._entries.pop(job_id)
+        ticket, place, line = entry.ticket, entry.place, entry.line
         self._everyone.remove(place)
         if line:
             line.places.remove(place)
+            self._fronts.pop(ticket.queue, None)
             if ticket.time_limit is not None:
                 line.by_time_limit.remove((ticket.time_limit, place))
             if not line.places:
                 del self._lines[ticket.queue][shape_of(ticket)]
                 if not self._lines[ticket.queue]:
                     del self._lines[ticket.queue]
-        if next_boost is not None:
-            self._boosts.remove((next_boost, job_id))
+        if entry.next_boost is not None:
+            self._boosts.remove((entry.next_boost, job_id))
         return ticket
 
     def advance(self, now: float) -> None:

@@ -1,7 +1,6 @@
 """Who holds what, by machine and by queue, and where one more job would fit."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ Kept = Callable[[Machine], Request | None]
 
 
 _ANY_GPU = Request(gpus=1)
+_MOST_REMEMBERED = 100_000
 
 
 def nothing_kept(_: Machine) -> None:
@@ -45,7 +45,7 @@ class Booking(Struct, frozen=True, eq=False):
     @property
     def borrows_gpus(self) -> bool:
         """Ask only while it is in the books."""
-        return any(self.account.spare(resource) < 0 for resource in self.judged)
+        return not self.account.borrowed.isdisjoint(self.judged)
 
 
 class Obstacle(NamedTuple):
@@ -64,6 +64,7 @@ class Books:
         self._demands: dict[str, Ticket] = {}
         self._vendors = {NVIDIA}
         self._nodes_changed = True
+        self._judged_names: dict[tuple[Account, Request], set[str]] = {}
 
     # Keeping them
 
@@ -91,6 +92,7 @@ class Books:
                 self._vendors = vendors
                 self._open_ledger(Ledger(self.ledger.tree, self.ledger.mode))
             self.ledger.set_totals(amounts, devices)
+            self._judged_names.clear()
             self._nodes_changed = False
         self.ledger.divide()
 
@@ -100,17 +102,22 @@ class Books:
         judged: Amounts = {}
         ends_by = started_at + (ticket.time_limit or math.inf)
         tenants: dict[str, Tenant] = {}
-        for node, replicas in Counter([slot.node for slot in placement]).items():
-            gpus = tuple([uuid for slot in placement if slot.node == node for uuid in slot.gpus])
-            tenants[node] = Tenant(request.times(replicas), gpus, ends_by)
-            devices = self.cluster.machines[node].devices
-            for uuid in gpus:
+        replicas: dict[str, int] = {}
+        kinds: dict[Kind, int] = {}
+        for slot in placement:
+            replicas[slot.node] = count = replicas.get(slot.node, 0) + 1
+            gpus = tenants[slot.node].gpus + slot.gpus if count > 1 else slot.gpus
+            tenants[slot.node] = Tenant(request.times(count), gpus, ends_by)
+            devices = self.cluster.machines[slot.node].devices
+            for uuid in slot.gpus:
                 # A card can vanish from under a running job.
                 kind = (d.vendor, d.name) if (d := devices.get(uuid)) else (NVIDIA, "")
-                for name in self.ledger.charged_as(kind):
-                    charge[name] = charge.get(name, 0) + UNIT
-                name = self.ledger.judged_as(account, kind)
-                judged[name] = judged.get(name, 0) + UNIT
+                kinds[kind] = kinds.get(kind, 0) + UNIT
+        for kind, amount in kinds.items():
+            for name in self.ledger.charged_as(kind):
+                charge[name] = charge.get(name, 0) + amount
+            name = self.ledger.judged_as(account, kind)
+            judged[name] = judged.get(name, 0) + amount
         seniority = Seniority(ticket.priority, -started_at, -ticket.order, ticket.id)
         return Booking(ticket, placement, started_at, account, charge, judged, tenants, seniority)
 
@@ -160,28 +167,44 @@ class Books:
         return demand
 
     def judged_names(self, account: Account, request: Request = _ANY_GPU) -> set[str]:
-        return {self.ledger.judged_as(account, kind) for kind in self.cluster.kinds(request)}
+        if (names := self._judged_names.get((account, request))) is None:
+            names = {self.ledger.judged_as(account, kind) for kind in self.cluster.kinds(request)}
+            if len(self._judged_names) > _MOST_REMEMBERED:
+                self._judged_names.clear()
+            self._judged_names[account, request] = names
+        return names
 
     def would_borrow(self, ticket: Ticket) -> bool:
         """Whether it must, whichever GPUs it got."""
         account, request = self.account(ticket), ticket.request
         if request.gpus:
-            judged = self.judged_names(account, request)
-            return sum([max(0, account.spare(name) // UNIT) for name in judged]) < ticket.gpus
+            missing = request.gpus * ticket.replicas
+            for name in self.judged_names(account, request):
+                if (spare := account.spare(name)) > 0:
+                    missing -= spare // UNIT
+            return missing > 0
         return any(
             account.deserved.get(name) and amount * ticket.replicas > account.spare(name)
             for name, amount in request.resources
         )
+
+    def exceeds_deserved_alone(self, ticket: Ticket) -> bool:
+        """Whether it would borrow GPUs even if its queue ran nothing else."""
+        account = self.account(ticket)
+        names = self.judged_names(account, ticket.request) if ticket.gpus else ()
+        return sum([account.deserved.get(name, 0) // UNIT for name in names]) < ticket.gpus
 
     def may_borrow(self, ticket: Ticket) -> bool:
         """Nobody keeps what is borrowed by refusing to be evicted."""
         return ticket.preemptible or not self.account(ticket).queue.deserved
 
     def obstacle(self, account: Account, charge: Iterable[tuple[str, int]]) -> Obstacle | None:
+        """Only quotas: whether the nodes have that much is for the machines to say."""
         for resource, needed in charge:
-            room, whose = account.headroom(resource)
-            if needed > room:
-                return Obstacle(whose, resource, needed)
+            if resource in account.limited:
+                room, whose = account.headroom(resource)
+                if needed > room:
+                    return Obstacle(whose, resource, needed)
         return None
 
     def quota_in_the_way(self, ticket: Ticket, but_for_room: bool) -> Obstacle | None:
@@ -206,9 +229,15 @@ class Books:
     def allowance(self, ticket: Ticket, capped: bool, deserved: bool) -> Allowance | None:
         """The GPUs that capabilities, what it deserves, or both leave it. None means plenty."""
         account, left = self.account(ticket), dict[str, int]()
+        if not (capped and account.limited):
+            alike = len(self.judged_names(account, ticket.request)) == 1
+            if not deserved or (alike and not self.would_borrow(ticket)):
+                return None
         draws: dict[Kind, tuple[str, ...]] = {}
         for kind in self.cluster.kinds(ticket.request) if ticket.request.gpus else ():
-            counters = self.ledger.charged_as(kind) if capped else ()
+            counters = (
+                tuple(account.limited.intersection(self.ledger.charged_as(kind))) if capped else ()
+            )
             left |= {
                 name: account.headroom(name)[0] // UNIT for name in counters if name not in left
             }

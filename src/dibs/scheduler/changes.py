@@ -8,7 +8,7 @@ from dibs.model.resources import Request
 from dibs.model.settings import Settings
 
 
-class Ticket(Struct, frozen=True, kw_only=True):
+class Ticket(Struct, frozen=True, kw_only=True, gc=False):
     """As much of a job as a decision needs."""
 
     id: str
@@ -29,7 +29,7 @@ class Ticket(Struct, frozen=True, kw_only=True):
         return self.request.gpus * self.replicas
 
 
-class Slot(Struct, frozen=True):
+class Slot(Struct, frozen=True, gc=False):
     """Where one replica runs."""
 
     node: str
@@ -76,6 +76,12 @@ class Occupy(Struct, frozen=True):
     evicted_for: str | None = None
 
 
+class Claim(Struct, frozen=True):
+    """Restores the first choice of a waiting job that others were evicted for."""
+
+    job_id: str
+
+
 class Reserve(Struct, frozen=True):
     """Restores a reservation: how many of the waiting job's replicas each node is kept for."""
 
@@ -87,7 +93,7 @@ class Remove(Struct, frozen=True):
     job_id: str
 
 
-Change = SetSettings | SetNode | SetQueues | SetPaused | Enqueue | Occupy | Reserve | Remove
+Change = SetSettings | SetNode | SetQueues | SetPaused | Enqueue | Occupy | Claim | Reserve | Remove
 
 
 class Start(Struct, frozen=True):

@@ -23,6 +23,7 @@ class Cluster:
         self._settings = settings
         self.machines: dict[str, Machine] = {}
         self._by_tightness: SortedList[_Tightness] = SortedList()
+        self._most_free_gpus = 0
         self._tightness: dict[str, _Tightness] = {}
         self._unsorted: dict[str, Machine] = {}  # many changes are undone before the next search
         self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
@@ -95,12 +96,14 @@ class Cluster:
 
     def has_free_gpus(self, count: int) -> bool:
         """On one machine."""
-        self._sort()
-        return bool(self._by_tightness) and self._by_tightness[-1][0] >= count
+        if self._unsorted:
+            self._sort()
+        return self._most_free_gpus >= count
 
     def tightest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Those with enough free GPUs, fullest first, so that whole nodes stay free."""
-        self._sort()
+        if self._unsorted:
+            self._sort()
         enough = self._by_tightness.irange((request.gpus, -(2**99), 0, 0, ""))
         return (among[entry[-1]] for entry in enough if entry[-1] in among)
 
@@ -114,3 +117,4 @@ class Cluster:
                 self._by_tightness.add(tightness)
                 self._tightness[name] = tightness
         self._unsorted.clear()
+        self._most_free_gpus = self._by_tightness[-1][0]

@@ -67,19 +67,21 @@ class Scheduler:
             case changes.Remove(job_id):
                 self._forget(job_id)
                 books.set_demand(job_id, None)
+            case changes.Claim(job_id):
+                state.claimants[job_id] = None
             case changes.Reserve(job_id, nodes):
                 state.reservations.restore(self.backlog.ticket(job_id), nodes)
             case changes.SetNode(node):
                 books.set_node(node)
-                state.reservations.give_up_unfit_nodes()
+                state.reservations.review()
             case changes.SetQueues(tree):
                 books.set_rules(tree, state.settings)
-                state.reservations.give_up_unfit_nodes()
+                state.reservations.review()
             case changes.SetSettings(settings):
                 state.settings = settings
                 books.set_rules(books.ledger.tree, settings)
                 self.backlog.set_threshold(settings.starvation_threshold_minutes * 60)
-                state.reservations.give_up_unfit_nodes()
+                state.reservations.review()
             case changes.SetPaused(user_id, paused):
                 (state.paused.add if paused else state.paused.discard)(user_id)
 
@@ -88,9 +90,7 @@ class Scheduler:
         self._reasons.clear()
         self.backlog.advance(now)
         self._books.bring_up_to_date()
-        plan = Decision(self._state, now).make()
-        self._state.freed_nodes.clear()
-        return plan
+        return Decision(self._state, now).make()
 
     def next_change(self, now: float) -> float:
         """When time alone could next let a job move."""
@@ -144,6 +144,7 @@ class Scheduler:
             *(changes.SetNode(machine.node) for machine in self.machines.values()),
             *(changes.SetPaused(user_id, True) for user_id in state.paused),
             *(changes.Enqueue(ticket) for ticket in waiting.values()),
+            *map(changes.Claim, state.claimants),
             *(
                 changes.Occupy(
                     b.ticket,
@@ -171,7 +172,8 @@ class Scheduler:
         elif booking := self._books.bookings.get(job_id):
             self._books.unbook(booking)
             state.leaving.pop(job_id, None)
-            state.freed_nodes.update(dict.fromkeys(booking.tenants))
+            for node in booking.tenants:
+                state.reservations.reconsider(node)
 
 
 def _numbers(account: Account) -> QueueNumbers:

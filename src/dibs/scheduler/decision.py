@@ -5,30 +5,19 @@ failing that it waits, reserves, and lets the next job of its queue try.
 """
 
 import heapq
-import math
-from typing import NamedTuple
 
-from dibs.model.resources import Request
 from dibs.scheduler.backlog import Place, shape_of
 from dibs.scheduler.books import Booking, Kept, nothing_kept
 from dibs.scheduler.changes import Placement, Plan, Ticket
 from dibs.scheduler.draft import Draft
 from dibs.scheduler.eviction import Room, Search
+from dibs.scheduler.prospects import Prospects
 from dibs.scheduler.state import State
+from dibs.scheduler.turns import Turns
 from dibs.scheduler.victims import Grounds, Preemption, Reclaim
 
 # Reservations can displace one another. Whatever that leaves undone, the next decision does.
 _MOST_ROUNDS = 20
-
-
-class Offer(NamedTuple):
-    """A queue's next job. The least goes first."""
-
-    borrows: bool
-    minus_queue_priority: int
-    shares: tuple[float, ...]  # along its path from the root
-    order: int
-    job_id: str
 
 
 class Decision:
@@ -36,22 +25,19 @@ class Decision:
         self._state, self._now = state, now
         self._books, self._backlog = state.books, state.backlog
         self._reservations = state.reservations
-        self._draft = Draft(state, now)
+        self._draft, self._prospects = Draft(state, now), Prospects(state)
         self._lines: dict[str, list[Place]] = {}  # each queue's jobs that have yet to try
-        self._offers: list[Offer] = []
-        self._reserved: set[str] = set()  # queues whose first blocked job has been met
-        self._has_room: dict[tuple[Request, int], bool] = {}
-        self._held_by_reservation = self._evicted = False
+        self._turns = Turns()
+        self._reserving: set[str] = set()  # queues whose first blocked job has been met
+        self._evicted = False
 
     def make(self) -> Plan:
         self._seat_claimants()
-        self._reservations.advance(self._now, self._state.freed_nodes)
-        # A job that could not move gets another turn if room was opened after its own.
+        self._reservations.advance(self._now)
+        # A job that could not move gets another turn if room has opened since its own.
         for _ in range(_MOST_ROUNDS):
-            loosenings = self._reservations.loosenings
             self._round()
-            loosened = self._held_by_reservation and self._reservations.loosenings > loosenings
-            if not (self._evicted or loosened):
+            if not (self._evicted or self._prospects.have_improved()):
                 break
         return self._draft.close()
 
@@ -60,92 +46,74 @@ class Decision:
         state = self._state
         for job_id in list(state.claimants):
             ticket = self._backlog.ticket(job_id) if job_id in self._backlog else None
-            placement = None
             if ticket and self._may_try(ticket) and state.may_start_in(ticket.queue):
-                placement = self._fit(ticket, nothing_kept, False) or self._fit(
-                    ticket, nothing_kept, True
-                )
-            if ticket and placement:
-                self._draft.start(ticket, placement)
-            else:
-                del state.claimants[job_id]
+                owed = self._fit(ticket, nothing_kept, borrow=False)
+                if placement := owed or self._fit(ticket, nothing_kept, borrow=True):
+                    self._draft.start(ticket, placement)
+                    continue
+            del state.claimants[job_id]
+
+    # Taking turns
 
     def _round(self) -> None:
-        self._held_by_reservation = self._evicted = False
-        self._reserved.clear()
+        self._evicted, self._reserving = False, set()
+        self._prospects = Prospects(self._state)
         queues = filter(self._state.may_start_in, self._backlog.queues())
-        self._lines = {queue: sorted(self._backlog.heads(queue)) for queue in queues}
-        for queue in self._lines:
+        self._lines = {queue: self._backlog.front(queue).heads.copy() for queue in queues}
+        for queue in sorted(self._lines):
             self._offer_next(queue)
-        while self._offers:
-            offer = heapq.heappop(self._offers)
-            ticket = self._backlog.ticket(offer.job_id)
-            if (current := self._offer(ticket, offer.borrows)) > offer:
-                heapq.heappush(self._offers, current)  # a sibling's start has raised its shares
-            else:
-                self._take_turn(ticket, offer.borrows)
-        for queue in self._reservations.by_queue.keys() - self._reserved:
+        while turn := self._turns.take():
+            self._take_turn(*turn)
+        for queue in sorted(self._reservations.by_queue.keys() - self._reserving):
             self._reservations.drop(queue)
-
-    def _offer(self, ticket: Ticket, borrows: bool) -> Offer:
-        account = self._books.account(ticket)
-        shares = tuple([above.share for above in account.lineage[-2::-1]])
-        return Offer(borrows, -account.queue.priority, shares, ticket.order, ticket.id)
 
     def _offer_next(self, queue: str) -> None:
         """Passes over the jobs that plainly cannot move, since most cannot."""
-        line = self._lines[queue]
-        while line:
+        line, prospects = self._lines[queue], self._prospects
+        while line and not (queue in self._reserving and prospects.are_nil(queue)):
             ticket = self._backlog.ticket(heapq.heappop(line).job_id)
             if not self._may_try(ticket):
                 continue
-            if self._there_is_room(ticket) or self._might_evict(ticket):
-                heapq.heappush(self._offers, self._offer(ticket, self._books.would_borrow(ticket)))
+            borrows = self._books.would_borrow(ticket)
+            if prospects.might_fit(ticket, borrows) or prospects.might_evict(ticket, borrows):
+                self._turns.offer(ticket, self._books.account(ticket), borrows)
                 return
-            self._wait(ticket)
+            self._wait(ticket, borrows)
 
     def _take_turn(self, ticket: Ticket, borrows: bool) -> None:
-        kept = self._reservations.kept_from(ticket, borrows)
-        if self._there_is_room(ticket):
-            # It prefers GPUs that it need not borrow, and takes others only in a borrower's turn.
-            placement = self._fit(ticket, kept, False) or self._fit(ticket, kept, True)
-            if placement and not borrows and self._is_borrowed(ticket, placement):
-                heapq.heappush(self._offers, self._offer(ticket, borrows=True))
-                return
-            if placement:
-                self._draft.start(ticket, placement)
-                self._follow(ticket)
-                return
-        if room := self._make_room(ticket):
-            self._draft.start_in(ticket, room)
-            self._evicted = True
-            self._follow(ticket)
+        placement = None
+        if self._prospects.are_nil(ticket.queue):
+            self._reserve_for(ticket)
+            self._offer_next(ticket.queue)
             return
-        self._wait(ticket)
-        self._backfill_for(ticket, borrows)
+        if self._prospects.might_fit(ticket, borrows):
+            kept = self._reservations.kept_from(ticket, borrows)
+            placement = self._fit(ticket, kept, borrow=borrows)
+            if not (placement or borrows) and self._fit(ticket, kept, borrow=True):
+                # Only GPUs that it would borrow are free, and those wait for a borrower's turn.
+                self._turns.offer(ticket, self._books.account(ticket), borrows=True)
+                return
+            if not placement:
+                self._prospects.missed(ticket)
+        if placement:
+            self._draft.start(ticket, placement)
+            self._call_up(self._backlog.head(shape_of(ticket)), ticket.queue)
+        elif room := self._make_room(ticket):
+            self._draft.start_in(ticket, room)
+            self._evicted, self._prospects = True, Prospects(self._state)
+            self._call_up(self._backlog.head(shape_of(ticket)), ticket.queue)
+        else:
+            self._wait(ticket, borrows)
         self._offer_next(ticket.queue)
 
-    def _follow(self, started: Ticket) -> None:
-        """After a start, the next job of the same shape joins its queue's line."""
-        self._has_room = {} if self._evicted else {k: v for k, v in self._has_room.items() if not v}
-        successor = self._backlog.head(shape_of(started))
-        if successor and successor not in self._lines[started.queue]:
-            heapq.heappush(self._lines[started.queue], successor)
-        self._offer_next(started.queue)
+    def _call_up(self, place: Place | None, queue: str) -> None:
+        if place and place not in self._lines[queue]:
+            heapq.heappush(self._lines[queue], place)
 
     # Starting
 
     def _may_try(self, ticket: Ticket) -> bool:
         return ticket.waiting_since is not None and ticket.user_id not in self._state.paused
-
-    def _there_is_room(self, ticket: Ticket) -> bool:
-        """For such a job of any queue, leaving aside quotas and reservations."""
-        key = ticket.request, ticket.replicas
-        if key not in self._has_room:
-            anywhere = self._books.cluster.candidates(ticket.request, None)[-1]
-            slots = self._books.slots_for(ticket, anywhere, None, nothing_kept)
-            self._has_room[key] = len(slots) == ticket.replicas
-        return self._has_room[key]
 
     def _fit(self, ticket: Ticket, kept: Kept, borrow: bool) -> Placement | None:
         """GPUs that are empty now come before those that are being vacated."""
@@ -155,29 +123,12 @@ class Decision:
         empty = self._books.fit(ticket, kept, borrow, avoid=held)
         return empty or (self._books.fit(ticket, kept, borrow) if held else None)
 
-    def _is_borrowed(self, ticket: Ticket, placement: Placement) -> bool:
-        account = self._books.account(ticket)
-        if len(self._books.judged_names(account, ticket.request)) < 2:
-            return self._books.would_borrow(ticket)
-        judged = self._books.price(ticket, placement, self._now).judged
-        return any(amount > account.spare(name) for name, amount in judged.items())
-
     # Evicting
 
-    def _might_evict(self, ticket: Ticket) -> bool:
-        account, request = self._books.account(ticket), ticket.request
-        if self._state.settings.preemption and Preemption(self._books, ticket).queues:
-            return True
-        if request.gpus and not self._books.would_borrow(ticket):
-            return True
-        # Short of GPUs and borrowing them, it has no claim.
-        if request.gpus and not self._books.cluster.has_free_gpus(request.gpus):
-            return False
-        return any(amount * ticket.replicas <= account.spare(n) for n, amount in request.resources)
-
     def _make_room(self, ticket: Ticket) -> Room | None:
-        reclaim = Reclaim(self._books, ticket)
-        room = self._search(ticket, reclaim) if reclaim.within else None
+        if not self._prospects.might_evict(ticket, self._books.would_borrow(ticket)):
+            return None
+        room = self._search(ticket, Reclaim(self._books, ticket))
         if room and not self._draft.would_rebound(ticket, room):
             return room
         if self._state.settings.preemption:
@@ -186,8 +137,7 @@ class Decision:
 
     def _search(self, ticket: Ticket, grounds: Grounds) -> Room | None:
         """Taking back a start of this very decision costs nothing, so that is tried first."""
-        draft = self._draft
-        kept = self._reservations.kept_from(ticket, self._books.would_borrow(ticket))
+        draft, kept = self._draft, self._reservations.kept_from_evictions(ticket)
 
         def has_yet_to_run(booking: Booking) -> bool:
             return draft.has_started(booking) and draft.evictable(booking)
@@ -199,39 +149,13 @@ class Decision:
 
     # Waiting
 
-    def _wait(self, ticket: Ticket) -> None:
-        if ticket.queue not in self._reserved and self._lacks_only_room(ticket):
-            self._reserved.add(ticket.queue)
+    def _wait(self, ticket: Ticket, borrows: bool) -> None:
+        # If reservations held it back, a shorter job of its shape may still backfill.
+        if window := self._prospects.backfill_window(ticket, borrows):
+            self._call_up(self._backlog.first_shorter(ticket.id, window), ticket.queue)
+        self._reserve_for(ticket)
+
+    def _reserve_for(self, ticket: Ticket) -> None:
+        if ticket.queue not in self._reserving and self._prospects.lacks_only_room(ticket):
+            self._reserving.add(ticket.queue)
             self._reservations.hold(ticket)
-
-    def _lacks_only_room(self, ticket: Ticket) -> bool:
-        books, account = self._books, self._books.account(ticket)
-        if not books.may_borrow(ticket) and books.would_borrow(ticket):
-            return False
-        if ticket.request.is_plain and not ticket.request.resources:
-            return False  # it waits for a count of jobs, which a reservation cannot keep
-        if books.quota_in_the_way(ticket, but_for_room=True):
-            return False
-        # What idle guarantees leave to the rest is a kind of room too, but is kept only at need.
-        starving = self._backlog.starves_at(ticket) <= self._now
-        fits = not starving and self._there_is_room(ticket) and books.room_for(ticket)
-        if fits and not books.fit(ticket, nothing_kept, borrow=True):
-            return False
-        return books.cluster.could_ever_hold(ticket.request, ticket.replicas, account.affinity)
-
-    def _backfill_for(self, ticket: Ticket, borrows: bool) -> None:
-        """If reservations held the job back, a shorter one of its shape may still fit."""
-        if not self._there_is_room(ticket):
-            return
-        window = -math.inf
-        among = self._books.machines_for(ticket)
-        for machine in self._books.cluster.tightest_first(ticket.request, among):
-            if reservation := self._reservations.against(ticket, borrows, machine.name):
-                self._held_by_reservation = True
-                longest = self._reservations.window(reservation)
-                if window < longest < (ticket.time_limit or math.inf) and machine.slots(
-                    ticket.request, 1
-                ):
-                    window = longest
-        if shorter := self._backlog.first_shorter(ticket.id, window):
-            heapq.heappush(self._lines[ticket.queue], shorter)

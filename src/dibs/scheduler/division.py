@@ -16,13 +16,13 @@ class Claimant(NamedTuple):
 
 
 def set_ceilings(parent: Account, resource: str) -> None:
-    guaranteed = sum(child.queue.guarantee.get(resource, 0) for child in parent.children)
-    for child in parent.children:
-        guarantee = child.queue.guarantee.get(resource, 0)
-        left_by_siblings = max(guarantee, parent.ceiling[resource] - (guaranteed - guarantee))
-        child.ceiling[resource] = min(
-            left_by_siblings, child.capability.get(resource, left_by_siblings)
-        )
+    stated = [child.queue.guarantee.get(resource, 0) for child in parent.children]
+    in_all = [_guaranteed_below(child, resource) for child in parent.children]
+    ceilings = _left_by_siblings(parent.ceiling[resource], stated)
+    reaches = _left_by_siblings(parent.reach[resource], in_all)
+    for child, ceiling, reach in zip(parent.children, ceilings, reaches, strict=True):
+        child.ceiling[resource] = min(ceiling, child.capability.get(resource, ceiling))
+        child.reach[resource] = min(reach, child.capability.get(resource, reach))
         set_ceilings(child, resource)
 
 
@@ -76,6 +76,16 @@ def divide(total: int, claimants: Sequence[Claimant]) -> list[int]:
     return [
         min(max((total - fixed) * c.weight // rising_weight, c.least), c.most) for c in claimants
     ]
+
+
+def _left_by_siblings(total: int, guarantees: list[int]) -> list[int]:
+    unpromised = max(0, total - sum(guarantees))
+    return [guarantee + unpromised for guarantee in guarantees]
+
+
+def _guaranteed_below(account: Account, resource: str) -> int:
+    below = sum(_guaranteed_below(child, resource) for child in account.children)
+    return max(account.queue.guarantee.get(resource, 0), below)
 
 
 def _stated(account: Account, resource: str, mode: QuotaMode) -> int:

@@ -24,7 +24,7 @@ class Draft:
         self.gpus_still_held = {u for b in self._leavers for slot in b.placement for u in slot.gpus}
 
     def start(self, ticket: Ticket, placement: Placement) -> None:
-        self._state.reservations.forget(ticket)
+        self._state.reservations.note_start(ticket, placement)
         self._state.backlog.remove(ticket.id)
         self._queues_with_starts.add(ticket.queue)
         self._book(ticket, placement)
@@ -97,16 +97,13 @@ class Draft:
         self._books.book(booking)
 
     def _could_reclaim(self, ticket: Ticket, claimant: Booking) -> bool:
-        books, grounds = self._books, Reclaim(self._books, ticket)
-        if not grounds.within or claimant.account not in grounds.queues:
+        books, grounds = self._books, Reclaim(self._books, ticket, only_from=claimant.account)
+        if not grounds.queues:
             return False
         if books.fit(ticket, nothing_kept, books.may_borrow(ticket)):
             return False
-
-        def is_the_claimants(booking: Booking) -> bool:
-            return booking.account is claimant.account and booking.ticket.preemptible
-
-        return Search(books, ticket, grounds, nothing_kept, is_the_claimants).run() is not None
+        search = Search(books, ticket, grounds, nothing_kept, lambda b: b.ticket.preemptible)
+        return search.run() is not None
 
     def _spare_if_possible(self, eviction: tuple[Victim, str]) -> None:
         """A later, larger victim may have left enough for the job that this one was to go for."""

@@ -50,9 +50,9 @@ class Search:
         self._account, self._machines = books.account(ticket), books.machines_for(ticket)
         self._removed: list[Booking] = []
         self._claim: set[str] = set()
-        demand = books.demand_of(ticket).items()
+        demand = books.demand_of(ticket).items() if grounds.queues else ()
         self._over_capability = {
-            _lack(o.resource) for p in demand if (o := books.obstacle(self._account, [p]))
+            _lack(n) for n, amount in demand if amount > self._account.headroom(n)[0]
         }
 
     def run(self) -> Room | None:
@@ -68,7 +68,7 @@ class Search:
             else:
                 self._books.unbook(victim)
         self._books.swap((), self._removed)
-        if not placement:
+        if not (placement and self._removed):
             return None
         return Room(placement, [Victim(v, self._grounds.cause(v)) for v in self._removed])
 
@@ -111,9 +111,11 @@ class Search:
         return best
 
     def _clearance(self, machine: Machine, replicas: int) -> _Clearance | None:
-        books, grounds, kept = self._books, self._grounds, self._kept(machine)
+        if self._kept(machine):
+            return None
+        books, grounds = self._books, self._grounds
         request = self._ticket.request.times(replicas)
-        claim = grounds.claim(machine.lacks(request, None, kept) | self._over_capability)
+        claim = grounds.claim(machine.lacks(request) | self._over_capability)
         tenants = [books.bookings[job_id] for job_id in machine.tenants]
         tenants = [t for t in tenants if self._evictable(t) and grounds.reaches(t, claim)]
         within_reach = sum([len(tenant.tenants[machine.name].gpus) for tenant in tenants])
@@ -121,7 +123,7 @@ class Search:
             return None
         ranks = {tenant.ticket.id: rank_of(tenant, self._account) for tenant in tenants}
         removed: list[Booking] = []
-        while lacking := machine.lacks(request, self._deserved_gpus(claim), kept):
+        while lacking := machine.lacks(request, self._deserved_gpus(claim)):
             helpful = (t for t in tenants if t not in removed and self._eases(t, machine, lacking))
             if not (victim := self._first_reached(helpful, claim)):
                 break

@@ -20,7 +20,7 @@ class Allowance:
 
     def could_cover(self, count: int) -> bool:
         """A quick no, before any machine is looked at."""
-        covered = (min(self.left[counter] for counter in some) for some in self.draws.values())
+        covered = (min([count, *(self.left[c] for c in some)]) for some in self.draws.values())
         return sum(max(0, amount) for amount in covered) >= count
 
     def spend_on(self, devices: Iterable[Device], count: int) -> list[Device] | None:
@@ -50,6 +50,9 @@ def choose_gpus(
     if request.devices:
         # The order that the user wrote is the order that the job sees.
         suitable.sort(key=lambda device: request.devices.index(device.index))
+    first = suitable[0].name
+    if not allowance and all([device.name == first for device in suitable[1 : request.gpus]]):
+        return suitable[: request.gpus]
     same_model: dict[str, list[Device]] = {}
     # One process can use two models, but not two vendors, nor a MIG slice beside a whole card.
     compatible: dict[tuple[str, bool], list[Device]] = {}
@@ -66,4 +69,5 @@ def choose_gpus(
 def suiting(devices: Iterable[Device], request: Request) -> list[Device]:
     if request.devices or request.gpu_model or request.gpu_memory:
         return [device for device in devices if device.suits(request)]
-    return [device for device in devices if request.gpu_vendor in (None, device.vendor)]
+    vendor = request.gpu_vendor
+    return [device for device in devices if device.vendor == vendor] if vendor else list(devices)

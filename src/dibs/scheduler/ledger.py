@@ -15,23 +15,27 @@ from dibs.scheduler.gpu_choice import Kind
 class Ledger:
     def __init__(self, tree: Tree, mode: QuotaMode) -> None:
         self.tree, self.mode = tree, mode
-        self.root = Account(tree[ROOT], None)
+        guaranteed = {resource for queue in tree.values() for resource in queue.guarantee}
+        self.has_guarantees = bool(guaranteed)
+        self.root = Account(tree[ROOT], None, guaranteed)
         self.accounts = {ROOT: self.root}
         children, downward = children_of(tree), [self.root]
         for account in downward:
-            account.children = [Account(queue, account) for queue in children[account.name]]
+            account.children = [
+                Account(queue, account, guaranteed) for queue in children[account.name]
+            ]
             self.accounts |= {child.name: child for child in account.children}
             downward += account.children
         for account in reversed(downward):
             for child in account.children:
-                for resource in {*child.queue.guarantee, *child.pledged}:
-                    account.pledged[resource] += child.held(resource)
+                for resource in guaranteed:
+                    account.kept[resource] += child.kept[resource] + child.idle_guarantee(resource)
         self._named = sorted(
             {r for q in tree.values() for quota in q.quotas.values() for r in quota}
         )
         self._charged_as: dict[Kind, tuple[str, ...]] = {}
         self._judged_as: dict[tuple[str, Kind], str] = {}
-        self._undivided: set[str] = set()
+        self._undivided: set[tuple[Account, str]] = set()  # parents, each with a resource
         self.totals: Amounts = {}
 
     def set_totals(self, amounts: Amounts, devices: Iterable[Device]) -> None:
@@ -45,25 +49,26 @@ class Ledger:
             r: min(totals.get(r, 0), stated.get(r, totals.get(r, 0))) for r in resources
         }
         for resource, amount in root.capability.items():
-            root.ceiling[resource] = amount
+            root.ceiling[resource] = root.reach[resource] = amount
             root.set_deserved(resource, amount)
             division.set_ceilings(root, resource)
-        self._undivided = set(resources)
+        self._undivided = {(root, resource) for resource in resources}
 
     def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
-        for account in self.accounts[queue].lineage[:-1]:
+        for account in self.accounts[queue].path:
             for resource, amount in amounts.items():
                 before = account.demand[resource]
                 account.demand[resource] = after = before + sign * amount
                 # Demand matters only where it is what limits a queue's part.
                 limiting = min(before, after) <= account.deserved.get(resource, -1)
                 if limiting and division.goes_by_weight(account, resource, self.mode):
-                    self._undivided.add(resource)
+                    self._undivided.add((account.lineage[1], resource))
 
     def divide(self) -> None:
         """Brings `deserved` up to date."""
-        while self._undivided:
-            division.set_deserved(self.root, self._undivided.pop(), self.mode)
+        for parent, resource in sorted(self._undivided, key=lambda pair: len(pair[0].lineage)):
+            division.set_deserved(parent, resource, self.mode)
+        self._undivided.clear()
 
     def charged_as(self, kind: Kind) -> tuple[str, ...]:
         """Its vendor's name for all GPUs, and then each name for its model."""

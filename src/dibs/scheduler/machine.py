@@ -6,6 +6,8 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from dibs.model.node import Device, Node
 from dibs.model.queue import NODE_GROUP_LABEL
 from dibs.model.reasons import ReasonCode
@@ -18,7 +20,7 @@ from dibs.scheduler.gpu_choice import Allowance, choose_gpus, suiting
 GPUS = "GPUs"
 
 
-class Tenant(NamedTuple):
+class Tenant(Struct, frozen=True, gc=False):
     """All of one job that is on this machine."""
 
     request: Request
@@ -122,27 +124,21 @@ class Machine:
                 free = [device for device in free if device.uuid not in found[-1].gpus]
         return found
 
-    def lacks(
-        self, request: Request, allowance: Allowance | None = None, kept: Request | None = None
-    ) -> set[str]:
+    def lacks(self, request: Request, allowance: Allowance | None = None) -> set[str]:
         """What keeps the request from fitting. A cap on GPU jobs counts as a lack of GPUs."""
-        kept_amounts = dict(kept.resources) if kept else {}
-        short = {
-            n for n, amount in request.resources if amount + kept_amounts.get(n, 0) > self.free(n)
-        }
-        free = self._open_devices(kept, ())
-        if request.gpus and (
-            self.cap_on(request, kept)
-            or choose_gpus(free, request, allowance and allowance.copy()) is None
-        ):
+        short = {name for name, amount in request.resources if amount > self.free(name)}
+        chosen = choose_gpus(self.free_devices, request, allowance and allowance.copy())
+        if chosen is None or (request.gpus and self.cap_on(request)):
             short.add(GPUS)
         return short
 
     def cap_on(self, request: Request, kept: Request | None = None) -> Cap | None:
+        if request.gpus and not self.node.local:
+            return None
         if request.gpus:
             kept_gpus = kept.gpus if kept else 0
             jobs, gpus = self._gpu_jobs + bool(kept_gpus), len(self.holders) + kept_gpus
-            return self._gpu_cap(request, jobs, gpus) if self.node.local else None
+            return self._gpu_cap(request, jobs, gpus)
         limit = plain_job_limit(self._settings, self.node) if request.is_plain else None
         if limit is not None and self._plain_jobs >= limit:
             return Cap(ReasonCode.CPU_JOB_LIMIT, "cpu_job_max_concurrent", limit, self._plain_jobs)

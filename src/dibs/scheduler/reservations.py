@@ -7,12 +7,14 @@ that it chose unless time limits promise better, since moving would give up what
 
 import heapq
 import math
-from collections.abc import Iterable
+from functools import reduce
 
-from dibs.model.resources import Request
+from msgspec.structs import replace
+
+from dibs.model.resources import CPU, Request
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.books import Books, Kept
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.machine import Machine
 
 # The longest backfill where nobody knows when the reservation could start.
@@ -43,8 +45,8 @@ class Reservations:
         # Rises whenever reserved room opens up to someone.
         self.loosenings = 0
 
-    def advance(self, now: float, freed: Iterable[str]) -> None:
-        """Call before a decision, with the nodes on which jobs have ended since the last."""
+    def advance(self, now: float) -> None:
+        """Call before a decision."""
         self._now = now
         self.by_node.clear()
         for reservation in self.by_queue.values():
@@ -62,7 +64,6 @@ class Reservations:
                 )
                 self._move(reservation, nodes)
         for reservation in in_order:
-            self._look_for_better(reservation, freed)
             if reservation.starving and not reservation.nodes:
                 self._choose(reservation)
 
@@ -86,49 +87,98 @@ class Reservations:
         if reservation := self.by_queue.pop(queue, None):
             self._move(reservation, {})
 
+    def note_start(self, ticket: Ticket, placement: Placement) -> None:
+        self.forget(ticket)
+        # It puts off the time at which they are free, so more can backfill.
+        self.loosenings += any(slot.node in self.by_node for slot in placement)
+
     def forget(self, ticket: Ticket) -> None:
         """The job waits no more."""
         if (reservation := self.by_queue.get(ticket.queue)) and reservation.ticket.id == ticket.id:
             self.drop(ticket.queue)
 
-    def give_up_unfit_nodes(self) -> None:
-        """Call when a node, an affinity or a cap has changed."""
-        for reservation in self.by_queue.values():
+    def review(self) -> None:
+        """Call when a node, a queue or a cap has changed."""
+        for reservation in list(self.by_queue.values()):
+            self._books.bring_up_to_date()
             machines = self._books.machines_for(reservation.ticket)
-            if not all(
-                name in machines and machines[name].readiness(reservation.room_on(name))
-                for name in reservation.nodes
+            if (
+                self._books.quota_in_the_way(reservation.ticket, but_for_room=True)
+                or not reservation.nodes
+                or not all(
+                    name in machines and machines[name].readiness(reservation.room_on(name))
+                    for name in reservation.nodes
+                )
             ):
-                self._move(reservation, {})
+                self.drop(reservation.ticket.queue)
 
-    def against(self, ticket: Ticket, borrows: bool, node: str) -> Reservation | None:
-        """The reservation of the node that holds the job back, unless it is short enough."""
+    def reconsider(self, node: str) -> None:
+        """A job has ended there, perhaps before its time, so it may now be free sooner."""
+        machine = self._books.cluster.machines[node]
+        for reservation in self.by_queue.values() if node not in self.by_node else ():
+            ticket = reservation.ticket
+            ready = (
+                machine.readiness(ticket.request)
+                if reservation.nodes and ticket.replicas == 1
+                else None
+            )
+            # Room that is there now goes by turn, like any other.
+            sooner = ready and ready.jobs_to_end and ready.at < self._ready_at(reservation)
+            if sooner and node in self._books.machines_for(ticket):
+                self._move(reservation, {node: 1})
+                return
+
+    def against(self, ticket: Ticket, borrows: bool, node: str) -> list[Reservation]:
+        """The node's reservations that hold the job back, unless it is short enough."""
+        found = []
         other = self.by_node.get(node)
         if other and other.ticket.queue != ticket.queue and (borrows or not other.borrows):
-            return other
+            found.append(other)
         own = self.by_queue.get(ticket.queue)
-        if own is None or own.ticket.id == ticket.id:
-            return None
-        place, ahead = self._backlog.place(ticket.id), self._backlog.place(own.ticket.id)
-        if not (place > ahead if own.starving else place.minus_rank > ahead.minus_rank):
-            return None
-        if not (own.nodes or own.starving):
-            self._choose(own)
-        return own if node in own.nodes else None
+        if own and self._is_behind(ticket, borrows, own):
+            if not (own.nodes or own.starving):
+                self._choose(own)
+            if node in own.nodes:
+                found.append(own)
+        return found
 
     def kept_from(self, ticket: Ticket, borrows: bool) -> Kept:
         def kept(machine: Machine) -> Request | None:
-            reservation = self.against(ticket, borrows, machine.name)
-            if not reservation or (ticket.time_limit or math.inf) <= self.window(reservation):
-                return None
-            return reservation.room_on(machine.name)
+            rooms = [
+                reservation.room_on(machine.name)
+                for reservation in self.against(ticket, borrows, machine.name)
+                if (ticket.time_limit or math.inf) > self.window(reservation)
+            ]
+            return reduce(_enough_for_either, rooms) if rooms else None
 
         return kept
+
+    def kept_from_evictions(self, ticket: Ticket) -> Kept:
+        """Evicting makes new room, so only another queue's need of the same kind can bar it."""
+        kept = self.kept_from(ticket, self._books.would_borrow(ticket))
+
+        def contested(machine: Machine) -> Request | None:
+            other = self.by_node.get(machine.name)
+            same_kind = other and bool(other.ticket.gpus) == bool(ticket.gpus)
+            return (
+                kept(machine)
+                if other and same_kind and other.ticket.queue != ticket.queue
+                else None
+            )
+
+        return contested
 
     def window(self, reservation: Reservation) -> float:
         """The longest time limit with which a job may backfill."""
         ready_at = self._ready_at(reservation)
-        return BLIND_BACKFILL_SECONDS if ready_at == math.inf else ready_at - self._now
+        return BLIND_BACKFILL_SECONDS if ready_at == math.inf else max(0.0, ready_at - self._now)
+
+    def _is_behind(self, ticket: Ticket, borrows: bool, own: Reservation) -> bool:
+        place, reserver = self._backlog.place(ticket.id), self._backlog.place(own.ticket.id)
+        if not (place > reserver if own.starving else place.minus_rank > reserver.minus_rank):
+            return False
+        # While its queue's other jobs run, any large job would borrow; this one always would.
+        return borrows or not self._books.exceeds_deserved_alone(own.ticket)
 
     def _ready_at(self, reservation: Reservation) -> float:
         latest = -math.inf
@@ -147,22 +197,12 @@ class Reservations:
             for replicas in range(1, ticket.replicas + 1):
                 if not (ready := machine.readiness(ticket.request.times(replicas))):
                     break
-                options.append((rival is not None, ready, machine.number, replicas, name))
+                options.append(
+                    (rival is not None, ready, -machine.free(CPU), machine.number, replicas, name)
+                )
         best = heapq.nsmallest(ticket.replicas, options)
         if len(best) == ticket.replicas:
             self._move(reservation, {name: replicas for *_, replicas, name in best})
-
-    def _look_for_better(self, reservation: Reservation, freed: Iterable[str]) -> None:
-        ticket = reservation.ticket
-        if ticket.replicas == 1 and reservation.nodes:
-            for name in freed:
-                machine = (
-                    None if name in self.by_node else self._books.machines_for(ticket).get(name)
-                )
-                ready = machine and machine.readiness(ticket.request)
-                # Room that is there now goes by turn, like any other.
-                if ready and ready.jobs_to_end and ready.at < self._ready_at(reservation):
-                    self._move(reservation, {name: 1})
 
     def _move(self, reservation: Reservation, nodes: dict[str, int]) -> None:
         for name in reservation.nodes:
@@ -174,3 +214,8 @@ class Reservations:
             if rival := self.by_node.get(name):
                 self._move(rival, {})
             self.by_node[name] = reservation
+
+
+def _enough_for_either(one: Request, other: Request) -> Request:
+    most = dict(sorted([*one.resources, *other.resources]))
+    return replace(one if one.gpus >= other.gpus else other, resources=tuple(most.items()))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dibs.model.queue import QueueState
 from dibs.model.settings import Settings
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.books import Booking, Books
@@ -24,13 +23,10 @@ class State:
         self.claimants: dict[str, None] = {}
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
-        self.freed_nodes: dict[str, None] = {}  # since the last decision
 
     def may_start_in(self, queue: str) -> bool:
         account = self.books.ledger.accounts[queue]
-        return not account.children and all(
-            above.queue.state in (QueueState.OPEN, QueueState.CLOSING) for above in account.lineage
-        )
+        return not (account.children or account.shut_by)
 
     def leavers(self) -> list[Booking]:
         return [self.books.bookings[job_id] for job_id in self.leaving]

@@ -18,9 +18,7 @@ Rank = tuple[float, ...]
 class Grounds(Protocol):
     """What entitles a job to have others evicted."""
 
-    @property
-    def queues(self) -> list[Account]:
-        """Those in which victims may be found."""
+    queues: list[Account]  # in which victims may be found
 
     def claim(self, lacking: set[str]) -> set[str]:
         """The part of what the job lacks that it may take from others."""
@@ -37,7 +35,7 @@ class Grounds(Protocol):
 class Reclaim:
     """A queue takes back what it deserves from queues that borrow."""
 
-    def __init__(self, books: Books, ticket: Ticket) -> None:
+    def __init__(self, books: Books, ticket: Ticket, only_from: Account | None = None) -> None:
         self._books, self._ticket, self._account = books, ticket, books.account(ticket)
         account, asked = self._account, ticket.request.times(ticket.replicas).resources
         self.within = {name for name, amount in asked if amount <= account.spare(name)}
@@ -46,17 +44,12 @@ class Reclaim:
             self.within.add(GPUS)
             judged = books.judged_names(account, ticket.request)
             self._models = {n for n in judged if _is_model(n) and account.spare(n) >= UNIT}
-        self._queues: list[Account] | None = None
-
-    @property
-    def queues(self) -> list[Account]:
-        if self._queues is None:
-            self._queues = [
-                account
-                for account in self._books.ledger.accounts.values()
-                if account.running and self._open_to_reclaim(account) and self._lends(account)
-            ]
-        return self._queues
+        self._claimable = (self._models | self.within) - {GPUS}
+        self._only_from = only_from
+        others = [only_from] if only_from else books.ledger.accounts.values()
+        self.queues = [
+            a for a in others if self.within and self._lends(a) and self._open_to_reclaim(a)
+        ]
 
     def claim(self, lacking: set[str]) -> set[str]:
         return set() if GPUS in lacking - self.within else lacking & self.within
@@ -72,12 +65,12 @@ class Reclaim:
             return GPUS in claim and self._outranks(victim)
         if victim.judged and GPUS in claim:
             return True
-        return any(account.spare(name) < 0 for name in claim if name != GPUS)
+        return not account.borrowed.isdisjoint(claim)
 
     def cause(self, victim: Booking) -> str:
         account = victim.account
         borrowed = [name for name in victim.judged if account.spare(name) < 0]
-        borrowed += [name for name in sorted(self._models | self.within) if account.spare(name) < 0]
+        borrowed += [name for name in sorted(self._claimable) if account.spare(name) < 0]
         if not borrowed:  # an earlier victim of the same queue accounts for it
             return f"queue {self._account.name} took back what it deserves"
         name = borrowed[0]
@@ -91,15 +84,17 @@ class Reclaim:
         queue = account.queue
         return (
             account is not self._account
+            and self._only_from in (None, account)
+            and not account.children
             and queue.reclaimable
             and queue.state is not QueueState.UNKNOWN
         )
 
     def _lends(self, account: Account) -> bool:
-        names = self._models | self.within
-        if GPUS in names:
-            names = names | self._books.judged_names(account)
-        return any(account.spare(name) < 0 for name in names if name != GPUS)
+        borrowed = account.borrowed
+        return not borrowed.isdisjoint(self._claimable) or (
+            GPUS in self.within and not borrowed.isdisjoint(self._books.judged_names(account))
+        )
 
     def _outranks(self, victim: Booking) -> bool:
         """A claim on a model outranks a holder who is owed just any GPU, and can run elsewhere."""
@@ -133,9 +128,10 @@ class Preemption:
 
 def rank_of(victim: Booking, claimant: Account) -> Rank:
     """Nearest in the tree, lower queue priority, lower job priority, higher share, newest."""
-    account, (priority, minus_started_at, minus_order, _) = victim.account, victim.seniority
+    account, ticket = victim.account, victim.ticket
+    newest = -victim.started_at, -ticket.order
     distance = claimant.distance_to(account)
-    return distance, account.queue.priority, priority, -account.share, minus_started_at, minus_order
+    return distance, account.queue.priority, ticket.priority, -account.share, *newest
 
 
 def in_rank_order(

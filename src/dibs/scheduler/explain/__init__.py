@@ -45,8 +45,8 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
         )
     if ticket.user_id in state.paused:
         return others.settling(state.settings)
-    # It may be within what its queue deserves of one model, and still have to borrow another.
-    borrows = borrows or books.fit(ticket, nothing_kept, borrow=False) is None
-    if books.fit(ticket, state.reservations.kept_from(ticket, borrows), may_borrow) is None:
-        return others.reserved(state, ticket, borrows)
+    reservations = state.reservations
+    owed = not borrows and books.fit(ticket, reservations.kept_from(ticket, False), borrow=False)
+    if not (owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)):
+        return others.reserved(state, ticket)
     return Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")

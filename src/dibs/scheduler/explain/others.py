@@ -25,14 +25,14 @@ def making_room(state: State, ticket: Ticket) -> Reason:
     )
 
 
-def reserved(state: State, ticket: Ticket, borrows: bool) -> Reason:
+def reserved(state: State, ticket: Ticket) -> Reason:
     books, reservations = state.books, state.reservations
     with_room = (
         machine.name
         for machine in books.cluster.tightest_first(ticket.request, books.machines_for(ticket))
         if machine.slots(ticket.request, 1)
     )
-    in_the_way = (r for name in with_room if (r := reservations.against(ticket, borrows, name)))
+    in_the_way = (r for name in with_room for r in reservations.against(ticket, True, name))
     reservation = max(in_the_way, key=reservations.window)
     window, holder = max(0, int(reservations.window(reservation))), reservation.ticket
     why = "has waited too long" if reservation.starving else "has a higher priority"

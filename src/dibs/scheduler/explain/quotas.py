@@ -13,11 +13,9 @@ from dibs.scheduler.explain.words import in_brackets, subtree, users_of
 
 
 def shut(account: Account) -> Reason:
-    if account.children:
+    if (queue := account.shut_by) is None:
         message = f"queue {account.name} has children, and only leaves run jobs"
         return Reason(ReasonCode.QUEUE_CLOSED, message)
-    states = (QueueState.CLOSED, QueueState.UNKNOWN)
-    queue = next(above.queue for above in account.lineage if above.queue.state in states)
     remedy = f"dibs queue open {queue.name}" if queue.state is QueueState.CLOSED else None
     return Reason(ReasonCode.QUEUE_CLOSED, f"queue {queue.name} is {queue.state}", remedy=remedy)
 
@@ -52,7 +50,7 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
     keepers = [
         below.name
         for below in subtree(account)
-        if below not in own.lineage and below.held(name) > below.pledged[name]
+        if below not in own.lineage and below.idle_guarantee(name)
     ]
     stated = name in account.queue.capability
     if (stated and used + needed > capability) or not keepers:
@@ -68,7 +66,7 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
             jobs,
             room.another_model(books, ticket),
         )
-    kept = account.pledged[name] - used
+    kept = account.kept[name]
     return Reason(
         ReasonCode.GUARANTEE,
         f"it needs {describe_amount(name, needed)} {name}, and the guarantee of queue "

@@ -1,0 +1,182 @@
+"""Quick answers to "could this job move at all?", shared by all the jobs that ask alike.
+
+With hundreds of queues and a full cluster, nearly every job in a decision is turned away here. The
+answers may be too hopeful, and never too gloomy: within a round, room only shrinks.
+"""
+
+import math
+
+from msgspec import Struct
+
+from dibs.model.resources import Request
+from dibs.model.units import UNIT
+from dibs.scheduler.books import nothing_kept
+from dibs.scheduler.changes import Ticket
+from dibs.scheduler.machine import Machine
+from dibs.scheduler.reservations import Reservation
+from dibs.scheduler.state import State
+
+
+class _Opening(Struct, frozen=True):
+    """The room that a request would find now, leaving quotas aside."""
+
+    exists: bool
+    # The longest time limit with which reservations let it be used: by a job within what its
+    # queue deserves, and by a borrower. Infinite if some of it is not reserved.
+    windows: tuple[float, float]
+
+
+_NO_OPENING = _Opening(False, (0.0, 0.0))
+
+
+class Prospects:
+    def __init__(self, state: State) -> None:
+        self._state, self._books, self._reservations = state, state.books, state.reservations
+        self._openings: dict[tuple[Request, int], _Opening] = {}
+        self._nil: set[str] = set()
+        self._lacks_more: dict[Request, bool] = {}
+        self._loosenings = state.reservations.loosenings
+        self._held_back: dict[tuple[Request, int], Ticket] = {}
+
+    def are_nil(self, queue: str) -> bool:
+        """All of the queue's jobs need GPUs, none is free, and it is owed none."""
+        if queue in self._nil:
+            return True
+        books = self._books
+        if books.cluster.has_free_gpus(1) or self._state.settings.preemption:
+            return False
+        account = books.ledger.accounts[queue]
+        owed = any([account.spare(name) >= UNIT for name in books.judged_names(account)])
+        if not owed and self._state.backlog.front(queue).all_need_gpus:
+            self._nil.add(queue)
+        return queue in self._nil
+
+    def might_fit(self, ticket: Ticket, borrows: bool) -> bool:
+        opening = self._opening(ticket)
+        if not opening.exists:
+            return False
+        if (ticket.time_limit or math.inf) <= opening.windows[borrows]:
+            return True
+        own = self._reservations.by_queue.get(ticket.queue)
+        machines = self._books.cluster.machines
+        return any(
+            len(machines[n].free_devices) >= ticket.request.gpus for n in (own.nodes if own else ())
+        )
+
+    def missed(self, ticket: Ticket) -> None:
+        """A hope was false, so look again before raising it for another."""
+        self._openings.pop((ticket.request, ticket.replicas), None)
+        self._lacks_more.pop(ticket.request, None)
+
+    def might_evict(self, ticket: Ticket, borrows: bool) -> bool:
+        account, request = self._books.account(ticket), ticket.request
+        preempts = self._state.settings.preemption and account.running
+        if preempts and account.running[0].priority < ticket.priority:
+            return True
+        if request.gpus and not borrows:
+            return True
+        # Short of GPUs and borrowing them, it has no claim.
+        if request.gpus and not self._books.cluster.has_free_gpus(request.gpus):
+            return False
+        if request.gpus and not (
+            account.is_capped or ticket.replicas > 1 or self._lacks_more_than_gpus(request)
+        ):
+            return False
+        return any(
+            amount * ticket.replicas <= account.spare(name) for name, amount in request.resources
+        )
+
+    def backfill_window(self, ticket: Ticket, borrows: bool) -> float:
+        """For a job that did not start: the longest shorter time limit that might; 0 if none."""
+        opening = self._opening(ticket)
+        if not opening.exists:
+            return 0.0
+        self._held_back[ticket.request, ticket.replicas] = ticket
+        own = self._reservations.by_queue.get(ticket.queue)
+        windows = [
+            opening.windows[borrows],
+            self._reservations.window(own) if own and own.nodes else 0.0,
+        ]
+        if ticket.replicas > 1 or math.inf > opening.windows[borrows] >= (
+            ticket.time_limit or math.inf
+        ):
+            windows = [
+                self._reservations.window(r)
+                for r in self._reservations.by_queue.values()
+                if r.nodes
+            ]
+        return max((w for w in windows if w < (ticket.time_limit or math.inf)), default=0.0)
+
+    def have_improved(self) -> bool:
+        """Whether reserved room has opened up that a job which was held back could use."""
+        if self._reservations.loosenings == self._loosenings:
+            return False
+        self._openings.clear()
+        return any(self._opening(ticket).exists for ticket in self._held_back.values())
+
+    def lacks_only_room(self, ticket: Ticket) -> bool:
+        books, account = self._books, self._books.account(ticket)
+        if not ticket.request.gpus and not ticket.request.resources:
+            return False  # it waits for a count of jobs, which a reservation cannot keep
+        if not books.may_borrow(ticket) and books.would_borrow(ticket):
+            return False
+        if books.ledger.has_guarantees and self._opening(ticket).exists:
+            fits = books.room_for(ticket)
+            if fits and not books.fit(ticket, nothing_kept, borrow=True):
+                return False
+        reservation = self._reservations.by_queue.get(ticket.queue)
+        if reservation and reservation.ticket is ticket and not account.is_capped:
+            return True  # as before, since nothing that could change that has changed
+        return (
+            not books.quota_in_the_way(ticket, but_for_room=True)
+            and any(
+                machine.readiness(ticket.request) for machine in books.machines_for(ticket).values()
+            )
+            and books.cluster.could_ever_hold(ticket.request, ticket.replicas, account.affinity)
+        )
+
+    def _lacks_more_than_gpus(self, request: Request) -> bool:
+        """Whether something else could be all that stands between it and free GPUs."""
+        if request not in self._lacks_more:
+            cluster = self._books.cluster
+            machines = cluster.tightest_first(request, cluster.candidates(request, None)[-1])
+            self._lacks_more[request] = self._books.ledger.has_guarantees or any(
+                amount > machine.free(name)
+                for machine in machines
+                for name, amount in request.resources
+            )
+        return self._lacks_more[request]
+
+    def _opening(self, ticket: Ticket) -> _Opening:
+        key = ticket.request, ticket.replicas
+        if (opening := self._openings.get(key)) is None:
+            opening = self._openings[key] = self._find_opening(ticket)
+        return opening
+
+    def _find_opening(self, ticket: Ticket) -> _Opening:
+        request, cluster = ticket.request, self._books.cluster
+        anywhere = cluster.candidates(request, None)[-1]
+        if ticket.replicas > 1:
+            whole = (
+                len(self._books.slots_for(ticket, anywhere, None, nothing_kept)) == ticket.replicas
+            )
+            return _Opening(True, (math.inf, math.inf)) if whole else _NO_OPENING
+        exists, owed, borrowed = False, 0.0, 0.0
+        for machine in cluster.tightest_first(request, anywhere):
+            reservation = self._reservations.by_node.get(machine.name)
+            window = self._window_on(machine, reservation, request)
+            for_the_owed = math.inf if reservation and reservation.borrows else window
+            if (not exists or window > borrowed or for_the_owed > owed) and machine.slots(
+                request, 1
+            ):
+                exists, owed, borrowed = True, max(owed, for_the_owed), max(borrowed, window)
+                if borrowed == math.inf:
+                    break
+        return _Opening(exists, (owed, borrowed))
+
+    def _window_on(
+        self, machine: Machine, reservation: Reservation | None, request: Request
+    ) -> float:
+        if reservation is None or machine.slots(request, 1, kept=reservation.room_on(machine.name)):
+            return math.inf
+        return self._reservations.window(reservation)

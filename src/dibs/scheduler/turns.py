@@ -1,0 +1,59 @@
+"""Whose turn it is: each queue offers its next job, and the least key goes first.
+
+The key is (would it borrow?, -queue priority, the shares along its path from the root, age).
+"""
+
+import heapq
+
+from dibs.scheduler.account import Account
+from dibs.scheduler.changes import Ticket
+
+# Borrows, -queue priority, shares, order of submission, job id.
+_Key = tuple[bool, int, tuple[float, ...], int, str]
+
+
+class Turns:
+    """A start raises the share of a whole branch of the tree, which leaves the order within that
+    branch as it was. So each of the root's children has a heap, under one heap of branches."""
+
+    def __init__(self) -> None:
+        self._within: dict[Account, list[tuple[_Key, Ticket, Account]]] = {}
+        self._branches: list[tuple[_Key, int, Account]] = []
+        self._latest: dict[Account, int] = {}  # only a branch's latest entry counts
+        self._changed: dict[Account, None] = {}
+
+    def offer(self, ticket: Ticket, account: Account, borrows: bool) -> None:
+        branch = account.path[0]
+        offer = _key(ticket, account, borrows), ticket, account
+        heapq.heappush(self._within.setdefault(branch, []), offer)
+        self._changed[branch] = None
+
+    def take(self) -> tuple[Ticket, bool] | None:
+        """The next job, and whether this is a borrower's turn."""
+        while self._changed:
+            self._rank(self._changed.popitem()[0])
+        while self._branches:
+            _, entry, branch = heapq.heappop(self._branches)
+            if entry == self._latest[branch]:
+                key, ticket, _ = heapq.heappop(self._within[branch])
+                self._changed[branch] = None
+                return ticket, key[0]
+        return None
+
+    def _rank(self, branch: Account) -> None:
+        offers = self._within[branch]
+        self._latest[branch] = entry = self._latest.get(branch, 0) + 1
+        while offers:
+            key, ticket, account = offers[0]
+            if len(account.path) > 2 and (current := _key(ticket, account, key[0])) > key:
+                heapq.heapreplace(offers, (current, ticket, account))  # a cousin has started
+                continue
+            borrows, priority, shares, order, job_id = key
+            whole = borrows, priority, (branch.share, *shares), order, job_id
+            heapq.heappush(self._branches, (whole, entry, branch))
+            return
+
+
+def _key(ticket: Ticket, account: Account, borrows: bool) -> _Key:
+    shares = tuple([below.share for below in account.path[1:]])
+    return borrows, -account.queue.priority, shares, ticket.order, ticket.id
