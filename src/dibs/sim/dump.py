@@ -5,14 +5,14 @@ from typing import Any
 
 from dibs.manifests.spec import write_spec
 from dibs.model.node import Device, Node, model_of
-from dibs.model.resources import NVIDIA, gpu_resource
+from dibs.model.resources import NVIDIA, Target, gpu_resource
 from dibs.model.units import format_quantity
 from dibs.scheduler import changes
 from dibs.scheduler.changes import Change, Placement, Ticket
 
 
 def write_scenario(history: list[Change]) -> dict[str, Any]:
-    """Held jobs, GPUs that are out of use, and all that concerns time are left out."""
+    """What a scenario cannot say is left out: GPUs that are out of use, caps, and time."""
     scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
     nodes = {c.node.name: c.node for c in history if isinstance(c, changes.SetNode)}
     jobs: list[tuple[int, dict[str, Any]]] = []
@@ -25,7 +25,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
                     {"name": queue.name, "state": queue.state.value, "spec": write_spec(queue)}
                     for queue in tree.values()
                 ]
-            case changes.Enqueue(ticket) if ticket.waiting_since is not None:
+            case changes.Enqueue(ticket) if _could_start(ticket):
                 jobs.append((ticket.order, _write_job(ticket, (), nodes)))
             case changes.Occupy(ticket, placement):
                 jobs.append((ticket.order, _write_job(ticket, placement, nodes)))
@@ -40,6 +40,10 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
         )
     scenario["jobs"] = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
     return scenario
+
+
+def _could_start(ticket: Ticket) -> bool:
+    return ticket.waiting_since is not None and ticket.request.target is not Target.WORKER
 
 
 def _resource_of(device: Device) -> str:
@@ -64,5 +68,6 @@ def _write_job(ticket: Ticket, placement: Placement, nodes: dict[str, Node]) -> 
         "replicas": ticket.replicas,
         "resources": resources,
         "preemptible": ticket.preemptible,
+        "node_labels": {} if any(node.local for node in nodes.values()) else dict(request.labels),
         **({"running_on": [slot.node for slot in placement]} if placement else {}),
     }
