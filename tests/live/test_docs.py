@@ -30,7 +30,7 @@ def test_the_tutorial_runs(idle):
 
 def test_the_how_to_on_sharing_runs(idle):
     shown = run_page(idle, "sharing.md")
-    assert "borrows 2" in shown
+    assert "BORROWED" in shown
     assert "attempt 2 resumes after step" in shown
 
 

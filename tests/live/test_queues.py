@@ -138,7 +138,8 @@ def test_the_list_the_dump_and_the_manifest_describe_the_live_state(teams):
     )
     assert [vision[key][GPU] for key in ("allocated", "deserved", "ceiling")] == [4, 2, 4]
     assert vision["share"] == 2
-    assert "borrows 2" in teams.dibs("queue", "list").stdout
+    row = teams.dibs("queue", "list", env={"COLUMNS": 80}).stdout.splitlines()[-1]
+    assert row.split()[1:] == ["vision", "4+1", "gpu", "4", "2", "2", "████▒▒▒▒"]
     assert "nvidia.com/a100" in teams.dibs("queue", "get", "vision").stdout
 
     dump = teams.dibs("plan", "--live", "--dump").stdout

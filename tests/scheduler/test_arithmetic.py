@@ -107,3 +107,32 @@ def test_division_by_weight_is_complete_bounded_and_envy_free(total, claimants):
         for other, theirs in zip(claimants, parts, strict=True):
             if part < one.most and theirs > other.least:
                 assert (part + 1) * other.weight >= theirs * one.weight
+
+
+def test_what_a_child_is_not_allowed_to_use_is_divided_again_above_it():
+    queues = queue("p"), queue("x", parent="p", capability=1), queue("y")
+    paper = wanting(Paper(box(8), *queues, quota_mode=QuotaMode.PROPORTION), x=8, y=8)
+    assert [paper.numbers("deserved")[name] for name in "pxy"] == [1, 1, 7]
+
+
+def test_leaves_at_different_depths_with_equal_shares_go_by_age():
+    paper = Paper(box(1), queue("p"), queue("x", parent="p"), queue("y"))
+    assert paper.add("older", "x").add("newer", "y").decide() == ("older", "")
+
+
+def test_a_job_that_may_not_be_preempted_is_held_only_by_what_its_queue_states():
+    paper = Paper(box(), queue("a", deserved={GPU: 2, "cpu": 2}), queue("b", deserved=2))
+    paper.add("past", "a", cpus=3, preemptible=False).add("rival", gpus=0, cpus=99)
+    assert paper.add("unstated", "b", gpus=0, cpus=7, preemptible=False).decide() == (
+        "unstated",
+        "",
+    )
+    assert "it needs 3 cpu" in paper.why("past").message
+
+
+def test_when_each_model_is_guaranteed_away_the_idle_guarantee_is_named():
+    paper = Paper(
+        node("n", "A100", "V100"), queue("g", guarantee={V100: 1}), queue("h", guarantee={A100: 1})
+    )
+    paper.run("own", "h").add("it").decide()
+    assert "the guarantee of queue g keeps 1 of 1 free" in paper.why("it").message

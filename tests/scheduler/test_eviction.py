@@ -3,7 +3,7 @@ import pytest
 from dibs.model.queue import QueueState
 from dibs.scheduler.changes import Occupy
 from dibs.scheduler.core import Scheduler
-from tests.support.paper import A100, GPU, HOUR, Paper, box, node, queue
+from tests.support.paper import A100, GPU, HOUR, V100, Paper, box, node, queue
 
 
 @pytest.fixture
@@ -144,3 +144,53 @@ def test_preemption_ignores_the_boost_and_waits_for_its_victim_under_a_capabilit
     assert paper.add("high", "a", priority=11).decide() == ("", "peer")
     assert paper.decide() == ("", "")
     assert paper.end("peer").decide() == ("high", "")
+
+
+def test_each_claimant_gets_the_very_room_that_was_freed_for_it():
+    nodes = node("m", "A100", "A100", cpus=4), node("n", "A100", "A100", cpus=8)
+    paper = Paper(*nodes, queue("a", deserved=8), queue("b", deserved=0))
+    paper.run("b0", "b", gpus=2, cpus=4).run("b1", "b").run("b2", "b", cpus=4)
+    paper.add("a0 a1", "a", cpus=4).add("a2", "a", gpus=2, cpus=2)
+    assert paper.decide() == ("", "b0 b1 b2")
+    assert paper.end("b0 b1 b2").decide() == ("a0 a1 a2", "")
+
+
+def test_any_gpu_will_do_for_a_reclaim_when_a_free_model_is_capped():
+    nodes = node("m", "A100", "A100"), node("n", "V100", "V100")
+    paper = Paper(*nodes, queue("a", deserved=3, capability={A100: 1}), queue("b", deserved=1))
+    paper.run("own", "a", request={"gpu_model": "a100"}).run(
+        "b1 b2", "b", request={"gpu_model": "v100"}
+    )
+    assert paper.add("it", "a").decide() == ("", "b2")
+
+
+def test_two_queues_on_each_others_models_both_get_their_own_back():
+    paper = (
+        Paper(node("m", "A100"), node("n", "V100"), queue("a"), queue("b"))
+        .run("b0", "b")
+        .run("a0", "a")
+    )
+    paper.set_queues(queue("a", deserved={A100: 1}), queue("b", deserved={V100: 1}))
+    assert paper.add("a1", "a").add("b1", "b").decide() == ("", "a0 b0")
+    assert paper.end("a0 b0").decide() == ("a1 b1", "")
+    assert paper.decide() == ("", "")
+
+
+def test_a_large_victim_goes_when_the_newer_small_one_would_use_up_the_claim():
+    paper = Paper(box(), queue("a", deserved=3), queue("b", deserved=3))
+    paper.run("large", "b", gpus=3).run("small", "b")
+    assert paper.add("it", "a", gpus=3).decide() == ("", "large")
+
+
+@pytest.mark.parametrize(
+    ("job", "borrower", "settings", "cause"),
+    [
+        ({"preemptible": False}, {}, {}, "job holder may not be evicted (--no-preempt)"),
+        ({}, {"reclaimable": False}, {}, "queue b is not reclaimable"),
+        ({}, {}, {"min_runtime_seconds": 9}, "min_runtime_seconds shields"),
+    ],
+)
+def test_an_owner_that_cannot_reclaim_is_told_what_is_in_the_way(job, borrower, settings, cause):
+    paper = Paper(box(), queue("a", deserved=4), queue("b", **borrower), **settings)
+    assert paper.run("holder", "b", gpus=4, **job).add("it", "a").decide() == ("", "")
+    assert cause in paper.why("it").message

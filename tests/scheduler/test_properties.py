@@ -8,7 +8,9 @@ from dibs.scheduler import account, books, cluster, decision, eviction, ledger, 
 from dibs.scheduler.core import Scheduler
 from tests.scheduler.worlds import World
 
-SEEDS = range(int(os.environ.get("DIBS_TEST_WORLDS", "100")))
+# Worlds with rare turns of events, and then as many others as there is time for.
+RARE = [137, 953, 1321, 1836, 2987, 3281, 3623, 3736]
+SEEDS = [*RARE, *range(int(os.environ.get("DIBS_TEST_WORLDS", "100")))]
 STEPS = 25
 
 
@@ -112,7 +114,7 @@ def no_victim_is_put_back(self):
     placement = self._grounds.queues and self._clear_machines() and self._clear_capabilities()
     self._books.swap((), self._removed)
     victims = [eviction.Victim(victim, "") for victim in self._removed]
-    return eviction.Room(placement, victims) if placement else None
+    return eviction.Room(placement, victims) if placement and victims else None
 
 
 def first_listed_first(self, request, among):

@@ -4,17 +4,22 @@ import pytest
 
 from dibs.model.reasons import Basis
 from dibs.sim.forecast import Forecaster
-from tests.support.paper import HOUR, Paper, box, node, queue
+from tests.support.paper import A100, HOUR, Paper, box, node, queue
 
 MINUTE = 60.0
 LONGEST = 40 * MINUTE
 
 
-def start_of_big_job(seed, nodes, big_queue, limits):
+def start_of_big_job(seed, nodes, big_queue, limits, stream=None, kept=None):
     """Minute by minute, under a steady stream of one-GPU jobs. Also counts the backfills."""
     chance = random.Random(seed)
     machines = [node(f"n{n}-", *["A100"] * 4) for n in range(nodes)]
-    paper = Paper(*machines, queue("stream", reclaimable=False), queue("other"))
+    paper = Paper(
+        *machines,
+        queue("stream", reclaimable=False, **stream or {}),
+        queue("other"),
+        queue("idle", **kept or {}),
+    )
     ends, lengths, backfills, promised = {}, {}, 0, None
     for minute in range(400):
         if minute == 30:
@@ -49,6 +54,19 @@ def test_a_whole_node_job_starts_within_the_threshold_plus_the_longest_job(
     for seed in range(6):
         waited, _, _ = start_of_big_job(seed, nodes, big_queue, limits)
         assert waited <= HOUR + LONGEST
+
+
+@pytest.mark.parametrize(
+    ("nodes", "quotas"),
+    [
+        (2, {"kept": {"guarantee": 1}}),
+        (1, {"stream": {"capability": 4}}),
+        (1, {"stream": {"deserved": 2}}),
+    ],
+)
+def test_quotas_that_would_let_it_run_do_not_make_it_starve(nodes, quotas):
+    for seed in range(6):
+        assert start_of_big_job(seed, nodes, "stream", False, **quotas)[0] <= HOUR + LONGEST
 
 
 def test_with_true_time_limits_backfill_happens_and_never_delays_the_big_job():
@@ -93,10 +111,28 @@ def test_a_borrower_reserves_against_other_borrowers_but_not_against_what_is_des
     assert paper.add("owed", "owner").add("borrowed", "guest").decide() == ("owed", "")
 
 
-def test_a_job_that_waits_for_its_capability_reserves_nothing():
+def test_a_job_that_waits_for_its_capability_keeps_no_node_and_only_when_starving_its_quota():
     paper = Paper(box(8), queue("a", capability=4)).run("holder", "a")
-    paper.add("big", "a", gpus=4, priority=9).decide(HOUR)
-    assert paper.add("small", "a").add("other").decide() == ("other small", "")
+    assert paper.add("big", "a", gpus=4, priority=9).add("early", "a").decide() == ("early", "")
+    paper.decide(HOUR)
+    assert paper.add("late", "a").add("other").decide() == ("other", "")
+    assert (paper.why("late").code, paper.why("late").blockers) == ("reserved", ("big",))
+    assert paper.end("holder early").decide() == ("big", "")
+
+
+def test_it_never_reserves_a_node_whose_model_it_may_not_have():
+    nodes = node("a", *["A100"] * 4), node("v", *["V100"] * 4)
+    paper = Paper(*nodes, queue("q", deserved=8, capability={A100: 2}))
+    paper.run("holder", "q", request={"gpu_model": "v100"}).add("big", "q", gpus=4).decide(HOUR)
+    assert paper.add("1 2 3 4 5").decide() == ("1 2 3 4", "")
+    assert paper.end("holder").decide() == ("big", "")
+
+
+def test_a_guarantee_is_kept_from_a_starving_job_too():
+    queues = queue("g", guarantee=2), queue("b", reclaimable=False), queue("a", deserved=6)
+    paper = Paper(box(8), *queues).run("holder", "b", gpus=3).add("big", "a", gpus=6)
+    paper.decide(HOUR)
+    assert paper.add("owed", "g").add("other", "b").decide() == ("owed", "")
 
 
 def test_of_two_starving_jobs_the_one_that_has_waited_longer_goes_first():

@@ -10,6 +10,7 @@ from dibs.model.errors import DibsError, Invalid
 from tests.support.outside import SHARED, cases
 from tests.support.rig import Rig
 
+GPU = "nvidia.com/gpu"
 HEAD = f"apiVersion: {API_VERSION}\nkind: Queue\nmetadata:\n  name: q\n"
 RICH = """\
 apiVersion: scheduling.volcano.sh/v1beta1
@@ -42,7 +43,7 @@ def apply(rig, document):
 
 @pytest.fixture
 def rig(tmp_path):
-    return Rig(tmp_path, gpus="a100:4")
+    return Rig(tmp_path, gpus="a100:4", local_job_max_concurrent=None)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +160,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (HEAD.replace(": q", ": My_Team"), "lower-case letters"),
         (HEAD.replace(": q", ": " + "q" * 254), "the limit is 253"),
         (HEAD.replace("Queue", "queue"), "did you mean 'Queue'"),
+        (HEAD.replace("Queue", "QUEUE"), "did you mean 'Queue'"),
         (HEAD.replace("v1beta1", "v1"), "apiVersion must be"),
         (HEAD + "x: \0", "line 5: not valid YAML"),
         ("# nothing", "holds no Queue"),
@@ -192,3 +194,29 @@ def test_quotas_that_the_cluster_cannot_meet_are_applied_with_a_warning(rig):
         "queue q1: its deserved of 9 nvidia.com/a100 is above the cluster's 4",
         "the deserved of root's children adds up to 5 nvidia.com/gpu, above the cluster's 4",
     ]
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (manifest("q", deserved={"gpu": 1}), "did you mean 'nvidia.com/gpu'"),
+        (
+            manifest("q", guarantee={"resource": {GPU: 3}}),
+            "queue team: other queues' quotas leave it 1 of the 2",
+        ),
+        (manifest("q", parent="default"), "every job must name its queue"),
+        (manifest("team", capability={GPU: 2}), "no longer states a deserved of nvidia.com/gpu"),
+        (manifest("team", capability={GPU: 2}), "can no longer start: it needs 3"),
+    ],
+)
+def test_what_is_allowed_but_looks_like_a_slip_gets_a_warning(rig, change, warning):
+    apply(rig, manifest("team", deserved={GPU: 2}))
+    for _ in range(2):
+        rig.submit(queue="team", gpus=3)
+    assert any(warning in said for said in apply(rig, change).warnings)
+
+
+def test_the_items_of_a_queue_list_need_no_kind_and_others_annotations_are_kept():
+    item = {"metadata": {"name": "q", "annotations": {"dibsy.io/owner": "x"}}}
+    found = read_manifests(json.dumps({"kind": "QueueList", "items": [item]}), "f")
+    assert found.queues["q"].annotations == {"dibsy.io/owner": "x"}

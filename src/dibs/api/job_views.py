@@ -62,6 +62,7 @@ class JobView(Struct, kw_only=True):
     queue_position: int | None
     held: bool
     stopping: bool
+    stop_cause: str | None
     waiting: Reason | None
     estimated_wait_seconds: float | None
     queued_at: datetime
@@ -141,6 +142,11 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
+def stop_cause(job: Job) -> str | None:
+    attempt = job.running_attempt
+    return attempt.detail if attempt and attempt.stopping else None
+
+
 def job_view(call: Call, job: Job) -> JobView:
     return JobView(**_fields(call, job))
 
@@ -215,7 +221,8 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "position": standing.position,
         "queue_position": standing.position or None,
         "held": job.held,
-        "stopping": bool(job.running_attempt and job.attempts[-1].stopping),
+        "stopping": stop_cause(job) is not None,
+        "stop_cause": stop_cause(job),
         "waiting": standing.reason,
         "estimated_wait_seconds": standing.wait_seconds,
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
@@ -236,7 +243,8 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "is_terminal": job.ended,
         "is_active": not job.ended,
         "metadata": Metadata(_run_name(job)),
-        "hardware_type": gpus[0].device.name if gpus else request.gpu_model,
+        "hardware_type": " + ".join(dict.fromkeys(g.device.name for g in gpus))
+        or request.gpu_model,
     }
 
 

@@ -32,7 +32,7 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
 @format_option("-f")
 def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: object) -> None:
-    """List jobs: running, then waiting in order, then ended.
+    """List jobs: running, then waiting by rank, then ended.
 
     With any option, the newest come first.
 
@@ -57,7 +57,8 @@ def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: o
         rows = [[_cell(_dig(job, field)) for field in fields] for job in jobs]
         print_table(fields, rows, elastic=[field for field in fields if field != "job_id"])
     elif jobs:
-        print_table(_HEADINGS, [_row(job) for job in jobs], elastic=("NAME",), wrapped="NOTE")
+        rows = [_row(job, above) for above, job in zip([None, *jobs], jobs, strict=False)]
+        print_table(_HEADINGS, rows, elastic=("NAME",), wrapped="NOTE")
         if len(found) > limit:
             line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
     elif any(filters.values()):
@@ -70,15 +71,16 @@ def shown_status(job: Job) -> str:
     return "held" if job["held"] else "stopping" if job["stopping"] else job["status"]
 
 
-def _row(job: Job) -> list[object]:
+def _row(job: Job, above: Job | None) -> list[object]:
     gpus = ",".join(map(str, job["allocated_gpus"])) + (" (sim)" if job["simulated"] else "")
     if not gpus and job["num_processes"]:
         gpus = f"wants {job['num_processes']}"
-    note = job["error_message"] or ""
+    note = job["error_message"] or job["stop_cause"] or ""
     if job["waiting"]:
         wait = job["estimated_wait_seconds"]
         when = f", in about {format_duration(wait)}" if wait else ""
-        note = f"#{job['position']}{when}: {job['waiting']['message']}"
+        repeated = above and above["waiting"] == job["waiting"]
+        note = f"#{job['position']}{when}: {'likewise' if repeated else job['waiting']['message']}"
     elif job["status"] == "running" and job["attempt"] > 1:
         note = f"attempt {job['attempt']}"
     ran = job["duration_seconds"]

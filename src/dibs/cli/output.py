@@ -33,6 +33,7 @@ _COLOUR_OF = {
     "evicted": "magenta",
     "cancelled": "bright_black",
 }
+_NEVER_WRAPPED = ("Command", "Directory", "Log", "socket", "home", "database", "config_dir")
 _COLOURED_COLUMNS = ("STATUS", "STATE", "OUTCOME")
 
 
@@ -64,8 +65,13 @@ def local_time(moment: str | None, full: bool = False) -> str:
 def print_fields(fields: Sequence[tuple[str, object]]) -> None:
     shown = [(name, value) for name, value in fields if value not in (None, "")]
     width = max(len(name) for name, _ in shown)
+    room = _terminal_width()
     for name, value in shown:
-        print(_styled(name.ljust(width), bold=True) + _GAP + printable(str(value)))
+        text = printable(str(value))
+        # A path or a command is left whole, to be copied.
+        if room and name not in _NEVER_WRAPPED:
+            text = _wrap(text, width + len(_GAP), room, True)
+        print(_styled(name.ljust(width), bold=True) + _GAP + text)
 
 
 def print_table(

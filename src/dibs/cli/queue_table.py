@@ -10,7 +10,7 @@ from dibs.model.units import UNIT, format_size, parse_quantity
 
 View = dict[str, Any]
 
-_BAR_CELLS = 12
+_BAR_CELLS = 8
 _QUOTAS = ("GUARANTEE", "DESERVED", "CAPABILITY")
 
 
@@ -20,24 +20,35 @@ def print_tree(queues: list[View], resource: str | None) -> None:
     if resource and resource.lower() not in offered:
         raise NotFound(f"there is no resource {quote(resource)}{did_you_mean(resource, offered)}")
     main = [name for name, total in offered.items() if name.endswith("/gpu") and total] or ["cpu"]
-    rows: list[tuple[object, ...]] = []
+    rows: list[list[object]] = []
     for queue, branch, below in _branches(queues):
-        stated = [name for quota in _stated(queue) for name in quota]
-        for nth, name in enumerate(
-            dict.fromkeys([resource.lower()] if resource else main + stated)
-        ):
+        for nth, name in enumerate([resource.lower()] if resource else _worth_showing(queue, main)):
+            state = "" if queue["state"] == "Open" else f" ({queue['state']})"
+            weight = queue["spec"]["weight"] if queue["spec"]["weight"] != 1 else None
             jobs = f"{queue['running_jobs']}+{queue['pending_jobs']}"
-            own = (branch + queue["name"], queue["state"], jobs) if nth == 0 else (below, "", "")
+            own = [below, "", None] if nth else [branch + queue["name"] + state, jobs, weight]
+            borrowed = queue["allocated"][name] - queue["deserved"][name]
             rows.append(
-                (
+                [
                     *own,
                     name.removeprefix("nvidia.com/"),
                     *_cells(queue, name),
+                    amount(name, borrowed) if borrowed > 0 else None,
                     _bar(queue, name, offered[name]),
-                )
+                ]
             )
-    headings = ("QUEUE", "STATE", "RUN+WAIT", "OF", "USED", *_QUOTAS, "")
-    print_table(headings, rows, elastic=("QUEUE", "OF", ""))
+    headings = ("QUEUE", "RUN+WAIT", "WEIGHT", "OF", "USED", *_QUOTAS, "BORROWED", "")
+    # Columns that say nothing make way for the bar, which is the first to go on a narrow screen.
+    shown = [n for n in range(len(headings)) if any(row[n] is not None for row in rows)]
+    print_table([headings[n] for n in shown], [[row[n] for n in shown] for row in rows])
+
+
+def _worth_showing(queue: View, main: list[str]) -> list[str]:
+    """A queue that deserves models only is not judged by its GPUs in all."""
+    guarantee, deserved, capability = _stated(queue)
+    by_model = {name.partition("/")[0] for name in deserved}
+    overall = [name for name in main if name.partition("/")[0] not in by_model or name in deserved]
+    return list(dict.fromkeys([*overall, *deserved, *guarantee, *capability]))
 
 
 def print_queue_numbers(queue: View) -> None:
@@ -80,8 +91,7 @@ def _bar(queue: View, name: str, total: float) -> str:
 
     own, borrowed, unused = "█▒·" if can_draw() else "#+."
     within = cells(min(used, deserved))
-    bar = (own * within).ljust(cells(used), borrowed).ljust(cells(deserved), unused)
-    return f"{bar} borrows {amount(name, used - deserved)}" if used > deserved else bar
+    return (own * within).ljust(cells(used), borrowed).ljust(cells(deserved), unused)
 
 
 def _branches(queues: list[View]) -> Iterator[tuple[View, str, str]]:

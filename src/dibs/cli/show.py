@@ -92,6 +92,8 @@ def describe_forecast(why: dict[str, Any]) -> str | None:
     wait, after = why["estimated_wait_seconds"], why["starts_after"]
     if why["reason"] in (None, "held", "making_room", "cancel_settle", "starting"):
         return None
+    if wait is None and not why["blockers"]:
+        return "It cannot start until that changes."
     if wait is None:
         return "When it will start is not known: no time limit or past run tells."
     when = (
@@ -116,7 +118,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Waits", f"at position {job['position']}: {waiting['message']}" if waiting else None),
         ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
-        ("Cause", job["error_message"]),
+        ("Cause", job["error_message"] or job["stop_cause"]),
         ("Config", job["config_name"]),
         ("Command", shlex.join(job["command"])),
         ("Directory", job["cwd"]),

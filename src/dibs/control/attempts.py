@@ -142,7 +142,9 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
 def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> None:
     outcomes = [attempt.outcome for attempt in job.attempts]
     if outcome is Outcome.EVICTED:
-        _requeue(state, job, "it was evicted, and is back at its old place")
+        killed = job.attempts[-1].signal == signal.SIGKILL
+        how = f", and killed when its grace of {format_duration(job.spec.grace)} ran out" * killed
+        _requeue(state, job, f"it was evicted{how}; it is back at its old place")
     elif outcome is Outcome.LOST:
         lost = outcomes.count(Outcome.LOST)
         tally = f"{detail} ({lost} of max_attempts {job.max_attempts})"

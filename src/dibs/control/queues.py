@@ -5,15 +5,13 @@ from collections import Counter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.queue_warnings import warnings_about
 from dibs.control.state import State
 from dibs.manifests.queues import Manifests
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.queue import ROOT, Queue, QueueState, Tree, lineage
 from dibs.model.queue_rules import Refusal, check_deletion, check_tree, require_queue
-from dibs.model.resources import describe_amount
-from dibs.model.text import did_you_mean, quote
-from dibs.scheduler.changes import SetNode, SetQueues
-from dibs.scheduler.core import Scheduler
+from dibs.model.text import quote
 
 
 class Application(Struct):
@@ -36,7 +34,9 @@ def check_manifests(state: State, manifests: Manifests, only_new: bool) -> Appli
         check_tree(tree, unfinished_by_queue(state))
     except Refusal as refusal:
         raise _located(refusal, manifests) from None
-    return Application(tree, results, manifests.warnings + _size_warnings(state, tree, manifests))
+    return Application(
+        tree, results, [*manifests.warnings, *warnings_about(state, tree, manifests.queues)]
+    )
 
 
 def apply(state: State, manifests: Manifests, only_new: bool) -> Application:
@@ -77,34 +77,3 @@ def _located(refusal: Refusal, manifests: Manifests) -> Invalid:
                 str(refusal)
             )
     return Invalid(str(refusal))
-
-
-def _size_warnings(state: State, tree: Tree, manifests: Manifests) -> list[str]:
-    """Only warnings, since nodes come and go."""
-    nodes = [SetNode(machine.node) for machine in state.scheduler.machines.values()]
-    totals = Scheduler.rebuilt_from([SetQueues(tree), *nodes]).totals()
-    warnings = []
-    for name, queue in manifests.queues.items():
-        for resource in dict.fromkeys(r for quota in queue.quotas.values() for r in quota):
-            if not totals.get(resource):
-                warnings.append(
-                    f"queue {name}: no node offers {resource}{did_you_mean(resource, totals)}"
-                )
-        warnings += [
-            f"queue {name}: its {field} of {describe_amount(resource, amount)} {resource} is above "
-            f"the cluster's {describe_amount(resource, totals[resource])}"
-            for field, quota in queue.quotas.items()
-            for resource, amount in quota.items()
-            if 0 < totals.get(resource, 0) < amount
-        ]
-    for field in ("guarantee", "deserved"):
-        top = [queue.quotas[field] for queue in tree.values() if queue.parent == ROOT]
-        for resource, total in totals.items():
-            amounts = [quota.get(resource, 0) for quota in top]
-            if max(amounts) <= total < sum(amounts):
-                warnings.append(
-                    f"the {field} of root's children adds up to "
-                    f"{describe_amount(resource, sum(amounts))} {resource}, "
-                    f"above the cluster's {describe_amount(resource, total)}"
-                )
-    return warnings

@@ -80,30 +80,31 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def _queue_documents(documents: list[Field], warnings: list[str]) -> Iterator[Field]:
+def _queue_documents(
+    documents: list[Field], warnings: list[str], listed: bool = False
+) -> Iterator[Field]:
     for document in documents:
         if isinstance(document.value, list):
             yield from _queue_documents(document.value, warnings)
             continue
         document.key = "a manifest"
         fields = document.mapping()
-        if "kind" not in fields:
+        if "kind" not in fields and not listed:
             document.mapping([*_TOP_FIELDS, "items"])
             raise document.error("a manifest needs `kind: Queue`")
-        kind = fields["kind"].text().strip()
+        kind = fields["kind"].text().strip() if "kind" in fields else "Queue"
         version = fields["apiVersion"].text().strip() if "apiVersion" in fields else API_VERSION
         ours = version.partition("/")[0] == API_VERSION.partition("/")[0]
         if kind in ("List", "QueueList"):
-            yield from _queue_documents(
-                fields["items"].items() if "items" in fields else [], warnings
-            )
+            items = fields["items"].items() if "items" in fields else []
+            yield from _queue_documents(items, warnings, listed=kind == "QueueList")
         elif kind == "Queue" and version == API_VERSION:
             yield document
         elif kind == "Queue" and (ours or did_you_mean(version, [API_VERSION])):
             raise fields["apiVersion"].error(
                 f"apiVersion must be {API_VERSION}, not {quote(version)}"
             )
-        elif ours and did_you_mean(kind, ["Queue"]):
+        elif ours and did_you_mean(kind.capitalize(), ["Queue"]):
             raise fields["kind"].error(f"there is no kind {quote(kind)}; did you mean 'Queue'?")
         else:
             where = f"{document.source}, line {document.line}"
@@ -168,7 +169,7 @@ def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
                 limits[_TIME_LIMITS[key]] = parse_duration(kept[key])
                 if not limits[_TIME_LIMITS[key]]:
                     raise Invalid("it must be longer than 0s")
-        elif key.startswith("dibs"):
+        elif key.startswith("dibs/"):
             raise annotation.error(
                 f"there is no annotation {quote(key)}{did_you_mean(key, _TIME_LIMITS)}"
             )

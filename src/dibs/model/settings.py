@@ -85,7 +85,8 @@ def _count(value: object) -> int:
 
 
 def _minutes(value: object) -> float:
-    if not 0 < (number := _number(value)) <= 10**7:
+    has_unit = isinstance(value, str) and value[:1].isdigit() and value[-1:].isalpha()
+    if not 0 < (number := _number(parse_duration(str(value)) / 60 if has_unit else value)) <= 10**7:
         raise _refuse(value, "a number of minutes above 0")
     return number
 

@@ -8,7 +8,7 @@ Read `decision.py` first: it is the whole policy in outline. It works with
       cluster        the room on each `machine`
       ledger         each queue's use; `division` works out what it deserves
     eviction       making room, from among the `victims` that reclaim or preemption allows
-    reservations   nodes that are kept for a big job, and backfill
+    reservations   nodes that are kept for a big job, and backfill; `quota_holds` keeps quota
     draft          the plan so far, which can still be taken back
     prospects      shortcuts that turn hopeless jobs away; no policy lives there
 

@@ -39,7 +39,8 @@ class Account:
         self.deserved: Amounts = {}
         # These three take in the whole subtree.
         self.use: defaultdict[str, int] = defaultdict(int)
-        self.demand: defaultdict[str, int] = defaultdict(int)  # running and waiting
+        # Running and waiting; each child's counts only up to its capability.
+        self.demand: defaultdict[str, int] = defaultdict(int)
         self.kept: defaultdict[str, int] = defaultdict(int)  # by idle guarantees below it
         # The resources of which a capability, or anyone's guarantee, could leave it too little.
         self.limited: set[str] = {*queue.capability, *(parent.limited if parent else guaranteed)}
@@ -99,10 +100,14 @@ class Account:
     def headroom_on_empty_nodes(self, resource: str) -> tuple[int, "Account"]:
         """The same, if the cluster's being full were no obstacle."""
         root = self.lineage[-1]
-        stated = self.lineage if resource in root.queue.capability else self.lineage[:-1]
-        room, whose = self._headroom(resource, stated)
+        narrows = root.capability.get(resource, 0) == root.queue.capability.get(resource)
+        room, whose = self._headroom(resource, self.lineage if narrows else self.lineage[:-1])
         reach = self.reach.get(resource, 0)
         return (room, whose) if room <= reach else (reach, root)
+
+    def headroom_at_best(self, resource: str) -> tuple[int, "Account"]:
+        """The same, if nothing else ran at all."""
+        return self.reach.get(resource, 0), self.lineage[-1]
 
     def _headroom(self, resource: str, lineage: list["Account"]) -> tuple[int, "Account"]:
         """A start may push neither use nor what is held past a capability.

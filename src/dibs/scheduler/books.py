@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.model.node import Node
 from dibs.model.queue import BUILT_IN, Amounts, Tree
@@ -14,13 +15,13 @@ from dibs.model.units import UNIT
 from dibs.scheduler.account import Account, Seniority
 from dibs.scheduler.changes import Placement, Slot, Ticket
 from dibs.scheduler.cluster import Cluster
-from dibs.scheduler.gpu_choice import Allowance, Kind
+from dibs.scheduler.gpu_choice import Allowance, Kind, choose_gpus
 from dibs.scheduler.ledger import Ledger
 from dibs.scheduler.machine import Machine, Tenant
 
 # The room on a machine that a reservation keeps from the job in hand.
 Kept = Callable[[Machine], Request | None]
-
+Headroom = Callable[[Account, str], tuple[int, Account]]
 
 _ANY_GPU = Request(gpus=1)
 _MOST_REMEMBERED = 100_000
@@ -158,6 +159,18 @@ class Books:
     def machines_for(self, ticket: Ticket) -> dict[str, Machine]:
         return self.cluster.candidates(ticket.request, self.account(ticket).affinity)[-1]
 
+    def machines_within_quota(self, ticket: Ticket) -> dict[str, Machine]:
+        """Those with a model of GPU that quotas would let it have, once there was room."""
+        left = self.allowance(ticket, Account.headroom_on_empty_nodes, not self.may_borrow(ticket))
+        machines = self.machines_for(ticket)
+        if left is None:
+            return machines
+        return {
+            n: m
+            for n, m in machines.items()
+            if choose_gpus(m.node.devices, ticket.request, left.copy())
+        }
+
     def demand_of(self, ticket: Ticket) -> Amounts:
         request = ticket.request
         demand = {name: amount * ticket.replicas for name, amount in request.resources}
@@ -165,6 +178,19 @@ class Books:
             vendors = [request.gpu_vendor] if request.gpu_vendor else self._vendors
             demand |= {gpu_resource(vendor): ticket.gpus * UNIT for vendor in vendors}
         return demand
+
+    def variants_by_model(self, ticket: Ticket) -> list[Ticket]:
+        """The job; then, if quotas may rule out a model, the job narrowed to each in turn."""
+        kinds = (
+            self.cluster.kinds(ticket.request)
+            if ticket.gpus and self.account(ticket).limited
+            else []
+        )
+        narrowed = (replace(ticket.request, gpu_vendor=v, gpu_model=name) for v, name in kinds)
+        return [
+            ticket,
+            *(replace(ticket, request=request) for request in narrowed if len(kinds) > 1),
+        ]
 
     def judged_names(self, account: Account, request: Request = _ANY_GPU) -> set[str]:
         if (names := self._judged_names.get((account, request))) is None:
@@ -194,9 +220,40 @@ class Books:
         names = self.judged_names(account, ticket.request) if ticket.gpus else ()
         return sum([account.deserved.get(name, 0) // UNIT for name in names]) < ticket.gpus
 
+    def within_guarantee(self, ticket: Ticket) -> bool:
+        """Whether what is being kept idle for its queue covers its GPUs, or all that it asks."""
+        if not self.ledger.has_guarantees:
+            return False
+        lineage = self.account(ticket).lineage
+
+        def covered(name: str, amount: int) -> bool:
+            return amount <= sum([account.idle_guarantee(name) for account in lineage])
+
+        if ticket.gpus:
+            names = (
+                n
+                for kind in self.cluster.kinds(ticket.request)
+                for n in self.ledger.charged_as(kind)
+            )
+            return any(covered(name, ticket.gpus * UNIT) for name in names)
+        asked = ticket.request.times(ticket.replicas).resources
+        return bool(asked) and all(covered(name, amount) for name, amount in asked)
+
     def may_borrow(self, ticket: Ticket) -> bool:
-        """Nobody keeps what is borrowed by refusing to be evicted."""
-        return ticket.preemptible or not self.account(ticket).queue.deserved
+        """Nobody keeps borrowed GPUs by refusing to be evicted."""
+        return ticket.preemptible or not (ticket.gpus and self.account(ticket).queue.deserved)
+
+    def barred_by_no_preempt(self, ticket: Ticket) -> tuple[str, int] | None:
+        """What a job that cannot be evicted would take past its queue's stated deserved."""
+        if ticket.preemptible:
+            return None
+        account = self.account(ticket)
+        if not self.may_borrow(ticket) and self.would_borrow(ticket):
+            names = sorted(self.judged_names(account, ticket.request)) or [gpu_resource(NVIDIA)]
+            return max(names, key=account.spare), ticket.gpus * UNIT
+        asked = ticket.request.times(ticket.replicas).resources
+        stated = (pair for pair in asked if pair[0] in account.queue.deserved)
+        return next((pair for pair in stated if pair[1] > account.spare(pair[0])), None)
 
     def obstacle(self, account: Account, charge: Iterable[tuple[str, int]]) -> Obstacle | None:
         """Only quotas: whether the nodes have that much is for the machines to say."""
@@ -207,17 +264,16 @@ class Books:
                     return Obstacle(whose, resource, needed)
         return None
 
-    def quota_in_the_way(self, ticket: Ticket, but_for_room: bool) -> Obstacle | None:
-        """A capability that stops the job whichever GPUs it got."""
+    def quota_in_the_way(self, ticket: Ticket, room_of: Headroom) -> Obstacle | None:
+        """A quota that stops the job whichever GPUs it got."""
         account = self.account(ticket)
-        room_of = account.headroom_on_empty_nodes if but_for_room else account.headroom
         for name, needed in ticket.request.times(ticket.replicas).resources:
-            room, whose = room_of(name)
+            room, whose = room_of(account, name)
             if needed > room:
                 return Obstacle(whose, name, needed)
         tightest: dict[str, tuple[int, Account]] = {}  # for each kind of GPU that would do
         for kind in self.cluster.kinds(ticket.request) if ticket.gpus else ():
-            rooms = {name: room_of(name) for name in self.ledger.charged_as(kind)}
+            rooms = {name: room_of(account, name) for name in self.ledger.charged_as(kind)}
             name = min(rooms, key=lambda name: rooms[name][0])
             tightest[name] = rooms[name]
         if tightest and sum([max(0, room // UNIT) for room, _ in tightest.values()]) < ticket.gpus:
@@ -226,7 +282,9 @@ class Books:
             return Obstacle(tightest[name][1], name, ticket.gpus * UNIT)
         return None
 
-    def allowance(self, ticket: Ticket, capped: bool, deserved: bool) -> Allowance | None:
+    def allowance(
+        self, ticket: Ticket, capped: Headroom | None, deserved: bool
+    ) -> Allowance | None:
         """The GPUs that capabilities, what it deserves, or both leave it. None means plenty."""
         account, left = self.account(ticket), dict[str, int]()
         if not (capped and account.limited):
@@ -239,7 +297,9 @@ class Books:
                 tuple(account.limited.intersection(self.ledger.charged_as(kind))) if capped else ()
             )
             left |= {
-                name: account.headroom(name)[0] // UNIT for name in counters if name not in left
+                name: capped(account, name)[0] // UNIT
+                for name in counters
+                if capped and name not in left
             }
             if deserved:
                 judged = self.ledger.judged_as(account, kind)
@@ -255,11 +315,11 @@ class Books:
     ) -> Placement | None:
         """A place for every replica that quotas allow, or None."""
         resources = ticket.request.times(ticket.replicas).resources
-        if self.obstacle(self.account(ticket), resources):
+        if self.obstacle(self.account(ticket), resources) or self.barred_by_no_preempt(ticket):
             return None
         if not borrow and self.would_borrow(ticket):
             return None
-        allowance = self.allowance(ticket, capped=True, deserved=not borrow)
+        allowance = self.allowance(ticket, capped=Account.headroom, deserved=not borrow)
         return self.room_for(ticket, allowance, kept, avoid)
 
     def room_for(
@@ -299,7 +359,7 @@ class Books:
         """Whether exactly this place is free, and quotas allow it."""
         for node, tenant in booking.tenants.items():
             machine = self.cluster.machines[node]
-            taken = any(uuid in machine.holders for uuid in tenant.gpus)
+            taken = not {device.uuid for device in machine.free_devices}.issuperset(tenant.gpus)
             short = any(amount > machine.free(name) for name, amount in tenant.request.resources)
             if taken or short or machine.cap_on(tenant.request):
                 return False

@@ -80,6 +80,7 @@ class Claim(Struct, frozen=True):
     """Restores the first choice of a waiting job that others were evicted for."""
 
     job_id: str
+    placement: Placement | None
 
 
 class Reserve(Struct, frozen=True):
@@ -87,6 +88,7 @@ class Reserve(Struct, frozen=True):
 
     job_id: str
     nodes: dict[str, int]
+    wants_nodes: bool
 
 
 class Remove(Struct, frozen=True):

@@ -20,7 +20,7 @@ _MOST_REQUESTS_REMEMBERED = 10_000
 
 class Cluster:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.machines: dict[str, Machine] = {}
         self._by_tightness: SortedList[_Tightness] = SortedList()
         self._most_free_gpus = 0
@@ -31,15 +31,15 @@ class Cluster:
 
     def set_node(self, node: Node) -> None:
         if machine := self.machines.get(node.name):
-            machine.describe(node, self._settings)
+            machine.describe(node, self.settings)
         else:
-            machine = self.machines[node.name] = Machine(node, self._settings, len(self.machines))
+            machine = self.machines[node.name] = Machine(node, self.settings, len(self.machines))
         self._unsorted[node.name] = machine
         self._candidates.clear()
         self._kinds.clear()
 
     def set_settings(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         for machine in self.machines.values():
             machine.describe(machine.node, settings)
 

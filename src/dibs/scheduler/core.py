@@ -67,10 +67,10 @@ class Scheduler:
             case changes.Remove(job_id):
                 self._forget(job_id)
                 books.set_demand(job_id, None)
-            case changes.Claim(job_id):
-                state.claimants[job_id] = None
-            case changes.Reserve(job_id, nodes):
-                state.reservations.restore(self.backlog.ticket(job_id), nodes)
+            case changes.Claim(job_id, room):
+                state.claimants[job_id] = room
+            case changes.Reserve(job_id, nodes, wants_nodes):
+                state.reservations.restore(self.backlog.ticket(job_id), nodes, wants_nodes)
             case changes.SetNode(node):
                 books.set_node(node)
                 state.reservations.review()
@@ -144,7 +144,7 @@ class Scheduler:
             *(changes.SetNode(machine.node) for machine in self.machines.values()),
             *(changes.SetPaused(user_id, True) for user_id in state.paused),
             *(changes.Enqueue(ticket) for ticket in waiting.values()),
-            *map(changes.Claim, state.claimants),
+            *(changes.Claim(*claim) for claim in state.claimants.items()),
             *(
                 changes.Occupy(
                     b.ticket,
@@ -156,7 +156,7 @@ class Scheduler:
                 for job, b in books.bookings.items()
             ),
             *(
-                changes.Reserve(reservation.ticket.id, reservation.nodes)
+                changes.Reserve(reservation.ticket.id, reservation.nodes, reservation.wants_nodes)
                 for reservation in state.reservations.by_queue.values()
                 if reservation.ticket.id in waiting
             ),

@@ -11,13 +11,16 @@ from dibs.scheduler.books import Booking, Kept, nothing_kept
 from dibs.scheduler.changes import Placement, Plan, Ticket
 from dibs.scheduler.draft import Draft
 from dibs.scheduler.eviction import Room, Search
-from dibs.scheduler.prospects import Prospects
+from dibs.scheduler.prospects import Need, Prospects
+from dibs.scheduler.quota_holds import QuotaHolds
 from dibs.scheduler.state import State
 from dibs.scheduler.turns import Turns
 from dibs.scheduler.victims import Grounds, Preemption, Reclaim
 
 # Reservations can displace one another. Whatever that leaves undone, the next decision does.
 _MOST_ROUNDS = 20
+# How many victims may turn out to rebound before a job gives up looking for others.
+_MOST_SPARED = 8
 
 
 class Decision:
@@ -25,11 +28,11 @@ class Decision:
         self._state, self._now = state, now
         self._books, self._backlog = state.books, state.backlog
         self._reservations = state.reservations
-        self._draft, self._prospects = Draft(state, now), Prospects(state)
+        self._draft, self._prospects = Draft(state, now), Prospects(state, now)
         self._lines: dict[str, list[Place]] = {}  # each queue's jobs that have yet to try
-        self._turns = Turns()
+        self._turns = Turns(state.books.ledger.depth)
         self._reserving: set[str] = set()  # queues whose first blocked job has been met
-        self._evicted = False
+        self._again = self._evicting_failed = False
 
     def make(self) -> Plan:
         self._seat_claimants()
@@ -37,31 +40,41 @@ class Decision:
         # A job that could not move gets another turn if room has opened since its own.
         for _ in range(_MOST_ROUNDS):
             self._round()
-            if not (self._evicted or self._prospects.have_improved()):
+            if not (self._again or self._prospects.have_improved()):
                 break
         return self._draft.close()
 
     def _seat_claimants(self) -> None:
         """The room that was freed for a job is that job's, before anyone's turn."""
-        state = self._state
-        for job_id in list(state.claimants):
-            ticket = self._backlog.ticket(job_id) if job_id in self._backlog else None
-            if ticket and self._may_try(ticket) and state.may_start_in(ticket.queue):
-                owed = self._fit(ticket, nothing_kept, borrow=False)
-                if placement := owed or self._fit(ticket, nothing_kept, borrow=True):
-                    self._draft.start(ticket, placement)
-                    continue
-            del state.claimants[job_id]
+        state, books, draft = self._state, self._books, self._draft
+        waiting = [self._backlog.ticket(job) for job in state.claimants if job in self._backlog]
+        tickets = [t for t in waiting if self._may_try(t) and state.may_start_in(t.queue)]
+        rooms, state.claimants = state.claimants, dict.fromkeys(ticket.id for ticket in tickets)
+        for ticket in tickets:
+            room = rooms[ticket.id]
+            allowed = room and all(slot.node in books.machines_for(ticket) for slot in room)
+            if room and allowed and books.has_room_for(books.price(ticket, room, self._now)):
+                draft.start(ticket, room)
+        for ticket in tickets:
+            if ticket.id not in self._backlog:
+                draft.move_to_empty_gpus(ticket)
+            elif room := self._fit(ticket, nothing_kept, False) or self._fit(
+                ticket, nothing_kept, True
+            ):
+                draft.start(ticket, room)
+            else:
+                del state.claimants[ticket.id]
 
     # Taking turns
 
     def _round(self) -> None:
-        self._evicted, self._reserving = False, set()
-        self._prospects = Prospects(self._state)
+        self._again, self._evicting_failed, self._reserving = False, False, set()
+        self._prospects = Prospects(self._state, self._now)
         queues = filter(self._state.may_start_in, self._backlog.queues())
         self._lines = {queue: self._backlog.front(queue).heads.copy() for queue in queues}
         for queue in sorted(self._lines):
             self._offer_next(queue)
+        self._quota_holds = QuotaHolds(self._books, self._reservations)
         while turn := self._turns.take():
             self._take_turn(*turn)
         for queue in sorted(self._reservations.by_queue.keys() - self._reserving):
@@ -86,7 +99,9 @@ class Decision:
             self._reserve_for(ticket)
             self._offer_next(ticket.queue)
             return
-        if self._prospects.might_fit(ticket, borrows):
+        if self._prospects.might_fit(ticket, borrows) and not self._quota_holds.against(
+            ticket, borrows
+        ):
             kept = self._reservations.kept_from(ticket, borrows)
             placement = self._fit(ticket, kept, borrow=borrows)
             if not (placement or borrows) and self._fit(ticket, kept, borrow=True):
@@ -97,10 +112,12 @@ class Decision:
                 self._prospects.missed(ticket)
         if placement:
             self._draft.start(ticket, placement)
+            # Now that its queue borrows, a job that found no victim may find one.
+            self._again |= borrows and self._evicting_failed
             self._call_up(self._backlog.head(shape_of(ticket)), ticket.queue)
         elif room := self._make_room(ticket):
             self._draft.start_in(ticket, room)
-            self._evicted, self._prospects = True, Prospects(self._state)
+            self._again, self._prospects = True, Prospects(self._state, self._now)
             self._call_up(self._backlog.head(shape_of(ticket)), ticket.queue)
         else:
             self._wait(ticket, borrows)
@@ -128,24 +145,35 @@ class Decision:
     def _make_room(self, ticket: Ticket) -> Room | None:
         if not self._prospects.might_evict(ticket, self._books.would_borrow(ticket)):
             return None
-        room = self._search(ticket, Reclaim(self._books, ticket))
-        if room and not self._draft.would_rebound(ticket, room):
-            return room
-        if self._state.settings.preemption:
-            return self._search(ticket, Preemption(self._books, ticket))
+        self._evicting_failed = True
+        for kind in (Reclaim, Preemption) if self._state.settings.preemption else (Reclaim,):
+            for variant in self._books.variants_by_model(ticket):
+                if room := self._stable_room(variant, kind(self._books, variant)):
+                    return room
         return None
 
-    def _search(self, ticket: Ticket, grounds: Grounds) -> Room | None:
+    def _stable_room(self, ticket: Ticket, grounds: Grounds) -> Room | None:
+        spared: set[str] = set()
+        while len(spared) < _MOST_SPARED and (room := self._search(ticket, grounds, spared)):
+            if not (rebounding := self._draft.rebounding(ticket, room)):
+                return room
+            spared |= rebounding
+        return None
+
+    def _search(self, ticket: Ticket, grounds: Grounds, spared: set[str]) -> Room | None:
         """Taking back a start of this very decision costs nothing, so that is tried first."""
         draft, kept = self._draft, self._reservations.kept_from_evictions(ticket)
 
+        def evictable(booking: Booking) -> bool:
+            return draft.evictable(booking) and booking.ticket.id not in spared
+
         def has_yet_to_run(booking: Booking) -> bool:
-            return draft.has_started(booking) and draft.evictable(booking)
+            return draft.has_started(booking) and evictable(booking)
 
         room = None
         if draft.has_starts_in(grounds.queues):
             room = Search(self._books, ticket, grounds, kept, has_yet_to_run).run()
-        return room or Search(self._books, ticket, grounds, kept, draft.evictable).run()
+        return room or Search(self._books, ticket, grounds, kept, evictable).run()
 
     # Waiting
 
@@ -156,6 +184,8 @@ class Decision:
         self._reserve_for(ticket)
 
     def _reserve_for(self, ticket: Ticket) -> None:
-        if ticket.queue not in self._reserving and self._prospects.lacks_only_room(ticket):
-            self._reserving.add(ticket.queue)
-            self._reservations.hold(ticket)
+        if ticket.queue not in self._reserving:
+            need = self._prospects.need_of(ticket)
+            if need is not Need.NONE:
+                self._reserving.add(ticket.queue)
+                self._reservations.hold(ticket, wants_nodes=need is Need.ROOM)

@@ -4,6 +4,9 @@ While it is open, jobs that are leaving count as gone, so that nobody is evicted
 on its way. Closing it sorts its starts into those whose room is empty now, and promises.
 """
 
+from collections import Counter
+from collections.abc import Iterator
+
 from dibs.scheduler.account import Account
 from dibs.scheduler.books import Booking, nothing_kept
 from dibs.scheduler.changes import Eviction, Placement, Plan, Start, Ticket
@@ -56,26 +59,47 @@ class Draft:
                 )
         self.start(ticket, room.placement)
         self._made_room.add(ticket.id)
-        if _leaves_room_over(room, self._starts[ticket.id]):
+        if len(room.victims) > 1 or _freed_by(room) - Counter(self._starts[ticket.id].charge):
             for eviction in reversed(earlier):
                 self._spare_if_possible(eviction)
 
-    def would_rebound(self, ticket: Ticket, room: Room) -> bool:
-        """Whether a victim could then reclaim from the claimant's queue, and so on for ever."""
+    def rebounding(self, ticket: Ticket, room: Room) -> set[str]:
+        """The victims to leave alone, because the claimant would be evicted in its turn.
+
+        After a reclaim, a victim could do that. After a preemption by which the queue uses more,
+        any waiting job could.
+        """
         books, victims = self._books, [victim.booking for victim in room.victims]
         claimant = books.price(ticket, room.placement, self._now)
         books.swap(victims, [claimant])
         try:
-            return any(self._could_reclaim(victim.ticket, claimant) for victim in victims)
+            if not claimant.account.borrowed:
+                return set()
+            if victims[0].account is not claimant.account:
+                return {v.ticket.id for v in victims if self._could_reclaim(v.ticket, claimant)}
+            rivals = (
+                self._first_waiting_jobs() if Counter(claimant.charge) - _freed_by(room) else ()
+            )
+            contested = any(self._could_reclaim(rival, claimant) for rival in rivals)
+            return {victim.ticket.id for victim in victims if contested}
         finally:
             books.swap([claimant], victims)
+
+    def move_to_empty_gpus(self, ticket: Ticket) -> None:
+        """Why wait for a victim's checkpoint, if another job has ended meanwhile?"""
+        books, booking = self._books, self._starts[ticket.id]
+        if any(uuid in self.gpus_still_held for slot in booking.placement for uuid in slot.gpus):
+            borrow = booking.borrows_gpus and books.may_borrow(ticket)
+            books.unbook(booking)
+            empty = books.fit(ticket, nothing_kept, borrow, avoid=self.gpus_still_held)
+            self._book(ticket, empty or booking.placement)
 
     def close(self) -> Plan:
         state, books, plan = self._state, self._books, Plan()
         for (booking, cause), for_job in self._evictions:
             plan.evictions.append(Eviction(booking.ticket.id, for_job, cause))
             state.leaving[booking.ticket.id] = for_job
-            state.claimants[for_job] = None
+            state.claimants.setdefault(for_job)
             self._leavers.append(booking)
         if self._leavers:
             books.swap(self._starts.values(), self._leavers)
@@ -84,6 +108,8 @@ class Draft:
             if self._leavers and not books.has_room_for(booking):
                 state.backlog.add(booking.ticket)
                 plan.promises.append(start)
+                if job_id in state.claimants:
+                    state.claimants[job_id] = booking.placement
                 continue
             if self._leavers:
                 books.book(booking)
@@ -96,19 +122,24 @@ class Draft:
         self._starts[ticket.id] = booking = self._books.price(ticket, placement, self._now)
         self._books.book(booking)
 
+    def _first_waiting_jobs(self) -> Iterator[Ticket]:
+        backlog = self._state.backlog
+        for queue in filter(self._state.may_start_in, backlog.queues()):
+            yield from (backlog.ticket(place.job_id) for place in backlog.front(queue).heads)
+
     def _could_reclaim(self, ticket: Ticket, claimant: Booking) -> bool:
         books, grounds = self._books, Reclaim(self._books, ticket, only_from=claimant.account)
         if not grounds.queues:
             return False
         if books.fit(ticket, nothing_kept, books.may_borrow(ticket)):
             return False
-        search = Search(books, ticket, grounds, nothing_kept, lambda b: b.ticket.preemptible)
-        return search.run() is not None
+        room = Search(books, ticket, grounds, nothing_kept, lambda b: b.ticket.preemptible).run()
+        return room is not None and any(victim.booking is claimant for victim in room.victims)
 
     def _spare_if_possible(self, eviction: tuple[Victim, str]) -> None:
         """A later, larger victim may have left enough for the job that this one was to go for."""
         books, victim, claimant = self._books, eviction[0].booking, self._starts[eviction[1]]
-        borrow = claimant.borrows_gpus
+        borrow = claimant.borrows_gpus or not claimant.ticket.gpus
         books.unbook(claimant)
         if books.has_room_for(victim):
             books.book(victim)
@@ -120,8 +151,5 @@ class Draft:
         books.book(claimant)
 
 
-def _leaves_room_over(room: Room, claimant: Booking) -> bool:
-    return any(
-        sum(victim.booking.charge.get(name, 0) for victim in room.victims) > needed
-        for name, needed in claimant.charge.items()
-    )
+def _freed_by(room: Room) -> Counter[str]:
+    return sum((Counter(victim.booking.charge) for victim in room.victims), Counter[str]())

@@ -4,10 +4,10 @@ It takes victims out of the books until the job fits, first for room on machines
 under capabilities, and then puts back in reverse every one that turns out not to be needed.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
-from dibs.model.resources import split_gpu_resource
+from dibs.model.resources import Request, split_gpu_resource
 from dibs.scheduler.books import Booking, Books, Kept, Obstacle
 from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.gpu_choice import Allowance, suiting
@@ -122,21 +122,44 @@ class Search:
         if not claim or len(machine.free_devices) + within_reach < request.gpus:
             return None
         ranks = {tenant.ticket.id: rank_of(tenant, self._account) for tenant in tenants}
+
+        def by_rank(victim: Booking) -> Rank:
+            return rank_of(victim, self._account)
+
+        def largest_first(victim: Booking) -> Rank:
+            return -len(victim.tenants[machine.name].gpus), *by_rank(victim)
+
+        # Small victims can use up what their queue borrows, where one large one would have done.
+        for order in (by_rank, largest_first):
+            if removed := self._free(machine, request, claim, tenants, order):
+                return _Clearance(
+                    max(ranks[v.ticket.id] for v in removed), len(removed), removed, claim
+                )
+        return None
+
+    def _free(
+        self,
+        machine: Machine,
+        request: Request,
+        claim: set[str],
+        tenants: list[Booking],
+        order: Callable[[Booking], Rank],
+    ) -> list[Booking]:
+        """Those who must go for the request to fit; nobody if it cannot be done."""
         removed: list[Booking] = []
         while lacking := machine.lacks(request, self._deserved_gpus(claim)):
-            helpful = (t for t in tenants if t not in removed and self._eases(t, machine, lacking))
-            if not (victim := self._first_reached(helpful, claim)):
+            staying = (t for t in tenants if t not in removed and self._grounds.reaches(t, claim))
+            helpful = [tenant for tenant in staying if self._eases(tenant, machine, lacking)]
+            if not helpful:
                 break
-            books.unbook(victim)
-            removed.append(victim)
-        books.swap((), removed)
-        if lacking or not removed:
-            return None
-        return _Clearance(max(ranks[v.ticket.id] for v in removed), len(removed), removed, claim)
+            removed.append(min(helpful, key=order))
+            self._books.unbook(removed[-1])
+        self._books.swap((), removed)
+        return [] if lacking else removed
 
     def _deserved_gpus(self, claim: set[str]) -> Allowance | None:
         borrow = self._grounds.may_borrow_gpus(claim)
-        return self._books.allowance(self._ticket, capped=False, deserved=not borrow)
+        return self._books.allowance(self._ticket, capped=None, deserved=not borrow)
 
     def _eases(self, victim: Booking, machine: Machine, lacking: set[str]) -> bool:
         request, tenant = self._ticket.request, victim.tenants[machine.name]
@@ -173,10 +196,6 @@ class Search:
             account for account in self._grounds.queues if obstacle.account in account.lineage
         ]
         return next(in_rank_order(self._books, queues, self._account, helps), None)
-
-    def _first_reached(self, victims: Iterable[Booking], claim: set[str]) -> Booking | None:
-        reached = (victim for victim in victims if self._grounds.reaches(victim, claim))
-        return min(reached, key=lambda victim: rank_of(victim, self._account), default=None)
 
 
 def _lack(resource: str) -> str:

@@ -30,6 +30,7 @@ class Ledger:
             for child in account.children:
                 for resource in guaranteed:
                     account.kept[resource] += child.kept[resource] + child.idle_guarantee(resource)
+        self.depth = len(downward[-1].path)
         self._named = sorted(
             {r for q in tree.values() for quota in q.quotas.values() for r in quota}
         )
@@ -55,14 +56,17 @@ class Ledger:
         self._undivided = {(root, resource) for resource in resources}
 
     def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
-        for account in self.accounts[queue].path:
-            for resource, amount in amounts.items():
+        for resource, amount in amounts.items():
+            more = sign * amount
+            for account in self.accounts[queue].lineage[:-1]:
                 before = account.demand[resource]
-                account.demand[resource] = after = before + sign * amount
+                account.demand[resource] = after = before + more
                 # Demand matters only where it is what limits a queue's part.
                 limiting = min(before, after) <= account.deserved.get(resource, -1)
                 if limiting and division.goes_by_weight(account, resource, self.mode):
                     self._undivided.add((account.lineage[1], resource))
+                if (most := account.queue.capability.get(resource)) is not None:
+                    more = min(after, most) - min(before, most)
 
     def divide(self) -> None:
         """Brings `deserved` up to date."""
@@ -92,7 +96,7 @@ class Ledger:
 
     def _judge(self, account: Account, kind: Kind) -> str:
         stated = set() if self.mode is QuotaMode.PROPORTION else set(account.queue.deserved)
-        if self.mode is QuotaMode.CAPACITY:
+        if self.mode is QuotaMode.CAPACITY and not any(map(split_gpu_resource, stated)):
             stated |= account.queue.guarantee.keys()
         any_gpu, *models = self.charged_as(kind)
         if named := [model for model in models if model in stated]:

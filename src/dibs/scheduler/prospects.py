@@ -5,16 +5,24 @@ answers may be too hopeful, and never too gloomy: within a round, room only shri
 """
 
 import math
+from enum import Enum, auto
 
 from msgspec import Struct
 
 from dibs.model.resources import Request
 from dibs.model.units import UNIT
+from dibs.scheduler.account import Account
 from dibs.scheduler.books import nothing_kept
 from dibs.scheduler.changes import Ticket
 from dibs.scheduler.machine import Machine
 from dibs.scheduler.reservations import Reservation
 from dibs.scheduler.state import State
+
+
+class Need(Enum):
+    NONE = auto()
+    ROOM = auto()
+    QUOTA = auto()  # room under a capability; kept only for a starving job
 
 
 class _Opening(Struct, frozen=True):
@@ -30,7 +38,8 @@ _NO_OPENING = _Opening(False, (0.0, 0.0))
 
 
 class Prospects:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, now: float) -> None:
+        self._now = now
         self._state, self._books, self._reservations = state, state.books, state.reservations
         self._openings: dict[tuple[Request, int], _Opening] = {}
         self._nil: set[str] = set()
@@ -56,6 +65,8 @@ class Prospects:
         if not opening.exists:
             return False
         if (ticket.time_limit or math.inf) <= opening.windows[borrows]:
+            return True
+        if self._books.within_guarantee(ticket):
             return True
         own = self._reservations.by_queue.get(ticket.queue)
         machines = self._books.cluster.machines
@@ -114,26 +125,30 @@ class Prospects:
         self._openings.clear()
         return any(self._opening(ticket).exists for ticket in self._held_back.values())
 
-    def lacks_only_room(self, ticket: Ticket) -> bool:
-        books, account = self._books, self._books.account(ticket)
-        if not ticket.request.gpus and not ticket.request.resources:
-            return False  # it waits for a count of jobs, which a reservation cannot keep
-        if not books.may_borrow(ticket) and books.would_borrow(ticket):
-            return False
-        if books.ledger.has_guarantees and self._opening(ticket).exists:
-            fits = books.room_for(ticket)
-            if fits and not books.fit(ticket, nothing_kept, borrow=True):
-                return False
-        reservation = self._reservations.by_queue.get(ticket.queue)
-        if reservation and reservation.ticket is ticket and not account.is_capped:
-            return True  # as before, since nothing that could change that has changed
-        return (
-            not books.quota_in_the_way(ticket, but_for_room=True)
-            and any(
-                machine.readiness(ticket.request) for machine in books.machines_for(ticket).values()
-            )
-            and books.cluster.could_ever_hold(ticket.request, ticket.replicas, account.affinity)
+    def need_of(self, ticket: Ticket) -> Need:
+        """What a reservation could do for a job that did not start."""
+        books, account, request = self._books, self._books.account(ticket), ticket.request
+        # A count of jobs is not something that can be kept.
+        if not (request.gpus or request.resources) or books.barred_by_no_preempt(ticket):
+            return Need.NONE
+        held = self._reservations.by_queue.get(ticket.queue)
+        if held and held.ticket is ticket and not account.limited and ticket.preemptible:
+            return Need.ROOM  # as before, since nothing that could change that has changed
+        if books.quota_in_the_way(ticket, Account.headroom_at_best) or not (
+            any(machine.readiness(request) for machine in books.machines_for(ticket).values())
+            and books.cluster.could_ever_hold(request, ticket.replicas, account.affinity)
+        ):
+            return Need.NONE
+        if not account.limited:
+            return Need.ROOM
+        starving = self._state.backlog.starves_at(ticket) <= self._now
+        if books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes):
+            return Need.QUOTA if starving else Need.NONE
+        fits = not starving and self._opening(ticket).exists and books.room_for(ticket)
+        guaranteed_away = (
+            books.ledger.has_guarantees and fits and not books.fit(ticket, nothing_kept, True)
         )
+        return Need.NONE if guaranteed_away else Need.ROOM
 
     def _lacks_more_than_gpus(self, request: Request) -> bool:
         """Whether something else could be all that stands between it and free GPUs."""

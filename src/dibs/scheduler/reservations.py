@@ -7,6 +7,7 @@ that it chose unless time limits promise better, since moving would give up what
 
 import heapq
 import math
+from collections import Counter
 from functools import reduce
 
 from msgspec.structs import replace
@@ -22,8 +23,9 @@ BLIND_BACKFILL_SECONDS = 15 * 60.0
 
 
 class Reservation:
-    def __init__(self, ticket: Ticket, starves_at: float) -> None:
+    def __init__(self, ticket: Ticket, starves_at: float, wants_nodes: bool) -> None:
         self.ticket, self.starves_at = ticket, starves_at
+        self.wants_nodes = wants_nodes  # not while a capability holds it back: see `quota_holds`
         self.nodes: dict[str, int] = {}  # replicas on each; chosen once it holds someone back
         self.starving = False
         self.borrows = False
@@ -41,6 +43,7 @@ class Reservations:
         self._books, self._backlog = books, backlog
         self.by_queue: dict[str, Reservation] = {}
         self.by_node: dict[str, Reservation] = {}  # only the starving
+        self._reserved: Counter[str] = Counter()  # reservations on each node, starving or not
         self._now = -math.inf
         # Rises whenever reserved room opens up to someone.
         self.loosenings = 0
@@ -67,30 +70,34 @@ class Reservations:
             if reservation.starving and not reservation.nodes:
                 self._choose(reservation)
 
-    def hold(self, ticket: Ticket) -> None:
+    def hold(self, ticket: Ticket, wants_nodes: bool) -> None:
         """Makes the job its queue's reserver."""
-        if (before := self.by_queue.get(ticket.queue)) and before.ticket is ticket:
+        before = self.by_queue.get(ticket.queue)
+        if before and before.ticket is ticket and before.wants_nodes == wants_nodes:
             return
         self.drop(ticket.queue)
-        reservation = Reservation(ticket, self._backlog.starves_at(ticket))
+        reservation = Reservation(ticket, self._backlog.starves_at(ticket), wants_nodes)
         self.by_queue[ticket.queue] = reservation
         if reservation.starves_at <= self._now:
             reservation.starving, reservation.borrows = True, self._books.would_borrow(ticket)
             self._choose(reservation)
 
-    def restore(self, ticket: Ticket, nodes: dict[str, int]) -> None:
+    def restore(self, ticket: Ticket, nodes: dict[str, int], wants_nodes: bool) -> None:
         self.drop(ticket.queue)
-        self.by_queue[ticket.queue] = Reservation(ticket, self._backlog.starves_at(ticket))
-        self.by_queue[ticket.queue].nodes = nodes
+        self.by_queue[ticket.queue] = Reservation(
+            ticket, self._backlog.starves_at(ticket), wants_nodes
+        )
+        self._move(self.by_queue[ticket.queue], nodes)
 
     def drop(self, queue: str) -> None:
         if reservation := self.by_queue.pop(queue, None):
+            self.loosenings += reservation.starving
             self._move(reservation, {})
 
     def note_start(self, ticket: Ticket, placement: Placement) -> None:
         self.forget(ticket)
         # It puts off the time at which they are free, so more can backfill.
-        self.loosenings += any(slot.node in self.by_node for slot in placement)
+        self.loosenings += any(self._reserved[slot.node] for slot in placement)
 
     def forget(self, ticket: Ticket) -> None:
         """The job waits no more."""
@@ -101,15 +108,9 @@ class Reservations:
         """Call when a node, a queue or a cap has changed."""
         for reservation in list(self.by_queue.values()):
             self._books.bring_up_to_date()
-            machines = self._books.machines_for(reservation.ticket)
-            if (
-                self._books.quota_in_the_way(reservation.ticket, but_for_room=True)
-                or not reservation.nodes
-                or not all(
-                    name in machines and machines[name].readiness(reservation.room_on(name))
-                    for name in reservation.nodes
-                )
-            ):
+            machines = self._books.machines_within_quota(reservation.ticket)
+            rooms = ((machines.get(name), reservation.room_on(name)) for name in reservation.nodes)
+            if not (reservation.nodes and all(m and m.readiness(room) for m, room in rooms)):
                 self.drop(reservation.ticket.queue)
 
     def reconsider(self, node: str) -> None:
@@ -117,30 +118,43 @@ class Reservations:
         machine = self._books.cluster.machines[node]
         for reservation in self.by_queue.values() if node not in self.by_node else ():
             ticket = reservation.ticket
-            ready = (
-                machine.readiness(ticket.request)
-                if reservation.nodes and ticket.replicas == 1
-                else None
-            )
-            # Room that is there now goes by turn, like any other.
-            sooner = ready and ready.jobs_to_end and ready.at < self._ready_at(reservation)
-            if sooner and node in self._books.machines_for(ticket):
-                self._move(reservation, {node: 1})
-                return
+            if reservation.nodes and ticket.replicas == 1:
+                ready = machine.readiness(ticket.request)
+                # Room that is there now goes by turn, like any other.
+                sooner = ready and ready.jobs_to_end and ready.at < self._ready_at(reservation)
+                if sooner and node in self._books.machines_within_quota(ticket):
+                    self._move(reservation, {node: 1})
+                    return
 
     def against(self, ticket: Ticket, borrows: bool, node: str) -> list[Reservation]:
         """The node's reservations that hold the job back, unless it is short enough."""
-        found = []
-        other = self.by_node.get(node)
-        if other and other.ticket.queue != ticket.queue and (borrows or not other.borrows):
-            found.append(other)
-        own = self.by_queue.get(ticket.queue)
-        if own and self._is_behind(ticket, borrows, own):
+        other, own = self.by_node.get(node), self.by_queue.get(ticket.queue)
+        found = (
+            [other]
+            if other and other is not own and self.holds_back(other, ticket, borrows)
+            else []
+        )
+        if own and self.holds_back(own, ticket, borrows):
             if not (own.nodes or own.starving):
                 self._choose(own)
             if node in own.nodes:
                 found.append(own)
         return found
+
+    def holds_back(self, reservation: Reservation, ticket: Ticket, borrows: bool) -> bool:
+        books, reserver = self._books, reservation.ticket
+        if reserver.queue != ticket.queue:
+            return (borrows or not reservation.borrows) and not books.within_guarantee(ticket)
+        place, ahead = self._backlog.place(ticket.id), self._backlog.place(reserver.id)
+        if not (place > ahead if reservation.starving else place.minus_rank > ahead.minus_rank):
+            return False
+        # While its queue's other jobs run, any large job would borrow. One that always would does
+        # not keep its queue from what that deserves, unless only its own queue is in its way.
+        if borrows or not books.exceeds_deserved_alone(reserver):
+            return True
+        there = (job for node in reservation.nodes for job in books.cluster.machines[node].tenants)
+        queues = {books.bookings[job_id].ticket.queue for job_id in there}
+        return reservation.starving and bool(reservation.nodes) and queues <= {ticket.queue}
 
     def kept_from(self, ticket: Ticket, borrows: bool) -> Kept:
         def kept(machine: Machine) -> Request | None:
@@ -173,13 +187,6 @@ class Reservations:
         ready_at = self._ready_at(reservation)
         return BLIND_BACKFILL_SECONDS if ready_at == math.inf else max(0.0, ready_at - self._now)
 
-    def _is_behind(self, ticket: Ticket, borrows: bool, own: Reservation) -> bool:
-        place, reserver = self._backlog.place(ticket.id), self._backlog.place(own.ticket.id)
-        if not (place > reserver if own.starving else place.minus_rank > reserver.minus_rank):
-            return False
-        # While its queue's other jobs run, any large job would borrow; this one always would.
-        return borrows or not self._books.exceeds_deserved_alone(own.ticket)
-
     def _ready_at(self, reservation: Reservation) -> float:
         latest = -math.inf
         for node in reservation.nodes:
@@ -190,7 +197,8 @@ class Reservations:
     def _choose(self, reservation: Reservation) -> None:
         """The nodes that will be free soonest: nobody's if possible, else a junior's."""
         ticket, options = reservation.ticket, []
-        for name, machine in self._books.machines_for(ticket).items():
+        machines = self._books.machines_within_quota(ticket) if reservation.wants_nodes else {}
+        for name, machine in machines.items():
             rival = self.by_node.get(name)
             if rival and reservation.starving and rival.precedence < reservation.precedence:
                 continue
@@ -208,7 +216,10 @@ class Reservations:
         for name in reservation.nodes:
             if self.by_node.get(name) is reservation:
                 del self.by_node[name]
-        self.loosenings += bool(reservation.nodes.keys() - nodes.keys())
+        if nodes is not reservation.nodes:
+            self.loosenings += bool(reservation.nodes.keys() - nodes.keys())
+            self._reserved.subtract(reservation.nodes.keys())
+            self._reserved.update(nodes.keys())
         reservation.nodes = nodes
         for name in nodes if reservation.starving else ():
             if rival := self.by_node.get(name):

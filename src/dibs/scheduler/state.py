@@ -19,8 +19,9 @@ class State:
         self.paused: set[int] = set()  # users
         # Running jobs that have been told to stop, each with the job that it was evicted for.
         self.leaving: dict[str, str | None] = {}
-        # Waiting jobs that others were evicted for. They choose first until they start.
-        self.claimants: dict[str, None] = {}
+        # Waiting jobs that others were evicted for, each with the room that is held for it.
+        # That is not known after a restart, when they simply choose first.
+        self.claimants: dict[str, Placement | None] = {}
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
 

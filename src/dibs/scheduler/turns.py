@@ -16,7 +16,8 @@ class Turns:
     """A start raises the share of a whole branch of the tree, which leaves the order within that
     branch as it was. So each of the root's children has a heap, under one heap of branches."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
         self._within: dict[Account, list[tuple[_Key, Ticket, Account]]] = {}
         self._branches: list[tuple[_Key, int, Account]] = []
         self._latest: dict[Account, int] = {}  # only a branch's latest entry counts
@@ -24,7 +25,7 @@ class Turns:
 
     def offer(self, ticket: Ticket, account: Account, borrows: bool) -> None:
         branch = account.path[0]
-        offer = _key(ticket, account, borrows), ticket, account
+        offer = self._key(ticket, account, borrows), ticket, account
         heapq.heappush(self._within.setdefault(branch, []), offer)
         self._changed[branch] = None
 
@@ -45,7 +46,7 @@ class Turns:
         self._latest[branch] = entry = self._latest.get(branch, 0) + 1
         while offers:
             key, ticket, account = offers[0]
-            if len(account.path) > 2 and (current := _key(ticket, account, key[0])) > key:
+            if len(account.path) > 2 and (current := self._key(ticket, account, key[0])) > key:
                 heapq.heapreplace(offers, (current, ticket, account))  # a cousin has started
                 continue
             borrows, priority, shares, order, job_id = key
@@ -53,7 +54,8 @@ class Turns:
             heapq.heappush(self._branches, (whole, entry, branch))
             return
 
-
-def _key(ticket: Ticket, account: Account, borrows: bool) -> _Key:
-    shares = tuple([below.share for below in account.path[1:]])
-    return borrows, -account.queue.priority, shares, ticket.order, ticket.id
+    def _key(self, ticket: Ticket, account: Account, borrows: bool) -> _Key:
+        shares = [below.share for below in account.path[1:]]
+        # A leaf near the root stands for itself at the levels that it lacks.
+        shares += [account.share] * (self._depth - len(account.path))
+        return borrows, -account.queue.priority, tuple(shares), ticket.order, ticket.id

@@ -14,6 +14,7 @@ from dibs.api.job_views import (
     SubmitReply,
     job_detail,
     job_view,
+    stop_cause,
     submit_reply,
 )
 from dibs.model.errors import Invalid, Malformed
@@ -144,6 +145,8 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     found = request.queries.resolve(job)
     standing = request.queries.standing(found)
     message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
+    if cause := stop_cause(found):
+        message = f"it is stopping: {cause}"
     answer = Why(job_id=found.id, status=found.status, position=standing.position, message=message)
     if reason := standing.reason:
         answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers

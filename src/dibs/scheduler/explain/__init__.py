@@ -3,9 +3,11 @@ the job itself, its queue, quotas, room, reservations, and last a cap, so that a
 when lifting it would help."""
 
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.scheduler.books import Books, nothing_kept
+from dibs.scheduler.account import Account
+from dibs.scheduler.books import Books, Obstacle, nothing_kept
 from dibs.scheduler.changes import Ticket
 from dibs.scheduler.explain import others, quotas, room
+from dibs.scheduler.quota_holds import QuotaHolds
 from dibs.scheduler.state import State
 
 
@@ -27,26 +29,33 @@ def why_never(books: Books, ticket: Ticket) -> Reason | None:
 
 def _in_the_way(state: State, ticket: Ticket) -> Reason:
     books = state.books
-    if obstacle := books.quota_in_the_way(ticket, but_for_room=True):
-        return quotas.blocked(books, ticket, obstacle)
+    ruled_out = books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes)
+    if ruled_out and ruled_out.resource in ruled_out.account.queue.capability:
+        return quotas.blocked(books, ticket, ruled_out)
+    if past := books.barred_by_no_preempt(ticket):
+        return quotas.may_not_borrow(books, ticket, *past)
     borrows, may_borrow = books.would_borrow(ticket), books.may_borrow(ticket)
-    if borrows and not may_borrow:
-        return quotas.may_not_borrow(books, ticket)
-    placement = books.room_for(ticket)
-    if placement is None:
-        return room.no_room(books, ticket)
     if books.fit(ticket, nothing_kept, may_borrow) is None:
-        charge = books.price(ticket, placement, 0.0).charge
-        obstacle = books.obstacle(books.account(ticket), charge.items())
-        return (
-            quotas.blocked(books, ticket, obstacle)
-            if obstacle
-            else quotas.may_not_borrow(books, ticket)
-        )
+        return _does_not_fit(books, ticket, ruled_out)
     if ticket.user_id in state.paused:
         return others.settling(state.settings)
     reservations = state.reservations
+    holds = QuotaHolds(books, reservations)
+    if reservation := holds.against(ticket, borrows):
+        return others.quota_reserved(reservation)
     owed = not borrows and books.fit(ticket, reservations.kept_from(ticket, False), borrow=False)
     if not (owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)):
         return others.reserved(state, ticket)
     return Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")
+
+
+def _does_not_fit(books: Books, ticket: Ticket, ruled_out: Obstacle | None) -> Reason:
+    placement = books.room_for(ticket)
+    if placement is None:
+        out_of_reach = ruled_out and quotas.out_of_reach(books, ticket, ruled_out)
+        return out_of_reach or room.no_room(books, ticket)
+    booking = books.price(ticket, placement, 0.0)
+    if obstacle := books.obstacle(booking.account, booking.charge.items()):
+        return quotas.blocked(books, ticket, obstacle)
+    # What is free is of a model that it would have to borrow.
+    return quotas.may_not_borrow(books, ticket, *next(iter(booking.judged.items())))

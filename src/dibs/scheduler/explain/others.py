@@ -6,6 +6,7 @@ from dibs.model.text import listing
 from dibs.model.units import format_duration
 from dibs.scheduler.changes import Ticket
 from dibs.scheduler.explain.words import blockers, naming
+from dibs.scheduler.reservations import Reservation
 from dibs.scheduler.state import State
 
 
@@ -46,6 +47,12 @@ def reserved(state: State, ticket: Ticket) -> Reason:
         if window >= 60
         else None,
     )
+
+
+def quota_reserved(reservation: Reservation) -> Reason:
+    holder = reservation.ticket.id
+    message = f"what quotas leave is reserved for job {holder}, which has waited too long"
+    return Reason(ReasonCode.RESERVED, message, blockers=(holder,))
 
 
 def settling(settings: Settings) -> Reason:

@@ -54,8 +54,6 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
     ]
     stated = name in account.queue.capability
     if (stated and used + needed > capability) or not keepers:
-        if not stated:  # GPUs that are broken or lent out have shrunk the whole
-            return room.no_room(books, ticket)
         jobs = users_of(books, account, name)
         return Reason(
             ReasonCode.CAPABILITY,
@@ -78,25 +76,29 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
     )
 
 
-def may_not_borrow(books: Books, ticket: Ticket) -> Reason:
-    account = books.account(ticket)
-    asked = dict(ticket.request.times(ticket.replicas).resources)
-    if ticket.gpus:
-        asked = dict.fromkeys(
-            sorted(books.judged_names(account, ticket.request)), ticket.gpus * UNIT
-        )
-    name = min(asked, key=lambda name: account.spare(name) - asked[name])
-    used, deserved, jobs = (
-        account.use[name],
-        account.deserved.get(name, 0),
-        users_of(books, account, name),
+def out_of_reach(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason | None:
+    account, name = books.account(ticket), obstacle.resource
+    if account.reach.get(name, 0) >= books.ledger.totals.get(name, 0):
+        return None  # it is broken GPUs, and not guarantees, that leave too little
+    return Reason(
+        ReasonCode.GUARANTEE,
+        f"it needs {describe_amount(name, obstacle.needed)} {name}, and what other queues are "
+        f"guaranteed leaves queue {account.name} at most "
+        f"{describe_amount(name, account.reach[name])}",
+        {"needed": obstacle.needed / UNIT, "ceiling": account.reach[name] / UNIT},
     )
+
+
+def may_not_borrow(books: Books, ticket: Ticket, name: str, needed: int) -> Reason:
+    account = books.account(ticket)
+    used, deserved = account.use[name], account.deserved.get(name, 0)
+    jobs = users_of(books, account, name) if needed <= deserved else ()
     return Reason(
         ReasonCode.NO_PREEMPT,
-        f"a --no-preempt job may not borrow, and queue {account.name} uses "
-        f"{describe_amount(name, used)} of the {describe_amount(name, deserved)} {name} that it "
-        f"deserves{in_brackets(jobs)}",
-        {"needed": asked[name] / UNIT, "used": used / UNIT, "deserved": deserved / UNIT},
+        f"a --no-preempt job may not borrow: it needs {describe_amount(name, needed)} {name}, and "
+        f"queue {account.name} uses {describe_amount(name, used)} of the "
+        f"{describe_amount(name, deserved)} that it deserves{in_brackets(jobs)}",
+        {"needed": needed / UNIT, "used": used / UNIT, "deserved": deserved / UNIT},
         jobs,
         "submit it without --no-preempt",
     )

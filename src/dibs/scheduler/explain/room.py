@@ -154,8 +154,25 @@ def _why_not_reclaim(books: Books, ticket: Ticket) -> str:
     )
     standing = f"; queue {account.name} uses {used} of the {deserved} {name} that it deserves"
     if books.would_borrow(ticket):
-        return f"{standing}, so it would borrow, and cannot reclaim"
-    return f"{standing}, but evicting the jobs that may be evicted would not make room"
+        return f"{standing}, so with {ticket.gpus} more it would borrow, and cannot reclaim"
+    return f"{standing}, but {_what_shields_borrowers(books, ticket)}"
+
+
+def _what_shields_borrowers(books: Books, ticket: Ticket) -> str:
+    tenants = (job for machine in books.machines_for(ticket).values() for job in machine.tenants)
+    others = (books.bookings[job_id] for job_id in tenants)
+    borrowers = [b for b in others if b.ticket.queue != ticket.queue and b.borrows_gpus]
+    if pinned := blockers(b.ticket.id for b in borrowers if not b.ticket.preemptible):
+        return f"{naming(pinned)} may not be evicted (--no-preempt)"
+    if closed := sorted({b.ticket.queue for b in borrowers if not b.account.queue.reclaimable}):
+        return f"queue {listing(closed)} is not reclaimable"
+    if borrowers and books.cluster.settings.min_runtime_seconds:
+        return "min_runtime_seconds shields young jobs, and evicting the rest would not make room"
+    return (
+        "evicting what is borrowed would not make room"
+        if borrowers
+        else "nothing there is borrowed"
+    )
 
 
 def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
