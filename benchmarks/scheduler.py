@@ -100,7 +100,8 @@ class Cluster:
 if __name__ == "__main__":
     short, long = Cluster(10_000), Cluster(100_000)
     short.fill()
-    figures = [Figure("filling the empty cluster", long.fill(), "jobs/s", at_least=5000)]
+    rate = median([long.fill(), *(Cluster(100_000).fill() for _ in range(4))])
+    figures = [Figure("filling the empty cluster", rate, "jobs/s", at_least=5000)]
     for name, measure in (("", Cluster.after_one_ends), (", all starving", Cluster.starved)):
         few, many = measure(short), measure(long)
         figures += [

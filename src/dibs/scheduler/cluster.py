@@ -3,18 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sortedcontainers import SortedList
-
 from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
 from dibs.model.resources import CPU, MEMORY, Request
 from dibs.model.settings import Settings
 from dibs.scheduler.gpu_choice import Kind
 from dibs.scheduler.machine import Machine, Tenant
+from dibs.scheduler.ranking import Entry, Ranking
 
-# Free GPUs, CPU and memory; then the machine's number and name.
-_Tightness = tuple[int, int, int, int, str]
-
+_MOST_RANKINGS = 16
 _MOST_REQUESTS_REMEMBERED = 10_000
 
 
@@ -22,10 +19,9 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.machines: dict[str, Machine] = {}
-        self._by_tightness: SortedList[_Tightness] = SortedList()
-        self._most_free_gpus = 0
-        self._tightness: dict[str, _Tightness] = {}
-        self._unsorted: dict[str, Machine] = {}  # many changes are undone before the next search
+        self._by_tightness = Ranking(_tightness, ())
+        self._by_readiness: dict[Request, Ranking] = {}
+        self._most_free_gpus: int | None = None
         self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
         self._kinds: dict[Request, list[Kind]] = {}
 
@@ -34,7 +30,7 @@ class Cluster:
             machine.describe(node, self.settings)
         else:
             machine = self.machines[node.name] = Machine(node, self.settings, len(self.machines))
-        self._unsorted[node.name] = machine
+        self._changed(machine)
         self._candidates.clear()
         self._kinds.clear()
 
@@ -42,14 +38,15 @@ class Cluster:
         self.settings = settings
         for machine in self.machines.values():
             machine.describe(machine.node, settings)
+            self._changed(machine)
 
     def take(self, name: str, job_id: str, tenant: Tenant) -> None:
-        machine = self._unsorted[name] = self.machines[name]
-        machine.take(job_id, tenant)
+        self.machines[name].take(job_id, tenant)
+        self._changed(self.machines[name])
 
     def give_back(self, name: str, job_id: str) -> None:
-        machine = self._unsorted[name] = self.machines[name]
-        machine.give_back(job_id)
+        self.machines[name].give_back(job_id)
+        self._changed(self.machines[name])
 
     def totals(self) -> tuple[Amounts, list[Device]]:
         """What can be shared out: all but the GPUs, and the GPUs that work."""
@@ -96,25 +93,37 @@ class Cluster:
 
     def has_free_gpus(self, count: int) -> bool:
         """On one machine."""
-        if self._unsorted:
-            self._sort()
+        if self._most_free_gpus is None:
+            entries = self._by_tightness.entries()
+            self._most_free_gpus = entries[-1][0] if entries else 0
         return self._most_free_gpus >= count
 
     def tightest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Those with enough free GPUs, fullest first, so that whole nodes stay free."""
-        if self._unsorted:
-            self._sort()
-        enough = self._by_tightness.irange((request.gpus, -(2**99), 0, 0, ""))
+        enough = self._by_tightness.entries().irange((request.gpus,))
         return (among[entry[-1]] for entry in enough if entry[-1] in among)
 
-    def _sort(self) -> None:
-        for name, machine in self._unsorted.items():
-            gpus, cpu, memory = len(machine.free_devices), machine.free(CPU), machine.free(MEMORY)
-            tightness = gpus, cpu, memory, machine.number, name
-            if (before := self._tightness.get(name)) != tightness:
-                if before:
-                    self._by_tightness.remove(before)
-                self._by_tightness.add(tightness)
-                self._tightness[name] = tightness
-        self._unsorted.clear()
-        self._most_free_gpus = self._by_tightness[-1][0]
+    def soonest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
+        """Those that will ever have room for the request, in the order in which they will."""
+
+        def soonness(machine: Machine) -> Entry | None:
+            ready = machine.readiness(request)
+            return ready and (*ready, -machine.free(CPU), machine.number, machine.name)
+
+        if request not in self._by_readiness:
+            if len(self._by_readiness) == _MOST_RANKINGS:
+                del self._by_readiness[next(iter(self._by_readiness))]
+            self._by_readiness[request] = Ranking(soonness, self.machines.values())
+        entries = self._by_readiness[request].entries()
+        return (among[entry[-1]] for entry in entries if entry[-1] in among)
+
+    def _changed(self, machine: Machine) -> None:
+        self._most_free_gpus = None
+        self._by_tightness.changed.add(machine)
+        for ranking in self._by_readiness.values():
+            ranking.changed.add(machine)
+
+
+def _tightness(machine: Machine) -> Entry:
+    free = len(machine.free_devices), machine.free(CPU), machine.free(MEMORY)
+    return *free, machine.number, machine.name

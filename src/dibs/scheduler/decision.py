@@ -36,7 +36,6 @@ class Decision:
 
     def make(self) -> Plan:
         self._seat_claimants()
-        self._reservations.advance(self._now)
         # A job that could not move gets another turn if room has opened since its own.
         for _ in range(_MOST_ROUNDS):
             self._round()
@@ -69,6 +68,7 @@ class Decision:
 
     def _round(self) -> None:
         self._again, self._evicting_failed, self._reserving = False, False, set()
+        self._reservations.advance(self._now)
         self._prospects = Prospects(self._state, self._now)
         queues = filter(self._state.may_start_in, self._backlog.queues())
         self._lines = {queue: self._backlog.front(queue).heads.copy() for queue in queues}

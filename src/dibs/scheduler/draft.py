@@ -27,10 +27,10 @@ class Draft:
         self.gpus_still_held = {u for b in self._leavers for slot in b.placement for u in slot.gpus}
 
     def start(self, ticket: Ticket, placement: Placement) -> None:
-        self._state.reservations.note_start(ticket, placement)
         self._state.backlog.remove(ticket.id)
         self._queues_with_starts.add(ticket.queue)
         self._book(ticket, placement)
+        self._state.reservations.note_start(ticket, placement)
 
     def evictable(self, booking: Booking) -> bool:
         job_id = booking.ticket.id

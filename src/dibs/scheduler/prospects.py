@@ -44,7 +44,7 @@ class Prospects:
         self._openings: dict[tuple[Request, int], _Opening] = {}
         self._nil: set[str] = set()
         self._lacks_more: dict[Request, bool] = {}
-        self._loosenings = state.reservations.loosenings
+        self._changes = state.reservations.changes
         self._held_back: dict[tuple[Request, int], Ticket] = {}
 
     def are_nil(self, queue: str) -> bool:
@@ -120,7 +120,7 @@ class Prospects:
 
     def have_improved(self) -> bool:
         """Whether reserved room has opened up that a job which was held back could use."""
-        if self._reservations.loosenings == self._loosenings:
+        if self._reservations.changes == self._changes:
             return False
         self._openings.clear()
         return any(self._opening(ticket).exists for ticket in self._held_back.values())

@@ -12,7 +12,7 @@ from functools import reduce
 
 from msgspec.structs import replace
 
-from dibs.model.resources import CPU, Request
+from dibs.model.resources import Request
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.books import Books, Kept
 from dibs.scheduler.changes import Placement, Ticket
@@ -45,11 +45,11 @@ class Reservations:
         self.by_node: dict[str, Reservation] = {}  # only the starving
         self._reserved: Counter[str] = Counter()  # reservations on each node, starving or not
         self._now = -math.inf
-        # Rises whenever reserved room opens up to someone.
-        self.loosenings = 0
+        # Rises whenever something happens that could let a job through that was held back.
+        self.changes = 0
 
     def advance(self, now: float) -> None:
-        """Call before a decision."""
+        """Call before each round of a decision."""
         self._now = now
         self.by_node.clear()
         for reservation in self.by_queue.values():
@@ -80,6 +80,7 @@ class Reservations:
         self.by_queue[ticket.queue] = reservation
         if reservation.starves_at <= self._now:
             reservation.starving, reservation.borrows = True, self._books.would_borrow(ticket)
+            self.changes += 1
             self._choose(reservation)
 
     def restore(self, ticket: Ticket, nodes: dict[str, int], wants_nodes: bool) -> None:
@@ -91,13 +92,16 @@ class Reservations:
 
     def drop(self, queue: str) -> None:
         if reservation := self.by_queue.pop(queue, None):
-            self.loosenings += reservation.starving
+            self.changes += reservation.starving
             self._move(reservation, {})
 
     def note_start(self, ticket: Ticket, placement: Placement) -> None:
         self.forget(ticket)
         # It puts off the time at which they are free, so more can backfill.
-        self.loosenings += any(self._reserved[slot.node] for slot in placement)
+        self.changes += any(self._reserved[slot.node] for slot in placement)
+        own = self.by_queue.get(ticket.queue)
+        if own and own.starving and not own.borrows and self._books.would_borrow(own.ticket):
+            own.borrows, self.changes = True, self.changes + 1
 
     def forget(self, ticket: Ticket) -> None:
         """The job waits no more."""
@@ -196,18 +200,25 @@ class Reservations:
 
     def _choose(self, reservation: Reservation) -> None:
         """The nodes that will be free soonest: nobody's if possible, else a junior's."""
-        ticket, options = reservation.ticket, []
-        machines = self._books.machines_within_quota(ticket) if reservation.wants_nodes else {}
-        for name, machine in machines.items():
-            rival = self.by_node.get(name)
-            if rival and reservation.starving and rival.precedence < reservation.precedence:
-                continue
+        if not reservation.wants_nodes:
+            return
+        ticket, books = reservation.ticket, self._books
+        unreserved, contested = [], []
+        for machine in books.cluster.soonest_first(
+            ticket.request, books.machines_within_quota(ticket)
+        ):
+            if (rival := self.by_node.get(machine.name)) is None:
+                unreserved.append(machine)
+                if len(unreserved) == ticket.replicas:
+                    break
+            elif not reservation.starving or reservation.precedence < rival.precedence:
+                contested.append(machine)
+        options = []
+        for nth, machine in enumerate([*unreserved, *contested[: ticket.replicas]]):
             for replicas in range(1, ticket.replicas + 1):
                 if not (ready := machine.readiness(ticket.request.times(replicas))):
                     break
-                options.append(
-                    (rival is not None, ready, -machine.free(CPU), machine.number, replicas, name)
-                )
+                options.append((nth >= len(unreserved), ready, nth, replicas, machine.name))
         best = heapq.nsmallest(ticket.replicas, options)
         if len(best) == ticket.replicas:
             self._move(reservation, {name: replicas for *_, replicas, name in best})
@@ -217,7 +228,7 @@ class Reservations:
             if self.by_node.get(name) is reservation:
                 del self.by_node[name]
         if nodes is not reservation.nodes:
-            self.loosenings += bool(reservation.nodes.keys() - nodes.keys())
+            self.changes += nodes != reservation.nodes
             self._reserved.subtract(reservation.nodes.keys())
             self._reserved.update(nodes.keys())
         reservation.nodes = nodes

@@ -40,10 +40,9 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
     if ticket.user_id in state.paused:
         return others.settling(state.settings)
     reservations = state.reservations
-    holds = QuotaHolds(books, reservations)
-    if reservation := holds.against(ticket, borrows):
-        return others.quota_reserved(reservation)
     owed = not borrows and books.fit(ticket, reservations.kept_from(ticket, False), borrow=False)
+    if reservation := QuotaHolds(books, reservations).against(ticket, borrows=not owed):
+        return others.quota_reserved(reservation)
     if not (owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)):
         return others.reserved(state, ticket)
     return Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")

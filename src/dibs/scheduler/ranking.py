@@ -1,0 +1,33 @@
+"""Machines in some order, kept up as they change."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sortedcontainers import SortedList
+
+from dibs.scheduler.machine import Machine
+
+# Whatever orders the machines, and last the machine's name.
+Entry = tuple[Any, ...]
+
+
+class Ranking:
+    """It is sorted only when asked, since most changes are undone before the next search."""
+
+    def __init__(self, key: Callable[[Machine], Entry | None], machines: Iterable[Machine]) -> None:
+        self._key = key
+        self._sorted: SortedList[Entry] = SortedList()
+        self._entries: dict[Machine, Entry | None] = {}
+        self.changed = set(machines)
+
+    def entries(self) -> "SortedList[Entry]":
+        """A machine whose key is None is left out."""
+        while self.changed:
+            machine = self.changed.pop()
+            if (entry := self._key(machine)) != (before := self._entries.get(machine)):
+                if before:
+                    self._sorted.remove(before)
+                if entry:
+                    self._sorted.add(entry)
+                self._entries[machine] = entry
+        return self._sorted
