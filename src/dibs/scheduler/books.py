@@ -31,7 +31,7 @@ def nothing_kept(_: Machine) -> None:
     return None
 
 
-class Booking(Struct, frozen=True, eq=False):
+class Booking(Struct, frozen=True, eq=False, gc=False):
     """A job in its place, with what that costs its queue."""
 
     ticket: Ticket

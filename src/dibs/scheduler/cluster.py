@@ -1,7 +1,7 @@
 """All the machines, indexed so that the tightest fit is found first."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
@@ -65,11 +65,12 @@ class Cluster:
                 self._candidates.clear()
                 self._kinds.clear()
             likes = affinity or Affinity()
+            builds = {m.build for m in _samples(self.machines) if m.capacity(request, 1)}
             able = [
                 machine
                 for machine in self.machines.values()
+                if machine.build in builds
                 if likes.allows(machine.group) and machine.accepts(request)
-                if machine.capacity(request, 1)
             ]
             levels = sorted({likes.liking(machine.group) for machine in able} or {0}, reverse=True)
             self._candidates[request, affinity] = [
@@ -80,7 +81,7 @@ class Cluster:
     def kinds(self, request: Request) -> list[Kind]:
         """The kinds of GPU that the request could be given."""
         if request not in self._kinds:
-            machines = self.candidates(request, None)[-1].values()
+            machines = _samples(self.candidates(request, None)[-1])
             devices = (d for machine in machines for d in machine.node.devices if d.suits(request))
             self._kinds[request] = sorted({(device.vendor, device.name) for device in devices})
         return self._kinds[request]
@@ -122,6 +123,11 @@ class Cluster:
         self._by_tightness.changed.add(machine)
         for ranking in self._by_readiness.values():
             ranking.changed.add(machine)
+
+
+def _samples(machines: dict[str, Machine]) -> Iterable[Machine]:
+    """One of each build."""
+    return {machine.build: machine for machine in machines.values()}.values()
 
 
 def _tightness(machine: Machine) -> Entry:

@@ -1,5 +1,6 @@
 """The tree of accounts, and the names under which GPUs are charged and judged."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from dibs.model.node import Device, is_model, model_of
@@ -41,9 +42,9 @@ class Ledger:
 
     def set_totals(self, amounts: Amounts, devices: Iterable[Device]) -> None:
         self.totals = totals = dict(amounts)
-        for device in devices:
-            for name in self.charged_as((device.vendor, device.name)):
-                totals[name] = totals.get(name, 0) + UNIT
+        for kind, count in Counter([(d.vendor, d.name) for d in devices]).items():
+            for name in self.charged_as(kind):
+                totals[name] = totals.get(name, 0) + count * UNIT
         root, stated = self.root, self.root.queue.capability
         resources = sorted({*totals, *self._named, *root.capability})
         root.capability = {

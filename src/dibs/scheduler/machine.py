@@ -1,6 +1,7 @@
 """One node, and the room that is left on it."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -63,6 +64,9 @@ class Machine:
         self.group = node.labels.get(NODE_GROUP_LABEL)
         self.devices = {device.uuid: device for device in node.devices}
         self._usable = [device for device in node.devices if device.usable]
+        # Machines of one build could hold the same jobs. As text, it is hashed only once.
+        hardware = [(d.index, d.vendor, d.name, d.memory, d.mig) for d in node.devices]
+        self.build = sys.intern(repr((hardware, node.resources)))
         self._changed()
 
     def take(self, job_id: str, tenant: Tenant) -> None:
