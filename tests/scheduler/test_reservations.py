@@ -99,6 +99,14 @@ def test_it_reserves_the_node_that_will_be_free_soonest_and_leaves_the_others_op
     assert (paper.gpus_of("one"), paper.why("two").code) == ("m1", "reserved")
 
 
+def test_a_long_job_does_not_pass_a_reservation_by_evicting_its_backfill():
+    paper = Paper(box(), preemption=True).run("holder", priority=20, time_limit=2 * HOUR)
+    paper.add("big", gpus=4, priority=20).decide(HOUR)
+    paper.add("long", gpus=3, priority=10).add("short", gpus=3, priority=0, time_limit=MINUTE)
+    assert [paper.decide(), paper.decide()] == [("short", ""), ("", "")]
+    assert paper.end("short holder").decide() == ("big", "")
+
+
 def test_a_job_that_needs_nothing_that_is_reserved_is_not_held_back():
     paper = Paper(box()).run("holder").add("big", gpus=4, cpus=6, priority=9)
     assert paper.add("fits", gpus=0, cpus=2).add("takes", gpus=0, cpus=1).decide() == ("fits", "")

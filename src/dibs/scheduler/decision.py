@@ -165,7 +165,11 @@ class Decision:
         draft, kept = self._draft, self._reservations.kept_from_evictions(ticket)
 
         def evictable(booking: Booking) -> bool:
-            return draft.evictable(booking) and booking.ticket.id not in spared
+            return (
+                draft.evictable(booking)
+                and booking.ticket.id not in spared
+                and not self._reservations.shields(booking, ticket)
+            )
 
         def has_yet_to_run(booking: Booking) -> bool:
             return draft.has_started(booking) and evictable(booking)

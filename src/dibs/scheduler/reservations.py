@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from dibs.model.resources import Request
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.books import Books, Kept
+from dibs.scheduler.books import Booking, Books, Kept
 from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.machine import Machine
 
@@ -185,6 +185,16 @@ class Reservations:
             )
 
         return contested
+
+    def shields(self, backfill: Booking, claimant: Ticket) -> bool:
+        """A job that is held back does not get in by evicting one that was short enough to."""
+        for node in backfill.tenants if backfill.ticket.time_limit else ():
+            reservation = self.by_node.get(node)
+            if reservation and backfill.started_at >= reservation.starves_at:
+                kept = self.kept_from(claimant, self._books.would_borrow(claimant))
+                if kept(self._books.cluster.machines[node]):
+                    return True
+        return False
 
     def window(self, reservation: Reservation) -> float:
         """The longest time limit with which a job may backfill."""
