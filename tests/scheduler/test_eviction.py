@@ -107,8 +107,12 @@ def test_a_reclaim_that_its_victim_could_undo_is_refused():
 def test_a_young_attempt_is_shielded_until_it_has_run_long_enough():
     paper = Paper(box(1), queue("a", deserved=0), queue("b", deserved=1), min_runtime_seconds=60)
     assert paper.run("young", "a").add("it", "b").decide(59) == ("", "")
-    assert paper.scheduler.next_change(paper.now) == 60
+    assert paper.scheduler.next_change() == 60
+    # A timer may go off a moment early, and the moment is not missed for that.
+    assert (paper.decide(0.9995), paper.scheduler.next_change()) == (("", ""), 60)
+    paper.now = 59
     assert paper.decide(1) == ("", "young")
+    assert paper.scheduler.next_change() > 60
 
 
 @pytest.mark.parametrize("unknown", ["a", "b"])

@@ -93,7 +93,7 @@ class Controller:
         waits = [end - state.now() for end in state.settling.until.values() if end < math.inf]
         if state.settings.polling_enabled:
             waits.append(poll_seconds)
-        if (change := state.scheduler.next_change(state.now())) < math.inf:
+        if (change := state.scheduler.next_change()) < math.inf:
             waits.append(change - state.now())
         return min(waits, default=None)
 

@@ -32,6 +32,7 @@ class Scheduler:
         self._state = State(settings)
         self._books, self.backlog = self._state.books, self._state.backlog
         self._reasons: dict[object, Reason] = {}
+        self._decided_at = -math.inf
 
     @classmethod
     def rebuilt_from(cls, history: list[Change]) -> "Scheduler":
@@ -88,17 +89,18 @@ class Scheduler:
     def decide(self, now: float) -> Plan:
         """It takes its plan as carried out: what starts runs, and victims are leaving."""
         self._reasons.clear()
+        self._decided_at = now
         self.backlog.advance(now)
         self._books.bring_up_to_date()
         return Decision(self._state, now).make()
 
-    def next_change(self, now: float) -> float:
-        """When time alone could next let a job move."""
+    def next_change(self) -> float:
+        """When, after the last decision, time alone could let a job move. It may have come."""
         if not self.backlog:
             return math.inf
         shield = self._state.settings.min_runtime_seconds
         ends = (b.started_at + shield for b in self._books.bookings.values()) if shield else ()
-        return min([self.backlog.next_boost(), *(end for end in ends if end > now)])
+        return min([self.backlog.next_boost(), *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
         """What holds back a waiting job."""

@@ -53,7 +53,7 @@ class Forecaster:
             if plan.evictions:
                 continue
             next_end = self._ends[0][0] if self._ends else math.inf
-            self._now = min(next_end, scheduler.next_change(self._now))
+            self._now = min(next_end, scheduler.next_change())
             if self._now == math.inf:
                 return
             after, after_limit = None, False
