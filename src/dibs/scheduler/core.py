@@ -98,8 +98,8 @@ class Scheduler:
         """When, after the last decision, time alone could let a job move. It may have come."""
         if not self.backlog:
             return math.inf
-        shield = self._state.settings.min_runtime_seconds
-        ends = (b.started_at + shield for b in self._books.bookings.values()) if shield else ()
+        shielded = self._books.bookings.values() if self._state.settings.min_runtime_seconds else ()
+        ends = map(self._state.shielded_until, shielded)
         return min([self.backlog.next_boost(), *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:

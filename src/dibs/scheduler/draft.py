@@ -37,7 +37,7 @@ class Draft:
         if job_id in self._starts:
             # It can simply not start, unless others have given way to it.
             return job_id not in self._made_room and job_id not in self._state.claimants
-        young = self._now < booking.started_at + self._state.settings.min_runtime_seconds
+        young = self._now < self._state.shielded_until(booking)
         return booking.ticket.preemptible and not young
 
     def has_started(self, booking: Booking) -> bool:

@@ -25,6 +25,10 @@ class State:
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
 
+    def shielded_until(self, booking: Booking) -> float:
+        """When it will have run long enough to be evicted."""
+        return booking.started_at + self.settings.min_runtime_seconds
+
     def may_start_in(self, queue: str) -> bool:
         account = self.books.ledger.accounts[queue]
         return not (account.children or account.shut_by)
