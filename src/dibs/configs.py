@@ -7,7 +7,7 @@ itself, and the server takes one of a config under its root.
 import codecs
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dibs.model.errors import Invalid, NotFound
@@ -88,6 +88,12 @@ class TrainingConfig:
         values = ((key, self.values.get(key)) for key in _FILE_KEYS)
         return {key: path for key, path in values if path and isinstance(path, str)}
 
+    def text_of(self, key: str, snapshot: dict[str, str]) -> str | None:
+        """The file that the key names, as the snapshot has it."""
+        path = self.named_files().get(key)
+        name = path and _snapshot_name(key, path, snapshot)
+        return snapshot[name] if name else None
+
     def warnings(self, snapshot: dict[str, str]) -> list[str]:
         found = [
             f"{key} names {quote(path)}, which was not found, so it is not in the snapshot"
@@ -152,18 +158,26 @@ def find_at(base: str, name: str) -> str | None:
     return None
 
 
-def take_snapshot(path: str, cwd: str) -> dict[str, str]:
+def read_if_there(path: str) -> str | None:
+    return read_text(path) if os.path.isfile(path) else None
+
+
+def take_snapshot(
+    path: str, cwd: str, read: Callable[[str], str | None] = read_if_there
+) -> dict[str, str]:
     """The config at `path` and the files that go with it. Its relative paths start at `cwd`."""
     if path.endswith((".toml", ".env")):
         raise _not_json(path, os.path.splitext(path)[1])
     folder = os.path.dirname(path)
-    snapshot = {CONFIG_FILE: read_text(path)}
-    if os.path.isfile(env_file := os.path.join(folder, ENV_FILE)):
-        snapshot[ENV_FILE] = read_text(env_file)
+    if (text := read(path)) is None:
+        raise NotFound(f"there is no config at {quote(path)}")
+    snapshot = {CONFIG_FILE: text}
+    if (text := read(os.path.join(folder, ENV_FILE))) is not None:
+        snapshot[ENV_FILE] = text
     for key, named in TrainingConfig(snapshot[CONFIG_FILE], path).named_files().items():
         for start in (cwd, folder, os.path.dirname(folder)):
-            if os.path.isfile(found := os.path.join(start, named)):
-                snapshot[_free_name(key, named, snapshot)] = read_text(found)
+            if (text := read(os.path.join(start, named))) is not None:
+                snapshot[_free_name(key, named, snapshot)] = text
                 break
     return snapshot
 
@@ -176,6 +190,10 @@ def read_text(path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
             raw = file.read(most_bytes + 1)
     except OSError as error:
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
+    return decode_text(raw, path, most_bytes)
+
+
+def decode_text(raw: bytes, path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
     if len(raw) > most_bytes:
         raise Invalid(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -16,6 +16,7 @@ from dibs.model.errors import Invalid
 
 MOUNT_TABLE = "/proc/self/mounts"
 LOCAL_FALLBACK_ROOT = "/var/tmp"
+TEAM_SOCKET = "/run/dibs/dibs.sock"
 
 # These narrow the GPUs that a server manages.
 VISIBILITY_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -34,6 +35,7 @@ class Home:
         self.notice = notice  # why it is not where the user would look
         self.database = os.path.join(path, "dibs.db")
         self.config_file = os.path.join(path, "config.toml")
+        self.cloud_file = os.path.join(path, "cloud.env")
         self.configs = os.path.join(path, "config")
         self.logs = os.path.join(path, "logs")
         self.snapshots = os.path.join(path, "snapshots")
@@ -65,6 +67,11 @@ class Home:
             raise Invalid(
                 f"cannot keep state in {self.path}: {error.strerror}; choose another DIBS_HOME"
             ) from None
+
+
+def shared_snapshots_of(installation: str) -> str:
+    """Outside the home, which jobs that run as other accounts cannot enter."""
+    return os.path.join(LOCAL_FALLBACK_ROOT, f"dibs-snapshots-{installation}")
 
 
 def account_name() -> str:

@@ -252,7 +252,6 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(shared):
         ({"target": "locl"}, "did you mean 'local'"),
         ({"target": "kubeflow"}, "Kubernetes"),
         ({"target": "cloud"}, "cloud"),
-        ({"requires_approval": True}, "approve"),
     ],
 )
 def test_a_refused_submission_names_the_cause_and_leaves_nothing(shared, options, cause):

@@ -50,11 +50,13 @@ class Lab:
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith("DIBS_") and "VISIBLE_DEVICES" not in name
+            if not name.startswith(("DIBS_", "REPLICATE_", "AWS_", "HF_"))
+            and "VISIBLE_DEVICES" not in name
         }
         for name in ("COLUMNS", "NO_COLOR", "PYTHONUNBUFFERED"):
             inherited.pop(name, None)
         self.env = inherited | {"DIBS_HOME": str(self.home), "DIBS_PORT": "0"}
+        self.env["DIBS_TEAM_SOCKET"] = "none"
         self.server = None
         self.url = None
         self.http = None

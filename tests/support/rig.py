@@ -2,19 +2,21 @@
 
 from itertools import count
 
-from dibs.control import admission
+from dibs.backends import Backends
+from dibs.control import admission, people
 from dibs.control.controller import Controller
-from dibs.control.specs import draft_submission
+from dibs.control.specs import Context, draft_submission
+from dibs.home import account_name
 from dibs.model.launch import AttemptEnded, Ending
 from dibs.model.node import Node
-from dibs.model.people import Caller, Level
+from dibs.model.people import Level, User
 from dibs.model.submission import Submission
 from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.logs import JobFiles
 from dibs.store import Store
 
-ALICE = Caller(1, "alice", Level.ADMIN)
-BOB = Caller(2, "bob", Level.ADMIN)
+ALICE = User(1, account_name(), Level.ADMIN)  # who runs the server
+BOB = User(2, "bob", Level.ADMIN)
 
 
 class HandClock:
@@ -38,7 +40,7 @@ class NotingBackend:
     def __init__(self, gpus):
         devices = SimulatedGpus(gpus).discover().devices
         self.node = Node(name="box", devices=devices, resources={"cpu": 8000}, local=True)
-        self.gpu_use, self.files = {}, JobFiles("/logs", "/snapshots")
+        self.gpu_use, self.files = {}, JobFiles("/logs", "/snapshots", "/shared")
         self.launches, self.stops, self.released = {}, [], []
         self._handles = count()
 
@@ -61,15 +63,36 @@ class NotingBackend:
         self.erased = list(jobs)
 
 
+class NotingCloud:
+    def __init__(self):
+        self.launches, self.stops = {}, []
+
+    start, stop = NotingBackend.start, NotingBackend.stop
+
+
 class Rig:
     def __init__(self, folder, gpus="a100:1", **settings):
         self.path = str(folder / "dibs.db")
-        self.clock, self.backend, self.settings = HandClock(), NotingBackend(gpus), settings
+        self.clock, self.backend, self.cloud = HandClock(), NotingBackend(gpus), NotingCloud()
+        self.settings = {"default_unix_user": "nobody"} | settings
         self.restart()
+        self.add_user(BOB.name, "admin")
+
+    @property
+    def state(self):
+        return self.controller.state
+
+    def add_user(self, name, role="researcher", team=None):
+        return self.run(people.add_user, people.NewUser(name, role, team))[0]
+
+    def run(self, use_case, *args, caller=ALICE):
+        return self.do(lambda state: use_case(state, caller, *args))
 
     def restart(self):
         self.store = Store(self.path)
-        self.controller = Controller(self.store, self.backend, self.clock, self.settings)
+        self.controller = Controller(
+            self.store, Backends(self.backend, self.cloud), self.clock, self.settings
+        )
         self.controller.recover()
         self.controller.turn()
 
@@ -80,9 +103,12 @@ class Rig:
         return result
 
     def submission(self, caller=ALICE, once=None, gpus=1, **options):
-        request = Submission(command=["true"], gpus=gpus, **options)
-        draft = draft_submission(request, self.controller.state.settings, "/configs")
-        return lambda state: admission.admit(state, caller, [draft], once)[0].id
+        if options.get("target") == "cloud":
+            options = {"config_name": "c", "config_files": {"config.json": "{}"}} | options
+        elif "config_name" not in options:
+            options |= {"command": ["true"], "gpus": gpus}
+        draft = draft_submission(Submission(**options), Context(self.state.settings, "/configs"))
+        return lambda state: admission.admit(state, caller, [draft], once).jobs[0].id
 
     def submit(self, *args, **options):
         return self.do(self.submission(*args, **options))
@@ -90,7 +116,8 @@ class Rig:
     def end(self, job_id, ending=Ending.EXITED, **facts):
         if ending is Ending.EXITED and "signal" not in facts:
             facts.setdefault("exit_code", 0)
-        report = AttemptEnded(ref=self.backend.launches[job_id].ref, ending=ending, **facts)
+        launch = (self.backend.launches | self.cloud.launches)[job_id]
+        report = AttemptEnded(ref=launch.ref, ending=ending, **facts)
         self.controller.turn([], [report])
         return report
 

@@ -47,7 +47,7 @@ def locked(rig):
 def test_how_an_attempt_ends_decides_the_job_unless_it_was_cancelled(rig, facts, status, outcome):
     plain, cancelled = rig.submit(gpus=0, time_limit=9), rig.submit(gpus=0, time_limit=9)
     cancel(rig, cancelled)
-    rig.do(actions.process)
+    rig.do(lambda state: actions.process(state, ALICE))
     for job_id in (plain, cancelled):
         rig.end(job_id, **facts)
     assert rig.statuses(plain, cancelled) == [status, "cancelled"]
@@ -115,7 +115,7 @@ def test_of_racing_no_wait_jobs_only_those_that_start_exist(rig):
 def test_an_id_is_never_given_out_again(rig):
     first = rig.submit()
     rig.end(first)
-    rig.do(lambda state: actions.delete(state, first))
+    rig.do(lambda state: actions.delete(state, ALICE, first))
     rig.restart()
     assert rig.submit() != first
     assert len({rig.controller.state.job_id_for(n) for n in range(200_000)}) == 200_000
@@ -131,7 +131,7 @@ def test_a_cancel_that_was_committed_is_sent_again_after_a_restart(rig):
 def test_files_of_a_deleted_job_are_erased_even_after_a_crash(rig):
     job_id = rig.submit()
     rig.end(job_id)
-    rig.do(lambda state: actions.delete(state, job_id))
+    rig.do(lambda state: actions.delete(state, ALICE, job_id))
     rig.backend.erased = None
     rig.restart()
     assert rig.backend.erased == [(job_id, 1)]
@@ -178,7 +178,12 @@ class TestSettling:
         assert rig.statuses(replacement) == ["running"]
 
     @pytest.mark.parametrize(
-        "lift", [lambda b: b.do(actions.process), lambda b: b.submit(), Rig.restart]
+        "lift",
+        [
+            lambda b: b.do(lambda state: actions.process(state, ALICE)),
+            lambda b: b.submit(),
+            Rig.restart,
+        ],
     )
     def test_with_none_it_lasts_until_it_is_lifted(self, tmp_path, lift):
         rig = Rig(tmp_path, cancel_settle_seconds=None)
@@ -226,5 +231,5 @@ class TestTime:
 
     def test_the_slow_tick_follows_polling_enabled(self, rig):
         assert rig.controller.seconds_to_next_turn(5) == 5
-        rig.do(lambda state: actions.change_settings(state, {"polling_enabled": False}))
+        rig.do(lambda state: actions.change_settings(state, ALICE, {"polling_enabled": False}))
         assert rig.controller.seconds_to_next_turn(5) is None

@@ -8,7 +8,7 @@ from dibs.control import queues
 from dibs.manifests.queues import API_VERSION, as_yaml, manifest_of, read_manifests
 from dibs.model.errors import DibsError, Invalid
 from tests.support.outside import SHARED, cases
-from tests.support.rig import Rig
+from tests.support.rig import ALICE, Rig
 
 GPU = "nvidia.com/gpu"
 HEAD = f"apiVersion: {API_VERSION}\nkind: Queue\nmetadata:\n  name: q\n"
@@ -38,7 +38,7 @@ def manifest(name, **spec):
 
 def apply(rig, document):
     text = document if isinstance(document, str) else json.dumps(document)
-    return rig.do(lambda state: queues.apply(state, read_manifests(text, "f.yaml"), False))
+    return rig.do(lambda state: queues.apply(state, ALICE, read_manifests(text, "f.yaml"), False))
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_a_change_to_the_tree_is_allowed_or_not(rig, case):
     before, name = rig.controller.state.queues, case["queue"]["name"]
     with suppress(DibsError):
         if case["operation"] == "delete":
-            rig.do(lambda state: queues.delete(state, name))
+            rig.do(lambda state: queues.delete(state, ALICE, name))
         else:
             apply(rig, manifest(name, **case["queue"]["spec"]))
     assert (rig.controller.state.queues != before) is case["allowed"], case["description"]

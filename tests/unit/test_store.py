@@ -7,8 +7,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from dibs.model.changes import Changes
 from dibs.model.errors import Invalid, Unavailable
-from dibs.model.job import Attempt, Changes, Event, Job, JobFilter, JobSpec
+from dibs.model.job import Attempt, Event, Job, JobFilter, JobSpec
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
 from dibs.store import Store, migrate, schema

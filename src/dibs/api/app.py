@@ -1,20 +1,26 @@
 """Puts the routes together."""
 
+from typing import Any
+
 from litestar import Litestar, get
+from litestar.connection import ASGIConnection
 from litestar.datastructures import State
+from litestar.handlers import HTTPRouteHandler
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.types import ASGIApp
 
 from dibs import __version__
 from dibs.api import compat, v1
-from dibs.api.call import Call
+from dibs.api.call import Call, Routes
 from dibs.api.door import Door
 from dibs.api.errors import to_response
-from dibs.api.openapi import Operation
+from dibs.api.openapi import COMPONENTS, Operation
 from dibs.api.v1.service import ServerInfo
 from dibs.control.access import Access
+from dibs.control.permissions import require_role
 from dibs.control.service import Service
+from dibs.model.people import Level, User
 
 
 @get("/", include_in_schema=False)
@@ -27,10 +33,26 @@ async def openapi(request: Call) -> dict[str, object]:
     return request.app.openapi_schema.to_schema()
 
 
+def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHandler:
+    """A guard runs before the request is read, so that the wrong role learns nothing from it."""
+    handler.operation_class = Operation
+    handler.security = [{"bearer": []}, {"apiKey": []}] if least_role else None
+    if least_role and least_role is not Level.VIEWER:
+
+        async def guard(connection: ASGIConnection[Any, User, Any, Any], _: object) -> None:
+            require_role(connection.user, least_role)
+
+        handler.guards = [guard]
+        handler.description = f"{handler.description or ''} From the role {least_role} up.".strip()
+    return handler
+
+
 def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
-    handlers = [index, openapi, *v1.HANDLERS, *compat.HANDLERS]
-    for handler in handlers:
-        handler.operation_class = Operation
+    handlers = []
+    own: Routes = {Level.VIEWER: [index, openapi]}
+    for routes in (own, *v1.ROUTES, *compat.ROUTES):
+        for least_role, some in routes.items():
+            handlers += [_guarded(handler, least_role) for handler in some]
     app = Litestar(
         handlers,
         state=State({"service": service, "info": info}),
@@ -43,6 +65,7 @@ def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
             title="dibs",
             version=__version__,
             description="A job queue for people who share GPUs.",
+            components=COMPONENTS,
             render_plugins=[JsonRenderPlugin()],
         ),
     )

@@ -1,19 +1,39 @@
 """What every handler needs from its request."""
 
-from typing import Any, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from litestar import Request
+from litestar.handlers import HTTPRouteHandler
 
+from dibs.control.access import Pass
 from dibs.control.queries import Queries
-from dibs.control.service import Service
+from dibs.control.service import Service, UseCase
 from dibs.model.errors import Invalid
-from dibs.model.people import Caller
+from dibs.model.job import Job
+from dibs.model.people import Level, User
 from dibs.model.states import Status
 from dibs.model.text import quote
 
+P = ParamSpec("P")
+T = TypeVar("T")
+# Each module's handlers, under the least role that may call them. None needs no caller.
+Routes = dict[Level | None, list[HTTPRouteHandler]]
 
-class Call(Request[Caller, None, Any]):
-    """`user` is whoever the door let in."""
+
+class Call(Request[User, Pass, Any]):
+    """`user` is whoever the door let in, and `auth` says how."""
+
+    async def do(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.service.do(use_case, self.user, *args, **kwargs)
+
+    def ask(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.service.ask(use_case, self.user, *args, **kwargs)
+
+    def job(self, reference: str) -> Job:
+        return self.queries.resolve(self.user, reference)
+
+    def job_by_id(self, job_id: str) -> Job:
+        return self.queries.readable(self.user, job_id)
 
     @property
     def service(self) -> Service:

@@ -7,6 +7,7 @@ from msgspec import json
 
 from dibs.api.errors import Problem, headers_for, status_of
 from dibs.control.access import Access, Knock
+from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
 from dibs.model.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nesting
 
@@ -29,7 +30,11 @@ class Door:
 
         try:
             headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-            scope["user"] = self._access.identify(Knock(scope["state"][PEER], headers))
+            method = scope.get("method")
+            if (method, scope["path"]) != ("POST", WEBHOOK_PATH):  # which shows a signature instead
+                knock = Knock(scope["state"][PEER], headers, method not in ("GET", "HEAD"))
+                scope["auth"] = await self._access.identify(knock)
+                scope["user"] = scope["auth"].user
             body = await _read_body(scope["path"], headers, receive)
         except DibsError as error:
             return await _refuse(error, send_guarded)

@@ -20,6 +20,7 @@ _STATUS_OF: dict[type[errors.DibsError], int] = {
     errors.NotFound: 404,
     errors.TooLarge: 413,
     errors.Malformed: 422,
+    errors.TooManyTries: 429,
     errors.Unavailable: 503,
 }
 
@@ -36,7 +37,8 @@ def status_of(error: errors.DibsError) -> int:
 
 
 def headers_for(status: int) -> dict[str, str]:
-    return {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(status, {})
+    waits = {429: {"retry-after": "5"}, 503: {"retry-after": "1"}}
+    return {401: {"www-authenticate": "Bearer"}, **waits}.get(status, {})
 
 
 def to_response(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from dibs.api.call import Call
 from dibs.control.admission import Preview
+from dibs.control.permissions import Sight
 from dibs.control.service import Submitted
 from dibs.model.job import Attempt, Job
 from dibs.model.node import GpuUse
@@ -19,6 +20,13 @@ from dibs.model.states import Outcome, Status
 from dibs.model.units import format_quantity
 
 _RUN_NAME_LENGTH = 60
+# An error may quote the command, and an output's URL is all that it takes to fetch it.
+_WITHHELD = dict.fromkeys(("error_message", "stop_cause", "output_url", "exit_code", "signal")) | {
+    "command": (),
+    "cwd": "",
+    "outputs": (),
+    "redacted": True,
+}
 
 
 class Metadata(Struct):
@@ -41,7 +49,7 @@ class JobView(Struct, kw_only=True):
     status: str
     user_id: int
     user: str
-    team_id: str | None = None
+    team_id: str | None
     queue: str
     command: tuple[str, ...]
     cwd: str
@@ -85,14 +93,16 @@ class JobView(Struct, kw_only=True):
     is_terminal: bool
     is_active: bool
     metadata: Metadata
-    job_type: str = "local"
-    provider: str = "local"
+    job_type: str
+    provider: str
     hardware_type: str | None
-    estimated_cost: float = 0.0
-    cost_usd: float = 0.0
-    output_url: str | None = None
-    requires_approval: bool = False
-    approval_id: int | None = None
+    estimated_cost: float
+    cost_usd: float
+    output_url: str | None
+    outputs: tuple[str, ...]
+    requires_approval: bool
+    approval_id: int | None
+    redacted: bool = False  # it is someone else's, so its command and the like are left out
 
 
 class AttemptView(Struct):
@@ -108,6 +118,7 @@ class AttemptView(Struct):
     detail: str | None
     evicted_for: str | None
     log_path: str
+    prediction_id: str | None
 
 
 class EventView(Struct):
@@ -130,6 +141,8 @@ class SubmitReply(Struct, kw_only=True):
     allocated_worker_id: str | None = None
     queue_position: int | None = None
     requires_approval: bool = False
+    approval_id: int | None = None
+    estimated_cost: float = 0.0
     error: str | None = None
     reason: str | None = None
     waiting: Reason | None = None
@@ -148,7 +161,11 @@ def stop_cause(job: Job) -> str | None:
 
 
 def job_view(call: Call, job: Job) -> JobView:
-    return JobView(**_fields(call, job))
+    fields = _fields(call, job)
+    if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
+        name = job.spec.name or (job.spec.config.name if job.spec.config else "(a command)")
+        fields |= _WITHHELD | {"metadata": Metadata(name)}
+    return JobView(**fields)
 
 
 def job_detail(call: Call, job: Job) -> JobDetail:
@@ -162,13 +179,16 @@ def job_detail(call: Call, job: Job) -> JobDetail:
 def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     result = submitted.result
     if isinstance(result, Preview):
-        reply = SubmitReply(status="queued" if result.reason else "running", dry_run=True)
+        status = "running" if not result.reason else "queued" if result.position else "blocked"
+        reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
         gpus, position, reason = result.gpus, result.position, result.reason
     else:
         status = "queued" if result.status is Status.PENDING else result.status.value
-        reply = SubmitReply(job_id=result.id, status=status)
+        reply = SubmitReply(job_id=result.id, status=status, approval_id=result.approval_id)
+        reply.estimated_cost = result.spec.estimated_cost
         standing, attempt = call.queries.standing(result), _shown_attempt(result)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
+    reply.requires_approval = status == "blocked"
     reply.allocated_gpus = None if reason else gpus
     reply.queue_position = position or None
     reply.waiting, reply.reason = reason, reason.message if reason else None
@@ -185,7 +205,11 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
     spec, request = job.spec, job.spec.request
     standing, attempt = call.queries.standing(job), _shown_attempt(job)
     uuids = attempt.gpu_uuids if attempt else ()
-    gpus = [gpu for gpu in call.queries.gpus() if gpu.device.uuid in uuids] if uuids else []
+    gpus = (
+        [gpu for gpu in call.queries.gpus(call.user) if gpu.device.uuid in uuids] if uuids else []
+    )
+    outputs = attempt.remote.outputs if attempt and attempt.remote else ()
+    cards = " + ".join(dict.fromkeys(gpu.device.name for gpu in gpus))
     now = datetime.now(UTC).timestamp()
     ran = sum(max(0.0, (a.ended_at or now) - a.started_at) for a in job.attempts)
     return {
@@ -195,6 +219,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "status": job.status.value,
         "user_id": job.user_id,
         "user": job.user,
+        "team_id": job.team,
         "queue": spec.queue,
         "command": spec.command,
         "cwd": spec.cwd,
@@ -226,8 +251,8 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "waiting": standing.reason,
         "estimated_wait_seconds": standing.wait_seconds,
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
-        "started_at": _moment_if(job.started_at),
-        **dict.fromkeys(("completed_at", "finished_at"), _moment_if(job.completed_at)),
+        "started_at": moment_if(job.started_at),
+        **dict.fromkeys(("completed_at", "finished_at"), moment_if(job.completed_at)),
         "duration_seconds": round(ran, 3) if job.attempts else None,
         "attempt": max(1, len(job.attempts) + (job.status is Status.PENDING)),
         "max_attempts": job.max_attempts,
@@ -243,8 +268,15 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "is_terminal": job.ended,
         "is_active": not job.ended,
         "metadata": Metadata(_run_name(job)),
-        "hardware_type": " + ".join(dict.fromkeys(g.device.name for g in gpus))
-        or request.gpu_model,
+        "job_type": "cloud" if spec.cloud else "local",
+        "provider": spec.provider,
+        "hardware_type": spec.cloud.profile if spec.cloud else cards or request.gpu_model,
+        "estimated_cost": spec.estimated_cost,
+        "cost_usd": job.cost,
+        "output_url": next(iter(outputs), None),
+        "outputs": outputs,
+        "requires_approval": job.approval_id is not None,
+        "approval_id": job.approval_id,
     }
 
 
@@ -264,15 +296,16 @@ def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:
         attempt.gpus,
         attempt.gpu_uuids,
         moment(attempt.started_at),
-        _moment_if(attempt.ended_at),
+        moment_if(attempt.ended_at),
         attempt.exit_code,
         attempt.signal,
         attempt.outcome,
         attempt.detail,
         attempt.evicted_for,
         call.service.logs.path(job, attempt.number),
+        attempt.remote.prediction if attempt.remote else None,
     )
 
 
-def _moment_if(seconds: float | None) -> datetime | None:
+def moment_if(seconds: float | None) -> datetime | None:
     return None if seconds is None else moment(seconds)

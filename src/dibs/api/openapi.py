@@ -1,4 +1,4 @@
-"""Tells the OpenAPI document what errors really look like."""
+"""Tells the OpenAPI document how callers sign in, and what errors really look like."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,13 @@ _PROBLEM = spec.Schema(
     required=["detail", "code"],
 )
 
+COMPONENTS = spec.Components(
+    security_schemes={
+        "bearer": spec.SecurityScheme(type="http", scheme="bearer"),
+        "apiKey": spec.SecurityScheme(type="apiKey", name="X-API-Key", security_scheme_in="header"),
+    }
+)
+
 
 @dataclass
 class Operation(spec.Operation):
@@ -18,7 +25,7 @@ class Operation(spec.Operation):
         responses = dict(self.responses or {})
         responses.pop("400", None)  # Litestar's own shape, which dibs never sends
         responses["default"] = spec.OpenAPIResponse(
-            description="An error: 400, 401, 403, 404, 413, 422 or 503.",
+            description="An error: 400, 401, 403, 404, 413, 422, 429 or 503.",
             content={"application/json": spec.OpenAPIMediaType(schema=_PROBLEM)},
         )
         self.responses = responses

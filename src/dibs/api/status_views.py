@@ -45,8 +45,8 @@ class LocalView(Struct, kw_only=True):
 class StatusView(Settings, frozen=True, kw_only=True):
     """The settings, with counts and the machine. `queue_depth` and `running` count cloud jobs."""
 
-    queue_depth: int = 0
-    running: int = 0
+    queue_depth: int
+    running: int
     by_status: dict[str, int]
     by_user: dict[str, int]
     avg_wait_seconds: float | None
@@ -65,9 +65,9 @@ def gpu_view(gpu: Gpu) -> GpuView:
         memory_gb=device.memory and round(device.memory / 2**30, 1),
         mig=device.mig,
         simulated=device.simulated,
-        allocated=gpu.holder is not None,
+        allocated=gpu.held,
         job_id=gpu.holder,
-        available=gpu.holder is None and device.usable,
+        available=not gpu.held and device.usable,
         fault=device.fault,
         outsider=device.outsider,
         **structs.asdict(gpu.use),
@@ -75,10 +75,12 @@ def gpu_view(gpu: Gpu) -> GpuView:
 
 
 async def status_view(call: Call) -> StatusView:
-    overview = await call.queries.overview()
+    overview = await call.queries.overview(call.user)
     devices, node = [gpu_view(gpu) for gpu in overview.gpus], overview.node
     return StatusView(
         **structs.asdict(overview.settings),
+        queue_depth=overview.pending_in_cloud,
+        running=overview.running_in_cloud,
         by_status={status.value: count for status, count in overview.by_status.items()},
         by_user={str(user): count for user, count in overview.by_user.items()},
         avg_wait_seconds=overview.mean_wait,

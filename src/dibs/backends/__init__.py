@@ -1,5 +1,5 @@
 """Where attempts run."""
 
-from dibs.backends.protocol import Backend, Files
+from dibs.backends.protocol import Backend, Backends, Files, Provider
 
-__all__ = ["Backend", "Files"]
+__all__ = ["Backend", "Backends", "Files", "Provider"]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from dibs.home import Home
+from dibs.home import Home, shared_snapshots_of
 from dibs.model.launch import (
     AttemptEnded,
     AttemptRef,
@@ -36,7 +36,7 @@ class LocalBackend:
     ) -> None:
         self._report = report
         self._loop = asyncio.get_running_loop()
-        self.files = JobFiles(home.logs, home.snapshots)
+        self.files = JobFiles(home.logs, home.snapshots, shared_snapshots_of(installation))
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
         self._not_handed_over: dict[AttemptRef, Launch] = {}

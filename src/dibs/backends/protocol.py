@@ -1,9 +1,9 @@
 """What the control loop needs of a place that runs attempts."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from dibs.model.launch import AttemptRef, Launch
+from dibs.model.launch import AttemptRef, CloudLaunch, Launch
 from dibs.model.node import GpuUse, Node
 
 
@@ -12,7 +12,7 @@ class Files(Protocol):
 
     def log_path(self, job_id: str, attempt: int) -> str: ...
 
-    def snapshot_folder(self, job_id: str, attempt: int) -> str: ...
+    def snapshot_folder(self, job_id: str, attempt: int, for_other_account: bool) -> str: ...
 
     def log_size(self, job_id: str, attempt: int) -> int: ...
 
@@ -50,3 +50,41 @@ class Backend(Protocol):
 
     def erase(self, jobs: Sequence[tuple[str, int]]) -> None:
         """Removes the files of deleted jobs, given each one's id and number of attempts."""
+
+
+class Provider(Protocol):
+    """A cloud. As with a `Backend`, only `hear` waits or raises."""
+
+    def start(self, launch: CloudLaunch) -> None:
+        """Also takes up an attempt that an earlier server left."""
+
+    def stop(self, ref: AttemptRef) -> None: ...
+
+    def confirm(self, ref: AttemptRef) -> None:
+        """Its last `Progressed` is committed."""
+
+    def look_for_stray(self, handle: str, asked_at: float) -> None: ...
+
+    async def hear(self, headers: Mapping[str, str], body: bytes) -> None:
+        """A webhook. Raises Unauthenticated unless the provider signed it."""
+
+
+_IN_CLOUD = "cloud-"
+
+
+class Backends(NamedTuple):
+    """An attempt's handle says which of them has it."""
+
+    local: Backend
+    cloud: Provider | None = None
+
+    def new_handle(self, in_cloud: bool) -> str:
+        return _IN_CLOUD * in_cloud + self.local.new_handle()
+
+    def stop(self, ref: AttemptRef) -> None:
+        if holder := (self.cloud if ref.handle.startswith(_IN_CLOUD) else self.local):
+            holder.stop(ref)
+
+    def release(self, ref: AttemptRef) -> None:
+        if not ref.handle.startswith(_IN_CLOUD):
+            self.local.release(ref)

@@ -1,6 +1,7 @@
 """What the commands share: the connection, a few options, and argument types."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,15 +9,16 @@ from typing import Any, TypeVar
 import click
 
 from dibs.cli.output import say
-from dibs.client.connection import Connection
+from dibs.client.connection import Connection, percent_encode
 from dibs.client.endpoint import find_endpoint
 from dibs.model.errors import DibsError, Invalid
 from dibs.model.states import Status
-from dibs.model.text import bytes_to_wire, printable
+from dibs.model.text import bytes_to_wire, printable, quote
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 STATUS_WORDS = [*(status.value for status in Status), "queued"]
+ROLE = click.Choice(["viewer", "researcher", "lead", "admin"])
 
 
 def connect(may_start: bool = True) -> Connection:
@@ -50,6 +52,16 @@ def format_option(*short: str) -> Callable[[F], F]:
 
 
 force_option = click.option("-f", "--force", is_flag=True, help="Do not ask first.")
+
+
+def named_path(prefix: str, name: str) -> str:
+    if not re.fullmatch(r"[^/]*[^/.][^/]*", name):
+        raise Invalid(f"{quote(name)} is not a name")
+    return f"{prefix}/{percent_encode(name)}"
+
+
+def or_none(word: str) -> str | None:
+    return None if word.lower() in ("none", "") else word
 
 
 def confirm(question: str, force: bool) -> None:

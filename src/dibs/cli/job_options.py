@@ -69,7 +69,9 @@ _OPTIONS = [
     ),
     click.option("-q", "--queue", type=TEXT, help="The queue to join."),
     click.option("-n", "--name", type=TEXT, help="A name, which can stand for the id."),
-    click.option("--priority", type=click.IntRange(0, 50), help="Higher goes first."),
+    click.option(
+        "--priority", type=click.IntRange(0, 50), help="Higher goes first. For leads and admins."
+    ),
     click.option(
         "--env",
         metavar="NAME=VALUE",
@@ -86,7 +88,7 @@ _OPTIONS = [
         "--target",
         type=click.Choice(["auto", "local", "worker", "kubernetes", "kubeflow", "cloud"]),
         metavar="TARGET",
-        help="Where it may run: auto, local or worker.",
+        help="Where it may run: auto, local, worker or cloud.",
     ),
     click.option(
         "--label",
@@ -103,7 +105,15 @@ _OPTIONS = [
         "--stop-signal", metavar="SIGNAL", callback=_signal, help="To stop it.  [default: TERM]"
     ),
     click.option("--no-preempt", is_flag=True, help="Never evict it."),
-    click.option("--for-approval", "requires_approval", is_flag=True, hidden=True),
+    click.option(
+        "--hardware-profile",
+        type=TEXT,
+        metavar="PROFILE",
+        help="In the cloud: h100 or l40s, alone or with -x2, -x4, -x8.",
+    ),
+    click.option(
+        "--for-approval", "requires_approval", is_flag=True, help="Wait for a lead's yes."
+    ),
 ]
 
 

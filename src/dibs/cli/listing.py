@@ -13,6 +13,7 @@ from dibs.model.text import did_you_mean, quote
 from dibs.model.units import format_duration
 
 _USUAL_LIMIT = 50
+_OWNER_ID = 1  # the only user of a personal server
 _HEADINGS = ("ID", "STATUS", "NAME", "GPUS", "SUBMITTED", "RAN", "NOTE")
 # SimpleTuner's client takes these short names too.
 _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
@@ -29,6 +30,7 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 @click.option("-l", "--limit", type=click.IntRange(1), help="The newest so many.")
 @click.option("-q", "--queue", type=TEXT, help="Only this queue's.")
 @click.option("--user", type=TEXT, help="Only this user's.")
+@click.option("--mine", is_flag=True, help="Only your own.")
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
 @format_option("-f")
 def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: object) -> None:
@@ -58,7 +60,13 @@ def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: o
         print_table(fields, rows, elastic=[field for field in fields if field != "job_id"])
     elif jobs:
         rows = [_row(job, above) for above, job in zip([None, *jobs], jobs, strict=False)]
-        print_table(_HEADINGS, rows, elastic=("NAME",), wrapped="NOTE")
+        headings: list[Any] = list(_HEADINGS)
+        if any(job["user_id"] != _OWNER_ID for job in jobs):
+            for row, user in zip(
+                [headings, *rows], ["USER", *(job["user"] for job in jobs)], strict=True
+            ):
+                row.insert(2, user)
+        print_table(headings, rows, elastic=("NAME",), wrapped="NOTE")
         if len(found) > limit:
             line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
     elif any(filters.values()):
@@ -73,14 +81,17 @@ def shown_status(job: Job) -> str:
 
 def _row(job: Job, above: Job | None) -> list[object]:
     gpus = ",".join(map(str, job["allocated_gpus"])) + (" (sim)" if job["simulated"] else "")
-    if not gpus and job["num_processes"]:
+    if job["job_type"] == "cloud":
+        gpus = f"cloud {job['hardware_type']}"
+    elif not gpus and job["num_processes"]:
         gpus = f"wants {job['num_processes']}"
     note = job["error_message"] or job["stop_cause"] or ""
     if job["waiting"]:
         wait = job["estimated_wait_seconds"]
         when = f", in about {format_duration(wait)}" if wait else ""
         repeated = above and above["waiting"] == job["waiting"]
-        note = f"#{job['position']}{when}: {'likewise' if repeated else job['waiting']['message']}"
+        note = "likewise" if repeated else job["waiting"]["message"]
+        note = f"#{job['position']}{when}: {note}" if job["position"] else note
     elif job["status"] == "running" and job["attempt"] > 1:
         note = f"attempt {job['attempt']}"
     ran = job["duration_seconds"]

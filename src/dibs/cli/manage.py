@@ -97,7 +97,7 @@ def release(jobs: tuple[str, ...], as_json: bool) -> None:
 def priority(job: str, value: str, as_json: bool) -> None:
     """Set a pending job's priority, from 0 to 50.
 
-    Higher goes first. `none` returns it to your own, which on a personal server is 30.
+    For leads and admins. Higher goes first. `none` returns it to that of its owner's role.
 
     \b
     Example:
@@ -110,7 +110,11 @@ def priority(job: str, value: str, as_json: bool) -> None:
     changed = connection.call("POST", job_path(connection, job) + "/priority", body)
     if as_json:
         return print_json(changed)
-    where = f"is at position {changed['position']}" if changed["position"] else "has started"
+    where = (
+        f"is at position {changed['position']}"
+        if changed["position"]
+        else f"is {changed['status']}"
+    )
     return line(f"{changed['job_id']} has priority {changed['effective_priority']}, and {where}.")
 
 

@@ -33,7 +33,16 @@ _COLOUR_OF = {
     "evicted": "magenta",
     "cancelled": "bright_black",
 }
-_NEVER_WRAPPED = ("Command", "Directory", "Log", "socket", "home", "database", "config_dir")
+_NEVER_WRAPPED = (
+    "Command",
+    "Directory",
+    "Log",
+    "Output",
+    "socket",
+    "home",
+    "database",
+    "config_dir",
+)
 _COLOURED_COLUMNS = ("STATUS", "STATE", "OUTCOME")
 
 

@@ -70,6 +70,7 @@ def _quota_option(flag: str, meaning: str) -> Callable[[F], F]:
 @click.option("--reclaimable/--no-reclaimable", default=True, help="Whether it gives back.")
 @click.option("--default-time-limit", type=DURATION, help="For a job that states none.")
 @click.option("--max-time-limit", type=DURATION, help="The most that a job may state.")
+@click.option("--team", "teams", type=TEXT, multiple=True, help="Only for this team. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Only show what would change, start and be evicted.")
 @format_option()
 def create(name: str, dry_run: bool, as_json: bool, **spec: Any) -> None:
@@ -80,6 +81,8 @@ def create(name: str, dry_run: bool, as_json: bool, **spec: Any) -> None:
       dibs queue create vision --deserved nvidia.com/gpu=2 --capability nvidia.com/gpu=4
     """
     limits = {f"dibs/{w}-time-limit": spec.pop(f"{w}_time_limit") for w in ("default", "max")}
+    if teams := spec.pop("teams"):
+        limits["dibs/teams"] = ",".join(teams)
     spec["guarantee"] = {"resource": spec["guarantee"]}
     manifest = {"kind": "Queue", "metadata": {"name": name, "annotations": limits}, "spec": spec}
     text = json.dumps(manifest, ensure_ascii=False)
@@ -131,6 +134,7 @@ def get(name: str, form: str) -> None:
             ("Parent", found["parent"]),
             ("State", found["state"]),
             ("Jobs", f"{found['running_jobs']} running, {found['pending_jobs']} pending"),
+            ("Teams", found["annotations"].get("dibs/teams")),
             ("Weight", spec["weight"]),
             ("Priority", spec["priority"]),
             ("Reclaimable", "yes" if spec["reclaimable"] else "no"),

@@ -18,7 +18,7 @@ from dibs.home import Home, find_home, read_server_lock
 from dibs.model.errors import DibsError, Invalid
 
 _OPTIONS = [
-    click.option("--host", help="A loopback address.  [default: 127.0.0.1]"),
+    click.option("--host", help="Beyond loopback only once there are users.  [default: 127.0.0.1]"),
     click.option("--port", type=click.IntRange(0, 65535), help="0 takes any.  [default: 8000]"),
     click.option("--db", metavar="URL", help="sqlite:///PATH, or a path.  [default: in DIBS_HOME]"),
     click.option("--config-dir", metavar="DIR", help="Named configs.  [default: DIBS_HOME/config]"),
@@ -31,6 +31,18 @@ _OPTIONS = [
     click.option("--labels", metavar="KEY=VALUE,...", help="This machine's, for queues' affinity."),
     click.option(
         "--ignore-gpu-processes", metavar="NAME,...", help="Programs that do not make a GPU busy."
+    ),
+    click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate."),
+    click.option("--tls-key", metavar="FILE", help="The certificate's key."),
+    click.option(
+        "--team-socket",
+        metavar="PATH",
+        help="For all accounts, or none.  [default for root: /run/dibs/dibs.sock]",
+    ),
+    click.option("--public-url", metavar="URL", help="Where Replicate's webhooks can reach it."),
+    click.option("--s3-bucket", metavar="BUCKET[/PREFIX]", help="For datasets above 100 MB."),
+    click.option(
+        "--cloud-timeout", metavar="DURATION", help="For a call to Replicate.  [default: 20s]"
     ),
 ]
 

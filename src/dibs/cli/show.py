@@ -80,8 +80,15 @@ def why(job: str, as_json: bool) -> None:
         )
 
 
-def print_wait(subject: str, position: int, reason: dict[str, Any], forecast: str | None) -> None:
-    line(f"{subject} at position {position}: {reason['message']}.")
+def at_position(position: int | None) -> str:
+    """A job that awaits approval has none."""
+    return f" at position {position}" if position else ""
+
+
+def print_wait(
+    subject: str, position: int | None, reason: dict[str, Any], forecast: str | None
+) -> None:
+    line(f"{subject}{at_position(position)}: {reason['message']}.")
     if forecast:
         line(forecast)
     if reason["remedy"]:
@@ -90,7 +97,7 @@ def print_wait(subject: str, position: int, reason: dict[str, Any], forecast: st
 
 def describe_forecast(why: dict[str, Any]) -> str | None:
     wait, after = why["estimated_wait_seconds"], why["starts_after"]
-    if why["reason"] in (None, "held", "making_room", "cancel_settle", "starting"):
+    if why["reason"] in (None, "held", "approval", "making_room", "cancel_settle", "starting"):
         return None
     if wait is None and not why["blockers"]:
         return "It cannot start until that changes."
@@ -111,21 +118,31 @@ def _fields(job: Job) -> list[tuple[str, object]]:
     expected = job["estimated_wait_seconds"]
     boost = (job["rank"] or 0) - job["effective_priority"]
     gpus = listing(job["allocated_gpus"], most=16)
+    in_cloud, cost = job["job_type"] == "cloud", f"estimated at ${job['estimated_cost']:,.2f}"
+    cost = f"${job['cost_usd']:,.2f} ({cost})" if job["is_terminal"] else cost
     return [
         ("Job", job["job_id"]),
         ("Name", job["name"]),
         ("Status", shown_status(job)),
-        ("Waits", f"at position {job['position']}: {waiting['message']}" if waiting else None),
+        (
+            "Waits",
+            f"{at_position(job['position'])}: {waiting['message']}".lstrip(": ")
+            if waiting
+            else None,
+        ),
         ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
         ("Cause", job["error_message"] or job["stop_cause"]),
         ("Config", job["config_name"]),
-        ("Command", shlex.join(job["command"])),
+        ("Command", None if in_cloud else shlex.join(job["command"])),
         ("Directory", job["cwd"]),
         ("Asks for", _request(job)),
         ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),
         ("GPU use", "; ".join(filter(None, map(describe_use, job["gpu_use"])))),
-        ("User", job["user"]),
+        ("Cloud", f"{job['provider']}, {job['hardware_type']}" if in_cloud else None),
+        ("Cost", cost if in_cloud else None),
+        ("Output", " ".join(job["outputs"])),
+        ("User", job["user"] + (f", of team {job['team_id']}" if job["team_id"] else "")),
         ("Queue", job["queue"]),
         ("Priority", f"{job['effective_priority']}" + (f" (+{boost} for waiting)" * (boost > 0))),
         ("Time limit", job["time_limit"] and format_duration(job["time_limit"])),

@@ -35,11 +35,15 @@ def status(as_json: bool) -> None:
     offered = local["resources"] | {"memory": format_size(parse_size(local["resources"]["memory"]))}
     gpus = f"{len(local['available_gpus'])} of {local['total_gpus']} free"
     gpus = gpus + " (simulated)" * local["simulated"] if local["devices"] else "none"
+    cloud = (
+        f"{stats['running']} of {stats['max_concurrent']} running, {stats['queue_depth']} pending"
+    )
     print_fields(
         [
             ("Jobs", ", ".join(f"{counts[name]} {name}" for name in shown)),
             ("Mean wait", None if wait is None else format_duration(wait)),
             ("Limits", f"at most {limits} at a time" if limits else "none"),
+            ("Cloud", cloud if stats["running"] or stats["queue_depth"] else None),
             ("Machine", f"{local['node']}: " + ", ".join(f"{v} {k}" for k, v in offered.items())),
             ("GPUs", f"{gpus}; {local['gpu_note']}" if local["gpu_note"] else gpus),
         ]
@@ -56,8 +60,8 @@ def _row(gpu: dict[str, Any]) -> list[object]:
     state, holder = "free", None
     if gpu["fault"]:
         state, holder = "fault", " ".join(filter(None, [gpu["job_id"], gpu["fault"]]))
-    elif gpu["job_id"]:
-        state, holder = "running", gpu["job_id"]
+    elif gpu["allocated"]:
+        state, holder = "running", gpu["job_id"] or "someone else's job"
     elif gpu["outsider"]:
         state, holder = "outside dibs", gpu["outsider"]
     memory = gpu["memory"] and format_size(gpu["memory"])

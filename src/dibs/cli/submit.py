@@ -228,6 +228,8 @@ def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> Non
         print_wait(subject, reply["queue_position"], waiting, forecast)
     else:
         line(_placed(reply) + ".")
+    if reply["estimated_cost"]:
+        line(f"Its estimated cost is ${reply['estimated_cost']:,.2f}.")
     for warning in reply["warnings"]:
         say(warning)
 
@@ -237,7 +239,7 @@ def _placed(reply: dict[str, Any]) -> str:
         "It would start now" if reply["dry_run"] else f"{reply['job_id']} is {reply['status']}"
     )
     if not reply["allocated_gpus"]:
-        return subject
+        return subject + (" in the cloud" if reply["estimated_cost"] else "")
     simulated = " (simulated)" if reply["simulated"] else ""
     return f"{subject} on GPU {listing(reply['allocated_gpus'], most=16)}{simulated}"
 

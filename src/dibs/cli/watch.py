@@ -9,6 +9,7 @@ import click
 
 from dibs.cli.common import DURATION, JOB, connect, format_option
 from dibs.cli.output import line, print_json, say
+from dibs.cli.show import at_position
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, job_path, list_jobs, wait_for_end
 from dibs.model.errors import DibsError
@@ -31,7 +32,7 @@ class Narrator:
         if again:
             remark(f"{job['job_id']} goes on to attempt {job['attempt']} (`dibs show` says why)")
         if waiting and waiting["message"] != self._reason:
-            say(f"{job['job_id']} waits at position {job['position']}: {waiting['message']}")
+            say(f"{job['job_id']} waits{at_position(job['position'])}: {waiting['message']}")
             if waiting["remedy"]:
                 say(f"to start it sooner: {waiting['remedy']}")
         elif self._reason and not waiting and job["started_at"] and job["status"] != "cancelled":

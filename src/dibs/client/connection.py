@@ -9,7 +9,7 @@ from typing import Any
 
 from dibs.client.endpoint import Endpoint
 from dibs.client.http import Exchange
-from dibs.home import read_server_lock
+from dibs.home import TEAM_SOCKET, read_server_lock
 from dibs.model.errors import DibsError, Unavailable, error_from_wire
 
 _REPLY_SECONDS = 120
@@ -115,6 +115,8 @@ class Connection:
             yield
         except OSError as error:
             cause = error.strerror or str(error)
+            if self.endpoint.socket_path == TEAM_SOCKET:
+                cause += "; it is the lab's queue, which root starts with `dibs server start`"
             raise ServerAway(f"cannot reach the server at {self.endpoint.url}: {cause}") from None
 
     def _decode(self, reply: Exchange) -> Any:

@@ -4,12 +4,12 @@ import os
 import re
 from typing import NamedTuple
 
-from dibs.home import Home, find_home
+from dibs.client.login import read_login
+from dibs.home import TEAM_SOCKET, Home, find_home
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 
 SYSTEM_CONFIG = "/etc/dibs/config.toml"
-TEAM_SOCKET = "/run/dibs/dibs.sock"
 
 _URL = r"(https?)://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::([0-9]{1,5}))?(/[!-~]*)?"
 
@@ -22,12 +22,30 @@ class Endpoint(NamedTuple):
     tls: bool = False
     prefix: str = ""
     token: str | None = None
+    ca_cert: str | None = None  # a file to trust in place of the system's authorities
     # Set only for a personal server, which the client may start.
     home: Home | None = None
 
 
 def find_endpoint() -> Endpoint:
-    if url := os.environ.get("DIBS_URL"):
+    token = check_token(os.environ.get("DIBS_TOKEN", ""), "DIBS_TOKEN")
+    url, ca_cert = os.environ.get("DIBS_URL"), os.environ.get("DIBS_CA_CERT") or None
+    login = read_login()
+    # A stored token goes only to the server that it was stored for.
+    if login and (url or login.url).rstrip("/") == login.url.rstrip("/"):
+        url, ca_cert = login.url, ca_cert or login.ca_cert
+        token = token or check_token(login.token, "the stored token")
+    return _locate(url)._replace(token=token, ca_cert=ca_cert)
+
+
+def check_token(text: str, source: str) -> str | None:
+    if not re.fullmatch("[!-~]*", text.strip()):
+        raise Invalid(f"{source} holds characters that no token has")
+    return text.strip() or None
+
+
+def _locate(url: str | None) -> Endpoint:
+    if url:
         return parse_url(url, "DIBS_URL")
     if not os.environ.get("DIBS_HOME"):
         if url := _system_url():
@@ -42,17 +60,14 @@ def personal_endpoint(home: Home) -> Endpoint:
 
 
 def parse_url(url: str, source: str) -> Endpoint:
-    token = os.environ.get("DIBS_TOKEN", "").strip() or None
-    if token and not re.fullmatch("[!-~]+", token):
-        raise Invalid("DIBS_TOKEN holds characters that no token has")
     if url.startswith("unix:///"):
-        return Endpoint(url, url.removeprefix("unix://"), token=token)
+        return Endpoint(url, url.removeprefix("unix://"))
     match = re.fullmatch(_URL, url.strip())
     if not match or int(match[3] or 0) > 65535:
         raise Invalid(f"{source} must look like http://HOST:PORT or unix:///PATH, not {quote(url)}")
     tls = match[1] == "https"
     port = int(match[3] or (443 if tls else 80))
-    return Endpoint(url, None, match[2], port, tls, (match[4] or "").rstrip("/"), token)
+    return Endpoint(url, None, match[2], port, tls, (match[4] or "").rstrip("/"))
 
 
 def _system_url() -> str | None:

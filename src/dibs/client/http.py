@@ -10,13 +10,14 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from dibs.client.endpoint import Endpoint
 from dibs.home import socket_address
+from dibs.model.errors import Invalid
 
 _CONNECT_SECONDS = 10
 _READ_BYTES = 256 * 1024
 
 
 class Exchange:
-    """Any failure of the connection is an OSError."""
+    """Any failure of the connection that could pass is an OSError."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -104,5 +105,17 @@ def _connect(endpoint: Endpoint) -> socket.socket:
     if endpoint.tls:
         import ssl
 
-        return ssl.create_default_context().wrap_socket(connection, server_hostname=host)
+        try:
+            context = ssl.create_default_context(cafile=endpoint.ca_cert)
+        except OSError as error:
+            raise Invalid(
+                f"cannot read a certificate in {endpoint.ca_cert}: {error.strerror}"
+            ) from None
+        try:
+            return context.wrap_socket(connection, server_hostname=host)
+        except ssl.SSLCertVerificationError as error:
+            raise Invalid(
+                f"the certificate of {endpoint.url} is not trusted ({error.verify_message}); "
+                "`dibs login URL --ca-cert FILE`, or DIBS_CA_CERT, names one to trust"
+            ) from None
     return connection

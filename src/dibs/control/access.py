@@ -1,17 +1,23 @@
 """Who is calling. Whoever gets in can run code, so this errs toward refusing."""
 
+import hmac
 import os
 import re
 from collections.abc import Mapping
 
 from msgspec import Struct
 
+from dibs import accounts
+from dibs.control.guesses import Guesses
 from dibs.control.loop import ControlLoop
-from dibs.home import account_name
+from dibs.control.tokens import csrf_token_of, digest_of
 from dibs.model.errors import Forbidden, Unauthenticated
-from dibs.model.people import OWNER_ID, Caller, Level
+from dibs.model.people import Token, User
 from dibs.model.text import quote
 
+SESSION_COOKIE = "dibs_session"
+_OTHER_PAGES = ("cross-site", "same-site")
+_HOW_TO_SIGN_IN = "run `dibs login URL`, or set DIBS_TOKEN"
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]{1,5})?")
 _FORWARDING_HEADER = re.compile(r"forwarded|via|x-forwarded.*|x-real-ip|.*(client|connecting)-ip")
 
@@ -21,28 +27,122 @@ class Peer(Struct, frozen=True):
 
     uid: int | None
     over_tcp: bool
+    address: str | None = None
+
+    @property
+    def source(self) -> str:
+        return f"account {self.uid}" if self.uid is not None else f"address {self.address}"
 
 
 class Knock(Struct, frozen=True):
     peer: Peer
     headers: Mapping[str, str]  # names in lower case
+    writes: bool
+
+
+class Pass(Struct, frozen=True):
+    """Who got in, and with what."""
+
+    user: User
+    token: Token | None = None
+    csrf_token: str | None = None  # if it was a session
 
 
 class Access:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop = loop
         self._owner_uid = os.geteuid()
-        self._owner = Caller(OWNER_ID, account_name(), Level.ADMIN)
+        self._guesses = Guesses()
 
-    def identify(self, knock: Knock) -> Caller:
-        if knock.peer.uid != self._owner_uid:
+    async def identify(self, knock: Knock) -> Pass:
+        directory = self._loop.state.directory
+        secret = _token_in(knock.headers)
+        token = directory.tokens.get(digest_of(secret)) if secret else None
+        if token and not token.session_of:
+            return Pass(self._holder_of(token), token)
+        # On a personal server, clients of SimpleTuner send whatever key they happen to have.
+        if secret and (directory.team_mode or knock.peer.uid != self._owner_uid):
+            await self._guesses.slow_down(knock.peer.source)
+            raise Unauthenticated("this server does not know that token; ask an admin for one")
+        if session := _session_in(knock.headers):
+            if (token := directory.tokens.get(digest_of(session))) and token.session_of:
+                return self._by_session(knock, token, session)
+            if directory.team_mode:
+                await self._guesses.slow_down(knock.peer.source)
+                raise Unauthenticated("that session has ended; sign in again")
+        return Pass(self._by_account(knock) if directory.team_mode else self._the_owner(knock))
+
+    def _holder_of(self, token: Token) -> User:
+        state = self._loop.state
+        if token.revoked_at is not None:
+            raise Unauthenticated("that token was revoked; ask an admin for another")
+        if token.expires_at is not None and token.expires_at <= state.clock.wall():
+            what = "session" if token.session_of else "token"
+            raise Unauthenticated(f"that {what} has expired; sign in with another token")
+        if token.session_of:
+            return self._holder_of(state.directory.tokens[token.session_of])
+        return _enabled(state.directory.user(token.user_id))
+
+    def _by_session(self, knock: Knock, token: Token, session: str) -> Pass:
+        """A browser sends the cookie whichever page asks, so a write must prove more."""
+        user, expected = self._holder_of(token), csrf_token_of(session)
+        if knock.headers.get("sec-fetch-site") in _OTHER_PAGES:
+            raise Forbidden("a session is refused for requests that another web page made")
+        sent = knock.headers.get("x-csrf-token", "")
+        if knock.writes and not hmac.compare_digest(sent.encode(), expected.encode()):
+            raise Forbidden("a session's writes need the X-CSRF-Token that /api/v1/me gives")
+        return Pass(user, token, expected)
+
+    def _by_account(self, knock: Knock) -> User:
+        directory, peer = self._loop.state.directory, knock.peer
+        if peer.over_tcp or peer.uid is None:
+            raise Unauthenticated(f"this server needs a token; {_HOW_TO_SIGN_IN}")
+        # A proxy in front of the socket connects as its own account, on anyone's behalf.
+        if any(map(_FORWARDING_HEADER.fullmatch, knock.headers)) or "origin" in knock.headers:
+            raise Unauthenticated(f"a forwarded request needs a token; {_HOW_TO_SIGN_IN}")
+        if peer.uid == self._owner_uid:
+            return directory.owner
+        account = accounts.name_of(peer.uid)
+        linked = [
+            user for user in directory.users.values() if account and user.unix_user == account
+        ]
+        if len(linked) != 1:
+            count = "several users" if linked else "no user"
             raise Unauthenticated(
-                f"this is a personal dibs server, open only to the Unix account {self._owner.name}"
+                f"the Unix account {account or peer.uid} is linked to {count}; ask an admin, "
+                "or set DIBS_TOKEN"
+            )
+        return _enabled(linked[0])
+
+    def _the_owner(self, knock: Knock) -> User:
+        state = self._loop.state
+        if knock.peer.uid != self._owner_uid:
+            name = state.directory.owner.name
+            raise Unauthenticated(
+                f"this is a personal dibs server, open only to the Unix account {name}"
             )
         _refuse_borrowed_trust(knock)
-        if knock.peer.over_tcp and self._loop.state.settings.require_token:
-            raise Unauthenticated("require_token is on, so use the server's Unix socket")
-        return self._owner
+        if knock.peer.over_tcp and state.settings.require_token:
+            raise Unauthenticated(
+                "require_token is on; use the server's Unix socket, or `dibs token create`"
+            )
+        return state.directory.owner
+
+
+def _enabled(user: User) -> User:
+    if user.disabled:
+        raise Unauthenticated(f"the user {user.name} is disabled")
+    return user
+
+
+def _token_in(headers: Mapping[str, str]) -> str:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    return (bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()
+
+
+def _session_in(headers: Mapping[str, str]) -> str | None:
+    found = re.search(rf"(?:^|;\s*){SESSION_COOKIE}=(\w+)", headers.get("cookie", ""))
+    return found[1] if found else None
 
 
 def _refuse_borrowed_trust(knock: Knock) -> None:
@@ -54,7 +154,7 @@ def _refuse_borrowed_trust(knock: Knock) -> None:
         raise Forbidden(f"a personal server refuses the Host {quote(host)}; use 127.0.0.1")
     if (origin := headers.get("origin")) is not None and origin.lower() != f"http://{host}":
         raise Forbidden(f"a personal server refuses requests from the Origin {quote(origin)}")
-    if headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+    if headers.get("sec-fetch-site") in _OTHER_PAGES:
         raise Forbidden("a personal server refuses requests that another web page made")
     if name := next(filter(_FORWARDING_HEADER.fullmatch, headers), None):
         raise Forbidden(f"a personal server refuses forwarded requests (the header {quote(name)})")

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from dibs.control.attempts import dispatch, finish, stop_waiting
+from dibs import accounts
+from dibs.control.attempts import finish, stop_waiting
+from dibs.control.dispatch import dispatch
+from dibs.control.permissions import changeable
+from dibs.control.rules import DAY_SECONDS
 from dibs.control.state import State, ref_to
 from dibs.model.errors import NotFound, WrongState
 from dibs.model.job import Job
-from dibs.model.people import Caller, check_priority
-from dibs.model.settings import check_setting_name, read_settings
+from dibs.model.people import User, check_priority
+from dibs.model.settings import Settings, check_setting_name, read_settings
 from dibs.model.states import Outcome, Status
-from dibs.model.text import quote
+from dibs.model.text import listing, plural, quote
 
 
 def require(state: State, job_id: str) -> Job:
@@ -23,9 +27,10 @@ def no_such_job(reference: str) -> NotFound:
     return NotFound(f"there is no job {quote(reference)}; `dibs list` shows the recent ones")
 
 
-def cancel(state: State, caller: Caller, jobs: Sequence[Job]) -> Sequence[Job]:
+def cancel(state: State, caller: User, jobs: Sequence[Job]) -> Sequence[Job]:
     """A job that has ended stays as it is. A running one ends when its processes are gone."""
     cause = f"cancelled by {caller.name}"
+    _audit(state, caller, "cancel", [job for job in jobs if not changeable(caller, job).ended])
     for job in jobs:
         if job.ended:
             continue
@@ -41,15 +46,15 @@ def cancel(state: State, caller: Caller, jobs: Sequence[Job]) -> Sequence[Job]:
     return jobs
 
 
-def cancel_waiting(state: State, caller: Caller, job_id: str) -> Job:
-    job = require(state, job_id)
+def cancel_waiting(state: State, caller: User, job_id: str) -> Job:
+    job = changeable(caller, require(state, job_id))
     if job.status in (Status.RUNNING, Status.COMPLETED) or (job.ended and job.attempts):
         raise WrongState(f"job {job.id} has started, and is {job.status}")
     return cancel(state, caller, [job])[0]
 
 
-def set_held(state: State, caller: Caller, job_id: str, held: bool) -> Job:
-    job = _require_pending(state, job_id, "held" if held else "released")
+def set_held(state: State, caller: User, job_id: str, held: bool) -> Job:
+    job = _pending(changeable(caller, require(state, job_id)), "held" if held else "released")
     if job.held != held:
         job.held = held
         if held:
@@ -58,57 +63,84 @@ def set_held(state: State, caller: Caller, job_id: str, held: bool) -> Job:
             job.waiting_since = state.now()
         kind = "held" if held else "released"
         state.update(job, kind, caller.name, f"{kind} by {caller.name}")
+        _audit(state, caller, "hold" if held else "release", [job])
     return job
 
 
-def set_priority(
-    state: State, caller: Caller, job_id: str, priority: int | None
-) -> tuple[Job, int]:
+def set_priority(state: State, caller: User, job_id: str, priority: int | None) -> tuple[Job, int]:
     """Returns the job, and its effective priority before."""
     check_priority(priority)
-    job = _require_pending(state, job_id, "given another priority")
+    job = require(state, job_id)
+    if job.status is not Status.BLOCKED:
+        _pending(job, "given another priority")
     before, job.priority_override = job.effective_priority, priority
-    state.update(job, "priority", caller.name, f"from {before} to {job.effective_priority}")
+    change = f"from {before} to {job.effective_priority}"
+    state.update(job, "priority", caller.name, change)
+    state.audit(caller, "job.priority", f"job {job.id}", f"of {job.user}, {change}")
     return job, before
 
 
-def delete(state: State, job_id: str) -> Job:
-    job = require(state, job_id)
+def delete(state: State, caller: User, job_id: str) -> Job:
+    job = changeable(caller, require(state, job_id))
     if not job.ended:
         raise WrongState(f"job {job.id} is {job.status}; cancel it before you delete it")
     state.delete(job)
+    _audit(state, caller, "delete", [job])
     return job
 
 
-def purge(state: State, caller: Caller, chosen: Sequence[Job]) -> int:
+def purge(state: State, caller: User, chosen: Sequence[Job]) -> int:
     """Deletes those of the jobs, as they were listed, that are not running now."""
     gone = {job.id for job in state.changes.deleted_jobs}
     now = (job if job.ended else state.jobs.get(job.id) for job in chosen if job.id not in gone)
     doomed = [job for job in now if job and job.status is not Status.RUNNING]
     for job in cancel(state, caller, doomed):
         state.delete(job)
+    _audit(state, caller, "delete", doomed)
+    state.changes.submissions_forgotten_before = state.clock.wall() - DAY_SECONDS
     return len(doomed)
 
 
-def change_settings(state: State, values: Mapping[str, object]) -> None:
+def change_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
     checked = read_settings(values)
+    if (account := checked.get("default_unix_user")) not in (
+        None,
+        state.settings.default_unix_user,
+    ):
+        accounts.look_up(str(account))
     if "cancel_settle_seconds" in checked:
         state.settling.lift_all()
-    state.store_settings(state.stored_settings | checked)
+    _store_settings(state, caller, state.stored_settings | checked)
 
 
-def reset_setting(state: State, name: str) -> None:
+def reset_setting(state: State, caller: User, name: str) -> None:
     check_setting_name(name)
-    state.store_settings({k: v for k, v in state.stored_settings.items() if k != name})
+    _store_settings(state, caller, {k: v for k, v in state.stored_settings.items() if k != name})
 
 
-def process(state: State) -> list[str]:
+def process(state: State, _: User) -> list[str]:
     state.settling.lift_all()
     return dispatch(state)
 
 
-def _require_pending(state: State, job_id: str, action: str) -> Job:
-    job = require(state, job_id)
+def _store_settings(state: State, caller: User, stored: dict[str, object]) -> None:
+    before = state.settings
+    state.store_settings(stored)
+    for name in Settings.__struct_fields__:
+        old, new = getattr(before, name), getattr(state.settings, name)
+        if old != new:
+            state.audit(caller, "setting.set", name, f"{old} -> {new}".replace("None", "none"))
+
+
+def _audit(state: State, caller: User, verb: str, jobs: Sequence[Job]) -> None:
+    if jobs:
+        ids, owners = [job.id for job in jobs], sorted({job.user for job in jobs})
+        target = f"job {ids[0]}" if len(ids) == 1 else plural(len(ids), "job")
+        which = f": {listing(ids, most=20)}" * (len(ids) > 1)
+        state.audit(caller, f"job.{verb}", target, f"of {listing(owners)}{which}")
+
+
+def _pending(job: Job, action: str) -> Job:
     if job.status is not Status.PENDING:
         raise WrongState(f"job {job.id} is {job.status}, and only a pending job can be {action}")
     return job

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.attempts import dispatch
+from dibs.control import approvals, budgets, gate, rules
+from dibs.control.approvals import Need
+from dibs.control.dispatch import dispatch
+from dibs.control.permissions import require_submitter
 from dibs.control.queues import closed_by
 from dibs.control.specs import Draft
 from dibs.control.state import State, ticket_for
 from dibs.model.errors import Invalid, NotFound, Rejected
-from dibs.model.job import Job, JobSpec
-from dibs.model.people import PRIORITY_OF, Caller
+from dibs.model.job import SYSTEM, Job, JobSpec
+from dibs.model.people import PRIORITY_OF, Level, User
 from dibs.model.queue import Queue, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.reasons import Reason, ReasonCode
@@ -19,7 +22,7 @@ from dibs.model.resources import Target
 from dibs.model.settings import Settings
 from dibs.model.text import listing, quote
 from dibs.model.units import format_duration
-from dibs.scheduler.changes import Enqueue, SetPaused
+from dibs.scheduler.changes import Enqueue, SetPaused, Ticket
 from dibs.scheduler.core import Scheduler
 
 # Trying a job out copies the scheduler, with this much of its backlog.
@@ -39,60 +42,107 @@ class Preview(Struct, frozen=True):
     gpus: tuple[int, ...]
     position: int | None
     reason: Reason | None
+    estimated_cost: float = 0.0
+    warnings: tuple[str, ...] = ()
+
+
+class Admitted(Struct, frozen=True):
+    jobs: list[Job]
+    warnings: list[str] = []
 
 
 def admit(
-    state: State, caller: Caller, drafts: Sequence[Draft], once: Idempotency | None
-) -> list[Job]:
-    """All of them, or none."""
-    if once and (earlier := find_repeated(state, caller, once, len(drafts))):
-        return earlier
-    for draft in {(d.spec.queue, d.spec.request): d for d in drafts}.values():
-        _refuse_if_hopeless(state, caller, draft)
-    drafts = [replace(draft, spec=_with_time_limit(state, draft.spec)) for draft in drafts]
+    state: State,
+    caller: User,
+    drafts: Sequence[Draft],
+    once: Idempotency | None,
+    owner_id: int | None = None,
+) -> Admitted:
+    """All of them, or none. They are the caller's, unless an admin retries someone else's."""
+    owner = state.directory.user(owner_id or caller.id)
+    if once and (earlier := find_repeated(state, owner, once, len(drafts))):
+        return Admitted(earlier)
+    jobs, needs, warnings = _screen(state, owner, drafts)
     if drafts[0].no_wait:
-        preview(state, caller, drafts[0])
-    if _lifts_settling(state, caller):
-        state.settling.lift(caller.id)
-    jobs: list[Job] = []
-    for draft in drafts:
-        job = _new_job(state, caller, draft)
-        if once and not jobs:
-            job.idempotency_key, job.request_digest = once.key, once.digest
+        preview(state, owner, drafts[0])
+    if _lifts_settling(state, owner):
+        state.settling.lift(owner.id)
+    if once:
+        jobs[0].idempotency_key, jobs[0].request_digest = once.key, once.digest
+    for job, draft, need in zip(jobs, drafts, needs, strict=True):
         state.changes.payloads[draft.payload_digest] = draft.payload
-        cause = (
-            f"as a retry of {draft.retry_of}" if draft.retry_of else f"to queue {job.spec.queue}"
-        )
+        if need:
+            approvals.open_request(state, job, need)
+        cause = f"as a retry of {job.retry_of}" if job.retry_of else f"to queue {job.spec.queue}"
         state.add(job, caller.name, cause)
-        jobs.append(job)
+        if need:
+            state.record(job, "blocked", SYSTEM, need.reason)
+    state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
+    if not all(needs):
+        state.vet(owner.id)
+    if owner.id != caller.id:
+        state.audit(
+            caller, "job.retry", f"job {jobs[0].retry_of}", f"as {jobs[0].id}, of {owner.name}"
+        )
     if drafts[0].no_wait:
         dispatch(state)  # before a later submission in this turn can pass it
-    return jobs
+    return Admitted(jobs, warnings)
 
 
-def preview(state: State, caller: Caller, draft: Draft) -> Preview:
+def preview(state: State, owner: User, draft: Draft) -> Preview:
     """Tries the job on a copy of the scheduler. Refuses it where a submission would be refused."""
-    _refuse_if_hopeless(state, caller, draft)
-    draft = replace(draft, spec=_with_time_limit(state, draft.spec))
-    ticket = ticket_for(_new_job(state, caller, draft))
-    paused = caller.id in state.settling.until and not _lifts_settling(state, caller)
+    (job,), (need,), warnings = _screen(state, owner, [draft])
+    if need:
+        found = Preview((), None, approvals.why_blocked(need.reason, need.approver_level, None))
+    else:
+        found = _try_out(state, owner, ticket_for(job))
+    if draft.no_wait and found.reason:
+        raise Rejected(f"it cannot start now: {_with_remedy(found.reason)}")
+    return replace(found, estimated_cost=job.spec.estimated_cost, warnings=tuple(warnings))
+
+
+def _try_out(state: State, owner: User, ticket: Ticket) -> Preview:
+    paused = owner.id in state.settling.until and not _lifts_settling(state, owner)
     history = state.scheduler.history(_TRIAL_BACKLOG)
-    trial = Scheduler.rebuilt_from([*history, SetPaused(caller.id, paused), Enqueue(ticket)])
+    trial = Scheduler.rebuilt_from([*history, SetPaused(owner.id, paused), Enqueue(ticket)])
     plan = trial.decide(state.now())
     for start in plan.starts:
         if start.job_id == ticket.id:
             index_of = {device.uuid: device.index for device in state.node.devices}
-            return Preview(tuple(index_of[uuid] for uuid in start.placement[0].gpus), None, None)
+            uuids = (uuid for slot in start.placement for uuid in slot.gpus)
+            return Preview(tuple(index_of[uuid] for uuid in uuids), None, None)
     reason = trial.explain(ticket.id)
     if victims := [eviction.job_id for eviction in plan.evictions if eviction.for_job == ticket.id]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"
         reason = replace(reason, message=message)
-    if draft.no_wait:
-        raise Rejected(f"it cannot start now: {_with_remedy(reason)}")
     return Preview((), trial.backlog.position(ticket.id), reason)
 
 
-def find_repeated(state: State, caller: Caller, once: Idempotency, count: int) -> list[Job]:
+def _screen(
+    state: State, owner: User, drafts: Sequence[Draft]
+) -> tuple[list[Job], list[Need | None], list[str]]:
+    """The jobs that the drafts would be, the approval that each needs, and warnings."""
+    require_submitter(owner, state.settings)
+    samples = {(d.spec.queue, d.spec.request, d.spec.cloud): d for d in drafts}
+    for draft in samples.values():
+        _refuse_if_hopeless(state, owner, _new_job(state, owner, draft, 1))
+    jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
+    for job in jobs:
+        job.spec = _with_time_limit(state, job.spec)
+    over_budget, warnings = budgets.screen(state, jobs)
+    matches = rules.matches(state, owner, jobs)
+    needs: list[Need | None] = []
+    for draft, match, shortfall in zip(drafts, matches, over_budget, strict=True):
+        rule, how = match or (None, None)
+        reason = "; ".join(filter(None, [how, shortfall]))
+        asked = (
+            "a job that it retries was not approved" if draft.retry_of else "its submitter asked"
+        )
+        needs.append(Need(reason or asked, rule) if reason or draft.wants_approval else None)
+    return jobs, needs, warnings
+
+
+def find_repeated(state: State, caller: User, once: Idempotency, count: int) -> list[Job]:
     """The jobs that the same request made before. The first of them carries the key."""
     uncommitted = (
         job
@@ -112,19 +162,32 @@ def find_repeated(state: State, caller: Caller, once: Idempotency, count: int) -
     return [job for job in jobs if job]
 
 
-def _lifts_settling(state: State, caller: Caller) -> bool:
+def _lifts_settling(state: State, caller: User) -> bool:
     """The wait after a cancel is there to protect jobs that were queued before it."""
     if caller.id not in state.settling.until or state.settings.cancel_settle_seconds is None:
         return True
     return not state.scheduler.backlog.has_jobs_of(caller.id)
 
 
-def _refuse_if_hopeless(state: State, caller: Caller, draft: Draft) -> None:
-    name = draft.spec.queue
+def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
+    name = job.spec.queue
+    if job.spec.cloud and state.backends.cloud is None:
+        raise Rejected(gate.NO_PROVIDER)
+    if lack := gate.lack_of_account(state, job):
+        raise Rejected(f"{lack.message}; {lack.remedy}")
     try:
         require_queue(state.queues, name)
     except NotFound as error:
         raise Rejected(str(error)) from None
+    for queue in lineage(state.queues, name) if owner.level is not Level.ADMIN else ():
+        if queue.teams and owner.team not in queue.teams:
+            own = f"is in {owner.team}" if owner.team else "is in none"
+            raise Rejected(
+                f"queue {quote(queue.name)} is only for the teams {listing(queue.teams)}, and "
+                f"{owner.name} {own}"
+            )
+    if job.spec.cloud:  # it uses no quota, so its queue is only what it is counted under
+        return
     if children := state.scheduler.children_of(name):
         raise Rejected(
             f"only leaves hold jobs, and queue {quote(name)} is the parent of {listing(children)}"
@@ -133,10 +196,12 @@ def _refuse_if_hopeless(state: State, caller: Caller, draft: Draft) -> None:
         raise Rejected(
             f"queue {quote(closed.name)} is closed; `dibs queue open {closed.name}` opens it"
         )
-    reason = state.scheduler.why_never(ticket_for(_new_job(state, caller, draft)))
+    reason = state.scheduler.why_never(ticket_for(job))
     # A worker may yet join.
-    may_change = draft.spec.request.target is Target.WORKER
-    if reason and (reason.code is ReasonCode.CAPABILITY or not may_change):
+    may_change = job.spec.request.target is Target.WORKER
+    if reason and (
+        reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change
+    ):
         raise Rejected(f"it can never run here: {_with_remedy(reason)}")
 
 
@@ -159,17 +224,18 @@ def _with_remedy(reason: Reason) -> str:
     return f"{reason.message}; to start it: {reason.remedy}" if reason.remedy else reason.message
 
 
-def _new_job(state: State, caller: Caller, draft: Draft) -> Job:
-    number = state.last_number + 1
+def _new_job(state: State, owner: User, draft: Draft, nth: int) -> Job:
+    number = state.last_number + nth
     return Job(
         number=number,
         id=state.job_id_for(number),
-        user_id=caller.id,
-        user=caller.name,
+        user_id=owner.id,
+        user=owner.name,
+        team=owner.team,
         spec=draft.spec,
         payload_digest=draft.payload_digest,
         queued_at=state.clock.wall(),
-        priority=PRIORITY_OF[caller.level],
+        priority=PRIORITY_OF[owner.level],
         priority_override=draft.priority_override,
         max_attempts=state.settings.max_attempts,
         waiting_since=state.now(),

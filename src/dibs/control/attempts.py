@@ -1,32 +1,26 @@
-"""Starting attempts, and what becomes of a job when one ends."""
+"""What becomes of a job as its attempts go on and end."""
 
 import logging
 import signal
 
-from msgspec import json
+from msgspec.structs import replace
 
-from dibs.control.launches import launch_for
-from dibs.control.state import State, ref_to
-from dibs.model.job import SYSTEM, Attempt, Job, Payload
-from dibs.model.launch import AttemptEnded, Ending
+from dibs.control.state import State
+from dibs.control.usage import usage_of
+from dibs.model.accounting import Stray
+from dibs.model.approvals import ApprovalStatus
+from dibs.model.job import SYSTEM, Attempt, Job
+from dibs.model.launch import (
+    AttemptEnded,
+    AttemptRef,
+    Ending,
+    Progressed,
+    StraySettled,
+)
 from dibs.model.states import FAILURES, Outcome, Status
-from dibs.model.text import listing
 from dibs.model.units import format_duration
-from dibs.scheduler.changes import Slot
 
 log = logging.getLogger(__name__)
-
-
-def dispatch(state: State) -> list[str]:
-    """Starts whatever can start, and returns the ids."""
-    state.sync_pauses()
-    now = state.now()
-    plan = state.scheduler.decide(now)
-    for start in plan.starts:
-        _begin(state, state.jobs[start.job_id], start.placement[0], now)
-    for eviction in plan.evictions:
-        _evict(state, state.jobs[eviction.job_id], state.jobs[eviction.for_job], eviction.cause)
-    return [start.job_id for start in plan.starts]
 
 
 def stop_waiting(state: State, job: Job) -> None:
@@ -37,6 +31,8 @@ def stop_waiting(state: State, job: Job) -> None:
 
 def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> None:
     job.move_to(status)
+    if unanswered := state.approvals.get(job.approval_id or 0):
+        state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
     job.held, job.waiting_since = False, None
     job.completed_at = state.clock.wall()
     job.error = None if status is Status.COMPLETED else cause
@@ -45,10 +41,9 @@ def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> No
 
 def end(state: State, report: AttemptEnded) -> None:
     state.effects.releases.append(report.ref)
-    job = state.jobs.get(report.ref.job_id)
-    attempt = job.running_attempt if job else None
-    if job is None or attempt is None or attempt.handle != report.ref.handle:
+    if (found := _running(state, report.ref)) is None:
         return
+    job, attempt = found
     settle_seconds = state.settings.cancel_settle_seconds
     state.settling.stopped(job.user_id, job.id, state.now(), settle_seconds)
     if report.ending is Ending.UNSTARTED:
@@ -59,54 +54,41 @@ def end(state: State, report: AttemptEnded) -> None:
         attempt.started_at = report.started_at
     attempt.ended_at = max(report.ended_at or state.clock.wall(), attempt.started_at)
     attempt.exit_code, attempt.signal = report.exit_code, report.signal
+    attempt.remote = report.remote or attempt.remote
     attempt.outcome, attempt.detail = _judge(job, attempt, report)
+    state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))
+    if report.ending is Ending.UNKNOWN and job.spec.cloud and attempt.remote:
+        asked_at = attempt.remote.asked_at or attempt.started_at
+        usage = replace(used, started_at=asked_at, waited=None)
+        state.strays.put(attempt.handle, Stray(usage, job.spec.cloud))
+        state.effects.strays.append((attempt.handle, asked_at))
     _follow_outcome(state, job, attempt.outcome, attempt.detail)
     if job.ended:
         job.completed_at = attempt.ended_at  # which is long ago, if the server was down
 
 
-def _begin(state: State, job: Job, slot: Slot, now: float) -> None:
-    by_uuid = {device.uuid: device for device in state.node.devices}
-    devices = tuple(by_uuid[uuid] for uuid in slot.gpus)
-    attempt = Attempt(
-        number=len(job.attempts) + 1,
-        handle=state.backend.new_handle(),
-        nodes=(slot.node,),
-        gpus=tuple(device.index for device in devices),
-        gpu_uuids=slot.gpus,
-        started_at=state.clock.wall(),
-        started_steady=now,
-    )
-    job.move_to(Status.RUNNING)
-    stop_waiting(state, job)
-    job.attempts.append(attempt)
-    job.started_at = job.started_at or attempt.started_at
-    cause = f"attempt {attempt.number} on {slot.node}"
-    if devices:
-        cause += f", GPU {listing(attempt.gpus, most=16)}"
-        cause += " (simulated)" if devices[0].simulated else ""
-    state.record(job, "started", SYSTEM, cause)
-    folder = state.backend.files.snapshot_folder(job.id, attempt.number)
-    launch = launch_for(
-        job, ref_to(job, attempt), _payload(state, job), devices, folder, state.node
-    )
-    state.effects.launches.append(launch)
+def progress(state: State, report: Progressed) -> None:
+    state.effects.confirmations.append(report.ref)
+    if found := _running(state, report.ref):
+        job, attempt = found
+        attempt.remote = report.remote
+        state.changes.changed_jobs[job.number] = job
+        if report.event:
+            state.record(job, "cloud", SYSTEM, report.event)
 
 
-def _evict(state: State, job: Job, claimant: Job, cause: str) -> None:
-    attempt = job.attempts[-1]
-    attempt.stopping, attempt.evicted_for = Outcome.EVICTED, claimant.id
-    attempt.detail = f"evicted for job {claimant.id} of {claimant.user}: {cause}"
-    state.effects.stops.append(ref_to(job, attempt))
-    state.record(job, "evicted", claimant.user, attempt.detail)
+def settle_stray(state: State, report: StraySettled) -> None:
+    if stray := state.strays.get(report.handle):
+        state.strays.remove(report.handle)
+        if seconds := report.billed_seconds:
+            ended_at, usd = stray.usage.started_at + seconds, stray.machine.cost(seconds)
+            state.spending.charge(replace(stray.usage, ended_at=ended_at, usd=usd))
 
 
-def _payload(state: State, job: Job) -> Payload:
-    """Payloads are large, so they stay in the store until a launch needs one."""
-    if uncommitted := state.changes.payloads.get(job.payload_digest):
-        return json.decode(uncommitted, type=Payload)
-    with state.store.read() as reader:
-        return reader.payload(job.payload_digest)
+def _running(state: State, ref: AttemptRef) -> tuple[Job, Attempt] | None:
+    job = state.jobs.get(ref.job_id)
+    attempt = job.running_attempt if job else None
+    return (job, attempt) if job and attempt and attempt.handle == ref.handle else None
 
 
 def _take_back(state: State, job: Job, attempt: Attempt, cause: str | None) -> None:
@@ -125,6 +107,8 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
     if report.timed_out:
+        if attempt.remote and not job.spec.time_limit:
+            return Outcome.TIMED_OUT, "reached the deadline of 1h that a blocking budget gave it"
         limit = format_duration(job.spec.time_limit or 0)
         return Outcome.TIMED_OUT, f"reached its time limit of {limit}"
     if attempt.stopping is Outcome.EVICTED and not report.ended_by_itself:
@@ -133,10 +117,12 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
         return Outcome.LOST, f"lost: {report.detail}"
     if report.ending is Ending.LAUNCH_FAILED:
         return Outcome.LAUNCH_FAILED, f"could not start: {report.detail}"
+    if report.ending in (Ending.CANCELLED, Ending.UNKNOWN):
+        return Outcome(report.ending.value), report.detail or ""
     if report.signal is not None:
         return Outcome.FAILED, f"killed by {_describe_signal(report.signal)}"
     outcome = Outcome.COMPLETED if report.exit_code == 0 else Outcome.FAILED
-    return outcome, f"exit code {report.exit_code}"
+    return outcome, report.detail or f"exit code {report.exit_code}"
 
 
 def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> None:
@@ -152,6 +138,8 @@ def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> No
             _requeue(state, job, tally)
         else:
             finish(state, job, Status.FAILED, SYSTEM, tally)
+    elif outcome is Outcome.UNKNOWN:
+        finish(state, job, Status.FAILED, SYSTEM, detail)
     elif outcome in FAILURES:
         failures = sum(earlier in FAILURES for earlier in outcomes)
         if failures <= job.spec.retries:

@@ -5,14 +5,18 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dibs.backends import Backend
-from dibs.control import attempts
+from dibs.backends import Backends
+from dibs.control import approvals, attempts
 from dibs.control.clock import Clock
+from dibs.control.dispatch import cloud_launch, dispatch
+from dibs.control.gate import NO_PROVIDER
 from dibs.control.settle import Settling
 from dibs.control.state import Effects, State, ref_to
+from dibs.model.changes import Changes
 from dibs.model.errors import DibsError, Unavailable
-from dibs.model.job import Changes
-from dibs.model.launch import FilesErased, NodeChanged, Report
+from dibs.model.job import Job
+from dibs.model.launch import FilesErased, NodeChanged, Progressed, Report, StraySettled
+from dibs.model.text import listing
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
@@ -34,9 +38,9 @@ class Controller:
     """Knows no event loop, so that a test or a simulation can drive it turn by turn."""
 
     def __init__(
-        self, store: Store, backend: Backend, clock: Clock, configured: Mapping[str, Any]
+        self, store: Store, backends: Backends, clock: Clock, configured: Mapping[str, Any]
     ) -> None:
-        self._store, self._backend, self._clock = store, backend, clock
+        self._store, self._backends, self._clock = store, backends, clock
         self._configured = configured
         self._settling = Settling()
         self._state: State | None = None
@@ -50,7 +54,7 @@ class Controller:
         """Between turns, this is exactly what is committed."""
         if self._state is None:
             self._state = State(
-                self._store, self._backend, self._clock, self._configured, self._settling.copy()
+                self._store, self._backends, self._clock, self._configured, self._settling.copy()
             )
             self._state.scheduler.backlog.advance(self._state.now())
             self._state.sync_pauses()
@@ -58,12 +62,14 @@ class Controller:
 
     def recover(self) -> None:
         running = [(job, a) for job in self.state.jobs.values() if (a := job.running_attempt)]
-        self._backend.adopt([(ref_to(job, a), a.gpu_uuids) for job, a in running])
+        local = self._backends.local
+        local.adopt([(ref_to(job, a), a.gpu_uuids) for job, a in running if not job.spec.cloud])
+        self._resume_cloud([job for job, _ in running if job.spec.cloud])
         for job, attempt in running:
             if attempt.stopping:
-                self._backend.stop(ref_to(job, attempt))
+                self._backends.stop(ref_to(job, attempt))
         if self.state.unerased:
-            self._backend.erase(list(self.state.unerased.items()))
+            local.erase(list(self.state.unerased.items()))
         waiting = len(self.state.jobs) - len(running)
         log.info("took up %d running and %d waiting jobs", len(running), waiting)
 
@@ -91,11 +97,25 @@ class Controller:
         if state is None or self._trouble:
             return _RETRY_SECONDS
         waits = [end - state.now() for end in state.settling.until.values() if end < math.inf]
-        if state.settings.polling_enabled:
+        if state.approvals:
+            waits.append(next(iter(state.approvals.values())).expires_steady - state.now())
+        # A budget starts afresh with nothing else happening.
+        if state.settings.polling_enabled or state.put_off:
             waits.append(poll_seconds)
         if (change := state.scheduler.next_change()) < math.inf:
             waits.append(change - state.now())
         return min(waits, default=None)
+
+    def _resume_cloud(self, jobs: Sequence[Job]) -> None:
+        state, cloud = self.state, self._backends.cloud
+        if cloud:
+            for job in jobs:
+                cloud.start(cloud_launch(state, job))
+            for handle, stray in state.strays.items():
+                cloud.look_for_stray(handle, stray.usage.started_at)
+        elif jobs:
+            ids = listing([job.id for job in jobs])
+            log.error("cloud jobs may be running unwatched (%s): %s", ids, NO_PROVIDER)
 
     def _turn(self, commands: Sequence[Command]) -> list[Any]:
         state = self.state
@@ -104,10 +124,15 @@ class Controller:
                 state.set_node(report.node)
             elif isinstance(report, FilesErased):
                 state.note_erased(report.job_ids)
+            elif isinstance(report, Progressed):
+                attempts.progress(state, report)
+            elif isinstance(report, StraySettled):
+                attempts.settle_stray(state, report)
             else:
                 attempts.end(state, report)
+        approvals.expire(state)
         results = [self._run(command, state) for command in commands]
-        attempts.dispatch(state)
+        dispatch(state)
 
         changes, effects = state.changes, state.effects
         if changes:
@@ -133,13 +158,23 @@ class Controller:
             raise _Faulty(command) from error
 
     def _act(self, changes: Changes, effects: Effects) -> None:
+        local, cloud = self._backends.local, self._backends.cloud
         for launch in effects.launches:
-            self._backend.start(launch)
+            local.start(launch)
+        if cloud:
+            for cloud_order in effects.cloud_launches:
+                cloud.start(cloud_order)
         for ref in effects.stops:
-            self._backend.stop(ref)
+            self._backends.stop(ref)
         for ref in effects.releases:
-            self._backend.release(ref)
+            self._backends.release(ref)
+        if cloud:
+            # After the stops, so that a cancel in this turn is known before a create is sent.
+            for ref in effects.confirmations:
+                cloud.confirm(ref)
+            for handle, asked_at in effects.strays:
+                cloud.look_for_stray(handle, asked_at)
         if with_files := [(j.id, len(j.attempts)) for j in changes.deleted_jobs if j.attempts]:
-            self._backend.erase(with_files)
+            local.erase(with_files)
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
         self.touched = [job.id for job in (*changed, *changes.deleted_jobs)]

@@ -6,7 +6,6 @@ import re
 from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 
-from dibs.control.launches import plain_environment
 from dibs.model.errors import Invalid
 from dibs.model.limits import MAX_BODY_BYTES
 
@@ -17,7 +16,7 @@ def read_variables(text: str, known: dict[str, str]) -> dict[str, str]:
     `$NAME` and `${NAME}` stand for what the job would otherwise have, never for the server's.
     """
     found: dict[str, str] = {}
-    scope, room = plain_environment() | known, MAX_BODY_BYTES
+    scope, room = dict(known), MAX_BODY_BYTES
     for line in parse_stream(io.StringIO(text)):
         if line.key is None or line.value is None:
             continue

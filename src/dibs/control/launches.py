@@ -3,6 +3,7 @@
 import os
 from functools import cache
 
+from dibs.accounts import PLAIN_PATH, Account
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.home import account_name
 from dibs.model.job import Job, Payload
@@ -19,9 +20,11 @@ def launch_for(
     devices: tuple[Device, ...],
     snapshot_folder: str,
     node: Node,
+    account: str | None,
 ) -> Launch:
     spec = job.spec
-    env = {**plain_environment(), **payload.inherited_env, "PWD": spec.cwd}
+    # Another account's plain variables are for its keeper to look up.
+    env = {**({} if account else plain_environment()), **payload.inherited_env, "PWD": spec.cwd}
     env |= payload.config_env | payload.env
     env.setdefault("PYTHONUNBUFFERED", "1")
     env |= {"DIBS_JOB_ID": job.id, "DIBS_ATTEMPT": str(ref.number)}
@@ -51,6 +54,7 @@ def launch_for(
         time_limit=spec.time_limit,
         grace=spec.grace,
         stop_signal=spec.stop_signal,
+        account=account,
     )
 
 
@@ -69,9 +73,11 @@ def _cuda_names(devices: tuple[Device, ...]) -> list[str]:
 
 
 @cache
-def plain_environment() -> dict[str, str]:
+def plain_environment(account: Account | None = None) -> dict[str, str]:
     """All of the server's environment that a job may see."""
-    plain = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
+    plain = {"PATH": PLAIN_PATH, "LANG": "C.UTF-8"}
+    if account:
+        return plain | {"HOME": account.home, "USER": account.name}
     plain |= {"HOME": os.path.expanduser("~"), "USER": account_name()}
     return {
         name: bytes_to_wire(os.fsencode(os.environ.get(name) or fallback))

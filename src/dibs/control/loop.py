@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from dibs.backends import Backend
+from dibs.backends import Backends
 from dibs.control.clock import Clock
 from dibs.control.controller import Command, Controller
 from dibs.control.state import State
@@ -26,7 +26,7 @@ class ControlLoop:
     def __init__(
         self,
         store: Store,
-        make_backend: Callable[[Callable[[Report], None]], Backend],
+        make_backends: Callable[[Callable[[Report], None]], Backends],
         clock: Clock,
         configured: Mapping[str, Any],
     ) -> None:
@@ -37,8 +37,8 @@ class ControlLoop:
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
         self.store = store
-        self.backend = make_backend(self._report)
-        self._controller = Controller(store, self.backend, clock, configured)
+        self.backends = make_backends(self._report)
+        self._controller = Controller(store, self.backends, clock, configured)
 
     @property
     def state(self) -> State:

@@ -12,12 +12,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.actions import no_such_job
+from dibs.control.approvals import why_blocked
 from dibs.control.forecasts import Forecasts
 from dibs.control.loop import ControlLoop
+from dibs.control.permissions import Sight, field_of_view, readable, sight
+from dibs.control.state import likeness_of
 from dibs.model.errors import Invalid
 from dibs.model.job import Event, Job, JobFilter
 from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.node import Device, GpuUse, Node
+from dibs.model.people import User
 from dibs.model.reasons import Forecast, Reason
 from dibs.model.resources import Target
 from dibs.model.settings import Settings
@@ -47,7 +51,8 @@ class Standing(Struct, frozen=True):
 
 class Gpu(Struct, frozen=True):
     device: Device
-    holder: str | None
+    held: bool
+    holder: str | None  # if the caller may see that job
     use: GpuUse
 
 
@@ -60,6 +65,8 @@ class Overview(Struct, frozen=True):
     gpus: list[Gpu]
     running_here: int
     pending_here: int
+    running_in_cloud: int
+    pending_in_cloud: int
 
 
 class Queries:
@@ -84,34 +91,51 @@ class Queries:
             raise no_such_job(job_id)
         return job
 
-    def resolve(self, reference: str) -> Job:
-        """By id, else by name, else by the start of an id."""
+    def readable(self, caller: User, job_id: str) -> Job:
+        return readable(caller, self.job(job_id))
+
+    def resolve(self, caller: User, reference: str) -> Job:
+        """A job that the caller may look into: by id, else by name, else by the start of an id."""
         if job := self._loop.state.jobs.get(reference):
-            return job
+            return readable(caller, job)
         if not 0 < len(reference) <= MAX_NAME_LENGTH or "\0" in reference:
             raise no_such_job(reference)
+        # People give their jobs the same names, so one's own come first.
+        own = JobFilter(user_id=caller.id)
+        others = JobFilter(within=field_of_view(caller, self._loop.state.settings))
         with self._loop.store.read() as reader:
             if job := reader.job(reference):
-                return job
-            ids = reader.ids_named(reference, _MOST_CANDIDATES)
-            if not ids and re.fullmatch("[0-9a-f]+", reference):
-                ids = reader.ids_starting(reference, _MOST_CANDIDATES)
+                return readable(caller, job)
+            could_be_id = bool(re.fullmatch("[0-9a-f]+", reference))
+            searches = (reader.ids_named, reader.ids_starting)[: 1 + could_be_id]
+            found = (
+                search(reference, whose, _MOST_CANDIDATES)
+                for whose in (own, others)
+                for search in searches
+            )
+            ids = next(filter(None, found), None)
         if not ids:
             raise no_such_job(reference)
-        jobs = [self.job(job_id) for job_id in ids]
+        jobs = [self.readable(caller, job_id) for job_id in ids]
         # A retry takes over the name.
         retried = {job.retry_of for job in jobs if job.spec.name == reference}
-        newest, *others = [job for job in jobs if job.id not in retried]
-        if others:
-            some = listing([f"{job.id} ({job.status})" for job in (newest, *others)])
+        newest, *older = [job for job in jobs if job.id not in retried]
+        if older:
+            some = listing([f"{job.id} ({job.status})" for job in (newest, *older)])
             raise Invalid(f"{quote(reference)} is ambiguous; give an id. Newest first: {some}")
         return newest
 
     def standing(self, job: Job) -> Standing:
         state = self._loop.state
         backlog = state.scheduler.backlog
+        if approval := state.approvals.get(job.approval_id or 0):
+            return Standing(
+                reason=why_blocked(approval.reason, approval.approver_level, approval.id)
+            )
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
+        if state.put_off and not job.held and (barred := state.put_off.get(likeness_of(job))):
+            return Standing(backlog.position(job.id), backlog.rank(job.id), barred[1])
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
         reason = state.scheduler.explain(job.id)
@@ -130,57 +154,82 @@ class Queries:
         with self._loop.store.read() as reader:
             return reader.events(job)
 
+    def sight(self, caller: User, job: Job) -> Sight:
+        return sight(caller, job, self._loop.state.settings)
+
     def unfinished(self) -> Iterator[Job]:
-        """Running jobs, then pending ones in rank order. Use it up before the next `await`."""
+        """Running jobs, pending ones by rank, then blocked ones. Use it up before an `await`."""
         state = self._loop.state
         running = sorted(state.scheduler.running, key=lambda job_id: state.jobs[job_id].number)
-        return (state.jobs[job_id] for job_id in chain(running, state.scheduler.backlog))
+        blocked = (approval.job_id for approval in state.approvals.values())
+        return (state.jobs[job_id] for job_id in chain(running, state.scheduler.backlog, blocked))
+
+    def running_here(self) -> int:
+        state = self._loop.state
+        return len(state.scheduler.machines[state.node.name].tenants)
 
     def pending_and_running(self) -> tuple[int, int]:
         scheduler = self._loop.state.scheduler
         return len(scheduler.backlog), len(scheduler.running)
 
-    async def page(self, wanted: JobFilter, limit: int, offset: int) -> tuple[list[Job], int]:
+    async def page(
+        self, caller: User, wanted: JobFilter, limit: int, offset: int
+    ) -> tuple[list[Job], int]:
         """Newest first, with the number that match in all."""
-        _check_page(limit, offset)
+        check_page(limit, offset)
         await self.nudge_forecast()
+        wanted = replace(wanted, within=field_of_view(caller, self._loop.state.settings))
         return await self.read(lambda r: (r.jobs(wanted, limit, offset), r.count(wanted)))
 
     async def page_in_queue_order(
-        self, statuses: frozenset[Status], limit: int, offset: int
+        self, caller: User, statuses: frozenset[Status], limit: int, offset: int
     ) -> list[Job]:
         """The unfinished jobs in their order, and then the ended, newest first."""
-        _check_page(limit, offset)
+        check_page(limit, offset)
         await self.nudge_forecast()
-        matching = (job for job in self.unfinished() if job.status in statuses)
+        within = field_of_view(caller, self._loop.state.settings)
+        matching = (j for j in self.unfinished() if j.status in statuses and self._shows(caller, j))
         live = list(islice(matching, offset + limit))
         jobs = {job.id: job for job in live[offset:]}
         if statuses & ENDED and len(jobs) < limit:
-            ended, room = JobFilter(statuses=statuses & ENDED), limit - len(jobs)
+            ended, room = JobFilter(statuses=statuses & ENDED, within=within), limit - len(jobs)
             more = await self.read(lambda r: r.jobs(ended, room, max(0, offset - len(live))))
             jobs |= {job.id: job for job in more}
         return list(jobs.values())
 
-    def gpus(self) -> list[Gpu]:
+    def gpus(self, caller: User) -> list[Gpu]:
         state = self._loop.state
-        holders, use = state.scheduler.machines[state.node.name].holders, state.backend.gpu_use
-        return [Gpu(d, holders.get(d.uuid), use.get(d.uuid, GpuUse())) for d in state.node.devices]
+        holders, use = (
+            state.scheduler.machines[state.node.name].holders,
+            state.backends.local.gpu_use,
+        )
+        shown = {uuid: job for uuid, job in holders.items() if self._shows(caller, state.jobs[job])}
+        return [
+            Gpu(d, d.uuid in holders, shown.get(d.uuid), use.get(d.uuid, GpuUse()))
+            for d in state.node.devices
+        ]
 
-    async def overview(self) -> Overview:
+    async def overview(self, caller: User) -> Overview:
         stored, mean_wait = await self.read(
             lambda reader: (reader.count_by_status(), reader.mean_wait(_WAITS_AVERAGED))
         )
         live = self._loop.state.jobs.values()
-        here = Counter(j.status for j in live if j.spec.request.target is not Target.WORKER)
+        counts = Counter((job.spec.request.target, job.status) for job in live)
+
+        def here(status: Status) -> int:
+            return counts[Target.AUTO, status] + counts[Target.LOCAL, status]
+
         return Overview(
             settings=self.settings,
             by_status=stored,
-            by_user=Counter(job.user_id for job in live),
+            by_user=Counter(job.user_id for job in live if self._shows(caller, job)),
             mean_wait=mean_wait,
             node=self.node,
-            gpus=self.gpus(),
-            running_here=here[Status.RUNNING],
-            pending_here=here[Status.PENDING],
+            gpus=self.gpus(caller),
+            running_here=here(Status.RUNNING),
+            pending_here=here(Status.PENDING),
+            running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
+            pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )
 
     async def wait(self, job_id: str, until: Callable[[Job], bool], seconds: float) -> Job:
@@ -202,8 +251,11 @@ class Queries:
 
         return await asyncio.to_thread(ask)
 
+    def _shows(self, caller: User, job: Job) -> bool:
+        return self.sight(caller, job) is not Sight.NOTHING
 
-def _check_page(limit: int, offset: int) -> None:
+
+def check_page(limit: int, offset: int) -> None:
     if not 1 <= limit <= MAX_PAGE_ROWS:
         raise Invalid(f"limit must be from 1 to {MAX_PAGE_ROWS}, not {quote(limit)}")
     if not 0 <= offset < 2**53:

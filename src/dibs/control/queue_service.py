@@ -10,6 +10,7 @@ from dibs.control import queues
 from dibs.control.loop import ControlLoop
 from dibs.control.queues import Application
 from dibs.manifests.queues import read_manifests
+from dibs.model.people import User
 from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.states import Status
@@ -35,7 +36,11 @@ class QueueService:
         state = self._loop.state
         tree, numbers = state.queues, state.scheduler.queue_numbers()
         counts: Counter[tuple[str, bool]] = Counter()
-        own = Counter((j.spec.queue, j.status is Status.RUNNING) for j in state.jobs.values())
+        own = Counter(
+            (j.spec.queue, j.status is Status.RUNNING)
+            for j in state.jobs.values()
+            if not j.spec.cloud
+        )
         for (name, runs), count in own.items():
             counts.update({(queue.name, runs): count for queue in lineage(tree, name)})
         children, ahead, found = children_of(tree), [tree[ROOT]], []
@@ -55,9 +60,9 @@ class QueueService:
         require_queue(self._loop.state.queues, name)
         return next(standing for standing in self.all() if standing.queue.name == name)
 
-    async def apply(self, text: str, source: str, only_new: bool) -> Application:
+    async def apply(self, caller: User, text: str, source: str, only_new: bool) -> Application:
         manifests = await asyncio.to_thread(read_manifests, text, source)
-        return await self._loop.do(lambda state: queues.apply(state, manifests, only_new))
+        return await self._loop.do(lambda state: queues.apply(state, caller, manifests, only_new))
 
     async def try_out(
         self, text: str, source: str, only_new: bool
@@ -65,12 +70,6 @@ class QueueService:
         manifests = await asyncio.to_thread(read_manifests, text, source)
         application = queues.check_manifests(self._loop.state, manifests, only_new)
         return application, await self.plan(SetQueues(application.tree))
-
-    async def set_closed(self, name: str, closed: bool) -> None:
-        await self._loop.do(lambda state: queues.set_closed(state, name, closed))
-
-    async def delete(self, name: str) -> None:
-        await self._loop.do(lambda state: queues.delete(state, name))
 
     async def plan(self, *what_if: SetQueues) -> PlanReport:
         state = self._loop.state

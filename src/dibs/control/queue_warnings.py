@@ -21,6 +21,9 @@ def warnings_about(state: State, tree: Tree, applied: Tree) -> Iterator[str]:
         yield from (f"queue {name}: {warning}" for warning in _about_amounts(queue, totals))
         if queue.affinity and not any(map(queue.affinity.allows, groups)):
             yield f"queue {name}: its affinity allows no node"
+        for team in queue.teams:
+            if team not in (teams := state.directory.teams):
+                yield f"queue {name}: there is no team {team} yet{did_you_mean(team, teams)}"
         if queue.parent == DEFAULT_QUEUE:
             yield f"queue {name}: default is now a parent, so every job must name its queue"
         if dropped := _dropped(state.queues.get(name), queue):

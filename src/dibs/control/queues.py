@@ -2,16 +2,19 @@
 
 from collections import Counter
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.control.queue_warnings import warnings_about
 from dibs.control.state import State
-from dibs.manifests.queues import Manifests
+from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState
+from dibs.model.people import User
 from dibs.model.queue import ROOT, Queue, QueueState, Tree, lineage
 from dibs.model.queue_rules import Refusal, check_deletion, check_tree, require_queue
-from dibs.model.text import quote
+from dibs.model.text import listing, quote
+
+_LONGEST_DETAIL = 2000
 
 
 class Application(Struct):
@@ -39,13 +42,19 @@ def check_manifests(state: State, manifests: Manifests, only_new: bool) -> Appli
     )
 
 
-def apply(state: State, manifests: Manifests, only_new: bool) -> Application:
+def apply(state: State, caller: User, manifests: Manifests, only_new: bool) -> Application:
     application = check_manifests(state, manifests, only_new)
     state.set_queues(application.tree)
+    for name, result in application.results.items():
+        if result != "unchanged":
+            manifest = manifest_of(application.tree[name])
+            stated = manifest["spec"] | manifest["metadata"].get("annotations", {})
+            action = "queue.add" if result == "created" else "queue.set"
+            state.audit(caller, action, name, json.encode(stated).decode()[:_LONGEST_DETAIL])
     return application
 
 
-def set_closed(state: State, name: str, closed: bool) -> None:
+def set_closed(state: State, caller: User, name: str, closed: bool) -> None:
     queue = require_queue(state.queues, name)
     if closed and name == ROOT:
         raise Invalid("root cannot be closed; close its children")
@@ -53,10 +62,17 @@ def set_closed(state: State, name: str, closed: bool) -> None:
         raise WrongState(f"queue {quote(name)} cannot open while {quote(above.name)} is closed")
     stored = QueueState.CLOSING if closed else QueueState.OPEN
     state.set_queues({**state.queues, name: replace(queue, state=stored)})
+    state.audit(caller, "queue.close" if closed else "queue.open", name)
 
 
-def delete(state: State, name: str) -> None:
-    check_deletion(state.queues, name, unfinished_by_queue(state))
+def delete(state: State, caller: User, name: str) -> None:
+    check_deletion(state.queues, name, {job.spec.queue for job in state.jobs.values()})
+    if teams := [team.name for team in state.directory.teams.values() if team.queue == name]:
+        raise WrongState(
+            f"queue {quote(name)} is where team {listing(teams)} submits; "
+            f"`dibs team set {teams[0]} --queue` names another"
+        )
+    state.audit(caller, "queue.delete", name)
     state.set_queues({other: queue for other, queue in state.queues.items() if other != name})
 
 
@@ -66,7 +82,7 @@ def closed_by(tree: Tree, name: str | None) -> Queue | None:
 
 
 def unfinished_by_queue(state: State) -> Counter[str]:
-    return Counter(job.spec.queue for job in state.jobs.values())
+    return Counter(job.spec.queue for job in state.jobs.values() if not job.spec.cloud)
 
 
 def _located(refusal: Refusal, manifests: Manifests) -> Invalid:

@@ -135,6 +135,4 @@ def _target(name: str) -> Target:
         raise Invalid(f"there is no target {quote(name)}{hint}") from None
     if target is Target.KUBERNETES:
         raise Rejected("this server is not connected to a Kubernetes cluster")
-    if target is Target.CLOUD:
-        raise Rejected("this server has no cloud provider")
     return target

@@ -2,29 +2,42 @@
 
 import asyncio
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
-from dibs import configs
-from dibs.control import actions, admission
-from dibs.control.admission import Idempotency, Preview
+from dibs import accounts
+from dibs.control import actions, admission, people
+from dibs.control.admission import Admitted, Idempotency, Preview
+from dibs.control.config_files import ConfigFolder
 from dibs.control.logs import Logs
 from dibs.control.loop import ControlLoop
+from dibs.control.people import NewUser
+from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.queries import Queries
 from dibs.control.queue_service import QueueService
-from dibs.control.specs import Draft, draft_retry, draft_submission
-from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
+from dibs.control.reports import Reports
+from dibs.control.specs import Context, Draft, draft_retry, draft_submission
+from dibs.control.state import State
+from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, Unauthenticated, WrongState
 from dibs.model.job import Job, JobFilter
 from dibs.model.limits import MAX_BATCH_JOBS
-from dibs.model.people import Caller
+from dibs.model.people import Level, User
+from dibs.model.queue import DEFAULT_QUEUE
+from dibs.model.settings import Settings
 from dibs.model.states import ENDED, Status
 from dibs.model.submission import JobOptions, Submission
-from dibs.model.text import check_name, quote
+from dibs.model.text import check_name
 
 # Most jobs stop at once, and whoever cancelled one may want to delete or retry it next.
 _CANCEL_PATIENCE_SECONDS = 1.0
 _PURGE_AT_A_TIME = 2000
+
+P = ParamSpec("P")
+T = TypeVar("T")
+UseCase = Callable[Concatenate[State, User, P], T]
 
 
 class Submitted(Struct, frozen=True):
@@ -37,53 +50,89 @@ class Service:
         self._loop, self._config_root = loop, config_root
         self.queries = Queries(loop)
         self.queues = QueueService(loop)
-        self.logs = Logs(self.queries, loop.backend.files)
+        self.reports = Reports(loop, self.queries)
+        self.logs = Logs(self.queries, loop.backends.local.files)
+        # For the server, which opens its socket to everyone once there are users.
+        self.when_user_added: Callable[[], Awaitable[str | None]] | None = None
 
-    async def submit(self, caller: Caller, submission: Submission, key: str | None) -> Submitted:
+    async def do(
+        self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Runs it in a turn, and returns once what it changed is committed."""
+        return await self._loop.do(lambda state: use_case(state, caller, *args, **kwargs))
+
+    def ask(self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs) -> T:
+        """For one that changes nothing."""
+        return use_case(self._loop.state, caller, *args, **kwargs)
+
+    async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
+        _check_options(caller, submission, self._loop.state.settings)
         once = _idempotency(key, submission)
         try:
-            draft = await self._draft(submission)
+            draft = await self._draft(caller, submission)
         except DibsError:
             # Its config may be gone by the time that a request is repeated.
             if once and (earlier := admission.find_repeated(self._loop.state, caller, once, 1)):
                 return Submitted(earlier[0])
             raise
-        return await self._admit(caller, draft, once)
+        return await self._admit(caller, caller, draft, once)
 
     async def submit_batch(
-        self, caller: Caller, submissions: Sequence[Submission], key: str | None
-    ) -> list[Job]:
+        self, caller: User, submissions: Sequence[Submission], key: str | None
+    ) -> Admitted:
+        require_submitter(caller, self._loop.state.settings)
         if len(submissions) > MAX_BATCH_JOBS:
             raise TooLarge(f"a batch may hold {MAX_BATCH_JOBS:,} jobs, not {len(submissions):,}")
         if not submissions:
             raise Invalid("the batch is empty")
-        settings = self._loop.state.settings
+        context = await self._context(caller)
 
         def draft(nth: int, submission: Submission) -> Draft:
             try:
                 if submission.no_wait or submission.dry_run:
                     raise Invalid("no_wait and dry_run are for single jobs")
-                return draft_submission(submission, settings, self._config_root)
+                _check_options(caller, submission, context.settings)
+                return draft_submission(submission, context)
             except DibsError as error:
                 raise type(error)(f"jobs[{nth}]: {error}") from None
 
         drafts = await asyncio.to_thread(lambda: [draft(*pair) for pair in enumerate(submissions)])
-        once = _idempotency(key, submissions)
-        return await self._loop.do(lambda state: admission.admit(state, caller, drafts, once))
+        return await self.do(admission.admit, caller, drafts, _idempotency(key, submissions))
 
     async def retry(
-        self, caller: Caller, job: Job, options: JobOptions, key: str | None
+        self, caller: User, job: Job, options: JobOptions, key: str | None
     ) -> Submitted:
+        """The new job has the old one's owner, whoever asks, since it runs their code."""
+        state = self._loop.state
+        owner = state.directory.user(changeable(caller, job).user_id)
+        _check_options(caller, options, state.settings)
         if job.status not in (Status.FAILED, Status.CANCELLED):
             raise WrongState(
                 f"job {job.id} is {job.status}, and only a failed or cancelled job can be retried"
             )
         with self._loop.store.read() as reader:
             payload = reader.payload(job.payload_digest)
-        draft = draft_retry(job, payload, options, self._loop.state.settings)
-        return await self._admit(caller, draft, _idempotency(key, (job.id, options)))
+        draft = await asyncio.to_thread(
+            draft_retry, job, payload, options, await self._context(owner)
+        )
+        if options.priority is None and caller.level.reaches(Level.LEAD):
+            draft = replace(draft, priority_override=job.priority_override)
+        return await self._admit(caller, owner, draft, _idempotency(key, (job.id, options)))
 
-    async def cancel(self, caller: Caller, job_ids: Sequence[str]) -> list[Job]:
+    async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
+        user, secret, warnings = await self.do(people.add_user, caller, form)
+        if self.when_user_added and (trouble := await self.when_user_added()):
+            warnings.append(trouble)
+        return user, secret, warnings
+
+    async def hear_from_cloud(self, headers: Mapping[str, str], body: bytes) -> None:
+        if (cloud := self._loop.backends.cloud) is None:
+            raise Unauthenticated(
+                "this server has no cloud provider whose signature it could check"
+            )
+        await cloud.hear(headers, body)
+
+    async def cancel(self, caller: User, job_ids: Sequence[str]) -> list[Job]:
         jobs = await self._loop.do(
             lambda state: actions.cancel(
                 state, caller, [actions.require(state, job_id) for job_id in dict.fromkeys(job_ids)]
@@ -91,7 +140,7 @@ class Service:
         )
         return await self._after_stopping(jobs)
 
-    async def cancel_own(self, caller: Caller, statuses: frozenset[Status]) -> list[Job]:
+    async def cancel_own(self, caller: User, statuses: frozenset[Status]) -> list[Job]:
         jobs = await self._loop.do(
             lambda state: actions.cancel(
                 state,
@@ -101,24 +150,8 @@ class Service:
         )
         return await self._after_stopping(jobs)
 
-    async def cancel_waiting(self, caller: Caller, job_id: str) -> Job:
-        return await self._loop.do(lambda state: actions.cancel_waiting(state, caller, job_id))
-
-    async def set_held(self, caller: Caller, job_id: str, held: bool) -> Job:
-        return await self._loop.do(lambda state: actions.set_held(state, caller, job_id, held))
-
-    async def set_priority(
-        self, caller: Caller, job_id: str, priority: int | None
-    ) -> tuple[Job, int]:
-        return await self._loop.do(
-            lambda state: actions.set_priority(state, caller, job_id, priority)
-        )
-
-    async def delete(self, job_id: str) -> Job:
-        return await self._loop.do(lambda state: actions.delete(state, job_id))
-
     async def purge(
-        self, caller: Caller, statuses: frozenset[Status], older_than: float | None, own: bool
+        self, caller: User, statuses: frozenset[Status], older_than: float | None, own: bool
     ) -> int:
         """In portions, so that a long history does not hold up the queue."""
         if Status.RUNNING in statuses:
@@ -132,30 +165,18 @@ class Service:
         deleted = 0
         while True:
             chosen = await self.queries.read(lambda reader: reader.jobs(wanted, _PURGE_AT_A_TIME))
-            deleted += await self._purge(caller, chosen)
+            deleted += await self.do(actions.purge, caller, chosen)
             if len(chosen) < _PURGE_AT_A_TIME:
                 return deleted
 
-    async def change_settings(self, values: Mapping[str, object]) -> None:
-        await self._loop.do(lambda state: actions.change_settings(state, values))
+    async def named_config(self, caller: User, name: str) -> dict[str, Any]:
+        folder = ConfigFolder(self._config_root, (await self._context(caller)).account)
+        return await asyncio.to_thread(folder.shown_values, name)
 
-    async def reset_setting(self, name: str) -> None:
-        await self._loop.do(lambda state: actions.reset_setting(state, name))
-
-    async def process(self) -> list[str]:
-        return await self._loop.do(actions.process)
-
-    async def named_config(self, name: str) -> configs.TrainingConfig:
-        def load() -> configs.TrainingConfig:
-            text = configs.read_text(configs.find_named(self._config_root, name))
-            return configs.TrainingConfig(text, f"the config {quote(name)}")
-
-        return await asyncio.to_thread(load)
-
-    async def validate_config(self, caller: Caller, name: str) -> tuple[list[str], list[str]]:
+    async def validate_config(self, caller: User, name: str) -> tuple[list[str], list[str]]:
         """The errors and the warnings that submitting it would give."""
         try:
-            draft = await self._draft(Submission(config_name=name))
+            draft = await self._draft(caller, Submission(config_name=name))
         except NotFound:
             raise
         except DibsError as error:
@@ -166,23 +187,35 @@ class Service:
             return [], [*draft.warnings, str(error)]
         return [], list(draft.warnings)
 
-    async def _draft(self, submission: Submission) -> Draft:
-        arguments = submission, self._loop.state.settings, self._config_root
-        if submission.config_name is None:
-            return draft_submission(*arguments)
-        return await asyncio.to_thread(draft_submission, *arguments)
+    async def _context(self, owner: User) -> Context:
+        state, account = self._loop.state, None
+        team = state.directory.teams.get(owner.team or "")
+        if name := state.directory.account_of(owner, state.settings):
+            account = await asyncio.to_thread(
+                accounts.look_up, name
+            )  # it may ask a directory server
+        elif state.directory.needs_account(owner):
+            account = accounts.NOBODY
+        queue = team.queue if team and team.queue else DEFAULT_QUEUE
+        return Context(state.settings, self._config_root, queue, account)
 
-    async def _admit(self, caller: Caller, draft: Draft, once: Idempotency | None) -> Submitted:
+    async def _draft(self, owner: User, submission: Submission) -> Draft:
+        context = await self._context(owner)
+        if submission.config_name is None:
+            return draft_submission(submission, context)
+        return await asyncio.to_thread(draft_submission, submission, context)
+
+    async def _admit(
+        self, caller: User, owner: User, draft: Draft, once: Idempotency | None
+    ) -> Submitted:
         warnings = draft.warnings
         if draft.gpus_unstated and not draft.spec.request.gpus and self.queries.node.devices:
             warnings += ("the job gets no GPUs, since it asked for none; --gpus 1 asks for one",)
         if draft.dry_run:
-            return Submitted(admission.preview(self._loop.state, caller, draft), warnings)
-        jobs = await self._loop.do(lambda state: admission.admit(state, caller, [draft], once))
-        return Submitted(jobs[0], warnings)
-
-    async def _purge(self, caller: Caller, chosen: Sequence[Job]) -> int:
-        return await self._loop.do(lambda state: actions.purge(state, caller, chosen))
+            preview = admission.preview(self._loop.state, owner, draft)
+            return Submitted(preview, warnings + preview.warnings)
+        admitted = await self.do(admission.admit, caller, [draft], once, owner.id)
+        return Submitted(admitted.jobs[0], (*warnings, *admitted.warnings))
 
     async def _after_stopping(self, jobs: Sequence[Job]) -> list[Job]:
         # Well inside the settling time, or a client that cancels one by one would be too slow.
@@ -198,6 +231,12 @@ class Service:
         stopping = await asyncio.gather(*(stopped(job) for job in jobs if not job.ended))
         latest = {job.id: job for job in stopping}
         return [latest.get(job.id, job) for job in jobs]
+
+
+def _check_options(caller: User, options: JobOptions, settings: Settings) -> None:
+    require_submitter(caller, settings)
+    if options.priority is not None:
+        require_role(caller, Level.LEAD, "choosing a priority")
 
 
 def _idempotency(key: str | None, request: object) -> Idempotency | None:

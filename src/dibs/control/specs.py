@@ -10,12 +10,17 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import configs
+from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
+from dibs.control.cloud_jobs import for_cloud
+from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
+from dibs.control.launches import plain_environment
 from dibs.control.requests import apply_request, as_pairs, naming
-from dibs.model.errors import Invalid, Malformed, Rejected
+from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Job, JobSpec, Payload
 from dibs.model.people import check_priority
+from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions, Submission
@@ -36,9 +41,30 @@ class Draft(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     retry_of: str | None = None
     gpus_unstated: bool = False
+    wants_approval: bool = False
 
 
-def draft_submission(submission: Submission, settings: Settings, config_root: str) -> Draft:
+class Context(Struct, frozen=True):
+    """What a draft needs to know of the server and of its submitter."""
+
+    settings: Settings
+    config_root: str
+    queue: str = DEFAULT_QUEUE
+    account: Account | None = None  # if their jobs do not run as the server's own
+
+    def home(self) -> str:
+        if self.account is None:
+            return os.path.expanduser("~")
+        return self.account.home if os.path.isdir(self.account.home) else "/"
+
+    def config_cwd(self) -> str:
+        """The config folder's parent may well be the server's own, private, home."""
+        parent = os.path.dirname(self.config_root)
+        usable = self.settings.config_cwd or not self.account or self.account.can_enter(parent)
+        return (self.settings.config_cwd or parent) if usable else self.home()
+
+
+def draft_submission(submission: Submission, context: Context) -> Draft:
     line = submission.shell if isinstance(submission.shell, str) else None
     given = [
         value for value in (submission.command, line, submission.config_name) if value is not None
@@ -46,7 +72,7 @@ def draft_submission(submission: Submission, settings: Settings, config_root: st
     if len(given) != 1:
         raise Malformed("give exactly one of command, shell and config_name")
     if submission.config_name is not None:
-        return _draft_config(submission, submission.config_name, settings, config_root)
+        return _draft_config(submission, submission.config_name, context)
     if submission.config_files is not None:
         raise Malformed("config_files goes with config_name")
     command = submission.command or []
@@ -55,30 +81,30 @@ def draft_submission(submission: Submission, settings: Settings, config_root: st
             raise Invalid("a shell takes one line; put it in quotes, as in --shell 'a | b'")
         line = "".join(command) if line is None else line
         command = [_SHELL, "-c", line] if line.strip() else []
-    spec = JobSpec(command=_check_command(command), cwd=os.path.expanduser("~"))
-    return replace(_apply(spec, Payload(), submission), gpus_unstated=submission.gpus is None)
+    spec = JobSpec(command=_check_command(command), cwd=context.home(), queue=context.queue)
+    return replace(
+        _apply(spec, Payload(), submission, context), gpus_unstated=submission.gpus is None
+    )
 
 
-def draft_retry(job: Job, payload: Payload, options: JobOptions, settings: Settings) -> Draft:
+def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Context) -> Draft:
     spec = job.spec
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
-        spec = replace(spec, command=tuple(shlex.split(settings.launcher)))
-    draft = _apply(spec, payload, options)
-    priority = job.priority_override if options.priority is None else options.priority
-    return replace(draft, priority_override=priority, retry_of=job.id)
+        spec = replace(spec, command=tuple(shlex.split(context.settings.launcher)))
+    draft = _apply(spec, payload, options, context)
+    # One that was never approved must not get in by the back door.
+    unapproved = job.approval_id is not None and not job.attempts
+    return replace(draft, retry_of=job.id, wants_approval=draft.wants_approval or unapproved)
 
 
-def config_directory(settings: Settings, config_root: str) -> str:
-    return settings.config_cwd or os.path.dirname(config_root)
-
-
-def _draft_config(submission: Submission, name: str, settings: Settings, root: str) -> Draft:
-    cwd = config_directory(settings, root)
-    snapshot, inherited = submission.config_files, submission.inherited_env or {}
+def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
+    settings, snapshot = context.settings, submission.config_files
+    cwd = context.config_cwd() if submission.cwd is None else _check_cwd(submission.cwd)
+    inherited = plain_environment(context.account) | (submission.inherited_env or {})
     config_env: dict[str, str] = {}
     if snapshot is None:
-        snapshot = configs.take_snapshot(configs.find_named(root, name), submission.cwd or cwd)
+        snapshot = ConfigFolder(context.config_root, context.account).snapshot(name, cwd)
         if path := settings.config_env_file:
             config_env = read_variables(configs.read_text(path), inherited)
     _check_snapshot(snapshot)
@@ -89,16 +115,15 @@ def _draft_config(submission: Submission, name: str, settings: Settings, root: s
         cwd=cwd,
         request=Request(gpus=config.gpus, devices=config.devices),
         name=config.run_name,
+        queue=context.queue,
         config=ConfigRef(check_name("the config name", name), config.command is None),
     )
     payload = Payload(config_env=_check_env(ENV_FILE, config_env), config_files=snapshot)
-    draft = _apply(spec, payload, submission)
+    draft = _apply(spec, payload, submission, context)
     return replace(draft, warnings=(*config.warnings(snapshot), *draft.warnings))
 
 
-def _apply(spec: JobSpec, payload: Payload, options: JobOptions) -> Draft:
-    if options.requires_approval:
-        raise Rejected("this server has nobody to approve a job; submit it without approval")
+def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
     stated = {
         "name": None if options.name is None else check_name("the name", options.name),
         "queue": options.queue,
@@ -118,14 +143,27 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions) -> Draft:
     encoded = json.encode(payload)
     digest = hashlib.sha256(encoded).hexdigest()[:32]
     priority = check_priority(options.priority)
-    warnings = []
+    warnings: list[str] = []
+    if spec.request.target is Target.CLOUD:
+        spec, warnings = for_cloud(spec, payload, options, context.settings, context.account)
+    else:
+        spec = replace(spec, cloud=None)
     if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env):
         warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
     if spec.request.labels and spec.request.target is not Target.WORKER:
         warnings.append(
             "labels choose among workers, and the job may still run on the server's machine"
         )
-    return Draft(spec, encoded, digest, priority, options.no_wait, options.dry_run, tuple(warnings))
+    return Draft(
+        spec,
+        encoded,
+        digest,
+        priority,
+        options.no_wait,
+        options.dry_run,
+        tuple(warnings),
+        wants_approval=options.requires_approval,
+    )
 
 
 def _time_limit(stated: float | str | None) -> float | None:

@@ -1,19 +1,30 @@
 """The live state: unfinished jobs, the scheduler, and what is waiting to be committed."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from dibs.backends import Backend
+from dibs.backends import Backends
 from dibs.control.clock import Clock, steady_anchor
+from dibs.control.directory import Directory
+from dibs.control.records import Records
 from dibs.control.settle import Settling
-from dibs.model.job import Attempt, Changes, Event, Job, JobFilter
-from dibs.model.launch import AttemptRef, Launch
+from dibs.control.spending import Spending
+from dibs.control.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
+from dibs.model.accounting import AuditEntry, Stray
+from dibs.model.approvals import Approval, ApprovalStatus, Rule
+from dibs.model.changes import Changes
+from dibs.model.job import Attempt, Event, Job, JobFilter
+from dibs.model.launch import AttemptRef, CloudLaunch, Launch
 from dibs.model.node import Node
+from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, Tree
+from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
-from dibs.model.states import UNFINISHED, Outcome
+from dibs.model.states import UNFINISHED, Outcome, Status
 from dibs.scheduler import changes
 from dibs.scheduler.changes import Slot, Ticket
 from dibs.scheduler.core import Scheduler
@@ -26,25 +37,34 @@ class Effects(Struct):
     launches: list[Launch] = []
     stops: list[AttemptRef] = []
     releases: list[AttemptRef] = []
+    cloud_launches: list[CloudLaunch] = []
+    confirmations: list[AttemptRef] = []  # of progress
+    strays: list[tuple[str, float]] = []  # a handle, and when its creation was asked for
 
 
 class State:
     def __init__(
         self,
         store: Store,
-        backend: Backend,
+        backends: Backends,
         clock: Clock,
         configured: Mapping[str, Any],
         settling: Settling,
     ) -> None:
         """Loads from the store. `configured` holds the settings from the server's own options."""
-        self.store, self.backend, self.clock = store, backend, clock
+        self.store, self.backends, self.clock = store, backends, clock
         self.configured, self.settling = configured, settling
         self.changes, self.effects = Changes(), Effects()
         with store.read() as reader:
             self._meta = reader.meta()
             self.queues: Tree = {**BUILT_IN, **reader.queues()}
             unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
+            self.directory = Directory(reader, lambda: self.changes)
+            self.rules = Records("rule", Rule, reader, lambda: self.changes)
+            self.strays = Records("stray", Stray, reader, lambda: self.changes)  # by handle
+            self.spending = Spending(self, reader)
+            # Those that are pending, oldest first.
+            self.approvals = {a.id: a for a in reversed(reader.approvals(ApprovalStatus.PENDING))}
             self.last_number = max(reader.last_job_number(), self._meta.get("last_job_number", 0))
         latest = max((job.waiting_since or 0.0 for job in unfinished), default=0.0)
         anchor = self.remember("clock", steady_anchor(clock, self._meta.get("clock"), latest))
@@ -56,13 +76,16 @@ class State:
         self.settings = Settings(**{**configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(changes.SetQueues(self.queues))
-        self.node = backend.node
-        self.set_node(backend.node)
+        self.node = backends.local.node
+        self.set_node(self.node)
         self._paused: set[int] = set()
 
         self.jobs: dict[str, Job] = {}
+        # Kinds of pending job that `gate` keeps from starting: one of each, and why.
+        self.put_off: dict[object, tuple[Job, Reason]] = {}
         for job in unfinished:
-            self._track(job)
+            self.reschedule(job)
+        self._recall_usage()
 
     def now(self) -> float:
         """The steady clock."""
@@ -72,6 +95,22 @@ class State:
         if self._meta.get(key) != value:
             self._meta[key] = self.changes.meta[key] = value
         return value
+
+    def next_id(self, kind: str) -> int:
+        key = f"last_{kind}_id"
+        return int(self.remember(key, self._meta.get(key, 0) + 1))
+
+    def audit(self, actor: User, action: str, target: str, detail: str = "") -> None:
+        self.changes.audit.append(AuditEntry(self.clock.wall(), actor.name, action, target, detail))
+
+    def vet(self, user_id: int) -> None:
+        if str(user_id) not in self.directory.vetted:
+            self.directory.vetted.put(user_id, True)
+
+    def note_approval(self, approval: Approval) -> None:
+        self.changes.approvals[approval.id] = self.approvals[approval.id] = approval
+        if approval.status is not ApprovalStatus.PENDING:
+            del self.approvals[approval.id]
 
     def set_node(self, node: Node) -> None:
         self.node = node
@@ -86,8 +125,13 @@ class State:
 
     def store_settings(self, stored: dict[str, Any]) -> None:
         self.stored_settings = self.remember("settings", stored)
-        self.settings = Settings(**{**self.configured, **stored})
+        before, self.settings = self.settings, Settings(**{**self.configured, **stored})
         self.scheduler.apply(changes.SetSettings(self.settings))
+        if (
+            not before.enable_fair_share
+            or before.fair_share_half_life != self.settings.fair_share_half_life
+        ):
+            self._recall_usage()
 
     def sync_pauses(self) -> None:
         self.settling.expire(self.now())
@@ -122,7 +166,7 @@ class State:
     def update(self, job: Job, kind: str, actor: str, cause: str) -> None:
         """Call after every change to a job: it stores it, tells its story, and reschedules it."""
         self.record(job, kind, actor, cause)
-        self._track(job)
+        self.reschedule(job)
 
     def record(self, job: Job, kind: str, actor: str, cause: str) -> None:
         """For a change that the scheduler made itself."""
@@ -143,7 +187,9 @@ class State:
             self.unerased.pop(job_id, None)
         self.changes.meta["unerased"] = self.unerased
 
-    def _track(self, job: Job) -> None:
+    def reschedule(self, job: Job) -> None:
+        """Tells the scheduler how the job stands."""
+        self.spending.track(job)
         if job.ended:
             self.jobs.pop(job.id, None)
             self.scheduler.apply(changes.Remove(job.id))
@@ -151,14 +197,32 @@ class State:
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
             # Not the attempt's own node name: the host may have been renamed since.
-            placement = (Slot(self.node.name, attempt.gpu_uuids),)
+            placement = () if job.spec.cloud else (Slot(self.node.name, attempt.gpu_uuids),)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
             self.scheduler.apply(
                 changes.Occupy(ticket_for(job), placement, started, leaving, evicted_for)
             )
-        else:
-            self.scheduler.apply(changes.Enqueue(ticket_for(job)))
+        elif job.status is Status.PENDING:
+            ticket = ticket_for(job)
+            if self.put_off and likeness_of(job) in self.put_off:
+                ticket = replace(ticket, waiting_since=None)
+            self.scheduler.apply(changes.Enqueue(ticket))
+
+    def _recall_usage(self) -> None:
+        if self.settings.enable_fair_share:
+            wall, half_life = self.clock.wall(), self.settings.fair_share_half_life
+            recent = [*self.changes.usage, *usage_so_far(self.jobs.values(), wall)]
+            with self.store.read() as reader:
+                stored = reader.usage(wall - half_life * HALF_LIVES_REMEMBERED)
+                self.scheduler.apply(recent_use(chain(recent, stored), wall, self.now(), half_life))
+
+
+def likeness_of(job: Job) -> object:
+    """Jobs that are alike in this pass the gate, or fail it, together."""
+    spec = job.spec
+    runs = spec.cloud and (spec.retries, len(job.attempts))
+    return job.user_id, job.team, spec.cloud, spec.request.gpus, spec.time_limit, runs
 
 
 def ticket_for(job: Job) -> Ticket:
@@ -168,6 +232,7 @@ def ticket_for(job: Job) -> Ticket:
         request=job.spec.request,
         queue=job.spec.queue,
         user_id=job.user_id,
+        team=job.team,
         priority=job.effective_priority,
         preemptible=job.spec.preemptible,
         time_limit=job.spec.time_limit,

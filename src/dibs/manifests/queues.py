@@ -11,6 +11,7 @@ from dibs.manifests.documents import Field, read_documents
 from dibs.manifests.spec import SPEC_FIELDS, read_spec, write_spec
 from dibs.model.errors import Invalid
 from dibs.model.limits import MAX_QUEUES
+from dibs.model.people import check_handle
 from dibs.model.queue import Queue
 from dibs.model.text import check_name, did_you_mean, quote
 from dibs.model.units import parse_duration
@@ -27,6 +28,7 @@ _TIME_LIMITS = {
     "dibs/default-time-limit": "default_time_limit",
     "dibs/max-time-limit": "max_time_limit",
 }
+_TEAMS = "dibs/teams"
 _KUBECTLS_OWN = "kubectl.kubernetes.io/last-applied-configuration"
 _NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 
@@ -159,7 +161,7 @@ def _read_labels(field: Field | None) -> dict[str, str]:
 
 
 def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
-    kept, limits = {}, {}
+    kept, limits, teams = {}, {}, list[str]()
     for key, annotation in field.mapping().items():
         if key == _KUBECTLS_OWN:
             continue
@@ -169,9 +171,12 @@ def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
                 limits[_TIME_LIMITS[key]] = parse_duration(kept[key])
                 if not limits[_TIME_LIMITS[key]]:
                     raise Invalid("it must be longer than 0s")
+        elif key == _TEAMS:
+            with annotation.blamed():
+                teams = [check_handle("a team's name", t.strip()) for t in kept[key].split(",")]
         elif key.startswith("dibs/"):
             raise annotation.error(
-                f"there is no annotation {quote(key)}{did_you_mean(key, _TIME_LIMITS)}"
+                f"there is no annotation {quote(key)}{did_you_mean(key, [*_TIME_LIMITS, _TEAMS])}"
             )
         else:
             hint = (
@@ -182,4 +187,4 @@ def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
             warnings.append(f"the annotation {key} is kept, and dibs does not act on it{hint}")
     if len(limits) == 2 and limits["default_time_limit"] > limits["max_time_limit"]:
         raise field.error("dibs/default-time-limit is above dibs/max-time-limit")
-    return replace(queue, annotations=kept, **limits)
+    return replace(queue, annotations=kept, teams=tuple(teams), **limits)

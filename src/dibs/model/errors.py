@@ -45,6 +45,10 @@ class Forbidden(DibsError):
     code = "forbidden"
 
 
+class TooManyTries(DibsError):
+    code = "too_many_tries"
+
+
 class Unavailable(DibsError):
     """The server cannot do it for now. Nothing was changed, and trying again is safe."""
 

@@ -1,11 +1,10 @@
 """A job, its attempts and its story. Times are seconds since the epoch unless said otherwise."""
 
-from typing import Any
-
 from msgspec import Struct
 
+from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, Machine, Remote
 from dibs.model.errors import WrongState
-from dibs.model.queue import DEFAULT_QUEUE, Queue
+from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
 
@@ -35,6 +34,18 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     stop_signal: str = "SIGTERM"
     preemptible: bool = True
     umask: int = 0o022
+    cloud: Machine | None = None
+
+    @property
+    def provider(self) -> str:
+        return REPLICATE if self.cloud else LOCAL
+
+    @property
+    def estimated_cost(self) -> float:
+        """If every run that it may make takes all of its time."""
+        if self.cloud is None:
+            return 0.0
+        return self.cloud.cost((self.time_limit or ASSUMED_SECONDS) * (1 + self.retries))
 
 
 class Payload(Struct, frozen=True, omit_defaults=True):
@@ -62,6 +73,7 @@ class Attempt(Struct, kw_only=True):
     signal: int | None = None
     outcome: Outcome | None = None
     detail: str | None = None
+    remote: Remote | None = None
 
 
 class Event(Struct, frozen=True):
@@ -94,6 +106,8 @@ class Job(Struct, kw_only=True):
     retry_of: str | None = None
     idempotency_key: str | None = None
     request_digest: str | None = None
+    team: str | None = None
+    approval_id: int | None = None
     attempts: list[Attempt] = []
 
     @property
@@ -108,25 +122,16 @@ class Job(Struct, kw_only=True):
     def running_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.status is Status.RUNNING else None
 
+    @property
+    def cost(self) -> float:
+        """What its ended attempts were billed."""
+        billed = sum(a.remote.billed_seconds or 0.0 for a in self.attempts if a.remote)
+        return self.spec.cloud.cost(billed) if self.spec.cloud else 0.0
+
     def move_to(self, status: Status) -> None:
         if status not in TRANSITIONS[self.status]:
             raise WrongState(f"job {self.id} is {self.status}, and cannot become {status}")
         self.status = status
-
-
-class Changes(Struct):
-    """Everything that one transaction writes."""
-
-    new_jobs: dict[int, Job] = {}
-    changed_jobs: dict[int, Job] = {}
-    deleted_jobs: list[Job] = []
-    events: list[tuple[int, Event]] = []
-    payloads: dict[str, bytes] = {}
-    queues: dict[str, Queue | None] = {}  # None deletes one
-    meta: dict[str, Any] = {}
-
-    def __bool__(self) -> bool:
-        return self != Changes()
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):
@@ -138,3 +143,6 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     queue: str | None = None
     ended_before: float | None = None
     number_below: int | None = None
+    provider: str | None = None
+    # Only jobs of this user, or of this team.
+    within: tuple[int, str | None] | None = None

@@ -1,9 +1,11 @@
 """What the control loop and a back end say to each other."""
 
 from enum import StrEnum
+from typing import Any
 
 from msgspec import Struct
 
+from dibs.model.cloud import Remote
 from dibs.model.node import Device, Node
 
 
@@ -26,6 +28,21 @@ class Launch(Struct, frozen=True, kw_only=True):
     time_limit: float | None
     grace: float
     stop_signal: str
+    account: str | None = None  # the Unix account to run as, if not the server's own
+
+
+class CloudLaunch(Struct, frozen=True, kw_only=True):
+    """An order to take an attempt at the provider on from wherever `remote` says that it is."""
+
+    ref: AttemptRef
+    model: str
+    config: dict[str, Any]
+    dataloader: list[Any]
+    lycoris: str | None
+    hf_token: str | None
+    cwd: str  # where the dataloader's relative paths start
+    account: str | None  # whose rights its datasets are read with
+    remote: Remote
 
 
 class Ending(StrEnum):
@@ -34,6 +51,8 @@ class Ending(StrEnum):
     LOST = "lost"
     # Its command did not run and now never will, through no fault of the job.
     UNSTARTED = "unstarted"
+    CANCELLED = "cancelled"  # by someone at the provider
+    UNKNOWN = "unknown"
 
 
 class AttemptEnded(Struct, frozen=True, kw_only=True):
@@ -48,6 +67,22 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     detail: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
+    remote: Remote | None = None
+
+
+class Progressed(Struct, frozen=True):
+    """A cloud attempt's next step. The back end waits until it is told that this is committed."""
+
+    ref: AttemptRef
+    remote: Remote
+    event: str | None = None  # for the job's story
+
+
+class StraySettled(Struct, frozen=True):
+    """A prediction whose creation was in doubt has been found and stopped, or never came."""
+
+    handle: str
+    billed_seconds: float = 0.0
 
 
 class NodeChanged(Struct, frozen=True):
@@ -58,4 +93,4 @@ class FilesErased(Struct, frozen=True):
     job_ids: tuple[str, ...]
 
 
-Report = AttemptEnded | NodeChanged | FilesErased
+Report = AttemptEnded | Progressed | StraySettled | NodeChanged | FilesErased

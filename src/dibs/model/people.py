@@ -1,19 +1,26 @@
-"""Who is asking, and the priority that follows from their level."""
+"""Users, teams and tokens; who is asking, and the priority that follows from their level."""
 
+import re
 from enum import StrEnum
 
 from msgspec import Struct
 
 from dibs.model.errors import Invalid
+from dibs.model.text import check_name, did_you_mean, quote
 
 MAX_PRIORITY = 50
 
 
 class Level(StrEnum):
+    """A role. Each may do all that those before it may."""
+
     VIEWER = "viewer"
     RESEARCHER = "researcher"
     LEAD = "lead"
     ADMIN = "admin"
+
+    def reaches(self, other: "Level") -> bool:
+        return PRIORITY_OF[self] >= PRIORITY_OF[other]
 
 
 PRIORITY_OF = {Level.VIEWER: 0, Level.RESEARCHER: 10, Level.LEAD: 20, Level.ADMIN: 30}
@@ -23,10 +30,51 @@ _PRIORITY_NAMES = ("low", "normal", "high", "urgent")
 OWNER_ID = 1
 
 
-class Caller(Struct, frozen=True):
+class User(Struct, frozen=True, omit_defaults=True):
     id: int
     name: str
     level: Level
+    team: str | None = None
+    unix_user: str | None = None
+    disabled: bool = False
+    created_at: float | None = None
+
+
+class Team(Struct, frozen=True, omit_defaults=True):
+    name: str
+    queue: str | None = None  # for its members' jobs that name none
+
+
+class Token(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The secret itself is never kept."""
+
+    id: int
+    user_id: int
+    digest: str
+    created_at: float
+    label: str | None = None
+    expires_at: float | None = None
+    revoked_at: float | None = None
+    # A browser's session is a token too: the digest of the one that it was traded for.
+    session_of: str | None = None
+
+
+def read_level(word: str) -> Level:
+    try:
+        return Level(word.strip().lower())
+    except ValueError:
+        hint = did_you_mean(word, Level) or f"; choose from {', '.join(Level)}"
+        raise Invalid(f"there is no role {quote(word)}{hint}") from None
+
+
+def check_handle(what: str, name: str) -> str:
+    """A user's or a team's name, which stands in paths, tables and spreadsheets."""
+    if not re.fullmatch(r"\w[\w.@+-]*", check_name(what, name)):
+        raise Invalid(
+            f"{what} {quote(name)} must begin with a letter or a digit, and may hold only those "
+            "and _ . @ + -"
+        )
+    return name
 
 
 def priority_name(priority: int) -> str:

@@ -7,6 +7,11 @@ from msgspec import Struct
 
 class ReasonCode(StrEnum):
     HELD = "held"
+    APPROVAL = "approval"
+    BUDGET = "budget"
+    OWNER_DISABLED = "owner_disabled"
+    NO_ACCOUNT = "no_account"
+    NO_PROVIDER = "no_provider"
     CANCEL_SETTLE = "cancel_settle"
     QUEUE_CLOSED = "queue_closed"
     NO_WORKER = "no_worker"
@@ -21,6 +26,10 @@ class ReasonCode(StrEnum):
     LOCAL_JOB_LIMIT = "local_job_limit"
     LOCAL_GPU_LIMIT = "local_gpu_limit"
     CPU_JOB_LIMIT = "cpu_job_limit"
+    USER_GPU_LIMIT = "user_gpu_limit"
+    CLOUD_LIMIT = "cloud_limit"
+    USER_CLOUD_LIMIT = "user_cloud_limit"
+    TEAM_CLOUD_LIMIT = "team_cloud_limit"
     RESERVED = "reserved"
     MAKING_ROOM = "making_room"
     STARTING = "starting"

@@ -21,6 +21,12 @@ class QuotaMode(StrEnum):
     PROPORTION = "proportion"
 
 
+class Visibility(StrEnum):
+    ALL = "all"
+    TEAM = "team"
+    OWN = "own"
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     local_job_max_concurrent: int | None = 1
     local_gpu_max_concurrent: int | None = None
@@ -29,6 +35,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     user_max_concurrent: int = 2
     team_max_concurrent: int = 10
     enable_fair_share: bool = False
+    fair_share_half_life: float = 7 * 86400
+    user_max_gpus: int | None = None
     quota_mode: QuotaMode = QuotaMode.AUTO
     preemption: bool = False
     min_runtime_seconds: float = 0
@@ -39,9 +47,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_time_limit: float | None = None
     polling_enabled: bool = True
     require_token: bool = False
+    job_visibility: Visibility = Visibility.ALL
+    viewers_can_submit: bool = False
+    default_unix_user: str | None = None
     launcher: str = "simpletuner train --env {dir} accelerate_extra_args=--num_processes={gpus}"
     config_cwd: str | None = None
     config_env_file: str | None = None
+    h100_usd_per_gpu_second: float = 0.001525
+    l40s_usd_per_gpu_second: float = 0.000972222
 
 
 def read_settings(values: Mapping[str, object]) -> dict[str, Any]:
@@ -110,10 +123,31 @@ def _switch(value: object) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
-def _quota_mode(value: object) -> QuotaMode:
-    if value not in list(QuotaMode):
-        raise _refuse(value, f"one of {', '.join(QuotaMode)}")
-    return QuotaMode(str(value))
+def _half_life(value: object) -> float:
+    if (seconds := _seconds(value)) < 60:
+        raise _refuse(value, "a duration of at least a minute, such as 7d")
+    return seconds
+
+
+def _price(value: object) -> float:
+    if not 0 < (number := _number(value)) <= 1000:
+        raise _refuse(value, "a number of dollars above 0")
+    return number
+
+
+def _one_of(choices: type[StrEnum]) -> Callable[[object], object]:
+    def read(value: object) -> StrEnum:
+        if value not in list(choices):
+            raise _refuse(value, f"one of {', '.join(choices)}")
+        return choices(str(value))
+
+    return read
+
+
+def _account(value: object) -> str:
+    if not isinstance(value, str) or not value.isprintable() or not 0 < len(value) < 254:
+        raise _refuse(value, "the name of a Unix account")
+    return value
 
 
 def _command_line(value: object) -> str:
@@ -145,7 +179,9 @@ _READERS: dict[str, Callable[[object], object]] = {
     "user_max_concurrent": _count,
     "team_max_concurrent": _count,
     "enable_fair_share": _switch,
-    "quota_mode": _quota_mode,
+    "fair_share_half_life": _half_life,
+    "user_max_gpus": _or_none(_count),
+    "quota_mode": _one_of(QuotaMode),
     "preemption": _switch,
     "min_runtime_seconds": _seconds,
     "starvation_threshold_minutes": _minutes,
@@ -155,7 +191,12 @@ _READERS: dict[str, Callable[[object], object]] = {
     "max_time_limit": _or_none(_time_limit),
     "polling_enabled": _switch,
     "require_token": _switch,
+    "job_visibility": _one_of(Visibility),
+    "viewers_can_submit": _switch,
+    "default_unix_user": _or_none(_account),
     "launcher": _command_line,
     "config_cwd": _or_none(_absolute_path),
     "config_env_file": _or_none(_absolute_path),
+    "h100_usd_per_gpu_second": _price,
+    "l40s_usd_per_gpu_second": _price,
 }

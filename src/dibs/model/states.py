@@ -35,6 +35,8 @@ class Outcome(StrEnum):
     LOST = "lost"
     EVICTED = "evicted"
     CANCELLED = "cancelled"
+    # A cloud provider may or may not have run it, so it is never run again by itself.
+    UNKNOWN = "unknown"
 
 
 # These use up a job's `retries`; LOST uses up its `max_attempts`.

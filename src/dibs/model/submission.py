@@ -32,6 +32,7 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     no_wait: bool = False
     dry_run: bool = False
     requires_approval: bool = False
+    hardware_profile: str | None = None
 
 
 class Submission(JobOptions, kw_only=True):

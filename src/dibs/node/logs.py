@@ -12,14 +12,15 @@ _TAIL_REACH_PER_LINE = 4096
 
 
 class JobFiles:
-    def __init__(self, logs: str, snapshots: str) -> None:
-        self._logs, self._snapshots = logs, snapshots
+    def __init__(self, logs: str, snapshots: str, shared_snapshots: str) -> None:
+        self._logs, self._snapshots, self._shared_snapshots = logs, snapshots, shared_snapshots
 
     def log_path(self, job_id: str, attempt: int) -> str:
         return os.path.join(self._logs, f"{job_id}.{attempt}.log")
 
-    def snapshot_folder(self, job_id: str, attempt: int) -> str:
-        return os.path.join(self._snapshots, f"{job_id}.{attempt}")
+    def snapshot_folder(self, job_id: str, attempt: int, for_other_account: bool) -> str:
+        parent = self._shared_snapshots if for_other_account else self._snapshots
+        return os.path.join(parent, f"{job_id}.{attempt}")
 
     def log_size(self, job_id: str, attempt: int) -> int:
         try:
@@ -53,4 +54,10 @@ class JobFiles:
         for attempt in range(1, attempts + 1):
             with suppress(OSError):
                 os.unlink(self.log_path(job_id, attempt))
-            shutil.rmtree(self.snapshot_folder(job_id, attempt), ignore_errors=True)
+            for shared in (False, True) if self._owns_shared_snapshots() else (False,):
+                shutil.rmtree(self.snapshot_folder(job_id, attempt, shared), ignore_errors=True)
+
+    def _owns_shared_snapshots(self) -> bool:
+        with suppress(OSError):
+            return os.lstat(self._shared_snapshots).st_uid == os.geteuid()
+        return False

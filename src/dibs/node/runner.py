@@ -143,6 +143,7 @@ class Runner:
             "time_limit": launch.time_limit,
             "grace": launch.grace,
             "stop_signal": signal.Signals[launch.stop_signal].value,
+            "account": launch.account,
         }
 
     def _sweeping_order(self, ref: AttemptRef) -> Order:

@@ -3,6 +3,7 @@
 Read `decision.py` first: it is the whole policy in outline. It works with
 
     backlog        the waiting jobs, in order within each queue
+    fair_share     each user's recent use, which orders jobs of equal rank
     turns          the order between queues
     books          who holds what, and whether a job fits; made of
       cluster        the room on each `machine`
@@ -12,5 +13,6 @@ Read `decision.py` first: it is the whole policy in outline. It works with
     draft          the plan so far, which can still be taken back
     prospects      shortcuts that turn hopeless jobs away; no policy lives there
 
+`cloud` starts the jobs that need no room.
 `core.Scheduler` is the front door, and `explain` puts a wait into words.
 """

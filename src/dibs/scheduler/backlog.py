@@ -1,12 +1,15 @@
 """The waiting jobs, in rank order."""
 
+import heapq
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sortedcontainers import SortedList
 
-from dibs.model.resources import Request
+from dibs.model.resources import Request, Target
 from dibs.scheduler.changes import Ticket
 
 BOOST_STEP = 10
@@ -14,12 +17,16 @@ BOOST_CEILING = 30
 
 # Looking for a short job to backfill with stops after this many different time limits.
 _MOST_LIMITS_TRIED = 50
+# Cloud jobs stand apart, whatever their queue, under a name that no queue can have.
+CLOUD_LINES = ""
 
 
 class Place(Struct, frozen=True, order=True, gc=False):
     """Sorts the job that goes first to the front."""
 
     minus_rank: int
+    # Its owner's, under fair share. It keeps changing, so the lists hold 0 and answers fill it in.
+    standing: int
     order: int
     job_id: str
 
@@ -29,6 +36,7 @@ class Shape(Struct, frozen=True, gc=False):
 
     queue: str
     user_id: int
+    team: str | None
     request: Request
     replicas: int
     priority: int
@@ -36,7 +44,8 @@ class Shape(Struct, frozen=True, gc=False):
 
 
 def shape_of(t: Ticket) -> Shape:
-    return Shape(t.queue, t.user_id, t.request, t.replicas, t.priority, t.preemptible)
+    queue = CLOUD_LINES if t.request.target is Target.CLOUD else t.queue
+    return Shape(queue, t.user_id, t.team, t.request, t.replicas, t.priority, t.preemptible)
 
 
 class Front(Struct, frozen=True):
@@ -60,11 +69,15 @@ class _Entry(Struct, frozen=True, gc=False):
 
 
 class Backlog:
-    def __init__(self, threshold_seconds: float) -> None:
-        self._threshold = threshold_seconds
-        self._now = -math.inf
+    def __init__(self) -> None:
+        self._threshold, self._fair = math.inf, False
+        self._standings: dict[int, int] = {}
+        self.last_starts: dict[int, float] = {}
+        self._boosted_of: dict[int, set[str]] = {}  # by user, under fair share
+        self.now = -math.inf
         self._entries: dict[str, _Entry] = {}
-        self._everyone: SortedList[Place] = SortedList()
+        # One list for each user under fair share, and else one in all.
+        self._everyone: defaultdict[int, SortedList[Place]] = defaultdict(SortedList)
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
         self._fronts: dict[str, Front] = {}
         self._boosts: SortedList[tuple[float, str]] = SortedList()
@@ -76,37 +89,47 @@ class Backlog:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        return (place.job_id for place in self._everyone)
+        lists = (map(self._standing_in, places) for places in self._everyone.values())
+        return (place.job_id for place in heapq.merge(*lists))
 
     def ticket(self, job_id: str) -> Ticket:
         return self._entries[job_id].ticket
 
     def place(self, job_id: str) -> Place:
-        return self._entries[job_id].place
+        return self._standing_in(self._entries[job_id].place)
 
     def rank(self, job_id: str) -> int:
         return -self.place(job_id).minus_rank
 
     def position(self, job_id: str) -> int:
-        return self._everyone.index(self.place(job_id)) + 1
+        place, ahead = self.place(job_id), 0
+        for user_id, places in self._everyone.items():
+            # Against a list of zeros, only the difference of the standings matters.
+            lead = place.standing - self._standings.get(user_id, 0)
+            ahead += places.bisect_left(replace(place, standing=lead))
+        return ahead + 1
 
     def has_jobs_of(self, user_id: int) -> bool:
         """Held ones aside."""
         return any(shape.user_id == user_id for lines in self._lines.values() for shape in lines)
 
     def queues(self) -> Iterable[str]:
-        return self._lines.keys()
+        return filter(None, self._lines)
+
+    @property
+    def has_cloud_jobs(self) -> bool:
+        return CLOUD_LINES in self._lines
 
     def front(self, queue: str) -> Front:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})
-            heads = sorted([line.places[0] for line in lines.values()])
+            heads = sorted([self._standing_in(line.places[0]) for line in lines.values()])
             front = self._fronts[queue] = Front(heads, all(shape.request.gpus for shape in lines))
         return front
 
     def head(self, shape: Shape) -> Place | None:
         line = self._lines.get(shape.queue, {}).get(shape)
-        return line.places[0] if line else None
+        return self._standing_in(line.places[0]) if line else None
 
     def first_shorter(self, job_id: str, seconds: float) -> Place | None:
         """The first job of that job's shape whose time limit is at most `seconds`."""
@@ -118,20 +141,23 @@ class Backlog:
                 break
             found.append(place)
             at = line.by_time_limit.bisect_left((math.nextafter(limit, math.inf), place))
-        return min(found, default=None)
+        return self._standing_in(min(found)) if found else None
 
     def next_boost(self) -> float:
         return self._boosts[0][0] if self._boosts else math.inf
 
     def add(self, ticket: Ticket) -> None:
         rank, next_boost = self._boosted(ticket)
-        place, line = Place(-rank, ticket.order, ticket.id), None
-        self._everyone.add(place)
+        place, line = Place(-rank, 0, ticket.order, ticket.id), None
+        self._everyone[self._fair and ticket.user_id].add(place)
+        if self._fair and rank > ticket.priority:
+            self._boosted_of.setdefault(ticket.user_id, set()).add(ticket.id)
         if ticket.waiting_since is not None:
-            lines, shape = self._lines.setdefault(ticket.queue, {}), shape_of(ticket)
+            shape = shape_of(ticket)
+            lines = self._lines.setdefault(shape.queue, {})
             line = lines.get(shape) or lines.setdefault(shape, _Line())
             line.places.add(place)
-            self._fronts.pop(ticket.queue, None)
+            self._fronts.pop(shape.queue, None)
             if ticket.time_limit is not None:
                 line.by_time_limit.add((ticket.time_limit, place))
         if next_boost is not None:
@@ -141,31 +167,55 @@ class Backlog:
     def remove(self, job_id: str) -> Ticket:
         entry = self._entries.pop(job_id)
         ticket, place, line = entry.ticket, entry.place, entry.line
-        self._everyone.remove(place)
+        self._everyone[self._fair and ticket.user_id].remove(place)
+        if boosted := self._boosted_of.get(ticket.user_id):
+            boosted.discard(job_id)
         if line:
+            shape = shape_of(ticket)
             line.places.remove(place)
-            self._fronts.pop(ticket.queue, None)
+            self._fronts.pop(shape.queue, None)
             if ticket.time_limit is not None:
                 line.by_time_limit.remove((ticket.time_limit, place))
             if not line.places:
-                del self._lines[ticket.queue][shape_of(ticket)]
-                if not self._lines[ticket.queue]:
-                    del self._lines[ticket.queue]
+                del self._lines[shape.queue][shape]
+                if not self._lines[shape.queue]:
+                    del self._lines[shape.queue]
         if entry.next_boost is not None:
             self._boosts.remove((entry.next_boost, job_id))
         return ticket
 
     def advance(self, now: float) -> None:
         """Moves up the jobs whose next boost has come."""
-        self._now = now
+        self.now = now
         while self.next_boost() <= now:
             self.add(self.remove(self._boosts[0][1]))
 
-    def set_threshold(self, seconds: float) -> None:
-        if seconds != self._threshold:
-            self._threshold = seconds
-            for job_id in list(self._entries):
-                self.add(self.remove(job_id))
+    def set_rules(self, threshold_seconds: float, fair: bool) -> None:
+        if (threshold_seconds, fair) != (self._threshold, self._fair):
+            tickets = [self.remove(job_id) for job_id in list(self._entries)]
+            self._threshold, self._fair = threshold_seconds, fair
+            self._everyone.clear()
+            self._standings = self._standings if fair else {}
+            for ticket in tickets:
+                self.add(ticket)
+
+    def set_standings(self, standings: dict[int, int]) -> None:
+        if standings != self._standings:
+            self._standings = standings
+            self._fronts.clear()
+
+    def note_start(self, user_id: int, at: float | None = None) -> bool:
+        """Under fair share, the user's jobs wait anew. True if any of them lost a boost.
+
+        Those without one keep their timers, which go off early and are set again.
+        """
+        if not self._fair:
+            return False
+        self.last_starts[user_id] = self.now if at is None else at
+        boosted = self._boosted_of.pop(user_id, set())
+        for job_id in boosted:
+            self.add(self.remove(job_id))
+        return bool(boosted)
 
     def starves_at(self, ticket: Ticket) -> float:
         """When it will have waited one whole threshold."""
@@ -173,16 +223,24 @@ class Backlog:
             return math.inf
         return ticket.waiting_since + self._threshold - ticket.waited
 
+    def _standing_in(self, place: Place) -> Place:
+        if not self._standings:
+            return place
+        user_id = self._entries[place.job_id].ticket.user_id
+        return replace(place, standing=self._standings.get(user_id, 0))
+
     def _boosted(self, ticket: Ticket) -> tuple[int, float | None]:
         """The job's rank now, and when it next rises."""
         rank, wait_needed = ticket.priority, self._threshold
+        last_start = self.last_starts.get(ticket.user_id, -math.inf) if self._fair else -math.inf
         while rank < BOOST_CEILING:
+            due = last_start + wait_needed
             if wait_needed > ticket.waited:
                 if ticket.waiting_since is None:
                     return rank, None
-                due = ticket.waiting_since + wait_needed - ticket.waited
-                if due > self._now:
-                    return rank, due
+                due = max(due, ticket.waiting_since + wait_needed - ticket.waited)
+            if due > self.now:
+                return rank, due
             rank = min(rank + BOOST_STEP, BOOST_CEILING)
             wait_needed += self._threshold
         return rank, None

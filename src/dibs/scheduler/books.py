@@ -1,6 +1,7 @@
 """Who holds what, by machine and by queue, and where one more job would fit."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class Books:
         self.cluster = Cluster(settings)
         self.ledger = Ledger(BUILT_IN, settings.quota_mode)
         self.bookings: dict[str, Booking] = {}
+        self.gpus_of_user: defaultdict[int, int] = defaultdict(int)
         self._demands: dict[str, Ticket] = {}
         self._vendors = {NVIDIA}
         self._nodes_changed = True
@@ -127,6 +129,7 @@ class Books:
         self.bookings[job_id] = booking
         for node, tenant in booking.tenants.items():
             self.cluster.take(node, job_id, tenant)
+        self.gpus_of_user[booking.ticket.user_id] += booking.ticket.gpus
         booking.account.charge(booking.charge, +1)
         booking.account.running.add(booking.seniority)
 
@@ -135,6 +138,7 @@ class Books:
         del self.bookings[job_id]
         for node in booking.tenants:
             self.cluster.give_back(node, job_id)
+        self.gpus_of_user[booking.ticket.user_id] -= booking.ticket.gpus
         booking.account.charge(booking.charge, -1)
         booking.account.running.remove(booking.seniority)
 
@@ -255,6 +259,10 @@ class Books:
         stated = (pair for pair in asked if pair[0] in account.queue.deserved)
         return next((pair for pair in stated if pair[1] > account.spare(pair[0])), None)
 
+    def over_user_cap(self, ticket: Ticket) -> bool:
+        most = self.cluster.settings.user_max_gpus
+        return bool(most and ticket.gpus and self.gpus_of_user[ticket.user_id] + ticket.gpus > most)
+
     def obstacle(self, account: Account, charge: Iterable[tuple[str, int]]) -> Obstacle | None:
         """Only quotas: whether the nodes have that much is for the machines to say."""
         for resource, needed in charge:
@@ -363,4 +371,5 @@ class Books:
             short = any(amount > machine.free(name) for name, amount in tenant.request.resources)
             if taken or short or machine.cap_on(tenant.request):
                 return False
-        return not self.obstacle(booking.account, booking.charge.items())
+        capped = self.over_user_cap(booking.ticket)
+        return not (capped or self.obstacle(booking.account, booking.charge.items()))

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from dibs.model.node import Node
 from dibs.model.queue import DEFAULT_QUEUE, Tree
-from dibs.model.resources import Request
+from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
 
 
@@ -17,6 +17,7 @@ class Ticket(Struct, frozen=True, kw_only=True, gc=False):
     replicas: int = 1
     queue: str = DEFAULT_QUEUE
     user_id: int = 0
+    team: str | None = None
     priority: int = 0
     preemptible: bool = True
     time_limit: float | None = None
@@ -28,6 +29,10 @@ class Ticket(Struct, frozen=True, kw_only=True, gc=False):
     def gpus(self) -> int:
         return self.request.gpus * self.replicas
 
+    @property
+    def in_cloud(self) -> bool:
+        return self.request.target is Target.CLOUD
+
 
 class Slot(Struct, frozen=True, gc=False):
     """Where one replica runs."""
@@ -36,6 +41,7 @@ class Slot(Struct, frozen=True, gc=False):
     gpus: tuple[str, ...] = ()  # UUIDs
 
 
+# A cloud job has none.
 Placement = tuple[Slot, ...]
 
 
@@ -58,6 +64,14 @@ class SetPaused(Struct, frozen=True):
 
     user_id: int
     paused: bool
+
+
+class SetUsage(Struct, frozen=True):
+    """What fair share goes by, for each user. From `at` on, the scheduler counts for itself."""
+
+    at: float
+    gpu_hours: dict[int, float]  # older ones counted for less
+    last_starts: dict[int, float]
 
 
 class Enqueue(Struct, frozen=True):
@@ -95,7 +109,18 @@ class Remove(Struct, frozen=True):
     job_id: str
 
 
-Change = SetSettings | SetNode | SetQueues | SetPaused | Enqueue | Occupy | Claim | Reserve | Remove
+Change = (
+    SetSettings
+    | SetNode
+    | SetQueues
+    | SetPaused
+    | SetUsage
+    | Enqueue
+    | Occupy
+    | Claim
+    | Reserve
+    | Remove
+)
 
 
 class Start(Struct, frozen=True):

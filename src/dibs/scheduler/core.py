@@ -1,14 +1,17 @@
 """The scheduler: `apply` what happened, `decide` what moves, `explain` what does not."""
 
 import math
+from collections import ChainMap
 from collections.abc import Collection
 from contextlib import nullcontext
 from itertools import islice
+from typing import Any
 
 from msgspec import Struct
 
 from dibs.model.queue import Amounts
 from dibs.model.reasons import Reason
+from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.scheduler import changes
 from dibs.scheduler.account import Account
@@ -16,6 +19,8 @@ from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.changes import Change, Plan, Ticket
 from dibs.scheduler.decision import Decision
 from dibs.scheduler.explain import explain, why_never
+from dibs.scheduler.fair_share import RecentUse
+from dibs.scheduler.gpu_choice import Kind
 from dibs.scheduler.machine import Machine
 from dibs.scheduler.state import State
 
@@ -47,7 +52,7 @@ class Scheduler:
 
     @property
     def running(self) -> Collection[str]:
-        return self._books.bookings.keys()
+        return ChainMap[str, Any](self._books.bookings, self._state.cloud.running).keys()
 
     def apply(self, change: Change) -> None:
         state, books = self._state, self._books
@@ -56,7 +61,11 @@ class Scheduler:
             case changes.Enqueue(ticket):
                 self._forget(ticket.id, still_waits=ticket.waiting_since is not None)
                 self.backlog.add(ticket)
-                books.set_demand(ticket.id, None if ticket.waiting_since is None else ticket)
+                wants_room = ticket.waiting_since is not None and not ticket.in_cloud
+                books.set_demand(ticket.id, ticket if wants_room else None)
+            case changes.Occupy(ticket) if ticket.in_cloud:
+                self._forget(ticket.id)
+                state.cloud.running[ticket.id] = change
             case changes.Occupy(ticket, placement, started_at, leaving, evicted_for):
                 self._forget(ticket.id)
                 books.book(books.price(ticket, placement, started_at))
@@ -81,8 +90,14 @@ class Scheduler:
             case changes.SetSettings(settings):
                 state.settings = settings
                 books.set_rules(books.ledger.tree, settings)
-                self.backlog.set_threshold(settings.starvation_threshold_minutes * 60)
+                threshold = settings.starvation_threshold_minutes * 60
+                self.backlog.set_rules(threshold, settings.enable_fair_share)
                 state.reservations.review()
+            case changes.SetUsage(at, gpu_hours, last_starts):
+                state.recent_use = RecentUse(at, gpu_hours)
+                self.backlog.set_standings(state.recent_use.standings())
+                for user_id, started in last_starts.items():
+                    self.backlog.note_start(user_id, started)
             case changes.SetPaused(user_id, paused):
                 (state.paused.add if paused else state.paused.discard)(user_id)
 
@@ -92,7 +107,16 @@ class Scheduler:
         self._decided_at = now
         self.backlog.advance(now)
         self._books.bring_up_to_date()
-        return Decision(self._state, now).make()
+        state, use = self._state, self._state.recent_use
+        if state.settings.enable_fair_share:
+            use.advance(now, state.settings.fair_share_half_life)
+            self.backlog.set_standings(use.standings())
+        plan = Decision(state, now).make()
+        if self.backlog.has_cloud_jobs:
+            plan.starts += state.cloud.start_what_can(state.settings, state.paused, now)
+        if state.settings.enable_fair_share:
+            use.holding = {user: gpus for user, gpus in self._books.gpus_of_user.items() if gpus}
+        return plan
 
     def next_change(self) -> float:
         """When, after the last decision, time alone could let a job move. It may have come."""
@@ -120,7 +144,11 @@ class Scheduler:
     def why_never(self, ticket: Ticket) -> Reason | None:
         """Why the job, which need not be queued, could not run even if nothing else did."""
         self._books.bring_up_to_date()
-        return why_never(self._books, ticket)
+        return None if ticket.in_cloud else why_never(self._books, ticket)
+
+    def gpu_kinds(self, request: Request) -> list[Kind]:
+        """Those that the request could be given."""
+        return self._books.cluster.kinds(request)
 
     def children_of(self, queue: str) -> list[str]:
         return [child.name for child in self._books.ledger.accounts[queue].children]
@@ -140,12 +168,16 @@ class Scheduler:
         """Changes that would make a scheduler like this one, or one with a shorter backlog."""
         state, books = self._state, self._books
         waiting = {job: self.backlog.ticket(job) for job in islice(self.backlog, most_waiting)}
+        use = state.recent_use
+        usage = changes.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
         return [
             changes.SetSettings(state.settings),
             changes.SetQueues(books.ledger.tree),
             *(changes.SetNode(machine.node) for machine in self.machines.values()),
             *(changes.SetPaused(user_id, True) for user_id in state.paused),
+            *([usage] if state.settings.enable_fair_share else []),
             *(changes.Enqueue(ticket) for ticket in waiting.values()),
+            *state.cloud.running.values(),
             *(changes.Claim(*claim) for claim in state.claimants.items()),
             *(
                 changes.Occupy(
@@ -171,6 +203,8 @@ class Scheduler:
             state.promises.pop(job_id, None)
             if not still_waits:
                 state.claimants.pop(job_id, None)
+        elif job_id in state.cloud.running:
+            del state.cloud.running[job_id]
         elif booking := self._books.bookings.get(job_id):
             self._books.unbook(booking)
             state.leaving.pop(job_id, None)

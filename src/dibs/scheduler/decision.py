@@ -57,8 +57,9 @@ class Decision:
         for ticket in tickets:
             if ticket.id not in self._backlog:
                 draft.move_to_empty_gpus(ticket)
-            elif room := self._fit(ticket, nothing_kept, False) or self._fit(
-                ticket, nothing_kept, True
+            elif not books.over_user_cap(ticket) and (
+                room := self._fit(ticket, nothing_kept, False)
+                or self._fit(ticket, nothing_kept, True)
             ):
                 draft.start(ticket, room)
             else:
@@ -95,6 +96,9 @@ class Decision:
 
     def _take_turn(self, ticket: Ticket, borrows: bool) -> None:
         placement = None
+        if self._books.over_user_cap(ticket):  # by a start in another queue, since it was offered
+            self._offer_next(ticket.queue)
+            return
         if self._prospects.are_nil(ticket.queue):
             self._reserve_for(ticket)
             self._offer_next(ticket.queue)
@@ -112,6 +116,7 @@ class Decision:
                 self._prospects.missed(ticket)
         if placement:
             self._draft.start(ticket, placement)
+            self._restart_wait_of(ticket.user_id)
             # Now that its queue borrows, a job that found no victim may find one.
             self._again |= borrows and self._evicting_failed
             self._call_up(self._backlog.head(shape_of(ticket)), ticket.queue)
@@ -123,6 +128,12 @@ class Decision:
             self._wait(ticket, borrows)
         self._offer_next(ticket.queue)
 
+    def _restart_wait_of(self, user_id: int) -> None:
+        """At once, or one boost would win a user all that is free. A mere promise costs none."""
+        if not self._draft.gpus_still_held and self._backlog.note_start(user_id):
+            for line in self._lines.values():
+                line[:] = sorted([self._backlog.place(place.job_id) for place in line])
+
     def _call_up(self, place: Place | None, queue: str) -> None:
         if place and place not in self._lines[queue]:
             heapq.heappush(self._lines[queue], place)
@@ -130,7 +141,10 @@ class Decision:
     # Starting
 
     def _may_try(self, ticket: Ticket) -> bool:
-        return ticket.waiting_since is not None and ticket.user_id not in self._state.paused
+        state = self._state
+        if state.settings.user_max_gpus and state.held_by_user_cap(ticket):
+            return False
+        return ticket.waiting_since is not None and ticket.user_id not in state.paused
 
     def _fit(self, ticket: Ticket, kept: Kept, borrow: bool) -> Placement | None:
         """GPUs that are empty now come before those that are being vacated."""

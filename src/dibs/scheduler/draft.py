@@ -114,6 +114,7 @@ class Draft:
             if self._leavers:
                 books.book(booking)
             state.claimants.pop(job_id, None)
+            state.backlog.note_start(booking.ticket.user_id)
             plan.starts.append(start)
         state.promises = {promise.job_id: promise.placement for promise in plan.promises}
         return plan

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 from dibs.model.settings import Settings
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.books import Booking, Books
-from dibs.scheduler.changes import Placement
+from dibs.scheduler.changes import Placement, Ticket
+from dibs.scheduler.cloud import Cloud
+from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.reservations import Reservations
 
 
@@ -14,7 +17,12 @@ class State:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.books = Books(settings)
-        self.backlog = Backlog(settings.starvation_threshold_minutes * 60)
+        self.backlog = Backlog()
+        self.backlog.set_rules(
+            settings.starvation_threshold_minutes * 60, settings.enable_fair_share
+        )
+        self.cloud = Cloud(self.backlog)
+        self.recent_use = RecentUse()
         self.reservations = Reservations(self.books, self.backlog)
         self.paused: set[int] = set()  # users
         # Running jobs that have been told to stop, each with the job that it was evicted for.
@@ -32,6 +40,24 @@ class State:
     def may_start_in(self, queue: str) -> bool:
         account = self.books.ledger.accounts[queue]
         return not (account.children or account.shut_by)
+
+    def held_by_user_cap(self, ticket: Ticket) -> Ticket | None:
+        """The job that `user_max_gpus` leaves no room for: this one, or one that it may not pass.
+
+        Else a user's small jobs would keep their own large one out for ever.
+        """
+        most, backlog = self.settings.user_max_gpus, self.backlog
+        if not (most and ticket.gpus):
+            return None
+        if self.books.over_user_cap(ticket):
+            return ticket
+        own_place = backlog.place(ticket.id)
+        ahead = takewhile(lambda place: place < own_place, backlog.front(ticket.queue).heads)
+        for other in (backlog.ticket(place.job_id) for place in ahead):
+            starving = other.user_id == ticket.user_id and backlog.starves_at(other) <= backlog.now
+            if starving and other.gpus <= most and self.books.over_user_cap(other):
+                return other
+        return None
 
     def leavers(self) -> list[Booking]:
         return [self.books.bookings[job_id] for job_id in self.leaving]

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import uvicorn
@@ -14,8 +15,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dibs.api.door import PEER
 from dibs.home import Home
 from dibs.model.errors import Invalid
+from dibs.server.options import Options
 from dibs.server.peers import identify_peer
-from dibs.server.sockets import listen_on_unix
+from dibs.server.sockets import TeamSocket, listen_on_unix
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,12 @@ class _Protocol(HttpToolsProtocol):
 
 class HttpServer(uvicorn.Server):
     def __init__(
-        self, app: ASGIApp, home: Home, stop: asyncio.Event, ready: Callable[[], None]
+        self,
+        app: ASGIApp,
+        home: Home,
+        options: Options,
+        stop: asyncio.Event,
+        ready: Callable[[], Awaitable[None]],
     ) -> None:
         super().__init__(
             uvicorn.Config(
@@ -48,6 +55,28 @@ class HttpServer(uvicorn.Server):
             )
         )
         self._home, self._stop, self._ready = home, stop, ready
+        self._tls = options.tls
+        self._team_socket = options.team_socket and TeamSocket(options.team_socket)
+        self._open_to_team = False
+
+    async def open_to_team(self) -> str | None:
+        """Listens on the team's socket, if it has not tried to. Returns why it cannot."""
+        if not self._team_socket or self._open_to_team:
+            return None
+        self._open_to_team = True
+        try:
+            await self._listen(self._team_socket.listen())
+        except Invalid as error:
+            self._team_socket = None
+            return f"{error}. Users need their tokens, unless --team-socket names another"
+        log.info("linked Unix accounts need no token on %s", self._team_socket.path)
+        return None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Uvicorn's own would put TLS on the Unix socket too."""
+        await super().startup([])
+        for listener in sockets or ():
+            await self._listen(listener)
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -55,7 +84,7 @@ class HttpServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """Uvicorn's own wakes ten times a second."""
-        self._ready()
+        await self._ready()
         while not self._stop.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), _LOOK_AFTER_SECONDS)
@@ -64,15 +93,29 @@ class HttpServer(uvicorn.Server):
                     "%s is gone, so another server could start; stopping", self._home.server_lock
                 )
                 return
-            if not os.path.exists(self._home.socket):
-                await self._listen_again()
+            # Something that tidies old files may have removed a socket.
+            with suppress(Invalid):
+                if not os.path.exists(self._home.socket):
+                    await self._listen(listen_on_unix(self._home.socket))
+                if (
+                    self._open_to_team
+                    and (team := self._team_socket)
+                    and not os.path.exists(team.path)
+                ):
+                    await self._listen(team.listen())
 
-    async def _listen_again(self) -> None:
-        """Something that tidies old files has removed the socket."""
-        with suppress(Invalid):
-            others = self.servers
-            await self.startup([listen_on_unix(self._home.socket)])
-            self.servers += others
+    async def _listen(self, listener: socket.socket) -> None:
+        context = None
+        if self._tls and listener.family != socket.AF_UNIX:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(*self._tls)
+        serving = asyncio.get_running_loop().create_server(
+            lambda: _Protocol(self.config, self.server_state, self.lifespan.state),
+            sock=listener,
+            ssl=context,
+            backlog=self.config.backlog,
+        )
+        self.servers.append(await serving)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Followers and waiters would never finish, so they are cut off. Clients reconnect."""

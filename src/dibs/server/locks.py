@@ -16,15 +16,16 @@ _PATIENCE_SECONDS = 1.0
 class ServerLock:
     def __init__(self, path: str, guards: str) -> None:
         try:
-            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except OSError as error:
             raise Invalid(f"cannot use {guards}: {error.strerror}") from None
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not self._try():
             if time.monotonic() > deadline:
                 _, first = read_server_lock(path)
-                who = f"pid {first.get('pid')}, at {first.get('url')}" if first else "starting now"
-                raise Invalid(f"another dibs server ({who}) is using {guards}; stop it first")
+                os.close(self._fd)
+                who = f" (pid {first.get('pid')}, at {first.get('url')})" if first else ""
+                raise Invalid(f"another dibs server{who} is using {guards}; stop it first")
             time.sleep(0.02)
 
     def write(self, note: dict[str, Any]) -> None:

@@ -1,22 +1,28 @@
 """A server's options: from flags, else `DIBS_*` variables, else `config.toml`."""
 
 import os
+import re
+import ssl
 import tomllib
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from msgspec import Struct
 
-from dibs.configs import read_text
+from dibs.backends.replicate.options import CloudOptions
+from dibs.configs import read_if_there, read_text
+from dibs.control.env_files import read_variables
 from dibs.control.requests import as_pairs, naming
-from dibs.home import Home, refuse_network_path
+from dibs.home import TEAM_SOCKET, Home, refuse_network_path
 from dibs.model.errors import Invalid
 from dibs.model.resources import GPU_VENDORS
 from dibs.model.settings import Settings, read_settings
 from dibs.model.text import did_you_mean, quote
-from dibs.model.units import parse_quantity
+from dibs.model.units import parse_duration, parse_quantity
 
 DEFAULT_PORT = 8000
+_NOT_A_PAIR = "they must be a certificate and its own key, as PEM, without a passphrase"
 
 _OPTIONS = (
     "host",
@@ -27,7 +33,14 @@ _OPTIONS = (
     "resources",
     "labels",
     "ignore_gpu_processes",
+    "tls_cert",
+    "tls_key",
+    "team_socket",
+    "public_url",
+    "s3_bucket",
+    "cloud_timeout",
 )
+_PATHS = ("db", "config_dir", "tls_cert", "tls_key", "team_socket")
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
 
 
@@ -40,6 +53,9 @@ class Options(Struct, frozen=True, kw_only=True):
     resources: dict[str, int]
     labels: dict[str, str]
     ignore_gpu_processes: tuple[str, ...]
+    tls: tuple[str, str] | None  # the files of the certificate and the key
+    team_socket: str | None
+    cloud: CloudOptions | None
     settings: dict[str, Any]
     # What flags and variables chose, as variables that would choose it again from anywhere.
     as_variables: dict[str, str]
@@ -54,7 +70,7 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         key: value for key in _KEYS if (value := os.environ.get(variable_for(key)))
     }
     chosen |= {key: value for key, value in flags.items() if value is not None}
-    _anchor_paths(chosen, os.getcwd() if chosen.keys() & {"db", "config_dir"} else "/")
+    _anchor_paths(chosen, os.getcwd() if chosen.keys() & set(_PATHS) else "/")
     values = _read_file(home) | chosen
     database = values.get("db", home.database)
     refuse_network_path(database, "--db")
@@ -67,6 +83,9 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         resources=_resources(values),
         labels={key: str(value) for key, value in _pairs("labels", values).items()},
         ignore_gpu_processes=tuple(_words("ignore_gpu_processes", values)),
+        tls=_tls(values),
+        team_socket=_team_socket(values),
+        cloud=_cloud(home, values),
         settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
         as_variables={variable_for(key): str(value) for key, value in chosen.items()},
     )
@@ -92,9 +111,11 @@ def _read_file(home: Home) -> dict[str, Any]:
 
 
 def _anchor_paths(values: dict[str, Any], base: str) -> None:
-    for key in ("db", "config_dir"):
+    for key in _PATHS:
         if (path := _text(values, key)) is None:
             values.pop(key, None)
+            continue
+        if key == "team_socket" and path == "none":
             continue
         if key == "db":
             scheme, has_scheme, rest = path.partition("://")
@@ -111,6 +132,53 @@ def _text(values: Mapping[str, Any], key: str) -> str | None:
     if value is not None and (not isinstance(value, str) or "\0" in value):
         raise Invalid(f"{key} must be text in quotes, not {quote(value)}")
     return value or None
+
+
+def _tls(values: Mapping[str, Any]) -> tuple[str, str] | None:
+    cert, key = values.get("tls_cert"), values.get("tls_key")
+    if not (cert or key):
+        return None
+    if not (cert and key):
+        raise Invalid("TLS needs both --tls-cert and --tls-key")
+    try:
+        ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(cert, key, lambda: "")
+    except OSError as error:
+        cause = error.strerror if not isinstance(error, ssl.SSLError) else _NOT_A_PAIR
+        raise Invalid(f"cannot serve TLS with {cert} and {key}: {cause}") from None
+    return cert, key
+
+
+def _team_socket(values: Mapping[str, Any]) -> str | None:
+    path = values.get("team_socket", TEAM_SOCKET if os.geteuid() == 0 else None)
+    return None if path == "none" else path
+
+
+def _cloud(home: Home, values: Mapping[str, Any]) -> CloudOptions | None:
+    """Its secrets are never options, since those are written down, and shown by `ps`."""
+    stored = read_variables(read_if_there(home.cloud_file) or "", {})
+    variables = stored | {name: value for name, value in os.environ.items() if value}
+    base_url = variables.get("REPLICATE_BASE_URL", "https://api.replicate.com")
+    public_url, bucket = _text(values, "public_url"), _text(values, "s3_bucket")
+    if not (token := variables.get("REPLICATE_API_TOKEN", "").strip()):
+        return None
+    if not re.fullmatch("[!-~]+", token):
+        raise Invalid("REPLICATE_API_TOKEN holds characters that no token has")
+    for name, url in (("REPLICATE_BASE_URL", base_url), ("public_url", public_url)):
+        if url and not re.fullmatch(r"https?://[\w.\[\]:-]+(/[!-~]*)?", url):
+            raise Invalid(f"{name} must look like https://HOST")
+    if bucket and not find_spec("boto3"):
+        raise Invalid("s3_bucket needs boto3; install the extra dibs-queue[s3]")
+    with naming("cloud_timeout"):
+        if not (timeout := parse_duration(str(values.get("cloud_timeout", 20)))):
+            raise Invalid("it must be longer than 0s")
+    return CloudOptions(
+        base_url=base_url,
+        token=token,
+        timeout=timeout,
+        public_url=public_url,
+        bucket=bucket and "s3://" + bucket.removeprefix("s3://"),
+        aws={name: value for name, value in variables.items() if name.startswith("AWS_")},
+    )
 
 
 def _words(key: str, values: Mapping[str, Any]) -> list[str]:

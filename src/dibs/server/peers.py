@@ -1,5 +1,6 @@
 """Asks the kernel which Unix account is at the other end of a connection."""
 
+import ipaddress
 import socket
 import struct
 from contextlib import suppress
@@ -23,14 +24,16 @@ def identify_peer(connection: Any) -> Peer:
     if connection.family == socket.AF_UNIX:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return Peer(struct.unpack("=iII", credentials)[1], over_tcp=False)
-    uid = None
+    uid = address = None
     with suppress(OSError):
         ends = connection.family, connection.getpeername()[:2], connection.getsockname()[:2]
+        if not ipaddress.ip_address(address := ends[1][0]).is_loopback:
+            return Peer(None, True, address)
         with suppress(OSError):
             uid = owner_by_netlink(*ends)
         if uid is None:
             uid = owner_by_proc(*ends)
-    return Peer(uid, over_tcp=True)
+    return Peer(uid, True, address)
 
 
 def owner_by_netlink(family: int, client: Address, server: Address) -> int | None:

@@ -17,14 +17,17 @@ import uvloop
 from dibs import __version__
 from dibs.api.app import create_app
 from dibs.api.v1.service import ServerInfo
+from dibs.backends import Backends
 from dibs.backends.local import LocalBackend
 from dibs.control.access import Access
 from dibs.control.clock import SystemClock
 from dibs.control.loop import ControlLoop
 from dibs.control.service import Service
 from dibs.home import VISIBILITY_VARIABLES, Home
+from dibs.model.changes import Changes
 from dibs.model.errors import Invalid
-from dibs.model.job import Changes
+from dibs.model.launch import Report
+from dibs.model.people import User
 from dibs.node.gpus.amd import AmdGpus
 from dibs.node.gpus.nvidia import NvidiaGpus
 from dibs.node.gpus.simulated import SimulatedGpus
@@ -35,7 +38,7 @@ from dibs.node.runner import read_boot_id
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.options import DEFAULT_PORT, Options, load_options
-from dibs.server.sockets import listen_on_tcp, listen_on_unix, url_of
+from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
@@ -70,13 +73,17 @@ def run(
     ]
     notices = [home.notice] if home.notice else []
     port = DEFAULT_PORT if options.port is None else options.port
-    tcp = listen_on_tcp(options.host, port, any_port or options.port is None, notices.append)
     store = Store(options.database)
+    with store.read() as reader:
+        address, on_loopback = address_of(options.host, bool(reader.records("user", User)))
+    tcp = listen_on_tcp(address, port, any_port or options.port is None, notices.append)
+    if not (on_loopback or options.tls):
+        notices.append("without --tls-cert and --tls-key, tokens cross the network unencrypted")
     _claim_database(store, home)
     notices += _oddities(home, store, options)
     info = ServerInfo(
         pid=os.getpid(),
-        url=url_of(tcp),
+        url=url_of(tcp, bool(options.tls)),
         socket=home.socket,
         home=home.path,
         database=options.database,
@@ -88,7 +95,8 @@ def run(
     for lock in locks:
         lock.write(note | {"variables": options.as_variables | visible})
 
-    def announce() -> None:
+    def announce(last_notice: str | None) -> None:
+        notices.extend(filter(None, [last_notice]))
         for notice in notices:
             log.warning("%s", notice)
         log.info("dibs %s listens on %s and %s", __version__, info.url, info.socket)
@@ -117,26 +125,36 @@ async def _serve(
     store: Store,
     info: ServerInfo,
     listeners: list[socket.socket],
-    announce: Callable[[], None],
+    announce: Callable[[str | None], None],
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     survey = Survey(sources, os.environ, options.ignore_gpu_processes)
     machine = describe_machine(options.resources, options.labels)
-    loop = ControlLoop(
-        store,
-        lambda report: LocalBackend(home, store.installation, machine, survey, report),
-        SystemClock(read_boot_id()),
-        options.settings,
-    )
+
+    def make_backends(report: Callable[[Report], None]) -> Backends:
+        local = LocalBackend(home, store.installation, machine, survey, report)
+        if options.cloud is None:
+            return Backends(local)
+        from dibs.backends.replicate.provider import ReplicateProvider
+
+        return Backends(local, ReplicateProvider(options.cloud, local.files, home.path, report))
+
+    loop = ControlLoop(store, make_backends, SystemClock(read_boot_id()), options.settings)
     # Only now, so that the keepers, and with them the jobs, get the limit as it was.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     _describe(loop, options)
     loop.start()
-    app = create_app(Service(loop, options.config_dir), Access(loop), info)
-    await HttpServer(app, home, stop, announce).serve(listeners)
+
+    async def ready() -> None:
+        announce(await server.open_to_team() if loop.state.directory.team_mode else None)
+
+    service = Service(loop, options.config_dir)
+    server = HttpServer(create_app(service, Access(loop), info), home, options, stop, ready)
+    service.when_user_added = server.open_to_team
+    await server.serve(listeners)
 
 
 def _claim_database(store: Store, home: Home) -> None:

@@ -27,7 +27,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
                 ]
             case changes.Enqueue(ticket) if _could_start(ticket):
                 jobs.append((ticket.order, _write_job(ticket, (), nodes)))
-            case changes.Occupy(ticket, placement):
+            case changes.Occupy(ticket, placement) if placement:
                 jobs.append((ticket.order, _write_job(ticket, placement, nodes)))
     held = {
         u for c in history if isinstance(c, changes.Occupy) for s in c.placement for u in s.gpus
@@ -43,7 +43,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
 
 
 def _could_start(ticket: Ticket) -> bool:
-    return ticket.waiting_since is not None and ticket.request.target is not Target.WORKER
+    return ticket.waiting_since is not None and ticket.request.target in (Target.AUTO, Target.LOCAL)
 
 
 def _resource_of(device: Device) -> str:

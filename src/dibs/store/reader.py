@@ -1,21 +1,37 @@
 """Every question that dibs asks its database."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 from msgspec import json
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, bindparam, func, or_, select
 
+from dibs.model.accounting import AuditEntry, Usage
+from dibs.model.approvals import Approval, ApprovalStatus
 from dibs.model.job import Event, Job, JobFilter, JobSpec, Payload
 from dibs.model.queue import Queue
 from dibs.model.states import Outcome, Status
 from dibs.store.rows import attempt_from, job_from, spec_from
-from dibs.store.schema import attempts, events, jobs, meta, payloads, queues
+from dibs.store.schema import (
+    approvals,
+    attempts,
+    audit,
+    events,
+    jobs,
+    meta,
+    payloads,
+    queues,
+    records,
+    submissions,
+    usage,
+)
 
 _PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("digest"))
 _BY_KEY = select(jobs.c.id).where(
     jobs.c.user_id == bindparam("user_id"), jobs.c.idempotency_key == bindparam("key")
 )
+
+T = TypeVar("T")
 
 
 class Reader:
@@ -30,6 +46,51 @@ class Reader:
     def queues(self) -> dict[str, Queue]:
         rows = self._connection.execute(select(queues).order_by(queues.c.name))
         return {name: json.decode(body, type=Queue) for name, body in rows}
+
+    def records(self, kind: str, of_type: type[T]) -> dict[str, T]:
+        query = select(records.c.key, records.c.body).where(records.c.kind == kind)
+        return {key: json.decode(b, type=of_type) for key, b in self._connection.execute(query)}
+
+    def approval(self, approval_id: int) -> Approval | None:
+        found = self._approvals(select(approvals.c.body).where(approvals.c.id == approval_id))
+        return found[0] if found else None
+
+    def approvals(
+        self,
+        status: ApprovalStatus | None,
+        user_id: int | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> list[Approval]:
+        """Newest first."""
+        wanted = _equal(approvals, status=status, user_id=user_id)
+        query = select(approvals.c.body).where(*wanted).order_by(approvals.c.id.desc())
+        return self._approvals(query.limit(limit).offset(offset))
+
+    def jobs_submitted(self, user_id: int, since: float) -> int:
+        """Deleted ones too."""
+        recent = (submissions.c.user_id == user_id) & (submissions.c.at > since)
+        return int(self._connection.scalar(select(func.sum(submissions.c.jobs)).where(recent)) or 0)
+
+    def usage(
+        self, since: float, user: str | None = None, team: str | None = None
+    ) -> Iterator[Usage]:
+        """The attempts that ended after `since`. Use it up within the transaction."""
+        columns = [c.label("user") if c is usage.c.user_name else c for c in usage.c[1:]]
+        query = select(*columns).where(usage.c.ended_at >= since)
+        rows = self._connection.execute(query.where(*_equal(usage, user_name=user, team=team)))
+        return (Usage(**row) for row in rows.mappings())
+
+    def audit(
+        self, actor: str | None, action: str | None, since: float, limit: int, offset: int
+    ) -> list[AuditEntry]:
+        """Newest first. `action` may be just the part before the dot."""
+        query = select(*audit.c[1:]).where(audit.c.at >= since, *_equal(audit, actor=actor))
+        if action:
+            starts = audit.c.action.startswith(f"{action}.", autoescape=True)
+            query = query.where((audit.c.action == action) | starts)
+        page = query.order_by(audit.c.number.desc()).limit(limit).offset(offset)
+        return [AuditEntry(*row) for row in self._connection.execute(page)]
 
     def last_job_number(self) -> int:
         return self._connection.scalar(select(func.max(jobs.c.number))) or 0
@@ -71,12 +132,12 @@ class Reader:
         rows = self._connection.execute(query.order_by(jobs.c.number.desc()).limit(most))
         return [(user_id, spec_from(spec), seconds) for user_id, spec, seconds in rows]
 
-    def ids_named(self, name: str, most: int) -> Sequence[str]:
-        return self._ids(jobs.c.name == name, most)
+    def ids_named(self, name: str, wanted: JobFilter, most: int) -> Sequence[str]:
+        return self._ids(jobs.c.name == name, wanted, most)
 
-    def ids_starting(self, prefix: str, most: int) -> Sequence[str]:
+    def ids_starting(self, prefix: str, wanted: JobFilter, most: int) -> Sequence[str]:
         # A range uses the index, which LIKE would not. Ids are hexadecimal.
-        return self._ids((jobs.c.id >= prefix) & (jobs.c.id < prefix + "g"), most)
+        return self._ids((jobs.c.id >= prefix) & (jobs.c.id < prefix + "g"), wanted, most)
 
     def submitted_with(self, user_id: int, key: str) -> str | None:
         """The id of the job that carries an idempotency key."""
@@ -92,9 +153,12 @@ class Reader:
         query = columns.where(events.c.job_number == job.number).order_by(events.c.number)
         return [Event(*row) for row in self._connection.execute(query)]
 
-    def _ids(self, condition: ColumnElement[bool], most: int) -> Sequence[str]:
-        newest_first = select(jobs.c.id).where(condition).order_by(jobs.c.number.desc())
-        return self._connection.scalars(newest_first.limit(most)).all()
+    def _approvals(self, query: Select[Any]) -> list[Approval]:
+        return [json.decode(body, type=Approval) for body in self._connection.scalars(query)]
+
+    def _ids(self, condition: ColumnElement[bool], wanted: JobFilter, most: int) -> Sequence[str]:
+        newest_first = select(jobs.c.id).order_by(jobs.c.number.desc()).limit(most)
+        return self._connection.scalars(newest_first.where(condition, *_conditions(wanted))).all()
 
     def _load(self, query: Select[Any]) -> list[Job]:
         rows = self._connection.execute(query).mappings()
@@ -107,9 +171,17 @@ class Reader:
         return list(found.values())
 
 
+def _equal(table: Table, **values: object) -> list[ColumnElement[bool]]:
+    """None matches all."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]
+
+
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
-    equal = {"user_id": wanted.user_id, "user_name": wanted.user, "queue": wanted.queue}
-    conditions = [jobs.c[name] == value for name, value in equal.items() if value is not None]
+    conditions = _equal(jobs, user_id=wanted.user_id, user_name=wanted.user)
+    conditions += _equal(jobs, queue=wanted.queue, provider=wanted.provider)
+    if wanted.within is not None:
+        user_id, team = wanted.within
+        conditions.append(or_(*_equal(jobs, user_id=user_id, team=team)))
     if wanted.statuses is not None:
         conditions.append(jobs.c.status.in_(sorted(wanted.statuses)))
     if wanted.ended_before is not None:

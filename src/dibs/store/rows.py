@@ -1,4 +1,4 @@
-"""Jobs and attempts as rows, and back."""
+"""Objects as rows, and back."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,18 +6,23 @@ from typing import Any
 from msgspec import json, structs
 from sqlalchemy import RowMapping
 
+from dibs.model.accounting import Usage
+from dibs.model.approvals import Approval
+from dibs.model.cloud import Remote
 from dibs.model.job import Attempt, Job, JobSpec
 from dibs.model.states import Outcome, Status
 
 _LIST_COLUMNS = ("nodes", "gpus", "gpu_uuids")
-_NOT_JOB_FIELDS = ("user_name", "name", "queue")
+_NOT_JOB_FIELDS = ("user_name", "name", "queue", "provider")
 
 
 def job_row(job: Job) -> dict[str, Any]:
     row = structs.asdict(job)
     del row["attempts"]
     row["user_name"] = row.pop("user")
-    return row | {"spec": to_json(job.spec), "name": job.spec.name, "queue": job.spec.queue}
+    spec = job.spec
+    searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
+    return row | searched | {"spec": to_json(spec)}
 
 
 def job_state_row(job: Job) -> dict[str, Any]:
@@ -43,6 +48,7 @@ def job_from(row: RowMapping) -> Job:
 
 def attempt_row(job: Job, attempt: Attempt) -> dict[str, Any]:
     row = structs.asdict(attempt) | {"job_number": job.number}
+    row["remote"] = attempt.remote and to_json(attempt.remote)
     return row | {column: to_json(row[column]) for column in _LIST_COLUMNS}
 
 
@@ -50,7 +56,19 @@ def attempt_from(row: RowMapping) -> Attempt:
     fields = {key: value for key, value in row.items() if key != "job_number"}
     fields.update({column: tuple(json.decode(row[column])) for column in _LIST_COLUMNS})
     fields.update({key: row[key] and Outcome(row[key]) for key in ("stopping", "outcome")})
+    fields["remote"] = row["remote"] and json.decode(row["remote"], type=Remote)
     return Attempt(**fields)
+
+
+def approval_row(approval: Approval) -> dict[str, Any]:
+    searched = {name: getattr(approval, name) for name in ("id", "job_id", "user_id", "status")}
+    return searched | {"body": to_json(approval)}
+
+
+def usage_row(used: Usage) -> dict[str, Any]:
+    row = structs.asdict(used)
+    row["user_name"] = row.pop("user")
+    return row
 
 
 def to_json(value: object) -> str:

@@ -13,7 +13,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -45,6 +45,9 @@ jobs = Table(
     Column("retry_of", Text),
     Column("idempotency_key", Text),
     Column("request_digest", Text),
+    Column("team", Text),
+    Column("approval_id", BigInteger),
+    Column("provider", Text, nullable=False, server_default="local"),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_name", "name"),
     Index("jobs_by_status", "status", "number"),
@@ -70,6 +73,7 @@ attempts = Table(
     Column("signal", Integer),
     Column("outcome", Text),
     Column("detail", Text),
+    Column("remote", Text),
 )
 
 events = Table(
@@ -97,6 +101,67 @@ queues = Table(
     metadata,
     Column("name", Text, primary_key=True),
     Column("body", Text, nullable=False),
+)
+
+# Users, teams, tokens, rules and budgets: few enough that the server holds them all in memory.
+records = Table(
+    "records",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("body", Text, nullable=False),
+)
+
+approvals = Table(
+    "approvals",
+    metadata,
+    Column("id", RowId, primary_key=True, autoincrement=False),
+    Column("job_id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("approvals_by_job", "job_id"),
+    Index("approvals_by_status", "status", "id"),
+)
+
+# The three tables below outlive the jobs that they speak of.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("user_id", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("jobs", Integer, nullable=False),
+    Index("submissions_by_user", "user_id", "at"),
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("job_id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("user_name", Text, nullable=False),
+    Column("team", Text),
+    Column("queue", Text, nullable=False),
+    Column("provider", Text, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False),
+    Column("usd", Double, nullable=False),
+    Column("waited", Double),
+    Index("usage_by_end", "ended_at"),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("detail", Text, nullable=False),
 )
 
 # Small JSON values: the settings, and facts about this installation.

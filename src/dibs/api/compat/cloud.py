@@ -5,12 +5,15 @@ from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 from msgspec import Struct
 
-from dibs.api.call import Call
+from dibs.api.call import Call, Routes
 from dibs.api.compat.log_formats import as_events, as_text
 from dibs.api.compat.queue import JobDone
 from dibs.api.job_views import JobView, SubmitReply, job_view, submit_reply
+from dibs.control import actions
+from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
 from dibs.model.errors import Invalid
 from dibs.model.job import Job, JobFilter
+from dibs.model.people import Level
 from dibs.model.states import Status
 from dibs.model.submission import JobOptions
 from dibs.model.text import quote
@@ -23,6 +26,8 @@ _NAME_OF = {status: status.value for status in Status} | {
     Status.PENDING: "queued",
     Status.BLOCKED: "pending",
 }
+_PROVIDER_OF = {"cloud": REPLICATE}
+_SWEEPING_PAGE = 500
 _STATUS_NAMED = {name: status for status, name in _NAME_OF.items()}
 
 
@@ -59,21 +64,27 @@ async def cloud_jobs(
     if status and status not in _STATUS_NAMED:
         raise Invalid(f"there is no status {quote(status)}; use {', '.join(_STATUS_NAMED)}")
     statuses = frozenset({_STATUS_NAMED[status]}) if status else None
-    if {job_type or "local", provider or "local"} != {"local"}:
-        statuses = frozenset()
-    jobs, total = await request.queries.page(JobFilter(statuses=statuses), limit, offset)
+    providers = set(filter(None, [provider, _PROVIDER_OF.get(job_type or "", job_type)]))
+    if len(providers) > 1 or providers - {LOCAL, REPLICATE}:
+        statuses, providers = frozenset(), set()
+    wanted = JobFilter(
+        statuses=statuses,
+        provider=next(iter(providers), None),
+        user_id=request.user.id if status and _is_sweeping(request, limit) else None,
+    )
+    jobs, total = await request.queries.page(request.user, wanted, limit, offset)
     return CloudJobs([_cloud_view(request, job) for job in jobs], total)
 
 
 @get(_JOB, summary="A job", tags=_TAGS)
 async def cloud_job(request: Call, job_id: FromPath[str]) -> CloudJob:
     await request.queries.nudge_forecast()
-    return CloudJob(_cloud_view(request, request.queries.job(job_id)))
+    return CloudJob(_cloud_view(request, request.job_by_id(job_id)))
 
 
 @delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
 async def cloud_delete(request: Call, job_id: FromPath[str]) -> JobDone:
-    return JobDone((await request.service.delete(job_id)).id)
+    return JobDone((await request.do(actions.delete, job_id)).id)
 
 
 @post(_JOB + "/cancel", summary="Cancel a job in any state", status_code=200, tags=_TAGS)
@@ -86,13 +97,13 @@ async def cloud_cancel(request: Call, job_id: FromPath[str]) -> CloudStatus:
     _JOB + "/retry", summary="Submit a failed or cancelled job again", status_code=200, tags=_TAGS
 )
 async def cloud_retry(request: Call, job_id: FromPath[str]) -> SubmitReply:
-    job, key = request.queries.job(job_id), request.idempotency_key
+    job, key = request.job_by_id(job_id), request.idempotency_key
     return submit_reply(request, await request.service.retry(request.user, job, JobOptions(), key))
 
 
 @get(_JOB + "/logs", summary="The end of a job's latest output", tags=_TAGS)
 async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
-    job = request.queries.job(job_id)
+    job = request.job_by_id(job_id)
     return CloudLogs(job.id, *await as_text(request.service.logs, job))
 
 
@@ -103,7 +114,26 @@ async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
     tags=_TAGS,
 )
 async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
-    return Stream(as_events(request.service, request.queries.job(job_id)))
+    return Stream(as_events(request.service, request.job_by_id(job_id)))
+
+
+@post(WEBHOOK_PATH, summary="For Replicate, which signs it", status_code=200, tags=_TAGS)
+async def replicate_webhook(request: Call) -> dict[str, bool]:
+    await request.service.hear_from_cloud(request.headers, await request.body())
+    return {"success": True}
+
+
+def _is_sweeping(call: Call, limit: int) -> bool:
+    """Whether this is SimpleTuner's `cancel --all` or `purge`, which act on all that they list.
+
+    They give up at the first job of someone else's; and an admin's would empty the whole lab.
+    """
+    agent = call.headers.get("user-agent", "")
+    return (
+        limit == _SWEEPING_PAGE
+        and agent.startswith("Python-urllib")
+        and "offset" in call.query_params
+    )
 
 
 def _cloud_view(call: Call, job: Job) -> JobView:
@@ -112,12 +142,15 @@ def _cloud_view(call: Call, job: Job) -> JobView:
     return view
 
 
-HANDLERS = [
-    cloud_jobs,
-    cloud_job,
-    cloud_delete,
-    cloud_cancel,
-    cloud_retry,
-    cloud_logs,
-    cloud_log_stream,
-]
+ROUTES: Routes = {
+    None: [replicate_webhook],
+    Level.VIEWER: [
+        cloud_jobs,
+        cloud_job,
+        cloud_delete,
+        cloud_cancel,
+        cloud_retry,
+        cloud_logs,
+        cloud_log_stream,
+    ],
+}

@@ -7,12 +7,13 @@ from litestar import get, post, put
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, read_status
+from dibs.api.call import Call, Routes, read_status
 from dibs.api.job_views import JobView, SubmitReply, job_view, moment, submit_reply
 from dibs.api.status_views import StatusView, status_view
+from dibs.control import actions, approvals
 from dibs.model.errors import Invalid, NotFound, Rejected
 from dibs.model.limits import MAX_PAGE_ROWS
-from dibs.model.people import priority_name
+from dibs.model.people import Level, priority_name
 from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
 from dibs.model.states import ENDED, UNFINISHED, Status
@@ -23,10 +24,7 @@ _TAGS = ["SimpleTuner: queue"]
 
 
 class QueueSubmission(Submission, kw_only=True):
-    """`hardware_profile` chooses a cloud machine, and means nothing to other targets."""
-
     for_approval: bool = False
-    hardware_profile: str | None = None
 
 
 class Entries(Struct):
@@ -56,6 +54,20 @@ class Position(Struct):
 
 class JobDone(Struct):
     job_id: str
+    success: bool = True
+
+
+class JobApproved(Struct):
+    job_id: str
+    approved_by: str
+    reason: str | None
+    success: bool = True
+
+
+class JobRejected(Struct):
+    job_id: str
+    rejected_by: str
+    reason: str | None
     success: bool = True
 
 
@@ -103,7 +115,7 @@ async def entries(
     statuses = frozenset(Status) if include_completed else UNFINISHED
     if status:
         statuses = frozenset({read_status(status)})
-    jobs = await request.queries.page_in_queue_order(statuses, limit, offset)
+    jobs = await request.queries.page_in_queue_order(request.user, statuses, limit, offset)
     pending, running = request.queries.pending_and_running()
     return Entries([job_view(request, job) for job in jobs], pending, running)
 
@@ -126,7 +138,7 @@ async def user_queue(request: Call, user_id: FromPath[int]) -> UserQueue:
 @get(_QUEUE + "/position/{job_id:str}", summary="A job's place in the queue", tags=_TAGS)
 async def position(request: Call, job_id: FromPath[str]) -> Position:
     await request.queries.await_forecast()
-    job = request.queries.job(job_id)
+    job = request.job_by_id(job_id)
     standing, name = request.queries.standing(job), priority_name(job.priority)
     queued_at = moment(job.queued_at)
     return Position(
@@ -160,12 +172,30 @@ async def queue_submit(request: Call, data: QueueSubmission) -> SubmitReply:
 
 @post(_QUEUE + "/{job_id:str}/cancel", summary="Cancel a waiting job", status_code=200, tags=_TAGS)
 async def cancel_waiting(request: Call, job_id: FromPath[str]) -> JobDone:
-    return JobDone((await request.service.cancel_waiting(request.user, job_id)).id)
+    return JobDone((await request.do(actions.cancel_waiting, job_id)).id)
+
+
+@post(
+    _QUEUE + "/{job_id:str}/approve", summary="Approve a blocked job", status_code=200, tags=_TAGS
+)
+async def approve_job(
+    request: Call, job_id: FromPath[str], reason: FromQuery[str | None] = None
+) -> JobApproved:
+    approval_id = approvals.request_of(request.job_by_id(job_id))
+    answered = await request.do(approvals.approve, approval_id, reason)
+    return JobApproved(job_id, request.user.name, answered.review_notes)
+
+
+@post(_QUEUE + "/{job_id:str}/reject", summary="Reject a blocked job", status_code=200, tags=_TAGS)
+async def reject_job(request: Call, job_id: FromPath[str], reason: FromQuery[str]) -> JobRejected:
+    approval_id = approvals.request_of(request.job_by_id(job_id))
+    answered = await request.do(approvals.reject, approval_id, reason)
+    return JobRejected(job_id, request.user.name, answered.review_notes)
 
 
 @post(_QUEUE + "/{job_id:str}/priority", summary="Override a priority", status_code=200, tags=_TAGS)
 async def set_priority(request: Call, job_id: FromPath[str], data: NewPriority) -> PriorityChanged:
-    job, before = await request.service.set_priority(request.user, job_id, data.priority)
+    job, before = await request.do(actions.set_priority, job_id, data.priority)
     return PriorityChanged(job.id, before, job.effective_priority, job.priority_override)
 
 
@@ -177,13 +207,15 @@ async def concurrency(request: Call) -> Settings:
 @post(_QUEUE + "/concurrency", summary="Change some settings", status_code=200, tags=_TAGS)
 async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> SettingsChanged:
     # A client may send back the reply that it got.
-    await request.service.change_settings({k: v for k, v in (data or {}).items() if k != "success"})
+    await request.do(
+        actions.change_settings, {k: v for k, v in (data or {}).items() if k != "success"}
+    )
     return SettingsChanged(**structs.asdict(request.queries.settings))
 
 
 @post(_QUEUE + "/process", summary="Start what can start, now", status_code=200, tags=_TAGS)
 async def process(request: Call) -> Processed:
-    job_ids = await request.service.process()
+    job_ids = await request.do(actions.process)
     return Processed(len(job_ids), job_ids)
 
 
@@ -203,7 +235,7 @@ async def polling(request: Call) -> Polling:
 
 @put(_QUEUE + "/polling/setting", summary="Turn polling on or off", tags=_TAGS)
 async def set_polling(request: Call, enabled: FromQuery[bool]) -> Polling:
-    await request.service.change_settings({"polling_enabled": enabled})
+    await request.do(actions.change_settings, {"polling_enabled": enabled})
     return Polling(enabled)
 
 
@@ -223,19 +255,17 @@ def _user_queue(call: Call, user_id: int) -> UserQueue:
     )
 
 
-HANDLERS = [
-    entries,
-    stats,
-    me,
-    user_queue,
-    position,
-    queue_submit,
-    cancel_waiting,
-    set_priority,
-    concurrency,
-    set_concurrency,
-    process,
-    cleanup,
-    polling,
-    set_polling,
-]
+ROUTES: Routes = {
+    Level.VIEWER: [
+        entries,
+        stats,
+        me,
+        position,
+        queue_submit,
+        cancel_waiting,
+        concurrency,
+        polling,
+    ],
+    Level.LEAD: [user_queue, set_priority],
+    Level.ADMIN: [approve_job, reject_job, set_concurrency, process, cleanup, set_polling],
+}

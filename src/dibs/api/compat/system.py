@@ -9,8 +9,9 @@ from litestar import get, post
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call
+from dibs.api.call import Call, Routes
 from dibs.api.status_views import GpuView, gpu_view
+from dibs.model.people import Level
 from dibs.model.resources import AMD
 
 _CONFIG = "/api/configs/{name:str}"
@@ -55,7 +56,7 @@ class SystemStatus(Struct, omit_defaults=True):
 
 @get(_CONFIG, summary="A named config", tags=_TAGS)
 async def named_config(request: Call, name: FromPath[str]) -> NamedConfig:
-    return NamedConfig(name, (await request.service.named_config(name)).values)
+    return NamedConfig(name, await request.service.named_config(request.user, name))
 
 
 @post(_CONFIG + "/validate", summary="Check a named config", status_code=200, tags=_TAGS)
@@ -66,7 +67,7 @@ async def validate_config(request: Call, name: FromPath[str]) -> Validation:
 
 @get("/api/system/status", summary="The machine's load and GPUs", tags=_TAGS)
 async def system_status(request: Call, include_allocation: FromQuery[bool] = False) -> SystemStatus:
-    gpus = [gpu_view(gpu) for gpu in request.queries.gpus()]
+    gpus = [gpu_view(gpu) for gpu in request.queries.gpus(request.user)]
     backend = "cpu" if not gpus else "rocm" if gpus[0].vendor == AMD else "cuda"
     capabilities = {
         "supports_cuda": backend == "cuda",
@@ -77,7 +78,7 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
     allocation = Allocation(
         [gpu.index for gpu in gpus if gpu.allocated],
         [gpu.index for gpu in gpus if gpu.available],
-        request.queries.pending_and_running()[1],
+        request.queries.running_here(),
         gpus,
     )
     return SystemStatus(
@@ -90,4 +91,6 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
     )
 
 
-HANDLERS = [named_config, validate_config, system_status]
+ROUTES: Routes = {
+    Level.VIEWER: [named_config, validate_config, system_status],
+}

@@ -1,5 +1,5 @@
 """The native API."""
 
-from dibs.api.v1 import jobs, queues, service
+from dibs.api.v1 import accounting, jobs, people, queues, service
 
-HANDLERS = [*jobs.HANDLERS, *queues.HANDLERS, *service.HANDLERS]
+ROUTES = [jobs.ROUTES, queues.ROUTES, people.ROUTES, accounting.ROUTES, service.ROUTES]

@@ -7,7 +7,7 @@ from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 from msgspec import Struct
 
-from dibs.api.call import Call, read_status
+from dibs.api.call import Call, Routes, read_status
 from dibs.api.job_views import (
     JobDetail,
     JobView,
@@ -17,8 +17,10 @@ from dibs.api.job_views import (
     stop_cause,
     submit_reply,
 )
+from dibs.control import actions
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import Job, JobFilter
+from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.submission import JobOptions, Submission
@@ -37,6 +39,7 @@ class JobPage(Struct):
 
 class JobIds(Struct):
     job_ids: list[str]
+    warnings: list[str]
 
 
 class Batch(Struct, forbid_unknown_fields=True):
@@ -44,7 +47,7 @@ class Batch(Struct, forbid_unknown_fields=True):
 
 
 class Why(Struct, kw_only=True):
-    """`reason` is null unless the job is pending."""
+    """`reason` is null unless the job is pending or blocked."""
 
     job_id: str
     status: Status
@@ -102,8 +105,8 @@ async def submit(request: Call, data: Submission) -> SubmitReply:
 
 @post("/api/v1/batches", summary="Submit many jobs: all, or none", tags=_TAGS)
 async def submit_batch(request: Call, data: Batch) -> JobIds:
-    jobs = await request.service.submit_batch(request.user, data.jobs, request.idempotency_key)
-    return JobIds([job.id for job in jobs])
+    admitted = await request.service.submit_batch(request.user, data.jobs, request.idempotency_key)
+    return JobIds([job.id for job in admitted.jobs], admitted.warnings)
 
 
 @get(_JOBS, summary="List jobs, newest first", tags=_TAGS)
@@ -124,25 +127,25 @@ async def list_jobs(
         user_id=request.user.id if mine else None,
         number_below=before,
     )
-    jobs, total = await request.queries.page(wanted, limit, offset)
+    jobs, total = await request.queries.page(request.user, wanted, limit, offset)
     return JobPage([job_view(request, job) for job in jobs], total)
 
 
 @get("/api/v1/lookup", summary="Find a job by a name that a path cannot hold", tags=_TAGS)
 async def lookup(request: Call, job: FromQuery[str]) -> JobView:
-    return job_view(request, request.queries.resolve(job))
+    return job_view(request, request.job(job))
 
 
 @get(_JOB, summary="A job, with its attempts and its story", tags=_TAGS)
 async def show(request: Call, job: FromPath[str]) -> JobDetail:
     await request.queries.nudge_forecast()
-    return job_detail(request, request.queries.resolve(job))
+    return job_detail(request, request.job(job))
 
 
 @get(_JOB + "/why", summary="What holds a job back", tags=_TAGS)
 async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False) -> Why:
     await (request.queries.nudge_forecast() if hurry else request.queries.await_forecast())
-    found = request.queries.resolve(job)
+    found = request.job(job)
     standing = request.queries.standing(found)
     message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
     if cause := stop_cause(found):
@@ -170,7 +173,7 @@ async def wait(
     def reached(candidate: Job) -> bool:
         return candidate.status == until
 
-    found = await request.queries.wait(request.queries.resolve(job).id, reached, timeout)
+    found = await request.queries.wait(request.job(job).id, reached, timeout)
     return job_view(request, found)
 
 
@@ -189,7 +192,7 @@ async def logs(
     offset: FromQuery[int] = 0,
     follow: FromQuery[bool] = False,
 ) -> Stream:
-    found, output = request.queries.resolve(job), request.service.logs
+    found, output = request.job(job), request.service.logs
     number = output.choose_attempt(found, attempt, follow)
     start = await output.start_of(found, number, tail, offset)
     return Stream(
@@ -200,7 +203,7 @@ async def logs(
 
 @post(_JOB + "/cancel", summary="Cancel a job", status_code=200, tags=_TAGS)
 async def cancel(request: Call, job: FromPath[str]) -> JobView:
-    jobs = await request.service.cancel(request.user, [request.queries.resolve(job).id])
+    jobs = await request.service.cancel(request.user, [request.job(job).id])
     return job_view(request, jobs[0])
 
 
@@ -212,7 +215,7 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
         statuses = frozenset(map(read_status, data.status)) or UNFINISHED
         jobs = await request.service.cancel_own(request.user, statuses)
     else:
-        ids = [request.queries.resolve(reference).id for reference in data.jobs]
+        ids = [request.job(reference).id for reference in data.jobs]
         jobs = await request.service.cancel(request.user, ids)
     return Cancelled([JobStatus(job.id, job.status) for job in jobs])
 
@@ -220,33 +223,33 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
 @post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
 async def retry(request: Call, job: FromPath[str], data: JobOptions | None = None) -> SubmitReply:
     submitted = await request.service.retry(
-        request.user, request.queries.resolve(job), data or JobOptions(), request.idempotency_key
+        request.user, request.job(job), data or JobOptions(), request.idempotency_key
     )
     return submit_reply(request, submitted)
 
 
 @post(_JOB + "/hold", summary="Keep a pending job from starting", status_code=200, tags=_TAGS)
 async def hold(request: Call, job: FromPath[str]) -> JobView:
-    job_id = request.queries.resolve(job).id
-    return job_view(request, await request.service.set_held(request.user, job_id, True))
+    job_id = request.job(job).id
+    return job_view(request, await request.do(actions.set_held, job_id, True))
 
 
 @post(_JOB + "/release", summary="Let a held job start", status_code=200, tags=_TAGS)
 async def release(request: Call, job: FromPath[str]) -> JobView:
-    job_id = request.queries.resolve(job).id
-    return job_view(request, await request.service.set_held(request.user, job_id, False))
+    job_id = request.job(job).id
+    return job_view(request, await request.do(actions.set_held, job_id, False))
 
 
 @post(_JOB + "/priority", summary="Override a pending job's priority", status_code=200, tags=_TAGS)
 async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView:
-    job_id = request.queries.resolve(job).id
-    changed, _ = await request.service.set_priority(request.user, job_id, data.priority)
+    job_id = request.job(job).id
+    changed, _ = await request.do(actions.set_priority, job_id, data.priority)
     return job_view(request, changed)
 
 
 @delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
 async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
-    deleted = await request.service.delete(request.queries.resolve(job).id)
+    deleted = await request.do(actions.delete, request.job(job).id)
     return JobStatus(deleted.id, deleted.status)
 
 
@@ -257,21 +260,23 @@ async def purge(request: Call, data: Purge) -> Deleted:
     return Deleted(await request.service.purge(request.user, statuses, age, own=True))
 
 
-HANDLERS = [
-    submit,
-    submit_batch,
-    list_jobs,
-    lookup,
-    show,
-    why,
-    wait,
-    logs,
-    cancel,
-    cancel_many,
-    retry,
-    hold,
-    release,
-    priority,
-    delete_job,
-    purge,
-]
+ROUTES: Routes = {
+    Level.VIEWER: [
+        submit,
+        submit_batch,
+        list_jobs,
+        lookup,
+        show,
+        why,
+        wait,
+        logs,
+        cancel,
+        cancel_many,
+        retry,
+        hold,
+        release,
+        delete_job,
+        purge,
+    ],
+    Level.LEAD: [priority],
+}

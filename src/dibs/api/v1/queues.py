@@ -6,9 +6,12 @@ from litestar import Response, delete, get, post
 from litestar.params import FromPath
 from msgspec import Struct, structs
 
-from dibs.api.call import Call
+from dibs.api.call import Call, Routes
 from dibs.control.queue_service import QueueStanding
+from dibs.control.queues import delete as delete_one
+from dibs.control.queues import set_closed
 from dibs.manifests.queues import as_yaml, manifest_of
+from dibs.model.people import Level
 from dibs.model.queue import QueueState
 from dibs.sim.plan import PlanReport, QueueReport
 
@@ -67,7 +70,7 @@ async def apply_queues(request: Call, data: ManifestFile) -> Applied:
     if data.dry_run:
         application, plan = await queues.try_out(*arguments)
     else:
-        application, plan = await queues.apply(*arguments), None
+        application, plan = await queues.apply(request.user, *arguments), None
     results = [QueueResult(name, result) for name, result in application.results.items()]
     return Applied(results, application.warnings, plan)
 
@@ -84,19 +87,19 @@ async def get_manifest(request: Call, name: FromPath[str]) -> Response[bytes]:
 
 @post(_QUEUE + "/open", summary="Let a queue take jobs", status_code=200, tags=_TAGS)
 async def open_queue(request: Call, name: FromPath[str]) -> QueueView:
-    await request.service.queues.set_closed(name, False)
+    await request.do(set_closed, name, False)
     return _view(request.service.queues.one(name))
 
 
 @post(_QUEUE + "/close", summary="Drain a queue and its subtree", status_code=200, tags=_TAGS)
 async def close_queue(request: Call, name: FromPath[str]) -> QueueView:
-    await request.service.queues.set_closed(name, True)
+    await request.do(set_closed, name, True)
     return _view(request.service.queues.one(name))
 
 
 @delete(_QUEUE, summary="Delete a leaf that has no unfinished jobs", status_code=200, tags=_TAGS)
 async def delete_queue(request: Call, name: FromPath[str]) -> QueueResult:
-    await request.service.queues.delete(name)
+    await request.do(delete_one, name)
     return QueueResult(name, "deleted")
 
 
@@ -125,14 +128,8 @@ def _view(standing: QueueStanding) -> QueueView:
     )
 
 
-HANDLERS = [
-    list_queues,
-    apply_queues,
-    get_queue,
-    get_manifest,
-    open_queue,
-    close_queue,
-    delete_queue,
-    live_plan,
-    scenario,
-]
+ROUTES: Routes = {
+    Level.VIEWER: [list_queues, get_queue, get_manifest],
+    Level.LEAD: [live_plan, scenario],
+    Level.ADMIN: [apply_queues, open_queue, close_queue, delete_queue],
+}

@@ -6,8 +6,10 @@ from litestar import delete, get, patch
 from litestar.params import FromPath
 from msgspec import Struct
 
-from dibs.api.call import Call
+from dibs.api.call import Call, Routes
 from dibs.api.status_views import StatusView, status_view
+from dibs.control import actions
+from dibs.model.people import Level
 from dibs.model.settings import Settings
 
 _TAGS = ["service"]
@@ -40,7 +42,7 @@ async def settings(request: Call) -> Settings:
 
 @patch("/api/v1/settings", summary="Change some settings: all, or none", tags=_TAGS)
 async def change_settings(request: Call, data: dict[str, Any]) -> Settings:
-    await request.service.change_settings(data)
+    await request.do(actions.change_settings, data)
     return request.queries.settings
 
 
@@ -51,8 +53,11 @@ async def change_settings(request: Call, data: dict[str, Any]) -> Settings:
     tags=_TAGS,
 )
 async def reset_setting(request: Call, name: FromPath[str]) -> Settings:
-    await request.service.reset_setting(name)
+    await request.do(actions.reset_setting, name)
     return request.queries.settings
 
 
-HANDLERS = [server, status, settings, change_settings, reset_setting]
+ROUTES: Routes = {
+    Level.VIEWER: [server, status, settings],
+    Level.ADMIN: [change_settings, reset_setting],
+}

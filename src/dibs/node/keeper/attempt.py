@@ -7,9 +7,10 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, processes
+from dibs.node.keeper.account import Account, NoAccount
 from dibs.node.keeper.record import Record, State
 from dibs.node.keeper.signals import Signals
 
@@ -33,6 +34,7 @@ class Attempt:
         self._record, self._signals = record, signals
         self._order = record.order()
         self._state: State = {"cgroup": cgroup}
+        self._account: Account | None = None
         self._main: subprocess.Popen[bytes] | None = None
 
     def run(self) -> State:
@@ -52,6 +54,10 @@ class Attempt:
 
     def _start(self) -> bool:
         """False if it was stopped first."""
+        try:
+            self._account = Account(name) if (name := self._order.get("account")) else None
+        except NoAccount as error:
+            raise _CannotStart(str(error)) from None
         while (log := self._prepare_files()) is None:
             self._signals.sleep(_RETRY_SECONDS)
             if self._record.stop_requested or self._signals.terminating:
@@ -72,30 +78,39 @@ class Attempt:
     def _prepare_files(self) -> io.FileIO | None:
         """Returns its log, or None while the disk is full, which is no fault of the job."""
         try:
-            for path, text in self._order["files"].items():
+            files, account = self._order["files"], self._account
+            if account and files:
+                account.hand_over(files)
+            for path, text in () if account else files.items():
                 with _create(path, "w") as file, io.BufferedWriter(file) as whole:
                     whole.write(text.encode())
-            return _create(self._order["log"], "a")
+            log = _create(self._order["log"], "a")
+            if account:  # or it could not open /dev/stdout; the folder keeps everyone out
+                os.fchown(log.fileno(), account.uid, account.gid)
+            return log
         except OSError as error:
             if error.errno in _PASSING_TROUBLE:
                 return None
             raise _CannotStart(f"dibs cannot write its files: {error}") from None
 
     def _spawn(self, log: int) -> subprocess.Popen[bytes]:
-        order = self._order
-        try:
-            return subprocess.Popen(
-                order["command"],
-                cwd=order["cwd"],
-                env=order["env"],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                umask=order["umask"],
-            )
-        except OSError as error:
-            raise _explain(error, order["command"][0], order["cwd"]) from None
+        order, account = self._order, self._account
+        with account.assumed() if account else nullcontext():
+            try:
+                return subprocess.Popen(
+                    order["command"],
+                    cwd=order["cwd"],
+                    env=account.plain_env | order["env"] if account else order["env"],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                    umask=order["umask"],
+                    user=account.uid if account else None,
+                    group=account.gid if account else None,
+                )
+            except OSError as error:
+                raise _explain(error, order["command"][0], order["cwd"]) from None
 
     def _watch(self) -> float:
         """Waits until the command ends or must be stopped. Returns when its time is up."""
@@ -172,7 +187,9 @@ class Attempt:
 
 
 def _explain(error: OSError, program: str, cwd: str) -> _CannotStart:
-    if error.filename == cwd and not (os.path.isdir(cwd) and os.access(cwd, os.X_OK)):
+    if error.filename == cwd and not (
+        os.path.isdir(cwd) and os.access(cwd, os.X_OK, effective_ids=True)
+    ):
         return _CannotStart(f"cannot enter the working directory {cwd}: {error.strerror}")
     if error.errno == errno.ENOEXEC:
         return _CannotStart(f"cannot run {program}: it is not a program, and has no #! line")

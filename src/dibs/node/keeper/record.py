@@ -13,7 +13,7 @@ import json
 import os
 import signal
 from contextlib import suppress
-from typing import Self, TypedDict
+from typing import NotRequired, Self, TypedDict
 
 VERSION = 1
 
@@ -40,6 +40,7 @@ class Order(TypedDict):
     time_limit: float | None
     grace: float
     stop_signal: int
+    account: NotRequired[str | None]
 
 
 class State(TypedDict, total=False):

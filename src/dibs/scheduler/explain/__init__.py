@@ -6,15 +6,19 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.scheduler.account import Account
 from dibs.scheduler.books import Books, Obstacle, nothing_kept
 from dibs.scheduler.changes import Ticket
-from dibs.scheduler.explain import others, quotas, room
+from dibs.scheduler.explain import others, people, quotas, room
 from dibs.scheduler.quota_holds import QuotaHolds
 from dibs.scheduler.state import State
+
+_STARTING = Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")
 
 
 def explain(state: State, ticket: Ticket) -> Reason:
     books = state.books
     if ticket.waiting_since is None:
         return Reason(ReasonCode.HELD, "it is held", remedy=f"dibs release {ticket.id}")
+    if ticket.in_cloud:
+        return _in_cloud(state, ticket)
     if not state.may_start_in(ticket.queue):
         return quotas.shut(books.account(ticket))
     if ticket.id in state.promises:
@@ -24,11 +28,20 @@ def explain(state: State, ticket: Ticket) -> Reason:
 
 
 def why_never(books: Books, ticket: Ticket) -> Reason | None:
-    return quotas.above_capability(books, ticket) or room.no_node(books, ticket)
+    too_large = quotas.above_capability(books, ticket) or room.no_node(books, ticket)
+    return too_large or people.above_user_cap(books.cluster.settings, ticket)
+
+
+def _in_cloud(state: State, ticket: Ticket) -> Reason:
+    if capped := state.cloud.cap_on(ticket, state.settings):
+        return people.cloud_cap(ticket, *capped)
+    return others.settling(state.settings) if ticket.user_id in state.paused else _STARTING
 
 
 def _in_the_way(state: State, ticket: Ticket) -> Reason:
     books = state.books
+    if first := state.held_by_user_cap(ticket):
+        return people.user_cap(books, ticket, first)
     ruled_out = books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes)
     if ruled_out and ruled_out.resource in ruled_out.account.queue.capability:
         return quotas.blocked(books, ticket, ruled_out)
@@ -45,7 +58,7 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
         return others.quota_reserved(reservation)
     if not (owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)):
         return others.reserved(state, ticket)
-    return Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")
+    return _STARTING
 
 
 def _does_not_fit(books: Books, ticket: Ticket, ruled_out: Obstacle | None) -> Reason:

@@ -1,0 +1,74 @@
+"""Unix accounts other than the server's own, and looking at files with just their rights."""
+
+import os
+import pwd
+import subprocess
+from typing import NamedTuple
+
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+
+PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+_PATIENCE_SECONDS = 20
+
+
+class Account(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    home: str
+
+    @property
+    def groups(self) -> list[int]:
+        return os.getgrouplist(self.name, self.gid)
+
+    def read(self, path: str, most_bytes: int) -> bytes | None:
+        """The start of a file, or None if the account sees no such file."""
+        if self._run("test", "-f", path) is None:
+            return None
+        if (raw := self._run("head", "-c", str(most_bytes), "--", path)) is None:
+            raise Invalid(f"the Unix account {self.name} cannot read {quote(path)}")
+        return raw
+
+    def can_enter(self, folder: str) -> bool:
+        return self._run("test", "-d", os.path.join(folder, ".")) is not None
+
+    def _run(self, *command: str) -> bytes | None:
+        """In a process of its own, since a change of account would affect every thread."""
+        try:
+            done = subprocess.run(
+                command,
+                user=self.uid,
+                group=self.gid,
+                extra_groups=self.groups,
+                env={"PATH": PLAIN_PATH},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                start_new_session=True,
+                timeout=_PATIENCE_SECONDS,
+            )
+        except (subprocess.TimeoutExpired, ValueError):
+            return None
+        return None if done.returncode else done.stdout
+
+
+# For a user who has no account: it may read only what everyone may.
+NOBODY = Account("nobody", 65534, 65534, "/")
+
+
+def look_up(name: str) -> Account:
+    """An account that a root server may run jobs as."""
+    try:
+        entry = pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise Invalid(f"the server's machine has no Unix account {quote(name)}") from None
+    if entry.pw_uid == 0:
+        raise Invalid(f"{quote(name)} is root, and only root's own jobs run as root")
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir)
+
+
+def name_of(uid: int) -> str | None:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return None

@@ -1,0 +1,183 @@
+"""`/api/approvals`."""
+
+from datetime import datetime
+from typing import Any
+
+from litestar import delete, get, patch, post
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct, structs
+
+from dibs.api.call import Call, Routes
+from dibs.api.job_views import moment, moment_if
+from dibs.control import approvals, rules
+from dibs.control.rules import RuleForm
+from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Condition, Rule
+from dibs.model.people import Level
+
+_APPROVALS = "/api/approvals"
+_BOTH = (_APPROVALS, _APPROVALS + "/requests")
+_RULES = _APPROVALS + "/rules"
+_RULE = _RULES + "/{rule_id:int}"
+_TAGS = ["SimpleTuner: approvals"]
+
+
+class ApprovalView(Struct, kw_only=True):
+    id: int
+    job_id: str
+    user_id: int
+    user: str
+    rule_id: int | None
+    status: ApprovalStatus
+    reason: str
+    approver_level: Level
+    provider: str
+    config_name: str | None
+    estimated_cost: float
+    hardware_type: str | None
+    reviewed_by: int | None
+    reviewer: str | None
+    reviewed_at: datetime | None
+    review_notes: str | None
+    created_at: datetime
+    requested_at: datetime
+    expires_at: datetime
+
+
+class Approvals(Struct):
+    approvals: list[ApprovalView]
+    requests: list[ApprovalView]
+    pending_count: int
+
+
+class Review(Struct):
+    reason: str | None = None
+    notes: str | None = None
+
+
+class Reviewed(Struct):
+    request_id: int
+    job_id: str
+    status: ApprovalStatus
+    success: bool = True
+
+
+class RuleView(Struct, kw_only=True):
+    id: int
+    name: str
+    description: str
+    condition: Condition
+    type: Condition
+    threshold: str
+    is_active: bool
+    enabled: bool
+    priority: int
+    applies_to_provider: str | None
+    applies_to_level: Level | None
+    exempt_levels: tuple[Level, ...]
+    required_approver_level: Level
+    created_at: datetime
+    created_by: int
+
+
+class RuleWritten(RuleView, kw_only=True):
+    success: bool = True
+
+
+class Rules(Struct):
+    rules: list[RuleView]
+
+
+@get(list(_BOTH), summary="Requests for approval, newest first", tags=_TAGS)
+async def list_approvals(
+    request: Call,
+    status: FromQuery[str | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> Approvals:
+    return _page(*await request.service.reports.approvals(status, None, limit, offset))
+
+
+@get(_APPROVALS + "/me", summary="The caller's own requests", tags=_TAGS)
+async def own_approvals(
+    request: Call,
+    status: FromQuery[str | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> Approvals:
+    return _page(*await request.service.reports.approvals(status, request.user.id, limit, offset))
+
+
+@post(
+    [f"{path}/{{request_id:int}}/approve" for path in _BOTH],
+    summary="Approve",
+    status_code=200,
+    tags=_TAGS,
+)
+async def approve(request: Call, request_id: FromPath[int], data: Review | None = None) -> Reviewed:
+    answered = await request.do(approvals.approve, request_id, _notes(data))
+    return Reviewed(answered.id, answered.job_id, answered.status)
+
+
+@post(
+    [f"{path}/{{request_id:int}}/reject" for path in _BOTH],
+    summary="Reject",
+    status_code=200,
+    tags=_TAGS,
+)
+async def reject(request: Call, request_id: FromPath[int], data: Review | None = None) -> Reviewed:
+    answered = await request.do(approvals.reject, request_id, _notes(data))
+    return Reviewed(answered.id, answered.job_id, answered.status)
+
+
+@get(_RULES, summary="The rules, in the order in which they are tried", tags=_TAGS)
+async def list_rules(request: Call) -> Rules:
+    return Rules([RuleView(**_rule_fields(rule)) for rule in request.ask(rules.list_rules)])
+
+
+@post(_RULES, summary="Add a rule", status_code=200, tags=_TAGS)
+async def add_rule(request: Call, data: RuleForm) -> RuleWritten:
+    return RuleWritten(**_rule_fields(await request.do(rules.add_rule, data)))
+
+
+@get(_RULE, summary="A rule", tags=_TAGS)
+async def get_rule(request: Call, rule_id: FromPath[int]) -> RuleView:
+    return RuleView(**_rule_fields(request.ask(rules.find_rule, rule_id)))
+
+
+@patch(_RULE, summary="Change a rule", tags=_TAGS)
+async def change_rule(request: Call, rule_id: FromPath[int], data: RuleForm) -> RuleWritten:
+    return RuleWritten(**_rule_fields(await request.do(rules.change_rule, rule_id, data)))
+
+
+@delete(_RULE, summary="Delete a rule; its open requests stay", status_code=200, tags=_TAGS)
+async def delete_rule(request: Call, rule_id: FromPath[int]) -> RuleWritten:
+    return RuleWritten(**_rule_fields(await request.do(rules.delete_rule, rule_id)))
+
+
+def _notes(review: Review | None) -> str | None:
+    return "; ".join(filter(None, (review.reason, review.notes))) if review else None
+
+
+def _page(found: list[Approval], pending: int) -> Approvals:
+    views = [_view(approval) for approval in found]
+    return Approvals(views, views, pending)
+
+
+def _view(approval: Approval) -> ApprovalView:
+    fields = structs.asdict(approval)
+    del fields["expires_steady"]
+    fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
+    fields["reviewed_at"] = moment_if(approval.reviewed_at)
+    return ApprovalView(**fields, expires_at=moment(approval.created_at + EXPIRY_SECONDS))
+
+
+def _rule_fields(rule: Rule) -> dict[str, Any]:
+    twins = {"type": rule.condition, "enabled": rule.is_active}
+    return structs.asdict(rule) | twins | {"created_at": moment(rule.created_at)}
+
+
+ROUTES: Routes = {
+    Level.VIEWER: [own_approvals],
+    Level.LEAD: [list_approvals, approve, reject, list_rules, get_rule],
+    Level.ADMIN: [add_rule, change_rule, delete_rule],
+}

@@ -1,0 +1,117 @@
+"""Budgets, usage and the audit trail."""
+
+from datetime import datetime
+
+from litestar import delete, get, post
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct, structs
+
+from dibs.api.call import Call, Routes
+from dibs.api.job_views import moment
+from dibs.api.v1.people import Done
+from dibs.control import budgets
+from dibs.control.budgets import Balance, BudgetForm
+from dibs.control.usage import Grouping, Total
+from dibs.model.accounting import Action, Period, Scope, Unit
+from dibs.model.people import Level
+
+_BUDGETS = "/api/v1/budgets"
+_TAGS = ["accounting"]
+
+
+class BudgetView(Struct, kw_only=True):
+    """`used` is by ended attempts, and `reserved` by unfinished jobs, at their estimates."""
+
+    id: int
+    scope: Scope
+    name: str
+    unit: Unit
+    limit: float
+    per: Period
+    action: Action
+    used: float
+    reserved: float
+    left: float
+    period_start: datetime
+    period_end: datetime
+
+
+class Budgets(Struct):
+    budgets: list[BudgetView]
+
+
+class UsageReport(Struct):
+    by: Grouping
+    usage: list[Total]
+
+
+class AuditView(Struct):
+    at: datetime
+    actor: str
+    action: str
+    target: str
+    detail: str
+
+
+class Audit(Struct):
+    entries: list[AuditView]
+
+
+@get(
+    _BUDGETS,
+    summary="Budgets, with what is left; below lead, those that bind the caller",
+    tags=_TAGS,
+)
+async def list_budgets(request: Call) -> Budgets:
+    return Budgets([_view(balance) for balance in request.ask(budgets.balances)])
+
+
+@post(_BUDGETS, summary="Set a budget", status_code=200, tags=_TAGS)
+async def set_budget(request: Call, data: BudgetForm) -> BudgetView:
+    return _view(await request.do(budgets.set_budget, data))
+
+
+@delete(_BUDGETS + "/{budget_id:int}", summary="Delete a budget", status_code=200, tags=_TAGS)
+async def delete_budget(request: Call, budget_id: FromPath[int]) -> Done:
+    await request.do(budgets.delete_budget, budget_id)
+    return Done()
+
+
+@get("/api/v1/usage", summary="GPU-hours, waits and dollars; below lead, the caller's", tags=_TAGS)
+async def usage(
+    request: Call,
+    by: FromQuery[Grouping] = Grouping.USER,
+    since: FromQuery[str | None] = None,
+    until: FromQuery[str | None] = None,
+) -> UsageReport:
+    return UsageReport(by, await request.service.reports.usage(request.user, by, since, until))
+
+
+@get("/api/v1/audit", summary="Who changed what, newest first", tags=_TAGS)
+async def audit(
+    request: Call,
+    actor: FromQuery[str | None] = None,
+    action: FromQuery[str | None] = None,
+    since: FromQuery[str | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> Audit:
+    entries = await request.service.reports.audit(actor, action, since, limit, offset)
+    return Audit([AuditView(moment(e.at), e.actor, e.action, e.target, e.detail) for e in entries])
+
+
+def _view(balance: Balance) -> BudgetView:
+    return BudgetView(
+        **structs.asdict(balance.budget),
+        used=round(balance.used, 4),
+        reserved=round(balance.reserved, 4),
+        left=round(max(0.0, balance.budget.limit - balance.used - balance.reserved), 4),
+        period_start=moment(balance.period[0]),
+        period_end=moment(balance.period[1]),
+    )
+
+
+ROUTES: Routes = {
+    Level.VIEWER: [list_budgets, usage],
+    Level.ADMIN: [set_budget, delete_budget, audit],
+}

@@ -1,0 +1,226 @@
+"""Users, teams, tokens and sessions."""
+
+from datetime import datetime
+
+from litestar import Response, delete, get, patch, post, put
+from litestar.datastructures import Cookie
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct, structs
+
+from dibs.api.call import Call, Routes
+from dibs.api.job_views import moment, moment_if
+from dibs.control import people, tokens
+from dibs.control.access import SESSION_COOKIE
+from dibs.control.people import NewUser, UserChange
+from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
+
+_USERS, _TEAMS, _TOKENS = "/api/v1/users", "/api/v1/teams", "/api/v1/tokens"
+_SESSION = "/api/v1/session"
+_TAGS = ["people"]
+
+
+class UserView(Struct, kw_only=True):
+    """`owner` marks the Unix account that runs the server."""
+
+    id: int
+    name: str
+    role: Level
+    priority: int
+    team: str | None
+    unix_user: str | None
+    disabled: bool
+    owner: bool
+    created_at: datetime | None
+
+
+class Me(UserView, kw_only=True):
+    """A session's writes carry `csrf_token` as the header X-CSRF-Token."""
+
+    csrf_token: str | None
+
+
+class UserChanged(UserView, kw_only=True):
+    warnings: list[str]
+
+
+class UserAdded(UserChanged, kw_only=True):
+    """`token` is shown this once."""
+
+    token: str
+
+
+class Users(Struct):
+    users: list[UserView]
+
+
+class TeamQueue(Struct, forbid_unknown_fields=True):
+    """The queue for its members' jobs that name none."""
+
+    queue: str | None = None
+
+
+class NewTeam(Struct, forbid_unknown_fields=True):
+    name: str
+    queue: str | None = None
+
+
+class TeamView(Struct):
+    name: str
+    queue: str | None
+    members: list[str]
+
+
+class Teams(Struct):
+    teams: list[TeamView]
+
+
+class NewToken(Struct, forbid_unknown_fields=True):
+    """Only an admin may name a `user` other than the caller."""
+
+    user: str | None = None
+    name: str | None = None
+    expires_in: int | float | str | None = None
+
+
+class TokenView(Struct, kw_only=True):
+    id: int
+    user: str
+    name: str | None
+    created_at: datetime
+    expires_at: datetime | None
+    revoked_at: datetime | None
+
+
+class TokenMade(TokenView, kw_only=True):
+    """`token` is shown this once."""
+
+    token: str
+
+
+class Tokens(Struct):
+    tokens: list[TokenView]
+
+
+class Done(Struct):
+    success: bool = True
+
+
+@get("/api/v1/me", summary="Who the server takes the caller for", tags=_TAGS)
+async def who_am_i(request: Call) -> Me:
+    return Me(**structs.asdict(_user(request.user)), csrf_token=request.auth.csrf_token)
+
+
+@post(_SESSION, summary="Trade a token for a browser's cookie", tags=_TAGS)
+async def open_session(request: Call) -> Response[Me]:
+    secret = await request.do(tokens.open_session, request.auth.token)
+    me = Me(**structs.asdict(_user(request.user)), csrf_token=tokens.csrf_token_of(secret))
+    return Response(me, cookies=[_cookie(request, secret, tokens.SESSION_SECONDS)])
+
+
+@delete(_SESSION, summary="End the browser's session", status_code=200, tags=_TAGS)
+async def close_session(request: Call) -> Response[Done]:
+    await request.do(tokens.close_session, request.auth.token)
+    return Response(Done(), cookies=[_cookie(request, "", 0)])
+
+
+@get(_USERS, summary="Every user", tags=_TAGS)
+async def list_users(request: Call) -> Users:
+    return Users([_user(user) for user in request.ask(people.list_users)])
+
+
+@post(_USERS, summary="Add a user; the first turns team mode on", tags=_TAGS)
+async def add_user(request: Call, data: NewUser) -> UserAdded:
+    user, secret, warnings = await request.service.add_user(request.user, data)
+    return UserAdded(**structs.asdict(_user(user)), warnings=warnings, token=secret)
+
+
+@patch(_USERS + "/{name:str}", summary="Change, disable or enable a user", tags=_TAGS)
+async def change_user(request: Call, name: FromPath[str], data: UserChange) -> UserChanged:
+    user, warnings = await request.do(people.change_user, name, data)
+    return UserChanged(**structs.asdict(_user(user)), warnings=warnings)
+
+
+@get(_TEAMS, summary="Every team", tags=_TAGS)
+async def list_teams(request: Call) -> Teams:
+    return Teams([_team(*each) for each in request.ask(people.list_teams)])
+
+
+@post(_TEAMS, summary="Add a team", tags=_TAGS)
+async def add_team(request: Call, data: NewTeam) -> TeamView:
+    return _team(*await request.do(people.add_team, data.name, data.queue))
+
+
+@put(_TEAMS + "/{name:str}", summary="Set a team's queue, adding the team if need be", tags=_TAGS)
+async def set_team(request: Call, name: FromPath[str], data: TeamQueue) -> TeamView:
+    return _team(*await request.do(people.set_team, name, data.queue))
+
+
+@delete(_TEAMS + "/{name:str}", summary="Delete an empty team", status_code=200, tags=_TAGS)
+async def delete_team(request: Call, name: FromPath[str]) -> Done:
+    await request.do(people.delete_team, name)
+    return Done()
+
+
+@get(_TOKENS, summary="The caller's tokens; for an admin, everyone's", tags=_TAGS)
+async def list_tokens(request: Call, user: FromQuery[str | None] = None) -> Tokens:
+    return Tokens([_token(*each) for each in request.ask(tokens.list_tokens, user)])
+
+
+@post(_TOKENS, summary="Make a token", tags=_TAGS)
+async def create_token(request: Call, data: NewToken | None = None) -> TokenMade:
+    form = data or NewToken()
+    token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
+    return TokenMade(**structs.asdict(_token(token, user)), token=secret)
+
+
+@delete(_TOKENS + "/{token_id:int}", summary="Revoke a token", status_code=200, tags=_TAGS)
+async def revoke_token(request: Call, token_id: FromPath[int]) -> TokenView:
+    return _token(*await request.do(tokens.revoke, token_id))
+
+
+def _cookie(call: Call, secret: str, seconds: int) -> Cookie:
+    secure = "https" in (call.scope["scheme"], call.headers.get("x-forwarded-proto"))
+    return Cookie(
+        SESSION_COOKIE,
+        value=secret,
+        max_age=seconds,
+        httponly=True,
+        secure=secure,
+        samesite="strict",
+    )
+
+
+def _user(user: User) -> UserView:
+    return UserView(
+        id=user.id,
+        name=user.name,
+        role=user.level,
+        priority=PRIORITY_OF[user.level],
+        team=user.team,
+        unix_user=user.unix_user,
+        disabled=user.disabled,
+        owner=user.id == OWNER_ID,
+        created_at=moment_if(user.created_at),
+    )
+
+
+def _team(team: Team, members: list[str]) -> TeamView:
+    return TeamView(team.name, team.queue, members)
+
+
+def _token(token: Token, user: User) -> TokenView:
+    return TokenView(
+        id=token.id,
+        user=user.name,
+        name=token.label,
+        created_at=moment(token.created_at),
+        expires_at=moment_if(token.expires_at),
+        revoked_at=moment_if(token.revoked_at),
+    )
+
+
+ROUTES: Routes = {
+    Level.VIEWER: [who_am_i, open_session, close_session, list_tokens, create_token, revoke_token],
+    Level.LEAD: [list_users, list_teams],
+    Level.ADMIN: [add_user, change_user, add_team, set_team, delete_team],
+}

@@ -1,0 +1,246 @@
+"""One attempt at Replicate: prepare, create once, watch to the end.
+
+Creating costs money and is not idempotent. So the intent is committed first, and once a create
+may have been sent, the prediction is only ever looked for.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from dibs.backends.replicate import datasets, predictions
+from dibs.backends.replicate.api import (
+    InDoubt,
+    Json,
+    NotDone,
+    Pauses,
+    Refused,
+    Replicate,
+    Trouble,
+    time_of,
+)
+from dibs.backends.replicate.datasets import PATIENCE_SECONDS, Uploads
+from dibs.backends.replicate.job_log import JobLog
+from dibs.model.launch import AttemptEnded, CloudLaunch, Ending, Progressed, Report
+
+log = logging.getLogger(__name__)
+
+_QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 3.0
+# A new prediction may take a moment to be listed.
+_SEARCH_PAUSES = (0.0, 0.5, 1.0, 2.0, 3.0)
+# Replicate enforces the deadline. dibs does too, this much later.
+_DEADLINE_SLACK_SECONDS = 5.0
+_MOST_MISSES = 5
+_FAULT_PAUSE_SECONDS = 10.0
+
+T = TypeVar("T")
+
+
+class CloudAttempt:
+    def __init__(
+        self,
+        launch: CloudLaunch,
+        api: Replicate,
+        uploads: Uploads,
+        job_log: JobLog,
+        webhook: str | None,
+        report: Callable[[Report], None],
+    ) -> None:
+        self._launch, self._api, self._uploads, self._log = launch, api, uploads, job_log
+        self._webhook, self._report = webhook, report
+        self.remote = launch.remote
+        self.committed, self.news = asyncio.Event(), asyncio.Event()
+        self._stopped = asyncio.Event()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.news.set()
+
+    async def run(self) -> None:
+        """Whatever goes wrong, it carries on from `remote`, as a restart would."""
+        while True:
+            try:
+                ended = await self._get_prediction() or await self._watch()
+                break
+            except Exception as error:
+                unforeseen = not isinstance(error, Trouble)
+                log.error(
+                    "job %s: %s; trying again", self._launch.ref.job_id, error, exc_info=unforeseen
+                )
+                await asyncio.sleep(_FAULT_PAUSE_SECONDS)
+        self._report(ended)
+        if self.remote.archive_key and ended.ending is not Ending.UNKNOWN:
+            await self._uploads.remove(self.remote.archive_key)
+
+    async def _get_prediction(self) -> AttemptEnded | None:
+        """None once there is one to watch."""
+        doubt = "the server stopped while it was being created"
+        if self.remote.asked_at is None:
+            try:
+                await self._create()
+            except InDoubt as trouble:
+                doubt = str(trouble)
+            except Refused as refusal:
+                self._log.say(str(refusal))
+                return self._ended(Ending.LAUNCH_FAILED, detail=str(refusal))
+        if self.remote.asked_at is None:
+            return self._ended(Ending.EXITED, detail="it was stopped before it was created")
+        for pause in () if self.remote.prediction else _SEARCH_PAUSES:
+            await asyncio.sleep(pause)
+            if found := await predictions.find(
+                self._api, self._launch.ref.handle, self.remote.asked_at
+            ):
+                await self._note(
+                    f"adopted prediction {found['id']} ({doubt})", prediction=found["id"]
+                )
+                break
+        if self.remote.prediction:
+            return None
+        detail = (
+            f"the outcome is unknown: {doubt}, and Replicate lists no such prediction. dibs will "
+            "not create it twice, and cancels it if it turns up; retry the job to run it"
+        )
+        return self._ended(Ending.UNKNOWN, detail=detail)
+
+    async def _create(self) -> None:
+        """Leaves `asked_at` unset if it was stopped before anything was made."""
+        body = await self._unless_stopped(self._prepare())
+        deadline, pauses, waited = self.remote.deadline, Pauses(), 0.0
+        headers = {"cancel-after": f"{math.floor(deadline)}s"} if deadline else {}
+        while body and not self._stopped.is_set():
+            await self._note(asked_at=time.time(), log_start=self._log.size)
+            if self._stopped.is_set():
+                return await self._note(asked_at=None)
+            try:
+                made = await self._api.call(
+                    "POST", "/predictions", self._launch.hf_token, json=body, headers=headers
+                )
+            except NotDone as trouble:
+                await self._note(asked_at=None)
+                if (waited := waited + (pause := pauses.after(trouble))) > PATIENCE_SECONDS:
+                    raise Refused(str(trouble)) from None
+                self._log.say(f"{trouble}; trying again in {pause:g}s")
+                await self._unless_stopped(asyncio.sleep(pause))
+                continue
+            if not isinstance(made.get("id"), str):
+                raise InDoubt("Replicate's answer named no prediction")
+            return await self._note(f"created prediction {made['id']}", prediction=made["id"])
+        return None
+
+    async def _prepare(self) -> Json:
+        """The request that would create it. Nothing here costs money, so all of it may repeat."""
+        launch, api = self._launch, self._api
+        dataloader, folders = datasets.lay_out(launch)
+        try:
+            await api.get("/account", PATIENCE_SECONDS)
+            versions = (await api.get(f"/models/{launch.model}/versions", PATIENCE_SECONDS)).get(
+                "results"
+            )
+            if not versions:
+                raise Refused(f"Replicate has no version of {launch.model}")
+            if folders and not self.remote.archive_url:
+                url, key = await self._uploads.send(launch, folders, self._log.say)
+                self.remote = replace(self.remote, archive_url=url, archive_key=key)
+        except (NotDone, InDoubt) as trouble:
+            raise Refused(str(trouble)) from None
+        except Refused as refusal:
+            hints = {401: "; check REPLICATE_API_TOKEN", 404: f" (the model {launch.model})"}
+            raise Refused(f"{refusal}{hints.get(refusal.status, '')}") from None
+        newest = max(versions, key=lambda version: time_of(version, "created_at") or 0.0)
+        self._log.say(f"starting {launch.model} on Replicate")
+        body = {
+            "version": f"{launch.model}:{newest['id']}",
+            "input": predictions.inputs_for(launch, dataloader, self.remote.archive_url),
+        }
+        return body | ({"webhook": self._webhook} if self._webhook else {})
+
+    async def _watch(self) -> AttemptEnded:
+        remote, pause, misses = self.remote, _QUICKEST_POLL_SECONDS, 0
+        assert remote.prediction is not None
+        assert remote.asked_at is not None
+        # Wall time carries the deadline across a restart, and from there the steady clock counts.
+        due = time.monotonic() + remote.asked_at + (remote.deadline or math.inf) - time.time()
+        seen: Json = {}
+        while True:
+            self.news.clear()
+            overdue = time.monotonic() > due + _DEADLINE_SLACK_SECONDS
+            if self._stopped.is_set() or overdue:
+                latest = await predictions.cancel(self._api, remote.prediction)
+                if latest is None:
+                    return self._judge(seen | {"status": "canceled"}, overdue)
+            else:
+                latest = await self._unless_stopped(self._look(remote.prediction))
+                misses = misses + 1 if latest == {} else 0
+                if misses == _MOST_MISSES:
+                    return self._judge(seen | {"error": "Replicate no longer knows it"}, False)
+            seen = latest or seen
+            over = seen.get("status") in predictions.ENDS
+            self._log.catch_up(seen.get("logs"), remote.log_start, over)
+            if over:
+                return self._judge(seen, overdue or self._reached_deadline(seen))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.news.wait(), pause)
+            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS)
+
+    async def _look(self, prediction_id: str) -> Json:
+        """Empty if Replicate does not know it."""
+        try:
+            return await self._api.get(predictions.path_of(prediction_id))
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+        return {}
+
+    def _reached_deadline(self, prediction: Json) -> bool:
+        created, ended = time_of(prediction, "created_at"), time_of(prediction, "completed_at")
+        lived = (ended or time.time()) - (created or self.remote.asked_at or 0.0)
+        return (
+            max(lived, predictions.billed_seconds(prediction))
+            >= (self.remote.deadline or math.inf) - 1
+        )
+
+    def _judge(self, prediction: Json, late: bool) -> AttemptEnded:
+        billed, outputs = predictions.billed_seconds(prediction), predictions.outputs(prediction)
+        self.remote = replace(self.remote, billed_seconds=billed, outputs=outputs)
+        status, ended_at = prediction.get("status"), time_of(prediction, "completed_at")
+        ended_at = ended_at and min(ended_at, time.time())
+        if status == "succeeded":
+            return self._ended(
+                Ending.EXITED, ended_at, exit_code=0, detail="the prediction succeeded"
+            )
+        if status == "canceled" and not late:
+            return self._ended(Ending.CANCELLED, ended_at, detail="cancelled on Replicate")
+        if status == "canceled":
+            return self._ended(Ending.EXITED, ended_at, timed_out=True)
+        if status == "aborted":
+            detail = "it was aborted, since its deadline passed before Replicate began it"
+            return self._ended(Ending.LAUNCH_FAILED, ended_at, detail=detail)
+        error = self._api.harmless(
+            prediction.get("error") or "no cause given", self._launch.hf_token
+        )
+        return self._ended(
+            Ending.EXITED, ended_at, exit_code=1, detail=f"the prediction failed: {error}"
+        )
+
+    def _ended(self, ending: Ending, at: float | None = None, **facts: Any) -> AttemptEnded:
+        return AttemptEnded(
+            ref=self._launch.ref, ending=ending, ended_at=at, remote=self.remote, **facts
+        )
+
+    async def _note(self, event: str | None = None, **progress: Any) -> None:
+        self.remote = replace(self.remote, **progress)
+        self.committed.clear()
+        self._report(Progressed(self._launch.ref, self.remote, event))
+        await self.committed.wait()
+
+    async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
+        working, stopping = asyncio.create_task(work), asyncio.create_task(self._stopped.wait())
+        await asyncio.wait((working, stopping), return_when=asyncio.FIRST_COMPLETED)
+        stopping.cancel()
+        return None if working.cancel() else working.result()

@@ -1,0 +1,97 @@
+"""Replicate, as the control loop sees it."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
+
+from dibs.backends import Files
+from dibs.backends.replicate import predictions
+from dibs.backends.replicate.api import Replicate, Trouble
+from dibs.backends.replicate.attempt import CloudAttempt
+from dibs.backends.replicate.datasets import Uploads
+from dibs.backends.replicate.job_log import JobLog
+from dibs.backends.replicate.options import CloudOptions
+from dibs.backends.replicate.webhooks import Signatures
+from dibs.model.cloud import WEBHOOK_PATH
+from dibs.model.launch import AttemptRef, CloudLaunch, Report, StraySettled
+
+log = logging.getLogger(__name__)
+
+# How long after a create in doubt its prediction could still turn up.
+_STRAY_SECONDS = 3600.0
+_SLOWEST_LOOK_SECONDS = 60.0
+
+
+class ReplicateProvider:
+    def __init__(
+        self, options: CloudOptions, files: Files, scratch: str, report: Callable[[Report], None]
+    ) -> None:
+        self._options, self._files, self._report = options, files, report
+        self._api = Replicate(options)
+        self._uploads, self._signatures = (
+            Uploads(self._api, options, scratch),
+            Signatures(self._api),
+        )
+        self._attempts: dict[AttemptRef, CloudAttempt] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, launch: CloudLaunch) -> None:
+        ref, options = launch.ref, self._options
+        job_log = JobLog(
+            self._files.log_path(ref.job_id, ref.number), (options.token, launch.hf_token)
+        )
+        webhook = options.public_url and options.public_url.rstrip("/") + WEBHOOK_PATH
+        attempt = CloudAttempt(launch, self._api, self._uploads, job_log, webhook, self._report)
+        self._attempts[ref] = attempt
+        self._spawn(attempt.run()).add_done_callback(lambda _: self._attempts.pop(ref))
+
+    def stop(self, ref: AttemptRef) -> None:
+        if attempt := self._attempts.get(ref):
+            attempt.stop()
+
+    def confirm(self, ref: AttemptRef) -> None:
+        if attempt := self._attempts.get(ref):
+            attempt.committed.set()
+
+    def look_for_stray(self, handle: str, asked_at: float) -> None:
+        self._spawn(self._settle_stray(handle, asked_at))
+
+    async def hear(self, headers: Mapping[str, str], body: bytes) -> None:
+        """Webhooks repeat and overtake each other, so one only prompts a look."""
+        await self._signatures.check(headers, body)
+        with suppress(ValueError, TypeError, KeyError):
+            prediction_id = json.loads(body)["id"]
+            for attempt in self._attempts.values():
+                if attempt.remote.prediction == prediction_id:
+                    attempt.news.set()
+
+    async def _settle_stray(self, handle: str, asked_at: float) -> None:
+        pause = 1.0
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _SLOWEST_LOOK_SECONDS)
+            try:
+                found = await predictions.find(self._api, handle, asked_at)
+                if found and found.get("status") not in predictions.ENDS:
+                    log.warning(
+                        "prediction %s turned up after its job failed; cancelling it", found["id"]
+                    )
+                    found = await predictions.cancel(self._api, found["id"]) or {
+                        "status": "canceled"
+                    }
+            except Trouble as trouble:
+                log.error("cannot look for a prediction whose creation was in doubt: %s", trouble)
+                continue
+            if found and found.get("status") in predictions.ENDS:
+                return self._report(StraySettled(handle, predictions.billed_seconds(found)))
+            if not found and time.time() - asked_at > _STRAY_SECONDS:
+                return self._report(StraySettled(handle))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task

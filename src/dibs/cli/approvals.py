@@ -1,0 +1,216 @@
+"""`approval`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import ROLE, TEXT, connect, format_option
+from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.client.connection import Connection
+from dibs.model.errors import Forbidden, WrongState
+
+_APPROVALS = "/api/approvals"
+_RULES = _APPROVALS + "/rules"
+_STATUSES = ["pending", "approved", "rejected", "expired", "cancelled"]
+_CONDITIONS = [
+    *("cost_exceeds", "hardware_type", "provider", "user_level"),
+    *("daily_jobs_exceed", "first_job", "config_pattern"),
+]
+_JOB_ID_LENGTH = 8
+
+limit_option = click.option(
+    "-l", "--limit", type=click.IntRange(1, 1000), default=50, help="At most so many."
+)
+request_argument = click.argument("request", type=TEXT, metavar="ID")
+reason_option = click.option("-r", "--reason", type=TEXT, help="For the submitter, and the record.")
+
+
+@click.group()
+def approval() -> None:
+    """See and answer requests for approval, and set the rules that call for one.
+
+    \b
+    Examples:
+      dibs approval pending
+      dibs approval approve 12
+    """
+
+
+@approval.command("list")
+@click.option("-s", "--status", type=click.Choice(_STATUSES), help="Only requests in this state.")
+@limit_option
+@format_option("-f")
+def list_requests(status: str | None, limit: int, as_json: bool) -> None:
+    """List requests, newest first: everyone's for a lead, and else your own.
+
+    \b
+    Example:
+      dibs approval list --status rejected
+    """
+    connection = connect()
+    try:
+        found = connection.get(_APPROVALS, status=status, limit=limit)["requests"]
+    except Forbidden:
+        found = connection.get(_APPROVALS + "/me", status=status, limit=limit)["requests"]
+    if as_json:
+        return print_json(found)
+    if not found:
+        return line(f"There are no {status + ' ' if status else ''}requests.")
+    headings = ("ID", "STATUS", "JOB", "USER", "ESTIMATE", "ASKED", "REASON")
+    return print_table(headings, [_row(request) for request in found], wrapped="REASON")
+
+
+@approval.command()
+@limit_option
+@format_option("-f")
+@click.pass_context
+def pending(context: click.Context, /, **options: Any) -> None:
+    """List the requests that await an answer.
+
+    \b
+    Example:
+      dibs approval pending
+    """
+    context.invoke(list_requests, status="pending", **options)
+
+
+@approval.command()
+@request_argument
+@reason_option
+@format_option()
+def approve(request: str, reason: str | None, as_json: bool) -> None:
+    """Let a blocked job into the queue. ID is the request's, or its job's.
+
+    \b
+    Example:
+      dibs approval approve 12
+    """
+    _answer(request, "approve", reason, as_json)
+
+
+@approval.command()
+@request_argument
+@reason_option
+@format_option()
+def reject(request: str, reason: str | None, as_json: bool) -> None:
+    """Fail a blocked job. ID is the request's, or its job's.
+
+    \b
+    Example:
+      dibs approval reject 12 --reason 'try it on one GPU first'
+    """
+    _answer(request, "reject", reason, as_json)
+
+
+@approval.group(invoke_without_command=True)
+@format_option("-f")
+@click.pass_context
+def rules(context: click.Context, as_json: bool) -> None:
+    """List the rules, in the order in which they are tried; or change them.
+
+    \b
+    Examples:
+      dibs approval rules
+      dibs approval rules add cost_exceeds 50
+    """
+    if context.invoked_subcommand is None:
+        found = connect().get(_RULES)["rules"]
+        if as_json:
+            print_json(found)
+        elif found:
+            _print_rules(found)
+        else:
+            line("No rules yet. Try: dibs approval rules add cost_exceeds 50")
+
+
+@rules.command("add")
+@click.argument("condition", type=click.Choice(_CONDITIONS), metavar="CONDITION")
+@click.argument("threshold", type=TEXT, required=False)
+@click.option("-n", "--name", type=TEXT, help="What submitters are told.")
+@click.option("--priority", type=int, help="Of the rules that match, the highest decides.")
+@click.option(
+    "--provider",
+    "applies_to_provider",
+    type=click.Choice(["local", "replicate"]),
+    help="Only its jobs.",
+)
+@click.option("--role", "applies_to_level", type=ROLE, help="Only jobs of this role.")
+@click.option("--exempt", "exempt_levels", type=ROLE, multiple=True, help="Not jobs of this role.")
+@click.option(
+    "--approver",
+    "required_approver_level",
+    type=click.Choice(["lead", "admin"]),
+    help="Who may approve.  [default: lead]",
+)
+@format_option()
+def add_rule(as_json: bool, **form: Any) -> None:
+    """Make the jobs that meet a condition wait for approval.
+
+    \b
+    Conditions:
+      cost_exceeds USD      hardware_type GLOB     provider local|replicate
+      user_level ROLE       daily_jobs_exceed N    config_pattern GLOB
+      first_job
+
+    \b
+    Example:
+      dibs approval rules add cost_exceeds 50 --exempt admin
+    """
+    added = connect().call("POST", _RULES, {k: v for k, v in form.items() if v is not None})
+    return print_json(added) if as_json else _print_rules([added])
+
+
+@rules.command("delete")
+@click.argument("number", type=click.IntRange(1), metavar="ID")
+@format_option()
+def delete_rule(number: int, as_json: bool) -> None:
+    """Delete a rule. Jobs that it has blocked still need an answer.
+
+    \b
+    Example:
+      dibs approval rules delete 2
+    """
+    deleted = connect().call("DELETE", f"{_RULES}/{number}")
+    return print_json(deleted) if as_json else line(f"Deleted rule {number}, {deleted['name']}.")
+
+
+def _answer(request: str, verb: str, reason: str | None, as_json: bool) -> None:
+    connection = connect()
+    path = f"{_APPROVALS}/{_request_id(connection, request)}/{verb}"
+    done = connection.call("POST", path, {"reason": reason})
+    if as_json:
+        return print_json(done)
+    return line(f"Request {done['request_id']}, for job {done['job_id']}, is {done['status']}.")
+
+
+def _request_id(connection: Connection, given: str) -> int:
+    if given.isascii() and given.isdigit() and len(given) < _JOB_ID_LENGTH:
+        return int(given)
+    job = connection.get("/api/v1/lookup", job=given)
+    if job["approval_id"] is None:
+        raise WrongState(f"job {job['job_id']} is {job['status']}, and awaits no approval")
+    return int(job["approval_id"])
+
+
+def _row(request: dict[str, Any]) -> list[object]:
+    answer = ": ".join(filter(None, [request["reviewer"], request["review_notes"]]))
+    return [
+        *(request[key] for key in ("id", "status", "job_id", "user")),
+        f"${request['estimated_cost']:,.2f}" if request["estimated_cost"] else None,
+        local_time(request["requested_at"]),
+        request["reason"] + (f" (answered by {answer})" if answer else ""),
+    ]
+
+
+def _print_rules(found: list[dict[str, Any]]) -> None:
+    def scope(rule: dict[str, Any]) -> str:
+        only = [f"only {rule[k]}" for k in ("applies_to_provider", "applies_to_level") if rule[k]]
+        exempt = [f"not {level}" for level in rule["exempt_levels"]]
+        return (
+            ", ".join([*only, *exempt]) or "all jobs" if rule["is_active"] else "nothing: it is off"
+        )
+
+    keys = ("id", "name", "condition", "threshold", "priority", "required_approver_level")
+    rows = [[*(rule[key] for key in keys), scope(rule)] for rule in found]
+    headings = ("ID", "NAME", "CONDITION", "THRESHOLD", "PRIORITY", "APPROVER", "APPLIES TO")
+    print_table(headings, rows, elastic=("NAME",), wrapped="APPLIES TO")

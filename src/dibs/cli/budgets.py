@@ -1,0 +1,99 @@
+"""`budget`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import TEXT, connect, format_option
+from dibs.cli.output import line, local_time, print_json, print_table
+
+_BUDGETS = "/api/v1/budgets"
+_AMOUNT = click.FloatRange(0, 1e12)
+
+
+@click.group()
+def budget() -> None:
+    """Set, list and delete budgets of dollars or GPU-hours.
+
+    \b
+    Example:
+      dibs budget set --team vision --usd 500 --per month --action block
+    """
+
+
+@budget.command("set")
+@click.option("--user", type=TEXT, help="Whose it is.")
+@click.option("--team", type=TEXT, help="Whose it is, jointly.")
+@click.option("--usd", type=_AMOUNT, metavar="N", help="Dollars, for cloud jobs.")
+@click.option("--gpu-hours", type=_AMOUNT, metavar="N", help="GPU-hours, wherever they are used.")
+@click.option(
+    "--per",
+    type=click.Choice(["day", "week", "month"]),
+    default="month",
+    show_default=True,
+    help="A calendar period, in UTC.",
+)
+@click.option(
+    "--action",
+    type=click.Choice(["warn", "approve", "block"]),
+    default="block",
+    show_default=True,
+    help="For a job that would go over it.",
+)
+@format_option()
+def set_budget(as_json: bool, **form: Any) -> None:
+    """Set a budget. It replaces one of the same holder, unit and period.
+
+    \b
+    Example:
+      dibs budget set --user ada --gpu-hours 200 --per week --action approve
+    """
+    for one, other in (("user", "team"), ("usd", "gpu_hours")):
+        if (form[one] is None) == (form[other] is None):
+            raise click.UsageError(f"give either --{one} or --{other.replace('_', '-')}")
+    if any(value != value for value in form.values()):
+        raise click.UsageError("nan is not an amount")
+    made = connect().call("POST", _BUDGETS, form)
+    return print_json(made) if as_json else _print([made])
+
+
+@budget.command("list")
+@format_option()
+def list_budgets(as_json: bool) -> None:
+    """List budgets, with what is left: all for a lead, and else those that bind you.
+
+    \b
+    Example:
+      dibs budget list
+    """
+    found = connect().get(_BUDGETS)["budgets"]
+    if as_json:
+        return print_json(found)
+    return _print(found) if found else line("There are no budgets.")
+
+
+@budget.command("delete")
+@click.argument("number", type=click.IntRange(1), metavar="ID")
+@format_option()
+def delete_budget(number: int, as_json: bool) -> None:
+    """Delete a budget.
+
+    \b
+    Example:
+      dibs budget delete 2
+    """
+    done = connect().call("DELETE", f"{_BUDGETS}/{number}")
+    return print_json(done) if as_json else line(f"Deleted budget {number}.")
+
+
+def _print(found: list[dict[str, Any]]) -> None:
+    def row(each: dict[str, Any]) -> list[object]:
+        limit, *rest = (
+            f"${each[key]:,.2f}" if each["unit"] == "usd" else f"{each[key]:,.1f} GPU-h"
+            for key in ("limit", "used", "reserved", "left")
+        )
+        holder, renewal = f"{each['scope']} {each['name']}", local_time(each["period_end"])
+        return [each["id"], holder, f"{limit}/{each['per']}", each["action"], *rest, renewal]
+
+    headings = ("ID", "FOR", "LIMIT", "ACTION", "USED", "RESERVED", "LEFT", "RENEWS")
+    print_table(headings, [row(each) for each in found])

@@ -1,0 +1,110 @@
+"""`usage` and `audit`."""
+
+import csv
+import sys
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import click
+
+from dibs.cli.common import TEXT, connect, format_option
+from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.model.text import printable
+from dibs.model.units import format_duration
+
+_COLUMNS = ("jobs", "gpu_hours", "mean_wait_seconds", "max_wait_seconds", "usd")
+
+
+def _in_own_zone(
+    _context: click.Context, _option: click.Parameter, given: str | None
+) -> str | None:
+    with suppress(ValueError, OverflowError):
+        return given and datetime.fromisoformat(given).astimezone().isoformat()
+    return given
+
+
+since_option = click.option(
+    "--since",
+    type=TEXT,
+    metavar="DATE",
+    callback=_in_own_zone,
+    help="Like 2026-01-31, or 30d for that long ago.",
+)
+
+
+@click.command()
+@click.option(
+    "--by", type=click.Choice(["user", "team", "queue"]), default="user", help="A row for each."
+)
+@since_option
+@click.option(
+    "--until", type=TEXT, metavar="DATE", callback=_in_own_zone, help="Up to the start of it."
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json", "csv"]),
+    default="table",
+    help="How to print the result.",
+)
+def usage(by: str, since: str | None, until: str | None, form: str) -> None:
+    """Add up GPU-hours, waits and dollars: everyone's for a lead, and else your own.
+
+    \b
+    Example:
+      dibs usage --by team --since 2026-01-01 --format csv
+    """
+    totals = connect().get("/api/v1/usage", by=by, since=since, until=until)["usage"]
+    if form == "json":
+        print_json([{by: total["name"]} | total for total in totals])
+    elif form == "csv":
+        rows = ([_as_text(total["name"]), *(total[key] for key in _COLUMNS)] for total in totals)
+        csv.writer(sys.stdout, lineterminator="\n").writerows([(by, *_COLUMNS), *rows])
+    elif totals:
+        headings = (by.upper(), "JOBS", "GPU-HOURS", "MEAN WAIT", "LONGEST WAIT", "COST")
+        print_table(headings, [_row(total) for total in totals])
+    else:
+        line("Nothing ran in that time.")
+
+
+@click.command()
+@click.option("--user", "actor", type=TEXT, help="Only what this user did.")
+@click.option("--action", type=TEXT, help="Only this action, such as user.add, or all of budget.")
+@since_option
+@click.option("-l", "--limit", type=click.IntRange(1, 1000), default=50, help="The newest so many.")
+@click.option("--offset", type=click.IntRange(0), help="Skip so many of the newest.")
+@format_option()
+def audit(as_json: bool, **query: Any) -> None:
+    """List who changed what, and when; newest first.
+
+    \b
+    Example:
+      dibs audit --action budget --since 7d
+    """
+    entries = connect().get("/api/v1/audit", **query)["entries"]
+    if as_json:
+        return print_json(entries)
+    if not entries:
+        return line("Nothing is on record.")
+    rows = [
+        (local_time(e["at"]), e["actor"], e["action"], e["target"], e["detail"]) for e in entries
+    ]
+    return print_table(("WHEN", "WHO", "DID", "TO", "DETAIL"), rows, wrapped="DETAIL")
+
+
+def _as_text(name: str | None) -> str:
+    """A spreadsheet would take some for formulas."""
+    text = printable(name or "")
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def _row(total: dict[str, Any]) -> list[object]:
+    waits = (total[key] for key in ("mean_wait_seconds", "max_wait_seconds"))
+    return [
+        total["name"] or "(none)",
+        total["jobs"],
+        f"{total['gpu_hours']:,.2f}",
+        *(None if wait is None else format_duration(wait) for wait in waits),
+        f"${total['usd']:,.2f}",
+    ]

@@ -1,0 +1,98 @@
+"""`token`."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from dibs.cli.common import DURATION, TEXT, connect, format_option
+from dibs.cli.output import line, local_time, print_json, print_table, say
+
+_TOKENS = "/api/v1/tokens"
+
+user_argument = click.argument("whose", type=TEXT, required=False, metavar="[USER]")
+user_option = click.option("--user", type=TEXT, help="The same as USER.")
+
+
+@click.group()
+def token() -> None:
+    """Create, list and revoke tokens: your own or, for an admin, anyone's.
+
+    \b
+    Example:
+      dibs token create --name laptop
+    """
+
+
+@token.command()
+@user_argument
+@user_option
+@click.option("-n", "--name", type=TEXT, help="To tell it from the others.")
+@click.option("--expires-in", type=DURATION, help="Such as 90d.  [default: never]")
+@format_option()
+def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> None:
+    """Make a token, and show it this once.
+
+    \b
+    Example:
+      dibs token create --name ci --expires-in 90d
+    """
+    made = connect().call("POST", _TOKENS, form | {"user": whose or user})
+    if as_json:
+        return print_json(made)
+    say(f"token {made['id']}, for {made['user']}, is shown only now")
+    return line(made["token"])
+
+
+@token.command("list")
+@user_argument
+@user_option
+@format_option()
+def list_tokens(whose: str | None, user: str | None, as_json: bool) -> None:
+    """List tokens, without their secrets.
+
+    \b
+    Example:
+      dibs token list
+    """
+    tokens = connect().get(_TOKENS, user=whose or user)["tokens"]
+    if as_json:
+        return print_json(tokens)
+    if not tokens:
+        return line("No tokens yet. Try: dibs token create")
+    rows = [
+        (
+            t["id"],
+            t["user"],
+            t["name"],
+            _state(t),
+            local_time(t["created_at"]),
+            local_time(t["expires_at"]),
+        )
+        for t in tokens
+    ]
+    return print_table(
+        ("ID", "USER", "NAME", "STATE", "CREATED", "EXPIRES"), rows, elastic=("NAME",)
+    )
+
+
+@token.command()
+@click.argument("number", metavar="ID")
+@format_option()
+def revoke(number: str, as_json: bool) -> None:
+    """End a token, and the browser sessions that were opened with it.
+
+    \b
+    Example:
+      dibs token revoke 3
+    """
+    # Not click's own check, which would print a token that was given by mistake.
+    if not (number.isascii() and number.isdigit() and len(number) < 19):
+        raise click.UsageError("give the token's ID, which `dibs token list` shows")
+    revoked = connect().call("DELETE", f"{_TOKENS}/{number}")
+    return print_json(revoked) if as_json else line(f"Revoked token {number} of {revoked['user']}.")
+
+
+def _state(each: dict[str, Any]) -> str:
+    expired = each["expires_at"] and datetime.fromisoformat(each["expires_at"]) < datetime.now(UTC)
+    return "revoked" if each["revoked_at"] else "expired" if expired else "valid"

@@ -1,0 +1,197 @@
+"""`user` and `team`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import ROLE, TEXT, connect, format_option, named_path, or_none
+from dibs.cli.output import line, print_json, print_table, say
+
+_USERS, _TEAMS = "/api/v1/users", "/api/v1/teams"
+
+name_argument = click.argument("name", type=TEXT)
+
+
+@click.group()
+def user() -> None:
+    """Add, list, change and disable users.
+
+    \b
+    Example:
+      dibs user add ada --role researcher --team vision --unix-user ada
+    """
+
+
+@user.command("add")
+@name_argument
+@click.option(
+    "--role", type=ROLE, default="researcher", show_default=True, help="What they may do."
+)
+@click.option("--team", type=TEXT, help="Their team, which is made if it is new.")
+@click.option("--unix-user", type=TEXT, help="Their account on the server's machine.")
+@format_option()
+def add_user(as_json: bool, **form: Any) -> None:
+    """Add a user, and show their token, this once. The first user turns team mode on.
+
+    \b
+    Example:
+      dibs user add ada --role researcher --team vision --unix-user ada
+    """
+    added = connect().call("POST", _USERS, form)
+    if as_json:
+        print_json(added)
+    else:
+        line(f"Added {added['name']} as {added['role']}. Their token is shown only now:")
+        line(added["token"])
+    for warning in added["warnings"]:
+        say(warning)
+
+
+@user.command("list")
+@format_option()
+def list_users(as_json: bool) -> None:
+    """List the users.
+
+    \b
+    Example:
+      dibs user list
+    """
+    users = connect().get(_USERS)["users"]
+    return print_json(users) if as_json else _print_users(users)
+
+
+@user.command("set")
+@name_argument
+@click.option("--role", type=ROLE, help="What they may do.")
+@click.option("--team", type=TEXT, help="Their team, or none.")
+@click.option("--unix-user", type=TEXT, help="Their account on the server's machine, or none.")
+@format_option()
+def set_user(name: str, as_json: bool, **form: str | None) -> None:
+    """Change a user. Jobs that they have submitted keep their team and priority.
+
+    \b
+    Example:
+      dibs user set ada --role lead
+    """
+    change = {key: or_none(value) for key, value in form.items() if value is not None}
+    if not change:
+        raise click.UsageError("say what to change: --role, --team or --unix-user")
+    _change(name, change, as_json)
+
+
+@user.command()
+@name_argument
+@format_option()
+def disable(name: str, as_json: bool) -> None:
+    """Shut a user out. Their running jobs go on, and their waiting ones do not start.
+
+    \b
+    Example:
+      dibs user disable ada
+    """
+    _change(name, {"disabled": True}, as_json)
+
+
+@user.command()
+@name_argument
+@format_option()
+def enable(name: str, as_json: bool) -> None:
+    """Let a disabled user in again, with the tokens that they had.
+
+    \b
+    Example:
+      dibs user enable ada
+    """
+    _change(name, {"disabled": False}, as_json)
+
+
+@click.group()
+def team() -> None:
+    """Add, list, change and delete teams. `dibs user set --team` moves people.
+
+    \b
+    Example:
+      dibs team set vision --queue vision
+    """
+
+
+@team.command("add")
+@name_argument
+@click.option("-q", "--queue", type=TEXT, help="For its members' jobs that name none.")
+@format_option()
+def add_team(as_json: bool, **form: Any) -> None:
+    """Add a team.
+
+    \b
+    Example:
+      dibs team add vision
+    """
+    added = connect().call("POST", _TEAMS, form)
+    return print_json(added) if as_json else _print_teams([added])
+
+
+@team.command("set")
+@name_argument
+@click.option("-q", "--queue", type=TEXT, required=True, help="For jobs that name none; or none.")
+@format_option()
+def set_team(name: str, queue: str, as_json: bool) -> None:
+    """Choose the queue that a team's jobs go to.
+
+    \b
+    Example:
+      dibs team set vision --queue vision
+    """
+    changed = connect().call("PUT", named_path(_TEAMS, name), {"queue": or_none(queue)})
+    return print_json(changed) if as_json else _print_teams([changed])
+
+
+@team.command("list")
+@format_option()
+def list_teams(as_json: bool) -> None:
+    """List the teams, with their members.
+
+    \b
+    Example:
+      dibs team list
+    """
+    teams = connect().get(_TEAMS)["teams"]
+    if as_json:
+        return print_json(teams)
+    return _print_teams(teams) if teams else line("No teams yet. Try: dibs team add NAME")
+
+
+@team.command("delete")
+@name_argument
+@format_option()
+def delete_team(name: str, as_json: bool) -> None:
+    """Delete a team that has no members.
+
+    \b
+    Example:
+      dibs team delete vision
+    """
+    done = connect().call("DELETE", named_path(_TEAMS, name))
+    return print_json(done) if as_json else line(f"Deleted the team {name}.")
+
+
+def _change(name: str, change: dict[str, Any], as_json: bool) -> None:
+    changed = connect().call("PATCH", named_path(_USERS, name), change)
+    if as_json:
+        print_json(changed)
+    else:
+        _print_users([changed])
+    for warning in changed["warnings"]:
+        say(warning)
+
+
+def _print_users(users: list[dict[str, Any]]) -> None:
+    def note(each: dict[str, Any]) -> str:
+        return "runs the server" if each["owner"] else "disabled" if each["disabled"] else ""
+
+    rows = [(u["id"], u["name"], u["role"], u["team"], u["unix_user"], note(u)) for u in users]
+    print_table(("ID", "NAME", "ROLE", "TEAM", "UNIX USER", "NOTE"), rows)
+
+
+def _print_teams(teams: list[dict[str, Any]]) -> None:
+    rows = [(t["name"], t["queue"] or "default", ", ".join(t["members"]) or None) for t in teams]
+    print_table(("TEAM", "QUEUE", "MEMBERS"), rows, wrapped="MEMBERS")

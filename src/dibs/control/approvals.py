@@ -1,0 +1,133 @@
+"""Requests for approval: opening one, and the three ways in which it is answered."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control import budgets
+from dibs.control.attempts import finish
+from dibs.control.permissions import require_role
+from dibs.control.state import State
+from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Rule
+from dibs.model.errors import Forbidden, NotFound, Rejected, WrongState
+from dibs.model.job import SYSTEM, Job
+from dibs.model.people import Level, User
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.states import Status
+
+_LONGEST_NOTE = 2000
+
+
+class Need(Struct, frozen=True):
+    """Why a job must be approved."""
+
+    reason: str
+    rule: Rule | None = None
+
+    @property
+    def approver_level(self) -> Level:
+        return self.rule.required_approver_level if self.rule else Level.LEAD
+
+
+def open_request(state: State, job: Job, need: Need) -> None:
+    """For a job that is about to be added."""
+    spec = job.spec
+    approval = Approval(
+        id=state.next_id("approval"),
+        job_id=job.id,
+        user_id=job.user_id,
+        user=job.user,
+        reason=need.reason,
+        rule_id=need.rule.id if need.rule else None,
+        approver_level=need.approver_level,
+        provider=spec.provider,
+        config_name=spec.config.name if spec.config else None,
+        estimated_cost=spec.estimated_cost,
+        hardware_type=spec.cloud.profile if spec.cloud else spec.request.gpu_model,
+        created_at=state.clock.wall(),
+        expires_steady=state.now() + EXPIRY_SECONDS,
+    )
+    state.note_approval(approval)
+    job.status, job.approval_id, job.waiting_since = Status.BLOCKED, approval.id, None
+
+
+def why_blocked(reason: str, level: Level, approval_id: int | None) -> Reason:
+    who = "an admin" if level is Level.ADMIN else "a lead"
+    remedy = f"{who} can run: dibs approval approve {approval_id}" if approval_id else None
+    return Reason(ReasonCode.APPROVAL, f"it needs the approval of {who} ({reason})", remedy=remedy)
+
+
+def find(state: State, approval_id: int) -> Approval:
+    found = state.approvals.get(approval_id) or state.changes.approvals.get(approval_id)
+    if found is None and 0 < approval_id < 2**62:
+        with state.store.read() as reader:
+            found = reader.approval(approval_id)
+    if found is None:
+        raise NotFound(f"there is no request {approval_id}; `dibs approval list` shows them")
+    return found
+
+
+def request_of(job: Job) -> int:
+    if job.status is not Status.BLOCKED or job.approval_id is None:
+        raise WrongState(f"job {job.id} is {job.status}, and awaits no approval")
+    return job.approval_id
+
+
+def approve(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
+    approval, job = _answerable(state, caller, approval_id)
+    if approval.user_id == caller.id and caller.level is not Level.ADMIN:
+        raise Forbidden("nobody but an admin approves their own job; ask another lead")
+    try:
+        budgets.screen(state, [job])  # a blocked job has had no room kept for it
+    except Rejected as refusal:
+        raise WrongState(f"job {job.id} cannot be approved now: {refusal}") from None
+    approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
+    job.move_to(Status.PENDING)
+    job.waiting_since = state.now()
+    state.vet(job.user_id)
+    state.update(job, "approved", caller.name, approval.review_notes or f"request {approval.id}")
+    return approval
+
+
+def reject(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
+    approval, job = _answerable(state, caller, approval_id)
+    approval = _answer(state, caller, approval, ApprovalStatus.REJECTED, notes)
+    cause = ": ".join(filter(None, [f"rejected by {caller.name}", approval.review_notes]))
+    finish(state, job, Status.FAILED, caller.name, cause)
+    return approval
+
+
+def expire(state: State) -> None:
+    while state.approvals and (oldest := next(iter(state.approvals.values()))):
+        if oldest.expires_steady > state.now():
+            return
+        state.note_approval(replace(oldest, status=ApprovalStatus.EXPIRED))
+        cause = "cancelled, since nobody approved it within 24 hours"
+        finish(state, state.jobs[oldest.job_id], Status.CANCELLED, SYSTEM, cause)
+
+
+def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, Job]:
+    approval = find(state, approval_id)
+    require_role(caller, approval.approver_level, f"answering request {approval_id}")
+    if approval.status is not ApprovalStatus.PENDING:
+        by = f" by {approval.reviewer}" if approval.reviewer else ""
+        raise WrongState(f"request {approval_id} is no longer pending: it is {approval.status}{by}")
+    return approval, state.jobs[approval.job_id]
+
+
+def _answer(
+    state: State, caller: User, approval: Approval, status: ApprovalStatus, notes: str | None
+) -> Approval:
+    notes = (notes or "").replace("\0", "").strip()[:_LONGEST_NOTE] or None
+    answered = replace(
+        approval,
+        status=status,
+        reviewed_by=caller.id,
+        reviewer=caller.name,
+        reviewed_at=state.clock.wall(),
+        review_notes=notes,
+    )
+    state.note_approval(answered)
+    verb = "approve" if status is ApprovalStatus.APPROVED else "reject"
+    detail = "; ".join(filter(None, [f"request {approval.id} of {approval.user}", notes]))
+    state.audit(caller, f"approval.{verb}", f"job {approval.job_id}", detail)
+    return answered

@@ -1,0 +1,69 @@
+"""Reading configs for someone who may have fewer rights than the server."""
+
+import os
+import re
+import stat
+from contextlib import suppress
+from typing import Any
+
+from dibs import configs
+from dibs.accounts import Account
+from dibs.model.errors import NotFound
+from dibs.model.limits import MAX_BODY_BYTES
+from dibs.model.text import quote
+
+_SECRET_KEY = re.compile(r"(hf|hub|api|auth|access)_(token|key)|secret|password", re.IGNORECASE)
+
+
+class ConfigFolder:
+    """What lies in it was put there for everyone. Any other file takes the submitter's rights."""
+
+    def __init__(self, root: str, account: Account | None = None) -> None:
+        self.root, self._account = root, account
+
+    def snapshot(self, name: str, cwd: str) -> dict[str, str]:
+        return configs.take_snapshot(configs.find_named(self.root, name), cwd, self._read)
+
+    def shown_values(self, name: str) -> dict[str, Any]:
+        text = self._read(configs.find_named(self.root, name))
+        if text is None:
+            raise NotFound(f"there is no config {quote(name)} in {self.root}")
+        shown: dict[str, Any] = _masked(
+            configs.TrainingConfig(text, f"the config {quote(name)}").values
+        )
+        return shown
+
+    def _read(self, path: str) -> str | None:
+        if self._account is None:
+            return configs.read_if_there(path)
+        raw = self._read_inside(path)
+        raw = self._account.read(path, MAX_BODY_BYTES + 1) if raw is None else raw
+        return None if raw is None else configs.decode_text(raw, path)
+
+    def _read_inside(self, path: str) -> bytes | None:
+        """It asks where the file is once it holds it, since a link can be swapped at any time."""
+        if not os.path.normpath(path).startswith(os.path.join(self.root, "")):
+            return None
+        with suppress(OSError, ValueError):
+            held = os.open(path, os.O_PATH)
+            try:
+                handle, inside = f"/proc/self/fd/{held}", os.path.realpath(self.root) + "/"
+                if os.readlink(handle).startswith(inside) and stat.S_ISREG(os.fstat(held).st_mode):
+                    with open(handle, "rb") as file:
+                        return file.read(MAX_BODY_BYTES + 1)
+            finally:
+                os.close(held)
+        return None
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_masked(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: "***"
+            if item and isinstance(item, str) and _SECRET_KEY.search(key)
+            else _masked(item)
+            for key, item in value.items()
+        }
+    return value

@@ -1,0 +1,56 @@
+"""Who the server knows: its users, their teams and their tokens."""
+
+import os
+from collections.abc import Callable
+
+from dibs.control.records import Records
+from dibs.home import account_name
+from dibs.model.changes import Changes
+from dibs.model.errors import NotFound
+from dibs.model.people import OWNER_ID, Level, Team, Token, User
+from dibs.model.settings import Settings
+from dibs.model.text import did_you_mean, quote
+from dibs.store.reader import Reader
+
+
+class Directory:
+    def __init__(self, reader: Reader, changes: Callable[[], Changes]) -> None:
+        self.owner = User(OWNER_ID, account_name(), Level.ADMIN, unix_user=account_name())
+        self.runs_as_root = os.geteuid() == 0
+        self.users = Records("user", User, reader, changes)  # by id; the owner is not among them
+        self.teams = Records("team", Team, reader, changes)
+        self.tokens = Records("token", Token, reader, changes)  # by digest
+        self.vetted = Records("vetted", bool, reader, changes)  # users who have had a job let in
+
+    @property
+    def team_mode(self) -> bool:
+        return bool(self.users)
+
+    def everyone(self) -> list[User]:
+        return [self.owner, *sorted(self.users.values(), key=lambda user: user.id)]
+
+    def user(self, user_id: int) -> User:
+        found = self.owner if user_id == OWNER_ID else self.users.get(str(user_id))
+        if found is None:
+            raise NotFound(f"there is no user with the id {user_id}")
+        return found
+
+    def named(self, name: str) -> User:
+        users = {user.name: user for user in self.everyone()}
+        if name not in users:
+            hint = did_you_mean(name, users) or "; `dibs user list` shows them"
+            raise NotFound(f"there is no user {quote(name)}{hint}")
+        return users[name]
+
+    def team(self, name: str) -> Team:
+        if name not in self.teams:
+            hint = did_you_mean(name, self.teams) or "; `dibs team list` shows them"
+            raise NotFound(f"there is no team {quote(name)}{hint}")
+        return self.teams[name]
+
+    def needs_account(self, user: User) -> bool:
+        return self.runs_as_root and user.id != OWNER_ID
+
+    def account_of(self, user: User, settings: Settings) -> str | None:
+        """The Unix account that their jobs run as, if that is not the server's own."""
+        return (user.unix_user or settings.default_unix_user) if self.needs_account(user) else None

@@ -1,0 +1,63 @@
+"""The last check before a job starts: what the scheduler knows nothing of.
+
+A job that fails it is put off, with all that are like it, until one of them would pass.
+"""
+
+from dibs.control import budgets
+from dibs.control.state import State, likeness_of
+from dibs.model.job import Job
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.states import Status
+
+NO_PROVIDER = "this server has no cloud provider; start it with REPLICATE_API_TOKEN set"
+
+
+def lack_of_account(state: State, job: Job) -> Reason | None:
+    """A cloud job runs nothing here, so it needs an account only to send files."""
+    directory = state.directory
+    owner = directory.user(job.user_id)
+    if job.spec.cloud and not job.spec.cloud.sends_files:
+        return None
+    if not directory.needs_account(owner) or directory.account_of(owner, state.settings):
+        return None
+    return Reason(
+        ReasonCode.NO_ACCOUNT,
+        f"this server runs as root, and {owner.name} has no Unix account to run jobs as",
+        remedy=f"an admin can link one (dibs user set {owner.name} --unix-user ACCOUNT), or set "
+        "default_unix_user",
+    )
+
+
+def bar(state: State, job: Job) -> Reason | None:
+    if state.directory.user(job.user_id).disabled:
+        remedy = f"an admin can run: dibs user enable {job.user}"
+        return Reason(ReasonCode.OWNER_DISABLED, "its owner is disabled", remedy=remedy)
+    if job.spec.cloud and state.backends.cloud is None:
+        return Reason(ReasonCode.NO_PROVIDER, NO_PROVIDER)
+    return lack_of_account(state, job) or budgets.bar_to_starting(state, job)
+
+
+def put_off(state: State, job: Job) -> bool:
+    """Whether it may not start. If so, the scheduler no longer offers it."""
+    likeness = likeness_of(job)
+    if likeness not in state.put_off:
+        if (reason := bar(state, job)) is None:
+            return False
+        state.put_off[likeness] = job, reason
+        _reschedule(state, likeness)
+    return True
+
+
+def review(state: State) -> None:
+    for likeness, (sample, _) in list(state.put_off.items()):
+        if reason := sample.status is Status.PENDING and bar(state, sample):
+            state.put_off[likeness] = sample, reason
+        else:
+            del state.put_off[likeness]
+            _reschedule(state, likeness)
+
+
+def _reschedule(state: State, likeness: object) -> None:
+    for job in list(state.jobs.values()):
+        if job.status is Status.PENDING and likeness_of(job) == likeness:
+            state.reschedule(job)

@@ -1,0 +1,150 @@
+"""Changing users and teams. Each runs inside a turn, and checks before it changes."""
+
+from msgspec import UNSET, Struct, UnsetType, structs
+
+from dibs import accounts
+from dibs.control import tokens
+from dibs.control.state import State
+from dibs.model.accounting import Scope
+from dibs.model.errors import Invalid, WrongState
+from dibs.model.people import OWNER_ID, Team, User, check_handle, read_level
+from dibs.model.queue import children_of
+from dibs.model.queue_rules import require_queue
+from dibs.model.text import check_name, listing, quote
+
+
+class NewUser(Struct, forbid_unknown_fields=True):
+    name: str
+    role: str = "researcher"
+    team: str | None = None
+    unix_user: str | None = None
+
+
+class UserChange(Struct, forbid_unknown_fields=True):
+    """An absent field is kept, and null clears one."""
+
+    role: str | UnsetType = UNSET
+    team: str | UnsetType | None = UNSET
+    unix_user: str | UnsetType | None = UNSET
+    disabled: bool | UnsetType = UNSET
+
+
+def list_users(state: State, _: User) -> list[User]:
+    return state.directory.everyone()
+
+
+def add_user(state: State, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
+    """Returns the user, their first token, and warnings."""
+    directory, name = state.directory, check_handle("the user's name", form.name)
+    for other in directory.everyone():
+        if other.name.casefold() == name.casefold():
+            if other.id == OWNER_ID:
+                raise WrongState(
+                    f"{quote(other.name)} is the server's own account, which is an admin already; "
+                    "`dibs token create` gives it a token"
+                )
+            raise WrongState(f"the user {quote(other.name)} exists; `dibs user set` changes them")
+    user_id = max(user.id for user in directory.everyone()) + 1
+    level, now = read_level(form.role), state.clock.wall()
+    user = User(user_id, name, level, form.team, form.unix_user, created_at=now)
+    _check_links(state, user, None)
+    state.audit(caller, "user.add", name, _describe(user))
+    warnings = _store(state, caller, user)
+    return user, tokens.issue(state, user, "first")[1], warnings
+
+
+def change_user(
+    state: State, caller: User, name: str, change: UserChange
+) -> tuple[User, list[str]]:
+    before = state.directory.named(name)
+    if before.id == OWNER_ID:
+        raise Invalid(f"{quote(name)} is the server's own account, and stays an admin as it is")
+    stated = {key: value for key, value in structs.asdict(change).items() if value is not UNSET}
+    if "role" in stated:
+        stated["level"] = read_level(stated.pop("role"))
+    user = structs.replace(before, **stated)
+    _check_links(state, user, before)
+    if user == before:
+        return user, []
+    action = {(False, True): "disable", (True, False): "enable"}.get(
+        (before.disabled, user.disabled)
+    )
+    detail = (
+        "" if _describe(user) == _describe(before) else f"{_describe(before)} -> {_describe(user)}"
+    )
+    state.audit(caller, f"user.{action or 'set'}", name, detail)
+    return user, _store(state, caller, user)
+
+
+def list_teams(state: State, _: User) -> list[tuple[Team, list[str]]]:
+    return [(team, _members(state, name)) for name, team in sorted(state.directory.teams.items())]
+
+
+def add_team(state: State, caller: User, name: str, queue: str | None) -> tuple[Team, list[str]]:
+    if check_handle("the team's name", name) in state.directory.teams:
+        raise WrongState(f"the team {quote(name)} exists; `dibs team set` changes it")
+    return set_team(state, caller, name, queue)
+
+
+def set_team(state: State, caller: User, name: str, queue: str | None) -> tuple[Team, list[str]]:
+    """It makes the team if need be."""
+    check_handle("the team's name", name)
+    if queue is not None and children_of(state.queues)[require_queue(state.queues, queue).name]:
+        raise Invalid(f"queue {quote(queue)} is a parent, and only leaves hold jobs")
+    action = "team.set" if name in state.directory.teams else "team.add"
+    state.audit(caller, action, name, f"queue {queue}" if queue else "no queue")
+    return state.directory.teams.put(name, Team(name, queue)), _members(state, name)
+
+
+def delete_team(state: State, caller: User, name: str) -> None:
+    state.directory.team(name)
+    if members := _members(state, name):
+        raise WrongState(f"team {quote(name)} still has {listing(members)}; move them first")
+    if any((b.scope, b.name) == (Scope.TEAM, name) for b in state.spending.budgets.values()):
+        raise WrongState(f"team {quote(name)} has a budget; `dibs budget delete` removes it")
+    state.directory.teams.remove(name)
+    state.audit(caller, "team.delete", name)
+
+
+def _check_links(state: State, user: User, before: User | None) -> None:
+    if user.team is not None:
+        check_handle("the team's name", user.team)
+    # An account that has since been removed must not keep its user from being disabled.
+    if user.unix_user is not None and user.unix_user != (before and before.unix_user):
+        accounts.look_up(check_name("the Unix account", user.unix_user))
+        if user.unix_user == state.directory.owner.unix_user:
+            raise Invalid(f"{quote(user.unix_user)} is the server's own account, which is an admin")
+
+
+def _store(state: State, caller: User, user: User) -> list[str]:
+    directory, warnings = state.directory, []
+    directory.users.put(user.id, user)
+    if user.team is not None and user.team not in directory.teams:
+        set_team(state, caller, user.team, None)
+        warnings.append(f"the team {user.team} is new")
+    sharers = [u.name for u in directory.users.values() if u.unix_user == user.unix_user]
+    if user.unix_user and len(sharers) > 1:
+        warnings.append(
+            f"{listing(sharers)} share the Unix account {user.unix_user}: their jobs can read and "
+            "signal each other, and they need their tokens on the Unix socket too"
+        )
+    if directory.needs_account(user) and not directory.account_of(user, state.settings):
+        warnings.append(
+            f"{user.name} has no Unix account, so this root server will not run their jobs; "
+            f"`dibs user set {user.name} --unix-user ACCOUNT` links one"
+        )
+    if not directory.runs_as_root and len(directory.users) == 1:
+        warnings.append(
+            f"every job runs as {directory.owner.name}, so whoever may submit one can do all that "
+            "this account can, and thus be an admin; a server that runs as root keeps users apart"
+        )
+    return [] if user.disabled else warnings
+
+
+def _members(state: State, team: str) -> list[str]:
+    return [user.name for user in state.directory.everyone() if user.team == team]
+
+
+def _describe(user: User) -> str:
+    team, account = user.team and f"team {user.team}", user.unix_user and f"Unix {user.unix_user}"
+    return ", ".join(filter(None, [user.level, team, account]))

@@ -1,0 +1,59 @@
+"""Who may do what to whose job. The least role for each route stands beside the route."""
+
+from enum import Enum, auto
+
+from dibs.model.errors import Forbidden
+from dibs.model.job import Job
+from dibs.model.people import Level, User
+from dibs.model.settings import Settings, Visibility
+
+
+class Sight(Enum):
+    NOTHING = auto()
+    OUTLINE = auto()  # its owner, name, queue, node, GPUs and times
+    EVERYTHING = auto()
+
+
+def require_role(caller: User, level: Level, action: str = "that") -> None:
+    if not caller.level.reaches(level):
+        who = {Level.ADMIN: "an admin", Level.LEAD: "a lead or an admin"}.get(level, f"a {level}")
+        raise Forbidden(f"{action} takes {who}, and {caller.name} is a {caller.level}")
+
+
+def require_submitter(user: User, settings: Settings) -> None:
+    if user.disabled:
+        raise Forbidden(f"the user {user.name} is disabled")
+    if user.level is Level.VIEWER and not settings.viewers_can_submit:
+        raise Forbidden(
+            f"{user.name} is a viewer, and viewers submit only if an admin sets viewers_can_submit"
+        )
+
+
+def may_read(caller: User, job: Job) -> bool:
+    return job.user_id == caller.id or caller.level.reaches(Level.LEAD)
+
+
+def readable(caller: User, job: Job) -> Job:
+    if not may_read(caller, job):
+        raise Forbidden(f"job {job.id} is someone else's; only leads and admins can look into it")
+    return job
+
+
+def changeable(caller: User, job: Job) -> Job:
+    if job.user_id != caller.id and caller.level is not Level.ADMIN:
+        raise Forbidden(f"job {job.id} is someone else's; only its owner or an admin can do that")
+    return job
+
+
+def field_of_view(caller: User, settings: Settings) -> tuple[int, str | None] | None:
+    """The user and the team whose jobs the caller's lists show. None means everyone's."""
+    if settings.job_visibility is Visibility.ALL or caller.level.reaches(Level.LEAD):
+        return None
+    return caller.id, caller.team if settings.job_visibility is Visibility.TEAM else None
+
+
+def sight(caller: User, job: Job, settings: Settings) -> Sight:
+    if may_read(caller, job):
+        return Sight.EVERYTHING
+    view = field_of_view(caller, settings)
+    return Sight.OUTLINE if view is None or (job.team and job.team == view[1]) else Sight.NOTHING

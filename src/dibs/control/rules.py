@@ -1,0 +1,218 @@
+"""The rules that make a job wait for approval: writing them, and finding the one that matches."""
+
+import math
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType, structs
+
+from dibs.control.state import State
+from dibs.model.approvals import Condition, Rule
+from dibs.model.cloud import LOCAL, REPLICATE
+from dibs.model.errors import Invalid, Malformed, NotFound
+from dibs.model.job import Job
+from dibs.model.node import model_of
+from dibs.model.people import Level, User, read_level
+from dibs.model.text import check_name, did_you_mean, quote
+
+DAY_SECONDS = 86400.0
+
+
+class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
+    """`type` is another name for `condition`, and `enabled` for `is_active`."""
+
+    name: str | UnsetType = UNSET
+    description: str | UnsetType | None = UNSET
+    condition: str | UnsetType = UNSET
+    type: str | UnsetType = UNSET
+    threshold: str | int | float | UnsetType | None = UNSET
+    is_active: bool | UnsetType = UNSET
+    enabled: bool | UnsetType = UNSET
+    priority: int | UnsetType = UNSET
+    applies_to_provider: str | UnsetType | None = UNSET
+    applies_to_level: str | UnsetType | None = UNSET
+    exempt_levels: list[str] | UnsetType | None = UNSET
+    required_approver_level: str | UnsetType = UNSET
+    # So that a rule that was read can be sent back. They change nothing.
+    id: Any = UNSET
+    created_at: Any = UNSET
+    created_by: Any = UNSET
+    success: Any = UNSET
+
+
+def list_rules(state: State, _: User | None = None) -> list[Rule]:
+    """In the order in which they are tried."""
+    return sorted(state.rules.values(), key=lambda rule: (-rule.priority, rule.id))
+
+
+def find_rule(state: State, _: User, rule_id: int) -> Rule:
+    if (rule := state.rules.get(str(rule_id))) is None:
+        raise NotFound(f"there is no rule {rule_id}; `dibs approval rules` shows them")
+    return rule
+
+
+def add_rule(state: State, caller: User, form: RuleForm) -> Rule:
+    stated = _read(form, None)
+    if "condition" not in stated:
+        raise Malformed(f"a rule needs a condition: one of {', '.join(Condition)}")
+    stated.setdefault("name", stated["condition"].value)
+    rule = _checked(Rule(id=0, created_at=state.clock.wall(), created_by=caller.id, **stated))
+    rule = structs.replace(rule, id=state.next_id("rule"))
+    state.audit(caller, "rule.add", f"rule {rule.id}", _describe(rule))
+    return state.rules.put(rule.id, rule)
+
+
+def change_rule(state: State, caller: User, rule_id: int, form: RuleForm) -> Rule:
+    before = find_rule(state, caller, rule_id)
+    rule = _checked(structs.replace(before, **_read(form, before)))
+    state.audit(caller, "rule.set", f"rule {rule.id}", f"{_describe(before)} -> {_describe(rule)}")
+    return state.rules.put(rule.id, rule)
+
+
+def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
+    rule = find_rule(state, caller, rule_id)
+    state.rules.remove(rule_id)
+    state.audit(caller, "rule.delete", f"rule {rule_id}", _describe(rule))
+    return rule
+
+
+def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, str] | None]:
+    """For each of a submission's jobs, the first rule that it meets, and how."""
+    rules = [
+        rule
+        for rule in list_rules(state)
+        if rule.is_active and rule.applies_to_level in (None, owner.level)
+        if owner.level not in rule.exempt_levels
+    ]
+    counts = any(rule.condition is Condition.DAILY_JOBS_EXCEED for rule in rules)
+    earlier = _submitted_lately(state, owner) if counts else 0
+
+    def first_match(job: Job, nth_today: int) -> tuple[Rule, str] | None:
+        for rule in rules:
+            if rule.applies_to_provider in (None, job.spec.provider) and (
+                how := _test(state, rule, owner, job, nth_today)
+            ):
+                return rule, f"rule {quote(rule.name)}: {how}"
+        return None
+
+    return [first_match(job, nth) for nth, job in enumerate(jobs, earlier + 1)]
+
+
+def _test(state: State, rule: Rule, owner: User, job: Job, nth_today: int) -> str | None:
+    spec, threshold = job.spec, rule.threshold
+    match rule.condition:
+        case Condition.COST_EXCEEDS if spec.cloud and not spec.time_limit:
+            return "it has no time limit, so its cost has no bound"
+        case Condition.COST_EXCEEDS if spec.estimated_cost > float(threshold):
+            return f"its estimate of ${spec.estimated_cost:,.2f} is above ${float(threshold):,.2f}"
+        case Condition.HARDWARE_TYPE:
+            fitting = (
+                n for n in _hardware(state, job) if fnmatchcase(n.lower(), threshold.lower())
+            )
+            return next((f"it may run on {name}" for name in fitting), None)
+        case Condition.PROVIDER if spec.provider == threshold:
+            return f"its provider is {threshold}"
+        case Condition.USER_LEVEL if not owner.level.reaches(Level(threshold)):
+            return f"its submitter is below {threshold}"
+        case Condition.DAILY_JOBS_EXCEED if nth_today > float(threshold):
+            return f"it is its submitter's job number {nth_today} in 24 hours, above {threshold}"
+        # Not merely the first to be submitted, or submitting twice would get round it.
+        case Condition.FIRST_JOB if str(owner.id) not in state.directory.vetted:
+            return "its submitter has had no job let in yet"
+        case Condition.CONFIG_PATTERN if spec.config and _name_matches(spec.config.name, threshold):
+            return f"its config matches {threshold}"
+    return None
+
+
+def _hardware(state: State, job: Job) -> list[str]:
+    """Every name of what it could be given, so that asking for any GPU gets round no rule."""
+    request = job.spec.request
+    if job.spec.cloud:
+        return [job.spec.cloud.profile, f"gpu-{job.spec.cloud.profile}"]
+    cards = [name for _, name in state.scheduler.gpu_kinds(request)] if request.gpus else []
+    return list(filter(None, [*cards, *map(model_of, cards), request.gpu_model]))
+
+
+def _is_regex(pattern: str) -> bool:
+    return pattern.startswith("^") or pattern.endswith("$")
+
+
+def _name_matches(name: str, pattern: str) -> bool:
+    return bool(re.search(pattern, name)) if _is_regex(pattern) else fnmatchcase(name, pattern)
+
+
+def _submitted_lately(state: State, owner: User) -> int:
+    uncommitted = sum(count for user, _, count in state.changes.submissions if user == owner.id)
+    with state.store.read() as reader:
+        return uncommitted + reader.jobs_submitted(owner.id, state.clock.wall() - DAY_SECONDS)
+
+
+def _read(form: RuleForm, before: Rule | None) -> dict[str, Any]:
+    stated = {key: value for key, value in structs.asdict(form).items() if value is not UNSET}
+    for alias, name in (("type", "condition"), ("enabled", "is_active")):
+        # Of two that disagree in a rule that was sent back, the one that was changed counts.
+        if alias in stated and stated.get(name, old := getattr(before, name, None)) == old:
+            stated[name] = stated[alias]
+    readers: dict[str, Any] = {
+        "name": lambda name: check_name("the rule's name", name),
+        "description": lambda text: (text or "")[:2000],
+        "condition": _condition,
+        "threshold": lambda value: "" if value is None else str(value).strip(),
+        "is_active": bool,
+        "priority": lambda number: max(-(2**31), min(number, 2**31)),
+        "applies_to_provider": lambda name: _provider(name) if name else None,
+        "applies_to_level": lambda word: read_level(word) if word else None,
+        "exempt_levels": lambda words: tuple(dict.fromkeys(map(read_level, words or ()))),
+        "required_approver_level": read_level,
+    }
+    return {key: read(stated[key]) for key, read in readers.items() if key in stated}
+
+
+def _checked(rule: Rule) -> Rule:
+    condition, threshold = rule.condition, rule.threshold
+    if not rule.required_approver_level.reaches(Level.LEAD):
+        raise Invalid("required_approver_level must be lead or admin, since no one else approves")
+    if condition is Condition.FIRST_JOB:
+        return rule
+    check_name(f"the threshold of {condition}", threshold)
+    if condition in (Condition.COST_EXCEEDS, Condition.DAILY_JOBS_EXCEED):
+        threshold = threshold.removeprefix("$")
+        if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", threshold) or math.isinf(float(threshold)):
+            raise Invalid(f"the threshold of {condition} must be a number, not {quote(threshold)}")
+    elif condition is Condition.USER_LEVEL:
+        threshold = read_level(threshold).value
+    elif condition is Condition.PROVIDER:
+        threshold = _provider(threshold)
+    elif condition is Condition.CONFIG_PATTERN and _is_regex(threshold):
+        try:
+            re.compile(threshold)
+        except (re.error, OverflowError) as error:
+            raise Invalid(f"{quote(threshold)} is not a regular expression: {error}") from None
+    return structs.replace(rule, threshold=threshold)
+
+
+def _condition(word: str) -> Condition:
+    if word not in list(Condition):
+        hint = did_you_mean(word, Condition) or f"; choose from {', '.join(Condition)}"
+        raise Invalid(f"there is no condition {quote(word)}{hint}")
+    return Condition(word)
+
+
+def _provider(name: str) -> str:
+    if name.lower() not in (LOCAL, REPLICATE):
+        raise Invalid(f"there is no provider {quote(name)}; use {LOCAL} or {REPLICATE}")
+    return name.lower()
+
+
+def _describe(rule: Rule) -> str:
+    parts = [
+        f"{rule.name}: {rule.condition} {rule.threshold}".rstrip(),
+        rule.applies_to_provider and f"only {rule.applies_to_provider}",
+        rule.applies_to_level and f"only {rule.applies_to_level}",
+        rule.exempt_levels and f"not {' or '.join(rule.exempt_levels)}",
+        f"priority {rule.priority}, approved by {rule.required_approver_level}",
+        not rule.is_active and "off",
+    ]
+    return ", ".join(str(part) for part in parts if part)

@@ -1,0 +1,108 @@
+"""Tokens, and the sessions that browsers trade them for. A secret is shown once and never kept."""
+
+import hashlib
+import hmac
+import secrets
+
+from msgspec.structs import replace
+
+from dibs.control.permissions import require_role
+from dibs.control.state import State
+from dibs.model.errors import Invalid, NotFound, WrongState
+from dibs.model.people import Level, Token, User
+from dibs.model.text import check_name
+from dibs.model.units import parse_duration
+
+SESSION_SECONDS = 14 * 86400
+_MOST_TOKENS = 100
+_MOST_SESSIONS = 20
+
+
+def digest_of(secret: str) -> str:
+    """A secret has 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def csrf_token_of(session: str) -> str:
+    return hmac.new(session.encode(), b"csrf", "sha256").hexdigest()
+
+
+def issue(
+    state: State,
+    user: User,
+    label: str | None,
+    lifetime: float | None = None,
+    session_of: str | None = None,
+) -> tuple[Token, str]:
+    secret, now = f"dibs_{secrets.token_hex(32)}", state.clock.wall()
+    token = Token(
+        id=state.next_id("session" if session_of else "token"),
+        user_id=user.id,
+        digest=digest_of(secret),
+        created_at=now,
+        label=label,
+        expires_at=lifetime and now + lifetime,
+        session_of=session_of,
+    )
+    return state.directory.tokens.put(token.digest, token), secret
+
+
+def create(
+    state: State, caller: User, name: str | None, label: str | None, expires_in: float | str | None
+) -> tuple[Token, User, str]:
+    user = _subject(state, caller, name)
+    lifetime = None if expires_in is None else parse_duration(expires_in)
+    if lifetime == 0:
+        raise Invalid("expires_in must be longer than 0s")
+    if sum(t.revoked_at is None for t in _tokens(state) if t.user_id == user.id) >= _MOST_TOKENS:
+        raise WrongState(f"{user.name} has the limit of {_MOST_TOKENS} tokens; revoke one first")
+    token, secret = issue(state, user, label and check_name("the label", label), lifetime)
+    state.audit(caller, "token.create", f"token {token.id}", f"for {user.name}")
+    return token, user, secret
+
+
+def list_tokens(state: State, caller: User, name: str | None) -> list[tuple[Token, User]]:
+    """An admin who names nobody gets everyone's."""
+    only = None if name is None and caller.level is Level.ADMIN else _subject(state, caller, name)
+    chosen = (token for token in _tokens(state) if only is None or token.user_id == only.id)
+    return [(token, state.directory.user(token.user_id)) for token in chosen]
+
+
+def revoke(state: State, caller: User, token_id: int) -> tuple[Token, User]:
+    token = next((token for token in _tokens(state) if token.id == token_id), None)
+    if token is None:
+        raise NotFound(f"there is no token {token_id}; `dibs token list` shows their numbers")
+    user = state.directory.user(token.user_id)
+    _subject(state, caller, user.name)
+    if token.revoked_at is None:
+        token = replace(token, revoked_at=state.clock.wall())
+        state.directory.tokens.put(token.digest, token)
+        state.audit(caller, "token.revoke", f"token {token.id}", f"of {user.name}")
+    return token, user
+
+
+def open_session(state: State, caller: User, traded: Token | None) -> str:
+    if traded is None or traded.session_of:
+        raise Invalid("a session is traded for a token; send one as Authorization: Bearer")
+    tokens = state.directory.tokens
+    own = [token for token in tokens.values() if token.session_of and token.user_id == caller.id]
+    for old in sorted(own, key=lambda token: -token.id)[_MOST_SESSIONS - 1 :]:
+        tokens.remove(old.digest)
+    return issue(state, caller, None, SESSION_SECONDS, traded.digest)[1]
+
+
+def close_session(state: State, _: User, session: Token | None) -> None:
+    if session and session.session_of and session.digest in state.directory.tokens:
+        state.directory.tokens.remove(session.digest)
+
+
+def _tokens(state: State) -> list[Token]:
+    found = (token for token in state.directory.tokens.values() if not token.session_of)
+    return sorted(found, key=lambda token: token.id)
+
+
+def _subject(state: State, caller: User, name: str | None) -> User:
+    if name is None or name == caller.name:
+        return caller
+    require_role(caller, Level.ADMIN, "handling someone else's tokens")
+    return state.directory.named(name)

@@ -1,0 +1,92 @@
+"""What has been used, for reports and for fair share."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from enum import StrEnum
+
+from msgspec import Struct
+
+from dibs.model.accounting import Usage
+from dibs.model.cloud import LOCAL
+from dibs.model.job import Attempt, Job
+from dibs.scheduler.changes import SetUsage
+from dibs.scheduler.fair_share import faded
+
+# After so many, an hour counts for less than a thousandth.
+HALF_LIVES_REMEMBERED = 10
+
+
+class Grouping(StrEnum):
+    USER = "user"
+    TEAM = "team"
+    QUEUE = "queue"
+
+
+class Total(Struct, kw_only=True):
+    """`jobs` and the waits are of the jobs that first started in the time asked about."""
+
+    name: str | None
+    jobs: int = 0
+    gpu_hours: float = 0.0
+    mean_wait_seconds: float | None = None
+    max_wait_seconds: float | None = None
+    usd: float = 0.0
+
+
+def usage_of(job: Job, attempt: Attempt, until: float) -> Usage:
+    """A cloud attempt counts for the time that it was billed, which is known only at its end."""
+    started, machine, billed = attempt.started_at, job.spec.cloud, 0.0
+    if attempt.remote:
+        billed = attempt.remote.billed_seconds or 0.0
+        started = until - billed
+    return Usage(
+        job_id=job.id,
+        user_id=job.user_id,
+        user=job.user,
+        team=job.team,
+        queue=job.spec.queue,
+        provider=job.spec.provider,
+        gpus=job.spec.request.gpus,
+        started_at=started,
+        ended_at=max(until, started),
+        usd=machine.cost(billed) if machine else 0.0,
+        waited=max(0.0, attempt.started_at - job.queued_at) if attempt.number == 1 else None,
+    )
+
+
+def usage_so_far(jobs: Iterable[Job], now: float) -> list[Usage]:
+    return [usage_of(job, attempt, now) for job in jobs if (attempt := job.running_attempt)]
+
+
+def add_up(usage: Iterable[Usage], by: Grouping, since: float, until: float) -> list[Total]:
+    """The heaviest first."""
+    totals: dict[str | None, Total] = {}
+    waits: defaultdict[str | None, float] = defaultdict(float)
+    for used in usage:
+        if not (part := used.part_within(since, until)):
+            continue
+        name = getattr(used, by)
+        total = totals.get(name) or totals.setdefault(name, Total(name=name))
+        total.gpu_hours += used.gpu_hours * part
+        total.usd += used.usd * part
+        if used.waited is not None and used.started_at >= since:
+            total.jobs, waits[name] = total.jobs + 1, waits[name] + used.waited
+            total.mean_wait_seconds = round(waits[name] / total.jobs, 3)
+            total.max_wait_seconds = round(max(total.max_wait_seconds or 0.0, used.waited), 3)
+    for total in totals.values():
+        total.gpu_hours, total.usd = round(total.gpu_hours, 6), round(total.usd, 6)
+    return sorted(totals.values(), key=lambda t: (-t.gpu_hours, -t.usd, t.name or ""))
+
+
+def recent_use(usage: Iterable[Usage], wall: float, steady: float, half_life: float) -> SetUsage:
+    """Paying for the cloud costs nobody their turn on the lab's own GPUs."""
+    hours: defaultdict[int, float] = defaultdict(float)
+    last_starts: dict[int, float] = {}
+    for used in usage:
+        started = steady - max(0.0, wall - used.started_at)
+        last_starts[used.user_id] = max(started, last_starts.get(used.user_id, -math.inf))
+        if used.provider == LOCAL and used.gpus:
+            seconds, ago = used.ended_at - used.started_at, max(0.0, wall - used.ended_at)
+            hours[used.user_id] += faded(used.gpus, seconds, ago, half_life)
+    return SetUsage(steady, dict(hours), last_starts)

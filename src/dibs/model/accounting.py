@@ -1,0 +1,101 @@
+"""What was used, what may be, and who changed what."""
+
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+
+from msgspec import Struct
+
+from dibs.model.cloud import Machine
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """One attempt's use. It outlives its job, so that deleting a job frees no budget."""
+
+    job_id: str
+    user_id: int
+    user: str
+    team: str | None
+    queue: str
+    provider: str
+    gpus: int
+    started_at: float
+    ended_at: float
+    usd: float = 0.0
+    waited: float | None = None  # from submission to start; a job's first attempt alone has it
+
+    def part_within(self, since: float, until: float) -> float:
+        """The fraction of it that falls in that time."""
+        if self.ended_at <= self.started_at:
+            return float(since <= self.started_at < until)
+        overlap = min(self.ended_at, until) - max(self.started_at, since)
+        return max(0.0, overlap) / (self.ended_at - self.started_at)
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.gpus * (self.ended_at - self.started_at) / 3600
+
+
+class Stray(Struct, frozen=True):
+    """A prediction that may exist, though its job has failed. It is looked for, to be stopped."""
+
+    usage: Usage  # whom to charge for it
+    machine: Machine
+
+
+class Scope(StrEnum):
+    USER = "user"
+    TEAM = "team"
+
+
+class Unit(StrEnum):
+    USD = "usd"
+    GPU_HOURS = "gpu_hours"
+
+    def describe(self, amount: float) -> str:
+        return f"${amount:,.2f}" if self is Unit.USD else f"{round(amount, 2):g} GPU-hours"
+
+
+class Period(StrEnum):
+    """Of the calendar, in UTC. A week begins on Monday."""
+
+    DAY = "day"
+    WEEK = "week"
+    MONTH = "month"
+
+    def around(self, moment: float) -> tuple[float, float]:
+        day = datetime.fromtimestamp(moment, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+        if self is Period.MONTH:
+            start = day.replace(day=1)
+            end = (start + timedelta(days=32)).replace(day=1)
+        else:
+            start = day - timedelta(days=day.weekday() if self is Period.WEEK else 0)
+            end = start + timedelta(days=7 if self is Period.WEEK else 1)
+        return start.timestamp(), end.timestamp()
+
+
+class Action(StrEnum):
+    WARN = "warn"
+    APPROVE = "approve"
+    BLOCK = "block"
+
+
+class Budget(Struct, frozen=True, kw_only=True):
+    id: int
+    scope: Scope
+    name: str  # of the user or the team
+    unit: Unit
+    limit: float
+    per: Period
+    action: Action
+
+    def describe(self) -> str:
+        whose = self.name if self.scope is Scope.USER else f"team {self.name}"
+        return f"{whose}'s budget of {self.unit.describe(self.limit)} a {self.per}"
+
+
+class AuditEntry(Struct, frozen=True):
+    at: float
+    actor: str
+    action: str  # such as `user.add`
+    target: str
+    detail: str = ""

@@ -1,0 +1,64 @@
+"""Requests for approval, and the rules that call for one."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from dibs.model.people import Level
+
+EXPIRY_SECONDS = 24 * 3600.0
+
+
+class Condition(StrEnum):
+    COST_EXCEEDS = "cost_exceeds"
+    HARDWARE_TYPE = "hardware_type"
+    PROVIDER = "provider"
+    USER_LEVEL = "user_level"
+    DAILY_JOBS_EXCEED = "daily_jobs_exceed"
+    FIRST_JOB = "first_job"
+    CONFIG_PATTERN = "config_pattern"
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    id: int
+    name: str
+    condition: Condition
+    threshold: str = ""
+    description: str = ""
+    is_active: bool = True
+    priority: int = 0
+    applies_to_provider: str | None = None
+    applies_to_level: Level | None = None
+    exempt_levels: tuple[Level, ...] = ()
+    required_approver_level: Level = Level.LEAD
+    created_at: float
+    created_by: int
+
+
+class ApprovalStatus(StrEnum):
+    PENDING = "pending"
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    CANCELLED = "cancelled"
+
+
+class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: int
+    job_id: str
+    user_id: int
+    user: str
+    reason: str
+    rule_id: int | None
+    approver_level: Level
+    provider: str
+    config_name: str | None
+    estimated_cost: float
+    hardware_type: str | None
+    created_at: float
+    expires_steady: float  # on the steady clock
+    status: ApprovalStatus = ApprovalStatus.PENDING
+    reviewed_by: int | None = None
+    reviewer: str | None = None
+    reviewed_at: float | None = None
+    review_notes: str | None = None

@@ -1,0 +1,32 @@
+"""What one transaction writes."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.model.accounting import AuditEntry, Usage
+from dibs.model.approvals import Approval
+from dibs.model.job import Event, Job
+from dibs.model.queue import Queue
+
+
+class Changes(Struct):
+    new_jobs: dict[int, Job] = {}
+    changed_jobs: dict[int, Job] = {}
+    deleted_jobs: list[Job] = []
+    events: list[tuple[int, Event]] = []
+    payloads: dict[str, bytes] = {}
+    queues: dict[str, Queue | None] = {}  # None deletes one
+    records: dict[tuple[str, str], object | None] = {}  # by kind and key; None deletes one
+    approvals: dict[int, Approval] = {}
+    submissions: list[tuple[int, float, int]] = []  # a user, a time, and a number of jobs
+    submissions_forgotten_before: float | None = None
+    usage: list[Usage] = []
+    audit: list[AuditEntry] = []
+    meta: dict[str, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self != _NOTHING
+
+
+_NOTHING = Changes()

@@ -1,0 +1,70 @@
+"""Jobs that run as predictions on Replicate."""
+
+import re
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+
+LOCAL, REPLICATE = "local", "replicate"
+DATA_FOLDER = "instance_data_dir"
+WEBHOOK_PATH = "/api/cloud/webhook/replicate"
+DEFAULT_PROFILE = "h100"
+# What a job without a time limit is taken to need.
+ASSUMED_SECONDS = 3600.0
+# Replicate accepts no shorter deadline.
+SHORTEST_DEADLINE_SECONDS = 5
+
+
+class Machine(Struct, frozen=True):
+    """What a cloud job runs on, at the price of the day that it was submitted."""
+
+    profile: str
+    gpus: int
+    usd_per_gpu_second: float
+    sends_files: bool = False  # whether its dataloader names local datasets
+
+    @property
+    def model(self) -> str:
+        return f"simpletuner/advanced-trainer-{self.profile}"
+
+    def cost(self, seconds: float) -> float:
+        return round(seconds * self.gpus * self.usd_per_gpu_second, 6)
+
+
+class Remote(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How far an attempt has got at the provider. Each step is committed before the next."""
+
+    deadline: float | None = None  # seconds that the provider lets it live
+    archive_url: str | None = None
+    archive_key: str | None = None  # for removing it
+    # Set before a create is sent. From then on a prediction may exist.
+    asked_at: float | None = None
+    log_start: int = 0  # where the prediction's own output begins in the log
+    prediction: str | None = None
+    billed_seconds: float | None = None
+    outputs: tuple[str, ...] = ()
+
+
+def local_datasets(dataloader: list[Any]) -> list[dict[str, Any]]:
+    """The entries whose files are on this side, and must be sent."""
+    return [
+        entry
+        for entry in dataloader
+        if isinstance(entry, dict) and entry.get("type", "local") == "local"
+        if not (entry.get("disabled") or entry.get("disable"))
+        if entry.get(DATA_FOLDER) and isinstance(entry[DATA_FOLDER], str)
+    ]
+
+
+def split_profile(profile: str) -> tuple[str, int]:
+    """The card and the number of GPUs."""
+    match = re.fullmatch(r"(h100|l40s)(?:-x([248]))?", profile)
+    if not match:
+        raise Invalid(
+            f"there is no hardware profile {quote(profile)}; use h100 or l40s, alone or with -x2, "
+            "-x4 or -x8"
+        )
+    return match[1], int(match[2] or 1)

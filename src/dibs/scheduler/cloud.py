@@ -1,0 +1,48 @@
+"""Cloud jobs, which need no room and use no quota. Only three counts hold them back."""
+
+import heapq
+from collections.abc import Container
+
+from dibs.model.reasons import ReasonCode
+from dibs.model.settings import Settings
+from dibs.scheduler.backlog import CLOUD_LINES, Backlog, shape_of
+from dibs.scheduler.changes import Occupy, Start, Ticket
+from dibs.scheduler.machine import Cap
+
+
+class Cloud:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self.running: dict[str, Occupy] = {}
+
+    def start_what_can(self, settings: Settings, paused: Container[int], now: float) -> list[Start]:
+        backlog, starts = self._backlog, []
+        line = backlog.front(CLOUD_LINES).heads.copy()
+        while line and len(self.running) < settings.max_concurrent:
+            ticket = backlog.ticket(heapq.heappop(line).job_id)
+            if ticket.user_id in paused or self.cap_on(ticket, settings):
+                continue
+            backlog.remove(ticket.id)
+            self.running[ticket.id] = Occupy(ticket, (), now)
+            starts.append(Start(ticket.id, ()))
+            if backlog.note_start(ticket.user_id):
+                line = backlog.front(CLOUD_LINES).heads.copy()
+            elif following := backlog.head(shape_of(ticket)):
+                heapq.heappush(line, following)
+        return starts
+
+    def cap_on(self, ticket: Ticket, settings: Settings) -> tuple[Cap, list[str]] | None:
+        """The first cap that is reached, with the jobs that count under it."""
+        everyone = [occupied.ticket for occupied in self.running.values()]
+        own = [other for other in everyone if other.user_id == ticket.user_id]
+        caps = [
+            (ReasonCode.CLOUD_LIMIT, "max_concurrent", everyone),
+            (ReasonCode.USER_CLOUD_LIMIT, "user_max_concurrent", own),
+        ]
+        if settings.enable_fair_share and ticket.team:
+            team = [other for other in everyone if other.team == ticket.team]
+            caps.append((ReasonCode.TEAM_CLOUD_LIMIT, "team_max_concurrent", team))
+        for code, setting, counted in caps:
+            if len(counted) >= (limit := getattr(settings, setting)):
+                return Cap(code, setting, limit, len(counted)), [other.id for other in counted]
+        return None
