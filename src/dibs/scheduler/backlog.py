@@ -116,10 +116,6 @@ class Backlog:
     def queues(self) -> Iterable[str]:
         return filter(None, self._lines)
 
-    @property
-    def has_cloud_jobs(self) -> bool:
-        return CLOUD_LINES in self._lines
-
     def front(self, queue: str) -> Front:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})

@@ -111,9 +111,10 @@ class Scheduler:
         if state.settings.enable_fair_share:
             use.advance(now, state.settings.fair_share_half_life)
             self.backlog.set_standings(use.standings())
+        # These first, since a start can cost its owner's other jobs their boost.
+        in_cloud = state.cloud.start_what_can(state.settings, state.paused, now)
         plan = Decision(state, now).make()
-        if self.backlog.has_cloud_jobs:
-            plan.starts += state.cloud.start_what_can(state.settings, state.paused, now)
+        plan.starts += in_cloud
         if state.settings.enable_fair_share:
             use.holding = {user: gpus for user, gpus in self._books.gpus_of_user.items() if gpus}
         return plan

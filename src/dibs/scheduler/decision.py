@@ -64,6 +64,8 @@ class Decision:
                 draft.start(ticket, room)
             else:
                 del state.claimants[ticket.id]
+            if booking := books.bookings.get(ticket.id):
+                self._count_against_owner(ticket, booking.placement)
 
     # Taking turns
 
@@ -116,7 +118,7 @@ class Decision:
                 self._prospects.missed(ticket)
         if placement:
             self._draft.start(ticket, placement)
-            self._restart_wait_of(ticket.user_id)
+            self._count_against_owner(ticket, placement)
             # Now that its queue borrows, a job that found no victim may find one.
             self._again |= borrows and self._evicting_failed
             self._call_up(self._backlog.head(shape_of(ticket)), ticket.queue)
@@ -128,10 +130,15 @@ class Decision:
             self._wait(ticket, borrows)
         self._offer_next(ticket.queue)
 
-    def _restart_wait_of(self, user_id: int) -> None:
+    def _count_against_owner(self, ticket: Ticket, placement: Placement) -> None:
         """At once, or one boost would win a user all that is free. A mere promise costs none."""
-        if not self._draft.gpus_still_held and self._backlog.note_start(user_id):
-            for line in self._lines.values():
+        settings, held = self._state.settings, self._draft.gpus_still_held
+        if settings.user_max_gpus:  # their job that reserves may no longer be able to start
+            reservers = (each.ticket for each in self._reservations.by_queue.values())
+            self._again |= any(map(self._books.over_user_cap, reservers))
+        if settings.enable_fair_share and all(held.isdisjoint(slot.gpus) for slot in placement):
+            self._again |= (lost_boosts := self._backlog.note_start(ticket.user_id))
+            for line in self._lines.values() if lost_boosts else ():
                 line[:] = sorted([self._backlog.place(place.job_id) for place in line])
 
     def _call_up(self, place: Place | None, queue: str) -> None:
