@@ -1,9 +1,12 @@
+import json
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.lab import Lab
+from tests.support.replicate import Replicate
+from tests.support.team import team_lab
 
 settings.register_profile(
     "seeded",
@@ -55,3 +58,37 @@ def needs():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {what}")
 
     return check
+
+
+@pytest.fixture
+def idle_team():
+    with team_lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def team(idle_team):
+    """A server with four simulated GPUs and no job limits, ready for users."""
+    return idle_team.start()
+
+
+@pytest.fixture
+def replicate():
+    stand_in = Replicate()
+    yield stand_in
+    stand_in.close()
+
+
+@pytest.fixture
+def cloudy(replicate, idle_team):
+    """The same with a cloud, and a config `train` that has a local dataset."""
+    lab = idle_team
+    lab.env |= replicate.env
+    (lab.work / "photos" / "more").mkdir(parents=True)
+    (lab.work / "photos" / "a.png").write_bytes(b"\x89PNG a")
+    (lab.work / "photos" / "more" / "b.txt").write_text("a caption")
+    datasets = [{"id": "photos", "type": "local", "instance_data_dir": str(lab.work / "photos")}]
+    config = {"--data_backend_config": "data.json", "--hub_model_id": "lab/model"}
+    lab.write_config("train", config, data_json=json.dumps(datasets))
+    lab.write_config("bare", {})
+    return lab.start()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 
 import click
@@ -9,7 +10,7 @@ import click
 from dibs.model.reasons import ReasonCode
 from dibs.model.settings import Settings
 from tests.live.test_cli import every_command
-from tests.support.lab import ROOT
+from tests.support.lab import ROOT, eventually
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -32,6 +33,31 @@ def test_the_how_to_on_sharing_runs(idle):
     shown = run_page(idle, "sharing.md")
     assert "BORROWED" in shown
     assert "attempt 2 resumes after step" in shown
+
+
+def test_the_commands_on_budgets_run(idle):
+    shown = run_page(idle, "budgets.md")
+    assert "is approved" in shown
+    assert "budget.set" in shown
+
+
+def test_the_reverse_proxy_passes_tokens_and_streams_logs(team, needs):
+    needs(shutil.which("nginx"), "nginx")
+    ada, socket = team.add_user("ada"), team.folder / "proxy.sock"
+    (block,) = re.findall(r"```nginx\n(.*?)```", MANUAL, re.DOTALL)
+    block = block.replace("http://127.0.0.1:8000", team.url)
+    temporary = "".join(
+        f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    server = f"access_log off; {temporary} server {{ listen unix:{socket}; {block} }}"
+    settings = f"daemon off; master_process off; pid pid; events {{}} http {{ {server} }}"
+    (team.work / "nginx.conf").write_text(settings)
+    team.spawn(["nginx", "-p", team.work, "-e", "stderr", "-c", "nginx.conf"])
+    eventually(socket.exists)
+    proxied = {"DIBS_URL": f"unix://{socket}"}
+    assert "needs a token" in team.dibs("list", env=proxied, code=1).stderr
+    run = ada.popen("run", "--shell", "echo early; sleep 600", env=proxied)
+    assert run.stdout.readline() == "early\n"
 
 
 def test_the_reference_names_everything(shared):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from collections import defaultdict
 from itertools import pairwise
 
 import psutil
@@ -95,7 +96,9 @@ def test_the_environment_is_never_shown_and_is_erased_with_the_job(lab):
     lab.wait(job_id)
     shown = lab.server_output + lab.dibs("show", job_id).stdout
     for path in lab.get("/api/v1/openapi.json")["paths"]:
-        shown += lab.http.get(path.format(job=job_id, job_id=job_id, user_id=1, name="x")).text
+        shown += lab.http.get(
+            path.format_map(defaultdict(lambda: 1, job=job_id, job_id=job_id))
+        ).text
     for env in ({f"A={secret}": "1"}, {"A": f"{secret}\0"}, {"A": [secret]}, [secret], secret):
         shown += lab.http.post("/api/queue/submit", json={"command": ["true"], "env": env}).text
     assert job_id in shown

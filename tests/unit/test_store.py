@@ -3,7 +3,9 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
@@ -13,6 +15,7 @@ from dibs.model.job import Attempt, Event, Job, JobFilter, JobSpec
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
 from dibs.store import Store, migrate, schema
+from dibs.store.sqlite import open_engine
 
 
 def a_job(number=1, **fields):
@@ -138,3 +141,21 @@ def test_a_migration_that_fails_changes_nothing(path, next_release):
     with pytest.raises(Invalid, match="syntax error"):
         Store(path)
     assert sql(path, "SELECT name FROM sqlite_master WHERE name = 'added'") == []
+
+
+def test_the_first_format_opens_whole_and_its_past_counts_as_usage(path):
+    config = Config()
+    config.set_main_option("script_location", migrate.MIGRATIONS)
+    with open_engine(path).begin() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "0001")
+    spec = '{"command": ["true"], "cwd": "/", "request": {"gpus": 2}}'
+    job = f"1, 'a', 1, 'u', NULL, 'default', '{spec}', 'd', 'completed', 30, NULL, 3, 0, 0, NULL"
+    sql(path, f"INSERT INTO jobs VALUES ({job}, 40, 100, 1900, NULL, NULL, NULL, NULL)")
+    attempt = """1, 1, 'h', '["n"]', '[0,1]', '["x","y"]', 100, 100, NULL, NULL, 1900, 0, NULL"""
+    sql(path, f"INSERT INTO attempts VALUES ({attempt}, 'completed', 'exit code 0')")
+    with Store(path).read() as reader:
+        (job,) = reader.jobs(JobFilter(provider="local"))
+        (used,) = reader.usage(0)
+    assert (job.team, job.attempts[0].gpus, job.attempts[0].remote) == (None, (0, 1), None)
+    assert (used.user, used.gpu_hours, used.waited) == ("u", 1, 60)

@@ -1,0 +1,58 @@
+"""Approvals over HTTP and on the command line. The rules' own logic is in tests/unit."""
+
+
+def test_a_blocked_job_waits_through_a_restart_and_runs_once_a_lead_approves(team):
+    ada, lead = team.add_user("ada"), team.add_user("lead", "lead")
+    team.dibs("approval", "rules", "add", "hardware_type", "a100*", "--name", "big cards")
+    assert (
+        "needs the approval of a lead"
+        in ada.dibs("submit", "-g", 1, "--dry-run", "--", "id").stdout
+    )
+    assert "cannot start now" in ada.dibs("submit", "-g", 1, "--no-wait", "--", "id", code=1).stderr
+    run = ada.popen("run", "-g", 1, "--", "echo", "hi")
+    assert "rule 'big cards'" in run.stderr.readline()
+    team.restart()
+    (request,) = lead.json("approval", "pending")
+    assert ada.json("approval", "list") == [request]
+    assert ada.get("/api/queue/me")["blocked_count"] == 1
+    assert [e["position"] for e in ada.get("/api/queue", status="blocked")["entries"]] == [0]
+    assert ada.get("/api/cloud/jobs", status="pending")["total"] == 1
+    assert "blocked" in ada.dibs("list").stdout
+    assert "dibs approval approve 1" in ada.dibs("why", request["job_id"]).stdout
+    lead.dibs("approval", "approve", request["job_id"], "--reason", "fine")
+    assert (run.communicate(timeout=60)[0], run.returncode) == ("hi\n", 0)
+    (answered,) = lead.get("/api/approvals", status="approved")["approvals"]
+    assert (answered["reviewed_by"], answered["review_notes"]) == (lead.id, "fine")
+    assert "no longer pending" in lead.dibs("approval", "reject", 1, code=1).stderr
+
+
+def test_a_rejected_job_fails_with_the_reason(team):
+    ada = team.add_user("ada")
+    reply = ada.post("/api/queue/submit", {"command": ["true"], "for_approval": True})
+    assert (reply["status"], reply["requires_approval"]) == ("blocked", True)
+    path = f"/api/queue/{reply['job_id']}"
+    team.post(f"{path}/reject", expect=422)
+    assert team.post(f"{path}/reject?reason=too+big")["reason"] == "too big"
+    job = ada.job(reply["job_id"])
+    assert (job["status"], job["error_message"].endswith(": too big")) == ("failed", True)
+    team.post(f"{path}/approve", expect=400)
+
+
+def test_a_rule_can_be_read_changed_and_sent_back(team):
+    rule = team.post("/api/approvals/rules", {"name": "n", "type": "cost_exceeds", "threshold": 50})
+    assert (rule["condition"], rule["threshold"], rule["enabled"]) == ("cost_exceeds", "50", True)
+    path = f"/api/approvals/rules/{rule['id']}"
+    assert team.call("PATCH", path, rule | {"enabled": False})["is_active"] is False
+    for change, cause in [
+        ({"threshold": "lots"}, "must be a number"),
+        ({"threshold": "nan"}, "must be a number"),
+        ({"condition": "cost_exceed"}, "did you mean"),
+        ({"condition": "config_pattern", "threshold": "^(a"}, "not a regular expression"),
+        ({"condition": "user_level"}, "no role"),
+        ({"required_approver_level": "viewer"}, "lead or admin"),
+        ({"applies_to_provider": "aws"}, "no provider"),
+    ]:
+        assert cause in team.call("PATCH", path, change, expect=400)["detail"]
+    assert "it is off" in team.dibs("approval", "rules").stdout
+    team.dibs("approval", "rules", "delete", rule["id"])
+    team.get(path, expect=404)
