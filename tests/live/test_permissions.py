@@ -46,7 +46,10 @@ owner      DELETE /api/cloud/jobs/{job_id}, POST /api/cloud/jobs/{job_id}/cancel
 owner      POST /api/cloud/jobs/{job_id}/retry
 signature  POST /api/cloud/webhook/replicate
 viewer     GET /api/configs/{name}, POST /api/configs/{name}/validate, GET /api/system/status
-viewer     GET /api/approvals/me
+viewer     GET /api/approvals/me, GET /api/v1/nodes
+admin      GET /api/admin/workers, POST /api/admin/workers, DELETE /api/admin/workers/{worker_id}
+admin      POST /api/admin/workers/{worker_id}/token, POST /api/admin/workers/{worker_id}/drain
+admin      POST /api/admin/workers/{worker_id}/resume
 lead       GET /api/approvals, GET /api/approvals/requests
 lead       POST /api/approvals/{request_id}/approve, POST /api/approvals/{request_id}/reject
 lead       POST /api/approvals/requests/{request_id}/approve
@@ -71,7 +74,7 @@ ALLOWED = {
     "admin": {"admin"},
     "signature": set(),
 }
-SHUT_OUT = ("nobody", "disabled", "revoked")
+SHUT_OUT = ("nobody", "disabled", "revoked", "worker")
 ENVIRONMENT_SECRET = "an-environment-secret"
 
 
@@ -84,6 +87,7 @@ class Walk:
         roles |= {"colleague": "researcher", "disabled": "admin", "revoked": "admin"}
         self.people = {name: lab.add_user(name, role, team="t") for name, role in roles.items()}
         self.people["nobody"] = lab.holding(None)
+        self.people["worker"] = lab.holding(lab.post("/api/admin/workers", {"name": "w"})["token"])
         lab.call("PATCH", "/api/v1/users/disabled", {"disabled": True})
         (token,) = lab.get("/api/v1/tokens", user="revoked")["tokens"]
         lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
@@ -108,6 +112,7 @@ class Walk:
             "/queues": {"manifest": f"kind: Queue\nmetadata: {{name: {name}}}"},
             "/users": {"name": name},
             "/teams": {"name": name},
+            "/workers": {"name": name},
             "/budgets": {"user": "viewer", "usd": 1},
             "/rules": {"condition": "provider", "threshold": "replicate"},
         }
@@ -127,6 +132,8 @@ class Walk:
         lab = self.lab
         if key == "token_id":
             return self.owner.post("/api/v1/tokens")["id"]
+        if key == "worker_id":
+            return lab.post("/api/admin/workers", {"name": name})["worker_id"]
         if key == "budget_id":
             return lab.budget(user="viewer", usd=1)["id"]
         if key == "rule_id":

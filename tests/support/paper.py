@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from dibs.model.node import Device, Node
+from dibs.model.node import Device, Node, Place
 from dibs.model.queue import BUILT_IN, Queue
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
@@ -20,7 +20,13 @@ def node(name, *models, cpus=8, local=False, labels=None, **changed):
         for n, model in enumerate(models)
     )
     resources = {"cpu": round(cpus * 1000), "memory": 64_000}
-    return Node(name=name, devices=devices, resources=resources, local=local, labels=labels or {})
+    return Node(
+        name=name,
+        devices=devices,
+        resources=resources,
+        place=Place.LOCAL if local else Place.WORKER,
+        labels=labels or {},
+    )
 
 
 def box(gpus=4, **options):

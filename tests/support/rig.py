@@ -8,7 +8,7 @@ from dibs.control.controller import Controller
 from dibs.control.specs import Context, draft_submission
 from dibs.home import account_name
 from dibs.model.launch import AttemptEnded, Ending
-from dibs.model.node import Node
+from dibs.model.node import Node, Place
 from dibs.model.people import Level, User
 from dibs.model.submission import Submission
 from dibs.node.gpus.simulated import SimulatedGpus
@@ -39,7 +39,7 @@ class HandClock:
 class NotingBackend:
     def __init__(self, gpus):
         devices = SimulatedGpus(gpus).discover().devices
-        self.node = Node(name="box", devices=devices, resources={"cpu": 8000}, local=True)
+        self.node = Node(name="box", devices=devices, resources={"cpu": 8000}, place=Place.LOCAL)
         self.gpu_use, self.files = {}, JobFiles("/logs", "/snapshots", "/shared")
         self.launches, self.stops, self.released = {}, [], []
         self._handles = count()
@@ -63,6 +63,11 @@ class NotingBackend:
         self.erased = list(jobs)
 
 
+class NoWorkers:
+    def set_times(self, heartbeat, timeout):
+        self.times = heartbeat, timeout
+
+
 class NotingCloud:
     def __init__(self):
         self.launches, self.stops = {}, []
@@ -74,6 +79,7 @@ class Rig:
     def __init__(self, folder, gpus="a100:1", **settings):
         self.path = str(folder / "dibs.db")
         self.clock, self.backend, self.cloud = HandClock(), NotingBackend(gpus), NotingCloud()
+        self.workers = NoWorkers()
         self.settings = {"default_unix_user": "nobody"} | settings
         self.restart()
         self.add_user(BOB.name, "admin")
@@ -91,7 +97,7 @@ class Rig:
     def restart(self):
         self.store = Store(self.path)
         self.controller = Controller(
-            self.store, Backends(self.backend, self.cloud), self.clock, self.settings
+            self.store, Backends(self.backend, self.workers, self.cloud), self.clock, self.settings
         )
         self.controller.recover()
         self.controller.turn()

@@ -69,4 +69,4 @@ def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return Door(app, access)
+    return Door(app, service, access)

@@ -6,7 +6,9 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
 from dibs.api.errors import Problem, headers_for, status_of
+from dibs.api.worker_socket import serve_worker
 from dibs.control.access import Access, Knock
+from dibs.control.service import Service
 from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
 from dibs.model.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nesting
@@ -19,8 +21,8 @@ _ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no
 
 
 class Door:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, service: Service, access: Access) -> None:
+        self._app, self._service, self._access = app, service, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Any) -> None:
@@ -28,11 +30,13 @@ class Door:
                 message["headers"] = [*message["headers"], *_ALWAYS_SENT]
             await send(message)
 
+        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        method = scope.get("method")
+        knock = Knock(scope["state"][PEER], headers, method not in ("GET", "HEAD"))
+        if method is None:  # a WebSocket
+            return await serve_worker(self._service, self._access, knock, scope, receive, send)
         try:
-            headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-            method = scope.get("method")
             if (method, scope["path"]) != ("POST", WEBHOOK_PATH):  # which shows a signature instead
-                knock = Knock(scope["state"][PEER], headers, method not in ("GET", "HEAD"))
                 scope["auth"] = await self._access.identify(knock)
                 scope["user"] = scope["auth"].user
             body = await _read_body(scope["path"], headers, receive)

@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from dibs.api.call import Call
 from dibs.control.admission import Preview
+from dibs.control.nodes import describe_first, gpus_of
 from dibs.control.permissions import Sight
 from dibs.control.service import Submitted
 from dibs.model.job import Attempt, Job
-from dibs.model.node import GpuUse
+from dibs.model.node import GpuUse, Place
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason
 from dibs.model.resources import Target
@@ -40,6 +41,7 @@ class RequestView(Struct):
     devices: tuple[int, ...]
     resources: dict[str, str]
     labels: dict[str, str]
+    nodes: int
 
 
 class JobView(Struct, kw_only=True):
@@ -61,6 +63,7 @@ class JobView(Struct, kw_only=True):
     grace: float
     stop_signal: str
     preemptible: bool
+    fence: bool
     priority: int
     priority_name: str
     priority_override: int | None
@@ -86,6 +89,7 @@ class JobView(Struct, kw_only=True):
     error_message: str | None
     retry_of: str | None
     nodes: tuple[str, ...]
+    away: bool  # on a node other than the server's own machine
     allocated_gpus: tuple[int, ...]
     num_processes: int
     simulated: bool
@@ -105,6 +109,15 @@ class JobView(Struct, kw_only=True):
     redacted: bool = False  # it is someone else's, so its command and the like are left out
 
 
+class ReplicaView(Struct):
+    rank: int
+    node: str
+    place: Place
+    gpus: tuple[int, ...]
+    exit_code: int | None
+    signal: int | None
+
+
 class AttemptView(Struct):
     number: int
     nodes: tuple[str, ...]
@@ -119,6 +132,7 @@ class AttemptView(Struct):
     evicted_for: str | None
     log_path: str
     prediction_id: str | None
+    replicas: list[ReplicaView]
 
 
 class EventView(Struct):
@@ -139,6 +153,7 @@ class SubmitReply(Struct, kw_only=True):
     status: str
     allocated_gpus: tuple[int, ...] | None = None
     allocated_worker_id: str | None = None
+    nodes: tuple[str, ...] = ()  # unless it runs on the server's machine alone
     queue_position: int | None = None
     requires_approval: bool = False
     approval_id: int | None = None
@@ -182,17 +197,20 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         status = "running" if not result.reason else "queued" if result.position else "blocked"
         reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
         gpus, position, reason = result.gpus, result.position, result.reason
+        nodes = result.nodes
     else:
         status = "queued" if result.status is Status.PENDING else result.status.value
         reply = SubmitReply(job_id=result.id, status=status, approval_id=result.approval_id)
         reply.estimated_cost = result.spec.estimated_cost
         standing, attempt = call.queries.standing(result), _shown_attempt(result)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
+        nodes = attempt.nodes if attempt and not result.spec.cloud else ()
     reply.requires_approval = status == "blocked"
     reply.allocated_gpus = None if reason else gpus
     reply.queue_position = position or None
     reply.waiting, reply.reason = reason, reason.message if reason else None
-    reply.simulated = any(device.simulated for device in call.queries.node.devices)
+    reply.allocated_worker_id, reply.simulated = call.ask(describe_first, nodes)
+    reply.nodes = () if nodes == (call.queries.node.name,) else nodes
     reply.warnings = submitted.warnings
     return reply
 
@@ -205,9 +223,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
     spec, request = job.spec, job.spec.request
     standing, attempt = call.queries.standing(job), _shown_attempt(job)
     uuids = attempt.gpu_uuids if attempt else ()
-    gpus = (
-        [gpu for gpu in call.queries.gpus(call.user) if gpu.device.uuid in uuids] if uuids else []
-    )
+    gpus = call.ask(gpus_of, job) if uuids else []
     outputs = attempt.remote.outputs if attempt and attempt.remote else ()
     cards = " + ".join(dict.fromkeys(gpu.device.name for gpu in gpus))
     now = datetime.now(UTC).timestamp()
@@ -231,6 +247,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
             request.devices,
             {name: format_quantity(amount) for name, amount in request.resources},
             dict(request.labels),
+            spec.replicas,
         ),
         "target": request.target,
         "time_limit": spec.time_limit,
@@ -238,6 +255,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "grace": spec.grace,
         "stop_signal": spec.stop_signal,
         "preemptible": spec.preemptible,
+        "fence": spec.fence,
         "priority": job.priority,
         "priority_name": priority_name(job.priority),
         "priority_override": job.priority_override,
@@ -261,6 +279,9 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "error_message": job.error,
         "retry_of": job.retry_of,
         "nodes": attempt.nodes if attempt else (),
+        "away": any(
+            p.place in (Place.WORKER, Place.KUBERNETES) for p in (attempt.parts if attempt else ())
+        ),
         "allocated_gpus": attempt.gpus if attempt else (),
         "num_processes": request.gpus,
         "simulated": any("simulated" in uuid for uuid in uuids),
@@ -304,6 +325,11 @@ def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:
         attempt.evicted_for,
         call.service.logs.path(job, attempt.number),
         attempt.remote.prediction if attempt.remote else None,
+        [
+            ReplicaView(rank, part.node, part.place, part.gpus, end.exit_code, end.signal)
+            for rank, part in enumerate(attempt.parts)
+            for end in [part.end or attempt]
+        ],
     )
 
 

@@ -3,9 +3,10 @@
 from msgspec import Struct, structs
 
 from dibs.api.call import Call
-from dibs.control.queries import Gpu
+from dibs.control.nodes import Gpu, count_workers
 from dibs.model.settings import Settings
 from dibs.model.units import format_quantity
+from dibs.model.workers import WorkerStatus
 
 
 class GpuView(Struct, kw_only=True):
@@ -42,6 +43,15 @@ class LocalView(Struct, kw_only=True):
     devices: list[GpuView]
 
 
+class WorkerCounts(Struct):
+    total_workers: int
+    connecting_workers: int
+    idle_workers: int
+    busy_workers: int
+    draining_workers: int
+    offline_workers: int
+
+
 class StatusView(Settings, frozen=True, kw_only=True):
     """The settings, with counts and the machine. `queue_depth` and `running` count cloud jobs."""
 
@@ -51,10 +61,10 @@ class StatusView(Settings, frozen=True, kw_only=True):
     by_user: dict[str, int]
     avg_wait_seconds: float | None
     local: LocalView
-    workers: None = None
+    workers: WorkerCounts | None
 
 
-def gpu_view(gpu: Gpu) -> GpuView:
+def gpu_view(gpu: Gpu, node_is_open: bool = True) -> GpuView:
     device = gpu.device
     return GpuView(
         index=device.index,
@@ -67,7 +77,7 @@ def gpu_view(gpu: Gpu) -> GpuView:
         simulated=device.simulated,
         allocated=gpu.held,
         job_id=gpu.holder,
-        available=not gpu.held and device.usable,
+        available=not gpu.held and device.usable and node_is_open,
         fault=device.fault,
         outsider=device.outsider,
         **structs.asdict(gpu.use),
@@ -77,6 +87,7 @@ def gpu_view(gpu: Gpu) -> GpuView:
 async def status_view(call: Call) -> StatusView:
     overview = await call.queries.overview(call.user)
     devices, node = [gpu_view(gpu) for gpu in overview.gpus], overview.node
+    workers = call.ask(count_workers)
     return StatusView(
         **structs.asdict(overview.settings),
         queue_depth=overview.pending_in_cloud,
@@ -84,6 +95,9 @@ async def status_view(call: Call) -> StatusView:
         by_status={status.value: count for status, count in overview.by_status.items()},
         by_user={str(user): count for user, count in overview.by_user.items()},
         avg_wait_seconds=overview.mean_wait,
+        workers=WorkerCounts(workers.total(), *(workers[s] for s in WorkerStatus))
+        if workers
+        else None,
         local=LocalView(
             node=node.name,
             resources={name: format_quantity(amount) for name, amount in node.resources.items()},

@@ -1,5 +1,5 @@
 """Where attempts run."""
 
-from dibs.backends.protocol import Backend, Backends, Files, Provider
+from dibs.backends.protocol import Backend, Backends, Cluster, Files, Greeting, Provider, Workers
 
-__all__ = ["Backend", "Backends", "Files", "Provider"]
+__all__ = ["Backend", "Backends", "Cluster", "Files", "Greeting", "Provider", "Workers"]

@@ -18,6 +18,7 @@ from dibs.model.node import GpuUse, Node
 from dibs.node.gpus.survey import Survey
 from dibs.node.logs import JobFiles
 from dibs.node.monitor import Monitor
+from dibs.node.ports import busy_ports
 from dibs.node.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,9 @@ class LocalBackend:
     def new_handle(self) -> str:
         return self._runner.new_handle()
 
+    def busy_ports(self) -> frozenset[int]:
+        return busy_ports()
+
     def start(self, launch: Launch) -> None:
         self._not_handed_over[launch.ref] = launch
         self._check_then_hand_over(launch)
@@ -66,8 +70,11 @@ class LocalBackend:
     def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
         self._runner.release_all_but([ref for ref, _ in running])
         for ref, uuids in running:
-            self._hold(ref, uuids)
-            self._runner.adopt(ref)
+            self.take_up(ref, uuids)
+
+    def take_up(self, ref: AttemptRef, uuids: tuple[str, ...]) -> None:
+        self._hold(ref, uuids)
+        self._runner.adopt(ref)
 
     def release(self, ref: AttemptRef) -> None:
         self._runner.release(ref)

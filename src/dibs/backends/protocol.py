@@ -1,24 +1,32 @@
 """What the control loop needs of a place that runs attempts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from dibs.model.launch import AttemptRef, CloudLaunch, Launch
-from dibs.model.node import GpuUse, Node
+from dibs.model.node import GpuUse, Node, Place
+from dibs.model.wire import Dismissed, Known, Refused
+from dibs.model.workers import Presence
 
 
 class Files(Protocol):
     """A job's logs and snapshots. These calls may block, and any thread may make them."""
 
-    def log_path(self, job_id: str, attempt: int) -> str: ...
+    def log_path(self, job_id: str, attempt: int, rank: int = 0) -> str: ...
 
-    def snapshot_folder(self, job_id: str, attempt: int, for_other_account: bool) -> str: ...
+    def snapshot_folder(
+        self, job_id: str, attempt: int, for_other_account: bool, nth: int = 0
+    ) -> str: ...
 
-    def log_size(self, job_id: str, attempt: int) -> int: ...
+    def log_size(self, job_id: str, attempt: int, rank: int = 0) -> int: ...
 
-    def read_log(self, job_id: str, attempt: int, offset: int) -> bytes: ...
+    def read_log(self, job_id: str, attempt: int, offset: int, rank: int = 0) -> bytes: ...
 
-    def tail_offset(self, job_id: str, attempt: int, lines: int) -> int: ...
+    def write_log(self, ref: AttemptRef, offset: int, data: bytes, anew: bool = False) -> int: ...
+
+    def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int: ...
 
 
 class Backend(Protocol):
@@ -38,6 +46,8 @@ class Backend(Protocol):
     def files(self) -> Files: ...
 
     def new_handle(self) -> str: ...
+
+    def busy_ports(self) -> frozenset[int]: ...
 
     def start(self, launch: Launch) -> None: ...
 
@@ -69,22 +79,82 @@ class Provider(Protocol):
         """A webhook. Raises Unauthenticated unless the provider signed it."""
 
 
-_IN_CLOUD = "cloud-"
+class Greeting(Struct, frozen=True):
+    """What to tell a worker that has joined, once what came of its joining is committed."""
+
+    worker_id: str
+    link: int
+    name: str
+    expected: list[tuple[AttemptRef, Known]]
+    fenced: frozenset[str]  # handles
+
+
+class Workers(Protocol):
+    """The connections to workers. But for `serve`, no call blocks or raises."""
+
+    def presence(self, worker_id: str) -> Presence: ...
+
+    def set_times(self, heartbeat: float, timeout: float) -> None: ...
+
+    def await_return(self, worker_id: str, handle: str, lease: float | None) -> None:
+        """For an attempt that an earlier server left. Its worker gets a full timeout."""
+
+    def greet(self, greeting: Greeting) -> None: ...
+
+    async def serve(
+        self,
+        worker_id: str,
+        server_address: str | None,
+        receive: Callable[[], Awaitable[bytes | None]],
+        send: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        """One connection of a worker whose token has been checked, until it ends."""
+
+    def turn_away(self, worker_id: str, link: int | None, why: Dismissed | Refused) -> None:
+        """Ends that connection of the worker's, or whichever it has."""
+
+    def start(self, launch: Launch) -> None: ...
+
+    def stop(self, ref: AttemptRef) -> None: ...
+
+    def release(self, ref: AttemptRef) -> None: ...
+
+
+class Cluster(Protocol):
+    """Kubernetes. As with a `Backend`, no call blocks or raises."""
+
+    @property
+    def nodes(self) -> Mapping[str, Node]: ...
+
+    def start(self, launch: Launch) -> None: ...
+
+    def stop(self, ref: AttemptRef) -> None: ...
+
+    def adopt(self, running: Sequence[AttemptRef]) -> None: ...
+
+    def release(self, ref: AttemptRef) -> None: ...
 
 
 class Backends(NamedTuple):
-    """An attempt's handle says which of them has it."""
-
     local: Backend
+    workers: Workers
     cloud: Provider | None = None
+    cluster: Cluster | None = None
+    local_jobs: bool = True  # whether the server's own machine takes any
 
-    def new_handle(self, in_cloud: bool) -> str:
-        return _IN_CLOUD * in_cloud + self.local.new_handle()
+    def start(self, launch: Launch) -> None:
+        if runner := self._runner(launch.ref):
+            runner.start(launch)
 
     def stop(self, ref: AttemptRef) -> None:
-        if holder := (self.cloud if ref.handle.startswith(_IN_CLOUD) else self.local):
+        if holder := (self.cloud if ref.place is Place.CLOUD else self._runner(ref)):
             holder.stop(ref)
 
     def release(self, ref: AttemptRef) -> None:
-        if not ref.handle.startswith(_IN_CLOUD):
-            self.local.release(ref)
+        if runner := self._runner(ref):
+            runner.release(ref)
+
+    def _runner(self, ref: AttemptRef) -> Backend | Workers | Cluster | None:
+        if ref.place is Place.LOCAL:
+            return self.local
+        return {Place.WORKER: self.workers, Place.KUBERNETES: self.cluster}.get(ref.place)

@@ -98,6 +98,23 @@ _OPTIONS = [
         callback=_matching(r"[^=]+=.+", "KEY=GLOB"),
         help="A label that a worker must match.",
     ),
+    click.option(
+        "--nodes",
+        type=click.IntRange(1, 4096),
+        metavar="N",
+        help="Run so many replicas together, as for torchrun.",
+    ),
+    click.option(
+        "--pass-env",
+        metavar="NAME,...",
+        type=TEXT,
+        multiple=True,
+        callback=lambda _context, _option, given: list(given) or None,
+        help="Your variables that it gets even on a machine without your files.",
+    ),
+    click.option(
+        "--fence", is_flag=True, help="Stop it rather than risk that it runs twice at once."
+    ),
     click.option("--time-limit", type=DURATION, help="Stop an attempt after this long."),
     click.option("--retries", type=click.IntRange(0, 1000), help="More runs if it fails."),
     click.option("--grace", type=DURATION, help="From the stop signal to SIGKILL.  [default: 30s]"),

@@ -9,7 +9,7 @@ from dibs.cli.common import STATUS_WORDS, TEXT, connect, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import jobs as client
 from dibs.client.jobs import Job
-from dibs.model.text import did_you_mean, quote
+from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import format_duration
 
 _USUAL_LIMIT = 50
@@ -84,7 +84,7 @@ def _row(job: Job, above: Job | None) -> list[object]:
     if job["job_type"] == "cloud":
         gpus = f"cloud {job['hardware_type']}"
     elif not gpus and job["num_processes"]:
-        gpus = f"wants {job['num_processes']}"
+        gpus = f"wants {job['num_processes'] * job['request']['nodes']}"
     note = job["error_message"] or job["stop_cause"] or ""
     if job["waiting"]:
         wait = job["estimated_wait_seconds"]
@@ -94,6 +94,8 @@ def _row(job: Job, above: Job | None) -> list[object]:
         note = f"#{job['position']}{when}: {note}" if job["position"] else note
     elif job["status"] == "running" and job["attempt"] > 1:
         note = f"attempt {job['attempt']}"
+    if job["status"] == "running" and job["away"]:
+        note = "; ".join(filter(None, [f"on {listing(job['nodes'])}", note]))
     ran = job["duration_seconds"]
     return [
         job["job_id"],

@@ -41,6 +41,8 @@ _COMMANDS = {
     "budget": "budgets:budget",
     "usage": "reports:usage",
     "audit": "reports:audit",
+    "node": "node:node",
+    "worker": "worker:worker",
     "server": "server:server",
     "completion": "completion:completion",
 }

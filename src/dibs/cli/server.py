@@ -32,6 +32,9 @@ _OPTIONS = [
     click.option(
         "--ignore-gpu-processes", metavar="NAME,...", help="Programs that do not make a GPU busy."
     ),
+    click.option(
+        "--local-jobs/--no-local-jobs", default=None, help="Whether this machine runs any."
+    ),
     click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate."),
     click.option("--tls-key", metavar="FILE", help="The certificate's key."),
     click.option(
@@ -39,7 +42,7 @@ _OPTIONS = [
         metavar="PATH",
         help="For all accounts, or none.  [default for root: /run/dibs/dibs.sock]",
     ),
-    click.option("--public-url", metavar="URL", help="Where Replicate's webhooks can reach it."),
+    click.option("--public-url", metavar="URL", help="Where workers and webhooks can reach it."),
     click.option("--s3-bucket", metavar="BUCKET[/PREFIX]", help="For datasets above 100 MB."),
     click.option(
         "--cloud-timeout", metavar="DURATION", help="For a call to Replicate.  [default: 20s]"
@@ -192,7 +195,8 @@ def unit(**flags: Any) -> None:
 
     home = find_home()
     _take_over_options(home)
-    print(systemd_unit(home, load_options(home, flags).as_variables), end="")
+    variables = {"DIBS_HOME": home.path} | load_options(home, flags).as_variables
+    print(systemd_unit("server", [], variables), end="")
 
 
 def _take_over_options(home: Home) -> None:
@@ -202,7 +206,11 @@ def _take_over_options(home: Home) -> None:
 
 
 def _as_arguments(flags: dict[str, Any]) -> list[str]:
-    return [f"--{k.replace('_', '-')}={value}" for k, value in flags.items() if value is not None]
+    stated = {key.replace("_", "-"): value for key, value in flags.items() if value is not None}
+    return [
+        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+        for name, value in stated.items()
+    ]
 
 
 def _report_to_starter(report: dict[str, Any]) -> None:

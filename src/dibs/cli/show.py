@@ -137,6 +137,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Command", None if in_cloud else shlex.join(job["command"])),
         ("Directory", job["cwd"]),
         ("Asks for", _request(job)),
+        ("Nodes", listing(job["nodes"], most=16) if not in_cloud else None),
         ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),
         ("GPU use", "; ".join(filter(None, map(describe_use, job["gpu_use"])))),
         ("Cloud", f"{job['provider']}, {job['hardware_type']}" if in_cloud else None),
@@ -174,4 +175,5 @@ def _request(job: Job) -> str:
     if request["gpu_memory"]:
         gpus += f" with {format_size(request['gpu_memory'])}"
     others = [f"{name}={amount}" for name, amount in request["resources"].items()]
-    return ", ".join([gpus if request["gpus"] else "no GPUs", *others])
+    each: str = f" on each of {request['nodes']} nodes" * (request["nodes"] > 1)
+    return ", ".join([gpus if request["gpus"] else "no GPUs", *others]) + each

@@ -5,10 +5,13 @@ from typing import Any
 import click
 
 from dibs.cli.common import connect, format_option
+from dibs.cli.node import print_nodes
 from dibs.cli.output import line, print_fields, print_json, print_table
 from dibs.cli.show import describe_use
 from dibs.model.text import plural
 from dibs.model.units import format_duration, format_size, parse_size
+
+_MOST_NODES = 20
 
 
 @click.command()
@@ -20,7 +23,8 @@ def status(as_json: bool) -> None:
     Example:
       dibs status
     """
-    stats = connect().get("/api/v1/status")
+    connection = connect()
+    stats = connection.get("/api/v1/status")
     if as_json:
         return print_json(stats)
     local, counts, wait = stats["local"], stats["by_status"], stats["avg_wait_seconds"]
@@ -53,6 +57,13 @@ def status(as_json: bool) -> None:
         headings = ("GPU", "STATE", "HOLDER", "MODEL", "MEMORY", "USE")
         rows = [_row(gpu) for gpu in local["devices"]]
         print_table(headings, rows, elastic=("HOLDER", "MODEL", "USE"))
+    if others := [
+        node for node in connection.get("/api/v1/nodes")["nodes"] if node["place"] != "local"
+    ]:
+        line()
+        print_nodes(others[:_MOST_NODES])
+        if len(others) > _MOST_NODES:
+            line(f"`dibs node list` shows all {len(others)} nodes.")
     return None
 
 

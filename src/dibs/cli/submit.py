@@ -62,7 +62,7 @@ def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -
     connection = connect()
     body = _submission(connection, words, shell, options)
     _report(connection, _send(connection, body), as_json)
-    if connection.endpoint.socket_path and "command" in body and not shell:
+    if _runs_here(connection, body) and "command" in body and not shell:
         _warn_if_missing(body)
 
 
@@ -133,7 +133,7 @@ def retry(job: str, as_json: bool, **options: Any) -> None:
       dibs retry a3f9 --gpu-memory 80GB
     """
     connection = connect()
-    body = stated_options(options, check_cwd=connection.endpoint.socket_path is not None)
+    body = stated_options(options, check_cwd=_runs_here(connection, options))
     try:
         reply = connection.call("POST", job_path(connection, job) + "/retry", body)
     except Rejected as refusal:
@@ -153,7 +153,7 @@ def _submission(
         raise click.UsageError(f"put -- before a command, as in: -- {words[0]} {words[1]} ...")
     if not command and not words:
         raise click.UsageError("give a command after --, or the name of a config")
-    body = stated_options(options, check_cwd=connection.endpoint.socket_path is not None)
+    body = stated_options(options, check_cwd=_runs_here(connection, options))
     body |= surroundings()
     if command:
         body |= {"command": [wire(word) for word in command], "shell": shell}
@@ -165,6 +165,16 @@ def _submission(
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": wire(words[0])}
     return body if "cwd" in body else body | {"cwd": wire(working_directory())}
+
+
+def _runs_here(connection: Connection, options: dict[str, Any]) -> bool:
+    """Whether this machine's files say anything about those that the job will find."""
+    elsewhere = options.get("label") or options.get("target") in (
+        "worker",
+        "kubernetes",
+        "kubeflow",
+    )
+    return connection.endpoint.socket_path is not None and not elsewhere
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:
@@ -238,6 +248,12 @@ def _placed(reply: dict[str, Any]) -> str:
     subject = (
         "It would start now" if reply["dry_run"] else f"{reply['job_id']} is {reply['status']}"
     )
+    if nodes := reply["nodes"]:
+        where = f"{subject} on {listing(nodes)}"
+        gpus = len(nodes) == 1 and reply["allocated_gpus"]
+        return where + (
+            f", GPU {listing(gpus, most=16)}{' (simulated)' * reply['simulated']}" if gpus else ""
+        )
     if not reply["allocated_gpus"]:
         return subject + (" in the cloud" if reply["estimated_cost"] else "")
     simulated = " (simulated)" if reply["simulated"] else ""

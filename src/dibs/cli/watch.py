@@ -74,7 +74,10 @@ def describe_end(job: Job) -> str:
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @click.option("--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="This one, not the latest.")
-def logs(job: str, follow: bool, tail: int | None, attempt: int | None) -> None:
+@click.option(
+    "--rank", type=click.IntRange(0), default=0, metavar="N", help="Of a job on several nodes."
+)
+def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: int) -> None:
     """Print a job's output, byte for byte.
 
     \b
@@ -84,13 +87,13 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None) -> None:
     connection = connect()
     found = connection.get("/api/v1/lookup", job=job)
     if follow:
-        follower = Follower(connection, found["job_id"], attempt, tail)
+        follower = Follower(connection, found["job_id"], attempt, tail, rank)
         copy_out(follower.one_attempt() if attempt else follower.to_the_end(Narrator()), sys.stdout)
         return
     if found["started_at"] is None:
         say(f"{found['job_id']} has not run, so it has no output")
     path = job_path(connection, found["job_id"]) + "/logs"
-    with connection.stream(path, {"tail": tail, "attempt": attempt}) as (_, chunks):
+    with connection.stream(path, {"tail": tail, "attempt": attempt, "rank": rank}) as (_, chunks):
         copy_out(chunks, sys.stdout)
 
 

@@ -4,13 +4,16 @@ takes to start."""
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from dibs.client.endpoint import Endpoint
 from dibs.home import socket_address
 from dibs.model.errors import Invalid
+
+if TYPE_CHECKING:
+    import ssl
 
 _CONNECT_SECONDS = 10
 _READ_BYTES = 256 * 1024
@@ -106,16 +109,27 @@ def _connect(endpoint: Endpoint) -> socket.socket:
         import ssl
 
         try:
-            context = ssl.create_default_context(cafile=endpoint.ca_cert)
-        except OSError as error:
-            raise Invalid(
-                f"cannot read a certificate in {endpoint.ca_cert}: {error.strerror}"
-            ) from None
-        try:
-            return context.wrap_socket(connection, server_hostname=host)
+            return tls_context(endpoint).wrap_socket(connection, server_hostname=host)
         except ssl.SSLCertVerificationError as error:
-            raise Invalid(
-                f"the certificate of {endpoint.url} is not trusted ({error.verify_message}); "
-                "`dibs login URL --ca-cert FILE`, or DIBS_CA_CERT, names one to trust"
-            ) from None
+            raise untrusted(endpoint, error) from None
     return connection
+
+
+def tls_context(endpoint: Endpoint) -> "ssl.SSLContext":
+    import ssl
+
+    try:
+        return ssl.create_default_context(cafile=endpoint.ca_cert)
+    except OSError as error:
+        raise Invalid(
+            f"cannot read a certificate in {endpoint.ca_cert}: {error.strerror}"
+        ) from None
+
+
+def untrusted(endpoint: Endpoint, error: "ssl.SSLCertVerificationError") -> Invalid:
+    remedy = "--ca-cert FILE, or DIBS_CA_CERT, names one to trust"
+    if "mismatch" in error.verify_message:
+        remedy = "use a name that the certificate has"
+    return Invalid(
+        f"the certificate of {endpoint.url} is not trusted ({error.verify_message}); {remedy}"
+    )

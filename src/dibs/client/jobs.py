@@ -66,9 +66,15 @@ class Follower:
     """Keeps its place, so that following can be interrupted and taken up again."""
 
     def __init__(
-        self, connection: Connection, job_id: str, attempt: int | None, tail: int | None = None
+        self,
+        connection: Connection,
+        job_id: str,
+        attempt: int | None,
+        tail: int | None = None,
+        rank: int = 0,
     ) -> None:
         self._connection, self._job_id = connection, job_id
+        self._following = {"follow": True, "rank": rank}
         self._attempt, self._tail, self._offset = attempt, tail, 0
 
     def one_attempt(self) -> Iterator[bytes]:
@@ -76,7 +82,7 @@ class Follower:
         while True:
             query = {"attempt": self._attempt, "tail": self._tail, "offset": self._offset}
             try:
-                with self._connection.stream(path, query | {"follow": True}) as (headers, chunks):
+                with self._connection.stream(path, query | self._following) as (headers, chunks):
                     self._attempt, self._tail = int(headers["dibs-attempt"]), None
                     self._offset = int(headers["dibs-offset"])
                     for chunk in chunks:

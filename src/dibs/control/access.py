@@ -7,13 +7,15 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from dibs import accounts
+from dibs import __version__, accounts
 from dibs.control.guesses import Guesses
 from dibs.control.loop import ControlLoop
 from dibs.control.tokens import csrf_token_of, digest_of
-from dibs.model.errors import Forbidden, Unauthenticated
+from dibs.model.errors import Forbidden, Invalid, Unauthenticated
 from dibs.model.people import Token, User
 from dibs.model.text import quote
+from dibs.model.wire import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
+from dibs.model.workers import TOKEN_PREFIX, worker_id_in
 
 SESSION_COOKIE = "dibs_session"
 _OTHER_PAGES = ("cross-site", "same-site")
@@ -57,6 +59,8 @@ class Access:
     async def identify(self, knock: Knock) -> Pass:
         directory = self._loop.state.directory
         secret = _token_in(knock.headers)
+        if TOKEN_HEADER in knock.headers or secret.startswith(TOKEN_PREFIX):
+            raise Unauthenticated("a worker's token is only for `dibs worker`")
         token = directory.tokens.get(digest_of(secret)) if secret else None
         if token and not token.session_of:
             return Pass(self._holder_of(token), token)
@@ -71,6 +75,22 @@ class Access:
                 await self._guesses.slow_down(knock.peer.source)
                 raise Unauthenticated("that session has ended; sign in again")
         return Pass(self._by_account(knock) if directory.team_mode else self._the_owner(knock))
+
+    async def identify_worker(self, knock: Knock) -> str:
+        """Returns its id."""
+        token = knock.headers.get(TOKEN_HEADER, "")
+        worker = self._loop.state.workers.get(worker_id_in(token) or "")
+        if worker is None or not hmac.compare_digest(worker.digest, digest_of(token)):
+            await self._guesses.slow_down(knock.peer.source)
+            raise Unauthenticated(
+                "this server does not know that worker's token; `dibs node add` makes one"
+            )
+        if (theirs := knock.headers.get(PROTOCOL_HEADER, "none")) != str(PROTOCOL):
+            raise Invalid(
+                f"this worker speaks protocol {quote(theirs)}, and the server, dibs {__version__}, "
+                f"speaks {PROTOCOL}; install that release of dibs on the worker"
+            )
+        return worker.id
 
     def _holder_of(self, token: Token) -> User:
         state = self._loop.state

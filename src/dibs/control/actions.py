@@ -7,7 +7,7 @@ from dibs.control.attempts import finish, stop_waiting
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import changeable
 from dibs.control.rules import DAY_SECONDS
-from dibs.control.state import State, ref_to
+from dibs.control.state import State, live_refs
 from dibs.model.errors import NotFound, WrongState
 from dibs.model.job import Job
 from dibs.model.people import User, check_priority
@@ -39,7 +39,7 @@ def cancel(state: State, caller: User, jobs: Sequence[Job]) -> Sequence[Job]:
             finish(state, job, Status.CANCELLED, caller.name, cause)
         elif attempt.stopping is not Outcome.CANCELLED:
             attempt.stopping, attempt.detail = Outcome.CANCELLED, cause
-            state.effects.stops.append(ref_to(job, attempt))
+            state.effects.stops += live_refs(job, attempt)
             state.update(job, "stopping", caller.name, f"{cause}; sent {job.spec.stop_signal}")
         seconds = state.settings.cancel_settle_seconds
         state.settling.cancelled(job.user_id, job.id if attempt else None, state.now(), seconds)

@@ -44,6 +44,7 @@ class Preview(Struct, frozen=True):
     reason: Reason | None
     estimated_cost: float = 0.0
     warnings: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
 
 
 class Admitted(Struct, frozen=True):
@@ -108,9 +109,9 @@ def _try_out(state: State, owner: User, ticket: Ticket) -> Preview:
     plan = trial.decide(state.now())
     for start in plan.starts:
         if start.job_id == ticket.id:
-            index_of = {device.uuid: device.index for device in state.node.devices}
-            uuids = (uuid for slot in start.placement for uuid in slot.gpus)
-            return Preview(tuple(index_of[uuid] for uuid in uuids), None, None)
+            slots = [(trial.machines[slot.node], slot.gpus) for slot in start.placement]
+            gpus = tuple(machine.devices[uuid].index for machine, uuids in slots for uuid in uuids)
+            return Preview(gpus, None, None, nodes=tuple(slot.node for slot in start.placement))
     reason = trial.explain(ticket.id)
     if victims := [eviction.job_id for eviction in plan.evictions if eviction.for_job == ticket.id]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"
@@ -123,7 +124,7 @@ def _screen(
 ) -> tuple[list[Job], list[Need | None], list[str]]:
     """The jobs that the drafts would be, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
-    samples = {(d.spec.queue, d.spec.request, d.spec.cloud): d for d in drafts}
+    samples = {(d.spec.queue, d.spec.request, d.spec.replicas, d.spec.cloud): d for d in drafts}
     for draft in samples.values():
         _refuse_if_hopeless(state, owner, _new_job(state, owner, draft, 1))
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
@@ -198,7 +199,8 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
         )
     reason = state.scheduler.why_never(ticket_for(job))
     # A worker may yet join.
-    may_change = job.spec.request.target is Target.WORKER
+    target, has_nodes = job.spec.request.target, bool(state.scheduler.machines)
+    may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
     if reason and (
         reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change
     ):

@@ -5,6 +5,7 @@ import signal
 
 from msgspec.structs import replace
 
+from dibs.control import gangs
 from dibs.control.state import State
 from dibs.control.usage import usage_of
 from dibs.model.accounting import Stray
@@ -39,11 +40,22 @@ def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> No
     state.update(job, status.value, actor, cause)
 
 
-def end(state: State, report: AttemptEnded) -> None:
+def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
+    """One replica has ended. Returns the nodes of its attempt, or none if that is old news."""
     state.effects.releases.append(report.ref)
-    if (found := _running(state, report.ref)) is None:
-        return
+    if (found := running(state, report.ref)) is None:
+        return ()
     job, attempt = found
+    if (
+        whole := report
+        if len(attempt.parts) == 1
+        else gangs.end_replica(state, job, attempt, report)
+    ):
+        _end_attempt(state, job, attempt, whole)
+    return attempt.nodes
+
+
+def _end_attempt(state: State, job: Job, attempt: Attempt, report: AttemptEnded) -> None:
     settle_seconds = state.settings.cancel_settle_seconds
     state.settling.stopped(job.user_id, job.id, state.now(), settle_seconds)
     if report.ending is Ending.UNSTARTED:
@@ -56,6 +68,8 @@ def end(state: State, report: AttemptEnded) -> None:
     attempt.exit_code, attempt.signal = report.exit_code, report.signal
     attempt.remote = report.remote or attempt.remote
     attempt.outcome, attempt.detail = _judge(job, attempt, report)
+    if len(attempt.parts) > 1 and attempt.outcome in (*FAILURES, Outcome.LOST):
+        attempt.detail = f"rank {report.ref.rank} on {report.ref.node}: {attempt.detail}"
     state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))
     if report.ending is Ending.UNKNOWN and job.spec.cloud and attempt.remote:
         asked_at = attempt.remote.asked_at or attempt.started_at
@@ -69,7 +83,7 @@ def end(state: State, report: AttemptEnded) -> None:
 
 def progress(state: State, report: Progressed) -> None:
     state.effects.confirmations.append(report.ref)
-    if found := _running(state, report.ref):
+    if found := running(state, report.ref):
         job, attempt = found
         attempt.remote = report.remote
         state.changes.changed_jobs[job.number] = job
@@ -85,10 +99,16 @@ def settle_stray(state: State, report: StraySettled) -> None:
             state.spending.charge(replace(stray.usage, ended_at=ended_at, usd=usd))
 
 
-def _running(state: State, ref: AttemptRef) -> tuple[Job, Attempt] | None:
+def running(state: State, ref: AttemptRef) -> tuple[Job, Attempt] | None:
+    """Its job and attempt, unless the replica is known to have ended."""
     job = state.jobs.get(ref.job_id)
     attempt = job.running_attempt if job else None
-    return (job, attempt) if job and attempt and attempt.handle == ref.handle else None
+    part = attempt.parts[ref.rank] if attempt and ref.rank < len(attempt.parts) else None
+    return (
+        (job, attempt)
+        if job and attempt and part and part.handle == ref.handle and not part.end
+        else None
+    )
 
 
 def _take_back(state: State, job: Job, attempt: Attempt, cause: str | None) -> None:
@@ -113,6 +133,8 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
         return Outcome.TIMED_OUT, f"reached its time limit of {limit}"
     if attempt.stopping is Outcome.EVICTED and not report.ended_by_itself:
         return Outcome.EVICTED, attempt.detail or "evicted"
+    if attempt.stopping is Outcome.LOST and not report.ended_by_itself:
+        return Outcome.LOST, attempt.detail or "lost"
     if report.ending is Ending.LOST:
         return Outcome.LOST, f"lost: {report.detail}"
     if report.ending is Ending.LAUNCH_FAILED:

@@ -45,6 +45,8 @@ def for_cloud(
         raise Rejected("the cloud runs training configs, not commands; give a config's name")
     if stated := [name for name in _LOCAL_OPTIONS if getattr(options, name)]:
         raise Invalid(f"{stated[0]} is not for cloud jobs; hardware_profile chooses their machine")
+    if spec.replicas > 1:
+        raise Invalid("a cloud job runs on one machine; hardware_profile chooses its size")
     if spec.time_limit and spec.time_limit < SHORTEST_DEADLINE_SECONDS:
         raise Invalid(f"a cloud job's time limit must be at least {SHORTEST_DEADLINE_SECONDS}s")
     profile = options.hardware_profile or (spec.cloud.profile if spec.cloud else DEFAULT_PROFILE)
@@ -61,7 +63,9 @@ def for_cloud(
         warnings.append("the config's command is not run in the cloud, which has its own trainer")
     price = getattr(settings, f"{card}_usd_per_gpu_second")
     machine = Machine(profile, gpus, price, sends_files=bool(datasets))
-    return replace(spec, cloud=machine, request=Request(gpus=gpus, target=Target.CLOUD)), warnings
+    return replace(
+        spec, cloud=machine, request=Request(gpus=gpus, target=Target.CLOUD, portable=True)
+    ), warnings
 
 
 def cloud_launch_for(

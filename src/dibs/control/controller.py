@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import approvals, attempts
+from dibs.control import approvals, inbox
 from dibs.control.clock import Clock
 from dibs.control.dispatch import cloud_launch, dispatch
 from dibs.control.gate import NO_PROVIDER
 from dibs.control.settle import Settling
-from dibs.control.state import Effects, State, ref_to
+from dibs.control.state import Effects, State, live_refs
 from dibs.model.changes import Changes
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.job import Job
-from dibs.model.launch import FilesErased, NodeChanged, Progressed, Report, StraySettled
+from dibs.model.launch import Report
+from dibs.model.node import Place
 from dibs.model.text import listing
 from dibs.store import Store
 
@@ -62,12 +63,23 @@ class Controller:
 
     def recover(self) -> None:
         running = [(job, a) for job in self.state.jobs.values() if (a := job.running_attempt)]
-        local = self._backends.local
-        local.adopt([(ref_to(job, a), a.gpu_uuids) for job, a in running if not job.spec.cloud])
+        local, cluster = self._backends.local, self._backends.cluster
+        replicas = [(ref, a) for job, a in running for ref in live_refs(job, a)]
+        at = {
+            place: [(r, a.parts[r.rank]) for r, a in replicas if r.place is place]
+            for place in Place
+        }
+        local.adopt([(ref, part.gpu_uuids) for ref, part in at[Place.LOCAL]])
+        if cluster:
+            cluster.adopt([ref for ref, _ in at[Place.KUBERNETES]])
+        self._tell_workers_the_times()
+        for ref, part in at[Place.WORKER]:
+            if worker := self.state.fleet.worker_named(ref.node):
+                self._backends.workers.await_return(worker.id, ref.handle, part.lease)
         self._resume_cloud([job for job, _ in running if job.spec.cloud])
-        for job, attempt in running:
+        for ref, attempt in replicas:
             if attempt.stopping:
-                self._backends.stop(ref_to(job, attempt))
+                self._backends.stop(ref)
         if self.state.unerased:
             local.erase(list(self.state.unerased.items()))
         waiting = len(self.state.jobs) - len(running)
@@ -106,6 +118,11 @@ class Controller:
             waits.append(change - state.now())
         return min(waits, default=None)
 
+    def _tell_workers_the_times(self) -> None:
+        settings = self.state.settings
+        times = settings.worker_heartbeat_seconds, settings.worker_timeout_seconds
+        self._backends.workers.set_times(*times)
+
     def _resume_cloud(self, jobs: Sequence[Job]) -> None:
         state, cloud = self.state, self._backends.cloud
         if cloud:
@@ -120,16 +137,7 @@ class Controller:
     def _turn(self, commands: Sequence[Command]) -> list[Any]:
         state = self.state
         for report in self._reports:
-            if isinstance(report, NodeChanged):
-                state.set_node(report.node)
-            elif isinstance(report, FilesErased):
-                state.note_erased(report.job_ids)
-            elif isinstance(report, Progressed):
-                attempts.progress(state, report)
-            elif isinstance(report, StraySettled):
-                attempts.settle_stray(state, report)
-            else:
-                attempts.end(state, report)
+            inbox.take(state, report)
         approvals.expire(state)
         results = [self._run(command, state) for command in commands]
         dispatch(state)
@@ -159,8 +167,11 @@ class Controller:
 
     def _act(self, changes: Changes, effects: Effects) -> None:
         local, cloud = self._backends.local, self._backends.cloud
+        self._tell_workers_the_times()
+        for greeting in effects.greetings:
+            self._backends.workers.greet(greeting)
         for launch in effects.launches:
-            local.start(launch)
+            self._backends.start(launch)
         if cloud:
             for cloud_order in effects.cloud_launches:
                 cloud.start(cloud_order)
@@ -168,6 +179,8 @@ class Controller:
             self._backends.stop(ref)
         for ref in effects.releases:
             self._backends.release(ref)
+        for farewell in effects.farewells:
+            self._backends.workers.turn_away(*farewell)
         if cloud:
             # After the stops, so that a cancel in this turn is known before a create is sent.
             for ref in effects.confirmations:

@@ -54,3 +54,9 @@ class Directory:
     def account_of(self, user: User, settings: Settings) -> str | None:
         """The Unix account that their jobs run as, if that is not the server's own."""
         return (user.unix_user or settings.default_unix_user) if self.needs_account(user) else None
+
+    def account_on_root_worker(self, user: User, settings: Settings) -> str | None:
+        """None for root's own jobs, and empty if they have no account."""
+        if user.id == OWNER_ID and self.runs_as_root:
+            return None
+        return user.unix_user or settings.default_unix_user or ""

@@ -1,27 +1,33 @@
 """Carries out the scheduler's plan: begins attempts, and evicts."""
 
+import os
+
 from msgspec import json
+from msgspec.structs import replace
 
 from dibs.accounts import NOBODY
-from dibs.control import budgets, gate
+from dibs.control import budgets, gangs, gate
 from dibs.control.attempts import stop_waiting
 from dibs.control.cloud_jobs import cloud_launch_for
-from dibs.control.launches import launch_for
+from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
-from dibs.control.state import State, ref_to
+from dibs.control.state import State, live_refs, ref_to
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
-from dibs.model.job import SYSTEM, Attempt, Job, Payload
+from dibs.model.job import SYSTEM, Attempt, Job, Part, Payload
 from dibs.model.launch import (
     CloudLaunch,
 )
+from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing
+from dibs.node.runner import new_handle
 from dibs.scheduler.changes import Placement, Slot
 
 
 def dispatch(state: State) -> list[str]:
     """Starts whatever can start, and returns the ids."""
     state.sync_pauses()
+    state.fleet.tidy()
     gate.review(state)
     now, again = state.now(), True
     started: list[str] = []
@@ -56,39 +62,81 @@ def cloud_launch(state: State, job: Job) -> CloudLaunch:
 
 
 def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
+    sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
+    parts = [part for part, _ in sites] or [
+        Part(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)
+    ]
     attempt = Attempt(
         number=len(job.attempts) + 1,
-        handle=state.backends.new_handle(in_cloud=not placement),
-        nodes=tuple(slot.node for slot in placement) or (job.spec.provider,),
-        gpus=(),
-        gpu_uuids=(),
+        handle=parts[0].handle,
+        nodes=tuple(part.node for part in parts),
+        gpus=tuple(index for part in parts for index in part.gpus),
+        gpu_uuids=tuple(uuid for part in parts for uuid in part.gpu_uuids),
         started_at=state.clock.wall(),
         started_steady=now,
+        parts=parts,
     )
     job.move_to(Status.RUNNING)
     stop_waiting(state, job)
     job.attempts.append(attempt)
     job.started_at = job.started_at or attempt.started_at
-    where = _launch_here(state, job, placement[0]) if placement else _launch_in_cloud(state, job)
+    where = (
+        _launch(state, job, [site for _, site in sites]) if sites else _launch_in_cloud(state, job)
+    )
     state.spending.track(job)
     state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
 
 
-def _launch_here(state: State, job: Job, slot: Slot) -> str:
-    attempt, by_uuid = job.attempts[-1], {device.uuid: device for device in state.node.devices}
-    devices = tuple(by_uuid[uuid] for uuid in slot.gpus)
-    attempt.gpus, attempt.gpu_uuids = tuple(device.index for device in devices), slot.gpus
-    account = state.directory.account_of(state.directory.user(job.user_id), state.settings)
-    folder = state.backends.local.files.snapshot_folder(job.id, attempt.number, bool(account))
-    ref, payload = ref_to(job, attempt), _payload(state, job)
-    state.effects.launches.append(
-        launch_for(job, ref, payload, devices, folder, state.node, account)
+def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, Site]:
+    machine, settings = state.scheduler.machines[slot.node], state.settings
+    node, devices = machine.node, tuple(machine.devices[uuid] for uuid in slot.gpus)
+    owner, number = state.directory.user(job.user_id), len(job.attempts) + 1
+    worker = state.fleet.worker_named(node.name) if node.place is Place.WORKER else None
+    if worker and (facts := worker.facts):
+        handle = f"{new_handle(facts.boot)}-{job.id}"
+        account = (
+            state.directory.account_on_root_worker(owner, settings) if facts.runs_as_root else None
+        )
+        folder = os.path.join(facts.shared_snapshots if account else facts.snapshots, f"{handle}.1")
+        fenced = job.spec.fence or settings.fence
+        site = Site(
+            node=node,
+            devices=devices,
+            snapshot_folder=folder,
+            account=account,
+            pass_env=facts.pass_env,
+            fenced=fenced,
+        )
+        if not worker.persistent:
+            state.fleet.store(replace(worker, spent=True))
+    else:
+        local = state.backends.local
+        handle, account = local.new_handle(), state.directory.account_of(owner, settings)
+        nth = sum(earlier.node == slot.node for earlier in before)
+        folder = local.files.snapshot_folder(job.id, number, bool(account), nth)
+        site = Site(node=node, devices=devices, snapshot_folder=folder, account=account)
+    part = Part(
+        handle=handle,
+        node=node.name,
+        place=node.place,
+        gpus=tuple(device.index for device in devices),
+        gpu_uuids=slot.gpus,
+        lease=settings.worker_timeout_seconds if site.fenced else None,
     )
-    if not devices:
-        return slot.node
-    return (
-        f"{slot.node}, GPU {listing(attempt.gpus, most=16)}{' (simulated)' * devices[0].simulated}"
-    )
+    return part, site
+
+
+def _launch(state: State, job: Job, sites: list[Site]) -> str:
+    attempt, payload = job.attempts[-1], _payload(state, job)
+    gang = gangs.rendezvous(state, job, attempt) if len(sites) > 1 else [{}]
+    for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
+        ref = ref_to(job, attempt, rank)
+        state.effects.launches.append(launch_for(job, ref, payload, site, variables))
+    places = [
+        f"{p.node}, GPU {listing(p.gpus, most=16)}" if p.gpus else p.node for p in attempt.parts
+    ]
+    simulated = any(device.simulated for device in sites[0].devices)
+    return "; ".join(places) + " (simulated)" * simulated
 
 
 def _launch_in_cloud(state: State, job: Job) -> str:
@@ -105,7 +153,7 @@ def _evict(state: State, job: Job, claimant: Job, cause: str) -> None:
     attempt.stopping, attempt.evicted_for = Outcome.EVICTED, claimant.id
     named = sight(state.directory.user(job.user_id), claimant, state.settings) is not Sight.NOTHING
     attempt.detail = f"evicted for job {claimant.id}{f' of {claimant.user}' * named}: {cause}"
-    state.effects.stops.append(ref_to(job, attempt))
+    state.effects.stops += live_refs(job, attempt)
     state.record(job, "evicted", claimant.user if named else SYSTEM, attempt.detail)
 
 

@@ -28,30 +28,40 @@ class Logs:
             raise NotFound(f"job {job.id} has no attempt {asked}; it has made {made}")
         return asked
 
+    def check_rank(self, job: Job, rank: int) -> None:
+        if not 0 <= rank < job.spec.replicas:
+            raise NotFound(f"job {job.id} has no rank {rank}; its last is {job.spec.replicas - 1}")
+
     def path(self, job: Job, attempt: int) -> str:
         return self._files.log_path(job.id, attempt)
 
-    def size(self, job: Job, attempt: int) -> int:
-        return self._files.log_size(job.id, attempt)
+    def size(self, job: Job, attempt: int, rank: int = 0) -> int:
+        return self._files.log_size(job.id, attempt, rank)
 
-    async def start_of(self, job: Job, attempt: int, tail: int | None, offset: int) -> int:
+    async def start_of(
+        self, job: Job, attempt: int, tail: int | None, offset: int, rank: int
+    ) -> int:
         if not (0 <= offset < 2**62 and 0 <= (tail or 0) < 2**62):
             raise Invalid("tail and offset must be 0 or more, and less than 2^62")
         if tail is None:
             return offset
-        return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail)
+        return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail, rank)
 
-    async def read(self, job: Job, attempt: int, offset: int) -> AsyncIterator[bytes]:
+    async def read(
+        self, job: Job, attempt: int, offset: int, rank: int = 0
+    ) -> AsyncIterator[bytes]:
         """What is there now, however fast the job goes on writing."""
-        end = self.size(job, attempt)
+        end = self.size(job, attempt, rank)
         while offset < end:
-            chunk = await asyncio.to_thread(self._files.read_log, job.id, attempt, offset)
+            chunk = await asyncio.to_thread(self._files.read_log, job.id, attempt, offset, rank)
             if not chunk:
                 return
             yield chunk[: end - offset]
             offset += len(chunk)
 
-    async def follow(self, job: Job, attempt: int, offset: int) -> AsyncIterator[bytes]:
+    async def follow(
+        self, job: Job, attempt: int, offset: int, rank: int = 0
+    ) -> AsyncIterator[bytes]:
         """Until the attempt has ended, or can no longer begin."""
 
         def over(job: Job) -> bool:
@@ -61,9 +71,9 @@ class Logs:
         while True:
             last_round = over(job)
             pause = min(pause * 1.5, _SLOWEST_LOOK)
-            if offset > self.size(job, attempt):
+            if offset > self.size(job, attempt, rank):
                 offset = 0  # the job opened /dev/stdout anew, which empties a file
-            async for chunk in self.read(job, attempt, offset):
+            async for chunk in self.read(job, attempt, offset, rank):
                 offset, pause = offset + len(chunk), _QUICKEST_LOOK
                 yield chunk
             if last_round:

@@ -15,12 +15,13 @@ from dibs.control.actions import no_such_job
 from dibs.control.approvals import why_blocked
 from dibs.control.forecasts import Forecasts
 from dibs.control.loop import ControlLoop
+from dibs.control.nodes import Gpu, local_gpus
 from dibs.control.permissions import Sight, field_of_view, readable, sight
 from dibs.control.state import likeness_of
 from dibs.model.errors import Invalid
 from dibs.model.job import Event, Job, JobFilter
 from dibs.model.limits import MAX_PAGE_ROWS
-from dibs.model.node import Device, GpuUse, Node
+from dibs.model.node import Node
 from dibs.model.people import User
 from dibs.model.reasons import Forecast, Reason
 from dibs.model.resources import Target
@@ -49,13 +50,6 @@ class Standing(Struct, frozen=True):
     wait_seconds: float | None = None
 
 
-class Gpu(Struct, frozen=True):
-    device: Device
-    held: bool
-    holder: str | None  # if the caller may see that job
-    use: GpuUse
-
-
 class Overview(Struct, frozen=True):
     settings: Settings
     by_status: dict[Status, int]
@@ -78,12 +72,12 @@ class Queries:
     def settings(self) -> Settings:
         """With the core count in place of its stand-in."""
         state = self._loop.state
-        limit = plain_job_limit(state.settings, state.node)
+        limit = plain_job_limit(state.settings, self.node)
         return replace(state.settings, cpu_job_max_concurrent=limit)
 
     @property
     def node(self) -> Node:
-        return self._loop.state.node
+        return self._loop.state.fleet.local
 
     def job(self, job_id: str) -> Job:
         job = self._loop.state.find(job_id) if re.fullmatch("[0-9a-f]{8}", job_id) else None
@@ -154,6 +148,9 @@ class Queries:
         with self._loop.store.read() as reader:
             return reader.events(job)
 
+    def has_gpus(self) -> bool:
+        return any(m.node.devices for m in self._loop.state.scheduler.machines.values())
+
     def sight(self, caller: User, job: Job) -> Sight:
         return sight(caller, job, self._loop.state.settings)
 
@@ -165,8 +162,7 @@ class Queries:
         return (state.jobs[job_id] for job_id in chain(running, state.scheduler.backlog, blocked))
 
     def running_here(self) -> int:
-        state = self._loop.state
-        return len(state.scheduler.machines[state.node.name].tenants)
+        return len(self._loop.state.fleet.jobs_on(self.node.name))
 
     def pending_and_running(self) -> tuple[int, int]:
         scheduler = self._loop.state.scheduler
@@ -197,18 +193,6 @@ class Queries:
             jobs |= {job.id: job for job in more}
         return list(jobs.values())
 
-    def gpus(self, caller: User) -> list[Gpu]:
-        state = self._loop.state
-        holders, use = (
-            state.scheduler.machines[state.node.name].holders,
-            state.backends.local.gpu_use,
-        )
-        shown = {uuid: job for uuid, job in holders.items() if self._shows(caller, state.jobs[job])}
-        return [
-            Gpu(d, d.uuid in holders, shown.get(d.uuid), use.get(d.uuid, GpuUse()))
-            for d in state.node.devices
-        ]
-
     async def overview(self, caller: User) -> Overview:
         stored, mean_wait = await self.read(
             lambda reader: (reader.count_by_status(), reader.mean_wait(_WAITS_AVERAGED))
@@ -216,18 +200,15 @@ class Queries:
         live = self._loop.state.jobs.values()
         counts = Counter((job.spec.request.target, job.status) for job in live)
 
-        def here(status: Status) -> int:
-            return counts[Target.AUTO, status] + counts[Target.LOCAL, status]
-
         return Overview(
             settings=self.settings,
             by_status=stored,
             by_user=Counter(job.user_id for job in live if self._shows(caller, job)),
             mean_wait=mean_wait,
             node=self.node,
-            gpus=self.gpus(caller),
-            running_here=here(Status.RUNNING),
-            pending_here=here(Status.PENDING),
+            gpus=local_gpus(self._loop.state, caller),
+            running_here=self.running_here(),
+            pending_here=sum(counts[t, Status.PENDING] for t in (Target.AUTO, Target.LOCAL)),
             running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )

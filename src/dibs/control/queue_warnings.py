@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dibs.control.state import State, ticket_for
 from dibs.model.queue import DEFAULT_QUEUE, ROOT, Amounts, Queue, Tree
-from dibs.model.resources import GPU_VENDORS, MEMORY, describe_amount, gpu_resource
+from dibs.model.resources import MEMORY, describe_amount
 from dibs.model.states import Status
 from dibs.model.text import did_you_mean
 from dibs.model.units import UNIT
@@ -35,15 +35,11 @@ def warnings_about(state: State, tree: Tree, applied: Tree) -> Iterator[str]:
             ticket_for(job)
         ):
             yield f"job {job.id}, and any like it, can no longer start: {reason.message}"
-    if state.settings.local_job_max_concurrent == 1 and totals.get(_all_gpus(totals), 0) > UNIT:
+    if state.settings.local_job_max_concurrent == 1 and len(state.fleet.local.devices) > 1:
         yield (
             "this machine runs one GPU job at a time, so queues take turns rather than share; "
             "`dibs limits set local_job_max_concurrent=none` lifts that"
         )
-
-
-def _all_gpus(totals: Amounts) -> str:
-    return max(map(gpu_resource, GPU_VENDORS), key=lambda name: totals.get(name, 0))
 
 
 def _about_amounts(queue: Queue, totals: Amounts) -> Iterator[str]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
-from dibs.model.text import check_name, did_you_mean, quote
+from dibs.model.text import check_labels, check_name, did_you_mean, quote
 from dibs.model.units import UNIT, parse_quantity, parse_size
 
 _MOST_ENTRIES = 64
@@ -44,9 +44,7 @@ def apply_request(request: Request, options: JobOptions) -> Request:
         raise Invalid(f"a job may state at most {_MOST_ENTRIES} resources and as many labels")
     request = _apply_resources(request, options, stated)
     request = _apply_gpus(request, options)
-    for key, glob in labels.items():
-        check_name("a label's key", key)
-        check_name(f"the value of label {quote(key)}", glob)
+    check_labels(labels)
     return replace(
         request,
         target=request.target if options.target is None else _target(options.target),

@@ -50,6 +50,7 @@ class Service:
         self._loop, self._config_root = loop, config_root
         self.queries = Queries(loop)
         self.queues = QueueService(loop)
+        self.serve_worker = loop.backends.workers.serve
         self.reports = Reports(loop, self.queries)
         self.logs = Logs(self.queries, loop.backends.local.files)
         # For the server, which opens its socket to everyone once there are users.
@@ -209,7 +210,7 @@ class Service:
         self, caller: User, owner: User, draft: Draft, once: Idempotency | None
     ) -> Submitted:
         warnings = draft.warnings
-        if draft.gpus_unstated and not draft.spec.request.gpus and self.queries.node.devices:
+        if draft.gpus_unstated and not draft.spec.request.gpus and self.queries.has_gpus():
             warnings += ("the job gets no GPUs, since it asked for none; --gpus 1 asks for one",)
         if draft.dry_run:
             preview = admission.preview(self._loop.state, owner, draft)

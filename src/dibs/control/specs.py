@@ -15,7 +15,6 @@ from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.control.cloud_jobs import for_cloud
 from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
-from dibs.control.launches import plain_environment
 from dibs.control.requests import apply_request, as_pairs, naming
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Job, JobSpec, Payload
@@ -26,8 +25,11 @@ from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, quote
 from dibs.model.units import parse_duration
+from dibs.node.environment import plain_environment
 
 _MOST_RETRIES = 1000
+_MOST_REPLICAS = 4096
+_MOST_PASSED = 256
 _SHELL = "bash" if shutil.which("bash") else "sh"
 
 
@@ -81,7 +83,9 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
             raise Invalid("a shell takes one line; put it in quotes, as in --shell 'a | b'")
         line = "".join(command) if line is None else line
         command = [_SHELL, "-c", line] if line.strip() else []
-    spec = JobSpec(command=_check_command(command), cwd=context.home(), queue=context.queue)
+    spec = JobSpec(
+        command=_check_command(command), cwd=context.home(), cwd_optional=True, queue=context.queue
+    )
     return replace(
         _apply(spec, Payload(), submission, context), gpus_unstated=submission.gpus is None
     )
@@ -113,7 +117,8 @@ def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     spec = JobSpec(
         command=_check_command(config.command or shlex.split(settings.launcher)),
         cwd=cwd,
-        request=Request(gpus=config.gpus, devices=config.devices),
+        request=Request(gpus=config.gpus, devices=config.devices, portable=True),
+        cwd_optional=True,
         name=config.run_name,
         queue=context.queue,
         config=ConfigRef(check_name("the config name", name), config.command is None),
@@ -132,11 +137,16 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         "retries": _within("retries", options.retries, _MOST_RETRIES),
         "grace": _duration("grace", options.grace),
         "stop_signal": None if options.stop_signal is None else _signal(options.stop_signal),
+        "replicas": _replicas(options.nodes),
+        "fence": options.fence or None,
+        "pass_env": _passed(options.pass_env),
+        "cwd_optional": None if options.cwd is None else False,
         "preemptible": False if options.no_preempt else None,
         "time_limit": _time_limit(options.time_limit),
         "request": apply_request(spec.request, options),
     }
     spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
+    spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
     if options.inherited_env is not None:
         payload = replace(payload, inherited_env=_check_env("inherited_env", options.inherited_env))
     payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
@@ -164,6 +174,21 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         tuple(warnings),
         wants_approval=options.requires_approval,
     )
+
+
+def _replicas(nodes: int | None) -> int | None:
+    if nodes is not None and not 1 <= nodes <= _MOST_REPLICAS:
+        raise Invalid(f"nodes must be from 1 to {_MOST_REPLICAS}, not {quote(nodes)}")
+    return nodes
+
+
+def _passed(names: list[str] | None) -> tuple[str, ...] | None:
+    if any("=" in name for name in names or ()):
+        raise Invalid("pass_env takes names; env takes NAME=VALUE")
+    split = [name.strip() for entry in names or () for name in entry.split(",") if name.strip()]
+    if len(split) > _MOST_PASSED:
+        raise Invalid(f"pass_env takes at most {_MOST_PASSED} names; a glob covers many")
+    return tuple(check_name("a name in pass_env", name) for name in split) or None
 
 
 def _time_limit(stated: float | str | None) -> float | None:

@@ -109,7 +109,7 @@ def _rate(job: Job, unit: Unit) -> float:
     """For each second that it runs."""
     spec = job.spec
     if unit is Unit.GPU_HOURS:
-        return spec.request.gpus / 3600
+        return spec.gpus / 3600
     return spec.cloud.gpus * spec.cloud.usd_per_gpu_second if spec.cloud else 0.0
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.backends import Backends
+from dibs.backends import Backends, Greeting
 from dibs.control.clock import Clock, steady_anchor
 from dibs.control.directory import Directory
+from dibs.control.fleet import Fleet
 from dibs.control.records import Records
 from dibs.control.settle import Settling
 from dibs.control.spending import Spending
@@ -19,12 +20,14 @@ from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.changes import Changes
 from dibs.model.job import Attempt, Event, Job, JobFilter
 from dibs.model.launch import AttemptRef, CloudLaunch, Launch
-from dibs.model.node import Node
+from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, Tree
 from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
 from dibs.model.states import UNFINISHED, Outcome, Status
+from dibs.model.wire import Dismissed, Refused
+from dibs.model.workers import Worker
 from dibs.scheduler import changes
 from dibs.scheduler.changes import Slot, Ticket
 from dibs.scheduler.core import Scheduler
@@ -38,6 +41,8 @@ class Effects(Struct):
     stops: list[AttemptRef] = []
     releases: list[AttemptRef] = []
     cloud_launches: list[CloudLaunch] = []
+    greetings: list[Greeting] = []
+    farewells: list[tuple[str, int | None, Dismissed | Refused]] = []  # to a worker's link
     confirmations: list[AttemptRef] = []  # of progress
     strays: list[tuple[str, float]] = []  # a handle, and when its creation was asked for
 
@@ -62,6 +67,7 @@ class State:
             self.directory = Directory(reader, lambda: self.changes)
             self.rules = Records("rule", Rule, reader, lambda: self.changes)
             self.strays = Records("stray", Stray, reader, lambda: self.changes)  # by handle
+            self.workers = Records("worker", Worker, reader, lambda: self.changes)  # by id
             self.spending = Spending(self, reader)
             # Those that are pending, oldest first.
             self.approvals = {a.id: a for a in reversed(reader.approvals(ApprovalStatus.PENDING))}
@@ -76,8 +82,7 @@ class State:
         self.settings = Settings(**{**configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(changes.SetQueues(self.queues))
-        self.node = backends.local.node
-        self.set_node(self.node)
+        self.fleet = Fleet(self)
         self._paused: set[int] = set()
 
         self.jobs: dict[str, Job] = {}
@@ -111,10 +116,6 @@ class State:
         self.changes.approvals[approval.id] = self.approvals[approval.id] = approval
         if approval.status is not ApprovalStatus.PENDING:
             del self.approvals[approval.id]
-
-    def set_node(self, node: Node) -> None:
-        self.node = node
-        self.scheduler.apply(changes.SetNode(node))
 
     def set_queues(self, tree: Tree) -> None:
         for name in self.queues.keys() | tree.keys():
@@ -196,8 +197,8 @@ class State:
             return
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
-            # Not the attempt's own node name: the host may have been renamed since.
-            placement = () if job.spec.cloud else (Slot(self.node.name, attempt.gpu_uuids),)
+            on_nodes = (part for part in attempt.parts if part.place is not Place.CLOUD)
+            placement = tuple(Slot(self.fleet.seat(part), part.gpu_uuids) for part in on_nodes)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
             self.scheduler.apply(
@@ -222,7 +223,7 @@ def likeness_of(job: Job) -> object:
     """Jobs that are alike in this pass the gate, or fail it, together."""
     spec = job.spec
     runs = spec.cloud and (spec.retries, len(job.attempts))
-    return job.user_id, job.team, spec.cloud, spec.request.gpus, spec.time_limit, runs
+    return job.user_id, job.team, spec.cloud, spec.gpus, spec.request.target, spec.time_limit, runs
 
 
 def ticket_for(job: Job) -> Ticket:
@@ -230,6 +231,7 @@ def ticket_for(job: Job) -> Ticket:
         id=job.id,
         order=job.number,
         request=job.spec.request,
+        replicas=job.spec.replicas,
         queue=job.spec.queue,
         user_id=job.user_id,
         team=job.team,
@@ -241,5 +243,11 @@ def ticket_for(job: Job) -> Ticket:
     )
 
 
-def ref_to(job: Job, attempt: Attempt) -> AttemptRef:
-    return AttemptRef(job.id, attempt.number, attempt.handle)
+def ref_to(job: Job, attempt: Attempt, rank: int = 0) -> AttemptRef:
+    part = attempt.parts[rank]
+    return AttemptRef(job.id, attempt.number, part.handle, rank, part.place, part.node)
+
+
+def live_refs(job: Job, attempt: Attempt) -> list[AttemptRef]:
+    """Of the replicas that have yet to end."""
+    return [ref_to(job, attempt, rank) for rank, part in enumerate(attempt.parts) if not part.end]

@@ -36,7 +36,8 @@ class Total(Struct, kw_only=True):
 
 def usage_of(job: Job, attempt: Attempt, until: float) -> Usage:
     """A cloud attempt counts for the time that it was billed, which is known only at its end."""
-    started, machine, billed = attempt.started_at, job.spec.cloud, 0.0
+    counted = attempt.parts[0].counted_until
+    started, machine, billed = counted or attempt.started_at, job.spec.cloud, 0.0
     if attempt.remote:
         billed = attempt.remote.billed_seconds or 0.0
         started = until - billed
@@ -47,11 +48,13 @@ def usage_of(job: Job, attempt: Attempt, until: float) -> Usage:
         team=job.team,
         queue=job.spec.queue,
         provider=job.spec.provider,
-        gpus=job.spec.request.gpus,
+        gpus=job.spec.gpus,
         started_at=started,
         ended_at=max(until, started),
         usd=machine.cost(billed) if machine else 0.0,
-        waited=max(0.0, attempt.started_at - job.queued_at) if attempt.number == 1 else None,
+        waited=max(0.0, attempt.started_at - job.queued_at)
+        if attempt.number == 1 and not counted
+        else None,
     )
 
 

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, Machine, Remote
 from dibs.model.errors import WrongState
+from dibs.model.launch import AttemptEnded
+from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
@@ -35,6 +37,14 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     preemptible: bool = True
     umask: int = 0o022
     cloud: Machine | None = None
+    replicas: int = 1
+    fence: bool = False
+    pass_env: tuple[str, ...] = ()
+    cwd_optional: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.request.gpus * self.replicas
 
     @property
     def provider(self) -> str:
@@ -57,9 +67,27 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     config_files: dict[str, str] = {}
 
 
-class Attempt(Struct, kw_only=True):
-    number: int
+class Part(Struct, kw_only=True, omit_defaults=True):
+    """One replica of an attempt."""
+
     handle: str  # the back end's name for it, never used twice
+    node: str
+    place: Place = Place.LOCAL
+    gpus: tuple[int, ...] = ()
+    gpu_uuids: tuple[str, ...] = ()
+    lease: float | None = None  # its length at the launch, if it is fenced
+    port: int | None = None  # that rank 0 of a gang listens on
+    end: AttemptEnded | None = None  # kept while the rest of its gang runs
+    first_to_fail: bool = False
+    cut_off: bool = False  # it was given up because its worker was silent
+    counted_until: float | None = None  # in the usage, before it was adopted back
+
+
+class Attempt(Struct, kw_only=True):
+    """`handle` is that of rank 0; `nodes`, `gpus` and `gpu_uuids` are of all its parts."""
+
+    number: int
+    handle: str
     nodes: tuple[str, ...]
     gpus: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
@@ -74,6 +102,7 @@ class Attempt(Struct, kw_only=True):
     outcome: Outcome | None = None
     detail: str | None = None
     remote: Remote | None = None
+    parts: list[Part] = []
 
 
 class Event(Struct, frozen=True):

@@ -6,13 +6,19 @@ from typing import Any
 from msgspec import Struct
 
 from dibs.model.cloud import Remote
-from dibs.model.node import Device, Node
+from dibs.model.node import Device, Node, Place
+from dibs.model.workers import WorkerReport
 
 
 class AttemptRef(Struct, frozen=True):
+    """One replica of an attempt."""
+
     job_id: str
     number: int
     handle: str
+    rank: int = 0
+    place: Place = Place.LOCAL
+    node: str = ""
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -28,7 +34,10 @@ class Launch(Struct, frozen=True, kw_only=True):
     time_limit: float | None
     grace: float
     stop_signal: str
-    account: str | None = None  # the Unix account to run as, if not the server's own
+    # The Unix account to run as, if not the back end's own. Empty if it needs one, and has none.
+    account: str | None = None
+    fenced: bool = False
+    cwd_optional: bool = False  # nobody chose it, so a worker that lacks it may use its own
 
 
 class CloudLaunch(Struct, frozen=True, kw_only=True):
@@ -89,8 +98,14 @@ class NodeChanged(Struct, frozen=True):
     node: Node
 
 
+class NodeGone(Struct, frozen=True):
+    name: str
+
+
 class FilesErased(Struct, frozen=True):
     job_ids: tuple[str, ...]
 
 
-Report = AttemptEnded | Progressed | StraySettled | NodeChanged | FilesErased
+Report = (
+    AttemptEnded | Progressed | StraySettled | NodeChanged | NodeGone | FilesErased | WorkerReport
+)

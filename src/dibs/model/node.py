@@ -1,6 +1,7 @@
 """Machines and their GPUs."""
 
 import re
+from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
 
@@ -11,6 +12,15 @@ from dibs.model.units import UNIT
 
 # A card reports a little less than is printed on its box.
 _MEMORY_TOLERANCE = 0.97
+
+
+class Place(StrEnum):
+    """The kind of place that an attempt runs in."""
+
+    LOCAL = "local"  # the server's own machine
+    WORKER = "worker"
+    KUBERNETES = "kubernetes"
+    CLOUD = "cloud"
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -51,8 +61,15 @@ class Node(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()  # in index order
     resources: dict[str, int] = {}  # all but GPUs, in thousandths
     labels: dict[str, str] = {}
-    local: bool = False  # the server's own machine
+    place: Place = Place.WORKER
+    closed: str | None = None  # why it takes no new jobs, and counts in no queue's share
+    shared_fs: bool = True  # whether it sees the submitters' files
+    single_use: bool = False  # it takes one job, and leaves
     gpu_note: str | None = None  # why there are no GPUs, or fewer than one might expect
+
+    @property
+    def local(self) -> bool:
+        return self.place is Place.LOCAL
 
     @property
     def cores(self) -> int:

@@ -15,6 +15,7 @@ class ReasonCode(StrEnum):
     CANCEL_SETTLE = "cancel_settle"
     QUEUE_CLOSED = "queue_closed"
     NO_WORKER = "no_worker"
+    NODES_CLOSED = "nodes_closed"
     NO_NODE_FITS = "no_node_fits"
     AFFINITY = "affinity"
     CAPABILITY = "capability"

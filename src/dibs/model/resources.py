@@ -47,6 +47,8 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     resources: tuple[tuple[str, int], ...] = ()  # all but GPUs, in thousandths, sorted by name
     target: Target = Target.AUTO
     labels: tuple[tuple[str, str], ...] = ()  # globs that a worker's labels must match
+    portable: bool = False  # it brings its files, so it can run where the submitter's are not
+    spread: bool = False  # its replicas each get a node of their own, if there are enough
 
     @property
     def is_plain(self) -> bool:

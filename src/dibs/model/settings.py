@@ -45,6 +45,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_attempts: int = 3
     default_time_limit: float | None = None
     max_time_limit: float | None = None
+    worker_heartbeat_seconds: float = 30
+    worker_timeout_seconds: float = 120
+    fence: bool = False
+    drain_after_launch_failures: int | None = 3
     polling_enabled: bool = True
     require_token: bool = False
     job_visibility: Visibility = Visibility.ALL
@@ -116,17 +120,20 @@ def _time_limit(value: object) -> float:
     return seconds
 
 
-def _switch(value: object) -> bool:
+def read_switch(value: object) -> bool:
     word = str(value).lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise _refuse(value, "true or false")
     return word in ("true", "yes", "on", "1")
 
 
-def _half_life(value: object) -> float:
-    if (seconds := _seconds(value)) < 60:
-        raise _refuse(value, "a duration of at least a minute, such as 7d")
-    return seconds
+def _at_least(least: float, example: str) -> Callable[[object], object]:
+    def read(value: object) -> float:
+        if (seconds := _seconds(value)) < least:
+            raise _refuse(value, f"a duration of at least {least:g}s, such as {example}")
+        return seconds
+
+    return read
 
 
 def _price(value: object) -> float:
@@ -178,21 +185,25 @@ _READERS: dict[str, Callable[[object], object]] = {
     "max_concurrent": _count,
     "user_max_concurrent": _count,
     "team_max_concurrent": _count,
-    "enable_fair_share": _switch,
-    "fair_share_half_life": _half_life,
+    "enable_fair_share": read_switch,
+    "fair_share_half_life": _at_least(60, "7d"),
     "user_max_gpus": _or_none(_count),
     "quota_mode": _one_of(QuotaMode),
-    "preemption": _switch,
+    "preemption": read_switch,
     "min_runtime_seconds": _seconds,
     "starvation_threshold_minutes": _minutes,
     "cancel_settle_seconds": _or_none(_seconds),
     "max_attempts": _count,
     "default_time_limit": _or_none(_time_limit),
     "max_time_limit": _or_none(_time_limit),
-    "polling_enabled": _switch,
-    "require_token": _switch,
+    "worker_heartbeat_seconds": _at_least(0.05, "30s"),
+    "worker_timeout_seconds": _at_least(0.5, "2m"),
+    "fence": read_switch,
+    "drain_after_launch_failures": _or_none(_count),
+    "polling_enabled": read_switch,
+    "require_token": read_switch,
     "job_visibility": _one_of(Visibility),
-    "viewers_can_submit": _switch,
+    "viewers_can_submit": read_switch,
     "default_unix_user": _or_none(_account),
     "launcher": _command_line,
     "config_cwd": _or_none(_absolute_path),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dibs.model.errors import Invalid
 
 MAX_NAME_LENGTH = 253
+_MOST_LABELS = 64
 
 # Arguments, paths and variables are bytes, and JSON holds only Unicode. A byte that is not UTF-8
 # travels as the private-use character at this base plus its value.
@@ -60,6 +61,15 @@ def check_name(what: str, name: str) -> str:
     if "\0" in name:
         raise Invalid(f"{what} contains a NUL character")
     return name
+
+
+def check_labels(labels: dict[str, str]) -> dict[str, str]:
+    if len(labels) > _MOST_LABELS:
+        raise Invalid(f"there may be at most {_MOST_LABELS} labels")
+    for key, value in labels.items():
+        check_name("a label's key", key)
+        check_name(f"the value of label {quote(key)}", value)
+    return labels
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

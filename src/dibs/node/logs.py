@@ -3,6 +3,9 @@
 import os
 import shutil
 from contextlib import suppress
+from itertools import count, takewhile
+
+from dibs.model.launch import AttemptRef
 
 CHUNK_BYTES = 256 * 1024
 
@@ -15,36 +18,54 @@ class JobFiles:
     def __init__(self, logs: str, snapshots: str, shared_snapshots: str) -> None:
         self._logs, self._snapshots, self._shared_snapshots = logs, snapshots, shared_snapshots
 
-    def log_path(self, job_id: str, attempt: int) -> str:
-        return os.path.join(self._logs, f"{job_id}.{attempt}.log")
+    def log_path(self, job_id: str, attempt: int, rank: int = 0) -> str:
+        name = f"{job_id}.{attempt}.ranks/{rank}.log" if rank else f"{job_id}.{attempt}.log"
+        return os.path.join(self._logs, name)
 
-    def snapshot_folder(self, job_id: str, attempt: int, for_other_account: bool) -> str:
+    def snapshot_folder(
+        self, job_id: str, attempt: int, for_other_account: bool, nth: int = 0
+    ) -> str:
+        """`nth` counts the attempt's replicas on this machine."""
         parent = self._shared_snapshots if for_other_account else self._snapshots
-        return os.path.join(parent, f"{job_id}.{attempt}")
+        return os.path.join(parent, f"{job_id}.{attempt}" + (f".{nth}" if nth else ""))
 
-    def log_size(self, job_id: str, attempt: int) -> int:
+    def log_size(self, job_id: str, attempt: int, rank: int = 0) -> int:
         try:
-            return os.path.getsize(self.log_path(job_id, attempt))
+            return os.path.getsize(self.log_path(job_id, attempt, rank))
         except FileNotFoundError:
             return 0
 
-    def read_log(self, job_id: str, attempt: int, offset: int, size: int = CHUNK_BYTES) -> bytes:
+    def read_log(
+        self, job_id: str, attempt: int, offset: int, rank: int = 0, size: int = CHUNK_BYTES
+    ) -> bytes:
         try:
-            with open(self.log_path(job_id, attempt), "rb", buffering=0) as file:
+            with open(self.log_path(job_id, attempt, rank), "rb", buffering=0) as file:
                 return os.pread(file.fileno(), size, offset)
         except FileNotFoundError:
             return b""
 
-    def tail_offset(self, job_id: str, attempt: int, lines: int) -> int:
+    def write_log(self, ref: AttemptRef, offset: int, data: bytes, anew: bool = False) -> int:
+        """For output from elsewhere. It leaves no gap, and returns the log's size."""
+        path = self.log_path(ref.job_id, ref.number, ref.rank)
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * anew, 0o600)
+        try:
+            if offset <= os.fstat(fd).st_size:
+                os.pwrite(fd, data, offset)
+            return os.fstat(fd).st_size
+        finally:
+            os.close(fd)
+
+    def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int:
         """Where the last `lines` lines begin."""
-        size = self.log_size(job_id, attempt)
+        size = self.log_size(job_id, attempt, rank)
         if lines == 0:
             return size
         floor = max(0, size - _TAIL_REACH_BYTES - lines * _TAIL_REACH_PER_LINE)
         end = size - 1  # the last byte ends the last line, newline or not
         while end > floor:
             start = max(floor, end - CHUNK_BYTES)
-            block = self.read_log(job_id, attempt, start, end - start)
+            block = self.read_log(job_id, attempt, start, rank, end - start)
             if (newlines := block.count(b"\n")) >= lines:
                 return start + len(block.rsplit(b"\n", lines)[0]) + 1
             lines, end = lines - newlines, start
@@ -54,8 +75,11 @@ class JobFiles:
         for attempt in range(1, attempts + 1):
             with suppress(OSError):
                 os.unlink(self.log_path(job_id, attempt))
+            shutil.rmtree(os.path.dirname(self.log_path(job_id, attempt, 1)), ignore_errors=True)
             for shared in (False, True) if self._owns_shared_snapshots() else (False,):
-                shutil.rmtree(self.snapshot_folder(job_id, attempt, shared), ignore_errors=True)
+                folders = (self.snapshot_folder(job_id, attempt, shared, nth) for nth in count())
+                for folder in takewhile(os.path.lexists, folders):
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def _owns_shared_snapshots(self) -> bool:
         with suppress(OSError):

@@ -7,15 +7,17 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import psutil
 from msgspec.structs import replace
 
-from dibs.model.node import Device, GpuUse, Node
-from dibs.model.resources import CPU, MEMORY
-from dibs.model.units import UNIT
+from dibs.model.errors import Invalid
+from dibs.model.node import Device, GpuUse, Node, Place
+from dibs.model.resources import CPU, GPU_VENDORS, MEMORY
+from dibs.model.units import UNIT, parse_quantity
 from dibs.node.gpus.source import Sample
 from dibs.node.gpus.survey import Survey
 
@@ -29,13 +31,29 @@ _NO_ANSWER = "the GPU driver does not answer"
 Found = list[tuple[Device, Sample]]
 
 
+def read_resources(stated: Mapping[str, Any]) -> dict[str, int]:
+    """What a machine is told to offer beside its GPUs."""
+    found = {}
+    for name, amount in stated.items():
+        try:
+            if name.lower().partition("/")[0] in GPU_VENDORS:
+                raise Invalid("GPUs are discovered, or declared with --simulate-gpus")
+            found[name.strip().lower()] = parse_quantity(amount)
+        except Invalid as error:
+            raise Invalid(f"resources: {name}: {error}") from None
+    return found
+
+
 def describe_machine(extra_resources: dict[str, int], labels: dict[str, str]) -> Node:
     resources = {
         CPU: len(os.sched_getaffinity(0)) * UNIT,
         MEMORY: psutil.virtual_memory().total * UNIT,
     }
     return Node(
-        name=socket.gethostname(), resources=resources | extra_resources, labels=labels, local=True
+        name=socket.gethostname(),
+        resources=resources | extra_resources,
+        labels=labels,
+        place=Place.LOCAL,
     )
 
 

@@ -25,6 +25,15 @@ _RETRY_SECONDS = 0.5
 _DEFAULT_GRACE_SECONDS = 30
 
 
+def lease_path(records: str) -> str:
+    return f"{records}.lease"
+
+
+def new_handle(boot: str) -> str:
+    """It is committed before the launch, so the boot is known even if the record is lost."""
+    return f"{boot}-{secrets.token_hex(8)}"
+
+
 def read_boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip().replace("-", "")[:12]
@@ -40,8 +49,7 @@ class Runner:
         self._boot = read_boot_id()
 
     def new_handle(self) -> str:
-        # It is committed before the launch, so the boot is known even if the record is lost.
-        return f"{self._boot}-{secrets.token_hex(8)}"
+        return new_handle(self._boot)
 
     def start(self, launch: Launch) -> None:
         """Raises OSError if the machine cannot take it now, and then nothing has started."""
@@ -102,7 +110,7 @@ class Runner:
         if not os.path.exists(path):
             if rebooted:
                 return lost_in_reboot
-            if not os.path.exists(self._files.log_path(ref.job_id, ref.number)):
+            if not os.path.exists(self._files.log_path(ref.job_id, ref.number, ref.rank)):
                 return unstarted
             # It did start, and someone removed its record. Its processes must still be found.
             Record.create(path, self._sweeping_order(ref), claimed=True)
@@ -137,13 +145,14 @@ class Runner:
             "cwd": _native(launch.cwd),
             "env": env | {MARKER: ref.handle},
             "umask": launch.umask,
-            "log": self._files.log_path(ref.job_id, ref.number),
+            "log": self._files.log_path(ref.job_id, ref.number, ref.rank),
             "files": launch.files,
             "gpu_locks": [lock_path(d.uuid) for d in launch.devices if not d.simulated],
             "time_limit": launch.time_limit,
             "grace": launch.grace,
             "stop_signal": signal.Signals[launch.stop_signal].value,
             "account": launch.account,
+            "lease": lease_path(self._records) if launch.fenced else None,
         }
 
     def _sweeping_order(self, ref: AttemptRef) -> Order:

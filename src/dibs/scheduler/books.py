@@ -75,6 +75,14 @@ class Books:
         self.cluster.set_node(node)
         self._nodes_changed = True
 
+    def remove_node(self, name: str) -> None:
+        self.cluster.remove_node(name)
+        self._nodes_changed = True
+
+    def note_departure(self, node: str) -> None:
+        """A closed node counts for what its jobs hold."""
+        self._nodes_changed |= bool(self.cluster.machines[node].node.closed)
+
     def set_rules(self, tree: Tree, settings: Settings) -> None:
         self.cluster.set_settings(settings)
         if tree != self.ledger.tree or settings.quota_mode != self.ledger.mode:
@@ -339,10 +347,11 @@ class Books:
     ) -> Placement | None:
         if allowance and not allowance.could_cover(ticket.gpus):
             return None
-        for among in self.cluster.candidates(ticket.request, self.account(ticket).affinity):
-            slots = self.slots_for(ticket, among, allowance, kept, avoid)
-            if len(slots) == ticket.replicas:
-                return tuple(slots)
+        for each in (1, None) if ticket.request.spread else (None,):
+            for among in self.cluster.candidates(ticket.request, self.account(ticket).affinity):
+                slots = self.slots_for(ticket, among, allowance, kept, avoid, each)
+                if len(slots) == ticket.replicas:
+                    return tuple(slots)
         return None
 
     def slots_for(
@@ -352,13 +361,13 @@ class Books:
         allowance: Allowance | None,
         kept: Kept,
         avoid: Collection[str] = (),
+        each: int | None = None,
     ) -> list[Slot]:
-        """As many of its replicas as fit."""
+        """As many of its replicas as fit, with at most `each` on one machine."""
         request, slots, allowance = ticket.request, list[Slot](), allowance and allowance.copy()
         for machine in self.cluster.tightest_first(request, among):
-            slots += machine.slots(
-                request, ticket.replicas - len(slots), allowance, kept(machine), avoid
-            )
+            most = each or ticket.replicas - len(slots)
+            slots += machine.slots(request, most, allowance, kept(machine), avoid)
             if len(slots) == ticket.replicas:
                 break
         return slots
@@ -369,7 +378,7 @@ class Books:
             machine = self.cluster.machines[node]
             taken = not {device.uuid for device in machine.free_devices}.issuperset(tenant.gpus)
             short = any(amount > machine.free(name) for name, amount in tenant.request.resources)
-            if taken or short or machine.cap_on(tenant.request):
+            if taken or short or machine.cap_on(tenant.request) or not machine.takes_jobs:
                 return False
         capped = self.over_user_cap(booking.ticket)
         return not (capped or self.obstacle(booking.account, booking.charge.items()))

@@ -53,6 +53,12 @@ class SetNode(Struct, frozen=True):
     node: Node
 
 
+class RemoveNode(Struct, frozen=True):
+    """Nothing may be running there."""
+
+    name: str
+
+
 class SetQueues(Struct, frozen=True):
     """The whole tree. It must still hold the queue of every job."""
 
@@ -112,6 +118,7 @@ class Remove(Struct, frozen=True):
 Change = (
     SetSettings
     | SetNode
+    | RemoveNode
     | SetQueues
     | SetPaused
     | SetUsage

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import count
 
 from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
@@ -19,6 +20,7 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.machines: dict[str, Machine] = {}
+        self._numbers = count()
         self._by_tightness = Ranking(_tightness, ())
         self._by_readiness: dict[Request, Ranking] = {}
         self._most_free_gpus: int | None = None
@@ -29,8 +31,16 @@ class Cluster:
         if machine := self.machines.get(node.name):
             machine.describe(node, self.settings)
         else:
-            machine = self.machines[node.name] = Machine(node, self.settings, len(self.machines))
+            machine = self.machines[node.name] = Machine(node, self.settings, next(self._numbers))
         self._changed(machine)
+        self._candidates.clear()
+        self._kinds.clear()
+
+    def remove_node(self, name: str) -> None:
+        machine = self.machines.pop(name)
+        for ranking in (self._by_tightness, *self._by_readiness.values()):
+            ranking.forget(machine)
+        self._most_free_gpus = None
         self._candidates.clear()
         self._kinds.clear()
 
@@ -49,17 +59,21 @@ class Cluster:
         self._changed(self.machines[name])
 
     def totals(self) -> tuple[Amounts, list[Device]]:
-        """What can be shared out: all but the GPUs, and the GPUs that work."""
+        """What can be shared out: all but the GPUs, and the GPUs that work.
+
+        Of a closed node, that is only what its jobs still hold.
+        """
         amounts: defaultdict[str, int] = defaultdict(int)
         devices = []
         for machine in self.machines.values():
-            for name, amount in machine.node.resources.items():
-                amounts[name] += amount
-            devices += [d for d in machine.node.devices if d.usable or d.uuid in machine.holders]
+            node, held = machine.node, machine.holders
+            for name, amount in node.resources.items():
+                amounts[name] += amount - machine.free(name) if node.closed else amount
+            devices += [d for d in node.devices if d.uuid in held or (d.usable and not node.closed)]
         return amounts, devices
 
     def candidates(self, request: Request, affinity: Affinity | None) -> list[dict[str, Machine]]:
-        """The machines that could hold a replica: the best liked, then ever more, up to all."""
+        """The machines that could hold a replica, closed ones too: the best liked, up to all."""
         if (request, affinity) not in self._candidates:
             if len(self._candidates) > _MOST_REQUESTS_REMEMBERED:
                 self._candidates.clear()
@@ -72,9 +86,11 @@ class Cluster:
                 if machine.build in builds
                 if likes.allows(machine.group) and machine.accepts(request)
             ]
-            levels = sorted({likes.liking(machine.group) for machine in able} or {0}, reverse=True)
+            # A worker that has room comes before the server's own machine.
+            liking = {m: (likes.liking(m.group), not m.node.local) for m in able}
             self._candidates[request, affinity] = [
-                {m.name: m for m in able if likes.liking(m.group) >= level} for level in levels
+                {m.name: m for m in able if liking[m] >= level}
+                for level in sorted(set(liking.values()) or {(0, False)}, reverse=True)
             ]
         return self._candidates[request, affinity]
 
@@ -92,12 +108,12 @@ class Cluster:
             return True
         return sum(machine.capacity(request, replicas) for machine in machines) >= replicas
 
-    def has_free_gpus(self, count: int) -> bool:
+    def has_free_gpus(self, wanted: int) -> bool:
         """On one machine."""
         if self._most_free_gpus is None:
             entries = self._by_tightness.entries()
             self._most_free_gpus = entries[-1][0] if entries else 0
-        return self._most_free_gpus >= count
+        return self._most_free_gpus >= wanted
 
     def tightest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Those with enough free GPUs, fullest first, so that whole nodes stay free."""
@@ -130,6 +146,8 @@ def _samples(machines: dict[str, Machine]) -> Iterable[Machine]:
     return {machine.build: machine for machine in machines.values()}.values()
 
 
-def _tightness(machine: Machine) -> Entry:
+def _tightness(machine: Machine) -> Entry | None:
+    if not machine.takes_jobs:
+        return None
     free = len(machine.free_devices), machine.free(CPU), machine.free(MEMORY)
     return *free, machine.number, machine.name

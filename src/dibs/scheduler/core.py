@@ -84,6 +84,8 @@ class Scheduler:
             case changes.SetNode(node):
                 books.set_node(node)
                 state.reservations.review()
+            case changes.RemoveNode(name):
+                state.leave_node(name)
             case changes.SetQueues(tree):
                 books.set_rules(tree, state.settings)
                 state.reservations.review()
@@ -210,6 +212,7 @@ class Scheduler:
             self._books.unbook(booking)
             state.leaving.pop(job_id, None)
             for node in booking.tenants:
+                self._books.note_departure(node)
                 state.reservations.reconsider(node)
 
 

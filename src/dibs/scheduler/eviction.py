@@ -111,7 +111,7 @@ class Search:
         return best
 
     def _clearance(self, machine: Machine, replicas: int) -> _Clearance | None:
-        if self._kept(machine):
+        if self._kept(machine) or not machine.takes_jobs:
             return None
         books, grounds = self._books, self._grounds
         request = self._ticket.request.times(replicas)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from dibs.model.node import Device, Node
+from dibs.model.node import Device, Node, Place
 from dibs.model.queue import NODE_GROUP_LABEL
 from dibs.model.reasons import ReasonCode
 from dibs.model.resources import Request, Target
@@ -63,7 +63,7 @@ class Machine:
         self.node, self.name, self._settings = node, node.name, settings
         self.group = node.labels.get(NODE_GROUP_LABEL)
         self.devices = {device.uuid: device for device in node.devices}
-        self._usable = [device for device in node.devices if device.usable]
+        self._usable = [device for device in node.devices if device.usable and not node.closed]
         # Machines of one build could hold the same jobs. As text, it is hashed only once.
         hardware = [(d.index, d.vendor, d.name, d.memory, d.mig) for d in node.devices]
         self.build = sys.intern(repr((hardware, node.resources)))
@@ -84,12 +84,23 @@ class Machine:
     def free(self, resource: str) -> int:
         return self.node.resources.get(resource, 0) - self._used[resource]
 
+    @property
+    def takes_jobs(self) -> bool:
+        return not (self.node.closed or (self.node.single_use and self.tenants))
+
     def accepts(self, request: Request) -> bool:
-        """Whether the job may run here at all. Labels choose among workers only."""
+        """Whether the job may run here at all. Labels do not bind the server's machine."""
         if self.node.local:
             return request.target in (Target.AUTO, Target.LOCAL)
+        if self.node.place is Place.KUBERNETES:
+            wanted = request.target is Target.KUBERNETES
+        else:
+            has_files = self.node.shared_fs or request.portable or bool(request.labels)
+            wanted = request.target is Target.WORKER or (
+                request.target is Target.AUTO and has_files
+            )
         labels = self.node.labels
-        return request.target in (Target.AUTO, Target.WORKER) and all(
+        return wanted and all(
             key in labels and fnmatchcase(labels[key].lower(), glob.lower())
             for key, glob in request.labels
         )
@@ -113,7 +124,7 @@ class Machine:
     ) -> list[Slot]:
         """Up to `most` replicas that fit now, while leaving alone the room that is `kept`."""
         free = self._open_devices(kept, avoid) if request.gpus else []
-        if len(free) < request.gpus:
+        if len(free) < request.gpus or not self.takes_jobs:
             return []
         kept_amounts = dict(kept.resources) if kept else {}
         for name, amount in request.resources:
@@ -155,6 +166,8 @@ class Machine:
         return self._readiness[request]
 
     def _work_out_readiness(self, request: Request) -> Readiness | None:
+        if not self.takes_jobs:
+            return None
         suitable = {device.uuid for device in suiting(self._usable, request)}
         gpus_missing = request.gpus - len(suitable - self.holders.keys())
         missing = {name: amount - self.free(name) for name, amount in request.resources}

@@ -20,6 +20,11 @@ class Ranking:
         self._entries: dict[Machine, Entry | None] = {}
         self.changed = set(machines)
 
+    def forget(self, machine: Machine) -> None:
+        self.changed.discard(machine)
+        if entry := self._entries.pop(machine, None):
+            self._sorted.remove(entry)
+
     def entries(self) -> "SortedList[Entry]":
         """A machine whose key is None is left out."""
         while self.changed:

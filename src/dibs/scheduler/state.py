@@ -59,6 +59,13 @@ class State:
                 return other
         return None
 
+    def leave_node(self, name: str) -> None:
+        self.books.remove_node(name)
+        self.reservations.review()
+        for job_id, room in list(self.promises.items()):
+            if any(slot.node == name for slot in room):
+                del self.promises[job_id]
+
     def leavers(self) -> list[Booking]:
         return [self.books.bookings[job_id] for job_id in self.leaving]
 

@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import uvicorn
 from litestar.types import ASGIApp
@@ -15,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dibs.api.door import PEER
 from dibs.home import Home
 from dibs.model.errors import Invalid
+from dibs.model.wire import LARGEST_MESSAGE
 from dibs.server.options import Options
 from dibs.server.peers import identify_peer
 from dibs.server.sockets import TeamSocket, listen_on_unix
@@ -32,6 +34,13 @@ class _Protocol(HttpToolsProtocol):
         self.app_state = {**self.app_state, PEER: peer}
 
 
+def _websocket_protocol(**arguments: Any) -> asyncio.Protocol:
+    """Imported here, so that a server without workers does without its memory."""
+    from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+    return WebSocketsSansIOProtocol(**arguments)
+
+
 class HttpServer(uvicorn.Server):
     def __init__(
         self,
@@ -45,7 +54,10 @@ class HttpServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 http=_Protocol,
-                ws="none",
+                ws=_websocket_protocol,  # type: ignore[arg-type]
+                ws_max_size=LARGEST_MESSAGE,
+                ws_ping_interval=None,
+                ws_per_message_deflate=False,
                 lifespan="off",
                 interface="asgi3",
                 proxy_headers=False,

@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 1.0
 
 
 class ServerLock:
-    def __init__(self, path: str, guards: str) -> None:
+    def __init__(self, path: str, guards: str, holder: str = "server") -> None:
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         except OSError as error:
@@ -25,7 +25,7 @@ class ServerLock:
                 _, first = read_server_lock(path)
                 os.close(self._fd)
                 who = f" (pid {first.get('pid')}, at {first.get('url')})" if first else ""
-                raise Invalid(f"another dibs server{who} is using {guards}; stop it first")
+                raise Invalid(f"another dibs {holder}{who} is using {guards}; stop it first")
             time.sleep(0.02)
 
     def write(self, note: dict[str, Any]) -> None:

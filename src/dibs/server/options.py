@@ -16,10 +16,10 @@ from dibs.control.env_files import read_variables
 from dibs.control.requests import as_pairs, naming
 from dibs.home import TEAM_SOCKET, Home, refuse_network_path
 from dibs.model.errors import Invalid
-from dibs.model.resources import GPU_VENDORS
-from dibs.model.settings import Settings, read_settings
+from dibs.model.settings import Settings, read_settings, read_switch
 from dibs.model.text import did_you_mean, quote
-from dibs.model.units import parse_duration, parse_quantity
+from dibs.model.units import parse_duration
+from dibs.node.monitor import read_resources
 
 DEFAULT_PORT = 8000
 _NOT_A_PAIR = "they must be a certificate and its own key, as PEM, without a passphrase"
@@ -39,6 +39,7 @@ _OPTIONS = (
     "public_url",
     "s3_bucket",
     "cloud_timeout",
+    "local_jobs",
 )
 _PATHS = ("db", "config_dir", "tls_cert", "tls_key", "team_socket")
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
@@ -55,6 +56,8 @@ class Options(Struct, frozen=True, kw_only=True):
     ignore_gpu_processes: tuple[str, ...]
     tls: tuple[str, str] | None  # the files of the certificate and the key
     team_socket: str | None
+    public_url: str | None
+    local_jobs: bool
     cloud: CloudOptions | None
     settings: dict[str, Any]
     # What flags and variables chose, as variables that would choose it again from anywhere.
@@ -80,11 +83,13 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         database=os.path.realpath(database),
         config_dir=values.get("config_dir", home.configs),
         simulate_gpus=_text(values, "simulate_gpus"),
-        resources=_resources(values),
+        resources=read_resources(_pairs("resources", values)),
         labels={key: str(value) for key, value in _pairs("labels", values).items()},
         ignore_gpu_processes=tuple(_words("ignore_gpu_processes", values)),
         tls=_tls(values),
         team_socket=_team_socket(values),
+        public_url=_url("public_url", _text(values, "public_url")),
+        local_jobs=_local_jobs(values.get("local_jobs", True)),
         cloud=_cloud(home, values),
         settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
         as_variables={variable_for(key): str(value) for key, value in chosen.items()},
@@ -148,6 +153,17 @@ def _tls(values: Mapping[str, Any]) -> tuple[str, str] | None:
     return cert, key
 
 
+def _url(name: str, url: str | None) -> str | None:
+    if url and not re.fullmatch(r"https?://[\w.\[\]:-]+(/[!-~]*)?", url):
+        raise Invalid(f"{name} must look like https://HOST")
+    return url
+
+
+def _local_jobs(value: object) -> bool:
+    with naming("local_jobs"):
+        return read_switch(value)
+
+
 def _team_socket(values: Mapping[str, Any]) -> str | None:
     path = values.get("team_socket", TEAM_SOCKET if os.geteuid() == 0 else None)
     return None if path == "none" else path
@@ -163,9 +179,7 @@ def _cloud(home: Home, values: Mapping[str, Any]) -> CloudOptions | None:
         return None
     if not re.fullmatch("[!-~]+", token):
         raise Invalid("REPLICATE_API_TOKEN holds characters that no token has")
-    for name, url in (("REPLICATE_BASE_URL", base_url), ("public_url", public_url)):
-        if url and not re.fullmatch(r"https?://[\w.\[\]:-]+(/[!-~]*)?", url):
-            raise Invalid(f"{name} must look like https://HOST")
+    _url("REPLICATE_BASE_URL", base_url)
     if bucket and not find_spec("boto3"):
         raise Invalid("s3_bucket needs boto3; install the extra dibs-queue[s3]")
     with naming("cloud_timeout"):
@@ -201,13 +215,3 @@ def _port(value: object) -> int | None:
 def _pairs(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
     given = values.get(key, {})
     return given if isinstance(given, dict) else as_pairs(key, _words(key, values))
-
-
-def _resources(values: Mapping[str, Any]) -> dict[str, int]:
-    found = {}
-    for name, amount in _pairs("resources", values).items():
-        with naming(f"resources: {name}"):
-            if name.lower().partition("/")[0] in GPU_VENDORS:
-                raise Invalid("GPUs are discovered, or declared with --simulate-gpus")
-            found[name.strip().lower()] = parse_quantity(amount)
-    return found

@@ -3,13 +3,11 @@
 import asyncio
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, NoReturn
 
 import uvloop
@@ -19,6 +17,7 @@ from dibs.api.app import create_app
 from dibs.api.v1.service import ServerInfo
 from dibs.backends import Backends
 from dibs.backends.local import LocalBackend
+from dibs.backends.workers.hub import Hub
 from dibs.control.access import Access
 from dibs.control.clock import SystemClock
 from dibs.control.loop import ControlLoop
@@ -28,25 +27,18 @@ from dibs.model.changes import Changes
 from dibs.model.errors import Invalid
 from dibs.model.launch import Report
 from dibs.model.people import User
-from dibs.node.gpus.amd import AmdGpus
-from dibs.node.gpus.nvidia import NvidiaGpus
-from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.gpus.source import GpuSource
-from dibs.node.gpus.survey import Survey
+from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
 from dibs.node.runner import read_boot_id
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.options import DEFAULT_PORT, Options, load_options
+from dibs.server.process import raise_file_limit, start_logging
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
-
-
-class _Formatter(logging.Formatter):
-    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
-        return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="seconds")
 
 
 def run(
@@ -56,15 +48,10 @@ def run(
     ready: Callable[[dict[str, Any]], None] | None,
 ) -> NoReturn:
     """`ready` is for a server in the background, and gets the notices for whoever started it."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("dibs").setLevel(logging.INFO)
+    start_logging()
     os.umask(0o077)
     options = load_options(home, flags)
-    sources: list[GpuSource] = [NvidiaGpus(), AmdGpus()]
-    if options.simulate_gpus:
-        sources = [SimulatedGpus(options.simulate_gpus)]
+    sources = sources_for(options.simulate_gpus) if options.local_jobs else []
     home.create()
     os.chdir("/")  # so that it keeps no mount busy
     locks = [
@@ -89,6 +76,7 @@ def run(
         database=options.database,
         config_dir=options.config_dir,
         version=__version__,
+        public_url=options.public_url,
     )
     visible = {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ}
     note = {"pid": info.pid, "url": info.url, "background": ready is not None, "flags": flags}
@@ -135,16 +123,17 @@ async def _serve(
 
     def make_backends(report: Callable[[Report], None]) -> Backends:
         local = LocalBackend(home, store.installation, machine, survey, report)
+        backends = Backends(local, Hub(local.files, report), local_jobs=options.local_jobs)
         if options.cloud is None:
-            return Backends(local)
+            return backends
         from dibs.backends.replicate.provider import ReplicateProvider
 
-        return Backends(local, ReplicateProvider(options.cloud, local.files, home.path, report))
+        return backends._replace(
+            cloud=ReplicateProvider(options.cloud, local.files, home.path, report)
+        )
 
     loop = ControlLoop(store, make_backends, SystemClock(read_boot_id()), options.settings)
-    # Only now, so that the keepers, and with them the jobs, get the limit as it was.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     _describe(loop, options)
     loop.start()
 
@@ -182,10 +171,10 @@ def _has_files(folder: str) -> bool:
 
 def _describe(loop: ControlLoop, options: Options) -> None:
     state = loop.state
-    for device in state.node.devices:
+    for device in state.fleet.local.devices:
         log.info("GPU %d: %s %s", device.index, device.name, device.fault or device.uuid)
-    if state.node.gpu_note:
-        log.info("GPUs: %s", state.node.gpu_note)
+    if state.fleet.local.gpu_note:
+        log.info("GPUs: %s", state.fleet.local.gpu_note)
     for name, value in options.settings.items():
         if state.stored_settings.get(name, value) != value:
             log.warning(

@@ -15,6 +15,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     """What a scenario cannot say is left out: GPUs that are out of use, caps, and time."""
     scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
     nodes = {c.node.name: c.node for c in history if isinstance(c, changes.SetNode)}
+    only_local = all(node.local for node in nodes.values())
     jobs: list[tuple[int, dict[str, Any]]] = []
     for change in history:
         match change:
@@ -25,7 +26,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
                     {"name": queue.name, "state": queue.state.value, "spec": write_spec(queue)}
                     for queue in tree.values()
                 ]
-            case changes.Enqueue(ticket) if _could_start(ticket):
+            case changes.Enqueue(ticket) if _could_start(ticket, only_local):
                 jobs.append((ticket.order, _write_job(ticket, (), nodes)))
             case changes.Occupy(ticket, placement) if placement:
                 jobs.append((ticket.order, _write_job(ticket, placement, nodes)))
@@ -33,7 +34,11 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
         u for c in history if isinstance(c, changes.Occupy) for s in c.placement for u in s.gpus
     }
     for node in nodes.values():
-        gpus = Counter(_resource_of(d) for d in node.devices if d.usable or d.uuid in held)
+        gpus = Counter(
+            _resource_of(d)
+            for d in node.devices
+            if d.uuid in held or (d.usable and not node.closed)
+        )
         resources = {name: format_quantity(amount) for name, amount in node.resources.items()}
         scenario["nodes"].append(
             {"name": node.name, "resources": resources | gpus, "labels": node.labels}
@@ -42,8 +47,12 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     return scenario
 
 
-def _could_start(ticket: Ticket) -> bool:
-    return ticket.waiting_since is not None and ticket.request.target in (Target.AUTO, Target.LOCAL)
+def _could_start(ticket: Ticket, only_local: bool) -> bool:
+    return (
+        ticket.waiting_since is not None
+        and not ticket.in_cloud
+        and (ticket.request.target is not Target.WORKER or not only_local)
+    )
 
 
 def _resource_of(device: Device) -> str:

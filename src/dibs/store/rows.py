@@ -9,7 +9,8 @@ from sqlalchemy import RowMapping
 from dibs.model.accounting import Usage
 from dibs.model.approvals import Approval
 from dibs.model.cloud import Remote
-from dibs.model.job import Attempt, Job, JobSpec
+from dibs.model.job import Attempt, Job, JobSpec, Part
+from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 
 _LIST_COLUMNS = ("nodes", "gpus", "gpu_uuids")
@@ -48,6 +49,7 @@ def job_from(row: RowMapping) -> Job:
 
 def attempt_row(job: Job, attempt: Attempt) -> dict[str, Any]:
     row = structs.asdict(attempt) | {"job_number": job.number}
+    row["parts"] = to_json(attempt.parts)
     row["remote"] = attempt.remote and to_json(attempt.remote)
     return row | {column: to_json(row[column]) for column in _LIST_COLUMNS}
 
@@ -57,6 +59,12 @@ def attempt_from(row: RowMapping) -> Attempt:
     fields.update({column: tuple(json.decode(row[column])) for column in _LIST_COLUMNS})
     fields.update({key: row[key] and Outcome(row[key]) for key in ("stopping", "outcome")})
     fields["remote"] = row["remote"] and json.decode(row["remote"], type=Remote)
+    if row["parts"] is None:
+        own = {key: fields[key] for key in ("handle", "gpus", "gpu_uuids")}
+        place = Place.CLOUD if row["remote"] else Place.LOCAL
+        fields["parts"] = [Part(**own, node=fields["nodes"][0], place=place)]
+    else:
+        fields["parts"] = json.decode(row["parts"], type=list[Part])
     return Attempt(**fields)
 
 

@@ -13,7 +13,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0002"
+REVISION = "0003"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -74,6 +74,7 @@ attempts = Table(
     Column("outcome", Text),
     Column("detail", Text),
     Column("remote", Text),
+    Column("parts", Text),
 )
 
 events = Table(
@@ -103,7 +104,7 @@ queues = Table(
     Column("body", Text, nullable=False),
 )
 
-# Users, teams, tokens, rules and budgets: few enough that the server holds them all in memory.
+# Users, teams, tokens, rules, budgets and workers: few enough to be held in memory whole.
 records = Table(
     "records",
     metadata,

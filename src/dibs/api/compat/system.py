@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from dibs.api.call import Call, Routes
 from dibs.api.status_views import GpuView, gpu_view
+from dibs.control.nodes import local_gpus
 from dibs.model.people import Level
 from dibs.model.resources import AMD
 
@@ -67,7 +68,7 @@ async def validate_config(request: Call, name: FromPath[str]) -> Validation:
 
 @get("/api/system/status", summary="The machine's load and GPUs", tags=_TAGS)
 async def system_status(request: Call, include_allocation: FromQuery[bool] = False) -> SystemStatus:
-    gpus = [gpu_view(gpu) for gpu in request.queries.gpus(request.user)]
+    gpus = [gpu_view(gpu) for gpu in request.ask(local_gpus)]
     backend = "cpu" if not gpus else "rocm" if gpus[0].vendor == AMD else "cuda"
     capabilities = {
         "supports_cuda": backend == "cuda",

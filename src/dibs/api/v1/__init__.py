@@ -1,5 +1,12 @@
 """The native API."""
 
-from dibs.api.v1 import accounting, jobs, people, queues, service
+from dibs.api.v1 import accounting, jobs, nodes, people, queues, service
 
-ROUTES = [jobs.ROUTES, queues.ROUTES, people.ROUTES, accounting.ROUTES, service.ROUTES]
+ROUTES = [
+    jobs.ROUTES,
+    queues.ROUTES,
+    nodes.ROUTES,
+    people.ROUTES,
+    accounting.ROUTES,
+    service.ROUTES,
+]

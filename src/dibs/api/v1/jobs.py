@@ -191,12 +191,14 @@ async def logs(
     tail: FromQuery[int | None] = None,
     offset: FromQuery[int] = 0,
     follow: FromQuery[bool] = False,
+    rank: FromQuery[int] = 0,
 ) -> Stream:
     found, output = request.job(job), request.service.logs
+    output.check_rank(found, rank)
     number = output.choose_attempt(found, attempt, follow)
-    start = await output.start_of(found, number, tail, offset)
+    start = await output.start_of(found, number, tail, offset, rank)
     return Stream(
-        (output.follow if follow else output.read)(found, number, start),
+        (output.follow if follow else output.read)(found, number, start, rank),
         headers={"dibs-attempt": str(number), "dibs-offset": str(start)},
     )
 

@@ -23,6 +23,7 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     database: str
     config_dir: str
     version: str
+    public_url: str | None = None
 
 
 @get("/api/v1/server", summary="Which server this is", tags=_TAGS)

@@ -25,7 +25,8 @@ _GIB_OF = {
 class SimulatedGpus:
     sample_every_seconds = 3600.0
 
-    def __init__(self, declaration: str) -> None:
+    def __init__(self, declaration: str, machine: str = "") -> None:
+        """`machine` keeps the UUIDs of different machines apart."""
         models = []
         for part in declaration.lower().split(","):
             match = re.fullmatch(r"(?:([a-z0-9][a-z0-9._-]{0,62}):)?([0-9]{1,4})", part.strip())
@@ -36,7 +37,7 @@ class SimulatedGpus:
             models += [match[1] or "gpu"] * int(match[2])
         if not 0 < len(models) <= _MOST_GPUS:
             raise Invalid(f"simulate_gpus: declare 1 to {_MOST_GPUS} GPUs, not {len(models)}")
-        self._devices = tuple(_device(index, model) for index, model in enumerate(models))
+        self._devices = tuple(_device(index, model, machine) for index, model in enumerate(models))
 
     def discover(self) -> Discovery:
         return Discovery(self._devices)
@@ -45,11 +46,11 @@ class SimulatedGpus:
         return dict.fromkeys(uuids, Sample())
 
 
-def _device(index: int, model: str) -> Device:
+def _device(index: int, model: str, machine: str) -> Device:
     stated = re.search(r"-([0-9]{1,4})gb$", model)
     gib = int(stated[1]) if stated else _GIB_OF.get(model.partition("-")[0])
     return Device(
-        uuid=f"GPU-simulated-{index:04d}",
+        uuid=f"GPU-simulated-{machine}{index:04d}",
         index=index,
         name=f"{model.upper()} (simulated)",
         memory=gib and gib * 2**30,

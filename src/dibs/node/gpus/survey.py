@@ -11,6 +11,9 @@ from dibs.home import VISIBILITY_VARIABLES
 from dibs.model.node import Device
 from dibs.model.resources import AMD
 from dibs.model.text import printable, quote
+from dibs.node.gpus.amd import AmdGpus
+from dibs.node.gpus.nvidia import NvidiaGpus
+from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.gpus.source import GpuSource, Sample
 from dibs.node.keeper.gpu_locks import is_locked, lock_path
 
@@ -119,3 +122,7 @@ def select_visible(devices: Sequence[Device], listed: str) -> list[Device]:
 
 def _number_of(device: Device) -> str:
     return device.visible_as if device.vendor == AMD else str(device.index)
+
+
+def sources_for(simulated: str | None, machine: str = "") -> list[GpuSource]:
+    return [SimulatedGpus(simulated, machine)] if simulated else [NvidiaGpus(), AmdGpus()]

@@ -15,6 +15,8 @@ class NoAccount(Exception):
 
 class Account:
     def __init__(self, name: str) -> None:
+        if not name:
+            raise NoAccount("this worker runs as root, and the job's submitter has no Unix account")
         try:
             entry = pwd.getpwnam(name)
         except KeyError:

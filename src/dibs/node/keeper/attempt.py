@@ -11,6 +11,7 @@ from contextlib import nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, processes
 from dibs.node.keeper.account import Account, NoAccount
+from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.record import Record, State
 from dibs.node.keeper.signals import Signals
 
@@ -34,6 +35,7 @@ class Attempt:
         self._record, self._signals = record, signals
         self._order = record.order()
         self._state: State = {"cgroup": cgroup}
+        self._lease = Lease(self._order.get("lease"), self._order["grace"])
         self._account: Account | None = None
         self._main: subprocess.Popen[bytes] | None = None
 
@@ -55,7 +57,7 @@ class Attempt:
     def _start(self) -> bool:
         """False if it was stopped first."""
         try:
-            self._account = Account(name) if (name := self._order.get("account")) else None
+            self._account = None if (name := self._order.get("account")) is None else Account(name)
         except NoAccount as error:
             raise _CannotStart(str(error)) from None
         while (log := self._prepare_files()) is None:
@@ -63,6 +65,8 @@ class Attempt:
             if self._record.stop_requested or self._signals.terminating:
                 return False
         with log:
+            if self._lease.must_stop():
+                return False
             try:
                 self._main = self._spawn(log.fileno())
             except _CannotStart as error:
@@ -121,9 +125,11 @@ class Attempt:
             self._check_time_limit(deadline)
             if self._signals.terminating:
                 self._state["lost"] = "its keeper was told to terminate, as at a shutdown"
+            elif self._lease.must_stop():
+                self._state["lost"] = "it is fenced, and its worker had no word from the server"
             if self._record.stop_requested or "lost" in self._state or "timed_out" in self._state:
                 return deadline
-            self._signals.sleep(deadline - time.monotonic())
+            self._sleep(deadline - time.monotonic())
         self._state["ended_by_itself"] = True
         self._allow_for_shutdown(time.monotonic() - began)
         return deadline
@@ -150,9 +156,12 @@ class Attempt:
         kill_at = time.monotonic() + self._order["grace"]
         while self._reap():
             self._check_time_limit(deadline)
-            if time.monotonic() >= kill_at:
+            if time.monotonic() >= kill_at or self._lease.must_kill():
                 self._signal_all(signal.SIGKILL)
-            self._signals.sleep(max(kill_at - time.monotonic(), _KILL_EVERY_SECONDS))
+            self._sleep(max(kill_at - time.monotonic(), _KILL_EVERY_SECONDS))
+
+    def _sleep(self, seconds: float) -> None:
+        self._signals.sleep(min(seconds, self._lease.seconds_to_next_look()))
 
     def _check_time_limit(self, deadline: float) -> None:
         if self._main_runs and time.monotonic() >= deadline:

@@ -41,6 +41,7 @@ class Order(TypedDict):
     grace: float
     stop_signal: int
     account: NotRequired[str | None]
+    lease: NotRequired[str | None]  # the file of the lease that it may run under
 
 
 class State(TypedDict, total=False):

@@ -5,6 +5,7 @@ import signal
 import time
 
 from dibs.node.keeper import cgroup, gpu_locks, processes
+from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.processes import Process
 from dibs.node.keeper.record import MARKER, Order, Record, State
 
@@ -13,6 +14,7 @@ _LOOK_EVERY_SECONDS = 0.05
 
 def sweep(record: Record) -> State:
     order, state = record.order(), record.state()
+    lease = Lease(order.get("lease"), order["grace"])
     with gpu_locks.holding(order["gpu_locks"]):
         left = _survivors(order, state, [])
         processes.signal_each(left, order["stop_signal"])
@@ -20,7 +22,7 @@ def sweep(record: Record) -> State:
         while left:
             time.sleep(_LOOK_EVERY_SECONDS)
             left = _survivors(order, state, left)
-            if time.monotonic() >= kill_at:
+            if time.monotonic() >= kill_at or lease.must_kill():
                 processes.signal_each(left, signal.SIGKILL)
     if path := state.get("cgroup"):
         cgroup.remove(path)

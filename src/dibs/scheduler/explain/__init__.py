@@ -24,7 +24,8 @@ def explain(state: State, ticket: Ticket) -> Reason:
     if ticket.id in state.promises:
         return others.making_room(state, ticket)
     with state.as_planned():
-        return why_never(books, ticket) or _in_the_way(state, ticket)
+        unplaceable = why_never(books, ticket) or room.all_closed(books, ticket)
+        return unplaceable or _in_the_way(state, ticket)
 
 
 def why_never(books: Books, ticket: Ticket) -> Reason | None:

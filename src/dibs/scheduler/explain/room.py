@@ -15,6 +15,8 @@ from dibs.scheduler.explain.words import blockers, in_brackets, is_or_are, namin
 from dibs.scheduler.gpu_choice import choose_gpus, suiting
 from dibs.scheduler.machine import Cap, Machine
 
+_TO_ANY_WORKER = "--target worker, or --label, sends it to a worker without --shared-fs"
+
 
 def no_node(books: Books, ticket: Ticket) -> Reason | None:
     """Why the machines could not hold the job even if they were empty."""
@@ -32,18 +34,44 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
         return Reason(ReasonCode.NO_NODE_FITS, message, {"needed": ticket.replicas, "total": most})
     nodes = [machine.node for machine in cluster.machines.values() if machine.accepts(request)]
     if nodes:
-        return _too_large(request, max(nodes, key=lambda node: len(suiting(node.devices, request))))
+        largest = max(nodes, key=lambda node: len(suiting(node.devices, request)))
+        reason = _too_large(request, largest)
+        anywhere = replace(request, portable=True)
+        if request.target is Target.AUTO and cluster.candidates(anywhere, None)[-1]:
+            return replace(reason, remedy=_TO_ANY_WORKER)
+        return reason
     if request.target is Target.WORKER:
         return Reason(ReasonCode.NO_WORKER, "no matching worker has joined")
+    if request.target is Target.AUTO and not (request.portable or request.labels):
+        message = "a command needs its files, and no node that runs jobs has them"
+        return Reason(ReasonCode.NO_WORKER, message, remedy=_TO_ANY_WORKER)
     return Reason(ReasonCode.NO_NODE_FITS, "no node matches its target and labels")
 
 
+def all_closed(books: Books, ticket: Ticket) -> Reason | None:
+    """The nodes that are open could not hold it, even if they were empty."""
+    machines, room = books.machines_for(ticket).values(), 0
+    for machine in machines:
+        room += machine.takes_jobs and machine.capacity(ticket.request, ticket.replicas)
+        if room >= ticket.replicas:
+            return None
+    shut = [
+        f"{m.name} ({m.node.closed or 'it has had its one job'})"
+        for m in machines
+        if not m.takes_jobs
+    ]
+    message = f"it needs a node that takes no jobs now: {listing(shut)}"
+    return Reason(ReasonCode.NODES_CLOSED, message, {"closed": len(shut)})
+
+
 def no_room(books: Books, ticket: Ticket) -> Reason:
-    request, machines = ticket.request, books.machines_for(ticket)
     if ticket.replicas > 1:
         return _gang_does_not_fit(books, ticket)
-    machine = max(machines.values(), key=lambda m: len(suiting(m.free_devices, request)))
-    where = f" on {machine.name}, which has the most room" if len(machines) > 1 else ""
+    request = ticket.request
+    machines = [machine for machine in books.machines_for(ticket).values() if machine.takes_jobs]
+    machine = max(machines, key=lambda m: len(suiting(m.free_devices, request)))
+    where = "" if machine.node.local else f" on {machine.name}"
+    where = f" on {machine.name}, which has the most room" if len(machines) > 1 else where
     if choose_gpus(machine.free_devices, request) is None:
         return _short_of_gpus(books, ticket, machine, where)
     for name, amount in request.resources:

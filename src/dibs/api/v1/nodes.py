@@ -1,0 +1,68 @@
+"""Every node, of whatever kind. Workers are managed under `/api/admin/workers`."""
+
+from datetime import datetime
+from typing import Any
+
+from litestar import get
+from msgspec import Struct
+
+from dibs.api.call import Call, Routes
+from dibs.api.job_views import moment_if
+from dibs.api.status_views import GpuView, gpu_view
+from dibs.control import nodes
+from dibs.control.nodes import NodeStanding
+from dibs.model.node import Place
+from dibs.model.people import Level
+from dibs.model.units import format_quantity
+from dibs.model.workers import WorkerStatus
+
+
+class NodeView(Struct, kw_only=True):
+    """`closed` says why it takes no new jobs."""
+
+    name: str
+    place: Place
+    worker_id: str | None
+    status: WorkerStatus
+    closed: str | None
+    labels: dict[str, str]
+    resources: dict[str, str]
+    shared_fs: bool
+    devices: list[GpuView]
+    gpu_note: str | None
+    running_jobs: int
+    job_ids: list[str]
+    last_heartbeat: datetime | None
+
+
+class Nodes(Struct):
+    nodes: list[NodeView]
+
+
+@get("/api/v1/nodes", summary="Every node, with its GPUs and their holders", tags=["nodes"])
+async def list_nodes(request: Call) -> Nodes:
+    return Nodes([NodeView(**node_fields(each)) for each in request.ask(nodes.all_nodes)])
+
+
+def node_fields(standing: NodeStanding) -> dict[str, Any]:
+    node = standing.node
+    return {
+        "name": node.name,
+        "place": node.place,
+        "worker_id": standing.worker.id if standing.worker else None,
+        "status": standing.status,
+        "closed": node.closed,
+        "labels": node.labels,
+        "resources": {name: format_quantity(amount) for name, amount in node.resources.items()},
+        "shared_fs": node.shared_fs,
+        "devices": [gpu_view(gpu, not node.closed) for gpu in standing.gpus],
+        "gpu_note": node.gpu_note,
+        "running_jobs": standing.running,
+        "job_ids": standing.job_ids,
+        "last_heartbeat": moment_if(
+            standing.presence.last_heartbeat if standing.presence else None
+        ),
+    }
+
+
+ROUTES: Routes = {Level.VIEWER: [list_nodes]}

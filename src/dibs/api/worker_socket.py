@@ -1,0 +1,36 @@
+"""The WebSocket that a worker dials. Its token opens nothing else."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import msgpack
+
+from dibs.control.access import Access, Knock
+from dibs.control.service import Service
+from dibs.model import wire
+from dibs.model.errors import DibsError, TooManyTries, Unavailable
+
+
+async def serve_worker(
+    service: Service, access: Access, knock: Knock, scope: Any, receive: Any, send: Any
+) -> None:
+    async def receive_frame() -> bytes | None:
+        message = await receive()
+        return (message.get("bytes") or b"") if message["type"] == "websocket.receive" else None
+
+    async def send_frame(frame: bytes) -> None:
+        await send({"type": "websocket.send", "bytes": frame})
+
+    await receive()
+    with suppress(OSError, RuntimeError):  # it has gone
+        if scope["path"] == wire.PATH:
+            await send({"type": "websocket.accept"})
+            try:
+                worker_id = await access.identify_worker(knock)
+            except DibsError as error:
+                final = not isinstance(error, Unavailable | TooManyTries)
+                await send_frame(msgpack.encode(wire.Refused(str(error), final)))
+            else:
+                address = scope["server"][0] if knock.peer.over_tcp else None
+                await service.serve_worker(worker_id, address, receive_frame, send_frame)
+        await send({"type": "websocket.close"})

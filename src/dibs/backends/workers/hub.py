@@ -1,0 +1,225 @@
+"""Every worker's connection, and the watch for those that have gone silent."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from msgspec import DecodeError, Struct, field, msgpack
+from msgspec.structs import replace
+
+from dibs.backends import Files, Greeting
+from dibs.backends.workers.link import Link
+from dibs.model import wire
+from dibs.model.launch import AttemptRef, Launch, Report
+from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
+
+log = logging.getLogger(__name__)
+
+_decode = msgpack.Decoder(wire.FromWorker).decode
+_SLOWEST_WATCH_SECONDS = 1.0
+_HELLO_SECONDS = 30.0
+_FAREWELL_SECONDS = 1.0
+
+
+class _Contact(Struct):
+    presence: Presence = field(default_factory=Presence)
+    link: Link | None = None
+    instance: str | None = None
+    heard_at: float | None = None  # None while nothing is awaited of it
+    lease: float = 0.0  # the longest that it may be holding
+    fenced: set[str] = set()
+
+
+class Hub:
+    def __init__(self, files: Files, report: Callable[[Report], None]) -> None:
+        self._files, self._report = files, report
+        self._contacts: dict[str, _Contact] = {}  # by worker id
+        self._by_name: dict[str, _Contact] = {}
+        self._heartbeat = self._timeout = 0.0
+        self._watching: asyncio.Task[None] | None = None
+        # False while another server could take over, and would not know of a lease given here.
+        self.may_renew_leases: Callable[[], bool] = lambda: True
+
+    # For the control loop
+
+    def presence(self, worker_id: str) -> Presence:
+        return contact.presence if (contact := self._contacts.get(worker_id)) else Presence()
+
+    def set_times(self, heartbeat: float, timeout: float) -> None:
+        # One late heartbeat must cost no lease.
+        times = min(heartbeat, timeout / 4), timeout
+        if times != (self._heartbeat, self._timeout):
+            if self._timeout:
+                self._start_waiting_anew()
+            self._heartbeat, self._timeout = times
+            for contact in self._contacts.values():
+                if contact.link and contact.link.name:
+                    contact.link.send(wire.Heard(None, *times))
+
+    def await_return(self, worker_id: str, handle: str, lease: float | None) -> None:
+        contact = self._hear_from(worker_id)
+        if lease:
+            contact.lease = max(contact.lease, lease)
+            contact.fenced.add(handle)
+
+    def greet(self, greeting: Greeting) -> None:
+        contact = self._contacts.get(greeting.worker_id)
+        if not (contact and (link := contact.link) and link.number == greeting.link):
+            return
+        self._hear_from(greeting.worker_id)
+        link.name, self._by_name[greeting.name] = greeting.name, contact
+        link.attempts = {ref.handle: ref for ref, _ in greeting.expected}
+        contact.fenced, contact.lease = set(greeting.fenced), max(contact.lease, self._timeout)
+        known = tuple(
+            replace(each, log_size=self._files.log_size(ref.job_id, ref.number, ref.rank))
+            for ref, each in greeting.expected
+        )
+        link.send(wire.Welcome(greeting.name, self._heartbeat, self._timeout, known))
+
+    def turn_away(
+        self, worker_id: str, link: int | None, why: wire.Dismissed | wire.Refused
+    ) -> None:
+        contact = self._contacts.get(worker_id)
+        if contact and contact.link and link in (None, contact.link.number):
+            contact.link.send(why)
+            self._drop(worker_id, contact)
+
+    def start(self, launch: Launch) -> None:
+        """If the worker has just gone, it says on its return that this never began."""
+        ref = launch.ref
+        if (contact := self._by_name.get(ref.node)) and launch.fenced:
+            contact.fenced.add(ref.handle)
+        if link := self._link_to(ref):
+            link.attempts[ref.handle] = ref
+            link.send(wire.Start(launch))
+
+    def stop(self, ref: AttemptRef) -> None:
+        if link := self._link_to(ref):
+            link.send(wire.Stop(ref.handle))
+
+    def release(self, ref: AttemptRef) -> None:
+        if contact := self._by_name.get(ref.node):
+            contact.fenced.discard(ref.handle)
+        if (link := self._link_to(ref)) and link.attempts.pop(ref.handle, None):
+            link.send(wire.Release(ref.handle))
+
+    # For the API
+
+    async def serve(
+        self,
+        worker_id: str,
+        server_address: str | None,
+        receive: Callable[[], Awaitable[bytes | None]],
+        send: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        link = Link(self._files)
+        sending = asyncio.create_task(link.deliver(send))
+        listening = asyncio.create_task(self._listen(worker_id, server_address, link, receive))
+        try:
+            await asyncio.wait((sending, listening), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            listening.cancel()
+            if (contact := self._contacts.get(worker_id)) and contact.link is link:
+                self._drop(worker_id, contact)
+            link.close()
+            with suppress(OSError, RuntimeError):  # it has gone, or reads no more
+                await asyncio.wait_for(sending, _FAREWELL_SECONDS)
+
+    async def _listen(
+        self,
+        worker_id: str,
+        server_address: str | None,
+        link: Link,
+        receive: Callable[[], Awaitable[bytes | None]],
+    ) -> None:
+        try:
+            frame = await asyncio.wait_for(receive(), _HELLO_SECONDS)
+            if not (frame and isinstance(hello := _decode(frame), wire.Hello)):
+                return
+            if contact := self._join(worker_id, server_address, link, hello):
+                while (frame := await receive()) is not None and contact.link is link:
+                    if link.name:
+                        self._take(worker_id, contact, link, _decode(frame))
+        except TimeoutError:
+            return
+        except DecodeError as error:
+            link.send(wire.Refused(f"this server cannot read what the worker sent: {error}"))
+
+    def _join(
+        self, worker_id: str, server_address: str | None, link: Link, hello: wire.Hello
+    ) -> _Contact | None:
+        contact, instance = self._contacts.get(worker_id), hello.facts.instance
+        if contact and contact.link:
+            if contact.instance != instance:
+                reason = "another machine is connected with this token; each needs its own"
+                link.send(wire.Refused(reason, final=False))
+                return None
+            self._drop(worker_id, contact)
+        contact = self._contacts.setdefault(worker_id, _Contact())
+        contact.link, contact.instance, now = link, instance, time.time()
+        ports = frozenset(hello.busy_ports)
+        contact.presence = Presence(True, False, now, now, server_address, ports)
+        handles = frozenset(hello.handles)
+        self._report(WorkerJoined(worker_id, link.number, hello.facts, hello.node, handles))
+        return contact
+
+    def _take(
+        self, worker_id: str, contact: _Contact, link: Link, message: wire.FromWorker
+    ) -> None:
+        match message:
+            case wire.Heartbeat(sent_at, lease, use, busy_ports):
+                self._hear_from(worker_id)
+                presence, contact.lease = contact.presence, max(lease, self._timeout)
+                presence.last_heartbeat, presence.use = time.time(), use
+                presence.busy_ports = frozenset(busy_ports)
+                if self.may_renew_leases():
+                    link.send(wire.Heard(sent_at, self._heartbeat, self._timeout))
+            case wire.Output():
+                link.store(message)
+            case wire.Ended(report):
+                if ref := link.attempts.get(report.ref.handle):
+                    self._report(replace(report, ref=ref, remote=None))
+            case wire.Described(node):
+                contact.presence.ready = True
+                self._report(WorkerChanged(worker_id, node))
+
+    def _link_to(self, ref: AttemptRef) -> Link | None:
+        contact = self._by_name.get(ref.node)
+        return contact.link if contact and contact.link and contact.link.name else None
+
+    def _drop(self, worker_id: str, contact: _Contact) -> None:
+        if contact.link:
+            contact.link.close()
+        contact.link, contact.presence = (
+            None,
+            Presence(last_heartbeat=contact.presence.last_heartbeat),
+        )
+        self._report(WorkerChanged(worker_id))
+
+    def _hear_from(self, worker_id: str) -> _Contact:
+        contact = self._contacts.setdefault(worker_id, _Contact())
+        contact.heard_at = time.monotonic()
+        self._watching = self._watching or asyncio.create_task(self._watch())
+        return contact
+
+    def _start_waiting_anew(self) -> None:
+        for worker_id, contact in self._contacts.items():
+            if contact.heard_at is not None:
+                self._hear_from(worker_id)
+
+    async def _watch(self) -> None:
+        while True:
+            pause, before = min(self._timeout / 10, _SLOWEST_WATCH_SECONDS), time.monotonic()
+            await asyncio.sleep(pause)
+            now = time.monotonic()
+            # A server that was itself frozen has heard nobody, through no fault of theirs.
+            if now - before - pause > self._timeout / 4 or not self.may_renew_leases():
+                self._start_waiting_anew()
+            for worker_id, contact in self._contacts.items():
+                patience = max(self._timeout, contact.lease if contact.fenced else 0.0)
+                if contact.heard_at is not None and now - contact.heard_at > patience:
+                    contact.heard_at = None
+                    self._drop(worker_id, contact)
+                    self._report(WorkerSilent(worker_id, patience))

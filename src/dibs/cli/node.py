@@ -1,0 +1,158 @@
+"""`node`."""
+
+from collections import Counter
+from typing import Any
+
+import click
+
+from dibs.cli.common import TEXT, connect, format_option, named_path
+from dibs.cli.output import line, print_json, print_table, say
+
+_WORKERS = "/api/admin/workers"
+
+name_argument = click.argument("name", type=TEXT)
+
+
+@click.group()
+def node() -> None:
+    """List machines; add, drain, resume and remove workers.
+
+    \b
+    Example:
+      dibs node add gpu-box-2
+    """
+
+
+@node.command("list")
+@format_option()
+def list_nodes(as_json: bool) -> None:
+    """List every node, with its state and its free GPUs.
+
+    \b
+    Example:
+      dibs node list
+    """
+    nodes = connect().get("/api/v1/nodes")["nodes"]
+    if as_json:
+        return print_json(nodes)
+    return print_nodes(nodes) if nodes else line("No nodes yet. Try: dibs node add NAME")
+
+
+@node.command()
+@name_argument
+@click.option(
+    "--label", metavar="KEY=VALUE", type=TEXT, multiple=True, help="For jobs to choose it by."
+)
+@click.option("--ephemeral", is_flag=True, help="It runs one job, and is then removed.")
+@format_option()
+def add(name: str, label: tuple[str, ...], ephemeral: bool, as_json: bool) -> None:
+    """Add a worker, and print the line to run on it. Its token is shown this once.
+
+    \b
+    Example:
+      dibs node add gpu-box-2 --label room=b12
+    """
+    if any("=" not in entry for entry in label):
+        raise click.UsageError("write each --label as KEY=VALUE")
+    body = {
+        "name": name,
+        "worker_type": "ephemeral" if ephemeral else "persistent",
+        "labels": dict(entry.split("=", 1) for entry in label),
+    }
+    _print_command(connect().call("POST", _WORKERS, body), as_json)
+
+
+@node.command("rotate-token")
+@name_argument
+@format_option()
+def rotate_token(name: str, as_json: bool) -> None:
+    """Replace a worker's token. Its jobs are kept if it is back within the timeout.
+
+    \b
+    Example:
+      dibs node rotate-token gpu-box-2
+    """
+    _print_command(connect().call("POST", named_path(_WORKERS, name) + "/token"), as_json)
+
+
+@node.command()
+@name_argument
+@click.option("--reason", type=TEXT, help="Shown to those who wait for it.")
+@format_option()
+def drain(name: str, reason: str | None, as_json: bool) -> None:
+    """Let a worker finish its jobs, and take no more.
+
+    \b
+    Example:
+      dibs node drain gpu-box-2 --reason 'new driver'
+    """
+    _change("POST", named_path(_WORKERS, name) + "/drain", {"reason": reason}, as_json)
+
+
+@node.command()
+@name_argument
+@format_option()
+def resume(name: str, as_json: bool) -> None:
+    """Let a drained worker take jobs again.
+
+    \b
+    Example:
+      dibs node resume gpu-box-2
+    """
+    _change("POST", named_path(_WORKERS, name) + "/resume", {}, as_json)
+
+
+@node.command()
+@name_argument
+@click.option("-f", "--force", is_flag=True, help="Stop its jobs, and queue them again.")
+@format_option()
+def remove(name: str, force: bool, as_json: bool) -> None:
+    """Remove a worker, and end its token.
+
+    \b
+    Example:
+      dibs node remove gpu-box-2
+    """
+    _change("DELETE", named_path(_WORKERS, name), {"force": force}, as_json)
+
+
+def print_nodes(nodes: list[dict[str, Any]]) -> None:
+    headings = ("NODE", "KIND", "STATE", "FREE GPUS", "JOBS", "NOTE")
+    print_table(headings, [_row(each) for each in nodes], elastic=("NODE",), wrapped="NOTE")
+
+
+def _row(each: dict[str, Any]) -> list[object]:
+    devices = each["devices"]
+    models = ", ".join(f"{n} x {name}" for name, n in Counter(d["name"] for d in devices).items())
+    labels = " ".join(f"{key}={value}" for key, value in each["labels"].items())
+    notes = [
+        each["closed"] not in (each["status"], "offline") and each["closed"],
+        each["place"] == "worker" and not each["resources"] and "it has not joined yet",
+        models,
+        each["place"] == "worker" and each["shared_fs"] and "shared files",
+        each["place"] != "kubernetes" and labels,
+    ]
+    free = f"{sum(d['available'] for d in devices)} of {len(devices)}" if devices else None
+    return [
+        each["name"],
+        each["place"],
+        each["status"],
+        free,
+        each["running_jobs"],
+        "; ".join(str(note) for note in notes if note),
+    ]
+
+
+def _print_command(made: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(made)
+    else:
+        say(f"run this on {made['name']}, with --shared-fs if it sees the same files")
+        print(made["connection_command"])
+    for warning in made["warnings"]:
+        say(warning)
+
+
+def _change(method: str, path: str, query: dict[str, object], as_json: bool) -> None:
+    done = connect().call(method, path, query=query)
+    return print_json(done) if as_json else line(f"{done['name']} is {done['status']}.")

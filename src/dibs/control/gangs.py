@@ -1,0 +1,98 @@
+"""A job of several replicas: how they find each other, and how they end as one."""
+
+import ipaddress
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dibs.control.state import State, live_refs
+from dibs.model.job import SYSTEM, Attempt, Job, Part
+from dibs.model.launch import AttemptEnded, Ending
+from dibs.model.node import Place
+from dibs.model.states import Outcome
+from dibs.model.workers import GANG_PORTS
+
+_LOOPBACK = "127.0.0.1"
+
+
+def rendezvous(state: State, job: Job, attempt: Attempt) -> list[dict[str, str]]:
+    """The variables for each rank, under PyTorch's names and under torchrun's."""
+    size, first = len(attempt.parts), attempt.parts[0]
+    first.port = _free_port(state, job, first)
+    shared = {"MASTER_ADDR": _address(state, attempt), "MASTER_PORT": first.port, "NNODES": size}
+    shared["NPROC_PER_NODE"] = job.spec.request.gpus or 1
+    return [
+        {f"{prefix}{name}": str(value) for prefix in ("", "PET_") for name, value in own.items()}
+        for own in (shared | {"NODE_RANK": rank} for rank in range(size))
+    ]
+
+
+def end_replica(
+    state: State, job: Job, attempt: Attempt, report: AttemptEnded
+) -> AttemptEnded | None:
+    """When one fails, the others are stopped. Returns the end that decides, once all have ended."""
+    part = attempt.parts[report.ref.rank]
+    part.end = report
+    if _failed(report) and not attempt.stopping:
+        part.first_to_fail = True
+        attempt.stopping = Outcome.FAILED
+        attempt.detail = f"rank {report.ref.rank} on {part.node} has failed"
+        if others := live_refs(job, attempt):
+            state.effects.stops += others
+            state.update(job, "stopping", SYSTEM, f"{attempt.detail}, so the others are stopped")
+    state.changes.changed_jobs[job.number] = job
+    ends = [each.end for each in attempt.parts if each.end]
+    return _decisive(attempt, ends) if len(ends) == len(attempt.parts) else None
+
+
+def _failed(report: AttemptEnded) -> bool:
+    return report.ending is not Ending.EXITED or report.exit_code != 0 or report.timed_out
+
+
+def _decisive(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
+    """A node's loss counts first: the others fail for want of it long before it is noticed."""
+    if all(end.ending is Ending.UNSTARTED for end in ends):
+        return ends[0]
+    in_order = [
+        *(end for end in ends if end.ending is Ending.LOST),
+        *(end for end in ends if end.timed_out),
+        *(part.end for part in attempt.parts if part.first_to_fail and part.end),
+        *(end for end in ends if end.ending is not Ending.UNSTARTED),
+    ]
+    end = in_order[0]
+    return replace(
+        end,
+        ending=Ending.LOST if end.ending is Ending.UNSTARTED else end.ending,
+        ended_by_itself=all(each.ended_by_itself for each in ends),
+        started_at=None,
+        ended_at=max((each.ended_at for each in ends if each.ended_at), default=None),
+    )
+
+
+def _address(state: State, attempt: Attempt) -> str:
+    """Rank 0's own. If that is the server's machine, the one that the others reach it at."""
+    workers = [
+        state.fleet.worker_named(p.node) if p.place is Place.WORKER else None for p in attempt.parts
+    ]
+    own = workers[0] and workers[0].facts and workers[0].facts.address
+    dialled = (state.backends.workers.presence(each.id).server_address for each in workers if each)
+    return next((str(a) for a in (own, *dialled) if a and not _is_loopback(str(a))), _LOOPBACK)
+
+
+def _is_loopback(address: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return False
+
+
+def _free_port(state: State, job: Job, first: Part) -> int:
+    """Gangs on other nodes count too, since several workers may share one machine."""
+    running = (state.jobs[job_id].running_attempt for job_id in state.scheduler.running)
+    taken = {attempt.parts[0].port for attempt in running if attempt}
+    if first.place is Place.LOCAL:
+        taken |= state.backends.local.busy_ports()
+    elif worker := state.fleet.worker_named(first.node):
+        taken |= state.backends.workers.presence(worker.id).busy_ports
+    start = int(job.id, 16) + len(job.attempts)
+    ports = (GANG_PORTS[(start + n) % len(GANG_PORTS)] for n in range(len(GANG_PORTS)))
+    return next((port for port in ports if port not in taken), GANG_PORTS[0])

@@ -1,0 +1,36 @@
+"""Hands each report from a back end to whatever deals with it."""
+
+from dibs.control import attempts, worker_reports
+from dibs.control.state import State
+from dibs.model.launch import (
+    AttemptEnded,
+    FilesErased,
+    NodeChanged,
+    NodeGone,
+    Progressed,
+    Report,
+    StraySettled,
+)
+from dibs.model.node import Place
+
+
+def take(state: State, report: Report) -> None:
+    match report:
+        case AttemptEnded():
+            nodes = attempts.end(state, report)
+            if nodes and report.ref.place is Place.WORKER:
+                worker_reports.replica_ended(state, report)
+            for name in nodes:
+                worker_reports.retire_if_done(state, name)
+        case NodeChanged(node):
+            state.fleet.set_node(node)
+        case NodeGone(name):
+            state.fleet.remove(name)
+        case FilesErased(job_ids):
+            state.note_erased(job_ids)
+        case Progressed():
+            attempts.progress(state, report)
+        case StraySettled():
+            attempts.settle_stray(state, report)
+        case _:
+            worker_reports.take(state, report)

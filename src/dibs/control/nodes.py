@@ -1,0 +1,125 @@
+"""Questions about nodes, their GPUs, and workers."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from dibs.control.permissions import Sight, sight
+from dibs.control.state import State
+from dibs.model.errors import Invalid
+from dibs.model.job import Job
+from dibs.model.node import Device, GpuUse, Node, Place
+from dibs.model.people import User
+from dibs.model.text import quote
+from dibs.model.workers import Presence, Worker, WorkerStatus
+
+
+class Gpu(Struct, frozen=True):
+    device: Device
+    held: bool
+    holder: str | None  # if the caller may see that job
+    use: GpuUse
+
+
+class NodeStanding(Struct, frozen=True):
+    node: Node
+    status: WorkerStatus
+    gpus: list[Gpu]
+    running: int
+    job_ids: list[str]  # those that the caller may see
+    worker: Worker | None = None
+    presence: Presence | None = None
+
+
+def all_nodes(state: State, caller: User) -> list[NodeStanding]:
+    """The server's own machine first. A worker that has yet to join is among them."""
+    others = (m.node for m in state.scheduler.machines.values() if m.node.place is not Place.WORKER)
+    found = [_standing(state, caller, node, None) for node in others]
+    return sorted([*found, *workers(state, caller, None)], key=lambda each: not each.node.local)
+
+
+def workers(state: State, caller: User, status: str | None) -> list[NodeStanding]:
+    if status and status not in list(WorkerStatus):
+        raise Invalid(f"there is no status {quote(status)}; use {', '.join(WorkerStatus)}")
+    known = sorted((w for w in state.workers.values() if not w.removed), key=lambda w: w.created_at)
+    found = (of_worker(state, caller, worker) for worker in known)
+    return [each for each in found if not status or each.status == status]
+
+
+def of_worker(state: State, caller: User, worker: Worker) -> NodeStanding:
+    machine = state.scheduler.machines.get(worker.name)
+    node = (
+        machine.node if machine else Node(name=worker.name, labels=worker.labels, shared_fs=False)
+    )
+    return _standing(state, caller, node, worker)
+
+
+def count_workers(state: State, _: User) -> Counter[WorkerStatus]:
+    return Counter(_status(state, w.name, w) for w in state.workers.values() if not w.removed)
+
+
+def local_gpus(state: State, caller: User) -> list[Gpu]:
+    return _gpus(state, caller, state.fleet.local)
+
+
+def gpus_of(state: State, caller: User, job: Job) -> list[Gpu]:
+    """Those of its latest attempt, as far as their nodes still have them."""
+    found: list[Gpu] = []
+    for part in job.attempts[-1].parts:
+        name = state.fleet.local.name if part.place is Place.LOCAL else part.node
+        if part.gpu_uuids and (machine := state.scheduler.machines.get(name)):
+            found += (
+                g for g in _gpus(state, caller, machine.node) if g.device.uuid in part.gpu_uuids
+            )
+    return found
+
+
+def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str | None, bool]:
+    """The id of rank 0's worker, if it has one; and whether its GPUs are simulated."""
+    name = nodes[0] if nodes else state.fleet.local.name
+    worker, machine = state.fleet.worker_named(name), state.scheduler.machines.get(name)
+    devices = machine.node.devices if machine else ()
+    return worker.id if worker else None, any(device.simulated for device in devices)
+
+
+def _standing(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
+    jobs = state.fleet.jobs_on(node.name)
+    return NodeStanding(
+        node,
+        _status(state, node.name, worker),
+        _gpus(state, caller, node),
+        len(jobs),
+        [job_id for job_id in jobs if _shows(state, caller, job_id)],
+        worker,
+        state.backends.workers.presence(worker.id) if worker else None,
+    )
+
+
+def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
+    busy = bool(state.fleet.jobs_on(name))
+    if worker is None and state.fleet.node(name).closed:
+        return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
+    if worker and not (presence := state.backends.workers.presence(worker.id)).ready:
+        # While it has attempts, it is still awaited.
+        awaited = presence.connected or busy or (worker.node is None and not worker.draining)
+        unjoined = WorkerStatus.DRAINING if worker.node is None else WorkerStatus.OFFLINE
+        return WorkerStatus.CONNECTING if awaited else unjoined
+    if worker and worker.draining:
+        return WorkerStatus.DRAINING
+    return WorkerStatus.BUSY if busy else WorkerStatus.IDLE
+
+
+def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
+    machine, worker = state.scheduler.machines.get(node.name), state.fleet.worker_named(node.name)
+    holders = machine.holders if machine else {}
+    use = state.backends.workers.presence(worker.id).use if worker else {}
+    samples = state.backends.local.gpu_use if node.local else use
+    shown = {uuid: job for uuid, job in holders.items() if _shows(state, caller, job)}
+    return [
+        Gpu(d, d.uuid in holders, shown.get(d.uuid), samples.get(d.uuid, GpuUse()))
+        for d in node.devices
+    ]
+
+
+def _shows(state: State, caller: User, job_id: str) -> bool:
+    return sight(caller, state.jobs[job_id], state.settings) is not Sight.NOTHING

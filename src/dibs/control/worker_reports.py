@@ -1,0 +1,180 @@
+"""What follows when a worker joins, changes, falls silent or has finished a replica."""
+
+import logging
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from dibs.backends import Greeting
+from dibs.control import attempts
+from dibs.control.state import State, live_refs, ref_to
+from dibs.model import wire
+from dibs.model.errors import Invalid
+from dibs.model.job import SYSTEM, Job
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending
+from dibs.model.node import Place
+from dibs.model.people import check_handle
+from dibs.model.states import Outcome, Status
+from dibs.model.text import printable
+from dibs.model.units import format_duration
+from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
+
+log = logging.getLogger(__name__)
+
+
+def take(state: State, report: WorkerReport) -> None:
+    worker = state.workers.get(report.worker_id)
+    if isinstance(report, WorkerJoined):
+        _join(state, worker, report)
+    elif worker is None or worker.node is None:
+        return
+    elif isinstance(report, WorkerChanged):
+        state.fleet.store(replace(worker, node=report.node or worker.node))
+    else:
+        cause = f"{worker.name} was silent for {format_duration(report.seconds)}"
+        log.warning("%s, and is offline", cause)
+        give_up(state, worker, cause, fenced_too=True)
+
+
+def give_up(state: State, worker: Worker, cause: str, fenced_too: bool) -> None:
+    for job, ref in list(_replicas_on(state, worker)):
+        part = job.attempts[-1].parts[ref.rank]
+        if fenced_too or not part.lease:
+            part.cut_off = True
+            lost = AttemptEnded(ref=ref, ending=Ending.LOST, detail=cause)
+            for name in attempts.end(state, lost):
+                retire_if_done(state, name)
+
+
+def replica_ended(state: State, report: AttemptEnded) -> None:
+    """Call once its end has been taken in."""
+    worker = state.fleet.worker_named(report.ref.node)
+    if worker is None:
+        return
+    if report.ending is Ending.UNSTARTED:
+        worker = replace(worker, spent=worker.spent and bool(state.fleet.jobs_on(worker.name)))
+    elif report.ending is Ending.LAUNCH_FAILED:
+        worker = replace(worker, launch_failures=(failures := worker.launch_failures + 1))
+        most = state.settings.drain_after_launch_failures
+        if most and failures >= most and not worker.draining:
+            # Everyone can read this, so it names the job and leaves the cause to its readers.
+            why = f"{failures} jobs in a row could not start; the last was {report.ref.job_id}"
+            log.warning("draining %s: %s: %s", worker.name, why, printable(report.detail or ""))
+            worker = replace(worker, draining=why)
+    elif report.ending is Ending.EXITED:
+        worker = replace(worker, launch_failures=0)
+    state.fleet.store(worker)
+
+
+def retire_if_done(state: State, name: str) -> None:
+    """An ephemeral or a removed worker goes once it runs nothing."""
+    worker = state.fleet.worker_named(name)
+    if worker and (worker.spent or worker.removed) and not state.fleet.jobs_on(name):
+        connected = state.backends.workers.presence(worker.id).connected
+        if connected or worker.removed:
+            state.fleet.forget(worker, tombstone=bool(worker.node) and not connected)
+            state.effects.farewells.append((worker.id, None, _dismissal(worker)))
+
+
+def _join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
+    def turn_away(why: wire.Dismissed | wire.Refused) -> None:
+        state.effects.farewells.append((report.worker_id, report.link, why))
+
+    if worker is None or (worker.removed and worker.node is None):
+        if worker:
+            state.workers.remove(worker.id)
+        return turn_away(wire.Dismissed("this worker was removed"))
+    facts, busy = report.facts, bool(state.fleet.jobs_on(worker.name))
+    if busy and worker.facts and worker.facts.instance != facts.instance:
+        reason = (
+            "jobs may still run on the machine that had this token; waiting until they are lost"
+        )
+        return turn_away(wire.Refused(reason, final=False))
+    try:
+        name = _name_for(state, worker, facts.name, busy)
+    except Invalid as error:
+        return turn_away(wire.Refused(str(error)))
+    joined = worker.joined or state.next_id("join")
+    changed = {"node": report.node, "facts": facts, "persistent": facts.persistent}
+    worker = replace(worker, name=name, joined=joined, **changed)
+    worker = state.fleet.store(replace(worker, spent=worker.spent and not worker.persistent))
+    log.info("%s has joined, with %d GPUs", name, len(report.node.devices))
+    state.effects.greetings.append(_greeting(state, worker, report))
+    return retire_if_done(state, name)
+
+
+def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
+    given_up = report.handles - {ref.handle for _, ref in _replicas_on(state, worker)}
+    expected: list[tuple[AttemptRef, wire.Known]] = []
+    for job, ref in filter(None, (_owner_of(state, worker, handle) for handle in sorted(given_up))):
+        if _can_go_on(state, job, ref):
+            _adopt_back(state, job)
+        else:
+            expected.append((ref, wire.Known(ref.handle, stop=True, stale=True)))
+    fenced = set()
+    for job, ref in _replicas_on(state, worker):
+        attempt = job.attempts[-1]
+        part, stop = attempt.parts[ref.rank], bool(attempt.stopping)
+        expected.append((ref, wire.Known(ref.handle, part.gpu_uuids, stop)))
+        if part.lease:
+            fenced.add(ref.handle)
+    return Greeting(worker.id, report.link, worker.name, expected, frozenset(fenced))
+
+
+def _owner_of(state: State, worker: Worker, handle: str) -> tuple[Job, AttemptRef] | None:
+    """A worker's handle ends in its job's id."""
+    job_id = handle.rpartition("-")[2]
+    job = state.find(job_id) if job_id.isalnum() and job_id.isascii() else None
+    for attempt in job.attempts if job else ():
+        for rank, part in enumerate(attempt.parts):
+            if job and (part.handle, part.place, part.node) == (handle, Place.WORKER, worker.name):
+                return job, ref_to(job, attempt, rank)
+    return None
+
+
+def _can_go_on(state: State, job: Job, ref: AttemptRef) -> bool:
+    """It was given up for its worker's silence, and nothing has happened to its job since."""
+    attempt = job.attempts[-1]
+    if job.status is not Status.PENDING or job.held or attempt.number != ref.number:
+        return False
+    part, holders = attempt.parts[0], state.scheduler.machines[ref.node].holders
+    untouched = attempt.outcome is Outcome.LOST and not attempt.stopping and len(attempt.parts) == 1
+    return (
+        untouched and part.cut_off and not part.lease and holders.keys().isdisjoint(part.gpu_uuids)
+    )
+
+
+def _adopt_back(state: State, job: Job) -> None:
+    attempt = job.attempts[-1]
+    attempt.parts[0].counted_until, attempt.parts[0].cut_off = attempt.ended_at, False
+    attempt.ended_at = attempt.outcome = attempt.detail = None
+    job.move_to(Status.RUNNING)
+    attempts.stop_waiting(state, job)
+    cause = f"{attempt.nodes[0]} is back, and attempt {attempt.number} has gone on there"
+    state.update(job, "adopted", SYSTEM, cause)
+
+
+def _replicas_on(state: State, worker: Worker) -> Iterator[tuple[Job, AttemptRef]]:
+    for job in (state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)):
+        refs = live_refs(job, job.attempts[-1])
+        yield from (
+            (job, ref) for ref in refs if (ref.place, ref.node) == (Place.WORKER, worker.name)
+        )
+
+
+def _name_for(state: State, worker: Worker, wanted: str | None, busy: bool) -> str:
+    """Attempts name their node, so it keeps its name while it has any."""
+    if wanted in (None, worker.name) or busy:
+        return worker.name
+    if state.fleet.is_taken(name := check_handle("the worker's name", str(wanted))):
+        raise Invalid(f"there is another node named {name}; choose another --name")
+    return name
+
+
+def _dismissal(worker: Worker) -> wire.Dismissed:
+    why = (
+        "this worker was removed"
+        if worker.removed
+        else "its job is done, and it is not --persistent"
+    )
+    return wire.Dismissed(why)

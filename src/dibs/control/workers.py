@@ -1,0 +1,112 @@
+"""What admins do to workers. Each runs inside a turn, and checks before it changes."""
+
+import secrets
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control import worker_reports
+from dibs.control.state import State, live_refs
+from dibs.control.tokens import digest_of
+from dibs.model.errors import Invalid, NotFound, WrongState
+from dibs.model.people import User, check_handle
+from dibs.model.states import Outcome
+from dibs.model.text import check_labels, check_name, did_you_mean, listing, quote
+from dibs.model.wire import Refused
+from dibs.model.workers import TOKEN_PREFIX, Worker
+
+
+class NewWorker(Struct, forbid_unknown_fields=True):
+    name: str
+    worker_type: str = "persistent"
+    labels: dict[str, str] | None = None
+
+
+def find(state: State, _: User, reference: str) -> Worker:
+    """By id, or by name."""
+    worker = state.workers.get(reference) or state.fleet.worker_named(reference)
+    if worker is None or worker.removed:
+        names = [each.name for each in state.workers.values() if not each.removed]
+        hint = did_you_mean(reference, names) or "; `dibs node list` shows them"
+        if state.fleet.is_taken(reference) and worker is None:
+            hint = "; that node is not a worker"
+        raise NotFound(f"there is no worker {quote(reference)}{hint}")
+    return worker
+
+
+def add(state: State, caller: User, form: NewWorker) -> tuple[Worker, str, list[str]]:
+    """Returns the worker, its token, and warnings."""
+    name, labels = check_handle("the worker's name", form.name), check_labels(form.labels or {})
+    if form.worker_type not in ("persistent", "ephemeral"):
+        raise Invalid(f"worker_type must be persistent or ephemeral, not {quote(form.worker_type)}")
+    if state.fleet.is_taken(name):
+        raise WrongState(f"there is a node {quote(name)} already; choose another name")
+    worker_id, persistent = f"w{secrets.token_hex(5)}", form.worker_type == "persistent"
+    token, now = _new_token(worker_id), state.clock.wall()
+    worker = Worker(
+        id=worker_id,
+        name=name,
+        digest=digest_of(token),
+        created_at=now,
+        persistent=persistent,
+        labels=labels,
+    )
+    state.audit(caller, "node.add", name, form.worker_type)
+    warnings = []
+    if not state.directory.team_mode:
+        warnings.append(
+            "a personal server listens only on loopback; for a worker on another machine, add a "
+            "user and restart it with --host"
+        )
+    return state.fleet.store(worker), token, warnings
+
+
+def rotate_token(state: State, caller: User, reference: str) -> tuple[Worker, str, list[str]]:
+    """Its jobs run on, and are kept if it is back with the new token within the timeout."""
+    worker = find(state, caller, reference)
+    token = _new_token(worker.id)
+    farewell = Refused("this worker's token was replaced; start it again with the new one")
+    state.effects.farewells.append((worker.id, None, farewell))
+    state.audit(caller, "node.rotate_token", worker.name)
+    return state.fleet.store(replace(worker, digest=digest_of(token))), token, []
+
+
+def drain(state: State, caller: User, reference: str, reason: str | None) -> Worker:
+    worker = find(state, caller, reference)
+    why = ": ".join(
+        filter(None, [f"by {caller.name}", reason and check_name("the reason", reason)])
+    )
+    state.audit(caller, "node.drain", worker.name, reason or "")
+    return state.fleet.store(replace(worker, draining=why))
+
+
+def resume(state: State, caller: User, reference: str) -> Worker:
+    worker = find(state, caller, reference)
+    state.audit(caller, "node.resume", worker.name)
+    return state.fleet.store(replace(worker, draining=None, launch_failures=0))
+
+
+def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
+    """Its jobs are queued again: once they have stopped, if that can be waited for."""
+    worker = find(state, caller, reference)
+    jobs = [state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)]
+    if jobs and not force:
+        raise WrongState(
+            f"{worker.name} runs {listing([job.id for job in jobs])}; drain it and wait, or use "
+            "force to stop them and queue them again"
+        )
+    state.audit(caller, "node.remove", worker.name, listing([job.id for job in jobs]))
+    worker, cause = state.fleet.store(replace(worker, removed=True)), f"{worker.name} was removed"
+    for job in jobs:
+        if not (attempt := job.attempts[-1]).stopping:
+            attempt.stopping, attempt.detail = Outcome.LOST, f"lost: {cause}"
+            state.effects.stops += live_refs(job, attempt)
+            state.update(job, "stopping", caller.name, cause)
+    if not state.backends.workers.presence(worker.id).connected:
+        worker_reports.give_up(state, worker, cause, fenced_too=False)
+    worker_reports.retire_if_done(state, worker.name)
+    return worker
+
+
+def _new_token(worker_id: str) -> str:
+    return f"{TOKEN_PREFIX}{worker_id}_{secrets.token_hex(32)}"

@@ -1,0 +1,116 @@
+"""What a worker and the server say to each other, as MessagePack over a WebSocket.
+
+Fields may be added with defaults. Any other change needs a new PROTOCOL.
+"""
+
+from msgspec import Struct
+
+from dibs.model.launch import AttemptEnded, Launch
+from dibs.model.node import GpuUse, Node
+from dibs.model.workers import Facts
+
+PROTOCOL = 1
+PATH = "/api/v1/worker"
+# Headers, so that they can be read whatever becomes of the messages.
+TOKEN_HEADER, PROTOCOL_HEADER = "x-worker-token", "x-dibs-protocol"
+LARGEST_MESSAGE = 16 * 2**20
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Hello(Message, frozen=True):
+    facts: Facts
+    node: Node
+    handles: tuple[str, ...]
+    busy_ports: tuple[int, ...] = ()
+
+
+class Described(Message, frozen=True):
+    """The first one says that it is ready for jobs."""
+
+    node: Node
+
+
+class Heartbeat(Message, frozen=True):
+    sent_at: float  # on the worker's own clock; the answer gives it back
+    lease: float  # the length of the one that it holds
+    use: dict[str, GpuUse] = {}
+    busy_ports: tuple[int, ...] = ()
+
+
+class Output(Message, frozen=True):
+    """A piece of a log. The next is sent once this one is `Stored`."""
+
+    handle: str
+    offset: int
+    data: bytes
+    anew: bool = False  # the job has emptied its log
+
+
+class Ended(Message, frozen=True):
+    """Sent once its whole log is stored, and again on each connection until it is released."""
+
+    report: AttemptEnded
+
+
+class Known(Struct, frozen=True):
+    """An attempt, as the server knows it."""
+
+    handle: str
+    gpu_uuids: tuple[str, ...] = ()
+    stop: bool = False
+    stale: bool = False  # it counts for nothing any more, but its log is still wanted
+    log_size: int = 0
+
+
+class Welcome(Message, frozen=True):
+    """It grants a lease, from when the Hello was sent. What it does not name is to be stopped."""
+
+    name: str
+    heartbeat: float
+    timeout: float
+    attempts: tuple[Known, ...]
+
+
+class Heard(Message, frozen=True):
+    """It renews the lease. Without `sent_at`, it asks for a heartbeat at once."""
+
+    sent_at: float | None
+    heartbeat: float
+    timeout: float
+
+
+class Start(Message, frozen=True):
+    launch: Launch
+
+
+class Stop(Message, frozen=True):
+    handle: str
+
+
+class Stored(Message, frozen=True):
+    handle: str
+    size: int
+
+
+class Release(Message, frozen=True):
+    handle: str
+
+
+class Dismissed(Message, frozen=True):
+    """The worker is no more: it stops what it has, and exits."""
+
+    reason: str
+
+
+class Refused(Message, frozen=True):
+    """This one never changes, so that any worker can read it."""
+
+    reason: str
+    final: bool = True  # trying again would not help
+
+
+FromWorker = Hello | Described | Heartbeat | Output | Ended
+ToWorker = Welcome | Heard | Start | Stop | Stored | Release | Dismissed | Refused

@@ -1,0 +1,94 @@
+"""Workers: what the server keeps of one, and what it knows while one is connected."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from dibs.model.node import GpuUse, Node
+
+TOKEN_PREFIX = "dibsw_"
+# Rank 0 of a gang listens on one of these. They lie below those that the kernel hands out.
+GANG_PORTS = range(20000, 30000)
+
+
+class WorkerStatus(StrEnum):
+    CONNECTING = "connecting"
+    IDLE = "idle"
+    BUSY = "busy"
+    DRAINING = "draining"
+    OFFLINE = "offline"
+
+
+class Facts(Struct, frozen=True, kw_only=True):
+    """What a worker says of itself, beside its hardware."""
+
+    instance: str  # of its state folder, which holds the records of its attempts
+    boot: str
+    name: str | None = None
+    persistent: bool = False
+    runs_as_root: bool = False
+    address: str = "127.0.0.1"  # at which other nodes reach it
+    pass_env: tuple[str, ...] = ()
+    snapshots: str = "/"
+    shared_snapshots: str = "/"  # for jobs of other accounts
+    version: str = ""
+
+
+class Worker(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    name: str
+    digest: str  # of its token
+    created_at: float
+    persistent: bool = True
+    labels: dict[str, str] = {}  # an admin's, which beat its own
+    joined: int | None = None  # its place in the order of first joining
+    node: Node | None = None  # as it last described itself
+    facts: Facts | None = None
+    draining: str | None = None  # why
+    launch_failures: int = 0  # in a row
+    spent: bool = False  # an ephemeral one has been given its job
+    removed: bool = False  # it is kept until its jobs have stopped, and it has been told
+
+
+class Presence(Struct):
+    """What is not stored, since a restart makes it untrue."""
+
+    connected: bool = False
+    ready: bool = False  # it has stopped what it should not be running
+    last_heartbeat: float | None = None
+    connected_at: float | None = None
+    server_address: str | None = None  # the one that it dialled
+    busy_ports: frozenset[int] = frozenset()
+    use: dict[str, GpuUse] = {}
+
+
+class WorkerJoined(Struct, frozen=True):
+    worker_id: str
+    link: int  # tells this connection from its others
+    facts: Facts
+    node: Node
+    handles: frozenset[str]  # of the attempts that it has
+
+
+class WorkerChanged(Struct, frozen=True):
+    """Its presence has, or its hardware."""
+
+    worker_id: str
+    node: Node | None = None
+
+
+class WorkerSilent(Struct, frozen=True):
+    """For so long that its leases have run out."""
+
+    worker_id: str
+    seconds: float
+
+
+WorkerReport = WorkerJoined | WorkerChanged | WorkerSilent
+
+
+def worker_id_in(token: str) -> str | None:
+    """A token names its worker, so that an agent finds its state folder again after a rotation."""
+    worker_id, _, secret = token.removeprefix(TOKEN_PREFIX).partition("_")
+    plain = token.isascii() and worker_id.isalnum() and secret.isalnum()
+    return worker_id if token.startswith(TOKEN_PREFIX) and plain else None

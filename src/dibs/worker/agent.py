@@ -1,0 +1,187 @@
+"""Keeps one machine connected to its server, and does as that says."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import cycle
+
+from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
+from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import WebSocketException
+
+from dibs.backends.local import LocalBackend
+from dibs.client.endpoint import Endpoint
+from dibs.model import wire
+from dibs.model.errors import DibsError
+from dibs.model.launch import AttemptEnded, NodeChanged, Report
+from dibs.model.text import printable
+from dibs.model.workers import Facts
+from dibs.node.keeper import lease
+from dibs.node.runner import lease_path
+from dibs.worker.attempts import Attempts
+from dibs.worker.dial import NotNow, dial, own_address
+
+log = logging.getLogger(__name__)
+
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.ToWorker).decode
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 3.0
+_LONGEST_ANSWER_SECONDS = 15.0
+
+
+class Agent:
+    def __init__(
+        self,
+        make_backend: Callable[[Callable[[Report], None]], LocalBackend],
+        records: str,
+        workdir: str,
+        facts: Facts,
+        address: str | None,
+    ) -> None:
+        self._facts, self._address, self._lease_path = facts, address, lease_path(records)
+        self._outbox: asyncio.Queue[wire.FromWorker] | None = None  # once it is welcomed
+        self._said_ready = False
+        self._heartbeat, self._timeout = 30.0, 120.0
+        self._beat_now, self._heard = asyncio.Event(), asyncio.Event()
+        self._backend = make_backend(self._take_report)
+        self._attempts = Attempts(self._backend, records, workdir)
+
+    async def run(self, servers: Sequence[Endpoint], token: str) -> None:
+        """Returns when it is dismissed, and raises if it is refused for good."""
+        sending = asyncio.create_task(self._attempts.keep_sending())
+        pause, told = _FIRST_PAUSE_SECONDS, dict[str, str]()
+        for server in cycle(servers):
+            try:
+                async with await dial(server, token, self._patience) as connection:
+                    dismissal = await self._converse(connection)
+                break
+            except (NotNow, OSError, WebSocketException) as error:
+                if self._outbox is not None:
+                    pause, told = _FIRST_PAUSE_SECONDS, {}
+                cause = str(error) or "it does not answer"
+                if told.get(server.url) != cause:
+                    told[server.url] = cause
+                    log.warning(
+                        "%s: %s; jobs run on, and this keeps trying", server.url, printable(cause)
+                    )
+            finally:
+                self._outbox = None
+                self._attempts.disconnect()
+            await asyncio.sleep(pause * random.uniform(0.5, 1) / len(servers))
+            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS, self._timeout / 8)
+        log.info("leaving: %s", printable(dismissal))
+        self._attempts.reconcile((), None)
+        while self._attempts.handles():
+            await asyncio.sleep(0.05)
+        sending.cancel()
+
+    @property
+    def _patience(self) -> float:
+        """Short enough that a dead connection can be replaced before the lease runs out."""
+        return min(self._timeout / 4, _LONGEST_ANSWER_SECONDS)
+
+    async def _converse(self, connection: ClientConnection) -> str:
+        backend = self._backend
+        facts = replace(self._facts, address=self._address or own_address(connection))
+        asked_at = lease.now()
+        hello = wire.Hello(
+            facts, backend.node, self._attempts.handles(), tuple(backend.busy_ports())
+        )
+        with suppress(WebSocketException):  # a refusal may have come first
+            await connection.send(_encode(hello))
+        first = await asyncio.wait_for(_receive(connection), max(self._patience, 1.0))
+        if isinstance(first, wire.Dismissed):
+            return first.reason
+        if not isinstance(first, wire.Welcome):
+            raise NotNow("it answered out of turn")
+        log.info("joined as %s", printable(first.name))
+        outbox = self._outbox = asyncio.Queue()
+        # What was given up is told to stop before a new lease could let it run on.
+        self._attempts.reconcile(first.attempts, outbox.put_nowait)
+        self._renew(asked_at, first.heartbeat, first.timeout)
+        self._said_ready = False
+        self._describe()
+        work = (self._listen(connection), self._speak(connection, outbox), self._beat(outbox))
+        tasks = [asyncio.create_task(each) for each in work]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            # Even if the connection has closed, the server's last words count.
+            await asyncio.wait(tasks[:1], timeout=0.1)
+            return (tasks[0] if tasks[0].done() else done.pop()).result()
+        except OSError:
+            connection.transport.abort()
+            raise
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _listen(self, connection: ClientConnection) -> str:
+        while True:
+            message = await _receive(connection)
+            self._heard.set()
+            match message:
+                case wire.Start(launch):
+                    self._attempts.start(launch)
+                case wire.Stop(handle):
+                    self._attempts.stop(handle)
+                case wire.Stored(handle, size):
+                    self._attempts.stored(handle, size)
+                case wire.Release(handle):
+                    self._attempts.release(handle)
+                case wire.Heard(None):
+                    self._beat_now.set()
+                case wire.Heard(float(sent_at), heartbeat, timeout):
+                    self._renew(sent_at, heartbeat, timeout)
+                case wire.Dismissed(reason):
+                    return reason
+
+    async def _speak(
+        self, connection: ClientConnection, outbox: asyncio.Queue[wire.FromWorker]
+    ) -> str:
+        while True:
+            await connection.send(_encode(await outbox.get()))
+
+    async def _beat(self, outbox: asyncio.Queue[wire.FromWorker]) -> str:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._beat_now.wait(), self._heartbeat)
+            self._beat_now.clear()
+            self._heard.clear()
+            use, ports = dict(self._backend.gpu_use), tuple(self._backend.busy_ports())
+            outbox.put_nowait(wire.Heartbeat(lease.now(), self._timeout, use, ports))
+            await asyncio.wait_for(self._heard.wait(), self._patience)
+
+    def _renew(self, granted_at: float, heartbeat: float, timeout: float) -> None:
+        if (heartbeat, timeout) != (self._heartbeat, self._timeout):
+            self._beat_now.set()  # so that the server learns which lease is held
+        self._heartbeat, self._timeout = heartbeat, timeout
+        try:
+            lease.renew(self._lease_path, granted_at, timeout)
+        except OSError as error:
+            log.error("cannot renew the lease, so fenced jobs will stop: %s", error)
+
+    def _take_report(self, report: Report) -> None:
+        if isinstance(report, AttemptEnded):
+            self._attempts.ended(report)
+        if isinstance(report, NodeChanged) or not self._said_ready:
+            self._describe()
+
+    def _describe(self) -> None:
+        if self._outbox is not None and not self._attempts.stale_ones_run:
+            self._said_ready = True
+            self._outbox.put_nowait(wire.Described(self._backend.node))
+
+
+async def _receive(connection: ClientConnection) -> wire.ToWorker:
+    try:
+        message: wire.ToWorker = _decode(await connection.recv(decode=False))
+    except DecodeError as error:
+        raise DibsError(
+            f"cannot read what the server sent ({error}); install its release of dibs"
+        ) from None
+    if isinstance(message, wire.Refused):
+        raise (DibsError if message.final else NotNow)(message.reason)
+    return message

@@ -1,0 +1,145 @@
+"""The attempts on this machine: running them, sending their logs, and reporting their ends."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.backends.local import LocalBackend
+from dibs.model import wire
+from dibs.model.launch import AttemptEnded, AttemptRef, Launch
+from dibs.model.text import bytes_to_wire, wire_to_bytes
+from dibs.node.environment import plain_environment
+
+log = logging.getLogger(__name__)
+
+# Output goes straight to a file, so sending it means looking: often while it flows.
+_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
+_RETRY_SECONDS = 1.0
+
+
+class _Held(Struct):
+    ended: AttemptEnded | None = None
+    stale: bool = False
+    # The rest is about the present connection.
+    stored: int | None = None  # how much of its log the server has; None if it wants none
+    in_flight: bool = False
+    not_before: float = 0.0
+    reported: bool = False
+
+
+class Attempts:
+    """Each is known by its handle alone, which names its record and its files here."""
+
+    def __init__(self, backend: LocalBackend, records: str, workdir: str) -> None:
+        self._backend, self._records, self._workdir = backend, records, workdir
+        self._held: dict[str, _Held] = {}
+        self._send: Callable[[wire.FromWorker], None] | None = None
+        self._news = asyncio.Event()
+
+    def handles(self) -> tuple[str, ...]:
+        return tuple(self._held.keys() | os.listdir(self._records))
+
+    @property
+    def stale_ones_run(self) -> bool:
+        return any(held.stale and not held.ended for held in self._held.values())
+
+    def reconcile(
+        self, known: tuple[wire.Known, ...], send: Callable[[wire.FromWorker], None] | None
+    ) -> None:
+        """Takes up what the server expects, and stops all else."""
+        self._send, expected = send, {each.handle: each for each in known}
+        for handle in {*self.handles(), *expected}:
+            each = expected.get(handle)
+            new, held = handle not in self._held, self._held.setdefault(handle, _Held())
+            held.stale, held.stored = each is None or each.stale, each.log_size if each else None
+            held.in_flight = held.reported = False
+            if new:
+                self._backend.take_up(_ref(handle), each.gpu_uuids if each else ())
+            if held.stale and not held.ended:
+                log.warning("stopping %s, which the server has given up", _job_of(handle))
+            if each is None or each.stop:
+                self.stop(handle)
+        self._news.set()
+
+    def disconnect(self) -> None:
+        self._send = None
+
+    def start(self, launch: Launch) -> None:
+        handle, env = launch.ref.handle, launch.env
+        log.info("starting %s, attempt %d", _job_of(handle), launch.ref.number)
+        if launch.account is None:
+            env = plain_environment() | env
+        if launch.cwd_optional and not os.path.isdir(wire_to_bytes(launch.cwd)):
+            launch = replace(launch, cwd=bytes_to_wire(os.fsencode(self._workdir)))
+        self._held[handle] = _Held(stored=0)
+        self._backend.start(replace(launch, ref=_ref(handle), env=env | {"PWD": launch.cwd}))
+        self._news.set()
+
+    def stop(self, handle: str) -> None:
+        if (held := self._held.get(handle)) and not held.ended:
+            self._backend.stop(_ref(handle))
+
+    def ended(self, report: AttemptEnded) -> None:
+        if (held := self._held.get(report.ref.handle)) and not held.ended:
+            log.info("%s has ended", _job_of(report.ref.handle))
+            held.ended = report
+            self._news.set()
+
+    def stored(self, handle: str, size: int) -> None:
+        if held := self._held.get(handle):
+            # A server that took nothing cannot write just now.
+            held.not_before = time.monotonic() + _RETRY_SECONDS * (size == held.stored)
+            held.stored, held.in_flight = size, False
+            self._news.set()
+
+    def release(self, handle: str) -> None:
+        if (held := self._held.get(handle)) and held.ended:
+            del self._held[handle]
+            self._backend.release(_ref(handle))
+            self._backend.erase([(handle, 1)])
+
+    async def keep_sending(self) -> None:
+        pause = _QUICKEST_LOOK
+        while True:
+            self._news.clear()
+            sent = [self._send_next(handle, held) for handle, held in list(self._held.items())]
+            pause = _QUICKEST_LOOK if any(sent) else min(pause * 1.5, _SLOWEST_LOOK)
+            timer = (
+                asyncio.get_running_loop().call_later(pause, self._news.set) if self._held else None
+            )
+            await self._news.wait()
+            if timer:
+                timer.cancel()
+
+    def _send_next(self, handle: str, held: _Held) -> bool:
+        if held.stored is None and held.ended:
+            self.release(handle)
+        if self._send is None or held.stored is None or held.reported:
+            return False
+        if held.in_flight or time.monotonic() < held.not_before:
+            return False
+        files = self._backend.files
+        size = files.log_size(handle, 1)
+        # A log that is gone, as after a reboot, must not empty the server's.
+        anew = 0 < size < held.stored
+        offset = 0 if anew else held.stored
+        if size > offset and (data := files.read_log(handle, 1, offset)):
+            held.in_flight = True
+            self._send(wire.Output(handle, offset, data, anew))
+        elif held.ended:
+            held.reported = True
+            self._send(wire.Ended(held.ended))
+        return held.in_flight
+
+
+def _ref(handle: str) -> AttemptRef:
+    return AttemptRef(handle, 1, handle)
+
+
+def _job_of(handle: str) -> str:
+    return f"job {handle.rpartition('-')[2]}"

@@ -1,0 +1,49 @@
+"""Opens a worker's connection to a server."""
+
+import ssl
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect, unix_connect
+from websockets.exceptions import InvalidStatus
+
+from dibs.client.endpoint import Endpoint
+from dibs.client.http import tls_context, untrusted
+from dibs.model import wire
+
+_CLOSE_SECONDS = 0.2
+
+
+class NotNow(Exception):
+    """The server cannot take the worker just now."""
+
+
+async def dial(server: Endpoint, token: str, patience: float) -> ClientConnection:
+    url = f"{'wss' if server.tls else 'ws'}://{server.host}:{server.port}{server.prefix}{wire.PATH}"
+    options: dict[str, Any] = {
+        "additional_headers": {wire.TOKEN_HEADER: token, wire.PROTOCOL_HEADER: str(wire.PROTOCOL)},
+        "open_timeout": max(patience, 1.0),
+        "close_timeout": _CLOSE_SECONDS,
+        "max_size": wire.LARGEST_MESSAGE,
+        "ping_interval": None,
+        "compression": None,
+        "proxy": None,
+    }
+    try:
+        if server.socket_path:
+            return await unix_connect(server.socket_path, url, **options)
+        return await connect(url, ssl=tls_context(server) if server.tls else None, **options)
+    except ssl.SSLCertVerificationError as error:
+        raise NotNow(str(untrusted(server, error))) from None
+    except InvalidStatus as error:
+        status = error.response.status_code
+        if status == 503:
+            raise NotNow("it is a standby, or cannot serve just now") from None
+        raise NotNow(
+            f"it answered {status}; it must be dibs, and any proxy must pass WebSockets on"
+        ) from None
+
+
+def own_address(connection: ClientConnection) -> str:
+    """The one that leads to the server is the best guess at what other nodes can reach."""
+    address = connection.local_address
+    return str(address[0]) if isinstance(address, tuple) else "127.0.0.1"

@@ -1,0 +1,72 @@
+"""A worker's options, from its flags."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from dibs.client.endpoint import Endpoint, check_token, parse_url
+from dibs.configs import read_text
+from dibs.home import Home, find_home
+from dibs.model.errors import Invalid
+from dibs.model.people import check_handle
+from dibs.model.text import check_labels, quote
+from dibs.model.workers import TOKEN_PREFIX, worker_id_in
+from dibs.node.gpus.survey import sources_for
+from dibs.node.monitor import read_resources
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    home: Home
+    servers: Sequence[Endpoint]
+    token: str
+    name: str | None
+    persistent: bool
+    shared_fs: bool
+    labels: dict[str, str]
+    resources: dict[str, int]
+    pass_env: tuple[str, ...]
+    simulate_gpus: str | None
+    ignore_gpu_processes: tuple[str, ...]
+    address: str | None
+    workdir: str
+
+
+def read_options(flags: dict[str, Any]) -> Options:
+    written = read_text(flags["token_file"]) if flags["token_file"] else flags["worker_token"]
+    token = check_token(written or "", "the worker's token") or ""
+    if not (worker_id := worker_id_in(token)):
+        raise Invalid(
+            f"a worker's token begins with {TOKEN_PREFIX}; `dibs node add NAME` makes one"
+        )
+    if not os.path.isdir(workdir := os.path.abspath(flags["workdir"] or ".")):
+        raise Invalid(f"--workdir: {quote(workdir)} is not a directory")
+    ca_cert = flags["ca_cert"] and os.path.abspath(flags["ca_cert"])
+    urls = _words([flags["orchestrator_url"]]) or ("",)
+    sources_for(flags["simulate_gpus"])
+    return Options(
+        home=Home(os.path.join(find_home().path, "workers", worker_id)),
+        servers=[parse_url(url, "--orchestrator-url")._replace(ca_cert=ca_cert) for url in urls],
+        token=token,
+        name=flags["name"] and check_handle("the worker's name", flags["name"]),
+        persistent=flags["persistent"],
+        shared_fs=flags["shared_fs"],
+        labels=check_labels(_pairs("--label", flags["label"])),
+        resources=read_resources(_pairs("--resources", _words([flags["resources"]]))),
+        pass_env=_words(flags["pass_env"]),
+        simulate_gpus=flags["simulate_gpus"],
+        ignore_gpu_processes=_words([flags["ignore_gpu_processes"]]),
+        address=flags["address"],
+        workdir=workdir,
+    )
+
+
+def _words(lists: Sequence[str | None]) -> tuple[str, ...]:
+    return tuple(word.strip() for each in lists for word in (each or "").split(",") if word.strip())
+
+
+def _pairs(option: str, entries: Sequence[str]) -> dict[str, str]:
+    if bad := [entry for entry in entries if "=" not in entry]:
+        raise Invalid(f"{option}: {quote(bad[0])} is not NAME=VALUE")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}

@@ -1,0 +1,85 @@
+"""Runs a worker in this process until it is dismissed, or told to stop."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import signal
+from collections.abc import Callable
+
+import uvloop
+from msgspec.structs import replace
+
+from dibs import __version__
+from dibs.backends.local import LocalBackend
+from dibs.home import Home, shared_snapshots_of
+from dibs.model.errors import DibsError
+from dibs.model.launch import Report
+from dibs.model.workers import Facts
+from dibs.node.gpus.survey import Survey, sources_for
+from dibs.node.monitor import describe_machine
+from dibs.node.runner import read_boot_id
+from dibs.server.locks import ServerLock
+from dibs.server.process import raise_file_limit, start_logging
+from dibs.worker.agent import Agent
+from dibs.worker.options import Options
+
+log = logging.getLogger(__name__)
+
+
+def run(options: Options) -> None:
+    home = options.home
+    start_logging()
+    os.umask(0o077)
+    home.create()
+    ServerLock(home.server_lock, "this token on this machine", "worker")
+    os.chdir("/")  # so that it keeps no mount busy
+    if uvloop.run(_work(home, options, _instance(home))):
+        shutil.rmtree(home.path, ignore_errors=True)
+
+
+async def _work(home: Home, options: Options, instance: str) -> bool:
+    """Whether it was dismissed."""
+    sources = sources_for(options.simulate_gpus, f"{instance[:8]}-")
+    survey = Survey(sources, os.environ, options.ignore_gpu_processes)
+    machine = describe_machine(options.resources, options.labels)
+    machine = replace(machine, shared_fs=options.shared_fs)
+    facts = Facts(
+        instance=instance,
+        boot=read_boot_id(),
+        name=options.name,
+        persistent=options.persistent,
+        runs_as_root=os.geteuid() == 0,
+        pass_env=options.pass_env,
+        snapshots=home.snapshots,
+        shared_snapshots=shared_snapshots_of(instance),
+        version=__version__,
+    )
+
+    def make_backend(report: Callable[[Report], None]) -> LocalBackend:
+        return LocalBackend(home, instance, machine, survey, report)
+
+    os.makedirs(records := home.records_of(instance), exist_ok=True)
+    agent = Agent(make_backend, records, options.workdir, facts, options.address)
+    raise_file_limit()
+    working = asyncio.create_task(agent.run(options.servers, options.token))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+    try:
+        await working
+    except asyncio.CancelledError:
+        log.info("stopped; running jobs go on, and are taken up when it is started again")
+        return False
+    except DibsError as error:
+        left = len(os.listdir(records))
+        raise DibsError(
+            f"{error}" + f" (jobs left as they are here: {left})" * bool(left)
+        ) from None
+    return True
+
+
+def _instance(home: Home) -> str:
+    """Its records' folder is named after it."""
+    known = (name for name in sorted(os.listdir(home.records)) if name.isalnum())
+    return next(known, None) or secrets.token_hex(8)
