@@ -122,6 +122,11 @@ def test_a_config_takes_in_only_files_that_its_submitter_may_read(lab):
         lab.wait(job)
         assert b"root's secret" not in lab.log(job)
 
+    (folder / "extra").mkdir()
+    (folder / "extra" / "data.json").touch()
+    through = {"config_name": "c", "dry_run": True, "cwd": f"{private}/../home/config/c/extra"}
+    assert "was not found" in str(lab.ada.post("/api/v1/jobs", through)["warnings"])
+
     (folder / "data.json").write_text("for everyone")
     job = lab.ada.post("/api/v1/jobs", {"config_name": "c"})["job_id"]
     output = lab.output(job)

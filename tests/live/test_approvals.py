@@ -48,6 +48,7 @@ def test_a_rule_can_be_read_changed_and_sent_back(team):
         ({"threshold": "nan"}, "must be a number"),
         ({"condition": "cost_exceed"}, "did you mean"),
         ({"condition": "config_pattern", "threshold": "^(a"}, "not a regular expression"),
+        ({"condition": "config_pattern", "threshold": "(?a)(?u)x$"}, "not a regular expression"),
         ({"condition": "user_level"}, "no role"),
         ({"required_approver_level": "viewer"}, "lead or admin"),
         ({"applies_to_provider": "aws"}, "no provider"),
@@ -56,3 +57,14 @@ def test_a_rule_can_be_read_changed_and_sent_back(team):
     assert "it is off" in team.dibs("approval", "rules").stdout
     team.dibs("approval", "rules", "delete", rule["id"])
     team.get(path, expect=404)
+
+
+def test_no_spelling_of_a_configs_name_gets_round_a_rule_and_others_are_not_told_why(team):
+    ada, bob = team.add_user("ada"), team.add_user("bob")
+    team.write_config("prod", {"command": ["true"]})
+    team.rule("config_pattern", "prod")
+    for name in ("prod", "./prod", "prod/", "prod/config", "prod//."):
+        assert ada.post("/api/queue/submit", {"config_name": name})["status"] == "blocked", name
+    assert {e["waiting"]["message"] for e in bob.get("/api/queue")["entries"]} == {
+        "it needs approval"
+    }

@@ -99,7 +99,7 @@ def test_fifty_racing_submissions_against_room_for_three_admit_exactly_three(
     assert sum(reply["status"] in ("running", "queued") for reply in replies) == 3
     assert sum(reply["status"] == turned_away for reply in replies) == 47
     eventually(replicate.live)
-    assert {p["deadline"] for p in replicate.live()} == {"3600s" if action == "block" else None}
+    assert {p["deadline"] for p in replicate.live()} == {"3600s"}
     (budget,) = people[0].json("budget", "list")
     assert (budget["reserved"], budget["left"]) == (16.47, 0)
 
@@ -205,11 +205,13 @@ def test_it_is_adopted_from_behind_other_predictions_of_the_same_config(cloudy, 
 
 def test_an_unknown_outcome_is_never_sent_again_and_a_latecomer_is_cancelled(cloudy, replicate):
     late = replicate.inject("create", "hold")
+    cloudy.budget(user=cloudy.json("whoami")["name"], usd=100)
     job = cloudy.in_cloud("bare", retries=3)["job_id"]
     assert late.reached.wait(40)
     ended = cloudy.restart().wait(job)
     assert (ended["status"], "outcome is unknown" in ended["error_message"]) == ("failed", True)
     cloudy.call("DELETE", f"/api/v1/jobs/{job}")
+    assert cloudy.json("budget", "list")[0]["reserved"] == HOUR_OF_H100
     cloudy.kill()
     late.released.set()
     replicate.advance(the_prediction(replicate), seconds=100)
@@ -220,20 +222,18 @@ def test_an_unknown_outcome_is_never_sent_again_and_a_latecomer_is_cancelled(clo
 
 def test_each_end_at_replicate_is_told_apart(cloudy, replicate):
     cloudy.limits(user_max_concurrent=5)
-    jobs = [cloudy.in_cloud("bare", time_limit="10m")["job_id"] for _ in range(5)]
+    jobs = [cloudy.in_cloud("bare", time_limit="10m")["job_id"] for _ in range(4)]
     made = [replicate.predictions[watched(cloudy, job)] for job in jobs]
     replicate.advance(made[0], "canceled", seconds=600)
     replicate.advance(made[1], "canceled", seconds=5)
     replicate.advance(made[2], "aborted")
-    for gone in made[3:]:
-        del replicate.predictions[gone["id"]]
+    del replicate.predictions[made[3]["id"]]
     cloudy.cancel(jobs[3])
     expected = [
         ("failed", "reached its time limit of 10m", 0.915),
         ("cancelled", "cancelled on Replicate", 0.007625),
         ("failed", "aborted", 0),
-        ("cancelled", "cancelled by", 0),
-        ("failed", "no longer knows it", 0),
+        ("cancelled", "cancelled by", pytest.approx(0, abs=0.1)),
     ]
     for job, (status, cause, cost) in zip(map(cloudy.wait, jobs), expected, strict=True):
         assert (job["status"], cause in job["error_message"], job["cost_usd"]) == (
@@ -241,6 +241,27 @@ def test_each_end_at_replicate_is_told_apart(cloudy, replicate):
             True,
             cost,
         )
+
+
+def test_a_spell_of_404s_or_a_wrong_token_shows_on_the_job_and_starts_no_second(cloudy, replicate):
+    misses = [replicate.inject("poll", 404) for _ in range(6)]
+    job = cloudy.in_cloud("bare", retries=1)["job_id"]
+    eventually(lambda: "does not know it" in str(cloudy.job(job)["unwatched"]))
+    assert misses[-1].reached.wait(40)
+    eventually(lambda: not cloudy.job(job)["unwatched"])
+    cloudy.restart(env={"REPLICATE_API_TOKEN": "r8_wrong"})
+    eventually(lambda: "401" in str(cloudy.job(job)["unwatched"]))
+    assert "may run on" in cloudy.dibs("cancel", job).stderr
+    assert cloudy.restart().wait(job)["status"] == "cancelled"
+    assert (replicate.count("create"), replicate.live()) == (1, [])
+
+
+def test_one_that_stays_missing_is_billed_for_its_time_and_not_retried(cloudy, replicate):
+    job = cloudy.in_cloud("bare", retries=1)["job_id"]
+    del replicate.predictions[watched(cloudy, job)]
+    ended = cloudy.restart("--cloud-timeout", "0.2s").wait(job)
+    assert ("no longer knows" in ended["error_message"], len(ended["attempts"])) == (True, 1)
+    assert ended["cost_usd"] >= 6 * 0.001525
 
 
 def test_dibs_itself_cancels_a_prediction_that_outlives_its_deadline(cloudy, replicate):
@@ -272,10 +293,12 @@ def test_what_would_fail_after_it_was_paid_for_is_refused(cloudy):
     cloudy.write_config(
         "empty", {"data_backend_config": "d.json"}, d_json='[{"instance_data_dir": "x"}]'
     )
+    cloudy.write_config("misspelt", {"data_backend_config": "d.json"}, d_json='[{"type": "locl"}]')
     for config, options, cause in [
         ("absent", {}, "was not found"),
         ("broken", {}, "not valid JSON"),
         ("empty", {}, "is not a folder"),
+        ("misspelt", {}, "did you mean 'local'"),
         ("bare", {"hardware_profile": "h100-x3"}, "no hardware profile"),
         ("bare", {"gpus": 2}, "hardware_profile chooses"),
         ("bare", {"time_limit": 2}, "at least 5s"),
@@ -292,6 +315,8 @@ def test_without_its_token_a_server_keeps_cloud_jobs_and_reads_it_from_its_home(
     cloudy.restart(env={"REPLICATE_API_TOKEN": None})
     cloudy.limits(user_max_concurrent=2)
     assert "may be running unwatched" in cloudy.server_output
+    assert "UNWATCHED" in cloudy.dibs("list").stdout
+    assert running in cloudy.dibs("status").stdout
     assert (cloudy.reason(waiting), cloudy.in_cloud("bare")["success"]) == ("no_provider", False)
     (cloudy.home / "cloud.env").write_text(f"REPLICATE_API_TOKEN={TOKEN}\n")
     watched(cloudy.restart(env={"REPLICATE_API_TOKEN": None}), waiting)

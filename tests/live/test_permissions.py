@@ -91,7 +91,7 @@ class Walk:
         lab.call("PATCH", "/api/v1/users/disabled", {"disabled": True})
         (token,) = lab.get("/api/v1/tokens", user="revoked")["tokens"]
         lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
-        lab.write_config("c", {"hf_token": ENVIRONMENT_SECRET})
+        lab.write_config("c", dict.fromkeys(("hf_token", "token", "wandb_key"), ENVIRONMENT_SECRET))
         self.owner = self.people["researcher"]
 
     def request(self, route):

@@ -33,6 +33,7 @@ def test_a_proxy_in_front_of_the_socket_lends_nobody_its_account(team):
 def test_users_tokens_and_teams_survive_a_kill_and_no_token_is_stored(team):
     ada = team.add_user("ada", team="vision")
     second = ada.json("token", "create", "--name", "laptop")
+    assert ada.token not in ada.dibs("run", "--", "env").stdout
     team.dibs("user", "set", "ada", "--role", "lead", "--team", "none")
     team.restart()
     assert team.holding(second["token"]).get("/api/v1/me")["role"] == "lead"
@@ -54,6 +55,8 @@ def test_what_makes_no_sense_is_refused_with_the_cause(team):
     team.add_user("ada", team="vision")
     for words, cause in [
         ("user add Ada", "exists"),
+        ("user add bob --team Vision", "did you mean 'vision'"),
+        ("audit --user nobdy", "no user"),
         ("user add =cmd", "must begin with a letter"),
         ("user add bob --unix-user no-such-account", "no Unix account"),
         ("user add bob --unix-user root", "only root's own jobs"),
@@ -74,6 +77,7 @@ def test_a_disabled_users_waiting_jobs_wait_until_they_are_enabled(team):
     first, second = ada.gated(gpus=4), ada.submit("true", gpus=1)
     team.dibs("user", "disable", "ada")
     assert "disabled" in ada.dibs("list", code=1).stderr
+    assert team.reason(second) == "owner_disabled"
     team.open_gate()
     assert team.wait(first)["status"] == "completed"
     assert team.reason(second) == "owner_disabled"

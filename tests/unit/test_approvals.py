@@ -42,6 +42,11 @@ def approve(rig, job_id, caller):
         (("cost_exceeds", "5.49"), CLOUD | {"retries": 1}, CLOUD),
         (("cost_exceeds", "1000"), {"target": "cloud"}, CLOUD),
         (("hardware_type", "H100-x*"), CLOUD | {"hardware_profile": "h100-x8"}, CLOUD),
+        (
+            ("hardware_type", "h100"),
+            CLOUD | {"hardware_profile": "h100-x8"},
+            CLOUD | {"hardware_profile": "l40s"},
+        ),
         (("hardware_type", "a100"), {"gpus": 1}, {"gpus": "v100:1"}),
         (("hardware_type", "*"), {"gpus": "v100:1"}, {"gpus": 0}),
         (("provider", "replicate"), CLOUD, {}),
@@ -78,6 +83,11 @@ def test_first_job_holds_until_one_is_approved(rig):
     assert rig.statuses(first, second) == ["blocked"] * 2
     approve(rig, first, rig.lead)
     assert [is_blocked(rig, user) for user in (rig.ada, rig.lead)] == [False, False]
+
+
+def test_a_local_job_does_not_count_as_a_first_cloud_job(rig):
+    add_rule(rig, "first_job", applies_to_provider="replicate")
+    assert [is_blocked(rig, rig.ada, **options) for options in ({}, CLOUD)] == [False, True]
 
 
 def test_deleting_jobs_or_racing_does_not_lower_the_daily_count(rig):

@@ -70,6 +70,15 @@ def test_jobs_that_overrun_keep_the_rest_waiting_until_the_next_period(rig):
     assert rig.statuses(*rest) == ["running", "pending"]
 
 
+def test_a_grace_is_bounded_and_counts_while_it_is_used(rig):
+    budget(rig, gpu_hours=10)
+    with pytest.raises(Rejected, match="above max_grace"):
+        rig.submit(rig.ada, grace="30d")
+    rig.submit(rig.ada, time_limit=1, grace="15m")
+    rig.wait(900)
+    assert balance(rig) == (0, 0.25)
+
+
 def test_a_run_across_midnight_is_split_between_the_days(rig):
     budget(rig, gpu_hours=100)
     rig.wait(22 * HOUR)
@@ -133,7 +142,7 @@ def test_the_milder_actions_warn_or_ask(rig):
     job = rig.job(rig.submit(rig.ada))
     assert job.status == "running"
     assert "ada's budget of 0.5 GPU-hours a day" in budgets.screen(rig.state, [job])[1][0]
-    budget(rig, gpu_hours=0.5, action=Action.APPROVE)
+    assert "(warn)" in budget(rig, gpu_hours=0.5, action=Action.APPROVE).replaces
     asked = rig.submit(rig.ada)
     assert rig.statuses(asked) == ["blocked"]
     rig.run(approvals.approve, 1, None)

@@ -15,7 +15,7 @@ from dibs.control.service import Submitted
 from dibs.model.job import Attempt, Job
 from dibs.model.node import GpuUse, Place
 from dibs.model.people import priority_name
-from dibs.model.reasons import Reason
+from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import Target
 from dibs.model.states import Outcome, Status
 from dibs.model.units import format_quantity
@@ -27,6 +27,10 @@ _WITHHELD = dict.fromkeys(("error_message", "stop_cause", "output_url", "exit_co
     "cwd": "",
     "outputs": (),
     "redacted": True,
+}
+_PRIVATE_REASONS = {
+    ReasonCode.APPROVAL: "it needs approval",
+    ReasonCode.BUDGET: "a budget has no room for it",
 }
 
 
@@ -104,6 +108,7 @@ class JobView(Struct, kw_only=True):
     cost_usd: float
     output_url: str | None
     outputs: tuple[str, ...]
+    unwatched: str | None  # why dibs cannot see its prediction just now
     requires_approval: bool
     approval_id: int | None
     redacted: bool = False  # it is someone else's, so its command and the like are left out
@@ -180,6 +185,8 @@ def job_view(call: Call, job: Job) -> JobView:
     if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
         name = job.spec.name or (job.spec.config.name if job.spec.config else "(a command)")
         fields |= _WITHHELD | {"metadata": Metadata(name)}
+        if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
+            fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
     return JobView(**fields)
 
 
@@ -296,6 +303,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "cost_usd": job.cost,
         "output_url": next(iter(outputs), None),
         "outputs": outputs,
+        "unwatched": call.queries.why_unwatched(job),
         "requires_approval": job.approval_id is not None,
         "approval_id": job.approval_id,
     }

@@ -57,6 +57,7 @@ class StatusView(Settings, frozen=True, kw_only=True):
 
     queue_depth: int
     running: int
+    unwatched: list[str]  # cloud jobs that may be running out of dibs's sight
     by_status: dict[str, int]
     by_user: dict[str, int]
     avg_wait_seconds: float | None
@@ -92,6 +93,7 @@ async def status_view(call: Call) -> StatusView:
         **structs.asdict(overview.settings),
         queue_depth=overview.pending_in_cloud,
         running=overview.running_in_cloud,
+        unwatched=overview.unwatched,
         by_status={status.value: count for status, count in overview.by_status.items()},
         by_user={str(user): count for user, count in overview.by_user.items()},
         avg_wait_seconds=overview.mean_wait,

@@ -56,8 +56,8 @@ def list_requests(status: str | None, limit: int, as_json: bool) -> None:
         return print_json(found)
     if not found:
         return line(f"There are no {status + ' ' if status else ''}requests.")
-    headings = ("ID", "STATUS", "JOB", "USER", "ESTIMATE", "ASKED", "REASON")
-    return print_table(headings, [_row(request) for request in found], wrapped="REASON")
+    headings = ("ID", "STATUS", "JOB", "USER", "ESTIMATE", "ASKED", "WHAT AND WHY")
+    return print_table(headings, [_row(request) for request in found], wrapped="WHAT AND WHY")
 
 
 @approval.command()
@@ -198,7 +198,8 @@ def _row(request: dict[str, Any]) -> list[object]:
         *(request[key] for key in ("id", "status", "job_id", "user")),
         f"${request['estimated_cost']:,.2f}" if request["estimated_cost"] else None,
         local_time(request["requested_at"]),
-        request["reason"] + (f" (answered by {answer})" if answer else ""),
+        f"{request['summary']}: {request['reason']}"
+        + (f" (answered by {answer})" if answer else ""),
     ]
 
 

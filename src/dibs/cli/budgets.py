@@ -1,14 +1,21 @@
 """`budget`."""
 
+import re
 from typing import Any
 
 import click
 
 from dibs.cli.common import TEXT, connect, format_option
-from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.cli.output import line, local_time, print_json, print_table, say
+from dibs.model.text import quote
 
 _BUDGETS = "/api/v1/budgets"
-_AMOUNT = click.FloatRange(0, 1e12)
+
+
+def _amount(_context: click.Context, _option: click.Parameter, given: str | None) -> float | None:
+    if given is not None and not re.fullmatch(r"\$?([0-9]{1,12}\.?[0-9]*|\.[0-9]+)", given):
+        raise click.BadParameter(f"{quote(given)} is not an amount; write it like 500 or 12.50")
+    return None if given is None else float(given.removeprefix("$"))
 
 
 @click.group()
@@ -24,8 +31,10 @@ def budget() -> None:
 @budget.command("set")
 @click.option("--user", type=TEXT, help="Whose it is.")
 @click.option("--team", type=TEXT, help="Whose it is, jointly.")
-@click.option("--usd", type=_AMOUNT, metavar="N", help="Dollars, for cloud jobs.")
-@click.option("--gpu-hours", type=_AMOUNT, metavar="N", help="GPU-hours, wherever they are used.")
+@click.option("--usd", callback=_amount, metavar="N", help="Dollars, for cloud jobs.")
+@click.option(
+    "--gpu-hours", callback=_amount, metavar="N", help="GPU-hours, wherever they are used."
+)
 @click.option(
     "--per",
     type=click.Choice(["day", "week", "month"]),
@@ -51,9 +60,9 @@ def set_budget(as_json: bool, **form: Any) -> None:
     for one, other in (("user", "team"), ("usd", "gpu_hours")):
         if (form[one] is None) == (form[other] is None):
             raise click.UsageError(f"give either --{one} or --{other.replace('_', '-')}")
-    if any(value != value for value in form.values()):
-        raise click.UsageError("nan is not an amount")
     made = connect().call("POST", _BUDGETS, form)
+    if made["replaces"]:
+        say(f"this replaces {made['replaces']}")
     return print_json(made) if as_json else _print([made])
 
 
@@ -90,10 +99,10 @@ def _print(found: list[dict[str, Any]]) -> None:
     def row(each: dict[str, Any]) -> list[object]:
         limit, *rest = (
             f"${each[key]:,.2f}" if each["unit"] == "usd" else f"{each[key]:,.1f} GPU-h"
-            for key in ("limit", "used", "reserved", "left")
+            for key in ("limit", "left", "used", "reserved")
         )
         holder, renewal = f"{each['scope']} {each['name']}", local_time(each["period_end"])
         return [each["id"], holder, f"{limit}/{each['per']}", each["action"], *rest, renewal]
 
-    headings = ("ID", "FOR", "LIMIT", "ACTION", "USED", "RESERVED", "LEFT", "RENEWS")
+    headings = ("ID", "FOR", "LIMIT", "ACTION", "LEFT", "USED", "RESERVED", "RENEWS")
     print_table(headings, [row(each) for each in found])

@@ -81,4 +81,8 @@ def _shown(name: str, value: Any) -> str:
         return str(value).lower()
     if name in _CLOUD_CAPS:
         return f"{value} (cloud jobs only)"
-    return format_duration(value) if name.endswith(("time_limit", "half_life")) else str(value)
+    return (
+        format_duration(value)
+        if name.endswith(("time_limit", "half_life", "grace"))
+        else str(value)
+    )

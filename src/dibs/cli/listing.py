@@ -94,6 +94,8 @@ def _row(job: Job, above: Job | None) -> list[object]:
         note = f"#{job['position']}{when}: {note}" if job["position"] else note
     elif job["status"] == "running" and job["attempt"] > 1:
         note = f"attempt {job['attempt']}"
+    if job["unwatched"]:
+        note = f"UNWATCHED: {job['unwatched']}"
     if job["status"] == "running" and job["away"]:
         note = "; ".join(filter(None, [f"on {listing(job['nodes'])}", note]))
     ran = job["duration_seconds"]

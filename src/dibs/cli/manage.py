@@ -13,7 +13,7 @@ from dibs.cli.common import (
     force_option,
     format_option,
 )
-from dibs.cli.output import line, print_json
+from dibs.cli.output import line, print_json, say
 from dibs.client.connection import Connection
 from dibs.client.jobs import Job, job_path
 from dibs.model.errors import DibsError, WrongState
@@ -61,6 +61,8 @@ def cancel(
     said = {"cancelled": "is cancelled", "running": "is stopping"}
     for job in reply["jobs"]:
         line(f"{job['job_id']} {said.get(job['status'], 'had already ' + job['status'])}.")
+        if job["unwatched"]:
+            say(f"its prediction may run on until dibs can reach it: {job['unwatched']}")
     return None if reply["jobs"] else line("There is nothing to cancel.")
 
 

@@ -86,7 +86,9 @@ def audit(as_json: bool, **query: Any) -> None:
     if as_json:
         return print_json(entries)
     if not entries:
-        return line("Nothing is on record.")
+        return line(
+            "No entries match." if query["action"] or query["actor"] else "Nothing is on record."
+        )
     rows = [
         (local_time(e["at"]), e["actor"], e["action"], e["target"], e["detail"]) for e in entries
     ]

@@ -150,10 +150,16 @@ def stop(as_json: bool) -> None:
       dibs server stop
     """
     pid = stop_server(find_home())
+    if pid is None and (other := connect(may_start=False).endpoint).home is None:
+        say(f"your commands use {other.url}, which only the account that runs it can stop")
     if as_json:
         print_json({"stopped": pid is not None, "pid": pid})
     else:
-        line(f"Stopped the server (pid {pid}). Running jobs go on." if pid else "No server runs.")
+        line(
+            f"Stopped the server (pid {pid}). Running jobs go on."
+            if pid
+            else "No server of yours runs."
+        )
 
 
 @server.command()

@@ -92,7 +92,7 @@ def print_wait(
     if forecast:
         line(forecast)
     if reason["remedy"]:
-        line(f"To start it sooner: {reason['remedy']}")
+        line(f"To start it{' sooner' * bool(reason['blockers'])}: {reason['remedy']}")
 
 
 def describe_forecast(why: dict[str, Any]) -> str | None:
@@ -133,6 +133,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
         ("Cause", job["error_message"] or job["stop_cause"]),
+        ("Unwatched", job["unwatched"]),
         ("Config", job["config_name"]),
         ("Command", None if in_cloud else shlex.join(job["command"])),
         ("Directory", job["cwd"]),

@@ -8,7 +8,7 @@ from dibs.cli.common import connect, format_option
 from dibs.cli.node import print_nodes
 from dibs.cli.output import line, print_fields, print_json, print_table
 from dibs.cli.show import describe_use
-from dibs.model.text import plural
+from dibs.model.text import listing, plural
 from dibs.model.units import format_duration, format_size, parse_size
 
 _MOST_NODES = 20
@@ -39,6 +39,7 @@ def status(as_json: bool) -> None:
     offered = local["resources"] | {"memory": format_size(parse_size(local["resources"]["memory"]))}
     gpus = f"{len(local['available_gpus'])} of {local['total_gpus']} free"
     gpus = gpus + " (simulated)" * local["simulated"] if local["devices"] else "none"
+    unwatched = listing(stats["unwatched"])
     cloud = (
         f"{stats['running']} of {stats['max_concurrent']} running, {stats['queue_depth']} pending"
     )
@@ -48,6 +49,7 @@ def status(as_json: bool) -> None:
             ("Mean wait", None if wait is None else format_duration(wait)),
             ("Limits", f"at most {limits} at a time" if limits else "none"),
             ("Cloud", cloud if stats["running"] or stats["queue_depth"] else None),
+            ("Unwatched", unwatched and f"{unwatched} (`dibs show` says why)"),
             ("Machine", f"{local['node']}: " + ", ".join(f"{v} {k}" for k, v in offered.items())),
             ("GPUs", f"{gpus}; {local['gpu_note']}" if local["gpu_note"] else gpus),
         ]

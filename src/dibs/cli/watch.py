@@ -34,7 +34,7 @@ class Narrator:
         if waiting and waiting["message"] != self._reason:
             say(f"{job['job_id']} waits{at_position(job['position'])}: {waiting['message']}")
             if waiting["remedy"]:
-                say(f"to start it sooner: {waiting['remedy']}")
+                say(f"to start it{' sooner' * bool(waiting['blockers'])}: {waiting['remedy']}")
         elif self._reason and not waiting and job["started_at"] and job["status"] != "cancelled":
             gpus = f" on GPU {listing(job['allocated_gpus'], 16)}" if job["allocated_gpus"] else ""
             say(f"{job['job_id']} started{gpus}{' (simulated)' if job['simulated'] else ''}")

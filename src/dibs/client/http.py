@@ -89,7 +89,10 @@ class Exchange:
         elif self.status and not self.headers.keys() & {"content-length", "transfer-encoding"}:
             self._complete = True
         else:
-            raise ConnectionResetError("it closed the connection")
+            plain = not (self._endpoint.tls or self._endpoint.socket_path or self.status)
+            raise ConnectionResetError(
+                "it closed the connection" + " (does it want https?)" * plain
+            )
 
 
 def _connect(endpoint: Endpoint) -> socket.socket:

@@ -126,6 +126,7 @@ class Access:
         linked = [
             user for user in directory.users.values() if account and user.unix_user == account
         ]
+        linked = [user for user in linked if not user.disabled] or linked[:1]
         if len(linked) != 1:
             count = "several users" if linked else "no user"
             raise Unauthenticated(

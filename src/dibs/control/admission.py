@@ -78,9 +78,9 @@ def admit(
         state.add(job, caller.name, cause)
         if need:
             state.record(job, "blocked", SYSTEM, need.reason)
+        else:
+            state.vet(job)
     state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
-    if not all(needs):
-        state.vet(owner.id)
     if owner.id != caller.id:
         state.audit(
             caller, "job.retry", f"job {jobs[0].retry_of}", f"as {jobs[0].id}, of {owner.name}"
@@ -130,8 +130,10 @@ def _screen(
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
     for job in jobs:
         job.spec = _with_time_limit(state, job.spec)
+        _check_grace(state, owner, job.spec)
     over_budget, warnings = budgets.screen(state, jobs)
     matches = rules.matches(state, owner, jobs)
+    warnings += budgets.give_deadlines(state, jobs)
     needs: list[Need | None] = []
     for draft, match, shortfall in zip(drafts, matches, over_budget, strict=True):
         rule, how = match or (None, None)
@@ -187,9 +189,8 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
                 f"queue {quote(queue.name)} is only for the teams {listing(queue.teams)}, and "
                 f"{owner.name} {own}"
             )
-    if job.spec.cloud:  # it uses no quota, so its queue is only what it is counted under
-        return
-    if children := state.scheduler.children_of(name):
+    # A cloud job uses no quota, so its queue is only what it is counted under.
+    if (children := state.scheduler.children_of(name)) and not job.spec.cloud:
         raise Rejected(
             f"only leaves hold jobs, and queue {quote(name)} is the parent of {listing(children)}"
         )
@@ -205,6 +206,15 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
         reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change
     ):
         raise Rejected(f"it can never run here: {_with_remedy(reason)}")
+
+
+def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
+    """A job holds its GPUs through its grace, past any time limit, eviction or cancel."""
+    most = state.settings.max_grace
+    if spec.grace > most and owner.level is not Level.ADMIN:
+        raise Rejected(
+            f"a grace of {format_duration(spec.grace)} is above max_grace, {format_duration(most)}"
+        )
 
 
 def _with_time_limit(state: State, spec: JobSpec) -> JobSpec:

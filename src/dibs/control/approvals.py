@@ -1,5 +1,7 @@
 """Requests for approval: opening one, and the three ways in which it is answered."""
 
+import shlex
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,8 +15,11 @@ from dibs.model.job import SYSTEM, Job
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
+from dibs.model.text import plural
+from dibs.model.units import format_duration
 
 _LONGEST_NOTE = 2000
+_LONGEST_COMMAND = 80
 
 
 class Need(Struct, frozen=True):
@@ -43,6 +48,7 @@ def open_request(state: State, job: Job, need: Need) -> None:
         config_name=spec.config.name if spec.config else None,
         estimated_cost=spec.estimated_cost,
         hardware_type=spec.cloud.profile if spec.cloud else spec.request.gpu_model,
+        summary=_summary(job),
         created_at=state.clock.wall(),
         expires_steady=state.now() + EXPIRY_SECONDS,
     )
@@ -83,7 +89,7 @@ def approve(state: State, caller: User, approval_id: int, notes: str | None) -> 
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
     job.waiting_since = state.now()
-    state.vet(job.user_id)
+    state.vet(job)
     state.update(job, "approved", caller.name, approval.review_notes or f"request {approval.id}")
     return approval
 
@@ -103,6 +109,16 @@ def expire(state: State) -> None:
         state.note_approval(replace(oldest, status=ApprovalStatus.EXPIRED))
         cause = "cancelled, since nobody approved it within 24 hours"
         finish(state, state.jobs[oldest.job_id], Status.CANCELLED, SYSTEM, cause)
+
+
+def _summary(job: Job) -> str:
+    spec = job.spec
+    what = spec.name or (
+        spec.config.name if spec.config else shlex.join(spec.command)[:_LONGEST_COMMAND]
+    )
+    where = spec.cloud.profile if spec.cloud else plural(spec.gpus, "GPU")
+    time = f"up to {format_duration(spec.time_limit)}" if spec.time_limit else "no time limit"
+    return f"{what}, {where}, {time}"
 
 
 def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, Job]:

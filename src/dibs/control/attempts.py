@@ -10,6 +10,7 @@ from dibs.control.state import State
 from dibs.control.usage import usage_of
 from dibs.model.accounting import Stray
 from dibs.model.approvals import ApprovalStatus
+from dibs.model.cloud import ASSUMED_SECONDS
 from dibs.model.job import SYSTEM, Attempt, Job
 from dibs.model.launch import (
     AttemptEnded,
@@ -71,10 +72,17 @@ def _end_attempt(state: State, job: Job, attempt: Attempt, report: AttemptEnded)
     if len(attempt.parts) > 1 and attempt.outcome in (*FAILURES, Outcome.LOST):
         attempt.detail = f"rank {report.ref.rank} on {report.ref.node}: {attempt.detail}"
     state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))
-    if report.ending is Ending.UNKNOWN and job.spec.cloud and attempt.remote:
+    if (
+        report.ending is Ending.UNKNOWN
+        and job.spec.cloud
+        and attempt.remote
+        and not attempt.remote.prediction
+    ):
         asked_at = attempt.remote.asked_at or attempt.started_at
         usage = replace(used, started_at=asked_at, waited=None)
-        state.strays.put(attempt.handle, Stray(usage, job.spec.cloud))
+        state.strays.put(
+            attempt.handle, Stray(usage, job.spec.cloud, attempt.remote.deadline or ASSUMED_SECONDS)
+        )
         state.effects.strays.append((attempt.handle, asked_at))
     _follow_outcome(state, job, attempt.outcome, attempt.detail)
     if job.ended:

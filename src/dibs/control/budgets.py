@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.control.spending import estimate, fits, seconds_within
 from dibs.control.state import State
 from dibs.model.accounting import Action, Budget, Period, Scope, Unit
+from dibs.model.cloud import ASSUMED_SECONDS
 from dibs.model.errors import Invalid, Malformed, NotFound, Rejected
 from dibs.model.job import Job
 from dibs.model.people import Level, User
@@ -31,6 +33,7 @@ class Balance(Struct, frozen=True):
     used: float
     reserved: float  # by unfinished jobs, at their estimates
     period: tuple[float, float]
+    replaces: str | None = None
 
 
 def balances(state: State, caller: User) -> list[Balance]:
@@ -54,8 +57,8 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     if not 0 <= limit <= 1e12:
         raise Invalid(f"{unit} must be a number from 0 to 10^12, not {limit}")
     budgets, key = state.spending.budgets, (scope, name, unit, form.per)
-    same = (b.id for b in budgets.values() if (b.scope, b.name, b.unit, b.per) == key)
-    budget_id = next(same, None) or state.next_id("budget")
+    old = next((b for b in budgets.values() if (b.scope, b.name, b.unit, b.per) == key), None)
+    budget_id, was = old.id if old else state.next_id("budget"), _in_full(old) if old else None
     budget = Budget(
         id=budget_id,
         scope=scope,
@@ -67,8 +70,13 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     )
     budgets.put(budget.id, budget)
     state.spending.recount()
-    state.audit(caller, "budget.set", f"budget {budget.id}", f"{budget.describe()}; {form.action}")
-    return _balance(state, budget)
+    state.audit(
+        caller,
+        "budget.set",
+        f"budget {budget.id}",
+        " -> ".join(filter(None, [was, _in_full(budget)])),
+    )
+    return replace(_balance(state, budget), replaces=was)
 
 
 def delete_budget(state: State, caller: User, budget_id: int) -> None:
@@ -87,17 +95,12 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
     """
     left: dict[Budget, float] = {}
     needs: list[str | None] = []
-    warnings: dict[object, str] = {}
+    warnings: dict[Budget, str] = {}
     for job in jobs:
         needs.append(None)
         for budget in state.spending.covering(job):
             room = left[budget] if budget in left else state.spending.left(budget)
             left[budget] = room - (needed := estimate(job, budget.unit))
-            if budget.action is Action.BLOCK and job.spec.cloud and not job.spec.time_limit:
-                warnings["deadline"] = (
-                    f"under {budget.describe()} it is stopped after its estimate of 1h; "
-                    "--time-limit asks for more"
-                )
             if fits(needed, room):
                 continue
             shortfall = _shortfall(job, budget, room)
@@ -108,6 +111,18 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
             else:
                 warnings.setdefault(budget, shortfall)
     return needs, list(warnings.values())
+
+
+def give_deadlines(state: State, jobs: Sequence[Job]) -> list[str]:
+    """A budget weighs a cloud job at its estimate, so it may run no longer. Returns warnings."""
+    warnings = {}
+    for job in (job for job in jobs if job.spec.cloud and not job.spec.time_limit):
+        for budget in (b for b in state.spending.covering(job) if b.action is not Action.WARN):
+            job.spec = replace(job.spec, time_limit=ASSUMED_SECONDS)
+            warnings[budget] = (
+                f"under {budget.describe()} it gets a time limit of 1h; --time-limit asks for more"
+            )
+    return list(warnings.values())[:1]
 
 
 def blocking(state: State, job: Job) -> list[Budget]:
@@ -132,11 +147,15 @@ def _balance(state: State, budget: Budget) -> Balance:
     return Balance(budget, spending.used(budget), reserved, budget.per.around(state.clock.wall()))
 
 
+def _in_full(budget: Budget) -> str:
+    return f"{budget.describe()} ({budget.action})"
+
+
 def _shortfall(job: Job, budget: Budget, room: float) -> str:
-    unit = budget.unit
+    unit, left = budget.unit, math.floor(max(room + 1e-6, 0.0) * 100) / 100
     return (
         f"its estimate is {unit.describe(estimate(job, unit))}, and {budget.describe()} has "
-        f"{unit.describe(max(room, 0.0))} left, counting unfinished jobs at theirs"
+        f"{unit.describe(left)} left, counting unfinished jobs at theirs"
     )
 
 

@@ -24,7 +24,7 @@ from dibs.model.limits import check_json_nesting
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions
-from dibs.model.text import quote, wire_to_bytes
+from dibs.model.text import did_you_mean, quote, wire_to_bytes
 
 _DATALOADER, _LYCORIS = "data_backend_config", "lycoris_config"
 # They speak of this side, or are sent apart.
@@ -59,6 +59,10 @@ def for_cloud(
             rights = f" that {account.name} can enter" if account else ""
             raise Rejected(f"the dataset {quote(folder)} is not a folder on the server{rights}")
     warnings = [] if dataloader else ["the config names no dataset in data_backend_config"]
+    for entry in (entry for entry in dataloader if isinstance(entry, dict)):
+        kind = str(entry.get("type") or "local").strip().lower()
+        if kind != "local" and (hint := did_you_mean(kind, ["local"])):
+            raise Invalid(f"the dataset {quote(entry.get('id'))} has the type {quote(kind)}{hint}")
     if config.command:
         warnings.append("the config's command is not run in the cloud, which has its own trainer")
     price = getattr(settings, f"{card}_usd_per_gpu_second")

@@ -12,7 +12,9 @@ from dibs.model.errors import NotFound
 from dibs.model.limits import MAX_BODY_BYTES
 from dibs.model.text import quote
 
-_SECRET_KEY = re.compile(r"(hf|hub|api|auth|access)_(token|key)|secret|password", re.IGNORECASE)
+_SECRET_KEY = re.compile(
+    r"(^|_)(token|key|key_id)$|secret|password|credential|webhook_url", re.IGNORECASE
+)
 
 
 class ConfigFolder:
@@ -21,8 +23,11 @@ class ConfigFolder:
     def __init__(self, root: str, account: Account | None = None) -> None:
         self.root, self._account = root, account
 
-    def snapshot(self, name: str, cwd: str) -> dict[str, str]:
-        return configs.take_snapshot(configs.find_named(self.root, name), cwd, self._read)
+    def snapshot(self, name: str, cwd: str) -> tuple[str, dict[str, str]]:
+        """With the config's one true name, since rules go by it and a path has many spellings."""
+        path = configs.find_named(self.root, name)
+        inside = os.path.relpath(path, self.root).removesuffix(f"/{configs.CONFIG_FILE}")
+        return inside.removesuffix(".json"), configs.take_snapshot(path, cwd, self._read)
 
     def shown_values(self, name: str) -> dict[str, Any]:
         text = self._read(configs.find_named(self.root, name))
@@ -42,7 +47,7 @@ class ConfigFolder:
 
     def _read_inside(self, path: str) -> bytes | None:
         """It asks where the file is once it holds it, since a link can be swapped at any time."""
-        if not os.path.normpath(path).startswith(os.path.join(self.root, "")):
+        if ".." in path.split("/") or not path.startswith(os.path.join(self.root, "")):
             return None
         with suppress(OSError, ValueError):
             held = os.open(path, os.O_PATH)

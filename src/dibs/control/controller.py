@@ -9,7 +9,6 @@ from dibs.backends import Backends
 from dibs.control import approvals, inbox
 from dibs.control.clock import Clock
 from dibs.control.dispatch import cloud_launch, dispatch
-from dibs.control.gate import NO_PROVIDER
 from dibs.control.settle import Settling
 from dibs.control.state import Effects, State, live_refs
 from dibs.model.changes import Changes
@@ -17,7 +16,6 @@ from dibs.model.errors import DibsError, Unavailable
 from dibs.model.job import Job
 from dibs.model.launch import Report
 from dibs.model.node import Place
-from dibs.model.text import listing
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
@@ -130,9 +128,6 @@ class Controller:
                 cloud.start(cloud_launch(state, job))
             for handle, stray in state.strays.items():
                 cloud.look_for_stray(handle, stray.usage.started_at)
-        elif jobs:
-            ids = listing([job.id for job in jobs])
-            log.error("cloud jobs may be running unwatched (%s): %s", ids, NO_PROVIDER)
 
     def _turn(self, commands: Sequence[Command]) -> list[Any]:
         state = self.state

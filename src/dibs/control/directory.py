@@ -20,7 +20,8 @@ class Directory:
         self.users = Records("user", User, reader, changes)  # by id; the owner is not among them
         self.teams = Records("team", Team, reader, changes)
         self.tokens = Records("token", Token, reader, changes)  # by digest
-        self.vetted = Records("vetted", bool, reader, changes)  # users who have had a job let in
+        # "USER_ID PROVIDER", where they have had a job let in.
+        self.vetted = Records("vetted", bool, reader, changes)
 
     @property
     def team_mode(self) -> bool:

@@ -9,7 +9,10 @@ from dibs.model.job import Job
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
 
-NO_PROVIDER = "this server has no cloud provider; start it with REPLICATE_API_TOKEN set"
+NO_PROVIDER = (
+    "this server has no cloud provider; put REPLICATE_API_TOKEN in its environment, or in "
+    "DIBS_HOME/cloud.env, and restart it"
+)
 
 
 def lack_of_account(state: State, job: Job) -> Reason | None:
@@ -29,12 +32,17 @@ def lack_of_account(state: State, job: Job) -> Reason | None:
 
 
 def bar(state: State, job: Job) -> Reason | None:
+    return lasting_bar(state, job) or budgets.bar_to_starting(state, job)
+
+
+def lasting_bar(state: State, job: Job) -> Reason | None:
+    """One that no other job's end would lift."""
     if state.directory.user(job.user_id).disabled:
         remedy = f"an admin can run: dibs user enable {job.user}"
         return Reason(ReasonCode.OWNER_DISABLED, "its owner is disabled", remedy=remedy)
     if job.spec.cloud and state.backends.cloud is None:
         return Reason(ReasonCode.NO_PROVIDER, NO_PROVIDER)
-    return lack_of_account(state, job) or budgets.bar_to_starting(state, job)
+    return lack_of_account(state, job)
 
 
 def put_off(state: State, job: Job) -> bool:

@@ -8,9 +8,9 @@ from dibs.control.state import State
 from dibs.model.accounting import Scope
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import OWNER_ID, Team, User, check_handle, read_level
-from dibs.model.queue import children_of
+from dibs.model.queue import children_of, lineage
 from dibs.model.queue_rules import require_queue
-from dibs.model.text import check_name, listing, quote
+from dibs.model.text import check_name, did_you_mean, listing, quote
 
 
 class NewUser(Struct, forbid_unknown_fields=True):
@@ -88,7 +88,10 @@ def add_team(state: State, caller: User, name: str, queue: str | None) -> tuple[
 
 def set_team(state: State, caller: User, name: str, queue: str | None) -> tuple[Team, list[str]]:
     """It makes the team if need be."""
-    check_handle("the team's name", name)
+    _check_team_name(state, name)
+    above = lineage(state.queues, require_queue(state.queues, queue).name) if queue else ()
+    if closed := next((each for each in above if each.teams and name not in each.teams), None):
+        raise Invalid(f"queue {quote(closed.name)} is only for the teams {listing(closed.teams)}")
     if queue is not None and children_of(state.queues)[require_queue(state.queues, queue).name]:
         raise Invalid(f"queue {quote(queue)} is a parent, and only leaves hold jobs")
     action = "team.set" if name in state.directory.teams else "team.add"
@@ -106,9 +109,17 @@ def delete_team(state: State, caller: User, name: str) -> None:
     state.audit(caller, "team.delete", name)
 
 
+def _check_team_name(state: State, name: str) -> None:
+    """A team that came of a slip would be outside the real one's budget."""
+    check_handle("the team's name", name)
+    for other in () if name in state.directory.teams else state.directory.teams:
+        if other.casefold() == name.casefold():
+            raise Invalid(f"there is no team {quote(name)}; did you mean {quote(other)}?")
+
+
 def _check_links(state: State, user: User, before: User | None) -> None:
     if user.team is not None:
-        check_handle("the team's name", user.team)
+        _check_team_name(state, user.team)
     # An account that has since been removed must not keep its user from being disabled.
     if user.unix_user is not None and user.unix_user != (before and before.unix_user):
         accounts.look_up(check_name("the Unix account", user.unix_user))
@@ -120,9 +131,11 @@ def _store(state: State, caller: User, user: User) -> list[str]:
     directory, warnings = state.directory, []
     directory.users.put(user.id, user)
     if user.team is not None and user.team not in directory.teams:
+        warnings.append(f"the team {user.team} is new{did_you_mean(user.team, directory.teams)}")
         set_team(state, caller, user.team, None)
-        warnings.append(f"the team {user.team} is new")
-    sharers = [u.name for u in directory.users.values() if u.unix_user == user.unix_user]
+    sharers = [
+        u.name for u in directory.users.values() if u.unix_user == user.unix_user and not u.disabled
+    ]
     if user.unix_user and len(sharers) > 1:
         warnings.append(
             f"{listing(sharers)} share the Unix account {user.unix_user}: their jobs can read and "

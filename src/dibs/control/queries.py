@@ -11,6 +11,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control import gate
 from dibs.control.actions import no_such_job
 from dibs.control.approvals import why_blocked
 from dibs.control.forecasts import Forecasts
@@ -59,6 +60,7 @@ class Overview(Struct, frozen=True):
     gpus: list[Gpu]
     running_here: int
     pending_here: int
+    unwatched: list[str]
     running_in_cloud: int
     pending_in_cloud: int
 
@@ -128,8 +130,9 @@ class Queries:
             )
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
-        if state.put_off and not job.held and (barred := state.put_off.get(likeness_of(job))):
-            return Standing(backlog.position(job.id), backlog.rank(job.id), barred[1])
+        put_off = state.put_off.get(likeness_of(job)) if state.put_off else None
+        if not job.held and (barred := put_off[1] if put_off else gate.lasting_bar(state, job)):
+            return Standing(backlog.position(job.id), backlog.rank(job.id), barred)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
         reason = state.scheduler.explain(job.id)
@@ -147,6 +150,15 @@ class Queries:
     def story(self, job: Job) -> list[Event]:
         with self._loop.store.read() as reader:
             return reader.events(job)
+
+    def why_unwatched(self, job: Job) -> str | None:
+        """For a cloud job that may be running, and costing money, out of dibs's sight."""
+        if not ((attempt := job.running_attempt) and attempt.remote):
+            return None
+        return attempt.remote.trouble if self._loop.state.backends.cloud else gate.NO_PROVIDER
+
+    def require_user(self, user_id: int) -> None:
+        self._loop.state.directory.user(user_id)
 
     def has_gpus(self) -> bool:
         return any(m.node.devices for m in self._loop.state.scheduler.machines.values())
@@ -209,6 +221,7 @@ class Queries:
             gpus=local_gpus(self._loop.state, caller),
             running_here=self.running_here(),
             pending_here=sum(counts[t, Status.PENDING] for t in (Target.AUTO, Target.LOCAL)),
+            unwatched=[j.id for j in live if j.spec.cloud and self.why_unwatched(j)],
             running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )

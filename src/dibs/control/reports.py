@@ -25,7 +25,7 @@ class Reports:
         """Below lead, only the caller's own."""
         state, start, end = self._loop.state, self._moment(since), self._moment(until, math.inf)
         if end <= start:
-            raise Invalid("until must be later than since")
+            raise Invalid("until must be later than since; for one day, give the next as until")
         only = None if caller.level.reaches(Level.LEAD) else caller.name
         running = (state.jobs[job_id] for job_id in state.scheduler.running)
         live = usage_so_far((j for j in running if only in (None, j.user)), state.clock.wall())
@@ -39,6 +39,8 @@ class Reports:
         check_page(limit, offset)
         actor, action = (text and check_name("a filter", text) for text in (actor, action))
         start = self._moment(since)
+        if actor:
+            self._loop.state.directory.named(actor)
         return await self._queries.read(
             lambda r: r.audit(actor or None, action, start, limit, offset)
         )
@@ -64,7 +66,9 @@ class Reports:
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         except ValueError:
             if text[-1].isalpha() and text[0].isdigit() and "-" not in text:
-                return self._loop.state.clock.wall() - parse_duration(text)
+                weeks = text.removesuffix("w") if text[:-1].isdecimal() else text
+                ago = parse_duration(text) if weeks == text else parse_duration(f"{weeks}d") * 7
+                return self._loop.state.clock.wall() - ago
         raise Invalid(
             f"{quote(text)} is not a date; write it like 2026-01-31, or 30d for that long ago"
         )

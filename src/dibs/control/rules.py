@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs.control.state import State
 from dibs.model.approvals import Condition, Rule
-from dibs.model.cloud import LOCAL, REPLICATE
+from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.errors import Invalid, Malformed, NotFound
 from dibs.model.job import Job
 from dibs.model.node import model_of
@@ -104,7 +104,7 @@ def _test(state: State, rule: Rule, owner: User, job: Job, nth_today: int) -> st
     spec, threshold = job.spec, rule.threshold
     match rule.condition:
         case Condition.COST_EXCEEDS if spec.cloud and not spec.time_limit:
-            return "it has no time limit, so its cost has no bound"
+            return "it states no time limit"
         case Condition.COST_EXCEEDS if spec.estimated_cost > float(threshold):
             return f"its estimate of ${spec.estimated_cost:,.2f} is above ${float(threshold):,.2f}"
         case Condition.HARDWARE_TYPE:
@@ -119,18 +119,24 @@ def _test(state: State, rule: Rule, owner: User, job: Job, nth_today: int) -> st
         case Condition.DAILY_JOBS_EXCEED if nth_today > float(threshold):
             return f"it is its submitter's job number {nth_today} in 24 hours, above {threshold}"
         # Not merely the first to be submitted, or submitting twice would get round it.
-        case Condition.FIRST_JOB if str(owner.id) not in state.directory.vetted:
+        case Condition.FIRST_JOB if not _is_vetted(state, owner, rule.applies_to_provider):
             return "its submitter has had no job let in yet"
         case Condition.CONFIG_PATTERN if spec.config and _name_matches(spec.config.name, threshold):
             return f"its config matches {threshold}"
     return None
 
 
+def _is_vetted(state: State, user: User, provider: str | None) -> bool:
+    providers = [provider] if provider else [LOCAL, REPLICATE]
+    return any(f"{user.id} {each}" in state.directory.vetted for each in providers)
+
+
 def _hardware(state: State, job: Job) -> list[str]:
     """Every name of what it could be given, so that asking for any GPU gets round no rule."""
     request = job.spec.request
     if job.spec.cloud:
-        return [job.spec.cloud.profile, f"gpu-{job.spec.cloud.profile}"]
+        names = [job.spec.cloud.profile, split_profile(job.spec.cloud.profile)[0]]
+        return names + [f"gpu-{name}" for name in names]
     cards = [name for _, name in state.scheduler.gpu_kinds(request)] if request.gpus else []
     return list(filter(None, [*cards, *map(model_of, cards), request.gpu_model]))
 
@@ -182,13 +188,16 @@ def _checked(rule: Rule) -> Rule:
         if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", threshold) or math.isinf(float(threshold)):
             raise Invalid(f"the threshold of {condition} must be a number, not {quote(threshold)}")
     elif condition is Condition.USER_LEVEL:
-        threshold = read_level(threshold).value
+        if (threshold := read_level(threshold).value) == Level.VIEWER:
+            raise Invalid(
+                "user_level matches those below its threshold, and nobody is below viewer"
+            )
     elif condition is Condition.PROVIDER:
         threshold = _provider(threshold)
     elif condition is Condition.CONFIG_PATTERN and _is_regex(threshold):
         try:
             re.compile(threshold)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, ValueError, RecursionError) as error:
             raise Invalid(f"{quote(threshold)} is not a regular expression: {error}") from None
     return structs.replace(rule, threshold=threshold)
 

@@ -30,6 +30,10 @@ from dibs.node.environment import plain_environment
 _MOST_RETRIES = 1000
 _MOST_REPLICAS = 4096
 _MOST_PASSED = 256
+# What speaks to dibs or to its cloud is not stored with a job unless it is asked for by name.
+_OWN_SECRETS = frozenset(
+    {"DIBS_TOKEN", "DIBS_WORKER_TOKEN", "SIMPLETUNER_API_KEY", "REPLICATE_API_TOKEN"}
+)
 _SHELL = "bash" if shutil.which("bash") else "sh"
 
 
@@ -108,7 +112,7 @@ def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     inherited = plain_environment(context.account) | (submission.inherited_env or {})
     config_env: dict[str, str] = {}
     if snapshot is None:
-        snapshot = ConfigFolder(context.config_root, context.account).snapshot(name, cwd)
+        name, snapshot = ConfigFolder(context.config_root, context.account).snapshot(name, cwd)
         if path := settings.config_env_file:
             config_env = read_variables(configs.read_text(path), inherited)
     _check_snapshot(snapshot)
@@ -148,7 +152,11 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
     spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
     if options.inherited_env is not None:
-        payload = replace(payload, inherited_env=_check_env("inherited_env", options.inherited_env))
+        inherited = _check_env("inherited_env", options.inherited_env)
+        withheld = _OWN_SECRETS.difference(spec.pass_env)
+        payload = replace(
+            payload, inherited_env={k: v for k, v in inherited.items() if k not in withheld}
+        )
     payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
     encoded = json.encode(payload)
     digest = hashlib.sha256(encoded).hexdigest()[:32]
@@ -158,9 +166,11 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         spec, warnings = for_cloud(spec, payload, options, context.settings, context.account)
     else:
         spec = replace(spec, cloud=None)
+        if options.hardware_profile:
+            warnings.append("hardware_profile is ignored, since only --target cloud uses the cloud")
     if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env):
         warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
-    if spec.request.labels and spec.request.target is not Target.WORKER:
+    if spec.request.labels and spec.request.target is Target.AUTO:
         warnings.append(
             "labels choose among workers, and the job may still run on the server's machine"
         )

@@ -67,18 +67,21 @@ class Spending:
         return self._ended[budget][1]
 
     def running(self, budget: Budget) -> float:
-        """Each at its estimate, or at what it has used if that is more."""
+        """Each at its estimate, or at what it has used if that is more. Strays count too."""
         state, total = self._state, 0.0
         now = state.clock.wall()
         start, _ = budget.per.around(now)
         for job in (state.jobs[job_id] for job_id in state.scheduler.running):
             if _is_for(budget, job) and (attempt := job.running_attempt):
                 ran, before = now - attempt.started_at, max(0.0, start - attempt.started_at)
-                limit = attempt.remote.deadline if attempt.remote else job.spec.time_limit
-                overrun = 0.0 if limit else max(0.0, ran - ASSUMED_SECONDS)
-                # A prediction may have begun at any time since its attempt did.
-                seconds = overrun - (0.0 if job.spec.cloud else before)
-                total += max(0.0, estimate(job, budget.unit) + seconds * _rate(job, budget.unit))
+                if attempt.remote:  # its prediction may have begun at any time since
+                    extra = 0.0 if attempt.remote.deadline else max(0.0, ran - ASSUMED_SECONDS)
+                else:  # a time limit is followed by a grace
+                    extra = max(0.0, ran - (job.spec.time_limit or ASSUMED_SECONDS)) - before
+                total += max(0.0, estimate(job, budget.unit) + extra * _rate(job, budget.unit))
+        for stray in (each for each in state.strays.values() if _is_for(budget, each.usage)):
+            hours = stray.machine.gpus * stray.seconds / 3600
+            total += stray.machine.cost(stray.seconds) if budget.unit is Unit.USD else hours
         return total
 
     def pending(self, budget: Budget) -> float:

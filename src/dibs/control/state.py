@@ -108,9 +108,9 @@ class State:
     def audit(self, actor: User, action: str, target: str, detail: str = "") -> None:
         self.changes.audit.append(AuditEntry(self.clock.wall(), actor.name, action, target, detail))
 
-    def vet(self, user_id: int) -> None:
-        if str(user_id) not in self.directory.vetted:
-            self.directory.vetted.put(user_id, True)
+    def vet(self, job: Job) -> None:
+        if (key := f"{job.user_id} {job.spec.provider}") not in self.directory.vetted:
+            self.directory.vetted.put(key, True)
 
     def note_approval(self, approval: Approval) -> None:
         self.changes.approvals[approval.id] = self.approvals[approval.id] = approval

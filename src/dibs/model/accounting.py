@@ -40,6 +40,7 @@ class Stray(Struct, frozen=True):
 
     usage: Usage  # whom to charge for it
     machine: Machine
+    seconds: float = 0.0  # that budgets keep room for meanwhile
 
 
 class Scope(StrEnum):
@@ -52,7 +53,11 @@ class Unit(StrEnum):
     GPU_HOURS = "gpu_hours"
 
     def describe(self, amount: float) -> str:
-        return f"${amount:,.2f}" if self is Unit.USD else f"{round(amount, 2):g} GPU-hours"
+        return (
+            f"${amount:,.2f}"
+            if self is Unit.USD
+            else f"{round(amount, 2):g} GPU-hour{'s' * (round(amount, 2) != 1)}"
+        )
 
 
 class Period(StrEnum):

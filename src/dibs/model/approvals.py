@@ -57,6 +57,7 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hardware_type: str | None
     created_at: float
     expires_steady: float  # on the steady clock
+    summary: str = ""  # of the job
     status: ApprovalStatus = ApprovalStatus.PENDING
     reviewed_by: int | None = None
     reviewer: str | None = None

@@ -44,6 +44,7 @@ class Remote(Struct, frozen=True, kw_only=True, omit_defaults=True):
     asked_at: float | None = None
     log_start: int = 0  # where the prediction's own output begins in the log
     prediction: str | None = None
+    trouble: str | None = None  # why it cannot be watched just now
     billed_seconds: float | None = None
     outputs: tuple[str, ...] = ()
 
@@ -53,7 +54,7 @@ def local_datasets(dataloader: list[Any]) -> list[dict[str, Any]]:
     return [
         entry
         for entry in dataloader
-        if isinstance(entry, dict) and entry.get("type", "local") == "local"
+        if isinstance(entry, dict) and str(entry.get("type") or "").strip().lower() in ("", "local")
         if not (entry.get("disabled") or entry.get("disable"))
         if entry.get(DATA_FOLDER) and isinstance(entry[DATA_FOLDER], str)
     ]

@@ -45,6 +45,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_attempts: int = 3
     default_time_limit: float | None = None
     max_time_limit: float | None = None
+    max_grace: float = 900
     worker_heartbeat_seconds: float = 30
     worker_timeout_seconds: float = 120
     fence: bool = False
@@ -196,6 +197,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "max_attempts": _count,
     "default_time_limit": _or_none(_time_limit),
     "max_time_limit": _or_none(_time_limit),
+    "max_grace": _at_least(30, "15m"),
     "worker_heartbeat_seconds": _at_least(0.05, "30s"),
     "worker_timeout_seconds": _at_least(0.5, "2m"),
     "fence": read_switch,

@@ -20,13 +20,18 @@ from dibs.backends.local import LocalBackend
 from dibs.backends.workers.hub import Hub
 from dibs.control.access import Access
 from dibs.control.clock import SystemClock
+from dibs.control.gate import NO_PROVIDER
 from dibs.control.loop import ControlLoop
 from dibs.control.service import Service
 from dibs.home import VISIBILITY_VARIABLES, Home
 from dibs.model.changes import Changes
+from dibs.model.cloud import REPLICATE
 from dibs.model.errors import Invalid
+from dibs.model.job import JobFilter
 from dibs.model.launch import Report
 from dibs.model.people import User
+from dibs.model.states import Status
+from dibs.model.text import plural
 from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
@@ -158,6 +163,10 @@ def _claim_database(store: Store, home: Home) -> None:
 
 
 def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
+    with store.read() as reader:
+        in_cloud = reader.count(JobFilter(statuses=frozenset({Status.RUNNING}), provider=REPLICATE))
+    if in_cloud and not options.cloud:
+        yield f"{plural(in_cloud, 'cloud job')} may be running unwatched: {NO_PROVIDER}"
     others = (name for name in os.listdir(home.records) if name != store.installation)
     if any(_has_files(home.records_of(name)) for name in others):
         yield f"jobs of a database other than {options.database} ran here; --db brings them back"

@@ -29,6 +29,7 @@ class ApprovalView(Struct, kw_only=True):
     rule_id: int | None
     status: ApprovalStatus
     reason: str
+    summary: str
     approver_level: Level
     provider: str
     config_name: str | None

@@ -132,6 +132,7 @@ async def me(request: Call) -> UserQueue:
 
 @get(_QUEUE + "/user/{user_id:int}", summary="One user's unfinished jobs", tags=_TAGS)
 async def user_queue(request: Call, user_id: FromPath[int]) -> UserQueue:
+    request.queries.require_user(user_id)
     return _user_queue(request, user_id)
 
 

@@ -34,6 +34,7 @@ class BudgetView(Struct, kw_only=True):
     left: float
     period_start: datetime
     period_end: datetime
+    replaces: str | None
 
 
 class Budgets(Struct):
@@ -108,6 +109,7 @@ def _view(balance: Balance) -> BudgetView:
         left=round(max(0.0, balance.budget.limit - balance.used - balance.reserved), 4),
         period_start=moment(balance.period[0]),
         period_end=moment(balance.period[1]),
+        replaces=balance.replaces,
     )
 
 

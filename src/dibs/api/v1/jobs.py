@@ -78,6 +78,7 @@ class Cancellation(Struct, forbid_unknown_fields=True):
 class JobStatus(Struct):
     job_id: str
     status: Status
+    unwatched: str | None = None
 
 
 class Cancelled(Struct):
@@ -219,7 +220,7 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
     else:
         ids = [request.job(reference).id for reference in data.jobs]
         jobs = await request.service.cancel(request.user, ids)
-    return Cancelled([JobStatus(job.id, job.status) for job in jobs])
+    return Cancelled([JobStatus(j.id, j.status, request.queries.why_unwatched(j)) for j in jobs])
 
 
 @post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)

@@ -49,7 +49,7 @@ class Refused(Trouble):
 
 class Replicate:
     def __init__(self, options: CloudOptions) -> None:
-        self._token = options.token
+        self._token, self.timeout = options.token, options.timeout
         self._http = httpx.AsyncClient(
             base_url=options.base_url.rstrip("/").removesuffix("/v1") + "/v1",
             headers={

@@ -5,11 +5,13 @@ may have been sent, the prediction is only ever looked for.
 """
 
 import asyncio
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -36,8 +38,9 @@ _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 3.0
 _SEARCH_PAUSES = (0.0, 0.5, 1.0, 2.0, 3.0)
 # Replicate enforces the deadline. dibs does too, this much later.
 _DEADLINE_SLACK_SECONDS = 5.0
-_MOST_MISSES = 5
-_FAULT_PAUSE_SECONDS = 10.0
+# So many times a call's timeout, it may go on answering 404.
+_TIMEOUTS_TO_MISS_IT = 30
+_FAULT_PAUSE_SECONDS = 5.0
 
 T = TypeVar("T")
 
@@ -73,9 +76,10 @@ class CloudAttempt:
                 log.error(
                     "job %s: %s; trying again", self._launch.ref.job_id, error, exc_info=unforeseen
                 )
-                await asyncio.sleep(_FAULT_PAUSE_SECONDS)
+                await self._note_trouble("a fault in dibs" if unforeseen else str(error))
+                await asyncio.sleep(getattr(error, "retry_after", None) or _FAULT_PAUSE_SECONDS)
         self._report(ended)
-        if self.remote.archive_key and ended.ending is not Ending.UNKNOWN:
+        if self.remote.archive_key:
             await self._uploads.remove(self.remote.archive_key)
 
     async def _get_prediction(self) -> AttemptEnded | None:
@@ -112,14 +116,15 @@ class CloudAttempt:
         """Leaves `asked_at` unset if it was stopped before anything was made."""
         body = await self._unless_stopped(self._prepare())
         deadline, pauses, waited = self.remote.deadline, Pauses(), 0.0
-        headers = {"cancel-after": f"{math.floor(deadline)}s"} if deadline else {}
+        headers = {"content-type": "application/json"}
+        headers |= {"cancel-after": f"{math.floor(deadline)}s"} if deadline else {}
         while body and not self._stopped.is_set():
             await self._note(asked_at=time.time(), log_start=self._log.size)
             if self._stopped.is_set():
                 return await self._note(asked_at=None)
             try:
                 made = await self._api.call(
-                    "POST", "/predictions", self._launch.hf_token, json=body, headers=headers
+                    "POST", "/predictions", self._launch.hf_token, content=body, headers=headers
                 )
             except NotDone as trouble:
                 await self._note(asked_at=None)
@@ -133,7 +138,7 @@ class CloudAttempt:
             return await self._note(f"created prediction {made['id']}", prediction=made["id"])
         return None
 
-    async def _prepare(self) -> Json:
+    async def _prepare(self) -> bytes:
         """The request that would create it. Nothing here costs money, so all of it may repeat."""
         launch, api = self._launch, self._api
         dataloader, folders = datasets.lay_out(launch)
@@ -158,28 +163,33 @@ class CloudAttempt:
             "version": f"{launch.model}:{newest['id']}",
             "input": predictions.inputs_for(launch, dataloader, self.remote.archive_url),
         }
-        return body | ({"webhook": self._webhook} if self._webhook else {})
+        return json.dumps(body | ({"webhook": self._webhook} if self._webhook else {})).encode()
 
     async def _watch(self) -> AttemptEnded:
-        remote, pause, misses = self.remote, _QUICKEST_POLL_SECONDS, 0
+        remote, pause = self.remote, _QUICKEST_POLL_SECONDS
         assert remote.prediction is not None
         assert remote.asked_at is not None
         # Wall time carries the deadline across a restart, and from there the steady clock counts.
         due = time.monotonic() + remote.asked_at + (remote.deadline or math.inf) - time.time()
-        seen: Json = {}
+        # One that vanishes unseen is billed as if it had run all along.
+        seen: Json = {"started_at": datetime.fromtimestamp(remote.asked_at, UTC).isoformat()}
+        missed_since = math.inf
         while True:
             self.news.clear()
             overdue = time.monotonic() > due + _DEADLINE_SLACK_SECONDS
-            if self._stopped.is_set() or overdue:
-                latest = await predictions.cancel(self._api, remote.prediction)
+            given_up = time.monotonic() - missed_since > self._api.timeout * _TIMEOUTS_TO_MISS_IT
+            if self._stopped.is_set() or overdue or given_up:
+                latest = await predictions.cancel(self._api, remote.prediction, self._api.timeout)
                 if latest is None:
-                    return self._judge(seen | {"status": "canceled"}, overdue)
-            else:
-                latest = await self._unless_stopped(self._look(remote.prediction))
-                misses = misses + 1 if latest == {} else 0
-                if misses == _MOST_MISSES:
-                    return self._judge(seen | {"error": "Replicate no longer knows it"}, False)
-            seen = latest or seen
+                    return self._judge(seen | {"status": None if given_up else "canceled"}, overdue)
+            elif (latest := await self._unless_stopped(self._look(remote.prediction))) == {}:
+                missed_since = min(missed_since, time.monotonic())
+                await self._note_trouble(
+                    "Replicate does not know it; is the token another account's?"
+                )
+            if latest:
+                seen, missed_since = latest, math.inf
+                await self._note_trouble(None)
             over = seen.get("status") in predictions.ENDS
             self._log.catch_up(seen.get("logs"), remote.log_start, over)
             if over:
@@ -191,11 +201,16 @@ class CloudAttempt:
     async def _look(self, prediction_id: str) -> Json:
         """Empty if Replicate does not know it."""
         try:
-            return await self._api.get(predictions.path_of(prediction_id))
+            return await self._api.get(predictions.path_of(prediction_id), self._api.timeout)
         except Refused as refusal:
             if refusal.status != 404:
                 raise
         return {}
+
+    async def _note_trouble(self, trouble: str | None) -> None:
+        if trouble != self.remote.trouble:
+            event = f"dibs cannot watch it: {trouble}" if trouble else "dibs can watch it again"
+            await self._note(event, trouble=trouble)
 
     def _reached_deadline(self, prediction: Json) -> bool:
         created, ended = time_of(prediction, "created_at"), time_of(prediction, "completed_at")
@@ -207,9 +222,14 @@ class CloudAttempt:
 
     def _judge(self, prediction: Json, late: bool) -> AttemptEnded:
         billed, outputs = predictions.billed_seconds(prediction), predictions.outputs(prediction)
-        self.remote = replace(self.remote, billed_seconds=billed, outputs=outputs)
+        if not prediction.get("metrics"):
+            billed = min(billed, self.remote.deadline or math.inf)
+        self.remote = replace(self.remote, billed_seconds=billed, outputs=outputs, trouble=None)
         status, ended_at = prediction.get("status"), time_of(prediction, "completed_at")
         ended_at = ended_at and min(ended_at, time.time())
+        if status is None:
+            detail = "the outcome is unknown: Replicate no longer knows its prediction"
+            return self._ended(Ending.UNKNOWN, detail=detail)
         if status == "succeeded":
             return self._ended(
                 Ending.EXITED, ended_at, exit_code=0, detail="the prediction succeeded"

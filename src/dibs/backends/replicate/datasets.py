@@ -20,7 +20,6 @@ from dibs.model.cloud import DATA_FOLDER, local_datasets
 from dibs.model.errors import Invalid
 from dibs.model.launch import CloudLaunch
 from dibs.model.text import plural, printable, wire_to_bytes
-from dibs.model.units import format_size
 
 FILES_API_LIMIT = 100 * 10**6
 PATIENCE_SECONDS = 600.0
@@ -38,7 +37,7 @@ def lay_out(launch: CloudLaunch) -> tuple[list[Any], dict[str, str]]:
         name = os.path.basename(folder := os.path.normpath(folder)) or "data"
         while folder not in names and name in names.values():
             name += "_"
-        entry[DATA_FOLDER] = names.setdefault(folder, name)
+        entry |= {"type": "local", DATA_FOLDER: names.setdefault(folder, name)}
     return dataloader, {name: folder for folder, name in names.items()}
 
 
@@ -56,10 +55,10 @@ class Uploads:
                 size = os.fstat(archive.fileno()).st_size
                 self._check_size(size)
                 if self._bucket and size > FILES_API_LIMIT:
-                    say(f"uploading {format_size(size)} to {self._bucket.url}")
+                    say(f"uploading {_megabytes(size)} to {self._bucket.url}")
                     url = await self._bucket.put(name, archive, _Meter(size, say).count)
                     return url, _IN_BUCKET + name
-                say(f"uploading {format_size(size)} to Replicate")
+                say(f"uploading {_megabytes(size)} to Replicate")
                 stored = await persistently(
                     lambda: self._post(name, archive, size, say), PATIENCE_SECONDS
                 )
@@ -116,16 +115,20 @@ class Uploads:
             if not step["files"]:
                 raise Refused("its local datasets hold no files")
             self._check_size(step["total"])
-            say(f"packing {plural(step['files'], 'file')}, {format_size(step['total'])}")
+            say(f"packing {plural(step['files'], 'file')}, {_megabytes(step['total'])}")
         elif "percent" in step:
             say(f"packed {step['percent']}%")
 
     def _check_size(self, size: int) -> None:
         if size > FILES_API_LIMIT and not self._bucket:
             raise Refused(
-                f"its datasets come to {size / 1e6:,.0f} MB, and Replicate takes files of 100 MB; "
+                f"its datasets come to {_megabytes(size)}, and Replicate takes files of 100 MB; "
                 "an admin can give the server an --s3-bucket"
             )
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 10**5 else f"{size:,} bytes"
 
 
 class _Meter:

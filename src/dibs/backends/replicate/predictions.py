@@ -1,6 +1,7 @@
 """Reading a prediction, and knowing one of ours among all of an account's."""
 
 import json
+import math
 import time
 from urllib.parse import quote
 
@@ -22,7 +23,7 @@ def inputs_for(launch: CloudLaunch, dataloader: object, archive_url: str | None)
         "hf_token": launch.hf_token,
         "hub_model_id": launch.config.get("hub_model_id"),
     }
-    return {name: value for name, value in inputs.items() if value}
+    return {name: value for name, value in inputs.items() if value and isinstance(value, str)}
 
 
 async def find(api: Replicate, handle: str, asked_at: float) -> Json | None:
@@ -33,15 +34,15 @@ async def find(api: Replicate, handle: str, asked_at: float) -> Json | None:
     return None
 
 
-async def cancel(api: Replicate, prediction_id: str) -> Json | None:
+async def cancel(api: Replicate, prediction_id: str, patience: float = math.inf) -> Json | None:
     """None if it no longer exists."""
     path = path_of(prediction_id)
     try:
-        return await persistently(lambda: api.call("POST", f"{path}/cancel"))
+        return await persistently(lambda: api.call("POST", f"{path}/cancel"), patience)
     except Refused as refusal:
         if refusal.status == 404:
             return None
-        return await api.get(path)  # it may have just ended
+        return await api.get(path, patience)  # it may have just ended
 
 
 def path_of(prediction_id: str) -> str:
