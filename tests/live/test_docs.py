@@ -11,6 +11,7 @@ from dibs.model.reasons import ReasonCode
 from dibs.model.settings import Settings
 from tests.live.test_cli import every_command
 from tests.support.lab import ROOT, eventually
+from tests.support.workers import join
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -41,7 +42,7 @@ def test_the_commands_on_budgets_run(idle):
     assert "budget.set" in shown
 
 
-def test_the_reverse_proxy_passes_tokens_and_streams_logs(team, needs):
+def test_the_reverse_proxy_passes_tokens_workers_and_streams(team, needs):
     needs(shutil.which("nginx"), "nginx")
     ada, socket = team.add_user("ada"), team.folder / "proxy.sock"
     (block,) = re.findall(r"```nginx\n(.*?)```", MANUAL, re.DOTALL)
@@ -56,7 +57,8 @@ def test_the_reverse_proxy_passes_tokens_and_streams_logs(team, needs):
     eventually(socket.exists)
     proxied = {"DIBS_URL": f"unix://{socket}"}
     assert "needs a token" in team.dibs("list", env=proxied, code=1).stderr
-    run = ada.popen("run", "--shell", "echo early; sleep 600", env=proxied)
+    join(team, "w", url=proxied["DIBS_URL"])
+    run = ada.popen("run", "-t", "worker", "--shell", "echo early; sleep 600", env=proxied)
     assert run.stdout.readline() == "early\n"
 
 
