@@ -41,7 +41,7 @@ def private_server(gpus: str) -> Iterator[Server]:
         env["DIBS_HOME"] = home
         start = [DIBS, "server", "start", "--port=0", f"--simulate-gpus={gpus}", "--format=json"]
         pid = json.loads(subprocess.check_output(start, env=env))["pid"]
-        connection = Connection(personal_endpoint(Home(home)), print, may_start=False)
+        connection = Connection([personal_endpoint(Home(home))], print, may_start=False)
         try:
             yield Server(pid, Path(folder), env, connection)
         finally:

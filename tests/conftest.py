@@ -8,6 +8,8 @@ from tests.support.lab import Lab
 from tests.support.replicate import Replicate
 from tests.support.team import team_lab
 
+pytest_plugins = ["tests.databases"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,9 +21,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-def idle(tmp_path):
+def idle(tmp_path, new_database):
     """A home in which no server runs yet."""
-    lab = Lab(tmp_path)
+    lab = Lab(tmp_path, db=new_database())
     yield lab
     lab.close()
     assert "Traceback" not in lab.server_output, lab.server_output
@@ -41,9 +43,9 @@ def roomy(lab):
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory):
+def shared(tmp_path_factory, new_shared_database):
     """One server for a module's tests that leave no job unfinished and no setting changed."""
-    lab = Lab(tmp_path_factory.mktemp("shared"))
+    lab = Lab(tmp_path_factory.mktemp("shared"), db=new_shared_database())
     yield lab.start(gpus="a100:2,v100:2")
     lab.close()
     assert "Traceback" not in lab.server_output, lab.server_output
@@ -61,8 +63,8 @@ def needs():
 
 
 @pytest.fixture
-def idle_team():
-    with team_lab() as lab:
+def idle_team(new_database):
+    with team_lab(new_database()) as lab:
         yield lab
 
 

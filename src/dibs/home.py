@@ -44,6 +44,7 @@ class Home:
         self.server_log = os.path.join(path, "server.log")
         self.server_lock = os.path.join(path, "server.lock")
         self.start_lock = os.path.join(path, "start.lock")
+        self.id_file = os.path.join(path, "home.id")
 
     def records_of(self, installation: str) -> str:
         """A folder for each database, since one home can be used with several."""
@@ -67,6 +68,18 @@ class Home:
             raise Invalid(
                 f"cannot keep state in {self.path}: {error.strerror}; choose another DIBS_HOME"
             ) from None
+
+
+def create_log_folder(path: str) -> None:
+    """Whoever could write to it could plant a link, and have a job's output go anywhere."""
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        if os.stat(path).st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise Invalid(f"others can write to {path}; point --log-dir at a folder inside it")
+        if not os.access(path, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise Invalid(f"cannot keep logs in {path}: {error.strerror}") from None
 
 
 def shared_snapshots_of(installation: str) -> str:

@@ -164,6 +164,7 @@ def test_the_team_socket_knows_linked_accounts_and_outlasts_the_server(lab, acco
     assert "disabled" in whoami_on(lab.team_socket, ada)["detail"]
 
 
+@pytest.mark.sqlite_only
 def test_datasets_are_packed_with_their_submitters_rights(accounts, cloudy, replicate):
     ada = cloudy.add_user("ada", unix_user=accounts[0])
     ada.in_cloud()

@@ -371,6 +371,7 @@ class TestPersonalServer:
         assert "must look like" in idle.dibs("list", env={"DIBS_URL": "host:1"}, code=1).stderr
         assert not idle.home.exists()
 
+    @pytest.mark.sqlite_only  # a unit holds no password
     def test_the_unit_stops_only_the_server_and_its_command_works(self, idle):
         unit = idle.dibs("server", "unit", "--simulate-gpus", "t4:2").stdout
         assert "KillMode=process" in unit

@@ -5,12 +5,11 @@ import random
 import shlex
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -58,6 +57,7 @@ def edit_state(path, **changes):
         record.write_state(record.state() | changes)
 
 
+@pytest.mark.both_databases
 def test_after_kill_9_every_exit_code_is_right_and_nothing_ran_twice(roomy):
     codes = {
         counted(roomy, gate, code, gpus=1): code
@@ -81,6 +81,7 @@ def test_after_kill_9_every_exit_code_is_right_and_nothing_ran_twice(roomy):
     eventually(lambda: not list(roomy.home.glob("run/*/*")), "the records to go")
 
 
+@pytest.mark.both_databases
 def test_kills_at_random_moments_lose_no_acknowledged_job_and_start_none_twice(roomy):
     roomy.open_gate()
     chance, codes = random.Random(1), {}
@@ -101,6 +102,7 @@ def test_kills_at_random_moments_lose_no_acknowledged_job_and_start_none_twice(r
 
 
 @pytest.mark.parametrize("end", [Lab.kill, Lab.stop])
+@pytest.mark.both_databases
 def test_a_job_is_adopted_with_its_gpu_and_a_changed_limit_stays(lab, end):
     ended = lab.wait(lab.submit("true"))
     job_id = counted(lab, devices=[2])
@@ -116,6 +118,7 @@ def test_a_job_is_adopted_with_its_gpu_and_a_changed_limit_stays(lab, end):
     assert not is_alive(pid)
 
 
+@pytest.mark.both_databases
 def test_a_time_limit_is_kept_while_the_server_is_down(lab):
     job_id = counted(lab, time_limit=1.5)
     pid = main_pid(lab, job_id)
@@ -124,6 +127,7 @@ def test_a_time_limit_is_kept_while_the_server_is_down(lab):
     assert lab.start().wait(job_id)["attempts"][0]["outcome"] == "timed_out"
 
 
+@pytest.mark.both_databases
 def test_a_keeper_that_comes_late_starts_nothing(lab):
     lab.open_gate()
     keeper = int(lab.output(lab.shell("echo $PPID")))
@@ -199,6 +203,7 @@ def test_a_job_that_is_terminated_by_a_shutdown_is_queued_again(lab):
 
 
 @pytest.mark.parametrize("loss", ["another boot", "another boot, no record", "the same boot"])
+@pytest.mark.both_databases
 def test_after_a_reboot_jobs_run_again_and_a_recycled_pid_is_left_alone(lab, loss):
     job_id = counted(lab)
     pid, path = main_pid(lab, job_id), the_record(lab)
@@ -212,8 +217,7 @@ def test_after_a_reboot_jobs_run_again_and_a_recycled_pid_is_left_alone(lab, los
         # In another boot, even the same pid and start time are somebody else's.
         edit_state(path, pid=stranger.pid, pid_started=started, cgroup=None)
         path.unlink() if "no record" in loss else path.rename(path.with_name("earlier-1"))
-        with closing(sqlite3.connect(lab.home / "dibs.db")) as database, database:
-            database.execute("UPDATE attempts SET handle = 'earlier-1'")
+        lab.sql("UPDATE attempts SET handle = 'earlier-1'")
     lab.open_gate()
     assert [a["outcome"] for a in lab.start().wait(job_id)["attempts"]] == ["lost", "completed"]
     assert stranger.poll() is None
@@ -229,6 +233,7 @@ def test_a_job_whose_record_was_removed_never_runs_twice_at_once(lab):
     assert not is_alive(first)
 
 
+@pytest.mark.both_databases
 def test_a_repeated_submission_is_one_job_even_across_a_restart(lab):
     def submit(path, command="true", **options):
         return lab.post(path, {"command": [command]}, headers={"Idempotency-Key": path}, **options)
@@ -254,6 +259,7 @@ def small_disk(tmp_path, needs):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.sqlite_only
 def test_a_full_disk_refuses_writes_loses_nothing_and_heals(small_disk):
     lab = small_disk.start()
     running, waiting = counted(lab, code=5, gpus=4), counted(lab, gpus=4)
@@ -282,6 +288,7 @@ def test_a_job_waits_rather_than_fails_while_its_record_cannot_be_written(lab):
     assert lab.wait(job_id)["status"] == "completed"
 
 
+@pytest.mark.sqlite_only
 def test_a_second_server_refuses_and_names_the_first(lab):
     other_home = {"DIBS_HOME": lab.folder / "other"}
     for flags, env in [((), {}), (("--db", f"sqlite:///{lab.home}/dibs.db"), other_home)]:
@@ -290,6 +297,7 @@ def test_a_second_server_refuses_and_names_the_first(lab):
     assert lab.dibs("run", "--", "echo", "still here").stdout == "still here\n"
 
 
+@pytest.mark.sqlite_only
 def test_a_database_is_not_parted_from_the_records_of_its_running_jobs(lab):
     main_pid(lab, counted(lab))
     lab.stop()
@@ -297,10 +305,10 @@ def test_a_database_is_not_parted_from_the_records_of_its_running_jobs(lab):
     assert f"DIBS_HOME={lab.home}" in lab.dibs("server", "run", *flags, env=env, code=1).stderr
 
 
+@pytest.mark.both_databases
 def test_a_database_from_a_newer_release_stops_the_start_with_its_cause(lab):
     lab.stop()
-    with closing(sqlite3.connect(lab.home / "dibs.db")) as database, database:
-        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    lab.sql("UPDATE alembic_version SET version_num = '9999'")
     assert "newer release" in lab.dibs("list", code=1).stderr
 
 
@@ -315,6 +323,7 @@ def test_times_carry_an_offset_and_are_shown_in_the_readers_zone(idle):
         assert expected in lab.dibs("show", job["job_id"], env={"TZ": zone}).stdout
 
 
+@pytest.mark.sqlite_only
 def test_state_is_private(idle):
     idle.home.mkdir(mode=0o755)
     idle.write_config("c", {"command": ["sleep", "999"], "num_processes": 0}, idle.work / "config")
@@ -328,6 +337,7 @@ def test_state_is_private(idle):
     }
 
 
+@pytest.mark.sqlite_only
 def test_a_job_waits_for_room_for_its_snapshot_and_outlives_the_removal_of_the_logs(small_disk):
     lab = Lab(small_disk.folder / "lab")
     try:
@@ -358,6 +368,7 @@ def test_a_job_that_saves_its_work_and_exits_0_at_a_shutdown_runs_again(lab):
     assert [a["outcome"] for a in lab.wait(job_id)["attempts"]] == ["lost", "completed"]
 
 
+@pytest.mark.sqlite_only
 def test_a_server_on_another_database_leaves_the_homes_other_files_alone(idle):
     (idle.home / "run").mkdir(parents=True)
     (idle.home / "run" / "train.sh").write_text("mine")

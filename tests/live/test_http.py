@@ -1,8 +1,6 @@
 """The routes: their replies, and their answers to bad requests."""
 
 import json
-import sqlite3
-from contextlib import closing
 from urllib.parse import quote
 
 import pytest
@@ -164,9 +162,8 @@ def test_settings_change_all_together_or_not_at_all(lab):
 
 def test_cleanup_deletes_only_jobs_that_ended_long_ago(busy):
     recent = busy.wait(busy.submit("true"))["job_id"]
-    with closing(sqlite3.connect(busy.home / "dibs.db")) as database, database:
-        database.execute("UPDATE jobs SET queued_at = 1")
-        database.execute("UPDATE jobs SET completed_at = 2 WHERE id = ?", [busy.failed])
+    busy.sql("UPDATE jobs SET queued_at = 1")
+    busy.sql(f"UPDATE jobs SET completed_at = 2 WHERE id = '{busy.failed}'")
     assert busy.post("/api/queue/cleanup") == {"deleted": 1, "days": 30, "success": True}
     assert ids(busy.get("/api/v1/jobs")["jobs"]) == [recent, busy.second, busy.first, busy.running]
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.lab import ROOT
 
+pytestmark = pytest.mark.sqlite_only  # they install no extra
+
 HELLO = ("run", "--", "python3", "-c", 'print("hello")')
 
 

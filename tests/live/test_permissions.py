@@ -148,8 +148,8 @@ class Walk:
 
 
 @pytest.fixture(scope="module")
-def walk():
-    with team_lab() as lab:
+def walk(new_shared_database):
+    with team_lab(new_shared_database()) as lab:
         yield Walk(lab.start())
 
 

@@ -1,9 +1,7 @@
 """Queues on a real server, with real evictions."""
 
 import json
-import sqlite3
 import sys
-from contextlib import closing
 
 import pytest
 
@@ -248,8 +246,7 @@ def test_the_forecast_says_when_and_by_what_or_that_it_does_not_know(roomy):
     roomy.dibs("cancel", "--all")
     script = "until [ -e $0 ]; do sleep 0.02; done; sleep 0.1"
     roomy.wait(roomy.submit("sh", "-c", script, ".", gpus=4))
-    with closing(sqlite3.connect(roomy.home / "dibs.db")) as database, database:
-        database.execute("UPDATE attempts SET started_at = ended_at - 7200")
+    roomy.sql("UPDATE attempts SET started_at = ended_at - 7200")
     roomy.submit("sh", "-c", script, "never", gpus=4)
     why = roomy.json("why", roomy.submit("true", gpus=1))
     assert (why["forecast_basis"], why["estimated_wait_seconds"]) == (

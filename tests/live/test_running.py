@@ -90,6 +90,7 @@ def test_a_job_inherits_no_descriptor_and_no_ignored_signal(idle):
     assert [int(mask, 16) & 0x7FFFFFFF for mask in masks] == [0, 0]
 
 
+@pytest.mark.sqlite_only
 def test_the_environment_is_never_shown_and_is_erased_with_the_job(lab):
     secret = "hunter2-" + os.urandom(8).hex()
     job_id = lab.json("submit", "--env", f"A={secret}", "--", "false", env={"B": secret})["job_id"]

@@ -1,10 +1,8 @@
 """Users, tokens and sessions, and what team mode changes."""
 
 import json
-import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import httpx
 import pytest
@@ -282,8 +280,7 @@ def test_the_audit_says_who_changed_what(team):
 def test_cleanup_erases_everyones_old_jobs_with_their_logs_and_keeps_their_usage(team):
     ada = team.add_user("ada", team="vision")
     old, recent = (ada.wait(ada.shell("echo hi", gpus=2))["job_id"] for _ in range(2))
-    with closing(sqlite3.connect(team.home / "dibs.db")) as database, database:
-        database.execute("UPDATE jobs SET completed_at = completed_at - 3e6 WHERE id = ?", [old])
+    team.sql(f"UPDATE jobs SET completed_at = completed_at - 3e6 WHERE id = '{old}'")
     assert team.post("/api/queue/cleanup")["deleted"] == 1
     eventually(lambda: [log.name for log in (team.home / "logs").iterdir()] == [f"{recent}.1.log"])
     header, row = team.dibs("usage", "--by", "team", "--format", "csv").stdout.splitlines()

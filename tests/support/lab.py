@@ -13,6 +13,7 @@ import httpx
 import psutil
 
 from dibs.home import read_server_lock
+from tests.support.sql import sql
 
 ROOT = Path(__file__).parents[2]
 DIBS = [sys.executable, "-P", "-m", "dibs"]
@@ -42,7 +43,8 @@ def read_pid(path):
 
 
 class Lab:
-    def __init__(self, folder, home=None):
+    def __init__(self, folder, home=None, db=None):
+        """`db` is a PostgreSQL URL. Without it, the database is the home's file."""
         self.folder = folder
         self.home = home or folder / "home"
         self.work = folder / "work"
@@ -57,10 +59,13 @@ class Lab:
             inherited.pop(name, None)
         self.env = inherited | {"DIBS_HOME": str(self.home), "DIBS_PORT": "0"}
         self.env["DIBS_TEAM_SOCKET"] = "none"
+        self.db = db or str(self.home / "dibs.db")
+        if db:
+            self.env["DIBS_DB"] = db
         self.server = None
         self.url = None
         self.http = None
-        self._children = []
+        self._children, self._others = [], []
 
     # Processes
 
@@ -104,6 +109,15 @@ class Lab:
 
         self.attach(eventually(listening, "the server"))
         return self
+
+    def beside(self):
+        """Another home on the same PostgreSQL database, as if on another host; closed with this."""
+        other = Lab(self.folder / f"beside-{len(self._others)}", db=self.db)
+        self._others.append(other)
+        return other
+
+    def sql(self, statement):
+        return sql(self.db, statement)
 
     def attach(self, url):
         if self.http:
@@ -197,6 +211,8 @@ class Lab:
     # Leaving nothing behind
 
     def close(self):
+        for other in self._others:
+            other.close()
         if self.http:
             self.http.close()
         for child in self._children:
@@ -206,6 +222,8 @@ class Lab:
         if held and note.get("pid"):
             os.kill(note["pid"], signal.SIGKILL)
         eventually(lambda: not self._kill_jobs(), "the jobs to go")
+        for other in self._others:
+            assert "Traceback" not in other.server_output, other.server_output
 
     def _kill_jobs(self):
         """Those of this lab are the ones that work in its folder."""

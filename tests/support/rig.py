@@ -1,6 +1,7 @@
 """The real controller, scheduler and store, turn by turn, with a clock and a back end by hand."""
 
 from itertools import count
+from typing import ClassVar
 
 from dibs.backends import Backends
 from dibs.control import admission, people
@@ -76,12 +77,18 @@ class NotingCloud:
 
 
 class Rig:
-    def __init__(self, folder, gpus="a100:1", **settings):
-        self.path = str(folder / "dibs.db")
+    # tests/databases.py sets the one for each test, and closes the others after it.
+    new_database = None
+    all: ClassVar = []
+
+    def __init__(self, folder, gpus="a100:1", db=None, **settings):
+        self.db = db or self.new_database() or str(folder / "dibs.db")
+        self.store = Store.open(self.db)
+        self.all.append(self)
         self.clock, self.backend, self.cloud = HandClock(), NotingBackend(gpus), NotingCloud()
         self.workers = NoWorkers()
         self.settings = {"default_unix_user": "nobody"} | settings
-        self.restart()
+        self._start()
         self.add_user(BOB.name, "admin")
 
     @property
@@ -95,7 +102,11 @@ class Rig:
         return self.do(lambda state: use_case(state, caller, *args))
 
     def restart(self):
-        self.store = Store(self.path)
+        self.store.close()
+        self.store = Store.open(self.db)
+        self._start()
+
+    def _start(self):
         self.controller = Controller(
             self.store, Backends(self.backend, self.workers, self.cloud), self.clock, self.settings
         )

@@ -15,8 +15,8 @@ from tests.support.lab import Lab
 class TeamLab(Lab):
     """Its folder is open to other accounts, since a root server runs jobs as those."""
 
-    def __init__(self):
-        super().__init__(Path(tempfile.mkdtemp(prefix="dibs-test-")))
+    def __init__(self, db):
+        super().__init__(Path(tempfile.mkdtemp(prefix="dibs-test-")), db=db)
         self.folder.chmod(0o755)
         self.work.chmod(0o1777)
         self.env |= {"DIBS_DEFAULT_UNIX_USER": "nobody", "DIBS_CANCEL_SETTLE_SECONDS": "0"}
@@ -63,8 +63,8 @@ class TeamLab(Lab):
 
 
 @contextmanager
-def team_lab():
-    lab = TeamLab()
+def team_lab(db):
+    lab = TeamLab(db)
     try:
         yield lab
     finally:

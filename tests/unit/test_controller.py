@@ -1,6 +1,3 @@
-import sqlite3
-from contextlib import closing, contextmanager
-
 import pytest
 
 from dibs.control import actions
@@ -8,6 +5,7 @@ from dibs.control.admission import Idempotency
 from dibs.model.errors import Rejected, Unavailable
 from dibs.model.launch import Ending, FilesErased
 from tests.support.rig import ALICE, BOB, Rig
+from tests.support.sql import locked
 
 HOUR = 3600
 
@@ -23,13 +21,6 @@ def cancel(rig, job_id):
 
 def rank(rig, job_id):
     return rig.controller.state.scheduler.backlog.rank(job_id)
-
-
-@contextmanager
-def locked(rig):
-    with closing(sqlite3.connect(rig.path, isolation_level=None)) as other:
-        other.execute("BEGIN IMMEDIATE")
-        yield
 
 
 @pytest.mark.parametrize(
@@ -75,9 +66,9 @@ def test_a_launch_that_never_began_is_no_attempt(rig):
 
 def test_nothing_is_launched_or_released_unless_it_was_committed(rig):
     first, second = rig.submit(), rig.submit()
-    with locked(rig):
+    with locked(rig.db):
         rig.end(first, exit_code=7)
-        with pytest.raises(Unavailable, match="locked"):
+        with pytest.raises(Unavailable, match=r"locked|lock timeout"):
             rig.submit()
         assert (list(rig.backend.launches), rig.backend.released) == ([first], [])
         assert [job.status for job in rig.controller.state.jobs.values()] == [

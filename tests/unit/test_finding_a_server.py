@@ -5,6 +5,7 @@ import pytest
 
 from dibs import home
 from dibs.client import endpoint
+from dibs.client.login import Login, write_login
 from dibs.client.logout import logout_warning
 from dibs.model.errors import Invalid
 from dibs.server.options import load_options
@@ -57,11 +58,11 @@ def test_a_chosen_path_on_nfs_is_refused(nfs, tmp_path):
 
 
 def test_a_labs_server_is_used_and_no_personal_one_may_start(tmp_path, monkeypatch):
-    assert endpoint.find_endpoint().home is not None
+    assert endpoint.find_endpoints()[0].home is not None
     (tmp_path / "team.sock").touch()
-    assert endpoint.find_endpoint() == endpoint.parse_url(f"unix://{tmp_path}/team.sock", "")
+    assert endpoint.find_endpoints()[0] == endpoint.parse_url(f"unix://{tmp_path}/team.sock", "")
     (tmp_path / "system.toml").write_text('url = "https://queue.example/dibs/"')
-    found = endpoint.find_endpoint()
+    found = endpoint.find_endpoints()[0]
     assert (found.host, found.port, found.prefix, found.home) == (
         "queue.example",
         443,
@@ -70,9 +71,33 @@ def test_a_labs_server_is_used_and_no_personal_one_may_start(tmp_path, monkeypat
     )
     (tmp_path / "system.toml").write_text("url = ")
     with pytest.raises(Invalid, match="not valid TOML"):
-        endpoint.find_endpoint()
+        endpoint.find_endpoints()[0]
     monkeypatch.setenv("DIBS_HOME", str(tmp_path))
-    assert endpoint.find_endpoint().home.path == str(tmp_path)
+    assert endpoint.find_endpoints()[0].home.path == str(tmp_path)
+
+
+def test_several_servers_may_be_named_with_commas_or_as_a_list(tmp_path, monkeypatch):
+    def hosts():
+        return [(found.host, found.has_peers) for found in endpoint.find_endpoints()]
+
+    for urls in ('"http://a:1, http://b:1,"', '["http://a:1", "http://b:1", "http://a:1"]'):
+        (tmp_path / "system.toml").write_text(f"url = {urls}")
+        assert hosts() == [("a", True), ("b", True)]
+    for urls, cause in [("[]", "names no server"), ('["http://a", 1]', "must look like.*not '1'")]:
+        (tmp_path / "system.toml").write_text(f"url = {urls}")
+        with pytest.raises(Invalid, match=cause):
+            hosts()
+    monkeypatch.setenv("DIBS_URL", "http://c:1")
+    assert hosts() == [("c", False)]
+
+
+@pytest.mark.parametrize(
+    ("urls", "token"), [("", "t"), ("http://b/", "t"), ("http://a,http://other", None)]
+)
+def test_a_stored_token_goes_only_to_the_servers_that_it_is_for(monkeypatch, urls, token):
+    write_login(Login("http://a, http://b", "t"))
+    monkeypatch.setenv("DIBS_URL", urls)
+    assert {found.token for found in endpoint.find_endpoints()} == {token}
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):

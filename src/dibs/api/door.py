@@ -41,7 +41,7 @@ class Door:
                 scope["user"] = scope["auth"].user
             body = await _read_body(scope["path"], headers, receive)
         except DibsError as error:
-            return await _refuse(error, send_guarded)
+            return await refuse(error, send_guarded)
         if body is None:
             return None
         unread: list[Any] = [{"type": "http.request", "body": body, "more_body": False}]
@@ -75,7 +75,7 @@ async def _read_body(path: str, headers: dict[str, str], receive: Receive) -> by
     return whole
 
 
-async def _refuse(error: DibsError, send: Send) -> None:
+async def refuse(error: DibsError, send: Send) -> None:
     status, body = status_of(error), json.encode(Problem(str(error), error.code))
     headers = {"content-type": "application/json", "content-length": str(len(body))}
     encoded = [(k.encode(), v.encode()) for k, v in (headers | headers_for(status)).items()]

@@ -22,6 +22,8 @@ _STATUS_OF: dict[type[errors.DibsError], int] = {
     errors.Malformed: 422,
     errors.TooManyTries: 429,
     errors.Unavailable: 503,
+    errors.DatabaseAway: 503,
+    errors.Standby: 503,
 }
 
 

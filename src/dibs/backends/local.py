@@ -30,6 +30,7 @@ class LocalBackend:
     def __init__(
         self,
         home: Home,
+        log_dir: str,
         installation: str,
         machine: Node,
         survey: Survey,
@@ -37,7 +38,7 @@ class LocalBackend:
     ) -> None:
         self._report = report
         self._loop = asyncio.get_running_loop()
-        self.files = JobFiles(home.logs, home.snapshots, shared_snapshots_of(installation))
+        self.files = JobFiles(log_dir, home.snapshots, shared_snapshots_of(installation))
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
         self._not_handed_over: dict[AttemptRef, Launch] = {}

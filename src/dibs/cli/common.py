@@ -10,7 +10,7 @@ import click
 
 from dibs.cli.output import say
 from dibs.client.connection import Connection, percent_encode
-from dibs.client.endpoint import find_endpoint
+from dibs.client.endpoint import find_endpoints
 from dibs.model.errors import DibsError, Invalid
 from dibs.model.states import Status
 from dibs.model.text import bytes_to_wire, printable, quote
@@ -22,7 +22,8 @@ ROLE = click.Choice(["viewer", "researcher", "lead", "admin"])
 
 
 def connect(may_start: bool = True) -> Connection:
-    return Connection(find_endpoint(), say, may_start)
+    """A command that may not start a server only looks, so it does not wait for one either."""
+    return Connection(find_endpoints(), say, may_start, patient=may_start)
 
 
 def wire(text: str) -> str:

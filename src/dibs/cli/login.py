@@ -9,7 +9,7 @@ import click
 from dibs.cli.common import connect, format_option
 from dibs.cli.output import line, print_fields, print_json, say
 from dibs.client.connection import Connection
-from dibs.client.endpoint import check_token, parse_url
+from dibs.client.endpoint import check_token, parse_urls
 from dibs.client.login import Login, forget_login, write_login
 from dibs.model.errors import Invalid
 
@@ -24,17 +24,20 @@ from dibs.model.errors import Invalid
 def login(url: str, token: str | None, ca_cert: str | None, as_json: bool) -> None:
     """Check a token with a server, and use both from now on.
 
+    URL may name several servers that share a database, with commas between them.
+
     \b
     Example:
       dibs login https://gpu-box.lab.example:8000
     """
-    endpoint = parse_url(url, "the URL")
+    endpoints = parse_urls(url, "the URL")
     secret = check_token(token or os.environ.get("DIBS_TOKEN") or _ask(), "the token")
     if secret is None:
         raise Invalid("no token was given; an admin gets one from `dibs user add`")
     ca_cert = ca_cert or os.environ.get("DIBS_CA_CERT")
     ca_cert = os.path.abspath(ca_cert) if ca_cert else None
-    me = Connection(endpoint._replace(token=secret, ca_cert=ca_cert), say, False).get("/api/v1/me")
+    endpoints = [endpoint._replace(token=secret, ca_cert=ca_cert) for endpoint in endpoints]
+    me = Connection(endpoints, say, may_start=False).get("/api/v1/me")
     path = write_login(Login(url.strip(), secret, ca_cert))
     if os.environ.get("DIBS_URL", url) != url:
         say("DIBS_URL names another server, and wins for as long as it is set")

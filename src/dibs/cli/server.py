@@ -15,13 +15,18 @@ from dibs.client.background import start_server, stop_server
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import personal_endpoint
 from dibs.home import Home, find_home, read_server_lock
-from dibs.model.errors import DibsError, Invalid
+from dibs.model.db_url import is_postgres
+from dibs.model.errors import DibsError, Invalid, Standby
+from dibs.model.text import plural
 
 _OPTIONS = [
     click.option("--host", help="Beyond loopback only once there are users.  [default: 127.0.0.1]"),
     click.option("--port", type=click.IntRange(0, 65535), help="0 takes any.  [default: 8000]"),
-    click.option("--db", metavar="URL", help="sqlite:///PATH, or a path.  [default: in DIBS_HOME]"),
+    click.option(
+        "--db", metavar="URL", help="A path, or postgresql://...  [default: in DIBS_HOME]"
+    ),
     click.option("--config-dir", metavar="DIR", help="Named configs.  [default: DIBS_HOME/config]"),
+    click.option("--log-dir", metavar="DIR", help="Jobs' output.  [default: DIBS_HOME/logs]"),
     click.option(
         "--simulate-gpus", metavar="MODEL:N,...", help="Pretend to have these GPUs and no others."
     ),
@@ -48,6 +53,8 @@ _OPTIONS = [
         "--cloud-timeout", metavar="DURATION", help="For a call to Replicate.  [default: 20s]"
     ),
 ]
+
+_source_option = click.option("--db", metavar="PATH", help="The file.  [default: the server's]")
 
 
 def _server_options(command: F) -> F:
@@ -104,10 +111,15 @@ def start(as_json: bool, **flags: Any) -> None:
     Example:
       dibs server start --simulate-gpus a100:4,v100:4
     """
-    home, arguments = find_home(), _as_arguments(flags)
-    started = start_server(home, arguments, os.environ, say)
-    info = Connection(personal_endpoint(home), say, may_start=False).get("/api/v1/server")
-    running = read_server_lock(home.server_lock)[1].get("flags", {})
+    # Anyone can read a process's arguments, so a URL with a password goes in its environment.
+    url = flags["db"] if is_postgres(flags["db"] or "") else None
+    home, arguments = find_home(), _as_arguments(flags | {"db": None} if url else flags)
+    started = start_server(home, arguments, os.environ | ({"DIBS_DB": url} if url else {}), say)
+    info = _describe(Connection([personal_endpoint(home)], say, may_start=False))
+    note = read_server_lock(home.server_lock)[1]
+    running = note.get("flags", {}) | (
+        {"db": note.get("variables", {}).get("DIBS_DB")} if url else {}
+    )
     if not started and any(v is not None and running.get(k) != v for k, v in flags.items()):
         raise DibsError(
             f"a server with other options is already running (pid {info['pid']}); "
@@ -117,7 +129,8 @@ def start(as_json: bool, **flags: Any) -> None:
         print_json({"running": True} | info)
     else:
         state = "started" if started else "was already running"
-        line(f"The server {state} at {info['url']} (pid {info['pid']}).")
+        role = " as a standby" * info["standby"]
+        line(f"The server {state}{role} at {info['url']} (pid {info['pid']}).")
 
 
 @server.command()
@@ -173,7 +186,7 @@ def status(as_json: bool) -> None:
     """
     connection = connect(may_start=False)
     try:
-        info = connection.get("/api/v1/server")
+        info = _describe(connection)
     except ServerAway:
         if as_json:
             print_json({"running": False, "pid": None, "url": None})
@@ -185,7 +198,8 @@ def status(as_json: bool) -> None:
     if as_json:
         print_json({"running": True} | info)
     else:
-        print_fields(list(info.items()))
+        role = "standby" if info.pop("standby") else "active"
+        print_fields([("role", role), *info.items()])
 
 
 @server.command()
@@ -203,6 +217,69 @@ def unit(**flags: Any) -> None:
     _take_over_options(home)
     variables = {"DIBS_HOME": home.path} | load_options(home, flags).as_variables
     print(systemd_unit("server", [], variables), end="")
+
+
+@server.command()
+@click.argument("file", type=click.Path())
+@_source_option
+@click.option("-f", "--force", is_flag=True, help="Replace FILE if it exists.")
+@format_option()
+def backup(file: str, db: str | None, force: bool, as_json: bool) -> None:
+    """Copy the SQLite database to FILE, consistently, even while the server runs.
+
+    \b
+    Example:
+      dibs server backup ~/dibs-backup.db
+    """
+    from dibs.server.moving import back_up
+
+    made = back_up(_database_of(find_home(), db), file, force)
+    if as_json:
+        print_json(made)
+    else:
+        line(f"Copied {made['database']} to {made['file']}. It holds the jobs' environments.")
+
+
+@server.command("copy-db")
+@click.argument("url")
+@_source_option
+@format_option()
+def copy_db(url: str, db: str | None, as_json: bool) -> None:
+    """Move a stopped server's SQLite database to an empty PostgreSQL one. Jobs run on.
+
+    \b
+    Example:
+      dibs server copy-db postgresql://dibs@db.lab.example/dibs
+    """
+    from dibs.server.moving import move_to_postgres
+
+    home = find_home()
+    source = _database_of(home, db)
+    # The server's options may name the new database already.
+    moved = move_to_postgres(home, home.database if is_postgres(source) else source, url)
+    if as_json:
+        print_json(moved)
+    else:
+        jobs = plural(moved["rows"]["jobs"], "job")
+        line(f"Copied {moved['source']}, with {jobs}, to {moved['target']}.")
+        line(f"Set `db` to that URL in {home.config_file}, and run `dibs server start`.")
+
+
+def _database_of(home: Home, chosen: str | None) -> str:
+    from dibs.server.options import load_options
+
+    _take_over_options(home)
+    return load_options(home, {"db": chosen}).database
+
+
+def _describe(connection: Connection) -> dict[str, Any]:
+    try:
+        return {"standby": False, **connection.get("/api/v1/server")}
+    except Standby:  # which tells nobody more than that
+        home = connection.endpoint.home
+        note = read_server_lock(home.server_lock)[1] if home else {}
+        url = note.get("url", connection.endpoint.url)
+        return {"standby": True, "pid": note.get("pid"), "url": url}
 
 
 def _take_over_options(home: Home) -> None:

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 
+from dibs.model.db_url import without_password
+
 _FOR_ROOT = """\
 #   {prints} > /etc/systemd/system/{name}.service
 #   {first}systemctl daemon-reload && systemctl enable --now {name}"""
@@ -23,7 +25,11 @@ _WORDS = {
 def systemd_unit(role: str, arguments: Sequence[str], variables: Mapping[str, str]) -> str:
     root = os.geteuid() == 0
     environment = {"PATH": os.environ.get("PATH", os.defpath), **variables}
+    if database := variables.get("DIBS_DB"):
+        environment["DIBS_DB"] = without_password(database)
     settings = "\n".join(f"Environment={_quoted(f'{k}={v}')}" for k, v in environment.items())
+    if environment.get("DIBS_DB") != database:
+        settings += "\n# Anyone can read a unit, so put the database's password in ~/.pgpass."
     python, *words = (_quoted(word).replace("$", "$$") for word in (sys.executable, *arguments))
     command = " ".join([python, "-P -m dibs", "server run" if role == "server" else role, *words])
     return f"""\
@@ -32,6 +38,8 @@ def systemd_unit(role: str, arguments: Sequence[str], variables: Mapping[str, st
 
 [Unit]
 Description=dibs GPU job queue ({role})
+# Keep trying, as the database may be slower to start.
+StartLimitIntervalSec=0
 
 [Service]
 ExecStart={command}

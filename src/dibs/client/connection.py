@@ -3,49 +3,65 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 from dibs.client.endpoint import Endpoint
 from dibs.client.http import Exchange
 from dibs.home import TEAM_SOCKET, read_server_lock
-from dibs.model.errors import DibsError, Unavailable, error_from_wire
+from dibs.model.errors import DatabaseAway, DibsError, Standby, Unavailable, error_from_wire
 
 _REPLY_SECONDS = 120
 _REPEATS = 3
+_FAILOVER_SECONDS = 45
 _RECONNECT_SECONDS = 0.25
 # Whoever killed a server may be about to start it again their own way.
 _REVIVE_AFTER_SECONDS = 10
 _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~")
 
 Query = Mapping[str, object]
+T = TypeVar("T")
 
 
 class ServerAway(Unavailable):
     """The connection failed."""
 
 
+_PASSING = (ServerAway, Standby, DatabaseAway)
+
+
 class Connection:
-    def __init__(self, endpoint: Endpoint, say: Callable[[str], None], may_start: bool) -> None:
-        self.endpoint, self._say, self._may_start = endpoint, say, may_start
+    def __init__(
+        self,
+        endpoints: Sequence[Endpoint],
+        say: Callable[[str], None],
+        may_start: bool,
+        patient: bool = True,
+    ) -> None:
+        """One that is `patient` rides out a failover, or an outage of the database."""
+        self._endpoints, self._say, self._may_start = list(endpoints), say, may_start
+        self._patient = patient
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The one that answered last, or is to be tried next."""
+        return self._endpoints[0]
 
     def get(self, path: str, **query: object) -> Any:
         return self.call("GET", path, query=query)
 
-    def call(self, method: str, path: str, body: object = None, query: Query | None = None) -> Any:
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: Query | None = None,
+        deadline: float = float("inf"),
+    ) -> Any:
         """A write carries an idempotency key, so that a submission sent twice is one job."""
         headers = {} if method == "GET" else {"Idempotency-Key": os.urandom(16).hex()}
-        repeats_left = _REPEATS
-        while True:
-            try:
-                with self._exchange(method, path, query, headers, body, _REPLY_SECONDS) as reply:
-                    return self._decode(reply)
-            except ServerAway:
-                if not repeats_left:
-                    raise
-                repeats_left -= 1
-                time.sleep(_RECONNECT_SECONDS)
+        return self._ride_out(lambda: self._ask(method, path, query, headers, body), deadline)
 
     @contextmanager
     def stream(self, path: str, query: Query) -> Iterator[tuple[dict[str, str], Iterator[bytes]]]:
@@ -55,9 +71,16 @@ class Connection:
             with self._reporting():
                 yield from reply.body()
 
-        with self._exchange("GET", path, query, {}, None, None) as reply:
-            if reply.status != 200:
-                self._decode(reply)
+        def begin() -> Exchange:
+            with ExitStack() as unless_refused:
+                exchange = self._exchange("GET", path, query, {}, None, None)
+                if (reply := unless_refused.enter_context(exchange)).status != 200:
+                    self._decode(reply)
+                stack.push(unless_refused.pop_all())
+                return reply
+
+        with ExitStack() as stack:
+            reply = self._ride_out(begin) if self.endpoint.has_peers else begin()
             yield reply.headers, chunks(reply)
 
     def await_return(self, deadline: float = float("inf")) -> None:
@@ -70,10 +93,46 @@ class Connection:
                 held, note = read_server_lock(home.server_lock)
                 self._may_start = not held and bool(note.get("background"))
             try:
-                self.get("/api/v1/server")
+                self._try_each(lambda: self._ask("GET", "/api/v1/server", None, {}, None))
                 return
             except Unavailable:
                 continue
+
+    def _ride_out(self, request: Callable[[], T], deadline: float = float("inf")) -> T:
+        repeats = 0
+        while True:
+            try:
+                return self._try_each(request)
+            except _PASSING as error:
+                repeats += 1
+                deadline = min(deadline, time.monotonic() + _FAILOVER_SECONDS)
+                may_pass = self.endpoint.has_peers or isinstance(error, DatabaseAway)
+                waits = self._patient and may_pass and time.monotonic() < deadline
+                if repeats > _REPEATS and not waits:
+                    raise
+                if repeats == _REPEATS + 1:
+                    self._say(f"{error}; trying again")
+            time.sleep(_RECONNECT_SECONDS)
+
+    def _try_each(self, request: Callable[[], T]) -> T:
+        """Moves on from each server that is away, or is not the active one."""
+        troubles = []
+        for _ in range(len(self._endpoints)):
+            try:
+                return request()
+            except _PASSING as error:
+                if not self.endpoint.has_peers:
+                    raise
+                named = isinstance(error, ServerAway)
+                troubles.append(str(error) if named else f"{self.endpoint.url}: {error}")
+                self._endpoints.append(self._endpoints.pop(0))
+        raise ServerAway(f"no server is active: {'; '.join(troubles)}")
+
+    def _ask(
+        self, method: str, path: str, query: Query | None, headers: dict[str, str], body: object
+    ) -> Any:
+        with self._exchange(method, path, query, headers, body, _REPLY_SECONDS) as reply:
+            return self._decode(reply)
 
     @contextmanager
     def _exchange(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dibs.client.login import read_login
@@ -25,17 +26,19 @@ class Endpoint(NamedTuple):
     ca_cert: str | None = None  # a file to trust in place of the system's authorities
     # Set only for a personal server, which the client may start.
     home: Home | None = None
+    # One of several servers on one database, so it is not worth a long wait.
+    has_peers: bool = False
 
 
-def find_endpoint() -> Endpoint:
+def find_endpoints() -> list[Endpoint]:
     token = check_token(os.environ.get("DIBS_TOKEN", ""), "DIBS_TOKEN")
-    url, ca_cert = os.environ.get("DIBS_URL"), os.environ.get("DIBS_CA_CERT") or None
+    urls, ca_cert = os.environ.get("DIBS_URL"), os.environ.get("DIBS_CA_CERT") or None
     login = read_login()
-    # A stored token goes only to the server that it was stored for.
-    if login and (url or login.url).rstrip("/") == login.url.rstrip("/"):
-        url, ca_cert = login.url, ca_cert or login.ca_cert
+    # A stored token goes only to the servers that it was stored for.
+    if login and _bare(urls or login.url) <= _bare(login.url):
+        urls, ca_cert = urls or login.url, ca_cert or login.ca_cert
         token = token or check_token(login.token, "the stored token")
-    return _locate(url)._replace(token=token, ca_cert=ca_cert)
+    return [endpoint._replace(token=token, ca_cert=ca_cert) for endpoint in _locate(urls)]
 
 
 def check_token(text: str, source: str) -> str | None:
@@ -44,19 +47,32 @@ def check_token(text: str, source: str) -> str | None:
     return text.strip() or None
 
 
-def _locate(url: str | None) -> Endpoint:
-    if url:
-        return parse_url(url, "DIBS_URL")
+def _bare(urls: str) -> set[str]:
+    return {url.strip().rstrip("/") for url in urls.split(",")}
+
+
+def _locate(chosen: str | None) -> list[Endpoint]:
+    if chosen:
+        return parse_urls(chosen, "DIBS_URL")
     if not os.environ.get("DIBS_HOME"):
-        if url := _system_url():
-            return parse_url(url, f"url in {SYSTEM_CONFIG}")
+        if urls := _system_urls():
+            return parse_urls(urls, f"url in {SYSTEM_CONFIG}")
         if os.path.exists(TEAM_SOCKET):
-            return parse_url(f"unix://{TEAM_SOCKET}", "the team socket")
-    return personal_endpoint(find_home())
+            return [parse_url(f"unix://{TEAM_SOCKET}", "the team socket")]
+    return [personal_endpoint(find_home())]
 
 
 def personal_endpoint(home: Home) -> Endpoint:
     return Endpoint(f"unix://{home.socket}", home.socket, home=home)
+
+
+def parse_urls(urls: str | Sequence[str], source: str) -> list[Endpoint]:
+    """One or more, with commas between them or as a list, in the order to try them."""
+    words = urls.split(",") if isinstance(urls, str) else urls
+    distinct = dict.fromkeys(word.strip() for word in words if word.strip())
+    if not distinct:
+        raise Invalid(f"{source} names no server")
+    return [parse_url(url, source)._replace(has_peers=len(distinct) > 1) for url in distinct]
 
 
 def parse_url(url: str, source: str) -> Endpoint:
@@ -70,7 +86,7 @@ def parse_url(url: str, source: str) -> Endpoint:
     return Endpoint(url, None, match[2], port, tls, (match[4] or "").rstrip("/"))
 
 
-def _system_url() -> str | None:
+def _system_urls() -> str | list[str] | None:
     """A file that cannot be read is an error: a personal server would bypass the lab's queue."""
     if not os.path.lexists(SYSTEM_CONFIG):
         return None
@@ -82,4 +98,6 @@ def _system_url() -> str | None:
         url = tomllib.loads(read_text(SYSTEM_CONFIG)).get("url")
     except tomllib.TOMLDecodeError as error:
         raise Invalid(f"{SYSTEM_CONFIG} is not valid TOML: {error}") from None
+    if isinstance(url, list):
+        return [str(one) for one in url] or [""]  # an empty list is a mistake too
     return None if url is None else str(url)

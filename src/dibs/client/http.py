@@ -15,7 +15,9 @@ from dibs.model.errors import Invalid
 if TYPE_CHECKING:
     import ssl
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _CONNECT_TO_PEER_SECONDS = 10, 3
+# With these, a host that has vanished is noticed within 10 s. Not every system has them all.
+_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 10_000}
 _READ_BYTES = 256 * 1024
 
 
@@ -106,8 +108,12 @@ def _connect(endpoint: Endpoint) -> socket.socket:
             raise
         return connection
     host = endpoint.host.strip("[]")
-    connection = socket.create_connection((host.encode(), endpoint.port), _CONNECT_SECONDS)  # type: ignore[arg-type]
+    patience = _CONNECT_TO_PEER_SECONDS if endpoint.has_peers else _CONNECT_SECONDS
+    connection = socket.create_connection((host.encode(), endpoint.port), patience)  # type: ignore[arg-type]
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if endpoint.has_peers and hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     if endpoint.tls:
         import ssl
 

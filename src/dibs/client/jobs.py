@@ -44,8 +44,9 @@ def look(
     """The job once it gets there, or after `seconds`. None if the server is away at `deadline`."""
     while True:
         timeout = max(0.0, min(seconds, deadline - time.monotonic()))
+        path, query = f"/api/v1/jobs/{job_id}/wait", {"until": until, "timeout": timeout}
         try:
-            job: Job = connection.get(f"/api/v1/jobs/{job_id}/wait", until=until, timeout=timeout)
+            job: Job = connection.call("GET", path, query=query, deadline=deadline)
         except Unavailable:
             if time.monotonic() >= deadline:
                 return None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import approvals, inbox
+from dibs.control import approvals, doubt, elsewhere, inbox
 from dibs.control.clock import Clock
 from dibs.control.dispatch import cloud_launch, dispatch
 from dibs.control.settle import Settling
@@ -45,6 +45,7 @@ class Controller:
         self._state: State | None = None
         self._reports: list[Report] = []  # kept until what they say is committed
         self._trouble: str | None = None
+        self._in_doubt: tuple[Changes, Effects] | None = None  # of a commit that failed
         self.version = 0  # rises with every change that could alter a decision
         self.touched: list[str] = []  # the ids of the jobs that the last turn changed
 
@@ -59,10 +60,15 @@ class Controller:
             self._state.sync_pauses()
         return self._state
 
+    def forget(self) -> None:
+        """Has the state loaded again when it is next needed."""
+        self._state = None
+
     def recover(self) -> None:
         running = [(job, a) for job in self.state.jobs.values() if (a := job.running_attempt)]
         local, cluster = self._backends.local, self._backends.cluster
         replicas = [(ref, a) for job, a in running for ref in live_refs(job, a)]
+        replicas = [(ref, a) for ref, a in replicas if ref.handle not in self.state.elsewhere]
         at = {
             place: [(r, a.parts[r.rank]) for r, a in replicas if r.place is place]
             for place in Place
@@ -131,15 +137,22 @@ class Controller:
 
     def _turn(self, commands: Sequence[Command]) -> list[Any]:
         state = self.state
+        if self._in_doubt:
+            (changes, effects), self._in_doubt = self._in_doubt, None
+            self.version += 1
+            self._act(changes, doubt.still_due(changes, effects, state))
         for report in self._reports:
             inbox.take(state, report)
         approvals.expire(state)
         results = [self._run(command, state) for command in commands]
+        elsewhere.end_cancelled(state)
         dispatch(state)
 
         changes, effects = state.changes, state.effects
         if changes:
+            self._in_doubt = changes, effects
             self._store.commit(changes)
+            self._in_doubt = None
             if self._trouble:
                 log.warning("the database takes writes again")
         self.version += bool(changes or self._reports)
@@ -182,7 +195,7 @@ class Controller:
                 cloud.confirm(ref)
             for handle, asked_at in effects.strays:
                 cloud.look_for_stray(handle, asked_at)
-        if with_files := [(j.id, len(j.attempts)) for j in changes.deleted_jobs if j.attempts]:
-            local.erase(with_files)
+        if effects.erasures:
+            local.erase(effects.erasures)
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
-        self.touched = [job.id for job in (*changed, *changes.deleted_jobs)]
+        self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]

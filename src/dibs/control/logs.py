@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from dibs.backends import Files
 from dibs.control.queries import Queries
-from dibs.model.errors import Invalid, NotFound
+from dibs.model.errors import Invalid, NotFound, Unavailable
 from dibs.model.job import Job
 from dibs.model.text import plural
 
@@ -82,3 +82,5 @@ class Logs:
                 job = await self._queries.wait(job.id, over, pause)
             except NotFound:  # deleted meanwhile
                 return
+            except Unavailable:  # the output flows on without the database
+                await asyncio.sleep(pause)

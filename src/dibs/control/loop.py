@@ -57,6 +57,11 @@ class ControlLoop:
         else:
             log.info("the queue is processed on every event; polling is off")
 
+    def reload(self) -> None:
+        """For when the store has been out of reach."""
+        self._controller.forget()
+        self._wake()
+
     async def do(self, command: Callable[[State], T]) -> T:
         """Returns once what the command changed is committed."""
         done: asyncio.Future[T] = self._loop.create_future()

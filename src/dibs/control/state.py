@@ -45,6 +45,7 @@ class Effects(Struct):
     farewells: list[tuple[str, int | None, Dismissed | Refused]] = []  # to a worker's link
     confirmations: list[AttemptRef] = []  # of progress
     strays: list[tuple[str, float]] = []  # a handle, and when its creation was asked for
+    erasures: list[tuple[str, int]] = []  # a deleted job's id, and its number of attempts
 
 
 class State:
@@ -78,6 +79,8 @@ class State:
 
         # Deleted jobs whose files, which hold secrets, are still to go; with their attempts.
         self.unerased: dict[str, int] = self._meta.get("unerased", {})
+        # The job, host and home of each attempt that another server's keepers have, by handle.
+        self.elsewhere: dict[str, dict[str, str]] = self._meta.get("elsewhere", {})
         self.stored_settings: dict[str, Any] = self._meta.get("settings", {})
         self.settings = Settings(**{**configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
@@ -179,6 +182,7 @@ class State:
         self.changes.deleted_jobs.append(job)
         if job.attempts:
             self.unerased[job.id] = len(job.attempts)
+            self.effects.erasures.append((job.id, len(job.attempts)))
             self.changes.meta["unerased"] = self.unerased
         # Its number must not be given out again, or its id would be.
         self.remember("last_job_number", self.last_number)
@@ -201,9 +205,11 @@ class State:
             placement = tuple(Slot(self.fleet.seat(part), part.gpu_uuids) for part in on_nodes)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
-            self.scheduler.apply(
-                changes.Occupy(ticket_for(job), placement, started, leaving, evicted_for)
-            )
+            ticket = ticket_for(job)
+            # It cannot be stopped from here, so no other job may count on that.
+            if self.elsewhere and any(part.handle in self.elsewhere for part in attempt.parts):
+                ticket, leaving, evicted_for = replace(ticket, preemptible=False), False, None
+            self.scheduler.apply(changes.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             ticket = ticket_for(job)
             if self.put_off and likeness_of(job) in self.put_off:

@@ -50,11 +50,24 @@ class TooManyTries(DibsError):
 
 
 class Unavailable(DibsError):
-    """The server cannot do it for now. Nothing was changed, and trying again is safe."""
+    """The server cannot do it for now. Trying again, with the same Idempotency-Key, is safe."""
 
     code = "unavailable"
 
 
+class DatabaseAway(Unavailable):
+    """The server cannot reach its database, and keeps trying."""
+
+    code = "database_away"
+
+
+class Standby(Unavailable):
+    """Another server is the active one."""
+
+    code = "standby"
+
+
 def error_from_wire(code: object, detail: str) -> DibsError:
-    kinds = {kind.code: kind for kind in DibsError.__subclasses__()}
+    known: list[type[DibsError]] = [*DibsError.__subclasses__(), DatabaseAway, Standby]
+    kinds = {kind.code: kind for kind in known}
     return kinds.get(str(code), DibsError)(detail)

@@ -14,9 +14,12 @@ _PATIENCE_SECONDS = 1.0
 
 
 class ServerLock:
-    def __init__(self, path: str, guards: str, holder: str = "server") -> None:
+    def __init__(
+        self, path: str, guards: str, holder: str = "server", inherited: int | None = None
+    ) -> None:
         try:
-            self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            self._fd = inherited or os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            os.set_inheritable(self._fd, False)
         except OSError as error:
             raise Invalid(f"cannot use {guards}: {error.strerror}") from None
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -37,6 +40,11 @@ class ServerLock:
     def clear(self) -> None:
         """Says that the server stopped in good order. The lock itself goes with the process."""
         os.pwrite(self._fd, b"{}".ljust(os.fstat(self._fd).st_size), 0)
+
+    def bequeath(self) -> int:
+        """A descriptor that keeps the lock through an exec, to be `inherited` after it."""
+        os.set_inheritable(self._fd, True)
+        return self._fd
 
     def _try(self) -> bool:
         try:

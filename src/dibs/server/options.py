@@ -15,11 +15,13 @@ from dibs.configs import read_if_there, read_text
 from dibs.control.env_files import read_variables
 from dibs.control.requests import as_pairs, naming
 from dibs.home import TEAM_SOCKET, Home, refuse_network_path
+from dibs.model.db_url import MALFORMED, is_postgres
 from dibs.model.errors import Invalid
 from dibs.model.settings import Settings, read_settings, read_switch
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import parse_duration
 from dibs.node.monitor import read_resources
+from dibs.store.database import check_postgres_url
 
 DEFAULT_PORT = 8000
 _NOT_A_PAIR = "they must be a certificate and its own key, as PEM, without a passphrase"
@@ -29,6 +31,7 @@ _OPTIONS = (
     "port",
     "db",
     "config_dir",
+    "log_dir",
     "simulate_gpus",
     "resources",
     "labels",
@@ -41,15 +44,16 @@ _OPTIONS = (
     "cloud_timeout",
     "local_jobs",
 )
-_PATHS = ("db", "config_dir", "tls_cert", "tls_key", "team_socket")
+_PATHS = ("db", "config_dir", "log_dir", "tls_cert", "tls_key", "team_socket")
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
 
 
 class Options(Struct, frozen=True, kw_only=True):
     host: str
     port: int | None  # None if nobody chose one
-    database: str
+    database: str  # a path, or a URL that may hold a password
     config_dir: str
+    log_dir: str
     simulate_gpus: str | None
     resources: dict[str, int]
     labels: dict[str, str]
@@ -75,13 +79,12 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
     chosen |= {key: value for key, value in flags.items() if value is not None}
     _anchor_paths(chosen, os.getcwd() if chosen.keys() & set(_PATHS) else "/")
     values = _read_file(home) | chosen
-    database = values.get("db", home.database)
-    refuse_network_path(database, "--db")
     return Options(
         host=_text(values, "host") or "127.0.0.1",
         port=_port(values.get("port")),
-        database=os.path.realpath(database),
+        database=_database(values.get("db", home.database)),
         config_dir=values.get("config_dir", home.configs),
+        log_dir=values.get("log_dir", home.logs),
         simulate_gpus=_text(values, "simulate_gpus"),
         resources=read_resources(_pairs("resources", values)),
         labels={key: str(value) for key, value in _pairs("labels", values).items()},
@@ -123,19 +126,34 @@ def _anchor_paths(values: dict[str, Any], base: str) -> None:
         if key == "team_socket" and path == "none":
             continue
         if key == "db":
+            if is_postgres(path):
+                continue
+            if re.match(r"postgres(ql)?:(?!//)|.*\bpassword=", path):  # a path would be shown
+                raise Invalid(f"db: {MALFORMED}")
             scheme, has_scheme, rest = path.partition("://")
             if has_scheme and not (scheme == "sqlite" and rest.startswith("/")):
-                raise Invalid(f"db: {quote(scheme + '://')} is not known; use sqlite:///PATH")
+                known = "sqlite:///PATH or postgresql://USER@HOST/NAME"
+                raise Invalid(f"db: {quote(scheme + '://')} is not known; use {known}")
             path = rest[1:] if has_scheme else path
             if path in ("", ":memory:"):
                 raise Invalid("db: name a file, since jobs must outlive the server")
         values[key] = os.path.normpath(os.path.join(base, os.path.expanduser(path)))
 
 
+def _database(location: str) -> str:
+    if is_postgres(location):
+        with naming("db"):
+            check_postgres_url(location)
+        return location
+    refuse_network_path(location, "--db")
+    return os.path.realpath(location)
+
+
 def _text(values: Mapping[str, Any], key: str) -> str | None:
     value = values.get(key)
     if value is not None and (not isinstance(value, str) or "\0" in value):
-        raise Invalid(f"{key} must be text in quotes, not {quote(value)}")
+        found = "" if key == "db" else f", not {quote(value)}"  # it may hold a password
+        raise Invalid(f"{key} must be text in quotes{found}")
     return value or None
 
 

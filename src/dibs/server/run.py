@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import uvloop
@@ -23,10 +24,10 @@ from dibs.control.clock import SystemClock
 from dibs.control.gate import NO_PROVIDER
 from dibs.control.loop import ControlLoop
 from dibs.control.service import Service
-from dibs.home import VISIBILITY_VARIABLES, Home
-from dibs.model.changes import Changes
+from dibs.home import VISIBILITY_VARIABLES, Home, create_log_folder
 from dibs.model.cloud import REPLICATE
-from dibs.model.errors import Invalid
+from dibs.model.db_url import is_postgres, without_password
+from dibs.model.errors import DatabaseAway, Standby, Unavailable
 from dibs.model.job import JobFilter
 from dibs.model.launch import Report
 from dibs.model.people import User
@@ -36,12 +37,17 @@ from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
 from dibs.node.runner import read_boot_id
+from dibs.server.claim import claim_file, claim_shared, has_files
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
+from dibs.server.moving import refuse_if_moved
 from dibs.server.options import DEFAULT_PORT, Options, load_options
 from dibs.server.process import raise_file_limit, start_logging
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
+from dibs.server.standby import NOTICE, Restart, stand_by
 from dibs.store import Store
+from dibs.store.database import Database, database_at
+from dibs.store.reader import Reader
 
 log = logging.getLogger(__name__)
 
@@ -55,60 +61,91 @@ def run(
     """`ready` is for a server in the background, and gets the notices for whoever started it."""
     start_logging()
     os.umask(0o077)
+    restart = Restart()
     options = load_options(home, flags)
     sources = sources_for(options.simulate_gpus) if options.local_jobs else []
     home.create()
+    create_log_folder(options.log_dir)
     os.chdir("/")  # so that it keeps no mount busy
-    locks = [
-        ServerLock(home.server_lock, home.path),
-        ServerLock(f"{options.database}.lock", options.database),
-    ]
+    locks = [ServerLock(home.server_lock, home.path, inherited=restart.lock)]
+    if not (shared := is_postgres(options.database)):
+        locks.append(ServerLock(f"{options.database}.lock", options.database))
     notices = [home.notice] if home.notice else []
-    port = DEFAULT_PORT if options.port is None else options.port
-    store = Store(options.database)
-    with store.read() as reader:
-        address, on_loopback = address_of(options.host, bool(reader.records("user", User)))
+    port = restart.port or (DEFAULT_PORT if options.port is None else options.port)
+    database = database_at(options.database)
+    active = not restart.port and database.take()
+    address, on_loopback = address_of(options.host, _has_users(database, active))
     tcp = listen_on_tcp(address, port, any_port or options.port is None, notices.append)
+    port = tcp.getsockname()[1]
     if not (on_loopback or options.tls):
         notices.append("without --tls-cert and --tls-key, tokens cross the network unencrypted")
-    _claim_database(store, home)
-    notices += _oddities(home, store, options)
     info = ServerInfo(
         pid=os.getpid(),
         url=url_of(tcp, bool(options.tls)),
         socket=home.socket,
         home=home.path,
-        database=options.database,
+        database=without_password(options.database),
         config_dir=options.config_dir,
+        log_dir=options.log_dir,
         version=__version__,
         public_url=options.public_url,
     )
     visible = {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ}
     note = {"pid": info.pid, "url": info.url, "background": ready is not None, "flags": flags}
-    for lock in locks:
-        lock.write(note | {"variables": options.as_variables | visible})
+
+    def listen() -> list[socket.socket]:
+        for lock in locks:
+            lock.write(note | {"variables": options.as_variables | visible})
+        return [listen_on_unix(home.socket), tcp]
 
     def announce(last_notice: str | None) -> None:
+        nonlocal ready
         notices.extend(filter(None, [last_notice]))
         for notice in notices:
             log.warning("%s", notice)
         log.info("dibs %s listens on %s and %s", __version__, info.url, info.socket)
         if ready:
             ready({"url": info.url, "notices": notices})
+        ready = None  # a standby announces itself again when it takes over
+        notices.clear()
 
-    async def serve(listeners: list[socket.socket]) -> NoReturn:
-        await _serve(home, options, sources, store, info, listeners, announce)
+    def step_down() -> NoReturn:
+        restart.as_standby(port, locks[0], bool(note["background"]))
+
+    async def serve() -> None:
+        if not active:
+            if not await stand_by(database, home, options, listen(), lambda: announce(NOTICE)):
+                return
+            log.warning("no other server is active; this one takes over")
+            address_of(options.host, _has_users(database, True))
+        store = Store(database)
+        if shared:
+            notices.extend(claim_shared(store, home))
+        else:
+            refuse_if_moved(store, options.database)
+            claim_file(store, home)
+        notices.extend(_oddities(home, store, options))
+        await _serve(home, options, sources, store, info, listen(), announce, step_down)
+
+    async def serve_and_exit() -> NoReturn:
+        try:
+            await serve()
+        except (DatabaseAway, Standby):
+            if active:
+                raise
+            step_down()  # its takeover was cut short
         with suppress(OSError):
             os.unlink(home.socket)
             for lock in locks:
                 lock.clear()
-        store.close()
+        if not shared:  # PostgreSQL's lock must last for as long as this process may act
+            database.close()
         log.info("stopped; running jobs go on")
         sys.stderr.flush()
         # Everything is committed, and a thread may be stuck in a GPU driver or a long query.
         os._exit(0)
 
-    uvloop.run(serve([listen_on_unix(home.socket), tcp]))
+    uvloop.run(serve_and_exit())
 
 
 async def _serve(
@@ -119,6 +156,7 @@ async def _serve(
     info: ServerInfo,
     listeners: list[socket.socket],
     announce: Callable[[str | None], None],
+    step_down: Callable[[], NoReturn],
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -127,8 +165,10 @@ async def _serve(
     machine = describe_machine(options.resources, options.labels)
 
     def make_backends(report: Callable[[Report], None]) -> Backends:
-        local = LocalBackend(home, store.installation, machine, survey, report)
-        backends = Backends(local, Hub(local.files, report), local_jobs=options.local_jobs)
+        local = LocalBackend(home, options.log_dir, store.installation, machine, survey, report)
+        hub = Hub(local.files, report)
+        hub.may_renew_leases = store.database.is_surely_held
+        backends = Backends(local, hub, local_jobs=options.local_jobs)
         if options.cloud is None:
             return backends
         from dibs.backends.replicate.provider import ReplicateProvider
@@ -139,6 +179,13 @@ async def _serve(
 
     loop = ControlLoop(store, make_backends, SystemClock(read_boot_id()), options.settings)
     raise_file_limit()
+
+    def lock_changed() -> None:
+        if store.database.superseded and not stop.is_set():
+            step_down()
+        loop.reload()
+
+    store.database.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, lock_changed))
     _describe(loop, options)
     loop.start()
 
@@ -151,15 +198,14 @@ async def _serve(
     await server.serve(listeners)
 
 
-def _claim_database(store: Store, home: Home) -> None:
-    """The records of running jobs are in the home. Without them, those jobs would run twice."""
-    with store.read() as reader:
-        before = reader.meta().get("home")
-    if before != home.path:
-        there, here = (h.records_of(store.installation) for h in (Home(before or home.path), home))
-        if _has_files(there) and os.path.realpath(there) != os.path.realpath(here):
-            raise Invalid(f"this database has jobs running under DIBS_HOME={before}; use that")
-        store.commit(Changes(meta={"home": home.path}))
+def _has_users(database: Database, active: bool) -> bool:
+    try:
+        with database.reading() as connection:
+            return bool(Reader(connection).records("user", User))
+    except Unavailable:
+        if active:
+            raise
+        return True  # a standby serves nobody, and asks again when it takes over
 
 
 def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
@@ -168,14 +214,11 @@ def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
     if in_cloud and not options.cloud:
         yield f"{plural(in_cloud, 'cloud job')} may be running unwatched: {NO_PROVIDER}"
     others = (name for name in os.listdir(home.records) if name != store.installation)
-    if any(_has_files(home.records_of(name)) for name in others):
-        yield f"jobs of a database other than {options.database} ran here; --db brings them back"
+    if any(has_files(home.records_of(name)) for name in others):
+        this = without_password(options.database)
+        yield f"jobs of a database other than {this} ran here; --db brings them back"
     if options.config_dir != home.configs and not os.path.isdir(options.config_dir):
         yield f"the config folder {options.config_dir} does not exist"
-
-
-def _has_files(folder: str) -> bool:
-    return os.path.isdir(folder) and bool(os.listdir(folder))
 
 
 def _describe(loop: ControlLoop, options: Options) -> None:

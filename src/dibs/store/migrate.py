@@ -1,56 +1,57 @@
 """Brings a database up to this release's schema, or refuses it untouched."""
 
-import logging
 import os
-import sqlite3
+from collections.abc import Set
+from typing import TYPE_CHECKING
 
-from sqlalchemy import Engine
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection
 
 from dibs import __version__
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 from dibs.store import schema
-from dibs.store.sqlite import copy_database, open_engine, peek_revision
 
-log = logging.getLogger(__name__)
+# Alembic is slow to import, and most starts do not need it.
+if TYPE_CHECKING:
+    from alembic.config import Config
 
 MIGRATIONS = os.path.join(os.path.dirname(__file__), "migrations")
 
-
-def open_migrated(path: str) -> Engine:
-    try:
-        has_tables, revision = peek_revision(path)
-        if revision == schema.REVISION:
-            return open_engine(path)
-        if has_tables and revision is None:
-            raise Invalid(f"{path} is not a dibs database; it was left untouched")
-        return _upgrade(path, revision)
-    except (DBAPIError, OSError, sqlite3.Error) as error:
-        cause = error.orig if isinstance(error, DBAPIError) else error
-        raise Invalid(f"cannot open the database {path}: {cause}") from None
+# Other programs use Alembic too, so a revision alone does not make a database ours.
+_IN_EVERY_RELEASE = {"jobs", "attempts", "meta"}
 
 
-def _upgrade(path: str, revision: str | None) -> Engine:
-    # Alembic is slow to import, and most starts do not need it.
-    from alembic import command
-    from alembic.config import Config
+def is_current(name: str, tables: Set[str], revision: str | None) -> bool:
+    """False for one that is empty or older. Any other is refused."""
+    if not tables:
+        return False
+    if revision is None or not tables >= _IN_EVERY_RELEASE:
+        raise Invalid(f"{name} is not a dibs database; it was left untouched")
+    if revision == schema.REVISION:
+        return True
     from alembic.script import ScriptDirectory
+
+    scripts = ScriptDirectory.from_config(_config()).walk_revisions()
+    if revision not in {script.revision for script in scripts}:
+        raise Invalid(
+            f"{name} was written by a newer release of dibs (schema {quote(revision)}; dibs "
+            f"{__version__} knows up to {schema.REVISION}); it was left untouched: upgrade dibs"
+        )
+    return False
+
+
+def upgrade(connection: Connection) -> None:
+    """Within the caller's transaction."""
+    from alembic import command
+
+    config = _config()
+    config.attributes["connection"] = connection
+    command.upgrade(config, "head")
+
+
+def _config() -> "Config":
+    from alembic.config import Config
 
     config = Config()
     config.set_main_option("script_location", MIGRATIONS.replace("%", "%%"))
-    if revision is not None:
-        known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-        if revision not in known:
-            raise Invalid(
-                f"{path} was written by a newer release of dibs (schema {quote(revision)}; dibs "
-                f"{__version__} knows up to {schema.REVISION}); it was left untouched: upgrade dibs"
-            )
-        backup = f"{path}.before-{schema.REVISION}"
-        copy_database(path, backup)
-        log.warning("upgrading the database; a copy of the old one is at %s", backup)
-    engine = open_engine(path)
-    with engine.begin() as connection:
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
-    return engine
+    return config

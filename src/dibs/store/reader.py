@@ -49,7 +49,8 @@ class Reader:
 
     def records(self, kind: str, of_type: type[T]) -> dict[str, T]:
         query = select(records.c.key, records.c.body).where(records.c.kind == kind)
-        return {key: json.decode(b, type=of_type) for key, b in self._connection.execute(query)}
+        rows = self._connection.execute(query.order_by(records.c.key))
+        return {key: json.decode(body, type=of_type) for key, body in rows}
 
     def approval(self, approval_id: int) -> Approval | None:
         found = self._approvals(select(approvals.c.body).where(approvals.c.id == approval_id))
@@ -87,7 +88,7 @@ class Reader:
         """Newest first. `action` may be just the part before the dot."""
         query = select(*audit.c[1:]).where(audit.c.at >= since, *_equal(audit, actor=actor))
         if action:
-            starts = audit.c.action.startswith(f"{action}.", autoescape=True)
+            starts = audit.c.action.istartswith(f"{action}.", autoescape=True)
             query = query.where((audit.c.action == action) | starts)
         page = query.order_by(audit.c.number.desc()).limit(limit).offset(offset)
         return [AuditEntry(*row) for row in self._connection.execute(page)]

@@ -2,7 +2,8 @@
 
 import os
 import sqlite3
-from contextlib import closing
+import tempfile
+from contextlib import closing, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -40,26 +41,47 @@ def open_engine(path: str) -> Engine:
     return engine
 
 
-def peek_revision(path: str) -> tuple[bool, str | None]:
-    """Whether the file has tables, and its schema revision, read without changing it."""
+def peek_schema(path: str) -> tuple[set[str], str | None]:
+    """The file's tables, and its schema revision, read without changing it."""
     if not os.path.exists(path):
-        return False, None
+        return set(), None
     # Without a write-ahead log to read, even a read-only connection would leave one behind.
     mode = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
     with closing(sqlite3.connect(f"file:{quote(os.fsencode(path))}?{mode}", uri=True)) as database:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
         if "alembic_version" not in tables:
-            return bool(tables), None
+            return tables, None
         row = database.execute("SELECT version_num FROM alembic_version").fetchone()
-        return True, row[0] if row else None
+        return tables, row[0] if row else None
 
 
-def copy_database(path: str, destination: str) -> None:
-    partial = f"{destination}.partial"
-    os.close(os.open(partial, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600))
-    with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(partial)) as copy:
-        source.backup(copy)
-    os.replace(partial, destination)
+def copy_database(path: str, destination: str, overwrite: bool) -> None:
+    """One snapshot, even while a server writes. The copy appears whole and private, or not."""
+    folder = os.path.dirname(destination)
+    descriptor, partial = tempfile.mkstemp(".partial", "dibs-", folder)
+    os.close(descriptor)
+    try:
+        with closing(sqlite3.connect(path)) as source, closing(sqlite3.connect(partial)) as copy:
+            source.backup(copy)
+            copy.execute("PRAGMA journal_mode=DELETE")  # so that reading it leaves no side files
+        (os.replace if overwrite else _rename_unless_taken)(partial, destination)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _rename_unless_taken(path: str, destination: str) -> None:
+    try:
+        os.link(path, destination)
+    except OSError:  # it is taken, or the file system has no links
+        if os.path.lexists(destination):
+            raise FileExistsError(destination) from None
+        os.rename(path, destination)
 
 
 def scrub_log(connection: Connection) -> None:

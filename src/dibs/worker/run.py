@@ -58,7 +58,7 @@ async def _work(home: Home, options: Options, instance: str) -> bool:
     )
 
     def make_backend(report: Callable[[Report], None]) -> LocalBackend:
-        return LocalBackend(home, instance, machine, survey, report)
+        return LocalBackend(home, home.logs, instance, machine, survey, report)
 
     os.makedirs(records := home.records_of(instance), exist_ok=True)
     agent = Agent(make_backend, records, options.workdir, facts, options.address)

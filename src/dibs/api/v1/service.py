@@ -22,6 +22,7 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     home: str
     database: str
     config_dir: str
+    log_dir: str
     version: str
     public_url: str | None = None
 

@@ -1,0 +1,31 @@
+"""A commit that failed may have been made all the same. The reloaded state says whether it was."""
+
+from dibs.control.state import Effects, State, live_refs
+from dibs.model.changes import Changes
+from dibs.model.job import Attempt
+from dibs.model.launch import AttemptRef
+
+
+def still_due(changes: Changes, effects: Effects, state: State) -> Effects:
+    """Those of that commit's effects which the state, as it is stored, calls for.
+
+    Releases, confirmations and greetings come of reports, which are kept and applied again.
+    """
+
+    def running(ref: AttemptRef) -> Attempt | None:
+        job = state.jobs.get(ref.job_id)
+        attempt = job.running_attempt if job else None
+        return attempt if job and attempt and ref in live_refs(job, attempt) else None
+
+    def stored(worker_id: str) -> bool:
+        key = "worker", worker_id
+        return key in changes.records and changes.records[key] == state.workers.get(worker_id)
+
+    return Effects(
+        farewells=[farewell for farewell in effects.farewells if stored(farewell[0])],
+        launches=[launch for launch in effects.launches if running(launch.ref)],
+        cloud_launches=[launch for launch in effects.cloud_launches if running(launch.ref)],
+        stops=[ref for ref in effects.stops if (attempt := running(ref)) and attempt.stopping],
+        strays=[stray for stray in effects.strays if stray[0] in state.strays],
+        erasures=[erasure for erasure in effects.erasures if erasure[0] in state.unerased],
+    )

@@ -1,0 +1,81 @@
+"""Ties running local jobs to the home that has their records, lest they run twice."""
+
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+from dibs.home import Home
+from dibs.model.changes import Changes
+from dibs.model.errors import Invalid
+from dibs.model.job import SYSTEM, Event, JobFilter
+from dibs.model.node import Place
+from dibs.model.states import Status
+from dibs.node.keeper.record import Record
+from dibs.store import Store
+
+
+def claim_file(store: Store, home: Home) -> None:
+    """A SQLite database stays with its home for as long as jobs run there."""
+    with store.read() as reader:
+        before = reader.meta().get("home")
+    if before != home.path:
+        there, here = (h.records_of(store.installation) for h in (Home(before or home.path), home))
+        if has_files(there) and os.path.realpath(there) != os.path.realpath(here):
+            raise Invalid(f"this database has jobs running under DIBS_HOME={before}; use that")
+        store.commit(Changes(meta={"home": home.path}))
+
+
+def claim_shared(store: Store, home: Home) -> list[str]:
+    """A takeover cannot refuse, so it sets aside the attempts of other homes. Returns notices."""
+    here, records = place_of(home), home.records_of(store.installation)
+    with store.read() as reader:
+        meta, running = reader.meta(), reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
+    parts = ((part, job) for job in running for part in job.attempts[-1].parts)
+    local = {part.handle: job for part, job in parts if part.place is Place.LOCAL and not part.end}
+    known, before = meta.get("elsewhere", {}), meta.get("place", here)
+    owners = {handle: before | {"job": job.id} for handle, job in local.items()} | known
+    elsewhere = {
+        handle: place
+        for handle, place in owners.items()
+        # A record is proof, whatever the host is called by now.
+        if not (here.items() <= place.items() or os.path.exists(os.path.join(records, handle)))
+    }
+    for cancelled in known.keys() - elsewhere.keys() - local.keys():
+        with suppress(FileNotFoundError), Record(os.path.join(records, cancelled)) as record:
+            record.request_stop()
+    changes, notices = Changes(meta={"place": here, "elsewhere": elsewhere}), []
+    for handle in filter(elsewhere.__contains__, local):
+        job, cause = local[handle], _why_unwatched(elsewhere[handle])
+        notices.append(f"job {job.id}: {cause}")
+        if handle not in known:
+            changes.events.append((job.number, Event(time.time(), "unwatched", SYSTEM, cause)))
+    store.commit(changes)
+    return notices
+
+
+def place_of(home: Home) -> dict[str, str]:
+    """Two hosts may have the same name and paths, so each home also draws an id."""
+    try:
+        with open(home.id_file, "a+") as file:
+            file.seek(0)
+            if not (drawn := file.read()):
+                file.write(drawn := secrets.token_hex(8))
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise Invalid(f"cannot write {home.id_file}: {error.strerror}") from None
+    return {"host": socket.gethostname(), "home": home.path, "id": drawn}
+
+
+def has_files(folder: str) -> bool:
+    return os.path.isdir(folder) and bool(os.listdir(folder))
+
+
+def _why_unwatched(place: dict[str, Any]) -> str:
+    return (
+        f"it was started on {place['host']} under DIBS_HOME={place['home']}, and counts as "
+        "running until that server is active again, or it is cancelled"
+    )

@@ -1,0 +1,56 @@
+"""What the store needs of a kind of database."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib.util import find_spec
+from typing import Protocol
+
+from sqlalchemy import Connection
+
+from dibs.model.db_url import is_postgres
+from dibs.model.errors import Invalid
+from dibs.store.sqlite_database import SqliteDatabase
+
+
+class Database(Protocol):
+    """Its transactions raise Unavailable, with the cause, if the database fails them."""
+
+    superseded: bool  # another server has taken over since this one did
+
+    def take(self) -> bool:
+        """Becomes its one writer and migrates it, unless another server is active."""
+
+    def is_surely_held(self) -> bool:
+        """False whenever another server may be about to take over."""
+
+    def watch(self, changed: Callable[[], object]) -> None:
+        """`changed` is called, on any thread, when the right to write is lost or regained."""
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        """A transaction that sees one snapshot."""
+
+    def writing(self, deletes_secrets: bool) -> AbstractContextManager[Connection]:
+        """A transaction that is durable once it is left."""
+
+    def close(self) -> None: ...
+
+
+def database_at(location: str) -> Database:
+    if not is_postgres(location):
+        return SqliteDatabase(location)
+    check_postgres_url(location)
+    from dibs.store.postgres.database import PostgresDatabase
+
+    return PostgresDatabase(location)
+
+
+def check_postgres_url(url: str) -> None:
+    """Loads the driver, which nothing may do before it is known to be wanted."""
+    remedy = "install the extra dibs-queue[postgres]"
+    if not find_spec("psycopg"):
+        raise Invalid(f"PostgreSQL needs psycopg; {remedy}")
+    try:
+        from dibs.store.postgres.driver import read_url
+    except ImportError as error:
+        raise Invalid(f"cannot load psycopg: {str(error).splitlines()[0]}; {remedy}") from None
+    read_url(url)

@@ -1,0 +1,1 @@
+"""PostgreSQL. Only this package imports psycopg, and only once a URL has asked for it."""

@@ -1,0 +1,75 @@
+"""A SQLite file as the store's database. A lock beside the file keeps other servers off it."""
+
+import logging
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DBAPIError
+
+from dibs.model.errors import Invalid, Unavailable
+from dibs.store import migrate, schema
+from dibs.store.sqlite import copy_database, open_engine, peek_schema, scrub_log
+
+log = logging.getLogger(__name__)
+
+
+class SqliteDatabase:
+    superseded = False
+
+    def __init__(self, path: str) -> None:
+        try:
+            self._engine = _open_migrated(path)
+        except (DBAPIError, OSError, sqlite3.Error) as error:
+            cause = error.orig if isinstance(error, DBAPIError) else error
+            raise Invalid(f"cannot open the database {path}: {cause}") from None
+
+    def take(self) -> bool:
+        return True
+
+    def is_surely_held(self) -> bool:
+        return True
+
+    def watch(self, changed: Callable[[], object]) -> None:
+        """The lock on a file lasts as long as the process."""
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with _reporting("read"), self._engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self, deletes_secrets: bool) -> Iterator[Connection]:
+        with _reporting("write to"), self._engine.connect() as connection:
+            with connection.begin():
+                yield connection
+            if deletes_secrets:
+                # The deletion stands even if this fails.
+                with suppress(sqlite3.Error):
+                    scrub_log(connection)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _open_migrated(path: str) -> Engine:
+    tables, revision = peek_schema(path)
+    if migrate.is_current(path, tables, revision):
+        return open_engine(path)
+    if revision is not None:
+        backup = f"{path}.before-{schema.REVISION}"
+        copy_database(path, backup, overwrite=True)
+        log.warning("upgrading the database; a copy of the old one is at %s", backup)
+    engine = open_engine(path)
+    with engine.begin() as connection:
+        migrate.upgrade(connection)
+    return engine
+
+
+@contextmanager
+def _reporting(action: str) -> Iterator[None]:
+    try:
+        yield
+    except DBAPIError as error:
+        raise Unavailable(f"cannot {action} the database: {error.orig}") from None

@@ -1,0 +1,54 @@
+"""A TCP relay to the tests' PostgreSQL, which fails as a network would."""
+
+import select
+import socket
+import threading
+from contextlib import suppress
+
+
+class Relay:
+    def __init__(self, port):
+        self._target = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._port = self._listener.getsockname()[1]
+        self._cut = None
+        self.flowing = threading.Event()  # cleared, it takes what is sent and passes nothing on
+        self.flowing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def url_for(self, url):
+        return url.replace(f":{self._target}/", f":{self._port}/") + "?sslmode=disable"
+
+    def cut_next_commit(self, made, after=b"INSERT INTO events"):
+        """Breaks the connection at the COMMIT that follows `after`, before its answer."""
+        self._cut = after, made
+
+    def close(self):
+        self.flowing.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                threading.Thread(target=self._carry, args=(client,), daemon=True).start()
+
+    def _carry(self, client):
+        address, doomed = ("127.0.0.1", self._target), None
+        with suppress(OSError), client, socket.create_connection(address) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                source = select.select([client, server], [], [])[0][0]
+                self.flowing.wait()
+                if not (data := source.recv(2**16)):
+                    return
+                if source is client and self._cut and self._cut[0] in data:
+                    doomed, self._cut = self._cut, None
+                if source is client and doomed and b"COMMIT" in data:
+                    if doomed[1]:
+                        server.sendall(data)
+                        server.recv(2**16)
+                    return
+                (server if source is client else client).sendall(data)
