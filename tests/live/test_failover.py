@@ -17,6 +17,7 @@ from tests.live.test_faults import counted, main_pid, runs
 from tests.support.lab import eventually, is_alive
 from tests.support.postgres import PASSWORD
 from tests.support.sql import end_lock_session, sql
+from tests.support.workers import join
 
 pytestmark = pytest.mark.postgres_only
 
@@ -209,6 +210,20 @@ def test_jobs_of_another_home_are_never_started_again_and_are_settled_when_it_re
     eventually(lambda: not is_alive(cancelled_pid), "the cancelled job to be stopped")
     assert runs(lab) == {kept: 1, cancelled: 1}
     assert sql(lab.db, "SELECT value FROM meta WHERE key = 'elsewhere'") == [("{}",)]
+
+
+def test_a_worker_passes_over_a_standby_and_its_job_outlasts_a_failover(idle_team):
+    flags = ("--no-local-jobs", "--log-dir", idle_team.folder / "logs")
+    lab = idle_team.start(*flags, gpus=None)
+    second = lab.beside().start(*flags, gpus=None, env={"DIBS_DEFAULT_UNIX_USER": "nobody"})
+    join(lab, "box", "--shared-fs", url=f"{second.url},{lab.url}")
+    job_id = counted(lab, code=7, gpus=1)
+    main_pid(lab, job_id)
+    lab.kill()
+    lab.open_gate()
+    eventually(lambda: lab.sql("SELECT exit_code FROM attempts") == [(7,)])
+    assert runs(lab) == {job_id: 1}
+    assert "ERROR" not in second.server_output
 
 
 def test_a_login_to_several_servers_outlasts_a_failover(lab):

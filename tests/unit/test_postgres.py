@@ -120,6 +120,7 @@ def test_a_store_that_lost_its_lock_to_another_never_writes_again(new_database):
             for _ in range(2):  # when it finds out, and once it knows
                 with pytest.raises(DatabaseAway):
                     first.commit(Changes(meta={"late": 1}))
+            assert not first.database.is_surely_held()
             thief.execute("""UPDATE meta SET value = '"another"' WHERE key = 'term'""")
         eventually(lambda: first.database.superseded)
         with pytest.raises(Standby):
@@ -137,6 +138,7 @@ def test_an_idle_store_notices_a_lost_lock_and_takes_it_again(new_database):
         eventually(lambda: len(changes) == 2)
         store.commit(Changes(meta={"after": 1}))
         assert len(sql(url, LOCK_HOLDER)) == 1
+        eventually(store.database.is_surely_held)
 
 
 @on_postgres
