@@ -1,6 +1,7 @@
 """The routes: their replies, and their answers to bad requests."""
 
 import json
+from collections import defaultdict
 from urllib.parse import quote
 
 import pytest
@@ -275,11 +276,11 @@ def test_no_odd_value_in_any_documented_parameter_or_field_is_a_500(lab):
             assert "default" in operation["responses"]
             for parameter in operation.get("parameters", []):
                 for value in odd:
-                    names = dict.fromkeys(("job", "job_id", "user_id", "name"), job_id)
+                    names = defaultdict(lambda: job_id)
                     query = {parameter["name"]: value} if parameter["in"] == "query" else {}
                     if not query:
                         names[parameter["name"]] = quote(value, safe="")
-                    reply = lab.http.request(method, path.format(**names), params=query)
+                    reply = lab.http.request(method, path.format_map(names), params=query)
                     assert reply.status_code < 500, (method, path, parameter["name"], value)
                     assert reply.is_success or isinstance(reply.json()["detail"], str)
                     tried += 1

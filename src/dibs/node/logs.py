@@ -47,12 +47,15 @@ class JobFiles:
     def write_log(self, ref: AttemptRef, offset: int, data: bytes, anew: bool = False) -> int:
         """For output from elsewhere. It leaves no gap, and returns the log's size."""
         path = self.log_path(ref.job_id, ref.number, ref.rank)
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * anew, 0o600)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC * anew
         try:
-            if offset <= os.fstat(fd).st_size:
-                os.pwrite(fd, data, offset)
-            return os.fstat(fd).st_size
+            fd = os.open(path, flags, 0o600)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            fd = os.open(path, flags, 0o600)
+        try:
+            size = os.lseek(fd, 0, os.SEEK_END)
+            return max(size, offset + os.pwrite(fd, data, offset)) if offset <= size else size
         finally:
             os.close(fd)
 

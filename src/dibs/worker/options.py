@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from dibs.client.endpoint import Endpoint, check_token, parse_url
+from dibs.client.endpoint import Endpoint, check_token, parse_urls
 from dibs.configs import read_text
 from dibs.home import Home, find_home
 from dibs.model.errors import Invalid
@@ -43,11 +43,11 @@ def read_options(flags: dict[str, Any]) -> Options:
     if not os.path.isdir(workdir := os.path.abspath(flags["workdir"] or ".")):
         raise Invalid(f"--workdir: {quote(workdir)} is not a directory")
     ca_cert = flags["ca_cert"] and os.path.abspath(flags["ca_cert"])
-    urls = _words([flags["orchestrator_url"]]) or ("",)
+    servers = parse_urls(flags["orchestrator_url"], "--orchestrator-url")
     sources_for(flags["simulate_gpus"])
     return Options(
         home=Home(os.path.join(find_home().path, "workers", worker_id)),
-        servers=[parse_url(url, "--orchestrator-url")._replace(ca_cert=ca_cert) for url in urls],
+        servers=[server._replace(ca_cert=ca_cert) for server in servers],
         token=token,
         name=flags["name"] and check_handle("the worker's name", flags["name"]),
         persistent=flags["persistent"],

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from dibs.backends import Files, Greeting
 from dibs.backends.workers.link import Link
+from dibs.backends.workers.log_writer import LogWriter
 from dibs.model import wire
 from dibs.model.launch import AttemptRef, Launch, Report
 from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
@@ -35,6 +36,7 @@ class _Contact(Struct):
 class Hub:
     def __init__(self, files: Files, report: Callable[[Report], None]) -> None:
         self._files, self._report = files, report
+        self._logs = LogWriter(files)
         self._contacts: dict[str, _Contact] = {}  # by worker id
         self._by_name: dict[str, _Contact] = {}
         self._heartbeat = self._timeout = 0.0
@@ -114,7 +116,7 @@ class Hub:
         receive: Callable[[], Awaitable[bytes | None]],
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
-        link = Link(self._files)
+        link = Link()
         sending = asyncio.create_task(link.deliver(send))
         listening = asyncio.create_task(self._listen(worker_id, server_address, link, receive))
         try:
@@ -176,8 +178,9 @@ class Hub:
                 presence.busy_ports = frozenset(busy_ports)
                 if self.may_renew_leases():
                     link.send(wire.Heard(sent_at, self._heartbeat, self._timeout))
-            case wire.Output():
-                link.store(message)
+            case wire.Output(handle):
+                if ref := link.attempts.get(handle):
+                    self._logs.store(ref, message, link.send)
             case wire.Ended(report):
                 if ref := link.attempts.get(report.ref.handle):
                     self._report(replace(report, ref=ref, remote=None))

@@ -1,0 +1,57 @@
+"""Stores workers' output in a thread, so that a slow disk holds up no heartbeat."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from dibs.backends import Files
+from dibs.model import wire
+from dibs.model.launch import AttemptRef
+from dibs.node.logs import CHUNK_BYTES
+
+log = logging.getLogger(__name__)
+
+# Thousands of jobs that each print a line cost far less when they are written together.
+_GATHER_SECONDS = 0.02
+
+Piece = tuple[AttemptRef, wire.Output, Callable[[wire.Stored], None]]
+
+
+class LogWriter:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._waiting: dict[str, Piece] = {}  # by handle, since each has one piece under way
+        self._writing: asyncio.Task[None] | None = None
+        self._in_trouble = False
+
+    def store(
+        self, ref: AttemptRef, output: wire.Output, answer: Callable[[wire.Stored], None]
+    ) -> None:
+        self._waiting[ref.handle] = ref, output, answer
+        self._writing = self._writing or asyncio.create_task(self._write_all())
+
+    async def _write_all(self) -> None:
+        while self._waiting:
+            pieces, self._waiting = list(self._waiting.values()), {}
+            sizes = await asyncio.to_thread(self._write, pieces)
+            for (ref, _, answer), size in zip(pieces, sizes, strict=True):
+                answer(wire.Stored(ref.handle, size))
+            # A full piece means that more is waiting behind it.
+            if all(len(output.data) < CHUNK_BYTES for _, output, _ in pieces):
+                await asyncio.sleep(_GATHER_SECONDS)
+        self._writing = None
+
+    def _write(self, pieces: list[Piece]) -> list[int]:
+        return [self._write_one(ref, output) for ref, output, _ in pieces]
+
+    def _write_one(self, ref: AttemptRef, output: wire.Output) -> int:
+        offset = max(0, output.offset)
+        try:
+            size = self._files.write_log(ref, offset, output.data, output.anew)
+        except OSError as error:
+            if not self._in_trouble:
+                log.error("cannot store logs, so workers keep them meanwhile: %s", error)
+            self._in_trouble = True
+            return offset
+        self._in_trouble = False
+        return size
