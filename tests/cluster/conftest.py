@@ -1,0 +1,83 @@
+"""One control plane for all these tests, which therefore run one at a time in one process."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.control_plane import (
+    NAMESPACE,
+    NODES,
+    PODS,
+    QUEUES,
+    SECRETS,
+    SERVICES,
+    ControlPlane,
+)
+from tests.support.kubelets import Kubelets
+from tests.support.lab import Lab
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+            # The first use installs Kubernetes, which k8s-up's own limits do not count.
+            item.add_marker(pytest.mark.timeout(180, func_only=True))
+
+
+@pytest.fixture(scope="package")
+def plane(tmp_path_factory):
+    for program in ("micromamba", "openssl", "curl"):
+        if not shutil.which(program):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {program}")
+    plane = ControlPlane(
+        tmp_path_factory.mktemp("plane"),
+        # Without a cache, a watch of ConfigMaps from before the last compaction gets 410.
+        K8S_APISERVER_ARGS="--watch-cache-sizes=configmaps#0 --etcd-compaction-interval=2s",
+        # The stand-ins send no heartbeats.
+        K8S_CONTROLLER_ARGS="--node-monitor-grace-period=1h",
+    )
+    try:
+        plane.deploy()
+        yield plane
+    finally:
+        plane.close()
+
+
+class ClusterLab(Lab):
+    """A dibs under the role of deploy/, with no GPUs of its own."""
+
+    def __init__(self, folder, plane):
+        super().__init__(folder)
+        self.plane, self.kubelets = plane, Kubelets(plane, self.work)
+        self.env["CUDA_VISIBLE_DEVICES"] = ""
+
+    def start(self, *flags, gpus=None, **options):
+        cluster = ("--kubeconfig", self.plane.kubeconfig, "--namespace", NAMESPACE)
+        return super().start(*cluster, *flags, gpus=gpus, **options)
+
+    def pods(self, job_id=None):
+        return self.plane.items(PODS, labelSelector=f"dibs/job={job_id}" if job_id else "")
+
+    def leftovers(self):
+        found = (item for path in (PODS, SECRETS, SERVICES) for item in self.plane.items(path))
+        return [item["metadata"]["name"] for item in found]
+
+    def close(self):
+        self.plane.start_api()
+        self.kubelets.close()
+        super().close()
+        for path in (PODS, SECRETS, SERVICES, NODES, QUEUES):
+            self.plane.call("DELETE", path, {"gracePeriodSeconds": 0})
+
+
+@pytest.fixture
+def kube(plane, tmp_path):
+    """An empty cluster, and a home in which no server runs yet."""
+    lab = ClusterLab(tmp_path, plane)
+    yield lab
+    lab.close()
+    assert "Traceback" not in lab.server_output, lab.server_output
