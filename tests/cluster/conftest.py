@@ -15,8 +15,8 @@ from tests.support.control_plane import (
     SERVICES,
     ControlPlane,
 )
-from tests.support.kubelets import Kubelets
-from tests.support.lab import Lab
+from tests.support.kubelets import IMAGE, Kubelets
+from tests.support.lab import Lab, eventually
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
@@ -47,20 +47,43 @@ def plane(tmp_path_factory):
         plane.close()
 
 
+def outcomes(job):
+    return [attempt["outcome"] for attempt in job["attempts"]]
+
+
 class ClusterLab(Lab):
-    """A dibs under the role of deploy/, with no GPUs of its own."""
+    """A dibs under the role of deploy/, beside the kubelets."""
 
     def __init__(self, folder, plane):
         super().__init__(folder)
         self.plane, self.kubelets = plane, Kubelets(plane, self.work)
-        self.env["CUDA_VISIBLE_DEVICES"] = ""
 
-    def start(self, *flags, gpus=None, **options):
+    def start(self, *flags, **options):
         cluster = ("--kubeconfig", self.plane.kubeconfig, "--namespace", NAMESPACE)
-        return super().start(*cluster, *flags, gpus=gpus, **options)
+        return super().start(*cluster, *flags, **options)
 
     def pods(self, job_id=None):
         return self.plane.items(PODS, labelSelector=f"dibs/job={job_id}" if job_id else "")
+
+    def running_pod(self, job_id):
+        def running():
+            return [pod for pod in self.pods(job_id) if pod["status"]["phase"] == "Running"]
+
+        return eventually(running, f"the Pod of {job_id} to run")[0]
+
+    def dry_run(self, **options):
+        body = {"command": ["true"], "image": IMAGE, "dry_run": True, **options}
+        return self.post("/api/queue/submit", body)
+
+    def add_pod(self, name, node, amounts=None, labels=None):
+        """One that dibs did not make."""
+        container = {"name": "main", "image": IMAGE, "command": ["sleep", "600"]}
+        spec = {"nodeName": node, "containers": [container | {"resources": {"limits": amounts}}]}
+        self.plane.call("POST", PODS, {"metadata": {"name": name, "labels": labels}, "spec": spec})
+
+    def add_queue(self, name, **spec):
+        kind = {"apiVersion": "scheduling.volcano.sh/v1beta1", "kind": "Queue"}
+        self.plane.call("POST", QUEUES, kind | {"metadata": {"name": name}, "spec": spec})
 
     def leftovers(self):
         found = (item for path in (PODS, SECRETS, SERVICES) for item in self.plane.items(path))

@@ -25,6 +25,7 @@ _RUN_NAME_LENGTH = 60
 _WITHHELD = dict.fromkeys(("error_message", "stop_cause", "output_url", "exit_code", "signal")) | {
     "command": (),
     "cwd": "",
+    "image": None,
     "outputs": (),
     "redacted": True,
 }
@@ -59,6 +60,7 @@ class JobView(Struct, kw_only=True):
     queue: str
     command: tuple[str, ...]
     cwd: str
+    image: str | None
     config_name: str | None
     request: RequestView
     target: Target
@@ -246,6 +248,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "queue": spec.queue,
         "command": spec.command,
         "cwd": spec.cwd,
+        "image": spec.image,
         "config_name": spec.config and spec.config.name,
         "request": RequestView(
             request.gpus,

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dibs.model.launch import AttemptRef, CloudLaunch, Launch
 from dibs.model.node import GpuUse, Node, Place
+from dibs.model.queue import SyncedQueues
 from dibs.model.wire import Dismissed, Known, Refused
 from dibs.model.workers import Presence
 
@@ -125,6 +126,16 @@ class Cluster(Protocol):
 
     @property
     def nodes(self) -> Mapping[str, Node]: ...
+
+    @property
+    def queues(self) -> SyncedQueues | None:
+        """None unless the cluster is their source."""
+
+    def empty_nodes(self) -> list[Node]:
+        """As they would be without the Pods of others."""
+
+    def address_of(self, leader: AttemptRef) -> str:
+        """Where a gang finds its rank 0."""
 
     def start(self, launch: Launch) -> None: ...
 

@@ -88,8 +88,9 @@ _OPTIONS = [
         "--target",
         type=click.Choice(["auto", "local", "worker", "kubernetes", "kubeflow", "cloud"]),
         metavar="TARGET",
-        help="Where it may run: auto, local, worker or cloud.",
+        help="Where it may run: auto, local, worker, kubernetes or cloud.",
     ),
+    click.option("--image", type=TEXT, help="Run it in this container image, on Kubernetes."),
     click.option(
         "--label",
         metavar="KEY=GLOB",
@@ -142,12 +143,19 @@ def job_options(command: F) -> F:
 
 def stated_options(options: dict[str, Any], check_cwd: bool) -> dict[str, Any]:
     stated = {k: value for k, value in options.items() if value is not None and value is not False}
-    if "cwd" in stated:
+    if "cwd" in stated and in_image(stated):
+        stated["cwd"] = wire(stated["cwd"])
+    elif "cwd" in stated:
         cwd = os.path.abspath(os.path.expanduser(stated["cwd"]))
         if check_cwd and not os.path.isdir(cwd):
             raise Invalid(f"--cwd: {quote(cwd)} is not a directory")
         stated["cwd"] = wire(cwd)
     return stated
+
+
+def in_image(stated: dict[str, Any]) -> bool:
+    """Then the directories and programs of this machine say nothing about the job's."""
+    return "image" in stated or stated.get("target") in ("kubernetes", "kubeflow")
 
 
 def surroundings() -> dict[str, Any]:

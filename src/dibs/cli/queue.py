@@ -133,6 +133,7 @@ def get(name: str, form: str) -> None:
             ("Queue", found["name"]),
             ("Parent", found["parent"]),
             ("State", found["state"]),
+            ("Sync", found["sync_note"]),
             ("Jobs", f"{found['running_jobs']} running, {found['pending_jobs']} pending"),
             ("Teams", found["annotations"].get("dibs/teams")),
             ("Weight", spec["weight"]),

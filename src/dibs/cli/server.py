@@ -40,6 +40,18 @@ _OPTIONS = [
     click.option(
         "--local-jobs/--no-local-jobs", default=None, help="Whether this machine runs any."
     ),
+    click.option("--kubeconfig", metavar="FILE", help="Run jobs with an image on this cluster."),
+    click.option("--namespace", metavar="NAME", help="For Pods. Alone: the cluster that it is in."),
+    click.option(
+        "--tolerations", metavar="KEY[=VALUE][:EFFECT],...", help="Taints to put up with."
+    ),
+    click.option("--volumes", metavar="CLAIM:/PATH[:ro],...", help="To mount in every Pod."),
+    click.option(
+        "--pod-timeout", metavar="DURATION", help="For a Pod that cannot start.  [default: 30s]"
+    ),
+    click.option(
+        "--sync-queues/--no-sync-queues", default=None, help="Take the cluster's Volcano Queues."
+    ),
     click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate."),
     click.option("--tls-key", metavar="FILE", help="The certificate's key."),
     click.option(

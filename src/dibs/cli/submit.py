@@ -11,7 +11,13 @@ import click
 
 from dibs import configs
 from dibs.cli.common import JOB, connect, format_option, wire
-from dibs.cli.job_options import job_options, stated_options, surroundings, working_directory
+from dibs.cli.job_options import (
+    in_image,
+    job_options,
+    stated_options,
+    surroundings,
+    working_directory,
+)
 from dibs.cli.output import line, print_json, say
 from dibs.cli.show import describe_forecast, print_wait
 from dibs.cli.watch import Narrator, copy_out, describe_end, remark
@@ -158,22 +164,19 @@ def _submission(
     if command:
         body |= {"command": [wire(word) for word in command], "shell": shell}
     elif path := _find_config(words[0]):
-        start = os.fsdecode(wire_to_bytes(body["cwd"])) if "cwd" in body else working_directory()
+        elsewhere = "cwd" in body and not in_image(body)
+        start = os.fsdecode(wire_to_bytes(body["cwd"])) if elsewhere else working_directory()
         body |= {"config_name": wire(_config_name(path, words[0]))}
         body |= {"config_files": configs.take_snapshot(path, start)}
     else:
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": wire(words[0])}
-    return body if "cwd" in body else body | {"cwd": wire(working_directory())}
+    return body if "cwd" in body or in_image(body) else body | {"cwd": wire(working_directory())}
 
 
 def _runs_here(connection: Connection, options: dict[str, Any]) -> bool:
     """Whether this machine's files say anything about those that the job will find."""
-    elsewhere = options.get("label") or options.get("target") in (
-        "worker",
-        "kubernetes",
-        "kubeflow",
-    )
+    elsewhere = options.get("label") or options.get("target") == "worker" or in_image(options)
     return connection.endpoint.socket_path is not None and not elsewhere
 
 

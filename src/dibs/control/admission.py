@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import approvals, budgets, gate, rules
+from dibs.control import approvals, budgets, gate, queue_sync, rules
 from dibs.control.approvals import Need
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import require_submitter
@@ -22,7 +22,7 @@ from dibs.model.resources import Target
 from dibs.model.settings import Settings
 from dibs.model.text import listing, quote
 from dibs.model.units import format_duration
-from dibs.scheduler.changes import Enqueue, SetPaused, Ticket
+from dibs.scheduler.changes import Enqueue, SetNode, SetPaused, SetQueues, SetSettings, Ticket
 from dibs.scheduler.core import Scheduler
 
 # Trying a job out copies the scheduler, with this much of its backlog.
@@ -179,6 +179,7 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
     if lack := gate.lack_of_account(state, job):
         raise Rejected(f"{lack.message}; {lack.remedy}")
     try:
+        queue_sync.refuse_if_left_out(state, name)
         require_queue(state.queues, name)
     except NotFound as error:
         raise Rejected(str(error)) from None
@@ -194,11 +195,14 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
         raise Rejected(
             f"only leaves hold jobs, and queue {quote(name)} is the parent of {listing(children)}"
         )
+    if away := queue_sync.why_unknown(state):
+        raise Rejected(f"queue {quote(name)} is Unknown, since its cluster is away: {away}")
     if closed := closed_by(state.queues, name):
-        raise Rejected(
-            f"queue {quote(closed.name)} is closed; `dibs queue open {closed.name}` opens it"
-        )
+        remedy = f"; `dibs queue open {closed.name}` opens it" * (not state.queue_sync.source)
+        raise Rejected(f"queue {quote(closed.name)} is closed{remedy}")
     reason = state.scheduler.why_never(ticket_for(job))
+    if reason and job.spec.image:
+        reason = _why_never_in_cluster(state, job)
     # A worker may yet join.
     target, has_nodes = job.spec.request.target, bool(state.scheduler.machines)
     may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
@@ -215,6 +219,15 @@ def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
         raise Rejected(
             f"a grace of {format_duration(spec.grace)} is above max_grace, {format_duration(most)}"
         )
+
+
+def _why_never_in_cluster(state: State, job: Job) -> Reason | None:
+    """The Pods of others come and go, and so may the first node."""
+    nodes = state.backends.cluster.empty_nodes() if state.backends.cluster else []
+    empty = Scheduler.rebuilt_from(
+        [SetSettings(state.settings), SetQueues(state.queues), *map(SetNode, nodes)]
+    )
+    return empty.why_never(ticket_for(job)) if nodes else None
 
 
 def _with_time_limit(state: State, spec: JobSpec) -> JobSpec:

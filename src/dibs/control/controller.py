@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import approvals, doubt, elsewhere, inbox
+from dibs.control import approvals, doubt, elsewhere, inbox, queue_sync
 from dibs.control.clock import Clock
+from dibs.control.cluster_jobs import NO_CLUSTER
 from dibs.control.dispatch import cloud_launch, dispatch
 from dibs.control.settle import Settling
 from dibs.control.state import Effects, State, live_refs
@@ -76,6 +77,8 @@ class Controller:
         local.adopt([(ref, part.gpu_uuids) for ref, part in at[Place.LOCAL]])
         if cluster:
             cluster.adopt([ref for ref, _ in at[Place.KUBERNETES]])
+        elif pods := [ref.job_id for ref, _ in at[Place.KUBERNETES]]:
+            log.error("Pods may be running unwatched (%s): %s", listing(pods), NO_CLUSTER)
         self._tell_workers_the_times()
         for ref, part in at[Place.WORKER]:
             if worker := self.state.fleet.worker_named(ref.node):
@@ -146,6 +149,7 @@ class Controller:
         approvals.expire(state)
         results = [self._run(command, state) for command in commands]
         elsewhere.end_cancelled(state)
+        queue_sync.follow(state)
         dispatch(state)
 
         changes, effects = state.changes, state.effects

@@ -6,7 +6,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.accounts import NOBODY
-from dibs.control import budgets, gangs, gate
+from dibs.control import budgets, cluster_jobs, gangs, gate
 from dibs.control.attempts import stop_waiting
 from dibs.control.cloud_jobs import cloud_launch_for
 from dibs.control.launches import Site, launch_for
@@ -109,6 +109,12 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
         )
         if not worker.persistent:
             state.fleet.store(replace(worker, spent=True))
+    elif node.place is Place.KUBERNETES:
+        handle, seen = (
+            state.backends.local.new_handle(),
+            cluster_jobs.as_the_container_sees(devices),
+        )
+        site = Site(node=node, devices=seen, snapshot_folder=cluster_jobs.SNAPSHOT_FOLDER)
     else:
         local = state.backends.local
         handle, account = local.new_handle(), state.directory.account_of(owner, settings)
@@ -131,7 +137,11 @@ def _launch(state: State, job: Job, sites: list[Site]) -> str:
     gang = gangs.rendezvous(state, job, attempt) if len(sites) > 1 else [{}]
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
         ref = ref_to(job, attempt, rank)
-        state.effects.launches.append(launch_for(job, ref, payload, site, variables))
+        launch = launch_for(job, ref, payload, site, variables)
+        if job.spec.image:
+            leader = ref_to(job, attempt) if len(sites) > 1 else None
+            launch = cluster_jobs.in_container(launch, job.spec, payload, leader)
+        state.effects.launches.append(launch)
     places = [
         f"{p.node}, GPU {listing(p.gpus, most=16)}" if p.gpus else p.node for p in attempt.parts
     ]

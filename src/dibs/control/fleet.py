@@ -1,5 +1,6 @@
 """Keeps the scheduler's nodes true: the server's own machine, workers, and a cluster's."""
 
+import logging
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -12,6 +13,8 @@ from dibs.scheduler import changes
 if TYPE_CHECKING:
     from dibs.control.state import State
 
+log = logging.getLogger(__name__)
+
 
 class Fleet:
     def __init__(self, state: "State") -> None:
@@ -20,11 +23,13 @@ class Fleet:
         workers = sorted(state.workers.values(), key=lambda worker: worker.joined or 0)
         self._worker_ids = {w.name: w.id for w in workers if not w.removed or w.node}
         self.local = node = state.backends.local.node
-        self._local_name = node.name + " (server)" * (node.name in self._worker_ids)
+        in_cluster = state.backends.cluster.nodes if state.backends.cluster else {}
+        clashes = node.name in self._worker_ids or node.name in in_cluster
+        self._local_name = node.name + " (server)" * clashes
         self.set_node(node)
         for worker in workers:
             self.show(worker)
-        for node in state.backends.cluster.nodes.values() if state.backends.cluster else ():
+        for node in in_cluster.values():
             self.set_node(node)
 
     def node(self, name: str) -> Node:
@@ -45,6 +50,9 @@ class Fleet:
             if not self._state.backends.local_jobs:
                 self.local = replace(node, devices=(), gpu_note="this server runs no local jobs")
                 return
+        if node.place is Place.KUBERNETES and self._is_outside_cluster(node.name):
+            log.warning("the cluster's node %s is left out: another has its name", node.name)
+            return
         self._leaving.discard(node.name)
         if node.name not in self._machines or self.node(node.name) != node:
             self._state.scheduler.apply(changes.SetNode(node))
@@ -54,6 +62,14 @@ class Fleet:
             self._state.scheduler.apply(changes.SetNode(replace(self.node(name), closed="gone")))
             self._leaving.add(name)
             self.tidy()
+
+    def remove_from_cluster(self, name: str) -> None:
+        if not self._is_outside_cluster(name):
+            self.remove(name)
+
+    def _is_outside_cluster(self, name: str) -> bool:
+        in_cluster = name in self._machines and self.node(name).place is Place.KUBERNETES
+        return self.is_taken(name) and not in_cluster
 
     def tidy(self) -> None:
         for name in [name for name in self._leaving if not self.jobs_on(name)]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dibs.control.state import State, live_refs
+from dibs.control.state import State, live_refs, ref_to
 from dibs.model.job import SYSTEM, Attempt, Job, Part
 from dibs.model.launch import AttemptEnded, Ending
 from dibs.model.node import Place
@@ -19,7 +19,11 @@ def rendezvous(state: State, job: Job, attempt: Attempt) -> list[dict[str, str]]
     """The variables for each rank, under PyTorch's names and under torchrun's."""
     size, first = len(attempt.parts), attempt.parts[0]
     first.port = _free_port(state, job, first)
-    shared = {"MASTER_ADDR": _address(state, attempt), "MASTER_PORT": first.port, "NNODES": size}
+    shared = {
+        "MASTER_ADDR": _address(state, job, attempt),
+        "MASTER_PORT": first.port,
+        "NNODES": size,
+    }
     shared["NPROC_PER_NODE"] = job.spec.request.gpus or 1
     return [
         {f"{prefix}{name}": str(value) for prefix in ("", "PET_") for name, value in own.items()}
@@ -69,8 +73,10 @@ def _decisive(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
     )
 
 
-def _address(state: State, attempt: Attempt) -> str:
+def _address(state: State, job: Job, attempt: Attempt) -> str:
     """Rank 0's own. If that is the server's machine, the one that the others reach it at."""
+    if job.spec.image and (cluster := state.backends.cluster):
+        return cluster.address_of(ref_to(job, attempt))
     workers = [
         state.fleet.worker_named(p.node) if p.place is Place.WORKER else None for p in attempt.parts
     ]

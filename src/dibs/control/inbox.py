@@ -1,6 +1,6 @@
 """Hands each report from a back end to whatever deals with it."""
 
-from dibs.control import attempts, worker_reports
+from dibs.control import attempts, queue_sync, worker_reports
 from dibs.control.state import State
 from dibs.model.launch import (
     AttemptEnded,
@@ -8,6 +8,7 @@ from dibs.model.launch import (
     NodeChanged,
     NodeGone,
     Progressed,
+    QueuesChanged,
     Report,
     StraySettled,
 )
@@ -25,7 +26,9 @@ def take(state: State, report: Report) -> None:
         case NodeChanged(node):
             state.fleet.set_node(node)
         case NodeGone(name):
-            state.fleet.remove(name)
+            state.fleet.remove_from_cluster(name)
+        case QueuesChanged():
+            queue_sync.follow(state)
         case FilesErased(job_ids):
             state.note_erased(job_ids)
         case Progressed():

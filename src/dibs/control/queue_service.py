@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from dibs.control import queues
+from dibs.control import queue_sync, queues
 from dibs.control.loop import ControlLoop
 from dibs.control.queues import Application
 from dibs.manifests.queues import read_manifests
@@ -25,6 +25,7 @@ class QueueStanding(Struct, frozen=True):
     numbers: QueueReport
     running: int  # in its whole subtree
     pending: int
+    note: str | None  # why it is not as the cluster states it
 
 
 class QueueService:
@@ -51,12 +52,15 @@ class QueueService:
             shown = QueueState.OPEN
             if queues.closed_by(tree, queue.name):
                 shown = QueueState.CLOSING if running or pending else QueueState.CLOSED
-            found.append(
-                QueueStanding(queue, shown, report_of(numbers[queue.name]), running, pending)
-            )
+            if away := queue_sync.why_unknown(state):
+                shown = QueueState.UNKNOWN
+            note = away or state.queue_sync.troubles.get(queue.name)
+            report = report_of(numbers[queue.name])
+            found.append(QueueStanding(queue, shown, report, running, pending, note))
         return found
 
     def one(self, name: str) -> QueueStanding:
+        queue_sync.refuse_if_left_out(self._loop.state, name)
         require_queue(self._loop.state.queues, name)
         return next(standing for standing in self.all() if standing.queue.name == name)
 

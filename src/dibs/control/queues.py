@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from dibs.control.queue_sync import refuse_local_change
 from dibs.control.queue_warnings import warnings_about
 from dibs.control.state import State
 from dibs.manifests.queues import Manifests, manifest_of
@@ -43,6 +44,7 @@ def check_manifests(state: State, manifests: Manifests, only_new: bool) -> Appli
 
 
 def apply(state: State, caller: User, manifests: Manifests, only_new: bool) -> Application:
+    refuse_local_change(state)
     application = check_manifests(state, manifests, only_new)
     state.set_queues(application.tree)
     for name, result in application.results.items():
@@ -55,6 +57,7 @@ def apply(state: State, caller: User, manifests: Manifests, only_new: bool) -> A
 
 
 def set_closed(state: State, caller: User, name: str, closed: bool) -> None:
+    refuse_local_change(state)
     queue = require_queue(state.queues, name)
     if closed and name == ROOT:
         raise Invalid("root cannot be closed; close its children")
@@ -66,6 +69,7 @@ def set_closed(state: State, caller: User, name: str, closed: bool) -> None:
 
 
 def delete(state: State, caller: User, name: str) -> None:
+    refuse_local_change(state)
     check_deletion(state.queues, name, {job.spec.queue for job in state.jobs.values()})
     if teams := [team.name for team in state.directory.teams.values() if team.queue == name]:
         raise WrongState(

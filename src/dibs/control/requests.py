@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from dibs.model.errors import Invalid, Rejected
+from dibs.model.errors import Invalid
 from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
 from dibs.model.text import check_labels, check_name, did_you_mean, quote
@@ -131,6 +131,4 @@ def _target(name: str) -> Target:
     except ValueError:
         hint = did_you_mean(name, Target) or f"; choose from {', '.join(Target)}"
         raise Invalid(f"there is no target {quote(name)}{hint}") from None
-    if target is Target.KUBERNETES:
-        raise Rejected("this server is not connected to a Kubernetes cluster")
     return target

@@ -198,7 +198,9 @@ class Service:
         elif state.directory.needs_account(owner):
             account = accounts.NOBODY
         queue = team.queue if team and team.queue else DEFAULT_QUEUE
-        return Context(state.settings, self._config_root, queue, account)
+        return Context(
+            state.settings, self._config_root, queue, account, bool(state.backends.cluster)
+        )
 
     async def _draft(self, owner: User, submission: Submission) -> Draft:
         context = await self._context(owner)

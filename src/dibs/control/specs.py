@@ -13,6 +13,7 @@ from dibs import configs
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.control.cloud_jobs import for_cloud
+from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
 from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
 from dibs.control.requests import apply_request, as_pairs, naming
@@ -57,6 +58,7 @@ class Context(Struct, frozen=True):
     config_root: str
     queue: str = DEFAULT_QUEUE
     account: Account | None = None  # if their jobs do not run as the server's own
+    has_cluster: bool = False
 
     def home(self) -> str:
         if self.account is None:
@@ -86,7 +88,8 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
         if len(command) > 1:
             raise Invalid("a shell takes one line; put it in quotes, as in --shell 'a | b'")
         line = "".join(command) if line is None else line
-        command = [_SHELL, "-c", line] if line.strip() else []
+        shell = "sh" if goes_to_cluster(submission) else _SHELL  # not every image has bash
+        command = [shell, "-c", line] if line.strip() else []
     spec = JobSpec(
         command=_check_command(command), cwd=context.home(), cwd_optional=True, queue=context.queue
     )
@@ -162,13 +165,15 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     digest = hashlib.sha256(encoded).hexdigest()[:32]
     priority = check_priority(options.priority)
     warnings: list[str] = []
+    if spec.image or goes_to_cluster(options):
+        spec, warnings = for_cluster(spec, payload, options, context.settings, context.has_cluster)
     if spec.request.target is Target.CLOUD:
         spec, warnings = for_cloud(spec, payload, options, context.settings, context.account)
     else:
         spec = replace(spec, cloud=None)
         if options.hardware_profile:
             warnings.append("hardware_profile is ignored, since only --target cloud uses the cloud")
-    if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env):
+    if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env) and not spec.image:
         warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
     if spec.request.labels and spec.request.target is Target.AUTO:
         warnings.append(

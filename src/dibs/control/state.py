@@ -22,7 +22,7 @@ from dibs.model.job import Attempt, Event, Job, JobFilter
 from dibs.model.launch import AttemptRef, CloudLaunch, Launch
 from dibs.model.node import Place
 from dibs.model.people import User
-from dibs.model.queue import BUILT_IN, Tree
+from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
 from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
 from dibs.model.states import UNFINISHED, Outcome, Status
@@ -46,6 +46,14 @@ class Effects(Struct):
     confirmations: list[AttemptRef] = []  # of progress
     strays: list[tuple[str, float]] = []  # a handle, and when its creation was asked for
     erasures: list[tuple[str, int]] = []  # a deleted job's id, and its number of attempts
+
+
+class QueueSync(Struct):
+    """How far `queue_sync` has got."""
+
+    source: SyncedQueues | None = None
+    troubles: dict[str, str] = {}  # why a queue is not as the cluster states it
+    awaited: list[str] = []  # jobs whose end may change that
 
 
 class State:
@@ -85,7 +93,7 @@ class State:
         self.settings = Settings(**{**configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(changes.SetQueues(self.queues))
-        self.fleet = Fleet(self)
+        self.fleet, self.queue_sync = Fleet(self), QueueSync()
         self._paused: set[int] = set()
 
         self.jobs: dict[str, Job] = {}

@@ -41,6 +41,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     fence: bool = False
     pass_env: tuple[str, ...] = ()
     cwd_optional: bool = False
+    image: str | None = None  # with one, an empty `cwd` means the image's own
 
     @property
     def gpus(self) -> int:

@@ -21,6 +21,15 @@ class AttemptRef(Struct, frozen=True):
     node: str = ""
 
 
+class Container(Struct, frozen=True):
+    """What a Pod needs beyond the rest of its launch."""
+
+    image: str
+    resources: tuple[tuple[str, int], ...]
+    open_env: dict[str, str]  # the variables that are no secret
+    leader: AttemptRef | None  # rank 0, if it is one of a gang
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """An order to start an attempt."""
 
@@ -38,6 +47,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     account: str | None = None
     fenced: bool = False
     cwd_optional: bool = False  # nobody chose it, so a worker that lacks it may use its own
+    container: Container | None = None
 
 
 class CloudLaunch(Struct, frozen=True, kw_only=True):
@@ -102,10 +112,21 @@ class NodeGone(Struct, frozen=True):
     name: str
 
 
+class QueuesChanged(Struct, frozen=True):
+    """Those of the cluster."""
+
+
 class FilesErased(Struct, frozen=True):
     job_ids: tuple[str, ...]
 
 
 Report = (
-    AttemptEnded | Progressed | StraySettled | NodeChanged | NodeGone | FilesErased | WorkerReport
+    AttemptEnded
+    | Progressed
+    | StraySettled
+    | NodeChanged
+    | NodeGone
+    | QueuesChanged
+    | FilesErased
+    | WorkerReport
 )

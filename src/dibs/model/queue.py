@@ -65,6 +65,14 @@ class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
         }
 
 
+class SyncedQueues(Struct, frozen=True, kw_only=True):
+    """What a cluster's Queue objects say, or why that is not known."""
+
+    queues: dict[str, Queue] = {}
+    unreadable: dict[str, str] = {}  # what is wrong with each
+    away: str | None = None
+
+
 Tree = Mapping[str, Queue]
 
 BUILT_IN: Tree = {ROOT: Queue(name=ROOT, parent=None), DEFAULT_QUEUE: Queue(name=DEFAULT_QUEUE)}

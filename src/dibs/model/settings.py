@@ -1,5 +1,6 @@
 """The settings that can change while the server runs."""
 
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from enum import StrEnum
@@ -56,6 +57,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     viewers_can_submit: bool = False
     default_unix_user: str | None = None
     launcher: str = "simpletuner train --env {dir} accelerate_extra_args=--num_processes={gpus}"
+    default_image: str | None = None
     config_cwd: str | None = None
     config_env_file: str | None = None
     h100_usd_per_gpu_second: float = 0.001525
@@ -169,6 +171,12 @@ def _command_line(value: object) -> str:
     raise _refuse(value, "a command line")
 
 
+def read_image(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z0-9][-\w./:@]{0,511}", value, re.ASCII):
+        raise Invalid(f"{quote(value)} is not an image, such as pytorch/pytorch:latest")
+    return value
+
+
 def _absolute_path(value: object) -> str:
     if not isinstance(value, str) or not value.startswith("/") or "\0" in value:
         raise _refuse(value, "an absolute path")
@@ -208,6 +216,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "viewers_can_submit": read_switch,
     "default_unix_user": _or_none(_account),
     "launcher": _command_line,
+    "default_image": _or_none(read_image),
     "config_cwd": _or_none(_absolute_path),
     "config_env_file": _or_none(_absolute_path),
     "h100_usd_per_gpu_second": _price,

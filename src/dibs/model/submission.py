@@ -33,6 +33,7 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     dry_run: bool = False
     requires_approval: bool = False
     hardware_profile: str | None = None
+    image: str | None = None
     nodes: int | None = None
     fence: bool = False
     pass_env: list[str] | None = None

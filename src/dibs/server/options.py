@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.replicate.options import CloudOptions
 from dibs.configs import read_if_there, read_text
 from dibs.control.env_files import read_variables
@@ -21,6 +22,7 @@ from dibs.model.settings import Settings, read_settings, read_switch
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import parse_duration
 from dibs.node.monitor import read_resources
+from dibs.server.cluster_options import CLUSTER_OPTIONS, read_cluster
 from dibs.store.database import check_postgres_url
 
 DEFAULT_PORT = 8000
@@ -43,8 +45,9 @@ _OPTIONS = (
     "s3_bucket",
     "cloud_timeout",
     "local_jobs",
+    *CLUSTER_OPTIONS,
 )
-_PATHS = ("db", "config_dir", "log_dir", "tls_cert", "tls_key", "team_socket")
+_PATHS = ("db", "config_dir", "log_dir", "tls_cert", "tls_key", "team_socket", "kubeconfig")
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
 
 
@@ -63,6 +66,7 @@ class Options(Struct, frozen=True, kw_only=True):
     public_url: str | None
     local_jobs: bool
     cloud: CloudOptions | None
+    cluster: ClusterOptions | None
     settings: dict[str, Any]
     # What flags and variables chose, as variables that would choose it again from anywhere.
     as_variables: dict[str, str]
@@ -94,6 +98,12 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         public_url=_url("public_url", _text(values, "public_url")),
         local_jobs=_local_jobs(values.get("local_jobs", True)),
         cloud=_cloud(home, values),
+        cluster=read_cluster(
+            values,
+            _text(values, "namespace"),
+            _words("tolerations", values),
+            _words("volumes", values),
+        ),
         settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
         as_variables={variable_for(key): str(value) for key, value in chosen.items()},
     )

@@ -164,11 +164,22 @@ async def _serve(
     survey = Survey(sources, os.environ, options.ignore_gpu_processes)
     machine = describe_machine(options.resources, options.labels)
 
+    cluster = None
+    if options.cluster:
+        from dibs.backends.kubernetes.cluster import KubernetesCluster
+
+        cluster = KubernetesCluster(options.cluster, store.installation)
+        if notice := await cluster.connect():
+            log.warning("%s", notice)
+
     def make_backends(report: Callable[[Report], None]) -> Backends:
         local = LocalBackend(home, options.log_dir, store.installation, machine, survey, report)
         hub = Hub(local.files, report)
         hub.may_renew_leases = store.database.is_surely_held
         backends = Backends(local, hub, local_jobs=options.local_jobs)
+        if cluster:
+            cluster.serve(local.files, report)
+            backends = backends._replace(cluster=cluster)
         if options.cloud is None:
             return backends
         from dibs.backends.replicate.provider import ReplicateProvider

@@ -31,6 +31,7 @@ class QueueView(QueueReport, kw_only=True):
     annotations: dict[str, str]
     running_jobs: int
     pending_jobs: int
+    sync_note: str | None
 
 
 class Queues(Struct):
@@ -125,6 +126,7 @@ def _view(standing: QueueStanding) -> QueueView:
         annotations=queue.annotations,
         running_jobs=standing.running,
         pending_jobs=standing.pending,
+        sync_note=standing.note,
     )
 
 

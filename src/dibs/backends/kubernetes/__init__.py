@@ -1,0 +1,1 @@
+"""Runs attempts as Pods. Only `options` may be imported without the extra `kubernetes`."""

@@ -1,0 +1,119 @@
+"""Requests to the API server.
+
+lightkube reads the kubeconfig and signs each request. Its own verbs are not used: they read logs
+as lines of text, which loses carriage returns and bytes, and never notice a watch gone silent.
+"""
+
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import httpx2
+import msgspec
+import yaml
+from lightkube import ConfigError, KubeConfig, SingleConfig
+from lightkube.config.client_adapter import user_auth, verify_cluster
+
+from dibs.model.errors import Invalid
+from dibs.model.text import printable
+
+Params = Mapping[str, str | int]
+
+_SECONDS_TO_ANSWER = 30.0
+_JSON = {"Content-Type": "application/json"}
+
+
+class ApiTrouble(Exception):
+    """Without a status, no answer came, and the request may or may not have been carried out."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+
+class Status(msgspec.Struct):
+    message: str = ""
+    code: int = 500
+
+
+class Api:
+    def __init__(self, kubeconfig: str | None, namespace: str | None) -> None:
+        try:
+            config = _read_config(kubeconfig)
+            if config.user is None:
+                raise ConfigError("its context names no user")
+            self._tls = verify_cluster(config.cluster, config.user, config.abs_file)
+            self._auth = user_auth(config.user)
+            self.server = config.cluster.server
+            self._shared = self._new_client()
+        except yaml.YAMLError:  # whose message quotes a line, which may hold a token
+            raise Invalid(f"the kubeconfig {kubeconfig} is not valid YAML") from None
+        except (KeyError, TypeError, AttributeError) as error:
+            lack = f"it lacks {error}" if isinstance(error, KeyError) else "it has the wrong shape"
+            raise Invalid(f"{kubeconfig} is not a usable kubeconfig: {lack}") from None
+        except (ConfigError, OSError, ValueError, httpx2.InvalidURL) as error:
+            source = f"the kubeconfig {kubeconfig}" if kubeconfig else "this Pod's service account"
+            raise Invalid(f"cannot use {source}: {error}") from None
+        self.namespace = namespace or config.namespace
+
+    def path(self, kind: str, *rest: str) -> str:
+        """Of a core kind in the namespace, such as `pods`."""
+        return "/".join(("/api/v1/namespaces", self.namespace, kind, *rest))
+
+    async def call(
+        self, method: str, path: str, body: object = None, params: Params | None = None
+    ) -> bytes:
+        content = None if body is None else msgspec.json.encode(body)
+        with self._translating():
+            reply = await self._shared.request(
+                method, path, content=content, params=params, headers=_JSON
+            )
+        _check(reply)
+        return reply.content
+
+    @asynccontextmanager
+    async def stream(
+        self, path: str, params: Params, most_silence: float | None
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """On a connection of its own: a pool looks through all that it holds on every request."""
+        timeout = httpx2.Timeout(_SECONDS_TO_ANSWER, read=most_silence)
+        with self._translating():
+            async with (
+                self._new_client() as client,
+                client.stream("GET", path, params=params, timeout=timeout) as reply,
+            ):
+                if not reply.is_success:
+                    await reply.aread()
+                    _check(reply)
+                yield reply.aiter_bytes()
+
+    def _new_client(self) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            base_url=self.server, verify=self._tls, auth=self._auth, timeout=_SECONDS_TO_ANSWER
+        )
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.HTTPError, ConfigError, OSError) as error:
+            cause = str(error) or type(error).__name__
+            raise ApiTrouble(f"no answer from {self.server}: {cause}") from None
+
+
+def _read_config(kubeconfig: str | None) -> SingleConfig:
+    if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        raise Invalid("this server does not run in a Pod, so it needs --kubeconfig FILE")
+    read = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
+    config: Any = read.get()
+    assert isinstance(config, SingleConfig)  # or it would have raised
+    return config
+
+
+def _check(reply: httpx2.Response) -> None:
+    if not reply.is_success:
+        message = ""
+        with suppress(msgspec.DecodeError):
+            message = msgspec.json.decode(reply.content, type=Status).message
+        raise ApiTrouble(message or f"{reply.status_code} {reply.reason_phrase}", reply.status_code)

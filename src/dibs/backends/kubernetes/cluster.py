@@ -1,0 +1,196 @@
+"""The back end itself: it ties the watches to the replicas, and removes Pods that are nobody's."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any
+
+from dibs.backends.kubernetes import names
+from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.inventory import Inventory
+from dibs.backends.kubernetes.mirror import Mirror
+from dibs.backends.kubernetes.objects import KubeNode, Pod
+from dibs.backends.kubernetes.options import ClusterOptions
+from dibs.backends.kubernetes.pod_log import PodLog
+from dibs.backends.kubernetes.pod_specs import manifests_for
+from dibs.backends.kubernetes.preflight import check_access
+from dibs.backends.kubernetes.queues import QueueSource
+from dibs.backends.kubernetes.replica import Replica, Surroundings
+from dibs.backends.kubernetes.writes import Writes
+from dibs.backends.protocol import Files
+from dibs.model.launch import AttemptEnded, AttemptRef, Launch, QueuesChanged, Report
+from dibs.model.node import Node
+from dibs.model.queue import SyncedQueues
+
+log = logging.getLogger(__name__)
+
+_START_UP_SECONDS = 10.0
+_HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+
+
+class KubernetesCluster:
+    """`connect` comes first, and then `serve` and `adopt` with no wait between them."""
+
+    def __init__(self, options: ClusterOptions, installation: str) -> None:
+        self._options, self._installation = options, installation
+        self._api = api = Api(options.kubeconfig, options.namespace)
+        self._writes = Writes(api, options.pod_timeout)
+        self._listener: Callable[[Report], None] | None = None
+        self._inventory = Inventory(options.tolerations, self._report)
+        own = {"labelSelector": f"{names.INSTALLATION}={installation}"}
+        others = {"labelSelector": f"{names.INSTALLATION}!={installation}"}
+        others["fieldSelector"] = _HOLDING
+        self._pods = Mirror(api, api.path("pods"), Pod, own, self._see_pod, self._listed)
+        self._mirrors: list[Mirror[Any]] = [
+            self._pods,
+            Mirror(api, "/api/v1/nodes", KubeNode, {}, self._see_node, self._listed),
+            Mirror(api, "/api/v1/pods", Pod, others, self._inventory.note_foreign, self._listed),
+        ]
+        self._queues = QueueSource(api, self._queues_changed) if options.sync_queues else None
+        self._around = Surroundings(
+            self._writes,
+            options.pod_timeout,
+            in_touch=lambda: self._away is None,
+            has_node=lambda name: name in self._inventory.found,
+        )
+        self._away = self._pods.trouble
+        self._inventory.close_all(_unreachable(self._away))
+        self._replicas: dict[str, Replica] = {}  # by the name of the Pod
+        self._leaving: set[str] = set()  # the uids of Pods that are no replica's
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._adopted = False
+        self._news = asyncio.Event()
+
+    async def connect(self) -> str | None:
+        """Raises Invalid for a wrong set-up. An API that is away is only cause for a notice."""
+        cause = "it is slow to answer"
+        try:
+            async with asyncio.timeout(_START_UP_SECONDS):
+                await check_access(self._api, self._options.sync_queues)
+                self._watch()
+                while self._away or (self.queues and self.queues.away):
+                    await self._news.wait()
+                    self._news.clear()
+        except (ApiTrouble, TimeoutError) as trouble:
+            self._watch()
+            return f"{_unreachable(str(trouble) or cause)}; its jobs wait until it can"
+        self._inventory.flush()
+        log.info("Pods go to the namespace %s at %s", self._api.namespace, self._api.server)
+        return None
+
+    def serve(self, files: Files, report: Callable[[Report], None]) -> None:
+        self._files, self._listener = files, report
+
+    @property
+    def nodes(self) -> Mapping[str, Node]:
+        return self._inventory.nodes
+
+    @property
+    def queues(self) -> SyncedQueues | None:
+        return self._queues.latest if self._queues else None
+
+    def empty_nodes(self) -> list[Node]:
+        return self._inventory.empty_nodes()
+
+    def address_of(self, leader: AttemptRef) -> str:
+        return names.address_of(leader, self._api.namespace)
+
+    def start(self, launch: Launch) -> None:
+        replica, node = self._add(launch.ref), self._inventory.found.get(launch.ref.node)
+        self._inventory.hold(launch.ref.node, replica.name, [d.index for d in launch.devices])
+        offered = node.status.allocatable if node else ()
+        manifests = manifests_for(launch, self._options, self._installation, offered)
+        self._spawn(self._report_end(replica.run(manifests, launch.env.values())))
+
+    def stop(self, ref: AttemptRef) -> None:
+        if replica := self._replicas.get(names.name_of(ref)):
+            replica.stop()
+
+    def adopt(self, running: Sequence[AttemptRef]) -> None:
+        for ref in running:
+            self._spawn(self._report_end(self._add(ref).resume()))
+        self._adopted = True
+        for pod in self._pods.objects.values():
+            self._see_pod(pod, gone=False, left_over=True)
+        self._inventory.flush()
+
+    def release(self, ref: AttemptRef) -> None:
+        if replica := self._replicas.pop(names.name_of(ref), None):
+            replica.log.close()
+            self._inventory.hold(ref.node, replica.name, ())
+            if replica.pod:
+                self._leaving.add(replica.pod.metadata.uid)
+                self._inventory.note_foreign(replica.pod, gone=False)
+                self._spawn(self._writes.delete_pod(replica.pod))
+
+    def _add(self, ref: AttemptRef) -> Replica:
+        name, path = names.name_of(ref), self._files.log_path(ref.job_id, ref.number, ref.rank)
+        self._replicas[name] = Replica(ref, self._around, PodLog(self._api, name, path))
+        return self._replicas[name]
+
+    def _watch(self) -> None:
+        if self._tasks:
+            return
+        for mirror in self._mirrors:
+            self._spawn(mirror.run())
+        if self._queues:
+            self._spawn(self._queues.mirror.run())
+            self._spawn(self._queues.run())
+
+    def _see_pod(self, pod: Pod, gone: bool, left_over: bool = False) -> None:
+        if replica := self._replicas.get(pod.metadata.name):
+            if replica.pod is None:  # for an adopted one, this is news
+                listed = pod.metadata.annotations.get(names.GPUS, "").split(",")
+                indices = [int(index) for index in listed if index.isdecimal()]
+                self._inventory.hold(replica.ref.node, replica.name, indices)
+            replica.see(pod, gone)
+        elif self._adopted:
+            self._inventory.note_foreign(pod, gone)
+            if gone:
+                self._leaving.discard(pod.metadata.uid)
+            elif pod.metadata.uid not in self._leaving:
+                self._leaving.add(pod.metadata.uid)
+                self._spawn(self._remove_orphan(pod, left_over))
+
+    async def _remove_orphan(self, pod: Pod, left_over: bool) -> None:
+        if not left_over:  # a standby may have taken over, and this server be about to learn so
+            await asyncio.sleep(self._options.pod_timeout)
+        log.warning("removing the Pod %s, which belongs to no attempt", pod.metadata.name)
+        for kind in ("secrets", "services"):
+            await self._writes.delete(kind, pod.metadata.name)
+        await self._writes.delete_pod(pod)
+
+    def _see_node(self, node: KubeNode, gone: bool) -> None:
+        self._inventory.note_node(node, gone)
+        for replica in self._replicas.values() if gone else ():
+            if replica.ref.node == node.metadata.name:
+                replica.look_again()
+
+    def _listed(self) -> None:
+        before, self._away = self._away, next((m.trouble for m in self._mirrors if m.trouble), None)
+        if self._adopted and bool(before) != bool(self._away):
+            log.warning("%s", _unreachable(self._away) or "the Kubernetes API answers again")
+        if not (before and self._away):
+            self._inventory.close_all(_unreachable(self._away))
+            for replica in self._replicas.values():
+                replica.look_again()
+        self._news.set()
+
+    def _queues_changed(self) -> None:
+        self._news.set()
+        self._report(QueuesChanged())
+
+    def _report(self, report: Report) -> None:
+        if self._listener:  # until then, nobody has read what would be out of date
+            self._listener(report)
+
+    async def _report_end(self, life: Coroutine[None, None, AttemptEnded]) -> None:
+        self._report(await life)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+
+def _unreachable(cause: str | None) -> str | None:
+    return cause and f"the Kubernetes API cannot be reached: {cause}"

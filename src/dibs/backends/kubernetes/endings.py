@@ -1,0 +1,98 @@
+"""What a Pod's status means for its attempt."""
+
+import signal
+from typing import NamedTuple
+
+from dibs.backends.kubernetes.names import CONTAINER
+from dibs.backends.kubernetes.objects import Pod, condition
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending
+from dibs.model.text import printable
+
+# The kubelet tries these again, and may yet succeed.
+_PULL_TROUBLES = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "ImageInspectError")
+_HOPELESS_PULLS = ("InvalidImageName", "ErrImageNeverPull")
+_START_TROUBLES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_NEVER_RAN = ("StartError", "ContainerCannotRun")
+# A container's runtime reports a signal as a shell does.
+_SIGNAL_OF = {128 + number: int(number) for number in (signal.SIGKILL, signal.SIGTERM)}
+_LONGEST_CAUSE = 600
+
+
+class Obstacle(NamedTuple):
+    """What keeps a Pod from running. It ends the attempt if it lasts."""
+
+    ending: Ending
+    cause: str
+    timeouts: int = 1  # how many times `pod_timeout` it may last
+
+
+def obstacle_to(pod: Pod) -> Obstacle | None:
+    if pod.spec.node_name is None:
+        if (scheduled := condition(pod.status.conditions, "PodScheduled")) is None:
+            # It binds 50 Pods a second by default, so a burst of starts can keep it for minutes.
+            return Obstacle(Ending.LOST, "its Pod stayed unbound: kube-scheduler is silent", 10)
+        # Most often someone else's Pod took the room first, which is not the job's fault.
+        return Obstacle(Ending.LOST, f"its Pod stayed unbound: {_short(scheduled.message)}")
+    if (waiting := pod.state_of(CONTAINER).waiting) is None:
+        return None
+    why = _short(f"{waiting.reason}: {waiting.message}")
+    if waiting.reason in (*_PULL_TROUBLES, *_HOPELESS_PULLS):
+        cause = f"its image cannot be pulled: {why}"
+        return Obstacle(Ending.LAUNCH_FAILED, cause, 0 if waiting.reason in _HOPELESS_PULLS else 1)
+    if waiting.reason in _START_TROUBLES:
+        return Obstacle(Ending.LAUNCH_FAILED, f"its container cannot be made: {why}")
+    return None
+
+
+def has_ended(pod: Pod) -> bool:
+    """A container that a webhook added may keep the Pod running after the job has ended."""
+    return pod.finished or (
+        pod.state_of(CONTAINER).terminated is not None
+        and len(pod.status.container_statuses) > 1
+        and not pod.metadata.deletion_timestamp
+    )
+
+
+def ending_of(ref: AttemptRef, pod: Pod, deleted_by_dibs: bool) -> AttemptEnded:
+    """From the first sight of a Pod that has ended, or the last of one that is gone."""
+    status, end = pod.status, pod.state_of(CONTAINER).terminated
+    code, timed_out = end.exit_code if end else None, status.reason == "DeadlineExceeded"
+    ended_at = end.finished_at.timestamp() if end and end.finished_at else None
+    deleted = bool(pod.metadata.deletion_timestamp) or not has_ended(pod)
+    if timed_out or (deleted and deleted_by_dibs):
+        number = _SIGNAL_OF.get(code or 0)
+        return AttemptEnded(
+            ref=ref,
+            ending=Ending.EXITED,
+            exit_code=None if number else code,
+            signal=number,
+            timed_out=timed_out,
+            ended_at=ended_at,
+        )
+    disruption = condition(status.conditions, "DisruptionTarget")
+    if disruption and disruption.status == "True" and (deleted or code != 0):
+        return lost(ref, f"its Pod was removed: {disruption.reason}: {disruption.message}")
+    if deleted:  # whatever it exited with, since a job that saves its work on a signal exits 0
+        return lost(ref, "its Pod was deleted by someone else")
+    if end is None or status.reason or end.reason == "ContainerStatusUnknown":
+        why = f"{status.reason}: {status.message}" if status.reason else end and end.message
+        return lost(ref, f"its node ended its Pod: {why or 'it gave no reason'}")
+    if end.reason in _NEVER_RAN:
+        return AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=_short(end.message))
+    out_of_memory = end.reason == "OOMKilled" and code != 0
+    return AttemptEnded(
+        ref=ref,
+        ending=Ending.EXITED,
+        exit_code=code,
+        ended_by_itself=True,
+        detail=f"it ran out of memory (exit code {code})" if out_of_memory else None,
+        ended_at=ended_at,
+    )
+
+
+def lost(ref: AttemptRef, cause: str) -> AttemptEnded:
+    return AttemptEnded(ref=ref, ending=Ending.LOST, detail=_short(cause))
+
+
+def _short(text: str) -> str:
+    return printable(text.strip(": \n")[:_LONGEST_CAUSE])

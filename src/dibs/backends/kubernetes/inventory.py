@@ -1,0 +1,79 @@
+"""The cluster's nodes and what others hold on them. It reports a node only when that changes."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from dibs.backends.kubernetes.nodes import describe_node, requests_of
+from dibs.backends.kubernetes.objects import KubeNode, Pod
+from dibs.backends.kubernetes.options import Toleration
+from dibs.model.launch import NodeChanged, NodeGone, Report
+from dibs.model.node import Node
+
+
+class Inventory:
+    def __init__(self, tolerations: Sequence[Toleration], report: Callable[[Report], None]) -> None:
+        self._tolerations, self._report = tolerations, report
+        self.found: dict[str, KubeNode] = {}
+        self.nodes: dict[str, Node] = {}
+        self._foreign: defaultdict[str, dict[str, Counter[str]]] = defaultdict(dict)  # node, uid
+        self._held: defaultdict[str, dict[str, Sequence[int]]] = defaultdict(dict)  # node, Pod
+        self._closed: str | None = None
+        self._stale: dict[str, None] = {}
+
+    def note_node(self, node: KubeNode, gone: bool) -> None:
+        if gone:
+            self.found.pop(node.metadata.name, None)
+        else:
+            self.found[node.metadata.name] = node
+        self._touch([node.metadata.name])
+
+    def note_foreign(self, pod: Pod, gone: bool) -> None:
+        if (node := pod.spec.node_name) is None:
+            return
+        requests = Counter[str]() if gone or pod.finished else requests_of(pod)
+        if requests != self._foreign[node].pop(pod.metadata.uid, Counter()):
+            self._touch([node])
+        if requests:
+            self._foreign[node][pod.metadata.uid] = requests
+
+    def hold(self, node: str, pod_name: str, indices: Sequence[int]) -> None:
+        """The GPUs that dibs has given a Pod. No indices let them go."""
+        self._held[node].pop(pod_name, None)
+        if indices:
+            self._held[node][pod_name] = indices
+        if node in self.nodes and not all(device.usable for device in self.nodes[node].devices):
+            self._touch([node])
+
+    def empty_nodes(self) -> list[Node]:
+        return [describe_node(node, {}, (), self._tolerations) for node in self.found.values()]
+
+    def close_all(self, cause: str | None) -> None:
+        """None opens them again."""
+        if cause != self._closed:
+            self._closed = cause
+            self._touch(self.found)
+
+    def flush(self) -> None:
+        stale, self._stale = self._stale, {}
+        for name in stale:
+            if name not in self.found:
+                if self.nodes.pop(name, None):
+                    self._report(NodeGone(name))
+            elif (node := self._describe(name)) != self.nodes.get(name):
+                self.nodes[name] = node
+                self._report(NodeChanged(node))
+
+    def _touch(self, names: Iterable[str]) -> None:
+        """A list brings a node's Pods one after another, and the node is described once."""
+        if not self._stale:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._stale |= dict.fromkeys(names)
+
+    def _describe(self, name: str) -> Node:
+        taken = sum(self._foreign[name].values(), Counter[str]())
+        held = {index for indices in self._held[name].values() for index in indices}
+        node = describe_node(self.found[name], taken, held, self._tolerations)
+        return replace(node, closed=self._closed) if self._closed else node

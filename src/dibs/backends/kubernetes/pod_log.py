@@ -1,0 +1,106 @@
+"""Copies a Pod's output into its job's log, from its first line to its last."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.log_file import LogFile
+from dibs.backends.kubernetes.names import CONTAINER
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
+_LAST_TRIES = 5
+_MOST_SILENCE = 20.0  # of a stream that should be running to its end
+_PATIENCE_SECONDS = 5.0
+
+# One thread, so that a write whose task was cancelled ends before the next one begins.
+_DISK = ThreadPoolExecutor(1, "pod-logs")
+
+
+class PodLog:
+    def __init__(self, api: Api, pod_name: str, path: str) -> None:
+        self._api, self._pod_name, self._file = api, pod_name, LogFile(path)
+        self._follower: asyncio.Task[None] | None = None
+        self._attached, self._ending = asyncio.Event(), asyncio.Event()
+        self._heard = 0  # chunks
+
+    async def begin(self) -> None:
+        with suppress(OSError):  # a full disk is not the job's fault
+            await _on_disk(self._file.begin)
+
+    async def begun(self) -> bool:
+        return await _on_disk(lambda: self._file.begun)
+
+    def close(self) -> None:
+        _DISK.submit(self._file.close)
+
+    def follow(self) -> None:
+        """From now on, since the kubelet rotates its files, and removes them with the Pod."""
+        self._follower = self._follower or asyncio.create_task(self._keep_following())
+
+    async def attached(self) -> None:
+        """Once a stream is open, deleting the Pod cannot take its output away."""
+        if self._follower:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._attached.wait(), _PATIENCE_SECONDS)
+
+    async def finish(self, can_read: bool) -> None:
+        """A stream that was cut can look like one that ended, so the end is read once more."""
+        self._ending.set()
+        while self._follower and not self._follower.done():
+            heard = self._heard
+            await asyncio.wait([self._follower], timeout=_PATIENCE_SECONDS)
+            if heard == self._heard:
+                self._follower.cancel()
+        tries = 0
+        while can_read:
+            try:
+                return await self._copy(follow=False)
+            except ApiTrouble as trouble:
+                if trouble.status == 404:
+                    return None
+                tries += trouble.status is not None  # while the API is away, the Pod stays
+                if tries == _LAST_TRIES:
+                    return await self._give_up(trouble)
+            except OSError as error:
+                log.error("cannot save the log of Pod %s yet: %s", self._pod_name, error)
+                await asyncio.sleep(_LONGEST_PAUSE)
+            await asyncio.sleep(_FIRST_PAUSE * 2**tries)
+        return None
+
+    async def _give_up(self, trouble: ApiTrouble) -> None:
+        with suppress(OSError):
+            await _on_disk(self._file.say, f"the end of the output could not be read: {trouble}")
+
+    async def _keep_following(self) -> None:
+        pause = _FIRST_PAUSE
+        while not self._ending.is_set():
+            heard = self._heard
+            with suppress(ApiTrouble, OSError):
+                await self._copy(follow=True)
+            self._attached.clear()
+            pause = min(pause * 2, _LONGEST_PAUSE) if self._heard - heard < 2 else _FIRST_PAUSE
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._ending.wait(), pause)
+
+    async def _copy(self, follow: bool) -> None:
+        params = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
+        if since := await _on_disk(self._file.rewind):
+            params["sinceTime"] = since
+        path = self._api.path("pods", self._pod_name, "log")
+        async with self._api.stream(path, params, None if follow else _MOST_SILENCE) as chunks:
+            self._attached.set()
+            async for chunk in chunks:
+                await _on_disk(self._file.take, chunk)
+                self._heard += 1
+
+
+async def _on_disk(work: Callable[..., T], *args: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_DISK, work, *args)

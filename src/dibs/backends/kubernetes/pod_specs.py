@@ -1,0 +1,142 @@
+"""The Pod, the Secret and the Service that a launch becomes."""
+
+import base64
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from dibs.backends.kubernetes import names
+from dibs.backends.kubernetes.options import ClusterOptions, Toleration
+from dibs.model.launch import Container, Launch
+from dibs.model.resources import CPU, MEMORY, gpu_resource
+from dibs.model.units import format_quantity
+
+Manifest = dict[str, Any]
+
+# These are set aside and not enforced, as on any machine. Kubernetes wants a limit on all others.
+_WITHOUT_LIMIT = (CPU, MEMORY, "ephemeral-storage")
+
+
+def manifests_for(
+    launch: Launch, options: ClusterOptions, installation: str, offered: Iterable[str]
+) -> dict[str, Manifest]:
+    """By kind, in the order to create them. `offered` spells the resources as the node does."""
+    ref, container = launch.ref, launch.container
+    assert container is not None
+    name = names.name_of(ref)
+    labels = {
+        names.INSTALLATION: installation,
+        names.JOB: ref.job_id,
+        names.ATTEMPT: str(ref.number),
+        names.RANK: str(ref.rank),
+    }
+    metadata, found = {"name": name, "labels": labels}, {}
+    if secrets := _secret_data(launch):
+        found["secrets"] = {"metadata": metadata, "immutable": True, "data": secrets}
+    spec = _pod_spec(launch, container, options, offered)
+    if container.leader:
+        labels[names.GANG] = spec["subdomain"] = names.name_of(container.leader)
+        spec["hostname"] = name
+    if container.leader == ref:
+        headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+        selector = {key: labels[key] for key in (names.INSTALLATION, names.GANG)}
+        found["services"] = {"metadata": metadata, "spec": headless | {"selector": selector}}
+    annotations = {
+        names.GPUS: ",".join(str(device.index) for device in launch.devices),
+        # No controller would make the Pod again, and its work so far would be lost.
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    }
+    return found | {"pods": {"metadata": metadata | {"annotations": annotations}, "spec": spec}}
+
+
+def _pod_spec(
+    launch: Launch, container: Container, options: ClusterOptions, offered: Iterable[str]
+) -> Manifest:
+    volumes = _volumes(launch, options)
+    job: Manifest = {
+        "name": names.CONTAINER,
+        "image": container.image,
+        "command": [_literal(word) for word in launch.command],
+        "env": _variables(launch, container),
+        "resources": _resources(launch, container, offered),
+        "volumeMounts": [{"name": name, **mount} for name, (_, mount) in volumes.items()],
+    }
+    # By the Node's name, which its hostname label need not equal.
+    on_node = {"key": "metadata.name", "operator": "In", "values": [launch.ref.node]}
+    required = {"nodeSelectorTerms": [{"matchFields": [on_node]}]}
+    spec: Manifest = {
+        "restartPolicy": "Never",
+        "containers": [job],
+        "volumes": [{"name": name, **source} for name, (source, _) in volumes.items()],
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}},
+        "tolerations": [_toleration(each) for each in options.tolerations],
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        # Or the command would be process 1, which ignores any signal that it has no handler for.
+        "shareProcessNamespace": True,
+        # Every deletion takes this grace, and 0 would make it a forced one.
+        "terminationGracePeriodSeconds": max(1, math.ceil(launch.grace)),
+    }
+    if launch.cwd:
+        job["workingDir"] = launch.cwd
+    if launch.time_limit:
+        spec["activeDeadlineSeconds"] = math.ceil(launch.time_limit)
+    if launch.stop_signal != "SIGTERM":
+        job["lifecycle"], spec["os"] = {"stopSignal": launch.stop_signal}, {"name": "linux"}
+    return spec
+
+
+def _secret_data(launch: Launch) -> dict[str, str]:
+    """Under numbers, since a Secret's keys take fewer characters than names do."""
+    parts = {"env": launch.env.values(), "file": launch.files.values()}
+    return {
+        f"{kind}.{nth}": base64.b64encode(text.encode()).decode()
+        for kind, texts in parts.items()
+        for nth, text in enumerate(texts)
+    }
+
+
+def _variables(launch: Launch, container: Container) -> list[Manifest]:
+    secret = names.name_of(launch.ref)
+    hidden = [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": f"env.{nth}"}}}
+        for nth, name in enumerate(launch.env)
+    ]
+    return [*hidden, *({"name": k, "value": _literal(v)} for k, v in container.open_env.items())]
+
+
+def _resources(launch: Launch, container: Container, offered: Iterable[str]) -> Manifest:
+    spelling = {name.lower(): name for name in offered}
+    requests = {spelling.get(name, name): format_quantity(n) for name, n in container.resources}
+    gpus = Counter(gpu_resource(device.vendor) for device in launch.devices)
+    requests |= {name: str(count) for name, count in gpus.items()}
+    limits = {name: amount for name, amount in requests.items() if name not in _WITHOUT_LIMIT}
+    return {"requests": requests, "limits": limits}
+
+
+def _volumes(launch: Launch, options: ClusterOptions) -> dict[str, tuple[Manifest, Manifest]]:
+    """Each one's source and mount."""
+    # A container's own /dev/shm has 64 MiB, too little for PyTorch's data loaders.
+    found: dict[str, tuple[Manifest, Manifest]] = {
+        "shm": ({"emptyDir": {"medium": "Memory"}}, {"mountPath": "/dev/shm"})
+    }
+    for nth, volume in enumerate(options.volumes):
+        source = {"persistentVolumeClaim": {"claimName": volume.claim}}
+        found[f"claim-{nth}"] = source, {"mountPath": volume.path, "readOnly": volume.read_only}
+    if paths := list(launch.files):
+        items = [{"key": f"file.{nth}", "path": os.path.basename(p)} for nth, p in enumerate(paths)]
+        secret = {"secretName": names.name_of(launch.ref), "items": items}
+        found["config"] = {"secret": secret}, {"mountPath": os.path.dirname(paths[0])}
+    return found
+
+
+def _toleration(toleration: Toleration) -> Manifest:
+    value = {"value": toleration.value} if toleration.value else {"operator": "Exists"}
+    return {"key": toleration.key, "effect": toleration.effect or "", **value}
+
+
+def _literal(text: str) -> str:
+    """The kubelet would replace $(NAME), and read $$ as $."""
+    return text.replace("$", "$$")

@@ -1,0 +1,77 @@
+"""Finds at start-up what would otherwise fail every job: a wrong namespace, or a lack of rights."""
+
+from msgspec import Struct, json
+
+from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_EVERYWHERE = {"nodes": ("list", "watch"), "pods": ("list", "watch")}
+_IN_NAMESPACE = {
+    "pods": ("create", "get", "delete"),
+    "pods/log": ("get",),
+    "secrets": ("create", "delete"),
+    "services": ("create", "delete"),
+}
+QUEUES_PATH = "/apis/scheduling.volcano.sh/v1beta1/queues"
+
+
+class _Verdict(Struct):
+    allowed: bool
+
+
+class _Review(Struct):
+    status: _Verdict
+
+
+async def check_access(api: Api, sync_queues: bool) -> None:
+    """Raises Invalid for what someone has to mend, and ApiTrouble for what may pass."""
+    try:
+        lacking = [
+            f"{verb} {resource} in {namespace or 'the whole cluster'}"
+            for namespace, rights in (("", _EVERYWHERE), (api.namespace, _IN_NAMESPACE))
+            for resource, verbs in rights.items()
+            for verb in verbs
+            if not await _may(api, verb, resource, namespace)
+        ]
+    except ApiTrouble as trouble:
+        if trouble.status in (401, 403):
+            raise Invalid(f"{api.server} does not accept the credentials: {trouble}") from None
+        raise
+    if lacking:
+        raise Invalid(
+            f"the server's Kubernetes account may not {', '.join(lacking)}; "
+            "deploy/rbac.yaml has the roles that it needs"
+        )
+    await _check_namespace(api)
+    if sync_queues:
+        await _check_queues(api)
+
+
+async def _may(api: Api, verb: str, path: str, namespace: str) -> bool:
+    resource, _, part = path.partition("/")
+    asked = {"verb": verb, "resource": resource, "subresource": part, "namespace": namespace}
+    reply = await api.call("POST", _REVIEWS, {"spec": {"resourceAttributes": asked}})
+    return json.decode(reply, type=_Review).status.allowed
+
+
+async def _check_namespace(api: Api) -> None:
+    """With a dry run, which takes no right to read namespaces."""
+    secret = {"metadata": {"generateName": "dibs-"}}
+    try:
+        await api.call("POST", api.path("secrets"), secret, {"dryRun": "All"})
+    except ApiTrouble as trouble:
+        if trouble.status == 404:
+            raise Invalid(f"the cluster has no namespace {quote(api.namespace)}") from None
+
+
+async def _check_queues(api: Api) -> None:
+    try:
+        await api.call("GET", QUEUES_PATH, params={"limit": 1})
+    except ApiTrouble as trouble:
+        if trouble.status == 404:
+            raise Invalid("sync_queues: the cluster does not define Volcano's Queue") from None
+        if trouble.status == 403:
+            raise Invalid(f"sync_queues: {trouble}; deploy/sync-queues.yaml allows it") from None
+        raise

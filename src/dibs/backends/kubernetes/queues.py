@@ -1,0 +1,68 @@
+"""The cluster's Volcano Queue objects, read as the manifests that they are."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import json
+from msgspec.structs import replace
+
+from dibs.backends.kubernetes.api import Api
+from dibs.backends.kubernetes.mirror import Mirror
+from dibs.backends.kubernetes.objects import VolcanoQueue
+from dibs.backends.kubernetes.preflight import QUEUES_PATH
+from dibs.manifests.queues import API_VERSION, read_manifests
+from dibs.model.errors import DibsError
+from dibs.model.queue import ROOT, Queue, QueueState, SyncedQueues
+
+Readings = dict[str, tuple[VolcanoQueue, Queue | str]]  # by name; text says what is wrong
+
+
+class QueueSource:
+    def __init__(self, api: Api, changed: Callable[[], None]) -> None:
+        self._changed, self._stale = changed, asyncio.Event()
+        self.mirror = Mirror(
+            api, QUEUES_PATH, VolcanoQueue, {}, lambda *_: self._stale.set(), self._stale.set
+        )
+        self.latest = SyncedQueues(away=self.mirror.trouble)
+
+    async def run(self) -> None:
+        readings: Readings = {}
+        while True:
+            await self._stale.wait()
+            self._stale.clear()
+            if self.mirror.trouble:
+                found = SyncedQueues(away=self.mirror.trouble)
+            else:
+                objects = list(self.mirror.objects.values())
+                readings = await asyncio.to_thread(_read_all, objects, readings)
+                found = SyncedQueues(
+                    queues={name: q for name, (_, q) in readings.items() if isinstance(q, Queue)},
+                    unreadable={name: q for name, (_, q) in readings.items() if isinstance(q, str)},
+                )
+            if found != self.latest:
+                self.latest = found
+                self._changed()
+
+
+def _read_all(objects: list[VolcanoQueue], before: Readings) -> Readings:
+    found: Readings = {}
+    for item in objects:
+        earlier = before.get(item.metadata.name)
+        found[item.metadata.name] = (
+            earlier if earlier and earlier[0] == item else (item, _read(item))
+        )
+    return found
+
+
+def _read(item: VolcanoQueue) -> Queue | str:
+    name, labels, annotations = item.metadata.name, item.metadata.labels, item.metadata.annotations
+    metadata = {"name": name, "labels": labels, "annotations": annotations}
+    manifest = {"apiVersion": API_VERSION, "kind": "Queue", "metadata": metadata, "spec": item.spec}
+    try:
+        (queue,) = read_manifests(json.encode(manifest).decode(), "").queues.values()
+    except DibsError as error:
+        return str(error)
+    # Volcano knows nothing of dibs's jobs, so it calls a queue Closed that has yet to drain.
+    state = item.status.get("state") if isinstance(item.status, dict) else None
+    closed = state in (QueueState.CLOSING, QueueState.CLOSED) and name != ROOT
+    return replace(queue, state=QueueState.CLOSING) if closed else queue

@@ -1,0 +1,153 @@
+"""One replica's life: its Pod is made, watched to its end, and deleted if dibs must stop it."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from dibs.backends.kubernetes.api import ApiTrouble
+from dibs.backends.kubernetes.endings import Obstacle, ending_of, has_ended, lost, obstacle_to
+from dibs.backends.kubernetes.names import CONTAINER, name_of
+from dibs.backends.kubernetes.objects import Pod
+from dibs.backends.kubernetes.pod_log import PodLog
+from dibs.backends.kubernetes.pod_specs import Manifest
+from dibs.backends.kubernetes.writes import Writes
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending
+
+# Masking anything shorter would garble a message, and hide no secret.
+_SHORTEST_SECRET = 6
+
+
+class Surroundings(NamedTuple):
+    writes: Writes
+    patience: float  # with a Pod that cannot start
+    in_touch: Callable[[], bool]  # whether what the watches have told is current
+    has_node: Callable[[str], bool]
+
+
+class Replica:
+    def __init__(self, ref: AttemptRef, around: Surroundings, log: PodLog) -> None:
+        self.ref, self.name, self.log, self._around = ref, name_of(ref), log, around
+        self.pod: Pod | None = None  # as the watch last showed it, unless it is gone
+        self._last_word: Pod | None = None
+        self._woken = asyncio.Event()
+        self._stop_asked = self._deleted = self._in_doubt = self._asked_for = False
+        self._verdict: AttemptEnded | None = None  # dibs's own, which stands once the Pod is gone
+        self._stuck: tuple[Ending, int] | None = None  # the kind of obstacle
+        self._stuck_since = 0.0
+        self._secrets: list[str] = []
+
+    def see(self, pod: Pod, gone: bool) -> None:
+        self.pod = None if gone else pod
+        if self._last_word is None and (gone or has_ended(pod)):
+            self._last_word = pod
+        self._woken.set()
+
+    def look_again(self) -> None:
+        """After a gap in the watches, in which a Pod may have come and gone unseen."""
+        self._in_doubt, self._stuck = True, None
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stop_asked = True
+        self._woken.set()
+
+    async def run(self, manifests: dict[str, Manifest], secrets: Iterable[str]) -> AttemptEnded:
+        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        made = await self._create(manifests)
+        return await self._see_out(made)
+
+    async def resume(self) -> AttemptEnded:
+        """For one that an earlier server left, at whatever point."""
+        self._asked_for, self._in_doubt = await self.log.begun(), True
+        return await self._see_out(["secrets", "services"] if self.ref.rank == 0 else ["secrets"])
+
+    async def _create(self, manifests: dict[str, Manifest]) -> list[str]:
+        """Returns the kinds beside the Pod that may now exist."""
+        await self.log.begin()
+        tried: list[str] = []
+
+        def wanted() -> bool:
+            if not self._stop_asked and kind not in tried:
+                tried.append(kind)
+            return not self._stop_asked
+
+        try:
+            for kind, manifest in manifests.items():
+                await self._around.writes.create(kind, manifest, wanted)
+        except ApiTrouble as trouble:
+            ending = Ending.LOST if (trouble.status or 0) >= 500 else Ending.LAUNCH_FAILED
+            self._give_up(Obstacle(ending, f"Kubernetes refused it: {trouble}"))
+        self._asked_for = "pods" in tried
+        self._in_doubt |= self._stop_asked or self._verdict is not None
+        return [kind for kind in tried if kind != "pods"]
+
+    async def _see_out(self, other_kinds: list[str]) -> AttemptEnded:
+        ended = await self._await_end()
+        ran = self._last_word and self._last_word.state_of(CONTAINER).terminated
+        await self.log.finish(can_read=bool(ran) and self._around.has_node(self.ref.node))
+        # Before the report: once that is committed, nothing would remember to.
+        for kind in other_kinds:
+            await self._around.writes.delete(kind, self.name)
+        return self._verdict or ended
+
+    async def _await_end(self) -> AttemptEnded:
+        while True:
+            self._woken.clear()
+            if self._last_word:
+                return ending_of(self.ref, self._last_word, self._stop_asked)
+            seconds = math.inf
+            if self.pod is None:
+                if await self._is_missing():
+                    return self._without_pod()
+            elif self._around.in_touch() and not self._around.has_node(self.ref.node):
+                return lost(self.ref, f"its node {self.ref.node} is gone")
+            else:
+                seconds = await self._tend(self.pod)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if seconds == math.inf else seconds):
+                    await self._woken.wait()
+
+    async def _is_missing(self) -> bool:
+        in_doubt, self._in_doubt = self._in_doubt, False
+        missing = in_doubt and not await self._around.writes.pod_exists(self.name)
+        return missing and self._last_word is None
+
+    def _without_pod(self) -> AttemptEnded:
+        if not self._asked_for:
+            detail = "its Pod had not been asked for yet"
+            return AttemptEnded(ref=self.ref, ending=Ending.UNSTARTED, detail=detail)
+        if self._stop_asked:
+            return AttemptEnded(ref=self.ref, ending=Ending.EXITED)
+        return lost(self.ref, "its Pod is gone")
+
+    async def _tend(self, pod: Pod) -> float:
+        """Returns how soon to look again if nothing happens."""
+        if pod.state_of(CONTAINER).running:
+            self.log.follow()
+        seconds = self._patience_left(pod)
+        if (self._stop_asked or self._verdict) and not self._deleted:
+            await self.log.attached()
+            await self._around.writes.delete_pod(pod)
+            self._deleted = True
+        return seconds
+
+    def _patience_left(self, pod: Pod) -> float:
+        settled = self._verdict or self._stop_asked or pod.metadata.deletion_timestamp
+        if settled or not self._around.in_touch() or (obstacle := obstacle_to(pod)) is None:
+            self._stuck = None
+            return math.inf
+        now = asyncio.get_running_loop().time()
+        if self._stuck != (obstacle.ending, obstacle.timeouts):
+            self._stuck, self._stuck_since = (obstacle.ending, obstacle.timeouts), now
+        if (left := self._stuck_since + self._around.patience * obstacle.timeouts - now) > 0:
+            return left
+        self._give_up(obstacle)
+        return math.inf
+
+    def _give_up(self, obstacle: Obstacle) -> None:
+        cause = obstacle.cause
+        for secret in self._secrets:  # which a webhook may have quoted
+            cause = cause.replace(secret, "***")
+        self._verdict = AttemptEnded(ref=self.ref, ending=obstacle.ending, detail=cause)

@@ -1,0 +1,76 @@
+"""Creates and deletes objects in the namespace, a few at a time, until the API server answers."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+
+from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.objects import Pod
+
+log = logging.getLogger(__name__)
+
+_AT_A_TIME = 8
+_MALFORMED = (400, 413, 422)
+
+
+def pauses() -> Iterator[float]:
+    yield from (0.2, 0.5, 1.0, 2.0)
+    while True:
+        yield 5.0
+
+
+class Writes:
+    def __init__(self, api: Api, patience: float) -> None:
+        self._api, self._patience = api, patience
+        # Apart, so that a cancel does not wait behind a thousand starts.
+        self._creating, self._deleting = (asyncio.Semaphore(_AT_A_TIME) for _ in range(2))
+
+    async def create(self, kind: str, manifest: object, wanted: Callable[[], bool]) -> None:
+        """Raises ApiTrouble for a refusal that lasts, as a quota's or a webhook's may not."""
+        refused_for = 0.0
+        for pause in pauses():
+            try:
+                async with self._creating:
+                    if wanted():
+                        await self._api.call("POST", self._api.path(kind), manifest)
+                return
+            except ApiTrouble as trouble:
+                if trouble.status == 409:  # an earlier try got through
+                    return
+                if trouble.status in _MALFORMED or (
+                    trouble.status and refused_for >= self._patience
+                ):
+                    raise
+                refused_for = refused_for + pause if trouble.status else 0.0
+            await asyncio.sleep(pause)
+
+    async def delete_pod(self, pod: Pod) -> None:
+        """With the grace that the Pod states, and never another Pod of the same name."""
+        await self.delete("pods", pod.metadata.name, {"preconditions": {"uid": pod.metadata.uid}})
+
+    async def delete(self, kind: str, name: str, conditions: object = None) -> None:
+        told = False
+        for pause in pauses():
+            try:
+                async with self._deleting:
+                    await self._api.call("DELETE", self._api.path(kind, name), conditions)
+                return
+            except ApiTrouble as trouble:
+                if trouble.status in (404, 409):
+                    return
+                if trouble.status and not told:
+                    log.error("cannot delete %s/%s yet: %s", kind, name, trouble)
+                    told = True
+            await asyncio.sleep(pause)
+
+    async def pod_exists(self, name: str) -> bool:
+        waits = pauses()
+        while True:
+            try:
+                async with self._deleting:
+                    await self._api.call("GET", self._api.path("pods", name))
+                return True
+            except ApiTrouble as trouble:
+                if trouble.status == 404:
+                    return False
+            await asyncio.sleep(next(waits))

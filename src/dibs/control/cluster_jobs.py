@@ -1,0 +1,95 @@
+"""What is different about a job that runs in a container, when it is drafted and launched."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from dibs.model.errors import Invalid, Rejected, TooLarge
+from dibs.model.job import JobSpec, Payload
+from dibs.model.launch import AttemptRef, Container, Launch
+from dibs.model.node import Device
+from dibs.model.resources import Target
+from dibs.model.settings import Settings, read_image
+from dibs.model.submission import JobOptions
+from dibs.model.text import quote, wire_to_bytes
+
+NO_CLUSTER = "this server is not connected to a Kubernetes cluster; --kubeconfig connects it"
+SNAPSHOT_FOLDER = "/dibs/config"
+
+# The device plugin shows a container its GPUs and no others, and these would undo that.
+_CHOOSES_GPUS = re.compile(r"(CUDA|NVIDIA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER")
+_MOST_SECRET_BYTES = 1_000_000  # a Secret holds 1 MiB
+
+
+def goes_to_cluster(options: JobOptions) -> bool:
+    return options.image is not None or options.target in (Target.KUBERNETES, "kubeflow")
+
+
+def for_cluster(
+    spec: JobSpec, payload: Payload, options: JobOptions, settings: Settings, connected: bool
+) -> tuple[JobSpec, list[str]]:
+    """The job as it runs in an image, and warnings."""
+    if options.target is not None and spec.request.target not in (Target.AUTO, Target.KUBERNETES):
+        raise Invalid(f"a job with an image runs on Kubernetes, not on target {options.target}")
+    if not connected:
+        raise Rejected(NO_CLUSTER)
+    stated = None if options.image is None else read_image(options.image)
+    if (image := stated or spec.image or settings.default_image) is None:
+        raise Rejected(
+            "a job on Kubernetes needs an image; give --image, or have an admin set default_image"
+        )
+    if options.devices is not None:
+        raise Invalid("devices: Kubernetes chooses a Pod's GPUs itself; ask for a count with gpus")
+    # The submitter's directory is rarely in an image, and the runtime would make an empty one.
+    cwd = spec.cwd if options.cwd is not None or spec.image else ""
+    request = replace(spec.request, target=Target.KUBERNETES, devices=())
+    spec = replace(spec, image=image, cwd=cwd, request=request)
+    _check_carriable(spec, payload)
+    return spec, list(_warnings(spec, payload))
+
+
+def as_the_container_sees(devices: tuple[Device, ...]) -> tuple[Device, ...]:
+    return tuple(replace(device, alias=str(nth)) for nth, device in enumerate(devices))
+
+
+def in_container(
+    launch: Launch, spec: JobSpec, payload: Payload, leader: AttemptRef | None
+) -> Launch:
+    """What the submitter gave stays in `env`, which is kept secret, and dibs's own goes openly."""
+    assert spec.image is not None
+    given = payload.inherited_env | payload.config_env | payload.env
+    env = {k: v for k, v in launch.env.items() if k != "PWD" and not _CHOOSES_GPUS.fullmatch(k)}
+    secret = {name: value for name, value in env.items() if given.get(name) == value}
+    open_env = {name: value for name, value in env.items() if name not in secret}
+    if not launch.devices:
+        open_env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA's images say "all"
+    container = Container(spec.image, spec.request.resources, open_env, leader)
+    return replace(launch, env=secret, container=container)
+
+
+def _check_carriable(spec: JobSpec, payload: Payload) -> None:
+    variables = payload.config_env | payload.env
+    texts = {"the command": "".join(spec.command), "cwd": spec.cwd}
+    texts |= {f"the variable {quote(name)}": name + value for name, value in variables.items()}
+    for what, text in texts.items():
+        try:
+            wire_to_bytes(text).decode()
+        except UnicodeError:
+            raise Invalid(f"{what} is not UTF-8, which is all that Kubernetes carries") from None
+    size = sum(len(text.encode()) for text in (*variables.values(), *payload.config_files.values()))
+    if size > _MOST_SECRET_BYTES:
+        raise TooLarge(
+            f"its variables and config files take {size:,} bytes, and a Pod can be given "
+            f"{_MOST_SECRET_BYTES:,}; put large files in the image or on a volume"
+        )
+
+
+def _warnings(spec: JobSpec, payload: Payload) -> Iterator[str]:
+    for name in filter(_CHOOSES_GPUS.fullmatch, payload.config_env | payload.env):
+        yield f"{name} is left out, since Kubernetes gives a Pod its GPUs"
+    if spec.stop_signal != "SIGTERM":
+        yield (
+            f"the job gets {spec.stop_signal} only if the cluster has ContainerStopSignals on, "
+            "and otherwise its image's STOPSIGNAL"
+        )

@@ -1,0 +1,113 @@
+"""Keeps the tree of queues as the cluster states it, as far as the rules allow.
+
+A change that `dibs queue apply` would refuse is left out, and the queue stays as it was. One that
+was deleted drains first. Either is tried again when the jobs in its way have ended.
+"""
+
+import logging
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from dibs.control.state import State
+from dibs.model.accounting import AuditEntry
+from dibs.model.errors import Invalid, NotFound, WrongState
+from dibs.model.queue import BUILT_IN, Queue, QueueState, SyncedQueues, Tree, lineage
+from dibs.model.queue_rules import Refusal, check_tree
+from dibs.model.text import quote
+from dibs.scheduler.changes import SetQueues
+
+log = logging.getLogger(__name__)
+
+_ACTOR = "kubernetes"
+
+
+def why_unknown(state: State) -> str | None:
+    source = _source(state)
+    return source.away if source else None
+
+
+def refuse_local_change(state: State) -> None:
+    if _source(state):
+        raise WrongState(
+            "this server takes its queues from the cluster (--sync-queues); change the Queue "
+            "objects there, with kubectl"
+        )
+
+
+def refuse_if_left_out(state: State, name: str) -> None:
+    if name not in state.queues and (trouble := state.queue_sync.troubles.get(name)):
+        raise NotFound(f"the cluster's Queue {quote(name)} is left out: {trouble}")
+
+
+def follow(state: State) -> None:
+    """Costs next to nothing when there is nothing to do, so every turn calls it."""
+    source, sync = _source(state), state.queue_sync
+    if source is None or (source is sync.source and all(j in state.jobs for j in sync.awaited)):
+        return
+    sync.source, sync.awaited = source, []
+    if source.away:
+        unknown = {name: replace(q, state=QueueState.UNKNOWN) for name, q in state.queues.items()}
+        state.scheduler.apply(SetQueues(unknown))
+        return
+    newest_job = {job.spec.queue: job.id for job in state.jobs.values()}
+    tree, troubles = _allowed(state.queues, source, newest_job)
+    for name, trouble in troubles.items():
+        if sync.troubles.get(name) != trouble:
+            log.warning("the cluster's Queue %s is not followed: %s", name, trouble)
+    sync.troubles, sync.awaited = troubles, list(newest_job.values()) if troubles else []
+    _audit(state, tree)
+    state.set_queues(tree)
+
+
+def _source(state: State) -> SyncedQueues | None:
+    return state.backends.cluster.queues if state.backends.cluster else None
+
+
+def _allowed(
+    before: Tree, source: SyncedQueues, busy: Collection[str]
+) -> tuple[Tree, dict[str, str]]:
+    """The nearest tree to the cluster's that is allowed, and why any queue in it differs."""
+    tree: dict[str, Queue] = {**BUILT_IN, **source.queues}
+    troubles = dict(source.unreadable)
+    tree |= {name: before[name] for name in troubles if name in before}
+    for name in [name for name in busy if name in before and name not in tree]:
+        troubles[name] = "it was deleted, and goes when its last job has ended"
+        tree[name] = replace(before[name], state=QueueState.CLOSING)
+    while True:
+        _keep_parents(tree, before, troubles)
+        try:
+            check_tree(tree, busy)
+        except (Refusal, Invalid) as refusal:
+            changed = [name for name in tree if _stated(tree[name]) != _stated(before.get(name))]
+            named = refusal.queues if isinstance(refusal, Refusal) else ()
+            if not changed:
+                return before, troubles
+            for name in [name for name in named if name in changed][:1] or changed:
+                troubles[name] = str(refusal)
+                if name in before:
+                    tree[name] = replace(before[name], state=tree[name].state)
+                else:
+                    del tree[name]
+        else:
+            return tree, troubles
+
+
+def _keep_parents(tree: dict[str, Queue], before: Tree, troubles: dict[str, str]) -> None:
+    for child in list(tree.values()):
+        for parent in lineage(before, child.parent) if child.parent in before else ():
+            if parent.name in tree:
+                break
+            troubles[parent.name] = f"it was deleted, and is still above {quote(child.name)}"
+            tree[parent.name] = parent
+
+
+def _stated(queue: Queue | None) -> Queue | None:
+    return queue and replace(queue, state=QueueState.OPEN)
+
+
+def _audit(state: State, tree: Tree) -> None:
+    for name in sorted(state.queues.keys() | tree.keys()):
+        if (old := state.queues.get(name)) != (new := tree.get(name)):
+            action = "queue.set" if old and new else "queue.add" if new else "queue.delete"
+            state.changes.audit.append(AuditEntry(state.clock.wall(), _ACTOR, action, name, ""))

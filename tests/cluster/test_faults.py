@@ -1,0 +1,103 @@
+"""What becomes of jobs when a Pod, a Node or a watch fails."""
+
+import asyncio
+import logging
+
+from dibs.backends.kubernetes.api import Api
+from dibs.backends.kubernetes.mirror import Mirror
+from dibs.backends.kubernetes.objects import Object
+from tests.cluster.conftest import outcomes
+from tests.support.control_plane import NAMESPACE, NODES, PODS
+from tests.support.kubelets import IMAGE
+from tests.support.lab import eventually
+
+
+def test_a_pod_that_someone_else_deletes_is_a_lost_attempt_even_if_it_exits_0(kube):
+    kube.kubelets.add_node("a")
+    kube.start()
+    script = "trap 'exit 0' TERM; echo up; [ $DIBS_ATTEMPT = 2 ] || while :; do sleep 0.05; done"
+    job = kube.shell(script, image=IMAGE, gpus=4)
+    eventually(lambda: kube.log(job) == b"up\n")
+    kube.plane.call("DELETE", f"{PODS}/{kube.pods(job)[0]['metadata']['name']}")
+    ended = kube.wait(job)
+    assert outcomes(ended) == ["lost", "completed"]
+    assert "deleted by someone else" in ended["attempts"][0]["detail"]
+
+
+def test_a_job_on_a_lost_node_waits_until_the_node_is_gone_and_is_not_forced(kube):
+    kube.kubelets.add_node("a")
+    kube.start()
+    job = kube.shell("[ $DIBS_ATTEMPT = 2 ] || exec sleep 600", image=IMAGE, gpus=1)
+    name = kube.running_pod(job)["metadata"]["name"]
+    kube.kubelets.lose("a")
+    eventually(lambda: "a (not ready)" in str(kube.dry_run(gpus=1)["reason"]))
+    kube.plane.call("DELETE", f"{PODS}/{name}")  # as the node controller does in the end
+    kube.kubelets.add_node("b")
+    assert kube.wait(kube.submit("true", image=IMAGE, gpus=1))["nodes"] == ["b"]
+    assert outcomes(kube.job(job)) == [None]
+    assert kube.pods(job)[0]["metadata"]["deletionGracePeriodSeconds"] == 30
+
+    kube.plane.call("DELETE", f"{NODES}/a")
+    ended = kube.wait(job)
+    assert (outcomes(ended), ended["nodes"]) == (["lost", "completed"], ["b"])
+    assert "its node a is gone" in ended["attempts"][0]["detail"]
+
+
+def test_a_pod_that_cannot_start_ends_its_attempt_with_the_cause(kube):
+    kube.kubelets.add_node("a")
+    kube.kubelets.add_node("full", model="Tesla-V100", pods="0")
+    kube.start("--pod-timeout", "2s").limits(max_attempts=1)
+    causes = {
+        kube.submit("true", image="registry.test/tpyo", gpus="a100:1", env={"A": "b"}): (
+            "could not start: its image cannot be pulled: ErrImagePull: failed to pull"
+        ),
+        kube.submit("true", image=IMAGE, gpus="v100:1"): "its Pod stayed unbound: 0/2 nodes",
+        kube.submit("no-such-program", image=IMAGE, gpus="a100:1"): "could not start: [Errno 2]",
+        kube.submit("true", image=IMAGE, gpus="a100:1", env={"Ä": "hunter22"}): (
+            "could not start: Kubernetes refused it: Pod"
+        ),
+    }
+    for job, cause in causes.items():
+        assert cause in kube.wait(job, "failed")["error_message"]
+    eventually(lambda: not kube.leftovers())
+
+
+def test_a_wrong_set_up_is_refused_at_start_up(kube):
+    def refusal(config, namespace):
+        flags = ("--kubeconfig", config, "--namespace", namespace)
+        return kube.dibs("server", "run", *flags, code=1).stderr
+
+    plane = kube.plane
+    assert "may not create pods in default" in refusal(plane.kubeconfig, "default")
+    assert "no namespace 'nowhere'" in refusal(plane.admin_config, "nowhere")
+    assert "does not accept the credentials" in refusal(plane.config_for("x", "bad"), NAMESPACE)
+
+
+def test_a_watch_that_gets_410_lists_again(plane, caplog):
+    caplog.set_level(logging.INFO, "dibs")
+    path, seen = "/api/v1/namespaces/default/configmaps", []
+
+    async def watch_through_a_compaction():
+        api = Api(str(plane.admin_config), None)
+        mirror = Mirror(
+            api,
+            path,
+            Object,
+            {"labelSelector": "watched"},
+            lambda item, gone: seen.append((item.metadata.name, gone)),
+            lambda: None,
+            watch_seconds=1,
+        )
+        watching = asyncio.create_task(mirror.run())
+        while "410" not in caplog.text:  # others' writes move the cluster on, past the watch
+            plane.call("POST", path, {"metadata": {"generateName": "other-"}})
+            await asyncio.sleep(0.2)
+        plane.call("POST", path, {"metadata": {"name": "new", "labels": {"watched": "yes"}}})
+        plane.call("DELETE", f"{path}/old")
+        while len(seen) < 3:
+            await asyncio.sleep(0.02)
+        watching.cancel()
+
+    plane.call("POST", path, {"metadata": {"name": "old", "labels": {"watched": "yes"}}})
+    asyncio.run(watch_through_a_compaction())
+    assert sorted(seen) == [("new", False), ("old", False), ("old", True)]
