@@ -4,7 +4,7 @@ import json
 
 from tests.support.control_plane import NAMESPACE, NODES, PODS, SERVICES
 from tests.support.kubelets import IMAGE
-from tests.support.lab import eventually
+from tests.support.lab import ROOT, eventually
 
 SAVES_ON_TERM = "trap 'echo saved; exit 0' TERM; echo up; while :; do sleep 0.05; done"
 QUEUE = """
@@ -143,3 +143,20 @@ def test_what_others_hold_and_closed_nodes_are_not_given_out(kube):
     assert "never run" in kube.dry_run(gpus=5)["error"]
     kube.plane.call("DELETE", f"{PODS}/theirs")
     assert [attempt["outcome"] for attempt in kube.wait(job)["attempts"]] == ["completed"]
+
+
+def test_a_root_servers_users_need_no_unix_account_and_volumes_are_mounted(kube):
+    kube.kubelets.add_node("a")
+    kube.start("--volumes", "datasets:/data:ro")
+    token = kube.json("user", "add", "ada")["token"]
+    body, as_ada = {"command": ["true"], "image": IMAGE}, {"Authorization": f"Bearer {token}"}
+    job = kube.post("/api/v1/jobs", body, headers=as_ada)["job_id"]
+    spec = eventually(lambda: kube.pods(job))[0]["spec"]
+    claim, mount = spec["volumes"][1], spec["containers"][0]["volumeMounts"][1]
+    assert claim["persistentVolumeClaim"] == {"claimName": "datasets"}
+    assert mount == {"name": claim["name"], "mountPath": "/data", "readOnly": True}
+
+
+def test_the_api_server_accepts_the_servers_own_manifests(plane):
+    said = plane.kubectl("apply", "--dry-run=server", "-f", ROOT / "deploy" / "server.yaml")
+    assert "deployment.apps/dibs created" in said

@@ -51,7 +51,7 @@ def test_a_bad_or_deleted_queue_loses_nothing(kube):
     found = eventually(lambda: "fine" in (found := queues(kube)) and found)
     assert found.keys() == {"root", "default", "research", "vision", "speech", "fine"}
     assert (found["speech"]["spec"]["weight"], found["vision"]["state"]) == (3, "Closing")
-    assert "'heavy'" in kube.dibs("queue", "show", "speech").stdout
+    assert "'heavy'" in kube.dibs("queue", "get", "speech").stdout
     assert "its parent 'nobody' is not defined" in kube.dry_run(queue="stray")["error"]
     assert "is above its capability" in kube.server_output
     assert "is closed" in kube.dry_run(queue="vision")["error"]

@@ -1,0 +1,175 @@
+"""Nodes, Pods' statuses and options, translated."""
+
+import msgspec
+import pytest
+import yaml
+
+from dibs.backends.kubernetes.api import Api
+from dibs.backends.kubernetes.endings import ending_of, has_ended, obstacle_to
+from dibs.backends.kubernetes.nodes import describe_node, requests_of
+from dibs.backends.kubernetes.objects import KubeNode, Pod
+from dibs.backends.kubernetes.options import read_toleration
+from dibs.control.specs import Context, draft_submission
+from dibs.home import Home
+from dibs.model.errors import DibsError, Invalid
+from dibs.model.launch import AttemptRef, Ending
+from dibs.model.resources import Request
+from dibs.model.settings import Settings
+from dibs.model.submission import Submission
+from dibs.server import cluster_options
+from dibs.server.options import load_options
+from tests.support.lab import ROOT
+
+GPU = "nvidia.com/gpu"
+
+
+def node(taints=(), labels=None, healthy="4"):
+    status = {"capacity": {GPU: "4"}, "allocatable": {GPU: healthy, "cpu": "8", "pods": "110"}}
+    status["conditions"] = [{"type": "Ready", "status": "True"}]
+    metadata = {"name": "a", "labels": labels or {}}
+    found = {"metadata": metadata, "spec": {"taints": taints}, "status": status}
+    return msgspec.convert(found, KubeNode)
+
+
+def pod(state, phase="Failed", deleted=False, others=(), **status):
+    status |= {"phase": phase, "containerStatuses": [*others, {"name": "job", "state": state}]}
+    metadata = {"deletionTimestamp": "2026-01-01T00:00:00Z" if deleted else None}
+    return msgspec.convert({"metadata": metadata, "spec": {"nodeName": "a"}, "status": status}, Pod)
+
+
+def exited(code, reason="Error"):
+    return {"terminated": {"exitCode": code, "reason": reason}}
+
+
+def test_a_nodes_gpus_take_their_model_and_memory_from_its_labels():
+    labels = {f"{GPU}.product": "NVIDIA-A100-SXM4-80GB", f"{GPU}.memory": "81920"}
+    found = describe_node(node(labels=labels), {"cpu": 500}, (), ())
+    assert (found.resources, found.labels["gpu_type"]) == ({"cpu": 7500}, "a100")
+    assert found.devices[3].suits(Request(gpu_model="a100", gpu_memory=80 * 10**9))
+    assert not found.devices[3].suits(Request(gpu_model="a10"))
+
+
+def test_unhealthy_gpus_and_those_of_others_are_never_the_ones_that_jobs_hold():
+    found = describe_node(node(healthy="3"), {GPU: 1000}, {3}, ())
+    assert [device.index for device in found.devices if device.usable] == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("toleration", "effect", "closed"),
+    [
+        ("team", "NoExecute", None),
+        ("team=a:NoSchedule", "NoSchedule", None),
+        ("other", "PreferNoSchedule", None),
+        ("team=b", "NoSchedule", "tainted team=a:NoSchedule"),
+        ("team:NoSchedule", "NoExecute", "tainted team=a:NoExecute"),
+    ],
+)
+def test_a_taint_closes_a_node_unless_it_is_tolerated(toleration, effect, closed):
+    tainted = node([{"key": "team", "value": "a", "effect": effect}])
+    assert describe_node(tainted, {}, (), [read_toleration(toleration)]).closed == closed
+
+
+def test_a_pods_requests_count_sidecars_init_containers_and_overhead():
+    def asks(cpu, memory, **more):
+        return {"resources": {"requests": {"cpu": cpu, "memory": memory}}, **more}
+
+    spec = {
+        "initContainers": [asks("1", "1", restartPolicy="Always"), asks("8", "1")],
+        "containers": [asks("2", "4"), asks("500m", "4")],
+        "overhead": {"cpu": "100m"},
+    }
+    assert requests_of(msgspec.convert({"spec": spec}, Pod)) == {"cpu": 9100, "memory": 9000}
+
+
+DRAINED = [{"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}]
+
+
+@pytest.mark.parametrize(
+    ("found", "ending", "detail"),
+    [
+        (pod(exited(137, "OOMKilled")), Ending.EXITED, "ran out of memory"),
+        (pod(exited(137), reason="Evicted", message="low on disk"), Ending.LOST, "low on disk"),
+        (pod({}, reason=f"OutOf{GPU}"), Ending.LOST, f"OutOf{GPU}"),
+        (pod(exited(137, "ContainerStatusUnknown")), Ending.LOST, "its node ended its Pod"),
+        (pod(exited(0), "Succeeded", True, conditions=DRAINED), Ending.LOST, "EvictionByEviction"),
+        (pod({"running": {}}, "Running"), Ending.LOST, "deleted by someone else"),
+    ],
+)
+def test_a_pods_end_is_blamed_on_the_job_only_if_it_is_the_jobs(found, ending, detail):
+    ended = ending_of(AttemptRef("a3f9", 1, "handle"), found, deleted_by_dibs=False)
+    assert ended.ending is ending
+    assert detail in ended.detail
+
+
+def test_a_container_that_a_webhook_added_does_not_keep_a_job_running():
+    assert has_ended(pod(exited(0), "Running", others=[{"name": "proxy"}]))
+    assert not has_ended(pod(exited(137), "Running"))  # the reason may be yet to come
+
+
+def test_a_slow_pull_is_no_obstacle_and_a_bad_name_is_not_waited_for():
+    assert obstacle_to(pod({"waiting": {"reason": "ContainerCreating"}}, "Pending")) is None
+    assert obstacle_to(pod({"waiting": {"reason": "InvalidImageName"}}, "Pending")).timeouts == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"image": "two words"}, "is not an image"),
+        ({"image": "a", "target": "local"}, "not on target local"),
+        ({"image": "a", "devices": [0]}, "chooses a Pod's GPUs itself"),
+        ({"image": "a", "env": {"A": "\U0010ffff"}}, "the variable 'A' is not UTF-8"),
+        ({"image": "a", "env": {"A": "x" * 2**20}}, "a Pod can be given 1,000,000"),
+        ({"target": "kubernetes"}, "needs an image"),
+    ],
+)
+def test_a_job_that_no_pod_could_run_is_refused(options, message):
+    with pytest.raises(DibsError, match=message):
+        draft_submission(
+            Submission(command=["true"], **options), Context(Settings(), "/", has_cluster=True)
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"sync_queues": True}, "are for a cluster"),
+        ({"kubeconfig": "/no/such/file"}, "there is no file"),
+        ({"namespace": "Jobs"}, "namespace: 'Jobs' may hold only"),
+        ({"namespace": "a", "tolerations": "gpu:Never"}, "the effects are"),
+        ({"namespace": "a", "volumes": "data:relative"}, "is not CLAIM:/PATH"),
+        ({"namespace": "a", "pod_timeout": "0"}, "longer than 0s"),
+    ],
+)
+def test_wrong_options_are_refused(tmp_path, flags, message):
+    with pytest.raises(Invalid, match=message):
+        load_options(Home(str(tmp_path)), flags)
+
+
+def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster_options, "find_spec", lambda _: None)
+    with pytest.raises(Invalid, match=r"dibs-queue\[kubernetes\]"):
+        load_options(Home(str(tmp_path)), {"namespace": "a"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("token: [hunter22", "is not valid YAML$"),
+        ("", "has the wrong shape"),
+        ("clusters: []", "lacks 'contexts'"),
+        ("{clusters: [], contexts: []}", "No current context"),
+        ("{clusters: [{name: a, cluster: {server: 1}}], contexts: []}", "Expected `str`"),
+    ],
+)
+def test_a_broken_kubeconfig_is_named(tmp_path, text, message):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(Invalid, match=message):
+        Api(str(tmp_path / "config"), None)
+
+
+def test_the_deployments_variables_are_options(tmp_path, monkeypatch):
+    _, deployment, _ = yaml.safe_load_all((ROOT / "deploy" / "server.yaml").read_text())
+    for variable in deployment["spec"]["template"]["spec"]["containers"][0]["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
+    options = load_options(Home(str(tmp_path)), {})
+    assert (options.cluster.namespace, options.local_jobs) == ("dibs-jobs", False)
