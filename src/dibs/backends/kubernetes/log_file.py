@@ -29,6 +29,7 @@ class LogFile:
 
     def begin(self) -> None:
         """Before the Pod is asked for, so that a later server knows that it may have run."""
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         self._save_mark()
 
     @property
@@ -41,6 +42,7 @@ class LogFile:
 
     def rewind(self) -> str | None:
         """Gets ready for a new stream, and returns the time that it should start from."""
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         self._latest = self._line_at = self._size = 0
         with suppress(OSError, ValueError), open(self._mark_path) as file:
             self._latest, self._line_at = map(int, file.read().split())
