@@ -24,7 +24,6 @@ from dibs.scheduler.machine import Machine, Tenant
 Kept = Callable[[Machine], Request | None]
 Headroom = Callable[[Account, str], tuple[int, Account]]
 
-_ANY_GPU = Request(gpus=1)
 _MOST_REMEMBERED = 100_000
 
 
@@ -67,7 +66,7 @@ class Books:
         self._demands: dict[str, Ticket] = {}
         self._vendors = {NVIDIA}
         self._nodes_changed = True
-        self._judged_names: dict[tuple[Account, Request], set[str]] = {}
+        self._judged_names: dict[tuple[Account, Request | None], set[str]] = {}
 
     # Keeping them
 
@@ -204,7 +203,7 @@ class Books:
             *(replace(ticket, request=request) for request in narrowed if len(kinds) > 1),
         ]
 
-    def judged_names(self, account: Account, request: Request = _ANY_GPU) -> set[str]:
+    def judged_names(self, account: Account, request: Request | None = None) -> set[str]:
         if (names := self._judged_names.get((account, request))) is None:
             names = {self.ledger.judged_as(account, kind) for kind in self.cluster.kinds(request)}
             if len(self._judged_names) > _MOST_REMEMBERED:

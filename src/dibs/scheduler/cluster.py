@@ -25,7 +25,7 @@ class Cluster:
         self._by_readiness: dict[Request, Ranking] = {}
         self._most_free_gpus: int | None = None
         self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
-        self._kinds: dict[Request, list[Kind]] = {}
+        self._kinds: dict[Request | None, list[Kind]] = {}
 
     def set_node(self, node: Node) -> None:
         if machine := self.machines.get(node.name):
@@ -94,11 +94,12 @@ class Cluster:
             ]
         return self._candidates[request, affinity]
 
-    def kinds(self, request: Request) -> list[Kind]:
-        """The kinds of GPU that the request could be given."""
+    def kinds(self, request: Request | None) -> list[Kind]:
+        """The kinds of GPU that the request could be given. With none, those of any target."""
         if request not in self._kinds:
-            machines = _samples(self.candidates(request, None)[-1])
-            devices = (d for machine in machines for d in machine.node.devices if d.suits(request))
+            machines = _samples(self.candidates(request, None)[-1] if request else self.machines)
+            offered = (device for machine in machines for device in machine.node.devices)
+            devices = (device for device in offered if not request or device.suits(request))
             self._kinds[request] = sorted({(device.vendor, device.name) for device in devices})
         return self._kinds[request]
 
