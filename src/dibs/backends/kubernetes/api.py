@@ -5,9 +5,9 @@ as lines of text, which loses carriage returns and bytes, and never notice a wat
 """
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from json import JSONDecodeError
 
 import httpx2
 import msgspec
@@ -74,19 +74,23 @@ class Api:
 
     @asynccontextmanager
     async def stream(
-        self, path: str, params: Params, most_silence: float | None
+        self, path: str, params: Params, most_silence: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """On a connection of its own: a pool looks through all that it holds on every request."""
         timeout = httpx2.Timeout(_SECONDS_TO_ANSWER, read=most_silence)
-        with self._translating():
-            async with (
-                self._new_client() as client,
-                client.stream("GET", path, params=params, timeout=timeout) as reply,
-            ):
-                if not reply.is_success:
+        async with AsyncExitStack() as stack:
+            with self._translating():
+                client = await stack.enter_async_context(self._new_client())
+                request = client.stream("GET", path, params=params, timeout=timeout)
+                if not (reply := await stack.enter_async_context(request)).is_success:
                     await reply.aread()
-                    _check(reply)
-                yield reply.aiter_bytes()
+            _check(reply)
+            yield await stack.enter_async_context(aclosing(self._chunks(reply)))
+
+    async def _chunks(self, reply: httpx2.Response) -> AsyncGenerator[bytes]:
+        with self._translating():
+            async for chunk in reply.aiter_bytes():
+                yield chunk
 
     def _new_client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
@@ -97,7 +101,9 @@ class Api:
     def _translating(self) -> Iterator[None]:
         try:
             yield
-        except (httpx2.HTTPError, ConfigError, OSError) as error:
+        except (ConfigError, KeyError, JSONDecodeError) as error:  # of a kubeconfig's exec plugin
+            raise ApiTrouble(f"no token could be had: {error}", 401) from None
+        except (httpx2.HTTPError, OSError) as error:
             cause = str(error) or type(error).__name__
             raise ApiTrouble(f"no answer from {self.server}: {cause}") from None
 
@@ -106,8 +112,8 @@ def _read_config(kubeconfig: str | None) -> SingleConfig:
     if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
         raise Invalid("this server does not run in a Pod, so it needs --kubeconfig FILE")
     read = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
-    config: Any = read.get()
-    assert isinstance(config, SingleConfig)  # or it would have raised
+    config = read.get()
+    assert config is not None  # it raises instead
     return config
 
 

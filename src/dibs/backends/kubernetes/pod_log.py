@@ -17,11 +17,14 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 10.0
 _LAST_TRIES = 5
-_MOST_SILENCE = 20.0  # of a stream that should be running to its end
+# After this much silence a stream is opened again, in case its connection has died.
+_SILENCE_WHILE_RUNNING, _SILENCE_AT_THE_END = 300.0, 20.0
 _PATIENCE_SECONDS = 5.0
 
 # One thread, so that a write whose task was cancelled ends before the next one begins.
 _DISK = ThreadPoolExecutor(1, "pod-logs")
+# After a restart, thousands of handshakes at once would hold up the event loop.
+_OPENING, _SECONDS_BETWEEN_OPENINGS = asyncio.Lock(), 0.005
 
 
 class PodLog:
@@ -57,7 +60,7 @@ class PodLog:
         while self._follower and not self._follower.done():
             heard = self._heard
             await asyncio.wait([self._follower], timeout=_PATIENCE_SECONDS)
-            if heard == self._heard:
+            if heard == self._heard or not can_read:
                 self._follower.cancel()
         tries = 0
         while can_read:
@@ -86,7 +89,8 @@ class PodLog:
             with suppress(ApiTrouble, OSError):
                 await self._copy(follow=True)
             self._attached.clear()
-            pause = min(pause * 2, _LONGEST_PAUSE) if self._heard - heard < 2 else _FIRST_PAUSE
+            flowed = self._heard - heard > 1  # every stream begins with what was heard before
+            pause = _FIRST_PAUSE if flowed else min(pause * 2, _LONGEST_PAUSE)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ending.wait(), pause)
 
@@ -95,7 +99,10 @@ class PodLog:
         if since := await _on_disk(self._file.rewind):
             params["sinceTime"] = since
         path = self._api.path("pods", self._pod_name, "log")
-        async with self._api.stream(path, params, None if follow else _MOST_SILENCE) as chunks:
+        async with _OPENING:
+            await asyncio.sleep(_SECONDS_BETWEEN_OPENINGS)
+        most_silence = _SILENCE_WHILE_RUNNING if follow else _SILENCE_AT_THE_END
+        async with self._api.stream(path, params, most_silence) as chunks:
             self._attached.set()
             async for chunk in chunks:
                 await _on_disk(self._file.take, chunk)

@@ -11,9 +11,10 @@ log = logging.getLogger(__name__)
 
 _AT_A_TIME = 8
 _MALFORMED = (400, 413, 422)
+_NOT_THE_OBJECTS_FAULT = (None, 401, 429)
 
 
-def pauses() -> Iterator[float]:
+def _pauses() -> Iterator[float]:
     yield from (0.2, 0.5, 1.0, 2.0)
     while True:
         yield 5.0
@@ -28,7 +29,7 @@ class Writes:
     async def create(self, kind: str, manifest: object, wanted: Callable[[], bool]) -> None:
         """Raises ApiTrouble for a refusal that lasts, as a quota's or a webhook's may not."""
         refused_for = 0.0
-        for pause in pauses():
+        for pause in _pauses():
             try:
                 async with self._creating:
                     if wanted():
@@ -37,11 +38,10 @@ class Writes:
             except ApiTrouble as trouble:
                 if trouble.status == 409:  # an earlier try got through
                     return
-                if trouble.status in _MALFORMED or (
-                    trouble.status and refused_for >= self._patience
-                ):
+                refused = trouble.status not in _NOT_THE_OBJECTS_FAULT
+                if trouble.status in _MALFORMED or (refused and refused_for >= self._patience):
                     raise
-                refused_for = refused_for + pause if trouble.status else 0.0
+                refused_for = refused_for + pause if refused else 0.0
             await asyncio.sleep(pause)
 
     async def delete_pod(self, pod: Pod) -> None:
@@ -50,7 +50,7 @@ class Writes:
 
     async def delete(self, kind: str, name: str, conditions: object = None) -> None:
         told = False
-        for pause in pauses():
+        for pause in _pauses():
             try:
                 async with self._deleting:
                     await self._api.call("DELETE", self._api.path(kind, name), conditions)
@@ -64,7 +64,7 @@ class Writes:
             await asyncio.sleep(pause)
 
     async def pod_exists(self, name: str) -> bool:
-        waits = pauses()
+        waits = _pauses()
         while True:
             try:
                 async with self._deleting:
