@@ -54,13 +54,13 @@ def outcomes(job):
 class ClusterLab(Lab):
     """A dibs under the role of deploy/, beside the kubelets."""
 
-    def __init__(self, folder, plane):
-        super().__init__(folder)
+    def __init__(self, folder, plane, db):
+        super().__init__(folder, db=db)
         self.plane, self.kubelets = plane, Kubelets(plane, self.work)
+        self.cluster_flags = ("--kubeconfig", plane.kubeconfig, "--namespace", NAMESPACE)
 
     def start(self, *flags, **options):
-        cluster = ("--kubeconfig", self.plane.kubeconfig, "--namespace", NAMESPACE)
-        return super().start(*cluster, *flags, **options)
+        return super().start(*self.cluster_flags, *flags, **options)
 
     def pods(self, job_id=None):
         return self.plane.items(PODS, labelSelector=f"dibs/job={job_id}" if job_id else "")
@@ -98,9 +98,9 @@ class ClusterLab(Lab):
 
 
 @pytest.fixture
-def kube(plane, tmp_path):
+def kube(plane, tmp_path, new_database):
     """An empty cluster, and a home in which no server runs yet."""
-    lab = ClusterLab(tmp_path, plane)
+    lab = ClusterLab(tmp_path, plane, new_database())
     yield lab
     lab.close()
     assert "Traceback" not in lab.server_output, lab.server_output

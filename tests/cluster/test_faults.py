@@ -62,6 +62,25 @@ def test_a_pod_that_cannot_start_ends_its_attempt_with_the_cause(kube):
     eventually(lambda: not kube.leftovers())
 
 
+def test_a_pod_that_the_cluster_keeps_refusing_could_not_start(kube):
+    def enforce(level):
+        labels = {"pod-security.kubernetes.io/enforce": level}
+        kube.plane.call(
+            "PATCH", f"/api/v1/namespaces/{NAMESPACE}", {"metadata": {"labels": labels}}
+        )
+
+    kube.kubelets.add_node("a")
+    enforce("restricted")
+    try:
+        kube.start("--pod-timeout", "0.5s")
+        ended = kube.wait(kube.submit("true", image=IMAGE, env={"A": "b"}))
+    finally:
+        enforce("baseline")
+    assert outcomes(ended) == ["launch_failed"]
+    assert "violates PodSecurity" in ended["error_message"]
+    assert not kube.leftovers()
+
+
 def test_a_wrong_set_up_is_refused_at_start_up(kube):
     def refusal(config, namespace):
         flags = ("--kubeconfig", config, "--namespace", namespace)

@@ -3,7 +3,10 @@
 These come last by name, since kube-scheduler takes a while to find its API server again.
 """
 
+import pytest
+
 from tests.cluster.conftest import outcomes
+from tests.live.test_failover import role
 from tests.support.control_plane import PODS
 from tests.support.kubelets import IMAGE
 from tests.support.lab import eventually
@@ -46,6 +49,22 @@ def test_a_restart_adopts_pods_and_removes_only_its_own_orphans(kube):
     assert outcomes(kube.job(counter)) == ["completed"]
     assert outcomes(kube.wait(vanishes)) == ["lost", "completed"]
     eventually(lambda: kube.leftovers() == ["neighbour"])
+
+
+@pytest.mark.postgres_only
+def test_a_standby_adopts_pods_and_goes_on_with_their_logs(kube):
+    kube.kubelets.add_node("a")
+    shared = ("--no-local-jobs", "--log-dir", kube.folder / "logs")
+    kube.start(*shared)
+    standby = kube.beside().start(*kube.cluster_flags, *shared)
+    counter = kube.shell(COUNTS, image=IMAGE, gpus=1)
+    await_more_output(kube, counter)
+    kube.kill()
+    eventually(lambda: role(standby) == "active")
+    await_more_output(standby, counter)
+    kube.open_gate()
+    assert_counted_once_each(standby.output(counter))
+    assert outcomes(standby.job(counter)) == ["completed"]
 
 
 def test_jobs_outlast_the_api_server_and_synced_queues_are_unknown_meanwhile(kube):

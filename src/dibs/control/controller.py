@@ -17,6 +17,7 @@ from dibs.model.errors import DibsError, Unavailable
 from dibs.model.job import Job
 from dibs.model.launch import Report
 from dibs.model.node import Place
+from dibs.model.text import listing
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
