@@ -82,7 +82,7 @@ class Postgres:
         return self.url(name)
 
     def new_migrated_database(self):
-        """Saves each server the import of Alembic."""
+        """A copy, which is quicker than making the tables."""
         if not self._has_template:
             self._run("CREATE DATABASE migrated")
             Store.open(self.url("migrated")).close()

@@ -1,12 +1,11 @@
 import shutil
 from contextlib import closing
 
+import psycopg
 import pytest
 from alembic import command
-from alembic.autogenerate import compare_metadata
 from alembic.config import Config
-from alembic.migration import MigrationContext
-from alembic.script import ScriptDirectory
+from sqlalchemy import inspect
 
 from dibs.model.accounting import AuditEntry
 from dibs.model.changes import Changes
@@ -16,6 +15,7 @@ from dibs.model.job import Attempt, Event, Job, JobFilter, JobSpec
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
 from dibs.store import Store, migrate, schema
+from dibs.store.postgres.dialect import engine_over
 from dibs.store.sqlite import open_engine
 from tests.support.sql import sql
 
@@ -46,10 +46,37 @@ def tables(path):
     return {name for (name,) in found}
 
 
-def test_the_migrations_lead_to_the_schema(store):
-    with store.database.reading() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
-    assert ScriptDirectory(migrate.MIGRATIONS).get_current_head() == schema.REVISION
+def migrate_to(revision, connection):
+    config = Config()
+    config.set_main_option("script_location", migrate.MIGRATIONS)
+    config.attributes["connection"] = connection
+    command.upgrade(config, revision)
+
+
+def layout(connection):
+    """Every column, key, index and row."""
+    found, facts = inspect(connection), {}
+    for table in found.get_table_names():
+        facts[table] = (
+            {c["name"]: c | {"type": repr(c["type"])} for c in found.get_columns(table)},
+            found.get_pk_constraint(table),
+            found.get_indexes(table),
+            found.get_unique_constraints(table),
+            connection.exec_driver_sql(f"SELECT * FROM {table}").all(),
+        )
+    return facts
+
+
+def test_the_migrations_lead_to_what_a_new_database_gets(path):
+    engine = engine_over(lambda: psycopg.connect(path)) if is_postgres(path) else open_engine(path)
+    with engine.connect() as connection:
+        migrate.upgrade(connection, None)
+        new = layout(connection)
+        connection.rollback()
+        migrate_to("head", connection)
+        assert layout(connection) == new
+    engine.dispose()
+    assert new.keys() == {*schema.metadata.tables, "alembic_version"}
 
 
 @pytest.mark.sqlite_only
@@ -219,11 +246,8 @@ def test_a_migration_that_fails_changes_nothing(path, next_release):
 
 @pytest.mark.sqlite_only
 def test_the_first_format_opens_whole_and_its_past_counts_as_usage(path):
-    config = Config()
-    config.set_main_option("script_location", migrate.MIGRATIONS)
     with open_engine(path).begin() as connection:
-        config.attributes["connection"] = connection
-        command.upgrade(config, "0001")
+        migrate_to("0001", connection)
     spec = '{"command": ["true"], "cwd": "/", "request": {"gpus": 2}}'
     job = f"1, 'a', 1, 'u', NULL, 'default', '{spec}', 'd', 'completed', 30, NULL, 3, 0, 0, NULL"
     sql(path, f"INSERT INTO jobs VALUES ({job}, 40, 100, 1900, NULL, NULL, NULL, NULL)")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Set
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection
+from sqlalchemy import Column, Connection, MetaData, PrimaryKeyConstraint, String, Table, insert
 
 from dibs import __version__
 from dibs.model.errors import Invalid
@@ -19,6 +19,14 @@ MIGRATIONS = os.path.join(os.path.dirname(__file__), "migrations")
 
 # Other programs use Alembic too, so a revision alone does not make a database ours.
 _IN_EVERY_RELEASE = {"jobs", "attempts", "meta"}
+
+# As Alembic would make it.
+_VERSION = Table(
+    "alembic_version",
+    MetaData(),
+    Column("version_num", String(32)),
+    PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
 
 
 def is_current(name: str, tables: Set[str], revision: str | None) -> bool:
@@ -40,8 +48,13 @@ def is_current(name: str, tables: Set[str], revision: str | None) -> bool:
     return False
 
 
-def upgrade(connection: Connection) -> None:
-    """Within the caller's transaction."""
+def upgrade(connection: Connection, revision: str | None) -> None:
+    """Within the caller's transaction. Without a revision, the database is empty."""
+    if revision is None:
+        schema.metadata.create_all(connection, checkfirst=False)
+        _VERSION.create(connection)
+        connection.execute(insert(_VERSION).values(version_num=schema.REVISION))
+        return
     from alembic import command
 
     config = _config()

@@ -1,4 +1,4 @@
-"""The tables as they are today. A test checks that the migrations lead here."""
+"""The tables as they are today, and in a new database. A test checks that migrations lead here."""
 
 from sqlalchemy import (
     BigInteger,

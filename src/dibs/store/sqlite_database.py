@@ -63,7 +63,7 @@ def _open_migrated(path: str) -> Engine:
         log.warning("upgrading the database; a copy of the old one is at %s", backup)
     engine = open_engine(path)
     with engine.begin() as connection:
-        migrate.upgrade(connection)
+        migrate.upgrade(connection, revision)
     return engine
 
 

@@ -24,7 +24,7 @@ def copy_tables(source: Connection, url: str, changes: Changes) -> dict[str, int
         if tables := sorted(session.peek_schema()[0]):
             raise Invalid(f"{name} is not empty (it has {listing(tables)}); it was left untouched")
         with session.transaction(patient=True) as target:
-            migrate.upgrade(target)
+            migrate.upgrade(target, None)
             counts = {t.name: _copy(t, source, target) for t in schema.metadata.sorted_tables}
             write(target, changes)
         return counts

@@ -116,7 +116,7 @@ class PostgresDatabase:
             log.warning("upgrading the database from schema %s to %s", revision, schema.REVISION)
         with session.transaction(patient=not current) as connection:
             if not current:
-                migrate.upgrade(connection)
+                migrate.upgrade(connection, revision)
             write(connection, Changes(meta={"term": term}))
         self._term, self._heard_at = term, time.monotonic()
 
