@@ -62,6 +62,22 @@ def test_a_pod_that_cannot_start_ends_its_attempt_with_the_cause(kube):
     eventually(lambda: not kube.leftovers())
 
 
+def test_a_node_that_refuses_pods_is_drained_before_it_eats_the_backlog(kube):
+    kube.kubelets.add_node("a", gpus=1)
+    kube.kubelets.broken.add("a")
+    kube.start().limits(drain_after_launch_failures=2)
+    jobs = [kube.submit("true", image=IMAGE, gpus=1) for _ in range(3)]
+    eventually(lambda: "a (drained for 10m: 2 jobs in a row" in str(kube.dry_run(gpus=1)["reason"]))
+    eventually(lambda: all(kube.status(job) == "pending" for job in jobs))
+    attempts = [attempt for job in jobs for attempt in kube.job(job)["attempts"]]
+    assert ["no healthy devices" in attempt["detail"] for attempt in attempts] == [True] * 2
+
+    kube.kubelets.broken.clear()
+    for cordoned in (True, False):
+        kube.plane.call("PATCH", f"{NODES}/a", {"spec": {"unschedulable": cordoned}})
+    assert [kube.wait(job)["status"] for job in jobs] == ["completed"] * 3
+
+
 def test_a_pod_that_the_cluster_keeps_refusing_could_not_start(kube):
     def enforce(level):
         labels = {"pod-security.kubernetes.io/enforce": level}

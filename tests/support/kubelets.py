@@ -36,6 +36,7 @@ class Kubelets:
         self.plane, self.work = plane, work
         self.pods = {}  # by name
         self.silent = set()  # nodes whose kubelet does nothing
+        self.broken = set()  # nodes whose device plugin has failed
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Logs)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -104,7 +105,12 @@ class _Pod(threading.Thread):
         self.output_ended = False
 
     def run(self):
-        if self.container["image"] == IMAGE:
+        if self.spec["nodeName"] in self.kubelets.broken:
+            refusal = {"reason": "UnexpectedAdmissionError", "message": "no healthy devices"}
+            self.kubelets.send(
+                "PATCH", f"{self.path}/status", {"status": {"phase": "Failed", **refusal}}
+            )
+        elif self.container["image"] == IMAGE:
             self._run_container()
         else:
             message = f'failed to pull image "{self.container["image"]}": not found'

@@ -1,11 +1,14 @@
 """Nodes, Pods' statuses and options, translated."""
 
+import asyncio
+
 import msgspec
 import pytest
 import yaml
 
+from dibs.backends.kubernetes import health
 from dibs.backends.kubernetes.api import Api
-from dibs.backends.kubernetes.endings import ending_of, has_ended, obstacle_to
+from dibs.backends.kubernetes.endings import ending_of, has_ended, is_refused_by_node, obstacle_to
 from dibs.backends.kubernetes.nodes import describe_node, requests_of
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import read_toleration
@@ -99,6 +102,46 @@ def test_a_pods_end_is_blamed_on_the_job_only_if_it_is_the_jobs(found, ending, d
     ended = ending_of(AttemptRef("a3f9", 1, "handle"), found, deleted_by_dibs=False)
     assert ended.ending is ending
     assert detail in ended.detail
+
+
+def unstarted(message):
+    return {"terminated": {"exitCode": 128, "reason": "StartError", "message": message}}
+
+
+@pytest.mark.parametrize(
+    ("found", "blamed"),
+    [
+        (pod({}, reason="UnexpectedAdmissionError"), True),
+        (pod(exited(137, "ContainerStatusUnknown"), reason=f"OutOf{GPU}"), True),
+        (pod(unstarted("error running prestart hook #0: nvidia-container-cli: nvml error")), True),
+        (pod({"waiting": {"message": "CDI device injection failed"}}, "Pending"), True),
+        (pod(unstarted('exec: "pyhton": executable file not found in $PATH')), False),
+        (pod({"waiting": {"reason": "ErrImagePull"}}, "Pending"), False),
+        (pod({}, reason="DeadlineExceeded"), False),
+        (pod(exited(137), reason="Evicted"), False),
+    ],
+)
+def test_a_failure_to_start_counts_against_a_node_only_if_it_is_the_nodes(found, blamed):
+    assert is_refused_by_node(found) is blamed
+
+
+def test_a_node_rests_after_failures_in_a_row_and_then_gets_one_more_try(monkeypatch):
+    monkeypatch.setattr(health, "_REST_SECONDS", 0.01)
+
+    async def fail_and_rest():
+        changes = asyncio.Queue()
+        nodes = health.Health(changes.put_nowait)
+        nodes.most_failures = 2
+        nodes.note_failure("a", "first")
+        nodes.note_start("a")
+        nodes.note_failure("a", "second")
+        for job in ("third", "fourth"):
+            assert nodes.why_resting("a") is None
+            nodes.note_failure("a", job)
+            assert nodes.why_resting("a").endswith(job)
+            assert [await changes.get(), await changes.get()] == ["a", "a"]
+
+    asyncio.run(fail_and_rest())
 
 
 def test_a_container_that_a_webhook_added_does_not_keep_a_job_running():

@@ -134,6 +134,9 @@ class Cluster(Protocol):
     def empty_nodes(self) -> list[Node]:
         """As they would be without the Pods of others."""
 
+    def drain_after(self, failures: int | None) -> None:
+        """How many Pods in a row a node may refuse."""
+
     def address_of(self, leader: AttemptRef) -> str:
         """Where a gang finds its rank 0."""
 

@@ -80,7 +80,7 @@ class Controller:
             cluster.adopt([ref for ref, _ in at[Place.KUBERNETES]])
         elif pods := [ref.job_id for ref, _ in at[Place.KUBERNETES]]:
             log.error("Pods may be running unwatched (%s): %s", listing(pods), NO_CLUSTER)
-        self._tell_workers_the_times()
+        self._pass_on_settings()
         for ref, part in at[Place.WORKER]:
             if worker := self.state.fleet.worker_named(ref.node):
                 self._backends.workers.await_return(worker.id, ref.handle, part.lease)
@@ -126,10 +126,12 @@ class Controller:
             waits.append(change - state.now())
         return min(waits, default=None)
 
-    def _tell_workers_the_times(self) -> None:
+    def _pass_on_settings(self) -> None:
         settings = self.state.settings
         times = settings.worker_heartbeat_seconds, settings.worker_timeout_seconds
         self._backends.workers.set_times(*times)
+        if cluster := self._backends.cluster:
+            cluster.drain_after(settings.drain_after_launch_failures)
 
     def _resume_cloud(self, jobs: Sequence[Job]) -> None:
         state, cloud = self.state, self._backends.cloud
@@ -180,7 +182,7 @@ class Controller:
 
     def _act(self, changes: Changes, effects: Effects) -> None:
         local, cloud = self._backends.local, self._backends.cloud
-        self._tell_workers_the_times()
+        self._pass_on_settings()
         for greeting in effects.greetings:
             self._backends.workers.greet(greeting)
         for launch in effects.launches:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.endings import has_run, is_refused_by_node
 from dibs.backends.kubernetes.inventory import Inventory
 from dibs.backends.kubernetes.mirror import Mirror
 from dibs.backends.kubernetes.objects import KubeNode, Pod
@@ -92,6 +93,9 @@ class KubernetesCluster:
     def empty_nodes(self) -> list[Node]:
         return self._inventory.empty_nodes()
 
+    def drain_after(self, failures: int | None) -> None:
+        self._inventory.health.most_failures = failures
+
     def address_of(self, leader: AttemptRef) -> str:
         return names.address_of(leader, self._api.namespace)
 
@@ -143,6 +147,7 @@ class KubernetesCluster:
                 listed = pod.metadata.annotations.get(names.GPUS, "").split(",")
                 indices = [int(index) for index in listed if index.isdecimal()]
                 self._inventory.hold(replica.ref.node, replica.name, indices)
+            self._note_health(replica, pod)
             replica.see(pod, gone)
         elif self._adopted:
             self._inventory.note_foreign(pod, gone)
@@ -151,6 +156,16 @@ class KubernetesCluster:
             elif pod.metadata.uid not in self._leaving:
                 self._leaving.add(pod.metadata.uid)
                 self._spawn(self._remove_orphan(pod, left_over))
+
+    def _note_health(self, replica: Replica, pod: Pod) -> None:
+        if replica.tried_node:
+            return
+        if has_run(pod):
+            replica.tried_node = True
+            self._inventory.health.note_start(replica.ref.node)
+        elif is_refused_by_node(pod):
+            replica.tried_node = True
+            self._inventory.health.note_failure(replica.ref.node, replica.ref.job_id)
 
     async def _remove_orphan(self, pod: Pod, left_over: bool) -> None:
         if not left_over:  # a standby may have taken over, and this server be about to learn so

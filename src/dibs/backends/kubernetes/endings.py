@@ -1,5 +1,6 @@
 """What a Pod's status means for its attempt."""
 
+import re
 import signal
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ _PULL_TROUBLES = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "Im
 _HOPELESS_PULLS = ("InvalidImageName", "ErrImageNeverPull")
 _START_TROUBLES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _NEVER_RAN = ("StartError", "ContainerCannotRun")
+_NO_STATUS = "ContainerStatusUnknown"
+# The runtime's words for a node that cannot hand over its GPUs, as after a driver's upgrade.
+_NODE_TROUBLE = re.compile(r"error running (\w+ )?hook|CDI device")
 # A container's runtime reports a signal as a shell does.
 _SIGNAL_OF = {128 + number: int(number) for number in (signal.SIGKILL, signal.SIGTERM)}
 _LONGEST_CAUSE = 600
@@ -42,6 +46,23 @@ def obstacle_to(pod: Pod) -> Obstacle | None:
     if waiting.reason in _START_TROUBLES:
         return Obstacle(Ending.LAUNCH_FAILED, f"its container cannot be made: {why}")
     return None
+
+
+def has_run(pod: Pod) -> bool:
+    state = pod.state_of(CONTAINER)
+    end = state.terminated
+    return bool(state.running or (end and end.reason not in (*_NEVER_RAN, _NO_STATUS)))
+
+
+def is_refused_by_node(pod: Pod) -> bool:
+    """Not for a bad image or command, or one misspelt sweep would close the whole cluster."""
+    if has_run(pod):
+        return False
+    state = pod.state_of(CONTAINER)
+    if pod.status.phase == "Failed" and pod.status.reason not in ("", "DeadlineExceeded"):
+        return True
+    said = state.terminated or state.waiting
+    return bool(said and _NODE_TROUBLE.search(said.message))
 
 
 def has_ended(pod: Pod) -> bool:
@@ -74,7 +95,7 @@ def ending_of(ref: AttemptRef, pod: Pod, deleted_by_dibs: bool) -> AttemptEnded:
         return lost(ref, f"its Pod was removed: {disruption.reason}: {disruption.message}")
     if deleted:  # whatever it exited with, since a job that saves its work on a signal exits 0
         return lost(ref, "its Pod was deleted by someone else")
-    if end is None or status.reason or end.reason == "ContainerStatusUnknown":
+    if end is None or status.reason or end.reason == _NO_STATUS:
         why = f"{status.reason}: {status.message}" if status.reason else end and end.message
         return lost(ref, f"its node ended its Pod: {why or 'it gave no reason'}")
     if end.reason in _NEVER_RAN:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from dibs.backends.kubernetes.health import Health
 from dibs.backends.kubernetes.nodes import describe_node, requests_of
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import Toleration
@@ -22,8 +23,11 @@ class Inventory:
         self._held: defaultdict[str, dict[str, Sequence[int]]] = defaultdict(dict)  # node, Pod
         self._closed: str | None = None
         self._stale: dict[str, None] = {}
+        self.health = Health(lambda name: self._touch([name]))
 
     def note_node(self, node: KubeNode, gone: bool) -> None:
+        if gone or node.spec.unschedulable:  # someone is seeing to it
+            self.health.forget(node.metadata.name)
         if gone:
             self.found.pop(node.metadata.name, None)
         else:
@@ -76,4 +80,4 @@ class Inventory:
         taken = sum(self._foreign[name].values(), Counter[str]())
         held = {index for indices in self._held[name].values() for index in indices}
         node = describe_node(self.found[name], taken, held, self._tolerations)
-        return replace(node, closed=self._closed) if self._closed else node
+        return replace(node, closed=self._closed or node.closed or self.health.why_resting(name))

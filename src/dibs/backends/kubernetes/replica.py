@@ -30,6 +30,7 @@ class Replica:
     def __init__(self, ref: AttemptRef, around: Surroundings, log: PodLog) -> None:
         self.ref, self.name, self.log, self._around = ref, name_of(ref), log, around
         self.pod: Pod | None = None  # as the watch last showed it, unless it is gone
+        self.tried_node = False  # whether its node has started it, or refused to
         self._last_word: Pod | None = None
         self._woken = asyncio.Event()
         self._stop_asked = self._deleted = self._in_doubt = self._asked_for = False
