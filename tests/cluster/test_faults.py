@@ -1,9 +1,13 @@
 """What becomes of jobs when a Pod, a Node or a watch fails."""
 
 import asyncio
+import json
 import logging
 
-from dibs.backends.kubernetes.api import Api
+import pytest
+import yaml
+
+from dibs.backends.kubernetes.api import Api, ApiTrouble
 from dibs.backends.kubernetes.mirror import Mirror
 from dibs.backends.kubernetes.objects import Object
 from tests.cluster.conftest import outcomes
@@ -106,6 +110,29 @@ def test_a_wrong_set_up_is_refused_at_start_up(kube):
     assert "may not create pods in default" in refusal(plane.kubeconfig, "default")
     assert "no namespace 'nowhere'" in refusal(plane.admin_config, "nowhere")
     assert "does not accept the credentials" in refusal(plane.config_for("x", "bad"), NAMESPACE)
+
+
+@pytest.mark.parametrize("source", ["a file", "a plugin"])
+def test_a_token_that_is_refused_is_fetched_again(plane, tmp_path, source):
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "cat"}
+    plugin["args"] = [str(tmp_path / "credential")]
+    config = yaml.safe_load(plane.admin_config.read_text())
+    config["users"][0]["user"] = {"tokenFile": "token"} if source == "a file" else {"exec": plugin}
+    (tmp_path / "config").write_text(yaml.safe_dump(config))
+
+    def issue(token):
+        (tmp_path / "token").write_text(token)
+        (tmp_path / "credential").write_text(json.dumps({"status": {"token": token}}))
+
+    async def list_nodes():
+        api = Api(str(tmp_path / "config"), None)
+        issue("expired")
+        with pytest.raises(ApiTrouble, match="Unauthorized"):
+            await api.call("GET", NODES)
+        issue(plane.token_of("dibs", "dibs"))
+        return json.loads(await api.call("GET", NODES))
+
+    assert asyncio.run(list_nodes())["kind"] == "NodeList"
 
 
 def test_a_watch_that_gets_410_lists_again(plane, caplog):

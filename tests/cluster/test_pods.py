@@ -131,6 +131,8 @@ def test_what_others_hold_and_closed_nodes_are_not_given_out(kube):
     kube.kubelets.add_node("c")
     kube.plane.call("PATCH", f"{NODES}/c", {"spec": {"unschedulable": True}})
     kube.start()
+    listed = kube.dibs("node", "list").stdout
+    assert ("cordoned" in listed, "tainted team:NoSchedule" in listed) == (True, True)
     first = kube.gated(image=IMAGE, gpus=1)
     kube.running_pod(first)
     kube.add_pod("theirs", "a", {"nvidia.com/gpu": 2, "cpu": 15})

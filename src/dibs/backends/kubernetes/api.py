@@ -44,6 +44,8 @@ class Api:
             if config.user is None:
                 raise ConfigError("its context names no user")
             self._tls = verify_cluster(config.cluster, config.user, config.abs_file)
+            if config.user.token_file:  # kubectl reads it from the kubeconfig's folder
+                config.user.token_file = str(config.abs_file(config.user.token_file))
             self._auth = user_auth(config.user)
             self.server = config.cluster.server
             self._shared = self._new_client()
