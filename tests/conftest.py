@@ -20,6 +20,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """Tests that share a server go to one of xdist's processes, so that it is started once."""
+    for item in items:
+        if "new_shared_database" in item.fixturenames:
+            kind = (
+                item.callspec.params.get("database_kind", "") if hasattr(item, "callspec") else ""
+            )
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{kind}".rstrip("-")))
+
+
 @pytest.fixture
 def idle(tmp_path, new_database):
     """A home in which no server runs yet."""

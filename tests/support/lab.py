@@ -24,10 +24,12 @@ GATED = 'until [ -e "$0" ]; do sleep 0.02; done; exit "$1"'
 
 
 def eventually(condition, what="the condition", timeout=40):
-    deadline = time.monotonic() + timeout
+    """Looks less often as the wait grows, which leaves the cores to what it waits for."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"gave up waiting for {what}"
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return result
 
 
@@ -123,7 +125,8 @@ class Lab:
         if self.http:
             self.http.close()
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        # Loading the roots of trust takes longer than many a test does.
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False)
         self.http.get("/")
 
     def kill(self):

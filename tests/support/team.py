@@ -25,7 +25,8 @@ class TeamLab(Lab):
 
     def attach(self, url):
         """As the owner, who has the socket in either mode."""
-        self.url, transport = url, httpx.HTTPTransport(uds=str(self.home / "dibs.sock"))
+        self.url = url
+        transport = httpx.HTTPTransport(uds=str(self.home / "dibs.sock"), verify=False)
         self.http = httpx.Client(base_url="http://localhost", transport=transport, timeout=60)
         self._clients.append(self.http)
         self.http.get("/")
