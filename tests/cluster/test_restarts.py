@@ -10,6 +10,7 @@ from tests.live.test_failover import role
 from tests.support.control_plane import PODS
 from tests.support.kubelets import IMAGE
 from tests.support.lab import eventually
+from tests.support.sql import end_lock_session
 
 COUNTS = "n=0; until [ -e gate ]; do echo $((n += 1)); sleep 0.005; done; echo end $n"
 
@@ -65,6 +66,23 @@ def test_a_standby_adopts_pods_and_goes_on_with_their_logs(kube):
     kube.open_gate()
     assert_counted_once_each(standby.output(counter))
     assert outcomes(standby.job(counter)) == ["completed"]
+
+
+@pytest.mark.postgres_only
+def test_a_server_cut_off_from_its_database_leaves_its_successors_pods_and_logs_alone(kube, relay):
+    kube.kubelets.add_node("a")
+    shared = ("--no-local-jobs", "--log-dir", kube.folder / "logs")
+    kube.start(*shared, "--db", relay.url_for(kube.db), "--pod-timeout", "1s")
+    standby = kube.beside().start(*kube.cluster_flags, *shared)
+    counter = kube.shell(COUNTS, image=IMAGE, gpus=1)
+    await_more_output(kube, counter)
+    relay.close()
+    end_lock_session(kube.db)
+    eventually(lambda: (role(kube), role(standby)) == ("database_away", "active"))
+    unknown_to_the_first = standby.submit("sleep", 3, image=IMAGE, gpus=1)
+    assert outcomes(standby.wait(unknown_to_the_first)) == ["completed"]
+    kube.open_gate()
+    assert_counted_once_each(standby.output(counter))
 
 
 def test_jobs_outlast_the_api_server_and_synced_queues_are_unknown_meanwhile(kube):

@@ -24,9 +24,10 @@ class Relay:
         self._cut = after, made
 
     def close(self):
+        """Refuses new connections."""
         self.flowing.set()
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        with suppress(OSError), self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
         with suppress(OSError):

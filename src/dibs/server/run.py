@@ -168,7 +168,9 @@ async def _serve(
     if options.cluster:
         from dibs.backends.kubernetes.cluster import KubernetesCluster
 
-        cluster = KubernetesCluster(options.cluster, store.installation)
+        cluster = KubernetesCluster(
+            options.cluster, store.installation, store.database.is_surely_held
+        )
         if notice := await cluster.connect():
             log.warning("%s", notice)
 

@@ -5,7 +5,7 @@ as lines of text, which loses carriage returns and bytes, and never notice a wat
 """
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from json import JSONDecodeError
 
@@ -58,6 +58,12 @@ class Api:
             source = f"the kubeconfig {kubeconfig}" if kubeconfig else "this Pod's service account"
             raise Invalid(f"cannot use {source}: {error}") from None
         self.namespace = namespace or config.namespace
+        # False while another server could have taken over, whose Pods and logs they then are.
+        self.is_in_charge: Callable[[], bool] = lambda: True
+
+    def require_charge(self) -> None:
+        if not self.is_in_charge():
+            raise ApiTrouble("this server may no longer be the active one")
 
     def path(self, kind: str, *rest: str) -> str:
         """Of a core kind in the namespace, such as `pods`."""

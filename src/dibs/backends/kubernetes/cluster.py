@@ -32,9 +32,12 @@ _HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 class KubernetesCluster:
     """`connect` comes first, and then `serve` and `adopt` with no wait between them."""
 
-    def __init__(self, options: ClusterOptions, installation: str) -> None:
+    def __init__(
+        self, options: ClusterOptions, installation: str, is_in_charge: Callable[[], bool]
+    ) -> None:
         self._options, self._installation = options, installation
         self._api = api = Api(options.kubeconfig, options.namespace)
+        api.is_in_charge = is_in_charge
         self._writes = Writes(api, options.pod_timeout)
         self._listener: Callable[[Report], None] | None = None
         self._inventory = Inventory(options.tolerations, self._report)
@@ -169,6 +172,8 @@ class KubernetesCluster:
 
     async def _remove_orphan(self, pod: Pod, left_over: bool) -> None:
         if not left_over:  # a standby may have taken over, and this server be about to learn so
+            await asyncio.sleep(self._options.pod_timeout)
+        while not self._api.is_in_charge():
             await asyncio.sleep(self._options.pod_timeout)
         log.warning("removing the Pod %s, which belongs to no attempt", pod.metadata.name)
         for kind in ("secrets", "services"):

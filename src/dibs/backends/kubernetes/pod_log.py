@@ -95,6 +95,7 @@ class PodLog:
                 await asyncio.wait_for(self._ending.wait(), pause)
 
     async def _copy(self, follow: bool) -> None:
+        self._api.require_charge()
         params = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         if since := await _on_disk(self._file.rewind):
             params["sinceTime"] = since
@@ -105,6 +106,7 @@ class PodLog:
         async with self._api.stream(path, params, most_silence) as chunks:
             self._attached.set()
             async for chunk in chunks:
+                self._api.require_charge()
                 await _on_disk(self._file.take, chunk)
                 self._heard += 1
 

@@ -32,6 +32,7 @@ class Writes:
         for pause in _pauses():
             try:
                 async with self._creating:
+                    self._api.require_charge()
                     if wanted():
                         await self._api.call("POST", self._api.path(kind), manifest)
                 return
@@ -53,6 +54,7 @@ class Writes:
         for pause in _pauses():
             try:
                 async with self._deleting:
+                    self._api.require_charge()
                     await self._api.call("DELETE", self._api.path(kind, name), conditions)
                 return
             except ApiTrouble as trouble:
