@@ -46,6 +46,10 @@ def test_the_queue_lists_running_then_waiting_then_ended_jobs(busy):
     assert ids(busy.get("/api/queue", status="failed")["entries"]) == [busy.failed]
 
 
+def test_someone_with_no_waiting_job_has_no_position(shared):
+    assert shared.get("/api/queue/me")["best_position"] is None
+
+
 def test_stats_me_position_and_system_agree(busy):
     stats = busy.get("/api/queue/stats")
     assert {k: v for k, v in stats["by_status"].items() if v} == {
@@ -66,7 +70,7 @@ def test_stats_me_position_and_system_agree(busy):
     ]
     assert (counts, ids(me["running_jobs"])) == ([2, 1, 0, 1], [busy.running])
     assert ids(busy.get("/api/queue/user/1")["pending_jobs"]) == [busy.first, busy.second]
-    assert busy.get("/api/queue/user/2")["best_position"] is None
+    assert "no user with the id 2" in busy.get("/api/queue/user/2", expect=404)["detail"]
 
     place = busy.get(f"/api/queue/position/{busy.second}")
     assert (place["position"], place["status"], place["priority"]) == (2, "pending", "urgent")
