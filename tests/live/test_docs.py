@@ -36,6 +36,12 @@ def test_the_how_to_on_sharing_runs(idle):
     assert "attempt 2 resumes after step" in shown
 
 
+def test_the_how_to_on_sweeps_runs(idle):
+    shown = run_page(idle, "sweeps.md")
+    assert "2 of 4 completed, 2 failed" in shown
+    assert "4 of 4 completed" in shown
+
+
 def test_the_commands_on_budgets_run(idle):
     shown = run_page(idle, "budgets.md")
     assert "is approved" in shown

@@ -18,7 +18,12 @@ reader     GET /api/v1/lookup, GET /api/v1/jobs/{job}, GET /api/v1/jobs/{job}/wh
 reader     GET /api/v1/jobs/{job}/wait, GET /api/v1/jobs/{job}/logs
 owner      POST /api/v1/jobs/{job}/cancel, POST /api/v1/cancel, POST /api/v1/jobs/{job}/retry
 owner      POST /api/v1/jobs/{job}/hold, POST /api/v1/jobs/{job}/release, DELETE /api/v1/jobs/{job}
-lead       POST /api/v1/jobs/{job}/priority
+lead       POST /api/v1/jobs/{job}/priority, POST /api/v1/groups/{group}/priority
+viewer     GET /api/v1/jobs-and-groups
+reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait
+owner      POST /api/v1/groups/{group}/hold, POST /api/v1/groups/{group}/release
+owner      POST /api/v1/groups/{group}/retry, DELETE /api/v1/groups/{group}
+lead       POST /api/v1/groups/{group}/approve, POST /api/v1/groups/{group}/reject
 viewer     GET /api/v1/queues, GET /api/v1/queues/{name}, GET /api/v1/queues/{name}/manifest
 admin      POST /api/v1/queues, DELETE /api/v1/queues/{name}
 admin      POST /api/v1/queues/{name}/open, POST /api/v1/queues/{name}/close
@@ -96,11 +101,11 @@ class Walk:
 
     def request(self, route):
         method, path = route.split()
-        name, job = next(self._names), self._job(route) if "job" in path else None
-        values = {"job": job, "job_id": job, "user_id": self.owner.id}
+        name, job = next(self._names), self._job(route) if re.search("{job|{group", path) else None
+        values = {"job": job, "job_id": job, "group": f"g{job}", "user_id": self.owner.id}
         for key in set(re.findall(r"{(\w+)}", path)) - values.keys():
             values[key] = self._thing(key, path, name)
-        if path in ("/api/v1/lookup", "/api/v1/cancel"):
+        if path in ("/api/v1/lookup", "/api/v1/find", "/api/v1/cancel"):
             job = self._job(route)
         submission = {"command": ["true"], "cwd": "/", "env": {"KEY": ENVIRONMENT_SECRET}}
         bodies = {
@@ -117,12 +122,13 @@ class Walk:
             "/rules": {"condition": "provider", "threshold": "replicate"},
         }
         body = next((body for end, body in bodies.items() if path.endswith(end)), {})
-        query = {"job": job, "timeout": 0, "reason": "no", "enabled": "true"}
+        query = {"job": job, "name": job, "timeout": 0, "reason": "no", "enabled": "true"}
         return {"method": method, "url": path.format(**values), "json": body, "params": query}
 
     def _job(self, route):
         blocked = route.endswith(("approve", "reject"))
         options = {"env": {"KEY": ENVIRONMENT_SECRET}, "requires_approval": blocked}
+        options["array"] = "0" if "{group}" in route else None
         job = self.owner.submit("true", target="worker", **options)
         if route.startswith("DELETE") or route.endswith(("retry", "stream")):
             self.owner.cancel(job)

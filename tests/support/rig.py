@@ -4,7 +4,8 @@ from itertools import count
 from typing import ClassVar
 
 from dibs.backends import Backends
-from dibs.control import admission, people
+from dibs.control import admission, people, sweeps
+from dibs.control.conditions import references_in
 from dibs.control.controller import Controller
 from dibs.control.specs import Context, draft_submission
 from dibs.home import account_name
@@ -124,8 +125,23 @@ class Rig:
             options = {"config_name": "c", "config_files": {"config.json": "{}"}} | options
         elif "config_name" not in options:
             options |= {"command": ["true"], "gpus": gpus}
-        draft = draft_submission(Submission(**options), Context(self.state.settings, "/configs"))
-        return lambda state: admission.admit(state, caller, [draft], once).jobs[0].id
+        drafts = self.drafts(**options)
+        return lambda state: admission.admit(state, caller, drafts, once).jobs[0].id
+
+    def context(self, options):
+        ids = {name: name for name in references_in(options)}
+        return Context(self.state.settings, "/configs", now=self.clock.wall(), ids=ids)
+
+    def drafts(self, **options):
+        submission = Submission(**options)
+        draft = draft_submission(submission, self.context(submission))
+        return sweeps.expand(draft, submission) if submission.makes_group else [draft]
+
+    def sweep(self, caller=ALICE, command=("true",), **options):
+        """The id of the group, and those of its jobs."""
+        drafts = self.drafts(command=list(command), **options)
+        jobs = self.run(admission.admit, drafts, None, caller=caller).jobs
+        return jobs[0].group_id, [job.id for job in jobs]
 
     def submit(self, *args, **options):
         return self.do(self.submission(*args, **options))

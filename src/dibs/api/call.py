@@ -5,14 +5,18 @@ from typing import Any, ParamSpec, TypeVar, cast
 from litestar import Request
 from litestar.handlers import HTTPRouteHandler
 
+from dibs.control import references
 from dibs.control.access import Pass
 from dibs.control.queries import Queries
 from dibs.control.service import Service, UseCase
 from dibs.model.errors import Invalid
+from dibs.model.group import GroupRef
 from dibs.model.job import Job
 from dibs.model.people import Level, User
 from dibs.model.states import Status
 from dibs.model.text import quote
+
+_LONGEST_WAIT_SECONDS = 300
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +34,13 @@ class Call(Request[User, Pass, Any]):
         return self.service.ask(use_case, self.user, *args, **kwargs)
 
     def job(self, reference: str) -> Job:
-        return self.queries.resolve(self.user, reference)
+        return self.ask(references.resolve_job, reference)
+
+    def group(self, reference: str) -> GroupRef:
+        return self.ask(references.resolve_group, reference)
+
+    def job_or_group(self, reference: str) -> Job | GroupRef:
+        return self.ask(references.resolve, reference)
 
     def job_by_id(self, job_id: str) -> Job:
         return self.queries.readable(self.user, job_id)
@@ -53,3 +63,8 @@ def read_status(word: str) -> Status:
         return Status.PENDING if word == "queued" else Status(word)
     except ValueError:
         raise Invalid(f"there is no status {quote(word)}; use {', '.join(Status)}") from None
+
+
+def check_timeout(seconds: float) -> None:
+    if not 0 <= seconds <= _LONGEST_WAIT_SECONDS:
+        raise Invalid(f"timeout must be from 0 to {_LONGEST_WAIT_SECONDS} seconds")

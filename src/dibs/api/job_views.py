@@ -1,7 +1,5 @@
 """Jobs as replies show them. Nothing here can reach a job's environment."""
 
-import os
-import shlex
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,7 +9,7 @@ from dibs.api.call import Call
 from dibs.control.admission import Preview
 from dibs.control.nodes import describe_first, gpus_of
 from dibs.control.permissions import Sight
-from dibs.control.service import Submitted
+from dibs.control.submissions import Submitted
 from dibs.model.job import Attempt, Job
 from dibs.model.node import GpuUse, Place
 from dibs.model.people import priority_name
@@ -20,13 +18,14 @@ from dibs.model.resources import Target
 from dibs.model.states import Outcome, Status
 from dibs.model.units import format_quantity
 
-_RUN_NAME_LENGTH = 60
 # An error may quote the command, and an output's URL is all that it takes to fetch it.
-_WITHHELD = dict.fromkeys(("error_message", "stop_cause", "output_url", "exit_code", "signal")) | {
+_WITHHELD: dict[str, object] = {
+    **dict.fromkeys(("error_message", "stop_cause", "output_url", "exit_code", "signal")),
     "command": (),
     "cwd": "",
     "image": None,
     "outputs": (),
+    "values": {},
     "redacted": True,
 }
 _PRIVATE_REASONS = {
@@ -94,6 +93,13 @@ class JobView(Struct, kw_only=True):
     signal: int | None
     error_message: str | None
     retry_of: str | None
+    group_id: str | None
+    values: dict[str, str]  # in its sweep or array
+    after: list[str]
+    after_any: list[str]
+    not_before: datetime | None
+    window: str | None
+    timezone: str | None  # of the window
     nodes: tuple[str, ...]
     away: bool  # on a node other than the server's own machine
     allocated_gpus: tuple[int, ...]
@@ -155,8 +161,13 @@ class JobDetail(JobView, kw_only=True):
 
 
 class SubmitReply(Struct, kw_only=True):
+    """For a sweep or an array, whatever speaks of one job is about the first."""
+
     success: bool = True
     job_id: str | None = None
+    group_id: str | None = None
+    job_ids: list[str] = []
+    count: int = 0  # of the jobs that it made, or would make
     status: str
     allocated_gpus: tuple[int, ...] | None = None
     allocated_worker_id: str | None = None
@@ -206,18 +217,26 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         status = "running" if not result.reason else "queued" if result.position else "blocked"
         reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
         gpus, position, reason = result.gpus, result.position, result.reason
-        nodes = result.nodes
+        nodes, reply.count = result.nodes, result.count
     else:
-        status = "queued" if result.status is Status.PENDING else result.status.value
-        reply = SubmitReply(job_id=result.id, status=status, approval_id=result.approval_id)
-        reply.estimated_cost = result.spec.estimated_cost
-        standing, attempt = call.queries.standing(result), _shown_attempt(result)
+        job = result[0]
+        status = "queued" if job.status is Status.PENDING else job.status.value
+        reply = SubmitReply(job_id=job.id, status=status, approval_id=job.approval_id)
+        reply.group_id, reply.job_ids, reply.count = (
+            job.group_id,
+            [j.id for j in result],
+            len(result),
+        )
+        reply.estimated_cost = sum(each.spec.estimated_cost for each in result)
+        standing, attempt = call.queries.standing(job), _shown_attempt(job)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
-        nodes = attempt.nodes if attempt and not result.spec.cloud else ()
+        nodes = attempt.nodes if attempt and not job.spec.cloud else ()
     reply.requires_approval = status == "blocked"
     reply.allocated_gpus = None if reason else gpus
     reply.queue_position = position or None
     reply.waiting, reply.reason = reason, reason.message if reason else None
+    if isinstance(result, list) and result[0].ended:
+        reply.reason = result[0].error
     reply.allocated_worker_id, reply.simulated = call.ask(describe_first, nodes)
     reply.nodes = () if nodes == (call.queries.node.name,) else nodes
     reply.warnings = submitted.warnings
@@ -288,6 +307,13 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "signal": attempt and attempt.signal,
         "error_message": job.error,
         "retry_of": job.retry_of,
+        "group_id": job.group_id,
+        "values": dict(spec.point.values) if spec.point else {},
+        "after": [each.on for each in spec.after if not each.any_end],
+        "after_any": [each.on for each in spec.after if each.any_end],
+        "not_before": moment(spec.not_before.at) if spec.not_before else None,
+        "window": str(spec.window) if spec.window else None,
+        "timezone": spec.window.zone if spec.window else None,
         "nodes": attempt.nodes if attempt else (),
         "away": any(
             p.place in (Place.WORKER, Place.KUBERNETES) for p in (attempt.parts if attempt else ())
@@ -298,7 +324,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "gpu_use": [gpu.use for gpu in gpus if gpu.holder == job.id],
         "is_terminal": job.ended,
         "is_active": not job.ended,
-        "metadata": Metadata(_run_name(job)),
+        "metadata": Metadata(spec.title),
         "job_type": "cloud" if spec.cloud else "local",
         "provider": spec.provider,
         "hardware_type": spec.cloud.profile if spec.cloud else cards or request.gpu_model,
@@ -310,15 +336,6 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "requires_approval": job.approval_id is not None,
         "approval_id": job.approval_id,
     }
-
-
-def _run_name(job: Job) -> str:
-    spec = job.spec
-    if spec.name or spec.config:
-        return spec.name or (spec.config.name if spec.config else "")
-    words = (word[:_RUN_NAME_LENGTH] for word in spec.command[1:_RUN_NAME_LENGTH])
-    line = shlex.join([os.path.basename(spec.command[0]), *words])
-    return line if len(line) <= _RUN_NAME_LENGTH else line[: _RUN_NAME_LENGTH - 3] + "..."
 
 
 def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:

@@ -6,8 +6,10 @@ import click
 
 from dibs.cli.common import ROLE, TEXT, connect, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.model.errors import Forbidden, WrongState
+from dibs.model.text import plural
 
 _APPROVALS = "/api/approvals"
 _RULES = _APPROVALS + "/rules"
@@ -79,7 +81,7 @@ def pending(context: click.Context, /, **options: Any) -> None:
 @reason_option
 @format_option()
 def approve(request: str, reason: str | None, as_json: bool) -> None:
-    """Let a blocked job into the queue. ID is the request's, or its job's.
+    """Let a blocked job into the queue. ID is the request's, its job's, or a sweep's.
 
     \b
     Example:
@@ -93,7 +95,7 @@ def approve(request: str, reason: str | None, as_json: bool) -> None:
 @reason_option
 @format_option()
 def reject(request: str, reason: str | None, as_json: bool) -> None:
-    """Fail a blocked job. ID is the request's, or its job's.
+    """Fail a blocked job. ID is the request's, its job's, or a sweep's.
 
     \b
     Example:
@@ -176,20 +178,24 @@ def delete_rule(number: int, as_json: bool) -> None:
 
 def _answer(request: str, verb: str, reason: str | None, as_json: bool) -> None:
     connection = connect()
-    path = f"{_APPROVALS}/{_request_id(connection, request)}/{verb}"
-    done = connection.call("POST", path, {"reason": reason})
+    done = connection.call("POST", f"{_path(connection, request)}/{verb}", {"reason": reason})
     if as_json:
         return print_json(done)
+    if "answered" in done:
+        jobs, past = plural(done["answered"], "job"), verb.removesuffix("e") + "ed"
+        return line(f"{past.capitalize()} {jobs} of {done['group_id']}.")
     return line(f"Request {done['request_id']}, for job {done['job_id']}, is {done['status']}.")
 
 
-def _request_id(connection: Connection, given: str) -> int:
+def _path(connection: Connection, given: str) -> str:
     if given.isascii() and given.isdigit() and len(given) < _JOB_ID_LENGTH:
-        return int(given)
-    job = connection.get("/api/v1/lookup", job=given)
-    if job["approval_id"] is None:
-        raise WrongState(f"job {job['job_id']} is {job['status']}, and awaits no approval")
-    return int(job["approval_id"])
+        return f"{_APPROVALS}/{int(given)}"
+    found = groups.find(connection, given)
+    if groups.is_group(found):
+        return groups.path_of(found)
+    if found["approval_id"] is None:
+        raise WrongState(f"job {found['job_id']} is {found['status']}, and awaits no approval")
+    return f"{_APPROVALS}/{found['approval_id']}"
 
 
 def _row(request: dict[str, Any]) -> list[object]:

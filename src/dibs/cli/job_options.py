@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, QUANTITY, SIZE, TEXT, F, wire
+from dibs.cli.common import DURATION, JOB, QUANTITY, SIZE, TEXT, F, or_none, wire
+from dibs.cli.output import say
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 
@@ -27,6 +28,12 @@ def _variables(_context: click.Context, _option: click.Parameter, given: tuple[s
         if entry.startswith("=") or "=" not in entry:
             raise click.BadParameter("write it as NAME=VALUE")
     return list(given) or None
+
+
+def _jobs(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> Any:
+    if "" in given:  # most likely a shell's variable, after a submission that failed
+        raise click.BadParameter("it is empty; name a job or a group")
+    return [job for job in given if job != "none"] if given else None
 
 
 def _signal(_context: click.Context, _option: click.Parameter, given: str | None) -> str | None:
@@ -116,6 +123,16 @@ _OPTIONS = [
     click.option(
         "--fence", is_flag=True, help="Stop it rather than risk that it runs twice at once."
     ),
+    click.option(
+        "--after", type=JOB, multiple=True, callback=_jobs, help="Start once this has completed."
+    ),
+    click.option(
+        "--after-any", type=JOB, multiple=True, callback=_jobs, help="Once it has ended in any way."
+    ),
+    click.option(
+        "--at", metavar="TIME", type=TEXT, help="Not before 22:00, a date and time, or +2h."
+    ),
+    click.option("--window", metavar="22:00-07:00", type=TEXT, help="Only start in these hours."),
     click.option("--time-limit", type=DURATION, help="Stop an attempt after this long."),
     click.option("--retries", type=click.IntRange(0, 1000), help="More runs if it fails."),
     click.option("--grace", type=DURATION, help="From the stop signal to SIGKILL.  [default: 30s]"),
@@ -150,7 +167,21 @@ def stated_options(options: dict[str, Any], check_cwd: bool) -> dict[str, Any]:
         if check_cwd and not os.path.isdir(cwd):
             raise Invalid(f"--cwd: {quote(cwd)} is not a directory")
         stated["cwd"] = wire(cwd)
+    for name in {"at", "window"} & stated.keys():
+        if not stated[name]:
+            raise click.UsageError(f"--{name} is empty")
+        stated[name] = or_none(stated[name]) or ""
+    if stated.get("at") or stated.get("window"):
+        stated["timezone"] = _zone()
     return stated
+
+
+def _zone() -> str:
+    from dibs.client.zone import local_zone
+
+    if (zone := local_zone())[0] in "+-":
+        say(f"your time zone has no name, so times count at {zone}; set TZ, as in TZ=Europe/Paris")
+    return zone
 
 
 def in_image(stated: dict[str, Any]) -> bool:

@@ -5,10 +5,15 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import STATUS_WORDS, TEXT, connect, format_option
+from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.cli.progress import progress, values_of
+from dibs.client import groups
 from dibs.client import jobs as client
+from dibs.client.connection import Connection
+from dibs.client.groups import Group
 from dibs.client.jobs import Job
+from dibs.model.errors import Invalid
 from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import format_duration
 
@@ -20,6 +25,7 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 
 
 @click.command("list")
+@click.argument("group", type=JOB, required=False)
 @click.option(
     "-s",
     "--status",
@@ -33,24 +39,32 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 @click.option("--mine", is_flag=True, help="Only your own.")
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
 @format_option("-f")
-def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: object) -> None:
+def list_jobs(
+    group: str | None, limit: int | None, output: str | None, as_json: bool, **filters: object
+) -> None:
     """List jobs: running, then waiting by rank, then ended.
 
-    With any option, the newest come first.
+    A sweep or an array is one row, and naming it lists its jobs. With any option, jobs are listed
+    one by one, the newest first.
 
     \b
     Examples:
       dibs list --status pending
+      dibs list scan --status failed
       dibs list -o job_id,status,metadata.run_name
     """
     connection = connect()
     # One more than shown, to know whether there are more.
-    if limit or output or as_json or any(filters.values()):
+    if group is not None:
+        limit, group_id = limit or _USUAL_LIMIT, _group_id(connection, group)
+        found = groups.members(connection, group_id, limit + 1, **filters)
+    elif limit or output or as_json or any(filters.values()):
         limit = limit or _USUAL_LIMIT
         found = client.list_jobs(connection, limit + 1, **filters)
     else:
         limit = _USUAL_LIMIT
-        found = connection.get("/api/queue", include_completed=True, limit=limit + 1)["entries"]
+        found = connection.get("/api/v1/jobs-and-groups", limit=limit + 1)["entries"]
+        found = [groups.unwrap(entry) for entry in found]
     jobs = found[:limit]
     fields = [field.strip() for field in (output or "").split(",") if field.strip()]
     if as_json:
@@ -59,14 +73,7 @@ def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: o
         rows = [[_cell(_dig(job, field)) for field in fields] for job in jobs]
         print_table(fields, rows, elastic=[field for field in fields if field != "job_id"])
     elif jobs:
-        rows = [_row(job, above) for above, job in zip([None, *jobs], jobs, strict=False)]
-        headings: list[Any] = list(_HEADINGS)
-        if any(job["user_id"] != _OWNER_ID for job in jobs):
-            for row, user in zip(
-                [headings, *rows], ["USER", *(job["user"] for job in jobs)], strict=True
-            ):
-                row.insert(2, user)
-        print_table(headings, rows, elastic=("NAME",), wrapped="NOTE")
+        _print_rows(jobs, of_one_group=group is not None)
         if len(found) > limit:
             line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
     elif any(filters.values()):
@@ -77,6 +84,48 @@ def list_jobs(limit: int | None, output: str | None, as_json: bool, **filters: o
 
 def shown_status(job: Job) -> str:
     return "held" if job["held"] else "stopping" if job["stopping"] else job["status"]
+
+
+def _group_id(connection: Connection, reference: str) -> str:
+    found = groups.find(connection, reference)
+    if not groups.is_group(found):
+        raise Invalid(f"{quote(reference)} is one job; `dibs show {found['job_id']}` describes it")
+    return groups.id_of(found)
+
+
+def _print_rows(entries: list[Job | Group], of_one_group: bool) -> None:
+    jobs: list[Job] = [entry.get("foremost", entry) for entry in entries]
+    rows = [
+        _group_row(entry) if groups.is_group(entry) else _row(entry, above)
+        for above, entry in zip([None, *jobs], entries, strict=False)
+    ]
+    headings: list[Any] = list(_HEADINGS)
+    if of_one_group:
+        headings[2] = "VALUES"
+        for row, job in zip(rows, jobs, strict=True):
+            row[2] = values_of(job)
+    elif any(job["user_id"] != _OWNER_ID for job in jobs):
+        for row, user in zip([headings, *rows], ["USER", *(j["user"] for j in jobs)], strict=True):
+            row.insert(2, user)
+    print_table(headings, rows, elastic=("NAME", "VALUES"), wrapped="NOTE")
+
+
+def _group_row(group: Group) -> list[object]:
+    job, note = group["foremost"], progress(group)
+    if job["waiting"] and not group["counts"]["running"]:
+        note += f"; {job['waiting']['message']}"
+    status = "held" if job["held"] and group["status"] == "pending" else group["status"]
+    each = job["num_processes"] * job["request"]["nodes"]
+    gpus = f"{each} each" if each else None
+    return [
+        group["group_id"],
+        status,
+        group["name"],
+        gpus,
+        local_time(job["queued_at"]),
+        None,
+        note,
+    ]
 
 
 def _row(job: Job, above: Job | None) -> list[object]:

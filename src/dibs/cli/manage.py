@@ -1,6 +1,7 @@
 """`cancel`, `hold`, `release`, `priority`, `delete` and `purge`."""
 
 import sys
+from collections import Counter
 
 import click
 
@@ -14,8 +15,9 @@ from dibs.cli.common import (
     format_option,
 )
 from dibs.cli.output import line, print_json, say
+from dibs.client import groups
 from dibs.client.connection import Connection
-from dibs.client.jobs import Job, job_path
+from dibs.client.jobs import Job
 from dibs.model.errors import DibsError, WrongState
 from dibs.model.states import ENDED
 from dibs.model.text import listing, plural, quote
@@ -41,7 +43,7 @@ jobs_argument = click.argument("jobs", nargs=-1, type=JOB, required=True, metava
 def cancel(
     jobs: tuple[str, ...], everything: bool, status: tuple[str, ...], force: bool, as_json: bool
 ) -> None:
-    """Cancel pending or running jobs.
+    """Cancel pending or running jobs, or whole sweeps.
 
     A running job gets its stop signal, then its grace period, then SIGKILL.
 
@@ -59,8 +61,14 @@ def cancel(
     if as_json:
         return print_json(reply)
     said = {"cancelled": "is cancelled", "running": "is stopping"}
+    tally = Counter((job["group_id"] or job["job_id"], job["status"]) for job in reply["jobs"])
     for job in reply["jobs"]:
-        line(f"{job['job_id']} {said.get(job['status'], 'had already ' + job['status'])}.")
+        count = tally.pop((job["group_id"] or job["job_id"], job["status"]), 0)
+        state = said.get(job["status"], "had already " + job["status"])
+        if count > 1:
+            line(f"{count:,} jobs of {job['group_id']} {state.replace('is ', 'are ')}.")
+        elif count:
+            line(f"{job['job_id']} {state}.")
         if job["unwatched"]:
             say(f"its prediction may run on until dibs can reach it: {job['unwatched']}")
     return None if reply["jobs"] else line("There is nothing to cancel.")
@@ -109,9 +117,13 @@ def priority(job: str, value: str, as_json: bool) -> None:
         raise click.UsageError(f"the priority must be from 0 to 50, or none, not {quote(value)}")
     connection = connect()
     body = {"priority": None if value == "none" else int(value)}
-    changed = connection.call("POST", job_path(connection, job) + "/priority", body)
+    path = groups.path_of(groups.find(connection, job))
+    changed = connection.call("POST", path + "/priority", body)
     if as_json:
         return print_json(changed)
+    if groups.is_group(changed):
+        level = changed["foremost"]["effective_priority"]
+        return line(f"The waiting jobs of {changed['group_id']} have priority {level}.")
     where = (
         f"is at position {changed['position']}"
         if changed["position"]
@@ -192,17 +204,17 @@ def _count(connection: Connection, statuses: list[str]) -> int:
 def _each(references: tuple[str, ...], method: str, action: str, done: str, as_json: bool) -> None:
     """A misspelt job stops it before anything changes; one in the wrong state does not."""
     connection = connect()
-    ids = [connection.get("/api/v1/lookup", job=reference)["job_id"] for reference in references]
+    named = [groups.find(connection, reference) for reference in references]
     results: list[Job] = []
     refusals = []
-    for job_id in dict.fromkeys(ids):
+    for its_id, path in {groups.id_of(each): groups.path_of(each) for each in named}.items():
         try:
-            results.append(connection.call(method, f"/api/v1/jobs/{job_id}{action}"))
+            results.append(connection.call(method, path + action))
         except WrongState as refusal:
             refusals.append(str(refusal))
         else:
             if not as_json:
-                line(f"{job_id} {done}.")
+                line(f"{its_id} {done}.")
     if as_json:
         print_json(results)
     if refusals:

@@ -8,7 +8,10 @@ import click
 from dibs.cli.common import JOB, connect, format_option
 from dibs.cli.listing import shown_status
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
-from dibs.client.jobs import Job, job_path
+from dibs.cli.progress import progress, values_of
+from dibs.client import groups
+from dibs.client.groups import Group
+from dibs.client.jobs import Job
 from dibs.model.text import listing, plural
 from dibs.model.units import format_duration, format_size
 
@@ -24,16 +27,18 @@ _BASES = {
 @click.argument("job", type=JOB)
 @format_option("-f")
 def show(job: str, as_json: bool) -> None:
-    """Show a job, its attempts and its story.
+    """Show a job, its attempts and its story; or a sweep and its progress.
 
     \b
     Example:
       dibs show a3f9
     """
     connection = connect()
-    found = connection.get(job_path(connection, job))
+    found = connection.get(groups.path_of(groups.find(connection, job)))
     if as_json:
         return print_json(found)
+    if groups.is_group(found):
+        return print_fields(_group_fields(found))
     print_fields(_fields(found))
     if found["attempts"]:
         line()
@@ -69,7 +74,8 @@ def why(job: str, as_json: bool) -> None:
       dibs why a3f9
     """
     connection = connect()
-    answer = connection.get(job_path(connection, job) + "/why")
+    found = groups.find(connection, job)
+    answer = connection.get(groups.path_of(found.get("foremost", found)) + "/why")
     if as_json:
         print_json(answer)
     elif answer["reason"] is None:
@@ -99,6 +105,10 @@ def describe_forecast(why: dict[str, Any]) -> str | None:
     wait, after = why["estimated_wait_seconds"], why["starts_after"]
     if why["reason"] in (None, "held", "approval", "making_room", "cancel_settle", "starting"):
         return None
+    if why["reason"] in ("dependency", "max_parallel"):
+        return None
+    if why["forecast_basis"] == "clock":
+        return f"That is in {format_duration(wait)}."
     if wait is None and not why["blockers"]:
         return "It cannot start until that changes."
     if wait is None:
@@ -111,6 +121,26 @@ def describe_forecast(why: dict[str, Any]) -> str | None:
         when += f", when {after} {ending}"
     by_limit_alone = why["forecast_basis"] == "time_limits" and after
     return when + ("." if by_limit_alone else _BASES[why["forecast_basis"]])
+
+
+def _group_fields(group: Group) -> list[tuple[str, object]]:
+    job, group_id = group["foremost"], group["group_id"]
+    again = group["counts"]["failed"] and f"dibs retry {group_id} --failed"
+    return [
+        ("Group", group_id),
+        ("Name", group["name"]),
+        ("Status", group["status"]),
+        ("Progress", progress(group)),
+        ("Next", job["waiting"] and f"{job['job_id']} waits: {job['waiting']['message']}"),
+        ("Varies", listing(list(job["values"]), most=16)),
+        ("At once", group["max_parallel"]),
+        ("Each asks for", _request(job)),
+        ("Directory", job["cwd"] or None),
+        ("User", job["user"]),
+        ("Queue", job["queue"]),
+        ("Its jobs", f"dibs list {group_id}"),
+        ("To retry", again or None),
+    ]
 
 
 def _fields(job: Job) -> list[tuple[str, object]]:
@@ -151,6 +181,11 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Time limit", job["time_limit"] and format_duration(job["time_limit"])),
         ("Retries", job["retries"] or None),
         ("Retry of", job["retry_of"]),
+        ("Group", job["group_id"] and f"{job['group_id']}, with {values_of(job)}"),
+        ("After", listing(job["after"], most=16)),
+        ("After any end of", listing(job["after_any"], most=16)),
+        ("Not before", job["not_before"] and local_time(job["not_before"], full=True)),
+        ("Window", job["window"] and f"{job['window']}, {job['timezone']}"),
         ("Submitted", local_time(job["queued_at"], full=True)),
         ("Started", job["started_at"] and local_time(job["started_at"], full=True)),
         ("Ended", job["completed_at"] and local_time(job["completed_at"], full=True)),

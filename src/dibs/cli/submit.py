@@ -20,11 +20,13 @@ from dibs.cli.job_options import (
 )
 from dibs.cli.output import line, print_json, say
 from dibs.cli.show import describe_forecast, print_wait
+from dibs.cli.sweep_options import sweep_options
 from dibs.cli.watch import Narrator, copy_out, describe_end, remark
+from dibs.client import groups
 from dibs.client.connection import Connection
-from dibs.client.jobs import Follower, job_path, wait_for_end
+from dibs.client.jobs import Follower, wait_for_end
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
-from dibs.model.text import did_you_mean, listing, quote, wire_to_bytes
+from dibs.model.text import did_you_mean, listing, plural, quote, wire_to_bytes
 
 _AFTER_DASHES = "dibs.command"
 
@@ -39,6 +41,8 @@ class _TakesCommand(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
+            if error.option_name in ("--sweep", "--array", "--max-parallel"):
+                ctx.fail(f"`dibs run` follows one job; give {error.option_name} to `dibs submit`")
             if _AFTER_DASHES in ctx.meta:
                 raise
             hint = did_you_mean(error.option_name, set(error.possibilities or ()) - {"--help"})
@@ -54,6 +58,7 @@ shell_option = click.option("--shell", is_flag=True, help="Run one line with a s
 @click.command(cls=_TakesCommand)
 @click.argument("words", nargs=-1)
 @job_options
+@sweep_options
 @shell_option
 @format_option()
 def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> None:
@@ -64,11 +69,14 @@ def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -
       dibs submit --gpus 2 --time-limit 8h -- python train.py --lr 3e-4
       dibs submit --shell 'python eval.py | tee results.txt'
       dibs submit flux-lora --any-gpu
+      dibs submit -n scan --sweep lr=1e-3,3e-4 -- python train.py --lr {lr}
+      dibs submit --after scan --window 22:00-07:00 -- python eval.py
     """
     connection = connect()
     body = _submission(connection, words, shell, options)
     _report(connection, _send(connection, body), as_json)
-    if _runs_here(connection, body) and "command" in body and not shell:
+    made_by_another = body.get("after") or body.get("after_any")
+    if _runs_here(connection, body) and "command" in body and not (shell or made_by_another):
         _warn_if_missing(body)
 
 
@@ -103,7 +111,7 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
             raise KeyboardInterrupt
         for warning in reply["warnings"]:
             say(warning)
-        if reply["waiting"] is None:
+        if reply["waiting"] is None and reply["status"] != "cancelled":
             say(_placed(reply))
         copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
@@ -127,21 +135,26 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
 
 @click.command()
 @click.argument("job", type=JOB)
+@click.option("--failed", is_flag=True, help="Of a group: leave out the cancelled jobs.")
 @job_options
 @format_option()
-def retry(job: str, as_json: bool, **options: Any) -> None:
+def retry(job: str, failed: bool, as_json: bool, **options: Any) -> None:
     """Submit a failed or cancelled job again, as a new job.
 
-    It keeps its command, directory, environment and options, except those given here.
+    It keeps its command, directory, environment and options, except those given here. Of a sweep
+    or an array, all such jobs are retried.
 
     \b
-    Example:
+    Examples:
       dibs retry a3f9 --gpu-memory 80GB
+      dibs retry scan --failed
     """
     connection = connect()
     body = stated_options(options, check_cwd=_runs_here(connection, options))
+    found = groups.find(connection, job)
+    query = {"failed": failed} if groups.is_group(found) else None
     try:
-        reply = connection.call("POST", job_path(connection, job) + "/retry", body)
+        reply = connection.call("POST", groups.path_of(found) + "/retry", body, query=query)
     except Rejected as refusal:
         reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}
     _report(connection, reply, as_json)
@@ -186,7 +199,7 @@ def _warn_if_missing(body: dict[str, Any]) -> None:
     path = [entry for entry in env if entry.startswith("PATH=")][-1].removeprefix("PATH=")
     folders = [""] if "/" in program else path.split(":")
     places = (wire_to_bytes(os.path.join(body["cwd"], folder, program)) for folder in folders)
-    if not any(map(os.path.isfile, places)):
+    if "{" not in program and not any(map(os.path.isfile, places)):
         say(f"there is no program {quote(program)} now; without it, the job will fail")
 
 
@@ -231,6 +244,13 @@ def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> Non
         raise Invalid(reply["error"])
     if as_json:
         return
+    if reply["count"] > 1 and reply["dry_run"]:
+        line(f"That is {plural(reply['count'], 'job')}. As for the first:")
+    elif reply["count"] > 1:
+        group = reply["group_id"]
+        line(f"{group} has {plural(reply['count'], 'new job')}; `dibs list {group}` shows them.")
+    if reply["status"] == "cancelled":
+        raise Invalid(f"{reply['job_id']} was {reply['reason']}")
     if waiting := reply["waiting"]:
         subject = "It would wait" if reply["dry_run"] else f"{reply['job_id']} waits"
         forecast = None
@@ -242,7 +262,8 @@ def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> Non
     else:
         line(_placed(reply) + ".")
     if reply["estimated_cost"]:
-        line(f"Its estimated cost is ${reply['estimated_cost']:,.2f}.")
+        whose = "Their" if reply["count"] > 1 else "Its"
+        line(f"{whose} estimated cost is ${reply['estimated_cost']:,.2f}.")
     for warning in reply["warnings"]:
         say(warning)
 

@@ -9,8 +9,11 @@ import click
 
 from dibs.cli.common import DURATION, JOB, connect, format_option
 from dibs.cli.output import line, print_json, say
+from dibs.cli.progress import progress
 from dibs.cli.show import at_position
+from dibs.client import groups
 from dibs.client.connection import Connection
+from dibs.client.groups import Group
 from dibs.client.jobs import Follower, Job, job_path, list_jobs, wait_for_end
 from dibs.model.errors import DibsError
 from dibs.model.states import UNFINISHED
@@ -62,7 +65,9 @@ def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
         _Cursor.mid_line = not chunk.endswith(b"\n")
 
 
-def describe_end(job: Job) -> str:
+def describe_end(job: Job | Group) -> str:
+    if groups.is_group(job):
+        return f"{job['group_id']} has ended: {progress(job)}"
     if job["status"] == "cancelled":
         return f"{job['job_id']} was {job['error_message']}"
     cause = f": {job['error_message']}" if job["error_message"] else ""
@@ -103,7 +108,7 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: in
 @click.option("--timeout", type=DURATION, help="Give up after this long.")
 @format_option()
 def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: bool) -> None:
-    """Wait until jobs end; exit 0 only if all completed.
+    """Wait until jobs or sweeps end; exit 0 only if all completed.
 
     \b
     Examples:
@@ -118,17 +123,18 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         watched = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)[::-1]
         _remark_on(connection, watched)
     else:
-        watched = [connection.get("/api/v1/lookup", job=job) for job in dict.fromkeys(jobs)]
+        watched = [groups.find(connection, job) for job in dict.fromkeys(jobs)]
     results = []
     for job in watched:
         if not job["is_terminal"]:
-            job = wait_for_end(connection, job["job_id"], deadline) or job
+            wait_for = groups.wait_for_group if groups.is_group(job) else wait_for_end
+            job = wait_for(connection, groups.id_of(job), deadline) or job
         results.append(job)
         if job["is_terminal"] and not as_json:
             line(describe_end(job))
     if as_json:
         print_json(results)
-    if late := [job["job_id"] for job in results if not job["is_terminal"]]:
+    if late := [groups.id_of(job) for job in results if not job["is_terminal"]]:
         raise DibsError(f"timed out after {timeout}, still waiting for {listing(late)}")
     if any(job["status"] != "completed" for job in results):
         raise click.exceptions.Exit(1)

@@ -11,7 +11,7 @@ from dibs.model.limits import MAX_PAGE_ROWS
 
 Job = dict[str, Any]
 
-_LONG_POLL_SECONDS = 30.0
+LONG_POLL_SECONDS = 30.0
 _WAITING_LOOK_SECONDS = 2.0
 
 
@@ -42,23 +42,29 @@ def look(
     deadline: float = float("inf"),
 ) -> Job | None:
     """The job once it gets there, or after `seconds`. None if the server is away at `deadline`."""
+    return poll(connection, f"/api/v1/jobs/{job_id}/wait", {"until": until}, seconds, deadline)
+
+
+def poll(
+    connection: Connection, path: str, query: dict[str, object], seconds: float, deadline: float
+) -> dict[str, Any] | None:
+    """One long poll, which rides out a restart."""
     while True:
-        timeout = max(0.0, min(seconds, deadline - time.monotonic()))
-        path, query = f"/api/v1/jobs/{job_id}/wait", {"until": until, "timeout": timeout}
+        timed = query | {"timeout": max(0.0, min(seconds, deadline - time.monotonic()))}
         try:
-            job: Job = connection.call("GET", path, query=query, deadline=deadline)
+            reply: dict[str, Any] = connection.call("GET", path, query=timed, deadline=deadline)
         except Unavailable:
             if time.monotonic() >= deadline:
                 return None
             connection.await_return(deadline)
         else:
-            return job
+            return reply
 
 
 def wait_for_end(connection: Connection, job_id: str, deadline: float) -> Job | None:
     """The job as it ended, or as it is at the deadline."""
     while True:
-        job = look(connection, job_id, "ended", _LONG_POLL_SECONDS, deadline)
+        job = look(connection, job_id, "ended", LONG_POLL_SECONDS, deadline)
         if job is None or job["is_terminal"] or time.monotonic() >= deadline:
             return job
 

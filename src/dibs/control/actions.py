@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from dibs import accounts
-from dibs.control.attempts import finish, stop_waiting
+from dibs.control.attempts import finish
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import changeable
 from dibs.control.rules import DAY_SECONDS
 from dibs.control.state import State, live_refs
 from dibs.model.errors import NotFound, WrongState
+from dibs.model.group import GroupRef
 from dibs.model.job import Job
 from dibs.model.people import User, check_priority
 from dibs.model.settings import Settings, check_setting_name, read_settings
@@ -46,6 +47,17 @@ def cancel(state: State, caller: User, jobs: Sequence[Job]) -> Sequence[Job]:
     return jobs
 
 
+def cancel_named(state: State, caller: User, targets: Sequence[str | GroupRef]) -> Sequence[Job]:
+    """A target is a job's id, or a group."""
+    jobs: dict[str, Job] = {}
+    for target in targets:
+        if isinstance(target, GroupRef):
+            jobs |= {job.id: job for job in unfinished_of(state, caller, target)}
+        else:
+            jobs[target] = require(state, target)
+    return cancel(state, caller, list(jobs.values()))
+
+
 def cancel_waiting(state: State, caller: User, job_id: str) -> Job:
     job = changeable(caller, require(state, job_id))
     if job.status in (Status.RUNNING, Status.COMPLETED) or (job.ended and job.attempts):
@@ -55,16 +67,26 @@ def cancel_waiting(state: State, caller: User, job_id: str) -> Job:
 
 def set_held(state: State, caller: User, job_id: str, held: bool) -> Job:
     job = _pending(changeable(caller, require(state, job_id)), "held" if held else "released")
-    if job.held != held:
-        job.held = held
-        if held:
-            stop_waiting(state, job)
-        else:
-            job.waiting_since = state.now()
-        kind = "held" if held else "released"
-        state.update(job, kind, caller.name, f"{kind} by {caller.name}")
-        _audit(state, caller, "hold" if held else "release", [job])
+    _set_held(state, caller, [job], held)
     return job
+
+
+def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> None:
+    jobs = unfinished_of(state, caller, group)
+    _set_held(state, caller, [job for job in jobs if job.status is Status.PENDING], held)
+
+
+def unfinished_of(state: State, caller: User, group: GroupRef) -> list[Job]:
+    changeable(caller, group.member)
+    return [state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group.id)]
+
+
+def _set_held(state: State, caller: User, jobs: Sequence[Job], held: bool) -> None:
+    changed, kind = [job for job in jobs if job.held != held], "held" if held else "released"
+    for job in changed:
+        job.held = held
+        state.update(job, kind, caller.name, f"{kind} by {caller.name}")
+    _audit(state, caller, "hold" if held else "release", changed)
 
 
 def set_priority(state: State, caller: User, job_id: str, priority: int | None) -> tuple[Job, int]:
@@ -73,11 +95,25 @@ def set_priority(state: State, caller: User, job_id: str, priority: int | None) 
     job = require(state, job_id)
     if job.status is not Status.BLOCKED:
         _pending(job, "given another priority")
+    before, change = job.effective_priority, _override_priority(state, caller, job, priority)
+    state.audit(caller, "job.priority", f"job {job.id}", f"of {job.user}, {change}")
+    return job, before
+
+
+def set_group_priority(state: State, caller: User, group: GroupRef, priority: int | None) -> None:
+    check_priority(priority)
+    jobs = [state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group.id)]
+    if not (waiting := [job for job in jobs if job.status is not Status.RUNNING]):
+        raise WrongState(f"{group.id} has no waiting jobs")
+    change, *_ = [_override_priority(state, caller, job, priority) for job in waiting]
+    state.audit(caller, "job.priority", f"group {group.id}", f"of {group.member.user}, {change}")
+
+
+def _override_priority(state: State, caller: User, job: Job, priority: int | None) -> str:
     before, job.priority_override = job.effective_priority, priority
     change = f"from {before} to {job.effective_priority}"
     state.update(job, "priority", caller.name, change)
-    state.audit(caller, "job.priority", f"job {job.id}", f"of {job.user}, {change}")
-    return job, before
+    return change
 
 
 def delete(state: State, caller: User, job_id: str) -> Job:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import approvals, budgets, gate, queue_sync, rules
+from dibs.control import approvals, budgets, dependencies, gate, queue_sync, rules
 from dibs.control.approvals import Need
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import require_submitter
 from dibs.control.queues import closed_by
 from dibs.control.specs import Draft
 from dibs.control.state import State, ticket_for
-from dibs.model.errors import Invalid, NotFound, Rejected
-from dibs.model.job import SYSTEM, Job, JobSpec
+from dibs.model.errors import Invalid, NotFound, Rejected, WrongState
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter, JobSpec
 from dibs.model.people import PRIORITY_OF, Level, User
 from dibs.model.queue import Queue, lineage
 from dibs.model.queue_rules import require_queue
@@ -45,6 +45,7 @@ class Preview(Struct, frozen=True):
     estimated_cost: float = 0.0
     warnings: tuple[str, ...] = ()
     nodes: tuple[str, ...] = ()
+    count: int = 1
 
 
 class Admitted(Struct, frozen=True):
@@ -61,16 +62,17 @@ def admit(
 ) -> Admitted:
     """All of them, or none. They are the caller's, unless an admin retries someone else's."""
     owner = state.directory.user(owner_id or caller.id)
-    if once and (earlier := find_repeated(state, owner, once, len(drafts))):
+    if once and (earlier := find_repeated(state, owner, once)):
         return Admitted(earlier)
     jobs, needs, warnings = _screen(state, owner, drafts)
+    dooms = _set_awaits(state, jobs)
     if drafts[0].no_wait:
-        preview(state, owner, drafts[0])
+        preview(state, owner, drafts)
     if _lifts_settling(state, owner):
         state.settling.lift(owner.id)
     if once:
-        jobs[0].idempotency_key, jobs[0].request_digest = once.key, once.digest
-    for job, draft, need in zip(jobs, drafts, needs, strict=True):
+        jobs[0].idempotency_key, jobs[0].request_digest = once.key, f"{once.digest} {len(jobs)}"
+    for job, draft, need, doom in zip(jobs, drafts, needs, dooms, strict=True):
         state.changes.payloads[draft.payload_digest] = draft.payload
         if need:
             approvals.open_request(state, job, need)
@@ -80,6 +82,8 @@ def admit(
             state.record(job, "blocked", SYSTEM, need.reason)
         else:
             state.vet(job)
+        if doom:
+            dependencies.give_up(state, job, doom)
     state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
     if owner.id != caller.id:
         state.audit(
@@ -90,16 +94,31 @@ def admit(
     return Admitted(jobs, warnings)
 
 
-def preview(state: State, owner: User, draft: Draft) -> Preview:
-    """Tries the job on a copy of the scheduler. Refuses it where a submission would be refused."""
-    (job,), (need,), warnings = _screen(state, owner, [draft])
+def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
+    """Tries the first on a copy of the scheduler. Refuses where a submission would be refused."""
+    draft = drafts[0]
+    jobs, needs, warnings = _screen(state, owner, drafts)
+    job, need = jobs[0], needs[0]
+    if doom := _set_awaits(state, [job])[0]:
+        raise Rejected(f"it would be cancelled, since {doom}")
     if need:
         found = Preview((), None, approvals.why_blocked(need.reason, need.approver_level, None))
+    elif lack := state.prerequisites.lack(job):
+        found = Preview((), None, lack)
     else:
         found = _try_out(state, owner, ticket_for(job))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {_with_remedy(found.reason)}")
-    return replace(found, estimated_cost=job.spec.estimated_cost, warnings=tuple(warnings))
+    cost = sum(job.spec.estimated_cost for job in jobs)
+    return replace(found, estimated_cost=cost, warnings=tuple(warnings), count=len(jobs))
+
+
+def _set_awaits(state: State, jobs: Sequence[Job]) -> list[str | None]:
+    """Returns for each why it can never start, if that is so."""
+    outlooks = {after: dependencies.outlook(state, after) for after in {j.spec.after for j in jobs}}
+    for job in jobs:
+        job.awaits = outlooks[job.spec.after].awaits
+    return [outlooks[job.spec.after].doom for job in jobs]
 
 
 def _try_out(state: State, owner: User, ticket: Ticket) -> Preview:
@@ -124,6 +143,7 @@ def _screen(
 ) -> tuple[list[Job], list[Need | None], list[str]]:
     """The jobs that the drafts would be, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
+    _refuse_second_retry(state, drafts)
     samples = {(d.spec.queue, d.spec.request, d.spec.replicas, d.spec.cloud): d for d in drafts}
     for draft in samples.values():
         _refuse_if_hopeless(state, owner, _new_job(state, owner, draft, 1))
@@ -145,8 +165,18 @@ def _screen(
     return jobs, needs, warnings
 
 
-def find_repeated(state: State, caller: User, once: Idempotency, count: int) -> list[Job]:
-    """The jobs that the same request made before. The first of them carries the key."""
+def _refuse_second_retry(state: State, drafts: Sequence[Draft]) -> None:
+    """In a group a retry takes its job's place, and there is only one."""
+    if group_id := drafts[0].group_id:
+        with state.store.read() as reader:
+            retries = {old: new for new, (_, old) in reader.members(group_id).items()}
+        retries |= {job.retry_of: job.id for job in state.changes.new_jobs.values()}
+        if old := next((draft.retry_of for draft in drafts if draft.retry_of in retries), None):
+            raise WrongState(f"job {old} has been retried already, as {retries[old]}")
+
+
+def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job]:
+    """The jobs that the same request made before. The first carries the key and their count."""
     uncommitted = (
         job
         for job in state.changes.new_jobs.values()
@@ -159,10 +189,14 @@ def find_repeated(state: State, caller: User, once: Idempotency, count: int) -> 
         first = state.find(first_id) if first_id else None
     if first is None:
         return []
-    if first.request_digest != once.digest:
+    digest, _, count = (first.request_digest or "").partition(" ")
+    if digest != once.digest:
         raise Invalid(f"this Idempotency-Key was used for a different request, job {first.id}")
-    jobs = (state.find(state.job_id_for(first.number + nth)) for nth in range(count))
-    return [job for job in jobs if job]
+    numbers = range(first.number, first.number + int(count or 1))
+    with state.store.read() as reader:
+        stored = reader.jobs(JobFilter(number_below=numbers.stop), len(numbers))
+    found = {job.number: job for job in stored} | state.changes.new_jobs
+    return [found[number] for number in numbers if number in found]
 
 
 def _lifts_settling(state: State, caller: User) -> bool:
@@ -251,6 +285,9 @@ def _with_remedy(reason: Reason) -> str:
 
 def _new_job(state: State, owner: User, draft: Draft, nth: int) -> Job:
     number = state.last_number + nth
+    group_id = draft.group_id
+    if draft.spec.point and group_id is None:
+        group_id = GROUP_PREFIX + state.job_id_for(state.last_number + 1)
     return Job(
         number=number,
         id=state.job_id_for(number),
@@ -265,4 +302,5 @@ def _new_job(state: State, owner: User, draft: Draft, nth: int) -> Job:
         max_attempts=state.settings.max_attempts,
         waiting_since=state.now(),
         retry_of=draft.retry_of,
+        group_id=group_id,
     )

@@ -1,6 +1,7 @@
 """Requests for approval: opening one, and the three ways in which it is answered."""
 
 import shlex
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from dibs.control.permissions import require_role
 from dibs.control.state import State
 from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Rule
 from dibs.model.errors import Forbidden, NotFound, Rejected, WrongState
+from dibs.model.group import GroupRef
 from dibs.model.job import SYSTEM, Job
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
@@ -56,9 +58,9 @@ def open_request(state: State, job: Job, need: Need) -> None:
     job.status, job.approval_id, job.waiting_since = Status.BLOCKED, approval.id, None
 
 
-def why_blocked(reason: str, level: Level, approval_id: int | None) -> Reason:
+def why_blocked(reason: str, level: Level, reference: int | str | None) -> Reason:
     who = "an admin" if level is Level.ADMIN else "a lead"
-    remedy = f"{who} can run: dibs approval approve {approval_id}" if approval_id else None
+    remedy = f"{who} can run: dibs approval approve {reference}" if reference else None
     return Reason(ReasonCode.APPROVAL, f"it needs the approval of {who} ({reason})", remedy=remedy)
 
 
@@ -80,15 +82,9 @@ def request_of(job: Job) -> int:
 
 def approve(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
     approval, job = _answerable(state, caller, approval_id)
-    if approval.user_id == caller.id and caller.level is not Level.ADMIN:
-        raise Forbidden("nobody but an admin approves their own job; ask another lead")
-    try:
-        budgets.screen(state, [job])  # a blocked job has had no room kept for it
-    except Rejected as refusal:
-        raise WrongState(f"job {job.id} cannot be approved now: {refusal}") from None
+    _check_approvable(state, caller, [job], f"job {job.id}")
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
-    job.waiting_since = state.now()
     state.vet(job)
     state.update(job, "approved", caller.name, approval.review_notes or f"request {approval.id}")
     return approval
@@ -100,6 +96,28 @@ def reject(state: State, caller: User, approval_id: int, notes: str | None) -> A
     cause = ": ".join(filter(None, [f"rejected by {caller.name}", approval.review_notes]))
     finish(state, job, Status.FAILED, caller.name, cause)
     return approval
+
+
+def answer_group(
+    state: State, caller: User, group: GroupRef, yes: bool, notes: str | None
+) -> list[Approval]:
+    """Every request of its jobs, or none."""
+    jobs = [state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group.id)]
+    if not (blocked := [job for job in jobs if job.status is Status.BLOCKED]):
+        raise WrongState(f"no job of {group.id} awaits approval")
+    requests = [_answerable(state, caller, request_of(job))[0] for job in blocked]
+    if yes:
+        _check_approvable(state, caller, blocked, group.id)
+    return [(approve if yes else reject)(state, caller, each.id, notes) for each in requests]
+
+
+def _check_approvable(state: State, caller: User, jobs: Sequence[Job], subject: str) -> None:
+    if jobs[0].user_id == caller.id and caller.level is not Level.ADMIN:
+        raise Forbidden("nobody but an admin approves their own job; ask another lead")
+    try:
+        budgets.screen(state, jobs)  # a blocked job has had no room kept for it
+    except Rejected as refusal:
+        raise WrongState(f"{subject} cannot be approved now: {refusal}") from None
 
 
 def expire(state: State) -> None:

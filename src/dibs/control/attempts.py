@@ -25,12 +25,6 @@ from dibs.model.units import format_duration
 log = logging.getLogger(__name__)
 
 
-def stop_waiting(state: State, job: Job) -> None:
-    if job.waiting_since is not None:
-        job.waited += max(0.0, state.now() - job.waiting_since)
-    job.waiting_since = None
-
-
 def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> None:
     job.move_to(status)
     if unanswered := state.approvals.get(job.approval_id or 0):
@@ -182,7 +176,6 @@ def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> No
 
 def _requeue(state: State, job: Job, cause: str) -> None:
     job.move_to(Status.PENDING)
-    job.waiting_since = state.now()
     state.update(job, "requeued", SYSTEM, cause)
 
 

@@ -119,6 +119,8 @@ class Controller:
         waits = [end - state.now() for end in state.settling.until.values() if end < math.inf]
         if state.approvals:
             waits.append(next(iter(state.approvals.values())).expires_steady - state.now())
+        if (hour := state.prerequisites.calendar.seconds_to_next()) is not None:
+            waits.append(hour)
         # A budget starts afresh with nothing else happening.
         if state.settings.polling_enabled or state.put_off:
             waits.append(poll_seconds)

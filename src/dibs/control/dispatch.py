@@ -6,8 +6,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.accounts import NOBODY
-from dibs.control import budgets, cluster_jobs, gangs, gate
-from dibs.control.attempts import stop_waiting
+from dibs.control import budgets, cluster_jobs, dependencies, gangs, gate
 from dibs.control.cloud_jobs import cloud_launch_for
 from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
@@ -28,6 +27,7 @@ def dispatch(state: State) -> list[str]:
     """Starts whatever can start, and returns the ids."""
     state.sync_pauses()
     state.fleet.tidy()
+    _review_prerequisites(state)
     gate.review(state)
     now, again = state.now(), True
     started: list[str] = []
@@ -61,6 +61,14 @@ def cloud_launch(state: State, job: Job) -> CloudLaunch:
     return cloud_launch_for(job, ref_to(job, attempt), payload, account, attempt.remote or Remote())
 
 
+def _review_prerequisites(state: State) -> None:
+    dependencies.follow_ends(state)
+    for source in (state.prerequisites.calendar, state.prerequisites.groups):
+        for job_id in source.take_due():
+            if state.jobs[job_id].status is Status.PENDING:
+                state.reschedule(state.jobs[job_id])
+
+
 def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
     parts = [part for part, _ in sites] or [
@@ -77,7 +85,7 @@ def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
         parts=parts,
     )
     job.move_to(Status.RUNNING)
-    stop_waiting(state, job)
+    state.stop_waiting(job)
     job.attempts.append(attempt)
     job.started_at = job.started_at or attempt.started_at
     where = (

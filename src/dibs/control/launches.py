@@ -10,6 +10,7 @@ from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.model.job import Job, Payload
 from dibs.model.launch import AttemptRef, Launch
 from dibs.model.node import Device, Node, Place
+from dibs.model.placeholders import fill
 from dibs.model.resources import AMD
 from dibs.model.text import bytes_to_wire
 from dibs.node.environment import plain_environment
@@ -42,9 +43,14 @@ def launch_for(
     # A job may ask torchrun for another number of processes.
     defaults = {name: value for name, value in gang.items() if name.endswith("NPROC_PER_NODE")}
     env = env | _inherited(job, payload, site) | {"PWD": spec.cwd} | gang
-    env |= payload.config_env | payload.env | {k: v for k, v in gang.items() if k not in defaults}
+    values = dict(spec.point.values) if spec.point else {}
+    stated = {name: fill(text, values) for name, text in payload.env.items()}
+    env |= payload.config_env | stated | {k: v for k, v in gang.items() if k not in defaults}
     env.setdefault("PYTHONUNBUFFERED", "1")
     env |= {"DIBS_JOB_ID": job.id, "DIBS_ATTEMPT": str(ref.number)}
+    for name, value in (("DIBS_GROUP_ID", job.group_id), ("DIBS_INDEX", values.get("index"))):
+        env.pop(name, None)  # the submitter may be a job itself
+        env |= {} if value is None else {name: value}
     _show_only(devices, site.node, env)
     command, files = spec.command, {}
     if spec.config:

@@ -24,16 +24,15 @@ from dibs.model.job import Event, Job, JobFilter
 from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.node import Node
 from dibs.model.people import User
-from dibs.model.reasons import Forecast, Reason
+from dibs.model.reasons import Basis, Forecast, Reason
 from dibs.model.resources import Target
 from dibs.model.settings import Settings
 from dibs.model.states import ENDED, Status
-from dibs.model.text import MAX_NAME_LENGTH, listing, quote
+from dibs.model.text import quote
 from dibs.scheduler.machine import plain_job_limit
 from dibs.store.reader import Reader
 
 _WAITS_AVERAGED = 1000
-_MOST_CANDIDATES = 50
 _FORECAST_PATIENCE_SECONDS = 1.0
 _A_MOMENT_SECONDS = 0.03
 _FEW_JOBS = 100
@@ -90,46 +89,19 @@ class Queries:
     def readable(self, caller: User, job_id: str) -> Job:
         return readable(caller, self.job(job_id))
 
-    def resolve(self, caller: User, reference: str) -> Job:
-        """A job that the caller may look into: by id, else by name, else by the start of an id."""
-        if job := self._loop.state.jobs.get(reference):
-            return readable(caller, job)
-        if not 0 < len(reference) <= MAX_NAME_LENGTH or "\0" in reference:
-            raise no_such_job(reference)
-        # People give their jobs the same names, so one's own come first.
-        own = JobFilter(user_id=caller.id)
-        others = JobFilter(within=field_of_view(caller, self._loop.state.settings))
-        with self._loop.store.read() as reader:
-            if job := reader.job(reference):
-                return readable(caller, job)
-            could_be_id = bool(re.fullmatch("[0-9a-f]+", reference))
-            searches = (reader.ids_named, reader.ids_starting)[: 1 + could_be_id]
-            found = (
-                search(reference, whose, _MOST_CANDIDATES)
-                for whose in (own, others)
-                for search in searches
-            )
-            ids = next(filter(None, found), None)
-        if not ids:
-            raise no_such_job(reference)
-        jobs = [self.readable(caller, job_id) for job_id in ids]
-        # A retry takes over the name.
-        retried = {job.retry_of for job in jobs if job.spec.name == reference}
-        newest, *older = [job for job in jobs if job.id not in retried]
-        if older:
-            some = listing([f"{job.id} ({job.status})" for job in (newest, *older)])
-            raise Invalid(f"{quote(reference)} is ambiguous; give an id. Newest first: {some}")
-        return newest
-
     def standing(self, job: Job) -> Standing:
         state = self._loop.state
         backlog = state.scheduler.backlog
         if approval := state.approvals.get(job.approval_id or 0):
-            return Standing(
-                reason=why_blocked(approval.reason, approval.approver_level, approval.id)
-            )
+            reference = job.group_id or approval.id
+            return Standing(reason=why_blocked(approval.reason, approval.approver_level, reference))
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
+        if job.waiting_since is None and not job.held and (lack := state.prerequisites.lack(job)):
+            earliest = lack.numbers.get("earliest")
+            wait = earliest and max(0.0, round(earliest - state.clock.wall(), 1))
+            forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
+            return Standing(backlog.position(job.id), backlog.rank(job.id), lack, forecast, wait)
         put_off = state.put_off.get(likeness_of(job)) if state.put_off else None
         if not job.held and (barred := put_off[1] if put_off else gate.lasting_bar(state, job)):
             return Standing(backlog.position(job.id), backlog.rank(job.id), barred)
@@ -181,13 +153,13 @@ class Queries:
         return len(scheduler.backlog), len(scheduler.running)
 
     async def page(
-        self, caller: User, wanted: JobFilter, limit: int, offset: int
+        self, caller: User, wanted: JobFilter, limit: int, offset: int, newest: bool = True
     ) -> tuple[list[Job], int]:
-        """Newest first, with the number that match in all."""
+        """With the number that match in all."""
         check_page(limit, offset)
         await self.nudge_forecast()
         wanted = replace(wanted, within=field_of_view(caller, self._loop.state.settings))
-        return await self.read(lambda r: (r.jobs(wanted, limit, offset), r.count(wanted)))
+        return await self.read(lambda r: (r.jobs(wanted, limit, offset, newest), r.count(wanted)))
 
     async def page_in_queue_order(
         self, caller: User, statuses: frozenset[Status], limit: int, offset: int

@@ -14,12 +14,14 @@ from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.control.cloud_jobs import for_cloud
 from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
+from dibs.control.conditions import apply_conditions
 from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
 from dibs.control.requests import apply_request, as_pairs, naming
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Job, JobSpec, Payload
 from dibs.model.people import check_priority
+from dibs.model.placeholders import fill
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
@@ -49,6 +51,7 @@ class Draft(Struct, frozen=True):
     retry_of: str | None = None
     gpus_unstated: bool = False
     wants_approval: bool = False
+    group_id: str | None = None  # that a retry joins
 
 
 class Context(Struct, frozen=True):
@@ -59,6 +62,8 @@ class Context(Struct, frozen=True):
     queue: str = DEFAULT_QUEUE
     account: Account | None = None  # if their jobs do not run as the server's own
     has_cluster: bool = False
+    now: float = 0.0
+    ids: dict[str, str] = {}  # of the jobs and groups that `after` and `after_any` name
 
     def home(self) -> str:
         if self.account is None:
@@ -99,14 +104,17 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
 
 
 def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Context) -> Draft:
-    spec = job.spec
+    spec = replace(job.spec, after=job.awaits)
+    if spec.point and options.name:
+        options = replace(options, name=fill(options.name, dict(spec.point.values)))
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
         spec = replace(spec, command=tuple(shlex.split(context.settings.launcher)))
     draft = _apply(spec, payload, options, context)
     # One that was never approved must not get in by the back door.
     unapproved = job.approval_id is not None and not job.attempts
-    return replace(draft, retry_of=job.id, wants_approval=draft.wants_approval or unapproved)
+    wants_approval = draft.wants_approval or unapproved
+    return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
 
 
 def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
@@ -154,6 +162,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     }
     spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
     spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
+    spec = apply_conditions(spec, options, context.ids, context.now)
     if options.inherited_env is not None:
         inherited = _check_env("inherited_env", options.inherited_env)
         withheld = _OWN_SECRETS.difference(spec.pass_env)
@@ -162,7 +171,6 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         )
     payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
     encoded = json.encode(payload)
-    digest = hashlib.sha256(encoded).hexdigest()[:32]
     priority = check_priority(options.priority)
     warnings: list[str] = []
     if spec.image or goes_to_cluster(options):
@@ -175,6 +183,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
             warnings.append("hardware_profile is ignored, since only --target cloud uses the cloud")
     if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env) and not spec.image:
         warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
+    if options.at and spec.not_before and spec.not_before.at < context.now - 60:
+        warnings.append(f"{spec.not_before} has passed, so the job need not wait for it")
     if spec.request.labels and spec.request.target is Target.AUTO:
         warnings.append(
             "labels choose among workers, and the job may still run on the server's machine"
@@ -182,13 +192,17 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     return Draft(
         spec,
         encoded,
-        digest,
+        digest_of(encoded),
         priority,
         options.no_wait,
         options.dry_run,
         tuple(warnings),
         wants_approval=options.requires_approval,
     )
+
+
+def digest_of(payload: bytes) -> str:
+    return hashlib.sha256(payload).hexdigest()[:32]
 
 
 def _replicas(nodes: int | None) -> int | None:

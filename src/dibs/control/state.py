@@ -11,6 +11,7 @@ from dibs.backends import Backends, Greeting
 from dibs.control.clock import Clock, steady_anchor
 from dibs.control.directory import Directory
 from dibs.control.fleet import Fleet
+from dibs.control.prerequisites import Prerequisites
 from dibs.control.records import Records
 from dibs.control.settle import Settling
 from dibs.control.spending import Spending
@@ -99,6 +100,11 @@ class State:
         self.jobs: dict[str, Job] = {}
         # Kinds of pending job that `gate` keeps from starting: one of each, and why.
         self.put_off: dict[object, tuple[Job, Reason]] = {}
+        self.prerequisites = Prerequisites(clock)
+        # Those that run count against `max_parallel` before any other is let through.
+        for job in unfinished:
+            if job.status is Status.RUNNING:
+                self.prerequisites.track(job)
         for job in unfinished:
             self.reschedule(job)
         self._recall_usage()
@@ -182,8 +188,7 @@ class State:
 
     def record(self, job: Job, kind: str, actor: str, cause: str) -> None:
         """For a change that the scheduler made itself."""
-        if job.number not in self.changes.new_jobs:
-            self.changes.changed_jobs[job.number] = job
+        self._touch(job)
         self.changes.events.append((job.number, Event(self.clock.wall(), kind, actor, cause)))
 
     def delete(self, job: Job) -> None:
@@ -203,6 +208,7 @@ class State:
     def reschedule(self, job: Job) -> None:
         """Tells the scheduler how the job stands."""
         self.spending.track(job)
+        may_start = self.prerequisites.track(job)
         if job.ended:
             self.jobs.pop(job.id, None)
             self.scheduler.apply(changes.Remove(job.id))
@@ -219,10 +225,26 @@ class State:
                 ticket, leaving, evicted_for = replace(ticket, preemptible=False), False, None
             self.scheduler.apply(changes.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
+            self._set_waiting(job, may_start)
             ticket = ticket_for(job)
             if self.put_off and likeness_of(job) in self.put_off:
                 ticket = replace(ticket, waiting_since=None)
             self.scheduler.apply(changes.Enqueue(ticket))
+
+    def stop_waiting(self, job: Job) -> None:
+        if job.waiting_since is not None:
+            job.waited += max(0.0, self.now() - job.waiting_since)
+        job.waiting_since = None
+
+    def _set_waiting(self, job: Job, waiting: bool) -> None:
+        if waiting != (job.waiting_since is not None):
+            self.stop_waiting(job)
+            job.waiting_since = self.now() if waiting else None
+            self._touch(job)
+
+    def _touch(self, job: Job) -> None:
+        if job.number not in self.changes.new_jobs:
+            self.changes.changed_jobs[job.number] = job
 
     def _recall_usage(self) -> None:
         if self.settings.enable_fair_share:

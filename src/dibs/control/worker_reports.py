@@ -149,7 +149,7 @@ def _adopt_back(state: State, job: Job) -> None:
     attempt.parts[0].counted_until, attempt.parts[0].cut_off = attempt.ended_at, False
     attempt.ended_at = attempt.outcome = attempt.detail = None
     job.move_to(Status.RUNNING)
-    attempts.stop_waiting(state, job)
+    state.stop_waiting(job)
     cause = f"{attempt.nodes[0]} is back, and attempt {attempt.number} has gone on there"
     state.update(job, "adopted", SYSTEM, cause)
 

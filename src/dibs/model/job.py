@@ -1,9 +1,13 @@
 """A job, its attempts and its story. Times are seconds since the epoch unless said otherwise."""
 
+import os
+import shlex
+
 from msgspec import Struct
 
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, Machine, Remote
 from dibs.model.errors import WrongState
+from dibs.model.hours import Moment, Window
 from dibs.model.launch import AttemptEnded
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
@@ -12,6 +16,9 @@ from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
 
 # The actor of what nobody asked for.
 SYSTEM = "dibs"
+# A group's id is this and the id of its first job.
+GROUP_PREFIX = "g"
+_TITLE_LENGTH = 60
 
 
 class ConfigRef(Struct, frozen=True, omit_defaults=True):
@@ -19,6 +26,20 @@ class ConfigRef(Struct, frozen=True, omit_defaults=True):
 
     name: str
     uses_launcher: bool = True
+
+
+class Dependency(Struct, frozen=True):
+    on: str  # the id of a job or a group
+    any_end: bool = False
+
+
+class Point(Struct, frozen=True, omit_defaults=True):
+    """A job's values in its sweep or array, and what goes for the whole group."""
+
+    values: tuple[tuple[str, str], ...]
+    title: str
+    size: int
+    max_parallel: int | None = None
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
@@ -41,7 +62,20 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     fence: bool = False
     pass_env: tuple[str, ...] = ()
     cwd_optional: bool = False
+    after: tuple[Dependency, ...] = ()
+    not_before: Moment | None = None
+    window: Window | None = None
+    point: Point | None = None
     image: str | None = None  # with one, an empty `cwd` means the image's own
+
+    @property
+    def title(self) -> str:
+        """Its name or its config's, and else the start of its command."""
+        if self.name or self.config:
+            return self.name or (self.config.name if self.config else "")
+        words = (word[:_TITLE_LENGTH] for word in self.command[1:_TITLE_LENGTH])
+        line = shlex.join([os.path.basename(self.command[0]), *words])
+        return line if len(line) <= _TITLE_LENGTH else line[: _TITLE_LENGTH - 3] + "..."
 
     @property
     def gpus(self) -> int:
@@ -127,7 +161,7 @@ class Job(Struct, kw_only=True):
     status: Status = Status.PENDING
     held: bool = False
     # The starvation boost counts `waited` seconds, plus those on the steady clock since
-    # `waiting_since`. That is None while the job runs or is held.
+    # `waiting_since`. That is None while the job runs, is held, or lacks a prerequisite.
     waited: float = 0.0
     waiting_since: float | None = None
     started_at: float | None = None  # of the first attempt
@@ -138,6 +172,8 @@ class Job(Struct, kw_only=True):
     request_digest: str | None = None
     team: str | None = None
     approval_id: int | None = None
+    group_id: str | None = None
+    awaits: tuple[Dependency, ...] = ()  # those of `spec.after` that are not yet met
     attempts: list[Attempt] = []
 
     @property
@@ -174,5 +210,8 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     ended_before: float | None = None
     number_below: int | None = None
     provider: str | None = None
+    group_id: str | None = None
+    latest: bool = False  # leave out the jobs that a retry has replaced
+    outside_groups: frozenset[str] = frozenset()
     # Only jobs of this user, or of this team.
     within: tuple[int, str | None] | None = None

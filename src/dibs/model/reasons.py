@@ -8,6 +8,10 @@ from msgspec import Struct
 class ReasonCode(StrEnum):
     HELD = "held"
     APPROVAL = "approval"
+    DEPENDENCY = "dependency"
+    NOT_BEFORE = "not_before"
+    WINDOW = "window"
+    MAX_PARALLEL = "max_parallel"
     BUDGET = "budget"
     OWNER_DISABLED = "owner_disabled"
     NO_ACCOUNT = "no_account"
@@ -52,6 +56,7 @@ class Basis(StrEnum):
     TIME_LIMITS = "time_limits"
     HISTORY = "history"  # the past durations of like jobs
     BOTH = "time_limits_and_history"
+    CLOCK = "clock"  # its hour or its window: it may well start later
     NOTHING = "nothing"  # no job has to end first
 
 

@@ -36,6 +36,11 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     image: str | None = None
     nodes: int | None = None
     fence: bool = False
+    after: list[str] | None = None
+    after_any: list[str] | None = None
+    at: str | None = None
+    window: str | None = None
+    timezone: str | None = None
     pass_env: list[str] | None = None
 
 
@@ -46,3 +51,10 @@ class Submission(JobOptions, kw_only=True):
     shell: bool | str = False
     config_name: str | None = None
     config_files: dict[str, str] | None = None
+    sweep: dict[str, list[str | int | float]] | None = None
+    array: str | None = None
+    max_parallel: int | None = None
+
+    @property
+    def makes_group(self) -> bool:
+        return (self.sweep, self.array, self.max_parallel) != (None, None, None)

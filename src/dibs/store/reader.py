@@ -4,7 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import json
-from sqlalchemy import ColumnElement, Connection, Select, Table, bindparam, func, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    Table,
+    bindparam,
+    exists,
+    func,
+    or_,
+    select,
+)
 
 from dibs.model.accounting import AuditEntry, Usage
 from dibs.model.approvals import Approval, ApprovalStatus
@@ -30,6 +40,8 @@ _PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("dige
 _BY_KEY = select(jobs.c.id).where(
     jobs.c.user_id == bindparam("user_id"), jobs.c.idempotency_key == bindparam("key")
 )
+
+_ALL = JobFilter()
 
 T = TypeVar("T")
 
@@ -111,8 +123,9 @@ class Reader:
         query = select(func.count()).select_from(jobs).where(*_conditions(wanted))
         return self._connection.scalar(query) or 0
 
-    def count_by_status(self) -> dict[Status, int]:
-        rows = self._connection.execute(select(jobs.c.status, func.count()).group_by(jobs.c.status))
+    def count_by_status(self, wanted: JobFilter = _ALL) -> dict[Status, int]:
+        query = select(jobs.c.status, func.count()).where(*_conditions(wanted))
+        rows = self._connection.execute(query.group_by(jobs.c.status))
         return dict.fromkeys(Status, 0) | {Status(status): count for status, count in rows}
 
     def mean_wait(self, most: int) -> float | None:
@@ -139,6 +152,19 @@ class Reader:
     def ids_starting(self, prefix: str, wanted: JobFilter, most: int) -> Sequence[str]:
         # A range uses the index, which LIKE would not. Ids are hexadecimal.
         return self._ids((jobs.c.id >= prefix) & (jobs.c.id < prefix + "g"), wanted, most)
+
+    def groups_starting(self, prefix: str, wanted: JobFilter, most: int) -> Sequence[str]:
+        starts = (jobs.c.group_id >= prefix) & (jobs.c.group_id < prefix + "g")
+        query = select(jobs.c.group_id).distinct().where(starts, *_conditions(wanted))
+        return self._connection.scalars(query.limit(most)).all()
+
+    def members(self, group_id: str) -> dict[str, tuple[Status, str | None]]:
+        """By id: each one's status, and the job that it retries."""
+        query = select(jobs.c.id, jobs.c.status, jobs.c.retry_of).where(jobs.c.group_id == group_id)
+        return {i: (Status(s), old) for i, s, old in self._connection.execute(query)}
+
+    def newest_retry(self, job_id: str) -> str | None:
+        return next(iter(self._ids(jobs.c.retry_of == job_id, _ALL, 1)), None)
 
     def submitted_with(self, user_id: int, key: str) -> str | None:
         """The id of the job that carries an idempotency key."""
@@ -179,7 +205,15 @@ def _equal(table: Table, **values: object) -> list[ColumnElement[bool]]:
 
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
     conditions = _equal(jobs, user_id=wanted.user_id, user_name=wanted.user)
-    conditions += _equal(jobs, queue=wanted.queue, provider=wanted.provider)
+    conditions += _equal(
+        jobs, queue=wanted.queue, provider=wanted.provider, group_id=wanted.group_id
+    )
+    if wanted.latest:
+        retries = jobs.alias("retries")
+        conditions.append(~exists().where(retries.c.retry_of == jobs.c.id))
+    if wanted.outside_groups:
+        in_other = jobs.c.group_id.not_in(sorted(wanted.outside_groups))
+        conditions.append(jobs.c.group_id.is_(None) | in_other)
     if wanted.within is not None:
         user_id, team = wanted.within
         conditions.append(or_(*_equal(jobs, user_id=user_id, team=team)))

@@ -9,7 +9,7 @@ from sqlalchemy import RowMapping
 from dibs.model.accounting import Usage
 from dibs.model.approvals import Approval
 from dibs.model.cloud import Remote
-from dibs.model.job import Attempt, Job, JobSpec, Part
+from dibs.model.job import Attempt, Dependency, Job, JobSpec, Part
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 
@@ -23,7 +23,7 @@ def job_row(job: Job) -> dict[str, Any]:
     row["user_name"] = row.pop("user")
     spec = job.spec
     searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
-    return row | searched | {"spec": to_json(spec)}
+    return row | searched | {"spec": to_json(spec), "awaits": _awaits(job)}
 
 
 def job_state_row(job: Job) -> dict[str, Any]:
@@ -38,12 +38,20 @@ def job_state_row(job: Job) -> dict[str, Any]:
         "started_at": job.started_at,
         "completed_at": job.completed_at,
         "error": job.error,
+        "awaits": _awaits(job),
     }
+
+
+def _awaits(job: Job) -> str | None:
+    return to_json(job.awaits) if job.awaits else None
 
 
 def job_from(row: RowMapping) -> Job:
     fields = {key: value for key, value in row.items() if key not in _NOT_JOB_FIELDS}
     fields.update(user=row["user_name"], spec=spec_from(row["spec"]), status=Status(row["status"]))
+    fields["awaits"] = (
+        json.decode(row["awaits"], type=tuple[Dependency, ...]) if row["awaits"] else ()
+    )
     return Job(**fields)
 
 

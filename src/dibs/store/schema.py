@@ -11,14 +11,22 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    text,
 )
 
-REVISION = "0003"
+REVISION = "0004"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
 
 metadata = MetaData()
+
+
+def _sparse_index(name: str, column: str) -> Index:
+    """Most jobs have nothing there, and then it costs them nothing."""
+    stated = text(f"{column} IS NOT NULL")
+    return Index(name, column, sqlite_where=stated, postgresql_where=stated)
+
 
 jobs = Table(
     "jobs",
@@ -48,11 +56,15 @@ jobs = Table(
     Column("team", Text),
     Column("approval_id", BigInteger),
     Column("provider", Text, nullable=False, server_default="local"),
+    Column("group_id", Text),
+    Column("awaits", Text),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_name", "name"),
     Index("jobs_by_status", "status", "number"),
     Index("jobs_by_payload", "payload_digest"),
     Index("jobs_by_idempotency_key", "user_id", "idempotency_key", unique=True),
+    _sparse_index("jobs_by_group", "group_id"),
+    _sparse_index("jobs_by_retried", "retry_of"),
 )
 
 attempts = Table(

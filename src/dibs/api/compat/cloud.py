@@ -98,7 +98,9 @@ async def cloud_cancel(request: Call, job_id: FromPath[str]) -> CloudStatus:
 )
 async def cloud_retry(request: Call, job_id: FromPath[str]) -> SubmitReply:
     job, key = request.job_by_id(job_id), request.idempotency_key
-    reply = submit_reply(request, await request.service.retry(request.user, job, JobOptions(), key))
+    reply = submit_reply(
+        request, await request.service.submissions.retry(request.user, job, JobOptions(), key)
+    )
     reply.status = _NAME_OF[Status.BLOCKED] if reply.requires_approval else reply.status
     return reply
 

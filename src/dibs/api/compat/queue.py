@@ -163,7 +163,9 @@ async def position(request: Call, job_id: FromPath[str]) -> Position:
 async def queue_submit(request: Call, data: QueueSubmission) -> SubmitReply:
     data.requires_approval |= data.for_approval
     try:
-        submitted = await request.service.submit(request.user, data, request.idempotency_key)
+        submitted = await request.service.submissions.submit(
+            request.user, data, request.idempotency_key
+        )
     except (Invalid, NotFound, Rejected) as refusal:
         return SubmitReply(
             success=False, status="rejected", error=str(refusal), reason=str(refusal)

@@ -57,12 +57,12 @@ class SystemStatus(Struct, omit_defaults=True):
 
 @get(_CONFIG, summary="A named config", tags=_TAGS)
 async def named_config(request: Call, name: FromPath[str]) -> NamedConfig:
-    return NamedConfig(name, await request.service.named_config(request.user, name))
+    return NamedConfig(name, await request.service.submissions.named_config(request.user, name))
 
 
 @post(_CONFIG + "/validate", summary="Check a named config", status_code=200, tags=_TAGS)
 async def validate_config(request: Call, name: FromPath[str]) -> Validation:
-    errors, warnings = await request.service.validate_config(request.user, name)
+    errors, warnings = await request.service.submissions.validate_config(request.user, name)
     return Validation(name, not errors, not errors, errors, warnings)
 
 

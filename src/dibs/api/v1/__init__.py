@@ -1,9 +1,10 @@
 """The native API."""
 
-from dibs.api.v1 import accounting, jobs, nodes, people, queues, service
+from dibs.api.v1 import accounting, groups, jobs, nodes, people, queues, service
 
 ROUTES = [
     jobs.ROUTES,
+    groups.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
     people.ROUTES,

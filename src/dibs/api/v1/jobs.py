@@ -7,7 +7,7 @@ from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, read_status
+from dibs.api.call import Call, Routes, check_timeout, read_status
 from dibs.api.job_views import (
     JobDetail,
     JobView,
@@ -18,7 +18,7 @@ from dibs.api.job_views import (
     submit_reply,
 )
 from dibs.control import actions
-from dibs.model.errors import Invalid, Malformed
+from dibs.model.errors import Malformed
 from dibs.model.job import Job, JobFilter
 from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
@@ -29,7 +29,6 @@ from dibs.model.units import parse_duration
 _JOBS = "/api/v1/jobs"
 _JOB = _JOBS + "/{job:str}"
 _TAGS = ["jobs"]
-_LONGEST_WAIT_SECONDS = 300
 
 
 class JobPage(Struct):
@@ -68,7 +67,7 @@ class Priority(Struct, forbid_unknown_fields=True):
 
 
 class Cancellation(Struct, forbid_unknown_fields=True):
-    """Either `jobs`, or `all` of one's own, narrowed by `status`."""
+    """Either `jobs`, which may name groups, or `all` of one's own, narrowed by `status`."""
 
     jobs: list[str] = []
     all: bool = False
@@ -78,6 +77,7 @@ class Cancellation(Struct, forbid_unknown_fields=True):
 class JobStatus(Struct):
     job_id: str
     status: Status
+    group_id: str | None
     unwatched: str | None = None
 
 
@@ -100,13 +100,17 @@ class Deleted(Struct):
 
 @post(_JOBS, summary="Submit a job", tags=_TAGS)
 async def submit(request: Call, data: Submission) -> SubmitReply:
-    submitted = await request.service.submit(request.user, data, request.idempotency_key)
+    submitted = await request.service.submissions.submit(
+        request.user, data, request.idempotency_key
+    )
     return submit_reply(request, submitted)
 
 
 @post("/api/v1/batches", summary="Submit many jobs: all, or none", tags=_TAGS)
 async def submit_batch(request: Call, data: Batch) -> JobIds:
-    admitted = await request.service.submit_batch(request.user, data.jobs, request.idempotency_key)
+    admitted = await request.service.submissions.submit_batch(
+        request.user, data.jobs, request.idempotency_key
+    )
     return JobIds([job.id for job in admitted.jobs], admitted.warnings)
 
 
@@ -117,6 +121,8 @@ async def list_jobs(
     queue: FromQuery[str | None] = None,
     user: FromQuery[str | None] = None,
     mine: FromQuery[bool] = False,
+    group: FromQuery[str | None] = None,
+    order: FromQuery[Literal["newest", "oldest"]] = "newest",
     before: FromQuery[int | None] = None,
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
@@ -127,8 +133,10 @@ async def list_jobs(
         user=user,
         user_id=request.user.id if mine else None,
         number_below=before,
+        group_id=group,
+        latest=group is not None,
     )
-    jobs, total = await request.queries.page(request.user, wanted, limit, offset)
+    jobs, total = await request.queries.page(request.user, wanted, limit, offset, order == "newest")
     return JobPage([job_view(request, job) for job in jobs], total)
 
 
@@ -168,8 +176,7 @@ async def wait(
     until: FromQuery[Literal["running", "ended"]] = "ended",
     timeout: FromQuery[float] = 30,
 ) -> JobView:
-    if not 0 <= timeout <= _LONGEST_WAIT_SECONDS:
-        raise Invalid(f"timeout must be from 0 to {_LONGEST_WAIT_SECONDS} seconds")
+    check_timeout(timeout)
 
     def reached(candidate: Job) -> bool:
         return candidate.status == until
@@ -218,14 +225,16 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
         statuses = frozenset(map(read_status, data.status)) or UNFINISHED
         jobs = await request.service.cancel_own(request.user, statuses)
     else:
-        ids = [request.job(reference).id for reference in data.jobs]
-        jobs = await request.service.cancel(request.user, ids)
-    return Cancelled([JobStatus(j.id, j.status, request.queries.why_unwatched(j)) for j in jobs])
+        named = [request.job_or_group(reference) for reference in data.jobs]
+        targets = [each.id if isinstance(each, Job) else each for each in named]
+        jobs = await request.service.cancel(request.user, targets)
+    unwatched = request.queries.why_unwatched
+    return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs])
 
 
 @post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
 async def retry(request: Call, job: FromPath[str], data: JobOptions | None = None) -> SubmitReply:
-    submitted = await request.service.retry(
+    submitted = await request.service.submissions.retry(
         request.user, request.job(job), data or JobOptions(), request.idempotency_key
     )
     return submit_reply(request, submitted)
@@ -253,7 +262,7 @@ async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView
 @delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
 async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
     deleted = await request.do(actions.delete, request.job(job).id)
-    return JobStatus(deleted.id, deleted.status)
+    return JobStatus(deleted.id, deleted.status, deleted.group_id)
 
 
 @post("/api/v1/purge", summary="Erase many jobs, with their logs", status_code=200, tags=_TAGS)

@@ -1,0 +1,51 @@
+"""Sweeps and arrays as replies show them."""
+
+from msgspec import Struct
+
+from dibs.api.call import Call
+from dibs.api.job_views import JobView, job_view
+from dibs.model.group import Group
+from dibs.model.job import Job
+from dibs.model.states import ENDED, Status
+
+
+class GroupView(Struct, kw_only=True):
+    """A retry counts in place of the job that it retries."""
+
+    group_id: str
+    name: str
+    status: Status
+    is_terminal: bool
+    size: int
+    counts: dict[Status, int]
+    max_parallel: int | None
+    foremost: JobView  # its first job that waits, or else one that runs or has ended
+
+
+class Entry(Struct):
+    """One of the two is null."""
+
+    job: JobView | None = None
+    group: GroupView | None = None
+
+
+def group_view(call: Call, group: Group) -> GroupView:
+    point, foremost = group.member.spec.point, job_view(call, group.member)
+    assert point is not None
+    is_secret = foremost.redacted and not foremost.name
+    return GroupView(
+        group_id=group.id,
+        name=foremost.metadata.run_name if is_secret else point.title,
+        status=group.status,
+        is_terminal=group.status in ENDED,
+        size=sum(group.counts.values()),
+        counts=group.counts,
+        max_parallel=point.max_parallel,
+        foremost=foremost,
+    )
+
+
+def entry(call: Call, found: Job | Group) -> Entry:
+    if isinstance(found, Job):
+        return Entry(job=job_view(call, found))
+    return Entry(group=group_view(call, found))

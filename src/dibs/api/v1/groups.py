@@ -1,0 +1,133 @@
+"""Sweeps and arrays. In a path, `{group}` is an id, a unique name or a unique start of an id."""
+
+from litestar import delete, get, post
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct
+
+from dibs.api.call import Call, Routes, check_timeout
+from dibs.api.group_views import Entry, GroupView, entry, group_view
+from dibs.api.job_views import SubmitReply, submit_reply
+from dibs.api.v1.jobs import Deleted, Priority
+from dibs.control import actions, approvals
+from dibs.model.group import GroupRef
+from dibs.model.people import Level
+from dibs.model.submission import JobOptions
+
+_GROUP = "/api/v1/groups/{group:str}"
+_TAGS = ["groups"]
+
+
+class Entries(Struct):
+    entries: list[Entry]
+
+
+class Verdict(Struct, forbid_unknown_fields=True):
+    reason: str | None = None
+
+
+class Answered(Struct):
+    group_id: str
+    answered: int
+
+
+@get("/api/v1/jobs-and-groups", summary="Running, waiting, then ended; a group once", tags=_TAGS)
+async def list_entries(request: Call, limit: FromQuery[int] = 50) -> Entries:
+    found = await request.service.groups.in_queue_order(request.user, limit)
+    return Entries([entry(request, each) for each in found])
+
+
+@get("/api/v1/find", summary="The job or the group that a name or an id stands for", tags=_TAGS)
+async def find(request: Call, name: FromQuery[str]) -> Entry:
+    found = request.job_or_group(name)
+    if isinstance(found, GroupRef):
+        return Entry(group=await _view(request, found))
+    return entry(request, found)
+
+
+@get(_GROUP, summary="A group, with its progress", tags=_TAGS)
+async def show_group(request: Call, group: FromPath[str]) -> GroupView:
+    await request.queries.nudge_forecast()
+    return await _view(request, request.group(group))
+
+
+@get(_GROUP + "/wait", summary="A group, once its jobs have ended, or at the timeout", tags=_TAGS)
+async def wait_for_group(
+    request: Call, group: FromPath[str], timeout: FromQuery[float] = 30
+) -> GroupView:
+    check_timeout(timeout)
+    return group_view(request, await request.service.groups.wait(request.group(group), timeout))
+
+
+@post(_GROUP + "/retry", summary="Submit its failed and cancelled jobs again", tags=_TAGS)
+async def retry_group(
+    request: Call,
+    group: FromPath[str],
+    failed: FromQuery[bool] = False,
+    data: JobOptions | None = None,
+) -> SubmitReply:
+    submitted = await request.service.submissions.retry_group(
+        request.user, request.group(group), failed, data or JobOptions(), request.idempotency_key
+    )
+    return submit_reply(request, submitted)
+
+
+@post(_GROUP + "/hold", summary="Keep its pending jobs from starting", status_code=200, tags=_TAGS)
+async def hold_group(request: Call, group: FromPath[str]) -> GroupView:
+    await request.do(actions.set_group_held, found := request.group(group), True)
+    return await _view(request, found)
+
+
+@post(_GROUP + "/release", summary="Let its held jobs start", status_code=200, tags=_TAGS)
+async def release_group(request: Call, group: FromPath[str]) -> GroupView:
+    await request.do(actions.set_group_held, found := request.group(group), False)
+    return await _view(request, found)
+
+
+@post(_GROUP + "/priority", summary="Set its waiting jobs' priority", status_code=200, tags=_TAGS)
+async def prioritise_group(request: Call, group: FromPath[str], data: Priority) -> GroupView:
+    await request.do(actions.set_group_priority, found := request.group(group), data.priority)
+    return await _view(request, found)
+
+
+@post(_GROUP + "/approve", summary="Approve all its blocked jobs", status_code=200, tags=_TAGS)
+async def approve_group(
+    request: Call, group: FromPath[str], data: Verdict | None = None
+) -> Answered:
+    return await _answer(request, group, True, data)
+
+
+@post(_GROUP + "/reject", summary="Reject all its blocked jobs", status_code=200, tags=_TAGS)
+async def reject_group(
+    request: Call, group: FromPath[str], data: Verdict | None = None
+) -> Answered:
+    return await _answer(request, group, False, data)
+
+
+@delete(_GROUP, summary="Erase an ended group's jobs, with their logs", status_code=200, tags=_TAGS)
+async def delete_group(request: Call, group: FromPath[str]) -> Deleted:
+    return Deleted(await request.service.delete_group(request.user, request.group(group)))
+
+
+async def _view(request: Call, group: GroupRef) -> GroupView:
+    return group_view(request, await request.service.groups.summary(group))
+
+
+async def _answer(request: Call, reference: str, yes: bool, data: Verdict | None) -> Answered:
+    group = request.group(reference)
+    answered = await request.do(approvals.answer_group, group, yes, data.reason if data else None)
+    return Answered(group.id, len(answered))
+
+
+ROUTES: Routes = {
+    Level.VIEWER: [
+        list_entries,
+        find,
+        show_group,
+        wait_for_group,
+        retry_group,
+        hold_group,
+        release_group,
+        delete_group,
+    ],
+    Level.LEAD: [prioritise_group, approve_group, reject_group],
+}

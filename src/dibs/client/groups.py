@@ -1,0 +1,53 @@
+"""Finding sweeps and arrays, and waiting for one."""
+
+import time
+from typing import Any
+
+from dibs.client.connection import Connection
+from dibs.client.jobs import LONG_POLL_SECONDS, Job, poll
+from dibs.model.limits import MAX_PAGE_ROWS
+
+Group = dict[str, Any]
+
+
+def find(connection: Connection, reference: str) -> Job | Group:
+    return unwrap(connection.get("/api/v1/find", name=reference))
+
+
+def unwrap(entry: dict[str, dict[str, Any]]) -> Job | Group:
+    return entry["job"] or entry["group"]
+
+
+def is_group(found: Job | Group) -> bool:
+    return "counts" in found
+
+
+def id_of(found: Job | Group) -> str:
+    return str(found["group_id" if is_group(found) else "job_id"])
+
+
+def path_of(found: Job | Group) -> str:
+    return f"/api/v1/{'groups' if is_group(found) else 'jobs'}/{id_of(found)}"
+
+
+def members(
+    connection: Connection, group_id: str, most: int | None, **filters: object
+) -> list[Job]:
+    """Oldest first, without those that a retry has replaced."""
+    jobs: list[Job] = []
+    while True:
+        limit = MAX_PAGE_ROWS if most is None else min(MAX_PAGE_ROWS, most - len(jobs))
+        page = connection.get(
+            "/api/v1/jobs", group=group_id, order="oldest", limit=limit, offset=len(jobs), **filters
+        )["jobs"]
+        jobs += page
+        if len(page) < limit or len(jobs) == most:
+            return jobs
+
+
+def wait_for_group(connection: Connection, group_id: str, deadline: float) -> Group | None:
+    """The group as it ended, or as it is at the deadline."""
+    while True:
+        group = poll(connection, f"/api/v1/groups/{group_id}/wait", {}, LONG_POLL_SECONDS, deadline)
+        if group is None or group["is_terminal"] or time.monotonic() >= deadline:
+            return group

@@ -1,0 +1,37 @@
+"""Reads the options that say when a job may start."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from dibs.control.requests import naming
+from dibs.model.errors import TooLarge
+from dibs.model.hours import read_moment, read_window
+from dibs.model.job import Dependency, JobSpec
+from dibs.model.submission import JobOptions
+
+_MOST_DEPENDENCIES = 1000
+
+
+def references_in(options: JobOptions) -> list[str]:
+    named = [*(options.after or ()), *(options.after_any or ())]
+    if len(named) > _MOST_DEPENDENCIES:
+        raise TooLarge(f"a job may follow {_MOST_DEPENDENCIES:,} others; a group counts as one")
+    return named
+
+
+def apply_conditions(
+    spec: JobSpec, options: JobOptions, ids: Mapping[str, str], now: float
+) -> JobSpec:
+    """What is stated replaces what the job had, and an empty value lifts it."""
+    if options.after is not None or options.after_any is not None:
+        after = [Dependency(ids[reference]) for reference in options.after or ()]
+        after += [Dependency(ids[reference], True) for reference in options.after_any or ()]
+        spec = replace(spec, after=tuple(dict.fromkeys(after)))
+    if (at := options.at) is not None:
+        with naming("at"):
+            spec = replace(spec, not_before=read_moment(at, options.timezone, now) if at else None)
+    if (window := options.window) is not None:
+        with naming("window"):
+            spec = replace(spec, window=read_window(window, options.timezone) if window else None)
+    return spec

@@ -1,0 +1,127 @@
+"""Jobs that wait for others: what they still await, and what an end means for them.
+
+A dependency that is met is struck off at once, so that cleaning up that job changes nothing.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control.attempts import finish
+from dibs.control.state import State
+from dibs.model.errors import Rejected
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job, JobFilter
+from dibs.model.states import ENDED, Status
+from dibs.model.text import plural
+
+_ENDS = {
+    Status.COMPLETED: "completed",
+    Status.FAILED: "failed",
+    Status.CANCELLED: "was cancelled",
+}
+
+
+class Outlook(Struct, frozen=True):
+    awaits: tuple[Dependency, ...] = ()
+    doom: str | None = None  # why it can never start
+
+
+def outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
+    """For a new job. Where one that it names was retried, the retry counts."""
+    awaits, doom = list[Dependency](), None
+    for dependency in dependencies:
+        if dependency.on.startswith(GROUP_PREFIX):
+            unfinished, miss = _group_outlook(state, dependency)
+        else:
+            job = _latest_try(state, dependency.on)
+            dependency = replace(dependency, on=job.id)
+            unfinished = not job.ended
+            miss = _miss(job) if job.ended and job.status is not Status.COMPLETED else None
+        miss = None if dependency.any_end else miss
+        if unfinished or miss:
+            awaits.append(dependency)
+        doom = doom or miss
+    return Outlook(tuple(dict.fromkeys(awaits)), doom)
+
+
+def give_up(state: State, job: Job, doom: str) -> None:
+    finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {doom}")
+
+
+def follow_ends(state: State) -> None:
+    """Failures first, since a group whose jobs have all ended is not yet one that completed."""
+    prerequisites, ended = state.prerequisites, list[Job]()
+    while prerequisites.newly_ended:
+        ended.append(job := prerequisites.newly_ended.pop())
+        if job.status is not Status.COMPLETED:
+            for awaited in filter(None, (job.id, job.group_id)):
+                for dependent in _awaiting(state, Dependency(awaited)):
+                    give_up(state, dependent, _miss(job))
+    for job in ended:
+        _strike_off(state, job.id, f"{job.id} {_ENDS[job.status]}")
+        if job.group_id and not prerequisites.groups.unfinished(job.group_id):
+            _strike_off(state, job.group_id, f"every job of {job.group_id} has ended")
+
+
+def _awaiting(state: State, dependency: Dependency) -> Iterator[Job]:
+    dependents = state.prerequisites.dependents.get(dependency.on, {})
+    for job_id in list(dependents):
+        if (job := state.jobs.get(job_id)) is None:
+            del dependents[job_id]
+        elif dependency in job.awaits:
+            yield job
+
+
+def _strike_off(state: State, awaited: str, cause: str) -> None:
+    for job_id in state.prerequisites.dependents.pop(awaited, ()):
+        job = state.jobs.get(job_id)
+        if job and (rest := tuple(d for d in job.awaits if d.on != awaited)) != job.awaits:
+            job.awaits = rest
+            state.update(job, "dependency_met", SYSTEM, cause)
+
+
+def _miss(job: Job) -> str:
+    return f"it was to follow {job.id}, which {_ENDS[job.status]}"
+
+
+def _latest_try(state: State, job_id: str) -> Job:
+    job = state.find(job_id)
+    while job is None or job.status in (Status.FAILED, Status.CANCELLED):
+        with state.store.read() as reader:
+            retry_id = reader.newest_retry(job_id)
+        if retry_id is None:
+            break
+        job_id, job = retry_id, state.find(retry_id)
+    if job is None:
+        raise _cleaned_up(f"job {job_id} was")
+    return job
+
+
+def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | None]:
+    group_id, changes = dependency.on, state.changes
+    with state.store.read() as reader:
+        members = reader.members(group_id)
+        some = reader.jobs(JobFilter(group_id=group_id), 1)
+    for job in (*changes.new_jobs.values(), *changes.changed_jobs.values()):
+        if job.group_id == group_id:
+            members[job.id] = job.status, job.retry_of
+    retried = {old for _, old in members.values()}
+    counts = Counter(status for job_id, (status, _) in members.items() if job_id not in retried)
+    unfinished = any(status not in ENDED for status in counts)
+    for status in (Status.FAILED, Status.CANCELLED):
+        if counts[status]:
+            how_many = plural(counts[status], f"{status} job")
+            return unfinished, f"it was to follow {group_id}, which has {how_many}"
+    point = some[0].spec.point if some else None
+    if not dependency.any_end and (point is None or counts.total() < point.size):
+        raise _cleaned_up(f"jobs of {group_id} were")
+    return unfinished, None
+
+
+def _cleaned_up(subject: str) -> Rejected:
+    return Rejected(
+        f"{subject} cleaned up, so dibs cannot tell whether what this job is to follow "
+        "completed; --after none runs it all the same"
+    )

@@ -1,0 +1,49 @@
+"""What a pending job needs before the scheduler may even consider it.
+
+One that lacks something stands in the backlog as a held job does, and earns no boost.
+"""
+
+from dibs.control.clock import Clock
+from dibs.control.prerequisites.calendar import Calendar
+from dibs.control.prerequisites.groups import Groups
+from dibs.model.job import GROUP_PREFIX, Job
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.states import Status
+from dibs.model.text import listing
+
+
+class Prerequisites:
+    def __init__(self, clock: Clock) -> None:
+        self.calendar, self.groups = Calendar(clock), Groups()
+        # The jobs that await a job or a group. Some may have ended, or await it no longer.
+        self.dependents: dict[str, dict[str, None]] = {}
+        self.newly_ended: list[Job] = []  # awaited, and not yet followed up
+
+    def track(self, job: Job) -> bool:
+        """Takes note of how a job stands. True if it is pending, and lacks nothing."""
+        if job.ended and (job.id in self.dependents or job.group_id in self.dependents):
+            self.newly_ended.append(job)
+        for dependency in job.awaits if not job.ended else ():
+            self.dependents.setdefault(dependency.on, {})[job.id] = None
+        on_time = self.calendar.track(job)
+        ready = on_time and job.status is Status.PENDING and not job.held and not job.awaits
+        return self.groups.track(job, ready) if job.group_id else ready
+
+    def lack(self, job: Job) -> Reason | None:
+        return _awaited(job) or self.calendar.lack(job) or self.groups.lack(job)
+
+
+def _awaited(job: Job) -> Reason | None:
+    if not job.awaits:
+        return None
+    wanted = {
+        verb: [
+            f"every job of {d.on}" if d.on.startswith(GROUP_PREFIX) else d.on
+            for d in job.awaits
+            if d.any_end == any_end
+        ]
+        for verb, any_end in (("complete", False), ("end", True))
+    }
+    parts = (f"{listing(names)} must {verb}" for verb, names in wanted.items() if names)
+    blockers = tuple(dependency.on for dependency in job.awaits)
+    return Reason(ReasonCode.DEPENDENCY, f"{', and '.join(parts)} first", blockers=blockers)

@@ -1,0 +1,81 @@
+"""The unfinished jobs of each group, and which of them `max_parallel` lets through."""
+
+import math
+from collections.abc import Collection
+
+from sortedcontainers import SortedList
+
+from dibs.model.job import Job
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.states import Status
+from dibs.model.text import plural
+
+_MOST_BLOCKERS = 5
+
+_Turn = tuple[int, int, str]  # minus the priority, the number, the id
+
+
+class _Group:
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self.unfinished: dict[str, None] = {}
+        self.through: dict[str, None] = {}  # running, or in the scheduler's hands
+        self.turns: dict[str, _Turn] = {}
+        self.line: SortedList[_Turn] = SortedList()
+
+
+class Groups:
+    def __init__(self) -> None:
+        self._groups: dict[str, _Group] = {}
+        self._with_room: set[str] = set()
+
+    def unfinished(self, group_id: str) -> Collection[str]:
+        group = self._groups.get(group_id)
+        return group.unfinished if group else ()
+
+    def track(self, job: Job, ready: bool) -> bool:
+        """True if it is ready, and its group lets it through."""
+        assert job.group_id is not None
+        assert job.spec.point is not None
+        if (group := self._groups.get(job.group_id)) is None:
+            group = self._groups[job.group_id] = _Group(job.spec.point.max_parallel or math.inf)
+        group.unfinished[job.id] = None
+        if turn := group.turns.pop(job.id, None):
+            group.line.remove(turn)
+        has_room = len(group.through) < group.limit and not group.line
+        if job.status is Status.RUNNING or (ready and (has_room or job.id in group.through)):
+            group.through[job.id] = None
+            return ready
+        group.through.pop(job.id, None)
+        self._with_room.add(job.group_id)
+        if ready:
+            group.turns[job.id] = -job.effective_priority, job.number, job.id
+            group.line.add(group.turns[job.id])
+        elif job.ended:
+            del group.unfinished[job.id]
+            if not group.unfinished:
+                del self._groups[job.group_id]
+        return False
+
+    def take_due(self) -> list[str]:
+        """The jobs that are let through now."""
+        due = []
+        while self._with_room:
+            group = self._groups.get(self._with_room.pop())
+            while group and group.line and len(group.through) < group.limit:
+                *_, job_id = group.line.pop(0)
+                del group.turns[job_id]
+                group.through[job_id] = None
+                due.append(job_id)
+        return due
+
+    def lack(self, job: Job) -> Reason | None:
+        group = self._groups.get(job.group_id or "")
+        if group is None or job.id not in group.turns:
+            return None
+        return Reason(
+            ReasonCode.MAX_PARALLEL,
+            f"its group, {job.group_id}, runs at most {plural(int(group.limit), 'job')} at a time",
+            {"max_parallel": group.limit},
+            tuple(job_id for job_id, _ in zip(group.through, range(_MOST_BLOCKERS), strict=False)),
+        )

@@ -1,0 +1,218 @@
+"""New jobs: single ones, sweeps, batches and retries. They are drafted first, outside any turn."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from dibs import accounts
+from dibs.control import admission, sweeps
+from dibs.control.admission import Admitted, Idempotency, Preview
+from dibs.control.conditions import references_in
+from dibs.control.config_files import ConfigFolder
+from dibs.control.loop import ControlLoop
+from dibs.control.permissions import changeable, require_role, require_submitter
+from dibs.control.queries import Queries
+from dibs.control.references import id_to_follow
+from dibs.control.specs import Context, Draft, draft_retry, draft_submission
+from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
+from dibs.model.group import GroupRef
+from dibs.model.job import Job, JobFilter
+from dibs.model.limits import MAX_BATCH_JOBS
+from dibs.model.people import Level, User
+from dibs.model.queue import DEFAULT_QUEUE
+from dibs.model.settings import Settings
+from dibs.model.states import Status
+from dibs.model.submission import JobOptions, Submission
+from dibs.model.text import check_name
+from dibs.store.reader import Reader
+
+_RETRIABLE = frozenset({Status.FAILED, Status.CANCELLED})
+
+
+class Submitted(Struct, frozen=True):
+    result: list[Job] | Preview
+    warnings: tuple[str, ...] = ()
+
+
+class Submissions:
+    def __init__(self, loop: ControlLoop, queries: Queries, config_root: str) -> None:
+        self._loop, self._queries, self._config_root = loop, queries, config_root
+
+    async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
+        check_options(caller, submission, self._loop.state.settings)
+        once = _idempotency(key, submission)
+        return await self._admit(caller, caller, lambda: self._drafts(caller, submission), once)
+
+    async def submit_batch(
+        self, caller: User, submissions: Sequence[Submission], key: str | None
+    ) -> Admitted:
+        require_submitter(caller, self._loop.state.settings)
+        if len(submissions) > MAX_BATCH_JOBS:
+            raise TooLarge(f"a batch may hold {MAX_BATCH_JOBS:,} jobs, not {len(submissions):,}")
+        if not submissions:
+            raise Invalid("the batch is empty")
+        once = _idempotency(key, submissions)
+        if once and (earlier := admission.find_repeated(self._loop.state, caller, once)):
+            return Admitted(earlier)
+        context = await self.context(caller, submissions)
+
+        def draft(nth: int, submission: Submission) -> Draft:
+            try:
+                if submission.no_wait or submission.dry_run:
+                    raise Invalid("no_wait and dry_run are for single jobs")
+                if submission.makes_group:
+                    raise Invalid("a sweep or an array is a submission of its own, not of a batch")
+                check_options(caller, submission, context.settings)
+                return draft_submission(submission, context)
+            except DibsError as error:
+                raise type(error)(f"jobs[{nth}]: {error}") from None
+
+        drafts = await asyncio.to_thread(lambda: [draft(*pair) for pair in enumerate(submissions)])
+        return await self._loop.do(lambda state: admission.admit(state, caller, drafts, once))
+
+    async def retry(
+        self, caller: User, job: Job, options: JobOptions, key: str | None
+    ) -> Submitted:
+        def choose(_: Reader) -> list[Job]:
+            if job.status not in _RETRIABLE:
+                raise WrongState(
+                    f"job {job.id} is {job.status}, and only a failed or cancelled job can be "
+                    "retried"
+                )
+            return [job]
+
+        return await self._retry(caller, job, choose, options, _idempotency(key, (job.id, options)))
+
+    async def retry_group(
+        self, caller: User, group: GroupRef, only_failed: bool, options: JobOptions, key: str | None
+    ) -> Submitted:
+        statuses = frozenset({Status.FAILED}) if only_failed else _RETRIABLE
+
+        def choose(reader: Reader) -> list[Job]:
+            wanted = JobFilter(group_id=group.id, statuses=statuses, latest=True)
+            if not (jobs := reader.jobs(wanted, newest=False)):
+                raise WrongState(f"{group.id} has no {' or '.join(sorted(statuses)[::-1])} jobs")
+            return jobs
+
+        once = _idempotency(key, (group.id, only_failed, options))
+        return await self._retry(caller, group.member, choose, options, once)
+
+    async def named_config(self, caller: User, name: str) -> dict[str, Any]:
+        folder = ConfigFolder(self._config_root, (await self.context(caller)).account)
+        return await asyncio.to_thread(folder.shown_values, name)
+
+    async def validate_config(self, caller: User, name: str) -> tuple[list[str], list[str]]:
+        """The errors and the warnings that submitting it would give."""
+        try:
+            drafts = await self._drafts(caller, Submission(config_name=name))
+        except NotFound:
+            raise
+        except DibsError as error:
+            return [str(error)], []
+        try:
+            admission.preview(self._loop.state, caller, drafts)
+        except DibsError as error:  # the config is sound, and this machine is too small for it
+            return [], [*drafts[0].warnings, str(error)]
+        return [], list(drafts[0].warnings)
+
+    async def context(self, owner: User, requests: Iterable[JobOptions] = ()) -> Context:
+        state, account = self._loop.state, None
+        named = {reference for options in requests for reference in references_in(options)}
+        ids = {reference: id_to_follow(state, owner, reference) for reference in named}
+        team = state.directory.teams.get(owner.team or "")
+        if name := state.directory.account_of(owner, state.settings):
+            # It may ask a directory server.
+            account = await asyncio.to_thread(accounts.look_up, name)
+        elif state.directory.needs_account(owner):
+            account = accounts.NOBODY
+        return Context(
+            state.settings,
+            self._config_root,
+            team.queue if team and team.queue else DEFAULT_QUEUE,
+            account,
+            bool(state.backends.cluster),
+            state.clock.wall(),
+            ids,
+        )
+
+    async def _drafts(self, owner: User, submission: Submission) -> list[Draft]:
+        context = await self.context(owner, [submission])
+
+        def drafts() -> list[Draft]:
+            draft = draft_submission(submission, context)
+            return sweeps.expand(draft, submission) if submission.makes_group else [draft]
+
+        is_quick = submission.config_name is None and not submission.makes_group
+        return drafts() if is_quick else await asyncio.to_thread(drafts)
+
+    async def _retry(
+        self,
+        caller: User,
+        sample: Job,
+        choose: Callable[[Reader], list[Job]],
+        options: JobOptions,
+        once: Idempotency | None,
+    ) -> Submitted:
+        """The new jobs have the old ones' owner, whoever asks, since they run their code."""
+        owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
+        check_options(caller, options, self._loop.state.settings)
+        keeps_priority = options.priority is None and caller.level.reaches(Level.LEAD)
+
+        def redraft(reader: Reader, context: Context) -> list[Draft]:
+            jobs = choose(reader)
+            payloads = {
+                digest: reader.payload(digest) for digest in {j.payload_digest for j in jobs}
+            }
+            drafts = [draft_retry(j, payloads[j.payload_digest], options, context) for j in jobs]
+            return [
+                replace(draft, priority_override=job.priority_override) if keeps_priority else draft
+                for job, draft in zip(jobs, drafts, strict=True)
+            ]
+
+        async def drafts() -> list[Draft]:
+            context = await self.context(owner, [options])
+            return await self._queries.read(lambda reader: redraft(reader, context))
+
+        return await self._admit(caller, owner, drafts, once)
+
+    async def _admit(
+        self,
+        caller: User,
+        owner: User,
+        make_drafts: Callable[[], Awaitable[list[Draft]]],
+        once: Idempotency | None,
+    ) -> Submitted:
+        try:
+            drafts = await make_drafts()
+        except DibsError:
+            # What it names may be gone by the time that a request is repeated.
+            if once and (earlier := admission.find_repeated(self._loop.state, owner, once)):
+                return Submitted(earlier)
+            raise
+        first, warnings = drafts[0], drafts[0].warnings
+        if first.gpus_unstated and not first.spec.request.gpus and self._queries.has_gpus():
+            warnings += ("the job gets no GPUs, since it asked for none; --gpus 1 asks for one",)
+        if first.dry_run:
+            preview = admission.preview(self._loop.state, owner, drafts)
+            return Submitted(preview, warnings + preview.warnings)
+        admitted = await self._loop.do(
+            lambda state: admission.admit(state, caller, drafts, once, owner.id)
+        )
+        return Submitted(admitted.jobs, (*warnings, *admitted.warnings))
+
+
+def check_options(caller: User, options: JobOptions, settings: Settings) -> None:
+    require_submitter(caller, settings)
+    if options.priority is not None:
+        require_role(caller, Level.LEAD, "choosing a priority")
+
+
+def _idempotency(key: str | None, request: object) -> Idempotency | None:
+    if key is None:
+        return None
+    digest = hashlib.sha256(json.encode(request, order="sorted")).hexdigest()[:32]
+    return Idempotency(check_name("the Idempotency-Key", key), digest)

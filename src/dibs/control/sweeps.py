@@ -1,0 +1,132 @@
+"""Turns the draft of a sweep or an array into one draft for each of its jobs."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+from msgspec import json
+from msgspec.structs import replace
+
+from dibs.configs import CONFIG_FILE
+from dibs.control.specs import Draft, digest_of
+from dibs.model import placeholders
+from dibs.model.errors import Invalid, TooLarge
+from dibs.model.job import JobSpec, Payload, Point
+from dibs.model.limits import MAX_BATCH_JOBS
+from dibs.model.submission import Submission
+from dibs.model.text import check_name, did_you_mean, quote
+from dibs.model.units import format_size
+
+_INDEX = "index"
+_MOST_BYTES = 256 * 2**20
+_LONGEST_VALUE = 4096
+_MOST_AXES = 64
+
+
+def expand(template: Draft, submission: Submission) -> list[Draft]:
+    axes, spec = _axes(submission), template.spec
+    size = math.prod(map(len, axes.values()))
+    if size > MAX_BATCH_JOBS:
+        raise TooLarge(f"a sweep may hold {MAX_BATCH_JOBS:,} jobs, not {size:,}")
+    if template.no_wait:
+        raise Invalid("no_wait is for single jobs")
+    if (most := submission.max_parallel) is not None and not 1 <= most <= MAX_BATCH_JOBS:
+        raise Invalid(f"max_parallel must be from 1 to {MAX_BATCH_JOBS:,}, not {quote(most)}")
+    payload = json.decode(template.payload, type=Payload)
+    config = payload.config_files.get(CONFIG_FILE, "")
+    in_config = not axes.keys().isdisjoint(placeholders.names_in([config]))
+    texts = [*_own_words(spec), *payload.env.values(), *[config] * in_config]
+    _check_use(submission, placeholders.names_in(texts))
+    _check_size(axes, size, texts, len(template.payload) * in_config)
+
+    drafts, title = [], spec.title
+    for combination in product(*axes.values()):
+        values = dict(zip(axes, combination, strict=True))
+        point = Point(tuple(values.items()), title, size, most)
+        draft = replace(template, spec=_filled(spec, point, values, submission.shell is not False))
+        if in_config:
+            files = payload.config_files | {CONFIG_FILE: placeholders.fill_json(config, values)}
+            own = json.encode(replace(payload, config_files=files))
+            draft = replace(draft, payload=own, payload_digest=digest_of(own))
+        drafts.append(draft)
+    return drafts
+
+
+def _own_words(spec: JobSpec) -> tuple[str, ...]:
+    return () if spec.config and spec.config.uses_launcher else spec.command
+
+
+def _filled(spec: JobSpec, point: Point, values: Mapping[str, str], shell: bool) -> JobSpec:
+    if shell and not spec.config:
+        command = (*spec.command[:-1], placeholders.fill_shell(spec.command[-1], values))
+    else:
+        command = tuple([placeholders.fill(word, values) for word in _own_words(spec)])
+    if command and not command[0]:
+        raise Invalid("sweep: an empty value leaves a job without a program")
+    name = spec.name
+    if name and "{" in name:
+        name = check_name("a name with its values filled in", placeholders.fill(name, values))
+    return replace(spec, command=command or spec.command, name=name, point=point)
+
+
+def _axes(submission: Submission) -> dict[str, Sequence[str]]:
+    axes: dict[str, Sequence[str]] = {}
+    if len(submission.sweep or ()) > _MOST_AXES:
+        raise TooLarge(f"a sweep may have {_MOST_AXES} names")
+    for name, stated in (submission.sweep or {}).items():
+        if not re.fullmatch(placeholders.NAME, check_name("a name in sweep", name)):
+            raise Invalid(f"sweep: {quote(name)} is not a name like lr or batch_size")
+        axes[name] = values = [str(value) for value in stated]
+        if not values:
+            raise Invalid(f"sweep: {name} has no values")
+        if any("\0" in value or len(value) > _LONGEST_VALUE for value in values):
+            raise Invalid(
+                f"sweep: a value of {name} has a NUL, or over {_LONGEST_VALUE} characters"
+            )
+    if submission.array is not None:
+        if _INDEX in axes:
+            raise Invalid(f"sweep: the name {_INDEX} is taken by the array")
+        axes[_INDEX] = _indices(submission.array)
+    if not axes:
+        raise Invalid("max_parallel needs a sweep or an array, and a sweep needs a name and values")
+    return axes
+
+
+def _indices(text: str) -> list[str]:
+    ranges = []
+    for part in text.split(","):
+        found = re.fullmatch(
+            r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?", part.strip()
+        )
+        if not found:
+            raise Invalid(f"array: {quote(text)} is not like 0-99, 1,5,10-12 or 0-99:10")
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)))
+        if not ranges[-1]:
+            raise Invalid(f"array: {quote(part)} ends before it starts")
+    if (size := sum(map(len, ranges))) > MAX_BATCH_JOBS:
+        raise TooLarge(f"an array may hold {MAX_BATCH_JOBS:,} jobs, not {size:,}")
+    return list(dict.fromkeys(str(index) for indices in ranges for index in indices))
+
+
+def _check_use(submission: Submission, used: Sequence[str]) -> None:
+    """A misspelt placeholder would spend the night on copies of one job."""
+    for name in submission.sweep or ():
+        if name not in used:
+            strangers = set(used).difference(submission.sweep or ())
+            raise Invalid(
+                f"sweep: {{{name}}} is nowhere in the command, an --env value or the config, so "
+                f"its jobs would all be the same{did_you_mean(name, strangers)}"
+            )
+
+
+def _check_size(
+    axes: Mapping[str, Sequence[str]], size: int, texts: Sequence[str], payload_bytes: int
+) -> None:
+    longest = {name: len(name) + max(map(len, values)) for name, values in axes.items()}
+    filled_in = sum(longest.get(name, 0) for name in (*axes, *placeholders.names_in(texts)))
+    if (total := size * (sum(map(len, texts)) + filled_in + payload_bytes)) > _MOST_BYTES:
+        raise TooLarge(
+            f"the jobs of a sweep may take {format_size(_MOST_BYTES)} in all, and these would "
+            f"take up to {format_size(total)}"
+        )

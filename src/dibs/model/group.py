@@ -1,0 +1,26 @@
+"""The jobs of one sweep or array, seen as one."""
+
+from msgspec import Struct
+
+from dibs.model.job import Job
+from dibs.model.states import Status
+
+# The first of these that any of its jobs has is the group's.
+_PRECEDENCE = (Status.RUNNING, Status.PENDING, Status.BLOCKED, Status.FAILED, Status.CANCELLED)
+
+
+class GroupRef(Struct, frozen=True):
+    id: str
+    member: Job  # any one: they have one owner
+
+
+class Group(Struct, frozen=True):
+    """A retry stands in for the job that it retries."""
+
+    id: str
+    member: Job
+    counts: dict[Status, int]
+
+    @property
+    def status(self) -> Status:
+        return next((s for s in _PRECEDENCE if self.counts.get(s)), Status.COMPLETED)

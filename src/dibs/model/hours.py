@@ -1,0 +1,128 @@
+"""When a job may start, by the clock on its submitter's wall."""
+
+import math
+import re
+from datetime import datetime, time, timedelta, timezone, tzinfo
+from functools import lru_cache
+
+from msgspec import Struct
+
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+from dibs.model.units import parse_duration
+
+_DAY_MINUTES = 24 * 60
+# Clocks change on a quarter of an hour, UTC.
+_QUARTER_MINUTES = 15
+_CLOCK = r"([01]?[0-9]|2[0-4])(?::([0-5][0-9]))?"
+_FURTHEST_SECONDS = 10 * 366 * 86400
+
+
+class Window(Struct, frozen=True):
+    """Open whenever the clock reads from `opens` up to `closes`, in minutes after midnight."""
+
+    opens: int
+    closes: int
+    zone: str
+
+    def __str__(self) -> str:
+        return "-".join(f"{at // 60:02}:{at % 60:02}" for at in (self.opens, self.closes))
+
+    def is_open(self, at: float) -> bool:
+        length = (self.closes - self.opens) % _DAY_MINUTES
+        return (self._reading(at) - self.opens) % _DAY_MINUTES < length
+
+    def next_change(self, at: float) -> float:
+        is_open, minute = self.is_open(at), math.floor(at / 60)
+        edge = self.closes if is_open else self.opens
+        while self.is_open(minute * 60) == is_open:
+            to_edge = (edge - self._reading(minute * 60)) % _DAY_MINUTES
+            minute += min(to_edge, _QUARTER_MINUTES - minute % _QUARTER_MINUTES)
+        return minute * 60.0
+
+    def _reading(self, at: float) -> int:
+        local = datetime.fromtimestamp(at, read_zone(self.zone))
+        return local.hour * 60 + local.minute
+
+
+class Moment(Struct, frozen=True):
+    at: float
+    zone: str
+
+    def __str__(self) -> str:
+        local = datetime.fromtimestamp(self.at, read_zone(self.zone))
+        return local.strftime(f"%a %Y-%m-%d %H:%M{':%S' * bool(local.second)} %Z")
+
+
+@lru_cache(maxsize=256)
+def read_zone(name: str) -> tzinfo:
+    from zoneinfo import ZoneInfo
+
+    if offset := re.fullmatch(r"([+-])([01][0-9]):([0-5][0-9])", name):
+        distance = timedelta(hours=int(offset[2]), minutes=int(offset[3]))
+        return timezone(-distance if offset[1] == "-" else distance)
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError, ImportError, TypeError, RecursionError):
+        raise Invalid(
+            f"there is no time zone {quote(name)}; write it like Europe/Paris or +01:00"
+        ) from None
+
+
+def read_window(text: str, zone: str | None) -> Window:
+    edges = [_minutes(part.strip()) for part in text.split("-")]
+    if len(edges) != 2 or edges[0] is None or edges[1] is None:
+        raise Invalid(f"{quote(text)} is not a daily window like 22:00-07:00")
+    if edges[0] == edges[1]:
+        raise Invalid(f"{quote(text)} opens and closes at the same time of day")
+    return Window(edges[0], edges[1], _required(zone))
+
+
+def read_moment(text: str, zone: str | None, now: float) -> Moment:
+    """A time of day means the next time that the clock reads it."""
+    text = text.strip()
+    if text.startswith("+"):
+        at = float(math.ceil(now + parse_duration(text[1:])))
+    elif ":" in text and (minutes := _minutes(text)) is not None:
+        local = read_zone(_required(zone))
+        today = datetime.combine(datetime.fromtimestamp(now, local), time())
+        days = (today + timedelta(days=days, minutes=minutes) for days in (0, 1))
+        # The minute that is running counts as today's.
+        at = min(at for day in days for at in _when_it_reads(day, local) if at + 60 > now)
+    else:
+        try:
+            stated = datetime.fromisoformat(text)
+            if stated.tzinfo:
+                at = stated.timestamp()
+            else:
+                at = _when_it_reads(stated, read_zone(_required(zone)))[0]
+        except (ValueError, OverflowError):
+            raise Invalid(
+                f"{quote(text)} is not a time; write it like 22:00, '2027-01-31 08:00' or +2h"
+            ) from None
+    if abs(at - now) > _FURTHEST_SECONDS:
+        raise Invalid(f"{quote(text)} is more than ten years from now")
+    return Moment(at, _required(zone or "UTC"))
+
+
+def _when_it_reads(reading: datetime, zone: tzinfo) -> list[float]:
+    """Twice on the night when clocks go back. A reading that is skipped counts at the jump."""
+    first, second = (reading.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+    if first <= second:
+        return [first, second]
+    while datetime.fromtimestamp(second, zone).replace(tzinfo=None) < reading:
+        second += 60
+    return [second]
+
+
+def _minutes(text: str) -> int | None:
+    clock = re.fullmatch(_CLOCK, text)
+    minutes = int(clock[1]) * 60 + int(clock[2] or 0) if clock else None
+    return None if minutes is None or minutes > _DAY_MINUTES else minutes % _DAY_MINUTES
+
+
+def _required(zone: str | None) -> str:
+    if zone is None:
+        raise Invalid("a time by the clock needs a timezone, such as Europe/Paris")
+    read_zone(zone)
+    return zone

@@ -1,0 +1,63 @@
+"""Fills a sweep's values into text. All other braces stay as they are."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec import json
+
+NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
+# `{{lr}}` stands for `{lr}`, and `${lr}` is a shell's variable.
+_PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{NAME}\}})\}}|(?<!\$)\{{(?P<name>{NAME})\}}")
+_SHELL_SYNTAX = re.compile(r"""\\.|\$\(|['"()`]""", re.DOTALL)
+
+
+def names_in(texts: Iterable[str]) -> list[str]:
+    """Once for each use."""
+    return [m["name"] for text in texts for m in _PLACEHOLDER.finditer(text) if m["name"]]
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    return _fill(text, values, lambda value, _: value)
+
+
+def fill_json(text: str, values: Mapping[str, str]) -> str:
+    """In valid JSON, a placeholder can only stand inside a string."""
+    return _fill(text, values, lambda value, _: json.encode(value).decode()[1:-1])
+
+
+def fill_shell(line: str, values: Mapping[str, str]) -> str:
+    """A value stays one piece of text, inside whichever quotes its placeholder stands."""
+
+    def quoted(value: str, at: int) -> str:
+        inside = _open_quote(line[:at])
+        if inside == '"':
+            return re.sub(r'["$`\\]', r"\\\g<0>", value)
+        return value.replace("'", "'\\''") if inside == "'" else shlex.quote(value)
+
+    return _fill(line, values, quoted)
+
+
+def _fill(text: str, values: Mapping[str, str], escape: Callable[[str, int], str]) -> str:
+    def filled(match: re.Match[str]) -> str:
+        if literal := match["literal"]:
+            return literal if literal[1:-1] in values else match[0]
+        value = values.get(match["name"])
+        return match[0] if value is None else escape(value, match.start())
+
+    return _PLACEHOLDER.sub(filled, text) if "{" in text else text
+
+
+def _open_quote(line: str) -> str:
+    """The innermost quote or bracket that is open at its end."""
+    stack, at = [""], 0
+    while found := _SHELL_SYNTAX.search(line, at):
+        mark, at = found[0], found.end()
+        if mark == "'" and stack[-1] != '"':
+            if not (at := line.find("'", at) + 1):
+                return "'"
+        elif (stack[-1], mark) in (('"', '"'), ("`", "`"), ("(", ")")):
+            stack.pop()
+        elif mark in ('"', "`", "$(") or (mark == "(" and stack[-1] != '"'):
+            stack.append(mark[-1])
+    return stack[-1]

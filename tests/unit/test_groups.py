@@ -1,0 +1,211 @@
+"""Sweeps, arrays and dependencies, turn by turn."""
+
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dibs.control import actions, admission, approvals, references
+from dibs.control.admission import Idempotency
+from dibs.control.specs import draft_retry
+from dibs.model import placeholders
+from dibs.model.errors import DibsError, Forbidden, Invalid, NotFound, Rejected, WrongState
+from dibs.model.job import Payload
+from dibs.model.submission import JobOptions
+from tests.support.rig import ALICE, Rig
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, cpu_job_max_concurrent=None, cancel_settle_seconds=0)
+
+
+def retry(rig, job_id, **options):
+    stated = JobOptions(**options)
+    draft = draft_retry(rig.job(job_id), Payload(), stated, rig.context(stated))
+    return rig.run(admission.admit, [draft], None).jobs[0].id
+
+
+def test_a_sweep_fills_in_every_combination_and_leaves_other_braces(rig):
+    words = [
+        "t",
+        "--lr={lr}",
+        "{index}/{opt}",
+        "{{lr}}",
+        "${lr}",
+        "{other}",
+        '{"a": {"b": 1}}',
+        "{}",
+    ]
+    sweep = {"lr": ["1e-3", 2], "opt": ["a b", "{lr}"]}
+    group, ids = rig.sweep(command=words, sweep=sweep, array="7", env={"OUT": "runs/{lr}"})
+    launches = [rig.backend.launches[job_id] for job_id in ids]
+    assert [launch.command[1:3] for launch in launches] == [
+        ("--lr=1e-3", "7/a b"),
+        ("--lr=1e-3", "7/{lr}"),
+        ("--lr=2", "7/a b"),
+        ("--lr=2", "7/{lr}"),
+    ]
+    assert launches[0].command[3:] == ("{lr}", *words[4:])
+    env = launches[2].env
+    assert (env["OUT"], env["DIBS_INDEX"], env["DIBS_GROUP_ID"]) == ("runs/2", "7", group)
+
+
+@settings(max_examples=40)
+@given(st.text("a '\"$`\\;*(){}!#~&|", max_size=8))
+def test_a_value_reaches_a_shell_command_whole_in_any_quotes(value):
+    line = """printf '%s\\n' {v} "<{v}>" '<{v}>' "$(printf %s {v})" "it's {v}" x{v}"""
+    filled = placeholders.fill_shell(line, {"v": value})
+    shown = subprocess.check_output(["bash", "-c", filled], text=True).splitlines()
+    assert shown == [value, f"<{value}>", f"<{value}>", value, f"it's {value}", f"x{value}"]
+
+
+def test_a_config_is_swept_inside_its_strings(rig):
+    files = {"config.json": '{"--learning_rate": "{lr}", "--note": "{note}"}'}
+    drafts = rig.drafts(config_name="c", config_files=files, sweep={"lr": [1, 2], "note": ['"a"']})
+    job = rig.run(admission.admit, drafts, None).jobs[0]
+    (written,) = rig.backend.launches[job.id].files.values()
+    assert ('"1"' in written, '"\\"a\\""' in written) == (True, True)
+    assert drafts[0].payload != drafts[1].payload
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"sweep": {"rl": [1]}}, "{rl} is nowhere"),
+        ({"sweep": {"lr": []}}, "no values"),
+        ({"sweep": {"l r": [1]}}, "not a name"),
+        ({"array": "9-3"}, "ends before it starts"),
+        ({"array": "0-999999999999"}, "may hold 100,000"),
+        ({"array": "0-999", "sweep": {"lr": list(range(101))}}, "not 101,000"),
+        ({"array": "a"}, "not like 0-99"),
+        ({"max_parallel": 2}, "needs a sweep"),
+        ({"array": "1-2", "no_wait": True}, "single jobs"),
+        ({"array": "1-2", "gpus": 9}, "never run"),
+    ],
+)
+def test_a_bad_sweep_is_refused_whole(rig, options, complaint):
+    with pytest.raises(DibsError, match=complaint):
+        rig.sweep(command=["t", "{lr}"], **options)
+    assert rig.state.last_number == 0
+
+
+def test_a_sweep_that_is_sent_twice_is_one(rig):
+    drafts, once = rig.drafts(command=["t"], array="0-6:3,9"), Idempotency("key", "digest")
+    first = rig.run(admission.admit, drafts, once).jobs
+    rig.submit()
+    assert [j.id for j in rig.run(admission.admit, drafts, once).jobs] == [j.id for j in first]
+    assert [job.spec.point.values[0][1] for job in first] == ["0", "3", "6", "9"]
+
+
+@pytest.mark.both_databases
+def test_max_parallel_holds_through_holds_retries_and_a_restart(rig):
+    _, ids = rig.sweep(array="0-4", max_parallel=2)
+    assert rig.state.prerequisites.lack(rig.job(ids[2])).blockers == tuple(ids[:2])
+    rig.run(actions.set_held, ids[2], True)
+    rig.end(ids[0], exit_code=1)
+    again = retry(rig, ids[0])
+    rig.restart()
+    assert rig.statuses(*ids[1:], again) == ["running", "pending", "running", "pending", "pending"]
+    rig.run(actions.set_held, ids[2], False)
+    rig.end(ids[1])
+    assert rig.statuses(*ids[2:], again) == ["running", "running", "pending", "pending"]
+    with pytest.raises(WrongState, match=f"retried already, as {again}"):
+        retry(rig, ids[0])
+
+
+def test_after_waits_for_success_and_after_any_for_the_end(rig):
+    good, bad = rig.submit(gpus=0), rig.submit(gpus=0)
+    both = rig.submit(gpus=0, after=[good], after_any=[bad])
+    doomed = rig.submit(gpus=0, after=[good, bad])
+    chained = rig.submit(gpus=0, after=[doomed])
+    rig.end(good)
+    assert rig.statuses(both, doomed) == ["pending", "pending"]
+    rig.restart()
+    rig.end(bad, exit_code=1)
+    assert rig.statuses(both, doomed, chained) == ["running", "cancelled", "cancelled"]
+    assert rig.job(doomed).error == f"cancelled, since it was to follow {bad}, which failed"
+    assert f"{doomed}, which was cancelled" in rig.job(chained).error
+
+
+def test_a_job_with_retries_left_has_not_failed_yet(rig):
+    first = rig.submit(gpus=0, retries=1)
+    second = rig.submit(gpus=0, after=[first])
+    rig.end(first, exit_code=1)
+    assert rig.statuses(second) == ["pending"]
+    rig.end(first)
+    assert rig.statuses(second) == ["running"]
+
+
+@pytest.mark.both_databases
+def test_cleaning_up_a_job_that_completed_does_not_strand_those_that_followed_it(rig):
+    done, other = rig.submit(gpus=0), rig.submit(gpus=0)
+    follower = rig.submit(gpus=0, after=[done, other])
+    rig.end(done)
+    rig.run(actions.delete, done)
+    rig.restart()
+    rig.end(other)
+    assert rig.statuses(follower) == ["running"]
+    rig.end(follower, exit_code=1)
+    assert rig.statuses(retry(rig, follower)) == ["running"]
+    with pytest.raises(NotFound, match="if it was cleaned up"):
+        references.id_to_follow(rig.state, ALICE, done)
+
+
+def test_purging_a_waiting_job_cancels_its_followers_and_their_retry_says_what_to_do(rig):
+    waiting = rig.submit(at="+1h")
+    follower = rig.submit(after=[waiting])
+    rig.run(actions.purge, [rig.job(waiting)])
+    assert rig.statuses(follower) == ["cancelled"]
+    with pytest.raises(Rejected, match="--after none"):
+        retry(rig, follower)
+    assert rig.statuses(retry(rig, follower, after=[])) == ["running"]
+
+
+@pytest.mark.both_databases
+def test_a_follower_of_a_sweep_can_be_retried_once_its_failures_are(rig):
+    group, ids = rig.sweep(array="0-1")
+    strict, lenient = rig.submit(gpus=0, after=[group]), rig.submit(gpus=0, after_any=[group])
+    rig.end(ids[0], exit_code=1)
+    assert rig.statuses(strict, lenient) == ["cancelled", "pending"]
+    mended = retry(rig, ids[0])
+    strict = retry(rig, strict)
+    rig.end(ids[1])
+    assert rig.statuses(strict, lenient) == ["pending", "pending"]
+    rig.end(mended)
+    assert rig.statuses(strict, lenient) == ["running", "running"]
+
+
+def test_a_sweep_with_a_deleted_failure_does_not_pass_for_complete(rig):
+    group, ids = rig.sweep(array="0-1")
+    rig.end(ids[0], exit_code=1)
+    rig.end(ids[1])
+    rig.run(actions.delete, ids[0])
+    with pytest.raises(Rejected, match="cleaned up"):
+        rig.submit(after=[group])
+
+
+@pytest.mark.both_databases
+def test_a_group_is_found_by_its_name_or_the_start_of_its_id(rig):
+    group, ids = rig.sweep(array="0-59", name="scan")
+    for reference in (group, group[:4], "scan"):
+        assert references.resolve(rig.state, ALICE, reference).id == group
+    with pytest.raises(Invalid, match=f"dibs list {group}"):
+        references.resolve_job(rig.state, ALICE, "scan")
+    _, named = rig.sweep(array="0-1", name="part-{index}")
+    assert references.resolve(rig.state, ALICE, "part-1").id == named[1]
+    rig.sweep(array="0-59", name="scan")
+    with pytest.raises(Invalid, match="ambiguous"):
+        references.resolve(rig.state, ALICE, "scan")
+    assert ids[0] == group[1:]
+
+
+def test_a_sweep_is_approved_at_once_but_not_by_its_own_lead(rig):
+    lead = rig.add_user("lea", "lead")
+    group, ids = rig.sweep(lead, array="0-2", requires_approval=True, max_parallel=2)
+    found = references.resolve(rig.state, ALICE, group)
+    with pytest.raises(Forbidden):
+        rig.run(approvals.answer_group, found, True, None, caller=lead)
+    rig.run(approvals.answer_group, found, True, None)
+    assert rig.statuses(*ids) == ["running", "running", "pending"]
