@@ -58,9 +58,11 @@ class Connection:
         body: object = None,
         query: Query | None = None,
         deadline: float = float("inf"),
+        idempotency_key: str | None = None,
     ) -> Any:
         """A write carries an idempotency key, so that a submission sent twice is one job."""
-        headers = {} if method == "GET" else {"Idempotency-Key": os.urandom(16).hex()}
+        key = idempotency_key or os.urandom(16).hex()
+        headers = {} if method == "GET" else {"Idempotency-Key": key}
         return self._ride_out(lambda: self._ask(method, path, query, headers, body), deadline)
 
     @contextmanager
@@ -125,7 +127,8 @@ class Connection:
                     raise
                 named = isinstance(error, ServerAway)
                 troubles.append(str(error) if named else f"{self.endpoint.url}: {error}")
-                self._endpoints.append(self._endpoints.pop(0))
+                first, *others = self._endpoints  # a new list, since threads may share this
+                self._endpoints = [*others, first]
         raise ServerAway(f"no server is active: {'; '.join(troubles)}")
 
     def _ask(

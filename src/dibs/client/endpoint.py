@@ -30,9 +30,17 @@ class Endpoint(NamedTuple):
     has_peers: bool = False
 
 
-def find_endpoints() -> list[Endpoint]:
-    token = check_token(os.environ.get("DIBS_TOKEN", ""), "DIBS_TOKEN")
-    urls, ca_cert = os.environ.get("DIBS_URL"), os.environ.get("DIBS_CA_CERT") or None
+def find_endpoints(
+    urls: str | None = None, token: str | None = None, ca_cert: str | None = None
+) -> list[Endpoint]:
+    """What the caller states beats the environment, which beats the stored login."""
+    usual, token = os.environ.get("DIBS_URL"), check_token(token or "", "the token")
+    if urls is not None:
+        parse_urls(urls, "the URL")
+    # DIBS_TOKEN goes with DIBS_URL, if that is set.
+    if not (urls and usual) or _bare(urls) <= _bare(usual):
+        token = token or check_token(os.environ.get("DIBS_TOKEN", ""), "DIBS_TOKEN")
+    urls, ca_cert = urls or usual, ca_cert or os.environ.get("DIBS_CA_CERT") or None
     login = read_login()
     # A stored token goes only to the servers that it was stored for.
     if login and _bare(urls or login.url) <= _bare(login.url):

@@ -69,5 +69,6 @@ class Standby(Unavailable):
 
 def error_from_wire(code: object, detail: str) -> DibsError:
     known: list[type[DibsError]] = [*DibsError.__subclasses__(), DatabaseAway, Standby]
-    kinds = {kind.code: kind for kind in known}
+    # A program that uses the SDK may have subclasses of its own.
+    kinds = {kind.code: kind for kind in known if kind.__module__ == __name__}
     return kinds.get(str(code), DibsError)(detail)

@@ -1,0 +1,65 @@
+"""Where a program begins."""
+
+import os
+from collections.abc import Sequence
+from typing import Unpack
+
+from dibs.client.connection import Connection
+from dibs.client.endpoint import find_endpoints
+from dibs.client.jobs import list_jobs
+from dibs.client.sdk.job import Job, job_of, send, tell
+from dibs.client.sdk.options import SubmitOptions, Word, submission
+from dibs.model.errors import Invalid
+from dibs.model.text import quote
+
+
+class Client:
+    """Finds its server as the command line does, and starts a personal one when it needs one."""
+
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, ca_cert: Word | None = None
+    ) -> None:
+        self._endpoints = find_endpoints(url, token, os.path.abspath(ca_cert) if ca_cert else None)
+        self._latest = Connection(self._endpoints, tell, may_start=False)
+
+    def __repr__(self) -> str:
+        return f"<dibs.Client {self._latest.endpoint.url}>"
+
+    def submit(
+        self,
+        command: Sequence[Word],
+        *,
+        shell: bool = False,
+        idempotency_key: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Job:
+        """Queues a command, with this process's directory and environment."""
+        body = submission(command, shell, options)
+        return send(self._connect(), "/api/v1/jobs", body, idempotency_key)
+
+    def job(self, reference: str) -> Job:
+        """By its id, its name, or a unique start of its id."""
+        connection = self._connect()
+        return job_of(connection, connection.get("/api/v1/lookup", job=reference))
+
+    def jobs(
+        self,
+        *,
+        status: str | Sequence[str] = (),
+        queue: str | None = None,
+        limit: int | None = None,
+    ) -> list[Job]:
+        """One's own, newest first."""
+        if limit is not None and not (isinstance(limit, int) and limit >= 1):
+            raise Invalid(f"limit must be a whole number from 1 up, not {quote(limit)}")
+        statuses = [status] if isinstance(status, str) else list(status)
+        connection = self._connect()
+        views = list_jobs(connection, limit, status=statuses, queue=queue, mine=True)
+        return [job_of(connection, view) for view in views]
+
+    def _connect(self) -> Connection:
+        """One for each call, as for each command, so that each may start a personal server."""
+        answered = self._latest.endpoint
+        in_order = sorted(self._endpoints, key=lambda endpoint: endpoint != answered)
+        self._latest = connection = Connection(in_order, tell, may_start=True)
+        return connection

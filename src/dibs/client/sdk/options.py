@@ -1,0 +1,112 @@
+"""The options of a submission, and the request that they make."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from signal import Signals
+from typing import Any, Literal, TypedDict
+
+from dibs.model.errors import Invalid
+from dibs.model.text import bytes_to_wire, did_you_mean, quote
+
+Word = str | os.PathLike[str]
+
+
+class SubmitOptions(TypedDict, total=False):
+    """The options of `dibs submit`. None leaves one unstated."""
+
+    # Each is sent as the field of the same name, so a line here is all that a new one needs.
+    gpus: int | str | None
+    gpu_memory: int | str | None
+    devices: Sequence[int] | None
+    cpus: float | str | None
+    memory: int | str | None
+    resources: Mapping[str, float | str] | None
+    queue: str | None
+    name: str | None
+    priority: int | None
+    env: Mapping[str, Word] | None
+    cwd: Word | None
+    target: Literal["auto", "local", "worker", "kubernetes"] | None
+    image: str | None
+    worker_labels: Mapping[str, str] | None
+    nodes: int | None
+    pass_env: Sequence[str] | None
+    fence: bool | None
+    time_limit: float | str | timedelta | None
+    retries: int | None
+    grace: float | str | timedelta | None
+    stop_signal: str | Signals | None
+    no_preempt: bool | None
+    no_wait: bool | None
+    requires_approval: bool | None
+
+
+def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> dict[str, Any]:
+    """With what the command would inherit if it were run from this process."""
+    if isinstance(command, str) != shell:
+        raise Invalid(
+            "give the command as a list of words, like ['python', 'train.py'], "
+            "or as one string with shell=True"
+        )
+    # Names with an = in them exist, though no program can set one.
+    env = {name: value for name, value in os.environ.items() if name and "=" not in name}
+    here = options if options.get("cwd") or _in_image(options) else options | {"cwd": "."}
+    return stated(here) | {
+        "command": _plain("command", [command] if shell else command),
+        "shell": shell,
+        "inherited_env": _plain("the environment", env),
+        "umask": _umask(),
+    }
+
+
+def stated(options: SubmitOptions) -> dict[str, Any]:
+    known, given = SubmitOptions.__annotations__, dict(options)
+    for name in given.keys() - known.keys():
+        raise Invalid(f"there is no option {quote(name)}{did_you_mean(name, known)}")
+    if isinstance(cwd := options.get("cwd"), str | os.PathLike) and not _in_image(options):
+        try:
+            given["cwd"] = os.path.abspath(os.path.expanduser(cwd))
+        except FileNotFoundError:
+            raise Invalid("the current directory no longer exists; give an absolute cwd") from None
+    return {name: _plain(name, value) for name, value in given.items() if value is not None}
+
+
+def _in_image(options: SubmitOptions) -> bool:
+    """Then this machine's directories say nothing about the job's."""
+    return bool(options.get("image")) or options.get("target") == "kubernetes"
+
+
+def _plain(option: str, value: object) -> Any:
+    """As JSON can carry it. Whether it suits the option is for the server to say."""
+    match value:
+        case Signals():
+            return value.name  # the numbers on this machine may not be the server's
+        case timedelta():
+            return value.total_seconds()
+        case str() | bytes() | os.PathLike():
+            with suppress(UnicodeError):
+                return bytes_to_wire(os.fsencode(value))
+            raise Invalid(f"{option} holds text that cannot be encoded")
+        case int():
+            return value
+        case float() if abs(value) < float("inf"):
+            return value
+        case float():
+            raise Invalid(f"{option} must be a finite number, not {value}")
+        case Mapping():
+            return {_plain(option, str(key)): _plain(option, item) for key, item in value.items()}
+        case Sequence():
+            return [_plain(option, item) for item in value]
+    raise Invalid(f"{option} cannot take a value of type {type(value).__name__}")
+
+
+def _umask() -> int:
+    """Asking the usual way changes it for a moment, under the caller's other threads too."""
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        if found := re.search(rb"^Umask:\s*([0-7]+)", status.read(), re.MULTILINE):
+            return int(found[1], 8)
+    os.umask(umask := os.umask(0o077))
+    return umask
