@@ -44,10 +44,30 @@ spec:
             - {name: DIBS_PORT, value: "8000"}
           ports:
             - {name: http, containerPort: 8000}
+          # Not httpGet: until there is a user, the server listens only inside its Pod.
+          startupProbe:
+            exec: &alive
+              command:
+                - python
+                - -c
+                - &probe |
+                  import http.client, sys
+                  server = http.client.HTTPConnection("127.0.0.1", 8000)
+                  server.request("GET", sys.argv[1])
+                  sys.exit(server.getresponse().status != 200)
+                - /healthz
+            timeoutSeconds: 5
+            periodSeconds: 2
+            failureThreshold: 900  # an upgrade of the database comes first
+          livenessProbe:
+            exec: *alive
+            timeoutSeconds: 10
+            periodSeconds: 20
           readinessProbe:
             exec:
-              command: [dibs, server, status]
+              command: [python, -c, *probe, /readyz]
             timeoutSeconds: 5
+            periodSeconds: 5
           resources:
             requests: {cpu: 500m, memory: 512Mi}
           securityContext:

@@ -271,11 +271,13 @@ def test_a_full_disk_refuses_writes_loses_nothing_and_heals(small_disk):
     lab.open_gate()
     eventually(lambda: not is_alive(pid))
     assert "disk is full" in lab.dibs("hold", waiting, code=1).stderr
+    eventually(lambda: lab.http.get("/readyz").status_code == 503, "it not to be ready")
     assert [job["status"] for job in lab.json("list")] == ["pending", "running"]
 
     (lab.home / "filler").unlink()
     eventually(lambda: waiting in runs(lab), "the server to recover by itself")
     assert [lab.wait(job_id)["exit_code"] for job_id in (running, waiting)] == [5, 0]
+    assert lab.get("/readyz")["status"] == "ok"
     assert lab.get("/api/v1/jobs")["total"] == 2
 
 

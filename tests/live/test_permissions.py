@@ -10,6 +10,8 @@ from tests.support.team import team_lab
 # The least role that may call each route. `owner` is the job's owner or an admin, `reader` is its
 # owner or a lead, and `holder` is the token's user or an admin. `signature` takes no token at all.
 TABLE = """
+anyone     GET /healthz, GET /readyz
+viewer     GET /metrics
 viewer     GET /api/v1/openapi.json, GET /api/v1/server, GET /api/v1/status, GET /api/v1/settings
 admin      PATCH /api/v1/settings, DELETE /api/v1/settings/{name}
 researcher POST /api/v1/jobs, POST /api/v1/batches, POST /api/queue/submit
@@ -80,6 +82,7 @@ ALLOWED = {
     "signature": set(),
 }
 SHUT_OUT = ("nobody", "disabled", "revoked", "worker")
+ALLOWED["anyone"] = {*ALLOWED["viewer"], *SHUT_OUT}
 ENVIRONMENT_SECRET = "an-environment-secret"
 
 

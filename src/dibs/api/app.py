@@ -11,7 +11,7 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.types import ASGIApp
 
 from dibs import __version__
-from dibs.api import compat, v1
+from dibs.api import compat, monitoring, v1
 from dibs.api.call import Call, Routes
 from dibs.api.door import Door
 from dibs.api.errors import to_response
@@ -50,7 +50,7 @@ def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHa
 def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
     handlers = []
     own: Routes = {Level.VIEWER: [index, openapi]}
-    for routes in (own, *v1.ROUTES, *compat.ROUTES):
+    for routes in (own, monitoring.ROUTES, *v1.ROUTES, *compat.ROUTES):
         for least_role, some in routes.items():
             handlers += [_guarded(handler, least_role) for handler in some]
     app = Litestar(

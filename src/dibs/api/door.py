@@ -6,6 +6,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
 from dibs.api.errors import Problem, headers_for, status_of
+from dibs.api.monitoring import PROBE_PATHS
 from dibs.api.worker_socket import serve_worker
 from dibs.control.access import Access, Knock
 from dibs.control.service import Service
@@ -17,6 +18,8 @@ from dibs.model.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nestin
 PEER = "dibs_peer"
 
 _LARGE_BODY_PATHS = ("/api/v1/batches", "/api/v1/queues")
+# The webhook shows a signature instead.
+_OPEN_TO_ALL = {("POST", WEBHOOK_PATH), *(("GET", path) for path in PROBE_PATHS)}
 _ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
 
 
@@ -36,7 +39,7 @@ class Door:
         if method is None:  # a WebSocket
             return await serve_worker(self._service, self._access, knock, scope, receive, send)
         try:
-            if (method, scope["path"]) != ("POST", WEBHOOK_PATH):  # which shows a signature instead
+            if (method, scope["path"]) not in _OPEN_TO_ALL:
                 scope["auth"] = await self._access.identify(knock)
                 scope["user"] = scope["auth"].user
             body = await _read_body(scope["path"], headers, receive)
@@ -76,7 +79,11 @@ async def _read_body(path: str, headers: dict[str, str], receive: Receive) -> by
 
 
 async def refuse(error: DibsError, send: Send) -> None:
-    status, body = status_of(error), json.encode(Problem(str(error), error.code))
+    await send_json(status_of(error), Problem(str(error), error.code), send)
+
+
+async def send_json(status: int, content: object, send: Send) -> None:
+    body = json.encode(content)
     headers = {"content-type": "application/json", "content-length": str(len(body))}
     encoded = [(k.encode(), v.encode()) for k, v in (headers | headers_for(status)).items()]
     await send({"type": "http.response.start", "status": status, "headers": encoded})

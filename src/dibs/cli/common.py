@@ -52,6 +52,15 @@ def format_option(*short: str) -> Callable[[F], F]:
     )
 
 
+def log_format_option(envvar: str | None = None) -> Callable[[F], F]:
+    return click.option(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        envvar=envvar,
+        help="Of its own log.  [default: text]",
+    )
+
+
 force_option = click.option("-f", "--force", is_flag=True, help="Do not ask first.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import F, connect, format_option
+from dibs.cli.common import F, connect, format_option, log_format_option
 from dibs.cli.output import line, print_fields, print_json, say
 from dibs.cli.unit import systemd_unit
 from dibs.client.background import start_server, stop_server
@@ -27,6 +27,7 @@ _OPTIONS = [
     ),
     click.option("--config-dir", metavar="DIR", help="Named configs.  [default: DIBS_HOME/config]"),
     click.option("--log-dir", metavar="DIR", help="Jobs' output.  [default: DIBS_HOME/logs]"),
+    log_format_option(),
     click.option(
         "--simulate-gpus", metavar="MODEL:N,...", help="Pretend to have these GPUs and no others."
     ),
@@ -103,14 +104,16 @@ def run(detach: bool, any_port: bool, **flags: Any) -> None:
         raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
     if detach and os.fork():
         os._exit(0)
+    from dibs.server.logs import logging_a_fatal_error
     from dibs.server.run import run as run_server
 
-    try:
-        run_server(find_home(), flags, any_port, _report_to_starter if detach else None)
-    except DibsError as error:
-        if detach:
-            _report_to_starter({"error": str(error)})
-        raise
+    with logging_a_fatal_error():
+        try:
+            run_server(find_home(), flags, any_port, _report_to_starter if detach else None)
+        except DibsError as error:
+            if detach:
+                _report_to_starter({"error": str(error)})
+            raise
 
 
 @server.command()

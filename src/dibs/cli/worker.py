@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from dibs.cli.common import log_format_option
 from dibs.cli.unit import systemd_unit
 from dibs.model.errors import Invalid
 
@@ -52,6 +53,7 @@ _TOKEN_VARIABLE = "DIBS_WORKER_TOKEN"
 @click.option(
     "--ignore-gpu-processes", metavar="NAME,...", help="Programs that do not make a GPU busy."
 )
+@log_format_option("DIBS_LOG_FORMAT")
 @click.option("--unit", is_flag=True, help="Only store the token, and print a systemd unit.")
 def worker(unit: bool, **flags: Any) -> None:
     """Join this machine to a server. Stopping it leaves its jobs running.

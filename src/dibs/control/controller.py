@@ -10,8 +10,10 @@ from dibs.control import approvals, doubt, elsewhere, inbox, queue_sync
 from dibs.control.clock import Clock
 from dibs.control.cluster_jobs import NO_CLUSTER
 from dibs.control.dispatch import cloud_launch, dispatch
+from dibs.control.event_log import log_committed
 from dibs.control.settle import Settling
 from dibs.control.state import Effects, State, live_refs
+from dibs.control.tallies import Tallies
 from dibs.model.changes import Changes
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.job import Job
@@ -50,6 +52,12 @@ class Controller:
         self._in_doubt: tuple[Changes, Effects] | None = None  # of a commit that failed
         self.version = 0  # rises with every change that could alter a decision
         self.touched: list[str] = []  # the ids of the jobs that the last turn changed
+        self.tallies = Tallies()
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the last turn failed."""
+        return self._trouble is not None
 
     @property
     def state(self) -> State:
@@ -155,13 +163,16 @@ class Controller:
         results = [self._run(command, state) for command in commands]
         elsewhere.end_cancelled(state)
         queue_sync.follow(state)
+        began = self._clock.monotonic()
         dispatch(state)
+        self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
 
         changes, effects = state.changes, state.effects
         if changes:
             self._in_doubt = changes, effects
             self._store.commit(changes)
             self._in_doubt = None
+            self.tallies.commits.add(self._clock.monotonic() - decided)
             if self._trouble:
                 log.warning("the database takes writes again")
         self.version += bool(changes or self._reports)
@@ -170,6 +181,8 @@ class Controller:
         self._settling = state.settling.copy()
         state.changes, state.effects = Changes(), Effects()
         self._act(changes, effects)
+        self.tallies.count(changes, state.queues)
+        log_committed(changes)
         return results
 
     def _run(self, command: Command, state: State) -> Any:

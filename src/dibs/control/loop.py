@@ -10,6 +10,7 @@ from dibs.backends import Backends
 from dibs.control.clock import Clock
 from dibs.control.controller import Command, Controller
 from dibs.control.state import State
+from dibs.model.errors import DatabaseAway, Unavailable
 from dibs.model.launch import Report
 from dibs.store import Store
 
@@ -39,6 +40,7 @@ class ControlLoop:
         self.store = store
         self.backends = make_backends(self._report)
         self._controller = Controller(store, self.backends, clock, configured)
+        self.tallies = self._controller.tallies
 
     @property
     def state(self) -> State:
@@ -48,6 +50,13 @@ class ControlLoop:
     @property
     def version(self) -> int:
         return self._controller.version
+
+    def require_ready(self) -> None:
+        """It waits for nothing. Anyone may ask, so the cause is left to the log."""
+        if not self.store.database.is_surely_held():
+            raise DatabaseAway("the database is away; the server's log says why")
+        if self._controller.is_stuck:
+            raise Unavailable("the server cannot store changes; its log says why")
 
     def start(self) -> None:
         self._controller.recover()

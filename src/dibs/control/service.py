@@ -11,6 +11,7 @@ from dibs.control.loop import ControlLoop
 from dibs.control.people import NewUser
 from dibs.control.queries import Queries
 from dibs.control.queue_service import QueueService
+from dibs.control.readings import Readings, take_readings
 from dibs.control.reports import Reports
 from dibs.control.state import State
 from dibs.control.submissions import Submissions
@@ -38,6 +39,7 @@ class Service:
         self.submissions = Submissions(loop, self.queries, config_root)
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
+        self.require_ready = loop.require_ready
         self.reports = Reports(loop, self.queries)
         self.logs = Logs(self.queries, loop.backends.local.files)
         # For the server, which opens its socket to everyone once there are users.
@@ -52,6 +54,9 @@ class Service:
     def ask(self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs) -> T:
         """For one that changes nothing."""
         return use_case(self._loop.state, caller, *args, **kwargs)
+
+    def readings(self) -> Readings:
+        return take_readings(self._loop.state, self._loop.tallies)
 
     async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
         user, secret, warnings = await self.do(people.add_user, caller, form)

@@ -25,6 +25,10 @@ class Changes(Struct):
     audit: list[AuditEntry] = []
     meta: dict[str, Any] = {}
 
+    def job_numbered(self, number: int) -> Job:
+        """The one that an event is about."""
+        return self.new_jobs.get(number) or self.changed_jobs[number]
+
     def __bool__(self) -> bool:
         return self != _NOTHING
 

@@ -12,6 +12,8 @@ from dibs.model.units import UNIT
 
 # A card reports a little less than is printed on its box.
 _MEMORY_TOLERANCE = 0.97
+# A holder that leaves its GPU at 0% for this long is not just between two steps.
+IDLE_AFTER_SECONDS = 60
 
 
 class Place(StrEnum):

@@ -23,6 +23,7 @@ from dibs.model.text import did_you_mean, quote
 from dibs.model.units import parse_duration
 from dibs.node.monitor import read_resources
 from dibs.server.cluster_options import CLUSTER_OPTIONS, read_cluster
+from dibs.server.logs import read_log_format
 from dibs.store.database import check_postgres_url
 
 DEFAULT_PORT = 8000
@@ -34,6 +35,7 @@ _OPTIONS = (
     "db",
     "config_dir",
     "log_dir",
+    "log_format",
     "simulate_gpus",
     "resources",
     "labels",
@@ -57,6 +59,7 @@ class Options(Struct, frozen=True, kw_only=True):
     database: str  # a path, or a URL that may hold a password
     config_dir: str
     log_dir: str
+    log_format: str
     simulate_gpus: str | None
     resources: dict[str, int]
     labels: dict[str, str]
@@ -89,6 +92,7 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         database=_database(values.get("db", home.database)),
         config_dir=values.get("config_dir", home.configs),
         log_dir=values.get("log_dir", home.logs),
+        log_format=read_log_format(_text(values, "log_format")),
         simulate_gpus=_text(values, "simulate_gpus"),
         resources=read_resources(_pairs("resources", values)),
         labels={key: str(value) for key, value in _pairs("labels", values).items()},

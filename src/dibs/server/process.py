@@ -1,20 +1,6 @@
 """What a server and a worker both do as they start."""
 
-import logging
 import resource
-from datetime import datetime
-
-
-class _Formatter(logging.Formatter):
-    def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
-        return datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="seconds")
-
-
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("dibs").setLevel(logging.INFO)
 
 
 def raise_file_limit() -> None:

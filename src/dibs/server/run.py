@@ -40,9 +40,10 @@ from dibs.node.runner import read_boot_id
 from dibs.server.claim import claim_file, claim_shared, has_files
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
+from dibs.server.logs import start_logging
 from dibs.server.moving import refuse_if_moved
 from dibs.server.options import DEFAULT_PORT, Options, load_options
-from dibs.server.process import raise_file_limit, start_logging
+from dibs.server.process import raise_file_limit
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by
 from dibs.store import Store
@@ -59,10 +60,10 @@ def run(
     ready: Callable[[dict[str, Any]], None] | None,
 ) -> NoReturn:
     """`ready` is for a server in the background, and gets the notices for whoever started it."""
-    start_logging()
     os.umask(0o077)
     restart = Restart()
     options = load_options(home, flags)
+    start_logging(options.log_format)
     sources = sources_for(options.simulate_gpus) if options.local_jobs else []
     home.create()
     create_log_folder(options.log_dir)

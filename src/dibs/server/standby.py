@@ -11,7 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from dibs.api.door import refuse
+from dibs.api.door import refuse, send_json
+from dibs.api.monitoring import HEALTH_PATH, Health
 from dibs.home import Home
 from dibs.model.errors import Standby, Unavailable
 from dibs.server.http import HttpServer
@@ -71,7 +72,9 @@ async def stand_by(
 
         if is_worker := scope["type"] == "websocket":
             await receive()
-        await refuse(Standby(NOTICE), send_to_worker if is_worker else send)
+        elif scope["path"] == HEALTH_PATH:
+            return await send_json(200, Health(), send)
+        return await refuse(Standby(NOTICE), send_to_worker if is_worker else send)
 
     async def ready() -> None:
         announce()

@@ -61,7 +61,7 @@ class Attempts:
             if new:
                 self._backend.take_up(_ref(handle), each.gpu_uuids if each else ())
             if held.stale and not held.ended:
-                log.warning("stopping %s, which the server has given up", _job_of(handle))
+                log.warning("stopping job %s, which the server has given up", _job_id(handle))
             if each is None or each.stop:
                 self.stop(handle)
         self._news.set()
@@ -71,7 +71,8 @@ class Attempts:
 
     def start(self, launch: Launch) -> None:
         handle, env = launch.ref.handle, launch.env
-        log.info("starting %s, attempt %d", _job_of(handle), launch.ref.number)
+        fields = {"event": "started", "job_id": _job_id(handle), "attempt": launch.ref.number}
+        log.info("starting job %(job_id)s, attempt %(attempt)d", fields, extra={"fields": fields})
         if launch.account is None:
             env = plain_environment() | env
         if launch.cwd_optional and not os.path.isdir(wire_to_bytes(launch.cwd)):
@@ -86,7 +87,8 @@ class Attempts:
 
     def ended(self, report: AttemptEnded) -> None:
         if (held := self._held.get(report.ref.handle)) and not held.ended:
-            log.info("%s has ended", _job_of(report.ref.handle))
+            fields = {"event": "ended", "job_id": _job_id(report.ref.handle)}
+            log.info("job %(job_id)s has ended", fields, extra={"fields": fields})
             held.ended = report
             self._news.set()
 
@@ -141,5 +143,5 @@ def _ref(handle: str) -> AttemptRef:
     return AttemptRef(handle, 1, handle)
 
 
-def _job_of(handle: str) -> str:
-    return f"job {handle.rpartition('-')[2]}"
+def _job_id(handle: str) -> str:
+    return handle.rpartition("-")[2]

@@ -31,6 +31,7 @@ class Options(Struct, frozen=True, kw_only=True):
     ignore_gpu_processes: tuple[str, ...]
     address: str | None
     workdir: str
+    log_format: str
 
 
 def read_options(flags: dict[str, Any]) -> Options:
@@ -59,6 +60,7 @@ def read_options(flags: dict[str, Any]) -> Options:
         ignore_gpu_processes=_words([flags["ignore_gpu_processes"]]),
         address=flags["address"],
         workdir=workdir,
+        log_format=flags["log_format"] or "text",
     )
 
 

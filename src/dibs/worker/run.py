@@ -21,16 +21,18 @@ from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
 from dibs.node.runner import read_boot_id
 from dibs.server.locks import ServerLock
-from dibs.server.process import raise_file_limit, start_logging
+from dibs.server.logs import logging_a_fatal_error, start_logging
+from dibs.server.process import raise_file_limit
 from dibs.worker.agent import Agent
 from dibs.worker.options import Options
 
 log = logging.getLogger(__name__)
 
 
+@logging_a_fatal_error()
 def run(options: Options) -> None:
     home = options.home
-    start_logging()
+    start_logging(options.log_format)
     os.umask(0o077)
     home.create()
     ServerLock(home.server_lock, "this token on this machine", "worker")

@@ -1,0 +1,71 @@
+"""The figures that monitoring reads. None is about one job or one person."""
+
+from collections import Counter
+from copy import deepcopy
+
+from msgspec import Struct
+
+from dibs.control.nodes import Gpu, all_nodes
+from dibs.control.state import State
+from dibs.control.tallies import Tallies
+from dibs.model.node import IDLE_AFTER_SECONDS, Node
+from dibs.model.queue import lineage
+from dibs.model.states import Status
+from dibs.model.workers import WorkerStatus
+from dibs.sim.plan import QueueReport, report_of
+
+GPU_STATES = ("free", "held", "idle", "outside", "fault", "closed")
+
+
+class QueueReading(Struct):
+    """Of its whole subtree."""
+
+    parent: str | None
+    numbers: QueueReport
+    jobs: Counter[Status]
+    longest_wait: float = 0.0
+
+
+class Readings(Struct, frozen=True):
+    """A copy, which another thread may use."""
+
+    queues: dict[str, QueueReading]
+    gpus: Counter[str]  # by state
+    nodes: Counter[WorkerStatus]
+    tallies: Tallies
+
+
+def take_readings(state: State, tallies: Tallies) -> Readings:
+    nodes = all_nodes(state, state.directory.owner)
+    return Readings(
+        _queues(state),
+        Counter(_gpu_state(gpu, each.node) for each in nodes for gpu in each.gpus),
+        Counter(each.status for each in nodes),
+        deepcopy(tallies),
+    )
+
+
+def _queues(state: State) -> dict[str, QueueReading]:
+    found = {
+        name: QueueReading(state.queues[name].parent, report_of(numbers), Counter())
+        for name, numbers in state.scheduler.queue_numbers().items()
+    }
+    now, longest = state.now(), dict.fromkeys(found, 0.0)
+    for job in state.jobs.values():
+        if job.waiting_since is not None:
+            waited = job.waited + now - job.waiting_since
+            longest[job.spec.queue] = max(longest[job.spec.queue], waited)
+    own = Counter((job.spec.queue, job.status) for job in state.jobs.values())
+    for (name, status), count in own.items():
+        for reading in (found[queue.name] for queue in lineage(state.queues, name)):
+            reading.jobs[status] += count
+            reading.longest_wait = max(reading.longest_wait, longest[name])
+    return found
+
+
+def _gpu_state(gpu: Gpu, node: Node) -> str:
+    if gpu.device.fault:
+        return "fault"
+    if gpu.held:
+        return "idle" if (gpu.use.idle_seconds or 0) >= IDLE_AFTER_SECONDS else "held"
+    return "outside" if gpu.device.outsider else "closed" if node.closed else "free"
