@@ -17,6 +17,7 @@ _COMMANDS = {
     "submit": "submit:submit",
     "list": "listing:list_jobs",
     "status": "status:status",
+    "top": "top.command:top",
     "show": "show:show",
     "why": "show:why",
     "logs": "watch:logs",
@@ -44,6 +45,7 @@ _COMMANDS = {
     "node": "node:node",
     "worker": "worker:worker",
     "server": "server:server",
+    "doctor": "doctor:doctor",
     "completion": "completion:completion",
 }
 _ALIASES = {"get": "show", "ls": "list"}

@@ -6,7 +6,7 @@ Tables are laid out here because importing rich would take as long as all the re
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -23,6 +23,10 @@ _COLOUR_OF = {
     "free": "green",
     "failed": "red",
     "fault": "red",
+    "IDLE": "red",
+    "ok": "green",
+    "warn": "yellow",
+    "fail": "red",
     "timed_out": "red",
     "launch_failed": "red",
     "lost": "red",
@@ -74,13 +78,13 @@ def local_time(moment: str | None, full: bool = False) -> str:
 def print_fields(fields: Sequence[tuple[str, object]]) -> None:
     shown = [(name, value) for name, value in fields if value not in (None, "")]
     width = max(len(name) for name, _ in shown)
-    room = _terminal_width()
+    room = terminal_width()
     for name, value in shown:
         text = printable(str(value))
         # A path or a command is left whole, to be copied.
         if room and name not in _NEVER_WRAPPED:
             text = _wrap(text, width + len(_GAP), room, True)
-        print(_styled(name.ljust(width), bold=True) + _GAP + text)
+        print(styled(name.ljust(width), bold=True) + _GAP + text)
 
 
 def print_table(
@@ -89,20 +93,32 @@ def print_table(
     elastic: Sequence[str] = (),
     wrapped: str | None = None,
 ) -> None:
+    print("\n".join(lay_out_table(headings, rows, terminal_width(), elastic, wrapped)))
+
+
+def lay_out_table(
+    headings: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    room: int | None,
+    elastic: Sequence[str] = (),
+    wrapped: str | None = None,
+    widest: Mapping[str, int] | None = None,
+) -> list[str]:
     """On a narrow terminal the `elastic` columns are cut first, and then the last ones go.
 
     The `wrapped` column, which is the last, is never cut: what does not fit goes on below.
     """
     cells = [[printable("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(headings, *cells, strict=True)]
-    room = _terminal_width()
+    if widest:
+        widths = [min(w, widest.get(name, w)) for name, w in zip(headings, widths, strict=True)]
     if room:
         giving = [n for n, name in enumerate(headings) if name in elastic]
         widths = _fit(widths[:-1] if wrapped else widths, giving, room)
 
     def lay_out(row: Sequence[str], coloured: bool) -> str:
         padded = [
-            _styled(
+            styled(
                 _pad(cell, width),
                 _COLOUR_OF.get(cell) if coloured and name in _COLOURED_COLUMNS else None,
             )
@@ -112,11 +128,12 @@ def print_table(
             padded.append(_wrap(row[-1], sum(widths) + len(_GAP) * len(widths), room, coloured))
         return _GAP.join(padded).rstrip().replace(f"{_GAP}\n", "\n")
 
-    print(
-        "\n".join(
-            [_styled(lay_out(headings, False), bold=True), *(lay_out(r, True) for r in cells)]
-        )
-    )
+    return [styled(lay_out(headings, False), bold=True), *(lay_out(r, True) for r in cells)]
+
+
+def cut(text: str, room: int | None) -> str:
+    """One harmless line, no wider than that."""
+    return _pad(printable(text), room).rstrip() if room else printable(text)
 
 
 def can_draw() -> bool:
@@ -148,7 +165,7 @@ def _fit(widths: list[int], elastic: list[int], room: int) -> list[int]:
     return widths
 
 
-def _terminal_width() -> int | None:
+def terminal_width() -> int | None:
     """None in a pipe, where nothing is cut unless COLUMNS asks for it."""
     if (columns := os.environ.get("COLUMNS", "")).isdecimal():
         return int(columns)
@@ -174,7 +191,7 @@ def _pad(text: str, width: int) -> str:
     return text + " " * (width - _width(text))
 
 
-def _styled(text: str, colour: str | None = None, bold: bool = False) -> str:
+def styled(text: str, colour: str | None = None, bold: bool = False) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     if plain or not (colour or bold) or not sys.stdout.isatty():
         return text

@@ -51,6 +51,15 @@ class Connection:
     def get(self, path: str, **query: object) -> Any:
         return self.call("GET", path, query=query)
 
+    def glance(self, path: str, seconds: float, **query: object) -> Any:
+        """For those who report a server that is away or hangs, and so do not wait for it."""
+
+        def ask() -> Any:
+            with self._exchange("GET", path, query, {}, None, seconds) as reply:
+                return self._decode(reply)
+
+        return self._try_each(ask)
+
     def call(
         self,
         method: str,

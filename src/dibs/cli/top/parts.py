@@ -1,0 +1,186 @@
+"""The tables of `top`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dibs.cli.output import can_draw, lay_out_table
+from dibs.cli.queue_table import amount
+from dibs.cli.top.snapshot import Snapshot, View
+from dibs.model.text import listing
+from dibs.model.units import format_duration, format_size
+
+_BAR_CELLS = 5
+_WIDE_ENOUGH_FOR_BARS = 100
+_MARKS = {"running": "#", "IDLE": "!", "free": ".", "outside": "o", "fault": "x"}
+_CLOSED_MARK = "-"
+_MOST_MARKS = 16
+_NOBODY_NAMED = "someone else's job"
+
+
+class Part(NamedTuple):
+    noun: str  # what its rows are
+    heading: str
+    rows: list[str]  # each may take several lines
+    total: int  # of rows, with those that were not fetched
+
+
+def state_of(snapshot: Snapshot, node: View, gpu: View) -> str:
+    if gpu["fault"]:
+        return "fault"
+    if gpu["allocated"]:
+        return "IDLE" if snapshot.is_idle(gpu) else "running"
+    if gpu["outsider"]:
+        return "outside"
+    if gpu["available"]:
+        return "free"
+    return "draining" if node["status"] == "draining" else "offline"
+
+
+def gpus(snapshot: Snapshot, width: int | None) -> Part:
+    jobs, rows = {job["job_id"]: job for job in snapshot.jobs}, []
+    bars = bool(width and width >= _WIDE_ENOUGH_FOR_BARS)
+    for node, gpu in snapshot.gpus:
+        job, state = jobs.get(gpu["job_id"], {}), state_of(snapshot, node, gpu)
+        idle = f" {format_duration(gpu['idle_seconds'])}" if state == "IDLE" else ""
+        doing = job["metadata"]["run_name"] if job else None
+        if gpu["allocated"] and not gpu["job_id"]:
+            doing = _NOBODY_NAMED
+        rows.append(
+            [
+                node["name"] if len(snapshot.nodes) > 1 else None,
+                gpu["index"],
+                state,
+                gpu["job_id"],
+                job.get("user"),
+                gpu["fault"] or doing or gpu["outsider"],
+                _use(gpu["utilization_percent"], bars, idle),
+                _memory(gpu),
+                gpu["name"].removeprefix("NVIDIA "),
+            ]
+        )
+    headings = ("NODE", "GPU", "STATE", "JOB", "USER", "NAME", "USE", "MEMORY", "MODEL")
+    return _part("GPU", headings, rows, width)
+
+
+def nodes(snapshot: Snapshot, width: int | None) -> Part:
+    """The GPUs in brief, with the nodes that need a look first."""
+    users, rows = {job["job_id"]: job["user"] for job in snapshot.jobs}, []
+    for node in (node for node in snapshot.nodes if node["devices"]):
+        devices = node["devices"]
+        marks = "".join(_MARKS.get(state_of(snapshot, node, d), _CLOSED_MARK) for d in devices)
+        holders = Counter(users[d["job_id"]] for d in devices if d["job_id"] in users)
+        measured = [use for d in devices if (use := d["utilization_percent"]) is not None]
+        idle = dict.fromkeys(d["job_id"] or _NOBODY_NAMED for d in devices if snapshot.is_idle(d))
+        rows.append(
+            [
+                node["name"],
+                marks if len(marks) <= _MOST_MARKS else _counted(marks),
+                _use(round(sum(measured) / len(measured)), False, "") if measured else None,
+                listing(list(idle)) or None,
+                ", ".join(f"{user} {count}" for user, count in holders.most_common()) or None,
+            ]
+        )
+    rows.sort(key=lambda row: not {"!", "x"} & set(str(row[1])))
+    return _part("node", ("NODE", "GPUS", "USE", "IDLE JOBS", "HOLDERS"), rows, width)
+
+
+def legend() -> str:
+    return "  ".join(f"{mark} {state.lower()}" for state, mark in _MARKS.items())
+
+
+def queues(snapshot: Snapshot, width: int | None) -> Part:
+    """Those that have jobs. Where there is only one queue, the summary has said it all."""
+    parents = {queue["parent"] for queue in snapshot.queues}
+    leaves = [queue for queue in snapshot.queues if queue["name"] not in parents]
+    rows = []
+    for queue in leaves if len(leaves) > 1 else ():
+        if queue["running_jobs"] or queue["pending_jobs"]:
+            used, deserved = (_gpus_in(queue[kind]) for kind in ("allocated", "deserved"))
+            borrowed = used - deserved if used > deserved else None
+            figures = [amount("gpu", number) for number in (used, deserved, borrowed)]
+            rows.append([queue["name"], queue["running_jobs"], queue["pending_jobs"], *figures])
+    headings = ("QUEUE", "RUNNING", "WAITING", "GPUS", "DESERVED", "BORROWED")
+    return _part("queue", headings, rows, width)
+
+
+def running(snapshot: Snapshot, width: int | None) -> Part:
+    rows = [
+        [
+            *_identity(snapshot, job),
+            format_duration(job["duration_seconds"]),
+            job["time_limit"] and format_duration(job["time_limit"]),
+            "stopping" if job["stopping"] else None,
+            listing(job["nodes"])
+            if len(snapshot.nodes) > 1 or job["job_type"] == "cloud"
+            else None,
+        ]
+        for job in snapshot.jobs
+        if job["status"] == "running"
+    ]
+    headings = ("RUNNING", "USER", "QUEUE", "NAME", "GPUS", "RAN", "LIMIT", "STATE", "ON")
+    return _part("running job", headings, rows, width, snapshot.running)
+
+
+def waiting(snapshot: Snapshot, width: int | None) -> Part:
+    jobs, rows = [job for job in snapshot.jobs if job["status"] != "running"], []
+    for above, job in zip([None, *jobs], jobs, strict=False):
+        why, wait = job["waiting"] and job["waiting"]["message"], job["estimated_wait_seconds"]
+        if why and above and above["waiting"] == job["waiting"]:
+            why = "likewise"
+        starts = f"in {format_duration(wait)}" if wait else None
+        rows.append([*_identity(snapshot, job), starts, why or "-"])
+    blocked = sum(job["status"] == "blocked" for job in jobs)
+    headings = ("WAITING", "USER", "QUEUE", "NAME", "GPUS", "STARTS", "WHY")
+    return _part("waiting job", headings, rows, width, snapshot.pending + blocked)
+
+
+def _part(
+    noun: str,
+    headings: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    width: int | None,
+    total: int = 0,
+) -> Part:
+    """Columns that say nothing make way for the others."""
+    if not rows:
+        return Part(noun, "", [], total)
+    kept = [n for n in range(len(headings)) if any(row[n] is not None for row in rows)]
+    heading, *lines = lay_out_table(
+        [headings[n] for n in kept],
+        [[row[n] for n in kept] for row in rows],
+        width,
+        elastic=("NODE", "USER", "QUEUE", "NAME", "MODEL", "ON", "HOLDERS", "IDLE JOBS"),
+        wrapped="WHY" if "WHY" in headings else None,
+        widest={"NAME": max(16, width // 4)} if width else {},
+    )
+    return Part(noun, heading, lines, max(total, len(rows)))
+
+
+def _identity(snapshot: Snapshot, job: View) -> list[object]:
+    queue = job["queue"] if len(snapshot.queues) > 2 else None  # more than root and default
+    gpus = job["num_processes"] * job["request"]["nodes"]
+    return [job["job_id"], job["user"], queue, job["metadata"]["run_name"], gpus]
+
+
+def _use(percent: int | None, with_bar: bool, idle: str) -> str | None:
+    if percent is None:
+        return None
+    full, empty = "█·" if can_draw() else "#."
+    bar = " " + (full * round(percent / 100 * _BAR_CELLS)).ljust(_BAR_CELLS, empty)
+    return f"{percent:3}%{idle or bar * with_bar}"
+
+
+def _memory(gpu: View) -> str | None:
+    sizes = [size for size in (gpu["memory_used"], gpu["memory"]) if size is not None]
+    if len(sizes) == 2:
+        return f"{sizes[0] / 2**30:.0f}/{sizes[1] / 2**30:.0f}Gi"
+    return format_size(sizes[0]) if sizes else None
+
+
+def _counted(marks: str) -> str:
+    return " ".join(f"{count}{mark}" for mark, count in Counter(marks).items())
+
+
+def _gpus_in(amounts: dict[str, float]) -> float:
+    return sum(number for name, number in amounts.items() if name.endswith("/gpu"))

@@ -1,0 +1,1 @@
+"""`dibs doctor`'s checks. Each only looks, and says how to mend what it finds."""

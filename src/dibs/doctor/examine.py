@@ -1,0 +1,24 @@
+"""All the checks, in the order in which they are shown."""
+
+from dibs.doctor.clock import check_clock
+from dibs.doctor.driver import check_driver
+from dibs.doctor.files import check_disk, check_permissions
+from dibs.doctor.finding import Finding
+from dibs.doctor.server import ServerCheck
+from dibs.doctor.setup import read_setup
+from dibs.home import find_home
+
+
+def examine() -> list[tuple[str, Finding]]:
+    """Each finding, with the name of its check."""
+    (setup, of_options), server = read_setup(find_home()), ServerCheck()
+    of_server = server.run()
+    checks = {
+        "options": [of_options],
+        "driver": check_driver(setup),
+        "disk": check_disk(setup),
+        "permissions": check_permissions(setup),
+        "clock": check_clock(setup, server.clock_ahead),
+        "server": of_server,
+    }
+    return [(name, finding) for name, findings in checks.items() for finding in findings]

@@ -1,0 +1,22 @@
+"""What a check says."""
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "warn", "fail"]
+    message: str
+    remedy: str | None = None
+
+
+def ok(message: str) -> Finding:
+    return Finding("ok", message)
+
+
+def warn(message: str, remedy: str) -> Finding:
+    """dibs works, but not as well or as safely as it should."""
+    return Finding("warn", message, remedy)
+
+
+def fail(message: str, remedy: str) -> Finding:
+    return Finding("fail", message, remedy)

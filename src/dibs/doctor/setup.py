@@ -1,0 +1,46 @@
+"""How this account's server is set up, whether or not it runs."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from dibs.doctor.finding import Finding, fail, ok
+from dibs.home import VISIBILITY_VARIABLES, Home, read_server_lock
+from dibs.model.db_url import is_postgres
+from dibs.model.errors import Invalid
+from dibs.node.gpus.source import GpuSource
+from dibs.node.gpus.survey import sources_for
+from dibs.server.options import load_options
+
+_PREFIX = "DIBS_"
+
+
+class Setup(NamedTuple):
+    home: Home
+    database: str | None  # a file; None on PostgreSQL
+    log_dir: str
+    tls_key: str | None = None
+    gpu_sources: list[GpuSource] | None = None  # None for the real ones
+    visibility: tuple[tuple[str, str], ...] = ()  # the variables that narrow its GPUs
+
+
+def read_setup(home: Home) -> tuple[Setup, Finding]:
+    """With the options of the server that runs, or that was killed and would come back."""
+    variables: dict[str, str] = {}
+    with suppress(Invalid):  # the check of permissions says why
+        variables = read_server_lock(home.server_lock)[1].get("variables", {})
+    chosen = {k.removeprefix(_PREFIX).lower(): v for k, v in variables.items() if _PREFIX in k}
+    try:
+        options = load_options(home, chosen)
+        sources = sources_for(options.simulate_gpus)
+    except Invalid as error:
+        remedy = f"correct it in {home.config_file}, or in the DIBS_* variable that sets it"
+        return Setup(home, home.database, home.logs), fail(str(error), remedy)
+    setup = Setup(
+        home,
+        None if is_postgres(options.database) else options.database,
+        options.log_dir,
+        options.tls[1] if options.tls else None,
+        sources,
+        tuple((name, variables[name]) for name in VISIBILITY_VARIABLES if name in variables),
+    )
+    return setup, ok("the server's options are sound")
