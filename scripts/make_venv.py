@@ -38,7 +38,7 @@ def main(kind: str) -> None:
         run(
             *(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"),
             *("--constraint", ROOT / "constraints.txt"),
-            *("--editable", f"{ROOT}[dev]" if kind == "dev" else ROOT),
+            *("--editable", f"{ROOT}[{'dev' if kind == 'dev' else 'notify'}]"),
             advice="pip says why above",
         )
         run(PYTHON, "-m", "compileall", "-q", ROOT / "src", advice="the source does not compile")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.lab import Lab
+from tests.support.receivers import Hooks
 from tests.support.replicate import Replicate
 from tests.support.team import team_lab
 
@@ -83,6 +84,12 @@ def idle_team(new_database):
 def team(idle_team):
     """A server with four simulated GPUs and no job limits, ready for users."""
     return idle_team.start()
+
+
+@pytest.fixture
+def hooks():
+    with Hooks() as receiver:
+        yield receiver
 
 
 @pytest.fixture

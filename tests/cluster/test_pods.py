@@ -15,13 +15,15 @@ spec: {deserved: {nvidia.com/gpu: 2}}
 """
 
 
-def test_run_gives_a_containers_output_and_exit_code_and_leaves_nothing(kube):
+def test_run_gives_a_containers_output_and_exit_code_and_leaves_nothing(kube, hooks):
     kube.kubelets.add_node("a")
     kube.start()
     script = r"""printf '%s $(HOME) $$ \r\377\n' "$A,$B,$C,$CUDA_VISIBLE_DEVICES"; exit 7"""
     options = ("--image", IMAGE, "--gpus", 2, "--env", "A=given", "--pass-env", "B", "--shell")
+    options = ("--notify", hooks.url("pod"), *options)
     ran = kube.dibs("run", *options, script, env={"B": "passed", "C": "no"}, code=7, text=False)
     assert ran.stdout == b"given,passed,, $(HOME) $$ \r\xff\n"
+    assert hooks.one("pod")["message"].endswith(":\n\ufffd")  # what a terminal would leave
     (job,) = kube.get("/api/v1/jobs", status="failed")["jobs"]
     assert (job["target"], job["image"], job["nodes"], job["cwd"]) == (
         "kubernetes",

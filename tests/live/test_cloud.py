@@ -269,7 +269,7 @@ def test_dibs_itself_cancels_a_prediction_that_outlives_its_deadline(cloudy, rep
     assert (job["attempts"][0]["outcome"], replicate.live()) == ("timed_out", [])
 
 
-def test_a_refusal_fails_the_job_with_the_cause_and_no_secret(cloudy, replicate):
+def test_a_refusal_fails_the_job_with_the_cause_and_no_secret(cloudy, replicate, hooks):
     replicate.inject("create", 402, detail="Insufficient credit for hf_secret")
     job = cloudy.wait(cloudy.in_cloud("bare", env={"HF_TOKEN": "hf_secret"})["job_id"])
     assert "402: Insufficient credit for ***" in job["error_message"]
@@ -285,6 +285,11 @@ def test_a_refusal_fails_the_job_with_the_cause_and_no_secret(cloudy, replicate)
     assert not [s for s in ("r8_wrong", TOKEN, "hf_secret") if s in str(everything)]
     assert "REPLICATE_API_TOKEN" not in cloudy.environment_of()
     assert replicate.predictions == {}
+
+    cloudy.restart()
+    cloudy.in_cloud("bare", notify=hooks.url("cloud"))
+    replicate.advance(the_prediction(replicate), "failed", "out of memory\n", 100, error="OOM")
+    assert hooks.one("cloud")["message"].endswith("\nout of memory")
 
 
 def test_what_would_fail_after_it_was_paid_for_is_refused(cloudy):

@@ -21,9 +21,10 @@ def rows_of(location):
     }
 
 
-def test_copy_db_moves_everything_and_running_jobs_are_adopted(lab, postgres):
+def test_copy_db_moves_everything_and_running_jobs_are_adopted(lab, postgres, hooks):
     url = postgres.new_database()
-    ended = lab.wait(lab.submit("echo", "before", name="é"))
+    hooks.answers["later"] = 503
+    ended = lab.wait(lab.submit("echo", "before", name="é", notify=hooks.url("later")))
     lab.dibs("queue", "create", "vision")
     running, waiting = counted(lab, code=7, gpus=1), counted(lab, gpus=1)
     main_pid(lab, running)
@@ -36,7 +37,9 @@ def test_copy_db_moves_everything_and_running_jobs_are_adopted(lab, postgres):
 
     (lab.home / "config.toml").write_text(f'db = "{url}"')
     assert "is not empty" in lab.dibs("server", "copy-db", url, code=1).stderr
+    del hooks.answers["later"]
     lab.start()
+    assert ended["job_id"] in hooks.one("later")["title"]
     assert (lab.job(ended["job_id"]), lab.log(ended["job_id"])) == (ended, b"before\n")
     lab.open_gate()
     after = counted(lab, queue="vision")

@@ -5,10 +5,12 @@ from itertools import count
 
 import pytest
 
+from tests.support.receivers import Hooks
 from tests.support.team import team_lab
 
 # The least role that may call each route. `owner` is the job's owner or an admin, `reader` is its
-# owner or a lead, and `holder` is the token's user or an admin. `signature` takes no token at all.
+# owner or a lead, and `holder` is the token's or the destination's user, or an admin.
+# `signature` takes no token at all.
 TABLE = """
 anyone     GET /healthz, GET /readyz
 viewer     GET /metrics
@@ -38,6 +40,12 @@ admin      POST /api/v1/users, PATCH /api/v1/users/{name}
 admin      POST /api/v1/teams, PUT /api/v1/teams/{name}, DELETE /api/v1/teams/{name}
 viewer     GET /api/v1/budgets, GET /api/v1/usage
 admin      POST /api/v1/budgets, DELETE /api/v1/budgets/{budget_id}, GET /api/v1/audit
+researcher POST /api/v1/notify/destinations, POST /api/v1/notify/test
+holder     DELETE /api/v1/notify/destinations/{destination_id}
+viewer     GET /api/v1/notify/destinations, GET /api/v1/notify/allowed
+viewer     GET /api/v1/notify/messages, DELETE /api/v1/notify/messages
+viewer     POST /api/v1/notify/messages/retry
+admin      POST /api/v1/notify/allowed, DELETE /api/v1/notify/allowed/{entry_id}
 viewer     GET /api/queue, GET /api/queue/stats, GET /api/queue/me
 lead       GET /api/queue/user/{user_id}, POST /api/queue/{job_id}/priority
 reader     GET /api/queue/position/{job_id}
@@ -89,7 +97,7 @@ ENVIRONMENT_SECRET = "an-environment-secret"
 class Walk:
     """Makes a request that would succeed, on things of its own, for whoever may make it."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, hooks):
         self.lab, self._names = lab, (f"n{n}" for n in count())
         roles = {role: role for role in ("viewer", "researcher", "lead", "admin")}
         roles |= {"colleague": "researcher", "disabled": "admin", "revoked": "admin"}
@@ -101,6 +109,9 @@ class Walk:
         lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
         lab.write_config("c", dict.fromkeys(("hf_token", "token", "wandb_key"), ENVIRONMENT_SECRET))
         self.owner = self.people["researcher"]
+        self._hook = {"url": hooks.url(ENVIRONMENT_SECRET), "on": ["evicted"]}
+        self._allowance = {"pattern": hooks.url()}
+        lab.post("/api/v1/notify/allowed", self._allowance)
 
     def request(self, route):
         method, path = route.split()
@@ -121,6 +132,9 @@ class Walk:
             "/users": {"name": name},
             "/teams": {"name": name},
             "/workers": {"name": name},
+            "/destinations": self._hook,
+            "/notify/test": {"url": self._hook["url"]},
+            "/allowed": self._allowance,
             "/budgets": {"user": "viewer", "usd": 1},
             "/rules": {"condition": "provider", "threshold": "replicate"},
         }
@@ -141,6 +155,10 @@ class Walk:
         lab = self.lab
         if key == "token_id":
             return self.owner.post("/api/v1/tokens")["id"]
+        if key == "destination_id":
+            return self.owner.post("/api/v1/notify/destinations", self._hook)["id"]
+        if key == "entry_id":
+            return lab.post("/api/v1/notify/allowed", {"pattern": "json://127.0.0.1"})["id"]
         if key == "worker_id":
             return lab.post("/api/admin/workers", {"name": name})["worker_id"]
         if key == "budget_id":
@@ -158,8 +176,8 @@ class Walk:
 
 @pytest.fixture(scope="module")
 def walk(new_shared_database):
-    with team_lab(new_shared_database()) as lab:
-        yield Walk(lab.start())
+    with team_lab(new_shared_database()) as lab, Hooks() as hooks:
+        yield Walk(lab.start(), hooks)
 
 
 def test_every_route_lets_in_exactly_those_whom_the_table_names(walk):

@@ -69,6 +69,7 @@ class JobView(Struct, kw_only=True):
     stop_signal: str
     preemptible: bool
     fence: bool
+    notify: tuple[str, ...]  # the schemes of its own destinations
     priority: int
     priority_name: str
     priority_override: int | None
@@ -285,6 +286,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "stop_signal": spec.stop_signal,
         "preemptible": spec.preemptible,
         "fence": spec.fence,
+        "notify": spec.notify,
         "priority": job.priority,
         "priority_name": priority_name(job.priority),
         "priority_override": job.priority_override,

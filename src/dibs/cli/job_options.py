@@ -141,6 +141,14 @@ _OPTIONS = [
     ),
     click.option("--no-preempt", is_flag=True, help="Never evict it."),
     click.option(
+        "--notify",
+        metavar="URL",
+        type=TEXT,
+        multiple=True,
+        callback=lambda _context, _option, given: list(given) or None,
+        help="Send a message there when it ends; `none` for no message at all.",
+    ),
+    click.option(
         "--hardware-profile",
         type=TEXT,
         metavar="PROFILE",

@@ -29,6 +29,7 @@ _COMMANDS = {
     "priority": "manage:priority",
     "delete": "manage:delete",
     "purge": "manage:purge",
+    "notify": "notify:notify",
     "limits": "limits:limits",
     "queue": "queue:queue",
     "plan": "plan:plan",

@@ -185,6 +185,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("After", listing(job["after"], most=16)),
         ("After any end of", listing(job["after_any"], most=16)),
         ("Not before", job["not_before"] and local_time(job["not_before"], full=True)),
+        ("Notify", ", ".join(job["notify"])),
         ("Window", job["window"] and f"{job['window']}, {job['timezone']}"),
         ("Submitted", local_time(job["queued_at"], full=True)),
         ("Started", job["started_at"] and local_time(job["started_at"], full=True)),

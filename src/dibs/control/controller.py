@@ -11,6 +11,7 @@ from dibs.control.clock import Clock
 from dibs.control.cluster_jobs import NO_CLUSTER
 from dibs.control.dispatch import cloud_launch, dispatch
 from dibs.control.event_log import log_committed
+from dibs.control.notifications import notices
 from dibs.control.settle import Settling
 from dibs.control.state import Effects, State, live_refs
 from dibs.control.tallies import Tallies
@@ -69,6 +70,10 @@ class Controller:
             self._state.scheduler.backlog.advance(self._state.now())
             self._state.sync_pauses()
         return self._state
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._state is not None
 
     def forget(self) -> None:
         """Has the state loaded again when it is next needed."""
@@ -166,6 +171,7 @@ class Controller:
         began = self._clock.monotonic()
         dispatch(state)
         self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
+        notices.follow(state)
 
         changes, effects = state.changes, state.effects
         if changes:

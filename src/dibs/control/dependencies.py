@@ -100,15 +100,10 @@ def _latest_try(state: State, job_id: str) -> Job:
 
 
 def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | None]:
-    group_id, changes = dependency.on, state.changes
+    group_id = dependency.on
     with state.store.read() as reader:
-        members = reader.members(group_id)
         some = reader.jobs(JobFilter(group_id=group_id), 1)
-    for job in (*changes.new_jobs.values(), *changes.changed_jobs.values()):
-        if job.group_id == group_id:
-            members[job.id] = job.status, job.retry_of
-    retried = {old for _, old in members.values()}
-    counts = Counter(status for job_id, (status, _) in members.items() if job_id not in retried)
+    counts = Counter(state.members_of(group_id).values())
     unfinished = any(status not in ENDED for status in counts)
     for status in (Status.FAILED, Status.CANCELLED):
         if counts[status]:

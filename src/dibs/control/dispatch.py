@@ -2,7 +2,6 @@
 
 import os
 
-from msgspec import json
 from msgspec.structs import replace
 
 from dibs.accounts import NOBODY
@@ -12,7 +11,7 @@ from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
 from dibs.control.state import State, live_refs, ref_to
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
-from dibs.model.job import SYSTEM, Attempt, Job, Part, Payload
+from dibs.model.job import SYSTEM, Attempt, Job, Part
 from dibs.model.launch import (
     CloudLaunch,
 )
@@ -57,7 +56,7 @@ def cloud_launch(state: State, job: Job) -> CloudLaunch:
     account = state.directory.account_of(owner, state.settings)
     if state.directory.needs_account(owner):
         account = account or NOBODY.name  # if it was unlinked since the attempt began
-    payload = _payload(state, job)
+    payload = state.payload(job)
     return cloud_launch_for(job, ref_to(job, attempt), payload, account, attempt.remote or Remote())
 
 
@@ -141,7 +140,7 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
 
 
 def _launch(state: State, job: Job, sites: list[Site]) -> str:
-    attempt, payload = job.attempts[-1], _payload(state, job)
+    attempt, payload = job.attempts[-1], state.payload(job)
     gang = gangs.rendezvous(state, job, attempt) if len(sites) > 1 else [{}]
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
         ref = ref_to(job, attempt, rank)
@@ -173,11 +172,3 @@ def _evict(state: State, job: Job, claimant: Job, cause: str) -> None:
     attempt.detail = f"evicted for job {claimant.id}{f' of {claimant.user}' * named}: {cause}"
     state.effects.stops += live_refs(job, attempt)
     state.record(job, "evicted", claimant.user if named else SYSTEM, attempt.detail)
-
-
-def _payload(state: State, job: Job) -> Payload:
-    """Payloads are large, so they stay in the store until a launch needs one."""
-    if uncommitted := state.changes.payloads.get(job.payload_digest):
-        return json.decode(uncommitted, type=Payload)
-    with state.store.read() as reader:
-        return reader.payload(job.payload_digest)

@@ -37,6 +37,7 @@ class ControlLoop:
         self._turn_is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
+        self.after_turn: list[Callable[[State], None]] = []  # given what is committed
         self.store = store
         self.backends = make_backends(self._report)
         self._controller = Controller(store, self.backends, clock, configured)
@@ -116,6 +117,8 @@ class ControlLoop:
             for job_id in self._controller.touched:
                 for changed in self._watchers.get(job_id, ()):
                     changed.set()
+        for listener in self.after_turn if self._controller.is_loaded else ():
+            listener(self.state)
         if self._timer:
             self._timer.cancel()
         seconds = self._controller.seconds_to_next_turn(POLL_SECONDS)

@@ -8,6 +8,7 @@ from dibs.control import actions, people
 from dibs.control.group_queries import GroupQueries
 from dibs.control.logs import Logs
 from dibs.control.loop import ControlLoop
+from dibs.control.notifications.desk import Desk
 from dibs.control.people import NewUser
 from dibs.control.queries import Queries
 from dibs.control.queue_service import QueueService
@@ -36,7 +37,8 @@ class Service:
         self._loop = loop
         self.queries = Queries(loop)
         self.groups = GroupQueries(loop, self.queries)
-        self.submissions = Submissions(loop, self.queries, config_root)
+        self.notifications = Desk(loop)
+        self.submissions = Submissions(loop, self.queries, self.notifications, config_root)
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
         self.require_ready = loop.require_ready

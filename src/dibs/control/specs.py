@@ -20,6 +20,7 @@ from dibs.control.env_files import read_variables
 from dibs.control.requests import apply_request, as_pairs, naming
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Job, JobSpec, Payload
+from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.people import check_priority
 from dibs.model.placeholders import fill
 from dibs.model.queue import DEFAULT_QUEUE
@@ -170,6 +171,11 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
             payload, inherited_env={k: v for k, v in inherited.items() if k not in withheld}
         )
     payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
+    if options.notify is not None:
+        with naming("notify"):
+            urls = check_job_urls(options.notify)
+        spec = replace(spec, notify=tuple(map(scheme_of, urls)))
+        payload = replace(payload, notify=urls)
     encoded = json.encode(payload)
     priority = check_priority(options.priority)
     warnings: list[str] = []

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.backends import Backends, Greeting
 from dibs.control.clock import Clock, steady_anchor
 from dibs.control.directory import Directory
 from dibs.control.fleet import Fleet
+from dibs.control.notifications.outbox import Outbox
 from dibs.control.prerequisites import Prerequisites
 from dibs.control.records import Records
 from dibs.control.settle import Settling
@@ -19,7 +20,7 @@ from dibs.control.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
 from dibs.model.accounting import AuditEntry, Stray
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.changes import Changes
-from dibs.model.job import Attempt, Event, Job, JobFilter
+from dibs.model.job import Attempt, Event, Job, JobFilter, Payload
 from dibs.model.launch import AttemptRef, CloudLaunch, Launch
 from dibs.model.node import Place
 from dibs.model.people import User
@@ -78,6 +79,7 @@ class State:
             self.rules = Records("rule", Rule, reader, lambda: self.changes)
             self.strays = Records("stray", Stray, reader, lambda: self.changes)  # by handle
             self.workers = Records("worker", Worker, reader, lambda: self.changes)  # by id
+            self.outbox = Outbox(reader, lambda: self.changes)
             self.spending = Spending(self, reader)
             # Those that are pending, oldest first.
             self.approvals = {a.id: a for a in reversed(reader.approvals(ApprovalStatus.PENDING))}
@@ -175,6 +177,23 @@ class State:
                 return job
         with self.store.read() as reader:
             return reader.job(job_id)
+
+    def payload(self, job: Job) -> Payload:
+        """Payloads are large, so they stay in the store until one is needed."""
+        if uncommitted := self.changes.payloads.get(job.payload_digest):
+            return json.decode(uncommitted, type=Payload)
+        with self.store.read() as reader:
+            return reader.payload(job.payload_digest)
+
+    def members_of(self, group_id: str) -> dict[str, Status]:
+        """By id, as this batch has left them so far. A retry stands in for its job."""
+        with self.store.read() as reader:
+            members = reader.members(group_id)
+        for job in (*self.changes.new_jobs.values(), *self.changes.changed_jobs.values()):
+            if job.group_id == group_id:
+                members[job.id] = job.status, job.retry_of
+        retried = {old for _, old in members.values()}
+        return {job_id: status for job_id, (status, _) in members.items() if job_id not in retried}
 
     def add(self, job: Job, actor: str, cause: str) -> None:
         self.last_number = job.number

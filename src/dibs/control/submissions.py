@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from msgspec import Struct, json
@@ -14,6 +14,7 @@ from dibs.control.admission import Admitted, Idempotency, Preview
 from dibs.control.conditions import references_in
 from dibs.control.config_files import ConfigFolder
 from dibs.control.loop import ControlLoop
+from dibs.control.notifications.desk import Desk
 from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.queries import Queries
 from dibs.control.references import id_to_follow
@@ -39,8 +40,9 @@ class Submitted(Struct, frozen=True):
 
 
 class Submissions:
-    def __init__(self, loop: ControlLoop, queries: Queries, config_root: str) -> None:
+    def __init__(self, loop: ControlLoop, queries: Queries, desk: Desk, config_root: str) -> None:
         self._loop, self._queries, self._config_root = loop, queries, config_root
+        self._desk = desk
 
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
@@ -119,7 +121,8 @@ class Submissions:
             return [], [*drafts[0].warnings, str(error)]
         return [], list(drafts[0].warnings)
 
-    async def context(self, owner: User, requests: Iterable[JobOptions] = ()) -> Context:
+    async def context(self, owner: User, requests: Sequence[JobOptions] = ()) -> Context:
+        await self._desk.check_options(owner, requests)
         state, account = self._loop.state, None
         named = {reference for options in requests for reference in references_in(options)}
         ids = {reference: id_to_follow(state, owner, reference) for reference in named}

@@ -66,6 +66,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     not_before: Moment | None = None
     window: Window | None = None
     point: Point | None = None
+    notify: tuple[str, ...] = ()  # only the schemes of the URLs in its payload
     image: str | None = None  # with one, an empty `cwd` means the image's own
 
     @property
@@ -100,6 +101,7 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     config_env: dict[str, str] = {}
     env: dict[str, str] = {}
     config_files: dict[str, str] = {}
+    notify: tuple[str, ...] = ()
 
 
 class Part(Struct, kw_only=True, omit_defaults=True):

@@ -42,6 +42,7 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     window: str | None = None
     timezone: str | None = None
     pass_env: list[str] | None = None
+    notify: list[str] | str | None = None
 
 
 class Submission(JobOptions, kw_only=True):

@@ -161,7 +161,8 @@ class Reader:
     def members(self, group_id: str) -> dict[str, tuple[Status, str | None]]:
         """By id: each one's status, and the job that it retries."""
         query = select(jobs.c.id, jobs.c.status, jobs.c.retry_of).where(jobs.c.group_id == group_id)
-        return {i: (Status(s), old) for i, s, old in self._connection.execute(query)}
+        rows = self._connection.execute(query.order_by(jobs.c.number))
+        return {i: (Status(s), old) for i, s, old in rows}
 
     def newest_retry(self, job_id: str) -> str | None:
         return next(iter(self._ids(jobs.c.retry_of == job_id, _ALL, 1)), None)

@@ -1,6 +1,6 @@
 """The native API."""
 
-from dibs.api.v1 import accounting, groups, jobs, nodes, people, queues, service
+from dibs.api.v1 import accounting, groups, jobs, nodes, notifications, people, queues, service
 
 ROUTES = [
     jobs.ROUTES,
@@ -9,5 +9,6 @@ ROUTES = [
     nodes.ROUTES,
     people.ROUTES,
     accounting.ROUTES,
+    notifications.ROUTES,
     service.ROUTES,
 ]

@@ -42,6 +42,7 @@ class SubmitOptions(TypedDict, total=False):
     no_preempt: bool | None
     no_wait: bool | None
     requires_approval: bool | None
+    notify: str | Sequence[str] | None
 
 
 def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> dict[str, Any]:

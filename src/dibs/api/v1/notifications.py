@@ -1,0 +1,191 @@
+"""Notifications. A destination's URL comes in a body, and never goes out again."""
+
+from datetime import datetime
+
+from litestar import delete, get, post
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct
+
+from dibs.api.call import Call, Routes
+from dibs.api.job_views import moment
+from dibs.api.v1.people import Done
+from dibs.control import people
+from dibs.control.notifications import desk
+from dibs.control.notifications.desk import DestinationForm
+from dibs.model.notifications import Delivery, Destination, Topic
+from dibs.model.people import Level
+
+_DESTINATIONS = "/api/v1/notify/destinations"
+_MESSAGES = "/api/v1/notify/messages"
+_ALLOWED = "/api/v1/notify/allowed"
+_TAGS = ["notifications"]
+
+
+class DestinationView(Struct):
+    """`destination` names the service and its host. `error` is that of the last try."""
+
+    id: int | None
+    user: str
+    destination: str
+    on: tuple[Topic, ...]
+    error: str | None
+
+
+class Destinations(Struct):
+    destinations: list[DestinationView]
+
+
+class TrialForm(Struct, forbid_unknown_fields=True):
+    """With neither, all of the caller's destinations."""
+
+    url: str | None = None
+    destination_id: int | None = None
+
+
+class Trial(Struct):
+    id: int | None
+    destination: str
+    sent: bool
+    error: str | None
+
+
+class Trials(Struct):
+    results: list[Trial]
+
+
+class MessageView(Struct, kw_only=True):
+    id: int
+    user: str
+    destination: str
+    title: str
+    status: Delivery
+    tries: int
+    error: str | None
+    created_at: datetime
+    tried_at: datetime | None
+
+
+class Messages(Struct):
+    messages: list[MessageView]
+
+
+class MessageCount(Struct):
+    count: int
+
+
+class AllowanceForm(Struct, forbid_unknown_fields=True):
+    pattern: str
+
+
+class AllowanceView(Struct):
+    id: int
+    pattern: str
+
+
+class Allowances(Struct):
+    allowed: list[AllowanceView]
+
+
+@get(_DESTINATIONS, summary="The caller's standing destinations", tags=_TAGS)
+async def list_destinations(
+    request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
+) -> Destinations:
+    return Destinations([_view(request, d) for d in request.ask(desk.destinations, user, everyone)])
+
+
+@post(_DESTINATIONS, summary="Add a standing destination", tags=_TAGS)
+async def add_destination(request: Call, data: DestinationForm) -> DestinationView:
+    return _view(request, await request.service.notifications.add(request.user, data))
+
+
+@delete(_DESTINATIONS + "/{destination_id:int}", summary="Remove one", status_code=200, tags=_TAGS)
+async def remove_destination(request: Call, destination_id: FromPath[int]) -> Done:
+    await request.do(desk.remove, destination_id)
+    return Done()
+
+
+@post("/api/v1/notify/test", summary="Send a test message now", status_code=200, tags=_TAGS)
+async def send_test(request: Call, data: TrialForm) -> Trials:
+    tried = await request.service.notifications.test(request.user, data.url, data.destination_id)
+    return Trials([Trial(to.id, r.shown or to.shown, r.cause is None, r.cause) for to, r in tried])
+
+
+@get(_MESSAGES, summary="Messages that wait, were sent or were given up", tags=_TAGS)
+async def list_messages(
+    request: Call,
+    status: FromQuery[Delivery | None] = None,
+    user: FromQuery[str | None] = None,
+    everyone: FromQuery[bool] = False,
+) -> Messages:
+    names = _names(request)
+    views = [
+        MessageView(
+            id=message.id,
+            user=names[message.to.user_id],
+            destination=message.to.shown,
+            title=message.notice.title,
+            status=message.status,
+            tries=message.tries,
+            error=message.error,
+            created_at=moment(message.created_at),
+            tried_at=moment(message.tried_at) if message.tried_at else None,
+        )
+        for message in request.ask(desk.messages, user, everyone)
+        if status in (None, message.status)
+    ]
+    return Messages(views)
+
+
+@post(_MESSAGES + "/retry", summary="Try the undelivered ones now", status_code=200, tags=_TAGS)
+async def retry_messages(
+    request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
+) -> MessageCount:
+    return MessageCount(await request.do(desk.retry, user, everyone))
+
+
+@delete(_MESSAGES, summary="Drop the undelivered ones", status_code=200, tags=_TAGS)
+async def clear_messages(
+    request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
+) -> MessageCount:
+    return MessageCount(await request.do(desk.clear, user, everyone))
+
+
+@get(_ALLOWED, summary="Where the messages of those who are not admins may go", tags=_TAGS)
+async def list_allowed(request: Call) -> Allowances:
+    return Allowances([AllowanceView(each.id, str(each)) for each in request.ask(desk.allowances)])
+
+
+@post(_ALLOWED, summary="Add to the allow-list", tags=_TAGS)
+async def allow(request: Call, data: AllowanceForm) -> AllowanceView:
+    allowance = await request.service.notifications.allow(request.user, data.pattern)
+    return AllowanceView(allowance.id, str(allowance))
+
+
+@delete(_ALLOWED + "/{entry_id:int}", summary="Take an entry off it", status_code=200, tags=_TAGS)
+async def disallow(request: Call, entry_id: FromPath[int]) -> Done:
+    await request.do(desk.disallow, entry_id)
+    return Done()
+
+
+def _names(request: Call) -> dict[int, str]:
+    return {user.id: user.name for user in request.ask(people.list_users)}
+
+
+def _view(request: Call, each: Destination) -> DestinationView:
+    name, trouble = _names(request)[each.user_id], request.ask(desk.trouble_with, each)
+    return DestinationView(each.id, name, each.shown, each.topics, trouble)
+
+
+ROUTES: Routes = {
+    Level.VIEWER: [
+        list_destinations,
+        add_destination,
+        remove_destination,
+        send_test,
+        list_messages,
+        retry_messages,
+        clear_messages,
+        list_allowed,
+    ],
+    Level.ADMIN: [allow, disallow],
+}

@@ -1,0 +1,227 @@
+"""`notify`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import TEXT, F, connect, format_option, read_input
+from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.model.errors import DibsError
+from dibs.model.text import plural
+
+_DESTINATIONS = "/api/v1/notify/destinations"
+_MESSAGES = "/api/v1/notify/messages"
+_ALLOWED = "/api/v1/notify/allowed"
+
+_user_option = click.option("--user", type=TEXT, help="Someone else's. For admins.")
+
+
+def _whose_options(command: F) -> F:
+    everyone = click.option("--all", "everyone", is_flag=True, help="Everyone's. For admins.")
+    return _user_option(everyone(command))
+
+
+@click.group()
+def notify() -> None:
+    """Get a message when a job ends, fails, is evicted or needs approval.
+
+    \b
+    Example:
+      dibs notify add https://hooks.example.org/TOKEN
+      dibs notify test
+    """
+
+
+@notify.command()
+@click.argument("url", type=TEXT)
+@click.option(
+    "--on",
+    metavar="TOPIC,...",
+    type=TEXT,
+    multiple=True,
+    help="Only these of completed, failed, cancelled, evicted and approval.",
+)
+@_user_option
+@format_option()
+def add(url: str, on: tuple[str, ...], user: str | None, as_json: bool) -> None:
+    """Add a destination for all your jobs. With - for URL, it is read from standard input.
+
+    \b
+    Example:
+      dibs notify add ntfys://ntfy.example.org/ada --on failed,approval
+    """
+    form = {"url": _read(url), "on": list(on), "user": user}
+    added = connect().call("POST", _DESTINATIONS, form)
+    if as_json:
+        return print_json(added)
+    return line(
+        f"Added destination {added['id']}, {added['destination']}, for: {', '.join(added['on'])}. "
+        f"Try it: dibs notify test {added['id']}"
+    )
+
+
+@notify.command("list")
+@_whose_options
+@format_option()
+def list_destinations(as_json: bool, **whose: Any) -> None:
+    """List your destinations, without their secrets.
+
+    \b
+    Example:
+      dibs notify list
+    """
+    found = connect().get(_DESTINATIONS, **whose)["destinations"]
+    if as_json:
+        return print_json(found)
+    if not found:
+        return line("No destinations yet. Try: dibs notify add URL")
+    rows = [(d["id"], d["user"], d["destination"], ",".join(d["on"]), d["error"]) for d in found]
+    headings = ("ID", "USER", "DESTINATION", "ON", "TROUBLE")
+    return print_table(headings, rows, elastic=("ON",), wrapped="TROUBLE")
+
+
+@notify.command()
+@click.argument("number", metavar="ID")
+@format_option()
+def remove(number: str, as_json: bool) -> None:
+    """Remove a destination, and drop what was still to go there.
+
+    \b
+    Example:
+      dibs notify remove 2
+    """
+    done = connect().call("DELETE", f"{_DESTINATIONS}/{_id(number, 'list')}")
+    return print_json(done) if as_json else line(f"Removed destination {number}.")
+
+
+@notify.command()
+@click.argument("which", metavar="[ID|URL]", type=TEXT, required=False)
+@format_option()
+def test(which: str | None, as_json: bool) -> None:
+    """Send a test message now, to all your destinations or to one, and say how it went.
+
+    \b
+    Example:
+      dibs notify test
+    """
+    form: dict[str, object] = {}
+    if which is not None:
+        form = {"destination_id": _id(which, "list")} if which.isdigit() else {"url": _read(which)}
+    results = connect().call("POST", "/api/v1/notify/test", form)["results"]
+    if as_json:
+        print_json(results)
+    for each in () if as_json else (each for each in results if each["sent"]):
+        line(f"Sent to {each['destination']}.")
+    if failures := [f"{r['destination']}: {r['error']}" for r in results if not r["sent"]]:
+        raise DibsError(f"not sent to {'; nor to '.join(failures)}")
+
+
+@notify.command()
+@click.option(
+    "--status", type=click.Choice(["waiting", "sent", "failed"]), help="Only those that are so."
+)
+@_whose_options
+@format_option()
+def log(as_json: bool, **wanted: Any) -> None:
+    """List recent messages, newest first, and why any could not be delivered.
+
+    \b
+    Example:
+      dibs notify log --status failed
+    """
+    found = connect().get(_MESSAGES, **wanted)["messages"]
+    if as_json:
+        return print_json(found)
+    if not found:
+        return line("No such messages." if wanted["status"] else "No messages yet.")
+    keys = ("user", "status", "tries", "destination", "title", "error")
+    rows = [(local_time(each["created_at"]), *(each[key] for key in keys)) for each in found]
+    headings = ("TIME", "USER", "STATUS", "TRIES", "DESTINATION", "MESSAGE", "WHY")
+    return print_table(headings, rows, elastic=("DESTINATION", "MESSAGE"), wrapped="WHY")
+
+
+@notify.command()
+@_whose_options
+@format_option()
+def retry(as_json: bool, **whose: Any) -> None:
+    """Try your undelivered messages again now, also those that were given up.
+
+    \b
+    Example:
+      dibs notify retry
+    """
+    done = connect().call("POST", f"{_MESSAGES}/retry", query=whose)
+    return print_json(done) if as_json else line(f"Trying {plural(done['count'], 'message')}.")
+
+
+@notify.command()
+@_whose_options
+@format_option()
+def clear(as_json: bool, **whose: Any) -> None:
+    """Drop your undelivered messages.
+
+    \b
+    Example:
+      dibs notify clear
+    """
+    done = connect().call("DELETE", _MESSAGES, query=whose)
+    return print_json(done) if as_json else line(f"Dropped {plural(done['count'], 'message')}.")
+
+
+@notify.command()
+@click.argument("pattern", type=TEXT)
+@format_option()
+def allow(pattern: str, as_json: bool) -> None:
+    """Let everyone send to SCHEME://, or to SCHEME://HOST[:PORT][/PATH]. For admins.
+
+    \b
+    Example:
+      dibs notify allow slack://
+      dibs notify allow mailto://smtp.example.org
+    """
+    entry = connect().call("POST", _ALLOWED, {"pattern": _read(pattern)})
+    if as_json:
+        return print_json(entry)
+    return line(f"Allowed {entry['pattern']}, as entry {entry['id']}.")
+
+
+@notify.command()
+@format_option()
+def allowed(as_json: bool) -> None:
+    """List where messages may go. Admins may send anywhere.
+
+    \b
+    Example:
+      dibs notify allowed
+    """
+    entries = connect().get(_ALLOWED)["allowed"]
+    if as_json:
+        return print_json(entries)
+    if not entries:
+        return line("Only admins can get messages so far. One can try: dibs notify allow slack://")
+    return print_table(("ID", "PATTERN"), [(entry["id"], entry["pattern"]) for entry in entries])
+
+
+@notify.command()
+@click.argument("number", metavar="ID")
+@format_option()
+def disallow(number: str, as_json: bool) -> None:
+    """Take an entry off the allow-list, also for messages that wait. For admins.
+
+    \b
+    Example:
+      dibs notify disallow 1
+    """
+    done = connect().call("DELETE", f"{_ALLOWED}/{_id(number, 'allowed')}")
+    return print_json(done) if as_json else line(f"Removed entry {number}.")
+
+
+def _read(url: str) -> str:
+    return read_input(url)[0] if url == "-" else url
+
+
+def _id(given: str, command: str) -> int:
+    """Not click's own check, which would print a URL that was given by mistake."""
+    if not (given.isascii() and given.isdigit() and len(given) < 19):
+        raise click.UsageError(f"give the ID that `dibs notify {command}` shows")
+    return int(given)

@@ -1,0 +1,229 @@
+"""What people ask of notifications: destinations, tests, the outbox and the allow-list."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control.loop import ControlLoop
+from dibs.control.notifications.outbox import lane_of
+from dibs.control.notifications.postman import Postman, allowed_for
+from dibs.control.permissions import require_role, require_submitter
+from dibs.control.requests import naming
+from dibs.control.state import State
+from dibs.model.errors import Forbidden, Invalid, NotFound, TooLarge, WrongState
+from dibs.model.notifications import (
+    SILENT,
+    Allowance,
+    Delivery,
+    Destination,
+    Message,
+    Topic,
+    check_job_urls,
+    check_url,
+    scheme_of,
+)
+from dibs.model.people import Level, User
+from dibs.model.submission import JobOptions
+from dibs.model.text import did_you_mean, quote
+from dibs.notify.allowances import read_allowance
+from dibs.notify.courier import Courier
+from dibs.notify.errands import Letter, Result, Send, Verdict, Vet
+
+_MOST_DESTINATIONS = 10
+_MOST_ALLOWANCES = 200
+_MOST_URLS_PER_BATCH = 100
+
+
+class DestinationForm(Struct, forbid_unknown_fields=True):
+    url: str
+    on: list[str] | None = None
+    user: str | None = None
+
+
+class Desk:
+    def __init__(self, loop: ControlLoop) -> None:
+        self._loop, self._courier = loop, Courier()
+        self._postman = Postman(loop, self._courier)
+        # Each errand is a process, so one person gets only so many.
+        self._checking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._testing: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def check_options(self, owner: User, options: Iterable[JobOptions]) -> None:
+        """Refuses a submission whose messages could never be sent."""
+        with naming("notify"):
+            urls = {url for each in options if each.notify for url in check_job_urls(each.notify)}
+            if len(urls) > _MOST_URLS_PER_BATCH:
+                raise TooLarge(f"a batch may name {_MOST_URLS_PER_BATCH} destinations to notify")
+            for url in urls - {SILENT}:
+                await self._checked(Destination(url=url, shown=scheme_of(url), user_id=owner.id))
+
+    async def add(self, caller: User, form: DestinationForm) -> Destination:
+        user = _subject(self._loop.state, caller, form.user)
+        require_submitter(caller, self._loop.state.settings)
+        url, topics = check_url(form.url), _topics(form.on)
+        wanted = Destination(
+            url=url, shown="", user_id=user.id, topics=topics, vouched=user.id != caller.id
+        )
+        checked = await self._checked(wanted)
+        return await self._loop.do(lambda state: _add(state, caller, checked))
+
+    async def test(
+        self, caller: User, url: str | None, destination_id: int | None
+    ) -> list[tuple[Destination, Result]]:
+        """Sends at once, past the outbox: to the URL, to one destination, or to all one's own."""
+        state = self._loop.state
+        require_submitter(caller, state.settings)
+        if url is not None and destination_id is not None:
+            raise Invalid("give a URL or the id of a destination, not both")
+        if url is not None:
+            url = check_url(url)
+            chosen = [Destination(url=url, shown=scheme_of(url), user_id=caller.id)]
+        elif destination_id is not None:
+            chosen = [_find(state, caller, destination_id)]
+        elif not (chosen := destinations(state, caller, None, False)):
+            raise NotFound("you have no destination to test; give a URL, or `dibs notify add` one")
+        letter = Letter(None, "A test from dibs", f"{caller.name} asked for it. It works.")
+        errands = [Send(each.url, allowed_for(state, each), letter) for each in chosen]
+        async with self._testing[caller.id]:
+            results = await asyncio.gather(*map(self._courier.run, errands))
+        return list(zip(chosen, results, strict=True))
+
+    async def allow(self, caller: User, pattern: str) -> Allowance:
+        allowance = read_allowance(pattern)
+        await self._ask(caller.id, Vet(allowance))
+        return await self._loop.do(lambda state: _allow(state, caller, allowance))
+
+    async def _checked(self, destination: Destination) -> Destination:
+        errand = Send(destination.url, allowed_for(self._loop.state, destination), None)
+        result = await self._ask(destination.user_id, errand)
+        return replace(destination, shown=result.shown or destination.shown)
+
+    async def _ask(self, user_id: int, errand: Send | Vet) -> Result:
+        async with self._checking[user_id]:
+            result = await self._courier.run(errand)
+        if result.verdict is not Verdict.DONE:
+            raise (Forbidden if result.verdict is Verdict.FORBIDDEN else Invalid)(result.cause)
+        return result
+
+
+def destinations(state: State, caller: User, name: str | None, everyone: bool) -> list[Destination]:
+    whose = _whose(state, caller, name, everyone)
+    chosen = (d for d in state.outbox.destinations.values() if whose in (None, d.user_id))
+    return sorted(chosen, key=lambda destination: destination.id or 0)
+
+
+def trouble_with(state: State, _: User, destination: Destination) -> str | None:
+    """Why the last try failed, if it did."""
+    own = state.outbox.of(destination.user_id)
+    tried = (message for message in own if message.to.id == destination.id and message.tries)
+    latest = max(tried, key=lambda message: message.tried_at or 0.0, default=None)
+    return latest.error if latest else None
+
+
+def remove(state: State, caller: User, destination_id: int) -> None:
+    """With what was still to go there."""
+    destination = _find(state, caller, destination_id)
+    state.outbox.destinations.remove(destination_id)
+    for message in _undelivered(state, destination.user_id):
+        if message.to.id == destination_id:
+            state.outbox.remove(message)
+    _audit(state, caller, "remove", destination)
+
+
+def messages(state: State, caller: User, name: str | None, everyone: bool) -> list[Message]:
+    return state.outbox.of(_whose(state, caller, name, everyone))
+
+
+def retry(state: State, caller: User, name: str | None, everyone: bool) -> int:
+    """Those that wait are tried now, and those that were given up start afresh."""
+    now, chosen = state.now(), _undelivered(state, _whose(state, caller, name, everyone))
+    for message in chosen:
+        if message.status is Delivery.FAILED:
+            message = replace(message, status=Delivery.WAITING, since=now, tries=0, refusals=0)
+        state.outbox.put(replace(message, due=now))
+    return len(chosen)
+
+
+def clear(state: State, caller: User, name: str | None, everyone: bool) -> int:
+    chosen = _undelivered(state, _whose(state, caller, name, everyone))
+    for message in chosen:
+        state.outbox.remove(message)
+    if chosen:
+        whose = "everyone" if everyone else name or caller.name
+        state.audit(caller, "notify.clear", whose, f"{len(chosen)} undelivered")
+    return len(chosen)
+
+
+def allowances(state: State, _: User) -> list[Allowance]:
+    return sorted(state.outbox.allowances.values(), key=lambda allowance: allowance.id)
+
+
+def disallow(state: State, caller: User, allowance_id: int) -> None:
+    if (allowance := state.outbox.allowances.get(str(allowance_id))) is None:
+        raise NotFound(f"there is no entry {allowance_id}; `dibs notify allowed` shows them")
+    state.outbox.allowances.remove(allowance_id)
+    state.audit(caller, "notify.disallow", str(allowance))
+
+
+def _allow(state: State, caller: User, allowance: Allowance) -> Allowance:
+    known = state.outbox.allowances
+    if same := next((each for each in known.values() if replace(each, id=0) == allowance), None):
+        return same
+    if len(known) >= _MOST_ALLOWANCES:
+        raise WrongState(f"the allow-list has its limit of {_MOST_ALLOWANCES} entries")
+    state.audit(caller, "notify.allow", str(allowance))
+    allowance = replace(allowance, id=state.next_id("allowance"))
+    return known.put(allowance.id, allowance)
+
+
+def _add(state: State, caller: User, destination: Destination) -> Destination:
+    """Adding one again changes its topics."""
+    standing = state.outbox.destinations
+    own = {lane_of(d): d.id for d in standing.values() if d.user_id == destination.user_id}
+    if lane_of(destination) not in own and len(own) >= _MOST_DESTINATIONS:
+        raise WrongState(f"a user may have {_MOST_DESTINATIONS} destinations; remove one first")
+    destination_id = own.get(lane_of(destination)) or state.next_id("destination")
+    destination = standing.put(destination_id, replace(destination, id=destination_id))
+    _audit(state, caller, "add", destination)
+    return destination
+
+
+def _audit(state: State, caller: User, verb: str, destination: Destination) -> None:
+    detail = f"{destination.shown}, of {state.directory.user(destination.user_id).name}"
+    state.audit(caller, f"notify.{verb}", f"destination {destination.id}", detail)
+
+
+def _undelivered(state: State, user_id: int | None) -> list[Message]:
+    return [m for m in reversed(state.outbox.of(user_id)) if m.status is not Delivery.SENT]
+
+
+def _find(state: State, caller: User, destination_id: int) -> Destination:
+    if (destination := state.outbox.destinations.get(str(destination_id))) is None:
+        raise NotFound(f"there is no destination {destination_id}; `dibs notify list` shows them")
+    _subject(state, caller, state.directory.user(destination.user_id).name)
+    return destination
+
+
+def _whose(state: State, caller: User, name: str | None, everyone: bool) -> int | None:
+    if not everyone:
+        return _subject(state, caller, name).id
+    require_role(caller, Level.ADMIN, "handling everyone's notifications")
+    return None
+
+
+def _subject(state: State, caller: User, name: str | None) -> User:
+    if name is None or name == caller.name:
+        return caller
+    require_role(caller, Level.ADMIN, "handling someone else's notifications")
+    return state.directory.named(name)
+
+
+def _topics(given: Sequence[str] | None) -> tuple[Topic, ...]:
+    words = {word.strip().lower() for entry in given or Topic for word in entry.split(",")}
+    for word in words - set(Topic):
+        hint = did_you_mean(word, Topic) or f"; choose from {', '.join(Topic)}"
+        raise Invalid(f"on: there is no topic {quote(word.partition('://')[0])}{hint}")
+    return tuple(topic for topic in Topic if topic in words)

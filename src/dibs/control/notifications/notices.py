@@ -1,0 +1,102 @@
+"""Who is told of a turn's events. It runs before the commit, so the two stand or fall together."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dibs.control.notifications import wording
+from dibs.control.notifications.outbox import Lane, lane_of, merged
+from dibs.control.state import State
+from dibs.model.job import Event, Job
+from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
+from dibs.model.states import Status
+
+_TOPIC_OF = {
+    Status.COMPLETED.value: Topic.COMPLETED,
+    Status.FAILED.value: Topic.FAILED,
+    Status.CANCELLED.value: Topic.CANCELLED,
+    "evicted": Topic.EVICTED,
+    "blocked": Topic.APPROVAL,
+}
+_ENDS = (Topic.COMPLETED, Topic.FAILED, Topic.CANCELLED)
+# More of one topic than this in one turn, as from a batch or `cancel --all`, share a message.
+_MOST_AT_ONCE = 5
+
+
+def follow(state: State) -> None:
+    batches: dict[tuple[Lane, Topic | None], list[Message]] = defaultdict(list)
+    now, wall = state.now(), state.clock.wall()
+    for notice, destinations in _notices(state):
+        # People may share a channel, which hears of it once.
+        for to in {d.url: d for d in destinations[::-1] if notice.topic in d.topics}.values():
+            number = state.next_id("message")
+            message = Message(id=number, to=to, notice=notice, created_at=wall, since=now, due=now)
+            batches[lane_of(to), notice.topic].append(message)
+    messages = [
+        message
+        for (_, topic), batch in batches.items()
+        for message in ([merged(batch)] if _is_flood(topic, len(batch)) else batch)
+    ]
+    for message in sorted(messages, key=lambda message: message.id):
+        state.outbox.post(message)
+
+
+def _is_flood(topic: Topic | None, count: int) -> bool:
+    """A failure keeps its own message, for the sake of its log."""
+    return count > _MOST_AT_ONCE and topic is not Topic.FAILED
+
+
+def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
+    changes, told, audience = state.changes, state.outbox.evicted_groups, _Audience(state)
+    of_groups: dict[tuple[str, Topic | None], list[tuple[Job, Event]]] = defaultdict(list)
+    for number, event in changes.events:
+        if (topic := _TOPIC_OF.get(event.kind)) is None:
+            continue
+        job = changes.new_jobs.get(number) or changes.changed_jobs[number]
+        if topic is Topic.APPROVAL and job.status is not Status.BLOCKED:
+            continue
+        if job.group_id:
+            of_groups[job.group_id, None if topic in _ENDS else topic].append((job, event))
+        elif destinations := audience.of(job, topic):
+            yield wording.of_job(job, topic, event), destinations
+    for (group_id, topic), happened in of_groups.items():
+        job, event = happened[-1]
+        if topic is None and state.prerequisites.groups.unfinished(group_id):
+            continue
+        if topic is None and group_id in told:
+            told.remove(group_id)
+        if not (destinations := audience.of(job, topic)):
+            continue
+        if topic is None:
+            yield wording.summary(state, job), destinations
+        elif topic is Topic.APPROVAL:
+            yield wording.group_blocked(job, len(happened), event), destinations
+        elif group_id not in told:
+            told.put(group_id, True)
+            yield wording.group_evicted(job, event), destinations
+
+
+class _Audience:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._urls: dict[str, tuple[str, ...]] = {}  # by payload
+
+    def of(self, job: Job, topic: Topic | None) -> list[Destination]:
+        """The job's own come first, and then its owner's, and then those of its approvers."""
+        state, user = self._state, self._state.directory.user
+        standing, found = state.outbox.destinations.values(), []
+        if job.spec.notify != (SILENT,):
+            found += [
+                Destination(url=url, shown=scheme_of(url), user_id=job.user_id)
+                for url in self._urls_of(job)
+            ]
+            found += [d for d in standing if d.user_id == job.user_id]
+        if topic is Topic.APPROVAL and job.approval_id:
+            level = state.approvals[job.approval_id].approver_level
+            others = (d for d in standing if d.user_id != job.user_id)
+            found += [d for d in others if user(d.user_id).level.reaches(level)]
+        return [each for each in found if not user(each.user_id).disabled]
+
+    def _urls_of(self, job: Job) -> tuple[str, ...]:
+        if job.spec.notify and job.payload_digest not in self._urls:
+            self._urls[job.payload_digest] = self._state.payload(job).notify
+        return self._urls.get(job.payload_digest, ())

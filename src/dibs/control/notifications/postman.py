@@ -1,0 +1,110 @@
+"""Sends what is committed to the outbox. Nothing waits for it, and no lane waits for another."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from dibs.control.loop import ControlLoop
+from dibs.control.notifications.outbox import Lane
+from dibs.control.state import State
+from dibs.model.errors import Unavailable
+from dibs.model.notifications import Allowance, Delivery, Destination, LogRef, Message
+from dibs.model.people import Level
+from dibs.notify import log_end
+from dibs.notify.courier import Courier
+from dibs.notify.errands import Letter, Result, Send, Verdict
+
+log = logging.getLogger(__name__)
+
+# Each is a process. One person's dead endpoints cannot take them all.
+_AT_ONCE, _AT_ONCE_PER_USER = 64, 16
+_RETRY_SECONDS, _FAULT_SECONDS = 1.0, 300.0
+
+
+def allowed_for(state: State, destination: Destination) -> list[Allowance] | None:
+    """None if an admin chose it. So a personal server's owner needs no allow-list."""
+    if destination.vouched or state.directory.user(destination.user_id).level is Level.ADMIN:
+        return None
+    return list(state.outbox.allowances.values())
+
+
+class Postman:
+    def __init__(self, loop: ControlLoop, courier: Courier) -> None:
+        self._loop, self._courier = loop, courier
+        self._rounds: dict[Lane, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._room_of: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
+        loop.after_turn.append(self._look)
+        self._look(loop.state)
+
+    def _look(self, state: State) -> None:
+        while state.outbox.stirred:
+            if (lane := state.outbox.stirred.pop()) in self._rounds:
+                self._rounds[lane][1].set()
+            elif lane in state.outbox.lanes:
+                stirred = asyncio.Event()
+                self._rounds[lane] = asyncio.create_task(self._go_round(lane, stirred)), stirred
+
+    async def _go_round(self, lane: Lane, stirred: asyncio.Event) -> None:
+        own_room = self._room_of.setdefault(lane[0], asyncio.Semaphore(_AT_ONCE_PER_USER))
+        while True:
+            try:
+                async with own_room, self._room:
+                    stirred.clear()
+                    state = self._loop.state
+                    if (message := state.outbox.first_in(lane)) is None:
+                        del self._rounds[lane]
+                        return
+                    if (pause := message.due - state.now()) <= 0:
+                        await self._note(message, await self._try(state, message))
+                        continue
+            except Unavailable:
+                pause = _RETRY_SECONDS
+            except Exception:
+                log.exception("a message could not be prepared")
+                pause = _FAULT_SECONDS
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stirred.wait(), pause)
+
+    async def _try(self, state: State, message: Message) -> Result:
+        if state.directory.user(message.to.user_id).disabled:
+            return Result(Verdict.FORBIDDEN, "its user is disabled")
+        allowed, notice = allowed_for(state, message.to), message.notice
+        lines = await asyncio.to_thread(self._end_of, notice.log) if notice.log else []
+        heading = f"The end of the log of {notice.log.job_id}:" if notice.log else ""
+        letter = Letter(notice.topic, notice.title, notice.text, heading, lines)
+        return await self._courier.run(Send(message.to.url, allowed, letter))
+
+    async def _note(self, tried: Message, result: Result) -> None:
+        """It insists, or a message would be sent over and over while the database is away."""
+        while True:
+            try:
+                noted = await self._loop.do(
+                    lambda state: state.outbox.note(tried, result, state.now(), state.clock.wall())
+                )
+                break
+            except Exception:  # the controller has logged it
+                await asyncio.sleep(_RETRY_SECONDS)
+        if noted and noted.status is Delivery.FAILED:
+            log.warning("message %d to %s is given up: %s", noted.id, noted.to.shown, noted.error)
+        elif noted and noted.error and noted.error != tried.error:
+            log.warning("message %d to %s must wait: %s", noted.id, noted.to.shown, noted.error)
+
+    def _end_of(self, ref: LogRef) -> list[str]:
+        """Every back end has stored an attempt's log here before it reports its end."""
+        with self._loop.store.read() as reader:
+            if (job := reader.job(ref.job_id)) is None:
+                return []
+            payload = reader.payload(job.payload_digest)
+        files = self._loop.backends.local.files
+        try:
+            start = max(0, files.log_size(job.id, ref.attempt, ref.rank) - log_end.READ_BYTES)
+            raw = files.read_log(job.id, ref.attempt, start, ref.rank)
+        except OSError as error:
+            return [f"(it cannot be read: {error.strerror})"]
+        urls = {f"NOTIFY_{nth}": url for nth, url in enumerate(payload.notify, 1)}
+        layers = urls, payload.inherited_env, payload.config_env, payload.env
+        return log_end.last_lines(
+            raw, start > 0, [pair for layer in layers for pair in layer.items()]
+        )

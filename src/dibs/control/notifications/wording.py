@@ -1,0 +1,119 @@
+"""What a message says."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from dibs.control.state import State
+from dibs.model.job import Event, Job
+from dibs.model.notifications import LogRef, Notice, Topic
+from dibs.model.states import Status
+from dibs.model.text import listing, plural, printable
+from dibs.model.units import format_duration
+
+_VERB_OF = {
+    Topic.COMPLETED: "completed",
+    Topic.FAILED: "failed",
+    Topic.CANCELLED: "was cancelled",
+    Topic.EVICTED: "was evicted",
+    Topic.APPROVAL: "needs approval",
+}
+_REQUEUED = "It goes back to its place in the queue."
+_MOST_FAILURES_NAMED = 5
+_LONGEST_NAME, _LONGEST_LINE = 60, 400
+
+
+def of_job(job: Job, topic: Topic, event: Event) -> Notice:
+    title = f"Job {job.id} ({_short(job.spec.title)}) {_VERB_OF[topic]}"
+    cause = None if topic is Topic.COMPLETED else f"Cause: {event.cause}"
+    lines = [cause, _owner(job), _run(job)]
+    if topic is Topic.APPROVAL:
+        lines += [_request(job), f"To answer: dibs approval approve {job.approval_id}, or reject"]
+    else:
+        lines += [_REQUEUED if topic is Topic.EVICTED else None, f"More: dibs show {job.id}"]
+    return _notice(topic, title, lines, _log_of(job) if topic is Topic.FAILED else None)
+
+
+def group_blocked(job: Job, count: int, event: Event) -> Notice:
+    title = f"{_group(job)} needs approval for {plural(count, 'job')}"
+    answer = f"To answer: dibs approval approve {job.group_id}, or reject"
+    lines = [f"Cause: {event.cause}", _owner(job), _request(job), answer]
+    return _notice(Topic.APPROVAL, title, lines)
+
+
+def group_evicted(job: Job, event: Event) -> Notice:
+    title = f"{_group(job)} had a job evicted"
+    lines = [f"{_member(job)}: {event.cause}", _REQUEUED, "Further evictions are not reported."]
+    return _notice(Topic.EVICTED, title, lines)
+
+
+def summary(state: State, last: Job) -> Notice:
+    """Of a group whose jobs have all ended."""
+    assert last.group_id
+    statuses = state.members_of(last.group_id)
+    counts = Counter(statuses.values())
+    ends = [end for end in (Status.FAILED, Status.CANCELLED, Status.COMPLETED) if counts[end]]
+    tally = ", ".join(f"{counts[end]} {end}" for end in reversed(ends))
+    failed_ids = [job_id for job_id, status in statuses.items() if status is Status.FAILED]
+    failed = [job for job in map(state.find, failed_ids[:_MOST_FAILURES_NAMED]) if job]
+    lines = [_owner(last), *(f"{_member(job)} failed: {job.error}" for job in failed)]
+    if unnamed := counts[Status.FAILED] - len(failed):
+        lines.append(f"{unnamed} more failed.")
+    lines.append(f"More: dibs show {last.group_id}")
+    if counts[Status.FAILED]:
+        lines.append(f"To run the failures again: dibs retry {last.group_id} --failed")
+    log = next(filter(None, map(_log_of, failed)), None)
+    topic = Topic((ends or [last.status])[0].value)
+    return _notice(topic, f"{_group(last)} has ended: {tally}", lines, log)
+
+
+def _notice(
+    topic: Topic, title: str, lines: Sequence[str | None], log: LogRef | None = None
+) -> Notice:
+    text = "\n".join(_short(line, _LONGEST_LINE) for line in lines if line)
+    return Notice(topic=topic, title=title, text=text, log=log)
+
+
+def _short(text: str, most: int = _LONGEST_NAME) -> str:
+    shown = printable(text[: most + 1])
+    return shown if len(shown) <= most else f"{shown[: most - 3]}..."
+
+
+def _group(job: Job) -> str:
+    assert job.spec.point
+    return f"Sweep {job.group_id} ({_short(job.spec.point.title)})"
+
+
+def _member(job: Job) -> str:
+    values = job.spec.point.values if job.spec.point else ()
+    return f"Job {job.id} ({_short(' '.join(f'{name}={value}' for name, value in values))})"
+
+
+def _owner(job: Job) -> str:
+    return f"Of {job.user}, in queue {job.spec.queue}"
+
+
+def _request(job: Job) -> str:
+    spec = job.spec
+    what = spec.cloud.profile if spec.cloud else plural(spec.gpus, "GPU")
+    time = f"up to {format_duration(spec.time_limit)}" if spec.time_limit else "no time limit"
+    cost = f", about ${spec.estimated_cost:,.2f}" if spec.cloud else ""
+    return f"{'Each job' if job.group_id else 'It'} asks for {what}, {time}{cost}"
+
+
+def _run(job: Job) -> str | None:
+    attempt = job.attempts[-1] if job.attempts else None
+    if attempt is None or attempt.ended_at is None:
+        return None
+    took = format_duration(round(attempt.ended_at - attempt.started_at))
+    nth = f" in attempt {attempt.number}" * (attempt.number > 1)
+    cost = f", for ${job.cost:,.2f}" if job.cost else ""
+    return f"Ran {took} on {listing(list(dict.fromkeys(attempt.nodes)))}{nth}{cost}"
+
+
+def _log_of(job: Job) -> LogRef | None:
+    """In a gang, that of the rank that failed first."""
+    if not job.attempts:
+        return None
+    attempt = job.attempts[-1]
+    rank = next((rank for rank, part in enumerate(attempt.parts) if part.first_to_fail), 0)
+    return LogRef(job.id, attempt.number, rank)

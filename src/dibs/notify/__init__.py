@@ -1,0 +1,1 @@
+"""Delivering a message through apprise, which only the courier's processes ever import."""

@@ -1,0 +1,84 @@
+"""The server's side of the process that runs apprise.
+
+In a process of its own, an errand can be guarded and cut off whatever it is doing, and apprise
+takes memory only while there is something to send.
+"""
+
+import asyncio
+import os
+import re
+import socket
+import subprocess
+import sys
+
+from msgspec import DecodeError, json
+
+from dibs.notify.errands import DEADLINE_SECONDS, Result, Send, Verdict, Vet
+
+_IDLE_SECONDS = 30
+_START_SECONDS = 30
+_PASSED_VARIABLES = re.compile(
+    r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE"
+    r"|PYTHON(PATH|HOME|USERBASE)|LD_LIBRARY_PATH|HOME|TZ"
+)
+
+
+class Courier:
+    def __init__(self) -> None:
+        self._depot: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._under_way = 0
+        self._dismissal: asyncio.TimerHandle | None = None
+
+    async def run(self, errand: Send | Vet) -> Result:
+        if self._dismissal:
+            self._dismissal.cancel()
+        self._under_way += 1
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS + _START_SECONDS):
+                return json.decode(await self._exchange(json.encode(errand)), type=Result)
+        except (TimeoutError, DecodeError):
+            return Result(Verdict.TROUBLE, f"it was not done within {DEADLINE_SECONDS} s")
+        except OSError as error:
+            return Result(Verdict.TROUBLE, f"the sending process failed: {error.strerror}")
+        finally:
+            self._under_way -= 1
+            if not self._under_way:
+                self._dismissal = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
+
+    def close(self) -> None:
+        if self._depot:
+            (process, control), self._depot = self._depot, None
+            control.close()
+            asyncio.get_running_loop().run_in_executor(None, process.wait)
+
+    async def _exchange(self, request: bytes) -> bytes:
+        loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+        with ours:
+            with theirs:
+                socket.send_fds(self._control(), [b"+"], [theirs.fileno()])
+            ours.setblocking(False)
+            await loop.sock_sendall(ours, request)
+            ours.shutdown(socket.SHUT_WR)
+            reply = b""
+            while chunk := await loop.sock_recv(ours, 2**16):
+                reply += chunk
+            return reply
+
+    def _control(self) -> socket.socket:
+        if self._depot and self._depot[0].poll() is not None:
+            self.close()
+        if self._depot is None:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            env = {k: value for k, value in os.environ.items() if _PASSED_VARIABLES.fullmatch(k)}
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-B", "-W", "ignore", "-m", "dibs.notify.depot"],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    # Else requests would lend the logins in the server's .netrc to anyone.
+                    env=env | {"NETRC": f"{os.devnull}/none"},
+                    start_new_session=True,
+                )
+            ours.setblocking(False)
+            self._depot = process, ours
+        return self._depot[1]

@@ -1,0 +1,67 @@
+"""The courier's own process. It loads apprise once, and forks for each errand."""
+
+import importlib
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from typing import NoReturn
+
+from msgspec import json
+
+from dibs.notify.errands import DEADLINE_SECONDS, Result, Send, Verdict, Vet
+
+NO_APPRISE = (
+    "notifications need apprise, which the server cannot load; install the extra "
+    "dibs-queue[notify] there"
+)
+_MOST_BYTES = 512 * 2**20  # an endpoint may answer without end
+
+Finish = Callable[[Result], NoReturn]
+Run = Callable[[Send | Vet, Finish], NoReturn]
+
+
+def serve() -> None:
+    """Its standard input brings a socket for each errand, and ends when the server does."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    server, run = socket.socket(fileno=0), None
+    while fds := socket.recv_fds(server, 1, 1)[1]:
+        run = run or _load()
+        with socket.socket(fileno=fds[0]) as line:
+            if os.fork() == 0:
+                server.close()
+                _attend(line, run or _lacking)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _load() -> Run | None:
+    importlib.invalidate_caches()  # it may have been installed since the last errand
+    try:
+        from dibs.notify.services import run
+    except ImportError:
+        return None
+    return run
+
+
+def _lacking(_: Send | Vet, finish: Finish) -> NoReturn:
+    finish(Result(Verdict.TROUBLE, NO_APPRISE))
+
+
+def _attend(line: socket.socket, run: Run) -> NoReturn:
+    def finish(result: Result) -> NoReturn:
+        try:
+            line.sendall(json.encode(result))
+        finally:
+            os._exit(0)
+
+    try:
+        signal.alarm(DEADLINE_SECONDS)
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+        run(json.decode(b"".join(iter(lambda: line.recv(2**16), b"")), type=Send | Vet), finish)
+    except BaseException as error:  # its message may hold the URL
+        finish(Result(Verdict.REFUSED, f"apprise failed with {type(error).__name__}"))
+
+
+if __name__ == "__main__":
+    serve()
