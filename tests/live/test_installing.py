@@ -44,6 +44,7 @@ def test_it_works_when_pip_builds_it_from_a_git_url(idle, checkout):
     venv = idle.folder / "venv"
     call(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = (sys.executable, "-m", "pip", "--python", venv / "bin" / "python")
-    call(*pip, "install", "--constraint", ROOT / "constraints.txt", f"git+{checkout.as_uri()}")
+    options = ("--no-compile", "--constraint", ROOT / "constraints.txt")
+    call(*pip, "install", *options, f"git+{checkout.as_uri()}")
     shutil.rmtree(checkout)
     assert idle.dibs(*HELLO, program=[venv / "bin" / "dibs"]).stdout == "hello\n"

@@ -1,5 +1,6 @@
 """`server`."""
 
+import gc
 import json
 import os
 import sys
@@ -104,9 +105,12 @@ def run(detach: bool, any_port: bool, **flags: Any) -> None:
         raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
     if detach and os.fork():
         os._exit(0)
+    gc.disable()  # what is imported stays, so the collector need never look through it
     from dibs.server.logs import logging_a_fatal_error
     from dibs.server.run import run as run_server
 
+    gc.freeze()
+    gc.enable()
     with logging_a_fatal_error():
         try:
             run_server(find_home(), flags, any_port, _report_to_starter if detach else None)

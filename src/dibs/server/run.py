@@ -95,9 +95,10 @@ def run(
     note = {"pid": info.pid, "url": info.url, "background": ready is not None, "flags": flags}
 
     def listen() -> list[socket.socket]:
+        unix = listen_on_unix(home.socket)  # first, since whoever reads the note may connect
         for lock in locks:
             lock.write(note | {"variables": options.as_variables | visible})
-        return [listen_on_unix(home.socket), tcp]
+        return [unix, tcp]
 
     def announce(last_notice: str | None) -> None:
         nonlocal ready
