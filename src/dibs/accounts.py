@@ -3,6 +3,7 @@
 import os
 import pwd
 import subprocess
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dibs.model.errors import Invalid
@@ -34,22 +35,26 @@ class Account(NamedTuple):
         return self._run("test", "-d", os.path.join(folder, ".")) is not None
 
     def _run(self, *command: str) -> bytes | None:
-        """In a process of its own, since a change of account would affect every thread."""
-        try:
-            done = subprocess.run(
-                command,
-                user=self.uid,
-                group=self.gid,
-                extra_groups=self.groups,
-                env={"PATH": PLAIN_PATH},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                start_new_session=True,
-                timeout=_PATIENCE_SECONDS,
-            )
-        except (subprocess.TimeoutExpired, ValueError):
-            return None
-        return None if done.returncode else done.stdout
+        return output_of(command, self)
+
+
+def output_of(command: Sequence[str], account: Account | None) -> bytes | None:
+    """In a process of its own, since a change of account would affect every thread."""
+    try:
+        done = subprocess.run(
+            command,
+            user=account and account.uid,
+            group=account and account.gid,
+            extra_groups=account and account.groups,
+            env={"PATH": PLAIN_PATH, "HOME": account.home} if account else None,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            timeout=_PATIENCE_SECONDS,
+        )
+    except (subprocess.TimeoutExpired, ValueError, FileNotFoundError):
+        return None
+    return None if done.returncode else done.stdout
 
 
 # For a user who has no account: it may read only what everyone may.

@@ -23,6 +23,7 @@ reader     GET /api/v1/jobs/{job}/wait, GET /api/v1/jobs/{job}/logs
 owner      POST /api/v1/jobs/{job}/cancel, POST /api/v1/cancel, POST /api/v1/jobs/{job}/retry
 owner      POST /api/v1/jobs/{job}/hold, POST /api/v1/jobs/{job}/release, DELETE /api/v1/jobs/{job}
 lead       POST /api/v1/jobs/{job}/priority, POST /api/v1/groups/{group}/priority
+owner      PATCH /api/v1/jobs/{job}, PATCH /api/v1/groups/{group}
 viewer     GET /api/v1/jobs-and-groups
 reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait
 owner      POST /api/v1/groups/{group}/hold, POST /api/v1/groups/{group}/release
@@ -123,6 +124,8 @@ class Walk:
             job = self._job(route)
         submission = {"command": ["true"], "cwd": "/", "env": {"KEY": ENVIRONMENT_SECRET}}
         bodies = {
+            "{job}": {"retries": 1},
+            "{group}": {"retries": 1},
             "/priority": {"priority": 40},
             "/v1/cancel": {"jobs": [job]},
             "/v1/jobs": submission,

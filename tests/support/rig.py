@@ -44,7 +44,7 @@ class NotingBackend:
         self.node = Node(name="box", devices=devices, resources={"cpu": 8000}, place=Place.LOCAL)
         self.gpu_use, self.files = {}, JobFiles("/logs", "/snapshots", "/shared")
         self.launches, self.stops, self.released = {}, [], []
-        self._handles = count()
+        self._handles, self.time_limits = count(), {}
 
     def new_handle(self):
         return f"handle-{next(self._handles)}"
@@ -54,6 +54,9 @@ class NotingBackend:
 
     def stop(self, ref):
         self.stops.append(ref.job_id)
+
+    def retime(self, ref, seconds):
+        self.time_limits[ref.job_id] = seconds
 
     def adopt(self, running):
         self.adopted = [ref.job_id for ref, _ in running]

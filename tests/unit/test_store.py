@@ -53,6 +53,11 @@ def migrate_to(revision, connection):
     command.upgrade(config, revision)
 
 
+def _with_text(index):
+    options = index.get("dialect_options", {})
+    return index | {"dialect_options": {name: str(value) for name, value in options.items()}}
+
+
 def layout(connection):
     """Every column, key, index and row."""
     found, facts = inspect(connection), {}
@@ -60,7 +65,7 @@ def layout(connection):
         facts[table] = (
             {c["name"]: c | {"type": repr(c["type"])} for c in found.get_columns(table)},
             found.get_pk_constraint(table),
-            found.get_indexes(table),
+            [_with_text(index) for index in found.get_indexes(table)],
             found.get_unique_constraints(table),
             connection.exec_driver_sql(f"SELECT * FROM {table}").all(),
         )

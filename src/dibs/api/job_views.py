@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dibs.api.call import Call
 from dibs.control.admission import Preview
+from dibs.control.checkouts import tree_changed
 from dibs.control.nodes import describe_first, gpus_of
 from dibs.control.permissions import Sight
 from dibs.control.submissions import Submitted
@@ -28,6 +29,7 @@ _WITHHELD: dict[str, object] = {
     "values": {},
     "redacted": True,
 }
+_WAITING = (Status.PENDING, Status.BLOCKED)
 _PRIVATE_REASONS = {
     ReasonCode.APPROVAL: "it needs approval",
     ReasonCode.BUDGET: "a budget has no room for it",
@@ -70,6 +72,7 @@ class JobView(Struct, kw_only=True):
     preemptible: bool
     fence: bool
     notify: tuple[str, ...]  # the schemes of its own destinations
+    booking: bool
     priority: int
     priority_name: str
     priority_override: int | None
@@ -159,6 +162,9 @@ class EventView(Struct):
 class JobDetail(JobView, kw_only=True):
     attempts: list[AttemptView]
     events: list[EventView]
+    git_commit: str | None
+    tree_changed: bool | None  # between its submission and its start
+    snapshot_of: str | None  # the directory of which `cwd` is a copy
 
 
 class SubmitReply(Struct, kw_only=True):
@@ -205,10 +211,14 @@ def job_view(call: Call, job: Job) -> JobView:
 
 
 def job_detail(call: Call, job: Job) -> JobDetail:
+    story, checkout = call.queries.story(job), job.spec.checkout
     return JobDetail(
         **_fields(call, job),
         attempts=[_attempt_view(call, job, attempt) for attempt in job.attempts],
-        events=[EventView(moment(e.at), e.kind, e.actor, e.cause) for e in call.queries.story(job)],
+        events=[EventView(moment(e.at), e.kind, e.actor, e.cause) for e in story],
+        git_commit=checkout.commit if checkout else None,
+        tree_changed=tree_changed(job, story),
+        snapshot_of=job.spec.snapshot_of,
     )
 
 
@@ -245,7 +255,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
 
 
 def _shown_attempt(job: Job) -> Attempt | None:
-    return job.attempts[-1] if job.attempts and job.status is not Status.PENDING else None
+    return job.attempts[-1] if job.attempts and job.status not in _WAITING else None
 
 
 def _fields(call: Call, job: Job) -> dict[str, Any]:
@@ -266,7 +276,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "user": job.user,
         "team_id": job.team,
         "queue": spec.queue,
-        "command": spec.command,
+        "command": () if spec.booking else spec.command,
         "cwd": spec.cwd,
         "image": spec.image,
         "config_name": spec.config and spec.config.name,
@@ -287,6 +297,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "preemptible": spec.preemptible,
         "fence": spec.fence,
         "notify": spec.notify,
+        "booking": spec.booking,
         "priority": job.priority,
         "priority_name": priority_name(job.priority),
         "priority_override": job.priority_override,
@@ -303,7 +314,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "started_at": moment_if(job.started_at),
         **dict.fromkeys(("completed_at", "finished_at"), moment_if(job.completed_at)),
         "duration_seconds": round(ran, 3) if job.attempts else None,
-        "attempt": max(1, len(job.attempts) + (job.status is Status.PENDING)),
+        "attempt": max(1, len(job.attempts) + (job.status in _WAITING)),
         "max_attempts": job.max_attempts,
         "exit_code": attempt and attempt.exit_code,
         "signal": attempt and attempt.signal,

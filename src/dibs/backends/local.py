@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from dibs.home import Home, shared_snapshots_of
 from dibs.model.launch import (
     AttemptEnded,
@@ -13,6 +15,7 @@ from dibs.model.launch import (
     Launch,
     NodeChanged,
     Report,
+    TreeCheck,
 )
 from dibs.model.node import GpuUse, Node
 from dibs.node.gpus.survey import Survey
@@ -20,6 +23,7 @@ from dibs.node.logs import JobFiles
 from dibs.node.monitor import Monitor
 from dibs.node.ports import busy_ports
 from dibs.node.runner import Runner
+from dibs.node.trees import TreeChecker
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,7 @@ class LocalBackend:
         self.files = JobFiles(log_dir, home.snapshots, shared_snapshots_of(installation))
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
+        self._trees = TreeChecker(report)
         self._not_handed_over: dict[AttemptRef, Launch] = {}
         self._gpus: dict[AttemptRef, tuple[str, ...]] = {}
 
@@ -67,6 +72,15 @@ class LocalBackend:
             self._withdraw(ref, "it was stopped before it started")
         else:
             self._runner.stop(ref)
+
+    def retime(self, ref: AttemptRef, seconds: float) -> None:
+        if launch := self._not_handed_over.get(ref):
+            self._not_handed_over[ref] = replace(launch, time_limit=seconds)
+        else:
+            self._runner.retime(ref, seconds)
+
+    def check_tree(self, check: TreeCheck) -> None:
+        self._trees.check(check)
 
     def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
         self._runner.release_all_but([ref for ref, _ in running])
@@ -109,7 +123,7 @@ class LocalBackend:
                     ref, f"GPU {granted.index} could not be had: {cause or 'the GPUs changed'}"
                 )
         try:
-            self._runner.start(launch)
+            self._runner.start(self._not_handed_over[ref])
         except OSError as error:
             # A full disk is not the job's fault, and failing it would eat the whole backlog.
             log.error("job %s: cannot launch it yet, and will try again: %s", ref.job_id, error)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from dibs.model.launch import AttemptRef, CloudLaunch, Launch
+from dibs.model.launch import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
 from dibs.model.wire import Dismissed, Known, Refused
@@ -53,6 +53,11 @@ class Backend(Protocol):
     def start(self, launch: Launch) -> None: ...
 
     def stop(self, ref: AttemptRef) -> None: ...
+
+    def retime(self, ref: AttemptRef, seconds: float) -> None:
+        """Gives it a new time limit, counted from its start."""
+
+    def check_tree(self, check: TreeCheck) -> None: ...
 
     def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
         """Takes up all the attempts, with their GPUs' UUIDs, that an earlier server left."""
@@ -118,6 +123,8 @@ class Workers(Protocol):
 
     def stop(self, ref: AttemptRef) -> None: ...
 
+    def retime(self, ref: AttemptRef, seconds: float) -> None: ...
+
     def release(self, ref: AttemptRef) -> None: ...
 
 
@@ -163,6 +170,9 @@ class Backends(NamedTuple):
     def stop(self, ref: AttemptRef) -> None:
         if holder := (self.cloud if ref.place is Place.CLOUD else self._runner(ref)):
             holder.stop(ref)
+
+    def retime(self, ref: AttemptRef, seconds: float) -> None:
+        (self.local if ref.place is Place.LOCAL else self.workers).retime(ref, seconds)
 
     def release(self, ref: AttemptRef) -> None:
         if runner := self._runner(ref):

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -164,6 +165,16 @@ def job_options(command: F) -> F:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def keeping_options(wanted: Callable[[str], bool]) -> Callable[[click.Command], click.Command]:
+    """For a command that takes only some of the `job_options`."""
+
+    def narrow(command: click.Command) -> click.Command:
+        command.params = [param for param in command.params if wanted(param.name or "")]
+        return command
+
+    return narrow
 
 
 def stated_options(options: dict[str, Any], check_cwd: bool) -> dict[str, Any]:

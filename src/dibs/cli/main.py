@@ -24,6 +24,8 @@ _COMMANDS = {
     "wait": "watch:wait",
     "cancel": "manage:cancel",
     "retry": "submit:retry",
+    "edit": "edit:edit",
+    "book": "book:book",
     "hold": "manage:hold",
     "release": "manage:release",
     "priority": "manage:priority",

@@ -40,6 +40,7 @@ _COLOUR_OF = {
 _NEVER_WRAPPED = (
     "Command",
     "Directory",
+    "Snapshot of",
     "Log",
     "Output",
     "socket",

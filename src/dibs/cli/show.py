@@ -21,6 +21,11 @@ _BASES = {
     "time_limits_and_history": ", going by time limits and past runs of like jobs.",
     "nothing": ".",
 }
+_TREES = {
+    None: "",
+    False: " (the tree did not change between submission and start)",
+    True: " (the tree CHANGED between submission and start)",
+}
 
 
 @click.command()
@@ -167,7 +172,9 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Config", job["config_name"]),
         ("Command", None if in_cloud else shlex.join(job["command"])),
         ("Image", job["image"]),
-        ("Directory", job["cwd"] or None),
+        ("Directory", None if job["booking"] else job["cwd"]),
+        ("Snapshot of", job["snapshot_of"]),
+        ("Git commit", job["git_commit"] and job["git_commit"] + _TREES[job["tree_changed"]]),
         ("Asks for", _request(job)),
         ("Nodes", listing(job["nodes"], most=16) if not in_cloud else None),
         ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),

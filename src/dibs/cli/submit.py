@@ -1,16 +1,15 @@
 """`submit`, `run` and `retry`."""
 
 import os
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import click
 
 from dibs import configs
 from dibs.cli.common import JOB, connect, format_option, wire
+from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.job_options import (
     in_image,
     job_options,
@@ -25,6 +24,7 @@ from dibs.cli.watch import Narrator, copy_out, describe_end, remark
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, wait_for_end
+from dibs.client.origin import commit_of, in_snapshot
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.text import did_you_mean, listing, plural, quote, wire_to_bytes
 
@@ -53,6 +53,9 @@ class _TakesCommand(click.Command):
 
 
 shell_option = click.option("--shell", is_flag=True, help="Run one line with a shell: 'a | b'.")
+snapshot_option = click.option(
+    "--snapshot", is_flag=True, help="Run a copy of the working tree as it is now."
+)
 
 
 @click.command(cls=_TakesCommand)
@@ -60,8 +63,11 @@ shell_option = click.option("--shell", is_flag=True, help="Run one line with a s
 @job_options
 @sweep_options
 @shell_option
+@snapshot_option
 @format_option()
-def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> None:
+def submit(
+    words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any
+) -> None:
     """Queue a command or a training config.
 
     \b
@@ -74,7 +80,7 @@ def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -
     """
     connection = connect()
     body = _submission(connection, words, shell, options)
-    _report(connection, _send(connection, body), as_json)
+    _report(connection, _send(connection, body, snapshot), as_json)
     made_by_another = body.get("after") or body.get("after_any")
     if _runs_here(connection, body) and "command" in body and not (shell or made_by_another):
         _warn_if_missing(body)
@@ -84,8 +90,9 @@ def submit(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -
 @click.argument("words", nargs=-1)
 @job_options
 @shell_option
+@snapshot_option
 @format_option()
-def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> None:
+def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Queue a command, stream its output, and exit with its code.
 
     Ctrl-C cancels the job. If the terminal is lost, the job goes on. With --format json the
@@ -98,8 +105,8 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
     connection = connect()
     body = _submission(connection, words, shell, options)
     connection.get("/api/v1/server")
-    with _holding_interrupts() as interrupts:
-        reply = _send(connection, body)
+    with holding_interrupts() as interrupts:
+        reply = _send(connection, body, snapshot)
     if not reply["success"] or reply["dry_run"]:
         return _report(connection, reply, as_json)
     job_id = reply["job_id"]
@@ -116,7 +123,7 @@ def run(words: tuple[str, ...], shell: bool, as_json: bool, **options: Any) -> N
         copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
         remark(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
-        with _holding_interrupts():
+        with holding_interrupts():
             connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
         copy_out(follower.to_the_end(narrator), out)
         raise
@@ -230,8 +237,12 @@ def _config_name(path: str, word: str) -> str:
     )
 
 
-def _send(connection: Connection, body: dict[str, Any]) -> dict[str, Any]:
-    reply: dict[str, Any] = connection.call("POST", "/api/queue/submit", body)
+def _send(connection: Connection, body: dict[str, Any], snapshot: bool) -> dict[str, Any]:
+    body = body | commit_of(body)
+    with in_snapshot(body, say) if snapshot else nullcontext((body, None)) as (sent, discard):
+        reply: dict[str, Any] = connection.call("POST", "/api/queue/submit", sent)
+        if discard and not reply["success"]:
+            discard()
     if "config_name" in body and (reply["error"] or "").startswith("there is no config"):
         reply["error"] += "; to run a command, put -- before it"
     return reply
@@ -282,20 +293,3 @@ def _placed(reply: dict[str, Any]) -> str:
         return subject + (" in the cloud" if reply["estimated_cost"] else "")
     simulated = " (simulated)" if reply["simulated"] else ""
     return f"{subject} on GPU {listing(reply['allocated_gpus'], most=16)}{simulated}"
-
-
-@contextmanager
-def _holding_interrupts() -> Iterator[list[int]]:
-    """Ctrl-C in mid-request would leave a job whose id nobody knows. A second one gets through."""
-    seen: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        seen.append(number)
-        if len(seen) > 1:
-            raise KeyboardInterrupt
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield seen
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

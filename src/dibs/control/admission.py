@@ -5,24 +5,18 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import approvals, budgets, dependencies, gate, queue_sync, rules
-from dibs.control.approvals import Need
+from dibs.control import approvals, dependencies, screening
+from dibs.control.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Need
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import require_submitter
-from dibs.control.queues import closed_by
 from dibs.control.specs import Draft
 from dibs.control.state import State, ticket_for
-from dibs.model.errors import Invalid, NotFound, Rejected, WrongState
-from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter, JobSpec
-from dibs.model.people import PRIORITY_OF, Level, User
-from dibs.model.queue import Queue, lineage
-from dibs.model.queue_rules import require_queue
-from dibs.model.reasons import Reason, ReasonCode
-from dibs.model.resources import Target
-from dibs.model.settings import Settings
-from dibs.model.text import listing, quote
-from dibs.model.units import format_duration
-from dibs.scheduler.changes import Enqueue, SetNode, SetPaused, SetQueues, SetSettings, Ticket
+from dibs.model.errors import Invalid, Rejected, WrongState
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter
+from dibs.model.people import PRIORITY_OF, User
+from dibs.model.reasons import Reason
+from dibs.model.text import listing
+from dibs.scheduler.changes import Enqueue, SetPaused, Ticket
 from dibs.scheduler.core import Scheduler
 
 # Trying a job out copies the scheduler, with this much of its backlog.
@@ -108,7 +102,7 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     else:
         found = _try_out(state, owner, ticket_for(job))
     if draft.no_wait and found.reason:
-        raise Rejected(f"it cannot start now: {_with_remedy(found.reason)}")
+        raise Rejected(f"it cannot start now: {screening.with_remedy(found.reason)}")
     cost = sum(job.spec.estimated_cost for job in jobs)
     return replace(found, estimated_cost=cost, warnings=tuple(warnings), count=len(jobs))
 
@@ -144,24 +138,11 @@ def _screen(
     """The jobs that the drafts would be, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
-    samples = {(d.spec.queue, d.spec.request, d.spec.replicas, d.spec.cloud): d for d in drafts}
-    for draft in samples.values():
-        _refuse_if_hopeless(state, owner, _new_job(state, owner, draft, 1))
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
-    for job in jobs:
-        job.spec = _with_time_limit(state, job.spec)
-        _check_grace(state, owner, job.spec)
-    over_budget, warnings = budgets.screen(state, jobs)
-    matches = rules.matches(state, owner, jobs)
-    warnings += budgets.give_deadlines(state, jobs)
-    needs: list[Need | None] = []
-    for draft, match, shortfall in zip(drafts, matches, over_budget, strict=True):
-        rule, how = match or (None, None)
-        reason = "; ".join(filter(None, [how, shortfall]))
-        asked = (
-            "a job that it retries was not approved" if draft.retry_of else "its submitter asked"
-        )
-        needs.append(Need(reason or asked, rule) if reason or draft.wants_approval else None)
+    needs, warnings = screening.screen(state, owner, jobs, new=True)
+    for nth, draft in enumerate(drafts):
+        if draft.wants_approval and not needs[nth]:
+            needs[nth] = Need(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)
     return jobs, needs, warnings
 
 
@@ -206,83 +187,6 @@ def _lifts_settling(state: State, caller: User) -> bool:
     return not state.scheduler.backlog.has_jobs_of(caller.id)
 
 
-def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
-    name = job.spec.queue
-    if job.spec.cloud and state.backends.cloud is None:
-        raise Rejected(gate.NO_PROVIDER)
-    if lack := gate.lack_of_account(state, job):
-        raise Rejected(f"{lack.message}; {lack.remedy}")
-    try:
-        queue_sync.refuse_if_left_out(state, name)
-        require_queue(state.queues, name)
-    except NotFound as error:
-        raise Rejected(str(error)) from None
-    for queue in lineage(state.queues, name) if owner.level is not Level.ADMIN else ():
-        if queue.teams and owner.team not in queue.teams:
-            own = f"is in {owner.team}" if owner.team else "is in none"
-            raise Rejected(
-                f"queue {quote(queue.name)} is only for the teams {listing(queue.teams)}, and "
-                f"{owner.name} {own}"
-            )
-    # A cloud job uses no quota, so its queue is only what it is counted under.
-    if (children := state.scheduler.children_of(name)) and not job.spec.cloud:
-        raise Rejected(
-            f"only leaves hold jobs, and queue {quote(name)} is the parent of {listing(children)}"
-        )
-    if away := queue_sync.why_unknown(state):
-        raise Rejected(f"queue {quote(name)} is Unknown, since its cluster is away: {away}")
-    if closed := closed_by(state.queues, name):
-        remedy = f"; `dibs queue open {closed.name}` opens it" * (not state.queue_sync.source)
-        raise Rejected(f"queue {quote(closed.name)} is closed{remedy}")
-    reason = state.scheduler.why_never(ticket_for(job))
-    if reason and job.spec.image:
-        reason = _why_never_in_cluster(state, job)
-    # A worker may yet join.
-    target, has_nodes = job.spec.request.target, bool(state.scheduler.machines)
-    may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
-    if reason and (
-        reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change
-    ):
-        raise Rejected(f"it can never run here: {_with_remedy(reason)}")
-
-
-def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
-    """A job holds its GPUs through its grace, past any time limit, eviction or cancel."""
-    most = state.settings.max_grace
-    if spec.grace > most and owner.level is not Level.ADMIN:
-        raise Rejected(
-            f"a grace of {format_duration(spec.grace)} is above max_grace, {format_duration(most)}"
-        )
-
-
-def _why_never_in_cluster(state: State, job: Job) -> Reason | None:
-    """The Pods of others come and go, and so may the first node."""
-    nodes = state.backends.cluster.empty_nodes() if state.backends.cluster else []
-    empty = Scheduler.rebuilt_from(
-        [SetSettings(state.settings), SetQueues(state.queues), *map(SetNode, nodes)]
-    )
-    return empty.why_never(ticket_for(job)) if nodes else None
-
-
-def _with_time_limit(state: State, spec: JobSpec) -> JobSpec:
-    """The nearest queue that states a limit decides, and else the settings."""
-    sources: list[Queue | Settings] = [*lineage(state.queues, spec.queue), state.settings]
-    default = next(filter(None, (source.default_time_limit for source in sources)), None)
-    most = next(filter(None, (source.max_time_limit for source in sources)), None)
-    if spec.time_limit and most and spec.time_limit > most:
-        raise Rejected(
-            f"the time limit of {format_duration(spec.time_limit)} is above the max_time_limit of "
-            f"queue {quote(spec.queue)}, {format_duration(most)}"
-        )
-    if spec.time_limit or not (default or most):
-        return spec
-    return replace(spec, time_limit=min(filter(None, (default, most))))
-
-
-def _with_remedy(reason: Reason) -> str:
-    return f"{reason.message}; to start it: {reason.remedy}" if reason.remedy else reason.message
-
-
 def _new_job(state: State, owner: User, draft: Draft, nth: int) -> Job:
     number = state.last_number + nth
     group_id = draft.group_id
@@ -299,7 +203,8 @@ def _new_job(state: State, owner: User, draft: Draft, nth: int) -> Job:
         queued_at=state.clock.wall(),
         priority=PRIORITY_OF[owner.level],
         priority_override=draft.priority_override,
-        max_attempts=state.settings.max_attempts,
+        # After a reboot, nobody would know that it had booked other GPUs.
+        max_attempts=1 if draft.spec.booking else state.settings.max_attempts,
         waiting_since=state.now(),
         retry_of=draft.retry_of,
         group_id=group_id,

@@ -20,6 +20,9 @@ from dibs.model.states import Status
 from dibs.model.text import plural
 from dibs.model.units import format_duration
 
+ASKED_FOR = "its submitter asked"
+NOT_APPROVED_BEFORE = "a job that it retries was not approved"
+
 _LONGEST_NOTE = 2000
 _LONGEST_COMMAND = 80
 
@@ -36,7 +39,7 @@ class Need(Struct, frozen=True):
 
 
 def open_request(state: State, job: Job, need: Need) -> None:
-    """For a job that is about to be added."""
+    """For a job that is about to be added, or has been withdrawn for an edit."""
     spec = job.spec
     approval = Approval(
         id=state.next_id("approval"),

@@ -128,6 +128,8 @@ def _take_back(state: State, job: Job, attempt: Attempt, cause: str | None) -> N
 def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
+    if report.timed_out and job.spec.booking:
+        return Outcome.COMPLETED, "its time is up"
     if report.timed_out:
         if attempt.remote and not job.spec.time_limit:
             return Outcome.TIMED_OUT, "reached the deadline of 1h that a blocking budget gave it"

@@ -113,6 +113,25 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
     return needs, list(warnings.values())
 
 
+def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, list[str]]:
+    """As `screen`, for what a running job would use beyond its present estimate."""
+    need, warnings = None, []
+    for budget in state.spending.covering(job):
+        more = estimate(longer, budget.unit) - estimate(job, budget.unit)
+        if more > 0 and not fits(more, room := state.spending.left(budget)):
+            amounts = budget.unit.describe(more), budget.unit.describe(max(room, 0.0))
+            shortfall = (
+                f"that takes {amounts[0]} more, and {budget.describe()} has {amounts[1]} left"
+            )
+            if budget.action is Action.BLOCK:
+                raise Rejected(shortfall)
+            if budget.action is Action.APPROVE:
+                need = shortfall
+            else:
+                warnings.append(shortfall)
+    return need, warnings
+
+
 def give_deadlines(state: State, jobs: Sequence[Job]) -> list[str]:
     """A budget weighs a cloud job at its estimate, so it may run no longer. Returns warnings."""
     warnings = {}

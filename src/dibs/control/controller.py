@@ -89,6 +89,9 @@ class Controller:
             for place in Place
         }
         local.adopt([(ref, part.gpu_uuids) for ref, part in at[Place.LOCAL]])
+        for ref, _ in at[Place.LOCAL]:
+            if limit := self.state.jobs[ref.job_id].spec.time_limit:
+                local.retime(ref, limit)  # it may have been edited just before a crash
         if cluster:
             cluster.adopt([ref for ref, _ in at[Place.KUBERNETES]])
         elif pods := [ref.job_id for ref, _ in at[Place.KUBERNETES]]:
@@ -213,6 +216,10 @@ class Controller:
                 cloud.start(cloud_order)
         for ref in effects.stops:
             self._backends.stop(ref)
+        for ref, seconds in effects.retimings:
+            self._backends.retime(ref, seconds)
+        for check in effects.tree_checks:
+            local.check_tree(check)
         for ref in effects.releases:
             self._backends.release(ref)
         for farewell in effects.farewells:

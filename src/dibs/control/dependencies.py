@@ -46,6 +46,20 @@ def outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
     return Outlook(tuple(dict.fromkeys(awaits)), doom)
 
 
+def refuse_circle(state: State, jobs: Sequence[Job], awaits: Sequence[Dependency]) -> None:
+    """Only an edit can make one, since a new job has no followers."""
+    own, seen = {job.id for job in jobs}, set[str]()
+    for first in awaits:
+        ahead = [first.on]
+        while ahead:
+            if (awaited := ahead.pop()) in own:
+                raise Rejected(f"it cannot follow {first.on}: each would wait for the other")
+            if awaited not in seen:
+                seen.add(awaited)
+                ahead += state.prerequisites.groups.unfinished(awaited)
+                ahead += [d.on for d in state.jobs[awaited].awaits] if awaited in state.jobs else []
+
+
 def give_up(state: State, job: Job, doom: str) -> None:
     finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {doom}")
 

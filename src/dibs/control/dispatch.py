@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from dibs.accounts import NOBODY
-from dibs.control import budgets, cluster_jobs, dependencies, gangs, gate
+from dibs.control import budgets, checkouts, cluster_jobs, dependencies, gangs, gate
 from dibs.control.cloud_jobs import cloud_launch_for
 from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
@@ -91,6 +91,7 @@ def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
         _launch(state, job, [site for _, site in sites]) if sites else _launch_in_cloud(state, job)
     )
     state.spending.track(job)
+    checkouts.order_check(state, job)
     state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
 
 

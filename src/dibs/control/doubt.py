@@ -26,6 +26,11 @@ def still_due(changes: Changes, effects: Effects, state: State) -> Effects:
         launches=[launch for launch in effects.launches if running(launch.ref)],
         cloud_launches=[launch for launch in effects.cloud_launches if running(launch.ref)],
         stops=[ref for ref in effects.stops if (attempt := running(ref)) and attempt.stopping],
+        retimings=[
+            (ref, seconds)
+            for ref, seconds in effects.retimings
+            if running(ref) and state.jobs[ref.job_id].spec.time_limit == seconds
+        ],
         strays=[stray for stray in effects.strays if stray[0] in state.strays],
         erasures=[erasure for erasure in effects.erasures if erasure[0] in state.unerased],
     )

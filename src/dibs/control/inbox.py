@@ -1,6 +1,6 @@
 """Hands each report from a back end to whatever deals with it."""
 
-from dibs.control import attempts, queue_sync, worker_reports
+from dibs.control import attempts, checkouts, queue_sync, worker_reports
 from dibs.control.state import State
 from dibs.model.launch import (
     AttemptEnded,
@@ -11,6 +11,7 @@ from dibs.model.launch import (
     QueuesChanged,
     Report,
     StraySettled,
+    TreeChecked,
 )
 from dibs.model.node import Place
 
@@ -31,6 +32,8 @@ def take(state: State, report: Report) -> None:
             queue_sync.follow(state)
         case FilesErased(job_ids):
             state.note_erased(job_ids)
+        case TreeChecked():
+            checkouts.note(state, report)
         case Progressed():
             attempts.progress(state, report)
         case StraySettled():

@@ -78,13 +78,16 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
     return rule
 
 
-def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, str] | None]:
-    """For each of a submission's jobs, the first rule that it meets, and how."""
+def matches(
+    state: State, owner: User, jobs: Sequence[Job], new: bool
+) -> list[tuple[Rule, str] | None]:
+    """For each job, the first rule that it meets, and how. Only new ones add to the day's count."""
     rules = [
         rule
         for rule in list_rules(state)
         if rule.is_active and rule.applies_to_level in (None, owner.level)
         if owner.level not in rule.exempt_levels
+        if new or rule.condition is not Condition.DAILY_JOBS_EXCEED
     ]
     counts = any(rule.condition is Condition.DAILY_JOBS_EXCEED for rule in rules)
     earlier = _submitted_lately(state, owner) if counts else 0

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 from dibs.control import actions, people
+from dibs.control.edits.drafting import Editing
 from dibs.control.group_queries import GroupQueries
 from dibs.control.logs import Logs
 from dibs.control.loop import ControlLoop
@@ -39,6 +40,7 @@ class Service:
         self.groups = GroupQueries(loop, self.queries)
         self.notifications = Desk(loop)
         self.submissions = Submissions(loop, self.queries, self.notifications, config_root)
+        self.editing = Editing(loop, self.queries, self.submissions)
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
         self.require_ready = loop.require_ready

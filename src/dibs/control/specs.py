@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from dibs import configs
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
+from dibs.control import bookings
 from dibs.control.cloud_jobs import for_cloud
 from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
 from dibs.control.conditions import apply_conditions
@@ -19,7 +21,7 @@ from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
 from dibs.control.requests import apply_request, as_pairs, naming
 from dibs.model.errors import Invalid, Malformed
-from dibs.model.job import ConfigRef, Job, JobSpec, Payload
+from dibs.model.job import Checkout, ConfigRef, Job, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.people import check_priority
 from dibs.model.placeholders import fill
@@ -79,6 +81,24 @@ class Context(Struct, frozen=True):
 
 
 def draft_submission(submission: Submission, context: Context) -> Draft:
+    if submission.booking:
+        return _apply(bookings.spec_for(submission, context.queue), Payload(), submission, context)
+    draft = _draft_program(submission, context)
+    if (submission.git_commit, submission.git_root, submission.snapshot_of) == (None, None, None):
+        return draft
+    return replace(draft, spec=_with_origin(draft.spec, submission, context.now))
+
+
+def _with_origin(spec: JobSpec, submission: Submission, now: float) -> JobSpec:
+    commit, root, original = submission.git_commit, submission.git_root, submission.snapshot_of
+    if commit is not None or root is not None:
+        if not (root and commit and re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit)):
+            raise Invalid("git_commit must be a whole hash, and goes with git_root")
+        spec = replace(spec, checkout=Checkout(_check_path("git_root", root), commit, now))
+    return replace(spec, snapshot_of=original and _check_path("snapshot_of", original))
+
+
+def _draft_program(submission: Submission, context: Context) -> Draft:
     line = submission.shell if isinstance(submission.shell, str) else None
     given = [
         value for value in (submission.command, line, submission.config_name) if value is not None
@@ -106,21 +126,27 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
 
 def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Context) -> Draft:
     spec = replace(job.spec, after=job.awaits)
-    if spec.point and options.name:
-        options = replace(options, name=fill(options.name, dict(spec.point.values)))
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
         spec = replace(spec, command=tuple(shlex.split(context.settings.launcher)))
-    draft = _apply(spec, payload, options, context)
+    draft = redraft(spec, payload, options, context)
     # One that was never approved must not get in by the back door.
     unapproved = job.approval_id is not None and not job.attempts
     wants_approval = draft.wants_approval or unapproved
     return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
 
 
+def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
+    if spec.point and options.name:
+        options = replace(options, name=fill(options.name, dict(spec.point.values)))
+    if options.cwd not in (None, spec.cwd):
+        spec = replace(spec, checkout=None, snapshot_of=None)
+    return _apply(spec, payload, options, context)
+
+
 def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     settings, snapshot = context.settings, submission.config_files
-    cwd = context.config_cwd() if submission.cwd is None else _check_cwd(submission.cwd)
+    cwd = context.config_cwd() if submission.cwd is None else _check_path("cwd", submission.cwd)
     inherited = plain_environment(context.account) | (submission.inherited_env or {})
     config_env: dict[str, str] = {}
     if snapshot is None:
@@ -148,7 +174,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     stated = {
         "name": None if options.name is None else check_name("the name", options.name),
         "queue": options.queue,
-        "cwd": None if options.cwd is None else _check_cwd(options.cwd),
+        "cwd": None if options.cwd is None else _check_path("cwd", options.cwd),
         "umask": _within("umask", options.umask, 0o777),
         "retries": _within("retries", options.retries, _MOST_RETRIES),
         "grace": _duration("grace", options.grace),
@@ -179,6 +205,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     encoded = json.encode(payload)
     priority = check_priority(options.priority)
     warnings: list[str] = []
+    if spec.booking:
+        bookings.check(spec, options)
     if spec.image or goes_to_cluster(options):
         spec, warnings = for_cluster(spec, payload, options, context.settings, context.has_cluster)
     if spec.request.target is Target.CLOUD:
@@ -259,10 +287,10 @@ def _check_command(command: list[str]) -> tuple[str, ...]:
     return tuple(command)
 
 
-def _check_cwd(cwd: str) -> str:
-    if not cwd.startswith("/") or "\0" in cwd or len(cwd) > 4096:
-        raise Invalid(f"cwd must be an absolute path, not {quote(cwd)}")
-    return cwd
+def _check_path(option: str, path: str) -> str:
+    if not path.startswith("/") or "\0" in path or len(path) > 4096:
+        raise Invalid(f"{option} must be an absolute path, not {quote(path)}")
+    return path
 
 
 def _check_env(option: str, env: dict[str, str]) -> dict[str, str]:

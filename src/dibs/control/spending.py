@@ -34,12 +34,15 @@ class Spending:
         """Call after every change to a job."""
         if not self.budgets:
             return
-        for budget, amount in self._estimates.pop(job.id, ()):
-            self._pending[budget] -= amount
+        self.forget(job)
         if job.status is Status.PENDING:
             self._estimates[job.id] = [(b, estimate(job, b.unit)) for b in self.covering(job)]
             for budget, amount in self._estimates[job.id]:
                 self._pending[budget] += amount
+
+    def forget(self, job: Job) -> None:
+        for budget, amount in self._estimates.pop(job.id, ()):
+            self._pending[budget] -= amount
 
     def recount(self) -> None:
         """Call when a budget has changed."""

@@ -21,7 +21,7 @@ from dibs.model.accounting import AuditEntry, Stray
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.changes import Changes
 from dibs.model.job import Attempt, Event, Job, JobFilter, Payload
-from dibs.model.launch import AttemptRef, CloudLaunch, Launch
+from dibs.model.launch import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -41,6 +41,8 @@ class Effects(Struct):
 
     launches: list[Launch] = []
     stops: list[AttemptRef] = []
+    retimings: list[tuple[AttemptRef, float]] = []  # with the new time limit
+    tree_checks: list[TreeCheck] = []
     releases: list[AttemptRef] = []
     cloud_launches: list[CloudLaunch] = []
     greetings: list[Greeting] = []
@@ -250,6 +252,12 @@ class State:
                 ticket = replace(ticket, waiting_since=None)
             self.scheduler.apply(changes.Enqueue(ticket))
 
+    def withdraw(self, job: Job) -> None:
+        """Takes a waiting job out of every line. `reschedule` puts it back, as it then is."""
+        self.spending.forget(job)
+        self.prerequisites.withdraw(job)
+        self.scheduler.apply(changes.Remove(job.id))
+
     def stop_waiting(self, job: Job) -> None:
         if job.waiting_since is not None:
             job.waited += max(0.0, self.now() - job.waiting_since)
@@ -284,7 +292,7 @@ def likeness_of(job: Job) -> object:
 def ticket_for(job: Job) -> Ticket:
     return Ticket(
         id=job.id,
-        order=job.number,
+        order=job.order,
         request=job.spec.request,
         replicas=job.spec.replicas,
         queue=job.spec.queue,

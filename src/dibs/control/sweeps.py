@@ -31,8 +31,7 @@ def expand(template: Draft, submission: Submission) -> list[Draft]:
         raise TooLarge(f"a sweep may hold {MAX_BATCH_JOBS:,} jobs, not {size:,}")
     if template.no_wait:
         raise Invalid("no_wait is for single jobs")
-    if (most := submission.max_parallel) is not None and not 1 <= most <= MAX_BATCH_JOBS:
-        raise Invalid(f"max_parallel must be from 1 to {MAX_BATCH_JOBS:,}, not {quote(most)}")
+    most = check_max_parallel(submission.max_parallel)
     payload = json.decode(template.payload, type=Payload)
     config = payload.config_files.get(CONFIG_FILE, "")
     in_config = not axes.keys().isdisjoint(placeholders.names_in([config]))
@@ -51,6 +50,12 @@ def expand(template: Draft, submission: Submission) -> list[Draft]:
             draft = replace(draft, payload=own, payload_digest=digest_of(own))
         drafts.append(draft)
     return drafts
+
+
+def check_max_parallel(most: int | None) -> int | None:
+    if most is not None and not 1 <= most <= MAX_BATCH_JOBS:
+        raise Invalid(f"max_parallel must be from 1 to {MAX_BATCH_JOBS:,}, not {quote(most)}")
+    return most
 
 
 def _own_words(spec: JobSpec) -> tuple[str, ...]:

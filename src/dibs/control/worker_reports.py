@@ -115,7 +115,8 @@ def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
     for job, ref in _replicas_on(state, worker):
         attempt = job.attempts[-1]
         part, stop = attempt.parts[ref.rank], bool(attempt.stopping)
-        expected.append((ref, wire.Known(ref.handle, part.gpu_uuids, stop)))
+        known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.time_limit)
+        expected.append((ref, known))
         if part.lease:
             fenced.add(ref.handle)
     return Greeting(worker.id, report.link, worker.name, expected, frozenset(fenced))

@@ -13,6 +13,7 @@ from dibs.model.queue import Queue
 class Changes(Struct):
     new_jobs: dict[int, Job] = {}
     changed_jobs: dict[int, Job] = {}
+    edited_jobs: dict[int, str] = {}  # those with a new spec, and each one's old payload digest
     deleted_jobs: list[Job] = []
     events: list[tuple[int, Event]] = []
     payloads: dict[str, bytes] = {}

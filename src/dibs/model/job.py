@@ -42,6 +42,14 @@ class Point(Struct, frozen=True, omit_defaults=True):
     max_parallel: int | None = None
 
 
+class Checkout(Struct, frozen=True):
+    """The git work tree that a job was submitted from."""
+
+    root: str
+    commit: str
+    seen_at: float
+
+
 class JobSpec(Struct, frozen=True, kw_only=True):
     """What was asked for, less the secrets."""
 
@@ -67,6 +75,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     window: Window | None = None
     point: Point | None = None
     notify: tuple[str, ...] = ()  # only the schemes of the URLs in its payload
+    checkout: Checkout | None = None
+    snapshot_of: str | None = None  # the directory of which `cwd` is a copy
+    booking: bool = False  # it only holds its GPUs, until its time limit
     image: str | None = None  # with one, an empty `cwd` means the image's own
 
     @property
@@ -176,7 +187,12 @@ class Job(Struct, kw_only=True):
     approval_id: int | None = None
     group_id: str | None = None
     awaits: tuple[Dependency, ...] = ()  # those of `spec.after` that are not yet met
+    moved_to: int | None = None  # the number whose place in line it has, if not its own
     attempts: list[Attempt] = []
+
+    @property
+    def order(self) -> int:
+        return self.moved_to or self.number
 
     @property
     def effective_priority(self) -> int:

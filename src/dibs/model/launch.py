@@ -64,6 +64,17 @@ class CloudLaunch(Struct, frozen=True, kw_only=True):
     remote: Remote
 
 
+class TreeCheck(Struct, frozen=True):
+    """An order to find the files of a git work tree that changed while a job waited."""
+
+    job_id: str
+    root: str
+    commit: str
+    account: str | None  # whose rights it is read with
+    since: float
+    until: float
+
+
 class Ending(StrEnum):
     EXITED = "exited"
     LAUNCH_FAILED = "launch_failed"
@@ -120,6 +131,11 @@ class FilesErased(Struct, frozen=True):
     job_ids: tuple[str, ...]
 
 
+class TreeChecked(Struct, frozen=True):
+    job_id: str
+    changed: tuple[str, ...] | None  # None if git could not read the tree
+
+
 Report = (
     AttemptEnded
     | Progressed
@@ -128,5 +144,6 @@ Report = (
     | NodeGone
     | QueuesChanged
     | FilesErased
+    | TreeChecked
     | WorkerReport
 )

@@ -55,7 +55,16 @@ class Submission(JobOptions, kw_only=True):
     sweep: dict[str, list[str | int | float]] | None = None
     array: str | None = None
     max_parallel: int | None = None
+    booking: bool = False
+    git_root: str | None = None
+    git_commit: str | None = None
+    snapshot_of: str | None = None
 
     @property
     def makes_group(self) -> bool:
         return (self.sweep, self.array, self.max_parallel) != (None, None, None)
+
+
+class Edit(JobOptions, kw_only=True):
+    before: str | None = None
+    max_parallel: int | None = None

@@ -63,6 +63,7 @@ class Known(Struct, frozen=True):
     stop: bool = False
     stale: bool = False  # it counts for nothing any more, but its log is still wanted
     log_size: int = 0
+    time_limit: float | None = None
 
 
 class Welcome(Message, frozen=True):
@@ -90,6 +91,11 @@ class Stop(Message, frozen=True):
     handle: str
 
 
+class Retime(Message, frozen=True):
+    handle: str
+    time_limit: float
+
+
 class Stored(Message, frozen=True):
     handle: str
     size: int
@@ -113,4 +119,4 @@ class Refused(Message, frozen=True):
 
 
 FromWorker = Hello | Described | Heartbeat | Output | Ended
-ToWorker = Welcome | Heard | Start | Stop | Stored | Release | Dismissed | Refused
+ToWorker = Welcome | Heard | Start | Stop | Retime | Stored | Release | Dismissed | Refused

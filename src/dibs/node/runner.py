@@ -67,6 +67,13 @@ class Runner:
             log.error("job %s: cannot ask it to stop, and will try again: %s", ref.job_id, error)
             self._loop.call_later(_RETRY_SECONDS, self.stop, ref)
 
+    def retime(self, ref: AttemptRef, seconds: float) -> None:
+        try:
+            with suppress(FileNotFoundError), Record(self._path(ref)) as record:
+                record.set_time_limit(seconds)
+        except OSError as error:
+            log.error("job %s: cannot change its time limit: %s", ref.job_id, error)
+
     def adopt(self, ref: AttemptRef) -> None:
         self._examine(ref, recovering=True)
 

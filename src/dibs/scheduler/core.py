@@ -144,6 +144,11 @@ class Scheduler:
             self._reasons[key] = explain(state, ticket)
         return self._reasons[key]
 
+    def waits_on(self, job_id: str) -> str | None:
+        """The waiting job that a running one could pass only by its time limit."""
+        booking = self._books.bookings.get(job_id)
+        return self._state.reservations.passed_by(booking) if booking else None
+
     def why_never(self, ticket: Ticket) -> Reason | None:
         """Why the job, which need not be queued, could not run even if nothing else did."""
         self._books.bring_up_to_date()

@@ -196,6 +196,18 @@ class Reservations:
                     return True
         return False
 
+    def passed_by(self, booking: Booking) -> str | None:
+        ticket = booking.ticket
+        for reservation in self.by_queue.values():
+            reserver = reservation.ticket
+            outranks = reserver.queue == ticket.queue and reserver.priority > ticket.priority
+            held_back = booking.started_at >= reservation.starves_at or (
+                outranks and (reserver.waiting_since or 0) < booking.started_at
+            )
+            if held_back and not reservation.nodes.keys().isdisjoint(booking.tenants):
+                return reserver.id
+        return None
+
     def window(self, reservation: Reservation) -> float:
         """The longest time limit with which a job may backfill."""
         ready_at = self._ready_at(reservation)

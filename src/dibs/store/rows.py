@@ -21,9 +21,22 @@ def job_row(job: Job) -> dict[str, Any]:
     row = structs.asdict(job)
     del row["attempts"]
     row["user_name"] = row.pop("user")
-    spec = job.spec
-    searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
-    return row | searched | {"spec": to_json(spec), "awaits": _awaits(job)}
+    return row | _spec_columns(job.spec) | {"awaits": _awaits(job)}
+
+
+def job_edit_row(job: Job) -> dict[str, Any]:
+    """The columns that only an edit changes."""
+    links = {"payload_digest": job.payload_digest, "approval_id": job.approval_id}
+    return {"job_number": job.number} | _spec_columns(job.spec) | links
+
+
+def _spec_columns(spec: JobSpec) -> dict[str, Any]:
+    return {
+        "spec": to_json(spec),
+        "name": spec.name,
+        "queue": spec.queue,
+        "provider": spec.provider,
+    }
 
 
 def job_state_row(job: Job) -> dict[str, Any]:
@@ -39,6 +52,7 @@ def job_state_row(job: Job) -> dict[str, Any]:
         "completed_at": job.completed_at,
         "error": job.error,
         "awaits": _awaits(job),
+        "moved_to": job.moved_to,
     }
 
 

@@ -58,6 +58,7 @@ jobs = Table(
     Column("provider", Text, nullable=False, server_default="local"),
     Column("group_id", Text),
     Column("awaits", Text),
+    Column("moved_to", BigInteger),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_name", "name"),
     Index("jobs_by_status", "status", "number"),

@@ -7,7 +7,15 @@ from msgspec import structs
 from sqlalchemy import Connection, Executable, bindparam, delete, exists, insert, select, update
 
 from dibs.model.changes import Changes
-from dibs.store.rows import approval_row, attempt_row, job_row, job_state_row, to_json, usage_row
+from dibs.store.rows import (
+    approval_row,
+    attempt_row,
+    job_edit_row,
+    job_row,
+    job_state_row,
+    to_json,
+    usage_row,
+)
 from dibs.store.schema import (
     approvals,
     attempts,
@@ -59,6 +67,9 @@ def _write_jobs(each: Each, changes: Changes) -> None:
     each(_INSERT_PAYLOAD, [{"digest": d, "content": c} for d, c in changes.payloads.items()])
     each(_INSERT_JOB, [job_row(job) for job in new])
     each(_UPDATE_JOB, [job_state_row(job) for job in changed])
+    if edited := changes.edited_jobs:
+        each(_UPDATE_JOB, [job_edit_row(job) for job in changed if job.number in edited])
+        each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in set(edited.values())])
     each(_DELETE_ATTEMPTS, [{"job_number": job.number} for job in changed])
     each(_INSERT_ATTEMPT, [attempt_row(job, a) for job in (*new, *changed) for a in job.attempts])
     each(_INSERT_EVENT, [structs.asdict(e) | {"job_number": n} for n, e in changes.events])

@@ -125,6 +125,8 @@ class Agent:
             match message:
                 case wire.Start(launch):
                     self._attempts.start(launch)
+                case wire.Retime(handle, seconds):
+                    self._attempts.retime(handle, seconds)
                 case wire.Stop(handle):
                     self._attempts.stop(handle)
                 case wire.Stored(handle, size):

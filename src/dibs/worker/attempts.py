@@ -64,6 +64,8 @@ class Attempts:
                 log.warning("stopping job %s, which the server has given up", _job_id(handle))
             if each is None or each.stop:
                 self.stop(handle)
+            elif each.time_limit:
+                self.retime(handle, each.time_limit)
         self._news.set()
 
     def disconnect(self) -> None:
@@ -84,6 +86,10 @@ class Attempts:
     def stop(self, handle: str) -> None:
         if (held := self._held.get(handle)) and not held.ended:
             self._backend.stop(_ref(handle))
+
+    def retime(self, handle: str, seconds: float) -> None:
+        if handle in self._held:
+            self._backend.retime(_ref(handle), seconds)
 
     def ended(self, report: AttemptEnded) -> None:
         if (held := self._held.get(report.ref.handle)) and not held.ended:

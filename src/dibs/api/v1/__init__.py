@@ -1,10 +1,21 @@
 """The native API."""
 
-from dibs.api.v1 import accounting, groups, jobs, nodes, notifications, people, queues, service
+from dibs.api.v1 import (
+    accounting,
+    edits,
+    groups,
+    jobs,
+    nodes,
+    notifications,
+    people,
+    queues,
+    service,
+)
 
 ROUTES = [
     jobs.ROUTES,
     groups.ROUTES,
+    edits.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
     people.ROUTES,

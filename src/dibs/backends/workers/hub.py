@@ -101,6 +101,10 @@ class Hub:
         if link := self._link_to(ref):
             link.send(wire.Stop(ref.handle))
 
+    def retime(self, ref: AttemptRef, seconds: float) -> None:
+        if link := self._link_to(ref):
+            link.send(wire.Retime(ref.handle, seconds))
+
     def release(self, ref: AttemptRef) -> None:
         if contact := self._by_name.get(ref.node):
             contact.fenced.discard(ref.handle)

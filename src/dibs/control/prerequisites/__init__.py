@@ -29,6 +29,11 @@ class Prerequisites:
         ready = on_time and job.status is Status.PENDING and not job.held and not job.awaits
         return self.groups.track(job, ready) if job.group_id else ready
 
+    def withdraw(self, job: Job) -> None:
+        self.calendar.forget(job)
+        if job.group_id:
+            self.groups.track(job, ready=False)
+
     def lack(self, job: Job) -> Reason | None:
         return _awaited(job) or self.calendar.lack(job) or self.groups.lack(job)
 

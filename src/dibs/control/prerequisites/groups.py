@@ -12,7 +12,7 @@ from dibs.model.text import plural
 
 _MOST_BLOCKERS = 5
 
-_Turn = tuple[int, int, str]  # minus the priority, the number, the id
+_Turn = tuple[int, int, str]  # minus the priority, the order, the id
 
 
 class _Group:
@@ -49,13 +49,17 @@ class Groups:
         group.through.pop(job.id, None)
         self._with_room.add(job.group_id)
         if ready:
-            group.turns[job.id] = -job.effective_priority, job.number, job.id
+            group.turns[job.id] = -job.effective_priority, job.order, job.id
             group.line.add(group.turns[job.id])
         elif job.ended:
             del group.unfinished[job.id]
             if not group.unfinished:
                 del self._groups[job.group_id]
         return False
+
+    def set_limit(self, group_id: str, limit: int) -> None:
+        self._groups[group_id].limit = limit
+        self._with_room.add(group_id)
 
     def take_due(self) -> list[str]:
         """The jobs that are let through now."""

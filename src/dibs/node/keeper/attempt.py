@@ -38,6 +38,7 @@ class Attempt:
         self._lease = Lease(self._order.get("lease"), self._order["grace"])
         self._account: Account | None = None
         self._main: subprocess.Popen[bytes] | None = None
+        self._began = math.inf
 
     def run(self) -> State:
         self._note()
@@ -51,7 +52,8 @@ class Attempt:
             except _CannotStart as error:
                 return self._state | {"error": str(error), "exit_code": error.exit_code}
             if started:
-                self._see_out(self._watch())
+                self._watch()
+                self._see_out()
         return self._state
 
     def _start(self) -> bool:
@@ -116,23 +118,20 @@ class Attempt:
             except OSError as error:
                 raise _explain(error, order["command"][0], order["cwd"]) from None
 
-    def _watch(self) -> float:
-        """Waits until the command ends or must be stopped. Returns when its time is up."""
-        limit = self._order["time_limit"]
-        began = time.monotonic()
-        deadline = math.inf if limit is None else began + limit
+    def _watch(self) -> None:
+        """Waits until the command ends or must be stopped."""
+        self._began = time.monotonic()
         while self._reap() and self._main_runs:
-            self._check_time_limit(deadline)
+            self._check_time_limit()
             if self._signals.terminating:
                 self._state["lost"] = "its keeper was told to terminate, as at a shutdown"
             elif self._lease.must_stop():
                 self._state["lost"] = "it is fenced, and its worker had no word from the server"
             if self._record.stop_requested or "lost" in self._state or "timed_out" in self._state:
-                return deadline
-            self._sleep(deadline - time.monotonic())
+                return
+            self._sleep(self._seconds_left())
         self._state["ended_by_itself"] = True
-        self._allow_for_shutdown(time.monotonic() - began)
-        return deadline
+        self._allow_for_shutdown(time.monotonic() - self._began)
 
     def _allow_for_shutdown(self, ran: float) -> None:
         """A job that saves its work and exits 0 at a shutdown has not completed."""
@@ -147,7 +146,7 @@ class Attempt:
         if self._signals.terminating:
             self._state["lost"] = "it was terminated together with its keeper, as at a shutdown"
 
-    def _see_out(self, deadline: float) -> None:
+    def _see_out(self) -> None:
         """Orphans come to the keeper, so having no children means that nothing is left."""
         if not self._reap():
             return
@@ -155,7 +154,7 @@ class Attempt:
         self._signal_all(self._order["stop_signal"])
         kill_at = time.monotonic() + self._order["grace"]
         while self._reap():
-            self._check_time_limit(deadline)
+            self._check_time_limit()
             if time.monotonic() >= kill_at or self._lease.must_kill():
                 self._signal_all(signal.SIGKILL)
             self._sleep(max(kill_at - time.monotonic(), _KILL_EVERY_SECONDS))
@@ -163,8 +162,12 @@ class Attempt:
     def _sleep(self, seconds: float) -> None:
         self._signals.sleep(min(seconds, self._lease.seconds_to_next_look()))
 
-    def _check_time_limit(self, deadline: float) -> None:
-        if self._main_runs and time.monotonic() >= deadline:
+    def _seconds_left(self) -> float:
+        limit = self._record.new_time_limit or self._order["time_limit"] or math.inf
+        return self._began + limit - time.monotonic()
+
+    def _check_time_limit(self) -> None:
+        if self._main_runs and self._seconds_left() <= 0:
             self._state["timed_out"] = True
 
     def _signal_all(self, number: int) -> None:

@@ -1,6 +1,7 @@
 """An attempt's record: the one file through which a server and a keeper agree on what happened.
 
     byte 0      set by the server to ask for a stop
+    bytes 1-7   set by the server: a new time limit in milliseconds, or zero
     bytes 8-15  the keeper's process id; zero until a keeper has claimed the attempt
     16-4095     the State, as JSON; the room is set aside at once, so a full disk cannot lose it
     4096-       the Order, as JSON
@@ -10,6 +11,7 @@ Whoever holds the file's lock owns the attempt. The kernel drops the lock when i
 
 import fcntl
 import json
+import math
 import os
 import signal
 from contextlib import suppress
@@ -24,7 +26,7 @@ DOORBELL = signal.SIGURG
 # Every process of an attempt inherits this variable, which is how strays are recognised.
 MARKER = "DIBS_ATTEMPT_ID"
 
-_PID_AT, _STATE_AT, _ORDER_AT = 8, 16, 4096
+_LIMIT_AT, _PID_AT, _STATE_AT, _ORDER_AT = 1, 8, 16, 4096
 _LONGEST_ERROR = 240  # characters; JSON may spend 12 bytes on each
 
 
@@ -109,8 +111,20 @@ class Record:
         return os.pread(self._fd, 1, 0) == b"\1"
 
     def request_stop(self) -> None:
-        """A keeper writes its id and then reads the flag, so one of the two sees the other."""
         os.pwrite(self._fd, b"\1", 0)
+        self._ring()
+
+    @property
+    def new_time_limit(self) -> float:
+        return int.from_bytes(os.pread(self._fd, _PID_AT - _LIMIT_AT, _LIMIT_AT), "little") / 1000
+
+    def set_time_limit(self, seconds: float) -> None:
+        milliseconds = math.ceil(seconds * 1000)
+        os.pwrite(self._fd, milliseconds.to_bytes(_PID_AT - _LIMIT_AT, "little"), _LIMIT_AT)
+        self._ring()
+
+    def _ring(self) -> None:
+        """A keeper writes its id and then reads the record, so one of the two sees the other."""
         pid = self._keeper_pid()
         if pid > 0 and not self.lock(wait=False):
             with suppress(ProcessLookupError, PermissionError):

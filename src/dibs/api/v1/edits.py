@@ -1,0 +1,32 @@
+"""Editing a job, or the waiting jobs of a group."""
+
+from litestar import patch
+from litestar.params import FromPath
+
+from dibs.api.call import Call, Routes
+from dibs.api.group_views import Entry, entry
+from dibs.model.people import Level
+from dibs.model.submission import Edit
+
+
+class Edited(Entry, kw_only=True):
+    warnings: list[str]
+
+
+@patch("/api/v1/jobs/{job:str}", summary="Change a job's options", tags=["jobs"])
+async def edit_job(request: Call, job: FromPath[str], data: Edit) -> Edited:
+    found = request.job(job)
+    warnings = await request.service.editing.edit(request.user, found, data)
+    await request.queries.nudge_forecast()
+    return Edited(job=entry(request, request.queries.job(found.id)).job, warnings=warnings)
+
+
+@patch("/api/v1/groups/{group:str}", summary="Change its waiting jobs' options", tags=["groups"])
+async def edit_group(request: Call, group: FromPath[str], data: Edit) -> Edited:
+    found = request.group(group)
+    warnings = await request.service.editing.edit(request.user, found, data)
+    summary = await request.service.groups.summary(found)
+    return Edited(group=entry(request, summary).group, warnings=warnings)
+
+
+ROUTES: Routes = {Level.VIEWER: [edit_job, edit_group]}

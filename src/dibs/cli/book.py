@@ -1,0 +1,155 @@
+"""`book`."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+import click
+
+from dibs.cli.common import DURATION, connect, format_option
+from dibs.cli.interrupts import holding_interrupts
+from dibs.cli.job_options import job_options, keeping_options, stated_options
+from dibs.cli.output import line, local_time, print_json, say
+from dibs.cli.watch import Narrator, describe_end
+from dibs.client.connection import Connection
+from dibs.client.jobs import Follower, Job, wait_for_end
+from dibs.model.errors import DibsError, Invalid
+
+_OFFERED = {
+    *("duration", "enter", "as_json", "gpus", "gpu_memory", "devices", "cpus", "memory"),
+    *("queue", "name", "priority", "no_wait", "target", "label", "at"),
+}
+_WARNING_SECONDS = 300
+_LOOK_SECONDS = 10
+
+
+@keeping_options(_OFFERED.__contains__)
+@click.command()
+@click.option("--for", "duration", type=DURATION, required=True, help="How long to hold them.")
+@click.option("--enter", is_flag=True, help="Open a shell that has them, and end with it.")
+@job_options
+@format_option()
+def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
+    """Call dibs on GPUs, for a notebook or a debugger.
+
+    It queues and is charged like a job that cannot be preempted, and takes one GPU unless told
+    otherwise. `dibs cancel` ends it early.
+
+    \b
+    Examples:
+      dibs book -g 2 --for 4h
+      dibs book --for 30m --enter
+    """
+    connection = connect()
+    body = stated_options(options, check_cwd=False) | {"booking": True, "time_limit": duration}
+    if "devices" not in body:
+        body.setdefault("gpus", "1")
+    if enter and ("label" in body or body.setdefault("target", "local") not in ("local", "auto")):
+        raise click.UsageError("--enter opens a shell on this machine, so it takes no worker")
+    if enter and not _is_this_machine(connection):
+        raise Invalid("--enter works only on the server's machine; book without it, and log in")
+    job, host, variables = _book(connection, body | ({"target": "local"} if enter else {}))
+    job_id, until = job["job_id"], _end_of(job)
+    if as_json:
+        facts = {"job_id": job_id, "host": host, "gpus": job["allocated_gpus"], "env": variables}
+        print_json(facts | {"until": until.isoformat()})
+    else:
+        simulated = " (simulated)" * job["simulated"]
+        gpus = f"GPU {variables['CUDA_VISIBLE_DEVICES']}{simulated} on {host}"
+        ending = "Leave this shell" if enter else f"`dibs cancel {job_id}`"
+        line(
+            f"{job_id} has {gpus} until {local_time(until.isoformat())}. {ending} to end it early."
+        )
+        if not enter:
+            line("export " + " ".join(f"{k}={shlex.quote(v)}" for k, v in variables.items()))
+    if enter:
+        sys.stdout.flush()
+        raise click.exceptions.Exit(_enter(connection, job_id, variables))
+
+
+def _is_this_machine(connection: Connection) -> bool:
+    nodes = (
+        connection.get("/api/v1/nodes")["nodes"] if not connection.endpoint.socket_path else None
+    )
+    host = os.uname().nodename.partition(".")[0].lower()
+    return nodes is None or any(
+        node["place"] == "local" and node["name"].partition(".")[0].lower() == host
+        for node in nodes
+    )
+
+
+def _book(connection: Connection, body: dict[str, Any]) -> tuple[Job, str, dict[str, str]]:
+    """Once it is its turn: the job, the host, and the variables that show its GPUs there."""
+    connection.get("/api/v1/server")
+    with holding_interrupts() as interrupts:
+        reply = connection.call("POST", "/api/v1/jobs", body)
+    job_id, said = reply["job_id"], b""
+    try:
+        if interrupts:
+            raise KeyboardInterrupt
+        for warning in reply["warnings"]:
+            say(warning)
+        for chunk in Follower(connection, job_id, attempt=1).to_the_end(Narrator()):
+            if (said := said + chunk).endswith(b"\n\n"):
+                break
+    except KeyboardInterrupt:
+        connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
+        say(f"{job_id} is cancelled")
+        raise
+    job = connection.get(f"/api/v1/jobs/{job_id}")
+    if job["is_terminal"]:
+        raise DibsError(describe_end(job))
+    variables = dict(sorted(entry.split("=", 1) for entry in said.decode().split()))
+    return job, variables.pop("host"), variables
+
+
+def _end_of(job: Job) -> datetime:
+    return datetime.fromisoformat(job["started_at"]) + timedelta(seconds=job["time_limit"])
+
+
+def _enter(connection: Connection, job_id: str, variables: dict[str, str]) -> int:
+    """The shell and the booking end together, whichever ends first."""
+    inherited = dict(os.environ)
+    if "ROCR_VISIBLE_DEVICES" in variables:
+        inherited.pop("HIP_VISIBLE_DEVICES", None)
+    try:
+        shell = subprocess.Popen(
+            [os.environ.get("SHELL") or "sh"], env=inherited | variables | {"DIBS_JOB_ID": job_id}
+        )
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, lambda *_: shell.send_signal(signal.SIGHUP))
+        threading.Thread(target=_hang_up_at_the_end, args=(job_id, shell), daemon=True).start()
+        code = shell.wait()
+    finally:
+        connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
+    return 128 - code if code < 0 else code
+
+
+def _hang_up_at_the_end(job_id: str, shell: subprocess.Popen[bytes]) -> None:
+    connection, warned_of = connect(may_start=False), None
+    while shell.returncode is None:
+        job = None
+        with suppress(DibsError):
+            job = wait_for_end(connection, job_id, time.monotonic() + _LOOK_SECONDS)
+        if job is None:
+            time.sleep(1)
+        elif job["is_terminal"] and shell.returncode is None:
+            say(f"the booking {job_id} has ended, and its shell ends with it")
+            return shell.send_signal(signal.SIGHUP)
+        elif (
+            end := _end_of(job)
+        ) != warned_of and end.timestamp() - time.time() < _WARNING_SECONDS:
+            warned_of = end
+            say(
+                f"this shell ends at {local_time(end.isoformat())}; `dibs edit {job_id} "
+                "--time-limit DURATION` extends it"
+            )
+    return None

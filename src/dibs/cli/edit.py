@@ -1,0 +1,49 @@
+"""`edit`."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import JOB, connect, format_option
+from dibs.cli.job_options import job_options, keeping_options, stated_options
+from dibs.cli.output import line, print_json, say
+from dibs.cli.show import print_wait
+from dibs.client import groups
+from dibs.model.units import format_duration
+
+
+@keeping_options(lambda name: name not in ("no_wait", "dry_run"))
+@click.command()
+@click.argument("job", type=JOB)
+@click.option("--before", type=JOB, help="Put it ahead of this other job of yours.")
+@click.option(
+    "--max-parallel", type=click.IntRange(1), metavar="N", help="Of a sweep: so many at once."
+)
+@job_options
+@format_option()
+def edit(job: str, as_json: bool, **options: Any) -> None:
+    """Change a waiting job or sweep, or a running job's time limit.
+
+    It keeps its place in line. Limits, budgets and approval rules are checked again.
+
+    \b
+    Examples:
+      dibs edit a3f9 --gpus 1 --time-limit 12h
+      dibs edit a3f9 --before 7c21
+    """
+    connection = connect()
+    if not (body := stated_options(options, check_cwd=False)):
+        raise click.UsageError("say what to change, as in: --time-limit 12h")
+    reply = connection.call("PATCH", groups.path_of(groups.find(connection, job)), body)
+    edited = groups.unwrap(reply)
+    shown = edited.get("foremost", edited)
+    for warning in reply["warnings"]:
+        say(warning)
+    if as_json:
+        return print_json(edited)
+    subject = f"{groups.id_of(edited)} is edited"
+    if shown["waiting"]:
+        verb = f"; {shown['job_id']} waits" if groups.is_group(edited) else ", and waits"
+        return print_wait(subject + verb, shown["position"], shown["waiting"], None)
+    limit = shown["time_limit"] and f", with a time limit of {format_duration(shown['time_limit'])}"
+    return line(f"{subject}, and is {edited['status']}{limit or ''}.")

@@ -1,0 +1,144 @@
+"""A copy of the working tree, made by its owner, for jobs to run in."""
+
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dibs.client.checkout import find_root, git
+from dibs.model.errors import Invalid, TooLarge
+from dibs.model.text import listing, quote
+from dibs.model.units import format_size
+
+MOST_BYTES, MOST_FILES = 2**30, 100_000
+
+
+class Snapshot(NamedTuple):
+    original: str
+    copy: str
+
+    def inside(self, path: str) -> str:
+        """Where a path of the original is in the copy. Any other stays as it is."""
+        real = os.path.realpath(path) if os.path.isabs(path) else path
+        if not _is_within(real, self.original):
+            return path
+        return os.path.normpath(os.path.join(self.copy, os.path.relpath(real, self.original)))
+
+    def has_copy_of(self, path: str) -> bool:
+        there = self.inside(path)
+        return there != path and os.path.isfile(there) and os.path.realpath(there) == there
+
+    def discard(self) -> None:
+        shutil.rmtree(self.copy, ignore_errors=True)
+
+
+def take_snapshot(cwd: str) -> Snapshot:
+    """Of the whole git work tree that holds `cwd`, and else of `cwd`."""
+    cwd, store = os.path.realpath(cwd), _store()
+    root = find_root(cwd) or cwd
+    name = f"{os.path.basename(root)[:40]}-{time.strftime('%Y%m%d-%H%M%S')}-"
+    try:
+        copied, linked = _plan(root, cwd, store)
+        os.makedirs(store, 0o700, exist_ok=True)
+        snapshot = Snapshot(root, tempfile.mkdtemp(prefix=name, dir=store))
+        try:
+            _fill(snapshot, copied, linked)
+            os.makedirs(snapshot.inside(cwd), exist_ok=True)
+        except BaseException:
+            snapshot.discard()
+            raise
+    except OSError as error:
+        raise Invalid(f"cannot take a snapshot in {store}: {error}") from None
+    return snapshot
+
+
+def _store() -> str:
+    """Not where a personal server may have fled from NFS: workers should see it too."""
+    chosen, home = os.environ.get("DIBS_SNAPSHOT_ROOT"), os.environ.get("DIBS_HOME")
+    data = os.environ.get("XDG_DATA_HOME", "")
+    default = os.path.join(data if os.path.isabs(data) else "~/.local/share", "dibs-trees")
+    return os.path.realpath(os.path.expanduser(chosen or (f"{home}/trees" if home else default)))
+
+
+def _plan(root: str, cwd: str, store: str) -> tuple[list[str], list[str]]:
+    """The paths to copy, and those to link."""
+    copied: dict[str, int] = {}
+    linked, total = [], 0
+    for path, ignored in _entries(root, store):
+        if ignored and _is_within(cwd, path):
+            raise Invalid(f"git ignores {quote(cwd)}, so a snapshot would not hold it")
+        if ignored:
+            linked.append(path)
+        elif os.path.lexists(path):  # a tracked file may have been deleted
+            found = os.lstat(path)
+            if stat.S_ISREG(found.st_mode) or stat.S_ISLNK(found.st_mode):
+                copied[path], total = found.st_size, total + found.st_size
+        if total > MOST_BYTES or len(copied) > MOST_FILES:
+            largest = sorted(copied, key=copied.__getitem__, reverse=True)[:3]
+            raise TooLarge(
+                f"a snapshot may copy {format_size(MOST_BYTES)} in {MOST_FILES:,} files, and "
+                f"{root} has more, such as {listing([os.path.relpath(p, root) for p in largest])}; "
+                "have git ignore its data, which is then linked"
+            )
+    return list(copied), linked
+
+
+def _entries(root: str, store: str) -> Iterator[tuple[str, bool]]:
+    """Each path, and whether git ignores it."""
+    if not os.path.exists(os.path.join(root, ".git")):
+        for entry in os.scandir(root):
+            if entry.is_dir(follow_symlinks=False):
+                is_cache = entry.name == "__pycache__"
+                yield from () if is_cache or entry.path == store else _entries(entry.path, store)
+            else:
+                yield entry.path, False
+        return
+    for path in _listed(root, "--cached", "--others"):
+        if os.path.isdir(path) and not os.path.islink(path):  # another repository
+            yield from () if _is_within(path, store) else _entries(path, store)
+        elif not _is_within(path, store):
+            yield path, False
+    last = None
+    for path in _listed(root, "--others", "--ignored", "--directory"):
+        # git lists a folder that holds only ignored files, and then those files as well.
+        if "__pycache__" not in path.split("/") and not (last and _is_within(path, last)):
+            yield (last := path), True
+
+
+def _listed(root: str, *which: str) -> list[str]:
+    if (names := git(root, "ls-files", "-z", "--exclude-standard", *which)) is None:
+        raise Invalid(f"git cannot list the files of {root}; `git status` there should say why")
+    paths = {
+        os.path.join(root, os.fsdecode(name).rstrip("/")) for name in names.split(b"\0") if name
+    }
+    return sorted(paths, key=lambda path: path.split("/"))
+
+
+def _fill(snapshot: Snapshot, copied: list[str], linked: list[str]) -> None:
+    original, copy = snapshot
+    # A repository of its own, sharing the objects, lets a job ask git about the code that it runs.
+    if git(copy, "clone", "--quiet", "--shared", "--no-checkout", original, ".") is not None:
+        git(copy, "read-tree", "HEAD")
+
+    def room_for(path: str) -> str:
+        there = os.path.join(copy, os.path.relpath(path, original))
+        os.makedirs(os.path.dirname(there), exist_ok=True)
+        return there
+
+    for path in copied:
+        if not os.path.islink(path):
+            shutil.copy2(path, room_for(path))
+            continue
+        target = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+        stays_inside = _is_within(target, original)
+        link = os.path.relpath(target, os.path.dirname(path)) if stays_inside else target
+        os.symlink(link, room_for(path))
+    for path in linked:
+        os.symlink(path, room_for(path))
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (path + "/").startswith(folder.rstrip("/") + "/")

@@ -1,0 +1,33 @@
+"""A booking is a job that says which GPUs it has, and holds them until its time limit."""
+
+from dibs.model.errors import Invalid, Malformed
+from dibs.model.job import JobSpec
+from dibs.model.resources import Target
+from dibs.model.submission import JobOptions, Submission
+
+# The empty line tells the client that this is all.
+_SCRIPT = (
+    'echo "host=$(uname -n)"; env | grep -E "^(CUDA_DEVICE_ORDER|(CUDA|ROCR)_VISIBLE_DEVICES)="; '
+    "echo; exec sleep 2147483647"
+)
+
+
+def spec_for(submission: Submission, queue: str) -> JobSpec:
+    if submission.command or submission.shell or submission.config_name or submission.makes_group:
+        raise Malformed("a booking runs nothing, so it takes no command, config or sweep")
+    return JobSpec(
+        command=("sh", "-c", _SCRIPT),
+        cwd="/",
+        name="booking",
+        queue=queue,
+        preemptible=False,
+        booking=True,
+    )
+
+
+def check(spec: JobSpec, options: JobOptions) -> None:
+    if not (spec.request.gpus and spec.time_limit):
+        raise Invalid("a booking needs gpus and a time_limit")
+    out_of_reach = spec.request.target in (Target.CLOUD, Target.KUBERNETES) or options.image
+    if out_of_reach or spec.replicas > 1:
+        raise Invalid("a booking is on one machine that you can log in to: this one, or a worker")

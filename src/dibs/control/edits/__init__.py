@@ -1,0 +1,54 @@
+"""Changing jobs that are in the queue already."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from dibs.control.edits import order, running, waiting
+from dibs.control.permissions import changeable
+from dibs.control.specs import Draft
+from dibs.control.state import State
+from dibs.model.errors import Invalid, WrongState
+from dibs.model.job import JobSpec
+from dibs.model.people import User
+from dibs.model.states import Status
+from dibs.model.submission import Edit
+
+
+class Revision(Struct, frozen=True):
+    """A job as it was when the edit was drafted, and what it is to become."""
+
+    job_id: str
+    spec: JobSpec
+    payload_digest: str
+    draft: Draft
+
+
+def apply(
+    state: State, caller: User, revisions: Sequence[Revision], edit: Edit, before: str | None
+) -> list[str]:
+    """To one job or to those of one group; to all of them, or to none. Returns warnings."""
+    pairs = [(job, each) for each in revisions if (job := state.jobs.get(each.job_id))]
+    if not pairs:
+        raise WrongState("it has ended, and can only be retried")
+    for job, revision in pairs:
+        if (changeable(caller, job).spec, job.payload_digest) != (
+            revision.spec,
+            revision.payload_digest,
+        ):
+            raise WrongState(f"job {job.id} was edited meanwhile; try again")
+    jobs = [job for job, _ in pairs]
+    queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
+    if not queued and edit.max_parallel is None:
+        return running.set_time_limit(state, caller, jobs, edit)
+    if before is not None:
+        if edit != Edit(before=edit.before):
+            raise Invalid("before takes no other options; edit in two steps")
+        order.move_before(state, caller, [job for job, _ in queued], before)
+        return []
+    warnings = waiting.revise(state, caller, queued, edit) if queued else []
+    if edit.max_parallel is not None:
+        order.set_max_parallel(state, caller, jobs, edit.max_parallel)
+    if len(queued) < len(jobs) and edit != Edit(max_parallel=edit.max_parallel):
+        warnings.append("its running jobs stay as they are")
+    return warnings

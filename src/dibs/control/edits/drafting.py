@@ -1,0 +1,60 @@
+"""Drafts an edit outside any turn, as a submission is drafted."""
+
+from dibs.control import edits
+from dibs.control.actions import unfinished_of
+from dibs.control.edits import Revision
+from dibs.control.edits.waiting import stated_in
+from dibs.control.loop import ControlLoop
+from dibs.control.permissions import changeable
+from dibs.control.queries import Queries
+from dibs.control.references import id_to_follow
+from dibs.control.specs import redraft
+from dibs.control.submissions import Submissions, check_options
+from dibs.control.sweeps import check_max_parallel
+from dibs.model.errors import Invalid, Malformed, WrongState
+from dibs.model.group import GroupRef
+from dibs.model.job import Job
+from dibs.model.people import User
+from dibs.model.submission import Edit
+from dibs.store.reader import Reader
+
+
+class Editing:
+    def __init__(self, loop: ControlLoop, queries: Queries, submissions: Submissions) -> None:
+        self._loop, self._queries, self._submissions = loop, queries, submissions
+
+    async def edit(self, caller: User, target: Job | GroupRef, edit: Edit) -> list[str]:
+        """Returns warnings."""
+        state = self._loop.state
+        if isinstance(target, GroupRef):
+            jobs = unfinished_of(state, caller, target)
+        else:
+            jobs = [] if changeable(caller, target).ended else [target]
+        _check(target, edit)
+        check_options(caller, edit, state.settings)
+        if not jobs:
+            raise WrongState(f"{target.id} has ended; `dibs retry` takes the same options")
+        before = None if edit.before is None else id_to_follow(state, caller, edit.before)
+        now = [(job.id, job.spec, job.payload_digest) for job in jobs]
+        context = await self._submissions.context(state.directory.user(jobs[0].user_id), [edit])
+
+        def draft(reader: Reader) -> list[Revision]:
+            payloads = {digest: reader.payload(digest) for digest in {each[2] for each in now}}
+            return [
+                Revision(job_id, spec, digest, redraft(spec, payloads[digest], edit, context))
+                for job_id, spec, digest in now
+            ]
+
+        revisions = await self._queries.read(draft)
+        return await self._loop.do(
+            lambda state: edits.apply(state, caller, revisions, edit, before)
+        )
+
+
+def _check(target: Job | GroupRef, edit: Edit) -> None:
+    if not stated_in(edit):
+        raise Malformed("say what to change")
+    if edit.no_wait or edit.dry_run:
+        raise Invalid("no_wait and dry_run are for new jobs")
+    if check_max_parallel(edit.max_parallel) and isinstance(target, Job):
+        raise Invalid(f"max_parallel is for a sweep or an array, and {target.id} is one job")

@@ -1,0 +1,72 @@
+"""The one thing that can change about a running job: its time limit."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from dibs.control import budgets, rules, screening
+from dibs.control.edits.waiting import stated_in
+from dibs.control.state import State, live_refs
+from dibs.model.errors import Rejected, WrongState
+from dibs.model.job import Job
+from dibs.model.node import Place
+from dibs.model.people import Level, User
+from dibs.model.submission import Edit
+from dibs.model.units import format_duration, parse_duration
+
+_FIXED_AT = {Place.KUBERNETES: "Kubernetes", Place.CLOUD: "its provider"}
+
+
+def set_time_limit(state: State, caller: User, jobs: Sequence[Job], edit: Edit) -> list[str]:
+    job, *others = jobs
+    if others:
+        raise WrongState(f"all that is left of {job.group_id} runs; edit its jobs one by one")
+    if edit.time_limit is None or len(stated_in(edit)) > 1:
+        raise WrongState(f"job {job.id} is running, so only its time limit can change")
+    limit, before = parse_duration(edit.time_limit), job.spec.time_limit
+    _check_reach(state, job, limit)
+    changed = replace(job, spec=replace(job.spec, time_limit=limit))
+    need, warnings = budgets.screen_extension(state, job, changed)
+    if before and limit > before:
+        screening.with_time_limit(state, changed.spec)
+        if caller.level is not Level.ADMIN:
+            _check_extension(state, changed, need)
+    job.spec = changed.spec
+    state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+    state.effects.retimings += [(ref, limit) for ref in live_refs(job, job.attempts[-1])]
+    change = f"time limit from {format_duration(before) if before else 'none'} to "
+    change += format_duration(limit)
+    state.update(job, "edited", caller.name, change)
+    state.audit(caller, "job.edit", f"job {job.id}", f"of {job.user}: {change}")
+    return warnings
+
+
+def _check_reach(state: State, job: Job, limit: float) -> None:
+    attempt = job.attempts[-1]
+    ran = state.now() - attempt.started_steady
+    if attempt.stopping or ran >= (job.spec.time_limit or float("inf")):
+        raise WrongState(f"job {job.id} is being stopped already")
+    if limit <= ran:
+        raise Rejected(
+            f"a time limit counts from the start, and job {job.id} has run for "
+            f"{format_duration(ran)}; `dibs cancel` stops it now"
+        )
+    for ref in live_refs(job, attempt):
+        if keeper := _FIXED_AT.get(ref.place):
+            raise WrongState(f"{keeper} keeps the time limit of job {job.id}, which is now fixed")
+        worker = state.fleet.worker_named(ref.node) if ref.place is Place.WORKER else None
+        is_away = worker and not state.backends.workers.presence(worker.id).connected
+        if is_away or ref.handle in state.elsewhere:
+            raise WrongState(f"{ref.node} is out of reach, so job {job.id} cannot be told")
+
+
+def _check_extension(state: State, job: Job, over_budget: str | None) -> None:
+    """A running job cannot wait for a yes, so the one who could give any must make the edit."""
+    (match,) = rules.matches(state, state.directory.user(job.user_id), [job], new=False)
+    if need := over_budget or (match and match[1]):
+        raise Rejected(f"more time needs approval ({need}); an admin can make this edit")
+    if state.scheduler.waits_on(job.id):
+        raise Rejected(
+            f"job {job.id} was let ahead of a waiting job because of its short time limit; an "
+            "admin can make this edit"
+        )

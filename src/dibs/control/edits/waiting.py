@@ -1,0 +1,127 @@
+"""A waiting job takes new options and keeps its place. It is screened as a new one would be."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+from msgspec.structs import replace
+
+from dibs.control import approvals, dependencies, screening
+from dibs.control.approvals import ASKED_FOR, Need
+from dibs.control.specs import Draft
+from dibs.control.state import State
+from dibs.model.approvals import ApprovalStatus, Condition
+from dibs.model.errors import Rejected
+from dibs.model.job import SYSTEM, Job
+from dibs.model.people import User
+from dibs.model.states import Status
+from dibs.model.submission import Edit
+from dibs.model.text import plural
+
+# No limit and no approver cares about these.
+_HARMLESS = frozenset(
+    {"name", "priority", "after", "after_any", "at", "window", "timezone", "max_parallel", "notify"}
+)
+# Their values may be secret.
+_NAMED_ONLY = frozenset({"env", "inherited_env", "notify"})
+
+
+def revise(
+    state: State, caller: User, queued: Sequence[tuple[Job, Draft]], edit: Edit
+) -> list[str]:
+    stated = stated_in(edit)
+    if not stated.keys() - {"max_parallel"}:
+        return []
+    jobs = [job for job, _ in queued]
+    trials = [replace(job, spec=draft.spec) for job, draft in queued]
+    if stated.keys() & {"after", "after_any"}:
+        _follow_anew(state, trials)
+    weighty = not stated.keys() <= _HARMLESS
+    needs, warnings = _screen(state, jobs, trials) if weighty else ([None] * len(jobs), [])
+    cause = ", ".join(_describe(*option) for option in stated.items() if option[0] != "timezone")
+    for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
+        state.withdraw(job)
+        state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+        state.changes.payloads[draft.payload_digest] = draft.payload
+        job.spec, job.awaits, job.payload_digest = trial.spec, trial.awaits, draft.payload_digest
+        if edit.priority is not None:
+            job.priority_override = edit.priority
+        state.record(job, "edited", caller.name, cause)
+        if weighty:
+            _disown_lost_attempt(job)
+            _set_approval(state, job, need or (Need(ASKED_FOR) if draft.wants_approval else None))
+        state.reschedule(job)
+    target = f"job {jobs[0].id}" if len(jobs) == 1 else f"group {jobs[0].group_id}"
+    detail = f"{plural(len(jobs), 'job')} of {jobs[0].user}: {', '.join(stated)}"
+    state.audit(caller, "job.edit", target, detail)
+    return [*queued[0][1].warnings, *warnings]
+
+
+def stated_in(edit: Edit) -> dict[str, object]:
+    given = structs.asdict(edit).items()
+    return {name: value for name, value in given if value is not None and value is not False}
+
+
+def _describe(name: str, value: object) -> str:
+    if name in _NAMED_ONLY or value is True:
+        return name
+    return f"{name}={(','.join(map(str, value)) if isinstance(value, list) else value) or 'none'}"
+
+
+def _follow_anew(state: State, trials: Sequence[Job]) -> None:
+    outlook = dependencies.outlook(state, trials[0].spec.after)
+    if outlook.doom:
+        raise Rejected(f"it would be cancelled, since {outlook.doom}")
+    dependencies.refuse_circle(state, trials, outlook.awaits)
+    for trial in trials:
+        trial.awaits = outlook.awaits
+
+
+def _screen(
+    state: State, jobs: Sequence[Job], trials: Sequence[Job]
+) -> tuple[list[Need | None], list[str]]:
+    for job, trial in zip(jobs, trials, strict=True):
+        if job.attempts and job.spec.provider != trial.spec.provider:
+            raise Rejected(f"job {job.id} has run before, so it cannot go to or leave the cloud")
+    try:
+        for job in jobs:  # or its old estimate would count against its new one
+            state.spending.forget(job)
+        owner = state.directory.user(jobs[0].user_id)
+        needs, warnings = screening.screen(state, owner, trials, new=False)
+    finally:
+        for job in jobs:
+            state.spending.track(job)
+    return [
+        need or _lasting_need(state, job) for job, need in zip(jobs, needs, strict=True)
+    ], warnings
+
+
+def _lasting_need(state: State, job: Job) -> Need | None:
+    """One that no change of options could have met. What was approved is no longer this job."""
+    if job.approval_id is None:
+        return None
+    earlier = approvals.find(state, job.approval_id)
+    rule = state.rules.get(str(earlier.rule_id))
+    by_count = rule is not None and rule.condition is Condition.DAILY_JOBS_EXCEED
+    lasts = by_count or earlier.reason == ASKED_FOR or job.retry_of
+    return Need(earlier.reason, rule) if lasts else None
+
+
+def _set_approval(state: State, job: Job, need: Need | None) -> None:
+    """A new request, so that nobody approves one thing and gets another."""
+    if unanswered := state.approvals.get(job.approval_id or 0):
+        state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
+    if need:
+        state.stop_waiting(job)
+        approvals.open_request(state, job, need)
+        state.record(job, "blocked", SYSTEM, need.reason)
+    elif job.status is Status.BLOCKED:
+        job.move_to(Status.PENDING)
+        job.approval_id = None
+        state.vet(job)
+        state.record(job, "unblocked", SYSTEM, "as edited, it needs no approval")
+
+
+def _disown_lost_attempt(job: Job) -> None:
+    """If its worker returns, that attempt is of the job as it was, and must not be adopted."""
+    for part in job.attempts[-1].parts if job.attempts else ():
+        part.cut_off = False

@@ -1,0 +1,120 @@
+"""What a job is held against, when it is submitted and when it is edited."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from dibs.control import budgets, gate, queue_sync, rules
+from dibs.control.approvals import Need
+from dibs.control.queues import closed_by
+from dibs.control.state import State, ticket_for
+from dibs.model.errors import NotFound, Rejected
+from dibs.model.job import Job, JobSpec
+from dibs.model.people import Level, User
+from dibs.model.queue import Queue, lineage
+from dibs.model.queue_rules import require_queue
+from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.resources import Target
+from dibs.model.settings import Settings
+from dibs.model.text import listing, quote
+from dibs.model.units import format_duration
+from dibs.scheduler.changes import SetNode, SetQueues, SetSettings
+from dibs.scheduler.core import Scheduler
+
+
+def screen(
+    state: State, owner: User, jobs: Sequence[Job], new: bool
+) -> tuple[list[Need | None], list[str]]:
+    """The approval that each needs, and warnings. It gives each its final time limit."""
+    samples = {(j.spec.queue, j.spec.request, j.spec.replicas, j.spec.cloud): j for j in jobs}
+    for job in samples.values():
+        _refuse_if_hopeless(state, owner, job)
+    for job in jobs:
+        job.spec = with_time_limit(state, job.spec)
+        _check_grace(state, owner, job.spec)
+    over_budget, warnings = budgets.screen(state, jobs)
+    matches = rules.matches(state, owner, jobs, new)
+    warnings += budgets.give_deadlines(state, jobs)
+    needs: list[Need | None] = []
+    for match, shortfall in zip(matches, over_budget, strict=True):
+        rule, how = match or (None, None)
+        reason = "; ".join(filter(None, [how, shortfall]))
+        needs.append(Need(reason, rule) if reason else None)
+    return needs, warnings
+
+
+def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
+    name = job.spec.queue
+    if job.spec.cloud and state.backends.cloud is None:
+        raise Rejected(gate.NO_PROVIDER)
+    if lack := gate.lack_of_account(state, job):
+        raise Rejected(f"{lack.message}; {lack.remedy}")
+    try:
+        queue_sync.refuse_if_left_out(state, name)
+        require_queue(state.queues, name)
+    except NotFound as error:
+        raise Rejected(str(error)) from None
+    for queue in lineage(state.queues, name) if owner.level is not Level.ADMIN else ():
+        if queue.teams and owner.team not in queue.teams:
+            own = f"is in {owner.team}" if owner.team else "is in none"
+            raise Rejected(
+                f"queue {quote(queue.name)} is only for the teams {listing(queue.teams)}, and "
+                f"{owner.name} {own}"
+            )
+    # A cloud job uses no quota, so its queue is only what it is counted under.
+    if (children := state.scheduler.children_of(name)) and not job.spec.cloud:
+        raise Rejected(
+            f"only leaves hold jobs, and queue {quote(name)} is the parent of {listing(children)}"
+        )
+    if away := queue_sync.why_unknown(state):
+        raise Rejected(f"queue {quote(name)} is Unknown, since its cluster is away: {away}")
+    if closed := closed_by(state.queues, name):
+        remedy = f"; `dibs queue open {closed.name}` opens it" * (not state.queue_sync.source)
+        raise Rejected(f"queue {quote(closed.name)} is closed{remedy}")
+    reason = state.scheduler.why_never(ticket_for(job))
+    if reason and job.spec.image:
+        reason = _why_never_in_cluster(state, job)
+    # A worker may yet join.
+    target, has_nodes = job.spec.request.target, bool(state.scheduler.machines)
+    may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
+    if reason and (
+        reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change
+    ):
+        raise Rejected(f"it can never run here: {with_remedy(reason)}")
+
+
+def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
+    """A job holds its GPUs through its grace, past any time limit, eviction or cancel."""
+    most = state.settings.max_grace
+    if spec.grace > most and owner.level is not Level.ADMIN:
+        raise Rejected(
+            f"a grace of {format_duration(spec.grace)} is above max_grace, {format_duration(most)}"
+        )
+
+
+def _why_never_in_cluster(state: State, job: Job) -> Reason | None:
+    """The Pods of others come and go, and so may the first node."""
+    nodes = state.backends.cluster.empty_nodes() if state.backends.cluster else []
+    empty = Scheduler.rebuilt_from(
+        [SetSettings(state.settings), SetQueues(state.queues), *map(SetNode, nodes)]
+    )
+    return empty.why_never(ticket_for(job)) if nodes else None
+
+
+def with_time_limit(state: State, spec: JobSpec) -> JobSpec:
+    """The nearest queue that states a limit decides, and else the settings."""
+    sources: list[Queue | Settings] = [*lineage(state.queues, spec.queue), state.settings]
+    default = next(filter(None, (source.default_time_limit for source in sources)), None)
+    most = next(filter(None, (source.max_time_limit for source in sources)), None)
+    if spec.time_limit and most and spec.time_limit > most:
+        raise Rejected(
+            f"the time limit of {format_duration(spec.time_limit)} is above the max_time_limit of "
+            f"queue {quote(spec.queue)}, {format_duration(most)}"
+        )
+    if spec.time_limit or not (default or most):
+        return spec
+    return replace(spec, time_limit=min(filter(None, (default, most))))
+
+
+def with_remedy(reason: Reason) -> str:
+    return f"{reason.message}; to start it: {reason.remedy}" if reason.remedy else reason.message

@@ -1,0 +1,135 @@
+"""Snapshots, edits and bookings, on real processes."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from dibs.client import snapshot
+from dibs.client.checkout import head_commit
+from dibs.model.errors import TooLarge
+from tests.support.lab import eventually
+from tests.support.workers import join
+
+
+def git(folder, *words):
+    who = ("-c", "user.name=t", "-c", "user.email=t@localhost")
+    return subprocess.check_output(["git", "-C", folder, *who, *words], text=True).strip()
+
+
+@pytest.fixture
+def project(tmp_path):
+    root = tmp_path / "my project"
+    files = {"src/train.sh": "echo old", "gone.txt": "", ".gitignore": "data/\n*.ckpt\n"}
+    for name, text in (files | {"data/big.bin": "data", "src/last.ckpt": ""}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    (root / "outside").symlink_to("../elsewhere")
+    git(root, "init", "-q")
+    git(root, "add", ".")
+    git(root, "commit", "-qm", "first")
+    return root
+
+
+def test_tonights_edits_reach_a_waiting_job_only_without_a_snapshot(shared, project):
+    gate, here = shared.gated(name="gate"), {"cwd": project / "src"}
+    (project / "src" / "new.py").write_text("untracked")
+    (project / "gone.txt").unlink()
+    script = "sh train.sh; cat new.py ../data/big.bin; git rev-parse HEAD > made-{index}"
+    options = ("submit", "--after", gate, "--array", "0-1", "--shell", script)
+    frozen, live = (
+        shared.json(*options, *more, **here)["job_ids"] for more in (["--snapshot"], [])
+    )
+    commit = git(project, "rev-parse", "HEAD")
+    (project / "src" / "train.sh").write_text("echo new")
+    git(project, "commit", "-qam", "second")
+    later = shared.json("submit", "--after", gate, "--", "true", **here)["job_id"]
+    shared.open_gate()
+    assert shared.output(frozen[0]) == "old\nuntrackeddata"
+    assert shared.output(live[0]) == "new\nuntrackeddata"
+
+    first, second = map(shared.wait, frozen)
+    assert (first["cwd"], first["snapshot_of"]) == (second["cwd"], str(project / "src"))
+    copy = shared.home / "trees" / first["cwd"].split("/")[-2]
+    assert (copy / "src" / "made-1").read_text().strip() == commit == first["git_commit"]
+    links = {name: os.readlink(copy / name) for name in ("data", "src/last.ckpt", "outside")}
+    assert links["outside"] == str(project.parent / "elsewhere")
+    assert (links["data"], (copy / "gone.txt").exists()) == (str(project / "data"), False)
+
+    eventually(lambda: None not in (shared.wait(job)["tree_changed"] for job in (*live, later)))
+    assert [shared.job(job)["tree_changed"] for job in (frozen[0], later)] == [False, False]
+    shown = shared.dibs("show", live[0]).stdout
+    assert f"{commit} (the tree CHANGED" in shown
+    assert "1 file changed before it started: src/train.sh" in shown
+    shared.dibs("submit", "--snapshot", "-g", "9", "--", "true", code=1, **here)
+    assert os.listdir(shared.home / "trees") == [copy.name]
+
+
+def test_the_commit_is_found_however_git_keeps_it(project, tmp_path):
+    commit = git(project, "rev-parse", "HEAD")
+    git(project, "worktree", "add", "-q", tmp_path / "other")
+    git(project, "pack-refs", "--all")
+    assert [head_commit(str(root)) for root in (project, tmp_path / "other")] == [commit] * 2
+    git(tmp_path / "other", "checkout", "-q", "--detach")
+    git(project, "checkout", "-q", "--orphan", "unborn")
+    assert [head_commit(str(root)) for root in (project, tmp_path / "other")] == [None, commit]
+
+
+def test_a_snapshot_holds_inner_repositories_but_not_itself_nor_too_much(project, monkeypatch):
+    top = project.parent
+    monkeypatch.setenv("DIBS_SNAPSHOT_ROOT", str(top / "kept"))
+    snapshot.take_snapshot(str(top))
+    copy = snapshot.take_snapshot(str(top)).copy
+    assert os.listdir(copy) == ["my project"]
+    assert os.path.islink(f"{copy}/my project/data")
+    with open(project / "weights.bin", "wb") as file:
+        file.truncate(snapshot.MOST_BYTES + 1)
+    with pytest.raises(TooLarge, match=r"such as weights\.bin"):
+        snapshot.take_snapshot(str(project))
+
+
+def test_a_running_jobs_time_limit_moves_here_and_on_a_worker(roomy):
+    join(roomy, "w")
+    for target in ("local", "worker"):
+        job = roomy.submit("sleep", 600, time_limit="1h", target=target, cwd="/")
+        roomy.wait(job, "running")
+        limit = roomy.job(job)["duration_seconds"] + 2
+        roomy.call("PATCH", f"/api/v1/jobs/{job}", {"time_limit": limit})
+        assert "reached its time limit" in roomy.wait(job)["error_message"]
+    outlasting = roomy.shell("sleep 2.5", time_limit=2, target="local")
+    roomy.call("PATCH", f"/api/v1/jobs/{outlasting}", {"time_limit": 60})
+    assert "time limit of 2m" in roomy.dibs("edit", roomy.gated(), "--time-limit", "2m").stdout
+    assert roomy.wait(outlasting)["status"] == "completed"
+
+
+def test_a_booking_waits_its_turn_and_completes_when_its_time_is_up(shared):
+    holder = shared.gated("holder", gpus="v100:2")
+    book = shared.popen("book", "-g", "v100:2", "--for", "1h", "--format", "json")
+    assert "waits at position 1" in book.stderr.readline()
+    shared.open_gate("holder")
+    booked = json.loads(book.communicate()[0])
+    assert (booked["env"]["CUDA_VISIBLE_DEVICES"], booked["host"]) == ("2,3", os.uname().nodename)
+    job = shared.job(booked["job_id"])
+    assert (job["status"], job["preemptible"], shared.status(holder)) == (
+        "running",
+        False,
+        "completed",
+    )
+    shared.call(
+        "PATCH", f"/api/v1/jobs/{job['job_id']}", {"time_limit": job["duration_seconds"] + 2}
+    )
+    assert shared.wait(job["job_id"])["status"] == "completed"
+
+
+def test_a_booking_and_its_shell_end_together(shared):
+    enter, env = ("book", "--devices", "1", "--for", "1h", "--enter"), {"SHELL": "sh"}
+    script = 'echo "$DIBS_JOB_ID $CUDA_VISIBLE_DEVICES"\n'
+    job, devices = shared.dibs(*enter, input=script + "exit 3", code=3, env=env).stdout.split()[-2:]
+    assert (devices, shared.wait(job)["status"]) == ("1", "cancelled")
+
+    book = shared.popen(*enter, stdin=subprocess.PIPE, env=env)
+    job = book.stdout.readline().split()[0]
+    shared.cancel(job)
+    assert book.wait(30) == 129
+    assert "its shell ends with it" in book.communicate()[1]

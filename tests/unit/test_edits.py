@@ -1,0 +1,182 @@
+"""`dibs edit`, turn by turn."""
+
+import pytest
+
+from dibs.control import actions, approvals, budgets, edits, rules
+from dibs.control.budgets import BudgetForm
+from dibs.control.rules import RuleForm
+from dibs.control.specs import redraft
+from dibs.model.errors import Forbidden, Invalid, Rejected, WrongState
+from dibs.model.submission import Edit
+from tests.support.rig import ALICE, BOB, Rig
+from tests.support.sql import sql
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, "a100:2", local_job_max_concurrent=None, cancel_settle_seconds=0)
+
+
+@pytest.fixture
+def ada(rig):
+    return rig.add_user("ada")
+
+
+def edit(rig, *job_ids, caller=ALICE, **options):
+    stated, revisions = Edit(**options), []
+    for job in map(rig.job, job_ids):
+        with rig.store.read() as reader:
+            draft = redraft(
+                job.spec, reader.payload(job.payload_digest), stated, rig.context(stated)
+            )
+        revisions.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
+    return rig.run(edits.apply, revisions, stated, stated.before, caller=caller)
+
+
+def add_rule(rig, condition, threshold):
+    rig.run(rules.add_rule, RuleForm(condition=condition, threshold=threshold))
+
+
+def line(rig):
+    return list(rig.state.scheduler.backlog)
+
+
+@pytest.mark.both_databases
+def test_an_edited_job_keeps_its_place_and_its_wait_and_runs_as_edited(rig):
+    busy = rig.submit(gpus=2)
+    first, second = rig.submit(gpus=2, env={"KEY": "old", "KEPT": "1"}), rig.submit(gpus=2)
+    old_digest = rig.job(first).payload_digest
+    rig.wait(100)
+    edit(rig, first, gpus=1, name="new", env={"KEY": "secret"})
+    rig.restart()
+    assert line(rig) == [first, second]
+    rig.end(busy)
+    launch = rig.backend.launches[first]
+    assert (len(launch.devices), launch.env["KEY"], launch.env["KEPT"]) == (1, "secret", "1")
+    assert rig.job(first).waited == 100
+    with rig.store.read() as reader:
+        assert "secret" not in str(reader.events(rig.job(first)))
+    assert (old_digest,) not in map(tuple, sql(rig.db, "SELECT digest FROM payloads"))
+
+
+def test_a_refused_edit_changes_nothing(rig, ada):
+    rig.submit(gpus=2)
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=3))
+    job = rig.submit(ada, time_limit="2h")
+    with pytest.raises(Rejected, match="never run"):
+        edit(rig, job, gpus=3, name="x")
+    with pytest.raises(Rejected, match="has 3 GPU-hours left"):
+        edit(rig, job, time_limit="4h")
+    with pytest.raises(Forbidden):
+        edit(rig, job, caller=rig.add_user("eve"), name="x")
+    with pytest.raises(Rejected, match="has 1 GPU-hour"):
+        rig.submit(ada, time_limit="2h")
+    edit(rig, job, caller=ada, time_limit="3h")
+    assert (rig.job(job).spec.name, rig.job(job).spec.time_limit) == (None, 3 * 3600)
+
+
+def test_an_edit_cannot_get_round_a_rule_and_may_meet_one(rig, ada):
+    rig.submit(gpus=2)
+    add_rule(rig, "hardware_type", "a100")
+    job = rig.submit(ada, gpus=0, at="+1h")
+    edit(rig, job, caller=ada, gpus=1)
+    first_request = rig.job(job).approval_id
+    assert (rig.statuses(job), line(rig)) == (["blocked"], [])
+    edit(rig, job, caller=ada, gpus=2)
+    with pytest.raises(WrongState, match="no longer pending"):
+        rig.run(approvals.approve, first_request, None)
+    rig.restart()
+    rig.run(approvals.approve, rig.job(job).approval_id, None)
+    edit(rig, job, caller=ada, name="harmless", at="")
+    assert rig.statuses(job) == ["pending"]
+    edit(rig, job, caller=ada, time_limit="7d")
+    assert rig.statuses(job) == ["blocked"]
+    edit(rig, job, caller=ada, gpus=0)
+    assert rig.statuses(job) == ["running"]
+
+
+def test_a_job_over_the_days_count_stays_blocked_and_one_within_it_stays_free(rig, ada):
+    rig.submit(gpus=2)
+    add_rule(rig, "daily_jobs_exceed", 1)
+    within, over = rig.submit(ada), rig.submit(ada)
+    for job in (within, over):
+        edit(rig, job, caller=ada, retries=1)
+    assert rig.statuses(within, over) == ["pending", "blocked"]
+
+
+@pytest.mark.both_databases
+def test_before_trades_places_among_ones_own_jobs_only(rig):
+    rig.submit(gpus=2)
+    jobs = []
+    for owner in (ALICE, BOB, ALICE, BOB, ALICE):
+        jobs.append(rig.submit(owner))
+        rig.wait(2000)
+    a, x, b, y, c = jobs
+    edit(rig, c, before=a)
+    assert line(rig) == [c, x, a, y, b]
+    edit(rig, c, before=b)
+    rig.restart()
+    assert line(rig) == [c, x, a, y, b]
+    with pytest.raises(Invalid, match="someone else's"):
+        edit(rig, b, before=x)
+    with pytest.raises(Invalid, match="another priority"):
+        edit(rig, b, before=rig.submit(priority=50))
+
+
+def test_a_sweeps_order_and_width_can_change(rig):
+    _, ids = rig.sweep(array="0-4", max_parallel=1)
+    edit(rig, ids[3], before=ids[1])
+    edit(rig, *ids, max_parallel=2)
+    rig.restart()
+    assert rig.statuses(*ids) == ["running", "pending", "pending", "running", "pending"]
+    edit(rig, *ids, max_parallel=1)
+    rig.end(ids[0])
+    assert rig.statuses(*ids[1:3]) == ["pending", "pending"]
+
+
+def test_dependencies_can_be_lifted_and_cannot_go_in_a_circle(rig):
+    group, ids = rig.sweep(array="0-1", at="+1h")
+    second = rig.submit(gpus=0, after=[group])
+    third = rig.submit(gpus=0, after=[second])
+    for awaited in (third, group, ids[0]):
+        with pytest.raises(Rejected, match="each would wait for the other"):
+            edit(rig, ids[0], after=[awaited])
+    edit(rig, third, after=[])
+    rig.run(actions.cancel_named, [second])
+    assert rig.statuses(third) == ["running"]
+
+
+def test_a_running_job_takes_only_a_time_limit_within_the_limits(rig, ada):
+    rig.run(actions.change_settings, {"max_time_limit": "10h"})
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5))
+    job = rig.submit(ada, time_limit="2h")
+    rig.wait(3600)
+    for options, complaint in [
+        ({"gpus": 2}, "only its time limit"),
+        ({"time_limit": "30m"}, "has run for 1h"),
+        ({"time_limit": "6h"}, "takes 4 GPU-hours more"),
+    ]:
+        with pytest.raises((Rejected, WrongState), match=complaint):
+            edit(rig, job, caller=ada, **options)
+    with pytest.raises(Rejected, match="max_time_limit"):
+        edit(rig, rig.submit(), time_limit="11h")
+    edit(rig, job, caller=ada, time_limit="3h")
+    assert rig.backend.time_limits == {job: 3 * 3600}
+    add_rule(rig, "hardware_type", "a100")
+    with pytest.raises(Rejected, match="an admin can"):
+        edit(rig, job, caller=ada, time_limit="4h")
+    edit(rig, job, time_limit="4h")
+    rig.backend.time_limits.clear()
+    rig.restart()
+    assert rig.backend.time_limits[job] == 4 * 3600
+
+
+def test_a_backfill_cannot_stretch_itself_over_the_job_that_it_passed(rig, ada):
+    earlier = rig.submit(ada, time_limit="10h")
+    rig.submit(BOB, gpus=2)
+    rig.wait(2 * 3600)
+    short = rig.submit(ada, time_limit="1h")
+    assert rig.statuses(short) == ["running"]
+    with pytest.raises(Rejected, match="because of its short time limit"):
+        edit(rig, short, caller=ada, time_limit="7d")
+    edit(rig, earlier, caller=ada, time_limit="11h")
