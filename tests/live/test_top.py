@@ -79,7 +79,7 @@ def busy(tmp_path_factory, new_shared_database):
     nvml.set(*cards[:23], cards[23] | {"error": "GPU_IS_LOST"})
     try:
         lab.start(gpus=None, program=nvml.program, env={"FAKE_NVML_SECONDS": 0.5})
-        lab.limits(local_job_max_concurrent=2)
+        lab.limits(local_job_max_concurrent=2, cancel_settle_seconds=0)
         lab.works = lab.submit("sleep", 600, devices=[0], name="works")
         lab.idles = lab.submit("sleep", 600, devices=[1], name=HOSTILE)
         waiting = [{"command": ["true"], "gpus": 1, "name": f"waits-{n}"} for n in range(30)]
@@ -100,7 +100,7 @@ def test_a_pipe_gets_everything_once_and_no_escape(busy):
     assert ("waits-29" in shown, "at most 2 GPU jobs at a time" in shown) == (True, True)
     assert shown.replace("\n", "").isprintable()
     looked = busy.json("top", "--idle-after", "1h")
-    assert (len(looked["jobs"]), [gpu["idle"] for gpu in looked["gpus"]]) == (32, [False] * 24)
+    assert (len(looked["waiting"]), [gpu["idle"] for gpu in looked["gpus"]]) == (30, [False] * 24)
 
 
 def test_every_page_fits_every_size_and_accounts_for_every_row(busy):
@@ -118,6 +118,16 @@ def test_every_page_fits_every_size_and_accounts_for_every_row(busy):
                 left = 30 - text.count("waits-")
                 assert "waits-0" in text
                 assert (f"and {left} more waiting job" in text) == bool(left)
+
+
+@pytest.mark.parametrize("size", [5, 400])
+def test_a_sweep_is_one_row_and_hides_no_job_behind_it(busy, size):
+    sweep = {"command": ["true"], "gpus": 1, "array": f"1-{size}"}
+    group = busy.post("/api/v1/jobs", sweep)["group_id"]
+    behind = busy.submit("true", gpus=1)
+    *_, folded, last = layout.whole(take_snapshot(busy.get, 60))
+    busy.post("/api/v1/cancel", {"jobs": [group, behind]})
+    assert (folded.split()[:2], last.split()[0]) == ([group, f"x{size}"], behind)
 
 
 def test_on_a_terminal_it_scrolls_follows_the_size_and_gives_the_terminal_back(busy):

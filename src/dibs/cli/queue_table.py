@@ -22,7 +22,7 @@ def print_tree(queues: list[View], resource: str | None) -> None:
     main = [name for name, total in offered.items() if name.endswith("/gpu") and total] or ["cpu"]
     rows: list[list[object]] = []
     for queue, branch, below in _branches(queues):
-        for nth, name in enumerate([resource.lower()] if resource else _worth_showing(queue, main)):
+        for nth, name in enumerate([resource.lower()] if resource else worth_showing(queue, main)):
             state = "" if queue["state"] == "Open" else f" ({queue['state']})"
             weight = queue["spec"]["weight"] if queue["spec"]["weight"] != 1 else None
             jobs = f"{queue['running_jobs']}+{queue['pending_jobs']}"
@@ -43,7 +43,7 @@ def print_tree(queues: list[View], resource: str | None) -> None:
     print_table([headings[n] for n in shown], [[row[n] for n in shown] for row in rows])
 
 
-def _worth_showing(queue: View, main: list[str]) -> list[str]:
+def worth_showing(queue: View, main: list[str]) -> list[str]:
     """A queue that deserves models only is not judged by its GPUs in all."""
     guarantee, deserved, capability = _stated(queue)
     by_model = {name.partition("/")[0] for name in deserved}

@@ -16,6 +16,7 @@ PAGES = {
 }
 _NO_JOBS = "No jobs run or wait. Try: dibs run -- echo hello"
 _FRAME_LINES = 2  # a blank one, and the heading
+_LEAST_LINES = 5  # that a table is worth showing in
 
 
 def summary(snapshot: Snapshot, width: int | None) -> str:
@@ -28,7 +29,8 @@ def summary(snapshot: Snapshot, width: int | None) -> str:
     ]
     gpus = f"{states['free']} of {plural(states.total(), 'GPU')} free" if states else "no GPUs"
     gpus += " (simulated)" * any(gpu["simulated"] for _, gpu in snapshot.gpus)
-    text = ", ".join([*alarms, gpus, f"{snapshot.running} running", f"{snapshot.pending} pending"])
+    jobs = f"{snapshot.total_running} running, {snapshot.total_pending} pending"
+    text = ", ".join([*alarms, gpus, jobs])
     return styled(cut(text, width), "red" if alarms else None, bold=True)
 
 
@@ -42,18 +44,24 @@ def whole(snapshot: Snapshot) -> list[str]:
 
 
 def overview(snapshot: Snapshot, width: int, height: int) -> list[str]:
-    shown = [make(snapshot, width) for make in PAGES.values()]
-    if shown[0].rows and sum(map(_height, shown)) > height and _height(shown[0]) > height * 0.6:
+    """The GPUs and the reasons for waiting come first. The rest gets what they leave."""
+    gpus, queues, running, waiting = (make(snapshot, width) for make in PAGES.values())
+    left = height - min(_height(waiting), max(height // 2 - 1, _LEAST_LINES))
+    if _height(gpus) > left:
         brief = parts.nodes(snapshot, width)
-        shown[0] = brief._replace(heading=f"{cut(parts.legend(), width)}\n{brief.heading}")
-    shown = [part for part in shown if part.rows]
-    # On a low screen the queues go first, and then the running jobs, which the GPUs also name.
-    for noun in ("queue", "running job", "node", "GPU"):
-        if len(shown) > 1 and sum(min(_height(p), _FRAME_LINES + 3) for p in shown) > height:
-            shown = [part for part in shown if part.noun != noun]
+        gpus = brief._replace(heading=f"{cut(parts.legend(), width)}\n{brief.heading}")
+    rooms = {}
+    for part in (gpus, queues, running) if gpus.rows else (running, queues):
+        room = min(_height(part), left if part is gpus or not gpus.rows else left // 2 + 3, left)
+        rooms[part.noun] = room if room >= min(_height(part), _LEAST_LINES) else 0
+        left -= rooms[part.noun]
+    rooms[waiting.noun] = min(_height(waiting), height - sum(rooms.values()))
+    if rooms.get(running.noun):
+        rooms[running.noun] += height - sum(rooms.values())
     lines = []
-    for part, room in zip(shown, _share(shown, height), strict=True):
-        lines += _fitted(part, 0, width, room)[0]
+    for part in (gpus, queues, running, waiting):
+        if room := rooms.get(part.noun, 0):
+            lines += _fitted(part, 0, width, room)[0]
     return (lines + ["", cut(_NO_JOBS, width)] * _is_empty(snapshot))[:height]
 
 
@@ -64,7 +72,7 @@ def page(
     part = PAGES[name](snapshot, width)
     if not part.rows:
         return ["", cut(f"No {part.noun}s to show.", width)], range(0)
-    last, room = len(part.rows), height - _FRAME_LINES - (part.total > len(part.rows))
+    last, room = len(part.rows), height - _FRAME_LINES - bool(part.left_after(len(part.rows)))
     while last and (room := room - _lines_in(part.rows[last - 1])) >= 0:
         last -= 1
     first = max(0, min(first, last, len(part.rows) - 1))
@@ -72,22 +80,11 @@ def page(
     return lines, range(first, first + count)
 
 
-def _share(shown: list[Part], height: int) -> list[int]:
-    """A line at a time, each in turn; GPUs and waiting jobs get more. What fits whole drops out."""
-    needs = list(map(_height, shown))
-    rooms = [0] * len(shown)
-    while sum(rooms) < min(height, sum(needs)):
-        for n, part in enumerate(shown):
-            favoured = part.noun not in ("queue", "running job") and rooms[n] >= _FRAME_LINES + 3
-            rooms[n] += min(1 + 2 * favoured, needs[n] - rooms[n], height - sum(rooms))
-    return rooms
-
-
 def _fitted(part: Part, first: int, width: int, room: int) -> tuple[list[str], int]:
     """Its lines, and how many rows they show."""
     lines, count = ["", *part.heading.split("\n")], 0
     for row in part.rows[first:]:
-        more_follow = first + count + 1 < part.total
+        more_follow = bool(part.left_after(first + count + 1))
         if count and len(lines) + _lines_in(row) + more_follow > room:
             break
         lines, count = lines + row.split("\n"), count + 1
@@ -96,13 +93,13 @@ def _fitted(part: Part, first: int, width: int, room: int) -> tuple[list[str], i
 
 
 def _more(part: Part, seen: int, width: int | None) -> list[str]:
-    left = part.total - seen
+    left = part.left_after(seen)
     text = cut(f"and {plural(left, f'more {part.noun}')}", width)
-    return [styled(text, "bright_black")] if left > 0 else []
+    return [styled(text, "bright_black")] if left else []
 
 
 def _height(part: Part) -> int:
-    lines = sum(map(_lines_in, [part.heading, *part.rows])) + (part.total > len(part.rows))
+    lines = sum(map(_lines_in, [part.heading, *part.rows])) + bool(part.left_after(len(part.rows)))
     return 1 + lines if part.rows else 0
 
 
@@ -111,4 +108,4 @@ def _lines_in(row: str) -> int:
 
 
 def _is_empty(snapshot: Snapshot) -> bool:
-    return not (snapshot.jobs or snapshot.running or snapshot.pending)
+    return not (snapshot.waiting or snapshot.total_running or snapshot.total_pending)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dibs.cli.output import can_draw, lay_out_table
-from dibs.cli.queue_table import amount
+from dibs.cli.queue_table import amount, worth_showing
 from dibs.cli.top.snapshot import Snapshot, View
 from dibs.model.text import listing
 from dibs.model.units import format_duration, format_size
@@ -22,7 +22,11 @@ class Part(NamedTuple):
     noun: str  # what its rows are
     heading: str
     rows: list[str]  # each may take several lines
-    total: int  # of rows, with those that were not fetched
+    total: int  # of those things, fetched or not
+    sizes: Sequence[int] = ()  # how many each row stands for, unless each is one
+
+    def left_after(self, rows: int) -> int:
+        return max(0, self.total - (sum(self.sizes[:rows]) if self.sizes else rows))
 
 
 def state_of(snapshot: Snapshot, node: View, gpu: View) -> str:
@@ -38,7 +42,7 @@ def state_of(snapshot: Snapshot, node: View, gpu: View) -> str:
 
 
 def gpus(snapshot: Snapshot, width: int | None) -> Part:
-    jobs, rows = {job["job_id"]: job for job in snapshot.jobs}, []
+    jobs, rows = {job["job_id"]: job for job in snapshot.running}, []
     bars = bool(width and width >= _WIDE_ENOUGH_FOR_BARS)
     for node, gpu in snapshot.gpus:
         job, state = jobs.get(gpu["job_id"], {}), state_of(snapshot, node, gpu)
@@ -65,7 +69,7 @@ def gpus(snapshot: Snapshot, width: int | None) -> Part:
 
 def nodes(snapshot: Snapshot, width: int | None) -> Part:
     """The GPUs in brief, with the nodes that need a look first."""
-    users, rows = {job["job_id"]: job["user"] for job in snapshot.jobs}, []
+    users, rows = {job["job_id"]: job["user"] for job in snapshot.running}, []
     for node in (node for node in snapshot.nodes if node["devices"]):
         devices = node["devices"]
         marks = "".join(_MARKS.get(state_of(snapshot, node, d), _CLOSED_MARK) for d in devices)
@@ -96,7 +100,7 @@ def queues(snapshot: Snapshot, width: int | None) -> Part:
     rows = []
     for queue in leaves if len(leaves) > 1 else ():
         if queue["running_jobs"] or queue["pending_jobs"]:
-            used, deserved = (_gpus_in(queue[kind]) for kind in ("allocated", "deserved"))
+            used, deserved = _gpus_of(queue)
             borrowed = used - deserved if used > deserved else None
             figures = [amount("gpu", number) for number in (used, deserved, borrowed)]
             rows.append([queue["name"], queue["running_jobs"], queue["pending_jobs"], *figures])
@@ -115,24 +119,25 @@ def running(snapshot: Snapshot, width: int | None) -> Part:
             if len(snapshot.nodes) > 1 or job["job_type"] == "cloud"
             else None,
         ]
-        for job in snapshot.jobs
-        if job["status"] == "running"
+        for job in snapshot.running
     ]
     headings = ("RUNNING", "USER", "QUEUE", "NAME", "GPUS", "RAN", "LIMIT", "STATE", "ON")
-    return _part("running job", headings, rows, width, snapshot.running)
+    return _part("running job", headings, rows, width, snapshot.total_running)
 
 
 def waiting(snapshot: Snapshot, width: int | None) -> Part:
-    jobs, rows = [job for job in snapshot.jobs if job["status"] != "running"], []
+    jobs, rows = snapshot.waiting, []
     for above, job in zip([None, *jobs], jobs, strict=False):
         why, wait = job["waiting"] and job["waiting"]["message"], job["estimated_wait_seconds"]
         if why and above and above["waiting"] == job["waiting"]:
             why = "likewise"
-        starts = f"in {format_duration(wait)}" if wait else None
-        rows.append([*_identity(snapshot, job), starts, why or "-"])
-    blocked = sum(job["status"] == "blocked" for job in jobs)
+        own_id, *rest = _identity(snapshot, job)
+        own_id = f"{job['group_id']} x{job['count']}" if job["count"] > 1 else own_id
+        rows.append([own_id, *rest, f"in {format_duration(wait)}" if wait else None, why or "-"])
+    blocked = sum(job["count"] for job in jobs if job["status"] == "blocked")
     headings = ("WAITING", "USER", "QUEUE", "NAME", "GPUS", "STARTS", "WHY")
-    return _part("waiting job", headings, rows, width, snapshot.pending + blocked)
+    part = _part("waiting job", headings, rows, width, snapshot.total_pending + blocked)
+    return part._replace(sizes=[job["count"] for job in jobs])
 
 
 def _part(
@@ -182,5 +187,13 @@ def _counted(marks: str) -> str:
     return " ".join(f"{count}{mark}" for mark, count in Counter(marks).items())
 
 
-def _gpus_in(amounts: dict[str, float]) -> float:
-    return sum(number for name, number in amounts.items() if name.endswith("/gpu"))
+def _gpus_of(queue: View) -> list[float]:
+    """Allocated and deserved: of the models that it is judged by, or else of all."""
+    overall = [name for name in queue["allocated"] if name.endswith("/gpu")]
+    shown = [n for n in worth_showing(queue, overall) if n.partition("/")[0] in _vendors(overall)]
+    names = [name for name in shown if name in overall] or shown
+    return [sum(queue[kind].get(name, 0) for name in names) for kind in ("allocated", "deserved")]
+
+
+def _vendors(resources: list[str]) -> set[str]:
+    return {name.partition("/")[0] for name in resources}

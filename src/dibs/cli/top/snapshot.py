@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 
 View = dict[str, Any]
 
-_MOST_JOBS = 300  # that run, and as many that wait
+_MOST_JOBS = 300
+_WAITING = ("pending", "blocked")
 
 
 class Snapshot(NamedTuple):
     nodes: list[View]
     queues: list[View]
-    jobs: list[View]  # running, then waiting in their order; those that the caller may see
-    running: int
-    pending: int
+    running: list[View]  # those that the caller may see
+    waiting: list[View]  # in order. A group's first stands for all, with their `count`
+    total_running: int
+    total_pending: int
     idle_after: float
 
     @property
@@ -27,21 +29,39 @@ class Snapshot(NamedTuple):
 
     def as_json(self) -> View:
         return {
-            "running": self.running,
-            "pending": self.pending,
+            "total_running": self.total_running,
+            "total_pending": self.total_pending,
             "gpus": [{"node": n["name"], **g, "idle": self.is_idle(g)} for n, g in self.gpus],
             "queues": self.queues,
-            "jobs": self.jobs,
+            "running": self.running,
+            "waiting": self.waiting,
         }
 
 
 def take_snapshot(get: Callable[..., Any], idle_after: float) -> Snapshot:
-    line = get("/api/queue", limit=2 * _MOST_JOBS)
-    jobs = line["entries"]
-    if (
-        len(jobs) > _MOST_JOBS and jobs[_MOST_JOBS]["status"] == "running"
-    ):  # they crowd out the rest
+    line = get("/api/queue", limit=_MOST_JOBS)
+    running = [job for job in line["entries"] if job["status"] == "running"]
+    waiting = line["entries"][len(running) :]
+    if len(running) == _MOST_JOBS:
         waiting = get("/api/queue", status="pending", limit=_MOST_JOBS)["entries"]
-        jobs = jobs[:_MOST_JOBS] + waiting
+    elif len(line["entries"]) == _MOST_JOBS and any(job["group_id"] for job in waiting):
+        # One large sweep must not hide the jobs behind it.
+        entries = get("/api/v1/jobs-and-groups", limit=_MOST_JOBS)["entries"]
+        waiting = [job for job in map(_standing_for, entries) if job["status"] in _WAITING]
     nodes, queues = get("/api/v1/nodes")["nodes"], get("/api/v1/queues")["queues"]
-    return Snapshot(nodes, queues, jobs, line["total_running"], line["total_pending"], idle_after)
+    counts = line["total_running"], line["total_pending"]
+    return Snapshot(nodes, queues, running, _folded(waiting), *counts, idle_after)
+
+
+def _standing_for(entry: View) -> View:
+    if not (group := entry["group"]):
+        return dict(entry["job"])
+    return {**group["foremost"], "count": sum(group["counts"].get(s, 0) for s in _WAITING)}
+
+
+def _folded(jobs: list[View]) -> list[View]:
+    firsts: dict[str, View] = {}
+    for job in jobs:
+        first = firsts.setdefault(job["group_id"] or job["job_id"], job | {"count": 0})
+        first["count"] += job.get("count", 1)
+    return list(firsts.values())
