@@ -8,6 +8,7 @@ __all__ = [
     "Client",
     "DibsError",
     "Forbidden",
+    "Group",
     "Invalid",
     "Job",
     "JobFailed",

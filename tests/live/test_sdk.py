@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from unittest.mock import patch
 
 import pytest
@@ -47,14 +47,15 @@ def python(lab, program):
 
 
 def test_the_examples_on_the_page_run(shared):
-    assert "loss 0.25\n" in python(shared, "".join(re.findall(r"```python\n(.*?)```", PAGE, re.S)))
+    shown = python(shared, "".join(re.findall(r"```python\n(.*?)```", PAGE, re.S)))
+    assert "loss 0.25\n{'lr': '0.1'} exit code 1\n" in shown
 
 
 def test_every_public_name_exists_and_is_on_the_page():
     assert dibs.__all__ == [*sdk.__all__, "__version__"]
     assert all(getattr(dibs, name) is getattr(sdk, name) for name in sdk.__all__)
     assert not hasattr(dibs, "Connection")
-    members = [name for name in (*vars(Client), *vars(dibs.Job)) if not name.startswith("_")]
+    members = [n for kind in (Client, dibs.Job, dibs.Group) for n in dir(kind) if n[0] != "_"]
     names = [*sdk.__all__, *members, *dibs.SubmitOptions.__annotations__, *dibs.Why.__annotations__]
     assert [name for name in names if not re.search(rf"`{name}[`(]", PAGE)] == []
     assert dibs.SubmitOptions.__annotations__.keys() <= set(JobOptions.__struct_fields__)
@@ -133,6 +134,69 @@ def test_following_covers_every_attempt_and_a_failure_can_be_retried(client, sha
     assert list(job.logs(attempt=1, follow=True)) == ["attempt 1\n"]
     again = job.retry(env={"CODE": "0"})
     assert (again != job, again.wait("1m").status) == (True, "completed")
+
+
+def test_a_sweep_is_waited_for_followed_and_its_failures_retried(client, shared):
+    script = 'echo {lr} {index}; test {lr} = 0.001 -o -n "$MENDED"'
+    scan = client.sweep(
+        script, {"lr": [1e-3, "a 'b"]}, array=range(0, 6, 5), shell=True, name="scan"
+    )
+    strict, lenient = (client.submit(["true"], **{how: scan}) for how in ("after", "after_any"))
+    with pytest.raises(dibs.JobFailed, match="2 completed, 2 failed"):
+        scan.wait(check=True)
+    assert (scan.name, scan.done, scan.counts[Status.FAILED]) == ("scan", True, 2)
+    assert (strict.wait().status, lenient.wait().status) == ("cancelled", "completed")
+    first = scan.jobs()
+    assert [next(job.logs()) for job in first] == ["0.001 0\n", "0.001 5\n", "a 'b 0\n", "a 'b 5\n"]
+    assert scan.jobs(status="failed") == first[2:]
+    assert first[3].values == {"lr": "a 'b", "index": "5"}
+
+    for _ in range(2):
+        scan.retry(only_failed=True, env={"MENDED": "1"}, idempotency_key="once")
+    now = client.group("scan").wait(check=True).jobs()
+    assert (len(now), set(now) & set(first)) == (4, set(first[:2]))
+    with pytest.raises(dibs.WrongState):
+        scan.retry()
+    with pytest.raises(dibs.NotFound, match="is a job"):
+        client.group(strict.id)
+
+
+def test_a_group_that_waits_for_its_hour_times_out_and_is_cancelled(client, shared):
+    noon = (datetime.now(UTC) + timedelta(days=9)).replace(hour=12, minute=0, second=0)
+    noon = noon.replace(microsecond=0)
+    group = client.sweep(["true"], array=[3, 1], at=noon, window="22:00-07:00", timezone="+09:00")
+    naive = client.submit(["true"], at=noon.replace(tzinfo=None), timezone="Asia/Tokyo")
+    later = client.submit(["true"], at=timedelta(hours=1), after=[group, naive.id])
+    stored = [shared.job(job.id) for job in (group.jobs()[0], naive, later)]
+    starts = [datetime.fromisoformat(job["not_before"]) for job in stored]
+    assert starts[:2] == [noon, noon - timedelta(hours=9)]
+    assert timedelta(minutes=50) < starts[2] - datetime.now(UTC) < timedelta(minutes=61)
+    assert (stored[0]["window"], stored[2]["after"]) == ("22:00-07:00", [group.id, naive.id])
+    with pytest.raises(dibs.WaitTimeout, match=f"group {group.id} after 0s: it is pending"):
+        group.wait(0)
+    for handle in (group, group, naive):
+        handle.cancel()
+    assert (group.status, later.wait().status) == ("cancelled", "cancelled")
+    with pytest.raises(dibs.WrongState):
+        group.retry(only_failed=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "needs values"),
+        ({"values": [1, 2]}, "needs values"),
+        ({"values": {"lr": "0.1"}}, "must be a list"),
+        ({"values": {"lr": []}}, "no values"),
+        ({"values": {"rl": [1]}}, "nowhere in the command"),
+        ({"array": 5}, "like range"),
+        ({"array": range(0)}, "like range"),
+        ({"array": range(10**9)}, "may hold"),
+    ],
+)
+def test_a_bad_sweep_names_its_cause(client, options, cause):
+    with pytest.raises(dibs.Invalid, match=cause):
+        client.sweep(["echo", "{lr}"], **options)
 
 
 @pytest.mark.parametrize(

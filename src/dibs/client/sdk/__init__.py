@@ -1,7 +1,9 @@
 """The Python SDK. `dibs` hands out these names, and loads them when one is first used."""
 
 from dibs.client.sdk.client import Client
-from dibs.client.sdk.job import Job, JobFailed, WaitTimeout, Why
+from dibs.client.sdk.group import Group
+from dibs.client.sdk.handle import JobFailed, WaitTimeout
+from dibs.client.sdk.job import Job, Why
 from dibs.client.sdk.options import SubmitOptions
 from dibs.model.errors import (
     DibsError,
@@ -19,6 +21,7 @@ __all__ = [
     "Client",
     "DibsError",
     "Forbidden",
+    "Group",
     "Invalid",
     "Job",
     "JobFailed",

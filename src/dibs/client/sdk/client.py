@@ -1,15 +1,18 @@
 """Where a program begins."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Unpack
 
 from dibs.client.connection import Connection
 from dibs.client.endpoint import find_endpoints
+from dibs.client.groups import find, is_group
 from dibs.client.jobs import list_jobs
-from dibs.client.sdk.job import Job, job_of, send, tell
-from dibs.client.sdk.options import SubmitOptions, Word, submission
-from dibs.model.errors import Invalid
+from dibs.client.sdk.group import Group
+from dibs.client.sdk.job import Job, job_of
+from dibs.client.sdk.options import SubmitOptions, Word, axes, submission
+from dibs.client.sdk.sending import send, tell
+from dibs.model.errors import Invalid, NotFound
 from dibs.model.text import quote
 
 
@@ -34,8 +37,30 @@ class Client:
         **options: Unpack[SubmitOptions],
     ) -> Job:
         """Queues a command, with this process's directory and environment."""
-        body = submission(command, shell, options)
-        return send(self._connect(), "/api/v1/jobs", body, idempotency_key)
+        connection, body = self._connect(), submission(command, shell, options)
+        return Job(connection, send(connection, "/api/v1/jobs", body, idempotency_key)["job_id"])
+
+    def sweep(
+        self,
+        command: Sequence[Word],
+        values: Mapping[str, Iterable[object]] | None = None,
+        *,
+        array: Sequence[int] | str | None = None,
+        max_parallel: int | None = None,
+        shell: bool = False,
+        idempotency_key: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Group:
+        """Queues a job for each combination, with `{name}` and `{index}` filled in."""
+        body = submission(command, shell, options) | axes(values, array, max_parallel)
+        reply = send(connection := self._connect(), "/api/v1/jobs", body, idempotency_key)
+        return Group(connection, reply["group_id"])
+
+    def group(self, reference: str) -> Group:
+        """By its id, its name, or a unique start of its id."""
+        if not is_group(found := find(connection := self._connect(), reference)):
+            raise NotFound(f"{quote(reference)} is a job, not a sweep or an array")
+        return Group(connection, found["group_id"])
 
     def job(self, reference: str) -> Job:
         """By its id, its name, or a unique start of its id."""

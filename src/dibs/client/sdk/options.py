@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from signal import Signals
 from typing import Any, Literal, TypedDict
 
+from dibs.client.sdk.handle import Handle
+from dibs.client.sdk.sending import tell
+from dibs.client.zone import local_zone
 from dibs.model.errors import Invalid
 from dibs.model.text import bytes_to_wire, did_you_mean, quote
 
@@ -43,6 +46,11 @@ class SubmitOptions(TypedDict, total=False):
     no_wait: bool | None
     requires_approval: bool | None
     notify: str | Sequence[str] | None
+    after: Handle | str | Sequence[Handle | str] | None
+    after_any: Handle | str | Sequence[Handle | str] | None
+    at: str | datetime | timedelta | None
+    window: str | None
+    timezone: str | None
 
 
 def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> dict[str, Any]:
@@ -72,7 +80,45 @@ def stated(options: SubmitOptions) -> dict[str, Any]:
             given["cwd"] = os.path.abspath(os.path.expanduser(cwd))
         except FileNotFoundError:
             raise Invalid("the current directory no longer exists; give an absolute cwd") from None
+    for name in ("after", "after_any"):
+        if isinstance(given.get(name), Handle | str):
+            given[name] = [given[name]]
+    given |= _hours(options)
     return {name: _plain(name, value) for name, value in given.items() if value is not None}
+
+
+def axes(
+    values: Mapping[str, Iterable[object]] | None,
+    array: Sequence[int] | str | None,
+    max_parallel: int | None,
+) -> dict[str, Any]:
+    """The fields that make a submission a sweep."""
+    if not isinstance(values, Mapping | None) or not (values or array is not None):
+        raise Invalid("a sweep needs values, like {'lr': [0.1, 0.01]}, or an array")
+    sweep = {}
+    for name, each in (values or {}).items():
+        if isinstance(each, str | bytes) or not isinstance(each, Iterable):
+            raise Invalid(f"the values of {quote(name)} must be a list, not {quote(each)}")
+        sweep[name] = [str(value) for value in each]
+    if isinstance(array, range) and array and array.step > 0:
+        array = f"{array[0]}-{array[-1]}:{array.step}"
+    elif not isinstance(array, str | None):
+        if not (isinstance(array, Sequence) and array):
+            raise Invalid(f"array must hold indices, like range(100), not {quote(array)}")
+        array = ",".join(map(str, array))
+    given = {"sweep": sweep or None, "array": array, "max_parallel": max_parallel}
+    return {name: _plain(name, value) for name, value in given.items() if value is not None}
+
+
+def _hours(options: SubmitOptions) -> dict[str, str | None]:
+    at, zone = options.get("at"), options.get("timezone")
+    if isinstance(at, timedelta):
+        at = f"+{max(0.0, at.total_seconds()):f}"
+    elif isinstance(at, datetime):
+        at = at.isoformat()
+    if (at or options.get("window")) and not zone and (zone := local_zone())[0] in "+-":
+        tell(f"your time zone has no name, so times count at {zone}; pass timezone='Europe/Paris'")
+    return {"at": at, "timezone": zone}
 
 
 def _in_image(options: SubmitOptions) -> bool:
@@ -83,6 +129,8 @@ def _in_image(options: SubmitOptions) -> bool:
 def _plain(option: str, value: object) -> Any:
     """As JSON can carry it. Whether it suits the option is for the server to say."""
     match value:
+        case Handle():
+            return value.id
         case Signals():
             return value.name  # the numbers on this machine may not be the server's
         case timedelta():

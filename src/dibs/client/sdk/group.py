@@ -1,0 +1,52 @@
+"""A sweep or an array, as a program holds it."""
+
+from collections.abc import Sequence
+from typing import Self, Unpack
+
+from dibs.client.groups import members, wait_for_group
+from dibs.client.sdk.handle import Handle, View
+from dibs.client.sdk.job import Job, job_of
+from dibs.client.sdk.options import SubmitOptions, stated
+from dibs.client.sdk.sending import send
+from dibs.model.states import Status
+
+
+class Group(Handle):
+    """A `Client` makes these. Each property but `id` asks the server: a retry can revive it."""
+
+    @property
+    def counts(self) -> dict[Status, int]:
+        counts = self._view()["counts"]
+        return {status: counts.get(status, 0) for status in Status}
+
+    def jobs(self, *, status: str | Sequence[str] = ()) -> list[Job]:
+        """Oldest first. A retry stands in place of the job that it retries."""
+        views = members(self._connection, self._id, None, status=status)
+        return [job_of(self._connection, view) for view in views]
+
+    def cancel(self) -> None:
+        """All that have not ended, in one transaction."""
+        self._connection.call("POST", "/api/v1/cancel", {"jobs": [self._id]})
+
+    def retry(
+        self,
+        *,
+        only_failed: bool = False,
+        idempotency_key: str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Self:
+        """Submits its failed and cancelled jobs again, with these options changed."""
+        path, which = f"/api/v1/groups/{self._id}/retry", {"failed": bool(only_failed)}
+        send(self._connection, path, stated(options), idempotency_key, which)
+        return self
+
+    def _view(self) -> View:
+        view: View = self._connection.get(f"/api/v1/groups/{self._id}")
+        return view
+
+    def _await_end(self, deadline: float) -> View | None:
+        return wait_for_group(self._connection, self._id, deadline)
+
+    def _failure(self, view: View) -> str:
+        counts = view["counts"].items()
+        return ", ".join(f"{count} {status}" for status, count in sorted(counts) if count)

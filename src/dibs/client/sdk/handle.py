@@ -1,0 +1,77 @@
+"""What a job and a group have in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from dibs.client.connection import Connection
+from dibs.model.errors import DibsError
+from dibs.model.states import Status
+from dibs.model.units import format_duration, parse_duration
+
+View = Mapping[str, Any]
+
+
+class JobFailed(DibsError):
+    """From `wait(check=True)`: the job, or one of the group's, failed or was cancelled."""
+
+
+class WaitTimeout(DibsError, TimeoutError):
+    """It had not ended in time, and goes on."""
+
+
+class Handle(ABC):
+    def __init__(self, connection: Connection, own_id: str) -> None:
+        self._connection, self._id = connection, own_id
+
+    def __repr__(self) -> str:
+        return f"<dibs.{type(self).__name__} {self._id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and other._id == self._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def name(self) -> str | None:
+        name: str | None = self._view()["name"]
+        return name
+
+    @property
+    def status(self) -> Status:
+        return Status(self._view()["status"])
+
+    @property
+    def done(self) -> bool:
+        return bool(self._view()["is_terminal"])
+
+    def wait(self, timeout: float | str | timedelta | None = None, *, check: bool = False) -> Self:
+        """Blocks until it has ended, through evictions, retries and restarts of the server."""
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
+        seconds = float("inf") if timeout is None else parse_duration(timeout)
+        view = self._await_end(time.monotonic() + seconds)
+        what = f"{type(self).__name__.lower()} {self._id}"
+        if not (view and view["is_terminal"]):
+            state = f"it is {view['status']}" if view else "the server is away"
+            raise WaitTimeout(f"gave up on {what} after {format_duration(seconds)}: {state}")
+        if check and view["status"] != Status.COMPLETED:
+            raise JobFailed(f"{what} did not complete: {self._failure(view)}")
+        return self
+
+    @abstractmethod
+    def _view(self) -> View: ...
+
+    @abstractmethod
+    def _await_end(self, deadline: float) -> View | None:
+        """None if the server is away at the deadline."""
+
+    @abstractmethod
+    def _failure(self, view: View) -> str: ...

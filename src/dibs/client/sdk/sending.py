@@ -1,0 +1,34 @@
+"""Sends a submission or a retry."""
+
+import logging
+import re
+from typing import Any
+
+from dibs.client.connection import Connection, Query
+from dibs.model.errors import Invalid, Malformed, TooLarge
+from dibs.model.text import printable
+
+log = logging.getLogger("dibs")
+
+
+def send(
+    connection: Connection,
+    path: str,
+    body: dict[str, Any],
+    key: str | None,
+    query: Query | None = None,
+) -> Any:
+    """One request, so that nothing can fail once the job is in."""
+    if key is not None and not (isinstance(key, str) and re.fullmatch("[!-~]{1,253}", key)):
+        raise Invalid("idempotency_key must be 1 to 253 ASCII characters, without spaces")
+    try:
+        reply = connection.call("POST", path, body, query, idempotency_key=key)
+    except (Malformed, TooLarge) as error:  # to a caller, who wrote no request, these are one kind
+        raise Invalid(str(error)) from None
+    for warning in reply["warnings"]:
+        tell(warning)
+    return reply
+
+
+def tell(notice: str) -> None:
+    log.warning("%s", printable(notice))
