@@ -132,7 +132,9 @@ def test_what_others_hold_and_closed_nodes_are_not_given_out(kube):
     kube.kubelets.add_node("t", taints=[{"key": "team", "effect": "NoSchedule"}])
     kube.kubelets.add_node("c")
     kube.plane.call("PATCH", f"{NODES}/c", {"spec": {"unschedulable": True}})
-    kube.start()
+    kube.start("--no-local-jobs")
+    assert "--image runs it" in kube.dibs("submit", "--", "true", code=1).stderr
+    assert "kubectl cordon" in kube.post("/api/admin/workers/a/drain", expect=404)["detail"]
     listed = kube.dibs("node", "list").stdout
     assert ("cordoned" in listed, "tainted team:NoSchedule" in listed) == (True, True)
     first = kube.gated(image=IMAGE, gpus=1)

@@ -9,6 +9,7 @@ from dibs.control import worker_reports
 from dibs.control.state import State, live_refs
 from dibs.control.tokens import digest_of
 from dibs.model.errors import Invalid, NotFound, WrongState
+from dibs.model.node import Place
 from dibs.model.people import User, check_handle
 from dibs.model.states import Outcome
 from dibs.model.text import check_labels, check_name, did_you_mean, listing, quote
@@ -30,6 +31,8 @@ def find(state: State, _: User, reference: str) -> Worker:
         hint = did_you_mean(reference, names) or "; `dibs node list` shows them"
         if state.fleet.is_taken(reference) and worker is None:
             hint = "; that node is not a worker"
+            if state.fleet.node(reference).place is Place.KUBERNETES:
+                hint += ", and `kubectl cordon` keeps new jobs off it"
         raise NotFound(f"there is no worker {quote(reference)}{hint}")
     return worker
 

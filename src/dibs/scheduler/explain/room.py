@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from dibs.model.node import Node, model_of
+from dibs.model.node import Node, Place, model_of
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural
@@ -16,6 +16,7 @@ from dibs.scheduler.gpu_choice import choose_gpus, suiting
 from dibs.scheduler.machine import Cap, Machine
 
 _TO_ANY_WORKER = "--target worker, or --label, sends it to a worker without --shared-fs"
+_TO_THE_CLUSTER = "--image runs it in a container on the cluster"
 
 
 def no_node(books: Books, ticket: Ticket) -> Reason | None:
@@ -44,7 +45,9 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
         return Reason(ReasonCode.NO_WORKER, "no matching worker has joined")
     if request.target is Target.AUTO and not (request.portable or request.labels):
         message = "a command needs its files, and no node that runs jobs has them"
-        return Reason(ReasonCode.NO_WORKER, message, remedy=_TO_ANY_WORKER)
+        has_pods = any(m.node.place is Place.KUBERNETES for m in cluster.machines.values())
+        remedy = _TO_THE_CLUSTER if has_pods else _TO_ANY_WORKER
+        return Reason(ReasonCode.NO_WORKER, message, remedy=remedy)
     return Reason(ReasonCode.NO_NODE_FITS, "no node matches its target and labels")
 
 
