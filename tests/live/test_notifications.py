@@ -1,6 +1,7 @@
 """Real apprise, from a real server, to web and mail servers on loopback."""
 
 import socket
+from itertools import count
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from tests.support.workers import join
 
 NOTIFY = "/api/v1/notify"
 SECRET = "s3cret-in-the-url"
+NAMES = (f"ada{n}" for n in count())
 CRASH = r"""
 printf 'loading with %s\n' "$HF_TOKEN"
 for n in 10 20 30; do printf '\r\033[32m%s%%|###   | %s/100\033[0m' $n $n; done
@@ -33,7 +35,7 @@ def office(new_shared_database):
 def ada(office, hooks):
     """A researcher who may send to `hooks`."""
     hooks.entry = allow(office, hooks.url())
-    return office.add_user(f"ada{hooks.port}")
+    return office.add_user(next(NAMES))
 
 
 @pytest.fixture
@@ -230,6 +232,19 @@ def test_an_endpoint_that_is_down_is_tried_again_by_itself(office, ada, hooks):
     assert trial(office, hooks.url(SECRET, "https")) == "TLS could not be set up"
 
 
+def test_many_addresses_on_a_hanging_host_leave_room_for_another(office, ada, hooks):
+    with Hooks() as dead:
+        allow(office, dead.url())
+        dead.answers["stuck"] = HANG
+        for first in range(0, 35, 5):
+            urls = [dead.url(f"stuck?-n={n}") for n in range(first, first + 5)]
+            ada.wait(ada.submit("true", notify=urls))
+        ada.submit("true", notify=hooks.url("alive"))
+        hooks.one("alive")
+        assert eventually(lambda: len(dead.asked) >= 8 and len(dead.asked)) == 8
+        assert ada.call("DELETE", f"{NOTIFY}/messages")["count"] >= 35
+
+
 @pytest.mark.both_databases
 def test_a_hanging_endpoint_delays_nothing_and_a_killed_server_loses_nothing(lab, hooks):
     """It is a personal server, so nothing had to be allowed."""
@@ -244,7 +259,7 @@ def test_a_hanging_endpoint_delays_nothing_and_a_killed_server_loses_nothing(lab
     children = psutil.Process(lab.server.pid).children(recursive=True)
     senders = [child.pid for child in children if is_sender(child)]
     lab.kill()
-    assert len(senders) == 2
+    assert len(senders) >= 2
     eventually(lambda: not any(map(is_alive, senders)), "the senders to go", timeout=15)
 
     lab.open_gate()

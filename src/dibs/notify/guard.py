@@ -46,7 +46,7 @@ class Guard:
         self.schemes: Collection[str] = ()
         self.status: int | None = None  # of the last HTTP reply
         self._target: Target | None = None
-        self._must_be_public = False
+        self._may_connect = self._must_be_public = False
 
     def install(self) -> None:
         send = HTTPAdapter.send
@@ -54,7 +54,7 @@ class Guard:
         def guarded(adapter: HTTPAdapter, request: PreparedRequest, **options: Any) -> Response:
             self._before_request(request, options.get("proxies") or {})
             response = send(adapter, request, **options)
-            self.status = response.status_code
+            self.status, self._may_connect = response.status_code, False
             if response.is_redirect:
                 self.end(Verdict.UNUSABLE, "it answered with a redirect, which is never followed")
             return response
@@ -104,9 +104,10 @@ class Guard:
                     self._require_public(str(address[0]))
         if self._errand.letter is None:
             self.end(Verdict.DONE)
+        self._may_connect = True
 
     def _before_connecting(self, connection: socket.socket, address: Any) -> None:
-        if self._target is None or connection.family not in (socket.AF_INET, socket.AF_INET6):
+        if not self._may_connect or connection.family not in (socket.AF_INET, socket.AF_INET6):
             self.end(Verdict.FORBIDDEN, "a destination must be reached by HTTP or SMTP")
         if self._must_be_public:  # again, since a name may resolve otherwise the second time
             self._require_public(address[0])

@@ -7,7 +7,7 @@ from dibs.model.text import wire_to_bytes
 
 READ_BYTES = 256 * 1024
 
-_MOST_LINES = 30
+_MOST_LINES, _LINES_LOOKED_AT = 30, 5000
 _LONGEST_LINE = 400
 _MOST_CHARACTERS = 3000
 _LONGEST_NAME = 64
@@ -30,10 +30,11 @@ def last_lines(raw: bytes, cut: bool, variables: Iterable[tuple[str, str]]) -> l
     stand_ins = _stand_ins(variables)
     kept, room, below_is_bar = list[str](), _MOST_CHARACTERS, False
     for drawn in reversed(_screen(text)):
-        line = _hide(_last_state(drawn), stand_ins).expandtabs(4).rstrip()
+        line = _last_state(drawn)
         is_bar = bool(_BAR.search(line[:_LONGEST_LINE]))
         if not line or (is_bar and below_is_bar):
             continue
+        line = _hide(line, stand_ins).expandtabs(4).rstrip()
         if len(line) > _LONGEST_LINE:
             line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
         room, below_is_bar = room - len(line) - 1, is_bar
@@ -46,7 +47,7 @@ def last_lines(raw: bytes, cut: bool, variables: Iterable[tuple[str, str]]) -> l
 def _screen(text: str) -> list[str]:
     """Each row, with all that was drawn on it."""
     rows, row = [[""]], 0
-    for line in text.split("\n"):
+    for line in text.split("\n")[-_LINES_LOOKED_AT:]:
         first, *rest = _CURSOR_UP.split(line)
         rows[row].append(first)
         for count, drawn in zip(rest[::3], rest[2::3], strict=True):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -17,8 +18,8 @@ from dibs.notify.errands import Letter, Result, Send, Verdict
 
 log = logging.getLogger(__name__)
 
-# Each is a process. One person's dead endpoints cannot take them all.
-_AT_ONCE, _AT_ONCE_PER_USER = 64, 16
+# Each try is a process. Neither one dead host nor one person can take them all.
+_AT_ONCE, _AT_ONCE_PER_USER, _AT_ONCE_PER_HOST = 64, 32, 8
 _RETRY_SECONDS, _FAULT_SECONDS = 1.0, 300.0
 
 
@@ -34,7 +35,7 @@ class Postman:
         self._loop, self._courier = loop, courier
         self._rounds: dict[Lane, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._room = asyncio.Semaphore(_AT_ONCE)
-        self._room_of: WeakValueDictionary[int, asyncio.Semaphore] = WeakValueDictionary()
+        self._room_of: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         loop.after_turn.append(self._look)
         self._look(loop.state)
 
@@ -47,10 +48,13 @@ class Postman:
                 self._rounds[lane] = asyncio.create_task(self._go_round(lane, stirred)), stirred
 
     async def _go_round(self, lane: Lane, stirred: asyncio.Event) -> None:
-        own_room = self._room_of.setdefault(lane[0], asyncio.Semaphore(_AT_ONCE_PER_USER))
+        user_id, url = lane
+        host = user_id, re.split("[/?]", url.partition("://")[2])[0].rpartition("@")[2]
+        host_room = self._room_of.setdefault(host, asyncio.Semaphore(_AT_ONCE_PER_HOST))
+        own_room = self._room_of.setdefault(user_id, asyncio.Semaphore(_AT_ONCE_PER_USER))
         while True:
             try:
-                async with own_room, self._room:
+                async with host_room, own_room, self._room:
                     stirred.clear()
                     state = self._loop.state
                     if (message := state.outbox.first_in(lane)) is None:
