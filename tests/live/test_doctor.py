@@ -6,8 +6,12 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
+import threading
 import time
 from contextlib import contextmanager
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -141,10 +145,37 @@ def test_the_disk_of_the_home_and_of_the_logs(
         examine(idle, check, DIBS_HOME=roomy, DIBS_LOG_DIR=disk).expect(status, message)
 
 
-def test_a_home_on_nfs(idle, examine, monkeypatch):
-    (table := idle.folder / "mounts").write_text(f"nas:/ {idle.folder} nfs4 rw 0 0\n")
+def test_a_home_on_nfs(idle, examine, monkeypatch, needs):
+    (table := idle.folder / "mounts").write_text(f"nas:/ {idle.work} nfs4 rw 0 0\n")
     monkeypatch.setattr(home, "MOUNT_TABLE", str(table))
-    examine(idle, "disk").expect("fail", "nfs4", "a local disk")
+    examine(idle, "disk", DIBS_HOME=idle.work).expect("fail", "nfs4", "a local disk")
+
+    monkeypatch.setattr(home, "LOCAL_FALLBACK_ROOT", str(idle.folder))
+    by_default = {"DIBS_HOME": "", "XDG_DATA_HOME": idle.work, "DIBS_URL": f"unix://{table}"}
+    examine(idle, "disk", **by_default).expect("warn", "so dibs uses", "set DIBS_HOME")
+    needs(os.geteuid() == 0, "root, to give a folder away")
+    (idle.folder / "dibs-0").mkdir()
+    os.chown(idle.folder / "dibs-0", NOBODY, -1)
+    examine(idle, "permissions", **by_default).expect("fail", "another account", "set DIBS_HOME")
+
+
+def test_an_ordinary_account_is_told_of_a_home_that_is_closed_to_it(idle_team, needs):
+    needs(os.geteuid() == 0, "root, to become another account")
+    idle_team.home.mkdir(0o700)
+    loaded = "import os, dibs.cli.doctor, dibs.doctor.examine; from dibs.cli.main import main"
+    as_nobody = [sys.executable, "-c", f"{loaded}; os.setuid({NOBODY}); main()"]
+    shown = idle_team.dibs("doctor", program=as_nobody, code=1).stdout
+    assert f"{idle_team.home} belongs to root" in shown
+    assert f"this account cannot write to {idle_team.home}" in shown
+
+
+def test_another_program_at_the_url_is_told_from_dibs(idle, examine):
+    (idle.work / "healthz").write_text('{"status": "ok"}')
+    handler = partial(SimpleHTTPRequestHandler, directory=idle.work)
+    with HTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.handle_request, daemon=True).start()
+        found = examine(idle, "server", DIBS_URL=f"http://127.0.0.1:{web.server_port}")
+    found.expect("fail", "not as a dibs server does", "correct DIBS_URL")
 
 
 def test_permissions_are_mended_by_the_commands_that_it_gives(idle, examine, needs):

@@ -103,7 +103,8 @@ def test_a_pipe_gets_everything_once_and_no_escape(busy):
     assert (len(looked["waiting"]), [gpu["idle"] for gpu in looked["gpus"]]) == (30, [False] * 24)
 
 
-def test_every_page_fits_every_size_and_accounts_for_every_row(busy):
+def test_every_page_fits_every_size_and_accounts_for_every_row(busy, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
     snapshot = take_snapshot(busy.get, 0.1)
     for width in (9, 30, 60, 80, 200):
         for height in (0, 1, 3, 7, 12, 22, 70):

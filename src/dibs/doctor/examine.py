@@ -3,15 +3,20 @@
 from dibs.doctor.clock import check_clock
 from dibs.doctor.driver import check_driver
 from dibs.doctor.files import check_disk, check_permissions
-from dibs.doctor.finding import Finding
+from dibs.doctor.finding import Finding, fail_as
 from dibs.doctor.server import ServerCheck
 from dibs.doctor.setup import read_setup
 from dibs.home import find_home
+from dibs.model.errors import Invalid
 
 
 def examine() -> list[tuple[str, Finding]]:
     """Each finding, with the name of its check."""
-    (setup, of_options), server = read_setup(find_home()), ServerCheck()
+    try:
+        home = find_home()
+    except Invalid as error:  # and the other checks have nowhere to look
+        return [("permissions", fail_as(error))]
+    (setup, of_options), server = read_setup(home), ServerCheck()
     of_server = server.run()
     checks = {
         "options": [of_options],

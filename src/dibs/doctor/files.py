@@ -7,7 +7,7 @@ from shlex import quote
 
 from dibs.accounts import name_of
 from dibs.client.login import login_file
-from dibs.doctor.finding import Finding, fail, ok, warn
+from dibs.doctor.finding import Finding, fail, fail_as, ok, warn
 from dibs.doctor.setup import Setup
 from dibs.home import account_name, refuse_network_path
 from dibs.model.errors import Invalid
@@ -23,8 +23,7 @@ def check_disk(setup: Setup) -> Iterator[Finding]:
     try:
         refuse_network_path(home.path, "DIBS_HOME")
     except Invalid as error:
-        found, _, remedy = str(error).rpartition("; ")
-        yield fail(found, remedy)
+        yield fail_as(error)
     if home.notice:
         yield warn(home.notice, "some systems clear that folder; set DIBS_HOME to a local disk")
     disks: dict[int, str] = {}

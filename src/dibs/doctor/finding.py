@@ -20,3 +20,9 @@ def warn(message: str, remedy: str) -> Finding:
 
 def fail(message: str, remedy: str) -> Finding:
     return Finding("fail", message, remedy)
+
+
+def fail_as(error: Exception) -> Finding:
+    """For an error that ends in its remedy."""
+    message, _, remedy = str(error).rpartition("; ")
+    return fail(message, remedy)

@@ -51,7 +51,10 @@ class ServerCheck:
             return connection.glance(path, PATIENCE_SECONDS)
 
         asked = time.time()
-        theirs = datetime.fromisoformat(ask("/healthz")["time"]).timestamp()
+        try:
+            theirs = datetime.fromisoformat(ask("/healthz")["time"]).timestamp()
+        except (KeyError, TypeError, ValueError):  # many programs have that route
+            raise DibsError(f"{endpoint.url} answers, but not as a dibs server does") from None
         # It read its clock at some moment of the request, so only the rest is certain.
         self.clock_ahead = min(max(theirs, asked), time.time()) - theirs
         ask("/readyz")

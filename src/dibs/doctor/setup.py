@@ -28,7 +28,8 @@ def read_setup(home: Home) -> tuple[Setup, Finding]:
     variables: dict[str, str] = {}
     with suppress(Invalid):  # the check of permissions says why
         variables = read_server_lock(home.server_lock)[1].get("variables", {})
-    chosen = {k.removeprefix(_PREFIX).lower(): v for k, v in variables.items() if _PREFIX in k}
+    own = (name for name in variables if name.startswith(_PREFIX))
+    chosen = {name.removeprefix(_PREFIX).lower(): variables[name] for name in own}
     try:
         options = load_options(home, chosen)
         sources = sources_for(options.simulate_gpus)

@@ -28,7 +28,8 @@ def summary(snapshot: Snapshot, width: int | None) -> str:
         if states[state]
     ]
     gpus = f"{states['free']} of {plural(states.total(), 'GPU')} free" if states else "no GPUs"
-    gpus += " (simulated)" * any(gpu["simulated"] for _, gpu in snapshot.gpus)
+    if simulated := sum(gpu["simulated"] for _, gpu in snapshot.gpus):
+        gpus += " (simulated)" if simulated == states.total() else f" ({simulated} simulated)"
     jobs = f"{snapshot.total_running} running, {snapshot.total_pending} pending"
     text = ", ".join([*alarms, gpus, jobs])
     return styled(cut(text, width), "red" if alarms else None, bold=True)

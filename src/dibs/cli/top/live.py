@@ -45,7 +45,7 @@ class _Feed:
 
 class _View:
     def __init__(self) -> None:
-        self._page, self._first, self._shown = 0, 0, 0
+        self._page, self._first, self._shown = 0, 0, 1
 
     def press(self, key: str) -> None:
         if turn := {"\t": 1, "[C": 1, "[Z": -1, "[D": -1}.get(key):
