@@ -35,6 +35,7 @@ def test_a_job_on_a_lost_node_waits_until_the_node_is_gone_and_is_not_forced(kub
     name = kube.running_pod(job)["metadata"]["name"]
     kube.kubelets.lose("a")
     eventually(lambda: "a (not ready)" in str(kube.dry_run(gpus=1)["reason"]))
+    assert "kubectl delete node a" in kube.job(job)["unwatched"]
     kube.plane.call("DELETE", f"{PODS}/{name}")  # as the node controller does in the end
     kube.kubelets.add_node("b")
     assert kube.wait(kube.submit("true", image=IMAGE, gpus=1))["nodes"] == ["b"]

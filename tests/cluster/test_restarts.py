@@ -98,7 +98,7 @@ def test_jobs_outlast_the_api_server_and_synced_queues_are_unknown_meanwhile(kub
     kube.plane.kill_api()
     eventually(lambda: kube.get("/api/v1/queues/vision")["state"] == "Unknown")
     assert "is Unknown" in kube.dry_run(queue="vision")["error"]
-    kube.cancel(unwanted)
+    assert "API cannot be reached" in kube.cancel(unwanted)["unwatched"]
     kube.kill()
     kube.start("--sync-queues")  # which takes no API server
     assert kube.get("/api/v1/queues/vision")["state"] == "Unknown"

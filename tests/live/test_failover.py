@@ -196,6 +196,7 @@ def test_jobs_of_another_home_are_never_started_again_and_are_settled_when_it_re
     second.limits(local_job_max_concurrent=2)
     urgent = second.submit("true", gpus=1, priority=50)
     assert [event["kind"] for event in second.job(kept)["events"]][-1] == "unwatched"
+    assert "only the server on" in second.get(f"/api/v1/jobs/{kept}/why")["message"]
     assert second.status(urgent) == "pending"
     second.cancel(cancelled)
     assert (second.status(cancelled), is_alive(cancelled_pid)) == ("cancelled", True)

@@ -71,6 +71,9 @@ def test_where_each_target_and_label_sends_a_job(team):
     assert node(gpus=1, label={"gpu_type": "V1*"}) == "bare"
     assert node(config_name="c") == "bare"
     assert node(target="worker", label={"gpu_type": "a100*", "room": "*"}) == "no_worker"
+    for label, told in (("gpu_type", "they have a100, v100"), ("gpu", "they have gpu_type")):
+        body = {"command": ["true"], "dry_run": True, "target": "worker", "label": {label: "h100"}}
+        assert team.post("/api/v1/jobs", body)["waiting"]["message"].endswith(told)
     refusal = team.post("/api/v1/jobs", {"command": ["true"], "gpus": "v100:1"}, expect=400)
     assert "without --shared-fs" in refusal["detail"]
     busy = team.post(
@@ -142,6 +145,8 @@ def test_draining_finishes_its_jobs_and_takes_no_more(team):
     assert "drain it and wait" in team.dibs("node", "remove", "w", code=1).stderr
     team.open_gate()
     assert (team.wait(running)["status"], team.status(waiting)) == ("completed", "pending")
+    own = team.post(f"/api/admin/workers/{socket.gethostname()}/drain", expect=404)
+    assert "--no-local-jobs" in own["detail"]
     team.dibs("node", "resume", "w")
     team.wait(waiting)
     team.dibs("node", "remove", "w")
@@ -185,6 +190,26 @@ def test_a_worker_on_which_jobs_fail_to_launch_is_drained_before_it_eats_the_bac
     assert "cannot enter the working directory /not/mounted" in team.job(jobs[2])["error_message"]
     assert f"3 jobs in a row could not start; the last was {jobs[2]}" in worker.view["drain_reason"]
 
+    # That may be one mistake of their owner's, so other jobs still run, and those stay safe.
+    assert "dibs node resume w" in team.get(f"/api/v1/jobs/{jobs[3]}/why")["remedy"]
+    assert team.output(team.submit("echo", "fine", target="worker", gpus=1)) == "fine\n"
+    assert "still takes jobs unlike those" in " ".join(team.dibs("node", "list").stdout.split())
+    team.restart()
+    assert [team.reason(job) for job in jobs[3:]] == ["nodes_closed"] * 7
+    worker.until("draining")
+    team.post("/api/admin/workers/w/resume")
+    team.wait(jobs[5])
+    assert [team.status(job) for job in jobs] == ["failed"] * 6 + ["pending"] * 4
+    team.post("/api/v1/cancel", {"all": True})
+    team.wait(team.submit("true", target="worker"))
+    assert (worker.view["status"], worker.view["drain_reason"]) == ("idle", None)
+
+    # One job counts once, however many replicas and retries it has.
+    for program, options in (("a", {"nodes": 4}), ("b", {"retries": 4}), ("c", {})):
+        assert worker.view["status"] == "idle"
+        team.wait(team.submit(f"no-program-{program}", target="worker", cpus="0.1", **options))
+    assert team.reason(team.submit("true", target="worker")) == "nodes_closed"
+
 
 def test_killing_the_agent_and_the_server_loses_no_job_no_exit_code_and_no_line(team):
     worker = join(team, "w")
@@ -223,16 +248,22 @@ def test_a_silent_workers_job_is_adopted_back_if_it_has_not_restarted(team):
     worker = join(team, "w")
     job = team.shell(COUNTING, target="worker", gpus=1)
     pid = read_pid(team.work / "pid1")
+    early = team.popen("logs", "-f", job)
+    first_line = os.read(early.stdout.fileno(), 2).decode()
     worker.agent.send_signal(signal.SIGSTOP)
     assert "w was silent for 3s" in team.wait(job, "pending")["attempts"][0]["detail"]
     assert worker.view["status"] == "offline"
+    late = team.popen("logs", "-f", job)
+    assert ["attempt 2" in early.stderr.readline(), "waits" in late.stderr.readline()] == [True] * 2
     worker.agent.send_signal(signal.SIGCONT)
     assert team.wait(job, "running")["events"][-1]["kind"] == "adopted"
     assert is_alive(pid)
     team.open_gate()
     ended = team.wait(job)
     assert [attempt["outcome"] for attempt in ended["attempts"]] == ["completed"]
-    assert is_a_count(team.log(job))
+    assert is_a_count(whole := team.log(job))
+    assert [first_line + early.stdout.read(), late.stdout.read()] == [whole.decode()] * 2
+    assert "goes on with attempt 1" in late.stderr.read()
     (usage,) = team.json("usage")
     assert (usage["jobs"], usage["gpu_hours"] * 3600) == (
         1,
@@ -271,6 +302,25 @@ def test_a_fenced_job_is_dead_before_it_is_handed_out_again_though_its_agent_is_
     assert [attempt["outcome"] for attempt in team.wait(job)["attempts"]] == ["lost", "completed"]
 
 
+def test_a_fenced_job_that_finished_unseen_does_not_run_again_and_one_that_was_stopped_does(team):
+    team.limits(**QUICK)
+    worker = join(team, "w")
+    finished = team.shell(
+        "echo $$ > pid; until [ -e done ]; do sleep 0.02; done", target="worker", fence=True
+    )
+    stopped = team.shell(COUNTING, target="worker", fence=True)
+    read_pid(team.work / "pid")
+    read_pid(team.work / "pid1")
+    worker.kill()
+    team.open_gate("done")
+    team.wait(finished, "pending")
+    worker.start()
+    read_pid(team.work / "pid2")
+    team.open_gate()
+    outcomes = [[a["outcome"] for a in team.wait(job)["attempts"]] for job in (finished, stopped)]
+    assert outcomes == [["completed"], ["lost", "completed"]]
+
+
 def test_a_frozen_server_gives_its_workers_a_full_timeout_and_only_fenced_jobs_stop(team):
     team.limits(**QUICK)
     join(team, "w")
@@ -291,11 +341,13 @@ def test_a_cancel_reaches_a_worker_that_was_away_and_a_rotated_token_keeps_the_j
     pid = read_pid(team.work / "pid1")
     rotated = team.json("node", "rotate-token", "w")
     assert (worker.agent.wait(30), "token was replaced" in worker.output) == (1, True)
-    team.cancel(cancelled)
+    assert "w is not connected" in team.cancel(cancelled)["unwatched"]
+    assert "given up after 2m of silence" in team.get(f"/api/v1/jobs/{kept}/why")["message"]
     worker.token = rotated["token"]
     worker.start()
     assert (team.wait(cancelled)["status"], is_alive(pid)) == ("cancelled", False)
     assert (team.status(kept), len(team.job(kept)["attempts"])) == ("running", 1)
+    assert team.job(kept)["unwatched"] is None
 
 
 def test_a_token_serves_one_machine_at_a_time(team):
@@ -345,11 +397,17 @@ def test_a_workers_token_speaks_only_for_its_own_jobs(team):
         assert "does not know that worker's token" in hear(connection).reason
 
 
-def test_a_worker_of_another_protocol_is_told_so_plainly(team):
+def test_a_worker_of_another_protocol_or_with_a_wrong_option_is_told_so_plainly(team):
     newer = "import dibs.model.wire as w; w.PROTOCOL += 1; from dibs.cli.main import main; main()"
     worker = Worker(team, "w", program=[sys.executable, "-c", newer]).start(wait=False)
     assert worker.agent.wait(60) == 1
     assert "this worker speaks protocol '2', and the server, dibs" in worker.output
+
+    worker.url = team.url.replace("http:", "https:")
+    worker.start(wait=False)
+    eventually(lambda: "if it serves none, write http://" in worker.output)
+    worker.flags += ["--address", "box2:29500"]
+    assert (worker.start(wait=False).agent.wait(30), "without a port" in worker.output) == (1, True)
 
 
 def test_the_unit_holds_no_token_and_its_command_joins(team):
@@ -374,3 +432,29 @@ def test_a_server_that_runs_no_local_jobs_leaves_them_to_a_worker_of_its_own_nam
     join(lab, socket.gethostname(), "--shared-fs")
     assert lab.wait(job)["status"] == "completed"
     assert "runs no local jobs" in lab.dibs("status").stdout
+
+
+def test_logs_left_from_before_a_restore_reach_no_job_that_gets_their_id(team):
+    join(team, "w")
+    for target in ("worker", "local"):
+        job = team.submit("echo", "new", target=target, after=[team.gated(target)])
+        left = team.home / "logs" / f"{job}.1.log"
+        left.write_bytes(b"of another job\n")
+        assert team.log(job) + team.log(job, tail=1) == b""
+        team.open_gate(target)
+        assert team.output(job) == "new\n"
+        assert left.with_suffix(".log.old").read_bytes() == b"of another job\n"
+
+
+def test_an_attempt_is_timed_by_the_servers_clock_though_its_workers_is_a_day_ahead(team):
+    # Keepers are interpreters of their own, so the end that one notes is moved as it is read.
+    ahead = (
+        "import time, dibs.node.runner as r; now, read = time.time, r._ended;"
+        "time.time = lambda: now() + 86400;"
+        "r._ended = lambda ref, s: read(ref, s | {k: s[k] + 86400 for k in s if '_at' in k});"
+        "from dibs.cli.main import main; main()"
+    )
+    worker = join(team, "w", program=[sys.executable, "-c", ahead])
+    job = team.wait(team.submit("true", target="worker", nodes=2))
+    assert (job["status"], job["duration_seconds"] < 60) == ("completed", True)
+    assert "clock is 1d off" in worker.output

@@ -120,7 +120,7 @@ class JobView(Struct, kw_only=True):
     cost_usd: float
     output_url: str | None
     outputs: tuple[str, ...]
-    unwatched: str | None  # why dibs cannot see its prediction just now
+    unwatched: str | None  # why dibs cannot see its prediction or its node just now
     requires_approval: bool
     approval_id: int | None
     redacted: bool = False  # it is someone else's, so its command and the like are left out

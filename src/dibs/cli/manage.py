@@ -70,7 +70,7 @@ def cancel(
         elif count:
             line(f"{job['job_id']} {state}.")
         if job["unwatched"]:
-            say(f"its prediction may run on until dibs can reach it: {job['unwatched']}")
+            say(f"it may run on until dibs can reach it: {job['unwatched']}")
     return None if reply["jobs"] else line("There is nothing to cancel.")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import TEXT, connect, format_option, named_path
-from dibs.cli.output import line, print_json, print_table, say
+from dibs.cli.output import line, local_time, print_json, print_table, say
 
 _WORKERS = "/api/admin/workers"
 
@@ -125,8 +125,12 @@ def _row(each: dict[str, Any]) -> list[object]:
     devices = each["devices"]
     models = ", ".join(f"{n} x {name}" for name, n in Counter(d["name"] for d in devices).items())
     labels = " ".join(f"{key}={value}" for key, value in each["labels"].items())
+    closed, drained = each["closed"], each["drain_reason"] and f"draining: {each['drain_reason']}"
+    heard = closed == "offline" and each["last_heartbeat"]
     notes = [
-        each["closed"] not in (each["status"], "offline") and each["closed"],
+        closed not in (each["status"], "offline", drained) and closed,
+        heard and f"last heard at {local_time(heard)}",
+        drained,
         each["place"] == "worker" and not each["resources"] and "it has not joined yet",
         models,
         each["place"] == "worker" and each["shared_fs"] and "shared files",

@@ -284,7 +284,7 @@ def _placed(reply: dict[str, Any]) -> str:
         "It would start now" if reply["dry_run"] else f"{reply['job_id']} is {reply['status']}"
     )
     if nodes := reply["nodes"]:
-        where = f"{subject} on {listing(nodes)}"
+        where = f"{subject} on {listing(list(dict.fromkeys(nodes)))}"
         gpus = len(nodes) == 1 and reply["allocated_gpus"]
         return where + (
             f", GPU {listing(gpus, most=16)}{' (simulated)' * reply['simulated']}" if gpus else ""

@@ -34,7 +34,9 @@ class Narrator:
         waiting, again = job["waiting"], job["attempt"] > (self._attempt or job["attempt"])
         if again:
             remark(f"{job['job_id']} goes on to attempt {job['attempt']} (`dibs show` says why)")
-        if waiting and waiting["message"] != self._reason:
+        if job["attempt"] < (self._attempt or 0) and job["status"] != "cancelled":
+            remark(f"{job['job_id']} goes on with attempt {job['attempt']}, whose worker is back")
+        elif waiting and waiting["message"] != self._reason:
             say(f"{job['job_id']} waits{at_position(job['position'])}: {waiting['message']}")
             if waiting["remedy"]:
                 say(f"to start it{' sooner' * bool(waiting['blockers'])}: {waiting['remedy']}")

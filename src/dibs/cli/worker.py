@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import log_format_option
+from dibs.cli.output import say
 from dibs.cli.unit import systemd_unit
 from dibs.model.errors import Invalid
 
@@ -41,7 +42,7 @@ _TOKEN_VARIABLE = "DIBS_WORKER_TOKEN"
 @click.option(
     "--address",
     metavar="HOST",
-    help="At which other nodes reach it.  [default: the one that the server sees]",
+    help="At which other nodes reach it.  [default: its own, towards the server]",
 )
 @click.option("--ca-cert", metavar="FILE", envvar="DIBS_CA_CERT", help="A certificate to trust.")
 @click.option(
@@ -75,6 +76,8 @@ def worker(unit: bool, **flags: Any) -> None:
         from dibs.worker.run import run
 
         return run(options)
+    if not options.persistent:
+        say("without --persistent, this unit runs one job, and its worker is then removed")
     options.home.create()
     token_file = os.path.join(options.home.path, "token")
     with open(os.open(token_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:

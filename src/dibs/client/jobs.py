@@ -101,20 +101,25 @@ class Follower:
 
     def to_the_end(self, tell: Callable[[Job], None]) -> Iterator[bytes]:
         """Every attempt from here on. `tell` sees the job before each, and while it waits."""
-        job = self._look(0)
+        job, caught_up = self._look(0), False
         self._attempt = self._attempt or job["attempt"]
         while True:
             tell(job)
-            if job["attempt"] <= self._attempt and job["status"] in ("pending", "blocked"):
+            # A lost attempt may yet be adopted back, so it is left only once the next has begun.
+            coming = self._attempt + caught_up
+            if job["attempt"] <= coming and job["status"] in ("pending", "blocked"):
                 job = self._look(_WAITING_LOOK_SECONDS)
                 continue
-            if job["attempt"] < self._attempt:  # it was cancelled before this one could begin
-                return
+            if job["attempt"] < self._attempt and job["status"] == "cancelled":
+                return  # before this one could begin
+            if (attempt := min(job["attempt"], coming)) != self._attempt:
+                self._attempt, self._offset = attempt, 0
+            was_over = job["is_terminal"]
             yield from self.one_attempt()
-            job = self._look(0)
-            if job["attempt"] <= self._attempt:
+            job, caught_up = self._look(0), True
+            whole = was_over or not job["away"]
+            if whole and job["is_terminal"] and job["attempt"] <= self._attempt:
                 return
-            self._attempt, self._offset = self._attempt + 1, 0
 
     def _look(self, seconds: float) -> Job:
         job = look(self._connection, self._job_id, "running", seconds)

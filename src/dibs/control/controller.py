@@ -210,9 +210,11 @@ class Controller:
         for greeting in effects.greetings:
             self._backends.workers.greet(greeting)
         for launch in effects.launches:
+            local.files.set_aside_log(launch.ref)
             self._backends.start(launch)
         if cloud:
             for cloud_order in effects.cloud_launches:
+                local.files.set_aside_log(cloud_order.ref)
                 cloud.start(cloud_order)
         for ref in effects.stops:
             self._backends.stop(ref)

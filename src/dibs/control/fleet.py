@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from dibs.model.job import Part
+from dibs.model.job import Job, Part
 from dibs.model.node import Node, Place, model_of
+from dibs.model.states import Status
 from dibs.model.workers import Worker
 from dibs.scheduler import changes
+from dibs.scheduler.changes import Ticket
 
 if TYPE_CHECKING:
     from dibs.control.state import State
@@ -22,6 +24,8 @@ class Fleet:
         self._leaving: set[str] = set()  # nodes that are gone but for their attempts
         workers = sorted(state.workers.values(), key=lambda worker: worker.joined or 0)
         self._worker_ids = {w.name: w.id for w in workers if not w.removed or w.node}
+        self._drained = self._drained_by_kind()
+        self._sample_of: dict[str, str] = {}  # a job's id for each of those kinds, to save a search
         self.local = node = state.backends.local.node
         in_cluster = state.backends.cluster.nodes if state.backends.cluster else {}
         clashes = node.name in self._worker_ids or node.name in in_cluster
@@ -43,6 +47,19 @@ class Fleet:
 
     def is_taken(self, name: str) -> bool:
         return name in self._machines or self.worker_named(name) is not None
+
+    def steer(self, job: Job, ticket: Ticket) -> Ticket:
+        """Away from the workers that are drained of its kind."""
+        if names := self._drained and self._drained.get(kind_of(job)):
+            return replace(ticket, request=replace(ticket.request, avoid=names))
+        return ticket
+
+    def has_job_of(self, kind: str) -> bool:
+        jobs = self._state.jobs
+        if self._sample_of.get(kind) not in jobs:
+            alike = (job.id for job in reversed(jobs.values()) if kind_of(job) == kind)
+            self._sample_of[kind] = next(alike, "")
+        return self._sample_of[kind] in jobs
 
     def set_node(self, node: Node) -> None:
         if node.local:
@@ -96,6 +113,8 @@ class Fleet:
             self._state.workers.put(worker.id, worker)
         self._worker_ids[worker.name] = worker.id
         self.show(worker)
+        if before and (before.name, before.drained_of) != (worker.name, worker.drained_of):
+            self._steer_anew()
         return worker
 
     def forget(self, worker: Worker, tombstone: bool) -> None:
@@ -106,6 +125,8 @@ class Fleet:
             self._state.workers.put(worker.id, replace(worker, removed=True, node=None))
         else:
             self._state.workers.remove(worker.id)
+        if worker.drained_of:
+            self._steer_anew()
 
     def show(self, worker: Worker) -> None:
         if worker.node:
@@ -113,7 +134,7 @@ class Fleet:
             causes = (
                 worker.removed and "removed",
                 not presence.ready and ("connecting" if presence.connected else "offline"),
-                worker.draining and f"draining: {worker.draining}",
+                worker.fully_drained and f"draining: {worker.draining}",
                 worker.spent and "it has had its one job",
             )
             node = replace(
@@ -125,6 +146,25 @@ class Fleet:
                 single_use=not worker.persistent,
             )
             self.set_node(node)
+
+    def _drained_by_kind(self) -> dict[str, tuple[str, ...]]:
+        names: dict[str, tuple[str, ...]] = {}
+        for worker in self._state.workers.values():
+            for kind in worker.drained_of if worker.node else ():
+                names[kind] = (*names.get(kind, ()), worker.name)
+        return names
+
+    def _steer_anew(self) -> None:
+        before, self._drained, self._sample_of = self._drained, self._drained_by_kind(), {}
+        if kinds := {kind for kind, _ in before.items() ^ self._drained.items()}:
+            for job in list(self._state.jobs.values()):
+                if job.status is Status.PENDING and kind_of(job) in kinds:
+                    self._state.reschedule(job)
+
+
+def kind_of(job: Job) -> str:
+    """Jobs that are alike in this start on a node, or fail to, together."""
+    return "\n".join((str(job.user_id), job.spec.cwd, *job.spec.command[:1]))
 
 
 def labels_of(worker: Worker) -> dict[str, str]:

@@ -36,14 +36,15 @@ class Logs:
         return self._files.log_path(job.id, attempt)
 
     def size(self, job: Job, attempt: int, rank: int = 0) -> int:
-        return self._files.log_size(job.id, attempt, rank)
+        # Until the attempt begins, a file of its name is another job's, from before a restore.
+        return self._files.log_size(job.id, attempt, rank) if attempt <= len(job.attempts) else 0
 
     async def start_of(
         self, job: Job, attempt: int, tail: int | None, offset: int, rank: int
     ) -> int:
         if not (0 <= offset < 2**62 and 0 <= (tail or 0) < 2**62):
             raise Invalid("tail and offset must be 0 or more, and less than 2^62")
-        if tail is None:
+        if tail is None or attempt > len(job.attempts):
             return offset
         return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail, rank)
 

@@ -7,10 +7,11 @@ from msgspec import Struct
 from dibs.control.permissions import Sight, sight
 from dibs.control.state import State
 from dibs.model.errors import Invalid
-from dibs.model.job import Job
-from dibs.model.node import Device, GpuUse, Node, Place
+from dibs.model.job import Job, Part
+from dibs.model.node import API_AWAY, NOT_READY, Device, GpuUse, Node, Place
 from dibs.model.people import User
 from dibs.model.text import quote
+from dibs.model.units import format_duration
 from dibs.model.workers import Presence, Worker, WorkerStatus
 
 
@@ -82,6 +83,32 @@ def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str |
     return worker.id if worker else None, any(device.simulated for device in devices)
 
 
+def why_out_of_sight(state: State, job: Job) -> str | None:
+    """For a running job whose log and end cannot reach the server just now."""
+    attempt = job.running_attempt
+    causes = (
+        _why_unseen(state, part) for part in (attempt.parts if attempt else ()) if not part.end
+    )
+    return next(filter(None, causes), None)
+
+
+def _why_unseen(state: State, part: Part) -> str | None:
+    if place := state.elsewhere.get(part.handle):
+        return f"only the server on {place['host']} that started it can see it, once that is active"
+    if part.place is Place.KUBERNETES:
+        closed = state.fleet.node(part.node).closed or ""
+        if closed == NOT_READY:
+            return (
+                f"{part.node} is not ready; if it is off for good: kubectl delete node {part.node}"
+            )
+        return API_AWAY if closed.startswith(API_AWAY) else None
+    worker = part.place is Place.WORKER and state.fleet.worker_named(part.node)
+    if worker and not state.backends.workers.presence(worker.id).connected:
+        timeout = format_duration(state.settings.worker_timeout_seconds)
+        return f"{worker.name} is not connected, and is given up after {timeout} of silence"
+    return None
+
+
 def _standing(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
     jobs = state.fleet.jobs_on(node.name)
     return NodeStanding(
@@ -104,7 +131,7 @@ def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
         awaited = presence.connected or busy or (worker.node is None and not worker.draining)
         unjoined = WorkerStatus.DRAINING if worker.node is None else WorkerStatus.OFFLINE
         return WorkerStatus.CONNECTING if awaited else unjoined
-    if worker and worker.draining:
+    if worker and (worker.fully_drained or (worker.draining and not busy)):
         return WorkerStatus.DRAINING
     return WorkerStatus.BUSY if busy else WorkerStatus.IDLE
 

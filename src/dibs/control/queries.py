@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import gate
+from dibs.control import gate, nodes
 from dibs.control.actions import no_such_job
 from dibs.control.approvals import why_blocked
 from dibs.control.forecasts import Forecasts
@@ -124,9 +124,9 @@ class Queries:
             return reader.events(job)
 
     def why_unwatched(self, job: Job) -> str | None:
-        """For a cloud job that may be running, and costing money, out of dibs's sight."""
+        """For a job that may be running, and in the cloud costing money, out of dibs's sight."""
         if not ((attempt := job.running_attempt) and attempt.remote):
-            return None
+            return nodes.why_out_of_sight(self._loop.state, job)
         return attempt.remote.trouble if self._loop.state.backends.cloud else gate.NO_PROVIDER
 
     def require_user(self, user_id: int) -> None:

@@ -247,7 +247,7 @@ class State:
             self.scheduler.apply(changes.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
-            ticket = ticket_for(job)
+            ticket = self.fleet.steer(job, ticket_for(job))
             if self.put_off and likeness_of(job) in self.put_off:
                 ticket = replace(ticket, waiting_since=None)
             self.scheduler.apply(changes.Enqueue(ticket))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dibs.backends import Greeting
-from dibs.control import attempts
+from dibs.control import attempts, launch_failures
 from dibs.control.state import State, live_refs, ref_to
 from dibs.model import wire
 from dibs.model.errors import Invalid
@@ -15,7 +15,6 @@ from dibs.model.launch import AttemptEnded, AttemptRef, Ending
 from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
-from dibs.model.text import printable
 from dibs.model.units import format_duration
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
 
@@ -54,15 +53,9 @@ def replica_ended(state: State, report: AttemptEnded) -> None:
     if report.ending is Ending.UNSTARTED:
         worker = replace(worker, spent=worker.spent and bool(state.fleet.jobs_on(worker.name)))
     elif report.ending is Ending.LAUNCH_FAILED:
-        worker = replace(worker, launch_failures=(failures := worker.launch_failures + 1))
-        most = state.settings.drain_after_launch_failures
-        if most and failures >= most and not worker.draining:
-            # Everyone can read this, so it names the job and leaves the cause to its readers.
-            why = f"{failures} jobs in a row could not start; the last was {report.ref.job_id}"
-            log.warning("draining %s: %s: %s", worker.name, why, printable(report.detail or ""))
-            worker = replace(worker, draining=why)
+        worker = launch_failures.after_failure(state, worker, report)
     elif report.ending is Ending.EXITED:
-        worker = replace(worker, launch_failures=0)
+        worker = launch_failures.after_success(state, worker)
     state.fleet.store(worker)
 
 
@@ -140,9 +133,8 @@ def _can_go_on(state: State, job: Job, ref: AttemptRef) -> bool:
         return False
     part, holders = attempt.parts[0], state.scheduler.machines[ref.node].holders
     untouched = attempt.outcome is Outcome.LOST and not attempt.stopping and len(attempt.parts) == 1
-    return (
-        untouched and part.cut_off and not part.lease and holders.keys().isdisjoint(part.gpu_uuids)
-    )
+    # A fenced one too: it may have finished in time, and if it was stopped, its keeper says so.
+    return untouched and part.cut_off and holders.keys().isdisjoint(part.gpu_uuids)
 
 
 def _adopt_back(state: State, job: Job) -> None:
@@ -151,7 +143,7 @@ def _adopt_back(state: State, job: Job) -> None:
     attempt.ended_at = attempt.outcome = attempt.detail = None
     job.move_to(Status.RUNNING)
     state.stop_waiting(job)
-    cause = f"{attempt.nodes[0]} is back, and attempt {attempt.number} has gone on there"
+    cause = f"{attempt.nodes[0]} is back with attempt {attempt.number}"
     state.update(job, "adopted", SYSTEM, cause)
 
 

@@ -33,6 +33,8 @@ def find(state: State, _: User, reference: str) -> Worker:
             hint = "; that node is not a worker"
             if state.fleet.node(reference).place is Place.KUBERNETES:
                 hint += ", and `kubectl cordon` keeps new jobs off it"
+            elif state.fleet.node(reference).local:
+                hint += ", and a server with --no-local-jobs keeps jobs off it"
         raise NotFound(f"there is no worker {quote(reference)}{hint}")
     return worker
 
@@ -68,7 +70,9 @@ def rotate_token(state: State, caller: User, reference: str) -> tuple[Worker, st
     """Its jobs run on, and are kept if it is back with the new token within the timeout."""
     worker = find(state, caller, reference)
     token = _new_token(worker.id)
-    farewell = Refused("this worker's token was replaced; start it again with the new one")
+    farewell = Refused(
+        "this worker's token was replaced; start it again with the new one (a service's by --unit)"
+    )
     state.effects.farewells.append((worker.id, None, farewell))
     state.audit(caller, "node.rotate_token", worker.name)
     return state.fleet.store(replace(worker, digest=digest_of(token))), token, []
@@ -80,13 +84,13 @@ def drain(state: State, caller: User, reference: str, reason: str | None) -> Wor
         filter(None, [f"by {caller.name}", reason and check_name("the reason", reason)])
     )
     state.audit(caller, "node.drain", worker.name, reason or "")
-    return state.fleet.store(replace(worker, draining=why))
+    return state.fleet.store(replace(worker, draining=why, drained_of=()))
 
 
 def resume(state: State, caller: User, reference: str) -> Worker:
     worker = find(state, caller, reference)
     state.audit(caller, "node.resume", worker.name)
-    return state.fleet.store(replace(worker, draining=None, launch_failures=0))
+    return state.fleet.store(replace(worker, draining=None, drained_of=(), failed_launches={}))
 
 
 def remove(state: State, caller: User, reference: str, force: bool) -> Worker:

@@ -15,6 +15,9 @@ _MEMORY_TOLERANCE = 0.97
 # A holder that leaves its GPU at 0% for this long is not just between two steps.
 IDLE_AFTER_SECONDS = 60
 
+# Those causes for closing a cluster's node that also hide how its jobs are doing.
+NOT_READY, API_AWAY = "not ready", "the Kubernetes API cannot be reached"
+
 
 class Place(StrEnum):
     """The kind of place that an attempt runs in."""

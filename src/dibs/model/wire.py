@@ -73,6 +73,7 @@ class Welcome(Message, frozen=True):
     heartbeat: float
     timeout: float
     attempts: tuple[Known, ...]
+    server_time: float | None = None
 
 
 class Heard(Message, frozen=True):
@@ -81,6 +82,7 @@ class Heard(Message, frozen=True):
     sent_at: float | None
     heartbeat: float
     timeout: float
+    server_time: float | None = None
 
 
 class Start(Message, frozen=True):

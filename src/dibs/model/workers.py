@@ -45,9 +45,20 @@ class Worker(Struct, frozen=True, kw_only=True, omit_defaults=True):
     node: Node | None = None  # as it last described itself
     facts: Facts | None = None
     draining: str | None = None  # why
-    launch_failures: int = 0  # in a row
+    drained_of: tuple[str, ...] = ()  # the kinds of job that the drain is for, if not for all
+    failed_launches: dict[str, str] = {}  # in a row: each job's kind, by its id
     spent: bool = False  # an ephemeral one has been given its job
     removed: bool = False  # it is kept until its jobs have stopped, and it has been told
+
+    @property
+    def fully_drained(self) -> bool:
+        return bool(self.draining) and not self.drained_of
+
+    @property
+    def drain_reason(self) -> str | None:
+        return self.draining and self.draining + "; it still takes jobs unlike those" * bool(
+            self.drained_of
+        )
 
 
 class Presence(Struct):

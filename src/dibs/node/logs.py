@@ -59,6 +59,13 @@ class JobFiles:
         finally:
             os.close(fd)
 
+    def set_aside_log(self, ref: AttemptRef) -> None:
+        """Before a launch. A restored database gives out ids and attempts that have had a log."""
+        path = self.log_path(ref.job_id, ref.number, ref.rank)
+        with suppress(OSError):
+            if os.path.getsize(path):
+                os.replace(path, f"{path}.old")
+
     def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int:
         """Where the last `lines` lines begin."""
         size = self.log_size(job_id, attempt, rank)

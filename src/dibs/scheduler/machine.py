@@ -92,6 +92,8 @@ class Machine:
         """Whether the job may run here at all. Labels do not bind the server's machine."""
         if self.node.local:
             return request.target in (Target.AUTO, Target.LOCAL)
+        if self.name in request.avoid:
+            return False
         if self.node.place is Place.KUBERNETES:
             wanted = request.target is Target.KUBERNETES
         else:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import cycle
@@ -18,6 +19,7 @@ from dibs.model import wire
 from dibs.model.errors import DibsError
 from dibs.model.launch import AttemptEnded, NodeChanged, Report
 from dibs.model.text import printable
+from dibs.model.units import format_duration
 from dibs.model.workers import Facts
 from dibs.node.keeper import lease
 from dibs.node.runner import lease_path
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.ToWorker).decode
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 3.0
 _LONGEST_ANSWER_SECONDS = 15.0
+_CLOCK_SLACK_SECONDS = 1.0
 
 
 class Agent:
@@ -101,6 +104,7 @@ class Agent:
         # What was given up is told to stop before a new lease could let it run on.
         self._attempts.reconcile(first.attempts, outbox.put_nowait)
         self._renew(asked_at, first.heartbeat, first.timeout)
+        self._compare_clocks(asked_at, first.server_time)
         self._said_ready = False
         self._describe()
         work = (self._listen(connection), self._speak(connection, outbox), self._beat(outbox))
@@ -135,8 +139,9 @@ class Agent:
                     self._attempts.release(handle)
                 case wire.Heard(None):
                     self._beat_now.set()
-                case wire.Heard(float(sent_at), heartbeat, timeout):
+                case wire.Heard(float(sent_at), heartbeat, timeout, server_time):
                     self._renew(sent_at, heartbeat, timeout)
+                    self._compare_clocks(sent_at, server_time)
                 case wire.Dismissed(reason):
                     return reason
 
@@ -164,6 +169,16 @@ class Agent:
             lease.renew(self._lease_path, granted_at, timeout)
         except OSError as error:
             log.error("cannot renew the lease, so fenced jobs will stop: %s", error)
+
+    def _compare_clocks(self, asked_at: float, server_time: float | None) -> None:
+        """Usage and budgets go by when attempts began and ended, so those are told in its time."""
+        if server_time is None:
+            return
+        behind, doubt = server_time - time.time(), lease.now() - asked_at + _CLOCK_SLACK_SECONDS
+        if abs(behind - self._attempts.clock_behind) > doubt:
+            self._attempts.clock_behind = behind
+            by = format_duration(round(abs(behind)))
+            log.warning("this machine's clock is %s off the server's, whose times count", by)
 
     def _take_report(self, report: Report) -> None:
         if isinstance(report, AttemptEnded):

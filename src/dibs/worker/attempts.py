@@ -40,6 +40,7 @@ class Attempts:
         self._held: dict[str, _Held] = {}
         self._send: Callable[[wire.FromWorker], None] | None = None
         self._news = asyncio.Event()
+        self.clock_behind = 0.0  # the server's, in seconds
 
     def handles(self) -> tuple[str, ...]:
         return tuple(self._held.keys() | os.listdir(self._records))
@@ -141,8 +142,13 @@ class Attempts:
             self._send(wire.Output(handle, offset, data, anew))
         elif held.ended:
             held.reported = True
-            self._send(wire.Ended(held.ended))
+            self._send(wire.Ended(_later_by(self.clock_behind, held.ended)))
         return held.in_flight
+
+
+def _later_by(seconds: float, end: AttemptEnded) -> AttemptEnded:
+    started, ended = (at and at + seconds for at in (end.started_at, end.ended_at))
+    return replace(end, started_at=started, ended_at=ended)
 
 
 def _ref(handle: str) -> AttemptRef:

@@ -4,7 +4,7 @@ import ssl
 from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect, unix_connect
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import InvalidMessage, InvalidStatus
 
 from dibs.client.endpoint import Endpoint
 from dibs.client.http import tls_context, untrusted
@@ -34,12 +34,18 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
         return await connect(url, ssl=tls_context(server) if server.tls else None, **options)
     except ssl.SSLCertVerificationError as error:
         raise NotNow(str(untrusted(server, error))) from None
+    except ssl.SSLError as error:
+        raise NotNow(f"TLS failed ({error.reason}); if it serves none, write http://") from None
+    except InvalidMessage:
+        hint = "" if server.tls else "; if it serves TLS, write https://"
+        raise NotNow(f"it gave no HTTP answer{hint}") from None
     except InvalidStatus as error:
         status = error.response.status_code
         if status == 503:
             raise NotNow("it is a standby, or cannot serve just now") from None
         raise NotNow(
-            f"it answered {status}; it must be dibs, and any proxy must pass WebSockets on"
+            f"it answered {status}; the URL must be the root of dibs, and any proxy must pass "
+            "WebSockets on"
         ) from None
 
 

@@ -1,6 +1,8 @@
 """A worker's options, from its flags."""
 
+import ipaddress
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +45,10 @@ def read_options(flags: dict[str, Any]) -> Options:
         )
     if not os.path.isdir(workdir := os.path.abspath(flags["workdir"] or ".")):
         raise Invalid(f"--workdir: {quote(workdir)} is not a directory")
+    if (address := flags["address"]) and not _is_host(address):
+        raise Invalid(
+            f"--address: {quote(address)} is not a host's name or IP address, without a port"
+        )
     ca_cert = flags["ca_cert"] and os.path.abspath(flags["ca_cert"])
     servers = parse_urls(flags["orchestrator_url"], "--orchestrator-url")
     sources_for(flags["simulate_gpus"])
@@ -58,10 +64,17 @@ def read_options(flags: dict[str, Any]) -> Options:
         pass_env=_words(flags["pass_env"]),
         simulate_gpus=flags["simulate_gpus"],
         ignore_gpu_processes=_words([flags["ignore_gpu_processes"]]),
-        address=flags["address"],
+        address=address,
         workdir=workdir,
         log_format=flags["log_format"] or "text",
     )
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return not ipaddress.ip_address(text).is_unspecified
+    except ValueError:
+        return bool(re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", text))
 
 
 def _words(lists: Sequence[str | None]) -> tuple[str, ...]:

@@ -39,7 +39,6 @@ class WorkerView(NodeView, kw_only=True):
     created_at: datetime
     connected: bool
     uptime_seconds: float | None
-    drain_reason: str | None
     version: str | None
 
 
@@ -143,7 +142,6 @@ def _view(standing: NodeStanding) -> WorkerView:
         created_at=moment(worker.created_at),
         connected=presence.connected,
         uptime_seconds=since and max(0.0, round(time.time() - since, 1)),
-        drain_reason=worker.draining,
         version=worker.facts.version if worker.facts else None,
     )
 

@@ -159,6 +159,8 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
     if cause := stop_cause(found):
         message = f"it is stopping: {cause}"
+    if unwatched := request.queries.why_unwatched(found):
+        message += f"; {unwatched}"
     answer = Why(job_id=found.id, status=found.status, position=standing.position, message=message)
     if reason := standing.reason:
         answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers

@@ -25,6 +25,7 @@ class NodeView(Struct, kw_only=True):
     worker_id: str | None
     status: WorkerStatus
     closed: str | None
+    drain_reason: str | None
     labels: dict[str, str]
     resources: dict[str, str]
     shared_fs: bool
@@ -52,6 +53,7 @@ def node_fields(standing: NodeStanding) -> dict[str, Any]:
         "worker_id": standing.worker.id if standing.worker else None,
         "status": standing.status,
         "closed": node.closed,
+        "drain_reason": standing.worker.drain_reason if standing.worker else None,
         "labels": node.labels,
         "resources": {name: format_quantity(amount) for name, amount in node.resources.items()},
         "shared_fs": node.shared_fs,

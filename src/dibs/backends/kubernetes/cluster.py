@@ -20,7 +20,7 @@ from dibs.backends.kubernetes.replica import Replica, Surroundings
 from dibs.backends.kubernetes.writes import Writes
 from dibs.backends.protocol import Files
 from dibs.model.launch import AttemptEnded, AttemptRef, Launch, QueuesChanged, Report
-from dibs.model.node import Node
+from dibs.model.node import API_AWAY, Node
 from dibs.model.queue import SyncedQueues
 
 log = logging.getLogger(__name__)
@@ -213,4 +213,4 @@ class KubernetesCluster:
 
 
 def _unreachable(cause: str | None) -> str | None:
-    return cause and f"the Kubernetes API cannot be reached: {cause}"
+    return cause and f"{API_AWAY}: {cause}"

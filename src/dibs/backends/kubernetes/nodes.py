@@ -8,7 +8,7 @@ from functools import lru_cache
 from dibs.backends.kubernetes.objects import KubeNode, Pod, Quantities, Taint, condition
 from dibs.backends.kubernetes.options import Toleration
 from dibs.model.errors import Invalid
-from dibs.model.node import Device, Node, Place, model_of
+from dibs.model.node import NOT_READY, Device, Node, Place, model_of
 from dibs.model.resources import AMD, GPU_VENDORS, NVIDIA, gpu_resource, split_gpu_resource
 from dibs.model.units import UNIT, parse_quantity, parse_size
 
@@ -90,7 +90,7 @@ def _devices(node: KubeNode, taken: Mapping[str, int], held: Collection[int]) ->
 def _why_closed(node: KubeNode, tolerations: Sequence[Toleration]) -> str | None:
     ready = condition(node.status.conditions, "Ready")
     if ready is None or ready.status != "True":
-        return "not ready"
+        return NOT_READY
     if node.spec.unschedulable:
         return "cordoned"
     for taint in node.spec.taints:

@@ -78,7 +78,7 @@ class Hub:
             replace(each, log_size=self._files.log_size(ref.job_id, ref.number, ref.rank))
             for ref, each in greeting.expected
         )
-        link.send(wire.Welcome(greeting.name, self._heartbeat, self._timeout, known))
+        link.send(wire.Welcome(greeting.name, self._heartbeat, self._timeout, known, time.time()))
 
     def turn_away(
         self, worker_id: str, link: int | None, why: wire.Dismissed | wire.Refused
@@ -181,7 +181,7 @@ class Hub:
                 presence.last_heartbeat, presence.use = time.time(), use
                 presence.busy_ports = frozenset(busy_ports)
                 if self.may_renew_leases():
-                    link.send(wire.Heard(sent_at, self._heartbeat, self._timeout))
+                    link.send(wire.Heard(sent_at, self._heartbeat, self._timeout, time.time()))
             case wire.Output(handle):
                 if ref := link.attempts.get(handle):
                     self._logs.store(ref, message, link.send)

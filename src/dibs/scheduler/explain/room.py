@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from dibs.model.node import Node, Place, model_of
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
-from dibs.model.text import listing, plural
+from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, format_size
 from dibs.scheduler.books import Books, nothing_kept
 from dibs.scheduler.changes import Ticket
@@ -24,6 +24,14 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
     request, cluster, account = ticket.request, books.cluster, books.account(ticket)
     if cluster.could_ever_hold(request, ticket.replicas, account.affinity):
         return None
+    if cluster.could_ever_hold(replace(request, avoid=()), ticket.replicas, account.affinity):
+        return Reason(
+            ReasonCode.NODES_CLOSED,
+            f"jobs with its program and directory could not start on {listing(request.avoid)}",
+            {"closed": len(request.avoid)},
+            remedy="`dibs show` on one that failed says why; submit it anew with that mended, or "
+            f"an admin mends the node and runs: dibs node resume {request.avoid[0]}",
+        )
     if cluster.could_ever_hold(request, ticket.replicas, None):
         message = (
             f"the node-group affinity of queue {account.name} leaves no node that could hold it"
@@ -42,13 +50,31 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
             return replace(reason, remedy=_TO_ANY_WORKER)
         return reason
     if request.target is Target.WORKER:
-        return Reason(ReasonCode.NO_WORKER, "no matching worker has joined")
+        message = "no matching worker has joined" + _unmatched_label(books, request)
+        return Reason(ReasonCode.NO_WORKER, message)
     if request.target is Target.AUTO and not (request.portable or request.labels):
         message = "a command needs its files, and no node that runs jobs has them"
         has_pods = any(m.node.place is Place.KUBERNETES for m in cluster.machines.values())
         remedy = _TO_THE_CLUSTER if has_pods else _TO_ANY_WORKER
         return Reason(ReasonCode.NO_WORKER, message, remedy=remedy)
-    return Reason(ReasonCode.NO_NODE_FITS, "no node matches its target and labels")
+    return Reason(
+        ReasonCode.NO_NODE_FITS,
+        "no node matches its target and labels" + _unmatched_label(books, request),
+    )
+
+
+def _unmatched_label(books: Books, request: Request) -> str:
+    """What there is in place of the first label that no node has, so that a typo shows."""
+    target = Target.WORKER if request.target is Target.AUTO else request.target
+    machines = [m for m in books.cluster.machines.values() if m.accepts(Request(target=target))]
+    for key, glob in request.labels if machines else ():
+        if not any(m.accepts(Request(target=target, labels=((key, glob),))) for m in machines):
+            values = sorted({m.node.labels[key] for m in machines if key in m.node.labels})
+            if values:
+                return f": it asks for {key}={printable(glob)}, and they have {listing(values)}"
+            keys = {name for machine in machines for name in machine.node.labels}
+            return f": none has the label {quote(key)}; they have {listing(sorted(keys)) or 'none'}"
+    return ""
 
 
 def all_closed(books: Books, ticket: Ticket) -> Reason | None:
