@@ -70,7 +70,8 @@ def test_the_reverse_proxy_passes_tokens_workers_and_streams(team, needs):
 
 def test_the_reference_names_everything(shared):
     names = [f"`{name}`" for name in (*ReasonCode, *Settings.__struct_fields__)]
-    names += shared.get("/api/v1/openapi.json")["paths"]
+    paths = shared.get("/api/v1/openapi.json")["paths"]
+    names += (re.sub("(?<=/dashboard)/.*", "", path) for path in paths)  # those are internal
     for path, command in every_command():
         names.append(f"dibs {' '.join(path)}")
         options = (p for p in command.params if isinstance(p, click.Option) and not p.hidden)

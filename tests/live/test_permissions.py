@@ -3,6 +3,7 @@
 import re
 from itertools import count
 
+import httpx
 import pytest
 
 from tests.support.receivers import Hooks
@@ -25,6 +26,11 @@ owner      POST /api/v1/jobs/{job}/hold, POST /api/v1/jobs/{job}/release, DELETE
 lead       POST /api/v1/jobs/{job}/priority, POST /api/v1/groups/{group}/priority
 owner      PATCH /api/v1/jobs/{job}, PATCH /api/v1/groups/{group}
 viewer     GET /api/v1/jobs-and-groups
+viewer     GET /api/v1/dashboard/viewer, POST /api/v1/dashboard/tickets
+viewer     GET /api/v1/dashboard/changes, GET /api/v1/dashboard/jobs, GET /api/v1/dashboard/digest
+viewer     GET /api/v1/dashboard/gpus, GET /api/v1/dashboard/quotas
+viewer     GET /api/v1/dashboard/timeline, GET /api/v1/dashboard/usage
+reader     GET /api/v1/dashboard/jobs/{job}, GET /api/v1/dashboard/jobs/{job}/log
 reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait
 owner      POST /api/v1/groups/{group}/hold, POST /api/v1/groups/{group}/release
 owner      POST /api/v1/groups/{group}/retry, DELETE /api/v1/groups/{group}
@@ -177,6 +183,15 @@ class Walk:
         return "c" if "/configs" in path else "preemption" if "/settings" in path else name
 
 
+def send(client, request):
+    """Of the stream that never ends, only the start."""
+    with client.stream(**request) as reply:
+        if request["url"].endswith("/changes"):
+            return httpx.Response(reply.status_code, content=next(reply.iter_bytes()))
+        reply.read()
+        return reply
+
+
 @pytest.fixture(scope="module")
 def walk(new_shared_database):
     with team_lab(new_shared_database()) as lab, Hooks() as hooks:
@@ -193,7 +208,7 @@ def test_every_route_lets_in_exactly_those_whom_the_table_names(walk):
         rule, request = WHO_MAY[route], walk.request(route)
         # Those who are refused come first, and share one request: they must leave it as it was.
         for name in sorted(walk.people, key=ALLOWED[rule].__contains__):
-            reply = walk.people[name].http.request(**request)
+            reply = send(walk.people[name].http, request)
             expected = (401,) if name in SHUT_OUT or rule == "signature" else (403,)
             if name in ALLOWED[rule]:
                 expected, request = (200, 201), walk.request(route)

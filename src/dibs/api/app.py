@@ -11,7 +11,7 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.types import ASGIApp
 
 from dibs import __version__
-from dibs.api import compat, monitoring, v1
+from dibs.api import compat, dashboard, monitoring, v1
 from dibs.api.call import Call, Routes
 from dibs.api.door import Door
 from dibs.api.errors import to_response
@@ -21,11 +21,6 @@ from dibs.control.access import Access
 from dibs.control.permissions import require_role
 from dibs.control.service import Service
 from dibs.model.people import Level, User
-
-
-@get("/", include_in_schema=False)
-async def index() -> dict[str, str]:
-    return {"name": "dibs", "version": __version__, "openapi": "/api/v1/openapi.json"}
 
 
 @get("/api/v1/openapi.json", summary="This document", tags=["service"])
@@ -42,20 +37,20 @@ def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHa
         async def guard(connection: ASGIConnection[Any, User, Any, Any], _: object) -> None:
             require_role(connection.user, least_role)
 
-        handler.guards = [guard]
+        handler.guards, handler.opt["least_role"] = [guard], least_role
         handler.description = f"{handler.description or ''} From the role {least_role} up.".strip()
     return handler
 
 
 def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
     handlers = []
-    own: Routes = {Level.VIEWER: [index, openapi]}
-    for routes in (own, monitoring.ROUTES, *v1.ROUTES, *compat.ROUTES):
+    own: Routes = {Level.VIEWER: [openapi]}
+    for routes in (own, monitoring.ROUTES, *v1.ROUTES, *dashboard.ROUTES, *compat.ROUTES):
         for least_role, some in routes.items():
             handlers += [_guarded(handler, least_role) for handler in some]
     app = Litestar(
         handlers,
-        state=State({"service": service, "info": info}),
+        state=State({"service": service, "access": access, "info": info}),
         request_class=Call,
         request_max_body_size=None,  # the door has seen to it
         exception_handlers={Exception: to_response},

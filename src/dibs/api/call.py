@@ -6,7 +6,7 @@ from litestar import Request
 from litestar.handlers import HTTPRouteHandler
 
 from dibs.control import references
-from dibs.control.access import Pass
+from dibs.control.access import Access, Pass
 from dibs.control.queries import Queries
 from dibs.control.service import Service, UseCase
 from dibs.model.errors import Invalid
@@ -48,6 +48,10 @@ class Call(Request[User, Pass, Any]):
     @property
     def service(self) -> Service:
         return cast(Service, self.app.state["service"])
+
+    @property
+    def access(self) -> Access:
+        return cast(Access, self.app.state["access"])
 
     @property
     def queries(self) -> Queries:

@@ -1,5 +1,6 @@
 """What a request must get past before any route sees it."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 from litestar.types import ASGIApp, Receive, Scope, Send
@@ -28,21 +29,26 @@ class Door:
         self._app, self._service, self._access = app, service, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        knock, method, cut_off = knock_of(scope), scope.get("method"), False
+
         async def send_guarded(message: Any) -> None:
+            """A stream outlives the check at the door, so each piece of it is checked again."""
+            nonlocal cut_off
+            if cut_off:
+                return
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_ALWAYS_SENT]
+            elif message.get("more_body") and not self._access.still_admits(knock, scope["auth"]):
+                cut_off, message = True, {**message, "body": b"", "more_body": False}
             await send(message)
 
-        headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        method = scope.get("method")
-        knock = Knock(scope["state"][PEER], headers, method not in ("GET", "HEAD"))
         if method is None:  # a WebSocket
             return await serve_worker(self._service, self._access, knock, scope, receive, send)
         try:
             if (method, scope["path"]) not in _OPEN_TO_ALL:
                 scope["auth"] = await self._access.identify(knock)
                 scope["user"] = scope["auth"].user
-            body = await _read_body(scope["path"], headers, receive)
+            body = await _read_body(scope["path"], knock.headers, receive)
         except DibsError as error:
             return await refuse(error, send_guarded)
         if body is None:
@@ -55,7 +61,12 @@ class Door:
         return await self._app(scope, replay, send_guarded)
 
 
-async def _read_body(path: str, headers: dict[str, str], receive: Receive) -> bytes | None:
+def knock_of(scope: Scope) -> Knock:
+    headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+    return Knock(scope["state"][PEER], headers, scope.get("method") not in ("GET", "HEAD"))
+
+
+async def _read_body(path: str, headers: Mapping[str, str], receive: Receive) -> bytes | None:
     """None if the client left before it had sent it all."""
     limit = MAX_BATCH_BYTES if path.rstrip("/") in _LARGE_BODY_PATHS else MAX_BODY_BYTES
     too_large = TooLarge(f"the request's body is larger than the limit of {limit // 2**20} MiB")

@@ -11,7 +11,7 @@ from dibs.control.checkouts import tree_changed
 from dibs.control.nodes import describe_first, gpus_of
 from dibs.control.permissions import Sight
 from dibs.control.submissions import Submitted
-from dibs.model.job import Attempt, Job
+from dibs.model.job import Attempt, Job, JobSpec
 from dibs.model.node import GpuUse, Place
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
@@ -200,11 +200,14 @@ def stop_cause(job: Job) -> str | None:
     return attempt.detail if attempt and attempt.stopping else None
 
 
+def title_of(spec: JobSpec, readable: bool) -> str:
+    return spec.title if readable or spec.name or spec.config else "(a command)"
+
+
 def job_view(call: Call, job: Job) -> JobView:
     fields = _fields(call, job)
     if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
-        name = job.spec.name or (job.spec.config.name if job.spec.config else "(a command)")
-        fields |= _WITHHELD | {"metadata": Metadata(name)}
+        fields |= _WITHHELD | {"metadata": Metadata(title_of(job.spec, readable=False))}
         if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
             fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
     return JobView(**fields)

@@ -18,6 +18,7 @@ _COMMANDS = {
     "list": "listing:list_jobs",
     "status": "status:status",
     "top": "top.command:top",
+    "open": "browser:open_dashboard",
     "show": "show:show",
     "why": "show:why",
     "logs": "watch:logs",

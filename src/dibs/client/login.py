@@ -37,13 +37,16 @@ def read_login() -> Login | None:
 
 
 def write_login(login: Login) -> str:
-    path = login_file()
+    write_private(path := login_file(), json.dumps(login._asdict()))
+    return path
+
+
+def write_private(path: str, text: str) -> None:
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     partial = f"{path}.{os.getpid()}"
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        json.dump(login._asdict(), file)
+        file.write(text)
     os.replace(partial, path)
-    return path
 
 
 def forget_login() -> bool:

@@ -10,8 +10,9 @@ from msgspec import Struct
 from dibs import __version__, accounts
 from dibs.control.guesses import Guesses
 from dibs.control.loop import ControlLoop
+from dibs.control.tickets import TICKET_PREFIX, Tickets
 from dibs.control.tokens import csrf_token_of, digest_of
-from dibs.model.errors import Forbidden, Invalid, Unauthenticated
+from dibs.model.errors import Forbidden, Invalid, Unauthenticated, Unavailable
 from dibs.model.people import Token, User
 from dibs.model.text import quote
 from dibs.model.wire import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
@@ -41,6 +42,10 @@ class Knock(Struct, frozen=True):
     headers: Mapping[str, str]  # names in lower case
     writes: bool
 
+    @property
+    def has_session(self) -> bool:
+        return _session_in(self.headers) is not None
+
 
 class Pass(Struct, frozen=True):
     """Who got in, and with what."""
@@ -55,13 +60,15 @@ class Access:
         self._loop = loop
         self._owner_uid = os.geteuid()
         self._guesses = Guesses()
+        self.tickets = Tickets()
 
     async def identify(self, knock: Knock) -> Pass:
         directory = self._loop.state.directory
         secret = _token_in(knock.headers)
         if TOKEN_HEADER in knock.headers or secret.startswith(TOKEN_PREFIX):
             raise Unauthenticated("a worker's token is only for `dibs worker`")
-        token = directory.tokens.get(digest_of(secret)) if secret else None
+        digest_for = self.tickets.spend if secret.startswith(TICKET_PREFIX) else digest_of
+        token = directory.tokens.get(digest_for(secret)) if secret else None
         if token and not token.session_of:
             return Pass(self._holder_of(token), token)
         # On a personal server, clients of SimpleTuner send whatever key they happen to have.
@@ -75,6 +82,21 @@ class Access:
                 await self._guesses.slow_down(knock.peer.source)
                 raise Unauthenticated("that session has ended; sign in again")
         return Pass(self._by_account(knock) if directory.team_mode else self._the_owner(knock))
+
+    def still_admits(self, knock: Knock, admitted: Pass) -> bool:
+        """Whether they would get in now, with the role that they had."""
+        try:
+            state = self._loop.state
+            if admitted.token:
+                token = state.directory.tokens.get(admitted.token.digest)
+                return token is not None and self._holder_of(token).level is admitted.user.level
+            if knock.peer.over_tcp:
+                return not (state.directory.team_mode or state.settings.require_token)
+            return _enabled(state.directory.user(admitted.user.id)).level is admitted.user.level
+        except Unauthenticated:
+            return False
+        except Unavailable:  # nothing can have been revoked without the database
+            return True
 
     async def identify_worker(self, knock: Knock) -> str:
         """Returns its id."""

@@ -114,8 +114,12 @@ def answer_group(
     return [(approve if yes else reject)(state, caller, each.id, notes) for each in requests]
 
 
+def is_impartial(caller: User, job: Job) -> bool:
+    return job.user_id != caller.id or caller.level is Level.ADMIN
+
+
 def _check_approvable(state: State, caller: User, jobs: Sequence[Job], subject: str) -> None:
-    if jobs[0].user_id == caller.id and caller.level is not Level.ADMIN:
+    if not is_impartial(caller, jobs[0]):
         raise Forbidden("nobody but an admin approves their own job; ask another lead")
     try:
         budgets.screen(state, jobs)  # a blocked job has had no room kept for it

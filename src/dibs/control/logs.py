@@ -48,6 +48,18 @@ class Logs:
             return offset
         return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail, rank)
 
+    async def piece(
+        self, job: Job, attempt: int, rank: int, before: int | None, most: int
+    ) -> tuple[int, bytes]:
+        """Where it starts, and the bytes up to `before` or the end: whole lines, where it can."""
+        size = self.size(job, attempt, rank)
+        end = size if before is None else min(size, max(0, before))
+        start = max(0, end - most)
+        found = await asyncio.to_thread(self._files.read_log, job.id, attempt, start, rank)
+        found = found[: end - start]
+        cut = start and (found.find(b"\n", 0, most // 2) + 1 or found.find(b"\r", 0, most // 2) + 1)
+        return start + cut, found[cut:]
+
     async def read(
         self, job: Job, attempt: int, offset: int, rank: int = 0
     ) -> AsyncIterator[bytes]:

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from dibs.backends import Backends
@@ -17,6 +17,8 @@ from dibs.store import Store
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 5.0
+_ANYTHING = "*"
+_BETWEEN_CHANGES_SECONDS = 0.03
 
 T = TypeVar("T")
 
@@ -92,6 +94,16 @@ class ControlLoop:
             if not watchers:
                 del self._watchers[job_id]
 
+    async def changes(self, heartbeat: float) -> AsyncIterator[None]:
+        """Yields at once, then after each change, and at least once in each `heartbeat` seconds."""
+        with self.watching(_ANYTHING) as changed:
+            while True:
+                changed.clear()
+                yield
+                await asyncio.sleep(_BETWEEN_CHANGES_SECONDS)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), heartbeat)
+
     def _report(self, report: Report) -> None:
         self._reports.append(report)
         self._wake()
@@ -105,6 +117,7 @@ class ControlLoop:
         self._turn_is_due = False
         batch, self._piled_up = self._piled_up, []
         reports, self._reports = self._reports, []
+        version = self.version
         results = self._controller.turn([command for command, _ in batch], reports)
         for (_, done), result in zip(batch, results, strict=True):
             if done.cancelled():
@@ -114,7 +127,7 @@ class ControlLoop:
             else:
                 done.set_result(result)
         if self._watchers:
-            for job_id in self._controller.touched:
+            for job_id in self._controller.touched + [_ANYTHING] * (self.version != version):
                 for changed in self._watchers.get(job_id, ()):
                     changed.set()
         for listener in self.after_turn if self._controller.is_loaded else ():

@@ -30,7 +30,11 @@ def require_submitter(user: User, settings: Settings) -> None:
 
 
 def may_read(caller: User, job: Job) -> bool:
-    return job.user_id == caller.id or caller.level.reaches(Level.LEAD)
+    return may_read_of(caller, job.user_id)
+
+
+def may_read_of(caller: User, owner_id: int) -> bool:
+    return owner_id == caller.id or caller.level.reaches(Level.LEAD)
 
 
 def readable(caller: User, job: Job) -> Job:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 from dibs.control import actions, people
+from dibs.control.dashboard import Dashboard
 from dibs.control.edits.drafting import Editing
 from dibs.control.group_queries import GroupQueries
 from dibs.control.logs import Logs
@@ -45,6 +46,7 @@ class Service:
         self.serve_worker = loop.backends.workers.serve
         self.require_ready = loop.require_ready
         self.reports = Reports(loop, self.queries)
+        self.dashboard = Dashboard(loop, self.queries, self.groups)
         self.logs = Logs(self.queries, loop.backends.local.files)
         # For the server, which opens its socket to everyone once there are users.
         self.when_user_added: Callable[[], Awaitable[str | None]] | None = None

@@ -16,6 +16,7 @@ from dibs.model.units import parse_duration
 SESSION_SECONDS = 14 * 86400
 _MOST_TOKENS = 100
 _MOST_SESSIONS = 20
+_BROWSER_LABEL = "dibs open"
 
 
 def digest_of(secret: str) -> str:
@@ -79,6 +80,15 @@ def revoke(state: State, caller: User, token_id: int) -> tuple[Token, User]:
         state.directory.tokens.put(token.digest, token)
         state.audit(caller, "token.revoke", f"token {token.id}", f"of {user.name}")
     return token, user
+
+
+def token_for_browser(state: State, caller: User, shown: Token | None) -> Token:
+    """A session ends with a token. Who came in without one gets one whose secret nobody has."""
+    if shown and shown.session_of:
+        raise Invalid("a session cannot make another; run `dibs open`")
+    lasting = (t for t in _tokens(state) if t.revoked_at is None and t.expires_at is None)
+    earlier = (t for t in lasting if (t.user_id, t.label) == (caller.id, _BROWSER_LABEL))
+    return shown or next(earlier, None) or create(state, caller, None, _BROWSER_LABEL, None)[0]
 
 
 def open_session(state: State, caller: User, traded: Token | None) -> str:

@@ -81,15 +81,28 @@ class JobFiles:
             lines, end = lines - newlines, start
         return floor
 
+    def note_gpu_use(self, job_id: str, attempt: int, line: bytes) -> None:
+        with open(self._gpu_use_path(job_id, attempt), "ab") as file:
+            file.write(line)
+
+    def read_gpu_use(self, job_id: str, attempt: int) -> bytes:
+        with suppress(FileNotFoundError), open(self._gpu_use_path(job_id, attempt), "rb") as file:
+            return file.read()
+        return b""
+
     def erase(self, job_id: str, attempts: int) -> None:
         for attempt in range(1, attempts + 1):
-            with suppress(OSError):
-                os.unlink(self.log_path(job_id, attempt))
+            for path in (self.log_path(job_id, attempt), self._gpu_use_path(job_id, attempt)):
+                with suppress(OSError):
+                    os.unlink(path)
             shutil.rmtree(os.path.dirname(self.log_path(job_id, attempt, 1)), ignore_errors=True)
             for shared in (False, True) if self._owns_shared_snapshots() else (False,):
                 folders = (self.snapshot_folder(job_id, attempt, shared, nth) for nth in count())
                 for folder in takewhile(os.path.lexists, folders):
                     shutil.rmtree(folder, ignore_errors=True)
+
+    def _gpu_use_path(self, job_id: str, attempt: int) -> str:
+        return os.path.join(self._logs, f"{job_id}.{attempt}.gpus")
 
     def _owns_shared_snapshots(self) -> bool:
         with suppress(OSError):

@@ -23,6 +23,7 @@ from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.gpu_choice import Kind
 from dibs.scheduler.machine import Machine
 from dibs.scheduler.state import State
+from dibs.scheduler.victims import borrowed_gpus
 
 
 class QueueNumbers(Struct, frozen=True):
@@ -171,6 +172,10 @@ class Scheduler:
         self._books.bring_up_to_date()
         with self._state.as_planned() if planned else nullcontext():
             return {name: _numbers(each) for name, each in self._books.ledger.accounts.items()}
+
+    def borrowed_gpus(self) -> list[str]:
+        self._books.bring_up_to_date()
+        return list(borrowed_gpus(self._books))
 
     def history(self, most_waiting: int | None = None) -> list[Change]:
         """Changes that would make a scheduler like this one, or one with a shorter backlog."""

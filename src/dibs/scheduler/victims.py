@@ -146,6 +146,17 @@ def in_rank_order(
     return heapq.merge(*map(of, queues), key=lambda victim: rank_of(victim, claimant))
 
 
+def borrowed_gpus(books: Books) -> Iterator[str]:
+    """The UUIDs of as many as each queue borrows, from those of its jobs that give way first."""
+    for account in books.ledger.accounts.values():
+        excess = {name: -account.spare(name) for name in account.borrowed}
+        for booking in (books.bookings[running.job_id] for running in account.running):
+            over = (min(held, excess.get(name, 0)) for name, held in booking.judged.items())
+            uuids = [uuid for slot in booking.placement for uuid in slot.gpus]
+            yield from uuids[::-1][: -(-max([0, *over]) // UNIT)]
+            excess = {name: left - booking.judged.get(name, 0) for name, left in excess.items()}
+
+
 def _is_model(resource: str) -> bool:
     gpu = split_gpu_resource(resource)
     return bool(gpu and gpu[1])

@@ -49,6 +49,7 @@ from dibs.server.standby import NOTICE, Restart, stand_by
 from dibs.store import Store
 from dibs.store.database import Database, database_at
 from dibs.store.reader import Reader
+from dibs.web.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -207,10 +208,13 @@ async def _serve(
     async def ready() -> None:
         announce(await server.open_to_team() if loop.state.directory.team_mode else None)
 
-    service = Service(loop, options.config_dir)
-    server = HttpServer(create_app(service, Access(loop), info), home, options, stop, ready)
+    service, access = Service(loop, options.config_dir), Access(loop)
+    app = Site(create_app(service, access, info), access)
+    server = HttpServer(app, home, options, stop, ready)
     service.when_user_added = server.open_to_team
+    sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
     await server.serve(listeners)
+    sampling.cancel()
 
 
 def _has_users(database: Database, active: bool) -> bool:

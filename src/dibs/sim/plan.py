@@ -74,10 +74,10 @@ def plan_scenario(text: str, source: str) -> Any:
 
 
 def report_of(numbers: QueueNumbers) -> QueueReport:
-    def plain(amounts: Amounts) -> Numbers:
-        return {name: a / UNIT if a % UNIT else a // UNIT for name, a in amounts.items()}
+    amounts = map(plain_numbers, (numbers.allocated, numbers.deserved, numbers.ceiling))
+    allocated, deserved, ceiling = amounts
+    return QueueReport(allocated, deserved, ceiling, round(numbers.share, 6))
 
-    share = round(numbers.share, 6)
-    return QueueReport(
-        plain(numbers.allocated), plain(numbers.deserved), plain(numbers.ceiling), share
-    )
+
+def plain_numbers(amounts: Amounts) -> Numbers:
+    return {name: a / UNIT if a % UNIT else a // UNIT for name, a in amounts.items()}

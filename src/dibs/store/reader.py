@@ -7,6 +7,7 @@ from msgspec import json
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Result,
     Select,
     Table,
     bindparam,
@@ -118,6 +119,17 @@ class Reader:
         order = jobs.c.number.desc() if newest else jobs.c.number
         query = select(jobs).where(*_conditions(wanted)).order_by(order)
         return self._load(query.limit(limit).offset(offset))
+
+    def numbered(self, numbers: Sequence[int]) -> list[Job]:
+        """In that order."""
+        found = self._load(select(jobs).where(jobs.c.number.in_(numbers)))
+        return sorted(found, key=lambda job: numbers.index(job.number))
+
+    def narrowed(
+        self, query: Select[*tuple[Any, ...]], wanted: JobFilter = _ALL
+    ) -> Result[*tuple[Any, ...]]:
+        """For the questions that other modules of the store put together."""
+        return self._connection.execute(query.where(*_conditions(wanted)))
 
     def count(self, wanted: JobFilter) -> int:
         query = select(func.count()).select_from(jobs).where(*_conditions(wanted))

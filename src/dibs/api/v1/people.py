@@ -107,7 +107,7 @@ class Done(Struct):
 
 @get("/api/v1/me", summary="Who the server takes the caller for", tags=_TAGS)
 async def who_am_i(request: Call) -> Me:
-    return Me(**structs.asdict(_user(request.user)), csrf_token=request.auth.csrf_token)
+    return me_view(request)
 
 
 @post(_SESSION, summary="Trade a token for a browser's cookie", tags=_TAGS)
@@ -176,6 +176,10 @@ async def create_token(request: Call, data: NewToken | None = None) -> TokenMade
 @delete(_TOKENS + "/{token_id:int}", summary="Revoke a token", status_code=200, tags=_TAGS)
 async def revoke_token(request: Call, token_id: FromPath[int]) -> TokenView:
     return _token(*await request.do(tokens.revoke, token_id))
+
+
+def me_view(call: Call) -> Me:
+    return Me(**structs.asdict(_user(call.user)), csrf_token=call.auth.csrf_token)
 
 
 def _cookie(call: Call, secret: str, seconds: int) -> Cookie:

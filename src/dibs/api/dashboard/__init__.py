@@ -1,0 +1,5 @@
+"""The routes that only the dashboard needs. They are internal, and change with it."""
+
+from dibs.api.dashboard import cluster, jobs, viewer
+
+ROUTES = [viewer.ROUTES, jobs.ROUTES, cluster.ROUTES]

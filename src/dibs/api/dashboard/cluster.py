@@ -1,0 +1,130 @@
+"""GPUs and queues, now and in the past. Times are seconds since the epoch."""
+
+from litestar import get
+from litestar.params import FromQuery
+from msgspec import Struct, structs
+
+from dibs.api.call import Call, Routes
+from dibs.api.dashboard.common import PREFIX, TAGS
+from dibs.api.job_views import title_of
+from dibs.api.v1.nodes import NodeView, node_fields
+from dibs.control import nodes
+from dibs.control.dashboard import cluster
+from dibs.control.dashboard.past import Spender
+from dibs.control.permissions import may_read_of
+from dibs.control.usage import Grouping
+from dibs.model.people import Level
+from dibs.model.queue import QueueState
+from dibs.sim.plan import Numbers, QueueReport, plain_numbers
+
+
+class Holder(Struct, kw_only=True):
+    """`readable` says whether the caller may look into the job."""
+
+    title: str
+    user: str
+    queue: str
+    started_at: float
+    readable: bool
+
+
+class GpuMap(Struct):
+    nodes: list[NodeView]
+    holders: dict[str, Holder]  # by the job's id
+    borrowed: list[str]  # UUIDs
+
+
+class RunView(Holder, kw_only=True):
+    job_id: str
+    attempt: int
+    ended_at: float | None
+    evicted: bool
+    seats: list[tuple[str, tuple[int, ...]]]
+
+
+class TimelineView(Struct):
+    since: float
+    until: float
+    nodes: dict[str, list[int]]
+    runs: list[RunView]
+    left_out: int
+
+
+class Quota(QueueReport, kw_only=True):
+    name: str
+    parent: str | None
+    state: QueueState
+    weight: int
+    guarantee: Numbers
+    capability: Numbers
+    running_jobs: int
+    pending_jobs: int
+    sync_note: str | None
+
+
+class Quotas(Struct):
+    queues: list[Quota]
+
+
+class DailyUsage(Struct):
+    by: Grouping
+    days: list[float]
+    usage: list[Spender]
+
+
+@get(PREFIX + "/gpus", summary="Every GPU, its holder, and whether it is borrowed", tags=TAGS)
+async def gpu_map(request: Call) -> GpuMap:
+    holders = {}
+    for job in request.ask(cluster.holders):
+        readable = may_read_of(request.user, job.user_id)
+        holders[job.id] = Holder(
+            title=title_of(job.spec, readable),
+            user=job.user,
+            queue=job.spec.queue,
+            started_at=job.attempts[-1].started_at,
+            readable=readable,
+        )
+    shown = [NodeView(**node_fields(each)) for each in request.ask(nodes.all_nodes)]
+    return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))
+
+
+@get(PREFIX + "/timeline", summary="Who ran on which GPU", tags=TAGS)
+async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView:
+    found, runs = await request.service.dashboard.past.timeline(request.user, since), []
+    for run in found.runs:
+        fields = run._asdict()
+        spec, readable = fields.pop("spec"), may_read_of(request.user, fields.pop("user_id"))
+        title = title_of(spec, readable)
+        runs.append(RunView(**fields, title=title, queue=spec.queue, readable=readable))
+    return TimelineView(found.since, found.until, found.nodes, runs, found.left_out)
+
+
+@get(PREFIX + "/quotas", summary="Every queue, with all its amounts as numbers", tags=TAGS)
+async def quotas(request: Call) -> Quotas:
+    return Quotas(
+        [
+            Quota(
+                **structs.asdict(each.numbers),
+                name=each.queue.name,
+                parent=each.queue.parent,
+                state=each.state,
+                weight=each.queue.weight,
+                guarantee=plain_numbers(each.queue.guarantee),
+                capability=plain_numbers(each.queue.capability),
+                running_jobs=each.running,
+                pending_jobs=each.pending,
+                sync_note=each.note,
+            )
+            for each in request.service.queues.all()
+        ]
+    )
+
+
+@get(PREFIX + "/usage", summary="Use on each day; below lead, the caller's", tags=TAGS)
+async def daily_usage(
+    request: Call, by: FromQuery[Grouping] = Grouping.USER, days: FromQuery[int] = 30
+) -> DailyUsage:
+    return DailyUsage(by, *await request.service.dashboard.past.usage(request.user, by, days))
+
+
+ROUTES: Routes = {Level.VIEWER: [gpu_map, timeline, quotas, daily_usage]}

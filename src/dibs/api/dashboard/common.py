@@ -1,0 +1,2 @@
+PREFIX = "/api/v1/dashboard"
+TAGS = ["dashboard (internal)"]

@@ -1,0 +1,134 @@
+"""Jobs, with what the caller can do to each."""
+
+from litestar import Response, get
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct
+
+from dibs.api.call import Call, Routes, read_status
+from dibs.api.dashboard.common import PREFIX, TAGS
+from dibs.api.group_views import GroupView, group_view
+from dibs.api.job_views import JobDetail, JobView, job_detail, job_view
+from dibs.control.dashboard.gpu_history import Sample
+from dibs.control.dashboard.listing import Row
+from dibs.control.dashboard.offers import actions_on
+from dibs.control.permissions import may_read
+from dibs.model.job import Job, JobFilter
+from dibs.model.people import Level
+from dibs.model.states import Status
+
+_PIECE_BYTES = 64 * 1024
+_LAST_WORDS_BYTES = 2048
+
+
+class RowView(Struct):
+    """In a group's row, `job` is one of its jobs that match."""
+
+    job: JobView
+    group: GroupView | None
+    actions: list[str]
+
+
+class Rows(Struct):
+    """`counts` are of jobs, whatever status was asked for. `sweep` is the group that was."""
+
+    rows: list[RowView]
+    more: bool
+    counts: dict[Status, int]
+    sweep: RowView | None
+
+
+class Failure(Struct):
+    row: RowView
+    last_words: str | None
+
+
+class DigestView(Struct):
+    counts: dict[Status, int]
+    failures: list[Failure]
+    completed: list[RowView]
+
+
+class JobPageView(Struct):
+    job: JobDetail
+    actions: list[str]
+    attempt: int
+    gpu_use: list[Sample]
+
+
+@get(PREFIX + "/jobs", summary="Search jobs; a group is one row", tags=TAGS)
+async def search_jobs(
+    request: Call,
+    q: FromQuery[str] = "",
+    status: FromQuery[list[str] | None] = None,
+    queue: FromQuery[str | None] = None,
+    user: FromQuery[str | None] = None,
+    group: FromQuery[str | None] = None,
+    since: FromQuery[str | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> Rows:
+    listings, statuses = request.service.dashboard.listings, map(read_status, status or ())
+    wanted = JobFilter(statuses=frozenset(statuses), queue=queue, user=user, group_id=group)
+    found = await listings.page(request.user, wanted, q, since, limit, offset)
+    sweep = await listings.group_row(found.rows[0].job) if group and found.rows else None
+    rows = [_row(request, row) for row in found.rows]
+    return Rows(rows, found.more, found.counts, _row(request, sweep) if sweep else None)
+
+
+@get(PREFIX + "/digest", summary="What has ended lately, with failures' last words", tags=TAGS)
+async def digest(
+    request: Call, since: FromQuery[str] = "24h", user: FromQuery[str | None] = None
+) -> DigestView:
+    found = await request.service.dashboard.listings.digest(request.user, user, since)
+    failures = [
+        Failure(_row(request, row), await _last_words(request, row.job)) for row in found.failures
+    ]
+    return DigestView(found.counts, failures, [_row(request, row) for row in found.completed])
+
+
+@get(PREFIX + "/jobs/{job:str}", summary="A job, with one attempt's use of its GPUs", tags=TAGS)
+async def job_page(
+    request: Call, job: FromPath[str], attempt: FromQuery[int | None] = None
+) -> JobPageView:
+    await request.queries.nudge_forecast()
+    found = request.job(job)
+    number = request.service.logs.choose_attempt(found, attempt, follow=False)
+    samples = await request.service.dashboard.gpu_history.of(found, number)
+    return JobPageView(job_detail(request, found), request.ask(actions_on, found), number, samples)
+
+
+@get(
+    PREFIX + "/jobs/{job:str}/log",
+    summary="The piece of a log that ends at a byte, or at its end",
+    media_type="application/octet-stream",
+    tags=TAGS,
+)
+async def log_piece(
+    request: Call,
+    job: FromPath[str],
+    attempt: FromQuery[int | None] = None,
+    rank: FromQuery[int] = 0,
+    before: FromQuery[int | None] = None,
+) -> Response[bytes]:
+    found, logs = request.job(job), request.service.logs
+    logs.check_rank(found, rank)
+    number = logs.choose_attempt(found, attempt, follow=False)
+    start, piece = await logs.piece(found, number, rank, before, _PIECE_BYTES)
+    return Response(piece, headers={"dibs-offset": str(start)})
+
+
+def _row(call: Call, row: Row) -> RowView:
+    group = group_view(call, row.group) if row.group else None
+    return RowView(job_view(call, row.job), group, call.ask(actions_on, row.group or row.job))
+
+
+async def _last_words(call: Call, job: Job) -> str | None:
+    if not (job.attempts and may_read(call.user, job)):
+        return None
+    attempt = job.attempts[-1]
+    rank = next((rank for rank, part in enumerate(attempt.parts) if part.first_to_fail), 0)
+    _, piece = await call.service.logs.piece(job, attempt.number, rank, None, _LAST_WORDS_BYTES)
+    return piece.decode(errors="replace")
+
+
+ROUTES: Routes = {Level.VIEWER: [search_jobs, digest, job_page, log_piece]}

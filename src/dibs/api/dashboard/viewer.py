@@ -1,0 +1,78 @@
+"""Who is looking, how they get in, and word of each change."""
+
+import time
+from collections.abc import AsyncIterator
+
+from litestar import get, post
+from litestar.response import Stream
+from litestar.routes import HTTPRoute
+from msgspec import Struct
+
+from dibs.api.call import Call, Routes
+from dibs.api.dashboard.common import PREFIX, TAGS
+from dibs.api.v1.people import Me, me_view
+from dibs.control import tokens
+from dibs.control.dashboard import cluster, offers
+from dibs.control.tickets import TICKET_SECONDS
+from dibs.model.people import Level
+
+_HEARTBEAT_SECONDS = 5.0
+
+
+class Viewer(Struct, kw_only=True):
+    """`routes` are those for leads and admins that their role opens."""
+
+    me: Me
+    team_mode: bool
+    routes: list[str]
+    may_submit: bool
+    to_approve: int
+    queues: list[str]
+
+
+class Ticket(Struct):
+    ticket: str
+    expires_in: int = TICKET_SECONDS
+
+
+@get(PREFIX + "/viewer", summary="The caller, and what to offer them", tags=TAGS)
+async def viewer(request: Call) -> Viewer:
+    routes = [
+        f"{method} {route.path_format}"
+        for route in request.app.routes
+        if isinstance(route, HTTPRoute)
+        for handler in route.route_handlers
+        if (least := handler.opt.get("least_role")) and request.user.level.reaches(least)
+        for method in handler.http_methods
+    ]
+    return Viewer(
+        me=me_view(request),
+        team_mode=request.ask(cluster.is_team),
+        routes=routes,
+        may_submit=request.ask(offers.may_submit),
+        to_approve=request.ask(offers.count_to_approve),
+        queues=request.ask(cluster.leaf_queues),
+    )
+
+
+@post(PREFIX + "/tickets", summary="Make a ticket that signs a browser in", tags=TAGS)
+async def make_ticket(request: Call) -> Ticket:
+    token = await request.do(tokens.token_for_browser, request.auth.token)
+    return Ticket(request.access.tickets.issue(token))
+
+
+@get(
+    PREFIX + "/changes",
+    summary="Server-sent events: the server's time, at once and after each change",
+    media_type="text/event-stream",
+    tags=TAGS,
+)
+async def changes(request: Call) -> Stream:
+    async def events() -> AsyncIterator[str]:
+        async for _ in request.service.dashboard.changes(_HEARTBEAT_SECONDS):
+            yield f"data: {time.time():.3f}\n\n"
+
+    return Stream(events(), headers={"x-accel-buffering": "no"})
+
+
+ROUTES: Routes = {Level.VIEWER: [viewer, make_ticket, changes]}

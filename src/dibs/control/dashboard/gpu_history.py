@@ -1,0 +1,103 @@
+"""How busy each attempt has kept its GPUs, in a small file beside its log."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from statistics import fmean
+
+from msgspec import DecodeError, Struct, json
+
+from dibs.control.loop import ControlLoop
+from dibs.control.nodes import gpus_of
+from dibs.control.state import State
+from dibs.model.errors import Unavailable
+from dibs.model.job import Job
+
+log = logging.getLogger(__name__)
+
+EVERY_SECONDS = 5.0
+# Samples grow sparser as an attempt ages, so that a month of it takes some 2,000 of them.
+_PER_AGE = 200
+_MOST_POINTS = 240
+
+
+class Sample(Struct, frozen=True):
+    """Of all of an attempt's GPUs. `busy` and `least_busy` are percentages; memory is in bytes."""
+
+    at: float
+    busy: float
+    least_busy: float
+    memory_used: int
+    memory: int
+
+
+class GpuHistory:
+    def __init__(self, loop: ControlLoop) -> None:
+        self._loop, self._files = loop, loop.backends.local.files
+        self._due: dict[tuple[str, int], float] = {}  # by job and attempt
+
+    async def keep(self) -> None:
+        """For as long as the server runs."""
+        while True:
+            await asyncio.sleep(EVERY_SECONDS)
+            with suppress(Unavailable):
+                if samples := list(self._take(self._loop.state)):
+                    await asyncio.to_thread(self._write, samples)
+
+    async def of(self, job: Job, attempt: int) -> list[Sample]:
+        text = await asyncio.to_thread(self._files.read_gpu_use, job.id, attempt)
+        samples = []
+        for line in text.splitlines():
+            with suppress(DecodeError):  # a crash may have cut it short
+                samples.append(json.decode(line, type=Sample))
+        return _thinned(samples)
+
+    def _take(self, state: State) -> Iterator[tuple[str, int, Sample]]:
+        now, before, self._due = state.clock.wall(), self._due, {}
+        for job in (state.jobs[job_id] for job_id in state.scheduler.running):
+            attempt = job.attempts[-1]
+            key = job.id, attempt.number
+            self._due[key] = before.get(key, now)
+            if self._due[key] <= now and attempt.gpu_uuids:
+                self._due[key] = now + (now - attempt.started_at) / _PER_AGE
+                if sample := _sample(state, job, now):
+                    yield *key, sample
+
+    def _write(self, samples: list[tuple[str, int, Sample]]) -> None:
+        try:
+            for job_id, attempt, sample in samples:
+                self._files.note_gpu_use(job_id, attempt, b"\n" + json.encode(sample))
+        except OSError as error:  # a chart is not worth a line in the log every few seconds
+            log.debug("cannot note the use of GPUs: %s", error)
+
+
+def _sample(state: State, job: Job, now: float) -> Sample | None:
+    gpus = gpus_of(state, state.directory.owner, job)
+    busy = [gpu.use.utilization_percent for gpu in gpus if gpu.use.utilization_percent is not None]
+    if not busy:
+        return None
+    used = sum(gpu.use.memory_used or 0 for gpu in gpus)
+    memory = sum(gpu.device.memory or 0 for gpu in gpus)
+    return Sample(round(now, 1), round(fmean(busy), 1), min(busy), used, memory)
+
+
+def _thinned(samples: list[Sample]) -> list[Sample]:
+    """One for each equal stretch of time, so that the dense start counts for no more."""
+    if len(samples) <= _MOST_POINTS:
+        return samples
+    first, last = min(s.at for s in samples), max(s.at for s in samples)
+    stretches: dict[int, list[Sample]] = {}
+    for sample in samples:
+        nth = int((sample.at - first) / (last - first + 1) * _MOST_POINTS)
+        stretches.setdefault(nth, []).append(sample)
+    return [
+        Sample(
+            some[-1].at,
+            round(fmean(sample.busy for sample in some), 1),
+            round(fmean(sample.least_busy for sample in some), 1),
+            max(sample.memory_used for sample in some),
+            some[-1].memory,
+        )
+        for _, some in sorted(stretches.items())
+    ]

@@ -1,0 +1,136 @@
+"""Jobs that match a search: running, waiting in their order, then ended. A group is one row."""
+
+from collections.abc import Container
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.control.group_queries import GroupQueries
+from dibs.control.loop import ControlLoop
+from dibs.control.permissions import Sight, field_of_view
+from dibs.control.queries import Queries, check_page
+from dibs.model.errors import Invalid
+from dibs.model.group import Group, GroupRef
+from dibs.model.job import Job, JobFilter
+from dibs.model.people import Level, User
+from dibs.model.states import ENDED, UNFINISHED, Status
+from dibs.model.text import MAX_NAME_LENGTH
+from dibs.model.units import parse_duration
+from dibs.store.dashboard import search as stored
+from dibs.store.dashboard.search import Search
+
+_MOST_WORDS = 8
+_DEEPEST_ROW = 100_000
+_IN_DIGEST = {Status.FAILED: 4, Status.COMPLETED: 8}
+
+
+class Row(Struct, frozen=True):
+    """In a group's row, `job` is one of its jobs that match."""
+
+    job: Job
+    group: Group | None = None
+
+
+class Listing(Struct, frozen=True):
+    rows: list[Row]
+    more: bool
+    counts: dict[Status, int]  # of jobs that match but for their status
+
+
+class Digest(Struct, frozen=True):
+    counts: dict[Status, int]
+    failures: list[Row]  # that nobody has retried
+    completed: list[Row]
+
+
+class Listings:
+    def __init__(self, loop: ControlLoop, queries: Queries, groups: GroupQueries) -> None:
+        self._loop, self._queries, self._groups = loop, queries, groups
+
+    async def page(
+        self, caller: User, wanted: JobFilter, text: str, since: str | None, limit: int, offset: int
+    ) -> Listing:
+        check_page(limit, offset)
+        if offset > _DEEPEST_ROW:
+            raise Invalid(f"a listing ends after {_DEEPEST_ROW:,} rows; narrow it instead")
+        wanted = replace(wanted, statuses=wanted.statuses or frozenset(Status))
+        search = self._search(caller, replace(wanted, latest=bool(wanted.group_id)), text, since)
+        counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
+        # No query need look for a status that nothing has.
+        present = frozenset(status for status in wanted.statuses or () if counts[status])
+        # One more than is shown says whether there are more.
+        live = await self._unfinished(caller, search, present & UNFINISHED, offset + limit + 1)
+        room, skipped = offset + limit + 1 - len(live), max(0, offset - len(live))
+        jobs = [*live[offset:], *await self._ended(search, present & ENDED, live, room, skipped)]
+        return Listing(await self._rows(jobs[:limit], search), len(jobs) > limit, counts)
+
+    async def digest(self, caller: User, user: str | None, since: str) -> Digest:
+        search = self._search(caller, JobFilter(user=user), "", since)
+        counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
+
+        async def last(status: Status, search: Search) -> list[Row]:
+            statuses = frozenset({status} if counts[status] else ())
+            jobs = await self._ended(search, statuses, [], _IN_DIGEST[status], 0)
+            return await self._rows(jobs, search)
+
+        not_retried = replace(search, among=replace(search.among, latest=True))
+        failures = await last(Status.FAILED, not_retried)
+        return Digest(counts, failures, await last(Status.COMPLETED, search))
+
+    async def group_row(self, job: Job) -> Row:
+        group = job.group_id and await self._groups.summary(GroupRef(job.group_id, job))
+        return Row(job, group or None)
+
+    def _search(self, caller: User, wanted: JobFilter, text: str, since: str | None) -> Search:
+        state, words = self._loop.state, tuple(text.replace("\0", " ").split())
+        if len(words) > _MOST_WORDS or len(text) > MAX_NAME_LENGTH:
+            raise Invalid(f"a search takes {_MOST_WORDS} words, and {MAX_NAME_LENGTH} characters")
+        return Search(
+            among=replace(wanted, within=field_of_view(caller, state.settings)),
+            words=words,
+            commands_of=None if caller.level.reaches(Level.LEAD) else caller.id,
+            ended_since=state.clock.wall() - parse_duration(since) if since else None,
+        )
+
+    async def _unfinished(
+        self, caller: User, search: Search, statuses: frozenset[Status], most: int
+    ) -> list[Job]:
+        if not statuses:
+            return []
+        wanted = search.among
+        hits: Container[str] | None = None
+        if search.words:
+            hits = await self._queries.read(lambda reader: stored.unfinished_ids(reader, search))
+        await self._queries.nudge_forecast()
+        firsts: dict[str, Job] = {}
+        for job in self._queries.unfinished():
+            key = job.id if wanted.group_id else job.group_id or job.id
+            if (
+                key not in firsts
+                and job.status in statuses
+                and wanted.group_id in (None, job.group_id)
+                and wanted.queue in (None, job.spec.queue)
+                and wanted.user in (None, job.user)
+                and (hits is None or job.id in hits)
+                and self._queries.sight(caller, job) is not Sight.NOTHING
+            ):
+                firsts[key] = job
+                if len(firsts) == most:
+                    break
+        return list(firsts.values())
+
+    async def _ended(
+        self, search: Search, statuses: frozenset[Status], live: list[Job], most: int, skipped: int
+    ) -> list[Job]:
+        if not (statuses and most):
+            return []
+        search = replace(search, among=replace(search.among, statuses=statuses))
+        groups = {job.group_id for job in live if job.group_id and not search.among.group_id}
+        found = await self._queries.read(
+            lambda reader: reader.numbered(stored.newest(reader, search, groups, most)[skipped:])
+        )
+        listed = {job.id for job in live}  # and ended since
+        return [job for job in found if job.id not in listed]
+
+    async def _rows(self, jobs: list[Job], search: Search) -> list[Row]:
+        return [Row(job) if search.among.group_id else await self.group_row(job) for job in jobs]

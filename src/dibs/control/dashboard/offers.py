@@ -1,0 +1,61 @@
+"""What to offer someone: those actions that the use cases would not refuse them outright."""
+
+from collections.abc import Callable
+from itertools import islice
+
+from dibs.control import approvals
+from dibs.control.permissions import changeable, require_submitter
+from dibs.control.state import State
+from dibs.model.errors import Forbidden
+from dibs.model.group import Group
+from dibs.model.job import Job
+from dibs.model.people import Level, User
+from dibs.model.states import ENDED, Status
+
+_MOST_COUNTED = 10_000
+
+
+def may_submit(state: State, caller: User) -> bool:
+    return _allows(lambda: require_submitter(caller, state.settings))
+
+
+def actions_on(state: State, caller: User, subject: Job | Group) -> list[str]:
+    if isinstance(subject, Group):
+        job, present = subject.member, {status for status, n in subject.counts.items() if n}
+        retriable = Status.FAILED in present
+    else:
+        job, present = subject, {subject.status}
+        retriable = job.status in (Status.FAILED, Status.CANCELLED)
+    owns, answers = _allows(lambda: changeable(caller, job)), _may_answer(state, caller, job)
+    waits = bool(present & {Status.PENDING, Status.BLOCKED})
+    offered = {
+        "approve": answers and approvals.is_impartial(caller, job),
+        "reject": answers,
+        "retry": owns and retriable and may_submit(state, caller),
+        "release": owns and Status.PENDING in present and job.held,
+        "hold": owns and Status.PENDING in present and not job.held,
+        "priority": waits and caller.level.reaches(Level.LEAD),
+        "cancel": owns and not present <= ENDED,
+        "delete": owns and present <= ENDED,
+    }
+    return [action for action, applies in offered.items() if applies]
+
+
+def count_to_approve(state: State, caller: User) -> int:
+    """A group counts once."""
+    blocked = (state.jobs[a.job_id] for a in islice(state.approvals.values(), _MOST_COUNTED))
+    rows = {job.group_id or job.id: job for job in blocked}
+    return sum("approve" in actions_on(state, caller, job) for job in rows.values())
+
+
+def _may_answer(state: State, caller: User, job: Job) -> bool:
+    request = state.approvals.get(job.approval_id or 0)
+    return request is not None and caller.level.reaches(request.approver_level)
+
+
+def _allows(check: Callable[[], object]) -> bool:
+    try:
+        check()
+    except Forbidden:
+        return False
+    return True

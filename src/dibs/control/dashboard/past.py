@@ -1,0 +1,100 @@
+"""Who ran on which GPU, and what was used on each day."""
+
+from itertools import chain
+
+from msgspec import Struct
+
+from dibs.control.loop import ControlLoop
+from dibs.control.permissions import field_of_view
+from dibs.control.queries import Queries
+from dibs.control.usage import Grouping, usage_so_far
+from dibs.model.accounting import Period, Usage
+from dibs.model.errors import Invalid
+from dibs.model.job import JobFilter
+from dibs.model.people import Level, User
+from dibs.model.units import parse_duration
+from dibs.store.dashboard.past import Run, Used, longest_runs, used_by_day
+from dibs.store.reader import Reader
+
+_MOST_RUNS = 1000
+_MOST_DAYS = 366
+_DAY_SECONDS = 86400.0
+
+
+class Timeline(Struct, frozen=True):
+    since: float
+    until: float
+    nodes: dict[str, list[int]]  # those that any of the runs were on, with their GPUs
+    runs: list[Run]
+    left_out: int
+
+
+class Spender(Struct):
+    """`jobs` and `waited` are of the jobs that first started on those days."""
+
+    name: str | None
+    gpu_hours: list[float]  # for each day
+    usd: list[float]
+    jobs: int = 0
+    waited: float = 0.0
+
+
+class Past:
+    def __init__(self, loop: ControlLoop, queries: Queries) -> None:
+        self._loop, self._queries = loop, queries
+
+    async def timeline(self, caller: User, ago: str) -> Timeline:
+        state = self._loop.state
+        now, wanted = state.clock.wall(), JobFilter(within=field_of_view(caller, state.settings))
+        since = now - parse_duration(ago)
+        runs, left_out = await self._queries.read(
+            lambda reader: longest_runs(reader, wanted, since, _MOST_RUNS)
+        )
+        gpus: dict[str, set[int]] = {}
+        for name, indices in chain.from_iterable(run.seats for run in runs):
+            gpus.setdefault(name, set()).update(indices)
+        for name, machine in self._loop.state.scheduler.machines.items():
+            gpus.get(name, set()).update(device.index for device in machine.node.devices)
+        return Timeline(since, now, {n: sorted(gpus[n]) for n in sorted(gpus)}, runs, left_out)
+
+    async def usage(
+        self, caller: User, by: Grouping, count: int
+    ) -> tuple[list[float], list[Spender]]:
+        """When each of the last days began, in UTC. Below lead, only the caller's own use."""
+        if not 1 <= count <= _MOST_DAYS:
+            raise Invalid(f"days must be from 1 to {_MOST_DAYS}")
+        state = self._loop.state
+        now, only = state.clock.wall(), None if caller.level.reaches(Level.LEAD) else caller.name
+        today, _ = Period.DAY.around(now)
+        days = [today - ago * _DAY_SECONDS for ago in reversed(range(count))]
+        running = (state.jobs[job_id] for job_id in state.scheduler.running)
+        so_far = usage_so_far((job for job in running if only in (None, job.user)), now)
+
+        def add_up(reader: Reader) -> list[Spender]:
+            spenders: dict[str | None, Spender] = {}
+            ended = used_by_day(reader, by, only, days, _DAY_SECONDS)
+            for used in chain((_as_used(each, by) for each in so_far), ended):
+                if used.name not in spenders:
+                    spenders[used.name] = Spender(used.name, [0.0] * count, [0.0] * count)
+                _charge(spenders[used.name], used, days)
+            return sorted(spenders.values(), key=lambda s: (-sum(s.gpu_hours), s.name or ""))
+
+        return days, await self._queries.read(add_up)
+
+
+def _as_used(usage: Usage, by: Grouping) -> Used:
+    times, first = (usage.started_at, usage.ended_at), int(usage.waited is not None)
+    return Used(getattr(usage, by), *times, usage.gpu_hours * 3600, usage.usd, first, usage.waited)
+
+
+def _charge(spender: Spender, used: Used, days: list[float]) -> None:
+    """Each day gets its part of what ran past midnight."""
+    first, last = (int((at - days[0]) // _DAY_SECONDS) for at in (used.started_at, used.ended_at))
+    for day in range(max(0, first), min(last + 1, len(days))):
+        seconds = min(used.ended_at, days[day] + _DAY_SECONDS) - max(used.started_at, days[day])
+        part = seconds / (used.ended_at - used.started_at) if first < last else 1.0
+        spender.gpu_hours[day] += used.gpu_seconds / 3600 * part
+        spender.usd[day] += used.usd * part
+    if first >= 0:
+        spender.jobs += used.first_starts
+        spender.waited += used.waited or 0.0

@@ -1,0 +1,1 @@
+"""The questions that only the dashboard asks. Each adds up or sifts in the database."""

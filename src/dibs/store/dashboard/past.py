@@ -1,0 +1,84 @@
+"""What ran where, and how much was used on each day."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import json
+from sqlalchemy import func, select
+
+from dibs.model.job import JobFilter, JobSpec, Part
+from dibs.model.states import Outcome
+from dibs.store.reader import Reader
+from dibs.store.rows import spec_from
+from dibs.store.schema import attempts, jobs, usage
+
+
+class Run(NamedTuple):
+    job_id: str
+    attempt: int
+    user_id: int
+    user: str
+    spec: JobSpec
+    started_at: float
+    ended_at: float | None
+    evicted: bool
+    seats: list[tuple[str, tuple[int, ...]]]  # each node, with its GPUs
+
+
+class Used(NamedTuple):
+    """By one attempt, or by several that began and ended on one day."""
+
+    name: str | None
+    started_at: float
+    ended_at: float
+    gpu_seconds: float
+    usd: float
+    first_starts: int
+    waited: float | None
+
+
+def longest_runs(
+    reader: Reader, wanted: JobFilter, since: float, most: int
+) -> tuple[list[Run], int]:
+    """Attempts on GPUs, with the number left out. Those that run, or were evicted, come first."""
+    a = attempts.c
+    recent = (a.ended_at.is_(None) | (a.ended_at >= since)) & (a.gpus != "[]")
+    evicted = func.coalesce(a.outcome, "") == Outcome.EVICTED.value
+
+    whose = jobs.c.id, a.number, jobs.c.user_id, jobs.c.user_name, jobs.c.spec
+    joined = attempts.join(jobs, a.job_number == jobs.c.number)
+    columns = select(*whose, a.started_at, a.ended_at, evicted, a.parts, a.nodes, a.gpus)
+    query = columns.select_from(joined).where(recent)
+    order = a.ended_at.is_(None).desc(), evicted.desc(), (a.ended_at - a.started_at).desc()
+    runs = [
+        Run._make([*row[:4], spec_from(row[4]), *row[5:7], bool(row[7]), _seats(*row[8:])])
+        for row in reader.narrowed(query.order_by(*order).limit(most), wanted)
+    ]
+    if len(runs) < most:
+        return runs, 0
+    count = select(func.count()).select_from(joined).where(recent)
+    return runs, reader.narrowed(count, wanted).scalar_one() - most
+
+
+def _seats(parts: str | None, nodes: str, gpus: str) -> list[tuple[str, tuple[int, ...]]]:
+    if parts is None:
+        return [(json.decode(nodes)[0], tuple(json.decode(gpus)))]
+    return [(part.node, part.gpus) for part in json.decode(parts, type=list[Part]) if part.gpus]
+
+
+def used_by_day(
+    reader: Reader, by: str, user: str | None, days: list[float], day_seconds: float
+) -> Iterator[Used]:
+    """Of the attempts that ended on the days that begin at those times."""
+    u = usage.c
+    name, gpu_seconds = u["user_name" if by == "user" else by], u.gpus * (u.ended_at - u.started_at)
+    whose = [u.user_name == user] if user else []
+    totals = func.sum(gpu_seconds), func.sum(u.usd), func.count(u.waited), func.sum(u.waited)
+    added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals).group_by(name)
+    singly = select(name, u.started_at, u.ended_at, gpu_seconds, u.usd, u.waited)
+    for day in days:
+        ended = u.ended_at >= day, u.ended_at < day + day_seconds, *whose
+        for row in reader.narrowed(added_up.where(*ended, u.started_at >= day)):
+            yield Used(*row)
+        for *amounts, waited in reader.narrowed(singly.where(*ended, u.started_at < day)):
+            yield Used._make([*amounts, int(waited is not None), waited])

@@ -1,0 +1,37 @@
+"""The dashboard's files, under an address that changes whenever one of them does."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
+_FOLDER = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# In the order in which they apply.
+_STYLES = ("base", "frame", "parts", "charts", "pages")
+
+
+class File(NamedTuple):
+    content: bytes
+    media_type: str
+    immutable: bool
+
+
+@cache
+def site_files() -> dict[str, File]:
+    """By path. They are read at one time, so an upgrade under a running server mixes none."""
+    found = sorted(path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
+    contents = {path.relative_to(_FOLDER): path.read_bytes() for path in found}
+    static = f"static/{hashlib.sha256(b''.join(contents.values())).hexdigest()[:12]}"
+    files = {
+        f"/{static}/{name}": File(content, _MEDIA_TYPES[name.suffix], immutable=True)
+        for name, content in contents.items()
+    }
+    # Else the browser would find the modules one level of imports at a time.
+    modules = (name for name in contents if name.parts[0] in ("core", "parts"))
+    links = [f'<link rel="stylesheet" href="{static}/css/{name}.css">' for name in _STYLES]
+    links += [f'<link rel="modulepreload" href="{static}/{name}">' for name in modules]
+    page = Template((_FOLDER / "index.html").read_text("utf-8"))
+    html = page.substitute(static=static, links="\n    ".join(links))
+    return files | {"/": File(html.encode(), "text/html", immutable=False)}

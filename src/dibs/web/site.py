@@ -1,0 +1,59 @@
+"""Answers for the dashboard's own paths, and hands every other request on."""
+
+from litestar.types import ASGIApp, Receive, Scope, Send
+from msgspec import json
+
+from dibs.api.door import knock_of, refuse
+from dibs.control.access import Access
+from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
+from dibs.web.files import File, site_files
+
+_SIGNED_IN = "/signed-in"
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cross-origin-resource-policy": "same-origin",
+}
+
+
+class Site:
+    def __init__(self, api: ASGIApp, access: Access) -> None:
+        self._api, self._access = api, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        is_own = path in ("/", _SIGNED_IN) or path.startswith("/static/")
+        if not is_own or scope.get("method") not in ("GET", "HEAD"):
+            return await self._api(scope, receive, send)
+        try:
+            file = await self._signed_in(scope) if path == _SIGNED_IN else site_files().get(path)
+            if file is None:
+                raise NotFound("the dashboard has no such file; load the page again")
+        except DibsError as error:
+            return await refuse(error, send)
+        headers = _HEADERS | {
+            "content-type": f"{file.media_type}; charset=utf-8",
+            "content-length": str(len(file.content)),
+            "cache-control": "max-age=31536000, immutable" if file.immutable else "no-store",
+        }
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+        return await send({"type": "http.response.body", "body": file.content, "more_body": False})
+
+    async def _signed_in(self, scope: Scope) -> File:
+        """Being signed out is no error, which a browser would make of a 401."""
+        knock = knock_of(scope)
+        answer: dict[str, object] = {"signed_in": True}
+        try:
+            await self._access.identify(knock)
+        except (Unauthenticated, Forbidden) as refusal:
+            # To someone who has yet to sign in, the form says all that there is to say.
+            why = str(refusal) if knock.has_session or isinstance(refusal, Forbidden) else None
+            answer = {"signed_in": False, "why": why}
+        return File(json.encode(answer), "application/json", immutable=False)

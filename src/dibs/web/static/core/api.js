@@ -1,0 +1,58 @@
+// Requests. Paths are taken from the page's own folder, so a proxy may serve it under a prefix.
+
+export const DASHBOARD = "/api/v1/dashboard";
+const AWAY = [0, 502, 503, 504];
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+    this.away = AWAY.includes(status);
+  }
+}
+
+let csrfToken = null;
+
+export function useCsrfToken(token) {
+  csrfToken = token;
+}
+
+/** Empty values are left out, and a list repeats its name. */
+export function withQuery(path, query = {}) {
+  const pairs = Object.entries(query).flatMap(([name, value]) => [value].flat().map((one) => [name, one]));
+  const text = String(new URLSearchParams(pairs.filter(([, value]) => value != null && value !== "")));
+  return text ? `${path}?${text}` : path;
+}
+
+export const segment = encodeURIComponent;
+export const address = (path) => `.${path}`;
+
+export async function request(path, { method = "GET", body, headers = {}, signal } = {}) {
+  if (method !== "GET") {
+    headers = { "content-type": "application/json", ...(csrfToken && { "x-csrf-token": csrfToken }), ...headers };
+  }
+  let reply;
+  try {
+    reply = await fetch(address(path), { method, headers, signal, body: body && JSON.stringify(body) });
+  } catch {
+    throw new Refusal(0, "the server cannot be reached");
+  }
+  if (reply.ok) return reply;
+  const problem = await reply.json().catch(() => ({}));
+  throw new Refusal(reply.status, problem.detail ?? `the server answered ${reply.status}`);
+}
+
+export async function call(method, path, body, headers) {
+  const reply = await request(path, { method, body, headers });
+  return reply.json().catch(() => Promise.reject(new Refusal(0, "the server's answer was cut off")));
+}
+
+export const get = (path) => call("GET", path);
+export const post = (path, body, headers) => call("POST", path, body, headers);
+
+export async function* chunksOf(reply) {
+  const reader = reply.body.getReader();
+  for (let read = await reader.read(); !read.done; read = await reader.read()) yield read.value;
+}
+
+export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));

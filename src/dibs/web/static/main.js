@@ -1,0 +1,144 @@
+// Signs in, follows the address and the server, and draws the page that is asked for.
+
+import { DASHBOARD, pause } from "./core/api.js";
+import { followChanges } from "./core/changes.js";
+import { h, render, visible } from "./core/dom.js";
+import { Feeds } from "./core/feeds.js";
+import { capital } from "./core/format.js";
+import { currentRoute } from "./core/route.js";
+import { drawWith, redraw } from "./core/screen.js";
+import { knock, know, signIn } from "./core/session.js";
+import { empty } from "./parts/basics.js";
+import { awayBanner, frame, watchKeys } from "./parts/frame.js";
+import { signInPage } from "./parts/sign-in.js";
+import { toast } from "./parts/toast.js";
+
+// A page exports `title`, `sources` (the paths that it is drawn from) and `view`; maybe `enter`.
+const PAGES = [
+  [/^\/$/, "overview"],
+  [/^\/jobs$/, "jobs"],
+  [/^\/jobs\/./, "job"],
+  [/^\/queues$/, "queues"],
+  [/^\/admin(\/limits)?$/, "admin/limits"],
+  ...["approvals", "nodes", "users", "budgets", "usage", "audit"].map((name) => [`^/admin/${name}$`, `admin/${name}`]),
+];
+const NO_PAGE = {
+  title: () => "No such page",
+  sources: () => ({}),
+  view: () => trouble("There is no such page", "The address may be mistyped."),
+};
+
+const root = document.getElementById("app");
+const common = new Feeds(redraw);
+let feeds = new Feeds(redraw);
+let [route, page, door, away] = [null, null, null, false];
+
+function trouble(title, text) {
+  return [h("h1", title), h("div.card", empty(text, h("a", { href: "#/" }, "Go to the overview")))];
+}
+
+function draw() {
+  if (!door) return render(root, away && awayBanner());
+  if (!door.signed_in) return render(root, signInPage(door.why, enter));
+  common.want({ viewer: `${DASHBOARD}/viewer` });
+  if (!common.data.viewer) return render(root, away && awayBanner());
+  know(common.data.viewer);
+  if (page) feeds.want(page.sources(route, feeds.data));
+  const refusal = feeds.errors.find((error) => !error.away && error.status !== 401);
+  const ready = page && (feeds.shown || Object.values(feeds.data).every(Boolean));
+  let content = null;
+  if (refusal && (!ready || refusal.status < 500)) {
+    content = trouble("This cannot be shown", `${capital(refusal.message)}.`);
+  } else if (ready) {
+    feeds.shown = true;
+    content = page.view(feeds.data, route);
+    document.title = `${visible(page.title(feeds.data))} · dibs`;
+  }
+  const stale = away || feeds.errors.some((error) => error.away || error.status >= 500);
+  render(root, frame({ route, content, away: stale, busy: !content || !feeds.settled }));
+}
+
+async function navigate() {
+  const next = currentRoute();
+  if (next.query.ticket) return enter();
+  if (next.path !== route?.path || !page) {
+    const name = PAGES.find(([pattern]) => next.path.match(pattern))?.[1];
+    // A page that cannot be had belongs to a release that the server has since left.
+    const module = name ? await import(`./pages/${name}.js`).catch(reloadOnceBack) : NO_PAGE;
+    if (currentRoute().path !== next.path) return;
+    if (page) document.querySelector("main")?.focus({ preventScroll: true });
+    window.scrollTo(0, 0);
+    feeds.want({});
+    [page, feeds] = [module, new Feeds(redraw)];
+    page.enter?.();
+  }
+  route = currentRoute();
+  redraw();
+}
+
+async function reloadOnceBack() {
+  await patientKnock();
+  await pause(1000);
+  location.reload();
+  return new Promise(() => {});
+}
+
+async function patientKnock() {
+  for (;;) {
+    try {
+      return await knock();
+    } catch {
+      setAway(true);
+      await pause(1000);
+    }
+  }
+}
+
+function setAway(value) {
+  if (away !== value) redraw();
+  away = value;
+}
+
+/** The ticket of `dibs open` leaves the address before anything else happens. */
+async function spendTicket() {
+  const { path, query } = currentRoute();
+  if (!query.ticket) return;
+  history.replaceState(null, "", `#${path}`);
+  await signIn(query.ticket).then(
+    (me) => toast(`Signed in as ${me.name}`),
+    (error) => toast(error.message, { failed: true }),
+  );
+}
+
+async function enter() {
+  await spendTicket();
+  const following = door?.signed_in;
+  route ??= currentRoute();
+  navigate();
+  door = await patientKnock();
+  setAway(false);
+  redraw();
+  if (!door.signed_in) return;
+  if (following) return refresh();
+  let greeted = false; // the stream's first word is no news to a page that has just been fetched
+  await followChanges({
+    onChange: () => {
+      setAway(false);
+      if (greeted || feeds.shown) refresh();
+      greeted = true;
+    },
+    onAway: () => setAway(true),
+    stillWelcome: async () => (await knock()).signed_in,
+  });
+  location.reload(); // so that nothing of theirs stays on the screen, or in memory
+}
+
+function refresh() {
+  common.refresh();
+  feeds.refresh();
+}
+
+drawWith(draw);
+watchKeys();
+window.addEventListener("hashchange", navigate);
+enter();

@@ -1,0 +1,53 @@
+import { call, post } from "../../core/api.js";
+import { h } from "../../core/dom.js";
+import { dollars, moment, plural } from "../../core/format.js";
+import { may } from "../../core/session.js";
+import { button, card, empty, muted, percent, table } from "../../parts/basics.js";
+import { ask, confirmThat, field, fields } from "../../parts/dialog.js";
+import { adminPage } from "./tabs.js";
+
+const BUDGETS = "/api/v1/budgets";
+const ACTIONS = { block: "Block the job", approve: "Ask for approval", warn: "Warn" };
+
+export const title = () => "Budgets";
+export const sources = () => ({ listing: BUDGETS });
+
+function setBudget(budget = {}) {
+  const body = fields(
+    field("scope", "For a", { options: ["team", "user"], value: budget.scope }),
+    field("name", "Name", { required: true, value: budget.name }),
+    field("limit", "Limit", { required: true, type: "number", min: 0, step: "any", value: budget.limit }),
+    field("unit", "In", { options: { gpu_hours: "GPU-hours", usd: "dollars" }, value: budget.unit }),
+    field("per", "Each", { options: ["month", "week", "day"], value: budget.per }),
+    field("action", "Past it", { options: ACTIONS, value: budget.action }),
+  );
+  const send = ({ scope, name, limit, unit, ...rest }) => post(BUDGETS, { [scope]: name, [unit]: Number(limit), ...rest });
+  ask({ title: "Set a budget", body, action: "Set", send, done: "Set the budget" });
+}
+
+function balance({ unit, limit, used, reserved, left, per }) {
+  const amount = unit === "usd" ? dollars : (hours) => plural(hours, "GPU-hour");
+  const whole = Math.max(limit, used + reserved);
+  const parts = [h("i", { class: left > 0 ? "running" : "failed", style: { width: percent(used, whole) } }), h("i.pending", { style: { width: percent(reserved, whole) } })];
+  const words = [h("strong", `${amount(left)} left`), ` of ${amount(limit)} a ${per}`, reserved > 0 && `; unfinished jobs reserve ${amount(reserved)}`];
+  return h("div.progress", h("div.bar", parts), h("span", words));
+}
+
+function actions(budget) {
+  const erase = () => confirmThat(`Delete this budget of ${budget.name}?`, "Jobs that it holds back can then start.", "Yes, delete", () => call("DELETE", `${BUDGETS}/${budget.id}`), "Deleted the budget");
+  return h("div.tools", button("Edit", () => setBudget(budget)), button("Delete", erase));
+}
+
+export function view({ listing: { budgets } }) {
+  const manages = may(`POST ${BUDGETS}`);
+  const columns = [
+    ["For", (budget) => [h("span.title", budget.name), muted(` ${budget.scope}`)], "lead"],
+    ["Balance", balance, "fill lead"],
+    ["Past it", (budget) => ACTIONS[budget.action], "tight"],
+    ["Starts afresh", (budget) => moment(budget.period_end), "tight"],
+    manages && ["", actions, "actions"],
+  ];
+  const none = manages ? "There are no budgets. Set one to cap the dollars or GPU-hours of a person or a team." : "No budget binds you.";
+  const content = budgets.length ? table(columns, budgets, (budget) => budget.id) : empty(none);
+  return adminPage("Budgets", card("Budgets", manages && button("Set a budget", () => setBudget(), { kind: "primary" }), content));
+}

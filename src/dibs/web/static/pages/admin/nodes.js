@@ -1,0 +1,60 @@
+import { call, post, withQuery } from "../../core/api.js";
+import { h } from "../../core/dom.js";
+import { ago, number } from "../../core/format.js";
+import { may } from "../../core/session.js";
+import { button, card, muted, table } from "../../parts/basics.js";
+import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
+import { modelsOf, nodeBadge } from "../../parts/gpu-map.js";
+import { report } from "../../parts/toast.js";
+import { adminPage } from "./tabs.js";
+
+const WORKERS = "/api/admin/workers";
+const PLACES = { local: "the server's machine", worker: "worker", kubernetes: "Kubernetes" };
+
+export const title = () => "Nodes";
+export const sources = () => ({ listing: "/api/v1/nodes" });
+
+function showCommand({ name, connection_command: command, warnings }) {
+  showSecret(`Connect ${name}`, "Run this on that machine. It holds the worker's token.", command, warnings);
+}
+
+function addWorker() {
+  const kinds = { persistent: "Stays, and takes job after job", ephemeral: "Takes one job, and leaves" };
+  const body = fields(field("name", "Name", { required: true }), field("worker_type", "Kind", { options: kinds }));
+  ask({ title: "Add a worker", body, action: "Add", send: (values) => post(WORKERS, values).then(showCommand) });
+}
+
+function actions({ name, worker_id: id, status, closed }) {
+  const path = `${WORKERS}/${id}`;
+  const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
+  const drain = () =>
+    ask({
+      title: `Drain ${name}?`,
+      body: [h("p", "It finishes its jobs, and takes no more."), fields(field("reason", "Reason", { wide: true }))],
+      action: "Drain",
+      send: (values) => post(withQuery(`${path}/drain`, values)),
+      done: `Draining ${name}`,
+    });
+  const resume = () => report(post(`${path}/resume`), `Resumed ${name}`);
+  const rotate = () => confirmThat(`Replace the token of ${name}?`, "The old one stops working.", "Yes, replace", () => post(`${path}/token`).then(showCommand));
+  const remove = () => confirmThat(`Remove ${name}?`, "Its token stops working.", "Yes, remove", () => call("DELETE", path), `Removed ${name}`);
+  // One that is away may have been drained before it left, or may not.
+  const drained = status === "draining" || (status === "offline" && closed);
+  return id && h("div.tools", drained && act("Resume", resume), status !== "draining" && act("Drain", drain), act("New token", rotate), act("Remove", remove));
+}
+
+export function view({ listing: { nodes } }) {
+  const manages = may(`POST ${WORKERS}`);
+  const gpus = (node) => [modelsOf(node) || muted(node.gpu_note ?? "None"), node.devices.length > 0 && h("div.sub", `${node.devices.filter((device) => device.allocated).length} in use`)];
+  const labels = (node) => Object.entries(node.labels).map(([name, value]) => h("span.value", `${name}=${value}`));
+  const columns = [
+    ["Node", (node) => [h("span.title", node.name), h("div.sub", h("span", PLACES[node.place]), labels(node))], "lead"],
+    ["Status", (node) => [nodeBadge(node), node.closed && h("div.sub", node.closed)]],
+    ["GPUs", gpus],
+    ["Jobs", (node) => number(node.running_jobs), "number"],
+    ["Last heard", (node) => node.last_heartbeat && ago(node.last_heartbeat), "tight"],
+    manages && ["", actions, "actions"],
+  ];
+  const advice = manages && nodes.length < 2 && h("p.aside", "Another machine joins as a worker, with one line that adding it gives you.");
+  return adminPage("Nodes", card("Nodes", manages && button("Add a worker", addWorker, { kind: "primary" }), table(columns, nodes, (node) => node.name), advice));
+}

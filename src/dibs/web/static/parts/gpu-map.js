@@ -1,0 +1,90 @@
+// Every GPU on every node: who holds it, how busy it is, and whether it is borrowed.
+
+import { h } from "../core/dom.js";
+import { duration, plural, secondsSince, size } from "../core/format.js";
+import { badge, empty, legend, legendItem, muted, queueColour, swatch } from "./basics.js";
+
+const IDLE_SECONDS = 60; // a shorter pause is a checkpoint, or the end of an epoch
+const MOST_IN_FULL = 256; // more GPUs than this are drawn as squares
+
+export const isIdle = (device) => device.allocated && device.idle_seconds >= IDLE_SECONDS;
+
+export function nodeBadge(node) {
+  const tones = { busy: "running", idle: "completed", draining: "blocked", connecting: "blocked", offline: "failed" };
+  return badge(node.status, tones[node.status]);
+}
+
+export function modelsOf(node) {
+  const names = node.devices.map((device) => device.name.replace(/^NVIDIA /, ""));
+  return [...new Set(names)].map((name) => `${names.filter((each) => each === name).length} × ${name}`).join(", ");
+}
+
+export function gpuMap({ nodes, holders, borrowed }) {
+  const shown = nodes.filter((node) => node.devices.length);
+  if (!shown.length) {
+    const hint = h("p", "To try dibs without any: ", h("code", "dibs server restart --simulate-gpus a100:4"));
+    return empty(["No GPUs were found", nodes[0]?.gpu_note && `: ${nodes[0].gpu_note}`, "."], hint);
+  }
+  const [lent, dense] = [new Set(borrowed), shown.flatMap((node) => node.devices).length > MOST_IN_FULL];
+  const row = (node) =>
+    h(
+      "div.node",
+      { key: node.name },
+      h("div.name", h("strong", node.name), !["busy", "idle"].includes(node.status) && nodeBadge(node), muted(modelsOf(node))),
+      h("div.gpus", node.devices.map((device) => cell(device, holders[device.job_id], lent.has(device.uuid)))),
+    );
+  const queues = [...new Set(Object.values(holders).map((holder) => holder.queue))].sort();
+  return [
+    h("div.map", { class: dense && "dense" }, shown.map(row)),
+    legend(
+      queues.map((name) => legendItem(swatch(queueColour(name)), name)),
+      lent.size > 0 && legendItem(h("span.swatch.borrowed"), "borrowed, and may be taken back"),
+      shown.some((node) => node.devices.some(isIdle)) && legendItem(h("span.flag", "idle"), "held, and doing nothing"),
+    ),
+  ];
+}
+
+function unheld(device) {
+  if (device.allocated) return ["taken", "In use", "Someone else's job"];
+  if (device.fault) return ["faulty", "Fault", device.fault];
+  if (device.outsider) return ["taken", "Outside dibs", device.outsider];
+  return device.available ? ["free", "Free", ""] : ["closed", "Closed", ""];
+}
+
+function cell(device, holder, borrowed) {
+  const [kind, title, detail] = holder ? ["held", holder.title, holder.user] : unheld(device);
+  const busy = device.allocated ? device.utilization_percent : null;
+  const story = [
+    `GPU ${device.index}: ${title}`,
+    holder ? `${holder.user}, queue ${holder.queue}, for ${duration(secondsSince(holder.started_at * 1000))}` : detail,
+    busy != null && `${busy}% busy`,
+    device.allocated && device.memory_used != null && `${size(device.memory_used)} used`,
+    borrowed && "borrowed",
+    isIdle(device) && `idle for ${duration(device.idle_seconds)}`,
+  ];
+  return h(
+    holder?.readable ? "a.gpu" : "div.gpu",
+    {
+      key: device.uuid,
+      href: holder?.readable ? `#/jobs/${device.job_id}` : null,
+      class: `${kind}${borrowed ? " borrowed" : ""}${isIdle(device) ? " idle" : ""}`,
+      title: story.filter(Boolean).join("\n"),
+      style: { "--fill": holder && queueColour(holder.queue), "--busy": `${busy ?? 0}%` },
+    },
+    h("span.line", h("span.what", title, borrowed && h("span.unseen", ", borrowed")), h("span.index", device.index)),
+    h(
+      "span.line.under",
+      h("span.whose", detail),
+      isIdle(device) ? h("span.flag", `idle ${duration(device.idle_seconds, 1)}`) : busy != null && h("span", `${busy}%`),
+    ),
+  );
+}
+
+export function gpuSummary({ nodes }) {
+  const devices = nodes.flatMap((node) => node.devices);
+  const [held, idle] = [devices.filter((device) => device.allocated), devices.filter(isIdle)];
+  return [
+    idle.length > 0 && badge(`${plural(idle.length, "GPU")} held but idle`, "blocked"),
+    devices.length > 0 && muted(`${held.length} of ${devices.length} in use`),
+  ];
+}

@@ -1,0 +1,103 @@
+// What can be done to jobs and sweeps, one at a time or in bulk. A row's `actions` says which apply.
+
+import { call, post, withQuery } from "../core/api.js";
+import { plural } from "../core/format.js";
+import { go } from "../core/route.js";
+import { button } from "./basics.js";
+import { ask, confirmThat, field, fields, wholeNumber } from "./dialog.js";
+import { titleOf } from "./job-words.js";
+import { report, toast } from "./toast.js";
+
+export const idOf = (row) => row.group?.group_id ?? row.job.job_id;
+export const nameOf = (row) => row.group?.name ?? titleOf(row.job);
+const pathOf = (row) => `/api/v1/${row.group ? "groups" : "jobs"}/${idOf(row)}`;
+
+function subject(rows) {
+  const sweeps = rows.filter((row) => row.group).length;
+  const counts = [[rows.length - sweeps, "job"], [sweeps, "sweep"]].filter(([count]) => count);
+  return rows.length === 1 ? `“${nameOf(rows[0])}”` : counts.map((each) => plural(...each)).join(" and ");
+}
+
+/** One that is refused does not keep the others from being tried. */
+async function each(rows, send) {
+  const refusals = [];
+  for (const row of rows) await send(row).catch((error) => refusals.push(error.message));
+  if (!refusals.length) return;
+  throw new Error(rows.length > 1 ? `${refusals.length} of ${rows.length} were refused: ${refusals[0]}` : refusals[0]);
+}
+
+const atOnce = (done, path) => (rows) => report(each(rows, (row) => post(path(row), {})), `${done} ${subject(rows)}`);
+const verb = (name, query) => (row) => withQuery(`${pathOf(row)}/${name}`, row.group ? query : {});
+const answer = (name) => (row) => (row.group ? verb(name)(row) : `/api/approvals/${row.job.approval_id}/${name}`);
+
+function cancel(rows) {
+  const text = "What is waiting will not start. What is running is told to stop, and is killed after its grace.";
+  const send = () => post("/api/v1/cancel", { jobs: rows.map(idOf) });
+  confirmThat(`Cancel ${subject(rows)}?`, text, "Yes, cancel", send, `Cancelled ${subject(rows)}`);
+}
+
+function retry(rows) {
+  if (rows.length > 1 || rows[0].group) return atOnce("Retried", verb("retry", { failed: true }))(rows);
+  return post(`${pathOf(rows[0])}/retry`, {}).then(
+    (reply) => toast(`Retried ${subject(rows)} as ${reply.job_id}.`, { href: `#/jobs/${reply.job_id}` }),
+    (error) => toast(error.message, { failed: true }),
+  );
+}
+
+function reprioritise(rows) {
+  const hint = "From 0 to 50; higher goes first. Leave it empty for that of the owner's role.";
+  ask({
+    title: `Priority of ${subject(rows)}`,
+    body: fields(field("priority", "Priority", { hint, wide: true, inputmode: "numeric", value: rows[0].job.priority_override })),
+    action: "Set the priority",
+    send: ({ priority }) => {
+      const body = { priority: wholeNumber("the priority", priority) ?? null };
+      return each(rows, (row) => post(`${pathOf(row)}/priority`, body));
+    },
+    done: `Set the priority of ${subject(rows)}`,
+  });
+}
+
+function erase(rows) {
+  const send = () => each(rows, (row) => call("DELETE", pathOf(row)));
+  const leave = () => location.hash.startsWith("#/jobs/") && go("#/jobs");
+  confirmThat(`Delete ${subject(rows)}?`, "Logs are erased too, for good.", "Yes, delete", () => send().then(leave), "Deleted");
+}
+
+function reject(rows) {
+  ask({
+    title: `Reject ${subject(rows)}?`,
+    body: fields(field("reason", "Reason", { wide: true, hint: "Its owner sees this." })),
+    action: "Reject",
+    danger: true,
+    send: (values) => each(rows, (row) => post(answer("reject")(row), values)),
+    done: `Rejected ${subject(rows)}`,
+  });
+}
+
+const ACTIONS = {
+  approve: { label: "Approve", run: atOnce("Approved", answer("approve")) },
+  reject: { label: "Reject", run: reject },
+  retry: { label: "Retry", run: retry },
+  release: { label: "Release", run: atOnce("Released", verb("release")) },
+  hold: { label: "Hold", run: atOnce("Held", verb("hold")) },
+  priority: { label: "Priority", run: reprioritise },
+  cancel: { label: "Cancel", run: cancel },
+  delete: { label: "Delete", run: erase },
+};
+
+/** `only` narrows them to some. */
+export function actionButtons(row, only = Object.keys(ACTIONS)) {
+  return only.filter((name) => row.actions.includes(name)).map((name) => {
+    const label = row.group && name === "retry" ? "Retry failures" : ACTIONS[name].label;
+    return button(label, () => ACTIONS[name].run([row]), { key: name, "aria-label": `${label} ${nameOf(row)}` });
+  });
+}
+
+/** Each acts on those of the rows that it applies to. */
+export function bulkButtons(rows) {
+  return Object.entries(ACTIONS).map(([name, { label, run }]) => {
+    const fitting = rows.filter((row) => row.actions.includes(name));
+    return fitting.length > 0 && button(`${label} ${fitting.length}`, () => run(fitting));
+  });
+}

@@ -1,0 +1,66 @@
+// How a job, or a sweep, is put into words and marks.
+
+import { h } from "../core/dom.js";
+import { capital, duration, number, plural, ranges } from "../core/format.js";
+import { link } from "../core/route.js";
+import { badge, muted, percent } from "./basics.js";
+
+export const STATUS_WORDS = {
+  running: "Running",
+  pending: "Queued",
+  blocked: "Needs approval",
+  failed: "Failed",
+  completed: "Completed",
+  cancelled: "Cancelled",
+};
+const PROGRESS_ORDER = ["completed", "failed", "cancelled", "running", "blocked", "pending"];
+
+export function statusBadge({ status, held, stopping }) {
+  if (stopping) return badge("Stopping", "blocked");
+  return held && status === "pending" ? badge("Held", "cancelled") : badge(STATUS_WORDS[status], status);
+}
+
+export const titleOf = (job) => job.metadata.run_name;
+export const idLink = (id) => h("a.id", { href: `#/jobs/${id}` }, id);
+
+/** Someone else's job has no page to lead to. */
+export function jobLink(job) {
+  return job.redacted ? h("span.title", titleOf(job)) : h("a.title", { href: `#/jobs/${job.job_id}` }, titleOf(job));
+}
+
+export const groupLink = (group, query) => h("a.title", { href: link("/jobs", { ...query, group: group.group_id }) }, group.name);
+
+export const sweepValues = (job) => Object.entries(job.values).map(([name, value]) => `${name}=${value}`);
+
+export function gpusAsked({ request }) {
+  if (!request.gpus) return null;
+  const each = request.gpu_model ? `${request.gpus} × ${request.gpu_model}` : plural(request.gpus, "GPU");
+  return request.nodes > 1 ? `${request.nodes} nodes, ${each} each` : each;
+}
+
+export function placeOf(nodes, gpus) {
+  return nodes.length === 1 && gpus.length ? `${nodes[0]}, GPU ${ranges(gpus)}` : nodes.join(", ");
+}
+
+export function forecast(job) {
+  const seconds = job.estimated_wait_seconds;
+  if (seconds == null) return null;
+  return seconds < 1 ? "Due to start" : `Starts in about ${duration(seconds, seconds < 3600 ? 1 : 2)}`;
+}
+
+/** The one thing most worth knowing: why it waits, where it runs, or why it failed. */
+export function standing(job) {
+  if (job.waiting) return [capital(job.waiting.message), forecast(job) && h("span.forecast", forecast(job))];
+  if (job.status === "running") return capital(job.stop_cause ?? job.unwatched ?? `on ${placeOf(job.nodes, job.allocated_gpus)}`);
+  if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus)}`);
+  return job.error_message && h("span", { class: job.status === "failed" ? "bad-ink" : "muted" }, capital(job.error_message));
+}
+
+export const sizeOf = (group) => Object.values(group.counts).reduce((sum, count) => sum + count, 0);
+
+export function progress(group) {
+  const present = PROGRESS_ORDER.filter((status) => group.counts[status]);
+  const part = (status) => h("i", { key: status, class: status, style: { width: percent(group.counts[status], sizeOf(group)) } });
+  const words = present.map((status) => `${number(group.counts[status])} ${STATUS_WORDS[status].toLowerCase()}`);
+  return h("div.progress", h("div.bar", present.map(part)), h("span", words.join(" · ")));
+}

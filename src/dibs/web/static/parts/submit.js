@@ -1,0 +1,109 @@
+// The form for a new job or sweep.
+
+import { post } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { capital, dollars, plural } from "../core/format.js";
+import { link } from "../core/route.js";
+import { may, viewer } from "../core/session.js";
+import { field, fields, openDialog, wholeNumber } from "./dialog.js";
+import { toast } from "./toast.js";
+
+const NUMBERS = ["nodes", "retries", "priority", "max_parallel"];
+const TARGETS = { "": "Anywhere in the lab", local: "The server's machine", worker: "A worker", kubernetes: "Kubernetes", cloud: "The cloud" };
+
+// Most jobs are like the one before.
+let last = {};
+
+const more = (title, ...content) => h("details", h("summary", title), fields(content));
+const linesOf = (text) => text?.split("\n").map((line) => line.trim()).filter(Boolean);
+
+function form() {
+  const queues = Object.fromEntries([["", "Your default"], ...viewer.queues.map((name) => [name, name])]);
+  return [
+    fields(
+      field("shell", "Command", { lines: 2, autofocus: true, placeholder: "python train.py --lr 3e-4", hint: "A shell runs it, without your terminal's variables." }),
+      field("name", "Name"),
+      field("gpus", "GPUs", { placeholder: "0", hint: "Like 2, or a100:2", value: last.gpus }),
+      field("queue", "Queue", { options: queues, value: last.queue }),
+      field("time_limit", "Time limit", { hint: "Like 90m, or 2h30m" }),
+      field("cwd", "Directory", { wide: true, placeholder: "Your home", value: last.cwd }),
+    ),
+    more(
+      "Sweep or array",
+      field("sweep", "Sweep", { lines: 2, placeholder: "lr=1e-4,3e-4\nseed=1,2,3", hint: "One name a line. Each combination is a job, with {lr} in the command filled in. Write \\, for a comma in a value." }),
+      field("array", "Array", { hint: "Like 0-99, for {index}" }),
+      field("max_parallel", "At most at once", { inputmode: "numeric" }),
+    ),
+    more(
+      "When",
+      field("after", "After success of", { hint: "Ids of jobs or sweeps" }),
+      field("after_any", "After any end of", { hint: "Ids of jobs or sweeps" }),
+      field("at", "Not before", { hint: "Like 22:00, on your clock" }),
+      field("window", "Start only within", { hint: "Like 22:00-07:00" }),
+    ),
+    more(
+      "Resources and more",
+      field("cpus", "CPUs"),
+      field("memory", "Memory", { hint: "Like 64Gi" }),
+      field("nodes", "Nodes", { inputmode: "numeric" }),
+      field("retries", "Retries", { inputmode: "numeric" }),
+      field("target", "Where", { options: TARGETS }),
+      field("image", "Image", { hint: "For Kubernetes" }),
+      field("config_name", "Training config", { hint: "In place of a command" }),
+      may("POST /api/v1/jobs/{job}/priority") && field("priority", "Priority", { inputmode: "numeric", hint: "From 0 to 50" }),
+      field("env", "Variables", { lines: 2, placeholder: "NAME=VALUE", hint: "One a line" }),
+      field("no_preempt", "Never evict it", { type: "checkbox" }),
+      field("requires_approval", "Ask for approval", { type: "checkbox" }),
+    ),
+  ];
+}
+
+function readSweep(text) {
+  const axes = new Map();
+  for (const line of linesOf(text)) {
+    const [, name, values] = /^([^=]*?)\s*=(.+)$/.exec(line) ?? [];
+    if (!name) throw new Error(`sweep: “${line}” is not like lr=1e-4,3e-4`);
+    if (axes.has(name)) throw new Error(`sweep: ${name} is given twice`);
+    if (/(?<!\\),$/.test(values)) throw new Error(`sweep: “${line}” ends in a comma`);
+    axes.set(name, values.split(/(?<!\\),/).map((value) => value.trim().replaceAll("\\,", ",")));
+  }
+  return Object.fromEntries(axes);
+}
+
+function submissionOf(values) {
+  if (!values.shell === !values.config_name) throw new Error("give a command or a training config, and not both");
+  return {
+    ...values,
+    ...Object.fromEntries(NUMBERS.map((name) => [name, wholeNumber(name, values[name])])),
+    env: linesOf(values.env),
+    sweep: values.sweep && readSweep(values.sweep),
+    after: values.after?.split(/[\s,]+/),
+    after_any: values.after_any?.split(/[\s,]+/),
+    timezone: (values.at || values.window) && Intl.DateTimeFormat().resolvedOptions().timeZone,
+    no_preempt: "no_preempt" in values,
+    requires_approval: "requires_approval" in values,
+  };
+}
+
+async function tryOut(values) {
+  const reply = await post("/api/v1/jobs", { ...submissionOf(values), dry_run: true });
+  const subject = reply.count > 1 ? `It makes ${plural(reply.count, "job")}. The first` : "It";
+  const fate = `${subject} would ${reply.reason ? `wait: ${reply.reason}` : "start at once"}.`;
+  const cost = reply.estimated_cost > 0 && ` It may cost ${dollars(reply.estimated_cost)}.`;
+  return [h("p.note", fate, cost), reply.warnings.map((warning) => h("p.note", capital(warning)))];
+}
+
+export function openSubmitForm() {
+  // Sent again after a lost reply, the same submission is still one job.
+  const keys = new Map();
+  async function submit(values) {
+    const typed = JSON.stringify(values);
+    if (!keys.has(typed)) keys.set(typed, crypto.getRandomValues(new Uint32Array(4)).join("-"));
+    const reply = await post("/api/v1/jobs", submissionOf(values), { "idempotency-key": keys.get(typed) });
+    last = values;
+    if (reply.group_id) toast(`Submitted ${plural(reply.job_ids.length, "job")}.`, { href: link("/jobs", { group: reply.group_id }) });
+    else toast(`Submitted ${reply.job_id}.`, { href: `#/jobs/${reply.job_id}` });
+    reply.warnings.forEach((warning) => toast(warning));
+  }
+  openDialog({ title: "Submit a job", body: form(), wide: true, action: "Submit", submit, other: { label: "Dry run", run: tryOut } });
+}

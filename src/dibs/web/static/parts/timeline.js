@@ -1,0 +1,58 @@
+// Who ran on which GPU, with evictions marked.
+
+import { h } from "../core/dom.js";
+import { duration, moment, number, plural, ranges, stretches } from "../core/format.js";
+import { empty, legend, legendItem, muted, percent, queueColour, swatch } from "./basics.js";
+import { axis, timeTicks } from "./charts.js";
+
+export function timeline({ since, until, nodes, runs, left_out: leftOut }) {
+  if (!runs.length) return empty("No job held a GPU in this time. Once one does, it shows here.");
+  const [from, to] = [since * 1000, until * 1000];
+  const ticks = timeTicks(from, to);
+  const lanes = Object.values(nodes).flat().length;
+  const height = lanes > 128 ? 5 : lanes > 16 ? 7 : 20;
+  const onNodes = new Map(Object.keys(nodes).map((name) => [name, []]));
+  for (const run of runs) for (const [name, gpus] of run.seats) onNodes.get(name).push([run, gpus]);
+
+  function block(name, indices) {
+    const x = (seconds) => percent(seconds - since, until - since);
+    const marks = onNodes.get(name).map(([run, gpus]) => {
+      const end = run.ended_at ?? until;
+      const width = percent(Math.max(end - Math.max(run.started_at, since), (until - since) / 800), until - since);
+      const bands = stretches(gpus.map((gpu) => indices.indexOf(gpu))).map(([first, last]) => ({ y: first * height, height: (last - first + 1) * height - 1 }));
+      return h(
+        run.readable ? "a" : "g",
+        { key: `${run.job_id} ${run.attempt}`, href: run.readable ? `#/jobs/${run.job_id}` : null, tabindex: run.readable ? -1 : null },
+        h("title", describe(run, gpus, end)),
+        bands.map((band) => h("rect.run", { x: x(run.started_at), width, ...band, rx: 2, style: { "--fill": queueColour(run.queue) } })),
+        run.evicted && bands.map((band) => h("rect.eviction", { x: x(end), width: 4, ...band })),
+      );
+    });
+    const lines = ticks.map(([left]) => h("line.grid", { x1: left, x2: left, y1: 0, y2: "100%" }));
+    const numbers = height >= 20 && h("span.lanes", { "aria-hidden": true }, indices.map((index) => h("span", index)));
+    const svg = h("svg", { height: indices.length * height, "aria-hidden": true }, lines, marks);
+    return h("div.track", { key: name }, h("div.name", h("strong", { title: name }, name), numbers), svg);
+  }
+
+  const evictions = runs.filter((run) => run.evicted);
+  return [
+    h("div.timeline", Object.entries(nodes).map(([name, indices]) => block(name, indices)), axis(ticks)),
+    legend(
+      [...new Set(runs.map((run) => run.queue))].sort().map((name) => legendItem(swatch(queueColour(name)), name)),
+      evictions.length > 0 && legendItem(h("span.swatch.eviction"), "evicted"),
+      leftOut > 0 && legendItem(muted(`The ${number(leftOut)} shortest runs are left out.`)),
+    ),
+    evictions.length > 0 && h("details.evictions", h("summary", plural(evictions.length, "eviction")), h("ul", evictions.map(eviction))),
+  ];
+}
+
+function describe(run, gpus, end) {
+  const ending = run.evicted ? ", then evicted" : run.ended_at ? "" : " so far";
+  const time = `From ${moment(run.started_at * 1000)}, for ${duration(end - run.started_at)}${ending}`;
+  return `${run.title}\n${run.user}, queue ${run.queue}, GPU ${ranges(gpus)}\n${time}`;
+}
+
+function eviction(run) {
+  const name = run.readable ? h("a", { href: `#/jobs/${run.job_id}` }, run.title) : run.title;
+  return h("li", name, muted(` of ${run.user}, queue ${run.queue}, at ${moment(run.ended_at * 1000)}, after ${duration(run.ended_at - run.started_at)}`));
+}

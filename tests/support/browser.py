@@ -1,0 +1,68 @@
+"""Real Chromium, which keeps what the page complains of and whom it calls."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+# Else Chromium calls its maker's services as it starts.
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+PATIENCE_MS = 40_000
+
+PAGES = ["", "jobs", "queues"] + [
+    f"admin/{tab}" for tab in ("limits", "approvals", "nodes", "users", "budgets", "usage", "audit")
+]
+
+
+def find_chromium():
+    return next(filter(None, map(shutil.which, _NAMES)), None)
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        path = find_chromium()
+        assert path, "this needs chromium on PATH"
+        browser = playwright.chromium.launch(executable_path=path, args=[*_QUIET, "--disable-gpu"])
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+class Tab:
+    """With cookies of its own."""
+
+    def __init__(self, browser, url, **options):
+        self.url, self.complaints, self.requests = url, [], []
+        self.context = browser.new_context(locale="en-US", **options)
+        self.context.set_default_timeout(PATIENCE_MS)
+        self.page = page = self.context.new_page()
+        page.on("pageerror", lambda error: self.complaints.append(str(error)))
+        page.on("console", self._hear)
+        page.on("request", lambda request: self.requests.append(request.url))
+
+    def _hear(self, message):
+        if message.type in ("error", "warning"):
+            self.complaints.append(f"{message.text} {message.location.get('url', '')}")
+
+    def sign_in(self, token):
+        self.page.goto(self.url)
+        self.page.get_by_label("Token").fill(token)
+        self.page.keyboard.press("Enter")
+        return self.settle()
+
+    def go(self, path):
+        self.page.goto(f"{self.url}/#/{path}")
+        return self.settle()
+
+    def settle(self):
+        """Until the page that the address names is drawn, from replies to that address."""
+        address = self.page.evaluate("location.hash")
+        self.page.wait_for_selector(f"main[aria-busy=false][data-address={json.dumps(address)}]")
+        return self.page
+
+    def close(self):
+        self.context.close()
