@@ -11,7 +11,7 @@ import pytest
 
 from tests.live.test_gangs import MEETING
 from tests.live.test_workers import COUNTING, is_a_count
-from tests.support.lab import ENDED, eventually, is_alive, read_pid
+from tests.support.lab import ENDED, ROOT, eventually, is_alive, read_pid
 from tests.support.network import Network
 from tests.support.workers import join
 
@@ -39,7 +39,7 @@ def lab(idle_team, needs):
         lab.limits(worker_timeout_seconds=TIMEOUT, max_attempts=50)
         lab.revive = lambda: lab.restart("--host", "0.0.0.0", program=hub.dibs)
         url = f"http://{hub.address}:{httpx.URL(lab.revive().url).port}"
-        lab.hosts = hosts
+        lab.hub, lab.hosts = hub, hosts
         lab.workers = [
             join(lab, name, "--shared-fs", "--label", f"host={name}", url=url, program=host.dibs)
             for name, host in zip("abc", hosts, strict=True)
@@ -127,3 +127,16 @@ def test_ranks_on_different_hosts_reach_rank_0_also_on_the_servers_own(lab):
     mixed = lab.submit(sys.executable, "-c", MEETING, nodes=4, gpus=1)
     assert lab.output(mixed) == "['1', '2', '3']\n"
     assert lab.job(mixed)["attempts"][0]["replicas"][0]["place"] == "local"
+
+    # Behind a proxy, the server sees only loopback.
+    for worker in lab.workers:
+        worker.kill()
+        worker.until("offline")
+    relay = f"Relay({httpx.URL(lab.url).port}, ('{lab.hub.address}', 80))"
+    proxy = f"from tests.support.relay import *; {relay}; threading.Event().wait()"
+    lab.spawn([*lab.hub.enter, sys.executable, "-c", proxy], {"PYTHONPATH": ROOT})
+    worker.url = f"http://{lab.hub.address}"
+    worker.start()
+    proxied = lab.submit(sys.executable, "-c", MEETING, nodes=2, gpus=1)
+    assert lab.output(proxied) == "['1']\n"
+    assert [r["place"] for r in lab.job(proxied)["attempts"][0]["replicas"]] == ["local", "worker"]

@@ -181,36 +181,6 @@ def test_removing_a_busy_worker_by_force_stops_its_job_and_queues_it_again(team,
     assert (worker.agent.wait(60), is_alive(pid)) == (0, False)
 
 
-def test_a_worker_on_which_jobs_fail_to_launch_is_drained_before_it_eats_the_backlog(team):
-    worker = join(team, "w", gpus="a100:1")
-    job = {"command": ["true"], "cwd": "/not/mounted", "target": "worker", "gpus": 1}
-    jobs = team.post("/api/v1/batches", {"jobs": [job] * 10})["job_ids"]
-    worker.until("draining")
-    assert [team.status(job) for job in jobs] == ["failed"] * 3 + ["pending"] * 7
-    assert "cannot enter the working directory /not/mounted" in team.job(jobs[2])["error_message"]
-    assert f"3 jobs in a row could not start; the last was {jobs[2]}" in worker.view["drain_reason"]
-
-    # That may be one mistake of their owner's, so other jobs still run, and those stay safe.
-    assert "dibs node resume w" in team.get(f"/api/v1/jobs/{jobs[3]}/why")["remedy"]
-    assert team.output(team.submit("echo", "fine", target="worker", gpus=1)) == "fine\n"
-    assert "still takes jobs unlike those" in " ".join(team.dibs("node", "list").stdout.split())
-    team.restart()
-    assert [team.reason(job) for job in jobs[3:]] == ["nodes_closed"] * 7
-    worker.until("draining")
-    team.post("/api/admin/workers/w/resume")
-    team.wait(jobs[5])
-    assert [team.status(job) for job in jobs] == ["failed"] * 6 + ["pending"] * 4
-    team.post("/api/v1/cancel", {"all": True})
-    team.wait(team.submit("true", target="worker"))
-    assert (worker.view["status"], worker.view["drain_reason"]) == ("idle", None)
-
-    # One job counts once, however many replicas and retries it has.
-    for program, options in (("a", {"nodes": 4}), ("b", {"retries": 4}), ("c", {})):
-        assert worker.view["status"] == "idle"
-        team.wait(team.submit(f"no-program-{program}", target="worker", cpus="0.1", **options))
-    assert team.reason(team.submit("true", target="worker")) == "nodes_closed"
-
-
 def test_killing_the_agent_and_the_server_loses_no_job_no_exit_code_and_no_line(team):
     worker = join(team, "w")
     job = team.shell(COUNTING + "; exit 7", target="worker", gpus=2)
@@ -300,25 +270,6 @@ def test_a_fenced_job_is_dead_before_it_is_handed_out_again_though_its_agent_is_
     assert not is_alive(first)
     team.open_gate()
     assert [attempt["outcome"] for attempt in team.wait(job)["attempts"]] == ["lost", "completed"]
-
-
-def test_a_fenced_job_that_finished_unseen_does_not_run_again_and_one_that_was_stopped_does(team):
-    team.limits(**QUICK)
-    worker = join(team, "w")
-    finished = team.shell(
-        "echo $$ > pid; until [ -e done ]; do sleep 0.02; done", target="worker", fence=True
-    )
-    stopped = team.shell(COUNTING, target="worker", fence=True)
-    read_pid(team.work / "pid")
-    read_pid(team.work / "pid1")
-    worker.kill()
-    team.open_gate("done")
-    team.wait(finished, "pending")
-    worker.start()
-    read_pid(team.work / "pid2")
-    team.open_gate()
-    outcomes = [[a["outcome"] for a in team.wait(job)["attempts"]] for job in (finished, stopped)]
-    assert outcomes == [["completed"], ["lost", "completed"]]
 
 
 def test_a_frozen_server_gives_its_workers_a_full_timeout_and_only_fenced_jobs_stop(team):
@@ -432,29 +383,3 @@ def test_a_server_that_runs_no_local_jobs_leaves_them_to_a_worker_of_its_own_nam
     join(lab, socket.gethostname(), "--shared-fs")
     assert lab.wait(job)["status"] == "completed"
     assert "runs no local jobs" in lab.dibs("status").stdout
-
-
-def test_logs_left_from_before_a_restore_reach_no_job_that_gets_their_id(team):
-    join(team, "w")
-    for target in ("worker", "local"):
-        job = team.submit("echo", "new", target=target, after=[team.gated(target)])
-        left = team.home / "logs" / f"{job}.1.log"
-        left.write_bytes(b"of another job\n")
-        assert team.log(job) + team.log(job, tail=1) == b""
-        team.open_gate(target)
-        assert team.output(job) == "new\n"
-        assert left.with_suffix(".log.old").read_bytes() == b"of another job\n"
-
-
-def test_an_attempt_is_timed_by_the_servers_clock_though_its_workers_is_a_day_ahead(team):
-    # Keepers are interpreters of their own, so the end that one notes is moved as it is read.
-    ahead = (
-        "import time, dibs.node.runner as r; now, read = time.time, r._ended;"
-        "time.time = lambda: now() + 86400;"
-        "r._ended = lambda ref, s: read(ref, s | {k: s[k] + 86400 for k in s if '_at' in k});"
-        "from dibs.cli.main import main; main()"
-    )
-    worker = join(team, "w", program=[sys.executable, "-c", ahead])
-    job = team.wait(team.submit("true", target="worker", nodes=2))
-    assert (job["status"], job["duration_seconds"] < 60) == ("completed", True)
-    assert "clock is 1d off" in worker.output

@@ -1,4 +1,4 @@
-"""A TCP relay to the tests' PostgreSQL, which fails as a network would."""
+"""A TCP relay to a port on loopback, such as PostgreSQL's, which fails as a network would."""
 
 import select
 import socket
@@ -7,9 +7,9 @@ from contextlib import suppress
 
 
 class Relay:
-    def __init__(self, port):
+    def __init__(self, port, at=("127.0.0.1", 0)):
         self._target = port
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(at)
         self._port = self._listener.getsockname()[1]
         self._cut = None
         self.flowing = threading.Event()  # cleared, it takes what is sent and passes nothing on

@@ -82,7 +82,10 @@ def _address(state: State, job: Job, attempt: Attempt) -> str:
     ]
     own = workers[0] and workers[0].facts and workers[0].facts.address
     dialled = (state.backends.workers.presence(each.id).server_address for each in workers if each)
-    return next((str(a) for a in (own, *dialled) if a and not _is_loopback(str(a))), _LOOPBACK)
+    # A server that was reached on loopback shares its machine with the proxy that they dialled.
+    proxies = (each.facts.dialled for each in workers if each and each.facts)
+    known = (own, *dialled, *proxies)
+    return next((str(a) for a in known if a and not _is_loopback(str(a))), _LOOPBACK)
 
 
 def _is_loopback(address: str) -> bool:

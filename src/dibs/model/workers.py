@@ -28,6 +28,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     persistent: bool = False
     runs_as_root: bool = False
     address: str = "127.0.0.1"  # at which other nodes reach it
+    dialled: str | None = None  # the address at which it reaches the server, or its proxy
     pass_env: tuple[str, ...] = ()
     snapshots: str = "/"
     shared_snapshots: str = "/"  # for jobs of other accounts

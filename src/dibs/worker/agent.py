@@ -24,7 +24,7 @@ from dibs.model.workers import Facts
 from dibs.node.keeper import lease
 from dibs.node.runner import lease_path
 from dibs.worker.attempts import Attempts
-from dibs.worker.dial import NotNow, dial, own_address
+from dibs.worker.dial import NotNow, dial, dialled_address, own_address
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,8 @@ class Agent:
 
     async def _converse(self, connection: ClientConnection) -> str:
         backend = self._backend
-        facts = replace(self._facts, address=self._address or own_address(connection))
+        address = self._address or own_address(connection)
+        facts = replace(self._facts, address=address, dialled=dialled_address(connection))
         asked_at = lease.now()
         hello = wire.Hello(
             facts, backend.node, self._attempts.handles(), tuple(backend.busy_ports())

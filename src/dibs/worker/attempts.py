@@ -1,6 +1,7 @@
 """The attempts on this machine: running them, sending their logs, and reporting their ends."""
 
 import asyncio
+import errno
 import logging
 import os
 import time
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
 from dibs.model import wire
-from dibs.model.launch import AttemptEnded, AttemptRef, Launch
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.node.environment import plain_environment
 
@@ -20,11 +21,13 @@ log = logging.getLogger(__name__)
 # Output goes straight to a file, so sending it means looking: often while it flows.
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
 _RETRY_SECONDS = 1.0
+_PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class _Held(Struct):
     ended: AttemptEnded | None = None
     stale: bool = False
+    log_stays: bool = False  # it cannot be read, so it is left here
     # The rest is about the present connection.
     stored: int | None = None  # how much of its log the server has; None if it wants none
     in_flight: bool = False
@@ -110,7 +113,8 @@ class Attempts:
         if (held := self._held.get(handle)) and held.ended:
             del self._held[handle]
             self._backend.release(_ref(handle))
-            self._backend.erase([(handle, 1)])
+            if not held.log_stays:
+                self._backend.erase([(handle, 1)])
 
     async def keep_sending(self) -> None:
         pause = _QUICKEST_LOOK
@@ -132,23 +136,37 @@ class Attempts:
             return False
         if held.in_flight or time.monotonic() < held.not_before:
             return False
+        try:
+            output = None if held.log_stays else self._read_on(handle, held.stored)
+        except OSError as error:
+            if not held.ended or error.errno in _PASSING_TROUBLE:
+                held.not_before = time.monotonic() + _RETRY_SECONDS
+                return False
+            held.log_stays = True
+            note = f"dibs: the worker cannot read the rest of this log, and keeps it: {error}\n"
+            output = wire.Output(handle, held.stored, os.fsencode(note))
+        if output:
+            held.in_flight = True
+            self._send(output)
+        elif held.ended:
+            held.reported = True
+            self._send(wire.Ended(self._for_the_server(held.ended, held.stored > 0)))
+        return held.in_flight
+
+    def _read_on(self, handle: str, stored: int) -> wire.Output | None:
         files = self._backend.files
         size = files.log_size(handle, 1)
         # A log that is gone, as after a reboot, must not empty the server's.
-        anew = 0 < size < held.stored
-        offset = 0 if anew else held.stored
-        if size > offset and (data := files.read_log(handle, 1, offset)):
-            held.in_flight = True
-            self._send(wire.Output(handle, offset, data, anew))
-        elif held.ended:
-            held.reported = True
-            self._send(wire.Ended(_later_by(self.clock_behind, held.ended)))
-        return held.in_flight
+        anew = 0 < size < stored
+        offset = 0 if anew else stored
+        data = size > offset and files.read_log(handle, 1, offset)
+        return wire.Output(handle, offset, data, anew) if data else None
 
-
-def _later_by(seconds: float, end: AttemptEnded) -> AttemptEnded:
-    started, ended = (at and at + seconds for at in (end.started_at, end.ended_at))
-    return replace(end, started_at=started, ended_at=ended)
+    def _for_the_server(self, end: AttemptEnded, has_output: bool) -> AttemptEnded:
+        if end.ending is Ending.UNSTARTED and has_output:
+            end = replace(end, ending=Ending.LOST, detail="its worker no longer has its record")
+        started, ended = (at and at + self.clock_behind for at in (end.started_at, end.ended_at))
+        return replace(end, started_at=started, ended_at=ended)
 
 
 def _ref(handle: str) -> AttemptRef:

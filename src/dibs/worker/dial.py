@@ -23,7 +23,7 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
         "additional_headers": {wire.TOKEN_HEADER: token, wire.PROTOCOL_HEADER: str(wire.PROTOCOL)},
         "open_timeout": max(patience, 1.0),
         "close_timeout": _CLOSE_SECONDS,
-        "max_size": wire.LARGEST_MESSAGE,
+        "max_size": None,  # a launch that it refused would be sent again for ever
         "ping_interval": None,
         "compression": None,
         "proxy": None,
@@ -47,6 +47,11 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
             f"it answered {status}; the URL must be the root of dibs, and any proxy must pass "
             "WebSockets on"
         ) from None
+
+
+def dialled_address(connection: ClientConnection) -> str | None:
+    address = connection.remote_address
+    return str(address[0]) if isinstance(address, tuple) else None
 
 
 def own_address(connection: ClientConnection) -> str:

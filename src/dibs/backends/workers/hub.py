@@ -75,8 +75,7 @@ class Hub:
         link.attempts = {ref.handle: ref for ref, _ in greeting.expected}
         contact.fenced, contact.lease = set(greeting.fenced), max(contact.lease, self._timeout)
         known = tuple(
-            replace(each, log_size=self._files.log_size(ref.job_id, ref.number, ref.rank))
-            for ref, each in greeting.expected
+            replace(each, log_size=self._stored_of(ref)) for ref, each in greeting.expected
         )
         link.send(wire.Welcome(greeting.name, self._heartbeat, self._timeout, known, time.time()))
 
@@ -191,6 +190,12 @@ class Hub:
             case wire.Described(node):
                 contact.presence.ready = True
                 self._report(WorkerChanged(worker_id, node))
+
+    def _stored_of(self, ref: AttemptRef) -> int:
+        try:
+            return self._files.log_size(ref.job_id, ref.number, ref.rank)
+        except OSError:
+            return 0  # the first piece that can be written is answered with the true size
 
     def _link_to(self, ref: AttemptRef) -> Link | None:
         contact = self._by_name.get(ref.node)
