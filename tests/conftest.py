@@ -63,7 +63,7 @@ def shared(tmp_path_factory, new_shared_database):
     assert "Traceback" not in lab.server_output, lab.server_output
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def needs():
     """Skips where something is missing, except in CI, where nothing may be."""
 

@@ -48,6 +48,11 @@ class Tab:
         if message.type in ("error", "warning"):
             self.complaints.append(f"{message.text} {message.location.get('url', '')}")
 
+    def forgive(self, expected):
+        """A browser reports each refused request as an error."""
+        assert any(expected in complaint for complaint in self.complaints), self.complaints
+        self.complaints = [each for each in self.complaints if expected not in each]
+
     def sign_in(self, token):
         self.page.goto(self.url)
         self.page.get_by_label("Token").fill(token)

@@ -133,7 +133,7 @@ def _stopped(lab, workers):
 
 def _write_past(lab, people, workers):
     owners = [(person.id, name, PEOPLE[name][1]) for name, person in people.items()]
-    taken = {(node, gpu): time.time() - 5 * 3600 for node in NODES for gpu in range(8)}
+    taken = {(node, gpu): time.time() - 4 * 3600 for node in NODES for gpu in range(8)}
     with _stopped(lab, workers):
         write_history(lab.db, NODES, owners, 3500, 28 * 86400, taken)
 
@@ -141,14 +141,14 @@ def _write_past(lab, people, workers):
 def _backdate(lab, running, workers):
     """What has really run took seconds. This makes hours of them."""
     now = time.time()
-    ((began,),) = lab.sql("SELECT min(queued_at) FROM jobs WHERE payload_digest != 'made-up'")
+    ((began,),) = lab.sql("SELECT min(queued_at) FROM jobs WHERE status = 'running'")
     real = "(SELECT number FROM jobs WHERE payload_digest != 'made-up')"
     tables = {
         "jobs": ("number", ("queued_at", "started_at", "completed_at")),
         "attempts": ("job_number", ("started_at", "ended_at")),
         "events": ("job_number", ("at",)),
     }
-    factor = 5 * 3600 / (now - began)
+    factor = 4 * 3600 / (now - began)
     with _stopped(lab, workers):
         for table, (key, columns) in tables.items():
             moved = ", ".join(f"{name} = {now} - ({now} - {name}) * {factor}" for name in columns)

@@ -62,13 +62,15 @@ async function navigate() {
   const next = currentRoute();
   if (next.query.ticket) return enter();
   if (next.path !== route?.path || !page) {
+    if (page) document.querySelector("main")?.focus({ preventScroll: true });
+    feeds.want({});
+    [route, page] = [next, null];
+    redraw();
     const name = PAGES.find(([pattern]) => next.path.match(pattern))?.[1];
     // A page that cannot be had belongs to a release that the server has since left.
     const module = name ? await import(`./pages/${name}.js`).catch(reloadOnceBack) : NO_PAGE;
     if (currentRoute().path !== next.path) return;
-    if (page) document.querySelector("main")?.focus({ preventScroll: true });
     window.scrollTo(0, 0);
-    feeds.want({});
     [page, feeds] = [module, new Feeds(redraw)];
     page.enter?.();
   }
@@ -113,7 +115,6 @@ async function spendTicket() {
 async function enter() {
   await spendTicket();
   const following = door?.signed_in;
-  route ??= currentRoute();
   navigate();
   door = await patientKnock();
   setAway(false);

@@ -1,6 +1,6 @@
 // Where the page is: `#/jobs?status=failed`. All of it is after the #, and so in no server's log.
 
-import { withQuery } from "./api.js";
+import { pause, withQuery } from "./api.js";
 
 export function currentRoute() {
   const [, path, query] = /^#?([^?]*)\??(.*)$/s.exec(location.hash);
@@ -24,7 +24,9 @@ export function linkWith(changes) {
   return link(path, { ...query, ...changes });
 }
 
+/** Resolves once the page that was shown has been left. */
 export function go(target, { replace = false } = {}) {
   if (replace) location.replace(target);
   else location.hash = target;
+  return pause(0);
 }

@@ -20,14 +20,14 @@ export const sources = (route) => ({
 });
 
 function gauge(queue, resource, total, amount) {
-  const [used, deserved, guarantee, capability] = [queue.allocated, queue.deserved, queue.guarantee, queue.capability].map((each) => each[resource]);
+  const [used = 0, deserved = 0, guarantee, capability] = [queue.allocated, queue.deserved, queue.guarantee, queue.capability].map((each) => each[resource]);
   const across = (from, to) => ({ left: percent(from, total), width: percent(Math.min(to, total) - from, total) });
   const borrowed = Math.max(0, used - deserved);
   const words = [
     h("strong", `${amount(used)} used`),
     borrowed > 0 && ` (${amount(borrowed)} borrowed)`,
     guarantee != null && ` · guarantee ${amount(guarantee)}`,
-    ` · ${queue.parent ? "deserves" : "of"} ${amount(deserved)}`,
+    queue.parent ? ` · deserves ${amount(deserved)}` : ` of ${amount(total)}`,
     capability != null && ` · capability ${amount(capability)}`,
   ];
   const mark = (kind, at) => at != null && queue.parent && h("i", { class: kind, style: { left: percent(at, total) } });
@@ -60,7 +60,7 @@ function actions({ name, parent, state }, isLeaf) {
 }
 
 function tree(queues, resource) {
-  const [total, parents, depths] = [queues[0].ceiling[resource], new Set(queues.map((queue) => queue.parent)), new Map()];
+  const [total, parents, depths] = [queues[0].ceiling[resource] ?? 0, new Set(queues.map((queue) => queue.parent)), new Map()];
   for (const { name, parent } of queues) depths.set(name, parent ? depths.get(parent) + 1 : 0);
   const label = ({ name, state, weight, sync_note: note }) =>
     h(
@@ -83,7 +83,7 @@ function tree(queues, resource) {
 }
 
 export function view({ tree: { queues }, runs }, route) {
-  const offered = Object.keys(queues[0].ceiling).filter((name) => queues[0].ceiling[name] || name === "cpu");
+  const offered = [...new Set([...Object.keys(queues[0].ceiling).filter((name) => queues[0].ceiling[name]), "cpu"])];
   const resource = [route.query.resource, ...offered.filter((name) => name.endsWith("/gpu")), "cpu"].find((name) => offered.includes(name));
   const onchange = ({ target }) => go(linkWith({ resource: target.value }), { replace: true });
   const picker = h("select", { "aria-label": "Resource", value: resource, onchange }, offered.map((name) => h("option", { key: name, value: name }, name)));
@@ -91,7 +91,7 @@ export function view({ tree: { queues }, runs }, route) {
   const advice = editable && queues.length <= 2 && h("p.aside", "Every job goes to the one queue. Make a queue for each team, to promise it a share that others can borrow.");
   return [
     heading("Queues", editable && button("New queue", newQueue, { kind: "primary" })),
-    card("Shares", resource && picker, resource && tree(queues, resource), advice),
+    card("Shares", picker, tree(queues, resource), advice),
     card("Timeline", choice("Period", "since", periodOf(route), PERIODS), timeline(runs)),
   ];
 }

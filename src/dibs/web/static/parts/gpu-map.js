@@ -1,7 +1,7 @@
 // Every GPU on every node: who holds it, how busy it is, and whether it is borrowed.
 
 import { h } from "../core/dom.js";
-import { duration, plural, secondsSince, size } from "../core/format.js";
+import { capital, duration, plural, secondsSince, size } from "../core/format.js";
 import { badge, empty, legend, legendItem, muted, queueColour, swatch } from "./basics.js";
 
 const IDLE_SECONDS = 60; // a shorter pause is a checkpoint, or the end of an epoch
@@ -11,7 +11,7 @@ export const isIdle = (device) => device.allocated && device.idle_seconds >= IDL
 
 export function nodeBadge(node) {
   const tones = { busy: "running", idle: "completed", draining: "blocked", connecting: "blocked", offline: "failed" };
-  return badge(node.status, tones[node.status]);
+  return badge(capital(node.status), tones[node.status]);
 }
 
 export function modelsOf(node) {

@@ -59,9 +59,12 @@ function reprioritise(rows) {
 }
 
 function erase(rows) {
-  const send = () => each(rows, (row) => call("DELETE", pathOf(row)));
-  const leave = () => location.hash.startsWith("#/jobs/") && go("#/jobs");
-  confirmThat(`Delete ${subject(rows)}?`, "Logs are erased too, for good.", "Yes, delete", () => send().then(leave), "Deleted");
+  async function send() {
+    // A page that follows a job would go on asking for it.
+    if (location.hash.startsWith("#/jobs/")) await go("#/jobs");
+    await each(rows, (row) => call("DELETE", pathOf(row)));
+  }
+  confirmThat(`Delete ${subject(rows)}?`, "Logs are erased too, for good.", "Yes, delete", send, "Deleted");
 }
 
 function reject(rows) {

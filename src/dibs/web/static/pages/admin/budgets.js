@@ -28,7 +28,8 @@ function setBudget(budget = {}) {
 function balance({ unit, limit, used, reserved, left, per }) {
   const amount = unit === "usd" ? dollars : (hours) => plural(hours, "GPU-hour");
   const whole = Math.max(limit, used + reserved);
-  const parts = [h("i", { class: left > 0 ? "running" : "failed", style: { width: percent(used, whole) } }), h("i.pending", { style: { width: percent(reserved, whole) } })];
+  const part = (tone, share) => share > 0 && h("i", { class: tone, style: { width: percent(share, whole) } });
+  const parts = [part(left > 0 ? "running" : "failed", used), part("pending", reserved)];
   const words = [h("strong", `${amount(left)} left`), ` of ${amount(limit)} a ${per}`, reserved > 0 && `; unfinished jobs reserve ${amount(reserved)}`];
   return h("div.progress", h("div.bar", parts), h("span", words));
 }

@@ -1,0 +1,339 @@
+"""The dashboard in real Chromium. Every test also fails on a console error or a foreign request."""
+
+import re
+from pathlib import Path
+
+import httpx
+import pytest
+from axe_playwright_python.base import AXE_SCRIPT
+from playwright.sync_api import expect
+
+from dibs.node.keeper.gpu_locks import lock_path
+from tests.support.browser import PAGES, PATIENCE_MS, Tab, chromium, find_chromium
+from tests.support.fake_nvml import FakeNvml, card
+from tests.support.lab import eventually
+from tests.support.team import team_lab
+
+pytestmark = pytest.mark.sqlite_only  # test_dashboard_routes.py has the queries
+
+expect.set_options(timeout=PATIENCE_MS)
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+NARROW_AND_DARK = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
+
+
+@pytest.fixture(scope="module")
+def browser(needs):
+    needs(find_chromium(), "chromium")
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def lab(new_shared_database):
+    cards = [card(bus=bus, busy=90) for bus in range(2)]
+    with team_lab(new_shared_database()) as lab:
+        (nvml := FakeNvml(lab.folder / "nvml.json")).set(*cards)
+        lab.start(gpus=None, program=nvml.program, env={"FAKE_NVML_SECONDS": 1})
+        lab.admin, lab.ada = lab.add_user("root-2", "admin"), lab.add_user("ada", team="vision")
+        yield lab
+    for each in cards:
+        Path(lock_path(each["uuid"])).unlink(missing_ok=True)
+
+
+@pytest.fixture
+def new_tab(browser, lab):
+    tabs = []
+
+    def open_one(person=None, url=lab.url, **options):
+        tabs.append(tab := Tab(browser, url, **options))
+        if person:
+            tab.sign_in(person.token)
+        return tab
+
+    yield open_one
+    for tab in tabs:
+        tab.close()
+    for job in lab.get("/api/v1/jobs", status=["running", "pending", "blocked"])["jobs"]:
+        lab.cancel(job["job_id"])
+        lab.wait(job["job_id"])
+    for tab in tabs:
+        assert tab.complaints == []
+        assert [url for url in tab.requests if not url.startswith(f"{tab.url}/")] == []
+        assert not [url for url in tab.requests if "dibs_" in url or "ticket=" in url]
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def shows(page, text):
+    expect(page.locator("body")).to_contain_text(text)
+
+
+def row(page, text):
+    return page.locator("tbody tr", has_text=text)
+
+
+def audit(page):
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(AXE_SCRIPT)
+    found = page.evaluate("axe.run({resultTypes: ['violations']}).then((all) => all.violations)")
+    serious = [each for each in found if each["impact"] in ("serious", "critical")]
+    assert [(each["id"], each["nodes"][0]["html"]) for each in serious] == [], page.url
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), page.url
+
+
+def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
+    blocker, tab = lab.gated("first", gpus=2, time_limit="1h"), new_tab()
+    page = tab.page
+    page.goto(lab.url)
+    page.get_by_label("Token").fill("dibs_wrong")
+    press(page, "Sign in")
+    expect(page.get_by_role("alert")).to_contain_text("does not know that token")
+    tab.forgive("401")
+    audit(page)
+    tab.sign_in(lab.ada.token)
+    assert page.evaluate("[document.cookie, localStorage.length, sessionStorage.length]") == [
+        "",
+        0,
+        0,
+    ]
+
+    page.keyboard.press("n")
+    page.get_by_label("Command").fill(
+        "echo one; until [ -e more ]; do sleep 0.02; done; echo two; sleep 600"
+    )
+    page.get_by_label("Directory").fill(str(lab.work))
+    page.get_by_label("GPUs").fill("3")
+    press(page, "Submit")
+    expect(page.get_by_role("alert")).to_contain_text("3 GPUs")
+    tab.forgive("400")
+    page.get_by_label("GPUs").fill("1")
+    press(page, "Dry run")
+    expect(page.get_by_role("dialog")).to_contain_text("It would wait")
+    audit(page)
+    page.keyboard.press("Control+Enter")
+    page.get_by_role("link", name="Open").click()
+    shows(page, re.compile(f"Starts in about (59m|1h).*In its way: {blocker}"))
+
+    lab.open_gate("first")
+    expect(page.get_by_role("log")).to_have_text("one")
+    lab.open_gate("more")
+    expect(page.get_by_role("log")).to_have_text("onetwo")
+    expect(page.get_by_role("img", name="GPU use over time: 90% busy")).to_be_visible()
+    audit(page)
+    page.get_by_role("button", name=re.compile("^Cancel")).click()
+    press(page, "Yes, cancel")
+    expect(page.locator(".heading .badge")).to_have_text("Cancelled")
+
+    job = page.url.rpartition("/")[2]
+    assert len(list((lab.home / "logs").glob(f"{job}*"))) == 2
+    page.get_by_role("button", name=re.compile("^Delete")).click()
+    press(page, "Yes, delete")
+    expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
+    eventually(lambda: not list((lab.home / "logs").glob(f"{job}*")), "its files to go")
+
+
+def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):
+    page = new_tab(lab.ada).go("jobs")
+    press(page, "Submit a job")
+    page.get_by_label("Command").fill("echo {word} fell over; test {word} = fine -o -e mended")
+    page.get_by_label("Name", exact=True).fill("scan")
+    page.get_by_label("Directory").fill(str(lab.work))
+    page.get_by_text("Sweep or array").click()
+    page.get_by_label("Sweep", exact=True).fill("word = fine, it's\\, odd")
+    press(page, "Submit")
+    expect(row(page, "scan")).to_contain_text("1 completed · 1 failed")
+    press(page, "scan")
+    expect(row(page, "word=it's, odd")).to_contain_text("Exit code 1")
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator(".last-words")).to_have_text("it's, odd fell over")
+    lab.open_gate("mended")
+    press(page, "Retry failures scan")
+    shows(page, "Each has been retried")
+    expect(page.locator(".digest .progress")).to_have_text("2 completed")
+
+
+def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
+    jobs = [
+        lab.ada.submit("true", target="worker", name=name) for name in ("red-1", "red-2", "blue")
+    ]
+    tab = new_tab(lab.admin)
+    page = tab.go("jobs?status=pending")
+    page.keyboard.press("/")
+    page.keyboard.type("red")
+    expect(page.locator("tbody tr")).to_have_count(2)
+    assert page.url.endswith("#/jobs?status=pending&q=red")
+    page.reload()
+    expect(page.get_by_role("searchbox")).to_have_value("red")
+    page.get_by_label("Select all").check()
+    press(page, "Hold 2")
+    press(page, "Priority 2")
+    page.get_by_label("Priority", exact=True).fill("45")
+    press(page, "Set the priority")
+    shows(page, "Set the priority of 2 jobs")
+    expect(page.get_by_role("button", name="Release 2")).to_be_visible()
+    states = [(job["held"], job["effective_priority"]) for job in map(lab.job, jobs)]
+    assert states == [(True, 45), (True, 45), (False, 10)]
+    press(page, "Cancel 2")
+    press(page, "Yes, cancel")
+    shows(page, "No job matches")
+    assert list(map(lab.status, jobs)) == ["cancelled", "cancelled", "pending"]
+
+
+def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
+    borrower = lab.ada.gated(gpus=2, name="borrower", requires_approval=True, grace=0)
+    tab = new_tab(lab.admin)
+    page = tab.page
+    page.get_by_role("link", name="Admin 1 to approve").click()
+    press(page, "Approve borrower")
+    lab.wait(borrower, "running")
+
+    tab.go("admin/limits")
+    limit = page.get_by_label("user_max_gpus")
+    limit.fill("0")
+    limit.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("at least 1")
+    tab.forgive("400")
+    limit.fill("7")
+    page.get_by_role("switch", name="Fair share").check()
+    shows(page, "Set enable_fair_share to true")
+    limit.press("Enter")  # what was typed has outlasted that change
+    shows(page, "Set user_max_gpus to 7")
+    settings = lab.get("/api/v1/settings")
+    assert (settings["user_max_gpus"], settings["enable_fair_share"]) == (7, True)
+
+    manifest = "kind: Queue\nmetadata: {name: vision}\nspec: {deserved: {nvidia.com/gpu: %d}}"
+    lab.post("/api/v1/queues", {"manifest": manifest % 0})
+    claimant = lab.gated(gpus=2, queue="vision")
+    tab.go("queues")
+    press(page, "Edit vision")
+    expect(page.get_by_label("Manifest")).to_have_value(re.compile("name: vision"))
+    page.get_by_label("Manifest").fill(manifest % 2)
+    press(page, "Apply")
+    shows(page, re.compile(f"Would start 1{claimant}.*Would evict 1{borrower}"))
+    assert lab.status(claimant) == "pending"
+    audit(page)
+    press(page, "Apply")
+    expect(row(page, "vision")).to_contain_text("2 used · deserves 2")
+    shows(page, "1 eviction")
+
+
+def test_markup_and_escape_sequences_show_as_text(lab, new_tab):
+    output = f"{MARKUP}\\033]0;title\\007\\033]8;;http://x/\\033\\\\\\033[31mred\\033[0m\\033[2J\\033[6n\\n"
+    name = f"{MARKUP}\x1b[31m\u202e"
+    lab.wait(job := lab.ada.shell(f"printf '{output}'; exit 1", name=name, gpus=1))
+    lab.ada.gated(name=name, gpus=1)
+    lab.ada.gated(name=name, requires_approval=True)
+    tab = new_tab(lab.admin)
+    for path in ("", "jobs", "queues", "admin/approvals", f"jobs/{job}"):
+        page = tab.go(path)
+        shows(page, f"{MARKUP}␛[31m\\u202e")
+        assert page.locator("body img, body b").count() == 0
+    expect(page.get_by_role("log")).to_have_text(f"{MARKUP}red")
+    expect(page.get_by_role("log").get_by_text("red", exact=True)).to_have_css(
+        "color", "rgb(255, 131, 137)"
+    )
+    # The policy holds even if some code were to try.
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>bold</b>'")
+    tab.forgive("TrustedHTML")
+
+
+SCREENS = {
+    "10%\r50%\r100%\n": ["100%", ""],
+    "a long line\rshort": ["shortg line"],
+    "a long line\r\x1b[Kshort": ["short"],
+    "one\r\ntwo\b\bo!\tx": ["one", "to!     x"],
+    "outer 0\ninner 0\x1b[A\router 1\n\rinner 9": ["outer 1", "inner 9"],
+    "a\nb\nc\x1b[2F\x1b[Jz\x1b[?25l": ["z"],
+    "abc\x1b[2K\x1b[5Gd": ["    d"],
+    "\x1b[38;5;196mred \x1b[38;2;1;2;3m█😀\x1b(B\x1b[m\x07": ["red █😀"],
+    "\x1b]0;a title\x07shown\x1b[99999999B\x1b[99999999A!": ["shown!"],
+    "\x1b]never closed\nnext": ["never closed", "next"],
+}
+
+
+def test_a_log_reads_as_in_a_terminal_however_it_is_cut_up(lab, new_tab):
+    screen_of = """async (chunks) => {
+        const main = document.querySelector("script").src;
+        const { Terminal, runsOf } = await import(new URL("parts/terminal.js", main));
+        const terminal = new Terminal();
+        chunks.forEach((chunk) => terminal.write(chunk));
+        return terminal.lines.map((line) => runsOf(line).map((run) => run.text).join(""));
+    }"""
+    page = (tab := new_tab(lab.ada)).page
+    for text, screen in SCREENS.items():
+        assert page.evaluate(screen_of, [text]) == page.evaluate(screen_of, list(text)) == screen
+
+    script = "seq 100000; until [ -e flood ]; do sleep 0.02; done; seq 1000000; sleep 600"
+    lab.wait(job := lab.ada.shell(script), "running")
+    eventually(lambda: lab.log(job, tail=1) == b"100000\n")
+    lines = tab.go(f"jobs/{job}").locator(".lines > div")
+    expect(lines.nth(-2)).to_have_text("100000")
+    expect(lines.nth(-2)).to_be_in_viewport()
+    page.get_by_role("button", name="Show earlier output").click()
+    expect(lines.first).to_have_text("99002")
+    press(page, "Go to the end")
+    lab.open_gate("flood")
+    expect(lines.nth(-2)).to_have_text("1000000")
+    assert lines.count() <= 1000
+
+
+def test_each_role_is_offered_only_its_own_and_a_revoked_token_signs_it_out(lab, new_tab):
+    lab.ada.submit("secret-program", target="worker")
+    onlooker, tab = lab.add_user("onlooker", "viewer"), new_tab()
+    page = tab.page
+    page.goto(onlooker.json("open")["url"])
+    shows(page, "Signed in as onlooker")
+    assert page.url == f"{lab.url}/#/"
+    for path in (path for path in PAGES if path not in ("admin/users", "admin/audit")):
+        main = tab.go(path).locator("main")
+        assert main.locator("button:not(.opener), input:not([type=search])").count() == 0, path
+        assert not re.search("secret-program|Users|Audit", main.inner_text()), path
+    (token,) = onlooker.get("/api/v1/tokens")["tokens"]
+    lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
+    expect(page.get_by_role("alert")).to_contain_text("revoked")
+    assert "onlooker" not in page.content()
+
+
+def test_every_page_is_accessible_on_a_phone_and_on_a_desk(lab, new_tab):
+    lab.wait(lab.ada.shell("echo it fell over; exit 1", gpus=1))
+    lab.ada.gated(gpus=1, name="a-very-long-name-" * 8)
+    lab.ada.submit("echo", "{index}", array="1-3", requires_approval=True)
+    lab.budget(team="vision", gpu_hours=100)
+    lab.rule("cost_exceeds", 50)
+    lab.post("/api/admin/workers", {"name": "spare"})
+    for options in ({}, NARROW_AND_DARK):
+        tab = new_tab(lab.admin, **options)
+        for path in PAGES:
+            audit(tab.go(path))
+
+
+def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, new_tab):
+    own = idle_team.start()
+    assert own.json("open") == {"url": f"{own.url}/#/", "expires_in": None}
+    tab = new_tab(url=own.url)
+    page = tab.go("")
+    shows(page, "No jobs yet")
+    assert tab.context.cookies() == []
+    audit(page)
+    own.kill()
+    expect(page.get_by_role("alert")).to_contain_text("The server is away")
+    own.start("--port", httpx.URL(own.url).port).gated(name="back-again", gpus=1)
+    expect(page.locator("a.gpu")).to_contain_text("back-again")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    tab.forgive("net::ERR_")
+
+    # The first user turns on team mode, which must not shut out the browser that added them.
+    tab.go("admin/users")
+    press(page, "Add a user")
+    page.get_by_label("Name").fill("first")
+    press(page, "Add")
+    token = page.get_by_label("Shown only now").input_value()
+    assert own.holding(token).get("/api/v1/me")["name"] == "first"
+    own.add_user("second")
+    expect(row(page, "second").first).to_be_attached()
+    press(page, "Done")
+    press(page, "Sign out")
+    expect(page.get_by_label("Token", exact=True)).to_be_visible()
