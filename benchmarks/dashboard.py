@@ -19,17 +19,19 @@ from tests.support.lab import Lab
 
 STORED, WAITING, ROUNDS = 100_000, 1000, 5
 # A search that matches nothing has to read every job.
-SEARCHES = ["jobs?status=failed", "jobs?q=whisper", "jobs?q=no-such-word"]
+SEARCHES = ["jobs?status=failed", "jobs?q=dino", "jobs?q=no-such-word"]
 # Notes the time of the first frame after the page has what `window.awaited` looks for.
 WATCHER = """
-window.awaited = () => document.querySelector("main[aria-busy=false]:not(:has(.log)), .lines > div");
+const ready = "main[aria-busy=false]:not(:has(.log)), .lines > div";
+window.awaited = () => document.querySelector(ready);
 window.watch = () => new Promise((resolve) => {
     const observer = new MutationObserver(() => {
         if (!window.awaited()) return;
         observer.disconnect();
         requestAnimationFrame(() => setTimeout(() => resolve(Date.now())));
     });
-    observer.observe(document, { subtree: true, childList: true, characterData: true, attributes: true });
+    const all = { subtree: true, childList: true, characterData: true, attributes: true };
+    observer.observe(document, all);
 });
 window.seen = window.watch();
 """
@@ -89,7 +91,9 @@ def changes(tab: Tab, lab: Lab) -> list[Figure]:
         "a line of output, on /jobs/ID": showing(tab, f"jobs/{echo}", say),
         "a new queue, on /queues": showing(tab, "queues", add_queue),
         "a request, on /admin/approvals": showing(
-            tab, "admin/approvals", lambda name: lab.submit("true", name=name, requires_approval=True)
+            tab,
+            "admin/approvals",
+            lambda name: lab.submit("true", name=name, requires_approval=True),
         ),
         "a setting, on /admin/audit": showing(
             tab, "admin/audit", lambda number: lab.limits(max_attempts=int("1" + number))

@@ -180,6 +180,16 @@ def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
     shows(page, "No job matches")
     assert list(map(lab.status, jobs)) == ["cancelled", "cancelled", "pending"]
 
+    page.get_by_role("searchbox").fill("a b c d e f g h i")
+    expect(page.get_by_role("alert")).to_contain_text("8 words")
+    page.get_by_role("searchbox").fill("blue")
+    page.get_by_role("link", name="blue").click()
+    tab.forgive("400")
+    press(page, "Edit blue")
+    page.get_by_label("Time limit").fill("90m")
+    press(page, "Save")
+    shows(page, "Time limit1h 30m")
+
 
 def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
     borrower = lab.ada.gated(gpus=2, name="borrower", requires_approval=True, grace=0)
@@ -284,9 +294,9 @@ def test_each_role_is_offered_only_its_own_and_a_revoked_token_signs_it_out(lab,
     lab.ada.submit("secret-program", target="worker")
     onlooker, tab = lab.add_user("onlooker", "viewer"), new_tab()
     page = tab.page
-    page.goto(onlooker.json("open")["url"])
+    page.goto(onlooker.json("open")["url"].replace("#/?", "#/jobs?q=kept&"))
     shows(page, "Signed in as onlooker")
-    assert page.url == f"{lab.url}/#/"
+    assert page.url == f"{lab.url}/#/jobs?q=kept"
     for path in (path for path in PAGES if path not in ("admin/users", "admin/audit")):
         main = tab.go(path).locator("main")
         assert main.locator("button:not(.opener), input:not([type=search])").count() == 0, path
@@ -295,6 +305,7 @@ def test_each_role_is_offered_only_its_own_and_a_revoked_token_signs_it_out(lab,
     lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
     expect(page.get_by_role("alert")).to_contain_text("revoked")
     assert "onlooker" not in page.content()
+    tab.forgive("401")  # of a request that was under way
 
 
 def test_every_page_is_accessible_on_a_phone_and_on_a_desk(lab, new_tab):
@@ -325,6 +336,13 @@ def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, 
     expect(page.get_by_role("alert")).to_have_count(0)
     tab.forgive("net::ERR_")
 
+    # Neither asking for tokens, nor a session that has ended since, shuts the owner out.
+    tab.go("admin/limits").get_by_role("switch", name="require_token").check()
+    shows(page, "Set require_token to true")
+    own.limits(require_token=False)
+    own.call("DELETE", "/api/v1/tokens/1")
+    expect(page.get_by_role("button", name="Sign out")).to_have_count(0)
+
     # The first user turns on team mode, which must not shut out the browser that added them.
     tab.go("admin/users")
     press(page, "Add a user")
@@ -337,3 +355,4 @@ def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, 
     press(page, "Done")
     press(page, "Sign out")
     expect(page.get_by_label("Token", exact=True)).to_be_visible()
+    tab.forgive("401")

@@ -119,10 +119,13 @@ def test_each_is_offered_what_they_may_do(lab):
     }
     assert listed(lab) == list(jobs)
     assert offers == {
-        "ada": [["hold", "cancel"], []],
+        "ada": [["hold", "edit", "cancel"], []],
         "bo": [[], []],
-        "lead": [["priority"], ["reject", "priority", "cancel"]],
-        "admin": [["hold", "priority", "cancel"], ["approve", "reject", "priority", "cancel"]],
+        "lead": [["priority"], ["reject", "edit", "priority", "cancel"]],
+        "admin": [
+            ["hold", "edit", "priority", "cancel"],
+            ["approve", "reject", "edit", "priority", "cancel"],
+        ],
     }
     assert [p.get(f"{DASHBOARD}/viewer")["to_approve"] for p in (lab.lead, lab)] == [0, 1]
 

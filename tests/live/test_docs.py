@@ -82,7 +82,7 @@ def test_the_reference_names_everything(shared):
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / file if file else page).read_text()
+            text = (page.parent / file if file else page).read_text(errors="replace")
             titles = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
             assert not heading or heading in anchors, (page.name, file, heading)

@@ -101,7 +101,8 @@ def _furnish(lab, machines):
 
     def train(who, name, gpus, *flags, **options):
         options |= {"name": name, "gpus": gpus, "queue": PEOPLE[who][1], "grace": 1}
-        return people[who].submit("./train", f"--config=configs/{name}.yaml", *flags, **options)
+        options |= {"cwd": "/srv", "env": {"PATH": f"{lab.work}:/usr/bin:/bin"}}
+        return people[who].submit("train", f"--config=configs/{name}.yaml", *flags, **options)
 
     _write_past(lab, people, workers)
     lab.wait(train("bo", "depth-v2", 4, "--batch=512"))

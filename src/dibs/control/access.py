@@ -77,7 +77,11 @@ class Access:
             raise Unauthenticated("this server does not know that token; ask an admin for one")
         if session := _session_in(knock.headers):
             if (token := directory.tokens.get(digest_of(session))) and token.session_of:
-                return self._by_session(knock, token, session)
+                try:
+                    return self._by_session(knock, token, session)
+                except Unauthenticated:  # an ended one must not shut out an owner who needs none
+                    if directory.team_mode or self._loop.state.settings.require_token:
+                        raise
             if directory.team_mode:
                 await self._guesses.slow_down(knock.peer.source)
                 raise Unauthenticated("that session has ended; sign in again")

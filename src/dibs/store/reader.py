@@ -53,6 +53,10 @@ class Reader:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
+    @property
+    def is_sqlite(self) -> bool:
+        return self._connection.dialect.name == "sqlite"
+
     def meta(self) -> dict[str, Any]:
         return {key: json.decode(value) for key, value in self._connection.execute(select(meta))}
 

@@ -14,7 +14,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0004"
+REVISION = "0005"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -22,10 +22,10 @@ RowId = BigInteger().with_variant(Integer, "sqlite")
 metadata = MetaData()
 
 
-def _sparse_index(name: str, column: str) -> Index:
-    """Most jobs have nothing there, and then it costs them nothing."""
-    stated = text(f"{column} IS NOT NULL")
-    return Index(name, column, sqlite_where=stated, postgresql_where=stated)
+def _sparse_index(name: str, *columns: str) -> Index:
+    """It costs a job nothing while the job has nothing in the last of them."""
+    stated = text(f"{columns[-1]} IS NOT NULL")
+    return Index(name, *columns, sqlite_where=stated, postgresql_where=stated)
 
 
 jobs = Table(
@@ -66,6 +66,7 @@ jobs = Table(
     Index("jobs_by_idempotency_key", "user_id", "idempotency_key", unique=True),
     _sparse_index("jobs_by_group", "group_id"),
     _sparse_index("jobs_by_retried", "retry_of"),
+    _sparse_index("jobs_by_end", "status", "completed_at"),
 )
 
 attempts = Table(

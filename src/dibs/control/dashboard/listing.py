@@ -18,6 +18,7 @@ from dibs.model.text import MAX_NAME_LENGTH
 from dibs.model.units import parse_duration
 from dibs.store.dashboard import search as stored
 from dibs.store.dashboard.search import Search
+from dibs.store.reader import Reader
 
 _MOST_WORDS = 8
 _DEEPEST_ROW = 100_000
@@ -125,10 +126,14 @@ class Listings:
         if not (statuses and most):
             return []
         search = replace(search, among=replace(search.among, statuses=statuses))
-        groups = {job.group_id for job in live if job.group_id and not search.among.group_id}
-        found = await self._queries.read(
-            lambda reader: reader.numbered(stored.newest(reader, search, groups, most)[skipped:])
-        )
+        groups = {job.group_id for job in live if job.group_id}
+
+        def find(reader: Reader) -> list[Job]:
+            if search.among.group_id:
+                return reader.numbered(stored.members(reader, search, most)[skipped:])
+            return reader.numbered(stored.last_to_end(reader, search, groups, most)[skipped:])
+
+        found = await self._queries.read(find)
         listed = {job.id for job in live}  # and ended since
         return [job for job in found if job.id not in listed]
 

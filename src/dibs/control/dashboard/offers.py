@@ -34,6 +34,7 @@ def actions_on(state: State, caller: User, subject: Job | Group) -> list[str]:
         "retry": owns and retriable and may_submit(state, caller),
         "release": owns and Status.PENDING in present and job.held,
         "hold": owns and Status.PENDING in present and not job.held,
+        "edit": owns and (waits or (job is subject and job.status is Status.RUNNING)),
         "priority": waits and caller.level.reaches(Level.LEAD),
         "cancel": owns and not present <= ENDED,
         "delete": owns and present <= ENDED,

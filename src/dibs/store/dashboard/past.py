@@ -48,15 +48,18 @@ def longest_runs(
     whose = jobs.c.id, a.number, jobs.c.user_id, jobs.c.user_name, jobs.c.spec
     joined = attempts.join(jobs, a.job_number == jobs.c.number)
     columns = select(*whose, a.started_at, a.ended_at, evicted, a.parts, a.nodes, a.gpus)
-    query = columns.select_from(joined).where(recent)
     order = a.ended_at.is_(None).desc(), evicted.desc(), (a.ended_at - a.started_at).desc()
+    # Choosing among the attempts alone is much quicker, where it does not matter whose they are.
+    keys = select(a.job_number).select_from(joined if wanted.within else attempts)
+    chosen = reader.narrowed(keys.where(recent).order_by(*order).limit(most), wanted).scalars()
+    query = columns.select_from(joined).where(a.job_number.in_(set(chosen)))
     runs = [
         Run._make([*row[:4], spec_from(row[4]), *row[5:7], bool(row[7]), _seats(*row[8:])])
-        for row in reader.narrowed(query.order_by(*order).limit(most), wanted)
+        for row in reader.narrowed(query.where(recent).order_by(*order).limit(most))
     ]
     if len(runs) < most:
         return runs, 0
-    count = select(func.count()).select_from(joined).where(recent)
+    count = keys.with_only_columns(func.count()).where(recent)
     return runs, reader.narrowed(count, wanted).scalar_one() - most
 
 

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, func, or_, select
+from sqlalchemy import ColumnElement, desc, func, or_, select, tuple_
 
 from dibs.model.job import JobFilter
-from dibs.model.states import UNFINISHED, Status
+from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.store.reader import Reader
 from dibs.store.rows import to_json
 from dibs.store.schema import jobs
@@ -24,54 +24,56 @@ class Search(Struct, frozen=True, kw_only=True):
 
 
 def count_by_status(reader: Reader, search: Search) -> dict[Status, int]:
-    query = select(jobs.c.status, func.count()).where(*_conditions(search)).group_by(jobs.c.status)
-    rows = reader.narrowed(query, replace(search.among, statuses=None))
+    """Whatever statuses were asked for."""
+    statuses = None if search.ended_since is None else ENDED
+    query = select(jobs.c.status, func.count()).where(*_conditions(reader, search))
+    rows = reader.narrowed(query.group_by(jobs.c.status), replace(search.among, statuses=statuses))
     return dict.fromkeys(Status, 0) | {Status(status): count for status, count in rows}
 
 
 def unfinished_ids(reader: Reader, search: Search) -> set[str]:
-    query = select(jobs.c.id).where(*_conditions(search))
+    query = select(jobs.c.id).where(*_conditions(reader, search))
     return set(reader.narrowed(query, replace(search.among, statuses=UNFINISHED)).scalars())
 
 
-def newest(reader: Reader, search: Search, shown: Collection[str], most: int) -> list[int]:
-    """Jobs' numbers. `shown` are groups to leave out."""
-    if search.ended_since is not None:
-        return _last_to_end(reader, search, most)
+def members(reader: Reader, search: Search, most: int) -> list[int]:
+    """The numbers of the jobs of the group that it is among, in their order."""
+    query = select(jobs.c.number).where(*_conditions(reader, search)).order_by(jobs.c.number)
+    return list(reader.narrowed(query.limit(most), search.among).scalars())
+
+
+def last_to_end(reader: Reader, search: Search, shown: Collection[str], most: int) -> list[int]:
+    """The numbers of ended jobs, one for each group. `shown` are groups to leave out."""
+    place, at_a_time = (jobs.c.completed_at, jobs.c.number), max(most, _AT_A_TIME)
+    matching = select(*place, jobs.c.group_id).where(*_conditions(reader, search))
+    ordered = matching.where(jobs.c.completed_at.is_not(None)).order_by(*map(desc, place))
     found: list[int] = []
-    seen, below = set(shown), None
-    query = select(jobs.c.number, jobs.c.group_id).where(*_conditions(search))
-    page = query.order_by(jobs.c.number.desc()).limit(max(most, _AT_A_TIME))
+    seen, query = set(shown), ordered
     while len(found) < most:
-        among = replace(search.among, outside_groups=frozenset(seen), number_below=below)
-        rows = reader.narrowed(page, among).all()
-        for below, group_id in rows:
+        among = replace(search.among, outside_groups=frozenset(seen))
+        rows = reader.narrowed(query.limit(at_a_time), among).all()
+        for _, number, group_id in rows:
             if group_id not in seen:
-                found.append(below)
-            if group_id and not among.group_id:
+                found.append(number)
+            if group_id:
                 seen.add(group_id)
-        if len(rows) < max(most, _AT_A_TIME):
+        if len(rows) < at_a_time:
             break
+        query = ordered.where(tuple_(*place) < tuple(rows[-1][:2]))
     return found[:most]
 
 
-def _last_to_end(reader: Reader, search: Search, most: int) -> list[int]:
-    row = jobs.c.id if search.among.group_id else func.coalesce(jobs.c.group_id, jobs.c.id)
-    query = select(func.max(jobs.c.number)).where(*_conditions(search)).group_by(row)
-    latest = query.order_by(func.max(jobs.c.completed_at).desc(), func.max(jobs.c.number).desc())
-    return list(reader.narrowed(latest.limit(most), search.among).scalars())
-
-
-def _conditions(search: Search) -> list[ColumnElement[bool]]:
-    conditions = [_has(word, search.commands_of) for word in search.words]
+def _conditions(reader: Reader, search: Search) -> list[ColumnElement[bool]]:
+    conditions = [_has(reader, word, search.commands_of) for word in search.words]
     if search.ended_since is not None:
         conditions.append(jobs.c.completed_at >= search.ended_since)
     return conditions
 
 
-def _has(word: str, commands_of: int | None) -> ColumnElement[bool]:
+def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bool]:
     def like(column: ColumnElement[str], pattern: str) -> ColumnElement[bool]:
-        return column.ilike(pattern, escape=_ESCAPE)
+        # SQLite's own ignores case, and `ilike` would have it copy every text in lower case.
+        return (column.like if reader.is_sqlite else column.ilike)(pattern, escape=_ESCAPE)
 
     # A spec is JSON, in which these names cannot stand unescaped inside a string.
     plain, in_json = _literal(word), _literal(to_json(word)[1:-1])
@@ -79,10 +81,10 @@ def _has(word: str, commands_of: int | None) -> ColumnElement[bool]:
     in_config = like(jobs.c.spec, f'%"config":{{"name":"%{in_json}%"time!_limit":%')
     if commands_of is not None:
         in_command &= jobs.c.user_id == commands_of
+    in_spec = or_(like(jobs.c.name, f"%{plain}%"), in_command, in_config)
+    anywhere = like(jobs.c.spec, f"%{in_json}%")  # one quick look rules out most jobs
     ids = (like(column, f"{plain}%") for column in (jobs.c.id, jobs.c.group_id))
-    return or_(
-        like(jobs.c.name, f"%{plain}%"), like(jobs.c.user_name, plain), *ids, in_command, in_config
-    )
+    return or_(like(jobs.c.user_name, plain), *ids, anywhere & in_spec)
 
 
 def _literal(text: str) -> str:

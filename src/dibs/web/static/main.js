@@ -5,7 +5,7 @@ import { followChanges } from "./core/changes.js";
 import { h, render, visible } from "./core/dom.js";
 import { Feeds } from "./core/feeds.js";
 import { capital } from "./core/format.js";
-import { currentRoute } from "./core/route.js";
+import { currentRoute, linkWith } from "./core/route.js";
 import { drawWith, redraw } from "./core/screen.js";
 import { knock, know, signIn } from "./core/session.js";
 import { empty } from "./parts/basics.js";
@@ -47,14 +47,14 @@ function draw() {
   const refusal = feeds.errors.find((error) => !error.away && error.status !== 401);
   const ready = page && (feeds.shown || Object.values(feeds.data).every(Boolean));
   let content = null;
-  if (refusal && (!ready || refusal.status < 500)) {
+  if (refusal && (!ready || [403, 404].includes(refusal.status))) {
     content = trouble("This cannot be shown", `${capital(refusal.message)}.`);
   } else if (ready) {
     feeds.shown = true;
-    content = page.view(feeds.data, route);
+    content = [refusal && h("p.note.bad", { role: "alert" }, capital(refusal.message)), page.view(feeds.data, route)];
     document.title = `${visible(page.title(feeds.data))} · dibs`;
   }
-  const stale = away || feeds.errors.some((error) => error.away || error.status >= 500);
+  const stale = away || feeds.errors.some((error) => error.away);
   render(root, frame({ route, content, away: stale, busy: !content || !feeds.settled }));
 }
 
@@ -103,9 +103,9 @@ function setAway(value) {
 
 /** The ticket of `dibs open` leaves the address before anything else happens. */
 async function spendTicket() {
-  const { path, query } = currentRoute();
+  const { query } = currentRoute();
   if (!query.ticket) return;
-  history.replaceState(null, "", `#${path}`);
+  history.replaceState(null, "", linkWith({ ticket: null }));
   await signIn(query.ticket).then(
     (me) => toast(`Signed in as ${me.name}`),
     (error) => toast(error.message, { failed: true }),
@@ -121,12 +121,10 @@ async function enter() {
   redraw();
   if (!door.signed_in) return;
   if (following) return refresh();
-  let greeted = false; // the stream's first word is no news to a page that has just been fetched
   await followChanges({
     onChange: () => {
       setAway(false);
-      if (greeted || feeds.shown) refresh();
-      greeted = true;
+      refresh();
     },
     onAway: () => setAway(true),
     stillWelcome: async () => (await knock()).signed_in,

@@ -19,6 +19,7 @@ export const number = (value) => NUMBER.format(Math.abs(value) >= 100 ? Math.rou
 export const dollars = (value) => DOLLARS.format(value);
 export const clock = (time) => CLOCK.format(new Date(time));
 export const day = (time) => DAY.format(new Date(time));
+export const timeZone = () => CLOCK.resolvedOptions().timeZone;
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 // Not an id or a setting's name, which would no longer be what it is.
 export const capital = (text) => text.replace(/^(?![a-f]{8}\b)[a-z](?=[a-z']*([ :;,]|$))/, (letter) => letter.toUpperCase());

@@ -96,6 +96,7 @@ function details(job) {
   const outputs = job.outputs.map((url) => h("div", /^https?:\/\//.test(url) ? h("a", { href: url, rel: "noreferrer" }, url) : url));
   const followed = [...job.after, ...job.after_any];
   const pairs = [
+    ["Kind", job.booking && "A booking: it only holds its GPUs"],
     ["Directory", job.cwd && h("code", job.cwd)],
     ["Config", job.config_name],
     ["Image", job.image],

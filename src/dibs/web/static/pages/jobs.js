@@ -16,7 +16,7 @@ const IN_ROW = ["approve", "retry", "release", "hold", "cancel"];
 const PERIODS = { "": "Any time", "12h": "Ended within 12h", "24h": "Ended within 24h", "3d": "Ended within 3d", "7d": "Ended within 7d" };
 
 const [chosen, opened] = [new Set(), new Set()];
-let typing;
+let [typed, typing] = [null, null]; // what is in the search box, until it is in the address
 
 const filterOf = ({ query: { q, status, queue, user, since, group } }) => ({ q, status, queue, user, since, group });
 
@@ -26,7 +26,11 @@ function toggle(set, id) {
 }
 
 export const title = () => "Jobs";
-export const enter = () => chosen.clear();
+
+export function enter() {
+  chosen.clear();
+  typed = null;
+}
 
 export function sources(route) {
   const [filter, path] = [filterOf(route), `${DASHBOARD}/jobs`];
@@ -35,9 +39,11 @@ export function sources(route) {
 }
 
 function filters(filter, counts) {
+  if (typed === (filter.q ?? "")) typed = null;
   const set = (changes, how) => go(linkWith({ ...changes, page: null }), how);
   const oninput = ({ target }) => {
     clearTimeout(typing);
+    typed = target.value;
     typing = setTimeout(() => target.isConnected && set({ q: target.value }, { replace: true }), TYPING_PAUSE);
   };
   const select = (name, label, options) =>
@@ -54,7 +60,7 @@ function filters(filter, counts) {
     h(
       "div.row",
       { role: "search" },
-      h("input", { type: "search", placeholder: "Search names, commands, ids and users", "aria-label": "Search", value: filter.q, oninput }),
+      h("input", { type: "search", placeholder: "Search names, commands, ids and users", "aria-label": "Search", value: typed ?? filter.q, oninput }),
       select("queue", "Queue", [["", "All queues"], ...viewer.queues.map((name) => [name, name])]),
       viewer.team_mode && select("user", "User", [["", "Everyone"], [viewer.me.name, "Mine"]]),
       select("since", "Time", Object.entries(PERIODS)),

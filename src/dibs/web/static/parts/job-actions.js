@@ -1,11 +1,13 @@
 // What can be done to jobs and sweeps, one at a time or in bulk. A row's `actions` says which apply.
 
 import { call, post, withQuery } from "../core/api.js";
-import { plural } from "../core/format.js";
+import { h } from "../core/dom.js";
+import { duration, moment, plural, timeZone } from "../core/format.js";
 import { go } from "../core/route.js";
+import { viewer } from "../core/session.js";
 import { button } from "./basics.js";
 import { ask, confirmThat, field, fields, wholeNumber } from "./dialog.js";
-import { titleOf } from "./job-words.js";
+import { gpusAsked, titleOf } from "./job-words.js";
 import { report, toast } from "./toast.js";
 
 export const idOf = (row) => row.group?.group_id ?? row.job.job_id;
@@ -58,6 +60,26 @@ function reprioritise(rows) {
   });
 }
 
+function edit([row]) {
+  const { job } = row;
+  const waits = row.group || job.status !== "running";
+  const was = { name: row.group ? null : job.name, queue: job.queue, time_limit: job.time_limit && duration(job.time_limit, 4).replaceAll(" ", ""), window: job.window };
+  const body = fields(
+    waits && !row.group && field("name", "Name", { value: was.name }),
+    waits && field("queue", "Queue", { options: viewer.queues, value: was.queue }),
+    waits && field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, or a100:2" }),
+    field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, or 2h30m" }),
+    waits && field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
+    waits && field("window", "Start only within", { value: was.window, hint: "Like 22:00-07:00, or none" }),
+  );
+  function send(values) {
+    const changes = Object.fromEntries(Object.entries(values).filter(([name, value]) => value !== was[name]));
+    return call("PATCH", pathOf(row), { ...changes, timezone: (changes.at || changes.window) && timeZone() });
+  }
+  const note = h("p.muted", "What waits keeps its place. A field that is left empty changes nothing.");
+  ask({ title: `Edit ${subject([row])}`, body: [waits && note, body], action: "Save", send, done: `Changed ${subject([row])}` });
+}
+
 function erase(rows) {
   async function send() {
     // A page that follows a job would go on asking for it.
@@ -84,6 +106,7 @@ const ACTIONS = {
   retry: { label: "Retry", run: retry },
   release: { label: "Release", run: atOnce("Released", verb("release")) },
   hold: { label: "Hold", run: atOnce("Held", verb("hold")) },
+  edit: { label: "Edit", run: edit, alone: true },
   priority: { label: "Priority", run: reprioritise },
   cancel: { label: "Cancel", run: cancel },
   delete: { label: "Delete", run: erase },
@@ -99,8 +122,8 @@ export function actionButtons(row, only = Object.keys(ACTIONS)) {
 
 /** Each acts on those of the rows that it applies to. */
 export function bulkButtons(rows) {
-  return Object.entries(ACTIONS).map(([name, { label, run }]) => {
+  return Object.entries(ACTIONS).map(([name, { label, run, alone }]) => {
     const fitting = rows.filter((row) => row.actions.includes(name));
-    return fitting.length > 0 && button(`${label} ${fitting.length}`, () => run(fitting));
+    return fitting.length > 0 && !alone && button(`${label} ${fitting.length}`, () => run(fitting));
   });
 }

@@ -48,13 +48,13 @@ class LogViewer {
       try {
         if (fresh) await this.#openAtEnd();
         if (fresh && over) return;
+        await untilVisible();
         fresh = await this.#follow();
         if (!fresh && over) return;
       } catch (error) {
         if (error.status && !error.away) return;
       }
       await pause(fresh ? FLOOD_REST : RETRY);
-      await untilVisible();
       // Starting afresh would take away what is being read.
       while (fresh && !this.#pinned && !this.#closing.signal.aborted) await pause(FLOOD_REST);
     }

@@ -2,7 +2,7 @@
 
 import { post } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { capital, dollars, plural } from "../core/format.js";
+import { capital, dollars, plural, timeZone } from "../core/format.js";
 import { link } from "../core/route.js";
 import { may, viewer } from "../core/session.js";
 import { field, fields, openDialog, wholeNumber } from "./dialog.js";
@@ -79,7 +79,7 @@ function submissionOf(values) {
     sweep: values.sweep && readSweep(values.sweep),
     after: values.after?.split(/[\s,]+/),
     after_any: values.after_any?.split(/[\s,]+/),
-    timezone: (values.at || values.window) && Intl.DateTimeFormat().resolvedOptions().timeZone,
+    timezone: (values.at || values.window) && timeZone(),
     no_preempt: "no_preempt" in values,
     requires_approval: "requires_approval" in values,
   };

@@ -1,0 +1,43 @@
+"""Takes the README's pictures of a made-up lab. Given a folder, it takes every page there instead.
+
+.venv/bin/python scripts/screenshots.py [FOLDER]
+"""
+
+import sys
+from itertools import product
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.browser import PAGES, Tab, chromium
+from tests.support.lab import ROOT
+from tests.support.showroom import showroom
+
+# A name, a page, a width, a height and a theme.
+README = [
+    ("overview", "?since=12h", 1280, 1330, "light"),
+    ("job", "jobs/dino-distill", 1100, 900, "dark"),
+    ("queues", "queues", 1100, 1310, "light"),
+]
+
+
+def every_page() -> list[tuple[str, str, int, None, str]]:
+    pages = [*PAGES, "jobs/dino-distill", "jobs/long-context", "jobs/depth-v2"]
+    return [
+        (f"{path.replace('/', '-') or 'overview'}-{width}-{theme}", path, width, None, theme)
+        for path, width, theme in product(pages, (1280, 390), ("light", "dark"))
+    ]
+
+
+if __name__ == "__main__":
+    folder, shots = (
+        (Path(sys.argv[1]), every_page()) if sys.argv[1:] else (ROOT / "docs/images", README)
+    )
+    with showroom() as (lab, people, _), chromium() as browser:
+        tab = Tab(browser, lab.url)
+        page = tab.sign_in(people["ada"].token)
+        for name, path, width, height, theme in shots:
+            page.set_viewport_size({"width": width, "height": height or 800})
+            page.emulate_media(color_scheme=theme)
+            tab.go(path).wait_for_selector("main:not(:has(.log)), .lines", state="attached")
+            page.screenshot(path=folder / f"{name}.png", full_page=height is None)
+        assert tab.complaints == [], tab.complaints
