@@ -38,7 +38,7 @@ lead       POST /api/v1/groups/{group}/approve, POST /api/v1/groups/{group}/reje
 viewer     GET /api/v1/queues, GET /api/v1/queues/{name}, GET /api/v1/queues/{name}/manifest
 admin      POST /api/v1/queues, DELETE /api/v1/queues/{name}
 admin      POST /api/v1/queues/{name}/open, POST /api/v1/queues/{name}/close
-lead       GET /api/v1/plan, GET /api/v1/scenario
+lead       GET /api/v1/plan, GET /api/v1/scenario, GET /api/v1/history
 viewer     GET /api/v1/me, POST /api/v1/session, DELETE /api/v1/session
 viewer     GET /api/v1/tokens, POST /api/v1/tokens
 holder     DELETE /api/v1/tokens/{token_id}

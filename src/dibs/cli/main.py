@@ -36,6 +36,7 @@ _COMMANDS = {
     "limits": "limits:limits",
     "queue": "queue:queue",
     "plan": "plan:plan",
+    "replay": "replay:replay",
     "login": "login:login",
     "logout": "login:logout",
     "whoami": "login:whoami",

@@ -1,8 +1,12 @@
-"""Questions about the past: usage, the audit trail, and requests for approval."""
+"""Questions about the past: usage, the audit trail, requests for approval, and the workload."""
 
 import math
 from datetime import UTC, datetime
 from itertools import chain
+from typing import Any
+
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from dibs.control.loop import ControlLoop
 from dibs.control.queries import Queries, check_page
@@ -10,9 +14,16 @@ from dibs.control.usage import Grouping, Total, add_up, usage_so_far
 from dibs.model.accounting import AuditEntry
 from dibs.model.approvals import Approval, ApprovalStatus
 from dibs.model.errors import Invalid
+from dibs.model.job import JobFilter
 from dibs.model.people import Level, User
+from dibs.model.states import ENDED
 from dibs.model.text import check_name, quote
 from dibs.model.units import parse_duration
+from dibs.sim.replay.history import past_jobs, site_of
+from dibs.sim.replay.workload import PastJob, Workload
+from dibs.store.reader import Reader
+
+_JOBS_AT_ONCE = 2000
 
 
 class Reports:
@@ -56,6 +67,21 @@ class Reports:
         found = await self._queries.read(lambda r: r.approvals(wanted, user_id, limit, offset))
         pending = self._loop.state.approvals.values()
         return found, sum(user_id in (None, approval.user_id) for approval in pending)
+
+    async def workload(self, since: str | None) -> dict[str, Any]:
+        """The jobs that have ended since then, with today's nodes, queues and rules."""
+        state, start = self._loop.state, self._moment(since)
+        nodes = (machine.node for machine in state.scheduler.machines.values())
+        site = site_of(state.settings, nodes, state.queues)
+
+        def read(reader: Reader) -> dict[str, Any]:
+            jobs, wanted = list[PastJob](), JobFilter(statuses=ENDED)
+            while page := reader.jobs(wanted, limit=_JOBS_AT_ONCE):
+                jobs += past_jobs(job for job in page if (job.completed_at or 0.0) >= start)
+                wanted = replace(wanted, number_below=page[-1].number)
+            return dict(to_builtins(Workload(site, jobs[::-1])))
+
+        return await self._queries.read(read)
 
     def _moment(self, text: str | None, default: float = 0.0) -> float:
         """A date or a time, in UTC unless it has an offset; or a duration, for so long ago."""

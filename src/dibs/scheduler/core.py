@@ -159,6 +159,11 @@ class Scheduler:
         """Those that the request could be given."""
         return self._books.cluster.kinds(request)
 
+    def judged_under(self, queue: str) -> set[str]:
+        """The resources that say whether the queue borrows GPUs."""
+        self._books.bring_up_to_date()
+        return self._books.judged_names(self._books.ledger.accounts[queue])
+
     def children_of(self, queue: str) -> list[str]:
         return [child.name for child in self._books.ledger.accounts[queue].children]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from litestar import Response, delete, get, post
-from litestar.params import FromPath
+from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
@@ -114,6 +114,11 @@ async def scenario(request: Call) -> dict[str, Any]:
     return await request.service.queues.scenario()
 
 
+@get("/api/v1/history", summary="Finished jobs, nodes and queues, for `dibs replay`", tags=_TAGS)
+async def history(request: Call, since: FromQuery[str | None] = None) -> dict[str, Any]:
+    return await request.service.reports.workload(since)
+
+
 def _view(standing: QueueStanding) -> QueueView:
     queue = standing.queue
     return QueueView(
@@ -132,6 +137,6 @@ def _view(standing: QueueStanding) -> QueueView:
 
 ROUTES: Routes = {
     Level.VIEWER: [list_queues, get_queue, get_manifest],
-    Level.LEAD: [live_plan, scenario],
+    Level.LEAD: [live_plan, scenario, history],
     Level.ADMIN: [apply_queues, open_queue, close_queue, delete_queue],
 }

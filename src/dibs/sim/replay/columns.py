@@ -1,0 +1,148 @@
+"""Finds a trace's header, and which of its columns says what."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from dibs.model.errors import Invalid
+from dibs.model.text import did_you_mean, listing, quote
+
+# Without case, spaces or punctuation. Of several that a file has, the first is taken.
+NAMES = {
+    "submit": (
+        *("submittime", "submissiontime", "submittedtime", "submit", "submitted", "submittedat"),
+        "timestamp",
+    ),
+    "duration": ("duration", "elapsedraw", "elapsed", "runtime"),
+    "gpus": (
+        *("gpus", "numgpus", "numgpu", "gpunum", "gpucount", "ngpus", "gpu"),
+        *("alloctres", "reqtres", "allocgres", "reqgres"),
+    ),
+    "queue": ("queue", "team", "vc", "account", "partition", "cluster"),
+    "job": ("job", "jobid", "jobidraw", "id"),
+    "start": ("start", "starttime"),
+    "end": ("end", "endtime"),
+    "time_limit": ("timelimit", "timelimitraw"),
+    "state": ("state",),
+    "priority": (),  # what other schedulers call so is seldom a rank that users chose
+}
+_NEEDED = {
+    "submit": "the submission time",
+    "duration": "the duration",
+    "gpus": "the GPU count",
+    "queue": "the queue",
+}
+_SECONDS_IN = {
+    **dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0),
+    **dict.fromkeys(("min", "mins", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hours"), 3600.0),
+    "days": 86400.0,
+    "ms": 0.001,
+}
+_DELIMITERS = ",;\t|"
+_MOST_ROWS_ABOVE_HEADER = 50
+
+Row = tuple[int, list[str]]  # with its line number
+
+
+class Header(NamedTuple):
+    line: int
+    cells: list[str]
+    delimiter: str
+    places: dict[str, int]  # by field
+
+    @property
+    def from_slurm(self) -> bool:
+        """Its GPUs are then in a list, such as `cpu=8,gres/gpu=2`."""
+        return _plain(self.name("gpus")).endswith(("tres", "gres"))
+
+    def name(self, field: str) -> str:
+        return self.cells[self.places[field]]
+
+    def seconds_in_unit(self, field: str) -> float:
+        if _plain(self.name(field)) == "timelimitraw":
+            return 60.0
+        return _SECONDS_IN.get(_words(self.name(field))[-1], 1.0)
+
+
+def rows_of(text: str, delimiter: str, source: str) -> Iterator[Row]:
+    """Blank ones are left out."""
+    # sacct quotes nothing, so a job's name may hold a lone quotation mark.
+    unquoted = delimiter == "|" and not text.startswith('"')
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+    )
+    line = 1
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Invalid(f"{source}, line {line}: {error}; is a quotation mark left open?") from None
+
+
+def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
+    """The row near the top that names the most columns, under the delimiter that suits it best."""
+    for field in chosen:
+        if field not in NAMES:
+            hint = did_you_mean(field, NAMES) or f"; it takes {', '.join(NAMES)}"
+            raise Invalid(f"--column has no field {quote(field)}{hint}")
+    top = text[:100_000]
+    candidates = [
+        Header(line, cells, delimiter, _places(cells, chosen))
+        for delimiter in _DELIMITERS
+        for line, cells in islice(rows_of(top, delimiter, source), _MOST_ROWS_ABOVE_HEADER)
+    ]
+    if not candidates:
+        raise Invalid(f"{source} is empty")
+    header = max(candidates, key=lambda each: (len(each.places), -each.line, len(each.cells)))
+    where = f"{source}, line {header.line}"
+    has = f"its columns are {listing([quote(cell) for cell in header.cells if cell], most=12)}"
+    for field, name in chosen.items():
+        if field not in header.places:
+            raise Invalid(f"{where}: there is no column {quote(name)}; {has}")
+    for field, meaning in _NEEDED.items():
+        derived = field == "duration" and {"start", "end"} <= header.places.keys()
+        if field not in header.places and not derived:
+            raise Invalid(
+                f"{where}: no column gives {meaning}; {has}. Name it with --column {field}=NAME"
+            )
+    for field in header.places:
+        if [*map(_plain, header.cells)].count(_plain(header.name(field))) > 1:
+            raise Invalid(f"{where}: two columns are called {quote(header.name(field))}")
+    return header
+
+
+def _places(cells: list[str], chosen: Mapping[str, str]) -> dict[str, int]:
+    exact = {_plain(cell): place for place, cell in enumerate(cells)}
+    unitless = {
+        "".join(words[:-1]): place
+        for place, words in enumerate(map(_words, cells))
+        if words[-1] in _SECONDS_IN or words[-1] == "utc"
+    }
+    taken = {exact.get(_plain(name)) for name in chosen.values()}
+    places = {}
+    for field, usual in NAMES.items():
+        if field in chosen:
+            found = [exact.get(_plain(chosen[field]))]
+        else:
+            found = [exact.get(name, unitless.get(name)) for name in usual]
+            found = [place for place in found if place not in taken]
+        if (place := next((each for each in found if each is not None), None)) is not None:
+            places[field] = place
+    return places
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.casefold()) or [""]
+
+
+def _plain(name: str) -> str:
+    return "".join(_words(name))

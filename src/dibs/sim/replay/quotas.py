@@ -1,0 +1,56 @@
+"""The cluster of a replay, and the sets of queues to try on it."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from dibs.manifests.queues import read_manifests
+from dibs.model.errors import Invalid
+from dibs.model.queue import BUILT_IN, Queue
+from dibs.model.queue_rules import Refusal, check_tree
+from dibs.model.resources import Request
+from dibs.scheduler import changes
+from dibs.sim.replay.workload import Site
+from dibs.sim.scenario import read_scenario
+
+
+def read_site(text: str, source: str) -> Site:
+    rules, queues, *others = read_scenario(text, source)
+    assert isinstance(rules, changes.SetSettings)
+    assert isinstance(queues, changes.SetQueues)
+    nodes = [change.node for change in others if isinstance(change, changes.SetNode)]
+    if len(nodes) < len(others):
+        raise Invalid(f"{source} has jobs; a cluster file is a scenario without them")
+    if not nodes:
+        raise Invalid(f"{source} has no nodes")
+    return Site(rules.settings, nodes, dict(queues.tree))
+
+
+def with_manifests(site: Site, text: str, source: str) -> tuple[Site, list[str]]:
+    """Its queues give way to those of the file, which a server would have to accept."""
+    manifests = read_manifests(text, source)
+    queues = {**BUILT_IN, **manifests.queues}
+    try:
+        check_tree(queues, busy=())
+    except Refusal as refusal:
+        raise Invalid(f"{source}: {refusal}") from None
+    return replace(site, queues=queues), manifests.warnings
+
+
+def with_queues(site: Site, names: Collection[str]) -> Site:
+    return replace(site, queues=site.queues | {name: Queue(name=name) for name in names})
+
+
+def partitioned(site: Site, in_use: Collection[str]) -> Site:
+    """Each queue in use is capped at what it deserves while all of them want everything."""
+    scheduler, queues = site.scheduler(), dict(site.queues)
+    for order, name in enumerate(in_use):
+        greedy = changes.Ticket(id=name, order=order, queue=name, request=Request(gpus=site.gpus))
+        scheduler.apply(changes.Enqueue(greedy))
+    numbers = scheduler.queue_numbers()
+    for name in in_use:
+        queue, deserved = queues[name], numbers[name].deserved
+        # What is stated may be more than the nodes have, and then they are the limit anyway.
+        caps = {r: deserved.get(r, 0) for r in {*queue.deserved, *scheduler.judged_under(name)}}
+        queues[name] = replace(queue, capability=queue.capability | caps)
+    return replace(site, queues=queues)

@@ -1,0 +1,120 @@
+"""`dibs replay`, less the terminal: one workload under one or two sets of queues."""
+
+import csv
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, TextIO
+
+from msgspec import convert, to_builtins
+from msgspec.structs import replace
+
+from dibs.model.errors import Invalid
+from dibs.model.resources import Target
+from dibs.model.text import listing, plural, quote
+from dibs.sim.replay import quotas
+from dibs.sim.replay.engine import Engine
+from dibs.sim.replay.page import write_page
+from dibs.sim.replay.summary import Run, sum_up
+from dibs.sim.replay.trace import read_trace
+from dibs.sim.replay.workload import PastJob, Site, Workload
+
+Input = tuple[str, str]  # a file's text, and what to call it
+
+_MOST_REASONS = 5
+
+
+class Study:
+    def __init__(self, title: str, jobs: list[PastJob], site: Site, site_name: str) -> None:
+        self._title, self._site, self._site_name = title, site, site_name
+        self._jobs = sorted(jobs, key=lambda job: job.submitted)
+        self._trials: list[tuple[str, Site, list[PastJob]]] = []
+        self._runs: list[Run] = []
+        self.notes: list[str] = []
+
+    @classmethod
+    def of_trace(
+        cls, trace: Input, cluster: Input, columns: Mapping[str, str], time_format: str | None
+    ) -> "Study":
+        site = quotas.read_site(*cluster)
+        jobs, notes = read_trace(*trace, columns, time_format)
+        study = cls(trace[1], jobs, site, cluster[1])
+        study.notes += notes
+        return study
+
+    @classmethod
+    def of_history(cls, reply: object, cluster: Input | None) -> "Study":
+        title, past = "This server's history", convert(reply, Workload)
+        if not past.jobs:
+            raise Invalid("the server has no finished jobs to replay")
+        if cluster is None:
+            return cls(title, past.jobs, past.site, "today's queues")
+        # Where a job was sent says nothing of nodes that are only described.
+        jobs = [
+            replace(j, request=replace(j.request, target=Target.AUTO, labels=(), devices=()))
+            for j in past.jobs
+        ]
+        return cls(title, jobs, quotas.read_site(*cluster), cluster[1])
+
+    def prepare(self, manifests: list[Input], no_borrow: bool) -> int:
+        """How many jobs there will be to run, in all."""
+        sites = [] if manifests else [(self._site_name, self._site)]
+        for text, source in manifests:
+            site, warnings = quotas.with_manifests(self._site, text, source)
+            sites.append((source, site))
+            self.notes += warnings
+        for name, site in sites:
+            site, jobs = self._seat(name, site)
+            if no_borrow:
+                site = quotas.partitioned(site, sorted({job.queue for job in jobs}))
+            self._trials.append((name + ", no borrowing" * no_borrow, site, jobs))
+        return len(self._jobs) * len(sites)
+
+    def run(self, checkpoint_every: float, report: Callable[[int], None]) -> None:
+        for name, site, jobs in self._trials:
+            outcome = Engine(site, checkpoint_every, report).run(jobs)
+            self._runs.append(sum_up(name, site, outcome, jobs[0].submitted))
+            reasons = Counter(reason for _, reason in outcome.rejected).most_common()
+            under = f" under {name}" * (len(self._trials) > 1)
+            self.notes += [
+                f"{plural(count, 'job')} rejected{under}: {reason}"
+                for reason, count in reasons[:_MOST_REASONS]
+            ]
+            if others := sum(count for _, count in reasons[_MOST_REASONS:]):
+                self.notes.append(f"{plural(others, 'job')} rejected{under} for other reasons")
+
+    def summaries(self) -> list[dict[str, Any]]:
+        return [to_builtins(run.summary) for run in self._runs]
+
+    def write_page(self, file: TextIO, checkpoint_every: float) -> None:
+        file.write(write_page(self._title, self._runs, checkpoint_every, self.notes))
+
+    def write_attempts(self, file: TextIO) -> None:
+        writer, compared = csv.writer(file, lineterminator="\n"), len(self._runs) > 1
+        writer.writerow(
+            ["job", "queue", "node", "gpus", "start", "end", "outcome"] + ["run"] * compared
+        )
+        for run in self._runs:
+            for stint in sorted(run.outcome.stints, key=lambda stint: stint.start):
+                job, outcome = stint.job, "evicted" if stint.evicted else "completed"
+                rest = [_plain(stint.start), _plain(stint.end), outcome]
+                rest += [run.summary.name] * compared
+                writer.writerows(
+                    [job.id, job.queue, slot.node, len(slot.gpus), *rest]
+                    for slot in stint.placement
+                )
+
+    def _seat(self, name: str, site: Site) -> tuple[Site, list[PastJob]]:
+        """Gives every job a queue. A manifest's names are in lower case, unlike some traces'."""
+        named = {job.queue for job in self._jobs}
+        lowered = {q for q in named if q not in site.queues and q.lower() in site.queues}
+        jobs = [replace(j, queue=j.queue.lower()) if j.queue in lowered else j for j in self._jobs]
+        if missing := sorted(named - lowered - site.queues.keys()):
+            self.notes.append(
+                f"{name} lacks the queue{'s' * (len(missing) > 1)} "
+                f"{listing([*map(quote, missing)])}; each was added with a weight of 1 and no quota"
+            )
+        return quotas.with_queues(site, missing), jobs
+
+
+def _plain(seconds: float) -> str:
+    return f"{seconds:.6f}".rstrip("0").rstrip(".")

@@ -1,0 +1,115 @@
+"""The jobs of a CSV file, or of what `sacct --parsable2` printed."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from dibs.model.errors import Invalid
+from dibs.model.queue import DEFAULT_QUEUE
+from dibs.model.resources import Request
+from dibs.model.text import check_name, plural, quote
+from dibs.sim.replay import cells
+from dibs.sim.replay.cells import Column
+from dibs.sim.replay.columns import Header, find_header, rows_of
+from dibs.sim.replay.moments import moments
+from dibs.sim.replay.workload import PastJob
+
+_UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
+_NO_TIME = ("None", "Unknown")
+
+
+class Trace(NamedTuple):
+    jobs: list[PastJob]
+    notes: list[str]
+
+
+def read_trace(
+    text: str, source: str, chosen: Mapping[str, str], time_format: str | None = None
+) -> Trace:
+    header = find_header(text, source, chosen)
+    columns, left_out = _read_columns(text, source, header)
+    notes = [f"left out {plural(left_out, 'job')} that never ran, or had not ended"] * bool(
+        left_out
+    )
+    count, slurm = len(columns["submit"].cells), header.from_slurm
+    if not count:
+        raise Invalid("; ".join([f"{source} holds no jobs", *notes]))
+    submitted = moments(columns["submit"], time_format)
+    if "duration" in columns:
+        lasted = cells.durations(columns["duration"], header.seconds_in_unit("duration"), slurm)
+    else:
+        lasted = _between(columns["start"], columns["end"], time_format)
+    gpus = (cells.slurm_gpus if slurm else cells.whole_numbers)(columns["gpus"])
+    queues = columns["queue"].read(lambda cell: check_name("it", cell or DEFAULT_QUEUE))
+    ids = columns["job"].cells if "job" in columns else [""] * count
+    limits: list[float | None] = [None] * count
+    if "time_limit" in columns:
+        unit = header.seconds_in_unit("time_limit")
+        limits = cells.time_limits(columns["time_limit"], unit, slurm)
+    priorities = [0] * count
+    if "priority" in columns:
+        priorities = cells.whole_numbers(columns["priority"], -(2**31), 2**31)
+    request = cache(Request)
+    jobs = [
+        PastJob(
+            id=ids[n] or str(n + 1),
+            queue=queues[n],
+            submitted=submitted[n],
+            duration=lasted[n],
+            request=request(gpus[n]),
+            priority=priorities[n],
+            time_limit=limits[n],
+        )
+        for n in range(count)
+    ]
+    return Trace(jobs, notes)
+
+
+def _read_columns(text: str, source: str, header: Header) -> tuple[dict[str, Column], int]:
+    """With the number of Slurm's jobs that have no duration to go by."""
+    found: dict[str, list[str]] = {field: [] for field in header.places}
+    filling = [(found[field].append, place) for field, place in header.places.items()]
+    lines, left_out = list[int](), 0
+    width, least, slurm = len(header.cells), max(header.places.values()) + 1, header.from_slurm
+    for line, row in rows_of(text, header.delimiter, source):
+        if line <= header.line or row == header.cells:  # joined files repeat it
+            continue
+        if len(row) < least or any(row[width:]):
+            raise Invalid(
+                f"{source}, line {line}: it has {plural(len(row), 'cell')}, and the header on "
+                f"line {header.line} has {width}"
+            )
+        if any(["\n" in row[place] for _, place in filling]):
+            raise Invalid(f"{source}, line {line}: a quotation mark is left open")
+        if slurm:
+            said = {field: row[place] for field, place in header.places.items()}
+            if "." in said.get("job", ""):  # a step of a job
+                continue
+            if not _ran_to_its_end(said):
+                left_out += 1
+                continue
+        lines.append(line)
+        for append, place in filling:
+            append(row[place])
+    return {
+        field: Column(source, header.name(field), found[field], lines, header.delimiter)
+        for field in found
+    }, left_out
+
+
+def _ran_to_its_end(said: dict[str, str]) -> bool:
+    undated = said.get("start") in _NO_TIME or said.get("end") in _NO_TIME
+    got_nothing = not said["gpus"] and not said.get("duration", "1").strip("0:")
+    return not (undated or got_nothing or said.get("state") in _UNFINISHED)
+
+
+def _between(starts: Column, ends: Column, time_format: str | None) -> list[float]:
+    pairs = zip(moments(starts, time_format), moments(ends, time_format), strict=True)
+    lasted = [end - start for start, end in pairs]
+    for n, seconds in enumerate(lasted):
+        if seconds < 0:
+            raise Invalid(
+                f"{ends.source}, line {ends.lines[n]}: it ends at {quote(ends.cells[n])}, before "
+                f"it starts at {quote(starts.cells[n])}"
+            )
+    return lasted

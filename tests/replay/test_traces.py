@@ -1,0 +1,122 @@
+"""However a trace was saved, it holds the same jobs, or the error says what is wrong."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from dibs.model.errors import Invalid
+from dibs.sim.replay.trace import read_trace
+from tests.replay.conftest import HEADER
+
+TIMES = datetime(2026, 3, 2, 0, 5, tzinfo=UTC), datetime(2026, 3, 13, 14, 30, tzinfo=UTC)
+JOBS = [(TIMES[0].timestamp(), 1234.5, 1, "a"), (TIMES[1].timestamp(), 60, 2, "01")]
+ROWS = "2026-03-02 00:05:00,1234.5,1,a\n2026-03-13 14:30:00,60,2,01\n"
+SACCT = """JobID|JobName|Cluster|Account|Submit|Start|Elapsed|Timelimit|AllocTRES|State
+7|"odd|c|a|2026-03-02T00:05:00|2026-03-02T01:00:00|1-00:00:01|2-00:00:00|cpu=8,gres/gpu:a100=4,gres/gpu=4,gres/gpumem=9G|COMPLETED
+7.batch|batch|c|a|2026-03-02T01:00:00|2026-03-02T01:00:00|1-00:00:01||cpu=8,gres/gpu=4|COMPLETED
+8_1|x|c|b|2026-03-02T00:06:00|2026-03-02T01:00:00|10:30|UNLIMITED|gres/gpu:v100=1,gres/gpu:t4=1|FAILED
+9|x|c|b|2026-03-02T00:06:00|None|00:00:00|01:00:00||CANCELLED by 0
+10|x|c|b|2026-03-02T00:06:00|2026-03-02T01:00:00|00:00:09|01:00:00|cpu=1|RUNNING
+11|x|c|b|2026-03-02T00:06:00|2026-03-02T01:00:00|00:00:09|Partition_Limit|cpu=1|TIMEOUT
+"""
+
+
+def jobs(text, time_format=None, **columns):
+    found = read_trace(text, "t.csv", columns, time_format).jobs
+    return [(job.submitted, job.duration, job.request.gpus, job.queue) for job in found]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + ROWS,
+        "timestamp,duration,num_gpu,vc\n" + ROWS,
+        "Submission Time, Duration (s) ,NUM_GPUS,Team\r\n" + ROWS.replace("\n", "\r\n"),
+        "GPU jobs, by queue\n,,,\n\n" + HEADER + ROWS.replace("\n", ",,\n,,,\n"),
+        "sep=;\n" + (HEADER + ROWS).replace(",", ";").replace("1234.5", "1.234,5"),
+        (HEADER + ROWS).replace(",", "\t").replace("1234.5", "1234,5"),
+        HEADER + ROWS.replace("1234.5", '"1,234.50"').replace(",60,2,", ",1m,2.0,"),
+        HEADER + ROWS.replace("\n", "\n" + HEADER),
+        "submit,duration_min,gpus,queue\n" + ROWS.replace("1234.5", "20.575").replace("60", "1"),
+    ],
+)
+def test_a_table_is_read_however_it_was_saved(text):
+    assert jobs(text) == JOBS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_no_part_of_the_header(desk, encoding):
+    assert desk.replay((HEADER + ROWS).encode(encoding))["completed"] == 2
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d %H:%M", "%d.%m.%Y %H:%M:%S", "%-m/%-d/%y %-I:%M %p"),
+        *("%d-%b-%Y %H:%M", "%A, %B %-d, %Y %I:%M:%S %p", "%a %b %d %H:%M:%S UTC %Y"),
+    ],
+)
+def test_dates_are_read_in_any_spelling_that_the_column_settles(form):
+    assert jobs(HEADER + f'"{TIMES[0]:{form}}",1234.5,1,a\n"{TIMES[1]:{form}}",60,2,01') == JOBS
+
+
+@pytest.mark.parametrize(
+    ("cell", "time_format"),
+    [
+        ("2026-03-02T01:05:00+01:00", None),
+        ("1 Mar 2026 19:05 -0500", None),
+        ("1772409900", None),
+        ("02/03/2026 00:05", "%d/%m/%Y %H:%M"),
+        ("1772409900000", "milliseconds"),
+        ("46083.00347222222", "spreadsheet"),
+    ],
+)
+def test_zones_and_stated_formats_give_the_same_moment(cell, time_format):
+    assert jobs(f"{HEADER}{cell},1234.5,1,a", time_format) == JOBS[:1]
+
+
+def test_columns_can_be_named_and_a_duration_can_come_from_its_ends():
+    text = "when,start,end,cards,queue,lab\n5,10,70,2,x,\n"
+    assert jobs(text, submit="When", gpus="cards", queue="lab") == [(5, 60, 2, "default")]
+
+
+def test_sacct_gives_its_ended_jobs_without_their_steps():
+    found, notes = read_trace(SACCT, "t", {})
+    assert [(j.id, j.queue, j.duration, j.request.gpus, j.time_limit) for j in found] == [
+        ("7", "a", 86401, 4, 172800),
+        ("8_1", "b", 630, 2, None),
+        ("11", "b", 9, 0, None),
+    ]
+    assert notes == ["left out 2 jobs that never ran, or had not ended"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "t.csv is empty"),
+        (HEADER, "holds no jobs"),
+        (
+            "submit,duration,cards,queue\n1,1,1,a",
+            "line 1: no column gives the GPU count.*gpus=NAME",
+        ),
+        ("submit,duration,gpus,GPUs,queue\n", "two columns are called"),
+        (HEADER + "1,1,1,a\n\n2,1,1.5,a", "line 4: column 'gpus': '1.5' is not a whole number"),
+        (HEADER + "1,-1,1,a", "line 2: column 'duration'"),
+        (HEADER + "1,nan,1,a", "line 2: column 'duration'"),
+        (HEADER + "1,,1,a", "line 2: column 'duration': it is empty"),
+        (HEADER + "1,1,1", "line 2: it has 3 cells"),
+        (HEADER + "1,1,5,1,a", "line 2: it has 5 cells"),
+        (HEADER + '1,1,1,"a\n2,1,1,a\n', "line 2: .*quotation mark"),
+        (HEADER + ROWS + "soon,1,1,a", "line 4: .*'soon' is not a time"),
+        (HEADER + "1,1,1,a\nsoon,1,1,a", "line 3: .*'soon'"),
+        (HEADER + "02/03/2026 00:05,1,1,a", "line 2: .*the day or the month first"),
+        (HEADER + "13/03/2026,1,1,a\n03/13/2026,1,1,a", "the day or the month first"),
+        (HEADER + "46083.25,1,1,a", "--time-format spreadsheet"),
+        (HEADER + "1772409900000,1,1,a", "--time-format milliseconds"),
+        (HEADER.replace(",", ";") + "1;1.234;1;a", "line 2: .*could be 1.234 or 1234"),
+        ("submit,start,end,gpus,queue\n1,5,4,1,a", "line 2: it ends at '4', before"),
+    ],
+)
+def test_what_cannot_be_read_is_named_with_its_line(text, said):
+    with pytest.raises(Invalid, match=said):
+        jobs(text)
