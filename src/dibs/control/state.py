@@ -162,11 +162,7 @@ class State:
         self._paused = set(self.settling.until)
 
     def job_id_for(self, number: int) -> str:
-        """Scrambles the number one to one: ids never repeat, and differ from their first digit."""
-        mixed = (number + int(self.store.installation[:8], 16)) % 2**32
-        for odd_multiplier in (0x7FEB352D, 0x846CA68B):
-            mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
-        return f"{mixed ^ mixed >> 16:08x}"
+        return scrambled_id(self.store.installation, number)
 
     def find(self, job_id: str) -> Job | None:
         """Any job, as this batch has left it so far."""
@@ -280,6 +276,14 @@ class State:
             with self.store.read() as reader:
                 stored = reader.usage(wall - half_life * HALF_LIVES_REMEMBERED)
                 self.scheduler.apply(recent_use(chain(recent, stored), wall, self.now(), half_life))
+
+
+def scrambled_id(installation: str, number: int) -> str:
+    """One to one: ids never repeat, and differ from their first digit."""
+    mixed = (number + int(installation[:8], 16)) % 2**32
+    for odd_multiplier in (0x7FEB352D, 0x846CA68B):
+        mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
+    return f"{mixed ^ mixed >> 16:08x}"
 
 
 def likeness_of(job: Job) -> object:
