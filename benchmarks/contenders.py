@@ -98,7 +98,7 @@ class Dibs(Contender):
         self.run(DIBS, "submit", "--gpus", 0, "--", *command)
 
     def submit_by_api(self, command: Command) -> None:
-        self.client.submit(command, cwd=self.folder)
+        self.client.submit(command, gpus=0, cwd=self.folder)
 
     def submit_all(self, command: Command, count: int, then: Command) -> None:
         array = {"command": command, "array": f"1-{count}", "cwd": str(self.folder)}

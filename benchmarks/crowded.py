@@ -20,7 +20,7 @@ class CrowdedDibs(Dibs):
     def start(self) -> None:
         super().start()
         call = self.server.connection.call
-        self.client.submit(["true"], cwd=self.folder).wait()
+        self.client.submit(["true"], gpus=0, cwd=self.folder).wait()
         self.run(DIBS, "server", "stop")
         self._copy_the_ended_job()
         self.restart()

@@ -165,8 +165,7 @@ def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job]:
     )
     first = next(uncommitted, None)
     if first is None:
-        with state.store.read() as reader:
-            first_id = reader.submitted_with(caller.id, once.key)
+        first_id = state.store.submitted_with(caller.id, once.key)
         first = state.find(first_id) if first_id else None
     if first is None:
         return []

@@ -294,6 +294,9 @@ def _check_path(option: str, path: str) -> str:
 
 
 def _check_env(option: str, env: dict[str, str]) -> dict[str, str]:
+    names = "".join(env)
+    if "" not in env and "=" not in names and "\0" not in names + "".join(env.values()):
+        return env
     for name, value in env.items():
         # What follows an = in a name is most likely a value, and values are never shown.
         shown = quote(name.partition("=")[0])

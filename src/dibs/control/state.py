@@ -180,8 +180,7 @@ class State:
         """Payloads are large, so they stay in the store until one is needed."""
         if uncommitted := self.changes.payloads.get(job.payload_digest):
             return json.decode(uncommitted, type=Payload)
-        with self.store.read() as reader:
-            return reader.payload(job.payload_digest)
+        return self.store.payload(job.payload_digest)
 
     def members_of(self, group_id: str) -> dict[str, Status]:
         """By id, as this batch has left them so far. A retry stands in for its job."""

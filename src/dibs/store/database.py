@@ -1,15 +1,19 @@
 """What the store needs of a kind of database."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
-from typing import Protocol
+from typing import Any, Protocol
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Executable, Select
 
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid
 from dibs.store.sqlite_database import SqliteDatabase
+
+
+class Writing(Protocol):
+    def execute(self, statement: Executable, rows: Sequence[Mapping[str, Any]], /) -> object: ...
 
 
 class Database(Protocol):
@@ -29,7 +33,10 @@ class Database(Protocol):
     def reading(self) -> AbstractContextManager[Connection]:
         """A transaction that sees one snapshot."""
 
-    def writing(self, deletes_secrets: bool) -> AbstractContextManager[Connection]:
+    def look_up(self, statement: Select[Any], parameters: Mapping[str, object]) -> Any:
+        """One value or None, as quickly as it can be had. The statement must be a constant."""
+
+    def writing(self, deletes_secrets: bool) -> AbstractContextManager[Writing]:
         """A transaction that is durable once it is left."""
 
     def close(self) -> None: ...

@@ -37,10 +37,7 @@ from dibs.store.schema import (
     usage,
 )
 
-_PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("digest"))
-_BY_KEY = select(jobs.c.id).where(
-    jobs.c.user_id == bindparam("user_id"), jobs.c.idempotency_key == bindparam("key")
-)
+PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("digest"))
 
 _ALL = JobFilter()
 
@@ -183,13 +180,8 @@ class Reader:
     def newest_retry(self, job_id: str) -> str | None:
         return next(iter(self._ids(jobs.c.retry_of == job_id, _ALL, 1)), None)
 
-    def submitted_with(self, user_id: int, key: str) -> str | None:
-        """The id of the job that carries an idempotency key."""
-        found: str | None = self._connection.scalar(_BY_KEY, {"user_id": user_id, "key": key})
-        return found
-
     def payload(self, digest: str) -> Payload:
-        content = self._connection.execute(_PAYLOAD, {"digest": digest}).scalar_one()
+        content = self._connection.execute(PAYLOAD, {"digest": digest}).scalar_one()
         return json.decode(content, type=Payload)
 
     def events(self, job: Job) -> list[Event]:

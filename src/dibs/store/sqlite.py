@@ -82,10 +82,3 @@ def _rename_unless_taken(path: str, destination: str) -> None:
         if os.path.lexists(destination):
             raise FileExistsError(destination) from None
         os.rename(path, destination)
-
-
-def scrub_log(connection: Connection) -> None:
-    """Empties the write-ahead log, which would go on holding deleted secrets."""
-    driver = connection.connection.driver_connection
-    assert driver is not None
-    driver.execute("PRAGMA wal_checkpoint(TRUNCATE)")

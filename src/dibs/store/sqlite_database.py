@@ -2,15 +2,17 @@
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, Select
 from sqlalchemy.exc import DBAPIError
 
 from dibs.model.errors import Invalid, Unavailable
 from dibs.store import migrate, schema
-from dibs.store.sqlite import copy_database, open_engine, peek_schema, scrub_log
+from dibs.store.sqlite import copy_database, open_engine, peek_schema
+from dibs.store.sqlite_direct import Direct
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ class SqliteDatabase:
     def __init__(self, path: str) -> None:
         try:
             self._engine = _open_migrated(path)
+            self._direct = Direct(self._engine)
         except (DBAPIError, OSError, sqlite3.Error) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
             raise Invalid(f"cannot open the database {path}: {cause}") from None
@@ -39,17 +42,19 @@ class SqliteDatabase:
         with _reporting("read"), self._engine.connect() as connection:
             yield connection
 
+    def look_up(self, statement: Select[Any], parameters: Mapping[str, object]) -> Any:
+        with _reporting("read"):
+            return self._direct.scalar(statement, parameters)
+
     @contextmanager
-    def writing(self, deletes_secrets: bool) -> Iterator[Connection]:
-        with _reporting("write to"), self._engine.connect() as connection:
-            with connection.begin():
-                yield connection
-            if deletes_secrets:
-                # The deletion stands even if this fails.
-                with suppress(sqlite3.Error):
-                    scrub_log(connection)
+    def writing(self, deletes_secrets: bool) -> Iterator[Direct]:
+        with _reporting("write to"), self._direct.transaction():
+            yield self._direct
+        if deletes_secrets:
+            self._direct.scrub_log()
 
     def close(self) -> None:
+        self._direct.close()
         self._engine.dispose()
 
 
@@ -71,5 +76,6 @@ def _open_migrated(path: str) -> Engine:
 def _reporting(action: str) -> Iterator[None]:
     try:
         yield
-    except DBAPIError as error:
-        raise Unavailable(f"cannot {action} the database: {error.orig}") from None
+    except (DBAPIError, sqlite3.Error) as error:
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        raise Unavailable(f"cannot {action} the database: {cause}") from None

@@ -3,12 +3,22 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+
+from msgspec import json
+from sqlalchemy import bindparam, select
 
 from dibs.model.changes import Changes
 from dibs.model.errors import Standby
+from dibs.model.job import Payload
 from dibs.store.database import Database, database_at
-from dibs.store.reader import Reader
+from dibs.store.reader import PAYLOAD, Reader
+from dibs.store.schema import jobs
 from dibs.store.writer import write
+
+_BY_KEY = select(jobs.c.id).where(
+    jobs.c.user_id == bindparam("user_id"), jobs.c.idempotency_key == bindparam("key")
+)
 
 
 class Store:
@@ -17,6 +27,8 @@ class Store:
     def __init__(self, database: Database) -> None:
         """The database must have been taken."""
         self.database = database
+        # The jobs of a sweep share one, and a digest's payload never changes.
+        self.payload = lru_cache(maxsize=1)(self._read_payload)
         with self.read() as reader:
             known = reader.meta().get("installation")
         self.installation: str = known or secrets.token_hex(8)
@@ -42,6 +54,14 @@ class Store:
     def read(self) -> Iterator[Reader]:
         with self.database.reading() as connection:
             yield Reader(connection)
+
+    def submitted_with(self, user_id: int, key: str) -> str | None:
+        """The id of the job that carries an idempotency key."""
+        found: str | None = self.database.look_up(_BY_KEY, {"user_id": user_id, "key": key})
+        return found
+
+    def _read_payload(self, digest: str) -> Payload:
+        return json.decode(self.database.look_up(PAYLOAD, {"digest": digest}), type=Payload)
 
     def commit(self, changes: Changes) -> None:
         """Writes all of the changes durably, or none of them. If it raises, either may be so."""

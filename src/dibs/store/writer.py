@@ -1,12 +1,24 @@
 """The statements that store a transaction's changes."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from msgspec import structs
-from sqlalchemy import Connection, Executable, bindparam, delete, exists, insert, select, update
+from sqlalchemy import (
+    Column,
+    Executable,
+    Table,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    select,
+    update,
+)
 
 from dibs.model.changes import Changes
+from dibs.store.database import Writing
 from dibs.store.rows import (
     approval_row,
     attempt_row,
@@ -23,6 +35,7 @@ from dibs.store.schema import (
     events,
     jobs,
     meta,
+    metadata,
     payloads,
     queues,
     records,
@@ -33,9 +46,8 @@ from dibs.store.schema import (
 _NUMBER = bindparam("job_number", type_=jobs.c.number.type)
 _DIGEST = bindparam("digest", type_=payloads.c.digest.type)
 
-_INSERT_JOB, _INSERT_ATTEMPT, _INSERT_EVENT = insert(jobs), insert(attempts), insert(events)
+_INSERT = {table: insert(table) for table in metadata.tables.values()}
 _UPDATE_JOB = update(jobs).where(jobs.c.number == _NUMBER)
-_DELETE_ATTEMPTS = delete(attempts).where(attempts.c.job_number == _NUMBER)
 _INSERT_PAYLOAD = insert(payloads).from_select(
     ["digest", "content"],
     select(_DIGEST, bindparam("content", type_=payloads.c.content.type)).where(
@@ -45,73 +57,88 @@ _INSERT_PAYLOAD = insert(payloads).from_select(
 _DELETE_UNUSED_PAYLOAD = delete(payloads).where(
     payloads.c.digest == _DIGEST, ~exists().where(jobs.c.payload_digest == _DIGEST)
 )
-_INSERT_SUBMISSION, _INSERT_USAGE = insert(submissions), insert(usage)
+_DELETE_RECORD = delete(records).where(
+    records.c.kind == bindparam("old_kind"), records.c.key == bindparam("old")
+)
+_FORGET_SUBMISSIONS = delete(submissions).where(submissions.c.at < bindparam("cut"))
 
-Each = Callable[[Executable, list[dict[str, Any]]], None]
 
+class _Writer:
+    def __init__(self, connection: Writing) -> None:
+        self._connection = connection
 
-def write(connection: Connection, changes: Changes) -> None:
-    def each(statement: Executable, rows: list[dict[str, Any]]) -> None:
+    def each(self, statement: Executable, rows: list[dict[str, Any]]) -> None:
         if rows:
-            connection.execute(statement, rows)
+            self._connection.execute(statement, rows)
 
-    _write_jobs(each, changes)
-    _write_accounts(each, changes)
-    _write_records(each, changes)
+    def insert(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        self.each(_INSERT[table], rows)
+
+    def delete(self, key: Column[Any], values: Iterable[object]) -> None:
+        self.each(_deleting_by(key), [{"old": value} for value in values])
+
+
+@cache
+def _deleting_by(key: Column[Any]) -> Executable:
+    return delete(key.table).where(key == bindparam("old"))
+
+
+def write(connection: Writing, changes: Changes) -> None:
+    writer = _Writer(connection)
+    _write_jobs(writer, changes)
+    _write_accounts(writer, changes)
+    _write_records(writer, changes)
     if changes.deleted_jobs:
-        _delete_jobs(each, changes)
+        _delete_jobs(writer, changes)
 
 
-def _write_jobs(each: Each, changes: Changes) -> None:
+def _write_jobs(writer: _Writer, changes: Changes) -> None:
     new, changed = changes.new_jobs.values(), changes.changed_jobs.values()
-    each(_INSERT_PAYLOAD, [{"digest": d, "content": c} for d, c in changes.payloads.items()])
-    each(_INSERT_JOB, [job_row(job) for job in new])
-    each(_UPDATE_JOB, [job_state_row(job) for job in changed])
+    if new or changes.payloads:
+        contents = [{"digest": d, "content": c} for d, c in changes.payloads.items()]
+        writer.each(_INSERT_PAYLOAD, contents)
+        writer.insert(jobs, [job_row(job) for job in new])
+    if changed:
+        writer.each(_UPDATE_JOB, [job_state_row(job) for job in changed])
+        writer.delete(attempts.c.job_number, changes.changed_jobs)
     if edited := changes.edited_jobs:
-        each(_UPDATE_JOB, [job_edit_row(job) for job in changed if job.number in edited])
-        each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in set(edited.values())])
-    each(_DELETE_ATTEMPTS, [{"job_number": job.number} for job in changed])
-    each(_INSERT_ATTEMPT, [attempt_row(job, a) for job in (*new, *changed) for a in job.attempts])
-    each(_INSERT_EVENT, [structs.asdict(e) | {"job_number": n} for n, e in changes.events])
+        writer.each(_UPDATE_JOB, [job_edit_row(job) for job in changed if job.number in edited])
+        writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": old} for old in set(edited.values())])
+    writer.insert(attempts, [attempt_row(job, a) for job in (*new, *changed) for a in job.attempts])
+    writer.insert(events, [structs.asdict(e) | {"job_number": n} for n, e in changes.events])
     if changes.approvals:
-        by_id = approvals.c.id == bindparam("old")
-        each(delete(approvals).where(by_id), [{"old": old} for old in changes.approvals])
-        each(insert(approvals), [approval_row(a) for a in changes.approvals.values()])
+        writer.delete(approvals.c.id, changes.approvals)
+        writer.insert(approvals, [approval_row(a) for a in changes.approvals.values()])
 
 
-def _write_accounts(each: Each, changes: Changes) -> None:
-    each(
-        _INSERT_SUBMISSION, [{"user_id": u, "at": t, "jobs": n} for u, t, n in changes.submissions]
-    )
-    each(_INSERT_USAGE, [usage_row(used) for used in changes.usage])
+def _write_accounts(writer: _Writer, changes: Changes) -> None:
+    if counts := changes.submissions:
+        writer.insert(submissions, [{"user_id": u, "at": t, "jobs": n} for u, t, n in counts])
+    if changes.usage:
+        writer.insert(usage, [usage_row(used) for used in changes.usage])
     if changes.audit:
-        each(insert(audit), [structs.asdict(entry) for entry in changes.audit])
+        writer.insert(audit, [structs.asdict(entry) for entry in changes.audit])
     if (cut := changes.submissions_forgotten_before) is not None:
-        each(delete(submissions).where(submissions.c.at < bindparam("cut")), [{"cut": cut}])
+        writer.each(_FORGET_SUBMISSIONS, [{"cut": cut}])
 
 
-def _write_records(each: Each, changes: Changes) -> None:
+def _write_records(writer: _Writer, changes: Changes) -> None:
     if changed := changes.queues:
-        each(delete(queues).where(queues.c.name == bindparam("old")), [{"old": n} for n in changed])
-        each(insert(queues), [{"name": n, "body": to_json(q)} for n, q in changed.items() if q])
+        writer.delete(queues.c.name, changed)
+        writer.insert(queues, [{"name": n, "body": to_json(q)} for n, q in changed.items() if q])
     if changes.records:
-        named = (records.c.kind == bindparam("old_kind")) & (records.c.key == bindparam("old"))
-        each(delete(records).where(named), [{"old_kind": k, "old": n} for k, n in changes.records])
+        writer.each(_DELETE_RECORD, [{"old_kind": k, "old": n} for k, n in changes.records])
         kept = ((*name, body) for name, body in changes.records.items() if body is not None)
-        each(insert(records), [{"kind": k, "key": n, "body": to_json(b)} for k, n, b in kept])
+        writer.insert(records, [{"kind": k, "key": n, "body": to_json(b)} for k, n, b in kept])
     if changes.meta:
-        each(delete(meta).where(meta.c.key == bindparam("old")), [{"old": k} for k in changes.meta])
-        each(insert(meta), [{"key": k, "value": to_json(v)} for k, v in changes.meta.items()])
+        writer.delete(meta.c.key, changes.meta)
+        writer.insert(meta, [{"key": k, "value": to_json(v)} for k, v in changes.meta.items()])
 
 
-def _delete_jobs(each: Each, changes: Changes) -> None:
+def _delete_jobs(writer: _Writer, changes: Changes) -> None:
     deleted = changes.deleted_jobs
-    numbers = [{"job_number": job.number} for job in deleted]
-    each(delete(jobs).where(jobs.c.number == _NUMBER), numbers)
-    each(_DELETE_ATTEMPTS, numbers)
-    each(delete(events).where(events.c.job_number == _NUMBER), numbers)
-    each(
-        delete(approvals).where(approvals.c.job_id == bindparam("old")),
-        [{"old": job.id} for job in deleted if job.approval_id],
-    )
-    each(_DELETE_UNUSED_PAYLOAD, [{"digest": d} for d in {job.payload_digest for job in deleted}])
+    for key in (jobs.c.number, attempts.c.job_number, events.c.job_number):
+        writer.delete(key, [job.number for job in deleted])
+    writer.delete(approvals.c.job_id, [job.id for job in deleted if job.approval_id])
+    digests = {job.payload_digest for job in deleted}
+    writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in digests])

@@ -8,10 +8,11 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Select
 
 from dibs.model.changes import Changes
 from dibs.model.db_url import without_password
@@ -84,6 +85,10 @@ class PostgresDatabase:
         except FAILURES as error:
             kind = DatabaseAway if may_pass(error) else Unavailable
             raise kind(f"cannot read the database: {cause_of(error)}") from None
+
+    def look_up(self, statement: Select[Any], parameters: Mapping[str, object]) -> Any:
+        with self.reading() as connection:
+            return connection.scalar(statement, parameters)
 
     @contextmanager
     def writing(self, deletes_secrets: bool) -> Iterator[Connection]:

@@ -1,0 +1,69 @@
+"""Runs SQLAlchemy's statements on SQLite's own driver, compiling each only once.
+
+SQLAlchemy's execution costs several times what SQLite's does, and stands between any two jobs.
+The driver takes every type of the schema as it is.
+"""
+
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from operator import itemgetter
+from typing import Any
+
+from sqlalchemy import ClauseElement, Engine
+from sqlalchemy.sql.compiler import SQLCompiler
+
+Row = Mapping[str, Any]
+
+
+class Direct:
+    """One connection, for one thread at a time. Its statements must be constants."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._dialect, self._pooled = engine.dialect, engine.raw_connection()
+        assert self._pooled.driver_connection is not None
+        self._driver: sqlite3.Connection = self._pooled.driver_connection
+        self._using = threading.Lock()
+        self._compiled: dict[tuple[object, ...], tuple[str, Callable[[Row], Any]]] = {}
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._using:
+            try:
+                self._driver.execute("BEGIN")
+                yield
+                self._driver.commit()
+            except BaseException:
+                self._driver.rollback()
+                raise
+
+    def execute(self, statement: Any, rows: Sequence[Row], /) -> None:
+        """Within a transaction. The rows have the same keys."""
+        sql, values_of = self._compile(statement, rows[0])
+        self._driver.executemany(sql, map(values_of, rows))
+
+    def scalar(self, statement: ClauseElement, parameters: Row) -> Any:
+        sql, values_of = self._compile(statement, parameters)
+        with self._using:
+            found = self._driver.execute(sql, values_of(parameters)).fetchall()
+        return found[0][0] if found else None
+
+    def scrub_log(self) -> None:
+        """Empties the write-ahead log, which would go on holding deleted secrets."""
+        with self._using, suppress(sqlite3.Error):  # the deletion stands even if this fails
+            self._driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    def close(self) -> None:
+        self._pooled.close()
+
+    def _compile(self, statement: ClauseElement, row: Row) -> tuple[str, Callable[[Row], Any]]:
+        if (key := (statement, *row)) not in self._compiled:
+            compiled = statement.compile(
+                dialect=self._dialect, column_keys=list(row), for_executemany=True
+            )
+            assert isinstance(compiled, SQLCompiler)
+            first, *others = compiled.positiontup or []
+            values_of = itemgetter(first, *others) if others else lambda row: (row[first],)
+            self._compiled[key] = str(compiled), values_of
+        return self._compiled[key]
