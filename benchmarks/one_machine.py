@@ -1,4 +1,4 @@
-"""The gaps between jobs, the cost of `dibs list`, and what an idle server uses.
+"""The gaps between jobs, the cost of `dibs list` and of a sweep, and what an idle server uses.
 
 .venv/bin/python benchmarks/one_machine.py
 """
@@ -77,6 +77,20 @@ def listing(server: Server) -> list[Figure]:
     ]
 
 
+def sweep(server: Server) -> list[Figure]:
+    """Until the reply, which comes after the commit."""
+    values = {"lr": list(range(100)), "seed": list(range(100))}
+    job = {"command": ["sleep", "600", "{lr}", "{seed}"], "gpus": 1, "sweep": values}
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        reply = server.connection.call("POST", "/api/v1/jobs", job | {"inherited_env": server.env})
+        times.append(time.perf_counter() - began)
+        assert len(reply["job_ids"]) == 10_000
+        server.connection.call("POST", "/api/v1/cancel", {"jobs": [reply["group_id"]]})
+    return [Figure("accepting a sweep of 10,000 jobs, median", median(times), "s", at_most=1)]
+
+
 def idling(server: Server) -> list[Figure]:
     """The server, with the keepers' parent and the spare keeper."""
     itself = psutil.Process(server.pid)
@@ -99,5 +113,5 @@ def idling(server: Server) -> list[Figure]:
 if __name__ == "__main__":
     with private_server("a100:1") as running:
         figures = gap_between_jobs(running) + gap_after_eviction(running)
-        figures += listing(running) + idling(running)
+        figures += listing(running) + idling(running) + sweep(running)
     sys.exit(report(figures))

@@ -19,9 +19,24 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 def run_page(lab, name):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+    return run_blocks(lab, blocks)
+
+
+def run_blocks(lab, blocks, **env):
     (lab.work / "examples").symlink_to(ROOT / "examples")
-    env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    env["PATH"] = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     return lab.dibs("-ec", "".join(blocks), program=["bash"], env=env).stdout
+
+
+def test_the_commands_of_the_readme_run(idle):
+    """`test_installing` runs the first block, which sets dibs up."""
+    _, *blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    for name in ("train", "eval"):
+        script = f"import os; print('{name} on', os.environ['CUDA_VISIBLE_DEVICES'])"
+        (idle.work / f"{name}.py").write_text(script)
+    shown = run_blocks(idle, blocks, DIBS_SIMULATE_GPUS="a100:4", BROWSER="true")
+    assert "eval on" in shown
+    assert "train on 0,1" in shown
 
 
 def test_the_tutorial_runs(idle):

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import dibs
 from dibs.client import snapshot
 from dibs.client.checkout import head_commit
 from dibs.model.errors import TooLarge
@@ -64,6 +65,17 @@ def test_tonights_edits_reach_a_waiting_job_only_without_a_snapshot(shared, proj
     assert "1 file changed before it started: src/train.sh" in shown
     shared.dibs("submit", "--snapshot", "-g", "9", "--", "true", code=1, **here)
     assert os.listdir(shared.home / "trees") == [copy.name]
+
+
+def test_the_sdk_takes_a_snapshot_and_a_new_commit_is_no_new_request(shared, project, monkeypatch):
+    monkeypatch.setenv("DIBS_SNAPSHOT_ROOT", str(project.parent / "copies"))
+    client, command = dibs.Client(shared.url), ["sh", "src/train.sh"]
+    first = client.submit(command, cwd=project, idempotency_key="once")
+    git(project, "commit", "-q", "--allow-empty", "-m", "second")
+    assert client.submit(command, cwd=project, idempotency_key="once").id == first.id
+    job = shared.wait(client.submit(command, cwd=project, snapshot=True).id)
+    assert (job["snapshot_of"], job["status"]) == (str(project), "completed")
+    assert job["git_commit"] == git(project, "rev-parse", "HEAD")
 
 
 def test_the_commit_is_found_however_git_keeps_it(project, tmp_path):

@@ -110,6 +110,7 @@ def run(detach: bool, any_port: bool, **flags: Any) -> None:
     from dibs.server.run import run as run_server
 
     gc.freeze()
+    gc.set_threshold(10_000, 10, 50)  # a full pass over a long backlog stops everything
     gc.enable()
     with logging_a_fatal_error():
         try:

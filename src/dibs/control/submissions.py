@@ -46,7 +46,8 @@ class Submissions:
 
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
-        once = _idempotency(key, submission)
+        # A script that is run again after a commit still means the same jobs.
+        once = _idempotency(key, replace(submission, git_root=None, git_commit=None))
         return await self._admit(caller, caller, lambda: self._drafts(caller, submission), once)
 
     async def submit_batch(

@@ -20,7 +20,7 @@ class JobFiles:
 
     def log_path(self, job_id: str, attempt: int, rank: int = 0) -> str:
         name = f"{job_id}.{attempt}.ranks/{rank}.log" if rank else f"{job_id}.{attempt}.log"
-        return os.path.join(self._logs, name)
+        return f"{self._logs}/{name}"
 
     def snapshot_folder(
         self, job_id: str, attempt: int, for_other_account: bool, nth: int = 0
@@ -63,7 +63,7 @@ class JobFiles:
         """Before a launch. A restored database gives out ids and attempts that have had a log."""
         path = self.log_path(ref.job_id, ref.number, ref.rank)
         with suppress(OSError):
-            if os.path.getsize(path):
+            if os.access(path, os.F_OK) and os.path.getsize(path):
                 os.replace(path, f"{path}.old")
 
     def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int:

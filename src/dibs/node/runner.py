@@ -4,6 +4,7 @@ A normal exit, a dead keeper and a restart all come to `_examine`, which reads t
 """
 
 import asyncio
+import json
 import logging
 import os
 import secrets
@@ -12,12 +13,15 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
+
 from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import MARKER, Order, Record, State
 from dibs.node.logs import JobFiles
 from dibs.node.pool import KeeperPool
+from dibs.node.spares import Spares
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +51,8 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._pool = KeeperPool()
         self._boot = read_boot_id()
+        self._spares = Spares(f"{records}.spare")
+        self._untouched: set[str] = set()  # ended under one keeper, so no other has it open
 
     def new_handle(self) -> str:
         return new_handle(self._boot)
@@ -54,8 +60,10 @@ class Runner:
     def start(self, launch: Launch) -> None:
         """Raises OSError if the machine cannot take it now, and then nothing has started."""
         ref = launch.ref
-        Record.create(self._path(ref), self._order(launch))
-        self._pool.hand_over(self._path(ref), lambda: self._examine(ref))
+        path, content = self._path(ref), Record.content(_encoded(self._order(launch)))
+        if not self._spares.become(path, content):
+            Record.create(path, content)
+        self._pool.hand_over(path, lambda: self._examine(ref, first_keeper=True))
 
     def stop(self, ref: AttemptRef) -> None:
         try:
@@ -79,8 +87,11 @@ class Runner:
 
     def release(self, ref: AttemptRef) -> None:
         """Its end is committed, so the record may go."""
-        with suppress(OSError):
-            os.unlink(self._path(ref))
+        path = self._path(ref)
+        if not (ref.handle in self._untouched and self._spares.keep(path)):
+            with suppress(OSError):
+                os.unlink(path)
+        self._untouched.discard(ref.handle)
 
     def release_all_but(self, refs: list[AttemptRef]) -> None:
         """Removes the records that a crash left between a commit and its `release`."""
@@ -91,15 +102,19 @@ class Runner:
                     os.unlink(record.path)
 
     def _path(self, ref: AttemptRef) -> str:
-        return os.path.join(self._records, ref.handle)
+        return f"{self._records}/{ref.handle}"
 
-    def _examine(self, ref: AttemptRef, recovering: bool = False) -> None:
+    def _examine(
+        self, ref: AttemptRef, recovering: bool = False, first_keeper: bool = False
+    ) -> None:
         try:
             ended = self._read_end(ref)
         except OSError as error:
             log.error("job %s: cannot read its record, and will try again: %s", ref.job_id, error)
             self._loop.call_later(_RETRY_SECONDS, self._examine, ref)
             return
+        if ended and first_keeper and ended.ending is Ending.EXITED:
+            self._untouched.add(ref.handle)
         if ended and ended.ending is Ending.UNSTARTED and not recovering:
             # Whatever kept it from starting may do so again at once.
             self._loop.call_later(_RETRY_SECONDS, self._report, ended)
@@ -120,7 +135,7 @@ class Runner:
             if not os.path.exists(self._files.log_path(ref.job_id, ref.number, ref.rank)):
                 return unstarted
             # It did start, and someone removed its record. Its processes must still be found.
-            Record.create(path, self._sweeping_order(ref), claimed=True)
+            Record.create(path, Record.content(_encoded(self._sweeping_order(ref)), claimed=True))
         with Record(path) as record:
             if not record.lock(wait=False):
                 threading.Thread(target=self._await_release, args=(ref,), daemon=True).start()
@@ -145,7 +160,8 @@ class Runner:
 
     def _order(self, launch: Launch) -> Order:
         ref = launch.ref
-        env = {_native(name): _native(value) for name, value in launch.env.items()}
+        if not "".join([*(env := launch.env), *env.values()]).isascii():
+            env = {_native(name): _native(value) for name, value in env.items()}
         return {
             "handle": ref.handle,
             "command": [_native(word) for word in launch.command],
@@ -176,6 +192,13 @@ class Runner:
             stop_signal="SIGTERM",
         )
         return self._order(nothing)
+
+
+def _encoded(order: Order) -> bytes:
+    try:
+        return msgspec.json.encode(order)
+    except UnicodeError:  # only the standard library's carries bytes that are not UTF-8
+        return json.dumps(order).encode()
 
 
 def _native(text: str) -> str:

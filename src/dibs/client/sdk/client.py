@@ -11,7 +11,7 @@ from dibs.client.jobs import list_jobs
 from dibs.client.sdk.group import Group
 from dibs.client.sdk.job import Job, job_of
 from dibs.client.sdk.options import SubmitOptions, Word, axes, submission
-from dibs.client.sdk.sending import send, tell
+from dibs.client.sdk.sending import send_new, tell
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.text import quote
 
@@ -33,12 +33,13 @@ class Client:
         command: Sequence[Word],
         *,
         shell: bool = False,
+        snapshot: bool = False,
         idempotency_key: str | None = None,
         **options: Unpack[SubmitOptions],
     ) -> Job:
         """Queues a command, with this process's directory and environment."""
         connection, body = self._connect(), submission(command, shell, options)
-        return Job(connection, send(connection, "/api/v1/jobs", body, idempotency_key)["job_id"])
+        return Job(connection, send_new(connection, body, snapshot, idempotency_key)["job_id"])
 
     def sweep(
         self,
@@ -48,12 +49,13 @@ class Client:
         array: Sequence[int] | str | None = None,
         max_parallel: int | None = None,
         shell: bool = False,
+        snapshot: bool = False,
         idempotency_key: str | None = None,
         **options: Unpack[SubmitOptions],
     ) -> Group:
         """Queues a job for each combination, with `{name}` and `{index}` filled in."""
         body = submission(command, shell, options) | axes(values, array, max_parallel)
-        reply = send(connection := self._connect(), "/api/v1/jobs", body, idempotency_key)
+        reply = send_new(connection := self._connect(), body, snapshot, idempotency_key)
         return Group(connection, reply["group_id"])
 
     def group(self, reference: str) -> Group:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from dibs.client.connection import Connection, Query
+from dibs.client.origin import commit_of, in_snapshot
 from dibs.model.errors import Invalid, Malformed, TooLarge
 from dibs.model.text import printable
 
@@ -28,6 +29,16 @@ def send(
     for warning in reply["warnings"]:
         tell(warning)
     return reply
+
+
+def send_new(connection: Connection, body: dict[str, Any], snapshot: bool, key: str | None) -> Any:
+    body = body | commit_of(body)
+    if not snapshot:
+        return send(connection, "/api/v1/jobs", body, key)
+    if key is not None:
+        raise Invalid("each snapshot is a new one, so it takes no idempotency_key")
+    with in_snapshot(body, tell) as (moved, _):
+        return send(connection, "/api/v1/jobs", moved, key)
 
 
 def tell(notice: str) -> None:

@@ -107,7 +107,6 @@ class Attempt:
                     order["command"],
                     cwd=order["cwd"],
                     env=account.plain_env | order["env"] if account else order["env"],
-                    stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,

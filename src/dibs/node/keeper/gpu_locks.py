@@ -31,6 +31,9 @@ def is_locked(path: str) -> bool:
 @contextmanager
 def holding(paths: list[str]) -> Iterator[bool]:
     """Yields whether it got them all. A lock that cannot even be opened holds nobody back."""
+    if not paths:
+        yield True
+        return
     with ExitStack() as held:
         fds = []
         for path in sorted(paths):

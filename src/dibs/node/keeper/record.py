@@ -48,6 +48,7 @@ class Order(TypedDict):
 
 class State(TypedDict, total=False):
     version: int
+    handle: str  # files are used again, and a power cut may bring back an earlier content
     cgroup: str | None
     pid: int
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
@@ -64,13 +65,16 @@ class State(TypedDict, total=False):
 
 class Record:
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self._handle = path, path.rpartition("/")[2]
         self._fd = os.open(path, os.O_RDWR)
 
     @staticmethod
-    def create(path: str, order: Order, claimed: bool = False) -> None:
+    def content(order: bytes, claimed: bool = False) -> bytes:
         head = bytes(_PID_AT) + (-claimed).to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
-        content = head.ljust(_ORDER_AT, b"\0") + json.dumps(order).encode()
+        return head.ljust(_ORDER_AT, b"\0") + order
+
+    @staticmethod
+    def create(path: str, content: bytes) -> None:
         try:
             if not os.path.isdir(folder := os.path.dirname(path)):
                 os.makedirs(folder, exist_ok=True)
@@ -135,16 +139,15 @@ class Record:
         return order
 
     def state(self) -> State:
+        text = os.pread(self._fd, _ORDER_AT - _STATE_AT, _STATE_AT).partition(b"\0")[0]
         try:
-            state: State = json.loads(
-                os.pread(self._fd, _ORDER_AT - _STATE_AT, _STATE_AT).rstrip(b"\0")
-            )
-        except ValueError:  # not written yet, or torn by a power cut
+            state: State = json.loads(text.decode()) if text else {}
+        except ValueError:  # torn by a power cut
             return {}
-        return state
+        return state if state.get("handle", self._handle) == self._handle else {}
 
     def write_state(self, state: State) -> None:
-        state["version"] = VERSION
+        state["version"], state["handle"] = VERSION, self._handle
         if "error" in state:
             state["error"] = state["error"][:_LONGEST_ERROR]
         text = json.dumps(state).encode()

@@ -3,7 +3,6 @@
 import os
 import select
 import signal
-from contextlib import suppress
 
 from dibs.node.keeper.record import DOORBELL
 
@@ -23,7 +22,7 @@ class Signals:
         """Returns early on a signal. True if the descriptor has something to read."""
         watched = [self._wakeups] if readable is None else [self._wakeups, readable]
         ready, _, _ = select.select(watched, [], [], min(max(seconds, 0), _LONGEST_SLEEP))
-        with suppress(BlockingIOError):
+        if self._wakeups in ready:
             os.read(self._wakeups, 4096)
         return readable in ready
 
