@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.lab import ROOT
 
-pytestmark = pytest.mark.sqlite_only  # they install no extra
+# They install no driver, and how long pip takes depends on the network.
+pytestmark = [pytest.mark.sqlite_only, pytest.mark.timeout(900)]
 
 HELLO = ("run", "--", "python3", "-c", 'print("hello")')
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.lab import ROOT
 
+pytestmark = pytest.mark.timeout(900)  # the first use installs the client
+
 CLIENT = [str(ROOT / "tests" / "tools" / "simpletuner-client"), "jobs"]
 
 

@@ -84,10 +84,11 @@ class Lab:
         return self.spawn([*program, *words], **options)
 
     def dibs(self, *args, code=0, input=None, **options):
+        """A command that hangs is left to the test's own time limit."""
         if input is not None:
             options["stdin"] = subprocess.PIPE
         child = self.popen(*args, **options)
-        out, err = child.communicate(input, timeout=150)
+        out, err = child.communicate(input)
         assert "Traceback" not in str(err), err
         assert code in (None, child.returncode), f"exit {child.returncode}: {out} {err}"
         return subprocess.CompletedProcess(args, child.returncode, out, err)

@@ -64,7 +64,7 @@ class TeamLab(Lab):
 
 
 @contextmanager
-def team_lab(db):
+def team_lab(db=None):
     lab = TeamLab(db)
     try:
         yield lab
