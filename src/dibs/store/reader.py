@@ -22,7 +22,7 @@ from dibs.model.approvals import Approval, ApprovalStatus
 from dibs.model.job import Event, Job, JobFilter, JobSpec, Payload
 from dibs.model.queue import Queue
 from dibs.model.states import Outcome, Status
-from dibs.store.rows import attempt_from, job_from, spec_from
+from dibs.store.rows import JOB_COLUMNS, attempt_from, job_from, spec_from
 from dibs.store.schema import (
     approvals,
     attempts,
@@ -39,7 +39,9 @@ from dibs.store.schema import (
 
 PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("digest"))
 
+_JOBS = select(*JOB_COLUMNS)
 _ALL = JobFilter()
+_ROWS_AT_A_TIME = 1000
 
 T = TypeVar("T")
 
@@ -111,19 +113,19 @@ class Reader:
         return self._connection.scalar(select(func.max(jobs.c.number))) or 0
 
     def job(self, job_id: str) -> Job | None:
-        found = self._load(select(jobs).where(jobs.c.id == job_id))
+        found = self._load(_JOBS.where(jobs.c.id == job_id))
         return found[0] if found else None
 
     def jobs(
         self, wanted: JobFilter, limit: int | None = None, offset: int = 0, newest: bool = True
     ) -> list[Job]:
         order = jobs.c.number.desc() if newest else jobs.c.number
-        query = select(jobs).where(*_conditions(wanted)).order_by(order)
+        query = _JOBS.where(*_conditions(wanted)).order_by(order)
         return self._load(query.limit(limit).offset(offset))
 
     def numbered(self, numbers: Sequence[int]) -> list[Job]:
         """In that order."""
-        found = self._load(select(jobs).where(jobs.c.number.in_(numbers)))
+        found = self._load(_JOBS.where(jobs.c.number.in_(numbers)))
         return sorted(found, key=lambda job: numbers.index(job.number))
 
     def narrowed(
@@ -197,8 +199,8 @@ class Reader:
         return self._connection.scalars(newest_first.where(condition, *_conditions(wanted))).all()
 
     def _load(self, query: Select[Any]) -> list[Job]:
-        rows = self._connection.execute(query).mappings()
-        found = {row["number"]: job_from(row) for row in rows}
+        portions = self._connection.execute(query).partitions(_ROWS_AT_A_TIME)
+        found = {job.number: job for rows in portions for job in map(job_from, rows)}
         if any(job.started_at is not None for job in found.values()):
             theirs = attempts.c.job_number.in_(query.with_only_columns(jobs.c.number))
             in_order = select(attempts).where(theirs).order_by(attempts.c.number)

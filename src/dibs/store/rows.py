@@ -1,5 +1,6 @@
 """Objects as rows, and back."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,9 +13,17 @@ from dibs.model.cloud import Remote
 from dibs.model.job import Attempt, Dependency, Job, JobSpec, Part
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
+from dibs.store.schema import jobs
 
 _LIST_COLUMNS = ("nodes", "gpus", "gpu_uuids")
-_NOT_JOB_FIELDS = ("user_name", "name", "queue", "provider")
+_SPECS = json.Decoder(JobSpec)
+_STATUSES = {status.value: status for status in Status}
+_DECODED_FIELDS = ("spec", "status", "awaits")
+_PLAIN_FIELDS = [f for f in Job.__struct_fields__ if f not in (*_DECODED_FIELDS, "attempts")]
+JOB_COLUMNS = [
+    jobs.c["user_name" if field == "user" else field]
+    for field in (*_DECODED_FIELDS, *_PLAIN_FIELDS)
+]
 
 
 def job_row(job: Job) -> dict[str, Any]:
@@ -60,13 +69,15 @@ def _awaits(job: Job) -> str | None:
     return to_json(job.awaits) if job.awaits else None
 
 
-def job_from(row: RowMapping) -> Job:
-    fields = {key: value for key, value in row.items() if key not in _NOT_JOB_FIELDS}
-    fields.update(user=row["user_name"], spec=spec_from(row["spec"]), status=Status(row["status"]))
-    fields["awaits"] = (
-        json.decode(row["awaits"], type=tuple[Dependency, ...]) if row["awaits"] else ()
+def job_from(row: Sequence[Any]) -> Job:
+    """From the `JOB_COLUMNS`."""
+    spec, status, awaits, *plain = row
+    return Job(
+        spec=spec_from(spec),
+        status=_STATUSES[status],
+        awaits=json.decode(awaits, type=tuple[Dependency, ...]) if awaits else (),
+        **dict(zip(_PLAIN_FIELDS, plain, strict=True)),
     )
-    return Job(**fields)
 
 
 def attempt_row(job: Job, attempt: Attempt) -> dict[str, Any]:
@@ -107,4 +118,4 @@ def to_json(value: object) -> str:
 
 @lru_cache(maxsize=256)
 def spec_from(text: str) -> JobSpec:
-    return json.decode(text, type=JobSpec)
+    return _SPECS.decode(text)
