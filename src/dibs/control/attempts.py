@@ -37,7 +37,6 @@ def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> No
 
 def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     """One replica has ended. Returns the nodes of its attempt, or none if that is old news."""
-    state.effects.releases.append(report.ref)
     if (found := running(state, report.ref)) is None:
         return ()
     job, attempt = found

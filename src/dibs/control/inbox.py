@@ -19,6 +19,8 @@ from dibs.model.node import Place
 def take(state: State, report: Report) -> None:
     match report:
         case AttemptEnded():
+            # Only here: an attempt that is given up may yet be adopted back, even in this turn.
+            state.effects.releases.append(report.ref)
             nodes = attempts.end(state, report)
             if nodes and report.ref.place is Place.WORKER:
                 worker_reports.replica_ended(state, report)

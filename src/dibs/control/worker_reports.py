@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dibs.backends import Greeting
 from dibs.control import attempts, launch_failures
-from dibs.control.state import State, live_refs, ref_to
+from dibs.control.state import State, live_refs, ref_to, ticket_for
 from dibs.model import wire
 from dibs.model.errors import Invalid
 from dibs.model.job import SYSTEM, Job
@@ -17,6 +17,7 @@ from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
 from dibs.model.units import format_duration
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
+from dibs.scheduler.changes import Slot
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +104,7 @@ def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
         if _can_go_on(state, job, ref):
             _adopt_back(state, job)
         else:
+            _disown(state, job, ref)
             expected.append((ref, wire.Known(ref.handle, stop=True, stale=True)))
     fenced = set()
     for job, ref in _replicas_on(state, worker):
@@ -129,12 +131,25 @@ def _owner_of(state: State, worker: Worker, handle: str) -> tuple[Job, AttemptRe
 def _can_go_on(state: State, job: Job, ref: AttemptRef) -> bool:
     """It was given up for its worker's silence, and nothing has happened to its job since."""
     attempt = job.attempts[-1]
-    if job.status is not Status.PENDING or job.held or attempt.number != ref.number:
+    if job.status is not Status.PENDING or job.held or job.awaits or attempt.number != ref.number:
         return False
     part, holders = attempt.parts[0], state.scheduler.machines[ref.node].holders
     untouched = attempt.outcome is Outcome.LOST and not attempt.stopping and len(attempt.parts) == 1
     # A fenced one too: it may have finished in time, and if it was stopped, its keeper says so.
-    return untouched and part.cut_off and holders.keys().isdisjoint(part.gpu_uuids)
+    if not (untouched and part.cut_off and holders.keys().isdisjoint(part.gpu_uuids)):
+        return False
+    # Other jobs may have been let into the quota that it left.
+    slot = Slot(ref.node, part.gpu_uuids)
+    within_caps = state.scheduler.within_caps(ticket_for(job), (slot,))
+    return within_caps and state.prerequisites.groups.has_room_for(job)
+
+
+def _disown(state: State, job: Job, ref: AttemptRef) -> None:
+    """Once it is told to stop, its exit code says nothing, so no later return may adopt it."""
+    part = job.attempts[ref.number - 1].parts[ref.rank]
+    if part.cut_off and not job.ended:
+        part.cut_off = False
+        state.changes.changed_jobs[job.number] = job
 
 
 def _adopt_back(state: State, job: Job) -> None:

@@ -105,6 +105,12 @@ class Account:
         reach = self.reach.get(resource, 0)
         return (room, whose) if room <= reach else (reach, root)
 
+    def stated_headroom(self, resource: str) -> int:
+        """The same, for a job that brings its node along."""
+        root = self.lineage[-1]
+        stated = root.queue.capability.get(resource, _UNLIMITED)
+        return min(self._headroom(resource, self.lineage[:-1])[0], stated - root.use[resource])
+
     def headroom_at_best(self, resource: str) -> tuple[int, "Account"]:
         """The same, if nothing else ran at all."""
         return self.reach.get(resource, 0), self.lineage[-1]

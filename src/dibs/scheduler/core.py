@@ -155,6 +155,16 @@ class Scheduler:
         self._books.bring_up_to_date()
         return None if ticket.in_cloud else why_never(self._books, ticket)
 
+    def within_caps(self, ticket: Ticket, placement: changes.Placement) -> bool:
+        """For a job that is in its place already: whether the stated caps leave it room."""
+        books = self._books
+        books.bring_up_to_date()
+        booking = books.price(ticket, placement, 0.0)
+        return not books.over_user_cap(ticket) and all(
+            amount <= booking.account.stated_headroom(resource)
+            for resource, amount in booking.charge.items()
+        )
+
     def gpu_kinds(self, request: Request) -> list[Kind]:
         """Those that the request could be given."""
         return self._books.cluster.kinds(request)

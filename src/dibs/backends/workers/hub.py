@@ -230,6 +230,9 @@ class Hub:
             if now - before - pause > self._timeout / 4 or not self.may_renew_leases():
                 self._start_waiting_anew()
             for worker_id, contact in self._contacts.items():
+                # Nor is it silent while it waits for a welcome that cannot be committed.
+                if contact.heard_at is not None and contact.link and not contact.link.name:
+                    contact.heard_at = now
                 patience = max(self._timeout, contact.lease if contact.fenced else 0.0)
                 if contact.heard_at is not None and now - contact.heard_at > patience:
                     contact.heard_at = None

@@ -57,6 +57,10 @@ class Groups:
                 del self._groups[job.group_id]
         return False
 
+    def has_room_for(self, job: Job) -> bool:
+        group = self._groups.get(job.group_id or "")
+        return group is None or len(group.through) - (job.id in group.through) < group.limit
+
     def set_limit(self, group_id: str, limit: int) -> None:
         self._groups[group_id].limit = limit
         self._with_room.add(group_id)
