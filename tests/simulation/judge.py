@@ -1,0 +1,240 @@
+"""The promises, checked at each step that could break one.
+
+It goes by what the machines did, what people were told and the database's rows, and never by the
+server's memory.
+"""
+
+import json
+from collections import Counter, defaultdict
+from functools import lru_cache
+from typing import NamedTuple
+
+from dibs.model import wire
+from tests.simulation.people import CAPABILITY, GUARANTEE, PARENT
+
+_ENDED = ("completed", "failed", "cancelled")
+_loads = lru_cache(maxsize=512)(json.loads)
+
+
+class Job(NamedTuple):
+    number: int
+    id: str
+    status: str
+    held: bool
+    user_id: int
+    group_id: str | None
+    retry_of: str | None
+    spec: str
+
+    def asked(self, option):
+        return _loads(self.spec).get(option)
+
+
+class Replica(NamedTuple):
+    job: Job  # as it was when the attempt was committed
+    attempt: int
+    rank: int
+    node: str
+    fenced: bool
+
+
+class Judge:
+    def __init__(self, world, rows):
+        self._world, self._rows, self._fail = world, rows, world.timeline.fail
+        self._timeout = world.settings["worker_timeout_seconds"]
+        self.jobs, self._replicas, self._runs = {}, {}, {}  # by id; by handle; by handle
+        self._running = set()  # the handles of attempts that have not ended, as they are stored
+        self._acknowledged, self._cancelled, self.may_be_cancelled = set(), set(), set()
+        self._heard = {}  # when the server last answered each worker
+        self._given_up = set()  # handles
+        self.excused, self.removed = set(), set()  # handles that may be lost; workers
+        self.outcomes = defaultdict(list)  # of each job's attempts, once the books are closed
+        self.seen, self._events_told = Counter(), 0
+
+    def unfinished(self):
+        waiting = [job.id for job in self.jobs.values() if job.status not in _ENDED]
+        return waiting or [str(run) for run in self._living()]
+
+    # What people were told
+
+    def acknowledged(self, job_id):
+        self._acknowledged.add(job_id)
+        if job_id not in self.jobs:
+            self._fail(f"{job_id} was acknowledged, and is not stored")
+
+    def cancel_acknowledged(self, job_id):
+        if self.jobs[job_id].status not in _ENDED:
+            self._cancelled.add(job_id)
+
+    # What is stored
+
+    def committed(self):
+        rows = self._rows.execute(f"SELECT {', '.join(Job._fields)} FROM jobs")
+        before, self.jobs = self.jobs, {row[1]: Job(*row) for row in rows}
+        for old in before.values():
+            new = self.jobs.get(old.id)
+            if new is None or (old.status in _ENDED and new.status != old.status):
+                self._fail(f"{old.id} was {old.status}, and is now {new and new.status}")
+        numbered, running = {job.number: job for job in self.jobs.values()}, {}
+        query = "SELECT job_number, kind, cause FROM events WHERE number > ?"
+        for number, kind, cause in self._rows.execute(query, [self._events_told]):
+            self._world.timeline.tell(f"stored: {numbered[number].id} {kind}: {cause}")
+            self._events_told += 1
+        query = "SELECT job_number, number, parts FROM attempts WHERE outcome IS NULL"
+        for number, attempt, parts in self._rows.execute(query):
+            for rank, part in enumerate(_loads(parts)):
+                replica = Replica(numbered[number], attempt, rank, part["node"], "lease" in part)
+                running |= {} if "end" in part else {part["handle"]: replica}
+        ended, added = self._running - running.keys(), running.keys() - self._running
+        self._running = set(running)
+        for handle in sorted(ended):
+            self._replica_ended(handle)
+        for handle in sorted(added):
+            if handle in self._replicas:
+                self.seen["adopted back"] += 1
+                self._given_up.discard(handle)
+            else:
+                self._replicas[handle] = running[handle]
+                self._check_conditions(running[handle].job)
+        if added:
+            self._check_quotas([running[handle] for handle in sorted(added)], running.values())
+
+    def _replica_ended(self, handle):
+        """Only with cause may the server write off what it has not seen the end of."""
+        replica, run = self._replicas[handle], self._runs.get(handle)
+        worker = next((w for w in self._world.workers if w.name == replica.node), None)
+        silent = worker and self._world.timeline.now - self._heard[worker] > self._timeout * 0.9
+        if silent or worker in self.removed or handle in self.excused:
+            self._given_up.add(handle)
+            self.excused.add(handle)
+        elif run and run.result is None:
+            self._fail(f"{run} still runs, and was written off without cause")
+
+    def _check_conditions(self, job):
+        now = self._world.server.wall()
+        minute, window, at = now // 60 % 1440, job.asked("window"), job.asked("not_before")
+        if job.held or job.id in self._cancelled:
+            self._fail(f"{job.id} was started though it was held or cancelled")
+        if window and (minute - window["opens"]) % 1440 >= (
+            (window["closes"] - window["opens"]) % 1440
+        ):
+            self._fail(f"{job.id} was started outside its window")
+        if at and at["at"] > now and not self._world.faults["clock jump"]:
+            self._fail(f"{job.id} was started before its time")
+        for dependency in job.asked("after") or ():
+            wanted = _ENDED if dependency["any_end"] else ("completed",)
+            for other in self.jobs.values():
+                named = dependency["on"] in (other.id, None if other.retry_of else other.group_id)
+                if named and not any(each.status in wanted for each in self._tries_of(other)):
+                    self._fail(f"{job.id} was started before {other.id}, which it is to follow")
+
+    def _tries_of(self, job):
+        retries = (other for other in self.jobs.values() if other.retry_of == job.id)
+        return [job, *(each for retry in retries for each in self._tries_of(retry))]
+
+    def _check_quotas(self, added, running):
+        settings, queues, users = self._world.settings, Counter(), Counter()
+        for job in (replica.job for replica in running):
+            gpus, queue = _gpus(job), job.asked("queue")
+            queues.update({name: gpus for name in (queue, PARENT.get(queue)) if name})
+            users[job.user_id] += gpus
+        for name, most in CAPABILITY.items():
+            if queues[name] > most:
+                self._fail(f"queue {name} holds {queues[name]} GPUs, past its capability of {most}")
+        held = sum(max(queues[q], GUARANTEE.get(q, 0)) for q in CAPABILITY if q not in PARENT)
+        if held > sum(machine.gpus for machine in self._world.machines):
+            self._fail("a guarantee was eaten")
+        if max(users.values()) > (settings["user_max_gpus"] or 99):
+            self._fail("a user holds more than user_max_gpus")
+        here = {r.job.id for r in running if r.node == "server" and _gpus(r.job)}
+        if len(here) > (settings["local_job_max_concurrent"] or 99):
+            self._fail("more jobs run than local_job_max_concurrent")
+        for job in (replica.job for replica in added if replica.job.group_id):
+            members = {each.job.id for each in running if each.job.group_id == job.group_id}
+            if len(members) > job.asked("point")["max_parallel"]:
+                self._fail(f"{job.group_id} runs {len(members)} jobs, past its max_parallel")
+
+    # What the machines do
+
+    def server_woke(self):
+        """Each worker gets a full timeout."""
+        self._heard = dict.fromkeys(self._world.workers, self._world.timeline.now)
+
+    def frame_sent(self, worker, message):
+        if isinstance(message, wire.Heard | wire.Welcome):
+            self._heard[worker] = self._world.timeline.now
+
+    def excuse_losses(self, machine):
+        self.excused |= {h for h, replica in self._replicas.items() if replica.node == machine.name}
+
+    def run_began(self, run):
+        """So what runs is what is stored, and the quotas that hold there hold on the machines."""
+        if run.handle in self._runs:
+            self._fail(f"{run} was started twice")
+        if run.handle not in self._running | self._given_up:
+            self._fail(f"{run} began, and no such attempt is stored")
+        self._runs[run.handle] = run
+        for other in self._living():
+            if other is not run and other.machine is run.machine and {*other.gpus} & {*run.gpus}:
+                self._fail(f"a GPU is held twice: by {other}, and by {run}")
+            if other.job_id == run.job_id and other.attempt != run.attempt:
+                older = min(other, run, key=lambda each: each.attempt)
+                self.seen["unfenced job ran twice at once"] += 1
+                if older.fenced or older.handle not in self._given_up:
+                    self._fail(f"a job runs twice at once: {other}, and {run}")
+
+    def _living(self):
+        return [run for machine in self._world.machines for run in machine.runs.values()]
+
+    # At the end
+
+    def close_the_books(self):
+        if strays := self.jobs.keys() - self._acknowledged:
+            self._fail(f"{strays} came of a request that was repeated or refused")
+        known = set()
+        query = "SELECT job_number, number, outcome, exit_code, parts FROM attempts ORDER BY number"
+        jobs = {job.number: job for job in self.jobs.values()}
+        for number, attempt, outcome, code, parts in self._rows.execute(query):
+            handles = [part["handle"] for part in _loads(parts)]
+            known.update(handles)
+            self.outcomes[jobs[number].id].append(outcome)
+            self.seen[f"attempt {outcome}"] += 1
+            self._check_outcome(jobs[number], attempt, outcome, code, handles)
+        for handle in self._runs.keys() - known - self.excused:
+            self._fail(f"{self._runs[handle]} ran, and is in no job's story")
+        for job in self.jobs.values():
+            self._check_end(job, self.outcomes[job.id])
+        self._world.timeline.check()
+
+    def _check_outcome(self, job, attempt, outcome, code, handles):
+        runs = [self._runs.get(handle) for handle in handles]
+        codes = [run and run.result.get("exit_code") for run in runs]
+        if outcome is None:
+            self._fail(f"{job.id} is {job.status}, and its attempt {attempt} never ended")
+        whole = [run and run.cause == "itself" for run in runs]
+        if (outcome == "completed" and not all(whole)) or (outcome == "failed" and not any(whole)):
+            self._fail(f"{job.id}.{attempt} is stored as {outcome}, and did not run to its end")
+        if outcome in ("completed", "failed") and code not in codes:
+            self._fail(f"{job.id}.{attempt} is stored with exit code {code}, and gave {codes}")
+        fenced = any(self._replicas[handle].fenced for handle in handles)
+        if outcome == "lost" and len(handles) == 1 and not (fenced or self.excused & {*handles}):
+            self._fail(f"{job.id}.{attempt} was lost without cause")
+        for rank, run in enumerate(runs if outcome == "completed" else ()):
+            log = self._world.server.loop.backends.local.files.read_log(job.id, attempt, 0, rank)
+            if run and log.decode() != run.output:
+                self._fail(f"the log of {run} is {log}")
+
+    def _check_end(self, job, outcomes):
+        failures = sum(outcome in ("failed", "timed_out") for outcome in outcomes)
+        asked = {job.id, job.group_id} & self.may_be_cancelled or job.asked("after")
+        if not {
+            "completed": outcomes[-1:] == ["completed"] and job.id not in self._cancelled,
+            "failed": (failures > job.asked("retries") or outcomes.count("lost") == 3)
+            and job.id not in self._cancelled,
+            "cancelled": asked,
+        }[job.status] or ("completed" in outcomes[:-1] or failures > job.asked("retries") + 1):
+            self._fail(f"{job.id} is {job.status} after attempts that were {outcomes}")
+
+
+def _gpus(job):
+    return job.asked("request").get("gpus", 0)

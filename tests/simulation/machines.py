@@ -1,0 +1,203 @@
+"""Machines, their keepers and the jobs' processes. What these did is the ground truth.
+
+The real back end and runner work above them, through real records.
+"""
+
+import os
+import shutil
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+from dibs.backends.local import LocalBackend
+from dibs.home import Home
+from dibs.model.node import Node, Place
+from dibs.node.gpus.simulated import SimulatedGpus
+from dibs.node.keeper.lease import Lease
+from dibs.node.keeper.record import Record
+from tests.simulation.timeline import Process
+
+EPOCH = 1_800_014_394.0  # six seconds before noon on 15 January 2027, UTC
+
+
+class Machine:
+    """It is its own clock."""
+
+    def __init__(self, world, name, gpus):
+        self.world, self.name, self.gpus = world, name, gpus
+        self.home = Home(os.path.join(world.folder, name))
+        os.makedirs(self.home.logs)
+        devices = SimulatedGpus(f"a100:{gpus}", name).discover().devices
+        self.node = Node(name=name, devices=devices, resources={"cpu": 8000}, place=Place.LOCAL)
+        self.wall_offset = EPOCH
+        self.program = None  # the process of its server or its agent
+        self.keepers = {}  # those that hold a record's lock, by handle
+        self.runs = {}  # the living, by handle
+        self._boot()
+
+    def wall(self):
+        return self.world.timeline.now + self.wall_offset
+
+    def monotonic(self):
+        return self.world.timeline.now - self._booted_at
+
+    def backend(self, installation, report):
+        return LocalBackend(self.home, self.home.logs, installation, self.node, None, report)
+
+    def cut_power(self):
+        """Records are not synced, so they may be gone."""
+        self.switch_off()
+        for run in list(self.runs.values()):
+            run.end(signal=9, cause="power cut")
+        if self.world.chance.random() < 0.5 and os.path.isdir(self.home.records):
+            for entry in os.scandir(self.home.records):
+                if entry.is_dir():
+                    shutil.rmtree(entry.path)
+                    os.mkdir(entry.path)
+        self._boot()
+
+    def switch_off(self):
+        self.program.kill()
+        self.kernel.kill()
+        for keeper in list(self.keepers.values()):
+            keeper.let_go()
+
+    def _boot(self):
+        self.boot = self.world.token_hex(6)
+        self._booted_at = self.world.timeline.now - self.world.chance.uniform(1, 1000)
+        self.kernel = Process(self.world.timeline, self)
+
+
+class Run:
+    """The processes of one replica. Its command says for how long it runs, and how it exits."""
+
+    def __init__(self, machine, order):
+        self.machine, self.handle, self._order = machine, order["handle"], order
+        env, (_, seconds, code, *_) = order["env"], order["command"]
+        self.job_id, self.attempt = env["DIBS_JOB_ID"], int(env["DIBS_ATTEMPT"])
+        self.gpus = [int(index) for index in env["CUDA_VISIBLE_DEVICES"].split(",") if index]
+        self.fenced, self.began = bool(order["lease"]), machine.world.timeline.now
+        self.result = self.cause = None
+        self.output, self.when_ended = "", None
+        machine.runs[self.handle] = self
+        self._print("began")
+        machine.world.judge.run_began(self)
+        self._after(float(seconds), exit_code=int(code), cause="itself")
+
+    def __str__(self):
+        return f"{self.job_id}.{self.attempt} on {self.machine.name}{self.gpus}"
+
+    def terminate(self, grace):
+        """It may save its work and exit with any code, or wait to be killed."""
+        chance = self.machine.world.chance
+        self._after(chance.choice((0, 0.3, 99)), exit_code=chance.choice((0, 143)), cause="stop")
+        self._after(grace, signal=9, cause="stop")
+
+    def end(self, cause, **result):
+        if self.result is None:
+            self.result, self.cause = result, cause
+            del self.machine.runs[self.handle]
+            self._print(f"ended by {cause}: {result}")
+            if self.when_ended:
+                self.when_ended()
+
+    def _after(self, seconds, **end):
+        self.machine.kernel.call_later(seconds, lambda: self.end(**end))
+
+    def _print(self, what):
+        self.machine.world.timeline.tell(line := f"{self} {what}")
+        self.output += line + "\n"
+        os.makedirs(os.path.dirname(self._order["log"]), exist_ok=True)
+        with open(self._order["log"], "ab", buffering=0) as log:
+            log.write(f"{line}\n".encode())
+
+
+class Keeper:
+    """Keeps to the protocol of `dibs.node.keeper`, with timers in place of its blocking calls."""
+
+    def __init__(self, machine, path, when_released):
+        self._machine, self._path, self.handle = machine, path, os.path.basename(path)
+        self.watchers, self._files = [when_released], ExitStack()
+        self._state, self._stopping, self._timer = {}, False, None
+        machine.kernel.call_later(machine.world.chance.choice((0, 0, 0.01, 0.4)), self._take_over)
+
+    def let_go(self):
+        """As it does when it is done, and when it is killed."""
+        self._files.close()
+        if self._machine.keepers.get(self.handle) is self:
+            del self._machine.keepers[self.handle]
+        if run := self._machine.runs.get(self.handle):
+            run.when_ended = None
+        if self._timer:
+            self._timer.cancel()
+        for watcher in self.watchers:
+            watcher()
+
+    def look(self):
+        run = self._machine.runs.get(self.handle)
+        if run is None or self._machine.keepers.get(self.handle) is not self:
+            return
+        limit = self._record.new_time_limit or self._order["time_limit"] or 1e9
+        left = run.began + limit - self._machine.kernel.time()
+        if left <= 1e-6:
+            self._state["timed_out"] = True
+        elif not self._stopping and self._lease.must_stop():
+            self._state["lost"] = "it is fenced, and its worker had no word from the server"
+        if self._record.stop_requested or self._state.keys() & {"lost", "timed_out"}:
+            self._stop(run)
+        if self._timer:
+            self._timer.cancel()
+        pause = min(left if left > 1e-6 else 1e9, self._lease.seconds_to_next_look())
+        self._timer = self._machine.kernel.call_later(pause, self.look)
+        if self._lease.must_kill():
+            run.end(signal=9, cause="stop")
+
+    def _take_over(self):
+        if self.handle in self._machine.keepers:
+            return self._machine.kernel.call_later(0.05, self._take_over)
+        if not os.path.exists(self._path):
+            return self.let_go()
+        record = self._record = self._files.enter_context(Record(self._path))
+        record.lock(wait=True)
+        self._machine.keepers[self.handle] = self
+        if "ended_at" in record.state():
+            return self.let_go()
+        self._order, abandoned = record.order(), record.claimed
+        self._lease = Lease(self._order["lease"], self._order["grace"])
+        record.claim()
+        if abandoned:
+            self._state = record.state() | {"lost": "its keeper was killed"}
+        elif not (record.stop_requested or self._lease.must_stop()):
+            Run(self._machine, self._order)
+            self._state["started_at"] = self._machine.wall()
+            record.write_state(self._state)
+        if (run := self._machine.runs.get(self.handle)) is None:
+            return self._finish({})
+        run.when_ended = lambda: self._finish({} if abandoned else run.result)
+        return self.look()
+
+    def _stop(self, run):
+        if not self._stopping:
+            self._stopping = True
+            run.terminate(self._order["grace"])
+
+    def _finish(self, result):
+        end = {"ended_at": self._machine.wall(), "ended_by_itself": bool(result) > self._stopping}
+        self._record.write_state(self._state | result | end)
+        self.let_go()
+
+
+class Pool:
+    """Stands in for `KeeperPool`."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def hand_over(self, path, when_released):
+        process = self._process
+        process.machine.world.maybe_crash(process, "between a record and its keeper")
+        Keeper(process.machine, path, lambda: process.call_later(0, when_released))
+
+
+def still_monitor(node, *_):
+    """Stands in for `Monitor`. These GPUs never change."""
+    return SimpleNamespace(node=node, use={}, hold=lambda _: None, let_go=lambda _: None)

@@ -1,0 +1,195 @@
+"""The load: people who submit jobs and change their minds, and ask again until they hear back."""
+
+import asyncio
+import json
+
+from dibs.control import actions, people, queues, workers
+from dibs.control.references import resolve
+from dibs.manifests.queues import read_manifests
+from dibs.model.errors import DibsError, Unavailable
+from dibs.model.group import GroupRef
+from dibs.model.submission import Edit, JobOptions, Submission
+from tests.simulation.timeline import Process
+
+GPU = "nvidia.com/gpu"
+# Of seven GPUs. `lab` is the parent of `a` and `b`.
+CAPABILITY = {"lab": 6, "a": 4, "b": 5, "default": 3}
+DESERVED = {"lab": 4, "a": 2, "b": 2, "default": 1}
+GUARANTEE = {"default": 1}
+PARENT = {"a": "lab", "b": "lab"}
+
+
+def _manifest(name):
+    spec = {"capability": {GPU: CAPABILITY[name]}, "deserved": {GPU: DESERVED[name]}}
+    spec |= {"guarantee": {"resource": {GPU: GUARANTEE[name]}}} if name in GUARANTEE else {}
+    spec["parent"] = PARENT.get(name, "root")
+    return {"kind": "Queue", "metadata": {"name": name}, "spec": spec}
+
+
+_QUEUES = read_manifests(json.dumps([*map(_manifest, CAPABILITY)]), "the queues")
+
+
+class People:
+    def __init__(self, world):
+        self._world, self._chance, self._judge = world, world.chance, world.judge
+        self.process = Process(world.timeline)
+        self._errands, self._users = [], []
+        self._jobs, self._groups = {}, {}  # the owner of each that was acknowledged, by id
+
+    def set_up(self):
+        def all_at_once(state):
+            owner = state.directory.owner
+            self._users += [owner, people.add_user(state, owner, people.NewUser("bob", "lead"))[0]]
+            queues.apply(state, owner, _QUEUES, False)
+            for worker in self._world.workers:
+                worker.id = workers.add(state, owner, workers.NewWorker(worker.name))[0].id
+
+        server = self._world.server
+        server.program.create_task(server.loop.do(all_at_once))
+
+    def come(self, within):
+        chance = self._chance
+        changes = [self._cancel, self._hold, self._retry, self._edit, self._edit, self._maintain]
+        errands = [(self._submit, 0.4)] * chance.randint(3, 6)
+        errands += [(change, 1) for change in chance.choices(changes, k=chance.randint(1, 4))]
+        for errand, share in errands:
+            at = chance.uniform(0.1, within * share)
+            self._errands.append(self.process.create_task(self._at(at, errand)))
+
+    def are_busy(self):
+        return not all([errand.done() and not errand.result() for errand in self._errands])
+
+    async def _at(self, moment, errand):
+        await asyncio.sleep(moment)
+        await errand()
+
+    async def _ask(self, what, request):
+        """Returns the answer, or None for a refusal."""
+        world = self._world
+        while True:
+            if service := world.server.service:
+                world.timeline.tell(f"asked: {what}")
+                asking = world.server.program.create_task(self._answer(request, service))
+                heard = asyncio.Event()
+                asking.add_done_callback(lambda _, heard=heard: heard.set())
+                await heard.wait()
+                if not (asking.cancelled() or asking.exception() or world.strikes("lost reply")):
+                    answer = asking.result()
+                    if not isinstance(answer, Unavailable):
+                        refused = isinstance(answer, DibsError)
+                        world.timeline.tell(f"{what}: {answer if refused else 'acknowledged'}")
+                        return None if refused else answer
+            await asyncio.sleep(self._chance.uniform(0.2, 1.5))
+
+    async def _answer(self, request, service):
+        try:
+            return await request(service)
+        except DibsError as error:
+            return error
+        except Exception as error:
+            self._world.timeline.fail(f"a request ended in {error!r}")
+            raise
+
+    def _find(self, user, reference):
+        return resolve(self._world.server.loop.state, user, reference)
+
+    def _pick(self, ended=False):
+        """A job or a group, and its owner."""
+        stored = self._judge.jobs
+        jobs = [j for j in self._jobs if (stored[j].status in ("failed", "cancelled")) == ended]
+        jobs = [j for j in jobs if stored[j].status != "completed"]
+        target = self._chance.choice([*jobs, *self._groups, None][: len(jobs) + 2 or None])
+        return target, (self._jobs | self._groups).get(target)
+
+    def _conditions(self):
+        chance, earlier = self._chance, [*self._jobs, *self._groups]
+        options = [{"at": "+3s"}, {"at": "2027-01-15 12:00"}, {"window": "12:00-13:00"}]
+        options += [{"window": "12:01-12:00"}]
+        if earlier:
+            options += [{kind: [chance.choice(earlier)]} for kind in ("after", "after_any") * 2]
+        return chance.choice(options) | {"timezone": "UTC"}
+
+    async def _submit(self):
+        chance, name = self._chance, self._world.token_hex(3)
+        options = {
+            "command": ["job", chance.choice(("0", "1", "3", "11")), chance.choice("00001")],
+            "queue": chance.choice(("a", "a", "a", "b", "b", "default")),
+            "gpus": chance.choice((0, 1, 1, 2, 2, 2)),
+            "target": chance.choice(("auto", "auto", "auto", "worker", "local")),
+            "fence": chance.random() < 0.35,
+            "retries": chance.choice((0, 0, 1)),
+            "time_limit": chance.choice((None, None, None, 2, 30)),
+            "priority": chance.choice((None, None, 30)),
+        }
+        shape = chance.random()
+        if shape < 0.2:
+            options |= {"nodes": 2, "gpus": 1}
+        elif shape < 0.4:
+            options |= {"array": "1-3", "max_parallel": chance.choice((1, 2))}
+        options |= self._conditions() if chance.random() < 0.3 else {}
+        user, job = chance.choice(self._users), Submission(name=name, cwd="/", grace=1, **options)
+        what = f"submit {name} {options}"
+        self._take(user, await self._ask(what, lambda s: s.submissions.submit(user, job, name)))
+
+    async def _retry(self):
+        (target, user), key = self._pick(ended=True), self._world.token_hex(3)
+
+        def retry(service):
+            found = self._find(user, target)
+            if isinstance(found, GroupRef):
+                return service.submissions.retry_group(user, found, False, JobOptions(), key)
+            return service.submissions.retry(user, found, JobOptions(), key)
+
+        if target:
+            self._take(user, await self._ask(f"retry {target}", retry))
+
+    def _take(self, user, submitted):
+        for job in submitted.result if submitted else ():
+            self._judge.acknowledged(job.id)
+            self._jobs[job.id] = user
+            self._groups |= {job.group_id: user} if job.group_id else {}
+
+    async def _cancel(self):
+        target, user = self._pick()
+
+        def cancel(service):
+            found = self._find(user, target)
+            return service.do(actions.cancel_named, user, [found if target[0] == "g" else target])
+
+        if target:
+            self._judge.may_be_cancelled.add(target)
+            for job in await self._ask(f"cancel {target}", cancel) or ():
+                self._judge.cancel_acknowledged(job.id)
+
+    async def _hold(self):
+        target, user = self._pick()
+
+        def set_held(held):
+            if target in self._groups:
+                return lambda s: s.do(actions.set_group_held, user, self._find(user, target), held)
+            return lambda service: service.do(actions.set_held, user, target, held)
+
+        if target:
+            await self._ask(f"hold {target}", set_held(True))
+            await asyncio.sleep(self._chance.uniform(0, 5))
+            await self._ask(f"release {target}", set_held(False))
+
+    async def _edit(self):
+        chance, (target, user) = self._chance, self._pick()
+        options = [{"time_limit": chance.choice((3, 30))}, {"gpus": 1}, self._conditions()]
+        options += [{"queue": chance.choice("ab")}, {"before": self._pick()[0]}, {"priority": 40}]
+        options += [{"max_parallel": chance.choice((1, 3))}] * 4 * (target in self._groups)
+        edit = Edit(**(stated := chance.choice(options)))
+        if target:
+            what = f"edit {target} {stated}"
+            await self._ask(what, lambda s: s.editing.edit(user, self._find(user, target), edit))
+
+    async def _maintain(self):
+        owner, (first, second) = self._users[0], self._world.workers
+        if self._chance.random() < 0.5:
+            self._judge.removed.add(second)
+            await self._ask("remove w2", lambda s: s.do(workers.remove, owner, second.name, True))
+        else:
+            await self._ask("drain w1", lambda s: s.do(workers.drain, owner, first.name, None))
+            await asyncio.sleep(self._chance.uniform(0, 5))
+            await self._ask("resume w1", lambda s: s.do(workers.resume, owner, first.name))

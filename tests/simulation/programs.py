@@ -1,0 +1,115 @@
+"""The real server and the real agent, each put together on a simulated machine."""
+
+import os
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+from dibs.backends import Backends
+from dibs.backends.workers.hub import Hub
+from dibs.control.loop import ControlLoop
+from dibs.control.service import Service
+from dibs.model.errors import Unavailable
+from dibs.model.launch import AttemptEnded
+from dibs.model.workers import Facts
+from dibs.store import Store
+from dibs.worker.agent import Agent
+from tests.simulation.machines import Machine
+from tests.simulation.timeline import Process
+
+
+class FaultyDatabase:
+    """The real one, as one server's process sees it."""
+
+    def __init__(self, world, process):
+        self._world, self._process = world, process
+
+    def reading(self):
+        self._check("read", self._world.unreadable_until)
+        return self._world.database.reading()
+
+    def look_up(self, statement, parameters):
+        self._check("read", self._world.unreadable_until)
+        return self._world.database.look_up(statement, parameters)
+
+    @contextmanager
+    def writing(self, deletes_secrets):
+        world = self._world
+        self._check("write to", max(world.unreadable_until, world.unwritable_until))
+        with world.database.writing(deletes_secrets) as connection:
+            yield connection
+            world.maybe_crash(self._process, "before a commit")
+            self._maybe_fail("failed write")
+        world.judge.committed()
+        world.maybe_crash(self._process, "after a commit")
+        self._maybe_fail("write in doubt")
+
+    def _check(self, action, until):
+        self._world.require_alive(self._process)
+        if self._world.timeline.now < until:
+            raise Unavailable(f"cannot {action} the database: it is away")
+
+    def _maybe_fail(self, fault):
+        if self._world.strikes(fault):
+            self._world.timeline.tell(fault)
+            raise Unavailable(f"cannot write to the database: {fault}")
+
+
+class Server(Machine):
+    service = None  # while it is up
+
+    def start(self):
+        self.program = process = Process(self.world.timeline, self)
+        process.when_killed.append(lambda: setattr(self, "service", None))
+        process.call_later(0, self._serve, process)
+
+    def _serve(self, process):
+        world = self.world
+
+        class Mortal(Backends):
+            def _runner(self, ref):
+                world.maybe_crash(process, "between effects")
+                return super()._runner(ref)
+
+        def make_backends(report):
+            def report_perhaps_twice(news):
+                report(news)
+                if isinstance(news, AttemptEnded) and world.strikes("repeated message"):
+                    process.call_later(world.chance.uniform(0, 3), report, news)
+
+            local = self.backend(store.installation, report_perhaps_twice)
+            return Mortal(local, Hub(local.files, report_perhaps_twice))
+
+        world.judge.server_woke()
+        try:
+            store = Store(FaultyDatabase(world, process))
+            self.loop = ControlLoop(store, make_backends, self, world.settings)
+            self.loop.start()
+            self.service = Service(self.loop, "/configs")
+        except Unavailable:
+            world.crash(self, "at its start, without a database")
+
+
+class Worker(Machine):
+    link = None
+    cut_off_until = 0.0
+    dismissed = False
+
+    def __init__(self, world, name, gpus, persistent=True):
+        super().__init__(world, name, gpus)
+        self.id, self._persistent = None, persistent
+        os.makedirs(self.home.records_of(name))
+
+    def start(self):
+        self.program = Process(self.world.timeline, self)
+        if not self.dismissed:
+            self.program.create_task(self._work()).add_done_callback(
+                lambda task: task.cancelled() or task.result()
+            )
+
+    async def _work(self):
+        facts = Facts(instance=self.name, boot=self.boot, persistent=self._persistent)
+        records = self.home.records_of(self.name)
+        agent = Agent(lambda report: self.backend(self.name, report), records, "/", facts, None)
+        await agent.run([SimpleNamespace(url="the server")], "token")
+        self.dismissed = True
+        self.world.timeline.tell(f"{self.name} is dismissed")

@@ -1,0 +1,69 @@
+"""Where dibs meets the clock, chance, keepers and the network, it is given the simulated ones."""
+
+import logging
+import os
+from asyncio import get_running_loop
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from tests.simulation import machines, network
+
+
+def _here():
+    return get_running_loop().machine
+
+
+def _ring(record):
+    if keeper := _here().keepers.get(os.path.basename(record.path)):
+        _here().kernel.call_later(0, keeper.look)
+
+
+def _waiting_thread(target, args, daemon):
+    """The runner's, which waits for a record's lock."""
+    process = get_running_loop()
+    watchers = _here().keepers[args[0].handle].watchers
+    return SimpleNamespace(start=lambda: watchers.append(lambda: process.alive and target(*args)))
+
+
+class _Tracebacks(logging.Handler):
+    """The controller outlives an exception that it did not expect, but logs it."""
+
+    def emit(self, record):
+        if record.exc_info:
+            _here().world.timeline.fail(self.format(record))
+
+
+@contextmanager
+def simulated_seams():
+    clocks = SimpleNamespace(time=lambda: _here().wall(), monotonic=lambda: _here().monotonic())
+    stand_ins = {
+        "secrets.token_hex": lambda size: _here().world.token_hex(size),
+        "dibs.backends.local.Monitor": machines.still_monitor,
+        "dibs.backends.local.busy_ports": frozenset,
+        "dibs.backends.workers.hub.time": clocks,
+        "dibs.node.keeper.lease.now": clocks.monotonic,
+        "dibs.node.keeper.record.Record._ring": _ring,
+        "dibs.node.runner.KeeperPool": lambda: machines.Pool(get_running_loop()),
+        "dibs.node.runner.read_boot_id": lambda: _here().boot,
+        "dibs.node.runner.threading": SimpleNamespace(Thread=_waiting_thread),
+        "dibs.worker.agent.dial": network.dial,
+        "dibs.worker.agent.random": SimpleNamespace(
+            uniform=lambda *bounds: _here().world.chance.uniform(*bounds)
+        ),
+        "dibs.worker.agent.time": clocks,
+        "dibs.worker.attempts.time": clocks,
+    }
+    log = logging.getLogger("dibs")
+    level = log.level
+    with pytest.MonkeyPatch.context() as patch:
+        for name, stand_in in stand_ins.items():
+            patch.setattr(name, stand_in)
+        patch.setattr(log, "handlers", [_Tracebacks()])
+        patch.setattr(log, "propagate", False)
+        log.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            log.setLevel(level)

@@ -1,0 +1,149 @@
+"""Faults in an order that chance seldom finds. The judge checks these runs too."""
+
+import math
+
+import pytest
+
+from dibs.control import actions
+from dibs.model.submission import Edit, Submission
+from tests.simulation.timeline import Violation
+
+PLAIN = {"user_max_gpus": None, "local_job_max_concurrent": None, "fence": False}
+
+
+class Case:
+    def __init__(self, world):
+        self.world, self.owner = world, world.server.loop.state.directory.owner
+        self.w1, self.w2 = world.workers
+        self.ask(lambda service: service.do(actions.change_settings, self.owner, PLAIN))
+        world.settings |= PLAIN
+        self.wait(0.5)
+
+    def wait(self, seconds):
+        self.world.timeline.run_until(self.world.timeline.now + seconds)
+
+    def wait_for(self, line):
+        story = self.world.timeline.story
+        told = len(story)
+        while not any(each.endswith(line) for each in story[told:]):
+            self.wait(0.001)
+
+    def hold(self, job_id, held):
+        self.ask(lambda service: service.do(actions.set_held, self.owner, job_id, held))
+
+    def edit(self, job_id, **options):
+        job = self.world.server.loop.state.find(job_id)
+        self.ask(lambda service: service.editing.edit(self.owner, job, Edit(**options)))
+
+    def ask(self, request):
+        asking = self.world.server.program.create_task(request(self.world.server.service))
+        self.wait(0.5)
+        return asking.result()
+
+    def submit(self, seconds, code=0, **options):
+        options = {"queue": "a", "target": "worker", "cwd": "/", "grace": 1} | options
+        job = Submission(command=["job", str(seconds), str(code)], **options)
+        jobs = self.ask(lambda service: service.submissions.submit(self.owner, job, None)).result
+        for each in jobs:
+            self.world.judge.acknowledged(each.id)
+        return jobs[0].id
+
+    def cut_off(self, worker, seconds):
+        worker.cut_off_until = self.world.timeline.now + seconds
+        worker.link.cut()
+
+
+@pytest.fixture
+def play(simulate):
+    """Plays a script, which returns a job; gives its attempts' outcomes once all is calm."""
+
+    def play(script):
+        played = []
+        world = simulate(0, lambda world: played.append(script(Case(world))))
+        return world.judge.outcomes[played[0]]
+
+    return play
+
+
+def test_a_fenced_job_is_gone_before_it_restarts_or_the_judge_says_so(play, monkeypatch):
+    def script(case):
+        job = case.submit(20, gpus=2, fence=True)
+        case.cut_off(case.w1 if case.w1.runs else case.w2, 10)
+        return job
+
+    assert play(script) == ["lost", "completed"]
+    monkeypatch.setattr("dibs.node.keeper.lease._KILL_AT", 2)
+    with pytest.raises(Violation, match="runs twice at once"):
+        play(script)
+
+
+def test_an_attempt_that_is_given_up_and_adopted_back_in_one_turn_still_ends(play):
+    def script(case):
+        job = case.submit(20, gpus=3)
+        case.cut_off(case.w1, 6)
+        case.world.unwritable_until = math.inf
+        case.wait(5)
+        case.wait_for("w1's link: Hello")
+        case.world.unwritable_until = 0
+        return job
+
+    assert play(script) == ["completed"]
+
+
+def test_a_worker_is_not_silent_while_its_welcome_cannot_be_committed(play):
+    def script(case):
+        gang = case.submit(20, gpus=2, nodes=2)
+        case.submit(1, target="local")  # so that each turn has something to commit
+        case.world.unwritable_until = case.world.timeline.now + 12
+        case.cut_off(case.w1, 1)
+        return gang
+
+    assert play(script) == ["completed"]
+
+
+def test_an_attempt_is_not_adopted_back_past_a_capability(play):
+    def script(case):
+        job = case.submit(30, gpus=3)
+        case.cut_off(case.w1, 7)
+        case.submit(10, gpus=2)
+        return job
+
+    assert play(script) == ["lost", "completed"]
+
+
+def test_an_attempt_is_not_adopted_back_past_max_parallel(play):
+    def script(case):
+        job = case.submit(30, gpus=3, array="1-2", max_parallel=1)
+        case.edit([*case.world.judge.jobs][1], gpus=1)
+        case.cut_off(case.w1, 7)
+        case.wait(5)
+        case.hold(job, True)  # which lets the second through
+        case.hold(job, False)
+        return job
+
+    assert play(script) == ["lost", "completed"]
+
+
+def test_an_attempt_is_not_adopted_back_once_its_job_is_to_follow_another(play):
+    def script(case):
+        job, failing = case.submit(30, gpus=3), case.submit(12, 1, target="local")
+        case.cut_off(case.w1, 7)
+        case.wait(5)
+        case.edit(job, after=[failing])
+        return job
+
+    assert play(script) == ["lost"]
+
+
+def test_an_attempt_that_was_told_to_stop_is_not_adopted_on_a_later_return(play):
+    def script(case):
+        job = case.submit(30, gpus=3)
+        case.cut_off(case.w1, 6)
+        case.wait(5)
+        case.hold(job, True)
+        case.wait_for("w1's link: Welcome")
+        case.cut_off(case.w1, 2)
+        case.hold(job, False)
+        return job
+
+    assert play(script) == ["lost", "completed"]

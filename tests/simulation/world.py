@@ -1,0 +1,223 @@
+"""One seed: a server and its workers, a spell of load and faults, and then calm."""
+
+import gc
+import random
+import shutil
+import sqlite3
+import tempfile
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from dibs.store import schema
+from dibs.store.database import database_at
+from tests.simulation.judge import Judge
+from tests.simulation.machines import EPOCH
+from tests.simulation.people import People
+from tests.simulation.programs import Server, Worker
+from tests.simulation.seams import simulated_seams
+from tests.simulation.timeline import Killed, Process, Timeline, Violation
+
+STORMY_SECONDS, LONGEST_CALM_SECONDS = 12, 400
+# The chance at each opportunity. A seed has only some of the kinds, so that none masks another.
+_RATES = {
+    "crash before a commit": 0.02,
+    "crash after a commit": 0.02,
+    "crash between effects": 0.03,
+    "crash between a record and its keeper": 0.08,
+    "failed write": 0.04,
+    "write in doubt": 0.06,
+    "lost message": 0.02,
+    "late message": 0.02,
+    "repeated message": 0.1,
+    "lost reply": 0.15,
+}
+
+
+class World:
+    def __init__(self, seed, folder, database, rows):
+        self.folder, self.database = folder, database
+        self.chance = chance = random.Random(seed)
+        self.timeline, self.faults = Timeline(chance), Counter()
+        self.fate = Process(self.timeline)
+        self.settings = {
+            "worker_timeout_seconds": 4,
+            "default_unix_user": "nobody",
+            "local_job_max_concurrent": chance.choice((None, None, 2)),
+            "user_max_gpus": chance.choice((None, None, 4)),
+            "preemption": chance.random() < 0.3,
+            "enable_fair_share": chance.random() < 0.2,
+            "polling_enabled": chance.random() < 0.5,
+            "fence": chance.random() < 0.1,
+            "cancel_settle_seconds": chance.choice((0, 1)),
+            "min_runtime_seconds": chance.choice((0, 0, 1)),
+            "starvation_threshold_minutes": chance.choice((60, 0.05)),
+        }
+        self.unreadable_until = self.unwritable_until = 0.0
+        self._rates = {}
+        self.server = Server(self, "server", 2)
+        # The second is there only for a while: it is ephemeral, or may be removed.
+        self.workers = [Worker(self, "w1", 3), Worker(self, "w2", 2, chance.random() < 0.8)]
+        self.machines = [self.server, *self.workers]
+        self.judge = Judge(self, rows)
+        self.people = People(self)
+
+    def open(self):
+        self.server.start()
+        self.timeline.run_until(0)
+        self.people.set_up()
+        self.timeline.run_until(0)
+        for worker in self.workers:
+            worker.start()
+
+    def storm(self):
+        chance = self.chance
+        self._rates = {fault: rate for fault, rate in _RATES.items() if chance.random() < 0.5}
+        blows = [self._kill, self._freeze, self._reboot, self._partition, self._partition]
+        blows += [self._kill_keeper, self._jump_clock, self._take_database_away]
+        for blow in chance.choices(chance.sample(blows, 4), k=chance.randint(1, 5)):
+            self.fate.call_at(chance.triangular(0, STORMY_SECONDS, 4), blow)
+        self.people.come(within=STORMY_SECONDS)
+        self.timeline.run_until(STORMY_SECONDS)
+
+    def calm(self):
+        timeline, self._rates = self.timeline, {}
+        timeline.tell("calm, and it is an hour that suits every job")
+        self.server.wall_offset = EPOCH + 7 * 86400 + 1800
+        while self.people.are_busy() or self.judge.unfinished():
+            if timeline.now > STORMY_SECONDS + LONGEST_CALM_SECONDS:
+                raise Violation(f"these never finished: {self.judge.unfinished() or 'requests'}")
+            timeline.run_until(timeline.now + 0.5)
+        self.judge.close_the_books()
+
+    def close(self):
+        self.fate.kill()
+        self.people.process.kill()
+        for machine in self.machines:
+            if machine.program:
+                machine.switch_off()
+        with suppress(Violation):
+            self.timeline.run_until(self.timeline.now)
+
+    def token_hex(self, size):
+        return self.chance.randbytes(size).hex()
+
+    def strikes(self, fault):
+        if fault in self._rates and self.chance.random() < self._rates[fault]:
+            self.faults[fault] += 1
+            return True
+        return False
+
+    def require_alive(self, process):
+        if not process.alive:
+            raise Killed
+
+    def maybe_crash(self, process, where):
+        if process.alive and self.strikes(f"crash {where}"):
+            self.crash(process.machine, where)
+        self.require_alive(process)
+
+    def crash(self, machine, where):
+        self.timeline.tell(f"the program on {machine.name} dies {where}")
+        machine.program.kill()
+        self._restart_later(machine)
+
+    def _restart_later(self, machine):
+        dead = machine.program
+        self.fate.call_later(self._a_while(), lambda: machine.program is dead and machine.start())
+
+    def _a_while(self):
+        """Shorter than the workers' timeout, about as long, or longer."""
+        return self.chance.choice((0.2, 0.2, 1, 4, 6)) * self.chance.uniform(0.7, 1.3)
+
+    def _note(self, fault, detail):
+        self.faults[fault] += 1
+        self.timeline.tell(f"{fault}: {detail}")
+
+    def _kill(self):
+        self.faults["kill"] += 1
+        self.crash(self.chance.choice(self.machines), "between two steps")
+
+    def _freeze(self):
+        machine, seconds = self.chance.choice(self.machines), self._a_while()
+        self._note("freeze", f"{machine.name}, for {seconds:.1f}s")
+        machine.program.freeze()
+        self.fate.call_later(seconds, machine.program.thaw)
+
+    def _reboot(self):
+        machine = self.chance.choice(self.machines)
+        self._note("reboot", machine.name)
+        self.judge.excuse_losses(machine)
+        machine.cut_power()
+        self._restart_later(machine)
+
+    def _partition(self):
+        worker = self.chance.choice([each for each in self.workers if each.runs] or self.workers)
+        seconds = self.chance.uniform(1, 8)
+        self._note("partition", f"{worker.name}, for {seconds:.1f}s")
+        worker.cut_off_until = max(worker.cut_off_until, self.timeline.now + seconds)
+        if worker.link and self.chance.random() < 0.5:
+            worker.link.cut()
+
+    def _kill_keeper(self):
+        """Without its agent, nobody would be left to stop a fenced job."""
+        keepers = [
+            keeper
+            for machine in self.machines
+            for handle, keeper in machine.keepers.items()
+            if not (handle in machine.runs and machine.runs[handle].fenced) or machine.program.awake
+        ]
+        if keepers:
+            keeper = self.chance.choice(keepers)
+            self._note("killed keeper", keeper.handle)
+            self.judge.excused.add(keeper.handle)
+            keeper.let_go()
+
+    def _jump_clock(self):
+        machine = self.chance.choice([self.server, *self.machines])
+        seconds = self.chance.choice((-1, 1)) * self.chance.choice((8, 70, 3600, 86400))
+        if self.timeline.now < STORMY_SECONDS:
+            self._note("clock jump", f"{machine.name}, by {seconds}s")
+            machine.wall_offset += seconds
+
+    def _take_database_away(self):
+        self._note("database outage", f"for {(seconds := self._a_while()):.1f}s")
+        self.unwritable_until = self.timeline.now + seconds
+        if self.chance.random() < 0.5:
+            self.unreadable_until = self.unwritable_until
+
+
+@contextmanager
+def simulator():
+    """Gives a function that runs a seed, and returns its world or raises a Violation."""
+
+    def run(seed, script=World.storm):
+        rows.executescript(emptying)
+        world = World(seed, Path(folder, "machines"), database, rows)
+        try:
+            world.open()
+            script(world)
+            world.calm()
+        except Exception as error:
+            error.add_note(f"seed {seed}; `python -m tests.simulation --seed {seed}` tells all")
+            error.story = world.timeline.story
+            raise
+        finally:
+            world.close()
+            shutil.rmtree(world.folder)
+        return world
+
+    emptying = "".join(f"DELETE FROM {table};" for table in schema.metadata.tables)
+    # All seeds share one engine, in memory, since compiling and syncing would be most of the cost.
+    with (
+        tempfile.TemporaryDirectory(prefix="dibs-simulation-", dir="/dev/shm") as folder,
+        closing(database_at(f"{folder}/dibs.db")) as database,
+        closing(sqlite3.connect(f"{folder}/dibs.db", isolation_level=None)) as rows,
+        simulated_seams(),
+    ):
+        thresholds = gc.get_threshold()
+        gc.set_threshold(20_000)  # it saves an eighth of the time
+        try:
+            yield run
+        finally:
+            gc.set_threshold(*thresholds)
