@@ -11,54 +11,76 @@ from dibs import __version__
 from dibs.model.errors import DibsError
 from dibs.model.text import did_you_mean, printable, quote
 
-# In the order of `dibs --help`: a command, and the module and name of its function.
-_COMMANDS = {
-    "run": "submit:run",
-    "submit": "submit:submit",
-    "list": "listing:list_jobs",
-    "status": "status:status",
-    "top": "top.command:top",
-    "open": "browser:open_dashboard",
-    "show": "show:show",
-    "why": "show:why",
-    "logs": "watch:logs",
-    "wait": "watch:wait",
-    "cancel": "manage:cancel",
-    "retry": "submit:retry",
-    "edit": "edit:edit",
-    "book": "book:book",
-    "hold": "manage:hold",
-    "release": "manage:release",
-    "priority": "manage:priority",
-    "delete": "manage:delete",
-    "purge": "manage:purge",
-    "notify": "notify:notify",
-    "limits": "limits:limits",
-    "queue": "queue:queue",
-    "plan": "plan:plan",
-    "replay": "replay:replay",
-    "login": "login:login",
-    "logout": "login:logout",
-    "whoami": "login:whoami",
-    "user": "users:user",
-    "team": "users:team",
-    "token": "tokens:token",
-    "approval": "approvals:approval",
-    "budget": "budgets:budget",
-    "usage": "reports:usage",
-    "audit": "reports:audit",
-    "node": "node:node",
-    "worker": "worker:worker",
-    "server": "server:server",
-    "doctor": "doctor:doctor",
-    "completion": "completion:completion",
+# As `dibs --help` has them: each command, and the module and name of its function.
+_SECTIONS = {
+    "Start jobs": {
+        "run": "submit:run",
+        "submit": "submit:submit",
+        "retry": "submit:retry",
+        "book": "book:book",
+    },
+    "Look": {
+        "list": "listing:list_jobs",
+        "status": "status:status",
+        "top": "top.command:top",
+        "open": "browser:open_dashboard",
+        "show": "show:show",
+        "why": "show:why",
+        "logs": "watch:logs",
+        "wait": "watch:wait",
+    },
+    "Change jobs": {
+        "cancel": "manage:cancel",
+        "edit": "edit:edit",
+        "hold": "manage:hold",
+        "release": "manage:release",
+        "priority": "manage:priority",
+        "delete": "manage:delete",
+        "purge": "manage:purge",
+        "notify": "notify:notify",
+    },
+    "Share the GPUs": {
+        "limits": "limits:limits",
+        "queue": "queue:queue",
+        "plan": "plan:plan",
+        "replay": "replay:replay",
+    },
+    "People and accounts": {
+        "login": "login:login",
+        "logout": "login:logout",
+        "whoami": "login:whoami",
+        "user": "users:user",
+        "team": "users:team",
+        "token": "tokens:token",
+        "approval": "approvals:approval",
+        "budget": "budgets:budget",
+        "usage": "reports:usage",
+        "audit": "reports:audit",
+    },
+    "Machines": {
+        "node": "node:node",
+        "worker": "worker:worker",
+        "server": "server:server",
+        "doctor": "doctor:doctor",
+        "completion": "completion:completion",
+    },
 }
+_COMMANDS = {name: place for section in _SECTIONS.values() for name, place in section.items()}
 _ALIASES = {"get": "show", "ls": "list"}
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, names in _SECTIONS.items():
+            commands = {name.ljust(width): self.get_command(ctx, name) for name in names}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(n, c.get_short_help_str(200)) for n, c in commands.items() if c]
+                )
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name == "jobs":
