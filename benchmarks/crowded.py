@@ -54,7 +54,7 @@ class CrowdedDibs(Dibs):
                 "jobs": {
                     "number": "n",
                     "id": "job_id(n)",
-                    "idempotency_key": "hex(randomblob(16))",
+                    "idempotency_key": "printf('%036x', n)",
                 },
                 "attempts": {"job_number": "n"},
                 "events": {"number": "NULL", "job_number": "n"},

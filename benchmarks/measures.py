@@ -14,6 +14,8 @@ from statistics import median
 import uvloop
 from contenders import Command, Contender, Dibs, Xargs
 
+from dibs.client.connection import new_idempotency_key
+
 GAPS, JOBS, SUBMISSIONS = 300, 2000, 15
 CLIENTS, REQUESTS = 32, 6400
 
@@ -99,7 +101,7 @@ def submissions(contender: Contender) -> float | None:
         reader, writer = await asyncio.open_unix_connection(path)
         for _ in range(REQUESTS // CLIENTS):
             writer.write(
-                b"%sIdempotency-Key: %s\r\n\r\n%s" % (head, os.urandom(16).hex().encode(), body)
+                b"%sIdempotency-Key: %s\r\n\r\n%s" % (head, new_idempotency_key().encode(), body)
             )
             headers = await reader.readuntil(b"\r\n\r\n")
             length = int(headers.partition(b"content-length:")[2].split()[0])

@@ -108,7 +108,7 @@ def test_a_wrong_set_up_is_refused_at_start_up(kube):
         return kube.dibs("server", "run", *flags, code=1).stderr
 
     plane = kube.plane
-    assert "may not create pods in default" in refusal(plane.kubeconfig, "default")
+    assert "no rights in the namespace 'default'" in refusal(plane.kubeconfig, "default")
     assert "no namespace 'nowhere'" in refusal(plane.admin_config, "nowhere")
     assert "does not accept the credentials" in refusal(plane.config_for("x", "bad"), NAMESPACE)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from dibs.cli.watch import describe_end
 from tests.support.lab import eventually, is_alive, read_pid
 from tests.support.workers import QUICK, join
 
@@ -69,6 +70,7 @@ def test_when_one_rank_is_killed_the_other_is_stopped_even_across_a_restart(team
     workers[0].start()
     ended = team.wait(job)
     assert ended["error_message"].startswith("rank 1 on b: killed by signal 9")
+    assert f"dibs logs --rank 1 {job}" in describe_end(ended)
     assert [replica["signal"] for replica in ended["attempts"][0]["replicas"]] == [15, 9]
     assert not is_alive(pids[0])
 

@@ -1,5 +1,6 @@
 """`logs` and `wait`."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable
@@ -73,6 +74,8 @@ def describe_end(job: Job | Group) -> str:
     if job["status"] == "cancelled":
         return f"{job['job_id']} was {job['error_message']}"
     cause = f": {job['error_message']}" if job["error_message"] else ""
+    if rank := re.match(r": rank ([1-9][0-9]*) ", cause):
+        cause += f"; `dibs logs --rank {rank[1]} {job['job_id']}` has its output"
     return f"{job['job_id']} {job['status']}{cause}"
 
 

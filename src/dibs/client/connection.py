@@ -70,7 +70,7 @@ class Connection:
         idempotency_key: str | None = None,
     ) -> Any:
         """A write carries an idempotency key, so that a submission sent twice is one job."""
-        key = idempotency_key or os.urandom(16).hex()
+        key = idempotency_key or new_idempotency_key()
         headers = {} if method == "GET" else {"Idempotency-Key": key}
         return self._ride_out(lambda: self._ask(method, path, query, headers, body), deadline)
 
@@ -204,6 +204,11 @@ class Connection:
                 raise error_from_wire(answer["code"], str(answer["detail"]))
         kind = ServerAway if reply.status in (502, 503, 504) else DibsError
         raise kind(f"{self.endpoint.url} answered {reply.status}, and not as a dibs server does")
+
+
+def new_idempotency_key() -> str:
+    """The time comes first, so that the server's index of them grows at its end."""
+    return f"{time.time_ns():x}{os.urandom(10).hex()}"
 
 
 def percent_encode(text: str) -> str:

@@ -14,6 +14,8 @@ from typing import Any
 from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.sql.compiler import SQLCompiler
 
+_CACHE_KIB = 16 * 1024  # enough for the index of a million ids, which is written all over
+
 Row = Mapping[str, Any]
 
 
@@ -24,6 +26,7 @@ class Direct:
         self._dialect, self._pooled = engine.dialect, engine.raw_connection()
         assert self._pooled.driver_connection is not None
         self._driver: sqlite3.Connection = self._pooled.driver_connection
+        self._driver.execute(f"PRAGMA cache_size=-{_CACHE_KIB}")
         self._using = threading.Lock()
         self._compiled: dict[tuple[object, ...], tuple[str, Callable[[Row], Any]]] = {}
 

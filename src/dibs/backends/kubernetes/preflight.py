@@ -1,5 +1,7 @@
 """Finds at start-up what would otherwise fail every job: a wrong namespace, or a lack of rights."""
 
+from collections.abc import Mapping, Sequence
+
 from msgspec import Struct, json
 
 from dibs.backends.kubernetes.api import Api, ApiTrouble
@@ -28,18 +30,18 @@ class _Review(Struct):
 async def check_access(api: Api, sync_queues: bool) -> None:
     """Raises Invalid for what someone has to mend, and ApiTrouble for what may pass."""
     try:
-        lacking = [
-            f"{verb} {resource} in {namespace or 'the whole cluster'}"
-            for namespace, rights in (("", _EVERYWHERE), (api.namespace, _IN_NAMESPACE))
-            for resource, verbs in rights.items()
-            for verb in verbs
-            if not await _may(api, verb, resource, namespace)
-        ]
+        anywhere = await _lacking(api, _EVERYWHERE, "")
+        here = await _lacking(api, _IN_NAMESPACE, api.namespace)
     except ApiTrouble as trouble:
         if trouble.status in (401, 403):
             raise Invalid(f"{api.server} does not accept the credentials: {trouble}") from None
         raise
-    if lacking:
+    if not anywhere and len(here) == sum(map(len, _IN_NAMESPACE.values())):
+        raise Invalid(
+            f"the server's Kubernetes account has no rights in the namespace {quote(api.namespace)}"
+            "; check its spelling, and see deploy/rbac.yaml for the roles that it needs"
+        )
+    if lacking := anywhere + here:
         raise Invalid(
             f"the server's Kubernetes account may not {', '.join(lacking)}; "
             "deploy/rbac.yaml has the roles that it needs"
@@ -47,6 +49,15 @@ async def check_access(api: Api, sync_queues: bool) -> None:
     await _check_namespace(api)
     if sync_queues:
         await _check_queues(api)
+
+
+async def _lacking(api: Api, rights: Mapping[str, Sequence[str]], namespace: str) -> list[str]:
+    return [
+        f"{verb} {resource} in {namespace or 'the whole cluster'}"
+        for resource, verbs in rights.items()
+        for verb in verbs
+        if not await _may(api, verb, resource, namespace)
+    ]
 
 
 async def _may(api: Api, verb: str, path: str, namespace: str) -> bool:
