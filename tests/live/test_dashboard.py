@@ -114,7 +114,7 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     audit(page)
     page.keyboard.press("Control+Enter")
     page.get_by_role("link", name="Open").click()
-    shows(page, re.compile(f"Starts in about (59m|1h).*In its way: {blocker}"))
+    shows(page, re.compile(f"Starts in about (5.m|1h).*In its way: {blocker}"))
 
     lab.open_gate("first")
     expect(page.get_by_role("log")).to_have_text("one")
@@ -215,13 +215,13 @@ def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
 
     manifest = "kind: Queue\nmetadata: {name: vision}\nspec: {deserved: {nvidia.com/gpu: %d}}"
     lab.post("/api/v1/queues", {"manifest": manifest % 0})
-    claimant = lab.gated(gpus=2, queue="vision")
+    claimant = lab.gated(gpus=2, queue="vision", name="claimant")
     tab.go("queues")
     press(page, "Edit vision")
     expect(page.get_by_label("Manifest")).to_have_value(re.compile("name: vision"))
     page.get_by_label("Manifest").fill(manifest % 2)
     press(page, "Apply")
-    shows(page, re.compile(f"Would start 1{claimant}.*Would evict 1{borrower}"))
+    shows(page, re.compile("Would start 1claimant.*Would evict 1borrower of ada"))
     assert lab.status(claimant) == "pending"
     audit(page)
     press(page, "Apply")

@@ -97,6 +97,8 @@ def test_pages_of_a_listing_hold_each_job_and_each_sweep_once(lab):
     assert [lab.ada.get(f"{DASHBOARD}/jobs", limit=n)["more"] for n in (5, 6)] == [True, False]
     assert set(listed(lab.ada, since="1h")) == {first, ended_sweep, last, f"g{live_sweep}"}
     assert len(listed(lab.ada, group=ended_sweep, offset=240)) == 10
+    none_failed = lab.ada.get(f"{DASHBOARD}/jobs", group=ended_sweep, status="failed")
+    assert (none_failed["rows"], none_failed["sweep"]["group"]["size"]) == ([], 250)
     assert listed(lab.ada, group=f"g{live_sweep}", status="cancelled") == [live_sweep]
 
 

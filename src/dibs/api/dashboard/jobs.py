@@ -70,7 +70,7 @@ async def search_jobs(
     listings, statuses = request.service.dashboard.listings, map(read_status, status or ())
     wanted = JobFilter(statuses=frozenset(statuses), queue=queue, user=user, group_id=group)
     found = await listings.page(request.user, wanted, q, since, limit, offset)
-    sweep = await listings.group_row(found.rows[0].job) if group and found.rows else None
+    sweep = await listings.sweep(request.user, group) if group else None
     rows = [_row(request, row) for row in found.rows]
     return Rows(rows, found.more, found.counts, _row(request, sweep) if sweep else None)
 

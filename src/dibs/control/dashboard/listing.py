@@ -78,7 +78,13 @@ class Listings:
         failures = await last(Status.FAILED, not_retried)
         return Digest(counts, failures, await last(Status.COMPLETED, search))
 
-    async def group_row(self, job: Job) -> Row:
+    async def sweep(self, caller: User, group_id: str) -> Row | None:
+        within = field_of_view(caller, self._loop.state.settings)
+        wanted = JobFilter(group_id=group_id, within=within)
+        members = await self._queries.read(lambda reader: reader.jobs(wanted, 1))
+        return await self._row(members[0]) if members else None
+
+    async def _row(self, job: Job) -> Row:
         group = job.group_id and await self._groups.summary(GroupRef(job.group_id, job))
         return Row(job, group or None)
 
@@ -138,4 +144,4 @@ class Listings:
         return [job for job in found if job.id not in listed]
 
     async def _rows(self, jobs: list[Job], search: Search) -> list[Row]:
-        return [Row(job) if search.among.group_id else await self.group_row(job) for job in jobs]
+        return [Row(job) if search.among.group_id else await self._row(job) for job in jobs]

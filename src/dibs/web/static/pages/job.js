@@ -23,8 +23,8 @@ function notice(job) {
   if (waiting) {
     return h(
       "div.note",
-      h("strong", capital(waiting.message), "."),
-      forecast(job) && ` ${forecast(job)}.`,
+      h("strong", forecast(job) ?? "It is waiting"),
+      h("p", capital(waiting.message)),
       waiting.blockers.length > 0 && h("p", "In its way: ", waiting.blockers.map((id) => [idLink(id), " "])),
       waiting.remedy && h("p", capital(waiting.remedy)),
     );
@@ -115,7 +115,7 @@ function details(job) {
     ["Outputs", outputs.length > 0 && outputs],
     ["Retry of", job.retry_of && idLink(job.retry_of)],
   ];
-  return card("Details", null, job.command.length > 0 && h("pre.command", commandLine(job.command)), facts(pairs));
+  return card("Details", null, job.command.length > 0 && h("pre.command", commandLine(job.command).split(/(\s+)/).map((word) => (word.trim() ? h("span", word) : word))), facts(pairs));
 }
 
 export function view({ page }, { query }) {

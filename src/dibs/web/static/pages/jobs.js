@@ -87,7 +87,7 @@ function tableRow(row, member) {
     "tr",
     { key: id, class: [member && "member", chosen.has(id) && "chosen"].filter(Boolean).join(" ") },
     h("td.tick", row.actions.length > 0 && tick(`Select ${nameOf(row)}`, chosen.has(id), () => toggle(chosen, id))),
-    h("td.what", opener || jobLink(job), h("div.sub", h("span.id", id), viewer.team_mode && h("a", { href: linkWith({ user: job.user, page: null }) }, job.user), group && h("span", plural(group.size, "job")), values)),
+    h("td.what", opener || jobLink(job), h("div.sub", group ? h("a.id", { href: link("/jobs", { group: id }) }, id) : h("span.id", id), viewer.team_mode && h("a", { href: linkWith({ user: job.user, page: null }) }, job.user), group && h("span", plural(group.size, "job")), values)),
     h("td.status", statusBadge(group ? { status: group.status, held: group.foremost.held } : job)),
     h("td.standing", group ? [progress(group), group.foremost.waiting && h("div", standing(group.foremost))] : standing(job)),
     h("td.where", queueName(job.queue), muted(gpusAsked(job))),

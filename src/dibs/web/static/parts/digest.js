@@ -52,7 +52,7 @@ function success(row) {
 /** `query` is what the Jobs page needs to show the same jobs. */
 export function digest({ counts, failures, completed }, query) {
   const title = (status, text) =>
-    h("h3", h("span.dot", { class: status }), counts[status] ? h("a", { href: link("/jobs", { ...query, status }) }, text) : text);
+    h("h3", h("span.dot", { class: counts[status] > 0 && status }), counts[status] ? h("a", { href: link("/jobs", { ...query, status }) }, text) : text);
   const cancelled = h("a", { href: link("/jobs", { ...query, status: "cancelled" }) }, `${plural(counts.cancelled, "job")} cancelled`);
   return h(
     "div.digest",

@@ -1,11 +1,11 @@
 // The editor for queues. Nothing is applied before its effect has been shown.
 
-import { post, request, segment } from "../core/api.js";
+import { get, post, request, segment, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { capital, number } from "../core/format.js";
 import { muted } from "./basics.js";
 import { field, fields, openDialog } from "./dialog.js";
-import { idLink } from "./job-words.js";
+import { titleOf } from "./job-words.js";
 import { toast } from "./toast.js";
 
 const MOST_LISTED = 20;
@@ -18,20 +18,24 @@ spec:
     nvidia.com/gpu: 2
 `;
 
-function listed(title, tone, items, describe) {
+async function listed(title, tone, items, describe) {
+  const named = async (item) => {
+    const job = await get(withQuery("/api/v1/lookup", { job: item.job }));
+    return h("li", h("span.title", titleOf(job)), ` of ${job.user} `, h("span.id", job.job_id), muted(describe(item)));
+  };
   return [
     h("h3", h("span.dot", { class: tone }), `${title} ${items.length ? number(items.length) : "nothing"}`),
-    h("ul", items.slice(0, MOST_LISTED).map((item) => h("li", describe(item))), items.length > MOST_LISTED && h("li", "…")),
+    h("ul", await Promise.all(items.slice(0, MOST_LISTED).map(named)), items.length > MOST_LISTED && h("li", "…")),
   ];
 }
 
-function effect({ queues, warnings, plan }) {
+async function effect({ queues, warnings, plan }) {
   return h(
     "div.effect",
     h("p", queues.map(({ name, result }) => `Queue ${name} would be ${result}. `)),
     warnings.map((warning) => h("p.note", capital(warning))),
-    listed("Would start", "running", plan.start, ({ job, nodes }) => [idLink(job), muted(` on ${nodes.join(", ")}`)]),
-    listed("Would evict", "failed", plan.evict, (victim) => [idLink(victim.job), " for ", idLink(victim.for), muted(`: ${victim.cause}`)]),
+    await listed("Would start", "running", plan.start, ({ nodes }) => ` on ${nodes.join(", ")}`),
+    await listed("Would evict", "failed", plan.evict, ({ cause }) => `: ${cause}`),
   );
 }
 

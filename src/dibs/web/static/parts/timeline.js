@@ -5,10 +5,14 @@ import { duration, moment, number, plural, ranges, stretches } from "../core/for
 import { empty, legend, legendItem, muted, percent, queueColour, swatch } from "./basics.js";
 import { axis, timeTicks } from "./charts.js";
 
-export function timeline({ since, until, nodes, runs, left_out: leftOut }) {
+const LEAST_SECONDS = 120;
+const THINNEST = 1 / 500; // of the whole width
+
+export function timeline({ since: asked, until, nodes, runs, left_out: leftOut }) {
   if (!runs.length) return empty("No job held a GPU in this time. Once one does, it shows here.");
-  const [from, to] = [since * 1000, until * 1000];
-  const ticks = timeTicks(from, to);
+  // On a young server, what there is fills the width.
+  const since = Math.max(asked, Math.min(until - LEAST_SECONDS, ...runs.map((run) => run.started_at)));
+  const [ticks, thinnest] = [timeTicks(since * 1000, until * 1000), (until - since) * THINNEST];
   const lanes = Object.values(nodes).flat().length;
   const height = lanes > 128 ? 5 : lanes > 16 ? 7 : 20;
   const onNodes = new Map(Object.keys(nodes).map((name) => [name, []]));
@@ -18,13 +22,14 @@ export function timeline({ since, until, nodes, runs, left_out: leftOut }) {
     const x = (seconds) => percent(seconds - since, until - since);
     const marks = onNodes.get(name).map(([run, gpus]) => {
       const end = run.ended_at ?? until;
-      const width = percent(Math.max(end - Math.max(run.started_at, since), (until - since) / 800), until - since);
+      const start = Math.max(since, Math.min(run.started_at, end - thinnest));
+      const width = percent(end - start, until - since);
       const bands = stretches(gpus.map((gpu) => indices.indexOf(gpu))).map(([first, last]) => ({ y: first * height, height: (last - first + 1) * height - 1 }));
       return h(
         run.readable ? "a" : "g",
         { key: `${run.job_id} ${run.attempt}`, href: run.readable ? `#/jobs/${run.job_id}` : null, tabindex: run.readable ? -1 : null },
         h("title", describe(run, gpus, end)),
-        bands.map((band) => h("rect.run", { x: x(run.started_at), width, ...band, rx: 2, style: { "--fill": queueColour(run.queue) } })),
+        bands.map((band) => h("rect.run", { x: x(start), width, ...band, rx: 2, style: { "--fill": queueColour(run.queue) } })),
         run.evicted && bands.map((band) => h("rect.eviction", { x: x(end), width: 4, ...band })),
       );
     });
@@ -34,9 +39,10 @@ export function timeline({ since, until, nodes, runs, left_out: leftOut }) {
     return h("div.track", { key: name }, h("div.name", h("strong", { title: name }, name), numbers), svg);
   }
 
+  const names = Object.keys(nodes).sort(new Intl.Collator("en", { numeric: true }).compare);
   const evictions = runs.filter((run) => run.evicted);
   return [
-    h("div.timeline", Object.entries(nodes).map(([name, indices]) => block(name, indices)), axis(ticks)),
+    h("div.timeline", names.map((name) => block(name, nodes[name])), axis(ticks)),
     legend(
       [...new Set(runs.map((run) => run.queue))].sort().map((name) => legendItem(swatch(queueColour(name)), name)),
       evictions.length > 0 && legendItem(h("span.swatch.eviction"), "evicted"),
