@@ -40,6 +40,7 @@ window.seen = window.watch();
 def opening(tab: Tab, path: str) -> float:
     """A whole load, from the address to the first frame that has all of the page's data."""
     tab.page.goto("about:blank")
+    time.sleep(0.5)  # for the browser to have started, and the last page's requests to end
     tab.page.goto(f"{tab.url}/#/{path}", wait_until="commit")
     return float(tab.page.evaluate("seen.then((at) => at - performance.timeOrigin)"))
 

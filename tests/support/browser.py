@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 # Else Chromium calls its maker's services as it starts.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_PLAIN = ["--disable-gpu", "--disable-lcd-text"]
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 PATIENCE_MS = 40_000
 
@@ -25,7 +26,7 @@ def chromium():
     with sync_playwright() as playwright:
         path = find_chromium()
         assert path, "this needs chromium on PATH"
-        browser = playwright.chromium.launch(executable_path=path, args=[*_QUIET, "--disable-gpu"])
+        browser = playwright.chromium.launch(executable_path=path, args=[*_QUIET, *_PLAIN])
         try:
             yield browser
         finally:

@@ -10,7 +10,7 @@ from dibs.model.job import Job
 from dibs.model.text import plural
 
 # Output goes straight to a file, so following it means looking: often while it flows.
-_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
+_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.15
 
 
 class Logs:

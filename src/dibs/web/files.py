@@ -23,6 +23,8 @@ def site_files() -> dict[str, File]:
     """By path. They are read at one time, so an upgrade under a running server mixes none."""
     found = sorted(path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
     contents = {path.relative_to(_FOLDER): path.read_bytes() for path in found}
+    styles = (contents.pop(Path("css", f"{name}.css")) for name in _STYLES)
+    contents[Path("all.css")] = b"\n".join(styles)
     static = f"static/{hashlib.sha256(b''.join(contents.values())).hexdigest()[:12]}"
     files = {
         f"/{static}/{name}": File(content, _MEDIA_TYPES[name.suffix], immutable=True)
@@ -30,8 +32,7 @@ def site_files() -> dict[str, File]:
     }
     # Else the browser would find the modules one level of imports at a time.
     modules = (name for name in contents if name.parts[0] in ("core", "parts"))
-    links = [f'<link rel="stylesheet" href="{static}/css/{name}.css">' for name in _STYLES]
-    links += [f'<link rel="modulepreload" href="{static}/{name}">' for name in modules]
+    links = [f'<link rel="modulepreload" href="{static}/{name}">' for name in modules]
     page = Template((_FOLDER / "index.html").read_text("utf-8"))
     html = page.substitute(static=static, links="\n    ".join(links))
     return files | {"/": File(html.encode(), "text/html", immutable=False)}

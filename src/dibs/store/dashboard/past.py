@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import json
-from sqlalchemy import func, select
+from sqlalchemy import case, func, select
 
 from dibs.model.job import JobFilter, JobSpec, Part
 from dibs.model.states import Outcome
@@ -77,11 +77,8 @@ def used_by_day(
     name, gpu_seconds = u["user_name" if by == "user" else by], u.gpus * (u.ended_at - u.started_at)
     whose = [u.user_name == user] if user else []
     totals = func.sum(gpu_seconds), func.sum(u.usd), func.count(u.waited), func.sum(u.waited)
-    added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals).group_by(name)
-    singly = select(name, u.started_at, u.ended_at, gpu_seconds, u.usd, u.waited)
+    added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals)
     for day in days:
-        ended = u.ended_at >= day, u.ended_at < day + day_seconds, *whose
-        for row in reader.narrowed(added_up.where(*ended, u.started_at >= day)):
-            yield Used(*row)
-        for *amounts, waited in reader.narrowed(singly.where(*ended, u.started_at < day)):
-            yield Used._make([*amounts, int(waited is not None), waited])
+        ended = added_up.where(u.ended_at >= day, u.ended_at < day + day_seconds, *whose)
+        alone = case((u.started_at < day, u.number))  # so that it can be split between its days
+        yield from map(Used._make, reader.narrowed(ended.group_by(name, alone)))

@@ -36,6 +36,12 @@ function flatten(children) {
   return children.flat(Infinity).map((child) => (child instanceof Tree ? child : text(child)));
 }
 
+/** For a costly view of one reply, which is then neither made nor compared again until the next. */
+export function remembered(view) {
+  const trees = new WeakMap();
+  return (reply) => trees.get(reply) ?? trees.set(reply, view(reply)).get(reply);
+}
+
 export function render(parent, ...children) {
   patchChildren(parent, flatten(children));
 }
@@ -73,8 +79,9 @@ function patch(node, tree) {
     if (node.data !== tree) node.data = tree;
     return;
   }
-  const [before, props] = [node.treeProps ?? {}, tree.props];
-  node.treeProps = props;
+  if (node.tree === tree) return;
+  const [before, props] = [node.tree?.props ?? {}, tree.props];
+  node.tree = tree;
   for (const name in { ...before, ...props }) {
     if (props[name] !== before[name] && !NOT_ATTRIBUTES.has(name)) set(node, name, props[name], before[name]);
   }

@@ -75,7 +75,7 @@ function tree(queues, resource) {
     ["Queue", label, "lead"],
     ["Use", (queue) => gauge(queue, resource, total, resource === "memory" ? size : number), "fill lead"],
     ["Running", (queue) => number(queue.running_jobs), "number"],
-    ["Queued", (queue) => number(queue.pending_jobs), "number"],
+    ["Waiting", (queue) => number(queue.pending_jobs), "number"],
     may("POST /api/v1/queues") && ["", (queue) => actions(queue, !parents.has(queue.name)), "actions"],
   ];
   const keys = [["used", "used"], ["borrowed", "borrowed"], ["guarantee", "guarantee"], ["deserved", "deserved"], ["capability", "capability"]];

@@ -1,6 +1,6 @@
 // Every GPU on every node: who holds it, how busy it is, and whether it is borrowed.
 
-import { h } from "../core/dom.js";
+import { h, remembered } from "../core/dom.js";
 import { capital, duration, plural, secondsSince, size } from "../core/format.js";
 import { badge, empty, legend, legendItem, muted, queueColour, swatch } from "./basics.js";
 
@@ -19,7 +19,9 @@ export function modelsOf(node) {
   return [...new Set(names)].map((name) => `${names.filter((each) => each === name).length} × ${name}`).join(", ");
 }
 
-export function gpuMap({ nodes, holders, borrowed }) {
+export const gpuMap = remembered(draw);
+
+function draw({ nodes, holders, borrowed }) {
   const shown = nodes.filter((node) => node.devices.length);
   if (!shown.length) {
     const hint = h("p", "To try dibs without any: ", h("code", "dibs server restart --simulate-gpus a100:4"));

@@ -1,6 +1,6 @@
 // Who ran on which GPU, with evictions marked.
 
-import { h } from "../core/dom.js";
+import { h, remembered } from "../core/dom.js";
 import { duration, moment, number, plural, ranges, stretches } from "../core/format.js";
 import { empty, legend, legendItem, muted, percent, queueColour, swatch } from "./basics.js";
 import { axis, timeTicks } from "./charts.js";
@@ -8,7 +8,9 @@ import { axis, timeTicks } from "./charts.js";
 const LEAST_SECONDS = 120;
 const THINNEST = 1 / 500; // of the whole width
 
-export function timeline({ since: asked, until, nodes, runs, left_out: leftOut }) {
+export const timeline = remembered(draw);
+
+function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
   if (!runs.length) return empty("No job held a GPU in this time. Once one does, it shows here.");
   // On a young server, what there is fills the width.
   const since = Math.max(asked, Math.min(until - LEAST_SECONDS, ...runs.map((run) => run.started_at)));
