@@ -5,6 +5,7 @@ server's memory.
 """
 
 import json
+import math
 from collections import Counter, defaultdict
 from functools import lru_cache
 from typing import NamedTuple
@@ -96,6 +97,8 @@ class Judge:
             else:
                 self._replicas[handle] = running[handle]
                 self._check_conditions(running[handle].job)
+                if not handle.startswith(tuple(each.boot for each in self._world.machines)):
+                    self.excused.add(handle)  # its machine has rebooted, unknown to the server
         if added:
             self._check_quotas([running[handle] for handle in sorted(added)], running.values())
 
@@ -144,14 +147,14 @@ class Judge:
         held = sum(max(queues[q], GUARANTEE.get(q, 0)) for q in CAPABILITY if q not in PARENT)
         if held > sum(machine.gpus for machine in self._world.machines):
             self._fail("a guarantee was eaten")
-        if max(users.values()) > (settings["user_max_gpus"] or 99):
+        if max(users.values()) > (settings["user_max_gpus"] or math.inf):
             self._fail("a user holds more than user_max_gpus")
         here = {r.job.id for r in running if r.node == "server" and _gpus(r.job)}
-        if len(here) > (settings["local_job_max_concurrent"] or 99):
+        if len(here) > (settings["local_job_max_concurrent"] or math.inf):
             self._fail("more jobs run than local_job_max_concurrent")
         for job in (replica.job for replica in added if replica.job.group_id):
             members = {each.job.id for each in running if each.job.group_id == job.group_id}
-            if len(members) > job.asked("point")["max_parallel"]:
+            if len(members) > job.asked("point").get("max_parallel", math.inf):
                 self._fail(f"{job.group_id} runs {len(members)} jobs, past its max_parallel")
 
     # What the machines do

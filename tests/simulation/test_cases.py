@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from dibs.control import actions
+from dibs.control import actions, workers
+from dibs.control.references import resolve
 from dibs.model.submission import Edit, Submission
 from tests.simulation.timeline import Violation
 
@@ -31,9 +32,9 @@ class Case:
     def hold(self, job_id, held):
         self.ask(lambda service: service.do(actions.set_held, self.owner, job_id, held))
 
-    def edit(self, job_id, **options):
-        job = self.world.server.loop.state.find(job_id)
-        self.ask(lambda service: service.editing.edit(self.owner, job, Edit(**options)))
+    def edit(self, reference, **options):
+        target = resolve(self.world.server.loop.state, self.owner, reference)
+        self.ask(lambda service: service.editing.edit(self.owner, target, Edit(**options)))
 
     def ask(self, request):
         asking = self.world.server.program.create_task(request(self.world.server.service))
@@ -147,3 +148,31 @@ def test_an_attempt_that_was_told_to_stop_is_not_adopted_on_a_later_return(play)
         return job
 
     assert play(script) == ["lost", "completed"]
+
+
+def test_a_restarted_agent_offers_no_gpu_until_it_has_read_all_its_records(play):
+    def script(case):
+        case.ask(lambda service: service.do(workers.drain, case.owner, "w2", None))
+        job = case.submit(30, gpus=3)
+        case.submit(2, array="1-7")  # their ends are found first, or at least one is
+        case.w1.program.kill()
+        case.wait(6)
+        case.hold(job, True)
+        case.submit(1, gpus=3)
+        (stale,) = case.w1.runs.values()
+        stale.terminate = lambda grace: None  # it is slow to die
+        case.w1.start()
+        case.wait(2)
+        case.hold(job, False)
+        return job
+
+    assert play(script) == ["lost", "completed"]
+
+
+def test_a_job_that_is_queued_again_obeys_a_max_parallel_that_was_lowered_meanwhile(play):
+    def script(case):
+        job = case.submit(3, 1, retries=1, array="1-2", max_parallel=2)
+        case.edit(f"g{job}", max_parallel=1)
+        return job
+
+    assert play(script) == ["failed", "failed"]

@@ -101,12 +101,13 @@ class Agent:
         if not isinstance(first, wire.Welcome):
             raise NotNow("it answered out of turn")
         log.info("joined as %s", printable(first.name))
-        outbox = self._outbox = asyncio.Queue()
+        outbox: asyncio.Queue[wire.FromWorker] = asyncio.Queue()
         # What was given up is told to stop before a new lease could let it run on.
         self._attempts.reconcile(first.attempts, outbox.put_nowait)
         self._renew(asked_at, first.heartbeat, first.timeout)
         self._compare_clocks(asked_at, first.server_time)
-        self._said_ready = False
+        # Only now, or an end that it has just found would say that it is ready too soon.
+        self._outbox, self._said_ready = outbox, False
         self._describe()
         work = (self._listen(connection), self._speak(connection, outbox), self._beat(outbox))
         tasks = [asyncio.create_task(each) for each in work]

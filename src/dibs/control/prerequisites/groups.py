@@ -43,7 +43,9 @@ class Groups:
         if turn := group.turns.pop(job.id, None):
             group.line.remove(turn)
         has_room = len(group.through) < group.limit and not group.line
-        if job.status is Status.RUNNING or (ready and (has_room or job.id in group.through)):
+        # One that is queued again keeps its place, unless the limit was lowered while it ran.
+        keeps_place = job.id in group.through and len(group.through) <= group.limit
+        if job.status is Status.RUNNING or (ready and (has_room or keeps_place)):
             group.through[job.id] = None
             return ready
         group.through.pop(job.id, None)
