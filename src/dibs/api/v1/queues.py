@@ -3,6 +3,7 @@
 from typing import Any
 
 from litestar import Response, delete, get, post
+from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
@@ -18,6 +19,7 @@ from dibs.sim.plan import PlanReport, QueueReport
 _QUEUES = "/api/v1/queues"
 _QUEUE = _QUEUES + "/{name:str}"
 _TAGS = ["queues"]
+_YAML = "application/yaml"
 
 
 class QueueView(QueueReport, kw_only=True):
@@ -81,7 +83,13 @@ async def get_queue(request: Call, name: FromPath[str]) -> QueueView:
     return _view(request.service.queues.one(name))
 
 
-@get(_QUEUE + "/manifest", summary="A queue's manifest", media_type="application/yaml", tags=_TAGS)
+@get(
+    _QUEUE + "/manifest",
+    summary="A queue's manifest",
+    media_type=_YAML,
+    responses={200: ResponseSpec(dict[str, Any], False, "A Volcano Queue", _YAML)},
+    tags=_TAGS,
+)
 async def get_manifest(request: Call, name: FromPath[str]) -> Response[bytes]:
     return Response(as_yaml(manifest_of(request.service.queues.one(name).queue)).encode())
 

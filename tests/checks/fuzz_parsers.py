@@ -1,0 +1,169 @@
+"""atheris on the parsers. Each must give a sound value, or refuse with an error of dibs's own.
+
+It needs the extra `fuzz`. Other arguments go to libFuzzer:
+
+    .venv/bin/python -m tests.checks.fuzz_parsers [PARSER ...] [-max_total_time=30]
+"""
+
+import json
+import math
+import shlex
+import sys
+import tempfile
+from contextlib import suppress
+from multiprocessing import get_context
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["dibs"]):
+    from dibs.manifests.queues import as_yaml, manifest_of, read_manifests
+    from dibs.model import hours, placeholders, units
+    from dibs.model.errors import DibsError
+    from dibs.sim.replay.quotas import read_site
+    from dibs.sim.replay.trace import read_trace
+    from dibs.sim.scenario import read_scenario
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+NOW = 1_806_190_000.0  # some hours before Europe's clocks go forward
+ZONES = ("UTC", "Europe/Paris", "Australia/Lord_Howe", "America/St_Johns", "-11:30")
+
+
+def quantities(text):
+    amount = units.parse_quantity(text)
+    assert amount >= 0
+    assert units.parse_quantity(units.format_quantity(amount)) == amount
+    units.format_size(units.parse_size(text))
+
+
+def durations(text):
+    seconds = units.parse_duration(text)
+    shown = units.parse_duration(units.format_duration(seconds))
+    assert math.isclose(shown, seconds, rel_tol=0.05, abs_tol=0.5)
+
+
+def manifests(text):
+    for queue in read_manifests(text, "file").queues.values():
+        try:
+            again = read_manifests(as_yaml(manifest_of(queue)), "file").queues[queue.name]
+        except DibsError as error:
+            raise AssertionError("what dibs wrote, it cannot read") from error
+        assert manifest_of(again) == manifest_of(queue), (again, queue)
+
+
+def scenarios(text):
+    read_scenario(text, "file")
+
+
+def clusters(text):
+    read_site(text, "file")
+
+
+def traces(text):
+    for job in read_trace(text, "file", {}).jobs:
+        assert math.isfinite(job.submitted + job.duration + (job.time_limit or 0)), job
+        assert min(job.duration, job.request.gpus, job.time_limit or 0) >= 0, job
+
+
+def moments(text):
+    text, stated, zone = text.partition("@")
+    for each in [zone] if stated else ZONES:
+        moment = hours.read_moment(text, each, NOW)
+        assert abs(moment.at - NOW) < 11 * 366 * 86400, str(moment)
+        assert str(moment)
+
+
+def windows(text):
+    for zone in ZONES:
+        window = hours.read_window(text, zone)
+        assert hours.read_window(str(window), zone) == window
+        change = window.next_change(NOW)
+        assert change > NOW
+        assert window.is_open(change) != window.is_open(change - 1) == window.is_open(NOW)
+
+
+def templates(text):
+    """Whatever a value holds, it arrives as it is, in each kind of quotes."""
+    template, _, value = text.partition("|")
+    values = {"lr": value}
+    placeholders.fill_shell(template, values)
+    assert (
+        "lr" in placeholders.names_in([template])
+        or "{{lr}}" in template
+        or (placeholders.fill(template, values) == template)
+    )
+    assert json.loads(placeholders.fill_json('["{lr}"]', values)) == [value]
+    for line in ("run {lr}", "run '{lr}'", "run \"\"{lr}''"):
+        assert shlex.split(placeholders.fill_shell(line, values)) == ["run", value]
+
+
+ODD_MANIFEST = """kind: List
+items:
+- kind: Queue
+  metadata: {name: a, labels: &l {x: "1"}, annotations: {<<: *l, dibs/max-time-limit: 2h}}
+  spec:
+    weight: 2
+    reclaimable: no
+    type: [1, {b: ~}]
+    guarantee: {resource: {CPU: 500m}}
+    affinity: {nodeGroupAffinity: {requiredDuringSchedulingIgnoredDuringExecution: [fast]}}
+"""
+# Each with inputs to start from.
+PARSERS = {
+    quantities: ["500m", "1.5", "16Gi", "16 GB", "1e3", "-0", "8Ei"],
+    durations: ["90s", "1d 2h30m", "02:30:00", "2-00:00:00", ".5", "3650d"],
+    manifests: [(EXAMPLES / "two-teams.yaml").read_text(), ODD_MANIFEST],
+    scenarios: [(EXAMPLES / "two-teams.scenario.yaml").read_text()],
+    clusters: [(EXAMPLES / "lab-cluster.yaml").read_text()],
+    traces: [
+        "submit_time,duration,gpus,team,time_limit,priority\n0,60,1,a,1h,0\n5.5,1e3,2,b,,1\n",
+        '\ufeffJobs\n\nTimestamp;Duration (min);GPUs;VC\n13/01/26 2:30 pm +01:00;1,5;"8";01\n',
+        "submit,start,end,gpus,queue\n2026-01-01,2026-01-01T10:00Z,3rd Jan 2026 10:00:01,1,a\n",
+        "JobID|Submit|Elapsed|AllocTRES|Account|State|Timelimit\n"
+        "7|2026-01-01T10:00:00|1-02:00:00|cpu=2,gres/gpu:a100=2|a|COMPLETED|UNLIMITED\n",
+    ],
+    moments: [
+        "02:30",
+        "+2h",
+        "2027-03-28 02:30",
+        "2027-01-31T08:00+01:00",
+        "9999-12-31@Asia/Tokyo",
+    ],
+    windows: ["22:00-07:00", "2-2:30", "24 - 1"],
+    templates: ['a {lr} {{lr}} ${lr} "$(b \'{lr}\')" `{lr}`|it\'s "a" $b\\'],
+}
+
+
+def fuzz(parser, arguments):
+    def one(data):
+        with suppress(DibsError):
+            parser(data.decode(errors="replace"))
+
+    atheris.Setup([sys.argv[0], *arguments], one)
+    atheris.Fuzz()
+
+
+def main():
+    """libFuzzer never returns, so each parser gets a process."""
+    by_name = {parser.__name__: parser for parser in PARSERS}
+    names = [word for word in sys.argv[1:] if not word.startswith("-")] or list(by_name)
+    if unknown := set(names) - by_name.keys():
+        sys.exit(f"there is no parser {unknown.pop()}; choose from {', '.join(by_name)}")
+    flags = ["-max_total_time=30", "-timeout=20", "-verbosity=0", "-print_final_stats=1"]
+    flags += [word for word in sys.argv[1:] if word.startswith("-")]
+    failed = []
+    for name in names:
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory(prefix="dibs-corpus-") as corpus:
+            for nth, text in enumerate(PARSERS[by_name[name]]):
+                Path(corpus, str(nth)).write_text(text)
+            arguments = [f"-artifact_prefix={tempfile.gettempdir()}/dibs-{name}-", *flags, corpus]
+            child = get_context("fork").Process(target=fuzz, args=(by_name[name], arguments))
+            child.start()
+            child.join()
+            failed += [name] if child.exitcode else []
+    sys.exit(f"faults in: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
