@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 
 from msgspec import Struct
-from sortedcontainers import SortedList
 
 from dibs.model.queue import Affinity, Amounts, Queue, QueueState
 
@@ -45,7 +44,7 @@ class Account:
         # The resources of which a capability, or anyone's guarantee, could leave it too little.
         self.limited: set[str] = {*queue.capability, *(parent.limited if parent else guaranteed)}
         self._guaranteed = guaranteed
-        self.running: SortedList[Seniority] = SortedList()  # its own jobs
+        self.running: list[Seniority] = []  # its own jobs, in order
         self._share: float | None = None
         self._borrowed: set[str] | None = None
 
@@ -76,7 +75,7 @@ class Account:
         self.deserved[resource], self._share, self._borrowed = amount, None, None
 
     def charge(self, amounts: Amounts, sign: int) -> None:
-        for resource in self._guaranteed.intersection(amounts):
+        for resource in self._guaranteed and self._guaranteed.intersection(amounts):
             self._charge_guaranteed(resource, sign * amounts[resource])
         for account in self.lineage:
             use = account.use
@@ -123,7 +122,7 @@ class Account:
         """
         least, whose, unused_guarantee = _UNLIMITED, self, 0
         for account in lineage:
-            idle = account.idle_guarantee(resource)
+            idle = account.idle_guarantee(resource) if account.queue.guarantee else 0
             held = account.use[resource] + account.kept[resource] + idle
             unused_guarantee += idle
             capability = account.capability.get(resource, None if account.parent else 0)
@@ -135,4 +134,7 @@ class Account:
 
     def distance_to(self, other: "Account") -> int:
         """How far up the tree their nearest common ancestor is."""
-        return next(steps for steps, account in enumerate(self.lineage) if account in other.lineage)
+        steps = 0
+        while self.lineage[steps] not in other.lineage:
+            steps += 1
+        return steps

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ BOOST_CEILING = 30
 
 # Looking for a short job to backfill with stops after this many different time limits.
 _MOST_LIMITS_TRIED = 50
+_MOST_STALE_BOOSTS = 1000
 # Cloud jobs stand apart, whatever their queue, under a name that no queue can have.
 CLOUD_LINES = ""
 
@@ -52,13 +54,20 @@ class Front(Struct, frozen=True):
     """What a decision needs to know of a queue's waiting jobs."""
 
     heads: list[Place]  # the first of each shape, in order
-    all_need_gpus: bool
+    # The fewest GPUs that any of them needs on one machine, and in all.
+    fewest_gpus_each: int
+    fewest_gpus: int
+    only_gpus: bool
 
 
 class _Line:
-    def __init__(self) -> None:
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
         self.places: SortedList[Place] = SortedList()
-        self.by_time_limit: SortedList[tuple[float, Place]] = SortedList()
+
+    @cached_property
+    def by_time_limit(self) -> "SortedList[tuple[float, Place]]":
+        return SortedList()
 
 
 class _Entry(Struct, frozen=True, gc=False):
@@ -76,11 +85,16 @@ class Backlog:
         self._boosted_of: dict[int, set[str]] = {}  # by user, under fair share
         self.now = -math.inf
         self._entries: dict[str, _Entry] = {}
-        # One list for each user under fair share, and else one in all.
+        # One list for each user under fair share, and else one in all. Decisions do not read them,
+        # so a job is listed only when someone asks, and most have started by then.
         self._everyone: defaultdict[int, SortedList[Place]] = defaultdict(SortedList)
+        self._unlisted: set[str] = set()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
         self._fronts: dict[str, Front] = {}
-        self._boosts: SortedList[tuple[float, str]] = SortedList()
+        self._boosts: list[tuple[float, str]] = []  # a heap, in which some are out of date
+        # Rises with each change that a decision could notice. A job that joins, leaves or moves up
+        # behind the head of its line, with no time limit to backfill by, makes none.
+        self.changes = 0
 
     def __contains__(self, job_id: str) -> bool:
         return job_id in self._entries
@@ -89,7 +103,7 @@ class Backlog:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        lists = (map(self._standing_in, places) for places in self._everyone.values())
+        lists = (map(self._standing_in, places) for places in self._listed().values())
         return (place.job_id for place in heapq.merge(*lists))
 
     def ticket(self, job_id: str) -> Ticket:
@@ -103,7 +117,7 @@ class Backlog:
 
     def position(self, job_id: str) -> int:
         place, ahead = self.place(job_id), 0
-        for user_id, places in self._everyone.items():
+        for user_id, places in self._listed().items():
             # Against a list of zeros, only the difference of the standings matters.
             lead = place.standing - self._standings.get(user_id, 0)
             ahead += places.bisect_left(replace(place, standing=lead))
@@ -120,7 +134,12 @@ class Backlog:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})
             heads = sorted([self._standing_in(line.places[0]) for line in lines.values()])
-            front = self._fronts[queue] = Front(heads, all(shape.request.gpus for shape in lines))
+            front = self._fronts[queue] = Front(
+                heads,
+                min([shape.request.gpus for shape in lines] or [0]),
+                min([shape.request.gpus * shape.replicas for shape in lines] or [0]),
+                not any([shape.request.resources for shape in lines]),
+            )
         return front
 
     def head(self, shape: Shape) -> Place | None:
@@ -140,44 +159,55 @@ class Backlog:
         return self._standing_in(min(found)) if found else None
 
     def next_boost(self) -> float:
-        return self._boosts[0][0] if self._boosts else math.inf
+        while self._boosts:
+            due, job_id = self._boosts[0]
+            if (entry := self._entries.get(job_id)) and entry.next_boost == due:
+                return due
+            heapq.heappop(self._boosts)
+        return math.inf
 
     def add(self, ticket: Ticket) -> None:
         rank, next_boost = self._boosted(ticket)
         place, line = Place(-rank, 0, ticket.order, ticket.id), None
-        self._everyone[self._fair and ticket.user_id].add(place)
+        self._unlisted.add(ticket.id)
         if self._fair and rank > ticket.priority:
             self._boosted_of.setdefault(ticket.user_id, set()).add(ticket.id)
         if ticket.waiting_since is not None:
             shape = shape_of(ticket)
             lines = self._lines.setdefault(shape.queue, {})
-            line = lines.get(shape) or lines.setdefault(shape, _Line())
+            line = lines.get(shape) or lines.setdefault(shape, _Line(shape))
             line.places.add(place)
-            self._fronts.pop(shape.queue, None)
+            self._note_change(line, place, ticket)
             if ticket.time_limit is not None:
                 line.by_time_limit.add((ticket.time_limit, place))
-        if next_boost is not None:
-            self._boosts.add((next_boost, ticket.id))
         self._entries[ticket.id] = _Entry(ticket, place, next_boost, line)
+        if next_boost is not None:
+            heapq.heappush(self._boosts, (next_boost, ticket.id))
+            if len(self._boosts) > 2 * len(self._entries) + _MOST_STALE_BOOSTS:
+                entries = self._entries.items()
+                self._boosts = sorted(
+                    (e.next_boost, job) for job, e in entries if e.next_boost is not None
+                )
 
     def remove(self, job_id: str) -> Ticket:
         entry = self._entries.pop(job_id)
         ticket, place, line = entry.ticket, entry.place, entry.line
-        self._everyone[self._fair and ticket.user_id].remove(place)
+        if job_id in self._unlisted:
+            self._unlisted.remove(job_id)
+        else:
+            self._everyone[self._fair and ticket.user_id].remove(place)
         if boosted := self._boosted_of.get(ticket.user_id):
             boosted.discard(job_id)
         if line:
-            shape = shape_of(ticket)
+            shape = line.shape
+            self._note_change(line, place, ticket)
             line.places.remove(place)
-            self._fronts.pop(shape.queue, None)
             if ticket.time_limit is not None:
                 line.by_time_limit.remove((ticket.time_limit, place))
             if not line.places:
                 del self._lines[shape.queue][shape]
                 if not self._lines[shape.queue]:
                     del self._lines[shape.queue]
-        if entry.next_boost is not None:
-            self._boosts.remove((entry.next_boost, job_id))
         return ticket
 
     def advance(self, now: float) -> None:
@@ -218,6 +248,21 @@ class Backlog:
         if ticket.waiting_since is None:
             return math.inf
         return ticket.waiting_since + self._threshold - ticket.waited
+
+    def _listed(self) -> "dict[int, SortedList[Place]]":
+        arrivals = defaultdict[int, list[Place]](list)
+        for entry in map(self._entries.__getitem__, self._unlisted):
+            arrivals[self._fair and entry.ticket.user_id].append(entry.place)
+        self._unlisted.clear()
+        for user_id, places in arrivals.items():
+            self._everyone[user_id].update(places)
+        return self._everyone
+
+    def _note_change(self, line: _Line, place: Place, ticket: Ticket) -> None:
+        heads_it = line.places[0] == place
+        if heads_it:
+            self._fronts.pop(line.shape.queue, None)
+        self.changes += heads_it or ticket.time_limit is not None
 
     def _standing_in(self, place: Place) -> Place:
         if not self._standings:

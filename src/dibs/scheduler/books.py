@@ -1,6 +1,7 @@
 """Who holds what, by machine and by queue, and where one more job would fit."""
 
 import math
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -66,6 +67,8 @@ class Books:
         self._demands: dict[str, Ticket] = {}
         self._vendors = {NVIDIA}
         self._nodes_changed = True
+        # Answers that `prospects` keeps until a node or a rule changes.
+        self.within_reach: dict[tuple[Account, Request, int], bool] = {}
         self._judged_names: dict[tuple[Account, Request | None], set[str]] = {}
 
     # Keeping them
@@ -89,10 +92,10 @@ class Books:
 
     def set_demand(self, job_id: str, ticket: Ticket | None) -> None:
         """A job's demand is the same whether it runs or waits."""
-        for known, sign in ((self._demands.pop(job_id, None), -1), (ticket, +1)):
-            if known:
-                self.ledger.add_demand(known.queue, self.demand_of(known), sign)
+        if known := self._demands.pop(job_id, None):
+            self.ledger.add_demand(known.queue, self.demand_of(known), -1)
         if ticket:
+            self.ledger.add_demand(ticket.queue, self.demand_of(ticket), +1)
             self._demands[job_id] = ticket
 
     def bring_up_to_date(self) -> None:
@@ -101,14 +104,15 @@ class Books:
             if (vendors := {device.vendor for device in devices} or {NVIDIA}) != self._vendors:
                 self._vendors = vendors
                 self._open_ledger(Ledger(self.ledger.tree, self.ledger.mode))
-            self.ledger.set_totals(amounts, devices)
+            self.ledger.set_totals(amounts, devices, self.cluster.kinds(None))
             self._judged_names.clear()
+            self.within_reach.clear()
             self._nodes_changed = False
         self.ledger.divide()
 
     def price(self, ticket: Ticket, placement: Placement, started_at: float) -> Booking:
         account, request = self.account(ticket), ticket.request
-        charge = {name: amount * ticket.replicas for name, amount in request.resources}
+        charge = dict(request.times(ticket.replicas).resources)
         judged: Amounts = {}
         ends_by = started_at + (ticket.time_limit or math.inf)
         tenants: dict[str, Tenant] = {}
@@ -138,7 +142,7 @@ class Books:
             self.cluster.take(node, job_id, tenant)
         self.gpus_of_user[booking.ticket.user_id] += booking.ticket.gpus
         booking.account.charge(booking.charge, +1)
-        booking.account.running.add(booking.seniority)
+        insort(booking.account.running, booking.seniority)
 
     def unbook(self, booking: Booking) -> None:
         job_id = booking.ticket.id
@@ -147,7 +151,7 @@ class Books:
             self.cluster.give_back(node, job_id)
         self.gpus_of_user[booking.ticket.user_id] -= booking.ticket.gpus
         booking.account.charge(booking.charge, -1)
-        booking.account.running.remove(booking.seniority)
+        del booking.account.running[bisect_left(booking.account.running, booking.seniority)]
 
     def swap(self, out: Iterable[Booking], into: Iterable[Booking]) -> None:
         for booking in out:
@@ -184,10 +188,10 @@ class Books:
 
     def demand_of(self, ticket: Ticket) -> Amounts:
         request = ticket.request
-        demand = {name: amount * ticket.replicas for name, amount in request.resources}
+        demand = dict(request.times(ticket.replicas).resources)
         if request.gpus:
-            vendors = [request.gpu_vendor] if request.gpu_vendor else self._vendors
-            demand |= {gpu_resource(vendor): ticket.gpus * UNIT for vendor in vendors}
+            for vendor in [request.gpu_vendor] if request.gpu_vendor else self._vendors:
+                demand[gpu_resource(vendor)] = request.gpus * ticket.replicas * UNIT
         return demand
 
     def variants_by_model(self, ticket: Ticket) -> list[Ticket]:
@@ -211,15 +215,18 @@ class Books:
             self._judged_names[account, request] = names
         return names
 
+    def gpus_owed(self, account: Account, request: Request | None = None) -> int:
+        owed = 0
+        for name in self.judged_names(account, request):
+            if (spare := account.deserved.get(name, 0) - account.use[name]) > 0:
+                owed += spare // UNIT
+        return owed
+
     def would_borrow(self, ticket: Ticket) -> bool:
         """Whether it must, whichever GPUs it got."""
-        account, request = self.account(ticket), ticket.request
+        account, request = self.ledger.accounts[ticket.queue], ticket.request
         if request.gpus:
-            missing = request.gpus * ticket.replicas
-            for name in self.judged_names(account, request):
-                if (spare := account.spare(name)) > 0:
-                    missing -= spare // UNIT
-            return missing > 0
+            return request.gpus * ticket.replicas > self.gpus_owed(account, request)
         return any(
             account.deserved.get(name) and amount * ticket.replicas > account.spare(name)
             for name, amount in request.resources

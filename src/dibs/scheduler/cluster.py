@@ -1,5 +1,6 @@
 """All the machines, indexed so that the tightest fit is found first."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -51,12 +52,12 @@ class Cluster:
             self._changed(machine)
 
     def take(self, name: str, job_id: str, tenant: Tenant) -> None:
-        self.machines[name].take(job_id, tenant)
-        self._changed(self.machines[name])
+        (machine := self.machines[name]).take(job_id, tenant)
+        self._changed(machine)
 
     def give_back(self, name: str, job_id: str) -> None:
-        self.machines[name].give_back(job_id)
-        self._changed(self.machines[name])
+        (machine := self.machines[name]).give_back(job_id)
+        self._changed(machine)
 
     def totals(self) -> tuple[Amounts, list[Device]]:
         """What can be shared out: all but the GPUs, and the GPUs that work.
@@ -74,7 +75,7 @@ class Cluster:
 
     def candidates(self, request: Request, affinity: Affinity | None) -> list[dict[str, Machine]]:
         """The machines that could hold a replica, closed ones too: the best liked, up to all."""
-        if (request, affinity) not in self._candidates:
+        if (found := self._candidates.get((request, affinity))) is None:
             if len(self._candidates) > _MOST_REQUESTS_REMEMBERED:
                 self._candidates.clear()
                 self._kinds.clear()
@@ -88,11 +89,11 @@ class Cluster:
             ]
             # A worker that has room comes before the server's own machine.
             liking = {m: (likes.liking(m.group), not m.node.local) for m in able}
-            self._candidates[request, affinity] = [
+            found = self._candidates[request, affinity] = [
                 {m.name: m for m in able if liking[m] >= level}
                 for level in sorted(set(liking.values()) or {(0, False)}, reverse=True)
             ]
-        return self._candidates[request, affinity]
+        return found
 
     def kinds(self, request: Request | None) -> list[Kind]:
         """The kinds of GPU that the request could be given. With none, those of any target."""
@@ -116,10 +117,20 @@ class Cluster:
             self._most_free_gpus = entries[-1][0] if entries else 0
         return self._most_free_gpus >= wanted
 
+    def has_free_gpus_for(self, replicas: int, each: int) -> bool:
+        """Whatever their kind."""
+        for entry in reversed(self._by_tightness.entries()):
+            if entry[0] < each or replicas <= 0:
+                break
+            replicas -= entry[0] // each
+        return replicas <= 0
+
     def tightest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Those with enough free GPUs, fullest first, so that whole nodes stay free."""
-        enough = self._by_tightness.entries().irange((request.gpus,))
-        return (among[entry[-1]] for entry in enough if entry[-1] in among)
+        entries = self._by_tightness.entries()
+        for nth in range(bisect_left(entries, (request.gpus,)), len(entries)):
+            if machine := among.get(entries[nth][-1]):
+                yield machine
 
     def soonest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Those that will ever have room for the request, in the order in which they will."""

@@ -39,6 +39,8 @@ class Scheduler:
         self._books, self.backlog = self._state.books, self._state.backlog
         self._reasons: dict[object, Reason] = {}
         self._decided_at = -math.inf
+        # The marks of the last decision, while it has left nothing to do and only new jobs came.
+        self._at_rest: tuple[int, int] | None = None
 
     @classmethod
     def rebuilt_from(cls, history: list[Change]) -> "Scheduler":
@@ -58,12 +60,17 @@ class Scheduler:
     def apply(self, change: Change) -> None:
         state, books = self._state, self._books
         self._reasons.clear()
+        at_rest, self._at_rest = self._at_rest, None
         match change:
             case changes.Enqueue(ticket):
-                self._forget(ticket.id, still_waits=ticket.waiting_since is not None)
+                if not self._forget(ticket.id, still_waits=ticket.waiting_since is not None):
+                    self._at_rest = at_rest  # the marks tell whether a newcomer matters
                 self.backlog.add(ticket)
                 wants_room = ticket.waiting_since is not None and not ticket.in_cloud
                 books.set_demand(ticket.id, ticket if wants_room else None)
+            case changes.Remove(job_id):
+                self._forget(job_id)
+                books.set_demand(job_id, None)
             case changes.Occupy(ticket) if ticket.in_cloud:
                 self._forget(ticket.id)
                 state.cloud.running[ticket.id] = change
@@ -75,9 +82,6 @@ class Scheduler:
                     state.leaving[ticket.id] = evicted_for
                 if evicted_for:
                     state.claimants.setdefault(evicted_for)
-            case changes.Remove(job_id):
-                self._forget(job_id)
-                books.set_demand(job_id, None)
             case changes.Claim(job_id, room):
                 state.claimants[job_id] = room
             case changes.Reserve(job_id, nodes, wants_nodes):
@@ -111,12 +115,20 @@ class Scheduler:
         self.backlog.advance(now)
         self._books.bring_up_to_date()
         state, use = self._state, self._state.recent_use
+        if self._at_rest == self._marks() and not state.reservations.starve_by(now):
+            return Plan()
+        if not (self.backlog or state.claimants or state.settings.enable_fair_share):
+            return Plan()
         if state.settings.enable_fair_share:
             use.advance(now, state.settings.fair_share_half_life)
             self.backlog.set_standings(use.standings())
         # These first, since a start can cost its owner's other jobs their boost.
         in_cloud = state.cloud.start_what_can(state.settings, state.paused, now)
-        plan = Decision(state, now).make()
+        decision = Decision(state, now)
+        plan = decision.make()
+        timed = state.settings.enable_fair_share or state.settings.min_runtime_seconds
+        moving = timed or state.leaving or state.claimants or not decision.is_complete
+        self._at_rest = None if moving else self._marks()
         plan.starts += in_cloud
         if state.settings.enable_fair_share:
             use.holding = {user: gpus for user, gpus in self._books.gpus_of_user.items() if gpus}
@@ -124,10 +136,9 @@ class Scheduler:
 
     def next_change(self) -> float:
         """When, after the last decision, time alone could let a job move. It may have come."""
-        if not self.backlog:
-            return math.inf
-        shielded = self._books.bookings.values() if self._state.settings.min_runtime_seconds else ()
-        ends = map(self._state.shielded_until, shielded)
+        if not (self._state.settings.min_runtime_seconds and self.backlog):
+            return self.backlog.next_boost()
+        ends = map(self._state.shielded_until, self._books.bookings.values())
         return min([self.backlog.next_boost(), *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
@@ -224,7 +235,11 @@ class Scheduler:
             ),
         ]
 
-    def _forget(self, job_id: str, still_waits: bool = False) -> None:
+    def _marks(self) -> tuple[int, int]:
+        return self.backlog.changes, self._books.ledger.divisions
+
+    def _forget(self, job_id: str, still_waits: bool = False) -> bool:
+        """False if it was not known."""
         state = self._state
         if job_id in self.backlog:
             state.reservations.forget(self.backlog.remove(job_id))
@@ -239,6 +254,9 @@ class Scheduler:
             for node in booking.tenants:
                 self._books.note_departure(node)
                 state.reservations.reconsider(node)
+        else:
+            return False
+        return True
 
 
 def _numbers(account: Account) -> QueueNumbers:

@@ -28,18 +28,20 @@ class Decision:
         self._state, self._now = state, now
         self._books, self._backlog = state.books, state.backlog
         self._reservations = state.reservations
-        self._draft, self._prospects = Draft(state, now), Prospects(state, now)
+        self._draft = Draft(state, now)
         self._lines: dict[str, list[Place]] = {}  # each queue's jobs that have yet to try
         self._turns = Turns(state.books.ledger.depth)
         self._reserving: set[str] = set()  # queues whose first blocked job has been met
-        self._again = self._evicting_failed = False
+        self._again = self._evicting_failed = self.is_complete = False
 
     def make(self) -> Plan:
-        self._seat_claimants()
+        if self._state.claimants:
+            self._seat_claimants()
         # A job that could not move gets another turn if room has opened since its own.
         for _ in range(_MOST_ROUNDS):
             self._round()
             if not (self._again or self._prospects.have_improved()):
+                self.is_complete = True
                 break
         return self._draft.close()
 
@@ -86,9 +88,13 @@ class Decision:
     def _offer_next(self, queue: str) -> None:
         """Passes over the jobs that plainly cannot move, since most cannot."""
         line, prospects = self._lines[queue], self._prospects
-        while line and not (queue in self._reserving and prospects.are_nil(queue)):
+        nil = line and prospects.are_nil(queue)
+        while line and not (nil and queue in self._reserving):
             ticket = self._backlog.ticket(heapq.heappop(line).job_id)
             if not self._may_try(ticket):
+                continue
+            if nil:
+                self._reserve_for(ticket)
                 continue
             borrows = self._books.would_borrow(ticket)
             if prospects.might_fit(ticket, borrows) or prospects.might_evict(ticket, borrows):
@@ -167,6 +173,8 @@ class Decision:
         if not self._prospects.might_evict(ticket, self._books.would_borrow(ticket)):
             return None
         self._evicting_failed = True
+        if not (self._state.settings.preemption or self._books.ledger.anyone_borrows()):
+            return None
         for kind in (Reclaim, Preemption) if self._state.settings.preemption else (Reclaim,):
             for variant in self._books.variants_by_model(ticket):
                 if room := self._stable_room(variant, kind(self._books, variant)):

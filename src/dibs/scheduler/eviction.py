@@ -104,23 +104,39 @@ class Search:
                 break
             for name in first.tenants:
                 if name in self._machines and name not in tried:
-                    found = self._clearance(self._machines[name], placed_on.count(name) + 1)
-                    if found and (best is None or found[:2] < best[:2]):
-                        best = found
+                    machine = self._machines[name]
+                    request = self._ticket.request.times(placed_on.count(name) + 1)
+                    if best is None or self._could_match(best, machine, request):
+                        found = self._clearance(machine, request)
+                        if found and (best is None or found[:2] < best[:2]):
+                            best = found
                 tried.add(name)
         return best
 
-    def _clearance(self, machine: Machine, replicas: int) -> _Clearance | None:
-        if self._kept(machine) or not machine.takes_jobs:
+    def _could_match(self, best: _Clearance, machine: Machine, request: Request) -> bool:
+        """A quick no: too many of its GPUs are with jobs that would cost more than that."""
+        to_spare = len(machine.free_devices) + len(machine.holders) - request.gpus
+        for job_id, tenant in machine.tenants.items():
+            if rank_of(self._books.bookings[job_id], self._account) > best.worst:
+                to_spare -= len(tenant.gpus)
+                if to_spare < 0:
+                    return False
+        return True
+
+    def _clearance(self, machine: Machine, request: Request) -> _Clearance | None:
+        if not machine.takes_jobs or self._kept(machine):
             return None
         books, grounds = self._books, self._grounds
-        request = self._ticket.request.times(replicas)
-        claim = grounds.claim(machine.lacks(request) | self._over_capability)
-        tenants = [books.bookings[job_id] for job_id in machine.tenants]
-        tenants = [t for t in tenants if self._evictable(t) and grounds.reaches(t, claim)]
-        within_reach = sum([len(tenant.tenants[machine.name].gpus) for tenant in tenants])
-        if not claim or len(machine.free_devices) + within_reach < request.gpus:
+        if not (claim := grounds.claim(machine.lacks(request) | self._over_capability)):
             return None
+        to_spare, tenants = len(machine.free_devices) + len(machine.holders) - request.gpus, []
+        for job_id, tenant in machine.tenants.items():
+            if grounds.reaches(booking := books.bookings[job_id], claim) and self._evictable(
+                booking
+            ):
+                tenants.append(booking)
+            elif (to_spare := to_spare - len(tenant.gpus)) < 0:
+                return None
         ranks = {tenant.ticket.id: rank_of(tenant, self._account) for tenant in tenants}
 
         def by_rank(victim: Booking) -> Rank:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 
 from dibs.model.node import Device, is_model, model_of
 from dibs.model.queue import ROOT, Amounts, Tree, children_of
@@ -39,8 +40,13 @@ class Ledger:
         self._judged_as: dict[tuple[str, Kind], str] = {}
         self._undivided: set[tuple[Account, str]] = set()  # parents, each with a resource
         self.totals: Amounts = {}
+        self._on_every_gpu: set[str] = set()  # the names that any GPU is charged under
+        self.divisions = 0
 
-    def set_totals(self, amounts: Amounts, devices: Iterable[Device]) -> None:
+    def set_totals(self, amounts: Amounts, devices: Iterable[Device], kinds: list[Kind]) -> None:
+        """`kinds` takes in the GPUs that are out of use."""
+        names = [set(self.charged_as(kind)) for kind in kinds]
+        self._on_every_gpu = set.intersection(*names) if names else set()
         self.totals = totals = dict(amounts)
         for kind, count in Counter([(d.vendor, d.name) for d in devices]).items():
             for name in self.charged_as(kind):
@@ -71,9 +77,22 @@ class Ledger:
 
     def divide(self) -> None:
         """Brings `deserved` up to date."""
+        if not self._undivided:
+            return
         for parent, resource in sorted(self._undivided, key=lambda pair: len(pair[0].lineage)):
             division.set_deserved(parent, resource, self.mode)
+        self.divisions += 1
         self._undivided.clear()
+
+    def anyone_borrows(self) -> bool:
+        return any(map(attrgetter("borrowed"), self.accounts.values()))
+
+    def exceeds_own_capability(self, account: Account, gpus: int) -> bool:
+        """A quick look at the commonest obstacle, whichever GPUs they were."""
+        for name, most in account.capability.items() if gpus else ():
+            if name in self._on_every_gpu and account.use[name] + gpus * UNIT > most:
+                return True
+        return False
 
     def charged_as(self, kind: Kind) -> tuple[str, ...]:
         """Its vendor's name for all GPUs, and then each name for its model."""

@@ -57,11 +57,13 @@ class Machine:
         self.holders: dict[str, str] = {}  # GPU UUID -> job id
         self._used: defaultdict[str, int] = defaultdict(int)
         self._gpu_jobs = self._plain_jobs = 0
+        self.timed_jobs = 0  # those with a time limit
         self.describe(node, settings)
 
     def describe(self, node: Node, settings: Settings) -> None:
         self.node, self.name, self._settings = node, node.name, settings
         self.group = node.labels.get(NODE_GROUP_LABEL)
+        self._local = node.local
         self.devices = {device.uuid: device for device in node.devices}
         self._usable = [device for device in node.devices if device.usable and not node.closed]
         # Machines of one build could hold the same jobs. As text, it is hashed only once.
@@ -73,13 +75,13 @@ class Machine:
         self.tenants[job_id] = tenant
         for uuid in tenant.gpus:
             self.holders[uuid] = job_id
-        self._count(tenant.request, +1)
+        self._count(tenant, +1)
 
     def give_back(self, job_id: str) -> None:
         tenant = self.tenants.pop(job_id)
         for uuid in tenant.gpus:
             del self.holders[uuid]
-        self._count(tenant.request, -1)
+        self._count(tenant, -1)
 
     def free(self, resource: str) -> int:
         return self.node.resources.get(resource, 0) - self._used[resource]
@@ -150,7 +152,7 @@ class Machine:
         return short
 
     def cap_on(self, request: Request, kept: Request | None = None) -> Cap | None:
-        if request.gpus and not self.node.local:
+        if request.gpus and not self._local:
             return None
         if request.gpus:
             kept_gpus = kept.gpus if kept else 0
@@ -174,18 +176,17 @@ class Machine:
         gpus_missing = request.gpus - len(suitable - self.holders.keys())
         missing = {name: amount - self.free(name) for name, amount in request.resources}
         jobs, gpus = self._gpu_jobs, len(self.holders)
-        ready = Readiness(-math.inf, 0)
+        at = -math.inf
         # Of those that end together, or at no known time, the largest helps most.
         tenants = sorted(self.tenants.values(), key=lambda t: (-t.ends_by, len(t.gpus)))
         while True:
-            capped = request.gpus and self.node.local and self._gpu_cap(request, jobs, gpus)
+            capped = request.gpus and self._local and self._gpu_cap(request, jobs, gpus)
             if gpus_missing <= 0 and not capped and all(amount <= 0 for amount in missing.values()):
-                return ready
+                return Readiness(at, len(self.tenants) - len(tenants))
             if not tenants:
                 return None
             tenant = tenants.pop()
-            ready = Readiness(tenant.ends_by, ready.jobs_to_end + 1)
-            jobs, gpus = jobs - bool(tenant.gpus), gpus - len(tenant.gpus)
+            at, jobs, gpus = tenant.ends_by, jobs - bool(tenant.gpus), gpus - len(tenant.gpus)
             gpus_missing -= len(suitable.intersection(tenant.gpus))
             for name, amount in tenant.request.resources:
                 missing[name] = missing.get(name, 0) - amount
@@ -205,7 +206,10 @@ class Machine:
             avoid = {*avoid, *(device.uuid for device in suiting(free, kept)[: kept.gpus])}
         return [device for device in free if device.uuid not in avoid] if avoid else free
 
-    def _count(self, request: Request, sign: int) -> None:
+    def _count(self, tenant: Tenant, sign: int) -> None:
+        request = tenant.request
+        if tenant.ends_by < math.inf:
+            self.timed_jobs += sign
         for name, amount in request.resources:
             self._used[name] += sign * amount
         if request.gpus:

@@ -10,7 +10,6 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from dibs.model.resources import Request
-from dibs.model.units import UNIT
 from dibs.scheduler.account import Account
 from dibs.scheduler.books import nothing_kept
 from dibs.scheduler.changes import Ticket
@@ -34,6 +33,7 @@ class _Opening(Struct, frozen=True):
     windows: tuple[float, float]
 
 
+_MOST_REMEMBERED = 100_000
 _NO_OPENING = _Opening(False, (0.0, 0.0))
 
 
@@ -48,19 +48,25 @@ class Prospects:
         self._held_back: dict[tuple[Request, int], Ticket] = {}
 
     def are_nil(self, queue: str) -> bool:
-        """All of the queue's jobs need GPUs, none is free, and it is owed none."""
+        """Even the queue's smallest job finds too few GPUs free, and is not owed them."""
         if queue in self._nil:
             return True
-        books = self._books
-        if books.cluster.has_free_gpus(1) or self._state.settings.preemption:
+        books, front = self._books, self._state.backlog.front(queue)
+        if not front.fewest_gpus or self._state.settings.preemption:
             return False
         account = books.ledger.accounts[queue]
-        owed = any([account.spare(name) >= UNIT for name in books.judged_names(account)])
-        if not owed and self._state.backlog.front(queue).all_need_gpus:
-            self._nil.add(queue)
-        return queue in self._nil
+        if books.cluster.has_free_gpus(front.fewest_gpus_each) and not (
+            front.only_gpus and books.ledger.exceeds_own_capability(account, front.fewest_gpus)
+        ):
+            return False
+        if books.gpus_owed(account) >= front.fewest_gpus:
+            return False
+        self._nil.add(queue)
+        return True
 
     def might_fit(self, ticket: Ticket, borrows: bool) -> bool:
+        if self._over_own_capability(ticket):
+            return False
         opening = self._opening(ticket)
         if not opening.exists:
             return False
@@ -86,6 +92,8 @@ class Prospects:
             return True
         if request.gpus and not borrows:
             return True
+        if not request.resources:
+            return False
         # Short of GPUs and borrowing them, it has no claim.
         if request.gpus and not self._books.cluster.has_free_gpus(request.gpus):
             return False
@@ -99,6 +107,8 @@ class Prospects:
 
     def backfill_window(self, ticket: Ticket, borrows: bool) -> float:
         """For a job that did not start: the longest shorter time limit that might; 0 if none."""
+        if self._over_own_capability(ticket):
+            return 0.0
         opening = self._opening(ticket)
         if not opening.exists:
             return 0.0
@@ -134,21 +144,37 @@ class Prospects:
         held = self._reservations.by_queue.get(ticket.queue)
         if held and held.ticket is ticket and not account.limited and ticket.preemptible:
             return Need.ROOM  # as before, since nothing that could change that has changed
-        if books.quota_in_the_way(ticket, Account.headroom_at_best) or not (
-            any(machine.readiness(request) for machine in books.machines_for(ticket).values())
-            and books.cluster.could_ever_hold(request, ticket.replicas, account.affinity)
-        ):
+        starving = self._state.backlog.starves_at(ticket) <= self._now
+        capped = self._over_own_capability(ticket)
+        if (capped and not starving) or not self._could_ever_start(ticket):
             return Need.NONE
         if not account.limited:
             return Need.ROOM
-        starving = self._state.backlog.starves_at(ticket) <= self._now
-        if books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes):
+        if capped or books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes):
             return Need.QUOTA if starving else Need.NONE
         fits = not starving and self._opening(ticket).exists and books.room_for(ticket)
         guaranteed_away = (
             books.ledger.has_guarantees and fits and not books.fit(ticket, nothing_kept, True)
         )
         return Need.NONE if guaranteed_away else Need.ROOM
+
+    def _over_own_capability(self, ticket: Ticket) -> bool:
+        ledger = self._books.ledger
+        account = ledger.accounts[ticket.queue]
+        return account.is_capped and ledger.exceeds_own_capability(account, ticket.gpus)
+
+    def _could_ever_start(self, ticket: Ticket) -> bool:
+        """If all others made way, on the nodes as they are."""
+        books, request = self._books, ticket.request
+        account, known = books.account(ticket), books.within_reach
+        if (key := (account, request, ticket.replicas)) not in known:
+            if len(known) > _MOST_REMEMBERED:
+                known.clear()
+            known[key] = not books.quota_in_the_way(
+                ticket, Account.headroom_at_best
+            ) and books.cluster.could_ever_hold(request, ticket.replicas, account.affinity)
+        machines = books.machines_for(ticket).values() if known[key] else ()
+        return any(machine.readiness(request) for machine in machines)
 
     def _lacks_more_than_gpus(self, request: Request) -> bool:
         """Whether something else could be all that stands between it and free GPUs."""
@@ -170,6 +196,8 @@ class Prospects:
 
     def _find_opening(self, ticket: Ticket) -> _Opening:
         request, cluster = ticket.request, self._books.cluster
+        if request.gpus and not cluster.has_free_gpus_for(ticket.replicas, request.gpus):
+            return _NO_OPENING
         anywhere = cluster.candidates(request, None)[-1]
         if ticket.replicas > 1:
             whole = (

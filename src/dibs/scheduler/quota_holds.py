@@ -5,6 +5,7 @@ left, and a big job would never find enough there at once, however long its node
 """
 
 import math
+from operator import attrgetter
 
 from dibs.model.queue import Amounts
 from dibs.model.units import UNIT
@@ -20,17 +21,17 @@ class QuotaHolds:
     def __init__(self, books: Books, reservations: Reservations) -> None:
         self._books, self._reservations = books, reservations
         self._holds: dict[tuple[Account, str], tuple[Reservation, int]] = {}
-        starving = (r for r in reservations.by_queue.values() if r.starving)
-        limited = (r for r in starving if books.account(r.ticket).limited)
-        for reservation in sorted(limited, key=lambda reservation: reservation.precedence):
-            account = books.account(reservation.ticket)
-            for resource, needed in self._needs(reservation.ticket).items():
-                if resource in account.limited:
-                    whose = account.headroom(resource)[1]
-                    self._holds.setdefault((whose, resource), (reservation, needed))
+        accounts = books.ledger.accounts
+        self._holders = [
+            r
+            for queue, r in reservations.by_queue.items()
+            if r.starving and accounts[queue].limited
+        ]
+        self._holders.sort(key=attrgetter("precedence"), reverse=True)
 
     def against(self, ticket: Ticket, borrows: bool) -> Reservation | None:
         """The starving job that would be left too little if this one started."""
+        self._take_holds()
         if not self._holds:
             return None
         for resource, amount in self._needs(ticket).items():
@@ -42,6 +43,16 @@ class QuotaHolds:
                     ):
                         return reservation
         return None
+
+    def _take_holds(self) -> None:
+        """Only once a job would fit, which in most rounds none does."""
+        while self._holders:
+            reservation = self._holders.pop()
+            account = self._books.account(reservation.ticket)
+            for resource, needed in self._needs(reservation.ticket).items():
+                if resource in account.limited:
+                    whose = account.headroom(resource)[1]
+                    self._holds.setdefault((whose, resource), (reservation, needed))
 
     def _binds(self, reservation: Reservation, ticket: Ticket, borrows: bool) -> bool:
         reservations = self._reservations

@@ -9,12 +9,13 @@ import heapq
 import math
 from collections import Counter
 from functools import reduce
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.books import Booking, Books, Kept
+from dibs.scheduler.books import Booking, Books, Kept, nothing_kept
 from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.machine import Machine
 
@@ -52,23 +53,26 @@ class Reservations:
         """Call before each round of a decision."""
         self._now = now
         self.by_node.clear()
+        in_order = []
         for reservation in self.by_queue.values():
             reservation.starves_at = self._backlog.starves_at(reservation.ticket)
-            reservation.starving = reservation.starves_at <= now
-            reservation.borrows = reservation.starving and self._books.would_borrow(
-                reservation.ticket
-            )
-        in_order = sorted(self.by_queue.values(), key=lambda reservation: reservation.precedence)
+            reservation.starving = starving = reservation.starves_at <= now
+            reservation.borrows = starving and self._books.would_borrow(reservation.ticket)
+            if starving and (reservation.nodes or reservation.wants_nodes):
+                in_order.append(reservation)
+        in_order.sort(key=attrgetter("precedence"))
         for reservation in in_order:
-            if reservation.starving:
-                # It may have chosen them while they were not its alone.
-                nodes = (
-                    reservation.nodes if self.by_node.keys().isdisjoint(reservation.nodes) else {}
-                )
-                self._move(reservation, nodes)
+            if self.by_node.keys().isdisjoint(reservation.nodes):
+                self.by_node.update(dict.fromkeys(reservation.nodes, reservation))
+            else:  # it chose them while they were not its alone
+                self._move(reservation, {})
         for reservation in in_order:
-            if reservation.starving and not reservation.nodes:
+            if not reservation.nodes:
                 self._choose(reservation)
+
+    def starve_by(self, now: float) -> bool:
+        """Whether one has begun to starve since the last round."""
+        return any([r.starves_at <= now and not r.starving for r in self.by_queue.values()])
 
     def hold(self, ticket: Ticket, wants_nodes: bool) -> None:
         """Makes the job its queue's reserver."""
@@ -98,7 +102,7 @@ class Reservations:
     def note_start(self, ticket: Ticket, placement: Placement) -> None:
         self.forget(ticket)
         # It puts off the time at which they are free, so more can backfill.
-        self.changes += any(self._reserved[slot.node] for slot in placement)
+        self.changes += any([self._reserved.get(slot.node) for slot in placement])
         own = self.by_queue.get(ticket.queue)
         if own and own.starving and not own.borrows and self._books.would_borrow(own.ticket):
             own.borrows, self.changes = True, self.changes + 1
@@ -120,7 +124,9 @@ class Reservations:
     def reconsider(self, node: str) -> None:
         """A job has ended there, perhaps before its time, so it may now be free sooner."""
         machine = self._books.cluster.machines[node]
-        for reservation in self.by_queue.values() if node not in self.by_node else ():
+        if node in self.by_node or not machine.timed_jobs:
+            return
+        for reservation in self.by_queue.values():
             ticket = reservation.ticket
             if reservation.nodes and ticket.replicas == 1:
                 ready = machine.readiness(ticket.request)
@@ -161,6 +167,9 @@ class Reservations:
         return reservation.starving and bool(reservation.nodes) and queues <= {ticket.queue}
 
     def kept_from(self, ticket: Ticket, borrows: bool) -> Kept:
+        if not self.by_queue:
+            return nothing_kept
+
         def kept(machine: Machine) -> Request | None:
             rooms = [
                 reservation.room_on(machine.name)
@@ -216,7 +225,10 @@ class Reservations:
     def _ready_at(self, reservation: Reservation) -> float:
         latest = -math.inf
         for node in reservation.nodes:
-            ready = self._books.cluster.machines[node].readiness(reservation.room_on(node))
+            machine, room = self._books.cluster.machines[node], reservation.room_on(node)
+            if not machine.timed_jobs and len(machine.free_devices) < room.gpus:
+                return math.inf
+            ready = machine.readiness(room)
             latest = max(latest, ready.at if ready else math.inf)
         return latest
 

@@ -55,6 +55,8 @@ class Turns:
             return
 
     def _key(self, ticket: Ticket, account: Account, borrows: bool) -> _Key:
+        if self._depth == 1:
+            return borrows, -account.queue.priority, (), ticket.order, ticket.id
         shares = [below.share for below in account.path[1:]]
         # A leaf near the root stands for itself at the levels that it lacks.
         shares += [account.share] * (self._depth - len(account.path))

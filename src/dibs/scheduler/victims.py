@@ -48,7 +48,9 @@ class Reclaim:
         self._only_from = only_from
         others = [only_from] if only_from else books.ledger.accounts.values()
         self.queues = [
-            a for a in others if self.within and self._lends(a) and self._open_to_reclaim(a)
+            a
+            for a in others
+            if a.borrowed and self.within and self._lends(a) and self._open_to_reclaim(a)
         ]
 
     def claim(self, lacking: set[str]) -> set[str]:
@@ -129,9 +131,8 @@ class Preemption:
 def rank_of(victim: Booking, claimant: Account) -> Rank:
     """Nearest in the tree, lower queue priority, lower job priority, higher share, newest."""
     account, ticket = victim.account, victim.ticket
-    newest = -victim.started_at, -ticket.order
-    distance = claimant.distance_to(account)
-    return distance, account.queue.priority, ticket.priority, -account.share, *newest
+    distance, priority = claimant.distance_to(account), account.queue.priority
+    return distance, priority, ticket.priority, -account.share, -victim.started_at, -ticket.order
 
 
 def in_rank_order(
@@ -140,7 +141,7 @@ def in_rank_order(
     """The books may change between steps, as long as each step finds them as they were."""
 
     def of(account: Account) -> Iterator[Booking]:
-        running = (books.bookings[account.running[n].job_id] for n in range(len(account.running)))
+        running = (books.bookings[seniority.job_id] for seniority in account.running)
         return filter(wanted, running)
 
     return heapq.merge(*map(of, queues), key=lambda victim: rank_of(victim, claimant))
