@@ -15,6 +15,7 @@ from dibs.api import compat, dashboard, monitoring, v1
 from dibs.api.call import Call, Routes
 from dibs.api.door import Door
 from dibs.api.errors import to_response
+from dibs.api.express import Express
 from dibs.api.openapi import COMPONENTS, Operation
 from dibs.api.v1.service import ServerInfo
 from dibs.control.access import Access
@@ -64,4 +65,4 @@ def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return Door(app, service, access)
+    return Door(Express(app), service, access)

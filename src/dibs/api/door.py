@@ -53,12 +53,16 @@ class Door:
             return await refuse(error, send_guarded)
         if body is None:
             return None
-        unread: list[Any] = [{"type": "http.request", "body": body, "more_body": False}]
+        return await self._app(scope, replaying(body, receive), send_guarded)
 
-        async def replay() -> Any:
-            return unread.pop() if unread else await receive()
 
-        return await self._app(scope, replay, send_guarded)
+def replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Any] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def replay() -> Any:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 def knock_of(scope: Scope) -> Knock:

@@ -1,0 +1,44 @@
+"""Takes a well-formed submission past Litestar, whose handling costs as much as the job's own.
+
+Anything else goes on to the routes, which say what is wrong with it.
+"""
+
+from typing import Any, cast
+
+from litestar import Litestar
+from litestar.types import Receive, Scope, Send
+from msgspec import DecodeError, json
+
+from dibs.api.call import Call
+from dibs.api.door import replaying, send_json
+from dibs.api.errors import to_response
+from dibs.api.job_views import submit_reply
+from dibs.model.submission import Submission
+
+_PATH = "/api/v1/jobs"
+_SUBMISSIONS = json.Decoder(Submission)
+
+
+class Express:
+    def __init__(self, app: Litestar) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] != _PATH or scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+        body = cast(dict[str, Any], await receive())["body"]  # the door gives it whole
+        try:
+            submission = _SUBMISSIONS.decode(body)
+        except (DecodeError, UnicodeError):
+            return await self._app(scope, replaying(body, receive), send)
+        scope["litestar_app"] = self._app
+        call = Call(scope)
+        try:
+            submitted = await call.service.submissions.submit(
+                call.user, submission, call.idempotency_key
+            )
+            status, content = 201, cast(object, submit_reply(call, submitted))
+        except Exception as error:
+            refusal = to_response(call, error)
+            status, content = refusal.status_code or 500, refusal.content
+        return await send_json(status, content, send)
