@@ -5,18 +5,17 @@ from pathlib import Path
 
 import httpx
 import pytest
-from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect
 
 from dibs.node.keeper.gpu_locks import lock_path
-from tests.support.browser import PAGES, PATIENCE_MS, Tab, chromium, find_chromium
+from tests.support.browser import PAGES, Tab, chromium, find_chromium
 from tests.support.fake_nvml import FakeNvml, card
 from tests.support.lab import eventually
+from tests.support.pages import audit, press, row, send_form, shows
 from tests.support.team import team_lab
 
 pytestmark = pytest.mark.sqlite_only  # test_dashboard_routes.py has the queries
 
-expect.set_options(timeout=PATIENCE_MS)
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 NARROW_AND_DARK = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
 
@@ -60,27 +59,6 @@ def new_tab(browser, lab):
         assert tab.complaints == []
         assert [url for url in tab.requests if not url.startswith(f"{tab.url}/")] == []
         assert not [url for url in tab.requests if "dibs_" in url or "ticket=" in url]
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def shows(page, text):
-    expect(page.locator("body")).to_contain_text(text)
-
-
-def row(page, text):
-    return page.locator("tbody tr", has_text=text)
-
-
-def audit(page):
-    if not page.evaluate("'axe' in window"):
-        page.evaluate(AXE_SCRIPT)
-    found = page.evaluate("axe.run({resultTypes: ['violations']}).then((all) => all.violations)")
-    serious = [each for each in found if each["impact"] in ("serious", "critical")]
-    assert [(each["id"], each["nodes"][0]["html"]) for each in serious] == [], page.url
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), page.url
 
 
 def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
@@ -227,6 +205,45 @@ def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
     press(page, "Apply")
     expect(row(page, "vision")).to_contain_text("2 used · deserves 2")
     shows(page, "1 eviction")
+
+
+def test_an_admin_runs_the_lab_from_its_forms(lab, new_tab):
+    job = lab.ada.submit("true", name="doubtful", requires_approval=True)
+    tab = new_tab(lab.admin)
+    page = tab.go("admin/approvals")
+    send_form(page, "Reject doubtful", "Reject", reason="too big")
+    assert "too big" in lab.job(job)["error_message"]
+    send_form(page, "Add a rule", "Add", name="dear", threshold="900")
+    press(row(page, "dear"), "Turn off")
+    expect(row(page, "dear").locator(".badge")).to_have_text("Off")
+
+    tab.go("admin/nodes")
+    send_form(page, "Add a worker", "Add", name="attic")
+    expect(page.get_by_label("Shown only now")).to_have_value(re.compile("^dibs worker "))
+    press(page, "Done")
+    send_form(page, "Drain attic", "Drain", reason="dusty")
+    press(page, "Resume attic")
+    expect(row(page, "attic")).to_contain_text("Connecting")
+    send_form(page, "Remove attic", "Yes, remove")
+    expect(row(page, "attic")).to_have_count(0)
+
+    lab.add_user("temp", team="old")
+    send_form(tab.go("admin/users"), "Edit temp", "Save", team="new")
+    send_form(tab.go("admin/budgets"), "Set a budget", "Set", name="new", limit="2.5")
+    expect(row(page, "new")).to_contain_text("2.5 GPU-hours left")
+
+    tab.go("queues")
+    press(page, "New queue")
+    press(page, "Preview")
+    shows(page, "Queue my-team would be created")
+    press(page, "Apply")
+    send_form(page, "Close my-team", "Yes, close")
+    send_form(page, "Delete my-team", "Yes, delete")
+    expect(row(page, "my-team")).to_have_count(0)
+
+    press(page, "Use the dark theme")
+    page.reload()
+    expect(page.locator("html")).to_have_css("color-scheme", "dark")
 
 
 def test_markup_and_escape_sequences_show_as_text(lab, new_tab):

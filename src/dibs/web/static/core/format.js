@@ -22,7 +22,8 @@ export const day = (time) => DAY.format(new Date(time));
 export const timeZone = () => CLOCK.resolvedOptions().timeZone;
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 // Not an id or a setting's name, which would no longer be what it is.
-export const capital = (text) => text.replace(/^(?![a-f]{8}\b)[a-z](?=[a-z']*([ :;,]|$))/, (letter) => letter.toUpperCase());
+export const capital = (text) =>
+  text.replace(/^(?![a-f]{8}\b)[a-z](?=[a-z']*([ :;,]|$))/, (letter) => letter.toUpperCase());
 export const ago = (time) => (secondsSince(time) < 5 ? "just now" : `${duration(secondsSince(time), 1)} ago`);
 
 export function moment(time) {
@@ -36,7 +37,10 @@ export function duration(seconds, parts = 2) {
   const amounts = [whole / 86400, (whole / 3600) % 24, (whole / 60) % 60, whole % 60].map(Math.floor);
   const first = amounts.findIndex(Boolean);
   const words = amounts.map((amount, index) => amount && amount + "dhms"[index]);
-  return words.slice(first, first + parts).filter(Boolean).join(" ");
+  return words
+    .slice(first, first + parts)
+    .filter(Boolean)
+    .join(" ");
 }
 
 export function size(bytes) {
@@ -54,7 +58,10 @@ export function stretches(numbers) {
   return found;
 }
 
-export const ranges = (numbers) => stretches(numbers).map(([first, last]) => (first < last ? `${first}–${last}` : first)).join(", ");
+export const ranges = (numbers) =>
+  stretches(numbers)
+    .map(([first, last]) => (first < last ? `${first}–${last}` : first))
+    .join(", ");
 
 /** As it would be typed into a shell. */
 export function commandLine(words) {

@@ -5,7 +5,12 @@ import { pause, withQuery } from "./api.js";
 export function currentRoute() {
   const [, path, query] = /^#?([^?]*)\??(.*)$/s.exec(location.hash);
   const steps = path.split("/").filter(Boolean).map(decoded);
-  return { address: location.hash, path: `/${steps.join("/")}`, steps, query: Object.fromEntries(new URLSearchParams(query)) };
+  return {
+    address: location.hash,
+    path: `/${steps.join("/")}`,
+    steps,
+    query: Object.fromEntries(new URLSearchParams(query)),
+  };
 }
 
 function decoded(step) {

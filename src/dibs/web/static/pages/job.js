@@ -2,7 +2,19 @@ import { DASHBOARD, address, segment, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { ago, capital, commandLine, dollars, duration, moment, secondsSince, size } from "../core/format.js";
 import { go, link, linkWith } from "../core/route.js";
-import { badge, card, colour, empty, facts, legend, legendItem, muted, queueName, swatch, table } from "../parts/basics.js";
+import {
+  badge,
+  card,
+  colour,
+  empty,
+  facts,
+  legend,
+  legendItem,
+  muted,
+  queueName,
+  swatch,
+  table,
+} from "../parts/basics.js";
 import { lineChart } from "../parts/charts.js";
 import { isIdle } from "../parts/gpu-map.js";
 import { actionButtons } from "../parts/job-actions.js";
@@ -25,12 +37,19 @@ function notice(job) {
       "div.note",
       h("strong", forecast(job) ?? "It is waiting"),
       h("p", capital(waiting.message)),
-      waiting.blockers.length > 0 && h("p", "In its way: ", waiting.blockers.map((id) => [idLink(id), " "])),
+      waiting.blockers.length > 0 &&
+        h(
+          "p",
+          "In its way: ",
+          waiting.blockers.map((id) => [idLink(id), " "]),
+        ),
       waiting.remedy && h("p", capital(waiting.remedy)),
     );
   }
   const idle = job.gpu_use.filter((use) => isIdle({ ...use, allocated: true }));
-  const idleness = idle.length > 0 && `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
+  const idleness =
+    idle.length > 0 &&
+    `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
   const text = job.stop_cause ?? job.unwatched ?? (job.is_terminal ? job.error_message : idleness);
   return text && h("div.note", { class: job.status === "failed" && "bad" }, h("strong", capital(text)));
 }
@@ -42,12 +61,21 @@ function picker(name, values, current) {
 }
 
 function output(job, attempt, query) {
-  if (!attempt) return card("Output", null, empty(job.is_terminal ? "It never ran." : "Its output will show here, as soon as it starts."));
+  if (!attempt)
+    return card(
+      "Output",
+      null,
+      empty(job.is_terminal ? "It never ran." : "Its output will show here, as soon as it starts."),
+    );
   const ranks = attempt.replicas.map((replica) => replica.rank);
   const rank = ranks.find((each) => String(each) === query.rank) ?? 0;
   const href = address(withQuery(`/api/v1/jobs/${job.job_id}/logs`, { attempt: attempt.number, rank }));
   const tools = [
-    picker("attempt", job.attempts.map((each) => each.number), attempt.number),
+    picker(
+      "attempt",
+      job.attempts.map((each) => each.number),
+      attempt.number,
+    ),
     picker("rank", ranks, rank),
     h("a.button", { href, download: `${job.job_id}.${attempt.number}.log` }, "Download"),
   ];
@@ -60,7 +88,12 @@ function gpuUse(job, attempt, samples) {
     const why = attempt.outcome ? "No samples were taken of this attempt." : "There are no samples yet.";
     return card("GPU use", null, h("p.muted", job.simulated ? "Simulated GPUs report no use." : why));
   }
-  const curve = (name, index, share, area) => ({ name, area, fill: colour(index), points: samples.map((each) => [each.at * 1000, share(each)]) });
+  const curve = (name, index, share, area) => ({
+    name,
+    area,
+    fill: colour(index),
+    points: samples.map((each) => [each.at * 1000, share(each)]),
+  });
   const series = [
     curve("Busy", 0, (each) => each.busy / 100, true),
     attempt.gpus.length > 1 && curve("The least busy GPU", 2, (each) => each.least_busy / 100),
@@ -69,12 +102,22 @@ function gpuUse(job, attempt, samples) {
   const mean = Math.round(samples.reduce((sum, each) => sum + each.busy, 0) / samples.length);
   const summary = `${mean}% busy on average, and at most ${size(Math.max(...samples.map((each) => each.memory_used)))}`;
   const names = legend(series.map(({ name, fill }) => legendItem(swatch(fill), name)));
-  return card("GPU use", muted(summary), lineChart(`GPU use over time: ${summary}`, series, ["100%", "50%", "0%"]), names);
+  return card(
+    "GPU use",
+    muted(summary),
+    lineChart(`GPU use over time: ${summary}`, series, ["100%", "50%", "0%"]),
+    names,
+  );
 }
 
 function attempts(job) {
-  const seconds = (each) => (each.ended_at ? (new Date(each.ended_at) - new Date(each.started_at)) / 1000 : secondsSince(each.started_at));
-  const outcome = (each) => badge(capital(each.outcome?.replace("_", " ") ?? "running"), each.outcome ? (TONES[each.outcome] ?? "failed") : "running");
+  const seconds = (each) =>
+    each.ended_at ? (new Date(each.ended_at) - new Date(each.started_at)) / 1000 : secondsSince(each.started_at);
+  const outcome = (each) =>
+    badge(
+      capital(each.outcome?.replace("_", " ") ?? "running"),
+      each.outcome ? (TONES[each.outcome] ?? "failed") : "running",
+    );
   const columns = [
     ["Attempt", (each) => h("a", { href: linkWith({ attempt: each.number }) }, `No. ${each.number}`), "tight"],
     ["Outcome", outcome],
@@ -87,21 +130,40 @@ function attempts(job) {
 
 function story(job) {
   const step = ({ at, kind, actor, cause }) =>
-    h("li", h("span.dot", { class: EVENT_TONES[kind] }), h("div", h("strong", capital(kind)), muted(` ${moment(at)}`, actor !== "dibs" && `, ${actor}`), h("p", cause)));
+    h(
+      "li",
+      h("span.dot", { class: EVENT_TONES[kind] }),
+      h("div", h("strong", capital(kind)), muted(` ${moment(at)}`, actor !== "dibs" && `, ${actor}`), h("p", cause)),
+    );
   return card("Story", null, h("ol.story", job.events.map(step)));
 }
 
 function details(job) {
   const resources = Object.entries(job.request.resources).map(([name, amount]) => `${amount} ${name}`);
-  const outputs = job.outputs.map((url) => h("div", /^https?:\/\//.test(url) ? h("a", { href: url, rel: "noreferrer" }, url) : url));
+  const outputs = job.outputs.map((url) =>
+    h("div", /^https?:\/\//.test(url) ? h("a", { href: url, rel: "noreferrer" }, url) : url),
+  );
   const followed = [...job.after, ...job.after_any];
   const pairs = [
     ["Kind", job.booking && "A booking: it only holds its GPUs"],
     ["Directory", job.cwd && h("code", job.cwd)],
     ["Config", job.config_name],
     ["Image", job.image],
-    ["Sweep", job.group_id && [h("a.id", { href: link("/jobs", { group: job.group_id }) }, job.group_id), ` ${sweepValues(job).join(", ")}`]],
-    ["After", followed.length > 0 && followed.map((id) => [id.startsWith("g") ? h("a.id", { href: link("/jobs", { group: id }) }, id) : idLink(id), " "])],
+    [
+      "Sweep",
+      job.group_id && [
+        h("a.id", { href: link("/jobs", { group: job.group_id }) }, job.group_id),
+        ` ${sweepValues(job).join(", ")}`,
+      ],
+    ],
+    [
+      "After",
+      followed.length > 0 &&
+        followed.map((id) => [
+          id.startsWith("g") ? h("a.id", { href: link("/jobs", { group: id }) }, id) : idLink(id),
+          " ",
+        ]),
+    ],
     ["Not before", job.not_before && moment(job.not_before)],
     ["Window", job.window && `${job.window}, ${job.timezone}`],
     ["Asks for", [gpusAsked(job) ?? "no GPUs", ...resources].join(", ")],
@@ -115,16 +177,40 @@ function details(job) {
     ["Outputs", outputs.length > 0 && outputs],
     ["Retry of", job.retry_of && idLink(job.retry_of)],
   ];
-  return card("Details", null, job.command.length > 0 && h("pre.command", commandLine(job.command).split(/(\s+)/).map((word) => (word.trim() ? h("span", word) : word))), facts(pairs));
+  return card(
+    "Details",
+    null,
+    job.command.length > 0 &&
+      h(
+        "pre.command",
+        commandLine(job.command)
+          .split(/(\s+)/)
+          .map((word) => (word.trim() ? h("span", word) : word)),
+      ),
+    facts(pairs),
+  );
 }
 
 export function view({ page }, { query }) {
   const { job } = page;
   const attempt = job.attempts[page.attempt - 1];
-  const about = [h("span.id", job.job_id), h("span", job.user), queueName(job.queue), h("span", `submitted ${ago(job.queued_at)}`)];
+  const about = [
+    h("span.id", job.job_id),
+    h("span", job.user),
+    queueName(job.queue),
+    h("span", `submitted ${ago(job.queued_at)}`),
+  ];
   return [
-    h("div.heading", h("div", h("h1", titleOf(job)), h("div.sub", statusBadge(job), about)), h("div.tools", actionButtons(page))),
+    h(
+      "div.heading",
+      h("div", h("h1", titleOf(job)), h("div.sub", statusBadge(job), about)),
+      h("div.tools", actionButtons(page)),
+    ),
     notice(job),
-    h("div.columns", h("div", output(job, attempt, query), gpuUse(job, attempt, page.gpu_use), attempts(job)), h("div", details(job), story(job))),
+    h(
+      "div.columns",
+      h("div", output(job, attempt, query), gpuUse(job, attempt, page.gpu_use), attempts(job)),
+      h("div", details(job), story(job)),
+    ),
   ];
 }

@@ -14,7 +14,10 @@ const PERIODS = { "12h": "12 hours", "24h": "24 hours", "3d": "3 days", "7d": "7
 
 // Those who cannot look into others' failures come for their own.
 const whoseOf = ({ query }) => query.whose ?? (viewer.may_submit && !may("GET /api/v1/users") ? "mine" : "all");
-const filterOf = (route) => ({ since: route.query.since in PERIODS ? route.query.since : "24h", user: whoseOf(route) === "mine" ? viewer.me.name : null });
+const filterOf = (route) => ({
+  since: route.query.since in PERIODS ? route.query.since : "24h",
+  user: whoseOf(route) === "mine" ? viewer.me.name : null,
+});
 
 export const title = () => "Overview";
 
@@ -34,22 +37,47 @@ function tiles(status, nodes) {
   const busy = nodes.filter((node) => node.running_jobs).length;
   return h(
     "div.tiles",
-    tile(link("/jobs", { status: "pending" }), "Queued", number(counts.pending), counts.blocked ? `and ${number(counts.blocked)} awaiting approval` : "waiting for their turn"),
-    tile(link("/jobs", { status: "running" }), "Running", number(counts.running), `on ${busy} of ${plural(nodes.length, "node")}${status.running ? `, and ${status.running} in the cloud` : ""}`),
+    tile(
+      link("/jobs", { status: "pending" }),
+      "Queued",
+      number(counts.pending),
+      counts.blocked ? `and ${number(counts.blocked)} awaiting approval` : "waiting for their turn",
+    ),
+    tile(
+      link("/jobs", { status: "running" }),
+      "Running",
+      number(counts.running),
+      `on ${busy} of ${plural(nodes.length, "node")}${status.running ? `, and ${status.running} in the cloud` : ""}`,
+    ),
     tile("#/admin", "Limit", limit ?? "None", `on the server's GPU jobs; ${status.max_concurrent} in the cloud`),
-    tile("#/admin/usage", "Average wait", wait == null ? "–" : duration(wait), wait == null ? "no job has started yet" : "from submission to start"),
+    tile(
+      "#/admin/usage",
+      "Average wait",
+      wait == null ? "–" : duration(wait),
+      wait == null ? "no job has started yet" : "from submission to start",
+    ),
   );
 }
 
 function waitingItem(row) {
   const { job, group } = row;
-  const what = [group && plural(group.counts.pending + group.counts.blocked, "job"), gpusAsked(job), job.user].filter(Boolean);
-  return h("li", { key: idOf(row) }, h("div", group ? groupLink(group) : jobLink(job), " ", muted(what.join(" · "))), h("div.cause", standing(job)));
+  const what = [group && plural(group.counts.pending + group.counts.blocked, "job"), gpusAsked(job), job.user].filter(
+    Boolean,
+  );
+  return h(
+    "li",
+    { key: idOf(row) },
+    h("div", group ? groupLink(group) : jobLink(job), " ", muted(what.join(" · "))),
+    h("div.cause", standing(job)),
+  );
 }
 
 function welcome() {
   const how = h("p", "Or, in a terminal: ", h("code", "dibs submit --gpus 1 -- python train.py"));
-  return h("div.card", empty("No jobs yet. What runs, what failed and why will show here.", submitButton(), viewer.may_submit && how));
+  return h(
+    "div.card",
+    empty("No jobs yet. What runs, what failed and why will show here.", submitButton(), viewer.may_submit && how),
+  );
 }
 
 export function view({ status, gpus, ended, waiting }, route) {
@@ -59,9 +87,22 @@ export function view({ status, gpus, ended, waiting }, route) {
   return [
     heading("Overview", !unused && submitButton()),
     tiles(status, gpus.nodes),
-    unused ? welcome() : card(`The last ${PERIODS[filter.since]}`, [whose, choice("Period", "since", filter.since, Object.fromEntries(Object.keys(PERIODS).map((key) => [key, key])))], digest(ended, filter)),
+    unused
+      ? welcome()
+      : card(
+          `The last ${PERIODS[filter.since]}`,
+          [
+            whose,
+            choice("Period", "since", filter.since, Object.fromEntries(Object.keys(PERIODS).map((key) => [key, key]))),
+          ],
+          digest(ended, filter),
+        ),
     card("GPUs", gpuSummary(gpus), gpuMap(gpus)),
     waiting.rows.length > 0 &&
-      card("Next in line", h("a", { href: link("/jobs", { status: "pending" }) }, "All that are queued"), h("ul.items", waiting.rows.map(waitingItem))),
+      card(
+        "Next in line",
+        h("a", { href: link("/jobs", { status: "pending" }) }, "All that are queued"),
+        h("ul.items", waiting.rows.map(waitingItem)),
+      ),
   ];
 }

@@ -3,7 +3,20 @@ import { h } from "../core/dom.js";
 import { number, size } from "../core/format.js";
 import { go, link, linkWith } from "../core/route.js";
 import { may } from "../core/session.js";
-import { badge, button, card, choice, heading, legend, legendItem, muted, percent, queueColour, swatch, table } from "../parts/basics.js";
+import {
+  badge,
+  button,
+  card,
+  choice,
+  heading,
+  legend,
+  legendItem,
+  muted,
+  percent,
+  queueColour,
+  swatch,
+  table,
+} from "../parts/basics.js";
 import { confirmThat } from "../parts/dialog.js";
 import { editQueue, newQueue } from "../parts/manifest.js";
 import { timeline } from "../parts/timeline.js";
@@ -20,7 +33,12 @@ export const sources = (route) => ({
 });
 
 function gauge(queue, resource, total, amount) {
-  const [used = 0, deserved = 0, guarantee, capability] = [queue.allocated, queue.deserved, queue.guarantee, queue.capability].map((each) => each[resource]);
+  const [used = 0, deserved = 0, guarantee, capability] = [
+    queue.allocated,
+    queue.deserved,
+    queue.guarantee,
+    queue.capability,
+  ].map((each) => each[resource]);
   const across = (from, to) => ({ left: percent(from, total), width: percent(Math.min(to, total) - from, total) });
   const borrowed = Math.max(0, used - deserved);
   const words = [
@@ -49,24 +67,45 @@ function gauge(queue, resource, total, amount) {
 function actions({ name, parent, state }, isLeaf) {
   const path = `/api/v1/queues/${segment(name)}`;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
-  const close = () => confirmThat(`Close ${name}?`, "It will take no new jobs. Those that it has still run.", "Yes, close", () => post(`${path}/close`), `Closed ${name}`);
-  const erase = () => confirmThat(`Delete ${name}?`, "Its ended jobs stay.", "Yes, delete", () => call("DELETE", path), `Deleted ${name}`);
+  const close = () =>
+    confirmThat(
+      `Close ${name}?`,
+      "It will take no new jobs. Those that it has still run.",
+      "Yes, close",
+      () => post(`${path}/close`),
+      `Closed ${name}`,
+    );
+  const erase = () =>
+    confirmThat(
+      `Delete ${name}?`,
+      "Its ended jobs stay.",
+      "Yes, delete",
+      () => call("DELETE", path),
+      `Deleted ${name}`,
+    );
   return h(
     "div.tools",
     parent && state === "Closed" && isLeaf && act("Delete", erase),
-    parent && (state === "Open" ? act("Close", close) : act("Open", () => report(post(`${path}/open`), `Opened ${name}`))),
+    parent &&
+      (state === "Open" ? act("Close", close) : act("Open", () => report(post(`${path}/open`), `Opened ${name}`))),
     act("Edit", () => editQueue(name)),
   );
 }
 
 function tree(queues, resource) {
-  const [total, parents, depths] = [queues[0].ceiling[resource] ?? 0, new Set(queues.map((queue) => queue.parent)), new Map()];
+  const [total, parents, depths] = [
+    queues[0].ceiling[resource] ?? 0,
+    new Set(queues.map((queue) => queue.parent)),
+    new Map(),
+  ];
   for (const { name, parent } of queues) depths.set(name, parent ? depths.get(parent) + 1 : 0);
   const label = ({ name, state, weight, sync_note: note }) =>
     h(
       "div.branch",
       { class: depths.get(name) > 0 && "child", style: { "--depth": depths.get(name) } },
-      parents.has(name) ? h("strong", name) : [swatch(queueColour(name)), h("a.title", { href: link("/jobs", { queue: name }) }, name)],
+      parents.has(name)
+        ? h("strong", name)
+        : [swatch(queueColour(name)), h("a.title", { href: link("/jobs", { queue: name }) }, name)],
       weight !== 1 && muted(`weight ${weight}`),
       state !== "Open" && badge(state, "blocked"),
       note && muted(note),
@@ -78,17 +117,38 @@ function tree(queues, resource) {
     ["Waiting", (queue) => number(queue.pending_jobs), "number"],
     may("POST /api/v1/queues") && ["", (queue) => actions(queue, !parents.has(queue.name)), "actions"],
   ];
-  const keys = [["used", "used"], ["borrowed", "borrowed"], ["guarantee", "guarantee"], ["deserved", "deserved"], ["capability", "capability"]];
-  return [table(columns, queues, (queue) => queue.name), legend(keys.map(([kind, text]) => legendItem(h("span.swatch", { class: kind }), text)))];
+  const keys = [
+    ["used", "used"],
+    ["borrowed", "borrowed"],
+    ["guarantee", "guarantee"],
+    ["deserved", "deserved"],
+    ["capability", "capability"],
+  ];
+  return [
+    table(columns, queues, (queue) => queue.name),
+    legend(keys.map(([kind, text]) => legendItem(h("span.swatch", { class: kind }), text))),
+  ];
 }
 
 export function view({ tree: { queues }, runs }, route) {
   const offered = [...new Set([...Object.keys(queues[0].ceiling).filter((name) => queues[0].ceiling[name]), "cpu"])];
-  const resource = [route.query.resource, ...offered.filter((name) => name.endsWith("/gpu")), "cpu"].find((name) => offered.includes(name));
+  const resource = [route.query.resource, ...offered.filter((name) => name.endsWith("/gpu")), "cpu"].find((name) =>
+    offered.includes(name),
+  );
   const onchange = ({ target }) => go(linkWith({ resource: target.value }), { replace: true });
-  const picker = h("select", { "aria-label": "Resource", value: resource, onchange }, offered.map((name) => h("option", { key: name, value: name }, name)));
+  const picker = h(
+    "select",
+    { "aria-label": "Resource", value: resource, onchange },
+    offered.map((name) => h("option", { key: name, value: name }, name)),
+  );
   const editable = may("POST /api/v1/queues");
-  const advice = editable && queues.length <= 2 && h("p.aside", "Every job goes to the one queue. Make a queue for each team, to promise it a share that others can borrow.");
+  const advice =
+    editable &&
+    queues.length <= 2 &&
+    h(
+      "p.aside",
+      "Every job goes to the one queue. Make a queue for each team, to promise it a share that others can borrow.",
+    );
   return [
     heading("Queues", editable && button("New queue", newQueue, { kind: "primary" })),
     card("Shares", picker, tree(queues, resource), advice),

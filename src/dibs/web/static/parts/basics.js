@@ -31,7 +31,14 @@ export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const muted = (...text) => h("span.muted", text);
 export const swatch = (fill) => h("span.swatch", { style: { "--fill": fill } });
 export const queueName = (name) => h("span.queue", swatch(queueColour(name)), name);
-export const legend = (...items) => h("ul.legend", items.flat().filter(Boolean).map((item) => h("li", item.parts)));
+export const legend = (...items) =>
+  h(
+    "ul.legend",
+    items
+      .flat()
+      .filter(Boolean)
+      .map((item) => h("li", item.parts)),
+  );
 export const legendItem = (...parts) => ({ parts });
 
 /** Links that set one value of the query. `options` maps values to labels. */
@@ -40,7 +47,11 @@ export function choice(label, name, current, options, alsoSet = {}) {
     "nav.choice",
     { "aria-label": label },
     Object.entries(options).map(([value, text]) =>
-      h("a", { href: linkWith({ ...alsoSet, [name]: value }), "aria-current": value === current ? "true" : null }, text),
+      h(
+        "a",
+        { href: linkWith({ ...alsoSet, [name]: value }), "aria-current": value === current ? "true" : null },
+        text,
+      ),
     ),
   );
 }
@@ -53,20 +64,32 @@ export function table(columns, rows, keyOf) {
   return h(
     "table.stacks",
     h("thead", h("tr", head)),
-    h("tbody", rows.map((row, index) => h("tr", { key: keyOf?.(row) ?? index }, cells(row)))),
+    h(
+      "tbody",
+      rows.map((row, index) => h("tr", { key: keyOf?.(row) ?? index }, cells(row))),
+    ),
   );
 }
 
 export function facts(pairs) {
   const stated = pairs.filter((pair) => pair && pair[1] != null && pair[1] !== "" && pair[1] !== false);
-  return h("dl.facts", stated.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    stated.map(([name, value]) => h("div", { key: name }, h("dt", name), h("dd", value))),
+  );
 }
 
 export function pager(page, more, labels = ["Previous", "Next"]) {
   const to = (number, label) => h("a.button", { href: linkWith({ page: number > 1 ? number : null }) }, label);
   return (
     (page > 1 || more) &&
-    h("nav.pager", { "aria-label": "Pages" }, page > 1 && to(page - 1, labels[0]), muted(`Page ${page}`), more && to(page + 1, labels[1]))
+    h(
+      "nav.pager",
+      { "aria-label": "Pages" },
+      page > 1 && to(page - 1, labels[0]),
+      muted(`Page ${page}`),
+      more && to(page + 1, labels[1]),
+    )
   );
 }
 

@@ -12,7 +12,12 @@ export function field(name, label, { hint, options, lines, wide, ...props } = {}
   const typed = { spellcheck: "false", autocapitalize: "off", autocomplete: "off", ...common };
   const pairs = Array.isArray(options) ? options.map((value) => [value, value]) : Object.entries(options ?? {});
   let input = h("input", typed);
-  if (options) input = h("select", common, pairs.map(([value, text]) => h("option", { value }, text)));
+  if (options)
+    input = h(
+      "select",
+      common,
+      pairs.map(([value, text]) => h("option", { value }, text)),
+    );
   if (lines) input = h("textarea", { rows: lines, ...typed });
   return h(
     "div.field",

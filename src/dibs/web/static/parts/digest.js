@@ -15,7 +15,13 @@ function lastWords(text) {
   const terminal = new Terminal();
   terminal.write(text);
   const lines = terminal.lines.filter((line) => line.chars.join("").trim()).slice(-LAST_LINES);
-  return lines.length > 0 && h("div.last-words", lines.map((line) => h("div", styledLine(line))));
+  return (
+    lines.length > 0 &&
+    h(
+      "div.last-words",
+      lines.map((line) => h("div", styledLine(line))),
+    )
+  );
 }
 
 function failure({ row, last_words: words }) {
@@ -26,11 +32,21 @@ function failure({ row, last_words: words }) {
     { key: idOf(row) },
     h(
       "div.line",
-      h("div", group ? groupLink(group, { status: "failed" }) : jobLink(job), " ", muted(`${job.user} · ${ago(job.completed_at)}`)),
+      h(
+        "div",
+        group ? groupLink(group, { status: "failed" }) : jobLink(job),
+        " ",
+        muted(`${job.user} · ${ago(job.completed_at)}`),
+      ),
       h("div.tools", actionButtons(row, ["retry"])),
     ),
     group && progress(group),
-    h("div.cause", group && !job.redacted && [h("a", { href: `#/jobs/${job.job_id}` }, sweepValues(job).join(", ")), ": "], cause, job.duration_seconds != null && muted(cause ? " after " : "After ", duration(job.duration_seconds))),
+    h(
+      "div.cause",
+      group && !job.redacted && [h("a", { href: `#/jobs/${job.job_id}` }, sweepValues(job).join(", ")), ": "],
+      cause,
+      job.duration_seconds != null && muted(cause ? " after " : "After ", duration(job.duration_seconds)),
+    ),
     words && lastWords(words),
   );
 }
@@ -52,8 +68,16 @@ function success(row) {
 /** `query` is what the Jobs page needs to show the same jobs. */
 export function digest({ counts, failures, completed }, query) {
   const title = (status, text) =>
-    h("h3", h("span.dot", { class: counts[status] > 0 && status }), counts[status] ? h("a", { href: link("/jobs", { ...query, status }) }, text) : text);
-  const cancelled = h("a", { href: link("/jobs", { ...query, status: "cancelled" }) }, `${plural(counts.cancelled, "job")} cancelled`);
+    h(
+      "h3",
+      h("span.dot", { class: counts[status] > 0 && status }),
+      counts[status] ? h("a", { href: link("/jobs", { ...query, status }) }, text) : text,
+    );
+  const cancelled = h(
+    "a",
+    { href: link("/jobs", { ...query, status: "cancelled" }) },
+    `${plural(counts.cancelled, "job")} cancelled`,
+  );
   return h(
     "div.digest",
     h(

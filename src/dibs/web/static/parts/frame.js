@@ -43,8 +43,17 @@ export function awayBanner() {
 export function frame({ route, content, away, busy }) {
   const { me, to_approve: toApprove } = viewer;
   const tab = (step, label, extra) =>
-    h("a", { href: `#/${step}`, "aria-current": (route.steps[0] ?? "") === step.split("/")[0] ? "page" : null }, label, extra);
-  const leave = () => signOut().then(() => location.reload(), (error) => toast(error.message, { failed: true }));
+    h(
+      "a",
+      { href: `#/${step}`, "aria-current": (route.steps[0] ?? "") === step.split("/")[0] ? "page" : null },
+      label,
+      extra,
+    );
+  const leave = () =>
+    signOut().then(
+      () => location.reload(),
+      (error) => toast(error.message, { failed: true }),
+    );
   const waiting = toApprove > 0 && h("span.count", toApprove, h("span.unseen", " to approve"));
   return [
     button("Skip to the content", () => document.querySelector("main").focus(), { kind: "skip" }),
@@ -63,11 +72,18 @@ export function frame({ route, content, away, busy }) {
         "div.tools",
         h("span.who", me.name, h("span.muted", ` ${me.role}`)),
         me.csrf_token && button("Sign out", leave, { kind: "plain" }),
-        button(h("span.half-moon"), switchTheme, { kind: "plain", "aria-label": `Use the ${isDark() ? "light" : "dark"} theme` }),
+        button(h("span.half-moon"), switchTheme, {
+          kind: "plain",
+          "aria-label": `Use the ${isDark() ? "light" : "dark"} theme`,
+        }),
       ),
     ),
     away && awayBanner(),
-    h("main", { tabindex: -1, "aria-busy": busy, "data-address": route.address }, h("div.page", { key: route.path }, content)),
+    h(
+      "main",
+      { tabindex: -1, "aria-busy": busy, "data-address": route.address },
+      h("div.page", { key: route.path }, content),
+    ),
   ];
 }
 

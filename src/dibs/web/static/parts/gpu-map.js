@@ -32,8 +32,16 @@ function draw({ nodes, holders, borrowed }) {
     h(
       "div.node",
       { key: node.name },
-      h("div.name", h("strong", node.name), !["busy", "idle"].includes(node.status) && nodeBadge(node), muted(modelsOf(node))),
-      h("div.gpus", node.devices.map((device) => cell(device, holders[device.job_id], lent.has(device.uuid)))),
+      h(
+        "div.name",
+        h("strong", node.name),
+        !["busy", "idle"].includes(node.status) && nodeBadge(node),
+        muted(modelsOf(node)),
+      ),
+      h(
+        "div.gpus",
+        node.devices.map((device) => cell(device, holders[device.job_id], lent.has(device.uuid))),
+      ),
     );
   const queues = [...new Set(Object.values(holders).map((holder) => holder.queue))].sort();
   return [
@@ -77,7 +85,9 @@ function cell(device, holder, borrowed) {
     h(
       "span.line.under",
       h("span.whose", detail),
-      isIdle(device) ? h("span.flag", `idle ${duration(device.idle_seconds, 1)}`) : busy != null && h("span", `${busy}%`),
+      isIdle(device)
+        ? h("span.flag", `idle ${duration(device.idle_seconds, 1)}`)
+        : busy != null && h("span", `${busy}%`),
     ),
   );
 }

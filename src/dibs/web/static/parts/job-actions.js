@@ -16,7 +16,10 @@ const pathOf = (row) => `/api/v1/${row.group ? "groups" : "jobs"}/${idOf(row)}`;
 
 function subject(rows) {
   const sweeps = rows.filter((row) => row.group).length;
-  const counts = [[rows.length - sweeps, "job"], [sweeps, "sweep"]].filter(([count]) => count);
+  const counts = [
+    [rows.length - sweeps, "job"],
+    [sweeps, "sweep"],
+  ].filter(([count]) => count);
   return rows.length === 1 ? `“${nameOf(rows[0])}”` : counts.map((each) => plural(...each)).join(" and ");
 }
 
@@ -28,7 +31,11 @@ async function each(rows, send) {
   throw new Error(rows.length > 1 ? `${refusals.length} of ${rows.length} were refused: ${refusals[0]}` : refusals[0]);
 }
 
-const atOnce = (done, path) => (rows) => report(each(rows, (row) => post(path(row), {})), `${done} ${subject(rows)}`);
+const atOnce = (done, path) => (rows) =>
+  report(
+    each(rows, (row) => post(path(row), {})),
+    `${done} ${subject(rows)}`,
+  );
 const verb = (name, query) => (row) => withQuery(`${pathOf(row)}/${name}`, row.group ? query : {});
 const answer = (name) => (row) => (row.group ? verb(name)(row) : `/api/approvals/${row.job.approval_id}/${name}`);
 
@@ -50,7 +57,9 @@ function reprioritise(rows) {
   const hint = "From 0 to 50; higher goes first. Leave it empty for that of the owner's role.";
   ask({
     title: `Priority of ${subject(rows)}`,
-    body: fields(field("priority", "Priority", { hint, wide: true, inputmode: "numeric", value: rows[0].job.priority_override })),
+    body: fields(
+      field("priority", "Priority", { hint, wide: true, inputmode: "numeric", value: rows[0].job.priority_override }),
+    ),
     action: "Set the priority",
     send: ({ priority }) => {
       const body = { priority: wholeNumber("the priority", priority) ?? null };
@@ -63,13 +72,19 @@ function reprioritise(rows) {
 function edit([row]) {
   const { job } = row;
   const waits = row.group || job.status !== "running";
-  const was = { name: row.group ? null : job.name, queue: job.queue, time_limit: job.time_limit && duration(job.time_limit, 4).replaceAll(" ", ""), window: job.window };
+  const was = {
+    name: row.group ? null : job.name,
+    queue: job.queue,
+    time_limit: job.time_limit && duration(job.time_limit, 4).replaceAll(" ", ""),
+    window: job.window,
+  };
   const body = fields(
     waits && !row.group && field("name", "Name", { value: was.name }),
     waits && field("queue", "Queue", { options: viewer.queues, value: was.queue }),
     waits && field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, or a100:2" }),
     field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, or 2h30m" }),
-    waits && field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
+    waits &&
+      field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
     waits && field("window", "Start only within", { value: was.window, hint: "Like 22:00-07:00, or none" }),
   );
   function send(values) {
@@ -77,7 +92,13 @@ function edit([row]) {
     return call("PATCH", pathOf(row), { ...changes, timezone: (changes.at || changes.window) && timeZone() });
   }
   const note = h("p.muted", "What waits keeps its place. A field that is left empty changes nothing.");
-  ask({ title: `Edit ${subject([row])}`, body: [waits && note, body], action: "Save", send, done: `Changed ${subject([row])}` });
+  ask({
+    title: `Edit ${subject([row])}`,
+    body: [waits && note, body],
+    action: "Save",
+    send,
+    done: `Changed ${subject([row])}`,
+  });
 }
 
 function erase(rows) {
@@ -114,10 +135,12 @@ const ACTIONS = {
 
 /** `only` narrows them to some. */
 export function actionButtons(row, only = Object.keys(ACTIONS)) {
-  return only.filter((name) => row.actions.includes(name)).map((name) => {
-    const label = row.group && name === "retry" ? "Retry failures" : ACTIONS[name].label;
-    return button(label, () => ACTIONS[name].run([row]), { key: name, "aria-label": `${label} ${nameOf(row)}` });
-  });
+  return only
+    .filter((name) => row.actions.includes(name))
+    .map((name) => {
+      const label = row.group && name === "retry" ? "Retry failures" : ACTIONS[name].label;
+      return button(label, () => ACTIONS[name].run([row]), { key: name, "aria-label": `${label} ${nameOf(row)}` });
+    });
 }
 
 /** Each acts on those of the rows that it applies to. */

@@ -28,7 +28,8 @@ export function jobLink(job) {
   return job.redacted ? h("span.title", titleOf(job)) : h("a.title", { href: `#/jobs/${job.job_id}` }, titleOf(job));
 }
 
-export const groupLink = (group, query) => h("a.title", { href: link("/jobs", { ...query, group: group.group_id }) }, group.name);
+export const groupLink = (group, query) =>
+  h("a.title", { href: link("/jobs", { ...query, group: group.group_id }) }, group.name);
 
 export const sweepValues = (job) => Object.entries(job.values).map(([name, value]) => `${name}=${value}`);
 
@@ -51,16 +52,20 @@ export function forecast(job) {
 /** The one thing most worth knowing: why it waits, where it runs, or why it failed. */
 export function standing(job) {
   if (job.waiting) return [capital(job.waiting.message), forecast(job) && h("span.forecast", forecast(job))];
-  if (job.status === "running") return capital(job.stop_cause ?? job.unwatched ?? `on ${placeOf(job.nodes, job.allocated_gpus)}`);
+  if (job.status === "running")
+    return capital(job.stop_cause ?? job.unwatched ?? `on ${placeOf(job.nodes, job.allocated_gpus)}`);
   if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus)}`);
-  return job.error_message && h("span", { class: job.status === "failed" ? "bad-ink" : "muted" }, capital(job.error_message));
+  return (
+    job.error_message && h("span", { class: job.status === "failed" ? "bad-ink" : "muted" }, capital(job.error_message))
+  );
 }
 
 export const sizeOf = (group) => Object.values(group.counts).reduce((sum, count) => sum + count, 0);
 
 export function progress(group) {
   const present = PROGRESS_ORDER.filter((status) => group.counts[status]);
-  const part = (status) => h("i", { key: status, class: status, style: { width: percent(group.counts[status], sizeOf(group)) } });
+  const part = (status) =>
+    h("i", { key: status, class: status, style: { width: percent(group.counts[status], sizeOf(group)) } });
   const words = present.map((status) => `${number(group.counts[status])} ${STATUS_WORDS[status].toLowerCase()}`);
   return h("div.progress", h("div.bar", present.map(part)), h("span", words.join(" · ")));
 }

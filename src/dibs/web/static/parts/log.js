@@ -12,7 +12,8 @@ const MOST_FOLLOWED = 2 ** 20; // bytes, after which it starts afresh from the e
 const FLOOD_REST = 500;
 const RETRY = 1000;
 
-export const styledLine = (line) => runsOf(line).map(({ text, rules }) => (rules ? h("span", { style: rules }, text) : text));
+export const styledLine = (line) =>
+  runsOf(line).map(({ text, rules }) => (rules ? h("span", { style: rules }, text) : text));
 
 /** `over` says that nothing more will be written. */
 export function log(jobId, attempt, rank, over) {
@@ -138,7 +139,8 @@ class LogViewer {
     const { lines } = this.terminal;
     const first = Math.max(0, lines.length - this.#shown);
     const rows = lines.slice(first).map((line, index) => {
-      if (line.changed) Object.assign(line, { changed: false, tree: h("div", { key: first + index }, styledLine(line)) });
+      if (line.changed)
+        Object.assign(line, { changed: false, tree: h("div", { key: first + index }, styledLine(line)) });
       return line.tree;
     });
     const onscroll = ({ target }) => this.#pin(target.scrollHeight - target.scrollTop - target.clientHeight < 24);

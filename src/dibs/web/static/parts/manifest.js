@@ -32,7 +32,10 @@ async function listed(title, tone, items, describe) {
 async function effect({ queues, warnings, plan }) {
   return h(
     "div.effect",
-    h("p", queues.map(({ name, result }) => `Queue ${name} would be ${result}. `)),
+    h(
+      "p",
+      queues.map(({ name, result }) => `Queue ${name} would be ${result}. `),
+    ),
     warnings.map((warning) => h("p.note", capital(warning))),
     await listed("Would start", "running", plan.start, ({ nodes }) => ` on ${nodes.join(", ")}`),
     await listed("Would evict", "failed", plan.evict, ({ cause }) => `: ${cause}`),
@@ -51,7 +54,8 @@ function edit(title, text, onlyNew) {
     return effect(reply);
   }
   async function submit() {
-    if (previewed !== typed()) return [await preview(), h("p.note", "Nothing has changed yet. Apply again to go ahead.")];
+    if (previewed !== typed())
+      return [await preview(), h("p.note", "Nothing has changed yet. Apply again to go ahead.")];
     const { queues } = await send(false);
     return toast(queues.map(({ name, result }) => `Queue ${name} is ${result}.`).join(" "));
   }

@@ -12,7 +12,8 @@ export function signInPage(why, onSignedIn) {
     event.preventDefault();
     try {
       await signIn(valuesOf(event.target).token ?? "");
-      if (!(await knock()).signed_in) throw new Error("this browser did not keep the session; allow cookies for this address");
+      if (!(await knock()).signed_in)
+        throw new Error("this browser did not keep the session; allow cookies for this address");
       onSignedIn();
     } catch (error) {
       problem = error.message;

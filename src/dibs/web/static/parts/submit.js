@@ -9,19 +9,34 @@ import { field, fields, openDialog, wholeNumber } from "./dialog.js";
 import { toast } from "./toast.js";
 
 const NUMBERS = ["nodes", "retries", "priority", "max_parallel"];
-const TARGETS = { "": "Anywhere in the lab", local: "The server's machine", worker: "A worker", kubernetes: "Kubernetes", cloud: "The cloud" };
+const TARGETS = {
+  "": "Anywhere in the lab",
+  local: "The server's machine",
+  worker: "A worker",
+  kubernetes: "Kubernetes",
+  cloud: "The cloud",
+};
 
 // Most jobs are like the one before.
 let last = {};
 
 const more = (title, ...content) => h("details", h("summary", title), fields(content));
-const linesOf = (text) => text?.split("\n").map((line) => line.trim()).filter(Boolean);
+const linesOf = (text) =>
+  text
+    ?.split("\n")
+    .map((line) => line.trim())
+    .filter(Boolean);
 
 function form() {
   const queues = Object.fromEntries([["", "Your default"], ...viewer.queues.map((name) => [name, name])]);
   return [
     fields(
-      field("shell", "Command", { lines: 2, autofocus: true, placeholder: "python train.py --lr 3e-4", hint: "A shell runs it, without your terminal's variables." }),
+      field("shell", "Command", {
+        lines: 2,
+        autofocus: true,
+        placeholder: "python train.py --lr 3e-4",
+        hint: "A shell runs it, without your terminal's variables.",
+      }),
       field("name", "Name"),
       field("gpus", "GPUs", { placeholder: "0", hint: "Like 2, or a100:2", value: last.gpus }),
       field("queue", "Queue", { options: queues, value: last.queue }),
@@ -30,7 +45,11 @@ function form() {
     ),
     more(
       "Sweep or array",
-      field("sweep", "Sweep", { lines: 2, placeholder: "lr=1e-4,3e-4\nseed=1,2,3", hint: "One name a line. Each combination is a job, with {lr} in the command filled in. Write \\, for a comma in a value." }),
+      field("sweep", "Sweep", {
+        lines: 2,
+        placeholder: "lr=1e-4,3e-4\nseed=1,2,3",
+        hint: "One name a line. Each combination is a job, with {lr} in the command filled in. Write \\, for a comma in a value.",
+      }),
       field("array", "Array", { hint: "Like 0-99, for {index}" }),
       field("max_parallel", "At most at once", { inputmode: "numeric" }),
     ),
@@ -50,7 +69,8 @@ function form() {
       field("target", "Where", { options: TARGETS }),
       field("image", "Image", { hint: "For Kubernetes" }),
       field("config_name", "Training config", { hint: "In place of a command" }),
-      may("POST /api/v1/jobs/{job}/priority") && field("priority", "Priority", { inputmode: "numeric", hint: "From 0 to 50" }),
+      may("POST /api/v1/jobs/{job}/priority") &&
+        field("priority", "Priority", { inputmode: "numeric", hint: "From 0 to 50" }),
       field("env", "Variables", { lines: 2, placeholder: "NAME=VALUE", hint: "One a line" }),
       field("no_preempt", "Never evict it", { type: "checkbox" }),
       field("requires_approval", "Ask for approval", { type: "checkbox" }),
@@ -65,7 +85,10 @@ function readSweep(text) {
     if (!name) throw new Error(`sweep: “${line}” is not like lr=1e-4,3e-4`);
     if (axes.has(name)) throw new Error(`sweep: ${name} is given twice`);
     if (/(?<!\\),$/.test(values)) throw new Error(`sweep: “${line}” ends in a comma`);
-    axes.set(name, values.split(/(?<!\\),/).map((value) => value.trim().replaceAll("\\,", ",")));
+    axes.set(
+      name,
+      values.split(/(?<!\\),/).map((value) => value.trim().replaceAll("\\,", ",")),
+    );
   }
   return Object.fromEntries(axes);
 }
@@ -101,9 +124,17 @@ export function openSubmitForm() {
     if (!keys.has(typed)) keys.set(typed, crypto.getRandomValues(new Uint32Array(4)).join("-"));
     const reply = await post("/api/v1/jobs", submissionOf(values), { "idempotency-key": keys.get(typed) });
     last = values;
-    if (reply.group_id) toast(`Submitted ${plural(reply.job_ids.length, "job")}.`, { href: link("/jobs", { group: reply.group_id }) });
+    if (reply.group_id)
+      toast(`Submitted ${plural(reply.job_ids.length, "job")}.`, { href: link("/jobs", { group: reply.group_id }) });
     else toast(`Submitted ${reply.job_id}.`, { href: `#/jobs/${reply.job_id}` });
     reply.warnings.forEach((warning) => toast(warning));
   }
-  openDialog({ title: "Submit a job", body: form(), wide: true, action: "Submit", submit, other: { label: "Dry run", run: tryOut } });
+  openDialog({
+    title: "Submit a job",
+    body: form(),
+    wide: true,
+    action: "Submit",
+    submit,
+    other: { label: "Dry run", run: tryOut },
+  });
 }

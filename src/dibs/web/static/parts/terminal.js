@@ -1,7 +1,8 @@
 // Enough of a terminal for logs: colours, and the cursor moves that progress bars use.
 // Every other sequence, such as a title or a link, is dropped.
 
-const TOKEN = /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,4096}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\0-\x1f\x7f-\x9f]|[^\0-\x1f\x7f-\x9f]+/g;
+const TOKEN =
+  /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,4096}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\0-\x1f\x7f-\x9f]|[^\0-\x1f\x7f-\x9f]+/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,64}|[\]PX^_][^\x07\x1b\n]{0,4096}\x1b?|[ -/]{0,2})$/;
 const COLUMNS = 2000; // a longer line is broken
 const ROWS = 100; // the furthest that the cursor goes up

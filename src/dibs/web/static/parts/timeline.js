@@ -26,17 +26,32 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
       const end = run.ended_at ?? until;
       const start = Math.max(since, Math.min(run.started_at, end - thinnest));
       const width = percent(end - start, until - since);
-      const bands = stretches(gpus.map((gpu) => indices.indexOf(gpu))).map(([first, last]) => ({ y: first * height, height: (last - first + 1) * height - 1 }));
+      const bands = stretches(gpus.map((gpu) => indices.indexOf(gpu))).map(([first, last]) => ({
+        y: first * height,
+        height: (last - first + 1) * height - 1,
+      }));
       return h(
         run.readable ? "a" : "g",
-        { key: `${run.job_id} ${run.attempt}`, href: run.readable ? `#/jobs/${run.job_id}` : null, tabindex: run.readable ? -1 : null },
+        {
+          key: `${run.job_id} ${run.attempt}`,
+          href: run.readable ? `#/jobs/${run.job_id}` : null,
+          tabindex: run.readable ? -1 : null,
+        },
         h("title", describe(run, gpus, end)),
-        bands.map((band) => h("rect.run", { x: x(start), width, ...band, rx: 2, style: { "--fill": queueColour(run.queue) } })),
+        bands.map((band) =>
+          h("rect.run", { x: x(start), width, ...band, rx: 2, style: { "--fill": queueColour(run.queue) } }),
+        ),
         run.evicted && bands.map((band) => h("rect.eviction", { x: x(end), width: 4, ...band })),
       );
     });
     const lines = ticks.map(([left]) => h("line.grid", { x1: left, x2: left, y1: 0, y2: "100%" }));
-    const numbers = height >= 20 && h("span.lanes", { "aria-hidden": true }, indices.map((index) => h("span", index)));
+    const numbers =
+      height >= 20 &&
+      h(
+        "span.lanes",
+        { "aria-hidden": true },
+        indices.map((index) => h("span", index)),
+      );
     const svg = h("svg", { height: indices.length * height, "aria-hidden": true }, lines, marks);
     return h("div.track", { key: name }, h("div.name", h("strong", { title: name }, name), numbers), svg);
   }
@@ -44,13 +59,18 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
   const names = Object.keys(nodes).sort(new Intl.Collator("en", { numeric: true }).compare);
   const evictions = runs.filter((run) => run.evicted);
   return [
-    h("div.timeline", names.map((name) => block(name, nodes[name])), axis(ticks)),
+    h(
+      "div.timeline",
+      names.map((name) => block(name, nodes[name])),
+      axis(ticks),
+    ),
     legend(
       [...new Set(runs.map((run) => run.queue))].sort().map((name) => legendItem(swatch(queueColour(name)), name)),
       evictions.length > 0 && legendItem(h("span.swatch.eviction"), "evicted"),
       leftOut > 0 && legendItem(muted(`The ${number(leftOut)} shortest runs are left out.`)),
     ),
-    evictions.length > 0 && h("details.evictions", h("summary", plural(evictions.length, "eviction")), h("ul", evictions.map(eviction))),
+    evictions.length > 0 &&
+      h("details.evictions", h("summary", plural(evictions.length, "eviction")), h("ul", evictions.map(eviction))),
   ];
 }
 
@@ -62,5 +82,11 @@ function describe(run, gpus, end) {
 
 function eviction(run) {
   const name = run.readable ? h("a", { href: `#/jobs/${run.job_id}` }, run.title) : run.title;
-  return h("li", name, muted(` of ${run.user}, queue ${run.queue}, at ${moment(run.ended_at * 1000)}, after ${duration(run.ended_at - run.started_at)}`));
+  return h(
+    "li",
+    name,
+    muted(
+      ` of ${run.user}, queue ${run.queue}, at ${moment(run.ended_at * 1000)}, after ${duration(run.ended_at - run.started_at)}`,
+    ),
+  );
 }

@@ -32,7 +32,10 @@ export function sources() {
   };
 }
 
-const what = (request) => [h("div.title", request.summary), h("div.sub", idLink(request.job_id), h("span", request.user))];
+const what = (request) => [
+  h("div.title", request.summary),
+  h("div.sub", idLink(request.job_id), h("span", request.user)),
+];
 
 function waiting({ rows }) {
   if (!rows.length) return empty("Nothing awaits approval. A job does when it meets a rule, or would pass a budget.");
@@ -44,7 +47,19 @@ function waiting({ rows }) {
     job.time_limit ? `up to ${duration(job.time_limit)}` : "no time limit",
   ];
   const columns = [
-    ["Job", (row) => [row.group ? groupLink(row.group) : jobLink(row.job), h("div.sub", asks(row).filter(Boolean).map((text) => h("span", text)))], "lead"],
+    [
+      "Job",
+      (row) => [
+        row.group ? groupLink(row.group) : jobLink(row.job),
+        h(
+          "div.sub",
+          asks(row)
+            .filter(Boolean)
+            .map((text) => h("span", text)),
+        ),
+      ],
+      "lead",
+    ],
     ["Why", (row) => standing(row.job)],
     ["Estimate", (row) => (row.job.estimated_cost ? dollars(row.job.estimated_cost * count(row)) : "–"), "number"],
     ["Asked", (row) => ago(row.job.queued_at), "tight"],
@@ -61,7 +76,14 @@ function answered({ approvals }) {
     ["By", (request) => [request.reviewer, request.reviewed_at && muted(` ${moment(request.reviewed_at)}`)]],
     ["Notes", (request) => request.review_notes],
   ];
-  return closed.length > 0 && card("Answered", null, table(columns, closed, (request) => request.id));
+  return (
+    closed.length > 0 &&
+    card(
+      "Answered",
+      null,
+      table(columns, closed, (request) => request.id),
+    )
+  );
 }
 
 function addRule() {
@@ -69,7 +91,9 @@ function addRule() {
     field("name", "Name", { wide: true, required: true }),
     field("condition", "A job needs approval if", { options: CONDITIONS }),
     field("threshold", "Threshold", { hint: "Like 50, h100*, replicate or lead" }),
-    field("required_approver_level", "Who may approve", { options: { lead: "A lead or an admin", admin: "Only an admin" } }),
+    field("required_approver_level", "Who may approve", {
+      options: { lead: "A lead or an admin", admin: "Only an admin" },
+    }),
     field("exempt", "Exempt", { options: { "": "Nobody", admin: "Admins", "lead admin": "Leads and admins" } }),
   );
   const send = ({ exempt, ...rule }) => post(RULES, { ...rule, exempt_levels: exempt?.split(" ") });
@@ -77,12 +101,23 @@ function addRule() {
 }
 
 function ruleTable({ rules }) {
-  if (!rules.length) return empty("There are no rules, so a job needs approval only if it asks for it, or a budget says so.");
+  if (!rules.length)
+    return empty("There are no rules, so a job needs approval only if it asks for it, or a budget says so.");
   const change = ({ id, name, is_active: active }) =>
     h(
       "div.tools",
-      button(active ? "Turn off" : "Turn on", () => report(call("PATCH", `${RULES}/${id}`, { is_active: !active }), `Turned ${name} ${active ? "off" : "on"}`)),
-      button("Delete", () => confirmThat(`Delete ${name}?`, "Its open requests stay.", "Yes, delete", () => call("DELETE", `${RULES}/${id}`), `Deleted ${name}`)),
+      button(active ? "Turn off" : "Turn on", () =>
+        report(call("PATCH", `${RULES}/${id}`, { is_active: !active }), `Turned ${name} ${active ? "off" : "on"}`),
+      ),
+      button("Delete", () =>
+        confirmThat(
+          `Delete ${name}?`,
+          "Its open requests stay.",
+          "Yes, delete",
+          () => call("DELETE", `${RULES}/${id}`),
+          `Deleted ${name}`,
+        ),
+      ),
     );
   const scope = (rule) => [
     rule.applies_to_provider && `; only at ${rule.applies_to_provider}`,

@@ -26,6 +26,12 @@ export function view({ trail: { entries } }, route) {
   ];
   const narrowed = [route.query.actor, route.query.action].filter(Boolean).join(", ");
   const tools = narrowed && [muted(`Only ${narrowed}`), h("a.button", { href: link(route.path) }, "Show all")];
-  const content = entries.length ? table(columns, entries.slice(0, ROWS)) : empty("Nothing is recorded yet. Changes to limits, queues, users and jobs show here.");
-  return adminPage("Audit", card("Who changed what", tools, content), pager(pageOf(route), entries.length > ROWS, ["Newer", "Older"]));
+  const content = entries.length
+    ? table(columns, entries.slice(0, ROWS))
+    : empty("Nothing is recorded yet. Changes to limits, queues, users and jobs show here.");
+  return adminPage(
+    "Audit",
+    card("Who changed what", tools, content),
+    pager(pageOf(route), entries.length > ROWS, ["Newer", "Older"]),
+  );
 }

@@ -21,7 +21,8 @@ function setBudget(budget = {}) {
     field("per", "Each", { options: ["month", "week", "day"], value: budget.per }),
     field("action", "Past it", { options: ACTIONS, value: budget.action }),
   );
-  const send = ({ scope, name, limit, unit, ...rest }) => post(BUDGETS, { [scope]: name, [unit]: Number(limit), ...rest });
+  const send = ({ scope, name, limit, unit, ...rest }) =>
+    post(BUDGETS, { [scope]: name, [unit]: Number(limit), ...rest });
   ask({ title: "Set a budget", body, action: "Set", send, done: "Set the budget" });
 }
 
@@ -30,13 +31,28 @@ function balance({ unit, limit, used, reserved, left, per }) {
   const whole = Math.max(limit, used + reserved);
   const part = (tone, share) => share > 0 && h("i", { class: tone, style: { width: percent(share, whole) } });
   const parts = [part(left > 0 ? "running" : "failed", used), part("pending", reserved)];
-  const words = [h("strong", `${amount(left)} left`), ` of ${amount(limit)} a ${per}`, reserved > 0 && `; unfinished jobs reserve ${amount(reserved)}`];
+  const words = [
+    h("strong", `${amount(left)} left`),
+    ` of ${amount(limit)} a ${per}`,
+    reserved > 0 && `; unfinished jobs reserve ${amount(reserved)}`,
+  ];
   return h("div.progress", h("div.bar", parts), h("span", words));
 }
 
 function actions(budget) {
-  const erase = () => confirmThat(`Delete this budget of ${budget.name}?`, "Jobs that it holds back can then start.", "Yes, delete", () => call("DELETE", `${BUDGETS}/${budget.id}`), "Deleted the budget");
-  return h("div.tools", button("Edit", () => setBudget(budget)), button("Delete", erase));
+  const erase = () =>
+    confirmThat(
+      `Delete this budget of ${budget.name}?`,
+      "Jobs that it holds back can then start.",
+      "Yes, delete",
+      () => call("DELETE", `${BUDGETS}/${budget.id}`),
+      "Deleted the budget",
+    );
+  return h(
+    "div.tools",
+    button("Edit", () => setBudget(budget)),
+    button("Delete", erase),
+  );
 }
 
 export function view({ listing: { budgets } }) {
@@ -48,7 +64,12 @@ export function view({ listing: { budgets } }) {
     ["Starts afresh", (budget) => moment(budget.period_end), "tight"],
     manages && ["", actions, "actions"],
   ];
-  const none = manages ? "There are no budgets. Set one to cap the dollars or GPU-hours of a person or a team." : "No budget binds you.";
+  const none = manages
+    ? "There are no budgets. Set one to cap the dollars or GPU-hours of a person or a team."
+    : "No budget binds you.";
   const content = budgets.length ? table(columns, budgets, (budget) => budget.id) : empty(none);
-  return adminPage("Budgets", card("Budgets", manages && button("Set a budget", () => setBudget(), { kind: "primary" }), content));
+  return adminPage(
+    "Budgets",
+    card("Budgets", manages && button("Set a budget", () => setBudget(), { kind: "primary" }), content),
+  );
 }

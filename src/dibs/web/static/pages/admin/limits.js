@@ -46,7 +46,11 @@ export const enter = () => [drafts, problems].forEach((map) => map.clear());
 
 function written(name, value) {
   if (value == null) return "none";
-  const [unit, seconds] = (DURATION.test(name) && value && Object.entries({ d: 86400, h: 3600, m: 60 }).find(([, each]) => value % each === 0)) || [];
+  const [unit, seconds] =
+    (DURATION.test(name) &&
+      value &&
+      Object.entries({ d: 86400, h: 3600, m: 60 }).find(([, each]) => value % each === 0)) ||
+    [];
   return unit ? `${value / seconds}${unit}` : `${value}${DURATION.test(name) ? "s" : ""}`;
 }
 
@@ -68,20 +72,38 @@ async function save(settings, name, value) {
 
 function control(settings, name) {
   const [value, draft] = [settings[name], drafts.get(name)];
-  if (!may("PATCH /api/v1/settings")) return h("output", { id: name }, typeof value === "boolean" ? (value ? "on" : "off") : written(name, value));
+  if (!may("PATCH /api/v1/settings"))
+    return h("output", { id: name }, typeof value === "boolean" ? (value ? "on" : "off") : written(name, value));
   if (typeof value === "boolean") {
-    return h("input", { id: name, type: "checkbox", role: "switch", checked: draft ?? value, onchange: ({ target }) => save(settings, name, target.checked) });
+    return h("input", {
+      id: name,
+      type: "checkbox",
+      role: "switch",
+      checked: draft ?? value,
+      onchange: ({ target }) => save(settings, name, target.checked),
+    });
   }
   if (CHOICES[name]) {
     const options = CHOICES[name].map((each) => h("option", each));
-    return h("select", { id: name, value: draft ?? value, onchange: ({ target }) => save(settings, name, target.value) }, options);
+    return h(
+      "select",
+      { id: name, value: draft ?? value, onchange: ({ target }) => save(settings, name, target.value) },
+      options,
+    );
   }
   const oninput = ({ target }) => {
     drafts.set(name, target.value);
     redraw();
   };
   return [
-    h("input", { id: name, value: draft ?? written(name, value), autocomplete: "off", spellcheck: "false", "aria-invalid": problems.has(name), oninput }),
+    h("input", {
+      id: name,
+      value: draft ?? written(name, value),
+      autocomplete: "off",
+      spellcheck: "false",
+      "aria-invalid": problems.has(name),
+      oninput,
+    }),
     drafts.has(name) && h("button.primary", "Save"),
   ];
 }
@@ -101,11 +123,20 @@ function setting(settings, name, label) {
 }
 
 export function view({ settings }) {
-  const group = ([name, labels]) => card(name, null, Object.entries(labels).map(([key, label]) => setting(settings, key, label)));
+  const group = ([name, labels]) =>
+    card(
+      name,
+      null,
+      Object.entries(labels).map(([key, label]) => setting(settings, key, label)),
+    );
   const others = Object.keys(settings).filter((name) => !Object.values(GROUPS).some((labels) => name in labels));
   return adminPage(
     "Limits",
     h("div.halves", Object.entries(GROUPS).map(group)),
-    h("details.card.others", h("summary", "All other settings"), others.map((name) => setting(settings, name))),
+    h(
+      "details.card.others",
+      h("summary", "All other settings"),
+      others.map((name) => setting(settings, name)),
+    ),
   );
 }

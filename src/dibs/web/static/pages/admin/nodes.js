@@ -36,16 +36,38 @@ function actions({ name, worker_id: id, status, closed }) {
       done: `Draining ${name}`,
     });
   const resume = () => report(post(`${path}/resume`), `Resumed ${name}`);
-  const rotate = () => confirmThat(`Replace the token of ${name}?`, "The old one stops working.", "Yes, replace", () => post(`${path}/token`).then(showCommand));
-  const remove = () => confirmThat(`Remove ${name}?`, "Its token stops working.", "Yes, remove", () => call("DELETE", path), `Removed ${name}`);
+  const rotate = () =>
+    confirmThat(`Replace the token of ${name}?`, "The old one stops working.", "Yes, replace", () =>
+      post(`${path}/token`).then(showCommand),
+    );
+  const remove = () =>
+    confirmThat(
+      `Remove ${name}?`,
+      "Its token stops working.",
+      "Yes, remove",
+      () => call("DELETE", path),
+      `Removed ${name}`,
+    );
   // One that is away may have been drained before it left, or may not.
   const drained = status === "draining" || (status === "offline" && closed);
-  return id && h("div.tools", drained && act("Resume", resume), status !== "draining" && act("Drain", drain), act("New token", rotate), act("Remove", remove));
+  return (
+    id &&
+    h(
+      "div.tools",
+      drained && act("Resume", resume),
+      status !== "draining" && act("Drain", drain),
+      act("New token", rotate),
+      act("Remove", remove),
+    )
+  );
 }
 
 export function view({ listing: { nodes } }) {
   const manages = may(`POST ${WORKERS}`);
-  const gpus = (node) => [modelsOf(node) || muted(node.gpu_note ?? "None"), node.devices.length > 0 && h("div.sub", `${node.devices.filter((device) => device.allocated).length} in use`)];
+  const gpus = (node) => [
+    modelsOf(node) || muted(node.gpu_note ?? "None"),
+    node.devices.length > 0 && h("div.sub", `${node.devices.filter((device) => device.allocated).length} in use`),
+  ];
   const labels = (node) => Object.entries(node.labels).map(([name, value]) => h("span.value", `${name}=${value}`));
   const columns = [
     ["Node", (node) => [h("span.title", node.name), h("div.sub", h("span", PLACES[node.place]), labels(node))], "lead"],
@@ -55,6 +77,17 @@ export function view({ listing: { nodes } }) {
     ["Last heard", (node) => node.last_heartbeat && ago(node.last_heartbeat), "tight"],
     manages && ["", actions, "actions"],
   ];
-  const advice = manages && nodes.length < 2 && h("p.aside", "Another machine joins as a worker, with one line that adding it gives you.");
-  return adminPage("Nodes", card("Nodes", manages && button("Add a worker", addWorker, { kind: "primary" }), table(columns, nodes, (node) => node.name), advice));
+  const advice =
+    manages &&
+    nodes.length < 2 &&
+    h("p.aside", "Another machine joins as a worker, with one line that adding it gives you.");
+  return adminPage(
+    "Nodes",
+    card(
+      "Nodes",
+      manages && button("Add a worker", addWorker, { kind: "primary" }),
+      table(columns, nodes, (node) => node.name),
+      advice,
+    ),
+  );
 }

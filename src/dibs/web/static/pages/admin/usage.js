@@ -10,7 +10,10 @@ const PERIODS = { 7: "7d", 30: "30d", 90: "90d" };
 const MOST_DRAWN = 8;
 const UTC_DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", timeZone: "UTC" });
 
-const askedOf = ({ query }) => ({ by: query.by in GROUPINGS ? query.by : "user", days: query.days in PERIODS ? query.days : "30" });
+const askedOf = ({ query }) => ({
+  by: query.by in GROUPINGS ? query.by : "user",
+  days: query.days in PERIODS ? query.days : "30",
+});
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export const title = () => "Usage";
@@ -19,17 +22,38 @@ export const sources = (route) => ({ report: withQuery(`${DASHBOARD}/usage`, ask
 function chart(label, days, spenders, measure, format) {
   const series = spenders.slice(0, MOST_DRAWN).map((each) => ({ ...each, values: each[measure] }));
   const rest = spenders.slice(MOST_DRAWN);
-  if (rest.length) series.push({ name: "others", fill: colour(-1), values: days.map((_, day) => sum(rest.map((each) => each[measure][day]))) });
+  if (rest.length)
+    series.push({
+      name: "others",
+      fill: colour(-1),
+      values: days.map((_, day) => sum(rest.map((each) => each[measure][day]))),
+    });
   const labels = days.map((start) => UTC_DAY.format(start * 1000));
-  return [stackedBars(label, labels, series, format), legend(series.map(({ name, fill }) => legendItem(swatch(fill), name)))];
+  return [
+    stackedBars(label, labels, series, format),
+    legend(series.map(({ name, fill }) => legendItem(swatch(fill), name))),
+  ];
 }
 
 export function view({ report: { by, days, usage } }, route) {
   const asked = askedOf(route);
   const tools = [choice("Grouping", "by", asked.by, GROUPINGS), choice("Period", "days", asked.days, PERIODS)];
-  if (!usage.length) return adminPage("Usage", card("GPU-hours a day", tools, empty("Nothing ran in this time. GPU-hours, waits and dollars show here once jobs have.")));
-  const fillOf = (name, index) => (index >= MOST_DRAWN ? colour(-1) : by === "queue" ? queueColour(name) : colour(index));
-  const spenders = usage.map((each, index) => ({ ...each, name: each.name ?? "no team", fill: fillOf(each.name, index) }));
+  if (!usage.length)
+    return adminPage(
+      "Usage",
+      card(
+        "GPU-hours a day",
+        tools,
+        empty("Nothing ran in this time. GPU-hours, waits and dollars show here once jobs have."),
+      ),
+    );
+  const fillOf = (name, index) =>
+    index >= MOST_DRAWN ? colour(-1) : by === "queue" ? queueColour(name) : colour(index);
+  const spenders = usage.map((each, index) => ({
+    ...each,
+    name: each.name ?? "no team",
+    fill: fillOf(each.name, index),
+  }));
   const paid = usage.some((each) => each.usd.some(Boolean));
   const columns = [
     [GROUPINGS[by], (each) => h("span.queue", swatch(each.fill), each.name), "lead"],
@@ -40,8 +64,17 @@ export function view({ report: { by, days, usage } }, route) {
   ];
   return adminPage(
     "Usage",
-    card("GPU-hours a day", tools, chart("GPU-hours on each day, in UTC; the table below has the totals", days, spenders, "gpu_hours", number)),
-    paid && card("Dollars a day", null, chart("Dollars on each day, in UTC; the table below has the totals", days, spenders, "usd", dollars)),
+    card(
+      "GPU-hours a day",
+      tools,
+      chart("GPU-hours on each day, in UTC; the table below has the totals", days, spenders, "gpu_hours", number),
+    ),
+    paid &&
+      card(
+        "Dollars a day",
+        null,
+        chart("Dollars on each day, in UTC; the table below has the totals", days, spenders, "usd", dollars),
+      ),
     card("Totals", null, table(columns, spenders)),
   );
 }

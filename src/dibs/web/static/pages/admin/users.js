@@ -23,12 +23,18 @@ function showToken(name, { token, warnings }) {
 }
 
 function addUser() {
-  const warning = !viewer.team_mode && h("p.note", "The first user turns team mode on, for good. This browser stays signed in.");
+  const warning =
+    !viewer.team_mode && h("p.note", "The first user turns team mode on, for good. This browser stays signed in.");
   async function send(values) {
     await keepAccess();
     showToken(values.name, await post(USERS, values));
   }
-  ask({ title: "Add a user", body: [warning, fields(field("name", "Name", { required: true }), userFields({ role: "researcher" }))], action: "Add", send });
+  ask({
+    title: "Add a user",
+    body: [warning, fields(field("name", "Name", { required: true }), userFields({ role: "researcher" }))],
+    action: "Add",
+    send,
+  });
 }
 
 function actions(user) {
@@ -36,27 +42,53 @@ function actions(user) {
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
   const change = (values) => call("PATCH", `${USERS}/${segment(name)}`, values);
   const send = (values) => change({ team: null, unix_user: null, ...values });
-  const edit = () => ask({ title: `Edit ${name}`, body: fields(userFields(user)), action: "Save", send, done: `Changed ${name}` });
-  const disable = () => confirmThat(`Disable ${name}?`, "They are shut out at once, and their waiting jobs do not start.", "Yes, disable", () => change({ disabled: true }), `Disabled ${name}`);
+  const edit = () =>
+    ask({ title: `Edit ${name}`, body: fields(userFields(user)), action: "Save", send, done: `Changed ${name}` });
+  const disable = () =>
+    confirmThat(
+      `Disable ${name}?`,
+      "They are shut out at once, and their waiting jobs do not start.",
+      "Yes, disable",
+      () => change({ disabled: true }),
+      `Disabled ${name}`,
+    );
   const enable = () => report(change({ disabled: false }), `Enabled ${name}`);
   const token = () =>
     ask({
       title: `New token for ${name}`,
-      body: fields(field("name", "What it is for"), field("expires_in", "Expires in", { placeholder: "Never", hint: "Like 90d" })),
+      body: fields(
+        field("name", "What it is for"),
+        field("expires_in", "Expires in", { placeholder: "Never", hint: "Like 90d" }),
+      ),
       action: "Make it",
       send: async (values) => showToken(name, await post(TOKENS, { ...values, user: name })),
     });
-  return h("div.tools", !user.owner && [act("Edit", edit), user.disabled ? act("Enable", enable) : act("Disable", disable)], act("New token", token));
+  return h(
+    "div.tools",
+    !user.owner && [act("Edit", edit), user.disabled ? act("Enable", enable) : act("Disable", disable)],
+    act("New token", token),
+  );
 }
 
 function tokenTable(tokens) {
   const revoke = ({ id, user }) => {
     const send = () => call("DELETE", `${TOKENS}/${id}`);
-    const run = () => confirmThat(`Revoke token ${id} of ${user}?`, "Whatever uses it is shut out at once, browsers too.", "Yes, revoke", send, `Revoked token ${id}`);
+    const run = () =>
+      confirmThat(
+        `Revoke token ${id} of ${user}?`,
+        "Whatever uses it is shut out at once, browsers too.",
+        "Yes, revoke",
+        send,
+        `Revoked token ${id}`,
+      );
     return h("div.tools", button("Revoke", run, { "aria-label": `Revoke token ${id} of ${user}` }));
   };
   const columns = [
-    ["Token", (token) => [h("span.title", token.user), muted(` no. ${token.id}`, token.name && `, ${token.name}`)], "lead"],
+    [
+      "Token",
+      (token) => [h("span.title", token.user), muted(` no. ${token.id}`, token.name && `, ${token.name}`)],
+      "lead",
+    ],
     ["Made", (token) => moment(token.created_at)],
     ["Expires", (token) => (token.expires_at ? moment(token.expires_at) : "Never")],
     ["", revoke, "actions"],
@@ -67,17 +99,33 @@ function tokenTable(tokens) {
 export function view({ people: { users }, keys: { tokens } }) {
   const manages = may(`POST ${USERS}`);
   const columns = [
-    ["User", (user) => [h("span.title", user.name), user.owner && muted(" runs the server"), " ", user.disabled && badge("Disabled", "cancelled")], "lead"],
+    [
+      "User",
+      (user) => [
+        h("span.title", user.name),
+        user.owner && muted(" runs the server"),
+        " ",
+        user.disabled && badge("Disabled", "cancelled"),
+      ],
+      "lead",
+    ],
     ["Role", (user) => user.role],
     ["Team", (user) => user.team ?? "–"],
     ["Unix account", (user) => user.unix_user ?? "–"],
     manages && ["", actions, "actions"],
   ];
   const advice = !viewer.team_mode && h("p.aside", "This is a personal server. Add a user to open it to your lab.");
-  const valid = tokens.filter((token) => !token.revoked_at && !(token.expires_at && new Date(token.expires_at) <= now()));
+  const valid = tokens.filter(
+    (token) => !token.revoked_at && !(token.expires_at && new Date(token.expires_at) <= now()),
+  );
   return adminPage(
     "Users",
-    card("Users", manages && button("Add a user", addUser, { kind: "primary" }), table(columns, users, (user) => user.id), advice),
+    card(
+      "Users",
+      manages && button("Add a user", addUser, { kind: "primary" }),
+      table(columns, users, (user) => user.id),
+      advice,
+    ),
     valid.length > 0 && card("Tokens", null, tokenTable(valid)),
   );
 }
