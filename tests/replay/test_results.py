@@ -97,7 +97,7 @@ def test_two_sets_of_queues_are_compared(desk):
         ("y.yaml", 1700),
     ]
     assert Counter(row["run"] for row in desk.attempts()) == {"x.yaml": 3, "y.yaml": 4}
-    assert "2h28m > 28m20s" in desk.dibs("replay", "t.csv", "--cluster=c.yaml", *both)
+    assert "2h28m -> 28m20s" in desk.dibs("replay", "t.csv", "--cluster=c.yaml", *both)
 
 
 @pytest.mark.parametrize(

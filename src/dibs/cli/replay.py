@@ -162,10 +162,10 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
         cells = [name]
         for key, write in _COLUMNS.values():
             shown = ["-" if not f or f[key] is None else write(f[key]) for f in figures]
-            cells.append(" > ".join(dict.fromkeys(shown)))
+            cells.append(" -> ".join(dict.fromkeys(shown)))
         return cells
 
-    names = " > ".join(run["name"] for run in runs)
+    names = " -> ".join(run["name"] for run in runs)
     span = format_duration(max(run["span_seconds"] for run in runs))
     line(f"{runs[0]['gpus']:,} GPUs over {span}, under {names}")
     line()

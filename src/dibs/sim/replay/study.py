@@ -1,6 +1,7 @@
 """`dibs replay`, less the terminal: one workload under one or two sets of queues."""
 
 import csv
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
@@ -37,7 +38,7 @@ class Study:
     ) -> "Study":
         site = quotas.read_site(*cluster)
         jobs, notes = read_trace(*trace, columns, time_format)
-        study = cls(trace[1], jobs, site, cluster[1])
+        study = cls(os.path.basename(trace[1]), jobs, site, cluster[1])
         study.notes += notes
         return study
 
@@ -111,7 +112,7 @@ class Study:
         if missing := sorted(named - lowered - site.queues.keys()):
             self.notes.append(
                 f"{name} lacks the queue{'s' * (len(missing) > 1)} "
-                f"{listing([*map(quote, missing)])}; each was added with a weight of 1 and no quota"
+                f"{listing([*map(quote, missing)])}; added with a weight of 1 and no quota"
             )
         return quotas.with_queues(site, missing), jobs
 
