@@ -33,7 +33,9 @@ NEEDED = {
     "/submit": WAITS,
     "/budgets": {"user": "ada", "gpu_hours": 1, "per": "day", "action": "warn"},
     "/reject": {"reason": "no"},
+    "/rules": {"name": "fresh", "condition": "daily_jobs_exceed", "threshold": 10**6},
     "/jobs/{job}": {"name": "fresh"},
+    "/groups/{group}": {"max_parallel": 2},
 }
 # Made-up values seldom get past a route's first check, so these are mixed in, by the field's name.
 LIKELY = {
@@ -126,7 +128,8 @@ class Fuzzer:
             case.body = dict(self.chance.sample(list(case.body.items()), self.chance.randint(1, 4)))
         for ending, needed in NEEDED.items():
             if isinstance(case.body, dict) and case.path.endswith(ending):
-                case.body = needed | case.body
+                kept = self.chance.sample(list(case.body.items()), min(len(case.body), 1))
+                case.body = needed | self.chance.choice([case.body, dict(kept)])
         if isinstance(case.body, dict) and case.path.endswith("/batches"):
             jobs = case.body.get("jobs")
             some = jobs[:3] if isinstance(jobs, list) else []

@@ -120,6 +120,8 @@ class World:
     def crash(self, machine, where):
         self.timeline.tell(f"the program on {machine.name} dies {where}")
         machine.program.kill()
+        for run in machine.runs.values():
+            run.fenced &= run.handle in machine.keepers  # or nobody is left to stop it
         self._restart_later(machine)
 
     def _restart_later(self, machine):
