@@ -4,6 +4,7 @@ from dibs.control import actions
 from dibs.control.admission import Idempotency
 from dibs.model.errors import Rejected, Unavailable
 from dibs.model.launch import Ending, FilesErased
+from dibs.model.settings import QuotaMode, Visibility
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.sql import locked
 
@@ -224,3 +225,11 @@ class TestTime:
         assert rig.controller.seconds_to_next_turn(5) == 5
         rig.do(lambda state: actions.change_settings(state, ALICE, {"polling_enabled": False}))
         assert rig.controller.seconds_to_next_turn(5) is None
+
+
+def test_a_setting_that_is_a_choice_holds_after_a_restart(tmp_path):
+    rig = Rig(tmp_path)
+    chosen = {"job_visibility": Visibility.TEAM, "quota_mode": QuotaMode.CAPACITY}
+    rig.run(actions.change_settings, {name: str(value) for name, value in chosen.items()})
+    rig.restart()
+    assert all(getattr(rig.state.settings, name) is value for name, value in chosen.items())

@@ -26,7 +26,7 @@ from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
 from dibs.model.reasons import Reason
-from dibs.model.settings import Settings
+from dibs.model.settings import Settings, restore_settings
 from dibs.model.states import UNFINISHED, Outcome, Status
 from dibs.model.wire import Dismissed, Refused
 from dibs.model.workers import Worker
@@ -94,7 +94,7 @@ class State:
         self.unerased: dict[str, int] = self._meta.get("unerased", {})
         # The job, host and home of each attempt that another server's keepers have, by handle.
         self.elsewhere: dict[str, dict[str, str]] = self._meta.get("elsewhere", {})
-        self.stored_settings: dict[str, Any] = self._meta.get("settings", {})
+        self.stored_settings = restore_settings(self._meta.get("settings", {}))
         self.settings = Settings(**{**configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(changes.SetQueues(self.queues))

@@ -64,6 +64,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     l40s_usd_per_gpu_second: float = 0.000972222
 
 
+def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON gives a choice back as a plain string, and choices are compared by identity."""
+    defaults = Settings()
+    return {
+        name: type(usual)(value) if isinstance(usual := getattr(defaults, name), StrEnum) else value
+        for name, value in stored.items()
+    }
+
+
 def read_settings(values: Mapping[str, object]) -> dict[str, Any]:
     """Checks values from JSON, TOML or the environment, and gives them their proper types."""
     checked = {}
