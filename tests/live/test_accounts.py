@@ -176,3 +176,10 @@ def test_datasets_are_packed_with_their_submitters_rights(accounts, cloudy, repl
     assert len(replicate.uploaded) == 1
     (cloudy.work / "photos").chmod(0o700)
     assert f"that {accounts[0]} can enter" in ada.in_cloud()["error"]
+
+
+def test_a_snapshot_that_the_jobs_account_cannot_enter_is_refused_at_once(lab):
+    (copy := lab.work / "copy").mkdir(0o700)
+    body = {"command": ["true"], "cwd": str(copy), "snapshot_of": str(lab.work)}
+    refusal = lab.ada.call("POST", "/api/v1/jobs", body, expect=(400, 422))
+    assert "cannot enter the snapshot" in refusal["detail"]

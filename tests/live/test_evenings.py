@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -78,6 +80,51 @@ def test_the_sdk_takes_a_snapshot_and_a_new_commit_is_no_new_request(shared, pro
     assert job["git_commit"] == git(project, "rev-parse", "HEAD")
 
 
+def test_a_retry_keeps_its_snapshot_unless_it_asks_for_a_new_one(shared, project):
+    script = 'sh "$PYTHONPATH/train.sh"; exit 1'
+    options = ("--snapshot", "--array", "0-1", "--env", f"PYTHONPATH={project}/src")
+    here = {"cwd": project, "env": {"DIBS_SNAPSHOT_ROOT": str(project.parent / "copies")}}
+    first = shared.json("submit", *options, "--shell", script, **here)
+
+    def said(job):
+        return shared.log(shared.wait(job)["job_id"]).decode()
+
+    assert [said(job) for job in first["job_ids"]] == ["old\n"] * 2
+    (project / "src" / "train.sh").write_text("echo new")
+    git(project, "commit", "-qam", "second")
+    same = shared.json("retry", first["job_id"], **here)
+    assert said(same["job_id"]) == "old\n"
+    assert "same snapshot" in same["warnings"][0]
+    fresh = shared.json("retry", first["group_id"], "--snapshot", "--max-parallel", "1", **here)
+    assert [said(job) for job in fresh["job_ids"]] == ["new\n"] * 2
+    one, other = map(shared.job, fresh["job_ids"])
+    assert one["completed_at"] <= other["started_at"]
+    assert one["git_commit"] == git(project, "rev-parse", "HEAD")
+
+    forgot = shared.submit("sh", "src/train.sh", cwd=str(project), at="+1h")
+    shared.dibs("edit", forgot, "--snapshot", **here)
+    (project / "src" / "train.sh").write_text("echo broken")
+    shared.call("PATCH", f"/api/v1/jobs/{forgot}", {"at": ""})
+    assert said(forgot) == "new\n"
+
+
+def test_a_snapshot_has_empty_folders_and_survives_a_tree_that_git_remembers_otherwise(
+    project, monkeypatch
+):
+    monkeypatch.setenv("DIBS_SNAPSHOT_ROOT", str(project.parent / "copies"))
+    (project / "logs" / "today").mkdir(parents=True)
+    (project / "src").rename(project.parent / "scratch")
+    (project / "src").symlink_to(project.parent / "scratch")
+    (project / "gone.txt").unlink()
+    (project / "gone.txt").mkdir()
+    for name in ("kept", "a.ckpt"):
+        (project / "gone.txt" / name).touch()
+    copy = Path(snapshot.take_snapshot(str(project)).copy)
+    assert ((copy / "logs" / "today").is_dir(), (copy / "src").is_symlink()) == (True, True)
+    assert [(copy / "gone.txt" / name).is_symlink() for name in ("kept", "a.ckpt")] == [False, True]
+    assert (copy / "gone.txt" / "kept").exists()
+
+
 def test_the_commit_is_found_however_git_keeps_it(project, tmp_path):
     commit = git(project, "rev-parse", "HEAD")
     git(project, "worktree", "add", "-q", tmp_path / "other")
@@ -132,6 +179,22 @@ def test_a_booking_waits_its_turn_and_completes_when_its_time_is_up(shared):
         "PATCH", f"/api/v1/jobs/{job['job_id']}", {"time_limit": job["duration_seconds"] + 2}
     )
     assert shared.wait(job["job_id"])["status"] == "completed"
+
+
+def test_a_shell_can_eval_a_booking(shared):
+    said = shared.dibs("book", "--devices", "1", "--for", "1h", "-n", "evaled").stdout
+    script = 'eval "$0"; echo $CUDA_VISIBLE_DEVICES; unset CUDA_VISIBLE_DEVICES; eval $0; env'
+    ran = subprocess.run(["/bin/sh", "-c", script, said], capture_output=True, text=True, env={})
+    assert (ran.stdout[:2], "CUDA_VISIBLE_DEVICES=1" in ran.stdout, ran.stderr) == ("1\n", True, "")
+    shared.cancel(said.splitlines()[1].split()[1])
+
+
+def test_a_booking_that_nobody_can_enter_any_more_leaves_the_queue(shared):
+    book = shared.popen("book", "--for", "1h", "--at", "+1h", "--enter", env={"SHELL": "sh"})
+    job = book.stderr.readline().split()[1]
+    book.send_signal(signal.SIGHUP)
+    book.communicate()
+    assert shared.status(job) == "cancelled"
 
 
 def test_a_booking_and_its_shell_end_together(shared):

@@ -236,6 +236,18 @@ def test_an_admins_retry_stays_the_owners_job(team):
     assert (again["user"], again["priority"]) == ("ada", 10)
 
 
+def test_naming_one_job_of_a_sweep_shows_nobody_the_sweeps_command(team):
+    team.limits(job_visibility="all")
+    ada, bob = team.add_user("ada"), team.add_user("bob")
+    first = ada.submit("echo", "hunter2", array="0-1", at="+1h")
+    ada.submit("true", array="0-1", at="+1h", name="part-{index}")
+    ada.call("PATCH", f"/api/v1/jobs/{first}", {"name": "mine"})
+    listed = bob.get("/api/v1/jobs-and-groups")["entries"]
+    assert [entry["group"]["name"] for entry in listed] == ["mine", "part-{index}"]
+    copy = {"cwd": "/copy", "snapshot_of": "/tree"}
+    team.call("PATCH", f"/api/v1/jobs/{first}", copy, expect=403)
+
+
 def test_a_sweep_of_500_does_not_shut_out_a_colleagues_single_job(team):
     team.limits(enable_fair_share=True)
     ada, bob = team.add_user("ada"), team.add_user("bob")

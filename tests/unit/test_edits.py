@@ -2,11 +2,11 @@
 
 import pytest
 
-from dibs.control import actions, approvals, budgets, edits, rules
+from dibs.control import actions, approvals, budgets, edits, references, rules
 from dibs.control.budgets import BudgetForm
 from dibs.control.rules import RuleForm
 from dibs.control.specs import redraft
-from dibs.model.errors import Forbidden, Invalid, Rejected, WrongState
+from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.submission import Edit
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.sql import sql
@@ -22,7 +22,7 @@ def ada(rig):
     return rig.add_user("ada")
 
 
-def edit(rig, *job_ids, caller=ALICE, **options):
+def edit(rig, *job_ids, caller=ALICE, group=None, **options):
     stated, revisions = Edit(**options), []
     for job in map(rig.job, job_ids):
         with rig.store.read() as reader:
@@ -30,7 +30,7 @@ def edit(rig, *job_ids, caller=ALICE, **options):
                 job.spec, reader.payload(job.payload_digest), stated, rig.context(stated)
             )
         revisions.append(edits.Revision(job.id, job.spec, job.payload_digest, draft))
-    return rig.run(edits.apply, revisions, stated, stated.before, caller=caller)
+    return rig.run(edits.apply, revisions, stated, stated.before, group, caller=caller)
 
 
 def add_rule(rig, condition, threshold):
@@ -124,14 +124,40 @@ def test_before_trades_places_among_ones_own_jobs_only(rig):
 
 
 def test_a_sweeps_order_and_width_can_change(rig):
-    _, ids = rig.sweep(array="0-4", max_parallel=1)
+    group, ids = rig.sweep(array="0-4", max_parallel=1)
     edit(rig, ids[3], before=ids[1])
-    edit(rig, *ids, max_parallel=2)
+    edit(rig, *ids, group=group, max_parallel=2)
     rig.restart()
     assert rig.statuses(*ids) == ["running", "pending", "pending", "running", "pending"]
-    edit(rig, *ids, max_parallel=1)
+    edit(rig, *ids, group=group, max_parallel=1)
     rig.end(ids[0])
     assert rig.statuses(*ids[1:3]) == ["pending", "pending"]
+
+
+@pytest.mark.both_databases
+def test_a_sweeps_new_name_and_width_reach_its_running_and_ended_jobs(rig):
+    group, ids = rig.sweep(array="0-2", name="old", max_parallel=1)
+    rig.end(ids[0], exit_code=1)
+    edit(rig, *ids[1:], group=group, name="new", max_parallel=2)
+    rig.restart()
+    assert rig.statuses(*ids) == ["failed", "running", "running"]
+    assert [rig.job(job).spec.point.max_parallel for job in ids] == [2, 2, 2]
+    assert references.resolve(rig.state, ALICE, "new").id == group
+    with pytest.raises(NotFound):
+        references.resolve(rig.state, ALICE, "old")
+
+
+def test_a_job_that_leaves_its_snapshot_takes_its_search_path_along(rig):
+    path = {"PYTHONPATH": "/copies/p-1/lib:/copies/p-10:lib:/opt"}
+    places = {"cwd": "/copies/p-1/src", "snapshot_of": "/p/src", "at": "+1h"}
+    back = rig.submit(inherited_env=path, **places)
+    onward = rig.submit(env=path, **places)
+    edit(rig, back, cwd="/p/src", at="")
+    edit(rig, onward, cwd="/copies/p-2/src", snapshot_of="/p/src", at="")
+    assert [rig.backend.launches[job].env["PYTHONPATH"] for job in (back, onward)] == [
+        "/p/lib:/copies/p-10:lib:/opt",
+        "/copies/p-2/lib:/copies/p-10:lib:/opt",
+    ]
 
 
 def test_dependencies_can_be_lifted_and_cannot_go_in_a_circle(rig):

@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dibs.control import actions, admission, approvals, references
+from dibs.control import actions, admission, approvals, budgets, references
 from dibs.control.admission import Idempotency
+from dibs.control.budgets import BudgetForm
 from dibs.control.specs import draft_retry
 from dibs.model import placeholders
+from dibs.model.accounting import Action
 from dibs.model.errors import DibsError, Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.job import Payload
 from dibs.model.submission import JobOptions
@@ -209,3 +211,60 @@ def test_a_sweep_is_approved_at_once_but_not_by_its_own_lead(rig):
         rig.run(approvals.answer_group, found, True, None, caller=lead)
     rig.run(approvals.answer_group, found, True, None)
     assert rig.statuses(*ids) == ["running", "running", "pending"]
+
+
+def test_a_retry_cannot_wait_for_its_own_group_or_for_what_follows_that(rig):
+    group, ids = rig.sweep(array="0-1")
+    report = rig.submit(gpus=0, after_any=[group])
+    rig.end(ids[0], exit_code=1)
+    for awaited in (group, report):
+        with pytest.raises(Rejected, match="each would wait for the other"):
+            retry(rig, ids[0], after_any=[awaited])
+    assert rig.statuses(retry(rig, ids[0], after=[ids[1]])) == ["pending"]
+
+
+def test_a_hold_on_a_sweep_outlasts_its_approval(rig):
+    group_id, ids = rig.sweep(array="0-1", requires_approval=True)
+    group = references.resolve(rig.state, ALICE, group_id)
+    rig.run(actions.set_group_held, group, True)
+    rig.run(approvals.answer_group, group, True, None)
+    assert rig.statuses(*ids) == ["pending"] * 2
+    rig.run(actions.set_group_held, group, False)
+    assert rig.statuses(*ids) == ["running"] * 2
+    with pytest.raises(WrongState, match="is waiting"):
+        rig.run(actions.set_group_held, group, True)
+
+
+def test_a_sweep_is_told_how_much_of_it_a_budget_has_room_for(rig):
+    ada = rig.add_user("ada")
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5))
+    with pytest.raises(Rejected, match=r"8 jobs are estimated at 8 GPU.*has 5 GPU.*first 5 would"):
+        rig.sweep(ada, array="0-7", gpus=1)
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5, action=Action.APPROVE))
+    drafts = rig.drafts(command=["t"], array="0-7", gpus=1)
+    (warning,) = rig.run(admission.admit, drafts, None, caller=ada).warnings
+    assert warning.startswith("3 of the 8 jobs cannot start without approval")
+
+
+def test_an_array_takes_its_width_as_in_slurm(rig):
+    _, ids = rig.sweep(array="0-2%2")
+    assert rig.statuses(*ids) == ["running", "running", "pending"]
+    for options in ({"array": "0-2%"}, {"array": "0-2%1", "max_parallel": 2}):
+        with pytest.raises(Invalid, match="% takes a number"):
+            rig.sweep(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "doubt"),
+    [
+        ({"command": ["t", "out/{index:03d}"]}, "only a plain {index} is filled in"),
+        ({"command": ["t", "{i}"]}, "an array fills in {index}"),
+        ({"command": ["t", "{index}", "{i}", "${index:-0}", "{loss:.2f}", "{index: 1}"]}, ""),
+        ({"config_files": {"config.json": '{"--output_dir": "out"}'}}, "overwrite each other's"),
+        ({"config_files": {"config.json": '{"output_dir": "out/{index}"}'}}, ""),
+    ],
+)
+def test_a_likely_slip_in_a_sweep_gets_a_warning(rig, options, doubt):
+    name = "c" if "config_files" in options else None
+    warnings = rig.drafts(array="0-1", config_name=name, **options)[0].warnings
+    assert [doubt in warning for warning in warnings] == [True] * bool(doubt)

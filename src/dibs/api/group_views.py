@@ -6,6 +6,7 @@ from dibs.api.call import Call
 from dibs.api.job_views import JobView, job_view
 from dibs.model.group import Group
 from dibs.model.job import Job
+from dibs.model.placeholders import fill
 from dibs.model.states import ENDED, Status
 
 
@@ -32,7 +33,8 @@ class Entry(Struct):
 def group_view(call: Call, group: Group) -> GroupView:
     point, foremost = group.member.spec.point, job_view(call, group.member)
     assert point is not None
-    is_secret = foremost.redacted and not foremost.name
+    # A group that was never named goes by its command, whatever names its jobs have since got.
+    is_secret = foremost.redacted and foremost.name != fill(point.title, dict(point.values))
     return GroupView(
         group_id=group.id,
         name=foremost.metadata.run_name if is_secret else point.title,

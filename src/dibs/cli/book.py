@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from dibs.cli.watch import Narrator, describe_end
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, wait_for_end
 from dibs.model.errors import DibsError, Invalid
+from dibs.model.text import quote
 
 _OFFERED = {
     *("duration", "enter", "as_json", "gpus", "gpu_memory", "devices", "cpus", "memory"),
@@ -55,6 +57,11 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         raise click.UsageError("--enter opens a shell on this machine, so it takes no worker")
     if enter and not _is_this_machine(connection):
         raise Invalid("--enter works only on the server's machine; book without it, and log in")
+    if enter and not shutil.which(_shell()):
+        raise Invalid(f"SHELL is {quote(_shell())}, and there is no such program")
+    # Nobody could enter it any more, so a lost terminal must not leave it in the queue.
+    for number in (signal.SIGHUP, signal.SIGTERM) if enter else ():
+        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     job, host, variables = _book(connection, body | ({"target": "local"} if enter else {}))
     job_id, until = job["job_id"], _end_of(job)
     if as_json:
@@ -64,14 +71,21 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         simulated = " (simulated)" * job["simulated"]
         gpus = f"GPU {variables['CUDA_VISIBLE_DEVICES']}{simulated} on {host}"
         ending = "Leave this shell" if enter else f"`dibs cancel {job_id}`"
-        line(
+        news = (
             f"{job_id} has {gpus} until {local_time(until.isoformat())}. {ending} to end it early."
         )
-        if not enter:
-            line("export " + " ".join(f"{k}={shlex.quote(v)}" for k, v in variables.items()))
+        export = "export " + " ".join(f"{k}={shlex.quote(v)}" for k, v in variables.items())
+        # Off a terminal it may be for `eval`, which would run what the news has in backquotes.
+        lines = [news, export] if sys.stdout.isatty() else [export, f"# {news}"]
+        for text in [news] if enter else lines:
+            line(text)
     if enter:
         sys.stdout.flush()
         raise click.exceptions.Exit(_enter(connection, job_id, variables))
+
+
+def _shell() -> str:
+    return os.environ.get("SHELL") or "sh"
 
 
 def _is_this_machine(connection: Connection) -> bool:
@@ -120,9 +134,7 @@ def _enter(connection: Connection, job_id: str, variables: dict[str, str]) -> in
     if "ROCR_VISIBLE_DEVICES" in variables:
         inherited.pop("HIP_VISIBLE_DEVICES", None)
     try:
-        shell = subprocess.Popen(
-            [os.environ.get("SHELL") or "sh"], env=inherited | variables | {"DIBS_JOB_ID": job_id}
-        )
+        shell = subprocess.Popen([_shell()], env=inherited | variables | {"DIBS_JOB_ID": job_id})
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         for number in (signal.SIGHUP, signal.SIGTERM):
             signal.signal(number, lambda *_: shell.send_signal(signal.SIGHUP))

@@ -1,14 +1,23 @@
 """`edit`."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import click
 
 from dibs.cli.common import JOB, connect, format_option
-from dibs.cli.job_options import job_options, keeping_options, stated_options
+from dibs.cli.job_options import (
+    job_options,
+    keeping_options,
+    max_parallel_option,
+    runs_here,
+    snapshot_option,
+    stated_options,
+)
 from dibs.cli.output import line, print_json, say
 from dibs.cli.show import print_wait
 from dibs.client import groups
+from dibs.client.origin import anew
 from dibs.model.units import format_duration
 
 
@@ -16,12 +25,11 @@ from dibs.model.units import format_duration
 @click.command()
 @click.argument("job", type=JOB)
 @click.option("--before", type=JOB, help="Put it ahead of this other job of yours.")
-@click.option(
-    "--max-parallel", type=click.IntRange(1), metavar="N", help="Of a sweep: so many at once."
-)
+@max_parallel_option
 @job_options
+@snapshot_option
 @format_option()
-def edit(job: str, as_json: bool, **options: Any) -> None:
+def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Change a waiting job or sweep, or a running job's time limit.
 
     It keeps its place in line. Limits, budgets and approval rules are checked again.
@@ -32,9 +40,15 @@ def edit(job: str, as_json: bool, **options: Any) -> None:
       dibs edit a3f9 --before 7c21
     """
     connection = connect()
-    if not (body := stated_options(options, check_cwd=False)):
+    body = stated_options(options, check_cwd=runs_here(connection, options))
+    if not (body or snapshot):
         raise click.UsageError("say what to change, as in: --time-limit 12h")
-    reply = connection.call("PATCH", groups.path_of(groups.find(connection, job)), body)
+    found = groups.find(connection, job)
+    with ExitStack() as stack:
+        if snapshot or "cwd" in body:
+            described = groups.described(connection, found)
+            body = stack.enter_context(anew(body, described, snapshot, say))
+        reply = connection.call("PATCH", groups.path_of(found), body)
     edited = groups.unwrap(reply)
     shown = edited.get("foremost", edited)
     for warning in reply["warnings"]:

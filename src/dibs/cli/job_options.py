@@ -10,6 +10,7 @@ import click
 
 from dibs.cli.common import DURATION, JOB, QUANTITY, SIZE, TEXT, F, or_none, wire
 from dibs.cli.output import say
+from dibs.client.connection import Connection
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 
@@ -161,6 +162,14 @@ _OPTIONS = [
 ]
 
 
+snapshot_option = click.option(
+    "--snapshot", is_flag=True, help="Run a copy of the working tree as it is now."
+)
+max_parallel_option = click.option(
+    "--max-parallel", type=click.IntRange(1), metavar="N", help="Of a sweep: so many at once."
+)
+
+
 def job_options(command: F) -> F:
     for option in reversed(_OPTIONS):
         command = option(command)
@@ -206,6 +215,12 @@ def _zone() -> str:
 def in_image(stated: dict[str, Any]) -> bool:
     """Then the directories and programs of this machine say nothing about the job's."""
     return "image" in stated or stated.get("target") in ("kubernetes", "kubeflow")
+
+
+def runs_here(connection: Connection, options: dict[str, Any]) -> bool:
+    """Whether this machine's files say anything about those that the job will find."""
+    elsewhere = options.get("label") or options.get("target") == "worker" or in_image(options)
+    return connection.endpoint.socket_path is not None and not elsewhere
 
 
 def surroundings() -> dict[str, Any]:

@@ -83,7 +83,8 @@ def list_jobs(
 
 
 def shown_status(job: Job) -> str:
-    return "held" if job["held"] else "stopping" if job["stopping"] else job["status"]
+    is_held = job["held"] and job["status"] == "pending"
+    return "held" if is_held else "stopping" if job["stopping"] else job["status"]
 
 
 def _group_id(connection: Connection, reference: str) -> str:

@@ -83,9 +83,13 @@ def why(job: str, as_json: bool) -> None:
     answer = connection.get(groups.path_of(found.get("foremost", found)) + "/why")
     if as_json:
         print_json(answer)
+    elif answer["reason"] is None and groups.is_group(found):
+        line(f"No job of {found['group_id']} is waiting: {progress(found)}.")
     elif answer["reason"] is None:
         line(f"{answer['job_id']} is not waiting: {answer['message']}.")
     else:
+        if answer["reason"] == "held":
+            answer["remedy"] = f"dibs release {groups.id_of(found)}"
         print_wait(
             f"{answer['job_id']} waits", answer["position"], answer, describe_forecast(answer)
         )
@@ -141,6 +145,7 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
         ("At once", group["max_parallel"]),
         ("Each asks for", _request(job)),
         ("Directory", job["cwd"] or None),
+        ("After", listing([*job["after"], *job["after_any"]], most=16)),
         ("User", job["user"]),
         ("Queue", job["queue"]),
         ("Its jobs", f"dibs list {group_id}"),

@@ -13,6 +13,9 @@ from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.job_options import (
     in_image,
     job_options,
+    max_parallel_option,
+    runs_here,
+    snapshot_option,
     stated_options,
     surroundings,
     working_directory,
@@ -24,7 +27,7 @@ from dibs.cli.watch import Narrator, copy_out, describe_end, remark
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, wait_for_end
-from dibs.client.origin import commit_of, in_snapshot
+from dibs.client.origin import anew, commit_of, in_snapshot
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.text import did_you_mean, listing, plural, quote, wire_to_bytes
 
@@ -53,9 +56,6 @@ class _TakesCommand(click.Command):
 
 
 shell_option = click.option("--shell", is_flag=True, help="Run one line with a shell: 'a | b'.")
-snapshot_option = click.option(
-    "--snapshot", is_flag=True, help="Run a copy of the working tree as it is now."
-)
 
 
 @click.command(cls=_TakesCommand)
@@ -82,7 +82,7 @@ def submit(
     body = _submission(connection, words, shell, options)
     _report(connection, _send(connection, body, snapshot), as_json)
     made_by_another = body.get("after") or body.get("after_any")
-    if _runs_here(connection, body) and "command" in body and not (shell or made_by_another):
+    if runs_here(connection, body) and "command" in body and not (shell or made_by_another):
         _warn_if_missing(body)
 
 
@@ -144,8 +144,10 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
 @click.argument("job", type=JOB)
 @click.option("--failed", is_flag=True, help="Of a group: leave out the cancelled jobs.")
 @job_options
+@max_parallel_option
+@snapshot_option
 @format_option()
-def retry(job: str, failed: bool, as_json: bool, **options: Any) -> None:
+def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Submit a failed or cancelled job again, as a new job.
 
     It keeps its command, directory, environment and options, except those given here. Of a sweep
@@ -157,11 +159,13 @@ def retry(job: str, failed: bool, as_json: bool, **options: Any) -> None:
       dibs retry scan --failed
     """
     connection = connect()
-    body = stated_options(options, check_cwd=_runs_here(connection, options))
+    body = stated_options(options, check_cwd=runs_here(connection, options))
     found = groups.find(connection, job)
+    described = groups.described(connection, found)
     query = {"failed": failed} if groups.is_group(found) else None
     try:
-        reply = connection.call("POST", groups.path_of(found) + "/retry", body, query=query)
+        with anew(body, described, snapshot, say) as sent:
+            reply = connection.call("POST", groups.path_of(found) + "/retry", sent, query=query)
     except Rejected as refusal:
         reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}
     _report(connection, reply, as_json)
@@ -179,7 +183,7 @@ def _submission(
         raise click.UsageError(f"put -- before a command, as in: -- {words[0]} {words[1]} ...")
     if not command and not words:
         raise click.UsageError("give a command after --, or the name of a config")
-    body = stated_options(options, check_cwd=_runs_here(connection, options))
+    body = stated_options(options, check_cwd=runs_here(connection, options))
     body |= surroundings()
     if command:
         body |= {"command": [wire(word) for word in command], "shell": shell}
@@ -192,12 +196,6 @@ def _submission(
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": wire(words[0])}
     return body if "cwd" in body or in_image(body) else body | {"cwd": wire(working_directory())}
-
-
-def _runs_here(connection: Connection, options: dict[str, Any]) -> bool:
-    """Whether this machine's files say anything about those that the job will find."""
-    elsewhere = options.get("label") or options.get("target") == "worker" or in_image(options)
-    return connection.endpoint.socket_path is not None and not elsewhere
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:

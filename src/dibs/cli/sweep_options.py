@@ -5,6 +5,7 @@ import re
 import click
 
 from dibs.cli.common import TEXT, F
+from dibs.cli.job_options import max_parallel_option
 from dibs.model.text import quote
 
 
@@ -28,12 +29,7 @@ def _axes(
 
 def sweep_options(command: F) -> F:
     for option in (
-        click.option(
-            "--max-parallel",
-            type=click.IntRange(1),
-            metavar="N",
-            help="Run so many of them at once.",
-        ),
+        max_parallel_option,
         click.option("--array", metavar="0-99", type=TEXT, help="A job for each {index}."),
         click.option(
             "--sweep",

@@ -51,3 +51,9 @@ def wait_for_group(connection: Connection, group_id: str, deadline: float) -> Gr
         group = poll(connection, f"/api/v1/groups/{group_id}/wait", {}, LONG_POLL_SECONDS, deadline)
         if group is None or group["is_terminal"] or time.monotonic() >= deadline:
             return group
+
+
+def described(connection: Connection, found: Job | Group) -> Job:
+    """The job, or a group's foremost, with all that `show` knows of it."""
+    job: Job = connection.get(path_of(found.get("foremost", found)))
+    return job

@@ -31,12 +31,19 @@ def in_snapshot(
         yield body, None
         return
     snapshot = take_snapshot(cwd := _native(body["cwd"]))
-    moved = {"cwd": _wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
-    if search_path := (env := body.get("inherited_env", {})).get("PYTHONPATH"):
-        entries = map(snapshot.inside, _native(search_path).split(":"))
-        moved["inherited_env"] = env | {"PYTHONPATH": _wire(":".join(entries))}
+    moved: Body = {"cwd": _wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
+
+    def inside(name: str, value: str) -> str:
+        if name != "PYTHONPATH":
+            return value
+        return _wire(":".join(map(snapshot.inside, _native(value).split(":"))))
+
+    for field in body.keys() & {"inherited_env", "env"}:
+        env = body[field]
+        pairs = env.items() if isinstance(env, dict) else (each.split("=", 1) for each in env)
+        moved[field] = {name: inside(name, value) for name, value in pairs}
     for word in body.get("command", ()):
-        if snapshot.has_copy_of(_native(word)):
+        if any(map(snapshot.has_copy_of, map(_native, (word, word.partition("=")[2])))):
             warn(f"{quote(word)} is the original; a relative path would name the snapshot's copy")
     try:
         yield body | moved, snapshot.discard
@@ -45,6 +52,22 @@ def in_snapshot(
     except DibsError:
         snapshot.discard()
         raise
+
+
+@contextmanager
+def anew(body: Body, job: Body, snapshot: bool, warn: Callable[[str], None]) -> Iterator[Body]:
+    """A retry or an edit, with the commit that is there now, and perhaps a new snapshot."""
+    was = {"cwd": job["snapshot_of"] or job["cwd"], "image": job["image"], "target": job["target"]}
+    if job["snapshot_of"] and not snapshot and "cwd" not in body:
+        yield body
+    elif not snapshot:
+        yield body | commit_of(was | body)
+    elif job["booking"]:
+        raise Invalid("a booking runs nothing, so it takes no snapshot")
+    else:
+        with in_snapshot(was | body, warn) as (moved, _):
+            kept = {name: moved[name] for name in moved.keys() & {*body, "cwd", "snapshot_of"}}
+            yield kept | commit_of(was | body)
 
 
 def _runs_in_cwd(body: Body) -> bool:

@@ -6,6 +6,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from dibs.client.checkout import find_root, git
@@ -41,17 +42,20 @@ def take_snapshot(cwd: str) -> Snapshot:
     root = find_root(cwd) or cwd
     name = f"{os.path.basename(root)[:40]}-{time.strftime('%Y%m%d-%H%M%S')}-"
     try:
+        if not os.path.isdir(cwd):
+            raise Invalid(f"there is no directory {quote(cwd)} here to take a snapshot of")
         copied, linked = _plan(root, cwd, store)
         os.makedirs(store, 0o700, exist_ok=True)
         snapshot = Snapshot(root, tempfile.mkdtemp(prefix=name, dir=store))
         try:
             _fill(snapshot, copied, linked)
-            os.makedirs(snapshot.inside(cwd), exist_ok=True)
+            for folder in (*_folders(root, {*linked, store}), cwd):
+                os.makedirs(snapshot.inside(folder), exist_ok=True)
         except BaseException:
             snapshot.discard()
             raise
     except OSError as error:
-        raise Invalid(f"cannot take a snapshot in {store}: {error}") from None
+        raise Invalid(f"cannot take a snapshot of {root} in {store}: {error}") from None
     return snapshot
 
 
@@ -96,16 +100,31 @@ def _entries(root: str, store: str) -> Iterator[tuple[str, bool]]:
             else:
                 yield entry.path, False
         return
+    is_real = cache(lambda folder: os.path.realpath(folder) == folder)
     for path in _listed(root, "--cached", "--others"):
-        if os.path.isdir(path) and not os.path.islink(path):  # another repository
-            yield from () if _is_within(path, store) else _entries(path, store)
-        elif not _is_within(path, store):
+        # A tracked folder may have been moved away, and a link left in its place.
+        if _is_within(path, store) or not is_real(os.path.dirname(path)):
+            continue
+        if os.path.islink(path) or not os.path.isdir(path):
             yield path, False
+        elif os.path.exists(os.path.join(path, ".git")):
+            yield from _entries(path, store)
     last = None
     for path in _listed(root, "--others", "--ignored", "--directory"):
         # git lists a folder that holds only ignored files, and then those files as well.
         if "__pycache__" not in path.split("/") and not (last and _is_within(path, last)):
             yield (last := path), True
+
+
+def _folders(root: str, left_out: set[str]) -> Iterator[str]:
+    """git lists no empty folder, though a job may expect to write there."""
+    for folder, names, _ in os.walk(root):
+        yield folder
+        names[:] = [
+            name
+            for name in names
+            if name not in (".git", "__pycache__") and os.path.join(folder, name) not in left_out
+        ]
 
 
 def _listed(root: str, *which: str) -> list[str]:

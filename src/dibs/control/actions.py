@@ -72,8 +72,12 @@ def set_held(state: State, caller: User, job_id: str, held: bool) -> Job:
 
 
 def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> None:
-    jobs = unfinished_of(state, caller, group)
-    _set_held(state, caller, [job for job in jobs if job.status is Status.PENDING], held)
+    """Blocked jobs too, or they would start as soon as they are approved."""
+    jobs = [job for job in unfinished_of(state, caller, group) if job.status is not Status.RUNNING]
+    if not jobs:
+        action = "held" if held else "released"
+        raise WrongState(f"no job of {group.id} is waiting, and only those can be {action}")
+    _set_held(state, caller, jobs, held)
 
 
 def unfinished_of(state: State, caller: User, group: GroupRef) -> list[Job]:

@@ -110,6 +110,8 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
 def _set_awaits(state: State, jobs: Sequence[Job]) -> list[str | None]:
     """Returns for each why it can never start, if that is so."""
     outlooks = {after: dependencies.outlook(state, after) for after in {j.spec.after for j in jobs}}
+    for outlook in outlooks.values() if jobs[0].retry_of else ():
+        dependencies.refuse_circle(state, jobs, outlook.awaits)
     for job in jobs:
         job.awaits = outlooks[job.spec.after].awaits
     return [outlooks[job.spec.after].doom for job in jobs]

@@ -104,6 +104,8 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
             if fits(needed, room):
                 continue
             shortfall = _shortfall(job, budget, room)
+            if budget.action is Action.BLOCK and job is not jobs[0]:
+                raise Rejected(_shortfall_of_all(state, jobs, budget, len(needs) - 1))
             if budget.action is Action.BLOCK:
                 raise Rejected(f"{shortfall}; {_way_out(job, budget, room)}")
             if budget.action is Action.APPROVE:
@@ -175,6 +177,16 @@ def _shortfall(job: Job, budget: Budget, room: float) -> str:
     return (
         f"its estimate is {unit.describe(estimate(job, unit))}, and {budget.describe()} has "
         f"{unit.describe(left)} left, counting unfinished jobs at theirs"
+    )
+
+
+def _shortfall_of_all(state: State, jobs: Sequence[Job], budget: Budget, fitting: int) -> str:
+    unit, left = budget.unit, math.floor((state.spending.left(budget) + 1e-6) * 100) / 100
+    total = unit.describe(sum(estimate(job, unit) for job in jobs))
+    return (
+        f"these {len(jobs):,} jobs are estimated at {total}, and {budget.describe()} has "
+        f"{unit.describe(max(left, 0.0))} left, counting unfinished jobs at theirs; the first "
+        f"{fitting:,} would fit, and more with a shorter --time-limit"
     )
 
 

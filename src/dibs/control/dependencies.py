@@ -47,8 +47,8 @@ def outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
 
 
 def refuse_circle(state: State, jobs: Sequence[Job], awaits: Sequence[Dependency]) -> None:
-    """Only an edit can make one, since a new job has no followers."""
-    own, seen = {job.id for job in jobs}, set[str]()
+    """An edit can make one, and so can a retry, which takes on the followers of its group."""
+    own, seen = {name for job in jobs for name in (job.id, job.group_id)}, set[str]()
     for first in awaits:
         ahead = [first.on]
         while ahead:

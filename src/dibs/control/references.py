@@ -5,9 +5,9 @@ import re
 from msgspec.structs import replace
 
 from dibs.control.actions import no_such_job
-from dibs.control.permissions import Sight, field_of_view, readable, sight
+from dibs.control.permissions import Sight, field_of_view, may_read, readable, sight
 from dibs.control.state import State
-from dibs.model.errors import Invalid, NotFound
+from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, Job, JobFilter
 from dibs.model.people import User
@@ -20,7 +20,10 @@ _MOST_CANDIDATES = 50
 def resolve(state: State, caller: User, reference: str) -> Job | GroupRef:
     """What the caller may look into."""
     found = _find(state, caller, reference)
-    readable(caller, found if isinstance(found, Job) else found.member)
+    if isinstance(found, Job):
+        return readable(caller, found)
+    if not may_read(caller, found.member):
+        raise Forbidden(f"{found.id} is someone else's; only leads and admins can look into it")
     return found
 
 
@@ -51,6 +54,11 @@ def id_to_follow(state: State, caller: User, reference: str) -> str:
             return found.id
     except NotFound:
         pass
+    if re.search("[,: ]", reference):
+        raise NotFound(
+            f"there is no job {quote(reference)} to follow; for several, repeat the option, as "
+            "in --after A --after B"
+        )
     raise NotFound(
         f"there is no job {quote(reference)} to follow; if it was cleaned up, dibs no longer "
         "knows how it ended, so leave it out"

@@ -132,3 +132,9 @@ def _target(name: str) -> Target:
         hint = did_you_mean(name, Target) or f"; choose from {', '.join(Target)}"
         raise Invalid(f"there is no target {quote(name)}{hint}") from None
     return target
+
+
+def check_path(option: str, path: str) -> str:
+    if not path.startswith("/") or "\0" in path or len(path) > 4096:
+        raise Invalid(f"{option} must be an absolute path, not {quote(path)}")
+    return path

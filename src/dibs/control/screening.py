@@ -40,6 +40,12 @@ def screen(
         rule, how = match or (None, None)
         reason = "; ".join(filter(None, [how, shortfall]))
         needs.append(Need(reason, rule) if reason else None)
+    # A reply speaks of the first job, so nothing else would tell of these.
+    if needs[0] is None and (needy := [need for need in needs if need]):
+        warnings.append(
+            f"{len(needy):,} of the {len(jobs):,} jobs cannot start without approval, which "
+            f"must come within 24 hours; of the first: {needy[0].reason}"
+        )
     return needs, warnings
 
 

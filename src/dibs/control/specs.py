@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -13,15 +12,15 @@ from msgspec.structs import replace
 from dibs import configs
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
-from dibs.control import bookings
+from dibs.control import bookings, origins
 from dibs.control.cloud_jobs import for_cloud
 from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
 from dibs.control.conditions import apply_conditions
 from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
-from dibs.control.requests import apply_request, as_pairs, naming
+from dibs.control.requests import apply_request, as_pairs, check_path, naming
 from dibs.model.errors import Invalid, Malformed
-from dibs.model.job import Checkout, ConfigRef, Job, JobSpec, Payload
+from dibs.model.job import ConfigRef, Job, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.people import check_priority
 from dibs.model.placeholders import fill
@@ -86,16 +85,7 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
     draft = _draft_program(submission, context)
     if (submission.git_commit, submission.git_root, submission.snapshot_of) == (None, None, None):
         return draft
-    return replace(draft, spec=_with_origin(draft.spec, submission, context.now))
-
-
-def _with_origin(spec: JobSpec, submission: Submission, now: float) -> JobSpec:
-    commit, root, original = submission.git_commit, submission.git_root, submission.snapshot_of
-    if commit is not None or root is not None:
-        if not (root and commit and re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit)):
-            raise Invalid("git_commit must be a whole hash, and goes with git_root")
-        spec = replace(spec, checkout=Checkout(_check_path("git_root", root), commit, now))
-    return replace(spec, snapshot_of=original and _check_path("snapshot_of", original))
+    return replace(draft, spec=origins.with_origin(draft.spec, submission, context.now))
 
 
 def _draft_program(submission: Submission, context: Context) -> Draft:
@@ -133,20 +123,24 @@ def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Contex
     # One that was never approved must not get in by the back door.
     unapproved = job.approval_id is not None and not job.attempts
     wants_approval = draft.wants_approval or unapproved
+    if spec.snapshot_of and draft.spec.cwd == spec.cwd:
+        note = "it runs in the same snapshot, without later edits; --snapshot takes a new one"
+        draft = replace(draft, warnings=(*draft.warnings, note))
     return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
 
 
 def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
     if spec.point and options.name:
         options = replace(options, name=fill(options.name, dict(spec.point.values)))
-    if options.cwd not in (None, spec.cwd):
-        spec = replace(spec, checkout=None, snapshot_of=None)
-    return _apply(spec, payload, options, context)
+    moves = options.cwd not in (None, spec.cwd)
+    new = replace(spec, cwd=options.cwd or "", checkout=None, snapshot_of=None) if moves else spec
+    new = origins.with_origin(new, options, context.now)
+    return _apply(new, origins.moved(payload, spec, new) if moves else payload, options, context)
 
 
 def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     settings, snapshot = context.settings, submission.config_files
-    cwd = context.config_cwd() if submission.cwd is None else _check_path("cwd", submission.cwd)
+    cwd = context.config_cwd() if submission.cwd is None else check_path("cwd", submission.cwd)
     inherited = plain_environment(context.account) | (submission.inherited_env or {})
     config_env: dict[str, str] = {}
     if snapshot is None:
@@ -174,7 +168,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     stated = {
         "name": None if options.name is None else check_name("the name", options.name),
         "queue": options.queue,
-        "cwd": None if options.cwd is None else _check_path("cwd", options.cwd),
+        "cwd": None if options.cwd is None else check_path("cwd", options.cwd),
         "umask": _within("umask", options.umask, 0o777),
         "retries": _within("retries", options.retries, _MOST_RETRIES),
         "grace": _duration("grace", options.grace),
@@ -285,12 +279,6 @@ def _check_command(command: list[str]) -> tuple[str, ...]:
     if any("\0" in word for word in command):
         raise Invalid("the command contains a NUL character, which no program can be given")
     return tuple(command)
-
-
-def _check_path(option: str, path: str) -> str:
-    if not path.startswith("/") or "\0" in path or len(path) > 4096:
-        raise Invalid(f"{option} must be an absolute path, not {quote(path)}")
-    return path
 
 
 def _check_env(option: str, env: dict[str, str]) -> dict[str, str]:

@@ -9,16 +9,18 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import accounts
-from dibs.control import admission, sweeps
+from dibs.control import admission, origins, sweeps
 from dibs.control.admission import Admitted, Idempotency, Preview
 from dibs.control.conditions import references_in
 from dibs.control.config_files import ConfigFolder
+from dibs.control.edits import whole_group
 from dibs.control.loop import ControlLoop
 from dibs.control.notifications.desk import Desk
 from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.queries import Queries
 from dibs.control.references import id_to_follow
 from dibs.control.specs import Context, Draft, draft_retry, draft_submission
+from dibs.control.state import State
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
@@ -86,6 +88,7 @@ class Submissions:
                     f"job {job.id} is {job.status}, and only a failed or cancelled job can be "
                     "retried"
                 )
+            sweeps.refuse_max_parallel(job, options)
             return [job]
 
         return await self._retry(caller, job, choose, options, _idempotency(key, (job.id, options)))
@@ -127,12 +130,15 @@ class Submissions:
         state, account = self._loop.state, None
         named = {reference for options in requests for reference in references_in(options)}
         ids = {reference: id_to_follow(state, owner, reference) for reference in named}
+        copies = {each.cwd for each in requests if each.snapshot_of and each.cwd}
         team = state.directory.teams.get(owner.team or "")
         if name := state.directory.account_of(owner, state.settings):
             # It may ask a directory server.
             account = await asyncio.to_thread(accounts.look_up, name)
         elif state.directory.needs_account(owner):
             account = accounts.NOBODY
+        if account and copies:
+            await asyncio.to_thread(origins.refuse_closed_copies, account, copies)
         return Context(
             state.settings,
             self._config_root,
@@ -164,10 +170,14 @@ class Submissions:
         """The new jobs have the old ones' owner, whoever asks, since they run their code."""
         owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
         check_options(caller, options, self._loop.state.settings)
+        origins.refuse_anothers_snapshot(caller, sample, options)
+        most = sweeps.check_max_parallel(options.max_parallel)
         keeps_priority = options.priority is None and caller.level.reaches(Level.LEAD)
 
         def redraft(reader: Reader, context: Context) -> list[Draft]:
             jobs = choose(reader)
+            if options.no_wait and len(jobs) > 1:
+                raise Invalid("no_wait is for single jobs")
             payloads = {
                 digest: reader.payload(digest) for digest in {j.payload_digest for j in jobs}
             }
@@ -181,7 +191,7 @@ class Submissions:
             context = await self.context(owner, [options])
             return await self._queries.read(lambda reader: redraft(reader, context))
 
-        return await self._admit(caller, owner, drafts, once)
+        return await self._admit(caller, owner, drafts, once, most)
 
     async def _admit(
         self,
@@ -189,6 +199,7 @@ class Submissions:
         owner: User,
         make_drafts: Callable[[], Awaitable[list[Draft]]],
         once: Idempotency | None,
+        new_max_parallel: int | None = None,
     ) -> Submitted:
         try:
             drafts = await make_drafts()
@@ -203,9 +214,14 @@ class Submissions:
         if first.dry_run:
             preview = admission.preview(self._loop.state, owner, drafts)
             return Submitted(preview, warnings + preview.warnings)
-        admitted = await self._loop.do(
-            lambda state: admission.admit(state, caller, drafts, once, owner.id)
-        )
+
+        def admit(state: State) -> Admitted:
+            admitted = admission.admit(state, caller, drafts, once, owner.id)
+            if first.group_id and new_max_parallel:
+                whole_group.set_max_parallel(state, caller, first.group_id, new_max_parallel)
+            return admitted
+
+        admitted = await self._loop.do(admit)
         return Submitted(admitted.jobs, (*warnings, *admitted.warnings))
 
 

@@ -2,23 +2,24 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.configs import CONFIG_FILE
+from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.specs import Draft, digest_of
 from dibs.model import placeholders
 from dibs.model.errors import Invalid, TooLarge
-from dibs.model.job import JobSpec, Payload, Point
+from dibs.model.job import Job, JobSpec, Payload, Point
 from dibs.model.limits import MAX_BATCH_JOBS
-from dibs.model.submission import Submission
+from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, did_you_mean, quote
 from dibs.model.units import format_size
 
 _INDEX = "index"
+_LIKE_INDEX = frozenset({"i", "id", "idx", "INDEX", "Index", "array", "DIBS_INDEX"})
 _MOST_BYTES = 256 * 2**20
 _LONGEST_VALUE = 4096
 _MOST_AXES = 64
@@ -31,7 +32,7 @@ def expand(template: Draft, submission: Submission) -> list[Draft]:
         raise TooLarge(f"a sweep may hold {MAX_BATCH_JOBS:,} jobs, not {size:,}")
     if template.no_wait:
         raise Invalid("no_wait is for single jobs")
-    most = check_max_parallel(submission.max_parallel)
+    most = _most_at_once(submission)
     payload = json.decode(template.payload, type=Payload)
     config = payload.config_files.get(CONFIG_FILE, "")
     in_config = not axes.keys().isdisjoint(placeholders.names_in([config]))
@@ -39,6 +40,8 @@ def expand(template: Draft, submission: Submission) -> list[Draft]:
     _check_use(submission, placeholders.names_in(texts))
     _check_size(axes, size, texts, len(template.payload) * in_config)
 
+    doubts = _doubts(axes, size, texts, config)
+    template = replace(template, warnings=(*template.warnings, *doubts))
     drafts, title = [], spec.title
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
@@ -56,6 +59,11 @@ def check_max_parallel(most: int | None) -> int | None:
     if most is not None and not 1 <= most <= MAX_BATCH_JOBS:
         raise Invalid(f"max_parallel must be from 1 to {MAX_BATCH_JOBS:,}, not {quote(most)}")
     return most
+
+
+def refuse_max_parallel(job: Job, options: JobOptions) -> None:
+    if options.max_parallel is not None:
+        raise Invalid(f"max_parallel is for a sweep or an array, and {job.id} is one job")
 
 
 def _own_words(spec: JobSpec) -> tuple[str, ...]:
@@ -92,10 +100,20 @@ def _axes(submission: Submission) -> dict[str, Sequence[str]]:
     if submission.array is not None:
         if _INDEX in axes:
             raise Invalid(f"sweep: the name {_INDEX} is taken by the array")
-        axes[_INDEX] = _indices(submission.array)
+        axes[_INDEX] = _indices(submission.array.partition("%")[0])
     if not axes:
         raise Invalid("max_parallel needs a sweep or an array, and a sweep needs a name and values")
     return axes
+
+
+def _most_at_once(submission: Submission) -> int | None:
+    """Slurm's users write it after the indices, as in 0-99%4."""
+    _, percent, most = (submission.array or "").partition("%")
+    if not percent:
+        return check_max_parallel(submission.max_parallel)
+    if not re.fullmatch("[0-9]{1,15}", most) or submission.max_parallel is not None:
+        raise Invalid("array: % takes a number, as in 0-99%4, and stands in place of max_parallel")
+    return check_max_parallel(int(most))
 
 
 def _indices(text: str) -> list[str]:
@@ -123,6 +141,25 @@ def _check_use(submission: Submission, used: Sequence[str]) -> None:
                 f"sweep: {{{name}}} is nowhere in the command, an --env value or the config, so "
                 f"its jobs would all be the same{did_you_mean(name, strangers)}"
             )
+
+
+def _doubts(
+    axes: Mapping[str, Sequence[str]], size: int, texts: Sequence[str], config: str
+) -> Iterator[str]:
+    """What is allowed, but would more likely spoil the night than be meant."""
+    for written, name in dict(placeholders.formats_in(texts)).items():
+        if name in axes:
+            yield f"{quote(written)} stays as written; only a plain {{{name}}} is filled in"
+    used = placeholders.names_in(texts)
+    if _INDEX in axes and _INDEX not in used:
+        for name in sorted(_LIKE_INDEX.intersection(used).difference(axes)):
+            yield f"{{{name}}} stays as written; an array fills in {{{_INDEX}}}"
+    folder = TrainingConfig(config, "the config").values.get("output_dir") if config else None
+    if size > 1 and isinstance(folder, str) and not axes.keys() & placeholders.names_in([folder]):
+        yield (
+            f"all of its jobs have the output_dir {quote(folder)}, and may overwrite each other's "
+            f"checkpoints; put {{{next(iter(axes))}}} in it"
+        )
 
 
 def _check_size(

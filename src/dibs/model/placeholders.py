@@ -9,12 +9,18 @@ from msgspec import json
 NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # `{{lr}}` stands for `{lr}`, and `${lr}` is a shell's variable.
 _PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{NAME}\}})\}}|(?<!\$)\{{(?P<name>{NAME})\}}")
+_FORMAT = re.compile(rf"(?<![${{])\{{({NAME})[:!][^{{}}\s]{{1,16}}\}}")
 _SHELL_SYNTAX = re.compile(r"""\\.|\$\(|['"()`]""", re.DOTALL)
 
 
 def names_in(texts: Iterable[str]) -> list[str]:
     """Once for each use."""
     return [m["name"] for text in texts for m in _PLACEHOLDER.finditer(text) if m["name"]]
+
+
+def formats_in(texts: Iterable[str]) -> list[tuple[str, str]]:
+    """Each that is written as for Python's `format`, like `{index:03d}`, with its name."""
+    return [(m[0], m[1]) for text in texts for m in _FORMAT.finditer(text)]
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:

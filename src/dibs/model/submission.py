@@ -43,6 +43,10 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     timezone: str | None = None
     pass_env: list[str] | None = None
     notify: list[str] | str | None = None
+    max_parallel: int | None = None
+    git_root: str | None = None
+    git_commit: str | None = None
+    snapshot_of: str | None = None
 
 
 class Submission(JobOptions, kw_only=True):
@@ -54,11 +58,7 @@ class Submission(JobOptions, kw_only=True):
     config_files: dict[str, str] | None = None
     sweep: dict[str, list[str | int | float]] | None = None
     array: str | None = None
-    max_parallel: int | None = None
     booking: bool = False
-    git_root: str | None = None
-    git_commit: str | None = None
-    snapshot_of: str | None = None
 
     @property
     def makes_group(self) -> bool:
@@ -67,4 +67,3 @@ class Submission(JobOptions, kw_only=True):
 
 class Edit(JobOptions, kw_only=True):
     before: str | None = None
-    max_parallel: int | None = None

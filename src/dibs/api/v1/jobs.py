@@ -157,6 +157,8 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     found = request.job(job)
     standing = request.queries.standing(found)
     message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
+    if found.error and found.error.startswith(found.status):  # "cancelled by ada"
+        message = f"it was {found.error}"
     if cause := stop_cause(found):
         message = f"it is stopping: {cause}"
     if unwatched := request.queries.why_unwatched(found):

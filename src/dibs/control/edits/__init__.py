@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from dibs.control.edits import order, running, waiting
+from dibs.control.edits import order, running, waiting, whole_group
 from dibs.control.permissions import changeable
 from dibs.control.specs import Draft
 from dibs.control.state import State
@@ -25,9 +26,14 @@ class Revision(Struct, frozen=True):
 
 
 def apply(
-    state: State, caller: User, revisions: Sequence[Revision], edit: Edit, before: str | None
+    state: State,
+    caller: User,
+    revisions: Sequence[Revision],
+    edit: Edit,
+    before: str | None,
+    group_id: str | None = None,
 ) -> list[str]:
-    """To one job or to those of one group; to all of them, or to none. Returns warnings."""
+    """To one job, or to those of the group that is given; to all, or to none. Returns warnings."""
     pairs = [(job, each) for each in revisions if (job := state.jobs.get(each.job_id))]
     if not pairs:
         raise WrongState("it has ended, and can only be retried")
@@ -39,16 +45,21 @@ def apply(
             raise WrongState(f"job {job.id} was edited meanwhile; try again")
     jobs = [job for job, _ in pairs]
     queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
-    if not queued and edit.max_parallel is None:
+    title = edit.name if group_id else None
+    each = replace(edit, max_parallel=None, name=None) if group_id else edit
+    if not queued and each == edit:
         return running.set_time_limit(state, caller, jobs, edit)
     if before is not None:
         if edit != Edit(before=edit.before):
             raise Invalid("before takes no other options; edit in two steps")
         order.move_before(state, caller, [job for job, _ in queued], before)
         return []
-    warnings = waiting.revise(state, caller, queued, edit) if queued else []
-    if edit.max_parallel is not None:
-        order.set_max_parallel(state, caller, jobs, edit.max_parallel)
-    if len(queued) < len(jobs) and edit != Edit(max_parallel=edit.max_parallel):
+    names = whole_group.named_anew(state, group_id, title) if group_id and title else []
+    warnings = waiting.revise(state, caller, queued, each) if queued else []
+    if title:
+        whole_group.rename(state, caller, names, title)
+    if group_id and edit.max_parallel is not None:
+        whole_group.set_max_parallel(state, caller, group_id, edit.max_parallel)
+    if len(queued) < len(jobs) and each != Edit():
         warnings.append("its running jobs stay as they are")
     return warnings

@@ -1,6 +1,6 @@
 """Drafts an edit outside any turn, as a submission is drafted."""
 
-from dibs.control import edits
+from dibs.control import edits, origins
 from dibs.control.actions import unfinished_of
 from dibs.control.edits import Revision
 from dibs.control.edits.waiting import stated_in
@@ -10,7 +10,7 @@ from dibs.control.queries import Queries
 from dibs.control.references import id_to_follow
 from dibs.control.specs import redraft
 from dibs.control.submissions import Submissions, check_options
-from dibs.control.sweeps import check_max_parallel
+from dibs.control.sweeps import check_max_parallel, refuse_max_parallel
 from dibs.model.errors import Invalid, Malformed, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job
@@ -34,6 +34,8 @@ class Editing:
         check_options(caller, edit, state.settings)
         if not jobs:
             raise WrongState(f"{target.id} has ended; `dibs retry` takes the same options")
+        origins.refuse_anothers_snapshot(caller, jobs[0], edit)
+        group_id = target.id if isinstance(target, GroupRef) else None
         before = None if edit.before is None else id_to_follow(state, caller, edit.before)
         now = [(job.id, job.spec, job.payload_digest) for job in jobs]
         context = await self._submissions.context(state.directory.user(jobs[0].user_id), [edit])
@@ -47,7 +49,7 @@ class Editing:
 
         revisions = await self._queries.read(draft)
         return await self._loop.do(
-            lambda state: edits.apply(state, caller, revisions, edit, before)
+            lambda state: edits.apply(state, caller, revisions, edit, before, group_id)
         )
 
 
@@ -56,5 +58,6 @@ def _check(target: Job | GroupRef, edit: Edit) -> None:
         raise Malformed("say what to change")
     if edit.no_wait or edit.dry_run:
         raise Invalid("no_wait and dry_run are for new jobs")
-    if check_max_parallel(edit.max_parallel) and isinstance(target, Job):
-        raise Invalid(f"max_parallel is for a sweep or an array, and {target.id} is one job")
+    check_max_parallel(edit.max_parallel)
+    if isinstance(target, Job):
+        refuse_max_parallel(target, edit)

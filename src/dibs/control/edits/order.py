@@ -1,8 +1,6 @@
-"""Which of one's own jobs go first, and how many at once. Nobody else's job moves."""
+"""Which of one's own jobs go first. Nobody else's job moves."""
 
 from collections.abc import Sequence
-
-from msgspec.structs import replace
 
 from dibs.control.actions import require
 from dibs.control.state import State
@@ -39,20 +37,6 @@ def move_before(state: State, caller: User, movers: Sequence[Job], before: str) 
         where = f"before {before}" if job.id in moving else f"behind {first.id}"
         state.update(job, "moved", caller.name, where)
     state.audit(caller, "job.edit", f"job {first.id}", f"of {first.user}: before {before}")
-
-
-def set_max_parallel(state: State, caller: User, jobs: Sequence[Job], most: int) -> None:
-    group_id = jobs[0].group_id
-    assert group_id is not None
-    for job in (job for job in jobs if job.status is not Status.RUNNING):
-        state.withdraw(job)
-    state.prerequisites.groups.set_limit(group_id, most)
-    for job in sorted(jobs, key=lambda job: (-job.effective_priority, job.order)):
-        assert job.spec.point is not None
-        job.spec = replace(job.spec, point=replace(job.spec.point, max_parallel=most))
-        state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
-        state.update(job, "edited", caller.name, f"max_parallel={most}")
-    state.audit(caller, "job.edit", f"group {group_id}", f"of {jobs[0].user}: max_parallel")
 
 
 def _line_of(job: Job) -> tuple[int, str, int]:

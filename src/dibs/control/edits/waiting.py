@@ -19,8 +19,9 @@ from dibs.model.text import plural
 
 # No limit and no approver cares about these.
 _HARMLESS = frozenset(
-    {"name", "priority", "after", "after_any", "at", "window", "timezone", "max_parallel", "notify"}
+    {"name", "priority", "after", "after_any", "at", "window", "timezone", "notify"}
 )
+_UNSAID = frozenset({"timezone", "git_root"})
 # Their values may be secret.
 _NAMED_ONLY = frozenset({"env", "inherited_env", "notify"})
 
@@ -29,7 +30,7 @@ def revise(
     state: State, caller: User, queued: Sequence[tuple[Job, Draft]], edit: Edit
 ) -> list[str]:
     stated = stated_in(edit)
-    if not stated.keys() - {"max_parallel"}:
+    if not stated:
         return []
     jobs = [job for job, _ in queued]
     trials = [replace(job, spec=draft.spec) for job, draft in queued]
@@ -37,7 +38,7 @@ def revise(
         _follow_anew(state, trials)
     weighty = not stated.keys() <= _HARMLESS
     needs, warnings = _screen(state, jobs, trials) if weighty else ([None] * len(jobs), [])
-    cause = ", ".join(_describe(*option) for option in stated.items() if option[0] != "timezone")
+    cause = ", ".join(_describe(*option) for option in stated.items() if option[0] not in _UNSAID)
     for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
         state.withdraw(job)
         state.changes.edited_jobs.setdefault(job.number, job.payload_digest)

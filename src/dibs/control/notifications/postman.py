@@ -12,6 +12,7 @@ from dibs.control.state import State
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import Allowance, Delivery, Destination, LogRef, Message
 from dibs.model.people import Level
+from dibs.model.placeholders import fill
 from dibs.notify import log_end
 from dibs.notify.courier import Courier
 from dibs.notify.errands import Letter, Result, Send, Verdict
@@ -108,7 +109,9 @@ class Postman:
         except OSError as error:
             return [f"(it cannot be read: {error.strerror})"]
         urls = {f"NOTIFY_{nth}": url for nth, url in enumerate(payload.notify, 1)}
-        layers = urls, payload.inherited_env, payload.config_env, payload.env
+        values = dict(job.spec.point.values) if job.spec.point else {}
+        stated = {name: fill(text, values) for name, text in payload.env.items()}
+        layers = urls, payload.inherited_env, payload.config_env, stated
         return log_end.last_lines(
             raw, start > 0, [pair for layer in layers for pair in layer.items()]
         )

@@ -64,8 +64,9 @@ class Groups:
         return group is None or len(group.through) - (job.id in group.through) < group.limit
 
     def set_limit(self, group_id: str, limit: int) -> None:
-        self._groups[group_id].limit = limit
-        self._with_room.add(group_id)
+        if group := self._groups.get(group_id):
+            group.limit = limit
+            self._with_room.add(group_id)
 
     def take_due(self) -> list[str]:
         """The jobs that are let through now."""

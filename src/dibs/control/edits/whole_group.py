@@ -1,0 +1,62 @@
+"""What goes for a whole group. Each job carries it, the ended ones too, for their retries."""
+
+from msgspec.structs import replace
+
+from dibs.control.state import State
+from dibs.model.job import Job, JobFilter
+from dibs.model.people import User
+from dibs.model.placeholders import fill
+from dibs.model.states import ENDED, Status
+from dibs.model.text import check_name
+
+
+def set_max_parallel(state: State, caller: User, group_id: str, most: int) -> None:
+    if not (jobs := _members(state, group_id, frozenset({Status.FAILED, Status.CANCELLED}))):
+        return
+    for job in jobs:
+        if job.status in (Status.PENDING, Status.BLOCKED):
+            state.withdraw(job)
+    state.prerequisites.groups.set_limit(group_id, most)
+    for job in sorted(jobs, key=lambda job: (-job.effective_priority, job.order)):
+        assert job.spec.point is not None
+        job.spec = replace(job.spec, point=replace(job.spec.point, max_parallel=most))
+        _record(state, caller, job, f"max_parallel={most}")
+        if not job.ended:
+            state.reschedule(job)
+    state.audit(caller, "job.edit", f"group {group_id}", f"of {jobs[0].user}: max_parallel")
+
+
+def named_anew(state: State, group_id: str, title: str) -> list[tuple[Job, str]]:
+    """Each job with the name that it would get. It changes nothing."""
+    return [
+        (job, check_name("the name", fill(title, dict(job.spec.point.values))))
+        for job in _members(state, group_id, ENDED)
+        if job.spec.point
+    ]
+
+
+def rename(state: State, caller: User, names: list[tuple[Job, str]], title: str) -> None:
+    for job, name in names:
+        assert job.spec.point is not None
+        job.spec = replace(job.spec, name=name, point=replace(job.spec.point, title=title))
+        _record(state, caller, job, f"name={title}")
+    first = names[0][0]
+    state.audit(caller, "job.edit", f"group {first.group_id}", f"of {first.user}: name")
+
+
+def _record(state: State, caller: User, job: Job, cause: str) -> None:
+    state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+    state.record(job, "edited", caller.name, cause)
+
+
+def _members(state: State, group_id: str, ends: frozenset[Status]) -> list[Job]:
+    """The unfinished ones and those that ended so, as this batch has left them so far."""
+    changes = state.changes
+    with state.store.read() as reader:
+        stored = reader.jobs(JobFilter(group_id=group_id, statuses=ends), newest=False)
+    touched = (*changes.new_jobs.values(), *changes.changed_jobs.values())
+    unfinished = (state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group_id))
+    jobs = {job.id: job for job in (*stored, *touched, *unfinished) if job.group_id == group_id}
+    for job in changes.deleted_jobs:
+        jobs.pop(job.id, None)
+    return list(jobs.values())

@@ -1,0 +1,73 @@
+"""Where a job's code came from: its commit, and the directory that it runs a snapshot of."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dibs.accounts import Account
+from dibs.control.requests import check_path
+from dibs.model.errors import Forbidden, Invalid
+from dibs.model.job import Checkout, Job, JobSpec, Payload
+from dibs.model.people import User
+from dibs.model.submission import JobOptions
+
+_SEARCH_PATH = "PYTHONPATH"
+
+
+def with_origin(spec: JobSpec, options: JobOptions, now: float) -> JobSpec:
+    commit, root, original = options.git_commit, options.git_root, options.snapshot_of
+    if commit is not None or root is not None:
+        if not (root and commit and re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit)):
+            raise Invalid("git_commit must be a whole hash, and goes with git_root")
+        spec = replace(spec, checkout=Checkout(check_path("git_root", root), commit, now))
+    if original is not None:
+        if options.cwd is None:
+            raise Invalid("snapshot_of goes with cwd, which is the copy")
+        spec = replace(spec, snapshot_of=check_path("snapshot_of", original))
+    return spec
+
+
+def refuse_anothers_snapshot(caller: User, job: Job, options: JobOptions) -> None:
+    if options.snapshot_of and caller.id != job.user_id:
+        raise Forbidden(f"a snapshot is private, so only {job.user} can give {job.id} one")
+
+
+def refuse_closed_copies(account: Account, copies: Iterable[str]) -> None:
+    """A snapshot is private to whoever took it. The job would fail, but perhaps only tonight."""
+    for copy in copies:
+        if os.path.isdir(check_path("cwd", copy)) and not account.can_enter(copy):
+            raise Invalid(
+                f"your jobs run as the account {account.name}, which cannot enter the snapshot; "
+                "submit from that account, or without --snapshot"
+            )
+
+
+def moved(payload: Payload, old: JobSpec, new: JobSpec) -> Payload:
+    """Or a job that has left its snapshot would go on importing from there."""
+    moves = [_roots(old.cwd, old.snapshot_of), _roots(new.snapshot_of, new.cwd)]
+
+    def follow(entry: str) -> str:
+        for source, target in filter(None, moves):
+            if f"{entry}/".startswith(f"{source}/"):
+                entry = target + entry.removeprefix(source)
+        return entry
+
+    def followed(env: dict[str, str]) -> dict[str, str]:
+        if _SEARCH_PATH not in env:
+            return env
+        return env | {_SEARCH_PATH: ":".join(map(follow, env[_SEARCH_PATH].split(":")))}
+
+    return replace(
+        payload, inherited_env=followed(payload.inherited_env), env=followed(payload.env)
+    )
+
+
+def _roots(source: str | None, target: str | None) -> tuple[str, str] | None:
+    """The tops of two trees, from one place in each. A copy's top never has its original's name."""
+    if not (source and target):
+        return None
+    while os.path.basename(source) == os.path.basename(target) != "":
+        source, target = os.path.dirname(source), os.path.dirname(target)
+    return source, target
