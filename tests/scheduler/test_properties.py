@@ -10,6 +10,7 @@ from tests.scheduler.worlds import World
 
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
+RARE += [132, 477]
 SEEDS = [*RARE, *range(int(os.environ.get("DIBS_TEST_WORLDS", "100")))]
 STEPS = 25
 

@@ -127,8 +127,9 @@ class Scheduler:
         decision = Decision(state, now)
         plan = decision.make()
         timed = state.settings.enable_fair_share or state.settings.min_runtime_seconds
-        moving = timed or state.leaving or state.claimants or not decision.is_complete
-        self._at_rest = None if moving else self._marks()
+        # A start can give a job that has had its turn someone to evict.
+        moving = plan.starts or state.leaving or state.claimants or not decision.is_complete
+        self._at_rest = None if timed or moving else self._marks()
         plan.starts += in_cloud
         if state.settings.enable_fair_share:
             use.holding = {user: gpus for user, gpus in self._books.gpus_of_user.items() if gpus}
