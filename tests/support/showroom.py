@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 from dibs.node.keeper.gpu_locks import lock_path
 from tests.support.fake_nvml import MIB, FakeNvml, card
@@ -78,11 +79,22 @@ def showroom():
     machines = {node: [card(bus=bus) for bus in range(8)] for node in NODES}
     try:
         with team_lab(None) as lab:
-            yield lab, *_furnish(lab.start("--no-local-jobs", gpus=None), machines)
+            try:
+                yield lab, *_furnish(lab.start("--no-local-jobs", gpus=None), machines)
+            finally:
+                _end_jobs(lab)
     finally:
         for device in (device for cards in machines.values() for device in cards):
             with suppress(FileNotFoundError):
                 Path(lock_path(device["uuid"])).unlink()
+
+
+def _end_jobs(lab):
+    """They work outside the lab's folder, where closing it would not find them."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("PATH", "").startswith(f"{lab.work}:"):
+                process.kill()
 
 
 def _furnish(lab, machines):
