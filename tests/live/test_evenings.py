@@ -80,6 +80,28 @@ def test_the_sdk_takes_a_snapshot_and_a_new_commit_is_no_new_request(shared, pro
     assert job["git_commit"] == git(project, "rev-parse", "HEAD")
 
 
+def test_the_sdks_retry_takes_a_new_snapshot_a_width_and_todays_commit(
+    shared, project, monkeypatch
+):
+    monkeypatch.setenv("DIBS_SNAPSHOT_ROOT", str(project.parent / "copies"))
+    client, line = dibs.Client(shared.url), "sh src/train.sh; exit 1"
+    group = client.sweep(line, array=[0, 1], shell=True, cwd=project, snapshot=True).wait()
+    alone = client.submit(line, shell=True, cwd=project).wait()
+    (project / "src" / "train.sh").write_text("echo new")
+    git(project, "commit", "-qam", "second")
+
+    jobs = group.retry(snapshot=True, max_parallel=1).wait().jobs()
+    assert [list(job.logs()) for job in jobs] == [["new\n"]] * 2
+    assert shared.get(f"/api/v1/groups/{group.id}")["max_parallel"] == 1
+    again = alone.retry(idempotency_key="again").wait()
+    assert shared.job(again.id)["git_commit"] == git(project, "rev-parse", "HEAD")
+    git(project, "commit", "-q", "--allow-empty", "-m", "third")
+    assert alone.retry(idempotency_key="again") == again
+    assert shared.job(again.retry(snapshot=True).wait().id)["snapshot_of"] == str(project)
+    with pytest.raises(dibs.Invalid, match="no idempotency_key"):
+        alone.retry(snapshot=True, idempotency_key="other")
+
+
 def test_a_retry_keeps_its_snapshot_unless_it_asks_for_a_new_one(shared, project):
     script = 'sh "$PYTHONPATH/train.sh"; exit 1'
     options = ("--snapshot", "--array", "0-1", "--env", f"PYTHONPATH={project}/src")

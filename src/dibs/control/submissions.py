@@ -48,8 +48,7 @@ class Submissions:
 
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
-        # A script that is run again after a commit still means the same jobs.
-        once = _idempotency(key, replace(submission, git_root=None, git_commit=None))
+        once = _idempotency(key, _without_commit(submission))
         return await self._admit(caller, caller, lambda: self._drafts(caller, submission), once)
 
     async def submit_batch(
@@ -91,7 +90,8 @@ class Submissions:
             sweeps.refuse_max_parallel(job, options)
             return [job]
 
-        return await self._retry(caller, job, choose, options, _idempotency(key, (job.id, options)))
+        once = _idempotency(key, (job.id, _without_commit(options)))
+        return await self._retry(caller, job, choose, options, once)
 
     async def retry_group(
         self, caller: User, group: GroupRef, only_failed: bool, options: JobOptions, key: str | None
@@ -104,7 +104,7 @@ class Submissions:
                 raise WrongState(f"{group.id} has no {' or '.join(sorted(statuses)[::-1])} jobs")
             return jobs
 
-        once = _idempotency(key, (group.id, only_failed, options))
+        once = _idempotency(key, (group.id, only_failed, _without_commit(options)))
         return await self._retry(caller, group.member, choose, options, once)
 
     async def named_config(self, caller: User, name: str) -> dict[str, Any]:
@@ -229,6 +229,11 @@ def check_options(caller: User, options: JobOptions, settings: Settings) -> None
     require_submitter(caller, settings)
     if options.priority is not None:
         require_role(caller, Level.LEAD, "choosing a priority")
+
+
+def _without_commit(options: JobOptions) -> JobOptions:
+    """A script that is run again after a commit still means the same jobs."""
+    return replace(options, git_root=None, git_commit=None)
 
 
 def _idempotency(key: str | None, request: object) -> Idempotency | None:

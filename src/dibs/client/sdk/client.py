@@ -10,7 +10,7 @@ from dibs.client.groups import find, is_group
 from dibs.client.jobs import list_jobs
 from dibs.client.sdk.group import Group
 from dibs.client.sdk.job import Job, job_of
-from dibs.client.sdk.options import SubmitOptions, Word, axes, submission
+from dibs.client.sdk.options import SubmitOptions, Word, axes, submission, width
 from dibs.client.sdk.sending import send_new, tell
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.text import quote
@@ -54,7 +54,7 @@ class Client:
         **options: Unpack[SubmitOptions],
     ) -> Group:
         """Queues a job for each combination, with `{name}` and `{index}` filled in."""
-        body = submission(command, shell, options) | axes(values, array, max_parallel)
+        body = submission(command, shell, options) | axes(values, array) | width(max_parallel)
         reply = send_new(connection := self._connect(), body, snapshot, idempotency_key)
         return Group(connection, reply["group_id"])
 

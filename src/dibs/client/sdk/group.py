@@ -6,8 +6,8 @@ from typing import Self, Unpack
 from dibs.client.groups import members, wait_for_group
 from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.job import Job, job_of
-from dibs.client.sdk.options import SubmitOptions, stated
-from dibs.client.sdk.sending import send
+from dibs.client.sdk.options import SubmitOptions, stated, width
+from dibs.client.sdk.sending import send_retry
 from dibs.model.states import Status
 
 
@@ -32,12 +32,14 @@ class Group(Handle):
         self,
         *,
         only_failed: bool = False,
+        max_parallel: int | None = None,
+        snapshot: bool = False,
         idempotency_key: str | None = None,
         **options: Unpack[SubmitOptions],
     ) -> Self:
         """Submits its failed and cancelled jobs again, with these options changed."""
-        path, which = f"/api/v1/groups/{self._id}/retry", {"failed": bool(only_failed)}
-        send(self._connection, path, stated(options), idempotency_key, which)
+        body, which = stated(options) | width(max_parallel), {"failed": bool(only_failed)}
+        send_retry(self._connection, dict(self._view()), body, snapshot, idempotency_key, which)
         return self
 
     def _view(self) -> View:

@@ -9,7 +9,7 @@ from dibs.client.jobs import Follower, wait_for_end
 from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.lines import lines_of
 from dibs.client.sdk.options import SubmitOptions, stated
-from dibs.client.sdk.sending import send
+from dibs.client.sdk.sending import send_retry
 from dibs.model.errors import WrongState
 from dibs.model.text import printable
 
@@ -94,10 +94,15 @@ class Job(Handle):
                 raise
 
     def retry(
-        self, *, idempotency_key: str | None = None, **options: Unpack[SubmitOptions]
+        self,
+        *,
+        snapshot: bool = False,
+        idempotency_key: str | None = None,
+        **options: Unpack[SubmitOptions],
     ) -> "Job":
         """Submits a failed or cancelled job again, as a new job, with these options changed."""
-        reply = send(self._connection, f"{self._path}/retry", stated(options), idempotency_key)
+        found, body = {"job_id": self._id}, stated(options)
+        reply = send_retry(self._connection, found, body, snapshot, idempotency_key)
         return Job(self._connection, reply["job_id"])
 
     def _await_end(self, deadline: float) -> View | None:

@@ -88,9 +88,7 @@ def stated(options: SubmitOptions) -> dict[str, Any]:
 
 
 def axes(
-    values: Mapping[str, Iterable[object]] | None,
-    array: Sequence[int] | str | None,
-    max_parallel: int | None,
+    values: Mapping[str, Iterable[object]] | None, array: Sequence[int] | str | None
 ) -> dict[str, Any]:
     """The fields that make a submission a sweep."""
     if not isinstance(values, Mapping | None) or not (values or array is not None):
@@ -106,8 +104,12 @@ def axes(
         if not (isinstance(array, Sequence) and array):
             raise Invalid(f"array must hold indices, like range(100), not {quote(array)}")
         array = ",".join(map(str, array))
-    given = {"sweep": sweep or None, "array": array, "max_parallel": max_parallel}
+    given = {"sweep": sweep or None, "array": array}
     return {name: _plain(name, value) for name, value in given.items() if value is not None}
+
+
+def width(max_parallel: int | None) -> dict[str, Any]:
+    return {} if max_parallel is None else {"max_parallel": _plain("max_parallel", max_parallel)}
 
 
 def _hours(options: SubmitOptions) -> dict[str, str | None]:

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from dibs.client.connection import Connection, Query
-from dibs.client.origin import commit_of, in_snapshot
+from dibs.client.groups import described, path_of
+from dibs.client.origin import anew, commit_of, in_snapshot
 from dibs.model.errors import Invalid, Malformed, TooLarge
 from dibs.model.text import printable
 
@@ -35,10 +36,29 @@ def send_new(connection: Connection, body: dict[str, Any], snapshot: bool, key: 
     body = body | commit_of(body)
     if not snapshot:
         return send(connection, "/api/v1/jobs", body, key)
-    if key is not None:
-        raise Invalid("each snapshot is a new one, so it takes no idempotency_key")
+    _refuse_key(key)
     with in_snapshot(body, tell) as (moved, _):
         return send(connection, "/api/v1/jobs", moved, key)
+
+
+def send_retry(
+    connection: Connection,
+    found: dict[str, Any],
+    body: dict[str, Any],
+    snapshot: bool,
+    key: str | None,
+    query: Query | None = None,
+) -> Any:
+    """Of that job or group."""
+    if snapshot:
+        _refuse_key(key)
+    with anew(body, described(connection, found), snapshot, tell) as sent:
+        return send(connection, f"{path_of(found)}/retry", sent, key, query)
+
+
+def _refuse_key(key: str | None) -> None:
+    if key is not None:
+        raise Invalid("each snapshot is a new one, so it takes no idempotency_key")
 
 
 def tell(notice: str) -> None:
