@@ -196,6 +196,8 @@ def read_text(path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
 def decode_text(raw: bytes, path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
     if len(raw) > most_bytes:
         raise Invalid(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
+    if raw.startswith(b"PK\x03\x04"):
+        raise Invalid(f"{path} is a workbook or a zip file, and not text such as CSV, YAML or JSON")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if utf16 else "utf-8-sig")

@@ -21,7 +21,7 @@ def test_the_servers_history_replays_under_its_own_limits_or_on_another_cluster(
     assert two["start"] == one["end"]  # one GPU job at a time, as on the server
     larger = lab.json("replay", "--history", "--cluster", ROOT / "examples/lab-cluster.yaml")
     assert (larger["completed"], larger["mean_wait_seconds"]) == (2, 0)
-    assert lab.get("/api/v1/history", since="2999-01-01")["jobs"] == []
+    assert "with --since" in lab.dibs("replay", "--history", "--since=2999-01-01", code=1).stderr
 
 
 def test_a_terminal_shows_progress(idle):

@@ -106,6 +106,7 @@ def test_two_sets_of_queues_are_compared(desk):
         (["--history"], 2, "or --history"),
         (["--queues=q"] * 3, 2, "two files at most"),
         (["--html=t.csv"], 2, "would be overwritten"),
+        (["--attempts=-"], 2, "a file's name"),
         (["--html=no/r.html"], 1, "folder does not exist"),
         (["--column=gpus"], 2, "FIELD=NAME"),
         (["--column=gpu=x"], 1, "did you mean 'gpus'"),

@@ -80,6 +80,20 @@ def test_columns_can_be_named_and_a_duration_can_come_from_its_ends():
     assert jobs(text, submit="When", gpus="cards", queue="lab") == [(5, 60, 2, "default")]
 
 
+@pytest.mark.parametrize("cell", ["1 days 02:00:00.500000", '"1 day, 2:00:00.5"', "26:00:00.5"])
+def test_a_duration_of_over_a_day_is_read_as_programs_write_it(cell):
+    assert jobs(f"{HEADER}0,{cell},1,a") == [(0, 93600.5, 1, "a")]
+
+
+def test_a_workbook_is_told_from_text(desk):
+    assert "t.csv is a workbook" in desk.replay(b"PK\x03\x04\x14\x00\xff", code=1)
+
+
+def test_accounts_that_record_no_gpus_get_a_notice():
+    (note,) = read_trace("Account|Submit|Elapsed|AllocTRES\na|0|10:00|cpu=4\n", "t", {}).notes
+    assert "AccountingStorageTRES" in note
+
+
 def test_sacct_gives_its_ended_jobs_without_their_steps():
     found, notes = read_trace(SACCT, "t", {})
     assert [(j.id, j.queue, j.duration, j.request.gpus, j.time_limit) for j in found] == [
@@ -99,6 +113,8 @@ def test_sacct_gives_its_ended_jobs_without_their_steps():
             "submit,duration,cards,queue\n1,1,1,a",
             "line 1: no column gives the GPU count.*gpus=NAME",
         ),
+        ("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n", "sacct --parsable2"),
+        ("   JobID   Account   Submit   Elapsed   AllocTRES\n", "sacct --parsable2"),
         ("submit,duration,gpus,GPUs,queue\n", "two columns are called"),
         (HEADER + "1,1,1,a\n\n2,1,1.5,a", "line 4: column 'gpus': '1.5' is not a whole number"),
         (HEADER + "1,-1,1,a", "line 2: column 'duration'"),

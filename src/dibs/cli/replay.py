@@ -99,7 +99,7 @@ def replay(
     _check_outputs([attempts, html], [trace, cluster, *manifests])
     if trace is None:
         past = connect().get("/api/v1/history", since=since)
-        study = Study.of_history(past, read_input(cluster) if cluster else None)
+        study = Study.of_history(past, read_input(cluster) if cluster else None, since)
     elif cluster is None:
         raise click.UsageError("a trace needs --cluster FILE, which describes the nodes")
     else:
@@ -139,6 +139,8 @@ def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
     """Before the replay, which may be long."""
     taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, outputs):
+        if path == "-":
+            raise click.UsageError("--attempts and --html take a file's name, and not -")
         if (real := os.path.realpath(path)) in taken:
             raise click.UsageError(f"{quote(path)} is named twice, and would be overwritten")
         taken.add(real)

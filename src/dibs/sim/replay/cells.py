@@ -13,6 +13,8 @@ T = TypeVar("T")
 _MOST_GPUS = 1_000_000
 _GROUPING = " '\u00a0\u202f\u2019"
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid", "none", "infinite")
+# As pandas, Python and PostgreSQL write one.
+_INTERVAL = re.compile(r"(?:([0-9]+) days?,? )?([0-9]+):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)")
 
 
 def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -87,6 +89,8 @@ def _duration_reader(column: Column, unit: float, from_slurm: bool) -> Callable[
     def read(cell: str) -> float:
         if cell in numbers:
             return parse_duration(numbers[cell] * unit)
+        if interval := _INTERVAL.fullmatch(cell):
+            return parse_duration("{}d{}h{}m{}s".format(*interval.groups("0")))
         # Slurm leaves out the hours, where a spreadsheet would leave out the seconds.
         return parse_duration(f"00:{cell}" if from_slurm and cell.count(":") == 1 else cell)
 

@@ -42,6 +42,7 @@ _SECONDS_IN = {
     "days": 86400.0,
     "ms": 0.001,
 }
+_SACCT = "give sacct --parsable2 --format JobID,Account,Submit,Start,Elapsed,AllocTRES,State"
 _DELIMITERS = ",;\t|"
 _MOST_ROWS_ABOVE_HEADER = 50
 
@@ -111,9 +112,9 @@ def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
     for field, meaning in _NEEDED.items():
         derived = field == "duration" and {"start", "end"} <= header.places.keys()
         if field not in header.places and not derived:
-            raise Invalid(
-                f"{where}: no column gives {meaning}; {has}. Name it with --column {field}=NAME"
-            )
+            from_sacct = re.match(r"\s*JobID\b", header.cells[0])
+            remedy = f"Name it with --column {field}=NAME" + f", or {_SACCT}" * bool(from_sacct)
+            raise Invalid(f"{where}: no column gives {meaning}; {has}. {remedy}")
     for field in header.places:
         if [*map(_plain, header.cells)].count(_plain(header.name(field))) > 1:
             raise Invalid(f"{where}: two columns are called {quote(header.name(field))}")

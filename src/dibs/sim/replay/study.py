@@ -43,10 +43,11 @@ class Study:
         return study
 
     @classmethod
-    def of_history(cls, reply: object, cluster: Input | None) -> "Study":
+    def of_history(cls, reply: object, cluster: Input | None, since: str | None) -> "Study":
         title, past = "This server's history", convert(reply, Workload)
         if not past.jobs:
-            raise Invalid("the server has no finished jobs to replay")
+            within = f" with --since {quote(since)}" if since else ""
+            raise Invalid(f"the server has no finished jobs to replay{within}")
         if cluster is None:
             return cls(title, past.jobs, past.site, "today's queues")
         # Where a job was sent says nothing of nodes that are only described.

@@ -50,7 +50,9 @@ def sum_up(name: str, site: Site, outcome: Outcome, began: float) -> Run:
         for queue in sorted({*stints, *rejected})
     }
     whole = structs.asdict(_figures(outcome.stints, rejected.total(), site.gpus * span))
-    summary = Summary(**whole, name=name, gpus=site.gpus, span_seconds=span, queues=queues)
+    summary = Summary(
+        **whole, name=name, gpus=site.gpus, span_seconds=round(span, 3), queues=queues
+    )
     return Run(site, outcome, summary, began)
 
 

@@ -40,6 +40,9 @@ def read_trace(
     else:
         lasted = _between(columns["start"], columns["end"], time_format)
     gpus = (cells.slurm_gpus if slurm else cells.whole_numbers)(columns["gpus"])
+    if not any(gpus):
+        cause = "; Slurm records them only with gres/gpu in AccountingStorageTRES" * slurm
+        notes.append(f"no job has a GPU in the column {quote(header.name('gpus'))}{cause}")
     queues = columns["queue"].read(lambda cell: check_name("it", cell or DEFAULT_QUEUE))
     ids = columns["job"].cells if "job" in columns else [""] * count
     limits: list[float | None] = [None] * count
