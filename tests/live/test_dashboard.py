@@ -1,7 +1,9 @@
 """The dashboard in real Chromium. Every test also fails on a console error or a foreign request."""
 
 import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import httpx
 import pytest
@@ -71,11 +73,8 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     tab.forgive("401")
     audit(page)
     tab.sign_in(lab.ada.token)
-    assert page.evaluate("[document.cookie, localStorage.length, sessionStorage.length]") == [
-        "",
-        0,
-        0,
-    ]
+    readable = "[document.cookie, Object.keys(localStorage), sessionStorage.length]"
+    assert page.evaluate(readable) == ["", ["dibs-csrf-token"], 0]
 
     page.keyboard.press("n")
     page.get_by_label("Command").fill(
@@ -98,6 +97,9 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     expect(page.get_by_role("log")).to_have_text("one")
     lab.open_gate("more")
     expect(page.get_by_role("log")).to_have_text("onetwo")
+    with page.expect_download() as download:
+        press(page, "Download")
+    assert download.value.path().read_text() == "one\ntwo\n"
     expect(page.get_by_role("img", name="GPU use over time: 90% busy")).to_be_visible()
     audit(page)
     page.get_by_role("button", name=re.compile("^Cancel")).click()
@@ -110,6 +112,27 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     press(page, "Yes, delete")
     expect(page.get_by_role("heading", name="Jobs")).to_be_visible()
     eventually(lambda: not list((lab.home / "logs").glob(f"{job}*")), "its files to go")
+
+
+def test_what_a_page_on_another_port_is_sent_does_not_sign_it_in(lab, new_tab):
+    tab, sent = new_tab(lab.ada), {}
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            sent.update(self.headers)
+            self.send_response(200)
+            self.send_header("content-type", "text/html")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        (other := tab.context.new_page()).goto(f"http://127.0.0.1:{server.server_port}/")
+        server.shutdown()
+    assert other.evaluate("localStorage.length") == 0
+    assert "dibs_session=" in sent["Cookie"]
+    lab.holding(None).call("GET", "/api/v1/me", headers={"Cookie": sent["Cookie"]}, expect=401)
+    other.goto(lab.url)  # a new tab of the dashboard itself needs no sign-in
+    expect(other.get_by_role("button", name="Sign out")).to_be_visible()
 
 
 def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):

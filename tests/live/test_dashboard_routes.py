@@ -187,7 +187,7 @@ def test_streams_end_with_the_right_to_read_them(lab, how):
     name = how.replace(" ", "-")
     person = browser = lab.add_user(name, "lead")
     if how == "signed out":
-        csrf = {"x-csrf-token": person.post("/api/v1/session")["csrf_token"]}
+        browser.http.headers["x-csrf-token"] = person.post("/api/v1/session")["csrf_token"]
         del browser.http.headers["authorization"]
     job = lab.ada.shell(
         f"echo early; until [ -e {name} ]; do sleep 0.02; done; echo late; sleep 600"
@@ -203,7 +203,7 @@ def test_streams_end_with_the_right_to_read_them(lab, how):
             (token,) = person.get("/api/v1/tokens")["tokens"]
             lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
         elif how == "signed out":
-            browser.call("DELETE", "/api/v1/session", headers=csrf)
+            browser.call("DELETE", "/api/v1/session")
         else:
             change = {"disabled": True} if how == "disabled" else {"role": "viewer"}
             lab.call("PATCH", f"/api/v1/users/{name}", change)
@@ -220,10 +220,11 @@ def test_a_ticket_signs_in_once_and_its_session_ends_with_its_token(lab):
     person = lab.add_user("opener")
     ticket = ticket_in(person.json("open")["url"])
     browser, bearer = lab.holding(None), {"authorization": f"Bearer {ticket}"}
-    csrf = browser.post("/api/v1/session", headers=bearer)["csrf_token"]
+    opened = browser.post("/api/v1/session", headers=bearer)
+    browser.http.headers["x-csrf-token"] = opened["csrf_token"]
     assert browser.get("/signed-in")["signed_in"]
     assert "has been used" in browser.post("/api/v1/session", headers=bearer, expect=401)["detail"]
-    browser.post(f"{DASHBOARD}/tickets", headers={"x-csrf-token": csrf}, expect=400)
+    browser.post(f"{DASHBOARD}/tickets", expect=400)
     unspent = person.post(f"{DASHBOARD}/tickets")["ticket"]
     (token,) = person.get("/api/v1/tokens")["tokens"]
     lab.call("DELETE", f"/api/v1/tokens/{token['id']}")

@@ -122,7 +122,7 @@ def test_tls_beyond_loopback_once_there_are_users(team):
     assert team.json("whoami")["owner"]
 
 
-def test_a_browser_trades_a_token_for_a_cookie_whose_writes_need_a_csrf_token(team):
+def test_a_browser_trades_a_token_for_a_cookie_that_is_no_use_without_its_csrf_token(team):
     ada, browser = team.add_user("ada"), team.holding(None)
     opened = browser.http.post("/api/v1/session", headers={"X-API-Key": ada.token})
     cookie = opened.headers["set-cookie"].lower()
@@ -131,18 +131,27 @@ def test_a_browser_trades_a_token_for_a_cookie_whose_writes_need_a_csrf_token(te
         True,
         False,
     )
-    proof = {"X-CSRF-Token": browser.get("/api/v1/me")["csrf_token"]}
+    proof = {"X-CSRF-Token": opened.json()["csrf_token"]}
+    session = browser.http.cookies["dibs_session"]
+    for path in ("/api/v1/me", "/api/v1/dashboard/viewer", "/api/v1/dashboard/changes"):
+        assert "not enough" in browser.get(path, expect=401)["detail"]
+    assert browser.get("/signed-in") == {"signed_in": False, "why": None}
+    for path in ("/api/v1/me", "/api/v1/dashboard/viewer"):
+        assert proof["X-CSRF-Token"] not in str(browser.call("GET", path, headers=proof))
+    team.holding(None).call("GET", "/api/v1/me", headers=proof, expect=401)
+    anothers = team.holding(ada.token).post("/api/v1/session")["csrf_token"]
     job = {"command": ["true"], "cwd": "/"}
-    browser.post("/api/v1/jobs", job, expect=403)
-    browser.post("/api/v1/jobs", job, headers={"X-CSRF-Token": "0" * 64}, expect=403)
+    browser.post("/api/v1/jobs", job, expect=401)
+    browser.post("/api/v1/jobs", job, headers={"X-CSRF-Token": anothers}, expect=401)
     browser.post("/api/v1/jobs", job, headers=proof | {"Sec-Fetch-Site": "cross-site"}, expect=403)
     browser.post("/api/v1/jobs", job, headers=proof)
-    session = browser.http.cookies["dibs_session"]
     team.holding(session).get("/api/v1/me", expect=401)
     browser.call("DELETE", "/api/v1/session", headers=proof)
-    browser.call("GET", "/api/v1/me", headers={"Cookie": f"dibs_session={session}"}, expect=401)
+    both = proof | {"Cookie": f"dibs_session={session}"}
+    assert "has ended" in browser.call("GET", "/api/v1/me", headers=both, expect=401)["detail"]
 
-    browser.http.post("/api/v1/session", headers={"X-API-Key": ada.token})
+    opened = browser.post("/api/v1/session", headers={"X-API-Key": ada.token})
+    browser.http.headers["X-CSRF-Token"] = opened["csrf_token"]
     team.call("DELETE", "/api/v1/tokens/1")
     assert "revoked" in browser.get("/api/v1/me", expect=401)["detail"]
 

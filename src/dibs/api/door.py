@@ -67,7 +67,7 @@ def replaying(body: bytes, receive: Receive) -> Receive:
 
 def knock_of(scope: Scope) -> Knock:
     headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-    return Knock(scope["state"][PEER], headers, scope.get("method") not in ("GET", "HEAD"))
+    return Knock(scope["state"][PEER], headers)
 
 
 async def _read_body(path: str, headers: Mapping[str, str], receive: Receive) -> bytes | None:

@@ -11,7 +11,7 @@ from dibs import __version__, accounts
 from dibs.control.guesses import Guesses
 from dibs.control.loop import ControlLoop
 from dibs.control.tickets import TICKET_PREFIX, Tickets
-from dibs.control.tokens import csrf_token_of, digest_of
+from dibs.control.tokens import Session, digest_of
 from dibs.model.errors import Forbidden, Invalid, Unauthenticated, Unavailable
 from dibs.model.people import Token, User
 from dibs.model.text import quote
@@ -40,11 +40,11 @@ class Peer(Struct, frozen=True):
 class Knock(Struct, frozen=True):
     peer: Peer
     headers: Mapping[str, str]  # names in lower case
-    writes: bool
 
     @property
     def has_session(self) -> bool:
-        return _session_in(self.headers) is not None
+        session = _session_in(self.headers)
+        return session is not None and bool(session.csrf_token)
 
 
 class Pass(Struct, frozen=True):
@@ -52,7 +52,6 @@ class Pass(Struct, frozen=True):
 
     user: User
     token: Token | None = None
-    csrf_token: str | None = None  # if it was a session
 
 
 class Access:
@@ -76,12 +75,16 @@ class Access:
             await self._guesses.slow_down(knock.peer.source)
             raise Unauthenticated("this server does not know that token; ask an admin for one")
         if session := _session_in(knock.headers):
-            if (token := directory.tokens.get(digest_of(session))) and token.session_of:
+            if (token := directory.tokens.get(session.digest)) and token.session_of:
                 try:
-                    return self._by_session(knock, token, session)
+                    return self._by_session(knock, token)
                 except Unauthenticated:  # an ended one must not shut out an owner who needs none
                     if directory.team_mode or self._loop.state.settings.require_token:
                         raise
+            if directory.team_mode and not session.csrf_token:
+                raise Unauthenticated(
+                    "a session's cookie is not enough; send the X-CSRF-Token that came with it"
+                )
             if directory.team_mode:
                 await self._guesses.slow_down(knock.peer.source)
                 raise Unauthenticated("that session has ended; sign in again")
@@ -129,15 +132,11 @@ class Access:
             return self._holder_of(state.directory.tokens[token.session_of])
         return _enabled(state.directory.user(token.user_id))
 
-    def _by_session(self, knock: Knock, token: Token, session: str) -> Pass:
-        """A browser sends the cookie whichever page asks, so a write must prove more."""
-        user, expected = self._holder_of(token), csrf_token_of(session)
+    def _by_session(self, knock: Knock, token: Token) -> Pass:
+        user = self._holder_of(token)
         if knock.headers.get("sec-fetch-site") in _OTHER_PAGES:
             raise Forbidden("a session is refused for requests that another web page made")
-        sent = knock.headers.get("x-csrf-token", "")
-        if knock.writes and not hmac.compare_digest(sent.encode(), expected.encode()):
-            raise Forbidden("a session's writes need the X-CSRF-Token that /api/v1/me gives")
-        return Pass(user, token, expected)
+        return Pass(user, token)
 
     def _by_account(self, knock: Knock) -> User:
         directory, peer = self._loop.state.directory, knock.peer
@@ -187,9 +186,9 @@ def _token_in(headers: Mapping[str, str]) -> str:
     return (bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()
 
 
-def _session_in(headers: Mapping[str, str]) -> str | None:
+def _session_in(headers: Mapping[str, str]) -> Session | None:
     found = re.search(rf"(?:^|;\s*){SESSION_COOKIE}=(\w+)", headers.get("cookie", ""))
-    return found[1] if found else None
+    return Session(found[1], headers.get("x-csrf-token", "")) if found else None
 
 
 def _refuse_borrowed_trust(knock: Knock) -> None:

@@ -1,8 +1,8 @@
 """Tokens, and the sessions that browsers trade them for. A secret is shown once and never kept."""
 
 import hashlib
-import hmac
 import secrets
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,28 +24,23 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def csrf_token_of(session: str) -> str:
-    return hmac.new(session.encode(), b"csrf", "sha256").hexdigest()
+class Session(NamedTuple):
+    """A browser sends a cookie to every port of the host, whoever listens there. So a session has
+    a second secret, which the page keeps, and neither tells anything of the other."""
+
+    cookie: str
+    csrf_token: str
+
+    @property
+    def digest(self) -> str:
+        return digest_of(f"{self.cookie} {self.csrf_token}")
 
 
 def issue(
-    state: State,
-    user: User,
-    label: str | None,
-    lifetime: float | None = None,
-    session_of: str | None = None,
+    state: State, user: User, label: str | None, lifetime: float | None = None
 ) -> tuple[Token, str]:
-    secret, now = f"dibs_{secrets.token_hex(32)}", state.clock.wall()
-    token = Token(
-        id=state.next_id("session" if session_of else "token"),
-        user_id=user.id,
-        digest=digest_of(secret),
-        created_at=now,
-        label=label,
-        expires_at=lifetime and now + lifetime,
-        session_of=session_of,
-    )
-    return state.directory.tokens.put(token.digest, token), secret
+    secret = f"dibs_{secrets.token_hex(32)}"
+    return _keep(state, user, digest_of(secret), label, lifetime), secret
 
 
 def create(
@@ -91,19 +86,42 @@ def token_for_browser(state: State, caller: User, shown: Token | None) -> Token:
     return shown or next(earlier, None) or create(state, caller, None, _BROWSER_LABEL, None)[0]
 
 
-def open_session(state: State, caller: User, traded: Token | None) -> str:
+def open_session(state: State, caller: User, traded: Token | None) -> Session:
     if traded is None or traded.session_of:
         raise Invalid("a session is traded for a token; send one as Authorization: Bearer")
     tokens = state.directory.tokens
     own = [token for token in tokens.values() if token.session_of and token.user_id == caller.id]
     for old in sorted(own, key=lambda token: -token.id)[_MOST_SESSIONS - 1 :]:
         tokens.remove(old.digest)
-    return issue(state, caller, None, SESSION_SECONDS, traded.digest)[1]
+    session = Session(secrets.token_hex(32), secrets.token_hex(32))
+    _keep(state, caller, session.digest, None, SESSION_SECONDS, traded.digest)
+    return session
 
 
 def close_session(state: State, _: User, session: Token | None) -> None:
     if session and session.session_of and session.digest in state.directory.tokens:
         state.directory.tokens.remove(session.digest)
+
+
+def _keep(
+    state: State,
+    user: User,
+    digest: str,
+    label: str | None,
+    lifetime: float | None,
+    session_of: str | None = None,
+) -> Token:
+    now = state.clock.wall()
+    token = Token(
+        id=state.next_id("session" if session_of else "token"),
+        user_id=user.id,
+        digest=digest,
+        created_at=now,
+        label=label,
+        expires_at=lifetime and now + lifetime,
+        session_of=session_of,
+    )
+    return state.directory.tokens.put(digest, token)
 
 
 def _tokens(state: State) -> list[Token]:

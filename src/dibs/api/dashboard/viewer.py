@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from dibs.api.call import Call, Routes
 from dibs.api.dashboard.common import PREFIX, TAGS
-from dibs.api.v1.people import Me, me_view
+from dibs.api.v1.people import UserView, user_view
 from dibs.control import tokens
 from dibs.control.dashboard import cluster, offers
 from dibs.control.tickets import TICKET_SECONDS
@@ -22,7 +22,8 @@ _HEARTBEAT_SECONDS = 5.0
 class Viewer(Struct, kw_only=True):
     """`routes` are those for leads and admins that their role opens."""
 
-    me: Me
+    me: UserView
+    by_session: bool
     team_mode: bool
     routes: list[str]
     may_submit: bool
@@ -46,7 +47,8 @@ async def viewer(request: Call) -> Viewer:
         for method in handler.http_methods
     ]
     return Viewer(
-        me=me_view(request),
+        me=user_view(request.user),
+        by_session=bool(request.auth.token and request.auth.token.session_of),
         team_mode=request.ask(cluster.is_team),
         routes=routes,
         may_submit=request.ask(offers.may_submit),

@@ -33,10 +33,10 @@ class UserView(Struct, kw_only=True):
     created_at: datetime | None
 
 
-class Me(UserView, kw_only=True):
-    """A session's writes carry `csrf_token` as the header X-CSRF-Token."""
+class SessionOpened(UserView, kw_only=True):
+    """`csrf_token` is shown this once. Every request sends it as X-CSRF-Token, with the cookie."""
 
-    csrf_token: str | None
+    csrf_token: str
 
 
 class UserChanged(UserView, kw_only=True):
@@ -106,15 +106,15 @@ class Done(Struct):
 
 
 @get("/api/v1/me", summary="Who the server takes the caller for", tags=_TAGS)
-async def who_am_i(request: Call) -> Me:
-    return me_view(request)
+async def who_am_i(request: Call) -> UserView:
+    return user_view(request.user)
 
 
 @post(_SESSION, summary="Trade a token for a browser's cookie", tags=_TAGS)
-async def open_session(request: Call) -> Response[Me]:
-    secret = await request.do(tokens.open_session, request.auth.token)
-    me = Me(**structs.asdict(_user(request.user)), csrf_token=tokens.csrf_token_of(secret))
-    return Response(me, cookies=[_cookie(request, secret, tokens.SESSION_SECONDS)])
+async def open_session(request: Call) -> Response[SessionOpened]:
+    session = await request.do(tokens.open_session, request.auth.token)
+    opened = SessionOpened(**structs.asdict(user_view(request.user)), csrf_token=session.csrf_token)
+    return Response(opened, cookies=[_cookie(request, session.cookie, tokens.SESSION_SECONDS)])
 
 
 @delete(_SESSION, summary="End the browser's session", status_code=200, tags=_TAGS)
@@ -125,19 +125,19 @@ async def close_session(request: Call) -> Response[Done]:
 
 @get(_USERS, summary="Every user", tags=_TAGS)
 async def list_users(request: Call) -> Users:
-    return Users([_user(user) for user in request.ask(people.list_users)])
+    return Users([user_view(user) for user in request.ask(people.list_users)])
 
 
 @post(_USERS, summary="Add a user; the first turns team mode on", tags=_TAGS)
 async def add_user(request: Call, data: NewUser) -> UserAdded:
     user, secret, warnings = await request.service.add_user(request.user, data)
-    return UserAdded(**structs.asdict(_user(user)), warnings=warnings, token=secret)
+    return UserAdded(**structs.asdict(user_view(user)), warnings=warnings, token=secret)
 
 
 @patch(_USERS + "/{name:str}", summary="Change, disable or enable a user", tags=_TAGS)
 async def change_user(request: Call, name: FromPath[str], data: UserChange) -> UserChanged:
     user, warnings = await request.do(people.change_user, name, data)
-    return UserChanged(**structs.asdict(_user(user)), warnings=warnings)
+    return UserChanged(**structs.asdict(user_view(user)), warnings=warnings)
 
 
 @get(_TEAMS, summary="Every team", tags=_TAGS)
@@ -178,10 +178,6 @@ async def revoke_token(request: Call, token_id: FromPath[int]) -> TokenView:
     return _token(*await request.do(tokens.revoke, token_id))
 
 
-def me_view(call: Call) -> Me:
-    return Me(**structs.asdict(_user(call.user)), csrf_token=call.auth.csrf_token)
-
-
 def _cookie(call: Call, secret: str, seconds: int) -> Cookie:
     secure = "https" in (call.scope["scheme"], call.headers.get("x-forwarded-proto"))
     return Cookie(
@@ -194,7 +190,7 @@ def _cookie(call: Call, secret: str, seconds: int) -> Cookie:
     )
 
 
-def _user(user: User) -> UserView:
+def user_view(user: User) -> UserView:
     return UserView(
         id=user.id,
         name=user.name,

@@ -1,7 +1,11 @@
 // Requests. Paths are taken from the page's own folder, so a proxy may serve it under a prefix.
 
+import { recall } from "./storage.js";
+
 export const DASHBOARD = "/api/v1/dashboard";
+export const CSRF_TOKEN = "dibs-csrf-token";
 const AWAY = [0, 502, 503, 504];
+const TIME_TO_SAVE = 60000;
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -9,12 +13,6 @@ export class Refusal extends Error {
     this.status = status;
     this.away = AWAY.includes(status);
   }
-}
-
-let csrfToken = null;
-
-export function useCsrfToken(token) {
-  csrfToken = token;
 }
 
 /** Empty values are left out, and a list repeats its name. */
@@ -25,15 +23,15 @@ export function withQuery(path, query = {}) {
 }
 
 export const segment = encodeURIComponent;
-export const address = (path) => `.${path}`;
 
 export async function request(path, { method = "GET", body, headers = {}, signal } = {}) {
-  if (method !== "GET") {
-    headers = { "content-type": "application/json", ...(csrfToken && { "x-csrf-token": csrfToken }), ...headers };
-  }
+  // Read each time, since signing in on another tab replaces it along with the cookie.
+  const csrfToken = recall(CSRF_TOKEN);
+  if (csrfToken) headers = { "x-csrf-token": csrfToken, ...headers };
+  if (method !== "GET") headers = { "content-type": "application/json", ...headers };
   let reply;
   try {
-    reply = await fetch(address(path), { method, headers, signal, body: body && JSON.stringify(body) });
+    reply = await fetch(`.${path}`, { method, headers, signal, body: body && JSON.stringify(body) });
   } catch {
     throw new Refusal(0, "the server cannot be reached");
   }
@@ -49,6 +47,15 @@ export async function call(method, path, body, headers) {
 
 export const get = (path) => call("GET", path);
 export const post = (path, body, headers) => call("POST", path, body, headers);
+
+/** A plain link would not do, since it cannot send the session's header. */
+export async function download(path, name) {
+  const reply = await request(path);
+  const file = await reply.blob().catch(() => Promise.reject(new Refusal(0, "the download was cut off")));
+  const href = URL.createObjectURL(file);
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), TIME_TO_SAVE);
+}
 
 export async function* chunksOf(reply) {
   const reader = reply.body.getReader();

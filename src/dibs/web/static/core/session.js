@@ -1,13 +1,11 @@
 // Who is looking, and what the server says that they may do.
 
-import { DASHBOARD, call, get, post, useCsrfToken } from "./api.js";
+import { CSRF_TOKEN, DASHBOARD, call, get, post } from "./api.js";
+import { forget, keep } from "./storage.js";
 
 export const viewer = {};
 
-export function know(latest) {
-  Object.assign(viewer, latest);
-  useCsrfToken(latest.me.csrf_token);
-}
+export const know = (latest) => Object.assign(viewer, latest);
 
 /** Whether their role opens a route, such as "POST /api/v1/users". */
 export const may = (route) => viewer.routes.includes(route);
@@ -15,17 +13,23 @@ export const may = (route) => viewer.routes.includes(route);
 /** Gives `signed_in` and, if not, `why`. */
 export const knock = () => get("/signed-in");
 
-/** Trades a token or a ticket for a cookie that no script can read. Neither is kept. */
+/** Trades a token or a ticket, which is not kept, for a cookie and the secret that must go with it. */
 export async function signIn(secret) {
   if (!/^[!-~]+$/.test(secret)) throw new Error("a token is one word, which begins with dibs_");
   const me = await post("/api/v1/session", undefined, { authorization: `Bearer ${secret}` });
-  useCsrfToken(me.csrf_token);
+  keep(CSRF_TOKEN, me.csrf_token);
+  if (!(await get(`${DASHBOARD}/viewer`).catch(unlessSignedOut))?.by_session)
+    throw new Error("this browser did not keep the session; allow cookies and site data for this address");
   return me;
 }
 
-export const signOut = () => call("DELETE", "/api/v1/session");
+function unlessSignedOut(error) {
+  if (error.status !== 401) throw error;
+}
+
+export const signOut = () => call("DELETE", "/api/v1/session").then(() => forget(CSRF_TOKEN));
 
 /** Before a change after which the server will no longer know its owner by their Unix account. */
 export async function keepAccess() {
-  if (!viewer.me.csrf_token) await signIn((await post(`${DASHBOARD}/tickets`)).ticket);
+  if (!viewer.by_session) await signIn((await post(`${DASHBOARD}/tickets`)).ticket);
 }

@@ -1,9 +1,11 @@
-import { DASHBOARD, address, segment, withQuery } from "../core/api.js";
+import { DASHBOARD, download, segment, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { ago, capital, commandLine, dollars, duration, moment, secondsSince, size } from "../core/format.js";
 import { go, link, linkWith } from "../core/route.js";
+import { redraw } from "../core/screen.js";
 import {
   badge,
+  button,
   card,
   colour,
   empty,
@@ -20,9 +22,12 @@ import { isIdle } from "../parts/gpu-map.js";
 import { actionButtons } from "../parts/job-actions.js";
 import { forecast, gpusAsked, idLink, placeOf, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
 import { log } from "../parts/log.js";
+import { toast } from "../parts/toast.js";
 
 const TONES = { completed: "completed", cancelled: "cancelled", evicted: "blocked", lost: "blocked" };
 const EVENT_TONES = { ...TONES, started: "running", failed: "failed", blocked: "blocked" };
+
+const downloading = new Set();
 
 export const title = ({ page }) => titleOf(page.job);
 
@@ -60,6 +65,21 @@ function picker(name, values, current) {
   return values.length > 1 && h("select", { "aria-label": capital(name), value: String(current), onchange }, options);
 }
 
+function downloadButton(jobId, attempt, rank) {
+  const name = `${jobId}.${attempt}${rank ? `.rank${rank}` : ""}.log`;
+  async function save() {
+    if (downloading.has(name)) return;
+    downloading.add(name);
+    redraw();
+    await download(withQuery(`/api/v1/jobs/${jobId}/logs`, { attempt, rank }), name).catch((error) =>
+      toast(error.message, { failed: true }),
+    );
+    downloading.delete(name);
+    redraw();
+  }
+  return button(downloading.has(name) ? "Downloading…" : "Download", save);
+}
+
 function output(job, attempt, query) {
   if (!attempt)
     return card(
@@ -69,7 +89,6 @@ function output(job, attempt, query) {
     );
   const ranks = attempt.replicas.map((replica) => replica.rank);
   const rank = ranks.find((each) => String(each) === query.rank) ?? 0;
-  const href = address(withQuery(`/api/v1/jobs/${job.job_id}/logs`, { attempt: attempt.number, rank }));
   const tools = [
     picker(
       "attempt",
@@ -77,7 +96,7 @@ function output(job, attempt, query) {
       attempt.number,
     ),
     picker("rank", ranks, rank),
-    h("a.button", { href, download: `${job.job_id}.${attempt.number}.log` }, "Download"),
+    downloadButton(job.job_id, attempt.number, rank),
   ];
   return card("Output", tools, log(job.job_id, attempt.number, rank, attempt.outcome != null));
 }

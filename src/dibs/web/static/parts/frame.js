@@ -3,22 +3,14 @@
 import { h } from "../core/dom.js";
 import { redraw } from "../core/screen.js";
 import { may, signOut, viewer } from "../core/session.js";
+import { keep, recall } from "../core/storage.js";
 import { button } from "./basics.js";
 import { toast } from "./toast.js";
 
 const THEME = "dibs-theme";
 const html = document.documentElement;
 
-// A browser that is told to keep no data refuses even to be asked for it.
-function stored(use) {
-  try {
-    return use(localStorage);
-  } catch {
-    return null;
-  }
-}
-
-html.dataset.theme = stored((storage) => storage.getItem(THEME)) ?? "";
+html.dataset.theme = recall(THEME) ?? "";
 const systemIsDark = () => matchMedia("(prefers-color-scheme: dark)").matches;
 const isDark = () => (html.dataset.theme ? html.dataset.theme === "dark" : systemIsDark());
 
@@ -26,7 +18,7 @@ const isDark = () => (html.dataset.theme ? html.dataset.theme === "dark" : syste
 function switchTheme() {
   const dark = !isDark();
   html.dataset.theme = dark === systemIsDark() ? "" : dark ? "dark" : "light";
-  stored((storage) => storage.setItem(THEME, html.dataset.theme));
+  keep(THEME, html.dataset.theme);
   redraw();
 }
 
@@ -71,7 +63,7 @@ export function frame({ route, content, away, busy }) {
       h(
         "div.tools",
         h("span.who", me.name, h("span.muted", ` ${me.role}`)),
-        me.csrf_token && button("Sign out", leave, { kind: "plain" }),
+        viewer.by_session && button("Sign out", leave, { kind: "plain" }),
         button(h("span.half-moon"), switchTheme, {
           kind: "plain",
           "aria-label": `Use the ${isDark() ? "light" : "dark"} theme`,

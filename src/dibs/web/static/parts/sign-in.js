@@ -1,7 +1,7 @@
 import { h } from "../core/dom.js";
 import { capital } from "../core/format.js";
 import { redraw } from "../core/screen.js";
-import { knock, signIn } from "../core/session.js";
+import { signIn } from "../core/session.js";
 import { field, valuesOf } from "./dialog.js";
 import { brand } from "./frame.js";
 
@@ -12,8 +12,6 @@ export function signInPage(why, onSignedIn) {
     event.preventDefault();
     try {
       await signIn(valuesOf(event.target).token ?? "");
-      if (!(await knock()).signed_in)
-        throw new Error("this browser did not keep the session; allow cookies for this address");
       onSignedIn();
     } catch (error) {
       problem = error.message;
