@@ -15,6 +15,7 @@ from tests.support.fake_nvml import FakeNvml, card
 from tests.support.lab import eventually
 from tests.support.pages import audit, press, row, send_form, shows
 from tests.support.team import team_lab
+from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only  # test_dashboard_routes.py has the queries
 
@@ -254,6 +255,12 @@ def test_an_admin_runs_the_lab_from_its_forms(lab, new_tab):
     send_form(tab.go("admin/users"), "Edit temp", "Save", team="new")
     send_form(tab.go("admin/budgets"), "Set a budget", "Set", name="new", limit="2.5")
     expect(row(page, "new")).to_contain_text("2.5 GPU-hours left")
+    press(row(page, "new"), "Edit")
+    page.get_by_label("Each").select_option("week")
+    press(page, "Set")
+    shows(page, "2.5 GPU-hours a week")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert [each["per"] for each in lab.get("/api/v1/budgets")["budgets"]] == ["week"]
 
     tab.go("queues")
     press(page, "New queue")
@@ -267,6 +274,25 @@ def test_an_admin_runs_the_lab_from_its_forms(lab, new_tab):
     press(page, "Use the dark theme")
     page.reload()
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+
+def test_a_node_that_is_drained_of_some_jobs_says_why_and_can_be_resumed(lab, new_tab):
+    worker, page = join(lab, "flaky", gpus=None), new_tab(lab.admin).go("admin/nodes")
+    lab.wait(busy := lab.gated("never", target="worker"), "running")
+    for _ in range(3):
+        lab.wait(lab.submit("true", cwd="/not/mounted", target="worker"))
+    expect(row(page, "flaky")).to_contain_text(re.compile("Busy.*could not start.*still takes"))
+    press(page, "Resume flaky")
+    expect(row(page, "flaky")).not_to_contain_text("could not start")
+    lab.cancel(busy)
+    lab.wait(busy)
+    worker.agent.terminate()
+    worker.agent.wait()
+    expect(row(page, "flaky").locator("[data-label=Status]")).to_have_text("Offline")
+    expect(page.get_by_role("button", name="Resume flaky")).to_have_count(0)
+    send_form(page, "Drain flaky", "Drain", reason="dusty")
+    expect(row(page, "flaky")).to_contain_text("dusty")
+    send_form(page, "Remove flaky", "Yes, remove")
 
 
 def test_markup_and_escape_sequences_show_as_text(lab, new_tab):

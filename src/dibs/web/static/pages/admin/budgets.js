@@ -21,8 +21,11 @@ function setBudget(budget = {}) {
     field("per", "Each", { options: ["month", "week", "day"], value: budget.per }),
     field("action", "Past it", { options: ACTIONS, value: budget.action }),
   );
-  const send = ({ scope, name, limit, unit, ...rest }) =>
-    post(BUDGETS, { [scope]: name, [unit]: Number(limit), ...rest });
+  async function send({ scope, name, limit, unit, ...rest }) {
+    const saved = await post(BUDGETS, { [scope]: name, [unit]: Number(limit), ...rest });
+    // With another holder, unit or period it is a new budget, and the old one would go on binding.
+    if (budget.id && saved.id !== budget.id) await call("DELETE", `${BUDGETS}/${budget.id}`);
+  }
   ask({ title: "Set a budget", body, action: "Set", send, done: "Set the budget" });
 }
 

@@ -1,6 +1,6 @@
 import { call, post, withQuery } from "../../core/api.js";
 import { h } from "../../core/dom.js";
-import { ago, number } from "../../core/format.js";
+import { ago, capital, number } from "../../core/format.js";
 import { may } from "../../core/session.js";
 import { button, card, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
@@ -24,7 +24,7 @@ function addWorker() {
   ask({ title: "Add a worker", body, action: "Add", send: (values) => post(WORKERS, values).then(showCommand) });
 }
 
-function actions({ name, worker_id: id, status, closed }) {
+function actions({ name, worker_id: id, status, closed, drain_reason: drained }) {
   const path = `${WORKERS}/${id}`;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
   const drain = () =>
@@ -48,18 +48,23 @@ function actions({ name, worker_id: id, status, closed }) {
       () => call("DELETE", path),
       `Removed ${name}`,
     );
-  // One that is away may have been drained before it left, or may not.
-  const drained = status === "draining" || (status === "offline" && closed);
+  // Failed launches may drain it of only some jobs, and then it can still be drained of the rest.
+  const shut = status === "draining" && closed;
   return (
     id &&
     h(
       "div.tools",
       drained && act("Resume", resume),
-      status !== "draining" && act("Drain", drain),
+      !shut && act("Drain", drain),
       act("New token", rotate),
       act("Remove", remove),
     )
   );
+}
+
+/** What its status does not already say. One that is away, or only partly drained, has a reason too. */
+function reasons({ status, closed, drain_reason: drained }) {
+  return [...new Set([closed, drained && `draining: ${drained}`])].filter((text) => text && text !== status);
 }
 
 export function view({ listing: { nodes } }) {
@@ -71,7 +76,7 @@ export function view({ listing: { nodes } }) {
   const labels = (node) => Object.entries(node.labels).map(([name, value]) => h("span.value", `${name}=${value}`));
   const columns = [
     ["Node", (node) => [h("span.title", node.name), h("div.sub", h("span", PLACES[node.place]), labels(node))], "lead"],
-    ["Status", (node) => [nodeBadge(node), node.closed && h("div.sub", node.closed)]],
+    ["Status", (node) => [nodeBadge(node), reasons(node).map((text) => h("div.sub", capital(text)))]],
     ["GPUs", gpus],
     ["Jobs", (node) => number(node.running_jobs), "number"],
     ["Last heard", (node) => node.last_heartbeat && ago(node.last_heartbeat), "tight"],
