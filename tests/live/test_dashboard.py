@@ -1,20 +1,17 @@
 """The dashboard in real Chromium. Every test also fails on a console error or a foreign request."""
 
 import re
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from threading import Thread
+import signal
 
 import httpx
 import pytest
 from playwright.sync_api import expect
 
-from dibs.node.keeper.gpu_locks import lock_path
-from tests.support.browser import PAGES, Tab, chromium, find_chromium
-from tests.support.fake_nvml import FakeNvml, card
+from tests.support.browser import PAGES, Tab, chromium, find_chromium, visit_another_port
 from tests.support.lab import eventually
 from tests.support.pages import audit, press, row, send_form, shows
-from tests.support.team import team_lab
+from tests.support.screens import SCREEN_OF, SCREENS
+from tests.support.showroom import small_lab
 from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only  # test_dashboard_routes.py has the queries
@@ -32,14 +29,8 @@ def browser(needs):
 
 @pytest.fixture(scope="module")
 def lab(new_shared_database):
-    cards = [card(bus=bus, busy=90) for bus in range(2)]
-    with team_lab(new_shared_database()) as lab:
-        (nvml := FakeNvml(lab.folder / "nvml.json")).set(*cards)
-        lab.start(gpus=None, program=nvml.program, env={"FAKE_NVML_SECONDS": 1})
-        lab.admin, lab.ada = lab.add_user("root-2", "admin"), lab.add_user("ada", team="vision")
+    with small_lab(new_shared_database()) as lab:
         yield lab
-    for each in cards:
-        Path(lock_path(each["uuid"])).unlink(missing_ok=True)
 
 
 @pytest.fixture
@@ -59,9 +50,7 @@ def new_tab(browser, lab):
         lab.cancel(job["job_id"])
         lab.wait(job["job_id"])
     for tab in tabs:
-        assert tab.complaints == []
-        assert [url for url in tab.requests if not url.startswith(f"{tab.url}/")] == []
-        assert not [url for url in tab.requests if "dibs_" in url or "ticket=" in url]
+        tab.check()
 
 
 def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
@@ -78,9 +67,8 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     assert page.evaluate(readable) == ["", ["dibs-csrf-token"], 0]
 
     page.keyboard.press("n")
-    page.get_by_label("Command").fill(
-        "echo one; until [ -e more ]; do sleep 0.02; done; echo two; sleep 600"
-    )
+    script = "echo one; until [ -e more ]; do sleep 0.02; done; echo two; sleep 600"
+    page.get_by_label("Command").fill(script)
     page.get_by_label("Directory").fill(str(lab.work))
     page.get_by_label("GPUs").fill("3")
     press(page, "Submit")
@@ -116,19 +104,8 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
 
 
 def test_what_a_page_on_another_port_is_sent_does_not_sign_it_in(lab, new_tab):
-    tab, sent = new_tab(lab.ada), {}
-
-    class Neighbour(BaseHTTPRequestHandler):
-        def do_GET(self):
-            sent.update(self.headers)
-            self.send_response(200)
-            self.send_header("content-type", "text/html")
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as server:
-        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        (other := tab.context.new_page()).goto(f"http://127.0.0.1:{server.server_port}/")
-        server.shutdown()
+    other = new_tab(lab.ada).context.new_page()
+    sent = visit_another_port(other)
     assert other.evaluate("localStorage.length") == 0
     assert "dibs_session=" in sent["Cookie"]
     lab.holding(None).call("GET", "/api/v1/me", headers={"Cookie": sent["Cookie"]}, expect=401)
@@ -157,11 +134,8 @@ def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):
 
 
 def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
-    jobs = [
-        lab.ada.submit("true", target="worker", name=name) for name in ("red-1", "red-2", "blue")
-    ]
-    tab = new_tab(lab.admin)
-    page = tab.go("jobs?status=pending")
+    jobs = [lab.ada.submit("true", target="worker", name=n) for n in ("red-1", "red-2", "blue")]
+    page = (tab := new_tab(lab.admin)).go("jobs?status=pending")
     page.keyboard.press("/")
     page.keyboard.type("red")
     expect(page.locator("tbody tr")).to_have_count(2)
@@ -191,6 +165,30 @@ def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
     page.get_by_label("Time limit").fill("90m")
     press(page, "Save")
     shows(page, "Time limit1h 30m")
+
+
+def test_a_double_click_acts_once_and_the_keyboard_keeps_its_place(lab, new_tab):
+    lab.ada.cancel(job := lab.ada.submit("true", target="worker", name="twice"))
+    page = (tab := new_tab(lab.ada)).go(f"jobs/{job}")
+    page.get_by_role("button", name="Retry twice").dblclick()
+    page.get_by_role("link", name="Open").click()
+    page.get_by_role("button", name="Hold twice").press("Enter")
+    expect(page.get_by_role("button", name="Release twice")).to_be_focused()
+    assert len([url for url in tab.requests if url.endswith("/retry")]) == 1
+    shows(page, "dibs release ")
+    page.keyboard.press("/")
+    expect(page.get_by_role("searchbox")).to_be_focused()
+
+
+def test_a_server_that_hangs_is_missed_too(lab, new_tab):
+    (tab := new_tab()).page.clock.install()
+    banner = tab.sign_in(lab.ada.token).get_by_text("The server is away")
+    lab.server.send_signal(signal.SIGSTOP)
+    try:
+        eventually(lambda: tab.page.clock.fast_forward(15_000) or banner.count(), "the banner")
+    finally:
+        lab.server.send_signal(signal.SIGCONT)
+    expect(banner).to_have_count(0)
 
 
 def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
@@ -233,8 +231,7 @@ def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
 
 def test_an_admin_runs_the_lab_from_its_forms(lab, new_tab):
     job = lab.ada.submit("true", name="doubtful", requires_approval=True)
-    tab = new_tab(lab.admin)
-    page = tab.go("admin/approvals")
+    page = (tab := new_tab(lab.admin)).go("admin/approvals")
     send_form(page, "Reject doubtful", "Reject", reason="too big")
     assert "too big" in lab.job(job)["error_message"]
     send_form(page, "Add a rule", "Add", name="dear", threshold="900")
@@ -307,40 +304,18 @@ def test_markup_and_escape_sequences_show_as_text(lab, new_tab):
         shows(page, f"{MARKUP}␛[31m\\u202e")
         assert page.locator("body img, body b").count() == 0
     expect(page.get_by_role("log")).to_have_text(f"{MARKUP}red")
-    expect(page.get_by_role("log").get_by_text("red", exact=True)).to_have_css(
-        "color", "rgb(255, 131, 137)"
-    )
+    red = page.get_by_role("log").get_by_text("red", exact=True)
+    expect(red).to_have_css("color", "rgb(255, 131, 137)")
     # The policy holds even if some code were to try.
     with pytest.raises(Exception, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>bold</b>'")
     tab.forgive("TrustedHTML")
 
 
-SCREENS = {
-    "10%\r50%\r100%\n": ["100%", ""],
-    "a long line\rshort": ["shortg line"],
-    "a long line\r\x1b[Kshort": ["short"],
-    "one\r\ntwo\b\bo!\tx": ["one", "to!     x"],
-    "outer 0\ninner 0\x1b[A\router 1\n\rinner 9": ["outer 1", "inner 9"],
-    "a\nb\nc\x1b[2F\x1b[Jz\x1b[?25l": ["z"],
-    "abc\x1b[2K\x1b[5Gd": ["    d"],
-    "\x1b[38;5;196mred \x1b[38;2;1;2;3m█😀\x1b(B\x1b[m\x07": ["red █😀"],
-    "\x1b]0;a title\x07shown\x1b[99999999B\x1b[99999999A!": ["shown!"],
-    "\x1b]never closed\nnext": ["never closed", "next"],
-}
-
-
 def test_a_log_reads_as_in_a_terminal_however_it_is_cut_up(lab, new_tab):
-    screen_of = """async (chunks) => {
-        const main = document.querySelector("script").src;
-        const { Terminal, runsOf } = await import(new URL("parts/terminal.js", main));
-        const terminal = new Terminal();
-        chunks.forEach((chunk) => terminal.write(chunk));
-        return terminal.lines.map((line) => runsOf(line).map((run) => run.text).join(""));
-    }"""
     page = (tab := new_tab(lab.ada)).page
     for text, screen in SCREENS.items():
-        assert page.evaluate(screen_of, [text]) == page.evaluate(screen_of, list(text)) == screen
+        assert page.evaluate(SCREEN_OF, [text]) == page.evaluate(SCREEN_OF, list(text)) == screen
 
     script = "seq 100000; until [ -e flood ]; do sleep 0.02; done; seq 1000000; sleep 600"
     lab.wait(job := lab.ada.shell(script), "running")

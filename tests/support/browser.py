@@ -3,6 +3,8 @@
 import json
 import shutil
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 from playwright.sync_api import sync_playwright
 
@@ -33,6 +35,24 @@ def chromium():
             browser.close()
 
 
+def visit_another_port(page):
+    """Returns the headers that a blank page on the same host was sent."""
+    sent = {}
+
+    class Blank(BaseHTTPRequestHandler):
+        def do_GET(self):
+            sent.update(self.headers)
+            self.send_response(200)
+            self.send_header("content-type", "text/html")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        page.goto(f"http://127.0.0.1:{server.server_port}/")
+        server.shutdown()
+    return sent
+
+
 class Tab:
     """With cookies of its own."""
 
@@ -52,6 +72,13 @@ class Tab:
     def forgive(self, expected):
         """A browser reports each refused request as an error."""
         self.complaints = [each for each in self.complaints if expected not in each]
+
+    def check(self):
+        """That the page complained of nothing, called nobody else, and put no secret in a URL."""
+        assert self.complaints == [], self.complaints
+        foreign = [url for url in self.requests if not url.startswith(f"{self.url}/")]
+        assert foreign == [], foreign
+        assert not [url for url in self.requests if "dibs_" in url or "ticket=" in url]
 
     def sign_in(self, token):
         self.page.goto(self.url)

@@ -89,6 +89,19 @@ def showroom():
                 Path(lock_path(device["uuid"])).unlink()
 
 
+@contextmanager
+def small_lab(database):
+    """Two faked GPUs that are 90% busy, an `admin`, and a researcher, `ada`."""
+    cards = [card(bus=bus, busy=90) for bus in range(2)]
+    with team_lab(database) as lab:
+        (nvml := FakeNvml(lab.folder / "nvml.json")).set(*cards)
+        lab.start(gpus=None, program=nvml.program, env={"FAKE_NVML_SECONDS": 1})
+        lab.admin, lab.ada = lab.add_user("root-2", "admin"), lab.add_user("ada", team="vision")
+        yield lab
+    for each in cards:
+        Path(lock_path(each["uuid"])).unlink(missing_ok=True)
+
+
 def _end_jobs(lab):
     """They work outside the lab's folder, where closing it would not find them."""
     for process in psutil.process_iter():

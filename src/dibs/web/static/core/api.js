@@ -5,6 +5,7 @@ import { recall } from "./storage.js";
 export const DASHBOARD = "/api/v1/dashboard";
 export const CSRF_TOKEN = "dibs-csrf-token";
 const AWAY = [0, 502, 503, 504];
+const TIME_TO_READ = 30000; // else a reply that never comes would keep its page from ever asking again
 const TIME_TO_SAVE = 60000;
 
 export class Refusal extends Error {
@@ -41,7 +42,8 @@ export async function request(path, { method = "GET", body, headers = {}, signal
 }
 
 export async function call(method, path, body, headers) {
-  const reply = await request(path, { method, body, headers });
+  const signal = method === "GET" ? AbortSignal.timeout(TIME_TO_READ) : null;
+  const reply = await request(path, { method, body, headers, signal });
   return reply.json().catch(() => Promise.reject(new Refusal(0, "the server's answer was cut off")));
 }
 

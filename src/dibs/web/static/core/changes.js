@@ -17,7 +17,7 @@ export async function followChanges({ onChange, onAway, stillWelcome }) {
   for (;;) {
     await untilVisible();
     const began = performance.now();
-    await listen(onChange).catch(() => {});
+    await listen(onChange, onAway).catch(() => {});
     try {
       if (!(await stillWelcome())) return;
     } catch {
@@ -27,16 +27,21 @@ export async function followChanges({ onChange, onAway, stillWelcome }) {
   }
 }
 
-async function listen(onChange) {
+async function listen(onChange, onAway) {
   const ending = new AbortController();
   const { signal } = ending;
   const end = () => ending.abort();
   document.addEventListener("visibilitychange", end, { signal });
-  let watchdog = setTimeout(end, SILENCE);
+  // A server that hangs, or a tunnel that has died, refuses nothing: it only falls silent.
+  const giveUp = () => {
+    onAway();
+    end();
+  };
+  let watchdog = setTimeout(giveUp, SILENCE);
   try {
     for await (const chunk of chunksOf(await request(`${DASHBOARD}/changes`, { signal }))) {
       clearTimeout(watchdog);
-      watchdog = setTimeout(end, SILENCE);
+      watchdog = setTimeout(giveUp, SILENCE);
       const time = /data: ([\d.]+)\n\n$/.exec(new TextDecoder().decode(chunk));
       if (time) setServerTime(Number(time[1]));
       onChange();

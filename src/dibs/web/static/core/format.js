@@ -21,9 +21,9 @@ export const clock = (time) => CLOCK.format(new Date(time));
 export const day = (time) => DAY.format(new Date(time));
 export const timeZone = () => CLOCK.resolvedOptions().timeZone;
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-// Not an id or a setting's name, which would no longer be what it is.
+// Not an id, a setting's name or a command, which would no longer be what it is.
 export const capital = (text) =>
-  text.replace(/^(?![a-f]{8}\b)[a-z](?=[a-z']*([ :;,]|$))/, (letter) => letter.toUpperCase());
+  text.replace(/^(?![a-f]{8}\b|dibs |kubectl )[a-z](?=[a-z']*([ :;,]|$))/, (letter) => letter.toUpperCase());
 export const ago = (time) => (secondsSince(time) < 5 ? "just now" : `${duration(secondsSince(time), 1)} ago`);
 
 export function moment(time) {

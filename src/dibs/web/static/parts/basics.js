@@ -11,7 +11,11 @@ export const colour = (index) => (index < 0 ? "var(--faint)" : `var(--colour-${i
 export const queueColour = (name) => colour(viewer.queues.indexOf(name));
 export const percent = (part, whole) => `${whole ? Math.min(100, Math.max(0, (part / whole) * 100)).toFixed(2) : 0}%`;
 
-export function button(label, onclick, { kind, ...props } = {}) {
+/** The second half of a double click would act again, or on the row that has moved up meanwhile. */
+export const isSecondClick = (event) => event.detail > 1;
+
+export function button(label, act, { kind, ...props } = {}) {
+  const onclick = (event) => void (isSecondClick(event) || act(event));
   return h("button", { type: "button", class: kind, onclick, ...props }, label);
 }
 

@@ -2,7 +2,7 @@
 
 import { h, render } from "../core/dom.js";
 import { capital } from "../core/format.js";
-import { button } from "./basics.js";
+import { button, isSecondClick } from "./basics.js";
 import { toast } from "./toast.js";
 
 /** `options` makes it a choice, `lines` a text area, and `type: "checkbox"` a switch. */
@@ -70,11 +70,12 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
       run(submit);
     };
     const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && onsubmit(event);
+    const onclick = (event) => void (isSecondClick(event) && event.preventDefault());
     const footer = h(
       "footer",
       button(submit ? dismiss : "Done", () => element.close()),
       other && button(other.label, () => run(other.run)),
-      submit && h("button", { class: danger ? "danger" : "primary" }, action),
+      submit && h("button", { class: danger ? "danger" : "primary", onclick }, action),
     );
     const result = h("div.outcome", { "aria-live": "polite" }, outcome);
     const props = { onsubmit, onkeydown: submit && ((event) => void onkeydown(event)), "aria-busy": busy };

@@ -1,6 +1,7 @@
 // What surrounds every page.
 
 import { h } from "../core/dom.js";
+import { currentRoute, go } from "../core/route.js";
 import { redraw } from "../core/screen.js";
 import { may, signOut, viewer } from "../core/session.js";
 import { keep, recall } from "../core/storage.js";
@@ -79,12 +80,22 @@ export function frame({ route, content, away, busy }) {
   ];
 }
 
+function goToSearch() {
+  const search = () => document.querySelector("input[type=search]");
+  if (search()) return search().focus();
+  const watcher = new MutationObserver(() => {
+    if (search() || currentRoute().path !== "/jobs") watcher.disconnect();
+    search()?.focus();
+  });
+  go("#/jobs");
+  watcher.observe(document.body, { childList: true, subtree: true });
+}
+
 export function watchKeys() {
   document.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey || !viewer.me) return;
     if (event.target.closest("input:not([type=checkbox]), textarea, select, dialog")) return;
-    const search = document.querySelector("input[type=search]");
-    if (event.key === "/" && search) search.focus();
+    if (event.key === "/") goToSearch();
     else if (event.key === "n" && viewer.may_submit) openSubmitForm();
     else return;
     event.preventDefault();

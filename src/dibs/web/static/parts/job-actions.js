@@ -139,7 +139,8 @@ export function actionButtons(row, only = Object.keys(ACTIONS)) {
     .filter((name) => row.actions.includes(name))
     .map((name) => {
       const label = row.group && name === "retry" ? "Retry failures" : ACTIONS[name].label;
-      return button(label, () => ACTIONS[name].run([row]), { key: name, "aria-label": `${label} ${nameOf(row)}` });
+      const key = name === "release" ? "hold" : name; // one button, which keeps the keyboard's focus
+      return button(label, () => ACTIONS[name].run([row]), { key, "aria-label": `${label} ${nameOf(row)}` });
     });
 }
 
