@@ -152,7 +152,7 @@ def test_a_sweep_is_waited_for_followed_and_its_failures_retried(client, shared)
     assert first[3].values == {"lr": "a 'b", "index": "5"}
 
     for _ in range(2):
-        scan.retry(only_failed=True, env={"MENDED": "1"}, idempotency_key="once")
+        scan.retry(failed=True, env={"MENDED": "1"}, idempotency_key="once")
     now = client.group("scan").wait(check=True).jobs()
     assert (len(now), set(now) & set(first)) == (4, set(first[:2]))
     with pytest.raises(dibs.WrongState):
@@ -178,7 +178,7 @@ def test_a_group_that_waits_for_its_hour_times_out_and_is_cancelled(client, shar
         handle.cancel()
     assert (group.status, later.wait().status) == ("cancelled", "cancelled")
     with pytest.raises(dibs.WrongState):
-        group.retry(only_failed=True)
+        group.retry(failed=True)
 
 
 @pytest.mark.parametrize(

@@ -31,14 +31,14 @@ class Group(Handle):
     def retry(
         self,
         *,
-        only_failed: bool = False,
+        failed: bool = False,
         max_parallel: int | None = None,
         snapshot: bool = False,
         idempotency_key: str | None = None,
         **options: Unpack[SubmitOptions],
     ) -> Self:
         """Submits its failed and cancelled jobs again, with these options changed."""
-        body, which = stated(options) | width(max_parallel), {"failed": bool(only_failed)}
+        body, which = stated(options) | width(max_parallel), {"failed": bool(failed)}
         send_retry(self._connection, dict(self._view()), body, snapshot, idempotency_key, which)
         return self
 
