@@ -97,9 +97,10 @@ def test_the_environment_is_never_shown_and_is_erased_with_the_job(lab):
     lab.wait(job_id)
     shown = lab.server_output + lab.dibs("show", job_id).stdout
     for path in lab.get("/api/v1/openapi.json")["paths"]:
-        shown += lab.http.get(
-            path.format_map(defaultdict(lambda: 1, job=job_id, job_id=job_id))
-        ).text
+        url = path.format_map(defaultdict(lambda: 1, job=job_id, job_id=job_id))
+        with lab.http.stream("GET", url) as reply:
+            endless = path.endswith("/changes")
+            shown += next(reply.iter_text()) if endless else "".join(reply.iter_text())
     for env in ({f"A={secret}": "1"}, {"A": f"{secret}\0"}, {"A": [secret]}, [secret], secret):
         shown += lab.http.post("/api/queue/submit", json={"command": ["true"], "env": env}).text
     assert job_id in shown
