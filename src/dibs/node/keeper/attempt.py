@@ -105,6 +105,7 @@ class Attempt:
             try:
                 return subprocess.Popen(
                     order["command"],
+                    executable=None if account else _on_path(order["command"][0], order["env"]),
                     cwd=order["cwd"],
                     env=account.plain_env | order["env"] if account else order["env"],
                     stdout=log,
@@ -195,6 +196,16 @@ class Attempt:
         """Progress helps whoever cleans up if this keeper dies, but the job does not need it."""
         with suppress(OSError):
             self._record.write_state(self._state)
+
+
+def _on_path(program: str, env: dict[str, str]) -> str | None:
+    """Popen's own search is several times slower. None leaves an odd case to it."""
+    for folder in env.get("PATH", "").split(":") if "/" not in program else ():
+        if not folder.startswith("/"):
+            return None
+        if os.access(path := f"{folder}/{program}", os.X_OK):
+            return path if os.path.isfile(path) else None
+    return None
 
 
 def _explain(error: OSError, program: str, cwd: str) -> _CannotStart:
