@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,7 +40,9 @@ class Contender:
     """Its fastest way in is its command line, unless it overrides `submit_all`."""
 
     name = ""
-    has_cli, has_api = True, False
+    # Each has a method in place of one or both of these.
+    submit_by_cli: Callable[..., None] | None = None
+    submit_by_api: Callable[..., None] | None = None
     slowness = 1  # a slow one gets this many times fewer jobs
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
@@ -49,14 +52,9 @@ class Contender:
     def start(self) -> None:
         pass
 
-    def submit_by_cli(self, command: Command) -> None:
-        raise NotImplementedError
-
-    def submit_by_api(self, command: Command) -> None:
-        raise NotImplementedError
-
     def submit_all(self, command: Command, count: int, then: Command) -> None:
         """`then` comes last."""
+        assert self.submit_by_cli is not None
         for each in [*[command] * count, then]:
             self.submit_by_cli(each)
 
@@ -85,7 +83,7 @@ class Contender:
 
 
 class Dibs(Contender):
-    name, has_api = "dibs", True
+    name = "dibs"
     server: Server
 
     def start(self) -> None:
@@ -109,7 +107,7 @@ class Dibs(Contender):
 class Xargs(Contender):
     """No queue at all: the floor."""
 
-    name, has_cli = "xargs -P", False
+    name = "xargs -P"
 
     def submit_all(self, command: Command, count: int, then: Command) -> None:
         self.feed([*[command] * count, then], slots=2)
@@ -165,7 +163,7 @@ class Pueue(Contender):
 class HyperQueue(Contender):
     """Through its Python API, which has no journal, in a process of its own."""
 
-    name, has_cli, has_api = "HyperQueue", False, True
+    name = "HyperQueue"
 
     def start(self) -> None:
         self.host = subprocess.Popen(

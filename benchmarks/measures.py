@@ -38,7 +38,8 @@ def hold_both_slots(contender: Contender) -> list[Callable[[], object]]:
     """Returns what frees each."""
     started = Stamps(contender)
     gates = [Path(f"{started.path}.{slot}") for slot in range(2)]
-    submit = contender.submit_by_api if contender.has_api else contender.submit_by_cli
+    submit = contender.submit_by_api or contender.submit_by_cli
+    assert submit is not None
     for gate in gates:
         os.mkfifo(gate)
         submit(["bash", "-c", f"{started.command[-1]}; read <{gate}; true"])
@@ -69,11 +70,11 @@ def rate(contender: Contender) -> float:
 
 
 def start_by_api(contender: Contender) -> float | None:
-    return _start(contender, contender.submit_by_api) if contender.has_api else None
+    return _start(contender, contender.submit_by_api) if contender.submit_by_api else None
 
 
 def start_by_cli(contender: Contender) -> float | None:
-    return _start(contender, contender.submit_by_cli) if contender.has_cli else None
+    return _start(contender, contender.submit_by_cli) if contender.submit_by_cli else None
 
 
 def _start(contender: Contender, submit: Callable[[Command], None]) -> float:
