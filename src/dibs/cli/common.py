@@ -1,6 +1,5 @@
 """What the commands share: the connection, a few options, and argument types."""
 
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from dibs.client.connection import Connection, percent_encode
 from dibs.client.endpoint import find_endpoints
 from dibs.model.errors import DibsError, Invalid
 from dibs.model.states import Status
-from dibs.model.text import bytes_to_wire, printable, quote
+from dibs.model.text import os_to_wire, printable, quote
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,18 +25,13 @@ def connect(may_start: bool = True) -> Connection:
     return Connection(find_endpoints(), say, may_start, patient=may_start)
 
 
-def wire(text: str) -> str:
-    """An argument or a variable, exactly as the operating system gave it."""
-    return bytes_to_wire(os.fsencode(text))
-
-
 def read_input(path: str) -> tuple[str, str]:
     """The text of a file or, for `-`, of standard input; and what to call it."""
     from dibs.configs import STANDARD_INPUT, read_text
     from dibs.model.limits import MAX_BATCH_BYTES
 
     path = STANDARD_INPUT if path == "-" else path
-    return read_text(path, MAX_BATCH_BYTES), wire(path)
+    return read_text(path, MAX_BATCH_BYTES), os_to_wire(path)
 
 
 def format_option(*short: str) -> Callable[[F], F]:
@@ -108,7 +102,7 @@ class _Text(click.ParamType[str]):
     name = "text"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        return wire(value)
+        return os_to_wire(value)
 
 
 class _JobReference(_Text):

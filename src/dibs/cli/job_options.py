@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, JOB, QUANTITY, SIZE, TEXT, F, or_none, wire
+from dibs.cli.common import DURATION, JOB, QUANTITY, SIZE, TEXT, F, or_none
 from dibs.cli.output import say
 from dibs.client.connection import Connection
 from dibs.model.errors import Invalid
-from dibs.model.text import quote
+from dibs.model.text import os_to_wire, quote
 
 
 def _matching(pattern: str, wanted: str) -> Any:
@@ -189,12 +189,12 @@ def keeping_options(wanted: Callable[[str], bool]) -> Callable[[click.Command], 
 def stated_options(options: dict[str, Any], check_cwd: bool) -> dict[str, Any]:
     stated = {k: value for k, value in options.items() if value is not None and value is not False}
     if "cwd" in stated and in_image(stated):
-        stated["cwd"] = wire(stated["cwd"])
+        stated["cwd"] = os_to_wire(stated["cwd"])
     elif "cwd" in stated:
         cwd = os.path.abspath(os.path.expanduser(stated["cwd"]))
         if check_cwd and not os.path.isdir(cwd):
             raise Invalid(f"--cwd: {quote(cwd)} is not a directory")
-        stated["cwd"] = wire(cwd)
+        stated["cwd"] = os_to_wire(cwd)
     for name in {"at", "window"} & stated.keys():
         if not stated[name]:
             raise click.UsageError(f"--{name} is empty")
@@ -229,7 +229,9 @@ def surroundings() -> dict[str, Any]:
     os.umask(umask)
     # Names with an = in them exist, though no program can set one.
     env = {
-        wire(name): wire(value) for name, value in os.environ.items() if name and "=" not in name
+        os_to_wire(name): os_to_wire(value)
+        for name, value in os.environ.items()
+        if name and "=" not in name
     }
     return {"inherited_env": env, "umask": umask}
 

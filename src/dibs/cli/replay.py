@@ -8,10 +8,10 @@ from typing import Any, TextIO
 
 import click
 
-from dibs.cli.common import DURATION, connect, format_option, read_input, wire
+from dibs.cli.common import DURATION, connect, format_option, read_input
 from dibs.cli.output import line, print_json, print_table, say
 from dibs.model.errors import Invalid
-from dibs.model.text import quote
+from dibs.model.text import os_to_wire, quote
 from dibs.model.units import format_duration, parse_duration
 
 _MOST_TRACE_BYTES = 2**30
@@ -104,7 +104,7 @@ def replay(
         raise click.UsageError("a trace needs --cluster FILE, which describes the nodes")
     else:
         chosen, path = _chosen(columns), STANDARD_INPUT if trace == "-" else trace
-        rows = read_text(path, _MOST_TRACE_BYTES), wire(path)
+        rows = read_text(path, _MOST_TRACE_BYTES), os_to_wire(path)
         study = Study.of_trace(rows, read_input(cluster), chosen, time_format)
     jobs = study.prepare([read_input(path) for path in manifests], no_borrow)
     every = parse_duration(checkpoint_every)

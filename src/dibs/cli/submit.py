@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dibs import configs
-from dibs.cli.common import JOB, connect, format_option, wire
+from dibs.cli.common import JOB, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.job_options import (
     in_image,
@@ -29,7 +29,15 @@ from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, wait_for_end
 from dibs.client.origin import anew, commit_of, in_snapshot
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
-from dibs.model.text import did_you_mean, listing, plural, quote, wire_to_bytes
+from dibs.model.text import (
+    did_you_mean,
+    listing,
+    os_to_wire,
+    plural,
+    quote,
+    wire_to_bytes,
+    wire_to_os,
+)
 
 _AFTER_DASHES = "dibs.command"
 
@@ -186,16 +194,18 @@ def _submission(
     body = stated_options(options, check_cwd=runs_here(connection, options))
     body |= surroundings()
     if command:
-        body |= {"command": [wire(word) for word in command], "shell": shell}
+        body |= {"command": [os_to_wire(word) for word in command], "shell": shell}
     elif path := _find_config(words[0]):
         elsewhere = "cwd" in body and not in_image(body)
-        start = os.fsdecode(wire_to_bytes(body["cwd"])) if elsewhere else working_directory()
-        body |= {"config_name": wire(_config_name(path, words[0]))}
+        start = wire_to_os(body["cwd"]) if elsewhere else working_directory()
+        body |= {"config_name": os_to_wire(_config_name(path, words[0]))}
         body |= {"config_files": configs.take_snapshot(path, start)}
     else:
         # The server's own config, whose relative paths start in the server's config_cwd.
-        return body | {"config_name": wire(words[0])}
-    return body if "cwd" in body or in_image(body) else body | {"cwd": wire(working_directory())}
+        return body | {"config_name": os_to_wire(words[0])}
+    return (
+        body if "cwd" in body or in_image(body) else body | {"cwd": os_to_wire(working_directory())}
+    )
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:

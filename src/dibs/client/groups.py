@@ -1,10 +1,9 @@
 """Finding sweeps and arrays, and waiting for one."""
 
-import time
 from typing import Any
 
 from dibs.client.connection import Connection
-from dibs.client.jobs import LONG_POLL_SECONDS, Job, poll
+from dibs.client.jobs import Job, poll_to_end
 from dibs.model.limits import MAX_PAGE_ROWS
 
 Group = dict[str, Any]
@@ -46,11 +45,7 @@ def members(
 
 
 def wait_for_group(connection: Connection, group_id: str, deadline: float) -> Group | None:
-    """The group as it ended, or as it is at the deadline."""
-    while True:
-        group = poll(connection, f"/api/v1/groups/{group_id}/wait", {}, LONG_POLL_SECONDS, deadline)
-        if group is None or group["is_terminal"] or time.monotonic() >= deadline:
-            return group
+    return poll_to_end(connection, f"/api/v1/groups/{group_id}/wait", deadline)
 
 
 def described(connection: Connection, found: Job | Group) -> Job:

@@ -62,11 +62,15 @@ def poll(
 
 
 def wait_for_end(connection: Connection, job_id: str, deadline: float) -> Job | None:
-    """The job as it ended, or as it is at the deadline."""
+    return poll_to_end(connection, f"/api/v1/jobs/{job_id}/wait", deadline)
+
+
+def poll_to_end(connection: Connection, path: str, deadline: float) -> dict[str, Any] | None:
+    """The job or the group as it ended, or as it is at the deadline."""
     while True:
-        job = look(connection, job_id, "ended", LONG_POLL_SECONDS, deadline)
-        if job is None or job["is_terminal"] or time.monotonic() >= deadline:
-            return job
+        found = poll(connection, path, {}, LONG_POLL_SECONDS, deadline)
+        if found is None or found["is_terminal"] or time.monotonic() >= deadline:
+            return found
 
 
 class Follower:

@@ -1,21 +1,20 @@
 """Adds to a submission where its code came from: a commit, and perhaps a snapshot."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from dibs.client.checkout import find_root, head_commit
 from dibs.model.errors import DibsError, Invalid, Unavailable
-from dibs.model.text import bytes_to_wire, quote, wire_to_bytes
+from dibs.model.text import os_to_wire, quote, wire_to_os
 
 Body = dict[str, Any]
 
 
 def commit_of(body: Body) -> Body:
-    root = _runs_in_cwd(body) and find_root(_native(body["cwd"]))
+    root = _runs_in_cwd(body) and find_root(wire_to_os(body["cwd"]))
     commit = root and head_commit(root)
-    return {"git_root": _wire(root), "git_commit": commit} if root and commit else {}
+    return {"git_root": os_to_wire(root), "git_commit": commit} if root and commit else {}
 
 
 @contextmanager
@@ -30,20 +29,20 @@ def in_snapshot(
     if body.get("dry_run"):
         yield body, None
         return
-    snapshot = take_snapshot(cwd := _native(body["cwd"]))
-    moved: Body = {"cwd": _wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
+    snapshot = take_snapshot(cwd := wire_to_os(body["cwd"]))
+    moved: Body = {"cwd": os_to_wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
 
     def inside(name: str, value: str) -> str:
         if name != "PYTHONPATH":
             return value
-        return _wire(":".join(map(snapshot.inside, _native(value).split(":"))))
+        return os_to_wire(":".join(map(snapshot.inside, wire_to_os(value).split(":"))))
 
     for field in body.keys() & {"inherited_env", "env"}:
         env = body[field]
         pairs = env.items() if isinstance(env, dict) else (each.split("=", 1) for each in env)
         moved[field] = {name: inside(name, value) for name, value in pairs}
     for word in body.get("command", ()):
-        if any(map(snapshot.has_copy_of, map(_native, (word, word.partition("=")[2])))):
+        if any(map(snapshot.has_copy_of, map(wire_to_os, (word, word.partition("=")[2])))):
             warn(f"{quote(word)} is the original; a relative path would name the snapshot's copy")
     try:
         yield body | moved, snapshot.discard
@@ -73,11 +72,3 @@ def anew(body: Body, job: Body, snapshot: bool, warn: Callable[[str], None]) -> 
 def _runs_in_cwd(body: Body) -> bool:
     away = body.get("image") or body.get("target") in ("kubernetes", "kubeflow", "cloud")
     return "cwd" in body and not away
-
-
-def _native(text: str) -> str:
-    return os.fsdecode(wire_to_bytes(text))
-
-
-def _wire(path: str) -> str:
-    return bytes_to_wire(os.fsencode(path))

@@ -82,7 +82,7 @@ def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> N
 
 def unfinished_of(state: State, caller: User, group: GroupRef) -> list[Job]:
     changeable(caller, group.member)
-    return [state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group.id)]
+    return state.unfinished_in(group.id)
 
 
 def _set_held(state: State, caller: User, jobs: Sequence[Job], held: bool) -> None:
@@ -106,7 +106,7 @@ def set_priority(state: State, caller: User, job_id: str, priority: int | None) 
 
 def set_group_priority(state: State, caller: User, group: GroupRef, priority: int | None) -> None:
     check_priority(priority)
-    jobs = [state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group.id)]
+    jobs = state.unfinished_in(group.id)
     if not (waiting := [job for job in jobs if job.status is not Status.RUNNING]):
         raise WrongState(f"{group.id} has no waiting jobs")
     change, *_ = [_override_priority(state, caller, job, priority) for job in waiting]

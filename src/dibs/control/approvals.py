@@ -105,7 +105,7 @@ def answer_group(
     state: State, caller: User, group: GroupRef, yes: bool, notes: str | None
 ) -> list[Approval]:
     """Every request of its jobs, or none."""
-    jobs = [state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group.id)]
+    jobs = state.unfinished_in(group.id)
     if not (blocked := [job for job in jobs if job.status is Status.BLOCKED]):
         raise WrongState(f"no job of {group.id} awaits approval")
     requests = [_answerable(state, caller, request_of(job))[0] for job in blocked]

@@ -24,7 +24,7 @@ from dibs.model.limits import check_json_nesting
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions
-from dibs.model.text import did_you_mean, quote, wire_to_bytes
+from dibs.model.text import did_you_mean, quote, wire_to_os
 
 _DATALOADER, _LYCORIS = "data_backend_config", "lycoris_config"
 # They speak of this side, or are sent apart.
@@ -54,7 +54,7 @@ def for_cloud(
     config, dataloader = _read(payload)
     datasets = local_datasets(dataloader)
     for entry in datasets:
-        folder = os.path.join(os.fsdecode(wire_to_bytes(spec.cwd)), entry[DATA_FOLDER])
+        folder = os.path.join(wire_to_os(spec.cwd), entry[DATA_FOLDER])
         if not (account.can_enter(folder) if account else os.path.isdir(folder)):
             rights = f" that {account.name} can enter" if account else ""
             raise Rejected(f"the dataset {quote(folder)} is not a folder on the server{rights}")

@@ -12,7 +12,7 @@ from dibs.model.launch import AttemptRef, Launch
 from dibs.model.node import Device, Node, Place
 from dibs.model.placeholders import fill
 from dibs.model.resources import AMD
-from dibs.model.text import bytes_to_wire
+from dibs.model.text import os_to_wire
 from dibs.node.environment import plain_environment
 
 # What describes the submitter's machine or login would mislead a job on another.
@@ -61,7 +61,7 @@ def launch_for(
             os.path.join(site.snapshot_folder, name): text
             for name, text in (snapshot | {CONFIG_FILE: granted}).items()
         }
-        env["DIBS_SNAPSHOT_DIR"] = folder = bytes_to_wire(os.fsencode(site.snapshot_folder))
+        env["DIBS_SNAPSHOT_DIR"] = folder = os_to_wire(site.snapshot_folder)
         command = tuple(
             word.replace("{gpus}", str(len(devices))).replace("{dir}", folder) for word in command
         )

@@ -182,6 +182,9 @@ class State:
             return json.decode(uncommitted, type=Payload)
         return self.store.payload(job.payload_digest)
 
+    def unfinished_in(self, group_id: str) -> list[Job]:
+        return [self.jobs[job_id] for job_id in self.prerequisites.groups.unfinished(group_id)]
+
     def members_of(self, group_id: str) -> dict[str, Status]:
         """By id, as this batch has left them so far. A retry stands in for its job."""
         with self.store.read() as reader:

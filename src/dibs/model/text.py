@@ -1,5 +1,6 @@
 """Text that users wrote: carrying it exactly, and showing it safely."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 from dibs.model.errors import Invalid
@@ -86,3 +87,12 @@ def plural(count: int, noun: str) -> str:
 def listing(items: Sequence[object], most: int = 5) -> str:
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def os_to_wire(given: str | bytes | os.PathLike[str]) -> str:
+    """A path, an argument or a variable, exactly as the operating system gave it."""
+    return bytes_to_wire(os.fsencode(given))
+
+
+def wire_to_os(text: str) -> str:
+    return os.fsdecode(wire_to_bytes(text))

@@ -5,7 +5,7 @@ from functools import cache
 
 from dibs.accounts import PLAIN_PATH, Account
 from dibs.home import account_name
-from dibs.model.text import bytes_to_wire
+from dibs.model.text import os_to_wire
 
 
 @cache
@@ -15,7 +15,4 @@ def plain_environment(account: Account | None = None) -> dict[str, str]:
     if account:
         return plain | {"HOME": account.home, "USER": account.name}
     plain |= {"HOME": os.path.expanduser("~"), "USER": account_name()}
-    return {
-        name: bytes_to_wire(os.fsencode(os.environ.get(name) or fallback))
-        for name, fallback in plain.items()
-    }
+    return {name: os_to_wire(os.environ.get(name) or fallback) for name, fallback in plain.items()}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dibs import accounts
 from dibs.model.errors import Invalid
 from dibs.model.launch import TreeCheck, TreeChecked
-from dibs.model.text import bytes_to_wire, wire_to_bytes
+from dibs.model.text import bytes_to_wire, wire_to_bytes, wire_to_os
 
 # The jobs that start within this time share one look at their tree.
 _PAUSE_SECONDS = 1.0
@@ -58,7 +58,7 @@ def _code_files(check: TreeCheck) -> list[bytes] | None:
         account = accounts.look_up(check.account) if check.account else None
     except Invalid:
         return None
-    root = os.fsdecode(wire_to_bytes(check.root))
+    root = wire_to_os(check.root)
     git = ("git", "-C", root, "-c", "core.fsmonitor=false", "ls-files", "-z")
     tracked = accounts.output_of((*git, "--cached", f"--with-tree={check.commit}"), account)
     if tracked is None:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs.backends.local import LocalBackend
 from dibs.model import wire
 from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
-from dibs.model.text import bytes_to_wire, wire_to_bytes
+from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.node.environment import plain_environment
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Attempts:
         if launch.account is None:
             env = plain_environment() | env
         if launch.cwd_optional and not os.path.isdir(wire_to_bytes(launch.cwd)):
-            launch = replace(launch, cwd=bytes_to_wire(os.fsencode(self._workdir)))
+            launch = replace(launch, cwd=os_to_wire(self._workdir))
         self._held[handle] = _Held(stored=0)
         self._backend.start(replace(launch, ref=_ref(handle), env=env | {"PWD": launch.cwd}))
         self._news.set()

@@ -4,7 +4,8 @@ from litestar import patch
 from litestar.params import FromPath
 
 from dibs.api.call import Call, Routes
-from dibs.api.group_views import Entry, entry
+from dibs.api.group_views import Entry, group_view
+from dibs.api.job_views import job_view
 from dibs.model.people import Level
 from dibs.model.submission import Edit
 
@@ -18,7 +19,7 @@ async def edit_job(request: Call, job: FromPath[str], data: Edit) -> Edited:
     found = request.job(job)
     warnings = await request.service.editing.edit(request.user, found, data)
     await request.queries.nudge_forecast()
-    return Edited(job=entry(request, request.queries.job(found.id)).job, warnings=warnings)
+    return Edited(job=job_view(request, request.queries.job(found.id)), warnings=warnings)
 
 
 @patch("/api/v1/groups/{group:str}", summary="Change its waiting jobs' options", tags=["groups"])
@@ -26,7 +27,7 @@ async def edit_group(request: Call, group: FromPath[str], data: Edit) -> Edited:
     found = request.group(group)
     warnings = await request.service.editing.edit(request.user, found, data)
     summary = await request.service.groups.summary(found)
-    return Edited(group=entry(request, summary).group, warnings=warnings)
+    return Edited(group=group_view(request, summary), warnings=warnings)
 
 
 ROUTES: Routes = {Level.VIEWER: [edit_job, edit_group]}

@@ -19,7 +19,7 @@ from dibs.backends.replicate.options import CloudOptions
 from dibs.model.cloud import DATA_FOLDER, local_datasets
 from dibs.model.errors import Invalid
 from dibs.model.launch import CloudLaunch
-from dibs.model.text import plural, printable, wire_to_bytes
+from dibs.model.text import plural, printable, wire_to_os
 
 FILES_API_LIMIT = 100 * 10**6
 PATIENCE_SECONDS = 600.0
@@ -33,7 +33,7 @@ def lay_out(launch: CloudLaunch) -> tuple[list[Any], dict[str, str]]:
     """The dataloader as it reads beside the archive, and each folder under its name in there."""
     dataloader, names = copy.deepcopy(launch.dataloader), dict[str, str]()
     for entry in local_datasets(dataloader):
-        folder = os.path.join(os.fsdecode(wire_to_bytes(launch.cwd)), entry[DATA_FOLDER])
+        folder = os.path.join(wire_to_os(launch.cwd), entry[DATA_FOLDER])
         name = os.path.basename(folder := os.path.normpath(folder)) or "data"
         while folder not in names and name in names.values():
             name += "_"

@@ -12,7 +12,7 @@ from dibs.client.sdk.handle import Handle
 from dibs.client.sdk.sending import tell
 from dibs.client.zone import local_zone
 from dibs.model.errors import Invalid
-from dibs.model.text import bytes_to_wire, did_you_mean, quote
+from dibs.model.text import did_you_mean, os_to_wire, quote
 
 Word = str | os.PathLike[str]
 
@@ -139,7 +139,7 @@ def _plain(option: str, value: object) -> Any:
             return value.total_seconds()
         case str() | bytes() | os.PathLike():
             with suppress(UnicodeError):
-                return bytes_to_wire(os.fsencode(value))
+                return os_to_wire(value)
             raise Invalid(f"{option} holds text that cannot be encoded")
         case int():
             return value

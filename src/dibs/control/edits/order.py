@@ -13,8 +13,7 @@ from dibs.model.states import Status
 def move_before(state: State, caller: User, movers: Sequence[Job], before: str) -> None:
     """The owner's jobs trade the places that they hold, each with the wait that it has earned."""
     first, moving = movers[0], {job.id for job in movers}
-    group = state.prerequisites.groups.unfinished(before)
-    passed = [state.jobs[job_id] for job_id in group] or [require(state, before)]
+    passed = state.unfinished_in(before) or [require(state, before)]
     passed = [job for job in passed if job.status is Status.PENDING and job.id not in moving]
     if not passed:
         raise WrongState(f"{before} is not another job that is pending")

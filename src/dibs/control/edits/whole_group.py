@@ -55,7 +55,7 @@ def _members(state: State, group_id: str, ends: frozenset[Status]) -> list[Job]:
     with state.store.read() as reader:
         stored = reader.jobs(JobFilter(group_id=group_id, statuses=ends), newest=False)
     touched = (*changes.new_jobs.values(), *changes.changed_jobs.values())
-    unfinished = (state.jobs[job_id] for job_id in state.prerequisites.groups.unfinished(group_id))
+    unfinished = state.unfinished_in(group_id)
     jobs = {job.id: job for job in (*stored, *touched, *unfinished) if job.group_id == group_id}
     for job in changes.deleted_jobs:
         jobs.pop(job.id, None)
