@@ -115,7 +115,9 @@ class KubernetesCluster:
 
     def adopt(self, running: Sequence[AttemptRef]) -> None:
         for ref in running:
-            self._spawn(self._report_end(self._add(ref).resume()))
+            replica = self._add(ref)
+            replica.log.take_over()
+            self._spawn(self._report_end(replica.resume()))
         self._adopted = True
         for pod in self._pods.objects.values():
             self._see_pod(pod, gone=False, left_over=True)

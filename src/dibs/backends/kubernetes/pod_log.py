@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import TypeVar
 from dibs.backends.kubernetes.api import Api, ApiTrouble
 from dibs.backends.kubernetes.log_file import LogFile
 from dibs.backends.kubernetes.names import CONTAINER
+from dibs.model.takeover import SURE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,11 @@ class PodLog:
         self._follower: asyncio.Task[None] | None = None
         self._attached, self._ending = asyncio.Event(), asyncio.Event()
         self._heard = 0  # chunks
+        self._not_before = 0.0
+
+    def take_over(self) -> None:
+        """The last server may not know yet that it was replaced, and still be writing."""
+        self._not_before = time.monotonic() + SURE_SECONDS
 
     async def begin(self) -> None:
         with suppress(OSError):  # a full disk is not the job's fault
@@ -95,6 +102,8 @@ class PodLog:
                 await asyncio.wait_for(self._ending.wait(), pause)
 
     async def _copy(self, follow: bool) -> None:
+        if (left := self._not_before - time.monotonic()) > 0:
+            await asyncio.sleep(left)
         self._api.require_charge()
         params = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         if since := await _on_disk(self._file.rewind):

@@ -17,6 +17,7 @@ from sqlalchemy import Connection, Select
 from dibs.model.changes import Changes
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
+from dibs.model.takeover import SURE_SECONDS
 from dibs.store import migrate, schema
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.postgres.driver import FAILURES, cause_of, connect, may_pass
@@ -29,8 +30,6 @@ log = logging.getLogger(__name__)
 _PING_SECONDS, _RETRY_SECONDS = 1.0, 0.25
 # After an outage, the server that was active gets this long to come back before a standby tries.
 _HEAD_START_SECONDS = 3.0
-# Less than PostgreSQL waits for a silent session, and more than lies between two pings.
-_SURE_SECONDS = 3.0
 _FOR_READERS = {"lock_timeout": "1s", "idle_session_timeout": "0"}
 _IN_DOUBT = "the database went away during the commit, which may or may not have been made"
 
@@ -70,7 +69,7 @@ class PostgresDatabase:
         return True
 
     def is_surely_held(self) -> bool:
-        return not self._away and time.monotonic() - self._heard_at < _SURE_SECONDS
+        return not self._away and time.monotonic() - self._heard_at < SURE_SECONDS
 
     def watch(self, changed: Callable[[], object]) -> None:
         self._changed = changed
