@@ -135,7 +135,8 @@ def test_each_is_offered_what_they_may_do(lab):
 def test_the_gpus_that_are_marked_borrowed_are_those_that_get_taken_back(lab):
     manifest = "{kind: Queue, metadata: {name: %s}, spec: {deserved: {nvidia.com/gpu: %d}}}"
     lab.post("/api/v1/queues", {"manifest": f"{manifest % ('a', 3)}\n---\n{manifest % ('b', 1)}"})
-    _, newer = (lab.ada.gated(queue="a", gpus=2, grace=0) for _ in range(2))
+    _, newer = (lab.ada.shell("echo up; sleep 600", queue="a", gpus=2, grace=0) for _ in range(2))
+    eventually(lambda: lab.log(newer))  # evicted any sooner, it would have made no attempt
     found = lab.get(f"{DASHBOARD}/gpus")
     holders = {gpu["uuid"]: gpu["job_id"] for gpu in found["nodes"][0]["devices"]}
     assert [holders[uuid] for uuid in found["borrowed"]] == [newer]

@@ -17,9 +17,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
+def blocks_of(name):
+    return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+
+
 def run_page(lab, name):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    return run_blocks(lab, blocks)
+    return run_blocks(lab, blocks_of(name))
 
 
 def run_blocks(lab, blocks, **env):
@@ -46,7 +49,9 @@ def test_the_tutorial_runs(idle):
 
 
 def test_the_how_to_on_sharing_runs(idle):
-    shown = run_page(idle, "sharing.md")
+    *borrowing, taking_back = blocks_of("sharing.md")
+    a_readers_pause = "until dibs logs vision-4 | grep -q training; do sleep 0.1; done\n"
+    shown = run_blocks(idle, [*borrowing, a_readers_pause, taking_back])
     assert "BORROWED" in shown
     assert "attempt 2 resumes after step" in shown
 

@@ -9,10 +9,10 @@ from tests.support.lab import ROOT
 
 def test_the_servers_history_replays_under_its_own_limits_or_on_another_cluster(lab):
     assert "no finished jobs" in lab.dibs("replay", "--history", code=1).stderr
-    first, second = lab.gated(gpus=1), lab.submit("true", gpus=2)
-    lab.cancel(lab.submit("true", gpus=1))
-    lab.wait(first, "running")
-    lab.open_gate()
+    # At one moment, so that the second arrives before the first ends, however short that is.
+    both = [{"command": ["sleep", "0.05"], "cwd": "/", "gpus": gpus} for gpus in (1, 2)]
+    first, second = lab.post("/api/v1/batches", {"jobs": both})["job_ids"]
+    lab.cancel(lab.submit("true", target="worker"))
     lab.wait(second, "completed")
     result = lab.json("replay", "--history", "--attempts=a.csv")
     assert (result["gpus"], result["completed"], list(result["queues"])) == (4, 2, ["default"])
