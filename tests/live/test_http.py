@@ -220,6 +220,25 @@ def test_a_malformed_request_is_told_why(shared, route, body, status, cause):
     assert cause in shared.post(route, content=content, expect=status)["detail"]
 
 
+@pytest.mark.parametrize(
+    ("method", "route", "cause"),
+    [
+        ("GET", "/api/v1/jobs?staus=running", "'staus'; did you mean 'status'?"),
+        ("GET", "/api/v1/lookup?name=x", "'name'; it takes job"),
+        ("POST", "/api/v1/jobs?dry_run=true", "'dry_run'; it takes none"),
+        ("POST", "/api/v1/jobs/x/cancel?job=y", "'job'; it takes none"),
+    ],
+)
+def test_an_unknown_query_parameter_is_refused_and_nothing_is_done(shared, method, route, cause):
+    before = shared.get("/api/v1/jobs")["total"]
+    assert cause in shared.call(method, route, {"command": ["true"]}, expect=400)["detail"]
+    assert shared.get("/api/v1/jobs")["total"] == before
+
+
+def test_simpletuners_routes_ignore_an_unknown_query_parameter(shared):
+    assert shared.get("/api/queue", spin=1) == shared.get("/api/queue")
+
+
 def test_a_body_of_unstated_length_is_cut_off_at_the_limit(shared):
     chunks = (b" " * 2**16 for _ in range(20))
     assert "1 MiB" in shared.post("/api/v1/jobs", content=chunks, expect=413)["detail"]

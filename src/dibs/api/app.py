@@ -17,6 +17,7 @@ from dibs.api.door import Door
 from dibs.api.errors import to_response
 from dibs.api.express import Express
 from dibs.api.openapi import COMPONENTS, Operation
+from dibs.api.query import refuse_unknown
 from dibs.api.v1.service import ServerInfo
 from dibs.control.access import Access
 from dibs.control.permissions import require_role
@@ -33,12 +34,14 @@ def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHa
     """A guard runs before the request is read, so that the wrong role learns nothing from it."""
     handler.operation_class = Operation
     handler.security = [{"bearer": []}, {"apiKey": []}] if least_role else None
+    # SimpleTuner's clients send parameters that mean nothing here.
+    handler.guards = [refuse_unknown for path in handler.paths if path.startswith("/api/v1/")]
     if least_role and least_role is not Level.VIEWER:
 
         async def guard(connection: ASGIConnection[Any, User, Any, Any], _: object) -> None:
             require_role(connection.user, least_role)
 
-        handler.guards, handler.opt["least_role"] = [guard], least_role
+        handler.guards, handler.opt["least_role"] = [guard, *handler.guards], least_role
         handler.description = f"{handler.description or ''} From the role {least_role} up.".strip()
     return handler
 

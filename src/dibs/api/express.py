@@ -24,7 +24,7 @@ class Express:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] != _PATH or scope.get("method") != "POST":
+        if scope["path"] != _PATH or scope.get("method") != "POST" or scope["query_string"]:
             return await self._app(scope, receive, send)
         body = cast(dict[str, Any], await receive())["body"]  # the door gives it whole
         try:
