@@ -75,6 +75,8 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     expect(page.get_by_role("alert")).to_contain_text("3 GPUs")
     tab.forgive("400")
     page.get_by_label("GPUs").fill("1")
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("dialog")).to_contain_text("Escape again to discard")
     press(page, "Dry run")
     expect(page.get_by_role("dialog")).to_contain_text("It would wait")
     audit(page)

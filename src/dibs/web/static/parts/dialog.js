@@ -48,7 +48,7 @@ export function wholeNumber(label, text) {
  */
 export function openDialog({ title, body, action, submit, other, danger, wide, dismiss = "Cancel" }) {
   const element = document.getElementById("dialogs").appendChild(document.createElement("dialog"));
-  let [busy, outcome] = [false, null];
+  let [busy, outcome, typedIn] = [false, null, false];
 
   async function run(step) {
     if (busy) return;
@@ -85,6 +85,13 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
   element.className = wide ? "wide" : "";
   element.setAttribute("aria-label", title);
   element.onclose = () => element.remove();
+  element.oninput = () => (typedIn = true);
+  element.oncancel = (event) => {
+    if (!typedIn) return;
+    event.preventDefault();
+    [typedIn, outcome] = [false, h("p.note", "Press Escape again to discard what you typed.")];
+    draw();
+  };
   draw();
   element.showModal();
 }
