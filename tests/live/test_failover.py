@@ -13,7 +13,7 @@ import pytest
 
 from dibs.client.connection import Connection
 from dibs.client.endpoint import parse_urls
-from tests.live.test_faults import counted, main_pid, runs
+from tests.support.counted import counted, main_pid, runs
 from tests.support.lab import eventually, is_alive
 from tests.support.postgres import PASSWORD
 from tests.support.sql import end_lock_session, sql

@@ -6,7 +6,7 @@ import pytest
 
 from dibs.store import schema
 from tests.live.test_failover import load, more_of
-from tests.live.test_faults import counted, main_pid, runs
+from tests.support.counted import counted, main_pid, runs
 from tests.support.postgres import PASSWORD
 from tests.support.sql import sql
 

@@ -53,6 +53,7 @@ class Runner:
         self._boot = read_boot_id()
         self._spares = Spares(f"{records}.spare")
         self._untouched: set[str] = set()  # ended under one keeper, so no other has it open
+        self._stopped: set[str] = set()
 
     def new_handle(self) -> str:
         return new_handle(self._boot)
@@ -66,6 +67,7 @@ class Runner:
         self._pool.hand_over(path, lambda: self._examine(ref, first_keeper=True))
 
     def stop(self, ref: AttemptRef) -> None:
+        self._stopped.add(ref.handle)
         try:
             with Record(self._path(ref)) as record:
                 record.request_stop()
@@ -92,6 +94,7 @@ class Runner:
             with suppress(OSError):
                 os.unlink(path)
         self._untouched.discard(ref.handle)
+        self._stopped.discard(ref.handle)
 
     def release_all_but(self, refs: list[AttemptRef]) -> None:
         """Removes the records that a crash left between a commit and its `release`."""
@@ -113,9 +116,10 @@ class Runner:
             log.error("job %s: cannot read its record, and will try again: %s", ref.job_id, error)
             self._loop.call_later(_RETRY_SECONDS, self._examine, ref)
             return
+        stopped = ref.handle in self._stopped
         if ended and first_keeper and ended.ending is Ending.EXITED:
             self._untouched.add(ref.handle)
-        if ended and ended.ending is Ending.UNSTARTED and not recovering:
+        if ended and ended.ending is Ending.UNSTARTED and not (recovering or stopped):
             # Whatever kept it from starting may do so again at once.
             self._loop.call_later(_RETRY_SECONDS, self._report, ended)
         elif ended:

@@ -1,0 +1,126 @@
+"""The server's files: when the disk fills, and when others get at them."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.counted import counted, main_pid, runs
+from tests.support.lab import Lab, eventually, is_alive
+
+
+@pytest.fixture
+def small_disk(tmp_path, needs):
+    needs(os.geteuid() == 0, "root, to mount a small disk")
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m,mode=700", "dibs", disk], check=True)
+    lab = Lab(tmp_path, home=disk)
+    yield lab
+    lab.close()
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.sqlite_only
+def test_a_full_disk_refuses_writes_loses_nothing_and_heals(small_disk):
+    lab = small_disk.start()
+    running, waiting = counted(lab, code=5, gpus=4), counted(lab, gpus=4)
+    pid = main_pid(lab, running)
+    with pytest.raises(OSError, match="No space"):
+        (lab.home / "filler").write_bytes(bytes(9 * 2**20))
+    for path in ("/api/v1/jobs", "/api/queue/submit"):
+        assert "disk is full" in lab.post(path, {"command": ["true"]}, expect=503)["detail"]
+    lab.open_gate()
+    eventually(lambda: not is_alive(pid))
+    assert "disk is full" in lab.dibs("hold", waiting, code=1).stderr
+    eventually(lambda: lab.http.get("/readyz").status_code == 503, "it not to be ready")
+    assert [job["status"] for job in lab.json("list")] == ["pending", "running"]
+
+    (lab.home / "filler").unlink()
+    eventually(lambda: waiting in runs(lab), "the server to recover by itself")
+    assert [lab.wait(job_id)["exit_code"] for job_id in (running, waiting)] == [5, 0]
+    assert lab.get("/readyz")["status"] == "ok"
+    assert lab.get("/api/v1/jobs")["total"] == 2
+
+
+def test_a_job_waits_rather_than_fails_while_its_record_cannot_be_written(lab):
+    (lab.home / "run").rename(lab.home / "away")
+    (lab.home / "run").write_text("in the way")
+    job_id = lab.submit("true")
+    eventually(lambda: "cannot launch it yet" in lab.server_output)
+    (lab.home / "run").unlink()
+    assert lab.wait(job_id)["status"] == "completed"
+
+
+@pytest.mark.sqlite_only
+def test_a_second_server_refuses_and_names_the_first(lab):
+    other_home = {"DIBS_HOME": lab.folder / "other"}
+    for flags, env in [((), {}), (("--db", f"sqlite:///{lab.home}/dibs.db"), other_home)]:
+        error = lab.dibs("server", "run", *flags, env=env, code=1).stderr
+        assert f"pid {lab.server.pid}, at {lab.url}" in error
+    assert lab.dibs("run", "--", "echo", "still here").stdout == "still here\n"
+
+
+@pytest.mark.sqlite_only
+def test_a_database_is_not_parted_from_the_records_of_its_running_jobs(lab):
+    main_pid(lab, counted(lab))
+    lab.stop()
+    flags, env = ("--db", lab.home / "dibs.db"), {"DIBS_HOME": lab.folder / "other"}
+    assert f"DIBS_HOME={lab.home}" in lab.dibs("server", "run", *flags, env=env, code=1).stderr
+
+
+@pytest.mark.both_databases
+def test_a_database_from_a_newer_release_stops_the_start_with_its_cause(lab):
+    lab.stop()
+    lab.sql("UPDATE alembic_version SET version_num = '9999'")
+    assert "newer release" in lab.dibs("list", code=1).stderr
+
+
+@pytest.mark.sqlite_only
+def test_state_is_private(idle):
+    idle.home.mkdir(mode=0o755)
+    idle.write_config("c", {"command": ["sleep", "999"], "num_processes": 0}, idle.work / "config")
+    idle.dibs("submit", "c", umask=0)
+    eventually(lambda: list(idle.home.glob("snapshots/*/config.json")))
+    paths = [idle.home, *idle.home.rglob("*")]
+    assert {Path("dibs.db-wal"), Path("dibs.sock")} < {p.relative_to(idle.home) for p in paths}
+    assert {(p.is_dir(), p.stat().st_mode & 0o777) for p in paths} == {
+        (True, 0o700),
+        (False, 0o600),
+    }
+
+
+@pytest.mark.sqlite_only
+def test_a_job_waits_for_room_for_its_snapshot_and_outlives_the_removal_of_the_logs(small_disk):
+    lab = Lab(small_disk.folder / "lab")
+    try:
+        lab.write_config("c", {"command": ["echo", "ran"]})
+        (lab.home / "snapshots").symlink_to(small_disk.home)
+        lab.start()
+        shutil.rmtree(lab.home / "logs")
+        with pytest.raises(OSError, match="No space"):
+            (small_disk.home / "filler").write_bytes(bytes(9 * 2**20))
+        job_id = lab.post("/api/v1/jobs", {"config_name": "c"})["job_id"]
+        eventually(lambda: list(small_disk.home.glob("*/config.json")), "its first try")
+        (small_disk.home / "filler").unlink()
+        assert lab.output(job_id) == "ran\n"
+    finally:
+        lab.close()
+
+
+@pytest.mark.sqlite_only
+def test_a_server_on_another_database_leaves_the_homes_other_files_alone(idle):
+    (idle.home / "run").mkdir(parents=True)
+    (idle.home / "run" / "train.sh").write_text("mine")
+    flags = ("--db", idle.folder / "other.db")
+    job_id = counted(idle.start(*flags), code=3)
+    pid = main_pid(idle, job_id)
+    idle.stop()
+    idle.open_gate()
+    eventually(lambda: not is_alive(pid))
+    idle.start().stop()
+    assert "--db brings them back" in idle.server_output
+    assert (idle.start(*flags).wait(job_id)["exit_code"], runs(idle)) == (3, {job_id: 1})
+    assert (idle.home / "run" / "train.sh").read_text() == "mine"
