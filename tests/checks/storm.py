@@ -11,6 +11,7 @@ import errno
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -47,8 +48,10 @@ class Storm:
         self.lab.env |= {"DIBS_LOCAL_JOB_MAX_CONCURRENT": "none", "DIBS_CANCEL_SETTLE_SECONDS": "0"}
         self.calm = threading.Event()
         self.acknowledged = {}  # each job's id, by the name that it writes in the ledger
-        self.cancelled = set()
+        self.cancelled = set()  # the jobs whose cancel was acknowledged before they had ended
         self.tally = Counter()
+        self.server_log, self.logged_before = folder / "server.out", 0  # bytes, of earlier servers
+        self.unbidden_exits = 0
 
     def blow(self, kills):
         self.lab.start().dibs("queue", "apply", "-f", ROOT / "examples/two-teams.yaml")
@@ -60,7 +63,7 @@ class Storm:
             finally:
                 self.calm.set()
                 eventually(lambda: not (self.disk / "ballast").exists(), "the disk to empty")
-                self.lab.kill()
+                self.kill()
                 self.lab.start()
             for part in load:
                 part.result()
@@ -69,10 +72,11 @@ class Storm:
     def kill_repeatedly(self, kills, load):
         """One kill in four comes while the server starts, and so may hit its recovery."""
         chance, start_up = random.Random(self.seed), 1.0
-        with self.connect() as http, open(self.lab.folder / "server.out", "ab") as out:
-            while self.tally["kills"] < kills and not any(part.done() for part in load):
-                self.tally["kills"] += self.lab.server.poll() is None
-                self.lab.kill()
+        with self.connect() as http, open(self.server_log, "ab") as out:
+            for _ in range(kills - 1):  # the last one ends the storm
+                if any(part.done() for part in load):
+                    return
+                self.kill()
                 began, command = time.monotonic(), [*DIBS, "server", "run"]
                 server = self.lab.server = self.lab.spawn(
                     [*command, "--simulate-gpus", "a100:4"], stdout=out, stderr=out
@@ -84,9 +88,25 @@ class Storm:
                 if server.poll() is None:
                     start_up = time.monotonic() - began
                     time.sleep(chance.expovariate(1 / 0.4))
-                if server.poll() is not None:
-                    last_words = self.lab.server_output.splitlines()[-1]
-                    self.tally[f"a server exited by itself: {last_words}"] += 1
+
+    def kill(self):
+        """Any other end of a server is a fault. It is told at once, lest the storm break off."""
+        was_up = self.lab.server.poll() is None
+        self.lab.kill()
+        with open(self.server_log, "rb") as log:
+            log.seek(self.logged_before)
+            output, self.logged_before = log.read().decode(errors="replace"), log.tell()
+        if was_up and self.lab.server.returncode == -signal.SIGKILL:
+            self.tally["kills"] += 1
+            return
+        self.unbidden_exits += 1
+        print(
+            f"a server exited by itself, with status {self.lab.server.returncode}; "
+            f"its disk now has {shutil.disk_usage(self.disk).free} bytes free",
+            *(output.splitlines()[-20:] or ["(it wrote nothing)"]),
+            sep="\n    ",
+            flush=True,
+        )
 
     def fill_and_empty(self):
         chance, ballast = random.Random(f"{self.seed} disk"), self.disk / "ballast"
@@ -127,8 +147,10 @@ class Storm:
                 for index, job_id in zip(indices, ids["job_ids"], strict=True):
                     self.acknowledged[f"{name}.{index}"] = job_id
                 if chance.random() < 0.1:
-                    self.cancelled.add(job_id := chance.choice([*self.acknowledged.values()][-40:]))
-                    self.insist(http, "POST", f"/api/v1/jobs/{job_id}/cancel")
+                    job_id = chance.choice([*self.acknowledged.values()][-40:])
+                    job = self.insist(http, "POST", f"/api/v1/jobs/{job_id}/cancel")
+                    if job["status"] not in ("completed", "failed"):
+                        self.cancelled.add(job_id)
 
     def unfinished(self, http, **query):
         query |= {"status": ["pending", "running"], "limit": 1}
@@ -168,6 +190,8 @@ class Storm:
             )
             for fault in disagreements(job, runs[job_id], job_id in self.cancelled):
                 yield f"{job_id} {fault}: it wrote {runs[job_id]}, and dibs has {job['attempts']}"
+        if self.unbidden_exits:
+            yield f"servers that exited by themselves, as told above: {self.unbidden_exits}"
         if "Traceback" in self.lab.server_output:
             yield "the server's log has a traceback"
 
@@ -194,8 +218,8 @@ def overlaps(lines):
 
 def disagreements(job, runs, was_cancelled):
     outcomes = {attempt["number"]: attempt["outcome"] for attempt in job["attempts"]}
-    if job["status"] not in ENDED or (job["status"] == "cancelled" and not was_cancelled):
-        yield f"is {job['status']}"
+    if job["status"] not in ENDED or (job["status"] == "cancelled") != was_cancelled:
+        yield f"is {job['status']}, and was {'' if was_cancelled else 'not '}cancelled"
     if not runs.keys() <= outcomes.keys():
         yield "ran more often than dibs knows"
     if job["status"] != "cancelled":
