@@ -29,6 +29,10 @@ def install() -> None:
             "--no-install-recommends task-spooler slurmctld slurmd slurm-client munge iproute2"
         )
     if not (TOOLS / "pueue").exists():
+        if not shutil.which("micromamba"):
+            sys.exit(
+                "pueue is installed with micromamba, which is not on the PATH (sudo resets it)"
+            )
         conda = ["micromamba", "create", "-yq", "--override-channels", "-c", "conda-forge"]
         subprocess.run([*conda, "-p", TOOLS / "pueue", "pueue=4.0.3"], check=True)
     if not (TOOLS / "hyperqueue").exists():

@@ -99,6 +99,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - ALL.keys():
         parser.error(f"there is no contender {unknown.pop()}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if _ISOLATED not in os.environ:
         # HyperQueue and Slurm listen on ports, so everything gets a network of its own.
         contenders.install()
