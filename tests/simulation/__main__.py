@@ -16,6 +16,8 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seed", type=int, help="run this one, and tell its story")
     options = parser.parse_args()
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
     if os.environ.get("PYTHONHASHSEED") != "0":  # the order of a set would differ from run to run
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     tells = options.seed is not None

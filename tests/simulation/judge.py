@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dibs.model import wire
-from tests.simulation.people import CAPABILITY, GUARANTEE, PARENT
+from tests.simulation.people import CAPABILITY, PARENT
 
 _ENDED = ("completed", "failed", "cancelled")
 _loads = lru_cache(maxsize=512)(json.loads)
@@ -45,6 +45,7 @@ class Judge:
         self._timeout = world.settings["worker_timeout_seconds"]
         self.jobs, self._replicas, self._runs = {}, {}, {}  # by id; by handle; by handle
         self._running = set()  # the handles of attempts that have not ended, as they are stored
+        self.to_be_stopped = set()  # those of them that are stored as stopping
         self._acknowledged, self._cancelled, self.may_be_cancelled = set(), set(), set()
         self._heard = {}  # when the server last answered each worker
         self._given_up = set()  # handles
@@ -81,11 +82,14 @@ class Judge:
         for number, kind, cause in self._rows.execute(query, [self._events_told]):
             self._world.timeline.tell(f"stored: {numbered[number].id} {kind}: {cause}")
             self._events_told += 1
-        query = "SELECT job_number, number, parts FROM attempts WHERE outcome IS NULL"
-        for number, attempt, parts in self._rows.execute(query):
+        self.to_be_stopped = set()
+        query = "SELECT job_number, number, stopping, parts FROM attempts WHERE outcome IS NULL"
+        for number, attempt, stopping, parts in self._rows.execute(query):
             for rank, part in enumerate(_loads(parts)):
                 replica = Replica(numbered[number], attempt, rank, part["node"], "lease" in part)
-                running |= {} if "end" in part else {part["handle"]: replica}
+                if "end" not in part:
+                    running[part["handle"]] = replica
+                    self.to_be_stopped |= {part["handle"]} if stopping else set()
         ended, added = self._running - running.keys(), running.keys() - self._running
         self._running = set(running)
         for handle in sorted(ended):
@@ -144,7 +148,8 @@ class Judge:
         for name, most in CAPABILITY.items():
             if queues[name] > most:
                 self._fail(f"queue {name} holds {queues[name]} GPUs, past its capability of {most}")
-        held = sum(max(queues[q], GUARANTEE.get(q, 0)) for q in CAPABILITY if q not in PARENT)
+        guarantees = self._world.guarantees
+        held = sum(max(queues[q], guarantees.get(q, 0)) for q in CAPABILITY if q not in PARENT)
         if held > sum(machine.gpus for machine in self._world.machines):
             self._fail("a guarantee was eaten")
         if max(users.values()) > (settings["user_max_gpus"] or math.inf):
@@ -230,12 +235,20 @@ class Judge:
     def _check_end(self, job, outcomes):
         failures = sum(outcome in ("failed", "timed_out") for outcome in outcomes)
         asked = {job.id, job.group_id} & self.may_be_cancelled or job.asked("after")
-        if not {
-            "completed": outcomes[-1:] == ["completed"] and job.id not in self._cancelled,
-            "failed": (failures > job.asked("retries") or outcomes.count("lost") == 3)
-            and job.id not in self._cancelled,
-            "cancelled": asked,
-        }[job.status] or ("completed" in outcomes[:-1] or failures > job.asked("retries") + 1):
+        overran = (
+            "completed" in outcomes[:-1]
+            or outcomes[:-1].count("lost") >= 3
+            or failures > job.asked("retries") + 1
+        )
+        if (
+            overran
+            or not {
+                "completed": outcomes[-1:] == ["completed"] and job.id not in self._cancelled,
+                "failed": (failures > job.asked("retries") or outcomes.count("lost") == 3)
+                and job.id not in self._cancelled,
+                "cancelled": asked,
+            }[job.status]
+        ):
             self._fail(f"{job.id} is {job.status} after attempts that were {outcomes}")
 
 

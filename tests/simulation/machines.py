@@ -81,7 +81,7 @@ class Run:
         machine.runs[self.handle] = self
         self._print("began")
         machine.world.judge.run_began(self)
-        self._after(float(seconds), exit_code=int(code), cause="itself")
+        machine.kernel.call_later(float(seconds), self._finish_work, int(code), float(seconds) > 1)
 
     def __str__(self):
         return f"{self.job_id}.{self.attempt} on {self.machine.name}{self.gpus}"
@@ -99,6 +99,17 @@ class Run:
             self._print(f"ended by {cause}: {result}")
             if self.when_ended:
                 self.when_ended()
+
+    def _finish_work(self, code, is_long):
+        """A short job races its stop. A long one waits for it, so that a lost stop shows."""
+        if (
+            is_long
+            and self.result is None
+            and self.handle in self.machine.world.judge.to_be_stopped
+        ):
+            self.machine.kernel.call_later(1, self._finish_work, code, is_long)
+        else:
+            self.end("itself", exit_code=code)
 
     def _after(self, seconds, **end):
         self.machine.kernel.call_later(seconds, lambda: self.end(**end))

@@ -14,19 +14,15 @@ from tests.simulation.timeline import Process
 GPU = "nvidia.com/gpu"
 # Of seven GPUs. `lab` is the parent of `a` and `b`.
 CAPABILITY = {"lab": 6, "a": 4, "b": 5, "default": 3}
-DESERVED = {"lab": 4, "a": 2, "b": 2, "default": 1}
-GUARANTEE = {"default": 1}
+DESERVED = {"lab": 4, "a": 2, "b": 2, "default": 2}
 PARENT = {"a": "lab", "b": "lab"}
 
 
-def _manifest(name):
+def _manifest(name, guarantees):
     spec = {"capability": {GPU: CAPABILITY[name]}, "deserved": {GPU: DESERVED[name]}}
-    spec |= {"guarantee": {"resource": {GPU: GUARANTEE[name]}}} if name in GUARANTEE else {}
+    spec |= {"guarantee": {"resource": {GPU: guarantees[name]}}} if name in guarantees else {}
     spec["parent"] = PARENT.get(name, "root")
     return {"kind": "Queue", "metadata": {"name": name}, "spec": spec}
-
-
-_QUEUES = read_manifests(json.dumps([*map(_manifest, CAPABILITY)]), "the queues")
 
 
 class People:
@@ -37,10 +33,12 @@ class People:
         self._jobs, self._groups = {}, {}  # the owner of each that was acknowledged, by id
 
     def set_up(self):
+        manifests = json.dumps([_manifest(name, self._world.guarantees) for name in CAPABILITY])
+
         def all_at_once(state):
             owner = state.directory.owner
             self._users += [owner, people.add_user(state, owner, people.NewUser("bob", "lead"))[0]]
-            queues.apply(state, owner, _QUEUES, False)
+            queues.apply(state, owner, read_manifests(manifests, "the queues"), False)
             for worker in self._world.workers:
                 worker.id = workers.add(state, owner, workers.NewWorker(worker.name))[0].id
 

@@ -9,6 +9,7 @@ from dibs.model.errors import Unavailable
 from dibs.scheduler.changes import Slot
 from dibs.store import Store
 from tests.simulation.timeline import Violation
+from tests.simulation.world import RATES
 from tests.support.lab import ROOT
 
 
@@ -21,8 +22,10 @@ def simulation(*arguments):
 
 def test_every_promise_holds_through_random_faults():
     counted = simulation("--seeds", "240")
-    for rare in ("adopted back", "attempt evicted", "crash after a commit", "ran twice at once"):
-        assert rare in counted
+    blows = ["kill", "freeze", "reboot", "partition", "killed keeper", "clock jump"]
+    rare = ["adopted back", "attempt evicted", "unfenced job ran twice at once"]
+    for what in (*RATES, *blows, "database outage", *rare):
+        assert f" {what}\n" in counted
 
 
 def test_a_seed_tells_the_same_story_each_time(simulate):

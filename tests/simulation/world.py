@@ -20,7 +20,7 @@ from tests.simulation.timeline import Killed, Process, Timeline, Violation
 
 STORMY_SECONDS, LONGEST_CALM_SECONDS = 12, 400
 # The chance at each opportunity. A seed has only some of the kinds, so that none masks another.
-_RATES = {
+RATES = {
     "crash before a commit": 0.02,
     "crash after a commit": 0.02,
     "crash between effects": 0.03,
@@ -43,7 +43,7 @@ class World:
         self.settings = {
             "worker_timeout_seconds": 4,
             "default_unix_user": "nobody",
-            "local_job_max_concurrent": chance.choice((None, None, 2)),
+            "local_job_max_concurrent": chance.choice((None, None, 1)),
             "user_max_gpus": chance.choice((None, None, 4)),
             "preemption": chance.random() < 0.3,
             "enable_fair_share": chance.random() < 0.2,
@@ -53,6 +53,8 @@ class World:
             "min_runtime_seconds": chance.choice((0, 0, 1)),
             "starvation_threshold_minutes": chance.choice((60, 0.05)),
         }
+        # With 1, it is its capability that holds `lab` back; with more, it is this guarantee.
+        self.guarantees = {"default": 1 + seed % 2}
         self.unreadable_until = self.unwritable_until = 0.0
         self._rates = {}
         self.server = Server(self, "server", 2)
@@ -72,7 +74,7 @@ class World:
 
     def storm(self):
         chance = self.chance
-        self._rates = {fault: rate for fault, rate in _RATES.items() if chance.random() < 0.5}
+        self._rates = {fault: rate for fault, rate in RATES.items() if chance.random() < 0.5}
         blows = [self._kill, self._freeze, self._reboot, self._partition, self._partition]
         blows += [self._kill_keeper, self._jump_clock, self._take_database_away]
         for blow in chance.choices(chance.sample(blows, 4), k=chance.randint(1, 5)):
