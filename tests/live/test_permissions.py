@@ -116,6 +116,7 @@ class Walk:
         lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
         lab.write_config("c", dict.fromkeys(("hf_token", "token", "wandb_key"), ENVIRONMENT_SECRET))
         self.owner = self.people["researcher"]
+        self.paths = lab.get("/api/v1/openapi.json")["paths"]
         self._hook = {"url": hooks.url(ENVIRONMENT_SECRET), "on": ["evicted"]}
         self._allowance = {"pattern": hooks.url()}
         lab.post("/api/v1/notify/allowed", self._allowance)
@@ -148,7 +149,10 @@ class Walk:
             "/rules": {"condition": "provider", "threshold": "replicate"},
         }
         body = next((body for end, body in bodies.items() if path.endswith(end)), {})
-        query = {"job": job, "name": job, "timeout": 0, "reason": "no", "enabled": "true"}
+        known = {"job": job, "name": job, "timeout": 0, "reason": "no", "enabled": "true"}
+        taken = self.paths[path][method.lower()].get("parameters", [])
+        names = {each["name"] for each in taken if each["in"] == "query"}
+        query = {name: value for name, value in known.items() if name in names}
         return {"method": method, "url": path.format(**values), "json": body, "params": query}
 
     def _job(self, route):
@@ -199,8 +203,7 @@ def walk(new_shared_database):
 
 
 def test_every_route_lets_in_exactly_those_whom_the_table_names(walk):
-    paths = walk.lab.get("/api/v1/openapi.json")["paths"]
-    routes = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
+    routes = {f"{method.upper()} {path}" for path in walk.paths for method in walk.paths[path]}
     assert routes == WHO_MAY.keys()
     secrets = [ENVIRONMENT_SECRET, *filter(None, (p.token for p in walk.people.values()))]
     wrong = []

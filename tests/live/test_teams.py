@@ -194,12 +194,12 @@ def test_job_visibility_says_whose_jobs_are_listed_and_never_shows_their_command
         person.gated(f"{person.name}-command", gpus=1)
     team.limits(job_visibility=visibility)
     ada, lead = people[0], team.add_user("lead", "lead")
-    for path, key in [
-        ("/api/v1/jobs", "jobs"),
-        ("/api/cloud/jobs", "jobs"),
-        ("/api/queue", "entries"),
+    for path, key, query in [
+        ("/api/v1/jobs", "jobs", {}),
+        ("/api/cloud/jobs", "jobs", {}),
+        ("/api/queue", "entries", {"include_completed": True}),
     ]:
-        jobs = ada.get(path, include_completed=True)[key]
+        jobs = ada.get(path, **query)[key]
         assert sorted(job["user"] for job in jobs) == sorted(seen.split() * 2)
         assert [f"{n}-command" in json.dumps(jobs) for n in ("ada", "bob", "eve")] == [
             True,

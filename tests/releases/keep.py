@@ -29,7 +29,7 @@ _MANIFEST = "kind: Queue\nmetadata: {name: vision}\nspec: {deserved: {nvidia.com
 
 def answers(lab, ids):
     paths = [*(f"/api/v1/{path}" for path in _PATHS), *_OTHER_PATHS]
-    paths += ["/api/v1/notify/destinations?all=true", *(f"/api/v1/jobs/{job}" for job in ids)]
+    paths += ["/api/v1/notify/destinations?everyone=true", *(f"/api/v1/jobs/{job}" for job in ids)]
     replies = {path: lab.http.get(path).raise_for_status() for path in paths}
     return {
         path: reply.text if "manifest" in path else json.loads(reply.text, object_hook=_stored)
