@@ -60,7 +60,7 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     page.get_by_label("Token").fill("dibs_wrong")
     press(page, "Sign in")
     expect(page.get_by_role("alert")).to_contain_text("does not know that token")
-    tab.forgive("401")
+    tab.forgive("status of 401")
     audit(page)
     tab.sign_in(lab.ada.token)
     readable = "[document.cookie, Object.keys(localStorage), sessionStorage.length]"
@@ -73,7 +73,7 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     page.get_by_label("GPUs").fill("3")
     press(page, "Submit")
     expect(page.get_by_role("alert")).to_contain_text("3 GPUs")
-    tab.forgive("400")
+    tab.forgive("status of 400")
     page.get_by_label("GPUs").fill("1")
     page.keyboard.press("Escape")
     expect(page.get_by_role("dialog")).to_contain_text("Escape again to discard")
@@ -162,7 +162,7 @@ def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
     expect(page.get_by_role("alert")).to_contain_text("8 words")
     page.get_by_role("searchbox").fill("blue")
     page.get_by_role("link", name="blue").click()
-    tab.forgive("400")
+    tab.forgive("status of 400")
     press(page, "Edit blue")
     page.get_by_label("Time limit").fill("90m")
     press(page, "Save")
@@ -206,7 +206,7 @@ def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
     limit.fill("0")
     limit.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("at least 1")
-    tab.forgive("400")
+    tab.forgive("status of 400")
     limit.fill("7")
     page.get_by_role("switch", name="Fair share").check()
     shows(page, "Set enable_fair_share to true")
@@ -348,7 +348,7 @@ def test_each_role_is_offered_only_its_own_and_a_revoked_token_signs_it_out(lab,
     lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
     expect(page.get_by_role("alert")).to_contain_text("revoked")
     assert "onlooker" not in page.content()
-    tab.forgive("401")  # of a request that was under way
+    tab.forgive("status of 401")  # of a request that was under way
 
 
 def test_every_page_is_accessible_on_a_phone_and_on_a_desk(lab, new_tab):
@@ -398,4 +398,4 @@ def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, 
     press(page, "Done")
     press(page, "Sign out")
     expect(page.get_by_label("Token", exact=True)).to_be_visible()
-    tab.forgive("401")
+    tab.forgive("status of 401")

@@ -57,7 +57,7 @@ class Tab:
     """With cookies of its own."""
 
     def __init__(self, browser, url, **options):
-        self.url, self.complaints, self.requests = url, [], []
+        self.url, self.complaints, self.requests, self._forgiven = url, [], [], []
         self.context = browser.new_context(locale="en-US", **options)
         self.context.set_default_timeout(PATIENCE_MS)
         self.page = page = self.context.new_page()
@@ -70,12 +70,13 @@ class Tab:
             self.complaints.append(f"{message.text} {message.location.get('url', '')}")
 
     def forgive(self, expected):
-        """A browser reports each refused request as an error."""
-        self.complaints = [each for each in self.complaints if expected not in each]
+        """A browser reports each refused request as an error, perhaps late, or once more."""
+        self._forgiven.append(expected)
 
     def check(self):
         """That the page complained of nothing, called nobody else, and put no secret in a URL."""
-        assert self.complaints == [], self.complaints
+        left = [each for each in self.complaints if not any(f in each for f in self._forgiven)]
+        assert left == [], left
         foreign = [url for url in self.requests if not url.startswith(f"{self.url}/")]
         assert foreign == [], foreign
         assert not [url for url in self.requests if "dibs_" in url or "ticket=" in url]
