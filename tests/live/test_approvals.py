@@ -26,6 +26,16 @@ def test_a_blocked_job_waits_through_a_restart_and_runs_once_a_lead_approves(tea
     assert "no longer pending" in lead.dibs("approval", "reject", 1, code=1).stderr
 
 
+def test_a_sweeps_requests_are_one_row_and_hide_nobody_elses(team):
+    ada, bo = team.add_user("ada"), team.add_user("bo")
+    single = bo.submit("true", requires_approval=True)
+    group = "g" + ada.submit("echo", "{index}", array="1-1100", requires_approval=True)
+    _, sweep, other = team.dibs("approval", "pending", env={"COLUMNS": 200}).stdout.splitlines()
+    assert sweep.split()[:5] == [group, "pending", "1100", "jobs", "ada"]
+    assert other.split()[:4] == ["1", "pending", single, "bo"]
+    assert [each["group_id"] for each in ada.json("approval", "list", "-l", 2)] == [group] * 2
+
+
 def test_a_rejected_job_fails_with_the_reason(team):
     ada = team.add_user("ada")
     reply = ada.post("/api/queue/submit", {"command": ["true"], "for_approval": True})

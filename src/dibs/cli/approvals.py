@@ -1,5 +1,7 @@
 """`approval`."""
 
+from collections.abc import Iterator
+from itertools import count, groupby, islice
 from typing import Any
 
 import click
@@ -19,6 +21,9 @@ _CONDITIONS = [
     *("daily_jobs_exceed", "first_job", "config_pattern"),
 ]
 _JOB_ID_LENGTH = 8
+_PAGE = 1000
+
+Request = dict[str, Any]
 
 limit_option = click.option(
     "-l", "--limit", type=click.IntRange(1, 1000), default=50, help="At most so many."
@@ -49,17 +54,13 @@ def list_requests(status: str | None, limit: int, as_json: bool) -> None:
     Example:
       dibs approval list --status rejected
     """
-    connection = connect()
-    try:
-        found = connection.get(_APPROVALS, status=status, limit=limit)["requests"]
-    except Forbidden:
-        found = connection.get(_APPROVALS + "/me", status=status, limit=limit)["requests"]
+    requests = _requests(connect(), status, limit if as_json else _PAGE)
     if as_json:
-        return print_json(found)
-    if not found:
+        return print_json(list(islice(requests, limit)))
+    if not (rows := [_row(alike) for alike in _by_sweep(requests, limit)]):
         return line(f"There are no {status + ' ' if status else ''}requests.")
     headings = ("ID", "STATUS", "JOB", "USER", "ESTIMATE", "ASKED", "WHAT AND WHY")
-    return print_table(headings, [_row(request) for request in found], wrapped="WHAT AND WHY")
+    return print_table(headings, rows, wrapped="WHAT AND WHY")
 
 
 @approval.command()
@@ -198,11 +199,35 @@ def _path(connection: Connection, given: str) -> str:
     return f"{_APPROVALS}/{found['approval_id']}"
 
 
-def _row(request: dict[str, Any]) -> list[object]:
+def _requests(connection: Connection, status: str | None, page_size: int) -> Iterator[Request]:
+    path = _APPROVALS
+    for offset in count(0, page_size):
+        query = {"status": status, "limit": page_size, "offset": offset}
+        try:
+            page = connection.get(path, **query)["requests"]
+        except Forbidden:
+            page = connection.get(path := _APPROVALS + "/me", **query)["requests"]
+        yield from page
+        if len(page) < page_size:
+            return
+
+
+def _by_sweep(requests: Iterator[Request], most: int) -> Iterator[list[Request]]:
+    """One person's sweep must not push everyone else's requests off the page."""
+    runs = groupby(requests, lambda each: (each["group_id"] or each["id"], each["status"]))
+    return (list(alike) for _, alike in islice(runs, most))
+
+
+def _row(alike: list[Request]) -> list[object]:
+    request, cost = alike[-1], sum(each["estimated_cost"] for each in alike)
     answer = ": ".join(filter(None, [request["reviewer"], request["review_notes"]]))
+    several = len(alike) > 1
     return [
-        *(request[key] for key in ("id", "status", "job_id", "user")),
-        f"${request['estimated_cost']:,.2f}" if request["estimated_cost"] else None,
+        request["group_id" if several else "id"],
+        request["status"],
+        plural(len(alike), "job") if several else request["job_id"],
+        request["user"],
+        f"${cost:,.2f}" if cost else None,
         local_time(request["requested_at"]),
         f"{request['summary']}: {request['reason']}"
         + (f" (answered by {answer})" if answer else ""),

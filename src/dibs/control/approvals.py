@@ -54,6 +54,7 @@ def open_request(state: State, job: Job, need: Need) -> None:
         estimated_cost=spec.estimated_cost,
         hardware_type=spec.cloud.profile if spec.cloud else spec.request.gpu_model,
         summary=_summary(job),
+        group_id=job.group_id,
         created_at=state.clock.wall(),
         expires_steady=state.now() + EXPIRY_SECONDS,
     )

@@ -58,6 +58,7 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     created_at: float
     expires_steady: float  # on the steady clock
     summary: str = ""  # of the job
+    group_id: str | None = None
     status: ApprovalStatus = ApprovalStatus.PENDING
     reviewed_by: int | None = None
     reviewer: str | None = None

@@ -24,6 +24,7 @@ _TAGS = ["SimpleTuner: approvals"]
 class ApprovalView(Struct, kw_only=True):
     id: int
     job_id: str
+    group_id: str | None
     user_id: int
     user: str
     rule_id: int | None
