@@ -107,7 +107,7 @@ def test_the_command_line_sends_a_config_that_it_finds_itself(shared, tmp_path, 
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [
-        ("a/config.json", '{\n"x": 1,\n}', "line 3"),
+        ("a/config.json", '{\n"x": 1\n"y": 2}', "line 3"),
         ("b.json", "[]", "must hold a JSON object"),
         ("c.json", '{"num_processes": "two"}', "num_processes must hold whole numbers"),
         ("d.json", '{"accelerate_visible_devices": "0,x"}', "accelerate_visible_devices"),
