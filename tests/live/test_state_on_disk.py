@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,24 @@ def test_a_full_disk_refuses_writes_loses_nothing_and_heals(small_disk):
     assert [lab.wait(job_id)["exit_code"] for job_id in (running, waiting)] == [5, 0]
     assert lab.get("/readyz")["status"] == "ok"
     assert lab.get("/api/v1/jobs")["total"] == 2
+
+
+@pytest.mark.sqlite_only
+def test_a_server_that_starts_on_a_full_disk_says_so_and_waits_for_room(small_disk):
+    lab = small_disk.start()
+    job_id = counted(lab, code=5)
+    main_pid(lab, job_id)
+    lab.stop()
+    with pytest.raises(OSError, match="No space"):
+        (lab.home / "filler").write_bytes(bytes(9 * 2**20))
+    assert "the disk is full" in lab.dibs("server", "start", code=1).stderr
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(lab.start)
+        eventually(lambda: "the disk is full; waiting for room" in lab.server_output)
+        (lab.home / "filler").unlink()
+        starting.result()
+    lab.open_gate()
+    assert (lab.wait(job_id)["exit_code"], runs(lab)) == (5, {job_id: 1})
 
 
 def test_a_job_waits_rather_than_fails_while_its_record_cannot_be_written(lab):

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -49,6 +50,7 @@ from dibs.server.standby import NOTICE, Restart, stand_by
 from dibs.store import Store
 from dibs.store.database import Database, database_at
 from dibs.store.reader import Reader
+from dibs.store.sqlite_database import DiskFull
 from dibs.web.site import Site
 
 log = logging.getLogger(__name__)
@@ -74,7 +76,7 @@ def run(
         locks.append(ServerLock(f"{options.database}.lock", options.database))
     notices = [home.notice] if home.notice else []
     port = restart.port or (DEFAULT_PORT if options.port is None else options.port)
-    database = database_at(options.database)
+    database = _open(options.database, may_wait=ready is None)
     active = not restart.port and database.take()
     address, on_loopback = address_of(options.host, _has_users(database, active))
     tcp = listen_on_tcp(address, port, any_port or options.port is None, notices.append)
@@ -215,6 +217,21 @@ async def _serve(
     sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
     await server.serve(listeners)
     sampling.cancel()
+
+
+def _open(location: str, may_wait: bool) -> Database:
+    """Whoever starts a server in the background is waiting to hear, so that one does not wait."""
+    told = False
+    while True:
+        try:
+            return database_at(location)
+        except DiskFull as error:
+            if not may_wait:
+                raise
+            if not told:
+                log.error("%s; waiting for room", error)
+            told = True
+            time.sleep(1)
 
 
 def _has_users(database: Database, active: bool) -> bool:

@@ -16,6 +16,13 @@ from dibs.store.sqlite_direct import Direct
 
 log = logging.getLogger(__name__)
 
+# The first connection makes the log's index anew, so even opening needs room.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+
+
+class DiskFull(Invalid):
+    """The database may open once there is room."""
+
 
 class SqliteDatabase:
     superseded = False
@@ -26,6 +33,8 @@ class SqliteDatabase:
             self._direct = Direct(self._engine)
         except (DBAPIError, OSError, sqlite3.Error) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
+            if getattr(cause, "sqlite_errorcode", None) in _NO_ROOM:
+                raise DiskFull(f"cannot open the database {path}: the disk is full") from None
             raise Invalid(f"cannot open the database {path}: {cause}") from None
 
     def take(self) -> bool:
