@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import socket
 import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import httpx
 import pytest
 
 from tests.support.lab import ROOT, eventually
+from tests.support.ports import spare_port
 from tests.support.replicate import TOKEN
 
 HOUR_OF_H100 = 5.49
@@ -354,8 +354,7 @@ def test_datasets_too_large_for_replicate_go_to_the_bucket(cloudy, replicate, ne
         film.truncate(101 * 10**6)
     assert "--s3-bucket" in cloudy.wait(cloudy.in_cloud()["job_id"])["error_message"]
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{spare_port()}"
     (cloudy.folder / "s3" / "datasets").mkdir(parents=True)
     keys = {
         "MINIO_ROOT_USER": "lab-key",

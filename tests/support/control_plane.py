@@ -8,6 +8,7 @@ import httpx
 import yaml
 
 from tests.support.lab import ROOT, eventually
+from tests.support.ports import spare_port
 
 K8S_UP = ROOT / "tests" / "tools" / "k8s-up"
 NAMESPACE = "dibs-jobs"
@@ -22,9 +23,10 @@ class ControlPlane:
     def __init__(self, folder, **extra_flags):
         """`extra_flags` are k8s-up's variables."""
         self.folder = folder
-        subprocess.run(
-            [K8S_UP, folder], env=os.environ | extra_flags, check=True, stdout=subprocess.DEVNULL
+        env = (
+            os.environ | extra_flags | {"K8S_PORTS": " ".join(str(spare_port()) for _ in range(4))}
         )
+        subprocess.run([K8S_UP, folder], env=env, check=True, stdout=subprocess.DEVNULL)
         self.admin_config = folder / "kubeconfig"
         config = yaml.safe_load(self.admin_config.read_text())
         self.http = httpx.Client(

@@ -4,7 +4,6 @@ import glob
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -15,6 +14,7 @@ import psycopg
 
 from dibs.store import Store
 from tests.support.lab import eventually
+from tests.support.ports import spare_port
 
 PASSWORD = "hunter2-of-the-tests"
 
@@ -47,8 +47,7 @@ class Postgres:
             [programs / "initdb", *options, "data"], capture_output=True, text=True, **self._how
         )
         assert made.returncode == 0, made.stderr
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = spare_port()
         self._has_template = False
 
     def url(self, name):

@@ -3,7 +3,6 @@
 import email
 import email.policy
 import json
-import socket
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +11,7 @@ from urllib.parse import urlsplit
 from aiosmtpd.controller import Controller
 
 from tests.support.lab import eventually
+from tests.support.ports import spare_port
 
 HANG = "hang"
 
@@ -79,8 +79,7 @@ class Mail:
 
     def __init__(self, tls=None):
         self.taken = []
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = spare_port()
         self._server = Controller(
             self,
             "127.0.0.1",

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 
 from tests.support.lab import Lab
+from tests.support.ports import spare_port
 
 
 class TeamLab(Lab):
@@ -21,6 +22,7 @@ class TeamLab(Lab):
         self.work.chmod(0o1777)
         self.env |= {"DIBS_DEFAULT_UNIX_USER": "nobody", "DIBS_CANCEL_SETTLE_SECONDS": "0"}
         self.env |= {"DIBS_LOCAL_JOB_MAX_CONCURRENT": "none", "DIBS_CPU_JOB_MAX_CONCURRENT": "none"}
+        self.env["DIBS_PORT"] = str(spare_port())
         self._clients = []
 
     def attach(self, url):
