@@ -13,6 +13,7 @@ import httpx
 import psutil
 
 from dibs.home import read_server_lock
+from dibs.node.keeper.record import Record
 from tests.support.sql import sql
 
 ROOT = Path(__file__).parents[2]
@@ -225,6 +226,9 @@ class Lab:
         held, note = read_server_lock(str(self.home / "server.lock"))
         if held and note.get("pid"):
             os.kill(note["pid"], signal.SIGKILL)
+        for path in self.home.glob("run/*/*-*"):  # or a keeper that is late would start its job
+            with suppress(OSError), Record(str(path)) as record:
+                record.request_stop()
         eventually(lambda: not self._kill_jobs(), "the jobs to go")
         for other in self._others:
             assert "Traceback" not in other.server_output, other.server_output
