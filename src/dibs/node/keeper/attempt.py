@@ -11,6 +11,7 @@ from contextlib import nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, processes
 from dibs.node.keeper.account import Account, NoAccount
+from dibs.node.keeper.blank_log import BlankLog
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.record import Record, State
 from dibs.node.keeper.signals import Signals
@@ -31,8 +32,10 @@ class _CannotStart(Exception):
 
 
 class Attempt:
-    def __init__(self, record: Record, signals: Signals, cgroup: str | None) -> None:
-        self._record, self._signals = record, signals
+    def __init__(
+        self, record: Record, signals: Signals, cgroup: str | None, blank_log: BlankLog
+    ) -> None:
+        self._record, self._signals, self._blank_log = record, signals, blank_log
         self._order = record.order()
         self._state: State = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["grace"])
@@ -90,6 +93,7 @@ class Attempt:
             for path, text in () if account else files.items():
                 with _create(path, "w") as file, io.BufferedWriter(file) as whole:
                     whole.write(text.encode())
+            self._blank_log.offer(self._order["log"])
             log = _create(self._order["log"], "a")
             if account:  # or it could not open /dev/stdout; the folder keeps everyone out
                 os.fchown(log.fileno(), account.uid, account.gid)

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from dibs.node.keeper import cgroup
 from dibs.node.keeper.attempt import Attempt
+from dibs.node.keeper.blank_log import BlankLog
 from dibs.node.keeper.record import Record
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.sweep import sweep
@@ -57,18 +58,19 @@ def _keep(channel: socket.socket, parent_cgroup: str | None) -> None:
     os.dup2(0, sys.stderr.fileno())
     _prctl(_PR_SET_NAME, b"dibs-keeper", 0, 0, 0)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signals = Signals()
+    signals, blank_log = Signals(), BlankLog()
     own_cgroup = parent_cgroup and cgroup.join_new(parent_cgroup)
     path = None
     try:
         while not signals.terminating:
-            if signals.sleep(readable=channel.fileno()):
+            if signals.sleep(blank_log.drop_if_stale(), readable=channel.fileno()):
                 if not (message := channel.recv(_LONGEST_PATH)):
                     break
                 path = os.fsdecode(message)
-                _take_over(path, signals, own_cgroup)
+                _take_over(path, signals, own_cgroup, blank_log)
                 if not signals.terminating:
                     channel.send(b"!")
+                    blank_log.make()
     finally:
         # No server may be there to commit the last result, so it must survive a power cut itself.
         if path:
@@ -79,7 +81,7 @@ def _keep(channel: socket.socket, parent_cgroup: str | None) -> None:
             cgroup.leave(own_cgroup)
 
 
-def _take_over(path: str, signals: Signals, own_cgroup: str | None) -> None:
+def _take_over(path: str, signals: Signals, own_cgroup: str | None, blank_log: BlankLog) -> None:
     try:
         record = Record(path)
     except FileNotFoundError:
@@ -90,7 +92,9 @@ def _take_over(path: str, signals: Signals, own_cgroup: str | None) -> None:
             return None
         abandoned = record.claimed
         record.claim()
-        state = sweep(record) if abandoned else Attempt(record, signals, own_cgroup).run()
+        state = (
+            sweep(record) if abandoned else Attempt(record, signals, own_cgroup, blank_log).run()
+        )
         state["ended_at"] = time.time()
         while True:
             try:

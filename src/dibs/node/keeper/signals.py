@@ -18,7 +18,7 @@ class Signals:
         for number in (signal.SIGCHLD, DOORBELL, signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note)
 
-    def sleep(self, seconds: float = _LONGEST_SLEEP, readable: int | None = None) -> bool:
+    def sleep(self, seconds: float, readable: int | None = None) -> bool:
         """Returns early on a signal. True if the descriptor has something to read."""
         watched = [self._wakeups] if readable is None else [self._wakeups, readable]
         ready, _, _ = select.select(watched, [], [], min(max(seconds, 0), _LONGEST_SLEEP))
