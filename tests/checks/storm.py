@@ -120,7 +120,7 @@ class Storm:
                     except OSError as error:
                         if error.errno != errno.ENOSPC:
                             raise
-                        time.sleep(0.05)
+                        time.sleep(0.002)  # soon enough to take what a restart frees
             ballast.unlink()
 
     def submit_jobs(self, queue):
