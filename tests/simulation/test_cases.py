@@ -176,3 +176,29 @@ def test_a_job_that_is_queued_again_obeys_a_max_parallel_that_was_lowered_meanwh
         return job
 
     assert play(script) == ["failed", "failed"]
+
+
+@pytest.mark.parametrize("jump", [-86400, 86400])
+def test_a_silent_worker_is_given_up_in_its_time_whatever_the_wall_clock_does(play, jump):
+    def script(case):
+        job = case.submit(40, gpus=2, fence=True)
+        case.cut_off(case.w1 if case.w1.runs else case.w2, 20)
+        case.wait(1)
+        case.world.server.wall_offset += jump
+        case.wait(1)
+        assert len(case.world.server.loop.state.jobs[job].attempts) == 1
+        case.wait(15)
+        assert len(case.world.server.loop.state.jobs[job].attempts) == 2
+        return job
+
+    assert play(script) == ["lost", "completed"]
+
+
+@pytest.mark.parametrize("target", ["local", "worker"])
+def test_a_running_jobs_new_time_limit_reaches_its_keeper(play, target):
+    def script(case):
+        job = case.submit(20, target=target, time_limit=5)
+        case.edit(job, time_limit=60)
+        return job
+
+    assert play(script) == ["completed"]
