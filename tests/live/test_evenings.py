@@ -175,7 +175,7 @@ def test_a_running_jobs_time_limit_moves_here_and_on_a_worker(roomy):
     for target in ("local", "worker"):
         job = roomy.submit("sleep", 600, time_limit="1h", target=target, cwd="/")
         roomy.wait(job, "running")
-        limit = roomy.job(job)["duration_seconds"] + 2
+        limit = roomy.job(job)["duration_seconds"] + 5
         roomy.call("PATCH", f"/api/v1/jobs/{job}", {"time_limit": limit})
         assert "reached its time limit" in roomy.wait(job)["error_message"]
     # It holds its keeper still, so that the edit is in time however slow this test is.
@@ -202,7 +202,7 @@ def test_a_booking_waits_its_turn_and_completes_when_its_time_is_up(shared):
         "completed",
     )
     shared.call(
-        "PATCH", f"/api/v1/jobs/{job['job_id']}", {"time_limit": job["duration_seconds"] + 2}
+        "PATCH", f"/api/v1/jobs/{job['job_id']}", {"time_limit": job["duration_seconds"] + 5}
     )
     assert shared.wait(job["job_id"])["status"] == "completed"
 

@@ -205,8 +205,9 @@ def test_a_queues_time_limits_capability_and_affinity_apply_at_submission(idle):
 
 
 def test_preemption_waits_out_the_shield_even_without_polling(roomy):
-    roomy.limits(preemption=True, min_runtime_seconds=1, polling_enabled=False)
-    low = roomy.gated(gpus=4, priority=1)
+    roomy.limits(preemption=True, min_runtime_seconds=2, polling_enabled=False)
+    low = roomy.shell("echo $$ > pid; sleep 600", gpus=4, priority=1)
+    read_pid(roomy.work / "pid")
     roomy.wait(roomy.submit("true", gpus=1))
     first = roomy.job(low)["attempts"][0]
     assert (first["outcome"], "its priority of 30 is above 1" in first["detail"]) == (
