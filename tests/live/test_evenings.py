@@ -12,7 +12,7 @@ import dibs
 from dibs.client import snapshot
 from dibs.client.checkout import head_commit
 from dibs.model.errors import TooLarge
-from tests.support.lab import eventually, read_pid
+from tests.support.lab import eventually
 from tests.support.workers import join
 
 
@@ -171,6 +171,8 @@ def test_a_snapshot_holds_inner_repositories_but_not_itself_nor_too_much(project
 
 
 def test_a_running_jobs_time_limit_moves_here_and_on_a_worker(roomy):
+    outlasting = roomy.shell("sleep 10", time_limit=9, target="local")
+    roomy.call("PATCH", f"/api/v1/jobs/{outlasting}", {"time_limit": 60})
     join(roomy, "w")
     for target in ("local", "worker"):
         job = roomy.submit("sleep", 600, time_limit="1h", target=target, cwd="/")
@@ -178,12 +180,6 @@ def test_a_running_jobs_time_limit_moves_here_and_on_a_worker(roomy):
         limit = roomy.job(job)["duration_seconds"] + 5
         roomy.call("PATCH", f"/api/v1/jobs/{job}", {"time_limit": limit})
         assert "reached its time limit" in roomy.wait(job)["error_message"]
-    # It holds its keeper still, so that the edit is in time however slow this test is.
-    script = "kill -STOP $PPID; echo $PPID > keeper; sleep 2.5"
-    outlasting = roomy.shell(script, time_limit=1, target="local")
-    keeper = read_pid(roomy.work / "keeper")
-    roomy.call("PATCH", f"/api/v1/jobs/{outlasting}", {"time_limit": 60})
-    os.kill(keeper, signal.SIGCONT)
     assert "time limit of 2m" in roomy.dibs("edit", roomy.gated(), "--time-limit", "2m").stdout
     assert roomy.wait(outlasting)["status"] == "completed"
 
