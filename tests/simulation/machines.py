@@ -32,6 +32,7 @@ class Machine:
         self.program = None  # the process of its server or its agent
         self.keepers = {}  # those that hold a record's lock, by handle
         self.runs = {}  # the living, by handle
+        self.has_lost_records = False
         self._boot()
 
     def wall(self):
@@ -49,6 +50,7 @@ class Machine:
         for run in list(self.runs.values()):
             run.end(signal=9, cause="power cut")
         if self.world.chance.random() < 0.5 and os.path.isdir(self.home.records):
+            self.has_lost_records = True
             for entry in os.scandir(self.home.records):
                 if entry.is_dir():
                     shutil.rmtree(entry.path)

@@ -1,9 +1,11 @@
 """Faults in an order that chance seldom finds. The judge checks these runs too."""
 
 import math
+from asyncio import get_running_loop
 
 import pytest
 
+from dibs.backends.local import LocalBackend
 from dibs.control import actions, workers
 from dibs.control.references import resolve
 from dibs.model.submission import Edit, Submission
@@ -201,4 +203,17 @@ def test_a_running_jobs_new_time_limit_reaches_its_keeper(play, target):
         case.edit(job, time_limit=60)
         return job
 
+    assert play(script) == ["completed"]
+
+
+def test_an_agent_that_dies_while_it_erases_a_log_erases_it_on_its_return(play, monkeypatch):
+    def script(case):
+        def die_first(backend, jobs):
+            monkeypatch.setattr(LocalBackend, "erase", erase)
+            case.world.crash(get_running_loop().machine, "before it erases a log")
+
+        monkeypatch.setattr(LocalBackend, "erase", die_first)
+        return case.submit(1)
+
+    erase = LocalBackend.erase
     assert play(script) == ["completed"]

@@ -1,6 +1,7 @@
 """One seed: a server and its workers, a spell of load and faults, and then calm."""
 
 import gc
+import os
 import random
 import shutil
 import sqlite3
@@ -91,6 +92,14 @@ class World:
                 raise Violation(f"these never finished: {self.judge.unfinished() or 'requests'}")
             timeline.run_until(timeline.now + 0.5)
         self.judge.close_the_books()
+        while left := self._logs_left_on_workers():
+            if timeline.now > STORMY_SECONDS + LONGEST_CALM_SECONDS:
+                raise Violation(f"workers never erased {left}")
+            timeline.run_until(timeline.now + 0.5)
+
+    def _logs_left_on_workers(self):
+        mindful = (w for w in self.machines if w is not self.server and not w.has_lost_records)
+        return [name for worker in mindful for name in os.listdir(worker.home.logs)]
 
     def close(self):
         self.fate.kill()

@@ -17,7 +17,7 @@ from dibs.backends.local import LocalBackend
 from dibs.client.endpoint import Endpoint
 from dibs.model import wire
 from dibs.model.errors import DibsError
-from dibs.model.launch import AttemptEnded, NodeChanged, Report
+from dibs.model.launch import AttemptEnded, FilesErased, NodeChanged, Report
 from dibs.model.text import printable
 from dibs.model.units import format_duration
 from dibs.model.workers import Facts
@@ -185,6 +185,8 @@ class Agent:
     def _take_report(self, report: Report) -> None:
         if isinstance(report, AttemptEnded):
             self._attempts.ended(report)
+        elif isinstance(report, FilesErased):
+            self._attempts.erased(report.job_ids)
         if isinstance(report, NodeChanged) or not self._said_ready:
             self._describe()
 

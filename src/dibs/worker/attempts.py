@@ -112,9 +112,16 @@ class Attempts:
     def release(self, handle: str) -> None:
         if (held := self._held.get(handle)) and held.ended:
             del self._held[handle]
-            self._backend.release(_ref(handle))
-            if not held.log_stays:
+            if held.log_stays:
+                self._backend.release(_ref(handle))
+            else:
                 self._backend.erase([(handle, 1)])
+
+    def erased(self, handles: tuple[str, ...]) -> None:
+        """A record goes last, so that an agent that dies meanwhile finds the files again by it."""
+        for handle in handles:
+            if handle not in self._held:  # or it was taken up anew, and will be released anew
+                self._backend.release(_ref(handle))
 
     async def keep_sending(self) -> None:
         pause = _QUICKEST_LOOK
