@@ -33,7 +33,7 @@ def run_blocks(lab, blocks, **env):
 
 def test_the_commands_of_the_readme_run(idle):
     """`test_installing` runs the first block, which sets dibs up."""
-    _, *blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    _, *blocks = blocks_of("../README.md")
     for name in ("train", "eval"):
         script = f"import os; print('{name} on', os.environ['CUDA_VISIBLE_DEVICES'])"
         (idle.work / f"{name}.py").write_text(script)

@@ -11,6 +11,7 @@ from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.model.errors import Forbidden, WrongState
+from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.text import plural
 
 _APPROVALS = "/api/approvals"
@@ -21,12 +22,11 @@ _CONDITIONS = [
     *("daily_jobs_exceed", "first_job", "config_pattern"),
 ]
 _JOB_ID_LENGTH = 8
-_PAGE = 1000
 
 Request = dict[str, Any]
 
 limit_option = click.option(
-    "-l", "--limit", type=click.IntRange(1, 1000), default=50, help="At most so many."
+    "-l", "--limit", type=click.IntRange(1, MAX_PAGE_ROWS), default=50, help="At most so many."
 )
 request_argument = click.argument("request", type=TEXT, metavar="ID")
 reason_option = click.option("-r", "--reason", type=TEXT, help="For the submitter, and the record.")
@@ -54,7 +54,7 @@ def list_requests(status: str | None, limit: int, as_json: bool) -> None:
     Example:
       dibs approval list --status rejected
     """
-    requests = _requests(connect(), status, limit if as_json else _PAGE)
+    requests = _requests(connect(), status, limit if as_json else MAX_PAGE_ROWS)
     if as_json:
         return print_json(list(islice(requests, limit)))
     if not (rows := [_row(alike) for alike in _by_sweep(requests, limit)]):

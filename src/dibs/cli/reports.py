@@ -10,6 +10,7 @@ import click
 
 from dibs.cli.common import TEXT, connect, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.text import printable
 from dibs.model.units import format_duration
 
@@ -72,7 +73,9 @@ def usage(by: str, since: str | None, until: str | None, form: str) -> None:
 @click.option("--user", "actor", type=TEXT, help="Only what this user did.")
 @click.option("--action", type=TEXT, help="Only this action, such as user.add, or all of budget.")
 @since_option
-@click.option("-l", "--limit", type=click.IntRange(1, 1000), default=50, help="The newest so many.")
+@click.option(
+    "-l", "--limit", type=click.IntRange(1, MAX_PAGE_ROWS), default=50, help="The newest so many."
+)
 @click.option("--offset", type=click.IntRange(0), help="Skip so many of the newest.")
 @format_option()
 def audit(as_json: bool, **query: Any) -> None:
