@@ -15,6 +15,7 @@ from dibs.cli.unit import systemd_unit
 from dibs.client.background import start_server, stop_server
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import personal_endpoint
+from dibs.client.systemd import find_unit
 from dibs.home import Home, find_home, read_server_lock
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import DibsError, Invalid, Standby
@@ -134,6 +135,7 @@ def start(as_json: bool, **flags: Any) -> None:
     # Anyone can read a process's arguments, so a URL with a password goes in its environment.
     url = flags["db"] if is_postgres(flags["db"] or "") else None
     home, arguments = find_home(), _as_arguments(flags | {"db": None} if url else flags)
+    _refuse_flags_for_a_unit(home, flags)
     started = start_server(home, arguments, os.environ | ({"DIBS_DB": url} if url else {}), say)
     info = _describe(Connection([personal_endpoint(home)], say, may_start=False))
     note = read_server_lock(home.server_lock)[1]
@@ -167,6 +169,7 @@ def restart(context: click.Context, /, as_json: bool, **flags: Any) -> None:
     from dibs.server.options import load_options
 
     home = find_home()
+    _refuse_flags_for_a_unit(home, flags)
     _take_over_options(home)
     load_options(home, flags)  # a mistake in them should not cost the running server
     stop_server(home)
@@ -300,6 +303,15 @@ def _describe(connection: Connection) -> dict[str, Any]:
         note = read_server_lock(home.server_lock)[1] if home else {}
         url = note.get("url", connection.endpoint.url)
         return {"standby": True, "pid": note.get("pid"), "url": url}
+
+
+def _refuse_flags_for_a_unit(home: Home, flags: dict[str, Any]) -> None:
+    if _as_arguments(flags) and (unit := find_unit(home)):
+        raise Invalid(
+            f"systemd runs this server, so flags cannot reach it; put its options in "
+            f"{home.config_file}, or in {unit.path}, which comes first, and run "
+            "`dibs server restart` without them"
+        )
 
 
 def _take_over_options(home: Home) -> None:

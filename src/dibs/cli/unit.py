@@ -16,6 +16,12 @@ _FOR_A_USER = """\
 #   {first}systemctl --user daemon-reload && systemctl --user enable --now {name}
 #   loginctl enable-linger"""
 
+# `systemctl start` then waits until it answers, which after an upgrade takes a migration.
+_SAYS_WHEN_READY = """\
+Type=notify
+TimeoutStartSec=15min
+"""
+
 _WORDS = {
     "server": {"name": "dibs", "prints": "dibs server unit", "first": "dibs server stop && "},
     "worker": {"name": "dibs-worker", "prints": "dibs worker ... --unit", "first": ""},
@@ -42,7 +48,7 @@ Description=dibs GPU job queue ({role})
 StartLimitIntervalSec=0
 
 [Service]
-ExecStart={command}
+{_SAYS_WHEN_READY if role == "server" else ""}ExecStart={command}
 {settings}
 Restart=on-failure
 RestartSec=1

@@ -15,6 +15,7 @@ from typing import Any
 from dibs.client.endpoint import personal_endpoint
 from dibs.client.http import Exchange
 from dibs.client.logout import logout_warning
+from dibs.client.systemd import Unit, find_unit
 from dibs.home import VISIBILITY_VARIABLES, Home, read_server_lock
 from dibs.model.errors import DibsError, Invalid
 
@@ -47,10 +48,15 @@ def start_server(
             fcntl.flock(turn, fcntl.LOCK_EX)
             if _await_other(home):
                 return None
+            if unit := find_unit(home):
+                return _start_unit(unit, home, say)
             report = _spawn(home, flags, env)
     except OSError as error:
         raise DibsError(f"cannot start a server in {home.path}: {error.strerror}") from None
     if "url" not in report:
+        # One in the foreground may have been starting too.
+        if _await_other(home) and not read_server_lock(home.server_lock)[1].get("background"):
+            return None
         raise DibsError(report.get("error") or f"the server did not start; see {home.server_log}")
     for notice in filter(None, [*report["notices"], logout_warning()]):
         say(notice)
@@ -104,6 +110,19 @@ def _answers(home: Home) -> bool:
     with suppress(OSError), Exchange(personal_endpoint(home)):
         return True
     return False
+
+
+def _start_unit(unit: Unit, home: Home, say: Callable[[str], None]) -> str:
+    say(f"starting the systemd unit {unit.name}")
+    deadline = time.monotonic() + _START_SECONDS
+    # Again and again, since systemd may not yet have seen the last one end.
+    while (left := deadline - time.monotonic()) > 0:
+        if remark := unit.start(left):
+            say(remark)
+        if _await_other(home):
+            return str(read_server_lock(home.server_lock)[1].get("url"))
+        time.sleep(0.25)
+    raise unit.failure("it does not answer")
 
 
 def _spawn(home: Home, flags: Sequence[str], env: Mapping[str, str]) -> dict[str, Any]:

@@ -44,7 +44,7 @@ from dibs.server.locks import ServerLock
 from dibs.server.logs import start_logging
 from dibs.server.moving import refuse_if_moved
 from dibs.server.options import DEFAULT_PORT, Options, load_options
-from dibs.server.process import raise_file_limit
+from dibs.server.process import raise_file_limit, tell_systemd_ready
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by
 from dibs.store import Store
@@ -111,6 +111,8 @@ def run(
         log.info("dibs %s listens on %s and %s", __version__, info.url, info.socket)
         if ready:
             ready({"url": info.url, "notices": notices})
+        else:
+            tell_systemd_ready()
         ready = None  # a standby announces itself again when it takes over
         notices.clear()
 
