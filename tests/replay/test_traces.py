@@ -104,6 +104,13 @@ def test_sacct_gives_its_ended_jobs_without_their_steps():
     assert notes == ["left out 2 jobs that never ran, or had not ended"]
 
 
+def test_a_job_that_only_asked_for_gpus_did_not_run():
+    rows = (
+        "JobIDRaw|Partition|Submit|ElapsedRaw|ReqTRES|\n1|p|5|4|gres/gpu=2|\n2|p|5|0|gres/gpu=1|\n"
+    )
+    assert jobs(rows) == [(5, 4, 2, "p")]
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -114,7 +121,9 @@ def test_sacct_gives_its_ended_jobs_without_their_steps():
             "line 1: no column gives the GPU count.*gpus=NAME",
         ),
         ("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n", "sacct --parsable2"),
-        ("   JobID   Account   Submit   Elapsed   AllocTRES\n", "sacct --parsable2"),
+        ("   JobID   Account   Submit   Elapsed   AllocTRES\n", "cuts .* sacct --parsable2"),
+        (SACCT.replace('"odd', "a|b"), "line 2: it has 11 cells.* JobName"),
+        (SACCT.replace("\n", "|\n").replace('"odd', "a|b"), "line 2: it has 12 cells.* JobName"),
         ("submit,duration,gpus,GPUs,queue\n", "two columns are called"),
         (HEADER + "1,1,1,a\n\n2,1,1.5,a", "line 4: column 'gpus': '1.5' is not a whole number"),
         (HEADER + "1,-1,1,a", "line 2: column 'duration'"),

@@ -106,6 +106,10 @@ def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
     header = max(candidates, key=lambda each: (len(each.places), -each.line, len(each.cells)))
     where = f"{source}, line {header.line}"
     has = f"its columns are {listing([quote(cell) for cell in header.cells if cell], most=12)}"
+    if re.match("JobID(Raw)?  ", header.cells[0]):
+        raise Invalid(
+            f"{where}: this is sacct's table for the eye, which cuts values short; {_SACCT}"
+        )
     for field, name in chosen.items():
         if field not in header.places:
             raise Invalid(f"{where}: there is no column {quote(name)}; {has}")

@@ -16,6 +16,10 @@ from dibs.sim.replay.workload import PastJob
 
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
 _NO_TIME = ("None", "Unknown")
+_SPLIT_BY_SACCT = (
+    "; sacct does not quote a | inside a field, so leave free text, such as JobName and "
+    "Constraints, out of its --format"
+)
 
 
 class Trace(NamedTuple):
@@ -77,10 +81,11 @@ def _read_columns(text: str, source: str, header: Header) -> tuple[dict[str, Col
     for line, row in rows_of(text, header.delimiter, source):
         if line <= header.line or row == header.cells:  # joined files repeat it
             continue
-        if len(row) < least or any(row[width:]):
+        is_split = slurm and header.delimiter == "|" and len(row) > width
+        if is_split or len(row) < least or any(row[width:]):
             raise Invalid(
                 f"{source}, line {line}: it has {plural(len(row), 'cell')}, and the header on "
-                f"line {header.line} has {width}"
+                f"line {header.line} has {width}{_SPLIT_BY_SACCT * is_split}"
             )
         if any(["\n" in row[place] for _, place in filling]):
             raise Invalid(f"{source}, line {line}: a quotation mark is left open")
@@ -88,7 +93,7 @@ def _read_columns(text: str, source: str, header: Header) -> tuple[dict[str, Col
             said = {field: row[place] for field, place in header.places.items()}
             if "." in said.get("job", ""):  # a step of a job
                 continue
-            if not _ran_to_its_end(said):
+            if not _ran_to_its_end(said, header):
                 left_out += 1
                 continue
         lines.append(line)
@@ -100,9 +105,10 @@ def _read_columns(text: str, source: str, header: Header) -> tuple[dict[str, Col
     }, left_out
 
 
-def _ran_to_its_end(said: dict[str, str]) -> bool:
+def _ran_to_its_end(said: dict[str, str], header: Header) -> bool:
     undated = said.get("start") in _NO_TIME or said.get("end") in _NO_TIME
-    got_nothing = not said["gpus"] and not said.get("duration", "1").strip("0:")
+    only_asked = "start" not in said and header.name("gpus").lower().startswith("req")
+    got_nothing = (only_asked or not said["gpus"]) and not said.get("duration", "1").strip("0:")
     return not (undated or got_nothing or said.get("state") in _UNFINISHED)
 
 
