@@ -107,9 +107,7 @@ def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
     where = f"{source}, line {header.line}"
     has = f"its columns are {listing([quote(cell) for cell in header.cells if cell], most=12)}"
     if re.match("JobID(Raw)?  ", header.cells[0]):
-        raise Invalid(
-            f"{where}: this is sacct's table for the eye, which cuts values short; {_SACCT}"
-        )
+        raise Invalid(f"{where}: this table of sacct's cuts long values short; {_SACCT}")
     for field, name in chosen.items():
         if field not in header.places:
             raise Invalid(f"{where}: there is no column {quote(name)}; {has}")
