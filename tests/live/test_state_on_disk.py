@@ -143,3 +143,13 @@ def test_a_server_on_another_database_leaves_the_homes_other_files_alone(idle):
     assert "--db brings them back" in idle.server_output
     assert (idle.start(*flags).wait(job_id)["exit_code"], runs(idle)) == (3, {job_id: 1})
     assert (idle.home / "run" / "train.sh").read_text() == "mine"
+
+
+def test_a_server_says_when_it_has_none_of_its_jobs_logs(lab):
+    lab.output(job_id := lab.submit("echo", "kept"))
+    lab.stop()
+    assert lab.start().log(job_id) == b"kept\n"
+    lab.stop()
+    assert "show no output" not in lab.server_output
+    lab.start("--log-dir", lab.folder / "elsewhere")
+    assert "elsewhere is empty, so earlier jobs show no output" in lab.server_output

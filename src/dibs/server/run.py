@@ -249,6 +249,13 @@ def _has_users(database: Database, active: bool) -> bool:
 def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
     with store.read() as reader:
         in_cloud = reader.count(JobFilter(statuses=frozenset({Status.RUNNING}), provider=REPLICATE))
+        completed = JobFilter(statuses=frozenset({Status.COMPLETED}))
+        lacks_logs = not has_files(options.log_dir) and reader.jobs(completed, 1)
+    if lacks_logs:
+        yield (
+            f"{options.log_dir} is empty, so earlier jobs show no output; move their logs there, "
+            "or name their folder with --log-dir"
+        )
     if in_cloud and not options.cloud:
         yield f"{plural(in_cloud, 'cloud job')} may be running unwatched: {NO_PROVIDER}"
     others = (name for name in os.listdir(home.records) if name != store.installation)
