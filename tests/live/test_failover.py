@@ -231,6 +231,9 @@ def test_a_login_to_several_servers_outlasts_a_failover(lab):
     token = lab.json("user", "add", "ada", "--role", "admin")["token"]
     second, laptop = lab.beside().start(), {"DIBS_HOME": lab.folder / "laptop"}
     lab.dibs("login", f"{lab.url},{second.url}", "--token", token, env=laptop)
+    stranger = {"DIBS_HOME": lab.folder / "other", "DIBS_URL": f"{lab.url},{second.url}"}
+    report = lab.dibs("doctor", env=stranger, code=1).stdout
+    assert ("dibs login" in report, "standby" in report) == (True, False)
     lab.kill()
     assert second.url in lab.dibs("whoami", env=laptop).stdout
     assert lab.json("whoami", env=laptop | {"DIBS_URL": second.url})["name"] == "ada"

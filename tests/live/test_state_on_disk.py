@@ -1,7 +1,9 @@
 """The server's files: when the disk fills, and when others get at them."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -153,3 +155,23 @@ def test_a_server_says_when_it_has_none_of_its_jobs_logs(lab):
     assert "show no output" not in lab.server_output
     lab.start("--log-dir", lab.folder / "elsewhere")
     assert "elsewhere is empty, so earlier jobs show no output" in lab.server_output
+
+
+@pytest.mark.sqlite_only
+def test_an_older_copy_is_refused_while_a_job_runs_that_it_does_not_know(lab):
+    lab.dibs("server", "backup", copy := lab.folder / "copy.db")
+    pid = main_pid(lab, job_id := counted(lab))
+    lab.stop()
+    refusal = lab.dibs("server", "start", "--db", copy, code=1).stderr
+    assert f"still run here ({job_id})" in refusal
+    assert lab.start().status(job_id) == "running"
+    lab.stop()
+
+    os.kill(keeper := int(re.search("`kill ([0-9]+)`", refusal)[1]), signal.SIGTERM)
+    eventually(lambda: not (is_alive(pid) or is_alive(keeper)))
+    assert lab.start("--db", copy).get("/api/v1/jobs")["total"] == 0
+
+
+def test_a_job_on_another_machine_starts_no_server_there(idle):
+    assert "DIBS_URL" in idle.dibs("list", env={"DIBS_JOB_ID": "5c1e08d2"}, code=1).stderr
+    assert not idle.home.exists()

@@ -56,13 +56,20 @@ def test_flags_are_refused_and_a_failure_is_named_until_the_unit_is_disabled(idl
         refusal = systemd.dibs("server", word, "--no-local-jobs", code=1).stderr
         assert "config.toml" in refusal
         assert "dibs.service" in refusal
+    no_bus = systemd.dibs("server", "restart", env={"XDG_RUNTIME_DIR": None}, code=1)
+    assert "dibs.service did not stop" in no_bus.stderr
     assert systemd.main_pid("dibs") == pid
+    unheard = {"DIBS_TLS_KEY": "/gone", "DIBS_TLS_CERT": "/gone"}
+    assert "ignores your DIBS_TLS" in systemd.dibs("server", "restart", env=unheard).stderr
 
     systemd.dibs("server", "stop")
     (idle.home / "config.toml").write_text("nonsense")
     assert "journalctl --user -u dibs.service" in systemd.dibs("list", code=1).stderr
 
-    systemd.control("disable", "--now", "dibs")
+    systemd.dibs("server", "stop")
+    assert systemd.control("is-active", "dibs", code=None).stdout in ("inactive\n", "failed\n")
+
+    systemd.control("disable", "dibs")
     (idle.home / "config.toml").unlink()
     systemd.dibs("server", "start", "--no-local-jobs")
     assert (systemd.main_pid("dibs"), holder(idle)["background"]) == (0, True)
@@ -90,3 +97,22 @@ def test_a_command_uses_the_foreground_server_that_beat_its_own_to_the_lock(idle
     monkeypatch.setattr(background, "_spawn", lambda *args: idle.start() and spawn(*args))
     assert background.start_server(Home(str(idle.home)), [], idle.env, print) is None
     assert holder(idle)["pid"] == idle.server.pid
+
+
+def test_a_stopped_servers_database_is_the_one_in_its_unit(idle, systemd):
+    other = idle.folder / "other.db"
+    systemd.enable("dibs", systemd.dibs("server", "unit", "--db", other).stdout)
+    systemd.dibs("server", "start")
+    assert systemd.dibs("server", "stop").stderr == ""
+    assert f"Copied {other}" in systemd.dibs("server", "backup", "copy.db").stdout
+
+
+def test_a_unit_keeps_the_gpus_that_were_left_out_and_names_the_secrets_that_it_lacks(idle):
+    idle.start(env={"CUDA_VISIBLE_DEVICES": "2,3"})
+    secrets = {"https_proxy": "http://ada:hunter2@proxy", "REPLICATE_API_TOKEN": "hunter2"}
+    done = idle.dibs("server", "unit", env=secrets | {"REQUESTS_CA_BUNDLE": "/ca.pem"})
+    assert 'Environment="CUDA_VISIBLE_DEVICES=2,3"' in done.stdout
+    assert 'Environment="REQUESTS_CA_BUNDLE=/ca.pem"' in done.stdout
+    assert "hunter2" not in done.stdout + done.stderr
+    assert all(name in done.stderr for name in secrets)
+    assert "DIBS_SIMULATE_GPUS, CUDA_VISIBLE_DEVICES" in idle.dibs("server", "stop").stderr

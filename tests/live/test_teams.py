@@ -236,6 +236,8 @@ def test_a_queue_can_be_limited_to_teams_and_be_a_teams_default(team):
     eve.dibs("retry", failed, "-q", "small", code=1)
     team.wait(ada.json("list", "--mine")[0]["job_id"])
     assert "team vision" in team.dibs("queue", "delete", "small", code=1).stderr
+    split = team.dibs("queue", "create", "smaller", "--parent", "small").stderr
+    assert "`dibs team set vision --queue` names a leaf" in split
 
 
 def test_an_admins_retry_stays_the_owners_job(team):

@@ -11,6 +11,7 @@ import click
 
 from dibs.cli.common import F, connect, format_option, log_format_option
 from dibs.cli.output import line, print_fields, print_json, say
+from dibs.cli.server_origin import defer_to, passing_options, take_over_options
 from dibs.cli.unit import systemd_unit
 from dibs.client.background import start_server, stop_server
 from dibs.client.connection import Connection, ServerAway
@@ -19,7 +20,7 @@ from dibs.client.systemd import find_unit
 from dibs.home import Home, find_home, read_server_lock
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import DibsError, Invalid, Standby
-from dibs.model.text import plural
+from dibs.model.text import listing, plural
 
 _OPTIONS = [
     click.option("--host", help="Beyond loopback only once there are users.  [default: 127.0.0.1]"),
@@ -132,10 +133,16 @@ def start(as_json: bool, **flags: Any) -> None:
     Example:
       dibs server start --simulate-gpus a100:4,v100:4
     """
+    home = find_home()
+    if managing := find_unit(home):
+        defer_to(managing, home, bool(_as_arguments(flags)))
+    _start(home, as_json, flags)
+
+
+def _start(home: Home, as_json: bool, flags: dict[str, Any]) -> None:
     # Anyone can read a process's arguments, so a URL with a password goes in its environment.
     url = flags["db"] if is_postgres(flags["db"] or "") else None
-    home, arguments = find_home(), _as_arguments(flags | {"db": None} if url else flags)
-    _refuse_flags_for_a_unit(home, flags)
+    arguments = _as_arguments(flags | {"db": None} if url else flags)
     started = start_server(home, arguments, os.environ | ({"DIBS_DB": url} if url else {}), say)
     info = _describe(Connection([personal_endpoint(home)], say, may_start=False))
     note = read_server_lock(home.server_lock)[1]
@@ -158,8 +165,7 @@ def start(as_json: bool, **flags: Any) -> None:
 @server.command()
 @_server_options
 @format_option()
-@click.pass_context
-def restart(context: click.Context, /, as_json: bool, **flags: Any) -> None:
+def restart(as_json: bool, **flags: Any) -> None:
     """Stop the server if it runs, and start it with its options and any given here.
 
     \b
@@ -169,11 +175,15 @@ def restart(context: click.Context, /, as_json: bool, **flags: Any) -> None:
     from dibs.server.options import load_options
 
     home = find_home()
-    _refuse_flags_for_a_unit(home, flags)
-    _take_over_options(home)
+    if managing := find_unit(home):
+        defer_to(managing, home, bool(_as_arguments(flags)))
+    else:
+        take_over_options(home)
     load_options(home, flags)  # a mistake in them should not cost the running server
+    if managing:
+        managing.control("stop")  # nor should a systemd that cannot be reached
     stop_server(home)
-    context.invoke(start, as_json=as_json, **flags)
+    _start(home, as_json, flags)
 
 
 @server.command()
@@ -185,8 +195,16 @@ def stop(as_json: bool) -> None:
     Example:
       dibs server stop
     """
-    pid = stop_server(find_home())
-    if pid is None and (other := connect(may_start=False).endpoint).home is None:
+    home = find_home()
+    passing, pid = passing_options(home), stop_server(home)
+    if pid and passing:
+        say(
+            f"the next server will lack this one's {listing(passing, most=20)}, unless it is given "
+            f"them again, or finds them in {home.config_file} or in its unit"
+        )
+    if pid is None and (managing := find_unit(home)):
+        managing.control("stop")  # it may be between two tries
+    elif pid is None and (other := connect(may_start=False).endpoint).home is None:
         say(f"your commands use {other.url}, which only the account that runs it can stop")
     if as_json:
         print_json({"stopped": pid is not None, "pid": pid})
@@ -237,7 +255,7 @@ def unit(**flags: Any) -> None:
     from dibs.server.options import load_options
 
     home = find_home()
-    _take_over_options(home)
+    take_over_options(home)
     variables = {"DIBS_HOME": home.path} | load_options(home, flags).as_variables
     print(systemd_unit("server", [], variables), end="")
 
@@ -286,13 +304,15 @@ def copy_db(url: str, db: str | None, as_json: bool) -> None:
         jobs = plural(moved["rows"]["jobs"], "job")
         line(f"Copied {moved['source']}, with {jobs}, to {moved['target']}.")
         line(f"Set `db` to that URL in {home.config_file}, and run `dibs server start`.")
+    if (managing := find_unit(home)) and "DIBS_DB" in managing.variables:
+        say(f"first take DIBS_DB out of {managing.path}, which beats config.toml")
 
 
 def _database_of(home: Home, chosen: str | None) -> str:
-    from dibs.server.options import load_options
+    from dibs.server.options import load_database
 
-    _take_over_options(home)
-    return load_options(home, {"db": chosen}).database
+    take_over_options(home)
+    return load_database(home, chosen)
 
 
 def _describe(connection: Connection) -> dict[str, Any]:
@@ -303,21 +323,6 @@ def _describe(connection: Connection) -> dict[str, Any]:
         note = read_server_lock(home.server_lock)[1] if home else {}
         url = note.get("url", connection.endpoint.url)
         return {"standby": True, "pid": note.get("pid"), "url": url}
-
-
-def _refuse_flags_for_a_unit(home: Home, flags: dict[str, Any]) -> None:
-    if _as_arguments(flags) and (unit := find_unit(home)):
-        raise Invalid(
-            f"systemd runs this server, so flags cannot reach it; put its options in "
-            f"{home.config_file}, or in {unit.path}, which comes first, and run "
-            "`dibs server restart` without them"
-        )
-
-
-def _take_over_options(home: Home) -> None:
-    """Those of the server that runs now, where the caller has chosen none."""
-    for name, value in read_server_lock(home.server_lock)[1].get("variables", {}).items():
-        os.environ.setdefault(name, value)
 
 
 def _as_arguments(flags: dict[str, Any]) -> list[str]:

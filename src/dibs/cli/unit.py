@@ -1,10 +1,14 @@
 """The systemd units that `dibs server unit` and `dibs worker --unit` print."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 
+from dibs.cli.output import say
+from dibs.home import VISIBILITY_VARIABLES
 from dibs.model.db_url import without_password
+from dibs.model.text import listing
 
 _FOR_ROOT = """\
 #   {prints} > /etc/systemd/system/{name}.service
@@ -28,9 +32,26 @@ _WORDS = {
 }
 
 
+# What a server or a worker reads beside its own options.
+_CARRIED = re.compile(
+    r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|LD_LIBRARY_PATH|"
+    + "|".join(VISIBILITY_VARIABLES)
+)
+_SECRET = re.compile("REPLICATE_.*|AWS_.*|PGPASSWORD")
+
+
 def systemd_unit(role: str, arguments: Sequence[str], variables: Mapping[str, str]) -> str:
     root = os.geteuid() == 0
-    environment = {"PATH": os.environ.get("PATH", os.defpath), **variables}
+    carried = {name: value for name, value in os.environ.items() if _CARRIED.fullmatch(name)}
+    secrets = [name for name, value in carried.items() if "@" in value]  # a proxy's password
+    secrets += filter(_SECRET.fullmatch, os.environ if role == "server" else ())
+    if secrets:
+        say(
+            f"anyone can read a unit, so it lacks your {listing(secrets)}; if dibs needs them, "
+            "name a private file of them in an EnvironmentFile= line"
+        )
+    carried = {name: value for name, value in carried.items() if name not in secrets}
+    environment = {"PATH": os.environ.get("PATH", os.defpath), **carried, **variables}
     if database := variables.get("DIBS_DB"):
         environment["DIBS_DB"] = without_password(database)
     settings = "\n".join(f"Environment={_quoted(f'{k}={v}')}" for k, v in environment.items())

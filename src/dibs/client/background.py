@@ -26,6 +26,11 @@ _LARGEST_LOG_BYTES = 16 * 2**20
 
 def start_personal_server(home: Home, say: Callable[[str], None]) -> None:
     """For a command that needs one. A server that was killed comes back as it was."""
+    if os.environ.get("DIBS_JOB_ID") and not (_runs_in_a_job_of(home) or find_unit(home)):
+        raise DibsError(
+            "this is a job, and a server that it started would end with it; name its own server "
+            "in DIBS_URL and DIBS_TOKEN, or run `dibs login` on this machine"
+        )
     _, killed = read_server_lock(home.server_lock)
     env = {name: value for name, value in os.environ.items() if name not in VISIBILITY_VARIABLES}
     if url := start_server(home, ["--any-port"], killed.get("variables", {}) | env, say):
@@ -116,13 +121,13 @@ def _start_unit(unit: Unit, home: Home, say: Callable[[str], None]) -> str:
     say(f"starting the systemd unit {unit.name}")
     deadline = time.monotonic() + _START_SECONDS
     # Again and again, since systemd may not yet have seen the last one end.
-    while (left := deadline - time.monotonic()) > 0:
-        if remark := unit.start(left):
+    while time.monotonic() < deadline:
+        if remark := unit.control("start"):
             say(remark)
         if _await_other(home):
             return str(read_server_lock(home.server_lock)[1].get("url"))
         time.sleep(0.25)
-    raise unit.failure("it does not answer")
+    raise unit.failure("start", "it does not answer")
 
 
 def _spawn(home: Home, flags: Sequence[str], env: Mapping[str, str]) -> dict[str, Any]:

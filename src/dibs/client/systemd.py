@@ -10,29 +10,35 @@ from typing import NamedTuple
 from dibs.home import Home
 from dibs.model.errors import DibsError
 
+_PATIENCE_SECONDS = 120
+
 
 class Unit(NamedTuple):
     path: str
     manager: str  # as systemctl's flag
+    program: str
+    variables: dict[str, str]
 
     @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
-    def start(self, seconds: float) -> str:
+    def control(self, verb: str) -> str:
         """Returns what systemctl remarks."""
-        command = ["systemctl", self.manager, "--no-ask-password", "start", self.name]
+        command = ["systemctl", self.manager, "--no-ask-password", verb, self.name]
         try:
-            done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=_PATIENCE_SECONDS
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise self.failure(str(error)) from None
+            raise self.failure(verb, str(error)) from None
         if done.returncode:
-            raise self.failure(done.stderr.partition("\n")[0].rstrip("."))
+            raise self.failure(verb, done.stderr.partition("\n")[0].rstrip("."))
         return done.stderr.strip()
 
-    def failure(self, cause: str) -> DibsError:
+    def failure(self, verb: str, cause: str) -> DibsError:
         log = f"`journalctl {self.manager} -u {self.name}`"
-        return DibsError(f"the systemd unit {self.name} did not start ({cause}); see {log}")
+        return DibsError(f"the systemd unit {self.name} did not {verb} ({cause}); see {log}")
 
 
 def find_unit(home: Home) -> Unit | None:
@@ -41,16 +47,23 @@ def find_unit(home: Home) -> Unit | None:
     own = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     for manager, folder in (("--user", f"{own}/systemd/user"), ("--system", "/etc/systemd/system")):
         for link in glob.glob(f"{glob.escape(folder)}/*.wants/*.service"):
-            if _serves(link, home):
-                return Unit(os.path.realpath(link), manager)
+            with suppress(OSError, ValueError, KeyError):
+                unit = _read_server_unit(os.path.realpath(link), manager)
+                if os.path.realpath(unit.variables["DIBS_HOME"]) == os.path.realpath(home.path):
+                    return unit
     return None
 
 
-def _serves(unit_file: str, home: Home) -> bool:
-    with suppress(OSError, ValueError, KeyError), open(unit_file) as file:
-        lines = [line.replace("%%", "%").partition("=") for line in file]
-        words = [w for key, _, text in lines if key == "Environment" for w in shlex.split(text)]
-        its_home = dict(word.split("=", 1) for word in words)["DIBS_HOME"]
-        is_server = any(key == "ExecStart" and " server run" in text for key, _, text in lines)
-        return is_server and os.path.realpath(its_home) == os.path.realpath(home.path)
-    return False
+def _read_server_unit(path: str, manager: str) -> Unit:
+    """With the drop-ins that `systemctl edit` makes. ValueError if it runs something else."""
+    command, variables = list[str](), dict[str, str]()
+    for name in (path, *sorted(glob.glob(f"{glob.escape(path)}.d/*.conf"))):
+        with open(name) as file:
+            for key, _, text in (line.replace("%%", "%").partition("=") for line in file):
+                if key == "Environment":
+                    variables.update(word.partition("=")[::2] for word in shlex.split(text))
+                elif key == "ExecStart":
+                    command = shlex.split(text)
+    if " server run" not in " ".join(command):
+        raise ValueError(path)
+    return Unit(path, manager, command[0], variables)

@@ -42,6 +42,9 @@ class ServerCheck:
                 active += list(self._examine(endpoint))
             except DibsError as error:
                 troubles.append((endpoint, error))
+        # A server that asks for a token is active, so a standby beside it is no fault.
+        if any(isinstance(error, Unauthenticated) for _, error in troubles):
+            troubles = [each for each in troubles if not isinstance(each[1], Standby)]
         return active + [_judge(*trouble, others_serve=bool(active)) for trouble in troubles]
 
     def _examine(self, endpoint: Endpoint) -> Iterator[Finding]:

@@ -3,13 +3,14 @@
 from contextlib import suppress
 from typing import NamedTuple
 
+from dibs.client.systemd import find_unit
 from dibs.doctor.finding import Finding, fail, ok
 from dibs.home import VISIBILITY_VARIABLES, Home, read_server_lock
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid
 from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import sources_for
-from dibs.server.options import load_options
+from dibs.server.options import is_option, load_options
 
 _PREFIX = "DIBS_"
 
@@ -24,10 +25,12 @@ class Setup(NamedTuple):
 
 
 def read_setup(home: Home) -> tuple[Setup, Finding]:
-    """With the options of the server that runs, or that was killed and would come back."""
+    """With the options of its unit, or else of the server that runs or was killed."""
     variables: dict[str, str] = {}
     with suppress(Invalid):  # the check of permissions says why
         variables = read_server_lock(home.server_lock)[1].get("variables", {})
+    if unit := find_unit(home):
+        variables = {name: value for name, value in unit.variables.items() if is_option(name)}
     own = (name for name in variables if name.startswith(_PREFIX))
     chosen = {name.removeprefix(_PREFIX).lower(): variables[name] for name in own}
     try:

@@ -13,6 +13,7 @@ from dibs.model.errors import Invalid
 from dibs.model.job import SYSTEM, Event, JobFilter
 from dibs.model.node import Place
 from dibs.model.states import Status
+from dibs.model.text import listing
 from dibs.node.keeper.record import Record
 from dibs.store import Store
 
@@ -54,6 +55,31 @@ def claim_shared(store: Store, home: Home) -> list[str]:
             changes.events.append((job.number, Event(time.time(), "unwatched", SYSTEM, cause)))
     store.commit(changes)
     return notices
+
+
+def refuse_unknown_jobs(store: Store, home: Home) -> None:
+    """An older copy of a database would hand out their GPUs, and start them again.
+
+    Stopping them instead would let a slip of `--db` end a week's work.
+    """
+    records = home.records_of(store.installation)
+    with store.read() as reader:
+        running = reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
+        known = {*reader.meta().get("elsewhere", {})}
+    known |= {part.handle for job in running for part in job.attempts[-1].parts}
+    keepers: dict[str, str] = {}
+    for handle in set(os.listdir(records) if has_files(records) else ()) - known:
+        with suppress(OSError, ValueError), Record(os.path.join(records, handle)) as record:
+            is_leaving = record.stop_requested or "ended_at" in record.state()
+            if record.claimed and not is_leaving and not record.lock(wait=False):
+                keepers[str(record.keeper_pid)] = record.order()["env"].get("DIBS_JOB_ID", handle)
+    if keepers:
+        jobs = listing([*keepers.values()])
+        raise Invalid(
+            f"this database does not know of jobs that still run here ({jobs}), so it may be an "
+            "older copy; use the database that started them, wait for their end, or stop them "
+            f"with `kill {' '.join(keepers)}`"
+        )
 
 
 def place_of(home: Home) -> dict[str, str]:

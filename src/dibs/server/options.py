@@ -15,7 +15,7 @@ from dibs.backends.replicate.options import CloudOptions
 from dibs.configs import read_if_there, read_text
 from dibs.control.env_files import read_variables
 from dibs.control.requests import as_pairs, naming
-from dibs.home import TEAM_SOCKET, Home, refuse_network_path
+from dibs.home import TEAM_SOCKET, VISIBILITY_VARIABLES, Home, refuse_network_path
 from dibs.model.db_url import MALFORMED, is_postgres
 from dibs.model.errors import Invalid
 from dibs.model.settings import Settings, read_settings, read_switch
@@ -80,11 +80,7 @@ def variable_for(key: str) -> str:
 
 
 def load_options(home: Home, flags: Mapping[str, object]) -> Options:
-    chosen: dict[str, Any] = {
-        key: value for key in _KEYS if (value := os.environ.get(variable_for(key)))
-    }
-    chosen |= {key: value for key, value in flags.items() if value is not None}
-    _anchor_paths(chosen, os.getcwd() if chosen.keys() & set(_PATHS) else "/")
+    chosen = _chosen(flags)
     values = _read_file(home) | chosen
     return Options(
         host=_text(values, "host") or "127.0.0.1",
@@ -111,6 +107,24 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
         as_variables={variable_for(key): str(value) for key, value in chosen.items()},
     )
+
+
+def load_database(home: Home, flag: str | None) -> str:
+    """For what needs no other option to be sound."""
+    return _database((_read_file(home) | _chosen({"db": flag})).get("db", home.database))
+
+
+def is_option(variable: str) -> bool:
+    return variable in VISIBILITY_VARIABLES or variable in map(variable_for, _KEYS)
+
+
+def _chosen(flags: Mapping[str, object]) -> dict[str, Any]:
+    chosen: dict[str, Any] = {
+        key: value for key in _KEYS if (value := os.environ.get(variable_for(key)))
+    }
+    chosen |= {key: value for key, value in flags.items() if value is not None}
+    _anchor_paths(chosen, os.getcwd() if chosen.keys() & set(_PATHS) else "/")
+    return chosen
 
 
 def _read_file(home: Home) -> dict[str, Any]:

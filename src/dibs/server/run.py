@@ -38,7 +38,7 @@ from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
 from dibs.node.runner import read_boot_id
-from dibs.server.claim import claim_file, claim_shared, has_files
+from dibs.server.claim import claim_file, claim_shared, has_files, refuse_unknown_jobs
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.logs import start_logging
@@ -126,10 +126,12 @@ def run(
             log.warning("no other server is active; this one takes over")
             address_of(options.host, _has_users(database, True))
         store = Store(database)
+        if not shared:
+            refuse_if_moved(store, options.database)
+        refuse_unknown_jobs(store, home)
         if shared:
             notices.extend(claim_shared(store, home))
         else:
-            refuse_if_moved(store, options.database)
             claim_file(store, home)
         notices.extend(_oddities(home, store, options))
         await _serve(home, options, sources, store, info, listen(), announce, step_down)

@@ -104,7 +104,7 @@ class Record:
 
     @property
     def claimed(self) -> bool:
-        return self._keeper_pid() != 0
+        return self.keeper_pid != 0
 
     def claim(self) -> None:
         pid = os.getpid().to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
@@ -129,7 +129,7 @@ class Record:
 
     def _ring(self) -> None:
         """A keeper writes its id and then reads the record, so one of the two sees the other."""
-        pid = self._keeper_pid()
+        pid = self.keeper_pid
         if pid > 0 and not self.lock(wait=False):
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, DOORBELL)
@@ -153,6 +153,7 @@ class Record:
         text = json.dumps(state).encode()
         os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATE_AT, b"\0"), _STATE_AT)
 
-    def _keeper_pid(self) -> int:
+    @property
+    def keeper_pid(self) -> int:
         raw = os.pread(self._fd, _STATE_AT - _PID_AT, _PID_AT)
         return int.from_bytes(raw, "little", signed=True)
