@@ -172,6 +172,8 @@ def test_a_group_that_waits_for_its_hour_times_out_and_is_cancelled(client, shar
     assert starts[:2] == [noon, noon - timedelta(hours=9)]
     assert timedelta(minutes=50) < starts[2] - datetime.now(UTC) < timedelta(minutes=61)
     assert (stored[0]["window"], stored[2]["after"]) == ("22:00-07:00", [group.id, naive.id])
+    free = client.submit(["true"], after="none", at="none", window="none")
+    assert free.wait().status == "completed"
     with pytest.raises(dibs.WaitTimeout, match=f"group {group.id} after 0s: it is pending"):
         group.wait(0)
     for handle in (group, group, naive):

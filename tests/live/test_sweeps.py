@@ -31,6 +31,21 @@ def test_a_sweep_is_one_row_and_its_failures_are_retried_and_followed(roomy):
     assert roomy.get("/api/v1/jobs", group=group)["total"] == 0
 
 
+def test_cleaning_up_changes_no_sweeps_result_and_a_retry_renames_all_of_it(roomy):
+    reply = roomy.json("submit", "--array", "0-2", "--", "test", "{index}", "=", "0")
+    group, ids = reply["group_id"], reply["job_ids"]
+    roomy.dibs("wait", group, code=1)
+    roomy.dibs("delete", ids[1])
+    (again,) = roomy.json("retry", group, "-n", "anew", "--at", "+1h")["job_ids"]
+    assert f"give notify to {group}" in roomy.dibs("edit", again, "--notify", "none", code=1).stderr
+    roomy.dibs("edit", "anew", "--at", "none")
+    roomy.dibs("wait", "anew", code=1)
+    roomy.dibs("purge", "--status", "failed", "--force")
+    ended = roomy.dibs("wait", "anew", code=1).stdout
+    assert ended == f"{group} has ended: 1 of 3 completed, 2 failed (2 deleted)\n"
+    assert "no failed jobs but deleted" in roomy.dibs("retry", group, "--failed", code=1).stderr
+
+
 def test_a_waiting_array_is_held_approved_explained_and_cancelled_as_one(shared):
     zone = {"TZ": "America/St_Johns"}
     hour = (datetime.now(ZoneInfo(zone["TZ"])).hour + 3) % 24

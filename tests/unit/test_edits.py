@@ -2,10 +2,12 @@
 
 import pytest
 
-from dibs.control import actions, approvals, budgets, edits, references, rules
+from dibs.control import actions, approvals, budgets, edits, queues, references, rules
 from dibs.control.budgets import BudgetForm
 from dibs.control.rules import RuleForm
 from dibs.control.specs import redraft
+from dibs.manifests.queues import read_manifests
+from dibs.model.accounting import Action
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.submission import Edit
 from tests.support.rig import ALICE, BOB, Rig
@@ -206,3 +208,62 @@ def test_a_backfill_cannot_stretch_itself_over_the_job_that_it_passed(rig, ada):
     with pytest.raises(Rejected, match="because of its short time limit"):
         edit(rig, short, caller=ada, time_limit="7d")
     edit(rig, earlier, caller=ada, time_limit="11h")
+
+
+@pytest.mark.parametrize("ground", ["asked", "count"])
+@pytest.mark.parametrize("gpus_at_first", [0, 1])
+def test_no_detour_by_another_rule_lifts_what_a_submission_needed(rig, ada, ground, gpus_at_first):
+    add_rule(rig, "hardware_type", "a100")
+    if ground == "count":
+        add_rule(rig, "daily_jobs_exceed", 0)
+    job = rig.submit(ada, gpus=gpus_at_first, requires_approval=ground == "asked", time_limit="1h")
+    for gpus in (1, 0, 0):
+        edit(rig, job, caller=ada, gpus=gpus)
+        rig.restart()
+        assert rig.statuses(job) == ["blocked"]
+    rig.run(approvals.approve, rig.job(job).approval_id, None)
+    with pytest.raises(Rejected, match="more time needs approval"):
+        edit(rig, job, caller=ada, time_limit="7d")
+
+
+def test_a_budget_does_not_lower_who_must_approve_and_a_deleted_rule_binds_no_more(rig, ada):
+    form = RuleForm(condition="daily_jobs_exceed", threshold=0, required_approver_level="admin")
+    rule = rig.run(rules.add_rule, form)
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=3, action=Action.APPROVE))
+    job = rig.submit(ada, time_limit="1h")
+    edit(rig, job, caller=ada, time_limit="9h")
+    request = rig.state.approvals[rig.job(job).approval_id]
+    assert (request.approver_level, "GPU-hours left" in request.reason) == ("admin", True)
+    rig.run(rules.delete_rule, rule.id)
+    edit(rig, job, caller=ada, time_limit="1h")
+    assert rig.statuses(job) == ["running"]
+
+
+def test_a_job_that_moves_to_the_cloud_meets_the_clouds_daily_limit(rig, ada):
+    form = RuleForm(condition="daily_jobs_exceed", threshold=1, applies_to_provider="replicate")
+    rig.run(rules.add_rule, form)
+    for status in ("pending", "blocked"):
+        job = rig.submit(ada, at="+1h", config_name="c", config_files={"config.json": "{}"})
+        edit(rig, job, caller=ada, target="cloud")
+        assert rig.statuses(job) == [status]
+
+
+def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
+    group, ids = rig.sweep(ada, array="0-2", gpus=0, time_limit="1m", requires_approval=True)
+    edit(rig, ids[1], caller=ada, gpus=2, time_limit="7d")
+    found = references.resolve(rig.state, ALICE, group)
+    with pytest.raises(WrongState, match=rf"first answer for {ids[1]} \(true, 2 GPUs, up to 7d\)$"):
+        rig.run(approvals.answer_group, found, True, None)
+    rig.run(approvals.reject, rig.job(ids[1]).approval_id, None)
+    assert len(rig.run(approvals.answer_group, found, True, None)) == 2
+
+
+def test_a_default_time_limit_stays_with_its_queue_and_a_stated_one_with_its_job(rig):
+    for name, limit in (("short", "1h"), ("long", "2d")):
+        text = f"{{name: {name}, annotations: {{dibs/default-time-limit: {limit}}}}}"
+        rig.run(queues.apply, read_manifests(f"kind: Queue\nmetadata: {text}", "f"), False)
+    jobs = [rig.submit(queue="short", at="+1h", time_limit=each) for each in (None, None, "1h")]
+    edit(rig, jobs[1], time_limit="1h")
+    for job in jobs:
+        edit(rig, job, queue="long")
+    assert [rig.job(job).spec.time_limit / 3600 for job in jobs] == [48, 1, 1]

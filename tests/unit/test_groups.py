@@ -13,9 +13,10 @@ from dibs.control.specs import draft_retry
 from dibs.model import placeholders
 from dibs.model.accounting import Action
 from dibs.model.errors import DibsError, Forbidden, Invalid, NotFound, Rejected, WrongState
-from dibs.model.job import Payload
+from dibs.model.job import JobFilter, Payload
 from dibs.model.submission import JobOptions
 from tests.support.rig import ALICE, Rig
+from tests.support.sql import sql
 
 
 @pytest.fixture
@@ -184,8 +185,51 @@ def test_a_sweep_with_a_deleted_failure_does_not_pass_for_complete(rig):
     rig.end(ids[0], exit_code=1)
     rig.end(ids[1])
     rig.run(actions.delete, ids[0])
-    with pytest.raises(Rejected, match="cleaned up"):
-        rig.submit(after=[group])
+    assert "has 1 failed job" in rig.job(rig.submit(after=[group])).error
+
+
+@pytest.mark.both_databases
+def test_deleting_a_retry_does_not_bring_back_the_job_that_it_replaced(rig):
+    group, (first, other) = rig.sweep(array="0-1")
+    rig.end(first, exit_code=1)
+    rig.end(second := retry(rig, first), exit_code=1)
+    rig.end(third := retry(rig, second))
+    for deleted, left in ((second, [third, other]), (third, [other])):
+        rig.run(actions.delete, deleted)
+        with rig.store.read() as reader:
+            assert [job.id for job in reader.jobs(JobFilter(group_id=group, latest=True))] == left
+            assert reader.count_erased(group) == ({"completed": 1} if deleted == third else {})
+    with pytest.raises(WrongState, match="retried already"):
+        retry(rig, first)
+    follower = rig.submit(after=[group])
+    rig.end(other)
+    assert rig.statuses(follower) == ["running"]
+    rig.run(actions.purge, [rig.job(first), rig.job(other)])
+    assert not sql(rig.db, "SELECT id FROM erased_members")
+
+
+def test_the_retry_of_a_follower_that_ran_waits_for_what_runs_again(rig):
+    training = rig.submit(gpus=0)
+    report = rig.submit(gpus=0, after_any=[training])
+    for _ in range(2):
+        rig.end(training, exit_code=1)
+        rig.end(report, exit_code=1)
+        training, report = retry(rig, training), retry(rig, report)
+        assert rig.statuses(training, report) == ["running", "pending"]
+    rig.end(training)
+    assert rig.statuses(report) == ["running"]
+
+
+@pytest.mark.parametrize(("which", "priority", "first"), [(2, 50, 2), (0, 0, 1)])
+def test_max_parallel_lets_the_most_urgent_job_through(rig, which, priority, first):
+    busy = rig.submit()
+    _, ids = rig.sweep(array="0-2", max_parallel=1, gpus=1)
+    rig.run(actions.set_priority, ids[which], priority)
+    rig.end(busy)
+    rig.run(actions.set_priority, ids[0], 50)
+    assert [job for job in ids if rig.statuses(job) == ["running"]] == [ids[first]]
+    rig.end(ids[first])
+    assert rig.statuses(ids[0]) == ["running"]
 
 
 @pytest.mark.both_databases

@@ -127,6 +127,16 @@ def test_a_sweep_asks_once_and_sends_one_summary_and_its_retry_another(rig):
     assert news(rig)[3:] == [(URL, f"Sweep {group} (lr) has ended: 5 completed, 5 failed")]
 
 
+def test_a_retrys_destination_gets_the_summary_whichever_job_ends_last(rig):
+    group, (failing, slow) = rig.sweep(array="0-1")
+    rig.end(failing, exit_code=1)
+    failed, options = rig.job(failing), JobOptions(notify=URL)
+    draft = draft_retry(failed, rig.state.payload(failed), options, rig.context(options))
+    rig.end(rig.run(admission.admit, [draft], None).jobs[0].id)
+    rig.end(slow)
+    assert news(rig) == [(URL, f"Sweep {group} (true) has ended: 2 completed")]
+
+
 def test_many_cancels_at_once_are_one_message(rig):
     stand(rig, ALICE)
     ids = rig.controller.turn([rig.submission(target="worker")] * 120)

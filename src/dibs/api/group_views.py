@@ -19,6 +19,7 @@ class GroupView(Struct, kw_only=True):
     is_terminal: bool
     size: int
     counts: dict[Status, int]
+    deleted: int  # they stay in `size` and `counts`
     max_parallel: int | None
     foremost: JobView  # its first job that waits, or else one that runs or has ended
 
@@ -42,6 +43,7 @@ def group_view(call: Call, group: Group) -> GroupView:
         is_terminal=group.status in ENDED,
         size=sum(group.counts.values()),
         counts=group.counts,
+        deleted=group.deleted,
         max_parallel=point.max_parallel,
         foremost=foremost,
     )

@@ -11,7 +11,8 @@ _ORDER = ("completed", "failed", "cancelled", "running", "pending", "blocked")
 def progress(group: Group) -> str:
     counts = group["counts"]
     others = (f"{counts[status]:,} {status}" for status in _ORDER[1:] if counts[status])
-    return ", ".join([f"{counts['completed']:,} of {group['size']:,} completed", *others])
+    words = ", ".join([f"{counts['completed']:,} of {group['size']:,} completed", *others])
+    return words + f" ({group['deleted']:,} deleted)" * bool(group["deleted"])
 
 
 def values_of(job: Job) -> str:

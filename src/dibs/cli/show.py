@@ -143,7 +143,7 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
         ("Next", job["waiting"] and f"{job['job_id']} waits: {job['waiting']['message']}"),
         ("Varies", listing(list(job["values"]), most=16)),
         ("At once", group["max_parallel"]),
-        ("Each asks for", _request(job)),
+        ("One job asks", _request(job)),
         ("Directory", job["cwd"] or None),
         ("After", listing([*job["after"], *job["after_any"]], most=16)),
         ("User", job["user"]),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import approvals, dependencies, screening
+from dibs.control import approvals, dependencies, rules, screening
 from dibs.control.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Need
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import require_submitter
@@ -59,7 +59,7 @@ def admit(
     if once and (earlier := find_repeated(state, owner, once)):
         return Admitted(earlier)
     jobs, needs, warnings = _screen(state, owner, drafts)
-    dooms = _set_awaits(state, jobs)
+    dooms = _set_awaits(state, jobs, drafts)
     if drafts[0].no_wait:
         preview(state, owner, drafts)
     if _lifts_settling(state, owner):
@@ -93,7 +93,7 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     draft = drafts[0]
     jobs, needs, warnings = _screen(state, owner, drafts)
     job, need = jobs[0], needs[0]
-    if doom := _set_awaits(state, [job])[0]:
+    if doom := _set_awaits(state, [job], [draft])[0]:
         raise Rejected(f"it would be cancelled, since {doom}")
     if need:
         found = Preview((), None, approvals.why_blocked(need.reason, need.approver_level, None))
@@ -107,14 +107,15 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     return replace(found, estimated_cost=cost, warnings=tuple(warnings), count=len(jobs))
 
 
-def _set_awaits(state: State, jobs: Sequence[Job]) -> list[str | None]:
+def _set_awaits(state: State, jobs: Sequence[Job], drafts: Sequence[Draft]) -> list[str | None]:
     """Returns for each why it can never start, if that is so."""
-    outlooks = {after: dependencies.outlook(state, after) for after in {j.spec.after for j in jobs}}
+    cases = [(draft.spec.after, draft.unmet) for draft in drafts]
+    outlooks = {case: dependencies.outlook(state, *case) for case in set(cases)}
     for outlook in outlooks.values() if jobs[0].retry_of else ():
         dependencies.refuse_circle(state, jobs, outlook.awaits)
-    for job in jobs:
-        job.awaits = outlooks[job.spec.after].awaits
-    return [outlooks[job.spec.after].doom for job in jobs]
+    for job, case in zip(jobs, cases, strict=True):
+        job.awaits = outlooks[case].awaits
+    return [outlooks[case].doom for case in cases]
 
 
 def _try_out(state: State, owner: User, ticket: Ticket) -> Preview:
@@ -141,11 +142,11 @@ def _screen(
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
-    needs, warnings = screening.screen(state, owner, jobs, new=True)
-    for nth, draft in enumerate(drafts):
-        if draft.wants_approval and not needs[nth]:
-            needs[nth] = Need(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)
-    return jobs, needs, warnings
+    grounds = rules.over_the_count(state, owner, jobs, new=True)
+    for draft, own in zip(drafts, grounds, strict=True):
+        if draft.wants_approval:
+            own.append(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)
+    return jobs, *screening.screen(state, owner, jobs, grounds)
 
 
 def _refuse_second_retry(state: State, drafts: Sequence[Draft]) -> None:

@@ -1,27 +1,28 @@
 """Requests for approval: opening one, and the three ways in which it is answered."""
 
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import budgets
+from dibs.control import budgets, rules
 from dibs.control.attempts import finish
 from dibs.control.permissions import require_role
 from dibs.control.state import State
-from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Rule
+from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Ground, Rule
 from dibs.model.errors import Forbidden, NotFound, Rejected, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import SYSTEM, Job
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
-from dibs.model.text import plural
+from dibs.model.text import listing, plural
 from dibs.model.units import format_duration
 
-ASKED_FOR = "its submitter asked"
-NOT_APPROVED_BEFORE = "a job that it retries was not approved"
+ASKED_FOR = Ground("its submitter asked")
+NOT_APPROVED_BEFORE = Ground("a job that it retries was not approved")
 
 _LONGEST_NOTE = 2000
 _LONGEST_COMMAND = 80
@@ -32,10 +33,32 @@ class Need(Struct, frozen=True):
 
     reason: str
     rule: Rule | None = None
+    grounds: tuple[Ground, ...] = ()
 
     @property
     def approver_level(self) -> Level:
         return self.rule.required_approver_level if self.rule else Level.LEAD
+
+
+def with_grounds(state: State, need: Need | None, grounds: Iterable[Ground]) -> Need | None:
+    """Where several rules apply, the one that is tried first says who may approve."""
+    if not (grounds := tuple(dict.fromkeys(grounds))):
+        return need
+    needs = [Need(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
+    needs = [need, *needs] if need else needs
+    rule = min((each.rule for each in needs if each.rule), key=rules.trying_order, default=None)
+    reason = next(each.reason for each in needs if each.rule == rule)
+    if need and need.reason != reason:  # a budget's shortfall, say
+        reason += f"; {need.reason}"
+    return Need(reason, rule, grounds)
+
+
+def grounds_of(state: State, job: Job) -> list[Ground]:
+    """No edit meets these. One lapses when its rule is deleted or turned off."""
+    if job.approval_id is None:
+        return []
+    in_force = {None, *(rule.id for rule in state.rules.values() if rule.is_active)}
+    return [each for each in find(state, job.approval_id).grounds if each.rule_id in in_force]
 
 
 def open_request(state: State, job: Job, need: Need) -> None:
@@ -55,6 +78,7 @@ def open_request(state: State, job: Job, need: Need) -> None:
         hardware_type=spec.cloud.profile if spec.cloud else spec.request.gpu_model,
         summary=_summary(job),
         group_id=job.group_id,
+        grounds=need.grounds,
         created_at=state.clock.wall(),
         expires_steady=state.now() + EXPIRY_SECONDS,
     )
@@ -111,12 +135,26 @@ def answer_group(
         raise WrongState(f"no job of {group.id} awaits approval")
     requests = [_answerable(state, caller, request_of(job))[0] for job in blocked]
     if yes:
+        _refuse_if_unlike(group, blocked)
         _check_approvable(state, caller, blocked, group.id)
     return [(approve if yes else reject)(state, caller, each.id, notes) for each in requests]
 
 
 def is_impartial(caller: User, job: Job) -> bool:
     return job.user_id != caller.id or caller.level is Level.ADMIN
+
+
+def _refuse_if_unlike(group: GroupRef, jobs: Sequence[Job]) -> None:
+    """Lists show one job for its whole group, so an edited one must not pass behind it."""
+    kinds: dict[object, list[Job]] = defaultdict(list)
+    for job in jobs:
+        spec = job.spec
+        kinds[spec.request, spec.replicas, spec.cloud, spec.time_limit, spec.retries].append(job)
+    _, *fewer = sorted(kinds.values(), key=len, reverse=True)
+    if odd := [f"{job.id} ({_summary(job)})" for kind in fewer for job in kind]:
+        raise WrongState(
+            f"the jobs of {group.id} do not all ask for the same; first answer for {listing(odd)}"
+        )
 
 
 def _check_approvable(state: State, caller: User, jobs: Sequence[Job], subject: str) -> None:

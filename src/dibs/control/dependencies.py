@@ -5,6 +5,7 @@ A dependency that is met is struck off at once, so that cleaning up that job cha
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from dibs.control.attempts import finish
 from dibs.control.state import State
 from dibs.model.errors import Rejected
-from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job, JobFilter
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job
 from dibs.model.states import ENDED, Status
 from dibs.model.text import plural
 
@@ -28,8 +29,24 @@ class Outlook(Struct, frozen=True):
     doom: str | None = None  # why it can never start
 
 
-def outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
-    """For a new job. Where one that it names was retried, the retry counts."""
+def outlook(
+    state: State, after: Sequence[Dependency], unmet: Sequence[Dependency] | None = None
+) -> Outlook:
+    """For a new job. Where one that it names was retried, the retry counts.
+
+    A retry needs what its job left `unmet`, and waits for the rest only while that runs again.
+    """
+    if unmet is None:
+        return _outlook(state, after)
+    needed, again = _outlook(state, unmet), list[Dependency]()
+    for dependency in after:
+        with suppress(Rejected):  # it was cleaned up
+            found = _outlook(state, [dependency])
+            again += () if found.doom else found.awaits
+    return Outlook(tuple(dict.fromkeys([*needed.awaits, *again])), needed.doom)
+
+
+def _outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
     awaits, doom = list[Dependency](), None
     for dependency in dependencies:
         if dependency.on.startswith(GROUP_PREFIX):
@@ -115,16 +132,13 @@ def _latest_try(state: State, job_id: str) -> Job:
 
 def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | None]:
     group_id = dependency.on
-    with state.store.read() as reader:
-        some = reader.jobs(JobFilter(group_id=group_id), 1)
     counts = Counter(state.members_of(group_id).values())
     unfinished = any(status not in ENDED for status in counts)
     for status in (Status.FAILED, Status.CANCELLED):
         if counts[status]:
             how_many = plural(counts[status], f"{status} job")
             return unfinished, f"it was to follow {group_id}, which has {how_many}"
-    point = some[0].spec.point if some else None
-    if not dependency.any_end and (point is None or counts.total() < point.size):
+    if not (counts or dependency.any_end):
         raise _cleaned_up(f"jobs of {group_id} were")
     return unfinished, None
 

@@ -61,11 +61,14 @@ def cloud_launch(state: State, job: Job) -> CloudLaunch:
 
 
 def _review_prerequisites(state: State) -> None:
+    def is_waiting(job_id: str) -> bool:
+        return state.jobs[job_id].status is Status.PENDING
+
     dependencies.follow_ends(state)
-    for source in (state.prerequisites.calendar, state.prerequisites.groups):
-        for job_id in source.take_due():
-            if state.jobs[job_id].status is Status.PENDING:
-                state.reschedule(state.jobs[job_id])
+    for job_id in filter(is_waiting, state.prerequisites.calendar.take_due()):
+        state.reschedule(state.jobs[job_id])
+    for job_id in filter(is_waiting, state.prerequisites.groups.take_due(is_waiting)):
+        state.reschedule(state.jobs[job_id])
 
 
 def _begin(state: State, job: Job, placement: Placement, now: float) -> None:

@@ -77,6 +77,7 @@ class GroupQueries:
 
 
 def _summary(reader: Reader, group_id: str, member: Job) -> Group:
-    return Group(
-        group_id, member, reader.count_by_status(JobFilter(group_id=group_id, latest=True))
-    )
+    kept = reader.count_by_status(JobFilter(group_id=group_id, latest=True))
+    erased = reader.count_erased(group_id)
+    counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
+    return Group(group_id, member, counts, sum(erased.values()))

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs.control.state import State
-from dibs.model.approvals import Condition, Rule
+from dibs.model.approvals import Condition, Ground, Rule
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.errors import Invalid, Malformed, NotFound
 from dibs.model.job import Job
@@ -43,8 +43,11 @@ class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 def list_rules(state: State, _: User | None = None) -> list[Rule]:
-    """In the order in which they are tried."""
-    return sorted(state.rules.values(), key=lambda rule: (-rule.priority, rule.id))
+    return sorted(state.rules.values(), key=trying_order)
+
+
+def trying_order(rule: Rule) -> tuple[int, int]:
+    return -rule.priority, rule.id
 
 
 def find_rule(state: State, _: User, rule_id: int) -> Rule:
@@ -78,32 +81,52 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
     return rule
 
 
-def matches(
-    state: State, owner: User, jobs: Sequence[Job], new: bool
-) -> list[tuple[Rule, str] | None]:
-    """For each job, the first rule that it meets, and how. Only new ones add to the day's count."""
-    rules = [
+def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, str] | None]:
+    """For each job, the first rule that its options meet, and how."""
+    rules = _binding(state, owner)
+
+    def first_match(job: Job) -> tuple[Rule, str] | None:
+        for rule in rules:
+            if _covers(rule, job) and (how := _test(state, rule, owner, job)):
+                return rule, _because(rule, how)
+        return None
+
+    return [first_match(job) for job in jobs]
+
+
+def over_the_count(state: State, owner: User, jobs: Sequence[Job], new: bool) -> list[list[Ground]]:
+    """For each job, the daily limits that it passes. The jobs count as the day's latest."""
+    rules = [r for r in _binding(state, owner) if r.condition is Condition.DAILY_JOBS_EXCEED]
+    earlier = _submitted_lately(state, owner) - (0 if new else len(jobs)) if rules else 0
+    how = "it is its submitter's job number {} in 24 hours, above {}"
+    return [
+        [
+            Ground(_because(rule, how.format(nth, rule.threshold)), rule.id)
+            for rule in rules
+            if nth > float(rule.threshold) and _covers(rule, job)
+        ]
+        for nth, job in enumerate(jobs, earlier + 1)
+    ]
+
+
+def _binding(state: State, owner: User) -> list[Rule]:
+    return [
         rule
         for rule in list_rules(state)
         if rule.is_active and rule.applies_to_level in (None, owner.level)
         if owner.level not in rule.exempt_levels
-        if new or rule.condition is not Condition.DAILY_JOBS_EXCEED
     ]
-    counts = any(rule.condition is Condition.DAILY_JOBS_EXCEED for rule in rules)
-    earlier = _submitted_lately(state, owner) if counts else 0
-
-    def first_match(job: Job, nth_today: int) -> tuple[Rule, str] | None:
-        for rule in rules:
-            if rule.applies_to_provider in (None, job.spec.provider) and (
-                how := _test(state, rule, owner, job, nth_today)
-            ):
-                return rule, f"rule {quote(rule.name)}: {how}"
-        return None
-
-    return [first_match(job, nth) for nth, job in enumerate(jobs, earlier + 1)]
 
 
-def _test(state: State, rule: Rule, owner: User, job: Job, nth_today: int) -> str | None:
+def _covers(rule: Rule, job: Job) -> bool:
+    return rule.applies_to_provider in (None, job.spec.provider)
+
+
+def _because(rule: Rule, how: str) -> str:
+    return f"rule {quote(rule.name)}: {how}"
+
+
+def _test(state: State, rule: Rule, owner: User, job: Job) -> str | None:
     spec, threshold = job.spec, rule.threshold
     match rule.condition:
         case Condition.COST_EXCEEDS if spec.cloud and not spec.time_limit:
@@ -119,8 +142,6 @@ def _test(state: State, rule: Rule, owner: User, job: Job, nth_today: int) -> st
             return f"its provider is {threshold}"
         case Condition.USER_LEVEL if not owner.level.reaches(Level(threshold)):
             return f"its submitter is below {threshold}"
-        case Condition.DAILY_JOBS_EXCEED if nth_today > float(threshold):
-            return f"it is its submitter's job number {nth_today} in 24 hours, above {threshold}"
         # Not merely the first to be submitted, or submitting twice would get round it.
         case Condition.FIRST_JOB if not _is_vetted(state, owner, rule.applies_to_provider):
             return "its submitter has had no job let in yet"

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dibs.control import budgets, gate, queue_sync, rules
-from dibs.control.approvals import Need
+from dibs.control.approvals import Need, with_grounds
 from dibs.control.queues import closed_by
 from dibs.control.state import State, ticket_for
+from dibs.model.approvals import Ground
 from dibs.model.errors import NotFound, Rejected
 from dibs.model.job import Job, JobSpec
 from dibs.model.people import Level, User
@@ -23,7 +24,7 @@ from dibs.scheduler.core import Scheduler
 
 
 def screen(
-    state: State, owner: User, jobs: Sequence[Job], new: bool
+    state: State, owner: User, jobs: Sequence[Job], grounds: Sequence[Sequence[Ground]]
 ) -> tuple[list[Need | None], list[str]]:
     """The approval that each needs, and warnings. It gives each its final time limit."""
     samples = {(j.spec.queue, j.spec.request, j.spec.replicas, j.spec.cloud): j for j in jobs}
@@ -33,13 +34,13 @@ def screen(
         job.spec = with_time_limit(state, job.spec)
         _check_grace(state, owner, job.spec)
     over_budget, warnings = budgets.screen(state, jobs)
-    matches = rules.matches(state, owner, jobs, new)
+    matches = rules.matches(state, owner, jobs)
     warnings += budgets.give_deadlines(state, jobs)
     needs: list[Need | None] = []
-    for match, shortfall in zip(matches, over_budget, strict=True):
+    for match, shortfall, own in zip(matches, over_budget, grounds, strict=True):
         rule, how = match or (None, None)
         reason = "; ".join(filter(None, [how, shortfall]))
-        needs.append(Need(reason, rule) if reason else None)
+        needs.append(with_grounds(state, Need(reason, rule) if reason else None, own))
     # A reply speaks of the first job, so nothing else would tell of these.
     if needs[0] is None and (needy := [need for need in needs if need]):
         warnings.append(
@@ -119,7 +120,7 @@ def with_time_limit(state: State, spec: JobSpec) -> JobSpec:
         )
     if spec.time_limit or not (default or most):
         return spec
-    return replace(spec, time_limit=min(filter(None, (default, most))))
+    return replace(spec, time_limit=min(filter(None, (default, most))), limit_is_default=True)
 
 
 def with_remedy(reason: Reason) -> str:

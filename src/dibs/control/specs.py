@@ -20,7 +20,7 @@ from dibs.control.config_files import ConfigFolder
 from dibs.control.env_files import read_variables
 from dibs.control.requests import apply_request, as_pairs, check_path, naming
 from dibs.model.errors import Invalid, Malformed
-from dibs.model.job import ConfigRef, Job, JobSpec, Payload
+from dibs.model.job import ConfigRef, Dependency, Job, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.people import check_priority
 from dibs.model.placeholders import fill
@@ -54,6 +54,7 @@ class Draft(Struct, frozen=True):
     gpus_unstated: bool = False
     wants_approval: bool = False
     group_id: str | None = None  # that a retry joins
+    unmet: tuple[Dependency, ...] | None = None  # what the job that it retries still awaited
 
 
 class Context(Struct, frozen=True):
@@ -115,7 +116,7 @@ def _draft_program(submission: Submission, context: Context) -> Draft:
 
 
 def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Context) -> Draft:
-    spec = replace(job.spec, after=job.awaits)
+    spec = _without_default_limit(job.spec)
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
         spec = replace(spec, command=tuple(shlex.split(context.settings.launcher)))
@@ -126,16 +127,25 @@ def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Contex
     if spec.snapshot_of and draft.spec.cwd == spec.cwd:
         note = "it runs in the same snapshot, without later edits; --snapshot takes a new one"
         draft = replace(draft, warnings=(*draft.warnings, note))
+    if options.after is None and options.after_any is None:
+        draft = replace(draft, unmet=job.awaits)
     return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
 
 
 def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
     if spec.point and options.name:
         options = replace(options, name=fill(options.name, dict(spec.point.values)))
+    if options.queue not in (None, spec.queue) or options.time_limit is not None:
+        spec = _without_default_limit(spec)
     moves = options.cwd not in (None, spec.cwd)
     new = replace(spec, cwd=options.cwd or "", checkout=None, snapshot_of=None) if moves else spec
     new = origins.with_origin(new, options, context.now)
     return _apply(new, origins.moved(payload, spec, new) if moves else payload, options, context)
+
+
+def _without_default_limit(spec: JobSpec) -> JobSpec:
+    """Screening then gives it the one that applies now."""
+    return replace(spec, time_limit=None, limit_is_default=False) if spec.limit_is_default else spec
 
 
 def _draft_config(submission: Submission, name: str, context: Context) -> Draft:

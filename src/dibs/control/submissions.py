@@ -14,6 +14,7 @@ from dibs.control.admission import Admitted, Idempotency, Preview
 from dibs.control.conditions import references_in
 from dibs.control.config_files import ConfigFolder
 from dibs.control.edits import whole_group
+from dibs.control.edits.whole_group import Whole
 from dibs.control.loop import ControlLoop
 from dibs.control.notifications.desk import Desk
 from dibs.control.permissions import changeable, require_role, require_submitter
@@ -101,11 +102,14 @@ class Submissions:
         def choose(reader: Reader) -> list[Job]:
             wanted = JobFilter(group_id=group.id, statuses=statuses, latest=True)
             if not (jobs := reader.jobs(wanted, newest=False)):
-                raise WrongState(f"{group.id} has no {' or '.join(sorted(statuses)[::-1])} jobs")
+                ends = " or ".join(sorted(statuses)[::-1])
+                deleted = not statuses.isdisjoint(reader.count_erased(group.id))
+                raise WrongState(f"{group.id} has no {ends} jobs{' but deleted ones' * deleted}")
             return jobs
 
         once = _idempotency(key, (group.id, only_failed, _without_commit(options)))
-        return await self._retry(caller, group.member, choose, options, once)
+        whole = Whole(options.name, sweeps.check_max_parallel(options.max_parallel))
+        return await self._retry(caller, group.member, choose, options, once, whole)
 
     async def named_config(self, caller: User, name: str) -> dict[str, Any]:
         folder = ConfigFolder(self._config_root, (await self.context(caller)).account)
@@ -166,12 +170,12 @@ class Submissions:
         choose: Callable[[Reader], list[Job]],
         options: JobOptions,
         once: Idempotency | None,
+        whole: Whole | None = None,
     ) -> Submitted:
         """The new jobs have the old ones' owner, whoever asks, since they run their code."""
         owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
         check_options(caller, options, self._loop.state.settings)
         origins.refuse_anothers_snapshot(caller, sample, options)
-        most = sweeps.check_max_parallel(options.max_parallel)
         keeps_priority = options.priority is None and caller.level.reaches(Level.LEAD)
 
         def redraft(reader: Reader, context: Context) -> list[Draft]:
@@ -191,7 +195,7 @@ class Submissions:
             context = await self.context(owner, [options])
             return await self._queries.read(lambda reader: redraft(reader, context))
 
-        return await self._admit(caller, owner, drafts, once, most)
+        return await self._admit(caller, owner, drafts, once, whole)
 
     async def _admit(
         self,
@@ -199,7 +203,7 @@ class Submissions:
         owner: User,
         make_drafts: Callable[[], Awaitable[list[Draft]]],
         once: Idempotency | None,
-        new_max_parallel: int | None = None,
+        whole: Whole | None = None,
     ) -> Submitted:
         try:
             drafts = await make_drafts()
@@ -216,9 +220,11 @@ class Submissions:
             return Submitted(preview, warnings + preview.warnings)
 
         def admit(state: State) -> Admitted:
+            if whole and first.group_id:
+                whole_group.check(state, first.group_id, whole)
             admitted = admission.admit(state, caller, drafts, once, owner.id)
-            if first.group_id and new_max_parallel:
-                whole_group.set_max_parallel(state, caller, first.group_id, new_max_parallel)
+            if whole and first.group_id:
+                whole_group.change(state, caller, first.group_id, whole)
             return admitted
 
         admitted = await self._loop.do(admit)

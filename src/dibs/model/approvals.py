@@ -43,6 +43,13 @@ class ApprovalStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
+class Ground(Struct, frozen=True):
+    """A reason for approval that lies in how a job was submitted, and not in its options."""
+
+    reason: str
+    rule_id: int | None = None
+
+
 class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: int
     job_id: str
@@ -59,6 +66,7 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expires_steady: float  # on the steady clock
     summary: str = ""  # of the job
     group_id: str | None = None
+    grounds: tuple[Ground, ...] = ()  # each of the job's requests passes them to the next
     status: ApprovalStatus = ApprovalStatus.PENDING
     reviewed_by: int | None = None
     reviewer: str | None = None

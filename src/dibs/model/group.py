@@ -15,11 +15,12 @@ class GroupRef(Struct, frozen=True):
 
 
 class Group(Struct, frozen=True):
-    """A retry stands in for the job that it retries."""
+    """A retry stands in for the job that it retries, and a deleted job counts as it ended."""
 
     id: str
     member: Job
     counts: dict[Status, int]
+    deleted: int
 
     @property
     def status(self) -> Status:

@@ -60,6 +60,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     queue: str = DEFAULT_QUEUE
     config: ConfigRef | None = None
     time_limit: float | None = None
+    limit_is_default: bool = False  # its queue or the settings gave it
     retries: int = 0
     grace: float = 30.0
     stop_signal: str = "SIGTERM"

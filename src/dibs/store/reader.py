@@ -15,6 +15,7 @@ from sqlalchemy import (
     func,
     or_,
     select,
+    union_all,
 )
 
 from dibs.model.accounting import AuditEntry, Usage
@@ -27,6 +28,7 @@ from dibs.store.schema import (
     approvals,
     attempts,
     audit,
+    erased_members,
     events,
     jobs,
     meta,
@@ -174,10 +176,22 @@ class Reader:
         return self._connection.scalars(query.limit(most)).all()
 
     def members(self, group_id: str) -> dict[str, tuple[Status, str | None]]:
-        """By id: each one's status, and the job that it retries."""
-        query = select(jobs.c.id, jobs.c.status, jobs.c.retry_of).where(jobs.c.group_id == group_id)
-        rows = self._connection.execute(query.order_by(jobs.c.number))
-        return {i: (Status(s), old) for i, s, old in rows}
+        """By id: each one's status, and the job that it retries. Deleted ones too."""
+        both = (
+            select(t.c.number, t.c.id, t.c.status, t.c.retry_of).where(t.c.group_id == group_id)
+            for t in (jobs, erased_members)
+        )
+        rows = self._connection.execute(union_all(*both).order_by("number"))
+        return {i: (Status(s), old) for _, i, s, old in rows}
+
+    def count_erased(self, group_id: str) -> dict[Status, int]:
+        """Its deleted jobs that no retry has replaced."""
+        erased = erased_members.c
+        query = select(erased.status, func.count()).where(erased.group_id == group_id)
+        rows = self._connection.execute(
+            query.where(*_not_retried(erased_members)).group_by(erased.status)
+        )
+        return {Status(status): count for status, count in rows}
 
     def newest_retry(self, job_id: str) -> str | None:
         return next(iter(self._ids(jobs.c.retry_of == job_id, _ALL, 1)), None)
@@ -214,14 +228,21 @@ def _equal(table: Table, **values: object) -> list[ColumnElement[bool]]:
     return [table.c[name] == value for name, value in values.items() if value is not None]
 
 
+def _not_retried(table: Table) -> list[ColumnElement[bool]]:
+    kept, erased = jobs.alias("retries").c, erased_members.alias("erased_retries").c
+    return [
+        ~exists().where(kept.retry_of == table.c.id),
+        ~exists().where(erased.group_id == table.c.group_id, erased.retry_of == table.c.id),
+    ]
+
+
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
     conditions = _equal(jobs, user_id=wanted.user_id, user_name=wanted.user)
     conditions += _equal(
         jobs, queue=wanted.queue, provider=wanted.provider, group_id=wanted.group_id
     )
     if wanted.latest:
-        retries = jobs.alias("retries")
-        conditions.append(~exists().where(retries.c.retry_of == jobs.c.id))
+        conditions += _not_retried(jobs)
     if wanted.outside_groups:
         in_other = jobs.c.group_id.not_in(sorted(wanted.outside_groups))
         conditions.append(jobs.c.group_id.is_(None) | in_other)

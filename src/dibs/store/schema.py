@@ -14,7 +14,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0005"
+REVISION = "0006"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -101,6 +101,18 @@ events = Table(
     Column("actor", Text, nullable=False),
     Column("cause", Text, nullable=False),
     Index("events_by_job", "job_number"),
+)
+
+# What a group knows of its deleted jobs, so that its result stays true. They go with its last job.
+erased_members = Table(
+    "erased_members",
+    metadata,
+    Column("number", RowId, primary_key=True, autoincrement=False),
+    Column("id", Text, nullable=False),
+    Column("group_id", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("retry_of", Text),
+    Index("erased_members_by_group", "group_id", "retry_of"),
 )
 
 # Environments and config snapshots. Jobs that have the same one share a row.

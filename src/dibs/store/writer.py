@@ -32,6 +32,7 @@ from dibs.store.schema import (
     approvals,
     attempts,
     audit,
+    erased_members,
     events,
     jobs,
     meta,
@@ -56,6 +57,10 @@ _INSERT_PAYLOAD = insert(payloads).from_select(
 )
 _DELETE_UNUSED_PAYLOAD = delete(payloads).where(
     payloads.c.digest == _DIGEST, ~exists().where(jobs.c.payload_digest == _DIGEST)
+)
+_GROUP = bindparam("group", type_=jobs.c.group_id.type)
+_FORGET_EMPTY_GROUP = delete(erased_members).where(
+    erased_members.c.group_id == _GROUP, ~exists().where(jobs.c.group_id == _GROUP)
 )
 _DELETE_RECORD = delete(records).where(
     records.c.kind == bindparam("old_kind"), records.c.key == bindparam("old")
@@ -142,3 +147,8 @@ def _delete_jobs(writer: _Writer, changes: Changes) -> None:
     writer.delete(approvals.c.job_id, [job.id for job in deleted if job.approval_id])
     digests = {job.payload_digest for job in deleted}
     writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in digests])
+    members = {job.number: job for job in deleted if job.group_id}.values()
+    kept = erased_members.c.keys()
+    writer.insert(erased_members, [{key: getattr(job, key) for key in kept} for job in members])
+    groups = {job.group_id for job in members}
+    writer.each(_FORGET_EMPTY_GROUP, [{"group": group} for group in groups])

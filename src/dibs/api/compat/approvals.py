@@ -167,7 +167,7 @@ def _page(found: list[Approval], pending: int) -> Approvals:
 
 def _view(approval: Approval) -> ApprovalView:
     fields = structs.asdict(approval)
-    del fields["expires_steady"]
+    del fields["expires_steady"], fields["grounds"]
     fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
     fields["reviewed_at"] = moment_if(approval.reviewed_at)
     return ApprovalView(**fields, expires_at=moment(approval.created_at + EXPIRY_SECONDS))

@@ -82,8 +82,9 @@ def stated(options: SubmitOptions) -> dict[str, Any]:
             raise Invalid("the current directory no longer exists; give an absolute cwd") from None
     for name in ("after", "after_any"):
         if isinstance(given.get(name), Handle | str):
-            given[name] = [given[name]]
+            given[name] = [] if given[name] == "none" else [given[name]]
     given |= _hours(options)
+    given |= {name: "" for name in ("at", "window") if given.get(name) == "none"}
     return {name: _plain(name, value) for name, value in given.items() if value is not None}
 
 

@@ -45,7 +45,6 @@ def apply(
             raise WrongState(f"job {job.id} was edited meanwhile; try again")
     jobs = [job for job, _ in pairs]
     queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
-    title = edit.name if group_id else None
     each = replace(edit, max_parallel=None, name=None) if group_id else edit
     if not queued and each == edit:
         return running.set_time_limit(state, caller, jobs, edit)
@@ -54,12 +53,12 @@ def apply(
             raise Invalid("before takes no other options; edit in two steps")
         order.move_before(state, caller, [job for job, _ in queued], before)
         return []
-    names = whole_group.named_anew(state, group_id, title) if group_id and title else []
+    whole = whole_group.Whole(edit.name, edit.max_parallel)
+    if group_id:
+        whole_group.check(state, group_id, whole)
     warnings = waiting.revise(state, caller, queued, each) if queued else []
-    if title:
-        whole_group.rename(state, caller, names, title)
-    if group_id and edit.max_parallel is not None:
-        whole_group.set_max_parallel(state, caller, group_id, edit.max_parallel)
+    if group_id:
+        whole_group.change(state, caller, group_id, whole)
     if len(queued) < len(jobs) and each != Edit():
         warnings.append("its running jobs stay as they are")
     return warnings

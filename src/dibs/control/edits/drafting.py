@@ -61,3 +61,5 @@ def _check(target: Job | GroupRef, edit: Edit) -> None:
     check_max_parallel(edit.max_parallel)
     if isinstance(target, Job):
         refuse_max_parallel(target, edit)
+        if target.group_id and edit.notify is not None:
+            raise Invalid(f"a sweep sends one summary, so give notify to {target.group_id}")

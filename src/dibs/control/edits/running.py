@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dibs.control import budgets, rules, screening
+from dibs.control import approvals, budgets, rules, screening
 from dibs.control.edits.waiting import stated_in
 from dibs.control.state import State, live_refs
 from dibs.model.errors import Rejected, WrongState
@@ -25,7 +25,7 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[Job], edit: Edit) 
         raise WrongState(f"job {job.id} is running, so only its time limit can change")
     limit, before = parse_duration(edit.time_limit), job.spec.time_limit
     _check_reach(state, job, limit)
-    changed = replace(job, spec=replace(job.spec, time_limit=limit))
+    changed = replace(job, spec=replace(job.spec, time_limit=limit, limit_is_default=False))
     need, warnings = budgets.screen_extension(state, job, changed)
     if before and limit > before:
         screening.with_time_limit(state, changed.spec)
@@ -62,8 +62,9 @@ def _check_reach(state: State, job: Job, limit: float) -> None:
 
 def _check_extension(state: State, job: Job, over_budget: str | None) -> None:
     """A running job cannot wait for a yes, so the one who could give any must make the edit."""
-    (match,) = rules.matches(state, state.directory.user(job.user_id), [job], new=False)
-    if need := over_budget or (match and match[1]):
+    (match,) = rules.matches(state, state.directory.user(job.user_id), [job])
+    lasting = next((ground.reason for ground in approvals.grounds_of(state, job)), None)
+    if need := over_budget or (match and match[1]) or lasting:
         raise Rejected(f"more time needs approval ({need}); an admin can make this edit")
     if state.scheduler.waits_on(job.id):
         raise Rejected(

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from msgspec import structs
 from msgspec.structs import replace
 
-from dibs.control import approvals, dependencies, screening
+from dibs.control import approvals, dependencies, rules, screening
 from dibs.control.approvals import ASKED_FOR, Need
 from dibs.control.specs import Draft
 from dibs.control.state import State
-from dibs.model.approvals import ApprovalStatus, Condition
+from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import Rejected
 from dibs.model.job import SYSTEM, Job
 from dibs.model.people import User
@@ -37,7 +37,10 @@ def revise(
     if stated.keys() & {"after", "after_any"}:
         _follow_anew(state, trials)
     weighty = not stated.keys() <= _HARMLESS
-    needs, warnings = _screen(state, jobs, trials) if weighty else ([None] * len(jobs), [])
+    needs: list[Need | None] = [None] * len(jobs)
+    warnings: list[str] = []
+    if weighty:
+        needs, warnings = _screen(state, jobs, trials, edit.requires_approval)
     cause = ", ".join(_describe(*option) for option in stated.items() if option[0] not in _UNSAID)
     for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
         state.withdraw(job)
@@ -49,7 +52,7 @@ def revise(
         state.record(job, "edited", caller.name, cause)
         if weighty:
             _disown_lost_attempt(job)
-            _set_approval(state, job, need or (Need(ASKED_FOR) if draft.wants_approval else None))
+            _set_approval(state, job, need)
         state.reschedule(job)
     target = f"job {jobs[0].id}" if len(jobs) == 1 else f"group {jobs[0].group_id}"
     detail = f"{plural(len(jobs), 'job')} of {jobs[0].user}: {', '.join(stated)}"
@@ -78,33 +81,25 @@ def _follow_anew(state: State, trials: Sequence[Job]) -> None:
 
 
 def _screen(
-    state: State, jobs: Sequence[Job], trials: Sequence[Job]
+    state: State, jobs: Sequence[Job], trials: Sequence[Job], asked: bool
 ) -> tuple[list[Need | None], list[str]]:
-    for job, trial in zip(jobs, trials, strict=True):
-        if job.attempts and job.spec.provider != trial.spec.provider:
+    owner = state.directory.user(jobs[0].user_id)
+    counted = rules.over_the_count(state, owner, trials, new=False)
+    grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
+    for job, trial, own, over in zip(jobs, trials, grounds, counted, strict=True):
+        if job.spec.provider == trial.spec.provider:
+            continue
+        if job.attempts:
             raise Rejected(f"job {job.id} has run before, so it cannot go to or leave the cloud")
+        # A daily limit may bind only the jobs of one provider.
+        own += [each for each in over if state.rules[str(each.rule_id)].applies_to_provider]
     try:
         for job in jobs:  # or its old estimate would count against its new one
             state.spending.forget(job)
-        owner = state.directory.user(jobs[0].user_id)
-        needs, warnings = screening.screen(state, owner, trials, new=False)
+        return screening.screen(state, owner, trials, grounds)
     finally:
         for job in jobs:
             state.spending.track(job)
-    return [
-        need or _lasting_need(state, job) for job, need in zip(jobs, needs, strict=True)
-    ], warnings
-
-
-def _lasting_need(state: State, job: Job) -> Need | None:
-    """One that no change of options could have met. What was approved is no longer this job."""
-    if job.approval_id is None:
-        return None
-    earlier = approvals.find(state, job.approval_id)
-    rule = state.rules.get(str(earlier.rule_id))
-    by_count = rule is not None and rule.condition is Condition.DAILY_JOBS_EXCEED
-    lasts = by_count or earlier.reason == ASKED_FOR or job.retry_of
-    return Need(earlier.reason, rule) if lasts else None
 
 
 def _set_approval(state: State, job: Job, need: Need | None) -> None:

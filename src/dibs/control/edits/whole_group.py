@@ -1,5 +1,6 @@
 """What goes for a whole group. Each job carries it, the ended ones too, for their retries."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.state import State
@@ -10,7 +11,25 @@ from dibs.model.states import ENDED, Status
 from dibs.model.text import check_name
 
 
-def set_max_parallel(state: State, caller: User, group_id: str, most: int) -> None:
+class Whole(Struct, frozen=True):
+    title: str | None
+    max_parallel: int | None
+
+
+def check(state: State, group_id: str, whole: Whole) -> None:
+    if whole.title:
+        _named_anew(state, group_id, whole.title)
+
+
+def change(state: State, caller: User, group_id: str, whole: Whole) -> None:
+    """After `check`, it cannot fail."""
+    if whole.title:
+        _rename(state, caller, _named_anew(state, group_id, whole.title), whole.title)
+    if whole.max_parallel:
+        _set_max_parallel(state, caller, group_id, whole.max_parallel)
+
+
+def _set_max_parallel(state: State, caller: User, group_id: str, most: int) -> None:
     if not (jobs := _members(state, group_id, frozenset({Status.FAILED, Status.CANCELLED}))):
         return
     for job in jobs:
@@ -26,8 +45,8 @@ def set_max_parallel(state: State, caller: User, group_id: str, most: int) -> No
     state.audit(caller, "job.edit", f"group {group_id}", f"of {jobs[0].user}: max_parallel")
 
 
-def named_anew(state: State, group_id: str, title: str) -> list[tuple[Job, str]]:
-    """Each job with the name that it would get. It changes nothing."""
+def _named_anew(state: State, group_id: str, title: str) -> list[tuple[Job, str]]:
+    """Each job with the name that it would get."""
     return [
         (job, check_name("the name", fill(title, dict(job.spec.point.values))))
         for job in _members(state, group_id, ENDED)
@@ -35,7 +54,7 @@ def named_anew(state: State, group_id: str, title: str) -> list[tuple[Job, str]]
     ]
 
 
-def rename(state: State, caller: User, names: list[tuple[Job, str]], title: str) -> None:
+def _rename(state: State, caller: User, names: list[tuple[Job, str]], title: str) -> None:
     for job, name in names:
         assert job.spec.point is not None
         job.spec = replace(job.spec, name=name, point=replace(job.spec.point, title=title))

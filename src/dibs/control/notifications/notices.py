@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dibs.control.notifications import wording
 from dibs.control.notifications.outbox import Lane, lane_of, merged
 from dibs.control.state import State
-from dibs.model.job import Event, Job
+from dibs.model.job import Event, Job, JobFilter
 from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
 from dibs.model.states import Status
 
@@ -64,7 +64,8 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             continue
         if topic is None and group_id in told:
             told.remove(group_id)
-        if not (destinations := audience.of(job, topic)):
+        destinations = audience.of(job, topic) if topic else audience.of_summary(job)
+        if not destinations:
             continue
         if topic is None:
             yield wording.summary(state, job), destinations
@@ -95,6 +96,13 @@ class _Audience:
             others = (d for d in standing if d.user_id != job.user_id)
             found += [d for d in others if user(d.user_id).level.reaches(level)]
         return [each for each in found if not user(each.user_id).disabled]
+
+    def of_summary(self, last: Job) -> list[Destination]:
+        """An edit or a retry changes `--notify` for the newest job, which need not end last."""
+        with self._state.store.read() as reader:
+            newest = reader.jobs(JobFilter(group_id=last.group_id), 1)
+        later = [job for job in newest if job.number > last.number]
+        return [each for job in (last, *later) for each in self.of(job, None)]
 
     def _urls_of(self, job: Job) -> tuple[str, ...]:
         if job.spec.notify and job.payload_digest not in self._urls:

@@ -1,7 +1,7 @@
 """The unfinished jobs of each group, and which of them `max_parallel` lets through."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from sortedcontainers import SortedList
 
@@ -19,9 +19,21 @@ class _Group:
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.unfinished: dict[str, None] = {}
-        self.through: dict[str, None] = {}  # running, or in the scheduler's hands
+        self.through: dict[str, int] = {}  # running, or in the scheduler's hands; with priorities
+        self.least_priority = math.inf  # of any that has been let through
         self.turns: dict[str, _Turn] = {}
         self.line: SortedList[_Turn] = SortedList()
+
+    def let_through(self, job_id: str, priority: int) -> None:
+        self.through[job_id] = priority
+        self.least_priority = min(self.least_priority, priority)
+
+    def outranked(self, is_waiting: Callable[[str], bool]) -> str | None:
+        """One that was let through but has yet to start, if the next in line is more urgent."""
+        if (wanted := -self.line[0][0]) <= self.least_priority:
+            return None
+        below = [job for job, own in self.through.items() if own < wanted and is_waiting(job)]
+        return min(reversed(below), key=self.through.__getitem__, default=None)
 
 
 class Groups:
@@ -46,7 +58,9 @@ class Groups:
         # One that is queued again keeps its place, unless the limit was lowered while it ran.
         keeps_place = job.id in group.through and len(group.through) <= group.limit
         if job.status is Status.RUNNING or (ready and (has_room or keeps_place)):
-            group.through[job.id] = None
+            if group.through.get(job.id, job.effective_priority) != job.effective_priority:
+                self._with_room.add(job.group_id)
+            group.let_through(job.id, job.effective_priority)
             return ready
         group.through.pop(job.id, None)
         self._with_room.add(job.group_id)
@@ -68,15 +82,20 @@ class Groups:
             group.limit = limit
             self._with_room.add(group_id)
 
-    def take_due(self) -> list[str]:
-        """The jobs that are let through now."""
+    def take_due(self, is_waiting: Callable[[str], bool]) -> list[str]:
+        """The jobs that are let through now, and those that give way to them."""
         due = []
         while self._with_room:
             group = self._groups.get(self._with_room.pop())
-            while group and group.line and len(group.through) < group.limit:
-                *_, job_id = group.line.pop(0)
+            while group and group.line and len(group.through) <= group.limit:
+                if len(group.through) == group.limit:
+                    if (giving_way := group.outranked(is_waiting)) is None:
+                        break
+                    del group.through[giving_way]
+                    due.append(giving_way)
+                urgency, _, job_id = group.line.pop(0)
                 del group.turns[job_id]
-                group.through[job_id] = None
+                group.let_through(job_id, -urgency)
                 due.append(job_id)
         return due
 

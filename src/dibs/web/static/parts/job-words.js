@@ -67,5 +67,6 @@ export function progress(group) {
   const part = (status) =>
     h("i", { key: status, class: status, style: { width: percent(group.counts[status], sizeOf(group)) } });
   const words = present.map((status) => `${number(group.counts[status])} ${STATUS_WORDS[status].toLowerCase()}`);
+  if (group.deleted) words.push(`${number(group.deleted)} since deleted`);
   return h("div.progress", h("div.bar", present.map(part)), h("span", words.join(" · ")));
 }
