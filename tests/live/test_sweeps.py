@@ -1,6 +1,7 @@
 """An evening's sweep, from the command line."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -46,6 +47,24 @@ def test_cleaning_up_changes_no_sweeps_result_and_a_retry_renames_all_of_it(room
     assert "no failed jobs but deleted" in roomy.dibs("retry", group, "--failed", code=1).stderr
 
 
+def test_a_sweep_that_is_purged_while_it_is_awaited_has_not_completed(lab):
+    group = lab.json("submit", "--array", "0-1", "--at", "+1h", "--", "true")["group_id"]
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(lab.http.get, f"/api/v1/groups/{group}/wait?timeout=30")
+        lab.dibs("purge", "--all", "--force")
+        assert waiting.result().status_code == 404
+
+
+def test_the_retry_of_a_job_whose_edit_was_rejected_needs_a_yes(roomy):
+    job = roomy.submit("sh", "-c", "until test -e go; do sleep .05; done; false", retries=1, gpus=4)
+    other = roomy.gated(gpus=4, priority=50)
+    roomy.open_gate("go")
+    roomy.wait(other, "running")
+    roomy.dibs("edit", job, "--for-approval")
+    roomy.dibs("approval", "reject", job)
+    assert roomy.json("retry", job)["status"] == "blocked"
+
+
 def test_a_waiting_array_is_held_approved_explained_and_cancelled_as_one(shared):
     zone = {"TZ": "America/St_Johns"}
     hour = (datetime.now(ZoneInfo(zone["TZ"])).hour + 3) % 24
@@ -53,7 +72,8 @@ def test_a_waiting_array_is_held_approved_explained_and_cancelled_as_one(shared)
     reply = shared.json("submit", *options, "--", "true", env=zone)
     group = reply["group_id"]
     assert f"dibs approval approve {group}" in reply["waiting"]["remedy"]
-    assert "Approved 60 jobs" in shared.dibs("approval", "approve", group).stdout
+    assert "60 jobs of" in (said := shared.dibs("approval", "approve", group).stdout)
+    assert "each with 0 GPUs, no time limit" in said
     why = shared.dibs("why", group).stdout
     assert (f"{hour:02}:00 N" in why, "That is in " in why) == (True, True)
     shared.dibs("hold", group[:5])

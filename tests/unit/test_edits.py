@@ -239,20 +239,28 @@ def test_a_budget_does_not_lower_who_must_approve_and_a_deleted_rule_binds_no_mo
     assert rig.statuses(job) == ["running"]
 
 
-def test_a_job_that_moves_to_the_cloud_meets_the_clouds_daily_limit(rig, ada):
+@pytest.mark.parametrize("days_later", [0, 2])
+def test_a_job_that_moves_to_the_cloud_meets_the_clouds_daily_limit(rig, ada, days_later):
     form = RuleForm(condition="daily_jobs_exceed", threshold=1, applies_to_provider="replicate")
     rig.run(rules.add_rule, form)
-    for status in ("pending", "blocked"):
-        job = rig.submit(ada, at="+1h", config_name="c", config_files={"config.json": "{}"})
+    jobs = []
+    for _ in range(2):
+        job = rig.submit(ada, at="+9d", config_name="c", config_files={"config.json": "{}"})
+        jobs.append(job)
+        if not days_later:
+            edit(rig, job, caller=ada, target="cloud")
+    rig.wait(days_later * 86400)
+    for job in jobs if days_later else ():
         edit(rig, job, caller=ada, target="cloud")
-        assert rig.statuses(job) == [status]
+    assert rig.statuses(*jobs) == ["pending", "blocked"]
 
 
 def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
     group, ids = rig.sweep(ada, array="0-2", gpus=0, time_limit="1m", requires_approval=True)
     edit(rig, ids[1], caller=ada, gpus=2, time_limit="7d")
     found = references.resolve(rig.state, ALICE, group)
-    with pytest.raises(WrongState, match=rf"first answer for {ids[1]} \(true, 2 GPUs, up to 7d\)$"):
+    both = rf"{ids[1]} \(2 GPUs, up to 7d\), and then for the other 2 \(0 GPUs, up to 1m\)"
+    with pytest.raises(WrongState, match=both):
         rig.run(approvals.answer_group, found, True, None)
     rig.run(approvals.reject, rig.job(ids[1]).approval_id, None)
     assert len(rig.run(approvals.answer_group, found, True, None)) == 2

@@ -201,11 +201,30 @@ def test_deleting_a_retry_does_not_bring_back_the_job_that_it_replaced(rig):
             assert reader.count_erased(group) == ({"completed": 1} if deleted == third else {})
     with pytest.raises(WrongState, match="retried already"):
         retry(rig, first)
+    with pytest.raises(Rejected, match=f"{third} was cleaned up"):
+        rig.submit(after=[first])
     follower = rig.submit(after=[group])
     rig.end(other)
     assert rig.statuses(follower) == ["running"]
     rig.run(actions.purge, [rig.job(first), rig.job(other)])
     assert not sql(rig.db, "SELECT id FROM erased_members")
+
+
+@pytest.mark.both_databases
+def test_two_purges_may_have_chosen_the_same_job(rig):
+    group, ids = rig.sweep(array="0-1")
+    rig.end(ids[0])
+    chosen = [rig.job(ids[0])]
+    for _ in range(2):
+        rig.run(actions.purge, chosen)
+    assert list(rig.state.members_of(group).values()) == ["completed", "running"]
+
+
+def test_a_job_that_is_queued_again_gives_way_to_a_more_urgent_sibling(rig):
+    _, ids = rig.sweep(array="0-1", max_parallel=1, retries=1)
+    rig.run(actions.set_priority, ids[1], 50)
+    rig.end(ids[0], exit_code=1)
+    assert rig.statuses(*ids) == ["pending", "running"]
 
 
 def test_the_retry_of_a_follower_that_ran_waits_for_what_runs_again(rig):

@@ -184,7 +184,8 @@ def _answer(request: str, verb: str, reason: str | None, as_json: bool) -> None:
         return print_json(done)
     if "answered" in done:
         jobs, past = plural(done["answered"], "job"), verb.removesuffix("e") + "ed"
-        return line(f"{past.capitalize()} {jobs} of {done['group_id']}.")
+        each = f", each with {done['asked_for']}" * (verb == "approve")
+        return line(f"{past.capitalize()} {jobs} of {done['group_id']}{each}.")
     return line(f"Request {done['request_id']}, for job {done['job_id']}, is {done['status']}.")
 
 

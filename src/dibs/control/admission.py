@@ -142,7 +142,7 @@ def _screen(
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
-    grounds = rules.over_the_count(state, owner, jobs, new=True)
+    grounds = rules.over_the_count(state, owner, jobs, new=len(jobs))
     for draft, own in zip(drafts, grounds, strict=True):
         if draft.wants_approval:
             own.append(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)

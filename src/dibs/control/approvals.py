@@ -128,8 +128,8 @@ def reject(state: State, caller: User, approval_id: int, notes: str | None) -> A
 
 def answer_group(
     state: State, caller: User, group: GroupRef, yes: bool, notes: str | None
-) -> list[Approval]:
-    """Every request of its jobs, or none."""
+) -> list[Job]:
+    """Every request of its jobs, or none. Returns those jobs."""
     jobs = state.unfinished_in(group.id)
     if not (blocked := [job for job in jobs if job.status is Status.BLOCKED]):
         raise WrongState(f"no job of {group.id} awaits approval")
@@ -137,7 +137,9 @@ def answer_group(
     if yes:
         _refuse_if_unlike(group, blocked)
         _check_approvable(state, caller, blocked, group.id)
-    return [(approve if yes else reject)(state, caller, each.id, notes) for each in requests]
+    for each in requests:
+        (approve if yes else reject)(state, caller, each.id, notes)
+    return blocked
 
 
 def is_impartial(caller: User, job: Job) -> bool:
@@ -149,11 +151,13 @@ def _refuse_if_unlike(group: GroupRef, jobs: Sequence[Job]) -> None:
     kinds: dict[object, list[Job]] = defaultdict(list)
     for job in jobs:
         spec = job.spec
-        kinds[spec.request, spec.replicas, spec.cloud, spec.time_limit, spec.retries].append(job)
-    _, *fewer = sorted(kinds.values(), key=len, reverse=True)
-    if odd := [f"{job.id} ({_summary(job)})" for kind in fewer for job in kind]:
+        size = spec.request, spec.replicas, spec.cloud, spec.time_limit, spec.retries
+        kinds[size, spec.queue, spec.preemptible, spec.cwd, spec.image].append(job)
+    most, *fewer = sorted(kinds.values(), key=len, reverse=True)
+    if odd := [f"{job.id} ({demand_of(job)})" for kind in fewer for job in kind]:
         raise WrongState(
-            f"the jobs of {group.id} do not all ask for the same; first answer for {listing(odd)}"
+            f"the jobs of {group.id} differ; first answer for {listing(odd)}, and then for the "
+            f"other {len(most):,} ({demand_of(most[0])})"
         )
 
 
@@ -180,9 +184,14 @@ def _summary(job: Job) -> str:
     what = spec.name or (
         spec.config.name if spec.config else shlex.join(spec.command)[:_LONGEST_COMMAND]
     )
+    return f"{what}, {demand_of(job)}"
+
+
+def demand_of(job: Job) -> str:
+    spec = job.spec
     where = spec.cloud.profile if spec.cloud else plural(spec.gpus, "GPU")
     time = f"up to {format_duration(spec.time_limit)}" if spec.time_limit else "no time limit"
-    return f"{what}, {where}, {time}"
+    return f"{where}, {time}"
 
 
 def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, Job]:

@@ -32,7 +32,9 @@ class GroupQueries:
                 await self._queries.wait(next(iter(unfinished)), lambda _: False, left)
             except NotFound:  # it was purged, which ends it too
                 continue
-        return await self.summary(group)
+        if not any((found := await self.summary(group)).counts.values()):
+            raise NotFound(f"{group.id} was deleted, so how it ended is not known")
+        return found
 
     async def in_queue_order(self, caller: User, limit: int) -> list[Job | Group]:
         """Unfinished, then ended. A group stands once, where its first job would."""

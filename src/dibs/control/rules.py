@@ -94,10 +94,10 @@ def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, 
     return [first_match(job) for job in jobs]
 
 
-def over_the_count(state: State, owner: User, jobs: Sequence[Job], new: bool) -> list[list[Ground]]:
-    """For each job, the daily limits that it passes. The jobs count as the day's latest."""
+def over_the_count(state: State, owner: User, jobs: Sequence[Job], new: int) -> list[list[Ground]]:
+    """For each job, the daily limits that it passes, as the day's latest. `new` are uncounted."""
     rules = [r for r in _binding(state, owner) if r.condition is Condition.DAILY_JOBS_EXCEED]
-    earlier = _submitted_lately(state, owner) - (0 if new else len(jobs)) if rules else 0
+    earlier = _submitted_lately(state, owner) + new - len(jobs) if rules else 0
     how = "it is its submitter's job number {} in 24 hours, above {}"
     return [
         [

@@ -115,14 +115,16 @@ def _draft_program(submission: Submission, context: Context) -> Draft:
     )
 
 
-def draft_retry(job: Job, payload: Payload, options: JobOptions, context: Context) -> Draft:
+def draft_retry(
+    job: Job, payload: Payload, options: JobOptions, context: Context, refused: bool = False
+) -> Draft:
     spec = _without_default_limit(job.spec)
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
         spec = replace(spec, command=tuple(shlex.split(context.settings.launcher)))
     draft = redraft(spec, payload, options, context)
     # One that was never approved must not get in by the back door.
-    unapproved = job.approval_id is not None and not job.attempts
+    unapproved = refused or (job.approval_id is not None and not job.attempts)
     wants_approval = draft.wants_approval or unapproved
     if spec.snapshot_of and draft.spec.cwd == spec.cwd:
         note = "it runs in the same snapshot, without later edits; --snapshot takes a new one"

@@ -22,6 +22,7 @@ from dibs.control.queries import Queries
 from dibs.control.references import id_to_follow
 from dibs.control.specs import Context, Draft, draft_retry, draft_submission
 from dibs.control.state import State
+from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
@@ -185,7 +186,10 @@ class Submissions:
             payloads = {
                 digest: reader.payload(digest) for digest in {j.payload_digest for j in jobs}
             }
-            drafts = [draft_retry(j, payloads[j.payload_digest], options, context) for j in jobs]
+            drafts = [
+                draft_retry(j, payloads[j.payload_digest], options, context, _refused(reader, j))
+                for j in jobs
+            ]
             return [
                 replace(draft, priority_override=job.priority_override) if keeps_priority else draft
                 for job, draft in zip(jobs, drafts, strict=True)
@@ -235,6 +239,12 @@ def check_options(caller: User, options: JobOptions, settings: Settings) -> None
     require_submitter(caller, settings)
     if options.priority is not None:
         require_role(caller, Level.LEAD, "choosing a priority")
+
+
+def _refused(reader: Reader, job: Job) -> bool:
+    """It may have run before the edit that got no yes."""
+    request = job.approval_id and reader.approval(job.approval_id)
+    return bool(request and request.status is not ApprovalStatus.APPROVED)
 
 
 def _without_commit(options: JobOptions) -> JobOptions:

@@ -194,7 +194,10 @@ class Reader:
         return {Status(status): count for status, count in rows}
 
     def newest_retry(self, job_id: str) -> str | None:
-        return next(iter(self._ids(jobs.c.retry_of == job_id, _ALL, 1)), None)
+        """In a group, it may have been deleted since."""
+        erased = select(erased_members.c.id).where(erased_members.c.retry_of == job_id)
+        kept = self._ids(jobs.c.retry_of == job_id, _ALL, 1)
+        return kept[0] if kept else self._connection.scalar(erased)
 
     def payload(self, digest: str) -> Payload:
         content = self._connection.execute(PAYLOAD, {"digest": digest}).scalar_one()
@@ -229,11 +232,7 @@ def _equal(table: Table, **values: object) -> list[ColumnElement[bool]]:
 
 
 def _not_retried(table: Table) -> list[ColumnElement[bool]]:
-    kept, erased = jobs.alias("retries").c, erased_members.alias("erased_retries").c
-    return [
-        ~exists().where(kept.retry_of == table.c.id),
-        ~exists().where(erased.group_id == table.c.group_id, erased.retry_of == table.c.id),
-    ]
+    return [~exists().where(t.alias().c.retry_of == table.c.id) for t in (jobs, erased_members)]
 
 
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:

@@ -112,7 +112,8 @@ erased_members = Table(
     Column("group_id", Text, nullable=False),
     Column("status", Text, nullable=False),
     Column("retry_of", Text),
-    Index("erased_members_by_group", "group_id", "retry_of"),
+    Index("erased_members_by_group", "group_id"),
+    Index("erased_members_by_retried", "retry_of"),
 )
 
 # Environments and config snapshots. Jobs that have the same one share a row.

@@ -142,7 +142,8 @@ def _write_records(writer: _Writer, changes: Changes) -> None:
 
 def _delete_jobs(writer: _Writer, changes: Changes) -> None:
     deleted = changes.deleted_jobs
-    for key in (jobs.c.number, attempts.c.job_number, events.c.job_number):
+    # Two purges that overlap may both delete a job.
+    for key in (jobs.c.number, attempts.c.job_number, events.c.job_number, erased_members.c.number):
         writer.delete(key, [job.number for job in deleted])
     writer.delete(approvals.c.job_id, [job.id for job in deleted if job.approval_id])
     digests = {job.payload_digest for job in deleted}

@@ -28,6 +28,7 @@ class Verdict(Struct, forbid_unknown_fields=True):
 class Answered(Struct):
     group_id: str
     answered: int
+    asked_for: str  # by the first of them
 
 
 @get("/api/v1/jobs-and-groups", summary="Running, waiting, then ended; a group once", tags=_TAGS)
@@ -115,7 +116,7 @@ async def _view(request: Call, group: GroupRef) -> GroupView:
 async def _answer(request: Call, reference: str, yes: bool, data: Verdict | None) -> Answered:
     group = request.group(reference)
     answered = await request.do(approvals.answer_group, group, yes, data.reason if data else None)
-    return Answered(group.id, len(answered))
+    return Answered(group.id, len(answered), approvals.demand_of(answered[0]))
 
 
 ROUTES: Routes = {

@@ -84,22 +84,29 @@ def _screen(
     state: State, jobs: Sequence[Job], trials: Sequence[Job], asked: bool
 ) -> tuple[list[Need | None], list[str]]:
     owner = state.directory.user(jobs[0].user_id)
-    counted = rules.over_the_count(state, owner, trials, new=False)
+    # A daily limit may bind only one provider, so a job from before today counts as it moves.
+    moved = [
+        job for job, t in zip(jobs, trials, strict=True) if job.spec.provider != t.spec.provider
+    ]
+    uncounted = sum(job.queued_at <= state.clock.wall() - rules.DAY_SECONDS for job in moved)
+    counted = rules.over_the_count(state, owner, trials, uncounted)
     grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
     for job, trial, own, over in zip(jobs, trials, grounds, counted, strict=True):
         if job.spec.provider == trial.spec.provider:
             continue
         if job.attempts:
             raise Rejected(f"job {job.id} has run before, so it cannot go to or leave the cloud")
-        # A daily limit may bind only the jobs of one provider.
         own += [each for each in over if state.rules[str(each.rule_id)].applies_to_provider]
     try:
         for job in jobs:  # or its old estimate would count against its new one
             state.spending.forget(job)
-        return screening.screen(state, owner, trials, grounds)
+        found = screening.screen(state, owner, trials, grounds)
     finally:
         for job in jobs:
             state.spending.track(job)
+    if uncounted:
+        state.changes.submissions.append((owner.id, state.clock.wall(), uncounted))
+    return found
 
 
 def _set_approval(state: State, job: Job, need: Need | None) -> None:

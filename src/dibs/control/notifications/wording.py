@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from dibs.control.approvals import demand_of
 from dibs.control.state import State
 from dibs.model.job import Event, Job
 from dibs.model.notifications import LogRef, Notice, Topic
@@ -59,7 +60,7 @@ def summary(state: State, last: Job) -> Notice:
     if unnamed := counts[Status.FAILED] - len(failed):
         lines.append(f"{unnamed} more failed.")
     lines.append(f"More: dibs show {last.group_id}")
-    if counts[Status.FAILED]:
+    if failed:
         lines.append(f"To run the failures again: dibs retry {last.group_id} --failed")
     log = next(filter(None, map(_log_of, failed)), None)
     topic = Topic((ends or [last.status])[0].value)
@@ -94,10 +95,8 @@ def _owner(job: Job) -> str:
 
 def _request(job: Job) -> str:
     spec = job.spec
-    what = spec.cloud.profile if spec.cloud else plural(spec.gpus, "GPU")
-    time = f"up to {format_duration(spec.time_limit)}" if spec.time_limit else "no time limit"
     cost = f", about ${spec.estimated_cost:,.2f}" if spec.cloud else ""
-    return f"{'Each job' if job.group_id else 'It'} asks for {what}, {time}{cost}"
+    return f"{'Each job' if job.group_id else 'It'} asks for {demand_of(job)}{cost}"
 
 
 def _run(job: Job) -> str | None:

@@ -39,7 +39,7 @@ class _Group:
 class Groups:
     def __init__(self) -> None:
         self._groups: dict[str, _Group] = {}
-        self._with_room: set[str] = set()
+        self._to_review: set[str] = set()
 
     def unfinished(self, group_id: str) -> Collection[str]:
         group = self._groups.get(group_id)
@@ -58,12 +58,12 @@ class Groups:
         # One that is queued again keeps its place, unless the limit was lowered while it ran.
         keeps_place = job.id in group.through and len(group.through) <= group.limit
         if job.status is Status.RUNNING or (ready and (has_room or keeps_place)):
-            if group.through.get(job.id, job.effective_priority) != job.effective_priority:
-                self._with_room.add(job.group_id)
+            if group.line:  # one of those may be more urgent
+                self._to_review.add(job.group_id)
             group.let_through(job.id, job.effective_priority)
             return ready
         group.through.pop(job.id, None)
-        self._with_room.add(job.group_id)
+        self._to_review.add(job.group_id)
         if ready:
             group.turns[job.id] = -job.effective_priority, job.order, job.id
             group.line.add(group.turns[job.id])
@@ -80,13 +80,13 @@ class Groups:
     def set_limit(self, group_id: str, limit: int) -> None:
         if group := self._groups.get(group_id):
             group.limit = limit
-            self._with_room.add(group_id)
+            self._to_review.add(group_id)
 
     def take_due(self, is_waiting: Callable[[str], bool]) -> list[str]:
         """The jobs that are let through now, and those that give way to them."""
         due = []
-        while self._with_room:
-            group = self._groups.get(self._with_room.pop())
+        while self._to_review:
+            group = self._groups.get(self._to_review.pop())
             while group and group.line and len(group.through) <= group.limit:
                 if len(group.through) == group.limit:
                     if (giving_way := group.outranked(is_waiting)) is None:

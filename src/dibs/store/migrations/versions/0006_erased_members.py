@@ -17,4 +17,5 @@ def upgrade() -> None:
         sa.Column("status", sa.Text, nullable=False),
         sa.Column("retry_of", sa.Text),
     )
-    op.create_index("erased_members_by_group", "erased_members", ["group_id", "retry_of"])
+    op.create_index("erased_members_by_group", "erased_members", ["group_id"])
+    op.create_index("erased_members_by_retried", "erased_members", ["retry_of"])
