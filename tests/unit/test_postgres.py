@@ -142,6 +142,22 @@ def test_an_idle_store_notices_a_lost_lock_and_takes_it_again(new_database):
 
 
 @on_postgres
+def test_a_session_that_is_stuck_in_a_batch_counts_as_lost(new_database):
+    def stop_halfway(store):
+        with store.database.writing(deletes_secrets=False) as connection:
+            connection.exec_driver_sql("SELECT 1")
+            libpq = connection.connection.driver_connection.pgconn
+            libpq.enter_pipeline_mode()
+            libpq.send_query_params(b"SELECT 1", None)
+
+    with closing(Store.open(new_database())) as store:
+        with pytest.raises(DatabaseAway):
+            stop_halfway(store)
+        comes_back(store)
+        store.commit(Changes(meta={"after": 1}))
+
+
+@on_postgres
 def test_a_hung_database_fails_reads_and_writes_until_it_answers(new_database, relay, monkeypatch):
     monkeypatch.setattr(driver, "_SILENCE_SECONDS", 1)
     monkeypatch.setattr(driver.Driver, "patience", 1)

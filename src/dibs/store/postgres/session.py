@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, StaticPool, func, inspect, select, text
 
 from dibs.store.postgres.dialect import engine_over
@@ -44,7 +45,8 @@ class Session:
 
     @property
     def broken(self) -> bool:
-        return self._driver.closed
+        """Between transactions. One that was cut off in a batch may be stuck, and not closed."""
+        return self._driver.closed or self._driver.info.transaction_status != TransactionStatus.IDLE
 
     @contextmanager
     def transaction(self, patient: bool = False) -> Iterator[Connection]:
