@@ -220,3 +220,8 @@ def test_the_items_of_a_queue_list_need_no_kind_and_others_annotations_are_kept(
     item = {"metadata": {"name": "q", "annotations": {"dibsy.io/owner": "x"}}}
     found = read_manifests(json.dumps({"kind": "QueueList", "items": [item]}), "f")
     assert found.queues["q"].annotations == {"dibsy.io/owner": "x"}
+
+
+def test_the_root_is_not_taken_for_the_child_of_a_teams_missing_queue(rig):
+    rig.add_user("ada", team="vision")
+    assert apply(rig, manifest("root", capability={GPU: 2})).warnings == []

@@ -26,7 +26,8 @@ def warnings_about(state: State, tree: Tree, applied: Tree) -> Iterator[str]:
                 yield f"queue {name}: there is no team {team} yet{did_you_mean(team, teams)}"
         if queue.parent == DEFAULT_QUEUE:
             yield f"queue {name}: default is now a parent, so every job must name its queue"
-        for team in (t.name for t in state.directory.teams.values() if t.queue == queue.parent):
+        with_queues = (team for team in state.directory.teams.values() if team.queue)
+        for team in (each.name for each in with_queues if each.queue == queue.parent):
             yield (
                 f"queue {name}: {queue.parent} is now a parent, and team {team} submits to it; "
                 f"`dibs team set {team} --queue` names a leaf"
