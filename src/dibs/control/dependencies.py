@@ -39,7 +39,7 @@ def outlook(
     if unmet is None:
         return _outlook(state, after)
     needed, again = _outlook(state, unmet), list[Dependency]()
-    for dependency in after:
+    for dependency in (each for each in after if each not in unmet):
         with suppress(Rejected):  # it was cleaned up
             found = _outlook(state, [dependency])
             again += () if found.doom else found.awaits

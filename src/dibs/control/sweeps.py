@@ -45,7 +45,7 @@ def expand(template: Draft, submission: Submission) -> list[Draft]:
     drafts, title = [], spec.title
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
-        point = Point(tuple(values.items()), title, size, most)
+        point = Point(tuple(values.items()), title, most)
         draft = replace(template, spec=_filled(spec, point, values, submission.shell is not False))
         if in_config:
             files = payload.config_files | {CONFIG_FILE: placeholders.fill_json(config, values)}

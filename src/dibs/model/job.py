@@ -38,7 +38,6 @@ class Point(Struct, frozen=True, omit_defaults=True):
 
     values: tuple[tuple[str, str], ...]
     title: str
-    size: int
     max_parallel: int | None = None
 
 

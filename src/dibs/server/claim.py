@@ -62,13 +62,14 @@ def refuse_unknown_jobs(store: Store, home: Home) -> None:
 
     Stopping them instead would let a slip of `--db` end a week's work.
     """
-    records = home.records_of(store.installation)
+    if not has_files(records := home.records_of(store.installation)):
+        return
     with store.read() as reader:
         running = reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
         known = {*reader.meta().get("elsewhere", {})}
     known |= {part.handle for job in running for part in job.attempts[-1].parts}
     keepers: dict[str, str] = {}
-    for handle in set(os.listdir(records) if has_files(records) else ()) - known:
+    for handle in set(os.listdir(records)) - known:
         with suppress(OSError, ValueError), Record(os.path.join(records, handle)) as record:
             is_leaving = record.stop_requested or "ended_at" in record.state()
             if record.claimed and not is_leaving and not record.lock(wait=False):

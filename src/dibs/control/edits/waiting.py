@@ -84,19 +84,17 @@ def _screen(
     state: State, jobs: Sequence[Job], trials: Sequence[Job], asked: bool
 ) -> tuple[list[Need | None], list[str]]:
     owner = state.directory.user(jobs[0].user_id)
-    # A daily limit may bind only one provider, so a job from before today counts as it moves.
-    moved = [
-        job for job, t in zip(jobs, trials, strict=True) if job.spec.provider != t.spec.provider
-    ]
-    uncounted = sum(job.queued_at <= state.clock.wall() - rules.DAY_SECONDS for job in moved)
-    counted = rules.over_the_count(state, owner, trials, uncounted)
     grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
-    for job, trial, own, over in zip(jobs, trials, grounds, counted, strict=True):
-        if job.spec.provider == trial.spec.provider:
-            continue
-        if job.attempts:
-            raise Rejected(f"job {job.id} has run before, so it cannot go to or leave the cloud")
-        own += [each for each in over if state.rules[str(each.rule_id)].applies_to_provider]
+    moved = [n for n, job in enumerate(jobs) if job.spec.provider != trials[n].spec.provider]
+    # A daily limit may bind only one provider, so a job from before today counts as it moves.
+    uncounted = sum(jobs[n].queued_at <= state.clock.wall() - rules.DAY_SECONDS for n in moved)
+    passed = rules.over_the_count(state, owner, trials, uncounted) if moved else []
+    for n in moved:
+        if jobs[n].attempts:
+            raise Rejected(
+                f"job {jobs[n].id} has run before, so it cannot go to or leave the cloud"
+            )
+        grounds[n] += [g for g in passed[n] if state.rules[str(g.rule_id)].applies_to_provider]
     try:
         for job in jobs:  # or its old estimate would count against its new one
             state.spending.forget(job)
