@@ -1,69 +1,14 @@
-"""The server's files: when the disk fills, and when others get at them."""
+"""The server's files: when they cannot be written, and when others get at them."""
 
 import os
 import re
-import shutil
 import signal
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.support.counted import counted, main_pid, runs
-from tests.support.lab import Lab, eventually, is_alive
-
-
-@pytest.fixture
-def small_disk(tmp_path, needs):
-    needs(os.geteuid() == 0, "root, to mount a small disk")
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m,mode=700", "dibs", disk], check=True)
-    lab = Lab(tmp_path, home=disk)
-    yield lab
-    lab.close()
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-@pytest.mark.sqlite_only
-def test_a_full_disk_refuses_writes_loses_nothing_and_heals(small_disk):
-    lab = small_disk.start()
-    running, waiting = counted(lab, code=5, gpus=4), counted(lab, gpus=4)
-    pid = main_pid(lab, running)
-    with pytest.raises(OSError, match="No space"):
-        (lab.home / "filler").write_bytes(bytes(9 * 2**20))
-    for path in ("/api/v1/jobs", "/api/queue/submit"):
-        assert "disk is full" in lab.post(path, {"command": ["true"]}, expect=503)["detail"]
-    lab.open_gate()
-    eventually(lambda: not is_alive(pid))
-    assert "disk is full" in lab.dibs("hold", waiting, code=1).stderr
-    eventually(lambda: lab.http.get("/readyz").status_code == 503, "it not to be ready")
-    assert [job["status"] for job in lab.json("list")] == ["pending", "running"]
-
-    (lab.home / "filler").unlink()
-    eventually(lambda: waiting in runs(lab), "the server to recover by itself")
-    assert [lab.wait(job_id)["exit_code"] for job_id in (running, waiting)] == [5, 0]
-    assert lab.get("/readyz")["status"] == "ok"
-    assert lab.get("/api/v1/jobs")["total"] == 2
-
-
-@pytest.mark.sqlite_only
-def test_a_server_that_starts_on_a_full_disk_says_so_and_waits_for_room(small_disk):
-    lab = small_disk.start()
-    job_id = counted(lab, code=5)
-    main_pid(lab, job_id)
-    lab.stop()
-    with pytest.raises(OSError, match="No space"):
-        (lab.home / "filler").write_bytes(bytes(9 * 2**20))
-    assert "the disk is full" in lab.dibs("server", "start", code=1).stderr
-    with ThreadPoolExecutor() as pool:
-        starting = pool.submit(lab.start)
-        eventually(lambda: "the disk is full; waiting for room" in lab.server_output)
-        (lab.home / "filler").unlink()
-        starting.result()
-    lab.open_gate()
-    assert (lab.wait(job_id)["exit_code"], runs(lab)) == (5, {job_id: 1})
+from tests.support.lab import eventually, is_alive
 
 
 def test_a_job_waits_rather_than_fails_while_its_record_cannot_be_written(lab):
@@ -111,24 +56,6 @@ def test_state_is_private(idle):
         (True, 0o700),
         (False, 0o600),
     }
-
-
-@pytest.mark.sqlite_only
-def test_a_job_waits_for_room_for_its_snapshot_and_outlives_the_removal_of_the_logs(small_disk):
-    lab = Lab(small_disk.folder / "lab")
-    try:
-        lab.write_config("c", {"command": ["echo", "ran"]})
-        (lab.home / "snapshots").symlink_to(small_disk.home)
-        lab.start()
-        shutil.rmtree(lab.home / "logs")
-        with pytest.raises(OSError, match="No space"):
-            (small_disk.home / "filler").write_bytes(bytes(9 * 2**20))
-        job_id = lab.post("/api/v1/jobs", {"config_name": "c"})["job_id"]
-        eventually(lambda: list(small_disk.home.glob("*/config/config.json")), "its first try")
-        (small_disk.home / "filler").unlink()
-        assert lab.output(job_id) == "ran\n"
-    finally:
-        lab.close()
 
 
 @pytest.mark.sqlite_only

@@ -53,7 +53,7 @@ def simulated_seams():
             uniform=lambda *bounds: _here().world.chance.uniform(*bounds)
         ),
         "dibs.worker.agent.time": clocks,
-        "dibs.worker.attempts.time": clocks,
+        "dibs.worker.log_sender.time": clocks,
     }
     log = logging.getLogger("dibs")
     level = log.level

@@ -23,6 +23,7 @@ _STATUS_OF: dict[type[errors.DibsError], int] = {
     errors.TooManyTries: 429,
     errors.Unavailable: 503,
     errors.DatabaseAway: 503,
+    errors.NoRoom: 503,
     errors.Standby: 503,
 }
 

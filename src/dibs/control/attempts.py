@@ -41,10 +41,7 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     if (found := running(state, report.ref)) is None:
         return ()
     job, attempt = found
-    if report.left_running:
-        whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
-        cause = f"{whose} ended, so what it left running was stopped: {report.left_running}"
-        state.record(job, "leftovers", SYSTEM, printable(cause))
+    _note_remains(state, job, attempt, report)
     if (
         whole := report
         if len(attempt.parts) == 1
@@ -52,6 +49,18 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     ):
         _end_attempt(state, job, attempt, whole)
     return attempt.nodes
+
+
+def _note_remains(state: State, job: Job, attempt: Attempt, report: AttemptEnded) -> None:
+    """Records what became of a replica's output, and of what its command left running."""
+    attempt.parts[report.ref.rank].has_log = report.has_log
+    whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
+    if report.left_running:
+        cause = f"{whose} ended, so what it left running was stopped: {report.left_running}"
+        state.record(job, "leftovers", SYSTEM, printable(cause))
+    if report.lost_output:
+        lost = f"{report.lost_output:,} bytes that {whose} wrote are missing from its log"
+        state.record(job, "output_lost", SYSTEM, f"{lost}: the disk was full, or failing")
 
 
 def _end_attempt(state: State, job: Job, attempt: Attempt, report: AttemptEnded) -> None:

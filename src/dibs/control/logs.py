@@ -7,11 +7,14 @@ from collections.abc import AsyncIterator
 from dibs.backends import Files
 from dibs.control.queries import Queries
 from dibs.model.errors import Invalid, NotFound, Unavailable
-from dibs.model.job import Job
+from dibs.model.job import Attempt, Job
+from dibs.model.node import Place
+from dibs.model.states import Outcome
 from dibs.model.text import plural, quote
 
-# Output goes straight to a file, so following it means looking: often while it flows.
+# Other processes write the output to a file, so following it means looking: often while it flows.
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.15
+_MAY_NOT_HAVE_RUN = (None, Outcome.LAUNCH_FAILED, Outcome.LOST)
 
 
 class Logs:
@@ -32,6 +35,13 @@ class Logs:
     def check_rank(self, job: Job, rank: int) -> None:
         if not 0 <= rank < job.spec.replicas:
             raise NotFound(f"job {job.id} has no rank {rank}; its last is {job.spec.replicas - 1}")
+
+    def require_file(self, job: Job, number: int, rank: int = 0) -> None:
+        """Refuses to pass a log that has gone for one that is empty."""
+        path = self._files.log_path(job.id, number, rank)
+        begun = number <= len(job.attempts)
+        if begun and _has_log(job.attempts[number - 1], rank) and not os.path.exists(path):
+            raise NotFound(f"the log of job {job.id} is missing: the server has no {path}")
 
     def path(self, job: Job, attempt: int) -> str:
         return self._files.log_path(job.id, attempt)
@@ -96,7 +106,7 @@ class Logs:
             last_round = over(job)
             pause = min(pause * 1.5, _SLOWEST_LOOK)
             if offset > self.size(job, attempt, rank):
-                offset = 0  # the job opened /dev/stdout anew, which empties a file
+                offset = 0  # someone emptied the file
             async for chunk in self.read(job, attempt, offset, rank):
                 offset, pause = offset + len(chunk), _QUICKEST_LOOK
                 yield chunk
@@ -108,3 +118,10 @@ class Logs:
                 return
             except Unavailable:  # the output flows on without the database
                 await asyncio.sleep(pause)
+
+
+def _has_log(attempt: Attempt, rank: int) -> bool:
+    """Whether a replica surely left a file. On the server's machine even a silent command does."""
+    part = attempt.parts[rank]
+    ran_here = part.place is Place.LOCAL and attempt.outcome not in _MAY_NOT_HAVE_RUN
+    return part.has_log or (ran_here and rank == 0)

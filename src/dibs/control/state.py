@@ -214,10 +214,9 @@ class State:
 
     def delete(self, job: Job) -> None:
         self.changes.deleted_jobs.append(job)
-        if job.attempts:
-            self.unerased[job.id] = len(job.attempts)
-            self.effects.erasures.append((job.id, len(job.attempts)))
-            self.changes.meta["unerased"] = self.unerased
+        self.unerased[job.id] = len(job.attempts)
+        self.effects.erasures.append((job.id, len(job.attempts)))
+        self.changes.meta["unerased"] = self.unerased
         # Its number must not be given out again, or its id would be.
         self.remember("last_job_number", self.last_number)
 

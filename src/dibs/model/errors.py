@@ -61,6 +61,10 @@ class DatabaseAway(Unavailable):
     code = "database_away"
 
 
+class NoRoom(Unavailable):
+    """The database's disk is full, and the write was not made."""
+
+
 class Standby(Unavailable):
     """Another server is the active one."""
 

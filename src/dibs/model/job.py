@@ -130,6 +130,7 @@ class Part(Struct, kw_only=True, omit_defaults=True):
     port: int | None = None  # that rank 0 listens on, if the job has several GPUs or replicas
     end: AttemptEnded | None = None  # kept while the rest of its gang runs
     first_to_fail: bool = False
+    has_log: bool = False  # when it ended, the server had a file of its output
     cut_off: bool = False  # it was given up because its worker was silent
     counted_until: float | None = None  # in the usage, before it was adopted back
 

@@ -101,6 +101,8 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     ended_by_itself: bool = False  # before any stop reached it
     detail: str | None = None
     left_running: str | None = None  # what was stopped after the command had ended
+    has_log: bool = False  # the server has a file of its output
+    lost_output: int = 0  # bytes that its log had no room for
     started_at: float | None = None
     ended_at: float | None = None
     remote: Remote | None = None

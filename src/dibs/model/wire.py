@@ -46,7 +46,7 @@ class Output(Message, frozen=True):
     handle: str
     offset: int
     data: bytes
-    anew: bool = False  # the job has emptied its log
+    ending: bool = False  # it stands for all the rest, so it may take the last of the disk
 
 
 class Ended(Message, frozen=True):
@@ -101,6 +101,7 @@ class Retime(Message, frozen=True):
 class Stored(Message, frozen=True):
     handle: str
     size: int
+    disk_full: bool = False  # the server has no room for more of it
 
 
 class Release(Message, frozen=True):

@@ -6,6 +6,8 @@ from contextlib import suppress
 from itertools import count, takewhile
 
 from dibs.model.launch import AttemptRef
+from dibs.node.keeper.disk_room import require_room
+from dibs.node.keeper.log import open_log
 
 CHUNK_BYTES = 256 * 1024
 
@@ -48,18 +50,20 @@ class JobFiles:
         except FileNotFoundError:
             return b""
 
-    def write_log(self, ref: AttemptRef, offset: int, data: bytes, anew: bool = False) -> int:
-        """For output from elsewhere. It leaves no gap, and returns the log's size."""
+    def write_log(self, ref: AttemptRef, offset: int, data: bytes, ending: bool = False) -> int:
+        """Stores output from elsewhere, with no gap and over nothing, and returns the log's size.
+
+        Only a log's `ending` may take the room that logs leave free.
+        """
         path = self.log_path(ref.job_id, ref.number, ref.rank)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC * anew
+        fd = open_log(path)
         try:
-            fd = os.open(path, flags, 0o600)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            fd = os.open(path, flags, 0o600)
-        try:
-            size = os.lseek(fd, 0, os.SEEK_END)
-            return max(size, offset + os.pwrite(fd, data, offset)) if offset <= size else size
+            size = os.fstat(fd).st_size
+            if offset > size or not (news := data[size - offset :]):
+                return size
+            if not ending:
+                require_room(fd, size, len(news))
+            return size + os.write(fd, news)
         finally:
             os.close(fd)
 
@@ -95,16 +99,28 @@ class JobFiles:
         return b""
 
     def erase(self, job_id: str, attempts: int) -> None:
-        for attempt in range(1, attempts + 1):
-            for path in (self.log_path(job_id, attempt), self._gpu_use_path(job_id, attempt)):
-                with suppress(OSError):
-                    os.unlink(path)
-            shutil.rmtree(os.path.dirname(self.log_path(job_id, attempt, 1)), ignore_errors=True)
-            shutil.rmtree(self.outputs_folder(job_id, attempt), ignore_errors=True)
-            for shared in (False, True) if self._owns_shared_snapshots() else (False,):
-                folders = (self.snapshot_folder(job_id, attempt, shared, nth) for nth in count())
-                for folder in takewhile(os.path.lexists, folders):
-                    shutil.rmtree(folder, ignore_errors=True)
+        """Also past the attempts that count, since one that never began can have left files."""
+        for attempt in count(1):
+            paths = self._paths_of(job_id, attempt)
+            if attempt > attempts and not paths:
+                return
+            for path in paths:
+                if os.path.isdir(path):
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    with suppress(OSError):
+                        os.unlink(path)
+
+    def _paths_of(self, job_id: str, attempt: int) -> list[str]:
+        """The attempt's files and folders that exist."""
+        log = self.log_path(job_id, attempt)
+        paths = [log, f"{log}.old", f"{log}.mark", self._gpu_use_path(job_id, attempt)]
+        paths += [os.path.dirname(self.log_path(job_id, attempt, 1))]
+        paths += [self.outputs_folder(job_id, attempt)]
+        for shared in (False, True) if self._owns_shared_snapshots() else (False,):
+            folders = (self.snapshot_folder(job_id, attempt, shared, nth) for nth in count())
+            paths += takewhile(os.path.lexists, folders)
+        return [path for path in paths if os.path.lexists(path)]
 
     def _gpu_use_path(self, job_id: str, attempt: int) -> str:
         return os.path.join(self._logs, f"{job_id}.{attempt}.gpus")

@@ -11,7 +11,7 @@ from contextlib import suppress
 import dibs
 from dibs.node.priority import make_ordinary
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from dibs.node.keeper.main import serve; serve()"
+_BOOT = "import sys; sys.path.append(sys.argv[1]); import dibs.node.keeper.spawner as s; s.serve()"
 _IDLE_SECONDS = 10
 
 

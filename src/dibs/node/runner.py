@@ -241,6 +241,8 @@ def _ended(ref: AttemptRef, state: State) -> AttemptEnded:
         ended_by_itself=state.get("ended_by_itself", False),
         detail=detail or None,
         left_running=state.get("left_running"),
+        has_log="started_at" in state,
+        lost_output=state.get("lost_output", 0),
         started_at=state.get("started_at"),
         ended_at=state["ended_at"],
     )

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from sqlalchemy import Connection, Executable, Select
 
+from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid
 from dibs.store.sqlite_database import SqliteDatabase
@@ -38,6 +39,9 @@ class Database(Protocol):
 
     def writing(self, deletes_secrets: bool) -> AbstractContextManager[Writing]:
         """A transaction that is durable once it is left."""
+
+    def make_room(self, changes: Changes) -> bool:
+        """Frees some of its disk for changes that met NoRoom. False if it has none for them."""
 
     def close(self) -> None: ...
 

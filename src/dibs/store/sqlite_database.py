@@ -9,15 +9,18 @@ from typing import Any
 from sqlalchemy import Connection, Engine, Select
 from sqlalchemy.exc import DBAPIError
 
-from dibs.model.errors import Invalid, Unavailable
+from dibs.model.changes import Changes
+from dibs.model.errors import Invalid, NoRoom, Unavailable
 from dibs.store import migrate, schema
 from dibs.store.sqlite import copy_database, open_engine, peek_schema
 from dibs.store.sqlite_direct import Direct
+from dibs.store.sqlite_reserve import Reserve, Urgency, urgency_of
 
 log = logging.getLogger(__name__)
 
 # The first connection makes the log's index anew, so even opening needs room.
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+# SQLite reports an account's full quota as a failed write.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IOERR_WRITE)
 
 
 class DiskFull(Invalid):
@@ -29,13 +32,21 @@ class SqliteDatabase:
 
     def __init__(self, path: str) -> None:
         try:
-            self._engine = _open_migrated(path)
-            self._direct = Direct(self._engine)
+            self._reserve = Reserve(path)
+            self._engine, self._direct = self._open(path)
         except (DBAPIError, OSError, sqlite3.Error) as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error
-            if getattr(cause, "sqlite_errorcode", None) in _NO_ROOM:
+            if _lacks_room(error):
                 raise DiskFull(f"cannot open the database {path}: the disk is full") from None
-            raise Invalid(f"cannot open the database {path}: {cause}") from None
+            raise Invalid(f"cannot open the database {path}: {_cause_of(error)}") from None
+
+    def _open(self, path: str) -> tuple[Engine, Direct]:
+        while True:
+            try:
+                engine = _open_migrated(path)
+                return engine, Direct(engine)
+            except (DBAPIError, sqlite3.Error) as error:
+                if not (_lacks_room(error) and self._make_room(Urgency.CLEARING)):
+                    raise
 
     def take(self) -> bool:
         return True
@@ -61,6 +72,17 @@ class SqliteDatabase:
             yield self._direct
         if deletes_secrets:
             self._direct.scrub_log()
+        self._reserve.refill()
+
+    def make_room(self, changes: Changes) -> bool:
+        self._direct.rewind_log()
+        return self._make_room(urgency_of(changes))
+
+    def _make_room(self, urgency: Urgency) -> bool:
+        if self._reserve.release(urgency):
+            return True
+        self._reserve.refill()
+        return False
 
     def close(self) -> None:
         self._direct.close()
@@ -86,5 +108,13 @@ def _reporting(action: str) -> Iterator[None]:
     try:
         yield
     except (DBAPIError, sqlite3.Error) as error:
-        cause = error.orig if isinstance(error, DBAPIError) else error
-        raise Unavailable(f"cannot {action} the database: {cause}") from None
+        kind = NoRoom if _lacks_room(error) else Unavailable
+        raise kind(f"cannot {action} the database: {_cause_of(error)}") from None
+
+
+def _cause_of(error: Exception) -> BaseException | None:
+    return error.orig if isinstance(error, DBAPIError) else error
+
+
+def _lacks_room(error: Exception) -> bool:
+    return getattr(_cause_of(error), "sqlite_errorcode", None) in _NO_ROOM

@@ -57,6 +57,11 @@ class Direct:
         with self._using, suppress(sqlite3.Error):  # the deletion stands even if this fails
             self._driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
+    def rewind_log(self) -> None:
+        """Has the next write use the room that the write-ahead log already holds."""
+        with self._using, suppress(sqlite3.Error):
+            self._driver.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
     def close(self) -> None:
         self._pooled.close()
 

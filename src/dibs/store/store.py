@@ -9,7 +9,7 @@ from msgspec import json
 from sqlalchemy import bindparam, select
 
 from dibs.model.changes import Changes
-from dibs.model.errors import Standby
+from dibs.model.errors import NoRoom, Standby
 from dibs.model.job import Payload
 from dibs.store.database import Database, database_at
 from dibs.store.reader import PAYLOAD, Reader
@@ -65,5 +65,13 @@ class Store:
 
     def commit(self, changes: Changes) -> None:
         """Writes all of the changes durably, or none of them. If it raises, either may be so."""
+        while True:
+            try:
+                return self._write(changes)
+            except NoRoom:
+                if not self.database.make_room(changes):
+                    raise
+
+    def _write(self, changes: Changes) -> None:
         with self.database.writing(deletes_secrets=bool(changes.deleted_jobs)) as connection:
             write(connection, changes)

@@ -135,8 +135,8 @@ class Agent:
                     self._attempts.retime(handle, seconds)
                 case wire.Stop(handle):
                     self._attempts.stop(handle)
-                case wire.Stored(handle, size):
-                    self._attempts.stored(handle, size)
+                case wire.Stored() as stored:
+                    self._attempts.stored(stored)
                 case wire.Release(handle):
                     self._attempts.release(handle)
                 case wire.Heard(None):

@@ -1,10 +1,8 @@
 """The attempts on this machine: running them, sending their logs, and reporting their ends."""
 
 import asyncio
-import errno
 import logging
 import os
-import time
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -15,23 +13,21 @@ from dibs.model import wire
 from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.node.environment import plain_environment
+from dibs.worker.log_sender import LogSender
 
 log = logging.getLogger(__name__)
 
-# Output goes straight to a file, so sending it means looking: often while it flows.
+# A keeper writes the output to a file, so sending it means looking: often while it flows.
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
-_RETRY_SECONDS = 1.0
-_PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class _Held(Struct):
+    log: LogSender
     ended: AttemptEnded | None = None
     stale: bool = False
-    log_stays: bool = False  # it cannot be read, so it is left here
+    stopped: bool = False
     # The rest is about the present connection.
-    stored: int | None = None  # how much of its log the server has; None if it wants none
-    in_flight: bool = False
-    not_before: float = 0.0
+    wanted: bool = True  # whether the server wants its log and its end
     reported: bool = False
 
 
@@ -59,9 +55,12 @@ class Attempts:
         self._send, expected = send, {each.handle: each for each in known}
         for handle in {*self.handles(), *expected}:
             each = expected.get(handle)
-            new, held = handle not in self._held, self._held.setdefault(handle, _Held())
-            held.stale, held.stored = each is None or each.stale, each.log_size if each else None
-            held.in_flight = held.reported = False
+            new = handle not in self._held
+            held = self._hold(handle) if new else self._held[handle]
+            held.stale, held.wanted = each is None or each.stale, each is not None
+            held.reported = False
+            if each:
+                held.log.resume(each.log_size)
             if new:
                 self._backend.take_up(_ref(handle), each.gpu_uuids if each else ())
             if held.stale and not held.ended:
@@ -83,13 +82,15 @@ class Attempts:
             env = plain_environment() | env
         if launch.cwd_optional and not os.path.isdir(wire_to_bytes(launch.cwd)):
             launch = replace(launch, cwd=os_to_wire(self._workdir))
-        self._held[handle] = _Held(stored=0)
+        self._hold(handle)
         self._backend.start(replace(launch, ref=_ref(handle), env=env | {"PWD": launch.cwd}))
         self._news.set()
 
     def stop(self, handle: str) -> None:
-        if (held := self._held.get(handle)) and not held.ended:
-            self._backend.stop(_ref(handle))
+        if held := self._held.get(handle):
+            held.stopped = True
+            if not held.ended:
+                self._backend.stop(_ref(handle))
 
     def retime(self, handle: str, seconds: float) -> None:
         if handle in self._held:
@@ -102,17 +103,15 @@ class Attempts:
             held.ended = report
             self._news.set()
 
-    def stored(self, handle: str, size: int) -> None:
-        if held := self._held.get(handle):
-            # A server that took nothing cannot write just now.
-            held.not_before = time.monotonic() + _RETRY_SECONDS * (size == held.stored)
-            held.stored, held.in_flight = size, False
+    def stored(self, answer: wire.Stored) -> None:
+        if held := self._held.get(answer.handle):
+            held.log.hear(answer)
             self._news.set()
 
     def release(self, handle: str) -> None:
         if (held := self._held.get(handle)) and held.ended:
             del self._held[handle]
-            if held.log_stays:
+            if held.log.is_unreadable:  # so it is left here
                 self._backend.release(_ref(handle))
             else:
                 self._backend.erase([(handle, 1)])
@@ -136,44 +135,33 @@ class Attempts:
             if timer:
                 timer.cancel()
 
+    def _hold(self, handle: str) -> _Held:
+        self._held[handle] = _Held(LogSender(self._backend.files, handle))
+        return self._held[handle]
+
     def _send_next(self, handle: str, held: _Held) -> bool:
-        if held.stored is None and held.ended:
+        if held.ended and not held.wanted:
             self.release(handle)
-        if self._send is None or held.stored is None or held.reported:
+        if self._send is None or held.reported or not held.wanted:
             return False
-        if held.in_flight or time.monotonic() < held.not_before:
-            return False
-        try:
-            output = None if held.log_stays else self._read_on(handle, held.stored)
-        except OSError as error:
-            if not held.ended or error.errno in _PASSING_TROUBLE:
-                held.not_before = time.monotonic() + _RETRY_SECONDS
-                return False
-            held.log_stays = True
-            note = f"dibs: the worker cannot read the rest of this log, and keeps it: {error}\n"
-            output = wire.Output(handle, held.stored, os.fsencode(note))
-        if output:
-            held.in_flight = True
+        if output := held.log.next_piece(bool(held.ended), held.stopped):
             self._send(output)
-        elif held.ended:
+        elif held.ended and not held.log.is_waiting:
             held.reported = True
-            self._send(wire.Ended(self._for_the_server(held.ended, held.stored > 0)))
-        return held.in_flight
+            self._send(wire.Ended(self._for_the_server(held.ended, held.log)))
+        return output is not None
 
-    def _read_on(self, handle: str, stored: int) -> wire.Output | None:
-        files = self._backend.files
-        size = files.log_size(handle, 1)
-        # A log that is gone, as after a reboot, must not empty the server's.
-        anew = 0 < size < stored
-        offset = 0 if anew else stored
-        data = size > offset and files.read_log(handle, 1, offset)
-        return wire.Output(handle, offset, data, anew) if data else None
-
-    def _for_the_server(self, end: AttemptEnded, has_output: bool) -> AttemptEnded:
-        if end.ending is Ending.UNSTARTED and has_output:
+    def _for_the_server(self, end: AttemptEnded, sender: LogSender) -> AttemptEnded:
+        if end.ending is Ending.UNSTARTED and sender.stored:
             end = replace(end, ending=Ending.LOST, detail="its worker no longer has its record")
         started, ended = (at and at + self.clock_behind for at in (end.started_at, end.ended_at))
-        return replace(end, started_at=started, ended_at=ended)
+        return replace(
+            end,
+            started_at=started,
+            ended_at=ended,
+            has_log=sender.stored > 0,
+            lost_output=end.lost_output + sender.lost_bytes,
+        )
 
 
 def _ref(handle: str) -> AttemptRef:

@@ -118,7 +118,9 @@ async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
     tags=_TAGS,
 )
 async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
-    return Stream(as_events(request.service, request.job_by_id(job_id)))
+    job, logs = request.job_by_id(job_id), request.service.logs
+    logs.require_file(job, logs.choose_attempt(job, None, follow=True))
+    return Stream(as_events(request.service, job))
 
 
 @post(WEBHOOK_PATH, summary="For Replicate, which signs it", status_code=200, tags=_TAGS)

@@ -17,6 +17,7 @@ _LONGEST_LINE = 64 * 1024
 async def as_text(logs: Logs, job: Job) -> tuple[str, bool]:
     """The text, and whether its start was left out."""
     attempt = logs.choose_attempt(job, None, follow=False)
+    logs.require_file(job, attempt)
     start = max(0, logs.size(job, attempt) - _MOST_TEXT_BYTES)
     text = b"".join([chunk async for chunk in logs.read(job, attempt, start)])
     notice = f"[dibs: {start:,} bytes are left out; `dibs logs {job.id}` prints all]\n"

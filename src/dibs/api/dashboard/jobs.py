@@ -113,6 +113,7 @@ async def log_piece(
     found, logs = request.job(job), request.service.logs
     logs.check_rank(found, rank)
     number = logs.choose_attempt(found, attempt, follow=False)
+    logs.require_file(found, number, rank)
     start, piece = await logs.piece(found, number, rank, before, _PIECE_BYTES)
     return Response(piece, headers={"dibs-offset": str(start)})
 

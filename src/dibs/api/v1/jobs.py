@@ -208,6 +208,7 @@ async def logs(
     found, output = request.job(job), request.service.logs
     output.check_rank(found, rank)
     number = output.choose_attempt(found, attempt, follow)
+    output.require_file(found, number, rank)
     start = await output.start_of(found, number, tail, offset, rank)
     return Stream(
         (output.follow if follow else output.read)(found, number, start, rank),

@@ -11,6 +11,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 
+from dibs.node.keeper.disk_room import require_room
+from dibs.node.keeper.log_tail import LogTail
+
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = len("2006-01-02T15:04:05.000000000+07:00 ")
 # Standard output and standard error are stamped apart, so lines can be slightly out of order.
@@ -26,6 +29,11 @@ class LogFile:
         self._size = self._position = 0  # of the file, and of the stream in it
         self._seeking = self._mid_line = self._stamped = False
         self._unfinished = b""
+        self._tail: LogTail | None = None
+
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
 
     def begin(self) -> None:
         """Before the Pod is asked for, so that a later server knows that it may have run."""
@@ -40,8 +48,12 @@ class LogFile:
         with suppress(OSError):
             os.unlink(self._mark_path)
 
-    def rewind(self) -> str | None:
-        """Gets ready for a new stream, and returns the time that it should start from."""
+    def rewind(self, only_the_end: bool = False) -> str | None:
+        """Gets ready for a new stream, and returns the time that it should start from.
+
+        With `only_the_end`, what is new waits in memory for `write_the_end`.
+        """
+        self._tail = LogTail() if only_the_end else None
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         self._latest = self._line_at = self._size = 0
         with suppress(OSError, ValueError), open(self._mark_path) as file:
@@ -72,9 +84,18 @@ class LogFile:
                 output += data[start:end]
             self._mid_line, start = data[end - 1 : end] != b"\n", end
         if news := output[max(0, self._size - self._position) :]:
-            self._append(news)
-            self._save_mark()
+            self._keep(news)
         self._position += len(output)
+
+    def write_the_end(self) -> int:
+        """Writes what waits in memory, and returns how many bytes of the output are lost."""
+        if not self._tail:
+            return 0
+        try:
+            self._append(self._tail.as_ending("the server's disk was nearly full"))
+        except OSError:
+            return self._tail.dropped + len(self._tail)
+        return self._tail.dropped
 
     def say(self, message: str) -> None:
         """Only once no more output will come."""
@@ -88,6 +109,15 @@ class LogFile:
                 output += _GAP
         if stamp > self._latest:
             self._latest, self._line_at = stamp, self._position + len(output)
+
+    def _keep(self, news: bytearray) -> None:
+        if self._tail is None:
+            require_room(os.path.dirname(self._path), self._size, len(news))
+            self._append(news)
+            self._save_mark()
+        else:
+            self._tail.add(news)
+            self._size += len(news)
 
     def _append(self, raw: bytes | bytearray) -> None:
         with open(self._path, "ab") as file:

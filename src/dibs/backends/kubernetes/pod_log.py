@@ -12,6 +12,7 @@ from dibs.backends.kubernetes.api import Api, ApiTrouble
 from dibs.backends.kubernetes.log_file import LogFile
 from dibs.backends.kubernetes.names import CONTAINER
 from dibs.model.takeover import SURE_SECONDS
+from dibs.node.keeper.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class PodLog:
         self._attached, self._ending = asyncio.Event(), asyncio.Event()
         self._heard = 0  # chunks
         self._not_before = 0.0
+        self.lost_bytes = 0  # that the disk had no room for
 
     def take_over(self) -> None:
         """The last server may not know yet that it was replaced, and still be writing."""
@@ -47,6 +49,9 @@ class PodLog:
 
     async def begun(self) -> bool:
         return await _on_disk(lambda: self._file.begun)
+
+    async def exists(self) -> bool:
+        return await _on_disk(lambda: self._file.exists)
 
     def close(self) -> None:
         _DISK.submit(self._file.close)
@@ -69,10 +74,12 @@ class PodLog:
             await asyncio.wait([self._follower], timeout=_PATIENCE_SECONDS)
             if heard == self._heard or not can_read:
                 self._follower.cancel()
-        tries = 0
+        tries, only_the_end = 0, False
         while can_read:
             try:
-                return await self._copy(follow=False)
+                await self._copy(follow=False, only_the_end=only_the_end)
+                self.lost_bytes = await _on_disk(self._file.write_the_end)
+                return None
             except ApiTrouble as trouble:
                 if trouble.status == 404:
                     return None
@@ -80,6 +87,9 @@ class PodLog:
                 if tries == _LAST_TRIES:
                     return await self._give_up(trouble)
             except OSError as error:
+                if error.errno in NO_ROOM and not only_the_end:
+                    only_the_end = True
+                    continue
                 log.error("cannot save the log of Pod %s yet: %s", self._pod_name, error)
                 await asyncio.sleep(_LONGEST_PAUSE)
             await asyncio.sleep(_FIRST_PAUSE * 2**tries)
@@ -101,12 +111,12 @@ class PodLog:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ending.wait(), pause)
 
-    async def _copy(self, follow: bool) -> None:
+    async def _copy(self, follow: bool, only_the_end: bool = False) -> None:
         if (left := self._not_before - time.monotonic()) > 0:
             await asyncio.sleep(left)
         self._api.require_charge()
         params = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
-        if since := await _on_disk(self._file.rewind):
+        if since := await _on_disk(self._file.rewind, only_the_end):
             params["sinceTime"] = since
         path = self._api.path("pods", self._pod_name, "log")
         async with _OPENING:

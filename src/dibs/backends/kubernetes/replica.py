@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dibs.backends.kubernetes.api import ApiTrouble
 from dibs.backends.kubernetes.endings import Obstacle, ending_of, has_ended, lost, obstacle_to
 from dibs.backends.kubernetes.names import CONTAINER, name_of
@@ -91,7 +93,8 @@ class Replica:
         # Before the report: once that is committed, nothing would remember to.
         for kind in other_kinds:
             await self._around.writes.delete(kind, self.name)
-        return self._verdict or ended
+        has_log, lost_output = await self.log.exists(), self.log.lost_bytes
+        return replace(self._verdict or ended, has_log=has_log, lost_output=lost_output)
 
     async def _await_end(self) -> AttemptEnded:
         while True:

@@ -86,7 +86,7 @@ class CloudAttempt:
                 )
                 await self._note_trouble("a fault in dibs" if unforeseen else str(error))
                 await asyncio.sleep(getattr(error, "retry_after", None) or _FAULT_PAUSE_SECONDS)
-        self._report(ended)
+        self._report(replace(ended, has_log=self._log.size > 0, lost_output=self._log.lost_bytes))
 
     async def _get_prediction(self) -> AttemptEnded | None:
         """None once there is one to watch."""

@@ -4,13 +4,18 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from dibs.node.keeper.disk_room import require_room
+from dibs.node.keeper.log_tail import LogTail
+
 
 class JobLog:
-    """A full disk loses nothing, since the file's size says where to go on from."""
+    """The file's size says where to go on from, so output can wait for room until its end."""
 
     def __init__(self, path: str, secrets: Iterable[str | None]) -> None:
         self._path = path
         self._secrets = [secret.encode(errors="replace") for secret in secrets if secret]
+        self.lost_bytes = 0
+        self._is_cut = False
 
     @property
     def size(self) -> int:
@@ -29,9 +34,25 @@ class JobLog:
             # The rest of it may come with the next look.
             begun = (n for n in range(len(secret), 0, -1) if not whole and raw.endswith(secret[:n]))
             raw = raw[: len(raw) - next(begun, 0)]
-        if news := raw[max(0, self.size - start) :]:
+        if self._is_cut or not (news := raw[max(0, self.size - start) :]):
+            return
+        try:
+            require_room(os.path.dirname(self._path), self.size, len(news))
+        except OSError:
+            if whole:
+                self._write_only_the_end(news)
+        else:
             self._append(news)
 
-    def _append(self, raw: bytes) -> None:
-        with suppress(OSError), open(self._path, "ab") as file:
-            file.write(raw)
+    def _write_only_the_end(self, rest: bytes) -> None:
+        tail = LogTail()
+        tail.add(rest)
+        written = self._append(tail.as_ending("the server's disk was nearly full"))
+        self._is_cut, self.lost_bytes = True, tail.dropped if written else len(rest)
+
+    def _append(self, raw: bytes) -> bool:
+        with suppress(OSError):
+            with open(self._path, "ab") as file:
+                file.write(raw)
+            return True
+        return False

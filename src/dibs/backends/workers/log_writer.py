@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dibs.backends import Files
 from dibs.model import wire
 from dibs.model.launch import AttemptRef
+from dibs.node.keeper.disk_room import NO_ROOM
 from dibs.node.logs import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
@@ -33,25 +34,25 @@ class LogWriter:
     async def _write_all(self) -> None:
         while self._waiting:
             pieces, self._waiting = list(self._waiting.values()), {}
-            sizes = await asyncio.to_thread(self._write, pieces)
-            for (ref, _, answer), size in zip(pieces, sizes, strict=True):
-                answer(wire.Stored(ref.handle, size))
+            results = await asyncio.to_thread(self._write, pieces)
+            for (_, _, answer), stored in zip(pieces, results, strict=True):
+                answer(stored)
             # A full piece means that more is waiting behind it.
             if all(len(output.data) < CHUNK_BYTES for _, output, _ in pieces):
                 await asyncio.sleep(_GATHER_SECONDS)
         self._writing = None
 
-    def _write(self, pieces: list[Piece]) -> list[int]:
+    def _write(self, pieces: list[Piece]) -> list[wire.Stored]:
         return [self._write_one(ref, output) for ref, output, _ in pieces]
 
-    def _write_one(self, ref: AttemptRef, output: wire.Output) -> int:
+    def _write_one(self, ref: AttemptRef, output: wire.Output) -> wire.Stored:
         offset = max(0, output.offset)
         try:
-            size = self._files.write_log(ref, offset, output.data, output.anew)
+            size = self._files.write_log(ref, offset, output.data, output.ending)
         except OSError as error:
             if not self._in_trouble:
                 log.error("cannot store logs, so workers keep them meanwhile: %s", error)
             self._in_trouble = True
-            return offset
+            return wire.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
         self._in_trouble = False
-        return size
+        return wire.Stored(ref.handle, size)

@@ -1,19 +1,23 @@
 """Runs one attempt: starts its command, watches it, and sees all of its processes out."""
 
 import errno
-import io
 import math
 import os
 import signal
+import socket
 import subprocess
 import time
 from collections import Counter
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, launchers, processes, surroundings
 from dibs.node.keeper.account import Account, NoAccount
 from dibs.node.keeper.blank_log import BlankLog
+from dibs.node.keeper.command import CannotStart, spawn
 from dibs.node.keeper.lease import Lease
+from dibs.node.keeper.lifeline import Lifeline
+from dibs.node.keeper.log import Log
+from dibs.node.keeper.output import Output
 from dibs.node.keeper.record import Record, State
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stop import Stop
@@ -22,22 +26,24 @@ from dibs.node.keeper.stop import Stop
 _SHUTDOWN_SKEW_SECONDS = 0.1
 # A job that fails sooner than this is taken at its word, so that short ones follow at once.
 _BRIEF_SECONDS = 1.0
+# A job that has ended by then is spared the cost of the precautions that a long one needs.
+_PRECAUTIONS_AFTER_SECONDS = 0.01
 _RETRY_SECONDS = 1.0
 _PASSING_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.ENFILE, errno.ENOMEM)
 _MOST_NAMED = 5
 
 
-class _CannotStart(Exception):
-    def __init__(self, message: str, exit_code: int = 126) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code  # as a shell would report it
-
-
 class Attempt:
     def __init__(
-        self, record: Record, signals: Signals, cgroup: str | None, blank_log: BlankLog
+        self,
+        record: Record,
+        signals: Signals,
+        cgroup: str | None,
+        blank_log: BlankLog,
+        spawner: socket.socket,
     ) -> None:
         self._record, self._signals, self._blank_log = record, signals, blank_log
+        self._spawner = spawner
         self._order = record.order()
         self._state: State = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["grace"])
@@ -54,58 +60,92 @@ class Attempt:
             if not got_them:
                 return self._state | {"gpu_taken": True}
             try:
-                started = self._start()
-            except _CannotStart as error:
+                if log := self._prepare():
+                    with closing(log):
+                        self._run_command(log)
+                    if log.lost_bytes:
+                        self._state["lost_output"] = log.lost_bytes
+            except CannotStart as error:
                 return self._state | {"error": str(error), "exit_code": error.exit_code}
-            if started:
-                self._watch()
-                self._see_out()
         return self._state
 
-    def _start(self) -> bool:
-        """False if it was stopped first."""
+    def _prepare(self) -> Log | None:
+        """Returns its log, or None if it was stopped first."""
         try:
             self._account = None if (name := self._order.get("account")) is None else Account(name)
         except NoAccount as error:
-            raise _CannotStart(str(error)) from None
+            raise CannotStart(str(error)) from None
         while (log := self._prepare_files()) is None:
-            self._signals.sleep(_RETRY_SECONDS)
-            if self._record.stop_requested or self._signals.terminating:
-                return False
-        with log:
-            if self._lease.must_stop():
-                return False
+            if not self._wait_to_try_again():
+                return None
+        return log
+
+    def _await_room(self, log: Log) -> bool:
+        """Waits while the job's output would be lost. False if it was stopped first."""
+        if log.has_room:
+            return True
+        log.say("the disk that holds the logs is full; the job will start when it has room")
+        while self._wait_to_try_again():
+            if log.has_room:
+                return True
+        return False
+
+    def _wait_to_try_again(self) -> bool:
+        self._signals.sleep(_RETRY_SECONDS)
+        return not (self._record.stop_requested or self._signals.terminating)
+
+    def _run_command(self, log: Log) -> None:
+        if not self._await_room(log) or self._lease.must_stop():
+            return
+        with ExitStack() as stack:
+            output = stack.enter_context(closing(Output.new(log)))
+            lifeline = None
+            if self._order.get("lease"):
+                lifeline = stack.enter_context(closing(Lifeline()))
+                self._tell_spawner(output)
             try:
-                self._main = self._spawn(log.fileno())
-            except _CannotStart as error:
-                with suppress(OSError):
-                    log.write(os.fsencode(f"dibs: {error}\n"))
+                self._start(output, lifeline)
+            except CannotStart as error:
+                log.say(str(error))
                 raise
-        self._state["started_at"] = time.time()
+            self._watch(output, log)
+            leftovers = self._see_out(output)
+        if leftovers:
+            self._tell_of_leftovers(leftovers, log)
+
+    def _start(self, output: Output, lifeline: Lifeline | None) -> None:
+        if account := self._account:  # or it could not open /dev/stdout
+            os.fchown(output.write_end, account.uid, account.gid)
+        inherited = [lifeline.jobs_end] if lifeline else []
+        self._main = spawn(self._order, self._env, account, output.write_end, inherited)
+        if lifeline:
+            lifeline.tie_to(self._main.pid)
+        self._began = time.monotonic()
+        self._state |= {"started_at": time.time(), "output": output.name}
         if main := processes.read_process(self._main.pid):
             self._state |= {"pid": main.pid, "pid_started": main.started}
         self._note()
-        return True
 
-    def _prepare_files(self) -> io.FileIO | None:
+    def _tell_spawner(self, output: Output) -> None:
+        """The spawner then holds the pipe, and sees the job out if this keeper dies."""
+        with suppress(OSError):
+            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], [output.read_end])
+
+    def _prepare_files(self) -> Log | None:
         """Returns its log, or None while the disk is full, which is no fault of the job."""
         try:
             files, account = self._order["files"], self._account
             if account and files:
                 account.hand_over(files)
-            for path, text in () if account else files.items():
-                with _create(path, "w") as file, io.BufferedWriter(file) as whole:
-                    whole.write(text.encode())
+            else:
+                _write(files)
             self._env = self._prepare_environment()
             self._blank_log.offer(self._order["log"])
-            log = _create(self._order["log"], "a")
-            if account:  # or it could not open /dev/stdout; the folder keeps everyone out
-                os.fchown(log.fileno(), account.uid, account.gid)
-            return log
+            return Log(self._order["log"])
         except OSError as error:
             if error.errno in _PASSING_TROUBLE:
                 return None
-            raise _CannotStart(f"dibs cannot write its files: {error}") from None
+            raise CannotStart(f"dibs cannot write its files: {error}") from None
 
     def _prepare_environment(self) -> dict[str, str]:
         """The job's variables, with the temporary folders that they name."""
@@ -118,39 +158,17 @@ class Attempt:
                 launchers.install_hook(self._private_folder(), order["hook"], env)
         return env
 
-    def _spawn(self, log: int) -> subprocess.Popen[bytes]:
-        order, account = self._order, self._account
-        command, cwd, env = order["command"], order["cwd"], self._env
-        with account.assumed() if account else nullcontext():
-            if order.get("shell"):
-                command = [_shell(env), *command[1:]]
-            try:
-                return subprocess.Popen(
-                    command,
-                    executable=None if account else _on_path(command[0], env),
-                    cwd=cwd,
-                    env=env,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    umask=order["umask"],
-                    user=account.uid if account else None,
-                    group=account.gid if account else None,
-                    preexec_fn=surroundings.shaping(order.get("rlimits", {}), order.get("nice", 0)),
-                )
-            except OSError as error:
-                raise _explain(error, command[0], cwd) from None
-            except subprocess.SubprocessError:
-                raise _CannotStart("its submitter's resource limits cannot be set here") from None
-
     def _private_folder(self) -> str:
         folder = surroundings.make_private_folder()
         self._state.setdefault("private_folders", []).append(folder)
         return folder
 
-    def _watch(self) -> None:
+    def _watch(self, output: Output, log: Log) -> None:
         """Waits until the command ends or must be stopped."""
-        self._began = time.monotonic()
+        output.copy_for(min(_PRECAUTIONS_AFTER_SECONDS, self._seconds_left()), self._signals)
+        if self._reap():
+            self._tell_spawner(output)
+            log.set_room_aside()
         while self._reap() and self._main_runs:
             self._check_time_limit()
             if self._signals.terminating:
@@ -159,7 +177,7 @@ class Attempt:
                 self._state["lost"] = "it is fenced, and its worker had no word from the server"
             if self._record.stop_requested or "lost" in self._state or "timed_out" in self._state:
                 return
-            self._sleep(self._seconds_left())
+            self._sleep(self._seconds_left(), output)
         self._state["ended_by_itself"] = True
         self._allow_for_shutdown(time.monotonic() - self._began)
 
@@ -176,10 +194,13 @@ class Attempt:
         if self._signals.terminating:
             self._state["lost"] = "it was terminated together with its keeper, as at a shutdown"
 
-    def _see_out(self) -> None:
-        """Orphans come to the keeper, so having no children means that nothing is left."""
+    def _see_out(self, output: Output) -> list[str]:
+        """Stops every process. Returns the titles of those that outlived the command's own end.
+
+        Orphans come to the keeper, so having no children means that nothing is left.
+        """
         if not self._reap():
-            return
+            return []
         self._note()
         order, ended = self._order, not self._main_runs
         with closing(Stop(order["stop_signal"], order["grace"], ended)) as stop:
@@ -190,23 +211,19 @@ class Attempt:
                 if stop.is_killing:
                     # The command leads a session of its own, so its groups hold only its processes.
                     processes.kill_groups(tree)
-                self._sleep(pause)
-        if ended and stop.stopped:
-            self._tell_of_leftovers(stop.stopped)
+                self._sleep(pause, output)
+        return stop.stopped if ended else []
 
-    def _tell_of_leftovers(self, titles: list[str]) -> None:
+    def _tell_of_leftovers(self, titles: list[str], log: Log) -> None:
         counted = [t if n == 1 else f"{t} ({n} processes)" for t, n in Counter(titles).items()]
         named = ", ".join(counted[:_MOST_NAMED])
         if len(counted) > _MOST_NAMED:
             named += f" and {len(counted) - _MOST_NAMED} more"
         self._state["left_running"] = named
-        with suppress(OSError), open(self._order["log"], "a") as log:
-            log.write(
-                f"dibs: the command has ended, so what it left running was stopped: {named}\n"
-            )
+        log.say(f"the command has ended, so what it left running was stopped: {named}")
 
-    def _sleep(self, seconds: float) -> None:
-        self._signals.sleep(min(seconds, self._lease.seconds_to_next_look()))
+    def _sleep(self, seconds: float, output: Output) -> None:
+        output.copy_for(min(seconds, self._lease.seconds_to_next_look()), self._signals)
 
     def _seconds_left(self) -> float:
         limit = self._record.new_time_limit or self._order["time_limit"] or math.inf
@@ -241,47 +258,8 @@ class Attempt:
             self._record.write_state(self._state)
 
 
-def _shell(env: dict[str, str]) -> str:
-    if _on_path("bash", env):
-        return "bash"
-    return "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
-
-
-def _on_path(program: str, env: dict[str, str]) -> str | None:
-    """Popen's own search is several times slower. None leaves an odd case to it."""
-    for folder in env.get("PATH", "").split(":") if "/" not in program else ():
-        if not folder.startswith("/"):
-            return None
-        if os.access(path := f"{folder}/{program}", os.X_OK):
-            return path if os.path.isfile(path) else None
-    return None
-
-
-def _explain(error: OSError, program: str, cwd: str) -> _CannotStart:
-    if error.filename == cwd and not (
-        os.path.isdir(cwd) and os.access(cwd, os.X_OK, effective_ids=True)
-    ):
-        return _CannotStart(f"cannot enter the working directory {cwd}: {error.strerror}")
-    if error.errno == errno.ENOEXEC:
-        return _CannotStart(f"cannot run {program}: it is not a program, and has no #! line")
-    if error.errno != errno.ENOENT:
-        return _CannotStart(f"cannot run {program}: {error.strerror}")
-    beside = os.path.join(cwd, program)
-    if "/" in program and os.path.exists(beside):
-        cause = "the interpreter on its #! line is missing, or it has Windows line endings"
-        return _CannotStart(f"cannot run {program}: {cause}")
-    hints = (
-        (os.path.isfile(beside), f" (for the file here, write ./{program})"),
-        (" " in program, " (for a line of shell, use --shell)"),
-        ("=" in program, " (for a variable, use --env)"),
-    )
-    hint = next((text for applies, text in hints if applies), "")
-    return _CannotStart(f"command not found: {program.partition('=')[0]}{hint}", 127)
-
-
-def _create(path: str, mode: str) -> io.FileIO:
-    try:
-        return io.FileIO(path, mode)
-    except FileNotFoundError:  # someone may have removed the logs to make room
+def _write(files: dict[str, str]) -> None:
+    for path, text in files.items():
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        return io.FileIO(path, mode)
+        with open(path, "wb") as file:
+            file.write(text.encode())

@@ -1,10 +1,15 @@
 """Finding and signalling processes, without mistaking a recycled id for one of ours."""
 
+import ctypes
 import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
+
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+
+_prctl = ctypes.CDLL(None).prctl
 
 
 class Process(NamedTuple):
@@ -14,6 +19,16 @@ class Process(NamedTuple):
     session: int
     started: int
     dead: bool  # a zombie, which holds nothing any more
+
+
+def take_name(name: str) -> None:
+    """Names this process for `ps` and `top`."""
+    _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant whose own parent has ended."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def read_process(pid: int) -> Process | None:
@@ -54,12 +69,15 @@ def has_variable(process: Process, name: str, value: str) -> bool:
         return False
 
 
-def writes_to(process: Process, path: str) -> bool:
-    for fd in (1, 2):
-        with suppress(OSError):
-            if os.path.samefile(f"/proc/{process.pid}/fd/{fd}", path):
-                return True
-    return False
+def descriptors_of(pid: int, target: str) -> list[str]:
+    """The paths in /proc of the process's descriptors of a pipe or a file."""
+    found, folder = [], f"/proc/{pid}/fd"
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            with suppress(OSError):
+                if os.readlink(path := f"{folder}/{name}") == target:
+                    found.append(path)
+    return found
 
 
 def signal_each(processes: Iterable[Process], number: int) -> None:

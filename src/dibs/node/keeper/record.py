@@ -69,6 +69,7 @@ class State(TypedDict, total=False):
     pid: int
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
     private_folders: list[str]
+    output: str  # the job's pipe, as the links in /proc name it
     started_at: float
     timed_out: bool
     ended_by_itself: bool  # before the keeper did anything to stop it
@@ -77,6 +78,7 @@ class State(TypedDict, total=False):
     error: str  # why it could not start
     lost: str  # why its exit says nothing about the job
     left_running: str  # what had to be stopped after the command had ended by itself
+    lost_output: int  # bytes that its log had no room for
     gpu_taken: bool  # another queue holds one of its GPUs, so it did not start
     ended_at: float  # present only once all of its processes are gone
 

@@ -7,6 +7,7 @@
 3. Shortly before the kill, everyone who has not had it gets it.
 """
 
+import math
 import os
 import signal
 import time
@@ -56,7 +57,7 @@ class Stop:
         """The titles of the processes that were signalled, and did not ignore it."""
         return list(self._titles.values())
 
-    def advance(self, found: list[Process], most_seconds: float) -> float:
+    def advance(self, found: list[Process], most_seconds: float = math.inf) -> float:
         """Signals whoever is due, and returns the seconds until it should be called again.
 
         A SIGCHLD calls for it at once.

@@ -1,10 +1,11 @@
 """Finishes an attempt whose keeper died: finds what is left of it, and stops that."""
 
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 
 from dibs.node.keeper import cgroup, gpu_locks, processes
-from dibs.node.keeper.lease import Lease
+from dibs.node.keeper.log import Log
+from dibs.node.keeper.output import Output
 from dibs.node.keeper.processes import Process
 from dibs.node.keeper.record import MARKER, Order, Record, State
 from dibs.node.keeper.signals import Signals
@@ -15,20 +16,40 @@ _LOOK_EVERY_SECONDS = 0.05
 
 def sweep(record: Record, signals: Signals) -> State:
     order, state = record.order(), record.state()
-    lease = Lease(order.get("lease"), order["grace"])
-    left: list[Process] = []
-    with (
-        gpu_locks.holding(order["gpu_locks"]),
-        closing(Stop(order["stop_signal"], order["grace"])) as stop,
-    ):
-        while left := _survivors(order, state, left):
-            pause = stop.advance(left, lease.seconds_to_kill())
-            signals.sleep(min(pause, _LOOK_EVERY_SECONDS))
+    # A fenced job dies with its keeper, since this one may be the last that could stop it.
+    grace = 0 if order.get("lease") else order["grace"]
+    log = output = None
+    with ExitStack() as stack:
+        stack.enter_context(gpu_locks.holding(order["gpu_locks"]))
+        left = _survivors(order, state, [])
+        with suppress(OSError):
+            if path := _find_pipe(state, left):
+                log = stack.enter_context(closing(Log(order["log"])))
+                output = stack.enter_context(closing(Output.reopened(path, log)))
+        stop = stack.enter_context(closing(Stop(order["stop_signal"], grace)))
+        while left:
+            pause = min(stop.advance(left), _LOOK_EVERY_SECONDS)
+            if output:
+                output.copy_for(pause, signals)
+            else:
+                signals.sleep(pause)
+            left = _survivors(order, state, left)
+    if log and log.lost_bytes:
+        state["lost_output"] = log.lost_bytes
     if path := state.get("cgroup"):
         cgroup.remove(path)
     if "exit_code" not in state and "signal" not in state:
         state["lost"] = "its keeper was killed"
     return state
+
+
+def _find_pipe(state: State, survivors: list[Process]) -> str | None:
+    """A path to the job's pipe, which this keeper may have inherited from the spawner."""
+    if "output" not in state:
+        return None
+    holders = [os.getpid(), *(process.pid for process in survivors)]
+    paths = (path for pid in holders for path in processes.descriptors_of(pid, state["output"]))
+    return next(paths, None)
 
 
 def _survivors(order: Order, state: State, seen: list[Process]) -> list[Process]:
@@ -38,13 +59,15 @@ def _survivors(order: Order, state: State, seen: list[Process]) -> list[Process]
         return [process for process in living if process.pid in inside]
 
     known = {(p.pid, p.started) for p in seen} | {(state.get("pid"), state.get("pid_started"))}
+    # The jobs of a keeper that is older than this release write to the log itself.
+    output = state.get("output") or os.path.realpath(order["log"])
     ours = {
         process
         for process in living
         if (process.pid, process.started) in known
         or processes.has_variable(process, MARKER, order["handle"])
         # A session's id can be recycled too, so being in it proves nothing alone.
-        or (process.session == state.get("pid") and processes.writes_to(process, order["log"]))
+        or (process.session == state.get("pid") and processes.descriptors_of(process.pid, output))
     }
     # A session that holds one process of the job holds nobody else's.
     sessions = {process.session for process in ours} & ({p.pid for p in ours} | {state.get("pid")})

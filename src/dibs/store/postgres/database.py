@@ -107,6 +107,10 @@ class PostgresDatabase:
                 self._lose(cause_of(error))
                 raise DatabaseAway(f"{what}: {cause_of(error)}") from None
 
+    def make_room(self, changes: Changes) -> bool:
+        """Its disk is not dibs's to manage."""
+        return False
+
     def close(self) -> None:
         self._closed.set()
         with self._using_session:

@@ -1,0 +1,78 @@
+"""The pipe that a job writes to, which its keeper copies into its log.
+
+A job that held the log itself would empty it by opening /dev/stdout or /dev/stderr.
+"""
+
+import fcntl
+import math
+import os
+import time
+from contextlib import suppress
+from typing import Self
+
+from dibs.node.keeper.log import Log
+from dibs.node.keeper.signals import Signals
+
+_LARGE_PIPE = 2**20
+# An account's pipes share an allowance, so only a job that writes this much at once gets more.
+_CHATTY_BYTES = 32 * 1024
+# Waking for each of a chatty job's writes would cost more than the writes do.
+_GATHER_SECONDS = 0.0002
+
+
+class Output:
+    def __init__(self, read_end: int, write_end: int, log: Log) -> None:
+        """It keeps the write end, so the pipe never reads as ended."""
+        self.read_end, self.write_end, self._log = read_end, write_end, log
+        os.set_blocking(read_end, False)
+        self._buffer = memoryview(bytearray(_CHATTY_BYTES))
+        self._is_large = False
+
+    @classmethod
+    def new(cls, log: Log) -> Self:
+        return cls(*os.pipe(), log)
+
+    @classmethod
+    def reopened(cls, path: str, log: Log) -> Self:
+        """Another keeper's pipe, by the path in /proc of either of its ends."""
+        read_end = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        return cls(read_end, os.open(f"/proc/self/fd/{read_end}", os.O_WRONLY), log)
+
+    @property
+    def name(self) -> str:
+        """As the links in /proc give it."""
+        return f"pipe:[{os.fstat(self.read_end).st_ino}]"
+
+    def copy_for(self, seconds: float, signals: Signals) -> None:
+        """Copies the output as it comes, until that long has passed or a signal arrives."""
+        until, left = time.monotonic() + seconds, seconds
+        while True:
+            woken = signals.sleep(min(left, self._log.catch_up()), self.read_end)
+            copied = self._copy() if woken.readable else 0
+            if woken.signalled or (left := until - time.monotonic()) <= 0:
+                return
+            if self._is_large and 0 < copied < _LARGE_PIPE // 4:
+                time.sleep(_GATHER_SECONDS)
+
+    def close(self) -> None:
+        """Copies the rest. A process from outside the job may write on, so it takes one pipeful."""
+        left: float = fcntl.fcntl(self.read_end, fcntl.F_GETPIPE_SZ)
+        while left > 0:
+            left -= self._copy() or math.inf
+        os.close(self.read_end)
+        os.close(self.write_end)
+
+    def _copy(self) -> int:
+        try:
+            count = os.readv(self.read_end, [self._buffer])
+        except BlockingIOError:
+            return 0
+        # ssh and Node make their output non-blocking, and the job's other processes share that.
+        os.set_blocking(self.write_end, True)
+        self._log.write(self._buffer[:count])
+        if count == len(self._buffer) == _CHATTY_BYTES:
+            self._buffer = memoryview(bytearray(_LARGE_PIPE))
+            with suppress(OSError):
+                fcntl.fcntl(self.read_end, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
+                self._is_large = True
+        return count

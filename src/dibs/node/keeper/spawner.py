@@ -1,0 +1,127 @@
+"""The warm parent that forks keepers, and stands in for one that dies.
+
+The server sends it one end of a new socket for each keeper that it wants. Each keeper tells it of
+its attempt, and gives it the job's pipe to hold. So a keeper's death breaks no pipe, and its job
+is seen out at once, even while no server or agent runs.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from dibs.node.keeper import cgroup, main, processes
+
+
+class _Ward:
+    """A keeper, and the last attempt that it told of."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self.channel = channel
+        self.record_path: str | None = None
+        self._pipes: list[int] = []
+
+    def hear(self) -> bool:
+        """False once the keeper has gone."""
+        message, pipes, _, _ = socket.recv_fds(self.channel, main.LONGEST_PATH, 1)
+        if message:
+            self._close_pipes()
+            self.record_path, self._pipes = os.fsdecode(message), pipes
+        return bool(message)
+
+    def close(self) -> None:
+        self._close_pipes()
+        self.channel.close()
+
+    def _close_pipes(self) -> None:
+        for pipe in self._pipes:
+            os.close(pipe)
+
+
+class _Spawner:
+    def __init__(self, server: socket.socket) -> None:
+        self._server: socket.socket | None = server
+        self._wards: dict[int, _Ward] = {}
+        self._poll = select.poll()
+        self._poll.register(server, select.POLLIN)
+        self._cgroup = cgroup.find_own()
+        if self._cgroup:
+            cgroup.remove_abandoned(self._cgroup)
+        # It holds two descriptors for each job, and jobs must not inherit the higher limit.
+        self._file_limit = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def run(self) -> None:
+        while self._server or self._wards:
+            for ready, _ in self._poll.poll():
+                if ready in self._wards:
+                    self._hear_keeper(self._wards[ready])
+                elif self._server:
+                    self._hear_server(self._server)
+
+    def _hear_server(self, server: socket.socket) -> None:
+        if not (fds := socket.recv_fds(server, 1, 1)[1]):
+            self._poll.unregister(server)
+            server.close()
+            self._server = None
+            _let_go_of_the_servers_output()
+            return
+        with suppress(OSError), socket.socket(fileno=fds[0]) as channel:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            self._wards[ours.fileno()] = _Ward(ours)
+            self._poll.register(ours, select.POLLIN)
+            with theirs:
+                self._fork(lambda: main.keep(channel, theirs, self._cgroup))
+
+    def _hear_keeper(self, ward: _Ward) -> None:
+        if ward.hear():
+            return
+        self._poll.unregister(ward.channel)
+        del self._wards[ward.channel.fileno()]
+        if path := ward.record_path:
+            with suppress(OSError):
+                self._fork(lambda: main.stand_in(path))
+        ward.close()
+
+    def _fork(self, work: Callable[[], None]) -> None:
+        if os.fork():
+            return
+        try:
+            if self._server:
+                self._server.close()
+            for ward in self._wards.values():
+                ward.close()
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            os.setsid()
+            _let_go_of_the_servers_output()
+            work()
+        finally:
+            os._exit(0)
+
+
+def serve() -> None:
+    """Its standard input is its socket to the server. It ends after the server and every keeper."""
+    server = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+    _forget_inherited_signal_settings()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps keepers
+    processes.take_name("dibs-spawner")
+    _Spawner(server).run()
+
+
+def _forget_inherited_signal_settings() -> None:
+    """What `nohup` or a shell's `&` made the server ignore, a job must not."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _let_go_of_the_servers_output() -> None:
+    """Whoever reads the server's output must see it end when the server does."""
+    os.dup2(0, sys.stderr.fileno())

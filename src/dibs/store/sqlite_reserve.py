@@ -1,0 +1,67 @@
+"""A file that holds room on the database's disk, so that a full disk can still be cleared."""
+
+import os
+from contextlib import suppress
+from enum import IntEnum
+
+from dibs.model.changes import Changes
+
+# Enough for a purge's portion of jobs. A small disk gives a sixteenth of itself.
+_MOST_BYTES = 32 * 2**20
+_LEAST_STEP = 32 * 1024
+
+
+class Urgency(IntEnum):
+    """How many halves of the reserve a write may use."""
+
+    NEW_WORK = 0
+    ROUTINE = 1
+    CLEARING = 2
+
+
+def urgency_of(changes: Changes) -> Urgency:
+    if changes.new_jobs:
+        return Urgency.NEW_WORK
+    clears = changes.deleted_jobs or any(entry.action == "job.cancel" for entry in changes.audit)
+    stopped = any(event.kind == "cancelled" for _, event in changes.events)
+    return Urgency.CLEARING if clears or stopped else Urgency.ROUTINE
+
+
+class Reserve:
+    """It is given up in steps, since whatever filled the disk may take all that comes free."""
+
+    def __init__(self, database_path: str) -> None:
+        self._path = f"{database_path}.reserve"
+        disk = os.statvfs(os.path.dirname(os.path.abspath(database_path)))
+        self._whole = min(_MOST_BYTES, disk.f_blocks * disk.f_frsize // 16)
+        self._step = _LEAST_STEP
+        self._is_whole = False
+
+    def release(self, urgency: Urgency) -> bool:
+        """Frees some room, and twice as much at each call. False if it has no more to give."""
+        with suppress(OSError):
+            size, least = os.path.getsize(self._path), self._whole * (2 - urgency) // 2
+            if size > least:
+                os.truncate(self._path, max(least, size - self._step))
+                self._step, self._is_whole = self._step * 2, False
+                return True
+        return False
+
+    def refill(self) -> None:
+        """Takes back as much as the disk has."""
+        self._step = _LEAST_STEP
+        if self._is_whole:
+            return
+        with suppress(OSError), open(self._path, "ab", opener=_private) as file:
+            size, step = file.tell(), self._whole
+            while size < self._whole and step >= _LEAST_STEP:
+                try:
+                    os.posix_fallocate(file.fileno(), size, min(step, self._whole - size))
+                except OSError:
+                    step //= 2
+                size = os.fstat(file.fileno()).st_size
+            self._is_whole = size >= self._whole
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,100 @@
+"""Chooses the next piece of an attempt's log to send. The server's copy only ever grows."""
+
+import errno
+import os
+import time
+
+from dibs.backends import Files
+from dibs.model import wire
+from dibs.node.keeper.log_tail import TAIL_BYTES, LogTail
+
+_RETRY_SECONDS = 1.0
+_PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class LogSender:
+    def __init__(self, files: Files, handle: str) -> None:
+        self._files, self._handle = files, handle
+        self.stored = 0  # bytes in the server's copy
+        self.lost_bytes = 0  # that the server had no room for
+        self.is_unreadable = False
+        self._size = 0  # of the file here, when it was last seen
+        self._shift = 0  # where the file here begins in the server's copy
+        self._in_flight: wire.Output | None = None
+        self._left_out = 0  # of the ending that is in flight
+        self._not_before = 0.0
+        self._server_is_full = self._ending_refused = self._is_closed = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it awaits the server's answer, or the time to try again."""
+        return self._in_flight is not None or time.monotonic() < self._not_before
+
+    def resume(self, stored: int) -> None:
+        """Goes on from what a server has, on a new connection."""
+        if self._in_flight and self._in_flight.ending and stored > self._in_flight.offset:
+            self._close(self._left_out)
+        self.stored, self._in_flight = stored, None
+
+    def hear(self, answer: wire.Stored) -> None:
+        sent, self._in_flight = self._in_flight, None
+        took_some = answer.size != self.stored
+        if sent and sent.ending and took_some:
+            self._close(self._left_out)
+        elif not took_some:
+            self._not_before = time.monotonic() + _RETRY_SECONDS
+            self._ending_refused = bool(sent and sent.ending)
+        self.stored, self._server_is_full = answer.size, answer.disk_full
+
+    def next_piece(self, ended: bool, stopped: bool) -> wire.Output | None:
+        """None if there is nothing to send now. Unless it `is_waiting`, all has been sent.
+
+        A job that was `stopped` does not wait for room, since that may be how room is made.
+        """
+        if self._is_closed or self.is_waiting:
+            return None
+        try:
+            self._note_size()
+            if ended and stopped and self._ending_refused:
+                self._close(self._size - self._offset)
+            elif self._offset < self._size:
+                # After a refused ending it tries the plain piece, in case there is room again.
+                cut = ended and self._server_is_full and not self._ending_refused
+                self._in_flight = self._ending() if cut else self._next()
+        except OSError as error:
+            if not ended or error.errno in _PASSING_TROUBLE:
+                self._not_before = time.monotonic() + _RETRY_SECONDS
+                return None
+            self.is_unreadable = self._is_closed = True
+            note = f"dibs: the worker cannot read the rest of this log, and keeps it: {error}\n"
+            self._in_flight = wire.Output(self._handle, self.stored, os.fsencode(note))
+        return self._in_flight
+
+    @property
+    def _offset(self) -> int:
+        return max(0, self.stored - self._shift)
+
+    def _note_size(self) -> None:
+        """A file that shrinks while this agent runs was begun anew, so all of it is news.
+
+        One that is short from the start lost its end in a power cut, and holds nothing new.
+        """
+        size = self._files.log_size(self._handle, 1)
+        if size < self._size:
+            self._shift = self.stored
+        self._size = size
+
+    def _next(self) -> wire.Output | None:
+        data = self._files.read_log(self._handle, 1, self._offset)
+        return wire.Output(self._handle, self.stored, data) if data else None
+
+    def _ending(self) -> wire.Output:
+        start = max(self._offset, self._size - TAIL_BYTES)
+        tail = LogTail(dropped=start - self._offset)
+        tail.add(self._files.read_log(self._handle, 1, start))
+        data = tail.as_ending("the server's disk was nearly full")
+        self._left_out = tail.dropped
+        return wire.Output(self._handle, self.stored, data, ending=True)
+
+    def _close(self, lost_bytes: int) -> None:
+        self._is_closed, self.lost_bytes = True, max(0, lost_bytes)

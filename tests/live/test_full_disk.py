@@ -1,0 +1,189 @@
+"""A disk that a log, or anything else, fills."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.counted import counted, main_pid, runs
+from tests.support.disks import counted_to, fill, free_bytes, missing_from, small_disk_at
+from tests.support.lab import Lab, eventually, is_alive, read_pid
+from tests.support.workers import join
+
+pytestmark = pytest.mark.sqlite_only
+
+WAIT = "until [ -e {} ]; do sleep 0.02; done"
+LINES = 3_000_000  # 22 MB, for a disk of 16
+
+
+@pytest.fixture
+def cramped(tmp_path, needs):
+    """A home on a small disk, in which no server runs yet."""
+    needs(os.geteuid() == 0, "root, to mount a small disk")
+    with small_disk_at(tmp_path / "disk", "16m") as disk:
+        lab = Lab(tmp_path, home=disk)
+        lab.env |= {"DIBS_CANCEL_SETTLE_SECONDS": "0", "DIBS_CPU_JOB_MAX_CONCURRENT": "none"}
+        yield lab
+        lab.close()
+    assert "Traceback" not in lab.server_output, lab.server_output
+
+
+def story_of_loss(job):
+    (event,) = (event for event in job["events"] if event["kind"] == "output_lost")
+    return event["cause"]
+
+
+def test_a_flood_leaves_room_for_other_logs_and_for_the_commands_that_end_it(cramped):
+    lab = cramped.start()
+    flood = lab.shell("echo first; yes", gpus=4)
+    eventually(lambda: b"the disk is nearly full" in lab.log(flood, tail=1))
+    assert lab.dibs("run", "--", "seq", 1000).stdout == counted_to(1000).decode()
+    waiting = lab.submit("echo", "next", gpus=4)
+    lab.dibs("cancel", flood)
+    assert lab.output(waiting) == "next\n"
+    assert "missing from its log" in story_of_loss(lab.job(flood))
+    assert lab.log(flood).startswith(b"first\ny\n")
+    lab.dibs("delete", flood)
+    eventually(lambda: free_bytes(lab.home) > 12 * 2**20)
+
+
+@pytest.mark.parametrize("target", ["local", "worker"])
+def test_a_log_that_does_not_fit_loses_its_middle_and_says_how_much(cramped, target):
+    lab = cramped.start()
+    if target == "worker":
+        join(lab, "w")
+    job = lab.wait(lab.submit("seq", LINES, target=target))
+    missing = missing_from(lab.log(job["job_id"]), counted_to(LINES))
+    assert job["status"] == "completed"
+    assert story_of_loss(job).startswith(f"{missing:,} bytes")
+    assert free_bytes(lab.home) > 2**20
+
+
+def test_output_that_waited_for_room_is_whole_once_there_is_some(cramped):
+    lab = cramped.start()
+    script = f"echo $$ > pid; {WAIT.format('go')}; seq 9000; touch said; {WAIT.format('gate')}"
+    job_id = lab.shell(script)
+    read_pid(lab.work / "pid")
+    filler = fill(lab.home)
+    lab.open_gate("go")
+    eventually((lab.work / "said").exists)
+    filler.unlink()
+    eventually(lambda: lab.log(job_id) == counted_to(9000))
+
+
+def test_a_jobs_last_words_are_kept_on_a_disk_that_it_filled_itself(cramped):
+    lab = cramped.start()
+    script = f"sleep 0.2; cat /dev/zero > {lab.home}/checkpoint; seq {LINES}; exit 3"
+    job = lab.wait(lab.shell(script))
+    assert job["exit_code"] == 3
+    assert lab.log(job["job_id"], tail=2) == b"%d\n%d\n" % (LINES - 1, LINES)
+
+
+def test_cancel_delete_and_purge_work_while_something_takes_all_room_that_comes_free(cramped):
+    lab = cramped.start()
+    done = [lab.wait(lab.submit("echo", n))["job_id"] for n in range(5)]
+    waiting = lab.post("/api/v1/jobs", {"command": ["true"], "at": "+1h", "array": "1-50"})
+    greedy = lab.shell(f"echo $$ > pid; while :; do cat /dev/zero >> {lab.home}/junk; done 2>&-")
+    pid = read_pid(lab.work / "pid")
+    eventually(lambda: free_bytes(lab.home) == 0)
+    lab.dibs("delete", done[0])
+    lab.dibs("cancel", waiting["group_id"])
+    lab.dibs("purge", "--status", "completed", "--yes")
+    lab.dibs("cancel", greedy)
+    assert (lab.wait(greedy)["status"], is_alive(pid)) == ("cancelled", False)
+    lab.dibs("purge", "--all", "--yes")
+    assert lab.get("/api/v1/jobs")["total"] == 0
+
+
+def test_a_full_disk_refuses_new_jobs_and_starts_none_and_loses_nothing(cramped):
+    lab = cramped.start()
+    running, waiting = counted(lab, code=5, gpus=4), counted(lab, gpus=4)
+    main_pid(lab, running)
+    filler = fill(lab.home)
+    for path in ("/api/v1/jobs", "/api/queue/submit"):
+        many = {"command": ["true"], "array": "1-2000"}
+        assert "disk is full" in lab.post(path, many, expect=503)["detail"]
+    lab.open_gate()
+    assert lab.wait(running)["exit_code"] == 5
+    lab.wait(waiting, "running")
+    assert waiting not in runs(lab)
+
+    filler.unlink()
+    assert lab.wait(waiting)["exit_code"] == 0
+    assert lab.get("/readyz")["status"] == "ok"
+    assert lab.get("/api/v1/jobs")["total"] == 2
+
+
+def test_a_job_that_waits_for_room_says_so_in_its_log(cramped):
+    lab = cramped.start()
+    filler = fill(lab.home, but=300 * 1024)
+    job_id = lab.submit("echo", "ran")
+    eventually(lambda: b"will start when it has room" in lab.log(job_id))
+    filler.unlink()
+    assert lab.output(job_id).endswith("\nran\n")
+
+
+def test_a_server_starts_on_a_full_disk_so_that_a_job_can_be_cancelled(cramped):
+    lab = cramped.start()
+    pid = main_pid(lab, job_id := counted(lab))
+    lab.stop()
+    fill(lab.home)
+    lab.dibs("cancel", job_id)
+    eventually(lambda: not is_alive(pid))
+
+
+def test_a_server_with_no_room_at_all_says_so_and_waits_for_some(cramped):
+    lab = cramped.start()
+    main_pid(lab, job_id := counted(lab, code=5))
+    lab.stop()
+    (lab.home / "dibs.db.reserve").unlink()
+    filler = fill(lab.home)
+    assert "the disk is full" in lab.dibs("server", "start", code=1).stderr
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(lab.start)
+        eventually(lambda: "the disk is full; waiting for room" in lab.server_output)
+        filler.unlink()
+        starting.result()
+    lab.open_gate()
+    assert (lab.wait(job_id)["exit_code"], runs(lab)) == (5, {job_id: 1})
+
+
+def test_a_workers_job_can_be_cancelled_while_the_server_has_no_room_for_its_log(cramped):
+    lab = cramped.start()
+    join(lab, "w")
+    script = f"echo $$ > pid; {WAIT.format('go')}; seq {LINES}; touch said; sleep 600"
+    job_id = lab.shell(script, target="worker")
+    read_pid(lab.work / "pid")
+    fill(lab.home)
+    lab.open_gate("go")
+    eventually((lab.work / "said").exists)
+    lab.cancel(job_id)
+    assert "missing from its log" in story_of_loss(lab.wait(job_id, "cancelled"))
+
+
+def test_removing_a_running_jobs_log_frees_its_room(cramped):
+    lab = cramped.start()
+    job_id = lab.shell(f"seq {LINES}; touch said; {WAIT.format('gate')}; echo last")
+    eventually((lab.work / "said").exists)
+    (lab.home / "logs" / f"{job_id}.1.log").unlink()
+    eventually(lambda: free_bytes(lab.home) > 12 * 2**20)
+    lab.open_gate()
+    log = lab.output(job_id)
+    assert log.startswith("dibs: the earlier output was removed")
+    assert log.endswith(f"{LINES}\nlast\n")
+
+
+def test_a_job_waits_for_room_for_its_snapshot_and_outlives_the_removal_of_the_logs(cramped):
+    lab = Lab(cramped.folder / "lab")
+    try:
+        lab.write_config("c", {"command": ["echo", "ran"]})
+        (lab.home / "snapshots").symlink_to(cramped.home)
+        lab.start()
+        (lab.home / "logs").rmdir()
+        filler = fill(cramped.home)
+        job_id = lab.post("/api/v1/jobs", {"config_name": "c"})["job_id"]
+        eventually(lambda: list(cramped.home.glob("*/config/config.json")), "its first try")
+        filler.unlink()
+        assert lab.output(job_id) == "ran\n"
+    finally:
+        lab.close()
