@@ -1,4 +1,4 @@
-"""Kills a real server at random moments under load, on a disk that fills and empties.
+"""Kills a real server at random moments under load, on a disk that jobs fill.
 
 The verdict comes from a ledger that the jobs write themselves. It needs root, to mount a small
 tmpfs in a mount namespace of its own:
@@ -7,24 +7,23 @@ tmpfs in a mount namespace of its own:
 """
 
 import argparse
-import errno
 import os
 import random
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
 import httpx
 
+from tests.support.disks import free_bytes, small_disk_at
 from tests.support.lab import DIBS, ENDED, ROOT, Lab, eventually
 
 # Appends are atomic, so the ledger's order is the order in which things happened.
@@ -39,6 +38,9 @@ note "exit$2"
 exit "$2"
 """
 MOST_WAITING = 30
+# Each fills the disk until it is cancelled. The second also takes whatever room comes free.
+FILLERS = {"log": "yes", "file": 'while :; do cat /dev/zero >> "$0"; sleep 0.002; done 2>&-'}
+DISK_BYTES = 128 * 2**20
 
 
 class Storm:
@@ -52,6 +54,7 @@ class Storm:
         self.tally = Counter()
         self.server_log, self.logged_before = folder / "server.out", 0  # bytes, of earlier servers
         self.unbidden_exits = 0
+        self.refusals = []  # of cancels and deletes, which must work however full the disk is
 
     def blow(self, kills):
         self.lab.start().dibs("queue", "apply", "-f", ROOT / "examples/two-teams.yaml")
@@ -62,7 +65,6 @@ class Storm:
                 self.kill_repeatedly(kills, load)
             finally:
                 self.calm.set()
-                eventually(lambda: not (self.disk / "ballast").exists(), "the disk to empty")
                 self.kill()
                 self.lab.start()
             for part in load:
@@ -110,18 +112,26 @@ class Storm:
 
     def fill_and_empty(self):
         chance, ballast = random.Random(f"{self.seed} disk"), self.disk / "ballast"
-        while not self.calm.wait(chance.uniform(5, 25)):
-            self.tally["times that the disk was full"] += 1
-            until = time.monotonic() + chance.uniform(1, 6)
-            with open(ballast, "wb", buffering=0) as file:
-                while time.monotonic() < until:  # it also takes whatever room comes free
-                    try:
-                        file.write(bytes(2**20))
-                    except OSError as error:
-                        if error.errno != errno.ENOSPC:
-                            raise
-                        time.sleep(0.002)  # soon enough to take what a restart frees
-            ballast.unlink()
+        with self.connect() as http:
+            for number in count():
+                if self.calm.wait(chance.uniform(5, 25)):
+                    return
+                kind, script = chance.choice([*FILLERS.items()])
+                body = {"command": ["sh", "-c", script, str(ballast)], "cpus": "0.1", "grace": 1}
+                body |= {"cwd": str(self.lab.work), "priority": 50}
+                headers = {"idempotency-key": f"filler-{number}"}
+                reply = self.insist(http, "POST", "/api/v1/jobs", json=body, headers=headers)
+                eventually(lambda: free_bytes(self.disk) <= DISK_BYTES // 8, timeout=300)
+                self.tally[f"disks filled by a {kind}"] += 1
+                time.sleep(chance.uniform(1, 6))
+                self.clear_away(http, f"/api/v1/jobs/{reply['job_id']}")
+                ballast.unlink(missing_ok=True)
+
+    def clear_away(self, http, path):
+        self.insist(http, "POST", f"{path}/cancel")
+        while not self.insist(http, "GET", f"{path}/wait", params={"timeout": 5})["is_terminal"]:
+            pass
+        self.insist(http, "DELETE", path)
 
     def submit_jobs(self, queue):
         """In bursts, so that each queue in turn borrows, and is reclaimed from."""
@@ -162,10 +172,14 @@ class Storm:
         while time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 reply = http.request(method, path, **options)
+                if method == "DELETE" and reply.status_code == 404:  # its first reply was lost
+                    return None
                 if reply.status_code != 503:
                     assert reply.is_success, f"{method} {path}: {reply.text}"
                     return reply.json()
                 self.tally[f"503: {reply.json()['detail']}"] += 1
+                if method == "DELETE" or path.endswith("/cancel"):
+                    self.refusals.append(f"{method} {path} was refused: {reply.text}")
             time.sleep(0.1)
         raise AssertionError(f"{method} {path} was never answered")
 
@@ -190,6 +204,9 @@ class Storm:
             )
             for fault in disagreements(job, runs[job_id], job_id in self.cancelled):
                 yield f"{job_id} {fault}: it wrote {runs[job_id]}, and dibs has {job['attempts']}"
+            if job["status"] == "completed" and not self.lab.log(job_id).endswith(b"some output\n"):
+                yield f"{job_id} completed, and its log lacks its output"
+        yield from self.refusals
         if self.unbidden_exits:
             yield f"servers that exited by themselves, as told above: {self.unbidden_exits}"
         if "Traceback" in self.lab.server_output:
@@ -241,21 +258,18 @@ def main():
         os.execvp("unshare", ["unshare", "--mount", *sys.orig_argv, "--unshared"])
     storm = Storm(folder := Path(tempfile.mkdtemp(prefix="dibs-storm-")), options.seed)
     print(f"the ledger and the server's log are in {folder}, and stay if it fails", flush=True)
-    storm.disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", storm.disk], check=True)
-    try:
+    with small_disk_at(storm.disk, DISK_BYTES), closing(storm.lab):
         storm.blow(options.kills)
         faults = list(storm.faults())
-    finally:
-        storm.lab.close()
-        subprocess.run(["umount", "--lazy", storm.disk], check=True)
     print(f"{len(storm.acknowledged):>7} jobs")
     for what, number in sorted(storm.tally.items()):
         print(f"{number:>7} {what}")
     if faults:
         sys.exit("\n".join(faults))
     shutil.rmtree(folder)
-    print("no job was lost, started twice or misreported, and no GPU was held twice")
+    print(
+        "no job was lost, started twice or misreported, no GPU was held twice, and no log was lost"
+    )
 
 
 if __name__ == "__main__":

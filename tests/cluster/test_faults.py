@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 
 import pytest
 import yaml
@@ -12,6 +13,7 @@ from dibs.backends.kubernetes.mirror import Mirror
 from dibs.backends.kubernetes.objects import Object
 from tests.cluster.conftest import outcomes
 from tests.support.control_plane import NAMESPACE, NODES, PODS
+from tests.support.disks import counted_to, missing_from, small_disk_at, story_of_loss
 from tests.support.kubelets import IMAGE
 from tests.support.lab import eventually
 
@@ -81,6 +83,17 @@ def test_a_node_that_refuses_pods_is_drained_before_it_eats_the_backlog(kube):
     for cordoned in (True, False):
         kube.plane.call("PATCH", f"{NODES}/a", {"spec": {"unschedulable": cordoned}})
     assert [kube.wait(job)["status"] for job in jobs] == ["completed"] * 3
+
+
+def test_a_pods_log_that_does_not_fit_loses_its_middle_and_the_job_ends(kube, needs):
+    needs(os.geteuid() == 0, "root, to mount a small disk")
+    kube.kubelets.add_node("a")
+    with small_disk_at(kube.folder / "logs", "1m") as disk:
+        kube.start("--log-dir", disk)
+        job = kube.wait(kube.submit("seq", "-f", "%0200g", 9000, image=IMAGE))
+        whole = b"".join(line.zfill(201) for line in counted_to(9000).splitlines(keepends=True))
+        missing = missing_from(kube.log(job["job_id"]), whole)
+    assert (job["status"], story_of_loss(job).split()[0]) == ("completed", f"{missing:,}")
 
 
 def test_a_pod_that_the_cluster_keeps_refusing_could_not_start(kube):

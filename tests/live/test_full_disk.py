@@ -6,8 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.counted import counted, main_pid, runs
-from tests.support.disks import counted_to, fill, free_bytes, missing_from, small_disk_at
+from tests.support.disks import (
+    counted_to,
+    fill,
+    free_bytes,
+    missing_from,
+    small_disk_at,
+    story_of_loss,
+)
 from tests.support.lab import Lab, eventually, is_alive, read_pid
+from tests.support.predictor import CLOUD_CONFIG
+from tests.support.replicate import the_prediction
 from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only
@@ -26,11 +35,6 @@ def cramped(tmp_path, needs):
         yield lab
         lab.close()
     assert "Traceback" not in lab.server_output, lab.server_output
-
-
-def story_of_loss(job):
-    (event,) = (event for event in job["events"] if event["kind"] == "output_lost")
-    return event["cause"]
 
 
 def test_a_flood_leaves_room_for_other_logs_and_for_the_commands_that_end_it(cramped):
@@ -57,6 +61,21 @@ def test_a_log_that_does_not_fit_loses_its_middle_and_says_how_much(cramped, tar
     assert job["status"] == "completed"
     assert story_of_loss(job).startswith(f"{missing:,} bytes")
     assert free_bytes(lab.home) > 2**20
+
+
+def test_a_cloud_jobs_log_that_does_not_fit_loses_its_middle(cramped, replicate):
+    cramped.env |= replicate.env
+    cramped.write_config("train", CLOUD_CONFIG)
+    lab, output = cramped.start(), counted_to(300_000)
+    job_id = lab.json("submit", "train", "--target", "cloud", env={"HF_TOKEN": "hf_x"})["job_id"]
+    prediction = the_prediction(replicate)
+    before = lab.log(job_id)
+    fill(lab.home, but=3 * 2**20)
+    replicate.finish(prediction, output.decode())
+    job = lab.wait(job_id)
+    assert story_of_loss(job).startswith(
+        f"{missing_from(lab.log(job_id), before + output):,} bytes"
+    )
 
 
 def test_output_that_waited_for_room_is_whole_once_there_is_some(cramped):
@@ -88,10 +107,10 @@ def test_cancel_delete_and_purge_work_while_something_takes_all_room_that_comes_
     eventually(lambda: free_bytes(lab.home) == 0)
     lab.dibs("delete", done[0])
     lab.dibs("cancel", waiting["group_id"])
-    lab.dibs("purge", "--status", "completed", "--yes")
+    lab.dibs("purge", "--status", "completed")
     lab.dibs("cancel", greedy)
     assert (lab.wait(greedy)["status"], is_alive(pid)) == ("cancelled", False)
-    lab.dibs("purge", "--all", "--yes")
+    lab.dibs("purge", "--all")
     assert lab.get("/api/v1/jobs")["total"] == 0
 
 

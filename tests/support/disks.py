@@ -47,5 +47,10 @@ def missing_from(log, whole):
     return missing
 
 
+def story_of_loss(job):
+    (event,) = (event for event in job["events"] if event["kind"] == "output_lost")
+    return event["cause"]
+
+
 def counted_to(last):
     return b"".join(b"%d\n" % number for number in range(1, last + 1))

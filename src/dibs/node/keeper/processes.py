@@ -69,13 +69,22 @@ def has_variable(process: Process, name: str, value: str) -> bool:
         return False
 
 
-def descriptors_of(pid: int, target: str) -> list[str]:
-    """The paths in /proc of the process's descriptors of a pipe or a file."""
+def writes_to(process: Process, pipe: str) -> bool:
+    """Whether that pipe is its standard output or error."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.readlink(f"/proc/{process.pid}/fd/{descriptor}") == pipe:
+                return True
+    return False
+
+
+def descriptors_of(pid: int, pipe: str) -> list[str]:
+    """The paths in /proc of the process's descriptors of that pipe."""
     found, folder = [], f"/proc/{pid}/fd"
     with suppress(OSError):
         for name in os.listdir(folder):
             with suppress(OSError):
-                if os.readlink(path := f"{folder}/{name}") == target:
+                if os.readlink(path := f"{folder}/{name}") == pipe:
                     found.append(path)
     return found
 

@@ -59,15 +59,12 @@ def _survivors(order: Order, state: State, seen: list[Process]) -> list[Process]
         return [process for process in living if process.pid in inside]
 
     known = {(p.pid, p.started) for p in seen} | {(state.get("pid"), state.get("pid_started"))}
-    # The jobs of a keeper that is older than this release write to the log itself.
-    output = state.get("output") or os.path.realpath(order["log"])
     ours = {
         process
         for process in living
         if (process.pid, process.started) in known
         or processes.has_variable(process, MARKER, order["handle"])
-        # A session's id can be recycled too, so being in it proves nothing alone.
-        or (process.session == state.get("pid") and processes.descriptors_of(process.pid, output))
+        or ("output" in state and processes.writes_to(process, state["output"]))
     }
     # A session that holds one process of the job holds nobody else's.
     sessions = {process.session for process in ours} & ({p.pid for p in ours} | {state.get("pid")})
