@@ -267,6 +267,11 @@ class Stop:
             return
         if not self._told:
             self._note_filters(tree, tree)
+        # A filter such as `while read` starts new commands for the last lines of its input.
+        for member in tree:
+            parent = member.parent and member.parent.key
+            if parent in self._filters and parent not in self._looked_through:
+                self._filters.add(member.key)
         saved = self._savers or self._command_has_ended
         drained = quiet_for >= (_DRAIN_SECONDS if saved else _DRAIN_SECONDS_IF_NOBODY_SAVED)
         # What a process starts after it has had the signal is its clean-up.
