@@ -78,3 +78,25 @@ def test_no_spelling_of_a_configs_name_gets_round_a_rule_and_others_are_not_told
     assert {e["waiting"]["message"] for e in bob.get("/api/queue")["entries"]} == {
         "it needs approval"
     }
+
+
+def test_after_an_edit_each_route_refuses_the_id_that_was_read_and_names_the_new_request(team):
+    ada, lead = team.add_user("ada"), team.add_user("lead", "lead")
+    small = {"gpus": 1, "time_limit": "10m", "requires_approval": True}
+    job, group = ada.submit("true", **small), "g" + ada.submit("true", array="0-2", **small)
+    for each in (job, group):
+        ada.dibs("edit", each, "--gpus", 4, "--time-limit", "30d")
+    for path in (f"/api/queue/{job}", f"/api/v1/jobs/{job}", "/api/approvals/1"):
+        assert "2,880 GPU-hours" in team.post(f"{path}/approve", expect=400)["detail"]
+    assert "8,640 GPU-hours" in lead.post(f"/api/v1/groups/{group}/approve", expect=400)["detail"]
+    _, sweep, single = lead.dibs("approval", "pending", env={"COLUMNS": 400}).stdout.splitlines()
+    assert sweep.split()[:6] == [f"{group}@8", "pending", "3", "jobs", "ada", "8,640.0"]
+    assert "before, the job asked for 1 GPU, up to 10m" in single
+    for each in (job, group):
+        refusal = lead.dibs("approval", "approve", each, code=1).stderr
+        assert "gpus=4" in refusal
+        lead.dibs("approval", "approve", refusal.split()[-1])
+    assert lead.json("approval", "pending") == []
+
+    ada.submit("true", name="passed-on", requires_approval=True)
+    assert "is a name" in lead.dibs("approval", "approve", "passed-on", code=1).stderr

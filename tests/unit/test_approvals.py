@@ -50,6 +50,10 @@ def approve(rig, job_id, caller):
         (("hardware_type", "a100"), {"gpus": 1}, {"gpus": "v100:1"}),
         (("hardware_type", "*"), {"gpus": "v100:1"}, {"gpus": 0}),
         (("provider", "replicate"), CLOUD, {}),
+        (("gpu_hours_exceed", 9), {"time_limit": "1h", "retries": 9}, {"time_limit": "9h"}),
+        (("gpu_hours_exceed", 9), {"time_limit": "5h", "nodes": 2}, {"time_limit": "5h"}),
+        (("gpu_hours_exceed", 9), {}, {"gpus": 0}),
+        (("gpu_hours_exceed", 7), CLOUD | {"hardware_profile": "h100-x8"}, CLOUD),
         (("config_pattern", "big-*"), config("big-flux"), config("a-big-one")),
         (("config_pattern", "^(big|huge)"), config("huge1"), config("a-big-one")),
         (("config_pattern", "-xl$"), config("sd-xl"), {}),
@@ -101,10 +105,13 @@ def test_deleting_jobs_or_racing_does_not_lower_the_daily_count(rig):
     assert not is_blocked(rig, rig.ada)
 
 
-def test_the_match_of_highest_priority_decides_who_approves(rig):
+@pytest.mark.parametrize(("priority", "comes_late"), [(0, False), (-5, False), (0, True)])
+def test_the_strictest_match_decides_who_approves(rig, priority, comes_late):
     add_rule(rig, "provider", "local")
-    strict = add_rule(rig, "hardware_type", "a100", priority=1, required_approver_level="admin")
-    job = rig.submit(rig.ada)
+    job = rig.submit(rig.ada) if comes_late else None
+    form = {"priority": priority, "required_approver_level": "admin"}
+    strict = add_rule(rig, "hardware_type", "a100", **form)
+    job = job or rig.submit(rig.ada)
     with pytest.raises(Forbidden, match="takes an admin"):
         approve(rig, job, rig.lead)
     assert approve(rig, job, ALICE).rule_id == strict.id

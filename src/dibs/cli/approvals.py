@@ -1,12 +1,13 @@
 """`approval`."""
 
+import re
 from collections.abc import Iterator
 from itertools import count, groupby, islice
 from typing import Any
 
 import click
 
-from dibs.cli.common import ROLE, TEXT, connect, format_option
+from dibs.cli.common import ROLE, TEXT, connect, format_option, named_path
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client.connection import Connection
@@ -18,7 +19,7 @@ _APPROVALS = "/api/approvals"
 _RULES = _APPROVALS + "/rules"
 _STATUSES = ["pending", "approved", "rejected", "expired", "cancelled"]
 _CONDITIONS = [
-    *("cost_exceeds", "hardware_type", "provider", "user_level"),
+    *("cost_exceeds", "gpu_hours_exceed", "hardware_type", "provider", "user_level"),
     *("daily_jobs_exceed", "first_job", "config_pattern"),
 ]
 _JOB_ID_LENGTH = 8
@@ -59,7 +60,7 @@ def list_requests(status: str | None, limit: int, as_json: bool) -> None:
         return print_json(list(islice(requests, limit)))
     if not (rows := [_row(alike) for alike in _by_sweep(requests, limit)]):
         return line(f"There are no {status + ' ' if status else ''}requests.")
-    headings = ("ID", "STATUS", "JOB", "USER", "ESTIMATE", "ASKED", "WHAT AND WHY")
+    headings = ("ID", "STATUS", "JOB", "USER", "GPU-HOURS", "ASKED", "WHAT AND WHY")
     return print_table(headings, rows, wrapped="WHAT AND WHY")
 
 
@@ -82,7 +83,9 @@ def pending(context: click.Context, /, **options: Any) -> None:
 @reason_option
 @format_option()
 def approve(request: str, reason: str | None, as_json: bool) -> None:
-    """Let a blocked job into the queue. ID is the request's, its job's, or a sweep's.
+    """Let a blocked job into the queue. ID is the one that `dibs approval pending` shows.
+
+    A job's or a sweep's own id will do until it is edited.
 
     \b
     Example:
@@ -109,7 +112,7 @@ def reject(request: str, reason: str | None, as_json: bool) -> None:
 @format_option("-f")
 @click.pass_context
 def rules(context: click.Context, as_json: bool) -> None:
-    """List the rules, in the order in which they are tried; or change them.
+    """List the rules, strictest first; or change them.
 
     \b
     Examples:
@@ -130,7 +133,7 @@ def rules(context: click.Context, as_json: bool) -> None:
 @click.argument("condition", type=click.Choice(_CONDITIONS), metavar="CONDITION")
 @click.argument("threshold", type=TEXT, required=False)
 @click.option("-n", "--name", type=TEXT, help="What submitters are told.")
-@click.option("--priority", type=int, help="Of the rules that match, the highest decides.")
+@click.option("--priority", type=int, help="Of equally strict rules, the highest is named.")
 @click.option(
     "--provider",
     "applies_to_provider",
@@ -151,9 +154,9 @@ def add_rule(as_json: bool, **form: Any) -> None:
 
     \b
     Conditions:
-      cost_exceeds USD      hardware_type GLOB     provider local|replicate
+      cost_exceeds USD      gpu_hours_exceed N     provider local|replicate
       user_level ROLE       daily_jobs_exceed N    config_pattern GLOB
-      first_job
+      hardware_type GLOB    first_job
 
     \b
     Example:
@@ -177,22 +180,27 @@ def delete_rule(number: int, as_json: bool) -> None:
     return print_json(deleted) if as_json else line(f"Deleted rule {number}, {deleted['name']}.")
 
 
-def _answer(request: str, verb: str, reason: str | None, as_json: bool) -> None:
-    connection = connect()
-    done = connection.call("POST", f"{_path(connection, request)}/{verb}", {"reason": reason})
+def _answer(given: str, verb: str, reason: str | None, as_json: bool) -> None:
+    connection, body = connect(), dict[str, object](reason=reason)
+    if sweep := re.fullmatch("(g[0-9a-f]+)@([0-9]{1,18})", given):
+        given, body["as_of"] = sweep[1], int(sweep[2])
+    done = connection.call("POST", f"{_path(connection, given, verb)}/{verb}", body)
     if as_json:
         return print_json(done)
-    if "answered" in done:
-        jobs, past = plural(done["answered"], "job"), verb.removesuffix("e") + "ed"
-        each = f", each with {done['asked_for']}" * (verb == "approve")
-        return line(f"{past.capitalize()} {jobs} of {done['group_id']}{each}.")
-    return line(f"Request {done['request_id']}, for job {done['job_id']}, is {done['status']}.")
+    if "answered" not in done:
+        return line(f"Request {done['request_id']}, for job {done['job_id']}, is {done['status']}.")
+    jobs = f"{plural(done['answered'], 'job')} of {done['group_id']}"
+    if verb == "reject":
+        return line(f"Rejected {jobs}.")
+    return line(f"Approved {jobs}, each with {done['asked_for']}.")
 
 
-def _path(connection: Connection, given: str) -> str:
+def _path(connection: Connection, given: str, verb: str) -> str:
     if given.isascii() and given.isdigit() and len(given) < _JOB_ID_LENGTH:
         return f"{_APPROVALS}/{int(given)}"
     found = groups.find(connection, given)
+    if verb == "approve":  # the server must see whether it was given an id or a name
+        return named_path("/api/v1/groups" if groups.is_group(found) else "/api/v1/jobs", given)
     if groups.is_group(found):
         return groups.path_of(found)
     if found["approval_id"] is None:
@@ -215,24 +223,40 @@ def _requests(connection: Connection, status: str | None, page_size: int) -> Ite
 
 def _by_sweep(requests: Iterator[Request], most: int) -> Iterator[list[Request]]:
     """One person's sweep must not push everyone else's requests off the page."""
-    runs = groupby(requests, lambda each: (each["group_id"] or each["id"], each["status"]))
+    seen: set[str] = set()
+
+    def is_new(request: Request) -> bool:
+        """The first open request of a sweep speaks for the others, wherever they stand."""
+        if not request["sweep"]:
+            return True
+        is_first = request["group_id"] not in seen
+        seen.add(request["group_id"])
+        return is_first
+
+    runs = groupby(filter(is_new, requests), lambda r: (r["group_id"] or r["id"], r["status"]))
     return (list(alike) for _, alike in islice(runs, most))
 
 
 def _row(alike: list[Request]) -> list[object]:
-    request, cost = alike[-1], sum(each["estimated_cost"] for each in alike)
-    answer = ": ".join(filter(None, [request["reviewer"], request["review_notes"]]))
-    several = len(alike) > 1
-    return [
-        request["group_id" if several else "id"],
-        request["status"],
-        plural(len(alike), "job") if several else request["job_id"],
-        request["user"],
-        f"${cost:,.2f}" if cost else None,
-        local_time(request["requested_at"]),
-        f"{request['summary']}: {request['reason']}"
-        + (f" (answered by {answer})" if answer else ""),
-    ]
+    request, sweep = alike[-1], alike[-1]["sweep"]
+    reference, jobs, what = request["id"], request["job_id"], request["summary"]
+    hours, changed = [each["gpu_hours"] for each in alike], request["changed"]
+    if sweep and sweep["jobs"] > 1:
+        reference, jobs = sweep["reference"], plural(sweep["jobs"], "job")
+        hours, changed = [sweep["gpu_hours"]], sweep["changed"]
+        what = f"{sweep['title']}, {sweep['summary']}"
+    elif len(alike) > 1:
+        reference, jobs = request["group_id"], plural(len(alike), "job")
+    text = f"{what}: {request['reason']}"
+    if changed:
+        text += f" ({changed})"
+    if answer := ": ".join(filter(None, [request["reviewer"], request["review_notes"]])):
+        text += f" (answered by {answer})"
+    total = None if None in hours else f"{sum(hours):,.1f}"
+    if total is None and (sweep or any(each["unbounded"] for each in alike)):
+        total = "unbounded"
+    asked = local_time(request["requested_at"])
+    return [reference, request["status"], jobs, request["user"], total, asked, text]
 
 
 def _print_rules(found: list[dict[str, Any]]) -> None:

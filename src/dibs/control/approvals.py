@@ -8,24 +8,35 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control import budgets, rules
+from dibs.control.actions import require
 from dibs.control.attempts import finish
 from dibs.control.permissions import require_role
 from dibs.control.state import State
-from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Ground, Rule
-from dibs.model.errors import Forbidden, NotFound, Rejected, WrongState
+from dibs.model.approvals import (
+    EXPIRY_SECONDS,
+    Approval,
+    ApprovalStatus,
+    Change,
+    Condition,
+    Ground,
+    Rule,
+)
+from dibs.model.demand import Demand, describe_demands
+from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import SYSTEM, Job
+from dibs.model.job import SYSTEM, Job, JobSpec
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
-from dibs.model.text import listing, plural
-from dibs.model.units import format_duration
+from dibs.model.text import listing, quote
 
 ASKED_FOR = Ground("its submitter asked")
 NOT_APPROVED_BEFORE = Ground("a job that it retries was not approved")
+_OUTGROWN = "it asks for more than was approved"
 
 _LONGEST_NOTE = 2000
 _LONGEST_COMMAND = 80
+_MOST_EDITS_NAMED = 8
 
 
 class Need(Struct, frozen=True):
@@ -40,8 +51,20 @@ class Need(Struct, frozen=True):
         return self.rule.required_approver_level if self.rule else Level.LEAD
 
 
+class Question(Struct, frozen=True):
+    """What an approver is asked: one job's open request, or all those of a sweep."""
+
+    newest_id: int
+    reference: str  # what `dibs approval approve` takes, to approve this and nothing newer
+    jobs: int
+    gpu_hours: float  # infinite if one has no time limit
+    usd: float
+    summary: str
+    change: Change | None
+
+
 def with_grounds(state: State, need: Need | None, grounds: Iterable[Ground]) -> Need | None:
-    """Where several rules apply, the one that is tried first says who may approve."""
+    """Where several rules apply, the strictest says who may approve."""
     if not (grounds := tuple(dict.fromkeys(grounds))):
         return need
     needs = [Need(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
@@ -61,7 +84,38 @@ def grounds_of(state: State, job: Job) -> list[Ground]:
     return [each for each in find(state, job.approval_id).grounds if each.rule_id in in_force]
 
 
-def open_request(state: State, job: Job, need: Need) -> None:
+def grounds_if_outgrown(state: State, approval_id: int | None, spec: JobSpec) -> list[Ground]:
+    """Returns a ground if `spec` is larger than what that request approved.
+
+    It covers the two kinds of yes that nothing else would ask for again: to a job that asked for
+    one, and to its owner's first job.
+    """
+    request = find(state, approval_id) if approval_id else None
+    if request is None or request.status is not ApprovalStatus.APPROVED:
+        return []
+    if request.demand and not Demand.of(spec).exceeds(request.demand):
+        return []
+    rule = state.rules.get(str(request.rule_id))
+    if rule and rule.is_active and rule.condition is Condition.FIRST_JOB:
+        return [Ground(_OUTGROWN, rule.id)]
+    return [Ground(_OUTGROWN)] if any(g.rule_id is None for g in request.grounds) else []
+
+
+def change_by_edit(state: State, job: Job, edit: str) -> Change:
+    """Describes an edit that the job is about to get, with the others since it was last let in."""
+    request = state.approvals.get(job.approval_id or 0)
+    before = request.change if request and request.change else Change(Demand.of(job.spec), ())
+    return Change(before.was, (*before.edits, f"edited: {edit}")[-_MOST_EDITS_NAMED:])
+
+
+def change_by_retry(job: Job) -> Change | None:
+    """Describes how a new job changes its sweep, if it joins one that may have been read."""
+    if job.group_id and job.retry_of:
+        return Change(None, (f"job {job.retry_of} was retried as {job.id}",))
+    return None
+
+
+def open_request(state: State, job: Job, need: Need, change: Change | None) -> None:
     """For a job that is about to be added, or has been withdrawn for an edit."""
     spec = job.spec
     approval = Approval(
@@ -77,6 +131,8 @@ def open_request(state: State, job: Job, need: Need) -> None:
         estimated_cost=spec.estimated_cost,
         hardware_type=spec.cloud.profile if spec.cloud else spec.request.gpu_model,
         summary=_summary(job),
+        demand=Demand.of(spec),
+        change=change,
         group_id=job.group_id,
         grounds=need.grounds,
         created_at=state.clock.wall(),
@@ -86,10 +142,29 @@ def open_request(state: State, job: Job, need: Need) -> None:
     job.status, job.approval_id, job.waiting_since = Status.BLOCKED, approval.id, None
 
 
-def why_blocked(reason: str, level: Level, reference: int | str | None) -> Reason:
+def question_about(state: State, job: Job) -> Question | None:
+    """Returns what is asked for this job or, if it is in a sweep, for all that sweep's jobs."""
+    jobs = state.unfinished_in(job.group_id) if job.group_id else [state.jobs.get(job.id, job)]
+    requests = [request for each in jobs if (request := state.approvals.get(each.approval_id or 0))]
+    if not requests:
+        return None
+    newest = max(requests, key=lambda request: request.id)
+    reference = job.group_id or str(newest.id)
+    changed = [request for request in requests if request.change]
+    change = max(changed, key=lambda request: request.id).change if changed else None
+    if change and job.group_id:
+        reference += f"@{newest.id}"
+    demands = [request.demand or Demand.of(state.jobs[request.job_id].spec) for request in requests]
+    hours, usd = sum(each.gpu_hours for each in demands), sum(each.usd for each in demands)
+    summary = describe_demands(demands)
+    return Question(newest.id, reference, len(demands), hours, usd, summary, change)
+
+
+def why_blocked(reason: str, level: Level, asked: str, reference: str | None) -> Reason:
     who = "an admin" if level is Level.ADMIN else "a lead"
     remedy = f"{who} can run: dibs approval approve {reference}" if reference else None
-    return Reason(ReasonCode.APPROVAL, f"it needs the approval of {who} ({reason})", remedy=remedy)
+    message = f"it needs the approval of {who} ({reason}) for {asked}"
+    return Reason(ReasonCode.APPROVAL, message, remedy=remedy)
 
 
 def find(state: State, approval_id: int) -> Approval:
@@ -100,6 +175,12 @@ def find(state: State, approval_id: int) -> Approval:
     if found is None:
         raise NotFound(f"there is no request {approval_id}; `dibs approval list` shows them")
     return found
+
+
+def job_awaiting(state: State, _: User, approval_id: int) -> Job | None:
+    """Returns the job of a request, if that is still open."""
+    request = state.approvals.get(approval_id)
+    return state.jobs[request.job_id] if request else None
 
 
 def request_of(job: Job) -> int:
@@ -126,24 +207,70 @@ def reject(state: State, caller: User, approval_id: int, notes: str | None) -> A
     return approval
 
 
+def approve_job(state: State, caller: User, job_id: str, notes: str | None) -> Approval:
+    """Approves a job's open request, unless an edit has replaced the one that was read."""
+    job = require(state, job_id)
+    request, _ = _answerable(state, caller, request_of(job))
+    if request.change:
+        raise WrongState(f"job {job.id} {_what_changed(job, request)}")
+    return approve(state, caller, request.id, notes)
+
+
 def answer_group(
-    state: State, caller: User, group: GroupRef, yes: bool, notes: str | None
+    state: State,
+    caller: User,
+    group: GroupRef,
+    yes: bool,
+    notes: str | None,
+    as_of: int | None = None,
 ) -> list[Job]:
-    """Every request of its jobs, or none. Returns those jobs."""
-    jobs = state.unfinished_in(group.id)
-    if not (blocked := [job for job in jobs if job.status is Status.BLOCKED]):
+    """Answers every open request of a sweep, or none. Returns their jobs.
+
+    `as_of` is the newest of those requests when they were read. A sweep that an edit or a retry has
+    changed is approved only with it.
+    """
+    if (question := question_about(state, group.member)) is None:
         raise WrongState(f"no job of {group.id} awaits approval")
+    blocked = [job for job in state.unfinished_in(group.id) if job.status is Status.BLOCKED]
     requests = [_answerable(state, caller, request_of(job))[0] for job in blocked]
     if yes:
         _refuse_if_unlike(group, blocked)
+        _refuse_if_unread(state, group, question, as_of)
         _check_approvable(state, caller, blocked, group.id)
     for each in requests:
         (approve if yes else reject)(state, caller, each.id, notes)
     return blocked
 
 
+def refuse_name(given: str, found_id: str) -> None:
+    """Refuses to approve by name, since a rename or a retry can pass a name to an unread job."""
+    if not found_id.startswith(given):
+        raise Invalid(
+            f"{quote(given)} is a name, which can pass to another job; approve by the ID that "
+            "`dibs approval pending` shows"
+        )
+
+
 def is_impartial(caller: User, job: Job) -> bool:
     return job.user_id != caller.id or caller.level is Level.ADMIN
+
+
+def _what_changed(job: Job, request: Approval) -> str:
+    assert request.change is not None
+    return (
+        f"has changed ({request.change.describe()}), and now asks for {demand_of(job)}; to "
+        f"approve that: dibs approval approve {request.id}"
+    )
+
+
+def _refuse_if_unread(state: State, group: GroupRef, question: Question, as_of: int | None) -> None:
+    if as_of is not None and find(state, as_of).group_id != group.id:
+        raise Invalid(f"request {as_of} is not one of {group.id}")
+    if question.change and (as_of is None or as_of < question.newest_id):
+        raise WrongState(
+            f"{group.id} has changed ({question.change.describe()}), and now asks for "
+            f"{question.summary}; to approve that: dibs approval approve {question.reference}"
+        )
 
 
 def _refuse_if_unlike(group: GroupRef, jobs: Sequence[Job]) -> None:
@@ -151,13 +278,14 @@ def _refuse_if_unlike(group: GroupRef, jobs: Sequence[Job]) -> None:
     kinds: dict[object, list[Job]] = defaultdict(list)
     for job in jobs:
         spec = job.spec
-        size = spec.request, spec.replicas, spec.cloud, spec.time_limit, spec.retries
+        size = spec.request, spec.replicas, spec.cloud, spec.own_time_limit, spec.retries
         kinds[size, spec.queue, spec.preemptible, spec.cwd, spec.image].append(job)
     most, *fewer = sorted(kinds.values(), key=len, reverse=True)
-    if odd := [f"{job.id} ({demand_of(job)})" for kind in fewer for job in kind]:
+    odd = [job for kind in fewer for job in kind]
+    if named := [f"request {j.approval_id} (job {j.id}: {demand_of(j)})" for j in odd]:
         raise WrongState(
-            f"the jobs of {group.id} differ; first answer for {listing(odd)}, and then for the "
-            f"other {len(most):,} ({demand_of(most[0])})"
+            f"the jobs of {group.id} differ; first answer {listing(named)}, and then the other "
+            f"{len(most):,} (each {demand_of(most[0])})"
         )
 
 
@@ -179,6 +307,20 @@ def expire(state: State) -> None:
         finish(state, state.jobs[oldest.job_id], Status.CANCELLED, SYSTEM, cause)
 
 
+def complete_older_requests(state: State) -> None:
+    """Gives the open requests that an earlier version made their demand and their change."""
+    oldest = next(iter(state.approvals.values()), None)
+    if oldest is None or oldest.demand:
+        return
+    with state.store.read() as reader:
+        for request in [each for each in state.approvals.values() if each.demand is None]:
+            job = state.jobs[request.job_id]
+            edits = [f"edited: {e.cause}" for e in reader.events(job) if e.kind == "edited"]
+            change = Change(None, tuple(edits[-_MOST_EDITS_NAMED:])) if edits else None
+            known = {"summary": _summary(job), "demand": Demand.of(job.spec)}
+            state.note_approval(replace(request, **known, change=change or change_by_retry(job)))
+
+
 def _summary(job: Job) -> str:
     spec = job.spec
     what = spec.name or (
@@ -188,10 +330,7 @@ def _summary(job: Job) -> str:
 
 
 def demand_of(job: Job) -> str:
-    spec = job.spec
-    where = spec.cloud.profile if spec.cloud else plural(spec.gpus, "GPU")
-    time = f"up to {format_duration(spec.time_limit)}" if spec.time_limit else "no time limit"
-    return f"{where}, {time}"
+    return Demand.of(job.spec).describe()
 
 
 def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, Job]:
@@ -199,7 +338,11 @@ def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval,
     require_role(caller, approval.approver_level, f"answering request {approval_id}")
     if approval.status is not ApprovalStatus.PENDING:
         by = f" by {approval.reviewer}" if approval.reviewer else ""
-        raise WrongState(f"request {approval_id} is no longer pending: it is {approval.status}{by}")
+        refusal = f"request {approval_id} is no longer pending: it is {approval.status}{by}"
+        job = state.jobs.get(approval.job_id)
+        if job and (newer := state.approvals.get(job.approval_id or 0)) and newer.change:
+            refusal += f". Job {job.id} {_what_changed(job, newer)}"
+        raise WrongState(refusal)
     return approval, state.jobs[approval.job_id]
 
 
@@ -217,6 +360,7 @@ def _answer(
     )
     state.note_approval(answered)
     verb = "approve" if status is ApprovalStatus.APPROVED else "reject"
-    detail = "; ".join(filter(None, [f"request {approval.id} of {approval.user}", notes]))
+    what = f"request {approval.id} of {approval.user}: {demand_of(state.jobs[approval.job_id])}"
+    detail = "; ".join(filter(None, [what, notes]))
     state.audit(caller, f"approval.{verb}", f"job {approval.job_id}", detail)
     return answered

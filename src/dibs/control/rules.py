@@ -1,16 +1,19 @@
-"""The rules that make a job wait for approval: writing them, and finding the one that matches."""
+"""The rules that make a job wait for approval: writing them, and finding the strictest match."""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
+from dibs.control.spending import fits
 from dibs.control.state import State
 from dibs.model.approvals import Condition, Ground, Rule
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
+from dibs.model.demand import Demand, describe_gpu_hours
 from dibs.model.errors import Invalid, Malformed, NotFound
 from dibs.model.job import Job
 from dibs.model.node import model_of
@@ -18,6 +21,7 @@ from dibs.model.people import Level, User, read_level
 from dibs.model.text import check_name, did_you_mean, quote
 
 DAY_SECONDS = 86400.0
+_BY_SIZE = (Condition.COST_EXCEEDS, Condition.GPU_HOURS_EXCEED)
 
 
 class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -42,12 +46,20 @@ class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
     success: Any = UNSET
 
 
+class _Size(Struct):
+    """What a job can use, or all the unfinished jobs of a sweep."""
+
+    gpu_hours: float = 0.0
+    usd: float = 0.0
+
+
 def list_rules(state: State, _: User | None = None) -> list[Rule]:
     return sorted(state.rules.values(), key=trying_order)
 
 
-def trying_order(rule: Rule) -> tuple[int, int]:
-    return -rule.priority, rule.id
+def trying_order(rule: Rule) -> tuple[bool, int, int]:
+    """Sorts the rules that need an admin first, so that the strictest match counts."""
+    return rule.required_approver_level is not Level.ADMIN, -rule.priority, rule.id
 
 
 def find_rule(state: State, _: User, rule_id: int) -> Rule:
@@ -64,14 +76,14 @@ def add_rule(state: State, caller: User, form: RuleForm) -> Rule:
     rule = _checked(Rule(id=0, created_at=state.clock.wall(), created_by=caller.id, **stated))
     rule = structs.replace(rule, id=state.next_id("rule"))
     state.audit(caller, "rule.add", f"rule {rule.id}", _describe(rule))
-    return state.rules.put(rule.id, rule)
+    return _store(state, rule)
 
 
 def change_rule(state: State, caller: User, rule_id: int, form: RuleForm) -> Rule:
     before = find_rule(state, caller, rule_id)
     rule = _checked(structs.replace(before, **_read(form, before)))
     state.audit(caller, "rule.set", f"rule {rule.id}", f"{_describe(before)} -> {_describe(rule)}")
-    return state.rules.put(rule.id, rule)
+    return _store(state, rule)
 
 
 def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
@@ -82,12 +94,15 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
 
 
 def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, str] | None]:
-    """For each job, the first rule that its options meet, and how."""
+    """For each job, the strictest rule that its options meet, and how."""
     rules = _binding(state, owner)
+    weighs = any(rule.condition in _BY_SIZE for rule in rules)
+    sizes = _sizes(state, jobs if weighs else [])
 
     def first_match(job: Job) -> tuple[Rule, str] | None:
         for rule in rules:
-            if _covers(rule, job) and (how := _test(state, rule, owner, job)):
+            size = sizes[job.group_id or job.id]
+            if _covers(rule, job) and (how := _test(state, rule, owner, job, size)):
                 return rule, _because(rule, how)
         return None
 
@@ -109,6 +124,37 @@ def over_the_count(state: State, owner: User, jobs: Sequence[Job], new: int) -> 
     ]
 
 
+def _store(state: State, rule: Rule) -> Rule:
+    """Stores a rule. If it needs an admin, so do the open requests whose jobs meet it."""
+    state.rules.put(rule.id, rule)
+    if rule.required_approver_level is not Level.ADMIN:
+        return rule
+    by_owner: dict[int, list[Job]] = defaultdict(list)
+    for request in state.approvals.values():
+        if request.approver_level is not Level.ADMIN:
+            by_owner[request.user_id].append(state.jobs[request.job_id])
+    for user_id, jobs in by_owner.items():
+        found = matches(state, state.directory.user(user_id), jobs)
+        for job, match in zip(jobs, found, strict=True):
+            if match and match[0] == rule and job.approval_id:
+                request = state.approvals[job.approval_id]
+                stricter = {"rule_id": rule.id, "reason": match[1], "approver_level": Level.ADMIN}
+                state.note_approval(structs.replace(request, **stricter))
+    return rule
+
+
+def _sizes(state: State, jobs: Sequence[Job]) -> dict[str, _Size]:
+    """Adds up each sweep, by its id, so that splitting work gets round no rule."""
+    groups = {job.group_id for job in jobs if job.group_id}
+    members = {job.id: job for group_id in groups for job in state.unfinished_in(group_id)}
+    sizes: dict[str, _Size] = defaultdict(_Size)
+    for job in (members | {job.id: job for job in jobs}).values():
+        size, demand = sizes[job.group_id or job.id], Demand.of(job.spec)
+        size.gpu_hours += demand.gpu_hours
+        size.usd += demand.usd
+    return sizes
+
+
 def _binding(state: State, owner: User) -> list[Rule]:
     return [
         rule
@@ -126,11 +172,15 @@ def _because(rule: Rule, how: str) -> str:
     return f"rule {quote(rule.name)}: {how}"
 
 
-def _test(state: State, rule: Rule, owner: User, job: Job) -> str | None:
+def _test(state: State, rule: Rule, owner: User, job: Job, size: _Size) -> str | None:
     spec, threshold = job.spec, rule.threshold
+    whose = "its sweep's" if job.group_id else "its"
     match rule.condition:
-        case Condition.COST_EXCEEDS if spec.estimated_cost > float(threshold):
-            return f"its estimate of ${spec.estimated_cost:,.2f} is above ${float(threshold):,.2f}"
+        case Condition.COST_EXCEEDS if not fits(size.usd, float(threshold)):
+            return f"{whose} estimate of ${size.usd:,.2f} is above ${float(threshold):,.2f}"
+        case Condition.GPU_HOURS_EXCEED if not fits(size.gpu_hours, float(threshold)):
+            most = describe_gpu_hours(float(threshold))
+            return f"{'its sweep' if job.group_id else 'it'} may use more than {most}"
         case Condition.HARDWARE_TYPE:
             fitting = (
                 n for n in _hardware(state, job) if fnmatchcase(n.lower(), threshold.lower())
@@ -205,7 +255,7 @@ def _checked(rule: Rule) -> Rule:
     if condition is Condition.FIRST_JOB:
         return rule
     check_name(f"the threshold of {condition}", threshold)
-    if condition in (Condition.COST_EXCEEDS, Condition.DAILY_JOBS_EXCEED):
+    if condition in (*_BY_SIZE, Condition.DAILY_JOBS_EXCEED):
         threshold = threshold.removeprefix("$")
         if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", threshold) or math.isinf(float(threshold)):
             raise Invalid(f"the threshold of {condition} must be a number, not {quote(threshold)}")
