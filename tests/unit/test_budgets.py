@@ -56,7 +56,7 @@ def test_a_job_counts_at_its_estimate_until_it_ends_and_then_at_what_it_used(rig
 
 def test_jobs_that_overrun_keep_the_rest_waiting_until_the_next_period(rig):
     budget(rig, gpu_hours=8)
-    first, *rest = (rig.submit(rig.ada, gpus=2) for _ in range(3))
+    first, *rest = (rig.submit(rig.ada, gpus=2, time_limit="1h") for _ in range(3))
     other = rig.submit(rig.bob, gpus=2)
     rig.wait(5 * HOUR)
     assert balance(rig) == (0, 14)

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, connect, format_option
+from dibs.cli.common import TEXT, confirm, connect, force_option, format_option
 from dibs.cli.output import line, local_time, print_json, print_table, say
-from dibs.model.text import quote
+from dibs.model.errors import WrongState
+from dibs.model.text import printable, quote
 
 _BUDGETS = "/api/v1/budgets"
 
@@ -49,9 +50,10 @@ def budget() -> None:
     show_default=True,
     help="For a job that would go over it.",
 )
+@force_option
 @format_option()
-def set_budget(as_json: bool, **form: Any) -> None:
-    """Set a budget. It replaces one of the same holder, unit and period.
+def set_budget(as_json: bool, force: bool, **form: Any) -> None:
+    """Set a budget. It asks before it replaces one of the same holder, unit and period.
 
     \b
     Example:
@@ -60,9 +62,16 @@ def set_budget(as_json: bool, **form: Any) -> None:
     for one, other in (("user", "team"), ("usd", "gpu_hours")):
         if (form[one] is None) == (form[other] is None):
             raise click.UsageError(f"give either --{one} or --{other.replace('_', '-')}")
-    made = connect().call("POST", _BUDGETS, form)
+    connection = connect()
+    try:
+        made = connection.call("POST", _BUDGETS, form | {"only_new": True})
+    except WrongState as clash:
+        confirm(printable(f"{clash}; go ahead?"), force)
+        made = connection.call("POST", _BUDGETS, form)
     if made["replaces"]:
         say(f"this replaces {made['replaces']}")
+    for warning in made["warnings"]:
+        say(warning)
     return print_json(made) if as_json else _print([made])
 
 

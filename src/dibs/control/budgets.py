@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.spending import estimate, fits, seconds_within
+from dibs.control.redaction import Redactor
+from dibs.control.spending import estimate, fits, least_seconds, rate, seconds_within
 from dibs.control.state import State
 from dibs.model.accounting import Action, Budget, Period, Scope, Unit
-from dibs.model.errors import Invalid, Malformed, NotFound, Rejected
+from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
 from dibs.model.job import Job
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.states import Status
+from dibs.model.text import listing
 from dibs.model.units import format_duration
 
 
@@ -25,6 +28,8 @@ class BudgetForm(Struct, kw_only=True, forbid_unknown_fields=True):
     gpu_hours: float | None = None
     per: Period = Period.MONTH
     action: Action = Action.BLOCK
+    id: int | None = None  # of a budget that this one takes the place of, whatever that is for
+    only_new: bool = False  # refuses to replace any other
 
 
 class Balance(Struct, frozen=True):
@@ -33,6 +38,7 @@ class Balance(Struct, frozen=True):
     reserved: float  # by unfinished jobs, at their estimates
     period: tuple[float, float]
     replaces: str | None = None
+    warnings: list[str] = []
 
 
 def balances(state: State, caller: User) -> list[Balance]:
@@ -57,7 +63,13 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
         raise Invalid(f"{unit} must be a number from 0 to 10^12, not {limit}")
     budgets, key = state.spending.budgets, (scope, name, unit, form.per)
     old = next((b for b in budgets.values() if (b.scope, b.name, b.unit, b.per) == key), None)
-    budget_id, was = old.id if old else state.next_id("budget"), _in_full(old) if old else None
+    edited = old if form.id is None else _find(state, form.id)
+    if old and form.only_new and old.id != form.id:
+        raise WrongState(f"this would replace {_in_full(old)}")
+    was = " and ".join(_in_full(each) for each in dict.fromkeys([edited, old]) if each) or None
+    if old and old != edited:
+        budgets.remove(old.id)
+    budget_id = edited.id if edited else state.next_id("budget")
     budget = Budget(
         id=budget_id,
         scope=scope,
@@ -75,13 +87,11 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
         f"budget {budget.id}",
         " -> ".join(filter(None, [was, _in_full(budget)])),
     )
-    return replace(_balance(state, budget), replaces=was)
+    return replace(_balance(state, budget), replaces=was, warnings=_unbound(state, budget))
 
 
 def delete_budget(state: State, caller: User, budget_id: int) -> None:
-    budget = state.spending.budgets.get(str(budget_id))
-    if budget is None:
-        raise NotFound(f"there is no budget {budget_id}; `dibs budget list` shows their numbers")
+    budget = _find(state, budget_id)
     state.spending.budgets.remove(budget_id)
     state.spending.recount()
     state.audit(caller, "budget.delete", f"budget {budget_id}", budget.describe())
@@ -99,26 +109,33 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
         needs.append(None)
         for budget in state.spending.covering(job):
             room = left[budget] if budget in left else state.spending.left(budget)
-            left[budget] = room - (needed := estimate(job, budget.unit))
+            left[budget] = room - (needed := estimate(job, budget))
             if fits(needed, room):
                 continue
             shortfall = _shortfall(job, budget, room)
             if budget.action is Action.BLOCK and job is not jobs[0]:
                 raise Rejected(_shortfall_of_all(state, jobs, budget, len(needs) - 1))
             if budget.action is Action.BLOCK:
-                raise Rejected(f"{shortfall}; {_way_out(job, budget, room)}")
+                holders = _fixed_holders(state, job, budget)
+                raise Rejected(f"{shortfall}{holders}; {_way_out(job, budget, room)}")
             if budget.action is Action.APPROVE:
                 needs[-1] = shortfall
             else:
                 warnings.setdefault(budget, shortfall)
-    return needs, list(warnings.values())
+    return needs, [*warnings.values(), *_limits_to_come(state, jobs, left)]
 
 
 def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, list[str]]:
     """As `screen`, for what a running job would use beyond its present estimate."""
     need, warnings = None, []
     for budget in state.spending.covering(job):
-        more = estimate(longer, budget.unit) - estimate(job, budget.unit)
+        if longer.spec.time_limit is None and budget.action is not Action.WARN:
+            unbounded = f"without a time limit it could pass {budget.describe()}"
+            if budget.action is Action.BLOCK:
+                raise Rejected(f"{unbounded}; give it a longer one instead")
+            need = unbounded
+            continue
+        more = state.spending.counted(longer, budget) - state.spending.counted(job, budget)
         if more > 0 and not fits(more, room := state.spending.left(budget)):
             amounts = budget.unit.describe(more), budget.unit.describe(max(room, 0.0))
             shortfall = (
@@ -133,20 +150,68 @@ def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, l
     return need, warnings
 
 
-def blocking(state: State, job: Job) -> list[Budget]:
-    return [budget for budget in state.spending.covering(job) if budget.action is Action.BLOCK]
-
-
 def bar_to_starting(state: State, job: Job) -> Reason | None:
     """Since it was let in, a budget may have been lowered, or other jobs have overrun."""
     spending = state.spending
-    for budget in blocking(state, job):
+    for budget in spending.blocking(job):
         room = budget.limit - spending.used(budget) - spending.running(budget)
-        if not fits(needed := estimate(job, budget.unit), room):
+        if not fits(needed := estimate(job, budget), room):
             numbers = {"needed": round(needed, 4), "left": round(max(room, 0.0), 4)}
             remedy = f"an admin can raise the budget; it starts afresh each {budget.per} (UTC)"
-            return Reason(ReasonCode.BUDGET, _shortfall(job, budget, room), numbers, remedy=remedy)
+            message = _shortfall(job, budget, room) + _fixed_holders(state, job, budget)
+            return Reason(ReasonCode.BUDGET, message, numbers, remedy=remedy)
     return None
+
+
+def _find(state: State, budget_id: int) -> Budget:
+    if (budget := state.spending.budgets.get(str(budget_id))) is None:
+        raise NotFound(f"there is no budget {budget_id}; `dibs budget list` shows their numbers")
+    return budget
+
+
+def _unbound(state: State, budget: Budget) -> list[str]:
+    """Warns an admin of the running jobs that a new blocking budget will not stop."""
+    if budget.action is not Action.BLOCK or budget.unit is not Unit.GPU_HOURS:
+        return []
+    running = state.spending.unlimited(budget, Status.RUNNING)
+    if not (ids := [job.id for job in running if job.spec.time_limit is None]):
+        return []
+    return [
+        f"it does not stop what already runs without a time limit ({listing(ids)}); "
+        "`dibs edit JOB --time-limit` gives one"
+    ]
+
+
+def _limits_to_come(state: State, jobs: Sequence[Job], left: dict[Budget, float]) -> list[str]:
+    """Tells the owner what limit their jobs that have none will get, with `left` to share."""
+    if not (unlimited := [job for job in jobs if job.spec.gpus and not job.spec.own_time_limit]):
+        return []
+    spending, first, seconds = state.spending, unlimited[0], {}
+    for budget in spending.blocking(first):
+        running = (job for job in spending.limited.values() if budget in spending.blocking(job))
+        sharers = [*unlimited, *filter(spending.can_move_limit, running)]
+        share = max(0.0, left[budget]) / sum(rate(job, budget.unit) for job in sharers)
+        seconds[budget] = least_seconds(first, budget) + share
+    if not seconds:
+        return []
+    tightest = min(seconds, key=seconds.__getitem__)
+    subject = "it has no time limit, so it" if len(jobs) == 1 else "with no time limit, each job"
+    return [
+        f"{subject} gets the time limit that {tightest.describe()} has room for, now about "
+        f"{format_duration(round(seconds[tightest]))}. Other jobs under that budget can shorten "
+        "this; a --time-limit is kept whole"
+    ]
+
+
+def _fixed_holders(state: State, job: Job, budget: Budget) -> str:
+    """Names the jobs that keep a part of the budget, having got it as a limit that cannot move."""
+    spending = state.spending
+    under = (each for each in spending.limited.values() if budget in spending.blocking(each))
+    if not (ids := [each.id for each in under if not spending.can_move_limit(each)]):
+        return ""
+    holders = f"{'job' if len(ids) == 1 else 'jobs'} {listing(ids)}"
+    holders = Redactor(state, state.directory.user(job.user_id)).text(holders)
+    return f" ({holders} got its room as a time limit, and holds that until it ends)"
 
 
 def _balance(state: State, budget: Budget) -> Balance:
@@ -162,14 +227,14 @@ def _in_full(budget: Budget) -> str:
 def _shortfall(job: Job, budget: Budget, room: float) -> str:
     unit, left = budget.unit, math.floor(max(room + 1e-6, 0.0) * 100) / 100
     return (
-        f"its estimate is {unit.describe(estimate(job, unit))}, and {budget.describe()} has "
+        f"its estimate is {unit.describe(estimate(job, budget))}, and {budget.describe()} has "
         f"{unit.describe(left)} left, counting unfinished jobs at theirs"
     )
 
 
 def _shortfall_of_all(state: State, jobs: Sequence[Job], budget: Budget, fitting: int) -> str:
     unit, left = budget.unit, math.floor((state.spending.left(budget) + 1e-6) * 100) / 100
-    total = unit.describe(sum(estimate(job, unit) for job in jobs))
+    total = unit.describe(sum(estimate(job, budget) for job in jobs))
     return (
         f"these {len(jobs):,} jobs are estimated at {total}, and {budget.describe()} has "
         f"{unit.describe(max(left, 0.0))} left, counting unfinished jobs at theirs; the first "
@@ -178,6 +243,6 @@ def _shortfall_of_all(state: State, jobs: Sequence[Job], budget: Budget, fitting
 
 
 def _way_out(job: Job, budget: Budget, room: float) -> str:
-    if minutes := math.floor(seconds_within(job, budget.unit, max(room, 0.0)) / 60):
+    if minutes := math.floor(seconds_within(job, budget, max(room, 0.0)) / 60):
         return f"a --time-limit of {format_duration(minutes * 60)} would fit"
     return f"an admin can raise it, and it starts afresh each {budget.per} (UTC)"

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from dibs.control import budgets, gate, queue_sync, rules
 from dibs.control.approvals import Need, with_grounds
+from dibs.control.budget_limits import without_budget_limit
 from dibs.control.cloud_jobs import time_limit_warnings
 from dibs.control.queues import closed_by
 from dibs.control.state import State, ticket_for
@@ -115,6 +116,7 @@ def with_time_limit(state: State, spec: JobSpec) -> JobSpec:
 
     A cloud job gets a limit even if neither states one, since nothing else bounds its bill.
     """
+    spec = without_budget_limit(spec)
     sources: list[Queue | Settings] = [*lineage(state.queues, spec.queue), state.settings]
     default = next(filter(None, (source.default_time_limit for source in sources)), None)
     most = next(filter(None, (source.max_time_limit for source in sources)), None)

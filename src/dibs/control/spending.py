@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from dibs.control.records import Records
-from dibs.model.accounting import Budget, Scope, Unit, Usage
+from dibs.model.accounting import Action, Budget, Scope, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
 from dibs.model.job import Job
+from dibs.model.node import Place
 from dibs.model.states import FAILURES, Status
 from dibs.store.reader import Reader
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # Sums of prices are not exact, and room for three must be room for three.
 _ROUNDING = 1e-5
+# However small a blocking budget is, this many jobs without a time limit fit into it.
+_LEAST_SHARES = 10
 
 
 class Spending:
@@ -23,30 +26,46 @@ class Spending:
         self._state = state
         self.budgets = Records("budget", Budget, reader, lambda: state.changes)
         self._ended: dict[Budget, tuple[float, float]] = {}  # a period's start, and its use
-        self._estimates: dict[str, list[tuple[Budget, float]]] = {}  # of each pending job
+        self._estimates: dict[str, list[tuple[Budget, float, float]]] = {}  # of each pending job
         self._pending: defaultdict[Budget, float] = defaultdict(float)
+        self._promised: defaultdict[Budget, float] = defaultdict(float)  # of that, by time limits
+        self.limited: dict[str, Job] = {}  # running, with a time limit from a budget
+        self.next_review = 0.0  # of those limits, on the steady clock
 
     def covering(self, job: Job) -> list[Budget]:
         """Those that the job would use some of."""
-        return [b for b in self.budgets.values() if _is_for(b, job) and _rate(job, b.unit)]
+        return [b for b in self.budgets.values() if _is_for(b, job) and rate(job, b.unit)]
+
+    def blocking(self, job: Job) -> list[Budget]:
+        return [budget for budget in self.covering(job) if budget.action is Action.BLOCK]
 
     def track(self, job: Job) -> None:
         """Call after every change to a job."""
+        self.next_review = 0.0
+        if job.status is Status.RUNNING and job.spec.has_budget_limit:
+            self.limited[job.id] = job
+        else:
+            self.limited.pop(job.id, None)
         if not self.budgets:
             return
         self.forget(job)
         if job.status is Status.PENDING:
-            self._estimates[job.id] = [(b, estimate(job, b.unit)) for b in self.covering(job)]
-            for budget, amount in self._estimates[job.id]:
+            estimates = self._estimates[job.id] = []
+            for budget in self.covering(job):
+                amount = estimate(job, budget)
+                promised = amount if job.spec.own_time_limit else 0.0
+                estimates.append((budget, amount, promised))
                 self._pending[budget] += amount
+                self._promised[budget] += promised
 
     def forget(self, job: Job) -> None:
-        for budget, amount in self._estimates.pop(job.id, ()):
+        for budget, amount, promised in self._estimates.pop(job.id, ()):
             self._pending[budget] -= amount
+            self._promised[budget] -= promised
 
     def recount(self) -> None:
         """Call when a budget has changed."""
-        for known in (self._ended, self._estimates, self._pending):
+        for known in (self._ended, self._estimates, self._pending, self._promised):
             known.clear()
         for job in self._state.jobs.values():
             self.track(job)
@@ -70,22 +89,57 @@ class Spending:
         return self._ended[budget][1]
 
     def running(self, budget: Budget) -> float:
-        """Each at its estimate, or at what it has used if that is more. Strays count too."""
+        """What the running jobs count for. Strays count too."""
         state, total = self._state, 0.0
-        now = state.clock.wall()
-        start, _ = budget.per.around(now)
         for job in (state.jobs[job_id] for job_id in state.scheduler.running):
-            if _is_for(budget, job) and (attempt := job.running_attempt):
-                ran, before = now - attempt.started_at, max(0.0, start - attempt.started_at)
-                if attempt.remote:  # its prediction may have begun at any time since
-                    extra = 0.0 if attempt.remote.deadline else max(0.0, ran - ASSUMED_SECONDS)
-                else:  # a time limit is followed by a grace
-                    extra = max(0.0, ran - (job.spec.time_limit or ASSUMED_SECONDS)) - before
-                total += max(0.0, estimate(job, budget.unit) + extra * _rate(job, budget.unit))
+            if _is_for(budget, job) and job.running_attempt and rate(job, budget.unit):
+                total += self.counted(job, budget)
         for stray in (each for each in state.strays.values() if _is_for(budget, each.usage)):
             hours = stray.machine.gpus * stray.seconds / 3600
             total += stray.machine.cost(stray.seconds) if budget.unit is Unit.USD else hours
         return total
+
+    def counted(self, job: Job, budget: Budget) -> float:
+        """What a running job counts for: its estimate, or what it has used if that is more."""
+        attempt, now = job.attempts[-1], self._state.clock.wall()
+        start, _ = budget.per.around(now)
+        ran, before = now - attempt.started_at, max(0.0, start - attempt.started_at)
+        if attempt.remote:  # its prediction may have begun at any time since
+            extra = 0.0 if attempt.remote.deadline else max(0.0, ran - ASSUMED_SECONDS)
+            return estimate(job, budget) + extra * rate(job, budget.unit)
+        if job.spec.has_budget_limit and self.can_move_limit(job):
+            seconds = ran + self.seconds_kept(job, budget)
+        else:  # a time limit is followed by a grace
+            seconds = max(ran, job.spec.time_limit or ASSUMED_SECONDS)
+        return max(0.0, seconds - before) * rate(job, budget.unit)
+
+    def seconds_kept(self, job: Job, budget: Budget) -> float:
+        """The time to come that no other job can take from one whose limit a budget gave."""
+        ran = self._state.clock.wall() - job.attempts[-1].started_at
+        return min(least_seconds(job, budget), max(0.0, (job.spec.time_limit or 0.0) - ran))
+
+    def can_move_limit(self, job: Job) -> bool:
+        """Whether a new time limit would reach all of a running job's keepers, and in time."""
+        state, attempt = self._state, job.attempts[-1]
+        if job.spec.budget_limit == 0:  # it is yet to be launched
+            return True
+        ran = state.clock.wall() - attempt.started_at
+        if attempt.stopping or job.spec.image or ran >= (job.spec.time_limit or 0.0):
+            return False
+        for part in attempt.parts:
+            worker = state.fleet.worker_named(part.node) if part.place is Place.WORKER else None
+            if worker and not state.backends.workers.presence(worker.id).connected:
+                return False
+            if part.handle in state.elsewhere:
+                return False
+        return True
+
+    def unlimited(self, budget: Budget, status: Status) -> list[Job]:
+        """The jobs in that state, under that budget, that have no time limit of their own."""
+        state = self._state
+        ids = state.scheduler.running if status is Status.RUNNING else self._estimates
+        jobs = (job for job in map(state.jobs.get, ids) if job and job.status is status)
+        return [j for j in jobs if _is_for(budget, j) and j.spec.gpus and not j.spec.own_time_limit]
 
     def pending(self, budget: Budget) -> float:
         return max(0.0, self._pending[budget])
@@ -93,25 +147,44 @@ class Spending:
     def left(self, budget: Budget) -> float:
         return budget.limit - self.used(budget) - self.running(budget) - self.pending(budget)
 
+    def spare(self, budget: Budget) -> float:
+        """What running jobs without a time limit may share.
 
-def estimate(job: Job, unit: Unit) -> float:
-    """A cloud job counts every run that it may still make."""
+        None of them is stopped for the sake of a waiting job that has no time limit either.
+        """
+        taken = self.used(budget) + self.running(budget) + self._promised[budget]
+        return max(0.0, budget.limit - taken)
+
+
+def estimate(job: Job, budget: Budget) -> float:
+    """What a job counts for before it starts. A cloud job counts every run that it may make."""
     runs = 1
     if job.spec.cloud:
         runs += job.spec.retries - sum(attempt.outcome in FAILURES for attempt in job.attempts)
-    return _rate(job, unit) * (job.spec.time_limit or ASSUMED_SECONDS) * runs
+    return rate(job, budget.unit) * _estimated_seconds(job, budget) * runs
+
+
+def least_seconds(job: Job, budget: Budget) -> float:
+    """The least time that is worth giving a job that has no time limit: an hour, as a rule."""
+    if budget.action is not Action.BLOCK or job.spec.cloud:
+        return ASSUMED_SECONDS
+    return min(ASSUMED_SECONDS, max(1.0, budget.limit / _LEAST_SHARES / rate(job, budget.unit)))
+
+
+def _estimated_seconds(job: Job, budget: Budget) -> float:
+    return job.spec.own_time_limit or least_seconds(job, budget)
 
 
 def fits(amount: float, room: float) -> bool:
     return amount <= room + _ROUNDING
 
 
-def seconds_within(job: Job, unit: Unit, room: float) -> float:
+def seconds_within(job: Job, budget: Budget, room: float) -> float:
     """The longest time limit with which the job would fit."""
-    return (job.spec.time_limit or ASSUMED_SECONDS) * room / estimate(job, unit)
+    return _estimated_seconds(job, budget) * room / estimate(job, budget)
 
 
-def _rate(job: Job, unit: Unit) -> float:
+def rate(job: Job, unit: Unit) -> float:
     """For each second that it runs."""
     spec = job.spec
     if unit is Unit.GPU_HOURS:

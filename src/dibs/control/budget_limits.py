@@ -1,0 +1,111 @@
+"""Gives a job that has no time limit the one that its blocking budgets have room for.
+
+The running jobs of that kind share what a budget has left, so that they use it up together. Their
+limits move as other jobs come and go. Keepers enforce them, so they hold while the server is down.
+"""
+
+import math
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from dibs.control.spending import least_seconds, rate
+from dibs.control.state import State, live_refs
+from dibs.model.accounting import Budget
+from dibs.model.job import SYSTEM, Job, JobSpec
+from dibs.model.states import Status
+from dibs.model.units import MAX_DURATION_SECONDS, format_duration
+
+# With no job coming or going, a budget may still renew, or a worker return.
+_REVIEW_SECONDS = 5.0
+# A limit moves with every job under its budget, so the story tells only of larger moves.
+_TOLD_FACTOR = 1.25
+# Sums of times are not exact, and room for an hour must not become 59m59s.
+_ROUNDING_SECONDS = 0.05
+
+
+def without_budget_limit(spec: JobSpec) -> JobSpec:
+    if spec.has_budget_limit:
+        return replace(spec, time_limit=None, limit_is_default=False, budget_limit=None)
+    return spec if spec.budget_limit is None else replace(spec, budget_limit=None)
+
+
+def begin(state: State, job: Job) -> None:
+    """Gives a job that is starting its least limit, which `review` then raises in the same turn."""
+    spec = without_budget_limit(job.spec)
+    if spec.time_limit is None and (budgets := state.spending.blocking(job)):
+        least = max(1.0, min(least_seconds(job, budget) for budget in budgets))
+        spec = replace(spec, time_limit=least, limit_is_default=True, budget_limit=0.0)
+    if spec is not job.spec:
+        _store(state, job, spec)
+
+
+def review(state: State) -> None:
+    """Shares out again what each budget has left. Call it after a turn's starts."""
+    spending = state.spending
+    if not spending.limited or state.now() < spending.next_review:
+        return
+    jobs = list(filter(spending.can_move_limit, spending.limited.values()))
+    rates: defaultdict[Budget, float] = defaultdict(float)
+    for job in jobs:
+        for budget in spending.blocking(job):
+            rates[budget] += rate(job, budget.unit)
+    spare = {budget: spending.spare(budget) for budget in rates}
+    # A Pod keeps the limit that it starts with, so it leaves the waiting jobs their part.
+    for budget in {each for job in jobs if job.spec.image for each in spending.blocking(job)}:
+        waiting = spending.unlimited(budget, Status.PENDING)
+        rates[budget] += sum(rate(job, budget.unit) for job in waiting)
+    for job in jobs:
+        ran = state.clock.wall() - job.attempts[-1].started_at
+        limits = {
+            budget: ran + spending.seconds_kept(job, budget) + spare[budget] / rates[budget]
+            for budget in spending.blocking(job)
+        }
+        if limits:
+            tightest = min(limits, key=limits.__getitem__)
+            _move(state, job, tightest, limits[tightest])
+        else:
+            _lift(state, job)
+    _pass_to_launches(state)
+    spending.next_review = state.now() + _REVIEW_SECONDS
+
+
+def _move(state: State, job: Job, budget: Budget, seconds: float) -> None:
+    limit = float(min(max(1, math.floor(seconds + _ROUNDING_SECONDS)), MAX_DURATION_SECONDS))
+    told = job.spec.budget_limit or 0.0
+    if not told / _TOLD_FACTOR <= limit <= told * _TOLD_FACTOR:
+        told = limit
+        cause = (
+            f"time limit {format_duration(limit)}, which is what {budget.describe()} has room for"
+        )
+        state.record(job, "limited", SYSTEM, cause)
+    elif limit == job.spec.time_limit:
+        return
+    if job.spec.budget_limit:  # or else it is yet to be launched
+        _tell_keepers(state, job, limit)
+    _store(state, job, replace(job.spec, time_limit=limit, budget_limit=told))
+
+
+def _lift(state: State, job: Job) -> None:
+    _store(state, job, without_budget_limit(job.spec))
+    _tell_keepers(state, job, MAX_DURATION_SECONDS)
+    state.spending.track(job)
+    state.record(job, "limited", SYSTEM, "no time limit, since no blocking budget binds it now")
+
+
+def _store(state: State, job: Job, spec: JobSpec) -> None:
+    job.spec, changes = spec, state.changes
+    changes.edited_jobs.setdefault(job.number, job.payload_digest)
+    if job.number not in changes.new_jobs:
+        changes.changed_jobs[job.number] = job
+
+
+def _tell_keepers(state: State, job: Job, limit: float) -> None:
+    state.effects.retimings += [(ref, limit) for ref in live_refs(job, job.attempts[-1])]
+
+
+def _pass_to_launches(state: State) -> None:
+    launches = state.effects.launches
+    for nth, launch in enumerate(launches):
+        if job := state.spending.limited.get(launch.ref.job_id):
+            launches[nth] = replace(launch, time_limit=job.spec.time_limit)
