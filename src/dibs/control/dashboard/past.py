@@ -5,12 +5,10 @@ from itertools import chain
 from msgspec import Struct
 
 from dibs.control.loop import ControlLoop
-from dibs.control.permissions import field_of_view
 from dibs.control.queries import Queries
 from dibs.control.usage import Grouping, usage_so_far
 from dibs.model.accounting import Period, Usage
 from dibs.model.errors import Invalid
-from dibs.model.job import JobFilter
 from dibs.model.people import Level, User
 from dibs.model.units import parse_duration
 from dibs.store.dashboard.past import Run, Used, longest_runs, used_by_day
@@ -43,12 +41,12 @@ class Past:
     def __init__(self, loop: ControlLoop, queries: Queries) -> None:
         self._loop, self._queries = loop, queries
 
-    async def timeline(self, caller: User, ago: str) -> Timeline:
-        state = self._loop.state
-        now, wanted = state.clock.wall(), JobFilter(within=field_of_view(caller, state.settings))
+    async def timeline(self, ago: str) -> Timeline:
+        """Returns everyone's runs, so that a busy GPU never looks idle to the caller."""
+        now = self._loop.state.clock.wall()
         since = now - parse_duration(ago)
         runs, left_out = await self._queries.read(
-            lambda reader: longest_runs(reader, wanted, since, _MOST_RUNS)
+            lambda reader: longest_runs(reader, since, _MOST_RUNS)
         )
         gpus: dict[str, set[int]] = {}
         for name, indices in chain.from_iterable(run.seats for run in runs):
