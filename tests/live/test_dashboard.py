@@ -182,6 +182,86 @@ def test_a_double_click_acts_once_and_the_keyboard_keeps_its_place(lab, new_tab)
     expect(page.get_by_role("searchbox")).to_be_focused()
 
 
+def never_settle(page):
+    """Drops the timers that turn a moved control on again, so that a slow machine is in time."""
+    page.evaluate("""() => {
+        const schedule = window.setTimeout;
+        window.setTimeout = (run, wait) => (wait > 900 && wait <= 1000 ? 0 : schedule(run, wait));
+    }""")
+
+
+@pytest.mark.parametrize(
+    ("path", "action", "options"),
+    [
+        ("admin/approvals", "Approve", {"requires_approval": True}),
+        ("jobs?status=pending", "Hold", {"target": "worker"}),
+    ],
+)
+def test_a_click_does_not_act_on_a_row_that_just_moved_there(lab, new_tab, path, action, options):
+    first, *rest = (lab.ada.submit("true", name=f"row-{n}", **options) for n in range(3))
+    page = (tab := new_tab(lab.admin)).go(path)
+    top, middle, last = (page.get_by_role("button", name=f"{action} row-{n}") for n in range(3))
+    expect(top).to_be_enabled()
+    aim = top.bounding_box()
+    never_settle(page)
+    lab.cancel(first)
+    expect(top).to_have_count(0)
+    assert middle.bounding_box()["y"] == aim["y"]
+    page.mouse.click(aim["x"] + aim["width"] / 2, aim["y"] + aim["height"] / 2)
+    shows(page, "nothing was done")
+    last.focus()
+    page.keyboard.press("Enter")  # the focus says which row is meant, wherever that is
+    shows(page, re.compile("(Approved|Held) “row-2”"))
+    assert len([url for url in tab.requests if url.endswith(action.lower())]) == 1
+    untouched = lab.job(rest[0])
+    assert (untouched["held"], untouched["started_at"]) == (False, None)
+
+
+def test_the_keyboards_focus_stays_with_a_row_that_changes_places(lab, new_tab):
+    _, second = (lab.ada.submit("true", name=f"turn-{n}", target="worker") for n in range(2))
+    page = new_tab(lab.admin).go("jobs?status=pending")
+    (button := page.get_by_role("button", name="Hold turn-1")).focus()
+    lab.post(f"/api/v1/jobs/{second}/priority", {"priority": 50})
+    expect(page.locator("tbody tr").first).to_contain_text("turn-1")
+    expect(button).to_be_focused()
+
+
+def test_a_request_that_changes_is_shown_again_and_approved_only_as_shown(lab, new_tab):
+    small = {"gpus": 1, "time_limit": "10m", "at": "+1h", "requires_approval": True}
+    group = "g" + lab.ada.submit("true", name="grown", array="0-2", **small)
+    page = (tab := new_tab(lab.admin)).go("admin/approvals")
+    expect(row(page, "grown").locator("[data-label=GPU-hours]")).to_have_text("0.5")
+    lab.ada.call("PATCH", f"/api/v1/groups/{group}", {"time_limit": "1h"})
+    shows(page, "(3 GPU-hours in all)")
+    press(page, "Approve grown")
+    expect(dialog := page.get_by_role("dialog")).to_contain_text("the job asked for 1 GPU")
+    lab.ada.call("PATCH", f"/api/v1/groups/{group}", {"time_limit": "30d"})
+    press(page, "Yes, approve")
+    expect(dialog.get_by_role("alert")).to_contain_text("2,160 GPU-hours")
+    tab.forgive("status of 400")
+    press(page, "Go back")
+    expect(page.locator("[data-label=GPU-hours]")).to_have_text("2,160")
+    send_form(page, "Approve grown", "Yes, approve")
+    assert lab.get(f"/api/v1/groups/{group}")["counts"]["pending"] == 3
+
+
+def test_editing_a_budget_into_anothers_place_asks_first(lab, new_tab):
+    def limits():
+        return [each["limit"] for each in lab.get("/api/v1/budgets")["budgets"]]
+
+    weekly = lab.budget(user="ada", gpu_hours=10, per="week")
+    lab.budget(user="ada", gpu_hours=500)
+    press(row(page := new_tab(lab.admin).go("admin/budgets"), "a week"), "Edit")
+    page.get_by_label("Each").select_option("month")
+    press(page, "Set")
+    shows(page, "would replace ada's budget of 500 GPU-hours a month")
+    assert limits() == [10, 500]
+    press(page, "Set")
+    shows(page, "Set the budget")
+    assert limits() == [10]
+    lab.call("DELETE", f"/api/v1/budgets/{weekly['id']}")
+
+
 def test_a_server_that_hangs_is_missed_too(lab, new_tab):
     (tab := new_tab()).page.clock.install()
     banner = tab.sign_in(lab.ada.token).get_by_text("The server is away")

@@ -8,6 +8,7 @@ import { capital } from "./core/format.js";
 import { currentRoute, linkWith } from "./core/route.js";
 import { drawWith, redraw } from "./core/screen.js";
 import { knock, know, signIn } from "./core/session.js";
+import { guardClicks, steadily } from "./core/steady.js";
 import { empty } from "./parts/basics.js";
 import { awayBanner, frame, watchKeys } from "./parts/frame.js";
 import { signInPage } from "./parts/sign-in.js";
@@ -137,7 +138,8 @@ function refresh() {
   feeds.refresh();
 }
 
-drawWith(draw);
+drawWith(() => steadily(draw));
+guardClicks(() => toast("That had only just moved or changed, so nothing was done. Check it, and try again."));
 watchKeys();
 window.addEventListener("hashchange", navigate);
 enter();

@@ -43,7 +43,10 @@ export function remembered(view) {
 }
 
 export function render(parent, ...children) {
+  const focused = document.activeElement;
   patchChildren(parent, flatten(children));
+  // An element that changes places loses the focus, and the next Tab would land in another row.
+  if (document.activeElement === document.body && focused?.isConnected) focused.focus({ preventScroll: true });
 }
 
 function patchChildren(parent, trees) {

@@ -163,7 +163,7 @@ function nothing(filter) {
   if (Object.values(filter).some(Boolean))
     return empty("No job matches.", h("a", { href: "#/jobs" }, "Clear the search and the filters"));
   return empty(
-    "No jobs yet.",
+    viewer.sees_all_jobs ? "No jobs yet." : "No jobs of yours yet. Someone else's job does not show here.",
     viewer.may_submit &&
       h("p", "Submit one here, or in a terminal: ", h("code", "dibs submit --gpus 1 -- python train.py")),
   );
@@ -175,6 +175,7 @@ function sweepCard(row) {
     "section.card.sweep",
     h("header", h("h2", row.group.name, " ", h("span.id", idOf(row))), tools),
     progress(row.group),
+    row.question && h("p.aside", `Awaiting approval: ${row.question.summary}`),
   );
 }
 

@@ -3,6 +3,7 @@
 import { h } from "../core/dom.js";
 import { ago, capital, duration, number, plural } from "../core/format.js";
 import { link } from "../core/route.js";
+import { viewer } from "../core/session.js";
 import { muted } from "./basics.js";
 import { actionButtons, idOf } from "./job-actions.js";
 import { groupLink, jobLink, progress, sweepValues } from "./job-words.js";
@@ -67,6 +68,7 @@ function success(row) {
 
 /** `query` is what the Jobs page needs to show the same jobs. */
 export function digest({ counts, failures, completed }, query) {
+  const nothing = query.user ? "Nothing of yours" : viewer.sees_all_jobs ? "Nothing" : "Nothing that you can see";
   const title = (status, text) =>
     h(
       "h3",
@@ -82,13 +84,13 @@ export function digest({ counts, failures, completed }, query) {
     "div.digest",
     h(
       "div",
-      title("failed", counts.failed ? `${number(counts.failed)} failed` : "Nothing failed"),
+      title("failed", counts.failed ? `${number(counts.failed)} failed` : `${nothing} failed`),
       h("ul.items", failures.map(failure)),
       counts.failed > 0 && !failures.length && h("p.muted", "Each has been retried."),
     ),
     h(
       "div",
-      title("completed", counts.completed ? `${number(counts.completed)} completed` : "Nothing completed"),
+      title("completed", counts.completed ? `${number(counts.completed)} completed` : `${nothing} completed`),
       h("ul.items", completed.map(success)),
       counts.cancelled > 0 && h("p.aside", cancelled),
     ),

@@ -2,7 +2,7 @@
 
 import { call, post, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { duration, moment, plural, timeZone } from "../core/format.js";
+import { capital, duration, moment, plural, timeZone } from "../core/format.js";
 import { go } from "../core/route.js";
 import { viewer } from "../core/session.js";
 import { button } from "./basics.js";
@@ -38,6 +38,17 @@ const atOnce = (done, path) => (rows) =>
   );
 const verb = (name, query) => (row) => withQuery(`${pathOf(row)}/${name}`, row.group ? query : {});
 const answer = (name) => (row) => (row.group ? verb(name)(row) : `/api/approvals/${row.job.approval_id}/${name}`);
+
+/** A row follows edits while it is being read, so one that has changed is shown again first. */
+function approve(rows) {
+  const send = () => each(rows, (row) => post(answer("approve")(row), row.group ? { as_of: row.question.as_of } : {}));
+  const [changed, done] = [rows.filter((row) => row.question.changed), `Approved ${subject(rows)}`];
+  if (!changed.length) return report(send(), done);
+  const body = changed.map(({ question }) =>
+    h("div.note", h("strong", `${question.title} now asks for ${question.summary}`), h("p", capital(question.changed))),
+  );
+  ask({ title: `Approve ${subject(rows)}, as changed?`, body, action: "Yes, approve", dismiss: "Go back", send, done });
+}
 
 function cancel(rows) {
   const text = "What is waiting will not start. What is running is told to stop, and is killed after its grace.";
@@ -122,7 +133,7 @@ function reject(rows) {
 }
 
 const ACTIONS = {
-  approve: { label: "Approve", run: atOnce("Approved", answer("approve")) },
+  approve: { label: "Approve", run: approve },
   reject: { label: "Reject", run: reject },
   retry: { label: "Retry", run: retry },
   release: { label: "Release", run: atOnce("Released", verb("release")) },

@@ -8,6 +8,8 @@ import { axis, timeTicks } from "./charts.js";
 const LEAST_SECONDS = 120;
 const THINNEST = 1 / 500; // of the whole width
 
+const queueItem = (name) => legendItem(swatch(queueColour(name)), name);
+
 export const timeline = remembered(draw);
 
 function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
@@ -33,7 +35,7 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
       return h(
         run.readable ? "a" : "g",
         {
-          key: `${run.job_id} ${run.attempt}`,
+          key: run.job_id ? `${run.job_id} ${run.attempt}` : `${run.started_at} ${gpus}`,
           href: run.readable ? `#/jobs/${run.job_id}` : null,
           tabindex: run.readable ? -1 : null,
         },
@@ -65,7 +67,8 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
       axis(ticks),
     ),
     legend(
-      [...new Set(runs.map((run) => run.queue))].sort().map((name) => legendItem(swatch(queueColour(name)), name)),
+      [...new Set(runs.map((run) => run.queue).filter(Boolean))].sort().map(queueItem),
+      runs.some((run) => !run.job_id) && legendItem(swatch(queueColour(null)), "someone else's job"),
       evictions.length > 0 && legendItem(h("span.swatch.eviction"), "evicted"),
       leftOut > 0 && legendItem(muted(`The ${number(leftOut)} shortest runs are left out.`)),
     ),
@@ -77,7 +80,8 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
 function describe(run, gpus, end) {
   const ending = run.evicted ? ", then evicted" : run.ended_at ? "" : " so far";
   const time = `From ${moment(run.started_at * 1000)}, for ${duration(end - run.started_at)}${ending}`;
-  return `${run.title}\n${run.user}, queue ${run.queue}, GPU ${ranges(gpus)}\n${time}`;
+  const whose = run.user ? `${run.user}, queue ${run.queue}, ` : "";
+  return `${run.title}\n${whose}GPU ${ranges(gpus)}\n${time}`;
 }
 
 function eviction(run) {
@@ -86,7 +90,8 @@ function eviction(run) {
     "li",
     name,
     muted(
-      ` of ${run.user}, queue ${run.queue}, at ${moment(run.ended_at * 1000)}, after ${duration(run.ended_at - run.started_at)}`,
+      run.user && ` of ${run.user}, queue ${run.queue},`,
+      ` at ${moment(run.ended_at * 1000)}, after ${duration(run.ended_at - run.started_at)}`,
     ),
   );
 }

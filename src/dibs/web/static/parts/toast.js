@@ -2,6 +2,7 @@
 
 import { h, render } from "../core/dom.js";
 import { capital } from "../core/format.js";
+import { steadily } from "../core/steady.js";
 
 const SECONDS = 6;
 const MOST = 4;
@@ -10,7 +11,7 @@ let count = 0;
 
 function show(list) {
   shown = list.slice(-MOST);
-  render(document.getElementById("toasts"), shown);
+  steadily(() => render(document.getElementById("toasts"), shown));
 }
 
 /** A failure stays until it is dismissed. */

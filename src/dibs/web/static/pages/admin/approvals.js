@@ -1,17 +1,18 @@
 import { DASHBOARD, call, post, withQuery } from "../../core/api.js";
 import { h } from "../../core/dom.js";
-import { ago, capital, dollars, duration, moment, plural } from "../../core/format.js";
+import { ago, capital, dollars, moment, number } from "../../core/format.js";
 import { may, viewer } from "../../core/session.js";
 import { badge, button, card, empty, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields } from "../../parts/dialog.js";
 import { actionButtons, idOf } from "../../parts/job-actions.js";
-import { gpusAsked, groupLink, idLink, jobLink, standing } from "../../parts/job-words.js";
+import { groupLink, idLink, jobLink, standing } from "../../parts/job-words.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
 
 const RULES = "/api/approvals/rules";
 const CONDITIONS = {
   cost_exceeds: "Its cost in dollars is above",
+  gpu_hours_exceed: "Its GPU-hours can pass",
   hardware_type: "Its hardware matches",
   provider: "Its provider is",
   user_level: "Its submitter's role is below",
@@ -39,29 +40,16 @@ const what = (request) => [
 
 function waiting({ rows }) {
   if (!rows.length) return empty("Nothing awaits approval. A job does when it meets a rule, or would pass a budget.");
-  const count = ({ group }) => group?.counts.blocked ?? 1;
-  const asks = ({ job, group }) => [
-    job.user,
-    group && plural(group.counts.blocked, "job"),
-    job.job_type === "cloud" ? job.hardware_type : gpusAsked(job),
-    job.time_limit ? `up to ${duration(job.time_limit)}` : "no time limit",
+  const about = ({ job, group, question }) => [
+    group ? groupLink(group) : jobLink(job),
+    h("div.sub", h("span", job.user), question?.changed && badge("Changed", "blocked")),
   ];
+  const hours = ({ question }) => question && (question.gpu_hours == null ? "Unbounded" : number(question.gpu_hours));
   const columns = [
-    [
-      "Job",
-      (row) => [
-        row.group ? groupLink(row.group) : jobLink(row.job),
-        h(
-          "div.sub",
-          asks(row)
-            .filter(Boolean)
-            .map((text) => h("span", text)),
-        ),
-      ],
-      "lead",
-    ],
-    ["Why", (row) => standing(row.job)],
-    ["Estimate", (row) => (row.job.estimated_cost ? dollars(row.job.estimated_cost * count(row)) : "–"), "number"],
+    ["Job", about, "lead"],
+    ["What and why", (row) => [standing(row.job), row.question?.changed && h("div.sub", capital(row.question.changed))]],
+    ["GPU-hours", hours, "number"],
+    ["Cost", ({ question }) => (question?.estimated_cost ? dollars(question.estimated_cost) : "–"), "number"],
     ["Asked", (row) => ago(row.job.queued_at), "tight"],
     ["", (row) => h("div.tools", actionButtons(row, ["reject", "approve"])), "actions"],
   ];

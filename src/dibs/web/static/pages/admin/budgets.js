@@ -1,9 +1,10 @@
-import { call, post } from "../../core/api.js";
+import { call, get, post } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { dollars, moment, plural } from "../../core/format.js";
 import { may } from "../../core/session.js";
 import { button, card, empty, muted, percent, table } from "../../parts/basics.js";
-import { ask, confirmThat, field, fields } from "../../parts/dialog.js";
+import { confirmThat, field, fields, openDialog } from "../../parts/dialog.js";
+import { toast } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
 
 const BUDGETS = "/api/v1/budgets";
@@ -11,6 +12,10 @@ const ACTIONS = { block: "Block the job", approve: "Ask for approval", warn: "Wa
 
 export const title = () => "Budgets";
 export const sources = () => ({ listing: BUDGETS });
+
+const amountIn = (unit) => (unit === "usd" ? dollars : (hours) => plural(hours, "GPU-hour"));
+const describe = ({ name, unit, limit, per, action }) =>
+  `${name}'s budget of ${amountIn(unit)(limit)} a ${per} (${action})`;
 
 function setBudget(budget = {}) {
   const body = fields(
@@ -21,16 +26,24 @@ function setBudget(budget = {}) {
     field("per", "Each", { options: ["month", "week", "day"], value: budget.per }),
     field("action", "Past it", { options: ACTIONS, value: budget.action }),
   );
-  async function send({ scope, name, limit, unit, ...rest }) {
-    const saved = await post(BUDGETS, { [scope]: name, [unit]: Number(limit), ...rest });
-    // With another holder, unit or period it is a new budget, and the old one would go on binding.
-    if (budget.id && saved.id !== budget.id) await call("DELETE", `${BUDGETS}/${budget.id}`);
+  let accepted = null; // the budget that they were told this would replace
+  async function submit({ scope, name, limit, unit, per, action }) {
+    const isAlike = (other) => other.scope === scope && other.name === name && other.unit === unit && other.per === per;
+    const rival = (await get(BUDGETS)).budgets.find((other) => other.id !== budget.id && isAlike(other));
+    if (rival && describe(rival) !== accepted) {
+      accepted = describe(rival);
+      const text = `This would replace ${accepted}. Nothing has changed yet. Set again to go ahead.`;
+      return h("p.note", { role: "alert" }, text);
+    }
+    const form = { [scope]: name, [unit]: Number(limit), per, action, id: budget.id, only_new: !rival };
+    const { warnings } = await post(BUDGETS, form);
+    return ["Set the budget", ...warnings].forEach((text) => toast(text));
   }
-  ask({ title: "Set a budget", body, action: "Set", send, done: "Set the budget" });
+  openDialog({ title: "Set a budget", body, action: "Set", submit });
 }
 
 function balance({ unit, limit, used, reserved, left, per }) {
-  const amount = unit === "usd" ? dollars : (hours) => plural(hours, "GPU-hour");
+  const amount = amountIn(unit);
   const whole = Math.max(limit, used + reserved);
   const part = (tone, share) => share > 0 && h("i", { class: tone, style: { width: percent(share, whole) } });
   const parts = [part(left > 0 ? "running" : "failed", used), part("pending", reserved)];
