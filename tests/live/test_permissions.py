@@ -35,6 +35,7 @@ reader     GET /api/v1/dashboard/jobs/{job}, GET /api/v1/dashboard/jobs/{job}/lo
 reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait
 owner      POST /api/v1/groups/{group}/hold, POST /api/v1/groups/{group}/release
 owner      POST /api/v1/groups/{group}/retry, DELETE /api/v1/groups/{group}
+lead       POST /api/v1/jobs/{job}/approve
 lead       POST /api/v1/groups/{group}/approve, POST /api/v1/groups/{group}/reject
 viewer     GET /api/v1/queues, GET /api/v1/queues/{name}, GET /api/v1/queues/{name}/manifest
 admin      POST /api/v1/queues, DELETE /api/v1/queues/{name}

@@ -266,7 +266,7 @@ def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
     group, ids = rig.sweep(ada, array="0-2", gpus=0, time_limit="1m", requires_approval=True)
     edit(rig, ids[1], caller=ada, gpus=2, time_limit="7d")
     found = references.resolve(rig.state, ALICE, group)
-    both = rf"{ids[1]} \(2 GPUs, up to 7d\), and then for the other 2 \(0 GPUs, up to 1m\)"
+    both = rf"request 4 \(job {ids[1]}: 2 GPUs, up to 7d.*the other 2 \(each 0 GPUs, up to 1m"
     with pytest.raises(WrongState, match=both):
         rig.run(approvals.answer_group, found, True, None)
     rig.run(approvals.reject, rig.job(ids[1]).approval_id, None)

@@ -9,8 +9,10 @@ from dibs.control import approvals, dependencies, rules, screening
 from dibs.control.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Need
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import require_submitter
+from dibs.control.redaction import Redactor
 from dibs.control.specs import Draft
 from dibs.control.state import State, ticket_for
+from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter
 from dibs.model.people import PRIORITY_OF, User
@@ -69,7 +71,7 @@ def admit(
     for job, draft, need, doom in zip(jobs, drafts, needs, dooms, strict=True):
         state.changes.payloads[draft.payload_digest] = draft.payload
         if need:
-            approvals.open_request(state, job, need)
+            approvals.open_request(state, job, need, approvals.change_by_retry(job))
         cause = f"as a retry of {job.retry_of}" if job.retry_of else f"to queue {job.spec.queue}"
         state.add(job, caller.name, cause)
         if need:
@@ -96,11 +98,14 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     if doom := _set_awaits(state, [job], [draft])[0]:
         raise Rejected(f"it would be cancelled, since {doom}")
     if need:
-        found = Preview((), None, approvals.why_blocked(need.reason, need.approver_level, None))
+        needy = [Demand.of(each.spec) for each, own in zip(jobs, needs, strict=True) if own]
+        why = approvals.why_blocked(need.reason, need.approver_level, describe_demands(needy), None)
+        found = Preview((), None, why)
     elif lack := state.prerequisites.lack(job):
         found = Preview((), None, lack)
     else:
         found = _try_out(state, owner, ticket_for(job))
+    found = replace(found, reason=Redactor(state, owner).reason(found.reason))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {screening.with_remedy(found.reason)}")
     cost = sum(job.spec.estimated_cost for job in jobs)
@@ -144,6 +149,8 @@ def _screen(
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
     grounds = rules.over_the_count(state, owner, jobs, new=len(jobs))
     for draft, own in zip(drafts, grounds, strict=True):
+        spec = screening.with_time_limit(state, draft.spec) if draft.earlier_request else draft.spec
+        own += approvals.grounds_if_outgrown(state, draft.earlier_request, spec)
         if draft.wants_approval:
             own.append(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)
     return jobs, *screening.screen(state, owner, jobs, grounds)

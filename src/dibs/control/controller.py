@@ -138,7 +138,7 @@ class Controller:
         if (hour := state.prerequisites.calendar.seconds_to_next()) is not None:
             waits.append(hour)
         # A budget starts afresh with nothing else happening.
-        if state.settings.polling_enabled or state.put_off:
+        if state.settings.polling_enabled or state.put_off or state.spending.limited:
             waits.append(poll_seconds)
         if (change := min(state.scheduler.next_change(), state.fleet.next_rest_end)) < math.inf:
             waits.append(change - state.now())
@@ -167,6 +167,7 @@ class Controller:
             self._act(changes, doubt.still_due(changes, effects, state))
         for report in self._reports:
             inbox.take(state, report)
+        approvals.complete_older_requests(state)
         approvals.expire(state)
         results = [self._run(command, state) for command in commands]
         elsewhere.end_cancelled(state)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dibs.control import gate, nodes
 from dibs.control.actions import no_such_job
-from dibs.control.approvals import why_blocked
+from dibs.control.approvals import Question, question_about, why_blocked
 from dibs.control.forecasts import Forecasts
 from dibs.control.loop import ControlLoop
 from dibs.control.nodes import Gpu, local_gpus
@@ -68,6 +68,7 @@ class Queries:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop = loop
         self._forecasts = Forecasts(loop)
+        self._questions: tuple[int, dict[str, Question | None]] = -1, {}  # as of a version
 
     @property
     def settings(self) -> Settings:
@@ -93,8 +94,11 @@ class Queries:
         state = self._loop.state
         backlog = state.scheduler.backlog
         if approval := state.approvals.get(job.approval_id or 0):
-            reference = job.group_id or approval.id
-            return Standing(reason=why_blocked(approval.reason, approval.approver_level, reference))
+            asked, level = self.question_about(job), approval.approver_level
+            assert asked is not None
+            return Standing(
+                reason=why_blocked(approval.reason, level, asked.summary, asked.reference)
+            )
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
         if job.waiting_since is None and not job.held and (lack := state.prerequisites.lack(job)):
@@ -109,6 +113,15 @@ class Queries:
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
         reason = state.scheduler.explain(job.id)
         return Standing(backlog.position(job.id), backlog.rank(job.id), reason, forecast, wait)
+
+    def question_about(self, job: Job) -> Question | None:
+        """What approvers are asked. A sweep is added up once, however many jobs show it."""
+        if self._questions[0] != self._loop.version:
+            self._questions = self._loop.version, {}
+        known, key = self._questions[1], job.group_id or job.id
+        if key not in known:
+            known[key] = question_about(self._loop.state, job)
+        return known[key]
 
     async def await_forecast(self) -> None:
         """For those who asked about one job."""
@@ -193,7 +206,11 @@ class Queries:
             gpus=local_gpus(self._loop.state, caller),
             running_here=self.running_here(),
             pending_here=sum(counts[t, Status.PENDING] for t in (Target.AUTO, Target.LOCAL)),
-            unwatched=[j.id for j in live if j.spec.cloud and self.why_unwatched(j)],
+            unwatched=[
+                j.id
+                for j in live
+                if j.spec.cloud and self.why_unwatched(j) and self._shows(caller, j)
+            ],
             running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )

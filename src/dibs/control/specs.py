@@ -56,6 +56,7 @@ class Draft(Struct, frozen=True):
     wants_approval: bool = False
     group_id: str | None = None  # that a retry joins
     unmet: tuple[Dependency, ...] | None = None  # what the job that it retries still awaited
+    earlier_request: int | None = None  # for approval, of the job that it retries
 
 
 class Context(Struct, frozen=True):
@@ -137,6 +138,7 @@ def draft_retry(
         draft = replace(draft, warnings=(*draft.warnings, note))
     if options.after is None and options.after_any is None:
         draft = replace(draft, unmet=job.awaits)
+    draft = replace(draft, earlier_request=job.approval_id)
     return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
 
 

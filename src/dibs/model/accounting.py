@@ -53,11 +53,10 @@ class Unit(StrEnum):
     GPU_HOURS = "gpu_hours"
 
     def describe(self, amount: float) -> str:
-        return (
-            f"${amount:,.2f}"
-            if self is Unit.USD
-            else f"{round(amount, 2):g} GPU-hour{'s' * (round(amount, 2) != 1)}"
-        )
+        if self is Unit.USD:
+            return f"${amount:,.2f}"
+        hours = f"{amount:,.2f}".rstrip("0").removesuffix(".")
+        return "1 GPU-hour" if hours == "1" else f"{hours} GPU-hours"
 
 
 class Period(StrEnum):

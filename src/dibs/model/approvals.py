@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from dibs.model.demand import Demand
 from dibs.model.people import Level
 
 EXPIRY_SECONDS = 24 * 3600.0
@@ -11,6 +12,7 @@ EXPIRY_SECONDS = 24 * 3600.0
 
 class Condition(StrEnum):
     COST_EXCEEDS = "cost_exceeds"
+    GPU_HOURS_EXCEED = "gpu_hours_exceed"
     HARDWARE_TYPE = "hardware_type"
     PROVIDER = "provider"
     USER_LEVEL = "user_level"
@@ -50,6 +52,17 @@ class Ground(Struct, frozen=True):
     rule_id: int | None = None
 
 
+class Change(Struct, frozen=True):
+    """What an edit, or a retry within a sweep, changed before a request was made."""
+
+    was: Demand | None  # before the first of the edits
+    edits: tuple[str, ...]
+
+    def describe(self) -> str:
+        edits = "; ".join(self.edits)
+        return f"{edits}; before, the job asked for {self.was.describe()}" if self.was else edits
+
+
 class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: int
     job_id: str
@@ -65,6 +78,8 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     created_at: float
     expires_steady: float  # on the steady clock
     summary: str = ""  # of the job
+    demand: Demand | None = None  # None in a request that an earlier version made
+    change: Change | None = None  # with one, the id of its job or sweep does not approve it
     group_id: str | None = None
     grounds: tuple[Ground, ...] = ()  # each of the job's requests passes them to the next
     status: ApprovalStatus = ApprovalStatus.PENDING

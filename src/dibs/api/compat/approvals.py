@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
 from dibs.api.job_views import moment, moment_if
+from dibs.api.question_views import QuestionView, bounded, question_view
 from dibs.control import approvals, rules
 from dibs.control.rules import RuleForm
 from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Condition, Rule
@@ -31,6 +32,10 @@ class ApprovalView(Struct, kw_only=True):
     status: ApprovalStatus
     reason: str
     summary: str
+    gpu_hours: float | None  # null if they are unbounded, or were not recorded
+    unbounded: bool
+    changed: str | None  # by the edits that led to it
+    sweep: QuestionView | None  # all the open requests of its sweep, while it is one of them
     approver_level: Level
     provider: str
     config_name: str | None
@@ -96,7 +101,7 @@ async def list_approvals(
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
 ) -> Approvals:
-    return _page(*await request.service.reports.approvals(status, None, limit, offset))
+    return _page(request, *await request.service.reports.approvals(status, None, limit, offset))
 
 
 @get(_APPROVALS + "/me", summary="The caller's own requests", tags=_TAGS)
@@ -106,7 +111,8 @@ async def own_approvals(
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
 ) -> Approvals:
-    return _page(*await request.service.reports.approvals(status, request.user.id, limit, offset))
+    found = await request.service.reports.approvals(status, request.user.id, limit, offset)
+    return _page(request, *found)
 
 
 @post(
@@ -131,7 +137,7 @@ async def reject(request: Call, request_id: FromPath[int], data: Review | None =
     return Reviewed(answered.id, answered.job_id, answered.status)
 
 
-@get(_RULES, summary="The rules, in the order in which they are tried", tags=_TAGS)
+@get(_RULES, summary="The rules, strictest first", tags=_TAGS)
 async def list_rules(request: Call) -> Rules:
     return Rules([RuleView(**_rule_fields(rule)) for rule in request.ask(rules.list_rules)])
 
@@ -160,14 +166,19 @@ def _notes(review: Review | None) -> str | None:
     return "; ".join(filter(None, (review.reason, review.notes))) if review else None
 
 
-def _page(found: list[Approval], pending: int) -> Approvals:
-    views = [_view(approval) for approval in found]
+def _page(call: Call, found: list[Approval], pending: int) -> Approvals:
+    views = [_view(call, approval) for approval in found]
     return Approvals(views, views, pending)
 
 
-def _view(approval: Approval) -> ApprovalView:
+def _view(call: Call, approval: Approval) -> ApprovalView:
     fields = structs.asdict(approval)
-    del fields["expires_steady"], fields["grounds"]
+    del fields["expires_steady"], fields["grounds"], fields["demand"], fields["change"]
+    member = call.ask(approvals.job_awaiting, approval.id) if approval.group_id else None
+    fields["sweep"] = member and question_view(call, member)
+    fields["gpu_hours"] = bounded(approval.demand.gpu_hours) if approval.demand else None
+    fields["unbounded"] = approval.demand is not None and fields["gpu_hours"] is None
+    fields["changed"] = approval.change and approval.change.describe()
     fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
     fields["reviewed_at"] = moment_if(approval.reviewed_at)
     return ApprovalView(**fields, expires_at=moment(approval.created_at + EXPIRY_SECONDS))

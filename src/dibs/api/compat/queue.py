@@ -148,7 +148,7 @@ async def position(request: Call, job_id: FromPath[str]) -> Position:
         job.status,
         name,
         queued_at,
-        standing.reason,
+        request.redactor.reason(standing.reason),
         standing.wait_seconds,
     )
 
@@ -184,8 +184,7 @@ async def cancel_waiting(request: Call, job_id: FromPath[str]) -> JobDone:
 async def approve_job(
     request: Call, job_id: FromPath[str], reason: FromQuery[str | None] = None
 ) -> JobApproved:
-    approval_id = approvals.request_of(request.job_by_id(job_id))
-    answered = await request.do(approvals.approve, approval_id, reason)
+    answered = await request.do(approvals.approve_job, request.job_by_id(job_id).id, reason)
     return JobApproved(job_id, request.user.name, answered.review_notes)
 
 

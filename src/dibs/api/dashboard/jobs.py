@@ -3,11 +3,13 @@
 from litestar import Response, get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.api.call import Call, Routes, read_status
 from dibs.api.dashboard.common import PREFIX, TAGS
 from dibs.api.group_views import GroupView, group_view
 from dibs.api.job_views import JobDetail, JobView, job_detail, job_view
+from dibs.api.question_views import QuestionView, question_view
 from dibs.control.dashboard.gpu_history import Sample
 from dibs.control.dashboard.listing import Row
 from dibs.control.dashboard.offers import actions_on
@@ -26,6 +28,7 @@ class RowView(Struct):
     job: JobView
     group: GroupView | None
     actions: list[str]
+    question: QuestionView | None  # what Approve would approve
 
 
 class Rows(Struct):
@@ -51,6 +54,7 @@ class DigestView(Struct):
 class JobPageView(Struct):
     job: JobDetail
     actions: list[str]
+    question: QuestionView | None
     attempt: int
     gpu_use: list[Sample]
 
@@ -94,7 +98,8 @@ async def job_page(
     found = request.job(job)
     number = request.service.logs.choose_attempt(found, attempt, follow=False)
     samples = await request.service.dashboard.gpu_history.of(found, number)
-    return JobPageView(job_detail(request, found), request.ask(actions_on, found), number, samples)
+    actions, question = request.ask(actions_on, found), _question(request, Row(found))
+    return JobPageView(job_detail(request, found), actions, question, number, samples)
 
 
 @get(
@@ -119,7 +124,15 @@ async def log_piece(
 
 def _row(call: Call, row: Row) -> RowView:
     group = group_view(call, row.group) if row.group else None
-    return RowView(job_view(call, row.job), group, call.ask(actions_on, row.group or row.job))
+    actions = call.ask(actions_on, row.group or row.job)
+    return RowView(job_view(call, row.job), group, actions, _question(call, row))
+
+
+def _question(call: Call, row: Row) -> QuestionView | None:
+    if not may_read(call.user, row.job):
+        return None
+    # Outside its sweep's row, a job stands only for itself.
+    return question_view(call, row.job if row.group else replace(row.job, group_id=None))
 
 
 async def _last_words(call: Call, job: Job) -> str | None:

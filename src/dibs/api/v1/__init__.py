@@ -2,6 +2,7 @@
 
 from dibs.api.v1 import (
     accounting,
+    approvals,
     edits,
     groups,
     jobs,
@@ -15,6 +16,7 @@ from dibs.api.v1 import (
 ROUTES = [
     jobs.ROUTES,
     groups.ROUTES,
+    approvals.ROUTES,
     edits.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,

@@ -8,7 +8,7 @@ from dibs.api.call import Call, Routes, check_timeout
 from dibs.api.group_views import Entry, GroupView, entry, group_view
 from dibs.api.job_views import SubmitReply, submit_reply
 from dibs.api.v1.jobs import Deleted, Priority
-from dibs.control import actions, approvals
+from dibs.control import actions
 from dibs.model.group import GroupRef
 from dibs.model.people import Level
 from dibs.model.submission import JobOptions
@@ -19,16 +19,6 @@ _TAGS = ["groups"]
 
 class Entries(Struct):
     entries: list[Entry]
-
-
-class Verdict(Struct, forbid_unknown_fields=True):
-    reason: str | None = None
-
-
-class Answered(Struct):
-    group_id: str
-    answered: int
-    asked_for: str  # by the first of them
 
 
 @get("/api/v1/jobs-and-groups", summary="Running, waiting, then ended; a group once", tags=_TAGS)
@@ -90,20 +80,6 @@ async def prioritise_group(request: Call, group: FromPath[str], data: Priority) 
     return await _view(request, found)
 
 
-@post(_GROUP + "/approve", summary="Approve all its blocked jobs", status_code=200, tags=_TAGS)
-async def approve_group(
-    request: Call, group: FromPath[str], data: Verdict | None = None
-) -> Answered:
-    return await _answer(request, group, True, data)
-
-
-@post(_GROUP + "/reject", summary="Reject all its blocked jobs", status_code=200, tags=_TAGS)
-async def reject_group(
-    request: Call, group: FromPath[str], data: Verdict | None = None
-) -> Answered:
-    return await _answer(request, group, False, data)
-
-
 @delete(_GROUP, summary="Erase an ended group's jobs, with their logs", status_code=200, tags=_TAGS)
 async def delete_group(request: Call, group: FromPath[str]) -> Deleted:
     return Deleted(await request.service.delete_group(request.user, request.group(group)))
@@ -111,12 +87,6 @@ async def delete_group(request: Call, group: FromPath[str]) -> Deleted:
 
 async def _view(request: Call, group: GroupRef) -> GroupView:
     return group_view(request, await request.service.groups.summary(group))
-
-
-async def _answer(request: Call, reference: str, yes: bool, data: Verdict | None) -> Answered:
-    group = request.group(reference)
-    answered = await request.do(approvals.answer_group, group, yes, data.reason if data else None)
-    return Answered(group.id, len(answered), approvals.demand_of(answered[0]))
 
 
 ROUTES: Routes = {
@@ -130,5 +100,5 @@ ROUTES: Routes = {
         release_group,
         delete_group,
     ],
-    Level.LEAD: [prioritise_group, approve_group, reject_group],
+    Level.LEAD: [prioritise_group],
 }

@@ -63,7 +63,8 @@ def _check_reach(state: State, job: Job, limit: float) -> None:
 def _check_extension(state: State, job: Job, over_budget: str | None) -> None:
     """A running job cannot wait for a yes, so the one who could give any must make the edit."""
     (match,) = rules.matches(state, state.directory.user(job.user_id), [job])
-    lasting = next((ground.reason for ground in approvals.grounds_of(state, job)), None)
+    outgrown = approvals.grounds_if_outgrown(state, job.approval_id, job.spec)
+    lasting = next((each.reason for each in approvals.grounds_of(state, job) + outgrown), None)
     if need := over_budget or (match and match[1]) or lasting:
         raise Rejected(f"more time needs approval ({need}); an admin can make this edit")
     if state.scheduler.waits_on(job.id):

@@ -9,7 +9,7 @@ from dibs.control import approvals, dependencies, rules, screening
 from dibs.control.approvals import ASKED_FOR, Need
 from dibs.control.specs import Draft
 from dibs.control.state import State
-from dibs.model.approvals import ApprovalStatus
+from dibs.model.approvals import ApprovalStatus, Change
 from dibs.model.errors import Rejected
 from dibs.model.job import SYSTEM, Job
 from dibs.model.people import User
@@ -43,6 +43,7 @@ def revise(
         needs, warnings = _screen(state, jobs, trials, edit.requires_approval)
     cause = ", ".join(_describe(*option) for option in stated.items() if option[0] not in _UNSAID)
     for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
+        change = approvals.change_by_edit(state, job, cause)
         state.withdraw(job)
         state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
         state.changes.payloads[draft.payload_digest] = draft.payload
@@ -52,7 +53,7 @@ def revise(
         state.record(job, "edited", caller.name, cause)
         if weighty:
             _disown_lost_attempt(job)
-            _set_approval(state, job, need)
+            _set_approval(state, job, need, change)
         state.reschedule(job)
     target = f"job {jobs[0].id}" if len(jobs) == 1 else f"group {jobs[0].group_id}"
     detail = f"{plural(len(jobs), 'job')} of {jobs[0].user}: {', '.join(stated)}"
@@ -85,6 +86,10 @@ def _screen(
 ) -> tuple[list[Need | None], list[str]]:
     owner = state.directory.user(jobs[0].user_id)
     grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
+    for trial, own in zip(trials, grounds, strict=True):
+        if trial.approval_id and not own:
+            spec = screening.with_time_limit(state, trial.spec)
+            own += approvals.grounds_if_outgrown(state, trial.approval_id, spec)
     moved = [n for n, job in enumerate(jobs) if job.spec.provider != trials[n].spec.provider]
     # A daily limit may bind only one provider, so a job from before today counts as it moves.
     uncounted = sum(jobs[n].queued_at <= state.clock.wall() - rules.DAY_SECONDS for n in moved)
@@ -107,13 +112,13 @@ def _screen(
     return found
 
 
-def _set_approval(state: State, job: Job, need: Need | None) -> None:
+def _set_approval(state: State, job: Job, need: Need | None, change: Change) -> None:
     """A new request, so that nobody approves one thing and gets another."""
     if unanswered := state.approvals.get(job.approval_id or 0):
         state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
     if need:
         state.stop_waiting(job)
-        approvals.open_request(state, job, need)
+        approvals.open_request(state, job, need, change)
         state.record(job, "blocked", SYSTEM, need.reason)
     elif job.status is Status.BLOCKED:
         job.move_to(Status.PENDING)

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from dibs.control.approvals import question_about
 from dibs.control.notifications import wording
 from dibs.control.notifications.outbox import Lane, lane_of, merged
+from dibs.control.redaction import Redactor
 from dibs.control.state import State
 from dibs.model.job import Event, Job, JobFilter
 from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
@@ -57,7 +59,7 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
         if job.group_id:
             of_groups[job.group_id, None if topic in _ENDS else topic].append((job, event))
         elif destinations := audience.of(job, topic):
-            yield wording.of_job(job, topic, event), destinations
+            yield wording.of_job(job, topic, _for_owner(state, job, event)), destinations
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
         if topic is None and state.prerequisites.groups.unfinished(group_id):
@@ -70,10 +72,16 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
         if topic is None:
             yield wording.summary(state, job), destinations
         elif topic is Topic.APPROVAL:
-            yield wording.group_blocked(job, len(happened), event), destinations
+            question = question_about(state, job)
+            assert question is not None
+            yield wording.group_blocked(job, question, event), destinations
         elif group_id not in told:
             told.put(group_id, True)
-            yield wording.group_evicted(job, event), destinations
+            yield wording.group_evicted(job, _for_owner(state, job, event)), destinations
+
+
+def _for_owner(state: State, job: Job, event: Event) -> Event:
+    return Redactor(state, state.directory.user(job.user_id)).event(event)
 
 
 class _Audience:

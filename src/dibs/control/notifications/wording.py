@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from dibs.control.approvals import demand_of
+from dibs.control.approvals import Question, demand_of
 from dibs.control.state import State
 from dibs.model.job import Event, Job
 from dibs.model.notifications import LogRef, Notice, Topic
@@ -28,16 +28,17 @@ def of_job(job: Job, topic: Topic, event: Event) -> Notice:
     cause = None if topic is Topic.COMPLETED else f"Cause: {event.cause}"
     lines = [cause, _owner(job), _run(job)]
     if topic is Topic.APPROVAL:
-        lines += [_request(job), f"To answer: dibs approval approve {job.approval_id}, or reject"]
+        lines.append(f"It asks for {demand_of(job)}")
+        lines.append(f"To answer: dibs approval approve {job.approval_id}, or reject")
     else:
         lines += [_REQUEUED if topic is Topic.EVICTED else None, f"More: dibs show {job.id}"]
     return _notice(topic, title, lines, _log_of(job) if topic is Topic.FAILED else None)
 
 
-def group_blocked(job: Job, count: int, event: Event) -> Notice:
-    title = f"{_group(job)} needs approval for {plural(count, 'job')}"
-    answer = f"To answer: dibs approval approve {job.group_id}, or reject"
-    lines = [f"Cause: {event.cause}", _owner(job), _request(job), answer]
+def group_blocked(job: Job, question: Question, event: Event) -> Notice:
+    title = f"{_group(job)} needs approval for {plural(question.jobs, 'job')}"
+    answer = f"To answer: dibs approval approve {question.reference}, or reject"
+    lines = [f"Cause: {event.cause}", _owner(job), f"It asks for {question.summary}", answer]
     return _notice(Topic.APPROVAL, title, lines)
 
 
@@ -91,12 +92,6 @@ def _member(job: Job) -> str:
 
 def _owner(job: Job) -> str:
     return f"Of {job.user}, in queue {job.spec.queue}"
-
-
-def _request(job: Job) -> str:
-    spec = job.spec
-    cost = f", about ${spec.estimated_cost:,.2f}" if spec.cloud else ""
-    return f"{'Each job' if job.group_id else 'It'} asks for {demand_of(job)}{cost}"
 
 
 def _run(job: Job) -> str | None:
