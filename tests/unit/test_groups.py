@@ -302,7 +302,7 @@ def test_a_sweep_is_told_how_much_of_it_a_budget_has_room_for(rig):
     ada = rig.add_user("ada")
     rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5))
     with pytest.raises(Rejected, match=r"8 jobs are estimated at 8 GPU.*has 5 GPU.*first 5 would"):
-        rig.sweep(ada, array="0-7", gpus=1)
+        rig.sweep(ada, array="0-7", gpus=1, time_limit="1h")
     rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5, action=Action.APPROVE))
     drafts = rig.drafts(command=["t"], array="0-7", gpus=1)
     (warning,) = rig.run(admission.admit, drafts, None, caller=ada).warnings

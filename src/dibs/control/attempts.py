@@ -137,6 +137,8 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
         return Outcome.COMPLETED, "its time is up"
     if report.timed_out:
         limit = format_duration(job.spec.time_limit or ASSUMED_SECONDS)
+        if job.spec.has_budget_limit:
+            limit += ", which is what its budget had room for"
         return Outcome.TIMED_OUT, f"reached its time limit of {limit}"
     if attempt.stopping is Outcome.EVICTED and not report.ended_by_itself:
         return Outcome.EVICTED, attempt.detail or "evicted"

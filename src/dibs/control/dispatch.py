@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from dibs.control import checkouts, cluster_jobs, dependencies, gangs, gate
+from dibs.control import budget_limits, checkouts, cluster_jobs, dependencies, gangs, gate
 from dibs.control.cloud_jobs import cloud_launch_for
 from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
@@ -46,6 +46,7 @@ def dispatch(state: State) -> list[str]:
                 state.reschedule(victim)
             else:
                 _evict(state, victim, claimant, eviction.cause)
+    budget_limits.review(state)
     return started
 
 
@@ -68,6 +69,7 @@ def _review_prerequisites(state: State) -> None:
 
 
 def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
+    budget_limits.begin(state, job)
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
     parts = [part for part, _ in sites] or [
         Part(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)

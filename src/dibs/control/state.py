@@ -294,7 +294,8 @@ def likeness_of(job: Job) -> object:
     """Jobs that are alike in this pass the gate, or fail it, together."""
     spec = job.spec
     runs = spec.cloud and (spec.retries, len(job.attempts))
-    return job.user_id, job.team, spec.cloud, spec.gpus, spec.request.target, spec.time_limit, runs
+    limit = spec.own_time_limit
+    return job.user_id, job.team, spec.cloud, spec.gpus, spec.request.target, limit, runs
 
 
 def ticket_for(job: Job) -> Ticket:
@@ -308,7 +309,7 @@ def ticket_for(job: Job) -> Ticket:
         team=job.team,
         priority=job.effective_priority,
         preemptible=job.spec.preemptible,
-        time_limit=job.spec.time_limit,
+        time_limit=job.spec.own_time_limit,
         waited=job.waited,
         waiting_since=job.waiting_since,
     )

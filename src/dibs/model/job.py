@@ -60,6 +60,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     config: ConfigRef | None = None
     time_limit: float | None = None
     limit_is_default: bool = False  # its queue or the settings gave it
+    # Set while a budget gives it its time limit: the figure that its story last told, or else 0.
+    budget_limit: float | None = None
     retries: int = 0
     grace: float = 30.0
     stop_signal: str = "SIGTERM"
@@ -89,6 +91,16 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         words = (word[:_TITLE_LENGTH] for word in self.command[1:_TITLE_LENGTH])
         line = shlex.join([os.path.basename(self.command[0]), *words])
         return line if len(line) <= _TITLE_LENGTH else line[: _TITLE_LENGTH - 3] + "..."
+
+    @property
+    def has_budget_limit(self) -> bool:
+        """Whether its time limit is what a blocking budget has room for, and so may move."""
+        return self.limit_is_default and self.budget_limit is not None
+
+    @property
+    def own_time_limit(self) -> float | None:
+        """Its time limit, unless that comes from a budget."""
+        return None if self.has_budget_limit else self.time_limit
 
     @property
     def gpus(self) -> int:

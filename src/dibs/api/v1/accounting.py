@@ -35,6 +35,7 @@ class BudgetView(Struct, kw_only=True):
     period_start: datetime
     period_end: datetime
     replaces: str | None
+    warnings: list[str]
 
 
 class Budgets(Struct):
@@ -110,6 +111,7 @@ def _view(balance: Balance) -> BudgetView:
         period_start=moment(balance.period[0]),
         period_end=moment(balance.period[1]),
         replaces=balance.replaces,
+        warnings=balance.warnings,
     )
 
 
