@@ -1,5 +1,6 @@
 """What every handler needs from its request."""
 
+from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast
 
 from litestar import Request
@@ -8,6 +9,7 @@ from litestar.handlers import HTTPRouteHandler
 from dibs.control import references
 from dibs.control.access import Access, Pass
 from dibs.control.queries import Queries
+from dibs.control.redaction import Redactor
 from dibs.control.service import Service, UseCase
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRef
@@ -56,6 +58,10 @@ class Call(Request[User, Pass, Any]):
     @property
     def queries(self) -> Queries:
         return self.service.queries
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        return self.ask(Redactor)
 
     @property
     def idempotency_key(self) -> str | None:

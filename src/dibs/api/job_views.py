@@ -210,6 +210,7 @@ def job_view(call: Call, job: Job) -> JobView:
     fields = _fields(call, job)
     if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
         fields |= _WITHHELD | {"metadata": Metadata(title_of(job.spec, readable=False))}
+        fields |= {key: call.redactor.visible(fields[key]) for key in ("after", "after_any")}
         if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
             fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
     return JobView(**fields)
@@ -220,7 +221,10 @@ def job_detail(call: Call, job: Job) -> JobDetail:
     return JobDetail(
         **_fields(call, job),
         attempts=[_attempt_view(call, job, attempt) for attempt in job.attempts],
-        events=[EventView(moment(e.at), e.kind, e.actor, e.cause) for e in story],
+        events=[
+            EventView(moment(e.at), e.kind, e.actor, e.cause)
+            for e in map(call.redactor.event, story)
+        ],
         git_commit=checkout.commit if checkout else None,
         tree_changed=tree_changed(job, story),
         snapshot_of=job.spec.snapshot_of,
@@ -247,6 +251,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         standing, attempt = call.queries.standing(job), _shown_attempt(job)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
         nodes = attempt.nodes if attempt and not job.spec.cloud else ()
+    reason = call.redactor.reason(reason)
     reply.requires_approval = status == "blocked"
     reply.allocated_gpus = None if reason else gpus
     reply.queue_position = position or None
@@ -312,8 +317,8 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "queue_position": standing.position or None,
         "held": job.held,
         "stopping": stop_cause(job) is not None,
-        "stop_cause": stop_cause(job),
-        "waiting": standing.reason,
+        "stop_cause": call.redactor.text(stop_cause(job)),
+        "waiting": call.redactor.reason(standing.reason),
         "estimated_wait_seconds": standing.wait_seconds,
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
         "started_at": moment_if(job.started_at),
@@ -323,7 +328,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "max_attempts": job.max_attempts,
         "exit_code": attempt and attempt.exit_code,
         "signal": attempt and attempt.signal,
-        "error_message": job.error,
+        "error_message": call.redactor.text(job.error),
         "retry_of": job.retry_of,
         "group_id": job.group_id,
         "values": dict(spec.point.values) if spec.point else {},
@@ -368,8 +373,8 @@ def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:
         attempt.exit_code,
         attempt.signal,
         attempt.outcome,
-        attempt.detail,
-        attempt.evicted_for,
+        call.redactor.text(attempt.detail),
+        None if call.redactor.hides(attempt.evicted_for) else attempt.evicted_for,
         call.service.logs.path(job, attempt.number),
         attempt.remote.prediction if attempt.remote else None,
         [

@@ -78,6 +78,8 @@ def list_jobs(
             line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
     elif any(filters.values()):
         line("No jobs match.")
+    elif any(connection.get("/api/v1/status")["by_status"].values()):
+        line("Each job here is someone else's, and job_visibility hides those.")
     else:
         line("No jobs yet. Try: dibs run -- echo hello")
 

@@ -107,18 +107,23 @@ def print_wait(
     if forecast:
         line(forecast)
     if reason["remedy"]:
-        line(f"To start it{' sooner' * bool(reason['blockers'])}: {reason['remedy']}")
+        line(f"To start it{' sooner' * _has_blockers(reason)}: {reason['remedy']}")
+
+
+def _has_blockers(reason: dict[str, Any]) -> bool:
+    return bool(reason["blockers"]) or "hidden_blockers" in reason["numbers"]
 
 
 def describe_forecast(why: dict[str, Any]) -> str | None:
     wait, after = why["estimated_wait_seconds"], why["starts_after"]
+    after = "someone else's job" if why.get("starts_after_hidden") else after
     if why["reason"] in (None, "held", "approval", "making_room", "cancel_settle", "starting"):
         return None
     if why["reason"] in ("dependency", "max_parallel"):
         return None
     if why["forecast_basis"] == "clock":
         return f"That is in {format_duration(wait)}."
-    if wait is None and not why["blockers"]:
+    if wait is None and not _has_blockers(why):
         return "It cannot start until that changes."
     if wait is None:
         return "When it will start is not known: no time limit or past run tells."

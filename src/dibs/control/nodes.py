@@ -3,8 +3,10 @@
 from collections import Counter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.control.permissions import Sight, sight
+from dibs.control.redaction import Redactor
 from dibs.control.state import State
 from dibs.model.errors import Invalid
 from dibs.model.job import Job, Part
@@ -110,14 +112,14 @@ def _why_unseen(state: State, part: Part) -> str | None:
 
 
 def _standing(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
-    jobs = state.fleet.jobs_on(node.name)
+    jobs, redactor = state.fleet.jobs_on(node.name), Redactor(state, caller)
     return NodeStanding(
-        node,
+        replace(node, closed=redactor.text(node.closed)),
         _status(state, node.name, worker),
         _gpus(state, caller, node),
         len(jobs),
         [job_id for job_id in jobs if _shows(state, caller, job_id)],
-        worker,
+        replace(worker, draining=redactor.text(worker.draining)) if worker else None,
         state.backends.workers.presence(worker.id) if worker else None,
     )
 
@@ -142,9 +144,10 @@ def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
     use = state.backends.workers.presence(worker.id).use if worker else {}
     samples = state.backends.local.gpu_use if node.local else use
     shown = {uuid: job for uuid, job in holders.items() if _shows(state, caller, job)}
+    redact = Redactor(state, caller).text
+    devices = [replace(d, fault=redact(d.fault)) if d.fault else d for d in node.devices]
     return [
-        Gpu(d, d.uuid in holders, shown.get(d.uuid), samples.get(d.uuid, GpuUse()))
-        for d in node.devices
+        Gpu(d, d.uuid in holders, shown.get(d.uuid), samples.get(d.uuid, GpuUse())) for d in devices
     ]
 
 

@@ -56,8 +56,13 @@ def field_of_view(caller: User, settings: Settings) -> tuple[int, str | None] | 
     return caller.id, caller.team if settings.job_visibility is Visibility.TEAM else None
 
 
+def sees_jobs_of(caller: User, owner_id: int, team: str | None, settings: Settings) -> bool:
+    """Whether the caller's lists show a job of that owner and team."""
+    view = field_of_view(caller, settings)
+    return view is None or owner_id == caller.id or (team is not None and team == view[1])
+
+
 def sight(caller: User, job: Job, settings: Settings) -> Sight:
     if may_read(caller, job):
         return Sight.EVERYTHING
-    view = field_of_view(caller, settings)
-    return Sight.OUTLINE if view is None or (job.team and job.team == view[1]) else Sight.NOTHING
+    return Sight.OUTLINE if sees_jobs_of(caller, job.user_id, job.team, settings) else Sight.NOTHING

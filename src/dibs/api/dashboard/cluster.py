@@ -11,7 +11,7 @@ from dibs.api.v1.nodes import NodeView, node_fields
 from dibs.control import nodes
 from dibs.control.dashboard import cluster
 from dibs.control.dashboard.past import Spender
-from dibs.control.permissions import may_read_of
+from dibs.control.permissions import may_read_of, sees_jobs_of
 from dibs.control.usage import Grouping
 from dibs.model.people import Level
 from dibs.model.queue import QueueState
@@ -34,9 +34,16 @@ class GpuMap(Struct):
     borrowed: list[str]  # UUIDs
 
 
-class RunView(Holder, kw_only=True):
-    job_id: str
-    attempt: int
+class RunView(Struct, kw_only=True):
+    """Of a job that the caller's lists do not show, it tells only when and where that ran."""
+
+    title: str = "Someone else's job"
+    user: str | None = None
+    queue: str | None = None
+    readable: bool = False
+    job_id: str | None = None
+    attempt: int | None = None
+    started_at: float
     ended_at: float | None
     evicted: bool
     seats: list[tuple[str, tuple[int, ...]]]
@@ -90,12 +97,17 @@ async def gpu_map(request: Call) -> GpuMap:
 
 @get(PREFIX + "/timeline", summary="Who ran on which GPU", tags=TAGS)
 async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView:
-    found, runs = await request.service.dashboard.past.timeline(request.user, since), []
+    found, runs = await request.service.dashboard.past.timeline(since), []
+    settings = request.queries.settings
     for run in found.runs:
-        fields = run._asdict()
-        spec, readable = fields.pop("spec"), may_read_of(request.user, fields.pop("user_id"))
-        title = title_of(spec, readable)
-        runs.append(RunView(**fields, title=title, queue=spec.queue, readable=readable))
+        view = RunView(
+            started_at=run.started_at, ended_at=run.ended_at, evicted=run.evicted, seats=run.seats
+        )
+        if sees_jobs_of(request.user, run.user_id, run.team, settings):
+            view.readable = may_read_of(request.user, run.user_id)
+            view.title, view.queue = title_of(run.spec, view.readable), run.spec.queue
+            view.job_id, view.attempt, view.user = run.job_id, run.attempt, run.user
+        runs.append(view)
     return TimelineView(found.since, found.until, found.nodes, runs, found.left_out)
 
 

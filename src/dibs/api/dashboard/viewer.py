@@ -13,6 +13,7 @@ from dibs.api.dashboard.common import PREFIX, TAGS
 from dibs.api.v1.people import UserView, user_view
 from dibs.control import tokens
 from dibs.control.dashboard import cluster, offers
+from dibs.control.permissions import field_of_view
 from dibs.control.tickets import TICKET_SECONDS
 from dibs.model.people import Level
 
@@ -27,6 +28,7 @@ class Viewer(Struct, kw_only=True):
     team_mode: bool
     routes: list[str]
     may_submit: bool
+    sees_all_jobs: bool
     to_approve: int
     queues: list[str]
 
@@ -52,6 +54,7 @@ async def viewer(request: Call) -> Viewer:
         team_mode=request.ask(cluster.is_team),
         routes=routes,
         may_submit=request.ask(offers.may_submit),
+        sees_all_jobs=field_of_view(request.user, request.queries.settings) is None,
         to_approve=request.ask(offers.count_to_approve),
         queues=request.ask(cluster.leaf_queues),
     )

@@ -59,6 +59,7 @@ class Why(Struct, kw_only=True):
     estimated_wait_seconds: float | None = None
     forecast_basis: Basis | None = None
     starts_after: str | None = None  # the job whose end should let it start
+    starts_after_hidden: bool = False  # that is someone else's, which the caller may not see
     starts_after_time_limit: bool = False
 
 
@@ -163,13 +164,16 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
         message = f"it is stopping: {cause}"
     if unwatched := request.queries.why_unwatched(found):
         message += f"; {unwatched}"
+    message = request.redactor.text(message)
     answer = Why(job_id=found.id, status=found.status, position=standing.position, message=message)
-    if reason := standing.reason:
+    if reason := request.redactor.reason(standing.reason):
         answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers
         answer.blockers, answer.remedy = reason.blockers, reason.remedy
     if forecast := standing.forecast:
         answer.estimated_wait_seconds, answer.forecast_basis = standing.wait_seconds, forecast.basis
         answer.starts_after, answer.starts_after_time_limit = forecast.after, forecast.after_limit
+        if request.redactor.hides(forecast.after):
+            answer.starts_after, answer.starts_after_hidden = None, True
     return answer
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import json
 from sqlalchemy import case, func, select
 
-from dibs.model.job import JobFilter, JobSpec, Part
+from dibs.model.job import JobSpec, Part
 from dibs.model.states import Outcome
 from dibs.store.reader import Reader
 from dibs.store.rows import spec_from
@@ -18,6 +18,7 @@ class Run(NamedTuple):
     attempt: int
     user_id: int
     user: str
+    team: str | None
     spec: JobSpec
     started_at: float
     ended_at: float | None
@@ -37,30 +38,28 @@ class Used(NamedTuple):
     waited: float | None
 
 
-def longest_runs(
-    reader: Reader, wanted: JobFilter, since: float, most: int
-) -> tuple[list[Run], int]:
+def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[Run], int]:
     """Attempts on GPUs, with the number left out. Those that run, or were evicted, come first."""
     a = attempts.c
     recent = (a.ended_at.is_(None) | (a.ended_at >= since)) & (a.gpus != "[]")
     evicted = func.coalesce(a.outcome, "") == Outcome.EVICTED.value
 
-    whose = jobs.c.id, a.number, jobs.c.user_id, jobs.c.user_name, jobs.c.spec
+    whose = jobs.c.id, a.number, jobs.c.user_id, jobs.c.user_name, jobs.c.team, jobs.c.spec
     joined = attempts.join(jobs, a.job_number == jobs.c.number)
     columns = select(*whose, a.started_at, a.ended_at, evicted, a.parts, a.nodes, a.gpus)
     order = a.ended_at.is_(None).desc(), evicted.desc(), (a.ended_at - a.started_at).desc()
-    # Choosing among the attempts alone is much quicker, where it does not matter whose they are.
-    keys = select(a.job_number).select_from(joined if wanted.within else attempts)
-    chosen = reader.narrowed(keys.where(recent).order_by(*order).limit(most), wanted).scalars()
+    # Choosing among the attempts alone is much quicker.
+    keys = select(a.job_number)
+    chosen = reader.narrowed(keys.where(recent).order_by(*order).limit(most)).scalars()
     query = columns.select_from(joined).where(a.job_number.in_(set(chosen)))
     runs = [
-        Run._make([*row[:4], spec_from(row[4]), *row[5:7], bool(row[7]), _seats(*row[8:])])
+        Run._make([*row[:5], spec_from(row[5]), *row[6:8], bool(row[8]), _seats(*row[9:])])
         for row in reader.narrowed(query.where(recent).order_by(*order).limit(most))
     ]
     if len(runs) < most:
         return runs, 0
     count = keys.with_only_columns(func.count()).where(recent)
-    return runs, reader.narrowed(count, wanted).scalar_one() - most
+    return runs, reader.narrowed(count).scalar_one() - most
 
 
 def _seats(parts: str | None, nodes: str, gpus: str) -> list[tuple[str, tuple[int, ...]]]:
