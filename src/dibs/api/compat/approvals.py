@@ -30,7 +30,8 @@ class ApprovalView(Struct, kw_only=True):
     user: str
     rule_id: int | None
     status: ApprovalStatus
-    reason: str
+    reason: str  # with the job's size, since SimpleTuner's client shows nothing else
+    cause: str  # without it
     summary: str
     gpu_hours: float | None  # null if they are unbounded, or were not recorded
     unbounded: bool
@@ -178,6 +179,9 @@ def _view(call: Call, approval: Approval) -> ApprovalView:
     fields["sweep"] = member and question_view(call, member)
     fields["gpu_hours"] = bounded(approval.demand.gpu_hours) if approval.demand else None
     fields["unbounded"] = approval.demand is not None and fields["gpu_hours"] is None
+    fields["cause"] = approval.reason
+    if approval.demand:
+        fields["reason"] += f"; it asks for {approval.demand.describe()}"
     fields["changed"] = approval.change and approval.change.describe()
     fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
     fields["reviewed_at"] = moment_if(approval.reviewed_at)
