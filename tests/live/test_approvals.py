@@ -89,6 +89,7 @@ def test_after_an_edit_each_route_refuses_the_id_that_was_read_and_names_the_new
     for path in (f"/api/queue/{job}", f"/api/v1/jobs/{job}", "/api/approvals/1"):
         assert "2,880 GPU-hours" in team.post(f"{path}/approve", expect=400)["detail"]
     assert "8,640 GPU-hours" in lead.post(f"/api/v1/groups/{group}/approve", expect=400)["detail"]
+    assert "2,880 GPU-hours" in lead.get("/api/approvals")["requests"][0]["reason"]
     _, sweep, single = lead.dibs("approval", "pending", env={"COLUMNS": 400}).stdout.splitlines()
     assert sweep.split()[:6] == [f"{group}@8", "pending", "3", "jobs", "ada", "8,640.0"]
     assert "before, the job asked for 1 GPU, up to 10m" in single

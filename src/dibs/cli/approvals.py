@@ -247,7 +247,7 @@ def _row(alike: list[Request]) -> list[object]:
         what = f"{sweep['title']}, {sweep['summary']}"
     elif len(alike) > 1:
         reference, jobs = request["group_id"], plural(len(alike), "job")
-    text = f"{what}: {request['reason']}"
+    text = f"{what}: {request['cause']}"
     if changed:
         text += f" ({changed})"
     if answer := ": ".join(filter(None, [request["reviewer"], request["review_notes"]])):
