@@ -14,7 +14,7 @@ from dibs.model.errors import DibsError, Invalid, Unavailable
 from dibs.model.job import Attempt, Event, Job, JobFilter, JobSpec
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
-from dibs.store import Store, migrate, schema
+from dibs.store import Store, history, migrate, schema
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.sqlite import open_engine
 from tests.support.sql import sql
@@ -121,8 +121,8 @@ def test_text_is_ordered_by_its_bytes(store):
     store.commit(Changes(audit=[AuditEntry(1.0, "u", a, "", "") for a in ("user.add", "users.x")]))
     with store.read() as reader:
         assert list(reader.records("word", int)) == names
-        found = reader.ids_starting("000000a", JobFilter(), 9)
-        assert found == ["000000af", "000000aa", "000000a0"]
+        found = history.ids_starting(reader, "id", "000000a", JobFilter(), 9)
+        assert found == ["000000a0", "000000aa", "000000af"]
         assert [entry.action for entry in reader.audit(None, "User", 0, 9, 0)] == ["user.add"]
 
 

@@ -32,8 +32,8 @@ class GroupQueries:
                 await self._queries.wait(next(iter(unfinished)), lambda _: False, left)
             except NotFound:  # it was purged, which ends it too
                 continue
-        if not any((found := await self.summary(group)).counts.values()):
-            raise NotFound(f"{group.id} was deleted, so how it ended is not known")
+        if (found := await self.summary(group)).deleted == sum(found.counts.values()):
+            raise NotFound(f"{group.id} was deleted")
         return found
 
     async def in_queue_order(self, caller: User, limit: int) -> list[Job | Group]:

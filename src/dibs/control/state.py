@@ -83,6 +83,8 @@ class State:
             self.strays = Records("stray", Stray, reader, lambda: self.changes)  # by handle
             self.workers = Records("worker", Worker, reader, lambda: self.changes)  # by id
             self.gpu_health = Records("gpu", GpuHealth, reader, lambda: self.changes)  # by UUID
+            # By user: the number of the last job whose end a `wait --all` has reported.
+            self.reported = Records("reported", int, reader, lambda: self.changes)
             self.outbox = Outbox(reader, lambda: self.changes)
             self.spending = Spending(self, reader)
             # Those that are pending, oldest first.
@@ -172,9 +174,8 @@ class State:
             return job
         if any(job.id == job_id for job in self.changes.deleted_jobs):
             return None
-        for job in (*self.changes.new_jobs.values(), *self.changes.changed_jobs.values()):
-            if job.id == job_id:
-                return job
+        if job := self.changes.job_with_id(job_id):
+            return job
         with self.store.read() as reader:
             return reader.job(job_id)
 

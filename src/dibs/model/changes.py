@@ -15,6 +15,8 @@ class Changes(Struct):
     changed_jobs: dict[int, Job] = {}
     edited_jobs: dict[int, str] = {}  # those with a new spec, and each one's old payload digest
     deleted_jobs: list[Job] = []
+    # The name that each one's deleted jobs now have; None if it differs from job to job.
+    renamed_groups: dict[str, str | None] = {}
     events: list[tuple[int, Event]] = []
     payloads: dict[str, bytes] = {}
     queues: dict[str, Queue | None] = {}  # None deletes one
@@ -29,6 +31,11 @@ class Changes(Struct):
     def job_numbered(self, number: int) -> Job:
         """The one that an event is about."""
         return self.new_jobs.get(number) or self.changed_jobs[number]
+
+    def job_with_id(self, job_id: str) -> Job | None:
+        """Returns that job, if this transaction adds or changes it."""
+        touched = (*self.new_jobs.values(), *self.changed_jobs.values())
+        return next((job for job in touched if job.id == job_id), None)
 
     def __bool__(self) -> bool:
         return self != _NOTHING

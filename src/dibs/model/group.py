@@ -24,4 +24,9 @@ class Group(Struct, frozen=True):
 
     @property
     def status(self) -> Status:
-        return next((s for s in _PRECEDENCE if self.counts.get(s)), Status.COMPLETED)
+        return status_of(self.counts)
+
+
+def status_of(counts: dict[Status, int]) -> Status:
+    """Returns the status of a group that has so many jobs in each."""
+    return next((s for s in _PRECEDENCE if counts.get(s)), Status.COMPLETED)

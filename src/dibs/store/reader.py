@@ -28,7 +28,6 @@ from dibs.store.schema import (
     approvals,
     attempts,
     audit,
-    erased_members,
     events,
     jobs,
     meta,
@@ -36,6 +35,7 @@ from dibs.store.schema import (
     queues,
     records,
     submissions,
+    tombstones,
     usage,
 )
 
@@ -163,41 +163,28 @@ class Reader:
         rows = self._connection.execute(query.order_by(jobs.c.number.desc()).limit(most))
         return [(user_id, spec_from(spec), seconds) for user_id, spec, seconds in rows]
 
-    def ids_named(self, name: str, wanted: JobFilter, most: int) -> Sequence[str]:
-        return self._ids(jobs.c.name == name, wanted, most)
-
-    def ids_starting(self, prefix: str, wanted: JobFilter, most: int) -> Sequence[str]:
-        # A range uses the index, which LIKE would not. Ids are hexadecimal.
-        return self._ids((jobs.c.id >= prefix) & (jobs.c.id < prefix + "g"), wanted, most)
-
-    def groups_starting(self, prefix: str, wanted: JobFilter, most: int) -> Sequence[str]:
-        starts = (jobs.c.group_id >= prefix) & (jobs.c.group_id < prefix + "g")
-        query = select(jobs.c.group_id).distinct().where(starts, *_conditions(wanted))
-        return self._connection.scalars(query.limit(most)).all()
+    def named(self, name: str, wanted: JobFilter, most: int) -> list[Job]:
+        """Returns the newest jobs with this name, newest first."""
+        query = _JOBS.where(jobs.c.name == name, *_conditions(wanted))
+        return self._load(query.order_by(jobs.c.number.desc()).limit(most))
 
     def members(self, group_id: str) -> dict[str, tuple[Status, str | None]]:
         """By id: each one's status, and the job that it retries. Deleted ones too."""
         both = (
             select(t.c.number, t.c.id, t.c.status, t.c.retry_of).where(t.c.group_id == group_id)
-            for t in (jobs, erased_members)
+            for t in (jobs, tombstones)
         )
         rows = self._connection.execute(union_all(*both).order_by("number"))
         return {i: (Status(s), old) for _, i, s, old in rows}
 
     def count_erased(self, group_id: str) -> dict[Status, int]:
         """Its deleted jobs that no retry has replaced."""
-        erased = erased_members.c
+        erased = tombstones.c
         query = select(erased.status, func.count()).where(erased.group_id == group_id)
         rows = self._connection.execute(
-            query.where(*_not_retried(erased_members)).group_by(erased.status)
+            query.where(*not_retried(tombstones)).group_by(erased.status)
         )
         return {Status(status): count for status, count in rows}
-
-    def newest_retry(self, job_id: str) -> str | None:
-        """In a group, it may have been deleted since."""
-        erased = select(erased_members.c.id).where(erased_members.c.retry_of == job_id)
-        kept = self._ids(jobs.c.retry_of == job_id, _ALL, 1)
-        return kept[0] if kept else self._connection.scalar(erased)
 
     def payload(self, digest: str) -> Payload:
         content = self._connection.execute(PAYLOAD, {"digest": digest}).scalar_one()
@@ -210,10 +197,6 @@ class Reader:
 
     def _approvals(self, query: Select[Any]) -> list[Approval]:
         return [json.decode(body, type=Approval) for body in self._connection.scalars(query)]
-
-    def _ids(self, condition: ColumnElement[bool], wanted: JobFilter, most: int) -> Sequence[str]:
-        newest_first = select(jobs.c.id).order_by(jobs.c.number.desc()).limit(most)
-        return self._connection.scalars(newest_first.where(condition, *_conditions(wanted))).all()
 
     def _load(self, query: Select[Any]) -> list[Job]:
         portions = self._connection.execute(query).partitions(_ROWS_AT_A_TIME)
@@ -231,8 +214,8 @@ def _equal(table: Table, **values: object) -> list[ColumnElement[bool]]:
     return [table.c[name] == value for name, value in values.items() if value is not None]
 
 
-def _not_retried(table: Table) -> list[ColumnElement[bool]]:
-    return [~exists().where(t.alias().c.retry_of == table.c.id) for t in (jobs, erased_members)]
+def not_retried(table: Table) -> list[ColumnElement[bool]]:
+    return [~exists().where(t.alias().c.retry_of == table.c.id) for t in (jobs, tombstones)]
 
 
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
@@ -241,7 +224,7 @@ def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
         jobs, queue=wanted.queue, provider=wanted.provider, group_id=wanted.group_id
     )
     if wanted.latest:
-        conditions += _not_retried(jobs)
+        conditions += not_retried(jobs)
     if wanted.outside_groups:
         in_other = jobs.c.group_id.not_in(sorted(wanted.outside_groups))
         conditions.append(jobs.c.group_id.is_(None) | in_other)

@@ -1,5 +1,6 @@
 """Objects as rows, and back."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,7 @@ from dibs.model.cloud import Remote
 from dibs.model.job import Attempt, Dependency, Job, JobSpec, Part
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
+from dibs.model.summary import JobSummary, summary_of
 from dibs.store.schema import jobs
 
 _LIST_COLUMNS = ("nodes", "gpus", "gpu_uuids")
@@ -24,6 +26,7 @@ JOB_COLUMNS = [
     jobs.c["user_name" if field == "user" else field]
     for field in (*_DECODED_FIELDS, *_PLAIN_FIELDS)
 ]
+SUMMARY_FIELDS = tuple(field for field in JobSummary.__struct_fields__ if field != "deleted")
 
 
 def job_row(job: Job) -> dict[str, Any]:
@@ -78,6 +81,21 @@ def job_from(row: Sequence[Any]) -> Job:
         awaits=json.decode(awaits, type=tuple[Dependency, ...]) if awaits else (),
         **dict(zip(_PLAIN_FIELDS, plain, strict=True)),
     )
+
+
+def tombstone_row(job: Job) -> dict[str, Any]:
+    summary = summary_of(job)
+    return {field: getattr(summary, field) for field in SUMMARY_FIELDS} | {
+        "name_digest": fingerprint(job.spec.name),
+        "key_digest": fingerprint(job.idempotency_key),
+    }
+
+
+def fingerprint(text: str | None) -> str | None:
+    """Returns the digest that stands for a name or an idempotency key in a tombstone."""
+    if text is None:
+        return None
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
 def attempt_row(job: Job, attempt: Attempt) -> dict[str, Any]:

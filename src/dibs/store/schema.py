@@ -14,7 +14,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -103,17 +103,31 @@ events = Table(
     Index("events_by_job", "job_number"),
 )
 
-# What a group knows of its deleted jobs, so that its result stays true. They go with its last job.
-erased_members = Table(
-    "erased_members",
+# What is left of each deleted job, so that cleaning up changes no outcome. It holds nothing that a
+# user wrote: a name and an idempotency key are only ever compared, so their digests do.
+tombstones = Table(
+    "tombstones",
     metadata,
     Column("number", RowId, primary_key=True, autoincrement=False),
     Column("id", Text, nullable=False),
-    Column("group_id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("team", Text),
+    Column("name_digest", Text),
+    Column("group_id", Text),
+    Column("has_group_name", Boolean, nullable=False),
     Column("status", Text, nullable=False),
+    Column("cancelled_by_owner", Boolean, nullable=False),
     Column("retry_of", Text),
-    Index("erased_members_by_group", "group_id"),
-    Index("erased_members_by_retried", "retry_of"),
+    Column("queued_at", Double, nullable=False),
+    Column("completed_at", Double),
+    Column("key_digest", Text),
+    Column("request_digest", Text),
+    Index("tombstones_by_id", "id", unique=True),
+    _sparse_index("tombstones_by_name", "name_digest"),
+    _sparse_index("tombstones_by_group", "group_id"),
+    _sparse_index("tombstones_by_retried", "retry_of"),
+    _sparse_index("tombstones_by_end", "status", "completed_at"),
+    _sparse_index("tombstones_by_key", "key_digest"),
 )
 
 # Environments and config snapshots. Jobs that have the same one share a row.

@@ -6,19 +6,24 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from msgspec import json
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select
 
 from dibs.model.changes import Changes
 from dibs.model.errors import Standby
 from dibs.model.job import Payload
 from dibs.store.database import Database, database_at
 from dibs.store.reader import PAYLOAD, Reader
-from dibs.store.schema import jobs
+from dibs.store.rows import fingerprint
+from dibs.store.schema import jobs, tombstones
 from dibs.store.writer import write
 
-_BY_KEY = select(jobs.c.id).where(
+_KEPT_BY_KEY = select(jobs.c.id).where(
     jobs.c.user_id == bindparam("user_id"), jobs.c.idempotency_key == bindparam("key")
 )
+_DELETED_BY_KEY = select(tombstones.c.id).where(
+    tombstones.c.user_id == bindparam("user_id"), tombstones.c.key_digest == bindparam("digest")
+)
+_BY_KEY = select(func.coalesce(_KEPT_BY_KEY.scalar_subquery(), _DELETED_BY_KEY.scalar_subquery()))
 
 
 class Store:
@@ -56,8 +61,9 @@ class Store:
             yield Reader(connection)
 
     def submitted_with(self, user_id: int, key: str) -> str | None:
-        """The id of the job that carries an idempotency key."""
-        found: str | None = self.database.look_up(_BY_KEY, {"user_id": user_id, "key": key})
+        """The id of the job that carries an idempotency key, even if it has been deleted."""
+        parameters = {"user_id": user_id, "key": key, "digest": fingerprint(key)}
+        found: str | None = self.database.look_up(_BY_KEY, parameters)
         return found
 
     def _read_payload(self, digest: str) -> Payload:

@@ -22,17 +22,18 @@ from dibs.store.database import Writing
 from dibs.store.rows import (
     approval_row,
     attempt_row,
+    fingerprint,
     job_edit_row,
     job_row,
     job_state_row,
     to_json,
+    tombstone_row,
     usage_row,
 )
 from dibs.store.schema import (
     approvals,
     attempts,
     audit,
-    erased_members,
     events,
     jobs,
     meta,
@@ -41,6 +42,7 @@ from dibs.store.schema import (
     queues,
     records,
     submissions,
+    tombstones,
     usage,
 )
 
@@ -59,9 +61,7 @@ _DELETE_UNUSED_PAYLOAD = delete(payloads).where(
     payloads.c.digest == _DIGEST, ~exists().where(jobs.c.payload_digest == _DIGEST)
 )
 _GROUP = bindparam("group", type_=jobs.c.group_id.type)
-_FORGET_EMPTY_GROUP = delete(erased_members).where(
-    erased_members.c.group_id == _GROUP, ~exists().where(jobs.c.group_id == _GROUP)
-)
+_RENAME_TOMBSTONES = update(tombstones).where(tombstones.c.group_id == _GROUP)
 _DELETE_RECORD = delete(records).where(
     records.c.kind == bindparam("old_kind"), records.c.key == bindparam("old")
 )
@@ -95,6 +95,9 @@ def write(connection: Writing, changes: Changes) -> None:
     _write_records(writer, changes)
     if changes.deleted_jobs:
         _delete_jobs(writer, changes)
+    for group_id, name in changes.renamed_groups.items():
+        named = {"name_digest": fingerprint(name), "has_group_name": name is not None}
+        writer.each(_RENAME_TOMBSTONES, [{"group": group_id} | named])
 
 
 def _write_jobs(writer: _Writer, changes: Changes) -> None:
@@ -143,13 +146,9 @@ def _write_records(writer: _Writer, changes: Changes) -> None:
 def _delete_jobs(writer: _Writer, changes: Changes) -> None:
     deleted = changes.deleted_jobs
     # Two purges that overlap may both delete a job.
-    for key in (jobs.c.number, attempts.c.job_number, events.c.job_number, erased_members.c.number):
+    for key in (jobs.c.number, attempts.c.job_number, events.c.job_number, tombstones.c.number):
         writer.delete(key, [job.number for job in deleted])
     writer.delete(approvals.c.job_id, [job.id for job in deleted if job.approval_id])
     digests = {job.payload_digest for job in deleted}
     writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in digests])
-    members = {job.number: job for job in deleted if job.group_id}.values()
-    kept = erased_members.c.keys()
-    writer.insert(erased_members, [{key: getattr(job, key) for key in kept} for job in members])
-    groups = {job.group_id for job in members}
-    writer.each(_FORGET_EMPTY_GROUP, [{"group": group} for group in groups])
+    writer.insert(tombstones, list({job.number: tombstone_row(job) for job in deleted}.values()))

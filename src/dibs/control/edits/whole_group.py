@@ -60,6 +60,8 @@ def _rename(state: State, caller: User, names: list[tuple[Job, str]], title: str
         job.spec = replace(job.spec, name=name, point=replace(job.spec.point, title=title))
         _record(state, caller, job, f"name={title}")
     first = names[0][0]
+    assert first.group_id is not None
+    state.changes.renamed_groups[first.group_id] = title if first.spec.name == title else None
     state.audit(caller, "job.edit", f"group {first.group_id}", f"of {first.user}: name")
 
 
