@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from dibs import accounts
 from dibs.control.attempts import finish
 from dibs.control.dispatch import dispatch
-from dibs.control.permissions import changeable
+from dibs.control.permissions import changeable, require_role
 from dibs.control.rules import DAY_SECONDS
 from dibs.control.state import State, live_refs
-from dibs.model.errors import NotFound, WrongState
+from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job
-from dibs.model.people import User, check_priority
+from dibs.model.people import Level, User, check_priority
 from dibs.model.settings import Settings, check_setting_name, read_settings
 from dibs.model.states import Outcome, Status
+from dibs.model.summary import cancelled_by
 from dibs.model.text import listing, plural, quote
 
 
@@ -28,9 +29,19 @@ def no_such_job(reference: str) -> NotFound:
     return NotFound(f"there is no job {quote(reference)}; `dibs list` shows the recent ones")
 
 
+def chosen_owner(state: State, caller: User, name: str | None, all_users: bool) -> int | None:
+    """Returns the id of the user whose jobs a bulk command takes, or None for everyone's."""
+    if all_users and name is not None:
+        raise Malformed("give either user or all_users")
+    if not all_users and name in (None, caller.name):
+        return caller.id
+    require_role(caller, Level.ADMIN, "acting on other people's jobs")
+    return None if name is None else state.directory.named(name).id
+
+
 def cancel(state: State, caller: User, jobs: Sequence[Job]) -> Sequence[Job]:
     """A job that has ended stays as it is. A running one ends when its processes are gone."""
-    cause = f"cancelled by {caller.name}"
+    cause = cancelled_by(caller.name)
     _audit(state, caller, "cancel", [job for job in jobs if not changeable(caller, job).ended])
     for job in jobs:
         if job.ended:

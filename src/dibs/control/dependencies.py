@@ -1,6 +1,6 @@
 """Jobs that wait for others: what they still await, and what an end means for them.
 
-A dependency that is met is struck off at once, so that cleaning up that job changes nothing.
+A job that has been deleted counts as it ended, since its tombstone still says so.
 """
 
 from collections import Counter
@@ -15,7 +15,9 @@ from dibs.control.state import State
 from dibs.model.errors import Rejected
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job
 from dibs.model.states import ENDED, Status
+from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import plural
+from dibs.store import history
 
 _ENDS = {
     Status.COMPLETED: "completed",
@@ -40,7 +42,7 @@ def outlook(
         return _outlook(state, after)
     needed, again = _outlook(state, unmet), list[Dependency]()
     for dependency in (each for each in after if each not in unmet):
-        with suppress(Rejected):  # it was cleaned up
+        with suppress(Rejected):  # it left no tombstone
             found = _outlook(state, [dependency])
             again += () if found.doom else found.awaits
     return Outlook(tuple(dict.fromkeys([*needed.awaits, *again])), needed.doom)
@@ -113,21 +115,24 @@ def _strike_off(state: State, awaited: str, cause: str) -> None:
             state.update(job, "dependency_met", SYSTEM, cause)
 
 
-def _miss(job: Job) -> str:
+def _miss(job: Job | JobSummary) -> str:
     return f"it was to follow {job.id}, which {_ENDS[job.status]}"
 
 
-def _latest_try(state: State, job_id: str) -> Job:
-    job = state.find(job_id)
-    while job is None or job.status in (Status.FAILED, Status.CANCELLED):
-        with state.store.read() as reader:
-            retry_id = reader.newest_retry(job_id)
-        if retry_id is None:
-            break
-        job_id, job = retry_id, state.find(retry_id)
-    if job is None:
-        raise _cleaned_up(f"job {job_id} was")
-    return job
+def _latest_try(state: State, job_id: str) -> JobSummary:
+    """Returns the job or, if it did not complete, the last of its retries."""
+    if unfinished := state.jobs.get(job_id):
+        return summary_of(unfinished)
+    with state.store.read() as reader:
+        stored = history.job(reader, job_id)
+        while retry := history.newest_retry(reader, job_id):
+            job_id, stored = retry.id, retry
+    # The store does not have yet what this turn has done.
+    if found := state.jobs.get(job_id) or state.changes.job_with_id(job_id):
+        return summary_of(found)
+    if stored is None:
+        raise _forgotten(f"job {job_id} was")
+    return stored
 
 
 def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | None]:
@@ -139,11 +144,12 @@ def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | No
             how_many = plural(counts[status], f"{status} job")
             return unfinished, f"it was to follow {group_id}, which has {how_many}"
     if not (counts or dependency.any_end):
-        raise _cleaned_up(f"jobs of {group_id} were")
+        raise _forgotten(f"jobs of {group_id} were")
     return unfinished, None
 
 
-def _cleaned_up(subject: str) -> Rejected:
+def _forgotten(subject: str) -> Rejected:
+    """Returns the refusal for jobs that were deleted before the schema had tombstones."""
     return Rejected(
         f"{subject} cleaned up, so dibs cannot tell whether what this job is to follow "
         "completed; --after none runs it all the same"

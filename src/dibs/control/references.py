@@ -1,20 +1,28 @@
-"""What a user means by an id, a name, or the start of an id."""
+"""What a user means by an id, a name, or the start of an id.
+
+Deleted jobs take part in the search, so that a clean-up never hands a reference to another job.
+"""
 
 import re
 
 from msgspec.structs import replace
 
 from dibs.control.actions import no_such_job
-from dibs.control.permissions import Sight, field_of_view, may_read, readable, sight
+from dibs.control.permissions import field_of_view, may_read, may_read_of, readable
 from dibs.control.state import State
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, Job, JobFilter
 from dibs.model.people import User
+from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import MAX_NAME_LENGTH, listing, quote
+from dibs.store import history
 from dibs.store.reader import Reader
 
 _MOST_CANDIDATES = 50
+
+# Ids of jobs and groups, kept or deleted; each with that job, or with one of that group.
+_Matches = dict[str, JobSummary]
 
 
 def resolve(state: State, caller: User, reference: str) -> Job | GroupRef:
@@ -23,7 +31,7 @@ def resolve(state: State, caller: User, reference: str) -> Job | GroupRef:
     if isinstance(found, Job):
         return readable(caller, found)
     if not may_read(caller, found.member):
-        raise Forbidden(f"{found.id} is someone else's; only leads and admins can look into it")
+        raise _anothers(found.id)
     return found
 
 
@@ -46,83 +54,134 @@ def resolve_group(state: State, caller: User, reference: str) -> GroupRef:
 
 
 def id_to_follow(state: State, caller: User, reference: str) -> str:
-    """One may wait for any job that one's lists show."""
-    try:
-        found = _find(state, caller, reference)
-        member = found if isinstance(found, Job) else found.member
-        if sight(caller, member, state.settings) is not Sight.NOTHING:
-            return found.id
-    except NotFound:
-        pass
+    """Returns the id that `--after` means: of any job or group that one's lists show, or showed."""
+    if matches := _search_history(state, caller, reference):
+        return _only(reference, matches)
     if re.search("[,: ]", reference):
         raise NotFound(
             f"there is no job {quote(reference)} to follow; for several, repeat the option, as "
             "in --after A --after B"
         )
-    raise NotFound(
-        f"there is no job {quote(reference)} to follow; if it was cleaned up, dibs no longer "
-        "knows how it ended, so leave it out"
-    )
+    raise NotFound(f"there is no job {quote(reference)} to follow")
+
+
+def id_to_await(state: State, caller: User, reference: str) -> str:
+    """Returns the id that `--after` would mean, if the caller may look into that job or group."""
+    if not (matches := _search_history(state, caller, reference)):
+        return resolve(state, caller, reference).id  # which refuses as every other command does
+    if not may_read_of(caller, matches[found := _only(reference, matches)].user_id):
+        raise _anothers(found)
+    return found
+
+
+def _search_history(state: State, caller: User, reference: str) -> _Matches:
+    """Returns what a reference may mean, alike for kept and for deleted jobs."""
+    if not _may_be_reference(reference):
+        return {}
+    own, visible = _scopes(state, caller)
+    with state.store.read() as reader:
+        if by_id := _with_id(reader, reference, visible):
+            return {reference: by_id}
+        for whose in (own, visible):
+            for search in (_last_named, _starting):
+                if matches := search(reader, reference, whose):
+                    return matches
+    return {}
 
 
 def _find(state: State, caller: User, reference: str) -> Job | GroupRef:
+    """Returns the job or the group that a reference means, unless that has been deleted."""
     if job := state.jobs.get(reference):
         return job
-    if not 0 < len(reference) <= MAX_NAME_LENGTH or "\0" in reference:
+    if not _may_be_reference(reference):
         raise no_such_job(reference)
-    # People give their jobs the same names, so one's own come first.
-    own = JobFilter(user_id=caller.id)
-    others = JobFilter(within=field_of_view(caller, state.settings))
+    own, visible = _scopes(state, caller)
     with state.store.read() as reader:
-        if by_id := reader.job(reference) or _group(reader, reference):
+        if by_id := _kept(reader, reference):
             return by_id
-        for whose in (own, others):
-            for search in (_named, _starting):
-                if candidates := search(reader, reference, whose):
-                    return _only(state, reference, candidates)
+        for whose in (own, visible):
+            for search in (_kept_named, _starting):
+                if matches := search(reader, reference, whose):
+                    its_id = _only(reference, matches)
+                    if found := state.jobs.get(its_id) or _kept(reader, its_id):
+                        return found
+                    raise NotFound(f"there is no job {quote(reference)}: {its_id} was deleted")
     raise no_such_job(reference)
 
 
-def _named(reader: Reader, name: str, whose: JobFilter) -> list[Job | GroupRef]:
-    """The jobs of a group share its name, and a retry takes over the name of its job."""
-    jobs: dict[str, Job] = {}
-    groups: dict[str, GroupRef] = {}
+def _may_be_reference(text: str) -> bool:
+    return 0 < len(text) <= MAX_NAME_LENGTH and "\0" not in text
+
+
+def _scopes(state: State, caller: User) -> tuple[JobFilter, JobFilter]:
+    """Returns where to search. People give their jobs the same names, so one's own come first."""
+    return JobFilter(user_id=caller.id), JobFilter(within=field_of_view(caller, state.settings))
+
+
+def _with_id(reader: Reader, its_id: str, whose: JobFilter) -> JobSummary | None:
+    if its_id.startswith(GROUP_PREFIX):
+        return history.group_member(reader, its_id, whose)
+    return history.job(reader, its_id, whose)
+
+
+def _kept(reader: Reader, its_id: str) -> Job | GroupRef | None:
+    if not its_id.startswith(GROUP_PREFIX):
+        return reader.job(its_id)
+    members = reader.jobs(JobFilter(group_id=its_id), 1)
+    return GroupRef(its_id, members[0]) if members else None
+
+
+def _last_named(reader: Reader, name: str, whose: JobFilter) -> _Matches:
+    """Returns the newest job or group with this name, and any that had not ended before it came."""
+    if (newest := history.newest_named(reader, name, whose)) is None:
+        return {}
+    rivals = history.rivals_for_name(reader, name, newest, whose, _MOST_CANDIDATES)
+    return {job.named_id: job for job in (newest, *rivals)}
+
+
+def _kept_named(reader: Reader, name: str, whose: JobFilter) -> _Matches:
+    """Returns the kept jobs and groups with this name, and the newest even if it was deleted.
+
+    The jobs of a group share its name, and a retry takes over the name of its job.
+    """
+    if (newest := history.newest_named(reader, name, whose)) is None:
+        return {}
+    matches, groups = {newest.named_id: newest}, set[str]()
     while len(groups) < 2:
         known = frozenset(groups)
-        for job_id in reader.ids_named(
-            name, replace(whose, outside_groups=known), _MOST_CANDIDATES
-        ):
-            job = reader.job(job_id)
-            assert job is not None
-            if job.group_id and job.spec.point and job.spec.point.title == name:
-                groups.setdefault(job.group_id, GroupRef(job.group_id, job))
-            else:
-                jobs[job.id] = job
-        if groups.keys() == known:
+        wanted = replace(whose, outside_groups=known)
+        for job in map(summary_of, reader.named(name, wanted, _MOST_CANDIDATES)):
+            if job.has_group_name:
+                groups.add(job.named_id)
+            elif history.is_retried_as(reader, job.id, name):
+                continue
+            matches.setdefault(job.named_id, job)
+        if groups == known:
             break
-    retried = {job.retry_of for job in jobs.values()}
-    return [*groups.values(), *(job for job in jobs.values() if job.id not in retried)]
+    return matches
 
 
-def _starting(reader: Reader, prefix: str, whose: JobFilter) -> list[Job | GroupRef]:
-    found: list[Job | GroupRef | None] = []
-    if re.fullmatch("[0-9a-f]+", prefix):
-        found += map(reader.job, reader.ids_starting(prefix, whose, _MOST_CANDIDATES))
-    elif re.fullmatch(f"{GROUP_PREFIX}[0-9a-f]+", prefix):
-        found += [
-            _group(reader, g) for g in reader.groups_starting(prefix, whose, _MOST_CANDIDATES)
-        ]
-    return [candidate for candidate in found if candidate]
+def _starting(reader: Reader, prefix: str, whose: JobFilter) -> _Matches:
+    if not re.fullmatch(f"{GROUP_PREFIX}?[0-9a-f]+", prefix):
+        return {}
+    column = "group_id" if prefix.startswith(GROUP_PREFIX) else "id"
+    ids = history.ids_starting(reader, column, prefix, whose, _MOST_CANDIDATES)
+    return {its_id: job for its_id in ids if (job := _with_id(reader, its_id, whose))}
 
 
-def _group(reader: Reader, group_id: str) -> GroupRef | None:
-    members = group_id.startswith(GROUP_PREFIX) and reader.jobs(JobFilter(group_id=group_id), 1)
-    return GroupRef(group_id, members[0]) if members else None
-
-
-def _only(state: State, reference: str, candidates: list[Job | GroupRef]) -> Job | GroupRef:
-    if len(candidates) == 1:
-        return state.jobs.get(candidates[0].id) or candidates[0]
-    candidates.sort(key=lambda c: -(c if isinstance(c, Job) else c.member).number)
-    some = listing([f"{c.id} ({c.status if isinstance(c, Job) else 'group'})" for c in candidates])
+def _only(reference: str, matches: _Matches) -> str:
+    newest_first = sorted(matches, key=lambda its_id: -matches[its_id].number)
+    if len(newest_first) == 1:
+        return newest_first[0]
+    some = listing([f"{its_id} ({_describe(its_id, matches[its_id])})" for its_id in newest_first])
     raise Invalid(f"{quote(reference)} is ambiguous; give an id. Newest first: {some}")
+
+
+def _describe(its_id: str, job: JobSummary) -> str:
+    if its_id != job.id:
+        return "group"
+    return f"{job.status}, deleted" if job.deleted else job.status
+
+
+def _anothers(its_id: str) -> Forbidden:
+    return Forbidden(f"{its_id} is someone else's; only leads and admins can look into it")

@@ -1,0 +1,164 @@
+"""Questions about every job there has been, which a clean-up must not answer differently.
+
+Each one reads both the jobs and the tombstones that deleted jobs leave.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sqlalchemy import ColumnElement, Table, func, or_, select
+
+from dibs.model.job import JobFilter
+from dibs.model.states import ENDED, Status
+from dibs.model.summary import JobSummary, cancelled_by, summary_of
+from dibs.store.reader import Reader, not_retried
+from dibs.store.rows import SUMMARY_FIELDS, fingerprint
+from dibs.store.schema import jobs, tombstones
+
+_TABLES = (jobs, tombstones)
+_EVERYONE = JobFilter()
+
+_Conditions = Callable[[Table], Iterable[ColumnElement[bool]]]
+
+
+def job(reader: Reader, job_id: str, whose: JobFilter = _EVERYONE) -> JobSummary | None:
+    return _newest(reader, lambda table: [table.c.id == job_id], whose)
+
+
+def group_member(reader: Reader, group_id: str, whose: JobFilter) -> JobSummary | None:
+    return _newest(reader, lambda table: [table.c.group_id == group_id], whose)
+
+
+def newest_retry(reader: Reader, job_id: str) -> JobSummary | None:
+    return _newest(reader, lambda table: [table.c.retry_of == job_id], _EVERYONE)
+
+
+def newest_named(reader: Reader, name: str, whose: JobFilter) -> JobSummary | None:
+    return _newest(reader, lambda table: [_is_named(table, name)], whose)
+
+
+def rivals_for_name(
+    reader: Reader, name: str, newest: JobSummary, whose: JobFilter, most: int
+) -> list[JobSummary]:
+    """Returns the older jobs of this name from which `newest` did not take it over.
+
+    A job takes a name over from its owner's jobs that had ended when it was submitted.
+    """
+
+    def conditions(table: Table) -> list[ColumnElement[bool]]:
+        row = table.c
+        overlaps = row.completed_at.is_(None) | (row.completed_at > newest.queued_at)
+        return [
+            _is_named(table, name),
+            row.id != newest.id,
+            row.group_id.is_distinct_from(newest.named_id),
+            overlaps | (row.user_id != newest.user_id),
+            *not_retried(table),
+        ]
+
+    return _summaries(reader, conditions, whose, most)
+
+
+def is_retried_as(reader: Reader, job_id: str, name: str) -> bool:
+    """Returns whether a retry of the job has this name."""
+    found = _newest(reader, lambda t: [t.c.retry_of == job_id, _is_named(t, name)], _EVERYONE)
+    return found is not None
+
+
+def ids_starting(
+    reader: Reader, column: str, prefix: str, whose: JobFilter, most: int
+) -> list[str]:
+    """Returns up to `most` different values of the column `id` or `group_id`, in order."""
+    found: set[str] = set()
+    for table in _TABLES:
+        ids = table.c[column]
+        # A range uses the index, which LIKE would not. Ids are hexadecimal.
+        query = select(ids).distinct().where(ids >= prefix, ids < prefix + "g")
+        found.update(reader.narrowed(query.where(*_owned(table, whose)).limit(most)).scalars())
+    return sorted(found)[:most]
+
+
+def deleted_among(reader: Reader, numbers: range) -> list[JobSummary]:
+    """Returns the deleted jobs among those with these numbers."""
+    return _deleted(reader, [tombstones.c.number.between(numbers[0], numbers[-1])], len(numbers))
+
+
+def first_submission(reader: Reader, user_id: int, after: int, ended_since: float) -> float | None:
+    """Returns when the first was submitted of a user's jobs, past a number, that ended lately."""
+    times = (
+        reader.narrowed(
+            select(func.min(table.c.queued_at)).where(
+                table.c.status.in_(sorted(ENDED)), *_ended(table, user_id, after, ended_since)
+            )
+        ).scalar()
+        for table in _TABLES
+    )
+    return min((time for time in times if time is not None), default=None)
+
+
+def failures(reader: Reader, user_id: int, after: int, ended_since: float) -> dict[int, str]:
+    """Returns the ids, by number, of a user's jobs past a number that lately did not complete.
+
+    It leaves out those that the user cancelled, and those that have been retried.
+    """
+    not_withdrawn = {
+        jobs: jobs.c.error.is_distinct_from(cancelled_by("") + jobs.c.user_name),
+        tombstones: ~tombstones.c.cancelled_by_owner,
+    }
+    found: dict[int, str] = {}
+    for table in _TABLES:
+        query = select(table.c.number, table.c.id).where(
+            table.c.status.in_([Status.FAILED, Status.CANCELLED]),
+            *_ended(table, user_id, after, ended_since),
+            not_withdrawn[table],
+            *not_retried(table),
+        )
+        found.update((number, job_id) for number, job_id in reader.narrowed(query))
+    return found
+
+
+def _ended(table: Table, user_id: int, after: int, since: float) -> list[ColumnElement[bool]]:
+    return [table.c.user_id == user_id, table.c.number > after, table.c.completed_at >= since]
+
+
+def _is_named(table: Table, name: str) -> ColumnElement[bool]:
+    return jobs.c.name == name if table is jobs else tombstones.c.name_digest == fingerprint(name)
+
+
+def _owned(table: Table, whose: JobFilter) -> list[ColumnElement[bool]]:
+    """Returns the conditions for a filter's `user_id` and `within`."""
+    conditions = []
+    if whose.user_id is not None:
+        conditions.append(table.c.user_id == whose.user_id)
+    if whose.within is not None:
+        user_id, team = whose.within
+        of_team = [] if team is None else [table.c.team == team]
+        conditions.append(or_(table.c.user_id == user_id, *of_team))
+    return conditions
+
+
+def _newest(reader: Reader, conditions: _Conditions, whose: JobFilter) -> JobSummary | None:
+    return next(iter(_summaries(reader, conditions, whose, 1)), None)
+
+
+def _summaries(
+    reader: Reader, conditions: _Conditions, whose: JobFilter, most: int
+) -> list[JobSummary]:
+    """Returns the newest jobs that match, newest first."""
+    kept = select(jobs.c.number).where(*conditions(jobs), *_owned(jobs, whose))
+    numbers = reader.narrowed(kept.order_by(jobs.c.number.desc()).limit(most)).scalars().all()
+    found = _deleted(reader, [*conditions(tombstones), *_owned(tombstones, whose)], most)
+    if numbers:
+        found += map(summary_of, reader.numbered(numbers))
+    return sorted(found, key=lambda summary: -summary.number)[:most]
+
+
+def _deleted(reader: Reader, conditions: list[ColumnElement[bool]], most: int) -> list[JobSummary]:
+    query = select(*tombstones.c[SUMMARY_FIELDS]).where(*conditions)
+    rows = reader.narrowed(query.order_by(tombstones.c.number.desc()).limit(most))
+    return [_summary_from(dict(row)) for row in rows.mappings()]
+
+
+def _summary_from(row: dict[str, Any]) -> JobSummary:
+    row["status"] = Status(row["status"])
+    return JobSummary(**row, deleted=True)
