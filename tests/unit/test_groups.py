@@ -12,11 +12,10 @@ from dibs.control.budgets import BudgetForm
 from dibs.control.specs import draft_retry
 from dibs.model import placeholders
 from dibs.model.accounting import Action
-from dibs.model.errors import DibsError, Forbidden, Invalid, NotFound, Rejected, WrongState
+from dibs.model.errors import DibsError, Forbidden, Invalid, Rejected, WrongState
 from dibs.model.job import JobFilter, Payload
 from dibs.model.submission import JobOptions
 from tests.support.rig import ALICE, Rig
-from tests.support.sql import sql
 
 
 @pytest.fixture
@@ -152,17 +151,15 @@ def test_cleaning_up_a_job_that_completed_does_not_strand_those_that_followed_it
     assert rig.statuses(follower) == ["running"]
     rig.end(follower, exit_code=1)
     assert rig.statuses(retry(rig, follower)) == ["running"]
-    with pytest.raises(NotFound, match="if it was cleaned up"):
-        references.id_to_follow(rig.state, ALICE, done)
+    assert references.id_to_follow(rig.state, ALICE, done) == done
 
 
-def test_purging_a_waiting_job_cancels_its_followers_and_their_retry_says_what_to_do(rig):
+def test_purging_a_waiting_job_cancels_its_followers_and_their_retries(rig):
     waiting = rig.submit(at="+1h")
     follower = rig.submit(after=[waiting])
     rig.run(actions.purge, [rig.job(waiting)])
     assert rig.statuses(follower) == ["cancelled"]
-    with pytest.raises(Rejected, match="--after none"):
-        retry(rig, follower)
+    assert rig.statuses(retry(rig, follower)) == ["cancelled"]
     assert rig.statuses(retry(rig, follower, after=[])) == ["running"]
 
 
@@ -201,13 +198,10 @@ def test_deleting_a_retry_does_not_bring_back_the_job_that_it_replaced(rig):
             assert reader.count_erased(group) == ({"completed": 1} if deleted == third else {})
     with pytest.raises(WrongState, match="retried already"):
         retry(rig, first)
-    with pytest.raises(Rejected, match=f"{third} was cleaned up"):
-        rig.submit(after=[first])
+    assert rig.statuses(rig.submit(gpus=0, after=[first])) == ["running"]
     follower = rig.submit(after=[group])
     rig.end(other)
     assert rig.statuses(follower) == ["running"]
-    rig.run(actions.purge, [rig.job(first), rig.job(other)])
-    assert not sql(rig.db, "SELECT id FROM erased_members")
 
 
 @pytest.mark.both_databases

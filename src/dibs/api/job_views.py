@@ -17,6 +17,7 @@ from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import Target
 from dibs.model.states import Outcome, Status
+from dibs.model.summary import JobSummary
 from dibs.model.units import format_quantity
 
 # An error may quote the command, and an output's URL is all that it takes to fetch it.
@@ -234,8 +235,17 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
         gpus, position, reason = result.gpus, result.position, result.reason
         nodes, reply.count = result.nodes, result.count
+    elif isinstance(job := result[0], JobSummary):
+        warning = f"this repeats the request that made {job.id}, which has been deleted since"
+        return SubmitReply(
+            job_id=job.id,
+            group_id=job.group_id,
+            job_ids=[each.id for each in result],
+            count=len(result),
+            status=job.status.value,
+            warnings=(*submitted.warnings, warning),
+        )
     else:
-        job = result[0]
         status = "queued" if job.status is Status.PENDING else job.status.value
         reply = SubmitReply(job_id=job.id, status=status, approval_id=job.approval_id)
         reply.group_id, reply.job_ids, reply.count = (
@@ -243,7 +253,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
             [j.id for j in result],
             len(result),
         )
-        reply.estimated_cost = sum(each.spec.estimated_cost for each in result)
+        reply.estimated_cost = sum(j.spec.estimated_cost for j in result if isinstance(j, Job))
         standing, attempt = call.queries.standing(job), _shown_attempt(job)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
         nodes = attempt.nodes if attempt and not job.spec.cloud else ()
@@ -251,8 +261,8 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     reply.allocated_gpus = None if reason else gpus
     reply.queue_position = position or None
     reply.waiting, reply.reason = reason, reason.message if reason else None
-    if isinstance(result, list) and result[0].ended:
-        reply.reason = result[0].error
+    if not isinstance(result, Preview) and isinstance(job, Job) and job.ended:
+        reply.reason = job.error
     reply.allocated_worker_id, reply.simulated = call.ask(describe_first, nodes)
     reply.nodes = () if nodes == (call.queries.node.name,) else nodes
     reply.warnings = submitted.warnings

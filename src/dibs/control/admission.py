@@ -15,9 +15,11 @@ from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter
 from dibs.model.people import PRIORITY_OF, User
 from dibs.model.reasons import Reason
+from dibs.model.summary import JobSummary
 from dibs.model.text import listing
 from dibs.scheduler.changes import Enqueue, SetPaused, Ticket
 from dibs.scheduler.core import Scheduler
+from dibs.store import history
 
 # Trying a job out copies the scheduler, with this much of its backlog.
 _TRIAL_BACKLOG = 5000
@@ -43,7 +45,7 @@ class Preview(Struct, frozen=True):
 
 
 class Admitted(Struct, frozen=True):
-    jobs: list[Job]
+    jobs: Sequence[Job | JobSummary]  # a repeated request's jobs may have been deleted
     warnings: list[str] = []
 
 
@@ -159,17 +161,17 @@ def _refuse_second_retry(state: State, drafts: Sequence[Draft]) -> None:
             raise WrongState(f"job {old} has been retried already, as {retries[old]}")
 
 
-def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job]:
+def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job | JobSummary]:
     """The jobs that the same request made before. The first carries the key and their count."""
     uncommitted = (
         job
         for job in state.changes.new_jobs.values()
         if job.idempotency_key == once.key and job.user_id == caller.id
     )
-    first = next(uncommitted, None)
-    if first is None:
-        first_id = state.store.submitted_with(caller.id, once.key)
-        first = state.find(first_id) if first_id else None
+    first: Job | JobSummary | None = next(uncommitted, None)
+    if first is None and (first_id := state.store.submitted_with(caller.id, once.key)):
+        with state.store.read() as reader:
+            first = history.job(reader, first_id)
     if first is None:
         return []
     digest, _, count = (first.request_digest or "").partition(" ")
@@ -177,7 +179,10 @@ def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job]:
         raise Invalid(f"this Idempotency-Key was used for a different request, job {first.id}")
     numbers = range(first.number, first.number + int(count or 1))
     with state.store.read() as reader:
-        stored = reader.jobs(JobFilter(number_below=numbers.stop), len(numbers))
+        stored: list[Job | JobSummary] = [
+            *reader.jobs(JobFilter(number_below=numbers.stop), len(numbers)),
+            *history.deleted_among(reader, numbers),
+        ]
     found = {job.number: job for job in stored} | state.changes.new_jobs
     return [found[number] for number in numbers if number in found]
 

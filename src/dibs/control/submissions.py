@@ -32,14 +32,15 @@ from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
 from dibs.model.states import Status
 from dibs.model.submission import JobOptions, Submission
-from dibs.model.text import check_name
+from dibs.model.summary import JobSummary
+from dibs.model.text import check_name, plural
 from dibs.store.reader import Reader
 
 _RETRIABLE = frozenset({Status.FAILED, Status.CANCELLED})
 
 
 class Submitted(Struct, frozen=True):
-    result: list[Job] | Preview
+    result: Sequence[Job | JobSummary] | Preview
     warnings: tuple[str, ...] = ()
 
 
@@ -110,7 +111,14 @@ class Submissions:
 
         once = _idempotency(key, (group.id, only_failed, _without_commit(options)))
         whole = Whole(options.name, sweeps.check_max_parallel(options.max_parallel))
-        return await self._retry(caller, group.member, choose, options, once, whole)
+        submitted = await self._retry(caller, group.member, choose, options, once, whole)
+        erased = await self._queries.read(lambda reader: reader.count_erased(group.id))
+        if missed := sum(erased.get(status, 0) for status in statuses):
+            warning = (
+                f"{plural(missed, 'deleted job')} cannot run again, so the group cannot complete"
+            )
+            return replace(submitted, warnings=(*submitted.warnings, warning))
+        return submitted
 
     async def named_config(self, caller: User, name: str) -> dict[str, Any]:
         folder = ConfigFolder(self._config_root, (await self.context(caller)).account)
