@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TextIO
 
 import click
@@ -15,13 +15,12 @@ from dibs.cli.show import at_position
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group
-from dibs.client.jobs import Follower, Job, job_path, list_jobs, wait_for_end
-from dibs.model.errors import DibsError
+from dibs.client.jobs import Follower, Job, job_path, list_jobs
+from dibs.client.outcomes import outcome_of, wait_for_group, wait_for_job
+from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
 from dibs.model.text import listing
 from dibs.model.units import parse_duration
-
-_RECENT_JOBS = 20
 
 
 class Narrator:
@@ -71,6 +70,8 @@ def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
 def describe_end(job: Job | Group) -> str:
     if groups.is_group(job):
         return f"{job['group_id']} has ended: {progress(job)}"
+    if job.get("deleted"):
+        return f"{job['job_id']} ended as {job['status']}, and has been deleted"
     if job["status"] == "cancelled":
         return f"{job['job_id']} was {job['error_message']}"
     cause = f": {job['error_message']}" if job["error_message"] else ""
@@ -109,11 +110,14 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: in
 
 @click.command()
 @click.argument("jobs", nargs=-1, type=JOB, metavar="[JOB]...")
-@click.option("--all", "everything", is_flag=True, help="All of your unfinished jobs.")
+@click.option("--all", "everything", is_flag=True, help="Your unfinished jobs and new failures.")
 @click.option("--timeout", type=DURATION, help="Give up after this long.")
 @format_option()
 def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: bool) -> None:
     """Wait until jobs or sweeps end; exit 0 only if all completed.
+
+    With --all, a job that has already failed counts too: once, and only if it failed within a day
+    or since the rest of this work was submitted. A retry counts in place of its job.
 
     \b
     Examples:
@@ -124,36 +128,58 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         raise click.UsageError("name some jobs, or give --all")
     deadline = time.monotonic() + (parse_duration(timeout) if timeout else float("inf"))
     connection = connect()
+    results: list[Job | Group] = []
+
+    def await_end(found: Job | Group) -> Job | Group:
+        wait_for = wait_for_group if groups.is_group(found) else wait_for_job
+        latest = wait_for(connection, groups.id_of(found), deadline) or found
+        results.append(latest)
+        if latest["is_terminal"] and not as_json:
+            line(describe_end(latest))
+            sys.stdout.flush()  # the next job may take days
+        return latest
+
     if everything:
-        watched = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)[::-1]
-        _remark_on(connection, watched)
+        succeeded = _await_all(connection, await_end)
     else:
-        watched = [groups.find(connection, job) for job in dict.fromkeys(jobs)]
-    results = []
-    for job in watched:
-        if not job["is_terminal"]:
-            wait_for = groups.wait_for_group if groups.is_group(job) else wait_for_end
-            job = wait_for(connection, groups.id_of(job), deadline) or job
-        results.append(job)
-        if job["is_terminal"] and not as_json:
-            line(describe_end(job))
+        named = [outcome_of(connection, job) for job in dict.fromkeys(jobs)]
+        ends = [await_end(found)["status"] for found in named]
+        succeeded = all(status == "completed" for status in ends)
     if as_json:
         print_json(results)
     if late := [groups.id_of(job) for job in results if not job["is_terminal"]]:
         raise DibsError(f"timed out after {timeout}, still waiting for {listing(late)}")
-    if any(job["status"] != "completed" for job in results):
+    if not succeeded:
         raise click.exceptions.Exit(1)
 
 
-def _remark_on(connection: Connection, watched: list[Job]) -> None:
-    """What `--all` does not cover, or will never see end, should not pass in silence."""
-    if held := [job["job_id"] for job in watched if job["held"]]:
+def _await_all(connection: Connection, await_end: Callable[[Job], Job]) -> bool:
+    """Awaits one's unfinished jobs and unreported failures, and returns whether all completed."""
+    work = connection.get("/api/v1/unreported")
+    listed = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)
+    if held := [job["job_id"] for job in reversed(listed) if job["held"]]:
         say(f"held, and waited for all the same: {listing(held)}")
-    recent = list_jobs(connection, len(watched) + _RECENT_JOBS, mine=True)
-    ids = {job["job_id"] for job in watched}
-    if failed := [
-        j["job_id"] for j in recent if j["status"] == "failed" and j["job_id"] not in ids
-    ]:
-        say(f"failed before this began, and not counted: {listing(failed)}")
-    if not watched:
+    if not work["job_ids"]:
         say("you have no unfinished jobs")
+    unfinished, cancelling = {job["job_id"]: job for job in listed}, set(work["cancelling"])
+    due, failures = work["job_ids"], list[str]()
+    while due:
+        # One that is not listed has ended, but is not known to have if the server goes away now.
+        jobs = [await_end(unfinished.get(i) or {"job_id": i, "is_terminal": False}) for i in due]
+        if not all(job["is_terminal"] for job in jobs):
+            return False
+        failures += [job["job_id"] for job in jobs if job["status"] != "completed"]
+        # Someone may have retried a failure while the other jobs ran.
+        retries = {job_id: outcome_of(connection, job_id)["retried_as"] for job_id in failures}
+        due = [retry for retry in retries.values() if retry]
+        failures = [i for i in failures if retries[i] is None and i not in cancelling]
+    if failures:
+        _mark_reported(connection, work["through"])
+    return not failures
+
+
+def _mark_reported(connection: Connection, through: int) -> None:
+    try:
+        connection.call("POST", "/api/v1/reported", {"through": through})
+    except Unavailable as error:
+        say(f"the next `wait --all` will count these failures again: {error}")

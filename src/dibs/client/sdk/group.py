@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Self, Unpack
 
-from dibs.client.groups import members, wait_for_group
+from dibs.client.groups import members
+from dibs.client.outcomes import wait_for_group
 from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.job import Job, job_of
 from dibs.client.sdk.options import SubmitOptions, stated, width

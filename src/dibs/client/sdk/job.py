@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self, Unpack
 
 from dibs.client.connection import Connection
-from dibs.client.jobs import Follower, wait_for_end
+from dibs.client.jobs import Follower
+from dibs.client.outcomes import wait_for_job
 from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.lines import lines_of
 from dibs.client.sdk.options import SubmitOptions, stated
@@ -106,11 +107,14 @@ class Job(Handle):
         return Job(self._connection, reply["job_id"])
 
     def _await_end(self, deadline: float) -> View | None:
-        if view := self._ended or wait_for_end(self._connection, self._id, deadline):
+        view = self._ended or wait_for_job(self._connection, self._id, deadline)
+        if view and not view.get("deleted"):
             self._note(view)
         return view
 
     def _failure(self, view: View) -> str:
+        if view.get("deleted"):
+            return f"it ended as {view['status']}, and has been deleted"
         return str(view["error_message"])
 
     def _view(self) -> View:

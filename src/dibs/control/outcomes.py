@@ -1,0 +1,96 @@
+"""How jobs and groups stand or have ended, whether or not they have been deleted since."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+
+from msgspec import Struct
+
+from dibs.control.state import State
+from dibs.model.job import GROUP_PREFIX, Job, JobFilter
+from dibs.model.people import User
+from dibs.model.states import Outcome, Status
+from dibs.model.summary import JobSummary, cancelled_by
+from dibs.store import history
+from dibs.store.reader import Reader
+
+_RECENT_SECONDS = 24 * 3600
+
+T = TypeVar("T")
+
+
+class Read(Protocol):
+    """Asks the store a question away from the event loop, as `Queries.read` does."""
+
+    def __call__(self, question: Callable[[Reader], T], /) -> Awaitable[T]: ...
+
+
+class JobResult(Struct, frozen=True):
+    job: JobSummary
+    retry: JobSummary | None
+
+
+class GroupResult(Struct, frozen=True):
+    id: str
+    counts: dict[Status, int]
+    deleted: int
+
+
+class Unreported(Struct, frozen=True):
+    """The jobs that `wait --all` answers for: unfinished ones, and failures not yet reported."""
+
+    job_ids: list[str]  # oldest first
+    cancelling: list[str]  # those of them that their owner has cancelled, and that have yet to stop
+    through: int  # the number of the newest job that was considered
+
+
+async def result_of(read: Read, its_id: str) -> JobResult | GroupResult:
+    """Returns the result of the job or the group with this id, which must have existed."""
+
+    def ask(reader: Reader) -> JobResult | GroupResult:
+        if its_id.startswith(GROUP_PREFIX):
+            kept = reader.count_by_status(JobFilter(group_id=its_id, latest=True))
+            erased = reader.count_erased(its_id)
+            counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
+            return GroupResult(its_id, counts, sum(erased.values()))
+        job = history.job(reader, its_id)
+        assert job is not None
+        return JobResult(job, history.newest_retry(reader, its_id))
+
+    return await read(ask)
+
+
+async def unreported(state: State, caller: User, read: Read) -> Unreported:
+    """Returns the caller's unfinished jobs, and the failures of their current stretch of work.
+
+    The stretch begins a day ago, or earlier with any job that was unfinished within that day.
+    """
+    # Memory is read before the store, so a job that ends in between is in both, not in neither.
+    unfinished = [job for job in state.jobs.values() if job.user_id == caller.id]
+    cancelling = [job.id for job in unfinished if _is_owner_cancelling(job)]
+    through, reported = state.last_number, state.reported.get(str(caller.id), 0)
+    a_day_ago = state.clock.wall() - _RECENT_SECONDS
+
+    def ask(reader: Reader) -> dict[int, str]:
+        began = history.first_submission(reader, caller.id, reported, a_day_ago) or a_day_ago
+        since = min(a_day_ago, began, *(job.queued_at for job in unfinished))
+        return history.failures(reader, caller.id, reported, since)
+
+    ids = await read(ask) | {job.number: job.id for job in unfinished}
+    return Unreported([ids[number] for number in sorted(ids)], cancelling, through)
+
+
+def note_reported(state: State, caller: User, through: int) -> int:
+    """Marks the ends of the caller's jobs up to a number as reported, and returns the mark.
+
+    The mark never goes back, and never passes a job that has yet to end.
+    """
+    unfinished = (job.number - 1 for job in state.jobs.values() if job.user_id == caller.id)
+    reached = min(through, state.last_number, *unfinished)
+    return state.reported.put(caller.id, max(reached, state.reported.get(str(caller.id), 0)))
+
+
+def _is_owner_cancelling(job: Job) -> bool:
+    attempt = job.running_attempt
+    if attempt is None or attempt.stopping is not Outcome.CANCELLED:
+        return False
+    return attempt.detail == cancelled_by(job.user)
