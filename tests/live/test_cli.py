@@ -108,7 +108,7 @@ def test_wait_succeeds_only_if_all_completed(roomy):
     assert f"{bad} failed: exit code 1" in roomy.dibs("wait", bad, good, code=1).stdout
     assert slow in roomy.dibs("wait", "--all", "--timeout", "0.2s", code=1).stderr
     roomy.open_gate()
-    roomy.dibs("wait", "--all")
+    assert f"{bad} failed" in roomy.dibs("wait", "--all", code=1).stdout
     assert roomy.status(slow) == "completed"
 
 

@@ -19,6 +19,8 @@ viewer     GET /api/v1/openapi.json, GET /api/v1/server, GET /api/v1/status, GET
 admin      PATCH /api/v1/settings, DELETE /api/v1/settings/{name}
 researcher POST /api/v1/jobs, POST /api/v1/batches, POST /api/queue/submit
 viewer     GET /api/v1/jobs, POST /api/v1/purge
+viewer     GET /api/v1/unreported, POST /api/v1/reported
+reader     GET /api/v1/outcome
 reader     GET /api/v1/lookup, GET /api/v1/jobs/{job}, GET /api/v1/jobs/{job}/why
 reader     GET /api/v1/jobs/{job}/wait, GET /api/v1/jobs/{job}/logs
 reader     GET /api/v1/jobs/{job}/outputs/{name}
@@ -128,7 +130,7 @@ class Walk:
         values = {"job": job, "job_id": job, "group": f"g{job}", "user_id": self.owner.id}
         for key in set(re.findall(r"{(\w+)}", path)) - values.keys():
             values[key] = self._thing(key, path, name)
-        if path in ("/api/v1/lookup", "/api/v1/find", "/api/v1/cancel"):
+        if path in ("/api/v1/lookup", "/api/v1/find", "/api/v1/outcome", "/api/v1/cancel"):
             job = self._job(route)
         submission = {"command": ["true"], "cwd": "/", "env": {"KEY": ENVIRONMENT_SECRET}}
         bodies = {
@@ -136,6 +138,7 @@ class Walk:
             "{group}": {"retries": 1},
             "/priority": {"priority": 40},
             "/v1/cancel": {"jobs": [job]},
+            "/reported": {"through": 0},
             "/v1/jobs": submission,
             "/submit": submission,
             "/batches": {"jobs": [submission]},

@@ -1,9 +1,9 @@
-"""Finding sweeps and arrays, and waiting for one."""
+"""Finding sweeps and arrays, and their jobs."""
 
 from typing import Any
 
 from dibs.client.connection import Connection
-from dibs.client.jobs import Job, poll_to_end
+from dibs.client.jobs import Job
 from dibs.model.limits import MAX_PAGE_ROWS
 
 Group = dict[str, Any]
@@ -42,10 +42,6 @@ def members(
         jobs += page
         if len(page) < limit or len(jobs) == most:
             return jobs
-
-
-def wait_for_group(connection: Connection, group_id: str, deadline: float) -> Group | None:
-    return poll_to_end(connection, f"/api/v1/groups/{group_id}/wait", deadline)
 
 
 def described(connection: Connection, found: Job | Group) -> Job:

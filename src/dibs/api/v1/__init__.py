@@ -7,6 +7,7 @@ from dibs.api.v1 import (
     jobs,
     nodes,
     notifications,
+    outcomes,
     people,
     queues,
     service,
@@ -15,6 +16,7 @@ from dibs.api.v1 import (
 ROUTES = [
     jobs.ROUTES,
     groups.ROUTES,
+    outcomes.ROUTES,
     edits.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
