@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from typing import Any
 
 import click
 
@@ -9,6 +10,8 @@ from dibs.cli.common import (
     DURATION,
     JOB,
     STATUS_WORDS,
+    TEXT,
+    F,
     confirm,
     connect,
     force_option,
@@ -20,12 +23,32 @@ from dibs.client.connection import Connection
 from dibs.client.jobs import Job
 from dibs.model.errors import DibsError, WrongState
 from dibs.model.states import ENDED
-from dibs.model.text import listing, plural, quote
+from dibs.model.text import listing, plural, printable, quote
 
 _UNFINISHED_WORDS = [word for word in STATUS_WORDS if word not in ENDED]
 _PURGEABLE_WORDS = [word for word in STATUS_WORDS if word != "running"]
 
 jobs_argument = click.argument("jobs", nargs=-1, type=JOB, required=True, metavar="JOB...")
+
+
+def _whose_options(command: F) -> F:
+    user = click.option("--user", type=TEXT, metavar="NAME", help="This user's jobs. For admins.")
+    everyone = click.option("--all-users", is_flag=True, help="Everyone's jobs. For admins.")
+    return user(everyone(command))
+
+
+def _whose(user: str | None, all_users: bool) -> tuple[dict[str, object], str]:
+    """Returns the request's fields that say whose jobs are meant, and the same in words."""
+    if all_users and user is not None:
+        raise click.UsageError("give either --user or --all-users")
+    if all_users:
+        return {"all_users": True}, "everyone's"
+    return ({}, "your") if user is None else ({"user": user}, f"{printable(user)}'s")
+
+
+def _tell_others_left(reply: dict[str, Any]) -> None:
+    if left := reply.get("others_left"):
+        line(f"Left {plural(left, 'job')} of other people: add --all-users, or --user NAME.")
 
 
 @click.command()
@@ -38,10 +61,17 @@ jobs_argument = click.argument("jobs", nargs=-1, type=JOB, required=True, metava
     multiple=True,
     help="All of your jobs in this state.",
 )
+@_whose_options
 @force_option
 @format_option()
 def cancel(
-    jobs: tuple[str, ...], everything: bool, status: tuple[str, ...], force: bool, as_json: bool
+    jobs: tuple[str, ...],
+    everything: bool,
+    status: tuple[str, ...],
+    user: str | None,
+    all_users: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Cancel pending or running jobs, or whole sweeps.
 
@@ -54,9 +84,12 @@ def cancel(
     """
     if bool(jobs) == (everything or bool(status)):
         raise click.UsageError("name some jobs, or give --all or --status")
+    whose, owners = _whose(user, all_users)
+    if jobs and whose:
+        raise click.UsageError("--user and --all-users go with --all or --status")
     if not jobs:
-        confirm(f"Cancel all of your {' and '.join(status) or 'unfinished'} jobs?", force)
-    body = {"jobs": jobs} if jobs else {"all": True, "status": status}
+        confirm(f"Cancel all of {owners} {' and '.join(status) or 'unfinished'} jobs?", force)
+    body = {"jobs": jobs} if jobs else {"all": True, "status": status, **whose}
     reply = connect().call("POST", "/api/v1/cancel", body)
     if as_json:
         return print_json(reply)
@@ -71,7 +104,13 @@ def cancel(
             line(f"{job['job_id']} {state}.")
         if job["unwatched"]:
             say(f"it may run on until dibs can reach it: {job['unwatched']}")
-    return None if reply["jobs"] else line("There is nothing to cancel.")
+    if not reply["jobs"]:
+        line(
+            "You have nothing to cancel."
+            if "others_left" in reply
+            else "There is nothing to cancel."
+        )
+    return _tell_others_left(reply)
 
 
 @click.command()
@@ -157,10 +196,17 @@ def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
 )
 @click.option("--all", "everything", is_flag=True, help="All of yours that are not running.")
 @click.option("--older-than", type=DURATION, help="Only jobs that ended this long ago.")
+@_whose_options
 @force_option
 @format_option()
 def purge(
-    status: tuple[str, ...], everything: bool, older_than: str | None, force: bool, as_json: bool
+    status: tuple[str, ...],
+    everything: bool,
+    older_than: str | None,
+    user: str | None,
+    all_users: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Erase many jobs, with their logs and environment.
 
@@ -168,37 +214,54 @@ def purge(
 
     \b
     Examples:
-      dibs purge --older-than 30d
+      dibs purge --older-than 30d --all-users
       dibs purge --status failed --status cancelled
     """
     if not (status or everything or older_than):
         raise click.UsageError("say which jobs: --status, --older-than or --all")
     if older_than and older_than.replace(".", "").strip().isdecimal():
         raise click.UsageError(f"give --older-than a unit, as in {older_than.strip()}d")
+    whose, owners = _whose(user, all_users)
     connection = connect()
     statuses = list(status or _PURGEABLE_WORDS)
     if not force:
         ended = [word for word in statuses if word in ENDED]
-        waiting = 0 if older_than else _count(connection, [w for w in statuses if w not in ENDED])
+        unended = [word for word in statuses if word not in ENDED]
+        waiting = 0 if older_than else _count(connection, unended, user, all_users)
         if waiting and not (sys.stdin and sys.stdin.isatty()):
             raise WrongState(f"that would cancel {plural(waiting, 'waiting job')} too; add --force")
         statuses = statuses if waiting else ended
         which = (
-            f"the jobs that ended over {older_than} ago"
+            f"{owners} jobs that ended over {older_than} ago"
             if older_than
-            else plural(_count(connection, ended), "ended job")
+            else f"{owners} {plural(_count(connection, ended, user, all_users), 'ended job')}"
         )
         also = f", and cancel {plural(waiting, 'waiting job')}" if waiting else ""
         confirm(f"Delete {which}, logs included{also}?", force)
-    body = {"status": statuses, "older_than": older_than}
+    body = {"status": statuses, "older_than": older_than, **whose}
     reply = connection.call("POST", "/api/v1/purge", body) if statuses else {"deleted": 0}
-    return print_json(reply) if as_json else line(f"Deleted {plural(reply['deleted'], 'job')}.")
+    if not (statuses or whose or older_than):
+        reply |= _others_waiting(connection, list(status))
+    if as_json:
+        return print_json(reply)
+    line(f"Deleted {plural(reply['deleted'], 'job')}.")
+    return _tell_others_left(reply)
 
 
-def _count(connection: Connection, statuses: list[str]) -> int:
+def _others_waiting(connection: Connection, statuses: list[str]) -> dict[str, int]:
+    """Returns `others_left` for a purge that was never sent, as one has no waiting jobs oneself."""
+    if connection.get("/api/v1/me")["role"] != "admin":
+        return {}
+    left = _count(connection, statuses, user=None, all_users=True)
+    return {"others_left": left} if left else {}
+
+
+def _count(connection: Connection, statuses: list[str], user: str | None, all_users: bool) -> int:
     if not statuses:
         return 0
-    return int(connection.get("/api/v1/jobs", status=statuses, mine=True, limit=1)["total"])
+    mine = user is None and not all_users
+    page = connection.get("/api/v1/jobs", status=statuses, user=user, mine=mine, limit=1)
+    return int(page["total"])
 
 
 def _each(references: tuple[str, ...], method: str, action: str, done: str, as_json: bool) -> None:
