@@ -151,7 +151,7 @@ def retry(as_json: bool, **whose: Any) -> None:
       dibs notify retry
     """
     done = connect().call("POST", f"{_MESSAGES}/retry", query=whose)
-    return print_json(done) if as_json else line(f"Trying {plural(done['count'], 'message')}.")
+    return print_json(done) if as_json else _tell_count("Trying", done)
 
 
 @notify.command()
@@ -165,7 +165,7 @@ def clear(as_json: bool, **whose: Any) -> None:
       dibs notify clear
     """
     done = connect().call("DELETE", _MESSAGES, query=whose)
-    return print_json(done) if as_json else line(f"Dropped {plural(done['count'], 'message')}.")
+    return print_json(done) if as_json else _tell_count("Dropped", done)
 
 
 @notify.command()
@@ -214,6 +214,12 @@ def disallow(number: str, as_json: bool) -> None:
     """
     done = connect().call("DELETE", f"{_ALLOWED}/{_id(number, 'allowed')}")
     return print_json(done) if as_json else line(f"Removed entry {number}.")
+
+
+def _tell_count(verb: str, done: dict[str, int]) -> None:
+    line(f"{verb} {plural(done['count'], 'message')}.")
+    if left := done.get("others_left"):
+        line(f"Left {plural(left, 'message')} of other people: add --all, or --user NAME.")
 
 
 def _read(url: str) -> str:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
+from msgspec.structs import replace
+
 from dibs.control import actions, people
 from dibs.control.dashboard import Dashboard
 from dibs.control.edits.drafting import Editing
@@ -21,7 +23,7 @@ from dibs.control.submissions import Submissions
 from dibs.model.errors import Invalid, NotFound, Unauthenticated, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
-from dibs.model.people import User
+from dibs.model.people import Level, User
 from dibs.model.states import ENDED, Status
 from dibs.model.text import plural
 
@@ -80,29 +82,32 @@ class Service:
     async def cancel(self, caller: User, targets: Sequence[str | GroupRef]) -> list[Job]:
         return await self._after_stopping(await self.do(actions.cancel_named, caller, targets))
 
-    async def cancel_own(self, caller: User, statuses: frozenset[Status]) -> list[Job]:
-        jobs = await self._loop.do(
-            lambda state: actions.cancel(
-                state,
-                caller,
-                [j for j in state.jobs.values() if j.user_id == caller.id and j.status in statuses],
-            )
-        )
-        return await self._after_stopping(jobs)
+    async def cancel_all(
+        self, caller: User, statuses: frozenset[Status], owner_id: int | None
+    ) -> list[Job]:
+        """Cancels the jobs in these states of one user or, given None, of everyone."""
 
-    async def purge(
-        self, caller: User, statuses: frozenset[Status], older_than: float | None, own: bool
-    ) -> int:
-        """In portions, so that a long history does not hold up the queue."""
+        def cancel(state: State) -> Sequence[Job]:
+            owned = (j for j in state.jobs.values() if owner_id in (None, j.user_id))
+            return actions.cancel(state, caller, [j for j in owned if j.status in statuses])
+
+        return await self._after_stopping(await self._loop.do(cancel))
+
+    def purgeable(self, statuses: frozenset[Status], older_than: float | None) -> JobFilter:
+        """Returns the filter for the jobs, of any user, that a purge with these options means."""
         if Status.RUNNING in statuses:
             raise Invalid("running jobs cannot be purged; cancel them first")
-        now = self._loop.state.clock.wall()
-        wanted = JobFilter(
-            statuses=statuses if older_than is None else statuses & ENDED,
-            user_id=caller.id if own else None,
-            ended_before=None if older_than is None else now - older_than,
-        )
-        return await self._purge(caller, wanted)
+        if older_than is None:
+            return JobFilter(statuses=statuses)
+        ended_before = self._loop.state.clock.wall() - older_than
+        return JobFilter(statuses=statuses & ENDED, ended_before=ended_before)
+
+    async def count_others(self, caller: User, wanted: JobFilter) -> int:
+        """Counts other people's jobs that match, if the caller is an admin and could take them."""
+        if caller.level is not Level.ADMIN:
+            return 0
+        own = replace(wanted, user_id=caller.id)
+        return await self.queries.read(lambda reader: reader.count(wanted) - reader.count(own))
 
     async def delete_group(self, caller: User, group: GroupRef) -> int:
         if unfinished := actions.unfinished_of(self._loop.state, caller, group):
@@ -110,9 +115,10 @@ class Service:
                 f"{group.id} has {plural(len(unfinished), 'unfinished job')}; cancel it before you "
                 "delete it"
             )
-        return await self._purge(caller, JobFilter(group_id=group.id, statuses=ENDED))
+        return await self.purge(caller, JobFilter(group_id=group.id, statuses=ENDED))
 
-    async def _purge(self, caller: User, wanted: JobFilter) -> int:
+    async def purge(self, caller: User, wanted: JobFilter) -> int:
+        """Deletes jobs in portions, so that a long history does not hold up the queue."""
         deleted = 0
         while True:
             chosen = await self.queries.read(lambda reader: reader.jobs(wanted, _PURGE_AT_A_TIME))

@@ -226,9 +226,8 @@ async def process(request: Call) -> Processed:
 async def cleanup(request: Call, days: FromQuery[int] = 30) -> CleanedUp:
     if not 1 <= days <= 365:
         raise Invalid(f"days must be from 1 to 365, not {days}")
-    return CleanedUp(
-        await request.service.purge(request.user, ENDED, days * 86400, own=False), days
-    )
+    wanted = request.service.purgeable(ENDED, days * 86400)
+    return CleanedUp(await request.service.purge(request.user, wanted), days)
 
 
 @get(_QUEUE + "/polling/status", summary="Whether the queue is also polled", tags=_TAGS)

@@ -6,6 +6,7 @@ from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import File, Stream
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.api.call import Call, Routes, check_timeout, read_status
 from dibs.api.job_views import (
@@ -66,8 +67,19 @@ class Priority(Struct, forbid_unknown_fields=True):
     priority: int | None
 
 
-class Cancellation(Struct, forbid_unknown_fields=True):
-    """Either `jobs`, which may name groups, or `all` of one's own, narrowed by `status`."""
+class Whose(Struct, forbid_unknown_fields=True):
+    """One's own jobs, unless an admin gives `user` or `all_users`."""
+
+    user: str | None = None
+    all_users: bool = False
+
+    @property
+    def is_stated(self) -> bool:
+        return self.user is not None or self.all_users
+
+
+class Cancellation(Whose):
+    """Either `jobs`, which may name groups, or `all`, narrowed by `status`."""
 
     jobs: list[str] = []
     all: bool = False
@@ -81,21 +93,23 @@ class JobStatus(Struct):
     unwatched: str | None = None
 
 
-class Cancelled(Struct):
+class Cancelled(Struct, omit_defaults=True):
     """A job that is still `running` has been told to stop."""
 
     jobs: list[JobStatus]
+    others_left: int = 0  # for an admin who did not say whose
 
 
-class Purge(Struct, forbid_unknown_fields=True):
-    """One's own jobs in these states; without `status`, those that have ended."""
+class Purge(Whose):
+    """The jobs in these states; without `status`, those that have ended."""
 
     status: list[str] = []
     older_than: int | float | str | None = None
 
 
-class Deleted(Struct):
+class Deleted(Struct, omit_defaults=True):
     deleted: int
+    others_left: int = 0  # for an admin who did not say whose
 
 
 @post(_JOBS, summary="Submit a job", tags=_TAGS)
@@ -234,17 +248,20 @@ async def cancel(request: Call, job: FromPath[str]) -> JobView:
 
 @post("/api/v1/cancel", summary="Cancel many jobs at once", status_code=200, tags=_TAGS)
 async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
-    if data.all == bool(data.jobs) or (data.status and not data.all):
-        raise Malformed("give either jobs, or all (which status can narrow)")
+    if data.all == bool(data.jobs) or ((data.status or data.is_stated) and not data.all):
+        raise Malformed("give either jobs, or all (which status, user and all_users qualify)")
+    left = 0
     if data.all:
-        statuses = frozenset(map(read_status, data.status)) or UNFINISHED
-        jobs = await request.service.cancel_own(request.user, statuses)
+        statuses = (frozenset(map(read_status, data.status)) or UNFINISHED) & UNFINISHED
+        owner_id = request.ask(actions.chosen_owner, data.user, data.all_users)
+        left = await _others_left(request, data, JobFilter(statuses=statuses))
+        jobs = await request.service.cancel_all(request.user, statuses, owner_id)
     else:
         named = [request.job_or_group(reference) for reference in data.jobs]
         targets = [each.id if isinstance(each, Job) else each for each in named]
         jobs = await request.service.cancel(request.user, targets)
     unwatched = request.queries.why_unwatched
-    return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs])
+    return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs], left)
 
 
 @post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
@@ -284,7 +301,14 @@ async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
 async def purge(request: Call, data: Purge) -> Deleted:
     statuses = frozenset(map(read_status, data.status)) or ENDED
     age = None if data.older_than is None else parse_duration(data.older_than)
-    return Deleted(await request.service.purge(request.user, statuses, age, own=True))
+    wanted = request.service.purgeable(statuses, age)
+    owner_id = request.ask(actions.chosen_owner, data.user, data.all_users)
+    deleted = await request.service.purge(request.user, replace(wanted, user_id=owner_id))
+    return Deleted(deleted, await _others_left(request, data, wanted))
+
+
+async def _others_left(request: Call, whose: Whose, wanted: JobFilter) -> int:
+    return 0 if whose.is_stated else await request.service.count_others(request.user, wanted)
 
 
 ROUTES: Routes = {

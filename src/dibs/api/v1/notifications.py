@@ -69,8 +69,9 @@ class Messages(Struct):
     messages: list[MessageView]
 
 
-class MessageCount(Struct):
+class MessageCount(Struct, omit_defaults=True):
     count: int
+    others_left: int = 0
 
 
 class AllowanceForm(Struct, forbid_unknown_fields=True):
@@ -140,14 +141,16 @@ async def list_messages(
 async def retry_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
-    return MessageCount(await request.do(desk.retry, user, everyone))
+    count = await request.do(desk.retry, user, everyone)
+    return MessageCount(count, request.ask(desk.others_undelivered, user, everyone))
 
 
 @delete(_MESSAGES, summary="Drop the undelivered ones", status_code=200, tags=_TAGS)
 async def clear_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
-    return MessageCount(await request.do(desk.clear, user, everyone))
+    count = await request.do(desk.clear, user, everyone)
+    return MessageCount(count, request.ask(desk.others_undelivered, user, everyone))
 
 
 @get(_ALLOWED, summary="Where the messages of those who are not admins may go", tags=_TAGS)

@@ -157,6 +157,13 @@ def clear(state: State, caller: User, name: str | None, everyone: bool) -> int:
     return len(chosen)
 
 
+def others_undelivered(state: State, caller: User, name: str | None, everyone: bool) -> int:
+    """Counts other people's undelivered messages, for an admin who did not say whose."""
+    if name or everyone or caller.level is not Level.ADMIN:
+        return 0
+    return sum(message.to.user_id != caller.id for message in _undelivered(state, None))
+
+
 def allowances(state: State, _: User) -> list[Allowance]:
     return sorted(state.outbox.allowances.values(), key=lambda allowance: allowance.id)
 
