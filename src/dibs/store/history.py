@@ -61,8 +61,9 @@ def rivals_for_name(
 
 def is_retried_as(reader: Reader, job_id: str, name: str) -> bool:
     """Returns whether a retry of the job has this name."""
-    found = _newest(reader, lambda t: [t.c.retry_of == job_id, _is_named(t, name)], _EVERYONE)
-    return found is not None
+    # The name is selected, not searched for, or SQLite would read every job that has it.
+    queries = (select(_is_named(t, name)).where(t.c.retry_of == job_id) for t in _TABLES)
+    return any(any(reader.narrowed(query).scalars()) for query in queries)
 
 
 def ids_starting(
@@ -129,7 +130,8 @@ def _owned(table: Table, whose: JobFilter) -> list[ColumnElement[bool]]:
     """Returns the conditions for a filter's `user_id` and `within`."""
     conditions = []
     if whose.user_id is not None:
-        conditions.append(table.c.user_id == whose.user_id)
+        # Adding 0 keeps SQLite off the index that begins with the user, who may have every job.
+        conditions.append(table.c.user_id + 0 == whose.user_id)
     if whose.within is not None:
         user_id, team = whose.within
         of_team = [] if team is None else [table.c.team == team]
