@@ -10,7 +10,7 @@ from dibs.control.state import State
 from dibs.control.usage import usage_of
 from dibs.model.accounting import Stray
 from dibs.model.approvals import ApprovalStatus
-from dibs.model.cloud import ASSUMED_SECONDS
+from dibs.model.cloud import ASSUMED_SECONDS, Remote
 from dibs.model.job import SYSTEM, Attempt, Job
 from dibs.model.launch import (
     AttemptEnded,
@@ -24,6 +24,8 @@ from dibs.model.text import printable
 from dibs.model.units import format_duration
 
 log = logging.getLogger(__name__)
+
+_STOPS_TO_RUN_AGAIN = (Outcome.EVICTED, Outcome.REQUEUED, Outcome.LOST)
 
 
 def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> None:
@@ -41,6 +43,10 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     if (found := running(state, report.ref)) is None:
         return ()
     job, attempt = found
+    attempt.parts[report.ref.rank].silent = False
+    if attempt.parts[0].error:
+        _end_after_error(state, job, attempt, report.ref)
+        return attempt.nodes
     if report.left_running:
         whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
         cause = f"{whose} ended, so what it left running was stopped: {report.left_running}"
@@ -52,6 +58,33 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     ):
         _end_attempt(state, job, attempt, whole)
     return attempt.nodes
+
+
+def _end_after_error(state: State, job: Job, attempt: Attempt, ref: AttemptRef) -> None:
+    """Ends a replica by the shortest way, since its report or the usual way may be what raised."""
+    attempt.parts[ref.rank].end = AttemptEnded(ref=ref, ending=Ending.UNKNOWN)
+    if live := [part for part in attempt.parts if not part.end]:
+        if any(map(state.is_unreachable, live)):
+            gangs.allow_for_silence(attempt)
+        state.changes.changed_jobs[job.number] = job
+        state.reschedule(job)
+        return
+    state.settling.stopped(job.user_id, job.id, state.now(), state.settings.cancel_settle_seconds)
+    attempt.ended_at = max(state.clock.wall(), attempt.started_at)
+    attempt.remote = attempt.remote and billed_so_far(attempt.remote, attempt.ended_at)
+    if attempt.stopping is Outcome.CANCELLED:
+        status, attempt.outcome = Status.CANCELLED, Outcome.CANCELLED
+    else:
+        status, attempt.outcome = Status.FAILED, Outcome.ERROR
+        attempt.detail = attempt.parts[0].error
+    state.spending.charge(usage_of(job, attempt, attempt.ended_at))
+    finish(state, job, status, SYSTEM, attempt.detail or status.value)
+
+
+def billed_so_far(remote: Remote, now: float) -> Remote:
+    """Returns a cloud attempt whose end is not seen, billed as if it had run all along."""
+    seconds = max(0.0, now - (remote.asked_at or now))
+    return replace(remote, billed_seconds=min(seconds, remote.deadline or seconds))
 
 
 def _end_attempt(state: State, job: Job, attempt: Attempt, report: AttemptEnded) -> None:
@@ -138,10 +171,8 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
     if report.timed_out:
         limit = format_duration(job.spec.time_limit or ASSUMED_SECONDS)
         return Outcome.TIMED_OUT, f"reached its time limit of {limit}"
-    if attempt.stopping is Outcome.EVICTED and not report.ended_by_itself:
-        return Outcome.EVICTED, attempt.detail or "evicted"
-    if attempt.stopping is Outcome.LOST and not report.ended_by_itself:
-        return Outcome.LOST, attempt.detail or "lost"
+    if (stop := attempt.stopping) and stop in _STOPS_TO_RUN_AGAIN and not report.ended_by_itself:
+        return stop, attempt.detail or stop.value
     if report.ending is Ending.LOST:
         return Outcome.LOST, f"lost: {report.detail}"
     if report.ending is Ending.LAUNCH_FAILED:
@@ -160,6 +191,8 @@ def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> No
         killed = job.attempts[-1].signal == signal.SIGKILL
         how = f", and killed when its grace of {format_duration(job.spec.grace)} ran out" * killed
         _requeue(state, job, f"it was evicted{how}; it is back at its old place")
+    elif outcome is Outcome.REQUEUED:
+        _requeue(state, job, f"{detail}; it is back at its old place")
     elif outcome is Outcome.LOST:
         lost = outcomes.count(Outcome.LOST)
         tally = f"{detail} ({lost} of max_attempts {job.max_attempts})"

@@ -6,21 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import approvals, doubt, elsewhere, inbox, queue_sync
+from dibs.control import approvals, containment, doubt, elsewhere, inbox, queue_sync, silence
 from dibs.control.clock import Clock
-from dibs.control.cluster_jobs import NO_CLUSTER
-from dibs.control.dispatch import cloud_launch, dispatch
+from dibs.control.containment import Mishap
+from dibs.control.dispatch import dispatch
+from dibs.control.effects import EffectRunner, logging_errors
 from dibs.control.event_log import log_committed
+from dibs.control.job_errors import JobError, is_outage, log_cause
 from dibs.control.notifications import notices
 from dibs.control.settle import Settling
-from dibs.control.state import Effects, State, live_refs
+from dibs.control.state import Effects, State
 from dibs.control.tallies import Tallies
 from dibs.model.changes import Changes
 from dibs.model.errors import DibsError, Unavailable
-from dibs.model.job import Job
 from dibs.model.launch import Report
-from dibs.model.node import Place
-from dibs.model.text import listing
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
@@ -31,11 +30,11 @@ Command = Callable[[State], Any]
 _RETRY_SECONDS = 1.0
 
 
-class _Faulty(Exception):
-    """A command broke in a way that may have left the state half changed."""
+class _InputError(Exception):
+    """A command or a report raised, and may have left the state half changed."""
 
-    def __init__(self, command: Command) -> None:
-        self.command = command
+    def __init__(self, index: int, is_report: bool, error: Exception) -> None:
+        self.index, self.is_report, self.error = index, is_report, error
 
 
 class Controller:
@@ -48,7 +47,8 @@ class Controller:
         self._configured = configured
         self._settling = Settling()
         self._state: State | None = None
-        self._reports: list[Report] = []  # kept until what they say is committed
+        self._is_newly_loaded = False
+        self._reports: list[Report | Mishap] = []  # kept until what they say is committed
         self._trouble: str | None = None
         self._in_doubt: tuple[Changes, Effects] | None = None  # of a commit that failed
         self.version = 0  # rises with every change that could alter a decision
@@ -63,12 +63,19 @@ class Controller:
     @property
     def state(self) -> State:
         """Between turns, this is exactly what is committed."""
-        if self._state is None:
-            self._state = State(
-                self._store, self._backends, self._clock, self._configured, self._settling.copy()
-            )
-            self._state.scheduler.backlog.advance(self._state.now())
-            self._state.sync_pauses()
+        unloadable: dict[str, str] = {}
+        while self._state is None:
+            given = self._store, self._backends, self._clock, self._configured
+            try:
+                self._state = State(*given, self._settling.copy(), unloadable)
+            except JobError as error:
+                if error.causes.keys() <= unloadable.keys():
+                    raise
+                unloadable |= error.causes
+            else:
+                self._state.scheduler.backlog.advance(self._state.now())
+                self._state.sync_pauses()
+                self._is_newly_loaded = True
         return self._state
 
     @property
@@ -80,48 +87,22 @@ class Controller:
         self._state = None
 
     def recover(self) -> None:
-        running = [(job, a) for job in self.state.jobs.values() if (a := job.running_attempt)]
-        local, cluster = self._backends.local, self._backends.cluster
-        replicas = [(ref, a) for job, a in running for ref in live_refs(job, a)]
-        replicas = [(ref, a) for ref, a in replicas if ref.handle not in self.state.elsewhere]
-        at = {
-            place: [(r, a.parts[r.rank]) for r, a in replicas if r.place is place]
-            for place in Place
-        }
-        local.adopt([(ref, part.gpu_uuids) for ref, part in at[Place.LOCAL]])
-        for ref, _ in at[Place.LOCAL]:
-            if limit := self.state.jobs[ref.job_id].spec.time_limit:
-                local.retime(ref, limit)  # it may have been edited just before a crash
-        if cluster:
-            cluster.adopt([ref for ref, _ in at[Place.KUBERNETES]])
-        elif pods := [ref.job_id for ref, _ in at[Place.KUBERNETES]]:
-            log.error("Pods may be running unwatched (%s): %s", listing(pods), NO_CLUSTER)
-        self._pass_on_settings()
-        for ref, part in at[Place.WORKER]:
-            if worker := self.state.fleet.worker_named(ref.node):
-                self._backends.workers.await_return(worker.id, ref.handle, part.lease)
-        self._resume_cloud([job for job, _ in running if job.spec.cloud])
-        for ref, attempt in replicas:
-            if attempt.stopping:
-                self._backends.stop(ref)
-        if self.state.unerased:
-            local.erase(list(self.state.unerased.items()))
-        waiting = len(self.state.jobs) - len(running)
-        log.info("took up %d running and %d waiting jobs", len(running), waiting)
+        runner = EffectRunner(self.state)
+        runner.recover()
+        self._reports += runner.mishaps
 
     def turn(self, commands: Sequence[Command] = (), reports: Sequence[Report] = ()) -> list[Any]:
         """Returns each command's result, or the exception that it ended in."""
         self._reports += reports
         self.touched = []
         try:
-            return self._turn(commands)
-        except _Faulty as fault:
-            self._state = None
-            log.error("a request failed", exc_info=fault.__cause__)
-            others = iter(self.turn([c for c in commands if c is not fault.command]))
-            return [fault.__cause__ if c is fault.command else next(others) for c in commands]
+            try:
+                return self._turn_without_culprits(commands)
+            except Exception as error:
+                if is_outage(error) or not (commands or self._reports):
+                    raise
+                return self._turn_for_each(commands, error)
         except Exception as error:
-            self._state = None
             if self._trouble != str(error):
                 self._trouble = str(error)
                 log.error("%s; trying again", error, exc_info=not isinstance(error, Unavailable))
@@ -133,6 +114,8 @@ class Controller:
         if state is None or self._trouble:
             return _RETRY_SECONDS
         waits = [end - state.now() for end in state.settling.until.values() if end < math.inf]
+        if self._reports or state.blamed:
+            waits.append(_RETRY_SECONDS)
         if state.approvals:
             waits.append(next(iter(state.approvals.values())).expires_steady - state.now())
         if (hour := state.prerequisites.calendar.seconds_to_next()) is not None:
@@ -144,36 +127,97 @@ class Controller:
             waits.append(change - state.now())
         return min(waits, default=None)
 
-    def _pass_on_settings(self) -> None:
-        settings = self.state.settings
-        times = settings.worker_heartbeat_seconds, settings.worker_timeout_seconds
-        self._backends.workers.set_times(*times)
-        if cluster := self._backends.cluster:
-            cluster.drain_after(settings.drain_after_launch_failures)
+    def _turn_without_culprits(self, commands: Sequence[Command]) -> list[Any]:
+        """Makes a turn. After an error in one job, report or command, makes it again without that.
 
-    def _resume_cloud(self, jobs: Sequence[Job]) -> None:
-        state, cloud = self.state, self._backends.cloud
-        if cloud:
-            for job in jobs:
-                cloud.start(cloud_launch(state, job))
-            for handle, stray in state.strays.items():
-                cloud.look_for_stray(handle, stray.usage.started_at)
+        Each try begins from what is stored, so nothing that was half done is kept.
+        """
+        blamed: dict[str, str] = {}
+        refused: dict[int, Exception] = {}  # by the command's index
+        while True:
+            try:
+                return self._turn(commands, blamed, refused)
+            except Exception as error:
+                self._state = None
+                cause = error.error if isinstance(error, _InputError) else error
+                if isinstance(cause, JobError) and not cause.causes.keys() <= blamed.keys():
+                    blamed |= cause.causes
+                elif not isinstance(error, _InputError):
+                    raise
+                elif error.is_report:
+                    self._replace_report(error.index, cause)
+                else:
+                    log.error("a request failed", exc_info=cause)
+                    refused[error.index] = cause
+                    blamed.clear()  # the jobs that later commands submit may now get other ids
 
-    def _turn(self, commands: Sequence[Command]) -> list[Any]:
+    def _turn_for_each(self, commands: Sequence[Command], failure: Exception) -> list[Any]:
+        """Gives each report and command its own turn, to find the one that a whole turn fails on.
+
+        Raises if a turn fails even with none of them.
+        """
+        reports, self._reports = self._reports, []
+        try:
+            self._turn_without_culprits(())
+            log.error("a turn failed, so its parts are tried one by one", exc_info=failure)
+            while reports:
+                self._reports.insert(0, reports.pop(0))
+                try:
+                    self._turn_without_culprits(())
+                except Exception as error:
+                    if is_outage(error) or not self._reports:
+                        raise
+                    self._replace_report(0, error)
+                    self._turn_without_culprits(())
+        finally:
+            self._reports += reports
+        results: list[Any] = []
+        for command in commands:
+            try:
+                results += self._turn_without_culprits([command])
+            except Exception as error:
+                log.error("a request failed: %s", error, exc_info=not is_outage(error))
+                results.append(error)
+        return results
+
+    def _replace_report(self, index: int, error: Exception) -> None:
+        """Puts a Mishap in the place of a report that raised. A Mishap that raised is dropped."""
+        report = self._reports[index]
+        if isinstance(report, Mishap):
+            log.error("cannot act on this: %s", report.cause, exc_info=error)
+            del self._reports[index]
+        elif job_id := containment.job_of(report):
+            cause = log_cause(job_id, "handle a report on", error)
+            self._reports[index] = Mishap(cause, job_id, report=report)
+        else:
+            log.error(cause := f"cannot handle a {type(report).__name__}", exc_info=error)
+            self._reports[index] = Mishap(cause, report=report)
+
+    def _turn(
+        self, commands: Sequence[Command], blamed: dict[str, str], refused: dict[int, Exception]
+    ) -> list[Any]:
         state = self.state
         if self._in_doubt:
             (changes, effects), self._in_doubt = self._in_doubt, None
             self.version += 1
-            self._act(changes, doubt.still_due(changes, effects, state))
-        for report in self._reports:
-            inbox.take(state, report)
+            self._act(state, changes, doubt.still_due(changes, effects, state))
+        state.blamed |= blamed
+        containment.fail_blamed(state)
+        if self._is_newly_loaded:
+            self._is_newly_loaded = False
+            silence.review(state)
+        for index, report in enumerate(self._reports):
+            self._take(index, report, state)
         approvals.expire(state)
-        results = [self._run(command, state) for command in commands]
-        elsewhere.end_cancelled(state)
+        results = [
+            refused[index] if index in refused else self._run(index, command, state)
+            for index, command in enumerate(commands)
+        ]
         queue_sync.follow(state)
         began = self._clock.monotonic()
         dispatch(state)
         self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
+        elsewhere.withhold_stops(state)
         notices.follow(state)
 
         changes, effects = state.changes, state.effects
@@ -188,13 +232,26 @@ class Controller:
         self._trouble = None
         self._reports = []
         self._settling = state.settling.copy()
-        state.changes, state.effects = Changes(), Effects()
-        self._act(changes, effects)
-        self.tallies.count(changes, state.queues)
-        log_committed(changes)
+        state.changes, state.effects, state.blamed = Changes(), Effects(), {}
+        # Nothing may raise from here on, or the commands would be run a second time.
+        with logging_errors("finish a turn"):
+            self._act(state, changes, effects)
+            self.tallies.count(changes, state.queues)
+            log_committed(changes)
         return results
 
-    def _run(self, command: Command, state: State) -> Any:
+    def _take(self, index: int, report: Report | Mishap, state: State) -> None:
+        try:
+            if isinstance(report, Mishap):
+                containment.take(state, report)
+            else:
+                inbox.take(state, report)
+        except Exception as error:
+            if is_outage(error):
+                raise
+            raise _InputError(index, True, error) from error
+
+    def _run(self, index: int, command: Command, state: State) -> Any:
         try:
             return command(state)
         except Unavailable:
@@ -202,37 +259,11 @@ class Controller:
         except DibsError as error:
             return error
         except Exception as error:
-            raise _Faulty(command) from error
+            raise _InputError(index, False, error) from error
 
-    def _act(self, changes: Changes, effects: Effects) -> None:
-        local, cloud = self._backends.local, self._backends.cloud
-        self._pass_on_settings()
-        for greeting in effects.greetings:
-            self._backends.workers.greet(greeting)
-        for launch in effects.launches:
-            local.files.set_aside_log(launch.ref)
-            self._backends.start(launch)
-        if cloud:
-            for cloud_order in effects.cloud_launches:
-                local.files.set_aside_log(cloud_order.ref)
-                cloud.start(cloud_order)
-        for ref in effects.stops:
-            self._backends.stop(ref)
-        for ref, seconds in effects.retimings:
-            self._backends.retime(ref, seconds)
-        for check in effects.tree_checks:
-            local.check_tree(check)
-        for ref in effects.releases:
-            self._backends.release(ref)
-        for farewell in effects.farewells:
-            self._backends.workers.turn_away(*farewell)
-        if cloud:
-            # After the stops, so that a cancel in this turn is known before a create is sent.
-            for ref in effects.confirmations:
-                cloud.confirm(ref)
-            for handle, asked_at in effects.strays:
-                cloud.look_for_stray(handle, asked_at)
-        if effects.erasures:
-            local.erase(effects.erasures)
+    def _act(self, state: State, changes: Changes, effects: Effects) -> None:
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
         self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]
+        runner = EffectRunner(state)
+        runner.run(effects)
+        self._reports += runner.mishaps

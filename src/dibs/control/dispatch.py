@@ -4,16 +4,15 @@ import os
 
 from msgspec.structs import replace
 
-from dibs.control import checkouts, cluster_jobs, dependencies, gangs, gate
+from dibs.control import checkouts, cluster_jobs, containment, dependencies, gangs, gate
 from dibs.control.cloud_jobs import cloud_launch_for
+from dibs.control.job_errors import blaming, is_outage, log_cause
 from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
 from dibs.control.state import State, live_refs, ref_to
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
 from dibs.model.job import SYSTEM, Attempt, Job, Part
-from dibs.model.launch import (
-    CloudLaunch,
-)
+from dibs.model.launch import CloudLaunch, Launch
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing
@@ -23,6 +22,7 @@ from dibs.scheduler.changes import Placement, Slot
 
 def dispatch(state: State) -> list[str]:
     """Starts whatever can start, and returns the ids."""
+    containment.fail_blamed(state)
     state.sync_pauses()
     state.fleet.tidy()
     state.fleet.end_rests()
@@ -30,28 +30,33 @@ def dispatch(state: State) -> list[str]:
     gate.review(state)
     now, again = state.now(), True
     started: list[str] = []
-    while again:  # room that a job was put off from goes to another
+    while again:  # room that a job was put off from, or could not use, goes to another
         plan, again = state.scheduler.decide(now), False
         for start in plan.starts:
             job = state.jobs[start.job_id]
-            if gate.put_off(state, job):
-                again = True
-            else:
-                _begin(state, job, start.placement, now)
-                started.append(job.id)
+            with blaming(job.id, "start"):
+                if not gate.put_off(state, job) and _begin(state, job, start.placement, now):
+                    started.append(job.id)
+                else:
+                    again = True
         for eviction in plan.evictions:
-            victim, claimant = state.jobs[eviction.job_id], state.jobs[eviction.for_job]
-            if claimant.status is Status.PENDING and gate.put_off(state, claimant):
-                again = True
-                state.reschedule(victim)
-            else:
-                _evict(state, victim, claimant, eviction.cause)
+            victim, claimant = state.jobs[eviction.job_id], state.jobs.get(eviction.for_job)
+            with blaming(eviction.for_job, "start"):
+                if claimant and claimant.status is Status.PENDING and gate.put_off(state, claimant):
+                    claimant = None
+            with blaming(victim.id, "evict"):
+                if claimant:
+                    _evict(state, victim, claimant, eviction.cause)
+                else:
+                    again = True
+                    state.reschedule(victim)
+        if again:
+            _review_prerequisites(state)  # a job may have failed
     return started
 
 
-def cloud_launch(state: State, job: Job) -> CloudLaunch:
-    """For its running attempt, as far as that has got."""
-    attempt = job.attempts[-1]
+def cloud_launch(state: State, job: Job, attempt: Attempt) -> CloudLaunch:
+    """Returns the order that takes a cloud attempt on from as far as it has got."""
     payload = state.payload(job)
     return cloud_launch_for(job, ref_to(job, attempt), payload, attempt.remote or Remote())
 
@@ -62,12 +67,46 @@ def _review_prerequisites(state: State) -> None:
 
     dependencies.follow_ends(state)
     for job_id in filter(is_waiting, state.prerequisites.calendar.take_due()):
-        state.reschedule(state.jobs[job_id])
+        with blaming(job_id):
+            state.reschedule(state.jobs[job_id])
     for job_id in filter(is_waiting, state.prerequisites.groups.take_due(is_waiting)):
-        state.reschedule(state.jobs[job_id])
+        with blaming(job_id):
+            state.reschedule(state.jobs[job_id])
 
 
-def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
+def _begin(state: State, job: Job, placement: Placement, now: float) -> bool:
+    """Begins the job's next attempt. If no launch can be made of the job, fails it instead."""
+    # This part changes nothing, so a whole sweep can fail here without a reload for each job.
+    try:
+        attempt, sites = _next_attempt(state, job, placement, now)
+        launches = _launches(state, job, attempt, sites) if sites else []
+        cloud_launches = [] if sites else [cloud_launch(state, job, attempt)]
+    except Exception as error:
+        if is_outage(error):
+            raise
+        containment.fail(state, job, log_cause(job.id, "launch", error))
+        return False
+    state.effects.launches += launches
+    state.effects.cloud_launches += cloud_launches
+    for part in attempt.parts:
+        worker = state.fleet.worker_named(part.node) if part.place is Place.WORKER else None
+        if worker and not worker.persistent:
+            state.fleet.store(replace(worker, spent=True))
+    job.move_to(Status.RUNNING)
+    state.stop_waiting(job)
+    job.attempts.append(attempt)
+    job.started_at = job.started_at or attempt.started_at
+    state.spending.track(job)
+    checkouts.order_check(state, job)
+    where = _describe_place(job, attempt, sites)
+    state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
+    return True
+
+
+def _next_attempt(
+    state: State, job: Job, placement: Placement, now: float
+) -> tuple[Attempt, list[Site]]:
+    """Returns the attempt, and the site of each replica. A cloud attempt has no site."""
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
     parts = [part for part, _ in sites] or [
         Part(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)
@@ -80,18 +119,10 @@ def _begin(state: State, job: Job, placement: Placement, now: float) -> None:
         gpu_uuids=tuple(uuid for part in parts for uuid in part.gpu_uuids),
         started_at=state.clock.wall(),
         started_steady=now,
+        remote=None if sites else Remote(deadline=job.spec.time_limit or ASSUMED_SECONDS),
         parts=parts,
     )
-    job.move_to(Status.RUNNING)
-    state.stop_waiting(job)
-    job.attempts.append(attempt)
-    job.started_at = job.started_at or attempt.started_at
-    where = (
-        _launch(state, job, [site for _, site in sites]) if sites else _launch_in_cloud(state, job)
-    )
-    state.spending.track(job)
-    checkouts.order_check(state, job)
-    state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
+    return attempt, [site for _, site in sites]
 
 
 def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, Site]:
@@ -105,7 +136,8 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
             state.directory.account_on_root_worker(owner, settings) if facts.runs_as_root else None
         )
         folder = os.path.join(facts.shared_snapshots if account else facts.snapshots, f"{handle}.1")
-        fenced = job.spec.fence or settings.fence
+        # An ephemeral worker that vanishes is seldom heard of again.
+        fenced = job.spec.fence or settings.fence or not worker.persistent
         site = Site(
             node=node,
             devices=devices,
@@ -114,8 +146,6 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
             pass_env=facts.pass_env,
             fenced=fenced,
         )
-        if not worker.persistent:
-            state.fleet.store(replace(worker, spent=True))
     elif node.place is Place.KUBERNETES:
         handle, seen = (
             state.backends.local.new_handle(),
@@ -139,28 +169,27 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
     return part, site
 
 
-def _launch(state: State, job: Job, sites: list[Site]) -> str:
-    attempt, payload = job.attempts[-1], state.payload(job)
+def _launches(state: State, job: Job, attempt: Attempt, sites: list[Site]) -> list[Launch]:
+    payload, launches = state.payload(job), []
     gang = gangs.rendezvous(state, job, attempt)
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
-        ref = ref_to(job, attempt, rank)
-        launch = launch_for(job, ref, payload, site, variables)
+        launch = launch_for(job, ref_to(job, attempt, rank), payload, site, variables)
         if job.spec.image:
             leader = ref_to(job, attempt) if len(sites) > 1 else None
             launch = cluster_jobs.in_container(launch, job.spec, payload, leader)
-        state.effects.launches.append(launch)
-    places = [
+        launches.append(launch)
+    return launches
+
+
+def _describe_place(job: Job, attempt: Attempt, sites: list[Site]) -> str:
+    if job.spec.cloud:
+        return f"{job.spec.provider}, {job.spec.cloud.profile}"
+    places = "; ".join(
         f"{p.node}, GPU {listing(p.gpus, most=16)}" if p.gpus else p.node for p in attempt.parts
-    ]
-    simulated = any(device.simulated for device in sites[0].devices)
-    return "; ".join(places) + " (simulated)" * simulated
-
-
-def _launch_in_cloud(state: State, job: Job) -> str:
-    assert job.spec.cloud is not None
-    job.attempts[-1].remote = Remote(deadline=job.spec.time_limit or ASSUMED_SECONDS)
-    state.effects.cloud_launches.append(cloud_launch(state, job))
-    return f"{job.spec.provider}, {job.spec.cloud.profile}"
+    )
+    if any(device.simulated for device in sites[0].devices):
+        return f"{places} (simulated)"
+    return places
 
 
 def _evict(state: State, job: Job, claimant: Job, cause: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dibs.control.state import State, live_refs, ref_to
-from dibs.model.job import SYSTEM, Attempt, Job, Part
+from dibs.model.job import SYSTEM, Attempt, Job
 from dibs.model.launch import AttemptEnded, Ending
 from dibs.model.node import Place
 from dibs.model.states import Outcome
@@ -20,7 +20,7 @@ def rendezvous(state: State, job: Job, attempt: Attempt) -> list[dict[str, str]]
     size, first, gpus = len(attempt.parts), attempt.parts[0], job.spec.request.gpus
     if size == 1 and gpus < 2:
         return [{}]
-    first.port = _free_port(state, job, first)
+    first.port = _free_port(state, job, attempt)
     if size == 1:  # only torchrun's: other tools take the plain names as a call to distribute
         return [{"PET_NPROC_PER_NODE": str(gpus), "PET_MASTER_PORT": str(first.port)}]
     shared = {
@@ -50,7 +50,27 @@ def end_replica(
             state.update(job, "stopping", SYSTEM, f"{attempt.detail}, so the others are stopped")
     state.changes.changed_jobs[job.number] = job
     ends = [each.end for each in attempt.parts if each.end]
-    return _decisive(attempt, ends) if len(ends) == len(attempt.parts) else None
+    if len(ends) == len(attempt.parts):
+        return _decisive(attempt, ends)
+    if any(state.is_unreachable(each) for each in attempt.parts if not each.end):
+        allow_for_silence(attempt)
+        state.reschedule(job)
+    return None
+
+
+def allow_for_silence(attempt: Attempt) -> None:
+    """Frees the GPUs of the ranks that have ended, for a gang that has one out of reach.
+
+    A rank that failed is taken to have failed for want of the silent one, which is a loss.
+    """
+    silent = next((part.node for part in attempt.parts if part.silent), None)
+    for part in attempt.parts:
+        if not part.end:
+            continue
+        part.vacated = True
+        if silent and part.first_to_fail and part.end.ending is Ending.EXITED:
+            detail = f"it failed while {silent} was silent"
+            part.end = replace(part.end, ending=Ending.LOST, detail=detail)
 
 
 def _failed(report: AttemptEnded) -> bool:
@@ -98,14 +118,14 @@ def _is_loopback(address: str) -> bool:
     return False
 
 
-def _free_port(state: State, job: Job, first: Part) -> int:
+def _free_port(state: State, job: Job, attempt: Attempt) -> int:
     """Gangs on other nodes count too, since several workers may share one machine."""
     running = (state.jobs[job_id].running_attempt for job_id in state.scheduler.running)
-    taken = {attempt.parts[0].port for attempt in running if attempt}
+    first, taken = attempt.parts[0], {other.parts[0].port for other in running if other}
     if first.place is Place.LOCAL:
         taken |= state.backends.local.busy_ports()
     elif worker := state.fleet.worker_named(first.node):
         taken |= state.backends.workers.presence(worker.id).busy_ports
-    start = int(job.id, 16) + len(job.attempts)
+    start = int(job.id, 16) + attempt.number
     ports = (GANG_PORTS[(start + n) % len(GANG_PORTS)] for n in range(len(GANG_PORTS)))
     return next((port for port in ports if port not in taken), GANG_PORTS[0])

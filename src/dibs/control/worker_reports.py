@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dibs.backends import Greeting
-from dibs.control import attempts, launch_failures
+from dibs.control import attempts, launch_failures, silence
+from dibs.control.job_errors import blaming
 from dibs.control.state import State, live_refs, ref_to, ticket_for
 from dibs.model import wire
 from dibs.model.errors import Invalid
@@ -31,19 +32,41 @@ def take(state: State, report: WorkerReport) -> None:
     elif isinstance(report, WorkerChanged):
         state.fleet.store(replace(worker, node=report.node or worker.node))
     else:
-        cause = f"{worker.name} was silent for {format_duration(report.seconds)}"
-        log.warning("%s, and is offline", cause)
-        give_up(state, worker, cause, fenced_too=True)
+        _follow_silence(state, worker, report.seconds)
 
 
-def give_up(state: State, worker: Worker, cause: str, fenced_too: bool) -> None:
+def _follow_silence(state: State, worker: Worker, seconds: float) -> None:
+    """Gives up the fenced replicas, which are dead by now, and marks those that may still run."""
+    cause = f"{worker.name} was silent for {format_duration(seconds)}"
+    log.warning("%s, and is offline", cause)
+    give_up(state, worker, cause, fenced=True)
+    if worker.removed:
+        give_up(state, worker, cause, fenced=False)
+    for job, _ in list(_replicas_on(state, worker)):
+        with blaming(job.id):
+            silence.mark(state, job, worker.name, cause)
+            for name in job.attempts[-1].nodes:
+                retire_if_done(state, name)
+
+
+def give_up(state: State, worker: Worker, cause: str, fenced: bool) -> None:
+    """Ends the worker's fenced replicas as lost, or else its unfenced ones."""
     for job, ref in list(_replicas_on(state, worker)):
         part = job.attempts[-1].parts[ref.rank]
-        if fenced_too or not part.lease:
-            part.cut_off = True
-            lost = AttemptEnded(ref=ref, ending=Ending.LOST, detail=cause)
-            for name in attempts.end(state, lost):
-                retire_if_done(state, name)
+        if bool(part.lease) == fenced:
+            with blaming(job.id):
+                part.cut_off = True
+                lost = AttemptEnded(ref=ref, ending=Ending.LOST, detail=cause)
+                for name in attempts.end(state, lost):
+                    retire_if_done(state, name)
+
+
+def await_again(state: State, worker_id: str) -> None:
+    """Has a worker's silence reported again after another timeout."""
+    if worker := state.workers.get(worker_id):
+        for job, ref in _replicas_on(state, worker):
+            lease = job.attempts[-1].parts[ref.rank].lease
+            state.backends.workers.await_return(worker_id, ref.handle, lease)
 
 
 def replica_ended(state: State, report: AttemptEnded) -> None:
@@ -81,7 +104,8 @@ def _join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
     facts, busy = report.facts, bool(state.fleet.jobs_on(worker.name))
     if busy and worker.facts and worker.facts.instance != facts.instance:
         reason = (
-            "jobs may still run on the machine that had this token; waiting until they are lost"
+            "jobs may still run on the machine that had this token; if they do not, give each up "
+            "with `dibs requeue JOB --force`"
         )
         return turn_away(wire.Refused(reason, final=False))
     try:
@@ -101,13 +125,16 @@ def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
     given_up = report.handles - {ref.handle for _, ref in _replicas_on(state, worker)}
     expected: list[tuple[AttemptRef, wire.Known]] = []
     for job, ref in filter(None, (_owner_of(state, worker, handle) for handle in sorted(given_up))):
-        if _can_go_on(state, job, ref):
-            _adopt_back(state, job)
-        else:
-            _disown(state, job, ref)
-            expected.append((ref, wire.Known(ref.handle, stop=True, stale=True)))
+        with blaming(job.id):
+            if _can_go_on(state, job, ref):
+                _adopt_back(state, job)
+            else:
+                _disown(state, job, ref)
+                expected.append((ref, wire.Known(ref.handle, stop=True, stale=True)))
     fenced = set()
     for job, ref in _replicas_on(state, worker):
+        with blaming(job.id):
+            silence.unmark(state, job, worker.name)
         attempt = job.attempts[-1]
         part, stop = attempt.parts[ref.rank], bool(attempt.stopping)
         known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.time_limit)
@@ -135,7 +162,7 @@ def _can_go_on(state: State, job: Job, ref: AttemptRef) -> bool:
         return False
     part, holders = attempt.parts[0], state.scheduler.machines[ref.node].holders
     untouched = attempt.outcome is Outcome.LOST and not attempt.stopping and len(attempt.parts) == 1
-    # A fenced one too: it may have finished in time, and if it was stopped, its keeper says so.
+    # It was fenced, but may have finished in time. If it was stopped, its keeper says so.
     if not (untouched and part.cut_off and holders.keys().isdisjoint(part.gpu_uuids)):
         return False
     # Other jobs may have been let into the quota that it left.

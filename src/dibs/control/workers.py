@@ -97,6 +97,12 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
     """Its jobs are queued again: once they have stopped, if that can be waited for."""
     worker = find(state, caller, reference)
     jobs = [state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)]
+    connected = state.backends.workers.presence(worker.id).connected
+    if jobs and not (force or connected):
+        raise WrongState(
+            f"{worker.name} is not connected, and may still run {listing([job.id for job in jobs])}"
+            "; once you know that they have stopped, use force to queue them again"
+        )
     if jobs and not force:
         raise WrongState(
             f"{worker.name} runs {listing([job.id for job in jobs])}; drain it and wait, or use "
@@ -109,8 +115,8 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
             attempt.stopping, attempt.detail = Outcome.LOST, f"lost: {cause}"
             state.effects.stops += live_refs(job, attempt)
             state.update(job, "stopping", caller.name, cause)
-    if not state.backends.workers.presence(worker.id).connected:
-        worker_reports.give_up(state, worker, cause, fenced_too=False)
+    if not connected:
+        worker_reports.give_up(state, worker, cause, fenced=False)
     worker_reports.retire_if_done(state, worker.name)
     return worker
 
