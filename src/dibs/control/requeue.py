@@ -1,0 +1,94 @@
+"""Stops a running job and gives it back its place, or gives up one that cannot be reached."""
+
+from dibs.control import attempts, worker_reports
+from dibs.control.actions import require
+from dibs.control.nodes import why_unseen
+from dibs.control.permissions import changeable
+from dibs.control.silence import way_out
+from dibs.control.state import State, live_refs, ref_to
+from dibs.model.errors import WrongState
+from dibs.model.job import Job
+from dibs.model.launch import AttemptEnded, Ending
+from dibs.model.people import Level, User
+from dibs.model.states import Outcome
+from dibs.model.text import listing
+
+# A job that is being stopped for one of these ends so, whatever else is asked of it.
+_FINAL_STOPS = (Outcome.CANCELLED, Outcome.ERROR)
+
+
+def requeue(state: State, caller: User, job_id: str, force: bool, number: int | None) -> Job:
+    """Stops the job's attempt, which counts as neither a failure nor a loss.
+
+    With `force`, the replicas that no stop can reach are given up at once. `number` names the
+    attempt that the caller means, so that a late or repeated request stops no later one.
+    """
+    job = changeable(caller, require(state, job_id))
+    if (attempt := job.running_attempt) is None:
+        raise WrongState(f"job {job.id} is {job.status}, and only a running job can be requeued")
+    if number not in (None, attempt.number):
+        raise WrongState(f"job {job.id} is in attempt {attempt.number}, not {number}")
+    away = ranks_to_give_up(state, job)
+    nodes = listing(list(dict.fromkeys(attempt.parts[rank].node for rank in away)))
+    if away and not force:
+        raise WrongState(f"job {job.id} cannot be stopped while {nodes} is away; {way_out(job)}")
+    if refusal := _why_not_again(job) if away else _why_not(caller, job):
+        raise WrongState(refusal)
+
+    verb = f"given up on {nodes}" if away else "requeued"
+    cause = f"{verb} by {caller.name}"
+    state.audit(caller, "job.requeue", f"job {job.id}", f"of {job.user}, {verb}")
+    if attempt.stopping not in _FINAL_STOPS:
+        attempt.stopping, attempt.detail = Outcome.REQUEUED, cause
+    # Also to those that are given up, since a cluster or a cloud keeps trying to deliver it.
+    state.effects.stops += live_refs(job, attempt)
+    if away:
+        state.update(job, "given_up", caller.name, f"{cause}; it is stopped if dibs finds it again")
+    else:
+        state.update(job, "stopping", caller.name, f"{cause}; sent {job.spec.stop_signal}")
+    for rank in away:
+        remote = attempt.remote and attempts.billed_so_far(attempt.remote, state.clock.wall())
+        ref = ref_to(job, attempt, rank)
+        lost = AttemptEnded(ref=ref, ending=Ending.LOST, detail=cause, remote=remote)
+        for name in attempts.end(state, lost):
+            worker_reports.retire_if_done(state, name)
+    return job
+
+
+def may_requeue(state: State, caller: User, job: Job) -> bool:
+    """Whether a requeue without force would stop the job."""
+    attempt = job.running_attempt
+    if attempt is None or attempt.stopping:
+        return False
+    return not (ranks_to_give_up(state, job) or _why_not(caller, job))
+
+
+def ranks_to_give_up(state: State, job: Job) -> list[int]:
+    """Returns the ranks that no stop can reach, less the fenced ones, which end by themselves."""
+    if (attempt := job.running_attempt) is None:
+        return []
+    if attempt.remote:
+        return [0] if attempt.remote.trouble or state.backends.cloud is None else []
+    return [
+        rank
+        for rank, part in enumerate(attempt.parts)
+        if not (part.end or part.lease) and why_unseen(state, part)
+    ]
+
+
+def _why_not(caller: User, job: Job) -> str | None:
+    attempt = job.attempts[-1]
+    if attempt.stopping not in (None, Outcome.REQUEUED):
+        return f"job {job.id} is being stopped already: {attempt.detail}"
+    if job.spec.cloud:
+        return f"job {job.id} runs in the cloud, where each run is paid for; cancel and retry it"
+    # Each attempt gets the whole time limit, so one approval would cover any number of runs.
+    if job.approval_id and caller.level is not Level.ADMIN:
+        return f"job {job.id} was approved for one run; ask an admin, or cancel and retry it"
+    return _why_not_again(job)
+
+
+def _why_not_again(job: Job) -> str | None:
+    if job.spec.booking and job.attempts[-1].stopping not in _FINAL_STOPS:
+        return f"{job.id} is a booking, which nobody would find on other GPUs; cancel it first"
+    return None
