@@ -1,6 +1,6 @@
 """Hands each report from a back end to whatever deals with it."""
 
-from dibs.control import attempts, checkouts, queue_sync, worker_reports
+from dibs.control import attempts, checkouts, queue_sync, silence, worker_reports
 from dibs.control.state import State
 from dibs.model.launch import (
     AttemptEnded,
@@ -28,6 +28,7 @@ def take(state: State, report: Report) -> None:
                 worker_reports.retire_if_done(state, name)
         case NodeChanged(node):
             state.fleet.set_node(node)
+            silence.follow_cluster_node(state, node)
         case NodeGone(name):
             state.fleet.remove_from_cluster(name)
         case QueuesChanged():

@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from dibs.control.permissions import Sight, sight
+from dibs.control.silence import way_out
 from dibs.control.state import State
 from dibs.model.errors import Invalid
 from dibs.model.job import Job, Part
@@ -86,13 +87,13 @@ def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str |
 def why_out_of_sight(state: State, job: Job) -> str | None:
     """For a running job whose log and end cannot reach the server just now."""
     attempt = job.running_attempt
-    causes = (
-        _why_unseen(state, part) for part in (attempt.parts if attempt else ()) if not part.end
-    )
-    return next(filter(None, causes), None)
+    for part in attempt.parts if attempt else ():
+        if cause := not part.end and why_unseen(state, part):
+            return f"{cause}; {way_out(job)}" if state.is_unreachable(part) else cause
+    return None
 
 
-def _why_unseen(state: State, part: Part) -> str | None:
+def why_unseen(state: State, part: Part) -> str | None:
     if place := state.elsewhere.get(part.handle):
         return f"only the server on {place['host']} that started it can see it, once that is active"
     if part.place is Place.KUBERNETES:
@@ -105,8 +106,10 @@ def _why_unseen(state: State, part: Part) -> str | None:
     worker = part.place is Place.WORKER and state.fleet.worker_named(part.node)
     if worker and not state.backends.workers.presence(worker.id).connected:
         timeout = format_duration(state.settings.worker_timeout_seconds)
-        return f"{worker.name} is not connected, and is given up after {timeout} of silence"
-    return None
+        if part.lease:
+            return f"{worker.name} is not connected, and is given up after {timeout} of silence"
+        return f"{worker.name} is not connected, and the job may still run there"
+    return f"{part.node} has been silent, and the job may still run there" if part.silent else None
 
 
 def _standing(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
@@ -127,13 +130,19 @@ def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
     if worker is None and state.fleet.node(name).closed:
         return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
     if worker and not (presence := state.backends.workers.presence(worker.id)).ready:
-        # While it has attempts, it is still awaited.
+        # While it has attempts, it is still awaited, until it has been silent for the timeout.
+        busy = busy and not _is_silent(state, name)
         awaited = presence.connected or busy or (worker.node is None and not worker.draining)
         unjoined = WorkerStatus.DRAINING if worker.node is None else WorkerStatus.OFFLINE
         return WorkerStatus.CONNECTING if awaited else unjoined
     if worker and (worker.fully_drained or (worker.draining and not busy)):
         return WorkerStatus.DRAINING
     return WorkerStatus.BUSY if busy else WorkerStatus.IDLE
+
+
+def _is_silent(state: State, name: str) -> bool:
+    attempts = (state.jobs[job_id].attempts[-1] for job_id in state.fleet.jobs_on(name))
+    return any(p.silent and p.node == name for attempt in attempts for p in attempt.parts)
 
 
 def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:

@@ -11,6 +11,7 @@ from dibs.backends import Backends, Greeting
 from dibs.control.clock import Clock, steady_anchor
 from dibs.control.directory import Directory
 from dibs.control.fleet import Fleet
+from dibs.control.job_errors import JobError, is_outage, log_cause, plain_spec
 from dibs.control.notifications.outbox import Outbox
 from dibs.control.prerequisites import Prerequisites
 from dibs.control.records import Records
@@ -20,8 +21,9 @@ from dibs.control.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
 from dibs.model.accounting import AuditEntry, Stray
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.changes import Changes
+from dibs.model.errors import Invalid
 from dibs.model.gpu_health import GpuHealth
-from dibs.model.job import Attempt, Event, Job, JobFilter, Payload
+from dibs.model.job import UNREADABLE, Attempt, Event, Job, JobFilter, Part, Payload
 from dibs.model.launch import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.node import Place
 from dibs.model.people import User
@@ -69,8 +71,12 @@ class State:
         clock: Clock,
         configured: Mapping[str, Any],
         settling: Settling,
+        unloadable: Mapping[str, str],
     ) -> None:
-        """Loads from the store. `configured` holds the settings from the server's own options."""
+        """Loads from the store. `configured` holds the settings from the server's own options.
+
+        A JobError names the jobs that cannot be loaded. Given as `unloadable`, they are failed.
+        """
         self.store, self.backends, self.clock = store, backends, clock
         self.configured, self.settling = configured, settling
         self.changes, self.effects = Changes(), Effects()
@@ -107,13 +113,29 @@ class State:
         # Kinds of pending job that `gate` keeps from starting: one of each, and why.
         self.put_off: dict[object, tuple[Job, Reason]] = {}
         self.prerequisites = Prerequisites(clock)
-        # Those that run count against `max_parallel` before any other is let through.
-        for job in unfinished:
-            if job.status is Status.RUNNING:
-                self.prerequisites.track(job)
-        for job in unfinished:
-            self.reschedule(job)
+        self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
+        self._load_jobs(unfinished)
         self._recall_usage()
+
+    def _load_jobs(self, unfinished: list[Job]) -> None:
+        causes: dict[str, str] = {}
+        for job in unfinished:
+            if job.id in self.blamed:
+                job.spec = plain_spec(job)
+        # Those that run count against `max_parallel` before any other is let through.
+        running = [job for job in unfinished if job.status is Status.RUNNING]
+        for step, jobs in ((self.prerequisites.track, running), (self.reschedule, unfinished)):
+            for job in jobs:
+                try:
+                    if job.spec is UNREADABLE:
+                        raise Invalid("what is stored of it cannot be read")
+                    step(job)
+                except Exception as error:
+                    if is_outage(error):
+                        raise
+                    causes[job.id] = log_cause(job.id, "load", error)
+        if causes:
+            raise JobError(causes)
 
     def now(self) -> float:
         """The steady clock."""
@@ -236,14 +258,18 @@ class State:
             return
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
-            on_nodes = (part for part in attempt.parts if part.place is not Place.CLOUD)
+            seated = [part for part in attempt.parts if not part.vacated]
+            on_nodes = (part for part in seated if part.place is not Place.CLOUD)
             placement = tuple(Slot(self.fleet.seat(part), part.gpu_uuids) for part in on_nodes)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
             ticket = ticket_for(job)
-            # It cannot be stopped from here, so no other job may count on that.
-            if self.elsewhere and any(part.handle in self.elsewhere for part in attempt.parts):
-                ticket, leaving, evicted_for = replace(ticket, preemptible=False), False, None
+            if len(seated) < len(attempt.parts):
+                ticket = replace(ticket, replicas=len(seated))
+            # It cannot be stopped from here, so no other job may count on its end.
+            if all(self.is_unreachable(part) for part in seated if not part.end):
+                ticket = replace(ticket, preemptible=False, time_limit=None)
+                leaving, evicted_for = False, None
             self.scheduler.apply(changes.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
@@ -251,6 +277,10 @@ class State:
             if self.put_off and likeness_of(job) in self.put_off:
                 ticket = replace(ticket, waiting_since=None)
             self.scheduler.apply(changes.Enqueue(ticket))
+
+    def is_unreachable(self, part: Part) -> bool:
+        """Whether nobody can tell when a stop would reach this replica."""
+        return part.silent or part.handle in self.elsewhere
 
     def withdraw(self, job: Job) -> None:
         """Takes a waiting job out of every line. `reschedule` puts it back, as it then is."""

@@ -106,6 +106,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         return self.cloud.cost((self.time_limit or ASSUMED_SECONDS) * (1 + self.retries))
 
 
+# Stands in for a stored spec that cannot be decoded, so that its job can be listed and failed.
+UNREADABLE = JobSpec(command=("(unreadable)",), cwd="/", point=Point((), "(unreadable)"))
+
+
 class Payload(Struct, frozen=True, omit_defaults=True):
     """What a job needs only to launch. It holds secrets, so no reply ever carries it."""
 
@@ -130,6 +134,9 @@ class Part(Struct, kw_only=True, omit_defaults=True):
     port: int | None = None  # that rank 0 listens on, if the job has several GPUs or replicas
     end: AttemptEnded | None = None  # kept while the rest of its gang runs
     first_to_fail: bool = False
+    silent: bool = False  # its node has stopped answering, and it may still run there
+    vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
+    error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
     cut_off: bool = False  # it was given up because its worker was silent
     counted_until: float | None = None  # in the usage, before it was adopted back
 

@@ -14,7 +14,7 @@ class Status(StrEnum):
 
 TRANSITIONS: dict[Status, frozenset[Status]] = {
     Status.BLOCKED: frozenset({Status.PENDING, Status.FAILED, Status.CANCELLED}),
-    Status.PENDING: frozenset({Status.RUNNING, Status.BLOCKED, Status.CANCELLED}),
+    Status.PENDING: frozenset({Status.RUNNING, Status.BLOCKED, Status.FAILED, Status.CANCELLED}),
     Status.RUNNING: frozenset({Status.PENDING, Status.COMPLETED, Status.FAILED, Status.CANCELLED}),
     Status.COMPLETED: frozenset(),
     Status.FAILED: frozenset(),
@@ -34,6 +34,9 @@ class Outcome(StrEnum):
     LAUNCH_FAILED = "launch_failed"
     LOST = "lost"
     EVICTED = "evicted"
+    REQUEUED = "requeued"
+    # dibs itself raised while it handled the job, which is never run again by itself.
+    ERROR = "error"
     CANCELLED = "cancelled"
     # A cloud provider may or may not have run it, so it is never run again by itself.
     UNKNOWN = "unknown"

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from msgspec import json, structs
+from msgspec import DecodeError, json, structs
 from sqlalchemy import RowMapping
 
 from dibs.model.accounting import Usage
 from dibs.model.approvals import Approval
 from dibs.model.cloud import Remote
-from dibs.model.job import Attempt, Dependency, Job, JobSpec, Part
+from dibs.model.job import UNREADABLE, Attempt, Dependency, Job, JobSpec, Part
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.store.schema import jobs
@@ -118,4 +118,7 @@ def to_json(value: object) -> str:
 
 @lru_cache(maxsize=256)
 def spec_from(text: str) -> JobSpec:
-    return _SPECS.decode(text)
+    try:
+        return _SPECS.decode(text)
+    except DecodeError:
+        return UNREADABLE
