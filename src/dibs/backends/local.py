@@ -129,6 +129,12 @@ class LocalBackend:
             # A full disk is not the job's fault, and failing it would eat the whole backlog.
             log.error("job %s: cannot launch it yet, and will try again: %s", ref.job_id, error)
             self._loop.call_later(_RETRY_SECONDS, self._check_then_hand_over, launch)
+        except Exception as error:
+            # No keeper has it: handing it to one comes last, and raises only OSError.
+            log.exception("job %s: cannot launch it", ref.job_id)
+            del self._not_handed_over[ref]
+            detail = f"dibs met a {type(error).__name__}, which its log on that machine has"
+            self._report(AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=detail))
         else:
             del self._not_handed_over[ref]
             self._hold(ref, tuple(device.uuid for device in launch.devices))

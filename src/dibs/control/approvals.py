@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dibs.control import budgets, rules
 from dibs.control.attempts import finish
+from dibs.control.job_errors import blaming
 from dibs.control.permissions import require_role
 from dibs.control.state import State
 from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Ground, Rule
@@ -176,7 +177,8 @@ def expire(state: State) -> None:
             return
         state.note_approval(replace(oldest, status=ApprovalStatus.EXPIRED))
         cause = "cancelled, since nobody approved it within 24 hours"
-        finish(state, state.jobs[oldest.job_id], Status.CANCELLED, SYSTEM, cause)
+        with blaming(oldest.job_id):
+            finish(state, state.jobs[oldest.job_id], Status.CANCELLED, SYSTEM, cause)
 
 
 def _summary(job: Job) -> str:

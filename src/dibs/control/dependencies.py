@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.attempts import finish
+from dibs.control.job_errors import blaming
 from dibs.control.state import State
 from dibs.model.errors import Rejected
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job
@@ -89,7 +90,8 @@ def follow_ends(state: State) -> None:
         if job.status is not Status.COMPLETED:
             for awaited in filter(None, (job.id, job.group_id)):
                 for dependent in _awaiting(state, Dependency(awaited)):
-                    give_up(state, dependent, _miss(job))
+                    with blaming(dependent.id):
+                        give_up(state, dependent, _miss(job))
     for job in ended:
         _strike_off(state, job.id, f"{job.id} {_ENDS[job.status]}")
         if job.group_id and not prerequisites.groups.unfinished(job.group_id):
@@ -110,7 +112,8 @@ def _strike_off(state: State, awaited: str, cause: str) -> None:
         job = state.jobs.get(job_id)
         if job and (rest := tuple(d for d in job.awaits if d.on != awaited)) != job.awaits:
             job.awaits = rest
-            state.update(job, "dependency_met", SYSTEM, cause)
+            with blaming(job.id):
+                state.update(job, "dependency_met", SYSTEM, cause)
 
 
 def _miss(job: Job) -> str:

@@ -4,6 +4,7 @@ A job that fails it is put off, with all that are like it, until one of them wou
 """
 
 from dibs.control import budgets
+from dibs.control.job_errors import blaming
 from dibs.control.state import State, likeness_of
 from dibs.model.job import Job
 from dibs.model.reasons import Reason, ReasonCode
@@ -58,7 +59,9 @@ def put_off(state: State, job: Job) -> bool:
 
 def review(state: State) -> None:
     for likeness, (sample, _) in list(state.put_off.items()):
-        if reason := sample.status is Status.PENDING and bar(state, sample):
+        with blaming(sample.id, "start"):
+            reason = sample.status is Status.PENDING and bar(state, sample)
+        if reason:
             state.put_off[likeness] = sample, reason
         else:
             del state.put_off[likeness]
