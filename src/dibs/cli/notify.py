@@ -39,7 +39,7 @@ def notify() -> None:
     metavar="TOPIC,...",
     type=TEXT,
     multiple=True,
-    help="Only these of completed, failed, cancelled, evicted and approval.",
+    help="Only these of completed, failed, cancelled, evicted, approval and unwatched.",
 )
 @_user_option
 @format_option()

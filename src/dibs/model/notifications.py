@@ -23,6 +23,7 @@ class Topic(StrEnum):
     CANCELLED = "cancelled"
     EVICTED = "evicted"
     APPROVAL = "approval"
+    UNWATCHED = "unwatched"
 
 
 class Allowance(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -49,6 +50,10 @@ class Destination(Struct, frozen=True, kw_only=True):
     topics: tuple[Topic, ...] = tuple(Topic)
     id: int | None = None  # of a standing one
     vouched: bool = False  # an admin gave it to this user, so it needs no allowance
+
+    def takes(self, topic: Topic | None) -> bool:
+        """Whether it is sent that topic. `failed` covers a job that is out of reach, too."""
+        return topic in self.topics or (topic is Topic.UNWATCHED and Topic.FAILED in self.topics)
 
 
 class LogRef(Struct, frozen=True):

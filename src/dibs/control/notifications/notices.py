@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 
+from dibs.control.job_errors import is_outage, log_cause
 from dibs.control.notifications import wording
 from dibs.control.notifications.outbox import Lane, lane_of, merged
+from dibs.control.silence import UNWATCHED
 from dibs.control.state import State
-from dibs.model.job import Event, Job, JobFilter
+from dibs.model.job import SYSTEM, Event, Job, JobFilter
 from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
 from dibs.model.states import Status
 
@@ -16,6 +19,7 @@ _TOPIC_OF = {
     Status.CANCELLED.value: Topic.CANCELLED,
     "evicted": Topic.EVICTED,
     "blocked": Topic.APPROVAL,
+    UNWATCHED: Topic.UNWATCHED,
 }
 _ENDS = (Topic.COMPLETED, Topic.FAILED, Topic.CANCELLED)
 # More of one topic than this in one turn, as from a batch or `cancel --all`, share a message.
@@ -27,7 +31,7 @@ def follow(state: State) -> None:
     now, wall = state.now(), state.clock.wall()
     for notice, destinations in _notices(state):
         # People may share a channel, which hears of it once.
-        for to in {d.url: d for d in destinations[::-1] if notice.topic in d.topics}.values():
+        for to in {d.url: d for d in destinations[::-1] if d.takes(notice.topic)}.values():
             number = state.next_id("message")
             message = Message(id=number, to=to, notice=notice, created_at=wall, since=now, due=now)
             batches[lane_of(to), notice.topic].append(message)
@@ -48,32 +52,54 @@ def _is_flood(topic: Topic | None, count: int) -> bool:
 def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
     changes, told, audience = state.changes, state.outbox.evicted_groups, _Audience(state)
     of_groups: dict[tuple[str, Topic | None], list[tuple[Job, Event]]] = defaultdict(list)
-    for number, event in changes.events:
+    for number, event in list(changes.events):
         if (topic := _TOPIC_OF.get(event.kind)) is None:
             continue
         job = changes.new_jobs.get(number) or changes.changed_jobs[number]
         if topic is Topic.APPROVAL and job.status is not Status.BLOCKED:
             continue
-        if job.group_id:
+        if topic is Topic.UNWATCHED and not _is_still_silent(job):
+            continue
+        # Each job that is out of reach needs an answer of its own, also in a group.
+        if job.group_id and topic is not Topic.UNWATCHED:
             of_groups[job.group_id, None if topic in _ENDS else topic].append((job, event))
-        elif destinations := audience.of(job, topic):
-            yield wording.of_job(job, topic, event), destinations
+            continue
+        with _noting_errors(state, job):
+            if destinations := audience.of(job, topic):
+                yield wording.of_job(job, topic, event), destinations
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
         if topic is None and state.prerequisites.groups.unfinished(group_id):
             continue
         if topic is None and group_id in told:
             told.remove(group_id)
-        destinations = audience.of(job, topic) if topic else audience.of_summary(job)
-        if not destinations:
-            continue
-        if topic is None:
-            yield wording.summary(state, job), destinations
-        elif topic is Topic.APPROVAL:
-            yield wording.group_blocked(job, len(happened), event), destinations
-        elif group_id not in told:
-            told.put(group_id, True)
-            yield wording.group_evicted(job, event), destinations
+        with _noting_errors(state, job):
+            destinations = audience.of(job, topic) if topic else audience.of_summary(job)
+            if not destinations:
+                continue
+            if topic is None:
+                yield wording.summary(state, job), destinations
+            elif topic is Topic.APPROVAL:
+                yield wording.group_blocked(job, len(happened), event), destinations
+            elif group_id not in told:
+                told.put(group_id, True)
+                yield wording.group_evicted(job, event), destinations
+
+
+def _is_still_silent(job: Job) -> bool:
+    attempt = job.running_attempt
+    return attempt is not None and any(part.silent for part in attempt.parts)
+
+
+@contextmanager
+def _noting_errors(state: State, job: Job) -> Iterator[None]:
+    """Puts in the job's story that its message raised. Its outcome stands without the message."""
+    try:
+        yield
+    except Exception as error:
+        if is_outage(error):
+            raise
+        state.record(job, "error", SYSTEM, log_cause(job.id, "write a message about", error))
 
 
 class _Audience:

@@ -25,6 +25,7 @@ _DID = {
     Topic.CANCELLED: "were cancelled",
     Topic.EVICTED: "were evicted",
     Topic.APPROVAL: "need approval",
+    Topic.UNWATCHED: "are out of reach",
 }
 
 # A user and a URL. Its messages go one at a time, in order.

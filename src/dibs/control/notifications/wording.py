@@ -17,6 +17,7 @@ _VERB_OF = {
     Topic.CANCELLED: "was cancelled",
     Topic.EVICTED: "was evicted",
     Topic.APPROVAL: "needs approval",
+    Topic.UNWATCHED: "is out of reach",
 }
 _REQUEUED = "It goes back to its place in the queue."
 _MOST_FAILURES_NAMED = 5
