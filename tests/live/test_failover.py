@@ -198,7 +198,8 @@ def test_jobs_of_another_home_are_never_started_again_and_are_settled_when_it_re
     assert [event["kind"] for event in second.job(kept)["events"]][-1] == "unwatched"
     assert "only the server on" in second.get(f"/api/v1/jobs/{kept}/why")["message"]
     assert second.status(urgent) == "pending"
-    second.cancel(cancelled)
+    assert second.cancel(cancelled)["status"] == "running"
+    second.dibs("requeue", cancelled, "--force")
     assert (second.status(cancelled), is_alive(cancelled_pid)) == ("cancelled", True)
     second.wait(urgent)
     lab.open_gate()

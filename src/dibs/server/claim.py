@@ -3,14 +3,13 @@
 import os
 import secrets
 import socket
-import time
 from contextlib import suppress
 from typing import Any
 
 from dibs.home import Home
 from dibs.model.changes import Changes
 from dibs.model.errors import Invalid
-from dibs.model.job import SYSTEM, Event, JobFilter
+from dibs.model.job import JobFilter
 from dibs.model.node import Place
 from dibs.model.states import Status
 from dibs.model.text import listing
@@ -51,8 +50,6 @@ def claim_shared(store: Store, home: Home) -> list[str]:
     for handle in filter(elsewhere.__contains__, local):
         job, cause = local[handle], _why_unwatched(elsewhere[handle])
         notices.append(f"job {job.id}: {cause}")
-        if handle not in known:
-            changes.events.append((job.number, Event(time.time(), "unwatched", SYSTEM, cause)))
     store.commit(changes)
     return notices
 
@@ -104,5 +101,5 @@ def has_files(folder: str) -> bool:
 def _why_unwatched(place: dict[str, Any]) -> str:
     return (
         f"it was started on {place['host']} under DIBS_HOME={place['home']}, and counts as "
-        "running until that server is active again, or it is cancelled"
+        "running until that server is active again, or `dibs requeue --force` gives it up"
     )
