@@ -25,6 +25,7 @@ reader     GET /api/v1/jobs/{job}/outputs/{name}
 owner      POST /api/v1/jobs/{job}/cancel, POST /api/v1/cancel, POST /api/v1/jobs/{job}/retry
 owner      POST /api/v1/jobs/{job}/hold, POST /api/v1/jobs/{job}/release, DELETE /api/v1/jobs/{job}
 lead       POST /api/v1/jobs/{job}/priority, POST /api/v1/groups/{group}/priority
+owner      POST /api/v1/jobs/{job}/requeue
 owner      PATCH /api/v1/jobs/{job}, PATCH /api/v1/groups/{group}
 viewer     GET /api/v1/jobs-and-groups
 viewer     GET /api/v1/dashboard/viewer, POST /api/v1/dashboard/tickets

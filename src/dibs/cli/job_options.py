@@ -123,7 +123,7 @@ _OPTIONS = [
         help="Your variables that it gets even on a machine without your files.",
     ),
     click.option(
-        "--fence", is_flag=True, help="Stop it rather than risk that it runs twice at once."
+        "--fence", is_flag=True, help="If its worker is cut off, stop it and queue it again."
     ),
     click.option(
         "--after", type=JOB, multiple=True, callback=_jobs, help="Start once this has completed."

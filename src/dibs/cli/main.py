@@ -32,6 +32,7 @@ _SECTIONS = {
     },
     "Change jobs": {
         "cancel": "manage:cancel",
+        "requeue": "requeue:requeue",
         "edit": "edit:edit",
         "hold": "manage:hold",
         "release": "manage:release",

@@ -93,6 +93,13 @@ class Job(Handle):
             if not self.done:
                 raise
 
+    def requeue(self, *, force: bool = False) -> None:
+        """Stops a running job, which goes back to its place. It counts as no failure and no loss.
+
+        `force` gives up one whose node is away. If that still runs there, it then runs twice.
+        """
+        self._note(self._connection.call("POST", f"{self._path}/requeue", {"force": force}))
+
     def retry(
         self,
         *,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import islice
 
-from dibs.control import approvals
+from dibs.control import approvals, requeue
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.state import State
 from dibs.model.errors import Forbidden
@@ -36,6 +36,8 @@ def actions_on(state: State, caller: User, subject: Job | Group) -> list[str]:
         "hold": owns and Status.PENDING in present and not job.held,
         "edit": owns and (waits or (job is subject and job.status is Status.RUNNING)),
         "priority": waits and caller.level.reaches(Level.LEAD),
+        "requeue": owns and job is subject and requeue.may_requeue(state, caller, job),
+        "give_up": owns and job is subject and bool(requeue.ranks_to_give_up(state, job)),
         "cancel": owns and not present <= ENDED,
         "delete": owns and present <= ENDED,
     }

@@ -55,7 +55,7 @@ function notice(job) {
   const idleness =
     idle.length > 0 &&
     `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
-  const text = job.stop_cause ?? job.unwatched ?? (job.is_terminal ? job.error_message : idleness);
+  const text = job.unwatched ?? job.stop_cause ?? (job.is_terminal ? job.error_message : idleness);
   return text && h("div.note", { class: job.status === "failed" && "bad" }, h("strong", capital(text)));
 }
 

@@ -45,6 +45,23 @@ function cancel(rows) {
   confirmThat(`Cancel ${subject(rows)}?`, text, "Yes, cancel", send, `Cancelled ${subject(rows)}`);
 }
 
+const sendRequeue = (rows, force) =>
+  each(rows, (row) => post(`${pathOf(row)}/requeue`, { force, attempt: row.job.attempt }));
+
+function requeue(rows) {
+  const text = "It is told to stop, is killed after its grace, and then starts again from its place in the queue.";
+  const send = () => sendRequeue(rows, false);
+  confirmThat(`Requeue ${subject(rows)}?`, text, "Yes, requeue", send, `Requeued ${subject(rows)}`);
+}
+
+function giveUp(rows) {
+  const text =
+    "dibs cannot reach it, and cannot stop it. Unless it was cancelled, it goes back to its place in the queue. " +
+    "Make sure that it has stopped, or it may run twice at once.";
+  const send = () => sendRequeue(rows, true);
+  confirmThat(`Give up ${subject(rows)}?`, text, "Yes, it has stopped", send, `Gave up ${subject(rows)}`);
+}
+
 function retry(rows) {
   if (rows.length > 1 || rows[0].group) return atOnce("Retried", verb("retry", { failed: true }))(rows);
   return post(`${pathOf(rows[0])}/retry`, {}).then(
@@ -129,6 +146,8 @@ const ACTIONS = {
   hold: { label: "Hold", run: atOnce("Held", verb("hold")) },
   edit: { label: "Edit", run: edit, alone: true },
   priority: { label: "Priority", run: reprioritise },
+  requeue: { label: "Requeue", run: requeue },
+  give_up: { label: "Give up", run: giveUp, alone: true },
   cancel: { label: "Cancel", run: cancel },
   delete: { label: "Delete", run: erase },
 };
