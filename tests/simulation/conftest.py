@@ -1,5 +1,6 @@
 import pytest
 
+from tests.simulation.case import Case
 from tests.simulation.world import simulator
 
 
@@ -7,3 +8,15 @@ from tests.simulation.world import simulator
 def simulate():
     with simulator() as run:
         yield run
+
+
+@pytest.fixture
+def play(simulate):
+    """Plays a script, which returns a job; gives its attempts' outcomes once all is calm."""
+
+    def play(script, seed=0):
+        played = []
+        world = simulate(seed, lambda world: played.append(script(Case(world))))
+        return world.judge.outcomes[played[0]]
+
+    return play

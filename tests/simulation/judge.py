@@ -26,6 +26,7 @@ class Job(NamedTuple):
     group_id: str | None
     retry_of: str | None
     spec: str
+    error: str | None
 
     def asked(self, option):
         return _loads(self.spec).get(option)
@@ -37,6 +38,7 @@ class Replica(NamedTuple):
     rank: int
     node: str
     fenced: bool
+    silent: bool
 
 
 class Judge:
@@ -44,11 +46,14 @@ class Judge:
         self._world, self._rows, self._fail = world, rows, world.timeline.fail
         self._timeout = world.settings["worker_timeout_seconds"]
         self.jobs, self._replicas, self._runs = {}, {}, {}  # by id; by handle; by handle
-        self._running = set()  # the handles of attempts that have not ended, as they are stored
+        self._running = {}  # the replicas that have not ended, as they are stored, by handle
         self.to_be_stopped = set()  # those of them that are stored as stopping
         self._acknowledged, self._cancelled, self.may_be_cancelled = set(), set(), set()
         self._heard = {}  # when the server last answered each worker
-        self._given_up = set()  # handles
+        self._given_up = set()  # the handles of replicas that were written off unseen
+        self._may_overlap = set()  # those of them for which a person took the risk
+        self._requeued, self._forced = set(), set()  # as asked: a job's id and an attempt
+        self.may_fail = set()  # the jobs for which an error was injected
         self.excused, self.removed = set(), set()  # handles that may be lost; workers
         self.outcomes = defaultdict(list)  # of each job's attempts, once the books are closed
         self.seen, self._events_told = Counter(), 0
@@ -56,6 +61,12 @@ class Judge:
     def unfinished(self):
         waiting = [job.id for job in self.jobs.values() if job.status not in _ENDED]
         return waiting or [str(run) for run in self._living()]
+
+    def running(self):
+        return list(self._running.values())
+
+    def jobs_ever_on(self, worker):
+        return sorted({each.job.id for each in self._replicas.values() if each.node == worker.name})
 
     # What people were told
 
@@ -67,6 +78,11 @@ class Judge:
     def cancel_acknowledged(self, job_id):
         if self.jobs[job_id].status not in _ENDED:
             self._cancelled.add(job_id)
+
+    def requeue_asked(self, job_id, attempt, force):
+        self._requeued.add((job_id, attempt))
+        if force:
+            self._forced.add((job_id, attempt))
 
     # What is stored
 
@@ -82,16 +98,19 @@ class Judge:
         for number, kind, cause in self._rows.execute(query, [self._events_told]):
             self._world.timeline.tell(f"stored: {numbered[number].id} {kind}: {cause}")
             self._events_told += 1
+            if kind in ("unwatched", "watched", "given_up"):
+                self.seen[f"event {kind}"] += 1
         self.to_be_stopped = set()
         query = "SELECT job_number, number, stopping, parts FROM attempts WHERE outcome IS NULL"
         for number, attempt, stopping, parts in self._rows.execute(query):
             for rank, part in enumerate(_loads(parts)):
-                replica = Replica(numbered[number], attempt, rank, part["node"], "lease" in part)
+                flags = "lease" in part, "silent" in part
+                replica = Replica(numbered[number], attempt, rank, part["node"], *flags)
                 if "end" not in part:
                     running[part["handle"]] = replica
                     self.to_be_stopped |= {part["handle"]} if stopping else set()
-        ended, added = self._running - running.keys(), running.keys() - self._running
-        self._running = set(running)
+        ended, added = self._running.keys() - running.keys(), running.keys() - self._running.keys()
+        self._running = running
         for handle in sorted(ended):
             self._replica_ended(handle)
         for handle in sorted(added):
@@ -111,10 +130,15 @@ class Judge:
         replica, run = self._replicas[handle], self._runs.get(handle)
         worker = next((w for w in self._world.workers if w.name == replica.node), None)
         silent = worker and self._world.timeline.now - self._heard[worker] > self._timeout * 0.9
-        if silent or worker in self.removed or handle in self.excused:
+        if worker in self.removed or (worker and (replica.job.id, replica.attempt) in self._forced):
             self._given_up.add(handle)
             self.excused.add(handle)
-        elif run and run.result is None:
+            if not replica.fenced:
+                self._may_overlap.add(handle)
+        elif (silent and replica.fenced) or (handle in self.excused and not (run and run.lives)):
+            self._given_up.add(handle)
+            self.excused.add(handle)
+        elif run and run.lives:
             self._fail(f"{run} still runs, and was written off without cause")
 
     def _check_conditions(self, job):
@@ -179,17 +203,30 @@ class Judge:
         """So what runs is what is stored, and the quotas that hold there hold on the machines."""
         if run.handle in self._runs:
             self._fail(f"{run} was started twice")
-        if run.handle not in self._running | self._given_up:
+        if run.handle not in self._running.keys() | self._given_up:
             self._fail(f"{run} began, and no such attempt is stored")
         self._runs[run.handle] = run
         for other in self._living():
             if other is not run and other.machine is run.machine and {*other.gpus} & {*run.gpus}:
                 self._fail(f"a GPU is held twice: by {other}, and by {run}")
-            if other.job_id == run.job_id and other.attempt != run.attempt:
-                older = min(other, run, key=lambda each: each.attempt)
-                self.seen["unfenced job ran twice at once"] += 1
-                if older.fenced or older.handle not in self._given_up:
-                    self._fail(f"a job runs twice at once: {other}, and {run}")
+            self._check_overlap(other, run)
+            self._check_overlap(run, other)
+
+    def _check_overlap(self, earlier, later):
+        """Only a force or a removal excuses a run beside one that it comes after."""
+        first, job = self.jobs[earlier.job_id], self._replicas[later.handle].job
+        followed = {dependency["on"] for dependency in job.asked("after") or ()}
+        if first.id == job.id:
+            broken = earlier.attempt < later.attempt and "a job runs twice at once"
+        elif job.id in (each.id for each in self._tries_of(first)):
+            broken = "a retry runs beside its job"
+        else:
+            follows = followed & {first.id, None if first.retry_of else first.group_id}
+            broken = follows and "a job runs beside one that it is to follow"
+        if broken and earlier.handle in self._may_overlap:
+            self.seen["overlap after a force or a removal"] += 1
+        elif broken:
+            self._fail(f"{broken}: {earlier}, and {later}")
 
     def _living(self):
         return [run for machine in self._world.machines for run in machine.runs.values()]
@@ -224,6 +261,8 @@ class Judge:
             self._fail(f"{job.id}.{attempt} is stored as {outcome}, and did not run to its end")
         if outcome in ("completed", "failed") and code not in codes:
             self._fail(f"{job.id}.{attempt} is stored with exit code {code}, and gave {codes}")
+        if outcome == "requeued" and (job.id, attempt) not in self._requeued:
+            self._fail(f"{job.id}.{attempt} was requeued, and nobody asked for that")
         fenced = any(self._replicas[handle].fenced for handle in handles)
         if outcome == "lost" and len(handles) == 1 and not (fenced or self.excused & {*handles}):
             self._fail(f"{job.id}.{attempt} was lost without cause")
@@ -235,8 +274,15 @@ class Judge:
     def _check_end(self, job, outcomes):
         failures = sum(outcome in ("failed", "timed_out") for outcome in outcomes)
         asked = {job.id, job.group_id} & self.may_be_cancelled or job.asked("after")
+        if erred := job.status == "failed" and job.error.startswith("dibs could not"):
+            self.seen["job failed by an error"] += 1
+            if job.id not in self.may_fail:
+                self._fail(f"{job.id} failed for an error that was not its own: {job.error}")
+            if job.id not in job.error:
+                self._fail(f"the error of {job.id} does not name it: {job.error}")
         overran = (
             "completed" in outcomes[:-1]
+            or "error" in outcomes[:-1]
             or outcomes[:-1].count("lost") >= 3
             or failures > job.asked("retries") + 1
         )
@@ -244,7 +290,7 @@ class Judge:
             overran
             or not {
                 "completed": outcomes[-1:] == ["completed"] and job.id not in self._cancelled,
-                "failed": (failures > job.asked("retries") or outcomes.count("lost") == 3)
+                "failed": (erred or failures > job.asked("retries") or outcomes.count("lost") == 3)
                 and job.id not in self._cancelled,
                 "cancelled": asked,
             }[job.status]

@@ -88,6 +88,10 @@ class Run:
     def __str__(self):
         return f"{self.job_id}.{self.attempt} on {self.machine.name}{self.gpus}"
 
+    @property
+    def lives(self):
+        return self.result is None
+
     def terminate(self, grace):
         """It may save its work and exit with any code, or wait to be killed."""
         chance = self.machine.world.chance
@@ -144,6 +148,12 @@ class Keeper:
             self._timer.cancel()
         for watcher in self.watchers:
             watcher()
+
+    def die(self):
+        """A fenced job dies with its keeper. Any other runs on."""
+        self.let_go()
+        if (run := self._machine.runs.get(self.handle)) and run.fenced:
+            run.end(signal=9, cause="its keeper's death")
 
     def look(self):
         run = self._machine.runs.get(self.handle)

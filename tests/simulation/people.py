@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from dibs.control import actions, people, queues, workers
+from dibs.control import actions, people, queues, requeue, workers
 from dibs.control.references import resolve
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import DibsError, Unavailable
@@ -49,7 +49,9 @@ class People:
         chance = self._chance
         changes = [self._cancel, self._hold, self._retry, self._edit, self._edit, self._maintain]
         errands = [(self._submit, 0.4)] * chance.randint(3, 6)
-        errands += [(change, 1) for change in chance.choices(changes, k=chance.randint(1, 4))]
+        changes += [self._requeue, self._requeue]
+        errands += [(change, 1) for change in chance.choices(changes, k=chance.randint(1, 5))]
+        errands += [(self._give_up, 1)] * chance.choice((0, 0, 1))
         for errand, share in errands:
             at = chance.uniform(0.1, within * share)
             self._errands.append(self.process.create_task(self._at(at, errand)))
@@ -158,6 +160,26 @@ class People:
             self._judge.may_be_cancelled.add(target)
             for job in await self._ask(f"cancel {target}", cancel) or ():
                 self._judge.cancel_acknowledged(job.id)
+
+    async def _requeue(self):
+        if running := [each for each in self._judge.running() if each.job.id in self._jobs]:
+            await self._ask_to_requeue(self._chance.choice(running), self._chance.random() < 0.3)
+
+    async def _give_up(self):
+        """Watches for a while, and gives up a job that is marked."""
+        for _ in range(10):
+            if silent := [r for r in self._judge.running() if r.silent and r.job.id in self._jobs]:
+                return await self._ask_to_requeue(self._chance.choice(silent), force=True)
+            await asyncio.sleep(0.5)
+        return None
+
+    async def _ask_to_requeue(self, replica, force):
+        job_id, attempt = replica.job.id, replica.attempt
+        self._judge.requeue_asked(job_id, attempt, force)
+        await self._ask(
+            f"requeue {job_id}.{attempt}, force={force}",
+            lambda s: s.do(requeue.requeue, self._jobs[job_id], job_id, force, attempt),
+        )
 
     async def _hold(self):
         target, user = self._pick()

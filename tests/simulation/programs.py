@@ -70,6 +70,20 @@ class Server(Machine):
                 world.maybe_crash(process, "between effects")
                 return super()._runner(ref)
 
+            def start(self, launch):
+                self._fallibly(super().start, launch.ref, launch)
+
+            def stop(self, ref):
+                self._fallibly(super().stop, ref, ref)
+
+            def retime(self, ref, seconds):
+                self._fallibly(super().retime, ref, ref, seconds)
+
+            def _fallibly(self, effect, ref, *arguments):
+                world.errors.maybe_raise_in_effect(ref, f"{effect.__name__}, before it acts")
+                effect(*arguments)
+                world.errors.maybe_raise_in_effect(ref, f"{effect.__name__}, after it has acted")
+
         def make_backends(report):
             def report_perhaps_twice(news):
                 report(news)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.simulation import machines, network
+from tests.simulation import errors, machines, network
 
 
 def _here():
@@ -31,7 +31,10 @@ class _Tracebacks(logging.Handler):
     """The controller outlives an exception that it did not expect, but logs it."""
 
     def emit(self, record):
-        if record.exc_info:
+        error = record.exc_info and record.exc_info[1]
+        if error and "trying again" in record.msg:
+            _here().world.timeline.fail(f"the whole queue is held up: {self.format(record)}")
+        elif error and not isinstance(error.__cause__ or error, errors.Injected):
             _here().world.timeline.fail(self.format(record))
 
 
@@ -60,6 +63,7 @@ def simulated_seams():
     with pytest.MonkeyPatch.context() as patch:
         for name, stand_in in stand_ins.items():
             patch.setattr(name, stand_in)
+        errors.install(patch)
         patch.setattr(log, "handlers", [_Tracebacks()])
         patch.setattr(log, "propagate", False)
         log.setLevel(logging.ERROR)

@@ -6,72 +6,16 @@ from asyncio import get_running_loop
 import pytest
 
 from dibs.backends.local import LocalBackend
-from dibs.control import actions, workers
+from dibs.control import actions, requeue, workers
 from dibs.control.references import resolve
 from dibs.model.submission import Edit, Submission
 from tests.simulation.timeline import Violation
-
-PLAIN = {"user_max_gpus": None, "local_job_max_concurrent": None, "fence": False}
-
-
-class Case:
-    def __init__(self, world):
-        self.world, self.owner = world, world.server.loop.state.directory.owner
-        self.w1, self.w2 = world.workers
-        self.ask(lambda service: service.do(actions.change_settings, self.owner, PLAIN))
-        world.settings |= PLAIN
-        self.wait(0.5)
-
-    def wait(self, seconds):
-        self.world.timeline.run_until(self.world.timeline.now + seconds)
-
-    def wait_for(self, line):
-        story = self.world.timeline.story
-        told = len(story)
-        while not any(each.endswith(line) for each in story[told:]):
-            self.wait(0.001)
-
-    def hold(self, job_id, held):
-        self.ask(lambda service: service.do(actions.set_held, self.owner, job_id, held))
-
-    def edit(self, reference, **options):
-        target = resolve(self.world.server.loop.state, self.owner, reference)
-        self.ask(lambda service: service.editing.edit(self.owner, target, Edit(**options)))
-
-    def ask(self, request):
-        asking = self.world.server.program.create_task(request(self.world.server.service))
-        self.wait(0.5)
-        return asking.result()
-
-    def submit(self, seconds, code=0, **options):
-        options = {"queue": "a", "target": "worker", "cwd": "/", "grace": 1} | options
-        job = Submission(command=["job", str(seconds), str(code)], **options)
-        jobs = self.ask(lambda service: service.submissions.submit(self.owner, job, None)).result
-        for each in jobs:
-            self.world.judge.acknowledged(each.id)
-        return jobs[0].id
-
-    def cut_off(self, worker, seconds):
-        worker.cut_off_until = self.world.timeline.now + seconds
-        worker.link.cut()
-
-
-@pytest.fixture
-def play(simulate):
-    """Plays a script, which returns a job; gives its attempts' outcomes once all is calm."""
-
-    def play(script):
-        played = []
-        world = simulate(0, lambda world: played.append(script(Case(world))))
-        return world.judge.outcomes[played[0]]
-
-    return play
 
 
 def test_a_fenced_job_is_gone_before_it_restarts_or_the_judge_says_so(play, monkeypatch):
     def script(case):
         job = case.submit(20, gpus=2, fence=True)
-        case.cut_off(case.w1 if case.w1.runs else case.w2, 10)
+        case.cut_off(case.holder(), 10)
         return job
 
     assert play(script) == ["lost", "completed"]
@@ -82,7 +26,7 @@ def test_a_fenced_job_is_gone_before_it_restarts_or_the_judge_says_so(play, monk
 
 def test_an_attempt_that_is_given_up_and_adopted_back_in_one_turn_still_ends(play):
     def script(case):
-        job = case.submit(20, gpus=3)
+        job = case.submit(2, gpus=3, fence=True)
         case.cut_off(case.w1, 6)
         case.world.unwritable_until = math.inf
         case.wait(5)
@@ -106,7 +50,7 @@ def test_a_worker_is_not_silent_while_its_welcome_cannot_be_committed(play):
 
 def test_an_attempt_is_not_adopted_back_past_a_capability(play):
     def script(case):
-        job = case.submit(30, gpus=3)
+        job = case.submit(2, gpus=3, fence=True)
         case.cut_off(case.w1, 7)
         case.submit(10, gpus=2)
         return job
@@ -116,9 +60,9 @@ def test_an_attempt_is_not_adopted_back_past_a_capability(play):
 
 def test_an_attempt_is_not_adopted_back_past_max_parallel(play):
     def script(case):
-        job = case.submit(30, gpus=3, array="1-2", max_parallel=1)
+        job = case.submit(2.5, gpus=3, array="1-2", max_parallel=1, fence=True)
         case.edit([*case.world.judge.jobs][1], gpus=1)
-        case.cut_off(case.w1, 7)
+        case.cut_off(case.w1, 6)
         case.wait(5)
         case.hold(job, True)  # which lets the second through
         case.hold(job, False)
@@ -129,7 +73,7 @@ def test_an_attempt_is_not_adopted_back_past_max_parallel(play):
 
 def test_an_attempt_is_not_adopted_back_once_its_job_is_to_follow_another(play):
     def script(case):
-        job, failing = case.submit(30, gpus=3), case.submit(12, 1, target="local")
+        job, failing = case.submit(2, gpus=3, fence=True), case.submit(12, 1, target="local")
         case.cut_off(case.w1, 7)
         case.wait(5)
         case.edit(job, after=[failing])
@@ -140,7 +84,7 @@ def test_an_attempt_is_not_adopted_back_once_its_job_is_to_follow_another(play):
 
 def test_an_attempt_that_was_told_to_stop_is_not_adopted_on_a_later_return(play):
     def script(case):
-        job = case.submit(30, gpus=3)
+        job = case.submit(2, gpus=3, fence=True)
         case.cut_off(case.w1, 6)
         case.wait(5)
         case.hold(job, True)
@@ -159,6 +103,7 @@ def test_a_restarted_agent_offers_no_gpu_until_it_has_read_all_its_records(play)
         case.submit(2, array="1-7")  # their ends are found first, or at least one is
         case.w1.program.kill()
         case.wait(6)
+        case.requeue(job, force=True)
         case.hold(job, True)
         case.submit(1, gpus=3)
         (stale,) = case.w1.runs.values()
@@ -168,7 +113,7 @@ def test_a_restarted_agent_offers_no_gpu_until_it_has_read_all_its_records(play)
         case.hold(job, False)
         return job
 
-    assert play(script) == ["lost", "completed"]
+    assert play(script) == ["requeued", "completed"]
 
 
 def test_a_job_that_is_queued_again_obeys_a_max_parallel_that_was_lowered_meanwhile(play):
@@ -184,7 +129,7 @@ def test_a_job_that_is_queued_again_obeys_a_max_parallel_that_was_lowered_meanwh
 def test_a_silent_worker_is_given_up_in_its_time_whatever_the_wall_clock_does(play, jump):
     def script(case):
         job = case.submit(40, gpus=2, fence=True)
-        case.cut_off(case.w1 if case.w1.runs else case.w2, 20)
+        case.cut_off(case.holder(), 20)
         case.wait(1)
         case.world.server.wall_offset += jump
         case.wait(1)

@@ -4,10 +4,13 @@ from contextlib import suppress
 
 import pytest
 
-from dibs.control.state import Effects
+from dibs.control import attempts, containment, worker_reports
+from dibs.control.state import Effects, live_refs
 from dibs.model.errors import Unavailable
+from dibs.model.launch import AttemptEnded, Ending
 from dibs.scheduler.changes import Slot
 from dibs.store import Store
+from tests.simulation.errors import IN_AN_EFFECT
 from tests.simulation.timeline import Violation
 from tests.simulation.world import RATES
 from tests.support.lab import ROOT
@@ -23,7 +26,8 @@ def simulation(*arguments):
 def test_every_promise_holds_through_random_faults():
     counted = simulation("--seeds", "240")
     blows = ["kill", "freeze", "reboot", "partition", "killed keeper", "clock jump"]
-    rare = ["adopted back", "attempt evicted", "unfenced job ran twice at once"]
+    rare = ["adopted back", "attempt evicted", "attempt requeued", "attempt error"]
+    rare += ["event unwatched", "event given_up"]
     for what in (*RATES, *blows, "database outage", *rare):
         assert f" {what}\n" in counted
 
@@ -47,6 +51,47 @@ def forget_at_a_restart_which_gpus_are_held(patch):
 
 def take_a_failed_commit_for_undone(patch):
     patch.setattr("dibs.control.doubt.still_due", lambda *_: Effects())
+    patch.setitem(RATES, "write in doubt", 0.3)
+
+
+def give_up_an_unfenced_job_for_its_workers_silence(patch):
+    def give_up(state, worker, cause, fenced, give_up=worker_reports.give_up):
+        give_up(state, worker, cause, fenced)
+        give_up(state, worker, cause, fenced=False)
+
+    patch.setattr(worker_reports, "give_up", give_up)
+
+
+def take_every_error_for_an_outage(patch):
+    for module in ("controller", "dispatch", "job_errors"):
+        patch.setattr(f"dibs.control.{module}.is_outage", lambda _: True)
+
+
+def drop_a_report_that_raised(patch):
+    patch.setattr(containment, "take", lambda *_: None)
+
+
+def fail_the_oldest_job_for_any_error(patch):
+    def fail(state, job, cause, fail=containment.fail):
+        fail(state, next(iter(state.jobs.values())), cause)
+        if not job.ended:
+            fail(state, job, cause)
+
+    patch.setattr(containment, "fail", fail)
+
+
+def leave_the_job_out_of_its_error(patch):
+    patch.setattr("dibs.control.dispatch.log_cause", lambda *_: "dibs could not launch a job")
+
+
+def end_a_job_that_erred_before_its_processes_are_gone(patch):
+    def fail(state, job, cause, fail=containment.fail):
+        fail(state, job, cause)
+        for ref in live_refs(job, job.attempts[-1]) if job.running_attempt else ():
+            attempts.end(state, AttemptEnded(ref=ref, ending=Ending.LOST))
+
+    patch.setattr(containment, "fail", fail)
+    patch.setitem(RATES, IN_AN_EFFECT, 0.5)
 
 
 @pytest.mark.parametrize(
@@ -55,8 +100,14 @@ def take_a_failed_commit_for_undone(patch):
         (answer_though_the_commit_failed, "is not stored|no such attempt"),
         (forget_at_a_restart_which_gpus_are_held, "GPU is held twice"),
         (take_a_failed_commit_for_undone, "never finished"),
+        (give_up_an_unfenced_job_for_its_workers_silence, "written off|lost without cause"),
+        (take_every_error_for_an_outage, "the whole queue is held up"),
+        (drop_a_report_that_raised, "never finished"),
+        (fail_the_oldest_job_for_any_error, "not its own"),
+        (leave_the_job_out_of_its_error, "does not name it"),
+        (end_a_job_that_erred_before_its_processes_are_gone, "written off without cause"),
     ],
-    ids=["acknowledgement", "recovery", "doubt"],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_it_catches_a_planted_bug_and_names_the_seed(simulate, monkeypatch, plant, symptom):
     plant(monkeypatch)

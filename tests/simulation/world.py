@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dibs.store import schema
 from dibs.store.database import database_at
+from tests.simulation.errors import IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT, Errors
 from tests.simulation.judge import Judge
 from tests.simulation.machines import EPOCH
 from tests.simulation.people import People
@@ -32,6 +33,9 @@ RATES = {
     "late message": 0.02,
     "repeated message": 0.1,
     "lost reply": 0.15,
+    IN_A_LAUNCH: 0.003,
+    IN_A_REPORT: 0.003,
+    IN_AN_EFFECT: 0.03,
 }
 
 
@@ -57,7 +61,7 @@ class World:
         # With 1, it is its capability that holds `lab` back; with more, it is this guarantee.
         self.guarantees = {"default": 1 + seed % 2}
         self.unreadable_until = self.unwritable_until = 0.0
-        self._rates = {}
+        self._rates, self.errors = {}, Errors(self)
         self.server = Server(self, "server", 2)
         # The second is there only for a while: it is ephemeral, or may be removed.
         self.workers = [Worker(self, "w1", 3), Worker(self, "w2", 2, chance.random() < 0.8)]
@@ -131,8 +135,6 @@ class World:
     def crash(self, machine, where):
         self.timeline.tell(f"the program on {machine.name} dies {where}")
         machine.program.kill()
-        for run in machine.runs.values():
-            run.fenced &= run.handle in machine.keepers  # or nobody is left to stop it
         self._restart_later(machine)
 
     def _restart_later(self, machine):
@@ -173,18 +175,13 @@ class World:
             worker.link.cut()
 
     def _kill_keeper(self):
-        """Without its agent, nobody would be left to stop a fenced job."""
-        keepers = [
-            keeper
-            for machine in self.machines
-            for handle, keeper in machine.keepers.items()
-            if not (handle in machine.runs and machine.runs[handle].fenced) or machine.program.awake
-        ]
-        if keepers:
-            keeper = self.chance.choice(keepers)
-            self._note("killed keeper", keeper.handle)
-            self.judge.excused.add(keeper.handle)
-            keeper.let_go()
+        if keepers := [keeper for machine in self.machines for keeper in machine.keepers.values()]:
+            self.kill_keeper(self.chance.choice(keepers))
+
+    def kill_keeper(self, keeper):
+        self._note("killed keeper", keeper.handle)
+        self.judge.excused.add(keeper.handle)
+        keeper.die()
 
     def _jump_clock(self):
         machine = self.chance.choice([self.server, *self.machines])
