@@ -48,6 +48,22 @@ def test_a_job_on_a_lost_node_waits_until_the_node_is_gone_and_is_not_forced(kub
     assert "its node a is gone" in ended["attempts"][0]["detail"]
 
 
+def test_a_job_on_a_node_that_is_not_ready_is_marked_once_and_can_be_given_up(kube):
+    kube.kubelets.add_node("a")
+    kube.start()
+    job = kube.shell("[ $DIBS_ATTEMPT = 2 ] || exec sleep 600", image=IMAGE, gpus=1)
+    kube.running_pod(job)
+    kube.kubelets.lose("a")
+    eventually(lambda: f"dibs requeue {job} --force" in kube.job(job)["events"][-1]["cause"])
+    kube.kubelets.add_node("b")
+    assert "while a is away" in kube.dibs("requeue", job, code=1).stderr
+    kube.dibs("requeue", job, "--force")
+    ended = kube.wait(job)
+    assert (outcomes(ended), ended["nodes"]) == (["requeued", "completed"], ["b"])
+    assert [event["kind"] for event in ended["events"]].count("unwatched") == 1
+    eventually(lambda: all(pod["metadata"].get("deletionTimestamp") for pod in kube.pods(job)))
+
+
 def test_a_pod_that_cannot_start_ends_its_attempt_with_the_cause(kube):
     kube.kubelets.add_node("a")
     kube.kubelets.add_node("full", model="Tesla-V100", pods="0")

@@ -236,6 +236,17 @@ def test_a_spell_of_404s_or_a_wrong_token_shows_on_the_job_and_starts_no_second(
     assert (replicate.count("create"), replicate.live()) == (1, [])
 
 
+def test_only_a_job_that_is_out_of_sight_can_be_requeued_and_only_by_force(cloudy, replicate):
+    job = cloudy.in_cloud()["job_id"]
+    eventually(replicate.live)
+    assert "each run is paid for" in cloudy.dibs("requeue", job, "--force", code=1).stderr
+    cloudy.restart(env={"REPLICATE_API_TOKEN": "r8_wrong"})
+    eventually(lambda: "401" in str(cloudy.job(job)["unwatched"]))
+    cloudy.cancel(job)
+    assert "is cancelled" in cloudy.dibs("requeue", job, "--force").stdout
+    assert (cloudy.job(job)["cost_usd"] > 0, replicate.count("create")) == (True, 1)
+
+
 def test_one_that_stays_missing_is_billed_for_its_time_and_not_retried(cloudy, replicate):
     job = cloudy.in_cloud(retries=1)["job_id"]
     del replicate.predictions[watched(cloudy, job)]

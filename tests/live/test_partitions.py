@@ -25,7 +25,7 @@ for gpu in $(echo "$CUDA_VISIBLE_DEVICES" | tr , ' '); do
     fd=$((fd + 1))
 done
 exec 9>"job.$DIBS_JOB_ID.$NODE_RANK"
-flock -n 9 || [ "$1" != fenced ] || echo "$DIBS_JOB_ID ran twice at once" >> violations
+flock -n 9 || echo "$DIBS_JOB_ID ran twice at once" >> violations
 n=0; while [ $n -lt $0 ]; do echo $n; n=$((n + 1)); sleep 0.1; done
 """
 
@@ -50,7 +50,7 @@ def lab(idle_team, needs):
 def test_the_witness_does_notice_a_rival(idle):
     job = {"CUDA_VISIBLE_DEVICES": "0", "DIBS_JOB_ID": "j"}
     for _ in range(2):
-        idle.popen("-c", WITNESS, 600, "fenced", program=["sh"], env=job).stdout.readline()
+        idle.popen("-c", WITNESS, 600, program=["sh"], env=job).stdout.readline()
     assert (idle.work / "violations").read_text().count("twice") == 2
 
 
@@ -62,7 +62,7 @@ def test_a_mixed_load_comes_through_cut_links_and_killed_agents_and_servers(lab)
         options = {"gpus": dice.choice([0, 1, 1, 2]), "nodes": dice.choice([1, 1, 1, 2])}
         script = f"trap '' TERM; {WITNESS}" if dice.random() < 0.5 else WITNESS
         options |= {"fence": fenced, "grace": 1, "target": dice.choice(["auto", "worker"])}
-        steps[lab.submit("sh", "-c", script, count, "fenced" * fenced, **options)] = count
+        steps[lab.submit("sh", "-c", script, count, **options)] = count
 
     for _ in range(8):
         submit()
@@ -92,8 +92,9 @@ def test_a_mixed_load_comes_through_cut_links_and_killed_agents_and_servers(lab)
     assert not (lab.work / "violations").exists(), (lab.work / "violations").read_text()
     jobs = [lab.job(job) for job in steps]
     assert [job["error_message"] for job in jobs if job["status"] != "completed"] == []
-    lost = {job["fence"] for job in jobs if "requeued" in [e["kind"] for e in job["events"]]}
-    assert lost == {True, False}
+    happened = {(job["fence"], event["kind"]) for job in jobs for event in job["events"]}
+    assert happened >= {(True, "requeued"), (False, "unwatched")}
+    assert (False, "requeued") not in happened
     for job in jobs:
         for attempt in job["attempts"]:
             for rank in range(len(attempt["nodes"])):
@@ -101,6 +102,18 @@ def test_a_mixed_load_comes_through_cut_links_and_killed_agents_and_servers(lab)
                 assert is_a_count(log) or not log
                 assert attempt["outcome"] != "completed" or len(log.split()) == steps[job["job_id"]]
     eventually(lambda: not [log for w in lab.workers for log in w.home.rglob("*.log")], "release")
+
+
+def test_a_job_that_is_cut_off_runs_once_though_other_workers_are_free(lab):
+    job = lab.submit("sh", "-c", WITNESS, 30 * TIMEOUT, target="worker", gpus=1)
+    eventually(lambda: lab.log(job))
+    host = lab.hosts["abc".index(lab.job(job)["nodes"][0])]
+    host.cut()
+    eventually(lambda: "--force" in str(lab.job(job)["unwatched"]))
+    lab.output(lab.submit("true", target="worker", gpus=2))
+    host.restore()
+    assert [attempt["outcome"] for attempt in lab.wait(job)["attempts"]] == ["completed"]
+    assert not (lab.work / "violations").exists()
 
 
 def test_a_server_outage_of_several_timeouts_stops_no_unfenced_job(lab):

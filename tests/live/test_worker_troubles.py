@@ -51,9 +51,13 @@ def test_a_fenced_job_that_finished_unseen_does_not_run_again_and_one_that_was_s
     worker.kill()
     team.open_gate("done")
     team.wait(finished, "pending")
+    waiting = team.popen("logs", "-f", stopped)
+    assert "waits" in waiting.stderr.readline()
     worker.start()
     read_pid(team.work / "pid2")
     team.open_gate()
+    assert waiting.wait(30) == 0
+    assert team.json("usage")[0]["jobs"] == 2
     outcomes = [[a["outcome"] for a in team.wait(job)["attempts"]] for job in (finished, stopped)]
     assert outcomes == [["completed"], ["lost", "completed"]]
 

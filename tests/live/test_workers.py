@@ -213,27 +213,30 @@ def test_a_large_log_of_any_bytes_arrives_whole(team):
     assert team.log(job) == noise
 
 
-def test_a_silent_workers_job_is_adopted_back_if_it_has_not_restarted(team):
+def test_a_silent_workers_job_stays_as_it_is_though_another_node_is_free(team, hooks):
     team.limits(**QUICK)
-    worker = join(team, "w")
-    job = team.shell(COUNTING, target="worker", gpus=1)
+    worker = join(team, "w", "--shared-fs")
+    team.post("/api/v1/notify/destinations", {"url": hooks.url("own"), "on": ["failed"]})
+    job = team.shell(COUNTING, gpus=1)
     pid = read_pid(team.work / "pid1")
-    early = team.popen("logs", "-f", job)
-    first_line = os.read(early.stdout.fileno(), 2).decode()
+    follower = team.popen("logs", "-f", job)
     worker.agent.send_signal(signal.SIGSTOP)
-    assert "w was silent for 3s" in team.wait(job, "pending")["attempts"][0]["detail"]
-    assert worker.view["status"] == "offline"
-    late = team.popen("logs", "-f", job)
-    assert ["attempt 2" in early.stderr.readline(), "waits" in late.stderr.readline()] == [True] * 2
+    worker.until("offline")
+    way_out = f"dibs requeue {job} --force"
+    assert "w was silent for 3s" in team.job(job)["events"][-1]["cause"]
+    for command in (["list"], ["show", job], ["why", job]):
+        assert way_out in " ".join(team.dibs(*command).stdout.split())
+    (row,) = team.get("/api/v1/dashboard/jobs")["rows"]
+    assert (way_out in row["job"]["unwatched"], "give_up" in row["actions"]) == (True, True)
+    assert way_out in str(eventually(lambda: hooks.taken["own"]))
     worker.agent.send_signal(signal.SIGCONT)
-    assert team.wait(job, "running")["events"][-1]["kind"] == "adopted"
+    eventually(lambda: team.job(job)["events"][-1]["kind"] == "watched")
     assert is_alive(pid)
     team.open_gate()
     ended = team.wait(job)
     assert [attempt["outcome"] for attempt in ended["attempts"]] == ["completed"]
     assert is_a_count(whole := team.log(job))
-    assert [first_line + early.stdout.read(), late.stdout.read()] == [whole.decode()] * 2
-    assert "goes on with attempt 1" in late.stderr.read()
+    assert (follower.stdout.read(), len(hooks.asked)) == (whole.decode(), 1)
     (usage,) = team.json("usage")
     assert (usage["jobs"], usage["gpu_hours"] * 3600) == (
         1,
@@ -241,12 +244,14 @@ def test_a_silent_workers_job_is_adopted_back_if_it_has_not_restarted(team):
     )
 
 
-def test_one_that_has_restarted_is_stopped_before_the_worker_takes_another(team):
-    team.limits(**QUICK)
+def test_one_that_was_given_up_is_stopped_before_the_worker_takes_another(team):
     worker = join(team, "w", "--shared-fs")
     job = team.shell(f"trap '' TERM; {COUNTING}", gpus=2, grace=1)
     stale = read_pid(team.work / "pid1")
     worker.kill()
+    worker.until("connecting", "offline")
+    assert f"dibs requeue {job} --force" in team.dibs("requeue", job, code=1).stderr
+    assert "runs again as attempt 2" in team.dibs("requeue", job, "--force").stdout
     current = read_pid(team.work / "pid2")
     following = team.shell(
         f"! kill -0 {stale} || grep -q Z /proc/{stale}/stat", gpus=2, target="worker"
@@ -293,7 +298,7 @@ def test_a_cancel_reaches_a_worker_that_was_away_and_a_rotated_token_keeps_the_j
     rotated = team.json("node", "rotate-token", "w")
     assert (worker.agent.wait(30), "token was replaced" in worker.output) == (1, True)
     assert "w is not connected" in team.cancel(cancelled)["unwatched"]
-    assert "given up after 2m of silence" in team.get(f"/api/v1/jobs/{kept}/why")["message"]
+    assert "may still run there" in team.get(f"/api/v1/jobs/{kept}/why")["message"]
     worker.token = rotated["token"]
     worker.start()
     assert (team.wait(cancelled)["status"], is_alive(pid)) == ("cancelled", False)
