@@ -20,7 +20,7 @@ from dibs.backends.kubernetes.queues import QueueSource
 from dibs.backends.kubernetes.replica import Replica, Surroundings
 from dibs.backends.kubernetes.writes import Writes
 from dibs.backends.protocol import Files
-from dibs.model.launch import AttemptEnded, AttemptRef, Launch, QueuesChanged, Report
+from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch, QueuesChanged, Report
 from dibs.model.node import API_AWAY, Node
 from dibs.model.queue import SyncedQueues
 
@@ -111,7 +111,7 @@ class KubernetesCluster:
         self._inventory.hold(launch.ref.node, replica.name, [d.index for d in launch.devices])
         offered = resource_names(node) if node else {}
         manifests = manifests_for(launch, self._options, self._installation, offered)
-        self._spawn(self._report_end(replica.run(manifests, launch.env.values())))
+        self._spawn(self._report_end(replica, replica.run(manifests, launch.env.values())))
 
     def stop(self, ref: AttemptRef) -> None:
         if replica := self._replicas.get(names.name_of(ref)):
@@ -121,7 +121,7 @@ class KubernetesCluster:
         for ref in running:
             replica = self._add(ref)
             replica.log.take_over()
-            self._spawn(self._report_end(replica.resume()))
+            self._spawn(self._report_end(replica, replica.resume()))
         self._adopted = True
         for pod in self._pods.objects.values():
             self._see_pod(pod, gone=False, left_over=True)
@@ -210,8 +210,20 @@ class KubernetesCluster:
         if self._listener:  # until then, nobody has read what would be out of date
             self._listener(report)
 
-    async def _report_end(self, life: Coroutine[None, None, AttemptEnded]) -> None:
-        self._report(await life)
+    async def _report_end(
+        self, replica: Replica, life: Coroutine[None, None, AttemptEnded]
+    ) -> None:
+        try:
+            ended = await life
+        except Exception as error:
+            # Its Pod may exist, so the end is reported only once that is gone.
+            ref = replica.ref
+            log.exception("job %s: cannot follow its Pod, and stops it", ref.job_id)
+            replica.stop()
+            await replica.resume()
+            detail = f"dibs could not follow the Pod of job {ref.job_id}: {type(error).__name__}"
+            ended = AttemptEnded(ref=ref, ending=Ending.UNKNOWN, detail=detail)
+        self._report(ended)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
