@@ -272,7 +272,7 @@ class Judge:
                 self._fail(f"the log of {run} is {log}")
 
     def _check_end(self, job, outcomes):
-        failures = sum(outcome in ("failed", "timed_out") for outcome in outcomes)
+        failures = sum(outcome in ("failed", "timed_out", "launch_failed") for outcome in outcomes)
         asked = {job.id, job.group_id} & self.may_be_cancelled or job.asked("after")
         if erred := job.status == "failed" and job.error.startswith("dibs could not"):
             self.seen["job failed by an error"] += 1

@@ -6,9 +6,9 @@ from asyncio import get_running_loop
 import pytest
 
 from dibs.backends.local import LocalBackend
-from dibs.control import actions, requeue, workers
-from dibs.control.references import resolve
-from dibs.model.submission import Edit, Submission
+from dibs.control import workers
+from dibs.node.runner import Runner
+from tests.simulation.errors import Injected
 from tests.simulation.timeline import Violation
 
 
@@ -162,3 +162,20 @@ def test_an_agent_that_dies_while_it_erases_a_log_erases_it_on_its_return(play, 
 
     erase = LocalBackend.erase
     assert play(script) == ["completed"]
+
+
+@pytest.mark.parametrize("target", ["local", "worker"])
+def test_a_launch_that_raises_on_its_machine_fails_that_job_alone(play, monkeypatch, target):
+    def order(runner, launch, order=Runner._order):
+        if launch.command[1] == "7":
+            raise Injected("in the runner")
+        return order(runner, launch)
+
+    def script(case):
+        other, job = case.submit(3, target=target), case.submit(7, target=target)
+        case.wait(4)
+        assert case.job(other).status == "completed"
+        return job
+
+    monkeypatch.setattr(Runner, "_order", order)
+    assert play(script) == ["launch_failed"]
