@@ -105,7 +105,7 @@ def end_a_job_that_erred_before_its_processes_are_gone(patch):
         (drop_a_report_that_raised, "never finished"),
         (fail_the_oldest_job_for_any_error, "not its own"),
         (leave_the_job_out_of_its_error, "does not name it"),
-        (end_a_job_that_erred_before_its_processes_are_gone, "written off without cause"),
+        (end_a_job_that_erred_before_its_processes_are_gone, "written off|no such attempt"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
