@@ -75,19 +75,19 @@ def test_when_one_rank_is_killed_the_other_is_stopped_even_across_a_restart(team
     assert not is_alive(pids[0])
 
 
-def test_a_lost_node_queues_the_gang_again_though_the_others_failed_first(team):
+def test_a_gang_that_fails_for_a_silent_node_is_queued_again_once_that_is_back(team):
     team.limits(**QUICK)
     workers = [join(team, name) for name in "abc"]
     job = team.shell(WAITING, nodes=2, gpus=2, target="worker")
-    first, _ = (read_pid(team.work / f"pid{rank}.1") for rank in (0, 1))
+    first, silent = (read_pid(team.work / f"pid{rank}.1") for rank in (0, 1))
     workers[1].kill()
     os.kill(first, signal.SIGKILL)
+    workers[1].until("offline")
+    assert (len(team.job(job)["attempts"]), is_alive(silent)) == (1, True)
+    workers[1].start()
     read_pid(team.work / "pid1.2")
-    attempts = team.job(job)["attempts"]
-    assert [(a["outcome"], a["nodes"]) for a in attempts] == [
-        ("lost", ["a", "b"]),
-        (None, ["a", "c"]),
-    ]
+    assert [attempt["outcome"] for attempt in team.job(job)["attempts"]] == ["lost", None]
+    assert not is_alive(silent)
 
 
 def test_a_gang_that_borrows_is_reclaimed_whole(idle_team):

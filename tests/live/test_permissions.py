@@ -223,6 +223,8 @@ def test_every_route_lets_in_exactly_those_whom_the_table_names(walk):
                 expected, request = (200, 201), walk.request(route)
                 if "has no output file" in reply.text:  # only a cloud job has any
                     continue
+                if "only a running job" in reply.text:  # these jobs wait for a worker
+                    continue
             if reply.status_code not in expected or '"success":false' in reply.text:
                 wrong.append((route, name, reply.status_code, reply.text[:200]))
             assert not [secret for secret in secrets if secret in reply.text], (route, name)

@@ -24,7 +24,13 @@ import { forecast, gpusAsked, idLink, placeOf, statusBadge, sweepValues, titleOf
 import { log } from "../parts/log.js";
 import { toast } from "../parts/toast.js";
 
-const TONES = { completed: "completed", cancelled: "cancelled", evicted: "blocked", requeued: "blocked", lost: "blocked" };
+const TONES = {
+  completed: "completed",
+  cancelled: "cancelled",
+  evicted: "blocked",
+  requeued: "blocked",
+  lost: "blocked",
+};
 const EVENT_TONES = { ...TONES, started: "running", failed: "failed", blocked: "blocked" };
 
 const downloading = new Set();
