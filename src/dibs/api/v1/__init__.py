@@ -11,6 +11,7 @@ from dibs.api.v1 import (
     outcomes,
     people,
     queues,
+    requeue,
     service,
 )
 
@@ -20,6 +21,7 @@ ROUTES = [
     approvals.ROUTES,
     outcomes.ROUTES,
     edits.ROUTES,
+    requeue.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
     people.ROUTES,

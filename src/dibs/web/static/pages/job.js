@@ -24,7 +24,13 @@ import { forecast, gpusAsked, idLink, placeOf, statusBadge, sweepValues, titleOf
 import { log } from "../parts/log.js";
 import { toast } from "../parts/toast.js";
 
-const TONES = { completed: "completed", cancelled: "cancelled", evicted: "blocked", lost: "blocked" };
+const TONES = {
+  completed: "completed",
+  cancelled: "cancelled",
+  evicted: "blocked",
+  requeued: "blocked",
+  lost: "blocked",
+};
 const EVENT_TONES = { ...TONES, started: "running", failed: "failed", blocked: "blocked" };
 
 const downloading = new Set();
@@ -55,7 +61,7 @@ function notice(job) {
   const idleness =
     idle.length > 0 &&
     `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
-  const text = job.stop_cause ?? job.unwatched ?? (job.is_terminal ? job.error_message : idleness);
+  const text = job.unwatched ?? job.stop_cause ?? (job.is_terminal ? job.error_message : idleness);
   return text && h("div.note", { class: job.status === "failed" && "bad" }, h("strong", capital(text)));
 }
 
