@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dibs.control import actions, admission
+from dibs.model.errors import NoRoom
 from tests.support.counted import counted, main_pid, runs
 from tests.support.disks import (
     counted_to,
@@ -17,6 +19,7 @@ from tests.support.disks import (
 from tests.support.lab import Lab, eventually, is_alive, read_pid
 from tests.support.predictor import CLOUD_CONFIG
 from tests.support.replicate import the_prediction
+from tests.support.rig import ALICE, Rig
 from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only
@@ -112,6 +115,30 @@ def test_cancel_delete_and_purge_work_while_something_takes_all_room_that_comes_
     assert (lab.wait(greedy)["status"], is_alive(pid)) == ("cancelled", False)
     lab.dibs("purge", "--all")
     assert lab.get("/api/v1/jobs")["total"] == 0
+
+
+def test_a_long_history_is_purged_on_a_full_disk(cramped):
+    lab = cramped.start()
+    jobs = {"command": ["echo", "x" * 200], "at": "+1h", "array": "1-1500"}
+    lab.dibs("cancel", lab.post("/api/v1/jobs", jobs)["group_id"])
+    lab.stop()  # which gives up the room of the write-ahead log
+    fill(lab.home)
+    lab.start().dibs("purge", "--all")
+    assert lab.get("/api/v1/jobs")["total"] == 0
+
+
+def test_a_cancel_is_not_refused_for_the_submission_that_shares_its_turn(cramped):
+    rig = Rig(cramped.home)
+    job_id = rig.submit()
+    drafts = rig.drafts(command=["true"], array="1-2000")
+    fill(cramped.home)
+    submitted, _ = rig.controller.turn(
+        [
+            lambda state: admission.admit(state, ALICE, drafts, None),
+            lambda state: actions.cancel_named(state, ALICE, [job_id]),
+        ]
+    )
+    assert (type(submitted), rig.backend.stops) == (NoRoom, [job_id])
 
 
 def test_a_full_disk_refuses_new_jobs_and_starts_none_and_loses_nothing(cramped):

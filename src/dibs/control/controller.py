@@ -18,7 +18,7 @@ from dibs.control.settle import Settling
 from dibs.control.state import Effects, State
 from dibs.control.tallies import Tallies
 from dibs.model.changes import Changes
-from dibs.model.errors import DibsError, Unavailable
+from dibs.model.errors import DibsError, NoRoom, Unavailable
 from dibs.model.launch import Report
 from dibs.store import Store
 
@@ -95,10 +95,16 @@ class Controller:
         """Returns each command's result, or the exception that it ended in."""
         self._reports += reports
         self.touched = []
+        return self._try_turn(commands)
+
+    def _try_turn(self, commands: Sequence[Command]) -> list[Any]:
         try:
             try:
                 return self._turn_without_culprits(commands)
             except Exception as error:
+                # A full disk has room for a cancel, though not for the submission beside it.
+                if isinstance(error, NoRoom) and len(commands) > 1:
+                    return [self._try_turn([command])[0] for command in commands]
                 if is_outage(error) or not (commands or self._reports):
                     raise
                 return self._turn_for_each(commands, error)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
@@ -20,12 +21,13 @@ from dibs.control.readings import Readings, take_readings
 from dibs.control.reports import Reports
 from dibs.control.state import State
 from dibs.control.submissions import Submissions
-from dibs.model.errors import Invalid, NotFound, Unauthenticated, WrongState
+from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, Status
 from dibs.model.text import plural
+from dibs.store.reader import Reader
 
 # Most jobs stop at once, and whoever cancelled one may want to delete or retry it next.
 _CANCEL_PATIENCE_SECONDS = 1.0
@@ -119,11 +121,17 @@ class Service:
 
     async def purge(self, caller: User, wanted: JobFilter) -> int:
         """Deletes jobs in portions, so that a long history does not hold up the queue."""
-        deleted = 0
+        deleted, portion = 0, _PURGE_AT_A_TIME
         while True:
-            chosen = await self.queries.read(lambda reader: reader.jobs(wanted, _PURGE_AT_A_TIME))
-            deleted += await self.do(actions.purge, caller, chosen)
-            if len(chosen) < _PURGE_AT_A_TIME:
+            chosen = await self.queries.read(partial(Reader.jobs, wanted=wanted, limit=portion))
+            try:
+                deleted += await self.do(actions.purge, caller, chosen)
+            except NoRoom:
+                if len(chosen) <= 1:
+                    raise
+                portion = len(chosen) // 2  # even deleting takes room, until it is committed
+                continue
+            if len(chosen) < portion:
                 return deleted
 
     async def _after_stopping(self, jobs: Sequence[Job]) -> list[Job]:

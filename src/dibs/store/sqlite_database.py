@@ -45,7 +45,8 @@ class SqliteDatabase:
                 engine = _open_migrated(path)
                 return engine, Direct(engine)
             except (DBAPIError, sqlite3.Error) as error:
-                if not (_lacks_room(error) and self._make_room(Urgency.CLEARING)):
+                if not (_lacks_room(error) and self._reserve.release(Urgency.CLEARING)):
+                    self._reserve.refill()
                     raise
 
     def take(self) -> bool:
@@ -75,12 +76,12 @@ class SqliteDatabase:
         self._reserve.refill()
 
     def make_room(self, changes: Changes) -> bool:
-        self._direct.rewind_log()
-        return self._make_room(urgency_of(changes))
-
-    def _make_room(self, urgency: Urgency) -> bool:
-        if self._reserve.release(urgency):
+        if self._reserve.release(urgency_of(changes)):
+            self._direct.checkpoint("RESTART")  # so that the log's own room is used again
             return True
+        # The write that failed has left its room in the log, where the reserve cannot have it.
+        while not self._direct.checkpoint("TRUNCATE") and self._reserve.release(Urgency.CHECKPOINT):
+            pass
         self._reserve.refill()
         return False
 

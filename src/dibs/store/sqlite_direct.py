@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -57,10 +57,12 @@ class Direct:
         with self._using, suppress(sqlite3.Error):  # the deletion stands even if this fails
             self._driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
-    def rewind_log(self) -> None:
-        """Has the next write use the room that the write-ahead log already holds."""
+    def checkpoint(self, mode: Literal["RESTART", "TRUNCATE"]) -> bool:
+        """Moves the write-ahead log into the database. False if that fails, as on a full disk."""
         with self._using, suppress(sqlite3.Error):
-            self._driver.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+            self._driver.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+            return True
+        return False
 
     def close(self) -> None:
         self._pooled.close()

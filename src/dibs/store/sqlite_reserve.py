@@ -12,11 +12,12 @@ _LEAST_STEP = 32 * 1024
 
 
 class Urgency(IntEnum):
-    """How many halves of the reserve a write may use."""
+    """How many eighths of the reserve a write may use."""
 
     NEW_WORK = 0
-    ROUTINE = 1
-    CLEARING = 2
+    ROUTINE = 4
+    CLEARING = 7
+    CHECKPOINT = 8  # it gives back the room of the write-ahead log
 
 
 def urgency_of(changes: Changes) -> Urgency:
@@ -40,7 +41,7 @@ class Reserve:
     def release(self, urgency: Urgency) -> bool:
         """Frees some room, and twice as much at each call. False if it has no more to give."""
         with suppress(OSError):
-            size, least = os.path.getsize(self._path), self._whole * (2 - urgency) // 2
+            size, least = os.path.getsize(self._path), self._whole * (8 - urgency) // 8
             if size > least:
                 os.truncate(self._path, max(least, size - self._step))
                 self._step, self._is_whole = self._step * 2, False
