@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 
-from dibs.home import read_server_lock
+from dibs.home import read_server_lock, socket_address
 from dibs.node.keeper.record import Record
 from tests.support.sql import sql
 
@@ -68,7 +68,7 @@ class Lab:
         self.server = None
         self.url = None
         self.http = None
-        self._children, self._others = [], []
+        self._children, self._others, self._opened = [], [], ExitStack()
 
     # Processes
 
@@ -124,12 +124,18 @@ class Lab:
         return sql(self.db, statement)
 
     def attach(self, url):
+        """Makes `http` a client of the socket, where the owner needs no token."""
         if self.http:
             self.http.close()
         self.url = url
+        path = self._opened.enter_context(socket_address(str(self.home / "dibs.sock")))
         # Loading the roots of trust takes longer than many a test does.
-        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False, verify=False)
+        transport = httpx.HTTPTransport(uds=path, verify=False)
+        self.http = httpx.Client(base_url="http://localhost", transport=transport, timeout=60)
         self.http.get("/")
+
+    def new_token(self):
+        return self.post("/api/v1/tokens")["token"]
 
     def kill(self):
         self.server.kill()
@@ -220,6 +226,7 @@ class Lab:
             other.close()
         if self.http:
             self.http.close()
+        self._opened.close()
         for child in self._children:
             child.kill()
             child.communicate() if child.stdout and not child.stdout.closed else child.wait()

@@ -1,7 +1,9 @@
 """What a request must get past before any route sees it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, cast
+from urllib.parse import quote
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
@@ -25,8 +27,9 @@ _ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no
 
 
 class Door:
-    def __init__(self, app: ASGIApp, service: Service, access: Access) -> None:
+    def __init__(self, app: ASGIApp, service: Service, access: Access, home: str) -> None:
         self._app, self._service, self._access = app, service, access
+        self._home_header = b"dibs-home", quote(os.fsencode(home)).encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         knock, method, cut_off = knock_of(scope), scope.get("method"), False
@@ -38,6 +41,9 @@ class Door:
                 return
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_ALWAYS_SENT]
+                # By this the owner's own client finds the socket, where it needs no token.
+                if message["status"] == 401 and self._access.is_personal:
+                    message["headers"].append(self._home_header)
             elif message.get("more_body") and not self._access.still_admits(knock, scope["auth"]):
                 cut_off, message = True, {**message, "body": b"", "more_body": False}
             await send(message)

@@ -5,7 +5,6 @@ import os
 import re
 import socket
 import sys
-from typing import Any
 
 import click
 
@@ -29,15 +28,13 @@ def open_dashboard(job: str | None, no_browser: bool, as_json: bool) -> None:
     """
     connection = connect()
     url = f"{_address(connection)}/#/{_page(connection, job) if job else ''}"
-    ticket = _ticket(connection)
-    if ticket:
-        url += f"{'&' if '?' in url else '?'}ticket={ticket['ticket']}"
+    ticket = connection.call("POST", "/api/v1/dashboard/tickets")
+    url += f"{'&' if '?' in url else '?'}ticket={ticket['ticket']}"
     if as_json:
-        return print_json({"url": url, "expires_in": ticket and ticket["expires_in"]})
+        return print_json({"url": url, "expires_in": ticket["expires_in"]})
     line(url)
-    if ticket:
-        say(f"the link signs you in once, within {ticket['expires_in'] // 60} minutes")
-    if not no_browser and not _launch(url, is_secret=bool(ticket)):
+    say(f"the link signs you in once, within {ticket['expires_in'] // 60} minutes")
+    if not no_browser and not _launch(url):
         say("found no browser to start" + _tunnel_advice(url))
     return None
 
@@ -59,18 +56,7 @@ def _page(connection: Connection, name: str) -> str:
     return f"jobs/{found['job']['job_id']}"
 
 
-def _ticket(connection: Connection) -> Any:
-    """A personal server knows its owner's browser without one, and then sets no cookie."""
-    if (
-        connection.endpoint.token
-        or connection.get("/api/v1/dashboard/viewer")["team_mode"]
-        or connection.get("/api/v1/settings")["require_token"]
-    ):
-        return connection.call("POST", "/api/v1/dashboard/tickets")
-    return None
-
-
-def _launch(url: str, is_secret: bool) -> bool:
+def _launch(url: str) -> bool:
     import webbrowser
     from pathlib import Path
 
@@ -78,16 +64,14 @@ def _launch(url: str, is_secret: bool) -> bool:
     has_screen = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
     if not (has_screen or os.environ.get("BROWSER") or sys.platform == "darwin"):
         return False
-    if is_secret:
-        # Every account on the machine can read a browser's arguments, so it is given a file.
-        path = os.path.abspath(os.path.join(os.path.dirname(login_file()), "open.html"))
-        try:
-            write_private(path, f'<meta http-equiv="refresh" content="0;url={html.escape(url)}">')
-        except OSError as error:
-            raise DibsError(f"cannot write {path}: {error.strerror}; use the link above") from None
-        url = Path(path).as_uri()
+    # Every account on the machine can read a browser's arguments, so it is given a file.
+    path = os.path.abspath(os.path.join(os.path.dirname(login_file()), "open.html"))
+    try:
+        write_private(path, f'<meta http-equiv="refresh" content="0;url={html.escape(url)}">')
+    except OSError as error:
+        raise DibsError(f"cannot write {path}: {error.strerror}; use the link above") from None
     sys.stdout.flush()
-    return webbrowser.open(url)
+    return webbrowser.open(Path(path).as_uri())
 
 
 def _tunnel_advice(url: str) -> str:

@@ -183,13 +183,27 @@ class Connection:
         if self.endpoint.token:
             headers["Authorization"] = f"Bearer {self.endpoint.token}"
         content = b"" if body is None else json.dumps(body).encode()
-        with self._connect() as exchange:
+        target = path + _query_string(query or {})
+        with ExitStack() as stack:
+            exchange = stack.enter_context(self._connect())
             with self._reporting():
-                exchange.send(method, path + _query_string(query or {}), headers, content, timeout)
+                exchange.send(method, target, headers, content, timeout)
+                if own := self._own_socket(exchange):
+                    exchange = stack.enter_context(Exchange(Endpoint(self.endpoint.url, own)))
+                    exchange.send(method, target, headers, content, timeout)
             if method == "GET":
                 # From here on a command only watches, and must not undo a `server stop`.
                 self._may_start = False
             yield exchange
+
+    def _own_socket(self, reply: Exchange) -> str | None:
+        """Returns the socket to ask instead, if the caller's own server wants a token on TCP."""
+        home = reply.headers.get("dibs-home")
+        if reply.status != 401 or not home or self.endpoint.token or not reply.address:
+            return None
+        from dibs.client.own_port import socket_behind
+
+        return socket_behind(reply.address, home)
 
     def _connect(self) -> Exchange:
         with self._reporting():

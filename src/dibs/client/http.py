@@ -27,6 +27,7 @@ class Exchange:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._socket = _connect(endpoint)
+        self.address = None if endpoint.socket_path else self._socket.getpeername()[:2]
         self._parser = HttpResponseParser(self)
         self._chunks: list[bytes] = []
         self._complete = False

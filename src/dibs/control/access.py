@@ -18,11 +18,20 @@ from dibs.model.text import quote
 from dibs.model.wire import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
 
-SESSION_COOKIE = "dibs_session"
+_SESSION_COOKIE = "dibs_session"
 _OTHER_PAGES = ("cross-site", "same-site")
 _HOW_TO_SIGN_IN = "run `dibs login URL`, or set DIBS_TOKEN"
-_LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]{1,5})?")
-_FORWARDING_HEADER = re.compile(r"forwarded|via|x-forwarded.*|x-real-ip|.*(client|connecting)-ip")
+# It has no double quotes, which JSON would escape, so that it can be pasted from curl's output.
+_HOW_TO_SEND_A_TOKEN = (
+    "`dibs token create` makes one, to send as Authorization: Bearer. "
+    "For curl: `curl --oauth2-bearer $(dibs token create) URL`. "
+    "For SimpleTuner's client: `export SIMPLETUNER_API_KEY=$(dibs token create)`. "
+    f"For dibs: {_HOW_TO_SIGN_IN}"
+)
+# No browser reaches a Unix socket but through a forwarder, so a browser's headers count too.
+_FORWARDING_HEADER = re.compile(
+    r"forwarded|via|x-forwarded.*|x-real-ip|.*(client|connecting)-ip|origin|sec-fetch-site"
+)
 
 
 class Peer(Struct, frozen=True):
@@ -43,8 +52,7 @@ class Knock(Struct, frozen=True):
 
     @property
     def has_session(self) -> bool:
-        session = _session_in(self.headers)
-        return session is not None and bool(session.csrf_token)
+        return any(session.csrf_token for session in _sessions_in(self.headers))
 
 
 class Pass(Struct, frozen=True):
@@ -61,6 +69,10 @@ class Access:
         self._guesses = Guesses()
         self.tickets = Tickets()
 
+    @property
+    def is_personal(self) -> bool:
+        return not self._loop.state.directory.team_mode
+
     async def identify(self, knock: Knock) -> Pass:
         directory = self._loop.state.directory
         secret = _token_in(knock.headers)
@@ -70,25 +82,23 @@ class Access:
         token = directory.tokens.get(digest_for(secret)) if secret else None
         if token and not token.session_of:
             return Pass(self._holder_of(token), token)
-        # On a personal server, clients of SimpleTuner send whatever key they happen to have.
-        if secret and (directory.team_mode or knock.peer.uid != self._owner_uid):
+        # The owner's DIBS_TOKEN may be for the lab's server, and the socket needs none.
+        if secret and not (self.is_personal and knock.peer.uid == self._owner_uid):
             await self._guesses.slow_down(knock.peer.source)
-            raise Unauthenticated("this server does not know that token; ask an admin for one")
-        if session := _session_in(knock.headers):
+            remedy = _HOW_TO_SEND_A_TOKEN if self.is_personal else "ask an admin for one"
+            raise Unauthenticated(f"this server does not know that token; {remedy}")
+        sessions = _sessions_in(knock.headers)
+        for session in sessions:
             if (token := directory.tokens.get(session.digest)) and token.session_of:
-                try:
-                    return self._by_session(knock, token)
-                except Unauthenticated:  # an ended one must not shut out an owner who needs none
-                    if directory.team_mode or self._loop.state.settings.require_token:
-                        raise
-            if directory.team_mode and not session.csrf_token:
-                raise Unauthenticated(
-                    "a session's cookie is not enough; send the X-CSRF-Token that came with it"
-                )
-            if directory.team_mode:
-                await self._guesses.slow_down(knock.peer.source)
-                raise Unauthenticated("that session has ended; sign in again")
-        return Pass(self._by_account(knock) if directory.team_mode else self._the_owner(knock))
+                return self._by_session(knock, token)
+        if knock.has_session:
+            await self._guesses.slow_down(knock.peer.source)
+            raise Unauthenticated("that session has ended; sign in again")
+        if sessions:
+            raise Unauthenticated(
+                "a session's cookie is not enough; send the X-CSRF-Token that came with it"
+            )
+        return Pass(self._by_account(knock))
 
     def still_admits(self, knock: Knock, admitted: Pass) -> bool:
         """Whether they would get in now, with the role that they had."""
@@ -97,8 +107,6 @@ class Access:
             if admitted.token:
                 token = state.directory.tokens.get(admitted.token.digest)
                 return token is not None and self._holder_of(token).level is admitted.user.level
-            if knock.peer.over_tcp:
-                return not (state.directory.team_mode or state.settings.require_token)
             return _enabled(state.directory.user(admitted.user.id)).level is admitted.user.level
         except Unauthenticated:
             return False
@@ -140,13 +148,18 @@ class Access:
 
     def _by_account(self, knock: Knock) -> User:
         directory, peer = self._loop.state.directory, knock.peer
-        if peer.over_tcp or peer.uid is None:
-            raise Unauthenticated(f"this server needs a token; {_HOW_TO_SIGN_IN}")
+        if peer.uid is None:
+            raise Unauthenticated(f"this server needs a token; {_HOW_TO_SEND_A_TOKEN}")
         # A proxy in front of the socket connects as its own account, on anyone's behalf.
-        if any(map(_FORWARDING_HEADER.fullmatch, knock.headers)) or "origin" in knock.headers:
+        if any(map(_FORWARDING_HEADER.fullmatch, knock.headers)):
             raise Unauthenticated(f"a forwarded request needs a token; {_HOW_TO_SIGN_IN}")
         if peer.uid == self._owner_uid:
             return directory.owner
+        if self.is_personal:
+            raise Unauthenticated(
+                f"this is a personal dibs server, open to the Unix account {directory.owner.name} "
+                "and its tokens"
+            )
         account = accounts.name_of(peer.uid)
         linked = [
             user for user in directory.users.values() if account and user.unix_user == account
@@ -160,19 +173,14 @@ class Access:
             )
         return _enabled(linked[0])
 
-    def _the_owner(self, knock: Knock) -> User:
-        state = self._loop.state
-        if knock.peer.uid != self._owner_uid:
-            name = state.directory.owner.name
-            raise Unauthenticated(
-                f"this is a personal dibs server, open only to the Unix account {name}"
-            )
-        _refuse_borrowed_trust(knock)
-        if knock.peer.over_tcp and state.settings.require_token:
-            raise Unauthenticated(
-                "require_token is on; use the server's Unix socket, or `dibs token create`"
-            )
-        return state.directory.owner
+
+def session_cookie_name(csrf_token: str) -> str:
+    """Returns the name of that session's cookie.
+
+    A browser shares a host's cookies among all its ports, so under one name the servers there, and
+    those forwarded there, would replace each other's.
+    """
+    return f"{_SESSION_COOKIE}_{digest_of(csrf_token)[:12]}"
 
 
 def _enabled(user: User) -> User:
@@ -186,21 +194,7 @@ def _token_in(headers: Mapping[str, str]) -> str:
     return (bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()
 
 
-def _session_in(headers: Mapping[str, str]) -> Session | None:
-    found = re.search(rf"(?:^|;\s*){SESSION_COOKIE}=(\w+)", headers.get("cookie", ""))
-    return Session(found[1], headers.get("x-csrf-token", "")) if found else None
-
-
-def _refuse_borrowed_trust(knock: Knock) -> None:
-    """The owner's browser and the owner's proxies connect as the owner, on others' behalf."""
-    headers = knock.headers
-    host = headers.get("host", "").lower()
-    # No browser can reach the Unix socket, and clients name it as they please.
-    if knock.peer.over_tcp and not _LOOPBACK_HOST.fullmatch(host):
-        raise Forbidden(f"a personal server refuses the Host {quote(host)}; use 127.0.0.1")
-    if (origin := headers.get("origin")) is not None and origin.lower() != f"http://{host}":
-        raise Forbidden(f"a personal server refuses requests from the Origin {quote(origin)}")
-    if headers.get("sec-fetch-site") in _OTHER_PAGES:
-        raise Forbidden("a personal server refuses requests that another web page made")
-    if name := next(filter(_FORWARDING_HEADER.fullmatch, headers), None):
-        raise Forbidden(f"a personal server refuses forwarded requests (the header {quote(name)})")
+def _sessions_in(headers: Mapping[str, str]) -> list[Session]:
+    """Returns each session cookie, of whatever server, paired with the request's CSRF token."""
+    cookies = re.findall(rf"(?:^|;\s*){_SESSION_COOKIE}\w*=(\w+)", headers.get("cookie", ""))
+    return [Session(cookie, headers.get("x-csrf-token", "")) for cookie in cookies]

@@ -145,6 +145,7 @@ def _read_file(home: Home) -> dict[str, Any]:
     except (RecursionError, ValueError):
         raise Invalid(f"{path} is nested too deeply, or holds too long a number") from None
     values = {key.replace("-", "_"): value for key, value in values.items()}
+    values.pop("require_token", None)  # an earlier release's setting, which is now always so
     with naming(path):
         for key in values.keys() - set(_KEYS):
             raise Invalid(f"there is no option {quote(key)}{did_you_mean(key, _KEYS)}")
