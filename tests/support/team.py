@@ -25,14 +25,6 @@ class TeamLab(Lab):
         self.env["DIBS_PORT"] = str(spare_port())
         self._clients = []
 
-    def attach(self, url):
-        """As the owner, who has the socket in either mode."""
-        self.url = url
-        transport = httpx.HTTPTransport(uds=str(self.home / "dibs.sock"), verify=False)
-        self.http = httpx.Client(base_url="http://localhost", transport=transport, timeout=60)
-        self._clients.append(self.http)
-        self.http.get("/")
-
     def add_user(self, name, role="researcher", **form):
         added = self.post("/api/v1/users", {"name": name, "role": role, **form})
         person = self.holding(added["token"])

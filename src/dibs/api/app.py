@@ -68,4 +68,4 @@ def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return Door(Express(app), service, access)
+    return Door(Express(app), service, access, info.home)

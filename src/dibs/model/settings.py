@@ -52,7 +52,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     fence: bool = False
     drain_after_launch_failures: int | None = 3
     polling_enabled: bool = True
-    require_token: bool = False
     job_visibility: Visibility = Visibility.ALL
     viewers_can_submit: bool = False
     default_unix_user: str | None = None
@@ -70,6 +69,7 @@ def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: type(usual)(value) if isinstance(usual := getattr(defaults, name), StrEnum) else value
         for name, value in stored.items()
+        if name in _READERS  # an earlier release may have stored one that is gone
     }
 
 
@@ -220,7 +220,6 @@ _READERS: dict[str, Callable[[object], object]] = {
     "fence": read_switch,
     "drain_after_launch_failures": _or_none(_count),
     "polling_enabled": read_switch,
-    "require_token": read_switch,
     "job_visibility": _one_of(Visibility),
     "viewers_can_submit": read_switch,
     "default_unix_user": _or_none(_account),

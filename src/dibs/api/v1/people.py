@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from dibs.api.call import Call, Routes
 from dibs.api.job_views import moment, moment_if
 from dibs.control import people, tokens
-from dibs.control.access import SESSION_COOKIE
+from dibs.control.access import session_cookie_name
 from dibs.control.people import NewUser, UserChange
 from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
 
@@ -114,13 +114,14 @@ async def who_am_i(request: Call) -> UserView:
 async def open_session(request: Call) -> Response[SessionOpened]:
     session = await request.do(tokens.open_session, request.auth.token)
     opened = SessionOpened(**structs.asdict(user_view(request.user)), csrf_token=session.csrf_token)
-    return Response(opened, cookies=[_cookie(request, session.cookie, tokens.SESSION_SECONDS)])
+    cookie = _cookie(request, session.csrf_token, session.cookie, tokens.SESSION_SECONDS)
+    return Response(opened, cookies=[cookie, *_former_cookie(request)])
 
 
 @delete(_SESSION, summary="End the browser's session", status_code=200, tags=_TAGS)
 async def close_session(request: Call) -> Response[Done]:
     await request.do(tokens.close_session, request.auth.token)
-    return Response(Done(), cookies=[_cookie(request, "", 0)])
+    return Response(Done(), cookies=_former_cookie(request))
 
 
 @get(_USERS, summary="Every user", tags=_TAGS)
@@ -178,10 +179,16 @@ async def revoke_token(request: Call, token_id: FromPath[int]) -> TokenView:
     return _token(*await request.do(tokens.revoke, token_id))
 
 
-def _cookie(call: Call, secret: str, seconds: int) -> Cookie:
+def _former_cookie(call: Call) -> list[Cookie]:
+    """Returns what removes the cookie of the session that the page has had until now, if any."""
+    csrf_token = call.headers.get("x-csrf-token")
+    return [_cookie(call, csrf_token, "", 0)] if csrf_token else []
+
+
+def _cookie(call: Call, csrf_token: str, secret: str, seconds: int) -> Cookie:
     secure = "https" in (call.scope["scheme"], call.headers.get("x-forwarded-proto"))
     return Cookie(
-        SESSION_COOKIE,
+        session_cookie_name(csrf_token),
         value=secret,
         max_age=seconds,
         httponly=True,

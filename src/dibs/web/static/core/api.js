@@ -3,7 +3,8 @@
 import { recall } from "./storage.js";
 
 export const DASHBOARD = "/api/v1/dashboard";
-export const CSRF_TOKEN = "dibs-csrf-token";
+// A proxy may serve several servers under one origin, each at a path of its own.
+export const CSRF_TOKEN = `dibs-csrf-token${location.pathname.slice(1)}`;
 const AWAY = [0, 502, 503, 504];
 const TIME_TO_READ = 30000; // else a reply that never comes would keep its page from ever asking again
 const TIME_TO_SAVE = 60000;

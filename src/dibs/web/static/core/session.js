@@ -28,8 +28,3 @@ function unlessSignedOut(error) {
 }
 
 export const signOut = () => call("DELETE", "/api/v1/session").then(() => forget(CSRF_TOKEN));
-
-/** Before a change after which the server will no longer know its owner by their Unix account. */
-export async function keepAccess() {
-  if (!viewer.by_session) await signIn((await post(`${DASHBOARD}/tickets`)).ticket);
-}

@@ -2,7 +2,7 @@ import { call } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { capital } from "../../core/format.js";
 import { redraw } from "../../core/screen.js";
-import { keepAccess, may } from "../../core/session.js";
+import { may } from "../../core/session.js";
 import { card } from "../../parts/basics.js";
 import { toast } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
@@ -30,7 +30,6 @@ const GROUPS = {
   Access: {
     job_visibility: "Whose jobs a researcher sees",
     viewers_can_submit: "Viewers may submit",
-    require_token: "Ask even the owner for a token",
   },
 };
 const CHOICES = { job_visibility: ["all", "team", "own"], quota_mode: ["auto", "capacity", "proportion"] };
@@ -58,7 +57,6 @@ async function save(settings, name, value) {
   drafts.set(name, value);
   redraw();
   try {
-    if (name === "require_token" && value) await keepAccess();
     const saved = await call("PATCH", "/api/v1/settings", { [name]: value === "" ? null : value });
     Object.assign(settings, saved);
     toast(`Set ${name} to ${written(name, saved[name])}`);

@@ -1,7 +1,7 @@
 import { call, post, segment } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { moment, now } from "../../core/format.js";
-import { keepAccess, may, viewer } from "../../core/session.js";
+import { may, viewer } from "../../core/session.js";
 import { badge, button, card, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
 import { report } from "../../parts/toast.js";
@@ -26,7 +26,6 @@ function addUser() {
   const warning =
     !viewer.team_mode && h("p.note", "The first user turns team mode on, for good. This browser stays signed in.");
   async function send(values) {
-    await keepAccess();
     showToken(values.name, await post(USERS, values));
   }
   ask({
