@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+from typing import Any
 
 import click
 
@@ -27,23 +28,27 @@ def open_dashboard(job: str | None, no_browser: bool, as_json: bool) -> None:
       dibs open
     """
     connection = connect()
-    url = f"{_address(connection)}/#/{_page(connection, job) if job else ''}"
+    server = connection.get("/api/v1/server")  # of several, this finds the one that is active
+    url = f"{_address(connection, server)}/#/{_page(connection, job) if job else ''}"
     ticket = connection.call("POST", "/api/v1/dashboard/tickets")
     url += f"{'&' if '?' in url else '?'}ticket={ticket['ticket']}"
     if as_json:
         return print_json({"url": url, "expires_in": ticket["expires_in"]})
     line(url)
     say(f"the link signs you in once, within {ticket['expires_in'] // 60} minutes")
+    if server.get("own_certificate"):
+        say(
+            "a browser warns of the certificate that the server made; go on only if its SHA-256 "
+            f"fingerprint is {server['fingerprint'].removeprefix('sha256:')}"
+        )
     if not no_browser and not _launch(url):
         say("found no browser to start" + _tunnel_advice(url))
     return None
 
 
-def _address(connection: Connection) -> str:
+def _address(connection: Connection, server: dict[str, Any]) -> str:
     if not connection.endpoint.socket_path:
-        connection.get("/api/v1/server")  # of several, the one that is active
         return connection.endpoint.url.rstrip("/")
-    server = connection.get("/api/v1/server")
     if server["public_url"] and connection.get("/api/v1/dashboard/viewer")["team_mode"]:
         return str(server["public_url"]).rstrip("/")
     return re.sub(r"(?<=//)(0\.0\.0\.0|\[::\])(?=:)", socket.gethostname(), server["url"])

@@ -57,8 +57,13 @@ _OPTIONS = [
     click.option(
         "--sync-queues/--no-sync-queues", default=None, help="Take the cluster's Volcano Queues."
     ),
-    click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this certificate."),
+    click.option(
+        "--tls-cert", metavar="FILE", help="For HTTPS.  [default beyond loopback: its own]"
+    ),
     click.option("--tls-key", metavar="FILE", help="The certificate's key."),
+    click.option(
+        "--plain-http/--no-plain-http", default=None, help="Serve no HTTPS, even beyond loopback."
+    ),
     click.option(
         "--team-socket",
         metavar="PATH",
@@ -244,7 +249,23 @@ def status(as_json: bool) -> None:
         print_json({"running": True} | info)
     else:
         role = "standby" if info.pop("standby") else "active"
-        print_fields([("role", role), *info.items()])
+        info.pop("certificate", None)
+        print_fields([("role", role), *((k, v) for k, v in info.items() if v is not False)])
+
+
+@server.command()
+def certificate() -> None:
+    """Print the server's certificate, for other programs to trust.
+
+    \b
+    Example:
+      dibs server certificate > dibs.pem
+    """
+    info = _describe(connect(may_start=False))
+    if not info.get("certificate"):
+        raise DibsError(f"the server at {info['url']} serves no HTTPS, so it has no certificate")
+    for row in info["certificate"].splitlines():
+        line(row)
 
 
 @server.command()
@@ -326,7 +347,8 @@ def _describe(connection: Connection) -> dict[str, Any]:
         home = connection.endpoint.home
         note = read_server_lock(home.server_lock)[1] if home else {}
         url = note.get("url", connection.endpoint.url)
-        return {"standby": True, "pid": note.get("pid"), "url": url}
+        noted = {name: note.get(name) for name in ("pid", "fingerprint", "certificate")}
+        return {"standby": True, "url": url, **noted}
 
 
 def _as_arguments(flags: dict[str, Any]) -> list[str]:

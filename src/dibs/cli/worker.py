@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import log_format_option
+from dibs.cli.login import trust_options
 from dibs.cli.output import say
 from dibs.cli.unit import systemd_unit
 from dibs.model.errors import Invalid
@@ -44,6 +45,7 @@ _TOKEN_VARIABLE = "DIBS_WORKER_TOKEN"
     metavar="HOST",
     help="At which other nodes reach it.  [default: its own, towards the server]",
 )
+@trust_options
 @click.option("--ca-cert", metavar="FILE", envvar="DIBS_CA_CERT", help="A certificate to trust.")
 @click.option(
     "--simulate-gpus",

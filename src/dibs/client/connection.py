@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from dibs import __version__
-from dibs.client.endpoint import Endpoint
+from dibs.client.endpoint import Endpoint, Untrusted
 from dibs.client.http import Exchange
 from dibs.home import TEAM_SOCKET, read_server_lock
 from dibs.model.errors import (
@@ -149,18 +149,21 @@ class Connection:
             time.sleep(_RECONNECT_SECONDS)
 
     def _try_each(self, request: Callable[[], T]) -> T:
-        """Moves on from each server that is away, or is not the active one."""
-        troubles = []
+        """Moves on from each server that is away, is not the active one, or is not trusted."""
+        troubles, may_pass = [], False
         for _ in range(len(self._endpoints)):
             try:
                 return request()
-            except _PASSING as error:
+            except (*_PASSING, Untrusted) as error:
                 if not self.endpoint.has_peers:
                     raise
-                named = isinstance(error, ServerAway)
+                may_pass |= not isinstance(error, Untrusted)
+                named = isinstance(error, ServerAway | Untrusted)
                 troubles.append(str(error) if named else f"{self.endpoint.url}: {error}")
                 first, *others = self._endpoints  # a new list, since threads may share this
                 self._endpoints = [*others, first]
+        if not may_pass:
+            raise Untrusted("; ".join(troubles))
         raise ServerAway(f"no server is active: {'; '.join(troubles)}")
 
     def _ask(

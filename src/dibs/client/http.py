@@ -4,16 +4,12 @@ takes to start."""
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from dibs.client.endpoint import Endpoint
+from dibs.client.endpoint import Endpoint, refuse_plain_http
 from dibs.home import socket_address
-from dibs.model.errors import Invalid
-
-if TYPE_CHECKING:
-    import ssl
 
 _CONNECT_SECONDS, _CONNECT_TO_PEER_SECONDS = 10, 3
 # With these, a host that has vanished is noticed within 10 s. Not every system has them all.
@@ -108,38 +104,20 @@ def _connect(endpoint: Endpoint) -> socket.socket:
             connection.close()
             raise
         return connection
-    host = endpoint.host.strip("[]")
+    refuse_plain_http(endpoint)
+    connection = connect_tcp(endpoint)
+    if not endpoint.tls:
+        return connection
+    from dibs.client.tls import secure
+
+    return secure(connection, endpoint)
+
+
+def connect_tcp(endpoint: Endpoint) -> socket.socket:
     patience = _CONNECT_TO_PEER_SECONDS if endpoint.has_peers else _CONNECT_SECONDS
-    connection = socket.create_connection((host.encode(), endpoint.port), patience)  # type: ignore[arg-type]
+    connection = socket.create_connection((endpoint.bare_host.encode(), endpoint.port), patience)  # type: ignore[arg-type]
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if endpoint.has_peers and hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    if endpoint.tls:
-        import ssl
-
-        try:
-            return tls_context(endpoint).wrap_socket(connection, server_hostname=host)
-        except ssl.SSLCertVerificationError as error:
-            raise untrusted(endpoint, error) from None
     return connection
-
-
-def tls_context(endpoint: Endpoint) -> "ssl.SSLContext":
-    import ssl
-
-    try:
-        return ssl.create_default_context(cafile=endpoint.ca_cert)
-    except OSError as error:
-        raise Invalid(
-            f"cannot read a certificate in {endpoint.ca_cert}: {error.strerror}"
-        ) from None
-
-
-def untrusted(endpoint: Endpoint, error: "ssl.SSLCertVerificationError") -> Invalid:
-    remedy = "--ca-cert FILE, or DIBS_CA_CERT, names one to trust"
-    if "mismatch" in error.verify_message:
-        remedy = "use a name that the certificate has"
-    return Invalid(
-        f"the certificate of {endpoint.url} is not trusted ({error.verify_message}); {remedy}"
-    )

@@ -12,6 +12,8 @@ class Login(NamedTuple):
     url: str
     token: str
     ca_cert: str | None = None
+    fingerprints: tuple[str, ...] = ()
+    plain_http: bool = False
 
 
 def login_file() -> str:
@@ -30,7 +32,13 @@ def read_login() -> Login | None:
     try:
         with open(path, "rb") as file:
             stored = json.load(file)
-        return Login(str(stored["url"]), str(stored["token"]), stored.get("ca_cert"))
+        return Login(
+            str(stored["url"]),
+            str(stored["token"]),
+            stored.get("ca_cert"),
+            tuple(stored.get("fingerprints", ())),
+            stored.get("plain_http") is True,
+        )
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is damaged"
         raise Invalid(f"cannot read {path}: {cause}; `dibs login URL` writes it anew") from None

@@ -5,7 +5,9 @@ import re
 import ssl
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 
@@ -41,6 +43,7 @@ _OPTIONS = (
     "ignore_gpu_processes",
     "tls_cert",
     "tls_key",
+    "plain_http",
     "team_socket",
     "public_url",
     "cloud_timeout",
@@ -72,6 +75,7 @@ class Options(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     ignore_gpu_processes: tuple[str, ...]
     tls: tuple[str, str] | None  # the files of the certificate and the key
+    plain_http: bool  # whether, with no such files, it serves no TLS even beyond loopback
     team_socket: str | None
     public_url: str | None
     local_jobs: bool
@@ -101,9 +105,10 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
         labels={key: str(value) for key, value in _pairs("labels", values).items()},
         ignore_gpu_processes=tuple(_words("ignore_gpu_processes", values)),
         tls=_tls(values),
+        plain_http=_switch("plain_http", values, False),
         team_socket=_team_socket(values),
         public_url=_url("public_url", _text(values, "public_url")),
-        local_jobs=_local_jobs(values.get("local_jobs", True)),
+        local_jobs=_switch("local_jobs", values, True),
         cloud=_cloud(home, values),
         cluster=read_cluster(
             values,
@@ -208,14 +213,17 @@ def _tls(values: Mapping[str, Any]) -> tuple[str, str] | None:
 
 
 def _url(name: str, url: str | None) -> str | None:
-    if url and not re.fullmatch(r"https?://[\w.\[\]:-]+(/[!-~]*)?", url):
-        raise Invalid(f"{name} must look like https://HOST")
-    return url
+    if not url:
+        return None
+    with suppress(ValueError):  # a port or brackets that make no sense
+        if re.fullmatch(r"https?://[\w.\[\]:-]+(/[!-~]*)?", url) and urlsplit(url).port != 0:
+            return url
+    raise Invalid(f"{name} must look like https://HOST")
 
 
-def _local_jobs(value: object) -> bool:
-    with naming("local_jobs"):
-        return read_switch(value)
+def _switch(key: str, values: Mapping[str, Any], default: bool) -> bool:
+    with naming(key):
+        return read_switch(values.get(key, default))
 
 
 def _team_socket(values: Mapping[str, Any]) -> str | None:

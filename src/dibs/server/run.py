@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 import uvloop
+from msgspec.structs import replace
 
 from dibs import __version__
 from dibs.api.app import create_app
+from dibs.api.joining import login_command
 from dibs.api.v1.service import ServerInfo
 from dibs.backends import Backends
 from dibs.backends.local import LocalBackend
@@ -38,6 +41,7 @@ from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
 from dibs.node.runner import read_boot_id
+from dibs.server.certificate import keep_own_certificate, read_certificate
 from dibs.server.claim import claim_file, claim_shared, has_files, refuse_unknown_jobs
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
@@ -80,10 +84,15 @@ def run(
     active = not restart.port and database.take()
     address, on_loopback = address_of(options.host, _has_users(database, active))
     any_port = ON_DEMAND_VARIABLE in os.environ or options.port is None
+    if own_certificate := not (on_loopback or options.tls or options.plain_http):
+        public_host = urlsplit(options.public_url or "").hostname or ""
+        path = keep_own_certificate(home, [options.host, public_host])
+        options = replace(options, tls=(path, path))
+    certificate, fingerprint = read_certificate(options.tls[0]) if options.tls else (None, None)
     tcp = listen_on_tcp(address, port, any_port, notices.append)
     port = tcp.getsockname()[1]
     if not (on_loopback or options.tls):
-        notices.append("without --tls-cert and --tls-key, tokens cross the network unencrypted")
+        notices.append("with --plain-http, tokens and environments cross the network unencrypted")
     info = ServerInfo(
         pid=os.getpid(),
         url=url_of(tcp, bool(options.tls)),
@@ -94,10 +103,20 @@ def run(
         log_dir=options.log_dir,
         version=__version__,
         public_url=options.public_url,
+        plain_http=options.plain_http,
+        fingerprint=fingerprint,
+        certificate=certificate,
+        own_certificate=own_certificate,
     )
+    if own_certificate:
+        notices.append(
+            f"it serves HTTPS with its own certificate; to sign in: {login_command(info)}"
+        )
     visible = {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ}
     note = {"pid": info.pid, "url": info.url, "background": ready is not None, "flags": flags}
     note["plain_environment"] = plain_environment()
+    # A standby answers no question, so `dibs server status` reads these here.
+    note |= {"fingerprint": fingerprint, "certificate": certificate}
 
     def listen() -> list[socket.socket]:
         unix = listen_on_unix(home.socket)  # first, since whoever reads the note may connect

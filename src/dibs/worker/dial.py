@@ -6,8 +6,8 @@ from typing import Any
 from websockets.asyncio.client import ClientConnection, connect, unix_connect
 from websockets.exceptions import InvalidMessage, InvalidStatus
 
-from dibs.client.endpoint import Endpoint
-from dibs.client.http import tls_context, untrusted
+from dibs.client.endpoint import Endpoint, Untrusted
+from dibs.client.tls import check_pin, tls_context, untrusted
 from dibs.model import wire
 
 _CLOSE_SECONDS = 0.2
@@ -15,6 +15,24 @@ _CLOSE_SECONDS = 0.2
 
 class NotNow(Exception):
     """The server cannot take the worker just now."""
+
+
+class _DirectConnect(connect):
+    """Follows no redirect, which would take the token to a server that nobody named."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
+
+
+def _pinned_to(server: Endpoint) -> type[ClientConnection]:
+    class PinnedConnection(ClientConnection):
+        """Checks the pin before the opening request, which holds the token, is sent."""
+
+        async def handshake(self, *args: Any, **kwargs: Any) -> None:
+            check_pin(server, self.transport.get_extra_info("ssl_object"))
+            await super().handshake(*args, **kwargs)
+
+    return PinnedConnection
 
 
 async def dial(server: Endpoint, token: str, patience: float) -> ClientConnection:
@@ -31,7 +49,11 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
     try:
         if server.socket_path:
             return await unix_connect(server.socket_path, url, **options)
-        return await connect(url, ssl=tls_context(server) if server.tls else None, **options)
+        if server.tls:
+            options |= {"ssl": tls_context(server), "create_connection": _pinned_to(server)}
+        return await _DirectConnect(url, **options)
+    except Untrusted as error:
+        raise NotNow(str(error)) from None
     except ssl.SSLCertVerificationError as error:
         raise NotNow(str(untrusted(server, error))) from None
     except ssl.SSLError as error:

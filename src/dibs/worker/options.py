@@ -8,10 +8,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from dibs.client.endpoint import Endpoint, check_token, parse_urls
+from dibs.client.endpoint import Endpoint, check_token, parse_urls, refuse_plain_http
 from dibs.configs import read_text
 from dibs.home import Home, find_home
 from dibs.model.errors import Invalid
+from dibs.model.fingerprints import parse_fingerprints
 from dibs.model.people import check_handle
 from dibs.model.text import check_labels, quote
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
@@ -50,11 +51,17 @@ def read_options(flags: dict[str, Any]) -> Options:
             f"--address: {quote(address)} is not a host's name or IP address, without a port"
         )
     ca_cert = flags["ca_cert"] and os.path.abspath(flags["ca_cert"])
-    servers = parse_urls(flags["orchestrator_url"], "--orchestrator-url")
+    pins = parse_fingerprints(flags["fingerprint"] or "", "--fingerprint")
+    servers = [
+        server._replace(ca_cert=ca_cert, fingerprints=pins, plain_http=flags["plain_http"])
+        for server in parse_urls(flags["orchestrator_url"], "--orchestrator-url")
+    ]
+    for server in servers:
+        refuse_plain_http(server)
     sources_for(flags["simulate_gpus"])
     return Options(
         home=Home(os.path.join(find_home().path, "workers", worker_id)),
-        servers=[server._replace(ca_cert=ca_cert) for server in servers],
+        servers=servers,
         token=token,
         name=flags["name"] and check_handle("the worker's name", flags["name"]),
         persistent=flags["persistent"],

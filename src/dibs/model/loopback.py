@@ -1,0 +1,11 @@
+"""Which hosts are reached without leaving the machine."""
+
+import re
+
+# Connecting to the address of all interfaces leads to loopback too.
+_LOOPBACK = r"localhost\.?|127(\.[0-9]{1,3}){3}|::1|0\.0\.0\.0|::"
+
+
+def is_loopback(host: str) -> bool:
+    """Returns whether the name or address itself says so. No name is looked up."""
+    return re.fullmatch(_LOOPBACK, host.lower()) is not None
