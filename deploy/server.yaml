@@ -43,16 +43,20 @@ spec:
             - {name: DIBS_TOLERATIONS, value: "nvidia.com/gpu:NoSchedule"}
             - {name: DIBS_PORT, value: "8000"}
           ports:
-            - {name: http, containerPort: 8000}
+            - {name: https, containerPort: 8000}
           # Not httpGet: until there is a user, the server listens only inside its Pod.
+          # On its socket, since the port serves HTTP until then, and HTTPS afterwards.
           startupProbe:
             exec: &alive
               command:
                 - python
                 - -c
                 - &probe |
-                  import http.client, sys
-                  server = http.client.HTTPConnection("127.0.0.1", 8000)
+                  import http.client, os, socket, sys
+                  os.chdir(os.environ["DIBS_HOME"])
+                  server = http.client.HTTPConnection("localhost")
+                  server.sock = socket.socket(socket.AF_UNIX)
+                  server.sock.connect("dibs.sock")
                   server.request("GET", sys.argv[1])
                   sys.exit(server.getresponse().status != 200)
                 - /healthz
@@ -79,7 +83,7 @@ spec:
         - name: state
           persistentVolumeClaim: {claimName: dibs}
 ---
-# It answers once there is a user, and DIBS_HOST is 0.0.0.0.
+# It answers, with HTTPS, once there is a user, and DIBS_HOST is 0.0.0.0.
 apiVersion: v1
 kind: Service
 metadata:
@@ -88,4 +92,4 @@ metadata:
 spec:
   selector: {app.kubernetes.io/name: dibs}
   ports:
-    - {name: http, port: 8000, targetPort: http}
+    - {name: https, port: 8000, targetPort: https}

@@ -44,6 +44,7 @@ _NEVER_WRAPPED = (
     "Log",
     "Output",
     "socket",
+    "fingerprint",
     "home",
     "database",
     "config_dir",

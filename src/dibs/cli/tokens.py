@@ -41,6 +41,8 @@ def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> N
     if as_json:
         return print_json(made)
     say(f"token {made['id']}, for {made['user']}, is shown only now")
+    if login := made.get("login_command"):
+        say(f"on another machine, sign in with: {login}")
     return line(made["token"])
 
 

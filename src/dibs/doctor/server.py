@@ -8,7 +8,7 @@ from typing import Any
 
 from dibs import __version__
 from dibs.client.connection import Connection, ServerAway
-from dibs.client.endpoint import Endpoint, find_endpoints
+from dibs.client.endpoint import Endpoint, Untrusted, find_endpoints
 from dibs.client.logout import logout_warning
 from dibs.doctor.finding import Finding, fail, ok, warn
 from dibs.home import Home, read_server_lock
@@ -23,6 +23,7 @@ _REMEDY_FOR: dict[type[DibsError], str] = {
     Standby: "name every server of this database in DIBS_URL, with commas between them",
     DatabaseAway: "bring PostgreSQL back; the server then recovers by itself",
     Unavailable: "run `dibs doctor` as the server's account; a full disk is the usual cause",
+    Untrusted: "get the fingerprint from an admin, and run `dibs login URL --fingerprint ...`",
     Unauthenticated: "get a token from an admin, and run `dibs login URL`",
 }
 

@@ -1,8 +1,5 @@
 """`/api/admin/workers`. In a path, `{worker_id}` may be a worker's name."""
 
-import re
-import shlex
-import socket
 import time
 from datetime import datetime
 
@@ -12,6 +9,7 @@ from msgspec import Struct
 
 from dibs.api.call import Call, Routes
 from dibs.api.job_views import moment, moment_if
+from dibs.api.joining import worker_command
 from dibs.api.v1.nodes import NodeView, node_fields
 from dibs.control import nodes, workers
 from dibs.control.nodes import NodeStanding
@@ -109,22 +107,8 @@ async def remove_worker(
 
 
 def _with_token(call: Call, worker: Worker, token: str, warnings: list[str]) -> WorkerToken:
-    words = [
-        "dibs",
-        "worker",
-        "--orchestrator-url",
-        _url_for_workers(call),
-        "--worker-token",
-        token,
-    ]
-    command = shlex.join(words + ["--persistent"] * worker.persistent)
+    command = worker_command(call.app.state["info"], token, worker.persistent)
     return WorkerToken(worker.id, worker.name, token, command, warnings)
-
-
-def _url_for_workers(call: Call) -> str:
-    info = call.app.state["info"]
-    anywhere = re.compile(r"(?<=//)(0\.0\.0\.0|\[::\])(?=:)")
-    return str(info.public_url or anywhere.sub(socket.gethostname(), info.url))
 
 
 def _view(standing: NodeStanding) -> WorkerView:

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
 from dibs.api.job_views import moment, moment_if
+from dibs.api.joining import login_command
 from dibs.control import people, tokens
 from dibs.control.access import session_cookie_name
 from dibs.control.people import NewUser, UserChange
@@ -44,9 +45,10 @@ class UserChanged(UserView, kw_only=True):
 
 
 class UserAdded(UserChanged, kw_only=True):
-    """`token` is shown this once."""
+    """`token` is shown this once. `login_command` is null if no other machine can use it."""
 
     token: str
+    login_command: str | None
 
 
 class Users(Struct):
@@ -92,9 +94,10 @@ class TokenView(Struct, kw_only=True):
 
 
 class TokenMade(TokenView, kw_only=True):
-    """`token` is shown this once."""
+    """`token` is shown this once. `login_command` is null if no other machine can use it."""
 
     token: str
+    login_command: str | None
 
 
 class Tokens(Struct):
@@ -132,7 +135,8 @@ async def list_users(request: Call) -> Users:
 @post(_USERS, summary="Add a user; the first turns team mode on", tags=_TAGS)
 async def add_user(request: Call, data: NewUser) -> UserAdded:
     user, secret, warnings = await request.service.add_user(request.user, data)
-    return UserAdded(**structs.asdict(user_view(user)), warnings=warnings, token=secret)
+    view, login = structs.asdict(user_view(user)), login_command(request.app.state["info"])
+    return UserAdded(**view, warnings=warnings, token=secret, login_command=login)
 
 
 @patch(_USERS + "/{name:str}", summary="Change, disable or enable a user", tags=_TAGS)
@@ -171,7 +175,8 @@ async def list_tokens(request: Call, user: FromQuery[str | None] = None) -> Toke
 async def create_token(request: Call, data: NewToken | None = None) -> TokenMade:
     form = data or NewToken()
     token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
-    return TokenMade(**structs.asdict(_token(token, user)), token=secret)
+    login = login_command(request.app.state["info"])
+    return TokenMade(**structs.asdict(_token(token, user)), token=secret, login_command=login)
 
 
 @delete(_TOKENS + "/{token_id:int}", summary="Revoke a token", status_code=200, tags=_TAGS)

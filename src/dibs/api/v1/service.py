@@ -25,6 +25,10 @@ class ServerInfo(Struct, frozen=True, kw_only=True):
     log_dir: str
     version: str
     public_url: str | None = None
+    plain_http: bool = False
+    fingerprint: str | None = None
+    certificate: str | None = None  # as PEM
+    own_certificate: bool = False  # whether the server made it
 
 
 @get("/api/v1/server", summary="Which server this is", tags=_TAGS)

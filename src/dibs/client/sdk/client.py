@@ -20,9 +20,15 @@ class Client:
     """Finds its server as the command line does, and starts a personal one when it needs one."""
 
     def __init__(
-        self, url: str | None = None, *, token: str | None = None, ca_cert: Word | None = None
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca_cert: Word | None = None,
+        fingerprint: str | None = None,
     ) -> None:
-        self._endpoints = find_endpoints(url, token, os.path.abspath(ca_cert) if ca_cert else None)
+        trusted = os.path.abspath(ca_cert) if ca_cert else None
+        self._endpoints = find_endpoints(url, token, trusted, fingerprint)
         self._latest = Connection(self._endpoints, tell, may_start=False)
 
     def __repr__(self) -> str:

@@ -18,8 +18,8 @@ const userFields = (user) => [
   field("unix_user", "Unix account", { value: user.unix_user, hint: "That a root server runs their jobs as" }),
 ];
 
-function showToken(name, { token, warnings }) {
-  showSecret(`Token for ${name}`, "It signs in here, and with dibs login.", token, warnings);
+function showToken(name, { token, warnings, login_command: login }) {
+  showSecret(`Token for ${name}`, ["It signs in here, and with ", h("code", login ?? "dibs login")], token, warnings);
 }
 
 function addUser() {
