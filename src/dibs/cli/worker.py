@@ -72,7 +72,7 @@ def worker(unit: bool, **flags: Any) -> None:
 
     \b
     Example:
-      dibs worker --orchestrator-url https://lab:8000 --worker-token dibsw_... --persistent
+      dibs worker --orchestrator-url https://lab:8000 --fingerprint sha256:... --token-file FILE
     """
     if sys.platform != "linux":
         raise Invalid("a dibs worker needs Linux")
