@@ -62,7 +62,8 @@ def showing(tab: Tab, path: str, change: Callable[[str], object]) -> float:
 
 def pages(browser: object, tab: Tab, lab: Lab, job: str) -> list[Figure]:
     def first_visit() -> float:
-        (fresh := Tab(browser, lab.url)).context.add_init_script(WATCHER)
+        fresh = Tab(browser, lab.url, storage_state=tab.context.storage_state())
+        fresh.context.add_init_script(WATCHER)
         try:
             return opening(fresh, "")
         finally:
@@ -130,6 +131,8 @@ if __name__ == "__main__":
         try:
             stored_job = fill(lab)
             (tab := Tab(browser, lab.url)).context.add_init_script(WATCHER)
+            tab.sign_in(lab.new_token())
+            tab.page.goto("about:blank")
             figures = pages(browser, tab, lab, stored_job) + changes(tab, lab) + long_log(tab, lab)
             assert tab.complaints == [], tab.complaints
         finally:

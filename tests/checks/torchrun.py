@@ -33,7 +33,8 @@ def main(torchrun):
     with Network("server", "a", "b") as (hub, *hosts), team_lab() as lab:
         lab.start(program=hub.dibs).post("/api/v1/users", {"name": "ada"})
         lab.restart("--host", "0.0.0.0", "--no-local-jobs", program=hub.dibs)
-        url = f"http://{hub.address}:{httpx.URL(lab.url).port}"
+        url = f"https://{hub.address}:{httpx.URL(lab.url).port}"
+        lab.env["DIBS_FINGERPRINT"] = lab.get("/api/v1/server")["fingerprint"]
         for name, host in zip("ab", hosts, strict=True):
             join(lab, name, "--shared-fs", url=url, program=host.dibs, gpus=None)
         (lab.work / "train.py").write_text(SCRIPT)

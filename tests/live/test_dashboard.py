@@ -109,7 +109,7 @@ def test_what_a_page_on_another_port_is_sent_does_not_sign_it_in(lab, new_tab):
     other = new_tab(lab.ada).context.new_page()
     sent = visit_another_port(other)
     assert other.evaluate("localStorage.length") == 0
-    assert "dibs_session=" in sent["Cookie"]
+    assert "dibs_session_" in sent["Cookie"]
     lab.holding(None).call("GET", "/api/v1/me", headers={"Cookie": sent["Cookie"]}, expect=401)
     other.goto(lab.url)  # a new tab of the dashboard itself needs no sign-in
     expect(other.get_by_role("button", name="Sign out")).to_be_visible()
@@ -364,13 +364,11 @@ def test_every_page_is_accessible_on_a_phone_and_on_a_desk(lab, new_tab):
             audit(tab.go(path))
 
 
-def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, new_tab):
+def test_open_signs_in_to_a_personal_server_which_is_missed_while_away(idle_team, new_tab):
     own = idle_team.start()
-    assert own.json("open") == {"url": f"{own.url}/#/", "expires_in": None}
     tab = new_tab(url=own.url)
-    page = tab.go("")
+    (page := tab.page).goto(own.json("open")["url"])
     shows(page, "No jobs yet")
-    assert tab.context.cookies() == []
     audit(page)
     own.kill()
     expect(page.get_by_role("alert")).to_contain_text("The server is away")
@@ -378,13 +376,6 @@ def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, 
     expect(page.locator("a.gpu")).to_contain_text("back-again")
     expect(page.get_by_role("alert")).to_have_count(0)
     tab.forgive("net::ERR_")
-
-    # Neither asking for tokens, nor a session that has ended since, shuts the owner out.
-    tab.go("admin/limits").get_by_role("switch", name="require_token").check()
-    shows(page, "Set require_token to true")
-    own.limits(require_token=False)
-    own.call("DELETE", "/api/v1/tokens/1")
-    expect(page.get_by_role("button", name="Sign out")).to_have_count(0)
 
     # The first user turns on team mode, which must not shut out the browser that added them.
     tab.go("admin/users")
@@ -399,3 +390,21 @@ def test_a_personal_server_needs_no_sign_in_and_is_missed_while_away(idle_team, 
     press(page, "Sign out")
     expect(page.get_by_label("Token", exact=True)).to_be_visible()
     tab.forgive("status of 401")
+
+
+def test_the_sessions_of_two_servers_on_one_host_both_last(lab, idle, new_tab):
+    own, first = idle.start(), new_tab(lab.ada)
+    second = first.context.new_page()
+    for _ in range(2):  # the second sign-in replaces the first one's cookie
+        second.goto("about:blank")
+        second.goto(own.json("open")["url"])
+        shows(second, "Signed in as")
+    assert len(first.context.cookies()) == 2
+    for page in (first.page, second):
+        page.reload()
+        expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+    press(second, "Sign out")
+    expect(second.get_by_label("Token", exact=True)).to_be_visible()
+    assert len(first.context.cookies()) == 1
+    first.page.reload()
+    expect(first.page.get_by_role("button", name="Sign out")).to_be_visible()

@@ -35,10 +35,11 @@ def becomes(lab, wanted):
 @contextmanager
 def load(lab, *servers):
     """Submits as the command line does. Yields each acknowledged job's id by its name."""
-    acknowledged, failures, done = {}, [], threading.Event()
+    acknowledged, failures, done, token = {}, [], threading.Event(), lab.new_token()
 
     def submit(client):
         endpoints = parse_urls([server.url for server in (lab, *servers)], "the test")
+        endpoints = [endpoint._replace(token=token) for endpoint in endpoints]
         connection = Connection(endpoints, lambda _: None, may_start=False)
         command = ["sh", "-c", 'echo "$DIBS_JOB_ID" >> runs']
         try:

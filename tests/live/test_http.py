@@ -312,7 +312,7 @@ def test_no_odd_value_in_any_documented_parameter_or_field_is_a_500(lab):
         for value in values:
             body = {"command": ["true"], "target": "worker", field: value}
             assert lab.http.post("/api/v1/jobs", json=body).status_code < 500, (field, value)
-    for name in lab.get("/api/v1/settings").keys() - {"require_token"}:
+    for name in lab.get("/api/v1/settings"):
         for value in values:
             assert lab.http.patch("/api/v1/settings", json={name: value}).status_code < 500
     assert tried > 300

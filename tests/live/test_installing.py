@@ -50,6 +50,6 @@ def test_it_works_when_pip_builds_it_from_a_git_url(idle, checkout):
     call(*pip, "install", *options, f"git+{checkout.as_uri()}")
     shutil.rmtree(checkout)
     assert idle.dibs(*HELLO, program=[venv / "bin" / "dibs"]).stdout == "hello\n"
-    idle.attach(idle.json("open")["url"].removesuffix("#/"))
+    idle.attach(idle.json("server", "status")["url"])
     styles = re.search(r"static/\w+/all.css", idle.http.get("/").text)[0]
     assert "--accent" in idle.http.get(styles).text

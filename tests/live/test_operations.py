@@ -5,7 +5,6 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 
-import httpx
 import pytest
 import yaml
 
@@ -21,8 +20,7 @@ def probes(lab):
     assert server["startupProbe"]["exec"] == server["livenessProbe"]["exec"]
     for kind in ("livenessProbe", "readinessProbe"):
         _, *words = server[kind]["exec"]["command"]
-        words = [word.replace("8000", str(httpx.URL(lab.url).port)) for word in words]
-        passed.append(subprocess.run([sys.executable, "-S", *words]).returncode == 0)
+        passed.append(subprocess.run([sys.executable, "-S", *words], env=lab.env).returncode == 0)
     return passed
 
 

@@ -38,7 +38,8 @@ def lab(idle_team, needs):
         lab.post("/api/v1/users", {"name": "ada"})
         lab.limits(worker_timeout_seconds=TIMEOUT, max_attempts=50)
         lab.revive = lambda: lab.restart("--host", "0.0.0.0", program=hub.dibs)
-        url = f"http://{hub.address}:{httpx.URL(lab.revive().url).port}"
+        url = f"https://{hub.address}:{httpx.URL(lab.revive().url).port}"
+        lab.env["DIBS_FINGERPRINT"] = lab.get("/api/v1/server")["fingerprint"]
         lab.hub, lab.hosts = hub, hosts
         lab.workers = [
             join(lab, name, "--shared-fs", "--label", f"host={name}", url=url, program=host.dibs)
@@ -132,10 +133,10 @@ def test_ranks_on_different_hosts_reach_rank_0_also_on_the_servers_own(lab):
     for worker in lab.workers:
         worker.kill()
         worker.until("offline")
-    relay = f"Relay({httpx.URL(lab.url).port}, ('{lab.hub.address}', 80))"
+    relay = f"Relay({httpx.URL(lab.url).port}, ('{lab.hub.address}', 443))"
     proxy = f"from tests.support.relay import *; {relay}; threading.Event().wait()"
     lab.spawn([*lab.hub.enter, sys.executable, "-c", proxy], {"PYTHONPATH": ROOT})
-    worker.url = f"http://{lab.hub.address}"
+    worker.url = f"https://{lab.hub.address}"
     worker.start()
     proxied = lab.submit(sys.executable, "-c", MEETING, nodes=2, gpus=1)
     assert lab.output(proxied) == "['1']\n"

@@ -17,6 +17,7 @@ CLIENT = [str(ROOT / "tests" / "tools" / "simpletuner-client"), "jobs"]
 @pytest.fixture
 def client(lab):
     env = {"SIMPLETUNER_HOST": "127.0.0.1", "SIMPLETUNER_PORT": httpx.URL(lab.url).port}
+    env["SIMPLETUNER_API_KEY"] = lab.dibs("token", "create").stdout.strip()
     lab.limits(config_cwd=str(lab.work), cancel_settle_seconds=600)
     lab.write_config("long", {"command": ["sleep", "999"]})
     return lambda *args, code=0: lab.dibs(*args, program=CLIENT, env=env, code=code).stdout

@@ -12,7 +12,7 @@ from tests.support.lab import eventually
 
 def test_the_first_user_turns_on_team_mode_and_the_owner_keeps_the_socket_and_their_jobs(team):
     tokenless = team.holding(None)
-    earlier = tokenless.submit("true")
+    earlier = team.submit("true")
     added = team.json("user", "add", "ada", "--role", "lead", "--team", "vision")
     assert (added["id"], added["name"], added["priority"]) == (2, "ada", 20)
     assert "needs a token" in tokenless.get("/api/queue", expect=401)["detail"]
@@ -132,7 +132,7 @@ def test_a_browser_trades_a_token_for_a_cookie_that_is_no_use_without_its_csrf_t
         False,
     )
     proof = {"X-CSRF-Token": opened.json()["csrf_token"]}
-    session = browser.http.cookies["dibs_session"]
+    ((name, session),) = browser.http.cookies.items()
     for path in ("/api/v1/me", "/api/v1/dashboard/viewer", "/api/v1/dashboard/changes"):
         assert "not enough" in browser.get(path, expect=401)["detail"]
     assert browser.get("/signed-in") == {"signed_in": False, "why": None}
@@ -147,7 +147,7 @@ def test_a_browser_trades_a_token_for_a_cookie_that_is_no_use_without_its_csrf_t
     browser.post("/api/v1/jobs", job, headers=proof)
     team.holding(session).get("/api/v1/me", expect=401)
     browser.call("DELETE", "/api/v1/session", headers=proof)
-    both = proof | {"Cookie": f"dibs_session={session}"}
+    both = proof | {"Cookie": f"{name}={session}"}
     assert "has ended" in browser.call("GET", "/api/v1/me", headers=both, expect=401)["detail"]
 
     opened = browser.post("/api/v1/session", headers={"X-API-Key": ada.token})

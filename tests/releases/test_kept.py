@@ -28,6 +28,7 @@ def test_a_kept_database_gives_the_same_answers_and_its_waiting_job_runs(idle_te
     kept = json.loads(database.with_suffix(".json").read_text())
     lab = open_copy(idle_team, database)
     del kept["answers"]["/api/v1/settings"]["launcher"]  # a default, which is not stored
+    kept["answers"]["/api/v1/settings"].pop("require_token", None)
     assert as_far_as(kept["answers"], answers(lab, kept["ids"])) == kept["answers"]
     owner = lab.holding(kept["token"])
     owner.post("/api/v1/groups/held/release")

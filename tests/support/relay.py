@@ -10,14 +10,14 @@ class Relay:
     def __init__(self, port, at=("127.0.0.1", 0)):
         self._target = port
         self._listener = socket.create_server(at)
-        self._port = self._listener.getsockname()[1]
+        self.port = self._listener.getsockname()[1]
         self._cut = None
         self.flowing = threading.Event()  # cleared, it takes what is sent and passes nothing on
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def url_for(self, url):
-        return url.replace(f":{self._target}/", f":{self._port}/") + "?sslmode=disable"
+        return url.replace(f":{self._target}/", f":{self.port}/") + "?sslmode=disable"
 
     def cut_next_commit(self, made, after=b"INSERT INTO events"):
         """Breaks the connection at the COMMIT that follows `after`, before its answer."""

@@ -1,5 +1,4 @@
 import os
-import socket
 
 import pytest
 
@@ -9,7 +8,6 @@ from dibs.client.login import Login, write_login
 from dibs.client.logout import logout_warning
 from dibs.model.errors import Invalid
 from dibs.server.options import load_options
-from dibs.server.peers import owner_by_netlink, owner_by_proc
 
 
 @pytest.fixture(autouse=True)
@@ -148,14 +146,3 @@ def test_it_warns_where_leaving_would_kill_the_server(tmp_path, cgroup, logind, 
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
     assert (logout_warning(str(tmp_path)) is not None) is warned
-
-
-@pytest.mark.parametrize("owner_of", [owner_by_netlink, owner_by_proc])
-def test_a_connection_has_an_owner_only_until_it_is_closed(owner_of):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        client = socket.create_connection(listener.getsockname())
-        with listener.accept()[0] as accepted:
-            ends = socket.AF_INET, accepted.getpeername(), accepted.getsockname()
-            assert owner_of(*ends) == os.geteuid()
-            client.close()
-            assert owner_of(*ends) is None
