@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from dibs import __version__
-from dibs.client.endpoint import Endpoint
+from dibs.client.endpoint import Endpoint, Untrusted
 from dibs.client.http import Exchange
 from dibs.home import TEAM_SOCKET, read_server_lock
 from dibs.model.errors import (
@@ -149,18 +149,21 @@ class Connection:
             time.sleep(_RECONNECT_SECONDS)
 
     def _try_each(self, request: Callable[[], T]) -> T:
-        """Moves on from each server that is away, or is not the active one."""
-        troubles = []
+        """Moves on from each server that is away, is not the active one, or is not trusted."""
+        troubles, may_pass = [], False
         for _ in range(len(self._endpoints)):
             try:
                 return request()
-            except _PASSING as error:
+            except (*_PASSING, Untrusted) as error:
                 if not self.endpoint.has_peers:
                     raise
-                named = isinstance(error, ServerAway)
+                may_pass |= not isinstance(error, Untrusted)
+                named = isinstance(error, ServerAway | Untrusted)
                 troubles.append(str(error) if named else f"{self.endpoint.url}: {error}")
                 first, *others = self._endpoints  # a new list, since threads may share this
                 self._endpoints = [*others, first]
+        if not may_pass:
+            raise Untrusted("; ".join(troubles))
         raise ServerAway(f"no server is active: {'; '.join(troubles)}")
 
     def _ask(
@@ -183,13 +186,27 @@ class Connection:
         if self.endpoint.token:
             headers["Authorization"] = f"Bearer {self.endpoint.token}"
         content = b"" if body is None else json.dumps(body).encode()
-        with self._connect() as exchange:
+        target = path + _query_string(query or {})
+        with ExitStack() as stack:
+            exchange = stack.enter_context(self._connect())
             with self._reporting():
-                exchange.send(method, path + _query_string(query or {}), headers, content, timeout)
+                exchange.send(method, target, headers, content, timeout)
+                if own := self._own_socket(exchange):
+                    exchange = stack.enter_context(Exchange(Endpoint(self.endpoint.url, own)))
+                    exchange.send(method, target, headers, content, timeout)
             if method == "GET":
                 # From here on a command only watches, and must not undo a `server stop`.
                 self._may_start = False
             yield exchange
+
+    def _own_socket(self, reply: Exchange) -> str | None:
+        """Returns the socket to ask instead, if the caller's own server wants a token on TCP."""
+        home = reply.headers.get("dibs-home")
+        if reply.status != 401 or not home or self.endpoint.token or not reply.address:
+            return None
+        from dibs.client.own_port import socket_behind
+
+        return socket_behind(reply.address, home)
 
     def _connect(self) -> Exchange:
         with self._reporting():
