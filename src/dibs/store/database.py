@@ -20,6 +20,7 @@ class Database(Protocol):
     """Its transactions raise Unavailable, with the cause, if the database fails them."""
 
     superseded: bool  # another server has taken over since this one did
+    progress: int  # of the last commit, so that it can tell if it comes back without that
 
     def take(self) -> bool:
         """Becomes its one writer and migrates it, unless another server is active."""
@@ -38,6 +39,9 @@ class Database(Protocol):
 
     def writing(self, deletes_secrets: bool) -> AbstractContextManager[Writing]:
         """A transaction that is durable once it is left."""
+
+    def scrub(self) -> bool:
+        """Rids its files of deleted rows, as far as it can. False if it must be asked again."""
 
     def close(self) -> None: ...
 

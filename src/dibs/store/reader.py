@@ -20,7 +20,9 @@ from sqlalchemy import (
 
 from dibs.model.accounting import AuditEntry, Usage
 from dibs.model.approvals import Approval, ApprovalStatus
+from dibs.model.errors import WrongState
 from dibs.model.job import Event, Job, JobFilter, JobSpec, Payload
+from dibs.model.limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.queue import Queue
 from dibs.model.states import Outcome, Status
 from dibs.store.rows import JOB_COLUMNS, attempt_from, job_from, spec_from
@@ -42,6 +44,7 @@ from dibs.store.schema import (
 PAYLOAD = select(payloads.c.content).where(payloads.c.digest == bindparam("digest"))
 
 _JOBS = select(*JOB_COLUMNS)
+_HAS_PAYLOAD = jobs.c.payload_digest != ""
 _ALL = JobFilter()
 _ROWS_AT_A_TIME = 1000
 
@@ -113,6 +116,9 @@ class Reader:
 
     def last_job_number(self) -> int:
         return self._connection.scalar(select(func.max(jobs.c.number))) or 0
+
+    def job_ids(self) -> set[str]:
+        return set(self._connection.scalars(select(jobs.c.id)))
 
     def job(self, job_id: str) -> Job | None:
         found = self._load(_JOBS.where(jobs.c.id == job_id))
@@ -200,8 +206,35 @@ class Reader:
         return kept[0] if kept else self._connection.scalar(erased)
 
     def payload(self, digest: str) -> Payload:
-        content = self._connection.execute(PAYLOAD, {"digest": digest}).scalar_one()
+        if (content := self._connection.scalar(PAYLOAD, {"digest": digest})) is None:
+            raise WrongState(
+                "the job's environment has been erased, as it is when a job completes, or "
+                f"{ENVIRONMENT_KEPT_DAYS} days after it fails or is cancelled; submit it anew"
+            )
         return json.decode(content, type=Payload)
+
+    def payloads_of_completed(self, group_id: str) -> dict[int, str]:
+        """The digests that a group's completed jobs still have, by job number."""
+        # By the group alone, or SQLite would go through every completed job.
+        query = select(jobs.c.number, jobs.c.payload_digest, jobs.c.status)
+        rows = self._connection.execute(query.where(jobs.c.group_id == group_id, _HAS_PAYLOAD))
+        return {number: digest for number, digest, status in rows if status == Status.COMPLETED}
+
+    def payloads_unused_since(self, cut: float, most: int) -> dict[int, str]:
+        """The digests of jobs that ended before `cut`, as did all of their group, by job number."""
+        recent = jobs.alias()
+        in_use = select(recent.c.group_id).where(
+            recent.c.group_id.is_not(None),
+            recent.c.completed_at.is_(None) | (recent.c.completed_at >= cut),
+        )
+        query = select(jobs.c.number, jobs.c.payload_digest).where(
+            _HAS_PAYLOAD,
+            jobs.c.completed_at < cut,
+            jobs.c.group_id.is_(None) | jobs.c.group_id.not_in(in_use.distinct()),
+        )
+        return {
+            row.number: row.payload_digest for row in self._connection.execute(query.limit(most))
+        }
 
     def events(self, job: Job) -> list[Event]:
         columns = select(events.c.at, events.c.kind, events.c.actor, events.c.cause)

@@ -14,7 +14,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -116,7 +116,8 @@ erased_members = Table(
     Index("erased_members_by_retried", "retry_of"),
 )
 
-# Environments and config snapshots. Jobs that have the same one share a row.
+# Environments and config snapshots. Jobs that have the same one share a row. A job whose
+# own has been erased has an empty digest.
 payloads = Table(
     "payloads",
     metadata,

@@ -1,24 +1,26 @@
 """The one place that writes to the database."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
 from msgspec import json
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, delete, select
 
 from dibs.model.changes import Changes
 from dibs.model.errors import Standby
 from dibs.model.job import Payload
+from dibs.model.restores import PROGRESS
 from dibs.store.database import Database, database_at
 from dibs.store.reader import PAYLOAD, Reader
-from dibs.store.schema import jobs
-from dibs.store.writer import write
+from dibs.store.schema import jobs, payloads
+from dibs.store.writer import update_meta, write
 
 _BY_KEY = select(jobs.c.id).where(
     jobs.c.user_id == bindparam("user_id"), jobs.c.idempotency_key == bindparam("key")
 )
+_ERASE_PAYLOADS = delete(payloads).where(payloads.c.digest != bindparam("none"))
 
 
 class Store:
@@ -30,10 +32,14 @@ class Store:
         # The jobs of a sweep share one, and a digest's payload never changes.
         self.payload = lru_cache(maxsize=1)(self._read_payload)
         with self.read() as reader:
-            known = reader.meta().get("installation")
-        self.installation: str = known or secrets.token_hex(8)
-        if not known:
-            self.commit(Changes(meta={"installation": self.installation}))
+            meta = reader.meta()
+        self.installation: str = meta.get("installation") or secrets.token_hex(8)
+        # It rises with each commit that changes a job, so an older copy has a lower one.
+        self.progress: int = meta.get(PROGRESS, 0)
+        self.after_commit: list[Callable[[Changes], None]] = []
+        needed = {"installation": self.installation, PROGRESS: self.progress}
+        if missing := {key: value for key, value in needed.items() if key not in meta}:
+            self.commit(Changes(meta=missing))
 
     @classmethod
     def open(cls, location: str) -> "Store":
@@ -60,10 +66,26 @@ class Store:
         found: str | None = self.database.look_up(_BY_KEY, {"user_id": user_id, "key": key})
         return found
 
+    def has_payload(self, digest: str) -> bool:
+        return self.database.look_up(PAYLOAD, {"digest": digest}) is not None
+
+    def erase_payloads(self) -> None:
+        """Erases every environment, for a database whose jobs will never run from it."""
+        with self.database.writing(deletes_secrets=True) as connection:
+            connection.execute(_ERASE_PAYLOADS, [{"none": ""}])
+
     def _read_payload(self, digest: str) -> Payload:
         return json.decode(self.database.look_up(PAYLOAD, {"digest": digest}), type=Payload)
 
     def commit(self, changes: Changes) -> None:
         """Writes all of the changes durably, or none of them. If it raises, either may be so."""
+        changes_jobs = bool(changes.new_jobs or changes.changed_jobs)
         with self.database.writing(deletes_secrets=bool(changes.deleted_jobs)) as connection:
             write(connection, changes)
+            if changes_jobs:
+                self.progress += 1
+                update_meta(connection, PROGRESS, self.progress)
+        if changes_jobs:
+            self.database.progress = self.progress
+        for listener in self.after_commit:
+            listener(changes)

@@ -62,6 +62,7 @@ _GROUP = bindparam("group", type_=jobs.c.group_id.type)
 _FORGET_EMPTY_GROUP = delete(erased_members).where(
     erased_members.c.group_id == _GROUP, ~exists().where(jobs.c.group_id == _GROUP)
 )
+_SET_META = update(meta).where(meta.c.key == bindparam("name"))
 _DELETE_RECORD = delete(records).where(
     records.c.kind == bindparam("old_kind"), records.c.key == bindparam("old")
 )
@@ -97,6 +98,11 @@ def write(connection: Writing, changes: Changes) -> None:
         _delete_jobs(writer, changes)
 
 
+def update_meta(connection: Writing, key: str, value: object) -> None:
+    """Changes a value that is there already, in one statement."""
+    connection.execute(_SET_META, [{"name": key, "value": to_json(value)}])
+
+
 def _write_jobs(writer: _Writer, changes: Changes) -> None:
     new, changed = changes.new_jobs.values(), changes.changed_jobs.values()
     if new or changes.payloads:
@@ -109,6 +115,11 @@ def _write_jobs(writer: _Writer, changes: Changes) -> None:
     if edited := changes.edited_jobs:
         writer.each(_UPDATE_JOB, [job_edit_row(job) for job in changed if job.number in edited])
         writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": old} for old in set(edited.values())])
+    if erased := changes.erased_payloads:
+        kept = [{"job_number": n, "payload_digest": new} for n, (_, new) in erased.items()]
+        writer.each(_UPDATE_JOB, kept)
+        lost = {old for old, _ in erased.values()}
+        writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in lost])
     writer.insert(attempts, [attempt_row(job, a) for job in (*new, *changed) for a in job.attempts])
     writer.insert(events, [structs.asdict(e) | {"job_number": n} for n, e in changes.events])
     if changes.approvals:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Select
+from sqlalchemy import Connection, Select, text
 
 from dibs.model.changes import Changes
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
+from dibs.model.restores import PROGRESS, RESTORED
 from dibs.model.takeover import SURE_SECONDS
 from dibs.store import migrate, schema
 from dibs.store.postgres.dialect import engine_over
@@ -32,6 +33,11 @@ _PING_SECONDS, _RETRY_SECONDS = 1.0, 0.25
 _HEAD_START_SECONDS = 3.0
 _FOR_READERS = {"lock_timeout": "1s", "idle_session_timeout": "0"}
 _IN_DOUBT = "the database went away during the commit, which may or may not have been made"
+# dibs never writes these two rows in one transaction, and loading a dump does. A row keeps the id
+# of its transaction through vacuums, replication and pg_upgrade.
+_LOADED_FROM_A_DUMP = text(
+    "SELECT a.xmin = b.xmin FROM meta a, meta b WHERE a.key = 'term' AND b.key = 'installation'"
+)
 
 
 class PostgresDatabase:
@@ -49,6 +55,7 @@ class PostgresDatabase:
         self._changed: Callable[[], object] = lambda: None
         self._closed = threading.Event()
         self.superseded = False
+        self.progress = 0
 
     def take(self) -> bool:
         try:
@@ -107,6 +114,10 @@ class PostgresDatabase:
                 self._lose(cause_of(error))
                 raise DatabaseAway(f"{what}: {cause_of(error)}") from None
 
+    def scrub(self) -> bool:
+        """Deleted rows are left to PostgreSQL's own vacuum."""
+        return True
+
     def close(self) -> None:
         self._closed.set()
         with self._using_session:
@@ -119,6 +130,8 @@ class PostgresDatabase:
         if revision and not current:
             log.warning("upgrading the database from schema %s to %s", revision, schema.REVISION)
         with session.transaction(patient=not current) as connection:
+            if revision and connection.scalar(_LOADED_FROM_A_DUMP):
+                write(connection, Changes(meta={RESTORED: True}))
             if not current:
                 migrate.upgrade(connection, revision)
             write(connection, Changes(meta={"term": term}))
@@ -151,7 +164,10 @@ class PostgresDatabase:
             session = Session(self._url)
             locked = session.try_lock()
             with session.transaction() as connection:
-                self.superseded = Reader(connection).meta().get("term") != self._term
+                meta = Reader(connection).meta()
+            # One that has lost commits is taken anew, which holds the jobs that may have run.
+            is_behind = meta.get(PROGRESS, 0) < self.progress
+            self.superseded = meta.get("term") != self._term or is_behind
             # If it is not free, PostgreSQL has yet to notice that the lost session is gone.
             if locked and not self.superseded:
                 self._readers.dispose()

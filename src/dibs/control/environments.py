@@ -1,0 +1,41 @@
+"""Takes a job's environment out of the database, in the turn in which the job completes."""
+
+from collections.abc import Mapping
+
+from msgspec import json
+
+from dibs.control.specs import digest_of
+from dibs.control.state import State
+from dibs.model.job import Job, Payload
+from dibs.model.states import Status
+
+
+def erase_completed(state: State) -> None:
+    """Call it after the turn's messages are made, since they need the jobs' URLs."""
+    ended = [job for job in state.changes.changed_jobs.values() if job.ended]
+    for job in ended:
+        if job.status is Status.COMPLETED and job.payload_digest:
+            kept = _keep_urls(state, job)
+            if kept != job.payload_digest:
+                state.changes.erased_payloads[job.number] = job.payload_digest, kept
+                job.payload_digest = kept
+    for group_id in {job.group_id for job in ended if job.group_id}:
+        if not state.prerequisites.groups.unfinished(group_id):
+            with state.store.read() as reader:
+                erase(state, reader.payloads_of_completed(group_id))
+
+
+def erase(state: State, digests: Mapping[int, str]) -> None:
+    """Takes the payloads of ended jobs, which are given by number."""
+    state.changes.erased_payloads |= {number: (digest, "") for number, digest in digests.items()}
+
+
+def _keep_urls(state: State, job: Job) -> str:
+    """The digest of what stays of its payload: its URLs, while its group's summary is to come."""
+    if not (
+        job.spec.notify and job.group_id and state.prerequisites.groups.unfinished(job.group_id)
+    ):
+        return ""
+    urls = json.encode(Payload(notify=state.payload(job).notify))
+    state.changes.payloads[digest := digest_of(urls)] = urls
+    return digest
