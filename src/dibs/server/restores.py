@@ -1,0 +1,135 @@
+"""Tells a restored copy from the database that a server left, and holds its unfinished jobs.
+
+There are three signs. A backup or a dump may say that it is one. The home knows how far the
+database had got. And a SQLite database knows which file and which home it was last in.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from dibs.home import Home
+from dibs.model.changes import Changes
+from dibs.model.db_url import is_postgres
+from dibs.model.job import SYSTEM, Event, Job, JobFilter
+from dibs.model.restores import FILE_IDENTITY, HOLD_RECORD, PROGRESS, RESTORED, RESTORED_CAUSE
+from dibs.model.states import UNFINISHED
+from dibs.model.text import plural
+from dibs.node.keeper.record import Record
+from dibs.store import Store
+from dibs.store.sqlite_copies import mark_if_backup
+
+_FS_IOC_GETVERSION = 0x80087601
+
+# An inode's number, and its generation where the file system has one, since numbers are reused.
+_Identity = Sequence[int]
+
+
+class RestoreCheck:
+    def __init__(self, home: Home, database: str) -> None:
+        """Call it before SQLite opens the file, whose locks go when any descriptor is closed."""
+        self._home, self._identities = home, list[_Identity]()
+        os.makedirs(home.progress, 0o700, exist_ok=True)
+        if not is_postgres(database):
+            if not os.path.exists(database):
+                os.close(os.open(database, os.O_CREAT | os.O_WRONLY, 0o600))
+            mark_if_backup(database)
+            self._identities = [_identity_of(database), _identity_of(home.progress)]
+
+    def hold_if_restored(self, store: Store) -> list[str]:
+        """Returns notices. From then on, the home keeps up with the database's progress."""
+        with store.read() as reader:
+            meta = reader.meta()
+        mark, changes = _ProgressMark(self._home.progress, store), Changes()
+        before = meta.get(FILE_IDENTITY, [])
+        # The same file is no copy, and the same home knows whether another file is behind.
+        is_elsewhere = before and self._identities and not any(map(_same, before, self._identities))
+        if meta.get(RESTORED) or store.progress < mark.progress or is_elsewhere:
+            with store.read() as reader:
+                unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
+            records = self._home.records_of(store.installation)
+            changes = holding([j for j in unfinished if not _is_kept(j, records)], RESTORED_CAUSE)
+            # Past whatever any home has seen, so that no standby takes it for a second restore.
+            store.progress = max(store.progress, mark.progress, time.time_ns() // 1000)
+            changes.meta = {RESTORED: False, PROGRESS: store.progress}
+        if before != self._identities:
+            changes.meta[FILE_IDENTITY] = self._identities
+        if changes:
+            store.commit(changes)
+        mark.advance()
+        store.after_commit.append(mark.follow)
+        return notices_of(changes, "this database is a restored copy")
+
+
+def holding(jobs: Sequence[Job], cause: str) -> Changes:
+    """Holds those of the jobs that are not held. A running one goes on, and is not rerun."""
+    changes, event = Changes(), Event(time.time(), "held", SYSTEM, cause)
+    for job in jobs:
+        if not job.held:
+            job.held = True
+            changes.changed_jobs[job.number] = job
+            changes.events.append((job.number, event))
+            changes.records[HOLD_RECORD, job.id] = cause
+    return changes
+
+
+def notices_of(holds: Changes, cause: str) -> list[str]:
+    if not holds.changed_jobs:
+        return []
+    return [
+        f"{cause}, so dibs holds {plural(len(holds.changed_jobs), 'job')} that may have run "
+        "already; cancel those that have, and `dibs release --restored` lets the rest start"
+    ]
+
+
+class _ProgressMark:
+    """An empty file, whose name says how far the database has got.
+
+    It is renamed after a commit and never synced, so a power cut can only leave it behind. Being a
+    name, it also outlasts a backup of the home that is unpacked over it.
+    """
+
+    def __init__(self, folder: str, store: Store) -> None:
+        self._store, self._stem = store, os.path.join(folder, store.installation)
+        names = (name.partition(".") for name in os.listdir(folder))
+        marks = [int(n) for stem, _, n in names if stem == store.installation and n.isdecimal()]
+        self.progress = max(marks, default=0)
+
+    def follow(self, changes: Changes) -> None:
+        if changes.new_jobs or changes.changed_jobs:
+            self.advance()
+
+    def advance(self) -> None:
+        new = f"{self._stem}.{self._store.progress}"
+        with suppress(OSError):  # a full disk must not stop the commands that would free it
+            try:
+                os.rename(f"{self._stem}.{self.progress}", new)
+            except FileNotFoundError:
+                os.close(os.open(new, os.O_CREAT | os.O_WRONLY, 0o600))
+            self.progress = self._store.progress
+
+
+def _is_kept(job: Job, records: str) -> bool:
+    """Whether its attempt runs under a keeper here, which proves that no later one has begun."""
+    if attempt := job.running_attempt:
+        with suppress(OSError), Record(os.path.join(records, attempt.handle)) as record:
+            return not record.lock(wait=False)
+    return False
+
+
+def _identity_of(path: str) -> list[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        identity = [os.fstat(descriptor).st_ino]
+        with suppress(OSError):
+            generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8))
+            identity.append(int.from_bytes(generation, "little"))
+        return identity
+    finally:
+        os.close(descriptor)
+
+
+def _same(one: _Identity, other: _Identity) -> bool:
+    return all(a == b for a, b in zip(one, other, strict=False))

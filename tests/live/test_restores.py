@@ -1,0 +1,141 @@
+"""A backup is restored: what it has as unfinished may have run since."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.counted import counted, main_pid, runs
+from tests.support.lab import Lab, eventually
+from tests.support.postgres import find_programs
+from tests.support.sql import sql
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    lab = Lab(tmp_path / "fresh")
+    yield lab
+    lab.close()
+
+
+def queue_up(lab):
+    """A job that runs, one that waits for it, and one that its owner holds."""
+    running = counted(lab)
+    waiting, held = (counted(lab, after_any=[running]) for _ in range(2))
+    lab.post(f"/api/v1/jobs/{held}/hold")
+    main_pid(lab, running)
+    return running, waiting, held
+
+
+def let_run(lab, jobs):
+    lab.open_gate()
+    lab.wait(jobs[1])
+
+
+def are_held(lab, jobs):
+    return [lab.job(job)["held"] for job in jobs]
+
+
+def assert_held_until_released(lab, jobs, where_they_run):
+    running, waiting, held = jobs
+    lab.wait(running, "pending")
+    for job in (running, waiting):
+        why = lab.get(f"/api/v1/jobs/{job}/why")
+        assert (why["reason"], "restored from a copy" in why["message"]) == ("held", True)
+        assert "dibs release --restored" in why["remedy"]
+    assert "holds 2 jobs that may have run already" in lab.server_output
+    assert runs(where_they_run) == {running: 1, waiting: 1}
+    lab.cancel(running)
+    assert lab.dibs("release", "--restored").stdout == "Released 1 job.\n"
+    assert lab.wait(waiting)["status"] == "completed"
+    assert lab.get(f"/api/v1/jobs/{held}/why")["message"] == "it is held"
+
+
+@pytest.mark.sqlite_only
+def test_a_backup_is_held_over_a_killed_servers_database_and_in_a_fresh_home(lab, fresh):
+    jobs = queue_up(lab)
+    lab.dibs("server", "backup", backup := lab.folder / "backup.db")
+    let_run(lab, jobs)
+    lab.kill()
+    shutil.copy(backup, lab.db)  # beside the write-ahead log of the database that it replaces
+    assert are_held(fresh.start("--db", backup), jobs) == [True] * 3
+    assert_held_until_released(lab.start(), jobs, lab)
+
+
+@pytest.mark.sqlite_only
+def test_a_copy_of_the_files_is_held_whether_it_replaces_the_home_or_is_laid_over_it(lab, fresh):
+    jobs = queue_up(lab)
+    lab.stop()
+    shutil.copytree(lab.home, copy := lab.folder / "copy")
+    let_run(lab.start(), jobs)
+    lab.stop()
+    shutil.copytree(copy, fresh.home)
+    assert are_held(fresh.start(), jobs) == [True] * 3
+    shutil.copytree(copy, lab.home, dirs_exist_ok=True)
+    assert_held_until_released(lab.start(), jobs, lab)
+
+
+@pytest.mark.sqlite_only
+def test_a_job_that_still_runs_is_not_held_and_a_restore_counts_only_once(lab):
+    jobs = queue_up(lab)
+    lab.dibs("server", "backup", backup := lab.folder / "backup.db")
+    lab.stop()
+    assert are_held(lab.start("--db", backup), jobs) == [False, True, True]
+    lab.post("/api/v1/release-restored")
+    lab.kill()
+    assert are_held(lab.start(), jobs) == [False, False, True]
+    lab.post(f"/api/v1/jobs/{jobs[1]}/hold")
+    assert lab.post("/api/v1/release-restored") == {"released": 0}
+
+
+@pytest.mark.sqlite_only
+def test_a_kill_a_power_cut_and_a_move_of_the_database_are_no_restore(lab):
+    job = lab.submit("true", target="worker")
+    lab.kill()
+    # A power cut undoes the renaming of the mark, which is never synced.
+    (mark,) = (lab.home / "progress").iterdir()
+    mark.rename(mark.with_suffix(".0"))
+    assert are_held(lab.start(), [job]) == [False]
+    lab.stop()
+    shutil.copy(lab.db, moved := lab.folder / "moved.db")
+    assert are_held(lab.start("--db", moved), [job]) == [False]
+
+
+@pytest.mark.postgres_only
+def test_a_dump_is_held_in_any_home_and_a_failover_is_no_restore(lab, fresh, postgres):
+    jobs, programs = queue_up(lab), find_programs()
+    dump = subprocess.check_output([programs / "pg_dump", "--format=custom", lab.db])
+    copies = [postgres.new_database() for _ in range(2)]
+    for url in copies:
+        subprocess.run([programs / "pg_restore", "--dbname", url], input=dump, check=True)
+    lab.stop()
+    sql(lab.db, "VACUUM (FULL, FREEZE)")
+    standby = lab.beside().start()
+    assert are_held(standby, jobs) == [False, False, True]
+    standby.stop()
+    let_run(lab.start(), jobs)
+    lab.stop()
+    assert are_held(fresh.start("--db", copies[0]), jobs) == [True] * 3
+    assert_held_until_released(lab.start("--db", copies[1]), jobs, lab)
+
+
+@pytest.mark.postgres_only
+def test_postgresql_that_comes_back_without_its_last_commits_has_its_jobs_held(idle, postgres):
+    lab, name = idle.start(), idle.db.rpartition("/")[2]
+    jobs = queue_up(lab)
+
+    def while_away(*statements):
+        admin = postgres.url("postgres")
+        sql(admin, f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        others = f"FROM pg_stat_activity WHERE datname = '{name}'"
+        sql(admin, f"SELECT pg_terminate_backend(pid, 30000) {others}")
+        for statement in (*statements, f"ALTER DATABASE {name} ALLOW_CONNECTIONS true"):
+            sql(admin, statement)
+
+    while_away(f"CREATE DATABASE {name}_replica TEMPLATE {name}")
+    eventually(lambda: "the database is back" in lab.server_output)
+    let_run(lab, jobs)
+    while_away(f"DROP DATABASE {name}", f"ALTER DATABASE {name}_replica RENAME TO {name}")
+    eventually(lambda: "this database is a restored copy" in lab.server_output)
+    lab.attach(lab.url)
+    assert_held_until_released(lab, jobs, lab)
