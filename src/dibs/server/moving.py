@@ -9,8 +9,11 @@ from dibs.home import Home
 from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres, without_password
 from dibs.model.errors import Invalid
+from dibs.server import locations
 from dibs.server.claim import claim_file, place_of
 from dibs.server.locks import ServerLock
+from dibs.server.options import configured_in
+from dibs.server.restores import RestoreCheck
 from dibs.store import Store
 from dibs.store.database import check_postgres_url
 from dibs.store.sqlite import copy_database
@@ -52,12 +55,17 @@ def move_to_postgres(home: Home, database: str, url: str) -> dict[str, Any]:
     # Held until this process ends, so that no server starts half-way.
     ServerLock(home.server_lock, home.path)
     ServerLock(f"{database}.lock", database)
+    restores = RestoreCheck(home, database)
     with closing(Store.open(database)) as store:
         claim_file(store, home)
+        restores.hold_if_restored(store)
         with store.database.reading() as source:
             on_top = Changes(meta={"place": place_of(home), "moved_to": None})
             rows = copy_tables(source, url, on_top)
         store.commit(Changes(meta={"moved_to": without_password(url)}))
+        locations.remember(home, {"db": url}, configured_in(home))
+        # No server starts on the file again, so nothing else would ever erase these.
+        store.erase_payloads()
     return {"source": database, "target": without_password(url), "rows": rows}
 
 
@@ -65,7 +73,9 @@ def refuse_if_moved(store: Store, database: str) -> None:
     """Any command would start a server on the old file, which would run its jobs again."""
     with store.read() as reader:
         if target := reader.meta().get("moved_to"):
-            raise Invalid(f"{database} has moved to {target}; set `db` in config.toml to that")
+            raise Invalid(
+                f"{database} has moved to {target}; start the server with that as its --db"
+            )
 
 
 def _require(database: str) -> None:
