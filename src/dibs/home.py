@@ -9,18 +9,24 @@ import re
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from dibs.model.errors import Invalid
 
 MOUNT_TABLE = "/proc/self/mounts"
 LOCAL_FALLBACK_ROOT = "/var/tmp"
+SHARED_SNAPSHOTS_ROOT = "/var/lib"
 TEAM_SOCKET = "/run/dibs/dibs.sock"
 
 # Set for a server that a command starts because it needs one. It holds, as JSON, the plain
 # variables for jobs of the killed server that this one replaces, if there is one.
 ON_DEMAND_VARIABLE = "DIBS_STARTED_ON_DEMAND"
+
+# What people, and not jobs, put in a home.
+KEPT_FILES = ("config.toml", "cloud.env", "config", "home.id")
+# In a home that may be cleared, the link to its lasting folder.
+LASTING_LINK = "lasting"
 
 # These narrow the GPUs that a server manages.
 VISIBILITY_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -34,25 +40,41 @@ _LONGEST_SOCKET_PATH = 100
 
 
 class Home:
-    def __init__(self, path: str, notice: str | None = None) -> None:
+    def __init__(self, path: str, notice: str | None = None, lasting: str | None = None) -> None:
+        """`lasting` is where all that must last is kept, if the system may clear `path`."""
         self.path = path = os.path.abspath(os.path.expanduser(path))
         self.notice = notice  # why it is not where the user would look
+        self.lasting = lasting = lasting or path
+        self.may_be_cleared = lasting != path
         self.database = os.path.join(path, "dibs.db")
-        self.config_file = os.path.join(path, "config.toml")
-        self.cloud_file = os.path.join(path, "cloud.env")
-        self.configs = os.path.join(path, "config")
-        self.logs = os.path.join(path, "logs")
-        self.snapshots = os.path.join(path, "snapshots")
+        self.config_file = self._kept("config.toml")
+        self.cloud_file = self._kept("cloud.env")
+        self.configs = self._kept("config")
+        self.logs = os.path.join(lasting, "logs")
+        self.snapshots = os.path.join(lasting, "snapshots")
+        self.locations_file = os.path.join(lasting, "locations.json")
+        self.progress = os.path.join(path, "progress")
         self.records = os.path.join(path, "run")
         self.socket = os.path.join(path, "dibs.sock")
         self.server_log = os.path.join(path, "server.log")
         self.server_lock = os.path.join(path, "server.lock")
         self.start_lock = os.path.join(path, "start.lock")
-        self.id_file = os.path.join(path, "home.id")
+        self.id_file = self._kept("home.id")
 
     def records_of(self, installation: str) -> str:
         """A folder for each database, since one home can be used with several."""
         return os.path.join(self.records, installation)
+
+    def results_of(self, installation: str) -> str | None:
+        """Where keepers copy their results, if their records may be cleared away."""
+        return os.path.join(self.lasting, "results", installation) if self.may_be_cleared else None
+
+    def mirror_of(self, database: str) -> str | None:
+        """Where a database has its lasting copy, if it may be cleared away."""
+        folder, name = os.path.split(database)
+        if self.may_be_cleared and folder == os.path.realpath(self.path):
+            return os.path.join(self.lasting, f"{name}.mirror")
+        return None
 
     def create(self) -> None:
         refuse_network_path(self.path, "DIBS_HOME")
@@ -65,13 +87,21 @@ class Home:
                 raise Invalid(f"{self.path} is shared; set DIBS_HOME to a folder inside it")
             if stat.S_IMODE(found.st_mode) != 0o700:
                 os.chmod(self.path, 0o700)
-            for folder in (self.logs, self.snapshots, self.records):
+            for folder in (self.lasting, self.logs, self.snapshots, self.records):
                 os.makedirs(folder, 0o700, exist_ok=True)
                 os.chmod(folder, 0o700)
         except OSError as error:
             raise Invalid(
-                f"cannot keep state in {self.path}: {error.strerror}; choose another DIBS_HOME"
+                f"cannot keep state in {error.filename or self.path}: {error.strerror}; "
+                "choose another DIBS_HOME"
             ) from None
+
+    def _kept(self, name: str) -> str:
+        """The path of one of `KEPT_FILES`. One in `path` counts, until a server has moved it."""
+        near = os.path.join(self.path, name)
+        if self.may_be_cleared and os.path.exists(near) and not os.path.islink(near):
+            return near
+        return os.path.join(self.lasting, name)
 
 
 def create_log_folder(path: str) -> None:
@@ -87,7 +117,12 @@ def create_log_folder(path: str) -> None:
 
 
 def shared_snapshots_of(installation: str) -> str:
-    """Outside the home, which jobs that run as other accounts cannot enter."""
+    """Outside the home, which jobs that run as other accounts cannot enter. Only root has any."""
+    return os.path.join(SHARED_SNAPSHOTS_ROOT, f"dibs-snapshots-{installation}")
+
+
+def former_shared_snapshots_of(installation: str) -> str:
+    """Where an earlier release kept them."""
     return os.path.join(LOCAL_FALLBACK_ROOT, f"dibs-snapshots-{installation}")
 
 
@@ -99,20 +134,27 @@ def account_name() -> str:
 
 
 def find_home() -> Home:
-    if chosen := os.environ.get("DIBS_HOME"):
+    chosen = os.environ.get("DIBS_HOME")
+    local = os.path.join(LOCAL_FALLBACK_ROOT, f"dibs-{os.geteuid()}")
+    if chosen and os.path.normpath(chosen) != local:  # which a systemd unit names
         return Home(chosen)
     data = os.environ.get("XDG_DATA_HOME", "")
     default = Home(os.path.join(data if os.path.isabs(data) else "~/.local/share", "dibs"))
     filesystem = _network_filesystem(default.path)
     if filesystem is None:
-        return default
-    local = os.path.join(LOCAL_FALLBACK_ROOT, f"dibs-{os.geteuid()}")
+        return Home(chosen) if chosen else default
     # Anyone can make this name first, and would then be sent the environment of every job.
     if os.path.lexists(local) and os.lstat(local).st_uid != os.geteuid():
         raise Invalid(f"{local} belongs to another account; set DIBS_HOME to a local folder")
-    return Home(
-        local, f"{default.path} is on {filesystem}, where SQLite is not safe, so dibs uses {local}"
+    # Machines that share the default home each have a queue. The link outlasts a change of name.
+    lasting = os.path.join(default.path, "hosts", os.uname().nodename)
+    with suppress(OSError):
+        lasting = os.readlink(os.path.join(local, LASTING_LINK))
+    notice = (
+        f"{default.path} is on {filesystem}, where SQLite is not safe, so dibs works in {local}, "
+        f"and keeps this machine's jobs and logs in {lasting}"
     )
+    return Home(local, notice, lasting)
 
 
 def refuse_network_path(path: str, what: str) -> None:

@@ -25,7 +25,7 @@ def check_disk(setup: Setup) -> Iterator[Finding]:
     except Invalid as error:
         yield fail_as(error)
     if home.notice:
-        yield warn(home.notice, "some systems clear that folder; set DIBS_HOME to a local disk")
+        yield ok(home.notice)
     disks: dict[int, str] = {}
     for folder in map(_nearest_existing, _folders(setup)):
         disks.setdefault(os.stat(folder).st_dev, folder)
@@ -51,7 +51,9 @@ def _folders(setup: Setup) -> list[str]:
     database = [os.path.dirname(setup.database)] if setup.database else []
     # A home that is missing or closed says all that there is to say about its logs.
     apart = setup.log_dir != setup.home.logs or os.path.exists(setup.log_dir)
-    return list(dict.fromkeys([setup.home.path, *database, *[setup.log_dir] * apart]))
+    return list(
+        dict.fromkeys([setup.home.path, setup.home.lasting, *database, *[setup.log_dir] * apart])
+    )
 
 
 def _nearest_existing(path: str) -> str:

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
 from dibs.home import read_server_lock
@@ -30,6 +31,9 @@ class ServerLock:
                 who = f" (pid {first.get('pid')}, at {first.get('url')})" if first else ""
                 raise Invalid(f"another dibs {holder}{who} is using {guards}; stop it first")
             time.sleep(0.02)
+        # systemd-tmpfiles clears nothing out of a folder that is locked.
+        with suppress(OSError):
+            fcntl.flock(os.open(os.path.dirname(path), os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def write(self, note: dict[str, Any]) -> None:
         # Over the old note, so that a full disk does not keep the server from starting again.

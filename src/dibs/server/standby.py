@@ -44,14 +44,20 @@ class Restart:
     def as_standby(self, port: int, lock: ServerLock, in_background: bool) -> NoReturn:
         """It keeps the home's lock, or a command could start a personal server meanwhile."""
         log.warning("this server is no longer the active one; it starts again as a standby")
+        self._exec({_HANDED_ON: f"{port} {lock.bequeath()}"}, in_background)
+
+    def afresh(self, in_background: bool) -> NoReturn:
+        """Starts as it did the first time, for when its locks have been removed."""
+        self._exec({}, in_background)
+
+    def _exec(self, variables: dict[str, str], in_background: bool) -> NoReturn:
         sys.stderr.flush()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
         with suppress(OSError):
             os.chdir(self._folder)
         if in_background:  # nobody awaits its report this time
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        env = os.environ | {_HANDED_ON: f"{port} {lock.bequeath()}"}
-        os.execve(sys.executable, sys.orig_argv, env)
+        os.execve(sys.executable, sys.orig_argv, os.environ | variables)
 
 
 async def stand_by(
