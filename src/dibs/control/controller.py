@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import approvals, doubt, elsewhere, inbox, queue_sync
+from dibs.control import approvals, doubt, elsewhere, environments, inbox, queue_sync, restores
 from dibs.control.clock import Clock
 from dibs.control.cluster_jobs import NO_CLUSTER
 from dibs.control.dispatch import cloud_launch, dispatch
@@ -175,6 +175,8 @@ class Controller:
         dispatch(state)
         self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
         notices.follow(state)
+        environments.erase_completed(state)
+        restores.forget_released(state)
 
         changes, effects = state.changes, state.effects
         if changes:

@@ -256,5 +256,7 @@ def _without_commit(options: JobOptions) -> JobOptions:
 def _idempotency(key: str | None, request: object) -> Idempotency | None:
     if key is None:
         return None
-    digest = hashlib.sha256(json.encode(request, order="sorted")).hexdigest()[:32]
+    # Long enough to catch a key that is reused by mistake, and too short to confirm a guess at a
+    # secret in the request, which it outlives.
+    digest = hashlib.sha256(json.encode(request, order="sorted")).hexdigest()[:4]
     return Idempotency(check_name("the Idempotency-Key", key), digest)

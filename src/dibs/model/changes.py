@@ -17,6 +17,8 @@ class Changes(Struct):
     deleted_jobs: list[Job] = []
     events: list[tuple[int, Event]] = []
     payloads: dict[str, bytes] = {}
+    # By job, the digest of the payload that it loses, and of what it keeps of it, if anything.
+    erased_payloads: dict[int, tuple[str, str]] = {}
     queues: dict[str, Queue | None] = {}  # None deletes one
     records: dict[tuple[str, str], object | None] = {}  # by kind and key; None deletes one
     approvals: dict[int, Approval] = {}

@@ -13,6 +13,8 @@ MAX_YAML_NODES = 1_000_000
 MAX_PAGE_ROWS = 1000
 MAX_QUEUES = 10_000
 MAX_TREE_DEPTH = 16
+# A failed or cancelled job can be retried for this long.
+ENVIRONMENT_KEPT_DAYS = 14
 
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 

@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from dibs.model.errors import Invalid, Unavailable
 from dibs.store import migrate, schema
 from dibs.store.sqlite import copy_database, open_engine, peek_schema
+from dibs.store.sqlite_copies import empty_wal, prepare_upgrade_copy
 from dibs.store.sqlite_direct import Direct
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class DiskFull(Invalid):
 
 class SqliteDatabase:
     superseded = False
+    progress = 0
 
     def __init__(self, path: str) -> None:
         try:
@@ -62,6 +64,9 @@ class SqliteDatabase:
         if deletes_secrets:
             self._direct.scrub_log()
 
+    def scrub(self) -> bool:
+        return empty_wal(str(self._engine.url.database))
+
     def close(self) -> None:
         self._direct.close()
         self._engine.dispose()
@@ -74,6 +79,7 @@ def _open_migrated(path: str) -> Engine:
     if revision is not None:
         backup = f"{path}.before-{schema.REVISION}"
         copy_database(path, backup, overwrite=True)
+        prepare_upgrade_copy(backup)
         log.warning("upgrading the database; a copy of the old one is at %s", backup)
     engine = open_engine(path)
     with engine.begin() as connection:

@@ -105,6 +105,6 @@ class _Audience:
         return [each for job in (last, *later) for each in self.of(job, None)]
 
     def _urls_of(self, job: Job) -> tuple[str, ...]:
-        if job.spec.notify and job.payload_digest not in self._urls:
+        if job.spec.notify and job.payload_digest and job.payload_digest not in self._urls:
             self._urls[job.payload_digest] = self._state.payload(job).notify
         return self._urls.get(job.payload_digest, ())

@@ -99,7 +99,8 @@ class Postman:
     def _end_of(self, ref: LogRef) -> list[str]:
         """Every back end has stored an attempt's log here before it reports its end."""
         with self._loop.store.read() as reader:
-            if (job := reader.job(ref.job_id)) is None:
+            # Without its environment, the secrets in its log could not be hidden.
+            if (job := reader.job(ref.job_id)) is None or not job.payload_digest:
                 return []
             payload = reader.payload(job.payload_digest)
         files = self._loop.backends.local.files
