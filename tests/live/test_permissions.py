@@ -18,7 +18,7 @@ viewer     GET /metrics
 viewer     GET /api/v1/openapi.json, GET /api/v1/server, GET /api/v1/status, GET /api/v1/settings
 admin      PATCH /api/v1/settings, DELETE /api/v1/settings/{name}
 researcher POST /api/v1/jobs, POST /api/v1/batches, POST /api/queue/submit
-viewer     GET /api/v1/jobs, POST /api/v1/purge
+viewer     GET /api/v1/jobs, POST /api/v1/purge, POST /api/v1/release-restored
 reader     GET /api/v1/lookup, GET /api/v1/jobs/{job}, GET /api/v1/jobs/{job}/why
 reader     GET /api/v1/jobs/{job}/wait, GET /api/v1/jobs/{job}/logs
 reader     GET /api/v1/jobs/{job}/outputs/{name}

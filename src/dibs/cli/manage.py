@@ -88,16 +88,22 @@ def hold(jobs: tuple[str, ...], as_json: bool) -> None:
 
 
 @click.command()
-@jobs_argument
+@click.argument("jobs", nargs=-1, type=JOB, metavar="[JOB]...")
+@click.option("--restored", is_flag=True, help="All that are held since a backup was restored.")
 @format_option()
-def release(jobs: tuple[str, ...], as_json: bool) -> None:
+def release(jobs: tuple[str, ...], restored: bool, as_json: bool) -> None:
     """Let held jobs start.
 
     \b
     Example:
       dibs release a3f9
     """
-    _each(jobs, "POST", "/release", "is released", as_json)
+    if bool(jobs) == restored:
+        raise click.UsageError("name some jobs, or give --restored")
+    if jobs:
+        return _each(jobs, "POST", "/release", "is released", as_json)
+    reply = connect().call("POST", "/api/v1/release-restored")
+    return print_json(reply) if as_json else line(f"Released {plural(reply['released'], 'job')}.")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})

@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import gate, nodes
+from dibs.control import gate, nodes, restores
 from dibs.control.actions import no_such_job
 from dibs.control.approvals import why_blocked
 from dibs.control.forecasts import Forecasts
@@ -97,6 +97,8 @@ class Queries:
             return Standing(reason=why_blocked(approval.reason, approval.approver_level, reference))
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
+        if held := restores.why_held(state, job):
+            return Standing(backlog.position(job.id), backlog.rank(job.id), held)
         if job.waiting_since is None and not job.held and (lack := state.prerequisites.lack(job)):
             earliest = lack.numbers.get("earliest")
             wait = earliest and max(0.0, round(earliest - state.clock.wall(), 1))

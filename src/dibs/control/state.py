@@ -27,6 +27,7 @@ from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
 from dibs.model.reasons import Reason
+from dibs.model.restores import HOLD_RECORD
 from dibs.model.settings import Settings, restore_settings
 from dibs.model.states import UNFINISHED, Outcome, Status
 from dibs.model.wire import Dismissed, Refused
@@ -83,6 +84,7 @@ class State:
             self.strays = Records("stray", Stray, reader, lambda: self.changes)  # by handle
             self.workers = Records("worker", Worker, reader, lambda: self.changes)  # by id
             self.gpu_health = Records("gpu", GpuHealth, reader, lambda: self.changes)  # by UUID
+            self.restore_holds = Records(HOLD_RECORD, str, reader, lambda: self.changes)  # by job
             self.outbox = Outbox(reader, lambda: self.changes)
             self.spending = Spending(self, reader)
             # Those that are pending, oldest first.

@@ -9,6 +9,7 @@ from dibs.api.v1 import (
     notifications,
     people,
     queues,
+    restores,
     service,
 )
 
@@ -16,6 +17,7 @@ ROUTES = [
     jobs.ROUTES,
     groups.ROUTES,
     edits.ROUTES,
+    restores.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
     people.ROUTES,
