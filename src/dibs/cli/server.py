@@ -307,7 +307,7 @@ def copy_db(url: str, db: str | None, as_json: bool) -> None:
     else:
         jobs = plural(moved["rows"]["jobs"], "job")
         line(f"Copied {moved['source']}, with {jobs}, to {moved['target']}.")
-        line(f"Set `db` to that URL in {home.config_file}, and run `dibs server start`.")
+        line("This home uses it from now on; run `dibs server start`.")
     if (managing := find_unit(home)) and "DIBS_DB" in managing.variables:
         say(f"first take DIBS_DB out of {managing.path}, which beats config.toml")
 

@@ -39,7 +39,8 @@ def defer_to(unit: Unit, home: Home, has_flags: bool) -> None:
 def passing_options(home: Home) -> list[str]:
     """The running server's that the next one would lack, if it were started from here."""
     noted = {} if find_unit(home) else _noted(home)
-    return [name for name, value in noted.items() if os.environ.get(name) != value]
+    passing = (name for name in noted if name not in ("DIBS_DB", "DIBS_LOG_DIR"))  # which last
+    return [name for name in passing if os.environ.get(name) != noted[name]]
 
 
 def _noted(home: Home) -> dict[str, str]:

@@ -35,7 +35,7 @@ _WORDS = {
 # What a server or a worker reads beside its own options.
 _CARRIED = re.compile(
     r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE|LD_LIBRARY_PATH|"
-    + "|".join(VISIBILITY_VARIABLES)
+    + "|".join((*VISIBILITY_VARIABLES, "XDG_DATA_HOME"))
 )
 _SECRET = re.compile("REPLICATE_.*|PGPASSWORD")
 

@@ -9,6 +9,7 @@ import click
 from dibs.cli.common import log_format_option
 from dibs.cli.output import say
 from dibs.cli.unit import systemd_unit
+from dibs.home import find_home
 from dibs.model.errors import Invalid
 
 _TOKEN_VARIABLE = "DIBS_WORKER_TOKEN"
@@ -88,7 +89,9 @@ def worker(unit: bool, **flags: Any) -> None:
     if not options.persistent:
         say("without --persistent, this unit runs one job, and its worker is then removed")
     options.home.create()
-    token_file = os.path.join(options.home.path, "token")
+    folder = os.path.join(find_home().lasting, "workers", os.path.basename(options.home.path))
+    os.makedirs(folder, 0o700, exist_ok=True)
+    token_file = os.path.join(folder, "token")
     with open(os.open(token_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(options.token)
     lasting = {"worker_token": None, "token_file": token_file, "workdir": options.workdir}

@@ -21,6 +21,7 @@ from dibs.model.settings import Settings, read_settings, read_switch
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import parse_duration
 from dibs.node.monitor import read_resources
+from dibs.server import locations
 from dibs.server.cluster_options import CLUSTER_OPTIONS, read_cluster
 from dibs.server.logs import read_log_format
 from dibs.store.database import check_postgres_url
@@ -88,11 +89,12 @@ def variable_for(key: str) -> str:
 
 def load_options(home: Home, flags: Mapping[str, object]) -> Options:
     chosen = _chosen(flags)
-    values = _read_file(home) | chosen
+    values = _unless_chosen(home) | chosen
+    locations.refuse_missing_file(home, database := _database(values.get("db", home.database)))
     return Options(
         host=_text(values, "host") or "127.0.0.1",
         port=_port(values.get("port")),
-        database=_database(values.get("db", home.database)),
+        database=database,
         config_dir=values.get("config_dir", home.configs),
         log_dir=values.get("log_dir", home.logs),
         log_format=read_log_format(_text(values, "log_format")),
@@ -118,7 +120,7 @@ def load_options(home: Home, flags: Mapping[str, object]) -> Options:
 
 def load_database(home: Home, flag: str | None) -> str:
     """For what needs no other option to be sound."""
-    return _database((_read_file(home) | _chosen({"db": flag})).get("db", home.database))
+    return _database((_unless_chosen(home) | _chosen({"db": flag})).get("db", home.database))
 
 
 def is_option(variable: str) -> bool:
@@ -134,7 +136,12 @@ def _chosen(flags: Mapping[str, object]) -> dict[str, Any]:
     return chosen
 
 
-def _read_file(home: Home) -> dict[str, Any]:
+def _unless_chosen(home: Home) -> dict[str, Any]:
+    configured = configured_in(home)
+    return configured | locations.remembered(home, configured)
+
+
+def configured_in(home: Home) -> dict[str, Any]:
     path = home.config_file
     if not os.path.exists(path):
         return {}

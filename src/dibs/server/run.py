@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -47,6 +47,7 @@ from dibs.server.options import DEFAULT_PORT, Options, load_options
 from dibs.server.process import on_stop_signal, raise_file_limit, tell_systemd_ready
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by
+from dibs.server.storage import Storage
 from dibs.store import Store
 from dibs.store.database import Database, database_at
 from dibs.store.reader import Reader
@@ -76,7 +77,8 @@ def run(
         locks.append(ServerLock(f"{options.database}.lock", options.database))
     notices = list(filter(None, [home.notice, starter_notice]))
     port = restart.port or (DEFAULT_PORT if options.port is None else options.port)
-    database = _open(options.database, may_wait=ready is None)
+    storage = Storage(home, options)
+    database = storage.watch_over(_open(options.database, may_wait=ready is None))
     active = not restart.port and database.take()
     address, on_loopback = address_of(options.host, _has_users(database, active))
     any_port = ON_DEMAND_VARIABLE in os.environ or options.port is None
@@ -121,8 +123,12 @@ def run(
     def step_down() -> NoReturn:
         restart.as_standby(port, locks[0], bool(note["background"]))
 
+    def upkeep(loop: ControlLoop) -> Coroutine[None, None, None]:
+        return storage.keep(loop, partial(restart.afresh, bool(note["background"])))
+
     async def serve() -> None:
         if not active:
+            notices.extend(storage.remember())
             if not await stand_by(database, home, options, listen(), lambda: announce(NOTICE)):
                 return
             log.warning("no other server is active; this one takes over")
@@ -135,8 +141,9 @@ def run(
             notices.extend(claim_shared(store, home))
         else:
             claim_file(store, home)
+        notices.extend(storage.settle(store))
         notices.extend(_oddities(home, store, options))
-        await _serve(home, options, sources, store, info, listen(), announce, step_down)
+        await _serve(home, options, sources, store, info, listen(), announce, step_down, upkeep)
 
     async def serve_and_exit() -> NoReturn:
         try:
@@ -168,6 +175,7 @@ async def _serve(
     listeners: list[socket.socket],
     announce: Callable[[str | None], None],
     step_down: Callable[[], NoReturn],
+    upkeep: Callable[[ControlLoop], Coroutine[None, None, None]],
 ) -> None:
     stop = asyncio.Event()
     on_stop_signal(stop.set)
@@ -218,7 +226,9 @@ async def _serve(
     server = HttpServer(app, home, options, stop, ready)
     service.when_user_added = server.open_to_team
     sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
+    tidying = asyncio.create_task(upkeep(loop))
     await server.serve(listeners)
+    tidying.cancel()
     sampling.cancel()
 
 
