@@ -44,6 +44,7 @@ class LocalBackend:
         self._loop = asyncio.get_running_loop()
         self.files = JobFiles(log_dir, home.snapshots, shared_snapshots_of(installation))
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
+        self._runner.results = home.results_of(installation)
         self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
         self._trees = TreeChecker(report)
         self._not_handed_over: dict[AttemptRef, Launch] = {}

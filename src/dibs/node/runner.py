@@ -55,6 +55,7 @@ class Runner:
         self._spares = Spares(f"{records}.spare")
         self._untouched: set[str] = set()  # ended under one keeper, so no other has it open
         self._stopped: set[str] = set()
+        self.results: str | None = None  # a folder for copies, if the records may be cleared away
 
     def new_handle(self) -> str:
         return new_handle(self._boot)
@@ -181,6 +182,7 @@ class Runner:
             "stop_signal": signal.Signals[launch.stop_signal].value,
             "account": launch.account,
             "lease": lease_path(self._records) if launch.fenced else None,
+            "result_copy": self.results and f"{self.results}/{ref.handle}",
             "shell": launch.shell,
             "rlimits": launch.rlimits,
             "nice": launch.nice,

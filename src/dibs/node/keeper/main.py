@@ -102,6 +102,7 @@ def _take_over(path: str, signals: Signals, own_cgroup: str | None, blank_log: B
         state["ended_at"] = time.time()
         while True:
             try:
-                return record.write_state(state)
+                record.write_state(state)
+                return record.copy_result()
             except OSError:  # a full copy-on-write disk refuses even an overwrite
                 time.sleep(1)

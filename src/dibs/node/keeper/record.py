@@ -56,6 +56,7 @@ class Order(TypedDict):
     stop_signal: int
     account: NotRequired[str | None]
     lease: NotRequired[str | None]  # the file of the lease that it may run under
+    result_copy: NotRequired[str | None]  # where its result must outlive the record
     shell: NotRequired[bool]  # the command is bash's, or sh's on a machine without bash
     rlimits: NotRequired[dict[str, int]]
     nice: NotRequired[int]
@@ -118,7 +119,8 @@ class Record:
 
     @property
     def withdrawn(self) -> bool:
-        return os.fstat(self._fd).st_nlink == 0
+        # A link leads to a record that was cleared away while a keeper had it open.
+        return os.fstat(self._fd).st_nlink == 0 and not os.path.islink(self.path)
 
     @property
     def claimed(self) -> bool:
@@ -170,6 +172,12 @@ class Record:
             state["error"] = state["error"][:_LONGEST_ERROR]
         text = json.dumps(state).encode()
         os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATE_AT, b"\0"), _STATE_AT)
+
+    def copy_result(self) -> None:
+        """Writes all but the order to where the order says, if it does."""
+        with suppress(OSError, ValueError):
+            if path := self.order().get("result_copy"):
+                Record.create(path, os.pread(self._fd, _ORDER_AT, 0))
 
     @property
     def keeper_pid(self) -> int:
