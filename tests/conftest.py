@@ -9,7 +9,7 @@ from tests.support.receivers import Hooks
 from tests.support.replicate import Replicate
 from tests.support.team import team_lab
 
-pytest_plugins = ["tests.databases"]
+pytest_plugins = ["tests.databases", "tests.support.release"]
 
 settings.register_profile(
     "seeded",

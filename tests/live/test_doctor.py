@@ -152,7 +152,7 @@ def test_a_home_on_nfs(idle, examine, monkeypatch, needs):
 
     monkeypatch.setattr(home, "LOCAL_FALLBACK_ROOT", str(idle.folder))
     by_default = {"DIBS_HOME": "", "XDG_DATA_HOME": idle.work, "DIBS_URL": f"unix://{table}"}
-    examine(idle, "disk", **by_default).expect("warn", "so dibs uses", "set DIBS_HOME")
+    examine(idle, "disk", **by_default).expect("ok", "keeps this machine's jobs and logs in")
     needs(os.geteuid() == 0, "root, to give a folder away")
     (idle.folder / "dibs-0").mkdir()
     os.chown(idle.folder / "dibs-0", NOBODY, -1)

@@ -30,12 +30,13 @@ def test_copy_db_moves_everything_and_running_jobs_are_adopted(lab, postgres, ho
     main_pid(lab, running)
     assert "stop it first" in lab.dibs("server", "copy-db", url, code=1).stderr
     lab.stop()
-    moved, before = lab.json("server", "copy-db", url), rows_of(lab.db)
+    before, moved = rows_of(lab.db), lab.json("server", "copy-db", url)
     assert (moved["rows"]["jobs"], PASSWORD in json.dumps(moved)) == (3, False)
     assert rows_of(url) == before
-    assert "has moved to postgresql://dibs@" in lab.dibs("list", code=1).stderr
+    assert (bool(before["payloads"]), rows_of(lab.db)["payloads"]) == (True, set())
+    refusal = lab.dibs("server", "start", "--db", lab.db, code=1).stderr
+    assert "has moved to postgresql://dibs@" in refusal
 
-    (lab.home / "config.toml").write_text(f'db = "{url}"')
     assert "is not empty" in lab.dibs("server", "copy-db", url, code=1).stderr
     del hooks.answers["later"]
     lab.start()

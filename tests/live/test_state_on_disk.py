@@ -141,7 +141,7 @@ def test_a_server_on_another_database_leaves_the_homes_other_files_alone(idle):
     idle.stop()
     idle.open_gate()
     eventually(lambda: not is_alive(pid))
-    idle.start().stop()
+    idle.start("--db", idle.db).stop()
     assert "--db brings them back" in idle.server_output
     assert (idle.start(*flags).wait(job_id)["exit_code"], runs(idle)) == (3, {job_id: 1})
     assert (idle.home / "run" / "train.sh").read_text() == "mine"
@@ -153,6 +153,7 @@ def test_a_server_says_when_it_has_none_of_its_jobs_logs(lab):
     assert lab.start().log(job_id) == b"kept\n"
     lab.stop()
     assert "show no output" not in lab.server_output
+    shutil.rmtree(lab.home / "logs")
     lab.start("--log-dir", lab.folder / "elsewhere")
     assert "elsewhere is empty, so earlier jobs show no output" in lab.server_output
 

@@ -76,6 +76,6 @@ def team_lab(db=None):
         lab.close()
         output = lab.server_output
         for installation in os.listdir(lab.home / "run") if (lab.home / "run").exists() else ():
-            shutil.rmtree(f"/var/tmp/dibs-snapshots-{installation}", ignore_errors=True)
+            shutil.rmtree(f"/var/lib/dibs-snapshots-{installation}", ignore_errors=True)
         shutil.rmtree(lab.folder)
     assert "Traceback" not in output, output

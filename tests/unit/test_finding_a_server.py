@@ -43,7 +43,8 @@ def test_the_default_home_is_under_the_xdg_data_folder(tmp_path, monkeypatch):
 def test_a_default_home_on_nfs_moves_to_a_local_folder_and_says_so(nfs, tmp_path):
     found = home.find_home()
     assert found.path == f"{tmp_path}/local/dibs-{os.geteuid()}"
-    assert f"is on nfs4, where SQLite is not safe, so dibs uses {found.path}" in found.notice
+    assert f"is on nfs4, where SQLite is not safe, so dibs works in {found.path}" in found.notice
+    assert found.logs == f"{nfs}/.local/share/dibs/hosts/{os.uname().nodename}/logs"
 
 
 def test_a_chosen_path_on_nfs_is_refused(nfs, tmp_path):
