@@ -1,6 +1,9 @@
 """A home knows where its database and its logs are, whatever chose them."""
 
+import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -52,6 +55,24 @@ def test_logs_follow_a_new_folder_on_another_disk_also_while_they_are_written(la
         eventually(lambda: os.listdir(lab.home / "logs") == ["notes.txt"], "the logs to move")
         eventually(lambda: not list(far.glob(f"{deleted}*")))
         assert (lab.log(running), os.listdir(lab.folder / "near")) == (b"before\nafter\n", [])
+
+
+def test_snapshots_of_other_accounts_leave_var_tmp_without_their_variables(team, needs):
+    needs(os.geteuid() == 0, "root, which alone runs jobs as other accounts")
+    job = team.wait(team.submit("true"))["job_id"]
+    team.stop()
+    ((installation,),) = team.sql("SELECT value FROM meta WHERE key = 'installation'")
+    name = f"dibs-snapshots-{json.loads(installation)}"
+    old, new = (Path(root, name, f"{job}.1", "config") for root in ("/var/tmp", "/var/lib"))
+    old.mkdir(parents=True)
+    try:
+        for file in ("config.json", "config.env"):
+            (old / file).touch()
+        team.start()
+        eventually(lambda: os.listdir(new) == ["config.json"], "its variables to be erased")
+        assert not old.parent.exists()
+    finally:
+        shutil.rmtree(old.parents[1])
 
 
 @pytest.fixture

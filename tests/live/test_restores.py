@@ -56,10 +56,12 @@ def test_a_backup_is_held_over_a_killed_servers_database_and_in_a_fresh_home(lab
     jobs = queue_up(lab)
     lab.dibs("server", "backup", backup := lab.folder / "backup.db")
     let_run(lab, jobs)
+    later = lab.wait(lab.submit("true"))["job_id"]
     lab.kill()
     shutil.copy(backup, lab.db)  # beside the write-ahead log of the database that it replaces
     assert are_held(fresh.start("--db", backup), jobs) == [True] * 3
     assert_held_until_released(lab.start(), jobs, lab)
+    assert lab.submit("true") != later
 
 
 @pytest.mark.sqlite_only

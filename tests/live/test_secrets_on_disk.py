@@ -3,6 +3,7 @@
 import os
 import shutil
 import sqlite3
+import sys
 import time
 from contextlib import closing
 
@@ -97,13 +98,13 @@ def test_a_failed_job_can_be_retried_for_14_days_or_as_long_as_its_sweep_is_in_u
 
 
 @pytest.mark.sqlite_only
-def test_an_upgrades_copy_expires_and_no_other_file_does(idle):
-    idle.home.mkdir()
+def test_an_upgrades_copy_expires_under_a_running_server_and_no_other_file_does(idle):
+    hurried = "import dibs.server.storage as s; s._HOUR = 0.1; from dibs.cli.main import main"
+    idle.start(program=[sys.executable, "-c", f"{hurried}; main()"])
     ages = {"before-0006": 8, "before-0007": 6, "before-the-move": 8, "before-0005": 8}
-    for suffix, days in (ages | {"before-0005.lock": 8}).items():
+    for suffix, days in ({"before-0005.lock": 8} | ages).items():
         (copy := idle.home / f"dibs.db.{suffix}").touch()
         os.utime(copy, (time.time() - days * DAY,) * 2)
-    idle.start()
     eventually(lambda: "before-0006, since it is over 7 days old" in idle.server_output)
     left = {path.name.removeprefix("dibs.db.") for path in idle.home.glob("*.before-*")}
     assert left == {"before-0007", "before-the-move", "before-0005", "before-0005.lock"}

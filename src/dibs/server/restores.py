@@ -6,6 +6,7 @@ database had got. And a SQLite database knows which file and which home it was l
 
 import fcntl
 import os
+import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from dibs.store import Store
 from dibs.store.sqlite_copies import mark_if_backup
 
 _FS_IOC_GETVERSION = 0x80087601
+_NUMBERS_SKIPPED = range(10**6, 10**7)
 
 # An inode's number, and its generation where the file system has one, since numbers are reused.
 _Identity = Sequence[int]
@@ -49,11 +51,15 @@ class RestoreCheck:
         if meta.get(RESTORED) or store.progress < mark.progress or is_elsewhere:
             with store.read() as reader:
                 unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
+                last = max(reader.last_job_number(), meta.get("last_job_number", 0))
             records = self._home.records_of(store.installation)
             changes = holding([j for j in unfinished if not _is_kept(j, records)], RESTORED_CAUSE)
             # Past whatever any home has seen, so that no standby takes it for a second restore.
             store.progress = max(store.progress, mark.progress, time.time_ns() // 1000)
             changes.meta = {RESTORED: False, PROGRESS: store.progress}
+            # Later jobs' ids are in scripts and in logs' names, so they must not be given out
+            # again, even if the same copy is restored twice.
+            changes.meta["last_job_number"] = last + secrets.choice(_NUMBERS_SKIPPED)
         if before != self._identities:
             changes.meta[FILE_IDENTITY] = self._identities
         if changes:
