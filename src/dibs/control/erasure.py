@@ -23,8 +23,9 @@ from dibs.store.sqlite_copies import remove_upgrade_copy, upgrade_copies
 
 _DAY = 24 * 3600
 _UPGRADE_COPY_KEPT_DAYS = 7
-# Scrubbing takes a few syncs, which must not come between every two short jobs.
-_BETWEEN_SCRUBS_SECONDS = 0.25
+# Scrubbing takes a few syncs, which must not come between every two short jobs. So a few
+# are made at once, and any more at this pace.
+_SCRUBS_AT_ONCE, _BETWEEN_SCRUBS_SECONDS = 8, 0.25
 _AT_A_TIME = 2000
 
 
@@ -34,7 +35,7 @@ class Eraser:
         self._database_file, self._snapshots = database_file, snapshots
         self._given_up: set[str] = set()  # the digests of payloads that may have been deleted
         self._is_dirty = True  # the last server may have been killed before it could scrub
-        self._scrubbed_at = -math.inf
+        self._next_scrub_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._store.after_commit.append(self._note)
         # After the turn's launches, so that no job waits for it.
@@ -102,7 +103,7 @@ class Eraser:
     def _scrub_when_due(self) -> None:
         if self._timer or not (self._is_dirty or self._given_up):
             return
-        if (wait := self._scrubbed_at + _BETWEEN_SCRUBS_SECONDS - time.monotonic()) > 0:
+        if (wait := self._next_scrub_at - time.monotonic()) > 0:
             self._timer = asyncio.get_running_loop().call_later(wait, self._scrub)
         else:
             self._scrub()
@@ -114,7 +115,8 @@ class Eraser:
             self._is_dirty |= not all(map(self._store.has_payload, self._given_up))
             self._given_up.clear()
             self._is_dirty = self._is_dirty and not self._store.database.scrub()
-        self._scrubbed_at = time.monotonic()
+        earliest = time.monotonic() - _SCRUBS_AT_ONCE * _BETWEEN_SCRUBS_SECONDS
+        self._next_scrub_at = max(self._next_scrub_at, earliest) + _BETWEEN_SCRUBS_SECONDS
         self._scrub_when_due()
 
 
