@@ -6,7 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import approvals, containment, doubt, elsewhere, inbox, queue_sync, silence
+from dibs.control import (
+    approvals,
+    containment,
+    doubt,
+    elsewhere,
+    environments,
+    inbox,
+    queue_sync,
+    restores,
+    silence,
+)
 from dibs.control.clock import Clock
 from dibs.control.containment import Mishap
 from dibs.control.dispatch import dispatch
@@ -226,6 +236,8 @@ class Controller:
         self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
         elsewhere.withhold_stops(state)
         notices.follow(state)
+        environments.erase_completed(state)
+        restores.forget_released(state)
 
         changes, effects = state.changes, state.effects
         if changes:

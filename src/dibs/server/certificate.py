@@ -28,7 +28,7 @@ def keep_own_certificate(home: Home, names: Iterable[str]) -> str:
 
     The first call makes it, for `names` and this machine's own.
     """
-    path = os.path.join(home.path, _FILE)
+    path = os.path.join(home.lasting, _FILE)
     try:
         if not os.path.lexists(path):
             _write(path, _make({*names, *_names_of_this_machine()}))

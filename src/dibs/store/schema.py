@@ -130,7 +130,8 @@ tombstones = Table(
     _sparse_index("tombstones_by_key", "key_digest"),
 )
 
-# Environments and config snapshots. Jobs that have the same one share a row.
+# Environments and config snapshots. Jobs that have the same one share a row. A job whose
+# own has been erased has an empty digest.
 payloads = Table(
     "payloads",
     metadata,

@@ -13,6 +13,7 @@ from dibs.model.changes import Changes
 from dibs.model.errors import Invalid, NoRoom, Unavailable
 from dibs.store import migrate, schema
 from dibs.store.sqlite import copy_database, open_engine, peek_schema
+from dibs.store.sqlite_copies import empty_wal, prepare_upgrade_copy
 from dibs.store.sqlite_direct import Direct
 from dibs.store.sqlite_reserve import Reserve, Urgency, urgency_of
 
@@ -29,6 +30,7 @@ class DiskFull(Invalid):
 
 class SqliteDatabase:
     superseded = False
+    progress = 0
 
     def __init__(self, path: str) -> None:
         try:
@@ -71,8 +73,8 @@ class SqliteDatabase:
     def writing(self, deletes_secrets: bool) -> Iterator[Direct]:
         with _reporting("write to"), self._direct.transaction():
             yield self._direct
-        if deletes_secrets:
-            self._direct.scrub_log()
+        if deletes_secrets:  # which the write-ahead log would go on holding
+            self._direct.checkpoint("TRUNCATE")
         self._reserve.refill()
 
     def make_room(self, changes: Changes) -> bool:
@@ -84,6 +86,9 @@ class SqliteDatabase:
             pass
         self._reserve.refill()
         return False
+
+    def scrub(self) -> bool:
+        return empty_wal(str(self._engine.url.database))
 
     def close(self) -> None:
         self._direct.close()
@@ -97,6 +102,7 @@ def _open_migrated(path: str) -> Engine:
     if revision is not None:
         backup = f"{path}.before-{schema.REVISION}"
         copy_database(path, backup, overwrite=True)
+        prepare_upgrade_copy(backup)
         log.warning("upgrading the database; a copy of the old one is at %s", backup)
     engine = open_engine(path)
     with engine.begin() as connection:

@@ -52,11 +52,6 @@ class Direct:
             found = self._driver.execute(sql, values_of(parameters)).fetchall()
         return found[0][0] if found else None
 
-    def scrub_log(self) -> None:
-        """Empties the write-ahead log, which would go on holding deleted secrets."""
-        with self._using, suppress(sqlite3.Error):  # the deletion stands even if this fails
-            self._driver.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-
     def checkpoint(self, mode: Literal["RESTART", "TRUNCATE"]) -> bool:
         """Moves the write-ahead log into the database. False if that fails, as on a full disk."""
         with self._using, suppress(sqlite3.Error):

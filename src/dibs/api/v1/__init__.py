@@ -12,6 +12,7 @@ from dibs.api.v1 import (
     people,
     queues,
     requeue,
+    restores,
     service,
 )
 
@@ -22,6 +23,7 @@ ROUTES = [
     outcomes.ROUTES,
     edits.ROUTES,
     requeue.ROUTES,
+    restores.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
     people.ROUTES,

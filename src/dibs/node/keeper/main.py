@@ -79,7 +79,8 @@ def _finish(record: Record, state: State) -> None:
     state["ended_at"] = time.time()
     while True:
         try:
-            return record.write_state(state)
+            record.write_state(state)
+            return record.copy_result()
         except OSError:  # a full copy-on-write disk refuses even an overwrite
             time.sleep(1)
 
