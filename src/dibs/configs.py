@@ -232,21 +232,27 @@ def read_if_there(path: str) -> str | None:
 
 
 def take_snapshot(
-    path: str, cwd: str, env: Mapping[str, str], read: Callable[[str], str | None] = read_if_there
+    path: str,
+    cwd: str,
+    env: Mapping[str, str] | None,
+    read: Callable[[str], str | None] = read_if_there,
 ) -> dict[str, str]:
     """The config at `path` and the files that go with it. Its relative paths start at `cwd`."""
     folder = os.path.dirname(path)
     if (text := read(path)) is None:
         raise NotFound(f"there is no config at {quote(path)}")
     beside = None if os.path.basename(path) == ENV_FILE else read(os.path.join(folder, ENV_FILE))
-    snapshot, variables = {} if beside is None else {ENV_FILE: beside}, {}
+    snapshot = {} if beside is None else {ENV_FILE: beside}
+    variables: dict[str, str] = {}
     if (suffix := suffix_of(path)) == ".env":
         from dibs.model.env_files import read_variables
 
-        if not read_variables(text, env):
+        # Each file is first read alone, so that a refusal has the right name and line.
+        earlier = read_variables(beside or "", env, os.path.join(folder, ENV_FILE))
+        if not read_variables(text, None if env is None else {**env, **earlier}, path):
             raise Invalid(f"{path} sets no variable")
         snapshot[ENV_FILE] = text if beside is None else f"{beside}\n{text}"
-        variables = read_variables(snapshot[ENV_FILE], env)
+        variables = read_variables(snapshot[ENV_FILE], env, path)
     else:
         snapshot[CONFIG_FILE] = _toml_as_json(text, path) if suffix == ".toml" else text
     files = TrainingConfig.of(snapshot, variables, path).named_files()

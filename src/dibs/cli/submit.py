@@ -199,7 +199,9 @@ def _submission(
         elsewhere = "cwd" in body and not in_image(body)
         start = wire_to_os(body["cwd"]) if elsewhere else working_directory()
         body |= {"config_name": os_to_wire(_config_name(path, words[0]))}
-        body |= {"config_files": configs.take_snapshot(path, start, os.environ)}
+        stated = dict(entry.split("=", 1) for entry in body.get("env", ()))
+        known = {**os.environ, "PWD": start, **stated}
+        body |= {"config_files": configs.take_snapshot(path, start, known)}
     else:
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": os_to_wire(words[0])}

@@ -1,30 +1,43 @@
 """Reading configs for someone who may have fewer rights than the server."""
 
 import os
-import re
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from dibs import configs
+from dibs import accounts, configs
 from dibs.accounts import Account
+from dibs.control.config_secrets import find_secret, masked, secrets_among
 from dibs.model.env_files import read_variables
+from dibs.model.errors import Rejected
 from dibs.model.limits import MAX_BODY_BYTES
-from dibs.model.text import quote
+from dibs.model.text import listing, quote
 
-_SECRET_KEY = re.compile(
-    r"(^|_)(token|key|key_id)$|secret|password|credential|webhook_url", re.IGNORECASE
-)
+
+class Guest(NamedTuple):
+    """A submitter other than the server's owner. A secret is theirs only if its file is."""
+
+    unix_user: str | None
+
+    def owns(self, file: os.stat_result) -> bool:
+        return self.unix_user is not None and accounts.name_of(file.st_uid) == self.unix_user
 
 
 class ConfigFolder:
-    """What lies in it was put there for everyone. Any other file takes the submitter's rights."""
+    """The server's configs, which are for everyone unless they hold a secret.
 
-    def __init__(self, root: str, account: Account | None = None) -> None:
-        self.root, self._account = root, account
+    A file outside the folder is read with the submitter's rights.
+    """
 
-    def snapshot(self, name: str, cwd: str, env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    def __init__(
+        self, root: str, account: Account | None = None, guest: Guest | None = None
+    ) -> None:
+        self.root, self._account, self._guest = root, account, guest
+
+    def snapshot(
+        self, name: str, cwd: str, env: Mapping[str, str] | None
+    ) -> tuple[str, dict[str, str]]:
         """With the config's one true name, since rules go by it and a path has many spellings."""
         path = configs.find_named(self.root, name)
         true_name = configs.name_of(os.path.relpath(path, self.root))
@@ -33,20 +46,32 @@ class ConfigFolder:
         return true_name, configs.take_snapshot(path, cwd, env, self._read)
 
     def shown_values(self, name: str) -> dict[str, Any]:
-        _, snapshot = self.snapshot(name, self.root, {})
-        variables = read_variables(snapshot.get(configs.ENV_FILE, ""), {})
+        _, snapshot = self.snapshot(name, self.root, None)
+        variables = read_variables(snapshot.get(configs.ENV_FILE, ""), None, configs.ENV_FILE)
         config = configs.TrainingConfig.of(snapshot, variables, f"the config {quote(name)}")
-        shown: dict[str, Any] = _masked(config.values)
+        shown: dict[str, Any] = masked(config.values)
         return shown
 
     def _read(self, path: str) -> str | None:
         if self._account is None:
-            return configs.read_if_there(path)
-        raw = self._read_inside(path)
-        raw = self._account.read(path, MAX_BODY_BYTES + 1) if raw is None else raw
+            text = configs.read_if_there(path)
+            return None if text is None else self._shareable(text, path, os.stat(path))
+        if inside := self._read_inside(path):
+            return self._shareable(configs.decode_text(inside[0], path), path, inside[1])
+        raw = self._account.read(path, MAX_BODY_BYTES + 1)
         return None if raw is None else configs.decode_text(raw, path)
 
-    def _read_inside(self, path: str) -> bytes | None:
+    def _shareable(self, text: str, path: str, file: os.stat_result) -> str:
+        """Returns the text, unless it holds someone else's secret, which a job could print."""
+        if self._guest and not self._guest.owns(file) and (secret := find_secret(text)):
+            raise Rejected(
+                f"{quote(os.path.relpath(path, self.root))} holds a secret ({secret}), so only "
+                "that file's owner may submit the config; to share it, have the secret come from "
+                "each submitter's environment, as with HF_TOKEN or {env:NAME}"
+            )
+        return text
+
+    def _read_inside(self, path: str) -> tuple[bytes, os.stat_result] | None:
         """It asks where the file is once it holds it, since a link can be swapped at any time."""
         if ".." in path.split("/") or not path.startswith(os.path.join(self.root, "")):
             return None
@@ -56,20 +81,32 @@ class ConfigFolder:
                 handle, inside = f"/proc/self/fd/{held}", os.path.realpath(self.root) + "/"
                 if os.readlink(handle).startswith(inside) and stat.S_ISREG(os.fstat(held).st_mode):
                     with open(handle, "rb") as file:
-                        return file.read(MAX_BODY_BYTES + 1)
+                        return file.read(MAX_BODY_BYTES + 1), os.fstat(held)
             finally:
                 os.close(held)
         return None
 
 
-def _masked(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_masked(item) for item in value]
-    if isinstance(value, dict):
-        return {
-            key: "***"
-            if item and isinstance(item, str) and _SECRET_KEY.search(key)
-            else _masked(item)
-            for key, item in value.items()
-        }
-    return value
+def site_variables(
+    path: str, known: Mapping[str, str], guest: Guest | None
+) -> tuple[dict[str, str], list[str]]:
+    """Returns the variables of `config_env_file`, less someone else's secrets, and warnings."""
+    text = configs.read_text(path)
+    variables = read_variables(text, known, path)
+    if guest is None or guest.owns(os.stat(path)):
+        return variables, []
+    # Read without the submitter's variables, since a secret that comes from those is theirs.
+    own = read_variables(text, None, path)
+    secrets = secrets_among(own)
+    withheld = [
+        name
+        for name, value in variables.items()
+        if any(secret in own[name] or secret in value for secret in secrets)
+    ]
+    warnings = []
+    if lacking := [name for name in withheld if name not in known]:
+        warnings.append(
+            f"the job does not get {listing(lacking)} from config_env_file, whose secrets are its "
+            "owner's; set your own where you submit"
+        )
+    return {k: v for k, v in variables.items() if k not in withheld}, warnings

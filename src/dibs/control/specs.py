@@ -8,14 +8,13 @@ import signal
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from dibs import configs
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.control import bookings, origins, simpletuner
 from dibs.control.cloud_jobs import for_cloud
 from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
 from dibs.control.conditions import apply_conditions
-from dibs.control.config_files import ConfigFolder
+from dibs.control.config_files import ConfigFolder, Guest, site_variables
 from dibs.control.requests import apply_request, as_pairs, check_path, naming
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
@@ -69,6 +68,7 @@ class Context(Struct, frozen=True):
     now: float = 0.0
     ids: dict[str, str] = {}  # of the jobs and groups that `after` and `after_any` name
     cloud_is_private: bool = False
+    guest: Guest | None = None  # unless they are the server's owner
 
     def home(self) -> str:
         if self.account is None:
@@ -159,15 +159,17 @@ def _without_default_limit(spec: JobSpec) -> JobSpec:
 def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     settings, snapshot = context.settings, submission.config_files
     cwd = context.config_cwd() if submission.cwd is None else check_path("cwd", submission.cwd)
-    inherited = plain_environment(context.account) | (submission.inherited_env or {})
+    known = plain_environment(context.account) | (submission.inherited_env or {})
+    known |= {"PWD": cwd} | as_pairs("env", submission.env)
     site_env: dict[str, str] = {}
+    warnings: list[str] = []
     if snapshot is None:
         if path := settings.config_env_file:
-            site_env = read_variables(configs.read_text(path), inherited)
-        folder = ConfigFolder(context.config_root, context.account)
-        name, snapshot = folder.snapshot(name, cwd, inherited | site_env)
+            site_env, warnings = site_variables(path, known, context.guest)
+        folder = ConfigFolder(context.config_root, context.account, context.guest)
+        name, snapshot = folder.snapshot(name, cwd, known | site_env)
     _check_snapshot(snapshot)
-    own_env = read_variables(snapshot.get(ENV_FILE, ""), inherited | site_env)
+    own_env = read_variables(snapshot.get(ENV_FILE, ""), known | site_env, ENV_FILE)
     config_env = _check_env(ENV_FILE, site_env | own_env)
     config = TrainingConfig.of(snapshot, own_env, f"the config {quote(name)}")
     spec = JobSpec(
@@ -182,7 +184,7 @@ def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     if simpletuner.trains_snapshot(spec.command):
         simpletuner.check_variables(own_env, snapshot)
     draft = _apply(spec, Payload(config_env=config_env, config_files=snapshot), submission, context)
-    warnings = (*config.warnings(snapshot), *simpletuner.warnings(draft.spec, config))
+    warnings += [*config.warnings(snapshot), *simpletuner.warnings(draft.spec, config)]
     return replace(draft, warnings=(*warnings, *draft.warnings))
 
 
