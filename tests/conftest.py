@@ -7,7 +7,7 @@ from tests.support.lab import Lab
 from tests.support.predictor import CLOUD_CONFIG
 from tests.support.receivers import Hooks
 from tests.support.replicate import Replicate
-from tests.support.team import team_lab
+from tests.support.team import HUB_TOKEN, team_lab
 
 pytest_plugins = ["tests.databases"]
 
@@ -103,6 +103,6 @@ def replicate():
 def cloudy(replicate, idle_team):
     """The same with a cloud, and a config `train` that can run there."""
     lab = idle_team
-    lab.env |= replicate.env
-    lab.write_config("train", CLOUD_CONFIG)
+    lab.env |= replicate.env | HUB_TOKEN
+    lab.write_config("train", CLOUD_CONFIG | {"hf_token": None})  # or it would be its owner's alone
     return lab.start()

@@ -12,6 +12,8 @@ import httpx
 from tests.support.lab import Lab
 from tests.support.ports import spare_port
 
+HUB_TOKEN = {"HF_TOKEN": "hf_of_the_submitter"}
+
 
 class TeamLab(Lab):
     """Its folder is open to other accounts, since a root server runs jobs as those."""
@@ -55,7 +57,8 @@ class TeamLab(Lab):
         return self.start("--port", httpx.URL(self.url).port, *flags, **options)
 
     def in_cloud(self, config="train", **options):
-        return self.post("/api/queue/submit", {"config_name": config, "target": "cloud", **options})
+        body = {"config_name": config, "target": "cloud", "inherited_env": HUB_TOKEN}
+        return self.post("/api/queue/submit", body | options)
 
     def budget(self, **form):
         return self.post("/api/v1/budgets", form)

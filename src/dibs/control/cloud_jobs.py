@@ -150,7 +150,8 @@ def _environment(payload: Payload) -> dict[str, str]:
 
 
 def _hf_token(config: TrainingConfig, env: Mapping[str, str]) -> str | None:
-    tokens = (*map(env.get, _HF_VARIABLES), config.values.get("hf_token"))
+    own = _fill_variables(config.values.get("hf_token"), env)
+    tokens = (*map(env.get, _HF_VARIABLES), None if own == "{env:HF_TOKEN}" else own)
     return next((token.strip() for token in tokens if isinstance(token, str) and token), None)
 
 

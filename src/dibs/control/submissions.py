@@ -12,7 +12,7 @@ from dibs import accounts
 from dibs.control import admission, origins, sweeps
 from dibs.control.admission import Admitted, Idempotency, Preview
 from dibs.control.conditions import references_in
-from dibs.control.config_files import ConfigFolder
+from dibs.control.config_files import ConfigFolder, Guest
 from dibs.control.edits import whole_group
 from dibs.control.edits.whole_group import Whole
 from dibs.control.loop import ControlLoop
@@ -27,7 +27,7 @@ from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
 from dibs.model.limits import MAX_BATCH_JOBS
-from dibs.model.people import Level, User
+from dibs.model.people import OWNER_ID, Level, User
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
 from dibs.model.states import Status
@@ -153,6 +153,7 @@ class Submissions:
             state.clock.wall(),
             ids,
             bool(state.backends.cloud and state.backends.cloud.is_private),
+            guest=None if owner.id == OWNER_ID else Guest(owner.unix_user),
         )
 
     async def _drafts(self, owner: User, submission: Submission) -> list[Draft]:

@@ -224,7 +224,7 @@ def _team_socket(values: Mapping[str, Any]) -> str | None:
 
 def _cloud(home: Home, values: Mapping[str, Any]) -> CloudOptions | None:
     """Its secrets are never options, since those are written down, and shown by `ps`."""
-    stored = read_variables(read_if_there(home.cloud_file) or "", {})
+    stored = read_variables(read_if_there(home.cloud_file) or "", {}, home.cloud_file)
     variables = stored | {name: value for name, value in os.environ.items() if value}
     base_url = variables.get("REPLICATE_BASE_URL", "https://api.replicate.com")
     if not (token := variables.get("REPLICATE_API_TOKEN", "").strip()):
