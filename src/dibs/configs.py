@@ -24,6 +24,10 @@ _FILE_KEYS = ("data_backend_config", "lycoris_config")
 _DEVICES_KEY = "accelerate_visible_devices"
 # SimpleTuner's web UI and dibs read these, and the trainer refuses a config that has one.
 _NOT_FOR_THE_TRAINER = (_DEVICES_KEY, "accelerate_strategy", "command")
+# What these hold decides a job's GPUs, files and name when it is submitted.
+KEYS_READ = frozenset(
+    {*_FILE_KEYS, *_NOT_FOR_THE_TRAINER, "num_processes", "tracker_run_name", "_metadata"}
+)
 # The trainer looks for this beside a config that names no dataloader.
 _DEFAULT_DATALOADER = "multidatabackend.json"
 # In the order in which SimpleTuner prefers them.
@@ -35,6 +39,7 @@ _VARIABLES = {
     "lycoris_config": "LYCORIS_CONFIG",
     "tracker_run_name": "TRACKER_RUN_NAME",
     "output_dir": "OUTPUT_DIR",
+    "push_to_hub": "PUSH_TO_HUB",
     "max_train_steps": "MAX_NUM_STEPS",
     "resume_from_checkpoint": "RESUME_CHECKPOINT",
     "checkpointing_steps": "CHECKPOINTING_STEPS",

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, connect, format_option
+from dibs.cli.common import SENT_DURATION, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.job_options import job_options, keeping_options, stated_options
 from dibs.cli.output import line, local_time, print_json, say
@@ -22,6 +22,7 @@ from dibs.cli.watch import Narrator, describe_end
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, wait_for_end
 from dibs.model.errors import DibsError, Invalid
+from dibs.model.machines import this_machine_id
 from dibs.model.text import quote
 
 _OFFERED = {
@@ -34,7 +35,7 @@ _LOOK_SECONDS = 10
 
 @keeping_options(_OFFERED.__contains__)
 @click.command()
-@click.option("--for", "duration", type=DURATION, required=True, help="How long to hold them.")
+@click.option("--for", "duration", type=SENT_DURATION, required=True, help="How long to hold them.")
 @click.option("--enter", is_flag=True, help="Open a shell that has them, and end with it.")
 @job_options
 @format_option()
@@ -42,7 +43,8 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     """Call dibs on GPUs, for a notebook or a debugger.
 
     It queues and is charged like a job that cannot be preempted, and takes one GPU unless told
-    otherwise. `dibs cancel` ends it early.
+    otherwise. It prefers this machine's GPUs, and prints variables for no others. `dibs cancel`
+    ends it early.
 
     \b
     Examples:
@@ -55,7 +57,11 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         body.setdefault("gpus", "1")
     if enter and ("label" in body or body.setdefault("target", "local") not in ("local", "auto")):
         raise click.UsageError("--enter opens a shell on this machine, so it takes no worker")
-    if enter and not _is_this_machine(connection):
+    here = _this_node(connection)
+    on_server = here is not None and here["place"] == "local"
+    if here and not (on_server and "label" in body):  # a label asks for a worker
+        body["preferred_node"] = here["name"]
+    if enter and not on_server:
         raise Invalid("--enter works only on the server's machine; book without it, and log in")
     if enter and not shutil.which(_shell()):
         raise Invalid(f"SHELL is {quote(_shell())}, and there is no such program")
@@ -64,9 +70,10 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     job, host, variables = _book(connection, body | ({"target": "local"} if enter else {}))
     job_id, until = job["job_id"], _end_of(job)
+    is_here = here is not None and job["nodes"] == [here["name"]]
     if as_json:
         facts = {"job_id": job_id, "host": host, "gpus": job["allocated_gpus"], "env": variables}
-        print_json(facts | {"until": until.isoformat()})
+        print_json(facts | {"here": is_here, "until": until.isoformat()})
     else:
         simulated = " (simulated)" * job["simulated"]
         gpus = f"GPU {variables['CUDA_VISIBLE_DEVICES']}{simulated} on {host}"
@@ -77,7 +84,15 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         export = "export " + " ".join(f"{k}={shlex.quote(v)}" for k, v in variables.items())
         # Off a terminal it may be for `eval`, which would run what the news has in backquotes.
         lines = [news, export] if sys.stdout.isatty() else [export, f"# {news}"]
-        for text in [news] if enter else lines:
+        if enter:
+            lines = [news]
+        elif not is_here:
+            lines.remove(export)
+            say(
+                f"{job_id} has {gpus}, which is the node {job['nodes'][0]} and not this machine, "
+                f"so this shell gets no variables; log in there, and run: {export}"
+            )
+        for text in lines:
             line(text)
     if enter:
         sys.stdout.flush()
@@ -88,14 +103,14 @@ def _shell() -> str:
     return os.environ.get("SHELL") or "sh"
 
 
-def _is_this_machine(connection: Connection) -> bool:
-    nodes = (
-        connection.get("/api/v1/nodes")["nodes"] if not connection.endpoint.socket_path else None
-    )
-    host = os.uname().nodename.partition(".")[0].lower()
-    return nodes is None or any(
-        node["place"] == "local" and node["name"].partition(".")[0].lower() == host
-        for node in nodes
+def _this_node(connection: Connection) -> dict[str, Any] | None:
+    """Returns the node that has this machine's GPUs: the server's own, or else a worker."""
+    own = this_machine_id()
+    nodes = connection.get("/api/v1/nodes")["nodes"]
+    here = [node for node in nodes if own and node["machine_id"] == own]
+    # A worker that is gone may still be listed, beside the one that took its place.
+    return min(
+        here, key=lambda node: (not node["devices"], node["status"] == "offline"), default=None
     )
 
 

@@ -17,7 +17,6 @@ from dibs.cli.output import line, print_json, say
 from dibs.cli.show import print_wait
 from dibs.client import groups
 from dibs.client.origin import anew
-from dibs.client.surroundings import check_cwd
 from dibs.model.units import format_duration
 
 
@@ -46,9 +45,7 @@ def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
     found = groups.find(connection, job)
     with ExitStack() as stack:
         if snapshot or "cwd" in body:
-            described = groups.described(connection, found)
-            check_cwd(connection, body, described)
-            body = stack.enter_context(anew(body, described, snapshot, say))
+            body = stack.enter_context(anew(connection, body, found, snapshot, say))
         reply = connection.call("PATCH", groups.path_of(found), body)
     edited = groups.unwrap(reply)
     shown = edited.get("foremost", edited)
@@ -61,4 +58,6 @@ def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
         verb = f"; {shown['job_id']} waits" if groups.is_group(edited) else ", and waits"
         return print_wait(subject + verb, shown["position"], shown["waiting"], None)
     limit = shown["time_limit"] and f", with a time limit of {format_duration(shown['time_limit'])}"
+    if not limit and "time_limit" in body:
+        limit = ", with no time limit"
     return line(f"{subject}, and is {edited['status']}{limit or ''}.")

@@ -8,11 +8,14 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, JOB, QUANTITY, SIZE, TEXT, F, or_none
+from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none
 from dibs.cli.output import say
 from dibs.client.surroundings import in_image
 from dibs.model.errors import Invalid
 from dibs.model.text import os_to_wire, quote
+
+# False is a value of these, and for any other flag it means that the flag was not given.
+_SWITCHES = ("fence", "no_preempt")
 
 
 def _matching(pattern: str, wanted: str) -> Any:
@@ -23,6 +26,23 @@ def _matching(pattern: str, wanted: str) -> Any:
         return list(given) or None if isinstance(given, tuple) else given
 
     return check
+
+
+def _or_empty(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a repeatable option take `none`, which lifts what a job had."""
+
+    def check(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> Any:
+        if len(given) == 1 and or_none(given[0]) is None:
+            return []
+        return read(context, option, given)
+
+    return check
+
+
+def _time_limit(context: click.Context, option: click.Parameter, given: str | None) -> str | None:
+    if given is None or given.lower() == "none":
+        return given
+    return SENT_DURATION.convert(given, option, context)
 
 
 def _variables(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> Any:
@@ -73,7 +93,7 @@ _OPTIONS = [
         metavar="NAME=QTY",
         type=TEXT,
         multiple=True,
-        callback=_matching(r"[^=]+=.+", "NAME=QUANTITY"),
+        callback=_or_empty(_matching(r"[^=]+=.+", "NAME=QUANTITY")),
         help="Any other resource that the server offers.",
     ),
     click.option("-q", "--queue", type=TEXT, help="The queue to join."),
@@ -105,7 +125,7 @@ _OPTIONS = [
         metavar="KEY=GLOB",
         type=TEXT,
         multiple=True,
-        callback=_matching(r"[^=]+=.+", "KEY=GLOB"),
+        callback=_or_empty(_matching(r"[^=]+=.+", "KEY=GLOB")),
         help="A label that a worker must match.",
     ),
     click.option(
@@ -119,11 +139,13 @@ _OPTIONS = [
         metavar="NAME,...",
         type=TEXT,
         multiple=True,
-        callback=lambda _context, _option, given: list(given) or None,
+        callback=_or_empty(lambda _context, _option, given: list(given) or None),
         help="Your variables that it gets even on a machine without your files.",
     ),
     click.option(
-        "--fence", is_flag=True, help="Stop it rather than risk that it runs twice at once."
+        "--fence/--no-fence",
+        default=None,
+        help="Stop it rather than risk that it runs twice at once.",
     ),
     click.option(
         "--after", type=JOB, multiple=True, callback=_jobs, help="Start once this has completed."
@@ -135,13 +157,20 @@ _OPTIONS = [
         "--at", metavar="TIME", type=TEXT, help="Not before 22:00, a date and time, or +2h."
     ),
     click.option("--window", metavar="22:00-07:00", type=TEXT, help="Only start in these hours."),
-    click.option("--time-limit", type=DURATION, help="Stop an attempt after this long."),
+    click.option(
+        "--time-limit",
+        metavar="DURATION",
+        callback=_time_limit,
+        help="Stop an attempt after this long, or `none`.",
+    ),
     click.option("--retries", type=click.IntRange(0, 1000), help="More runs if it fails."),
-    click.option("--grace", type=DURATION, help="From the stop signal to SIGKILL.  [default: 30s]"),
+    click.option(
+        "--grace", type=SENT_DURATION, help="From the stop signal to SIGKILL.  [default: 30s]"
+    ),
     click.option(
         "--stop-signal", metavar="SIGNAL", callback=_signal, help="To stop it.  [default: TERM]"
     ),
-    click.option("--no-preempt", is_flag=True, help="Never evict it."),
+    click.option("--no-preempt/--preemptible", "no_preempt", default=None, help="Never evict it."),
     click.option(
         "--notify",
         metavar="URL",
@@ -187,7 +216,11 @@ def keeping_options(wanted: Callable[[str], bool]) -> Callable[[click.Command], 
 
 
 def stated_options(options: dict[str, Any]) -> dict[str, Any]:
-    stated = {k: value for k, value in options.items() if value is not None and value is not False}
+    stated = {
+        name: value
+        for name, value in options.items()
+        if value is not None and (value is not False or name in _SWITCHES)
+    }
     if "cwd" in stated and in_image(stated):
         stated["cwd"] = os_to_wire(stated["cwd"])
     elif "cwd" in stated:

@@ -167,11 +167,9 @@ def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any)
     connection = connect()
     body = stated_options(options)
     found = groups.find(connection, job)
-    described = groups.described(connection, found)
-    check_cwd(connection, body, described)
     query = {"failed": failed} if groups.is_group(found) else None
     try:
-        with anew(body, described, snapshot, say) as sent:
+        with anew(connection, body, found, snapshot, say) as sent:
             reply = connection.call("POST", groups.path_of(found) + "/retry", sent, query=query)
     except Rejected as refusal:
         reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, TEXT, connect, format_option
+from dibs.cli.common import SENT_DURATION, TEXT, connect, format_option
 from dibs.cli.output import line, local_time, print_json, print_table, say
 
 _TOKENS = "/api/v1/tokens"
@@ -28,7 +28,7 @@ def token() -> None:
 @user_argument
 @user_option
 @click.option("-n", "--name", type=TEXT, help="To tell it from the others.")
-@click.option("--expires-in", type=DURATION, help="Such as 90d.  [default: never]")
+@click.option("--expires-in", type=SENT_DURATION, help="Such as 90d.  [default: never]")
 @format_option()
 def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> None:
     """Make a token, and show it this once.
@@ -38,9 +38,12 @@ def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> N
       dibs token create --name ci --expires-in 90d
     """
     made = connect().call("POST", _TOKENS, form | {"user": whose or user})
+    for warning in made["warnings"]:
+        say(warning)
     if as_json:
         return print_json(made)
-    say(f"token {made['id']}, for {made['user']}, is shown only now")
+    until = f", good until {local_time(made['expires_at'])}" if made["expires_at"] else ""
+    say(f"token {made['id']}, for {made['user']}{until}, is shown only now")
     return line(made["token"])
 
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from dibs.client.checkout import find_root, git
@@ -24,13 +25,19 @@ class Snapshot(NamedTuple):
     def inside(self, path: str) -> str:
         """Where a path of the original is in the copy. Any other stays as it is."""
         real = os.path.realpath(path) if os.path.isabs(path) else path
-        if not _is_within(real, self.original):
+        if not is_within(real, self.original):
             return path
         return os.path.normpath(os.path.join(self.copy, os.path.relpath(real, self.original)))
 
-    def has_copy_of(self, path: str) -> bool:
-        there = self.inside(path)
-        return there != path and os.path.isfile(there) and os.path.realpath(there) == there
+    def add_import_hook(self) -> str | None:
+        """Returns the folder for PYTHONPATH, or None if the tree has no Python to import."""
+        if not any(name.endswith(".py") for _, _, files in os.walk(self.copy) for name in files):
+            return None
+        folder = Path(tempfile.mkdtemp(prefix=".dibs-", dir=self.copy))
+        shutil.copy(Path(__file__).with_name("import_hook.py"), folder / "sitecustomize.py")
+        (folder / "original").write_bytes(os.fsencode(self.original))
+        (folder / ".gitignore").write_text("*\n")
+        return str(folder)
 
     def discard(self) -> None:
         shutil.rmtree(self.copy, ignore_errors=True)
@@ -72,7 +79,7 @@ def _plan(root: str, cwd: str, store: str) -> tuple[list[str], list[str]]:
     copied: dict[str, int] = {}
     linked, total = [], 0
     for path, ignored in _entries(root, store):
-        if ignored and _is_within(cwd, path):
+        if ignored and is_within(cwd, path):
             raise Invalid(f"git ignores {quote(cwd)}, so a snapshot would not hold it")
         if ignored:
             linked.append(path)
@@ -103,7 +110,7 @@ def _entries(root: str, store: str) -> Iterator[tuple[str, bool]]:
     is_real = cache(lambda folder: os.path.realpath(folder) == folder)
     for path in _listed(root, "--cached", "--others"):
         # A tracked folder may have been moved away, and a link left in its place.
-        if _is_within(path, store) or not is_real(os.path.dirname(path)):
+        if is_within(path, store) or not is_real(os.path.dirname(path)):
             continue
         if os.path.islink(path) or not os.path.isdir(path):
             yield path, False
@@ -112,7 +119,7 @@ def _entries(root: str, store: str) -> Iterator[tuple[str, bool]]:
     last = None
     for path in _listed(root, "--others", "--ignored", "--directory"):
         # git lists a folder that holds only ignored files, and then those files as well.
-        if "__pycache__" not in path.split("/") and not (last and _is_within(path, last)):
+        if "__pycache__" not in path.split("/") and not (last and is_within(path, last)):
             yield (last := path), True
 
 
@@ -151,13 +158,21 @@ def _fill(snapshot: Snapshot, copied: list[str], linked: list[str]) -> None:
         if not os.path.islink(path):
             shutil.copy2(path, room_for(path))
             continue
-        target = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
-        stays_inside = _is_within(target, original)
-        link = os.path.relpath(target, os.path.dirname(path)) if stays_inside else target
-        os.symlink(link, room_for(path))
+        os.symlink(_target_of(path, original), room_for(path))
     for path in linked:
-        os.symlink(path, room_for(path))
+        # git may ignore a link, and not the code that it leads to.
+        os.symlink(_target_of(path, original) if os.path.islink(path) else path, room_for(path))
 
 
-def _is_within(path: str, folder: str) -> bool:
+def _target_of(link: str, root: str) -> str:
+    """Returns where a link's copy leads: within the copy, if the link ends within the tree."""
+    folder = os.path.dirname(link)
+    target = os.path.normpath(os.path.join(folder, os.readlink(link)))
+    for path in (target, os.path.realpath(link)):
+        if is_within(path, root):
+            return os.path.relpath(path, folder)
+    return target
+
+
+def is_within(path: str, folder: str) -> bool:
     return (path + "/").startswith(folder.rstrip("/") + "/")

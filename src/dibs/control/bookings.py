@@ -2,8 +2,9 @@
 
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import JobSpec
-from dibs.model.resources import Target
+from dibs.model.resources import Request, Target
 from dibs.model.submission import JobOptions, Submission
+from dibs.model.text import check_name
 
 # The empty line tells the client that this is all.
 _SCRIPT = (
@@ -15,7 +16,9 @@ _SCRIPT = (
 def spec_for(submission: Submission, queue: str) -> JobSpec:
     if submission.command or submission.shell or submission.config_name or submission.makes_group:
         raise Malformed("a booking runs nothing, so it takes no command, config or sweep")
+    node = submission.preferred_node
     return JobSpec(
+        request=Request(preferred_node=node and check_name("preferred_node", node)),
         command=("sh", "-c", _SCRIPT),
         cwd="/",
         name="booking",
@@ -28,6 +31,8 @@ def spec_for(submission: Submission, queue: str) -> JobSpec:
 def check(spec: JobSpec, options: JobOptions) -> None:
     if not (spec.request.gpus and spec.time_limit):
         raise Invalid("a booking needs gpus and a time_limit")
+    if spec.preemptible:
+        raise Invalid("a booking cannot be preempted, since dibs cannot stop what runs on its GPUs")
     out_of_reach = spec.request.target in (Target.CLOUD, Target.KUBERNETES) or options.image
     if out_of_reach or spec.replicas > 1:
         raise Invalid("a booking is on one machine that you can log in to: this one, or a worker")

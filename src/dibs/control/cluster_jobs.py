@@ -44,7 +44,7 @@ def for_cluster(
     cwd = spec.cwd if options.cwd is not None or spec.image else ""
     request = replace(spec.request, target=Target.KUBERNETES, devices=())
     spec = replace(spec, image=image, cwd=cwd, request=request)
-    _check_carriable(spec, payload)
+    check_carriable(spec, payload)
     return spec, list(_warnings(spec, payload))
 
 
@@ -68,7 +68,8 @@ def in_container(
     return replace(launch, env=secret, container=container)
 
 
-def _check_carriable(spec: JobSpec, payload: Payload) -> None:
+def check_carriable(spec: JobSpec, payload: Payload) -> None:
+    """Refuses a job whose text or size no Pod could be given."""
     variables = payload.config_env | payload.env
     texts = {"the command": "".join(spec.command), "cwd": spec.cwd}
     texts |= {f"the variable {quote(name)}": name + value for name, value in variables.items()}

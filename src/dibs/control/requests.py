@@ -37,19 +37,24 @@ def as_pairs(option: str, given: Mapping[str, V] | list[str] | None) -> dict[str
 
 
 def apply_request(request: Request, options: JobOptions) -> Request:
-    """The request, with whatever the options state changed."""
+    """The request, with whatever the options state changed. Empty labels or resources lift all."""
     stated = as_pairs("resource", options.resource) | (options.resources or {})
     labels = as_pairs("label", options.label) | (options.worker_labels or {})
     if max(len(stated), len(labels)) > _MOST_ENTRIES:
         raise Invalid(f"a job may state at most {_MOST_ENTRIES} resources and as many labels")
+    if not stated and (options.resource, options.resources) != (None, None):
+        request = replace(request, resources=())
     request = _apply_resources(request, options, stated)
     request = _apply_gpus(request, options)
     check_labels(labels)
-    return replace(
-        request,
-        target=request.target if options.target is None else _target(options.target),
-        labels=tuple(sorted(labels.items())) or request.labels,
-    )
+    target = request.target if options.target is None else _target(options.target)
+    if labels and target in (Target.LOCAL, Target.CLOUD):
+        raise Invalid(
+            f"a label chooses among workers or a cluster's nodes, and the target is {target}"
+        )
+    if (options.label, options.worker_labels) != (None, None):
+        request = replace(request, labels=tuple(sorted(labels.items())))
+    return replace(request, target=target)
 
 
 def _apply_resources(
@@ -87,6 +92,8 @@ def _apply_gpus(request: Request, options: JobOptions) -> Request:
             raise Invalid(f"gpus: {quote(options.gpus)} is not a count like 2, or like a100:2")
         request = replace(_with_count(request, int(match[2]), match[1]), gpu_vendor=None)
     if options.devices is not None:
+        if options.any_gpu:
+            raise Invalid("devices names the GPUs, and any_gpu takes any; give one of the two")
         devices = _devices(options.devices)
         if options.gpus is not None and request.gpus != len(devices):
             raise Invalid(f"gpus asks for {request.gpus}, but devices names {len(devices)}")

@@ -5,12 +5,12 @@ import os
 import shlex
 import signal
 
-from msgspec import Struct, json
+from msgspec import UNSET, Struct, json
 from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
-from dibs.control import bookings, origins, simpletuner
+from dibs.control import bookings, launch_checks, origins, pod_storage, simpletuner
 from dibs.control.cloud_jobs import for_cloud
 from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
 from dibs.control.conditions import apply_conditions
@@ -28,7 +28,7 @@ from dibs.model.rlimits import RLIMITS
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, quote
-from dibs.model.units import parse_duration
+from dibs.model.units import parse_duration, unit_warnings
 from dibs.node.environment import plain_environment
 from dibs.node.priority import least_nice
 
@@ -40,6 +40,7 @@ _OWN_SECRETS = frozenset(
     {"DIBS_TOKEN", "DIBS_WORKER_TOKEN", "SIMPLETUNER_API_KEY", "REPLICATE_API_TOKEN"}
 )
 _MOST_NICE = 19
+_LONGEST_FILE_NAME = 255  # bytes
 
 
 class Draft(Struct, frozen=True):
@@ -68,6 +69,7 @@ class Context(Struct, frozen=True):
     now: float = 0.0
     ids: dict[str, str] = {}  # of the jobs and groups that `after` and `after_any` name
     cloud_is_private: bool = False
+    lasting_paths: tuple[str, ...] = ()  # where a Pod's writes outlast it
     guest: Guest | None = None  # unless they are the server's owner
 
     def home(self) -> str:
@@ -85,10 +87,13 @@ class Context(Struct, frozen=True):
 def draft_submission(submission: Submission, context: Context) -> Draft:
     if submission.booking:
         return _apply(bookings.spec_for(submission, context.queue), Payload(), submission, context)
+    if submission.preferred_node is not None:
+        raise Malformed("preferred_node goes with booking")
     draft = _draft_program(submission, context)
     if (submission.git_commit, submission.git_root, submission.snapshot_of) == (None, None, None):
         return draft
-    return replace(draft, spec=origins.with_origin(draft.spec, submission, context.now))
+    spec = origins.with_origin(draft.spec, submission, context.now)
+    return replace(draft, spec=origins.with_snapshot_words(spec, submission))
 
 
 def _draft_program(submission: Submission, context: Context) -> Draft:
@@ -131,6 +136,8 @@ def draft_retry(
     draft = redraft(spec, payload, options, context)
     # One that was never approved must not get in by the back door.
     unapproved = refused or (job.approval_id is not None and not job.attempts)
+    if unapproved and options.requires_approval is False:
+        raise Invalid(f"requires_approval: job {job.id} was not approved, so its retry must be")
     wants_approval = draft.wants_approval or unapproved
     if spec.snapshot_of and draft.spec.cwd == spec.cwd:
         note = "it runs in the same snapshot, without later edits; --snapshot takes a new one"
@@ -141,14 +148,33 @@ def draft_retry(
 
 
 def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
+    _refuse_idle_options(spec, payload, options)
     if spec.point and options.name:
         options = replace(options, name=fill(options.name, dict(spec.point.values)))
-    if options.queue not in (None, spec.queue) or options.target or options.time_limit is not None:
+    if options.queue not in (None, spec.queue) or options.target:
         spec = _without_default_limit(spec)
     moves = options.cwd not in (None, spec.cwd)
     new = replace(spec, cwd=options.cwd or "", checkout=None, snapshot_of=None) if moves else spec
     new = origins.with_origin(new, options, context.now)
-    return _apply(new, origins.moved(payload, spec, new) if moves else payload, options, context)
+    if moves:
+        new = origins.with_snapshot_words(new, options)
+        new, payload = origins.out_of_snapshot(spec, new, payload)
+    return _apply(new, payload, options, context)
+
+
+def _refuse_idle_options(spec: JobSpec, payload: Payload, options: JobOptions) -> None:
+    """Refuses what a retry or an edit could accept only to change nothing."""
+    if options.env is not None and not options.env and payload.env:
+        raise Invalid("env adds to the job's variables, so an empty one would remove none")
+    if options.timezone and options.at is None and options.window is None:
+        raise Invalid("timezone goes with at or window; state that again")
+    if options.hardware_profile is not None and not (
+        options.hardware_profile and (options.target or spec.request.target) == Target.CLOUD
+    ):
+        raise Invalid("hardware_profile names a machine, for a job whose target is cloud")
+    lost = _OWN_SECRETS.intersection(_passed(options.pass_env) or ()).difference(spec.pass_env)
+    if lost and options.inherited_env is None:
+        raise Invalid(f"pass_env: {min(lost)} was not kept with the job; give it with env")
 
 
 def _without_default_limit(spec: JobSpec) -> JobSpec:
@@ -198,15 +224,18 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         "grace": _duration("grace", options.grace),
         "stop_signal": None if options.stop_signal is None else _signal(options.stop_signal),
         "replicas": _replicas(options.nodes),
-        "fence": options.fence or None,
+        "fence": options.fence,
+        "unfenced": None if options.fence is None else not options.fence,
         "pass_env": _passed(options.pass_env),
         "cwd_optional": None if options.cwd is None else False,
-        "preemptible": False if options.no_preempt else None,
-        "time_limit": _time_limit(options.time_limit),
+        "preemptible": None if options.no_preempt is None else not options.no_preempt,
         "request": apply_request(spec.request, options),
     }
     spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
     spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
+    if options.time_limit is not UNSET:
+        limit = read_time_limit(options.time_limit)
+        spec = replace(spec, time_limit=limit, unlimited=limit is None, limit_is_default=False)
     spec = apply_conditions(spec, options, context.ids, context.now)
     if options.inherited_env is not None:
         inherited = _check_env("inherited_env", options.inherited_env)
@@ -224,14 +253,20 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
             urls = check_job_urls(options.notify)
         spec = replace(spec, notify=tuple(map(scheme_of, urls)))
         payload = replace(payload, notify=urls)
+    if options.import_hook is not None:
+        payload = replace(payload, import_hook=check_path("import_hook", options.import_hook))
     encoded = json.encode(payload)
     priority = check_priority(options.priority)
     warnings: list[str] = []
+    origins.check_snapshot_options(options)
     if spec.booking:
         bookings.check(spec, options)
     if spec.image or goes_to_cluster(options):
         spec, warnings = for_cluster(spec, payload, options, context.settings, context.has_cluster)
+        warnings += pod_storage.check(spec, payload, context.lasting_paths)
     if spec.request.target is Target.CLOUD:
+        if spec.unlimited:
+            raise Invalid("a cloud job must have a time limit, since nothing else bounds its bill")
         spec, warnings = for_cloud(
             spec, payload, options, context.settings, context.account, context.cloud_is_private
         )
@@ -239,6 +274,11 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         spec = replace(spec, cloud=None)
         if options.hardware_profile:
             warnings.append("hardware_profile is ignored, since only --target cloud uses the cloud")
+    launch_checks.check_variables(spec, payload)
+    warnings += unit_warnings("the time limit", options.time_limit)
+    warnings += unit_warnings("the grace", options.grace)
+    if options.at and options.at.strip().startswith("+"):
+        warnings += unit_warnings("the delay", options.at.strip()[1:])
     if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env) and not spec.image:
         warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
     if least_nice() > payload.nice and spec.request.target in (Target.AUTO, Target.LOCAL):
@@ -260,7 +300,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         options.no_wait,
         options.dry_run,
         tuple(warnings),
-        wants_approval=options.requires_approval,
+        wants_approval=bool(options.requires_approval),
     )
 
 
@@ -275,17 +315,22 @@ def _replicas(nodes: int | None) -> int | None:
 
 
 def _passed(names: list[str] | None) -> tuple[str, ...] | None:
-    if any("=" in name for name in names or ()):
+    if names is None:
+        return None
+    if any("=" in name for name in names):
         raise Invalid("pass_env takes names; env takes NAME=VALUE")
-    split = [name.strip() for entry in names or () for name in entry.split(",") if name.strip()]
+    split = [name.strip() for entry in names for name in entry.split(",") if name.strip()]
     if len(split) > _MOST_PASSED:
         raise Invalid(f"pass_env takes at most {_MOST_PASSED} names; a glob covers many")
-    return tuple(check_name("a name in pass_env", name) for name in split) or None
+    return tuple(check_name("a name in pass_env", name) for name in split)
 
 
-def _time_limit(stated: float | str | None) -> float | None:
+def read_time_limit(stated: float | str | None) -> float | None:
+    """Returns seconds, or None for no limit."""
+    if isinstance(stated, str) and stated.strip().lower() in ("none", ""):
+        return None
     if (seconds := _duration("time_limit", stated)) == 0:
-        raise Invalid("time_limit: it must be longer than 0s; leave it out for no limit")
+        raise Invalid("time_limit: it must be longer than 0s; write none for no limit")
     return seconds
 
 
@@ -345,3 +390,5 @@ def _check_snapshot(snapshot: dict[str, str]) -> None:
     for name in snapshot:
         if "/" in check_name("a name in config_files", name) or name in (".", ".."):
             raise Invalid(f"config_files: {quote(name)} is not a plain file name")
+        if len(name.encode()) > _LONGEST_FILE_NAME:
+            raise Invalid(f"config_files: {quote(name)} is too long for a file's name")

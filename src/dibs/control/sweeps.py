@@ -8,14 +8,16 @@ from itertools import product
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.configs import CONFIG_FILE, TrainingConfig
-from dibs.control.specs import Draft, digest_of
+from dibs.configs import CONFIG_FILE, ENV_FILE
+from dibs.control import launch_checks, simpletuner
+from dibs.control.cloud_jobs import for_cloud
+from dibs.control.specs import Context, Draft, digest_of
 from dibs.model import placeholders
-from dibs.model.errors import Invalid, TooLarge
+from dibs.model.errors import Invalid, Rejected, TooLarge
 from dibs.model.job import Job, JobSpec, Payload, Point
 from dibs.model.limits import MAX_BATCH_JOBS
 from dibs.model.submission import JobOptions, Submission
-from dibs.model.text import check_name, did_you_mean, quote
+from dibs.model.text import check_name, did_you_mean, listing, quote
 from dibs.model.units import format_size
 
 _INDEX = "index"
@@ -25,7 +27,7 @@ _LONGEST_VALUE = 4096
 _MOST_AXES = 64
 
 
-def expand(template: Draft, submission: Submission) -> list[Draft]:
+def expand(template: Draft, submission: Submission, context: Context) -> list[Draft]:
     axes, spec = _axes(submission), template.spec
     size = math.prod(map(len, axes.values()))
     if size > MAX_BATCH_JOBS:
@@ -35,24 +37,36 @@ def expand(template: Draft, submission: Submission) -> list[Draft]:
     most = _most_at_once(submission)
     payload = json.decode(template.payload, type=Payload)
     config = payload.config_files.get(CONFIG_FILE, "")
-    in_config = not axes.keys().isdisjoint(placeholders.names_in([config]))
-    texts = [*_own_words(spec), *payload.env.values(), *[config] * in_config]
-    if spec.config and not config:  # its variables are filled in as each job starts
-        texts += payload.config_env.values()
+    texts = [*_own_words(spec), *payload.env.values(), *payload.config_env.values()]
+    # A config that is only variables has them filled in as each job starts.
+    in_config = bool(config) and not axes.keys().isdisjoint(
+        placeholders.names_in([config, *payload.config_env.values()])
+    )
+    if in_config:
+        texts.append(config)
     _check_use(submission, placeholders.names_in(texts))
     _check_size(axes, size, texts, len(template.payload) * in_config)
 
-    doubts = _doubts(axes, size, texts, _output_dir(payload))
+    doubts = [*_doubts(axes, texts, payload), *_check_output_dir(spec, payload, axes)]
     template = replace(template, warnings=(*template.warnings, *doubts))
-    drafts, title = [], spec.title
+    drafts, title, trials = [], spec.title, launch_checks.SweepTrials(spec, payload)
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
         point = Point(tuple(values.items()), title, most)
         draft = replace(template, spec=_filled(spec, point, values, submission.shell is not False))
+        own = payload
         if in_config:
-            files = payload.config_files | {CONFIG_FILE: placeholders.fill_json(config, values)}
-            own = json.encode(replace(payload, config_files=files))
-            draft = replace(draft, payload=own, payload_digest=digest_of(own))
+            own = _filled_config(payload, values)
+            encoded = json.encode(own)
+            draft = replace(draft, payload=encoded, payload_digest=digest_of(encoded))
+        try:
+            trials.check(draft.spec, own, values)
+            if spec.cloud:
+                account, is_private = context.account, context.cloud_is_private
+                for_cloud(draft.spec, own, submission, context.settings, account, is_private)
+        except (Invalid, Rejected) as error:
+            shown = listing([f"{name}={quote(value)}" for name, value in values.items()])
+            raise type(error)(f"sweep: with {shown}, {error}") from None
         drafts.append(draft)
     return drafts
 
@@ -83,6 +97,15 @@ def _filled(spec: JobSpec, point: Point, values: Mapping[str, str], shell: bool)
     if name and "{" in name:
         name = check_name("a name with its values filled in", placeholders.fill(name, values))
     return replace(spec, command=command or spec.command, name=name, point=point)
+
+
+def _filled_config(payload: Payload, values: Mapping[str, str]) -> Payload:
+    config = placeholders.fill_json(payload.config_files[CONFIG_FILE], values)
+    return replace(
+        payload,
+        config_files=payload.config_files | {CONFIG_FILE: config},
+        config_env={k: placeholders.fill(text, values) for k, text in payload.config_env.items()},
+    )
 
 
 def _axes(submission: Submission) -> dict[str, Sequence[str]]:
@@ -145,15 +168,33 @@ def _check_use(submission: Submission, used: Sequence[str]) -> None:
             )
 
 
-def _output_dir(payload: Payload) -> object:
-    if not payload.config_files:
-        return None
-    config = TrainingConfig.of(payload.config_files, payload.config_env | payload.env, "the config")
-    return config.values.get("output_dir")
+def _check_output_dir(
+    spec: JobSpec, payload: Payload, axes: Mapping[str, Sequence[str]]
+) -> list[str]:
+    """Refuses trainings that would resume from each other's checkpoints. Returns warnings.
+
+    A config's own command may share its folder on purpose, and each cloud job has its own disk.
+    """
+    if not spec.config or spec.cloud:
+        return []
+    folder = launch_checks.output_dir(payload)
+    used = placeholders.names_in([folder or "", *_own_words(spec)])
+    missing = [name for name, values in axes.items() if len(values) > 1 and name not in used]
+    trains = simpletuner.trains_snapshot(spec.command)
+    if not missing or not (folder or trains):
+        return []
+    shared = f"the output_dir {quote(folder)}" if folder else "the default output_dir"
+    doubt = (
+        f"its jobs would share {shared}, and overwrite each other's checkpoints; put "
+        f"{{{missing[0]}}} in the config's output_dir"
+    )
+    if trains:
+        raise Invalid(f"sweep: {doubt}")
+    return [doubt]
 
 
 def _doubts(
-    axes: Mapping[str, Sequence[str]], size: int, texts: Sequence[str], folder: object
+    axes: Mapping[str, Sequence[str]], texts: Sequence[str], payload: Payload
 ) -> Iterator[str]:
     """What is allowed, but would more likely spoil the night than be meant."""
     for written, name in dict(placeholders.formats_in(texts)).items():
@@ -163,11 +204,10 @@ def _doubts(
     if _INDEX in axes and _INDEX not in used:
         for name in sorted(_LIKE_INDEX.intersection(used).difference(axes)):
             yield f"{{{name}}} stays as written; an array fills in {{{_INDEX}}}"
-    if size > 1 and isinstance(folder, str) and not axes.keys() & placeholders.names_in([folder]):
-        yield (
-            f"all of its jobs have the output_dir {quote(folder)}, and may overwrite each other's "
-            f"checkpoints; put {{{next(iter(axes))}}} in it"
-        )
+    for file, text in payload.config_files.items():
+        if file not in (CONFIG_FILE, ENV_FILE):
+            for name in sorted(axes.keys() & placeholders.names_in([text])):
+                yield f"{{{name}}} stays as written in {quote(file)}, which is copied as it is"
 
 
 def _check_size(

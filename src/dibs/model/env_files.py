@@ -11,7 +11,7 @@ from dibs.model.errors import Invalid
 from dibs.model.limits import MAX_BODY_BYTES
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_IGNORED = re.compile(r"(?:[ \t\n]+|#.*)*+")
+_IGNORED = re.compile(r"(?:[ \t\n]+|#.*)*")
 _ASSIGNMENT = re.compile(rf"(?:export[ \t]+)?({_NAME})[ \t]*(\+?)=(?:[ \t]++(?![#\n]))?")
 _LINE_END = re.compile(r";?(?:[ \t]++#.*|[ \t]*+)(?=\n)")
 _EXPORT = re.compile(rf"export[ \t]+({_NAME}){_LINE_END.pattern}")
@@ -93,7 +93,7 @@ class _Parser:
         """Reads one piece of a value that is outside quotes."""
         if found := self._take(plain):
             return found[0]
-        char, following = self._text[self._at : self._at + 2]
+        char, following = self._text[self._at], self._text[self._at + 1]
         if char == "\\":
             if following.isalnum() or self._at + 2 == len(self._text):
                 self._refuse("has a backslash that a shell would drop; put it in single quotes")
@@ -103,8 +103,8 @@ class _Parser:
             if char == "$" and following in "'\"":
                 self._refuse("has $ before a quote, which only a shell could read")
             return self._expansion(is_used, depth, in_quotes=False)
-        before = self._text[self._at - 1]
-        if not (self._at == self._value_start or before == ":" or (depth and before in "-+")):
+        before = self._text[self._at - 2 : self._at]
+        if not (self._at == self._value_start or (before[1] == ":" and before[0] != "\\")):
             self._at += 1
             return char
         if depth and following == "}":
@@ -114,7 +114,7 @@ class _Parser:
         return self._look_up("HOME", is_used)
 
     def _quoted(self, is_used: bool, depth: int) -> str:
-        mark, parts = self._text[self._at], []
+        mark, parts = self._text[self._at], list[str]()
         self._at += 1
         if mark == "'" and (end := self._text.find("'", self._at)) >= 0:
             start, self._at = self._at, end + 1
@@ -130,10 +130,10 @@ class _Parser:
                 parts.append(pair[1].strip("\n") if pair[1] in '"\\$`\n' else pair)
             else:
                 parts.append(self._expansion(is_used, depth, in_quotes=True))
-        self._refuse("has a quote that is never closed")
+        return self._refuse("has a quote that is never closed")
 
     def _expansion(self, is_used: bool, depth: int, in_quotes: bool) -> str:
-        """Reads what starts with `$` or a backquote. An unused fallback may name unset variables."""
+        """Reads what starts with `$` or a backquote. An unused fallback may name anything."""
         if self._text.startswith(("$(", "`"), self._at):
             self._refuse("needs a shell to run $(...) or `...`; write out the result")
         if found := self._take(_VARIABLE):
@@ -155,7 +155,7 @@ class _Parser:
 
     def _fallback(self, is_used: bool, depth: int, in_quotes: bool) -> str:
         """Reads the `x}` of `${NAME:-x}`."""
-        parts = []
+        parts, self._value_start = [], self._at
         while (char := self._text[self._at]) != "}":
             if char == "\n":
                 self._refuse("has a ${ that is not closed on its line")
@@ -176,7 +176,7 @@ class _Parser:
             return f"${name}"
         # A name in small letters may well be the rest of a password.
         shown = name if name.isupper() else "NAME"
-        self._refuse(
+        return self._refuse(
             f"uses {f'${name}' if name.isupper() else 'a variable'}, which is not set; set it, or "
             f"write ${{{shown}:-}} if it may be empty"
         )

@@ -1,10 +1,13 @@
 """A submission as it arrives. `dibs.control.specs` checks the values."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 
 class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """The options of `dibs submit`. Null means the default or, in a retry, as before."""
+    """The options of `dibs submit`.
+
+    Null means the default or, in a retry or an edit, as before. A null `time_limit` means none.
+    """
 
     gpus: int | str | None = None
     gpu_memory: int | str | None = None
@@ -26,18 +29,18 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     target: str | None = None
     label: dict[str, str] | list[str] | None = None
     worker_labels: dict[str, str] | None = None
-    time_limit: int | float | str | None = None
+    time_limit: int | float | str | UnsetType | None = UNSET
     retries: int | None = None
     grace: int | float | str | None = None
     stop_signal: int | str | None = None
-    no_preempt: bool = False
+    no_preempt: bool | None = None
     no_wait: bool = False
     dry_run: bool = False
-    requires_approval: bool = False
+    requires_approval: bool | None = None
     hardware_profile: str | None = None
     image: str | None = None
     nodes: int | None = None
-    fence: bool = False
+    fence: bool | None = None
     after: list[str] | None = None
     after_any: list[str] | None = None
     at: str | None = None
@@ -49,6 +52,8 @@ class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults
     git_root: str | None = None
     git_commit: str | None = None
     snapshot_of: str | None = None
+    snapshot_words: dict[str, str] | None = None
+    import_hook: str | None = None
 
 
 class Submission(JobOptions, kw_only=True):
@@ -61,6 +66,7 @@ class Submission(JobOptions, kw_only=True):
     sweep: dict[str, list[str | int | float]] | None = None
     array: str | None = None
     booking: bool = False
+    preferred_node: str | None = None
 
     @property
     def makes_group(self) -> bool:

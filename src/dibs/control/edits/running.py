@@ -1,18 +1,21 @@
 """The one thing that can change about a running job: its time limit."""
 
+import math
 from collections.abc import Sequence
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from dibs.control import approvals, budgets, rules, screening
 from dibs.control.edits.waiting import stated_in
+from dibs.control.specs import read_time_limit
 from dibs.control.state import State, live_refs
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.job import Job
 from dibs.model.node import Place
 from dibs.model.people import Level, User
 from dibs.model.submission import Edit
-from dibs.model.units import format_duration, parse_duration
+from dibs.model.units import format_duration, unit_warnings
 
 _FIXED_AT = {Place.KUBERNETES: "Kubernetes", Place.CLOUD: "its provider"}
 
@@ -21,24 +24,37 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[Job], edit: Edit) 
     job, *others = jobs
     if others:
         raise WrongState(f"all that is left of {job.group_id} runs; edit its jobs one by one")
-    if edit.time_limit is None or len(stated_in(edit)) > 1:
+    if edit.time_limit is UNSET or len(stated_in(edit)) > 1:
         raise WrongState(f"job {job.id} is running, so only its time limit can change")
-    limit, before = parse_duration(edit.time_limit), job.spec.time_limit
-    _check_reach(state, job, limit)
-    changed = replace(job, spec=replace(job.spec, time_limit=limit, limit_is_default=False))
+    limit, before = read_time_limit(edit.time_limit), job.spec.time_limit
+    _check_reach(state, job, limit or math.inf)
+    if limit is None:
+        _check_removal(state, job)
+    spec = replace(job.spec, time_limit=limit, unlimited=limit is None, limit_is_default=False)
+    changed = replace(job, spec=spec)
     need, warnings = budgets.screen_extension(state, job, changed)
-    if before and limit > before:
+    if before and (limit or math.inf) > before:
         screening.with_time_limit(state, changed.spec)
         if caller.level is not Level.ADMIN:
             _check_extension(state, changed, need)
     job.spec = changed.spec
     state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
-    state.effects.retimings += [(ref, limit) for ref in live_refs(job, job.attempts[-1])]
+    assert spec.keeper_limit is not None
+    state.effects.retimings += [
+        (ref, spec.keeper_limit) for ref in live_refs(job, job.attempts[-1])
+    ]
     change = f"time limit from {format_duration(before) if before else 'none'} to "
-    change += format_duration(limit)
+    change += format_duration(limit) if limit else "none"
     state.update(job, "edited", caller.name, change)
     state.audit(caller, "job.edit", f"job {job.id}", f"of {job.user}: {change}")
-    return warnings
+    return warnings + unit_warnings("the time limit", edit.time_limit)
+
+
+def _check_removal(state: State, job: Job) -> None:
+    if job.spec.booking:
+        raise Rejected("a booking must have a time limit")
+    if blocking := budgets.blocking(state, job):
+        raise Rejected(f"it must have a time limit, since {blocking[0].describe()} covers it")
 
 
 def _check_reach(state: State, job: Job, limit: float) -> None:

@@ -17,11 +17,12 @@ from dibs.model.states import Status
 from dibs.model.submission import Edit
 from dibs.model.text import plural
 
+_UNSTATED = structs.asdict(Edit())
 # No limit and no approver cares about these.
 _HARMLESS = frozenset(
     {"name", "priority", "after", "after_any", "at", "window", "timezone", "notify"}
 )
-_UNSAID = frozenset({"timezone", "git_root"})
+_UNSAID = frozenset({"timezone", "git_root", "snapshot_words", "import_hook"})
 # Their values may be secret.
 _NAMED_ONLY = frozenset({"env", "inherited_env", "notify"})
 
@@ -33,6 +34,11 @@ def revise(
     if not stated:
         return []
     jobs = [job for job, _ in queued]
+    if edit.requires_approval is False and (asked := [job for job in jobs if job.approval_id]):
+        raise Rejected(
+            f"requires_approval: job {asked[0].id} has asked for approval, which an edit cannot "
+            "take back; cancel it, and submit it anew"
+        )
     trials = [replace(job, spec=draft.spec) for job, draft in queued]
     if stated.keys() & {"after", "after_any"}:
         _follow_anew(state, trials)
@@ -40,7 +46,7 @@ def revise(
     needs: list[Need | None] = [None] * len(jobs)
     warnings: list[str] = []
     if weighty:
-        needs, warnings = _screen(state, jobs, trials, edit.requires_approval)
+        needs, warnings = _screen(state, jobs, trials, bool(edit.requires_approval))
     cause = ", ".join(_describe(*option) for option in stated.items() if option[0] not in _UNSAID)
     for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
         state.withdraw(job)
@@ -62,13 +68,17 @@ def revise(
 
 def stated_in(edit: Edit) -> dict[str, object]:
     given = structs.asdict(edit).items()
-    return {name: value for name, value in given if value is not None and value is not False}
+    return {name: value for name, value in given if value is not _UNSTATED[name]}
 
 
 def _describe(name: str, value: object) -> str:
     if name in _NAMED_ONLY or value is True:
         return name
-    return f"{name}={(','.join(map(str, value)) if isinstance(value, list) else value) or 'none'}"
+    if value is False:
+        return f"{name}=false"
+    if value in (None, "", [], {}):
+        return f"{name}=none"
+    return f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
 
 
 def _follow_anew(state: State, trials: Sequence[Job]) -> None:

@@ -1,0 +1,92 @@
+"""Reads a job as its launch will, so that one that could not be launched is refused at once."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from dibs.configs import CONFIG_FILE, KEYS_READ, TrainingConfig
+from dibs.control import simpletuner
+from dibs.control.cluster_jobs import check_carriable
+from dibs.model.errors import Invalid
+from dibs.model.job import JobSpec, Payload
+from dibs.model.placeholders import fill, names_in
+from dibs.model.text import quote
+
+# SimpleTuner fills these in from the job's environment.
+_FROM_ENVIRONMENT = re.compile(r"\{env:([^{}]+)\}")
+_LONGEST_WORD = 2**17  # Linux's limit on one argument or variable
+
+
+def config_of(payload: Payload) -> TrainingConfig:
+    return TrainingConfig.of(payload.config_files, _environment(payload), "the config")
+
+
+def output_dir(payload: Payload) -> str | None:
+    """Returns the config's `output_dir`, with the variables that it names filled in."""
+    folder, env = config_of(payload).values.get("output_dir"), _environment(payload)
+    if not (folder and isinstance(folder, str)):
+        return None
+    return _FROM_ENVIRONMENT.sub(lambda found: env.get(found[1], found[0]), folder)
+
+
+def check_variables(spec: JobSpec, payload: Payload) -> None:
+    """Refuses a config's job whose flags, from whichever variables, could not be read."""
+    if not spec.config or spec.cloud:
+        return
+    if spec.point:
+        payload = _with_values(payload, dict(spec.point.values))
+    simpletuner.accelerate_args(_environment(payload).get(simpletuner.ACCELERATE_ARGS, ""), 0, {})
+    if CONFIG_FILE not in payload.config_files:
+        config_of(payload)
+
+
+class SweepTrials:
+    """Checks each job of a sweep, and does the costly part only for values that can affect it."""
+
+    def __init__(self, spec: JobSpec, payload: Payload) -> None:
+        self._keys = list(config_of(payload).values) if spec.config else []
+        variables = _environment(payload) if spec.config else {}
+        flags = [text for name, text in variables.items() if name.endswith("_EXTRA_ARGS")]
+        self._decisive = sorted(set(names_in([*self._keys, *flags])))
+        self._tried: set[tuple[str | None, ...]] = set()
+        self._varying = {k: text for k, text in payload.env.items() if names_in([text])}
+
+    def check(self, spec: JobSpec, payload: Payload, values: Mapping[str, str]) -> None:
+        """Refuses a job, given with its command and its `config.json` filled in."""
+        words = (*spec.command, *(fill(text, values) for text in self._varying.values()))
+        if max(map(len, words)) >= _LONGEST_WORD:
+            raise Invalid(
+                "an argument or a variable is over 128 KiB, which no program can be given"
+            )
+        if spec.image:
+            check_carriable(spec, _with_values(payload, values))
+        if (case := tuple(map(values.get, self._decisive))) not in self._tried:
+            self._tried.add(case)
+            self._check_keys(values)
+            check_variables(spec, payload)
+
+    def _check_keys(self, values: Mapping[str, str]) -> None:
+        taken = {key for key in self._keys if fill(key, values) == key}
+        for written in self._keys:
+            if (key := fill(written, values)) == written:
+                continue
+            if (key := key.removeprefix("--")) in KEYS_READ:
+                raise Invalid(
+                    f"the key {quote(written)} becomes {key}, which dibs reads once for all of a "
+                    "sweep's jobs; submit those jobs apart"
+                )
+            if key in taken:
+                raise Invalid(f"the config would have the key {quote(key)} twice")
+            taken.add(key)
+
+
+def _environment(payload: Payload) -> dict[str, str]:
+    return payload.inherited_env | payload.config_env | payload.env
+
+
+def _with_values(payload: Payload, values: Mapping[str, str]) -> Payload:
+    def filled(env: dict[str, str]) -> dict[str, str]:
+        return {name: fill(text, values) for name, text in env.items()}
+
+    return replace(payload, env=filled(payload.env), config_env=filled(payload.config_env))
