@@ -11,6 +11,7 @@ from dibs.model.job import Dependency, JobSpec
 from dibs.model.submission import JobOptions
 
 _MOST_DEPENDENCIES = 1000
+_LIFTS = ("", "none")
 
 
 def references_in(options: JobOptions) -> list[str]:
@@ -30,8 +31,13 @@ def apply_conditions(
         spec = replace(spec, after=tuple(dict.fromkeys(after)))
     if (at := options.at) is not None:
         with naming("at"):
-            spec = replace(spec, not_before=read_moment(at, options.timezone, now) if at else None)
+            spec = replace(
+                spec,
+                not_before=read_moment(at, options.timezone, now) if at not in _LIFTS else None,
+            )
     if (window := options.window) is not None:
         with naming("window"):
-            spec = replace(spec, window=read_window(window, options.timezone) if window else None)
+            spec = replace(
+                spec, window=read_window(window, options.timezone) if window not in _LIFTS else None
+            )
     return spec

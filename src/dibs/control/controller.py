@@ -90,7 +90,7 @@ class Controller:
         }
         local.adopt([(ref, part.gpu_uuids) for ref, part in at[Place.LOCAL]])
         for ref, _ in at[Place.LOCAL]:
-            if limit := self.state.jobs[ref.job_id].spec.time_limit:
+            if limit := self.state.jobs[ref.job_id].spec.keeper_limit:
                 local.retime(ref, limit)  # it may have been edited just before a crash
         if cluster:
             cluster.adopt([ref for ref, _ in at[Place.KUBERNETES]])

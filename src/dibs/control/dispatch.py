@@ -105,7 +105,7 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
             state.directory.account_on_root_worker(owner, settings) if facts.runs_as_root else None
         )
         folder = os.path.join(facts.shared_snapshots if account else facts.snapshots, f"{handle}.1")
-        fenced = job.spec.fence or settings.fence
+        fenced = job.spec.fence or (settings.fence and not job.spec.unfenced)
         site = Site(
             node=node,
             devices=devices,

@@ -29,7 +29,7 @@ def still_due(changes: Changes, effects: Effects, state: State) -> Effects:
         retimings=[
             (ref, seconds)
             for ref, seconds in effects.retimings
-            if running(ref) and state.jobs[ref.job_id].spec.time_limit == seconds
+            if running(ref) and state.jobs[ref.job_id].spec.keeper_limit == seconds
         ],
         strays=[stray for stray in effects.strays if stray[0] in state.strays],
         erasures=[erasure for erasure in effects.erasures if erasure[0] in state.unerased],

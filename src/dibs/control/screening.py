@@ -123,9 +123,14 @@ def with_time_limit(state: State, spec: JobSpec) -> JobSpec:
             f"the time limit of {format_duration(spec.time_limit)} is above the max_time_limit of "
             f"queue {quote(spec.queue)}, {format_duration(most)}"
         )
+    if spec.unlimited and most:
+        raise Rejected(
+            f"it must have a time limit, since queue {quote(spec.queue)} has a max_time_limit of "
+            f"{format_duration(most)}"
+        )
     if spec.cloud:
         default = min(default or ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS)
-    if spec.time_limit or not (default or most):
+    if spec.time_limit or spec.unlimited or not (default or most):
         return spec
     return replace(spec, time_limit=min(filter(None, (default, most))), limit_is_default=True)
 

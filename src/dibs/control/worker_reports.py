@@ -110,7 +110,7 @@ def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
     for job, ref in _replicas_on(state, worker):
         attempt = job.attempts[-1]
         part, stop = attempt.parts[ref.rank], bool(attempt.stopping)
-        known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.time_limit)
+        known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.keeper_limit)
         expected.append((ref, known))
         if part.lease:
             fenced.add(ref.handle)

@@ -13,6 +13,7 @@ from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
+from dibs.model.units import MAX_DURATION_SECONDS
 
 # The actor of what nobody asked for.
 SYSTEM = "dibs"
@@ -60,6 +61,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     config: ConfigRef | None = None
     time_limit: float | None = None
     limit_is_default: bool = False  # its queue or the settings gave it
+    unlimited: bool = False  # it asked for no time limit, so no default applies
     retries: int = 0
     grace: float = 30.0
     stop_signal: str = "SIGTERM"
@@ -68,6 +70,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     cloud: Machine | None = None
     replicas: int = 1
     fence: bool = False
+    unfenced: bool = False  # it asked for no fence, whatever its worker's default
     pass_env: tuple[str, ...] = ()
     cwd_optional: bool = False
     after: tuple[Dependency, ...] = ()
@@ -89,6 +92,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         words = (word[:_TITLE_LENGTH] for word in self.command[1:_TITLE_LENGTH])
         line = shlex.join([os.path.basename(self.command[0]), *words])
         return line if len(line) <= _TITLE_LENGTH else line[: _TITLE_LENGTH - 3] + "..."
+
+    @property
+    def keeper_limit(self) -> float | None:
+        """The time limit to send a running attempt. A keeper cannot drop one, only lengthen it."""
+        return self.time_limit or (MAX_DURATION_SECONDS if self.unlimited else None)
 
     @property
     def gpus(self) -> int:
@@ -116,6 +124,7 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     notify: tuple[str, ...] = ()
     rlimits: dict[str, int] = {}
     nice: int = 0
+    import_hook: str | None = None  # a folder in its snapshot, for the end of PYTHONPATH
 
 
 class Part(Struct, kw_only=True, omit_defaults=True):

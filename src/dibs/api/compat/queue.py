@@ -161,7 +161,7 @@ async def position(request: Call, job_id: FromPath[str]) -> Position:
     tags=_TAGS,
 )
 async def queue_submit(request: Call, data: QueueSubmission) -> SubmitReply:
-    data.requires_approval |= data.for_approval
+    data.requires_approval = data.for_approval or data.requires_approval
     try:
         submitted = await request.service.submissions.submit(
             request.user, data, request.idempotency_key

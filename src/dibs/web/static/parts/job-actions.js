@@ -82,7 +82,7 @@ function edit([row]) {
     waits && !row.group && field("name", "Name", { value: was.name }),
     waits && field("queue", "Queue", { options: viewer.queues, value: was.queue }),
     waits && field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, or a100:2" }),
-    field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, or 2h30m" }),
+    field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, 2h30m, or none" }),
     waits &&
       field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
     waits && field("window", "Start only within", { value: was.window, hint: "Like 22:00-07:00, or none" }),
