@@ -95,7 +95,21 @@ class Checked(click.ParamType[str]):
         return str(value)
 
 
-DURATION, SIZE, QUANTITY = Checked("duration"), Checked("size"), Checked("quantity")
+class _Duration(Checked):
+    """Says so when it takes a bare number for seconds."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        from dibs.model.units import unit_warnings
+
+        text = super().convert(value, param, ctx)
+        for warning in unit_warnings(param.opts[-1] if param else "it", text):
+            say(warning)
+        return text
+
+
+DURATION, SIZE, QUANTITY = _Duration("duration"), Checked("size"), Checked("quantity")
+# For a duration of which the server's reply says that.
+SENT_DURATION = Checked("duration")
 
 
 class _Text(click.ParamType[str]):

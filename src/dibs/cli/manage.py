@@ -6,8 +6,8 @@ from collections import Counter
 import click
 
 from dibs.cli.common import (
-    DURATION,
     JOB,
+    SENT_DURATION,
     STATUS_WORDS,
     confirm,
     connect,
@@ -156,7 +156,7 @@ def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     help="Your jobs in this state. Repeatable.",
 )
 @click.option("--all", "everything", is_flag=True, help="All of yours that are not running.")
-@click.option("--older-than", type=DURATION, help="Only jobs that ended this long ago.")
+@click.option("--older-than", type=SENT_DURATION, help="Only jobs that ended this long ago.")
 @force_option
 @format_option()
 def purge(

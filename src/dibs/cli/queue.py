@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, TEXT, F, connect, format_option, read_input
+from dibs.cli.common import SENT_DURATION, TEXT, F, connect, format_option, read_input
 from dibs.cli.output import line, print_fields, print_json, print_table, say
 from dibs.cli.plan import print_plan
 from dibs.cli.queue_table import print_queue_numbers, print_tree
@@ -68,8 +68,8 @@ def _quota_option(flag: str, meaning: str) -> Callable[[F], F]:
 @click.option("--priority", type=int, help="Higher is served first.  [default: 0]")
 @click.option("--parent", type=TEXT, help="[default: root]")
 @click.option("--reclaimable/--no-reclaimable", default=True, help="Whether it gives back.")
-@click.option("--default-time-limit", type=DURATION, help="For a job that states none.")
-@click.option("--max-time-limit", type=DURATION, help="The most that a job may state.")
+@click.option("--default-time-limit", type=SENT_DURATION, help="For a job that states none.")
+@click.option("--max-time-limit", type=SENT_DURATION, help="The most that a job may state.")
 @click.option("--team", "teams", type=TEXT, multiple=True, help="Only for this team. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Only show what would change, start and be evicted.")
 @format_option()

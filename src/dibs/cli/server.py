@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import F, connect, format_option, log_format_option
+from dibs.cli.common import DURATION, F, connect, format_option, log_format_option
 from dibs.cli.output import line, print_fields, print_json, say
 from dibs.cli.server_origin import defer_to, passing_options, take_over_options
 from dibs.cli.unit import systemd_unit
@@ -52,7 +52,7 @@ _OPTIONS = [
     click.option("--volumes", metavar="CLAIM:/PATH[:ro],...", help="To mount in every Pod."),
     click.option("--pod-template", metavar="FILE", help="A Pod's YAML, to merge into every Pod."),
     click.option(
-        "--pod-timeout", metavar="DURATION", help="For a Pod that cannot start.  [default: 30s]"
+        "--pod-timeout", type=DURATION, help="For a Pod that cannot start.  [default: 30s]"
     ),
     click.option(
         "--sync-queues/--no-sync-queues", default=None, help="Take the cluster's Volcano Queues."
@@ -65,9 +65,7 @@ _OPTIONS = [
         help="For all accounts, or none.  [default for root: /run/dibs/dibs.sock]",
     ),
     click.option("--public-url", metavar="URL", help="Where workers and webhooks can reach it."),
-    click.option(
-        "--cloud-timeout", metavar="DURATION", help="For a call to Replicate.  [default: 20s]"
-    ),
+    click.option("--cloud-timeout", type=DURATION, help="For a call to Replicate.  [default: 20s]"),
 ]
 
 _source_option = click.option("--db", metavar="PATH", help="The file.  [default: the server's]")

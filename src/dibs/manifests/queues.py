@@ -14,7 +14,7 @@ from dibs.model.limits import MAX_QUEUES
 from dibs.model.people import check_handle
 from dibs.model.queue import Queue
 from dibs.model.text import check_name, did_you_mean, quote
-from dibs.model.units import parse_duration
+from dibs.model.units import parse_duration, unit_warnings
 
 API_VERSION = "scheduling.volcano.sh/v1beta1"
 
@@ -172,6 +172,7 @@ def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
                 limits[_TIME_LIMITS[key]] = parse_duration(kept[key])
                 if not limits[_TIME_LIMITS[key]]:
                     raise Invalid("it must be longer than 0s")
+            warnings += unit_warnings(key, kept[key])
         elif key == _TEAMS:
             with annotation.blamed():
                 teams = [check_handle("a team's name", t.strip()) for t in kept[key].split(",")]

@@ -45,6 +45,14 @@ def _read_duration(value: str) -> float:
     )
 
 
+def unit_warnings(option: str, value: object) -> list[str]:
+    """Returns a warning if a duration is a bare number, which Slurm would read as minutes."""
+    number = f"{value:.15g}" if isinstance(value, float) else str(value).strip()
+    if not (re.fullmatch(_NUMBER, number) and float(number)):
+        return []
+    return [f"{option} has no unit, so it is {number} seconds; the units are s, m, h and d"]
+
+
 def format_duration(seconds: float) -> str:
     """The two largest units: `45s`, `2h30m`, `3d4h`."""
     if seconds < 9.95:

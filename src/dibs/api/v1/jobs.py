@@ -24,7 +24,7 @@ from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.submission import JobOptions, Submission
-from dibs.model.units import parse_duration
+from dibs.model.units import parse_duration, unit_warnings
 
 _JOBS = "/api/v1/jobs"
 _JOB = _JOBS + "/{job:str}"
@@ -94,8 +94,9 @@ class Purge(Struct, forbid_unknown_fields=True):
     older_than: int | float | str | None = None
 
 
-class Deleted(Struct):
+class Deleted(Struct, omit_defaults=True):
     deleted: int
+    warnings: list[str] = []
 
 
 @post(_JOBS, summary="Submit a job", tags=_TAGS)
@@ -284,7 +285,8 @@ async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
 async def purge(request: Call, data: Purge) -> Deleted:
     statuses = frozenset(map(read_status, data.status)) or ENDED
     age = None if data.older_than is None else parse_duration(data.older_than)
-    return Deleted(await request.service.purge(request.user, statuses, age, own=True))
+    deleted = await request.service.purge(request.user, statuses, age, own=True)
+    return Deleted(deleted, unit_warnings("older_than", data.older_than))
 
 
 ROUTES: Routes = {

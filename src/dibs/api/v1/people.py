@@ -13,6 +13,7 @@ from dibs.control import people, tokens
 from dibs.control.access import SESSION_COOKIE
 from dibs.control.people import NewUser, UserChange
 from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
+from dibs.model.units import unit_warnings
 
 _USERS, _TEAMS, _TOKENS = "/api/v1/users", "/api/v1/teams", "/api/v1/tokens"
 _SESSION = "/api/v1/session"
@@ -95,6 +96,7 @@ class TokenMade(TokenView, kw_only=True):
     """`token` is shown this once."""
 
     token: str
+    warnings: list[str]
 
 
 class Tokens(Struct):
@@ -170,7 +172,8 @@ async def list_tokens(request: Call, user: FromQuery[str | None] = None) -> Toke
 async def create_token(request: Call, data: NewToken | None = None) -> TokenMade:
     form = data or NewToken()
     token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
-    return TokenMade(**structs.asdict(_token(token, user)), token=secret)
+    warnings = unit_warnings("the token's life", form.expires_in)
+    return TokenMade(**structs.asdict(_token(token, user)), token=secret, warnings=warnings)
 
 
 @delete(_TOKENS + "/{token_id:int}", summary="Revoke a token", status_code=200, tags=_TAGS)

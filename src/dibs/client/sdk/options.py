@@ -110,7 +110,7 @@ def width(max_parallel: int | None) -> dict[str, Any]:
 def _hours(options: SubmitOptions) -> dict[str, str | None]:
     at, zone = options.get("at"), options.get("timezone")
     if isinstance(at, timedelta):
-        at = f"+{max(0.0, at.total_seconds()):f}"
+        at = f"+{max(0.0, at.total_seconds()):f}s"
     elif isinstance(at, datetime):
         at = at.isoformat()
     if (at or options.get("window")) and not zone and (zone := local_zone())[0] in "+-":
@@ -126,7 +126,7 @@ def _plain(option: str, value: object) -> Any:
         case Signals():
             return value.name  # the numbers on this machine may not be the server's
         case timedelta():
-            return value.total_seconds()
+            return f"{value.total_seconds():f}s"
         case str() | bytes() | os.PathLike():
             with suppress(UnicodeError):
                 return os_to_wire(value)
