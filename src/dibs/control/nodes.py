@@ -8,6 +8,7 @@ from dibs.control.permissions import Sight, sight
 from dibs.control.state import State
 from dibs.model.errors import Invalid
 from dibs.model.job import Job, Part
+from dibs.model.machines import machine_id
 from dibs.model.node import API_AWAY, NOT_READY, Device, GpuUse, Node, Place
 from dibs.model.people import User
 from dibs.model.text import quote
@@ -30,6 +31,7 @@ class NodeStanding(Struct, frozen=True):
     job_ids: list[str]  # those that the caller may see
     worker: Worker | None = None
     presence: Presence | None = None
+    machine_id: str | None = None
 
 
 def all_nodes(state: State, caller: User) -> list[NodeStanding]:
@@ -119,7 +121,16 @@ def _standing(state: State, caller: User, node: Node, worker: Worker | None) -> 
         [job_id for job_id in jobs if _shows(state, caller, job_id)],
         worker,
         state.backends.workers.presence(worker.id) if worker else None,
+        _machine_id(state, node, worker),
     )
+
+
+def _machine_id(state: State, node: Node, worker: Worker | None) -> str | None:
+    if node.local:
+        return machine_id(state.clock.boot, state.backends.local.node.name)
+    if worker and worker.facts and worker.node:
+        return machine_id(worker.facts.boot, worker.node.name)
+    return None
 
 
 def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:

@@ -54,6 +54,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     target: Target = Target.AUTO
     labels: tuple[tuple[str, str], ...] = ()  # globs that a worker's labels must match
     portable: bool = False  # it brings its files, so it can run where the submitter's are not
+    preferred_node: str | None = None  # where a booking was made
     spread: bool = False  # its replicas each get a node of their own, if there are enough
     avoid: tuple[str, ...] = ()  # workers on which jobs like it could not start; never stored
     merged: int = 1  # how many replicas `times` has made into this one request; never stored

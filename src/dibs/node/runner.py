@@ -17,6 +17,7 @@ import msgspec
 
 from dibs.home import VISIBILITY_VARIABLES
 from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
+from dibs.model.machines import read_boot_id as read_boot_id
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import MARKER, Order, Record, State
@@ -37,11 +38,6 @@ def lease_path(records: str) -> str:
 def new_handle(boot: str) -> str:
     """It is committed before the launch, so the boot is known even if the record is lost."""
     return f"{boot}-{secrets.token_hex(8)}"
-
-
-def read_boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip().replace("-", "")[:12]
 
 
 class Runner:

@@ -96,10 +96,11 @@ class Cluster:
                 if any(not machine.node.closed for machine in whole):
                     able = whole
             # A worker that has room comes before the server's own machine.
-            liking = {m: (likes.liking(m.group), not m.node.local) for m in able}
+            near = request.preferred_node
+            liking = {m: (m.name == near, likes.liking(m.group), not m.node.local) for m in able}
             found = self._candidates[request, affinity] = [
                 {m.name: m for m in able if liking[m] >= level}
-                for level in sorted(set(liking.values()) or {(0, False)}, reverse=True)
+                for level in sorted(set(liking.values()) or {(False, 0, False)}, reverse=True)
             ]
         return found
 

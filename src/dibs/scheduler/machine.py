@@ -102,6 +102,7 @@ class Machine:
             wanted = request.target is Target.KUBERNETES
         else:
             has_files = self.node.shared_fs or request.portable or bool(request.labels)
+            has_files = has_files or self.name == request.preferred_node
             wanted = request.target is Target.WORKER or (
                 request.target is Target.AUTO and has_files
             )

@@ -24,6 +24,7 @@ class NodeView(Struct, kw_only=True):
     name: str
     place: Place
     worker_id: str | None
+    machine_id: str | None
     status: WorkerStatus
     closed: str | None
     drain_reason: str | None
@@ -70,6 +71,7 @@ def node_fields(standing: NodeStanding) -> dict[str, Any]:
         "name": node.name,
         "place": node.place,
         "worker_id": standing.worker.id if standing.worker else None,
+        "machine_id": standing.machine_id,
         "status": standing.status,
         "closed": node.closed,
         "drain_reason": standing.worker.drain_reason if standing.worker else None,
