@@ -145,8 +145,8 @@ class Rig:
 
     def drafts(self, **options):
         submission = Submission(**options)
-        draft = draft_submission(submission, self.context(submission))
-        return sweeps.expand(draft, submission) if submission.makes_group else [draft]
+        draft = draft_submission(submission, context := self.context(submission))
+        return sweeps.expand(draft, submission, context) if submission.makes_group else [draft]
 
     def sweep(self, caller=ALICE, command=("true",), **options):
         """The id of the group, and those of its jobs."""

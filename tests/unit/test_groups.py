@@ -323,7 +323,10 @@ def test_an_array_takes_its_width_as_in_slurm(rig):
         ({"command": ["t", "out/{index:03d}"]}, "only a plain {index} is filled in"),
         ({"command": ["t", "{i}"]}, "an array fills in {index}"),
         ({"command": ["t", "{index}", "{i}", "${index:-0}", "{loss:.2f}", "{index: 1}"]}, ""),
-        ({"config_files": {"config.json": '{"--output_dir": "out"}'}}, "overwrite each other's"),
+        (
+            {"config_files": {"config.json": '{"--output_dir": "out", "command": ["t"]}'}},
+            "overwrite each other's",
+        ),
         ({"config_files": {"config.json": '{"output_dir": "out/{index}"}'}}, ""),
     ],
 )

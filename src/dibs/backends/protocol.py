@@ -148,6 +148,10 @@ class Cluster(Protocol):
     def queues(self) -> SyncedQueues | None:
         """None unless the cluster is their source."""
 
+    @property
+    def lasting_paths(self) -> tuple[str, ...]:
+        """The folders in which a Pod's writes outlast it."""
+
     def empty_nodes(self) -> list[Node]:
         """As they would be without the Pods of others."""
 

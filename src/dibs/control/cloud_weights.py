@@ -50,6 +50,11 @@ def with_destinations(training: Training, has_hf_token: bool) -> Training:
     return replace(training, config=config, hub_model_id=repository)
 
 
+def uploads_weights(config: dict[str, Any]) -> bool:
+    """Whether a config, as it is written, sends its weights off the machine that trains."""
+    return bool(_switch(config, "push_to_hub") or config.get("publishing_config"))
+
+
 def _hub_repository(config: dict[str, Any]) -> str | None:
     """Where the config pushes to. Naming a repository is enough, unless push_to_hub is false."""
     push, repository = _switch(config, "push_to_hub"), config.get("hub_model_id")

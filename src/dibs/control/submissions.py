@@ -153,6 +153,7 @@ class Submissions:
             state.clock.wall(),
             ids,
             bool(state.backends.cloud and state.backends.cloud.is_private),
+            lasting_paths=state.backends.cluster.lasting_paths if state.backends.cluster else (),
             guest=None if owner.id == OWNER_ID else Guest(owner.unix_user),
         )
 
@@ -161,7 +162,7 @@ class Submissions:
 
         def drafts() -> list[Draft]:
             draft = draft_submission(submission, context)
-            return sweeps.expand(draft, submission) if submission.makes_group else [draft]
+            return sweeps.expand(draft, submission, context) if submission.makes_group else [draft]
 
         is_quick = submission.config_name is None and not submission.makes_group
         return drafts() if is_quick else await asyncio.to_thread(drafts)

@@ -18,6 +18,7 @@ from dibs.backends.kubernetes.pod_specs import manifests_for
 from dibs.backends.kubernetes.preflight import check_access, check_template
 from dibs.backends.kubernetes.queues import QueueSource
 from dibs.backends.kubernetes.replica import Replica, Surroundings
+from dibs.backends.kubernetes.volumes import lasting_paths
 from dibs.backends.kubernetes.writes import Writes
 from dibs.backends.protocol import Files
 from dibs.model.launch import AttemptEnded, AttemptRef, Launch, QueuesChanged, Report
@@ -37,6 +38,7 @@ class KubernetesCluster:
         self, options: ClusterOptions, installation: str, is_in_charge: Callable[[], bool]
     ) -> None:
         self._options, self._installation = options, installation
+        self.lasting_paths = lasting_paths(options)
         self._api = api = Api(options.kubeconfig, options.namespace)
         api.is_in_charge = is_in_charge
         self._writes = Writes(api, options.pod_timeout)
