@@ -1,12 +1,18 @@
 """Adds to a submission where its code came from: a commit, and perhaps a snapshot."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dibs.client import groups
 from dibs.client.checkout import find_root, head_commit
+from dibs.client.connection import Connection
+from dibs.client.surroundings import check_cwd
 from dibs.model.errors import DibsError, Invalid, Unavailable
-from dibs.model.text import os_to_wire, quote, wire_to_os
+from dibs.model.text import listing, os_to_wire, quote, wire_to_os
+
+if TYPE_CHECKING:
+    from dibs.client.snapshot import Snapshot
 
 Body = dict[str, Any]
 
@@ -19,9 +25,12 @@ def commit_of(body: Body) -> Body:
 
 @contextmanager
 def in_snapshot(
-    body: Body, warn: Callable[[str], None]
+    body: Body, warn: Callable[[str], None], commands: Sequence[Sequence[str]] = ()
 ) -> Iterator[tuple[Body, Callable[[], None] | None]]:
-    """The submission, pointed at a new copy, and what discards that. So does a raised refusal."""
+    """The submission, pointed at a new copy, and what discards that. So does a raised refusal.
+
+    `commands` are those of the jobs that a retry or an edit starts from.
+    """
     from dibs.client.snapshot import take_snapshot
 
     if not _runs_in_cwd(body):
@@ -30,22 +39,11 @@ def in_snapshot(
         yield body, None
         return
     snapshot = take_snapshot(cwd := wire_to_os(body["cwd"]))
-    moved: Body = {"cwd": os_to_wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
-
-    def inside(name: str, value: str) -> str:
-        if name != "PYTHONPATH":
-            return value
-        return os_to_wire(":".join(map(snapshot.inside, wire_to_os(value).split(":"))))
-
-    for field in body.keys() & {"inherited_env", "env"}:
-        env = body[field]
-        pairs = env.items() if isinstance(env, dict) else (each.split("=", 1) for each in env)
-        moved[field] = {name: inside(name, value) for name, value in pairs}
-    for word in body.get("command", ()):
-        if any(map(snapshot.has_copy_of, map(wire_to_os, (word, word.partition("=")[2])))):
-            warn(f"{quote(word)} is the original; a relative path would name the snapshot's copy")
     try:
-        yield body | moved, snapshot.discard
+        yield (
+            body | _pointed_at(snapshot, body, cwd, commands or _commands_in(body), warn),
+            snapshot.discard,
+        )
     except Unavailable:  # the job may be in all the same
         raise
     except DibsError:
@@ -54,8 +52,11 @@ def in_snapshot(
 
 
 @contextmanager
-def anew(body: Body, job: Body, snapshot: bool, warn: Callable[[str], None]) -> Iterator[Body]:
-    """A retry or an edit, with the commit that is there now, and perhaps a new snapshot."""
+def anew(
+    connection: Connection, body: Body, found: Body, snapshot: bool, warn: Callable[[str], None]
+) -> Iterator[Body]:
+    """A retry or an edit of a job or a group, with today's commit and perhaps a new snapshot."""
+    check_cwd(connection, body, job := groups.described(connection, found))
     was = {"cwd": job["snapshot_of"] or job["cwd"], "image": job["image"], "target": job["target"]}
     if job["snapshot_of"] and not snapshot and "cwd" not in body:
         yield body
@@ -64,9 +65,53 @@ def anew(body: Body, job: Body, snapshot: bool, warn: Callable[[str], None]) -> 
     elif job["booking"]:
         raise Invalid("a booking runs nothing, so it takes no snapshot")
     else:
-        with in_snapshot(was | body, warn) as (moved, _):
-            kept = {name: moved[name] for name in moved.keys() & {*body, "cwd", "snapshot_of"}}
+        is_group = groups.is_group(found)
+        jobs = groups.members(connection, found["group_id"], None) if is_group else [job]
+        with in_snapshot(was | body, warn, [each["command"] for each in jobs]) as (moved, _):
+            kept = {k: v for k, v in moved.items() if k in body or k not in ("image", "target")}
             yield kept | commit_of(was | body)
+
+
+def _commands_in(body: Body) -> list[list[str]]:
+    """Returns a submission's command, or that of the config which it carries."""
+    from dibs.configs import CONFIG_FILE, TrainingConfig
+
+    if "command" in body:
+        return [["sh", "-c", *body["command"]] if body.get("shell") else body["command"]]
+    config = body.get("config_files", {}).get(CONFIG_FILE, "{}")
+    return [TrainingConfig(config, "the config").command or []]
+
+
+def _pointed_at(
+    snapshot: "Snapshot",
+    body: Body,
+    cwd: str,
+    commands: Sequence[Sequence[str]],
+    warn: Callable[[str], None],
+) -> Body:
+    """Returns the fields that make a job run the copy."""
+    from dibs.client.snapshot_paths import Redirection
+
+    # Any index will do to find the files of an array, as in conf/{index}.yaml.
+    sweep = {"index": ["*"]} if body.get("array") else {}
+    paths = Redirection(snapshot, cwd, sweep | body.get("sweep", {}))
+    words: dict[str, str] = {}
+    for command in commands:
+        changed = map(os_to_wire, paths.command([wire_to_os(word) for word in command]))
+        words |= {old: new for old, new in zip(command, changed, strict=True) if new != old}
+    if named := list(dict.fromkeys(paths.moved)):
+        shown = listing([quote(os_to_wire(path)) for path in named], most=3)
+        warn(f"the job gets the snapshot's copy of {shown}")
+    moved: Body = {"cwd": os_to_wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
+    for field in body.keys() & {"inherited_env", "env"}:
+        env = body[field]
+        pairs = env.items() if isinstance(env, dict) else (each.split("=", 1) for each in env)
+        moved[field] = {k: os_to_wire(paths.variable(k, wire_to_os(v))) for k, v in pairs}
+    try:
+        hook = snapshot.add_import_hook()
+    except OSError as error:
+        raise Invalid(f"cannot finish the snapshot in {snapshot.copy}: {error}") from None
+    return moved | {"snapshot_words": words, "import_hook": hook and os_to_wire(hook)}
 
 
 def _runs_in_cwd(body: Body) -> bool:

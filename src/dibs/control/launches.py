@@ -75,6 +75,9 @@ def launch_for(
     )
     if spec.config:
         launch = _with_config(launch, payload, site, values, rendezvous)
+    if payload.import_hook:
+        search_path = filter(None, [launch.env.get("PYTHONPATH"), payload.import_hook])
+        launch.env["PYTHONPATH"] = ":".join(search_path)
     _show_only(devices, site.node, launch.env)
     return launch
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from dibs.control.requests import check_path
 from dibs.model.errors import Forbidden, Invalid
 from dibs.model.job import Checkout, Job, JobSpec, Payload
 from dibs.model.people import User
+from dibs.model.scripts import MARK, is_script, with_path
 from dibs.model.submission import JobOptions
 
 _SEARCH_PATH = "PYTHONPATH"
@@ -44,9 +46,23 @@ def refuse_closed_copies(account: Account, copies: Iterable[str]) -> None:
             )
 
 
-def moved(payload: Payload, old: JobSpec, new: JobSpec) -> Payload:
-    """Or a job that has left its snapshot would go on importing from there."""
-    moves = [_roots(old.cwd, old.snapshot_of), _roots(new.snapshot_of, new.cwd)]
+def check_snapshot_options(options: JobOptions) -> None:
+    if (options.snapshot_words or options.import_hook) and options.snapshot_of is None:
+        raise Invalid("snapshot_words and import_hook go with snapshot_of")
+    if not all(word and "\0" not in word for word in (options.snapshot_words or {}).values()):
+        raise Invalid("snapshot_words: a word is empty, or contains a NUL character")
+
+
+def with_snapshot_words(spec: JobSpec, options: JobOptions) -> JobSpec:
+    """Returns the job with the words of its command that its client has pointed at a snapshot."""
+    words = {} if spec.booking else options.snapshot_words or {}
+    return replace(spec, command=tuple(words.get(word, word) for word in spec.command))
+
+
+def out_of_snapshot(old: JobSpec, new: JobSpec, payload: Payload) -> tuple[JobSpec, Payload]:
+    """Returns a job that has moved, with its paths into the old snapshot led to the new place."""
+    left = _roots(old.cwd, old.snapshot_of)
+    moves = [left, _roots(new.snapshot_of, new.cwd)]
 
     def follow(entry: str) -> str:
         for source, target in filter(None, moves):
@@ -54,13 +70,27 @@ def moved(payload: Payload, old: JobSpec, new: JobSpec) -> Payload:
                 entry = target + entry.removeprefix(source)
         return entry
 
-    def followed(env: dict[str, str]) -> dict[str, str]:
-        if _SEARCH_PATH not in env:
-            return env
-        return env | {_SEARCH_PATH: ":".join(map(follow, env[_SEARCH_PATH].split(":")))}
+    def in_text(text: str, for_shell: bool = False) -> str:
+        if left is None:
+            return text
+        # In a line for a shell, the copy's path stands in quotes if it needs them.
+        for written in (shlex.quote(left[0]), left[0]) if for_shell else (left[0],):
+            text = text.replace(written, MARK)
+        return with_path(text, follow(left[0]), for_shell)
 
-    return replace(
-        payload, inherited_env=followed(payload.inherited_env), env=followed(payload.env)
+    def followed(env: dict[str, str]) -> dict[str, str]:
+        return {
+            name: ":".join(map(follow, text.split(":"))) if name == _SEARCH_PATH else in_text(text)
+            for name, text in env.items()
+        }
+
+    command = [in_text(word, is_script(new.command, nth)) for nth, word in enumerate(new.command)]
+    return replace(new, command=tuple(command)), replace(
+        payload,
+        inherited_env=followed(payload.inherited_env),
+        env=followed(payload.env),
+        config_env=followed(payload.config_env),
+        import_hook=None,
     )
 
 

@@ -34,14 +34,15 @@ def fill_json(text: str, values: Mapping[str, str]) -> str:
 
 def fill_shell(line: str, values: Mapping[str, str]) -> str:
     """A value stays one piece of text, inside whichever quotes its placeholder stands."""
+    return _fill(line, values, lambda value, at: quoted_at(line, value, at))
 
-    def quoted(value: str, at: int) -> str:
-        inside = _open_quote(line[:at])
-        if inside == '"':
-            return re.sub(r'["$`\\]', r"\\\g<0>", value)
-        return value.replace("'", "'\\''") if inside == "'" else shlex.quote(value)
 
-    return _fill(line, values, quoted)
+def quoted_at(line: str, value: str, at: int) -> str:
+    """Returns the value as a shell must be given it at that place in the line."""
+    inside = _open_quote(line[:at])
+    if inside == '"':
+        return re.sub(r'["$`\\]', r"\\\g<0>", value)
+    return value.replace("'", "'\\''") if inside == "'" else shlex.quote(value)
 
 
 def _fill(text: str, values: Mapping[str, str], escape: Callable[[str, int], str]) -> str:

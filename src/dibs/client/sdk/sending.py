@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from dibs.client.connection import Connection, Query
-from dibs.client.groups import described, path_of
+from dibs.client.groups import path_of
 from dibs.client.origin import anew, commit_of, in_snapshot
 from dibs.client.surroundings import check_cwd
 from dibs.model.errors import Invalid, Malformed, TooLarge
@@ -54,8 +54,7 @@ def send_retry(
     """Of that job or group."""
     if snapshot:
         _refuse_key(key)
-    check_cwd(connection, body, job := described(connection, found))
-    with anew(body, job, snapshot, tell) as sent:
+    with anew(connection, body, found, snapshot, tell) as sent:
         return send(connection, f"{path_of(found)}/retry", sent, key, query)
 
 
