@@ -179,7 +179,9 @@ def test_the_commands_and_the_sdk_lift_options(server):
 def test_no_limit_beats_a_queues_default_and_not_its_most(server):
     server.dibs("queue", "create", "gentle", "--default-time-limit", "1h")
     server.dibs("queue", "create", "strict", "--max-time-limit", "1h")
-    path = f"/api/v1/jobs/{server.submit('true', queue='gentle', at='+9h')}"
+    job = server.submit("true", queue="gentle", at="+9h", time_limit=None)
+    assert server.job(job)["time_limit"] == 3600
+    path = f"/api/v1/jobs/{job}"
     for body in ({"time_limit": "none"}, {"retries": 1}):
         assert server.call("PATCH", path, body)["job"]["time_limit"] is None
     assert "max_time_limit" in server.call("PATCH", path, {"queue": "strict"}, 400)["detail"]

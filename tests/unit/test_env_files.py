@@ -78,6 +78,7 @@ def test_a_line_is_read(line, value):
         ('A=a "red" cat', "space outside its quotes"),
         ('A={"a":1}', "would lose its quotes"),
         ("A=\u201cx\u201d", "curly quote"),
+        ("A=8e-7\u00a0# careful", "unusual space"),
         ("A=C:\\data", "backslash"),
         ("A=~bob/x", "home folder"),
         ("A=" + "${X:-" * 99, "only a shell could read"),

@@ -170,7 +170,12 @@ _OPTIONS = [
     click.option(
         "--stop-signal", metavar="SIGNAL", callback=_signal, help="To stop it.  [default: TERM]"
     ),
-    click.option("--no-preempt/--preemptible", "no_preempt", default=None, help="Never evict it."),
+    click.option(
+        "--no-preempt/--preemptible",
+        "no_preempt",
+        default=None,
+        help="Never evict it; or allow that again.",
+    ),
     click.option(
         "--notify",
         metavar="URL",

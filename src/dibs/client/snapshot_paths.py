@@ -74,7 +74,7 @@ class Redirection:
     def _whole_path(self, written: str, is_output: bool) -> str | None:
         """Returns what to write in its place, or None if it stays."""
         path = self._from_here(written)
-        if os.path.isabs(path) and not is_output:
+        if os.path.isabs(path) and not (is_output or MARK in path):
             real = os.path.realpath(path)
             inside = self._into_tree.match(path)
             # A link in the tree keeps its own name, which a program may go by.

@@ -85,6 +85,8 @@ class Context(Struct, frozen=True):
 
 
 def draft_submission(submission: Submission, context: Context) -> Draft:
+    if submission.time_limit is None:  # a new job has no limit for null to lift
+        submission = replace(submission, time_limit=UNSET)
     if submission.booking:
         return _apply(bookings.spec_for(submission, context.queue), Payload(), submission, context)
     if submission.preferred_node is not None:

@@ -16,7 +16,7 @@ _ASSIGNMENT = re.compile(rf"(?:export[ \t]+)?({_NAME})[ \t]*(\+?)=(?:[ \t]++(?![
 _LINE_END = re.compile(r";?(?:[ \t]++#.*|[ \t]*+)(?=\n)")
 _EXPORT = re.compile(rf"export[ \t]+({_NAME}){_LINE_END.pattern}")
 _SPACES = re.compile(r"[ \t]+")
-_PLAIN = re.compile(r"""[^ \t\n'"\\$`;&|<>()~]+""")
+_PLAIN = re.compile(r"""[^\s'"\\$`;&|<>()~]+""")
 _PLAIN_IN_QUOTES = re.compile(r'[^"\\$`]+')
 _PLAIN_IN_BRACES = re.compile(r"""[^'"\\$`}~\n]+""")
 _HOME = re.compile(r"~(?=[/:; \t\n])")
@@ -81,6 +81,8 @@ class _Parser:
                 parts.append(quoted)
             elif char in ";&|<>()":
                 self._refuse(f"has a {char} outside quotes, which only a shell could act on")
+            elif char.isspace():
+                self._refuse("has an unusual space, such as a no-break one, outside quotes")
             elif char in _CURLY_QUOTES and not parts:
                 self._refuse("starts with a curly quote; write a straight one")
             else:

@@ -6,7 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     """The options of `dibs submit`.
 
-    Null means the default or, in a retry or an edit, as before. A null `time_limit` means none.
+    Null means the default or, in a retry or an edit, as before; there it lifts a `time_limit`.
     """
 
     gpus: int | str | None = None
