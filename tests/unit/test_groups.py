@@ -65,7 +65,7 @@ def test_a_value_reaches_a_shell_command_whole_in_any_quotes(value):
 
 
 def test_a_config_is_swept_inside_its_strings(rig):
-    files = {"config.json": '{"--learning_rate": "{lr}", "--note": "{note}"}'}
+    files = {"config.json": '{"--learning_rate": "{lr}", "--note": "{note}", "output_dir": "{lr}"}'}
     drafts = rig.drafts(config_name="c", config_files=files, sweep={"lr": [1, 2], "note": ['"a"']})
     job = rig.run(admission.admit, drafts, None).jobs[0]
     (written,) = rig.backend.launches[job.id].files.values()

@@ -38,6 +38,10 @@ def in_snapshot(
     if body.get("dry_run"):
         yield body, None
         return
+    env = body.get("env")
+    texts = [*body.get("command", ()), *(env.values() if isinstance(env, dict) else ())]
+    if not all(isinstance(text, str) for text in texts):
+        raise Invalid("the words of a command and the values of variables must be text")
     snapshot = take_snapshot(cwd := wire_to_os(body["cwd"]))
     try:
         yield (
