@@ -78,7 +78,9 @@ def test_a_config_brings_its_files_and_variables_to_the_default_image(kube):
     assert "default_image" in kube.dibs("submit", "train", "-t", "kubeflow", code=1).stderr
     kube.limits(default_image=IMAGE)
     kube.gated(target="kubernetes", gpus=1)
-    rate, data, config = kube.dibs("run", "train", "-t", "kubeflow").stdout.split("\n", 2)
+    ran = kube.dibs("run", "train", "-t", "kubeflow")
+    assert "its Pod has no volume" in ran.stderr
+    rate, data, config = ran.stdout.split("\n", 2)
     assert (rate, data) == ("3e-4", "[]")
     assert "accelerate_visible_devices" not in json.loads(config)
     assert json.loads(config)["data_backend_config"] == "/dibs/config/data.json"

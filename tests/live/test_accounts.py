@@ -169,7 +169,10 @@ def test_the_team_socket_knows_linked_accounts_and_outlasts_the_server(lab, acco
 def test_a_cloud_jobs_paths_are_looked_for_with_its_submitters_rights(accounts, cloudy):
     ada = cloudy.add_user("ada", unix_user=accounts[0])
     (cloudy.work / "lab" / "base").mkdir(parents=True)
-    cloudy.write_config("based", CLOUD_CONFIG | {"pretrained_model_name_or_path": "lab/base"})
+    values = {"pretrained_model_name_or_path": "lab/base", "hf_token": None}
+    cloudy.write_config("based", CLOUD_CONFIG | values)
+    cloudy.write_config("roots", CLOUD_CONFIG)
+    assert "holds a secret (hf_token)" in ada.in_cloud("roots")["error"]
     assert "names a local file" in ada.in_cloud("based", cwd=str(cloudy.work))["error"]
     (cloudy.work / "lab").chmod(0o700)
     assert ada.in_cloud("based", cwd=str(cloudy.work))["success"]
