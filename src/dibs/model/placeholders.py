@@ -1,10 +1,9 @@
 """Fills a sweep's values into text. All other braces stay as they are."""
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-
-from msgspec import json
 
 NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # `{{lr}}` stands for `{lr}`, and `${lr}` is a shell's variable.
@@ -29,7 +28,7 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 def fill_json(text: str, values: Mapping[str, str]) -> str:
     """In valid JSON, a placeholder can only stand inside a string."""
-    return _fill(text, values, lambda value, _: json.encode(value).decode()[1:-1])
+    return _fill(text, values, lambda value, _: json.dumps(value, ensure_ascii=False)[1:-1])
 
 
 def fill_shell(line: str, values: Mapping[str, str]) -> str:
