@@ -24,6 +24,10 @@ _FILE_KEYS = ("data_backend_config", "lycoris_config")
 _DEVICES_KEY = "accelerate_visible_devices"
 # SimpleTuner's web UI and dibs read these, and the trainer refuses a config that has one.
 _NOT_FOR_THE_TRAINER = (_DEVICES_KEY, "accelerate_strategy", "command")
+# What these hold decides a job's GPUs, files and name when it is submitted.
+KEYS_READ = frozenset(
+    {*_FILE_KEYS, *_NOT_FOR_THE_TRAINER, "num_processes", "tracker_run_name", "_metadata"}
+)
 # The trainer looks for this beside a config that names no dataloader.
 _DEFAULT_DATALOADER = "multidatabackend.json"
 # In the order in which SimpleTuner prefers them.
@@ -35,6 +39,7 @@ _VARIABLES = {
     "lycoris_config": "LYCORIS_CONFIG",
     "tracker_run_name": "TRACKER_RUN_NAME",
     "output_dir": "OUTPUT_DIR",
+    "push_to_hub": "PUSH_TO_HUB",
     "max_train_steps": "MAX_NUM_STEPS",
     "resume_from_checkpoint": "RESUME_CHECKPOINT",
     "checkpointing_steps": "CHECKPOINTING_STEPS",
@@ -232,21 +237,27 @@ def read_if_there(path: str) -> str | None:
 
 
 def take_snapshot(
-    path: str, cwd: str, env: Mapping[str, str], read: Callable[[str], str | None] = read_if_there
+    path: str,
+    cwd: str,
+    env: Mapping[str, str] | None,
+    read: Callable[[str], str | None] = read_if_there,
 ) -> dict[str, str]:
     """The config at `path` and the files that go with it. Its relative paths start at `cwd`."""
     folder = os.path.dirname(path)
     if (text := read(path)) is None:
         raise NotFound(f"there is no config at {quote(path)}")
     beside = None if os.path.basename(path) == ENV_FILE else read(os.path.join(folder, ENV_FILE))
-    snapshot, variables = {} if beside is None else {ENV_FILE: beside}, {}
+    snapshot = {} if beside is None else {ENV_FILE: beside}
+    variables: dict[str, str] = {}
     if (suffix := suffix_of(path)) == ".env":
         from dibs.model.env_files import read_variables
 
-        if not read_variables(text, env):
+        # Each file is first read alone, so that a refusal has the right name and line.
+        earlier = read_variables(beside or "", env, os.path.join(folder, ENV_FILE))
+        if not read_variables(text, None if env is None else {**env, **earlier}, path):
             raise Invalid(f"{path} sets no variable")
         snapshot[ENV_FILE] = text if beside is None else f"{beside}\n{text}"
-        variables = read_variables(snapshot[ENV_FILE], env)
+        variables = read_variables(snapshot[ENV_FILE], env, path)
     else:
         snapshot[CONFIG_FILE] = _toml_as_json(text, path) if suffix == ".toml" else text
     files = TrainingConfig.of(snapshot, variables, path).named_files()

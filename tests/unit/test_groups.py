@@ -64,7 +64,7 @@ def test_a_value_reaches_a_shell_command_whole_in_any_quotes(value):
 
 
 def test_a_config_is_swept_inside_its_strings(rig):
-    files = {"config.json": '{"--learning_rate": "{lr}", "--note": "{note}"}'}
+    files = {"config.json": '{"--learning_rate": "{lr}", "--note": "{note}", "output_dir": "{lr}"}'}
     drafts = rig.drafts(config_name="c", config_files=files, sweep={"lr": [1, 2], "note": ['"a"']})
     job = rig.run(admission.admit, drafts, None).jobs[0]
     (written,) = rig.backend.launches[job.id].files.values()
@@ -317,7 +317,10 @@ def test_an_array_takes_its_width_as_in_slurm(rig):
         ({"command": ["t", "out/{index:03d}"]}, "only a plain {index} is filled in"),
         ({"command": ["t", "{i}"]}, "an array fills in {index}"),
         ({"command": ["t", "{index}", "{i}", "${index:-0}", "{loss:.2f}", "{index: 1}"]}, ""),
-        ({"config_files": {"config.json": '{"--output_dir": "out"}'}}, "overwrite each other's"),
+        (
+            {"config_files": {"config.json": '{"--output_dir": "out", "command": ["t"]}'}},
+            "overwrite each other's",
+        ),
         ({"config_files": {"config.json": '{"output_dir": "out/{index}"}'}}, ""),
     ],
 )

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from dibs.cli.common import (
-    DURATION,
     JOB,
+    SENT_DURATION,
     STATUS_WORDS,
     TEXT,
     F,
@@ -201,7 +201,7 @@ def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     help="Your jobs in this state. Repeatable.",
 )
 @click.option("--all", "everything", is_flag=True, help="All of yours that are not running.")
-@click.option("--older-than", type=DURATION, help="Only jobs that ended this long ago.")
+@click.option("--older-than", type=SENT_DURATION, help="Only jobs that ended this long ago.")
 @_whose_options
 @force_option
 @format_option()

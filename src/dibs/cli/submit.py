@@ -167,11 +167,9 @@ def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any)
     connection = connect()
     body = stated_options(options)
     found = groups.find(connection, job)
-    described = groups.described(connection, found)
-    check_cwd(connection, body, described)
     query = {"failed": failed} if groups.is_group(found) else None
     try:
-        with anew(body, described, snapshot, say) as sent:
+        with anew(connection, body, found, snapshot, say) as sent:
             reply = connection.call("POST", groups.path_of(found) + "/retry", sent, query=query)
     except Rejected as refusal:
         reply = {"success": False, "job_id": None, "status": "rejected", "error": str(refusal)}
@@ -199,7 +197,9 @@ def _submission(
         elsewhere = "cwd" in body and not in_image(body)
         start = wire_to_os(body["cwd"]) if elsewhere else working_directory()
         body |= {"config_name": os_to_wire(_config_name(path, words[0]))}
-        body |= {"config_files": configs.take_snapshot(path, start, os.environ)}
+        stated = dict(entry.split("=", 1) for entry in body.get("env", ()))
+        known = {**os.environ, "PWD": start, **stated}
+        body |= {"config_files": configs.take_snapshot(path, start, known)}
     else:
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": os_to_wire(words[0])}

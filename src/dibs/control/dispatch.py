@@ -147,7 +147,8 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
         )
         folder = os.path.join(facts.shared_snapshots if account else facts.snapshots, f"{handle}.1")
         # An ephemeral worker that vanishes is seldom heard of again.
-        fenced = job.spec.fence or settings.fence or not worker.persistent
+        by_default = settings.fence or not worker.persistent
+        fenced = job.spec.fence or (by_default and not job.spec.unfenced)
         site = Site(
             node=node,
             devices=devices,

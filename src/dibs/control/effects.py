@@ -88,7 +88,7 @@ class EffectRunner:
         for ref, _ in at[Place.CLOUD]:
             self._resume_in_cloud(ref)
         # A time limit may have been edited just before a crash.
-        limits = ((ref, state.jobs[ref.job_id].spec.time_limit) for ref, _ in at[Place.LOCAL])
+        limits = ((ref, state.jobs[ref.job_id].spec.keeper_limit) for ref, _ in at[Place.LOCAL])
         again = Effects(
             stops=[ref for ref, attempt in replicas if attempt.stopping],
             retimings=[(ref, limit) for ref, limit in limits if limit],

@@ -137,7 +137,7 @@ def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
             silence.unmark(state, job, worker.name)
         attempt = job.attempts[-1]
         part, stop = attempt.parts[ref.rank], bool(attempt.stopping)
-        known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.time_limit)
+        known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.keeper_limit)
         expected.append((ref, known))
         if part.lease:
             fenced.add(ref.handle)

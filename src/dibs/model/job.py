@@ -13,6 +13,7 @@ from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
+from dibs.model.units import MAX_DURATION_SECONDS
 
 # The actor of what nobody asked for.
 SYSTEM = "dibs"
@@ -60,6 +61,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     config: ConfigRef | None = None
     time_limit: float | None = None
     limit_is_default: bool = False  # its queue or the settings gave it
+    unlimited: bool = False  # it asked for no time limit, so no default applies
     # Set while a budget gives it its time limit: the figure that its story last told, or else 0.
     budget_limit: float | None = None
     retries: int = 0
@@ -70,6 +72,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     cloud: Machine | None = None
     replicas: int = 1
     fence: bool = False
+    unfenced: bool = False  # it asked for no fence, whatever its worker's default
     pass_env: tuple[str, ...] = ()
     cwd_optional: bool = False
     after: tuple[Dependency, ...] = ()
@@ -103,6 +106,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         return None if self.has_budget_limit else self.time_limit
 
     @property
+    def keeper_limit(self) -> float | None:
+        """The time limit to send a running attempt. A keeper cannot drop one, only lengthen it."""
+        return self.time_limit or (MAX_DURATION_SECONDS if self.unlimited else None)
+
+    @property
     def gpus(self) -> int:
         return self.request.gpus * self.replicas
 
@@ -132,6 +140,7 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     notify: tuple[str, ...] = ()
     rlimits: dict[str, int] = {}
     nice: int = 0
+    import_hook: str | None = None  # a folder in its snapshot, for the end of PYTHONPATH
 
 
 class Part(Struct, kw_only=True, omit_defaults=True):

@@ -1,10 +1,9 @@
 """Fills a sweep's values into text. All other braces stay as they are."""
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
-
-from msgspec import json
 
 NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # `{{lr}}` stands for `{lr}`, and `${lr}` is a shell's variable.
@@ -29,19 +28,20 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 def fill_json(text: str, values: Mapping[str, str]) -> str:
     """In valid JSON, a placeholder can only stand inside a string."""
-    return _fill(text, values, lambda value, _: json.encode(value).decode()[1:-1])
+    return _fill(text, values, lambda value, _: json.dumps(value, ensure_ascii=False)[1:-1])
 
 
 def fill_shell(line: str, values: Mapping[str, str]) -> str:
     """A value stays one piece of text, inside whichever quotes its placeholder stands."""
+    return _fill(line, values, lambda value, at: quoted_at(line, value, at))
 
-    def quoted(value: str, at: int) -> str:
-        inside = _open_quote(line[:at])
-        if inside == '"':
-            return re.sub(r'["$`\\]', r"\\\g<0>", value)
-        return value.replace("'", "'\\''") if inside == "'" else shlex.quote(value)
 
-    return _fill(line, values, quoted)
+def quoted_at(line: str, value: str, at: int) -> str:
+    """Returns the value as a shell must be given it at that place in the line."""
+    inside = _open_quote(line[:at])
+    if inside == '"':
+        return re.sub(r'["$`\\]', r"\\\g<0>", value)
+    return value.replace("'", "'\\''") if inside == "'" else shlex.quote(value)
 
 
 def _fill(text: str, values: Mapping[str, str], escape: Callable[[str, int], str]) -> str:

@@ -25,7 +25,7 @@ from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.submission import JobOptions, Submission
-from dibs.model.units import parse_duration
+from dibs.model.units import parse_duration, unit_warnings
 
 _JOBS = "/api/v1/jobs"
 _JOB = _JOBS + "/{job:str}"
@@ -111,6 +111,7 @@ class Purge(Whose):
 class Deleted(Struct, omit_defaults=True):
     deleted: int
     others_left: int = 0  # for an admin who did not say whose
+    warnings: list[str] = []
 
 
 @post(_JOBS, summary="Submit a job", tags=_TAGS)
@@ -309,7 +310,8 @@ async def purge(request: Call, data: Purge) -> Deleted:
     wanted = request.service.purgeable(statuses, age)
     owner_id = request.ask(actions.chosen_owner, data.user, data.all_users)
     deleted = await request.service.purge(request.user, replace(wanted, user_id=owner_id))
-    return Deleted(deleted, await _others_left(request, data, wanted))
+    others_left = await _others_left(request, data, wanted)
+    return Deleted(deleted, others_left, unit_warnings("older_than", data.older_than))
 
 
 async def _others_left(request: Call, whose: Whose, wanted: JobFilter) -> int:

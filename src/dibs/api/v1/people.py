@@ -14,6 +14,7 @@ from dibs.control import people, tokens
 from dibs.control.access import session_cookie_name
 from dibs.control.people import NewUser, UserChange
 from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
+from dibs.model.units import unit_warnings
 
 _USERS, _TEAMS, _TOKENS = "/api/v1/users", "/api/v1/teams", "/api/v1/tokens"
 _SESSION = "/api/v1/session"
@@ -98,6 +99,7 @@ class TokenMade(TokenView, kw_only=True):
 
     token: str
     login_command: str | None
+    warnings: list[str]
 
 
 class Tokens(Struct):
@@ -176,7 +178,10 @@ async def create_token(request: Call, data: NewToken | None = None) -> TokenMade
     form = data or NewToken()
     token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
     login = login_command(request.app.state["info"])
-    return TokenMade(**structs.asdict(_token(token, user)), token=secret, login_command=login)
+    warnings = unit_warnings("the token's life", form.expires_in)
+    return TokenMade(
+        **structs.asdict(_token(token, user)), token=secret, login_command=login, warnings=warnings
+    )
 
 
 @delete(_TOKENS + "/{token_id:int}", summary="Revoke a token", status_code=200, tags=_TAGS)
