@@ -4,9 +4,11 @@ import random
 from collections import Counter
 from itertools import combinations
 
+from msgspec.structs import replace
+
 from dibs.model.queue import NODE_GROUP_LABEL, Affinity, lineage
-from dibs.model.settings import QuotaMode
-from dibs.scheduler.changes import Slot
+from dibs.model.settings import ONE_CONFIG, QuotaMode
+from dibs.scheduler.changes import SetSettings, Slot
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
 
 SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}
@@ -27,6 +29,9 @@ class World(Paper):
             preemption=chance.random() < 0.3,
             local_job_max_concurrent=chance.choice([None, None, 2]),
         )
+        if seed % 4 == 3 and self.settings.local_job_max_concurrent is None:
+            self.settings = replace(self.settings, local_job_max_concurrent=ONE_CONFIG)
+            self.scheduler.apply(SetSettings(self.settings))
         self.leaves = sorted(self.tree.keys() - {q.parent for q in self.tree.values()})
 
     def _node(self, n):
@@ -70,7 +75,8 @@ class World(Paper):
                     cpus=chance.choice([0, 0, 1, 4]),
                     memory=chance.choice([0, 0, 8, 40]),
                     request={
-                        "gpu_model": chance.choice([None, None, "a100", "v100"]) if gpus else None
+                        "gpu_model": chance.choice([None, None, "a100", "v100"]) if gpus else None,
+                        "from_config": len(self.tickets) % 3 == 0,
                     },
                     replicas=chance.choice([1, 1, 1, 1, 2, 3]),
                     priority=chance.choice([0, 0, 10, 40]),
@@ -127,7 +133,10 @@ class World(Paper):
             here = [(job_id, slot) for job_id, slot in slots if slot.node == each.name]
             used = sum((self.charge(job_id, [slot]) for job_id, slot in here), Counter())
             cap = self.settings.local_job_max_concurrent if each.local else None
-            if cap and len({job_id for job_id, slot in here if slot.gpus}) > cap:
+            counted = {job_id for job_id, slot in here if slot.gpus}
+            if cap == ONE_CONFIG:
+                cap, counted = 1, {j for j in counted if self.tickets[j].request.from_config}
+            if cap and len(counted) > cap:
                 return True
             if any(used[name] > amount for name, amount in each.resources.items()):
                 return True

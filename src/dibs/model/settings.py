@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dibs.model.errors import Invalid
 from dibs.model.text import did_you_mean, quote
@@ -14,6 +14,8 @@ from dibs.model.units import parse_duration
 
 # Stands for each node's own core count.
 CORES = -1
+# Stands for a cap of 1 that counts only training configs. Nobody can set it: it is the default.
+ONE_CONFIG = -1
 
 
 class QuotaMode(StrEnum):
@@ -29,7 +31,7 @@ class Visibility(StrEnum):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    local_job_max_concurrent: int | None = 1
+    local_job_max_concurrent: int | None = ONE_CONFIG
     local_gpu_max_concurrent: int | None = None
     cpu_job_max_concurrent: int | None = CORES
     max_concurrent: int = 5
@@ -62,6 +64,46 @@ class Settings(Struct, frozen=True, kw_only=True):
     config_env_file: str | None = None
     h100_usd_per_gpu_second: float = 0.001525
     l40s_usd_per_gpu_second: float = 0.000972222
+
+
+class CountedJobs(StrEnum):
+    TRAINING_CONFIGS = "training_configs"
+    GPU_JOBS = "gpu_jobs"
+
+
+class ShownSettings(Settings, frozen=True, kw_only=True):
+    """The settings as replies give them, with numbers in place of the stand-ins."""
+
+    local_job_cap_counts: CountedJobs  # follows from local_job_max_concurrent, and cannot be set
+
+
+def show_settings(settings: Settings, cores: int) -> ShownSettings:
+    values, counts = structs.asdict(settings), CountedJobs.GPU_JOBS
+    if settings.local_job_max_concurrent == ONE_CONFIG:
+        values["local_job_max_concurrent"], counts = 1, CountedJobs.TRAINING_CONFIGS
+    if settings.cpu_job_max_concurrent == CORES:
+        values["cpu_job_max_concurrent"] = cores
+    return ShownSettings(**values, local_job_cap_counts=counts)
+
+
+def without_echo(values: Mapping[str, object], shown: ShownSettings) -> dict[str, object]:
+    """Returns the values to set. Of a whole reply that a client sends back, only what it changed.
+
+    Else the default cap of 1 in that reply would count as set, and come to hold back commands.
+    """
+    chosen = {name: value for name, value in values.items() if name != "local_job_cap_counts"}
+    if chosen.keys() != set(Settings.__struct_fields__):
+        return chosen
+    return {name: value for name, value in chosen.items() if value != getattr(shown, name)}
+
+
+def describe_setting(name: str, value: object) -> str:
+    """Returns a value in words, for the audit trail."""
+    if (name, value) == ("local_job_max_concurrent", ONE_CONFIG):
+        return "1 (training configs only)"
+    if (name, value) == ("cpu_job_max_concurrent", CORES):
+        return "the core count"
+    return "none" if value is None else str(value)
 
 
 def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -260,7 +260,11 @@ class Search:
         request, tenant = self._ticket.request, victim.tenants[machine.name]
         if GPUS in lacking and tenant.gpus:
             held = (machine.devices[uuid] for uuid in tenant.gpus if uuid in machine.devices)
-            if machine.cap_on(request) or suiting(held, request):
+            cap = machine.cap_on(request)
+            if cap and machine.counts_under(cap, tenant.request):
+                return True
+            # Where only a cap is in the way, a job that the cap does not count frees nothing.
+            if suiting(held, request) and not (cap and machine.has_free_gpus_for(request)):
                 return True
         return any(name in lacking for name, _ in tenant.request.resources)
 

@@ -13,7 +13,7 @@ from dibs.model.node import Device, Node, Place
 from dibs.model.queue import NODE_GROUP_LABEL
 from dibs.model.reasons import ReasonCode
 from dibs.model.resources import Request, Target
-from dibs.model.settings import CORES, Settings
+from dibs.model.settings import CORES, ONE_CONFIG, Settings
 from dibs.scheduler.changes import Slot
 from dibs.scheduler.gpu_choice import Allowance, choose_gpus, suiting
 
@@ -56,7 +56,7 @@ class Machine:
         self.tenants: dict[str, Tenant] = {}
         self.holders: dict[str, str] = {}  # GPU UUID -> job id
         self._used: defaultdict[str, int] = defaultdict(int)
-        self._gpu_jobs = self._plain_jobs = 0
+        self._gpu_jobs = self._config_jobs = self._plain_jobs = 0
         self.timed_jobs = 0  # those with a time limit
         self.describe(node, settings)
 
@@ -64,6 +64,7 @@ class Machine:
         self.node, self.name, self._settings = node, node.name, settings
         self.group = node.labels.get(NODE_GROUP_LABEL)
         self._local = node.local
+        self.caps_only_configs = node.local and settings.local_job_max_concurrent == ONE_CONFIG
         self.devices = {device.uuid: device for device in node.devices}
         self._usable = [device for device in node.devices if device.usable and not node.closed]
         self._usable.sort(key=lambda device: device.uuid in node.suspect_gpus)
@@ -121,6 +122,9 @@ class Machine:
             return [device for device in devices if not device.mig]
         return devices
 
+    def has_free_gpus_for(self, request: Request) -> bool:
+        return choose_gpus(self.offered(self.free_devices, request), request) is not None
+
     def needs_suspect_gpu(self, request: Request) -> bool:
         """Whether the request would get a GPU that jobs keep failing on."""
         chosen = choose_gpus(self.offered(self.free_devices, request), request) or ()
@@ -174,13 +178,24 @@ class Machine:
         if request.gpus and not self._local:
             return None
         if request.gpus:
-            kept_gpus = kept.gpus if kept else 0
-            jobs, gpus = self._gpu_jobs + bool(kept_gpus), len(self.holders) + kept_gpus
+            jobs, gpus = self._counted_jobs(), len(self.holders)
+            if kept:
+                jobs, gpus = jobs + self.counts_as_job(kept), gpus + kept.gpus
             return self._gpu_cap(request, jobs, gpus)
         limit = plain_job_limit(self._settings, self.node) if request.is_plain else None
         if limit is not None and self._plain_jobs >= limit:
             return Cap(ReasonCode.CPU_JOB_LIMIT, "cpu_job_max_concurrent", limit, self._plain_jobs)
         return None
+
+    def counts_as_job(self, request: Request) -> bool:
+        """Whether `local_job_max_concurrent` counts such a job, and can hold it back."""
+        return bool(request.gpus) and (request.from_config or not self.caps_only_configs)
+
+    def counts_under(self, cap: Cap, request: Request) -> bool:
+        """Whether a running job uses up some of the cap."""
+        if cap.code is ReasonCode.LOCAL_JOB_LIMIT:
+            return self.counts_as_job(request)
+        return bool(request.gpus) if cap.code is ReasonCode.LOCAL_GPU_LIMIT else request.is_plain
 
     def readiness(self, request: Request) -> Readiness | None:
         """When time limits say that it will have room. None if even emptying it would not do."""
@@ -194,7 +209,7 @@ class Machine:
         suitable = {device.uuid for device in suiting(self.offered(self._usable, request), request)}
         gpus_missing = request.gpus - len(suitable - self.holders.keys())
         missing = {name: amount - self.free(name) for name, amount in request.resources}
-        jobs, gpus = self._gpu_jobs, len(self.holders)
+        jobs, gpus = self._counted_jobs(), len(self.holders)
         at = -math.inf
         # Of those that end together, or at no known time, the largest helps most.
         tenants = sorted(self.tenants.values(), key=lambda t: (-t.ends_by, len(t.gpus)))
@@ -205,14 +220,18 @@ class Machine:
             if not tenants:
                 return None
             tenant = tenants.pop()
-            at, jobs, gpus = tenant.ends_by, jobs - bool(tenant.gpus), gpus - len(tenant.gpus)
+            at, gpus = tenant.ends_by, gpus - len(tenant.gpus)
+            jobs -= self.counts_as_job(tenant.request)
             gpus_missing -= len(suitable.intersection(tenant.gpus))
             for name, amount in tenant.request.resources:
                 missing[name] = missing.get(name, 0) - amount
 
+    def _counted_jobs(self) -> int:
+        return self._config_jobs if self.caps_only_configs else self._gpu_jobs
+
     def _gpu_cap(self, request: Request, jobs: int, gpus: int) -> Cap | None:
-        limit = self._settings.local_job_max_concurrent
-        if limit is not None and jobs >= limit:
+        limit = 1 if self.caps_only_configs else self._settings.local_job_max_concurrent
+        if limit is not None and jobs >= limit and self.counts_as_job(request):
             return Cap(ReasonCode.LOCAL_JOB_LIMIT, "local_job_max_concurrent", limit, jobs)
         limit = self._settings.local_gpu_max_concurrent
         if limit is not None and gpus + request.gpus > limit:
@@ -222,9 +241,20 @@ class Machine:
     def _open_devices(self, kept: Request | None, avoid: Collection[str]) -> list[Device]:
         free = self.free_devices
         if kept and kept.gpus:
-            wanted = suiting(self.offered(free, kept), kept)[: kept.gpus]
+            wanted = suiting(self.offered(free, kept), kept)[: self._gpus_to_keep(kept)]
             avoid = {*avoid, *(device.uuid for device in wanted)}
         return [device for device in free if device.uuid not in avoid] if avoid else free
+
+    def _gpus_to_keep(self, kept: Request) -> int:
+        """Returns how many free GPUs a reservation needs.
+
+        A config starts only after the one that runs, and then has that one's GPUs too.
+        """
+        if not (self.caps_only_configs and kept.from_config):
+            return kept.gpus
+        held = {u for t in self.tenants.values() if t.request.from_config for u in t.gpus}
+        inherited = suiting((device for device in self._usable if device.uuid in held), kept)
+        return max(0, kept.gpus - len(inherited))
 
     def _count(self, tenant: Tenant, sign: int) -> None:
         request = tenant.request
@@ -234,6 +264,7 @@ class Machine:
             self._used[name] += sign * amount
         if request.gpus:
             self._gpu_jobs += sign
+            self._config_jobs += sign * request.from_config
         elif request.is_plain:
             self._plain_jobs += sign
         self._changed()

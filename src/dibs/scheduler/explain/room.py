@@ -267,10 +267,11 @@ def _capped(cap: Cap, machine: Machine, request: Request) -> Reason:
     counted = blockers(
         job_id
         for job_id, tenant in machine.tenants.items()
-        if (tenant.gpus if request.gpus else tenant.request.is_plain)
+        if machine.counts_under(cap, tenant.request)
     )
     if cap.code is ReasonCode.LOCAL_JOB_LIMIT:
-        message = f"this machine runs at most {plural(cap.limit, 'GPU job')} at a time"
+        which = " from a training config" if machine.caps_only_configs else ""
+        message = f"this machine runs at most {plural(cap.limit, 'GPU job')}{which} at a time"
     elif cap.code is ReasonCode.LOCAL_GPU_LIMIT:
         message = f"it needs {plural(request.gpus, 'GPU')}, and jobs may hold {cap.limit} here"
         message += f" and hold {cap.used}"

@@ -42,7 +42,7 @@ def past_jobs(jobs: Iterable[Job]) -> list[PastJob]:
             # Time spent on hold, or on a dependency, is no wait that other quotas could shorten.
             submitted=max(job.queued_at, job.started_at - job.waited),
             duration=sum(max(0.0, (a.ended_at or 0.0) - a.started_at) for a in job.attempts),
-            request=job.spec.request,
+            request=job.spec.scheduled_request,
             replicas=job.spec.replicas,
             priority=job.effective_priority,
             preemptible=job.spec.preemptible,
