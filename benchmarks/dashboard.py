@@ -117,7 +117,7 @@ def fill(lab: Lab) -> str:
     lab.start(gpus="a100:64").stop()
     nodes, people = [f"node-{n}" for n in range(8)], [(1, "owner", "default")]
     last = write_history(lab.db, nodes, people, STORED, 80_000)
-    lab.start(gpus="a100:64").limits(local_job_max_concurrent=None, cpu_job_max_concurrent=None)
+    lab.start(gpus="a100:64").limits(cpu_job_max_concurrent=None)
     running = [{"command": ["sleep", "3600"], "gpus": 2, "cwd": str(lab.work)}] * 24
     waiting = [{"command": ["true"], "gpus": 64, "priority": 0}] * WAITING
     lab.post("/api/v1/batches", {"jobs": running + waiting})

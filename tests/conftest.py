@@ -49,8 +49,8 @@ def lab(idle):
 
 @pytest.fixture
 def roomy(lab):
-    """The same, with the limits on the number of jobs lifted."""
-    lab.limits(local_job_max_concurrent=None, cpu_job_max_concurrent=None, cancel_settle_seconds=0)
+    """The same, with no limit on jobs without GPUs, and no pause after a cancel."""
+    lab.limits(cpu_job_max_concurrent=None, cancel_settle_seconds=0)
     return lab
 
 

@@ -48,6 +48,7 @@ def test_every_commands_help_has_an_example_of_it():
 
 
 def test_when_the_job_limit_is_the_obstacle_the_way_to_lift_it_is_printed_and_works(lab):
+    lab.limits(local_job_max_concurrent=1)
     lab.gated(gpus=1)
     assert LIFT in lab.dibs("submit", "-g", "3", "-n", "second", "--", "true").stdout
     assert LIFT in lab.dibs("why", "second").stdout

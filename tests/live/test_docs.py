@@ -45,7 +45,7 @@ def test_the_commands_of_the_readme_run(idle):
 def test_the_tutorial_runs(idle):
     shown = run_page(idle, "tutorial.md")
     assert "fitted y = 3.0x + 2.0" in shown
-    assert "at most 1 GPU job at a time" in shown
+    assert "--gpus a100:2 is free now" in shown
 
 
 def test_the_how_to_on_sharing_runs(idle):

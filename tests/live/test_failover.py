@@ -181,7 +181,7 @@ def test_a_submission_whose_commit_was_in_doubt_is_one_job_and_runs(idle, relay)
 def test_jobs_of_another_home_are_never_started_again_and_are_settled_when_it_returns(idle):
     logs = ("--log-dir", idle.folder / "logs")
     lab, second = idle.start(*logs), idle.beside().start(*logs, gpus="v100:4")
-    lab.limits(local_job_max_concurrent=None, cancel_settle_seconds=0, preemption=True)
+    lab.limits(cancel_settle_seconds=0, preemption=True)
     earlier = lab.wait(lab.submit("echo", "shared"))["job_id"]
     kept, cancelled = counted(lab, code=7, gpus=1), counted(lab, "never", gpus=1)
     kept_pid, cancelled_pid = main_pid(lab, kept), main_pid(lab, cancelled)

@@ -24,7 +24,6 @@ def nvml(tmp_path):
 
 def start(lab, nvml, **env):
     lab.start(gpus=None, program=nvml.program, env=env)
-    lab.limits(local_job_max_concurrent=None)
     return lab
 
 

@@ -129,7 +129,7 @@ def test_a_submission_says_where_it_runs_or_why_it_waits(lab):
             "/api/queue/submit", {"shell": "sleep 999", "cwd": str(lab.work), **options}
         )
 
-    running, queued, refused = submit(gpus=2), submit(gpus=1), submit(gpus=1, no_wait=True)
+    running, queued, refused = submit(gpus=2), submit(gpus=3), submit(gpus=3, no_wait=True)
     assert (running["status"], running["allocated_gpus"], running["queue_position"]) == (
         "running",
         [0, 1],
@@ -137,7 +137,7 @@ def test_a_submission_says_where_it_runs_or_why_it_waits(lab):
     )
     assert (queued["status"], queued["queue_position"]) == ("queued", 1)
     assert (refused["success"], refused["status"], refused["job_id"]) == (False, "rejected", None)
-    assert "at most 1 GPU job" in queued["reason"]
+    assert "2 of 4 are free" in queued["reason"]
     assert submit(target="worker", worker_labels={"a": "b*"})["waiting"]["code"] == "no_worker"
     assert lab.get("/api/v1/jobs")["total"] == 3
 

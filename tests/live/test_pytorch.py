@@ -92,7 +92,7 @@ accelerator.end_training()  # or gloo's threads may abort the interpreter as it 
 @pytest.fixture
 def lab(idle, needs):
     give_trainer(idle, needs).start()
-    idle.limits(local_job_max_concurrent=None, cancel_settle_seconds=0)
+    idle.limits(cancel_settle_seconds=0)
     (idle.work / "train.py").write_text(TRAINER)
     (idle.work / "report.py").write_text(REPORT)
     return idle

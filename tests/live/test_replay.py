@@ -9,6 +9,7 @@ from tests.support.lab import ROOT
 
 def test_the_servers_history_replays_under_its_own_limits_or_on_another_cluster(lab):
     assert "no finished jobs" in lab.dibs("replay", "--history", code=1).stderr
+    lab.limits(local_job_max_concurrent=1)
     # At one moment, so that the second arrives before the first ends, however short that is.
     both = [{"command": ["sleep", "0.05"], "cwd": "/", "gpus": gpus} for gpus in (1, 2)]
     first, second = lab.post("/api/v1/batches", {"jobs": both})["job_ids"]

@@ -16,7 +16,7 @@ HOUR = 3600
 
 @pytest.fixture
 def rig(tmp_path):
-    rig = Rig(tmp_path, gpus="a100:2", local_job_max_concurrent=None, user_max_concurrent=1)
+    rig = Rig(tmp_path, gpus="a100:2", user_max_concurrent=1)
     rig.clock.wall_time = datetime(2027, 3, 10, tzinfo=UTC).timestamp()
     rig.ada, rig.bob = (rig.add_user(name, team="vision") for name in ("ada", "bea"))
     return rig

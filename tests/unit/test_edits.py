@@ -16,7 +16,7 @@ from tests.support.sql import sql
 
 @pytest.fixture
 def rig(tmp_path):
-    return Rig(tmp_path, "a100:2", local_job_max_concurrent=None, cancel_settle_seconds=0)
+    return Rig(tmp_path, "a100:2", cancel_settle_seconds=0)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.support.rig import ALICE, BOB, Rig
 
 @pytest.fixture
 def rig(tmp_path):
-    return Rig(tmp_path, gpus="a100:2")
+    return Rig(tmp_path, gpus="a100:2", local_job_max_concurrent=1)
 
 
 def unlike(rig, count, **options):
@@ -80,7 +80,7 @@ def test_an_admin_ends_a_rest(rig):
 
 
 def test_jobs_of_several_gpus_move_off_the_cards_that_they_fail_on(tmp_path):
-    rig = Rig(tmp_path, gpus="a100:4")
+    rig = Rig(tmp_path, gpus="a100:4", local_job_max_concurrent=1)
     unlike(rig, 6, gpus=2)
     assert work_off(rig, fails_on=(1,)) == [0] * 3 + [2] * 3
 
@@ -100,7 +100,7 @@ def test_sweeps_with_a_typo_rest_no_card(rig, sweepers):
 
 
 def test_one_persons_jobs_that_fail_on_every_card_leave_none_rested(tmp_path):
-    rig = Rig(tmp_path, gpus="a100:4")
+    rig = Rig(tmp_path, gpus="a100:4", local_job_max_concurrent=1)
     unlike(rig, 20)
     assert set(work_off(rig, fails_on=range(4))) == {0, 1, 2, 3}
     assert faults(rig) == [None] * 4
@@ -139,6 +139,6 @@ def test_a_job_that_runs_for_a_while_clears_its_cards_name(rig):
     "setup", [{"gpus": "a100:1"}, {"gpus": "a100:2", "drain_after_launch_failures": None}]
 )
 def test_the_only_card_is_never_rested_nor_any_with_the_setting_off(tmp_path, setup):
-    rig = Rig(tmp_path, **setup)
+    rig = Rig(tmp_path, **setup, local_job_max_concurrent=1)
     unlike(rig, 5)
     assert work_off(rig) == [0] * 5

@@ -43,7 +43,7 @@ def apply(rig, document):
 
 @pytest.fixture
 def rig(tmp_path):
-    return Rig(tmp_path, gpus="a100:4", local_job_max_concurrent=None)
+    return Rig(tmp_path, gpus="a100:4")
 
 
 @pytest.mark.parametrize(

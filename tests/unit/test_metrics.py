@@ -31,7 +31,7 @@ QUEUES = """
 
 @pytest.fixture
 def rig(tmp_path):
-    rig = Rig(tmp_path, "a100:4", local_job_max_concurrent=None, cancel_settle_seconds=0)
+    rig = Rig(tmp_path, "a100:4", cancel_settle_seconds=0)
     rig.run(queues.apply, read_manifests(QUEUES, "the test"), False)
     return rig
 

@@ -18,7 +18,7 @@ DOWN = Result(Verdict.TROUBLE, "connection refused")
 
 @pytest.fixture
 def rig(tmp_path):
-    limits = {"cpu_job_max_concurrent": None, "local_job_max_concurrent": None}
+    limits = {"cpu_job_max_concurrent": None}
     return Rig(tmp_path, "a100:3", cancel_settle_seconds=0, preemption=True, **limits)
 
 

@@ -4,7 +4,7 @@ from msgspec import Struct, structs
 
 from dibs.api.call import Call
 from dibs.control.nodes import Gpu, count_workers
-from dibs.model.settings import Settings
+from dibs.model.settings import ShownSettings
 from dibs.model.units import format_quantity
 from dibs.model.workers import WorkerStatus
 
@@ -52,7 +52,7 @@ class WorkerCounts(Struct):
     offline_workers: int
 
 
-class StatusView(Settings, frozen=True, kw_only=True):
+class StatusView(ShownSettings, frozen=True, kw_only=True):
     """The settings, with counts and the machine. `queue_depth` and `running` count cloud jobs."""
 
     queue_depth: int

@@ -11,6 +11,7 @@ from dibs.model.text import quote
 from dibs.model.units import format_duration
 
 _CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
+_COUNTED = {"training_configs": "training configs only", "gpu_jobs": "all jobs with GPUs"}
 
 
 @click.group(invoke_without_command=True)
@@ -22,7 +23,7 @@ def limits(context: click.Context, as_json: bool) -> None:
     \b
     Examples:
       dibs limits
-      dibs limits set local_job_max_concurrent=none
+      dibs limits set default_time_limit=2d
     """
     context.obj = as_json
     if context.invoked_subcommand is None:
@@ -38,7 +39,7 @@ def set_limits(group_json: bool, assignments: tuple[str, ...], as_json: bool) ->
 
     \b
     Example:
-      dibs limits set local_job_max_concurrent=none default_time_limit=2d
+      dibs limits set user_max_gpus=none default_time_limit=2d
     """
     values: dict[str, str | None] = {}
     for assignment in assignments:
@@ -72,6 +73,9 @@ def _print(settings: dict[str, Any], names: list[str] | None, as_json: bool) -> 
     if as_json:
         print_json(settings)
     else:
+        counted = _COUNTED[settings.pop("local_job_cap_counts")]
+        if cap := settings["local_job_max_concurrent"]:
+            settings["local_job_max_concurrent"] = f"{cap} ({counted})"
         rows = [(name, _shown(name, settings[name])) for name in names or settings]
         print_table(("SETTING", "VALUE"), rows, wrapped="VALUE")
 

@@ -30,8 +30,9 @@ def status(as_json: bool) -> None:
     local, counts, wait = stats["local"], stats["by_status"], stats["avg_wait_seconds"]
     always = ("running", "pending")
     shown = [*always, *(name for name, count in counts.items() if count and name not in always)]
+    only_configs = stats["local_job_cap_counts"] == "training_configs"
     caps = (
-        (stats["local_job_max_concurrent"], "GPU job", ""),
+        (stats["local_job_max_concurrent"], "training config" if only_configs else "GPU job", ""),
         (stats["local_gpu_max_concurrent"], "GPU", ""),
         (stats["cpu_job_max_concurrent"], "job", " without GPUs or --cpus"),
     )

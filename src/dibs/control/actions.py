@@ -12,7 +12,14 @@ from dibs.model.errors import NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job
 from dibs.model.people import User, check_priority
-from dibs.model.settings import Settings, check_setting_name, read_settings
+from dibs.model.settings import (
+    Settings,
+    check_setting_name,
+    describe_setting,
+    read_settings,
+    show_settings,
+    without_echo,
+)
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing, plural, quote
 
@@ -142,7 +149,8 @@ def purge(state: State, caller: User, chosen: Sequence[Job]) -> int:
 
 
 def change_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
-    checked = read_settings(values)
+    shown = show_settings(state.settings, state.fleet.local.cores)
+    checked = read_settings(without_echo(values, shown))
     if (account := checked.get("default_unix_user")) not in (
         None,
         state.settings.default_unix_user,
@@ -155,6 +163,9 @@ def change_settings(state: State, caller: User, values: Mapping[str, object]) ->
 
 def reset_setting(state: State, caller: User, name: str) -> None:
     check_setting_name(name)
+    if name in state.kept_defaults:
+        others = {k: v for k, v in state.kept_defaults.items() if k != name}
+        state.kept_defaults = state.remember("kept_defaults", others)
     _store_settings(state, caller, {k: v for k, v in state.stored_settings.items() if k != name})
 
 
@@ -169,7 +180,8 @@ def _store_settings(state: State, caller: User, stored: dict[str, object]) -> No
     for name in Settings.__struct_fields__:
         old, new = getattr(before, name), getattr(state.settings, name)
         if old != new:
-            state.audit(caller, "setting.set", name, f"{old} -> {new}".replace("None", "none"))
+            change = f"{describe_setting(name, old)} -> {describe_setting(name, new)}"
+            state.audit(caller, "setting.set", name, change)
 
 
 def _audit(state: State, caller: User, verb: str, jobs: Sequence[Job]) -> None:

@@ -26,10 +26,9 @@ from dibs.model.node import Node
 from dibs.model.people import User
 from dibs.model.reasons import Basis, Forecast, Reason
 from dibs.model.resources import Target
-from dibs.model.settings import Settings
+from dibs.model.settings import ShownSettings, show_settings
 from dibs.model.states import ENDED, Status
 from dibs.model.text import quote
-from dibs.scheduler.machine import plain_job_limit
 from dibs.store.reader import Reader
 
 _WAITS_AVERAGED = 1000
@@ -51,7 +50,7 @@ class Standing(Struct, frozen=True):
 
 
 class Overview(Struct, frozen=True):
-    settings: Settings
+    settings: ShownSettings
     by_status: dict[Status, int]
     by_user: dict[int, int]
     mean_wait: float | None
@@ -70,11 +69,8 @@ class Queries:
         self._forecasts = Forecasts(loop)
 
     @property
-    def settings(self) -> Settings:
-        """With the core count in place of its stand-in."""
-        state = self._loop.state
-        limit = plain_job_limit(state.settings, self.node)
-        return replace(state.settings, cpu_job_max_concurrent=limit)
+    def settings(self) -> ShownSettings:
+        return show_settings(self._loop.state.settings, self.node.cores)
 
     @property
     def node(self) -> Node:

@@ -97,7 +97,9 @@ class State:
         # The job, host and home of each attempt that another server's keepers have, by handle.
         self.elsewhere: dict[str, dict[str, str]] = self._meta.get("elsewhere", {})
         self.stored_settings = restore_settings(self._meta.get("settings", {}))
-        self.settings = Settings(**{**configured, **self.stored_settings})
+        # The defaults that this database was made under, where a later release has others.
+        self.kept_defaults: dict[str, Any] = self._meta.get("kept_defaults", {})
+        self.settings = Settings(**{**self.kept_defaults, **configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(changes.SetQueues(self.queues))
         self.fleet, self.queue_sync = Fleet(self), QueueSync()
@@ -149,7 +151,8 @@ class State:
 
     def store_settings(self, stored: dict[str, Any]) -> None:
         self.stored_settings = self.remember("settings", stored)
-        before, self.settings = self.settings, Settings(**{**self.configured, **stored})
+        values = {**self.kept_defaults, **self.configured, **stored}
+        before, self.settings = self.settings, Settings(**values)
         self.scheduler.apply(changes.SetSettings(self.settings))
         if (
             not before.enable_fair_share
@@ -301,7 +304,7 @@ def ticket_for(job: Job) -> Ticket:
     return Ticket(
         id=job.id,
         order=job.order,
-        request=job.spec.request,
+        request=job.spec.scheduled_request,
         replicas=job.spec.replicas,
         queue=job.spec.queue,
         user_id=job.user_id,

@@ -4,6 +4,7 @@ import os
 import shlex
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, Machine, Remote
 from dibs.model.errors import WrongState
@@ -93,6 +94,11 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def gpus(self) -> int:
         return self.request.gpus * self.replicas
+
+    @property
+    def scheduled_request(self) -> Request:
+        """Its request as the scheduler sees it, which says whether it is a training config."""
+        return replace(self.request, from_config=True) if self.config else self.request
 
     @property
     def provider(self) -> str:

@@ -14,7 +14,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0006"
+REVISION = "0007"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")

@@ -5,7 +5,7 @@ from typing import Any
 
 from litestar import get, post, put
 from litestar.params import FromPath, FromQuery
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from dibs.api.call import Call, Routes, read_status
 from dibs.api.job_views import JobView, SubmitReply, job_view, moment, submit_reply
@@ -204,7 +204,7 @@ async def set_priority(request: Call, job_id: FromPath[str], data: NewPriority) 
 
 @get(_QUEUE + "/concurrency", summary="All settings", tags=_TAGS)
 async def concurrency(request: Call) -> Settings:
-    return request.queries.settings
+    return Settings(**_settings(request))
 
 
 @post(_QUEUE + "/concurrency", summary="Change some settings", status_code=200, tags=_TAGS)
@@ -213,7 +213,12 @@ async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> 
     await request.do(
         actions.change_settings, {k: v for k, v in (data or {}).items() if k != "success"}
     )
-    return SettingsChanged(**structs.asdict(request.queries.settings))
+    return SettingsChanged(**_settings(request))
+
+
+def _settings(request: Call) -> dict[str, Any]:
+    shown = request.queries.settings
+    return {name: getattr(shown, name) for name in Settings.__struct_fields__}
 
 
 @post(_QUEUE + "/process", summary="Start what can start, now", status_code=200, tags=_TAGS)

@@ -10,7 +10,7 @@ from dibs.api.call import Call, Routes
 from dibs.api.status_views import StatusView, status_view
 from dibs.control import actions
 from dibs.model.people import Level
-from dibs.model.settings import Settings
+from dibs.model.settings import ShownSettings
 
 _TAGS = ["service"]
 
@@ -38,12 +38,12 @@ async def status(request: Call) -> StatusView:
 
 
 @get("/api/v1/settings", summary="All settings", tags=_TAGS)
-async def settings(request: Call) -> Settings:
+async def settings(request: Call) -> ShownSettings:
     return request.queries.settings
 
 
 @patch("/api/v1/settings", summary="Change some settings: all, or none", tags=_TAGS)
-async def change_settings(request: Call, data: dict[str, Any]) -> Settings:
+async def change_settings(request: Call, data: dict[str, Any]) -> ShownSettings:
     await request.do(actions.change_settings, data)
     return request.queries.settings
 
@@ -54,7 +54,7 @@ async def change_settings(request: Call, data: dict[str, Any]) -> Settings:
     status_code=200,
     tags=_TAGS,
 )
-async def reset_setting(request: Call, name: FromPath[str]) -> Settings:
+async def reset_setting(request: Call, name: FromPath[str]) -> ShownSettings:
     await request.do(actions.reset_setting, name)
     return request.queries.settings
 

@@ -35,6 +35,7 @@ function tile(href, label, value, detail) {
 function tiles(status, nodes) {
   const { by_status: counts, local_job_max_concurrent: limit, avg_wait_seconds: wait } = status;
   const busy = nodes.filter((node) => node.running_jobs).length;
+  const counted = status.local_job_cap_counts === "gpu_jobs" ? "GPU jobs" : "training configs";
   return h(
     "div.tiles",
     tile(
@@ -49,7 +50,7 @@ function tiles(status, nodes) {
       number(counts.running),
       `on ${busy} of ${plural(nodes.length, "node")}${status.running ? `, and ${status.running} in the cloud` : ""}`,
     ),
-    tile("#/admin", "Limit", limit ?? "None", `on the server's GPU jobs; ${status.max_concurrent} in the cloud`),
+    tile("#/admin", "Limit", limit ?? "None", `on the server's ${counted}; ${status.max_concurrent} in the cloud`),
     tile(
       "#/admin/usage",
       "Average wait",

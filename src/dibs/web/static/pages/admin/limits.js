@@ -9,7 +9,7 @@ import { adminPage } from "./tabs.js";
 
 const GROUPS = {
   "The lab's machines": {
-    local_job_max_concurrent: "GPU jobs at once on the server's machine",
+    local_job_max_concurrent: "GPU jobs at once on the server's machine (until it is set, only training configs)",
     local_gpu_max_concurrent: "GPUs that those may hold",
     cpu_job_max_concurrent: "Jobs without GPUs or CPUs, on each node",
     default_time_limit: "Time limit of a job that states none",
@@ -129,7 +129,9 @@ export function view({ settings }) {
       null,
       Object.entries(labels).map(([key, label]) => setting(settings, key, label)),
     );
-  const others = Object.keys(settings).filter((name) => !Object.values(GROUPS).some((labels) => name in labels));
+  const others = Object.keys(settings).filter(
+    (name) => name !== "local_job_cap_counts" && !Object.values(GROUPS).some((labels) => name in labels),
+  );
   return adminPage(
     "Limits",
     h("div.halves", Object.entries(GROUPS).map(group)),
