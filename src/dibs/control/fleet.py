@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from dibs.control import trust
 from dibs.model.gpu_health import GpuHealth, with_health
 from dibs.model.job import Job, Part
 from dibs.model.node import Node, Place, model_of
@@ -30,6 +31,9 @@ class Fleet:
         self._sample_of: dict[str, str] = {}  # a job's id for each of those kinds, to save a search
         self._reported: dict[str, Node] = {}  # before the GPUs' health is laid over them
         self.next_rest_end = self._find_next_rest_end()  # on the steady clock
+        # Until some node tells users apart, equal requests of different users stay equal, which
+        # saves the scheduler work. No job is known yet, so none has to be rescheduled.
+        self._names_authors = True
         self.local = node = state.backends.local.node
         in_cluster = state.backends.cluster.nodes if state.backends.cluster else {}
         clashes = node.name in self._worker_ids or node.name in in_cluster
@@ -39,6 +43,7 @@ class Fleet:
             self.show(worker)
         for node in in_cluster.values():
             self.set_node(node)
+        self._names_authors = any(m.node.trusted is not None for m in self._machines.values())
 
     def node(self, name: str) -> Node:
         return self._machines[name].node
@@ -53,10 +58,18 @@ class Fleet:
         return name in self._machines or self.worker_named(name) is not None
 
     def steer(self, job: Job, ticket: Ticket) -> Ticket:
-        """Away from the workers that are drained of its kind."""
+        """Returns the ticket, kept off nodes that distrust the job or are drained of its kind."""
         if names := self._drained and self._drained.get(kind_of(job)):
-            return replace(ticket, request=replace(ticket.request, avoid=names))
+            ticket = replace(ticket, request=replace(ticket.request, avoid=names))
+        if self._names_authors and (authors := trust.authors_of(self._state.directory, job)):
+            ticket = replace(ticket, request=replace(ticket.request, authors=authors))
         return ticket
+
+    def review_trust(self) -> None:
+        """Works out again whom each node trusts. Call when a user or a setting has changed."""
+        self.set_node(self._reported.get(self._local_name, self.local))
+        for worker in self._state.workers.values():
+            self.show(worker)
 
     def has_job_of(self, kind: str) -> bool:
         jobs = self._state.jobs
@@ -67,7 +80,11 @@ class Fleet:
 
     def set_node(self, node: Node) -> None:
         if node.local:
-            self.local = node = replace(node, name=self._local_name)
+            directory = self._state.directory
+            trusted = trust.trusted_by_server(directory, self._state.settings)
+            self.local = node = replace(
+                node, name=self._local_name, account=directory.owner.name, trusted=trusted
+            )
             if not self._state.backends.local_jobs:
                 self.local = replace(node, devices=(), gpu_note="this server runs no local jobs")
                 return
@@ -81,6 +98,11 @@ class Fleet:
             self.local = node
         if node.name not in self._machines or self.node(node.name) != node:
             self._state.scheduler.apply(changes.SetNode(node))
+        if node.trusted is not None and not self._names_authors:
+            self._names_authors = True
+            for job in list(self._state.jobs.values()):
+                if job.status is Status.PENDING and trust.authors_of(self._state.directory, job):
+                    self._state.reschedule(job)
 
     def set_gpu_health(self, uuid: str, health: GpuHealth) -> None:
         records = self._state.gpu_health
@@ -166,7 +188,7 @@ class Fleet:
             self._steer_anew()
 
     def show(self, worker: Worker) -> None:
-        if worker.node:
+        if worker.node and (facts := worker.facts):
             presence = self._state.backends.workers.presence(worker.id)
             causes = (
                 worker.removed and "removed",
@@ -181,6 +203,8 @@ class Fleet:
                 labels=labels_of(worker),
                 closed=next((str(cause) for cause in causes if cause), None),
                 single_use=not worker.persistent,
+                account=facts.account,
+                trusted=trust.trusted_by_worker(self._state.directory, facts),
             )
             self.set_node(node)
 

@@ -15,6 +15,7 @@ class ReasonCode(StrEnum):
     BUDGET = "budget"
     OWNER_DISABLED = "owner_disabled"
     NO_ACCOUNT = "no_account"
+    UNTRUSTED = "untrusted"
     NO_PROVIDER = "no_provider"
     CANCEL_SETTLE = "cancel_settle"
     QUEUE_CLOSED = "queue_closed"

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from dibs.model.errors import Invalid
+from dibs.model.people import read_trusted
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import parse_duration
 
@@ -58,6 +59,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     job_visibility: Visibility = Visibility.ALL
     viewers_can_submit: bool = False
     default_unix_user: str | None = None
+    trusted_users: str | None = None  # their names between commas, or "all"
     launcher: str = "simpletuner train --env {dir} accelerate_extra_args={accelerate_args}"
     default_image: str | None = None
     config_cwd: str | None = None
@@ -211,6 +213,13 @@ def _account(value: object) -> str:
     return value
 
 
+def _users(value: object) -> str | None:
+    entries = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise _refuse(value, "users' names between commas, or all")
+    return ",".join(read_trusted(entries)) or None
+
+
 def _command_line(value: object) -> str:
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         value = shlex.join(value)
@@ -266,6 +275,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "job_visibility": _one_of(Visibility),
     "viewers_can_submit": read_switch,
     "default_unix_user": _or_none(_account),
+    "trusted_users": _or_none(_users),
     "launcher": _command_line,
     "default_image": _or_none(read_image),
     "config_cwd": _or_none(_absolute_path),

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 
+from msgspec.structs import replace
+
 from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
 from dibs.model.resources import CPU, MEMORY, Request
@@ -148,6 +150,8 @@ class Cluster:
 
     def soonest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Those that will ever have room for the request, in the order in which they will."""
+        if request.authors:  # one ranking serves all users
+            request = replace(request, authors=frozenset())
 
         def soonness(machine: Machine) -> Entry | None:
             ready = machine.readiness(request)

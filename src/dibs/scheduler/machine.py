@@ -95,6 +95,8 @@ class Machine:
 
     def accepts(self, request: Request) -> bool:
         """Whether the job may run here at all. Labels do not bind the server's machine."""
+        if not self.node.trusts(request.authors):
+            return False
         if self.node.local:
             return request.target in (Target.AUTO, Target.LOCAL)
         if self.name in request.avoid:

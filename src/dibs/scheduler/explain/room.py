@@ -11,6 +11,7 @@ from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, format_size
 from dibs.scheduler.books import Books, nothing_kept
 from dibs.scheduler.changes import Ticket
+from dibs.scheduler.explain.trust import untrusted
 from dibs.scheduler.explain.words import blockers, in_brackets, is_or_are, naming
 from dibs.scheduler.gpu_choice import choose_gpus, suiting
 from dibs.scheduler.machine import Cap, Machine
@@ -24,6 +25,10 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
     request, cluster, account = ticket.request, books.cluster, books.account(ticket)
     if cluster.could_ever_hold(request, ticket.replicas, account.affinity):
         return None
+    if reason := untrusted(books, ticket):
+        return reason
+    # Trust would not help it, so the reason is what anyone's job would meet.
+    request = replace(request, authors=frozenset())
     if cluster.could_ever_hold(replace(request, avoid=()), ticket.replicas, account.affinity):
         return Reason(
             ReasonCode.NODES_CLOSED,

@@ -1,0 +1,68 @@
+"""Keeps an admin from running code, in someone else's name, on a node that does not trust them."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from dibs.control.specs import Draft
+from dibs.control.state import State
+from dibs.model.errors import Forbidden
+from dibs.model.job import JobSpec
+from dibs.model.node import Node
+from dibs.model.people import EVERYONE, OWNER_ID, User
+from dibs.model.text import printable
+
+# These choose the program, the directory and the variables of everyone's configs.
+_SETTINGS_THAT_RUN = ("launcher", "config_cwd", "config_env_file")
+
+
+def with_editor(caller: User, owner_id: int, old: JobSpec, digest: str, draft: Draft) -> Draft:
+    """Returns the draft of an edit or a retry, naming the caller if they changed what it runs.
+
+    A variable or a directory is enough to make the same command run other code.
+    """
+    new = draft.spec
+    before = digest, old.cwd, old.pass_env, old.umask, old.image
+    after = draft.payload_digest, new.cwd, new.pass_env, new.umask, new.image
+    if before == after or caller.id in (owner_id, *new.editors):
+        return draft
+    return replace(draft, spec=replace(new, editors=(*new.editors, caller.id)))
+
+
+def check_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
+    """Refuses new values of settings, or None for a reset, that the caller may not give."""
+    owner = state.directory.owner
+    for name, value in values.items():
+        if name == "trusted_users":
+            if caller.id != OWNER_ID:
+                raise Forbidden(
+                    f"trusted_users says whose jobs run as {owner.name}, so only {owner.name} can "
+                    "change it"
+                )
+            # A misspelt name would trust whoever is later added under it.
+            for user in sorted(set(str(value or EVERYONE).split(",")) - {EVERYONE}):
+                state.directory.named(user)
+        elif name in _SETTINGS_THAT_RUN:
+            refuse_acting_as(state, caller, owner, f"change {name}, which other people's jobs run")
+
+
+def refuse_acting_as(state: State, caller: User, user: User, action: str) -> None:
+    """Refuses an action that gives the caller a user's rights, where a node trusts only the user.
+
+    The user may be one who is about to be added, or linked to another Unix account.
+    """
+    if caller.id == OWNER_ID:
+        return
+    for node in (machine.node for machine in state.scheduler.machines.values()):
+        if node.trusted is not None and caller.name not in node.trusted and _trusts(node, user):
+            account = printable(node.account or "its agent's account")
+            raise Forbidden(
+                f"{node.name} runs jobs as {account}, who does not trust {caller.name}, so "
+                f"{caller.name} cannot {action}; the server's own account, "
+                f"{state.directory.owner.name}, can"
+            )
+
+
+def _trusts(node: Node, user: User) -> bool:
+    is_linked = user.unix_user is not None and user.unix_user == node.account
+    return user.id == OWNER_ID or is_linked or user.name in (node.trusted or ())
