@@ -107,7 +107,9 @@ class Worker(Machine):
             )
 
     async def _work(self):
-        facts = Facts(instance=self.name, boot=self.boot, persistent=self._persistent)
+        facts = Facts(
+            instance=self.name, boot=self.boot, persistent=self._persistent, trust=("all",)
+        )
         records = self.home.records_of(self.name)
         agent = Agent(lambda report: self.backend(self.name, report), records, "/", facts, None)
         await agent.run([SimpleNamespace(url="the server")], "token")

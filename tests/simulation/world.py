@@ -44,6 +44,7 @@ class World:
         self.settings = {
             "worker_timeout_seconds": 4,
             "default_unix_user": "nobody",
+            "trusted_users": "all",
             "local_job_max_concurrent": chance.choice((None, None, 1)),
             "user_max_gpus": chance.choice((None, None, 4)),
             "preemption": chance.random() < 0.3,

@@ -99,7 +99,7 @@ class Rig:
         self.all.append(self)
         self.clock, self.backend, self.cloud = HandClock(), NotingBackend(gpus), NotingCloud()
         self.workers = NoWorkers()
-        self.settings = {"default_unix_user": "nobody"} | settings
+        self.settings = {"default_unix_user": "nobody", "trusted_users": "all"} | settings
         self._start()
         self.add_user(BOB.name, "admin")
 

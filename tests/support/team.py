@@ -22,6 +22,7 @@ class TeamLab(Lab):
         self.work.chmod(0o1777)
         self.env |= {"DIBS_DEFAULT_UNIX_USER": "nobody", "DIBS_CANCEL_SETTLE_SECONDS": "0"}
         self.env |= {"DIBS_CPU_JOB_MAX_CONCURRENT": "none"}
+        self.env["DIBS_TRUSTED_USERS"] = "all"  # for when the tests do not run as root
         self.env["DIBS_PORT"] = str(spare_port())
         self._clients = []
 

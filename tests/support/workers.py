@@ -1,5 +1,6 @@
 """Real worker agents for a lab."""
 
+import os
 import subprocess
 
 from tests.support.lab import DIBS, eventually
@@ -13,6 +14,8 @@ class Worker:
         added = lab.post("/api/admin/workers", {"name": name, **form})
         self.id, self.token, self.url = added["worker_id"], added["token"], url or lab.url
         self.flags = [*flags, *(["--simulate-gpus", gpus] if gpus else [])]
+        if os.geteuid() != 0:
+            self.flags.append("--trust=all")
         self.home, self._output = lab.folder / f"{name}-home", lab.folder / f"{name}.out"
 
     def start(self, wait=True, env=None):

@@ -27,6 +27,12 @@ _TOKEN_VARIABLE = "DIBS_WORKER_TOKEN"
 @click.option("--name", help="Another name than the one that it was added under.")
 @click.option("--persistent", is_flag=True, help="Stay after the first job.")
 @click.option("--shared-fs", is_flag=True, help="It sees the submitters' files, at the same paths.")
+@click.option(
+    "--trust",
+    metavar="USER,...",
+    multiple=True,
+    help="Unless it is root: other users whose jobs may run as your account, or all.",
+)
 @click.option("--label", metavar="KEY=VALUE", multiple=True, help="For jobs to choose it by.")
 @click.option(
     "--pass-env",

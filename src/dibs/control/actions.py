@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from dibs import accounts
+from dibs.control import trust_checks
 from dibs.control.attempts import finish
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import changeable
@@ -156,13 +157,14 @@ def change_settings(state: State, caller: User, values: Mapping[str, object]) ->
         state.settings.default_unix_user,
     ):
         accounts.look_up(str(account))
+    trust_checks.check_settings(state, caller, checked)
     if "cancel_settle_seconds" in checked:
         state.settling.lift_all()
     _store_settings(state, caller, state.stored_settings | checked)
 
 
 def reset_setting(state: State, caller: User, name: str) -> None:
-    check_setting_name(name)
+    trust_checks.check_settings(state, caller, {check_setting_name(name): None})
     if name in state.kept_defaults:
         others = {k: v for k, v in state.kept_defaults.items() if k != name}
         state.kept_defaults = state.remember("kept_defaults", others)

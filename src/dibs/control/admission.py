@@ -100,7 +100,7 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     elif lack := state.prerequisites.lack(job):
         found = Preview((), None, lack)
     else:
-        found = _try_out(state, owner, ticket_for(job))
+        found = _try_out(state, owner, state.fleet.steer(job, ticket_for(job)))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {screening.with_remedy(found.reason)}")
     cost = sum(job.spec.estimated_cost for job in jobs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dibs.control import trust
 from dibs.control.state import State
 from dibs.model.job import SYSTEM, Event, Job
 from dibs.model.launch import TreeCheck, TreeChecked
@@ -16,6 +17,9 @@ def order_check(state: State, job: Job) -> None:
     """For an attempt that begins. Only a machine with this one's files has this one's tree."""
     checkout, attempt = job.spec.checkout, job.attempts[-1]
     if not checkout or job.spec.snapshot_of or _began_at_once(job):
+        return
+    # git runs here, and a work tree's configuration can make it run anything.
+    if not state.fleet.local.trusts(trust.authors_of(state.directory, job)):
         return
     part = attempt.parts[0]
     if part.place is Place.LOCAL or (

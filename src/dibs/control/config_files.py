@@ -9,6 +9,7 @@ from typing import Any
 
 from dibs import configs
 from dibs.accounts import Account
+from dibs.control.public_files import read_if_public
 from dibs.model.env_files import read_variables
 from dibs.model.limits import MAX_BODY_BYTES
 from dibs.model.text import quote
@@ -21,8 +22,8 @@ _SECRET_KEY = re.compile(
 class ConfigFolder:
     """What lies in it was put there for everyone. Any other file takes the submitter's rights."""
 
-    def __init__(self, root: str, account: Account | None = None) -> None:
-        self.root, self._account = root, account
+    def __init__(self, root: str, account: Account | None = None, trusted: bool = True) -> None:
+        self.root, self._account, self._trusted = root, account, trusted
 
     def snapshot(self, name: str, cwd: str, env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
         """With the config's one true name, since rules go by it and a path has many spellings."""
@@ -40,10 +41,11 @@ class ConfigFolder:
         return shown
 
     def _read(self, path: str) -> str | None:
-        if self._account is None:
+        if self._account is None and self._trusted:
             return configs.read_if_there(path)
+        read = self._account.read if self._account else read_if_public
         raw = self._read_inside(path)
-        raw = self._account.read(path, MAX_BODY_BYTES + 1) if raw is None else raw
+        raw = read(path, MAX_BODY_BYTES + 1) if raw is None else raw
         return None if raw is None else configs.decode_text(raw, path)
 
     def _read_inside(self, path: str) -> bytes | None:

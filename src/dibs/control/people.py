@@ -3,7 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs import accounts
-from dibs.control import tokens
+from dibs.control import tokens, trust_checks
 from dibs.control.state import State
 from dibs.model.accounting import Scope
 from dibs.model.errors import Invalid, WrongState
@@ -48,6 +48,7 @@ def add_user(state: State, caller: User, form: NewUser) -> tuple[User, str, list
     level, now = read_level(form.role), state.clock.wall()
     user = User(user_id, name, level, form.team, form.unix_user, created_at=now)
     _check_links(state, user, None)
+    trust_checks.refuse_acting_as(state, caller, user, f"add {name}, who would be trusted there")
     state.audit(caller, "user.add", name, _describe(user))
     warnings = _store(state, caller, user)
     return user, tokens.issue(state, user, "first")[1], warnings
@@ -64,6 +65,8 @@ def change_user(
         stated["level"] = read_level(stated.pop("role"))
     user = structs.replace(before, **stated)
     _check_links(state, user, before)
+    if user.unix_user not in (None, before.unix_user):
+        trust_checks.refuse_acting_as(state, caller, user, f"link {name} to {user.unix_user}")
     if user == before:
         return user, []
     action = {(False, True): "disable", (True, False): "enable"}.get(
@@ -130,6 +133,7 @@ def _check_links(state: State, user: User, before: User | None) -> None:
 def _store(state: State, caller: User, user: User) -> list[str]:
     directory, warnings = state.directory, []
     directory.users.put(user.id, user)
+    state.fleet.review_trust()
     if user.team is not None and user.team not in directory.teams:
         warnings.append(f"the team {user.team} is new{did_you_mean(user.team, directory.teams)}")
         set_team(state, caller, user.team, None)
@@ -146,10 +150,13 @@ def _store(state: State, caller: User, user: User) -> list[str]:
             f"{user.name} has no Unix account, so this root server will not run their jobs; "
             f"`dibs user set {user.name} --unix-user ACCOUNT` links one"
         )
-    if not directory.runs_as_root and len(directory.users) == 1:
+    local = state.fleet.local
+    if state.backends.local_jobs and not local.trusts(frozenset({user.name})):
+        names = ",".join([*sorted(local.trusted or ()), user.name])
         warnings.append(
-            f"every job runs as {directory.owner.name}, so whoever may submit one can do all that "
-            "this account can, and thus be an admin; a server that runs as root keeps users apart"
+            f"every job on this machine runs as {local.account}, so those of {user.name} wait "
+            f"here until {local.account} runs `dibs limits set trusted_users={names}`, which in "
+            "effect makes them an admin; a server that runs as root keeps users apart"
         )
     return [] if user.disabled else warnings
 

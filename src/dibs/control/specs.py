@@ -69,6 +69,7 @@ class Context(Struct, frozen=True):
     now: float = 0.0
     ids: dict[str, str] = {}  # of the jobs and groups that `after` and `after_any` name
     cloud_is_private: bool = False
+    trusted: bool = True  # whether a server that is not root lets them read its own files
 
     def home(self) -> str:
         if self.account is None:
@@ -164,7 +165,7 @@ def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     if snapshot is None:
         if path := settings.config_env_file:
             site_env = read_variables(configs.read_text(path), inherited)
-        folder = ConfigFolder(context.config_root, context.account)
+        folder = ConfigFolder(context.config_root, context.account, context.trusted)
         name, snapshot = folder.snapshot(name, cwd, inherited | site_env)
     _check_snapshot(snapshot)
     own_env = read_variables(snapshot.get(ENV_FILE, ""), inherited | site_env)

@@ -154,6 +154,8 @@ class State:
         values = {**self.kept_defaults, **self.configured, **stored}
         before, self.settings = self.settings, Settings(**values)
         self.scheduler.apply(changes.SetSettings(self.settings))
+        if before.trusted_users != self.settings.trusted_users:
+            self.fleet.review_trust()
         if (
             not before.enable_fair_share
             or before.fair_share_half_life != self.settings.fair_share_half_life

@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import accounts
-from dibs.control import admission, origins, sweeps
+from dibs.control import admission, origins, sweeps, trust_checks
 from dibs.control.admission import Admitted, Idempotency, Preview
 from dibs.control.conditions import references_in
 from dibs.control.config_files import ConfigFolder
@@ -27,7 +27,7 @@ from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
 from dibs.model.limits import MAX_BATCH_JOBS
-from dibs.model.people import Level, User
+from dibs.model.people import OWNER_ID, Level, User
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
 from dibs.model.states import Status
@@ -113,7 +113,8 @@ class Submissions:
         return await self._retry(caller, group.member, choose, options, once, whole)
 
     async def named_config(self, caller: User, name: str) -> dict[str, Any]:
-        folder = ConfigFolder(self._config_root, (await self.context(caller)).account)
+        context = await self.context(caller)
+        folder = ConfigFolder(self._config_root, context.account, context.trusted)
         return await asyncio.to_thread(folder.shown_values, name)
 
     async def validate_config(self, caller: User, name: str) -> tuple[list[str], list[str]]:
@@ -153,6 +154,7 @@ class Submissions:
             state.clock.wall(),
             ids,
             bool(state.backends.cloud and state.backends.cloud.is_private),
+            trusted=owner.id == OWNER_ID or state.fleet.local.trusts(frozenset({owner.name})),
         )
 
     async def _drafts(self, owner: User, submission: Submission) -> list[Draft]:
@@ -190,6 +192,10 @@ class Submissions:
             drafts = [
                 draft_retry(j, payloads[j.payload_digest], options, context, _refused(reader, j))
                 for j in jobs
+            ]
+            drafts = [
+                trust_checks.with_editor(caller, owner.id, job.spec, job.payload_digest, draft)
+                for job, draft in zip(jobs, drafts, strict=True)
             ]
             return [
                 replace(draft, priority_override=job.priority_override) if keeps_priority else draft

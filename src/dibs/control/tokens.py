@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from dibs.control import trust_checks
 from dibs.control.permissions import require_role
 from dibs.control.state import State
 from dibs.model.errors import Invalid, NotFound, WrongState
@@ -47,6 +48,7 @@ def create(
     state: State, caller: User, name: str | None, label: str | None, expires_in: float | str | None
 ) -> tuple[Token, User, str]:
     user = _subject(state, caller, name)
+    trust_checks.refuse_acting_as(state, caller, user, f"make a token for {user.name}")
     lifetime = None if expires_in is None else parse_duration(expires_in)
     if lifetime == 0:
         raise Invalid("expires_in must be longer than 0s")

@@ -81,6 +81,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     shell: bool = False  # its command is one line for bash, or for sh where there is no bash
     booking: bool = False  # it only holds its GPUs, until its time limit
     image: str | None = None  # with one, an empty `cwd` means the image's own
+    editors: tuple[int, ...] = ()  # users other than its owner who changed what it runs
 
     @property
     def title(self) -> str:

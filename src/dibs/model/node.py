@@ -87,6 +87,12 @@ class Node(Struct, frozen=True, kw_only=True):
     single_use: bool = False  # it takes one job, and leaves
     gpu_note: str | None = None  # why there are no GPUs, or fewer than one might expect
     suspect_gpus: tuple[str, ...] = ()  # UUIDs of those that jobs keep failing on; chosen last
+    # A node that is not root runs all jobs as one account, and only for the users that it trusts.
+    account: str | None = None
+    trusted: frozenset[str] | None = None  # None takes everyone's
+
+    def trusts(self, users: frozenset[str]) -> bool:
+        return self.trusted is None or users <= self.trusted
 
     @property
     def local(self) -> bool:

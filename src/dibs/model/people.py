@@ -1,6 +1,7 @@
 """Users, teams and tokens; who is asking, and the priority that follows from their level."""
 
 import re
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
@@ -28,6 +29,8 @@ _PRIORITY_NAMES = ("low", "normal", "high", "urgent")
 
 # The Unix account that runs the server.
 OWNER_ID = 1
+# Stands for all users, where an account's owner says whom they trust.
+EVERYONE = "all"
 
 
 class User(Struct, frozen=True, omit_defaults=True):
@@ -75,6 +78,12 @@ def check_handle(what: str, name: str) -> str:
             "and _ . @ + -"
         )
     return name
+
+
+def read_trusted(names: Iterable[str]) -> tuple[str, ...]:
+    """Returns users' names, each once, from entries that may hold several between commas."""
+    split = (name.strip() for entry in names for name in entry.split(","))
+    return tuple(dict.fromkeys(check_handle("the user's name", name) for name in split if name))
 
 
 def priority_name(priority: int) -> str:

@@ -27,6 +27,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     name: str | None = None
     persistent: bool = False
     runs_as_root: bool = False
+    account: str | None = None  # the agent's
+    trust: tuple[str, ...] = ()  # other users whose jobs may run as that account, or "all"
     address: str = "127.0.0.1"  # at which other nodes reach it
     dialled: str | None = None  # the address at which it reaches the server, or its proxy
     pass_env: tuple[str, ...] = ()

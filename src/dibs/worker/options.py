@@ -12,7 +12,7 @@ from dibs.client.endpoint import Endpoint, check_token, parse_urls
 from dibs.configs import read_text
 from dibs.home import Home, find_home
 from dibs.model.errors import Invalid
-from dibs.model.people import check_handle
+from dibs.model.people import check_handle, read_trusted
 from dibs.model.text import check_labels, quote
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
 from dibs.node.gpus.survey import sources_for
@@ -29,6 +29,7 @@ class Options(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     resources: dict[str, int]
     pass_env: tuple[str, ...]
+    trust: tuple[str, ...]
     simulate_gpus: str | None
     ignore_gpu_processes: tuple[str, ...]
     address: str | None
@@ -62,6 +63,7 @@ def read_options(flags: dict[str, Any]) -> Options:
         labels=check_labels(_pairs("--label", flags["label"])),
         resources=read_resources(_pairs("--resources", _words([flags["resources"]]))),
         pass_env=_words(flags["pass_env"]),
+        trust=read_trusted(flags["trust"]),
         simulate_gpus=flags["simulate_gpus"],
         ignore_gpu_processes=_words([flags["ignore_gpu_processes"]]),
         address=address,

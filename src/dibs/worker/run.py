@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from dibs import __version__
 from dibs.backends.local import LocalBackend
-from dibs.home import Home, shared_snapshots_of
+from dibs.home import Home, account_name, shared_snapshots_of
 from dibs.model.errors import DibsError
 from dibs.model.launch import Report
 from dibs.model.workers import Facts
@@ -52,6 +52,8 @@ async def _work(home: Home, options: Options, instance: str) -> bool:
         name=options.name,
         persistent=options.persistent,
         runs_as_root=os.geteuid() == 0,
+        account=account_name(),
+        trust=options.trust,
         pass_env=options.pass_env,
         snapshots=home.snapshots,
         shared_snapshots=shared_snapshots_of(instance),

@@ -1,6 +1,6 @@
 """Drafts an edit outside any turn, as a submission is drafted."""
 
-from dibs.control import edits, origins
+from dibs.control import edits, origins, trust_checks
 from dibs.control.actions import unfinished_of
 from dibs.control.edits import Revision
 from dibs.control.edits.waiting import stated_in
@@ -42,10 +42,12 @@ class Editing:
 
         def draft(reader: Reader) -> list[Revision]:
             payloads = {digest: reader.payload(digest) for digest in {each[2] for each in now}}
-            return [
-                Revision(job_id, spec, digest, redraft(spec, payloads[digest], edit, context))
-                for job_id, spec, digest in now
-            ]
+            revisions = []
+            for job_id, spec, digest in now:
+                new = redraft(spec, payloads[digest], edit, context)
+                new = trust_checks.with_editor(caller, jobs[0].user_id, spec, digest, new)
+                revisions.append(Revision(job_id, spec, digest, new))
+            return revisions
 
         revisions = await self._queries.read(draft)
         return await self._loop.do(
