@@ -120,10 +120,10 @@ def test_leaves_at_different_depths_with_equal_shares_go_by_age():
     assert paper.add("older", "x").add("newer", "y").decide() == ("older", "")
 
 
-def test_a_job_that_may_not_be_preempted_is_held_only_by_what_its_queue_states():
+def test_a_job_that_may_not_be_preempted_is_held_only_by_what_queues_state():
     paper = Paper(box(), queue("a", deserved={GPU: 2, "cpu": 2}), queue("b", deserved=2))
     paper.add("past", "a", cpus=3, preemptible=False).add("rival", gpus=0, cpus=99)
-    assert paper.add("unstated", "b", gpus=0, cpus=7, preemptible=False).decide() == (
+    assert paper.add("unstated", "b", gpus=0, cpus=6, preemptible=False).decide() == (
         "unstated",
         "",
     )

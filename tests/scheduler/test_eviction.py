@@ -195,8 +195,9 @@ def test_a_large_victim_goes_when_the_newer_small_one_would_use_up_the_claim():
     ],
 )
 def test_an_owner_that_cannot_reclaim_is_told_what_is_in_the_way(job, borrower, settings, cause):
-    paper = Paper(box(), queue("a", deserved=4), queue("b", **borrower), **settings)
-    assert paper.run("holder", "b", gpus=4, **job).add("it", "a").decide() == ("", "")
+    paper = Paper(box(), queue("b", **borrower), **settings).run("holder", "b", gpus=4, **job)
+    paper.set_queues(queue("a", deserved=4), queue("b", **borrower))
+    assert paper.add("it", "a").decide() == ("", "")
     assert cause in paper.why("it").message
 
 

@@ -4,7 +4,18 @@ import os
 
 import pytest
 
-from dibs.scheduler import account, books, cluster, decision, eviction, ledger, machine, victims
+from dibs.scheduler import (
+    account,
+    books,
+    cluster,
+    decision,
+    entitlements,
+    eviction,
+    followers,
+    ledger,
+    machine,
+    victims,
+)
 from dibs.scheduler.core import Scheduler
 from tests.scheduler.worlds import World
 
@@ -36,6 +47,28 @@ def no_capability_is_exceeded(seed):
 def idle_guarantees_stay_free(seed):
     for _ in decisions(world := World(seed)):
         assert not world.eats_a_guarantee(world.running)
+
+
+def jobs_that_cannot_be_evicted_leave_what_is_promised(seed):
+    for _ in decisions(world := World(seed)):
+        assert list(world.pinned_past_promises(world.running)) == []
+
+
+def room_is_kept_only_for_a_job_that_is_expected_and_only_until_then(seed):
+    world = World(seed)
+    for _ in range(STEPS // 4):
+        world.something_happens()
+        world.something_is_expected()
+        fresh = Scheduler.rebuilt_from(world.scheduler.history())
+        for after in (0, 5):
+            world.decide(after)
+            assert after or fresh.decide(world.now) == world.plan
+            assert not world.overfull(world.running)
+            for reason in map(world.why, world.scheduler.backlog):
+                assert reason.code != "starting"
+                if reason.code == "next_step":
+                    assert (after, world.tickets[reason.blockers[0]].waiting_since) == (0, None)
+                    assert world.scheduler.next_change() <= world.now + 5
 
 
 def a_gang_starts_whole(seed):
@@ -132,6 +165,16 @@ BREAKAGES = {
     no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
     no_capability_is_exceeded: (account.Account, "headroom", capabilities_of_ancestors_are_ignored),
     idle_guarantees_stay_free: (account.Account, "_headroom", guarantees_are_not_held),
+    jobs_that_cannot_be_evicted_leave_what_is_promised: (
+        entitlements.Entitlements,
+        "note_pinned",
+        lambda self: None,
+    ),
+    room_is_kept_only_for_a_job_that_is_expected_and_only_until_then: (
+        followers.Followers,
+        "expire",
+        lambda self, now: False,
+    ),
     a_gang_starts_whole: (books.Books, "room_for", any_replicas_will_do),
     each_eviction_is_needed_by_a_job_that_starts: (eviction.Search, "run", no_victim_is_put_back),
     decisions_settle_and_stay_still: (

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model.queue import NODE_GROUP_LABEL, Affinity, lineage
 from dibs.model.settings import ONE_CONFIG, QuotaMode
-from dibs.scheduler.changes import SetSettings, Slot
+from dibs.scheduler.changes import Enqueue, Expect, SetSettings, Slot
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
 
 SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}
@@ -159,6 +159,41 @@ class World(Paper):
         return not (
             self.overfull(placed) or self.over_capability(placed) or self.eats_a_guarantee(placed)
         )
+
+    def pinned_past_promises(self, placed):
+        """The resources of which jobs that cannot be evicted leave less than top queues state."""
+        pinned = {job: at for job, at in placed.items() if not self.tickets[job].preemptible}
+        tops = [q for q in self.tree.values() if q.parent == "root"]
+        numbers = self.scheduler.queue_numbers()
+        for resource in SCALES if self.settings.quota_mode is not QuotaMode.PROPORTION else ():
+            promised = {
+                q.name: min(q.deserved.get(resource, 0), numbers[q.name].ceiling.get(resource, 0))
+                for q in tops
+            }
+            # What a queue is promised in other words is its own, even if promises then overlap.
+            uses = {name: self.use(pinned, name)[resource] for name in promised}
+            past = {name for name in promised if uses[name] > self.all_promised(name, resource)}
+            held = sum(uses[name] if name in past else n for name, n in promised.items())
+            total = self.capability("root")[resource]
+            if sum(promised.values()) <= total < held:
+                yield resource
+
+    def all_promised(self, name, resource):
+        """At least as much as the queue and those below it are promised, by model too."""
+        own, names = self.tree[name], (GPU, A100, V100) if resource == GPU else (resource,)
+        stated = sum(max(own.deserved.get(n, 0), own.guarantee.get(n, 0)) for n in names)
+        children = (q.name for q in self.tree.values() if q.parent == name)
+        return max(stated, sum(self.all_promised(child, resource) for child in children))
+
+    def something_is_expected(self):
+        """A held job is about to be ready, and one that was is now."""
+        for job_id, ticket in self.tickets.items():
+            if ticket.waiting_since is None and self.chance.random() < 0.5:
+                self.tickets[job_id] = replace(ticket, waiting_since=self.now)
+                self.scheduler.apply(Enqueue(self.tickets[job_id]))
+        job_id, leaf = f"j{len(self.tickets)}", self.chance.choice(self.leaves)
+        self.add(job_id, leaf, gpus=self.chance.choice([1, 2]), waiting_since=None)
+        self.scheduler.apply(Expect(job_id, self.now + 5))
 
     def openings(self, job_id, placed):
         """Every place for a job of one replica."""

@@ -37,6 +37,7 @@ class ReasonCode(StrEnum):
     USER_CLOUD_LIMIT = "user_cloud_limit"
     TEAM_CLOUD_LIMIT = "team_cloud_limit"
     RESERVED = "reserved"
+    NEXT_STEP = "next_step"
     MAKING_ROOM = "making_room"
     STARTING = "starting"
 

@@ -217,7 +217,7 @@ def _users(value: object) -> str | None:
     entries = value if isinstance(value, list) else [value]
     if not all(isinstance(entry, str) for entry in entries):
         raise _refuse(value, "users' names between commas, or all")
-    return ",".join(read_trusted(entries)) or None
+    return ",".join(read_trusted(map(str, entries))) or None
 
 
 def _command_line(value: object) -> str:

@@ -9,7 +9,7 @@ from dibs.model.queue import Affinity, Amounts, Queue, QueueState
 
 # A queue that deserves nothing ranks just behind one that has all that it deserves.
 _SHARE_OF_NOTHING = math.nextafter(1.0, 2.0)
-_UNLIMITED = 2**200
+UNLIMITED = 2**200
 
 
 class Seniority(Struct, frozen=True, order=True, gc=False):
@@ -36,8 +36,9 @@ class Account:
         # The ceiling, less what is guaranteed further down in other branches.
         self.reach: Amounts = {}
         self.deserved: Amounts = {}
-        # These three take in the whole subtree.
+        # These four take in the whole subtree.
         self.use: defaultdict[str, int] = defaultdict(int)
+        self.pinned: defaultdict[str, int] = defaultdict(int)  # by jobs that cannot be evicted
         # Running and waiting; each child's counts only up to its capability.
         self.demand: defaultdict[str, int] = defaultdict(int)
         self.kept: defaultdict[str, int] = defaultdict(int)  # by idle guarantees below it
@@ -83,6 +84,11 @@ class Account:
                 use[resource] += sign * amount
             account._share = account._borrowed = None
 
+    def pin(self, amounts: Amounts, sign: int) -> None:
+        for account in self.lineage:
+            for resource, amount in amounts.items():
+                account.pinned[resource] += sign * amount
+
     def _charge_guaranteed(self, resource: str, amount: int) -> None:
         """Use that fills a guarantee is no longer kept idle, so the queues above hold no more."""
         more_kept = 0
@@ -107,7 +113,7 @@ class Account:
     def stated_headroom(self, resource: str) -> int:
         """The same, for a job that brings its node along."""
         root = self.lineage[-1]
-        stated = root.queue.capability.get(resource, _UNLIMITED)
+        stated = root.queue.capability.get(resource, UNLIMITED)
         return min(self._headroom(resource, self.lineage[:-1])[0], stated - root.use[resource])
 
     def headroom_at_best(self, resource: str) -> tuple[int, "Account"]:
@@ -120,7 +126,7 @@ class Account:
         An unused guarantee is held already, so filling it is allowed even where the guarantees
         add up to more than there is.
         """
-        least, whose, unused_guarantee = _UNLIMITED, self, 0
+        least, whose, unused_guarantee = UNLIMITED, self, 0
         for account in lineage:
             idle = account.idle_guarantee(resource) if account.queue.guarantee else 0
             held = account.use[resource] + account.kept[resource] + idle

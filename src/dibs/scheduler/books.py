@@ -17,6 +17,7 @@ from dibs.model.units import UNIT
 from dibs.scheduler.account import Account, Seniority
 from dibs.scheduler.changes import Placement, Slot, Ticket
 from dibs.scheduler.cluster import Cluster, kinds_on
+from dibs.scheduler.entitlements import Entitlements
 from dibs.scheduler.gpu_choice import Allowance, Kind, choose_gpus
 from dibs.scheduler.ledger import Ledger
 from dibs.scheduler.machine import Machine, Tenant
@@ -62,6 +63,7 @@ class Books:
     def __init__(self, settings: Settings) -> None:
         self.cluster = Cluster(settings)
         self.ledger = Ledger(BUILT_IN, settings.quota_mode)
+        self.entitlements = Entitlements(self.ledger, [])
         self.bookings: dict[str, Booking] = {}
         self.gpus_of_user: defaultdict[int, int] = defaultdict(int)
         self._demands: dict[str, Ticket] = {}
@@ -105,6 +107,7 @@ class Books:
                 self._vendors = vendors
                 self._open_ledger(Ledger(self.ledger.tree, self.ledger.mode))
             self.ledger.set_totals(amounts, devices, self.cluster.kinds(None))
+            self.entitlements = Entitlements(self.ledger, self.cluster.kinds(None))
             self._judged_names.clear()
             self.within_reach.clear()
             self._nodes_changed = False
@@ -142,6 +145,9 @@ class Books:
             self.cluster.take(node, job_id, tenant)
         self.gpus_of_user[booking.ticket.user_id] += booking.ticket.gpus
         booking.account.charge(booking.charge, +1)
+        if not booking.ticket.preemptible:
+            booking.account.pin(booking.charge, +1)
+            self.entitlements.note_pinned()
         insort(booking.account.running, booking.seniority)
 
     def unbook(self, booking: Booking) -> None:
@@ -151,6 +157,9 @@ class Books:
             self.cluster.give_back(node, job_id)
         self.gpus_of_user[booking.ticket.user_id] -= booking.ticket.gpus
         booking.account.charge(booking.charge, -1)
+        if not booking.ticket.preemptible:
+            booking.account.pin(booking.charge, -1)
+            self.entitlements.note_pinned()
         del booking.account.running[bisect_left(booking.account.running, booking.seniority)]
 
     def swap(self, out: Iterable[Booking], into: Iterable[Booking]) -> None:
@@ -196,11 +205,8 @@ class Books:
 
     def variants_by_model(self, ticket: Ticket) -> list[Ticket]:
         """The job; then, if quotas may rule out a model, the job narrowed to each in turn."""
-        kinds = (
-            self.cluster.kinds(ticket.request)
-            if ticket.gpus and self.account(ticket).limited
-            else []
-        )
+        restricted = self.account(ticket).limited or not ticket.preemptible
+        kinds = self.cluster.kinds(ticket.request) if ticket.gpus and restricted else []
         if len(kinds) > 1:  # which may count the MIG slices of machines that the job passes over
             kinds = kinds_on(self.machines_for(ticket), ticket.request)
         narrowed = (replace(ticket.request, gpu_vendor=v, gpu_model=name) for v, name in kinds)
@@ -263,7 +269,19 @@ class Books:
         """Nobody keeps borrowed GPUs by refusing to be evicted."""
         return ticket.preemptible or not (ticket.gpus and self.account(ticket).queue.deserved)
 
-    def barred_by_no_preempt(self, ticket: Ticket) -> tuple[str, int] | None:
+    def barred_by_no_preempt(self, ticket: Ticket) -> bool:
+        """Whether the job cannot be evicted, and would have to take what is not its to keep."""
+        if ticket.preemptible:
+            return False
+        return bool(self.past_stated_deserved(ticket) or self.entitlement_in_the_way(ticket))
+
+    def entitlement_in_the_way(self, ticket: Ticket) -> Obstacle | None:
+        """What other queues are promised, and a job that cannot be evicted would have to take."""
+        if ticket.preemptible:
+            return None
+        return self.quota_in_the_way(ticket, self.entitlements.headroom)
+
+    def past_stated_deserved(self, ticket: Ticket) -> tuple[str, int] | None:
         """What a job that cannot be evicted would take past its queue's stated deserved."""
         if ticket.preemptible:
             return None
@@ -309,9 +327,12 @@ class Books:
     def allowance(
         self, ticket: Ticket, capped: Headroom | None, deserved: bool
     ) -> Allowance | None:
-        """The GPUs that capabilities, what it deserves, or both leave it. None means plenty."""
+        """The GPUs that capabilities, what it deserves, or both leave it. None means plenty.
+
+        A job that cannot be evicted is also held to what others' entitlements leave.
+        """
         account, left = self.account(ticket), dict[str, int]()
-        if not (capped and account.limited):
+        if ticket.preemptible and not (capped and account.limited):
             alike = len(self.judged_names(account, ticket.request)) == 1
             if not deserved or (alike and not self.would_borrow(ticket)):
                 return None
@@ -329,6 +350,10 @@ class Books:
                 judged = self.ledger.judged_as(account, kind)
                 counters += (f"deserved {judged}",)
                 left[counters[-1]] = account.spare(judged) // UNIT
+            if not ticket.preemptible:
+                for name in self.ledger.charged_as(kind):
+                    counters += (f"unpromised {name}",)
+                    left[counters[-1]] = self.entitlements.headroom(account, name)[0] // UNIT
             draws[kind] = counters
         return (
             Allowance(left, draws) if min(left.values(), default=math.inf) < ticket.gpus else None

@@ -111,6 +111,13 @@ class Reserve(Struct, frozen=True):
     wants_nodes: bool
 
 
+class Expect(Struct, frozen=True):
+    """The held job is about to be ready. Until then, or `until`, its room is not lent."""
+
+    job_id: str
+    until: float
+
+
 class Remove(Struct, frozen=True):
     job_id: str
 
@@ -126,6 +133,7 @@ Change = (
     | Occupy
     | Claim
     | Reserve
+    | Expect
     | Remove
 )
 

@@ -63,11 +63,17 @@ class Scheduler:
         at_rest, self._at_rest = self._at_rest, None
         match change:
             case changes.Enqueue(ticket):
+                expected_until = state.followers.until.get(ticket.id)
                 if not self._forget(ticket.id, still_waits=ticket.waiting_since is not None):
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
                 self.backlog.add(ticket)
                 wants_room = ticket.waiting_since is not None and not ticket.in_cloud
                 books.set_demand(ticket.id, ticket if wants_room else None)
+                if expected_until is not None and ticket.waiting_since is None:
+                    state.followers.expect(ticket.id, expected_until)
+            case changes.Expect(job_id, until):
+                if self.backlog.ticket(job_id).waiting_since is None:
+                    state.followers.expect(job_id, until)
             case changes.Remove(job_id):
                 self._forget(job_id)
                 books.set_demand(job_id, None)
@@ -113,6 +119,8 @@ class Scheduler:
         self._reasons.clear()
         self._decided_at = now
         self.backlog.advance(now)
+        if self._state.followers.expire(now):
+            self._at_rest = None
         self._books.bring_up_to_date()
         state, use = self._state, self._state.recent_use
         if self._at_rest == self._marks() and not state.reservations.starve_by(now):
@@ -137,10 +145,11 @@ class Scheduler:
 
     def next_change(self) -> float:
         """When, after the last decision, time alone could let a job move. It may have come."""
+        soonest = min(self.backlog.next_boost(), self._state.followers.next_expiry())
         if not (self._state.settings.min_runtime_seconds and self.backlog):
-            return self.backlog.next_boost()
+            return soonest
         ends = map(self._state.shielded_until, self._books.bookings.values())
-        return min([self.backlog.next_boost(), *(end for end in ends if end > self._decided_at)])
+        return min([soonest, *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
         """What holds back a waiting job."""
@@ -208,6 +217,7 @@ class Scheduler:
         """Changes that would make a scheduler like this one, or one with a shorter backlog."""
         state, books = self._state, self._books
         waiting = {job: self.backlog.ticket(job) for job in islice(self.backlog, most_waiting)}
+        expected = state.followers.until.items()
         use = state.recent_use
         usage = changes.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
         return [
@@ -217,6 +227,7 @@ class Scheduler:
             *(changes.SetPaused(user_id, True) for user_id in state.paused),
             *([usage] if state.settings.enable_fair_share else []),
             *(changes.Enqueue(ticket) for ticket in waiting.values()),
+            *(changes.Expect(job, until) for job, until in expected if job in waiting),
             *state.cloud.running.values(),
             *(changes.Claim(*claim) for claim in state.claimants.items()),
             *(
@@ -245,6 +256,7 @@ class Scheduler:
         if job_id in self.backlog:
             state.reservations.forget(self.backlog.remove(job_id))
             state.promises.pop(job_id, None)
+            state.followers.until.pop(job_id, None)
             if not still_waits:
                 state.claimants.pop(job_id, None)
         elif job_id in state.cloud.running:

@@ -122,7 +122,9 @@ class Decision:
                 return
             if not placement:
                 self._prospects.missed(ticket)
-        if placement:
+        if placement and self._state.followers.needing(ticket, placement):
+            self._wait(ticket, borrows)
+        elif placement:
             self._draft.start(ticket, placement)
             self._count_against_owner(ticket, placement)
             # Now that its queue borrows, a job that found no victim may find one.

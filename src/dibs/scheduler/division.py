@@ -36,7 +36,7 @@ def set_deserved(parent: Account, resource: str, mode: QuotaMode) -> None:
 
     claimants = []
     for child in by_weight:
-        least, most = _promised_below(child, resource, mode), child.ceiling[resource]
+        least, most = promised_below(child, resource, mode), child.ceiling[resource]
         # What one cannot use is divided again, which needs someone to divide it with.
         if len(by_weight) > 1 or mode is QuotaMode.PROPORTION:
             most = min(most, child.demand[resource])
@@ -90,10 +90,11 @@ def _guaranteed_below(account: Account, resource: str) -> int:
 
 def _stated(account: Account, resource: str, mode: QuotaMode) -> int:
     stated = 0 if mode is QuotaMode.PROPORTION else account.queue.deserved.get(resource, 0)
-    return max(min(stated, account.ceiling[resource]), account.queue.guarantee.get(resource, 0))
+    ceiling = account.ceiling.get(resource, 0)
+    return max(min(stated, ceiling), account.queue.guarantee.get(resource, 0))
 
 
-def _promised_below(account: Account, resource: str, mode: QuotaMode) -> int:
+def promised_below(account: Account, resource: str, mode: QuotaMode) -> int:
     """A parent that states nothing must still get what its children are promised."""
-    below = sum(_promised_below(child, resource, mode) for child in account.children)
-    return max(_stated(account, resource, mode), min(below, account.ceiling[resource]))
+    below = sum(promised_below(child, resource, mode) for child in account.children)
+    return max(_stated(account, resource, mode), min(below, account.ceiling.get(resource, 0)))

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from dibs.scheduler.account import Account
 from dibs.scheduler.books import Booking, nothing_kept
 from dibs.scheduler.changes import Eviction, Placement, Plan, Start, Ticket
-from dibs.scheduler.eviction import Room, Search, Victim
+from dibs.scheduler.eviction import Room, Victim, would_reclaim
 from dibs.scheduler.state import State
-from dibs.scheduler.victims import Reclaim
 
 
 class Draft:
@@ -76,11 +75,11 @@ class Draft:
             if not claimant.account.borrowed:
                 return set()
             if victims[0].account is not claimant.account:
-                return {v.ticket.id for v in victims if self._could_reclaim(v.ticket, claimant)}
+                return {v.ticket.id for v in victims if would_reclaim(books, v.ticket, claimant)}
             rivals = (
                 self._first_waiting_jobs() if Counter(claimant.charge) - _freed_by(room) else ()
             )
-            contested = any(self._could_reclaim(rival, claimant) for rival in rivals)
+            contested = any(would_reclaim(books, rival, claimant) for rival in rivals)
             return {victim.ticket.id for victim in victims if contested}
         finally:
             books.swap([claimant], victims)
@@ -127,15 +126,6 @@ class Draft:
         backlog = self._state.backlog
         for queue in filter(self._state.may_start_in, backlog.queues()):
             yield from (backlog.ticket(place.job_id) for place in backlog.front(queue).heads)
-
-    def _could_reclaim(self, ticket: Ticket, claimant: Booking) -> bool:
-        books, grounds = self._books, Reclaim(self._books, ticket, only_from=claimant.account)
-        if not grounds.queues:
-            return False
-        if books.fit(ticket, nothing_kept, books.may_borrow(ticket)):
-            return False
-        room = Search(books, ticket, grounds, nothing_kept, lambda b: b.ticket.preemptible).run()
-        return room is not None and any(victim.booking is claimant for victim in room.victims)
 
     def _spare_if_possible(self, eviction: tuple[Victim, str]) -> None:
         """A later, larger victim may have left enough for the job that this one was to go for."""

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from dibs.model.resources import Request, split_gpu_resource
 from dibs.scheduler.backtracking import Goal, victims_for
-from dibs.scheduler.books import Booking, Books, Kept, Obstacle
+from dibs.scheduler.books import Booking, Books, Kept, Obstacle, nothing_kept
 from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.gpu_choice import Allowance, suiting
 from dibs.scheduler.machine import GPUS, Machine
-from dibs.scheduler.victims import Grounds, Rank, in_rank_order, rank_of
+from dibs.scheduler.victims import Grounds, Rank, Reclaim, in_rank_order, rank_of
 
 # How many jobs, across machines, are weighed against the victims that led nowhere.
 _MOST_ALTERNATIVES = 16
@@ -295,6 +295,15 @@ class Search:
             account for account in self._grounds.queues if obstacle.account in account.lineage
         ]
         return next(in_rank_order(self._books, queues, self._account, helps), None)
+
+
+def would_reclaim(books: Books, ticket: Ticket, holder: Booking) -> bool:
+    """Whether a waiting job would evict this holder, which is in the books, to make its room."""
+    grounds = Reclaim(books, ticket, only_from=holder.account)
+    if not grounds.queues or books.fit(ticket, nothing_kept, books.may_borrow(ticket)):
+        return False
+    room = Search(books, ticket, grounds, nothing_kept, lambda b: b.ticket.preemptible).run()
+    return room is not None and any(victim.booking is holder for victim in room.victims)
 
 
 def _likeness(victim: Booking, at_stake: set[str]) -> Hashable:

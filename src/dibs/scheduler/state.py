@@ -10,6 +10,7 @@ from dibs.scheduler.books import Booking, Books
 from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.cloud import Cloud
 from dibs.scheduler.fair_share import RecentUse
+from dibs.scheduler.followers import Followers
 from dibs.scheduler.reservations import Reservations
 
 
@@ -24,6 +25,7 @@ class State:
         self.cloud = Cloud(self.backlog)
         self.recent_use = RecentUse()
         self.reservations = Reservations(self.books, self.backlog)
+        self.followers = Followers(self.books, self.backlog)
         self.paused: set[int] = set()  # users
         # Running jobs that have been told to stop, each with the job that it was evicted for.
         self.leaving: dict[str, str | None] = {}

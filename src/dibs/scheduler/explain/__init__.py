@@ -46,8 +46,10 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
     ruled_out = books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes)
     if ruled_out and ruled_out.resource in ruled_out.account.queue.capability:
         return quotas.blocked(books, ticket, ruled_out)
-    if past := books.barred_by_no_preempt(ticket):
+    if past := books.past_stated_deserved(ticket):
         return quotas.may_not_borrow(books, ticket, *past)
+    if promised := books.entitlement_in_the_way(ticket):
+        return quotas.promised_to_others(books, ticket, promised)
     borrows, may_borrow = books.would_borrow(ticket), books.may_borrow(ticket)
     if books.fit(ticket, nothing_kept, may_borrow) is None:
         return _does_not_fit(books, ticket, ruled_out)
@@ -57,8 +59,11 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
     owed = not borrows and books.fit(ticket, reservations.kept_from(ticket, False), borrow=False)
     if reservation := QuotaHolds(books, reservations).against(ticket, borrows=not owed):
         return others.quota_reserved(reservation)
-    if not (owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)):
+    placement = owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)
+    if not placement:
         return others.reserved(state, ticket)
+    if follower := state.followers.needing(ticket, placement):
+        return others.kept_for(follower, state.followers.until[follower.id] - state.backlog.now)
     return _STARTING
 
 
@@ -71,4 +76,8 @@ def _does_not_fit(books: Books, ticket: Ticket, ruled_out: Obstacle | None) -> R
     if obstacle := books.obstacle(booking.account, booking.charge.items()):
         return quotas.blocked(books, ticket, obstacle)
     # What is free is of a model that it would have to borrow.
+    for name, needed in booking.charge.items():
+        room_left, under = books.entitlements.headroom(booking.account, name)
+        if needed > room_left:
+            return quotas.promised_to_others(books, ticket, Obstacle(under, name, needed))
     return quotas.may_not_borrow(books, ticket, *next(iter(booking.judged.items())))

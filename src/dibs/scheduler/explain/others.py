@@ -1,5 +1,7 @@
 """Reasons that lie in what other jobs, or the job's owner, are doing."""
 
+import math
+
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.settings import Settings
 from dibs.model.text import listing
@@ -53,6 +55,16 @@ def quota_reserved(reservation: Reservation) -> Reason:
     holder = reservation.ticket.id
     message = f"what quotas leave is reserved for job {holder}, which has waited too long"
     return Reason(ReasonCode.RESERVED, message, blockers=(holder,))
+
+
+def kept_for(follower: Ticket, seconds: float) -> Reason:
+    return Reason(
+        ReasonCode.NEXT_STEP,
+        f"the free room is kept, for at most {math.ceil(seconds)}s, for job {follower.id} of queue "
+        f"{follower.queue}, which is about to be ready and would take it back",
+        {"seconds": round(seconds, 3)},
+        (follower.id,),
+    )
 
 
 def settling(settings: Settings) -> Reason:

@@ -9,7 +9,7 @@ from dibs.scheduler.account import Account
 from dibs.scheduler.books import Books, Obstacle
 from dibs.scheduler.changes import Ticket
 from dibs.scheduler.explain import room
-from dibs.scheduler.explain.words import in_brackets, subtree, users_of
+from dibs.scheduler.explain.words import in_brackets, naming, subtree, users_of
 
 
 def shut(account: Account) -> Reason:
@@ -101,4 +101,22 @@ def may_not_borrow(books: Books, ticket: Ticket, name: str, needed: int) -> Reas
         {"needed": needed / UNIT, "used": used / UNIT, "deserved": deserved / UNIT},
         jobs,
         "submit it without --no-preempt",
+    )
+
+
+def promised_to_others(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
+    (under, name, needed), account = obstacle, books.account(ticket)
+    left = max(0, books.entitlements.headroom(account, name)[0])
+    queues = books.entitlements.entitled(account, under, name)
+    holders = (books.bookings[job_id].ticket for job_id in users_of(books, under, name))
+    jobs = tuple(holder.id for holder in holders if not holder.preemptible)
+    beside = f", beside {naming(jobs)}" if jobs else ""
+    return Reason(
+        ReasonCode.NO_PREEMPT,
+        f"a --no-preempt job or a booking may not borrow what another queue is promised: it needs "
+        f"{describe_amount(name, needed)} {name}, and the share of queue {listing(queues)} leaves "
+        f"it {describe_amount(name, left)}{beside}",
+        {"needed": needed / UNIT, "left": left / UNIT},
+        jobs,
+        "use a queue that deserves that much (--queue), ask for less, or leave out --no-preempt",
     )

@@ -1,0 +1,101 @@
+"""Keeps jobs that cannot be evicted off what other queues are promised.
+
+A queue's entitlement is what it would deserve if every queue wanted all that it could get. Unlike
+deserved, it does not shrink while the queue is idle. Jobs that cannot be evicted must together
+leave every entitlement free, as all jobs must leave every guarantee free.
+"""
+
+from dibs.model.queue import BUILT_IN, DEFAULT_QUEUE, QueueState
+from dibs.model.resources import split_gpu_resource
+from dibs.model.units import UNIT
+from dibs.scheduler import division
+from dibs.scheduler.account import UNLIMITED, Account
+from dibs.scheduler.gpu_choice import Kind
+from dibs.scheduler.ledger import Ledger
+
+_ByAccount = dict[Account, int]
+
+
+class Entitlements:
+    """Make a new one when a node or a queue has changed."""
+
+    def __init__(self, ledger: Ledger, kinds: list[Kind]) -> None:
+        self._ledger, self._kinds = ledger, kinds
+        # Each by resource, and by whether `default` takes part.
+        self._amounts: dict[tuple[str, bool], _ByAccount] = {}
+        self._unused: dict[tuple[str, bool], _ByAccount] = {}
+
+    def note_pinned(self) -> None:
+        """Call when a job that cannot be evicted has started or ended."""
+        self._unused.clear()
+
+    def headroom(self, account: Account, resource: str) -> tuple[int, Account]:
+        """Returns how much a queue's job that cannot be evicted may take, and under which queue."""
+        unused = self._unused_amounts(account, resource)
+        least, whose = UNLIMITED, account
+        own = 0  # of the unused entitlements, the part that the job may fill
+        for each in account.lineage:
+            own += unused[each] - sum([unused[child] for child in each.children])
+            capability = each.capability.get(resource)
+            if capability is None or not (for_others := unused[each] - own):
+                continue
+            room = capability - each.pinned[resource] - for_others
+            if split_gpu_resource(resource):
+                # Others' fractions of a GPU are no use to them, and must not bar every such job.
+                room = -(-room // UNIT) * UNIT
+            if (room := max(room, own)) < least:
+                least, whose = room, each
+        return least, whose
+
+    def entitled(self, account: Account, under: Account, resource: str) -> list[str]:
+        """Returns the queues beside the account's branch whose entitlements are kept free."""
+        unused = self._unused_amounts(account, resource)
+        above = account.lineage[: account.lineage.index(under) + 1]
+        beside = (child for each in above for child in each.children if child not in above)
+        return [child.name for child in beside if unused[child]]
+
+    def _unused_amounts(self, asking: Account, resource: str) -> _ByAccount:
+        """Returns what is promised in each subtree, and not held there by unevictable jobs."""
+        default = self._ledger.accounts[DEFAULT_QUEUE]
+        # Nobody promised anything to the queue that always exists, unless they use or define it.
+        defined = bool(default.children) or default.queue != BUILT_IN[DEFAULT_QUEUE]
+        with_default = defined or default is asking or bool(default.demand.get(resource))
+        if (key := (resource, with_default)) not in self._unused:
+            if key not in self._amounts:
+                self._amounts[key] = self._divide(resource, None if with_default else default)
+            amounts, unused = self._amounts[key], _ByAccount()
+            for each in reversed(self._ledger.accounts.values()):  # children before parents
+                below = sum([unused[child] for child in each.children])
+                unused[each] = max(amounts[each] - each.pinned[resource], below)
+            self._unused[key] = unused
+        return self._unused[key]
+
+    def _divide(self, resource: str, left_out: Account | None) -> _ByAccount:
+        """Only GPUs go by weight: a share of CPUs that nobody stated promises nothing."""
+        ledger, mode = self._ledger, self._ledger.mode
+        amounts = dict.fromkeys(ledger.accounts.values(), 0)
+        for parent in ledger.accounts.values():
+            left = amounts[parent] if parent.parent else parent.capability.get(resource, 0)
+            by_weight = {}
+            for child in parent.children:
+                if child is left_out or child.queue.state is QueueState.CLOSED:
+                    continue
+                models = self._models_judged(child, resource)
+                least = division.promised_below(child, resource, mode)
+                goes_by_weight = division.goes_by_weight(child, resource, mode)
+                if goes_by_weight and split_gpu_resource(resource) and not models:
+                    most = max(least, child.ceiling.get(resource, 0))
+                    by_weight[child] = division.Claimant(child.queue.weight, least, most)
+                else:
+                    of_models = sum(division.promised_below(child, m, mode) for m in models)
+                    amounts[child] = max(least, of_models)
+                    left -= amounts[child]
+            parts = division.divide(left, list(by_weight.values()))
+            amounts |= zip(by_weight, parts, strict=True)
+        return amounts
+
+    def _models_judged(self, account: Account, resource: str) -> set[str]:
+        """Returns the models that a queue states in place of that count of all GPUs."""
+        ledger = self._ledger
+        kinds = (kind for kind in self._kinds if ledger.charged_as(kind)[0] == resource)
+        return {ledger.judged_as(account, kind) for kind in kinds} - {resource}
