@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from dibs.control import checkouts, cluster_jobs, dependencies, gangs, gate
+from dibs.control import checkouts, cluster_jobs, dependencies, followers, gangs, gate
 from dibs.control.cloud_jobs import cloud_launch_for
 from dibs.control.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
@@ -60,6 +60,7 @@ def _review_prerequisites(state: State) -> None:
     def is_waiting(job_id: str) -> bool:
         return state.jobs[job_id].status is Status.PENDING
 
+    followers.expect_next_steps(state)
     dependencies.follow_ends(state)
     for job_id in filter(is_waiting, state.prerequisites.calendar.take_due()):
         state.reschedule(state.jobs[job_id])
