@@ -167,8 +167,8 @@ BREAKAGES = {
     idle_guarantees_stay_free: (account.Account, "_headroom", guarantees_are_not_held),
     jobs_that_cannot_be_evicted_leave_what_is_promised: (
         entitlements.Entitlements,
-        "note_pinned",
-        lambda self: None,
+        "headroom",
+        lambda self, queue, resource: (account.UNLIMITED, queue),
     ),
     room_is_kept_only_for_a_job_that_is_expected_and_only_until_then: (
         followers.Followers,

@@ -34,7 +34,7 @@ class Followers:
 
     def needing(self, ticket: Ticket, placement: Placement) -> Ticket | None:
         """Returns the expected job that has a right to the room which this start would take."""
-        if not self.until:
+        if not (self.until and (ticket.gpus or ticket.request.resources)):
             return None
         books = self._books
         start = books.price(ticket, placement, math.inf)  # as the newest, it would give way first

@@ -118,5 +118,5 @@ def promised_to_others(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reas
         f"it {describe_amount(name, left)}{beside}",
         {"needed": needed / UNIT, "left": left / UNIT},
         jobs,
-        "use a queue that deserves that much (--queue), ask for less, or leave out --no-preempt",
+        "use a queue that deserves that much (--queue), or submit it without --no-preempt",
     )
