@@ -146,7 +146,7 @@ def test_a_closed_standard_output_is_not_an_error(shared):
 
 def test_list_filters_and_picks_fields(lab):
     failed = lab.wait(lab.submit("false", name="bad"))["job_id"]
-    running, waiting = lab.gated(gpus=1), lab.gated(gpus=1)
+    running, waiting = lab.gated(gpus=4), lab.gated(gpus=1)
 
     def listed(*flags):
         return [job["job_id"] for job in lab.json("jobs", "list", *flags)]
@@ -184,7 +184,7 @@ def test_retry_keeps_the_job_but_for_the_options_given(shared):
 
 def test_cancel_all_is_one_step_so_nothing_starts_in_between(lab):
     lab.limits(cancel_settle_seconds=0)
-    jobs = [lab.gated(gpus=1) for _ in range(5)]
+    jobs = [lab.gated(gpus=4) for _ in range(5)]
     assert "nothing was changed" in on_terminal(lab, "cancel", "--all", typed="n\n")
     lab.dibs("cancel", jobs[1], "zzz", code=1)
     assert lab.status(jobs[1]) == "pending"
@@ -196,7 +196,7 @@ def test_cancel_all_is_one_step_so_nothing_starts_in_between(lab):
 def test_purge_takes_waiting_jobs_only_when_forced_and_running_ones_never(lab):
     for program in ("true", "false"):
         lab.wait(lab.submit(program))
-    running, _ = lab.gated(gpus=1), lab.gated(gpus=1)
+    running, _ = lab.gated(gpus=4), lab.gated(gpus=1)
     assert "1 waiting job" in lab.dibs("purge", "--all", code=1).stderr
     assert lab.json("purge", "--older-than", "1d") == {"deleted": 0}
     assert lab.json("purge", "--status", "failed") == {"deleted": 1}

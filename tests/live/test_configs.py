@@ -153,7 +153,7 @@ def test_later_edits_do_not_reach_a_waiting_job(lab):
     }
     files = {"data_json": "[1]", "lycoris_json": "{}", "config_env": "A=1\nB=${A}2\nC=$(id)\n"}
     folder = lab.write_config("run", values, **files)
-    lab.gated(gpus=1)
+    lab.gated(gpus=4)
     reply = submit(lab, "run")
     for file in folder.iterdir():
         file.write_text("edited")

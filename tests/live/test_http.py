@@ -23,7 +23,7 @@ JOB = ENTRY | {
 def busy(lab):
     """A server with a failed job, a running one and two that wait."""
     lab.failed = lab.wait(lab.submit("false"))["job_id"]
-    lab.running, lab.first, lab.second = (lab.gated(gpus=2) for _ in range(3))
+    lab.running, lab.first, lab.second = (lab.gated(gpus=n) for n in (2, 3, 3))
     return lab
 
 

@@ -26,7 +26,7 @@ def test_copy_db_moves_everything_and_running_jobs_are_adopted(lab, postgres, ho
     hooks.answers["later"] = 503
     ended = lab.wait(lab.submit("echo", "before", name="é", notify=hooks.url("later")))
     lab.dibs("queue", "create", "vision")
-    running, waiting = counted(lab, code=7, gpus=1), counted(lab, gpus=1)
+    running, waiting = counted(lab, code=7, gpus=4), counted(lab, gpus=1)
     main_pid(lab, running)
     assert "stop it first" in lab.dibs("server", "copy-db", url, code=1).stderr
     lab.stop()

@@ -216,7 +216,7 @@ def test_cancelling_at_any_moment_of_the_launch_stops_the_job(roomy):
 
 def test_cancelling_one_by_one_never_starts_the_next(lab):
     lab.limits(cancel_settle_seconds=600)
-    running, *waiting = [lab.gated(gpus=1) for _ in range(4)]
+    running, *waiting = [lab.gated(gpus=4) for _ in range(4)]
     for job_id in (running, *waiting[:-1]):
         lab.cancel(job_id)
         lab.wait(job_id)
@@ -227,7 +227,7 @@ def test_cancelling_one_by_one_never_starts_the_next(lab):
 
 def test_the_queue_goes_on_by_itself_after_a_cancel_even_without_polling(lab):
     lab.limits(cancel_settle_seconds=0.2, polling_enabled=False)
-    running, waiting = lab.gated(gpus=1), lab.submit("true", gpus=1)
+    running, waiting = lab.gated(gpus=4), lab.submit("true", gpus=1)
     lab.cancel(running)
     assert lab.wait(waiting)["status"] == "completed"
 
@@ -252,8 +252,8 @@ def test_the_default_and_the_longest_time_limit_apply(lab):
 
 
 def test_priority_hold_and_the_starvation_boost_set_the_order(lab):
-    lab.gated(gpus=1)
-    jobs = {name: lab.shell(f"echo {name} >> order", gpus=1, name=name) for name in "abcd"}
+    lab.gated(gpus=4)
+    jobs = {name: lab.shell(f"echo {name} >> order", gpus=4, name=name) for name in "abcd"}
     lab.dibs("priority", "c", "40")
     lab.dibs("priority", "a", "0")
     lab.dibs("hold", "b")

@@ -87,7 +87,7 @@ def test_a_config_of_variables_trains_from_its_snapshot(lab):
     lines += [f'TRAINER_EXTRA_ARGS+=" --{key}={value}"' for key, value in values.items()]
     lab.config.with_suffix(".env").write_text("\n".join(lines))
     (lab.work / "config" / "config.env").write_text("OUTPUT_DIR=of-the-project\n")
-    blocker = lab.gated(gpus=1)
+    blocker = lab.gated(gpus=4)
     job_id = lab.json("submit", "tiny")["job_id"]
     shutil.rmtree(lab.config.parent)
     lab.open_gate()
