@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from dibs import accounts
+from dibs.control import trust_checks
 from dibs.control.attempts import finish
 from dibs.control.dispatch import dispatch
 from dibs.control.permissions import changeable, require_role
@@ -12,7 +13,14 @@ from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job
 from dibs.model.people import Level, User, check_priority
-from dibs.model.settings import Settings, check_setting_name, read_settings
+from dibs.model.settings import (
+    Settings,
+    check_setting_name,
+    describe_setting,
+    read_settings,
+    show_settings,
+    without_echo,
+)
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import cancelled_by
 from dibs.model.text import listing, plural, quote
@@ -153,19 +161,24 @@ def purge(state: State, caller: User, chosen: Sequence[Job]) -> int:
 
 
 def change_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
-    checked = read_settings(values)
+    shown = show_settings(state.settings, state.fleet.local.cores)
+    checked = read_settings(without_echo(values, shown))
     if (account := checked.get("default_unix_user")) not in (
         None,
         state.settings.default_unix_user,
     ):
         accounts.look_up(str(account))
+    trust_checks.check_settings(state, caller, checked)
     if "cancel_settle_seconds" in checked:
         state.settling.lift_all()
     _store_settings(state, caller, state.stored_settings | checked)
 
 
 def reset_setting(state: State, caller: User, name: str) -> None:
-    check_setting_name(name)
+    trust_checks.check_settings(state, caller, {check_setting_name(name): None})
+    if name in state.kept_defaults:
+        others = {k: v for k, v in state.kept_defaults.items() if k != name}
+        state.kept_defaults = state.remember("kept_defaults", others)
     _store_settings(state, caller, {k: v for k, v in state.stored_settings.items() if k != name})
 
 
@@ -180,7 +193,8 @@ def _store_settings(state: State, caller: User, stored: dict[str, object]) -> No
     for name in Settings.__struct_fields__:
         old, new = getattr(before, name), getattr(state.settings, name)
         if old != new:
-            state.audit(caller, "setting.set", name, f"{old} -> {new}".replace("None", "none"))
+            change = f"{describe_setting(name, old)} -> {describe_setting(name, new)}"
+            state.audit(caller, "setting.set", name, change)
 
 
 def _audit(state: State, caller: User, verb: str, jobs: Sequence[Job]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dibs import accounts, configs
 from dibs.accounts import Account
 from dibs.control.config_secrets import find_secret, masked, secrets_among
+from dibs.control.public_files import read_if_public
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Rejected
 from dibs.model.limits import MAX_BODY_BYTES
@@ -31,9 +32,13 @@ class ConfigFolder:
     """
 
     def __init__(
-        self, root: str, account: Account | None = None, guest: Guest | None = None
+        self,
+        root: str,
+        account: Account | None = None,
+        guest: Guest | None = None,
+        trusted: bool = True,
     ) -> None:
-        self.root, self._account, self._guest = root, account, guest
+        self.root, self._account, self._guest, self._trusted = root, account, guest, trusted
 
     def snapshot(
         self, name: str, cwd: str, env: Mapping[str, str] | None
@@ -53,12 +58,13 @@ class ConfigFolder:
         return shown
 
     def _read(self, path: str) -> str | None:
-        if self._account is None:
+        if self._account is None and self._trusted:
             text = configs.read_if_there(path)
             return None if text is None else self._shareable(text, path, os.stat(path))
         if inside := self._read_inside(path):
             return self._shareable(configs.decode_text(inside[0], path), path, inside[1])
-        raw = self._account.read(path, MAX_BODY_BYTES + 1)
+        read = self._account.read if self._account else read_if_public
+        raw = read(path, MAX_BODY_BYTES + 1)
         return None if raw is None else configs.decode_text(raw, path)
 
     def _shareable(self, text: str, path: str, file: os.stat_result) -> str:

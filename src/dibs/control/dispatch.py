@@ -10,6 +10,7 @@ from dibs.control import (
     cluster_jobs,
     containment,
     dependencies,
+    followers,
     gangs,
     gate,
 )
@@ -74,6 +75,7 @@ def _review_prerequisites(state: State) -> None:
     def is_waiting(job_id: str) -> bool:
         return state.jobs[job_id].status is Status.PENDING
 
+    followers.expect_next_steps(state)
     dependencies.follow_ends(state)
     for job_id in filter(is_waiting, state.prerequisites.calendar.take_due()):
         with blaming(job_id):

@@ -72,6 +72,7 @@ class Context(Struct, frozen=True):
     cloud_is_private: bool = False
     lasting_paths: tuple[str, ...] = ()  # where a Pod's writes outlast it
     guest: Guest | None = None  # unless they are the server's owner
+    trusted: bool = True  # whether a server that is not root lets them read its own files
 
     def home(self) -> str:
         if self.account is None:
@@ -196,7 +197,7 @@ def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     if snapshot is None:
         if path := settings.config_env_file:
             site_env, warnings = site_variables(path, known, context.guest)
-        folder = ConfigFolder(context.config_root, context.account, context.guest)
+        folder = ConfigFolder(context.config_root, context.account, context.guest, context.trusted)
         name, snapshot = folder.snapshot(name, cwd, known | site_env)
     _check_snapshot(snapshot)
     own_env = read_variables(snapshot.get(ENV_FILE, ""), known | site_env, ENV_FILE)

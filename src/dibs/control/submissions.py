@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import accounts
-from dibs.control import admission, origins, sweeps
+from dibs.control import admission, origins, sweeps, trust_checks
 from dibs.control.admission import Admitted, Idempotency, Preview
 from dibs.control.conditions import references_in
 from dibs.control.config_files import ConfigFolder, Guest
@@ -121,7 +121,8 @@ class Submissions:
         return submitted
 
     async def named_config(self, caller: User, name: str) -> dict[str, Any]:
-        folder = ConfigFolder(self._config_root, (await self.context(caller)).account)
+        context = await self.context(caller)
+        folder = ConfigFolder(self._config_root, context.account, trusted=context.trusted)
         return await asyncio.to_thread(folder.shown_values, name)
 
     async def validate_config(self, caller: User, name: str) -> tuple[list[str], list[str]]:
@@ -163,6 +164,7 @@ class Submissions:
             bool(state.backends.cloud and state.backends.cloud.is_private),
             lasting_paths=state.backends.cluster.lasting_paths if state.backends.cluster else (),
             guest=None if owner.id == OWNER_ID else Guest(owner.unix_user),
+            trusted=owner.id == OWNER_ID or state.fleet.local.trusts(frozenset({owner.name})),
         )
 
     async def _drafts(self, owner: User, submission: Submission) -> list[Draft]:
@@ -200,6 +202,10 @@ class Submissions:
             drafts = [
                 draft_retry(j, payloads[j.payload_digest], options, context, _refused(reader, j))
                 for j in jobs
+            ]
+            drafts = [
+                trust_checks.with_editor(caller, owner.id, job.spec, job.payload_digest, draft)
+                for job, draft in zip(jobs, drafts, strict=True)
             ]
             return [
                 replace(draft, priority_override=job.priority_override) if keeps_priority else draft

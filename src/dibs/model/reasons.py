@@ -15,6 +15,7 @@ class ReasonCode(StrEnum):
     BUDGET = "budget"
     OWNER_DISABLED = "owner_disabled"
     NO_ACCOUNT = "no_account"
+    UNTRUSTED = "untrusted"
     NO_PROVIDER = "no_provider"
     CANCEL_SETTLE = "cancel_settle"
     QUEUE_CLOSED = "queue_closed"
@@ -36,6 +37,7 @@ class ReasonCode(StrEnum):
     USER_CLOUD_LIMIT = "user_cloud_limit"
     TEAM_CLOUD_LIMIT = "team_cloud_limit"
     RESERVED = "reserved"
+    NEXT_STEP = "next_step"
     MAKING_ROOM = "making_room"
     STARTING = "starting"
 

@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dibs.model.errors import Invalid
+from dibs.model.people import read_trusted
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import parse_duration
 
 # Stands for each node's own core count.
 CORES = -1
+# Stands for a cap of 1 that counts only training configs. Nobody can set it: it is the default.
+ONE_CONFIG = -1
 
 
 class QuotaMode(StrEnum):
@@ -29,7 +32,7 @@ class Visibility(StrEnum):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    local_job_max_concurrent: int | None = 1
+    local_job_max_concurrent: int | None = ONE_CONFIG
     local_gpu_max_concurrent: int | None = None
     cpu_job_max_concurrent: int | None = CORES
     max_concurrent: int = 5
@@ -55,12 +58,53 @@ class Settings(Struct, frozen=True, kw_only=True):
     job_visibility: Visibility = Visibility.ALL
     viewers_can_submit: bool = False
     default_unix_user: str | None = None
+    trusted_users: str | None = None  # their names between commas, or "all"
     launcher: str = "simpletuner train --env {dir} accelerate_extra_args={accelerate_args}"
     default_image: str | None = None
     config_cwd: str | None = None
     config_env_file: str | None = None
     h100_usd_per_gpu_second: float = 0.001525
     l40s_usd_per_gpu_second: float = 0.000972222
+
+
+class CountedJobs(StrEnum):
+    TRAINING_CONFIGS = "training_configs"
+    GPU_JOBS = "gpu_jobs"
+
+
+class ShownSettings(Settings, frozen=True, kw_only=True):
+    """The settings as replies give them, with numbers in place of the stand-ins."""
+
+    local_job_cap_counts: CountedJobs  # follows from local_job_max_concurrent, and cannot be set
+
+
+def show_settings(settings: Settings, cores: int) -> ShownSettings:
+    values, counts = structs.asdict(settings), CountedJobs.GPU_JOBS
+    if settings.local_job_max_concurrent == ONE_CONFIG:
+        values["local_job_max_concurrent"], counts = 1, CountedJobs.TRAINING_CONFIGS
+    if settings.cpu_job_max_concurrent == CORES:
+        values["cpu_job_max_concurrent"] = cores
+    return ShownSettings(**values, local_job_cap_counts=counts)
+
+
+def without_echo(values: Mapping[str, object], shown: ShownSettings) -> dict[str, object]:
+    """Returns the values to set. Of a whole reply that a client sends back, only what it changed.
+
+    Else the default cap of 1 in that reply would count as set, and come to hold back commands.
+    """
+    chosen = {name: value for name, value in values.items() if name != "local_job_cap_counts"}
+    if chosen.keys() != set(Settings.__struct_fields__):
+        return chosen
+    return {name: value for name, value in chosen.items() if value != getattr(shown, name)}
+
+
+def describe_setting(name: str, value: object) -> str:
+    """Returns a value in words, for the audit trail."""
+    if (name, value) == ("local_job_max_concurrent", ONE_CONFIG):
+        return "1 (training configs only)"
+    if (name, value) == ("cpu_job_max_concurrent", CORES):
+        return "the core count"
+    return "none" if value is None else str(value)
 
 
 def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,6 +213,13 @@ def _account(value: object) -> str:
     return value
 
 
+def _users(value: object) -> str | None:
+    entries = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise _refuse(value, "users' names between commas, or all")
+    return ",".join(read_trusted(map(str, entries))) or None
+
+
 def _command_line(value: object) -> str:
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
         value = shlex.join(value)
@@ -223,6 +274,7 @@ _READERS: dict[str, Callable[[object], object]] = {
     "job_visibility": _one_of(Visibility),
     "viewers_can_submit": read_switch,
     "default_unix_user": _or_none(_account),
+    "trusted_users": _or_none(_users),
     "launcher": _command_line,
     "default_image": _or_none(read_image),
     "config_cwd": _or_none(_absolute_path),
