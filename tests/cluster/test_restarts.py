@@ -52,6 +52,21 @@ def test_a_restart_adopts_pods_and_removes_only_its_own_orphans(kube):
     eventually(lambda: kube.leftovers() == ["neighbour"])
 
 
+@pytest.mark.sqlite_only
+def test_a_server_on_an_older_copy_leaves_the_pods_of_later_jobs_running(kube):
+    kube.kubelets.add_node("a")
+    kube.start().dibs("server", "backup", backup := kube.folder / "backup.db")
+    later = kube.gated(image=IMAGE, gpus=1)
+    pod = kube.running_pod(later)["metadata"]
+    kube.stop()
+    assert kube.start("--db", backup).output(kube.submit("echo", "ran", image=IMAGE)) == "ran\n"
+    (still,) = kube.pods(later)
+    assert (still["metadata"]["uid"], still["metadata"].get("deletionTimestamp")) == (
+        pod["uid"],
+        None,
+    )
+
+
 @pytest.mark.postgres_only
 def test_a_standby_adopts_pods_and_goes_on_with_their_logs(kube):
     kube.kubelets.add_node("a")

@@ -15,7 +15,14 @@ from dibs.home import Home
 from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres
 from dibs.model.job import SYSTEM, Event, Job, JobFilter
-from dibs.model.restores import FILE_IDENTITY, HOLD_RECORD, PROGRESS, RESTORED, RESTORED_CAUSE
+from dibs.model.restores import (
+    FILE_IDENTITY,
+    HOLD_RECORD,
+    PROGRESS,
+    RESTORED,
+    RESTORED_CAUSE,
+    WAS_RESTORED,
+)
 from dibs.model.states import UNFINISHED
 from dibs.model.text import plural
 from dibs.node.keeper.record import Record
@@ -56,7 +63,7 @@ class RestoreCheck:
             changes = holding([j for j in unfinished if not _is_kept(j, records)], RESTORED_CAUSE)
             # Past whatever any home has seen, so that no standby takes it for a second restore.
             store.progress = max(store.progress, mark.progress, time.time_ns() // 1000)
-            changes.meta = {RESTORED: False, PROGRESS: store.progress}
+            changes.meta = {RESTORED: False, WAS_RESTORED: True, PROGRESS: store.progress}
             # Later jobs' ids are in scripts and in logs' names, so they must not be given out
             # again, even if the same copy is restored twice.
             changes.meta["last_job_number"] = last + secrets.choice(_NUMBERS_SKIPPED)

@@ -34,6 +34,7 @@ from dibs.model.errors import DatabaseAway, Standby, Unavailable
 from dibs.model.job import JobFilter
 from dibs.model.launch import Report
 from dibs.model.people import User
+from dibs.model.restores import WAS_RESTORED
 from dibs.model.states import Status
 from dibs.model.text import plural
 from dibs.node.environment import plain_environment
@@ -205,8 +206,10 @@ async def _serve(
     if options.cluster:
         from dibs.backends.kubernetes.cluster import KubernetesCluster
 
+        with store.read() as reader:
+            was_restored = WAS_RESTORED in reader.meta()
         cluster = KubernetesCluster(
-            options.cluster, store.installation, store.database.is_surely_held
+            options.cluster, store.installation, store.database.is_surely_held, was_restored
         )
         if notice := await cluster.connect():
             log.warning("%s", notice)

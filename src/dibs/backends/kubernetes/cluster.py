@@ -35,9 +35,14 @@ class KubernetesCluster:
     """`connect` comes first, and then `serve` and `adopt` with no wait between them."""
 
     def __init__(
-        self, options: ClusterOptions, installation: str, is_in_charge: Callable[[], bool]
+        self,
+        options: ClusterOptions,
+        installation: str,
+        is_in_charge: Callable[[], bool],
+        was_restored: bool,
     ) -> None:
         self._options, self._installation = options, installation
+        self._was_restored = was_restored
         self.lasting_paths = lasting_paths(options)
         self._api = api = Api(options.kubeconfig, options.namespace)
         api.is_in_charge = is_in_charge
@@ -164,7 +169,8 @@ class KubernetesCluster:
             self._inventory.note_foreign(pod, gone)
             if gone:
                 self._leaving.discard(pod.metadata.uid)
-            elif pod.metadata.uid not in self._leaving:
+            # A restored database does not know the jobs that began after its copy was made.
+            elif pod.metadata.uid not in self._leaving and not self._was_restored:
                 self._leaving.add(pod.metadata.uid)
                 self._spawn(self._remove_orphan(pod, left_over))
 

@@ -1,5 +1,6 @@
-"""Deleted jobs leave tombstones, and completed jobs lose their environments."""
+"""Deleted jobs leave tombstones, completed ones lose their environments, and the job cap stays."""
 
+import json
 import time
 
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ down_revision = "0006"
 def upgrade() -> None:
     _add_tombstones()
     _erase_environments()
+    _keep_job_cap()
 
 
 def _add_tombstones() -> None:
@@ -82,3 +84,15 @@ def _erase_environments() -> None:
         "INSERT INTO meta SELECT 'environments_kept_since', :now WHERE EXISTS (SELECT 1 FROM jobs)"
     )
     op.execute(note_the_time.bindparams(now=str(time.time())))
+
+
+def _keep_job_cap() -> None:
+    """An existing database keeps a `local_job_max_concurrent` of 1 that counts every GPU job.
+
+    It is stored apart from the settings, which would beat a value in config.toml or a variable.
+    """
+    meta = sa.table("meta", sa.column("key", sa.Text), sa.column("value", sa.Text))
+    kept = json.dumps({"local_job_max_concurrent": 1})
+    # A database that no server has opened has no installation, and nothing to keep.
+    row = sa.select(sa.literal("kept_defaults"), sa.literal(kept))
+    op.execute(meta.insert().from_select(["key", "value"], row.where(meta.c.key == "installation")))
