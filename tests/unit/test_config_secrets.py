@@ -41,6 +41,10 @@ def write(root, file, content):
         ("config.json", {"command": ["train", "--hub-token", SECRET]}),
         ("config.json", {"tracker": f"https://ada:{SECRET}@tracker/"}),
         ("config.toml", f"hf_token = '{SECRET}'"),
+        ("config.toml", f'"--hf_token" = "{SECRET}"'),
+        ("config.toml", f"'hf_token' = '''\n{SECRET}'''"),
+        ("config.json", {"api_key": [SECRET]}),
+        ("config.json", {"tracker_config": str({"token": SECRET})}),
         ("config.env", f"export WANDB_API_KEY={SECRET}"),
         ("config.env", f"# HF_TOKEN='{SECRET}'"),
         ("config.env", f'TRAINER_EXTRA_ARGS="--a --hub_token {SECRET}"'),
@@ -69,6 +73,8 @@ def test_a_root_server_refuses_it_too_and_a_shared_account_owns_nothing(tmp_path
     [
         ("config.json", {"hf_token": "", "tokenizer_max_length": 77, "use_auth_token": "true"}),
         ("config.json", {"validation_prompt": "a secret garden, token: gold", "pad_token": "<p>"}),
+        ("config.toml", "hf_token = \"\"\nresolution = 512\napi_key = []\nsecret = ''\nseed = 1"),
+        ("config.json", {"api_key": [], "hf_token": None, "has_secret": False, "model": "flux"}),
         ("data.json", [{"caption_key": "long", "aws_secret_access_key": "{env:AWS_KEY}"}]),
         ("config.env", "# Set your token first\nHF_TOKEN=$HF_TOKEN\nTOKENIZERS_PARALLELISM=false"),
         ("config.env", "GOOGLE_APPLICATION_CREDENTIALS=~/key.json\nURL=http://host:80/a@b"),
@@ -76,7 +82,8 @@ def test_a_root_server_refuses_it_too_and_a_shared_account_owns_nothing(tmp_path
 )
 def test_a_config_that_only_speaks_of_secrets_is_for_everyone(tmp_path, file, content):
     write(tmp_path, file, content)
-    assert file in payload_and_warnings(tmp_path, STRANGER)[0].config_files
+    given = payload_and_warnings(tmp_path, STRANGER)[0].config_files
+    assert file.replace(".toml", ".json") in given
 
 
 def test_others_get_the_sites_variables_without_its_secrets(tmp_path):

@@ -19,12 +19,16 @@ _HARMLESS_NAME = re.compile(
 _NAME_OF_A_PATH = re.compile(r"(credentials|file|path|dir)$")
 _STANDS_FOR_ANOTHER = r"\{env:[^{}]+\}|\{\w+\}|\$\w+|\$\{\w+(:?-)?\}"
 _HARMLESS_VALUE = re.compile(
-    rf"(bearer )?({_STANDS_FOR_ANOTHER})|true|false|none|null|[0-9]{{0,4}}", re.IGNORECASE
+    rf"(bearer )?({_STANDS_FOR_ANOTHER})|true|false|none|null|\[\]|[0-9]{{0,4}}",
+    re.IGNORECASE,
 )
-# As JSON writes it, also inside a string; as TOML or a shell does; and as a program's option.
+# Any kind of quote, also escaped inside a string, and also around the first item of a list.
+_OPENING = r"""(?:\[\s*+)?(?:"{3}\s*+|'{3}\s*+|\\*+["'])"""
+# As JSON or Python writes it; as TOML or a shell does; and as a program's option.
 _NAMED_VALUE = re.compile(
     rf"""(?<![\w-])(?=(?P<name>[\w-]{{1,{_LONGEST_NAME}}}+)"""
-    r"""(?:\\*+"\s*+:\s*+\\*+"|[ \t]*+\+?=[ \t]*+(?:\\*+["'])?|(?P<gap>[ \t]++["']?|",\s*+"))"""
+    rf"""(?:\\*+["']\s*+:\s*+{_OPENING}|["']?[ \t]*+\+?=[ \t]*+(?:{_OPENING})?"""
+    r"""|(?P<gap>[ \t]++["']?|",\s*+"))"""
     r"""(?P<value>(?i:bearer )?[^\s"'\\]{0,200}+))"""
 )
 _SECRET_VALUE = re.compile(
