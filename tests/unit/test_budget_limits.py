@@ -152,3 +152,32 @@ def test_an_edit_replaces_another_budget_only_when_told_to_and_all_at_once(rig):
     budget(rig, 10, id=weekly.id)
     (only,) = budgets.balances(rig.state, ALICE)
     assert (only.budget.limit, only.budget.per) == (10, "month")
+
+
+def test_a_waiting_job_with_a_limit_cuts_no_running_one_short(rig):
+    budget(rig, 100, team="vision")
+    week = rig.submit(rig.ada)
+    rig.submit(rig.add_user("cy", team="vision"), time_limit="98h", at="+20d")
+    rig.wait(2 * HOUR)
+    assert hours(rig, week) == [100]
+
+
+def test_a_job_that_starts_later_leaves_waiting_jobs_their_limits(rig):
+    budget(rig, 100)
+    rig.submit(rig.ada, time_limit="30h", at="+20d")
+    assert hours(rig, rig.submit(rig.ada)) == [70]
+
+
+def test_a_job_waits_rather_than_have_a_running_one_stopped_while_the_budget_has_room(rig):
+    budget(rig, 100, team="vision")
+    week, cy = rig.submit(rig.ada), rig.add_user("cy", team="vision")
+    greedy = rig.submit(cy, time_limit="98h")
+    ((_, reason),) = rig.state.put_off.values()
+    assert (rig.statuses(greedy), hours(rig, week)) == (["pending"], [100])
+    assert (reason.blockers, reason.remedy) == ((week,), "a --time-limit of 2d2h would fit")
+    edit(rig, greedy, caller=cy, time_limit="50h")
+    assert hours(rig, week, greedy) == [50, 50]
+    with pytest.raises(Rejected, match=f"job {week}, .* stopped"):
+        edit(rig, greedy, caller=cy, time_limit="98h")
+    rig.end(greedy)
+    assert hours(rig, week) == [100]

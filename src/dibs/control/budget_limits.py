@@ -57,10 +57,13 @@ def review(state: State) -> None:
         rates[budget] += sum(rate(job, budget.unit) for job in waiting)
     for job in jobs:
         ran = state.clock.wall() - job.attempts[-1].started_at
-        limits = {
-            budget: ran + spending.seconds_kept(job, budget) + spare[budget] / rates[budget]
-            for budget in spending.blocking(job)
-        }
+        limits = {}
+        for budget in spending.blocking(job):
+            least = ran + spending.seconds_kept(job, budget)
+            most = least + max(0.0, spare[budget]) / rates[budget]
+            unpromised = least + max(0.0, spare[budget] - spending.promised(budget)) / rates[budget]
+            # A waiting job may never run, so it keeps a limit from growing, and shortens none.
+            limits[budget] = max(unpromised, min(most, job.spec.time_limit or 0.0))
         if limits:
             tightest = min(limits, key=limits.__getitem__)
             _move(state, job, tightest, limits[tightest])

@@ -18,6 +18,9 @@ from dibs.model.states import Status
 from dibs.model.text import listing
 from dibs.model.units import format_duration
 
+# Sums of times are not exact, and room for an hour must not become 59m.
+_ROUNDING_MINUTES = 0.001
+
 
 class BudgetForm(Struct, kw_only=True, forbid_unknown_fields=True):
     """One of `user` and `team`, and one of `usd` and `gpu_hours`."""
@@ -147,6 +150,11 @@ def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, l
                 need = shortfall
             else:
                 warnings.append(shortfall)
+        if more > 0 and budget.action is Action.BLOCK:
+            seconds = state.spending.seconds_left(longer)
+            if reason := _bar_for_sharers(state, job, budget, seconds, more):
+                redactor = Redactor(state, state.directory.user(job.user_id))
+                raise Rejected(redactor.text(reason.message))
     return need, warnings
 
 
@@ -154,13 +162,43 @@ def bar_to_starting(state: State, job: Job) -> Reason | None:
     """Since it was let in, a budget may have been lowered, or other jobs have overrun."""
     spending = state.spending
     for budget in spending.blocking(job):
-        room = budget.limit - spending.used(budget) - spending.running(budget)
+        room = spending.spare(budget)
         if not fits(needed := estimate(job, budget), room):
             numbers = {"needed": round(needed, 4), "left": round(max(room, 0.0), 4)}
             remedy = f"an admin can raise the budget; it starts afresh each {budget.per} (UTC)"
             message = _shortfall(job, budget, room) + _fixed_holders(state, job, budget)
             return Reason(ReasonCode.BUDGET, message, numbers, remedy=remedy)
+        if (limit := job.spec.own_time_limit) and (
+            reason := _bar_for_sharers(state, job, budget, limit, needed)
+        ):
+            return reason
     return None
+
+
+def _bar_for_sharers(
+    state: State, job: Job, budget: Budget, seconds: float, needed: float
+) -> Reason | None:
+    """Returns a reason if taking `needed`, to run `seconds` more, would stop a job before then.
+
+    That job would lose its work while the budget has room, which this one may never use.
+    """
+    spending = state.spending
+    sharers = [each for each in spending.sharers(budget) if each.id != job.id]
+    pace = sum(rate(each, budget.unit) for each in sharers)
+    kept = theirs = 0.0
+    for each in sharers:
+        kept += rate(each, budget.unit) * (least := spending.seconds_kept(each, budget))
+        theirs += rate(each, budget.unit) * max(least, min(seconds, spending.seconds_left(each)))
+    if not sharers or fits(needed + theirs, room := spending.spare(budget) + kept):
+        return None
+    ids = tuple(each.id for each in sharers)
+    message = (
+        f"{'job' if len(ids) == 1 else 'jobs'} {listing(ids)}, with no time limit, would be "
+        f"stopped early to leave it that much of {budget.describe()}"
+    )
+    minutes = math.floor(room / (needed / seconds + pace) / 60 + _ROUNDING_MINUTES)
+    remedy = f"a --time-limit of {format_duration(minutes * 60)} would fit" if minutes else None
+    return Reason(ReasonCode.BUDGET, message, blockers=ids, remedy=remedy)
 
 
 def _find(state: State, budget_id: int) -> Budget:
@@ -188,8 +226,7 @@ def _limits_to_come(state: State, jobs: Sequence[Job], left: dict[Budget, float]
         return []
     spending, first, seconds = state.spending, unlimited[0], {}
     for budget in spending.blocking(first):
-        running = (job for job in spending.limited.values() if budget in spending.blocking(job))
-        sharers = [*unlimited, *filter(spending.can_move_limit, running)]
+        sharers = [*unlimited, *spending.sharers(budget)]
         share = max(0.0, left[budget]) / sum(rate(job, budget.unit) for job in sharers)
         seconds[budget] = least_seconds(first, budget) + share
     if not seconds:

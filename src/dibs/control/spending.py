@@ -115,8 +115,12 @@ class Spending:
 
     def seconds_kept(self, job: Job, budget: Budget) -> float:
         """The time to come that no other job can take from one whose limit a budget gave."""
+        return min(least_seconds(job, budget), self.seconds_left(job))
+
+    def seconds_left(self, job: Job) -> float:
+        """The time until a running job reaches its time limit."""
         ran = self._state.clock.wall() - job.attempts[-1].started_at
-        return min(least_seconds(job, budget), max(0.0, (job.spec.time_limit or 0.0) - ran))
+        return max(0.0, (job.spec.time_limit or 0.0) - ran)
 
     def can_move_limit(self, job: Job) -> bool:
         """Whether a new time limit would reach all of a running job's keepers, and in time."""
@@ -148,12 +152,17 @@ class Spending:
         return budget.limit - self.used(budget) - self.running(budget) - self.pending(budget)
 
     def spare(self, budget: Budget) -> float:
-        """What running jobs without a time limit may share.
+        """What ended and running jobs leave, which those without a time limit may share."""
+        return budget.limit - self.used(budget) - self.running(budget)
 
-        None of them is stopped for the sake of a waiting job that has no time limit either.
-        """
-        taken = self.used(budget) + self.running(budget) + self._promised[budget]
-        return max(0.0, budget.limit - taken)
+    def promised(self, budget: Budget) -> float:
+        """What the time limits of pending jobs come to."""
+        return self._promised[budget]
+
+    def sharers(self, budget: Budget) -> list[Job]:
+        """The running jobs whose time limits that budget gives, and can still move."""
+        under = (job for job in self.limited.values() if budget in self.blocking(job))
+        return list(filter(self.can_move_limit, under))
 
 
 def estimate(job: Job, budget: Budget) -> float:
