@@ -181,3 +181,12 @@ def test_a_job_waits_rather_than_have_a_running_one_stopped_while_the_budget_has
         edit(rig, greedy, caller=cy, time_limit="98h")
     rig.end(greedy)
     assert hours(rig, week) == [100]
+
+
+def test_the_story_tells_when_most_of_the_time_that_was_left_goes(rig):
+    budget(rig, 100)
+    job = rig.submit(rig.ada)
+    rig.wait(80 * HOUR)
+    budget(rig, 82)
+    with rig.store.read() as reader:
+        assert reader.events(rig.job(job))[-1].cause.startswith("time limit 3d10h")

@@ -18,7 +18,8 @@ from dibs.model.units import MAX_DURATION_SECONDS, format_duration
 
 # With no job coming or going, a budget may still renew, or a worker return.
 _REVIEW_SECONDS = 5.0
-# A limit moves with every job under its budget, so the story tells only of larger moves.
+# A limit moves with every job under its budget, so the story tells only when the time that is left
+# has changed by this factor.
 _TOLD_FACTOR = 1.25
 # Sums of times are not exact, and room for an hour must not become 59m59s.
 _ROUNDING_SECONDS = 0.05
@@ -75,15 +76,15 @@ def review(state: State) -> None:
 
 def _move(state: State, job: Job, budget: Budget, seconds: float) -> None:
     limit = float(min(max(1, math.floor(seconds + _ROUNDING_SECONDS)), MAX_DURATION_SECONDS))
-    told = job.spec.budget_limit or 0.0
-    if not told / _TOLD_FACTOR <= limit <= told * _TOLD_FACTOR:
+    if limit == job.spec.time_limit and job.spec.budget_limit:
+        return
+    told, ran = job.spec.budget_limit or 0.0, state.clock.wall() - job.attempts[-1].started_at
+    if not (told - ran) / _TOLD_FACTOR <= limit - ran <= (told - ran) * _TOLD_FACTOR:
         told = limit
         cause = (
             f"time limit {format_duration(limit)}, which is what {budget.describe()} has room for"
         )
         state.record(job, "limited", SYSTEM, cause)
-    elif limit == job.spec.time_limit:
-        return
     if job.spec.budget_limit:  # or else it is yet to be launched
         _tell_keepers(state, job, limit)
     _store(state, job, replace(job.spec, time_limit=limit, budget_limit=told))
