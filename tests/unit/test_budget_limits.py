@@ -190,3 +190,12 @@ def test_the_story_tells_when_most_of_the_time_that_was_left_goes(rig):
     budget(rig, 82)
     with rig.store.read() as reader:
         assert reader.events(rig.job(job))[-1].cause.startswith("time limit 3d10h")
+
+
+def test_a_keeper_that_missed_the_end_of_its_budget_is_told_again(rig):
+    budget(rig, 10)
+    job = rig.submit(rig.ada)
+    rig.run(budgets.delete_budget, 1)
+    rig.backend.time_limits.clear()
+    rig.restart()
+    assert enforced(rig, job) == MAX_DURATION_SECONDS

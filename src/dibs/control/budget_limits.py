@@ -91,7 +91,7 @@ def _move(state: State, job: Job, budget: Budget, seconds: float) -> None:
 
 
 def _lift(state: State, job: Job) -> None:
-    _store(state, job, without_budget_limit(job.spec))
+    _store(state, job, replace(job.spec, time_limit=None, limit_is_default=False))
     _tell_keepers(state, job, MAX_DURATION_SECONDS)
     state.spending.track(job)
     state.record(job, "limited", SYSTEM, "no time limit, since no blocking budget binds it now")

@@ -63,7 +63,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     time_limit: float | None = None
     limit_is_default: bool = False  # its queue or the settings gave it
     unlimited: bool = False  # it asked for no time limit, so no default applies
-    # Set while a budget gives it its time limit: the figure that its story last told, or else 0.
+    # Set once a budget has given its attempt a time limit: the figure that its story last told,
+    # or else 0.
     budget_limit: float | None = None
     retries: int = 0
     grace: float = 30.0
@@ -110,7 +111,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     @property
     def keeper_limit(self) -> float | None:
         """The time limit to send a running attempt. A keeper cannot drop one, only lengthen it."""
-        return self.time_limit or (MAX_DURATION_SECONDS if self.unlimited else None)
+        was_lifted = self.unlimited or self.budget_limit is not None
+        return self.time_limit or (MAX_DURATION_SECONDS if was_lifted else None)
 
     @property
     def gpus(self) -> int:
