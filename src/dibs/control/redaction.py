@@ -10,11 +10,13 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from dibs.control.permissions import Sight, field_of_view, sight
+from dibs.control.permissions import field_of_view, sees_jobs_of
 from dibs.control.state import State
-from dibs.model.job import GROUP_PREFIX, SYSTEM, Event
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Event, Job
 from dibs.model.people import User
 from dibs.model.reasons import Reason
+from dibs.model.summary import JobSummary
+from dibs.store import history
 
 _ID = rf"\b{GROUP_PREFIX}?[0-9a-f]{{8}}\b"
 # Such as "job A", "jobs A, B and 3 more", or an eviction's "job A of ada:".
@@ -38,10 +40,10 @@ class Redactor:
         if not self._is_restricted or job_or_group is None:
             return False
         if job_or_group not in self._hidden:
-            state = self._state
-            job = state.find(job_or_group.removeprefix(GROUP_PREFIX))
-            seen = sight(self._reader, job, state.settings) if job else None
-            self._hidden[job_or_group] = seen is Sight.NOTHING
+            job = self._find(job_or_group.removeprefix(GROUP_PREFIX))
+            self._hidden[job_or_group] = job is not None and not sees_jobs_of(
+                self._reader, job.user_id, job.team, self._state.settings
+            )
         return self._hidden[job_or_group]
 
     def visible(self, ids: Iterable[str]) -> list[str]:
@@ -65,6 +67,13 @@ class Redactor:
             return event
         # The actor of an eviction is the owner of the job that it made room for.
         return replace(event, cause=cause, actor=SYSTEM if event.kind == "evicted" else event.actor)
+
+    def _find(self, job_id: str) -> Job | JobSummary | None:
+        """Returns the job even if it has been deleted, since stories go on naming it."""
+        if job := self._state.find(job_id):
+            return job
+        with self._state.store.read() as reader:
+            return history.job(reader, job_id)
 
     def _reworded(self, mention: re.Match[str]) -> str:
         ids = mention["ids"].split(", ")
