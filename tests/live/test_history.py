@@ -89,3 +89,13 @@ def test_an_admins_bulk_commands_say_what_they_left_and_can_take_it(team):
     assert team.json("purge", "--older-than", "0.001s", "--user", "ben") == {"deleted": 1}
     assert ben.post("/api/v1/purge", {}) == {"deleted": 0}
     assert team.json("purge", "--older-than", "0.001s", "--all-users") == {"deleted": 2}
+
+
+def test_a_wait_that_times_out_while_the_server_is_away_says_so(lab):
+    ended = [lab.wait(lab.submit(word))["job_id"] for word in ("true", "false")]
+    waiting = lab.popen("wait", ended[0], slow := lab.gated("slow"), ended[1], "--timeout", "3s")
+    assert waiting.stdout.readline() == f"{ended[0]} completed\n"
+    lab.kill()
+    said, remarks = waiting.communicate()
+    assert (said, waiting.returncode) == (f"{ended[1]} failed\n", 1)
+    assert remarks.endswith(f"still waiting for {slow}\n")

@@ -72,9 +72,10 @@ def describe_end(job: Job | Group) -> str:
         return f"{job['group_id']} has ended: {progress(job)}"
     if job.get("deleted"):
         return f"{job['job_id']} ended as {job['status']}, and has been deleted"
-    if job["status"] == "cancelled":
-        return f"{job['job_id']} was {job['error_message']}"
-    cause = f": {job['error_message']}" if job["error_message"] else ""
+    error = job.get("error_message")  # a wait has only the outcome if the server has gone since
+    if error and job["status"] == "cancelled":
+        return f"{job['job_id']} was {error}"
+    cause = f": {error}" if error else ""
     if rank := re.match(r": rank ([1-9][0-9]*) ", cause):
         cause += f"; `dibs logs --rank {rank[1]} {job['job_id']}` has its output"
     return f"{job['job_id']} {job['status']}{cause}"
