@@ -7,7 +7,7 @@ import pytest
 
 from dibs.control import actions, admission, budgets
 from dibs.control.budgets import BudgetForm
-from dibs.model.accounting import Period
+from dibs.model.accounting import Action, Period
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.units import MAX_DURATION_SECONDS
 from tests.support.rig import ALICE, Rig
@@ -199,3 +199,12 @@ def test_a_keeper_that_missed_the_end_of_its_budget_is_told_again(rig):
     rig.backend.time_limits.clear()
     rig.restart()
     assert enforced(rig, job) == MAX_DURATION_SECONDS
+
+
+def test_lifting_the_time_limit_is_no_way_round_a_budget_that_asks_for_approval(rig):
+    rig.run(actions.change_settings, {"default_time_limit": "2h"})
+    budget(rig, 10, action=Action.APPROVE)
+    plain, lifted = rig.submit(rig.ada), rig.submit(rig.ada, time_limit="none")
+    edited = rig.submit(rig.ada, time_limit="100h")
+    edit(rig, edited, caller=rig.ada, time_limit=None)
+    assert rig.statuses(plain, lifted, edited) == ["running", "blocked", "blocked"]

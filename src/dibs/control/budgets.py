@@ -113,6 +113,9 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
         for budget in state.spending.covering(job):
             room = left[budget] if budget in left else state.spending.left(budget)
             left[budget] = room - (needed := estimate(job, budget))
+            if job.spec.unlimited and budget.action is Action.APPROVE:
+                needs[-1] = _without_limit(budget)
+                continue
             if fits(needed, room):
                 continue
             shortfall = _shortfall(job, budget, room)
@@ -133,10 +136,9 @@ def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, l
     need, warnings = None, []
     for budget in state.spending.covering(job):
         if longer.spec.time_limit is None and budget.action is not Action.WARN:
-            unbounded = f"without a time limit it could pass {budget.describe()}"
+            need = _without_limit(budget)
             if budget.action is Action.BLOCK:
-                raise Rejected(f"{unbounded}; give it a longer one instead")
-            need = unbounded
+                raise Rejected(f"{need}; give it a longer one instead")
             continue
         more = state.spending.counted(longer, budget) - state.spending.counted(job, budget)
         if more > 0 and not fits(more, room := state.spending.left(budget)):
@@ -259,6 +261,10 @@ def _balance(state: State, budget: Budget) -> Balance:
 
 def _in_full(budget: Budget) -> str:
     return f"{budget.describe()} ({budget.action})"
+
+
+def _without_limit(budget: Budget) -> str:
+    return f"without a time limit it could pass {budget.describe()}"
 
 
 def _shortfall(job: Job, budget: Budget, room: float) -> str:
