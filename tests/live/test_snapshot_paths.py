@@ -136,3 +136,9 @@ def test_a_retry_takes_its_paths_into_a_snapshot_to_the_next_and_out_again(share
         shared.call("PATCH", f"/api/v1/groups/{group}", {"at": ""})
         said = [shared.log(shared.wait(job)["job_id"]).decode() for job in jobs]
         assert said == [wanted] * 2
+
+
+def test_submission_names_a_variable_that_leads_to_the_copy(shared, tree):
+    env = {"DIBS_SNAPSHOT_ROOT": tree.parent / "copies", "SCORES": tree / "results/last.json"}
+    said = shared.dibs("submit", "--snapshot", "--", "true", cwd=tree, env=env).stderr
+    assert "the job gets the snapshot's copy of" in said

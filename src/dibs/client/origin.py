@@ -103,14 +103,15 @@ def _pointed_at(
     for command in commands:
         changed = map(os_to_wire, paths.command([wire_to_os(word) for word in command]))
         words |= {old: new for old, new in zip(command, changed, strict=True) if new != old}
-    if named := list(dict.fromkeys(paths.moved)):
-        shown = listing([quote(os_to_wire(path)) for path in named], most=3)
-        warn(f"the job gets the snapshot's copy of {shown}")
     moved: Body = {"cwd": os_to_wire(snapshot.inside(cwd)), "snapshot_of": body["cwd"]}
     for field in body.keys() & {"inherited_env", "env"}:
         env = body[field]
         pairs = env.items() if isinstance(env, dict) else (each.split("=", 1) for each in env)
         moved[field] = {k: os_to_wire(paths.variable(k, wire_to_os(v))) for k, v in pairs}
+    # A file that the job is meant to write looks like an input once an earlier run has left it.
+    if named := list(dict.fromkeys(paths.moved)):
+        shown = listing([quote(os_to_wire(path)) for path in named], most=3)
+        warn(f"the job gets the snapshot's copy of {shown}")
     try:
         hook = snapshot.add_import_hook()
     except OSError as error:
