@@ -36,7 +36,7 @@ def open_dashboard(job: str | None, no_browser: bool, as_json: bool) -> None:
         return print_json({"url": url, "expires_in": ticket["expires_in"]})
     line(url)
     say(f"the link signs you in once, within {ticket['expires_in'] // 60} minutes")
-    if server.get("own_certificate"):
+    if server["own_certificate"]:
         say(
             "a browser warns of the certificate that the server made; go on only if its SHA-256 "
             f"fingerprint is {server['fingerprint'].removeprefix('sha256:')}"

@@ -116,7 +116,7 @@ def _has_blockers(reason: dict[str, Any]) -> bool:
 
 def describe_forecast(why: dict[str, Any]) -> str | None:
     wait, after = why["estimated_wait_seconds"], why["starts_after"]
-    after = "someone else's job" if why.get("starts_after_hidden") else after
+    after = "someone else's job" if why["starts_after_hidden"] else after
     if why["reason"] in (None, "held", "approval", "making_room", "cancel_settle", "starting"):
         return None
     if why["reason"] in ("dependency", "max_parallel"):

@@ -44,7 +44,7 @@ def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> N
         return print_json(made)
     until = f", good until {local_time(made['expires_at'])}" if made["expires_at"] else ""
     say(f"token {made['id']}, for {made['user']}{until}, is shown only now")
-    if login := made.get("login_command"):
+    if login := made["login_command"]:
         say(f"on another machine, sign in with: {login}")
     return line(made["token"])
 

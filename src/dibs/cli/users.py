@@ -43,7 +43,7 @@ def add_user(as_json: bool, **form: Any) -> None:
     else:
         line(f"Added {added['name']} as {added['role']}. Their token is shown only now:")
         line(added["token"])
-        if login := added.get("login_command"):
+        if login := added["login_command"]:
             say(f"on another machine, they sign in with: {login}")
     for warning in added["warnings"]:
         say(warning)
