@@ -47,7 +47,7 @@ class Storm:
     def __init__(self, folder, seed):
         self.disk, self.seed = folder / "disk", seed
         self.lab = Lab(folder, home=self.disk / "home")
-        self.lab.env |= {"DIBS_LOCAL_JOB_MAX_CONCURRENT": "none", "DIBS_CANCEL_SETTLE_SECONDS": "0"}
+        self.lab.env |= {"DIBS_CANCEL_SETTLE_SECONDS": "0"}
         self.calm = threading.Event()
         self.acknowledged = {}  # each job's id, by the name that it writes in the ledger
         self.cancelled = set()  # the jobs whose cancel was acknowledged before they had ended
