@@ -78,6 +78,20 @@ def test_a_copy_of_the_files_is_held_whether_it_replaces_the_home_or_is_laid_ove
 
 
 @pytest.mark.sqlite_only
+def test_a_copy_of_the_files_is_held_when_it_is_synced_into_the_homes_own_folders(lab):
+    jobs = queue_up(lab)
+    lab.stop()
+    shutil.copytree(lab.home, copy := lab.folder / "copy")
+    let_run(lab.start(), jobs)
+    lab.stop()
+    # As `rsync -a --delete` does: the folders stay, and the files are new.
+    for file in [path for path in lab.home.rglob("*") if path.is_file()]:
+        file.unlink()
+    shutil.copytree(copy, lab.home, dirs_exist_ok=True)
+    assert_held_until_released(lab.start(), jobs, lab)
+
+
+@pytest.mark.sqlite_only
 def test_a_job_that_still_runs_is_not_held_and_a_restore_counts_only_once(lab):
     jobs = queue_up(lab)
     lab.dibs("server", "backup", backup := lab.folder / "backup.db")

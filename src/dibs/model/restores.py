@@ -4,7 +4,7 @@
 RESTORED = "restored"
 # The key, in `meta`, of the lasting note that it has been restored, and so may not know every Pod.
 WAS_RESTORED = "was_restored"
-# The key, in `meta`, of what tells a SQLite file and its home from copies of them.
+# The key, in `meta`, of what tells a SQLite file and its home's progress mark from copies of them.
 FILE_IDENTITY = "identity"
 # The key, in `meta`, of the number of commits that have changed a job.
 PROGRESS = "progress"

@@ -1,7 +1,8 @@
 """Tells a restored copy from the database that a server left, and holds its unfinished jobs.
 
-There are three signs. A backup or a dump may say that it is one. The home knows how far the
-database had got. And a SQLite database knows which file and which home it was last in.
+There are three signs. A backup or a dump may say that it is one. A mark in the home says how far
+the database had got. And a SQLite database knows its own file and that mark's, neither of which a
+copy of the whole home has.
 """
 
 import fcntl
@@ -39,13 +40,14 @@ _Identity = Sequence[int]
 class RestoreCheck:
     def __init__(self, home: Home, database: str) -> None:
         """Call it before SQLite opens the file, whose locks go when any descriptor is closed."""
-        self._home, self._identities = home, list[_Identity]()
+        self._home = home
+        self._file: _Identity | None = None
         os.makedirs(home.progress, 0o700, exist_ok=True)
         if not is_postgres(database):
             if not os.path.exists(database):
                 os.close(os.open(database, os.O_CREAT | os.O_WRONLY, 0o600))
             mark_if_backup(database)
-            self._identities = [_identity_of(database), _identity_of(home.progress)]
+            self._file = _identity_of(database)
 
     def hold_if_restored(self, store: Store) -> list[str]:
         """Returns notices. From then on, the home keeps up with the database's progress."""
@@ -53,8 +55,9 @@ class RestoreCheck:
             meta = reader.meta()
         mark, changes = _ProgressMark(self._home.progress, store), Changes()
         before = meta.get(FILE_IDENTITY, [])
-        # The same file is no copy, and the same home knows whether another file is behind.
-        is_elsewhere = before and self._identities and not any(map(_same, before, self._identities))
+        identities = [self._file, *mark.identities()] if self._file else []
+        # The same file is no copy, and the same mark knows whether another file is behind.
+        is_elsewhere = before and identities and not any(map(_same, before, identities))
         if meta.get(RESTORED) or store.progress < mark.progress or is_elsewhere:
             with store.read() as reader:
                 unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
@@ -67,8 +70,8 @@ class RestoreCheck:
             # Later jobs' ids are in scripts and in logs' names, so they must not be given out
             # again, even if the same copy is restored twice.
             changes.meta["last_job_number"] = last + secrets.choice(_NUMBERS_SKIPPED)
-        if before != self._identities:
-            changes.meta[FILE_IDENTITY] = self._identities
+        if before != identities:
+            changes.meta[FILE_IDENTITY] = identities
         if changes:
             store.commit(changes)
         mark.advance()
@@ -109,6 +112,13 @@ class _ProgressMark:
         names = (name.partition(".") for name in os.listdir(folder))
         marks = [int(n) for stem, _, n in names if stem == store.installation and n.isdecimal()]
         self.progress = max(marks, default=0)
+
+    def identities(self) -> list[_Identity]:
+        """Returns the identity of its file, which is made if need be; or none, on a full disk."""
+        with suppress(OSError):
+            os.close(os.open(path := f"{self._stem}.{self.progress}", os.O_CREAT, 0o600))
+            return [_identity_of(path)]
+        return []
 
     def follow(self, changes: Changes) -> None:
         if changes.new_jobs or changes.changed_jobs:
