@@ -53,13 +53,19 @@ def test_a_restart_adopts_pods_and_removes_only_its_own_orphans(kube):
 
 
 @pytest.mark.sqlite_only
-def test_a_server_on_an_older_copy_leaves_the_pods_of_later_jobs_running(kube):
+def test_a_server_on_an_older_copy_leaves_the_pods_of_later_jobs_and_removes_its_own(kube):
     kube.kubelets.add_node("a")
     kube.start().dibs("server", "backup", backup := kube.folder / "backup.db")
     later = kube.gated(image=IMAGE, gpus=1)
     pod = kube.running_pod(later)["metadata"]
     kube.stop()
-    assert kube.start("--db", backup).output(kube.submit("echo", "ran", image=IMAGE)) == "ran\n"
+    own = kube.start("--db", backup).gated("own", image=IMAGE)
+    labels = kube.running_pod(own)["metadata"]["labels"]
+    kube.kill()
+    kube.add_pod("given-up", "a", labels=labels | {"dibs/job": "given-up"})
+    kube.start().open_gate("own")
+    assert kube.wait(own)["status"] == "completed"
+    eventually(lambda: not kube.pods("given-up"), "its own orphan to be removed")
     (still,) = kube.pods(later)
     assert (still["metadata"]["uid"], still["metadata"].get("deletionTimestamp")) == (
         pod["uid"],

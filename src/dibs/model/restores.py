@@ -2,8 +2,8 @@
 
 # The key, in `meta`, of the note that it is a copy whose jobs are yet to be held.
 RESTORED = "restored"
-# The key, in `meta`, of the lasting note that it has been restored, and so may not know every Pod.
-WAS_RESTORED = "was_restored"
+# The key, in `meta`, of the id of its last restore, with which it labels its Pods from then on.
+RESTORE_ID = "restore_id"
 # The key, in `meta`, of what tells a SQLite file and its home's progress mark from copies of them.
 FILE_IDENTITY = "identity"
 # The key, in `meta`, of the number of commits that have changed a job.

@@ -20,9 +20,9 @@ from dibs.model.restores import (
     FILE_IDENTITY,
     HOLD_RECORD,
     PROGRESS,
+    RESTORE_ID,
     RESTORED,
     RESTORED_CAUSE,
-    WAS_RESTORED,
 )
 from dibs.model.states import UNFINISHED
 from dibs.model.text import plural
@@ -66,7 +66,8 @@ class RestoreCheck:
             changes = holding([j for j in unfinished if not _is_kept(j, records)], RESTORED_CAUSE)
             # Past whatever any home has seen, so that no standby takes it for a second restore.
             store.progress = max(store.progress, mark.progress, time.time_ns() // 1000)
-            changes.meta = {RESTORED: False, WAS_RESTORED: True, PROGRESS: store.progress}
+            changes.meta = {RESTORED: False, PROGRESS: store.progress}
+            changes.meta[RESTORE_ID] = secrets.token_hex(8)
             # Later jobs' ids are in scripts and in logs' names, so they must not be given out
             # again, even if the same copy is restored twice.
             changes.meta["last_job_number"] = last + secrets.choice(_NUMBERS_SKIPPED)

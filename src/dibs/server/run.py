@@ -34,7 +34,7 @@ from dibs.model.errors import DatabaseAway, Standby, Unavailable
 from dibs.model.job import JobFilter
 from dibs.model.launch import Report
 from dibs.model.people import User
-from dibs.model.restores import WAS_RESTORED
+from dibs.model.restores import RESTORE_ID
 from dibs.model.states import Status
 from dibs.model.text import plural
 from dibs.node.environment import plain_environment
@@ -207,9 +207,9 @@ async def _serve(
         from dibs.backends.kubernetes.cluster import KubernetesCluster
 
         with store.read() as reader:
-            was_restored = WAS_RESTORED in reader.meta()
+            restore = reader.meta().get(RESTORE_ID)
         cluster = KubernetesCluster(
-            options.cluster, store.installation, store.database.is_surely_held, was_restored
+            options.cluster, store.installation, store.database.is_surely_held, restore
         )
         if notice := await cluster.connect():
             log.warning("%s", notice)

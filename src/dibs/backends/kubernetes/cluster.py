@@ -39,10 +39,10 @@ class KubernetesCluster:
         options: ClusterOptions,
         installation: str,
         is_in_charge: Callable[[], bool],
-        was_restored: bool,
+        restore: str | None,
     ) -> None:
         self._options, self._installation = options, installation
-        self._was_restored = was_restored
+        self._restore = restore
         self.lasting_paths = lasting_paths(options)
         self._api = api = Api(options.kubeconfig, options.namespace)
         api.is_in_charge = is_in_charge
@@ -117,7 +117,7 @@ class KubernetesCluster:
         replica, node = self._add(launch.ref), self._inventory.found.get(launch.ref.node)
         self._inventory.hold(launch.ref.node, replica.name, [d.index for d in launch.devices])
         offered = resource_names(node) if node else {}
-        manifests = manifests_for(launch, self._options, self._installation, offered)
+        manifests = manifests_for(launch, self._options, self._installation, offered, self._restore)
         self._spawn(self._report_end(replica, replica.run(manifests, launch.env.values())))
 
     def stop(self, ref: AttemptRef) -> None:
@@ -167,10 +167,11 @@ class KubernetesCluster:
             replica.see(pod, gone)
         elif self._adopted:
             self._inventory.note_foreign(pod, gone)
+            # A restored database does not know the jobs that began after its copy was made.
+            is_own = pod.metadata.labels.get(names.RESTORE) == self._restore
             if gone:
                 self._leaving.discard(pod.metadata.uid)
-            # A restored database does not know the jobs that began after its copy was made.
-            elif pod.metadata.uid not in self._leaving and not self._was_restored:
+            elif is_own and pod.metadata.uid not in self._leaving:
                 self._leaving.add(pod.metadata.uid)
                 self._spawn(self._remove_orphan(pod, left_over))
 

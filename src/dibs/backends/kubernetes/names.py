@@ -7,6 +7,7 @@ from dibs.model.launch import AttemptRef
 CONTAINER = "job"
 INSTALLATION = "dibs/installation"
 JOB, ATTEMPT, RANK, GANG = "dibs/job", "dibs/attempt", "dibs/rank", "dibs/gang"
+RESTORE = "dibs/restore"  # tells the Pods of a restored database from those of its original
 GPUS = "dibs/gpus"  # an annotation: the made-up indices, for a later server
 
 

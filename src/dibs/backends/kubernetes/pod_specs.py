@@ -36,7 +36,11 @@ _DEFAULTS: Manifest = {
 
 
 def manifests_for(
-    launch: Launch, options: ClusterOptions, installation: str, offered: Mapping[str, str]
+    launch: Launch,
+    options: ClusterOptions,
+    installation: str,
+    offered: Mapping[str, str],
+    restore: str | None = None,
 ) -> dict[str, Manifest]:
     """By kind, in the order to create them. `offered` spells the resources as the node does."""
     ref, container = launch.ref, launch.container
@@ -48,6 +52,8 @@ def manifests_for(
         names.ATTEMPT: str(ref.number),
         names.RANK: str(ref.rank),
     }
+    if restore:
+        labels[names.RESTORE] = restore
     metadata, found = {"name": name, "labels": labels}, {}
     if secrets := _secret_data(launch):
         found["secrets"] = {"metadata": metadata, "immutable": True, "data": secrets}
