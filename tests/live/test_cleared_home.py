@@ -84,6 +84,16 @@ def test_a_full_quota_stops_no_command_and_what_the_mirror_missed_is_held(tmp_pa
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+def test_a_move_to_postgresql_retires_the_mirror_too(nfs, postgres):
+    lab = nfs.start()
+    lab.submit("true", target="worker", env={"KEY": "s3cr3t-of-a-job"})
+    lab.stop()
+    lab.dibs("server", "copy-db", postgres.new_database())
+    assert files_with("s3cr3t-of-a-job", lab.lasting, lab.home) == set()
+    lab.clear()
+    assert "has moved to" in lab.dibs("server", "start", "--db", lab.db, code=1).stderr
+
+
 def test_a_home_that_the_release_put_in_var_tmp_is_taken_over_whole(nfs, released_source):
     lab, old = nfs, {"PYTHONPATH": f"{nfs.hook}:{released_source}"}
 

@@ -15,7 +15,8 @@ from dibs.server.locks import ServerLock
 from dibs.server.options import configured_in
 from dibs.server.restores import RestoreCheck
 from dibs.store import Store
-from dibs.store.database import check_postgres_url
+from dibs.store.database import check_postgres_url, database_at
+from dibs.store.mirror import MirroredDatabase
 from dibs.store.sqlite import copy_database
 
 _SIDE_FILES = ("", "-wal", "-shm", "-journal", ".lock")
@@ -56,7 +57,11 @@ def move_to_postgres(home: Home, database: str, url: str) -> dict[str, Any]:
     ServerLock(home.server_lock, home.path)
     ServerLock(f"{database}.lock", database)
     restores = RestoreCheck(home, database)
-    with closing(Store.open(database)) as store:
+    file = database_at(database)
+    if mirror := home.mirror_of(database):  # or it would keep the secrets, and bring the jobs back
+        file = MirroredDatabase(file, database, mirror)
+    with closing(file):
+        store = Store(file)
         claim_file(store, home)
         restores.hold_if_restored(store)
         with store.database.reading() as source:
