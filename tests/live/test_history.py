@@ -29,6 +29,20 @@ def test_wait_all_follows_a_retry_that_is_made_while_it_waits(shared):
     assert waiting.returncode == 0
 
 
+def test_wait_all_reports_once_the_failure_of_a_retry_that_it_followed(shared):
+    lab = shared
+    lab.dibs("wait", "--all", code=None)
+    bad = lab.wait(lab.submit("false"))["job_id"]
+    lab.gated("slower")
+    waiting = lab.popen("wait", "--all")
+    assert waiting.stdout.readline() == f"{bad} failed: exit code 1\n"
+    again = lab.post(f"/api/v1/jobs/{bad}/retry")["job_id"]
+    lab.open_gate("slower")
+    assert f"{again} failed" in waiting.communicate()[0]
+    assert waiting.returncode == 1
+    lab.dibs("wait", "--all")
+
+
 def test_waiting_for_a_deleted_job_or_sweep_gives_its_result(shared, monkeypatch):
     lab = shared
     monkeypatch.setenv("DIBS_HOME", str(lab.home))

@@ -174,12 +174,16 @@ def _await_all(connection: Connection, await_end: Callable[[Job], Job]) -> bool:
         due = [retry for retry in retries.values() if retry]
         failures = [i for i in failures if retries[i] is None and i not in cancelling]
     if failures:
-        _mark_reported(connection, work["through"])
+        _mark_reported(connection, work["through"], failures)
     return not failures
 
 
-def _mark_reported(connection: Connection, through: int) -> None:
+def _mark_reported(connection: Connection, through: int, failures: list[str]) -> None:
     try:
+        # A retry that was followed lies past `through`, but so may jobs that nobody has awaited.
+        work = connection.get("/api/v1/unreported")
+        if set(work["job_ids"]) <= set(failures):
+            through = work["through"]
         connection.call("POST", "/api/v1/reported", {"through": through})
     except Unavailable as error:
         say(f"the next `wait --all` will count these failures again: {error}")
