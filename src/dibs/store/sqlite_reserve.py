@@ -36,7 +36,6 @@ class Reserve:
         disk = os.statvfs(os.path.dirname(os.path.abspath(database_path)))
         self._whole = min(_MOST_BYTES, disk.f_blocks * disk.f_frsize // 16)
         self._step = _LEAST_STEP
-        self._is_whole = False
 
     def release(self, urgency: Urgency) -> bool:
         """Frees some room, and twice as much at each call. False if it has no more to give."""
@@ -44,15 +43,16 @@ class Reserve:
             size, least = os.path.getsize(self._path), self._whole * (8 - urgency) // 8
             if size > least:
                 os.truncate(self._path, max(least, size - self._step))
-                self._step, self._is_whole = self._step * 2, False
+                self._step *= 2
                 return True
         return False
 
     def refill(self) -> None:
-        """Takes back as much as the disk has."""
+        """Takes back as much as the disk has, also after someone has removed the file."""
         self._step = _LEAST_STEP
-        if self._is_whole:
-            return
+        with suppress(OSError):
+            if os.path.getsize(self._path) >= self._whole:
+                return
         with suppress(OSError), open(self._path, "ab", opener=_private) as file:
             size, step = file.tell(), self._whole
             while size < self._whole and step >= _LEAST_STEP:
@@ -61,7 +61,6 @@ class Reserve:
                 except OSError:
                     step //= 2
                 size = os.fstat(file.fileno()).st_size
-            self._is_whole = size >= self._whole
 
 
 def _private(path: str, flags: int) -> int:
