@@ -8,10 +8,12 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.control import actions, admission, budgets, dependencies, dispatch, gpu_failures
+from dibs.control.logs import Logs
 from dibs.control.notifications import wording
-from dibs.model.errors import Unavailable
+from dibs.control.state import ref_to
+from dibs.model.errors import NotFound, Unavailable
 from dibs.model.job import Payload
-from dibs.model.launch import Ending
+from dibs.model.launch import AttemptEnded, Ending
 from tests.support.rig import BOB, Rig
 from tests.support.sql import sql
 
@@ -140,6 +142,20 @@ def test_a_start_that_raises_keeps_its_gpu_until_the_back_end_reports_the_end(ri
     rig.end(bad, signal=15)
     assert_failed_alone(rig, bad, "launch")
     assert rig.statuses(beside, behind) == ["running", "running"]
+
+
+def test_a_start_that_raised_before_any_log_was_made_has_no_missing_log(rig, monkeypatch):
+    bad = rig.state.job_id_for(1)
+    break_for(monkeypatch, rig.backend, "start", bad)
+    rig.submit()
+    ref = ref_to(job := rig.job(bad), job.attempts[0])
+    rig.controller.turn([], [AttemptEnded(ref=ref, ending=Ending.UNSTARTED)])
+    assert_failed_alone(rig, bad, "launch")
+    logs = Logs(None, rig.backend.files)
+    logs.require_file(rig.job(bad), 1)
+    rig.end(ran := rig.submit())
+    with pytest.raises(NotFound, match="is missing"):
+        logs.require_file(rig.job(ran), 1)
 
 
 def test_a_stop_that_raises_is_sent_again_and_the_cancel_holds(rig, monkeypatch):

@@ -124,4 +124,5 @@ def _has_log(attempt: Attempt, rank: int) -> bool:
     """Whether a replica surely left a file. On the server's machine even a silent command does."""
     part = attempt.parts[rank]
     ran_here = part.place is Place.LOCAL and attempt.outcome not in _MAY_NOT_HAVE_RUN
-    return part.has_log or (ran_here and rank == 0)
+    # The outcome of a gang, or of an error in dibs, does not tell whether this replica began.
+    return part.has_log or (ran_here and part.end is None)
