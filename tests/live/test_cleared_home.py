@@ -1,6 +1,7 @@
 """A default home on NFS, which works in /var/tmp, and the clearing of that."""
 
 import os
+import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -82,6 +83,20 @@ def test_a_full_quota_stops_no_command_and_what_the_mirror_missed_is_held(tmp_pa
     finally:
         lab.close()
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_backup_of_the_lasting_folder_that_is_put_back_has_its_jobs_held(nfs):
+    lab = nfs.start()
+    job = lab.submit("true", target="worker")
+    lab.stop()
+    shutil.copytree(lab.lasting, backup := lab.folder / "backup")
+    lab.clear()
+    assert not lab.start().job(job)["held"]
+    lab.stop()
+    lab.clear()
+    shutil.rmtree(lab.lasting)
+    shutil.copytree(backup, lab.lasting)
+    assert lab.start().job(job)["held"]
 
 
 def test_a_move_to_postgresql_retires_the_mirror_too(nfs, postgres):

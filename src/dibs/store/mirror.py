@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60.0
 _RUINED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# The key, in the mirror's `meta`, of its mark's ctime, which no copy of the folder can keep.
+_MARKED = "mirror_marked_at"
 
 _Statement = tuple[Executable, Sequence[Mapping[str, Any]]]
 
@@ -132,6 +134,7 @@ class MirroredDatabase:
             engine = create_engine("sqlite://", creator=lambda: driver, poolclass=StaticPool)
             self._copy = driver, Direct(engine)
             os.close(os.open(_current_mark(self._mirror), os.O_CREAT | os.O_WRONLY, 0o600))
+            driver.execute("REPLACE INTO meta VALUES (?, ?)", [_MARKED, _marked_at(self._mirror)])
         except (OSError, sqlite3.Error) as error:
             if getattr(error, "sqlite_errorcode", None) in _RUINED:
                 _remove(self._mirror)
@@ -167,7 +170,7 @@ class MirroredDatabase:
 
 
 def recover_from_mirror(mirror: str, path: str) -> None:
-    """Makes the database anew. From a mirror that was behind, that counts as a restore."""
+    """Makes the database anew. From a mirror that was behind or is a copy, that is a restore."""
     partial = f"{path}.partial"
     _remove(path)
     _remove(partial)
@@ -175,14 +178,21 @@ def recover_from_mirror(mirror: str, path: str) -> None:
     with suppress(FileNotFoundError):
         shutil.copyfile(f"{mirror}-wal", f"{partial}-wal")
     with closing(sqlite3.connect(partial)) as database, database:
-        database.execute("DELETE FROM meta WHERE key = ?", [FILE_IDENTITY])
-        if not os.path.exists(_current_mark(mirror)):
+        marked = database.execute("SELECT value FROM meta WHERE key = ?", [_MARKED]).fetchall()
+        database.execute("DELETE FROM meta WHERE key IN (?, ?)", [FILE_IDENTITY, _MARKED])
+        if marked != [(_marked_at(mirror),)]:
             database.execute("REPLACE INTO meta VALUES (?, 'true')", [RESTORED])
     os.rename(partial, path)
 
 
 def _current_mark(mirror: str) -> str:
     return f"{mirror}.current"
+
+
+def _marked_at(mirror: str) -> str | None:
+    with suppress(FileNotFoundError):
+        return str(os.stat(_current_mark(mirror)).st_ctime_ns)
+    return None
 
 
 def _remove(database: str) -> None:
