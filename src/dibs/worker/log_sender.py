@@ -72,7 +72,7 @@ class LogSender:
 
     @property
     def _offset(self) -> int:
-        return max(0, self.stored - self._shift)
+        return self.stored - self._shift
 
     def _note_size(self) -> None:
         """A file that shrinks while this agent runs was begun anew, so all of it is news.
@@ -80,7 +80,8 @@ class LogSender:
         One that is short from the start lost its end in a power cut, and holds nothing new.
         """
         size = self._files.log_size(self._handle, 1)
-        if size < self._size:
+        # Also when someone has removed the server's copy, of which the shift was a part.
+        if size < self._size or self.stored < self._shift:
             self._shift = self.stored
         self._size = size
 

@@ -1,0 +1,27 @@
+"""What a worker sends of a log whose files are removed under it."""
+
+from pathlib import Path
+
+from dibs.model import wire
+from dibs.model.launch import AttemptRef
+from dibs.node.logs import JobFiles
+from dibs.worker.log_sender import LogSender
+
+
+def test_a_log_that_is_removed_on_both_machines_repeats_no_line(tmp_path):
+    worker, server = (JobFiles(str(tmp_path / name), "", "") for name in ("worker", "server"))
+    here, there = (Path(files.log_path("job", 1)) for files in (worker, server))
+    ref, sender = AttemptRef("job", 1, "job"), LogSender(worker, "job")
+
+    def write(output):
+        worker.write_log(ref, worker.log_size("job", 1), output)
+        while piece := sender.next_piece(ended=False, stopped=False):
+            sender.hear(wire.Stored("job", server.write_log(ref, piece.offset, piece.data)))
+
+    write(b"a flood\n" * 10)
+    here.unlink()
+    write(b"one\n")
+    assert there.read_bytes() == b"a flood\n" * 10 + b"one\n"
+    there.unlink()
+    write(b"two\n")
+    assert there.read_bytes() == b"one\ntwo\n"
