@@ -80,10 +80,10 @@ def test_a_server_says_when_it_has_none_of_its_jobs_logs(lab):
     lab.stop()
     assert lab.start().log(job_id) == b"kept\n"
     lab.stop()
-    assert "show no output" not in lab.server_output
+    assert "logs are missing" not in lab.server_output
     shutil.rmtree(lab.home / "logs")
     lab.start("--log-dir", lab.folder / "elsewhere")
-    assert "elsewhere is empty, so earlier jobs show no output" in lab.server_output
+    assert "elsewhere is empty, so earlier jobs' logs are missing" in lab.server_output
 
 
 @pytest.mark.sqlite_only

@@ -286,7 +286,7 @@ def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
         lacks_logs = not has_files(options.log_dir) and reader.jobs(completed, 1)
     if lacks_logs:
         yield (
-            f"{options.log_dir} is empty, so earlier jobs show no output; move their logs there, "
+            f"{options.log_dir} is empty, so earlier jobs' logs are missing; move them there, "
             "or name their folder with --log-dir"
         )
     if in_cloud and not options.cloud:
