@@ -17,8 +17,8 @@ from contextlib import suppress
 from dibs.node.keeper import cgroup, main, processes
 
 
-class _Ward:
-    """A keeper, and the last attempt that it told of."""
+class _KeeperLink:
+    """The socket to one keeper, with the record and the pipe of the last attempt that it named."""
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
@@ -45,7 +45,7 @@ class _Ward:
 class _Spawner:
     def __init__(self, server: socket.socket) -> None:
         self._server: socket.socket | None = server
-        self._wards: dict[int, _Ward] = {}
+        self._keepers: dict[int, _KeeperLink] = {}
         self._poll = select.poll()
         self._poll.register(server, select.POLLIN)
         self._cgroup = cgroup.find_own()
@@ -57,10 +57,10 @@ class _Spawner:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     def run(self) -> None:
-        while self._server or self._wards:
+        while self._server or self._keepers:
             for ready, _ in self._poll.poll():
-                if ready in self._wards:
-                    self._hear_keeper(self._wards[ready])
+                if ready in self._keepers:
+                    self._hear_keeper(self._keepers[ready])
                 elif self._server:
                     self._hear_server(self._server)
 
@@ -73,20 +73,20 @@ class _Spawner:
             return
         with suppress(OSError), socket.socket(fileno=fds[0]) as channel:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            self._wards[ours.fileno()] = _Ward(ours)
+            self._keepers[ours.fileno()] = _KeeperLink(ours)
             self._poll.register(ours, select.POLLIN)
             with theirs:
                 self._fork(lambda: main.keep(channel, theirs, self._cgroup))
 
-    def _hear_keeper(self, ward: _Ward) -> None:
-        if ward.hear():
+    def _hear_keeper(self, keeper: _KeeperLink) -> None:
+        if keeper.hear():
             return
-        self._poll.unregister(ward.channel)
-        del self._wards[ward.channel.fileno()]
-        if path := ward.record_path:
+        self._poll.unregister(keeper.channel)
+        del self._keepers[keeper.channel.fileno()]
+        if path := keeper.record_path:
             with suppress(OSError):
                 self._fork(lambda: main.stand_in(path))
-        ward.close()
+        keeper.close()
 
     def _fork(self, work: Callable[[], None]) -> None:
         if os.fork():
@@ -94,8 +94,8 @@ class _Spawner:
         try:
             if self._server:
                 self._server.close()
-            for ward in self._wards.values():
-                ward.close()
+            for keeper in self._keepers.values():
+                keeper.close()
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
             os.setsid()
             _let_go_of_the_servers_output()
