@@ -50,6 +50,7 @@ class Attempt:
         self._account: Account | None = None
         self._env: dict[str, str] = {}
         self._main: subprocess.Popen[bytes] | None = None
+        self._lifeline: Lifeline | None = None
         self._began = math.inf
 
     def run(self) -> State:
@@ -99,12 +100,11 @@ class Attempt:
             return
         with ExitStack() as stack:
             output = stack.enter_context(closing(Output.new(log)))
-            lifeline = None
             if self._order.get("lease"):
-                lifeline = stack.enter_context(closing(Lifeline()))
+                self._lifeline = stack.enter_context(closing(Lifeline()))
                 self._tell_spawner(output)
             try:
-                self._start(output, lifeline)
+                self._start(output)
             except CannotStart as error:
                 log.say(str(error))
                 raise
@@ -113,13 +113,12 @@ class Attempt:
         if leftovers:
             self._tell_of_leftovers(leftovers, log)
 
-    def _start(self, output: Output, lifeline: Lifeline | None) -> None:
+    def _start(self, output: Output) -> None:
         if account := self._account:  # or it could not open /dev/stdout
             os.fchown(output.write_end, account.uid, account.gid)
-        inherited = [lifeline.jobs_end] if lifeline else []
-        self._main = spawn(self._order, self._env, account, output.write_end, inherited)
-        if lifeline:
-            lifeline.tie_to(self._main.pid)
+        self._main = spawn(self._order, self._env, account, output.write_end)
+        if self._lifeline:
+            self._lifeline.tie(self._main.pid)
         self._began = time.monotonic()
         self._state |= {"started_at": time.time(), "output": output.name}
         if main := processes.read_process(self._main.pid):
@@ -223,6 +222,8 @@ class Attempt:
         log.say(f"the command has ended, so what it left running was stopped: {named}")
 
     def _sleep(self, seconds: float, output: Output) -> None:
+        if self._lifeline:
+            self._lifeline.renew(self._lease.keepers_deadline())
         output.copy_for(min(seconds, self._lease.seconds_to_next_look()), self._signals)
 
     def _seconds_left(self) -> float:

@@ -17,9 +17,9 @@ class CannotStart(Exception):
 
 
 def spawn(
-    order: Order, env: dict[str, str], account: Account | None, output: int, inherited: list[int]
+    order: Order, env: dict[str, str], account: Account | None, output: int
 ) -> subprocess.Popen[bytes]:
-    """`output` is its standard output and error, and `inherited` are its other descriptors."""
+    """`output` is its standard output and error."""
     command, cwd = order["command"], order["cwd"]
     with account.assumed() if account else nullcontext():
         if order.get("shell"):
@@ -32,7 +32,6 @@ def spawn(
                 env=env,
                 stdout=output,
                 stderr=output,
-                pass_fds=inherited,
                 start_new_session=True,
                 umask=order["umask"],
                 user=account.uid if account else None,

@@ -13,6 +13,8 @@ from contextlib import suppress
 _LEASE = struct.Struct("dd")
 # SIGKILL comes this early, to allow for clocks that drift and processes that are slow to die.
 _KILL_AT = 0.85
+# A keeper that has not ended its job by then is killed itself, which takes the job along.
+_KEEPER_KILLED_AT = 0.95
 _MOST_FOR_GRACE = 0.2
 _LOOKS = 25
 _SLOWEST_LOOK_SECONDS = 1.0
@@ -43,6 +45,12 @@ class Lease:
 
     def seconds_to_kill(self) -> float:
         return self._read()[0]
+
+    def keepers_deadline(self) -> float:
+        """When the keeper must have ended the job, on the clock of `now`."""
+        left, length = self._read()
+        margin = length * (_KEEPER_KILLED_AT - _KILL_AT) or _SLOWEST_LOOK_SECONDS
+        return now() + max(left, 0) + margin
 
     def seconds_to_next_look(self) -> float:
         if self._path is None:

@@ -1,28 +1,72 @@
-"""Has the kernel kill a fenced job's command when its keeper dies, with no process's help.
+"""Has the kernel kill a fenced job when its keeper dies or stalls, with no process's help.
 
-The command inherits one end of a pipe, which is set to send SIGKILL to its process group when
-the other end closes. Its processes in other groups are left to the keeper that takes over.
+For each process group of the job, the keeper holds both ends of a pipe. Each end is set to send
+that group SIGKILL when the other closes, as one of them is first to do when the keeper dies.
 """
 
+import ctypes
 import fcntl
 import os
 import signal
+import struct
+import time
 
-# Above the descriptors that scripts choose for themselves.
-_LOWEST_DESCRIPTOR = 40
+from dibs.node.keeper import processes
+
+# Looking for new process groups reads all of /proc, so it gets only this share of a core.
+_MOST_CPU_SHARE = 0.02
+_TIMER_ABSTIME, _SIGEV_SIGNAL = 1, 0
+
+_librt = ctypes.CDLL("librt.so.1")
 
 
 class Lifeline:
     def __init__(self) -> None:
-        read_end, self._keepers_end = os.pipe()
-        self.jobs_end = fcntl.fcntl(read_end, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR)
-        os.close(read_end)
+        self._pipes: dict[int, tuple[int, int]] = {}  # by process group
+        self._next_look = 0.0
+        self._timer = ctypes.c_void_p()
+        # A struct sigevent. Only SIGKILL ends a keeper that is suspended, or stuck on a disk.
+        event = struct.pack("Pii", 0, signal.SIGKILL, _SIGEV_SIGNAL).ljust(64, b"\0")
+        self._has_timer = not _librt.timer_create(
+            time.CLOCK_BOOTTIME, event, ctypes.byref(self._timer)
+        )
 
-    def tie_to(self, group: int) -> None:
-        fcntl.fcntl(self.jobs_end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(self.jobs_end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(self.jobs_end, fcntl.F_SETFL, os.O_ASYNC)
+    def tie(self, group: int) -> None:
+        self._pipes[group] = os.pipe()
+        for end in self._pipes[group]:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def renew(self, deadline: float) -> None:
+        """Ties the job's new groups, and has the keeper killed unless it renews by the deadline."""
+        if self._has_timer:
+            when = struct.pack("llll", 0, 0, int(deadline), int(deadline % 1 * 1e9))
+            _librt.timer_settime(self._timer, _TIMER_ABSTIME, when, None)
+        if time.monotonic() < self._next_look:
+            return
+        began = time.process_time()
+        tree = processes.descendants([os.getpid()], processes.all_processes())
+        groups = {process.group for process in tree}
+        for group in self._pipes.keys() - groups:
+            self._untie(group)
+        for group in groups - self._pipes.keys():
+            try:
+                self.tie(group)
+            except OSError:  # it has just ended, or there are too many
+                self._untie(group)
+        self._next_look = time.monotonic() + (time.process_time() - began) / _MOST_CPU_SHARE
 
     def close(self) -> None:
-        os.close(self.jobs_end)
-        os.close(self._keepers_end)
+        for group in list(self._pipes):
+            self._untie(group)
+        if self._has_timer:
+            _librt.timer_delete(self._timer)
+
+    def _untie(self, group: int) -> None:
+        """Disarms both ends first, since a look can miss a group whose parent is just ending."""
+        ends = self._pipes.pop(group, ())
+        for end in ends:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        for end in ends:
+            os.close(end)
