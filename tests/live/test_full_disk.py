@@ -1,6 +1,7 @@
 """A disk that a log, or anything else, fills."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,16 +11,18 @@ from dibs.model.errors import NoRoom
 from tests.support.counted import counted, main_pid, runs
 from tests.support.disks import (
     counted_to,
+    ext4_disk_at,
     fill,
     free_bytes,
     missing_from,
     small_disk_at,
     story_of_loss,
 )
-from tests.support.lab import Lab, eventually, is_alive, read_pid
+from tests.support.lab import AS_DAEMON, Lab, eventually, is_alive, read_pid
 from tests.support.predictor import CLOUD_CONFIG
 from tests.support.replicate import the_prediction
 from tests.support.rig import ALICE, Rig
+from tests.support.team import team_lab
 from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only
@@ -187,7 +190,7 @@ def test_a_server_with_no_room_at_all_says_so_and_waits_for_some(cramped):
     assert "the disk is full" in lab.dibs("server", "start", code=1).stderr
     with ThreadPoolExecutor() as pool:
         starting = pool.submit(lab.start)
-        eventually(lambda: "the disk is full; waiting for room" in lab.server_output)
+        eventually(lambda: "; waiting for room" in lab.server_output)
         filler.unlink()
         starting.result()
     lab.open_gate()
@@ -233,3 +236,29 @@ def test_a_job_waits_for_room_for_its_snapshot_and_outlives_the_removal_of_the_l
         assert lab.output(job_id) == "ran\n"
     finally:
         lab.close()
+
+
+def test_an_ordinary_account_keeps_its_logs_and_can_clear_a_disk_that_root_has_filled(needs):
+    """Once root has used the room that ext4 keeps for it, whatever others free goes to that."""
+    needs(os.geteuid() == 0 and shutil.which("mkfs.ext4"), "root and mkfs.ext4, for a real disk")
+    with team_lab() as lab, ext4_disk_at(lab.home) as disk:
+        shutil.chown(disk, "daemon")
+        lab.dibs("server", "start", "--simulate-gpus", "a100:1", program=AS_DAEMON)
+        try:
+            lab.url = lab.json("server", "status", program=AS_DAEMON)["url"]
+            owner = lab.holding(lab.json("token", "create", program=AS_DAEMON)["token"])
+            done = [owner.wait(owner.submit("true", env={"N": str(n)}))["job_id"] for n in range(9)]
+            short = owner.shell(f"sleep 0.2; echo $$ > pid; {WAIT.format('go')}; echo result")
+            long = owner.gated(gpus=1)
+            read_pid(lab.work / "pid")
+            fill(disk)
+            lab.open_gate("go")
+            assert owner.output(short) == "result\n"
+            owner.post("/api/v1/jobs", {"command": ["true"]}, expect=503)
+            for job_id in done:
+                fill(disk)
+                owner.call("DELETE", f"/api/v1/jobs/{job_id}")
+            owner.cancel(long)
+            assert owner.wait(long)["status"] == "cancelled"
+        finally:
+            lab.dibs("server", "stop", program=AS_DAEMON)

@@ -4,6 +4,7 @@ import sys
 import psutil
 import pytest
 
+from dibs.node.keeper.log import BEGUN_ANEW
 from tests.support.disks import counted_to
 from tests.support.lab import eventually
 from tests.support.workers import join
@@ -126,7 +127,7 @@ def test_following_goes_on_after_someone_has_emptied_the_log(shared):
     eventually(lambda: follower.stdout.readline() == "99\n")
     (shared.home / "logs" / f"{job_id}.1.log").write_bytes(b"")
     shared.open_gate("emptied")
-    assert follower.stdout.read() == "more\n"
+    assert follower.stdout.read() == BEGUN_ANEW.decode() + "more\n"
 
 
 def test_a_log_that_is_missing_is_an_error_and_an_empty_one_is_not(lab):
@@ -164,13 +165,18 @@ def test_a_worker_that_returns_with_a_shorter_log_does_not_shorten_the_servers(l
     assert lab.output(job_id).encode() == counted_to(5000)
 
 
-def test_the_servers_log_goes_on_after_someone_has_emptied_the_workers(lab):
+@pytest.mark.parametrize("agent_is_up", [True, False])
+def test_the_servers_log_goes_on_after_someone_has_emptied_the_workers(lab, agent_is_up):
     worker = join(lab, "w")
     job_id = lab.shell(
         "seq 5000; until [ -e gate ]; do sleep 0.02; done; echo more", target="worker"
     )
     eventually(lambda: lab.log(job_id) == counted_to(5000))
     (log,) = worker.home.glob("workers/*/logs/*.log")
+    if not agent_is_up:
+        worker.kill()
     os.truncate(log, 0)
     lab.open_gate()
-    assert lab.output(job_id).encode() == counted_to(5000) + b"more\n"
+    if not agent_is_up:
+        worker.start()
+    assert lab.output(job_id).encode() == counted_to(5000) + BEGUN_ANEW + b"more\n"

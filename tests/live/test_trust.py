@@ -1,18 +1,11 @@
 """A real server and a real worker that are not root."""
 
 import os
-import sys
 
 import pytest
 
+from tests.support.lab import AS_DAEMON
 from tests.support.workers import Worker
-
-# It keeps the right to read, since Python and the checkout may lie where only root can look.
-AS_DAEMON = [
-    *("setpriv", "--reuid=daemon", "--regid=daemon", "--clear-groups"),
-    *("--inh-caps=+dac_override", "--ambient-caps=+dac_override"),
-    *(sys.executable, "-P", "-m", "dibs"),
-]
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,20 @@ def small_disk_at(folder, size):
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+@contextmanager
+def ext4_disk_at(folder):
+    """Unlike a tmpfs it keeps a fifth for root, which is more than the database's reserve."""
+    folder.mkdir()
+    image = folder.with_suffix(".img")
+    subprocess.run(["mkfs.ext4", "-q", "-m", "20", "-b", "4096", image, "64M"], check=True)
+    subprocess.run(["mount", "-o", "loop", image, folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+        image.unlink()
+
+
 def fill(folder, but=0):
     """Leaves only that many bytes free, and returns the file that takes the rest."""
     filler = folder / "filler"

@@ -18,6 +18,12 @@ from tests.support.sql import sql
 
 ROOT = Path(__file__).parents[2]
 DIBS = [sys.executable, "-P", "-m", "dibs"]
+# It keeps the right to read, since Python and the checkout may lie where only root can look.
+AS_DAEMON = [
+    *("setpriv", "--reuid=daemon", "--regid=daemon", "--clear-groups"),
+    *("--inh-caps=+dac_override", "--ambient-caps=+dac_override"),
+    *DIBS,
+]
 ENDED = ("completed", "failed", "cancelled")
 
 # Blocks until the file named by its first argument exists, and then exits with its second.

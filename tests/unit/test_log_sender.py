@@ -25,3 +25,14 @@ def test_a_log_that_is_removed_on_both_machines_repeats_no_line(tmp_path):
     there.unlink()
     write(b"two\n")
     assert there.read_bytes() == b"one\ntwo\n"
+
+
+def test_a_job_that_was_stopped_ends_though_the_server_can_store_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("dibs.worker.log_sender._RETRY_SECONDS", 0)
+    files = JobFiles(str(tmp_path), "", "")
+    files.write_log(AttemptRef("job", 1, "job"), 0, b"output\n")
+    sender = LogSender(files, "job")
+    for stopped in (False, False, False, True):
+        assert sender.next_piece(ended=True, stopped=stopped)
+        sender.hear(wire.Stored("job", 0))
+    assert (sender.next_piece(ended=True, stopped=True), sender.lost_bytes) == (None, 7)

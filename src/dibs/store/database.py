@@ -41,6 +41,9 @@ class Database(Protocol):
     def writing(self, deletes_secrets: bool) -> AbstractContextManager[Writing]:
         """A transaction that is durable once it is left."""
 
+    def require_room(self) -> None:
+        """Raises NoRoom if all the room that it has left is needed to end and delete jobs."""
+
     def make_room(self, changes: Changes) -> bool:
         """Frees some of its disk for changes that met NoRoom. False if it has none for them."""
 

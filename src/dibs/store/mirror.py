@@ -95,6 +95,9 @@ class MirroredDatabase:
         if self._copy is None and time.monotonic() >= self._retry_at:
             self._copy_whole()
 
+    def require_room(self) -> None:
+        self._database.require_room()
+
     def make_room(self, changes: Changes) -> bool:
         return self._database.make_room(changes)
 

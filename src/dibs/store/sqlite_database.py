@@ -33,12 +33,17 @@ class SqliteDatabase:
     progress = 0
 
     def __init__(self, path: str) -> None:
+        self._has_rewound = False  # for the write that is being tried
         try:
             self._reserve = Reserve(path)
             self._engine, self._direct = self._open(path)
+            self._reserve.widen_wal()
         except (DBAPIError, OSError, sqlite3.Error) as error:
             if _lacks_room(error):
-                raise DiskFull(f"cannot open the database {path}: the disk is full") from None
+                remedy = "remove some files there, as root if root's have filled it"
+                raise DiskFull(
+                    f"cannot open the database {path}: the disk is full; {remedy}"
+                ) from None
             raise Invalid(f"cannot open the database {path}: {_cause_of(error)}") from None
 
     def _open(self, path: str) -> tuple[Engine, Direct]:
@@ -74,21 +79,38 @@ class SqliteDatabase:
         with _reporting("write to"), self._direct.transaction():
             yield self._direct
         if deletes_secrets:  # which the write-ahead log would go on holding
-            self._direct.checkpoint("TRUNCATE")
+            self._truncate_wal()
+        self._has_rewound = False
         self._reserve.refill()
 
+    def require_room(self) -> None:
+        if self._reserve.disk_is_full:
+            raise NoRoom("cannot write to the database: the disk is full")
+
     def make_room(self, changes: Changes) -> bool:
-        if self._reserve.release(urgency_of(changes)):
+        urgency = urgency_of(changes)
+        if self._reserve.release(urgency) or (urgency and not self._has_rewound):
             self._direct.checkpoint("RESTART")  # so that the log's own room is used again
+            self._has_rewound = True
             return True
         # The write that failed has left its room in the log, where the reserve cannot have it.
-        while not self._direct.checkpoint("TRUNCATE") and self._reserve.release(Urgency.CHECKPOINT):
+        while not self._direct.checkpoint("RESTART") and self._reserve.release(Urgency.CHECKPOINT):
             pass
+        self._truncate_wal()
+        self._has_rewound = False
         self._reserve.refill()
         return False
 
     def scrub(self) -> bool:
-        return empty_wal(str(self._engine.url.database))
+        if self._reserve.freed_room_may_be_lost or not empty_wal(str(self._engine.url.database)):
+            return False
+        self._reserve.widen_wal()
+        return True
+
+    def _truncate_wal(self) -> None:
+        if not self._reserve.freed_room_may_be_lost:
+            self._direct.checkpoint("TRUNCATE")
+            self._reserve.widen_wal()
 
     def close(self) -> None:
         self._direct.close()

@@ -1,6 +1,7 @@
 """A file that holds room on the database's disk, so that a full disk can still be cleared."""
 
 import os
+import shutil
 from contextlib import suppress
 from enum import IntEnum
 
@@ -33,9 +34,33 @@ class Reserve:
 
     def __init__(self, database_path: str) -> None:
         self._path = f"{database_path}.reserve"
-        disk = os.statvfs(os.path.dirname(os.path.abspath(database_path)))
+        self._wal, self._folder = (
+            f"{database_path}-wal",
+            os.path.dirname(os.path.abspath(self._path)),
+        )
+        disk = os.statvfs(self._folder)
         self._whole = min(_MOST_BYTES, disk.f_blocks * disk.f_frsize // 16)
         self._step = _LEAST_STEP
+
+    @property
+    def disk_is_full(self) -> bool:
+        disk = os.statvfs(self._folder)
+        return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _LEAST_STEP
+
+    @property
+    def freed_room_may_be_lost(self) -> bool:
+        """Whether the disk keeps room for root, and root may have used it.
+
+        Whatever is freed then makes that good first, so only a file's own room is of any use.
+        """
+        disk = os.statvfs(self._folder)
+        return disk.f_bavail == 0 < disk.f_bfree
+
+    def widen_wal(self) -> None:
+        """Gives the write-ahead log room of its own. SQLite ignores the zeros after its end."""
+        with suppress(OSError), open(self._wal, "r+b") as file:
+            if shutil.disk_usage(self._folder).free > self._whole // 4:
+                os.posix_fallocate(file.fileno(), 0, self._whole // 8)
 
     def release(self, urgency: Urgency) -> bool:
         """Frees some room, and twice as much at each call. False if it has no more to give."""

@@ -85,6 +85,8 @@ class Store:
 
     def commit(self, changes: Changes) -> None:
         """Writes all of the changes durably, or none of them. If it raises, either may be so."""
+        if changes.new_jobs:
+            self.database.require_room()
         while True:
             try:
                 self._write(changes)

@@ -6,6 +6,7 @@ import time
 
 from dibs.backends import Files
 from dibs.model import wire
+from dibs.node.keeper.log import BEGUN_ANEW
 from dibs.node.keeper.log_tail import TAIL_BYTES, LogTail
 
 _RETRY_SECONDS = 1.0
@@ -23,7 +24,7 @@ class LogSender:
         self._in_flight: wire.Output | None = None
         self._left_out = 0  # of the ending that is in flight
         self._not_before = 0.0
-        self._server_is_full = self._ending_refused = self._is_closed = False
+        self._server_is_full = self._was_refused = self._ending_refused = self._is_closed = False
 
     @property
     def is_waiting(self) -> bool:
@@ -41,9 +42,12 @@ class LogSender:
         took_some = answer.size != self.stored
         if sent and sent.ending and took_some:
             self._close(self._left_out)
-        elif not took_some:
+        elif took_some:
+            self._ending_refused = False
+        else:
             self._not_before = time.monotonic() + _RETRY_SECONDS
             self._ending_refused = bool(sent and sent.ending)
+        self._was_refused = not took_some
         self.stored, self._server_is_full = answer.size, answer.disk_full
 
     def next_piece(self, ended: bool, stopped: bool) -> wire.Output | None:
@@ -59,7 +63,8 @@ class LogSender:
                 self._close(self._size - self._offset)
             elif self._offset < self._size:
                 # After a refused ending it tries the plain piece, in case there is room again.
-                cut = ended and self._server_is_full and not self._ending_refused
+                is_stuck = self._server_is_full or (stopped and self._was_refused)
+                cut = ended and is_stuck and not self._ending_refused
                 self._in_flight = self._ending() if cut else self._next()
         except OSError as error:
             if not ended or error.errno in _PASSING_TROUBLE:
@@ -77,9 +82,13 @@ class LogSender:
     def _note_size(self) -> None:
         """A file that shrinks while this agent runs was begun anew, so all of it is news.
 
-        One that is short from the start lost its end in a power cut, and holds nothing new.
+        Its keeper says so of one that was begun anew earlier. Any other that is short from the
+        start lost its end in a power cut, and holds nothing new.
         """
         size = self._files.log_size(self._handle, 1)
+        is_new = size and not self._size
+        if is_new and self._files.read_log(self._handle, 1, 0).startswith(BEGUN_ANEW):
+            self._shift = self.stored
         # Also when someone has removed the server's copy, of which the shift was a part.
         if size < self._size or self.stored < self._shift:
             self._shift = self.stored

@@ -1,18 +1,26 @@
 """An attempt's log, which loses its middle rather than take the last room on its disk."""
 
+import ctypes
 import math
 import os
 import time
 from contextlib import suppress
 
-from dibs.node.keeper.disk_room import room_for_log
+from dibs.node.keeper.disk_room import NO_ROOM, room_for_log
 from dibs.node.keeper.log_tail import TAIL_BYTES, LogTail
 
 _RETRY_SECONDS = 1.0
 # Other programs fill the disk too, so it is asked again after this many bytes, or a second.
 _MOST_UNCHECKED = 4 * 2**20
 _HOLDING = b"\ndibs: the disk is nearly full; only the last of the output will follow\n"
-_REMOVED = b"dibs: the earlier output was removed while the job ran\n"
+_LEAST_UNCHECKED = 32 * 1024
+_ENDING_BYTES = TAIL_BYTES + 4096
+_KEEP_SIZE = 1
+
+BEGUN_ANEW = b"dibs: the earlier output was removed while the job ran\n"
+
+_fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+_fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class Log:
@@ -23,7 +31,7 @@ class Log:
         self._room, self._checked_at = 0.0, -math.inf
         self._waiting: LogTail | None = None
         self._error: OSError | None = None  # why it waits, unless that is just for lack of room
-        self._placeholder: int | None = None
+        self._holds_room = self._has_written = False
         self.lost_bytes = 0
 
     @property
@@ -33,8 +41,8 @@ class Log:
 
     def write(self, output: bytes | memoryview) -> None:
         if self._waiting is None:
-            if len(output) > self._room or self._is_check_due:
-                self._check_room()
+            if len(output) > self._room or self._is_check_due or self._is_removed:
+                self._check_room(len(output))
             written = self._append(output[: int(self._room)])
             self._room -= written
             if written == len(output):
@@ -56,26 +64,26 @@ class Log:
     def catch_up(self) -> float:
         """Writes what waits, if there is room again. Returns the seconds until its next try."""
         if self._waiting is not None and self._is_check_due:
-            self._check_room()
+            self._check_room(len(self._waiting))
             # With less room than that, the log would soon have another gap.
             if self._room > 2 * len(self._waiting):
                 self._write_waiting(self._waiting)
         return math.inf if self._waiting is None else _RETRY_SECONDS
 
     def set_room_aside(self) -> None:
-        """Keeps room for the end of the output, in case something else fills the disk."""
-        with suppress(OSError):
-            self._placeholder = os.open(os.path.dirname(self._path), os.O_TMPFILE | os.O_WRONLY)
-            os.posix_fallocate(self._placeholder, 0, TAIL_BYTES + 8192)
+        """From now on holds room for the end of the output, in case something fills the disk."""
+        self._holds_room = True
+        self._check_room()
 
     def close(self) -> None:
-        if self._placeholder is not None:
-            os.close(self._placeholder)
         if self._waiting is not None:
             self._check_room()
             self._write_waiting(self._waiting)
         if self._waiting is not None:
             self.lost_bytes += self._waiting.dropped + len(self._waiting)
+        with suppress(OSError):
+            if self._holds_room:  # this gives back what lies past the end
+                os.ftruncate(self._fd, os.fstat(self._fd).st_size)
         with suppress(OSError):  # on NFS, it reports earlier writes that failed
             os.close(self._fd)
 
@@ -83,18 +91,33 @@ class Log:
     def _is_check_due(self) -> bool:
         return time.monotonic() >= self._checked_at + _RETRY_SECONDS
 
-    def _check_room(self) -> None:
+    @property
+    def _is_removed(self) -> bool:
+        with suppress(OSError):
+            file = os.fstat(self._fd)
+            return file.st_nlink == 0 or (self._has_written and file.st_size == 0)
+        return False
+
+    def _check_room(self, coming: int = 0) -> None:
         self._room, self._checked_at = 0, time.monotonic()
         try:
-            file = os.fstat(self._fd)
-            if file.st_nlink == 0:  # someone wants its room, which an open file would keep
+            if self._is_removed:  # someone wants its room, which an open file would keep
                 removed, self._fd = self._fd, open_log(self._path)
                 os.close(removed)
-                self._append(_REMOVED)
-                file = os.fstat(self._fd)
-            self._room = min(room_for_log(self._fd, file.st_size), _MOST_UNCHECKED)
+                self._append(BEGUN_ANEW)
+            size = os.fstat(self._fd).st_size
         except OSError as error:
             self._error = error
+            return
+        wanted = min(max(16 * coming, _LEAST_UNCHECKED), _MOST_UNCHECKED)
+        with suppress(OSError):
+            room = int(min(room_for_log(self._fd, size), wanted))
+            self._room = room if self._allocate(size, room + _ENDING_BYTES) else 0
+
+    def _allocate(self, offset: int, length: int) -> bool:
+        """Takes room past the end of the file, where it can. False if a disk or a quota is full."""
+        failed = self._holds_room and _fallocate(self._fd, _KEEP_SIZE, offset, length)
+        return not (failed and ctypes.get_errno() in NO_ROOM)
 
     def _write_waiting(self, waiting: LogTail) -> None:
         if self._error:
@@ -117,6 +140,7 @@ class Log:
         try:
             while written < len(raw):
                 written += os.write(self._fd, raw[written:])
+                self._has_written = True
         except OSError as error:
             self._error = error
         return written

@@ -114,8 +114,10 @@ class PostgresDatabase:
                 self._lose(cause_of(error))
                 raise DatabaseAway(f"{what}: {cause_of(error)}") from None
 
-    def make_room(self, changes: Changes) -> bool:
+    def require_room(self) -> None:
         """Its disk is not dibs's to manage."""
+
+    def make_room(self, changes: Changes) -> bool:
         return False
 
     def scrub(self) -> bool:
