@@ -155,3 +155,16 @@ def test_postgresql_that_comes_back_without_its_last_commits_has_its_jobs_held(i
     eventually(lambda: "this database is a restored copy" in lab.server_output)
     lab.attach(lab.url)
     assert_held_until_released(lab, jobs, lab)
+
+
+@pytest.mark.sqlite_only
+def test_a_job_that_ran_when_the_copy_was_made_is_not_charged_for_the_time_since(lab):
+    job = lab.shell("echo began; until [ -e gate ]; do sleep 0.02; done", gpus=1)
+    eventually(lambda: lab.log(job))
+    lab.dibs("server", "backup", backup := lab.folder / "backup.db")
+    lab.open_gate()
+    really_ended = lab.wait(job)["attempts"][0]["ended_at"]
+    lab.stop()
+    (attempt,) = lab.start("--db", backup).wait(job, "pending")["attempts"]
+    assert attempt["ended_at"] <= really_ended
+    assert "the record of its end has gone" in attempt["detail"]

@@ -76,7 +76,7 @@ def stand_in(path: str) -> None:
 
 def _finish(record: Record, state: State) -> None:
     remove_private_folders(state.get("private_folders", []))
-    state["ended_at"] = time.time()
+    state.setdefault("ended_at", time.time())
     while True:
         try:
             record.write_state(state)

@@ -22,6 +22,8 @@ def sweep(record: Record, signals: Signals) -> State:
     with ExitStack() as stack:
         stack.enter_context(gpu_locks.holding(order["gpu_locks"]))
         left = _survivors(order, state, [])
+        if not (left or order["command"]):
+            return _long_gone(order)
         with suppress(OSError):
             if path := _find_pipe(state, left):
                 log = stack.enter_context(closing(Log(order["log"])))
@@ -39,7 +41,15 @@ def sweep(record: Record, signals: Signals) -> State:
     if path := state.get("cgroup"):
         cgroup.remove(path)
     if "exit_code" not in state and "signal" not in state:
-        state["lost"] = "its keeper was killed"
+        state.setdefault("lost", "its keeper was killed")
+    return state
+
+
+def _long_gone(order: Order) -> State:
+    """The end of an attempt with no record and no process, which may have ended weeks ago."""
+    state: State = {"lost": "nothing is left of it, and the record of its end has gone"}
+    with suppress(OSError):
+        state["ended_at"] = os.path.getmtime(order["log"])
     return state
 
 
