@@ -49,7 +49,7 @@ def test_the_reason_names_the_queues_and_the_job_holds_nobody_back():
     paper = Paper(box(), *TEAMS).add("it", gpus=4, preemptible=False)
     paper.decide(after=7200)
     assert (
-        "it needs 4 nvidia.com/gpu, and the share of queue a, b leaves it 0"
+        "it needs 4 nvidia.com/gpu, and what is promised to a, b leaves it 0"
         in paper.why("it").message
     )
     paper.run("evictable", gpus=4)

@@ -40,6 +40,8 @@ def write(root, file, content):
         ("config.json", {"webhook_config": [{"webhook_url": f"https://chat/{SECRET}"}]}),
         ("config.json", {"command": ["train", "--hub-token", SECRET]}),
         ("config.json", {"tracker": f"https://ada:{SECRET}@tracker/"}),
+        ("config.json", {"auth": f"Bearer {SECRET}"}),
+        ("config.json", {"data": f"https://bucket/a.tar?X-Amz-Signature=0123456789{SECRET}"}),
         ("config.toml", f"hf_token = '{SECRET}'"),
         ("config.toml", f'"--hf_token" = "{SECRET}"'),
         ("config.toml", f"'hf_token' = '''\n{SECRET}'''"),

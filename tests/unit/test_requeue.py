@@ -2,8 +2,9 @@
 
 import pytest
 
-from dibs.control import actions, approvals
+from dibs.control import actions, approvals, budgets
 from dibs.control.requeue import requeue
+from dibs.model.accounting import Action
 from dibs.model.errors import Forbidden, WrongState
 from tests.support.rig import ALICE, Rig
 
@@ -65,4 +66,15 @@ def test_an_approved_job_gets_a_second_run_only_from_an_admin(rig):
     with pytest.raises(WrongState, match="approved for one run"):
         rig.run(requeue, job, True, None, caller=owner)
     rig.run(requeue, job, False, None, caller=ALICE)
+    assert rig.backend.stops == [job]
+
+
+def test_a_requeue_does_not_pass_a_budget_that_needs_approval(rig):
+    ada = rig.add_user("ada")
+    rig.run(budgets.set_budget, budgets.BudgetForm(user="ada", gpu_hours=10, action=Action.APPROVE))
+    job = rig.submit(ada, time_limit="8h")
+    rig.wait(7 * 3600)
+    with pytest.raises(WrongState, match="another run would pass"):
+        rig.run(requeue, job, False, None, caller=ada)
+    rig.run(requeue, job, False, None)
     assert rig.backend.stops == [job]

@@ -141,6 +141,10 @@ def _override_priority(state: State, caller: User, job: Job, priority: int | Non
 
 def delete(state: State, caller: User, job_id: str) -> Job:
     job = changeable(caller, require(state, job_id))
+    if (attempt := job.running_attempt) and attempt.stopping is Outcome.CANCELLED:
+        raise WrongState(
+            f"job {job.id} has not stopped yet; `dibs why {job.id}` says what it awaits"
+        )
     if not job.ended:
         raise WrongState(f"job {job.id} is {job.status}; cancel it before you delete it")
     state.delete(job)

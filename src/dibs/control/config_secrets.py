@@ -7,7 +7,7 @@ from typing import Any
 
 _LONGEST_NAME = 80
 _SECRET_NAME = re.compile(
-    r"(token|(^|_|api|access)key|key_id|_pass|_pwd|_pat|_auth|_dsn|webhook)$|secret|passw(or)?d"
+    r"(token|(^|_|api|access)key|key_id|_pass|_pwd|_pat|(^|_)auth|_dsn|webhook)$|secret|passw(or)?d"
     r"|passphrase|credential|authorization|connection_string|webhook_url"
 )
 # A dataset's columns and a tokenizer's words have such names too.
@@ -33,6 +33,7 @@ _NAMED_VALUE = re.compile(
 )
 _SECRET_VALUE = re.compile(
     r"\b(hf_|r8_|ghp_|github_pat_|dibsw?_)[A-Za-z0-9]{30}|\b(AKIA|ASIA)[A-Z0-9]{16}\b"
+    r"|[?&](X-Amz-Signature|X-Goog-Signature|Signature|sig)=[\w%+/-]{16}"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY|discord(app)?\.com/api/webhooks/\d|hooks\.slack\.com/\w"
     rf"|://[^\s/:@\"]{{0,200}}:(?!({_STANDS_FOR_ANOTHER})@)[^\s/@\"]{{1,200}}@"
 )

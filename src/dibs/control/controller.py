@@ -222,9 +222,9 @@ class Controller:
         if self._is_newly_loaded:
             self._is_newly_loaded = False
             silence.review(state)
+            approvals.complete_older_requests(state)
         for index, report in enumerate(self._reports):
             self._take(index, report, state)
-        approvals.complete_older_requests(state)
         approvals.expire(state)
         results = [
             refused[index] if index in refused else self._run(index, command, state)

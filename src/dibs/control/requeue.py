@@ -5,7 +5,9 @@ from dibs.control.actions import require
 from dibs.control.nodes import why_unseen
 from dibs.control.permissions import changeable
 from dibs.control.silence import way_out
+from dibs.control.spending import estimate, fits
 from dibs.control.state import State, live_refs, ref_to
+from dibs.model.accounting import Action
 from dibs.model.errors import WrongState
 from dibs.model.job import Job
 from dibs.model.launch import AttemptEnded, Ending
@@ -32,7 +34,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
     nodes = listing(list(dict.fromkeys(attempt.parts[rank].node for rank in away)))
     if away and not force:
         raise WrongState(f"job {job.id} cannot be stopped while {nodes} is away; {way_out(job)}")
-    if refusal := _why_not_again(job) if away else _why_not(caller, job):
+    if refusal := _why_not_again(job) if away else _why_not(state, caller, job):
         raise WrongState(refusal)
 
     verb = f"given up on {nodes}" if away else "requeued"
@@ -60,7 +62,7 @@ def may_requeue(state: State, caller: User, job: Job) -> bool:
     attempt = job.running_attempt
     if attempt is None or attempt.stopping:
         return False
-    return not (ranks_to_give_up(state, job) or _why_not(caller, job))
+    return not (ranks_to_give_up(state, job) or _why_not(state, caller, job))
 
 
 def ranks_to_give_up(state: State, job: Job) -> list[int]:
@@ -76,7 +78,7 @@ def ranks_to_give_up(state: State, job: Job) -> list[int]:
     ]
 
 
-def _why_not(caller: User, job: Job) -> str | None:
+def _why_not(state: State, caller: User, job: Job) -> str | None:
     attempt = job.attempts[-1]
     if attempt.stopping not in (None, Outcome.REQUEUED):
         return f"job {job.id} is being stopped already: {attempt.detail}"
@@ -85,6 +87,12 @@ def _why_not(caller: User, job: Job) -> str | None:
     # Each attempt gets the whole time limit, so one approval would cover any number of runs.
     if job.approval_id and caller.level is not Level.ADMIN:
         return f"job {job.id} was approved for one run; ask an admin, or cancel and retry it"
+    for budget in state.spending.covering(job):
+        asks = budget.action is Action.APPROVE and caller.level is not Level.ADMIN
+        if asks and not fits(estimate(job, budget), state.spending.left(budget)):
+            return (
+                f"another run would pass {budget.describe()}; ask an admin, or cancel and retry it"
+            )
     return _why_not_again(job)
 
 

@@ -98,15 +98,16 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
     worker = find(state, caller, reference)
     jobs = [state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)]
     connected = state.backends.workers.presence(worker.id).connected
+    forced = f"`dibs node remove {worker.name} --force`"
     if jobs and not (force or connected):
         raise WrongState(
             f"{worker.name} is not connected, and may still run {listing([job.id for job in jobs])}"
-            "; once you know that they have stopped, use force to queue them again"
+            f"; once you know that they have stopped, {forced} queues them again"
         )
     if jobs and not force:
         raise WrongState(
-            f"{worker.name} runs {listing([job.id for job in jobs])}; drain it and wait, or use "
-            "force to stop them and queue them again"
+            f"{worker.name} runs {listing([job.id for job in jobs])}; drain it and wait, or "
+            f"{forced} stops them and queues them again"
         )
     state.audit(caller, "node.remove", worker.name, listing([job.id for job in jobs]))
     worker, cause = state.fleet.store(replace(worker, removed=True)), f"{worker.name} was removed"

@@ -17,7 +17,7 @@ import msgspec
 
 from dibs.home import VISIBILITY_VARIABLES
 from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
-from dibs.model.machines import read_boot_id as read_boot_id
+from dibs.model.machines import read_boot_id
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import MARKER, Order, Record, State

@@ -33,6 +33,7 @@ from dibs.model.db_url import is_postgres, without_password
 from dibs.model.errors import DatabaseAway, Standby, Unavailable
 from dibs.model.job import JobFilter
 from dibs.model.launch import Report
+from dibs.model.machines import read_boot_id
 from dibs.model.people import User
 from dibs.model.restores import RESTORE_ID
 from dibs.model.states import Status
@@ -41,7 +42,6 @@ from dibs.node.environment import plain_environment
 from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
-from dibs.node.runner import read_boot_id
 from dibs.server.certificate import keep_own_certificate, read_certificate
 from dibs.server.claim import claim_file, claim_shared, has_files, refuse_unknown_jobs
 from dibs.server.http import HttpServer

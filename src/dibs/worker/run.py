@@ -15,10 +15,10 @@ from dibs.backends.local import LocalBackend
 from dibs.home import Home, account_name, shared_snapshots_of
 from dibs.model.errors import DibsError
 from dibs.model.launch import Report
+from dibs.model.machines import read_boot_id
 from dibs.model.workers import Facts
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
-from dibs.node.runner import read_boot_id
 from dibs.server.locks import ServerLock
 from dibs.server.logs import logging_a_fatal_error, start_logging
 from dibs.server.process import on_stop_signal, raise_file_limit

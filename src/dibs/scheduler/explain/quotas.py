@@ -114,9 +114,9 @@ def promised_to_others(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reas
     return Reason(
         ReasonCode.NO_PREEMPT,
         f"a --no-preempt job or a booking may not borrow what another queue is promised: it needs "
-        f"{describe_amount(name, needed)} {name}, and the share of queue {listing(queues)} leaves "
-        f"it {describe_amount(name, left)}{beside}",
+        f"{describe_amount(name, needed)} {name}, and what is promised to {listing(queues)} "
+        f"leaves it {describe_amount(name, left)}{beside}",
         {"needed": needed / UNIT, "left": left / UNIT},
         jobs,
-        "use a queue that deserves that much (--queue), or submit it without --no-preempt",
+        "use a queue that deserves that much (--queue), or submit a job that may be evicted",
     )
