@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dibs.control import actions, admission, approvals, budgets, references
 from dibs.control.admission import Idempotency
 from dibs.control.budgets import BudgetForm
+from dibs.control.edits import whole_group
 from dibs.control.specs import draft_retry
 from dibs.model import placeholders
 from dibs.model.accounting import Action
@@ -27,6 +28,15 @@ def retry(rig, job_id, **options):
     stated = JobOptions(**options)
     draft = draft_retry(rig.job(job_id), Payload(), stated, rig.context(stated))
     return rig.run(admission.admit, [draft], None).jobs[0].id
+
+
+def test_a_retry_that_was_drafted_before_an_edit_gets_the_edited_max_parallel(rig):
+    group, (first, _) = rig.sweep(array="1-2", max_parallel=2, gpus=1)
+    rig.end(first, exit_code=1)
+    draft = draft_retry(rig.job(first), Payload(), JobOptions(), rig.context(JobOptions()))
+    rig.run(whole_group.change, group, whole_group.Whole(None, 1))
+    (present,) = whole_group.with_present_limit(rig.state, [draft])
+    assert (draft.spec.point.max_parallel, present.spec.point.max_parallel) == (2, 1)
 
 
 def test_a_sweep_fills_in_every_combination_and_leaves_other_braces(rig):

@@ -243,7 +243,8 @@ class Submissions:
         def admit(state: State) -> Admitted:
             if whole and first.group_id:
                 whole_group.check(state, first.group_id, whole)
-            admitted = admission.admit(state, caller, drafts, once, owner.id)
+            present = whole_group.with_present_limit(state, drafts)
+            admitted = admission.admit(state, caller, present, once, owner.id)
             if whole and first.group_id:
                 whole_group.change(state, caller, first.group_id, whole)
             return admitted

@@ -1,8 +1,11 @@
 """What goes for a whole group. Each job carries it, the ended ones too, for their retries."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.specs import Draft
 from dibs.control.state import State
 from dibs.model.job import Job, JobFilter
 from dibs.model.people import User
@@ -14,6 +17,20 @@ from dibs.model.text import check_name
 class Whole(Struct, frozen=True):
     title: str | None
     max_parallel: int | None
+
+
+def with_present_limit(state: State, drafts: Sequence[Draft]) -> Sequence[Draft]:
+    """Gives retries their group's `max_parallel`, which an edit may have changed since drafting."""
+    old = state.find(drafts[0].retry_of or "") if drafts[0].group_id else None
+    if old is None or old.spec.point is None:
+        return drafts
+    most = old.spec.point.max_parallel
+    return [
+        replace(draft, spec=replace(draft.spec, point=replace(point, max_parallel=most)))
+        if (point := draft.spec.point) and point.max_parallel != most
+        else draft
+        for draft in drafts
+    ]
 
 
 def check(state: State, group_id: str, whole: Whole) -> None:
