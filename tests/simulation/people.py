@@ -107,7 +107,8 @@ class People:
         options += [{"window": "12:01-12:00"}]
         if earlier:
             options += [{kind: [chance.choice(earlier)]} for kind in ("after", "after_any") * 2]
-        return chance.choice(options) | {"timezone": "UTC"}
+        chosen = chance.choice(options)
+        return chosen | {"timezone": "UTC"} if chosen.keys() & {"at", "window"} else chosen
 
     async def _submit(self):
         chance, name = self._chance, self._world.token_hex(3)

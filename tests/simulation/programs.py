@@ -8,7 +8,7 @@ from dibs.backends import Backends
 from dibs.backends.workers.hub import Hub
 from dibs.control.loop import ControlLoop
 from dibs.control.service import Service
-from dibs.model.errors import Unavailable
+from dibs.model.errors import NoRoom, Unavailable
 from dibs.model.launch import AttemptEnded
 from dibs.model.workers import Facts
 from dibs.store import Store
@@ -22,6 +22,7 @@ class FaultyDatabase:
 
     def __init__(self, world, process):
         self._world, self._process = world, process
+        self._has_room = False  # for one write on a full disk
 
     def reading(self):
         self._check("read", self._world.unreadable_until)
@@ -39,9 +40,20 @@ class FaultyDatabase:
             yield connection
             world.maybe_crash(self._process, "before a commit")
             self._maybe_fail("failed write")
+            if not self._has_room:
+                self.require_room()
+        self._has_room = False
         world.judge.committed()
         world.maybe_crash(self._process, "after a commit")
         self._maybe_fail("write in doubt")
+
+    def require_room(self):
+        if self._world.disk_is_full:
+            raise NoRoom("cannot write to the database: the disk is full")
+
+    def make_room(self, changes):
+        self._has_room = not changes.new_jobs
+        return self._has_room
 
     def _check(self, action, until):
         self._world.require_alive(self._process)

@@ -1,5 +1,6 @@
 """Where dibs meets the clock, chance, keepers and the network, it is given the simulated ones."""
 
+import errno
 import logging
 import os
 from asyncio import get_running_loop
@@ -18,6 +19,11 @@ def _here():
 def _ring(record):
     if keeper := _here().keepers.get(os.path.basename(record.path)):
         _here().kernel.call_later(0, keeper.look)
+
+
+def _require_room(where, size, more):
+    if _here().world.disk_is_full:
+        raise OSError(errno.ENOSPC, "the disk is nearly full")
 
 
 def _waiting_thread(target, args, daemon):
@@ -48,6 +54,7 @@ def simulated_seams():
         "dibs.backends.workers.hub.time": clocks,
         "dibs.node.keeper.lease.now": clocks.monotonic,
         "dibs.node.keeper.record.Record._ring": _ring,
+        "dibs.node.logs.require_room": _require_room,
         "dibs.node.runner.KeeperPool": lambda: machines.Pool(get_running_loop()),
         "dibs.node.runner.read_boot_id": lambda: _here().boot,
         "dibs.node.runner.threading": SimpleNamespace(Thread=_waiting_thread),

@@ -61,7 +61,7 @@ class World:
         }
         # With 1, it is its capability that holds `lab` back; with more, it is this guarantee.
         self.guarantees = {"default": 1 + seed % 2}
-        self.unreadable_until = self.unwritable_until = 0.0
+        self.unreadable_until = self.unwritable_until = self._full_until = 0.0
         self._rates, self.errors = {}, Errors(self)
         self.server = Server(self, "server", 2)
         # The second is there only for a while: it is ephemeral, or may be removed.
@@ -82,7 +82,7 @@ class World:
         chance = self.chance
         self._rates = {fault: rate for fault, rate in RATES.items() if chance.random() < 0.5}
         blows = [self._kill, self._freeze, self._reboot, self._partition, self._partition]
-        blows += [self._kill_keeper, self._jump_clock, self._take_database_away]
+        blows += [self._kill_keeper, self._jump_clock, self._take_database_away, self._fill_disk]
         for blow in chance.choices(chance.sample(blows, 4), k=chance.randint(1, 5)):
             self.fate.call_at(chance.triangular(0, STORMY_SECONDS, 4), blow)
         self.people.come(within=STORMY_SECONDS)
@@ -190,6 +190,15 @@ class World:
         if self.timeline.now < STORMY_SECONDS:
             self._note("clock jump", f"{machine.name}, by {seconds}s")
             machine.wall_offset += seconds
+
+    @property
+    def disk_is_full(self):
+        """The server's, which then takes no submission, and of a worker's log only its ending."""
+        return self.timeline.now < self._full_until
+
+    def _fill_disk(self):
+        self._note("full disk", f"for {(seconds := self._a_while()):.1f}s")
+        self._full_until = self.timeline.now + seconds
 
     def _take_database_away(self):
         self._note("database outage", f"for {(seconds := self._a_while()):.1f}s")
