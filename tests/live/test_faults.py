@@ -209,6 +209,7 @@ def test_after_a_reboot_jobs_run_again_and_a_recycled_pid_is_left_alone(lab, los
     job_id = counted(lab)
     pid, path = main_pid(lab, job_id), the_record(lab)
     lab.kill()
+    kill_and_wait(psutil.Process(keeper_of(pid)).ppid())  # the spawner, which would stand in
     kill_and_wait(keeper_of(pid), pid)
     stranger = lab.spawn(["sleep", "999"], start_new_session=True)
     started = read_process(stranger.pid).started

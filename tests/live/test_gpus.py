@@ -206,6 +206,7 @@ def test_a_card_with_an_xid_takes_no_more_jobs_until_it_is_resumed(idle, nvml):
     broken, sound = card(bus=1), card(bus=2)
     nvml.set(broken, sound)
     lab = idle.start(gpus=None, program=nvml.program, env={"FAKE_NVML_SECONDS": 3600})
+    lab.limits(local_job_max_concurrent=1)
     lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.02; done; exit 1", gpus=1)
     read_pid(lab.work / "pid")
     waiting = [lab.shell("echo $CUDA_VISIBLE_DEVICES", gpus=1) for _ in range(3)]

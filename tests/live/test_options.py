@@ -86,7 +86,6 @@ TAKEN = [
 ]
 REFUSED = [
     ({"devices": []}, "not a list of GPU indices"),
-    ({"devices": [1], "any_gpu": True}, "one of the two"),
     ({"queue": ""}, "queue"),
     ({"name": ""}, "is empty"),
     ({"env": {}}, "would remove none"),

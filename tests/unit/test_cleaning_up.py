@@ -49,7 +49,7 @@ def admit(rig, caller=ALICE, once=None, old=None, **options):
         drafts = [draft_retry(rig.job(old), Payload(), request, context)]
     else:
         draft = draft_submission(request, context)
-        drafts = sweeps.expand(draft, request) if request.makes_group else [draft]
+        drafts = sweeps.expand(draft, request, context) if request.makes_group else [draft]
     jobs = rig.run(admission.admit, drafts, once, caller=caller).jobs
     rig.clock.advance(1)
     return [job.id for job in jobs]

@@ -92,8 +92,6 @@ def _apply_gpus(request: Request, options: JobOptions) -> Request:
             raise Invalid(f"gpus: {quote(options.gpus)} is not a count like 2, or like a100:2")
         request = replace(_with_count(request, int(match[2]), match[1]), gpu_vendor=None)
     if options.devices is not None:
-        if options.any_gpu:
-            raise Invalid("devices names the GPUs, and any_gpu takes any; give one of the two")
         devices = _devices(options.devices)
         if options.gpus is not None and request.gpus != len(devices):
             raise Invalid(f"gpus asks for {request.gpus}, but devices names {len(devices)}")
