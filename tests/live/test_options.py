@@ -233,3 +233,9 @@ def test_a_bare_number_is_seconds_and_the_reply_says_so(server, caplog):
     assert [record.message.partition(";")[0] for record in caplog.records] == [
         "the time limit has no unit, so it is 90 seconds"
     ]
+
+
+def test_a_setting_with_a_bare_number_is_said_to_be_seconds(lab):
+    said = lab.dibs("limits", "set", "max_time_limit=48", "max_grace=1m", "max_attempts=2").stderr
+    assert said.count("has no unit") == 1
+    assert "max_time_limit has no unit, so it is 48 seconds" in said

@@ -12,6 +12,11 @@ from dibs.model.units import format_duration
 
 _CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
 _COUNTED = {"training_configs": "training configs only", "gpu_jobs": "all jobs with GPUs"}
+from dibs.cli.output import say
+from dibs.model.units import unit_warnings
+
+# The other times have their unit in their name.
+_DURATIONS = {"default_time_limit", "max_time_limit", "max_grace", "fair_share_half_life"}
 
 
 @click.group(invoke_without_command=True)
@@ -48,6 +53,9 @@ def set_limits(group_json: bool, assignments: tuple[str, ...], as_json: bool) ->
             raise click.UsageError(f"{quote(assignment)} is not NAME=VALUE")
         values[name.replace("-", "_")] = None if value.lower() in ("none", "null") else value
     settings = connect().call("PATCH", "/api/v1/settings", values)
+    for name in _DURATIONS.intersection(values):
+        for warning in unit_warnings(name, values[name]):
+            say(warning)
     _print(settings, list(values), as_json or group_json)
 
 

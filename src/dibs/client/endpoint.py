@@ -89,7 +89,9 @@ def refuse_plain_http(endpoint: Endpoint) -> None:
     if not (is_private or endpoint.plain_http):
         raise Invalid(
             f"{endpoint.url} is plain HTTP beyond this machine, where others could read tokens and "
-            "environments; write https://, or accept that with --plain-http or DIBS_PLAIN_HTTP=true"
+            "environments; use its https:// URL, with the fingerprint that `dibs server status` "
+            "shows there (`dibs login URL --fingerprint F`), or, for a server that has it too, "
+            "--plain-http or DIBS_PLAIN_HTTP=true"
         )
 
 
