@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 from tests.support.counted import counted, main_pid, runs
-from tests.support.lab import Lab, eventually
+from tests.support.lab import Lab, eventually, is_alive, read_pid
 from tests.support.postgres import find_programs
 from tests.support.sql import sql
+from tests.support.workers import join
 
 
 @pytest.fixture
@@ -168,3 +169,20 @@ def test_a_job_that_ran_when_the_copy_was_made_is_not_charged_for_the_time_since
     (attempt,) = lab.start("--db", backup).wait(job, "pending")["attempts"]
     assert attempt["ended_at"] <= really_ended
     assert "the record of its end has gone" in attempt["detail"]
+
+
+@pytest.mark.sqlite_only
+def test_a_server_on_an_older_copy_leaves_a_workers_later_job_to_the_right_database(team):
+    worker = join(team, "w")
+    team.dibs("server", "backup", backup := team.folder / "backup.db")
+    job = team.shell(
+        "echo $$ > pid; until [ -e gate ]; do sleep 0.02; done; echo done", target="worker"
+    )
+    pid = read_pid(team.work / "pid")
+    team.restart("--db", backup)
+    eventually(lambda: f"lacks job {job}" in worker.output)
+    assert is_alive(pid)
+    team.open_gate()
+    worker.until("idle")
+    team.restart("--db", team.db)
+    assert (team.output(job), len(team.job(job)["attempts"])) == ("done\n", 1)

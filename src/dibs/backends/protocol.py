@@ -103,6 +103,7 @@ class Greeting(Struct, frozen=True):
     name: str
     expected: list[tuple[AttemptRef, Known]]
     fenced: frozenset[str]  # handles
+    left_alone: tuple[str, ...]  # handles
 
 
 class Workers(Protocol):

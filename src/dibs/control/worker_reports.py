@@ -16,9 +16,11 @@ from dibs.model.launch import AttemptEnded, AttemptRef, Ending
 from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
+from dibs.model.text import listing
 from dibs.model.units import format_duration
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
 from dibs.scheduler.changes import Slot
+from dibs.store import history
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +143,24 @@ def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
         expected.append((ref, known))
         if part.lease:
             fenced.add(ref.handle)
-    return Greeting(worker.id, report.link, worker.name, expected, frozenset(fenced))
+    left_alone = _never_heard_of(state, worker, given_up)
+    return Greeting(worker.id, report.link, worker.name, expected, frozenset(fenced), left_alone)
+
+
+def _never_heard_of(state: State, worker: Worker, handles: frozenset[str]) -> tuple[str, ...]:
+    """Returns the handles whose jobs were submitted after this copy of the database was made."""
+    ids = {handle: handle.rpartition("-")[2] for handle in sorted(handles)}
+    ids = {
+        handle: job_id for handle, job_id in ids.items() if job_id.isalnum() and job_id.isascii()
+    }
+    if not (ids := {handle: job_id for handle, job_id in ids.items() if not state.find(job_id)}):
+        return ()
+    with state.store.read() as reader:
+        unknown = {h: job_id for h, job_id in ids.items() if not history.job(reader, job_id)}
+    if unknown:
+        jobs = listing(list(unknown.values()))
+        log.warning("%s has jobs that this database lacks (%s); they run on", worker.name, jobs)
+    return tuple(unknown)
 
 
 def _owner_of(state: State, worker: Worker, handle: str) -> tuple[Job, AttemptRef] | None:

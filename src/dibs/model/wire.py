@@ -74,6 +74,7 @@ class Welcome(Message, frozen=True):
     timeout: float
     attempts: tuple[Known, ...]
     server_time: float | None = None
+    left_alone: tuple[str, ...] = ()  # handles of jobs that its database has never had
 
 
 class Heard(Message, frozen=True):

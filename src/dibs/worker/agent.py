@@ -103,7 +103,7 @@ class Agent:
         log.info("joined as %s", printable(first.name))
         outbox: asyncio.Queue[wire.FromWorker] = asyncio.Queue()
         # What was given up is told to stop before a new lease could let it run on.
-        self._attempts.reconcile(first.attempts, outbox.put_nowait)
+        self._attempts.reconcile(first.attempts, outbox.put_nowait, first.left_alone)
         self._renew(asked_at, first.heartbeat, first.timeout)
         self._compare_clocks(asked_at, first.server_time)
         # Only now, or an end that it has just found would say that it is ready too soon.

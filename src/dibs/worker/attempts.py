@@ -29,6 +29,7 @@ class _Held(Struct):
     # The rest is about the present connection.
     wanted: bool = True  # whether the server wants its log and its end
     reported: bool = False
+    left_alone: bool = False  # a server on the right database may yet want it
 
 
 class Attempts:
@@ -49,20 +50,26 @@ class Attempts:
         return any(held.stale and not held.ended for held in self._held.values())
 
     def reconcile(
-        self, known: tuple[wire.Known, ...], send: Callable[[wire.FromWorker], None] | None
+        self,
+        known: tuple[wire.Known, ...],
+        send: Callable[[wire.FromWorker], None] | None,
+        left_alone: tuple[str, ...] = (),
     ) -> None:
-        """Takes up what the server expects, and stops all else."""
+        """Takes up what the server expects, and stops all else but what is to be `left_alone`."""
         self._send, expected = send, {each.handle: each for each in known}
         for handle in {*self.handles(), *expected}:
             each = expected.get(handle)
             new = handle not in self._held
             held = self._hold(handle) if new else self._held[handle]
             held.stale, held.wanted = each is None or each.stale, each is not None
-            held.reported = False
+            held.reported, held.left_alone = False, handle in left_alone
             if each:
                 held.log.resume(each.log_size)
             if new:
                 self._backend.take_up(_ref(handle), each.gpu_uuids if each else ())
+            if held.left_alone:
+                log.warning("the server's database lacks job %s, so it is kept", _job_id(handle))
+                continue
             if held.stale and not held.ended:
                 log.warning("stopping job %s, which the server has given up", _job_id(handle))
             if each is None or each.stop:
@@ -140,7 +147,7 @@ class Attempts:
         return self._held[handle]
 
     def _send_next(self, handle: str, held: _Held) -> bool:
-        if held.ended and not held.wanted:
+        if held.ended and not (held.wanted or held.left_alone):
             self.release(handle)
         if self._send is None or held.reported or not held.wanted:
             return False

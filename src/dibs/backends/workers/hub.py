@@ -77,7 +77,16 @@ class Hub:
         known = tuple(
             replace(each, log_size=self._stored_of(ref)) for ref, each in greeting.expected
         )
-        link.send(wire.Welcome(greeting.name, self._heartbeat, self._timeout, known, time.time()))
+        link.send(
+            wire.Welcome(
+                greeting.name,
+                self._heartbeat,
+                self._timeout,
+                known,
+                time.time(),
+                greeting.left_alone,
+            )
+        )
 
     def turn_away(
         self, worker_id: str, link: int | None, why: wire.Dismissed | wire.Refused
