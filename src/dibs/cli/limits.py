@@ -5,16 +5,13 @@ from typing import Any
 import click
 
 from dibs.cli.common import TEXT, connect, format_option
-from dibs.cli.output import print_json, print_table
+from dibs.cli.output import print_json, print_table, say
 from dibs.client.connection import percent_encode
 from dibs.model.text import quote
-from dibs.model.units import format_duration
+from dibs.model.units import format_duration, unit_warnings
 
 _CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
 _COUNTED = {"training_configs": "training configs only", "gpu_jobs": "all jobs with GPUs"}
-from dibs.cli.output import say
-from dibs.model.units import unit_warnings
-
 # The other times have their unit in their name.
 _DURATIONS = {"default_time_limit", "max_time_limit", "max_grace", "fair_share_half_life"}
 
