@@ -23,7 +23,7 @@ from tests.support.predictor import CLOUD_CONFIG
 from tests.support.replicate import the_prediction
 from tests.support.rig import ALICE, Rig
 from tests.support.team import team_lab
-from tests.support.workers import join
+from tests.support.workers import Worker, join
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -154,8 +154,7 @@ def test_a_full_disk_refuses_new_jobs_and_starts_none_and_loses_nothing(cramped)
         assert "disk is full" in lab.post(path, many, expect=503)["detail"]
     lab.open_gate()
     assert lab.wait(running)["exit_code"] == 5
-    lab.wait(waiting, "running")
-    assert waiting not in runs(lab)
+    assert (lab.reason(waiting), waiting in runs(lab)) == ("disk_full", False)
 
     filler.unlink()
     assert lab.wait(waiting)["exit_code"] == 0
@@ -163,13 +162,17 @@ def test_a_full_disk_refuses_new_jobs_and_starts_none_and_loses_nothing(cramped)
     assert lab.get("/api/v1/jobs")["total"] == 2
 
 
-def test_a_job_that_waits_for_room_says_so_in_its_log(cramped):
-    lab = cramped.start()
-    filler = fill(lab.home, but=300 * 1024)
-    job_id = lab.submit("echo", "ran")
-    eventually(lambda: b"will start when it has room" in lab.log(job_id))
-    filler.unlink()
-    assert lab.output(job_id).endswith("\nran\n")
+def test_a_job_that_waits_for_room_on_its_worker_says_so_in_its_log(cramped):
+    lab = Lab(cramped.folder / "lab").start()
+    try:
+        Worker(lab, "w", "--persistent").start(env={"DIBS_HOME": cramped.home})
+        filler = fill(cramped.home, but=300 * 1024)
+        job_id = lab.submit("echo", "ran", target="worker")
+        eventually(lambda: b"will start when it has room" in lab.log(job_id))
+        filler.unlink()
+        assert lab.output(job_id).endswith("\nran\n")
+    finally:
+        lab.close()
 
 
 def test_a_server_starts_on_a_full_disk_so_that_a_job_can_be_cancelled(cramped):

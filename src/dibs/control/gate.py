@@ -33,7 +33,18 @@ def lack_of_account(state: State, job: Job) -> Reason | None:
 
 
 def bar(state: State, job: Job) -> Reason | None:
-    return lasting_bar(state, job) or budgets.bar_to_starting(state, job)
+    return lasting_bar(state, job) or _full_disk(state) or budgets.bar_to_starting(state, job)
+
+
+def _full_disk(state: State) -> Reason | None:
+    if state.backends.local.files.has_room_for_a_log():
+        return None
+    message = "the server's disk has no room for its log"
+    return Reason(
+        ReasonCode.DISK_FULL,
+        message,
+        remedy="remove files there, or old jobs: dibs purge --older-than 30d",
+    )
 
 
 def lasting_bar(state: State, job: Job) -> Reason | None:

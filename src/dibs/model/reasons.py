@@ -17,6 +17,7 @@ class ReasonCode(StrEnum):
     NO_ACCOUNT = "no_account"
     UNTRUSTED = "untrusted"
     NO_PROVIDER = "no_provider"
+    DISK_FULL = "disk_full"
     CANCEL_SETTLE = "cancel_settle"
     QUEUE_CLOSED = "queue_closed"
     NO_WORKER = "no_worker"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count, takewhile
 
 from dibs.model.launch import AttemptRef
-from dibs.node.keeper.disk_room import require_room
+from dibs.node.keeper.disk_room import require_room, room_for_log
 from dibs.node.keeper.log import open_log
 
 CHUNK_BYTES = 256 * 1024
@@ -34,6 +34,11 @@ class JobFiles:
         """`nth` counts the attempt's replicas on this machine."""
         parent = self._shared_snapshots if for_other_account else self._snapshots
         return os.path.join(parent, f"{job_id}.{attempt}" + (f".{nth}" if nth else ""))
+
+    def has_room_for_a_log(self) -> bool:
+        with suppress(OSError):  # a folder that has gone is made again when it is needed
+            return room_for_log(self._logs, 0) > 0
+        return True
 
     def log_size(self, job_id: str, attempt: int, rank: int = 0) -> int:
         try:
