@@ -1,4 +1,7 @@
-"""A job is shaped by its submitter: not by what started the server, nor by a job that queued it."""
+"""A job is shaped by its submitter: not by what started the server, nor by a job that queued it.
+
+Priorities are lowered only a little, since an idle-class process can starve beside other tests.
+"""
 
 import json
 import os
@@ -48,7 +51,7 @@ def test_nothing_of_the_command_that_started_the_server_reaches_a_job(idle, need
     odd = (
         "echo 9000000 > /proc/self/timerslack_ns; echo 7 > /proc/self/coredump_filter; "
         "ulimit -Sn 200; ulimit -Sf 1000000; umask 0; PATH=/odd:$PATH LANG=odd HOME=/odd USER=odd "
-        "nice -n 15 taskset -c 0 ionice -c 3 chrt --idle 0 choom -n 900 -- setarch -R "
+        "nice -n 2 taskset -c 0 ionice -c 2 -n 5 chrt --batch 0 choom -n 900 -- setarch -R "
         "env --block-signal"
     )
     assert traits_under(idle, odd) == traits_under(idle, "")
@@ -56,17 +59,17 @@ def test_nothing_of_the_command_that_started_the_server_reaches_a_job(idle, need
 
 def test_a_server_that_was_started_at_low_priority_gives_its_jobs_none_of_it(idle, needs):
     needs(os.geteuid() == 0, "root")
-    idle.start(program=["nice", "-n", "15", "ionice", "-c", "3", *DIBS])
+    idle.start(program=["nice", "-n", "2", "ionice", "-c", "2", "-n", "5", *DIBS])
     assert idle.dibs("run", "--shell", "nice; ionice").stdout.split()[:2] == ["0", "none:"]
 
 
 def test_what_cannot_be_undone_is_said(idle, needs):
     needs(os.geteuid() == 0, "root")
     powerless = "setpriv --bounding-set=-sys_nice,-sys_resource --no-new-privs"
-    said = from_shell(idle, f"ulimit -n 200; exec nice -n 15 {powerless}", "list").stderr
-    for part in ("nice 15", "hard limits (nofile)", "sandbox", "dibs server restart"):
+    said = from_shell(idle, f"ulimit -n 200; exec nice -n 2 {powerless}", "list").stderr
+    for part in ("nice 2", "hard limits (nofile)", "sandbox", "dibs server restart"):
         assert part in said
-    assert "nice 15" in idle.dibs("submit", "--", "true").stderr
+    assert "nice 2" in idle.dibs("submit", "--", "true").stderr
     assert "nice" not in idle.dibs("server", "restart").stderr
     assert idle.dibs("run", "--", "nice").stdout == "0\n"
 
@@ -82,9 +85,9 @@ def test_a_killed_server_comes_back_with_the_path_that_its_jobs_had(idle):
 def test_a_job_has_its_submitters_soft_limits_and_niceness(team, target):
     if target == "worker":
         join(team, "w", "--shared-fs")
-    prelude = "ulimit -Ss unlimited; ulimit -Sn 777; ulimit -Sc 0; nice -n 7"
+    prelude = "ulimit -Ss unlimited; ulimit -Sn 777; ulimit -Sc 0; nice -n 2"
     done = from_shell(team, prelude, "run", "--target", target, "--shell", LIMITS)
-    assert done.stdout == "unlimited 777 0 7\n"
+    assert done.stdout == "unlimited 777 0 2\n"
     failed = from_shell(
         team, "ulimit -Sn 555;", "run", "-n", "f", "--shell", "ulimit -n; false", code=1
     )
