@@ -13,9 +13,9 @@ from statistics import median
 from harness import Figure, report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.browser import PAGES, Tab, chromium
 from tests.support.history import write_history
 from tests.support.lab import Lab
+from tests.support.web.browser import PAGES, Tab, chromium
 
 STORED, WAITING, ROUNDS = 100_000, 1000, 5
 # A search that matches nothing has to read every job.

@@ -14,8 +14,8 @@ from pathlib import Path
 from harness import Figure, report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.control_plane import NAMESPACE, PODS, ControlPlane
 from tests.support.lab import Lab
+from tests.support.programs.control_plane import NAMESPACE, PODS, ControlPlane
 
 NODES, PODS_IN_ALL, ROUNDS = 200, 2000, 3
 IMAGE = "registry.test/train:1"

@@ -15,9 +15,9 @@ from dibs.model.node import Device, Node
 from dibs.model.queue import BUILT_IN, Queue
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.scheduler import changes
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Ticket
 
 NODES, DEPARTMENTS, TEAMS_EACH = 1000, 20, 10
 DECISIONS = 300
@@ -40,12 +40,12 @@ class Cluster:
                 name = f"d{d}-t{t}"
                 tree[name] = Queue(name=name, parent=f"d{d}", deserved=stated, weight=1 + t % 3)
         self.teams = [name for name in tree if "-" in name]
-        self.scheduler.apply(changes.SetQueues(tree))
+        self.scheduler.apply(messages.SetQueues(tree))
         for n in range(NODES):
             devices = tuple(Device(uuid=f"{n}/{i}", index=i, name="A100") for i in range(8))
             resources = {"cpu": 128_000, "memory": 1024 * GIB}
             self.scheduler.apply(
-                changes.SetNode(Node(name=f"n{n}", devices=devices, resources=resources))
+                messages.SetNode(Node(name=f"n{n}", devices=devices, resources=resources))
             )
         self.top_up()
 
@@ -63,13 +63,13 @@ class Cluster:
                 time_limit=self.chance.choice([None, 4 * 3600.0, 86400.0]),
                 waiting_since=self.now,
             )
-            self.scheduler.apply(changes.Enqueue(ticket))
+            self.scheduler.apply(messages.Enqueue(ticket))
 
     def settle(self) -> None:
         while evictions := self.scheduler.decide(self.now).evictions:
             for eviction in evictions:
                 again = replace(self.tickets[eviction.job_id], waiting_since=self.now)
-                self.scheduler.apply(changes.Enqueue(again))
+                self.scheduler.apply(messages.Enqueue(again))
         self.top_up()
 
     def fill(self) -> float:
@@ -84,11 +84,11 @@ class Cluster:
             ended = self.chance.choice(list(self.scheduler.running))
             self.now += 1
             began = time.perf_counter()
-            self.scheduler.apply(changes.Remove(ended))
+            self.scheduler.apply(messages.Remove(ended))
             evictions = self.scheduler.decide(self.now).evictions
             times.append((time.perf_counter() - began) * 1000)
             for eviction in evictions:
-                self.scheduler.apply(changes.Enqueue(self.tickets[eviction.job_id]))
+                self.scheduler.apply(messages.Enqueue(self.tickets[eviction.job_id]))
         return median(times)
 
     def starved(self) -> float:

@@ -18,7 +18,7 @@ from harness import DIBS, Figure, Server, private_server, report
 from msgspec import msgpack
 from websockets.asyncio.client import ClientConnection, connect
 
-from dibs.model import wire
+from dibs.model import worker_protocol
 from dibs.model.node import GpuUse, Node
 from dibs.model.workers import Facts
 from dibs.node.gpus.simulated import SimulatedGpus
@@ -52,31 +52,40 @@ class Crowd:
     """Workers that speak the real protocol, and only pretend to run what they are given."""
 
     def __init__(self, url: str) -> None:
-        self._url, self.running, self.talkative = url.replace("http", "ws") + wire.PATH, 0, False
+        self._url, self.running, self.talkative = (
+            url.replace("http", "ws") + worker_protocol.PATH,
+            0,
+            False,
+        )
 
     async def be_a_worker(self, number: int, token: str) -> None:
         devices = SimulatedGpus(f"a100:{GPUS}", f"{number}-").discover().devices
         node = Node(name="", devices=devices, resources={"cpu": 64_000})
-        headers = {wire.TOKEN_HEADER: token, wire.PROTOCOL_HEADER: str(wire.PROTOCOL)}
+        headers = {
+            worker_protocol.TOKEN_HEADER: token,
+            worker_protocol.PROTOCOL_HEADER: str(worker_protocol.PROTOCOL),
+        }
         options = {"ping_interval": None, "proxy": None, "open_timeout": 120}
         async with connect(self._url, additional_headers=headers, **options) as server:
             facts = Facts(instance=str(number), boot="b", persistent=True)
-            await server.send(msgpack.encode(wire.Hello(facts, node, ())))
+            await server.send(msgpack.encode(worker_protocol.Hello(facts, node, ())))
             async with asyncio.TaskGroup() as tasks:
                 async for frame in server:
-                    message = msgpack.decode(frame, type=wire.ToWorker)
-                    if isinstance(message, wire.Welcome):
-                        await server.send(msgpack.encode(wire.Described(node)))
+                    message = msgpack.decode(frame, type=worker_protocol.ToWorker)
+                    if isinstance(message, worker_protocol.Welcome):
+                        await server.send(msgpack.encode(worker_protocol.Described(node)))
                         tasks.create_task(self._beat(server, node, message))
-                    elif isinstance(message, wire.Start):
+                    elif isinstance(message, worker_protocol.Start):
                         self.running += 1
                         tasks.create_task(self._print(server, message.launch.ref.handle))
 
-    async def _beat(self, server: ClientConnection, node: Node, welcome: wire.Welcome) -> None:
+    async def _beat(
+        self, server: ClientConnection, node: Node, welcome: worker_protocol.Welcome
+    ) -> None:
         use = {device.uuid: GpuUse(97, 70 * 2**30) for device in node.devices}
         await asyncio.sleep(random.uniform(0, welcome.heartbeat))
         while True:
-            await server.send(msgpack.encode(wire.Heartbeat(0, welcome.timeout, use)))
+            await server.send(msgpack.encode(worker_protocol.Heartbeat(0, welcome.timeout, use)))
             await asyncio.sleep(welcome.heartbeat)
 
     async def _print(self, server: ClientConnection, handle: str) -> None:
@@ -84,7 +93,7 @@ class Crowd:
         offset = 0
         while True:
             if self.talkative:
-                await server.send(msgpack.encode(wire.Output(handle, offset, LINE)))
+                await server.send(msgpack.encode(worker_protocol.Output(handle, offset, LINE)))
                 offset += len(LINE)
             await asyncio.sleep(SECONDS_A_LINE)
 

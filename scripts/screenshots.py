@@ -8,9 +8,9 @@ from itertools import product
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.browser import PAGES, Tab, chromium
 from tests.support.lab import ROOT
-from tests.support.showroom import showroom
+from tests.support.web.browser import PAGES, Tab, chromium
+from tests.support.web.showroom import showroom
 
 # A name, a page, a width, a height and a theme.
 README = [

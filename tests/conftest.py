@@ -3,13 +3,13 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.fakes.replicate import Replicate
 from tests.support.lab import Lab
-from tests.support.predictor import CLOUD_CONFIG
+from tests.support.programs.predictor import CLOUD_CONFIG
 from tests.support.receivers import Hooks
-from tests.support.replicate import Replicate
 from tests.support.team import HUB_TOKEN, team_lab
 
-pytest_plugins = ["tests.databases", "tests.support.release"]
+pytest_plugins = ["tests.databases", "tests.support.programs.release"]
 
 settings.register_profile(
     "seeded",

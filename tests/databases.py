@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.postgres import Postgres, find_programs
+from tests.support.programs.postgres import Postgres, find_programs
 from tests.support.relay import Relay
 from tests.support.rig import Rig
 

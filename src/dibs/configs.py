@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dibs.model.errors import Invalid, NotFound
-from dibs.model.limits import MAX_BODY_BYTES, check_json_nesting
+from dibs.model.size_limits import MAX_BODY_BYTES, check_json_nesting
 from dibs.model.text import check_name, quote
 
 CONFIG_FILE = "config.json"

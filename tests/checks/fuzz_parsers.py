@@ -18,7 +18,7 @@ import atheris
 
 with atheris.instrument_imports(include=["dibs"]):
     from dibs.manifests.queues import as_yaml, manifest_of, read_manifests
-    from dibs.model import hours, placeholders, units
+    from dibs.model import placeholders, start_times, units
     from dibs.model.errors import DibsError
     from dibs.sim.replay.quotas import read_site
     from dibs.sim.replay.trace import read_trace
@@ -68,15 +68,15 @@ def traces(text):
 def moments(text):
     text, stated, zone = text.partition("@")
     for each in [zone] if stated else ZONES:
-        moment = hours.read_moment(text, each, NOW)
+        moment = start_times.read_moment(text, each, NOW)
         assert abs(moment.at - NOW) < 11 * 366 * 86400, str(moment)
         assert str(moment)
 
 
 def windows(text):
     for zone in ZONES:
-        window = hours.read_window(text, zone)
-        assert hours.read_window(str(window), zone) == window
+        window = start_times.read_window(text, zone)
+        assert start_times.read_window(str(window), zone) == window
         change = window.next_change(NOW)
         assert change > NOW
         assert window.is_open(change) != window.is_open(change - 1) == window.is_open(NOW)

@@ -10,8 +10,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.support.control_plane import NAMESPACE, NODES, PODS, SECRETS, ControlPlane
 from tests.support.lab import Lab, eventually
+from tests.support.programs.control_plane import NAMESPACE, NODES, PODS, SECRETS, ControlPlane
 
 IMAGE = "registry.test/busybox:1"
 CONTAINERD = """

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.control_plane import (
+from tests.support.fakes.kubelets import IMAGE, Kubelets
+from tests.support.lab import Lab, eventually
+from tests.support.programs.control_plane import (
     NAMESPACE,
     NODES,
     PODS,
@@ -15,8 +17,6 @@ from tests.support.control_plane import (
     SERVICES,
     ControlPlane,
 )
-from tests.support.kubelets import IMAGE, Kubelets
-from tests.support.lab import Lab, eventually
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks

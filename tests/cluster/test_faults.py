@@ -12,10 +12,10 @@ from dibs.backends.kubernetes.api import Api, ApiTrouble
 from dibs.backends.kubernetes.mirror import Mirror
 from dibs.backends.kubernetes.objects import Object
 from tests.cluster.conftest import outcomes
-from tests.support.control_plane import NAMESPACE, NODES, PODS
 from tests.support.disks import counted_to, missing_from, small_disk_at, story_of_loss
-from tests.support.kubelets import IMAGE
+from tests.support.fakes.kubelets import IMAGE
 from tests.support.lab import eventually
+from tests.support.programs.control_plane import NAMESPACE, NODES, PODS
 
 
 def test_a_pod_that_someone_else_deletes_is_a_lost_attempt_even_if_it_exits_0(kube):

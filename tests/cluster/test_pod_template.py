@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tests.support.control_plane import NODES
-from tests.support.kubelets import IMAGE
+from tests.support.fakes.kubelets import IMAGE
 from tests.support.lab import ROOT
+from tests.support.programs.control_plane import NODES
 
 RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
 
@@ -16,7 +16,7 @@ def documented(kube):
     """The manual's example, in a file, and its runtime class, which only some nodes have."""
     runtime = {"handler": "nvidia", "scheduling": {"nodeSelector": {"runtime": "nvidia"}}}
     kube.plane.call("POST", RUNTIME_CLASSES, {"metadata": {"name": "nvidia"}, **runtime})
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "kubernetes.md").read_text(), re.S)
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/admin/kubernetes.md").read_text(), re.S)
     (path := kube.work / "pod.yaml").write_text(example[1])
     yield path
     kube.plane.call("DELETE", f"{RUNTIME_CLASSES}/nvidia")

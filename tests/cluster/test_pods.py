@@ -2,9 +2,9 @@
 
 import json
 
-from tests.support.control_plane import NAMESPACE, NODES, PODS, SERVICES
-from tests.support.kubelets import IMAGE
+from tests.support.fakes.kubelets import IMAGE
 from tests.support.lab import ROOT, eventually
+from tests.support.programs.control_plane import NAMESPACE, NODES, PODS, SERVICES
 
 SAVES_ON_TERM = "trap 'echo saved; exit 0' TERM; echo up; while :; do sleep 0.05; done"
 QUEUE = """

@@ -1,8 +1,8 @@
 """With --sync-queues, the cluster's Queue objects are the tree."""
 
-from tests.support.control_plane import QUEUES
-from tests.support.kubelets import IMAGE
+from tests.support.fakes.kubelets import IMAGE
 from tests.support.lab import eventually
+from tests.support.programs.control_plane import QUEUES
 
 GPU = "nvidia.com/gpu"
 

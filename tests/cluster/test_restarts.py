@@ -6,10 +6,10 @@ These come last by name, since kube-scheduler takes a while to find its API serv
 import pytest
 
 from tests.cluster.conftest import outcomes
-from tests.live.test_failover import role
-from tests.support.control_plane import PODS
-from tests.support.kubelets import IMAGE
+from tests.live.server.test_failover import role
+from tests.support.fakes.kubelets import IMAGE
 from tests.support.lab import eventually
+from tests.support.programs.control_plane import PODS
 from tests.support.sql import end_lock_session
 
 COUNTS = "n=0; until [ -e gate ]; do echo $((n += 1)); sleep 0.005; done; echo end $n"

@@ -8,11 +8,15 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from dibs.control import actions, approvals, budgets, people, queues, rules, workers
+from dibs.control.jobs import actions, approvals
+from dibs.control.nodes import worker_admin
+from dibs.control.people import users
+from dibs.control.policy import approval_rules, budgets
+from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.notifications import Destination
 from dibs.store.schema import REVISION
-from dibs.store.sqlite import copy_database
+from dibs.store.sqlite.files import copy_database
 from tests.support.rig import Rig
 from tests.support.team import team_lab
 
@@ -51,12 +55,15 @@ def open_copy(lab, database):
 
 def _fill(rig):
     """Returns the token of the user whose jobs these are, and their ids."""
-    rig.run(queues.apply, read_manifests(_MANIFEST, "-"), False)
+    rig.run(apply.apply, read_manifests(_MANIFEST, "-"), False)
     rig.run(actions.change_settings, {"max_attempts": 5, "cancel_settle_seconds": 0})
-    user, token, _ = rig.run(people.add_user, people.NewUser("researcher-1", "researcher", "lab"))
+    user, token, _ = rig.run(users.add_user, users.NewUser("researcher-1", "researcher", "lab"))
     rig.run(budgets.set_budget, budgets.BudgetForm(team="lab", gpu_hours=500))
-    rig.run(rules.add_rule, rules.RuleForm(condition="provider", threshold="replicate"))
-    rig.run(workers.add, workers.NewWorker(name="worker-1"))
+    rig.run(
+        approval_rules.add_rule,
+        approval_rules.RuleForm(condition="provider", threshold="replicate"),
+    )
+    rig.run(worker_admin.add, worker_admin.NewWorker(name="worker-1"))
     options = {"cwd": "/", "queue": "vision", "env": {"GREETING": "grüß {lr}"}}
     command = ["sh", "-c", 'echo "$GREETING"']
     group, ids = rig.sweep(user, command, sweep={"lr": [1, 2]}, gpus=1, max_parallel=1, **options)

@@ -1,7 +1,7 @@
 """Plays one chosen order of faults on a world."""
 
-from dibs.control import actions, requeue
-from dibs.control.references import resolve
+from dibs.control.jobs import actions, requeue
+from dibs.control.jobs.lookup import resolve
 from dibs.model.submission import Edit, Submission
 
 PLAIN = {"user_max_gpus": None, "local_job_max_concurrent": None, "fence": False}

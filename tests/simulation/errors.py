@@ -9,31 +9,39 @@ import sys
 from asyncio import get_running_loop
 from functools import wraps
 
-from dibs.control import (
+from dibs.control.execution import (
     attempts,
-    checkouts,
     dependencies,
     dispatch,
     gangs,
-    gate,
     gpu_failures,
-    inbox,
-    launch_failures,
     launches,
     silence,
-    worker_reports,
+    source_check,
 )
-from dibs.control.controller import Controller
-from dibs.control.fleet import Fleet
-from dibs.control.spending import Spending
-from dibs.control.state import State
-from dibs.model.launch import AttemptEnded
+from dibs.control.loop import backend_reports
+from dibs.control.loop.controller import Controller
+from dibs.control.nodes import worker_reports
+from dibs.control.policy import start_checks
+from dibs.control.state.fleet import Fleet
+from dibs.control.state.live import State
+from dibs.control.state.spending import Spending
+from dibs.model.backend_messages import AttemptEnded
 
 IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT = (
     f"error in {work}" for work in ("a launch", "a report", "an effect")
 )
-_MODULES = [attempts, checkouts, dependencies, dispatch, gangs, gate, gpu_failures, inbox]
-_MODULES += [launch_failures, launches, silence, worker_reports]
+_MODULES = [
+    attempts,
+    source_check,
+    dependencies,
+    dispatch,
+    gangs,
+    start_checks,
+    gpu_failures,
+    backend_reports,
+]
+_MODULES += [launches, silence, worker_reports]
 _METHODS = {
     State: ("update", "record", "reschedule", "payload", "stop_waiting", "find"),
     Fleet: ("store", "forget", "set_node"),
@@ -41,11 +49,11 @@ _METHODS = {
 }
 # Each of these takes the state and then the job or the report that it works on.
 _WORK = {
-    gate.put_off: IN_A_LAUNCH,
+    start_checks.put_off: IN_A_LAUNCH,
     dispatch._begin: IN_A_LAUNCH,
     dispatch._evict: IN_A_LAUNCH,
     dependencies.give_up: IN_A_LAUNCH,
-    inbox.take: IN_A_REPORT,
+    backend_reports.take: IN_A_REPORT,
 }
 
 

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from dibs.model import wire
+from dibs.model import worker_protocol
 from tests.simulation.people import CAPABILITY, PARENT
 
 _ENDED = ("completed", "failed", "cancelled")
@@ -193,7 +193,7 @@ class Judge:
         self._heard = dict.fromkeys(self._world.workers, self._world.timeline.now)
 
     def frame_sent(self, worker, message):
-        if isinstance(message, wire.Heard | wire.Welcome):
+        if isinstance(message, worker_protocol.Heard | worker_protocol.Welcome):
             self._heard[worker] = self._world.timeline.now
 
     def excuse_losses(self, machine):

@@ -5,12 +5,17 @@ from types import SimpleNamespace
 
 from msgspec import msgpack
 
-from dibs.model import wire
+from dibs.model import worker_protocol
 
 # The protocol says that each of the others can come again, and these only with a new connection.
-_SENT_ONCE = (wire.Hello, wire.Welcome, wire.Start)
-_CHATTER = (wire.Heartbeat, wire.Heard, wire.Output, wire.Stored)
-_decode = msgpack.Decoder(wire.FromWorker | wire.ToWorker).decode
+_SENT_ONCE = (worker_protocol.Hello, worker_protocol.Welcome, worker_protocol.Start)
+_CHATTER = (
+    worker_protocol.Heartbeat,
+    worker_protocol.Heard,
+    worker_protocol.Output,
+    worker_protocol.Stored,
+)
+_decode = msgpack.Decoder(worker_protocol.FromWorker | worker_protocol.ToWorker).decode
 
 
 class End:

@@ -3,8 +3,11 @@
 import asyncio
 import json
 
-from dibs.control import actions, people, queues, requeue, workers
-from dibs.control.references import resolve
+from dibs.control.jobs import actions, requeue
+from dibs.control.jobs.lookup import resolve
+from dibs.control.nodes import worker_admin
+from dibs.control.people import users
+from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.group import GroupRef
@@ -37,10 +40,12 @@ class People:
 
         def all_at_once(state):
             owner = state.directory.owner
-            self._users += [owner, people.add_user(state, owner, people.NewUser("bob", "lead"))[0]]
-            queues.apply(state, owner, read_manifests(manifests, "the queues"), False)
+            self._users += [owner, users.add_user(state, owner, users.NewUser("bob", "lead"))[0]]
+            apply.apply(state, owner, read_manifests(manifests, "the queues"), False)
             for worker in self._world.workers:
-                worker.id = workers.add(state, owner, workers.NewWorker(worker.name))[0].id
+                worker.id = worker_admin.add(state, owner, worker_admin.NewWorker(worker.name))[
+                    0
+                ].id
 
         server = self._world.server
         server.program.create_task(server.loop.do(all_at_once))
@@ -209,8 +214,10 @@ class People:
         owner, (first, second) = self._users[0], self._world.workers
         if self._chance.random() < 0.5:
             self._judge.removed.add(second)
-            await self._ask("remove w2", lambda s: s.do(workers.remove, owner, second.name, True))
+            await self._ask(
+                "remove w2", lambda s: s.do(worker_admin.remove, owner, second.name, True)
+            )
         else:
-            await self._ask("drain w1", lambda s: s.do(workers.drain, owner, first.name, None))
+            await self._ask("drain w1", lambda s: s.do(worker_admin.drain, owner, first.name, None))
             await asyncio.sleep(self._chance.uniform(0, 5))
-            await self._ask("resume w1", lambda s: s.do(workers.resume, owner, first.name))
+            await self._ask("resume w1", lambda s: s.do(worker_admin.resume, owner, first.name))

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 from dibs.backends import Backends
 from dibs.backends.workers.hub import Hub
-from dibs.control.loop import ControlLoop
-from dibs.control.service import Service
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.services.facade import Service
+from dibs.model.backend_messages import AttemptEnded
 from dibs.model.errors import NoRoom, Unavailable
-from dibs.model.launch import AttemptEnded
 from dibs.model.workers import Facts
 from dibs.store import Store
 from dibs.worker.agent import Agent

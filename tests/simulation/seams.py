@@ -54,7 +54,7 @@ def simulated_seams():
         "dibs.backends.workers.hub.time": clocks,
         "dibs.node.keeper.lease.now": clocks.monotonic,
         "dibs.node.keeper.record.Record._ring": _ring,
-        "dibs.node.logs.require_room": _require_room,
+        "dibs.node.job_files.require_room": _require_room,
         "dibs.node.runner.KeeperPool": lambda: machines.Pool(get_running_loop()),
         "dibs.node.runner.read_boot_id": lambda: _here().boot,
         "dibs.node.runner.threading": SimpleNamespace(Thread=_waiting_thread),

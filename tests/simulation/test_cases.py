@@ -6,7 +6,7 @@ from asyncio import get_running_loop
 import pytest
 
 from dibs.backends.local import LocalBackend
-from dibs.control import workers
+from dibs.control.nodes import worker_admin
 from dibs.node.runner import Runner
 from tests.simulation.errors import Injected
 from tests.simulation.timeline import Violation
@@ -98,7 +98,7 @@ def test_an_attempt_that_was_told_to_stop_is_not_adopted_on_a_later_return(play)
 
 def test_a_restarted_agent_offers_no_gpu_until_it_has_read_all_its_records(play):
     def script(case):
-        case.ask(lambda service: service.do(workers.drain, case.owner, "w2", None))
+        case.ask(lambda service: service.do(worker_admin.drain, case.owner, "w2", None))
         job = case.submit(30, gpus=3)
         case.submit(2, array="1-7")  # their ends are found first, or at least one is
         case.w1.program.kill()

@@ -4,11 +4,13 @@ from contextlib import suppress
 
 import pytest
 
-from dibs.control import attempts, containment, worker_reports
-from dibs.control.state import Effects, live_refs
+from dibs.control.execution import attempts, containment
+from dibs.control.loop import deferred_errors
+from dibs.control.nodes import worker_reports
+from dibs.control.state.live import Effects, live_refs
+from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import Unavailable
-from dibs.model.launch import AttemptEnded, Ending
-from dibs.scheduler.changes import Slot
+from dibs.scheduler.messages import Slot
 from dibs.store import Store
 from tests.simulation.errors import IN_AN_EFFECT
 from tests.simulation.timeline import Violation
@@ -46,11 +48,11 @@ def answer_though_the_commit_failed(patch):
 
 
 def forget_at_a_restart_which_gpus_are_held(patch):
-    patch.setattr("dibs.control.state.Slot", lambda node, gpus: Slot(node, ()))
+    patch.setattr("dibs.control.state.live.Slot", lambda node, gpus: Slot(node, ()))
 
 
 def take_a_failed_commit_for_undone(patch):
-    patch.setattr("dibs.control.doubt.still_due", lambda *_: Effects())
+    patch.setattr("dibs.control.loop.commit_recovery.still_due", lambda *_: Effects())
     patch.setitem(RATES, "write in doubt", 0.3)
 
 
@@ -63,12 +65,12 @@ def give_up_an_unfenced_job_for_its_workers_silence(patch):
 
 
 def take_every_error_for_an_outage(patch):
-    for module in ("controller", "dispatch", "job_errors"):
+    for module in ("loop.controller", "execution.dispatch", "state.job_errors"):
         patch.setattr(f"dibs.control.{module}.is_outage", lambda _: True)
 
 
 def drop_a_report_that_raised(patch):
-    patch.setattr(containment, "take", lambda *_: None)
+    patch.setattr(deferred_errors, "take", lambda *_: None)
 
 
 def fail_the_oldest_job_for_any_error(patch):
@@ -81,7 +83,9 @@ def fail_the_oldest_job_for_any_error(patch):
 
 
 def leave_the_job_out_of_its_error(patch):
-    patch.setattr("dibs.control.dispatch.log_cause", lambda *_: "dibs could not launch a job")
+    patch.setattr(
+        "dibs.control.execution.dispatch.log_cause", lambda *_: "dibs could not launch a job"
+    )
 
 
 def end_a_job_that_erred_before_its_processes_are_gone(patch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.control import workers
+from dibs.control.nodes import worker_admin
 from dibs.model.errors import WrongState
 from dibs.model.submission import JobOptions
 from tests.simulation.judge import Judge
@@ -42,9 +42,9 @@ def test_a_job_runs_again_once_its_worker_is_back_from_a_reboot(play):
 
 def test_an_ephemeral_worker_fences_its_job(play):
     def script(case):
-        case.ask(lambda service: service.do(workers.drain, case.owner, "w1", None))
+        case.ask(lambda service: service.do(worker_admin.drain, case.owner, "w1", None))
         job = case.submit(20, gpus=2)
-        case.ask(lambda service: service.do(workers.resume, case.owner, "w1"))
+        case.ask(lambda service: service.do(worker_admin.resume, case.owner, "w1"))
         case.cut_off(case.w2, 15)
         case.wait(6)
         assert (len(case.w1.runs), len(case.w2.runs)) == (1, 0)
@@ -175,7 +175,7 @@ def test_a_connected_worker_that_is_removed_keeps_its_job_until_that_has_stopped
         (run,) = worker.runs.values()
         run.terminate = lambda grace: None  # it is slow to die
         case.world.judge.excused.add(run.handle)  # it may be lost, but may not overlap
-        case.ask(lambda service: service.do(workers.remove, case.owner, worker.name, True))
+        case.ask(lambda service: service.do(worker_admin.remove, case.owner, worker.name, True))
         case.wait(10)
         assert len(case.job(job).attempts) == 1
         run.end("stop", signal=9)

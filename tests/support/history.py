@@ -4,12 +4,12 @@ import random
 import time
 from itertools import count
 
-from dibs.control.usage import usage_of
-from dibs.model.changes import Changes
+from dibs.control.state.usage import usage_of
 from dibs.model.job import Attempt, Event, Job, JobSpec, Part
 from dibs.model.node import Place
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
+from dibs.model.transaction import Changes
 from dibs.store import Store
 
 TASKS = {

@@ -6,7 +6,7 @@ from dibs.model.node import Device, Node, Place
 from dibs.model.queue import BUILT_IN, Queue
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.scheduler import changes
+from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 
 GPU, A100, V100 = "nvidia.com/gpu", "nvidia.com/a100", "nvidia.com/v100"
@@ -48,27 +48,27 @@ class Paper:
         self.nodes = {thing.name: thing for thing in things if isinstance(thing, Node)}
         self.set_queues(*(thing for thing in things if isinstance(thing, Queue)))
         for each in self.nodes.values():
-            self.scheduler.apply(changes.SetNode(each))
+            self.scheduler.apply(messages.SetNode(each))
         self.now = 0.0
         self.tickets, self.running, self.started_at = {}, {}, {}
         self.leaving = {}
 
     def set_queues(self, *queues):
         self.tree = {**BUILT_IN, **{each.name: each for each in queues}}
-        self.scheduler.apply(changes.SetQueues(self.tree))
+        self.scheduler.apply(messages.SetQueues(self.tree))
 
     def add(self, names, queue="default", gpus=1, cpus=0, memory=0, request=None, **fields):
         resources = tuple((n, int(a * 1000)) for n, a in (("cpu", cpus), ("memory", memory)) if a)
         fields.setdefault("waiting_since", self.now)
         for name in names.split():
-            self.tickets[name] = changes.Ticket(
+            self.tickets[name] = messages.Ticket(
                 id=name,
                 order=len(self.tickets),
                 queue=queue,
                 request=Request(gpus=gpus, resources=resources, **(request or {})),
                 **fields,
             )
-            self.scheduler.apply(changes.Enqueue(self.tickets[name]))
+            self.scheduler.apply(messages.Enqueue(self.tickets[name]))
         return self
 
     def decide(self, after=0.0):
@@ -92,9 +92,9 @@ class Paper:
             self.running.pop(name, None)
             if self.leaving.pop(name, None):
                 self.tickets[name] = replace(self.tickets[name], waiting_since=self.now)
-                self.scheduler.apply(changes.Enqueue(self.tickets[name]))
+                self.scheduler.apply(messages.Enqueue(self.tickets[name]))
             else:
-                self.scheduler.apply(changes.Remove(name))
+                self.scheduler.apply(messages.Remove(name))
         return self
 
     def gpus_of(self, name):

@@ -5,19 +5,21 @@ from itertools import count
 from typing import ClassVar
 
 from dibs.backends import Backends
-from dibs.control import admission, people, sweeps
-from dibs.control.conditions import references_in
-from dibs.control.controller import Controller
-from dibs.control.specs import Context, draft_submission
+from dibs.control.drafting import sweeps
+from dibs.control.drafting.spec import Context, draft_submission
+from dibs.control.drafting.start_conditions import references_in
+from dibs.control.jobs import admission
+from dibs.control.loop.controller import Controller
+from dibs.control.people import users
 from dibs.home import account_name
-from dibs.model.launch import AttemptEnded, Ending
+from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.node import Node, Place
 from dibs.model.people import Level, User
 from dibs.model.submission import Submission
 from dibs.node.gpus.simulated import SimulatedGpus
-from dibs.node.logs import JobFiles
+from dibs.node.job_files import JobFiles
 from dibs.store import Store
-from tests.support.predictor import CLOUD_CONFIG
+from tests.support.programs.predictor import CLOUD_CONFIG
 
 ALICE = User(1, account_name(), Level.ADMIN)  # who runs the server
 BOB = User(2, "bob", Level.ADMIN)
@@ -108,7 +110,7 @@ class Rig:
         return self.controller.state
 
     def add_user(self, name, role="researcher", team=None):
-        return self.run(people.add_user, people.NewUser(name, role, team))[0]
+        return self.run(users.add_user, users.NewUser(name, role, team))[0]
 
     def run(self, use_case, *args, caller=ALICE):
         return self.do(lambda state: use_case(state, caller, *args))

@@ -12,16 +12,16 @@ from litestar.types import ASGIApp
 
 from dibs import __version__
 from dibs.api import compat, dashboard, monitoring, v1
+from dibs.api.auth_middleware import Door
 from dibs.api.call import Call, Routes
-from dibs.api.door import Door
 from dibs.api.errors import to_response
-from dibs.api.express import Express
+from dibs.api.fast_submit import Express
 from dibs.api.openapi import COMPONENTS, Operation
 from dibs.api.query import refuse_unknown
 from dibs.api.v1.service import ServerInfo
-from dibs.control.access import Access
 from dibs.control.permissions import require_role
-from dibs.control.service import Service
+from dibs.control.services.auth.authentication import Access
+from dibs.control.services.facade import Service
 from dibs.model.people import Level, User
 
 

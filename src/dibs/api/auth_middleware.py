@@ -11,11 +11,11 @@ from msgspec import json
 from dibs.api.errors import Problem, headers_for, status_of
 from dibs.api.monitoring import PROBE_PATHS
 from dibs.api.worker_socket import serve_worker
-from dibs.control.access import Access, Knock
-from dibs.control.service import Service
+from dibs.control.services.auth.authentication import Access, Knock
+from dibs.control.services.facade import Service
 from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
-from dibs.model.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nesting
+from dibs.model.size_limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nesting
 
 # The server's protocol class puts a `Peer` under this key of the scope's state.
 PEER = "dibs_peer"

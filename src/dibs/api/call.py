@@ -6,11 +6,11 @@ from typing import Any, ParamSpec, TypeVar, cast
 from litestar import Request
 from litestar.handlers import HTTPRouteHandler
 
-from dibs.control import references
-from dibs.control.access import Access, Pass
-from dibs.control.queries import Queries
-from dibs.control.redaction import Redactor
-from dibs.control.service import Service, UseCase
+from dibs.control.jobs import lookup
+from dibs.control.policy.redaction import Redactor
+from dibs.control.services.auth.authentication import Access, Pass
+from dibs.control.services.facade import Service, UseCase
+from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRef
 from dibs.model.job import Job
@@ -36,13 +36,13 @@ class Call(Request[User, Pass, Any]):
         return self.service.ask(use_case, self.user, *args, **kwargs)
 
     def job(self, reference: str) -> Job:
-        return self.ask(references.resolve_job, reference)
+        return self.ask(lookup.resolve_job, reference)
 
     def group(self, reference: str) -> GroupRef:
-        return self.ask(references.resolve_group, reference)
+        return self.ask(lookup.resolve_group, reference)
 
     def job_or_group(self, reference: str) -> Job | GroupRef:
-        return self.ask(references.resolve, reference)
+        return self.ask(lookup.resolve, reference)
 
     def job_by_id(self, job_id: str) -> Job:
         return self.queries.readable(self.user, job_id)

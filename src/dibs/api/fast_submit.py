@@ -9,10 +9,10 @@ from litestar import Litestar
 from litestar.types import Receive, Scope, Send
 from msgspec import DecodeError, json
 
+from dibs.api.auth_middleware import replaying, send_json
 from dibs.api.call import Call
-from dibs.api.door import replaying, send_json
 from dibs.api.errors import to_response
-from dibs.api.job_views import submit_reply
+from dibs.api.views.jobs import submit_reply
 from dibs.model.submission import Submission
 
 _PATH = "/api/v1/jobs"

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import msgpack
 
-from dibs.control.access import Access, Knock
-from dibs.control.service import Service
-from dibs.model import wire
+from dibs.control.services.auth.authentication import Access, Knock
+from dibs.control.services.facade import Service
+from dibs.model import worker_protocol
 from dibs.model.errors import DibsError, TooManyTries, Unavailable
 
 
@@ -23,13 +23,13 @@ async def serve_worker(
 
     await receive()
     with suppress(OSError, RuntimeError):  # it has gone
-        if scope["path"] == wire.PATH:
+        if scope["path"] == worker_protocol.PATH:
             await send({"type": "websocket.accept"})
             try:
                 worker_id = await access.identify_worker(knock)
             except DibsError as error:
                 final = not isinstance(error, Unavailable | TooManyTries)
-                await send_frame(msgpack.encode(wire.Refused(str(error), final)))
+                await send_frame(msgpack.encode(worker_protocol.Refused(str(error), final)))
             else:
                 address = scope["server"][0] if knock.peer.over_tcp else None
                 await service.serve_worker(worker_id, address, receive_frame, send_frame)

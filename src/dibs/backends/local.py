@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from dibs.home import Home, shared_snapshots_of
-from dibs.model.launch import (
+from dibs.model.backend_messages import (
     AttemptEnded,
     AttemptRef,
     Ending,
@@ -18,12 +18,12 @@ from dibs.model.launch import (
     TreeCheck,
 )
 from dibs.model.node import GpuUse, Node
+from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
-from dibs.node.logs import JobFiles
+from dibs.node.job_files import JobFiles
 from dibs.node.monitor import Monitor
 from dibs.node.ports import busy_ports
 from dibs.node.runner import Runner
-from dibs.node.trees import TreeChecker
 
 log = logging.getLogger(__name__)
 

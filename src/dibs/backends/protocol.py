@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
-from dibs.model.launch import AttemptRef, CloudLaunch, Launch, TreeCheck
+from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
-from dibs.model.wire import Dismissed, Known, Refused
+from dibs.model.worker_protocol import Dismissed, Known, Refused
 from dibs.model.workers import Presence
 
 

@@ -28,7 +28,7 @@ def connect(may_start: bool = True) -> Connection:
 def read_input(path: str) -> tuple[str, str]:
     """The text of a file or, for `-`, of standard input; and what to call it."""
     from dibs.configs import STANDARD_INPUT, read_text
-    from dibs.model.limits import MAX_BATCH_BYTES
+    from dibs.model.size_limits import MAX_BATCH_BYTES
 
     path = STANDARD_INPUT if path == "-" else path
     return read_text(path, MAX_BATCH_BYTES), os_to_wire(path)

@@ -14,7 +14,7 @@ from typing import Any
 
 from dibs.client.endpoint import personal_endpoint
 from dibs.client.http import Exchange
-from dibs.client.logout import logout_warning
+from dibs.client.logind import logout_warning
 from dibs.client.systemd import Unit, find_unit
 from dibs.home import ON_DEMAND_VARIABLE, VISIBILITY_VARIABLES, Home, read_server_lock
 from dibs.model.errors import DibsError, Invalid

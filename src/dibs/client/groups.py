@@ -4,7 +4,7 @@ from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.client.jobs import Job
-from dibs.model.limits import MAX_PAGE_ROWS
+from dibs.model.size_limits import MAX_PAGE_ROWS
 
 Group = dict[str, Any]
 

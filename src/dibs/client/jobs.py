@@ -7,7 +7,7 @@ from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.model.errors import Unavailable
-from dibs.model.limits import MAX_PAGE_ROWS
+from dibs.model.size_limits import MAX_PAGE_ROWS
 
 Job = dict[str, Any]
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import yaml
 
 from dibs.model.errors import Invalid
-from dibs.model.limits import MAX_NESTING, MAX_YAML_NODES
+from dibs.model.size_limits import MAX_NESTING, MAX_YAML_NODES
 from dibs.model.text import did_you_mean, quote
 
 _NULLS = ("", "~", "null", "Null", "NULL")

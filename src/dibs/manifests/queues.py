@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from dibs.manifests.documents import Field, read_documents
 from dibs.manifests.spec import SPEC_FIELDS, read_spec, write_spec
 from dibs.model.errors import Invalid
-from dibs.model.limits import MAX_QUEUES
 from dibs.model.people import check_handle
 from dibs.model.queue import Queue
+from dibs.model.size_limits import MAX_QUEUES
 from dibs.model.text import check_name, did_you_mean, quote
 from dibs.model.units import parse_duration, unit_warnings
 

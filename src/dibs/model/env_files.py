@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from dibs.model.errors import Invalid
-from dibs.model.limits import MAX_BODY_BYTES
+from dibs.model.size_limits import MAX_BODY_BYTES
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _IGNORED = re.compile(r"(?:[ \t\n]+|#.*)*")

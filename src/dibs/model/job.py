@@ -6,13 +6,13 @@ import shlex
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.model.backend_messages import AttemptEnded
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, Machine, Remote
 from dibs.model.errors import WrongState
-from dibs.model.hours import Moment, Window
-from dibs.model.launch import AttemptEnded
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
+from dibs.model.start_times import Moment, Window
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
 from dibs.model.units import MAX_DURATION_SECONDS
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dibs.model.errors import Invalid
-from dibs.model.limits import check_json_nesting
+from dibs.model.size_limits import check_json_nesting
 
 
 def read_json(text: str, what: str) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from itertools import combinations
 
 from dibs.model.errors import Invalid, NotFound, WrongState
-from dibs.model.limits import MAX_QUEUES, MAX_TREE_DEPTH
 from dibs.model.queue import BUILT_IN, DEFAULT_QUEUE, ROOT, Queue, Tree, children_of, lineage
+from dibs.model.size_limits import MAX_QUEUES, MAX_TREE_DEPTH
 from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import format_quantity
 

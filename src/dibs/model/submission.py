@@ -1,4 +1,4 @@
-"""A submission as it arrives. `dibs.control.specs` checks the values."""
+"""A submission as it arrives. `dibs.control.drafting.spec` checks the values."""
 
 from msgspec import UNSET, Struct, UnsetType
 

@@ -5,7 +5,7 @@ Fields may be added with defaults. Any other change needs a new PROTOCOL.
 
 from msgspec import Struct
 
-from dibs.model.launch import AttemptEnded, Launch
+from dibs.model.backend_messages import AttemptEnded, Launch
 from dibs.model.node import GpuUse, Node
 from dibs.model.workers import Facts
 

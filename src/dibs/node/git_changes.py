@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dibs import accounts
+from dibs.model.backend_messages import TreeCheck, TreeChecked
 from dibs.model.errors import Invalid
-from dibs.model.launch import TreeCheck, TreeChecked
 from dibs.model.text import bytes_to_wire, wire_to_bytes, wire_to_os
 
 # The jobs that start within this time share one look at their tree.

@@ -5,9 +5,9 @@ import shutil
 from contextlib import suppress
 from itertools import count, takewhile
 
-from dibs.model.launch import AttemptRef
-from dibs.node.keeper.disk_room import require_room, room_for_log
-from dibs.node.keeper.log import open_log
+from dibs.model.backend_messages import AttemptRef
+from dibs.node.keeper.logs.disk_room import require_room, room_for_log
+from dibs.node.keeper.logs.log import open_log
 
 CHUNK_BYTES = 256 * 1024
 

@@ -16,14 +16,14 @@ from contextlib import suppress
 import msgspec
 
 from dibs.home import VISIBILITY_VARIABLES
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.machines import read_boot_id
 from dibs.model.text import bytes_to_wire, wire_to_bytes
+from dibs.node.job_files import JobFiles
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import MARKER, Order, Record, State
-from dibs.node.logs import JobFiles
 from dibs.node.pool import KeeperPool
-from dibs.node.spares import Spares
+from dibs.node.record_pool import Spares
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from apprise.conversion import convert_between
 from apprise.plugins import N_MGR, url_to_dict
 
 from dibs.model.notifications import ANY_HOST, Allowance, Topic, scheme_of
-from dibs.notify.allowances import WEB_SCHEMES
-from dibs.notify.causes import Witness, explain
-from dibs.notify.errands import DEADLINE_SECONDS, Letter, Result, Send, Verdict, Vet
+from dibs.notify.allowlist import WEB_SCHEMES
+from dibs.notify.failure_text import Witness, explain
 from dibs.notify.guard import LOCAL_FILES, Guard
+from dibs.notify.messages import DEADLINE_SECONDS, Letter, Result, Send, Verdict, Vet
 
 _MAIL = "mailto"
 _SOCKET_SECONDS = DEADLINE_SECONDS * 2 / 3

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from http.client import responses
 
-from dibs.notify.errands import Verdict
+from dibs.notify.messages import Verdict
 
 _PASSING_STATUSES = (408, 425, 429)
 

@@ -22,8 +22,8 @@ from requests.adapters import HTTPAdapter
 from requests.utils import select_proxy
 
 from dibs.model.notifications import ANY_HOST
-from dibs.notify.allowances import SMTP, Target, covers, is_public, plain_host
-from dibs.notify.errands import Result, Send, Verdict
+from dibs.notify.allowlist import SMTP, Target, covers, is_public, plain_host
+from dibs.notify.messages import Result, Send, Verdict
 
 LOCAL_FILES = "a destination may not use the server's files"
 

@@ -13,7 +13,7 @@ import sys
 
 from msgspec import DecodeError, json
 
-from dibs.notify.errands import DEADLINE_SECONDS, Result, Send, Verdict, Vet
+from dibs.notify.messages import DEADLINE_SECONDS, Result, Send, Verdict, Vet
 
 _IDLE_SECONDS = 30
 _START_SECONDS = 30
@@ -72,7 +72,15 @@ class Courier:
             env = {k: value for k, value in os.environ.items() if _PASSED_VARIABLES.fullmatch(k)}
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-B", "-W", "ignore", "-m", "dibs.notify.depot"],
+                    [
+                        sys.executable,
+                        "-P",
+                        "-B",
+                        "-W",
+                        "ignore",
+                        "-m",
+                        "dibs.notify.helper_process",
+                    ],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     # Else requests would lend the logins in the server's .netrc to anyone.

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from msgspec import json
 
-from dibs.notify.errands import DEADLINE_SECONDS, Result, Send, Verdict, Vet
+from dibs.notify.messages import DEADLINE_SECONDS, Result, Send, Verdict, Vet
 
 NO_APPRISE = (
     "notifications need apprise, which the server cannot load; install the extra "
@@ -38,7 +38,7 @@ def serve() -> None:
 def _load() -> Run | None:
     importlib.invalidate_caches()  # it may have been installed since the last errand
     try:
-        from dibs.notify.services import run
+        from dibs.notify.apprise_send import run
     except ImportError:
         return None
     return run

@@ -14,13 +14,13 @@ from dibs.model.queue import BUILT_IN, Amounts, Tree
 from dibs.model.resources import NVIDIA, Request, gpu_resource
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT
-from dibs.scheduler.account import Account, Seniority
-from dibs.scheduler.changes import Placement, Slot, Ticket
-from dibs.scheduler.cluster import Cluster, kinds_on
-from dibs.scheduler.entitlements import Entitlements
-from dibs.scheduler.gpu_choice import Allowance, Kind, choose_gpus
-from dibs.scheduler.ledger import Ledger
-from dibs.scheduler.machine import Machine, Tenant
+from dibs.scheduler.messages import Placement, Slot, Ticket
+from dibs.scheduler.placement.cluster import Cluster, kinds_on
+from dibs.scheduler.placement.gpu_choice import Allowance, Kind, choose_gpus
+from dibs.scheduler.placement.machine import Machine, Tenant
+from dibs.scheduler.quota.entitlements import Entitlements
+from dibs.scheduler.quota.queue_usage import Account, Seniority
+from dibs.scheduler.quota.tree import Ledger
 
 # The room on a machine that a reservation keeps from the job in hand.
 Kept = Callable[[Machine], Request | None]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sortedcontainers import SortedList
 
 from dibs.model.resources import Request, Target
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler.messages import Ticket
 
 BOOST_STEP = 10
 BOOST_CEILING = 30

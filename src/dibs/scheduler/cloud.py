@@ -6,8 +6,8 @@ from collections.abc import Container
 from dibs.model.reasons import ReasonCode
 from dibs.model.settings import Settings
 from dibs.scheduler.backlog import CLOUD_LINES, Backlog, shape_of
-from dibs.scheduler.changes import Occupy, Start, Ticket
-from dibs.scheduler.machine import Cap
+from dibs.scheduler.messages import Occupy, Start, Ticket
+from dibs.scheduler.placement.machine import Cap
 
 
 class Cloud:

@@ -13,17 +13,17 @@ from dibs.model.queue import Amounts
 from dibs.model.reasons import Reason
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.scheduler import changes
-from dibs.scheduler.account import Account
+from dibs.scheduler import messages
 from dibs.scheduler.backlog import shape_of
-from dibs.scheduler.changes import Change, Plan, Ticket
 from dibs.scheduler.decision import Decision
+from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
-from dibs.scheduler.gpu_choice import Kind
-from dibs.scheduler.machine import Machine
+from dibs.scheduler.messages import Change, Plan, Ticket
+from dibs.scheduler.placement.gpu_choice import Kind
+from dibs.scheduler.placement.machine import Machine
+from dibs.scheduler.quota.queue_usage import Account
 from dibs.scheduler.state import State
-from dibs.scheduler.victims import borrowed_gpus
 
 
 class QueueNumbers(Struct, frozen=True):
@@ -62,7 +62,7 @@ class Scheduler:
         self._reasons.clear()
         at_rest, self._at_rest = self._at_rest, None
         match change:
-            case changes.Enqueue(ticket):
+            case messages.Enqueue(ticket):
                 expected_until = state.followers.until.get(ticket.id)
                 if not self._forget(ticket.id, still_waits=ticket.waiting_since is not None):
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
@@ -71,16 +71,16 @@ class Scheduler:
                 books.set_demand(ticket.id, ticket if wants_room else None)
                 if expected_until is not None and ticket.waiting_since is None:
                     state.followers.expect(ticket.id, expected_until)
-            case changes.Expect(job_id, until):
+            case messages.Expect(job_id, until):
                 if self.backlog.ticket(job_id).waiting_since is None:
                     state.followers.expect(job_id, until)
-            case changes.Remove(job_id):
+            case messages.Remove(job_id):
                 self._forget(job_id)
                 books.set_demand(job_id, None)
-            case changes.Occupy(ticket) if ticket.in_cloud:
+            case messages.Occupy(ticket) if ticket.in_cloud:
                 self._forget(ticket.id)
                 state.cloud.running[ticket.id] = change
-            case changes.Occupy(ticket, placement, started_at, leaving, evicted_for):
+            case messages.Occupy(ticket, placement, started_at, leaving, evicted_for):
                 self._forget(ticket.id)
                 books.book(books.price(ticket, placement, started_at))
                 books.set_demand(ticket.id, None if leaving and not evicted_for else ticket)
@@ -88,30 +88,30 @@ class Scheduler:
                     state.leaving[ticket.id] = evicted_for
                 if evicted_for:
                     state.claimants.setdefault(evicted_for)
-            case changes.Claim(job_id, room):
+            case messages.Claim(job_id, room):
                 state.claimants[job_id] = room
-            case changes.Reserve(job_id, nodes, wants_nodes):
+            case messages.Reserve(job_id, nodes, wants_nodes):
                 state.reservations.restore(self.backlog.ticket(job_id), nodes, wants_nodes)
-            case changes.SetNode(node):
+            case messages.SetNode(node):
                 books.set_node(node)
                 state.reservations.review()
-            case changes.RemoveNode(name):
+            case messages.RemoveNode(name):
                 state.leave_node(name)
-            case changes.SetQueues(tree):
+            case messages.SetQueues(tree):
                 books.set_rules(tree, state.settings)
                 state.reservations.review()
-            case changes.SetSettings(settings):
+            case messages.SetSettings(settings):
                 state.settings = settings
                 books.set_rules(books.ledger.tree, settings)
                 threshold = settings.starvation_threshold_minutes * 60
                 self.backlog.set_rules(threshold, settings.enable_fair_share)
                 state.reservations.review()
-            case changes.SetUsage(at, gpu_hours, last_starts):
+            case messages.SetUsage(at, gpu_hours, last_starts):
                 state.recent_use = RecentUse(at, gpu_hours)
                 self.backlog.set_standings(state.recent_use.standings())
                 for user_id, started in last_starts.items():
                     self.backlog.note_start(user_id, started)
-            case changes.SetPaused(user_id, paused):
+            case messages.SetPaused(user_id, paused):
                 (state.paused.add if paused else state.paused.discard)(user_id)
 
     def decide(self, now: float) -> Plan:
@@ -176,7 +176,7 @@ class Scheduler:
         self._books.bring_up_to_date()
         return None if ticket.in_cloud else why_never(self._books, ticket)
 
-    def within_caps(self, ticket: Ticket, placement: changes.Placement) -> bool:
+    def within_caps(self, ticket: Ticket, placement: messages.Placement) -> bool:
         """For a job that is in its place already: whether the stated caps leave it room."""
         books = self._books
         books.bring_up_to_date()
@@ -219,19 +219,19 @@ class Scheduler:
         waiting = {job: self.backlog.ticket(job) for job in islice(self.backlog, most_waiting)}
         expected = state.followers.until.items()
         use = state.recent_use
-        usage = changes.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
+        usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
         return [
-            changes.SetSettings(state.settings),
-            changes.SetQueues(books.ledger.tree),
-            *(changes.SetNode(machine.node) for machine in self.machines.values()),
-            *(changes.SetPaused(user_id, True) for user_id in state.paused),
+            messages.SetSettings(state.settings),
+            messages.SetQueues(books.ledger.tree),
+            *(messages.SetNode(machine.node) for machine in self.machines.values()),
+            *(messages.SetPaused(user_id, True) for user_id in state.paused),
             *([usage] if state.settings.enable_fair_share else []),
-            *(changes.Enqueue(ticket) for ticket in waiting.values()),
-            *(changes.Expect(job, until) for job, until in expected if job in waiting),
+            *(messages.Enqueue(ticket) for ticket in waiting.values()),
+            *(messages.Expect(job, until) for job, until in expected if job in waiting),
             *state.cloud.running.values(),
-            *(changes.Claim(*claim) for claim in state.claimants.items()),
+            *(messages.Claim(*claim) for claim in state.claimants.items()),
             *(
-                changes.Occupy(
+                messages.Occupy(
                     b.ticket,
                     b.placement,
                     b.started_at,
@@ -241,7 +241,7 @@ class Scheduler:
                 for job, b in books.bookings.items()
             ),
             *(
-                changes.Reserve(reservation.ticket.id, reservation.nodes, reservation.wants_nodes)
+                messages.Reserve(reservation.ticket.id, reservation.nodes, reservation.wants_nodes)
                 for reservation in state.reservations.by_queue.values()
                 if reservation.ticket.id in waiting
             ),

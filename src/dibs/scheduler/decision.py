@@ -6,16 +6,16 @@ failing that it waits, reserves, and lets the next job of its queue try.
 
 import heapq
 
+from dibs.scheduler.allocations import Booking, Kept, nothing_kept
 from dibs.scheduler.backlog import Place, shape_of
-from dibs.scheduler.books import Booking, Kept, nothing_kept
-from dibs.scheduler.changes import Placement, Plan, Ticket
-from dibs.scheduler.draft import Draft
-from dibs.scheduler.eviction import Room, Search
-from dibs.scheduler.prospects import Need, Prospects
-from dibs.scheduler.quota_holds import QuotaHolds
+from dibs.scheduler.eviction.candidates import Grounds, Preemption, Reclaim
+from dibs.scheduler.eviction.search import Room, Search
+from dibs.scheduler.messages import Placement, Plan, Ticket
+from dibs.scheduler.prefilter import Need, Prospects
+from dibs.scheduler.queue_order import Turns
+from dibs.scheduler.quota_reservations import QuotaHolds
 from dibs.scheduler.state import State
-from dibs.scheduler.turns import Turns
-from dibs.scheduler.victims import Grounds, Preemption, Reclaim
+from dibs.scheduler.tentative_plan import Draft
 
 # Reservations can displace one another. Whatever that leaves undone, the next decision does.
 _MOST_ROUNDS = 20

@@ -5,10 +5,10 @@ Between two GPU steps of a chain, a borrower would start only to be evicted at o
 
 import math
 
+from dibs.scheduler.allocations import Booking, Books, nothing_kept
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.books import Booking, Books, nothing_kept
-from dibs.scheduler.changes import Placement, Ticket
-from dibs.scheduler.eviction import would_reclaim
+from dibs.scheduler.eviction.search import would_reclaim
+from dibs.scheduler.messages import Placement, Ticket
 
 
 class Followers:

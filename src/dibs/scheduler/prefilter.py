@@ -10,10 +10,10 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from dibs.model.resources import Request
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import nothing_kept
-from dibs.scheduler.changes import Ticket
-from dibs.scheduler.machine import Machine
+from dibs.scheduler.allocations import nothing_kept
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.placement.machine import Machine
+from dibs.scheduler.quota.queue_usage import Account
 from dibs.scheduler.reservations import Reservation
 from dibs.scheduler.state import State
 

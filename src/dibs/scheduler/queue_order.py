@@ -5,8 +5,8 @@ The key is (would it borrow?, -queue priority, the shares along its path from th
 
 import heapq
 
-from dibs.scheduler.account import Account
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.quota.queue_usage import Account
 
 # Borrows, -queue priority, shares, order of submission, job id.
 _Key = tuple[bool, int, tuple[float, ...], int, str]

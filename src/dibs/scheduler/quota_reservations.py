@@ -9,9 +9,9 @@ from operator import attrgetter
 
 from dibs.model.queue import Amounts
 from dibs.model.units import UNIT
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import Books
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler.allocations import Books
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.quota.queue_usage import Account
 from dibs.scheduler.reservations import Reservation, Reservations
 
 

@@ -14,10 +14,10 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
+from dibs.scheduler.allocations import Booking, Books, Kept, nothing_kept
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.books import Booking, Books, Kept, nothing_kept
-from dibs.scheduler.changes import Placement, Ticket
-from dibs.scheduler.machine import Machine
+from dibs.scheduler.messages import Placement, Ticket
+from dibs.scheduler.placement.machine import Machine
 
 # The longest backfill where nobody knows when the reservation could start.
 BLIND_BACKFILL_SECONDS = 15 * 60.0

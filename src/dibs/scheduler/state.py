@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from dibs.model.settings import Settings
+from dibs.scheduler.allocations import Booking, Books
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.books import Booking, Books
-from dibs.scheduler.changes import Placement, Ticket
 from dibs.scheduler.cloud import Cloud
 from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.followers import Followers
+from dibs.scheduler.messages import Placement, Ticket
 from dibs.scheduler.reservations import Reservations
 
 

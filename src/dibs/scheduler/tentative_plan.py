@@ -7,10 +7,10 @@ on its way. Closing it sorts its starts into those whose room is empty now, and 
 from collections import Counter
 from collections.abc import Iterator
 
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import Booking, nothing_kept
-from dibs.scheduler.changes import Eviction, Placement, Plan, Start, Ticket
-from dibs.scheduler.eviction import Room, Victim, would_reclaim
+from dibs.scheduler.allocations import Booking, nothing_kept
+from dibs.scheduler.eviction.search import Room, Victim, would_reclaim
+from dibs.scheduler.messages import Eviction, Placement, Plan, Start, Ticket
+from dibs.scheduler.quota.queue_usage import Account
 from dibs.scheduler.state import State
 
 

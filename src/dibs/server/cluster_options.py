@@ -13,7 +13,7 @@ from dibs.backends.kubernetes.options import (
     read_volume,
 )
 from dibs.configs import read_text
-from dibs.control.requests import naming
+from dibs.control.drafting.resources import naming
 from dibs.model.errors import Invalid
 from dibs.model.settings import read_switch
 from dibs.model.units import parse_duration
@@ -73,7 +73,7 @@ def read_cluster(
 def _pod_template(path: str | None) -> PodTemplate:
     if path is None:
         return PodTemplate()
-    from dibs.backends.kubernetes.template_file import read_pod_template  # which needs the extra
+    from dibs.backends.kubernetes.template.file import read_pod_template  # which needs the extra
 
     with naming("pod_template"):
         return read_pod_template(read_text(path), path)

@@ -13,10 +13,10 @@ import uvicorn
 from litestar.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from dibs.api.door import PEER
+from dibs.api.auth_middleware import PEER
 from dibs.home import Home
 from dibs.model.errors import Invalid
-from dibs.model.wire import LARGEST_MESSAGE
+from dibs.model.worker_protocol import LARGEST_MESSAGE
 from dibs.server.options import Options
 from dibs.server.peers import identify_peer
 from dibs.server.sockets import TeamSocket, listen_on_unix

@@ -14,7 +14,7 @@ from msgspec import Struct
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.replicate.options import CloudOptions
 from dibs.configs import read_if_there, read_text
-from dibs.control.requests import as_pairs, naming
+from dibs.control.drafting.resources import as_pairs, naming
 from dibs.home import TEAM_SOCKET, VISIBILITY_VARIABLES, Home, refuse_network_path
 from dibs.model.db_url import MALFORMED, is_postgres
 from dibs.model.env_files import read_variables

@@ -5,7 +5,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from dibs.control.access import Peer
+from dibs.control.services.auth.authentication import Peer
 
 
 def identify_peer(connection: Any) -> Peer:

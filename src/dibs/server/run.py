@@ -22,17 +22,17 @@ from dibs.api.v1.service import ServerInfo
 from dibs.backends import Backends
 from dibs.backends.local import LocalBackend
 from dibs.backends.workers.hub import Hub
-from dibs.control.access import Access
-from dibs.control.clock import SystemClock
-from dibs.control.gate import NO_PROVIDER
-from dibs.control.loop import ControlLoop
-from dibs.control.service import Service
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.policy.start_checks import NO_PROVIDER
+from dibs.control.services.auth.authentication import Access
+from dibs.control.services.facade import Service
+from dibs.control.state.clock import SystemClock
 from dibs.home import ON_DEMAND_VARIABLE, VISIBILITY_VARIABLES, Home, create_log_folder
+from dibs.model.backend_messages import Report
 from dibs.model.cloud import REPLICATE
 from dibs.model.db_url import is_postgres, without_password
 from dibs.model.errors import DatabaseAway, Standby, Unavailable
 from dibs.model.job import JobFilter
-from dibs.model.launch import Report
 from dibs.model.machines import read_boot_id
 from dibs.model.people import User
 from dibs.model.restores import RESTORE_ID
@@ -43,20 +43,25 @@ from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
 from dibs.node.monitor import describe_machine
 from dibs.server.certificate import keep_own_certificate, read_certificate
-from dibs.server.claim import claim_file, claim_shared, has_files, refuse_unknown_jobs
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.logs import start_logging
-from dibs.server.moving import refuse_if_moved
 from dibs.server.options import DEFAULT_PORT, Options, load_options
 from dibs.server.process import on_stop_signal, raise_file_limit, tell_systemd_ready
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by
-from dibs.server.storage import Storage
+from dibs.server.storage.db_copy import refuse_if_moved
+from dibs.server.storage.home_binding import (
+    claim_file,
+    claim_shared,
+    has_files,
+    refuse_unknown_jobs,
+)
+from dibs.server.storage.upkeep import Storage
 from dibs.store import Store
 from dibs.store.database import Database, database_at
 from dibs.store.reader import Reader
-from dibs.store.sqlite_database import DiskFull
+from dibs.store.sqlite.database import DiskFull
 from dibs.web.site import Site
 
 log = logging.getLogger(__name__)

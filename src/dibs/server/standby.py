@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from dibs.api.door import refuse, send_json
+from dibs.api.auth_middleware import refuse, send_json
 from dibs.api.monitoring import HEALTH_PATH, Health
 from dibs.home import Home
 from dibs.model.errors import Standby, Unavailable

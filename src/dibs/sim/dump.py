@@ -7,31 +7,31 @@ from dibs.manifests.spec import write_spec
 from dibs.model.node import Device, Node, model_of
 from dibs.model.resources import NVIDIA, Target, gpu_resource
 from dibs.model.units import format_quantity
-from dibs.scheduler import changes
-from dibs.scheduler.changes import Change, Placement, Ticket
+from dibs.scheduler import messages
+from dibs.scheduler.messages import Change, Placement, Ticket
 
 
 def write_scenario(history: list[Change]) -> dict[str, Any]:
     """What a scenario cannot say is left out: GPUs that are out of use, caps, and time."""
     scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
-    nodes = {c.node.name: c.node for c in history if isinstance(c, changes.SetNode)}
+    nodes = {c.node.name: c.node for c in history if isinstance(c, messages.SetNode)}
     only_local = all(node.local for node in nodes.values())
     jobs: list[tuple[int, dict[str, Any]]] = []
     for change in history:
         match change:
-            case changes.SetSettings(s):
+            case messages.SetSettings(s):
                 scenario["policy"] = {"quota_mode": s.quota_mode.value, "preemption": s.preemption}
-            case changes.SetQueues(tree):
+            case messages.SetQueues(tree):
                 scenario["queues"] = [
                     {"name": queue.name, "state": queue.state.value, "spec": write_spec(queue)}
                     for queue in tree.values()
                 ]
-            case changes.Enqueue(ticket) if _could_start(ticket, only_local):
+            case messages.Enqueue(ticket) if _could_start(ticket, only_local):
                 jobs.append((ticket.order, _write_job(ticket, (), nodes)))
-            case changes.Occupy(ticket, placement) if placement:
+            case messages.Occupy(ticket, placement) if placement:
                 jobs.append((ticket.order, _write_job(ticket, placement, nodes)))
     held = {
-        u for c in history if isinstance(c, changes.Occupy) for s in c.placement for u in s.gpus
+        u for c in history if isinstance(c, messages.Occupy) for s in c.placement for u in s.gpus
     }
     for node in nodes.values():
         gpus = Counter(

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from dibs.model.reasons import Basis, Forecast
 from dibs.model.settings import Settings
-from dibs.scheduler import changes
-from dibs.scheduler.changes import Change, Ticket
+from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Change, Ticket
 
 # How long a job that has run this long will run in all, going by the past; None if nobody knows.
 LikelyDuration = Callable[[str, float], float | None]
@@ -60,23 +60,23 @@ class Forecaster:
             while self._ends and self._ends[0][0] <= self._now:
                 at, job_id, by_limit = heapq.heappop(self._ends)
                 if self._ends_at.get(job_id) == at:
-                    scheduler.apply(changes.Remove(job_id))
+                    scheduler.apply(messages.Remove(job_id))
                     after, after_limit, used = job_id, by_limit, used | {by_limit}
 
     def _take_in(self, change: Change) -> None:
-        if isinstance(change, changes.Enqueue | changes.Occupy):
+        if isinstance(change, messages.Enqueue | messages.Occupy):
             self._tickets[change.ticket.id] = change.ticket
-        if isinstance(change, changes.Occupy) and change.leaving:
+        if isinstance(change, messages.Occupy) and change.leaving:
             if change.evicted_for:
                 self._requeue(change.ticket)
-        elif not isinstance(change, changes.SetPaused):
+        elif not isinstance(change, messages.SetPaused):
             self._scheduler.apply(change)
-            if isinstance(change, changes.Occupy):
+            if isinstance(change, messages.Occupy):
                 self._expect_end(change.ticket, change.started_at)
 
     def _requeue(self, ticket: Ticket) -> None:
         self._ends_at.pop(ticket.id, None)
-        self._scheduler.apply(changes.Enqueue(replace(ticket, waiting_since=self._now)))
+        self._scheduler.apply(messages.Enqueue(replace(ticket, waiting_since=self._now)))
 
     def _expect_end(self, ticket: Ticket, started_at: float) -> None:
         duration = ticket.time_limit or self._likely_duration(ticket.id, self._now - started_at)

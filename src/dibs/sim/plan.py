@@ -7,8 +7,8 @@ from msgspec import Struct, field, to_builtins
 from dibs.model.queue import Amounts
 from dibs.model.reasons import ReasonCode
 from dibs.model.units import UNIT
-from dibs.scheduler.changes import Change
 from dibs.scheduler.core import QueueNumbers, Scheduler
+from dibs.scheduler.messages import Change
 from dibs.sim.scenario import read_scenario
 
 Numbers = dict[str, float]

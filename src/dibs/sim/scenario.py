@@ -14,9 +14,9 @@ from dibs.model.resources import Request, split_gpu_resource
 from dibs.model.settings import Settings, read_settings
 from dibs.model.text import check_name, did_you_mean, quote
 from dibs.model.units import UNIT, format_quantity, parse_duration
-from dibs.scheduler import changes
-from dibs.scheduler.changes import Change, Placement, Slot, Ticket
-from dibs.scheduler.gpu_choice import choose_gpus
+from dibs.scheduler import messages
+from dibs.scheduler.messages import Change, Placement, Slot, Ticket
+from dibs.scheduler.placement.gpu_choice import choose_gpus
 
 _PARTS = ("policy", "nodes", "queues", "jobs")
 _JOB_FIELDS = (
@@ -43,9 +43,9 @@ def read_scenario(text: str, source: str) -> list[Change]:
         settings = replace(_UNCAPPED, **read_settings(stated))
     nodes, tree = _read_nodes(parts["nodes"]), _read_queues(parts["queues"])
     return [
-        changes.SetSettings(settings),
-        changes.SetQueues(tree),
-        *map(changes.SetNode, nodes.values()),
+        messages.SetSettings(settings),
+        messages.SetQueues(tree),
+        *map(messages.SetNode, nodes.values()),
         *_read_jobs(parts["jobs"], nodes, tree),
     ]
 
@@ -133,8 +133,10 @@ def _read_jobs(field: Field, nodes: dict[str, Node], tree: Tree) -> list[Change]
     free = {name: list(node.devices) for name, node in nodes.items()}
     # Those that name a model choose first, since any other GPU will do for the rest.
     running.sort(key=lambda pair: pair[0].request.gpu_model is None)
-    started = {ticket.id: changes.Occupy(ticket, _seat(ticket, on, free)) for ticket, on in running}
-    return [started.get(job_id) or changes.Enqueue(ticket) for job_id, ticket in tickets.items()]
+    started = {
+        ticket.id: messages.Occupy(ticket, _seat(ticket, on, free)) for ticket, on in running
+    }
+    return [started.get(job_id) or messages.Enqueue(ticket) for job_id, ticket in tickets.items()]
 
 
 def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> Ticket:

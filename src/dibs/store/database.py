@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 from sqlalchemy import Connection, Executable, Select
 
-from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid
-from dibs.store.sqlite_database import SqliteDatabase
+from dibs.model.transaction import Changes
+from dibs.store.sqlite.database import SqliteDatabase
 
 
 class Writing(Protocol):

@@ -22,8 +22,8 @@ from dibs.model.accounting import AuditEntry, Usage
 from dibs.model.approvals import Approval, ApprovalStatus
 from dibs.model.errors import WrongState
 from dibs.model.job import Event, Job, JobFilter, JobSpec, Payload
-from dibs.model.limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.queue import Queue
+from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.states import Outcome, Status
 from dibs.store.rows import JOB_COLUMNS, attempt_from, job_from, spec_from
 from dibs.store.schema import (

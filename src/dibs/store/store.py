@@ -8,10 +8,10 @@ from functools import lru_cache
 from msgspec import json
 from sqlalchemy import bindparam, delete, func, select
 
-from dibs.model.changes import Changes
 from dibs.model.errors import NoRoom, Standby
 from dibs.model.job import Payload
 from dibs.model.restores import PROGRESS
+from dibs.model.transaction import Changes
 from dibs.store.database import Database, database_at
 from dibs.store.reader import PAYLOAD, Reader
 from dibs.store.rows import fingerprint

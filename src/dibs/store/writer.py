@@ -17,7 +17,7 @@ from sqlalchemy import (
     update,
 )
 
-from dibs.model.changes import Changes
+from dibs.model.transaction import Changes
 from dibs.store.database import Writing
 from dibs.store.rows import (
     approval_row,

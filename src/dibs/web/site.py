@@ -3,8 +3,8 @@
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
-from dibs.api.door import knock_of, refuse
-from dibs.control.access import Access
+from dibs.api.auth_middleware import knock_of, refuse
+from dibs.control.services.auth.authentication import Access
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
 from dibs.web.files import File, site_files
 

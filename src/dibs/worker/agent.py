@@ -15,9 +15,9 @@ from websockets.exceptions import WebSocketException
 
 from dibs.backends.local import LocalBackend
 from dibs.client.endpoint import Endpoint
-from dibs.model import wire
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptEnded, FilesErased, NodeChanged, Report
 from dibs.model.errors import DibsError
-from dibs.model.launch import AttemptEnded, FilesErased, NodeChanged, Report
 from dibs.model.text import printable
 from dibs.model.units import format_duration
 from dibs.model.workers import Facts
@@ -28,7 +28,7 @@ from dibs.worker.dial import NotNow, dial, dialled_address, own_address
 
 log = logging.getLogger(__name__)
 
-_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.ToWorker).decode
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(worker_protocol.ToWorker).decode
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 3.0
 _LONGEST_ANSWER_SECONDS = 15.0
 _CLOCK_SLACK_SECONDS = 1.0
@@ -44,7 +44,7 @@ class Agent:
         address: str | None,
     ) -> None:
         self._facts, self._address, self._lease_path = facts, address, lease_path(records)
-        self._outbox: asyncio.Queue[wire.FromWorker] | None = None  # once it is welcomed
+        self._outbox: asyncio.Queue[worker_protocol.FromWorker] | None = None  # once it is welcomed
         self._said_ready = False
         self._heartbeat, self._timeout = 30.0, 120.0
         self._beat_now, self._heard = asyncio.Event(), asyncio.Event()
@@ -90,18 +90,18 @@ class Agent:
         address = self._address or own_address(connection)
         facts = replace(self._facts, address=address, dialled=dialled_address(connection))
         asked_at = lease.now()
-        hello = wire.Hello(
+        hello = worker_protocol.Hello(
             facts, backend.node, self._attempts.handles(), tuple(backend.busy_ports())
         )
         with suppress(WebSocketException):  # a refusal may have come first
             await connection.send(_encode(hello))
         first = await asyncio.wait_for(_receive(connection), max(self._patience, 1.0))
-        if isinstance(first, wire.Dismissed):
+        if isinstance(first, worker_protocol.Dismissed):
             return first.reason
-        if not isinstance(first, wire.Welcome):
+        if not isinstance(first, worker_protocol.Welcome):
             raise NotNow("it answered out of turn")
         log.info("joined as %s", printable(first.name))
-        outbox: asyncio.Queue[wire.FromWorker] = asyncio.Queue()
+        outbox: asyncio.Queue[worker_protocol.FromWorker] = asyncio.Queue()
         # What was given up is told to stop before a new lease could let it run on.
         self._attempts.reconcile(first.attempts, outbox.put_nowait, first.left_alone)
         self._renew(asked_at, first.heartbeat, first.timeout)
@@ -129,38 +129,38 @@ class Agent:
             message = await _receive(connection)
             self._heard.set()
             match message:
-                case wire.Start(launch):
+                case worker_protocol.Start(launch):
                     self._attempts.start(launch)
-                case wire.Retime(handle, seconds):
+                case worker_protocol.Retime(handle, seconds):
                     self._attempts.retime(handle, seconds)
-                case wire.Stop(handle):
+                case worker_protocol.Stop(handle):
                     self._attempts.stop(handle)
-                case wire.Stored() as stored:
+                case worker_protocol.Stored() as stored:
                     self._attempts.stored(stored)
-                case wire.Release(handle):
+                case worker_protocol.Release(handle):
                     self._attempts.release(handle)
-                case wire.Heard(None):
+                case worker_protocol.Heard(None):
                     self._beat_now.set()
-                case wire.Heard(float(sent_at), heartbeat, timeout, server_time):
+                case worker_protocol.Heard(float(sent_at), heartbeat, timeout, server_time):
                     self._renew(sent_at, heartbeat, timeout)
                     self._compare_clocks(sent_at, server_time)
-                case wire.Dismissed(reason):
+                case worker_protocol.Dismissed(reason):
                     return reason
 
     async def _speak(
-        self, connection: ClientConnection, outbox: asyncio.Queue[wire.FromWorker]
+        self, connection: ClientConnection, outbox: asyncio.Queue[worker_protocol.FromWorker]
     ) -> str:
         while True:
             await connection.send(_encode(await outbox.get()))
 
-    async def _beat(self, outbox: asyncio.Queue[wire.FromWorker]) -> str:
+    async def _beat(self, outbox: asyncio.Queue[worker_protocol.FromWorker]) -> str:
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._beat_now.wait(), self._heartbeat)
             self._beat_now.clear()
             self._heard.clear()
             use, ports = dict(self._backend.gpu_use), tuple(self._backend.busy_ports())
-            outbox.put_nowait(wire.Heartbeat(lease.now(), self._timeout, use, ports))
+            outbox.put_nowait(worker_protocol.Heartbeat(lease.now(), self._timeout, use, ports))
             await asyncio.wait_for(self._heard.wait(), self._patience)
 
     def _renew(self, granted_at: float, heartbeat: float, timeout: float) -> None:
@@ -193,16 +193,16 @@ class Agent:
     def _describe(self) -> None:
         if self._outbox is not None and not self._attempts.stale_ones_run:
             self._said_ready = True
-            self._outbox.put_nowait(wire.Described(self._backend.node))
+            self._outbox.put_nowait(worker_protocol.Described(self._backend.node))
 
 
-async def _receive(connection: ClientConnection) -> wire.ToWorker:
+async def _receive(connection: ClientConnection) -> worker_protocol.ToWorker:
     try:
-        message: wire.ToWorker = _decode(await connection.recv(decode=False))
+        message: worker_protocol.ToWorker = _decode(await connection.recv(decode=False))
     except DecodeError as error:
         raise DibsError(
             f"cannot read what the server sent ({error}); install its release of dibs"
         ) from None
-    if isinstance(message, wire.Refused):
+    if isinstance(message, worker_protocol.Refused):
         raise (DibsError if message.final else NotNow)(message.reason)
     return message

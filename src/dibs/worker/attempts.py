@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
-from dibs.model import wire
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.node.environment import plain_environment
 from dibs.worker.log_sender import LogSender
@@ -38,7 +38,7 @@ class Attempts:
     def __init__(self, backend: LocalBackend, records: str, workdir: str) -> None:
         self._backend, self._records, self._workdir = backend, records, workdir
         self._held: dict[str, _Held] = {}
-        self._send: Callable[[wire.FromWorker], None] | None = None
+        self._send: Callable[[worker_protocol.FromWorker], None] | None = None
         self._news = asyncio.Event()
         self.clock_behind = 0.0  # the server's, in seconds
 
@@ -51,8 +51,8 @@ class Attempts:
 
     def reconcile(
         self,
-        known: tuple[wire.Known, ...],
-        send: Callable[[wire.FromWorker], None] | None,
+        known: tuple[worker_protocol.Known, ...],
+        send: Callable[[worker_protocol.FromWorker], None] | None,
         left_alone: tuple[str, ...] = (),
     ) -> None:
         """Takes up what the server expects, and stops all else but what is to be `left_alone`."""
@@ -110,7 +110,7 @@ class Attempts:
             held.ended = report
             self._news.set()
 
-    def stored(self, answer: wire.Stored) -> None:
+    def stored(self, answer: worker_protocol.Stored) -> None:
         if held := self._held.get(answer.handle):
             held.log.hear(answer)
             self._news.set()
@@ -155,7 +155,7 @@ class Attempts:
             self._send(output)
         elif held.ended and not held.log.is_waiting:
             held.reported = True
-            self._send(wire.Ended(self._for_the_server(held.ended, held.log)))
+            self._send(worker_protocol.Ended(self._for_the_server(held.ended, held.log)))
         return output is not None
 
     def _for_the_server(self, end: AttemptEnded, sender: LogSender) -> AttemptEnded:

@@ -8,7 +8,7 @@ from websockets.exceptions import InvalidMessage, InvalidStatus
 
 from dibs.client.endpoint import Endpoint, Untrusted
 from dibs.client.tls import check_pin, tls_context, untrusted
-from dibs.model import wire
+from dibs.model import worker_protocol
 
 _CLOSE_SECONDS = 0.2
 
@@ -36,9 +36,12 @@ def _pinned_to(server: Endpoint) -> type[ClientConnection]:
 
 
 async def dial(server: Endpoint, token: str, patience: float) -> ClientConnection:
-    url = f"{'wss' if server.tls else 'ws'}://{server.host}:{server.port}{server.prefix}{wire.PATH}"
+    url = f"{'wss' if server.tls else 'ws'}://{server.host}:{server.port}{server.prefix}{worker_protocol.PATH}"
     options: dict[str, Any] = {
-        "additional_headers": {wire.TOKEN_HEADER: token, wire.PROTOCOL_HEADER: str(wire.PROTOCOL)},
+        "additional_headers": {
+            worker_protocol.TOKEN_HEADER: token,
+            worker_protocol.PROTOCOL_HEADER: str(worker_protocol.PROTOCOL),
+        },
         "open_timeout": max(patience, 1.0),
         "close_timeout": _CLOSE_SECONDS,
         "max_size": None,  # a launch that it refused would be sent again for ever

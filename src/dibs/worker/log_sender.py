@@ -5,9 +5,9 @@ import os
 import time
 
 from dibs.backends import Files
-from dibs.model import wire
-from dibs.node.keeper.log import BEGUN_ANEW
-from dibs.node.keeper.log_tail import TAIL_BYTES, LogTail
+from dibs.model import worker_protocol
+from dibs.node.keeper.logs.log import BEGUN_ANEW
+from dibs.node.keeper.logs.log_tail import TAIL_BYTES, LogTail
 
 _RETRY_SECONDS = 1.0
 _PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -21,7 +21,7 @@ class LogSender:
         self.is_unreadable = False
         self._size = 0  # of the file here, when it was last seen
         self._shift = 0  # where the file here begins in the server's copy
-        self._in_flight: wire.Output | None = None
+        self._in_flight: worker_protocol.Output | None = None
         self._left_out = 0  # of the ending that is in flight
         self._not_before = 0.0
         self._server_is_full = self._was_refused = self._ending_refused = self._is_closed = False
@@ -37,7 +37,7 @@ class LogSender:
             self._close(self._left_out)
         self.stored, self._in_flight = stored, None
 
-    def hear(self, answer: wire.Stored) -> None:
+    def hear(self, answer: worker_protocol.Stored) -> None:
         sent, self._in_flight = self._in_flight, None
         took_some = answer.size != self.stored
         if sent and sent.ending and took_some:
@@ -50,7 +50,7 @@ class LogSender:
         self._was_refused = not took_some
         self.stored, self._server_is_full = answer.size, answer.disk_full
 
-    def next_piece(self, ended: bool, stopped: bool) -> wire.Output | None:
+    def next_piece(self, ended: bool, stopped: bool) -> worker_protocol.Output | None:
         """None if there is nothing to send now. Unless it `is_waiting`, all has been sent.
 
         A job that was `stopped` does not wait for room, since that may be how room is made.
@@ -72,7 +72,7 @@ class LogSender:
                 return None
             self.is_unreadable = self._is_closed = True
             note = f"dibs: the worker cannot read the rest of this log, and keeps it: {error}\n"
-            self._in_flight = wire.Output(self._handle, self.stored, os.fsencode(note))
+            self._in_flight = worker_protocol.Output(self._handle, self.stored, os.fsencode(note))
         return self._in_flight
 
     @property
@@ -94,17 +94,17 @@ class LogSender:
             self._shift = self.stored
         self._size = size
 
-    def _next(self) -> wire.Output | None:
+    def _next(self) -> worker_protocol.Output | None:
         data = self._files.read_log(self._handle, 1, self._offset)
-        return wire.Output(self._handle, self.stored, data) if data else None
+        return worker_protocol.Output(self._handle, self.stored, data) if data else None
 
-    def _ending(self) -> wire.Output:
+    def _ending(self) -> worker_protocol.Output:
         start = max(self._offset, self._size - TAIL_BYTES)
         tail = LogTail(dropped=start - self._offset)
         tail.add(self._files.read_log(self._handle, 1, start))
         data = tail.as_ending("the server's disk was nearly full")
         self._left_out = tail.dropped
-        return wire.Output(self._handle, self.stored, data, ending=True)
+        return worker_protocol.Output(self._handle, self.stored, data, ending=True)
 
     def _close(self, lost_bytes: int) -> None:
         self._is_closed, self.lost_bytes = True, max(0, lost_bytes)

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from dibs import __version__
 from dibs.backends.local import LocalBackend
 from dibs.home import Home, account_name, shared_snapshots_of
+from dibs.model.backend_messages import Report
 from dibs.model.errors import DibsError
-from dibs.model.launch import Report
 from dibs.model.machines import read_boot_id
 from dibs.model.workers import Facts
 from dibs.node.gpus.survey import Survey, sources_for

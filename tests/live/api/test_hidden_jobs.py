@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.live.test_permissions import WHO_MAY, send
+from tests.live.api.test_permissions import WHO_MAY, send
 from tests.support.lab import eventually
 from tests.support.team import team_lab
 from tests.support.workers import join

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.fakes.replicate import TOKEN, the_prediction
 from tests.support.lab import eventually
-from tests.support.predictor import CLOUD_CONFIG, PHOTOS
-from tests.support.replicate import TOKEN, the_prediction
+from tests.support.programs.predictor import CLOUD_CONFIG, PHOTOS
 
 HOUR_OF_H100 = 5.49
 WEBHOOK = "/api/cloud/webhook/replicate"

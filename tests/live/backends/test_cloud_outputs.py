@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.fakes.replicate import TOKEN, Replicate, the_prediction
 from tests.support.lab import eventually
-from tests.support.replicate import TOKEN, Replicate, the_prediction
 
 WEIGHTS = os.urandom(3 * 2**20)
 

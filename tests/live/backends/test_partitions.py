@@ -9,8 +9,8 @@ import time
 import httpx
 import pytest
 
-from tests.live.test_gangs import MEETING
-from tests.live.test_workers import COUNTING, is_a_count
+from tests.live.backends.test_workers import COUNTING, is_a_count
+from tests.live.control.test_gangs import MEETING
 from tests.support.lab import ENDED, ROOT, eventually, is_alive, read_pid
 from tests.support.network import Network
 from tests.support.workers import join

@@ -3,8 +3,8 @@
 import shutil
 import sys
 
-from dibs.model import wire
-from tests.live.test_workers import COUNTING, is_a_count
+from dibs.model import worker_protocol
+from tests.live.backends.test_workers import COUNTING, is_a_count
 from tests.support.lab import eventually, read_pid
 from tests.support.workers import QUICK, join
 
@@ -90,7 +90,7 @@ def test_an_attempt_is_timed_by_the_servers_clock_though_its_workers_is_a_day_ah
 
 def test_trouble_with_files_or_a_huge_launch_strands_no_job(team):
     worker = join(team, "w")
-    env = {f"V{n}": "x" * 100_000 for n in range(wire.LARGEST_MESSAGE // 100_000 + 1)}
+    env = {f"V{n}": "x" * 100_000 for n in range(worker_protocol.LARGEST_MESSAGE // 100_000 + 1)}
     body = {"jobs": [{"command": ["true"], "cwd": "/", "target": "worker", "env": env}]}
     (huge,) = team.post("/api/v1/batches", body)["job_ids"]
     assert "Argument list too long" in team.wait(huge)["error_message"]

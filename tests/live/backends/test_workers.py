@@ -12,8 +12,8 @@ import pytest
 from msgspec import msgpack
 from websockets.sync.client import connect
 
-from dibs.model import wire
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.node import Node
 from dibs.model.workers import Facts
 from tests.support.lab import eventually, is_alive, read_pid
@@ -318,15 +318,17 @@ def test_a_token_serves_one_machine_at_a_time(team):
     assert team.status(job) == "running"
 
 
-def dial(team, token, protocol=wire.PROTOCOL):
-    headers = {wire.TOKEN_HEADER: token, wire.PROTOCOL_HEADER: str(protocol)}
+def dial(team, token, protocol=worker_protocol.PROTOCOL):
+    headers = {worker_protocol.TOKEN_HEADER: token, worker_protocol.PROTOCOL_HEADER: str(protocol)}
     return connect(
-        team.url.replace("http", "ws") + wire.PATH, additional_headers=headers, proxy=None
+        team.url.replace("http", "ws") + worker_protocol.PATH,
+        additional_headers=headers,
+        proxy=None,
     )
 
 
 def hear(connection):
-    return msgpack.decode(connection.recv(30), type=wire.ToWorker)
+    return msgpack.decode(connection.recv(30), type=worker_protocol.ToWorker)
 
 
 def test_a_workers_token_speaks_only_for_its_own_jobs(team):
@@ -336,13 +338,19 @@ def test_a_workers_token_speaks_only_for_its_own_jobs(team):
     (record,) = (path for path in honest.home.glob("workers/*/run/*/*") if path.is_file())
     ref = AttemptRef(job, 1, record.name, node="honest")
     with dial(team, other.token) as connection:
-        hello = wire.Hello(Facts(instance="i", boot="b"), Node(name="honest"), (ref.handle,))
+        hello = worker_protocol.Hello(
+            Facts(instance="i", boot="b"), Node(name="honest"), (ref.handle,)
+        )
         connection.send(msgpack.encode(hello))
         assert hear(connection).attempts == ()
-        ended = wire.Ended(AttemptEnded(ref=ref, ending=Ending.EXITED, exit_code=0))
-        for message in (wire.Output(ref.handle, 0, b"forged", True), ended, wire.Heartbeat(1, 120)):
+        ended = worker_protocol.Ended(AttemptEnded(ref=ref, ending=Ending.EXITED, exit_code=0))
+        for message in (
+            worker_protocol.Output(ref.handle, 0, b"forged", True),
+            ended,
+            worker_protocol.Heartbeat(1, 120),
+        ):
             connection.send(msgpack.encode(message))
-        assert isinstance(hear(connection), wire.Heard)
+        assert isinstance(hear(connection), worker_protocol.Heard)
     assert (team.status(job), team.log(job)) == ("running", b"mine\n")
     for header in ("X-Worker-Token", "X-API-Key"):
         reply = httpx.get(
@@ -354,11 +362,12 @@ def test_a_workers_token_speaks_only_for_its_own_jobs(team):
 
 
 def test_a_worker_of_another_protocol_or_with_a_wrong_option_is_told_so_plainly(team):
-    newer = "import dibs.model.wire as w; w.PROTOCOL += 1; from dibs.cli.main import main; main()"
+    newer = "import dibs.model.worker_protocol as w, dibs.cli.main as m; w.PROTOCOL += 1; m.main()"
     worker = Worker(team, "w", program=[sys.executable, "-c", newer]).start(wait=False)
     assert worker.agent.wait(60) == 1
     assert (
-        f"this worker speaks protocol '{wire.PROTOCOL + 1}', and the server, dibs" in worker.output
+        f"this worker speaks protocol '{worker_protocol.PROTOCOL + 1}', and the server, dibs"
+        in worker.output
     )
 
     worker.url = team.url.replace("http:", "https:")

@@ -9,11 +9,11 @@ import click
 
 from dibs.model.reasons import ReasonCode
 from dibs.model.settings import Settings
-from tests.live.test_cli import every_command
+from tests.live.cli.test_cli import every_command
 from tests.support.lab import ROOT, eventually
 from tests.support.workers import join
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")
 
 
@@ -43,13 +43,13 @@ def test_the_commands_of_the_readme_run(idle):
 
 
 def test_the_tutorial_runs(idle):
-    shown = run_page(idle, "tutorial.md")
+    shown = run_page(idle, "start/tutorial.md")
     assert "fitted y = 3.0x + 2.0" in shown
     assert "--gpus a100:2 is free now" in shown
 
 
 def test_the_how_to_on_sharing_runs(idle):
-    *borrowing, taking_back, _ = blocks_of("sharing.md")  # test_pytorch runs the last
+    *borrowing, taking_back, _ = blocks_of("admin/quotas.md")  # test_pytorch runs the last
     a_readers_pause = "until dibs logs vision-4 | grep -q training; do sleep 0.1; done\n"
     shown = run_blocks(idle, [*borrowing, a_readers_pause, taking_back])
     assert "BORROWED" in shown
@@ -57,13 +57,13 @@ def test_the_how_to_on_sharing_runs(idle):
 
 
 def test_the_how_to_on_sweeps_runs(idle):
-    shown = run_page(idle, "sweeps.md")
+    shown = run_page(idle, "guides/sweeps.md")
     assert "2 of 4 completed, 2 failed" in shown
     assert "4 of 4 completed" in shown
 
 
 def test_the_commands_on_budgets_run(idle):
-    shown = run_page(idle, "budgets.md")
+    shown = run_page(idle, "admin/budgets.md")
     assert "is approved" in shown
     assert "budget.set" in shown
 

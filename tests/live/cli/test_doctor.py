@@ -20,9 +20,9 @@ import pytest
 from click.testing import CliRunner
 
 from dibs import home
-from dibs.cli.doctor import doctor
+from dibs.cli.machines.doctor import doctor
 from dibs.doctor import clock, driver, server
-from tests.support.fake_nvml import FakeNvml, card
+from tests.support.fakes.nvml import FakeNvml, card
 from tests.support.lab import eventually
 
 NOBODY = 65534
@@ -162,8 +162,8 @@ def test_a_home_on_nfs(idle, examine, monkeypatch, needs):
 def test_an_ordinary_account_is_told_of_a_home_that_is_closed_to_it(idle_team, needs):
     needs(os.geteuid() == 0, "root, to become another account")
     idle_team.home.mkdir(0o700)
-    loaded = "import os, dibs.cli.doctor, dibs.doctor.examine; from dibs.cli.main import main"
-    as_nobody = [sys.executable, "-c", f"{loaded}; os.setuid({NOBODY}); main()"]
+    loaded = "import os, dibs.cli.machines.doctor, dibs.doctor.examine, dibs.cli.main"
+    as_nobody = [sys.executable, "-c", f"{loaded}; os.setuid({NOBODY}); dibs.cli.main.main()"]
     shown = idle_team.dibs("doctor", program=as_nobody, code=1).stdout
     assert f"{idle_team.home} belongs to root" in shown
     assert f"this account cannot write to {idle_team.home}" in shown

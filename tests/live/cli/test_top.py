@@ -13,7 +13,7 @@ import pytest
 
 from dibs.cli.top import layout
 from dibs.cli.top.snapshot import take_snapshot
-from tests.support.fake_nvml import FakeNvml, card
+from tests.support.fakes.nvml import FakeNvml, card
 from tests.support.lab import Lab, eventually
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b\n漢字"

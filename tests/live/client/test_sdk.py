@@ -20,7 +20,7 @@ from dibs.model.errors import error_from_wire
 from dibs.model.submission import JobOptions
 from tests.support.lab import GATED, ROOT
 
-PAGE = (ROOT / "docs" / "sdk.md").read_text()
+PAGE = (ROOT / "docs/guides/sdk.md").read_text()
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from dibs.cli.watch import describe_end
+from dibs.cli.jobs.logs_wait import describe_end
 from tests.support.lab import eventually, is_alive, read_pid
 from tests.support.workers import QUICK, join
 

@@ -276,7 +276,7 @@ def test_a_hanging_endpoint_delays_nothing_and_a_killed_server_loses_nothing(lab
 
 def is_sender(process):
     try:
-        return "dibs.notify.depot" in process.cmdline()
+        return "dibs.notify.helper_process" in process.cmdline()
     except psutil.Error:
         return False
 

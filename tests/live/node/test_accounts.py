@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.support.lab import eventually, is_alive, read_pid
-from tests.support.predictor import CLOUD_CONFIG
+from tests.support.programs.predictor import CLOUD_CONFIG
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from dibs.node.keeper.gpu_locks import lock_path
-from tests.support.fake_nvml import MIB, FakeNvml, card, mig_slice
+from tests.support.fakes.nvml import MIB, FakeNvml, card, mig_slice
 from tests.support.lab import ROOT, Lab, eventually, read_pid
 from tests.support.workers import Worker
 

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from dibs.node.keeper.log import BEGUN_ANEW
+from dibs.node.keeper.logs.log import BEGUN_ANEW
 from tests.support.disks import counted_to
 from tests.support.lab import eventually
 from tests.support.workers import join

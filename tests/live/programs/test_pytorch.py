@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.live.test_docs import blocks_of
+from tests.live.cli.test_docs import blocks_of
 from tests.support.lab import ROOT, eventually
-from tests.support.training import (
+from tests.support.programs.training import (
     PATIENCE,
     TOOLS,
     evict,
@@ -149,7 +149,7 @@ def test_torchrun_gives_its_ranks_the_whole_grace(lab):
 
 def test_the_example_is_evicted_twice_and_ends_as_if_it_never_was(lab):
     (lab.work / "examples").symlink_to(ROOT / "examples")
-    line = shlex.split(blocks_of("sharing.md")[-1])[-1]
+    line = shlex.split(blocks_of("admin/quotas.md")[-1])[-1]
     line = line.replace(" 2>&1", " --steps 600 2>&1").replace("train.log", "$DIBS_JOB_ID.log")
     stopped = submit(lab, line, "--gpus", 2, "--grace", "5m")
     for attempt in (1, 2):
@@ -225,6 +225,6 @@ def test_two_gangs_of_accelerate_on_one_host_are_each_one_world(lab):
 
 
 def test_the_flags_that_the_docs_give_for_accelerate_make_one_world_without_the_hook(lab):
-    recipe = blocks_of("launchers.md")[-1].replace("train.py", "report.py")
+    recipe = blocks_of("guides/launchers.md")[-1].replace("train.py", "report.py")
     found = reports(lab, submit(lab, f"unset PYTHONPATH; {recipe}", "--nodes", 2, "--gpus", 1))
     assert [(each["RANK"], each["WORLD_SIZE"]) for each in found] == [("0", "2"), ("1", "2")]

@@ -10,11 +10,11 @@ from contextlib import suppress
 import httpx
 import pytest
 
+from tests.support.fakes.replicate import the_prediction
 from tests.support.lab import eventually
 from tests.support.ports import spare_port
-from tests.support.predictor import UNKNOWN_KEYS
-from tests.support.replicate import the_prediction
-from tests.support.training import INSTALLER, THRIFTY, TOOLS, trainer_bin
+from tests.support.programs.predictor import UNKNOWN_KEYS
+from tests.support.programs.training import INSTALLER, THRIFTY, TOOLS, trainer_bin
 
 KEYS = {"S3_KEY": "lab-key", "S3_SECRET": "lab-secret"}
 

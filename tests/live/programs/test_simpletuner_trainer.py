@@ -8,7 +8,13 @@ import subprocess
 import pytest
 
 from tests.support.lab import eventually
-from tests.support.training import INSTALLER, PATIENCE, evict, give_trainer, save_accelerate_config
+from tests.support.programs.training import (
+    INSTALLER,
+    PATIENCE,
+    evict,
+    give_trainer,
+    save_accelerate_config,
+)
 
 # One after another, so that they leave a core to the other tests.
 pytestmark = [pytest.mark.timeout(3 * PATIENCE), pytest.mark.xdist_group("simpletuner")]

@@ -17,7 +17,7 @@ import pytest
 from dibs import Client, DibsError
 from dibs.home import Home
 from dibs.server.certificate import keep_own_certificate, read_certificate
-from tests.live.test_simpletuner_client import CLIENT
+from tests.live.programs.test_simpletuner_client import CLIENT
 from tests.support.lab import eventually
 from tests.support.network import Network
 from tests.support.team import team_lab

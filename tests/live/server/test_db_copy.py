@@ -5,9 +5,9 @@ import json
 import pytest
 
 from dibs.store import schema
-from tests.live.test_failover import load, more_of
+from tests.live.server.test_failover import load, more_of
 from tests.support.counted import counted, main_pid, runs
-from tests.support.postgres import PASSWORD
+from tests.support.programs.postgres import PASSWORD
 from tests.support.sql import sql
 
 pytestmark = pytest.mark.sqlite_only

@@ -15,7 +15,7 @@ from dibs.client.connection import Connection
 from dibs.client.endpoint import parse_urls
 from tests.support.counted import counted, main_pid, runs
 from tests.support.lab import eventually, is_alive
-from tests.support.postgres import PASSWORD
+from tests.support.programs.postgres import PASSWORD
 from tests.support.sql import end_lock_session, sql
 from tests.support.workers import join
 

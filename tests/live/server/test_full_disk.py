@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dibs.control import actions, admission
+from dibs.control.jobs import actions, admission
 from dibs.model.errors import NoRoom
 from tests.support.counted import counted, main_pid, runs
 from tests.support.disks import (
@@ -18,9 +18,9 @@ from tests.support.disks import (
     small_disk_at,
     story_of_loss,
 )
+from tests.support.fakes.replicate import the_prediction
 from tests.support.lab import AS_DAEMON, Lab, eventually, is_alive, read_pid
-from tests.support.predictor import CLOUD_CONFIG
-from tests.support.replicate import the_prediction
+from tests.support.programs.predictor import CLOUD_CONFIG
 from tests.support.rig import ALICE, Rig
 from tests.support.team import team_lab
 from tests.support.workers import Worker, join

@@ -14,7 +14,7 @@ from dibs.server.options import configured_in, load_options
 from tests.support.counted import COUNTED, main_pid
 from tests.support.homes import other_disk
 from tests.support.lab import eventually
-from tests.support.postgres import PASSWORD
+from tests.support.programs.postgres import PASSWORD
 from tests.support.sql import sql
 
 pytestmark = pytest.mark.sqlite_only

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.support.lab import ROOT, eventually
-from tests.support.postgres import PASSWORD
+from tests.support.programs.postgres import PASSWORD
 from tests.support.workers import join
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.counted import counted, main_pid, runs
 from tests.support.lab import Lab, eventually, is_alive, read_pid
-from tests.support.postgres import find_programs
+from tests.support.programs.postgres import find_programs
 from tests.support.sql import sql
 from tests.support.workers import join
 

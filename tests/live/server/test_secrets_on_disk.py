@@ -13,12 +13,12 @@ from sqlalchemy import MetaData, Table, insert, select
 
 from dibs.store import Store, schema
 from dibs.store.postgres.dialect import engine_over
-from dibs.store.sqlite import open_engine
+from dibs.store.sqlite.files import open_engine
 from tests.releases.keep import HERE
 from tests.support.homes import files_with
 from tests.support.lab import GATED, eventually
 from tests.support.sql import sql
-from tests.unit.test_store import migrate_to
+from tests.unit.store.test_store import migrate_to
 
 DAY = 24 * 3600
 
@@ -99,8 +99,8 @@ def test_a_failed_job_can_be_retried_for_14_days_or_as_long_as_its_sweep_is_in_u
 
 @pytest.mark.sqlite_only
 def test_an_upgrades_copy_expires_under_a_running_server_and_no_other_file_does(idle):
-    hurried = "import dibs.server.storage as s; s._HOUR = 0.1; from dibs.cli.main import main"
-    idle.start(program=[sys.executable, "-c", f"{hurried}; main()"])
+    hurried = "import dibs.server.storage.upkeep as s, dibs.cli.main as m; s._HOUR = 0.1"
+    idle.start(program=[sys.executable, "-c", f"{hurried}; m.main()"])
     ages = {"before-0006": 8, "before-0007": 6, "before-the-move": 8, "before-0005": 8}
     for suffix, days in ({"before-0005.lock": 8} | ages).items():
         (copy := idle.home / f"dibs.db.{suffix}").touch()

@@ -9,7 +9,7 @@ import pytest
 from dibs.client import background
 from dibs.home import Home, read_server_lock
 from tests.support.lab import GATED, eventually, is_alive
-from tests.support.systemd import Systemd, can_run
+from tests.support.programs.systemd import Systemd, can_run
 
 pytestmark = pytest.mark.sqlite_only  # a unit holds no password
 

@@ -7,11 +7,11 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import PAGES, Tab, chromium, find_chromium, visit_another_port
 from tests.support.lab import eventually
-from tests.support.pages import audit, press, row, send_form, shows
 from tests.support.screens import SCREEN_OF, SCREENS
-from tests.support.showroom import small_lab
+from tests.support.web.browser import PAGES, Tab, chromium, find_chromium, visit_another_port
+from tests.support.web.pages import audit, press, row, send_form, shows
+from tests.support.web.showroom import small_lab
 from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only  # test_dashboard_routes.py has the queries

@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx
 
-from tests.support.control_plane import NODES, PODS, SECRETS
+from tests.support.programs.control_plane import NODES, PODS, SECRETS
 
 IMAGE = "registry.test/tools:1"  # the only one that can be pulled
 

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-from tests.support import predictor
 from tests.support.lab import eventually
+from tests.support.programs import predictor
 
 TOKEN = "r8_" + "standin" * 5
 WEBHOOK_KEY = b"a key for signing webhooks"

@@ -3,7 +3,7 @@
 from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect
 
-from tests.support.browser import PATIENCE_MS
+from tests.support.web.browser import PATIENCE_MS
 
 expect.set_options(timeout=PATIENCE_MS)
 

@@ -11,7 +11,7 @@ import httpx
 import psutil
 
 from dibs.node.keeper.gpu_locks import lock_path
-from tests.support.fake_nvml import MIB, FakeNvml, card
+from tests.support.fakes.nvml import MIB, FakeNvml, card
 from tests.support.history import write_history
 from tests.support.lab import eventually
 from tests.support.team import team_lab

@@ -8,14 +8,19 @@ import yaml
 
 from dibs.backends.kubernetes import health
 from dibs.backends.kubernetes.api import Api
-from dibs.backends.kubernetes.endings import ending_of, has_ended, is_refused_by_node, obstacle_to
 from dibs.backends.kubernetes.nodes import describe_node, requests_of
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import read_toleration
-from dibs.control.specs import Context, draft_submission
+from dibs.backends.kubernetes.pods.endings import (
+    ending_of,
+    has_ended,
+    is_refused_by_node,
+    obstacle_to,
+)
+from dibs.control.drafting.spec import Context, draft_submission
 from dibs.home import Home
+from dibs.model.backend_messages import AttemptRef, Ending
 from dibs.model.errors import DibsError, Invalid
-from dibs.model.launch import AttemptRef, Ending
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.submission import Submission

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from dibs.backends.kubernetes.node_selection import REQUIRED, why_left_out
 from dibs.backends.kubernetes.objects import Metadata
 from dibs.backends.kubernetes.options import ClusterOptions
-from dibs.backends.kubernetes.pod_specs import manifests_for
+from dibs.backends.kubernetes.pods.pod_specs import manifests_for
 from dibs.backends.kubernetes.preflight import _TRIAL
-from dibs.backends.kubernetes.template_file import read_pod_template
+from dibs.backends.kubernetes.template.file import read_pod_template
 from dibs.model.errors import Invalid
 
 

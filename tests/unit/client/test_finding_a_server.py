@@ -5,7 +5,7 @@ import pytest
 from dibs import home
 from dibs.client import endpoint
 from dibs.client.login import Login, write_login
-from dibs.client.logout import logout_warning
+from dibs.client.logind import logout_warning
 from dibs.model.errors import Invalid
 from dibs.server.options import load_options
 

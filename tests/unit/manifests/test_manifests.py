@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from dibs.control import queues
+from dibs.control.queues import apply as queues
 from dibs.manifests.queues import API_VERSION, as_yaml, manifest_of, read_manifests
 from dibs.model.errors import DibsError, Invalid
 from tests.support.outside import SHARED, cases

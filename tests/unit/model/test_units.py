@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.model.errors import Invalid
-from dibs.model.limits import check_json_nesting
 from dibs.model.node import is_model
+from dibs.model.size_limits import check_json_nesting
 from dibs.model.text import bytes_to_wire, printable, wire_to_bytes
 from dibs.model.units import (
     format_duration,

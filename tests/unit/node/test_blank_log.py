@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dibs.node.keeper.blank_log import BlankLog
+from dibs.node.keeper.logs.blank_log import BlankLog
 
 
 def made_in(folder, **options):

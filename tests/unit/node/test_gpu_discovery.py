@@ -11,7 +11,7 @@ from dibs.model.units import parse_size
 from dibs.node.gpus.nvidia import NvidiaGpus
 from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.gpus.survey import Survey
-from tests.support.fake_nvml import MIB, FakeNvml, card, mig_slice
+from tests.support.fakes.nvml import MIB, FakeNvml, card, mig_slice
 
 ME = os.getpid()
 

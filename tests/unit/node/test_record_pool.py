@@ -3,7 +3,7 @@
 import json
 
 from dibs.node.keeper.record import Record
-from dibs.node.spares import Spares
+from dibs.node.record_pool import Spares
 
 
 def test_a_spare_keeps_no_secret_and_holds_a_shorter_record(tmp_path):

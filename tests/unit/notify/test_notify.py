@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dibs.model.errors import Invalid
-from dibs.notify.allowances import Target, covers, is_public, read_allowance
-from dibs.notify.log_end import last_lines
+from dibs.notify.allowlist import Target, covers, is_public, read_allowance
+from dibs.notify.log_tail import last_lines
 
 
 def web(host, port=None, path="/", protocol="https"):

@@ -9,10 +9,10 @@ import pytest
 from msgspec import json
 
 from dibs.model.notifications import Topic
-from dibs.notify import services
-from dibs.notify.allowances import read_allowance
-from dibs.notify.errands import Letter, Result, Send, Verdict
+from dibs.notify import apprise_send
+from dibs.notify.allowlist import read_allowance
 from dibs.notify.guard import Guard
+from dibs.notify.messages import Letter, Result, Send, Verdict
 from tests.support.receivers import Hooks, Mail
 
 LOG = ["in <module>", "a_b & <!here> @everyone"]
@@ -38,19 +38,19 @@ def in_a_fork(errand):
 
 def send(url, *allowed):
     errand = Send(url, [*map(read_allowance, allowed)] or None, LETTER)
-    return in_a_fork(lambda finish: services.run(errand, finish))
+    return in_a_fork(lambda finish: apprise_send.run(errand, finish))
 
 
 def test_only_services_that_the_guard_can_see_are_used():
     local = ("dbus", "kde", "gnome", "glib", "macosx", "windows", "syslog", "blink1", "file")
-    assert [scheme for scheme in local if not services.why_unfit(scheme)] == []
+    assert [scheme for scheme in local if not apprise_send.why_unfit(scheme)] == []
     usual = ("slack", "discord", "tgram", "mailtos", "ntfy", "workflows", "jsons", "matrixs")
-    assert [scheme for scheme in usual if services.why_unfit(scheme)] == []
+    assert [scheme for scheme in usual if apprise_send.why_unfit(scheme)] == []
 
 
 def test_slack_and_telegram_show_a_log_as_it_was_and_ring_nobody(hooks, monkeypatch):
-    monkeypatch.setattr(services._SERVICES["slack"], "webhook_url", hooks.url("slack", "http"))
-    monkeypatch.setattr(services._SERVICES["tgram"], "notify_url", hooks.url("bot", "http"))
+    monkeypatch.setattr(apprise_send._SERVICES["slack"], "webhook_url", hooks.url("slack", "http"))
+    monkeypatch.setattr(apprise_send._SERVICES["tgram"], "notify_url", hooks.url("bot", "http"))
     here = hooks.url(scheme="http")
     assert send("slack://T0/B0/C0", here) == Result(Verdict.DONE, None, f"slack ({hooks.address})")
     send("tgram://1:a/7", here)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.model.settings import QuotaMode
-from dibs.scheduler.division import Claimant, divide
+from dibs.scheduler.quota.shares import Claimant, divide
 from tests.support.paper import A100, GPU, V100, Paper, box, node, queue
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from dibs.model.queue import QueueState
-from dibs.scheduler.changes import Occupy
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Occupy
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, box, node, queue
 
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from dibs.model.queue import NODE_GROUP_LABEL, Affinity
 from dibs.model.resources import AMD, Target
-from dibs.scheduler.changes import SetSettings
+from dibs.scheduler.messages import SetSettings
 from tests.support.paper import HOUR, Paper, box, node, queue
 
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.model.resources import Target
-from dibs.scheduler import changes
+from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 from tests.support.paper import HOUR, Paper, box, queue
 
@@ -35,7 +35,7 @@ def test_among_equals_the_lightest_user_goes_first_and_priority_still_beats_that
     paper.add("urgent", user_id=ADA, priority=5)
     paper.decide(60)
     assert order(paper) == "urgent b a1 a2"
-    paper.scheduler.apply(changes.SetSettings(replace(paper.settings, enable_fair_share=False)))
+    paper.scheduler.apply(messages.SetSettings(replace(paper.settings, enable_fair_share=False)))
     assert order(paper) == "urgent a1 a2 b"
 
 

@@ -4,20 +4,12 @@ import os
 
 import pytest
 
-from dibs.scheduler import (
-    account,
-    books,
-    cluster,
-    decision,
-    entitlements,
-    eviction,
-    followers,
-    ledger,
-    machine,
-    victims,
-)
+from dibs.scheduler import allocations, decision, followers
 from dibs.scheduler.core import Scheduler
-from tests.scheduler.worlds import World
+from dibs.scheduler.eviction import candidates, search
+from dibs.scheduler.placement import cluster, machine
+from dibs.scheduler.quota import entitlements, queue_usage, tree
+from tests.unit.scheduler.worlds import World
 
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
@@ -140,15 +132,15 @@ def guarantees_are_not_held(self, resource, lineage):
     )
 
 
-def any_replicas_will_do(self, ticket, allowance=None, kept=books.nothing_kept, avoid=()):
+def any_replicas_will_do(self, ticket, allowance=None, kept=allocations.nothing_kept, avoid=()):
     return tuple(self.slots_for(ticket, self.machines_for(ticket), allowance, kept, avoid)) or None
 
 
 def no_victim_is_put_back(self):
     placement = self._grounds.queues and self._clear_machines() and self._clear_capabilities()
     self._books.swap((), self._removed)
-    victims = [eviction.Victim(victim, "") for victim in self._removed]
-    return eviction.Room(placement, victims) if placement and victims else None
+    victims = [search.Victim(victim, "") for victim in self._removed]
+    return search.Room(placement, victims) if placement and victims else None
 
 
 def first_listed_first(self, request, among):
@@ -163,22 +155,26 @@ def stale_demand(self, queue, amounts, sign):
 
 BREAKAGES = {
     no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
-    no_capability_is_exceeded: (account.Account, "headroom", capabilities_of_ancestors_are_ignored),
-    idle_guarantees_stay_free: (account.Account, "_headroom", guarantees_are_not_held),
+    no_capability_is_exceeded: (
+        queue_usage.Account,
+        "headroom",
+        capabilities_of_ancestors_are_ignored,
+    ),
+    idle_guarantees_stay_free: (queue_usage.Account, "_headroom", guarantees_are_not_held),
     jobs_that_cannot_be_evicted_leave_what_is_promised: (
         entitlements.Entitlements,
         "headroom",
-        lambda self, queue, resource: (account.UNLIMITED, queue),
+        lambda self, queue, resource: (queue_usage.UNLIMITED, queue),
     ),
     room_is_kept_only_for_a_job_that_is_expected_and_only_until_then: (
         followers.Followers,
         "expire",
         lambda self, now: False,
     ),
-    a_gang_starts_whole: (books.Books, "room_for", any_replicas_will_do),
-    each_eviction_is_needed_by_a_job_that_starts: (eviction.Search, "run", no_victim_is_put_back),
+    a_gang_starts_whole: (allocations.Books, "room_for", any_replicas_will_do),
+    each_eviction_is_needed_by_a_job_that_starts: (search.Search, "run", no_victim_is_put_back),
     decisions_settle_and_stay_still: (
-        victims.Preemption,
+        candidates.Preemption,
         "reaches",
         lambda self, victim, claim: True,
     ),
@@ -193,7 +189,7 @@ BREAKAGES = {
         first_listed_first,
     ),
     a_scheduler_that_is_kept_up_agrees_with_one_built_afresh: (
-        ledger.Ledger,
+        tree.Ledger,
         "add_demand",
         stale_demand,
     ),

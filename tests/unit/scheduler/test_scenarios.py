@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.model.errors import Invalid
-from dibs.scheduler.changes import Enqueue, Occupy
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Enqueue, Occupy
 from dibs.sim.dump import write_scenario
 from dibs.sim.plan import plan_scenario
 from dibs.sim.scenario import read_scenario

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model.queue import NODE_GROUP_LABEL, Affinity, lineage
 from dibs.model.settings import ONE_CONFIG, QuotaMode
-from dibs.scheduler.changes import Enqueue, Expect, SetSettings, Slot
+from dibs.scheduler.messages import Enqueue, Expect, SetSettings, Slot
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
 
 SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}

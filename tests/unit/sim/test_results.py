@@ -13,8 +13,8 @@ from html.parser import HTMLParser
 import pytest
 
 from dibs.sim.replay.charts import Axis
-from tests.replay.conftest import CLUSTER, HEADER
 from tests.support.lab import ROOT
+from tests.unit.sim.conftest import CLUSTER, HEADER
 
 GPU = "nvidia.com/gpu"
 # a borrows b's node, and b wants it back after 2,500 s.
@@ -193,7 +193,7 @@ def test_the_example_is_what_its_script_makes():
 
 def test_the_commands_of_the_manual_show_what_it_says(desk):
     (desk.folder / "examples").symlink_to(ROOT / "examples")
-    manual = (ROOT / "docs/replay.md").read_text().replace("\\\n", "")
+    manual = (ROOT / "docs/guides/replay.md").read_text().replace("\\\n", "")
     first, second = (line.split() for line in re.findall(r"(?m)^dibs (replay examples.*)", manual))
     assert desk.dibs(*first) in manual
     partitions, shares = json.loads(desk.dibs(*second, "--format=json"))["runs"]

@@ -6,7 +6,7 @@ import pytest
 
 from dibs.model.errors import Invalid
 from dibs.sim.replay.trace import read_trace
-from tests.replay.conftest import CLUSTER, HEADER
+from tests.unit.sim.conftest import CLUSTER, HEADER
 
 TIMES = datetime(2026, 3, 2, 0, 5, tzinfo=UTC), datetime(2026, 3, 13, 14, 30, tzinfo=UTC)
 JOBS = [(TIMES[0].timestamp(), 1234.5, 1, "a"), (TIMES[1].timestamp(), 60, 2, "01")]

@@ -7,18 +7,18 @@ from contextlib import closing, suppress
 
 import pytest
 
-from dibs.control import actions
-from dibs.control.admission import Idempotency
+from dibs.control.jobs import actions
+from dibs.control.jobs.admission import Idempotency
 from dibs.home import Home
-from dibs.model.changes import Changes
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
+from dibs.model.transaction import Changes
 from dibs.server.options import load_options
 from dibs.store import Store
 from dibs.store.postgres import driver
 from dibs.store.postgres.session import LOCK_KEY
 from tests.support.lab import eventually
-from tests.support.postgres import PASSWORD
+from tests.support.programs.postgres import PASSWORD
 from tests.support.rig import ALICE, Rig
 from tests.support.sql import LOCK_HOLDER, connect, end_lock_session, sql
 
@@ -71,7 +71,7 @@ def test_a_bad_url_is_refused_without_being_repeated(tmp_path, url):
 
 def test_the_driver_is_loaded_only_for_a_url_and_its_absence_is_explained(tmp_path):
     script = """if True:
-        import sys, dibs.cli.server, dibs.server.run
+        import sys, dibs.cli.machines.server, dibs.server.run
         dibs.server.run.Store.open("dibs.db")
         print([n for n in sys.modules if n.startswith(("psycopg", "dibs.store.post"))])
         sys.modules["psycopg"] = None

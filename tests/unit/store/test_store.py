@@ -8,15 +8,15 @@ from alembic.config import Config
 from sqlalchemy import inspect
 
 from dibs.model.accounting import AuditEntry
-from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import DibsError, Invalid, Unavailable
 from dibs.model.job import Attempt, Event, Job, JobFilter, JobSpec
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
+from dibs.model.transaction import Changes
 from dibs.store import Store, history, migrate, schema
 from dibs.store.postgres.dialect import engine_over
-from dibs.store.sqlite import open_engine
+from dibs.store.sqlite.files import open_engine
 from tests.support.sql import sql
 
 

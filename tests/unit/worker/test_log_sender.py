@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from dibs.model import wire
-from dibs.model.launch import AttemptRef
-from dibs.node.logs import JobFiles
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptRef
+from dibs.node.job_files import JobFiles
 from dibs.worker.log_sender import LogSender
 
 
@@ -16,7 +16,9 @@ def test_a_log_that_is_removed_on_both_machines_repeats_no_line(tmp_path):
     def write(output):
         worker.write_log(ref, worker.log_size("job", 1), output)
         while piece := sender.next_piece(ended=False, stopped=False):
-            sender.hear(wire.Stored("job", server.write_log(ref, piece.offset, piece.data)))
+            sender.hear(
+                worker_protocol.Stored("job", server.write_log(ref, piece.offset, piece.data))
+            )
 
     write(b"a flood\n" * 10)
     here.unlink()
@@ -34,5 +36,5 @@ def test_a_job_that_was_stopped_ends_though_the_server_can_store_nothing(tmp_pat
     sender = LogSender(files, "job")
     for stopped in (False, False, False, True):
         assert sender.next_piece(ended=True, stopped=stopped)
-        sender.hear(wire.Stored("job", 0))
+        sender.hear(worker_protocol.Stored("job", 0))
     assert (sender.next_piece(ended=True, stopped=True), sender.lost_bytes) == (None, 7)

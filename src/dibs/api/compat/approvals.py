@@ -8,10 +8,11 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import moment, moment_if
-from dibs.api.question_views import QuestionView, bounded, question_view
-from dibs.control import approvals, rules
-from dibs.control.rules import RuleForm
+from dibs.api.views.approvals import QuestionView, bounded, question_view
+from dibs.api.views.jobs import moment, moment_if
+from dibs.control.jobs import approvals
+from dibs.control.policy import approval_rules
+from dibs.control.policy.approval_rules import RuleForm
 from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Condition, Rule
 from dibs.model.people import Level
 
@@ -140,27 +141,29 @@ async def reject(request: Call, request_id: FromPath[int], data: Review | None =
 
 @get(_RULES, summary="The rules, strictest first", tags=_TAGS)
 async def list_rules(request: Call) -> Rules:
-    return Rules([RuleView(**_rule_fields(rule)) for rule in request.ask(rules.list_rules)])
+    return Rules(
+        [RuleView(**_rule_fields(rule)) for rule in request.ask(approval_rules.list_rules)]
+    )
 
 
 @post(_RULES, summary="Add a rule", status_code=200, tags=_TAGS)
 async def add_rule(request: Call, data: RuleForm) -> RuleWritten:
-    return RuleWritten(**_rule_fields(await request.do(rules.add_rule, data)))
+    return RuleWritten(**_rule_fields(await request.do(approval_rules.add_rule, data)))
 
 
 @get(_RULE, summary="A rule", tags=_TAGS)
 async def get_rule(request: Call, rule_id: FromPath[int]) -> RuleView:
-    return RuleView(**_rule_fields(request.ask(rules.find_rule, rule_id)))
+    return RuleView(**_rule_fields(request.ask(approval_rules.find_rule, rule_id)))
 
 
 @patch(_RULE, summary="Change a rule", tags=_TAGS)
 async def change_rule(request: Call, rule_id: FromPath[int], data: RuleForm) -> RuleWritten:
-    return RuleWritten(**_rule_fields(await request.do(rules.change_rule, rule_id, data)))
+    return RuleWritten(**_rule_fields(await request.do(approval_rules.change_rule, rule_id, data)))
 
 
 @delete(_RULE, summary="Delete a rule; its open requests stay", status_code=200, tags=_TAGS)
 async def delete_rule(request: Call, rule_id: FromPath[int]) -> RuleWritten:
-    return RuleWritten(**_rule_fields(await request.do(rules.delete_rule, rule_id)))
+    return RuleWritten(**_rule_fields(await request.do(approval_rules.delete_rule, rule_id)))
 
 
 def _notes(review: Review | None) -> str | None:

@@ -8,8 +8,8 @@ from msgspec import Struct
 from dibs.api.call import Call, Routes
 from dibs.api.compat.log_formats import as_events, as_text
 from dibs.api.compat.queue import JobDone
-from dibs.api.job_views import JobView, SubmitReply, job_view, submit_reply
-from dibs.control import actions
+from dibs.api.views.jobs import JobView, SubmitReply, job_view, submit_reply
+from dibs.control.jobs import actions
 from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
 from dibs.model.errors import Invalid
 from dibs.model.job import Job, JobFilter

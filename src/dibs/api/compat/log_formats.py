@@ -4,8 +4,8 @@ import codecs
 import io
 from collections.abc import AsyncIterator
 
-from dibs.control.logs import Logs
-from dibs.control.service import Service
+from dibs.control.services.facade import Service
+from dibs.control.services.logs import Logs
 from dibs.model.errors import NotFound
 from dibs.model.job import Job
 

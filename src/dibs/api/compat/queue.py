@@ -8,14 +8,14 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes, read_status
-from dibs.api.job_views import JobView, SubmitReply, job_view, moment, submit_reply
-from dibs.api.status_views import StatusView, status_view
-from dibs.control import actions, approvals
+from dibs.api.views.jobs import JobView, SubmitReply, job_view, moment, submit_reply
+from dibs.api.views.status import StatusView, status_view
+from dibs.control.jobs import actions, approvals
 from dibs.model.errors import Invalid, NotFound, Rejected
-from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.people import Level, priority_name
 from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
+from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.submission import Submission
 

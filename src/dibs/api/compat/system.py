@@ -10,8 +10,8 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.api.status_views import GpuView, gpu_view
-from dibs.control.nodes import local_gpus
+from dibs.api.views.status import GpuView, gpu_view
+from dibs.control.nodes.node_status import local_gpus
 from dibs.model.people import Level
 from dibs.model.resources import AMD
 

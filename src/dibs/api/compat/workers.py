@@ -8,12 +8,12 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import moment, moment_if
 from dibs.api.joining import worker_command
 from dibs.api.v1.nodes import NodeView, node_fields
-from dibs.control import nodes, workers
-from dibs.control.nodes import NodeStanding
-from dibs.control.workers import NewWorker
+from dibs.api.views.jobs import moment, moment_if
+from dibs.control.nodes import node_status, worker_admin
+from dibs.control.nodes.node_status import NodeStanding
+from dibs.control.nodes.worker_admin import NewWorker
 from dibs.model.people import Level
 from dibs.model.workers import Worker
 
@@ -65,18 +65,18 @@ class WorkerState(Struct):
 
 @get(_WORKERS, summary="Every worker", tags=_TAGS)
 async def list_workers(request: Call, status_filter: FromQuery[str | None] = None) -> Workers:
-    found = [_view(each) for each in request.ask(nodes.workers, status_filter)]
+    found = [_view(each) for each in request.ask(node_status.workers, status_filter)]
     return Workers(found, len(found))
 
 
 @post(_WORKERS, summary="Add a worker, and make its token", status_code=200, tags=_TAGS)
 async def add_worker(request: Call, data: NewWorker) -> WorkerToken:
-    return _with_token(request, *await request.do(workers.add, data))
+    return _with_token(request, *await request.do(worker_admin.add, data))
 
 
 @post(_WORKER + "/token", summary="Replace its token", status_code=200, tags=_TAGS)
 async def rotate_token(request: Call, worker_id: FromPath[str]) -> WorkerToken:
-    return _with_token(request, *await request.do(workers.rotate_token, worker_id))
+    return _with_token(request, *await request.do(worker_admin.rotate_token, worker_id))
 
 
 @post(
@@ -88,21 +88,21 @@ async def rotate_token(request: Call, worker_id: FromPath[str]) -> WorkerToken:
 async def drain_worker(
     request: Call, worker_id: FromPath[str], reason: FromQuery[str | None] = None
 ) -> WorkerState:
-    worker = await request.do(workers.drain, worker_id, reason)
+    worker = await request.do(worker_admin.drain, worker_id, reason)
     return WorkerState(worker.id, worker.name, "draining")
 
 
 @post(_WORKER + "/resume", summary="Let a drained worker take jobs", status_code=200, tags=_TAGS)
 async def resume_worker(request: Call, worker_id: FromPath[str]) -> WorkerState:
-    worker = await request.do(workers.resume, worker_id)
-    return WorkerState(worker.id, worker.name, request.ask(nodes.of_worker, worker).status)
+    worker = await request.do(worker_admin.resume, worker_id)
+    return WorkerState(worker.id, worker.name, request.ask(node_status.of_worker, worker).status)
 
 
 @delete(_WORKER, summary="Remove it; a busy one needs force", status_code=200, tags=_TAGS)
 async def remove_worker(
     request: Call, worker_id: FromPath[str], force: FromQuery[bool] = False
 ) -> WorkerState:
-    worker = await request.do(workers.remove, worker_id, force)
+    worker = await request.do(worker_admin.remove, worker_id, force)
     return WorkerState(worker.id, worker.name, "deleted")
 
 

@@ -6,13 +6,13 @@ from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
 from dibs.api.dashboard.common import PREFIX, TAGS
-from dibs.api.job_views import title_of
 from dibs.api.v1.nodes import NodeView, node_fields
-from dibs.control import nodes
-from dibs.control.dashboard import cluster
-from dibs.control.dashboard.past import Spender
+from dibs.api.views.jobs import title_of
+from dibs.control.nodes import node_status
 from dibs.control.permissions import may_read_of, sees_jobs_of
-from dibs.control.usage import Grouping
+from dibs.control.services.dashboard import cluster
+from dibs.control.services.dashboard.timeline import Spender
+from dibs.control.state.usage import Grouping
 from dibs.model.people import Level
 from dibs.model.queue import QueueState
 from dibs.sim.plan import Numbers, QueueReport, plain_numbers
@@ -91,7 +91,7 @@ async def gpu_map(request: Call) -> GpuMap:
             started_at=job.attempts[-1].started_at,
             readable=readable,
         )
-    shown = [NodeView(**node_fields(each)) for each in request.ask(nodes.all_nodes)]
+    shown = [NodeView(**node_fields(each)) for each in request.ask(node_status.all_nodes)]
     return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))
 
 

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from dibs.api.call import Call, Routes, read_status
 from dibs.api.dashboard.common import PREFIX, TAGS
-from dibs.api.group_views import GroupView, group_view
-from dibs.api.job_views import JobDetail, JobView, job_detail, job_view
-from dibs.api.question_views import QuestionView, question_view
-from dibs.control.dashboard.gpu_history import Sample
-from dibs.control.dashboard.listing import Row
-from dibs.control.dashboard.offers import actions_on
+from dibs.api.views.approvals import QuestionView, question_view
+from dibs.api.views.groups import GroupView, group_view
+from dibs.api.views.jobs import JobDetail, JobView, job_detail, job_view
 from dibs.control.permissions import may_read
+from dibs.control.services.dashboard.allowed_actions import actions_on
+from dibs.control.services.dashboard.gpu_history import Sample
+from dibs.control.services.dashboard.job_search import Row
 from dibs.model.job import Job, JobFilter
 from dibs.model.people import Level
 from dibs.model.states import Status

@@ -11,10 +11,10 @@ from msgspec import Struct
 from dibs.api.call import Call, Routes
 from dibs.api.dashboard.common import PREFIX, TAGS
 from dibs.api.v1.people import UserView, user_view
-from dibs.control import tokens
-from dibs.control.dashboard import cluster, offers
+from dibs.control.people import tokens
 from dibs.control.permissions import field_of_view
-from dibs.control.tickets import TICKET_SECONDS
+from dibs.control.services.auth.login_tickets import TICKET_SECONDS
+from dibs.control.services.dashboard import allowed_actions, cluster
 from dibs.model.people import Level
 
 _HEARTBEAT_SECONDS = 5.0
@@ -53,9 +53,9 @@ async def viewer(request: Call) -> Viewer:
         by_session=bool(request.auth.token and request.auth.token.session_of),
         team_mode=request.ask(cluster.is_team),
         routes=routes,
-        may_submit=request.ask(offers.may_submit),
+        may_submit=request.ask(allowed_actions.may_submit),
         sees_all_jobs=field_of_view(request.user, request.queries.settings) is None,
-        to_approve=request.ask(offers.count_to_approve),
+        to_approve=request.ask(allowed_actions.count_to_approve),
         queues=request.ask(cluster.leaf_queues),
     )
 

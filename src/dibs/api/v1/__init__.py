@@ -2,6 +2,7 @@
 
 from dibs.api.v1 import (
     accounting,
+    actions,
     approvals,
     edits,
     groups,
@@ -11,8 +12,6 @@ from dibs.api.v1 import (
     outcomes,
     people,
     queues,
-    requeue,
-    restores,
     service,
 )
 
@@ -22,8 +21,7 @@ ROUTES = [
     approvals.ROUTES,
     outcomes.ROUTES,
     edits.ROUTES,
-    requeue.ROUTES,
-    restores.ROUTES,
+    actions.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
     people.ROUTES,

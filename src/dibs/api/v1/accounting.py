@@ -7,11 +7,11 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import moment
 from dibs.api.v1.people import Done
-from dibs.control import budgets
-from dibs.control.budgets import Balance, BudgetForm
-from dibs.control.usage import Grouping, Total
+from dibs.api.views.jobs import moment
+from dibs.control.policy import budgets
+from dibs.control.policy.budgets import Balance, BudgetForm
+from dibs.control.state.usage import Grouping, Total
 from dibs.model.accounting import Action, Period, Scope, Unit
 from dibs.model.people import Level
 

@@ -1,12 +1,12 @@
-"""Requeuing a running job."""
+"""Routes that requeue a running job, and release the jobs that a restore has held."""
 
 from litestar import post
 from litestar.params import FromPath
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import JobView, job_view
-from dibs.control import requeue
+from dibs.api.views.jobs import JobView, job_view
+from dibs.control.jobs import requeue, restore_holds
 from dibs.model.people import Level
 
 
@@ -28,4 +28,18 @@ async def requeue_job(request: Call, job: FromPath[str], data: Requeue | None = 
     return job_view(request, await request.do(requeue.requeue, job_id, asked.force, asked.attempt))
 
 
-ROUTES: Routes = {Level.VIEWER: [requeue_job]}
+class Released(Struct):
+    released: int
+
+
+@post(
+    "/api/v1/release-restored",
+    summary="Release the jobs that a restore has held: one's own, or for an admin all",
+    status_code=200,
+    tags=["jobs"],
+)
+async def release_restored(request: Call) -> Released:
+    return Released(await request.do(restore_holds.release))
+
+
+ROUTES: Routes = {Level.VIEWER: [requeue_job, release_restored]}

@@ -5,7 +5,7 @@ from litestar.params import FromPath
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.control import approvals
+from dibs.control.jobs import approvals
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.group import GroupRef
 from dibs.model.people import Level

@@ -4,8 +4,8 @@ from litestar import patch
 from litestar.params import FromPath
 
 from dibs.api.call import Call, Routes
-from dibs.api.group_views import Entry, group_view
-from dibs.api.job_views import job_view
+from dibs.api.views.groups import Entry, group_view
+from dibs.api.views.jobs import job_view
 from dibs.model.people import Level
 from dibs.model.submission import Edit
 

@@ -5,10 +5,10 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes, check_timeout
-from dibs.api.group_views import Entry, GroupView, entry, group_view
-from dibs.api.job_views import SubmitReply, submit_reply
 from dibs.api.v1.jobs import Deleted, Priority
-from dibs.control import actions
+from dibs.api.views.groups import Entry, GroupView, entry, group_view
+from dibs.api.views.jobs import SubmitReply, submit_reply
+from dibs.control.jobs import actions
 from dibs.model.group import GroupRef
 from dibs.model.people import Level
 from dibs.model.submission import JobOptions

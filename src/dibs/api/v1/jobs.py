@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.api.call import Call, Routes, check_timeout, read_status
-from dibs.api.job_views import (
+from dibs.api.views.jobs import (
     JobDetail,
     JobView,
     SubmitReply,
@@ -18,7 +18,7 @@ from dibs.api.job_views import (
     stop_cause,
     submit_reply,
 )
-from dibs.control import actions
+from dibs.control.jobs import actions
 from dibs.model.errors import Malformed
 from dibs.model.job import Job, JobFilter
 from dibs.model.people import Level

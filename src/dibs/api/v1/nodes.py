@@ -8,10 +8,11 @@ from litestar.params import FromPath
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import moment_if
-from dibs.api.status_views import GpuView, gpu_view
-from dibs.control import gpu_failures, nodes
-from dibs.control.nodes import NodeStanding
+from dibs.api.views.jobs import moment_if
+from dibs.api.views.status import GpuView, gpu_view
+from dibs.control.execution import gpu_failures
+from dibs.control.nodes import node_status
+from dibs.control.nodes.node_status import NodeStanding
 from dibs.model.node import Place
 from dibs.model.people import Level
 from dibs.model.units import format_quantity
@@ -52,7 +53,7 @@ class ResumedGpu(Struct):
 
 @get("/api/v1/nodes", summary="Every node, with its GPUs and their holders", tags=["nodes"])
 async def list_nodes(request: Call) -> Nodes:
-    return Nodes([NodeView(**node_fields(each)) for each in request.ask(nodes.all_nodes)])
+    return Nodes([NodeView(**node_fields(each)) for each in request.ask(node_status.all_nodes)])
 
 
 @post(

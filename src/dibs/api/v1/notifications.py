@@ -7,11 +7,11 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import moment
 from dibs.api.v1.people import Done
-from dibs.control import people
-from dibs.control.notifications import desk
-from dibs.control.notifications.desk import DestinationForm
+from dibs.api.views.jobs import moment
+from dibs.control.people import users
+from dibs.control.services import notifications
+from dibs.control.services.notifications import DestinationForm
 from dibs.model.notifications import Delivery, Destination, Topic
 from dibs.model.people import Level
 
@@ -91,7 +91,9 @@ class Allowances(Struct):
 async def list_destinations(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> Destinations:
-    return Destinations([_view(request, d) for d in request.ask(desk.destinations, user, everyone)])
+    return Destinations(
+        [_view(request, d) for d in request.ask(notifications.destinations, user, everyone)]
+    )
 
 
 @post(_DESTINATIONS, summary="Add a standing destination", tags=_TAGS)
@@ -101,7 +103,7 @@ async def add_destination(request: Call, data: DestinationForm) -> DestinationVi
 
 @delete(_DESTINATIONS + "/{destination_id:int}", summary="Remove one", status_code=200, tags=_TAGS)
 async def remove_destination(request: Call, destination_id: FromPath[int]) -> Done:
-    await request.do(desk.remove, destination_id)
+    await request.do(notifications.remove, destination_id)
     return Done()
 
 
@@ -131,7 +133,7 @@ async def list_messages(
             created_at=moment(message.created_at),
             tried_at=moment(message.tried_at) if message.tried_at else None,
         )
-        for message in request.ask(desk.messages, user, everyone)
+        for message in request.ask(notifications.messages, user, everyone)
         if status in (None, message.status)
     ]
     return Messages(views)
@@ -141,21 +143,23 @@ async def list_messages(
 async def retry_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
-    count = await request.do(desk.retry, user, everyone)
-    return MessageCount(count, request.ask(desk.others_undelivered, user, everyone))
+    count = await request.do(notifications.retry, user, everyone)
+    return MessageCount(count, request.ask(notifications.others_undelivered, user, everyone))
 
 
 @delete(_MESSAGES, summary="Drop the undelivered ones", status_code=200, tags=_TAGS)
 async def clear_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
-    count = await request.do(desk.clear, user, everyone)
-    return MessageCount(count, request.ask(desk.others_undelivered, user, everyone))
+    count = await request.do(notifications.clear, user, everyone)
+    return MessageCount(count, request.ask(notifications.others_undelivered, user, everyone))
 
 
 @get(_ALLOWED, summary="Where the messages of those who are not admins may go", tags=_TAGS)
 async def list_allowed(request: Call) -> Allowances:
-    return Allowances([AllowanceView(each.id, str(each)) for each in request.ask(desk.allowances)])
+    return Allowances(
+        [AllowanceView(each.id, str(each)) for each in request.ask(notifications.allowances)]
+    )
 
 
 @post(_ALLOWED, summary="Add to the allow-list", tags=_TAGS)
@@ -166,16 +170,16 @@ async def allow(request: Call, data: AllowanceForm) -> AllowanceView:
 
 @delete(_ALLOWED + "/{entry_id:int}", summary="Take an entry off it", status_code=200, tags=_TAGS)
 async def disallow(request: Call, entry_id: FromPath[int]) -> Done:
-    await request.do(desk.disallow, entry_id)
+    await request.do(notifications.disallow, entry_id)
     return Done()
 
 
 def _names(request: Call) -> dict[int, str]:
-    return {user.id: user.name for user in request.ask(people.list_users)}
+    return {user.id: user.name for user in request.ask(users.list_users)}
 
 
 def _view(request: Call, each: Destination) -> DestinationView:
-    name, trouble = _names(request)[each.user_id], request.ask(desk.trouble_with, each)
+    name, trouble = _names(request)[each.user_id], request.ask(notifications.trouble_with, each)
     return DestinationView(each.id, name, each.shown, each.topics, trouble)
 
 

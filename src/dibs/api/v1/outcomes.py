@@ -5,8 +5,8 @@ from litestar.params import FromQuery
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.control import outcomes, references
-from dibs.control.outcomes import JobResult, Unreported
+from dibs.control.jobs import lookup, outcomes
+from dibs.control.jobs.outcomes import JobResult, Unreported
 from dibs.model.group import status_of
 from dibs.model.people import Level
 from dibs.model.states import ENDED, Status
@@ -44,9 +44,7 @@ class Reported(Struct, forbid_unknown_fields=True):
 
 @get("/api/v1/outcome", summary="How a job or a group stands, even if deleted", tags=_TAGS)
 async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
-    found = await outcomes.result_of(
-        request.queries.read, request.ask(references.id_to_await, name)
-    )
+    found = await outcomes.result_of(request.queries.read, request.ask(lookup.id_to_await, name))
     if isinstance(found, JobResult):
         job, retry_id = found.job, found.retry.id if found.retry else None
         return OutcomeEntry(job=JobOutcome(job.id, job.status, job.ended, job.deleted, retry_id))

@@ -8,11 +8,12 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
-from dibs.api.job_views import moment, moment_if
 from dibs.api.joining import login_command
-from dibs.control import people, tokens
-from dibs.control.access import session_cookie_name
-from dibs.control.people import NewUser, UserChange
+from dibs.api.views.jobs import moment, moment_if
+from dibs.control.people import tokens
+from dibs.control.people import users as people
+from dibs.control.people.users import NewUser, UserChange
+from dibs.control.services.auth.authentication import session_cookie_name
 from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
 from dibs.model.units import unit_warnings
 

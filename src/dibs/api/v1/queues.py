@@ -8,9 +8,9 @@ from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
 from dibs.api.call import Call, Routes
-from dibs.control.queue_service import QueueStanding
-from dibs.control.queues import delete as delete_one
-from dibs.control.queues import set_closed
+from dibs.control.queues.apply import delete as delete_one
+from dibs.control.queues.apply import set_closed
+from dibs.control.services.queues import QueueStanding
 from dibs.manifests.queues import as_yaml, manifest_of
 from dibs.model.people import Level
 from dibs.model.queue import QueueState

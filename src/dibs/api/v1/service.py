@@ -7,8 +7,8 @@ from litestar.params import FromPath
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes
-from dibs.api.status_views import StatusView, status_view
-from dibs.control import actions
+from dibs.api.views.status import StatusView, status_view
+from dibs.control.jobs import actions
 from dibs.model.people import Level
 from dibs.model.settings import ShownSettings
 

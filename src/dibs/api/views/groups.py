@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dibs.api.call import Call
-from dibs.api.job_views import JobView, job_view
+from dibs.api.views.jobs import JobView, job_view
 from dibs.model.group import Group
 from dibs.model.job import Job
 from dibs.model.placeholders import fill

@@ -6,11 +6,11 @@ from typing import Any
 from msgspec import Struct
 
 from dibs.api.call import Call
-from dibs.control.admission import Preview
-from dibs.control.checkouts import tree_changed
-from dibs.control.nodes import describe_first, gpus_of
+from dibs.control.execution.source_check import tree_changed
+from dibs.control.jobs.admission import Preview
+from dibs.control.nodes.node_status import describe_first, gpus_of
 from dibs.control.permissions import Sight
-from dibs.control.submissions import Submitted
+from dibs.control.services.submissions import Submitted
 from dibs.model.job import Attempt, Job, JobSpec
 from dibs.model.node import GpuUse, Place
 from dibs.model.people import priority_name

@@ -3,7 +3,7 @@
 from msgspec import Struct, structs
 
 from dibs.api.call import Call
-from dibs.control.nodes import Gpu, count_workers
+from dibs.control.nodes.node_status import Gpu, count_workers
 from dibs.model.settings import ShownSettings
 from dibs.model.units import format_quantity
 from dibs.model.workers import WorkerStatus

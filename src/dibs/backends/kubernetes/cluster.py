@@ -7,21 +7,28 @@ from typing import Any
 
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.api import Api, ApiTrouble
-from dibs.backends.kubernetes.endings import has_run, is_refused_by_node
 from dibs.backends.kubernetes.inventory import Inventory
 from dibs.backends.kubernetes.mirror import Mirror
 from dibs.backends.kubernetes.nodes import resource_names
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import ClusterOptions
-from dibs.backends.kubernetes.pod_log import PodLog
-from dibs.backends.kubernetes.pod_specs import manifests_for
+from dibs.backends.kubernetes.pods.endings import has_run, is_refused_by_node
+from dibs.backends.kubernetes.pods.pod_log import PodLog
+from dibs.backends.kubernetes.pods.pod_specs import manifests_for
+from dibs.backends.kubernetes.pods.replica import Replica, Surroundings
 from dibs.backends.kubernetes.preflight import check_access, check_template
 from dibs.backends.kubernetes.queues import QueueSource
-from dibs.backends.kubernetes.replica import Replica, Surroundings
 from dibs.backends.kubernetes.volumes import lasting_paths
 from dibs.backends.kubernetes.writes import Writes
 from dibs.backends.protocol import Files
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending, Launch, QueuesChanged, Report
+from dibs.model.backend_messages import (
+    AttemptEnded,
+    AttemptRef,
+    Ending,
+    Launch,
+    QueuesChanged,
+    Report,
+)
 from dibs.model.node import API_AWAY, Node
 from dibs.model.queue import SyncedQueues
 

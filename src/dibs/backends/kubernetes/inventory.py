@@ -11,7 +11,7 @@ from dibs.backends.kubernetes.node_selection import tolerations_in, why_left_out
 from dibs.backends.kubernetes.nodes import describe_node, requests_of
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import Manifest, Toleration
-from dibs.model.launch import NodeChanged, NodeGone, Report
+from dibs.model.backend_messages import NodeChanged, NodeGone, Report
 from dibs.model.node import Node
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from dibs.model.launch import AttemptRef
+from dibs.model.backend_messages import AttemptRef
 
 CONTAINER = "job"
 INSTALLATION = "dibs/installation"

@@ -8,9 +8,9 @@ from msgspec import Struct, json
 
 from dibs.backends.kubernetes.api import Api, ApiTrouble
 from dibs.backends.kubernetes.options import ClusterOptions, Manifest
-from dibs.backends.kubernetes.pod_specs import manifests_for
+from dibs.backends.kubernetes.pods.pod_specs import manifests_for
+from dibs.model.backend_messages import AttemptRef, Container, Launch
 from dibs.model.errors import Invalid
-from dibs.model.launch import AttemptRef, Container, Launch
 from dibs.model.text import quote
 
 log = logging.getLogger(__name__)

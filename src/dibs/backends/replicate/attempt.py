@@ -31,7 +31,7 @@ from dibs.backends.replicate.api import (
 )
 from dibs.backends.replicate.job_log import JobLog
 from dibs.backends.replicate.outputs import Downloads
-from dibs.model.launch import AttemptEnded, CloudLaunch, Ending, Progressed, Report
+from dibs.model.backend_messages import AttemptEnded, CloudLaunch, Ending, Progressed, Report
 from dibs.model.text import listing
 
 log = logging.getLogger(__name__)

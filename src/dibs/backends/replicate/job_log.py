@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dibs.node.keeper.disk_room import require_room
-from dibs.node.keeper.log_tail import LogTail
+from dibs.node.keeper.logs.disk_room import require_room
+from dibs.node.keeper.logs.log_tail import LogTail
 
 
 class JobLog:

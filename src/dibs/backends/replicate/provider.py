@@ -17,8 +17,8 @@ from dibs.backends.replicate.options import CloudOptions
 from dibs.backends.replicate.outputs import Downloads
 from dibs.backends.replicate.webhooks import Signatures
 from dibs.model.addresses import is_private_url
+from dibs.model.backend_messages import AttemptRef, CloudLaunch, Report, StraySettled
 from dibs.model.cloud import WEBHOOK_PATH
-from dibs.model.launch import AttemptRef, CloudLaunch, Report, StraySettled
 
 log = logging.getLogger(__name__)
 

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from dibs.backends import Files, Greeting
 from dibs.backends.workers.link import Link
 from dibs.backends.workers.log_writer import LogWriter
-from dibs.model import wire
-from dibs.model.launch import AttemptRef, Launch, Report
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptRef, Launch, Report
 from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
 
 log = logging.getLogger(__name__)
 
-_decode = msgpack.Decoder(wire.FromWorker).decode
+_decode = msgpack.Decoder(worker_protocol.FromWorker).decode
 _SLOWEST_WATCH_SECONDS = 1.0
 _HELLO_SECONDS = 30.0
 _FAREWELL_SECONDS = 1.0
@@ -58,7 +58,7 @@ class Hub:
             self._heartbeat, self._timeout = times
             for contact in self._contacts.values():
                 if contact.link and contact.link.name:
-                    contact.link.send(wire.Heard(None, *times))
+                    contact.link.send(worker_protocol.Heard(None, *times))
 
     def await_return(self, worker_id: str, handle: str, lease: float | None) -> None:
         contact = self._hear_from(worker_id)
@@ -78,7 +78,7 @@ class Hub:
             replace(each, log_size=self._stored_of(ref)) for ref, each in greeting.expected
         )
         link.send(
-            wire.Welcome(
+            worker_protocol.Welcome(
                 greeting.name,
                 self._heartbeat,
                 self._timeout,
@@ -89,7 +89,10 @@ class Hub:
         )
 
     def turn_away(
-        self, worker_id: str, link: int | None, why: wire.Dismissed | wire.Refused
+        self,
+        worker_id: str,
+        link: int | None,
+        why: worker_protocol.Dismissed | worker_protocol.Refused,
     ) -> None:
         contact = self._contacts.get(worker_id)
         if contact and contact.link and link in (None, contact.link.number):
@@ -103,21 +106,21 @@ class Hub:
             contact.fenced.add(ref.handle)
         if link := self._link_to(ref):
             link.attempts[ref.handle] = ref
-            link.send(wire.Start(launch))
+            link.send(worker_protocol.Start(launch))
 
     def stop(self, ref: AttemptRef) -> None:
         if link := self._link_to(ref):
-            link.send(wire.Stop(ref.handle))
+            link.send(worker_protocol.Stop(ref.handle))
 
     def retime(self, ref: AttemptRef, seconds: float) -> None:
         if link := self._link_to(ref):
-            link.send(wire.Retime(ref.handle, seconds))
+            link.send(worker_protocol.Retime(ref.handle, seconds))
 
     def release(self, ref: AttemptRef) -> None:
         if contact := self._by_name.get(ref.node):
             contact.fenced.discard(ref.handle)
         if (link := self._link_to(ref)) and link.attempts.pop(ref.handle, None):
-            link.send(wire.Release(ref.handle))
+            link.send(worker_protocol.Release(ref.handle))
 
     # For the API
 
@@ -150,7 +153,7 @@ class Hub:
     ) -> None:
         try:
             frame = await asyncio.wait_for(receive(), _HELLO_SECONDS)
-            if not (frame and isinstance(hello := _decode(frame), wire.Hello)):
+            if not (frame and isinstance(hello := _decode(frame), worker_protocol.Hello)):
                 return
             if contact := self._join(worker_id, server_address, link, hello):
                 while (frame := await receive()) is not None and contact.link is link:
@@ -159,16 +162,18 @@ class Hub:
         except TimeoutError:
             return
         except DecodeError as error:
-            link.send(wire.Refused(f"this server cannot read what the worker sent: {error}"))
+            link.send(
+                worker_protocol.Refused(f"this server cannot read what the worker sent: {error}")
+            )
 
     def _join(
-        self, worker_id: str, server_address: str | None, link: Link, hello: wire.Hello
+        self, worker_id: str, server_address: str | None, link: Link, hello: worker_protocol.Hello
     ) -> _Contact | None:
         contact, instance = self._contacts.get(worker_id), hello.facts.instance
         if contact and contact.link:
             if contact.instance != instance:
                 reason = "another machine is connected with this token; each needs its own"
-                link.send(wire.Refused(reason, final=False))
+                link.send(worker_protocol.Refused(reason, final=False))
                 return None
             self._drop(worker_id, contact)
         contact = self._contacts.setdefault(worker_id, _Contact())
@@ -180,23 +185,25 @@ class Hub:
         return contact
 
     def _take(
-        self, worker_id: str, contact: _Contact, link: Link, message: wire.FromWorker
+        self, worker_id: str, contact: _Contact, link: Link, message: worker_protocol.FromWorker
     ) -> None:
         match message:
-            case wire.Heartbeat(sent_at, lease, use, busy_ports):
+            case worker_protocol.Heartbeat(sent_at, lease, use, busy_ports):
                 self._hear_from(worker_id)
                 presence, contact.lease = contact.presence, max(lease, self._timeout)
                 presence.last_heartbeat, presence.use = time.time(), use
                 presence.busy_ports = frozenset(busy_ports)
                 if self.may_renew_leases():
-                    link.send(wire.Heard(sent_at, self._heartbeat, self._timeout, time.time()))
-            case wire.Output(handle):
+                    link.send(
+                        worker_protocol.Heard(sent_at, self._heartbeat, self._timeout, time.time())
+                    )
+            case worker_protocol.Output(handle):
                 if ref := link.attempts.get(handle):
                     self._logs.store(ref, message, link.send)
-            case wire.Ended(report):
+            case worker_protocol.Ended(report):
                 if ref := link.attempts.get(report.ref.handle):
                     self._report(replace(report, ref=ref, remote=None))
-            case wire.Described(node):
+            case worker_protocol.Described(node):
                 contact.presence.ready = True
                 self._report(WorkerChanged(worker_id, node))
 

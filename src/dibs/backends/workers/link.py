@@ -6,8 +6,8 @@ from itertools import count
 
 from msgspec import msgpack
 
-from dibs.model import wire
-from dibs.model.launch import AttemptRef
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptRef
 
 _encode = msgpack.Encoder().encode
 _numbers = count(1)
@@ -21,7 +21,7 @@ class Link:
         self.attempts: dict[str, AttemptRef] = {}
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
-    def send(self, message: wire.ToWorker) -> None:
+    def send(self, message: worker_protocol.ToWorker) -> None:
         self._outbox.put_nowait(_encode(message))
 
     def close(self) -> None:

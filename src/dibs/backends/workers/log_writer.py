@@ -5,17 +5,17 @@ import logging
 from collections.abc import Callable
 
 from dibs.backends import Files
-from dibs.model import wire
-from dibs.model.launch import AttemptRef
-from dibs.node.keeper.disk_room import NO_ROOM
-from dibs.node.logs import CHUNK_BYTES
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptRef
+from dibs.node.job_files import CHUNK_BYTES
+from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
 
 # Thousands of jobs that each print a line cost far less when they are written together.
 _GATHER_SECONDS = 0.02
 
-Piece = tuple[AttemptRef, wire.Output, Callable[[wire.Stored], None]]
+Piece = tuple[AttemptRef, worker_protocol.Output, Callable[[worker_protocol.Stored], None]]
 
 
 class LogWriter:
@@ -26,7 +26,10 @@ class LogWriter:
         self._in_trouble = False
 
     def store(
-        self, ref: AttemptRef, output: wire.Output, answer: Callable[[wire.Stored], None]
+        self,
+        ref: AttemptRef,
+        output: worker_protocol.Output,
+        answer: Callable[[worker_protocol.Stored], None],
     ) -> None:
         self._waiting[ref.handle] = ref, output, answer
         self._writing = self._writing or asyncio.create_task(self._write_all())
@@ -42,10 +45,10 @@ class LogWriter:
                 await asyncio.sleep(_GATHER_SECONDS)
         self._writing = None
 
-    def _write(self, pieces: list[Piece]) -> list[wire.Stored]:
+    def _write(self, pieces: list[Piece]) -> list[worker_protocol.Stored]:
         return [self._write_one(ref, output) for ref, output, _ in pieces]
 
-    def _write_one(self, ref: AttemptRef, output: wire.Output) -> wire.Stored:
+    def _write_one(self, ref: AttemptRef, output: worker_protocol.Output) -> worker_protocol.Stored:
         offset = max(0, output.offset)
         try:
             size = self._files.write_log(ref, offset, output.data, output.ending)
@@ -53,6 +56,6 @@ class LogWriter:
             if not self._in_trouble:
                 log.error("cannot store logs, so workers keep them meanwhile: %s", error)
             self._in_trouble = True
-            return wire.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
+            return worker_protocol.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
         self._in_trouble = False
-        return wire.Stored(ref.handle, size)
+        return worker_protocol.Stored(ref.handle, size)

@@ -16,9 +16,9 @@ import click
 
 from dibs.cli.common import SENT_DURATION, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
-from dibs.cli.job_options import job_options, keeping_options, stated_options
+from dibs.cli.jobs.logs_wait import Narrator, describe_end
+from dibs.cli.jobs.options import job_options, keeping_options, stated_options
 from dibs.cli.output import line, local_time, print_json, say
-from dibs.cli.watch import Narrator, describe_end
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, wait_for_end
 from dibs.model.errors import DibsError, Invalid

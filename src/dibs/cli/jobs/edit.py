@@ -6,15 +6,15 @@ from typing import Any
 import click
 
 from dibs.cli.common import JOB, connect, format_option
-from dibs.cli.job_options import (
+from dibs.cli.jobs.options import (
     job_options,
     keeping_options,
     max_parallel_option,
     snapshot_option,
     stated_options,
 )
+from dibs.cli.jobs.show import print_wait
 from dibs.cli.output import line, print_json, say
-from dibs.cli.show import print_wait
 from dibs.client import groups
 from dibs.client.origin import anew
 from dibs.model.units import format_duration

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, format_option
+from dibs.cli.jobs.group_progress import progress, values_of
 from dibs.cli.output import line, local_time, print_json, print_table
-from dibs.cli.progress import progress, values_of
 from dibs.client import groups
 from dibs.client import jobs as client
 from dibs.client.connection import Connection

@@ -9,9 +9,9 @@ from typing import TextIO
 import click
 
 from dibs.cli.common import DURATION, JOB, connect, format_option
+from dibs.cli.jobs.group_progress import progress
+from dibs.cli.jobs.show import at_position
 from dibs.cli.output import line, print_json, say
-from dibs.cli.progress import progress
-from dibs.cli.show import at_position
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from dibs.cli.common import JOB, connect, format_option
-from dibs.cli.listing import shown_status
+from dibs.cli.jobs.group_progress import progress, values_of
+from dibs.cli.jobs.listing import shown_status
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
-from dibs.cli.progress import progress, values_of
 from dibs.client import groups
 from dibs.client.groups import Group
 from dibs.client.jobs import Job

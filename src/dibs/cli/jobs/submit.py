@@ -10,17 +10,17 @@ import click
 from dibs import configs
 from dibs.cli.common import JOB, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
-from dibs.cli.job_options import (
+from dibs.cli.jobs.logs_wait import Narrator, copy_out, describe_end, remark
+from dibs.cli.jobs.options import (
     job_options,
     max_parallel_option,
     snapshot_option,
     stated_options,
+    sweep_options,
     working_directory,
 )
+from dibs.cli.jobs.show import describe_forecast, print_wait
 from dibs.cli.output import line, print_json, say
-from dibs.cli.show import describe_forecast, print_wait
-from dibs.cli.sweep_options import sweep_options
-from dibs.cli.watch import Narrator, copy_out, describe_end, remark
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, wait_for_end

@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from dibs.cli.common import DURATION, F, connect, format_option, log_format_option
+from dibs.cli.machines.server_options import defer_to, passing_options, take_over_options
+from dibs.cli.machines.systemd_unit import systemd_unit
 from dibs.cli.output import line, print_fields, print_json, say
-from dibs.cli.server_origin import defer_to, passing_options, take_over_options
-from dibs.cli.unit import systemd_unit
 from dibs.client.background import start_server, stop_server
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import personal_endpoint
@@ -295,7 +295,7 @@ def backup(file: str, db: str | None, force: bool, as_json: bool) -> None:
     Example:
       dibs server backup ~/dibs-backup.db
     """
-    from dibs.server.moving import back_up
+    from dibs.server.storage.db_copy import back_up
 
     made = back_up(_database_of(find_home(), db), file, force)
     if as_json:
@@ -315,7 +315,7 @@ def copy_db(url: str, db: str | None, as_json: bool) -> None:
     Example:
       dibs server copy-db postgresql://dibs@db.lab.example/dibs
     """
-    from dibs.server.moving import move_to_postgres
+    from dibs.server.storage.db_copy import move_to_postgres
 
     home = find_home()
     source = _database_of(home, db)

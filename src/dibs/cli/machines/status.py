@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from dibs.cli.common import connect, format_option
-from dibs.cli.node import describe_faults, print_nodes
+from dibs.cli.jobs.show import describe_use
+from dibs.cli.machines.node import describe_faults, print_nodes
 from dibs.cli.output import line, print_fields, print_json, print_table
-from dibs.cli.show import describe_use
 from dibs.model.text import listing, plural
 from dibs.model.units import format_duration, format_size, parse_size
 

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from dibs.cli.common import log_format_option
-from dibs.cli.login import trust_options
+from dibs.cli.machines.systemd_unit import systemd_unit
 from dibs.cli.output import say
-from dibs.cli.unit import systemd_unit
+from dibs.cli.people.login import trust_options
 from dibs.home import find_home
 from dibs.model.errors import Invalid
 

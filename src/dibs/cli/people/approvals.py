@@ -12,7 +12,7 @@ from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.model.errors import Forbidden, WrongState
-from dibs.model.limits import MAX_PAGE_ROWS
+from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import plural
 
 _APPROVALS = "/api/approvals"

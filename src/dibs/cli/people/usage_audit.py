@@ -10,7 +10,7 @@ import click
 
 from dibs.cli.common import TEXT, connect, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
-from dibs.model.limits import MAX_PAGE_ROWS
+from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import printable, spreadsheet_text
 from dibs.model.units import format_duration
 

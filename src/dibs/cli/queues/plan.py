@@ -6,7 +6,7 @@ import click
 
 from dibs.cli.common import connect, format_option, read_input
 from dibs.cli.output import line, print_json, print_table
-from dibs.cli.queue_table import amount
+from dibs.cli.queues.table import amount
 
 _NUMBERS = ("allocated", "deserved", "ceiling")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dibs.cli.output import can_draw, lay_out_table
-from dibs.cli.queue_table import amount, worth_showing
+from dibs.cli.queues.table import amount, worth_showing
 from dibs.cli.top.snapshot import Snapshot, View
 from dibs.model.text import listing
 from dibs.model.units import format_duration, format_size

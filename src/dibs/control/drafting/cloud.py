@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, TrainingConfig
-from dibs.control import cloud_data, cloud_weights
+from dibs.control.drafting import cloud_data, cloud_weights
+from dibs.model.backend_messages import AttemptRef, CloudLaunch
 from dibs.model.cloud import (
     DEFAULT_PROFILE,
     LONGEST_DEADLINE_SECONDS,
@@ -23,10 +24,9 @@ from dibs.model.cloud import (
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.job import Job, JobSpec, Payload
 from dibs.model.json_values import read_json
-from dibs.model.launch import AttemptRef, CloudLaunch
-from dibs.model.limits import MAX_BODY_BYTES
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
+from dibs.model.size_limits import MAX_BODY_BYTES
 from dibs.model.submission import JobOptions
 from dibs.model.text import quote, wire_to_os
 from dibs.model.units import format_duration

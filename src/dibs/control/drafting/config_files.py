@@ -4,15 +4,15 @@ import os
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dibs import accounts, configs
 from dibs.accounts import Account
-from dibs.control.config_secrets import find_secret, masked, secrets_among
-from dibs.control.public_files import read_if_public
+from dibs.control.drafting.config_secrets import find_secret, masked, secrets_among
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Rejected
-from dibs.model.limits import MAX_BODY_BYTES
+from dibs.model.size_limits import MAX_BODY_BYTES
 from dibs.model.text import listing, quote
 
 
@@ -116,3 +116,22 @@ def site_variables(
             "owner's; set your own where you submit"
         )
     return {k: v for k, v in variables.items() if k not in withheld}, warnings
+
+
+def read_if_public(path: str, most_bytes: int) -> bytes | None:
+    """Returns the start of a file that every account may read, or None.
+
+    It asks where the file is once it holds it, since a link can be swapped at any time.
+    """
+    with suppress(OSError, ValueError):
+        held = os.open(path, os.O_PATH)
+        try:
+            handle, mode = f"/proc/self/fd/{held}", os.fstat(held).st_mode
+            folders = Path(os.readlink(handle)).parents
+            reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
+            if reachable and stat.S_ISREG(mode) and mode & stat.S_IROTH:
+                with open(handle, "rb") as file:
+                    return file.read(most_bytes)
+        finally:
+            os.close(held)
+    return None

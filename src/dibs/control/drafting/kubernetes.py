@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from dibs.model.backend_messages import CHOOSES_GPUS, AttemptRef, Container, Launch
 from dibs.model.errors import Invalid, Rejected, TooLarge
 from dibs.model.job import JobSpec, Payload
-from dibs.model.launch import CHOOSES_GPUS, AttemptRef, Container, Launch
 from dibs.model.node import Device
 from dibs.model.resources import Target
 from dibs.model.settings import Settings, read_image

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, KEYS_READ, TrainingConfig
-from dibs.control import simpletuner
-from dibs.control.cluster_jobs import check_carriable
+from dibs.control.drafting import simpletuner
+from dibs.control.drafting.kubernetes import check_carriable
 from dibs.model.errors import Invalid
 from dibs.model.job import JobSpec, Payload
 from dibs.model.placeholders import fill, names_in

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from dibs.control import launch_checks, simpletuner
-from dibs.control.cloud_weights import uploads_weights
+from dibs.control.drafting import launch_checks, simpletuner
+from dibs.control.drafting.cloud_weights import uploads_weights
 from dibs.model.errors import Rejected
 from dibs.model.job import JobSpec, Payload
 from dibs.model.text import listing, quote

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dibs.accounts import Account
-from dibs.control.requests import check_path
+from dibs.control.drafting.resources import check_path
 from dibs.model.errors import Forbidden, Invalid
 from dibs.model.job import Checkout, Job, JobSpec, Payload
 from dibs.model.people import User

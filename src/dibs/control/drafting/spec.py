@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
-from dibs.control import bookings, launch_checks, origins, pod_storage, simpletuner
-from dibs.control.cloud_jobs import for_cloud
-from dibs.control.cluster_jobs import for_cluster, goes_to_cluster
-from dibs.control.conditions import apply_conditions
-from dibs.control.config_files import ConfigFolder, Guest, site_variables
-from dibs.control.requests import apply_request, as_pairs, check_path, naming
+from dibs.control.drafting import bookings, launch_checks, pod_storage, simpletuner, source_tree
+from dibs.control.drafting.cloud import for_cloud
+from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variables
+from dibs.control.drafting.kubernetes import for_cluster, goes_to_cluster
+from dibs.control.drafting.resources import apply_request, as_pairs, check_path, naming
+from dibs.control.drafting.start_conditions import apply_conditions
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Dependency, Job, JobSpec, Payload
@@ -96,8 +96,8 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
     draft = _draft_program(submission, context)
     if (submission.git_commit, submission.git_root, submission.snapshot_of) == (None, None, None):
         return draft
-    spec = origins.with_origin(draft.spec, submission, context.now)
-    return replace(draft, spec=origins.with_snapshot_words(spec, submission))
+    spec = source_tree.with_origin(draft.spec, submission, context.now)
+    return replace(draft, spec=source_tree.with_snapshot_words(spec, submission))
 
 
 def _draft_program(submission: Submission, context: Context) -> Draft:
@@ -160,10 +160,10 @@ def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Conte
         spec = _without_default_limit(spec)
     moves = options.cwd not in (None, spec.cwd)
     new = replace(spec, cwd=options.cwd or "", checkout=None, snapshot_of=None) if moves else spec
-    new = origins.with_origin(new, options, context.now)
+    new = source_tree.with_origin(new, options, context.now)
     if moves:
-        new = origins.with_snapshot_words(new, options)
-        new, payload = origins.out_of_snapshot(spec, new, payload)
+        new = source_tree.with_snapshot_words(new, options)
+        new, payload = source_tree.out_of_snapshot(spec, new, payload)
     return _apply(new, payload, options, context)
 
 
@@ -263,7 +263,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     encoded = json.encode(payload)
     priority = check_priority(options.priority)
     warnings: list[str] = []
-    origins.check_snapshot_options(options)
+    source_tree.check_snapshot_options(options)
     if spec.booking:
         bookings.check(spec, options)
     if spec.image or goes_to_cluster(options):

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dibs.control.requests import naming
+from dibs.control.drafting.resources import naming
 from dibs.model.errors import TooLarge
-from dibs.model.hours import read_moment, read_window
 from dibs.model.job import Dependency, JobSpec
+from dibs.model.start_times import read_moment, read_window
 from dibs.model.submission import JobOptions
 
 _MOST_DEPENDENCIES = 1000

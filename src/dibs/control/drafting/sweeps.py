@@ -9,13 +9,13 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, ENV_FILE
-from dibs.control import launch_checks, simpletuner
-from dibs.control.cloud_jobs import for_cloud
-from dibs.control.specs import Context, Draft, digest_of
+from dibs.control.drafting import launch_checks, simpletuner
+from dibs.control.drafting.cloud import for_cloud
+from dibs.control.drafting.spec import Context, Draft, digest_of
 from dibs.model import placeholders
 from dibs.model.errors import Invalid, Rejected, TooLarge
 from dibs.model.job import Job, JobSpec, Payload, Point
-from dibs.model.limits import MAX_BATCH_JOBS
+from dibs.model.size_limits import MAX_BATCH_JOBS
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, did_you_mean, listing, quote
 from dibs.model.units import format_size

@@ -5,20 +5,14 @@ import signal
 
 from msgspec.structs import replace
 
-from dibs.control import gangs, gpu_failures
-from dibs.control.state import State
-from dibs.control.usage import usage_of
+from dibs.control.execution import gangs, gpu_failures
+from dibs.control.state.live import State
+from dibs.control.state.usage import usage_of
 from dibs.model.accounting import Stray
 from dibs.model.approvals import ApprovalStatus
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Progressed, StraySettled
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
 from dibs.model.job import SYSTEM, Attempt, Job
-from dibs.model.launch import (
-    AttemptEnded,
-    AttemptRef,
-    Ending,
-    Progressed,
-    StraySettled,
-)
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import printable
 from dibs.model.units import format_duration

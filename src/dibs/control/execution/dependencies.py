@@ -10,9 +10,9 @@ from contextlib import suppress
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.attempts import finish
-from dibs.control.job_errors import blaming
-from dibs.control.state import State
+from dibs.control.execution.attempts import finish
+from dibs.control.state.job_errors import blaming
+from dibs.control.state.live import State
 from dibs.model.errors import Rejected
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job
 from dibs.model.states import ENDED, Status

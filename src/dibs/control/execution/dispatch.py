@@ -4,29 +4,22 @@ import os
 
 from msgspec.structs import replace
 
-from dibs.control import (
-    budget_limits,
-    checkouts,
-    cluster_jobs,
-    containment,
-    dependencies,
-    followers,
-    gangs,
-    gate,
-)
-from dibs.control.cloud_jobs import cloud_launch_for
-from dibs.control.job_errors import blaming, is_outage, log_cause
-from dibs.control.launches import Site, launch_for
+from dibs.control.drafting import kubernetes
+from dibs.control.drafting.cloud import cloud_launch_for
+from dibs.control.execution import containment, dependencies, followers, gangs, source_check
+from dibs.control.execution.launches import Site, launch_for
 from dibs.control.permissions import Sight, sight
-from dibs.control.state import State, live_refs, ref_to
+from dibs.control.policy import budget_time_limits, start_checks
+from dibs.control.state.job_errors import blaming, is_outage, log_cause
+from dibs.control.state.live import State, live_refs, ref_to
+from dibs.model.backend_messages import CloudLaunch, Launch
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
 from dibs.model.job import SYSTEM, Attempt, Job, Part
-from dibs.model.launch import CloudLaunch, Launch
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing
 from dibs.node.runner import new_handle
-from dibs.scheduler.changes import Placement, Slot
+from dibs.scheduler.messages import Placement, Slot
 
 
 def dispatch(state: State) -> list[str]:
@@ -36,7 +29,7 @@ def dispatch(state: State) -> list[str]:
     state.fleet.tidy()
     state.fleet.end_rests()
     _review_prerequisites(state)
-    gate.review(state)
+    start_checks.review(state)
     now, again = state.now(), True
     started: list[str] = []
     while again:  # room that a job was put off from, or could not use, goes to another
@@ -44,14 +37,20 @@ def dispatch(state: State) -> list[str]:
         for start in plan.starts:
             job = state.jobs[start.job_id]
             with blaming(job.id, "start"):
-                if not gate.put_off(state, job) and _begin(state, job, start.placement, now):
+                if not start_checks.put_off(state, job) and _begin(
+                    state, job, start.placement, now
+                ):
                     started.append(job.id)
                 else:
                     again = True
         for eviction in plan.evictions:
             victim, claimant = state.jobs[eviction.job_id], state.jobs.get(eviction.for_job)
             with blaming(eviction.for_job, "start"):
-                if claimant and claimant.status is Status.PENDING and gate.put_off(state, claimant):
+                if (
+                    claimant
+                    and claimant.status is Status.PENDING
+                    and start_checks.put_off(state, claimant)
+                ):
                     claimant = None
             with blaming(victim.id, "evict"):
                 if claimant:
@@ -61,7 +60,7 @@ def dispatch(state: State) -> list[str]:
                     state.reschedule(victim)
         if again:
             _review_prerequisites(state)  # a job may have failed
-    budget_limits.review(state)
+    budget_time_limits.review(state)
     return started
 
 
@@ -89,7 +88,7 @@ def _begin(state: State, job: Job, placement: Placement, now: float) -> bool:
     """Begins the job's next attempt. If no launch can be made of the job, fails it instead."""
     # This part changes only the job, so a whole sweep can fail here without a reload for each job.
     try:
-        budget_limits.begin(state, job)
+        budget_time_limits.begin(state, job)
         attempt, sites = _next_attempt(state, job, placement, now)
         launches = _launches(state, job, attempt, sites) if sites else []
         cloud_launches = [] if sites else [cloud_launch(state, job, attempt)]
@@ -109,7 +108,7 @@ def _begin(state: State, job: Job, placement: Placement, now: float) -> bool:
     job.attempts.append(attempt)
     job.started_at = job.started_at or attempt.started_at
     state.spending.track(job)
-    checkouts.order_check(state, job)
+    source_check.order_check(state, job)
     where = _describe_place(job, attempt, sites)
     state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
     return True
@@ -162,9 +161,9 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
     elif node.place is Place.KUBERNETES:
         handle, seen = (
             state.backends.local.new_handle(),
-            cluster_jobs.as_the_container_sees(devices),
+            kubernetes.as_the_container_sees(devices),
         )
-        site = Site(node=node, devices=seen, snapshot_folder=cluster_jobs.SNAPSHOT_FOLDER)
+        site = Site(node=node, devices=seen, snapshot_folder=kubernetes.SNAPSHOT_FOLDER)
     else:
         local = state.backends.local
         handle, account = local.new_handle(), state.directory.account_of(owner, settings)
@@ -189,7 +188,7 @@ def _launches(state: State, job: Job, attempt: Attempt, sites: list[Site]) -> li
         launch = launch_for(job, ref_to(job, attempt, rank), payload, site, variables)
         if job.spec.image:
             leader = ref_to(job, attempt) if len(sites) > 1 else None
-            launch = cluster_jobs.in_container(launch, job.spec, payload, leader)
+            launch = kubernetes.in_container(launch, job.spec, payload, leader)
         launches.append(launch)
     return launches
 

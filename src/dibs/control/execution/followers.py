@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.job import Job
 from dibs.model.states import Status
-from dibs.scheduler.changes import Expect
+from dibs.scheduler.messages import Expect
 
 # Long enough for a script to start and move some files, and nothing beside a run on a GPU.
 KEEP_SECONDS = 5.0

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dibs.control.state import State, live_refs, ref_to
+from dibs.control.state.live import State, live_refs, ref_to
+from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.job import SYSTEM, Attempt, Job
-from dibs.model.launch import AttemptEnded, Ending
 from dibs.model.node import Place
 from dibs.model.states import Outcome
 from dibs.model.workers import GANG_PORTS

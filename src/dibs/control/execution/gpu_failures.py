@@ -9,7 +9,7 @@ import signal
 
 from msgspec.structs import replace
 
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.errors import NotFound
 from dibs.model.gpu_health import Failure, GpuHealth
 from dibs.model.job import Attempt, Job, Part

@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
-from dibs.control import simpletuner
-from dibs.control.inheritance import inherited_on
+from dibs.control.drafting import simpletuner
+from dibs.control.execution.inherited_env import inherited_on
+from dibs.model.backend_messages import AttemptRef, Launch
 from dibs.model.job import Job, Payload
-from dibs.model.launch import AttemptRef, Launch
 from dibs.model.node import Device, Node
 from dibs.model.placeholders import fill
 from dibs.model.resources import AMD

@@ -1,8 +1,8 @@
 """Replicas whose node is silent. They may still run, so their jobs stay as they are."""
 
-from dibs.control import gangs
-from dibs.control.job_errors import blaming
-from dibs.control.state import State
+from dibs.control.execution import gangs
+from dibs.control.state.job_errors import blaming
+from dibs.control.state.live import State
 from dibs.model.job import SYSTEM, Job, Part
 from dibs.model.node import API_AWAY, NOT_READY, Node, Place
 

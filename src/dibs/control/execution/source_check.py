@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from dibs.control import trust
-from dibs.control.state import State
+from dibs.control.state import trust
+from dibs.control.state.live import State
+from dibs.model.backend_messages import TreeCheck, TreeChecked
 from dibs.model.job import SYSTEM, Event, Job
-from dibs.model.launch import TreeCheck, TreeChecked
 from dibs.model.node import Place
 from dibs.model.text import listing, plural
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from dibs import accounts
-from dibs.control import trust_checks
-from dibs.control.attempts import finish
-from dibs.control.dispatch import dispatch
+from dibs.control.execution.attempts import finish
+from dibs.control.execution.dispatch import dispatch
+from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role
-from dibs.control.rules import DAY_SECONDS
-from dibs.control.state import State, live_refs
+from dibs.control.policy.approval_rules import DAY_SECONDS
+from dibs.control.state.live import State, live_refs
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job

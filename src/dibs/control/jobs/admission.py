@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import approvals, dependencies, rules, screening
-from dibs.control.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Need
-from dibs.control.dispatch import dispatch
+from dibs.control.drafting.spec import Draft
+from dibs.control.execution import dependencies
+from dibs.control.execution.dispatch import dispatch
+from dibs.control.jobs import admission_checks, approvals
+from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Need
 from dibs.control.permissions import require_submitter
-from dibs.control.redaction import Redactor
-from dibs.control.specs import Draft
-from dibs.control.state import State, ticket_for
+from dibs.control.policy import approval_rules
+from dibs.control.policy.redaction import Redactor
+from dibs.control.state.live import State, ticket_for
 from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter
@@ -19,8 +21,8 @@ from dibs.model.people import PRIORITY_OF, User
 from dibs.model.reasons import Reason
 from dibs.model.summary import JobSummary
 from dibs.model.text import listing
-from dibs.scheduler.changes import Enqueue, SetPaused, Ticket
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Enqueue, SetPaused, Ticket
 from dibs.store import history
 
 # Trying a job out copies the scheduler, with this much of its backlog.
@@ -109,7 +111,7 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
         found = _try_out(state, owner, state.fleet.steer(job, ticket_for(job)))
     found = replace(found, reason=Redactor(state, owner).reason(found.reason))
     if draft.no_wait and found.reason:
-        raise Rejected(f"it cannot start now: {screening.with_remedy(found.reason)}")
+        raise Rejected(f"it cannot start now: {admission_checks.with_remedy(found.reason)}")
     cost = sum(job.spec.estimated_cost for job in jobs)
     return replace(found, estimated_cost=cost, warnings=tuple(warnings), count=len(jobs))
 
@@ -149,13 +151,17 @@ def _screen(
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
-    grounds = rules.over_the_count(state, owner, jobs, new=len(jobs))
+    grounds = approval_rules.over_the_count(state, owner, jobs, new=len(jobs))
     for draft, own in zip(drafts, grounds, strict=True):
-        spec = screening.with_time_limit(state, draft.spec) if draft.earlier_request else draft.spec
+        spec = (
+            admission_checks.with_time_limit(state, draft.spec)
+            if draft.earlier_request
+            else draft.spec
+        )
         own += approvals.grounds_if_outgrown(state, draft.earlier_request, spec)
         if draft.wants_approval:
             own.append(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)
-    return jobs, *screening.screen(state, owner, jobs, grounds)
+    return jobs, *admission_checks.screen(state, owner, jobs, grounds)
 
 
 def _refuse_second_retry(state: State, drafts: Sequence[Draft]) -> None:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dibs.control import budgets, gate, queue_sync, rules
-from dibs.control.approvals import Need, with_grounds
-from dibs.control.budget_limits import without_budget_limit
-from dibs.control.cloud_jobs import time_limit_warnings
-from dibs.control.queues import closed_by
-from dibs.control.state import State, ticket_for
+from dibs.control.drafting.cloud import time_limit_warnings
+from dibs.control.jobs.approvals import Need, with_grounds
+from dibs.control.policy import approval_rules, budgets, start_checks
+from dibs.control.policy.budget_time_limits import without_budget_limit
+from dibs.control.queues import cluster_sync
+from dibs.control.queues.apply import closed_by
+from dibs.control.state.live import State, ticket_for
 from dibs.model.approvals import Ground
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
@@ -22,8 +23,8 @@ from dibs.model.resources import Target
 from dibs.model.settings import Settings
 from dibs.model.text import listing, quote
 from dibs.model.units import format_duration
-from dibs.scheduler.changes import SetNode, SetQueues, SetSettings
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
 
 
 def screen(
@@ -37,7 +38,7 @@ def screen(
         job.spec = with_time_limit(state, job.spec)
         _check_grace(state, owner, job.spec)
     over_budget, warnings = budgets.screen(state, jobs)
-    matches = rules.matches(state, owner, jobs)
+    matches = approval_rules.matches(state, owner, jobs)
     warnings += dict.fromkeys(each for job in jobs for each in time_limit_warnings(job.spec))
     needs: list[Need | None] = []
     for match, shortfall, own in zip(matches, over_budget, grounds, strict=True):
@@ -56,11 +57,11 @@ def screen(
 def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
     name = job.spec.queue
     if job.spec.cloud and state.backends.cloud is None:
-        raise Rejected(gate.NO_PROVIDER)
-    if lack := gate.lack_of_account(state, job):
+        raise Rejected(start_checks.NO_PROVIDER)
+    if lack := start_checks.lack_of_account(state, job):
         raise Rejected(f"{lack.message}; {lack.remedy}")
     try:
-        queue_sync.refuse_if_left_out(state, name)
+        cluster_sync.refuse_if_left_out(state, name)
         require_queue(state.queues, name)
     except NotFound as error:
         raise Rejected(str(error)) from None
@@ -76,7 +77,7 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
         raise Rejected(
             f"only leaves hold jobs, and queue {quote(name)} is the parent of {listing(children)}"
         )
-    if away := queue_sync.why_unknown(state):
+    if away := cluster_sync.why_unknown(state):
         raise Rejected(f"queue {quote(name)} is Unknown, since its cluster is away: {away}")
     if closed := closed_by(state.queues, name):
         remedy = f"; `dibs queue open {closed.name}` opens it" * (not state.queue_sync.source)

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import budgets, rules
-from dibs.control.actions import require
-from dibs.control.attempts import finish
-from dibs.control.job_errors import blaming
+from dibs.control.execution.attempts import finish
+from dibs.control.jobs.actions import require
 from dibs.control.permissions import require_role
-from dibs.control.state import State
+from dibs.control.policy import approval_rules, budgets
+from dibs.control.state.job_errors import blaming
+from dibs.control.state.live import State
 from dibs.model.approvals import (
     EXPIRY_SECONDS,
     Approval,
@@ -70,7 +70,9 @@ def with_grounds(state: State, need: Need | None, grounds: Iterable[Ground]) -> 
         return need
     needs = [Need(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
     needs = [need, *needs] if need else needs
-    rule = min((each.rule for each in needs if each.rule), key=rules.trying_order, default=None)
+    rule = min(
+        (each.rule for each in needs if each.rule), key=approval_rules.trying_order, default=None
+    )
     reason = next(each.reason for each in needs if each.rule == rule)
     if need and need.reason != reason:  # a budget's shortfall, say
         reason += f"; {need.reason}"

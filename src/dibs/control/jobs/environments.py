@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec import json
 
-from dibs.control.specs import digest_of
-from dibs.control.state import State
+from dibs.control.drafting.spec import digest_of
+from dibs.control.state.live import State
 from dibs.model.job import Job, Payload
 from dibs.model.states import Status
 

@@ -7,9 +7,9 @@ import re
 
 from msgspec.structs import replace
 
-from dibs.control.actions import no_such_job
+from dibs.control.jobs.actions import no_such_job
 from dibs.control.permissions import field_of_view, may_read, may_read_of, readable
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, Job, JobFilter

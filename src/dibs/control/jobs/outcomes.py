@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.job import GROUP_PREFIX, Job, JobFilter
 from dibs.model.people import User
 from dibs.model.states import Outcome, Status

@@ -1,16 +1,17 @@
 """Stops a running job and gives it back its place, or gives up one that cannot be reached."""
 
-from dibs.control import attempts, worker_reports
-from dibs.control.actions import require
-from dibs.control.nodes import why_unseen
+from dibs.control.execution import attempts
+from dibs.control.execution.silence import way_out
+from dibs.control.jobs.actions import require
+from dibs.control.nodes import worker_reports
+from dibs.control.nodes.node_status import why_unseen
 from dibs.control.permissions import changeable
-from dibs.control.silence import way_out
-from dibs.control.spending import estimate, fits
-from dibs.control.state import State, live_refs, ref_to
+from dibs.control.state.live import State, live_refs, ref_to
+from dibs.control.state.spending import estimate, fits
 from dibs.model.accounting import Action
+from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import WrongState
 from dibs.model.job import Job
-from dibs.model.launch import AttemptEnded, Ending
 from dibs.model.people import Level, User
 from dibs.model.states import Outcome
 from dibs.model.text import listing

@@ -1,6 +1,6 @@
 """The jobs that dibs holds because they may have run already, as after a restore."""
 
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.job import Job
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode

@@ -1,8 +1,10 @@
 """Hands each report from a back end to whatever deals with it."""
 
-from dibs.control import attempts, checkouts, queue_sync, silence, worker_reports
-from dibs.control.state import State
-from dibs.model.launch import (
+from dibs.control.execution import attempts, silence, source_check
+from dibs.control.nodes import worker_reports
+from dibs.control.queues import cluster_sync
+from dibs.control.state.live import State
+from dibs.model.backend_messages import (
     AttemptEnded,
     FilesErased,
     NodeChanged,
@@ -32,11 +34,11 @@ def take(state: State, report: Report) -> None:
         case NodeGone(name):
             state.fleet.remove_from_cluster(name)
         case QueuesChanged():
-            queue_sync.follow(state)
+            cluster_sync.follow(state)
         case FilesErased(job_ids):
             state.note_erased(job_ids)
         case TreeChecked():
-            checkouts.note(state, report)
+            source_check.note(state, report)
         case Progressed():
             attempts.progress(state, report)
         case StraySettled():

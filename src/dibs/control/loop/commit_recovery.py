@@ -1,9 +1,9 @@
 """A commit that failed may have been made all the same. The reloaded state says whether it was."""
 
-from dibs.control.state import Effects, State, live_refs
-from dibs.model.changes import Changes
+from dibs.control.state.live import Effects, State, live_refs
+from dibs.model.backend_messages import AttemptRef
 from dibs.model.job import Attempt
-from dibs.model.launch import AttemptRef
+from dibs.model.transaction import Changes
 
 
 def still_due(changes: Changes, effects: Effects, state: State) -> Effects:

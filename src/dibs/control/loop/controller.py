@@ -6,30 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dibs.backends import Backends
-from dibs.control import (
-    approvals,
-    containment,
-    doubt,
-    elsewhere,
-    environments,
-    inbox,
-    queue_sync,
-    restores,
-    silence,
-)
-from dibs.control.clock import Clock
-from dibs.control.containment import Mishap
-from dibs.control.dispatch import dispatch
-from dibs.control.effects import EffectRunner, logging_errors
-from dibs.control.event_log import log_committed
-from dibs.control.job_errors import JobError, is_outage, log_cause
-from dibs.control.notifications import notices
-from dibs.control.settle import Settling
-from dibs.control.state import Effects, State
-from dibs.control.tallies import Tallies
-from dibs.model.changes import Changes
+from dibs.control.execution import containment, silence
+from dibs.control.execution.dispatch import dispatch
+from dibs.control.jobs import approvals, environments, restore_holds
+from dibs.control.loop import backend_reports, commit_recovery, deferred_errors, foreign_attempts
+from dibs.control.loop.counters import Tallies
+from dibs.control.loop.deferred_errors import Mishap
+from dibs.control.loop.effect_runner import EffectRunner, logging_errors
+from dibs.control.loop.event_log import log_committed
+from dibs.control.notifications import recipients
+from dibs.control.queues import cluster_sync
+from dibs.control.state.cancel_pause import Settling
+from dibs.control.state.clock import Clock
+from dibs.control.state.job_errors import JobError, is_outage, log_cause
+from dibs.control.state.live import Effects, State
+from dibs.model.backend_messages import Report
 from dibs.model.errors import DibsError, NoRoom, Unavailable
-from dibs.model.launch import Report
+from dibs.model.transaction import Changes
 from dibs.store import Store
 
 log = logging.getLogger(__name__)
@@ -202,7 +195,7 @@ class Controller:
         if isinstance(report, Mishap):
             log.error("cannot act on this: %s", report.cause, exc_info=error)
             del self._reports[index]
-        elif job_id := containment.job_of(report):
+        elif job_id := deferred_errors.job_of(report):
             cause = log_cause(job_id, "handle a report on", error)
             self._reports[index] = Mishap(cause, job_id, report=report)
         else:
@@ -216,7 +209,7 @@ class Controller:
         if self._in_doubt:
             (changes, effects), self._in_doubt = self._in_doubt, None
             self.version += 1
-            self._act(state, changes, doubt.still_due(changes, effects, state))
+            self._act(state, changes, commit_recovery.still_due(changes, effects, state))
         state.blamed |= blamed
         containment.fail_blamed(state)
         if self._is_newly_loaded:
@@ -230,14 +223,14 @@ class Controller:
             refused[index] if index in refused else self._run(index, command, state)
             for index, command in enumerate(commands)
         ]
-        queue_sync.follow(state)
+        cluster_sync.follow(state)
         began = self._clock.monotonic()
         dispatch(state)
         self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
-        elsewhere.withhold_stops(state)
-        notices.follow(state)
+        foreign_attempts.withhold_stops(state)
+        recipients.follow(state)
         environments.erase_completed(state)
-        restores.forget_released(state)
+        restore_holds.forget_released(state)
 
         changes, effects = state.changes, state.effects
         if changes:
@@ -262,9 +255,9 @@ class Controller:
     def _take(self, index: int, report: Report | Mishap, state: State) -> None:
         try:
             if isinstance(report, Mishap):
-                containment.take(state, report)
+                deferred_errors.take(state, report)
             else:
-                inbox.take(state, report)
+                backend_reports.take(state, report)
         except Exception as error:
             if is_outage(error):
                 raise

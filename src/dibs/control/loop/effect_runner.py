@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dibs.control.cluster_jobs import NO_CLUSTER
-from dibs.control.containment import REDIAL, Mishap
-from dibs.control.dispatch import cloud_launch
-from dibs.control.job_errors import log_cause
-from dibs.control.state import Effects, State, live_refs
+from dibs.control.drafting.kubernetes import NO_CLUSTER
+from dibs.control.execution.dispatch import cloud_launch
+from dibs.control.loop.deferred_errors import REDIAL, Mishap
+from dibs.control.state.job_errors import log_cause
+from dibs.control.state.live import Effects, State, live_refs
+from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch
 from dibs.model.cloud import Remote
 from dibs.model.errors import Unavailable
-from dibs.model.launch import AttemptRef, CloudLaunch, Launch
 from dibs.model.node import Place
 from dibs.model.text import listing
 

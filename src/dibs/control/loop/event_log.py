@@ -2,9 +2,9 @@
 
 import logging
 
-from dibs.model.changes import Changes
 from dibs.model.job import Job
 from dibs.model.states import ENDED
+from dibs.model.transaction import Changes
 
 log = logging.getLogger("dibs.events")
 

@@ -3,7 +3,7 @@
 They count as running, so that none starts twice, until that server is active again.
 """
 
-from dibs.control.state import State
+from dibs.control.state.live import State
 
 
 def withhold_stops(state: State) -> None:

@@ -7,11 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from dibs.backends import Backends
-from dibs.control.clock import Clock
-from dibs.control.controller import Command, Controller
-from dibs.control.state import State
+from dibs.control.loop.controller import Command, Controller
+from dibs.control.state.clock import Clock
+from dibs.control.state.live import State
+from dibs.model.backend_messages import Report
 from dibs.model.errors import DatabaseAway, Unavailable
-from dibs.model.launch import Report
 from dibs.store import Store
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ from collections import Counter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.execution.silence import way_out
 from dibs.control.permissions import Sight, sight
-from dibs.control.redaction import Redactor
-from dibs.control.silence import way_out
-from dibs.control.state import State
+from dibs.control.policy.redaction import Redactor
+from dibs.control.state.live import State
 from dibs.model.errors import Invalid
 from dibs.model.job import Job, Part
 from dibs.model.machines import machine_id

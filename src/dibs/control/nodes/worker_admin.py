@@ -5,15 +5,15 @@ import secrets
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import worker_reports
-from dibs.control.state import State, live_refs
-from dibs.control.tokens import digest_of
+from dibs.control.nodes import worker_reports
+from dibs.control.people.tokens import digest_of
+from dibs.control.state.live import State, live_refs
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.node import Place
 from dibs.model.people import User, check_handle
 from dibs.model.states import Outcome
 from dibs.model.text import check_labels, check_name, did_you_mean, listing, quote
-from dibs.model.wire import Refused
+from dibs.model.worker_protocol import Refused
 from dibs.model.workers import TOKEN_PREFIX, Worker
 
 

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from dibs.backends import Greeting
-from dibs.control import attempts, launch_failures, silence
-from dibs.control.job_errors import blaming
-from dibs.control.state import State, live_refs, ref_to, ticket_for
-from dibs.model import wire
+from dibs.control.execution import attempts, silence
+from dibs.control.nodes import worker_reports
+from dibs.control.state.fleet import kind_of
+from dibs.control.state.job_errors import blaming
+from dibs.control.state.live import State, live_refs, ref_to, ticket_for
+from dibs.model import worker_protocol
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.errors import Invalid
 from dibs.model.job import SYSTEM, Job
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending
 from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
-from dibs.model.text import listing
+from dibs.model.text import listing, printable
 from dibs.model.units import format_duration
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
-from dibs.scheduler.changes import Slot
+from dibs.scheduler.messages import Slot
 from dibs.store import history
 
 log = logging.getLogger(__name__)
@@ -79,9 +81,9 @@ def replica_ended(state: State, report: AttemptEnded) -> None:
     if report.ending is Ending.UNSTARTED:
         worker = replace(worker, spent=worker.spent and bool(state.fleet.jobs_on(worker.name)))
     elif report.ending is Ending.LAUNCH_FAILED:
-        worker = launch_failures.after_failure(state, worker, report)
+        worker = worker_reports.after_failure(state, worker, report)
     elif report.ending is Ending.EXITED:
-        worker = launch_failures.after_success(state, worker)
+        worker = worker_reports.after_success(state, worker)
     state.fleet.store(worker)
 
 
@@ -96,24 +98,24 @@ def retire_if_done(state: State, name: str) -> None:
 
 
 def _join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
-    def turn_away(why: wire.Dismissed | wire.Refused) -> None:
+    def turn_away(why: worker_protocol.Dismissed | worker_protocol.Refused) -> None:
         state.effects.farewells.append((report.worker_id, report.link, why))
 
     if worker is None or (worker.removed and worker.node is None):
         if worker:
             state.workers.remove(worker.id)
-        return turn_away(wire.Dismissed("this worker was removed"))
+        return turn_away(worker_protocol.Dismissed("this worker was removed"))
     facts, busy = report.facts, bool(state.fleet.jobs_on(worker.name))
     if busy and worker.facts and worker.facts.instance != facts.instance:
         reason = (
             "jobs may still run on the machine that had this token; if they do not, give each up "
             "with `dibs requeue JOB --force`"
         )
-        return turn_away(wire.Refused(reason, final=False))
+        return turn_away(worker_protocol.Refused(reason, final=False))
     try:
         name = _name_for(state, worker, facts.name, busy)
     except Invalid as error:
-        return turn_away(wire.Refused(str(error)))
+        return turn_away(worker_protocol.Refused(str(error)))
     joined = worker.joined or state.next_id("join")
     changed = {"node": report.node, "facts": facts, "persistent": facts.persistent}
     worker = replace(worker, name=name, joined=joined, **changed)
@@ -125,21 +127,23 @@ def _join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
 
 def _greeting(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
     given_up = report.handles - {ref.handle for _, ref in _replicas_on(state, worker)}
-    expected: list[tuple[AttemptRef, wire.Known]] = []
+    expected: list[tuple[AttemptRef, worker_protocol.Known]] = []
     for job, ref in filter(None, (_owner_of(state, worker, handle) for handle in sorted(given_up))):
         with blaming(job.id):
             if _can_go_on(state, job, ref):
                 _adopt_back(state, job)
             else:
                 _disown(state, job, ref)
-                expected.append((ref, wire.Known(ref.handle, stop=True, stale=True)))
+                expected.append((ref, worker_protocol.Known(ref.handle, stop=True, stale=True)))
     fenced = set()
     for job, ref in _replicas_on(state, worker):
         with blaming(job.id):
             silence.unmark(state, job, worker.name)
         attempt = job.attempts[-1]
         part, stop = attempt.parts[ref.rank], bool(attempt.stopping)
-        known = wire.Known(ref.handle, part.gpu_uuids, stop, time_limit=job.spec.keeper_limit)
+        known = worker_protocol.Known(
+            ref.handle, part.gpu_uuids, stop, time_limit=job.spec.keeper_limit
+        )
         expected.append((ref, known))
         if part.lease:
             fenced.add(ref.handle)
@@ -225,10 +229,32 @@ def _name_for(state: State, worker: Worker, wanted: str | None, busy: bool) -> s
     return name
 
 
-def _dismissal(worker: Worker) -> wire.Dismissed:
+def _dismissal(worker: Worker) -> worker_protocol.Dismissed:
     why = (
         "this worker was removed"
         if worker.removed
         else "its job is done, and it is not --persistent"
     )
-    return wire.Dismissed(why)
+    return worker_protocol.Dismissed(why)
+
+
+def after_failure(state: State, worker: Worker, report: AttemptEnded) -> Worker:
+    job, most = state.find(report.ref.job_id), state.settings.drain_after_launch_failures
+    if not (job and most) or worker.fully_drained or kind_of(job) in worker.drained_of:
+        return worker
+    failed = worker.failed_launches | {job.id: kind_of(job)}
+    if len(failed) < most:
+        return replace(worker, failed_launches=failed)
+    # Everyone can read this, so it names the job and leaves the cause to its readers.
+    why = f"{len(failed)} jobs in a row could not start; the last was {job.id}"
+    log.warning("draining %s: %s: %s", worker.name, why, printable(report.detail or ""))
+    kinds = set(failed.values())
+    drained_of = () if len(kinds) >= most else tuple(sorted(kinds.union(worker.drained_of)))
+    return replace(worker, failed_launches=failed, draining=why, drained_of=drained_of)
+
+
+def after_success(state: State, worker: Worker) -> Worker:
+    """It works, so it takes each kind again once none of that kind is left to protect."""
+    kinds = tuple(kind for kind in worker.drained_of if state.fleet.has_job_of(kind))
+    why = worker.draining if kinds or worker.fully_drained else None
+    return replace(worker, failed_launches={}, draining=why, drained_of=kinds)

@@ -1,5 +1,1 @@
-"""Telling people what became of their jobs.
-
-`notices` turns a turn's events into messages, which `outbox` commits with them. `postman` sends
-those, outside any turn. `desk` has what people ask for.
-"""
+"""Turning a turn's events into messages for the outbox."""

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dibs.control.approvals import question_about
-from dibs.control.job_errors import is_outage, log_cause
-from dibs.control.notifications import wording
-from dibs.control.notifications.outbox import Lane, lane_of, merged
-from dibs.control.redaction import Redactor
-from dibs.control.silence import UNWATCHED
-from dibs.control.state import State
+from dibs.control.execution.silence import UNWATCHED
+from dibs.control.jobs.approvals import question_about
+from dibs.control.notifications import templates
+from dibs.control.policy.redaction import Redactor
+from dibs.control.state.job_errors import is_outage, log_cause
+from dibs.control.state.live import State
+from dibs.control.state.outbox import Lane, lane_of, merged
 from dibs.model.job import SYSTEM, Event, Job, JobFilter
 from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
 from dibs.model.states import Status
@@ -68,7 +68,7 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             continue
         with _noting_errors(state, job):
             if destinations := audience.of(job, topic):
-                yield wording.of_job(job, topic, _for_owner(state, job, event)), destinations
+                yield templates.of_job(job, topic, _for_owner(state, job, event)), destinations
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
         if topic is None and state.prerequisites.groups.unfinished(group_id):
@@ -80,14 +80,14 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             if not destinations:
                 continue
             if topic is None:
-                yield wording.summary(state, job), destinations
+                yield templates.summary(state, job), destinations
             elif topic is Topic.APPROVAL:
                 question = question_about(state, job)
                 assert question is not None
-                yield wording.group_blocked(job, question, event), destinations
+                yield templates.group_blocked(job, question, event), destinations
             elif group_id not in told:
                 told.put(group_id, True)
-                yield wording.group_evicted(job, _for_owner(state, job, event)), destinations
+                yield templates.group_evicted(job, _for_owner(state, job, event)), destinations
 
 
 def _is_still_silent(job: Job) -> bool:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from dibs.control.approvals import Question, demand_of
-from dibs.control.state import State
+from dibs.control.jobs.approvals import Question, demand_of
+from dibs.control.state.live import State
 from dibs.model.job import Event, Job
 from dibs.model.notifications import LogRef, Notice, Topic
 from dibs.model.states import Status

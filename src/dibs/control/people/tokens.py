@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dibs.control import trust_checks
+from dibs.control.people import trust_checks
 from dibs.control.permissions import require_role
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.people import Level, Token, User
 from dibs.model.text import check_name

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dibs.control.specs import Draft
-from dibs.control.state import State
+from dibs.control.drafting.spec import Draft
+from dibs.control.state.live import State
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobSpec
 from dibs.model.node import Node

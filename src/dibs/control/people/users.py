@@ -3,8 +3,8 @@
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs import accounts
-from dibs.control import tokens, trust_checks
-from dibs.control.state import State
+from dibs.control.people import tokens, trust_checks
+from dibs.control.state.live import State
 from dibs.model.accounting import Scope
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import OWNER_ID, Team, User, check_handle, read_level

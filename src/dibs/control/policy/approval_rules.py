@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from dibs.control.spending import fits
-from dibs.control.state import State
+from dibs.control.state.live import State
+from dibs.control.state.spending import fits
 from dibs.model.approvals import Condition, Ground, Rule
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.demand import Demand, describe_gpu_hours

@@ -9,8 +9,8 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from dibs.control.spending import least_seconds, rate
-from dibs.control.state import State, live_refs
+from dibs.control.state.live import State, live_refs
+from dibs.control.state.spending import least_seconds, rate
 from dibs.model.accounting import Budget
 from dibs.model.job import SYSTEM, Job, JobSpec
 from dibs.model.states import Status

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.redaction import Redactor
-from dibs.control.spending import estimate, fits, least_seconds, rate, seconds_within
-from dibs.control.state import State
+from dibs.control.policy.redaction import Redactor
+from dibs.control.state.live import State
+from dibs.control.state.spending import estimate, fits, least_seconds, rate, seconds_within
 from dibs.model.accounting import Action, Budget, Period, Scope, Unit
 from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
 from dibs.model.job import Job

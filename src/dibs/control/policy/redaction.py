@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dibs.control.permissions import field_of_view, sees_jobs_of
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Event, Job
 from dibs.model.people import User
 from dibs.model.reasons import Reason

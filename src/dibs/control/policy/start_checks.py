@@ -3,9 +3,9 @@
 A job that fails it is put off, with all that are like it, until one of them would pass.
 """
 
-from dibs.control import budgets
-from dibs.control.job_errors import blaming
-from dibs.control.state import State, likeness_of
+from dibs.control.policy import budgets
+from dibs.control.state.job_errors import blaming
+from dibs.control.state.live import State, likeness_of
 from dibs.model.job import Job
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status

@@ -9,13 +9,13 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.accounting import AuditEntry
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.queue import BUILT_IN, Queue, QueueState, SyncedQueues, Tree, lineage
 from dibs.model.queue_rules import Refusal, check_tree
 from dibs.model.text import quote
-from dibs.scheduler.changes import SetQueues
+from dibs.scheduler.messages import SetQueues
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,18 @@
 """Drafts an edit outside any turn, as a submission is drafted."""
 
-from dibs.control import edits, origins, trust_checks
-from dibs.control.actions import unfinished_of
-from dibs.control.edits import Revision
-from dibs.control.edits.waiting import stated_in
-from dibs.control.loop import ControlLoop
+from dibs.control.drafting import source_tree
+from dibs.control.drafting.spec import redraft
+from dibs.control.drafting.sweeps import check_max_parallel, refuse_max_parallel
+from dibs.control.jobs import edits
+from dibs.control.jobs.actions import unfinished_of
+from dibs.control.jobs.edits import Revision
+from dibs.control.jobs.edits.waiting import stated_in
+from dibs.control.jobs.lookup import id_to_follow
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable
-from dibs.control.queries import Queries
-from dibs.control.references import id_to_follow
-from dibs.control.specs import redraft
-from dibs.control.submissions import Submissions, check_options
-from dibs.control.sweeps import check_max_parallel, refuse_max_parallel
+from dibs.control.services.queries import Queries
+from dibs.control.services.submissions import Submissions, check_options
 from dibs.model.errors import Invalid, Malformed, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job
@@ -34,7 +36,7 @@ class Editing:
         check_options(caller, edit, state.settings)
         if not jobs:
             raise WrongState(f"{target.id} has ended; `dibs retry` takes the same options")
-        origins.refuse_anothers_snapshot(caller, jobs[0], edit)
+        source_tree.refuse_anothers_snapshot(caller, jobs[0], edit)
         group_id = target.id if isinstance(target, GroupRef) else None
         before = None if edit.before is None else id_to_follow(state, caller, edit.before)
         now = [(job.id, job.spec, job.payload_digest) for job in jobs]

@@ -10,16 +10,16 @@ from contextlib import suppress
 from functools import partial
 
 from dibs.configs import ENV_FILE
-from dibs.control import environments
-from dibs.control.loop import ControlLoop
-from dibs.control.state import State
-from dibs.model.changes import Changes
+from dibs.control.jobs import environments
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.state.live import State
 from dibs.model.errors import Unavailable
 from dibs.model.job import Job
-from dibs.model.limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.notifications import Delivery
+from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.states import Status
-from dibs.store.sqlite_copies import remove_upgrade_copy, upgrade_copies
+from dibs.model.transaction import Changes
+from dibs.store.sqlite.copies import remove_upgrade_copy, upgrade_copies
 
 _DAY = 24 * 3600
 _UPGRADE_COPY_KEPT_DAYS = 7

@@ -7,20 +7,20 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
-from dibs.control import actions, people
-from dibs.control.dashboard import Dashboard
-from dibs.control.edits.drafting import Editing
-from dibs.control.group_queries import GroupQueries
-from dibs.control.logs import Logs
-from dibs.control.loop import ControlLoop
-from dibs.control.notifications.desk import Desk
-from dibs.control.people import NewUser
-from dibs.control.queries import Queries
-from dibs.control.queue_service import QueueService
-from dibs.control.readings import Readings, take_readings
-from dibs.control.reports import Reports
-from dibs.control.state import State
-from dibs.control.submissions import Submissions
+from dibs.control.jobs import actions
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.people import users
+from dibs.control.people.users import NewUser
+from dibs.control.services.dashboard import Dashboard
+from dibs.control.services.edits import Editing
+from dibs.control.services.history import Reports
+from dibs.control.services.logs import Logs
+from dibs.control.services.metrics import Readings, take_readings
+from dibs.control.services.notifications import Desk
+from dibs.control.services.queries import GroupQueries, Queries
+from dibs.control.services.queues import QueueService
+from dibs.control.services.submissions import Submissions
+from dibs.control.state.live import State
 from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
@@ -69,7 +69,7 @@ class Service:
         return take_readings(self._loop.state, self._loop.tallies)
 
     async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
-        user, secret, warnings = await self.do(people.add_user, caller, form)
+        user, secret, warnings = await self.do(users.add_user, caller, form)
         if self.when_user_added and (trouble := await self.when_user_added()):
             warnings.append(trouble)
         return user, secret, warnings

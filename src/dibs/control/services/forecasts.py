@@ -5,7 +5,7 @@ import logging
 import time
 from statistics import median
 
-from dibs.control.loop import ControlLoop
+from dibs.control.loop.runner import ControlLoop
 from dibs.model.errors import Unavailable
 from dibs.model.job import JobSpec
 from dibs.model.reasons import Forecast

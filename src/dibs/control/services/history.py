@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from dibs.control.loop import ControlLoop
-from dibs.control.queries import Queries, check_page
-from dibs.control.usage import Grouping, Total, add_up, usage_so_far
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.services.queries import Queries, check_page
+from dibs.control.state.usage import Grouping, Total, add_up, usage_so_far
 from dibs.model.accounting import AuditEntry
 from dibs.model.approvals import Approval, ApprovalStatus
 from dibs.model.errors import Invalid

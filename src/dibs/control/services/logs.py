@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncIterator
 
 from dibs.backends import Files
-from dibs.control.queries import Queries
+from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid, NotFound, Unavailable
 from dibs.model.job import Attempt, Job
 from dibs.model.node import Place

@@ -5,9 +5,9 @@ from copy import deepcopy
 
 from msgspec import Struct
 
-from dibs.control.nodes import Gpu, all_nodes
-from dibs.control.state import State
-from dibs.control.tallies import Tallies
+from dibs.control.loop.counters import Tallies
+from dibs.control.nodes.node_status import Gpu, all_nodes
+from dibs.control.state.live import State
 from dibs.model.node import IDLE_AFTER_SECONDS, Node
 from dibs.model.queue import lineage
 from dibs.model.states import Status

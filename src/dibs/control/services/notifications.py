@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.loop import ControlLoop
-from dibs.control.notifications.outbox import lane_of
-from dibs.control.notifications.postman import Postman, allowed_for
+from dibs.control.drafting.resources import naming
+from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import require_role, require_submitter
-from dibs.control.requests import naming
-from dibs.control.state import State
+from dibs.control.services.outbox_sender import Postman, allowed_for
+from dibs.control.state.live import State
+from dibs.control.state.outbox import lane_of
 from dibs.model.errors import Forbidden, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.notifications import (
     SILENT,
@@ -28,9 +28,9 @@ from dibs.model.notifications import (
 from dibs.model.people import Level, User
 from dibs.model.submission import JobOptions
 from dibs.model.text import did_you_mean, quote
-from dibs.notify.allowances import read_allowance
-from dibs.notify.courier import Courier
-from dibs.notify.errands import Letter, Result, Send, Verdict, Vet
+from dibs.notify.allowlist import read_allowance
+from dibs.notify.helper_client import Courier
+from dibs.notify.messages import Letter, Result, Send, Verdict, Vet
 
 _MOST_DESTINATIONS = 10
 _MOST_ALLOWANCES = 200

@@ -6,16 +6,16 @@ import re
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from dibs.control.loop import ControlLoop
-from dibs.control.notifications.outbox import Lane
-from dibs.control.state import State
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.state.live import State
+from dibs.control.state.outbox import Lane
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import Allowance, Delivery, Destination, LogRef, Message
 from dibs.model.people import Level
 from dibs.model.placeholders import fill
-from dibs.notify import log_end
-from dibs.notify.courier import Courier
-from dibs.notify.errands import Letter, Result, Send, Verdict
+from dibs.notify import log_tail
+from dibs.notify.helper_client import Courier
+from dibs.notify.messages import Letter, Result, Send, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Postman:
             payload = reader.payload(job.payload_digest)
         files = self._loop.backends.local.files
         try:
-            start = max(0, files.log_size(job.id, ref.attempt, ref.rank) - log_end.READ_BYTES)
+            start = max(0, files.log_size(job.id, ref.attempt, ref.rank) - log_tail.READ_BYTES)
             raw = files.read_log(job.id, ref.attempt, start, ref.rank)
         except OSError as error:
             return [f"(it cannot be read: {error.strerror})"]
@@ -113,6 +113,6 @@ class Postman:
         values = dict(job.spec.point.values) if job.spec.point else {}
         stated = {name: fill(text, values) for name, text in payload.env.items()}
         layers = urls, payload.inherited_env, payload.config_env, stated
-        return log_end.last_lines(
+        return log_tail.last_lines(
             raw, start > 0, [pair for layer in layers for pair in layer.items()]
         )

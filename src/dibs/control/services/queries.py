@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,22 +12,25 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control import gate, nodes, restores
-from dibs.control.actions import no_such_job
-from dibs.control.approvals import Question, question_about, why_blocked
-from dibs.control.forecasts import Forecasts
-from dibs.control.loop import ControlLoop
-from dibs.control.nodes import Gpu, local_gpus
+from dibs.control.jobs import restore_holds
+from dibs.control.jobs.actions import no_such_job
+from dibs.control.jobs.approvals import Question, question_about, why_blocked
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.nodes import node_status
+from dibs.control.nodes.node_status import Gpu, local_gpus
 from dibs.control.permissions import Sight, field_of_view, readable, sight
-from dibs.control.state import likeness_of
-from dibs.model.errors import Invalid
+from dibs.control.policy import start_checks
+from dibs.control.services.forecasts import Forecasts
+from dibs.control.state.live import likeness_of
+from dibs.model.errors import Invalid, NotFound
+from dibs.model.group import Group, GroupRef
 from dibs.model.job import Event, Job, JobFilter
-from dibs.model.limits import MAX_PAGE_ROWS
 from dibs.model.node import Node
 from dibs.model.people import User
 from dibs.model.reasons import Basis, Forecast, Reason
 from dibs.model.resources import Target
 from dibs.model.settings import ShownSettings, show_settings
+from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.states import ENDED, Status
 from dibs.model.text import quote
 from dibs.store.reader import Reader
@@ -97,7 +101,7 @@ class Queries:
             )
         if job.status is not Status.PENDING or job.id not in backlog:
             return Standing()
-        if held := restores.why_held(state, job):
+        if held := restore_holds.why_held(state, job):
             return Standing(backlog.position(job.id), backlog.rank(job.id), held)
         if job.waiting_since is None and not job.held and (lack := state.prerequisites.lack(job)):
             earliest = lack.numbers.get("earliest")
@@ -105,7 +109,9 @@ class Queries:
             forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
             return Standing(backlog.position(job.id), backlog.rank(job.id), lack, forecast, wait)
         put_off = state.put_off.get(likeness_of(job)) if state.put_off else None
-        if not job.held and (barred := put_off[1] if put_off else gate.lasting_bar(state, job)):
+        if not job.held and (
+            barred := put_off[1] if put_off else start_checks.lasting_bar(state, job)
+        ):
             return Standing(backlog.position(job.id), backlog.rank(job.id), barred)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
@@ -137,8 +143,10 @@ class Queries:
     def why_unwatched(self, job: Job) -> str | None:
         """For a job that may be running, and in the cloud costing money, out of dibs's sight."""
         if not ((attempt := job.running_attempt) and attempt.remote):
-            return nodes.why_out_of_sight(self._loop.state, job)
-        return attempt.remote.trouble if self._loop.state.backends.cloud else gate.NO_PROVIDER
+            return node_status.why_out_of_sight(self._loop.state, job)
+        return (
+            attempt.remote.trouble if self._loop.state.backends.cloud else start_checks.NO_PROVIDER
+        )
 
     def require_user(self, user_id: int) -> None:
         self._loop.state.directory.user(user_id)
@@ -241,3 +249,74 @@ def check_page(limit: int, offset: int) -> None:
         raise Invalid(f"limit must be from 1 to {MAX_PAGE_ROWS}, not {quote(limit)}")
     if not 0 <= offset < 2**53:
         raise Invalid(f"offset must be 0 or more, and less than 2^53, not {quote(offset)}")
+
+
+class GroupQueries:
+    def __init__(self, loop: ControlLoop, queries: Queries) -> None:
+        self._loop, self._queries = loop, queries
+
+    async def summary(self, group: GroupRef) -> Group:
+        member = self._foremost(group.id) or group.member
+        return await self._queries.read(lambda reader: _summary(reader, group.id, member))
+
+    async def wait(self, group: GroupRef, seconds: float) -> Group:
+        """As soon as all of its jobs have ended, or when the time is up."""
+        deadline = time.monotonic() + seconds
+        while unfinished := self._loop.state.prerequisites.groups.unfinished(group.id):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            try:
+                await self._queries.wait(next(iter(unfinished)), lambda _: False, left)
+            except NotFound:  # it was purged, which ends it too
+                continue
+        if (found := await self.summary(group)).deleted == sum(found.counts.values()):
+            raise NotFound(f"{group.id} was deleted")
+        return found
+
+    async def in_queue_order(self, caller: User, limit: int) -> list[Job | Group]:
+        """Unfinished, then ended. A group stands once, where its first job would."""
+        check_page(limit, 0)
+        await self._queries.nudge_forecast()
+        firsts: dict[str, Job] = {}
+        for job in self._queries.unfinished():
+            if len(firsts) == limit:
+                break
+            key = job.group_id or job.id
+            if key not in firsts and self._queries.sight(caller, job) is not Sight.NOTHING:
+                firsts[key] = self._foremost(key) or job
+        within = field_of_view(caller, self._loop.state.settings)
+
+        def complete(reader: Reader) -> list[Job | Group]:
+            below = None
+            while len(firsts) < limit:
+                seen = frozenset(job.group_id for job in firsts.values() if job.group_id)
+                wanted = JobFilter(
+                    statuses=ENDED, within=within, outside_groups=seen, number_below=below
+                )
+                page = reader.jobs(wanted, limit)
+                for job in page:
+                    firsts.setdefault(job.group_id or job.id, job)
+                if len(page) < limit:
+                    break
+                below = page[-1].number
+            return [
+                _summary(reader, job.group_id, job) if job.group_id else job
+                for job in islice(firsts.values(), limit)
+            ]
+
+        return await self._queries.read(complete)
+
+    def _foremost(self, group_id: str) -> Job | None:
+        """The unfinished job that says most: the first that waits, or else one that runs."""
+        state, found = self._loop.state, None
+        for job_id in state.prerequisites.groups.unfinished(group_id):
+            if (found := state.jobs[job_id]).status is not Status.RUNNING:
+                break
+        return found
+
+
+def _summary(reader: Reader, group_id: str, member: Job) -> Group:
+    kept = reader.count_by_status(JobFilter(group_id=group_id, latest=True))
+    erased = reader.count_erased(group_id)
+    counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
+    return Group(group_id, member, counts, sum(erased.values()))

@@ -6,15 +6,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from dibs.control import queue_sync, queues
-from dibs.control.loop import ControlLoop
-from dibs.control.queues import Application
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.queues import apply, cluster_sync
+from dibs.control.queues.apply import Application
 from dibs.manifests.queues import read_manifests
 from dibs.model.people import User
 from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.states import Status
-from dibs.scheduler.changes import SetQueues
+from dibs.scheduler.messages import SetQueues
 from dibs.sim.dump import write_scenario
 from dibs.sim.plan import PlanReport, QueueReport, plan, report_of
 
@@ -50,9 +50,9 @@ class QueueService:
             ahead += reversed(children[queue.name])
             running, pending = counts[queue.name, True], counts[queue.name, False]
             shown = QueueState.OPEN
-            if queues.closed_by(tree, queue.name):
+            if apply.closed_by(tree, queue.name):
                 shown = QueueState.CLOSING if running or pending else QueueState.CLOSED
-            if away := queue_sync.why_unknown(state):
+            if away := cluster_sync.why_unknown(state):
                 shown = QueueState.UNKNOWN
             note = away or state.queue_sync.troubles.get(queue.name)
             report = report_of(numbers[queue.name])
@@ -60,19 +60,19 @@ class QueueService:
         return found
 
     def one(self, name: str) -> QueueStanding:
-        queue_sync.refuse_if_left_out(self._loop.state, name)
+        cluster_sync.refuse_if_left_out(self._loop.state, name)
         require_queue(self._loop.state.queues, name)
         return next(standing for standing in self.all() if standing.queue.name == name)
 
     async def apply(self, caller: User, text: str, source: str, only_new: bool) -> Application:
         manifests = await asyncio.to_thread(read_manifests, text, source)
-        return await self._loop.do(lambda state: queues.apply(state, caller, manifests, only_new))
+        return await self._loop.do(lambda state: apply.apply(state, caller, manifests, only_new))
 
     async def try_out(
         self, text: str, source: str, only_new: bool
     ) -> tuple[Application, PlanReport]:
         manifests = await asyncio.to_thread(read_manifests, text, source)
-        application = queues.check_manifests(self._loop.state, manifests, only_new)
+        application = apply.check_manifests(self._loop.state, manifests, only_new)
         return application, await self.plan(SetQueues(application.tree))
 
     async def plan(self, *what_if: SetQueues) -> PlanReport:

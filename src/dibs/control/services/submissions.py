@@ -9,27 +9,29 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import accounts
-from dibs.control import admission, origins, sweeps, trust_checks
-from dibs.control.admission import Admitted, Idempotency, Preview
-from dibs.control.conditions import references_in
-from dibs.control.config_files import ConfigFolder, Guest
-from dibs.control.edits import whole_group
-from dibs.control.edits.whole_group import Whole
-from dibs.control.loop import ControlLoop
-from dibs.control.notifications.desk import Desk
+from dibs.control.drafting import source_tree, sweeps
+from dibs.control.drafting.config_files import ConfigFolder, Guest
+from dibs.control.drafting.spec import Context, Draft, draft_retry, draft_submission
+from dibs.control.drafting.start_conditions import references_in
+from dibs.control.jobs import admission
+from dibs.control.jobs.admission import Admitted, Idempotency, Preview
+from dibs.control.jobs.edits import whole_group
+from dibs.control.jobs.edits.whole_group import Whole
+from dibs.control.jobs.lookup import id_to_follow
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role, require_submitter
-from dibs.control.queries import Queries
-from dibs.control.references import id_to_follow
-from dibs.control.specs import Context, Draft, draft_retry, draft_submission
-from dibs.control.state import State
+from dibs.control.services.notifications import Desk
+from dibs.control.services.queries import Queries
+from dibs.control.state.live import State
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import Job, JobFilter
-from dibs.model.limits import MAX_BATCH_JOBS
 from dibs.model.people import OWNER_ID, Level, User
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
+from dibs.model.size_limits import MAX_BATCH_JOBS
 from dibs.model.states import Status
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.summary import JobSummary
@@ -152,7 +154,7 @@ class Submissions:
         elif state.directory.needs_account(owner):
             account = accounts.NOBODY
         if account and copies:
-            await asyncio.to_thread(origins.refuse_closed_copies, account, copies)
+            await asyncio.to_thread(source_tree.refuse_closed_copies, account, copies)
         return Context(
             state.settings,
             self._config_root,
@@ -189,7 +191,7 @@ class Submissions:
         """The new jobs have the old ones' owner, whoever asks, since they run their code."""
         owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
         check_options(caller, options, self._loop.state.settings)
-        origins.refuse_anothers_snapshot(caller, sample, options)
+        source_tree.refuse_anothers_snapshot(caller, sample, options)
         keeps_priority = options.priority is None and caller.level.reaches(Level.LEAD)
 
         def redraft(reader: Reader, context: Context) -> list[Draft]:

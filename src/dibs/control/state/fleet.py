@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from dibs.control import trust
+from dibs.control.state import trust
 from dibs.model.gpu_health import GpuHealth, with_health
 from dibs.model.job import Job, Part
 from dibs.model.node import Node, Place, model_of
 from dibs.model.states import Status
 from dibs.model.workers import Worker
-from dibs.scheduler import changes
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler import messages
+from dibs.scheduler.messages import Ticket
 
 if TYPE_CHECKING:
-    from dibs.control.state import State
+    from dibs.control.state.live import State
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Fleet:
         if node.local:
             self.local = node
         if node.name not in self._machines or self.node(node.name) != node:
-            self._state.scheduler.apply(changes.SetNode(node))
+            self._state.scheduler.apply(messages.SetNode(node))
         if node.trusted is not None and not self._names_authors:
             self._names_authors = True
             for job in list(self._state.jobs.values()):
@@ -135,7 +135,7 @@ class Fleet:
             for device in gone.devices:
                 self.set_gpu_health(device.uuid, GpuHealth())
         if name in self._machines:
-            self._state.scheduler.apply(changes.SetNode(replace(self.node(name), closed="gone")))
+            self._state.scheduler.apply(messages.SetNode(replace(self.node(name), closed="gone")))
             self._leaving.add(name)
             self.tidy()
 
@@ -150,7 +150,7 @@ class Fleet:
     def tidy(self) -> None:
         for name in [name for name in self._leaving if not self.jobs_on(name)]:
             self._leaving.remove(name)
-            self._state.scheduler.apply(changes.RemoveNode(name))
+            self._state.scheduler.apply(messages.RemoveNode(name))
 
     def seat(self, part: Part) -> str:
         """The node of a running replica. One that is not known now is stood in for."""
@@ -158,7 +158,7 @@ class Fleet:
         name = self._local_name if part.place is Place.LOCAL else part.node
         if name not in self._machines:
             stand_in = Node(name=name, place=part.place, closed="gone")
-            self._state.scheduler.apply(changes.SetNode(stand_in))
+            self._state.scheduler.apply(messages.SetNode(stand_in))
             self._leaving.add(name)
         return name
 

@@ -8,23 +8,22 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.backends import Backends, Greeting
-from dibs.control.clock import Clock, steady_anchor
-from dibs.control.directory import Directory
-from dibs.control.fleet import Fleet
-from dibs.control.job_errors import JobError, is_outage, log_cause, plain_spec
-from dibs.control.notifications.outbox import Outbox
-from dibs.control.prerequisites import Prerequisites
-from dibs.control.records import Records
-from dibs.control.settle import Settling
-from dibs.control.spending import Spending
-from dibs.control.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
+from dibs.control.state.cancel_pause import Settling
+from dibs.control.state.clock import Clock, steady_anchor
+from dibs.control.state.fleet import Fleet
+from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
+from dibs.control.state.outbox import Outbox
+from dibs.control.state.prerequisites import Prerequisites
+from dibs.control.state.records import Records
+from dibs.control.state.spending import Spending
+from dibs.control.state.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
+from dibs.control.state.user_directory import Directory
 from dibs.model.accounting import AuditEntry, Stray
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
-from dibs.model.changes import Changes
+from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.errors import Invalid
 from dibs.model.gpu_health import GpuHealth
 from dibs.model.job import UNREADABLE, Attempt, Event, Job, JobFilter, Part, Payload
-from dibs.model.launch import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -32,11 +31,12 @@ from dibs.model.reasons import Reason
 from dibs.model.restores import HOLD_RECORD
 from dibs.model.settings import Settings, restore_settings
 from dibs.model.states import UNFINISHED, Outcome, Status
-from dibs.model.wire import Dismissed, Refused
+from dibs.model.transaction import Changes
+from dibs.model.worker_protocol import Dismissed, Refused
 from dibs.model.workers import Worker
-from dibs.scheduler import changes
-from dibs.scheduler.changes import Slot, Ticket
+from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Slot, Ticket
 from dibs.store import Store
 
 
@@ -111,7 +111,7 @@ class State:
         self.kept_defaults: dict[str, Any] = self._meta.get("kept_defaults", {})
         self.settings = Settings(**{**self.kept_defaults, **configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
-        self.scheduler.apply(changes.SetQueues(self.queues))
+        self.scheduler.apply(messages.SetQueues(self.queues))
         self.fleet, self.queue_sync = Fleet(self), QueueSync()
         self._paused: set[int] = set()
 
@@ -173,13 +173,13 @@ class State:
             if tree.get(name) != self.queues.get(name):
                 self.changes.queues[name] = tree.get(name)
         self.queues = tree
-        self.scheduler.apply(changes.SetQueues(tree))
+        self.scheduler.apply(messages.SetQueues(tree))
 
     def store_settings(self, stored: dict[str, Any]) -> None:
         self.stored_settings = self.remember("settings", stored)
         values = {**self.kept_defaults, **self.configured, **stored}
         before, self.settings = self.settings, Settings(**values)
-        self.scheduler.apply(changes.SetSettings(self.settings))
+        self.scheduler.apply(messages.SetSettings(self.settings))
         if before.trusted_users != self.settings.trusted_users:
             self.fleet.review_trust()
         if (
@@ -191,7 +191,7 @@ class State:
     def sync_pauses(self) -> None:
         self.settling.expire(self.now())
         for user_id in self._paused ^ self.settling.until.keys():
-            self.scheduler.apply(changes.SetPaused(user_id, user_id not in self._paused))
+            self.scheduler.apply(messages.SetPaused(user_id, user_id not in self._paused))
         self._paused = set(self.settling.until)
 
     def job_id_for(self, number: int) -> str:
@@ -261,7 +261,7 @@ class State:
         may_start = self.prerequisites.track(job)
         if job.ended:
             self.jobs.pop(job.id, None)
-            self.scheduler.apply(changes.Remove(job.id))
+            self.scheduler.apply(messages.Remove(job.id))
             return
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
@@ -277,13 +277,13 @@ class State:
             if all(self.is_unreachable(part) for part in seated if not part.end):
                 ticket = replace(ticket, preemptible=False, time_limit=None)
                 leaving, evicted_for = False, None
-            self.scheduler.apply(changes.Occupy(ticket, placement, started, leaving, evicted_for))
+            self.scheduler.apply(messages.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
             ticket = self.fleet.steer(job, ticket_for(job))
             if self.put_off and likeness_of(job) in self.put_off:
                 ticket = replace(ticket, waiting_since=None)
-            self.scheduler.apply(changes.Enqueue(ticket))
+            self.scheduler.apply(messages.Enqueue(ticket))
 
     def is_unreachable(self, part: Part) -> bool:
         """Whether nobody can tell when a stop would reach this replica."""
@@ -293,7 +293,7 @@ class State:
         """Takes a waiting job out of every line. `reschedule` puts it back, as it then is."""
         self.spending.forget(job)
         self.prerequisites.withdraw(job)
-        self.scheduler.apply(changes.Remove(job.id))
+        self.scheduler.apply(messages.Remove(job.id))
 
     def stop_waiting(self, job: Job) -> None:
         if job.waiting_since is not None:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from dibs.control.records import Records
-from dibs.model.changes import Changes
+from dibs.control.state.records import Records
 from dibs.model.notifications import Allowance, Delivery, Destination, Message, Notice, Topic
-from dibs.notify.errands import Result, Verdict
+from dibs.model.transaction import Changes
+from dibs.notify.messages import Result, Verdict
 from dibs.store.reader import Reader
 
 # Past this, one destination's further notices share a message. So the outbox fits in memory, and

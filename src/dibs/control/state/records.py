@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from dibs.model.changes import Changes
+from dibs.model.transaction import Changes
 from dibs.store.reader import Reader
 
 T = TypeVar("T")

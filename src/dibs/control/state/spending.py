@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from dibs.control.records import Records
+from dibs.control.state.records import Records
 from dibs.model.accounting import Action, Budget, Scope, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
 from dibs.model.job import Job
@@ -13,7 +13,7 @@ from dibs.model.states import FAILURES, Status
 from dibs.store.reader import Reader
 
 if TYPE_CHECKING:
-    from dibs.control.state import State
+    from dibs.control.state.live import State
 
 # Sums of prices are not exact, and room for three must be room for three.
 _ROUNDING = 1e-5

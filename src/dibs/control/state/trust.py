@@ -6,7 +6,7 @@ that the account's owner can. Only that owner says whose jobs those may be.
 
 from collections.abc import Sequence
 
-from dibs.control.directory import Directory
+from dibs.control.state.user_directory import Directory
 from dibs.model.job import Job
 from dibs.model.people import EVERYONE, OWNER_ID
 from dibs.model.settings import Settings

@@ -10,8 +10,8 @@ from msgspec import Struct
 from dibs.model.accounting import Usage
 from dibs.model.cloud import LOCAL
 from dibs.model.job import Attempt, Job
-from dibs.scheduler.changes import SetUsage
 from dibs.scheduler.fair_share import faded
+from dibs.scheduler.messages import SetUsage
 
 # After so many, an hour counts for less than a thousandth.
 HALF_LIVES_REMEMBERED = 10

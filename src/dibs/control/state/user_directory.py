@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 
-from dibs.control.records import Records
+from dibs.control.state.records import Records
 from dibs.home import account_name
-from dibs.model.changes import Changes
 from dibs.model.errors import NotFound
 from dibs.model.people import OWNER_ID, Level, Team, Token, User
 from dibs.model.settings import Settings
 from dibs.model.text import did_you_mean, quote
+from dibs.model.transaction import Changes
 from dibs.store.reader import Reader
 
 

@@ -9,12 +9,12 @@ import time
 from contextlib import suppress
 
 from dibs.node.keeper import cgroup, processes
-from dibs.node.keeper.attempt import Attempt
-from dibs.node.keeper.blank_log import BlankLog
+from dibs.node.keeper.logs.blank_log import BlankLog
+from dibs.node.keeper.orphan_cleanup import sweep
 from dibs.node.keeper.record import Record, State
 from dibs.node.keeper.signals import Signals
+from dibs.node.keeper.supervisor import Attempt
 from dibs.node.keeper.surroundings import remove_private_folders
-from dibs.node.keeper.sweep import sweep
 
 LONGEST_PATH = 4096
 

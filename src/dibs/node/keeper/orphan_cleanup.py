@@ -4,12 +4,12 @@ import os
 from contextlib import ExitStack, closing, suppress
 
 from dibs.node.keeper import cgroup, gpu_locks, processes
-from dibs.node.keeper.log import Log
-from dibs.node.keeper.output import Output
+from dibs.node.keeper.logs.log import Log
+from dibs.node.keeper.logs.output_pipe import Output
 from dibs.node.keeper.processes import Process
 from dibs.node.keeper.record import MARKER, Order, Record, State
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.stop import Stop
+from dibs.node.keeper.stopping.sequence import Stop
 
 _LOOK_EVERY_SECONDS = 0.05
 

@@ -12,15 +12,15 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, launchers, processes, surroundings
 from dibs.node.keeper.account import Account, NoAccount
-from dibs.node.keeper.blank_log import BlankLog
 from dibs.node.keeper.command import CannotStart, spawn
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.lifeline import Lifeline
-from dibs.node.keeper.log import Log
-from dibs.node.keeper.output import Output
+from dibs.node.keeper.logs.blank_log import BlankLog
+from dibs.node.keeper.logs.log import Log
+from dibs.node.keeper.logs.output_pipe import Output
 from dibs.node.keeper.record import Record, State
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.stop import Stop
+from dibs.node.keeper.stopping.sequence import Stop
 
 # At shutdown a job and its keeper get SIGTERM at nearly the same moment, in either order.
 _SHUTDOWN_SKEW_SECONDS = 0.1

@@ -7,7 +7,7 @@ queue borrows, and put out of reach another that would have made the room.
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from dibs.scheduler.books import Booking, Books
+from dibs.scheduler.allocations import Booking, Books
 
 
 class Goal(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Protocol
 from dibs.model.queue import QueueState
 from dibs.model.resources import describe_amount, split_gpu_resource
 from dibs.model.units import UNIT
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import Booking, Books
-from dibs.scheduler.changes import Ticket
-from dibs.scheduler.machine import GPUS
+from dibs.scheduler.allocations import Booking, Books
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.placement.machine import GPUS
+from dibs.scheduler.quota.queue_usage import Account
 
 Rank = tuple[float, ...]
 

@@ -10,12 +10,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from dibs.model.resources import Request, split_gpu_resource
-from dibs.scheduler.backtracking import Goal, victims_for
-from dibs.scheduler.books import Booking, Books, Kept, Obstacle, nothing_kept
-from dibs.scheduler.changes import Placement, Ticket
-from dibs.scheduler.gpu_choice import Allowance, suiting
-from dibs.scheduler.machine import GPUS, Machine
-from dibs.scheduler.victims import Grounds, Rank, Reclaim, in_rank_order, rank_of
+from dibs.scheduler.allocations import Booking, Books, Kept, Obstacle, nothing_kept
+from dibs.scheduler.eviction.backtracking import Goal, victims_for
+from dibs.scheduler.eviction.candidates import Grounds, Rank, Reclaim, in_rank_order, rank_of
+from dibs.scheduler.messages import Placement, Ticket
+from dibs.scheduler.placement.gpu_choice import Allowance, suiting
+from dibs.scheduler.placement.machine import GPUS, Machine
 
 # How many jobs, across machines, are weighed against the victims that led nowhere.
 _MOST_ALTERNATIVES = 16

@@ -3,11 +3,11 @@ the job itself, its queue, quotas, room, reservations, and last a cap, so that a
 when lifting it would help."""
 
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import Books, Obstacle, nothing_kept
-from dibs.scheduler.changes import Ticket
-from dibs.scheduler.explain import others, people, quotas, room
-from dibs.scheduler.quota_holds import QuotaHolds
+from dibs.scheduler.allocations import Books, Obstacle, nothing_kept
+from dibs.scheduler.explain import capacity, other_jobs, quotas, user_limits
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.quota_reservations import QuotaHolds
 from dibs.scheduler.state import State
 
 _STARTING = Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")
@@ -22,27 +22,27 @@ def explain(state: State, ticket: Ticket) -> Reason:
     if not state.may_start_in(ticket.queue):
         return quotas.shut(books.account(ticket))
     if ticket.id in state.promises:
-        return others.making_room(state, ticket)
+        return other_jobs.making_room(state, ticket)
     with state.as_planned():
-        unplaceable = why_never(books, ticket) or room.all_closed(books, ticket)
+        unplaceable = why_never(books, ticket) or capacity.all_closed(books, ticket)
         return unplaceable or _in_the_way(state, ticket)
 
 
 def why_never(books: Books, ticket: Ticket) -> Reason | None:
-    too_large = quotas.above_capability(books, ticket) or room.no_node(books, ticket)
-    return too_large or people.above_user_cap(books.cluster.settings, ticket)
+    too_large = quotas.above_capability(books, ticket) or capacity.no_node(books, ticket)
+    return too_large or user_limits.above_user_cap(books.cluster.settings, ticket)
 
 
 def _in_cloud(state: State, ticket: Ticket) -> Reason:
     if capped := state.cloud.cap_on(ticket, state.settings):
-        return people.cloud_cap(ticket, *capped)
-    return others.settling(state.settings) if ticket.user_id in state.paused else _STARTING
+        return user_limits.cloud_cap(ticket, *capped)
+    return other_jobs.settling(state.settings) if ticket.user_id in state.paused else _STARTING
 
 
 def _in_the_way(state: State, ticket: Ticket) -> Reason:
     books = state.books
     if first := state.held_by_user_cap(ticket):
-        return people.user_cap(books, ticket, first)
+        return user_limits.user_cap(books, ticket, first)
     ruled_out = books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes)
     if ruled_out and ruled_out.resource in ruled_out.account.queue.capability:
         return quotas.blocked(books, ticket, ruled_out)
@@ -54,16 +54,16 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
     if books.fit(ticket, nothing_kept, may_borrow) is None:
         return _does_not_fit(books, ticket, ruled_out)
     if ticket.user_id in state.paused:
-        return others.settling(state.settings)
+        return other_jobs.settling(state.settings)
     reservations = state.reservations
     owed = not borrows and books.fit(ticket, reservations.kept_from(ticket, False), borrow=False)
     if reservation := QuotaHolds(books, reservations).against(ticket, borrows=not owed):
-        return others.quota_reserved(reservation)
+        return other_jobs.quota_reserved(reservation)
     placement = owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)
     if not placement:
-        return others.reserved(state, ticket)
+        return other_jobs.reserved(state, ticket)
     if follower := state.followers.needing(ticket, placement):
-        return others.kept_for(follower, state.followers.until[follower.id] - state.backlog.now)
+        return other_jobs.kept_for(follower, state.followers.until[follower.id] - state.backlog.now)
     return _STARTING
 
 
@@ -71,7 +71,7 @@ def _does_not_fit(books: Books, ticket: Ticket, ruled_out: Obstacle | None) -> R
     placement = books.room_for(ticket)
     if placement is None:
         out_of_reach = ruled_out and quotas.out_of_reach(books, ticket, ruled_out)
-        return out_of_reach or room.no_room(books, ticket)
+        return out_of_reach or capacity.no_room(books, ticket)
     booking = books.price(ticket, placement, 0.0)
     if obstacle := books.obstacle(booking.account, booking.charge.items()):
         return quotas.blocked(books, ticket, obstacle)

@@ -9,12 +9,12 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, format_size
-from dibs.scheduler.books import Books, nothing_kept
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler.allocations import Books, nothing_kept
+from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
 from dibs.scheduler.explain.trust import untrusted
-from dibs.scheduler.explain.words import blockers, in_brackets, is_or_are, naming
-from dibs.scheduler.gpu_choice import choose_gpus, suiting
-from dibs.scheduler.machine import Cap, Machine
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.placement.gpu_choice import choose_gpus, suiting
+from dibs.scheduler.placement.machine import Cap, Machine
 
 _TO_ANY_WORKER = "--target worker, or --label, sends it to a worker without --shared-fs"
 _TO_THE_CLUSTER = "--image runs it in a container on the cluster"

@@ -6,8 +6,8 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.settings import Settings
 from dibs.model.text import listing
 from dibs.model.units import format_duration
-from dibs.scheduler.changes import Ticket
-from dibs.scheduler.explain.words import blockers, naming
+from dibs.scheduler.explain.phrases import blockers, naming
+from dibs.scheduler.messages import Ticket
 from dibs.scheduler.reservations import Reservation
 from dibs.scheduler.state import State
 

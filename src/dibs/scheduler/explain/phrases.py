@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from dibs.model.text import listing
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import Booking, Books
+from dibs.scheduler.allocations import Booking, Books
+from dibs.scheduler.quota.queue_usage import Account
 
 _MOST_BLOCKERS = 20
 

@@ -5,11 +5,11 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import describe_amount
 from dibs.model.text import listing
 from dibs.model.units import UNIT
-from dibs.scheduler.account import Account
-from dibs.scheduler.books import Books, Obstacle
-from dibs.scheduler.changes import Ticket
-from dibs.scheduler.explain import room
-from dibs.scheduler.explain.words import in_brackets, naming, subtree, users_of
+from dibs.scheduler.allocations import Books, Obstacle
+from dibs.scheduler.explain import capacity
+from dibs.scheduler.explain.phrases import in_brackets, naming, subtree, users_of
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.quota.queue_usage import Account
 
 
 def shut(account: Account) -> Reason:
@@ -62,7 +62,7 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
             f"{describe_amount(name, needed)}",
             numbers,
             jobs,
-            room.another_model(books, ticket),
+            capacity.another_model(books, ticket),
         )
     kept = account.kept[name]
     return Reason(
@@ -72,7 +72,7 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
         f"{describe_amount(name, capability)} free, with {describe_amount(name, used)} in use",
         numbers | {"guaranteed": kept / UNIT},
         users_of(books, account, name),
-        room.another_model(books, ticket),
+        capacity.another_model(books, ticket),
     )
 
 

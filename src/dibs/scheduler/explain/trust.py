@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.text import listing, printable
-from dibs.scheduler.books import Books
-from dibs.scheduler.changes import Ticket
+from dibs.scheduler.allocations import Books
+from dibs.scheduler.messages import Ticket
 
 
 def untrusted(books: Books, ticket: Ticket) -> Reason | None:

@@ -3,10 +3,10 @@
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.settings import Settings
 from dibs.model.text import plural
-from dibs.scheduler.books import Books
-from dibs.scheduler.changes import Ticket
-from dibs.scheduler.explain.words import blockers, in_brackets, naming
-from dibs.scheduler.machine import Cap
+from dibs.scheduler.allocations import Books
+from dibs.scheduler.explain.phrases import blockers, in_brackets, naming
+from dibs.scheduler.messages import Ticket
+from dibs.scheduler.placement.machine import Cap
 
 
 def above_user_cap(settings: Settings, ticket: Ticket) -> Reason | None:

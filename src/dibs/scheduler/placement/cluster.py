@@ -11,9 +11,9 @@ from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
 from dibs.model.resources import CPU, MEMORY, Request
 from dibs.model.settings import Settings
-from dibs.scheduler.gpu_choice import Kind, suiting
-from dibs.scheduler.machine import Machine, Tenant
-from dibs.scheduler.ranking import Entry, Ranking
+from dibs.scheduler.placement.gpu_choice import Kind, suiting
+from dibs.scheduler.placement.machine import Machine, Tenant
+from dibs.scheduler.placement.ranking import Entry, Ranking
 
 _MOST_RANKINGS = 16
 _MOST_REQUESTS_REMEMBERED = 10_000

@@ -14,8 +14,8 @@ from dibs.model.queue import NODE_GROUP_LABEL
 from dibs.model.reasons import ReasonCode
 from dibs.model.resources import Request, Target
 from dibs.model.settings import CORES, ONE_CONFIG, Settings
-from dibs.scheduler.changes import Slot
-from dibs.scheduler.gpu_choice import Allowance, choose_gpus, suiting
+from dibs.scheduler.messages import Slot
+from dibs.scheduler.placement.gpu_choice import Allowance, choose_gpus, suiting
 
 # Stands for GPUs of any kind among the names of what a job lacks.
 GPUS = "GPUs"

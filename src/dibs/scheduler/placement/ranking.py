@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dibs.scheduler.machine import Machine
+from dibs.scheduler.placement.machine import Machine
 
 # Whatever orders the machines, and last the machine's name.
 Entry = tuple[Any, ...]

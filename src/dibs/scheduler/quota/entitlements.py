@@ -8,10 +8,10 @@ leave every entitlement free, as all jobs must leave every guarantee free.
 from dibs.model.queue import BUILT_IN, DEFAULT_QUEUE, QueueState
 from dibs.model.resources import split_gpu_resource
 from dibs.model.units import UNIT
-from dibs.scheduler import division
-from dibs.scheduler.account import UNLIMITED, Account
-from dibs.scheduler.gpu_choice import Kind
-from dibs.scheduler.ledger import Ledger
+from dibs.scheduler.placement.gpu_choice import Kind
+from dibs.scheduler.quota import shares
+from dibs.scheduler.quota.queue_usage import UNLIMITED, Account
+from dibs.scheduler.quota.tree import Ledger
 
 _ByAccount = dict[Account, int]
 
@@ -81,16 +81,16 @@ class Entitlements:
                 if child is left_out or child.queue.state is QueueState.CLOSED:
                     continue
                 models = self._models_judged(child, resource)
-                least = division.promised_below(child, resource, mode)
-                goes_by_weight = division.goes_by_weight(child, resource, mode)
+                least = shares.promised_below(child, resource, mode)
+                goes_by_weight = shares.goes_by_weight(child, resource, mode)
                 if goes_by_weight and split_gpu_resource(resource) and not models:
                     most = max(least, child.ceiling.get(resource, 0))
-                    by_weight[child] = division.Claimant(child.queue.weight, least, most)
+                    by_weight[child] = shares.Claimant(child.queue.weight, least, most)
                 else:
-                    of_models = sum(division.promised_below(child, m, mode) for m in models)
+                    of_models = sum(shares.promised_below(child, m, mode) for m in models)
                     amounts[child] = max(least, of_models)
                     left -= amounts[child]
-            parts = division.divide(left, list(by_weight.values()))
+            parts = shares.divide(left, list(by_weight.values()))
             amounts |= zip(by_weight, parts, strict=True)
         return amounts
 

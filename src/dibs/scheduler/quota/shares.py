@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dibs.model.resources import split_gpu_resource
 from dibs.model.settings import QuotaMode
-from dibs.scheduler.account import Account
+from dibs.scheduler.quota.queue_usage import Account
 
 
 class Claimant(NamedTuple):

@@ -9,9 +9,9 @@ from dibs.model.queue import ROOT, Amounts, Tree, children_of
 from dibs.model.resources import gpu_resource, split_gpu_resource
 from dibs.model.settings import QuotaMode
 from dibs.model.units import UNIT
-from dibs.scheduler import division
-from dibs.scheduler.account import Account
-from dibs.scheduler.gpu_choice import Kind
+from dibs.scheduler.placement.gpu_choice import Kind
+from dibs.scheduler.quota import shares
+from dibs.scheduler.quota.queue_usage import Account
 
 
 class Ledger:
@@ -59,7 +59,7 @@ class Ledger:
         for resource, amount in root.capability.items():
             root.ceiling[resource] = root.reach[resource] = amount
             root.set_deserved(resource, amount)
-            division.set_ceilings(root, resource)
+            shares.set_ceilings(root, resource)
         self._undivided = {(root, resource) for resource in resources}
 
     def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
@@ -70,7 +70,7 @@ class Ledger:
                 account.demand[resource] = after = before + more
                 # Demand matters only where it is what limits a queue's part.
                 limiting = min(before, after) <= account.deserved.get(resource, -1)
-                if limiting and division.goes_by_weight(account, resource, self.mode):
+                if limiting and shares.goes_by_weight(account, resource, self.mode):
                     self._undivided.add((account.lineage[1], resource))
                 if (most := account.queue.capability.get(resource)) is not None:
                     more = min(after, most) - min(before, most)
@@ -80,7 +80,7 @@ class Ledger:
         if not self._undivided:
             return
         for parent, resource in sorted(self._undivided, key=lambda pair: len(pair[0].lineage)):
-            division.set_deserved(parent, resource, self.mode)
+            shares.set_deserved(parent, resource, self.mode)
         self.divisions += 1
         self._undivided.clear()
 

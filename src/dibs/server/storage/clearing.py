@@ -14,7 +14,7 @@ from dibs.model.node import Place
 from dibs.model.restores import CLEARED_CAUSE
 from dibs.model.states import Status
 from dibs.node.keeper.record import Record
-from dibs.server.restores import holding, notices_of
+from dibs.server.storage.restores import holding, notices_of
 from dibs.store import Store
 
 _LOCK_PATIENCE_SECONDS = 2.0

@@ -6,18 +6,18 @@ from contextlib import closing
 from typing import Any
 
 from dibs.home import Home
-from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres, without_password
 from dibs.model.errors import Invalid
+from dibs.model.transaction import Changes
 from dibs.server import locations
-from dibs.server.claim import claim_file, place_of
 from dibs.server.locks import ServerLock
 from dibs.server.options import configured_in
-from dibs.server.restores import RestoreCheck
+from dibs.server.storage.home_binding import claim_file, place_of
+from dibs.server.storage.restores import RestoreCheck
 from dibs.store import Store
 from dibs.store.database import check_postgres_url, database_at
-from dibs.store.mirror import MirroredDatabase
-from dibs.store.sqlite import copy_database
+from dibs.store.sqlite.files import copy_database
+from dibs.store.sqlite.mirror import MirroredDatabase
 
 _SIDE_FILES = ("", "-wal", "-shm", "-journal", ".lock")
 

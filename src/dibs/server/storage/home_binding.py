@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from dibs.home import Home
-from dibs.model.changes import Changes
 from dibs.model.errors import Invalid
 from dibs.model.job import JobFilter
 from dibs.model.node import Place
 from dibs.model.states import Status
 from dibs.model.text import listing
+from dibs.model.transaction import Changes
 from dibs.node.keeper.record import Record
 from dibs.store import Store
 

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dibs.home import Home
-from dibs.model.changes import Changes
 from dibs.model.db_url import is_postgres
 from dibs.model.job import SYSTEM, Event, Job, JobFilter
 from dibs.model.restores import (
@@ -26,9 +25,10 @@ from dibs.model.restores import (
 )
 from dibs.model.states import UNFINISHED
 from dibs.model.text import plural
+from dibs.model.transaction import Changes
 from dibs.node.keeper.record import Record
 from dibs.store import Store
-from dibs.store.sqlite_copies import mark_if_backup
+from dibs.store.sqlite.copies import mark_if_backup
 
 _FS_IOC_GETVERSION = 0x80087601
 _NUMBERS_SKIPPED = range(10**6, 10**7)

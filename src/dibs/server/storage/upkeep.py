@@ -10,18 +10,19 @@ from typing import NoReturn
 
 from sqlalchemy import inspect
 
-from dibs.control.erasure import Eraser
-from dibs.control.loop import ControlLoop
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.services.erasure import Eraser
 from dibs.home import Home, former_shared_snapshots_of, shared_snapshots_of
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid, Unavailable
-from dibs.server import clearing, locations
-from dibs.server.file_moves import FileMoves
+from dibs.server import locations
 from dibs.server.options import Options, configured_in
-from dibs.server.restores import RestoreCheck
+from dibs.server.storage import clearing
+from dibs.server.storage.file_moves import FileMoves
+from dibs.server.storage.restores import RestoreCheck
 from dibs.store import Store
 from dibs.store.database import Database
-from dibs.store.mirror import MirroredDatabase, recover_from_mirror
+from dibs.store.sqlite.mirror import MirroredDatabase, recover_from_mirror
 
 log = logging.getLogger(__name__)
 

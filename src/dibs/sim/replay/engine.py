@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
-from dibs.scheduler.changes import Enqueue, Placement, Remove, Ticket
+from dibs.scheduler.messages import Enqueue, Placement, Remove, Ticket
 from dibs.sim.replay.workload import PastJob, Site
 
 _JOBS_BETWEEN_REPORTS = 200

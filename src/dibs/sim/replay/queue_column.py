@@ -8,7 +8,7 @@ from dibs.model.text import quote
 from dibs.sim.replay import cells
 from dibs.sim.replay.cells import Column
 from dibs.sim.replay.columns import NO_COLUMN
-from dibs.sim.replay.moments import moments
+from dibs.sim.replay.timestamps import moments
 
 
 def holds_waits(

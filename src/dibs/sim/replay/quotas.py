@@ -9,16 +9,16 @@ from dibs.model.errors import Invalid
 from dibs.model.queue import BUILT_IN, Queue
 from dibs.model.queue_rules import Refusal, check_tree
 from dibs.model.resources import Request
-from dibs.scheduler import changes
+from dibs.scheduler import messages
 from dibs.sim.replay.workload import Site
 from dibs.sim.scenario import read_scenario
 
 
 def read_site(text: str, source: str) -> Site:
     rules, queues, *others = read_scenario(text, source)
-    assert isinstance(rules, changes.SetSettings)
-    assert isinstance(queues, changes.SetQueues)
-    nodes = [change.node for change in others if isinstance(change, changes.SetNode)]
+    assert isinstance(rules, messages.SetSettings)
+    assert isinstance(queues, messages.SetQueues)
+    nodes = [change.node for change in others if isinstance(change, messages.SetNode)]
     if len(nodes) < len(others):
         raise Invalid(f"{source} has jobs; a cluster file is a scenario without them")
     if not nodes:
@@ -45,8 +45,8 @@ def partitioned(site: Site, in_use: Collection[str]) -> Site:
     """Each queue in use is capped at what it deserves while all of them want everything."""
     scheduler, queues = site.scheduler(), dict(site.queues)
     for order, name in enumerate(in_use):
-        greedy = changes.Ticket(id=name, order=order, queue=name, request=Request(gpus=site.gpus))
-        scheduler.apply(changes.Enqueue(greedy))
+        greedy = messages.Ticket(id=name, order=order, queue=name, request=Request(gpus=site.gpus))
+        scheduler.apply(messages.Enqueue(greedy))
     numbers = scheduler.queue_numbers()
     for name in in_use:
         queue, deserved = queues[name], numbers[name].deserved

@@ -13,9 +13,9 @@ from dibs.model.text import check_name, listing, plural, quote
 from dibs.sim.replay import cells
 from dibs.sim.replay.cells import Column
 from dibs.sim.replay.columns import Header, Row, find_header, rows_of
-from dibs.sim.replay.moments import moments
 from dibs.sim.replay.queue_column import holds_waits
 from dibs.sim.replay.summaries import Summaries
+from dibs.sim.replay.timestamps import moments
 from dibs.sim.replay.workload import PastJob
 
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")

@@ -6,7 +6,7 @@ from dibs.model.node import Node
 from dibs.model.queue import Queue
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.scheduler import changes
+from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 
 
@@ -33,11 +33,11 @@ class Site(Struct, frozen=True):
         return sum(len(node.devices) for node in self.nodes)
 
     def scheduler(self) -> Scheduler:
-        rules: list[changes.Change] = [
-            changes.SetSettings(self.settings),
-            changes.SetQueues(self.queues),
+        rules: list[messages.Change] = [
+            messages.SetSettings(self.settings),
+            messages.SetQueues(self.queues),
         ]
-        return Scheduler.rebuilt_from([*rules, *map(changes.SetNode, self.nodes)])
+        return Scheduler.rebuilt_from([*rules, *map(messages.SetNode, self.nodes)])
 
 
 class Workload(Struct, frozen=True):

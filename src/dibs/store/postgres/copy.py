@@ -2,10 +2,10 @@
 
 from sqlalchemy import Connection, Table, func, insert, select
 
-from dibs.model.changes import Changes
 from dibs.model.db_url import without_password
 from dibs.model.errors import Invalid
 from dibs.model.text import listing
+from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
 from dibs.store.postgres.driver import FAILURES, cause_of
 from dibs.store.postgres.session import Session

@@ -14,11 +14,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, text
 
-from dibs.model.changes import Changes
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
+from dibs.model.failover import SURE_SECONDS
 from dibs.model.restores import PROGRESS, RESTORED
-from dibs.model.takeover import SURE_SECONDS
+from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.postgres.driver import FAILURES, cause_of, connect, may_pass

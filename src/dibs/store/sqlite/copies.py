@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from dibs.model.job import SYSTEM
 from dibs.model.restores import HOLD_RECORD, RESTORED, RESTORED_CAUSE
 from dibs.store import migrate
-from dibs.store.sqlite import peek_schema
+from dibs.store.sqlite.files import peek_schema
 
 log = logging.getLogger(__name__)
 

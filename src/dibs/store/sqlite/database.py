@@ -9,13 +9,13 @@ from typing import Any
 from sqlalchemy import Connection, Engine, Select
 from sqlalchemy.exc import DBAPIError
 
-from dibs.model.changes import Changes
 from dibs.model.errors import Invalid, NoRoom, Unavailable
+from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
-from dibs.store.sqlite import copy_database, open_engine, peek_schema
-from dibs.store.sqlite_copies import empty_wal, prepare_upgrade_copy
-from dibs.store.sqlite_direct import Direct
-from dibs.store.sqlite_reserve import Reserve, Urgency, urgency_of
+from dibs.store.sqlite.compiled import Direct
+from dibs.store.sqlite.copies import empty_wal, prepare_upgrade_copy
+from dibs.store.sqlite.files import copy_database, open_engine, peek_schema
+from dibs.store.sqlite.reserve import Reserve, Urgency, urgency_of
 
 log = logging.getLogger(__name__)
 

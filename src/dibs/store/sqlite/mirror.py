@@ -16,11 +16,11 @@ from urllib.parse import quote
 
 from sqlalchemy import Connection, Executable, Select, StaticPool, create_engine
 
-from dibs.model.changes import Changes
 from dibs.model.errors import Unavailable
 from dibs.model.restores import FILE_IDENTITY, RESTORED
+from dibs.model.transaction import Changes
 from dibs.store.database import Database, Writing
-from dibs.store.sqlite_direct import Direct
+from dibs.store.sqlite.compiled import Direct
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from enum import IntEnum
 
-from dibs.model.changes import Changes
+from dibs.model.transaction import Changes
 
 # Enough for a purge's portion of jobs. A small disk gives a sixteenth of itself.
 _MOST_BYTES = 32 * 2**20

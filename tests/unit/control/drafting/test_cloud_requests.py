@@ -5,11 +5,11 @@ import json
 import pytest
 
 from dibs.backends.replicate.predictions import inputs_for
-from dibs.control import cloud_data
-from dibs.control.cloud_jobs import cloud_launch_for
+from dibs.control.drafting import cloud_data
+from dibs.control.drafting.cloud import cloud_launch_for
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.job import Payload
-from tests.support.predictor import CLOUD_CONFIG, PHOTOS, error_of
+from tests.support.programs.predictor import CLOUD_CONFIG, PHOTOS, error_of
 from tests.support.rig import Rig
 
 BUCKET = {"provider": "s3", "bucket": "weights", "access_key": "key", "secret_key": "secret"}

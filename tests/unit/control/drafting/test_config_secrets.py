@@ -6,8 +6,8 @@ import pytest
 from msgspec import json as wire
 
 from dibs.accounts import NOBODY
-from dibs.control.config_files import ConfigFolder, Guest
-from dibs.control.specs import Context, draft_submission
+from dibs.control.drafting.config_files import ConfigFolder, Guest
+from dibs.control.drafting.spec import Context, draft_submission
 from dibs.home import account_name
 from dibs.model.errors import Rejected
 from dibs.model.job import Payload

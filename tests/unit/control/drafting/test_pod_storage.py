@@ -5,9 +5,9 @@ import json
 import pytest
 
 from dibs.backends.kubernetes.options import ClusterOptions, read_volume
-from dibs.backends.kubernetes.template_file import read_pod_template
+from dibs.backends.kubernetes.template.file import read_pod_template
 from dibs.backends.kubernetes.volumes import lasting_paths
-from dibs.control.specs import Context, draft_submission
+from dibs.control.drafting.spec import Context, draft_submission
 from dibs.model.errors import Rejected
 from dibs.model.settings import Settings
 from dibs.model.submission import Submission

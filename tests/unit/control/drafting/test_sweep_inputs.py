@@ -5,14 +5,14 @@ import json
 import click
 import pytest
 
-from dibs.cli.sweep_options import sweep_options
-from dibs.control import sweeps
-from dibs.control.specs import Context, draft_submission
+from dibs.cli.jobs.options import sweep_options
+from dibs.control.drafting import sweeps
+from dibs.control.drafting.spec import Context, draft_submission
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.job import Payload
 from dibs.model.settings import Settings
 from dibs.model.submission import Submission
-from tests.support.predictor import CLOUD_CONFIG
+from tests.support.programs.predictor import CLOUD_CONFIG
 
 CONTEXT = Context(Settings(), "/", has_cluster=True)
 TRUE = {"command": ["true"]}

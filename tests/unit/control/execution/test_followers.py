@@ -2,8 +2,9 @@
 
 import pytest
 
-from dibs.control import actions, admission, queues
-from dibs.control.followers import KEEP_SECONDS
+from dibs.control.execution.followers import KEEP_SECONDS
+from dibs.control.jobs import actions, admission
+from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.states import Status
 from tests.support.rig import Rig
@@ -19,7 +20,7 @@ def lab(tmp_path, team=SHARES, other=SHARES, **settings):
         f"kind: Queue\nmetadata: {{name: {name}}}\nspec: {{{spec}}}"
         for name, spec in (("team", team), ("other", other))
     )
-    rig.run(queues.apply, read_manifests("\n---\n".join(documents), "-"), False)
+    rig.run(apply.apply, read_manifests("\n---\n".join(documents), "-"), False)
     rig.submit(queue="other", gpus=2)
     return rig
 

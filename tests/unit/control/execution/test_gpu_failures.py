@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from dibs.control import gpu_failures
+from dibs.control.execution import gpu_failures
+from dibs.model.backend_messages import Ending
 from dibs.model.errors import NotFound
-from dibs.model.launch import Ending
 from tests.support.rig import ALICE, BOB, Rig
 
 

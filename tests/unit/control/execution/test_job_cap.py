@@ -9,17 +9,17 @@ import pytest
 from msgspec import structs
 
 from dibs.backends import Backends
-from dibs.control import actions
-from dibs.control.controller import Controller
+from dibs.control.jobs import actions
+from dibs.control.loop.controller import Controller
 from dibs.model.settings import show_settings
 from dibs.model.states import Status
 from dibs.store import Store
 from dibs.store.postgres.dialect import engine_over
-from dibs.store.sqlite import open_engine
+from dibs.store.sqlite.files import open_engine
 from tests.releases.keep import HERE
 from tests.support.rig import HandClock, NotingBackend, NoWorkers, Rig
 from tests.support.sql import sql
-from tests.unit.test_store import migrate_to
+from tests.unit.store.test_store import migrate_to
 
 CAP = "local_job_max_concurrent"
 CONFIG = {"config_name": "c", "config_files": {"config.json": '{"command": ["true"]}'}}

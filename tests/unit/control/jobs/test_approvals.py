@@ -1,9 +1,10 @@
 import pytest
 
-from dibs.control import actions, approvals, rules
-from dibs.control.admission import admit
-from dibs.control.rules import RuleForm
-from dibs.control.specs import Context, draft_retry
+from dibs.control.drafting.spec import Context, draft_retry
+from dibs.control.jobs import actions, approvals
+from dibs.control.jobs.admission import admit
+from dibs.control.policy import approval_rules
+from dibs.control.policy.approval_rules import RuleForm
 from dibs.model.errors import Forbidden
 from dibs.model.job import Payload
 from dibs.model.submission import JobOptions
@@ -20,7 +21,9 @@ def rig(tmp_path):
 
 
 def add_rule(rig, condition, threshold=None, **form):
-    return rig.run(rules.add_rule, RuleForm(condition=condition, threshold=threshold, **form))
+    return rig.run(
+        approval_rules.add_rule, RuleForm(condition=condition, threshold=threshold, **form)
+    )
 
 
 def is_blocked(rig, caller, **options):

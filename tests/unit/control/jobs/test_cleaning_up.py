@@ -10,26 +10,27 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import MetaData
 
-from dibs.control import actions, admission, references, sweeps
-from dibs.control.admission import Idempotency
-from dibs.control.conditions import references_in
-from dibs.control.edits import whole_group
-from dibs.control.specs import draft_retry, draft_submission
-from dibs.model.changes import Changes
+from dibs.control.drafting import sweeps
+from dibs.control.drafting.spec import draft_retry, draft_submission
+from dibs.control.drafting.start_conditions import references_in
+from dibs.control.jobs import actions, admission, lookup
+from dibs.control.jobs.admission import Idempotency
+from dibs.control.jobs.edits import whole_group
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.job import JobFilter, Payload
 from dibs.model.states import ENDED
 from dibs.model.submission import JobOptions, Submission
+from dibs.model.transaction import Changes
 from dibs.store import Store, history, writer
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.rows import tombstone_row
 from dibs.store.schema import metadata
-from dibs.store.sqlite import open_engine
+from dibs.store.sqlite.files import open_engine
 from tests.releases.keep import HERE
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.sql import sql
-from tests.unit.test_groups import retry
-from tests.unit.test_store import migrate_to
+from tests.unit.control.jobs.test_groups import retry
+from tests.unit.store.test_store import migrate_to
 
 NAMES = ["prep", "data", "scan"]
 SEEDS, STEPS = int(os.environ.get("DIBS_TEST_HISTORIES", "4")), 70
@@ -43,7 +44,7 @@ def rig(tmp_path):
 def admit(rig, caller=ALICE, once=None, old=None, **options):
     """Submits, or retries `old`, with references read as the server reads them. Returns the ids."""
     request = JobOptions(**options) if old else Submission(command=["true"], **options)
-    ids = {r: references.id_to_follow(rig.state, caller, r) for r in references_in(request)}
+    ids = {r: lookup.id_to_follow(rig.state, caller, r) for r in references_in(request)}
     context = replace(rig.context(request), ids=ids)
     if old:
         drafts = [draft_retry(rig.job(old), Payload(), request, context)]
@@ -222,7 +223,7 @@ def test_a_follower_waits_for_the_last_retry_when_one_before_it_is_deleted(rig):
     rig.run(actions.delete, second)
     (follower,) = admit(rig, after_any=[first])
     assert rig.statuses(follower) == ["pending"]
-    assert references.resolve(rig.state, ALICE, "train").id == third
+    assert lookup.resolve(rig.state, ALICE, "train").id == third
     rig.end(third)
     assert rig.statuses(follower) == ["running"]
 
@@ -232,15 +233,15 @@ def test_a_purged_failure_does_not_hand_its_name_to_an_older_success(rig):
     purge(rig, "failed")
     assert follower_status(rig, after=["data"]) == "cancelled"
     with pytest.raises(Invalid, match=rf"{new} \(failed, deleted\), {old} \(completed\)"):
-        references.resolve(rig.state, ALICE, "data")
+        lookup.resolve(rig.state, ALICE, "data")
 
 
 def test_a_name_can_be_used_again_once_its_job_has_ended(rig):
     ended(rig, 1, name="data")
     purge(rig)
     (anew,) = admit(rig, name="data")
-    assert references.resolve(rig.state, ALICE, "data").id == anew
-    assert references.id_to_follow(rig.state, ALICE, "data") == anew
+    assert lookup.resolve(rig.state, ALICE, "data").id == anew
+    assert lookup.id_to_follow(rig.state, ALICE, "data") == anew
     rig.end(admit(rig, name="data")[0])
     rig.end(anew)
     purge(rig)
@@ -253,7 +254,7 @@ def test_the_name_of_ones_deleted_job_does_not_pass_to_a_colleagues(rig):
     own = ended(rig, 0, name="train")
     purge(rig)
     with pytest.raises(NotFound, match=f"{own} was deleted"):
-        references.resolve(rig.state, ALICE, "train")
+        lookup.resolve(rig.state, ALICE, "train")
 
 
 def test_a_deleted_job_is_hidden_from_those_who_could_not_see_it(rig):
@@ -262,8 +263,8 @@ def test_a_deleted_job_is_hidden_from_those_who_could_not_see_it(rig):
     job = ended(rig, 0, caller=ada, name="private")
     purge(rig)
     for reference in (job, job[:4], "private"):
-        assert references.id_to_follow(rig.state, ben, reference) == job
-        for find in (references.id_to_follow, references.id_to_await, references.resolve):
+        assert lookup.id_to_follow(rig.state, ben, reference) == job
+        for find in (lookup.id_to_follow, lookup.id_to_await, lookup.resolve):
             with pytest.raises(NotFound) as refusal:
                 find(rig.state, cy, reference)
             assert "deleted" not in str(refusal.value)

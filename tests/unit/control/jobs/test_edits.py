@@ -2,10 +2,12 @@
 
 import pytest
 
-from dibs.control import actions, approvals, budgets, edits, queues, references, rules
-from dibs.control.budgets import BudgetForm
-from dibs.control.rules import RuleForm
-from dibs.control.specs import redraft
+from dibs.control.drafting.spec import redraft
+from dibs.control.jobs import actions, approvals, edits, lookup
+from dibs.control.policy import approval_rules, budgets
+from dibs.control.policy.approval_rules import RuleForm
+from dibs.control.policy.budgets import BudgetForm
+from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.accounting import Action
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
@@ -36,7 +38,7 @@ def edit(rig, *job_ids, caller=ALICE, group=None, **options):
 
 
 def add_rule(rig, condition, threshold):
-    rig.run(rules.add_rule, RuleForm(condition=condition, threshold=threshold))
+    rig.run(approval_rules.add_rule, RuleForm(condition=condition, threshold=threshold))
 
 
 def line(rig):
@@ -144,9 +146,9 @@ def test_a_sweeps_new_name_and_width_reach_its_running_and_ended_jobs(rig):
     rig.restart()
     assert rig.statuses(*ids) == ["failed", "running", "running"]
     assert [rig.job(job).spec.point.max_parallel for job in ids] == [2, 2, 2]
-    assert references.resolve(rig.state, ALICE, "new").id == group
+    assert lookup.resolve(rig.state, ALICE, "new").id == group
     with pytest.raises(NotFound):
-        references.resolve(rig.state, ALICE, "old")
+        lookup.resolve(rig.state, ALICE, "old")
 
 
 def test_a_job_that_leaves_its_snapshot_takes_its_search_path_along(rig):
@@ -228,13 +230,13 @@ def test_no_detour_by_another_rule_lifts_what_a_submission_needed(rig, ada, grou
 
 def test_a_budget_does_not_lower_who_must_approve_and_a_deleted_rule_binds_no_more(rig, ada):
     form = RuleForm(condition="daily_jobs_exceed", threshold=0, required_approver_level="admin")
-    rule = rig.run(rules.add_rule, form)
+    rule = rig.run(approval_rules.add_rule, form)
     rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=3, action=Action.APPROVE))
     job = rig.submit(ada, time_limit="1h")
     edit(rig, job, caller=ada, time_limit="9h")
     request = rig.state.approvals[rig.job(job).approval_id]
     assert (request.approver_level, "GPU-hours left" in request.reason) == ("admin", True)
-    rig.run(rules.delete_rule, rule.id)
+    rig.run(approval_rules.delete_rule, rule.id)
     edit(rig, job, caller=ada, time_limit="1h")
     assert rig.statuses(job) == ["running"]
 
@@ -242,7 +244,7 @@ def test_a_budget_does_not_lower_who_must_approve_and_a_deleted_rule_binds_no_mo
 @pytest.mark.parametrize("days_later", [0, 2])
 def test_a_job_that_moves_to_the_cloud_meets_the_clouds_daily_limit(rig, ada, days_later):
     form = RuleForm(condition="daily_jobs_exceed", threshold=1, applies_to_provider="replicate")
-    rig.run(rules.add_rule, form)
+    rig.run(approval_rules.add_rule, form)
     jobs = []
     for _ in range(2):
         job = rig.submit(ada, at="+9d", config_name="c", config_files=CLOUD_FILES)
@@ -265,7 +267,7 @@ def test_the_clouds_default_time_limit_comes_and_goes_with_the_target(rig):
 def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
     group, ids = rig.sweep(ada, array="0-2", gpus=0, time_limit="1m", requires_approval=True)
     edit(rig, ids[1], caller=ada, gpus=2, time_limit="7d")
-    found = references.resolve(rig.state, ALICE, group)
+    found = lookup.resolve(rig.state, ALICE, group)
     both = rf"request 4 \(job {ids[1]}: 2 GPUs, up to 7d.*the other 2 \(each 0 GPUs, up to 1m"
     with pytest.raises(WrongState, match=both):
         rig.run(approvals.answer_group, found, True, None)
@@ -276,7 +278,7 @@ def test_an_edited_job_is_not_approved_behind_the_rest_of_its_sweep(rig, ada):
 def test_a_default_time_limit_stays_with_its_queue_and_a_stated_one_with_its_job(rig):
     for name, limit in (("short", "1h"), ("long", "2d")):
         text = f"{{name: {name}, annotations: {{dibs/default-time-limit: {limit}}}}}"
-        rig.run(queues.apply, read_manifests(f"kind: Queue\nmetadata: {text}", "f"), False)
+        rig.run(apply.apply, read_manifests(f"kind: Queue\nmetadata: {text}", "f"), False)
     jobs = [rig.submit(queue="short", at="+1h", time_limit=each) for each in (None, None, "1h")]
     edit(rig, jobs[1], time_limit="1h")
     for job in jobs:

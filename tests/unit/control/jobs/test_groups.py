@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dibs.control import actions, admission, approvals, budgets, references
-from dibs.control.admission import Idempotency
-from dibs.control.budgets import BudgetForm
-from dibs.control.edits import whole_group
-from dibs.control.specs import draft_retry
+from dibs.control.drafting.spec import draft_retry
+from dibs.control.jobs import actions, admission, approvals, lookup
+from dibs.control.jobs.admission import Idempotency
+from dibs.control.jobs.edits import whole_group
+from dibs.control.policy import budgets
+from dibs.control.policy.budgets import BudgetForm
 from dibs.model import placeholders
 from dibs.model.accounting import Action
 from dibs.model.errors import DibsError, Forbidden, Invalid, Rejected, WrongState
@@ -161,7 +162,7 @@ def test_cleaning_up_a_job_that_completed_does_not_strand_those_that_followed_it
     assert rig.statuses(follower) == ["running"]
     rig.end(follower, exit_code=1)
     assert rig.statuses(retry(rig, follower)) == ["running"]
-    assert references.id_to_follow(rig.state, ALICE, done) == done
+    assert lookup.id_to_follow(rig.state, ALICE, done) == done
 
 
 def test_purging_a_waiting_job_cancels_its_followers_and_their_retries(rig):
@@ -259,21 +260,21 @@ def test_max_parallel_lets_the_most_urgent_job_through(rig, which, priority, fir
 def test_a_group_is_found_by_its_name_or_the_start_of_its_id(rig):
     group, ids = rig.sweep(array="0-59", name="scan")
     for reference in (group, group[:4], "scan"):
-        assert references.resolve(rig.state, ALICE, reference).id == group
+        assert lookup.resolve(rig.state, ALICE, reference).id == group
     with pytest.raises(Invalid, match=f"dibs list {group}"):
-        references.resolve_job(rig.state, ALICE, "scan")
+        lookup.resolve_job(rig.state, ALICE, "scan")
     _, named = rig.sweep(array="0-1", name="part-{index}")
-    assert references.resolve(rig.state, ALICE, "part-1").id == named[1]
+    assert lookup.resolve(rig.state, ALICE, "part-1").id == named[1]
     rig.sweep(array="0-59", name="scan")
     with pytest.raises(Invalid, match="ambiguous"):
-        references.resolve(rig.state, ALICE, "scan")
+        lookup.resolve(rig.state, ALICE, "scan")
     assert ids[0] == group[1:]
 
 
 def test_a_sweep_is_approved_at_once_but_not_by_its_own_lead(rig):
     lead = rig.add_user("lea", "lead")
     group, ids = rig.sweep(lead, array="0-2", requires_approval=True, max_parallel=2)
-    found = references.resolve(rig.state, ALICE, group)
+    found = lookup.resolve(rig.state, ALICE, group)
     with pytest.raises(Forbidden):
         rig.run(approvals.answer_group, found, True, None, caller=lead)
     rig.run(approvals.answer_group, found, True, None)
@@ -292,7 +293,7 @@ def test_a_retry_cannot_wait_for_its_own_group_or_for_what_follows_that(rig):
 
 def test_a_hold_on_a_sweep_outlasts_its_approval(rig):
     group_id, ids = rig.sweep(array="0-1", requires_approval=True)
-    group = references.resolve(rig.state, ALICE, group_id)
+    group = lookup.resolve(rig.state, ALICE, group_id)
     rig.run(actions.set_group_held, group, True)
     rig.run(approvals.answer_group, group, True, None)
     assert rig.statuses(*ids) == ["pending"] * 2

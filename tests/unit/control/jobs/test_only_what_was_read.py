@@ -3,15 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.control import actions, approvals, references
-from dibs.control.admission import admit
-from dibs.control.specs import draft_retry
+from dibs.control.drafting.spec import draft_retry
+from dibs.control.jobs import actions, approvals, lookup
+from dibs.control.jobs.admission import admit
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import Payload
 from dibs.model.submission import JobOptions
 from tests.support.rig import ALICE, Rig
-from tests.unit.test_approvals import add_rule
-from tests.unit.test_edits import edit
+from tests.unit.control.jobs.test_approvals import add_rule
+from tests.unit.control.jobs.test_edits import edit
 
 SMALL = {"gpus": 1, "time_limit": "10m"}
 LARGE = {"gpus": 4, "time_limit": "30d"}
@@ -31,7 +31,7 @@ def retry(rig, job_id, **options):
 
 
 def approve_sweep(rig, group_id, as_of=None):
-    group = references.resolve(rig.state, ALICE, group_id)
+    group = lookup.resolve(rig.state, ALICE, group_id)
     return rig.run(approvals.answer_group, group, True, None, as_of)
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from dibs.control import actions, approvals, budgets
-from dibs.control.requeue import requeue
+from dibs.control.jobs import actions, approvals
+from dibs.control.jobs.requeue import requeue
+from dibs.control.policy import budgets
 from dibs.model.accounting import Action
 from dibs.model.errors import Forbidden, WrongState
 from tests.support.rig import ALICE, Rig

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from dibs.control import actions, outcomes
+from dibs.control.jobs import actions, outcomes
 from tests.support.rig import ALICE, BOB, Rig
-from tests.unit.test_cleaning_up import admit, ended, purge
-from tests.unit.test_groups import retry
+from tests.unit.control.jobs.test_cleaning_up import admit, ended, purge
+from tests.unit.control.jobs.test_groups import retry
 
 pytestmark = pytest.mark.both_databases
 

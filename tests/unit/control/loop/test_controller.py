@@ -1,9 +1,9 @@
 import pytest
 
-from dibs.control import actions
-from dibs.control.admission import Idempotency
+from dibs.control.jobs import actions
+from dibs.control.jobs.admission import Idempotency
+from dibs.model.backend_messages import Ending, FilesErased
 from dibs.model.errors import Rejected, Unavailable
-from dibs.model.launch import Ending, FilesErased
 from dibs.model.settings import QuotaMode, Visibility
 from tests.support.rig import ALICE, BOB, Rig
 from tests.support.sql import locked

@@ -7,13 +7,15 @@ import pytest
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.control import actions, admission, budgets, dependencies, dispatch, gpu_failures
-from dibs.control.logs import Logs
-from dibs.control.notifications import wording
-from dibs.control.state import ref_to
+from dibs.control.execution import dependencies, dispatch, gpu_failures
+from dibs.control.jobs import actions, admission
+from dibs.control.notifications import templates
+from dibs.control.policy import budgets
+from dibs.control.services.logs import Logs
+from dibs.control.state.live import ref_to
+from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import NotFound, Unavailable
 from dibs.model.job import Payload
-from dibs.model.launch import AttemptEnded, Ending
 from tests.support.rig import BOB, Rig
 from tests.support.sql import sql
 
@@ -115,7 +117,7 @@ def test_a_follower_that_raises_leaves_what_it_follows_alone(rig, monkeypatch):
 
 def test_a_message_that_raises_is_noted_and_changes_no_outcome(rig, monkeypatch):
     bad, good = (rig.submit(gpus=0, notify="json://127.0.0.1/own") for _ in range(2))
-    break_for(monkeypatch, wording, "of_job", bad)
+    break_for(monkeypatch, templates, "of_job", bad)
     for job_id in (bad, good):
         rig.end(job_id)
     assert rig.statuses(bad, good) == ["completed", "completed"]

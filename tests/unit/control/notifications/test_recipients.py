@@ -2,14 +2,15 @@
 
 import pytest
 
-from dibs.control import actions, admission, approvals, people
-from dibs.control.notifications import desk
-from dibs.control.notifications.outbox import KEPT, MOST_WAITING
-from dibs.control.specs import draft_retry
+from dibs.control.drafting.spec import draft_retry
+from dibs.control.jobs import actions, admission, approvals
+from dibs.control.people import users
+from dibs.control.services import notifications
+from dibs.control.state.outbox import KEPT, MOST_WAITING
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import Delivery, Destination, LogRef, Topic
 from dibs.model.submission import JobOptions
-from dibs.notify.errands import Result, Verdict
+from dibs.notify.messages import Result, Verdict
 from tests.support.rig import ALICE, BOB, Rig
 
 URL = "json://127.0.0.1/own"
@@ -77,7 +78,7 @@ def test_a_request_goes_to_its_owner_and_to_those_who_can_answer_it(rig):
     ada, lead, gone = rig.add_user("ada"), rig.add_user("lee", "lead"), rig.add_user("x", "lead")
     for user in (ada, lead, gone, rig.add_user("colleague"), BOB):
         stand(rig, user)
-    rig.run(people.change_user, gone.name, people.UserChange(disabled=True))
+    rig.run(users.change_user, gone.name, users.UserChange(disabled=True))
     job = rig.submit(ada, requires_approval=True)
     assert sorted(url for url, _ in news(rig)) == ["ada", "bob", "lee"]
     assert "dibs approval approve 1" in outbox(rig)[0].notice.text
@@ -172,7 +173,7 @@ def test_pauses_double_up_to_five_minutes_and_a_message_is_given_up_after_a_day(
         rig.clock.advance(pauses[-1] if len(pauses) < 11 else 43000)
     assert pauses == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 300, 300]
     assert note(rig, before, DOWN) is None
-    assert rig.run(desk.retry, None, False) == 1
+    assert rig.run(notifications.retry, None, False) == 1
     assert note(rig, outbox(rig)[0], DOWN).status is Delivery.WAITING
 
 

@@ -5,13 +5,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from dibs.control import actions, admission, budgets
-from dibs.control.budgets import BudgetForm
+from dibs.control.jobs import actions, admission
+from dibs.control.policy import budgets
+from dibs.control.policy.budgets import BudgetForm
 from dibs.model.accounting import Action, Period
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.units import MAX_DURATION_SECONDS
 from tests.support.rig import ALICE, Rig
-from tests.unit.test_edits import edit
+from tests.unit.control.jobs.test_edits import edit
 
 HOUR = 3600
 

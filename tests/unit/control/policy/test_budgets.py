@@ -2,9 +2,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from dibs.control import actions, approvals, budgets
-from dibs.control.budgets import BudgetForm
-from dibs.control.usage import Grouping, add_up
+from dibs.control.jobs import actions, approvals
+from dibs.control.policy import budgets
+from dibs.control.policy.budgets import BudgetForm
+from dibs.control.state.usage import Grouping, add_up
 from dibs.model.accounting import Action, Period
 from dibs.model.cloud import Remote
 from dibs.model.errors import Rejected, WrongState

@@ -1,7 +1,7 @@
 """What `job_visibility` hides stays hidden."""
 
-from dibs.control import actions
-from dibs.control.redaction import Redactor
+from dibs.control.jobs import actions
+from dibs.control.policy.redaction import Redactor
 from tests.support.rig import Rig
 
 

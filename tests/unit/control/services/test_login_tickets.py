@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.control.tickets import TICKET_SECONDS, Tickets
+from dibs.control.services.auth.login_tickets import TICKET_SECONDS, Tickets
 from dibs.model.errors import Unauthenticated
 from dibs.model.people import Token
 from tests.support.rig import HandClock

@@ -9,8 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dibs.api.prometheus import expose
-from dibs.control import actions, queues
-from dibs.control.readings import take_readings
+from dibs.control.jobs import actions
+from dibs.control.queues import apply
+from dibs.control.services.metrics import take_readings
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import Unavailable
 from dibs.model.node import GpuUse
@@ -32,7 +33,7 @@ QUEUES = """
 @pytest.fixture
 def rig(tmp_path):
     rig = Rig(tmp_path, "a100:4", cancel_settle_seconds=0)
-    rig.run(queues.apply, read_manifests(QUEUES, "the test"), False)
+    rig.run(apply.apply, read_manifests(QUEUES, "the test"), False)
     return rig
 
 
@@ -110,7 +111,7 @@ def test_a_decision_is_timed_and_what_was_not_committed_is_not_counted(rig, monk
 
 
 def test_the_page_names_every_metric(rig):
-    page = (ROOT / "docs" / "operations.md").read_text()
+    page = (ROOT / "docs/admin/operations.md").read_text()
     names = {f.name + "_total" * (f.type == "counter") for f in families(rig)}
     assert {n for n in names if n.startswith("dibs_")} == set(re.findall(r"`(dibs_\w+)`", page))
 

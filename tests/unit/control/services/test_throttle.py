@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.control.guesses import Guesses
+from dibs.control.services.auth.throttle import Guesses
 from dibs.model.errors import TooManyTries
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from dibs.client.zone import local_zone
 from dibs.model.errors import Invalid
-from dibs.model.hours import read_moment, read_window
+from dibs.model.start_times import read_moment, read_window
 from tests.support.rig import Rig
 
 PARIS = "Europe/Paris"

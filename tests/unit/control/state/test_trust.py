@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from dibs.control import actions, admission, people, tokens
-from dibs.control.config_files import ConfigFolder
+from dibs.control.drafting.config_files import ConfigFolder
+from dibs.control.jobs import actions, admission
+from dibs.control.people import tokens, users
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.node import Node
 from dibs.model.states import Status
@@ -21,7 +22,9 @@ def as_account(monkeypatch):
 
     def choose(root):
         uid = 0 if root else 1000
-        monkeypatch.setattr("dibs.control.directory.os", SimpleNamespace(geteuid=lambda: uid))
+        monkeypatch.setattr(
+            "dibs.control.state.user_directory.os", SimpleNamespace(geteuid=lambda: uid)
+        )
 
     return choose
 
@@ -111,7 +114,7 @@ def test_only_the_owner_gives_trust_and_only_to_users_who_exist(rig):
     ],
 )
 def test_a_worker_takes_the_job_if_it_is_root_or_hers_or_trusts_her(rig, facts, runs):
-    ada = rig.run(people.add_user, people.NewUser("ada", unix_user="daemon"))[0]
+    ada = rig.run(users.add_user, users.NewUser("ada", unix_user="daemon"))[0]
     job = rig.submit(ada, gpus=0, target="worker")
     join(rig, **facts)
     assert rig.statuses(job, rig.submit(gpus=0, target="worker")) == [
@@ -129,7 +132,7 @@ def test_a_job_that_waited_under_a_root_server_stays_off_a_worker_that_joins(rig
     job = rig.submit(ada, gpus=0, target="worker")
     join(rig, account="daemon")
     assert why(rig, job).code == "untrusted"
-    rig.run(people.change_user, "ada", people.UserChange(unix_user="daemon"))
+    rig.run(users.change_user, "ada", users.UserChange(unix_user="daemon"))
     assert rig.statuses(job) == [RUNNING]
 
 
@@ -150,10 +153,10 @@ def test_a_job_that_the_server_will_not_run_goes_to_a_node_that_will(rig):
         (actions.reset_setting, "launcher"),
         (tokens.create, ALICE.name, None, None),
         (tokens.create, "ada", None, None),
-        (people.add_user, people.NewUser("not-yet")),
-        (people.add_user, people.NewUser("twin", unix_user="daemon")),
-        (people.change_user, "bob", people.UserChange(unix_user="daemon")),
-        (people.change_user, "ada", people.UserChange(unix_user="bin")),
+        (users.add_user, users.NewUser("not-yet")),
+        (users.add_user, users.NewUser("twin", unix_user="daemon")),
+        (users.change_user, "bob", users.UserChange(unix_user="daemon")),
+        (users.change_user, "ada", users.UserChange(unix_user="bin")),
     ],
 )
 def test_an_admin_cannot_act_as_someone_whom_a_node_trusts_instead(rig, use_case):
@@ -167,7 +170,7 @@ def test_an_admin_cannot_act_as_someone_whom_a_node_trusts_instead(rig, use_case
 
 
 def test_an_admin_who_is_not_trusted_still_manages_other_people_and_settings(rig):
-    rig.run(people.add_user, people.NewUser("eve", unix_user="daemon"), caller=BOB)
+    rig.run(users.add_user, users.NewUser("eve", unix_user="daemon"), caller=BOB)
     for name in ("eve", "bob"):
         assert rig.run(tokens.create, name, None, None, caller=BOB)[1].name == name
     rig.run(actions.change_settings, {"max_attempts": 7}, caller=BOB)

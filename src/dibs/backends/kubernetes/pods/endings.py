@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dibs.backends.kubernetes.names import CONTAINER
 from dibs.backends.kubernetes.objects import Pod, Waiting, condition
-from dibs.model.launch import AttemptEnded, AttemptRef, Ending
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.text import printable
 
 # The kubelet tries these again, and may yet succeed.

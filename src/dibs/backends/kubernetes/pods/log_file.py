@@ -11,8 +11,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from dibs.node.keeper.disk_room import require_room
-from dibs.node.keeper.log_tail import LogTail
+from dibs.node.keeper.logs.disk_room import require_room
+from dibs.node.keeper.logs.log_tail import LogTail
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = len("2006-01-02T15:04:05.000000000+07:00 ")

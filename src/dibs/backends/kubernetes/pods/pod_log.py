@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from dibs.backends.kubernetes.api import Api, ApiTrouble
-from dibs.backends.kubernetes.log_file import LogFile
 from dibs.backends.kubernetes.names import CONTAINER
-from dibs.model.takeover import SURE_SECONDS
-from dibs.node.keeper.disk_room import NO_ROOM
+from dibs.backends.kubernetes.pods.log_file import LogFile
+from dibs.model.failover import SURE_SECONDS
+from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
 

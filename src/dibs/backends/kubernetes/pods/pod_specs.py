@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.node_selection import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
-from dibs.backends.kubernetes.template_merge import apply_template
-from dibs.model.launch import Container, Launch
+from dibs.backends.kubernetes.template.merge import apply_template
+from dibs.model.backend_messages import Container, Launch
 from dibs.model.resources import gpu_resource
 from dibs.model.units import format_quantity
 

@@ -10,7 +10,7 @@ from lightkube.models.core_v1 import PodTemplateSpec
 from msgspec import Struct, structs
 
 from dibs.backends.kubernetes.options import Manifest, PodTemplate
-from dibs.backends.kubernetes.template_rules import check_template
+from dibs.backends.kubernetes.template.rules import check_template
 from dibs.manifests.documents import Field, read_documents
 from dibs.model.errors import Invalid
 from dibs.model.text import quote

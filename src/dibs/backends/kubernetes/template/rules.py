@@ -6,7 +6,7 @@ from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.node_selection import OPERATORS, REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT
 from dibs.manifests.documents import Field
-from dibs.model.launch import CHOOSES_GPUS
+from dibs.model.backend_messages import CHOOSES_GPUS
 from dibs.model.text import quote
 from dibs.model.units import parse_quantity
 

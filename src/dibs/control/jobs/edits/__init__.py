@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.edits import order, running, waiting, whole_group
+from dibs.control.drafting.spec import Draft
+from dibs.control.jobs.edits import order, running, waiting, whole_group
 from dibs.control.permissions import changeable
-from dibs.control.specs import Draft
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.job import JobSpec
 from dibs.model.people import User

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dibs.control.actions import require
-from dibs.control.state import State
+from dibs.control.jobs.actions import require
+from dibs.control.state.live import State
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.job import Job
 from dibs.model.people import User

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from dibs.control import approvals, budgets, rules, screening
-from dibs.control.edits.waiting import stated_in
-from dibs.control.specs import read_time_limit
-from dibs.control.state import State, live_refs
+from dibs.control.drafting.spec import read_time_limit
+from dibs.control.jobs import admission_checks, approvals
+from dibs.control.jobs.edits.waiting import stated_in
+from dibs.control.policy import approval_rules, budgets
+from dibs.control.state.live import State, live_refs
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.job import Job
 from dibs.model.node import Place
@@ -34,7 +35,7 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[Job], edit: Edit) 
     changed = replace(job, spec=spec)
     need, warnings = budgets.screen_extension(state, job, changed)
     if before and (limit or math.inf) > before:
-        screening.with_time_limit(state, changed.spec)
+        admission_checks.with_time_limit(state, changed.spec)
         if caller.level is not Level.ADMIN:
             _check_extension(state, changed, need)
     job.spec = changed.spec
@@ -71,7 +72,7 @@ def _check_reach(state: State, job: Job, limit: float) -> None:
 
 def _check_extension(state: State, job: Job, over_budget: str | None) -> None:
     """A running job cannot wait for a yes, so the one who could give any must make the edit."""
-    (match,) = rules.matches(state, state.directory.user(job.user_id), [job])
+    (match,) = approval_rules.matches(state, state.directory.user(job.user_id), [job])
     outgrown = approvals.grounds_if_outgrown(state, job.approval_id, job.spec)
     lasting = next((each.reason for each in approvals.grounds_of(state, job) + outgrown), None)
     if need := over_budget or (match and match[1]) or lasting:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from msgspec import structs
 from msgspec.structs import replace
 
-from dibs.control import approvals, dependencies, rules, screening
-from dibs.control.approvals import ASKED_FOR, Need
-from dibs.control.specs import Draft
-from dibs.control.state import State
+from dibs.control.drafting.spec import Draft
+from dibs.control.execution import dependencies
+from dibs.control.jobs import admission_checks, approvals
+from dibs.control.jobs.approvals import ASKED_FOR, Need
+from dibs.control.policy import approval_rules
+from dibs.control.state.live import State
 from dibs.model.approvals import ApprovalStatus, Change
 from dibs.model.errors import Rejected
 from dibs.model.job import SYSTEM, Job
@@ -98,12 +100,14 @@ def _screen(
     grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
     for trial, own in zip(trials, grounds, strict=True):
         if trial.approval_id and not own:
-            spec = screening.with_time_limit(state, trial.spec)
+            spec = admission_checks.with_time_limit(state, trial.spec)
             own += approvals.grounds_if_outgrown(state, trial.approval_id, spec)
     moved = [n for n, job in enumerate(jobs) if job.spec.provider != trials[n].spec.provider]
     # A daily limit may bind only one provider, so a job from before today counts as it moves.
-    uncounted = sum(jobs[n].queued_at <= state.clock.wall() - rules.DAY_SECONDS for n in moved)
-    passed = rules.over_the_count(state, owner, trials, uncounted) if moved else []
+    uncounted = sum(
+        jobs[n].queued_at <= state.clock.wall() - approval_rules.DAY_SECONDS for n in moved
+    )
+    passed = approval_rules.over_the_count(state, owner, trials, uncounted) if moved else []
     for n in moved:
         if jobs[n].attempts:
             raise Rejected(
@@ -113,7 +117,7 @@ def _screen(
     try:
         for job in jobs:  # or its old estimate would count against its new one
             state.spending.forget(job)
-        found = screening.screen(state, owner, trials, grounds)
+        found = admission_checks.screen(state, owner, trials, grounds)
     finally:
         for job in jobs:
             state.spending.track(job)

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from dibs import __version__, accounts
-from dibs.control.guesses import Guesses
-from dibs.control.loop import ControlLoop
-from dibs.control.tickets import TICKET_PREFIX, Tickets
-from dibs.control.tokens import Session, digest_of
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.people.tokens import Session, digest_of
+from dibs.control.services.auth.login_tickets import TICKET_PREFIX, Tickets
+from dibs.control.services.auth.throttle import Guesses
 from dibs.model.errors import Forbidden, Invalid, Unauthenticated, Unavailable
 from dibs.model.people import Token, User
 from dibs.model.text import quote
-from dibs.model.wire import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
+from dibs.model.worker_protocol import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
 
 _SESSION_COOKIE = "dibs_session"

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from dibs.control.tokens import digest_of
+from dibs.control.people.tokens import digest_of
 from dibs.model.errors import Unauthenticated
 from dibs.model.people import Token
 

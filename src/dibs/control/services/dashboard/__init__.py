@@ -1,11 +1,10 @@
 """The questions that only the dashboard asks."""
 
-from dibs.control.dashboard.gpu_history import GpuHistory
-from dibs.control.dashboard.listing import Listings
-from dibs.control.dashboard.past import Past
-from dibs.control.group_queries import GroupQueries
-from dibs.control.loop import ControlLoop
-from dibs.control.queries import Queries
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.services.dashboard.gpu_history import GpuHistory
+from dibs.control.services.dashboard.job_search import Listings
+from dibs.control.services.dashboard.timeline import Past
+from dibs.control.services.queries import GroupQueries, Queries
 
 
 class Dashboard:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from itertools import islice
 
-from dibs.control import approvals, requeue
+from dibs.control.jobs import approvals, requeue
 from dibs.control.permissions import changeable, require_submitter
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.errors import Forbidden
 from dibs.model.group import Group
 from dibs.model.job import Job

@@ -1,7 +1,7 @@
 """Who holds the GPUs now, and the queues that they are held for."""
 
 from dibs.control.permissions import Sight, sight
-from dibs.control.state import State
+from dibs.control.state.live import State
 from dibs.model.job import Job
 from dibs.model.people import User
 

@@ -8,9 +8,9 @@ from statistics import fmean
 
 from msgspec import DecodeError, Struct, json
 
-from dibs.control.loop import ControlLoop
-from dibs.control.nodes import gpus_of
-from dibs.control.state import State
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.nodes.node_status import gpus_of
+from dibs.control.state.live import State
 from dibs.model.errors import Unavailable
 from dibs.model.job import Job
 

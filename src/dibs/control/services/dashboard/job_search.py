@@ -5,10 +5,9 @@ from collections.abc import Container
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.group_queries import GroupQueries
-from dibs.control.loop import ControlLoop
+from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import Sight, field_of_view
-from dibs.control.queries import Queries, check_page
+from dibs.control.services.queries import GroupQueries, Queries, check_page
 from dibs.model.errors import Invalid
 from dibs.model.group import Group, GroupRef
 from dibs.model.job import Job, JobFilter

@@ -4,9 +4,9 @@ from itertools import chain
 
 from msgspec import Struct
 
-from dibs.control.loop import ControlLoop
-from dibs.control.queries import Queries
-from dibs.control.usage import Grouping, usage_so_far
+from dibs.control.loop.runner import ControlLoop
+from dibs.control.services.queries import Queries
+from dibs.control.state.usage import Grouping, usage_so_far
 from dibs.model.accounting import Period, Usage
 from dibs.model.errors import Invalid
 from dibs.model.people import Level, User

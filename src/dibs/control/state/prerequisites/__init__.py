@@ -3,9 +3,9 @@
 One that lacks something stands in the backlog as a held job does, and earns no boost.
 """
 
-from dibs.control.clock import Clock
-from dibs.control.prerequisites.calendar import Calendar
-from dibs.control.prerequisites.groups import Groups
+from dibs.control.state.clock import Clock
+from dibs.control.state.prerequisites.max_parallel import Groups
+from dibs.control.state.prerequisites.start_times import Calendar
 from dibs.model.job import GROUP_PREFIX, Job
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status

@@ -5,10 +5,10 @@ import math
 from msgspec import Struct
 from sortedcontainers import SortedSet
 
-from dibs.control.clock import Clock
-from dibs.model.hours import Moment, Window
+from dibs.control.state.clock import Clock
 from dibs.model.job import Job
 from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.start_times import Moment, Window
 from dibs.model.states import Status
 
 # So that a wall clock that jumps, or a machine that slept, is noticed.

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from dibs.node.keeper.log import Log
+from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.signals import Signals
 
 _LARGE_PIPE = 2**20

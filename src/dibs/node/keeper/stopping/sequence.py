@@ -14,9 +14,10 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dibs.node.keeper import processes, tracing
+from dibs.node.keeper import processes
 from dibs.node.keeper.processes import Process
-from dibs.node.keeper.roles import Member, as_tree
+from dibs.node.keeper.stopping import tracing
+from dibs.node.keeper.stopping.roles import Member, as_tree
 
 Key = tuple[int, int]
 

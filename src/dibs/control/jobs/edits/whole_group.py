@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.specs import Draft
-from dibs.control.state import State
+from dibs.control.drafting.spec import Draft
+from dibs.control.state.live import State
 from dibs.model.job import Job, JobFilter
 from dibs.model.people import User
 from dibs.model.placeholders import fill

@@ -1,0 +1,1 @@
+"""Jobs, groups, approvals and status as replies show them."""

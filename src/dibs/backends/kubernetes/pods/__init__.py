@@ -1,0 +1,1 @@
+"""One replica's Pod: its spec, its log and its end."""

@@ -1,0 +1,1 @@
+"""A site's Pod template: reading, checking and merging it."""

@@ -1,0 +1,1 @@
+"""Commands about servers, workers and nodes."""

@@ -1,0 +1,1 @@
+"""Commands about users, tokens, approvals, budgets and usage."""

@@ -1,0 +1,1 @@
+"""One turn of the control loop, and what runs the turns."""

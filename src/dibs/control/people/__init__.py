@@ -1,0 +1,1 @@
+"""Changing users, teams and tokens."""

@@ -1,0 +1,1 @@
+"""Changing the tree of queues, from manifests or from a cluster."""

@@ -1,0 +1,1 @@
+"""A keeper's copying of a job's output into its log."""

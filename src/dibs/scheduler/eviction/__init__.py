@@ -1,0 +1,1 @@
+"""Choosing victims: `candidates` says who may be evicted, and `search` picks among them."""

@@ -1,0 +1,1 @@
+"""Choosing the nodes and GPUs on which a job runs."""

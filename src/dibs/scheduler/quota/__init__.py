@@ -1,0 +1,1 @@
+"""The tree of queues: what each uses, deserves and must leave to others."""

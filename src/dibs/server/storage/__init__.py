@@ -1,0 +1,1 @@
+"""A server's care of its home and database: binding, copying, moving and restoring."""
