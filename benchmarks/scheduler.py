@@ -17,7 +17,7 @@ from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 
 NODES, DEPARTMENTS, TEAMS_EACH = 1000, 20, 10
 DECISIONS = 300
@@ -31,7 +31,7 @@ class Cluster:
     def __init__(self, waiting: int) -> None:
         self.chance, self.now, self.waiting = random.Random(0), 0.0, waiting
         self.scheduler = Scheduler(Settings())
-        self.tickets: dict[str, Ticket] = {}
+        self.tickets: dict[str, SchedJob] = {}
         tree = dict(BUILT_IN)
         for d in range(DEPARTMENTS):
             tree[f"d{d}"] = Queue(name=f"d{d}", deserved={GPU: 400_000})
@@ -52,7 +52,7 @@ class Cluster:
     def top_up(self) -> None:
         while len(self.scheduler.backlog) < self.waiting:
             gpus, order = self.chance.choice(SIZES), len(self.tickets)
-            self.tickets[f"j{order}"] = ticket = Ticket(
+            self.tickets[f"j{order}"] = ticket = SchedJob(
                 id=f"j{order}",
                 order=order,
                 queue=self.chance.choice(self.teams),

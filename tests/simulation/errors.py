@@ -49,7 +49,7 @@ _METHODS = {
 }
 # Each of these takes the state and then the job or the report that it works on.
 _WORK = {
-    start_checks.put_off: IN_A_LAUNCH,
+    start_checks.defer: IN_A_LAUNCH,
     dispatch._begin: IN_A_LAUNCH,
     dispatch._evict: IN_A_LAUNCH,
     dependencies.give_up: IN_A_LAUNCH,

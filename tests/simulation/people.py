@@ -57,16 +57,16 @@ class People:
         changes += [self._requeue, self._requeue]
         errands += [(change, 1) for change in chance.choices(changes, k=chance.randint(1, 5))]
         errands += [(self._give_up, 1)] * chance.choice((0, 0, 1))
-        for errand, share in errands:
+        for request, share in errands:
             at = chance.uniform(0.1, within * share)
-            self._errands.append(self.process.create_task(self._at(at, errand)))
+            self._errands.append(self.process.create_task(self._at(at, request)))
 
     def are_busy(self):
-        return not all([errand.done() and not errand.result() for errand in self._errands])
+        return not all([request.done() and not request.result() for request in self._errands])
 
-    async def _at(self, moment, errand):
+    async def _at(self, moment, request):
         await asyncio.sleep(moment)
-        await errand()
+        await request()
 
     async def _ask(self, what, request):
         """Returns the answer, or None for a refusal."""

@@ -85,8 +85,8 @@ class Process(asyncio.BaseEventLoop):
             self._put_off = []
 
     def thaw(self):
-        put_off, self._put_off = self._put_off, None
-        for handle in put_off or ():
+        deferred, self._put_off = self._put_off, None
+        for handle in deferred or ():
             self.timeline.schedule(self.timeline.now, self, handle)
 
     # What asyncio asks of a loop

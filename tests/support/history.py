@@ -5,7 +5,7 @@ import time
 from itertools import count
 
 from dibs.control.state.usage import usage_of
-from dibs.model.job import Attempt, Event, Job, JobSpec, Part
+from dibs.model.job import Attempt, Event, JobRecord, JobSpec, Replica
 from dibs.model.node import Place
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
@@ -60,7 +60,7 @@ def _add(changes, dice, number, person, started, ended, node, gpus):
     task = dice.choice(TASKS.get(queue, TASKS["vision"]))
     outcome = dice.choices((Outcome.COMPLETED, Outcome.FAILED, Outcome.CANCELLED), (92, 4, 4))[0]
     error = {Outcome.FAILED: "exit code 1", Outcome.CANCELLED: f"cancelled by {user}"}.get(outcome)
-    part = Part(handle=f"made-up-{number}", node=node, place=Place.WORKER, gpus=gpus)
+    part = Replica(handle=f"made-up-{number}", node=node, place=Place.WORKER, gpus=gpus)
     attempt = Attempt(
         number=1,
         handle=part.handle,
@@ -82,7 +82,7 @@ def _add(changes, dice, number, person, started, ended, node, gpus):
         name=f"{task}-{dice.randrange(2, 40)}",
         queue=queue,
     )
-    job = changes.new_jobs[number] = Job(
+    job = changes.new_jobs[number] = JobRecord(
         number=number,
         id=f"{number * 0x9E3779B1 % 2**32:08x}",
         user_id=user_id,

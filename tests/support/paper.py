@@ -61,7 +61,7 @@ class Paper:
         resources = tuple((n, int(a * 1000)) for n, a in (("cpu", cpus), ("memory", memory)) if a)
         fields.setdefault("waiting_since", self.now)
         for name in names.split():
-            self.tickets[name] = messages.Ticket(
+            self.tickets[name] = messages.SchedJob(
                 id=name,
                 order=len(self.tickets),
                 queue=queue,

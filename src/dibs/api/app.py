@@ -12,15 +12,15 @@ from litestar.types import ASGIApp
 
 from dibs import __version__
 from dibs.api import compat, dashboard, monitoring, v1
-from dibs.api.auth_middleware import Door
+from dibs.api.auth_middleware import AuthMiddleware
 from dibs.api.call import Call, Routes
 from dibs.api.errors import to_response
-from dibs.api.fast_submit import Express
+from dibs.api.fast_submit import FastSubmit
 from dibs.api.openapi import COMPONENTS, Operation
 from dibs.api.query import refuse_unknown
 from dibs.api.v1.service import ServerInfo
 from dibs.control.permissions import require_role
-from dibs.control.services.auth.authentication import Access
+from dibs.control.services.auth.authentication import Authenticator
 from dibs.control.services.facade import Service
 from dibs.model.people import Level, User
 
@@ -46,7 +46,7 @@ def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHa
     return handler
 
 
-def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
+def create_app(service: Service, access: Authenticator, info: ServerInfo) -> ASGIApp:
     handlers = []
     own: Routes = {Level.VIEWER: [openapi]}
     for routes in (own, monitoring.ROUTES, *v1.ROUTES, *dashboard.ROUTES, *compat.ROUTES):
@@ -68,4 +68,4 @@ def create_app(service: Service, access: Access, info: ServerInfo) -> ASGIApp:
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return Door(Express(app), service, access, info.home)
+    return AuthMiddleware(FastSubmit(app), service, access, info.home)

@@ -11,7 +11,7 @@ from msgspec import json
 from dibs.api.errors import Problem, headers_for, status_of
 from dibs.api.monitoring import PROBE_PATHS
 from dibs.api.worker_socket import serve_worker
-from dibs.control.services.auth.authentication import Access, Knock
+from dibs.control.services.auth.authentication import Authenticator, Credentials
 from dibs.control.services.facade import Service
 from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
@@ -26,13 +26,13 @@ _OPEN_TO_ALL = {("POST", WEBHOOK_PATH), *(("GET", path) for path in PROBE_PATHS)
 _ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
 
 
-class Door:
-    def __init__(self, app: ASGIApp, service: Service, access: Access, home: str) -> None:
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, service: Service, access: Authenticator, home: str) -> None:
         self._app, self._service, self._access = app, service, access
         self._home_header = b"dibs-home", quote(os.fsencode(home)).encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        knock, method, cut_off = knock_of(scope), scope.get("method"), False
+        credentials, method, cut_off = knock_of(scope), scope.get("method"), False
 
         async def send_guarded(message: Any) -> None:
             """A stream outlives the check at the door, so each piece of it is checked again."""
@@ -44,17 +44,21 @@ class Door:
                 # By this the owner's own client finds the socket, where it needs no token.
                 if message["status"] == 401 and self._access.is_personal:
                     message["headers"].append(self._home_header)
-            elif message.get("more_body") and not self._access.still_admits(knock, scope["auth"]):
+            elif message.get("more_body") and not self._access.still_admits(
+                credentials, scope["auth"]
+            ):
                 cut_off, message = True, {**message, "body": b"", "more_body": False}
             await send(message)
 
         if method is None:  # a WebSocket
-            return await serve_worker(self._service, self._access, knock, scope, receive, send)
+            return await serve_worker(
+                self._service, self._access, credentials, scope, receive, send
+            )
         try:
             if (method, scope["path"]) not in _OPEN_TO_ALL:
-                scope["auth"] = await self._access.identify(knock)
+                scope["auth"] = await self._access.identify(credentials)
                 scope["user"] = scope["auth"].user
-            body = await _read_body(scope["path"], knock.headers, receive)
+            body = await _read_body(scope["path"], credentials.headers, receive)
         except DibsError as error:
             return await refuse(error, send_guarded)
         if body is None:
@@ -71,9 +75,9 @@ def replaying(body: bytes, receive: Receive) -> Receive:
     return replay
 
 
-def knock_of(scope: Scope) -> Knock:
+def knock_of(scope: Scope) -> Credentials:
     headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-    return Knock(scope["state"][PEER], headers)
+    return Credentials(scope["state"][PEER], headers)
 
 
 async def _read_body(path: str, headers: Mapping[str, str], receive: Receive) -> bytes | None:

@@ -8,12 +8,12 @@ from litestar.handlers import HTTPRouteHandler
 
 from dibs.control.jobs import lookup
 from dibs.control.policy.redaction import Redactor
-from dibs.control.services.auth.authentication import Access, Pass
+from dibs.control.services.auth.authentication import Authenticator, Identity
 from dibs.control.services.facade import Service, UseCase
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRef
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import Status
 from dibs.model.text import quote
@@ -26,7 +26,7 @@ T = TypeVar("T")
 Routes = dict[Level | None, list[HTTPRouteHandler]]
 
 
-class Call(Request[User, Pass, Any]):
+class Call(Request[User, Identity, Any]):
     """`user` is whoever the door let in, and `auth` says how."""
 
     async def do(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -35,16 +35,16 @@ class Call(Request[User, Pass, Any]):
     def ask(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.service.ask(use_case, self.user, *args, **kwargs)
 
-    def job(self, reference: str) -> Job:
+    def job(self, reference: str) -> JobRecord:
         return self.ask(lookup.resolve_job, reference)
 
     def group(self, reference: str) -> GroupRef:
         return self.ask(lookup.resolve_group, reference)
 
-    def job_or_group(self, reference: str) -> Job | GroupRef:
+    def job_or_group(self, reference: str) -> JobRecord | GroupRef:
         return self.ask(lookup.resolve, reference)
 
-    def job_by_id(self, job_id: str) -> Job:
+    def job_by_id(self, job_id: str) -> JobRecord:
         return self.queries.readable(self.user, job_id)
 
     @property
@@ -52,8 +52,8 @@ class Call(Request[User, Pass, Any]):
         return cast(Service, self.app.state["service"])
 
     @property
-    def access(self) -> Access:
-        return cast(Access, self.app.state["access"])
+    def access(self) -> Authenticator:
+        return cast(Authenticator, self.app.state["access"])
 
     @property
     def queries(self) -> Queries:

@@ -19,7 +19,7 @@ _PATH = "/api/v1/jobs"
 _SUBMISSIONS = json.Decoder(Submission)
 
 
-class Express:
+class FastSubmit:
     def __init__(self, app: Litestar) -> None:
         self._app = app
 

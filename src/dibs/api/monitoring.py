@@ -13,7 +13,7 @@ HEALTH_PATH, READY_PATH = PROBE_PATHS = "/healthz", "/readyz"
 _TAGS = ["monitoring"]
 
 
-class Health(Struct):
+class HealthView(Struct):
     """`time` is the server's clock."""
 
     status: str = "ok"
@@ -21,14 +21,14 @@ class Health(Struct):
 
 
 @get(HEALTH_PATH, summary="Whether the process answers, as a standby too", tags=_TAGS)
-async def health() -> Health:
-    return Health()
+async def health() -> HealthView:
+    return HealthView()
 
 
 @get(READY_PATH, summary="Whether it is the active server, with its database", tags=_TAGS)
-async def ready(request: Call) -> Health:
+async def ready(request: Call) -> HealthView:
     request.service.require_ready()
-    return Health()
+    return HealthView()
 
 
 @get("/metrics", summary="Metrics for Prometheus", media_type="text/plain", tags=_TAGS)

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from dibs import __version__
 from dibs.control.loop.counters import Durations
-from dibs.control.services.metrics import GPU_STATES, Readings
+from dibs.control.services.metrics import GPU_STATES, MetricsSnapshot
 from dibs.model.states import ENDED, UNFINISHED
 from dibs.model.workers import WorkerStatus
 
@@ -26,7 +26,7 @@ _AMOUNTS = {
 }
 
 
-def expose(readings: Readings, accepted: str) -> tuple[bytes, str]:
+def expose(readings: MetricsSnapshot, accepted: str) -> tuple[bytes, str]:
     """The body, and its media type."""
     registry = CollectorRegistry()
     registry.register(_Collector(readings))
@@ -36,7 +36,7 @@ def expose(readings: Readings, accepted: str) -> tuple[bytes, str]:
 
 
 class _Collector(Collector):
-    def __init__(self, readings: Readings) -> None:
+    def __init__(self, readings: MetricsSnapshot) -> None:
         self._readings = readings
 
     def collect(self) -> Iterator[Metric]:
@@ -45,7 +45,7 @@ class _Collector(Collector):
         yield from _the_rest(self._readings)
 
 
-def _queues_now(readings: Readings) -> Iterator[Metric]:
+def _queues_now(readings: MetricsSnapshot) -> Iterator[Metric]:
     queues = readings.queues.items()
     for kind, meaning in _AMOUNTS.items():
         amounts = GaugeMetricFamily(f"dibs_queue_{kind}", meaning, labels=["queue", "resource"])
@@ -70,7 +70,7 @@ def _queues_now(readings: Readings) -> Iterator[Metric]:
     yield from (longest, tree)
 
 
-def _queues_so_far(readings: Readings) -> Iterator[Metric]:
+def _queues_so_far(readings: MetricsSnapshot) -> Iterator[Metric]:
     waits = HistogramMetricFamily(
         "dibs_queue_wait_seconds", "Jobs' waits for their first start.", labels=["queue"]
     )
@@ -79,7 +79,7 @@ def _queues_so_far(readings: Readings) -> Iterator[Metric]:
         "dibs_queue_ended_jobs", "Jobs that have ended.", labels=["queue", "status"]
     )
     for name in readings.queues:
-        tally = readings.tallies.queues[name]
+        tally = readings.counters.queues[name]
         waits.add_metric([name], _buckets(tally.waits), tally.waits.total)
         evictions.add_metric([name], tally.events["evicted"])
         for status in sorted(ENDED):
@@ -87,11 +87,11 @@ def _queues_so_far(readings: Readings) -> Iterator[Metric]:
     yield from (waits, evictions, ended)
 
 
-def _the_rest(readings: Readings) -> Iterator[Metric]:
-    tallies = readings.tallies
+def _the_rest(readings: MetricsSnapshot) -> Iterator[Metric]:
+    counters = readings.counters
     for name, meaning, durations in (
-        ("dibs_decision_seconds", "Time to decide what starts and is evicted.", tallies.decisions),
-        ("dibs_commit_seconds", "Time to commit to the database.", tallies.commits),
+        ("dibs_decision_seconds", "Time to decide what starts and is evicted.", counters.decisions),
+        ("dibs_commit_seconds", "Time to commit to the database.", counters.commits),
     ):
         yield HistogramMetricFamily(name, meaning, _buckets(durations), durations.total)
     gpus = GaugeMetricFamily("dibs_gpus", "GPUs on all nodes.", labels=["state"])

@@ -5,14 +5,19 @@ from typing import Any
 
 from msgspec import msgpack
 
-from dibs.control.services.auth.authentication import Access, Knock
+from dibs.control.services.auth.authentication import Authenticator, Credentials
 from dibs.control.services.facade import Service
 from dibs.model import worker_protocol
 from dibs.model.errors import DibsError, TooManyTries, Unavailable
 
 
 async def serve_worker(
-    service: Service, access: Access, knock: Knock, scope: Any, receive: Any, send: Any
+    service: Service,
+    access: Authenticator,
+    credentials: Credentials,
+    scope: Any,
+    receive: Any,
+    send: Any,
 ) -> None:
     async def receive_frame() -> bytes | None:
         message = await receive()
@@ -26,11 +31,11 @@ async def serve_worker(
         if scope["path"] == worker_protocol.PATH:
             await send({"type": "websocket.accept"})
             try:
-                worker_id = await access.identify_worker(knock)
+                worker_id = await access.identify_worker(credentials)
             except DibsError as error:
                 final = not isinstance(error, Unavailable | TooManyTries)
                 await send_frame(msgpack.encode(worker_protocol.Refused(str(error), final)))
             else:
-                address = scope["server"][0] if knock.peer.over_tcp else None
+                address = scope["server"][0] if credentials.peer.over_tcp else None
                 await service.serve_worker(worker_id, address, receive_frame, send_frame)
         await send({"type": "websocket.close"})

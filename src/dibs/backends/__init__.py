@@ -1,5 +1,13 @@
 """Where attempts run."""
 
-from dibs.backends.protocol import Backend, Backends, Cluster, Files, Greeting, Provider, Workers
+from dibs.backends.protocol import (
+    Backend,
+    Backends,
+    ClusterBackend,
+    Files,
+    Greeting,
+    Provider,
+    Workers,
+)
 
-__all__ = ["Backend", "Backends", "Cluster", "Files", "Greeting", "Provider", "Workers"]
+__all__ = ["Backend", "Backends", "ClusterBackend", "Files", "Greeting", "Provider", "Workers"]

@@ -141,7 +141,7 @@ class Workers(Protocol):
     def release(self, ref: AttemptRef) -> None: ...
 
 
-class Cluster(Protocol):
+class ClusterBackend(Protocol):
     """Kubernetes. As with a `Backend`, no call blocks or raises."""
 
     @property
@@ -177,7 +177,7 @@ class Backends(NamedTuple):
     local: Backend
     workers: Workers
     cloud: Provider | None = None
-    cluster: Cluster | None = None
+    cluster: ClusterBackend | None = None
     local_jobs: bool = True  # whether the server's own machine takes any
 
     def start(self, launch: Launch) -> None:
@@ -195,7 +195,7 @@ class Backends(NamedTuple):
         if runner := self._runner(ref):
             runner.release(ref)
 
-    def _runner(self, ref: AttemptRef) -> Backend | Workers | Cluster | None:
+    def _runner(self, ref: AttemptRef) -> Backend | Workers | ClusterBackend | None:
         if ref.place is Place.LOCAL:
             return self.local
         return {Place.WORKER: self.workers, Place.KUBERNETES: self.cluster}.get(ref.place)

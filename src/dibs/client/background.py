@@ -15,7 +15,7 @@ from typing import Any
 from dibs.client.endpoint import personal_endpoint
 from dibs.client.http import Exchange
 from dibs.client.logind import logout_warning
-from dibs.client.systemd import Unit, find_unit
+from dibs.client.systemd import SystemdUnit, find_unit
 from dibs.home import ON_DEMAND_VARIABLE, VISIBILITY_VARIABLES, Home, read_server_lock
 from dibs.model.errors import DibsError, Invalid
 
@@ -118,7 +118,7 @@ def _answers(home: Home) -> bool:
     return False
 
 
-def _start_unit(unit: Unit, home: Home, say: Callable[[str], None]) -> str:
+def _start_unit(unit: SystemdUnit, home: Home, say: Callable[[str], None]) -> str:
     say(f"starting the systemd unit {unit.name}")
     deadline = time.monotonic() + _START_SECONDS
     # Again and again, since systemd may not yet have seen the last one end.

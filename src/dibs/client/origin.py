@@ -12,7 +12,7 @@ from dibs.model.errors import DibsError, Invalid, Unavailable
 from dibs.model.text import listing, os_to_wire, quote, wire_to_os
 
 if TYPE_CHECKING:
-    from dibs.client.snapshot import Snapshot
+    from dibs.client.snapshot import TreeCopy
 
 Body = dict[str, Any]
 
@@ -87,7 +87,7 @@ def _commands_in(body: Body) -> list[list[str]]:
 
 
 def _pointed_at(
-    snapshot: "Snapshot",
+    snapshot: "TreeCopy",
     body: Body,
     cwd: str,
     commands: Sequence[Sequence[str]],

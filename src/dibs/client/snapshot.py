@@ -18,7 +18,7 @@ from dibs.model.units import format_size
 MOST_BYTES, MOST_FILES = 2**30, 100_000
 
 
-class Snapshot(NamedTuple):
+class TreeCopy(NamedTuple):
     original: str
     copy: str
 
@@ -43,7 +43,7 @@ class Snapshot(NamedTuple):
         shutil.rmtree(self.copy, ignore_errors=True)
 
 
-def take_snapshot(cwd: str) -> Snapshot:
+def take_snapshot(cwd: str) -> TreeCopy:
     """Of the whole git work tree that holds `cwd`, and else of `cwd`."""
     cwd, store = os.path.realpath(cwd), _store()
     root = find_root(cwd) or cwd
@@ -53,7 +53,7 @@ def take_snapshot(cwd: str) -> Snapshot:
             raise Invalid(f"there is no directory {quote(cwd)} here to take a snapshot of")
         copied, linked = _plan(root, cwd, store)
         os.makedirs(store, 0o700, exist_ok=True)
-        snapshot = Snapshot(root, tempfile.mkdtemp(prefix=name, dir=store))
+        snapshot = TreeCopy(root, tempfile.mkdtemp(prefix=name, dir=store))
         try:
             _fill(snapshot, copied, linked)
             for folder in (*_folders(root, {*linked, store}), cwd):
@@ -143,7 +143,7 @@ def _listed(root: str, *which: str) -> list[str]:
     return sorted(paths, key=lambda path: path.split("/"))
 
 
-def _fill(snapshot: Snapshot, copied: list[str], linked: list[str]) -> None:
+def _fill(snapshot: TreeCopy, copied: list[str], linked: list[str]) -> None:
     original, copy = snapshot
     # A repository of its own, sharing the objects, lets a job ask git about the code that it runs.
     if git(copy, "clone", "--quiet", "--shared", "--no-checkout", original, ".") is not None:

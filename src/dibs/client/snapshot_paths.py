@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import islice, product
 
 from dibs.client.checkout import git
-from dibs.client.snapshot import Snapshot, is_within
+from dibs.client.snapshot import TreeCopy, is_within
 from dibs.model.placeholders import fill, names_in, quoted_at
 from dibs.model.scripts import MARK, is_script, with_path
 
@@ -39,7 +39,7 @@ _MOST_FILLINGS = 1000
 class Redirection:
     """`moved` lists the paths that now name the copy, as they were written."""
 
-    def __init__(self, snapshot: Snapshot, cwd: str, sweep: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, snapshot: TreeCopy, cwd: str, sweep: Mapping[str, Sequence[str]]) -> None:
         self._snapshot, self._cwd, self._sweep = snapshot, os.path.realpath(cwd), sweep
         spellings = sorted(_spellings(snapshot.original, cwd), key=len, reverse=True)
         self._into_tree = re.compile(f"{_START}(?:{'|'.join(map(re.escape, spellings))}){_REST}")

@@ -13,7 +13,7 @@ from dibs.model.errors import DibsError
 _PATIENCE_SECONDS = 120
 
 
-class Unit(NamedTuple):
+class SystemdUnit(NamedTuple):
     path: str
     manager: str  # as systemctl's flag
     program: str
@@ -41,7 +41,7 @@ class Unit(NamedTuple):
         return DibsError(f"the systemd unit {self.name} did not {verb} ({cause}); see {log}")
 
 
-def find_unit(home: Home) -> Unit | None:
+def find_unit(home: Home) -> SystemdUnit | None:
     if not os.path.isdir("/run/systemd/system"):  # a container may see the units, and no systemd
         return None
     own = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
@@ -54,7 +54,7 @@ def find_unit(home: Home) -> Unit | None:
     return None
 
 
-def _read_server_unit(path: str, manager: str) -> Unit:
+def _read_server_unit(path: str, manager: str) -> SystemdUnit:
     """With the drop-ins that `systemctl edit` makes. ValueError if it runs something else."""
     command, variables = list[str](), dict[str, str]()
     for name in (path, *sorted(glob.glob(f"{glob.escape(path)}.d/*.conf"))):
@@ -66,4 +66,4 @@ def _read_server_unit(path: str, manager: str) -> Unit:
                     command = shlex.split(text)
     if " server run" not in " ".join(command):
         raise ValueError(path)
-    return Unit(path, manager, command[0], variables)
+    return SystemdUnit(path, manager, command[0], variables)

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 
 from dibs.model.errors import Forbidden
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.settings import Settings, Visibility
 
@@ -29,7 +29,7 @@ def require_submitter(user: User, settings: Settings) -> None:
         )
 
 
-def may_read(caller: User, job: Job) -> bool:
+def may_read(caller: User, job: JobRecord) -> bool:
     return may_read_of(caller, job.user_id)
 
 
@@ -37,13 +37,13 @@ def may_read_of(caller: User, owner_id: int) -> bool:
     return owner_id == caller.id or caller.level.reaches(Level.LEAD)
 
 
-def readable(caller: User, job: Job) -> Job:
+def readable(caller: User, job: JobRecord) -> JobRecord:
     if not may_read(caller, job):
         raise Forbidden(f"job {job.id} is someone else's; only leads and admins can look into it")
     return job
 
 
-def changeable(caller: User, job: Job) -> Job:
+def changeable(caller: User, job: JobRecord) -> JobRecord:
     if job.user_id != caller.id and caller.level is not Level.ADMIN:
         raise Forbidden(f"job {job.id} is someone else's; only its owner or an admin can do that")
     return job
@@ -62,7 +62,7 @@ def sees_jobs_of(caller: User, owner_id: int, team: str | None, settings: Settin
     return view is None or owner_id == caller.id or (team is not None and team == view[1])
 
 
-def sight(caller: User, job: Job, settings: Settings) -> Sight:
+def sight(caller: User, job: JobRecord, settings: Settings) -> Sight:
     if may_read(caller, job):
         return Sight.EVERYTHING
     return Sight.OUTLINE if sees_jobs_of(caller, job.user_id, job.team, settings) else Sight.NOTHING

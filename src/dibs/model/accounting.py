@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from dibs.model.cloud import Machine
+from dibs.model.cloud import CloudProfile
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -39,7 +39,7 @@ class Stray(Struct, frozen=True):
     """A prediction that may exist, though its job has failed. It is looked for, to be stopped."""
 
     usage: Usage  # whom to charge for it
-    machine: Machine
+    machine: CloudProfile
     seconds: float = 0.0  # that budgets keep room for meanwhile
 
 

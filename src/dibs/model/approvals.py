@@ -10,7 +10,7 @@ from dibs.model.people import Level
 EXPIRY_SECONDS = 24 * 3600.0
 
 
-class Condition(StrEnum):
+class RuleCondition(StrEnum):
     COST_EXCEEDS = "cost_exceeds"
     GPU_HOURS_EXCEED = "gpu_hours_exceed"
     HARDWARE_TYPE = "hardware_type"
@@ -24,7 +24,7 @@ class Condition(StrEnum):
 class Rule(Struct, frozen=True, kw_only=True):
     id: int
     name: str
-    condition: Condition
+    condition: RuleCondition
     threshold: str = ""
     description: str = ""
     is_active: bool = True

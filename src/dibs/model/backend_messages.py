@@ -24,7 +24,7 @@ class AttemptRef(Struct, frozen=True):
     node: str = ""
 
 
-class Container(Struct, frozen=True):
+class PodOptions(Struct, frozen=True):
     """What a Pod needs beyond the rest of its launch."""
 
     image: str
@@ -50,7 +50,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     account: str | None = None
     fenced: bool = False
     cwd_optional: bool = False  # nobody chose it, so a worker that lacks it may use its own
-    container: Container | None = None
+    container: PodOptions | None = None
     shell: bool = False  # the machine that runs it chooses the shell
     rlimits: dict[str, int] = {}
     nice: int = 0

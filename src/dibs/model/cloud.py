@@ -19,7 +19,7 @@ SHORTEST_DEADLINE_SECONDS, LONGEST_DEADLINE_SECONDS = 5, 24 * 3600
 USUAL_TIMEOUT_SECONDS = 30 * 60
 
 
-class Machine(Struct, frozen=True):
+class CloudProfile(Struct, frozen=True):
     """What a cloud job runs on, at the price of the day that it was submitted."""
 
     profile: str

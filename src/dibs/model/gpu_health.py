@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dibs.model.node import Device, Node
 
 
-class Failure(Struct, frozen=True):
+class FastFailure(Struct, frozen=True):
     """A job that failed soon after its start."""
 
     user_id: int
@@ -17,7 +17,7 @@ class Failure(Struct, frozen=True):
 
 
 class GpuHealth(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    failures: tuple[Failure, ...] = ()  # in a row
+    failures: tuple[FastFailure, ...] = ()  # in a row
     suspect: bool = False  # it is chosen last
     rest: str | None = None  # why it takes no jobs
     rest_until: float | None = None  # on the steady clock

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.states import Status
 
 # The first of these that any of its jobs has is the group's.
@@ -11,14 +11,14 @@ _PRECEDENCE = (Status.RUNNING, Status.PENDING, Status.BLOCKED, Status.FAILED, St
 
 class GroupRef(Struct, frozen=True):
     id: str
-    member: Job  # any one: they have one owner
+    member: JobRecord  # any one: they have one owner
 
 
-class Group(Struct, frozen=True):
+class GroupRecord(Struct, frozen=True):
     """A retry stands in for the job that it retries, and a deleted job counts as it ended."""
 
     id: str
-    member: Job
+    member: JobRecord
     counts: dict[Status, int]
     deleted: int
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.backend_messages import AttemptEnded
-from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, Machine, Remote
+from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, Remote
 from dibs.model.errors import WrongState
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
@@ -35,7 +35,7 @@ class Dependency(Struct, frozen=True):
     any_end: bool = False
 
 
-class Point(Struct, frozen=True, omit_defaults=True):
+class SweepPoint(Struct, frozen=True, omit_defaults=True):
     """A job's values in its sweep or array, and what goes for the whole group."""
 
     values: tuple[tuple[str, str], ...]
@@ -71,7 +71,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     stop_signal: str = "SIGTERM"
     preemptible: bool = True
     umask: int = 0o022
-    cloud: Machine | None = None
+    cloud: CloudProfile | None = None
     replicas: int = 1
     fence: bool = False
     unfenced: bool = False  # it asked for no fence, whatever its worker's default
@@ -80,7 +80,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     after: tuple[Dependency, ...] = ()
     not_before: Moment | None = None
     window: Window | None = None
-    point: Point | None = None
+    point: SweepPoint | None = None
     notify: tuple[str, ...] = ()  # only the schemes of the URLs in its payload
     checkout: Checkout | None = None
     snapshot_of: str | None = None  # the directory of which `cwd` is a copy
@@ -136,7 +136,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
 
 # Stands in for a stored spec that cannot be decoded, so that its job can be listed and failed.
-UNREADABLE = JobSpec(command=("(unreadable)",), cwd="/", point=Point((), "(unreadable)"))
+UNREADABLE = JobSpec(command=("(unreadable)",), cwd="/", point=SweepPoint((), "(unreadable)"))
 
 
 class Payload(Struct, frozen=True, omit_defaults=True):
@@ -152,7 +152,7 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     import_hook: str | None = None  # a folder in its snapshot, for the end of PYTHONPATH
 
 
-class Part(Struct, kw_only=True, omit_defaults=True):
+class Replica(Struct, kw_only=True, omit_defaults=True):
     """One replica of an attempt."""
 
     handle: str  # the back end's name for it, never used twice
@@ -191,7 +191,7 @@ class Attempt(Struct, kw_only=True):
     outcome: Outcome | None = None
     detail: str | None = None
     remote: Remote | None = None
-    parts: list[Part] = []
+    parts: list[Replica] = []
 
 
 class Event(Struct, frozen=True):
@@ -201,7 +201,7 @@ class Event(Struct, frozen=True):
     cause: str
 
 
-class Job(Struct, kw_only=True):
+class JobRecord(Struct, kw_only=True):
     number: int  # the order of submission
     id: str
     user_id: int

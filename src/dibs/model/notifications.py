@@ -26,7 +26,7 @@ class Topic(StrEnum):
     UNWATCHED = "unwatched"
 
 
-class Allowance(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class AllowlistEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An entry of the allow-list. It speaks of where a connection goes, however a URL spells it."""
 
     id: int = 0

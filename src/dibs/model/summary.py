@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.states import ENDED, Status
 
 
@@ -33,7 +33,7 @@ class JobSummary(Struct, frozen=True, kw_only=True):
         return self.group_id if self.group_id and self.has_group_name else self.id
 
 
-def summary_of(job: Job, deleted: bool = False) -> JobSummary:
+def summary_of(job: JobRecord, deleted: bool = False) -> JobSummary:
     return JobSummary(
         number=job.number,
         id=job.id,

@@ -6,15 +6,15 @@ from msgspec import Struct
 
 from dibs.model.accounting import AuditEntry, Usage
 from dibs.model.approvals import Approval
-from dibs.model.job import Event, Job
+from dibs.model.job import Event, JobRecord
 from dibs.model.queue import Queue
 
 
 class Changes(Struct):
-    new_jobs: dict[int, Job] = {}
-    changed_jobs: dict[int, Job] = {}
+    new_jobs: dict[int, JobRecord] = {}
+    changed_jobs: dict[int, JobRecord] = {}
     edited_jobs: dict[int, str] = {}  # those with a new spec, and each one's old payload digest
-    deleted_jobs: list[Job] = []
+    deleted_jobs: list[JobRecord] = []
     # The name that each one's deleted jobs now have; None if it differs from job to job.
     renamed_groups: dict[str, str | None] = {}
     events: list[tuple[int, Event]] = []
@@ -30,11 +30,11 @@ class Changes(Struct):
     audit: list[AuditEntry] = []
     meta: dict[str, Any] = {}
 
-    def job_numbered(self, number: int) -> Job:
+    def job_numbered(self, number: int) -> JobRecord:
         """The one that an event is about."""
         return self.new_jobs.get(number) or self.changed_jobs[number]
 
-    def job_with_id(self, job_id: str) -> Job | None:
+    def job_with_id(self, job_id: str) -> JobRecord | None:
         """Returns that job, if this transaction adds or changes it."""
         touched = (*self.new_jobs.values(), *self.changed_jobs.values())
         return next((job for job in touched if job.id == job_id), None)

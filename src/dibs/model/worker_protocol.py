@@ -16,31 +16,31 @@ TOKEN_HEADER, PROTOCOL_HEADER = "x-worker-token", "x-dibs-protocol"
 LARGEST_MESSAGE = 16 * 2**20
 
 
-class Message(Struct, frozen=True, tag=True):
+class WorkerMessage(Struct, frozen=True, tag=True):
     pass
 
 
-class Hello(Message, frozen=True):
+class Hello(WorkerMessage, frozen=True):
     facts: Facts
     node: Node
     handles: tuple[str, ...]
     busy_ports: tuple[int, ...] = ()
 
 
-class Described(Message, frozen=True):
+class Described(WorkerMessage, frozen=True):
     """The first one says that it is ready for jobs."""
 
     node: Node
 
 
-class Heartbeat(Message, frozen=True):
+class Heartbeat(WorkerMessage, frozen=True):
     sent_at: float  # on the worker's own clock; the answer gives it back
     lease: float  # the length of the one that it holds
     use: dict[str, GpuUse] = {}
     busy_ports: tuple[int, ...] = ()
 
 
-class Output(Message, frozen=True):
+class Output(WorkerMessage, frozen=True):
     """A piece of a log. The next is sent once this one is `Stored`."""
 
     handle: str
@@ -49,7 +49,7 @@ class Output(Message, frozen=True):
     ending: bool = False  # it stands for all the rest, so it may take the last of the disk
 
 
-class Ended(Message, frozen=True):
+class Ended(WorkerMessage, frozen=True):
     """Sent once its whole log is stored, and again on each connection until it is released."""
 
     report: AttemptEnded
@@ -66,7 +66,7 @@ class Known(Struct, frozen=True):
     time_limit: float | None = None
 
 
-class Welcome(Message, frozen=True):
+class Welcome(WorkerMessage, frozen=True):
     """It grants a lease, from when the Hello was sent. What it does not name is to be stopped."""
 
     name: str
@@ -77,7 +77,7 @@ class Welcome(Message, frozen=True):
     left_alone: tuple[str, ...] = ()  # handles of jobs that its database has never had
 
 
-class Heard(Message, frozen=True):
+class Heard(WorkerMessage, frozen=True):
     """It renews the lease. Without `sent_at`, it asks for a heartbeat at once."""
 
     sent_at: float | None
@@ -86,36 +86,36 @@ class Heard(Message, frozen=True):
     server_time: float | None = None
 
 
-class Start(Message, frozen=True):
+class Start(WorkerMessage, frozen=True):
     launch: Launch
 
 
-class Stop(Message, frozen=True):
+class Stop(WorkerMessage, frozen=True):
     handle: str
 
 
-class Retime(Message, frozen=True):
+class Retime(WorkerMessage, frozen=True):
     handle: str
     time_limit: float
 
 
-class Stored(Message, frozen=True):
+class Stored(WorkerMessage, frozen=True):
     handle: str
     size: int
     disk_full: bool = False  # the server has no room for more of it
 
 
-class Release(Message, frozen=True):
+class Release(WorkerMessage, frozen=True):
     handle: str
 
 
-class Dismissed(Message, frozen=True):
+class Dismissed(WorkerMessage, frozen=True):
     """The worker is no more: it stops what it has, and exits."""
 
     reason: str
 
 
-class Refused(Message, frozen=True):
+class Refused(WorkerMessage, frozen=True):
     """This one never changes, so that any worker can read it."""
 
     reason: str

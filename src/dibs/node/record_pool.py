@@ -7,7 +7,7 @@ _MOST = 4
 _LARGEST_BYTES = 64 * 1024
 
 
-class Spares:
+class RecordPool:
     def __init__(self, prefix: str) -> None:
         self._unused = [f"{prefix}.{nth}" for nth in range(_MOST)]
         self._ready: list[tuple[str, int]] = []  # each with its size

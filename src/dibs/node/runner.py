@@ -21,9 +21,9 @@ from dibs.model.machines import read_boot_id
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.node.job_files import JobFiles
 from dibs.node.keeper.gpu_locks import lock_path
-from dibs.node.keeper.record import MARKER, Order, Record, State
+from dibs.node.keeper.record import MARKER, Order, Record, RunStatus
 from dibs.node.pool import KeeperPool
-from dibs.node.record_pool import Spares
+from dibs.node.record_pool import RecordPool
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._pool = KeeperPool()
         self._boot = read_boot_id()
-        self._spares = Spares(f"{records}.spare")
+        self._spares = RecordPool(f"{records}.spare")
         self._untouched: set[str] = set()  # ended under one keeper, so no other has it open
         self._stopped: set[str] = set()
         self.results: str | None = None  # a folder for copies, if the records may be cleared away
@@ -218,7 +218,7 @@ def _native(text: str) -> str:
     return text if text.isascii() else wire_to_bytes(text).decode("utf-8", "surrogateescape")
 
 
-def _ended(ref: AttemptRef, state: State) -> AttemptEnded:
+def _ended(ref: AttemptRef, state: RunStatus) -> AttemptEnded:
     if "error" in state:
         error = bytes_to_wire(state["error"].encode("utf-8", "surrogateescape"))
         ending, detail = Ending.LAUNCH_FAILED, error

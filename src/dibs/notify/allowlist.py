@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from msgspec import Struct
 
 from dibs.model.errors import Invalid
-from dibs.model.notifications import ANY_HOST, ANY_PORT, Allowance
+from dibs.model.notifications import ANY_HOST, ANY_PORT, AllowlistEntry
 
 WEB_SCHEMES = ("http", "https")
 SMTP = "smtp"
@@ -23,7 +23,7 @@ _PATTERN = re.compile(
 _LONGEST_PATTERN = 1000
 
 
-class Target(Struct, frozen=True):
+class ConnectionTarget(Struct, frozen=True):
     """Where a connection is about to go."""
 
     protocol: str  # http, https or smtp
@@ -42,7 +42,7 @@ class Target(Struct, frozen=True):
         return host if self.on_usual_port else f"{host}:{self.port}"
 
 
-def read_allowance(pattern: str) -> Allowance:
+def read_allowance(pattern: str) -> AllowlistEntry:
     """Its errors do not repeat it, since it may be someone's whole destination."""
     found = _PATTERN.fullmatch(pattern.strip()) if len(pattern) <= _LONGEST_PATTERN else None
     if found is None:
@@ -56,7 +56,7 @@ def read_allowance(pattern: str) -> Allowance:
     path = found["path"] or ""
     if (path.endswith("*") and not path.endswith("/*")) or _segments(path) is None:
         raise Invalid("the path must be whole segments, without . or ..; all below it is allowed")
-    return Allowance(
+    return AllowlistEntry(
         scheme=found["scheme"].lower(),
         host=plain_host(found["host"] or ANY_HOST),
         port=None if found["port"] is None else int(port),
@@ -68,7 +68,7 @@ def plain_host(host: str) -> str:
     return host.lower().strip("[]").removesuffix(".")
 
 
-def covers(allowance: Allowance, schemes: Collection[str], target: Target) -> bool:
+def covers(allowance: AllowlistEntry, schemes: Collection[str], target: ConnectionTarget) -> bool:
     """`schemes` are the names that the destination's service goes by."""
     if allowance.scheme in WEB_SCHEMES:
         same_kind = target.protocol in (allowance.scheme, "https")
@@ -95,7 +95,7 @@ def _covers_host(pattern: str, host: str) -> bool:
     return pattern in (ANY_HOST, host) or (pattern.startswith("*.") and host.endswith(pattern[1:]))
 
 
-def _covers_port(port: int | None, target: Target) -> bool:
+def _covers_port(port: int | None, target: ConnectionTarget) -> bool:
     if port is None:
         return target.on_usual_port
     return port in (ANY_PORT, target.port or _USUAL_PORTS[target.protocol][0])

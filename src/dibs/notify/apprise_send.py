@@ -11,11 +11,11 @@ from apprise import AppriseAsset, NotifyFormat, NotifyType, OverflowMode
 from apprise.conversion import convert_between
 from apprise.plugins import N_MGR, url_to_dict
 
-from dibs.model.notifications import ANY_HOST, Allowance, Topic, scheme_of
+from dibs.model.notifications import ANY_HOST, AllowlistEntry, Topic, scheme_of
 from dibs.notify.allowlist import WEB_SCHEMES
 from dibs.notify.failure_text import Witness, explain
 from dibs.notify.guard import LOCAL_FILES, Guard
-from dibs.notify.messages import DEADLINE_SECONDS, Letter, Result, Send, Verdict, Vet
+from dibs.notify.messages import DEADLINE_SECONDS, MessageBody, Result, Send, Verdict, Vet
 
 _MAIL = "mailto"
 _SOCKET_SECONDS = DEADLINE_SECONDS * 2 / 3
@@ -31,20 +31,20 @@ _TYPE_OF = {
 _SERVICES: dict[str, Any] = {scheme: N_MGR[scheme] for scheme in N_MGR.schemas()}  # type: ignore[no-untyped-call]
 
 
-def run(errand: Send | Vet, finish: Callable[[Result], NoReturn]) -> NoReturn:
-    if isinstance(errand, Vet):
-        cause = _why_useless(errand.allowance)
+def run(request: Send | Vet, finish: Callable[[Result], NoReturn]) -> NoReturn:
+    if isinstance(request, Vet):
+        cause = _why_useless(request.allowance)
         finish(Result(Verdict.UNUSABLE if cause else Verdict.DONE, cause))
-    guard, witness = Guard(errand, finish), Witness()
+    guard, witness = Guard(request, finish), Witness()
     logger = logging.getLogger("apprise")
     logger.handlers, logger.propagate = [witness], False
     logger.setLevel(logging.DEBUG)
     guard.install()
-    service = _service_for(errand.url, guard)
+    service = _service_for(request.url, guard)
     witness.error = None
-    if _send(service, errand.letter or Letter(None, "dibs", "dibs")) and errand.letter:
+    if _send(service, request.letter or MessageBody(None, "dibs", "dibs")) and request.letter:
         guard.end(Verdict.DONE)
-    if errand.letter is None:
+    if request.letter is None:
         guard.end(Verdict.UNUSABLE, f"the {guard.service} URL names nobody to send to")
     guard.end(*explain(witness.error, guard.status))
 
@@ -59,7 +59,7 @@ def why_unfit(scheme: str) -> str | None:
     return f"dibs sends only by HTTP and SMTP, and {scheme}:// uses neither"
 
 
-def _why_useless(allowance: Allowance) -> str | None:
+def _why_useless(allowance: AllowlistEntry) -> str | None:
     scheme = allowance.scheme
     if scheme in WEB_SCHEMES:
         return None
@@ -120,7 +120,7 @@ def _file_option(kind: Any, values: dict[str, Any]) -> str | None:
     return None
 
 
-def _send(service: Any, letter: Letter) -> bool:
+def _send(service: Any, letter: MessageBody) -> bool:
     """The log loses its first lines until it fits, since its last say most."""
     form = service.resolve_format(NotifyFormat.TEXT)
 

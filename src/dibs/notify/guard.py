@@ -22,7 +22,7 @@ from requests.adapters import HTTPAdapter
 from requests.utils import select_proxy
 
 from dibs.model.notifications import ANY_HOST
-from dibs.notify.allowlist import SMTP, Target, covers, is_public, plain_host
+from dibs.notify.allowlist import SMTP, ConnectionTarget, covers, is_public, plain_host
 from dibs.notify.messages import Result, Send, Verdict
 
 LOCAL_FILES = "a destination may not use the server's files"
@@ -40,12 +40,12 @@ mimetypes.init()  # it reads files, so before any guard is up
 
 
 class Guard:
-    def __init__(self, errand: Send, finish: Callable[[Result], NoReturn]) -> None:
-        self._errand, self._finish = errand, finish
+    def __init__(self, request: Send, finish: Callable[[Result], NoReturn]) -> None:
+        self._errand, self._finish = request, finish
         self.service = ""
         self.schemes: Collection[str] = ()
         self.status: int | None = None  # of the last HTTP reply
-        self._target: Target | None = None
+        self._target: ConnectionTarget | None = None
         self._may_connect = self._must_be_public = False
 
     def install(self) -> None:
@@ -71,7 +71,7 @@ class Guard:
             if not _is_for_an_import() and not _is_library_data(arguments[0], arguments[2]):
                 self.end(Verdict.FORBIDDEN, LOCAL_FILES)
         elif event == "smtplib.connect":
-            self._pass(Target(SMTP, plain_host(arguments[1]), arguments[2]))
+            self._pass(ConnectionTarget(SMTP, plain_host(arguments[1]), arguments[2]))
         elif event in ("socket.connect", "socket.sendto"):
             self._before_connecting(*arguments)
         elif event.startswith(_RUNS_PROGRAMS + _CHANGES_FILES):
@@ -83,11 +83,11 @@ class Guard:
         if steers and self._errand.allowed is not None:
             self.end(Verdict.FORBIDDEN, f"a destination may not set the header {min(steers)}")
         path = request.path_url.partition("?")[0]
-        self._pass(Target(url.scheme, plain_host(url.hostname or ""), url.port, path))
+        self._pass(ConnectionTarget(url.scheme, plain_host(url.hostname or ""), url.port, path))
         if select_proxy(request.url or "", proxies):
             self._must_be_public = False  # the connection is to the server's own proxy
 
-    def _pass(self, target: Target) -> None:
+    def _pass(self, target: ConnectionTarget) -> None:
         self._target, allowed = target, self._errand.allowed
         if allowed is not None:
             hosts = {each.host for each in allowed if covers(each, self.schemes, target)}

@@ -23,19 +23,19 @@ _PASSED_VARIABLES = re.compile(
 )
 
 
-class Courier:
+class HelperClient:
     def __init__(self) -> None:
         self._depot: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._under_way = 0
         self._dismissal: asyncio.TimerHandle | None = None
 
-    async def run(self, errand: Send | Vet) -> Result:
+    async def run(self, request: Send | Vet) -> Result:
         if self._dismissal:
             self._dismissal.cancel()
         self._under_way += 1
         try:
             async with asyncio.timeout(DEADLINE_SECONDS + _START_SECONDS):
-                return json.decode(await self._exchange(json.encode(errand)), type=Result)
+                return json.decode(await self._exchange(json.encode(request)), type=Result)
         except (TimeoutError, DecodeError):
             return Result(Verdict.TROUBLE, f"it was not done within {DEADLINE_SECONDS} s")
         except OSError as error:

@@ -4,12 +4,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from dibs.model.notifications import Allowance, Topic
+from dibs.model.notifications import AllowlistEntry, Topic
 
 DEADLINE_SECONDS = 30
 
 
-class Letter(Struct, frozen=True):
+class MessageBody(Struct, frozen=True):
     topic: Topic | None
     title: str
     text: str
@@ -19,14 +19,14 @@ class Letter(Struct, frozen=True):
 
 class Send(Struct, frozen=True, tag=True):
     url: str
-    allowed: list[Allowance] | None  # None lets it go to any host
-    letter: Letter | None  # without one, it stops short of the first connection
+    allowed: list[AllowlistEntry] | None  # None lets it go to any host
+    letter: MessageBody | None  # without one, it stops short of the first connection
 
 
 class Vet(Struct, frozen=True, tag=True):
     """Could this allowance ever match?"""
 
-    allowance: Allowance
+    allowance: AllowlistEntry
 
 
 class Verdict(StrEnum):

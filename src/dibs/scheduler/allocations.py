@@ -14,17 +14,17 @@ from dibs.model.queue import BUILT_IN, Amounts, Tree
 from dibs.model.resources import NVIDIA, Request, gpu_resource
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT
-from dibs.scheduler.messages import Placement, Slot, Ticket
+from dibs.scheduler.messages import Placement, SchedJob, Slot
 from dibs.scheduler.placement.cluster import Cluster, kinds_on
-from dibs.scheduler.placement.gpu_choice import Allowance, Kind, choose_gpus
+from dibs.scheduler.placement.gpu_choice import GpuQuota, Kind, choose_gpus
 from dibs.scheduler.placement.machine import Machine, Tenant
 from dibs.scheduler.quota.entitlements import Entitlements
-from dibs.scheduler.quota.queue_usage import Account, Seniority
-from dibs.scheduler.quota.tree import Ledger
+from dibs.scheduler.quota.queue_usage import QueueUsage, Seniority
+from dibs.scheduler.quota.tree import QuotaTree
 
 # The room on a machine that a reservation keeps from the job in hand.
 Kept = Callable[[Machine], Request | None]
-Headroom = Callable[[Account, str], tuple[int, Account]]
+Headroom = Callable[[QueueUsage, str], tuple[int, QueueUsage]]
 
 _MOST_REMEMBERED = 100_000
 
@@ -33,13 +33,13 @@ def nothing_kept(_: Machine) -> None:
     return None
 
 
-class Booking(Struct, frozen=True, eq=False, gc=False):
+class Allocation(Struct, frozen=True, eq=False, gc=False):
     """A job in its place, with what that costs its queue."""
 
-    ticket: Ticket
+    ticket: SchedJob
     placement: Placement
     started_at: float
-    account: Account
+    account: QueueUsage
     charge: Amounts
     judged: Amounts  # its GPUs, under the resources that say whether they are borrowed
     tenants: dict[str, Tenant]  # by node
@@ -51,27 +51,27 @@ class Booking(Struct, frozen=True, eq=False, gc=False):
         return not self.account.borrowed.isdisjoint(self.judged)
 
 
-class Obstacle(NamedTuple):
+class CapabilityExceeded(NamedTuple):
     """A capability that leaves too little of a resource."""
 
-    account: Account
+    account: QueueUsage
     resource: str
     needed: int
 
 
-class Books:
+class Allocations:
     def __init__(self, settings: Settings) -> None:
         self.cluster = Cluster(settings)
-        self.ledger = Ledger(BUILT_IN, settings.quota_mode)
-        self.entitlements = Entitlements(self.ledger, [])
-        self.bookings: dict[str, Booking] = {}
+        self.quota_tree = QuotaTree(BUILT_IN, settings.quota_mode)
+        self.entitlements = Entitlements(self.quota_tree, [])
+        self.bookings: dict[str, Allocation] = {}
         self.gpus_of_user: defaultdict[int, int] = defaultdict(int)
-        self._demands: dict[str, Ticket] = {}
+        self._demands: dict[str, SchedJob] = {}
         self._vendors = {NVIDIA}
         self._nodes_changed = True
-        # Answers that `prospects` keeps until a node or a rule changes.
-        self.within_reach: dict[tuple[Account, Request, int], bool] = {}
-        self._judged_names: dict[tuple[Account, Request | None], set[str]] = {}
+        # Answers that `prefilter` keeps until a node or a rule changes.
+        self.within_reach: dict[tuple[QueueUsage, Request, int], bool] = {}
+        self._judged_names: dict[tuple[QueueUsage, Request | None], set[str]] = {}
 
     # Keeping them
 
@@ -89,15 +89,15 @@ class Books:
 
     def set_rules(self, tree: Tree, settings: Settings) -> None:
         self.cluster.set_settings(settings)
-        if tree != self.ledger.tree or settings.quota_mode != self.ledger.mode:
-            self._open_ledger(Ledger(tree, settings.quota_mode))
+        if tree != self.quota_tree.tree or settings.quota_mode != self.quota_tree.mode:
+            self._open_ledger(QuotaTree(tree, settings.quota_mode))
 
-    def set_demand(self, job_id: str, ticket: Ticket | None) -> None:
+    def set_demand(self, job_id: str, ticket: SchedJob | None) -> None:
         """A job's demand is the same whether it runs or waits."""
         if known := self._demands.pop(job_id, None):
-            self.ledger.add_demand(known.queue, self.demand_of(known), -1)
+            self.quota_tree.add_demand(known.queue, self.demand_of(known), -1)
         if ticket:
-            self.ledger.add_demand(ticket.queue, self.demand_of(ticket), +1)
+            self.quota_tree.add_demand(ticket.queue, self.demand_of(ticket), +1)
             self._demands[job_id] = ticket
 
     def bring_up_to_date(self) -> None:
@@ -105,15 +105,15 @@ class Books:
             amounts, devices = self.cluster.totals()
             if (vendors := {device.vendor for device in devices} or {NVIDIA}) != self._vendors:
                 self._vendors = vendors
-                self._open_ledger(Ledger(self.ledger.tree, self.ledger.mode))
-            self.ledger.set_totals(amounts, devices, self.cluster.kinds(None))
-            self.entitlements = Entitlements(self.ledger, self.cluster.kinds(None))
+                self._open_ledger(QuotaTree(self.quota_tree.tree, self.quota_tree.mode))
+            self.quota_tree.set_totals(amounts, devices, self.cluster.kinds(None))
+            self.entitlements = Entitlements(self.quota_tree, self.cluster.kinds(None))
             self._judged_names.clear()
             self.within_reach.clear()
             self._nodes_changed = False
-        self.ledger.divide()
+        self.quota_tree.divide()
 
-    def price(self, ticket: Ticket, placement: Placement, started_at: float) -> Booking:
+    def price(self, ticket: SchedJob, placement: Placement, started_at: float) -> Allocation:
         account, request = self.account(ticket), ticket.request
         charge = dict(request.times(ticket.replicas).resources)
         judged: Amounts = {}
@@ -131,14 +131,16 @@ class Books:
                 kind = (d.vendor, d.name) if (d := devices.get(uuid)) else (NVIDIA, "")
                 kinds[kind] = kinds.get(kind, 0) + UNIT
         for kind, amount in kinds.items():
-            for name in self.ledger.charged_as(kind):
+            for name in self.quota_tree.charged_as(kind):
                 charge[name] = charge.get(name, 0) + amount
-            name = self.ledger.judged_as(account, kind)
+            name = self.quota_tree.judged_as(account, kind)
             judged[name] = judged.get(name, 0) + amount
         seniority = Seniority(ticket.priority, -started_at, -ticket.order, ticket.id)
-        return Booking(ticket, placement, started_at, account, charge, judged, tenants, seniority)
+        return Allocation(
+            ticket, placement, started_at, account, charge, judged, tenants, seniority
+        )
 
-    def book(self, booking: Booking) -> None:
+    def book(self, booking: Allocation) -> None:
         job_id = booking.ticket.id
         self.bookings[job_id] = booking
         for node, tenant in booking.tenants.items():
@@ -150,7 +152,7 @@ class Books:
             self.entitlements.note_pinned()
         insort(booking.account.running, booking.seniority)
 
-    def unbook(self, booking: Booking) -> None:
+    def unbook(self, booking: Allocation) -> None:
         job_id = booking.ticket.id
         del self.bookings[job_id]
         for node in booking.tenants:
@@ -162,30 +164,32 @@ class Books:
             self.entitlements.note_pinned()
         del booking.account.running[bisect_left(booking.account.running, booking.seniority)]
 
-    def swap(self, out: Iterable[Booking], into: Iterable[Booking]) -> None:
+    def swap(self, out: Iterable[Allocation], into: Iterable[Allocation]) -> None:
         for booking in out:
             self.unbook(booking)
         for booking in into:
             self.book(booking)
 
-    def _open_ledger(self, ledger: Ledger) -> None:
+    def _open_ledger(self, quota_tree: QuotaTree) -> None:
         bookings = list(self.bookings.values())
-        self.ledger, self._nodes_changed = ledger, True
+        self.quota_tree, self._nodes_changed = quota_tree, True
         self.swap(bookings, [self.price(b.ticket, b.placement, b.started_at) for b in bookings])
         for ticket in self._demands.values():
-            ledger.add_demand(ticket.queue, self.demand_of(ticket), +1)
+            quota_tree.add_demand(ticket.queue, self.demand_of(ticket), +1)
 
     # Asking them
 
-    def account(self, ticket: Ticket) -> Account:
-        return self.ledger.accounts[ticket.queue]
+    def account(self, ticket: SchedJob) -> QueueUsage:
+        return self.quota_tree.accounts[ticket.queue]
 
-    def machines_for(self, ticket: Ticket) -> dict[str, Machine]:
+    def machines_for(self, ticket: SchedJob) -> dict[str, Machine]:
         return self.cluster.candidates(ticket.request, self.account(ticket).affinity)[-1]
 
-    def machines_within_quota(self, ticket: Ticket) -> dict[str, Machine]:
+    def machines_within_quota(self, ticket: SchedJob) -> dict[str, Machine]:
         """Those with a model of GPU that quotas would let it have, once there was room."""
-        left = self.allowance(ticket, Account.headroom_on_empty_nodes, not self.may_borrow(ticket))
+        left = self.allowance(
+            ticket, QueueUsage.headroom_on_empty_nodes, not self.may_borrow(ticket)
+        )
         machines = self.machines_for(ticket)
         if left is None:
             return machines
@@ -195,7 +199,7 @@ class Books:
             if choose_gpus(m.offered(m.node.devices, ticket.request), ticket.request, left.copy())
         }
 
-    def demand_of(self, ticket: Ticket) -> Amounts:
+    def demand_of(self, ticket: SchedJob) -> Amounts:
         request = ticket.request
         demand = dict(request.times(ticket.replicas).resources)
         if request.gpus:
@@ -203,7 +207,7 @@ class Books:
                 demand[gpu_resource(vendor)] = request.gpus * ticket.replicas * UNIT
         return demand
 
-    def variants_by_model(self, ticket: Ticket) -> list[Ticket]:
+    def variants_by_model(self, ticket: SchedJob) -> list[SchedJob]:
         """The job; then, if quotas may rule out a model, the job narrowed to each in turn."""
         restricted = self.account(ticket).limited or not ticket.preemptible
         kinds = self.cluster.kinds(ticket.request) if ticket.gpus and restricted else []
@@ -215,24 +219,26 @@ class Books:
             *(replace(ticket, request=request) for request in narrowed if len(kinds) > 1),
         ]
 
-    def judged_names(self, account: Account, request: Request | None = None) -> set[str]:
+    def judged_names(self, account: QueueUsage, request: Request | None = None) -> set[str]:
         if (names := self._judged_names.get((account, request))) is None:
-            names = {self.ledger.judged_as(account, kind) for kind in self.cluster.kinds(request)}
+            names = {
+                self.quota_tree.judged_as(account, kind) for kind in self.cluster.kinds(request)
+            }
             if len(self._judged_names) > _MOST_REMEMBERED:
                 self._judged_names.clear()
             self._judged_names[account, request] = names
         return names
 
-    def gpus_owed(self, account: Account, request: Request | None = None) -> int:
+    def gpus_owed(self, account: QueueUsage, request: Request | None = None) -> int:
         owed = 0
         for name in self.judged_names(account, request):
             if (spare := account.deserved.get(name, 0) - account.use[name]) > 0:
                 owed += spare // UNIT
         return owed
 
-    def would_borrow(self, ticket: Ticket) -> bool:
+    def would_borrow(self, ticket: SchedJob) -> bool:
         """Whether it must, whichever GPUs it got."""
-        account, request = self.ledger.accounts[ticket.queue], ticket.request
+        account, request = self.quota_tree.accounts[ticket.queue], ticket.request
         if request.gpus:
             return request.gpus * ticket.replicas > self.gpus_owed(account, request)
         return any(
@@ -240,15 +246,15 @@ class Books:
             for name, amount in request.resources
         )
 
-    def exceeds_deserved_alone(self, ticket: Ticket) -> bool:
+    def exceeds_deserved_alone(self, ticket: SchedJob) -> bool:
         """Whether it would borrow GPUs even if its queue ran nothing else."""
         account = self.account(ticket)
         names = self.judged_names(account, ticket.request) if ticket.gpus else ()
         return sum([account.deserved.get(name, 0) // UNIT for name in names]) < ticket.gpus
 
-    def within_guarantee(self, ticket: Ticket) -> bool:
+    def within_guarantee(self, ticket: SchedJob) -> bool:
         """Whether what is being kept idle for its queue covers its GPUs, or all that it asks."""
-        if not self.ledger.has_guarantees:
+        if not self.quota_tree.has_guarantees:
             return False
         lineage = self.account(ticket).lineage
 
@@ -259,29 +265,29 @@ class Books:
             names = (
                 n
                 for kind in self.cluster.kinds(ticket.request)
-                for n in self.ledger.charged_as(kind)
+                for n in self.quota_tree.charged_as(kind)
             )
             return any(covered(name, ticket.gpus * UNIT) for name in names)
         asked = ticket.request.times(ticket.replicas).resources
         return bool(asked) and all(covered(name, amount) for name, amount in asked)
 
-    def may_borrow(self, ticket: Ticket) -> bool:
+    def may_borrow(self, ticket: SchedJob) -> bool:
         """Nobody keeps borrowed GPUs by refusing to be evicted."""
         return ticket.preemptible or not (ticket.gpus and self.account(ticket).queue.deserved)
 
-    def barred_by_no_preempt(self, ticket: Ticket) -> bool:
+    def barred_by_no_preempt(self, ticket: SchedJob) -> bool:
         """Whether the job cannot be evicted, and would have to take what is not its to keep."""
         if ticket.preemptible:
             return False
         return bool(self.past_stated_deserved(ticket) or self.entitlement_in_the_way(ticket))
 
-    def entitlement_in_the_way(self, ticket: Ticket) -> Obstacle | None:
+    def entitlement_in_the_way(self, ticket: SchedJob) -> CapabilityExceeded | None:
         """What other queues are promised, and a job that cannot be evicted would have to take."""
         if ticket.preemptible:
             return None
         return self.quota_in_the_way(ticket, self.entitlements.headroom)
 
-    def past_stated_deserved(self, ticket: Ticket) -> tuple[str, int] | None:
+    def past_stated_deserved(self, ticket: SchedJob) -> tuple[str, int] | None:
         """What a job that cannot be evicted would take past its queue's stated deserved."""
         if ticket.preemptible:
             return None
@@ -293,40 +299,42 @@ class Books:
         stated = (pair for pair in asked if pair[0] in account.queue.deserved)
         return next((pair for pair in stated if pair[1] > account.spare(pair[0])), None)
 
-    def over_user_cap(self, ticket: Ticket) -> bool:
+    def over_user_cap(self, ticket: SchedJob) -> bool:
         most = self.cluster.settings.user_max_gpus
         return bool(most and ticket.gpus and self.gpus_of_user[ticket.user_id] + ticket.gpus > most)
 
-    def obstacle(self, account: Account, charge: Iterable[tuple[str, int]]) -> Obstacle | None:
+    def obstacle(
+        self, account: QueueUsage, charge: Iterable[tuple[str, int]]
+    ) -> CapabilityExceeded | None:
         """Only quotas: whether the nodes have that much is for the machines to say."""
         for resource, needed in charge:
             if resource in account.limited:
                 room, whose = account.headroom(resource)
                 if needed > room:
-                    return Obstacle(whose, resource, needed)
+                    return CapabilityExceeded(whose, resource, needed)
         return None
 
-    def quota_in_the_way(self, ticket: Ticket, room_of: Headroom) -> Obstacle | None:
+    def quota_in_the_way(self, ticket: SchedJob, room_of: Headroom) -> CapabilityExceeded | None:
         """A quota that stops the job whichever GPUs it got."""
         account = self.account(ticket)
         for name, needed in ticket.request.times(ticket.replicas).resources:
             room, whose = room_of(account, name)
             if needed > room:
-                return Obstacle(whose, name, needed)
-        tightest: dict[str, tuple[int, Account]] = {}  # for each kind of GPU that would do
+                return CapabilityExceeded(whose, name, needed)
+        tightest: dict[str, tuple[int, QueueUsage]] = {}  # for each kind of GPU that would do
         for kind in self.cluster.kinds(ticket.request) if ticket.gpus else ():
-            rooms = {name: room_of(account, name) for name in self.ledger.charged_as(kind)}
+            rooms = {name: room_of(account, name) for name in self.quota_tree.charged_as(kind)}
             name = min(rooms, key=lambda name: rooms[name][0])
             tightest[name] = rooms[name]
         if tightest and sum([max(0, room // UNIT) for room, _ in tightest.values()]) < ticket.gpus:
             # A stated capability says more than a model of which there are simply too few.
             name = max(tightest, key=lambda name: len(tightest[name][1].lineage))
-            return Obstacle(tightest[name][1], name, ticket.gpus * UNIT)
+            return CapabilityExceeded(tightest[name][1], name, ticket.gpus * UNIT)
         return None
 
     def allowance(
-        self, ticket: Ticket, capped: Headroom | None, deserved: bool
-    ) -> Allowance | None:
+        self, ticket: SchedJob, capped: Headroom | None, deserved: bool
+    ) -> GpuQuota | None:
         """The GPUs that capabilities, what it deserves, or both leave it. None means plenty.
 
         A job that cannot be evicted is also held to what others' entitlements leave.
@@ -339,7 +347,9 @@ class Books:
         draws: dict[Kind, tuple[str, ...]] = {}
         for kind in self.cluster.kinds(ticket.request) if ticket.request.gpus else ():
             counters = (
-                tuple(account.limited.intersection(self.ledger.charged_as(kind))) if capped else ()
+                tuple(account.limited.intersection(self.quota_tree.charged_as(kind)))
+                if capped
+                else ()
             )
             left |= {
                 name: capped(account, name)[0] // UNIT
@@ -347,20 +357,18 @@ class Books:
                 if capped and name not in left
             }
             if deserved:
-                judged = self.ledger.judged_as(account, kind)
+                judged = self.quota_tree.judged_as(account, kind)
                 counters += (f"deserved {judged}",)
                 left[counters[-1]] = account.spare(judged) // UNIT
             if not ticket.preemptible:
-                for name in self.ledger.charged_as(kind):
+                for name in self.quota_tree.charged_as(kind):
                     counters += (f"unpromised {name}",)
                     left[counters[-1]] = self.entitlements.headroom(account, name)[0] // UNIT
             draws[kind] = counters
-        return (
-            Allowance(left, draws) if min(left.values(), default=math.inf) < ticket.gpus else None
-        )
+        return GpuQuota(left, draws) if min(left.values(), default=math.inf) < ticket.gpus else None
 
     def fit(
-        self, ticket: Ticket, kept: Kept, borrow: bool, avoid: Collection[str] = ()
+        self, ticket: SchedJob, kept: Kept, borrow: bool, avoid: Collection[str] = ()
     ) -> Placement | None:
         """A place for every replica that quotas allow, or None."""
         resources = ticket.request.times(ticket.replicas).resources
@@ -368,13 +376,13 @@ class Books:
             return None
         if not borrow and self.would_borrow(ticket):
             return None
-        allowance = self.allowance(ticket, capped=Account.headroom, deserved=not borrow)
+        allowance = self.allowance(ticket, capped=QueueUsage.headroom, deserved=not borrow)
         return self.room_for(ticket, allowance, kept, avoid)
 
     def room_for(
         self,
-        ticket: Ticket,
-        allowance: Allowance | None = None,
+        ticket: SchedJob,
+        allowance: GpuQuota | None = None,
         kept: Kept = nothing_kept,
         avoid: Collection[str] = (),
     ) -> Placement | None:
@@ -389,9 +397,9 @@ class Books:
 
     def slots_for(
         self,
-        ticket: Ticket,
+        ticket: SchedJob,
         among: dict[str, Machine],
-        allowance: Allowance | None,
+        allowance: GpuQuota | None,
         kept: Kept,
         avoid: Collection[str] = (),
         each: int | None = None,
@@ -405,7 +413,7 @@ class Books:
                 break
         return slots
 
-    def has_room_for(self, booking: Booking) -> bool:
+    def has_room_for(self, booking: Allocation) -> bool:
         """Whether exactly this place is free, and quotas allow it."""
         for node, tenant in booking.tenants.items():
             machine = self.cluster.machines[node]

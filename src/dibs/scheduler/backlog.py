@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sortedcontainers import SortedList
 
 from dibs.model.resources import Request, Target
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 
 BOOST_STEP = 10
 BOOST_CEILING = 30
@@ -23,7 +23,7 @@ _MOST_STALE_BOOSTS = 1000
 CLOUD_LINES = ""
 
 
-class Place(Struct, frozen=True, order=True, gc=False):
+class RankKey(Struct, frozen=True, order=True, gc=False):
     """Sorts the job that goes first to the front."""
 
     minus_rank: int
@@ -45,7 +45,7 @@ class Shape(Struct, frozen=True, gc=False):
     preemptible: bool
 
 
-def shape_of(t: Ticket) -> Shape:
+def shape_of(t: SchedJob) -> Shape:
     queue = CLOUD_LINES if t.request.target is Target.CLOUD else t.queue
     return Shape(queue, t.user_id, t.team, t.request, t.replicas, t.priority, t.preemptible)
 
@@ -53,7 +53,7 @@ def shape_of(t: Ticket) -> Shape:
 class Front(Struct, frozen=True):
     """What a decision needs to know of a queue's waiting jobs."""
 
-    heads: list[Place]  # the first of each shape, in order
+    heads: list[RankKey]  # the first of each shape, in order
     # The fewest GPUs that any of them needs on one machine, and in all.
     fewest_gpus_each: int
     fewest_gpus: int
@@ -63,16 +63,16 @@ class Front(Struct, frozen=True):
 class _Line:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.places: SortedList[Place] = SortedList()
+        self.places: SortedList[RankKey] = SortedList()
 
     @cached_property
-    def by_time_limit(self) -> "SortedList[tuple[float, Place]]":
+    def by_time_limit(self) -> "SortedList[tuple[float, RankKey]]":
         return SortedList()
 
 
 class _Entry(Struct, frozen=True, gc=False):
-    ticket: Ticket
-    place: Place
+    ticket: SchedJob
+    place: RankKey
     next_boost: float | None
     line: _Line | None  # a held job stands in none
 
@@ -87,7 +87,7 @@ class Backlog:
         self._entries: dict[str, _Entry] = {}
         # One list for each user under fair share, and else one in all. Decisions do not read them,
         # so a job is listed only when someone asks, and most have started by then.
-        self._everyone: defaultdict[int, SortedList[Place]] = defaultdict(SortedList)
+        self._everyone: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
         self._unlisted: set[str] = set()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
         self._fronts: dict[str, Front] = {}
@@ -106,10 +106,10 @@ class Backlog:
         lists = (map(self._standing_in, places) for places in self._listed().values())
         return (place.job_id for place in heapq.merge(*lists))
 
-    def ticket(self, job_id: str) -> Ticket:
+    def ticket(self, job_id: str) -> SchedJob:
         return self._entries[job_id].ticket
 
-    def place(self, job_id: str) -> Place:
+    def place(self, job_id: str) -> RankKey:
         return self._standing_in(self._entries[job_id].place)
 
     def rank(self, job_id: str) -> int:
@@ -142,13 +142,13 @@ class Backlog:
             )
         return front
 
-    def head(self, shape: Shape) -> Place | None:
+    def head(self, shape: Shape) -> RankKey | None:
         line = self._lines.get(shape.queue, {}).get(shape)
         return self._standing_in(line.places[0]) if line else None
 
-    def first_shorter(self, job_id: str, seconds: float) -> Place | None:
+    def first_shorter(self, job_id: str, seconds: float) -> RankKey | None:
         """The first job of that job's shape whose time limit is at most `seconds`."""
-        line, found, at = self._entries[job_id].line, list[Place](), 0
+        line, found, at = self._entries[job_id].line, list[RankKey](), 0
         assert line is not None
         while at < len(line.by_time_limit) and len(found) < _MOST_LIMITS_TRIED:
             limit, place = line.by_time_limit[at]
@@ -166,9 +166,9 @@ class Backlog:
             heapq.heappop(self._boosts)
         return math.inf
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, ticket: SchedJob) -> None:
         rank, next_boost = self._boosted(ticket)
-        place, line = Place(-rank, 0, ticket.order, ticket.id), None
+        place, line = RankKey(-rank, 0, ticket.order, ticket.id), None
         self._unlisted.add(ticket.id)
         if self._fair and rank > ticket.priority:
             self._boosted_of.setdefault(ticket.user_id, set()).add(ticket.id)
@@ -189,7 +189,7 @@ class Backlog:
                     (e.next_boost, job) for job, e in entries if e.next_boost is not None
                 )
 
-    def remove(self, job_id: str) -> Ticket:
+    def remove(self, job_id: str) -> SchedJob:
         entry = self._entries.pop(job_id)
         ticket, place, line = entry.ticket, entry.place, entry.line
         if job_id in self._unlisted:
@@ -243,14 +243,14 @@ class Backlog:
             self.add(self.remove(job_id))
         return bool(boosted)
 
-    def starves_at(self, ticket: Ticket) -> float:
+    def starves_at(self, ticket: SchedJob) -> float:
         """When it will have waited one whole threshold."""
         if ticket.waiting_since is None:
             return math.inf
         return ticket.waiting_since + self._threshold - ticket.waited
 
-    def _listed(self) -> "dict[int, SortedList[Place]]":
-        arrivals = defaultdict[int, list[Place]](list)
+    def _listed(self) -> "dict[int, SortedList[RankKey]]":
+        arrivals = defaultdict[int, list[RankKey]](list)
         for entry in map(self._entries.__getitem__, self._unlisted):
             arrivals[self._fair and entry.ticket.user_id].append(entry.place)
         self._unlisted.clear()
@@ -258,19 +258,19 @@ class Backlog:
             self._everyone[user_id].update(places)
         return self._everyone
 
-    def _note_change(self, line: _Line, place: Place, ticket: Ticket) -> None:
+    def _note_change(self, line: _Line, place: RankKey, ticket: SchedJob) -> None:
         heads_it = line.places[0] == place
         if heads_it:
             self._fronts.pop(line.shape.queue, None)
         self.changes += heads_it or ticket.time_limit is not None
 
-    def _standing_in(self, place: Place) -> Place:
+    def _standing_in(self, place: RankKey) -> RankKey:
         if not self._standings:
             return place
         user_id = self._entries[place.job_id].ticket.user_id
         return replace(place, standing=self._standings.get(user_id, 0))
 
-    def _boosted(self, ticket: Ticket) -> tuple[int, float | None]:
+    def _boosted(self, ticket: SchedJob) -> tuple[int, float | None]:
         """The job's rank now, and when it next rises."""
         rank, wait_needed = ticket.priority, self._threshold
         last_start = self.last_starts.get(ticket.user_id, -math.inf) if self._fair else -math.inf

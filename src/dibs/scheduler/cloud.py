@@ -6,7 +6,7 @@ from collections.abc import Container
 from dibs.model.reasons import ReasonCode
 from dibs.model.settings import Settings
 from dibs.scheduler.backlog import CLOUD_LINES, Backlog, shape_of
-from dibs.scheduler.messages import Occupy, Start, Ticket
+from dibs.scheduler.messages import Occupy, PlannedStart, SchedJob
 from dibs.scheduler.placement.machine import Cap
 
 
@@ -15,7 +15,9 @@ class Cloud:
         self._backlog = backlog
         self.running: dict[str, Occupy] = {}
 
-    def start_what_can(self, settings: Settings, paused: Container[int], now: float) -> list[Start]:
+    def start_what_can(
+        self, settings: Settings, paused: Container[int], now: float
+    ) -> list[PlannedStart]:
         backlog, starts = self._backlog, []
         line = backlog.front(CLOUD_LINES).heads.copy()
         while line and len(self.running) < settings.max_concurrent:
@@ -24,14 +26,14 @@ class Cloud:
                 continue
             backlog.remove(ticket.id)
             self.running[ticket.id] = Occupy(ticket, (), now)
-            starts.append(Start(ticket.id, ()))
+            starts.append(PlannedStart(ticket.id, ()))
             if backlog.note_start(ticket.user_id):
                 line = backlog.front(CLOUD_LINES).heads.copy()
             elif following := backlog.head(shape_of(ticket)):
                 heapq.heappush(line, following)
         return starts
 
-    def cap_on(self, ticket: Ticket, settings: Settings) -> tuple[Cap, list[str]] | None:
+    def cap_on(self, ticket: SchedJob, settings: Settings) -> tuple[Cap, list[str]] | None:
         """The first cap that is reached, with the jobs that count under it."""
         everyone = [occupied.ticket for occupied in self.running.values()]
         own = [other for other in everyone if other.user_id == ticket.user_id]

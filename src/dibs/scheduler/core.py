@@ -19,11 +19,11 @@ from dibs.scheduler.decision import Decision
 from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
-from dibs.scheduler.messages import Change, Plan, Ticket
+from dibs.scheduler.messages import Change, Plan, SchedJob
 from dibs.scheduler.placement.gpu_choice import Kind
 from dibs.scheduler.placement.machine import Machine
-from dibs.scheduler.quota.queue_usage import Account
-from dibs.scheduler.state import State
+from dibs.scheduler.quota.queue_usage import QueueUsage
+from dibs.scheduler.state import SchedulerState
 
 
 class QueueNumbers(Struct, frozen=True):
@@ -35,8 +35,8 @@ class QueueNumbers(Struct, frozen=True):
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
-        self._state = State(settings)
-        self._books, self.backlog = self._state.books, self._state.backlog
+        self._state = SchedulerState(settings)
+        self._allocations, self.backlog = self._state.allocations, self._state.backlog
         self._reasons: dict[object, Reason] = {}
         self._decided_at = -math.inf
         # The marks of the last decision, while it has left nothing to do and only new jobs came.
@@ -51,14 +51,14 @@ class Scheduler:
 
     @property
     def machines(self) -> dict[str, Machine]:
-        return self._books.cluster.machines
+        return self._allocations.cluster.machines
 
     @property
     def running(self) -> Collection[str]:
-        return ChainMap[str, Any](self._books.bookings, self._state.cloud.running).keys()
+        return ChainMap[str, Any](self._allocations.bookings, self._state.cloud.running).keys()
 
     def apply(self, change: Change) -> None:
-        state, books = self._state, self._books
+        state, allocations = self._state, self._allocations
         self._reasons.clear()
         at_rest, self._at_rest = self._at_rest, None
         match change:
@@ -68,7 +68,7 @@ class Scheduler:
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
                 self.backlog.add(ticket)
                 wants_room = ticket.waiting_since is not None and not ticket.in_cloud
-                books.set_demand(ticket.id, ticket if wants_room else None)
+                allocations.set_demand(ticket.id, ticket if wants_room else None)
                 if expected_until is not None and ticket.waiting_since is None:
                     state.followers.expect(ticket.id, expected_until)
             case messages.Expect(job_id, until):
@@ -76,33 +76,33 @@ class Scheduler:
                     state.followers.expect(job_id, until)
             case messages.Remove(job_id):
                 self._forget(job_id)
-                books.set_demand(job_id, None)
+                allocations.set_demand(job_id, None)
             case messages.Occupy(ticket) if ticket.in_cloud:
                 self._forget(ticket.id)
                 state.cloud.running[ticket.id] = change
             case messages.Occupy(ticket, placement, started_at, leaving, evicted_for):
                 self._forget(ticket.id)
-                books.book(books.price(ticket, placement, started_at))
-                books.set_demand(ticket.id, None if leaving and not evicted_for else ticket)
+                allocations.book(allocations.price(ticket, placement, started_at))
+                allocations.set_demand(ticket.id, None if leaving and not evicted_for else ticket)
                 if leaving:
                     state.leaving[ticket.id] = evicted_for
                 if evicted_for:
                     state.claimants.setdefault(evicted_for)
             case messages.Claim(job_id, room):
                 state.claimants[job_id] = room
-            case messages.Reserve(job_id, nodes, wants_nodes):
+            case messages.RestoreReservation(job_id, nodes, wants_nodes):
                 state.reservations.restore(self.backlog.ticket(job_id), nodes, wants_nodes)
             case messages.SetNode(node):
-                books.set_node(node)
+                allocations.set_node(node)
                 state.reservations.review()
             case messages.RemoveNode(name):
                 state.leave_node(name)
             case messages.SetQueues(tree):
-                books.set_rules(tree, state.settings)
+                allocations.set_rules(tree, state.settings)
                 state.reservations.review()
             case messages.SetSettings(settings):
                 state.settings = settings
-                books.set_rules(books.ledger.tree, settings)
+                allocations.set_rules(allocations.quota_tree.tree, settings)
                 threshold = settings.starvation_threshold_minutes * 60
                 self.backlog.set_rules(threshold, settings.enable_fair_share)
                 state.reservations.review()
@@ -121,7 +121,7 @@ class Scheduler:
         self.backlog.advance(now)
         if self._state.followers.expire(now):
             self._at_rest = None
-        self._books.bring_up_to_date()
+        self._allocations.bring_up_to_date()
         state, use = self._state, self._state.recent_use
         if self._at_rest == self._marks() and not state.reservations.starve_by(now):
             return Plan()
@@ -140,7 +140,9 @@ class Scheduler:
         self._at_rest = None if timed or moving else self._marks()
         plan.starts += in_cloud
         if state.settings.enable_fair_share:
-            use.holding = {user: gpus for user, gpus in self._books.gpus_of_user.items() if gpus}
+            use.holding = {
+                user: gpus for user, gpus in self._allocations.gpus_of_user.items() if gpus
+            }
         return plan
 
     def next_change(self) -> float:
@@ -148,7 +150,7 @@ class Scheduler:
         soonest = min(self.backlog.next_boost(), self._state.followers.next_expiry())
         if not (self._state.settings.min_runtime_seconds and self.backlog):
             return soonest
-        ends = map(self._state.shielded_until, self._books.bookings.values())
+        ends = map(self._state.shielded_until, self._allocations.bookings.values())
         return min([soonest, *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
@@ -168,61 +170,63 @@ class Scheduler:
 
     def waits_on(self, job_id: str) -> str | None:
         """The waiting job that a running one could pass only by its time limit."""
-        booking = self._books.bookings.get(job_id)
+        booking = self._allocations.bookings.get(job_id)
         return self._state.reservations.passed_by(booking) if booking else None
 
-    def why_never(self, ticket: Ticket) -> Reason | None:
+    def why_never(self, ticket: SchedJob) -> Reason | None:
         """Why the job, which need not be queued, could not run even if nothing else did."""
-        self._books.bring_up_to_date()
-        return None if ticket.in_cloud else why_never(self._books, ticket)
+        self._allocations.bring_up_to_date()
+        return None if ticket.in_cloud else why_never(self._allocations, ticket)
 
-    def within_caps(self, ticket: Ticket, placement: messages.Placement) -> bool:
+    def within_caps(self, ticket: SchedJob, placement: messages.Placement) -> bool:
         """For a job that is in its place already: whether the stated caps leave it room."""
-        books = self._books
-        books.bring_up_to_date()
-        booking = books.price(ticket, placement, 0.0)
-        return not books.over_user_cap(ticket) and all(
+        allocations = self._allocations
+        allocations.bring_up_to_date()
+        booking = allocations.price(ticket, placement, 0.0)
+        return not allocations.over_user_cap(ticket) and all(
             amount <= booking.account.stated_headroom(resource)
             for resource, amount in booking.charge.items()
         )
 
     def gpu_kinds(self, request: Request) -> list[Kind]:
         """Those that the request could be given."""
-        return self._books.cluster.kinds(request)
+        return self._allocations.cluster.kinds(request)
 
     def judged_under(self, queue: str) -> set[str]:
         """The resources that say whether the queue borrows GPUs."""
-        self._books.bring_up_to_date()
-        return self._books.judged_names(self._books.ledger.accounts[queue])
+        self._allocations.bring_up_to_date()
+        return self._allocations.judged_names(self._allocations.quota_tree.accounts[queue])
 
     def children_of(self, queue: str) -> list[str]:
-        return [child.name for child in self._books.ledger.accounts[queue].children]
+        return [child.name for child in self._allocations.quota_tree.accounts[queue].children]
 
     def totals(self) -> Amounts:
         """What the nodes offer, with GPUs under every name that they are charged under."""
-        self._books.bring_up_to_date()
-        return self._books.ledger.totals
+        self._allocations.bring_up_to_date()
+        return self._allocations.quota_tree.totals
 
     def queue_numbers(self, planned: bool = False) -> dict[str, QueueNumbers]:
         """`planned` counts what is leaving as gone, and what is promised as running."""
-        self._books.bring_up_to_date()
+        self._allocations.bring_up_to_date()
         with self._state.as_planned() if planned else nullcontext():
-            return {name: _numbers(each) for name, each in self._books.ledger.accounts.items()}
+            return {
+                name: _numbers(each) for name, each in self._allocations.quota_tree.accounts.items()
+            }
 
     def borrowed_gpus(self) -> list[str]:
-        self._books.bring_up_to_date()
-        return list(borrowed_gpus(self._books))
+        self._allocations.bring_up_to_date()
+        return list(borrowed_gpus(self._allocations))
 
     def history(self, most_waiting: int | None = None) -> list[Change]:
         """Changes that would make a scheduler like this one, or one with a shorter backlog."""
-        state, books = self._state, self._books
+        state, allocations = self._state, self._allocations
         waiting = {job: self.backlog.ticket(job) for job in islice(self.backlog, most_waiting)}
         expected = state.followers.until.items()
         use = state.recent_use
         usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
         return [
             messages.SetSettings(state.settings),
-            messages.SetQueues(books.ledger.tree),
+            messages.SetQueues(allocations.quota_tree.tree),
             *(messages.SetNode(machine.node) for machine in self.machines.values()),
             *(messages.SetPaused(user_id, True) for user_id in state.paused),
             *([usage] if state.settings.enable_fair_share else []),
@@ -238,17 +242,19 @@ class Scheduler:
                     job in state.leaving,
                     state.leaving.get(job),
                 )
-                for job, b in books.bookings.items()
+                for job, b in allocations.bookings.items()
             ),
             *(
-                messages.Reserve(reservation.ticket.id, reservation.nodes, reservation.wants_nodes)
+                messages.RestoreReservation(
+                    reservation.ticket.id, reservation.nodes, reservation.wants_nodes
+                )
                 for reservation in state.reservations.by_queue.values()
                 if reservation.ticket.id in waiting
             ),
         ]
 
     def _marks(self) -> tuple[int, int]:
-        return self.backlog.changes, self._books.ledger.divisions
+        return self.backlog.changes, self._allocations.quota_tree.divisions
 
     def _forget(self, job_id: str, still_waits: bool = False) -> bool:
         """False if it was not known."""
@@ -261,18 +267,18 @@ class Scheduler:
                 state.claimants.pop(job_id, None)
         elif job_id in state.cloud.running:
             del state.cloud.running[job_id]
-        elif booking := self._books.bookings.get(job_id):
-            self._books.unbook(booking)
+        elif booking := self._allocations.bookings.get(job_id):
+            self._allocations.unbook(booking)
             state.leaving.pop(job_id, None)
             for node in booking.tenants:
-                self._books.note_departure(node)
+                self._allocations.note_departure(node)
                 state.reservations.reconsider(node)
         else:
             return False
         return True
 
 
-def _numbers(account: Account) -> QueueNumbers:
+def _numbers(account: QueueUsage) -> QueueNumbers:
     allocated = {resource: account.use[resource] for resource in account.ceiling}
     deserved = {resource: account.deserved[resource] for resource in account.ceiling}
     share = account.share if any(deserved.values()) else float(any(allocated.values()))

@@ -5,73 +5,77 @@ Between two GPU steps of a chain, a borrower would start only to be evicted at o
 
 import math
 
-from dibs.scheduler.allocations import Booking, Books, nothing_kept
+from dibs.scheduler.allocations import Allocation, Allocations, nothing_kept
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.eviction.search import would_reclaim
-from dibs.scheduler.messages import Placement, Ticket
+from dibs.scheduler.messages import Placement, SchedJob
 
 
 class Followers:
-    def __init__(self, books: Books, backlog: Backlog) -> None:
-        self._books, self._backlog = books, backlog
+    def __init__(self, allocations: Allocations, backlog: Backlog) -> None:
+        self._allocations, self._backlog = allocations, backlog
         self.until: dict[str, float] = {}  # held jobs, each with the end of its keeping
 
     def expect(self, job_id: str, until: float) -> None:
         """Its demand counts meanwhile, or its queue's part by weight would go to the others."""
         self.until[job_id] = until
-        self._books.set_demand(job_id, self._backlog.ticket(job_id))
+        self._allocations.set_demand(job_id, self._backlog.ticket(job_id))
 
     def expire(self, now: float) -> bool:
         """Stops keeping room for those whose time is up. True if there were any."""
         late = [job_id for job_id, until in self.until.items() if until <= now]
         for job_id in late:
             del self.until[job_id]
-            self._books.set_demand(job_id, None)
+            self._allocations.set_demand(job_id, None)
         return bool(late)
 
     def next_expiry(self) -> float:
         return min(self.until.values(), default=math.inf)
 
-    def needing(self, ticket: Ticket, placement: Placement) -> Ticket | None:
+    def needing(self, ticket: SchedJob, placement: Placement) -> SchedJob | None:
         """Returns the expected job that has a right to the room which this start would take."""
         if not (self.until and (ticket.gpus or ticket.request.resources)):
             return None
-        books = self._books
-        start = books.price(ticket, placement, math.inf)  # as the newest, it would give way first
+        allocations = self._allocations
+        start = allocations.price(
+            ticket, placement, math.inf
+        )  # as the newest, it would give way first
         booked = [start]
-        books.book(start)
+        allocations.book(start)
         try:
             for follower in map(self._backlog.ticket, self.until):
                 preempts = self._preempts(follower, ticket)
-                borrow = preempts and books.may_borrow(follower)
-                if room := books.fit(follower, nothing_kept, borrow):
-                    booked.append(books.price(follower, room, 0.0))
-                    books.book(booked[-1])
+                borrow = preempts and allocations.may_borrow(follower)
+                if room := allocations.fit(follower, nothing_kept, borrow):
+                    booked.append(allocations.price(follower, room, 0.0))
+                    allocations.book(booked[-1])
                 elif self._is_kept_out(follower, start, borrow, preempts):
                     return follower
             return None
         finally:
-            books.swap(booked, ())
+            allocations.swap(booked, ())
 
-    def _preempts(self, follower: Ticket, ticket: Ticket) -> bool:
+    def _preempts(self, follower: SchedJob, ticket: SchedJob) -> bool:
         outranks = follower.queue == ticket.queue and follower.priority > ticket.priority
-        return outranks and self._books.cluster.settings.preemption
+        return outranks and self._allocations.cluster.settings.preemption
 
-    def _is_kept_out(self, follower: Ticket, start: Booking, borrow: bool, preempts: bool) -> bool:
+    def _is_kept_out(
+        self, follower: SchedJob, start: Allocation, borrow: bool, preempts: bool
+    ) -> bool:
         """Whether a follower that does not fit would evict that start, or wait for what it lent."""
-        books = self._books
+        allocations = self._allocations
         if follower.queue == start.ticket.queue and not preempts:
             return False
         if preempts or _borrows(start):
-            books.unbook(start)
-            fits_without = books.fit(follower, nothing_kept, borrow)
-            books.book(start)
+            allocations.unbook(start)
+            fits_without = allocations.fit(follower, nothing_kept, borrow)
+            allocations.book(start)
             if fits_without:
                 return True
-        return would_reclaim(books, follower, start)
+        return would_reclaim(allocations, follower, start)
 
 
-def _borrows(start: Booking) -> bool:
+def _borrows(start: Allocation) -> bool:
     if start.ticket.gpus:
         return start.borrows_gpus
     return not start.account.borrowed.isdisjoint(start.charge)

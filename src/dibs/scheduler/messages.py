@@ -8,7 +8,7 @@ from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
 
 
-class Ticket(Struct, frozen=True, kw_only=True, gc=False):
+class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
     """As much of a job as a decision needs."""
 
     id: str
@@ -83,13 +83,13 @@ class SetUsage(Struct, frozen=True):
 class Enqueue(Struct, frozen=True):
     """The job waits, whatever it did before."""
 
-    ticket: Ticket
+    ticket: SchedJob
 
 
 class Occupy(Struct, frozen=True):
     """The job is running already. If it is `leaving`, it has been told to stop."""
 
-    ticket: Ticket
+    ticket: SchedJob
     placement: Placement
     started_at: float = 0.0
     leaving: bool = False
@@ -103,7 +103,7 @@ class Claim(Struct, frozen=True):
     placement: Placement | None
 
 
-class Reserve(Struct, frozen=True):
+class RestoreReservation(Struct, frozen=True):
     """Restores a reservation: how many of the waiting job's replicas each node is kept for."""
 
     job_id: str
@@ -132,13 +132,13 @@ Change = (
     | Enqueue
     | Occupy
     | Claim
-    | Reserve
+    | RestoreReservation
     | Expect
     | Remove
 )
 
 
-class Start(Struct, frozen=True):
+class PlannedStart(Struct, frozen=True):
     job_id: str
     placement: Placement
 
@@ -150,7 +150,7 @@ class Eviction(Struct, frozen=True):
 
 
 class Plan(Struct):
-    starts: list[Start] = []
+    starts: list[PlannedStart] = []
     evictions: list[Eviction] = []
     # These have room that is not empty yet. A later plan starts them, when it is.
-    promises: list[Start] = []
+    promises: list[PlannedStart] = []

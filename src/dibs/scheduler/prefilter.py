@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from dibs.model.resources import Request
 from dibs.scheduler.allocations import nothing_kept
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.machine import Machine
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.reservations import Reservation
-from dibs.scheduler.state import State
+from dibs.scheduler.state import SchedulerState
 
 
 class Need(Enum):
@@ -37,34 +37,39 @@ _MOST_REMEMBERED = 100_000
 _NO_OPENING = _Opening(False, (0.0, 0.0))
 
 
-class Prospects:
-    def __init__(self, state: State, now: float) -> None:
+class Prefilter:
+    def __init__(self, state: SchedulerState, now: float) -> None:
         self._now = now
-        self._state, self._books, self._reservations = state, state.books, state.reservations
+        self._state, self._allocations, self._reservations = (
+            state,
+            state.allocations,
+            state.reservations,
+        )
         self._openings: dict[tuple[Request, int], _Opening] = {}
         self._nil: set[str] = set()
         self._lacks_more: dict[Request, bool] = {}
         self._changes = state.reservations.changes
-        self._held_back: dict[tuple[Request, int], Ticket] = {}
+        self._held_back: dict[tuple[Request, int], SchedJob] = {}
 
-    def are_nil(self, queue: str) -> bool:
+    def nothing_can_start(self, queue: str) -> bool:
         """Even the queue's smallest job finds too few GPUs free, and is not owed them."""
         if queue in self._nil:
             return True
-        books, front = self._books, self._state.backlog.front(queue)
+        allocations, front = self._allocations, self._state.backlog.front(queue)
         if not front.fewest_gpus or self._state.settings.preemption:
             return False
-        account = books.ledger.accounts[queue]
-        if books.cluster.has_free_gpus(front.fewest_gpus_each) and not (
-            front.only_gpus and books.ledger.exceeds_own_capability(account, front.fewest_gpus)
+        account = allocations.quota_tree.accounts[queue]
+        if allocations.cluster.has_free_gpus(front.fewest_gpus_each) and not (
+            front.only_gpus
+            and allocations.quota_tree.exceeds_own_capability(account, front.fewest_gpus)
         ):
             return False
-        if books.gpus_owed(account) >= front.fewest_gpus:
+        if allocations.gpus_owed(account) >= front.fewest_gpus:
             return False
         self._nil.add(queue)
         return True
 
-    def might_fit(self, ticket: Ticket, borrows: bool) -> bool:
+    def might_fit(self, ticket: SchedJob, borrows: bool) -> bool:
         if self._over_own_capability(ticket):
             return False
         opening = self._opening(ticket)
@@ -72,21 +77,21 @@ class Prospects:
             return False
         if (ticket.time_limit or math.inf) <= opening.windows[borrows]:
             return True
-        if self._books.within_guarantee(ticket):
+        if self._allocations.within_guarantee(ticket):
             return True
         own = self._reservations.by_queue.get(ticket.queue)
-        machines = self._books.cluster.machines
+        machines = self._allocations.cluster.machines
         return any(
             len(machines[n].free_devices) >= ticket.request.gpus for n in (own.nodes if own else ())
         )
 
-    def missed(self, ticket: Ticket) -> None:
+    def missed(self, ticket: SchedJob) -> None:
         """A hope was false, so look again before raising it for another."""
         self._openings.pop((ticket.request, ticket.replicas), None)
         self._lacks_more.pop(ticket.request, None)
 
-    def might_evict(self, ticket: Ticket, borrows: bool) -> bool:
-        account, request = self._books.account(ticket), ticket.request
+    def might_evict(self, ticket: SchedJob, borrows: bool) -> bool:
+        account, request = self._allocations.account(ticket), ticket.request
         preempts = self._state.settings.preemption and account.running
         if preempts and account.running[0].priority < ticket.priority:
             return True
@@ -95,7 +100,7 @@ class Prospects:
         if not request.resources:
             return False
         # Short of GPUs and borrowing them, it has no claim.
-        if request.gpus and not self._books.cluster.has_free_gpus(request.gpus):
+        if request.gpus and not self._allocations.cluster.has_free_gpus(request.gpus):
             return False
         if request.gpus and not (
             account.is_capped or ticket.replicas > 1 or self._lacks_more_than_gpus(request)
@@ -105,7 +110,7 @@ class Prospects:
             amount * ticket.replicas <= account.spare(name) for name, amount in request.resources
         )
 
-    def backfill_window(self, ticket: Ticket, borrows: bool) -> float:
+    def backfill_window(self, ticket: SchedJob, borrows: bool) -> float:
         """For a job that did not start: the longest shorter time limit that might; 0 if none."""
         if self._over_own_capability(ticket):
             return 0.0
@@ -135,11 +140,15 @@ class Prospects:
         self._openings.clear()
         return any(self._opening(ticket).exists for ticket in self._held_back.values())
 
-    def need_of(self, ticket: Ticket) -> Need:
+    def need_of(self, ticket: SchedJob) -> Need:
         """What a reservation could do for a job that did not start."""
-        books, account, request = self._books, self._books.account(ticket), ticket.request
+        allocations, account, request = (
+            self._allocations,
+            self._allocations.account(ticket),
+            ticket.request,
+        )
         # A count of jobs is not something that can be kept.
-        if not (request.gpus or request.resources) or books.barred_by_no_preempt(ticket):
+        if not (request.gpus or request.resources) or allocations.barred_by_no_preempt(ticket):
             return Need.NONE
         held = self._reservations.by_queue.get(ticket.queue)
         if held and held.ticket is ticket and not account.limited and ticket.preemptible:
@@ -150,58 +159,61 @@ class Prospects:
             return Need.NONE
         if not account.limited:
             return Need.ROOM
-        if capped or books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes):
+        if capped or allocations.quota_in_the_way(ticket, QueueUsage.headroom_on_empty_nodes):
             return Need.QUOTA if starving else Need.NONE
-        fits = not starving and self._opening(ticket).exists and books.room_for(ticket)
+        fits = not starving and self._opening(ticket).exists and allocations.room_for(ticket)
         guaranteed_away = (
-            books.ledger.has_guarantees and fits and not books.fit(ticket, nothing_kept, True)
+            allocations.quota_tree.has_guarantees
+            and fits
+            and not allocations.fit(ticket, nothing_kept, True)
         )
         return Need.NONE if guaranteed_away else Need.ROOM
 
-    def _over_own_capability(self, ticket: Ticket) -> bool:
-        ledger = self._books.ledger
-        account = ledger.accounts[ticket.queue]
-        return account.is_capped and ledger.exceeds_own_capability(account, ticket.gpus)
+    def _over_own_capability(self, ticket: SchedJob) -> bool:
+        quota_tree = self._allocations.quota_tree
+        account = quota_tree.accounts[ticket.queue]
+        return account.is_capped and quota_tree.exceeds_own_capability(account, ticket.gpus)
 
-    def _could_ever_start(self, ticket: Ticket) -> bool:
+    def _could_ever_start(self, ticket: SchedJob) -> bool:
         """If all others made way, on the nodes as they are."""
-        books, request = self._books, ticket.request
-        account, known = books.account(ticket), books.within_reach
+        allocations, request = self._allocations, ticket.request
+        account, known = allocations.account(ticket), allocations.within_reach
         if (key := (account, request, ticket.replicas)) not in known:
             if len(known) > _MOST_REMEMBERED:
                 known.clear()
-            known[key] = not books.quota_in_the_way(
-                ticket, Account.headroom_at_best
-            ) and books.cluster.could_ever_hold(request, ticket.replicas, account.affinity)
-        machines = books.machines_for(ticket).values() if known[key] else ()
+            known[key] = not allocations.quota_in_the_way(
+                ticket, QueueUsage.headroom_at_best
+            ) and allocations.cluster.could_ever_hold(request, ticket.replicas, account.affinity)
+        machines = allocations.machines_for(ticket).values() if known[key] else ()
         return any(machine.readiness(request) for machine in machines)
 
     def _lacks_more_than_gpus(self, request: Request) -> bool:
         """Whether something else could be all that stands between it and free GPUs."""
         if request not in self._lacks_more:
-            cluster = self._books.cluster
+            cluster = self._allocations.cluster
             machines = cluster.tightest_first(request, cluster.able(request))
-            self._lacks_more[request] = self._books.ledger.has_guarantees or any(
+            self._lacks_more[request] = self._allocations.quota_tree.has_guarantees or any(
                 amount > machine.free(name)
                 for machine in machines
                 for name, amount in request.resources
             )
         return self._lacks_more[request]
 
-    def _opening(self, ticket: Ticket) -> _Opening:
+    def _opening(self, ticket: SchedJob) -> _Opening:
         key = ticket.request, ticket.replicas
         if (opening := self._openings.get(key)) is None:
             opening = self._openings[key] = self._find_opening(ticket)
         return opening
 
-    def _find_opening(self, ticket: Ticket) -> _Opening:
-        request, cluster = ticket.request, self._books.cluster
+    def _find_opening(self, ticket: SchedJob) -> _Opening:
+        request, cluster = ticket.request, self._allocations.cluster
         if request.gpus and not cluster.has_free_gpus_for(ticket.replicas, request.gpus):
             return _NO_OPENING
         anywhere = cluster.able(request)
         if ticket.replicas > 1:
             whole = (
-                len(self._books.slots_for(ticket, anywhere, None, nothing_kept)) == ticket.replicas
+                len(self._allocations.slots_for(ticket, anywhere, None, nothing_kept))
+                == ticket.replicas
             )
             return _Opening(True, (math.inf, math.inf)) if whole else _NO_OPENING
         exists, owed, borrowed = False, 0.0, 0.0

@@ -5,31 +5,31 @@ The key is (would it borrow?, -queue priority, the shares along its path from th
 
 import heapq
 
-from dibs.scheduler.messages import Ticket
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.messages import SchedJob
+from dibs.scheduler.quota.queue_usage import QueueUsage
 
 # Borrows, -queue priority, shares, order of submission, job id.
 _Key = tuple[bool, int, tuple[float, ...], int, str]
 
 
-class Turns:
+class QueueOrder:
     """A start raises the share of a whole branch of the tree, which leaves the order within that
     branch as it was. So each of the root's children has a heap, under one heap of branches."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        self._within: dict[Account, list[tuple[_Key, Ticket, Account]]] = {}
-        self._branches: list[tuple[_Key, int, Account]] = []
-        self._latest: dict[Account, int] = {}  # only a branch's latest entry counts
-        self._changed: dict[Account, None] = {}
+        self._within: dict[QueueUsage, list[tuple[_Key, SchedJob, QueueUsage]]] = {}
+        self._branches: list[tuple[_Key, int, QueueUsage]] = []
+        self._latest: dict[QueueUsage, int] = {}  # only a branch's latest entry counts
+        self._changed: dict[QueueUsage, None] = {}
 
-    def offer(self, ticket: Ticket, account: Account, borrows: bool) -> None:
+    def offer(self, ticket: SchedJob, account: QueueUsage, borrows: bool) -> None:
         branch = account.path[0]
         offer = self._key(ticket, account, borrows), ticket, account
         heapq.heappush(self._within.setdefault(branch, []), offer)
         self._changed[branch] = None
 
-    def take(self) -> tuple[Ticket, bool] | None:
+    def take(self) -> tuple[SchedJob, bool] | None:
         """The next job, and whether this is a borrower's turn."""
         while self._changed:
             self._rank(self._changed.popitem()[0])
@@ -41,7 +41,7 @@ class Turns:
                 return ticket, key[0]
         return None
 
-    def _rank(self, branch: Account) -> None:
+    def _rank(self, branch: QueueUsage) -> None:
         offers = self._within[branch]
         self._latest[branch] = entry = self._latest.get(branch, 0) + 1
         while offers:
@@ -54,7 +54,7 @@ class Turns:
             heapq.heappush(self._branches, (whole, entry, branch))
             return
 
-    def _key(self, ticket: Ticket, account: Account, borrows: bool) -> _Key:
+    def _key(self, ticket: SchedJob, account: QueueUsage, borrows: bool) -> _Key:
         if self._depth == 1:
             return borrows, -account.queue.priority, (), ticket.order, ticket.id
         shares = [below.share for below in account.path[1:]]

@@ -9,19 +9,19 @@ from operator import attrgetter
 
 from dibs.model.queue import Amounts
 from dibs.model.units import UNIT
-from dibs.scheduler.allocations import Books
-from dibs.scheduler.messages import Ticket
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.allocations import Allocations
+from dibs.scheduler.messages import SchedJob
+from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.reservations import Reservation, Reservations
 
 
-class QuotaHolds:
+class QuotaReservations:
     """Each quota is held for one job, the first in precedence, so that none wait for each other."""
 
-    def __init__(self, books: Books, reservations: Reservations) -> None:
-        self._books, self._reservations = books, reservations
-        self._holds: dict[tuple[Account, str], tuple[Reservation, int]] = {}
-        accounts = books.ledger.accounts
+    def __init__(self, allocations: Allocations, reservations: Reservations) -> None:
+        self._allocations, self._reservations = allocations, reservations
+        self._holds: dict[tuple[QueueUsage, str], tuple[Reservation, int]] = {}
+        accounts = allocations.quota_tree.accounts
         self._holders = [
             r
             for queue, r in reservations.by_queue.items()
@@ -29,13 +29,13 @@ class QuotaHolds:
         ]
         self._holders.sort(key=attrgetter("precedence"), reverse=True)
 
-    def against(self, ticket: Ticket, borrows: bool) -> Reservation | None:
+    def against(self, ticket: SchedJob, borrows: bool) -> Reservation | None:
         """The starving job that would be left too little if this one started."""
         self._take_holds()
         if not self._holds:
             return None
         for resource, amount in self._needs(ticket).items():
-            for account in self._books.account(ticket).lineage:
+            for account in self._allocations.account(ticket).lineage:
                 if hold := self._holds.get((account, resource)):
                     reservation, needed = hold
                     if self._binds(reservation, ticket, borrows) and (
@@ -48,13 +48,13 @@ class QuotaHolds:
         """Only once a job would fit, which in most rounds none does."""
         while self._holders:
             reservation = self._holders.pop()
-            account = self._books.account(reservation.ticket)
+            account = self._allocations.account(reservation.ticket)
             for resource, needed in self._needs(reservation.ticket).items():
                 if resource in account.limited:
                     whose = account.headroom(resource)[1]
                     self._holds.setdefault((whose, resource), (reservation, needed))
 
-    def _binds(self, reservation: Reservation, ticket: Ticket, borrows: bool) -> bool:
+    def _binds(self, reservation: Reservation, ticket: SchedJob, borrows: bool) -> bool:
         reservations = self._reservations
         if reservations.by_queue.get(reservation.ticket.queue) is not reservation:
             return False  # it has started
@@ -71,17 +71,19 @@ class QuotaHolds:
         )
         return not short and reservations.holds_back(reservation, ticket, borrows)
 
-    def _in_sight(self, reservation: Reservation, under: Account, resource: str) -> int:
+    def _in_sight(self, reservation: Reservation, under: QueueUsage, resource: str) -> int:
         """What it could add now, and what the jobs on its nodes will give back."""
-        books = self._books
-        there = {job for node in reservation.nodes for job in books.cluster.machines[node].tenants}
-        leaving = (books.bookings[job_id] for job_id in there)
+        allocations = self._allocations
+        there = {
+            job for node in reservation.nodes for job in allocations.cluster.machines[node].tenants
+        }
+        leaving = (allocations.bookings[job_id] for job_id in there)
         draining = sum(b.charge.get(resource, 0) for b in leaving if under in b.account.lineage)
-        return books.account(reservation.ticket).headroom(resource)[0] + draining
+        return allocations.account(reservation.ticket).headroom(resource)[0] + draining
 
-    def _needs(self, ticket: Ticket) -> Amounts:
+    def _needs(self, ticket: SchedJob) -> Amounts:
         """With its model, if it can have only one."""
-        needs, books = self._books.demand_of(ticket), self._books
-        if ticket.gpus and len(kinds := books.cluster.kinds(ticket.request)) == 1:
-            needs |= dict.fromkeys(books.ledger.charged_as(kinds[0]), ticket.gpus * UNIT)
+        needs, allocations = self._allocations.demand_of(ticket), self._allocations
+        if ticket.gpus and len(kinds := allocations.cluster.kinds(ticket.request)) == 1:
+            needs |= dict.fromkeys(allocations.quota_tree.charged_as(kinds[0]), ticket.gpus * UNIT)
         return needs

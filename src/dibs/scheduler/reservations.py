@@ -14,9 +14,9 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
-from dibs.scheduler.allocations import Booking, Books, Kept, nothing_kept
+from dibs.scheduler.allocations import Allocation, Allocations, Kept, nothing_kept
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.messages import Placement, Ticket
+from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.machine import Machine
 
 # The longest backfill where nobody knows when the reservation could start.
@@ -24,7 +24,7 @@ BLIND_BACKFILL_SECONDS = 15 * 60.0
 
 
 class Reservation:
-    def __init__(self, ticket: Ticket, starves_at: float, wants_nodes: bool) -> None:
+    def __init__(self, ticket: SchedJob, starves_at: float, wants_nodes: bool) -> None:
         self.ticket, self.starves_at = ticket, starves_at
         self.wants_nodes = wants_nodes  # not while a capability holds it back: see `quota_holds`
         self.nodes: dict[str, int] = {}  # replicas on each; chosen once it holds someone back
@@ -40,8 +40,8 @@ class Reservation:
 
 
 class Reservations:
-    def __init__(self, books: Books, backlog: Backlog) -> None:
-        self._books, self._backlog = books, backlog
+    def __init__(self, allocations: Allocations, backlog: Backlog) -> None:
+        self._allocations, self._backlog = allocations, backlog
         self.by_queue: dict[str, Reservation] = {}
         self.by_node: dict[str, Reservation] = {}  # only the starving
         self._reserved: Counter[str] = Counter()  # reservations on each node, starving or not
@@ -57,7 +57,7 @@ class Reservations:
         for reservation in self.by_queue.values():
             reservation.starves_at = self._backlog.starves_at(reservation.ticket)
             reservation.starving = starving = reservation.starves_at <= now
-            reservation.borrows = starving and self._books.would_borrow(reservation.ticket)
+            reservation.borrows = starving and self._allocations.would_borrow(reservation.ticket)
             if starving and (reservation.nodes or reservation.wants_nodes):
                 in_order.append(reservation)
         in_order.sort(key=attrgetter("precedence"))
@@ -74,7 +74,7 @@ class Reservations:
         """Whether one has begun to starve since the last round."""
         return any([r.starves_at <= now and not r.starving for r in self.by_queue.values()])
 
-    def hold(self, ticket: Ticket, wants_nodes: bool) -> None:
+    def hold(self, ticket: SchedJob, wants_nodes: bool) -> None:
         """Makes the job its queue's reserver."""
         before = self.by_queue.get(ticket.queue)
         if before and before.ticket is ticket and before.wants_nodes == wants_nodes:
@@ -83,11 +83,11 @@ class Reservations:
         reservation = Reservation(ticket, self._backlog.starves_at(ticket), wants_nodes)
         self.by_queue[ticket.queue] = reservation
         if reservation.starves_at <= self._now:
-            reservation.starving, reservation.borrows = True, self._books.would_borrow(ticket)
+            reservation.starving, reservation.borrows = True, self._allocations.would_borrow(ticket)
             self.changes += 1
             self._choose(reservation)
 
-    def restore(self, ticket: Ticket, nodes: dict[str, int], wants_nodes: bool) -> None:
+    def restore(self, ticket: SchedJob, nodes: dict[str, int], wants_nodes: bool) -> None:
         self.drop(ticket.queue)
         self.by_queue[ticket.queue] = Reservation(
             ticket, self._backlog.starves_at(ticket), wants_nodes
@@ -99,15 +99,15 @@ class Reservations:
             self.changes += reservation.starving
             self._move(reservation, {})
 
-    def note_start(self, ticket: Ticket, placement: Placement) -> None:
+    def note_start(self, ticket: SchedJob, placement: Placement) -> None:
         self.forget(ticket)
         # It puts off the time at which they are free, so more can backfill.
         self.changes += any([self._reserved.get(slot.node) for slot in placement])
         own = self.by_queue.get(ticket.queue)
-        if own and own.starving and not own.borrows and self._books.would_borrow(own.ticket):
+        if own and own.starving and not own.borrows and self._allocations.would_borrow(own.ticket):
             own.borrows, self.changes = True, self.changes + 1
 
-    def forget(self, ticket: Ticket) -> None:
+    def forget(self, ticket: SchedJob) -> None:
         """The job waits no more."""
         if (reservation := self.by_queue.get(ticket.queue)) and reservation.ticket.id == ticket.id:
             self.drop(ticket.queue)
@@ -115,15 +115,15 @@ class Reservations:
     def review(self) -> None:
         """Call when a node, a queue or a cap has changed."""
         for reservation in list(self.by_queue.values()):
-            self._books.bring_up_to_date()
-            machines = self._books.machines_within_quota(reservation.ticket)
+            self._allocations.bring_up_to_date()
+            machines = self._allocations.machines_within_quota(reservation.ticket)
             rooms = ((machines.get(name), reservation.room_on(name)) for name in reservation.nodes)
             if not (reservation.nodes and all(m and m.readiness(room) for m, room in rooms)):
                 self.drop(reservation.ticket.queue)
 
     def reconsider(self, node: str) -> None:
         """A job has ended there, perhaps before its time, so it may now be free sooner."""
-        machine = self._books.cluster.machines[node]
+        machine = self._allocations.cluster.machines[node]
         if node in self.by_node or not machine.timed_jobs:
             return
         for reservation in self.by_queue.values():
@@ -132,11 +132,11 @@ class Reservations:
                 ready = machine.readiness(ticket.request)
                 # Room that is there now goes by turn, like any other.
                 sooner = ready and ready.jobs_to_end and ready.at < self._ready_at(reservation)
-                if sooner and node in self._books.machines_within_quota(ticket):
+                if sooner and node in self._allocations.machines_within_quota(ticket):
                     self._move(reservation, {node: 1})
                     return
 
-    def against(self, ticket: Ticket, borrows: bool, node: str) -> list[Reservation]:
+    def against(self, ticket: SchedJob, borrows: bool, node: str) -> list[Reservation]:
         """The node's reservations that hold the job back, unless it is short enough."""
         other, own = self.by_node.get(node), self.by_queue.get(ticket.queue)
         found = (
@@ -151,22 +151,24 @@ class Reservations:
                 found.append(own)
         return found
 
-    def holds_back(self, reservation: Reservation, ticket: Ticket, borrows: bool) -> bool:
-        books, reserver = self._books, reservation.ticket
+    def holds_back(self, reservation: Reservation, ticket: SchedJob, borrows: bool) -> bool:
+        allocations, reserver = self._allocations, reservation.ticket
         if reserver.queue != ticket.queue:
-            return (borrows or not reservation.borrows) and not books.within_guarantee(ticket)
+            return (borrows or not reservation.borrows) and not allocations.within_guarantee(ticket)
         place, ahead = self._backlog.place(ticket.id), self._backlog.place(reserver.id)
         if not (place > ahead if reservation.starving else place.minus_rank > ahead.minus_rank):
             return False
         # While its queue's other jobs run, any large job would borrow. One that always would does
         # not keep its queue from what that deserves, unless only its own queue is in its way.
-        if borrows or not books.exceeds_deserved_alone(reserver):
+        if borrows or not allocations.exceeds_deserved_alone(reserver):
             return True
-        there = (job for node in reservation.nodes for job in books.cluster.machines[node].tenants)
-        queues = {books.bookings[job_id].ticket.queue for job_id in there}
+        there = (
+            job for node in reservation.nodes for job in allocations.cluster.machines[node].tenants
+        )
+        queues = {allocations.bookings[job_id].ticket.queue for job_id in there}
         return reservation.starving and bool(reservation.nodes) and queues <= {ticket.queue}
 
-    def kept_from(self, ticket: Ticket, borrows: bool) -> Kept:
+    def kept_from(self, ticket: SchedJob, borrows: bool) -> Kept:
         if not self.by_queue:
             return nothing_kept
 
@@ -180,9 +182,9 @@ class Reservations:
 
         return kept
 
-    def kept_from_evictions(self, ticket: Ticket) -> Kept:
+    def kept_from_evictions(self, ticket: SchedJob) -> Kept:
         """Evicting makes new room, so only another queue's need of the same kind can bar it."""
-        kept = self.kept_from(ticket, self._books.would_borrow(ticket))
+        kept = self.kept_from(ticket, self._allocations.would_borrow(ticket))
 
         def contested(machine: Machine) -> Request | None:
             other = self.by_node.get(machine.name)
@@ -195,17 +197,17 @@ class Reservations:
 
         return contested
 
-    def shields(self, backfill: Booking, claimant: Ticket) -> bool:
+    def shields(self, backfill: Allocation, claimant: SchedJob) -> bool:
         """A job that is held back does not get in by evicting one that was short enough to."""
         for node in backfill.tenants if backfill.ticket.time_limit else ():
             reservation = self.by_node.get(node)
             if reservation and backfill.started_at >= reservation.starves_at:
-                kept = self.kept_from(claimant, self._books.would_borrow(claimant))
-                if kept(self._books.cluster.machines[node]):
+                kept = self.kept_from(claimant, self._allocations.would_borrow(claimant))
+                if kept(self._allocations.cluster.machines[node]):
                     return True
         return False
 
-    def passed_by(self, booking: Booking) -> str | None:
+    def passed_by(self, booking: Allocation) -> str | None:
         ticket = booking.ticket
         for reservation in self.by_queue.values():
             reserver = reservation.ticket
@@ -225,7 +227,7 @@ class Reservations:
     def _ready_at(self, reservation: Reservation) -> float:
         latest = -math.inf
         for node in reservation.nodes:
-            machine, room = self._books.cluster.machines[node], reservation.room_on(node)
+            machine, room = self._allocations.cluster.machines[node], reservation.room_on(node)
             if not machine.timed_jobs and len(machine.free_devices) < room.gpus:
                 return math.inf
             ready = machine.readiness(room)
@@ -236,10 +238,10 @@ class Reservations:
         """The nodes that will be free soonest: nobody's if possible, else a junior's."""
         if not reservation.wants_nodes:
             return
-        ticket, books = reservation.ticket, self._books
+        ticket, allocations = reservation.ticket, self._allocations
         unreserved, contested = [], []
-        for machine in books.cluster.soonest_first(
-            ticket.request, books.machines_within_quota(ticket)
+        for machine in allocations.cluster.soonest_first(
+            ticket.request, allocations.machines_within_quota(ticket)
         ):
             if (rival := self.by_node.get(machine.name)) is None:
                 unreserved.append(machine)

@@ -5,27 +5,27 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from dibs.model.settings import Settings
-from dibs.scheduler.allocations import Booking, Books
+from dibs.scheduler.allocations import Allocation, Allocations
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.cloud import Cloud
 from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.followers import Followers
-from dibs.scheduler.messages import Placement, Ticket
+from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.reservations import Reservations
 
 
-class State:
+class SchedulerState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.books = Books(settings)
+        self.allocations = Allocations(settings)
         self.backlog = Backlog()
         self.backlog.set_rules(
             settings.starvation_threshold_minutes * 60, settings.enable_fair_share
         )
         self.cloud = Cloud(self.backlog)
         self.recent_use = RecentUse()
-        self.reservations = Reservations(self.books, self.backlog)
-        self.followers = Followers(self.books, self.backlog)
+        self.reservations = Reservations(self.allocations, self.backlog)
+        self.followers = Followers(self.allocations, self.backlog)
         self.paused: set[int] = set()  # users
         # Running jobs that have been told to stop, each with the job that it was evicted for.
         self.leaving: dict[str, str | None] = {}
@@ -35,15 +35,15 @@ class State:
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
 
-    def shielded_until(self, booking: Booking) -> float:
+    def shielded_until(self, booking: Allocation) -> float:
         """When it will have run long enough to be evicted."""
         return booking.started_at + self.settings.min_runtime_seconds
 
     def may_start_in(self, queue: str) -> bool:
-        account = self.books.ledger.accounts[queue]
+        account = self.allocations.quota_tree.accounts[queue]
         return not (account.children or account.shut_by)
 
-    def held_by_user_cap(self, ticket: Ticket) -> Ticket | None:
+    def held_by_user_cap(self, ticket: SchedJob) -> SchedJob | None:
         """The job that `user_max_gpus` leaves no room for: this one, or one that it may not pass.
 
         Else a user's small jobs would keep their own large one out for ever.
@@ -51,35 +51,37 @@ class State:
         most, backlog = self.settings.user_max_gpus, self.backlog
         if not (most and ticket.gpus):
             return None
-        if self.books.over_user_cap(ticket):
+        if self.allocations.over_user_cap(ticket):
             return ticket
         own_place = backlog.place(ticket.id)
         ahead = takewhile(lambda place: place < own_place, backlog.front(ticket.queue).heads)
         for other in (backlog.ticket(place.job_id) for place in ahead):
             starving = other.user_id == ticket.user_id and backlog.starves_at(other) <= backlog.now
-            if starving and other.gpus <= most and self.books.over_user_cap(other):
+            if starving and other.gpus <= most and self.allocations.over_user_cap(other):
                 return other
         return None
 
     def leave_node(self, name: str) -> None:
-        self.books.remove_node(name)
+        self.allocations.remove_node(name)
         self.reservations.review()
         for job_id, room in list(self.promises.items()):
             if any(slot.node == name for slot in room):
                 del self.promises[job_id]
 
-    def leavers(self) -> list[Booking]:
-        return [self.books.bookings[job_id] for job_id in self.leaving]
+    def leavers(self) -> list[Allocation]:
+        return [self.allocations.bookings[job_id] for job_id in self.leaving]
 
     @contextmanager
     def as_planned(self) -> Iterator[None]:
         """The books as they will be when the leavers have gone and the promises are kept."""
-        books = self.books
-        books.bring_up_to_date()
+        allocations = self.allocations
+        allocations.bring_up_to_date()
         leavers = self.leavers()
-        promised = [books.price(self.backlog.ticket(j), p, 0.0) for j, p in self.promises.items()]
-        books.swap(leavers, promised)
+        promised = [
+            allocations.price(self.backlog.ticket(j), p, 0.0) for j, p in self.promises.items()
+        ]
+        allocations.swap(leavers, promised)
         try:
             yield
         finally:
-            books.swap(promised, leavers)
+            allocations.swap(promised, leavers)

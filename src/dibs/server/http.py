@@ -17,7 +17,7 @@ from dibs.api.auth_middleware import PEER
 from dibs.home import Home
 from dibs.model.errors import Invalid
 from dibs.model.worker_protocol import LARGEST_MESSAGE
-from dibs.server.options import Options
+from dibs.server.options import ServerOptions
 from dibs.server.peers import identify_peer
 from dibs.server.sockets import TeamSocket, listen_on_unix
 
@@ -46,7 +46,7 @@ class HttpServer(uvicorn.Server):
         self,
         app: ASGIApp,
         home: Home,
-        options: Options,
+        options: ServerOptions,
         stop: asyncio.Event,
         ready: Callable[[], Awaitable[None]],
     ) -> None:

@@ -64,7 +64,7 @@ _PATHS = (
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class ServerOptions(Struct, frozen=True, kw_only=True):
     host: str
     port: int | None  # None if nobody chose one
     database: str  # a path, or a URL that may hold a password
@@ -91,11 +91,11 @@ def variable_for(key: str) -> str:
     return f"DIBS_{key.upper()}"
 
 
-def load_options(home: Home, flags: Mapping[str, object]) -> Options:
+def load_options(home: Home, flags: Mapping[str, object]) -> ServerOptions:
     chosen = _chosen(flags)
     values = _unless_chosen(home) | chosen
     locations.refuse_missing_file(home, database := _database(values.get("db", home.database)))
-    return Options(
+    return ServerOptions(
         host=_text(values, "host") or "127.0.0.1",
         port=_port(values.get("port")),
         database=database,

@@ -24,7 +24,7 @@ from dibs.backends.local import LocalBackend
 from dibs.backends.workers.hub import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.policy.start_checks import NO_PROVIDER
-from dibs.control.services.auth.authentication import Access
+from dibs.control.services.auth.authentication import Authenticator
 from dibs.control.services.facade import Service
 from dibs.control.state.clock import SystemClock
 from dibs.home import ON_DEMAND_VARIABLE, VISIBILITY_VARIABLES, Home, create_log_folder
@@ -46,7 +46,7 @@ from dibs.server.certificate import keep_own_certificate, read_certificate
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.logs import start_logging
-from dibs.server.options import DEFAULT_PORT, Options, load_options
+from dibs.server.options import DEFAULT_PORT, ServerOptions, load_options
 from dibs.server.process import on_stop_signal, raise_file_limit, tell_systemd_ready
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by
@@ -62,7 +62,7 @@ from dibs.store import Store
 from dibs.store.database import Database, database_at
 from dibs.store.reader import Reader
 from dibs.store.sqlite.database import DiskFull
-from dibs.web.site import Site
+from dibs.web.site import StaticSite
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +193,7 @@ def run(
 
 async def _serve(
     home: Home,
-    options: Options,
+    options: ServerOptions,
     sources: list[GpuSource],
     store: Store,
     info: ServerInfo,
@@ -248,8 +248,8 @@ async def _serve(
     async def ready() -> None:
         announce(await server.open_to_team() if loop.state.directory.team_mode else None)
 
-    service, access = Service(loop, options.config_dir), Access(loop)
-    app = Site(create_app(service, access, info), access)
+    service, access = Service(loop, options.config_dir), Authenticator(loop)
+    app = StaticSite(create_app(service, access, info), access)
     server = HttpServer(app, home, options, stop, ready)
     service.when_user_added = server.open_to_team
     sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
@@ -284,7 +284,7 @@ def _has_users(database: Database, active: bool) -> bool:
         return True  # a standby serves nobody, and asks again when it takes over
 
 
-def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
+def _oddities(home: Home, store: Store, options: ServerOptions) -> Iterator[str]:
     with store.read() as reader:
         in_cloud = reader.count(JobFilter(statuses=frozenset({Status.RUNNING}), provider=REPLICATE))
         completed = JobFilter(statuses=frozenset({Status.COMPLETED}))
@@ -304,7 +304,7 @@ def _oddities(home: Home, store: Store, options: Options) -> Iterator[str]:
         yield f"the config folder {options.config_dir} does not exist"
 
 
-def _describe(loop: ControlLoop, options: Options) -> None:
+def _describe(loop: ControlLoop, options: ServerOptions) -> None:
     state = loop.state
     for device in state.fleet.local.devices:
         log.info("GPU %d: %s %s", device.index, device.name, device.fault or device.uuid)

@@ -12,12 +12,12 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from dibs.api.auth_middleware import refuse, send_json
-from dibs.api.monitoring import HEALTH_PATH, Health
+from dibs.api.monitoring import HEALTH_PATH, HealthView
 from dibs.home import Home
 from dibs.model.errors import Standby, Unavailable
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
-from dibs.server.options import Options
+from dibs.server.options import ServerOptions
 from dibs.store.database import Database
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Restart:
 async def stand_by(
     database: Database,
     home: Home,
-    options: Options,
+    options: ServerOptions,
     listeners: list[socket.socket],
     announce: Callable[[], None],
 ) -> bool:
@@ -79,7 +79,7 @@ async def stand_by(
         if is_worker := scope["type"] == "websocket":
             await receive()
         elif scope["path"] == HEALTH_PATH:
-            return await send_json(200, Health(), send)
+            return await send_json(200, HealthView(), send)
         return await refuse(Standby(NOTICE), send_to_worker if is_worker else send)
 
     async def ready() -> None:

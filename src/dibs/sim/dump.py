@@ -8,7 +8,7 @@ from dibs.model.node import Device, Node, model_of
 from dibs.model.resources import NVIDIA, Target, gpu_resource
 from dibs.model.units import format_quantity
 from dibs.scheduler import messages
-from dibs.scheduler.messages import Change, Placement, Ticket
+from dibs.scheduler.messages import Change, Placement, SchedJob
 
 
 def write_scenario(history: list[Change]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     return scenario
 
 
-def _could_start(ticket: Ticket, only_local: bool) -> bool:
+def _could_start(ticket: SchedJob, only_local: bool) -> bool:
     return (
         ticket.waiting_since is not None
         and not ticket.in_cloud
@@ -59,7 +59,7 @@ def _resource_of(device: Device) -> str:
     return gpu_resource(device.vendor, model_of(device.name) or "gpu")
 
 
-def _write_job(ticket: Ticket, placement: Placement, nodes: dict[str, Node]) -> dict[str, Any]:
+def _write_job(ticket: SchedJob, placement: Placement, nodes: dict[str, Node]) -> dict[str, Any]:
     request = ticket.request
     resources: dict[str, object] = {name: format_quantity(a) for name, a in request.resources}
     if request.gpus:

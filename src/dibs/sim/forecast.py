@@ -10,7 +10,7 @@ from dibs.model.reasons import Basis, Forecast
 from dibs.model.settings import Settings
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.messages import Change, Ticket
+from dibs.scheduler.messages import Change, SchedJob
 
 # How long a job that has run this long will run in all, going by the past; None if nobody knows.
 LikelyDuration = Callable[[str, float], float | None]
@@ -29,7 +29,7 @@ class Forecaster:
     def __init__(self, now: float, likely_duration: LikelyDuration) -> None:
         self._now, self._likely_duration = now, likely_duration
         self._scheduler = Scheduler(Settings())
-        self._tickets: dict[str, Ticket] = {}
+        self._tickets: dict[str, SchedJob] = {}
         self._ends: list[tuple[float, str, bool]] = []  # when, whose, and whether by a time limit
         self._ends_at: dict[str, float] = {}
         self.forecasts: dict[str, Forecast] = {}
@@ -74,11 +74,11 @@ class Forecaster:
             if isinstance(change, messages.Occupy):
                 self._expect_end(change.ticket, change.started_at)
 
-    def _requeue(self, ticket: Ticket) -> None:
+    def _requeue(self, ticket: SchedJob) -> None:
         self._ends_at.pop(ticket.id, None)
         self._scheduler.apply(messages.Enqueue(replace(ticket, waiting_since=self._now)))
 
-    def _expect_end(self, ticket: Ticket, started_at: float) -> None:
+    def _expect_end(self, ticket: SchedJob, started_at: float) -> None:
         duration = ticket.time_limit or self._likely_duration(ticket.id, self._now - started_at)
         if duration is not None:
             self._ends_at[ticket.id] = at = max(self._now, started_at + duration)

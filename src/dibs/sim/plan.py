@@ -25,7 +25,7 @@ class Evicted(Struct):
     cause: str = ""
 
 
-class Waiting(Struct):
+class WaitingJob(Struct):
     job: str
     reason: ReasonCode
     message: str
@@ -45,7 +45,7 @@ class PlanReport(Struct):
 
     start: list[Started]
     evict: list[Evicted]
-    waiting: list[Waiting]
+    waiting: list[WaitingJob]
     queues: dict[str, QueueReport]
 
 
@@ -60,7 +60,7 @@ def plan(history: list[Change], now: float = 0.0) -> PlanReport:
     return PlanReport(
         [Started(start.job_id, [slot.node for slot in start.placement]) for start in starts],
         [Evicted(e.job_id, e.for_job, e.cause) for e in decided.evictions],
-        [Waiting(job, reason.code, reason.message) for job, reason in reasons.items()],
+        [WaitingJob(job, reason.code, reason.message) for job, reason in reasons.items()],
         {
             name: report_of(numbers)
             for name, numbers in scheduler.queue_numbers(planned=True).items()

@@ -15,7 +15,7 @@ from dibs.model.settings import Settings, read_settings
 from dibs.model.text import check_name, did_you_mean, quote
 from dibs.model.units import UNIT, format_quantity, parse_duration
 from dibs.scheduler import messages
-from dibs.scheduler.messages import Change, Placement, Slot, Ticket
+from dibs.scheduler.messages import Change, Placement, SchedJob, Slot
 from dibs.scheduler.placement.gpu_choice import choose_gpus
 
 _PARTS = ("policy", "nodes", "queues", "jobs")
@@ -121,8 +121,8 @@ def _read_queues(field: Field) -> Tree:
 
 
 def _read_jobs(field: Field, nodes: dict[str, Node], tree: Tree) -> list[Change]:
-    tickets: dict[str, Ticket] = {}
-    running: list[tuple[Ticket, Field]] = []
+    tickets: dict[str, SchedJob] = {}
+    running: list[tuple[SchedJob, Field]] = []
     for order, item in enumerate(field.items()):
         item.key = "a job"
         fields = item.mapping(_JOB_FIELDS)
@@ -139,7 +139,7 @@ def _read_jobs(field: Field, nodes: dict[str, Node], tree: Tree) -> list[Change]
     return [started.get(job_id) or messages.Enqueue(ticket) for job_id, ticket in tickets.items()]
 
 
-def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> Ticket:
+def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> SchedJob:
     queue = fields["queue"].text() if "queue" in fields else DEFAULT_QUEUE
     if queue not in tree:
         raise fields["queue"].error(f"there is no queue {quote(queue)}{did_you_mean(queue, tree)}")
@@ -154,7 +154,7 @@ def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) 
         with fields["time_limit"].blamed():
             time_limit = parse_duration(text) or None
     listed = len(fields["running_on"].items()) if "running_on" in fields else 0
-    return Ticket(
+    return SchedJob(
         id=job_id,
         order=order,
         request=Request(
@@ -174,7 +174,7 @@ def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) 
     )
 
 
-def _seat(ticket: Ticket, running_on: Field, free: dict[str, list[Device]]) -> Placement:
+def _seat(ticket: SchedJob, running_on: Field, free: dict[str, list[Device]]) -> Placement:
     names = [item.text() for item in running_on.items()]
     if len(names) != ticket.replicas:
         raise running_on.error(

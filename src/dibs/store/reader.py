@@ -21,7 +21,7 @@ from sqlalchemy import (
 from dibs.model.accounting import AuditEntry, Usage
 from dibs.model.approvals import Approval, ApprovalStatus
 from dibs.model.errors import WrongState
-from dibs.model.job import Event, Job, JobFilter, JobSpec, Payload
+from dibs.model.job import Event, JobFilter, JobRecord, JobSpec, Payload
 from dibs.model.queue import Queue
 from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.states import Outcome, Status
@@ -120,18 +120,18 @@ class Reader:
     def job_ids(self) -> set[str]:
         return set(self._connection.scalars(select(jobs.c.id)))
 
-    def job(self, job_id: str) -> Job | None:
+    def job(self, job_id: str) -> JobRecord | None:
         found = self._load(_JOBS.where(jobs.c.id == job_id))
         return found[0] if found else None
 
     def jobs(
         self, wanted: JobFilter, limit: int | None = None, offset: int = 0, newest: bool = True
-    ) -> list[Job]:
+    ) -> list[JobRecord]:
         order = jobs.c.number.desc() if newest else jobs.c.number
         query = _JOBS.where(*_conditions(wanted)).order_by(order)
         return self._load(query.limit(limit).offset(offset))
 
-    def numbered(self, numbers: Sequence[int]) -> list[Job]:
+    def numbered(self, numbers: Sequence[int]) -> list[JobRecord]:
         """In that order."""
         found = self._load(_JOBS.where(jobs.c.number.in_(numbers)))
         return sorted(found, key=lambda job: numbers.index(job.number))
@@ -169,7 +169,7 @@ class Reader:
         rows = self._connection.execute(query.order_by(jobs.c.number.desc()).limit(most))
         return [(user_id, spec_from(spec), seconds) for user_id, spec, seconds in rows]
 
-    def named(self, name: str, wanted: JobFilter, most: int) -> list[Job]:
+    def named(self, name: str, wanted: JobFilter, most: int) -> list[JobRecord]:
         """Returns the newest jobs with this name, newest first."""
         query = _JOBS.where(jobs.c.name == name, *_conditions(wanted))
         return self._load(query.order_by(jobs.c.number.desc()).limit(most))
@@ -223,7 +223,7 @@ class Reader:
             row.number: row.payload_digest for row in self._connection.execute(query.limit(most))
         }
 
-    def events(self, job: Job) -> list[Event]:
+    def events(self, job: JobRecord) -> list[Event]:
         columns = select(events.c.at, events.c.kind, events.c.actor, events.c.cause)
         query = columns.where(events.c.job_number == job.number).order_by(events.c.number)
         return [Event(*row) for row in self._connection.execute(query)]
@@ -231,7 +231,7 @@ class Reader:
     def _approvals(self, query: Select[Any]) -> list[Approval]:
         return [json.decode(body, type=Approval) for body in self._connection.scalars(query)]
 
-    def _load(self, query: Select[Any]) -> list[Job]:
+    def _load(self, query: Select[Any]) -> list[JobRecord]:
         portions = self._connection.execute(query).partitions(_ROWS_AT_A_TIME)
         found = {job.number: job for rows in portions for job in map(job_from, rows)}
         if any(job.started_at is not None for job in found.values()):

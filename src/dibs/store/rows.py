@@ -11,7 +11,7 @@ from sqlalchemy import RowMapping
 from dibs.model.accounting import Usage
 from dibs.model.approvals import Approval
 from dibs.model.cloud import Remote
-from dibs.model.job import UNREADABLE, Attempt, Dependency, Job, JobSpec, Part
+from dibs.model.job import UNREADABLE, Attempt, Dependency, JobRecord, JobSpec, Replica
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, summary_of
@@ -21,7 +21,7 @@ _LIST_COLUMNS = ("nodes", "gpus", "gpu_uuids")
 _SPECS = json.Decoder(JobSpec)
 _STATUSES = {status.value: status for status in Status}
 _DECODED_FIELDS = ("spec", "status", "awaits")
-_PLAIN_FIELDS = [f for f in Job.__struct_fields__ if f not in (*_DECODED_FIELDS, "attempts")]
+_PLAIN_FIELDS = [f for f in JobRecord.__struct_fields__ if f not in (*_DECODED_FIELDS, "attempts")]
 JOB_COLUMNS = [
     jobs.c["user_name" if field == "user" else field]
     for field in (*_DECODED_FIELDS, *_PLAIN_FIELDS)
@@ -29,14 +29,14 @@ JOB_COLUMNS = [
 SUMMARY_FIELDS = tuple(field for field in JobSummary.__struct_fields__ if field != "deleted")
 
 
-def job_row(job: Job) -> dict[str, Any]:
+def job_row(job: JobRecord) -> dict[str, Any]:
     row = structs.asdict(job)
     del row["attempts"]
     row["user_name"] = row.pop("user")
     return row | _spec_columns(job.spec) | {"awaits": _awaits(job)}
 
 
-def job_edit_row(job: Job) -> dict[str, Any]:
+def job_edit_row(job: JobRecord) -> dict[str, Any]:
     """The columns that only an edit changes."""
     links = {"payload_digest": job.payload_digest, "approval_id": job.approval_id}
     return {"job_number": job.number} | _spec_columns(job.spec) | links
@@ -51,7 +51,7 @@ def _spec_columns(spec: JobSpec) -> dict[str, Any]:
     }
 
 
-def job_state_row(job: Job) -> dict[str, Any]:
+def job_state_row(job: JobRecord) -> dict[str, Any]:
     """The columns that change after submission."""
     return {
         "job_number": job.number,
@@ -68,14 +68,14 @@ def job_state_row(job: Job) -> dict[str, Any]:
     }
 
 
-def _awaits(job: Job) -> str | None:
+def _awaits(job: JobRecord) -> str | None:
     return to_json(job.awaits) if job.awaits else None
 
 
-def job_from(row: Sequence[Any]) -> Job:
+def job_from(row: Sequence[Any]) -> JobRecord:
     """From the `JOB_COLUMNS`."""
     spec, status, awaits, *plain = row
-    return Job(
+    return JobRecord(
         spec=spec_from(spec),
         status=_STATUSES[status],
         awaits=json.decode(awaits, type=tuple[Dependency, ...]) if awaits else (),
@@ -83,7 +83,7 @@ def job_from(row: Sequence[Any]) -> Job:
     )
 
 
-def tombstone_row(job: Job) -> dict[str, Any]:
+def tombstone_row(job: JobRecord) -> dict[str, Any]:
     summary = summary_of(job)
     return {field: getattr(summary, field) for field in SUMMARY_FIELDS} | {
         "name_digest": fingerprint(job.spec.name),
@@ -98,7 +98,7 @@ def fingerprint(text: str | None) -> str | None:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
-def attempt_row(job: Job, attempt: Attempt) -> dict[str, Any]:
+def attempt_row(job: JobRecord, attempt: Attempt) -> dict[str, Any]:
     row = structs.asdict(attempt) | {"job_number": job.number}
     row["parts"] = to_json(attempt.parts)
     row["remote"] = attempt.remote and to_json(attempt.remote)
@@ -113,9 +113,9 @@ def attempt_from(row: RowMapping) -> Attempt:
     if row["parts"] is None:
         own = {key: fields[key] for key in ("handle", "gpus", "gpu_uuids")}
         place = Place.CLOUD if row["remote"] else Place.LOCAL
-        fields["parts"] = [Part(**own, node=fields["nodes"][0], place=place)]
+        fields["parts"] = [Replica(**own, node=fields["nodes"][0], place=place)]
     else:
-        fields["parts"] = json.decode(row["parts"], type=list[Part])
+        fields["parts"] = json.decode(row["parts"], type=list[Replica])
     return Attempt(**fields)
 
 

@@ -4,7 +4,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
 from dibs.api.auth_middleware import knock_of, refuse
-from dibs.control.services.auth.authentication import Access
+from dibs.control.services.auth.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
 from dibs.web.files import File, site_files
 
@@ -22,8 +22,8 @@ _HEADERS = {
 }
 
 
-class Site:
-    def __init__(self, api: ASGIApp, access: Access) -> None:
+class StaticSite:
+    def __init__(self, api: ASGIApp, access: Authenticator) -> None:
         self._api, self._access = api, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,12 +48,14 @@ class Site:
 
     async def _signed_in(self, scope: Scope) -> File:
         """Being signed out is no error, which a browser would make of a 401."""
-        knock = knock_of(scope)
+        credentials = knock_of(scope)
         answer: dict[str, object] = {"signed_in": True}
         try:
-            await self._access.identify(knock)
+            await self._access.identify(credentials)
         except (Unauthenticated, Forbidden) as refusal:
             # To someone who has yet to sign in, the form says all that there is to say.
-            why = str(refusal) if knock.has_session or isinstance(refusal, Forbidden) else None
+            why = (
+                str(refusal) if credentials.has_session or isinstance(refusal, Forbidden) else None
+            )
             answer = {"signed_in": False, "why": why}
         return File(json.encode(answer), "application/json", immutable=False)

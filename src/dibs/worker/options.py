@@ -20,7 +20,7 @@ from dibs.node.gpus.survey import sources_for
 from dibs.node.monitor import read_resources
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class WorkerOptions(Struct, frozen=True, kw_only=True):
     home: Home
     servers: Sequence[Endpoint]
     token: str
@@ -38,7 +38,7 @@ class Options(Struct, frozen=True, kw_only=True):
     log_format: str
 
 
-def read_options(flags: dict[str, Any]) -> Options:
+def read_options(flags: dict[str, Any]) -> WorkerOptions:
     written = read_text(flags["token_file"]) if flags["token_file"] else flags["worker_token"]
     token = check_token(written or "", "the worker's token") or ""
     if not (worker_id := worker_id_in(token)):
@@ -60,7 +60,7 @@ def read_options(flags: dict[str, Any]) -> Options:
     for server in servers:
         refuse_plain_http(server)
     sources_for(flags["simulate_gpus"])
-    return Options(
+    return WorkerOptions(
         home=Home(os.path.join(find_home().path, "workers", worker_id)),
         servers=servers,
         token=token,

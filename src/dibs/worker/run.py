@@ -23,13 +23,13 @@ from dibs.server.locks import ServerLock
 from dibs.server.logs import logging_a_fatal_error, start_logging
 from dibs.server.process import on_stop_signal, raise_file_limit
 from dibs.worker.agent import Agent
-from dibs.worker.options import Options
+from dibs.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
 
 @logging_a_fatal_error()
-def run(options: Options) -> None:
+def run(options: WorkerOptions) -> None:
     home = options.home
     start_logging(options.log_format)
     os.umask(0o077)
@@ -40,7 +40,7 @@ def run(options: Options) -> None:
         shutil.rmtree(home.path, ignore_errors=True)
 
 
-async def _work(home: Home, options: Options, instance: str) -> bool:
+async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
     """Whether it was dismissed."""
     sources = sources_for(options.simulate_gpus, f"{instance[:8]}-")
     survey = Survey(sources, os.environ, options.ignore_gpu_processes)

@@ -12,7 +12,7 @@ import pyte
 import pytest
 
 from dibs.cli.top import layout
-from dibs.cli.top.snapshot import take_snapshot
+from dibs.cli.top.data import take_snapshot
 from tests.support.fakes.nvml import FakeNvml, card
 from tests.support.lab import Lab, eventually
 

@@ -218,7 +218,7 @@ def test_a_node_rests_after_failures_in_a_row_and_then_gets_one_more_try(monkeyp
 
     async def fail_and_rest():
         changes = asyncio.Queue()
-        nodes = health.Health(changes.put_nowait)
+        nodes = health.NodeHealth(changes.put_nowait)
         nodes.most_failures = 2
         nodes.note_failure("a", "first")
         nodes.note_start("a")

@@ -3,11 +3,11 @@
 import json
 
 from dibs.node.keeper.record import Record
-from dibs.node.record_pool import Spares
+from dibs.node.record_pool import RecordPool
 
 
 def test_a_spare_keeps_no_secret_and_holds_a_shorter_record(tmp_path):
-    spares, old, new = Spares(str(tmp_path / "spare")), tmp_path / "old", tmp_path / "new"
+    spares, old, new = RecordPool(str(tmp_path / "spare")), tmp_path / "old", tmp_path / "new"
     Record.create(str(old), Record.content(json.dumps({"env": "secret" * 99}).encode(), True))
     assert spares.keep(str(old))
     (spare,) = tmp_path.iterdir()

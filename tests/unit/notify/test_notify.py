@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dibs.model.errors import Invalid
-from dibs.notify.allowlist import Target, covers, is_public, read_allowance
+from dibs.notify.allowlist import ConnectionTarget, covers, is_public, read_allowance
 from dibs.notify.log_tail import last_lines
 
 
 def web(host, port=None, path="/", protocol="https"):
-    return Target(protocol, host, port, path)
+    return ConnectionTarget(protocol, host, port, path)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def web(host, port=None, path="/", protocol="https"):
         ("form://", web("anywhere.test"), False),
         ("https://lab.test", web("lab.test", protocol="http"), False),
         ("http://lab.test", web("lab.test"), True),
-        ("http://lab.test:*", Target("smtp", "lab.test", 25), False),
+        ("http://lab.test:*", ConnectionTarget("smtp", "lab.test", 25), False),
         ("https://lab.test/a/*", web("lab.test", path="/a/b"), True),
         ("https://lab.test/a", web("lab.test", path="/ab"), False),
         ("https://lab.test/a", web("lab.test", path="/a/%252e%252e/b"), False),

@@ -12,14 +12,14 @@ from dibs.model.notifications import Topic
 from dibs.notify import apprise_send
 from dibs.notify.allowlist import read_allowance
 from dibs.notify.guard import Guard
-from dibs.notify.messages import Letter, Result, Send, Verdict
+from dibs.notify.messages import MessageBody, Result, Send, Verdict
 from tests.support.receivers import Hooks, Mail
 
 LOG = ["in <module>", "a_b & <!here> @everyone"]
-LETTER = Letter(Topic.FAILED, "Job <1> failed", "Cause: my_fault", "Its log:", LOG)
+LETTER = MessageBody(Topic.FAILED, "Job <1> failed", "Cause: my_fault", "Its log:", LOG)
 
 
-def in_a_fork(errand):
+def in_a_fork(request):
     ours, theirs = socket.socketpair()
 
     def finish(result):
@@ -28,7 +28,7 @@ def in_a_fork(errand):
 
     if (pid := os.fork()) == 0:
         try:
-            errand(finish)
+            request(finish)
         finally:
             os._exit(1)
     assert os.waitpid(pid, 0)[1] == 0
@@ -37,8 +37,8 @@ def in_a_fork(errand):
 
 
 def send(url, *allowed):
-    errand = Send(url, [*map(read_allowance, allowed)] or None, LETTER)
-    return in_a_fork(lambda finish: apprise_send.run(errand, finish))
+    request = Send(url, [*map(read_allowance, allowed)] or None, LETTER)
+    return in_a_fork(lambda finish: apprise_send.run(request, finish))
 
 
 def test_only_services_that_the_guard_can_see_are_used():
@@ -103,10 +103,10 @@ def test_a_plugin_that_reaches_past_http_and_smtp_is_stopped(tmp_path, hooks, de
         "connect": lambda: socket.create_connection(("127.0.0.1", hooks.port)),
     }
 
-    def errand(finish):
+    def request(finish):
         guard = Guard(Send(hooks.url(), None, LETTER), finish)
         guard.install()
         deeds[deed]()
         guard.end(Verdict.DONE)
 
-    assert (in_a_fork(errand).verdict, made.exists()) == (Verdict.FORBIDDEN, False)
+    assert (in_a_fork(request).verdict, made.exists()) == (Verdict.FORBIDDEN, False)

@@ -138,7 +138,7 @@ def any_replicas_will_do(self, ticket, allowance=None, kept=allocations.nothing_
 
 def no_victim_is_put_back(self):
     placement = self._grounds.queues and self._clear_machines() and self._clear_capabilities()
-    self._books.swap((), self._removed)
+    self._allocations.swap((), self._removed)
     victims = [search.Victim(victim, "") for victim in self._removed]
     return search.Room(placement, victims) if placement and victims else None
 
@@ -156,11 +156,11 @@ def stale_demand(self, queue, amounts, sign):
 BREAKAGES = {
     no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
     no_capability_is_exceeded: (
-        queue_usage.Account,
+        queue_usage.QueueUsage,
         "headroom",
         capabilities_of_ancestors_are_ignored,
     ),
-    idle_guarantees_stay_free: (queue_usage.Account, "_headroom", guarantees_are_not_held),
+    idle_guarantees_stay_free: (queue_usage.QueueUsage, "_headroom", guarantees_are_not_held),
     jobs_that_cannot_be_evicted_leave_what_is_promised: (
         entitlements.Entitlements,
         "headroom",
@@ -171,8 +171,12 @@ BREAKAGES = {
         "expire",
         lambda self, now: False,
     ),
-    a_gang_starts_whole: (allocations.Books, "room_for", any_replicas_will_do),
-    each_eviction_is_needed_by_a_job_that_starts: (search.Search, "run", no_victim_is_put_back),
+    a_gang_starts_whole: (allocations.Allocations, "room_for", any_replicas_will_do),
+    each_eviction_is_needed_by_a_job_that_starts: (
+        search.VictimSearch,
+        "run",
+        no_victim_is_put_back,
+    ),
     decisions_settle_and_stay_still: (
         candidates.Preemption,
         "reaches",
@@ -189,7 +193,7 @@ BREAKAGES = {
         first_listed_first,
     ),
     a_scheduler_that_is_kept_up_agrees_with_one_built_afresh: (
-        tree.Ledger,
+        tree.QuotaTree,
         "add_demand",
         stale_demand,
     ),

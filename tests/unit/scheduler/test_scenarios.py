@@ -45,7 +45,7 @@ def test_once_a_scenario_has_settled_nothing_moves(path):
 
 
 def test_an_owner_gets_its_share_when_only_the_second_victim_by_rank_makes_room():
-    text = (ROOT / "tests" / "scheduler" / "reclaim-needs-the-other-victim.json").read_text()
+    text = (ROOT / "tests/unit/scheduler/reclaim-needs-the-other-victim.json").read_text()
     assert moves(text) == {"start": ["j6"], "evict": ["j1"]}
 
 

@@ -46,5 +46,5 @@ class Desk:
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch, capsys):
+def notification_service(tmp_path, monkeypatch, capsys):
     return Desk(tmp_path, monkeypatch, capsys)

@@ -10,7 +10,7 @@ from sqlalchemy import inspect
 from dibs.model.accounting import AuditEntry
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import DibsError, Invalid, Unavailable
-from dibs.model.job import Attempt, Event, Job, JobFilter, JobSpec
+from dibs.model.job import Attempt, Event, JobFilter, JobRecord, JobSpec
 from dibs.model.resources import Request
 from dibs.model.states import Outcome, Status
 from dibs.model.transaction import Changes
@@ -23,7 +23,9 @@ from tests.support.sql import sql
 def a_job(number=1, **fields):
     spec = JobSpec(command=("a", "b c"), cwd="/", name="x", request=Request(gpus=2, devices=(3, 1)))
     common = {"user_id": 1, "user": "u", "payload_digest": "d", "priority": 30, "max_attempts": 3}
-    return Job(number=number, id=f"{number:08x}", spec=spec, queued_at=1.5, **common, **fields)
+    return JobRecord(
+        number=number, id=f"{number:08x}", spec=spec, queued_at=1.5, **common, **fields
+    )
 
 
 @pytest.fixture

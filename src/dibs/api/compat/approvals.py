@@ -13,7 +13,7 @@ from dibs.api.views.jobs import moment, moment_if
 from dibs.control.jobs import approvals
 from dibs.control.policy import approval_rules
 from dibs.control.policy.approval_rules import RuleForm
-from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Condition, Rule
+from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus, Rule, RuleCondition
 from dibs.model.people import Level
 
 _APPROVALS = "/api/approvals"
@@ -74,8 +74,8 @@ class RuleView(Struct, kw_only=True):
     id: int
     name: str
     description: str
-    condition: Condition
-    type: Condition
+    condition: RuleCondition
+    type: RuleCondition
     threshold: str
     is_active: bool
     enabled: bool

@@ -12,7 +12,7 @@ from dibs.api.views.jobs import JobView, SubmitReply, job_view, submit_reply
 from dibs.control.jobs import actions
 from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
 from dibs.model.errors import Invalid
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
 from dibs.model.states import Status
 from dibs.model.submission import JobOptions
@@ -142,7 +142,7 @@ def _is_sweeping(call: Call, limit: int) -> bool:
     )
 
 
-def _cloud_view(call: Call, job: Job) -> JobView:
+def _cloud_view(call: Call, job: JobRecord) -> JobView:
     view = job_view(call, job)
     view.status = _NAME_OF[job.status]
     return view

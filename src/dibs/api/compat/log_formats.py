@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator
 from dibs.control.services.facade import Service
 from dibs.control.services.logs import Logs
 from dibs.model.errors import NotFound
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 
 # The client holds the whole string in memory, and so would the server.
 _MOST_TEXT_BYTES = 4 * 2**20
 _LONGEST_LINE = 64 * 1024
 
 
-async def as_text(logs: Logs, job: Job) -> tuple[str, bool]:
+async def as_text(logs: Logs, job: JobRecord) -> tuple[str, bool]:
     """The text, and whether its start was left out."""
     attempt = logs.choose_attempt(job, None, follow=False)
     logs.require_file(job, attempt)
@@ -24,7 +24,7 @@ async def as_text(logs: Logs, job: Job) -> tuple[str, bool]:
     return (notice if start else "") + text.decode(errors="replace"), start > 0
 
 
-async def as_events(service: Service, job: Job) -> AsyncIterator[str]:
+async def as_events(service: Service, job: JobRecord) -> AsyncIterator[str]:
     attempt = service.logs.choose_attempt(job, None, follow=True)
     status = "deleted"
     while True:

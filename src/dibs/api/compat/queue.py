@@ -27,7 +27,7 @@ class QueueSubmission(Submission, kw_only=True):
     for_approval: bool = False
 
 
-class Entries(Struct):
+class QueueEntries(Struct):
     entries: list[JobView]
     total_pending: int
     total_running: int
@@ -111,13 +111,13 @@ async def entries(
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
     include_completed: FromQuery[bool] = False,
-) -> Entries:
+) -> QueueEntries:
     statuses = frozenset(Status) if include_completed else UNFINISHED
     if status:
         statuses = frozenset({read_status(status)})
     jobs = await request.queries.page_in_queue_order(request.user, statuses, limit, offset)
     pending, running = request.queries.pending_and_running()
-    return Entries([job_view(request, job) for job in jobs], pending, running)
+    return QueueEntries([job_view(request, job) for job in jobs], pending, running)
 
 
 @get(_QUEUE + "/stats", summary="Counts, settings, and each GPU with its holder", tags=_TAGS)

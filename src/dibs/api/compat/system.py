@@ -33,13 +33,13 @@ class Validation(Struct):
     success: bool = True
 
 
-class Inventory(Struct):
+class GpuInventory(Struct):
     backend: str
     count: int
     capabilities: dict[str, bool]
 
 
-class Allocation(Struct):
+class GpuAllocation(Struct):
     allocated_gpus: list[int]
     available_gpus: list[int]
     running_local_jobs: int
@@ -51,8 +51,8 @@ class SystemStatus(Struct, omit_defaults=True):
     load_avg_5min: float
     memory_percent: float
     gpus: list[GpuView]
-    gpu_inventory: Inventory
-    gpu_allocation: Allocation | None = None
+    gpu_inventory: GpuInventory
+    gpu_allocation: GpuAllocation | None = None
 
 
 @get(_CONFIG, summary="A named config", tags=_TAGS)
@@ -76,7 +76,7 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
         "mig": any(gpu.mig for gpu in gpus),
         "simulated": any(gpu.simulated for gpu in gpus),
     }
-    allocation = Allocation(
+    allocation = GpuAllocation(
         [gpu.index for gpu in gpus if gpu.allocated],
         [gpu.index for gpu in gpus if gpu.available],
         request.queries.running_here(),
@@ -87,7 +87,7 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
         os.getloadavg()[1],
         psutil.virtual_memory().percent,
         gpus,
-        Inventory(backend, len(gpus), capabilities),
+        GpuInventory(backend, len(gpus), capabilities),
         allocation if include_allocation else None,
     )
 

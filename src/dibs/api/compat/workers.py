@@ -40,7 +40,7 @@ class WorkerView(NodeView, kw_only=True):
     version: str | None
 
 
-class Workers(Struct):
+class WorkerList(Struct):
     workers: list[WorkerView]
     total: int
 
@@ -64,9 +64,9 @@ class WorkerState(Struct):
 
 
 @get(_WORKERS, summary="Every worker", tags=_TAGS)
-async def list_workers(request: Call, status_filter: FromQuery[str | None] = None) -> Workers:
+async def list_workers(request: Call, status_filter: FromQuery[str | None] = None) -> WorkerList:
     found = [_view(each) for each in request.ask(node_status.workers, status_filter)]
-    return Workers(found, len(found))
+    return WorkerList(found, len(found))
 
 
 @post(_WORKERS, summary="Add a worker, and make its token", status_code=200, tags=_TAGS)

@@ -12,9 +12,9 @@ from dibs.api.views.groups import GroupView, group_view
 from dibs.api.views.jobs import JobDetail, JobView, job_detail, job_view
 from dibs.control.permissions import may_read
 from dibs.control.services.dashboard.allowed_actions import actions_on
-from dibs.control.services.dashboard.gpu_history import Sample
+from dibs.control.services.dashboard.gpu_history import AttemptSample
 from dibs.control.services.dashboard.job_search import Row
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
 from dibs.model.states import Status
 
@@ -40,14 +40,14 @@ class Rows(Struct):
     sweep: RowView | None
 
 
-class Failure(Struct):
+class FailureView(Struct):
     row: RowView
     last_words: str | None
 
 
 class DigestView(Struct):
     counts: dict[Status, int]
-    failures: list[Failure]
+    failures: list[FailureView]
     completed: list[RowView]
 
 
@@ -56,7 +56,7 @@ class JobPageView(Struct):
     actions: list[str]
     question: QuestionView | None
     attempt: int
-    gpu_use: list[Sample]
+    gpu_use: list[AttemptSample]
 
 
 @get(PREFIX + "/jobs", summary="Search jobs; a group is one row", tags=TAGS)
@@ -85,7 +85,8 @@ async def digest(
 ) -> DigestView:
     found = await request.service.dashboard.listings.digest(request.user, user, since)
     failures = [
-        Failure(_row(request, row), await _last_words(request, row.job)) for row in found.failures
+        FailureView(_row(request, row), await _last_words(request, row.job))
+        for row in found.failures
     ]
     return DigestView(found.counts, failures, [_row(request, row) for row in found.completed])
 
@@ -136,7 +137,7 @@ def _question(call: Call, row: Row) -> QuestionView | None:
     return question_view(call, row.job if row.group else replace(row.job, group_id=None))
 
 
-async def _last_words(call: Call, job: Job) -> str | None:
+async def _last_words(call: Call, job: JobRecord) -> str | None:
     if not (job.attempts and may_read(call.user, job)):
         return None
     attempt = job.attempts[-1]

@@ -33,7 +33,7 @@ class Viewer(Struct, kw_only=True):
     queues: list[str]
 
 
-class Ticket(Struct):
+class LoginTicket(Struct):
     ticket: str
     expires_in: int = TICKET_SECONDS
 
@@ -61,9 +61,9 @@ async def viewer(request: Call) -> Viewer:
 
 
 @post(PREFIX + "/tickets", summary="Make a ticket that signs a browser in", tags=TAGS)
-async def make_ticket(request: Call) -> Ticket:
+async def make_ticket(request: Call) -> LoginTicket:
     token = await request.do(tokens.token_for_browser, request.auth.token)
-    return Ticket(request.access.tickets.issue(token))
+    return LoginTicket(request.access.tickets.issue(token))
 
 
 @get(

@@ -14,11 +14,11 @@ _GROUP = "/api/v1/groups/{group:str}"
 _TAGS = ["approvals"]
 
 
-class Verdict(Struct, forbid_unknown_fields=True):
+class ApprovalAnswer(Struct, forbid_unknown_fields=True):
     reason: str | None = None
 
 
-class GroupVerdict(Verdict):
+class GroupVerdict(ApprovalAnswer):
     """`as_of` is the id of the sweep's newest open request, when that was read."""
 
     as_of: int | None = None
@@ -44,7 +44,7 @@ class Answered(Struct):
     tags=_TAGS,
 )
 async def approve_by_job(
-    request: Call, job: FromPath[str], data: Verdict | None = None
+    request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
 ) -> Approved:
     approvals.refuse_name(job, job_id := request.job(job).id)
     answered = await request.do(approvals.approve_job, job_id, data.reason if data else None)

@@ -17,14 +17,14 @@ _GROUP = "/api/v1/groups/{group:str}"
 _TAGS = ["groups"]
 
 
-class Entries(Struct):
+class GroupEntries(Struct):
     entries: list[Entry]
 
 
 @get("/api/v1/jobs-and-groups", summary="Running, waiting, then ended; a group once", tags=_TAGS)
-async def list_entries(request: Call, limit: FromQuery[int] = 50) -> Entries:
+async def list_entries(request: Call, limit: FromQuery[int] = 50) -> GroupEntries:
     found = await request.service.groups.in_queue_order(request.user, limit)
-    return Entries([entry(request, each) for each in found])
+    return GroupEntries([entry(request, each) for each in found])
 
 
 @get("/api/v1/find", summary="The job or the group that a name or an id stands for", tags=_TAGS)

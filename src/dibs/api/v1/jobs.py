@@ -20,7 +20,7 @@ from dibs.api.views.jobs import (
 )
 from dibs.control.jobs import actions
 from dibs.model.errors import Malformed
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
@@ -46,7 +46,7 @@ class Batch(Struct, forbid_unknown_fields=True):
     jobs: list[Submission]
 
 
-class Why(Struct, kw_only=True):
+class WhyView(Struct, kw_only=True):
     """`reason` is null unless the job is pending or blocked."""
 
     job_id: str
@@ -168,7 +168,7 @@ async def show(request: Call, job: FromPath[str]) -> JobDetail:
 
 
 @get(_JOB + "/why", summary="What holds a job back", tags=_TAGS)
-async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False) -> Why:
+async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False) -> WhyView:
     await (request.queries.nudge_forecast() if hurry else request.queries.await_forecast())
     found = request.job(job)
     standing = request.queries.standing(found)
@@ -180,7 +180,9 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     if unwatched := request.queries.why_unwatched(found):
         message += f"; {unwatched}"
     message = request.redactor.text(message)
-    answer = Why(job_id=found.id, status=found.status, position=standing.position, message=message)
+    answer = WhyView(
+        job_id=found.id, status=found.status, position=standing.position, message=message
+    )
     if reason := request.redactor.reason(standing.reason):
         answer.reason, answer.message, answer.numbers = reason.code, reason.message, reason.numbers
         answer.blockers, answer.remedy = reason.blockers, reason.remedy
@@ -201,7 +203,7 @@ async def wait(
 ) -> JobView:
     check_timeout(timeout)
 
-    def reached(candidate: Job) -> bool:
+    def reached(candidate: JobRecord) -> bool:
         return candidate.status == until
 
     found = await request.queries.wait(request.job(job).id, reached, timeout)
@@ -264,7 +266,7 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
         jobs = await request.service.cancel_all(request.user, statuses, owner_id)
     else:
         named = [request.job_or_group(reference) for reference in data.jobs]
-        targets = [each.id if isinstance(each, Job) else each for each in named]
+        targets = [each.id if isinstance(each, JobRecord) else each for each in named]
         jobs = await request.service.cancel(request.user, targets)
     unwatched = request.queries.why_unwatched
     return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs], left)

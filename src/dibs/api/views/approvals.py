@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from dibs.api.call import Call
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 
 
 class QuestionView(Struct, kw_only=True):
@@ -21,7 +21,7 @@ class QuestionView(Struct, kw_only=True):
     reference: str  # what `dibs approval approve` takes
 
 
-def question_view(call: Call, job: Job) -> QuestionView | None:
+def question_view(call: Call, job: JobRecord) -> QuestionView | None:
     if (question := call.queries.question_about(job)) is None:
         return None
     return QuestionView(

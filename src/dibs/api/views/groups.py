@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from dibs.api.call import Call
 from dibs.api.views.jobs import JobView, job_view
-from dibs.model.group import Group
-from dibs.model.job import Job
+from dibs.model.group import GroupRecord
+from dibs.model.job import JobRecord
 from dibs.model.placeholders import fill
 from dibs.model.states import ENDED, Status
 
@@ -31,7 +31,7 @@ class Entry(Struct):
     group: GroupView | None = None
 
 
-def group_view(call: Call, group: Group) -> GroupView:
+def group_view(call: Call, group: GroupRecord) -> GroupView:
     point, foremost = group.member.spec.point, job_view(call, group.member)
     assert point is not None
     # A group that was never named goes by its command, whatever names its jobs have since got.
@@ -49,7 +49,7 @@ def group_view(call: Call, group: Group) -> GroupView:
     )
 
 
-def entry(call: Call, found: Job | Group) -> Entry:
-    if isinstance(found, Job):
+def entry(call: Call, found: JobRecord | GroupRecord) -> Entry:
+    if isinstance(found, JobRecord):
         return Entry(job=job_view(call, found))
     return Entry(group=group_view(call, found))

@@ -11,7 +11,7 @@ from dibs.control.jobs.admission import Preview
 from dibs.control.nodes.node_status import describe_first, gpus_of
 from dibs.control.permissions import Sight
 from dibs.control.services.submissions import Submitted
-from dibs.model.job import Attempt, Job, JobSpec
+from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
@@ -38,7 +38,7 @@ _PRIVATE_REASONS = {
 }
 
 
-class Metadata(Struct):
+class JobMetadata(Struct):
     run_name: str
 
 
@@ -114,7 +114,7 @@ class JobView(Struct, kw_only=True):
     gpu_use: list[GpuUse]
     is_terminal: bool
     is_active: bool
-    metadata: Metadata
+    metadata: JobMetadata
     job_type: str
     provider: str
     hardware_type: str | None
@@ -198,7 +198,7 @@ def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def stop_cause(job: Job) -> str | None:
+def stop_cause(job: JobRecord) -> str | None:
     attempt = job.running_attempt
     return attempt.detail if attempt and attempt.stopping else None
 
@@ -207,17 +207,17 @@ def title_of(spec: JobSpec, readable: bool) -> str:
     return spec.title if readable or spec.name or spec.config else "(a command)"
 
 
-def job_view(call: Call, job: Job) -> JobView:
+def job_view(call: Call, job: JobRecord) -> JobView:
     fields = _fields(call, job)
     if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
-        fields |= _WITHHELD | {"metadata": Metadata(title_of(job.spec, readable=False))}
+        fields |= _WITHHELD | {"metadata": JobMetadata(title_of(job.spec, readable=False))}
         fields |= {key: call.redactor.visible(fields[key]) for key in ("after", "after_any")}
         if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
             fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
     return JobView(**fields)
 
 
-def job_detail(call: Call, job: Job) -> JobDetail:
+def job_detail(call: Call, job: JobRecord) -> JobDetail:
     story, checkout = call.queries.story(job), job.spec.checkout
     return JobDetail(
         **_fields(call, job),
@@ -257,7 +257,9 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
             [j.id for j in result],
             len(result),
         )
-        reply.estimated_cost = sum(j.spec.estimated_cost for j in result if isinstance(j, Job))
+        reply.estimated_cost = sum(
+            j.spec.estimated_cost for j in result if isinstance(j, JobRecord)
+        )
         standing, attempt = call.queries.standing(job), _shown_attempt(job)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
         nodes = attempt.nodes if attempt and not job.spec.cloud else ()
@@ -266,7 +268,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     reply.allocated_gpus = None if reason else gpus
     reply.queue_position = position or None
     reply.waiting, reply.reason = reason, reason.message if reason else None
-    if not isinstance(result, Preview) and isinstance(job, Job) and job.ended:
+    if not isinstance(result, Preview) and isinstance(job, JobRecord) and job.ended:
         reply.reason = job.error
     reply.allocated_worker_id, reply.simulated = call.ask(describe_first, nodes)
     reply.nodes = () if nodes == (call.queries.node.name,) else nodes
@@ -274,11 +276,11 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     return reply
 
 
-def _shown_attempt(job: Job) -> Attempt | None:
+def _shown_attempt(job: JobRecord) -> Attempt | None:
     return job.attempts[-1] if job.attempts and job.status not in _WAITING else None
 
 
-def _fields(call: Call, job: Job) -> dict[str, Any]:
+def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     spec, request = job.spec, job.spec.request
     standing, attempt = call.queries.standing(job), _shown_attempt(job)
     uuids = attempt.gpu_uuids if attempt else ()
@@ -357,7 +359,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
         "gpu_use": [gpu.use for gpu in gpus if gpu.holder == job.id],
         "is_terminal": job.ended,
         "is_active": not job.ended,
-        "metadata": Metadata(spec.title),
+        "metadata": JobMetadata(spec.title),
         "job_type": "cloud" if spec.cloud else "local",
         "provider": spec.provider,
         "hardware_type": spec.cloud.profile if spec.cloud else cards or request.gpu_model,
@@ -372,7 +374,7 @@ def _fields(call: Call, job: Job) -> dict[str, Any]:
     }
 
 
-def _attempt_view(call: Call, job: Job, attempt: Attempt) -> AttemptView:
+def _attempt_view(call: Call, job: JobRecord, attempt: Attempt) -> AttemptView:
     return AttemptView(
         attempt.number,
         attempt.nodes,

@@ -15,7 +15,7 @@ from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.endings import has_run, is_refused_by_node
 from dibs.backends.kubernetes.pods.pod_log import PodLog
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
-from dibs.backends.kubernetes.pods.replica import Replica, Surroundings
+from dibs.backends.kubernetes.pods.replica import PodReplica, Surroundings
 from dibs.backends.kubernetes.preflight import check_access, check_template
 from dibs.backends.kubernetes.queues import QueueSource
 from dibs.backends.kubernetes.volumes import lasting_paths
@@ -75,7 +75,7 @@ class KubernetesCluster:
         )
         self._away = self._pods.trouble
         self._inventory.close_all(_unreachable(self._away))
-        self._replicas: dict[str, Replica] = {}  # by the name of the Pod
+        self._replicas: dict[str, PodReplica] = {}  # by the name of the Pod
         self._leaving: set[str] = set()  # the uids of Pods that are no replica's
         self._tasks: set[asyncio.Task[None]] = set()
         self._adopted = False
@@ -150,9 +150,9 @@ class KubernetesCluster:
                 self._inventory.note_foreign(replica.pod, gone=False)
                 self._spawn(self._writes.delete_pod(replica.pod))
 
-    def _add(self, ref: AttemptRef) -> Replica:
+    def _add(self, ref: AttemptRef) -> PodReplica:
         name, path = names.name_of(ref), self._files.log_path(ref.job_id, ref.number, ref.rank)
-        self._replicas[name] = Replica(ref, self._around, PodLog(self._api, name, path))
+        self._replicas[name] = PodReplica(ref, self._around, PodLog(self._api, name, path))
         return self._replicas[name]
 
     def _watch(self) -> None:
@@ -182,7 +182,7 @@ class KubernetesCluster:
                 self._leaving.add(pod.metadata.uid)
                 self._spawn(self._remove_orphan(pod, left_over))
 
-    def _note_health(self, replica: Replica, pod: Pod) -> None:
+    def _note_health(self, replica: PodReplica, pod: Pod) -> None:
         if replica.tried_node:
             return
         if has_run(pod):
@@ -227,7 +227,7 @@ class KubernetesCluster:
             self._listener(report)
 
     async def _report_end(
-        self, replica: Replica, life: Coroutine[None, None, AttemptEnded]
+        self, replica: PodReplica, life: Coroutine[None, None, AttemptEnded]
     ) -> None:
         try:
             ended = await life

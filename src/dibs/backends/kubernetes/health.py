@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _REST_SECONDS = 600.0
 
 
-class Health:
+class NodeHealth:
     def __init__(self, changed: Callable[[str], None]) -> None:
         self._changed = changed
         self.most_failures: int | None = None

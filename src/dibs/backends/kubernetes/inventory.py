@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from dibs.backends.kubernetes.health import Health
+from dibs.backends.kubernetes.health import NodeHealth
 from dibs.backends.kubernetes.node_selection import tolerations_in, why_left_out
 from dibs.backends.kubernetes.nodes import describe_node, requests_of
 from dibs.backends.kubernetes.objects import KubeNode, Pod
@@ -25,7 +25,7 @@ class Inventory:
         self._held: defaultdict[str, dict[str, Sequence[int]]] = defaultdict(dict)  # node, Pod
         self._closed: str | None = None
         self._stale: dict[str, None] = {}
-        self.health = Health(lambda name: self._touch([name]))
+        self.health = NodeHealth(lambda name: self._touch([name]))
 
     def select_nodes_for(self, pod_spec: Manifest) -> None:
         """Opens and closes nodes by the spec's tolerations, node selector and node affinity."""

@@ -9,7 +9,7 @@ from msgspec import Struct, json
 from dibs.backends.kubernetes.api import Api, ApiTrouble
 from dibs.backends.kubernetes.options import ClusterOptions, Manifest
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
-from dibs.model.backend_messages import AttemptRef, Container, Launch
+from dibs.model.backend_messages import AttemptRef, Launch, PodOptions
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 
@@ -39,7 +39,7 @@ _TRIAL = Launch(
     time_limit=None,
     grace=1,
     stop_signal="SIGTERM",
-    container=Container("registry.k8s.io/pause:3.10", (), {}, None),
+    container=PodOptions("registry.k8s.io/pause:3.10", (), {}, None),
 )
 
 

@@ -41,7 +41,7 @@ class InDoubt(Trouble):
     """It may have had its effect: a timeout, a 5xx, or a reply that makes no sense."""
 
 
-class Refused(Trouble):
+class RequestRefused(Trouble):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -79,7 +79,7 @@ class Replicate:
             f": {self.harmless(detail, hide)}" if detail else ""
         )
         if 400 <= status < 500 and status not in (408, 429):
-            raise Refused(message, status)
+            raise RequestRefused(message, status)
         trouble = NotDone(message) if status == 429 else InDoubt(message)
         trouble.retry_after = _retry_after(reply.headers.get("retry-after", ""))
         raise trouble

@@ -24,8 +24,8 @@ from dibs.backends.replicate.api import (
     Json,
     NotDone,
     Pauses,
-    Refused,
     Replicate,
+    RequestRefused,
     Trouble,
     time_of,
 )
@@ -96,7 +96,7 @@ class CloudAttempt:
                 await self._create()
             except InDoubt as trouble:
                 doubt = str(trouble)
-            except Refused as refusal:
+            except RequestRefused as refusal:
                 self._log.say(str(refusal))
                 return self._ended(Ending.LAUNCH_FAILED, detail=str(refusal))
         if self.remote.asked_at is None:
@@ -135,7 +135,7 @@ class CloudAttempt:
             except NotDone as trouble:
                 await self._note(asked_at=None)
                 if (waited := waited + (pause := pauses.after(trouble))) > _PATIENCE_SECONDS:
-                    raise Refused(str(trouble)) from None
+                    raise RequestRefused(str(trouble)) from None
                 self._log.say(f"{trouble}; trying again in {pause:g}s")
                 await self._unless_stopped(asyncio.sleep(pause))
                 continue
@@ -148,23 +148,25 @@ class CloudAttempt:
         """The request that would create it. Nothing here costs money, so all of it may repeat."""
         launch, api = self._launch, self._api
         if launch.training is None:
-            raise Refused(str(launch.refusal))
+            raise RequestRefused(str(launch.refusal))
         try:
             await api.get("/account", _PATIENCE_SECONDS)
             versions = (await api.get(f"/models/{launch.model}/versions", _PATIENCE_SECONDS)).get(
                 "results"
             )
             if not versions:
-                raise Refused(f"Replicate has no version of {launch.model}")
+                raise RequestRefused(f"Replicate has no version of {launch.model}")
         except (NotDone, InDoubt) as trouble:
-            raise Refused(str(trouble)) from None
-        except Refused as refusal:
+            raise RequestRefused(str(trouble)) from None
+        except RequestRefused as refusal:
             hints = {401: "; check REPLICATE_API_TOKEN", 404: f" (the model {launch.model})"}
-            raise Refused(f"{refusal}{hints.get(refusal.status, '')}") from None
+            raise RequestRefused(f"{refusal}{hints.get(refusal.status, '')}") from None
         newest = max(versions, key=lambda version: time_of(version, "created_at") or 0.0)
         inputs = predictions.inputs_for(launch.training, launch.ref.handle, launch.hf_token)
         if unknown := predictions.unknown_inputs(inputs, newest):
-            raise Refused(f"the newest version of {launch.model} takes no {listing(unknown)}")
+            raise RequestRefused(
+                f"the newest version of {launch.model} takes no {listing(unknown)}"
+            )
         self._log.say(f"starting {launch.model} on Replicate")
         body = {"version": f"{launch.model}:{newest['id']}", "input": inputs}
         return json.dumps(body | ({"webhook": self._webhook} if self._webhook else {})).encode()
@@ -207,7 +209,7 @@ class CloudAttempt:
         """Empty if Replicate does not know it."""
         try:
             return await self._api.get(predictions.path_of(prediction_id), self._api.timeout)
-        except Refused as refusal:
+        except RequestRefused as refusal:
             if refusal.status != 404:
                 raise
         return {}

@@ -10,7 +10,7 @@ from contextlib import suppress
 import httpx
 
 from dibs import __version__
-from dibs.backends.replicate.api import NotDone, Refused
+from dibs.backends.replicate.api import NotDone, RequestRefused
 from dibs.backends.replicate.options import CloudOptions
 
 _DELIVERY_DOMAIN = "replicate.delivery"
@@ -69,7 +69,7 @@ class Downloads:
         async with self._http.stream("GET", url, headers=headers) as reply:
             if (status := reply.status_code) != 200:
                 may_pass = status >= 500 or status in (408, 429)
-                raise (NotDone if may_pass else Refused)(f"Replicate answered {status}")
+                raise (NotDone if may_pass else RequestRefused)(f"Replicate answered {status}")
             with open(path, "wb") as file:
                 _require_room(path, int(reply.headers.get("content-length", 0)))
                 async for chunk in reply.aiter_bytes(_CHUNK_BYTES):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from dibs.backends.replicate.api import Json, Refused, Replicate, persistently, time_of
+from dibs.backends.replicate.api import Json, Replicate, RequestRefused, persistently, time_of
 from dibs.model.cloud import Training
 from dibs.model.json_values import strings_in
 
@@ -50,7 +50,7 @@ async def cancel(api: Replicate, prediction_id: str, patience: float = math.inf)
     path = path_of(prediction_id)
     try:
         return await persistently(lambda: api.call("POST", f"{path}/cancel"), patience)
-    except Refused as refusal:
+    except RequestRefused as refusal:
         if refusal.status == 404:
             return None
         return await api.get(path, patience)  # it may have just ended

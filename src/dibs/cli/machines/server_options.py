@@ -4,7 +4,7 @@ import os
 import sys
 
 from dibs.cli.output import say
-from dibs.client.systemd import Unit, find_unit
+from dibs.client.systemd import SystemdUnit, find_unit
 from dibs.home import Home, read_server_lock
 from dibs.model.db_url import without_password
 from dibs.model.errors import Invalid
@@ -18,7 +18,7 @@ def take_over_options(home: Home) -> None:
         os.environ.setdefault(name, value)
 
 
-def defer_to(unit: Unit, home: Home, has_flags: bool) -> None:
+def defer_to(unit: SystemdUnit, home: Home, has_flags: bool) -> None:
     """Leaves this process with the unit's options alone, and says what that ignores."""
     from dibs.server.options import is_option
 

@@ -7,8 +7,8 @@ import click
 
 from dibs.cli.common import DURATION, connect, format_option
 from dibs.cli.output import print_json
+from dibs.cli.top.data import take_snapshot
 from dibs.cli.top.layout import whole
-from dibs.cli.top.snapshot import take_snapshot
 from dibs.model.units import parse_duration
 
 _SHORTEST_INTERVAL = 0.1

@@ -3,25 +3,25 @@
 from collections import Counter
 
 from dibs.cli.output import cut, styled, terminal_width
-from dibs.cli.top import parts
-from dibs.cli.top.parts import Part
-from dibs.cli.top.snapshot import Snapshot
+from dibs.cli.top import panels
+from dibs.cli.top.data import TopData
+from dibs.cli.top.panels import Panel
 from dibs.model.text import plural
 
 PAGES = {
-    "GPUs": parts.gpus,
-    "queues": parts.queues,
-    "running": parts.running,
-    "waiting": parts.waiting,
+    "GPUs": panels.gpus,
+    "queues": panels.queues,
+    "running": panels.running,
+    "waiting": panels.waiting,
 }
 _NO_JOBS = "No jobs run or wait. Try: dibs run -- echo hello"
 _FRAME_LINES = 2  # a blank one, and the heading
 _LEAST_LINES = 5  # that a table is worth showing in
 
 
-def summary(snapshot: Snapshot, width: int | None) -> str:
+def summary(snapshot: TopData, width: int | None) -> str:
     """What needs a look comes first, so that a narrow screen keeps it."""
-    states = Counter(parts.state_of(snapshot, *each) for each in snapshot.gpus)
+    states = Counter(panels.state_of(snapshot, *each) for each in snapshot.gpus)
     alarms = [
         f"{plural(states[state], 'GPU')} {what}"
         for state, what in (("IDLE", "held but idle"), ("fault", "faulty"))
@@ -35,7 +35,7 @@ def summary(snapshot: Snapshot, width: int | None) -> str:
     return styled(cut(text, width), "red" if alarms else None, bold=True)
 
 
-def whole(snapshot: Snapshot) -> list[str]:
+def whole(snapshot: TopData) -> list[str]:
     """With no limit to its height."""
     lines = [summary(snapshot, width := terminal_width())]
     for part in (make(snapshot, width) for make in PAGES.values()):
@@ -44,13 +44,13 @@ def whole(snapshot: Snapshot) -> list[str]:
     return lines + ["", _NO_JOBS] * _is_empty(snapshot)
 
 
-def overview(snapshot: Snapshot, width: int, height: int) -> list[str]:
+def overview(snapshot: TopData, width: int, height: int) -> list[str]:
     """The GPUs and the reasons for waiting come first. The rest gets what they leave."""
     gpus, queues, running, waiting = (make(snapshot, width) for make in PAGES.values())
     left = height - min(_height(waiting), max(height // 2 - 1, _LEAST_LINES))
     if _height(gpus) > left:
-        brief = parts.nodes(snapshot, width)
-        gpus = brief._replace(heading=f"{cut(parts.legend(), width)}\n{brief.heading}")
+        brief = panels.nodes(snapshot, width)
+        gpus = brief._replace(heading=f"{cut(panels.legend(), width)}\n{brief.heading}")
     rooms = {}
     for part in (gpus, queues, running) if gpus.rows else (running, queues):
         room = min(_height(part), left if part is gpus or not gpus.rows else left // 2 + 3, left)
@@ -67,7 +67,7 @@ def overview(snapshot: Snapshot, width: int, height: int) -> list[str]:
 
 
 def page(
-    snapshot: Snapshot, name: str, first: int, width: int, height: int
+    snapshot: TopData, name: str, first: int, width: int, height: int
 ) -> tuple[list[str], range]:
     """One table from its row `first`, or from as far as is worth scrolling; and the rows shown."""
     part = PAGES[name](snapshot, width)
@@ -81,7 +81,7 @@ def page(
     return lines, range(first, first + count)
 
 
-def _fitted(part: Part, first: int, width: int, room: int) -> tuple[list[str], int]:
+def _fitted(part: Panel, first: int, width: int, room: int) -> tuple[list[str], int]:
     """Its lines, and how many rows they show."""
     lines, count = ["", *part.heading.split("\n")], 0
     for row in part.rows[first:]:
@@ -93,13 +93,13 @@ def _fitted(part: Part, first: int, width: int, room: int) -> tuple[list[str], i
     return (lines[: max(_FRAME_LINES + 1, room - len(more))] + more)[:room], count
 
 
-def _more(part: Part, seen: int, width: int | None) -> list[str]:
+def _more(part: Panel, seen: int, width: int | None) -> list[str]:
     left = part.left_after(seen)
     text = cut(f"and {plural(left, f'more {part.noun}')}", width)
     return [styled(text, "bright_black")] if left else []
 
 
-def _height(part: Part) -> int:
+def _height(part: Panel) -> int:
     lines = sum(map(_lines_in, [part.heading, *part.rows])) + bool(part.left_after(len(part.rows)))
     return 1 + lines if part.rows else 0
 
@@ -108,5 +108,5 @@ def _lines_in(row: str) -> int:
     return row.count("\n") + 1
 
 
-def _is_empty(snapshot: Snapshot) -> bool:
+def _is_empty(snapshot: TopData) -> bool:
     return not (snapshot.waiting or snapshot.total_running or snapshot.total_pending)

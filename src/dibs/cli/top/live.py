@@ -7,7 +7,7 @@ from typing import Any
 
 from dibs.cli.output import cut, styled
 from dibs.cli.top import layout
-from dibs.cli.top.snapshot import Snapshot, take_snapshot
+from dibs.cli.top.data import TopData, take_snapshot
 from dibs.cli.top.terminal import Terminal
 from dibs.client.connection import Connection
 from dibs.model.errors import DibsError, Unavailable
@@ -20,7 +20,7 @@ _FAR = 10**9
 
 
 class _Feed:
-    def __init__(self, connection: Connection, first: Snapshot) -> None:
+    def __init__(self, connection: Connection, first: TopData) -> None:
         self._connection = connection
         self.snapshot, self.taken_at = first, time.strftime("%H:%M:%S")
         self.trouble: Exception | None = None
@@ -73,7 +73,7 @@ class _View:
         return [*head, *(body + [""] * room)[:room], foot][:height]
 
 
-def watch(connection: Connection, first: Snapshot, interval: float) -> None:
+def watch(connection: Connection, first: TopData, interval: float) -> None:
     feed, view = _Feed(connection, first), _View()
     with Terminal() as terminal:
         threading.Thread(target=feed.run, args=(interval, terminal.wake), daemon=True).start()

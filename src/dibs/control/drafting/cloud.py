@@ -16,13 +16,13 @@ from dibs.model.cloud import (
     LONGEST_DEADLINE_SECONDS,
     SHORTEST_DEADLINE_SECONDS,
     USUAL_TIMEOUT_SECONDS,
-    Machine,
+    CloudProfile,
     Remote,
     Training,
     split_profile,
 )
 from dibs.model.errors import Invalid, Rejected
-from dibs.model.job import Job, JobSpec, Payload
+from dibs.model.job import JobRecord, JobSpec, Payload
 from dibs.model.json_values import read_json
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
@@ -79,7 +79,7 @@ def for_cloud(
     warnings = list(cloud_data.warnings(training))
     if config.command:
         warnings.append("the config's command is not run in the cloud, which has its own trainer")
-    machine = Machine(profile, gpus, getattr(settings, f"{card}_usd_per_gpu_second"))
+    machine = CloudProfile(profile, gpus, getattr(settings, f"{card}_usd_per_gpu_second"))
     return replace(
         spec, cloud=machine, request=Request(gpus=gpus, target=Target.CLOUD, portable=True)
     ), warnings
@@ -103,7 +103,9 @@ def time_limit_warnings(spec: JobSpec) -> list[str]:
     return warnings
 
 
-def cloud_launch_for(job: Job, ref: AttemptRef, payload: Payload, remote: Remote) -> CloudLaunch:
+def cloud_launch_for(
+    job: JobRecord, ref: AttemptRef, payload: Payload, remote: Remote
+) -> CloudLaunch:
     assert job.spec.cloud is not None
     config, training, refusal = _config(payload), None, None
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from dibs.model.backend_messages import CHOOSES_GPUS, AttemptRef, Container, Launch
+from dibs.model.backend_messages import CHOOSES_GPUS, AttemptRef, Launch, PodOptions
 from dibs.model.errors import Invalid, Rejected, TooLarge
 from dibs.model.job import JobSpec, Payload
 from dibs.model.node import Device
@@ -64,7 +64,7 @@ def in_container(
     has_share = any(_SHARE_OF_A_CARD.fullmatch(name) for name, _ in spec.request.resources)
     if not (launch.devices or has_share):
         open_env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA's images say "all"
-    container = Container(spec.image, spec.request.resources, open_env, leader)
+    container = PodOptions(spec.image, spec.request.resources, open_env, leader)
     return replace(launch, env=secret, container=container)
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from dibs.accounts import Account
 from dibs.control.drafting.resources import check_path
 from dibs.model.errors import Forbidden, Invalid
-from dibs.model.job import Checkout, Job, JobSpec, Payload
+from dibs.model.job import Checkout, JobRecord, JobSpec, Payload
 from dibs.model.people import User
 from dibs.model.scripts import MARK, is_script, with_path
 from dibs.model.submission import JobOptions
@@ -31,7 +31,7 @@ def with_origin(spec: JobSpec, options: JobOptions, now: float) -> JobSpec:
     return spec
 
 
-def refuse_anothers_snapshot(caller: User, job: Job, options: JobOptions) -> None:
+def refuse_anothers_snapshot(caller: User, job: JobRecord, options: JobOptions) -> None:
     if options.snapshot_of and caller.id != job.user_id:
         raise Forbidden(f"a snapshot is private, so only {job.user} can give {job.id} one")
 

@@ -18,7 +18,7 @@ from dibs.control.drafting.resources import apply_request, as_pairs, check_path,
 from dibs.control.drafting.start_conditions import apply_conditions
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
-from dibs.model.job import ConfigRef, Dependency, Job, JobSpec, Payload
+from dibs.model.job import ConfigRef, Dependency, JobRecord, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.people import check_priority
 from dibs.model.placeholders import fill
@@ -43,7 +43,7 @@ _MOST_NICE = 19
 _LONGEST_FILE_NAME = 255  # bytes
 
 
-class Draft(Struct, frozen=True):
+class JobDraft(Struct, frozen=True):
     spec: JobSpec
     payload: bytes
     payload_digest: str
@@ -86,7 +86,7 @@ class Context(Struct, frozen=True):
         return (self.settings.config_cwd or parent) if usable else self.home()
 
 
-def draft_submission(submission: Submission, context: Context) -> Draft:
+def draft_submission(submission: Submission, context: Context) -> JobDraft:
     if submission.time_limit is None:  # a new job has no limit for null to lift
         submission = replace(submission, time_limit=UNSET)
     if submission.booking:
@@ -100,7 +100,7 @@ def draft_submission(submission: Submission, context: Context) -> Draft:
     return replace(draft, spec=source_tree.with_snapshot_words(spec, submission))
 
 
-def _draft_program(submission: Submission, context: Context) -> Draft:
+def _draft_program(submission: Submission, context: Context) -> JobDraft:
     line = submission.shell if isinstance(submission.shell, str) else None
     given = [
         value for value in (submission.command, line, submission.config_name) if value is not None
@@ -131,8 +131,8 @@ def _draft_program(submission: Submission, context: Context) -> Draft:
 
 
 def draft_retry(
-    job: Job, payload: Payload, options: JobOptions, context: Context, refused: bool = False
-) -> Draft:
+    job: JobRecord, payload: Payload, options: JobOptions, context: Context, refused: bool = False
+) -> JobDraft:
     spec = _without_default_limit(job.spec)
     if spec.config and spec.config.uses_launcher:
         # A wrong launcher may be the very thing that has been mended.
@@ -152,7 +152,7 @@ def draft_retry(
     return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
 
 
-def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
+def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> JobDraft:
     _refuse_idle_options(spec, payload, options)
     if spec.point and options.name:
         options = replace(options, name=fill(options.name, dict(spec.point.values)))
@@ -187,7 +187,7 @@ def _without_default_limit(spec: JobSpec) -> JobSpec:
     return replace(spec, time_limit=None, limit_is_default=False) if spec.limit_is_default else spec
 
 
-def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
+def _draft_config(submission: Submission, name: str, context: Context) -> JobDraft:
     settings, snapshot = context.settings, submission.config_files
     cwd = context.config_cwd() if submission.cwd is None else check_path("cwd", submission.cwd)
     known = plain_environment(context.account) | (submission.inherited_env or {})
@@ -219,7 +219,7 @@ def _draft_config(submission: Submission, name: str, context: Context) -> Draft:
     return replace(draft, warnings=(*warnings, *draft.warnings))
 
 
-def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> Draft:
+def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> JobDraft:
     stated = {
         "name": None if options.name is None else check_name("the name", options.name),
         "queue": options.queue,
@@ -297,7 +297,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         warnings.append(
             "labels choose among workers, and the job may still run on the server's machine"
         )
-    return Draft(
+    return JobDraft(
         spec,
         encoded,
         digest_of(encoded),

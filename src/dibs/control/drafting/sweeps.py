@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from dibs.configs import CONFIG_FILE, ENV_FILE
 from dibs.control.drafting import launch_checks, simpletuner
 from dibs.control.drafting.cloud import for_cloud
-from dibs.control.drafting.spec import Context, Draft, digest_of
+from dibs.control.drafting.spec import Context, JobDraft, digest_of
 from dibs.model import placeholders
 from dibs.model.errors import Invalid, Rejected, TooLarge
-from dibs.model.job import Job, JobSpec, Payload, Point
+from dibs.model.job import JobRecord, JobSpec, Payload, SweepPoint
 from dibs.model.size_limits import MAX_BATCH_JOBS
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, did_you_mean, listing, quote
@@ -27,7 +27,7 @@ _LONGEST_VALUE = 4096
 _MOST_AXES = 64
 
 
-def expand(template: Draft, submission: Submission, context: Context) -> list[Draft]:
+def expand(template: JobDraft, submission: Submission, context: Context) -> list[JobDraft]:
     axes, spec = _axes(submission), template.spec
     size = math.prod(map(len, axes.values()))
     if size > MAX_BATCH_JOBS:
@@ -52,7 +52,7 @@ def expand(template: Draft, submission: Submission, context: Context) -> list[Dr
     drafts, title, trials = [], spec.title, launch_checks.SweepTrials(spec, payload)
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
-        point = Point(tuple(values.items()), title, most)
+        point = SweepPoint(tuple(values.items()), title, most)
         draft = replace(template, spec=_filled(spec, point, values, submission.shell is not False))
         own = payload
         if in_config:
@@ -77,7 +77,7 @@ def check_max_parallel(most: int | None) -> int | None:
     return most
 
 
-def refuse_max_parallel(job: Job, options: JobOptions) -> None:
+def refuse_max_parallel(job: JobRecord, options: JobOptions) -> None:
     if options.max_parallel is not None:
         raise Invalid(f"max_parallel is for a sweep or an array, and {job.id} is one job")
 
@@ -86,7 +86,7 @@ def _own_words(spec: JobSpec) -> tuple[str, ...]:
     return () if spec.config and spec.config.uses_launcher else spec.command
 
 
-def _filled(spec: JobSpec, point: Point, values: Mapping[str, str], shell: bool) -> JobSpec:
+def _filled(spec: JobSpec, point: SweepPoint, values: Mapping[str, str], shell: bool) -> JobSpec:
     if shell and not spec.config:
         command = (*spec.command[:-1], placeholders.fill_shell(spec.command[-1], values))
     else:

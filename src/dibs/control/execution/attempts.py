@@ -12,7 +12,7 @@ from dibs.model.accounting import Stray
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Progressed, StraySettled
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
-from dibs.model.job import SYSTEM, Attempt, Job
+from dibs.model.job import SYSTEM, Attempt, JobRecord
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import printable
 from dibs.model.units import format_duration
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _STOPS_TO_RUN_AGAIN = (Outcome.EVICTED, Outcome.REQUEUED, Outcome.LOST)
 
 
-def finish(state: State, job: Job, status: Status, actor: str, cause: str) -> None:
+def finish(state: State, job: JobRecord, status: Status, actor: str, cause: str) -> None:
     job.move_to(status)
     if unanswered := state.approvals.get(job.approval_id or 0):
         state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
@@ -51,7 +51,7 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     return attempt.nodes
 
 
-def _note_remains(state: State, job: Job, attempt: Attempt, report: AttemptEnded) -> None:
+def _note_remains(state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded) -> None:
     """Records what became of a replica's output, and of what its command left running."""
     attempt.parts[report.ref.rank].has_log = report.has_log
     whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
@@ -63,7 +63,7 @@ def _note_remains(state: State, job: Job, attempt: Attempt, report: AttemptEnded
         state.record(job, "output_lost", SYSTEM, f"{lost}: the disk was full, or failing")
 
 
-def _end_after_error(state: State, job: Job, attempt: Attempt, ref: AttemptRef) -> None:
+def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: AttemptRef) -> None:
     """Ends a replica by the shortest way, since its report or the usual way may be what raised."""
     attempt.parts[ref.rank].end = AttemptEnded(ref=ref, ending=Ending.UNKNOWN)
     if live := [part for part in attempt.parts if not part.end]:
@@ -72,7 +72,9 @@ def _end_after_error(state: State, job: Job, attempt: Attempt, ref: AttemptRef) 
         state.changes.changed_jobs[job.number] = job
         state.reschedule(job)
         return
-    state.settling.stopped(job.user_id, job.id, state.now(), state.settings.cancel_settle_seconds)
+    state.cancel_pause.stopped(
+        job.user_id, job.id, state.now(), state.settings.cancel_settle_seconds
+    )
     attempt.ended_at = max(state.clock.wall(), attempt.started_at)
     attempt.remote = attempt.remote and billed_so_far(attempt.remote, attempt.ended_at)
     if attempt.stopping is Outcome.CANCELLED:
@@ -90,9 +92,9 @@ def billed_so_far(remote: Remote, now: float) -> Remote:
     return replace(remote, billed_seconds=min(seconds, remote.deadline or seconds))
 
 
-def _end_attempt(state: State, job: Job, attempt: Attempt, report: AttemptEnded) -> None:
+def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded) -> None:
     settle_seconds = state.settings.cancel_settle_seconds
-    state.settling.stopped(job.user_id, job.id, state.now(), settle_seconds)
+    state.cancel_pause.stopped(job.user_id, job.id, state.now(), settle_seconds)
     if report.ending is Ending.UNSTARTED:
         _take_back(state, job, attempt, report.detail)
         return
@@ -142,7 +144,7 @@ def settle_stray(state: State, report: StraySettled) -> None:
             state.spending.charge(replace(stray.usage, ended_at=ended_at, usd=usd))
 
 
-def running(state: State, ref: AttemptRef) -> tuple[Job, Attempt] | None:
+def running(state: State, ref: AttemptRef) -> tuple[JobRecord, Attempt] | None:
     """Its job and attempt, unless the replica is known to have ended."""
     job = state.jobs.get(ref.job_id)
     attempt = job.running_attempt if job else None
@@ -154,7 +156,7 @@ def running(state: State, ref: AttemptRef) -> tuple[Job, Attempt] | None:
     )
 
 
-def _take_back(state: State, job: Job, attempt: Attempt, cause: str | None) -> None:
+def _take_back(state: State, job: JobRecord, attempt: Attempt, cause: str | None) -> None:
     """The command never ran, so this was no attempt."""
     job.attempts.pop()
     if not job.attempts:
@@ -166,7 +168,7 @@ def _take_back(state: State, job: Job, attempt: Attempt, cause: str | None) -> N
         _requeue(state, job, f"attempt {attempt.number} never began: {cause}")
 
 
-def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
+def _judge(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
     if report.timed_out and job.spec.booking:
@@ -190,7 +192,7 @@ def _judge(job: Job, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, s
     return outcome, report.detail or f"exit code {report.exit_code}"
 
 
-def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> None:
+def _follow_outcome(state: State, job: JobRecord, outcome: Outcome, detail: str) -> None:
     outcomes = [attempt.outcome for attempt in job.attempts]
     if outcome is Outcome.EVICTED:
         killed = job.attempts[-1].signal == signal.SIGKILL
@@ -217,7 +219,7 @@ def _follow_outcome(state: State, job: Job, outcome: Outcome, detail: str) -> No
         finish(state, job, Status(outcome.value), SYSTEM, detail)
 
 
-def _requeue(state: State, job: Job, cause: str) -> None:
+def _requeue(state: State, job: JobRecord, cause: str) -> None:
     job.move_to(Status.PENDING)
     state.update(job, "requeued", SYSTEM, cause)
 

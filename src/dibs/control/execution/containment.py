@@ -2,7 +2,7 @@
 
 from dibs.control.execution import attempts
 from dibs.control.state.live import State, live_refs
-from dibs.model.job import SYSTEM, Job
+from dibs.model.job import SYSTEM, JobRecord
 from dibs.model.states import Outcome, Status
 
 
@@ -12,7 +12,7 @@ def fail_blamed(state: State) -> None:
         fail(state, state.jobs[job_id], state.blamed.pop(job_id))
 
 
-def fail(state: State, job: Job, cause: str) -> None:
+def fail(state: State, job: JobRecord, cause: str) -> None:
     """Fails the job for good. A running one keeps its GPUs until its processes are gone."""
     attempt = job.running_attempt
     if attempt is None:

@@ -14,7 +14,7 @@ from dibs.control.execution.attempts import finish
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.model.errors import Rejected
-from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, Job
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, JobRecord
 from dibs.model.states import ENDED, Status
 from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import plural
@@ -66,7 +66,7 @@ def _outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
     return Outlook(tuple(dict.fromkeys(awaits)), doom)
 
 
-def refuse_circle(state: State, jobs: Sequence[Job], awaits: Sequence[Dependency]) -> None:
+def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Dependency]) -> None:
     """An edit can make one, and so can a retry, which takes on the followers of its group."""
     own, seen = {name for job in jobs for name in (job.id, job.group_id)}, set[str]()
     for first in awaits:
@@ -80,13 +80,13 @@ def refuse_circle(state: State, jobs: Sequence[Job], awaits: Sequence[Dependency
                 ahead += [d.on for d in state.jobs[awaited].awaits] if awaited in state.jobs else []
 
 
-def give_up(state: State, job: Job, doom: str) -> None:
+def give_up(state: State, job: JobRecord, doom: str) -> None:
     finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {doom}")
 
 
 def follow_ends(state: State) -> None:
     """Failures first, since a group whose jobs have all ended is not yet one that completed."""
-    prerequisites, ended = state.prerequisites, list[Job]()
+    prerequisites, ended = state.prerequisites, list[JobRecord]()
     while prerequisites.newly_ended:
         ended.append(job := prerequisites.newly_ended.pop())
         if job.status is not Status.COMPLETED:
@@ -100,7 +100,7 @@ def follow_ends(state: State) -> None:
             _strike_off(state, job.group_id, f"every job of {job.group_id} has ended")
 
 
-def _awaiting(state: State, dependency: Dependency) -> Iterator[Job]:
+def _awaiting(state: State, dependency: Dependency) -> Iterator[JobRecord]:
     dependents = state.prerequisites.dependents.get(dependency.on, {})
     for job_id in list(dependents):
         if (job := state.jobs.get(job_id)) is None:
@@ -118,7 +118,7 @@ def _strike_off(state: State, awaited: str, cause: str) -> None:
                 state.update(job, "dependency_met", SYSTEM, cause)
 
 
-def _miss(job: Job | JobSummary) -> str:
+def _miss(job: JobRecord | JobSummary) -> str:
     return f"it was to follow {job.id}, which {_ENDS[job.status]}"
 
 

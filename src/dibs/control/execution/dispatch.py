@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from dibs.control.drafting import kubernetes
 from dibs.control.drafting.cloud import cloud_launch_for
 from dibs.control.execution import containment, dependencies, followers, gangs, source_check
-from dibs.control.execution.launches import Site, launch_for
+from dibs.control.execution.launches import LaunchSite, launch_for
 from dibs.control.permissions import Sight, sight
 from dibs.control.policy import budget_time_limits, start_checks
 from dibs.control.state.job_errors import blaming, is_outage, log_cause
 from dibs.control.state.live import State, live_refs, ref_to
 from dibs.model.backend_messages import CloudLaunch, Launch
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
-from dibs.model.job import SYSTEM, Attempt, Job, Part
+from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing
@@ -26,7 +26,7 @@ def dispatch(state: State) -> list[str]:
     """Starts whatever can start, and returns the ids."""
     containment.fail_blamed(state)
     state.sync_pauses()
-    state.fleet.tidy()
+    state.fleet.drop_empty_nodes()
     state.fleet.end_rests()
     _review_prerequisites(state)
     start_checks.review(state)
@@ -37,9 +37,7 @@ def dispatch(state: State) -> list[str]:
         for start in plan.starts:
             job = state.jobs[start.job_id]
             with blaming(job.id, "start"):
-                if not start_checks.put_off(state, job) and _begin(
-                    state, job, start.placement, now
-                ):
+                if not start_checks.defer(state, job) and _begin(state, job, start.placement, now):
                     started.append(job.id)
                 else:
                     again = True
@@ -49,7 +47,7 @@ def dispatch(state: State) -> list[str]:
                 if (
                     claimant
                     and claimant.status is Status.PENDING
-                    and start_checks.put_off(state, claimant)
+                    and start_checks.defer(state, claimant)
                 ):
                     claimant = None
             with blaming(victim.id, "evict"):
@@ -64,7 +62,7 @@ def dispatch(state: State) -> list[str]:
     return started
 
 
-def cloud_launch(state: State, job: Job, attempt: Attempt) -> CloudLaunch:
+def cloud_launch(state: State, job: JobRecord, attempt: Attempt) -> CloudLaunch:
     """Returns the order that takes a cloud attempt on from as far as it has got."""
     payload = state.payload(job)
     return cloud_launch_for(job, ref_to(job, attempt), payload, attempt.remote or Remote())
@@ -84,7 +82,7 @@ def _review_prerequisites(state: State) -> None:
             state.reschedule(state.jobs[job_id])
 
 
-def _begin(state: State, job: Job, placement: Placement, now: float) -> bool:
+def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bool:
     """Begins the job's next attempt. If no launch can be made of the job, fails it instead."""
     # This part changes only the job, so a whole sweep can fail here without a reload for each job.
     try:
@@ -115,12 +113,12 @@ def _begin(state: State, job: Job, placement: Placement, now: float) -> bool:
 
 
 def _next_attempt(
-    state: State, job: Job, placement: Placement, now: float
-) -> tuple[Attempt, list[Site]]:
+    state: State, job: JobRecord, placement: Placement, now: float
+) -> tuple[Attempt, list[LaunchSite]]:
     """Returns the attempt, and the site of each replica. A cloud attempt has no site."""
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
     parts = [part for part, _ in sites] or [
-        Part(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)
+        Replica(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)
     ]
     attempt = Attempt(
         number=len(job.attempts) + 1,
@@ -136,7 +134,9 @@ def _next_attempt(
     return attempt, [site for _, site in sites]
 
 
-def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, Site]:
+def _site(
+    state: State, job: JobRecord, slot: Slot, before: Placement
+) -> tuple[Replica, LaunchSite]:
     machine, settings = state.scheduler.machines[slot.node], state.settings
     node, devices = machine.node, tuple(machine.devices[uuid] for uuid in slot.gpus)
     owner, number = state.directory.user(job.user_id), len(job.attempts) + 1
@@ -150,7 +150,7 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
         # An ephemeral worker that vanishes is seldom heard of again.
         by_default = settings.fence or not worker.persistent
         fenced = job.spec.fence or (by_default and not job.spec.unfenced)
-        site = Site(
+        site = LaunchSite(
             node=node,
             devices=devices,
             snapshot_folder=folder,
@@ -163,14 +163,14 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
             state.backends.local.new_handle(),
             kubernetes.as_the_container_sees(devices),
         )
-        site = Site(node=node, devices=seen, snapshot_folder=kubernetes.SNAPSHOT_FOLDER)
+        site = LaunchSite(node=node, devices=seen, snapshot_folder=kubernetes.SNAPSHOT_FOLDER)
     else:
         local = state.backends.local
         handle, account = local.new_handle(), state.directory.account_of(owner, settings)
         nth = sum(earlier.node == slot.node for earlier in before)
         folder = local.files.snapshot_folder(job.id, number, bool(account), nth)
-        site = Site(node=node, devices=devices, snapshot_folder=folder, account=account)
-    part = Part(
+        site = LaunchSite(node=node, devices=devices, snapshot_folder=folder, account=account)
+    part = Replica(
         handle=handle,
         node=node.name,
         place=node.place,
@@ -181,7 +181,9 @@ def _site(state: State, job: Job, slot: Slot, before: Placement) -> tuple[Part, 
     return part, site
 
 
-def _launches(state: State, job: Job, attempt: Attempt, sites: list[Site]) -> list[Launch]:
+def _launches(
+    state: State, job: JobRecord, attempt: Attempt, sites: list[LaunchSite]
+) -> list[Launch]:
     payload, launches = state.payload(job), []
     gang = gangs.rendezvous(state, job, attempt)
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
@@ -193,7 +195,7 @@ def _launches(state: State, job: Job, attempt: Attempt, sites: list[Site]) -> li
     return launches
 
 
-def _describe_place(job: Job, attempt: Attempt, sites: list[Site]) -> str:
+def _describe_place(job: JobRecord, attempt: Attempt, sites: list[LaunchSite]) -> str:
     if job.spec.cloud:
         return f"{job.spec.provider}, {job.spec.cloud.profile}"
     places = "; ".join(
@@ -204,7 +206,7 @@ def _describe_place(job: Job, attempt: Attempt, sites: list[Site]) -> str:
     return places
 
 
-def _evict(state: State, job: Job, claimant: Job, cause: str) -> None:
+def _evict(state: State, job: JobRecord, claimant: JobRecord, cause: str) -> None:
     attempt = job.attempts[-1]
     attempt.stopping, attempt.evicted_for = Outcome.EVICTED, claimant.id
     named = sight(state.directory.user(job.user_id), claimant, state.settings) is not Sight.NOTHING

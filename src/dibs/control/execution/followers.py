@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from dibs.control.state.live import State
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.states import Status
 from dibs.scheduler.messages import Expect
 
@@ -35,18 +35,18 @@ def expect_next_steps(state: State) -> None:
                 state.scheduler.apply(Expect(job.id, state.now() + KEEP_SECONDS))
 
 
-def _uses_gpus(job: Job) -> bool:
+def _uses_gpus(job: JobRecord) -> bool:
     return bool(job.spec.gpus) and not job.spec.cloud
 
 
-def _names_of(state: State, ended: Job) -> list[str]:
+def _names_of(state: State, ended: JobRecord) -> list[str]:
     """Returns what is over with this job: itself, and its group if it was the last."""
     if ended.group_id and not state.prerequisites.groups.unfinished(ended.group_id):
         return [ended.id, ended.group_id]
     return [ended.id]
 
 
-def _followers(state: State, awaited: str) -> Iterator[Job]:
+def _followers(state: State, awaited: str) -> Iterator[JobRecord]:
     """Yields the jobs that follow a job or a group, directly or through jobs without GPUs."""
     ahead, seen = [awaited], {awaited}
     while ahead:
@@ -61,7 +61,7 @@ def _followers(state: State, awaited: str) -> Iterator[Job]:
                         ahead.append(job.group_id)
 
 
-def _awaits_only_cpu_steps(state: State, follower: Job) -> bool:
+def _awaits_only_cpu_steps(state: State, follower: JobRecord) -> bool:
     ahead, seen = [follower], set[str]()
     while ahead:
         for dependency in ahead.pop().awaits:
@@ -76,7 +76,7 @@ def _awaits_only_cpu_steps(state: State, follower: Job) -> bool:
     return True
 
 
-def _is_free_to_go(state: State, job: Job) -> bool:
+def _is_free_to_go(state: State, job: JobRecord) -> bool:
     """Whether nothing but other jobs keeps it waiting: no hold, approval or hour."""
     on_time = state.prerequisites.calendar.lack(job) is None
     return job.status is Status.PENDING and not job.held and on_time

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dibs.control.state.live import State, live_refs, ref_to
 from dibs.model.backend_messages import AttemptEnded, Ending
-from dibs.model.job import SYSTEM, Attempt, Job
+from dibs.model.job import SYSTEM, Attempt, JobRecord
 from dibs.model.node import Place
 from dibs.model.states import Outcome
 from dibs.model.workers import GANG_PORTS
@@ -15,7 +15,7 @@ from dibs.model.workers import GANG_PORTS
 _LOOPBACK = "127.0.0.1"
 
 
-def rendezvous(state: State, job: Job, attempt: Attempt) -> list[dict[str, str]]:
+def rendezvous(state: State, job: JobRecord, attempt: Attempt) -> list[dict[str, str]]:
     """The variables for each rank, under PyTorch's names and under torchrun's."""
     size, first, gpus = len(attempt.parts), attempt.parts[0], job.spec.request.gpus
     if size == 1 and gpus < 2:
@@ -36,7 +36,7 @@ def rendezvous(state: State, job: Job, attempt: Attempt) -> list[dict[str, str]]
 
 
 def end_replica(
-    state: State, job: Job, attempt: Attempt, report: AttemptEnded
+    state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded
 ) -> AttemptEnded | None:
     """When one fails, the others are stopped. Returns the end that decides, once all have ended."""
     part = attempt.parts[report.ref.rank]
@@ -97,7 +97,7 @@ def _decisive(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
     )
 
 
-def _address(state: State, job: Job, attempt: Attempt) -> str:
+def _address(state: State, job: JobRecord, attempt: Attempt) -> str:
     """Rank 0's own. If that is the server's machine, the one that the others reach it at."""
     if job.spec.image and (cluster := state.backends.cluster):
         return cluster.address_of(ref_to(job, attempt))
@@ -118,7 +118,7 @@ def _is_loopback(address: str) -> bool:
     return False
 
 
-def _free_port(state: State, job: Job, attempt: Attempt) -> int:
+def _free_port(state: State, job: JobRecord, attempt: Attempt) -> int:
     """Gangs on other nodes count too, since several workers may share one machine."""
     running = (state.jobs[job_id].running_attempt for job_id in state.scheduler.running)
     first, taken = attempt.parts[0], {other.parts[0].port for other in running if other}

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from dibs.control.state.live import State
 from dibs.model.errors import NotFound
-from dibs.model.gpu_health import Failure, GpuHealth
-from dibs.model.job import Attempt, Job, Part
+from dibs.model.gpu_health import FastFailure, GpuHealth
+from dibs.model.job import Attempt, JobRecord, Replica
 from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.states import Outcome
@@ -35,7 +35,7 @@ _REACTION_SECONDS = 5
 _MISTAKE_SECONDS = 600
 
 
-def after_attempt(state: State, job: Job, attempt: Attempt, rank: int) -> None:
+def after_attempt(state: State, job: JobRecord, attempt: Attempt, rank: int) -> None:
     """Notes what an ended attempt says of its GPUs. `rank` is the replica that decided its end."""
     # A Pod's GPUs are made up: the kubelet chooses the real ones.
     if not attempt.gpu_uuids or attempt.parts[rank].place is Place.KUBERNETES:
@@ -72,17 +72,17 @@ def _forgive(state: State, uuids: tuple[str, ...]) -> None:
             state.fleet.set_gpu_health(uuid, GpuHealth(dismissed_xid=health.dismissed_xid))
 
 
-def _count_failure(state: State, job: Job, part: Part) -> None:
+def _count_failure(state: State, job: JobRecord, part: Replica) -> None:
     if not (most := state.settings.drain_after_launch_failures):
         return
     now = state.now()
     same_mistake_since = now - _MISTAKE_SECONDS
-    elsewhere = {
+    foreign_attempts = {
         uuid: health
         for uuid, health in state.gpu_health.items()
         if uuid not in part.gpu_uuids and job.user_id in _owners(_since(health, same_mistake_since))
     }
-    for uuid, health in elsewhere.items():
+    for uuid, health in foreign_attempts.items():
         # This person's jobs fail wherever they run, so they prove nothing against that card.
         if health.rest and _owners(health.failures) == {job.user_id}:
             lifted = replace(health, rest=None, rest_until=None, rests=health.rests - 1)
@@ -93,14 +93,16 @@ def _count_failure(state: State, job: Job, part: Part) -> None:
         failures = (*earlier, _failure_of(job, earlier, now, state.clock.wall()))
         health = replace(health, failures=failures)
         kinds = len({failure.kind for failure in failures})
-        owner_explains = bool(elsewhere) and _owners(failures) == {job.user_id}
+        owner_explains = bool(foreign_attempts) and _owners(failures) == {job.user_id}
         if kinds >= most and not owner_explains and _has_other_gpu(state, part):
             health = _rested(health, kinds, job, now)
             log.warning("%s of %s: %s", uuid, part.node, health.rest)
         state.fleet.set_gpu_health(uuid, replace(health, suspect=len(failures) >= most))
 
 
-def _failure_of(job: Job, earlier: tuple[Failure, ...], now: float, wall: float) -> Failure:
+def _failure_of(
+    job: JobRecord, earlier: tuple[FastFailure, ...], now: float, wall: float
+) -> FastFailure:
     """Its kind is that of the last failure, if its owner could have been answering that."""
     spec = job.spec
     kind = job.group_id or "\n".join(
@@ -109,10 +111,10 @@ def _failure_of(job: Job, earlier: tuple[Failure, ...], now: float, wall: float)
     last = next((each for each in reversed(earlier) if each.user_id == job.user_id), None)
     if last and wall - job.queued_at < now - last.at - _REACTION_SECONDS:
         kind = last.kind
-    return Failure(job.user_id, kind, now)
+    return FastFailure(job.user_id, kind, now)
 
 
-def _rested(health: GpuHealth, kinds: int, job: Job, now: float) -> GpuHealth:
+def _rested(health: GpuHealth, kinds: int, job: JobRecord, now: float) -> GpuHealth:
     seconds = min(_FIRST_REST_SECONDS * 2**health.rests, _LONGEST_REST_SECONDS)
     # Everyone can read this, so it names the job and leaves the cause to its readers.
     why = (
@@ -122,15 +124,15 @@ def _rested(health: GpuHealth, kinds: int, job: Job, now: float) -> GpuHealth:
     return replace(health, rest=why, rest_until=now + seconds, rests=health.rests + 1)
 
 
-def _since(health: GpuHealth, moment: float) -> tuple[Failure, ...]:
+def _since(health: GpuHealth, moment: float) -> tuple[FastFailure, ...]:
     return tuple(each for each in health.failures if each.at > moment)
 
 
-def _owners(failures: tuple[Failure, ...]) -> set[int]:
+def _owners(failures: tuple[FastFailure, ...]) -> set[int]:
     return {failure.user_id for failure in failures}
 
 
-def _has_other_gpu(state: State, part: Part) -> bool:
+def _has_other_gpu(state: State, part: Replica) -> bool:
     """Whether any GPU but the part's own is left to run jobs on."""
     nodes = (machine.node for machine in state.scheduler.machines.values())
     return any(

@@ -11,7 +11,7 @@ from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import simpletuner
 from dibs.control.execution.inherited_env import inherited_on
 from dibs.model.backend_messages import AttemptRef, Launch
-from dibs.model.job import Job, Payload
+from dibs.model.job import JobRecord, Payload
 from dibs.model.node import Device, Node
 from dibs.model.placeholders import fill
 from dibs.model.resources import AMD
@@ -23,7 +23,7 @@ _TORCHRUN_PATIENCE_SECONDS = 30
 _PLACEHOLDER = re.compile(r"\{(gpus|dir|accelerate_args)\}")
 
 
-class Site(Struct, frozen=True, kw_only=True):
+class LaunchSite(Struct, frozen=True, kw_only=True):
     """Where a replica runs, and what follows from that."""
 
     node: Node
@@ -35,7 +35,7 @@ class Site(Struct, frozen=True, kw_only=True):
 
 
 def launch_for(
-    job: Job, ref: AttemptRef, payload: Payload, site: Site, rendezvous: dict[str, str]
+    job: JobRecord, ref: AttemptRef, payload: Payload, site: LaunchSite, rendezvous: dict[str, str]
 ) -> Launch:
     spec, devices = job.spec, site.devices
     values = dict(spec.point.values) if spec.point else {}
@@ -83,7 +83,11 @@ def launch_for(
 
 
 def _with_config(
-    launch: Launch, payload: Payload, site: Site, values: dict[str, str], rendezvous: dict[str, str]
+    launch: Launch,
+    payload: Payload,
+    site: LaunchSite,
+    values: dict[str, str],
+    rendezvous: dict[str, str],
 ) -> Launch:
     """The launch with its copy of the snapshot, and with all that points at the copy."""
     # SimpleTuner would take the attempt's own folder for a file, since its name has a dot.

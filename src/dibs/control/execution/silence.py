@@ -3,13 +3,13 @@
 from dibs.control.execution import gangs
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
-from dibs.model.job import SYSTEM, Job, Part
+from dibs.model.job import SYSTEM, JobRecord, Replica
 from dibs.model.node import API_AWAY, NOT_READY, Node, Place
 
 UNWATCHED = "unwatched"  # the kind of event
 
 
-def mark(state: State, job: Job, node: str, cause: str) -> None:
+def mark(state: State, job: JobRecord, node: str, cause: str) -> None:
     """Marks the job's replicas on that node as silent. Its story says so once for each silence."""
     if parts := [part for part in _live_parts(job, node) if not part.silent]:
         for part in parts:
@@ -19,7 +19,7 @@ def mark(state: State, job: Job, node: str, cause: str) -> None:
         state.update(job, UNWATCHED, SYSTEM, cause)
 
 
-def unmark(state: State, job: Job, node: str) -> None:
+def unmark(state: State, job: JobRecord, node: str) -> None:
     """Takes the mark off the job's replicas on a node that answers again."""
     if parts := [part for part in _live_parts(job, node) if part.silent]:
         for part in parts:
@@ -48,17 +48,17 @@ def review(state: State) -> None:
     for job in [state.jobs[job_id] for job_id in state.scheduler.running]:
         for part in job.attempts[-1].parts:
             with blaming(job.id):
-                if place := state.elsewhere.get(part.handle):
+                if place := state.foreign_attempts.get(part.handle):
                     where = f"{place['host']} under DIBS_HOME={place['home']}"
                     mark(state, job, part.node, f"it was started on {where}, whose server is away")
                 elif part.place is Place.LOCAL:
                     unmark(state, job, part.node)
 
 
-def way_out(job: Job) -> str:
+def way_out(job: JobRecord) -> str:
     """Returns the sentence that tells how to give up a job that cannot be reached."""
     return f"once you know that it has stopped, `dibs requeue {job.id} --force` gives it up"
 
 
-def _live_parts(job: Job, node: str) -> list[Part]:
+def _live_parts(job: JobRecord, node: str) -> list[Replica]:
     return [part for part in job.attempts[-1].parts if part.node == node and not part.end]

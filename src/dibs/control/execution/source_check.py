@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dibs.control.state import trust
 from dibs.control.state.live import State
 from dibs.model.backend_messages import TreeCheck, TreeChecked
-from dibs.model.job import SYSTEM, Event, Job
+from dibs.model.job import SYSTEM, Event, JobRecord
 from dibs.model.node import Place
 from dibs.model.text import listing, plural
 
@@ -13,7 +13,7 @@ _CHANGED, _UNCHANGED = "tree_changed", "tree_unchanged"
 _AT_ONCE_SECONDS = 0.05
 
 
-def order_check(state: State, job: Job) -> None:
+def order_check(state: State, job: JobRecord) -> None:
     """For an attempt that begins. Only a machine with this one's files has this one's tree."""
     checkout, attempt = job.spec.checkout, job.attempts[-1]
     if not checkout or job.spec.snapshot_of or _began_at_once(job):
@@ -49,7 +49,7 @@ def note(state: State, report: TreeChecked) -> None:
         state.record(job, _UNCHANGED, SYSTEM, "no file changed before it started")
 
 
-def tree_changed(job: Job, story: Sequence[Event]) -> bool | None:
+def tree_changed(job: JobRecord, story: Sequence[Event]) -> bool | None:
     """By the start of its latest attempt. None if that is not known."""
     if not (job.spec.checkout and job.attempts):
         return None
@@ -59,7 +59,7 @@ def tree_changed(job: Job, story: Sequence[Event]) -> bool | None:
     return {_CHANGED: True, _UNCHANGED: False}.get(next(kinds, ""))
 
 
-def _began_at_once(job: Job) -> bool:
+def _began_at_once(job: JobRecord) -> bool:
     assert job.spec.checkout is not None
     waited = (job.started_at or 0.0) - job.spec.checkout.seen_at
     return len(job.attempts) == 1 and waited < _AT_ONCE_SECONDS

@@ -11,7 +11,7 @@ from dibs.control.policy.approval_rules import DAY_SECONDS
 from dibs.control.state.live import State, live_refs
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User, check_priority
 from dibs.model.settings import (
     Settings,
@@ -26,7 +26,7 @@ from dibs.model.summary import cancelled_by
 from dibs.model.text import listing, plural, quote
 
 
-def require(state: State, job_id: str) -> Job:
+def require(state: State, job_id: str) -> JobRecord:
     job = state.find(job_id)
     if job is None:
         raise no_such_job(job_id)
@@ -47,7 +47,7 @@ def chosen_owner(state: State, caller: User, name: str | None, all_users: bool) 
     return None if name is None else state.directory.named(name).id
 
 
-def cancel(state: State, caller: User, jobs: Sequence[Job]) -> Sequence[Job]:
+def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
     """A job that has ended stays as it is. A running one ends when its processes are gone."""
     cause = cancelled_by(caller.name)
     _audit(state, caller, "cancel", [job for job in jobs if not changeable(caller, job).ended])
@@ -62,13 +62,15 @@ def cancel(state: State, caller: User, jobs: Sequence[Job]) -> Sequence[Job]:
             state.effects.stops += live_refs(job, attempt)
             state.update(job, "stopping", caller.name, f"{cause}; sent {job.spec.stop_signal}")
         seconds = state.settings.cancel_settle_seconds
-        state.settling.cancelled(job.user_id, job.id if attempt else None, state.now(), seconds)
+        state.cancel_pause.cancelled(job.user_id, job.id if attempt else None, state.now(), seconds)
     return jobs
 
 
-def cancel_named(state: State, caller: User, targets: Sequence[str | GroupRef]) -> Sequence[Job]:
+def cancel_named(
+    state: State, caller: User, targets: Sequence[str | GroupRef]
+) -> Sequence[JobRecord]:
     """A target is a job's id, or a group."""
-    jobs: dict[str, Job] = {}
+    jobs: dict[str, JobRecord] = {}
     for target in targets:
         if isinstance(target, GroupRef):
             jobs |= {job.id: job for job in unfinished_of(state, caller, target)}
@@ -77,14 +79,14 @@ def cancel_named(state: State, caller: User, targets: Sequence[str | GroupRef]) 
     return cancel(state, caller, list(jobs.values()))
 
 
-def cancel_waiting(state: State, caller: User, job_id: str) -> Job:
+def cancel_waiting(state: State, caller: User, job_id: str) -> JobRecord:
     job = changeable(caller, require(state, job_id))
     if job.status in (Status.RUNNING, Status.COMPLETED) or (job.ended and job.attempts):
         raise WrongState(f"job {job.id} has started, and is {job.status}")
     return cancel(state, caller, [job])[0]
 
 
-def set_held(state: State, caller: User, job_id: str, held: bool) -> Job:
+def set_held(state: State, caller: User, job_id: str, held: bool) -> JobRecord:
     job = _pending(changeable(caller, require(state, job_id)), "held" if held else "released")
     _set_held(state, caller, [job], held)
     return job
@@ -99,12 +101,12 @@ def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> N
     _set_held(state, caller, jobs, held)
 
 
-def unfinished_of(state: State, caller: User, group: GroupRef) -> list[Job]:
+def unfinished_of(state: State, caller: User, group: GroupRef) -> list[JobRecord]:
     changeable(caller, group.member)
     return state.unfinished_in(group.id)
 
 
-def _set_held(state: State, caller: User, jobs: Sequence[Job], held: bool) -> None:
+def _set_held(state: State, caller: User, jobs: Sequence[JobRecord], held: bool) -> None:
     changed, kind = [job for job in jobs if job.held != held], "held" if held else "released"
     for job in changed:
         job.held = held
@@ -112,7 +114,9 @@ def _set_held(state: State, caller: User, jobs: Sequence[Job], held: bool) -> No
     _audit(state, caller, "hold" if held else "release", changed)
 
 
-def set_priority(state: State, caller: User, job_id: str, priority: int | None) -> tuple[Job, int]:
+def set_priority(
+    state: State, caller: User, job_id: str, priority: int | None
+) -> tuple[JobRecord, int]:
     """Returns the job, and its effective priority before."""
     check_priority(priority)
     job = require(state, job_id)
@@ -132,14 +136,14 @@ def set_group_priority(state: State, caller: User, group: GroupRef, priority: in
     state.audit(caller, "job.priority", f"group {group.id}", f"of {group.member.user}, {change}")
 
 
-def _override_priority(state: State, caller: User, job: Job, priority: int | None) -> str:
+def _override_priority(state: State, caller: User, job: JobRecord, priority: int | None) -> str:
     before, job.priority_override = job.effective_priority, priority
     change = f"from {before} to {job.effective_priority}"
     state.update(job, "priority", caller.name, change)
     return change
 
 
-def delete(state: State, caller: User, job_id: str) -> Job:
+def delete(state: State, caller: User, job_id: str) -> JobRecord:
     job = changeable(caller, require(state, job_id))
     if (attempt := job.running_attempt) and attempt.stopping is Outcome.CANCELLED:
         raise WrongState(
@@ -152,7 +156,7 @@ def delete(state: State, caller: User, job_id: str) -> Job:
     return job
 
 
-def purge(state: State, caller: User, chosen: Sequence[Job]) -> int:
+def purge(state: State, caller: User, chosen: Sequence[JobRecord]) -> int:
     """Deletes those of the jobs, as they were listed, that are not running now."""
     gone = {job.id for job in state.changes.deleted_jobs}
     now = (job if job.ended else state.jobs.get(job.id) for job in chosen if job.id not in gone)
@@ -174,7 +178,7 @@ def change_settings(state: State, caller: User, values: Mapping[str, object]) ->
         accounts.look_up(str(account))
     trust_checks.check_settings(state, caller, checked)
     if "cancel_settle_seconds" in checked:
-        state.settling.lift_all()
+        state.cancel_pause.lift_all()
     _store_settings(state, caller, state.stored_settings | checked)
 
 
@@ -187,7 +191,7 @@ def reset_setting(state: State, caller: User, name: str) -> None:
 
 
 def process(state: State, _: User) -> list[str]:
-    state.settling.lift_all()
+    state.cancel_pause.lift_all()
     return dispatch(state)
 
 
@@ -201,7 +205,7 @@ def _store_settings(state: State, caller: User, stored: dict[str, object]) -> No
             state.audit(caller, "setting.set", name, change)
 
 
-def _audit(state: State, caller: User, verb: str, jobs: Sequence[Job]) -> None:
+def _audit(state: State, caller: User, verb: str, jobs: Sequence[JobRecord]) -> None:
     if jobs:
         ids, owners = [job.id for job in jobs], sorted({job.user for job in jobs})
         target = f"job {ids[0]}" if len(ids) == 1 else plural(len(ids), "job")
@@ -209,7 +213,7 @@ def _audit(state: State, caller: User, verb: str, jobs: Sequence[Job]) -> None:
         state.audit(caller, f"job.{verb}", target, f"of {listing(owners)}{which}")
 
 
-def _pending(job: Job, action: str) -> Job:
+def _pending(job: JobRecord, action: str) -> JobRecord:
     if job.status is not Status.PENDING:
         raise WrongState(f"job {job.id} is {job.status}, and only a pending job can be {action}")
     return job

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.drafting.spec import Draft
+from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import dependencies
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import admission_checks, approvals
-from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Need
+from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, ApprovalNeed
 from dibs.control.permissions import require_submitter
 from dibs.control.policy import approval_rules
 from dibs.control.policy.redaction import Redactor
-from dibs.control.state.live import State, ticket_for
+from dibs.control.state.live import State, sched_job_of
 from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Invalid, Rejected, WrongState
-from dibs.model.job import GROUP_PREFIX, SYSTEM, Job, JobFilter
+from dibs.model.job import GROUP_PREFIX, SYSTEM, JobFilter, JobRecord
 from dibs.model.people import PRIORITY_OF, User
 from dibs.model.reasons import Reason
 from dibs.model.summary import JobSummary
 from dibs.model.text import listing
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.messages import Enqueue, SetPaused, Ticket
+from dibs.scheduler.messages import Enqueue, SchedJob, SetPaused
 from dibs.store import history
 
 # Trying a job out copies the scheduler, with this much of its backlog.
@@ -49,14 +49,14 @@ class Preview(Struct, frozen=True):
 
 
 class Admitted(Struct, frozen=True):
-    jobs: Sequence[Job | JobSummary]  # a repeated request's jobs may have been deleted
+    jobs: Sequence[JobRecord | JobSummary]  # a repeated request's jobs may have been deleted
     warnings: list[str] = []
 
 
 def admit(
     state: State,
     caller: User,
-    drafts: Sequence[Draft],
+    drafts: Sequence[JobDraft],
     once: Idempotency | None,
     owner_id: int | None = None,
 ) -> Admitted:
@@ -69,7 +69,7 @@ def admit(
     if drafts[0].no_wait:
         preview(state, owner, drafts)
     if _lifts_settling(state, owner):
-        state.settling.lift(owner.id)
+        state.cancel_pause.lift(owner.id)
     if once:
         jobs[0].idempotency_key, jobs[0].request_digest = once.key, f"{once.digest} {len(jobs)}"
     for job, draft, need, doom in zip(jobs, drafts, needs, dooms, strict=True):
@@ -94,7 +94,7 @@ def admit(
     return Admitted(jobs, warnings)
 
 
-def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
+def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
     """Tries the first on a copy of the scheduler. Refuses where a submission would be refused."""
     draft = drafts[0]
     jobs, needs, warnings = _screen(state, owner, drafts)
@@ -108,7 +108,7 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     elif lack := state.prerequisites.lack(job):
         found = Preview((), None, lack)
     else:
-        found = _try_out(state, owner, state.fleet.steer(job, ticket_for(job)))
+        found = _try_out(state, owner, state.fleet.avoid_drained(job, sched_job_of(job)))
     found = replace(found, reason=Redactor(state, owner).reason(found.reason))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {admission_checks.with_remedy(found.reason)}")
@@ -116,7 +116,9 @@ def preview(state: State, owner: User, drafts: Sequence[Draft]) -> Preview:
     return replace(found, estimated_cost=cost, warnings=tuple(warnings), count=len(jobs))
 
 
-def _set_awaits(state: State, jobs: Sequence[Job], drafts: Sequence[Draft]) -> list[str | None]:
+def _set_awaits(
+    state: State, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft]
+) -> list[str | None]:
     """Returns for each why it can never start, if that is so."""
     cases = [(draft.spec.after, draft.unmet) for draft in drafts]
     outlooks = {case: dependencies.outlook(state, *case) for case in set(cases)}
@@ -127,8 +129,8 @@ def _set_awaits(state: State, jobs: Sequence[Job], drafts: Sequence[Draft]) -> l
     return [outlooks[case].doom for case in cases]
 
 
-def _try_out(state: State, owner: User, ticket: Ticket) -> Preview:
-    paused = owner.id in state.settling.until and not _lifts_settling(state, owner)
+def _try_out(state: State, owner: User, ticket: SchedJob) -> Preview:
+    paused = owner.id in state.cancel_pause.until and not _lifts_settling(state, owner)
     history = state.scheduler.history(_TRIAL_BACKLOG)
     trial = Scheduler.rebuilt_from([*history, SetPaused(owner.id, paused), Enqueue(ticket)])
     plan = trial.decide(state.now())
@@ -145,8 +147,8 @@ def _try_out(state: State, owner: User, ticket: Ticket) -> Preview:
 
 
 def _screen(
-    state: State, owner: User, drafts: Sequence[Draft]
-) -> tuple[list[Job], list[Need | None], list[str]]:
+    state: State, owner: User, drafts: Sequence[JobDraft]
+) -> tuple[list[JobRecord], list[ApprovalNeed | None], list[str]]:
     """The jobs that the drafts would be, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
@@ -164,7 +166,7 @@ def _screen(
     return jobs, *admission_checks.screen(state, owner, jobs, grounds)
 
 
-def _refuse_second_retry(state: State, drafts: Sequence[Draft]) -> None:
+def _refuse_second_retry(state: State, drafts: Sequence[JobDraft]) -> None:
     """In a group a retry takes its job's place, and there is only one."""
     if group_id := drafts[0].group_id:
         with state.store.read() as reader:
@@ -174,14 +176,14 @@ def _refuse_second_retry(state: State, drafts: Sequence[Draft]) -> None:
             raise WrongState(f"job {old} has been retried already, as {retries[old]}")
 
 
-def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job | JobSummary]:
+def find_repeated(state: State, caller: User, once: Idempotency) -> list[JobRecord | JobSummary]:
     """The jobs that the same request made before. The first carries the key and their count."""
     uncommitted = (
         job
         for job in state.changes.new_jobs.values()
         if job.idempotency_key == once.key and job.user_id == caller.id
     )
-    first: Job | JobSummary | None = next(uncommitted, None)
+    first: JobRecord | JobSummary | None = next(uncommitted, None)
     if first is None and (first_id := state.store.submitted_with(caller.id, once.key)):
         with state.store.read() as reader:
             first = history.job(reader, first_id)
@@ -192,7 +194,7 @@ def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job | J
         raise Invalid(f"this Idempotency-Key was used for a different request, job {first.id}")
     numbers = range(first.number, first.number + int(count or 1))
     with state.store.read() as reader:
-        stored: list[Job | JobSummary] = [
+        stored: list[JobRecord | JobSummary] = [
             *reader.jobs(JobFilter(number_below=numbers.stop), len(numbers)),
             *history.deleted_among(reader, numbers),
         ]
@@ -202,17 +204,17 @@ def find_repeated(state: State, caller: User, once: Idempotency) -> list[Job | J
 
 def _lifts_settling(state: State, caller: User) -> bool:
     """The wait after a cancel is there to protect jobs that were queued before it."""
-    if caller.id not in state.settling.until or state.settings.cancel_settle_seconds is None:
+    if caller.id not in state.cancel_pause.until or state.settings.cancel_settle_seconds is None:
         return True
     return not state.scheduler.backlog.has_jobs_of(caller.id)
 
 
-def _new_job(state: State, owner: User, draft: Draft, nth: int) -> Job:
+def _new_job(state: State, owner: User, draft: JobDraft, nth: int) -> JobRecord:
     number = state.last_number + nth
     group_id = draft.group_id
     if draft.spec.point and group_id is None:
         group_id = GROUP_PREFIX + state.job_id_for(state.last_number + 1)
-    return Job(
+    return JobRecord(
         number=number,
         id=state.job_id_for(number),
         user_id=owner.id,

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dibs.control.drafting.cloud import time_limit_warnings
-from dibs.control.jobs.approvals import Need, with_grounds
+from dibs.control.jobs.approvals import ApprovalNeed, with_grounds
 from dibs.control.policy import approval_rules, budgets, start_checks
 from dibs.control.policy.budget_time_limits import without_budget_limit
 from dibs.control.queues import cluster_sync
 from dibs.control.queues.apply import closed_by
-from dibs.control.state.live import State, ticket_for
+from dibs.control.state.live import State, sched_job_of
 from dibs.model.approvals import Ground
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
-from dibs.model.job import Job, JobSpec
+from dibs.model.job import JobRecord, JobSpec
 from dibs.model.people import Level, User
 from dibs.model.queue import Queue, lineage
 from dibs.model.queue_rules import require_queue
@@ -28,8 +28,8 @@ from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
 
 
 def screen(
-    state: State, owner: User, jobs: Sequence[Job], grounds: Sequence[Sequence[Ground]]
-) -> tuple[list[Need | None], list[str]]:
+    state: State, owner: User, jobs: Sequence[JobRecord], grounds: Sequence[Sequence[Ground]]
+) -> tuple[list[ApprovalNeed | None], list[str]]:
     """The approval that each needs, and warnings. It gives each its final time limit."""
     samples = {(j.spec.queue, j.spec.request, j.spec.replicas, j.spec.cloud): j for j in jobs}
     for job in samples.values():
@@ -40,11 +40,11 @@ def screen(
     over_budget, warnings = budgets.screen(state, jobs)
     matches = approval_rules.matches(state, owner, jobs)
     warnings += dict.fromkeys(each for job in jobs for each in time_limit_warnings(job.spec))
-    needs: list[Need | None] = []
+    needs: list[ApprovalNeed | None] = []
     for match, shortfall, own in zip(matches, over_budget, grounds, strict=True):
         rule, how = match or (None, None)
         reason = "; ".join(filter(None, [how, shortfall]))
-        needs.append(with_grounds(state, Need(reason, rule) if reason else None, own))
+        needs.append(with_grounds(state, ApprovalNeed(reason, rule) if reason else None, own))
     # A reply speaks of the first job, so nothing else would tell of these.
     if needs[0] is None and (needy := [need for need in needs if need]):
         warnings.append(
@@ -54,7 +54,7 @@ def screen(
     return needs, warnings
 
 
-def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
+def _refuse_if_hopeless(state: State, owner: User, job: JobRecord) -> None:
     name = job.spec.queue
     if job.spec.cloud and state.backends.cloud is None:
         raise Rejected(start_checks.NO_PROVIDER)
@@ -82,7 +82,7 @@ def _refuse_if_hopeless(state: State, owner: User, job: Job) -> None:
     if closed := closed_by(state.queues, name):
         remedy = f"; `dibs queue open {closed.name}` opens it" * (not state.queue_sync.source)
         raise Rejected(f"queue {quote(closed.name)} is closed{remedy}")
-    reason = state.scheduler.why_never(ticket_for(job))
+    reason = state.scheduler.why_never(sched_job_of(job))
     if reason and job.spec.image:
         reason = _why_never_in_cluster(state, job)
     # A worker may yet join.
@@ -103,13 +103,13 @@ def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
         )
 
 
-def _why_never_in_cluster(state: State, job: Job) -> Reason | None:
+def _why_never_in_cluster(state: State, job: JobRecord) -> Reason | None:
     """The Pods of others come and go, and so may the first node."""
     nodes = state.backends.cluster.empty_nodes() if state.backends.cluster else []
     empty = Scheduler.rebuilt_from(
         [SetSettings(state.settings), SetQueues(state.queues), *map(SetNode, nodes)]
     )
-    return empty.why_never(ticket_for(job)) if nodes else None
+    return empty.why_never(sched_job_of(job)) if nodes else None
 
 
 def with_time_limit(state: State, spec: JobSpec) -> JobSpec:

@@ -18,14 +18,14 @@ from dibs.model.approvals import (
     Approval,
     ApprovalStatus,
     Change,
-    Condition,
     Ground,
     Rule,
+    RuleCondition,
 )
 from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import SYSTEM, Job, JobSpec
+from dibs.model.job import SYSTEM, JobRecord, JobSpec
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
@@ -40,7 +40,7 @@ _LONGEST_COMMAND = 80
 _MOST_EDITS_NAMED = 8
 
 
-class Need(Struct, frozen=True):
+class ApprovalNeed(Struct, frozen=True):
     """Why a job must be approved."""
 
     reason: str
@@ -64,11 +64,13 @@ class Question(Struct, frozen=True):
     change: Change | None
 
 
-def with_grounds(state: State, need: Need | None, grounds: Iterable[Ground]) -> Need | None:
+def with_grounds(
+    state: State, need: ApprovalNeed | None, grounds: Iterable[Ground]
+) -> ApprovalNeed | None:
     """Where several rules apply, the strictest says who may approve."""
     if not (grounds := tuple(dict.fromkeys(grounds))):
         return need
-    needs = [Need(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
+    needs = [ApprovalNeed(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
     needs = [need, *needs] if need else needs
     rule = min(
         (each.rule for each in needs if each.rule), key=approval_rules.trying_order, default=None
@@ -76,10 +78,10 @@ def with_grounds(state: State, need: Need | None, grounds: Iterable[Ground]) -> 
     reason = next(each.reason for each in needs if each.rule == rule)
     if need and need.reason != reason:  # a budget's shortfall, say
         reason += f"; {need.reason}"
-    return Need(reason, rule, grounds)
+    return ApprovalNeed(reason, rule, grounds)
 
 
-def grounds_of(state: State, job: Job) -> list[Ground]:
+def grounds_of(state: State, job: JobRecord) -> list[Ground]:
     """No edit meets these. One lapses when its rule is deleted or turned off."""
     if job.approval_id is None:
         return []
@@ -99,26 +101,26 @@ def grounds_if_outgrown(state: State, approval_id: int | None, spec: JobSpec) ->
     if request.demand and not Demand.of(spec).exceeds(request.demand):
         return []
     rule = state.rules.get(str(request.rule_id))
-    if rule and rule.is_active and rule.condition is Condition.FIRST_JOB:
+    if rule and rule.is_active and rule.condition is RuleCondition.FIRST_JOB:
         return [Ground(_OUTGROWN, rule.id)]
     return [Ground(_OUTGROWN)] if any(g.rule_id is None for g in request.grounds) else []
 
 
-def change_by_edit(state: State, job: Job, edit: str) -> Change:
+def change_by_edit(state: State, job: JobRecord, edit: str) -> Change:
     """Describes an edit that the job is about to get, with the others since it was last let in."""
     request = state.approvals.get(job.approval_id or 0)
     before = request.change if request and request.change else Change(Demand.of(job.spec), ())
     return Change(before.was, (*before.edits, f"edited: {edit}")[-_MOST_EDITS_NAMED:])
 
 
-def change_by_retry(job: Job) -> Change | None:
+def change_by_retry(job: JobRecord) -> Change | None:
     """Describes how a new job changes its sweep, if it joins one that may have been read."""
     if job.group_id and job.retry_of:
         return Change(None, (f"job {job.retry_of} was retried as {job.id}",))
     return None
 
 
-def open_request(state: State, job: Job, need: Need, change: Change | None) -> None:
+def open_request(state: State, job: JobRecord, need: ApprovalNeed, change: Change | None) -> None:
     """For a job that is about to be added, or has been withdrawn for an edit."""
     spec = job.spec
     approval = Approval(
@@ -145,7 +147,7 @@ def open_request(state: State, job: Job, need: Need, change: Change | None) -> N
     job.status, job.approval_id, job.waiting_since = Status.BLOCKED, approval.id, None
 
 
-def question_about(state: State, job: Job) -> Question | None:
+def question_about(state: State, job: JobRecord) -> Question | None:
     """Returns what is asked for this job or, if it is in a sweep, for all that sweep's jobs."""
     jobs = state.unfinished_in(job.group_id) if job.group_id else [state.jobs.get(job.id, job)]
     requests = [request for each in jobs if (request := state.approvals.get(each.approval_id or 0))]
@@ -180,13 +182,13 @@ def find(state: State, approval_id: int) -> Approval:
     return found
 
 
-def job_awaiting(state: State, _: User, approval_id: int) -> Job | None:
+def job_awaiting(state: State, _: User, approval_id: int) -> JobRecord | None:
     """Returns the job of a request, if that is still open."""
     request = state.approvals.get(approval_id)
     return state.jobs[request.job_id] if request else None
 
 
-def request_of(job: Job) -> int:
+def request_of(job: JobRecord) -> int:
     if job.status is not Status.BLOCKED or job.approval_id is None:
         raise WrongState(f"job {job.id} is {job.status}, and awaits no approval")
     return job.approval_id
@@ -226,7 +228,7 @@ def answer_group(
     yes: bool,
     notes: str | None,
     as_of: int | None = None,
-) -> list[Job]:
+) -> list[JobRecord]:
     """Answers every open request of a sweep, or none. Returns their jobs.
 
     `as_of` is the newest of those requests when they were read. A sweep that an edit or a retry has
@@ -254,11 +256,11 @@ def refuse_name(given: str, found_id: str) -> None:
         )
 
 
-def is_impartial(caller: User, job: Job) -> bool:
+def is_impartial(caller: User, job: JobRecord) -> bool:
     return job.user_id != caller.id or caller.level is Level.ADMIN
 
 
-def _what_changed(job: Job, request: Approval) -> str:
+def _what_changed(job: JobRecord, request: Approval) -> str:
     assert request.change is not None
     return (
         f"has changed ({request.change.describe()}), and now asks for {demand_of(job)}; to "
@@ -276,9 +278,9 @@ def _refuse_if_unread(state: State, group: GroupRef, question: Question, as_of: 
         )
 
 
-def _refuse_if_unlike(group: GroupRef, jobs: Sequence[Job]) -> None:
+def _refuse_if_unlike(group: GroupRef, jobs: Sequence[JobRecord]) -> None:
     """Lists show one job for its whole group, so an edited one must not pass behind it."""
-    kinds: dict[object, list[Job]] = defaultdict(list)
+    kinds: dict[object, list[JobRecord]] = defaultdict(list)
     for job in jobs:
         spec = job.spec
         size = spec.request, spec.replicas, spec.cloud, spec.own_time_limit, spec.retries
@@ -292,7 +294,7 @@ def _refuse_if_unlike(group: GroupRef, jobs: Sequence[Job]) -> None:
         )
 
 
-def _check_approvable(state: State, caller: User, jobs: Sequence[Job], subject: str) -> None:
+def _check_approvable(state: State, caller: User, jobs: Sequence[JobRecord], subject: str) -> None:
     if not is_impartial(caller, jobs[0]):
         raise Forbidden("nobody but an admin approves their own job; ask another lead")
     try:
@@ -325,7 +327,7 @@ def complete_older_requests(state: State) -> None:
             state.note_approval(replace(request, **known, change=change or change_by_retry(job)))
 
 
-def _summary(job: Job) -> str:
+def _summary(job: JobRecord) -> str:
     spec = job.spec
     what = spec.name or (
         spec.config.name if spec.config else shlex.join(spec.command)[:_LONGEST_COMMAND]
@@ -333,11 +335,11 @@ def _summary(job: Job) -> str:
     return f"{what}, {demand_of(job)}"
 
 
-def demand_of(job: Job) -> str:
+def demand_of(job: JobRecord) -> str:
     return Demand.of(job.spec).describe()
 
 
-def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, Job]:
+def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, JobRecord]:
     approval = find(state, approval_id)
     require_role(caller, approval.approver_level, f"answering request {approval_id}")
     if approval.status is not ApprovalStatus.PENDING:

@@ -6,7 +6,7 @@ from msgspec import json
 
 from dibs.control.drafting.spec import digest_of
 from dibs.control.state.live import State
-from dibs.model.job import Job, Payload
+from dibs.model.job import JobRecord, Payload
 from dibs.model.states import Status
 
 
@@ -30,7 +30,7 @@ def erase(state: State, digests: Mapping[int, str]) -> None:
     state.changes.erased_payloads |= {number: (digest, "") for number, digest in digests.items()}
 
 
-def _keep_urls(state: State, job: Job) -> str:
+def _keep_urls(state: State, job: JobRecord) -> str:
     """The digest of what stays of its payload: its URLs, while its group's summary is to come."""
     if not (
         job.spec.notify and job.group_id and state.prerequisites.groups.unfinished(job.group_id)

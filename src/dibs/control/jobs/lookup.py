@@ -12,7 +12,7 @@ from dibs.control.permissions import field_of_view, may_read, may_read_of, reada
 from dibs.control.state.live import State
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
-from dibs.model.job import GROUP_PREFIX, Job, JobFilter
+from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
 from dibs.model.people import User
 from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import MAX_NAME_LENGTH, listing, quote
@@ -25,17 +25,17 @@ _MOST_CANDIDATES = 50
 _Matches = dict[str, JobSummary]
 
 
-def resolve(state: State, caller: User, reference: str) -> Job | GroupRef:
+def resolve(state: State, caller: User, reference: str) -> JobRecord | GroupRef:
     """What the caller may look into."""
     found = _find(state, caller, reference)
-    if isinstance(found, Job):
+    if isinstance(found, JobRecord):
         return readable(caller, found)
     if not may_read(caller, found.member):
         raise _anothers(found.id)
     return found
 
 
-def resolve_job(state: State, caller: User, reference: str) -> Job:
+def resolve_job(state: State, caller: User, reference: str) -> JobRecord:
     found = resolve(state, caller, reference)
     if isinstance(found, GroupRef):
         raise Invalid(
@@ -47,7 +47,7 @@ def resolve_job(state: State, caller: User, reference: str) -> Job:
 
 def resolve_group(state: State, caller: User, reference: str) -> GroupRef:
     found = resolve(state, caller, reference)
-    if isinstance(found, Job):
+    if isinstance(found, JobRecord):
         its_own = f"; its group is {found.group_id}" if found.group_id else ""
         raise Invalid(f"{quote(reference)} is one job, not a sweep or an array{its_own}")
     return found
@@ -89,7 +89,7 @@ def _search_history(state: State, caller: User, reference: str) -> _Matches:
     return {}
 
 
-def _find(state: State, caller: User, reference: str) -> Job | GroupRef:
+def _find(state: State, caller: User, reference: str) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, unless that has been deleted."""
     if job := state.jobs.get(reference):
         return job
@@ -124,7 +124,7 @@ def _with_id(reader: Reader, its_id: str, whose: JobFilter) -> JobSummary | None
     return history.job(reader, its_id, whose)
 
 
-def _kept(reader: Reader, its_id: str) -> Job | GroupRef | None:
+def _kept(reader: Reader, its_id: str) -> JobRecord | GroupRef | None:
     if not its_id.startswith(GROUP_PREFIX):
         return reader.job(its_id)
     members = reader.jobs(JobFilter(group_id=its_id), 1)

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 from msgspec import Struct
 
 from dibs.control.state.live import State
-from dibs.model.job import GROUP_PREFIX, Job, JobFilter
+from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
 from dibs.model.people import User
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, cancelled_by
@@ -89,7 +89,7 @@ def note_reported(state: State, caller: User, through: int) -> int:
     return state.reported.put(caller.id, max(reached, state.reported.get(str(caller.id), 0)))
 
 
-def _is_owner_cancelling(job: Job) -> bool:
+def _is_owner_cancelling(job: JobRecord) -> bool:
     attempt = job.running_attempt
     if attempt is None or attempt.stopping is not Outcome.CANCELLED:
         return False

@@ -11,7 +11,7 @@ from dibs.control.state.spending import estimate, fits
 from dibs.model.accounting import Action
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import WrongState
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import Outcome
 from dibs.model.text import listing
@@ -20,7 +20,7 @@ from dibs.model.text import listing
 _FINAL_STOPS = (Outcome.CANCELLED, Outcome.ERROR)
 
 
-def requeue(state: State, caller: User, job_id: str, force: bool, number: int | None) -> Job:
+def requeue(state: State, caller: User, job_id: str, force: bool, number: int | None) -> JobRecord:
     """Stops the job's attempt, which counts as neither a failure nor a loss.
 
     With `force`, the replicas that no stop can reach are given up at once. `number` names the
@@ -58,7 +58,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
     return job
 
 
-def may_requeue(state: State, caller: User, job: Job) -> bool:
+def may_requeue(state: State, caller: User, job: JobRecord) -> bool:
     """Whether a requeue without force would stop the job."""
     attempt = job.running_attempt
     if attempt is None or attempt.stopping:
@@ -66,7 +66,7 @@ def may_requeue(state: State, caller: User, job: Job) -> bool:
     return not (ranks_to_give_up(state, job) or _why_not(state, caller, job))
 
 
-def ranks_to_give_up(state: State, job: Job) -> list[int]:
+def ranks_to_give_up(state: State, job: JobRecord) -> list[int]:
     """Returns the ranks that no stop can reach, less the fenced ones, which end by themselves."""
     if (attempt := job.running_attempt) is None:
         return []
@@ -79,7 +79,7 @@ def ranks_to_give_up(state: State, job: Job) -> list[int]:
     ]
 
 
-def _why_not(state: State, caller: User, job: Job) -> str | None:
+def _why_not(state: State, caller: User, job: JobRecord) -> str | None:
     attempt = job.attempts[-1]
     if attempt.stopping not in (None, Outcome.REQUEUED):
         return f"job {job.id} is being stopped already: {attempt.detail}"
@@ -97,7 +97,7 @@ def _why_not(state: State, caller: User, job: Job) -> str | None:
     return _why_not_again(job)
 
 
-def _why_not_again(job: Job) -> str | None:
+def _why_not_again(job: JobRecord) -> str | None:
     if job.spec.booking and job.attempts[-1].stopping not in _FINAL_STOPS:
         return f"{job.id} is a booking, which nobody would find on other GPUs; cancel it first"
     return None

@@ -1,13 +1,13 @@
 """The jobs that dibs holds because they may have run already, as after a restore."""
 
 from dibs.control.state.live import State
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.text import plural
 
 
-def why_held(state: State, job: Job) -> Reason | None:
+def why_held(state: State, job: JobRecord) -> Reason | None:
     if not (job.held and (cause := state.restore_holds.get(job.id))):
         return None
     remedy = f"dibs release {job.id}, or for all such jobs, dibs release --restored"

@@ -22,7 +22,7 @@ def still_due(changes: Changes, effects: Effects, state: State) -> Effects:
         return key in changes.records and changes.records[key] == state.workers.get(worker_id)
 
     return Effects(
-        farewells=[farewell for farewell in effects.farewells if stored(farewell[0])],
+        disconnects=[farewell for farewell in effects.disconnects if stored(farewell[0])],
         launches=[launch for launch in effects.launches if running(launch.ref)],
         cloud_launches=[launch for launch in effects.cloud_launches if running(launch.ref)],
         stops=[ref for ref in effects.stops if (attempt := running(ref)) and attempt.stopping],

@@ -10,13 +10,13 @@ from dibs.control.execution import containment, silence
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import approvals, environments, restore_holds
 from dibs.control.loop import backend_reports, commit_recovery, deferred_errors, foreign_attempts
-from dibs.control.loop.counters import Tallies
-from dibs.control.loop.deferred_errors import Mishap
+from dibs.control.loop.counters import Counters
+from dibs.control.loop.deferred_errors import DeferredError
 from dibs.control.loop.effect_runner import EffectRunner, logging_errors
 from dibs.control.loop.event_log import log_committed
 from dibs.control.notifications import recipients
 from dibs.control.queues import cluster_sync
-from dibs.control.state.cancel_pause import Settling
+from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.clock import Clock
 from dibs.control.state.job_errors import JobError, is_outage, log_cause
 from dibs.control.state.live import Effects, State
@@ -48,15 +48,15 @@ class Controller:
     ) -> None:
         self._store, self._backends, self._clock = store, backends, clock
         self._configured = configured
-        self._settling = Settling()
+        self._cancel_pause = CancelPause()
         self._state: State | None = None
         self._is_newly_loaded = False
-        self._reports: list[Report | Mishap] = []  # kept until what they say is committed
+        self._reports: list[Report | DeferredError] = []  # kept until what they say is committed
         self._trouble: str | None = None
         self._in_doubt: tuple[Changes, Effects] | None = None  # of a commit that failed
         self.version = 0  # rises with every change that could alter a decision
         self.touched: list[str] = []  # the ids of the jobs that the last turn changed
-        self.tallies = Tallies()
+        self.counters = Counters()
 
     @property
     def is_stuck(self) -> bool:
@@ -70,7 +70,7 @@ class Controller:
         while self._state is None:
             given = self._store, self._backends, self._clock, self._configured
             try:
-                self._state = State(*given, self._settling.copy(), unloadable)
+                self._state = State(*given, self._cancel_pause.copy(), unloadable)
             except JobError as error:
                 if error.causes.keys() <= unloadable.keys():
                     raise
@@ -92,7 +92,7 @@ class Controller:
     def recover(self) -> None:
         runner = EffectRunner(self.state)
         runner.recover()
-        self._reports += runner.mishaps
+        self._reports += runner.deferred_errors
 
     def turn(self, commands: Sequence[Command] = (), reports: Sequence[Report] = ()) -> list[Any]:
         """Returns each command's result, or the exception that it ended in."""
@@ -122,7 +122,7 @@ class Controller:
         state = self._state
         if state is None or self._trouble:
             return _RETRY_SECONDS
-        waits = [end - state.now() for end in state.settling.until.values() if end < math.inf]
+        waits = [end - state.now() for end in state.cancel_pause.until.values() if end < math.inf]
         if self._reports or state.blamed:
             waits.append(_RETRY_SECONDS)
         if state.approvals:
@@ -130,7 +130,7 @@ class Controller:
         if (hour := state.prerequisites.calendar.seconds_to_next()) is not None:
             waits.append(hour)
         # A budget starts afresh with nothing else happening.
-        if state.settings.polling_enabled or state.put_off or state.spending.limited:
+        if state.settings.polling_enabled or state.deferred or state.spending.limited:
             waits.append(poll_seconds)
         if (change := min(state.scheduler.next_change(), state.fleet.next_rest_end)) < math.inf:
             waits.append(change - state.now())
@@ -192,15 +192,15 @@ class Controller:
     def _replace_report(self, index: int, error: Exception) -> None:
         """Puts a Mishap in the place of a report that raised. A Mishap that raised is dropped."""
         report = self._reports[index]
-        if isinstance(report, Mishap):
+        if isinstance(report, DeferredError):
             log.error("cannot act on this: %s", report.cause, exc_info=error)
             del self._reports[index]
         elif job_id := deferred_errors.job_of(report):
             cause = log_cause(job_id, "handle a report on", error)
-            self._reports[index] = Mishap(cause, job_id, report=report)
+            self._reports[index] = DeferredError(cause, job_id, report=report)
         else:
             log.error(cause := f"cannot handle a {type(report).__name__}", exc_info=error)
-            self._reports[index] = Mishap(cause, report=report)
+            self._reports[index] = DeferredError(cause, report=report)
 
     def _turn(
         self, commands: Sequence[Command], blamed: dict[str, str], refused: dict[int, Exception]
@@ -226,7 +226,7 @@ class Controller:
         cluster_sync.follow(state)
         began = self._clock.monotonic()
         dispatch(state)
-        self.tallies.decisions.add((decided := self._clock.monotonic()) - began)
+        self.counters.decisions.add((decided := self._clock.monotonic()) - began)
         foreign_attempts.withhold_stops(state)
         recipients.follow(state)
         environments.erase_completed(state)
@@ -237,24 +237,24 @@ class Controller:
             self._in_doubt = changes, effects
             self._store.commit(changes)
             self._in_doubt = None
-            self.tallies.commits.add(self._clock.monotonic() - decided)
+            self.counters.commits.add(self._clock.monotonic() - decided)
             if self._trouble:
                 log.warning("the database takes writes again")
         self.version += bool(changes or self._reports)
         self._trouble = None
         self._reports = []
-        self._settling = state.settling.copy()
+        self._cancel_pause = state.cancel_pause.copy()
         state.changes, state.effects, state.blamed = Changes(), Effects(), {}
         # Nothing may raise from here on, or the commands would be run a second time.
         with logging_errors("finish a turn"):
             self._act(state, changes, effects)
-            self.tallies.count(changes, state.queues)
+            self.counters.count(changes, state.queues)
             log_committed(changes)
         return results
 
-    def _take(self, index: int, report: Report | Mishap, state: State) -> None:
+    def _take(self, index: int, report: Report | DeferredError, state: State) -> None:
         try:
-            if isinstance(report, Mishap):
+            if isinstance(report, DeferredError):
                 deferred_errors.take(state, report)
             else:
                 backend_reports.take(state, report)
@@ -278,4 +278,4 @@ class Controller:
         self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]
         runner = EffectRunner(state)
         runner.run(effects)
-        self._reports += runner.mishaps
+        self._reports += runner.deferred_errors

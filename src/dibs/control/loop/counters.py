@@ -24,17 +24,17 @@ class Durations:
         self.total += seconds
 
 
-class QueueTally:
+class QueueCounters:
     def __init__(self) -> None:
         self.waits = Durations()
         self.events: Counter[str] = Counter()  # by kind
 
 
-class Tallies:
+class Counters:
     def __init__(self) -> None:
         self.decisions, self.commits = Durations(_TURN_BOUNDS), Durations(_TURN_BOUNDS)
         # Each counts its subtree as that was at the time, so moving a queue lowers no count.
-        self.queues: defaultdict[str, QueueTally] = defaultdict(QueueTally)
+        self.queues: defaultdict[str, QueueCounters] = defaultdict(QueueCounters)
 
     def count(self, committed: Changes, tree: Tree) -> None:
         for number, event in committed.events:

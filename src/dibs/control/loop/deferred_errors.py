@@ -12,7 +12,7 @@ from dibs.model.workers import WorkerJoined, WorkerSilent
 REDIAL = Refused("the server met an error, which its log has", final=False)
 
 
-class Mishap(Struct, frozen=True):
+class DeferredError(Struct, frozen=True):
     """An error in an effect or a report, which is kept until a turn has committed what follows."""
 
     cause: str
@@ -28,13 +28,13 @@ def job_of(report: Report) -> str | None:
     return report.job_id if isinstance(report, TreeChecked) else None
 
 
-def take(state: State, mishap: Mishap) -> None:
+def take(state: State, deferred: DeferredError) -> None:
     """Fails the job, and does the least that keeps the report's sender from waiting for ever."""
-    report = mishap.report
-    ref = report.ref if isinstance(report, AttemptEnded | Progressed) else mishap.ref
-    job = state.jobs.get(mishap.job_id or "")
+    report = deferred.report
+    ref = report.ref if isinstance(report, AttemptEnded | Progressed) else deferred.ref
+    job = state.jobs.get(deferred.job_id or "")
     if job and (ref is None or attempts.running(state, ref)):
-        containment.fail(state, job, mishap.cause)
+        containment.fail(state, job, deferred.cause)
     match report:
         case AttemptEnded():
             state.effects.releases.append(report.ref)
@@ -43,6 +43,6 @@ def take(state: State, mishap: Mishap) -> None:
         case Progressed():
             state.effects.confirmations.append(report.ref)
         case WorkerJoined():
-            state.effects.farewells.append((report.worker_id, report.link, REDIAL))
+            state.effects.disconnects.append((report.worker_id, report.link, REDIAL))
         case WorkerSilent():
             worker_reports.await_again(state, report.worker_id)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from dibs.control.drafting.kubernetes import NO_CLUSTER
 from dibs.control.execution.dispatch import cloud_launch
-from dibs.control.loop.deferred_errors import REDIAL, Mishap
+from dibs.control.loop.deferred_errors import REDIAL, DeferredError
 from dibs.control.state.job_errors import log_cause
 from dibs.control.state.live import Effects, State, live_refs
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch
@@ -19,22 +19,22 @@ log = logging.getLogger(__name__)
 
 
 class EffectRunner:
-    """Speaks to the back ends for one state. The next turn must take in the `mishaps`."""
+    """Speaks to the back ends for one state. The next turn must take in the `deferred_errors`."""
 
     def __init__(self, state: State) -> None:
         self._state, self._backends = state, state.backends
-        self.mishaps: list[Mishap] = []
+        self.deferred_errors: list[DeferredError] = []
 
     def run(self, effects: Effects) -> None:
         """Carries out a turn's effects, and raises nothing."""
         backends = self._backends
         self._pass_on_settings()
-        for greeting in effects.greetings:
+        for greeting in effects.welcomes:
             try:
                 backends.workers.greet(greeting)
             except Exception:
                 log.exception("cannot welcome %s", greeting.name)
-                effects.farewells.append((greeting.worker_id, greeting.link, REDIAL))
+                effects.disconnects.append((greeting.worker_id, greeting.link, REDIAL))
         for launch in effects.launches:
             self._start(launch)
         for cloud_order in effects.cloud_launches:
@@ -51,7 +51,7 @@ class EffectRunner:
         for ref in effects.releases:
             with logging_errors(f"clean up after job {ref.job_id}"):
                 backends.release(ref)
-        for farewell in effects.farewells:
+        for farewell in effects.disconnects:
             with logging_errors(f"turn away the worker {farewell[0]}"):
                 backends.workers.turn_away(*farewell)
         if cloud := backends.cloud:
@@ -71,7 +71,7 @@ class EffectRunner:
         state, local, cluster = self._state, self._backends.local, self._backends.cluster
         running = [(job, a) for job in state.jobs.values() if (a := job.running_attempt)]
         replicas = [(ref, a) for job, a in running for ref in live_refs(job, a)]
-        replicas = [(ref, a) for ref, a in replicas if ref.handle not in state.elsewhere]
+        replicas = [(ref, a) for ref, a in replicas if ref.handle not in state.foreign_attempts]
         at = {
             place: [(r, a.parts[r.rank]) for r, a in replicas if r.place is place]
             for place in Place
@@ -133,7 +133,7 @@ class EffectRunner:
         Only the back end can tell whether a process began, so the attempt ends by its report.
         """
         cause, backends = log_cause(ref.job_id, "launch", error), self._backends
-        self.mishaps.append(Mishap(cause, ref.job_id, ref))
+        self.deferred_errors.append(DeferredError(cause, ref.job_id, ref))
         with logging_errors(f"look for what was started of job {ref.job_id}"):
             if ref.place is Place.WORKER and (worker := self._state.fleet.worker_named(ref.node)):
                 backends.workers.turn_away(worker.id, None, REDIAL)
@@ -151,7 +151,9 @@ class EffectRunner:
         try:
             yield
         except Exception as error:
-            self.mishaps.append(Mishap(log_cause(ref.job_id, doing, error), ref.job_id, ref))
+            self.deferred_errors.append(
+                DeferredError(log_cause(ref.job_id, doing, error), ref.job_id, ref)
+            )
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.states import ENDED
 from dibs.model.transaction import Changes
 
@@ -24,7 +24,7 @@ def log_committed(changes: Changes) -> None:
         log.info("%s: %s", entry.action, entry.target, extra={"fields": fields})
 
 
-def _of_its_attempt(job: Job, kind: str) -> dict[str, object]:
+def _of_its_attempt(job: JobRecord, kind: str) -> dict[str, object]:
     """The job is as the turn left it, so its next attempt may have begun already."""
     if kind in ("started", "evicted", "stopping") and job.attempts:
         last = job.attempts[-1]

@@ -8,6 +8,6 @@ from dibs.control.state.live import State
 
 def withhold_stops(state: State) -> None:
     """Keeps this turn's stops from those attempts. Their own server sends them on its return."""
-    if state.elsewhere:
+    if state.foreign_attempts:
         stops = state.effects.stops
-        state.effects.stops = [ref for ref in stops if ref.handle not in state.elsewhere]
+        state.effects.stops = [ref for ref in stops if ref.handle not in state.foreign_attempts]

@@ -43,7 +43,7 @@ class ControlLoop:
         self.store = store
         self.backends = make_backends(self._report)
         self._controller = Controller(store, self.backends, clock, configured)
-        self.tallies = self._controller.tallies
+        self.counters = self._controller.counters
 
     @property
     def state(self) -> State:

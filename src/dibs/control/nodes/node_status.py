@@ -10,7 +10,7 @@ from dibs.control.permissions import Sight, sight
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
 from dibs.model.errors import Invalid
-from dibs.model.job import Job, Part
+from dibs.model.job import JobRecord, Replica
 from dibs.model.machines import machine_id
 from dibs.model.node import API_AWAY, NOT_READY, Device, GpuUse, Node, Place
 from dibs.model.people import User
@@ -68,7 +68,7 @@ def local_gpus(state: State, caller: User) -> list[Gpu]:
     return _gpus(state, caller, state.fleet.local)
 
 
-def gpus_of(state: State, caller: User, job: Job) -> list[Gpu]:
+def gpus_of(state: State, caller: User, job: JobRecord) -> list[Gpu]:
     """Those of its latest attempt, as far as their nodes still have them."""
     found: list[Gpu] = []
     for part in job.attempts[-1].parts:
@@ -88,7 +88,7 @@ def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str |
     return worker.id if worker else None, any(device.simulated for device in devices)
 
 
-def why_out_of_sight(state: State, job: Job) -> str | None:
+def why_out_of_sight(state: State, job: JobRecord) -> str | None:
     """For a running job whose log and end cannot reach the server just now."""
     attempt = job.running_attempt
     for part in attempt.parts if attempt else ():
@@ -97,8 +97,8 @@ def why_out_of_sight(state: State, job: Job) -> str | None:
     return None
 
 
-def why_unseen(state: State, part: Part) -> str | None:
-    if place := state.elsewhere.get(part.handle):
+def why_unseen(state: State, part: Replica) -> str | None:
+    if place := state.foreign_attempts.get(part.handle):
         return f"only the server on {place['host']} that started it can see it, once that is active"
     if part.place is Place.KUBERNETES:
         closed = state.fleet.node(part.node).closed or ""

@@ -73,7 +73,7 @@ def rotate_token(state: State, caller: User, reference: str) -> tuple[Worker, st
     farewell = Refused(
         "this worker's token was replaced; start it again with the new one (a service's by --unit)"
     )
-    state.effects.farewells.append((worker.id, None, farewell))
+    state.effects.disconnects.append((worker.id, None, farewell))
     state.audit(caller, "node.rotate_token", worker.name)
     return state.fleet.store(replace(worker, digest=digest_of(token))), token, []
 

@@ -10,11 +10,11 @@ from dibs.control.execution import attempts, silence
 from dibs.control.nodes import worker_reports
 from dibs.control.state.fleet import kind_of
 from dibs.control.state.job_errors import blaming
-from dibs.control.state.live import State, live_refs, ref_to, ticket_for
+from dibs.control.state.live import State, live_refs, ref_to, sched_job_of
 from dibs.model import worker_protocol
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.errors import Invalid
-from dibs.model.job import SYSTEM, Job
+from dibs.model.job import SYSTEM, JobRecord
 from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
@@ -94,12 +94,12 @@ def retire_if_done(state: State, name: str) -> None:
         connected = state.backends.workers.presence(worker.id).connected
         if connected or worker.removed:
             state.fleet.forget(worker, tombstone=bool(worker.node) and not connected)
-            state.effects.farewells.append((worker.id, None, _dismissal(worker)))
+            state.effects.disconnects.append((worker.id, None, _dismissal(worker)))
 
 
 def _join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
     def turn_away(why: worker_protocol.Dismissed | worker_protocol.Refused) -> None:
-        state.effects.farewells.append((report.worker_id, report.link, why))
+        state.effects.disconnects.append((report.worker_id, report.link, why))
 
     if worker is None or (worker.removed and worker.node is None):
         if worker:
@@ -121,7 +121,7 @@ def _join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
     worker = replace(worker, name=name, joined=joined, **changed)
     worker = state.fleet.store(replace(worker, spent=worker.spent and not worker.persistent))
     log.info("%s has joined, with %d GPUs", name, len(report.node.devices))
-    state.effects.greetings.append(_greeting(state, worker, report))
+    state.effects.welcomes.append(_greeting(state, worker, report))
     return retire_if_done(state, name)
 
 
@@ -167,7 +167,7 @@ def _never_heard_of(state: State, worker: Worker, handles: frozenset[str]) -> tu
     return tuple(unknown)
 
 
-def _owner_of(state: State, worker: Worker, handle: str) -> tuple[Job, AttemptRef] | None:
+def _owner_of(state: State, worker: Worker, handle: str) -> tuple[JobRecord, AttemptRef] | None:
     """A worker's handle ends in its job's id."""
     job_id = handle.rpartition("-")[2]
     job = state.find(job_id) if job_id.isalnum() and job_id.isascii() else None
@@ -178,7 +178,7 @@ def _owner_of(state: State, worker: Worker, handle: str) -> tuple[Job, AttemptRe
     return None
 
 
-def _can_go_on(state: State, job: Job, ref: AttemptRef) -> bool:
+def _can_go_on(state: State, job: JobRecord, ref: AttemptRef) -> bool:
     """It was given up for its worker's silence, and nothing has happened to its job since."""
     attempt = job.attempts[-1]
     if job.status is not Status.PENDING or job.held or job.awaits or attempt.number != ref.number:
@@ -190,11 +190,11 @@ def _can_go_on(state: State, job: Job, ref: AttemptRef) -> bool:
         return False
     # Other jobs may have been let into the quota that it left.
     slot = Slot(ref.node, part.gpu_uuids)
-    within_caps = state.scheduler.within_caps(ticket_for(job), (slot,))
+    within_caps = state.scheduler.within_caps(sched_job_of(job), (slot,))
     return within_caps and state.prerequisites.groups.has_room_for(job)
 
 
-def _disown(state: State, job: Job, ref: AttemptRef) -> None:
+def _disown(state: State, job: JobRecord, ref: AttemptRef) -> None:
     """Once it is told to stop, its exit code says nothing, so no later return may adopt it."""
     part = job.attempts[ref.number - 1].parts[ref.rank]
     if part.cut_off and not job.ended:
@@ -202,7 +202,7 @@ def _disown(state: State, job: Job, ref: AttemptRef) -> None:
         state.changes.changed_jobs[job.number] = job
 
 
-def _adopt_back(state: State, job: Job) -> None:
+def _adopt_back(state: State, job: JobRecord) -> None:
     attempt = job.attempts[-1]
     attempt.parts[0].counted_until, attempt.parts[0].cut_off = attempt.ended_at, False
     attempt.ended_at = attempt.outcome = attempt.detail = None
@@ -212,7 +212,7 @@ def _adopt_back(state: State, job: Job) -> None:
     state.update(job, "adopted", SYSTEM, cause)
 
 
-def _replicas_on(state: State, worker: Worker) -> Iterator[tuple[Job, AttemptRef]]:
+def _replicas_on(state: State, worker: Worker) -> Iterator[tuple[JobRecord, AttemptRef]]:
     for job in (state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)):
         refs = live_refs(job, job.attempts[-1])
         yield from (

@@ -11,7 +11,7 @@ from dibs.control.policy.redaction import Redactor
 from dibs.control.state.job_errors import is_outage, log_cause
 from dibs.control.state.live import State
 from dibs.control.state.outbox import Lane, lane_of, merged
-from dibs.model.job import SYSTEM, Event, Job, JobFilter
+from dibs.model.job import SYSTEM, Event, JobFilter, JobRecord
 from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
 from dibs.model.states import Status
 
@@ -53,7 +53,7 @@ def _is_flood(topic: Topic | None, count: int) -> bool:
 
 def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
     changes, told, audience = state.changes, state.outbox.evicted_groups, _Audience(state)
-    of_groups: dict[tuple[str, Topic | None], list[tuple[Job, Event]]] = defaultdict(list)
+    of_groups: dict[tuple[str, Topic | None], list[tuple[JobRecord, Event]]] = defaultdict(list)
     for number, event in list(changes.events):
         if (topic := _TOPIC_OF.get(event.kind)) is None:
             continue
@@ -90,13 +90,13 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
                 yield templates.group_evicted(job, _for_owner(state, job, event)), destinations
 
 
-def _is_still_silent(job: Job) -> bool:
+def _is_still_silent(job: JobRecord) -> bool:
     attempt = job.running_attempt
     return attempt is not None and any(part.silent for part in attempt.parts)
 
 
 @contextmanager
-def _noting_errors(state: State, job: Job) -> Iterator[None]:
+def _noting_errors(state: State, job: JobRecord) -> Iterator[None]:
     """Puts in the job's story that its message raised. Its outcome stands without the message."""
     try:
         yield
@@ -106,7 +106,7 @@ def _noting_errors(state: State, job: Job) -> Iterator[None]:
         state.record(job, "error", SYSTEM, log_cause(job.id, "write a message about", error))
 
 
-def _for_owner(state: State, job: Job, event: Event) -> Event:
+def _for_owner(state: State, job: JobRecord, event: Event) -> Event:
     return Redactor(state, state.directory.user(job.user_id)).event(event)
 
 
@@ -115,7 +115,7 @@ class _Audience:
         self._state = state
         self._urls: dict[str, tuple[str, ...]] = {}  # by payload
 
-    def of(self, job: Job, topic: Topic | None) -> list[Destination]:
+    def of(self, job: JobRecord, topic: Topic | None) -> list[Destination]:
         """The job's own come first, and then its owner's, and then those of its approvers."""
         state, user = self._state, self._state.directory.user
         standing, found = state.outbox.destinations.values(), []
@@ -131,14 +131,14 @@ class _Audience:
             found += [d for d in others if user(d.user_id).level.reaches(level)]
         return [each for each in found if not user(each.user_id).disabled]
 
-    def of_summary(self, last: Job) -> list[Destination]:
+    def of_summary(self, last: JobRecord) -> list[Destination]:
         """An edit or a retry changes `--notify` for the newest job, which need not end last."""
         with self._state.store.read() as reader:
             newest = reader.jobs(JobFilter(group_id=last.group_id), 1)
         later = [job for job in newest if job.number > last.number]
         return [each for job in (last, *later) for each in self.of(job, None)]
 
-    def _urls_of(self, job: Job) -> tuple[str, ...]:
+    def _urls_of(self, job: JobRecord) -> tuple[str, ...]:
         if job.spec.notify and job.payload_digest and job.payload_digest not in self._urls:
             self._urls[job.payload_digest] = self._state.payload(job).notify
         return self._urls.get(job.payload_digest, ())

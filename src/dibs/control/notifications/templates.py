@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dibs.control.jobs.approvals import Question, demand_of
 from dibs.control.state.live import State
-from dibs.model.job import Event, Job
+from dibs.model.job import Event, JobRecord
 from dibs.model.notifications import LogRef, Notice, Topic
 from dibs.model.states import Status
 from dibs.model.text import listing, plural, printable
@@ -24,7 +24,7 @@ _MOST_FAILURES_NAMED = 5
 _LONGEST_NAME, _LONGEST_LINE = 60, 400
 
 
-def of_job(job: Job, topic: Topic, event: Event) -> Notice:
+def of_job(job: JobRecord, topic: Topic, event: Event) -> Notice:
     title = f"Job {job.id} ({_short(job.spec.title)}) {_VERB_OF[topic]}"
     cause = None if topic is Topic.COMPLETED else f"Cause: {event.cause}"
     lines = [cause, _owner(job), _run(job)]
@@ -36,20 +36,20 @@ def of_job(job: Job, topic: Topic, event: Event) -> Notice:
     return _notice(topic, title, lines, _log_of(job) if topic is Topic.FAILED else None)
 
 
-def group_blocked(job: Job, question: Question, event: Event) -> Notice:
+def group_blocked(job: JobRecord, question: Question, event: Event) -> Notice:
     title = f"{_group(job)} needs approval for {plural(question.jobs, 'job')}"
     answer = f"To answer: dibs approval approve {question.reference}, or reject"
     lines = [f"Cause: {event.cause}", _owner(job), f"It asks for {question.summary}", answer]
     return _notice(Topic.APPROVAL, title, lines)
 
 
-def group_evicted(job: Job, event: Event) -> Notice:
+def group_evicted(job: JobRecord, event: Event) -> Notice:
     title = f"{_group(job)} had a job evicted"
     lines = [f"{_member(job)}: {event.cause}", _REQUEUED, "Further evictions are not reported."]
     return _notice(Topic.EVICTED, title, lines)
 
 
-def summary(state: State, last: Job) -> Notice:
+def summary(state: State, last: JobRecord) -> Notice:
     """Of a group whose jobs have all ended."""
     assert last.group_id
     statuses = state.members_of(last.group_id)
@@ -81,21 +81,21 @@ def _short(text: str, most: int = _LONGEST_NAME) -> str:
     return shown if len(shown) <= most else f"{shown[: most - 3]}..."
 
 
-def _group(job: Job) -> str:
+def _group(job: JobRecord) -> str:
     assert job.spec.point
     return f"Sweep {job.group_id} ({_short(job.spec.point.title)})"
 
 
-def _member(job: Job) -> str:
+def _member(job: JobRecord) -> str:
     values = job.spec.point.values if job.spec.point else ()
     return f"Job {job.id} ({_short(' '.join(f'{name}={value}' for name, value in values))})"
 
 
-def _owner(job: Job) -> str:
+def _owner(job: JobRecord) -> str:
     return f"Of {job.user}, in queue {job.spec.queue}"
 
 
-def _run(job: Job) -> str | None:
+def _run(job: JobRecord) -> str | None:
     attempt = job.attempts[-1] if job.attempts else None
     if attempt is None or attempt.ended_at is None:
         return None
@@ -105,7 +105,7 @@ def _run(job: Job) -> str | None:
     return f"Ran {took} on {listing(list(dict.fromkeys(attempt.nodes)))}{nth}{cost}"
 
 
-def _log_of(job: Job) -> LogRef | None:
+def _log_of(job: JobRecord) -> LogRef | None:
     """In a gang, that of the rank that failed first."""
     if not job.attempts:
         return None

@@ -25,7 +25,7 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-class Session(NamedTuple):
+class BrowserSession(NamedTuple):
     """A browser sends a cookie to every port of the host, whoever listens there. So a session has
     a second secret, which the page keeps, and neither tells anything of the other."""
 
@@ -88,14 +88,14 @@ def token_for_browser(state: State, caller: User, shown: Token | None) -> Token:
     return shown or next(earlier, None) or create(state, caller, None, _BROWSER_LABEL, None)[0]
 
 
-def open_session(state: State, caller: User, traded: Token | None) -> Session:
+def open_session(state: State, caller: User, traded: Token | None) -> BrowserSession:
     if traded is None or traded.session_of:
         raise Invalid("a session is traded for a token; send one as Authorization: Bearer")
     tokens = state.directory.tokens
     own = [token for token in tokens.values() if token.session_of and token.user_id == caller.id]
     for old in sorted(own, key=lambda token: -token.id)[_MOST_SESSIONS - 1 :]:
         tokens.remove(old.digest)
-    session = Session(secrets.token_hex(32), secrets.token_hex(32))
+    session = BrowserSession(secrets.token_hex(32), secrets.token_hex(32))
     _keep(state, caller, session.digest, None, SESSION_SECONDS, traded.digest)
     return session
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dibs.control.drafting.spec import Draft
+from dibs.control.drafting.spec import JobDraft
 from dibs.control.state.live import State
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobSpec
@@ -16,7 +16,9 @@ from dibs.model.text import printable
 _SETTINGS_THAT_RUN = ("launcher", "config_cwd", "config_env_file")
 
 
-def with_editor(caller: User, owner_id: int, old: JobSpec, digest: str, draft: Draft) -> Draft:
+def with_editor(
+    caller: User, owner_id: int, old: JobSpec, digest: str, draft: JobDraft
+) -> JobDraft:
     """Returns the draft of an edit or a retry, naming the caller if they changed what it runs.
 
     A variable or a directory is enough to make the same command run other code.

@@ -11,17 +11,17 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs.control.state.live import State
 from dibs.control.state.spending import fits
-from dibs.model.approvals import Condition, Ground, Rule
+from dibs.model.approvals import Ground, Rule, RuleCondition
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.demand import Demand, describe_gpu_hours
 from dibs.model.errors import Invalid, Malformed, NotFound
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.node import model_of
 from dibs.model.people import Level, User, read_level
 from dibs.model.text import check_name, did_you_mean, quote
 
 DAY_SECONDS = 86400.0
-_BY_SIZE = (Condition.COST_EXCEEDS, Condition.GPU_HOURS_EXCEED)
+_BY_SIZE = (RuleCondition.COST_EXCEEDS, RuleCondition.GPU_HOURS_EXCEED)
 
 
 class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -71,7 +71,7 @@ def find_rule(state: State, _: User, rule_id: int) -> Rule:
 def add_rule(state: State, caller: User, form: RuleForm) -> Rule:
     stated = _read(form, None)
     if "condition" not in stated:
-        raise Malformed(f"a rule needs a condition: one of {', '.join(Condition)}")
+        raise Malformed(f"a rule needs a condition: one of {', '.join(RuleCondition)}")
     stated.setdefault("name", stated["condition"].value)
     rule = _checked(Rule(id=0, created_at=state.clock.wall(), created_by=caller.id, **stated))
     rule = structs.replace(rule, id=state.next_id("rule"))
@@ -93,13 +93,13 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
     return rule
 
 
-def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, str] | None]:
+def matches(state: State, owner: User, jobs: Sequence[JobRecord]) -> list[tuple[Rule, str] | None]:
     """For each job, the strictest rule that its options meet, and how."""
     rules = _binding(state, owner)
     weighs = any(rule.condition in _BY_SIZE for rule in rules)
     sizes = _sizes(state, jobs if weighs else [])
 
-    def first_match(job: Job) -> tuple[Rule, str] | None:
+    def first_match(job: JobRecord) -> tuple[Rule, str] | None:
         for rule in rules:
             size = sizes[job.group_id or job.id]
             if _covers(rule, job) and (how := _test(state, rule, owner, job, size)):
@@ -109,9 +109,11 @@ def matches(state: State, owner: User, jobs: Sequence[Job]) -> list[tuple[Rule, 
     return [first_match(job) for job in jobs]
 
 
-def over_the_count(state: State, owner: User, jobs: Sequence[Job], new: int) -> list[list[Ground]]:
+def over_the_count(
+    state: State, owner: User, jobs: Sequence[JobRecord], new: int
+) -> list[list[Ground]]:
     """For each job, the daily limits that it passes, as the day's latest. `new` are uncounted."""
-    rules = [r for r in _binding(state, owner) if r.condition is Condition.DAILY_JOBS_EXCEED]
+    rules = [r for r in _binding(state, owner) if r.condition is RuleCondition.DAILY_JOBS_EXCEED]
     earlier = _submitted_lately(state, owner) + new - len(jobs) if rules else 0
     how = "it is its submitter's job number {} in 24 hours, above {}"
     return [
@@ -129,7 +131,7 @@ def _store(state: State, rule: Rule) -> Rule:
     state.rules.put(rule.id, rule)
     if rule.required_approver_level is not Level.ADMIN:
         return rule
-    by_owner: dict[int, list[Job]] = defaultdict(list)
+    by_owner: dict[int, list[JobRecord]] = defaultdict(list)
     for request in state.approvals.values():
         if request.approver_level is not Level.ADMIN:
             by_owner[request.user_id].append(state.jobs[request.job_id])
@@ -143,7 +145,7 @@ def _store(state: State, rule: Rule) -> Rule:
     return rule
 
 
-def _sizes(state: State, jobs: Sequence[Job]) -> dict[str, _Size]:
+def _sizes(state: State, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
     """Adds up each sweep, by its id, so that splitting work gets round no rule."""
     groups = {job.group_id for job in jobs if job.group_id}
     members = {job.id: job for group_id in groups for job in state.unfinished_in(group_id)}
@@ -164,7 +166,7 @@ def _binding(state: State, owner: User) -> list[Rule]:
     ]
 
 
-def _covers(rule: Rule, job: Job) -> bool:
+def _covers(rule: Rule, job: JobRecord) -> bool:
     return rule.applies_to_provider in (None, job.spec.provider)
 
 
@@ -172,28 +174,30 @@ def _because(rule: Rule, how: str) -> str:
     return f"rule {quote(rule.name)}: {how}"
 
 
-def _test(state: State, rule: Rule, owner: User, job: Job, size: _Size) -> str | None:
+def _test(state: State, rule: Rule, owner: User, job: JobRecord, size: _Size) -> str | None:
     spec, threshold = job.spec, rule.threshold
     whose = "its sweep's" if job.group_id else "its"
     match rule.condition:
-        case Condition.COST_EXCEEDS if not fits(size.usd, float(threshold)):
+        case RuleCondition.COST_EXCEEDS if not fits(size.usd, float(threshold)):
             return f"{whose} estimate of ${size.usd:,.2f} is above ${float(threshold):,.2f}"
-        case Condition.GPU_HOURS_EXCEED if not fits(size.gpu_hours, float(threshold)):
+        case RuleCondition.GPU_HOURS_EXCEED if not fits(size.gpu_hours, float(threshold)):
             most = describe_gpu_hours(float(threshold))
             return f"{'its sweep' if job.group_id else 'it'} may use more than {most}"
-        case Condition.HARDWARE_TYPE:
+        case RuleCondition.HARDWARE_TYPE:
             fitting = (
                 n for n in _hardware(state, job) if fnmatchcase(n.lower(), threshold.lower())
             )
             return next((f"it may run on {name}" for name in fitting), None)
-        case Condition.PROVIDER if spec.provider == threshold:
+        case RuleCondition.PROVIDER if spec.provider == threshold:
             return f"its provider is {threshold}"
-        case Condition.USER_LEVEL if not owner.level.reaches(Level(threshold)):
+        case RuleCondition.USER_LEVEL if not owner.level.reaches(Level(threshold)):
             return f"its submitter is below {threshold}"
         # Not merely the first to be submitted, or submitting twice would get round it.
-        case Condition.FIRST_JOB if not _is_vetted(state, owner, rule.applies_to_provider):
+        case RuleCondition.FIRST_JOB if not _is_vetted(state, owner, rule.applies_to_provider):
             return "its submitter has had no job let in yet"
-        case Condition.CONFIG_PATTERN if spec.config and _name_matches(spec.config.name, threshold):
+        case RuleCondition.CONFIG_PATTERN if spec.config and _name_matches(
+            spec.config.name, threshold
+        ):
             return f"its config matches {threshold}"
     return None
 
@@ -203,7 +207,7 @@ def _is_vetted(state: State, user: User, provider: str | None) -> bool:
     return any(f"{user.id} {each}" in state.directory.vetted for each in providers)
 
 
-def _hardware(state: State, job: Job) -> list[str]:
+def _hardware(state: State, job: JobRecord) -> list[str]:
     """Every name of what it could be given, so that asking for any GPU gets round no rule."""
     request = job.spec.request
     if job.spec.cloud:
@@ -252,21 +256,21 @@ def _checked(rule: Rule) -> Rule:
     condition, threshold = rule.condition, rule.threshold
     if not rule.required_approver_level.reaches(Level.LEAD):
         raise Invalid("required_approver_level must be lead or admin, since no one else approves")
-    if condition is Condition.FIRST_JOB:
+    if condition is RuleCondition.FIRST_JOB:
         return rule
     check_name(f"the threshold of {condition}", threshold)
-    if condition in (*_BY_SIZE, Condition.DAILY_JOBS_EXCEED):
+    if condition in (*_BY_SIZE, RuleCondition.DAILY_JOBS_EXCEED):
         threshold = threshold.removeprefix("$")
         if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", threshold) or math.isinf(float(threshold)):
             raise Invalid(f"the threshold of {condition} must be a number, not {quote(threshold)}")
-    elif condition is Condition.USER_LEVEL:
+    elif condition is RuleCondition.USER_LEVEL:
         if (threshold := read_level(threshold).value) == Level.VIEWER:
             raise Invalid(
                 "user_level matches those below its threshold, and nobody is below viewer"
             )
-    elif condition is Condition.PROVIDER:
+    elif condition is RuleCondition.PROVIDER:
         threshold = _provider(threshold)
-    elif condition is Condition.CONFIG_PATTERN and _is_regex(threshold):
+    elif condition is RuleCondition.CONFIG_PATTERN and _is_regex(threshold):
         try:
             re.compile(threshold)
         except (re.error, OverflowError, ValueError, RecursionError) as error:
@@ -274,11 +278,11 @@ def _checked(rule: Rule) -> Rule:
     return structs.replace(rule, threshold=threshold)
 
 
-def _condition(word: str) -> Condition:
-    if word not in list(Condition):
-        hint = did_you_mean(word, Condition) or f"; choose from {', '.join(Condition)}"
+def _condition(word: str) -> RuleCondition:
+    if word not in list(RuleCondition):
+        hint = did_you_mean(word, RuleCondition) or f"; choose from {', '.join(RuleCondition)}"
         raise Invalid(f"there is no condition {quote(word)}{hint}")
-    return Condition(word)
+    return RuleCondition(word)
 
 
 def _provider(name: str) -> str:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dibs.control.state.live import State, live_refs
 from dibs.control.state.spending import least_seconds, rate
 from dibs.model.accounting import Budget
-from dibs.model.job import SYSTEM, Job, JobSpec
+from dibs.model.job import SYSTEM, JobRecord, JobSpec
 from dibs.model.states import Status
 from dibs.model.units import MAX_DURATION_SECONDS, format_duration
 
@@ -31,7 +31,7 @@ def without_budget_limit(spec: JobSpec) -> JobSpec:
     return spec if spec.budget_limit is None else replace(spec, budget_limit=None)
 
 
-def begin(state: State, job: Job) -> None:
+def begin(state: State, job: JobRecord) -> None:
     """Gives a job that is starting its least limit, which `review` then raises in the same turn."""
     spec = without_budget_limit(job.spec)
     if spec.time_limit is None and (budgets := state.spending.blocking(job)):
@@ -74,7 +74,7 @@ def review(state: State) -> None:
     spending.next_review = state.now() + _REVIEW_SECONDS
 
 
-def _move(state: State, job: Job, budget: Budget, seconds: float) -> None:
+def _move(state: State, job: JobRecord, budget: Budget, seconds: float) -> None:
     limit = float(min(max(1, math.floor(seconds + _ROUNDING_SECONDS)), MAX_DURATION_SECONDS))
     if limit == job.spec.time_limit and job.spec.budget_limit:
         return
@@ -90,21 +90,21 @@ def _move(state: State, job: Job, budget: Budget, seconds: float) -> None:
     _store(state, job, replace(job.spec, time_limit=limit, budget_limit=told))
 
 
-def _lift(state: State, job: Job) -> None:
+def _lift(state: State, job: JobRecord) -> None:
     _store(state, job, replace(job.spec, time_limit=None, limit_is_default=False))
     _tell_keepers(state, job, MAX_DURATION_SECONDS)
     state.spending.track(job)
     state.record(job, "limited", SYSTEM, "no time limit, since no blocking budget binds it now")
 
 
-def _store(state: State, job: Job, spec: JobSpec) -> None:
+def _store(state: State, job: JobRecord, spec: JobSpec) -> None:
     job.spec, changes = spec, state.changes
     changes.edited_jobs.setdefault(job.number, job.payload_digest)
     if job.number not in changes.new_jobs:
         changes.changed_jobs[job.number] = job
 
 
-def _tell_keepers(state: State, job: Job, limit: float) -> None:
+def _tell_keepers(state: State, job: JobRecord, limit: float) -> None:
     state.effects.retimings += [(ref, limit) for ref in live_refs(job, job.attempts[-1])]
 
 

@@ -11,7 +11,7 @@ from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits, least_seconds, rate, seconds_within
 from dibs.model.accounting import Action, Budget, Period, Scope, Unit
 from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
@@ -100,7 +100,7 @@ def delete_budget(state: State, caller: User, budget_id: int) -> None:
     state.audit(caller, "budget.delete", f"budget {budget_id}", budget.describe())
 
 
-def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[str]]:
+def screen(state: State, jobs: Sequence[JobRecord]) -> tuple[list[str | None], list[str]]:
     """For jobs that are not counted yet: why each needs approval, if it does; and warnings.
 
     It runs in the turn that lets them in, so no other submission can come between.
@@ -131,7 +131,9 @@ def screen(state: State, jobs: Sequence[Job]) -> tuple[list[str | None], list[st
     return needs, [*warnings.values(), *_limits_to_come(state, jobs, left)]
 
 
-def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, list[str]]:
+def screen_extension(
+    state: State, job: JobRecord, longer: JobRecord
+) -> tuple[str | None, list[str]]:
     """As `screen`, for what a running job would use beyond its present estimate."""
     need, warnings = None, []
     for budget in state.spending.covering(job):
@@ -160,7 +162,7 @@ def screen_extension(state: State, job: Job, longer: Job) -> tuple[str | None, l
     return need, warnings
 
 
-def bar_to_starting(state: State, job: Job) -> Reason | None:
+def bar_to_starting(state: State, job: JobRecord) -> Reason | None:
     """Since it was let in, a budget may have been lowered, or other jobs have overrun."""
     spending = state.spending
     for budget in spending.blocking(job):
@@ -178,7 +180,7 @@ def bar_to_starting(state: State, job: Job) -> Reason | None:
 
 
 def _bar_for_sharers(
-    state: State, job: Job, budget: Budget, seconds: float, needed: float
+    state: State, job: JobRecord, budget: Budget, seconds: float, needed: float
 ) -> Reason | None:
     """Returns a reason if taking `needed`, to run `seconds` more, would stop a job before then.
 
@@ -222,7 +224,9 @@ def _unbound(state: State, budget: Budget) -> list[str]:
     ]
 
 
-def _limits_to_come(state: State, jobs: Sequence[Job], left: dict[Budget, float]) -> list[str]:
+def _limits_to_come(
+    state: State, jobs: Sequence[JobRecord], left: dict[Budget, float]
+) -> list[str]:
     """Tells the owner what limit their jobs that have none will get, with `left` to share."""
     if not (unlimited := [job for job in jobs if job.spec.gpus and not job.spec.own_time_limit]):
         return []
@@ -242,7 +246,7 @@ def _limits_to_come(state: State, jobs: Sequence[Job], left: dict[Budget, float]
     ]
 
 
-def _fixed_holders(state: State, job: Job, budget: Budget) -> str:
+def _fixed_holders(state: State, job: JobRecord, budget: Budget) -> str:
     """Names the jobs that keep a part of the budget, having got it as a limit that cannot move."""
     spending = state.spending
     under = (each for each in spending.limited.values() if budget in spending.blocking(each))
@@ -267,7 +271,7 @@ def _without_limit(budget: Budget) -> str:
     return f"without a time limit it could pass {budget.describe()}"
 
 
-def _shortfall(job: Job, budget: Budget, room: float) -> str:
+def _shortfall(job: JobRecord, budget: Budget, room: float) -> str:
     unit, left = budget.unit, math.floor(max(room + 1e-6, 0.0) * 100) / 100
     return (
         f"its estimate is {unit.describe(estimate(job, budget))}, and {budget.describe()} has "
@@ -275,7 +279,7 @@ def _shortfall(job: Job, budget: Budget, room: float) -> str:
     )
 
 
-def _shortfall_of_all(state: State, jobs: Sequence[Job], budget: Budget, fitting: int) -> str:
+def _shortfall_of_all(state: State, jobs: Sequence[JobRecord], budget: Budget, fitting: int) -> str:
     unit, left = budget.unit, math.floor((state.spending.left(budget) + 1e-6) * 100) / 100
     total = unit.describe(sum(estimate(job, budget) for job in jobs))
     return (
@@ -285,7 +289,7 @@ def _shortfall_of_all(state: State, jobs: Sequence[Job], budget: Budget, fitting
     )
 
 
-def _way_out(job: Job, budget: Budget, room: float) -> str:
+def _way_out(job: JobRecord, budget: Budget, room: float) -> str:
     if minutes := math.floor(seconds_within(job, budget, max(room, 0.0)) / 60):
         return f"a --time-limit of {format_duration(minutes * 60)} would fit"
     return f"an admin can raise it, and it starts afresh each {budget.per} (UTC)"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from dibs.control.permissions import field_of_view, sees_jobs_of
 from dibs.control.state.live import State
-from dibs.model.job import GROUP_PREFIX, SYSTEM, Event, Job
+from dibs.model.job import GROUP_PREFIX, SYSTEM, Event, JobRecord
 from dibs.model.people import User
 from dibs.model.reasons import Reason
 from dibs.model.summary import JobSummary
@@ -68,7 +68,7 @@ class Redactor:
         # The actor of an eviction is the owner of the job that it made room for.
         return replace(event, cause=cause, actor=SYSTEM if event.kind == "evicted" else event.actor)
 
-    def _find(self, job_id: str) -> Job | JobSummary | None:
+    def _find(self, job_id: str) -> JobRecord | JobSummary | None:
         """Returns the job even if it has been deleted, since stories go on naming it."""
         if job := self._state.find(job_id):
             return job

@@ -5,8 +5,8 @@ A job that fails it is put off, with all that are like it, until one of them wou
 
 from dibs.control.policy import budgets
 from dibs.control.state.job_errors import blaming
-from dibs.control.state.live import State, likeness_of
-from dibs.model.job import Job
+from dibs.control.state.live import State, start_check_key
+from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
 
@@ -16,7 +16,7 @@ NO_PROVIDER = (
 )
 
 
-def lack_of_account(state: State, job: Job) -> Reason | None:
+def lack_of_account(state: State, job: JobRecord) -> Reason | None:
     """A Pod or a cloud job runs nothing here, and so needs none."""
     directory = state.directory
     owner = directory.user(job.user_id)
@@ -32,8 +32,8 @@ def lack_of_account(state: State, job: Job) -> Reason | None:
     )
 
 
-def bar(state: State, job: Job) -> Reason | None:
-    return lasting_bar(state, job) or _full_disk(state) or budgets.bar_to_starting(state, job)
+def start_blocker(state: State, job: JobRecord) -> Reason | None:
+    return lasting_blocker(state, job) or _full_disk(state) or budgets.bar_to_starting(state, job)
 
 
 def _full_disk(state: State) -> Reason | None:
@@ -47,7 +47,7 @@ def _full_disk(state: State) -> Reason | None:
     )
 
 
-def lasting_bar(state: State, job: Job) -> Reason | None:
+def lasting_blocker(state: State, job: JobRecord) -> Reason | None:
     """One that no other job's end would lift."""
     if state.directory.user(job.user_id).disabled:
         remedy = f"an admin can run: dibs user enable {job.user}"
@@ -57,29 +57,29 @@ def lasting_bar(state: State, job: Job) -> Reason | None:
     return lack_of_account(state, job)
 
 
-def put_off(state: State, job: Job) -> bool:
+def defer(state: State, job: JobRecord) -> bool:
     """Whether it may not start. If so, the scheduler no longer offers it."""
-    likeness = likeness_of(job)
-    if likeness not in state.put_off:
-        if (reason := bar(state, job)) is None:
+    likeness = start_check_key(job)
+    if likeness not in state.deferred:
+        if (reason := start_blocker(state, job)) is None:
             return False
-        state.put_off[likeness] = job, reason
+        state.deferred[likeness] = job, reason
         _reschedule(state, likeness)
     return True
 
 
 def review(state: State) -> None:
-    for likeness, (sample, _) in list(state.put_off.items()):
+    for likeness, (sample, _) in list(state.deferred.items()):
         with blaming(sample.id, "start"):
-            reason = sample.status is Status.PENDING and bar(state, sample)
+            reason = sample.status is Status.PENDING and start_blocker(state, sample)
         if reason:
-            state.put_off[likeness] = sample, reason
+            state.deferred[likeness] = sample, reason
         else:
-            del state.put_off[likeness]
+            del state.deferred[likeness]
             _reschedule(state, likeness)
 
 
 def _reschedule(state: State, likeness: object) -> None:
     for job in list(state.jobs.values()):
-        if job.status is Status.PENDING and likeness_of(job) == likeness:
+        if job.status is Status.PENDING and start_check_key(job) == likeness:
             state.reschedule(job)

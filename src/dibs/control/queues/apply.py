@@ -7,7 +7,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.control.queues.cluster_sync import refuse_local_change
-from dibs.control.state.live import State, ticket_for
+from dibs.control.state.live import State, sched_job_of
 from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import User
@@ -129,8 +129,8 @@ def warnings_about(state: State, tree: Tree, applied: Tree) -> Iterator[str]:
     yield from _about_sums(tree, empty)
     waiting = (job for job in state.jobs.values() if job.status is Status.PENDING)
     for job in {(job.spec.queue, job.spec.request): job for job in waiting}.values():
-        if (reason := empty.why_never(ticket_for(job))) and not state.scheduler.why_never(
-            ticket_for(job)
+        if (reason := empty.why_never(sched_job_of(job))) and not state.scheduler.why_never(
+            sched_job_of(job)
         ):
             yield f"job {job.id}, and any like it, can no longer start: {reason.message}"
     if state.settings.local_job_max_concurrent == 1 and len(state.fleet.local.devices) > 1:

@@ -15,7 +15,7 @@ from dibs.control.services.queries import Queries
 from dibs.control.services.submissions import Submissions, check_options
 from dibs.model.errors import Invalid, Malformed, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import User
 from dibs.model.submission import Edit
 from dibs.store.reader import Reader
@@ -25,7 +25,7 @@ class Editing:
     def __init__(self, loop: ControlLoop, queries: Queries, submissions: Submissions) -> None:
         self._loop, self._queries, self._submissions = loop, queries, submissions
 
-    async def edit(self, caller: User, target: Job | GroupRef, edit: Edit) -> list[str]:
+    async def edit(self, caller: User, target: JobRecord | GroupRef, edit: Edit) -> list[str]:
         """Returns warnings."""
         state = self._loop.state
         if isinstance(target, GroupRef):
@@ -57,13 +57,13 @@ class Editing:
         )
 
 
-def _check(target: Job | GroupRef, edit: Edit) -> None:
+def _check(target: JobRecord | GroupRef, edit: Edit) -> None:
     if not stated_in(edit):
         raise Malformed("say what to change")
     if edit.no_wait or edit.dry_run:
         raise Invalid("no_wait and dry_run are for new jobs")
     check_max_parallel(edit.max_parallel)
-    if isinstance(target, Job):
+    if isinstance(target, JobRecord):
         refuse_max_parallel(target, edit)
         if target.group_id and edit.notify is not None:
             raise Invalid(f"a sweep sends one summary, so give notify to {target.group_id}")

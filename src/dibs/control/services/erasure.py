@@ -14,7 +14,7 @@ from dibs.control.jobs import environments
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.state.live import State
 from dibs.model.errors import Unavailable
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.notifications import Delivery
 from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.states import Status
@@ -91,7 +91,7 @@ class Eraser:
                 if oldest <= made_at:
                     remove_upgrade_copy(copy, "a job that it holds has been deleted")
 
-    def _remove_env_files(self, job: Job) -> None:
+    def _remove_env_files(self, job: JobRecord) -> None:
         files = self._loop.backends.local.files
         for attempt in job.attempts:
             for nth in range(len(attempt.parts)):

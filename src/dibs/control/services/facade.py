@@ -15,15 +15,15 @@ from dibs.control.services.dashboard import Dashboard
 from dibs.control.services.edits import Editing
 from dibs.control.services.history import Reports
 from dibs.control.services.logs import Logs
-from dibs.control.services.metrics import Readings, take_readings
-from dibs.control.services.notifications import Desk
+from dibs.control.services.metrics import MetricsSnapshot, take_readings
+from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import GroupQueries, Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.submissions import Submissions
 from dibs.control.state.live import State
 from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, Status
 from dibs.model.text import plural
@@ -43,7 +43,7 @@ class Service:
         self._loop = loop
         self.queries = Queries(loop)
         self.groups = GroupQueries(loop, self.queries)
-        self.notifications = Desk(loop)
+        self.notifications = NotificationService(loop)
         self.submissions = Submissions(loop, self.queries, self.notifications, config_root)
         self.editing = Editing(loop, self.queries, self.submissions)
         self.queues = QueueService(loop)
@@ -65,8 +65,8 @@ class Service:
         """For one that changes nothing."""
         return use_case(self._loop.state, caller, *args, **kwargs)
 
-    def readings(self) -> Readings:
-        return take_readings(self._loop.state, self._loop.tallies)
+    def readings(self) -> MetricsSnapshot:
+        return take_readings(self._loop.state, self._loop.counters)
 
     async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
         user, secret, warnings = await self.do(users.add_user, caller, form)
@@ -81,15 +81,15 @@ class Service:
             )
         await cloud.hear(headers, body)
 
-    async def cancel(self, caller: User, targets: Sequence[str | GroupRef]) -> list[Job]:
+    async def cancel(self, caller: User, targets: Sequence[str | GroupRef]) -> list[JobRecord]:
         return await self._after_stopping(await self.do(actions.cancel_named, caller, targets))
 
     async def cancel_all(
         self, caller: User, statuses: frozenset[Status], owner_id: int | None
-    ) -> list[Job]:
+    ) -> list[JobRecord]:
         """Cancels the jobs in these states of one user or, given None, of everyone."""
 
-        def cancel(state: State) -> Sequence[Job]:
+        def cancel(state: State) -> Sequence[JobRecord]:
             owned = (j for j in state.jobs.values() if owner_id in (None, j.user_id))
             return actions.cancel(state, caller, [j for j in owned if j.status in statuses])
 
@@ -134,12 +134,12 @@ class Service:
             if len(chosen) < portion:
                 return deleted
 
-    async def _after_stopping(self, jobs: Sequence[Job]) -> list[Job]:
+    async def _after_stopping(self, jobs: Sequence[JobRecord]) -> list[JobRecord]:
         # Well inside the settling time, or a client that cancels one by one would be too slow.
         settle = self._loop.state.settings.cancel_settle_seconds
         patience = min(_CANCEL_PATIENCE_SECONDS, settle / 2) if settle else _CANCEL_PATIENCE_SECONDS
 
-        async def stopped(job: Job) -> Job:
+        async def stopped(job: JobRecord) -> JobRecord:
             try:
                 return await self.queries.wait(job.id, lambda _: False, patience)
             except NotFound:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from dibs.backends import Files
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid, NotFound, Unavailable
-from dibs.model.job import Attempt, Job
+from dibs.model.job import Attempt, JobRecord
 from dibs.model.node import Place
 from dibs.model.states import Outcome
 from dibs.model.text import plural, quote
@@ -21,7 +21,7 @@ class Logs:
     def __init__(self, queries: Queries, files: Files) -> None:
         self._queries, self._files = queries, files
 
-    def choose_attempt(self, job: Job, asked: int | None, follow: bool) -> int:
+    def choose_attempt(self, job: JobRecord, asked: int | None, follow: bool) -> int:
         """The latest; for a follower of a waiting job, the one to come."""
         coming = not job.ended and job.running_attempt is None
         latest = max(1, len(job.attempts) + (follow and coming))
@@ -32,21 +32,21 @@ class Logs:
             raise NotFound(f"job {job.id} has no attempt {asked}; it has made {made}")
         return asked
 
-    def check_rank(self, job: Job, rank: int) -> None:
+    def check_rank(self, job: JobRecord, rank: int) -> None:
         if not 0 <= rank < job.spec.replicas:
             raise NotFound(f"job {job.id} has no rank {rank}; its last is {job.spec.replicas - 1}")
 
-    def require_file(self, job: Job, number: int, rank: int = 0) -> None:
+    def require_file(self, job: JobRecord, number: int, rank: int = 0) -> None:
         """Refuses to pass a log that has gone for one that is empty."""
         path = self._files.log_path(job.id, number, rank)
         begun = number <= len(job.attempts)
         if begun and _has_log(job.attempts[number - 1], rank) and not os.path.exists(path):
             raise NotFound(f"the log of job {job.id} is missing: the server has no {path}")
 
-    def path(self, job: Job, attempt: int) -> str:
+    def path(self, job: JobRecord, attempt: int) -> str:
         return self._files.log_path(job.id, attempt)
 
-    def output_path(self, job: Job, name: str) -> str:
+    def output_path(self, job: JobRecord, name: str) -> str:
         """The path of a file that the job's latest attempt brought back from the cloud."""
         remote = job.attempts[-1].remote if job.attempts else None
         if not (remote and name in remote.files):
@@ -56,12 +56,12 @@ class Logs:
             raise NotFound(f"the output file {quote(name)} is no longer in the server's log folder")
         return path
 
-    def size(self, job: Job, attempt: int, rank: int = 0) -> int:
+    def size(self, job: JobRecord, attempt: int, rank: int = 0) -> int:
         # Until the attempt begins, a file of its name is another job's, from before a restore.
         return self._files.log_size(job.id, attempt, rank) if attempt <= len(job.attempts) else 0
 
     async def start_of(
-        self, job: Job, attempt: int, tail: int | None, offset: int, rank: int
+        self, job: JobRecord, attempt: int, tail: int | None, offset: int, rank: int
     ) -> int:
         if not (0 <= offset < 2**62 and 0 <= (tail or 0) < 2**62):
             raise Invalid("tail and offset must be 0 or more, and less than 2^62")
@@ -70,7 +70,7 @@ class Logs:
         return await asyncio.to_thread(self._files.tail_offset, job.id, attempt, tail, rank)
 
     async def piece(
-        self, job: Job, attempt: int, rank: int, before: int | None, most: int
+        self, job: JobRecord, attempt: int, rank: int, before: int | None, most: int
     ) -> tuple[int, bytes]:
         """Where it starts, and the bytes up to `before` or the end: whole lines, where it can."""
         size = self.size(job, attempt, rank)
@@ -82,7 +82,7 @@ class Logs:
         return start + cut, found[cut:]
 
     async def read(
-        self, job: Job, attempt: int, offset: int, rank: int = 0
+        self, job: JobRecord, attempt: int, offset: int, rank: int = 0
     ) -> AsyncIterator[bytes]:
         """What is there now, however fast the job goes on writing."""
         end = self.size(job, attempt, rank)
@@ -94,11 +94,11 @@ class Logs:
             offset += len(chunk)
 
     async def follow(
-        self, job: Job, attempt: int, offset: int, rank: int = 0
+        self, job: JobRecord, attempt: int, offset: int, rank: int = 0
     ) -> AsyncIterator[bytes]:
         """Until the attempt has ended, or can no longer begin."""
 
-        def over(job: Job) -> bool:
+        def over(job: JobRecord) -> bool:
             return job.ended or any(a.outcome for a in job.attempts[attempt - 1 : attempt])
 
         pause = _QUICKEST_LOOK

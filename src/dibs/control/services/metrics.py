@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from msgspec import Struct
 
-from dibs.control.loop.counters import Tallies
+from dibs.control.loop.counters import Counters
 from dibs.control.nodes.node_status import Gpu, all_nodes
 from dibs.control.state.live import State
 from dibs.model.node import IDLE_AFTER_SECONDS, Node
@@ -17,7 +17,7 @@ from dibs.sim.plan import QueueReport, report_of
 GPU_STATES = ("free", "held", "idle", "outside", "fault", "closed")
 
 
-class QueueReading(Struct):
+class QueueMetrics(Struct):
     """Of its whole subtree."""
 
     parent: str | None
@@ -26,28 +26,28 @@ class QueueReading(Struct):
     longest_wait: float = 0.0
 
 
-class Readings(Struct, frozen=True):
+class MetricsSnapshot(Struct, frozen=True):
     """A copy, which another thread may use."""
 
-    queues: dict[str, QueueReading]
+    queues: dict[str, QueueMetrics]
     gpus: Counter[str]  # by state
     nodes: Counter[WorkerStatus]
-    tallies: Tallies
+    counters: Counters
 
 
-def take_readings(state: State, tallies: Tallies) -> Readings:
+def take_readings(state: State, counters: Counters) -> MetricsSnapshot:
     nodes = all_nodes(state, state.directory.owner)
-    return Readings(
+    return MetricsSnapshot(
         _queues(state),
         Counter(_gpu_state(gpu, each.node) for each in nodes for gpu in each.gpus),
         Counter(each.status for each in nodes),
-        deepcopy(tallies),
+        deepcopy(counters),
     )
 
 
-def _queues(state: State) -> dict[str, QueueReading]:
+def _queues(state: State) -> dict[str, QueueMetrics]:
     found = {
-        name: QueueReading(state.queues[name].parent, report_of(numbers), Counter())
+        name: QueueMetrics(state.queues[name].parent, report_of(numbers), Counter())
         for name, numbers in state.scheduler.queue_numbers().items()
     }
     now, longest = state.now(), dict.fromkeys(found, 0.0)

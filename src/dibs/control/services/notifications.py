@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from dibs.control.drafting.resources import naming
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import require_role, require_submitter
-from dibs.control.services.outbox_sender import Postman, allowed_for
+from dibs.control.services.outbox_sender import OutboxSender, allowed_for
 from dibs.control.state.live import State
 from dibs.control.state.outbox import lane_of
 from dibs.model.errors import Forbidden, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.notifications import (
     SILENT,
-    Allowance,
+    AllowlistEntry,
     Delivery,
     Destination,
     Message,
@@ -29,8 +29,8 @@ from dibs.model.people import Level, User
 from dibs.model.submission import JobOptions
 from dibs.model.text import did_you_mean, quote
 from dibs.notify.allowlist import read_allowance
-from dibs.notify.helper_client import Courier
-from dibs.notify.messages import Letter, Result, Send, Verdict, Vet
+from dibs.notify.helper_client import HelperClient
+from dibs.notify.messages import MessageBody, Result, Send, Verdict, Vet
 
 _MOST_DESTINATIONS = 10
 _MOST_ALLOWANCES = 200
@@ -43,10 +43,10 @@ class DestinationForm(Struct, forbid_unknown_fields=True):
     user: str | None = None
 
 
-class Desk:
+class NotificationService:
     def __init__(self, loop: ControlLoop) -> None:
-        self._loop, self._courier = loop, Courier()
-        self._postman = Postman(loop, self._courier)
+        self._loop, self._helper = loop, HelperClient()
+        self._postman = OutboxSender(loop, self._helper)
         # Each errand is a process, so one person gets only so many.
         self._checking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._testing: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -85,25 +85,25 @@ class Desk:
             chosen = [_find(state, caller, destination_id)]
         elif not (chosen := destinations(state, caller, None, False)):
             raise NotFound("you have no destination to test; give a URL, or `dibs notify add` one")
-        letter = Letter(None, "A test from dibs", f"{caller.name} asked for it. It works.")
+        letter = MessageBody(None, "A test from dibs", f"{caller.name} asked for it. It works.")
         errands = [Send(each.url, allowed_for(state, each), letter) for each in chosen]
         async with self._testing[caller.id]:
-            results = await asyncio.gather(*map(self._courier.run, errands))
+            results = await asyncio.gather(*map(self._helper.run, errands))
         return list(zip(chosen, results, strict=True))
 
-    async def allow(self, caller: User, pattern: str) -> Allowance:
+    async def allow(self, caller: User, pattern: str) -> AllowlistEntry:
         allowance = read_allowance(pattern)
         await self._ask(caller.id, Vet(allowance))
         return await self._loop.do(lambda state: _allow(state, caller, allowance))
 
     async def _checked(self, destination: Destination) -> Destination:
-        errand = Send(destination.url, allowed_for(self._loop.state, destination), None)
-        result = await self._ask(destination.user_id, errand)
+        request = Send(destination.url, allowed_for(self._loop.state, destination), None)
+        result = await self._ask(destination.user_id, request)
         return replace(destination, shown=result.shown or destination.shown)
 
-    async def _ask(self, user_id: int, errand: Send | Vet) -> Result:
+    async def _ask(self, user_id: int, request: Send | Vet) -> Result:
         async with self._checking[user_id]:
-            result = await self._courier.run(errand)
+            result = await self._helper.run(request)
         if result.verdict is not Verdict.DONE:
             raise (Forbidden if result.verdict is Verdict.FORBIDDEN else Invalid)(result.cause)
         return result
@@ -164,7 +164,7 @@ def others_undelivered(state: State, caller: User, name: str | None, everyone: b
     return sum(message.to.user_id != caller.id for message in _undelivered(state, None))
 
 
-def allowances(state: State, _: User) -> list[Allowance]:
+def allowances(state: State, _: User) -> list[AllowlistEntry]:
     return sorted(state.outbox.allowances.values(), key=lambda allowance: allowance.id)
 
 
@@ -175,7 +175,7 @@ def disallow(state: State, caller: User, allowance_id: int) -> None:
     state.audit(caller, "notify.disallow", str(allowance))
 
 
-def _allow(state: State, caller: User, allowance: Allowance) -> Allowance:
+def _allow(state: State, caller: User, allowance: AllowlistEntry) -> AllowlistEntry:
     known = state.outbox.allowances
     if same := next((each for each in known.values() if replace(each, id=0) == allowance), None):
         return same

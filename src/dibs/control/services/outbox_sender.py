@@ -10,12 +10,12 @@ from dibs.control.loop.runner import ControlLoop
 from dibs.control.state.live import State
 from dibs.control.state.outbox import Lane
 from dibs.model.errors import Unavailable
-from dibs.model.notifications import Allowance, Delivery, Destination, LogRef, Message
+from dibs.model.notifications import AllowlistEntry, Delivery, Destination, LogRef, Message
 from dibs.model.people import Level
 from dibs.model.placeholders import fill
 from dibs.notify import log_tail
-from dibs.notify.helper_client import Courier
-from dibs.notify.messages import Letter, Result, Send, Verdict
+from dibs.notify.helper_client import HelperClient
+from dibs.notify.messages import MessageBody, Result, Send, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,16 @@ _AT_ONCE, _AT_ONCE_PER_USER, _AT_ONCE_PER_HOST = 64, 32, 8
 _RETRY_SECONDS, _FAULT_SECONDS = 1.0, 300.0
 
 
-def allowed_for(state: State, destination: Destination) -> list[Allowance] | None:
+def allowed_for(state: State, destination: Destination) -> list[AllowlistEntry] | None:
     """None if an admin chose it. So a personal server's owner needs no allow-list."""
     if destination.vouched or state.directory.user(destination.user_id).level is Level.ADMIN:
         return None
     return list(state.outbox.allowances.values())
 
 
-class Postman:
-    def __init__(self, loop: ControlLoop, courier: Courier) -> None:
-        self._loop, self._courier = loop, courier
+class OutboxSender:
+    def __init__(self, loop: ControlLoop, helper: HelperClient) -> None:
+        self._loop, self._helper = loop, helper
         self._rounds: dict[Lane, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._room = asyncio.Semaphore(_AT_ONCE)
         self._room_of: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
@@ -78,8 +78,8 @@ class Postman:
         allowed, notice = allowed_for(state, message.to), message.notice
         lines = await asyncio.to_thread(self._end_of, notice.log) if notice.log else []
         heading = f"The end of the log of {notice.log.job_id}:" if notice.log else ""
-        letter = Letter(notice.topic, notice.title, notice.text, heading, lines)
-        return await self._courier.run(Send(message.to.url, allowed, letter))
+        letter = MessageBody(notice.topic, notice.title, notice.text, heading, lines)
+        return await self._helper.run(Send(message.to.url, allowed, letter))
 
     async def _note(self, tried: Message, result: Result) -> None:
         """It insists, or a message would be sent over and over while the database is away."""

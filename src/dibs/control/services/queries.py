@@ -21,10 +21,10 @@ from dibs.control.nodes.node_status import Gpu, local_gpus
 from dibs.control.permissions import Sight, field_of_view, readable, sight
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
-from dibs.control.state.live import likeness_of
+from dibs.control.state.live import start_check_key
 from dibs.model.errors import Invalid, NotFound
-from dibs.model.group import Group, GroupRef
-from dibs.model.job import Event, Job, JobFilter
+from dibs.model.group import GroupRecord, GroupRef
+from dibs.model.job import Event, JobFilter, JobRecord
 from dibs.model.node import Node
 from dibs.model.people import User
 from dibs.model.reasons import Basis, Forecast, Reason
@@ -81,16 +81,16 @@ class Queries:
     def node(self) -> Node:
         return self._loop.state.fleet.local
 
-    def job(self, job_id: str) -> Job:
+    def job(self, job_id: str) -> JobRecord:
         job = self._loop.state.find(job_id) if re.fullmatch("[0-9a-f]{8}", job_id) else None
         if job is None:
             raise no_such_job(job_id)
         return job
 
-    def readable(self, caller: User, job_id: str) -> Job:
+    def readable(self, caller: User, job_id: str) -> JobRecord:
         return readable(caller, self.job(job_id))
 
-    def standing(self, job: Job) -> Standing:
+    def standing(self, job: JobRecord) -> Standing:
         state = self._loop.state
         backlog = state.scheduler.backlog
         if approval := state.approvals.get(job.approval_id or 0):
@@ -108,9 +108,9 @@ class Queries:
             wait = earliest and max(0.0, round(earliest - state.clock.wall(), 1))
             forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
             return Standing(backlog.position(job.id), backlog.rank(job.id), lack, forecast, wait)
-        put_off = state.put_off.get(likeness_of(job)) if state.put_off else None
+        deferred = state.deferred.get(start_check_key(job)) if state.deferred else None
         if not job.held and (
-            barred := put_off[1] if put_off else start_checks.lasting_bar(state, job)
+            barred := deferred[1] if deferred else start_checks.lasting_blocker(state, job)
         ):
             return Standing(backlog.position(job.id), backlog.rank(job.id), barred)
         forecast = None if job.held else self._forecasts.of(job.id)
@@ -118,7 +118,7 @@ class Queries:
         reason = state.scheduler.explain(job.id)
         return Standing(backlog.position(job.id), backlog.rank(job.id), reason, forecast, wait)
 
-    def question_about(self, job: Job) -> Question | None:
+    def question_about(self, job: JobRecord) -> Question | None:
         """What approvers are asked. A sweep is added up once, however many jobs show it."""
         if self._questions[0] != self._loop.version:
             self._questions = self._loop.version, {}
@@ -136,11 +136,11 @@ class Queries:
         short = len(self._loop.state.jobs) <= _FEW_JOBS
         await self._forecasts.refresh(_A_MOMENT_SECONDS if short else 0)
 
-    def story(self, job: Job) -> list[Event]:
+    def story(self, job: JobRecord) -> list[Event]:
         with self._loop.store.read() as reader:
             return reader.events(job)
 
-    def why_unwatched(self, job: Job) -> str | None:
+    def why_unwatched(self, job: JobRecord) -> str | None:
         """For a job that may be running, and in the cloud costing money, out of dibs's sight."""
         if not ((attempt := job.running_attempt) and attempt.remote):
             return node_status.why_out_of_sight(self._loop.state, job)
@@ -154,10 +154,10 @@ class Queries:
     def has_gpus(self) -> bool:
         return any(m.node.devices for m in self._loop.state.scheduler.machines.values())
 
-    def sight(self, caller: User, job: Job) -> Sight:
+    def sight(self, caller: User, job: JobRecord) -> Sight:
         return sight(caller, job, self._loop.state.settings)
 
-    def unfinished(self) -> Iterator[Job]:
+    def unfinished(self) -> Iterator[JobRecord]:
         """Running jobs, pending ones by rank, then blocked ones. Use it up before an `await`."""
         state = self._loop.state
         running = sorted(state.scheduler.running, key=lambda job_id: state.jobs[job_id].number)
@@ -173,7 +173,7 @@ class Queries:
 
     async def page(
         self, caller: User, wanted: JobFilter, limit: int, offset: int, newest: bool = True
-    ) -> tuple[list[Job], int]:
+    ) -> tuple[list[JobRecord], int]:
         """With the number that match in all."""
         check_page(limit, offset)
         await self.nudge_forecast()
@@ -182,7 +182,7 @@ class Queries:
 
     async def page_in_queue_order(
         self, caller: User, statuses: frozenset[Status], limit: int, offset: int
-    ) -> list[Job]:
+    ) -> list[JobRecord]:
         """The unfinished jobs in their order, and then the ended, newest first."""
         check_page(limit, offset)
         await self.nudge_forecast()
@@ -221,7 +221,9 @@ class Queries:
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )
 
-    async def wait(self, job_id: str, until: Callable[[Job], bool], seconds: float) -> Job:
+    async def wait(
+        self, job_id: str, until: Callable[[JobRecord], bool], seconds: float
+    ) -> JobRecord:
         """The job, as soon as it meets the condition or has ended, or when the time is up."""
         with self._loop.watching(job_id) as changed, suppress(TimeoutError):
             async with asyncio.timeout(seconds):
@@ -240,7 +242,7 @@ class Queries:
 
         return await asyncio.to_thread(ask)
 
-    def _shows(self, caller: User, job: Job) -> bool:
+    def _shows(self, caller: User, job: JobRecord) -> bool:
         return self.sight(caller, job) is not Sight.NOTHING
 
 
@@ -255,11 +257,11 @@ class GroupQueries:
     def __init__(self, loop: ControlLoop, queries: Queries) -> None:
         self._loop, self._queries = loop, queries
 
-    async def summary(self, group: GroupRef) -> Group:
+    async def summary(self, group: GroupRef) -> GroupRecord:
         member = self._foremost(group.id) or group.member
         return await self._queries.read(lambda reader: _summary(reader, group.id, member))
 
-    async def wait(self, group: GroupRef, seconds: float) -> Group:
+    async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
         """As soon as all of its jobs have ended, or when the time is up."""
         deadline = time.monotonic() + seconds
         while unfinished := self._loop.state.prerequisites.groups.unfinished(group.id):
@@ -273,11 +275,11 @@ class GroupQueries:
             raise NotFound(f"{group.id} was deleted")
         return found
 
-    async def in_queue_order(self, caller: User, limit: int) -> list[Job | Group]:
+    async def in_queue_order(self, caller: User, limit: int) -> list[JobRecord | GroupRecord]:
         """Unfinished, then ended. A group stands once, where its first job would."""
         check_page(limit, 0)
         await self._queries.nudge_forecast()
-        firsts: dict[str, Job] = {}
+        firsts: dict[str, JobRecord] = {}
         for job in self._queries.unfinished():
             if len(firsts) == limit:
                 break
@@ -286,7 +288,7 @@ class GroupQueries:
                 firsts[key] = self._foremost(key) or job
         within = field_of_view(caller, self._loop.state.settings)
 
-        def complete(reader: Reader) -> list[Job | Group]:
+        def complete(reader: Reader) -> list[JobRecord | GroupRecord]:
             below = None
             while len(firsts) < limit:
                 seen = frozenset(job.group_id for job in firsts.values() if job.group_id)
@@ -306,7 +308,7 @@ class GroupQueries:
 
         return await self._queries.read(complete)
 
-    def _foremost(self, group_id: str) -> Job | None:
+    def _foremost(self, group_id: str) -> JobRecord | None:
         """The unfinished job that says most: the first that waits, or else one that runs."""
         state, found = self._loop.state, None
         for job_id in state.prerequisites.groups.unfinished(group_id):
@@ -315,8 +317,8 @@ class GroupQueries:
         return found
 
 
-def _summary(reader: Reader, group_id: str, member: Job) -> Group:
+def _summary(reader: Reader, group_id: str, member: JobRecord) -> GroupRecord:
     kept = reader.count_by_status(JobFilter(group_id=group_id, latest=True))
     erased = reader.count_erased(group_id)
     counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
-    return Group(group_id, member, counts, sum(erased.values()))
+    return GroupRecord(group_id, member, counts, sum(erased.values()))

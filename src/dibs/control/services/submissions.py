@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dibs import accounts
 from dibs.control.drafting import source_tree, sweeps
 from dibs.control.drafting.config_files import ConfigFolder, Guest
-from dibs.control.drafting.spec import Context, Draft, draft_retry, draft_submission
+from dibs.control.drafting.spec import Context, JobDraft, draft_retry, draft_submission
 from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs import admission
 from dibs.control.jobs.admission import Admitted, Idempotency, Preview
@@ -21,13 +21,13 @@ from dibs.control.jobs.lookup import id_to_follow
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role, require_submitter
-from dibs.control.services.notifications import Desk
+from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import Queries
 from dibs.control.state.live import State
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import OWNER_ID, Level, User
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
@@ -42,14 +42,20 @@ _RETRIABLE = frozenset({Status.FAILED, Status.CANCELLED})
 
 
 class Submitted(Struct, frozen=True):
-    result: Sequence[Job | JobSummary] | Preview
+    result: Sequence[JobRecord | JobSummary] | Preview
     warnings: tuple[str, ...] = ()
 
 
 class Submissions:
-    def __init__(self, loop: ControlLoop, queries: Queries, desk: Desk, config_root: str) -> None:
+    def __init__(
+        self,
+        loop: ControlLoop,
+        queries: Queries,
+        notification_service: NotificationService,
+        config_root: str,
+    ) -> None:
         self._loop, self._queries, self._config_root = loop, queries, config_root
-        self._desk = desk
+        self._notifications = notification_service
 
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
@@ -69,7 +75,7 @@ class Submissions:
             return Admitted(earlier)
         context = await self.context(caller, submissions)
 
-        def draft(nth: int, submission: Submission) -> Draft:
+        def draft(nth: int, submission: Submission) -> JobDraft:
             try:
                 if submission.no_wait or submission.dry_run:
                     raise Invalid("no_wait and dry_run are for single jobs")
@@ -84,9 +90,9 @@ class Submissions:
         return await self._loop.do(lambda state: admission.admit(state, caller, drafts, once))
 
     async def retry(
-        self, caller: User, job: Job, options: JobOptions, key: str | None
+        self, caller: User, job: JobRecord, options: JobOptions, key: str | None
     ) -> Submitted:
-        def choose(_: Reader) -> list[Job]:
+        def choose(_: Reader) -> list[JobRecord]:
             if job.status not in _RETRIABLE:
                 raise WrongState(
                     f"job {job.id} is {job.status}, and only a failed or cancelled job can be "
@@ -103,7 +109,7 @@ class Submissions:
     ) -> Submitted:
         statuses = frozenset({Status.FAILED}) if only_failed else _RETRIABLE
 
-        def choose(reader: Reader) -> list[Job]:
+        def choose(reader: Reader) -> list[JobRecord]:
             wanted = JobFilter(group_id=group.id, statuses=statuses, latest=True)
             if not (jobs := reader.jobs(wanted, newest=False)):
                 ends = " or ".join(sorted(statuses)[::-1])
@@ -142,7 +148,7 @@ class Submissions:
         return [], list(drafts[0].warnings)
 
     async def context(self, owner: User, requests: Sequence[JobOptions] = ()) -> Context:
-        await self._desk.check_options(owner, requests)
+        await self._notifications.check_options(owner, requests)
         state, account = self._loop.state, None
         named = {reference for options in requests for reference in references_in(options)}
         ids = {reference: id_to_follow(state, owner, reference) for reference in named}
@@ -169,10 +175,10 @@ class Submissions:
             trusted=owner.id == OWNER_ID or state.fleet.local.trusts(frozenset({owner.name})),
         )
 
-    async def _drafts(self, owner: User, submission: Submission) -> list[Draft]:
+    async def _drafts(self, owner: User, submission: Submission) -> list[JobDraft]:
         context = await self.context(owner, [submission])
 
-        def drafts() -> list[Draft]:
+        def drafts() -> list[JobDraft]:
             draft = draft_submission(submission, context)
             return sweeps.expand(draft, submission, context) if submission.makes_group else [draft]
 
@@ -182,8 +188,8 @@ class Submissions:
     async def _retry(
         self,
         caller: User,
-        sample: Job,
-        choose: Callable[[Reader], list[Job]],
+        sample: JobRecord,
+        choose: Callable[[Reader], list[JobRecord]],
         options: JobOptions,
         once: Idempotency | None,
         whole: Whole | None = None,
@@ -194,7 +200,7 @@ class Submissions:
         source_tree.refuse_anothers_snapshot(caller, sample, options)
         keeps_priority = options.priority is None and caller.level.reaches(Level.LEAD)
 
-        def redraft(reader: Reader, context: Context) -> list[Draft]:
+        def redraft(reader: Reader, context: Context) -> list[JobDraft]:
             jobs = choose(reader)
             if options.no_wait and len(jobs) > 1:
                 raise Invalid("no_wait is for single jobs")
@@ -214,7 +220,7 @@ class Submissions:
                 for job, draft in zip(jobs, drafts, strict=True)
             ]
 
-        async def drafts() -> list[Draft]:
+        async def drafts() -> list[JobDraft]:
             context = await self.context(owner, [options])
             return await self._queries.read(lambda reader: redraft(reader, context))
 
@@ -224,7 +230,7 @@ class Submissions:
         self,
         caller: User,
         owner: User,
-        make_drafts: Callable[[], Awaitable[list[Draft]]],
+        make_drafts: Callable[[], Awaitable[list[JobDraft]]],
         once: Idempotency | None,
         whole: Whole | None = None,
     ) -> Submitted:
@@ -261,7 +267,7 @@ def check_options(caller: User, options: JobOptions, settings: Settings) -> None
         require_role(caller, Level.LEAD, "choosing a priority")
 
 
-def _refused(reader: Reader, job: Job) -> bool:
+def _refused(reader: Reader, job: JobRecord) -> bool:
     """It may have run before the edit that got no yes."""
     request = job.approval_id and reader.approval(job.approval_id)
     return bool(request and request.status is not ApprovalStatus.APPROVED)

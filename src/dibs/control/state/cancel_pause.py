@@ -3,7 +3,7 @@
 import math
 
 
-class Settling:
+class CancelPause:
     def __init__(self) -> None:
         self.until: dict[int, float] = {}  # by user, on the steady clock
         # Cancelled jobs that are still stopping: the wait starts over when their GPUs are free.
@@ -35,8 +35,8 @@ class Settling:
         if self.until:
             self.until = {user: end for user, end in self.until.items() if end > now}
 
-    def copy(self) -> "Settling":
-        twin = Settling()
+    def copy(self) -> "CancelPause":
+        twin = CancelPause()
         twin.until = dict(self.until)
         twin._stopping = {user: set(jobs) for user, jobs in self._stopping.items()}
         return twin

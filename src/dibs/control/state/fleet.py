@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from dibs.control.state import trust
 from dibs.model.gpu_health import GpuHealth, with_health
-from dibs.model.job import Job, Part
+from dibs.model.job import JobRecord, Replica
 from dibs.model.node import Node, Place, model_of
 from dibs.model.states import Status
 from dibs.model.workers import Worker
 from dibs.scheduler import messages
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 
 if TYPE_CHECKING:
     from dibs.control.state.live import State
@@ -40,7 +40,7 @@ class Fleet:
         self._local_name = node.name + " (server)" * clashes
         self.set_node(node)
         for worker in workers:
-            self.show(worker)
+            self.publish(worker)
         for node in in_cluster.values():
             self.set_node(node)
         self._names_authors = any(m.node.trusted is not None for m in self._machines.values())
@@ -57,7 +57,7 @@ class Fleet:
     def is_taken(self, name: str) -> bool:
         return name in self._machines or self.worker_named(name) is not None
 
-    def steer(self, job: Job, ticket: Ticket) -> Ticket:
+    def avoid_drained(self, job: JobRecord, ticket: SchedJob) -> SchedJob:
         """Returns the ticket, kept off nodes that distrust the job or are drained of its kind."""
         if names := self._drained and self._drained.get(kind_of(job)):
             ticket = replace(ticket, request=replace(ticket.request, avoid=names))
@@ -69,7 +69,7 @@ class Fleet:
         """Works out again whom each node trusts. Call when a user or a setting has changed."""
         self.set_node(self._reported.get(self._local_name, self.local))
         for worker in self._state.workers.values():
-            self.show(worker)
+            self.publish(worker)
 
     def has_job_of(self, kind: str) -> bool:
         jobs = self._state.jobs
@@ -137,7 +137,7 @@ class Fleet:
         if name in self._machines:
             self._state.scheduler.apply(messages.SetNode(replace(self.node(name), closed="gone")))
             self._leaving.add(name)
-            self.tidy()
+            self.drop_empty_nodes()
 
     def remove_from_cluster(self, name: str) -> None:
         if not self._is_outside_cluster(name):
@@ -147,12 +147,12 @@ class Fleet:
         in_cluster = name in self._machines and self.node(name).place is Place.KUBERNETES
         return self.is_taken(name) and not in_cluster
 
-    def tidy(self) -> None:
+    def drop_empty_nodes(self) -> None:
         for name in [name for name in self._leaving if not self.jobs_on(name)]:
             self._leaving.remove(name)
             self._state.scheduler.apply(messages.RemoveNode(name))
 
-    def seat(self, part: Part) -> str:
+    def node_of(self, part: Replica) -> str:
         """The node of a running replica. One that is not known now is stood in for."""
         # Not a local one's own node name: the host may have been renamed since.
         name = self._local_name if part.place is Place.LOCAL else part.node
@@ -171,7 +171,7 @@ class Fleet:
         if worker != before:
             self._state.workers.put(worker.id, worker)
         self._worker_ids[worker.name] = worker.id
-        self.show(worker)
+        self.publish(worker)
         if before and (before.name, before.drained_of) != (worker.name, worker.drained_of):
             self._steer_anew()
         return worker
@@ -187,7 +187,7 @@ class Fleet:
         if worker.drained_of:
             self._steer_anew()
 
-    def show(self, worker: Worker) -> None:
+    def publish(self, worker: Worker) -> None:
         if worker.node and (facts := worker.facts):
             presence = self._state.backends.workers.presence(worker.id)
             causes = (
@@ -223,7 +223,7 @@ class Fleet:
                     self._state.reschedule(job)
 
 
-def kind_of(job: Job) -> str:
+def kind_of(job: JobRecord) -> str:
     """Jobs that are alike in this start on a node, or fail to, together."""
     return "\n".join((str(job.user_id), job.spec.cwd, *job.spec.command[:1]))
 

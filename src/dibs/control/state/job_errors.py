@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dibs.model.errors import DibsError, Unavailable
-from dibs.model.job import Job, JobSpec, Point
+from dibs.model.job import JobRecord, JobSpec, SweepPoint
 from dibs.model.resources import Request, Target
 from dibs.model.text import printable
 
@@ -41,7 +41,7 @@ def is_outage(error: BaseException) -> bool:
     return is_shortage or isinstance(error, Unavailable | MemoryError)
 
 
-def plain_spec(job: Job) -> JobSpec:
+def plain_spec(job: JobRecord) -> JobSpec:
     """Returns a spec that is safe to keep in memory for a job that is only to be failed."""
     spec, attempt = job.spec, job.running_attempt
     in_cloud = bool(attempt and attempt.remote)
@@ -55,7 +55,7 @@ def plain_spec(job: Job) -> JobSpec:
         ),
         replicas=len(attempt.parts) if attempt else 1,
         cloud=spec.cloud if in_cloud else None,
-        point=(spec.point or Point((), spec.title)) if job.group_id else None,
+        point=(spec.point or SweepPoint((), spec.title)) if job.group_id else None,
         notify=spec.notify,
     )
 

@@ -8,7 +8,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.backends import Backends, Greeting
-from dibs.control.state.cancel_pause import Settling
+from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.clock import Clock, steady_anchor
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
@@ -23,7 +23,7 @@ from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.errors import Invalid
 from dibs.model.gpu_health import GpuHealth
-from dibs.model.job import UNREADABLE, Attempt, Event, Job, JobFilter, Part, Payload
+from dibs.model.job import UNREADABLE, Attempt, Event, JobFilter, JobRecord, Payload, Replica
 from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -36,7 +36,7 @@ from dibs.model.worker_protocol import Dismissed, Refused
 from dibs.model.workers import Worker
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.messages import Slot, Ticket
+from dibs.scheduler.messages import SchedJob, Slot
 from dibs.store import Store
 
 
@@ -49,8 +49,8 @@ class Effects(Struct):
     tree_checks: list[TreeCheck] = []
     releases: list[AttemptRef] = []
     cloud_launches: list[CloudLaunch] = []
-    greetings: list[Greeting] = []
-    farewells: list[tuple[str, int | None, Dismissed | Refused]] = []  # to a worker's link
+    welcomes: list[Greeting] = []
+    disconnects: list[tuple[str, int | None, Dismissed | Refused]] = []  # to a worker's link
     confirmations: list[AttemptRef] = []  # of progress
     strays: list[tuple[str, float]] = []  # a handle, and when its creation was asked for
     erasures: list[tuple[str, int]] = []  # a deleted job's id, and its number of attempts
@@ -71,7 +71,7 @@ class State:
         backends: Backends,
         clock: Clock,
         configured: Mapping[str, Any],
-        settling: Settling,
+        cancel_pause: CancelPause,
         unloadable: Mapping[str, str],
     ) -> None:
         """Loads from the store. `configured` holds the settings from the server's own options.
@@ -79,7 +79,7 @@ class State:
         A JobError names the jobs that cannot be loaded. Given as `unloadable`, they are failed.
         """
         self.store, self.backends, self.clock = store, backends, clock
-        self.configured, self.settling = configured, settling
+        self.configured, self.cancel_pause = configured, cancel_pause
         self.changes, self.effects = Changes(), Effects()
         with store.read() as reader:
             self._meta = reader.meta()
@@ -105,7 +105,7 @@ class State:
         # Deleted jobs whose files, which hold secrets, are still to go; with their attempts.
         self.unerased: dict[str, int] = self._meta.get("unerased", {})
         # The job, host and home of each attempt that another server's keepers have, by handle.
-        self.elsewhere: dict[str, dict[str, str]] = self._meta.get("elsewhere", {})
+        self.foreign_attempts: dict[str, dict[str, str]] = self._meta.get("elsewhere", {})
         self.stored_settings = restore_settings(self._meta.get("settings", {}))
         # The defaults that this database was made under, where a later release has others.
         self.kept_defaults: dict[str, Any] = self._meta.get("kept_defaults", {})
@@ -115,15 +115,15 @@ class State:
         self.fleet, self.queue_sync = Fleet(self), QueueSync()
         self._paused: set[int] = set()
 
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, JobRecord] = {}
         # Kinds of pending job that `gate` keeps from starting: one of each, and why.
-        self.put_off: dict[object, tuple[Job, Reason]] = {}
+        self.deferred: dict[object, tuple[JobRecord, Reason]] = {}
         self.prerequisites = Prerequisites(clock)
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
         self._recall_usage()
 
-    def _load_jobs(self, unfinished: list[Job]) -> None:
+    def _load_jobs(self, unfinished: list[JobRecord]) -> None:
         causes: dict[str, str] = {}
         for job in unfinished:
             if job.id in self.blamed:
@@ -159,7 +159,7 @@ class State:
     def audit(self, actor: User, action: str, target: str, detail: str = "") -> None:
         self.changes.audit.append(AuditEntry(self.clock.wall(), actor.name, action, target, detail))
 
-    def vet(self, job: Job) -> None:
+    def vet(self, job: JobRecord) -> None:
         if (key := f"{job.user_id} {job.spec.provider}") not in self.directory.vetted:
             self.directory.vetted.put(key, True)
 
@@ -189,15 +189,15 @@ class State:
             self._recall_usage()
 
     def sync_pauses(self) -> None:
-        self.settling.expire(self.now())
-        for user_id in self._paused ^ self.settling.until.keys():
+        self.cancel_pause.expire(self.now())
+        for user_id in self._paused ^ self.cancel_pause.until.keys():
             self.scheduler.apply(messages.SetPaused(user_id, user_id not in self._paused))
-        self._paused = set(self.settling.until)
+        self._paused = set(self.cancel_pause.until)
 
     def job_id_for(self, number: int) -> str:
         return scrambled_id(self.store.installation, number)
 
-    def find(self, job_id: str) -> Job | None:
+    def find(self, job_id: str) -> JobRecord | None:
         """Any job, as this batch has left it so far."""
         if job := self.jobs.get(job_id):
             return job
@@ -208,13 +208,13 @@ class State:
         with self.store.read() as reader:
             return reader.job(job_id)
 
-    def payload(self, job: Job) -> Payload:
+    def payload(self, job: JobRecord) -> Payload:
         """Payloads are large, so they stay in the store until one is needed."""
         if uncommitted := self.changes.payloads.get(job.payload_digest):
             return json.decode(uncommitted, type=Payload)
         return self.store.payload(job.payload_digest)
 
-    def unfinished_in(self, group_id: str) -> list[Job]:
+    def unfinished_in(self, group_id: str) -> list[JobRecord]:
         return [self.jobs[job_id] for job_id in self.prerequisites.groups.unfinished(group_id)]
 
     def members_of(self, group_id: str) -> dict[str, Status]:
@@ -227,22 +227,22 @@ class State:
         retried = {old for _, old in members.values()}
         return {job_id: status for job_id, (status, _) in members.items() if job_id not in retried}
 
-    def add(self, job: Job, actor: str, cause: str) -> None:
+    def add(self, job: JobRecord, actor: str, cause: str) -> None:
         self.last_number = job.number
         self.changes.new_jobs[job.number] = job
         self.update(job, "submitted", actor, cause)
 
-    def update(self, job: Job, kind: str, actor: str, cause: str) -> None:
+    def update(self, job: JobRecord, kind: str, actor: str, cause: str) -> None:
         """Call after every change to a job: it stores it, tells its story, and reschedules it."""
         self.record(job, kind, actor, cause)
         self.reschedule(job)
 
-    def record(self, job: Job, kind: str, actor: str, cause: str) -> None:
+    def record(self, job: JobRecord, kind: str, actor: str, cause: str) -> None:
         """For a change that the scheduler made itself."""
         self._touch(job)
         self.changes.events.append((job.number, Event(self.clock.wall(), kind, actor, cause)))
 
-    def delete(self, job: Job) -> None:
+    def delete(self, job: JobRecord) -> None:
         self.changes.deleted_jobs.append(job)
         self.unerased[job.id] = len(job.attempts)
         self.effects.erasures.append((job.id, len(job.attempts)))
@@ -255,7 +255,7 @@ class State:
             self.unerased.pop(job_id, None)
         self.changes.meta["unerased"] = self.unerased
 
-    def reschedule(self, job: Job) -> None:
+    def reschedule(self, job: JobRecord) -> None:
         """Tells the scheduler how the job stands."""
         self.spending.track(job)
         may_start = self.prerequisites.track(job)
@@ -267,10 +267,10 @@ class State:
         if attempt := job.running_attempt:
             seated = [part for part in attempt.parts if not part.vacated]
             on_nodes = (part for part in seated if part.place is not Place.CLOUD)
-            placement = tuple(Slot(self.fleet.seat(part), part.gpu_uuids) for part in on_nodes)
+            placement = tuple(Slot(self.fleet.node_of(part), part.gpu_uuids) for part in on_nodes)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
-            ticket = ticket_for(job)
+            ticket = sched_job_of(job)
             if len(seated) < len(attempt.parts):
                 ticket = replace(ticket, replicas=len(seated))
             # It cannot be stopped from here, so no other job may count on its end.
@@ -280,33 +280,33 @@ class State:
             self.scheduler.apply(messages.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
-            ticket = self.fleet.steer(job, ticket_for(job))
-            if self.put_off and likeness_of(job) in self.put_off:
+            ticket = self.fleet.avoid_drained(job, sched_job_of(job))
+            if self.deferred and start_check_key(job) in self.deferred:
                 ticket = replace(ticket, waiting_since=None)
             self.scheduler.apply(messages.Enqueue(ticket))
 
-    def is_unreachable(self, part: Part) -> bool:
+    def is_unreachable(self, part: Replica) -> bool:
         """Whether nobody can tell when a stop would reach this replica."""
-        return part.silent or part.handle in self.elsewhere
+        return part.silent or part.handle in self.foreign_attempts
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: JobRecord) -> None:
         """Takes a waiting job out of every line. `reschedule` puts it back, as it then is."""
         self.spending.forget(job)
         self.prerequisites.withdraw(job)
         self.scheduler.apply(messages.Remove(job.id))
 
-    def stop_waiting(self, job: Job) -> None:
+    def stop_waiting(self, job: JobRecord) -> None:
         if job.waiting_since is not None:
             job.waited += max(0.0, self.now() - job.waiting_since)
         job.waiting_since = None
 
-    def _set_waiting(self, job: Job, waiting: bool) -> None:
+    def _set_waiting(self, job: JobRecord, waiting: bool) -> None:
         if waiting != (job.waiting_since is not None):
             self.stop_waiting(job)
             job.waiting_since = self.now() if waiting else None
             self._touch(job)
 
-    def _touch(self, job: Job) -> None:
+    def _touch(self, job: JobRecord) -> None:
         if job.number not in self.changes.new_jobs:
             self.changes.changed_jobs[job.number] = job
 
@@ -327,7 +327,7 @@ def scrambled_id(installation: str, number: int) -> str:
     return f"{mixed ^ mixed >> 16:08x}"
 
 
-def likeness_of(job: Job) -> object:
+def start_check_key(job: JobRecord) -> object:
     """Jobs that are alike in this pass the gate, or fail it, together."""
     spec = job.spec
     runs = spec.cloud and (spec.retries, len(job.attempts))
@@ -335,8 +335,8 @@ def likeness_of(job: Job) -> object:
     return job.user_id, job.team, spec.cloud, spec.gpus, spec.request.target, limit, runs
 
 
-def ticket_for(job: Job) -> Ticket:
-    return Ticket(
+def sched_job_of(job: JobRecord) -> SchedJob:
+    return SchedJob(
         id=job.id,
         order=job.order,
         request=job.spec.scheduled_request,
@@ -352,11 +352,11 @@ def ticket_for(job: Job) -> Ticket:
     )
 
 
-def ref_to(job: Job, attempt: Attempt, rank: int = 0) -> AttemptRef:
+def ref_to(job: JobRecord, attempt: Attempt, rank: int = 0) -> AttemptRef:
     part = attempt.parts[rank]
     return AttemptRef(job.id, attempt.number, part.handle, rank, part.place, part.node)
 
 
-def live_refs(job: Job, attempt: Attempt) -> list[AttemptRef]:
+def live_refs(job: JobRecord, attempt: Attempt) -> list[AttemptRef]:
     """Of the replicas that have yet to end."""
     return [ref_to(job, attempt, rank) for rank, part in enumerate(attempt.parts) if not part.end]

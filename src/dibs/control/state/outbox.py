@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from dibs.control.state.records import Records
-from dibs.model.notifications import Allowance, Delivery, Destination, Message, Notice, Topic
+from dibs.model.notifications import AllowlistEntry, Delivery, Destination, Message, Notice, Topic
 from dibs.model.transaction import Changes
 from dibs.notify.messages import Result, Verdict
 from dibs.store.reader import Reader
@@ -38,7 +38,7 @@ def lane_of(destination: Destination) -> Lane:
 
 class Outbox:
     def __init__(self, reader: Reader, changes: Callable[[], Changes]) -> None:
-        self.allowances = Records("allowance", Allowance, reader, changes)
+        self.allowances = Records("allowance", AllowlistEntry, reader, changes)
         self.destinations = Records("destination", Destination, reader, changes)  # standing
         self.messages = Records("message", Message, reader, changes)
         self.evicted_groups = Records("evicted_group", bool, reader, changes)  # and told of it

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from dibs.control.state.records import Records
 from dibs.model.accounting import Action, Budget, Scope, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.node import Place
 from dibs.model.states import FAILURES, Status
 from dibs.store.reader import Reader
@@ -29,17 +29,17 @@ class Spending:
         self._estimates: dict[str, list[tuple[Budget, float, float]]] = {}  # of each pending job
         self._pending: defaultdict[Budget, float] = defaultdict(float)
         self._promised: defaultdict[Budget, float] = defaultdict(float)  # of that, by time limits
-        self.limited: dict[str, Job] = {}  # running, with a time limit from a budget
+        self.limited: dict[str, JobRecord] = {}  # running, with a time limit from a budget
         self.next_review = 0.0  # of those limits, on the steady clock
 
-    def covering(self, job: Job) -> list[Budget]:
+    def covering(self, job: JobRecord) -> list[Budget]:
         """Those that the job would use some of."""
         return [b for b in self.budgets.values() if _is_for(b, job) and rate(job, b.unit)]
 
-    def blocking(self, job: Job) -> list[Budget]:
+    def blocking(self, job: JobRecord) -> list[Budget]:
         return [budget for budget in self.covering(job) if budget.action is Action.BLOCK]
 
-    def track(self, job: Job) -> None:
+    def track(self, job: JobRecord) -> None:
         """Call after every change to a job."""
         self.next_review = 0.0
         if job.status is Status.RUNNING and job.spec.has_budget_limit:
@@ -58,7 +58,7 @@ class Spending:
                 self._pending[budget] += amount
                 self._promised[budget] += promised
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: JobRecord) -> None:
         for budget, amount, promised in self._estimates.pop(job.id, ()):
             self._pending[budget] -= amount
             self._promised[budget] -= promised
@@ -99,7 +99,7 @@ class Spending:
             total += stray.machine.cost(stray.seconds) if budget.unit is Unit.USD else hours
         return total
 
-    def counted(self, job: Job, budget: Budget) -> float:
+    def counted(self, job: JobRecord, budget: Budget) -> float:
         """What a running job counts for: its estimate, or what it has used if that is more."""
         attempt, now = job.attempts[-1], self._state.clock.wall()
         start, _ = budget.per.around(now)
@@ -113,16 +113,16 @@ class Spending:
             seconds = max(ran, job.spec.time_limit or ASSUMED_SECONDS)
         return max(0.0, seconds - before) * rate(job, budget.unit)
 
-    def seconds_kept(self, job: Job, budget: Budget) -> float:
+    def seconds_kept(self, job: JobRecord, budget: Budget) -> float:
         """The time to come that no other job can take from one whose limit a budget gave."""
         return min(least_seconds(job, budget), self.seconds_left(job))
 
-    def seconds_left(self, job: Job) -> float:
+    def seconds_left(self, job: JobRecord) -> float:
         """The time until a running job reaches its time limit."""
         ran = self._state.clock.wall() - job.attempts[-1].started_at
         return max(0.0, (job.spec.time_limit or 0.0) - ran)
 
-    def can_move_limit(self, job: Job) -> bool:
+    def can_move_limit(self, job: JobRecord) -> bool:
         """Whether a new time limit would reach all of a running job's keepers, and in time."""
         state, attempt = self._state, job.attempts[-1]
         if job.spec.budget_limit == 0:  # it is yet to be launched
@@ -134,11 +134,11 @@ class Spending:
             worker = state.fleet.worker_named(part.node) if part.place is Place.WORKER else None
             if worker and not state.backends.workers.presence(worker.id).connected:
                 return False
-            if part.handle in state.elsewhere:
+            if part.handle in state.foreign_attempts:
                 return False
         return True
 
-    def unlimited(self, budget: Budget, status: Status) -> list[Job]:
+    def unlimited(self, budget: Budget, status: Status) -> list[JobRecord]:
         """The jobs in that state, under that budget, that have no time limit of their own."""
         state = self._state
         ids = state.scheduler.running if status is Status.RUNNING else self._estimates
@@ -159,13 +159,13 @@ class Spending:
         """What the time limits of pending jobs come to."""
         return self._promised[budget]
 
-    def sharers(self, budget: Budget) -> list[Job]:
+    def sharers(self, budget: Budget) -> list[JobRecord]:
         """The running jobs whose time limits that budget gives, and can still move."""
         under = (job for job in self.limited.values() if budget in self.blocking(job))
         return list(filter(self.can_move_limit, under))
 
 
-def estimate(job: Job, budget: Budget) -> float:
+def estimate(job: JobRecord, budget: Budget) -> float:
     """What a job counts for before it starts. A cloud job counts every run that it may make."""
     runs = 1
     if job.spec.cloud:
@@ -173,14 +173,14 @@ def estimate(job: Job, budget: Budget) -> float:
     return rate(job, budget.unit) * _estimated_seconds(job, budget) * runs
 
 
-def least_seconds(job: Job, budget: Budget) -> float:
+def least_seconds(job: JobRecord, budget: Budget) -> float:
     """The least time that is worth giving a job that has no time limit: an hour, as a rule."""
     if budget.action is not Action.BLOCK or job.spec.cloud:
         return ASSUMED_SECONDS
     return min(ASSUMED_SECONDS, max(1.0, budget.limit / _LEAST_SHARES / rate(job, budget.unit)))
 
 
-def _estimated_seconds(job: Job, budget: Budget) -> float:
+def _estimated_seconds(job: JobRecord, budget: Budget) -> float:
     return job.spec.own_time_limit or least_seconds(job, budget)
 
 
@@ -188,12 +188,12 @@ def fits(amount: float, room: float) -> bool:
     return amount <= room + _ROUNDING
 
 
-def seconds_within(job: Job, budget: Budget, room: float) -> float:
+def seconds_within(job: JobRecord, budget: Budget, room: float) -> float:
     """The longest time limit with which the job would fit."""
     return _estimated_seconds(job, budget) * room / estimate(job, budget)
 
 
-def rate(job: Job, unit: Unit) -> float:
+def rate(job: JobRecord, unit: Unit) -> float:
     """For each second that it runs."""
     spec = job.spec
     if unit is Unit.GPU_HOURS:
@@ -201,7 +201,7 @@ def rate(job: Job, unit: Unit) -> float:
     return spec.cloud.gpus * spec.cloud.usd_per_gpu_second if spec.cloud else 0.0
 
 
-def _is_for(budget: Budget, whose: Job | Usage) -> bool:
+def _is_for(budget: Budget, whose: JobRecord | Usage) -> bool:
     return budget.name == (whose.user if budget.scope is Scope.USER else whose.team)
 
 

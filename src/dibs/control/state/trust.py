@@ -7,7 +7,7 @@ that the account's owner can. Only that owner says whose jobs those may be.
 from collections.abc import Sequence
 
 from dibs.control.state.user_directory import Directory
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import EVERYONE, OWNER_ID
 from dibs.model.settings import Settings
 from dibs.model.workers import Facts
@@ -29,7 +29,7 @@ def trusted_by_worker(directory: Directory, facts: Facts) -> frozenset[str] | No
     return None if facts.runs_as_root else _trusted(directory, facts.account, facts.trust)
 
 
-def authors_of(directory: Directory, job: Job) -> frozenset[str]:
+def authors_of(directory: Directory, job: JobRecord) -> frozenset[str]:
     """Returns the users who had a say in what a job runs.
 
     The server's own account is left out. It controls the server, which every node obeys.

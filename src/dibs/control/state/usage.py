@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from dibs.model.accounting import Usage
 from dibs.model.cloud import LOCAL
-from dibs.model.job import Attempt, Job
+from dibs.model.job import Attempt, JobRecord
 from dibs.scheduler.fair_share import faded
 from dibs.scheduler.messages import SetUsage
 
@@ -34,7 +34,7 @@ class Total(Struct, kw_only=True):
     usd: float = 0.0
 
 
-def usage_of(job: Job, attempt: Attempt, until: float) -> Usage:
+def usage_of(job: JobRecord, attempt: Attempt, until: float) -> Usage:
     """A cloud attempt counts for the time that it was billed, which is known only at its end."""
     counted = attempt.parts[0].counted_until
     started, machine, billed = counted or attempt.started_at, job.spec.cloud, 0.0
@@ -58,7 +58,7 @@ def usage_of(job: Job, attempt: Attempt, until: float) -> Usage:
     )
 
 
-def usage_so_far(jobs: Iterable[Job], now: float) -> list[Usage]:
+def usage_so_far(jobs: Iterable[JobRecord], now: float) -> list[Usage]:
     return [usage_of(job, attempt, now) for job in jobs if (attempt := job.running_attempt)]
 
 

@@ -13,7 +13,7 @@ class NoAccount(Exception):
     pass
 
 
-class Account:
+class JobAccount:
     def __init__(self, name: str) -> None:
         if not name:
             raise NoAccount("this worker runs as root, and the job's submitter has no Unix account")

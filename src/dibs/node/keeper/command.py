@@ -6,7 +6,7 @@ import subprocess
 from contextlib import nullcontext
 
 from dibs.node.keeper import surroundings
-from dibs.node.keeper.account import Account
+from dibs.node.keeper.account import JobAccount
 from dibs.node.keeper.record import Order
 
 
@@ -17,7 +17,7 @@ class CannotStart(Exception):
 
 
 def spawn(
-    order: Order, env: dict[str, str], account: Account | None, output: int
+    order: Order, env: dict[str, str], account: JobAccount | None, output: int
 ) -> subprocess.Popen[bytes]:
     """`output` is its standard output and error."""
     command, cwd = order["command"], order["cwd"]

@@ -10,10 +10,10 @@ from contextlib import suppress
 
 from dibs.node.keeper import cgroup, processes
 from dibs.node.keeper.logs.blank_log import BlankLog
-from dibs.node.keeper.orphan_cleanup import sweep
-from dibs.node.keeper.record import Record, State
+from dibs.node.keeper.orphan_cleanup import clean_up_orphans
+from dibs.node.keeper.record import Record, RunStatus
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.supervisor import Attempt
+from dibs.node.keeper.supervisor import Supervisor
 from dibs.node.keeper.surroundings import remove_private_folders
 
 LONGEST_PATH = 4096
@@ -41,9 +41,9 @@ def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | No
             abandoned = record.claimed
             record.claim()
             if abandoned:
-                _finish(record, sweep(record, signals))
+                _finish(record, clean_up_orphans(record, signals))
             else:
-                _finish(record, Attempt(record, signals, own_cgroup, blank_log, spawner).run())
+                _finish(record, Supervisor(record, signals, own_cgroup, blank_log, spawner).run())
 
     path = None
     try:
@@ -70,11 +70,11 @@ def stand_in(path: str) -> None:
         # A record that the server has blanked, or given to another attempt, has no state.
         if (state := record.state()) and "ended_at" not in state:
             record.claim()
-            _finish(record, sweep(record, Signals()))
+            _finish(record, clean_up_orphans(record, Signals()))
             _sync(path)
 
 
-def _finish(record: Record, state: State) -> None:
+def _finish(record: Record, state: RunStatus) -> None:
     remove_private_folders(state.get("private_folders", []))
     state.setdefault("ended_at", time.time())
     while True:

@@ -5,16 +5,16 @@ from contextlib import ExitStack, closing, suppress
 
 from dibs.node.keeper import cgroup, gpu_locks, processes
 from dibs.node.keeper.logs.log import Log
-from dibs.node.keeper.logs.output_pipe import Output
+from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.processes import Process
-from dibs.node.keeper.record import MARKER, Order, Record, State
+from dibs.node.keeper.record import MARKER, Order, Record, RunStatus
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.stopping.sequence import Stop
+from dibs.node.keeper.stopping.sequence import StopSequence
 
 _LOOK_EVERY_SECONDS = 0.05
 
 
-def sweep(record: Record, signals: Signals) -> State:
+def clean_up_orphans(record: Record, signals: Signals) -> RunStatus:
     order, state = record.order(), record.state()
     # A fenced job dies with its keeper, since this one may be the last that could stop it.
     grace = 0 if order.get("lease") else order["grace"]
@@ -27,8 +27,8 @@ def sweep(record: Record, signals: Signals) -> State:
         with suppress(OSError):
             if path := _find_pipe(state, left):
                 log = stack.enter_context(closing(Log(order["log"])))
-                output = stack.enter_context(closing(Output.reopened(path, log)))
-        stop = stack.enter_context(closing(Stop(order["stop_signal"], grace)))
+                output = stack.enter_context(closing(OutputPipe.reopened(path, log)))
+        stop = stack.enter_context(closing(StopSequence(order["stop_signal"], grace)))
         while left:
             pause = min(stop.advance(left), _LOOK_EVERY_SECONDS)
             if output:
@@ -45,15 +45,15 @@ def sweep(record: Record, signals: Signals) -> State:
     return state
 
 
-def _long_gone(order: Order) -> State:
+def _long_gone(order: Order) -> RunStatus:
     """The end of an attempt with no record and no process, which may have ended weeks ago."""
-    state: State = {"lost": "nothing is left of it, and the record of its end has gone"}
+    state: RunStatus = {"lost": "nothing is left of it, and the record of its end has gone"}
     with suppress(OSError):
         state["ended_at"] = os.path.getmtime(order["log"])
     return state
 
 
-def _find_pipe(state: State, survivors: list[Process]) -> str | None:
+def _find_pipe(state: RunStatus, survivors: list[Process]) -> str | None:
     """A path to the job's pipe, which this keeper may have inherited from the spawner."""
     if "output" not in state:
         return None
@@ -62,7 +62,7 @@ def _find_pipe(state: State, survivors: list[Process]) -> str | None:
     return next(paths, None)
 
 
-def _survivors(order: Order, state: State, seen: list[Process]) -> list[Process]:
+def _survivors(order: Order, state: RunStatus, seen: list[Process]) -> list[Process]:
     living = [p for p in processes.all_processes() if not p.dead and p.pid != os.getpid()]
     if path := state.get("cgroup"):
         inside = cgroup.members(path)

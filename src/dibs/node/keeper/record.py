@@ -63,7 +63,7 @@ class Order(TypedDict):
     hook: NotRequired[HookOrders]
 
 
-class State(TypedDict, total=False):
+class RunStatus(TypedDict, total=False):
     version: int
     handle: str  # files are used again, and a power cut may bring back an earlier content
     cgroup: str | None
@@ -160,15 +160,15 @@ class Record:
         order: Order = json.loads(os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT))
         return order
 
-    def state(self) -> State:
+    def state(self) -> RunStatus:
         text = os.pread(self._fd, _ORDER_AT - _STATE_AT, _STATE_AT).partition(b"\0")[0]
         try:
-            state: State = json.loads(text.decode()) if text else {}
+            state: RunStatus = json.loads(text.decode()) if text else {}
         except ValueError:  # torn by a power cut
             return {}
         return state if state.get("handle", self._handle) == self._handle else {}
 
-    def write_state(self, state: State) -> None:
+    def write_state(self, state: RunStatus) -> None:
         state["version"], state["handle"] = VERSION, self._handle
         if "error" in state:
             state["error"] = state["error"][:_LONGEST_ERROR]

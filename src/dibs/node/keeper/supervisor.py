@@ -11,16 +11,16 @@ from collections import Counter
 from contextlib import ExitStack, closing, nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, launchers, processes, surroundings
-from dibs.node.keeper.account import Account, NoAccount
+from dibs.node.keeper.account import JobAccount, NoAccount
 from dibs.node.keeper.command import CannotStart, spawn
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.lifeline import Lifeline
 from dibs.node.keeper.logs.blank_log import BlankLog
 from dibs.node.keeper.logs.log import Log
-from dibs.node.keeper.logs.output_pipe import Output
-from dibs.node.keeper.record import Record, State
+from dibs.node.keeper.logs.output_pipe import OutputPipe
+from dibs.node.keeper.record import Record, RunStatus
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.stopping.sequence import Stop
+from dibs.node.keeper.stopping.sequence import StopSequence
 
 # At shutdown a job and its keeper get SIGTERM at nearly the same moment, in either order.
 _SHUTDOWN_SKEW_SECONDS = 0.1
@@ -33,7 +33,7 @@ _PASSING_TROUBLE = (errno.ENOSPC, errno.EDQUOT, errno.ENFILE, errno.ENOMEM)
 _MOST_NAMED = 5
 
 
-class Attempt:
+class Supervisor:
     def __init__(
         self,
         record: Record,
@@ -45,15 +45,15 @@ class Attempt:
         self._record, self._signals, self._blank_log = record, signals, blank_log
         self._spawner = spawner
         self._order = record.order()
-        self._state: State = {"cgroup": cgroup}
+        self._state: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["grace"])
-        self._account: Account | None = None
+        self._account: JobAccount | None = None
         self._env: dict[str, str] = {}
         self._main: subprocess.Popen[bytes] | None = None
         self._lifeline: Lifeline | None = None
         self._began = math.inf
 
-    def run(self) -> State:
+    def run(self) -> RunStatus:
         self._note()
         if self._record.stop_requested:
             return self._state
@@ -73,7 +73,9 @@ class Attempt:
     def _prepare(self) -> Log | None:
         """Returns its log, or None if it was stopped first."""
         try:
-            self._account = None if (name := self._order.get("account")) is None else Account(name)
+            self._account = (
+                None if (name := self._order.get("account")) is None else JobAccount(name)
+            )
         except NoAccount as error:
             raise CannotStart(str(error)) from None
         while (log := self._prepare_files()) is None:
@@ -99,7 +101,7 @@ class Attempt:
         if not self._await_room(log) or self._lease.must_stop():
             return
         with ExitStack() as stack:
-            output = stack.enter_context(closing(Output.new(log)))
+            output = stack.enter_context(closing(OutputPipe.new(log)))
             if self._order.get("lease"):
                 self._lifeline = stack.enter_context(closing(Lifeline()))
                 self._tell_spawner(output)
@@ -113,7 +115,7 @@ class Attempt:
         if leftovers:
             self._tell_of_leftovers(leftovers, log)
 
-    def _start(self, output: Output) -> None:
+    def _start(self, output: OutputPipe) -> None:
         if account := self._account:  # or it could not open /dev/stdout
             os.fchown(output.write_end, account.uid, account.gid)
         self._main = spawn(self._order, self._env, account, output.write_end)
@@ -125,7 +127,7 @@ class Attempt:
             self._state |= {"pid": main.pid, "pid_started": main.started}
         self._note()
 
-    def _tell_spawner(self, output: Output) -> None:
+    def _tell_spawner(self, output: OutputPipe) -> None:
         """The spawner then holds the pipe, and sees the job out if this keeper dies."""
         with suppress(OSError):
             socket.send_fds(self._spawner, [os.fsencode(self._record.path)], [output.read_end])
@@ -162,7 +164,7 @@ class Attempt:
         self._state.setdefault("private_folders", []).append(folder)
         return folder
 
-    def _watch(self, output: Output, log: Log) -> None:
+    def _watch(self, output: OutputPipe, log: Log) -> None:
         """Waits until the command ends or must be stopped."""
         output.copy_for(min(_PRECAUTIONS_AFTER_SECONDS, self._seconds_left()), self._signals)
         if self._reap():
@@ -193,7 +195,7 @@ class Attempt:
         if self._signals.terminating:
             self._state["lost"] = "it was terminated together with its keeper, as at a shutdown"
 
-    def _see_out(self, output: Output) -> list[str]:
+    def _see_out(self, output: OutputPipe) -> list[str]:
         """Stops every process. Returns the titles of those that outlived the command's own end.
 
         Orphans come to the keeper, so having no children means that nothing is left.
@@ -202,7 +204,7 @@ class Attempt:
             return []
         self._note()
         order, ended = self._order, not self._main_runs
-        with closing(Stop(order["stop_signal"], order["grace"], ended)) as stop:
+        with closing(StopSequence(order["stop_signal"], order["grace"], ended)) as stop:
             while self._reap():
                 self._check_time_limit()
                 tree = processes.descendants([os.getpid()], processes.all_processes())
@@ -221,7 +223,7 @@ class Attempt:
         self._state["left_running"] = named
         log.say(f"the command has ended, so what it left running was stopped: {named}")
 
-    def _sleep(self, seconds: float, output: Output) -> None:
+    def _sleep(self, seconds: float, output: OutputPipe) -> None:
         if self._lifeline:
             self._lifeline.renew(self._lease.keepers_deadline())
         output.copy_for(min(seconds, self._lease.seconds_to_next_look()), self._signals)

@@ -7,29 +7,29 @@ queue borrows, and put out of reach another that would have made the room.
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from dibs.scheduler.allocations import Booking, Books
+from dibs.scheduler.allocations import Allocation, Allocations
 
 
 class Goal(NamedTuple):
     is_met: Callable[[], bool]
-    may_take: Callable[[Booking], bool]  # asked before each removal
-    likeness: Callable[[Booking], Hashable]  # of victims that are alike, only the first is tried
+    may_take: Callable[[Allocation], bool]  # asked before each removal
+    likeness: Callable[[Allocation], Hashable]  # of victims that are alike, only the first is tried
 
 
 def victims_for(
-    books: Books, goal: Goal, candidates: list[Booking], most_tries: int
-) -> list[Booking]:
+    allocations: Allocations, goal: Goal, candidates: list[Allocation], most_tries: int
+) -> list[Allocation]:
     """Returns victims that meet the goal, or none. It leaves the books as it found them.
 
     It prefers earlier candidates, and may take some that turn out not to be needed.
     """
     tried: set[frozenset[str]] = set()
 
-    def extend(staying: list[Booking], taken: list[Booking]) -> list[Booking]:
+    def extend(staying: list[Allocation], taken: list[Allocation]) -> list[Allocation]:
         if goal.is_met():
             return taken
         takeable = list(filter(goal.may_take, staying))
-        choices: dict[Hashable, Booking] = {}
+        choices: dict[Hashable, Allocation] = {}
         for victim in takeable:
             choices.setdefault(goal.likeness(victim), victim)
         for victim in choices.values():
@@ -37,14 +37,14 @@ def victims_for(
             if ids in tried or len(tried) >= most_tries:
                 continue
             tried.add(ids)
-            books.unbook(victim)
+            allocations.unbook(victim)
             found = extend([each for each in takeable if each is not victim], [*taken, victim])
-            books.book(victim)
+            allocations.book(victim)
             if found:
                 return found
         return []
 
-    books.swap(candidates, ())
+    allocations.swap(candidates, ())
     all_would_do = goal.is_met()
-    books.swap((), candidates)
+    allocations.swap((), candidates)
     return extend(candidates, []) if all_would_do else []

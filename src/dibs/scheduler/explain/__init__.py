@@ -3,63 +3,69 @@ the job itself, its queue, quotas, room, reservations, and last a cap, so that a
 when lifting it would help."""
 
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.scheduler.allocations import Books, Obstacle, nothing_kept
+from dibs.scheduler.allocations import Allocations, CapabilityExceeded, nothing_kept
 from dibs.scheduler.explain import capacity, other_jobs, quotas, user_limits
-from dibs.scheduler.messages import Ticket
-from dibs.scheduler.quota.queue_usage import Account
-from dibs.scheduler.quota_reservations import QuotaHolds
-from dibs.scheduler.state import State
+from dibs.scheduler.messages import SchedJob
+from dibs.scheduler.quota.queue_usage import QueueUsage
+from dibs.scheduler.quota_reservations import QuotaReservations
+from dibs.scheduler.state import SchedulerState
 
 _STARTING = Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")
 
 
-def explain(state: State, ticket: Ticket) -> Reason:
-    books = state.books
+def explain(state: SchedulerState, ticket: SchedJob) -> Reason:
+    allocations = state.allocations
     if ticket.waiting_since is None:
         return Reason(ReasonCode.HELD, "it is held", remedy=f"dibs release {ticket.id}")
     if ticket.in_cloud:
         return _in_cloud(state, ticket)
     if not state.may_start_in(ticket.queue):
-        return quotas.shut(books.account(ticket))
+        return quotas.shut(allocations.account(ticket))
     if ticket.id in state.promises:
         return other_jobs.making_room(state, ticket)
     with state.as_planned():
-        unplaceable = why_never(books, ticket) or capacity.all_closed(books, ticket)
+        unplaceable = why_never(allocations, ticket) or capacity.all_closed(allocations, ticket)
         return unplaceable or _in_the_way(state, ticket)
 
 
-def why_never(books: Books, ticket: Ticket) -> Reason | None:
-    too_large = quotas.above_capability(books, ticket) or capacity.no_node(books, ticket)
-    return too_large or user_limits.above_user_cap(books.cluster.settings, ticket)
+def why_never(allocations: Allocations, ticket: SchedJob) -> Reason | None:
+    too_large = quotas.above_capability(allocations, ticket) or capacity.no_node(
+        allocations, ticket
+    )
+    return too_large or user_limits.above_user_cap(allocations.cluster.settings, ticket)
 
 
-def _in_cloud(state: State, ticket: Ticket) -> Reason:
+def _in_cloud(state: SchedulerState, ticket: SchedJob) -> Reason:
     if capped := state.cloud.cap_on(ticket, state.settings):
         return user_limits.cloud_cap(ticket, *capped)
-    return other_jobs.settling(state.settings) if ticket.user_id in state.paused else _STARTING
+    return other_jobs.cancel_pause(state.settings) if ticket.user_id in state.paused else _STARTING
 
 
-def _in_the_way(state: State, ticket: Ticket) -> Reason:
-    books = state.books
+def _in_the_way(state: SchedulerState, ticket: SchedJob) -> Reason:
+    allocations = state.allocations
     if first := state.held_by_user_cap(ticket):
-        return user_limits.user_cap(books, ticket, first)
-    ruled_out = books.quota_in_the_way(ticket, Account.headroom_on_empty_nodes)
+        return user_limits.user_cap(allocations, ticket, first)
+    ruled_out = allocations.quota_in_the_way(ticket, QueueUsage.headroom_on_empty_nodes)
     if ruled_out and ruled_out.resource in ruled_out.account.queue.capability:
-        return quotas.blocked(books, ticket, ruled_out)
-    if past := books.past_stated_deserved(ticket):
-        return quotas.may_not_borrow(books, ticket, *past)
-    if promised := books.entitlement_in_the_way(ticket):
-        return quotas.promised_to_others(books, ticket, promised)
-    borrows, may_borrow = books.would_borrow(ticket), books.may_borrow(ticket)
-    if books.fit(ticket, nothing_kept, may_borrow) is None:
-        return _does_not_fit(books, ticket, ruled_out)
+        return quotas.blocked(allocations, ticket, ruled_out)
+    if past := allocations.past_stated_deserved(ticket):
+        return quotas.may_not_borrow(allocations, ticket, *past)
+    if promised := allocations.entitlement_in_the_way(ticket):
+        return quotas.promised_to_others(allocations, ticket, promised)
+    borrows, may_borrow = allocations.would_borrow(ticket), allocations.may_borrow(ticket)
+    if allocations.fit(ticket, nothing_kept, may_borrow) is None:
+        return _does_not_fit(allocations, ticket, ruled_out)
     if ticket.user_id in state.paused:
-        return other_jobs.settling(state.settings)
+        return other_jobs.cancel_pause(state.settings)
     reservations = state.reservations
-    owed = not borrows and books.fit(ticket, reservations.kept_from(ticket, False), borrow=False)
-    if reservation := QuotaHolds(books, reservations).against(ticket, borrows=not owed):
+    owed = not borrows and allocations.fit(
+        ticket, reservations.kept_from(ticket, False), borrow=False
+    )
+    if reservation := QuotaReservations(allocations, reservations).against(
+        ticket, borrows=not owed
+    ):
         return other_jobs.quota_reserved(reservation)
-    placement = owed or books.fit(ticket, reservations.kept_from(ticket, True), may_borrow)
+    placement = owed or allocations.fit(ticket, reservations.kept_from(ticket, True), may_borrow)
     if not placement:
         return other_jobs.reserved(state, ticket)
     if follower := state.followers.needing(ticket, placement):
@@ -67,17 +73,21 @@ def _in_the_way(state: State, ticket: Ticket) -> Reason:
     return _STARTING
 
 
-def _does_not_fit(books: Books, ticket: Ticket, ruled_out: Obstacle | None) -> Reason:
-    placement = books.room_for(ticket)
+def _does_not_fit(
+    allocations: Allocations, ticket: SchedJob, ruled_out: CapabilityExceeded | None
+) -> Reason:
+    placement = allocations.room_for(ticket)
     if placement is None:
-        out_of_reach = ruled_out and quotas.out_of_reach(books, ticket, ruled_out)
-        return out_of_reach or capacity.no_room(books, ticket)
-    booking = books.price(ticket, placement, 0.0)
-    if obstacle := books.obstacle(booking.account, booking.charge.items()):
-        return quotas.blocked(books, ticket, obstacle)
+        out_of_reach = ruled_out and quotas.out_of_reach(allocations, ticket, ruled_out)
+        return out_of_reach or capacity.no_room(allocations, ticket)
+    booking = allocations.price(ticket, placement, 0.0)
+    if obstacle := allocations.obstacle(booking.account, booking.charge.items()):
+        return quotas.blocked(allocations, ticket, obstacle)
     # What is free is of a model that it would have to borrow.
     for name, needed in booking.charge.items():
-        room_left, under = books.entitlements.headroom(booking.account, name)
+        room_left, under = allocations.entitlements.headroom(booking.account, name)
         if needed > room_left:
-            return quotas.promised_to_others(books, ticket, Obstacle(under, name, needed))
-    return quotas.may_not_borrow(books, ticket, *next(iter(booking.judged.items())))
+            return quotas.promised_to_others(
+                allocations, ticket, CapabilityExceeded(under, name, needed)
+            )
+    return quotas.may_not_borrow(allocations, ticket, *next(iter(booking.judged.items())))

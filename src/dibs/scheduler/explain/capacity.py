@@ -9,10 +9,10 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, format_size
-from dibs.scheduler.allocations import Books, nothing_kept
+from dibs.scheduler.allocations import Allocations, nothing_kept
 from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
 from dibs.scheduler.explain.trust import untrusted
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.gpu_choice import choose_gpus, suiting
 from dibs.scheduler.placement.machine import Cap, Machine
 
@@ -20,12 +20,12 @@ _TO_ANY_WORKER = "--target worker, or --label, sends it to a worker without --sh
 _TO_THE_CLUSTER = "--image runs it in a container on the cluster"
 
 
-def no_node(books: Books, ticket: Ticket) -> Reason | None:
+def no_node(allocations: Allocations, ticket: SchedJob) -> Reason | None:
     """Why the machines could not hold the job even if they were empty."""
-    request, cluster, account = ticket.request, books.cluster, books.account(ticket)
+    request, cluster, account = ticket.request, allocations.cluster, allocations.account(ticket)
     if cluster.could_ever_hold(request, ticket.replicas, account.affinity):
         return None
-    if reason := untrusted(books, ticket):
+    if reason := untrusted(allocations, ticket):
         return reason
     # Trust would not help it, so the reason is what anyone's job would meet.
     request = replace(request, authors=frozenset())
@@ -55,7 +55,7 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
             return replace(reason, remedy=_TO_ANY_WORKER)
         return reason
     if request.target is Target.WORKER:
-        message = "no matching worker has joined" + _unmatched_label(books, request)
+        message = "no matching worker has joined" + _unmatched_label(allocations, request)
         return Reason(ReasonCode.NO_WORKER, message)
     if request.target is Target.AUTO and not (request.portable or request.labels):
         message = "a command needs its files, and no node that runs jobs has them"
@@ -64,14 +64,16 @@ def no_node(books: Books, ticket: Ticket) -> Reason | None:
         return Reason(ReasonCode.NO_WORKER, message, remedy=remedy)
     return Reason(
         ReasonCode.NO_NODE_FITS,
-        "no node matches its target and labels" + _unmatched_label(books, request),
+        "no node matches its target and labels" + _unmatched_label(allocations, request),
     )
 
 
-def _unmatched_label(books: Books, request: Request) -> str:
+def _unmatched_label(allocations: Allocations, request: Request) -> str:
     """What there is in place of the first label that no node has, so that a typo shows."""
     target = Target.WORKER if request.target is Target.AUTO else request.target
-    machines = [m for m in books.cluster.machines.values() if m.accepts(Request(target=target))]
+    machines = [
+        m for m in allocations.cluster.machines.values() if m.accepts(Request(target=target))
+    ]
     for key, glob in request.labels if machines else ():
         if not any(m.accepts(Request(target=target, labels=((key, glob),))) for m in machines):
             values = sorted({m.node.labels[key] for m in machines if key in m.node.labels})
@@ -82,9 +84,9 @@ def _unmatched_label(books: Books, request: Request) -> str:
     return ""
 
 
-def all_closed(books: Books, ticket: Ticket) -> Reason | None:
+def all_closed(allocations: Allocations, ticket: SchedJob) -> Reason | None:
     """The nodes that are open could not hold it, even if they were empty."""
-    machines, room = books.machines_for(ticket).values(), 0
+    machines, room = allocations.machines_for(ticket).values(), 0
     for machine in machines:
         room += machine.takes_jobs and machine.capacity(ticket.request, ticket.replicas)
         if room >= ticket.replicas:
@@ -98,16 +100,18 @@ def all_closed(books: Books, ticket: Ticket) -> Reason | None:
     return Reason(ReasonCode.NODES_CLOSED, message, {"closed": len(shut)})
 
 
-def no_room(books: Books, ticket: Ticket) -> Reason:
+def no_room(allocations: Allocations, ticket: SchedJob) -> Reason:
     if ticket.replicas > 1:
-        return _gang_does_not_fit(books, ticket)
+        return _gang_does_not_fit(allocations, ticket)
     request = ticket.request
-    machines = [machine for machine in books.machines_for(ticket).values() if machine.takes_jobs]
+    machines = [
+        machine for machine in allocations.machines_for(ticket).values() if machine.takes_jobs
+    ]
     machine = max(machines, key=lambda m: len(_suiting_free(m, request)))
     where = "" if machine.node.local else f" on {machine.name}"
     where = f" on {machine.name}, which has the most room" if len(machines) > 1 else where
     if choose_gpus(_suiting_free(machine, request), request) is None:
-        return _short_of_gpus(books, ticket, machine, where)
+        return _short_of_gpus(allocations, ticket, machine, where)
     for name, amount in request.resources:
         if amount > machine.free(name):
             return _short_of(name, amount, machine, where)
@@ -116,16 +120,20 @@ def no_room(books: Books, ticket: Ticket) -> Reason:
     return _capped(cap, machine, request)
 
 
-def another_model(books: Books, ticket: Ticket) -> str | None:
+def another_model(allocations: Allocations, ticket: SchedJob) -> str | None:
     """Another way of asking for as many GPUs, with which the job could start now."""
     request = ticket.request
     if not (request.devices or request.gpu_model):
         return None
     other = replace(request, gpu_model=None, devices=())
-    placement = books.fit(replace(ticket, request=other), nothing_kept, books.may_borrow(ticket))
+    placement = allocations.fit(
+        replace(ticket, request=other), nothing_kept, allocations.may_borrow(ticket)
+    )
     if placement is None:
         return None
-    devices = [books.cluster.machines[s.node].devices[uuid] for s in placement for uuid in s.gpus]
+    devices = [
+        allocations.cluster.machines[s.node].devices[uuid] for s in placement for uuid in s.gpus
+    ]
     if request.devices:
         indices = [device.index for device in devices]
         return f"--any-gpu, since GPU {listing(indices)} {is_or_are(len(indices))} free now"
@@ -175,15 +183,15 @@ def _inventory(node: Node) -> str:
     return (described or "no GPUs") + (f" ({node.gpu_note})" if node.gpu_note else "")
 
 
-def _gang_does_not_fit(books: Books, ticket: Ticket) -> Reason:
-    machines = books.machines_for(ticket)
-    fitting = len(books.slots_for(ticket, machines, None, nothing_kept))
+def _gang_does_not_fit(allocations: Allocations, ticket: SchedJob) -> Reason:
+    machines = allocations.machines_for(ticket)
+    fitting = len(allocations.slots_for(ticket, machines, None, nothing_kept))
     jobs = blockers(job_id for machine in machines.values() for job_id in machine.tenants)
     return Reason(
         ReasonCode.GPUS_BUSY if ticket.gpus else ReasonCode.RESOURCES_BUSY,
         f"it needs {ticket.replicas} replicas at once, and there is room for {fitting}"
         + in_brackets(jobs)
-        + _why_not_reclaim(books, ticket),
+        + _why_not_reclaim(allocations, ticket),
         {"needed": ticket.replicas, "free": fitting},
         jobs,
     )
@@ -193,7 +201,9 @@ def _suiting_free(machine: Machine, request: Request) -> list[Device]:
     return suiting(machine.offered(machine.free_devices, request), request)
 
 
-def _short_of_gpus(books: Books, ticket: Ticket, machine: Machine, where: str) -> Reason:
+def _short_of_gpus(
+    allocations: Allocations, ticket: SchedJob, machine: Machine, where: str
+) -> Reason:
     request = ticket.request
     suitable = suiting(machine.offered(machine.node.devices, request), request)
     free = _suiting_free(machine, request)
@@ -214,17 +224,17 @@ def _short_of_gpus(books: Books, ticket: Ticket, machine: Machine, where: str) -
         ReasonCode.GPUS_UNAVAILABLE if unavailable else ReasonCode.GPUS_BUSY,
         f"it needs {request.describe_gpus()}, and {len(free)} of {len(suitable)} "
         f"{is_or_are(len(free))} free{where} ({'; '.join(causes)})"
-        + _why_not_reclaim(books, ticket),
+        + _why_not_reclaim(allocations, ticket),
         {"needed": request.gpus, "free": len(free), "total": len(suitable)},
         holders,
-        another_model(books, ticket),
+        another_model(allocations, ticket),
     )
 
 
-def _why_not_reclaim(books: Books, ticket: Ticket) -> str:
+def _why_not_reclaim(allocations: Allocations, ticket: SchedJob) -> str:
     """Said only where other queues hold GPUs, since that is when a user would wonder."""
-    account, root = books.account(ticket), books.ledger.root
-    names = sorted(books.judged_names(account, ticket.request)) if ticket.gpus else []
+    account, root = allocations.account(ticket), allocations.quota_tree.root
+    names = sorted(allocations.judged_names(account, ticket.request)) if ticket.gpus else []
     if not any(root.use[name] > account.use[name] for name in names):
         return ""
     name = max(names, key=account.spare)
@@ -232,20 +242,22 @@ def _why_not_reclaim(books: Books, ticket: Ticket) -> str:
         describe_amount(name, a.get(name, 0)) for a in (account.use, account.deserved)
     )
     standing = f"; queue {account.name} uses {used} of the {deserved} {name} that it deserves"
-    if books.would_borrow(ticket):
+    if allocations.would_borrow(ticket):
         return f"{standing}, so with {ticket.gpus} more it would borrow, and cannot reclaim"
-    return f"{standing}, but {_what_shields_borrowers(books, ticket)}"
+    return f"{standing}, but {_what_shields_borrowers(allocations, ticket)}"
 
 
-def _what_shields_borrowers(books: Books, ticket: Ticket) -> str:
-    tenants = (job for machine in books.machines_for(ticket).values() for job in machine.tenants)
-    others = (books.bookings[job_id] for job_id in tenants)
+def _what_shields_borrowers(allocations: Allocations, ticket: SchedJob) -> str:
+    tenants = (
+        job for machine in allocations.machines_for(ticket).values() for job in machine.tenants
+    )
+    others = (allocations.bookings[job_id] for job_id in tenants)
     borrowers = [b for b in others if b.ticket.queue != ticket.queue and b.borrows_gpus]
     if pinned := blockers(b.ticket.id for b in borrowers if not b.ticket.preemptible):
         return f"{naming(pinned)} may not be evicted (--no-preempt)"
     if closed := sorted({b.ticket.queue for b in borrowers if not b.account.queue.reclaimable}):
         return f"queue {listing(closed)} is not reclaimable"
-    if borrowers and books.cluster.settings.min_runtime_seconds:
+    if borrowers and allocations.cluster.settings.min_runtime_seconds:
         return "min_runtime_seconds shields young jobs, and evicting the rest would not make room"
     return (
         "evicting what is borrowed would not make room"

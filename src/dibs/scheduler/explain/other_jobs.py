@@ -7,12 +7,12 @@ from dibs.model.settings import Settings
 from dibs.model.text import listing
 from dibs.model.units import format_duration
 from dibs.scheduler.explain.phrases import blockers, naming
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.reservations import Reservation
-from dibs.scheduler.state import State
+from dibs.scheduler.state import SchedulerState
 
 
-def making_room(state: State, ticket: Ticket) -> Reason:
+def making_room(state: SchedulerState, ticket: SchedJob) -> Reason:
     nodes = {slot.node for slot in state.promises[ticket.id]}
     evicted = blockers(job for job, for_job in state.leaving.items() if for_job == ticket.id)
     there = blockers(b.ticket.id for b in state.leavers() if not nodes.isdisjoint(b.tenants))
@@ -28,11 +28,13 @@ def making_room(state: State, ticket: Ticket) -> Reason:
     )
 
 
-def reserved(state: State, ticket: Ticket) -> Reason:
-    books, reservations = state.books, state.reservations
+def reserved(state: SchedulerState, ticket: SchedJob) -> Reason:
+    allocations, reservations = state.allocations, state.reservations
     with_room = (
         machine.name
-        for machine in books.cluster.tightest_first(ticket.request, books.machines_for(ticket))
+        for machine in allocations.cluster.tightest_first(
+            ticket.request, allocations.machines_for(ticket)
+        )
         if machine.slots(ticket.request, 1)
     )
     in_the_way = (r for name in with_room for r in reservations.against(ticket, True, name))
@@ -57,7 +59,7 @@ def quota_reserved(reservation: Reservation) -> Reason:
     return Reason(ReasonCode.RESERVED, message, blockers=(holder,))
 
 
-def kept_for(follower: Ticket, seconds: float) -> Reason:
+def kept_for(follower: SchedJob, seconds: float) -> Reason:
     return Reason(
         ReasonCode.NEXT_STEP,
         f"the free room is kept, for at most {math.ceil(seconds)}s, for job {follower.id} of queue "
@@ -67,7 +69,7 @@ def kept_for(follower: Ticket, seconds: float) -> Reason:
     )
 
 
-def settling(settings: Settings) -> Reason:
+def cancel_pause(settings: Settings) -> Reason:
     seconds = settings.cancel_settle_seconds
     if seconds is None:
         return Reason(

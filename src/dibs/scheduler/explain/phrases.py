@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from dibs.model.text import listing
-from dibs.scheduler.allocations import Booking, Books
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.allocations import Allocation, Allocations
+from dibs.scheduler.quota.queue_usage import QueueUsage
 
 _MOST_BLOCKERS = 20
 
@@ -26,15 +26,17 @@ def is_or_are(count: int) -> str:
     return "is" if count == 1 else "are"
 
 
-def subtree(account: Account) -> Iterator[Account]:
+def subtree(account: QueueUsage) -> Iterator[QueueUsage]:
     yield account
     for child in account.children:
         yield from subtree(child)
 
 
-def users_of(books: Books, account: Account, resource: str) -> tuple[str, ...]:
+def users_of(allocations: Allocations, account: QueueUsage, resource: str) -> tuple[str, ...]:
     """Oldest first."""
-    running: Iterator[Booking] = (
-        books.bookings[job.job_id] for below in subtree(account) for job in reversed(below.running)
+    running: Iterator[Allocation] = (
+        allocations.bookings[job.job_id]
+        for below in subtree(account)
+        for job in reversed(below.running)
     )
     return blockers(booking.ticket.id for booking in running if resource in booking.charge)

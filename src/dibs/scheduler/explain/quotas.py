@@ -5,14 +5,14 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import describe_amount
 from dibs.model.text import listing
 from dibs.model.units import UNIT
-from dibs.scheduler.allocations import Books, Obstacle
+from dibs.scheduler.allocations import Allocations, CapabilityExceeded
 from dibs.scheduler.explain import capacity
 from dibs.scheduler.explain.phrases import in_brackets, naming, subtree, users_of
-from dibs.scheduler.messages import Ticket
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.messages import SchedJob
+from dibs.scheduler.quota.queue_usage import QueueUsage
 
 
-def shut(account: Account) -> Reason:
+def shut(account: QueueUsage) -> Reason:
     if (queue := account.shut_by) is None:
         message = f"queue {account.name} has children, and only leaves run jobs"
         return Reason(ReasonCode.QUEUE_CLOSED, message)
@@ -20,13 +20,15 @@ def shut(account: Account) -> Reason:
     return Reason(ReasonCode.QUEUE_CLOSED, f"queue {queue.name} is {queue.state}", remedy=remedy)
 
 
-def above_capability(books: Books, ticket: Ticket) -> Reason | None:
+def above_capability(allocations: Allocations, ticket: SchedJob) -> Reason | None:
     """The job alone is more than some capability states."""
-    kinds = books.cluster.kinds(ticket.request) if ticket.gpus else []
-    for account in books.account(ticket).lineage:
+    kinds = allocations.cluster.kinds(ticket.request) if ticket.gpus else []
+    for account in allocations.account(ticket).lineage:
         stated = account.queue.capability
         asked = dict(ticket.request.times(ticket.replicas).resources)
-        limits = [[name for name in books.ledger.charged_as(k) if name in stated] for k in kinds]
+        limits = [
+            [name for name in allocations.quota_tree.charged_as(k) if name in stated] for k in kinds
+        ]
         if limits and all(limits):
             tightest = sorted({min(names, key=stated.__getitem__) for names in limits})
             if sum(stated[name] // UNIT for name in tightest) < ticket.gpus:
@@ -42,11 +44,11 @@ def above_capability(books: Books, ticket: Ticket) -> Reason | None:
     return None
 
 
-def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
+def blocked(allocations: Allocations, ticket: SchedJob, obstacle: CapabilityExceeded) -> Reason:
     account, name, needed = obstacle
     capability, used = account.capability.get(name, 0), account.use[name]
     numbers = {"needed": needed / UNIT, "used": used / UNIT, "capability": capability / UNIT}
-    own = books.account(ticket)
+    own = allocations.account(ticket)
     keepers = [
         below.name
         for below in subtree(account)
@@ -54,7 +56,7 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
     ]
     stated = name in account.queue.capability
     if (stated and used + needed > capability) or not keepers:
-        jobs = users_of(books, account, name)
+        jobs = users_of(allocations, account, name)
         return Reason(
             ReasonCode.CAPABILITY,
             f"queue {account.name} uses {describe_amount(name, used)} of its capability of "
@@ -62,7 +64,7 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
             f"{describe_amount(name, needed)}",
             numbers,
             jobs,
-            capacity.another_model(books, ticket),
+            capacity.another_model(allocations, ticket),
         )
     kept = account.kept[name]
     return Reason(
@@ -71,14 +73,16 @@ def blocked(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
         f"{listing(keepers)} keeps {describe_amount(name, kept)} of "
         f"{describe_amount(name, capability)} free, with {describe_amount(name, used)} in use",
         numbers | {"guaranteed": kept / UNIT},
-        users_of(books, account, name),
-        capacity.another_model(books, ticket),
+        users_of(allocations, account, name),
+        capacity.another_model(allocations, ticket),
     )
 
 
-def out_of_reach(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason | None:
-    account, name = books.account(ticket), obstacle.resource
-    if account.reach.get(name, 0) >= books.ledger.totals.get(name, 0):
+def out_of_reach(
+    allocations: Allocations, ticket: SchedJob, obstacle: CapabilityExceeded
+) -> Reason | None:
+    account, name = allocations.account(ticket), obstacle.resource
+    if account.reach.get(name, 0) >= allocations.quota_tree.totals.get(name, 0):
         return None  # it is broken GPUs, and not guarantees, that leave too little
     return Reason(
         ReasonCode.GUARANTEE,
@@ -89,10 +93,10 @@ def out_of_reach(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason | N
     )
 
 
-def may_not_borrow(books: Books, ticket: Ticket, name: str, needed: int) -> Reason:
-    account = books.account(ticket)
+def may_not_borrow(allocations: Allocations, ticket: SchedJob, name: str, needed: int) -> Reason:
+    account = allocations.account(ticket)
     used, deserved = account.use[name], account.deserved.get(name, 0)
-    jobs = users_of(books, account, name) if needed <= deserved else ()
+    jobs = users_of(allocations, account, name) if needed <= deserved else ()
     return Reason(
         ReasonCode.NO_PREEMPT,
         f"a --no-preempt job may not borrow: it needs {describe_amount(name, needed)} {name}, and "
@@ -104,11 +108,13 @@ def may_not_borrow(books: Books, ticket: Ticket, name: str, needed: int) -> Reas
     )
 
 
-def promised_to_others(books: Books, ticket: Ticket, obstacle: Obstacle) -> Reason:
-    (under, name, needed), account = obstacle, books.account(ticket)
-    left = max(0, books.entitlements.headroom(account, name)[0])
-    queues = books.entitlements.entitled(account, under, name)
-    holders = (books.bookings[job_id].ticket for job_id in users_of(books, under, name))
+def promised_to_others(
+    allocations: Allocations, ticket: SchedJob, obstacle: CapabilityExceeded
+) -> Reason:
+    (under, name, needed), account = obstacle, allocations.account(ticket)
+    left = max(0, allocations.entitlements.headroom(account, name)[0])
+    queues = allocations.entitlements.entitled(account, under, name)
+    holders = (allocations.bookings[job_id].ticket for job_id in users_of(allocations, under, name))
     jobs = tuple(holder.id for holder in holders if not holder.preemptible)
     beside = f", beside {naming(jobs)}" if jobs else ""
     return Reason(

@@ -4,13 +4,17 @@ from msgspec.structs import replace
 
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.text import listing, printable
-from dibs.scheduler.allocations import Books
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.allocations import Allocations
+from dibs.scheduler.messages import SchedJob
 
 
-def untrusted(books: Books, ticket: Ticket) -> Reason | None:
+def untrusted(allocations: Allocations, ticket: SchedJob) -> Reason | None:
     """Returns the reason of a job that only nodes which do not trust its authors could hold."""
-    request, cluster, affinity = ticket.request, books.cluster, books.account(ticket).affinity
+    request, cluster, affinity = (
+        ticket.request,
+        allocations.cluster,
+        allocations.account(ticket).affinity,
+    )
     anyones = replace(request, authors=frozenset())
     if not (request.authors and cluster.could_ever_hold(anyones, ticket.replicas, affinity)):
         return None

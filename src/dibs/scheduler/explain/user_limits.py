@@ -3,13 +3,13 @@
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.settings import Settings
 from dibs.model.text import plural
-from dibs.scheduler.allocations import Books
+from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.explain.phrases import blockers, in_brackets, naming
-from dibs.scheduler.messages import Ticket
+from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.machine import Cap
 
 
-def above_user_cap(settings: Settings, ticket: Ticket) -> Reason | None:
+def above_user_cap(settings: Settings, ticket: SchedJob) -> Reason | None:
     most = settings.user_max_gpus
     if most is None or ticket.gpus <= most:
         return None
@@ -21,9 +21,12 @@ def above_user_cap(settings: Settings, ticket: Ticket) -> Reason | None:
     )
 
 
-def user_cap(books: Books, ticket: Ticket, first: Ticket) -> Reason:
-    most, held = books.cluster.settings.user_max_gpus or 0, books.gpus_of_user[ticket.user_id]
-    running = (booking.ticket for booking in books.bookings.values())
+def user_cap(allocations: Allocations, ticket: SchedJob, first: SchedJob) -> Reason:
+    most, held = (
+        allocations.cluster.settings.user_max_gpus or 0,
+        allocations.gpus_of_user[ticket.user_id],
+    )
+    running = (booking.ticket for booking in allocations.bookings.values())
     own = blockers(other.id for other in running if other.user_id == ticket.user_id and other.gpus)
     message = (
         f"its owner holds {plural(held, 'GPU')}{in_brackets(own)}, and user_max_gpus is {most}"
@@ -34,7 +37,7 @@ def user_cap(books: Books, ticket: Ticket, first: Ticket) -> Reason:
     return Reason(ReasonCode.USER_GPU_LIMIT, message, numbers, own)
 
 
-def cloud_cap(ticket: Ticket, cap: Cap, counted: list[str]) -> Reason:
+def cloud_cap(ticket: SchedJob, cap: Cap, counted: list[str]) -> Reason:
     who = {
         ReasonCode.CLOUD_LIMIT: "the server",
         ReasonCode.USER_CLOUD_LIMIT: "its owner",

@@ -9,14 +9,14 @@ from dibs.model.resources import Request
 Kind = tuple[str, str]
 
 
-class Allowance:
+class GpuQuota:
     """How many more GPUs a job may take. Each kind draws on some of the counters in `left`."""
 
     def __init__(self, left: dict[str, int], draws: Mapping[Kind, tuple[str, ...]]) -> None:
         self.left, self.draws = left, draws
 
-    def copy(self) -> "Allowance":
-        return Allowance(dict(self.left), self.draws)
+    def copy(self) -> "GpuQuota":
+        return GpuQuota(dict(self.left), self.draws)
 
     def could_cover(self, count: int) -> bool:
         """A quick no, before any machine is looked at."""
@@ -39,7 +39,7 @@ class Allowance:
 
 
 def choose_gpus(
-    devices: Iterable[Device], request: Request, allowance: Allowance | None = None
+    devices: Iterable[Device], request: Request, allowance: GpuQuota | None = None
 ) -> list[Device] | None:
     """The first that will do, all of one model if possible."""
     if not request.gpus:

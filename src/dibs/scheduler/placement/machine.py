@@ -15,7 +15,7 @@ from dibs.model.reasons import ReasonCode
 from dibs.model.resources import Request, Target
 from dibs.model.settings import CORES, ONE_CONFIG, Settings
 from dibs.scheduler.messages import Slot
-from dibs.scheduler.placement.gpu_choice import Allowance, choose_gpus, suiting
+from dibs.scheduler.placement.gpu_choice import GpuQuota, choose_gpus, suiting
 
 # Stands for GPUs of any kind among the names of what a job lacks.
 GPUS = "GPUs"
@@ -147,7 +147,7 @@ class Machine:
         self,
         request: Request,
         most: int,
-        allowance: Allowance | None = None,
+        allowance: GpuQuota | None = None,
         kept: Request | None = None,
         avoid: Collection[str] = (),
     ) -> list[Slot]:
@@ -168,7 +168,7 @@ class Machine:
                 free = [device for device in free if device.uuid not in found[-1].gpus]
         return found
 
-    def lacks(self, request: Request, allowance: Allowance | None = None) -> set[str]:
+    def lacks(self, request: Request, allowance: GpuQuota | None = None) -> set[str]:
         """What keeps the request from fitting. A cap on GPU jobs counts as a lack of GPUs."""
         short = {name for name, amount in request.resources if amount > self.free(name)}
         free = self.offered(self.free_devices, request)

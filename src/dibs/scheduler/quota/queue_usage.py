@@ -21,11 +21,11 @@ class Seniority(Struct, frozen=True, order=True, gc=False):
     job_id: str
 
 
-class Account:
-    def __init__(self, queue: Queue, parent: "Account | None", guaranteed: set[str]) -> None:
+class QueueUsage:
+    def __init__(self, queue: Queue, parent: "QueueUsage | None", guaranteed: set[str]) -> None:
         self.queue, self.name, self.parent = queue, queue.name, parent
-        self.children: list[Account] = []
-        self.lineage: list[Account] = [self, *parent.lineage] if parent else [self]
+        self.children: list[QueueUsage] = []
+        self.lineage: list[QueueUsage] = [self, *parent.lineage] if parent else [self]
         self.path = self.lineage[-2::-1]  # from the root's child down
         self.is_capped: bool = bool(queue.capability or (parent and parent.is_capped))
         starts_jobs = queue.state in (QueueState.OPEN, QueueState.CLOSING)
@@ -98,11 +98,11 @@ class Account:
             below = account.use[resource] + amount + account.kept[resource]
             more_kept += max(0, account.queue.guarantee.get(resource, 0) - below) - before
 
-    def headroom(self, resource: str) -> tuple[int, "Account"]:
+    def headroom(self, resource: str) -> tuple[int, "QueueUsage"]:
         """The most that a start may add, and the queue whose capability says so."""
         return self._headroom(resource, self.lineage)
 
-    def headroom_on_empty_nodes(self, resource: str) -> tuple[int, "Account"]:
+    def headroom_on_empty_nodes(self, resource: str) -> tuple[int, "QueueUsage"]:
         """The same, if the cluster's being full were no obstacle."""
         root = self.lineage[-1]
         narrows = root.capability.get(resource, 0) == root.queue.capability.get(resource)
@@ -116,11 +116,11 @@ class Account:
         stated = root.queue.capability.get(resource, UNLIMITED)
         return min(self._headroom(resource, self.lineage[:-1])[0], stated - root.use[resource])
 
-    def headroom_at_best(self, resource: str) -> tuple[int, "Account"]:
+    def headroom_at_best(self, resource: str) -> tuple[int, "QueueUsage"]:
         """The same, if nothing else ran at all."""
         return self.reach.get(resource, 0), self.lineage[-1]
 
-    def _headroom(self, resource: str, lineage: list["Account"]) -> tuple[int, "Account"]:
+    def _headroom(self, resource: str, lineage: list["QueueUsage"]) -> tuple[int, "QueueUsage"]:
         """A start may push neither use nor what is held past a capability.
 
         An unused guarantee is held already, so filling it is allowed even where the guarantees
@@ -138,7 +138,7 @@ class Account:
                     least, whose = room, account
         return least, whose
 
-    def distance_to(self, other: "Account") -> int:
+    def distance_to(self, other: "QueueUsage") -> int:
         """How far up the tree their nearest common ancestor is."""
         steps = 0
         while self.lineage[steps] not in other.lineage:

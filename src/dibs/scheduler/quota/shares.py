@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dibs.model.resources import split_gpu_resource
 from dibs.model.settings import QuotaMode
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.quota.queue_usage import QueueUsage
 
 
 class Claimant(NamedTuple):
@@ -15,7 +15,7 @@ class Claimant(NamedTuple):
     most: int
 
 
-def set_ceilings(parent: Account, resource: str) -> None:
+def set_ceilings(parent: QueueUsage, resource: str) -> None:
     stated = [child.queue.guarantee.get(resource, 0) for child in parent.children]
     in_all = [_guaranteed_below(child, resource) for child in parent.children]
     ceilings = _left_by_siblings(parent.ceiling[resource], stated)
@@ -26,7 +26,7 @@ def set_ceilings(parent: Account, resource: str) -> None:
         set_ceilings(child, resource)
 
 
-def set_deserved(parent: Account, resource: str, mode: QuotaMode) -> None:
+def set_deserved(parent: QueueUsage, resource: str, mode: QuotaMode) -> None:
     by_weight = [child for child in parent.children if goes_by_weight(child, resource, mode)]
     left = parent.deserved[resource]
     for child in parent.children:
@@ -49,7 +49,7 @@ def set_deserved(parent: Account, resource: str, mode: QuotaMode) -> None:
             set_deserved(child, resource, mode)
 
 
-def goes_by_weight(account: Account, resource: str, mode: QuotaMode) -> bool:
+def goes_by_weight(account: QueueUsage, resource: str, mode: QuotaMode) -> bool:
     if mode is QuotaMode.CAPACITY or (
         mode is QuotaMode.AUTO and resource in account.queue.deserved
     ):
@@ -83,18 +83,18 @@ def _left_by_siblings(total: int, guarantees: list[int]) -> list[int]:
     return [guarantee + unpromised for guarantee in guarantees]
 
 
-def _guaranteed_below(account: Account, resource: str) -> int:
+def _guaranteed_below(account: QueueUsage, resource: str) -> int:
     below = sum(_guaranteed_below(child, resource) for child in account.children)
     return max(account.queue.guarantee.get(resource, 0), below)
 
 
-def _stated(account: Account, resource: str, mode: QuotaMode) -> int:
+def _stated(account: QueueUsage, resource: str, mode: QuotaMode) -> int:
     stated = 0 if mode is QuotaMode.PROPORTION else account.queue.deserved.get(resource, 0)
     ceiling = account.ceiling.get(resource, 0)
     return max(min(stated, ceiling), account.queue.guarantee.get(resource, 0))
 
 
-def promised_below(account: Account, resource: str, mode: QuotaMode) -> int:
+def promised_below(account: QueueUsage, resource: str, mode: QuotaMode) -> int:
     """A parent that states nothing must still get what its children are promised."""
     below = sum(promised_below(child, resource, mode) for child in account.children)
     return max(_stated(account, resource, mode), min(below, account.ceiling.get(resource, 0)))

@@ -11,20 +11,20 @@ from dibs.model.settings import QuotaMode
 from dibs.model.units import UNIT
 from dibs.scheduler.placement.gpu_choice import Kind
 from dibs.scheduler.quota import shares
-from dibs.scheduler.quota.queue_usage import Account
+from dibs.scheduler.quota.queue_usage import QueueUsage
 
 
-class Ledger:
+class QuotaTree:
     def __init__(self, tree: Tree, mode: QuotaMode) -> None:
         self.tree, self.mode = tree, mode
         guaranteed = {resource for queue in tree.values() for resource in queue.guarantee}
         self.has_guarantees = bool(guaranteed)
-        self.root = Account(tree[ROOT], None, guaranteed)
+        self.root = QueueUsage(tree[ROOT], None, guaranteed)
         self.accounts = {ROOT: self.root}
         children, downward = children_of(tree), [self.root]
         for account in downward:
             account.children = [
-                Account(queue, account, guaranteed) for queue in children[account.name]
+                QueueUsage(queue, account, guaranteed) for queue in children[account.name]
             ]
             self.accounts |= {child.name: child for child in account.children}
             downward += account.children
@@ -38,7 +38,7 @@ class Ledger:
         )
         self._charged_as: dict[Kind, tuple[str, ...]] = {}
         self._judged_as: dict[tuple[str, Kind], str] = {}
-        self._undivided: set[tuple[Account, str]] = set()  # parents, each with a resource
+        self._undivided: set[tuple[QueueUsage, str]] = set()  # parents, each with a resource
         self.totals: Amounts = {}
         self._on_every_gpu: set[str] = set()  # the names that any GPU is charged under
         self.divisions = 0
@@ -87,7 +87,7 @@ class Ledger:
     def anyone_borrows(self) -> bool:
         return any(map(attrgetter("borrowed"), self.accounts.values()))
 
-    def exceeds_own_capability(self, account: Account, gpus: int) -> bool:
+    def exceeds_own_capability(self, account: QueueUsage, gpus: int) -> bool:
         """A quick look at the commonest obstacle, whichever GPUs they were."""
         for name, most in account.capability.items() if gpus else ():
             if name in self._on_every_gpu and account.use[name] + gpus * UNIT > most:
@@ -108,13 +108,13 @@ class Ledger:
             )
         return self._charged_as[kind]
 
-    def judged_as(self, account: Account, kind: Kind) -> str:
+    def judged_as(self, account: QueueUsage, kind: Kind) -> str:
         """The resource that says whether the queue borrows such a GPU."""
         if (account.name, kind) not in self._judged_as:
             self._judged_as[account.name, kind] = self._judge(account, kind)
         return self._judged_as[account.name, kind]
 
-    def _judge(self, account: Account, kind: Kind) -> str:
+    def _judge(self, account: QueueUsage, kind: Kind) -> str:
         stated = set() if self.mode is QuotaMode.PROPORTION else set(account.queue.deserved)
         if self.mode is QuotaMode.CAPACITY and not any(map(split_gpu_resource, stated)):
             stated |= account.queue.guarantee.keys()

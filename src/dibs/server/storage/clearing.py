@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from dibs.home import KEPT_FILES, LASTING_LINK, Home
 from dibs.model.errors import Invalid
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.node import Place
 from dibs.model.restores import CLEARED_CAUSE
 from dibs.model.states import Status
@@ -85,7 +85,7 @@ def remove_spent_results(results: str, store: Store) -> None:
         os.unlink(os.path.join(results, name))
 
 
-def running_here(store: Store) -> dict[str, Job]:
+def running_here(store: Store) -> dict[str, JobRecord]:
     """By the handle of each of their replicas on this machine."""
     with store.read() as reader:
         running = reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from dibs.home import Home
 from dibs.model.db_url import is_postgres
-from dibs.model.job import SYSTEM, Event, Job, JobFilter
+from dibs.model.job import SYSTEM, Event, JobFilter, JobRecord
 from dibs.model.restores import (
     FILE_IDENTITY,
     HOLD_RECORD,
@@ -80,7 +80,7 @@ class RestoreCheck:
         return notices_of(changes, "this database is a restored copy")
 
 
-def holding(jobs: Sequence[Job], cause: str) -> Changes:
+def holding(jobs: Sequence[JobRecord], cause: str) -> Changes:
     """Holds those of the jobs that are not held. A running one goes on, and is not rerun."""
     changes, event = Changes(), Event(time.time(), "held", SYSTEM, cause)
     for job in jobs:
@@ -135,7 +135,7 @@ class _ProgressMark:
             self.progress = self._store.progress
 
 
-def _is_kept(job: Job, records: str) -> bool:
+def _is_kept(job: JobRecord, records: str) -> bool:
     """Whether its attempt runs under a keeper here, which proves that no later one has begun."""
     if attempt := job.running_attempt:
         with suppress(OSError), Record(os.path.join(records, attempt.handle)) as record:

@@ -16,7 +16,7 @@ from dibs.home import Home, former_shared_snapshots_of, shared_snapshots_of
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid, Unavailable
 from dibs.server import locations
-from dibs.server.options import Options, configured_in
+from dibs.server.options import ServerOptions, configured_in
 from dibs.server.storage import clearing
 from dibs.server.storage.file_moves import FileMoves
 from dibs.server.storage.restores import RestoreCheck
@@ -30,7 +30,7 @@ _LOOK_SECONDS, _RETRY_SECONDS, _HOUR = 0.5, 60.0, 3600.0
 
 
 class Storage:
-    def __init__(self, home: Home, options: Options) -> None:
+    def __init__(self, home: Home, options: ServerOptions) -> None:
         """Readies the database's file. The server must hold its locks."""
         self._home, self._database, self._log_dir = home, options.database, options.log_dir
         self._mirror = home.mirror_of(options.database)

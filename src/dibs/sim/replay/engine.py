@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
-from dibs.scheduler.messages import Enqueue, Placement, Remove, Ticket
-from dibs.sim.replay.workload import PastJob, Site
+from dibs.scheduler.messages import Enqueue, Placement, Remove, SchedJob
+from dibs.sim.replay.workload import PastJob, ReplaySite
 
 _JOBS_BETWEEN_REPORTS = 200
 
@@ -31,14 +31,14 @@ class Stint(Struct, frozen=True, gc=False):
         return len(self.placement) * len(self.placement[0].gpus)
 
 
-class Outcome(Struct, frozen=True):
+class ReplayResult(Struct, frozen=True):
     stints: list[Stint]  # in the order of their ends
     rejected: list[tuple[PastJob, str]]  # each with the reason
 
 
 class _Live(Struct, gc=False):
     job: PastJob
-    ticket: Ticket
+    ticket: SchedJob
     left: float  # seconds of work
     waited: float = 0.0
     lost: float = 0.0
@@ -54,15 +54,17 @@ class _Live(Struct, gc=False):
 class Engine:
     """Jobs start and stop in no time. `report` hears of how many more are done with."""
 
-    def __init__(self, site: Site, checkpoint_every: float, report: Callable[[int], None]) -> None:
+    def __init__(
+        self, site: ReplaySite, checkpoint_every: float, report: Callable[[int], None]
+    ) -> None:
         self._scheduler, self._every, self._report = site.scheduler(), checkpoint_every, report
         self._node_sizes = sorted({len(node.devices) for node in site.nodes} - {0}, reverse=True)
         self._shapes: dict[object, tuple[Request, int] | str] = {}
         self._live: dict[str, _Live] = {}
         self._ends: list[tuple[float, int, str]] = []
-        self._outcome = Outcome([], [])
+        self._outcome = ReplayResult([], [])
 
-    def run(self, jobs: list[PastJob]) -> Outcome:
+    def run(self, jobs: list[PastJob]) -> ReplayResult:
         """The jobs come in the order of their submission."""
         scheduler, ends, arrived, reported = self._scheduler, self._ends, 0, 0
         arrivals = [*(job.submitted for job in jobs), math.inf]
@@ -94,7 +96,7 @@ class Engine:
         if isinstance(shape, str):
             self._outcome.rejected.append((job, shape))
             return
-        ticket = Ticket(
+        ticket = SchedJob(
             id=str(order),
             order=order,
             request=shape[0],
@@ -116,7 +118,9 @@ class Engine:
         gangs = [(replace(job.request, gpus=size), -(-gpus // size)) for size in sizes]
         whole = [] if sizes and sizes == self._node_sizes else [(job.request, job.replicas or 1)]
         for request, replicas in whole + gangs:
-            ticket = Ticket(id=job.id, order=0, request=request, replicas=replicas, queue=job.queue)
+            ticket = SchedJob(
+                id=job.id, order=0, request=request, replicas=replicas, queue=job.queue
+            )
             if (never := self._scheduler.why_never(ticket)) is None:
                 return request, replicas
             reason = reason or never.message

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.node import Node
 from dibs.model.queue import QueueState, Tree
 from dibs.model.settings import Settings
-from dibs.sim.replay.workload import PastJob, Site
+from dibs.sim.replay.workload import PastJob, ReplaySite
 
 # The settings that the scheduler goes by.
 _DECIDING = (
@@ -18,7 +18,7 @@ _DECIDING = (
 )
 
 
-def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> Site:
+def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite:
     """What is closed, faulty or in other hands today was not so when the jobs ran."""
     sound = [
         replace(
@@ -30,10 +30,10 @@ def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> Site:
     ]
     queues = {name: replace(queue, state=QueueState.OPEN) for name, queue in tree.items()}
     rules = Settings(**{name: getattr(settings, name) for name in _DECIDING})
-    return Site(rules, sound, queues)
+    return ReplaySite(rules, sound, queues)
 
 
-def past_jobs(jobs: Iterable[Job]) -> list[PastJob]:
+def past_jobs(jobs: Iterable[JobRecord]) -> list[PastJob]:
     """Those that ran on the lab's machines. All of a job's attempts count as its work."""
     return [
         PastJob(

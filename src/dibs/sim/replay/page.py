@@ -9,7 +9,7 @@ from dibs.model.units import format_duration
 from dibs.sim.replay import charts
 from dibs.sim.replay.charts import Axis, Series, text
 from dibs.sim.replay.engine import Stint
-from dibs.sim.replay.summary import Figures, Run
+from dibs.sim.replay.summary import Figures, ReplayRun
 
 _COLOURS = 8
 _FINE_STEPS, _COARSE_STEPS = 240, 60
@@ -28,7 +28,7 @@ _MEASURES: dict[str, tuple[str, Write]] = {
 _RUN_COLOURS = ("first", "second")
 
 
-def write_page(title: str, runs: list[Run], checkpoint_every: float, notes: list[str]) -> str:
+def write_page(title: str, runs: list[ReplayRun], checkpoint_every: float, notes: list[str]) -> str:
     style = files(__package__).joinpath("page.css").read_text()
     first, span = runs[0].summary, max(run.summary.span_seconds for run in runs)
     axis = _axis(runs[0].began, span or 1.0)
@@ -76,7 +76,7 @@ def _written(figures: Figures | None, key: str) -> str:
     return "-" if value is None else _MEASURES[key][1](value)
 
 
-def _tiles(runs: list[Run]) -> Iterator[str]:
+def _tiles(runs: list[ReplayRun]) -> Iterator[str]:
     for key, (name, _) in _MEASURES.items():
         values = (
             f"<dd>{f'<i class={colour}></i>' * (len(runs) > 1)}{_written(run.summary, key)}</dd>"
@@ -85,7 +85,7 @@ def _tiles(runs: list[Run]) -> Iterator[str]:
         yield f"<div><dt>{name}</dt>{''.join(values)}</div>"
 
 
-def _table(runs: list[Run], *keys: str) -> str:
+def _table(runs: list[ReplayRun], *keys: str) -> str:
     everyone = [figures for run in runs for figures in run.summary.queues.values()]
     most = {key: max(getattr(figures, key) or 0 for figures in everyone) for key in keys}
     rows = []
@@ -111,7 +111,7 @@ def _table(runs: list[Run], *keys: str) -> str:
     )
 
 
-def _over_time(runs: list[Run], axis: Axis) -> Iterator[str]:
+def _over_time(runs: list[ReplayRun], axis: Axis) -> Iterator[str]:
     coarse = axis._replace(steps=_COARSE_STEPS)
     each_bar = format_duration(coarse.span / coarse.steps)
     groups = _groups(runs)
@@ -132,7 +132,7 @@ def _over_time(runs: list[Run], axis: Axis) -> Iterator[str]:
     yield _section("Lost work", f"GPU-hours lost in each {each_bar}.", runs, coarse, lost)
 
 
-def _groups(runs: list[Run]) -> list[dict[tuple[str, str], list[Stint]]]:
+def _groups(runs: list[ReplayRun]) -> list[dict[tuple[str, str], list[Stint]]]:
     """Each run's attempts by name and colour. The smallest queues share one."""
     hours = {name: each.gpu_hours for run in runs for name, each in run.summary.queues.items()}
     ranked = sorted(hours, key=lambda name: -hours[name])[:_COLOURS]
@@ -148,7 +148,12 @@ def _groups(runs: list[Run]) -> list[dict[tuple[str, str], list[Stint]]]:
 
 
 def _section(
-    title: str, meaning: str, runs: list[Run], axis: Axis, series: list[list[Series]], top: int = 0
+    title: str,
+    meaning: str,
+    runs: list[ReplayRun],
+    axis: Axis,
+    series: list[list[Series]],
+    top: int = 0,
 ) -> str:
     """The runs share one scale."""
     totals = [sum(step) for some in series for step in zip(*(s.values for s in some), strict=True)]

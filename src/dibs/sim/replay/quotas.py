@@ -10,11 +10,11 @@ from dibs.model.queue import BUILT_IN, Queue
 from dibs.model.queue_rules import Refusal, check_tree
 from dibs.model.resources import Request
 from dibs.scheduler import messages
-from dibs.sim.replay.workload import Site
+from dibs.sim.replay.workload import ReplaySite
 from dibs.sim.scenario import read_scenario
 
 
-def read_site(text: str, source: str) -> Site:
+def read_site(text: str, source: str) -> ReplaySite:
     rules, queues, *others = read_scenario(text, source)
     assert isinstance(rules, messages.SetSettings)
     assert isinstance(queues, messages.SetQueues)
@@ -23,10 +23,10 @@ def read_site(text: str, source: str) -> Site:
         raise Invalid(f"{source} has jobs; a cluster file is a scenario without them")
     if not nodes:
         raise Invalid(f"{source} has no nodes")
-    return Site(rules.settings, nodes, dict(queues.tree))
+    return ReplaySite(rules.settings, nodes, dict(queues.tree))
 
 
-def with_manifests(site: Site, text: str, source: str) -> tuple[Site, list[str]]:
+def with_manifests(site: ReplaySite, text: str, source: str) -> tuple[ReplaySite, list[str]]:
     """Its queues give way to those of the file, which a server would have to accept."""
     manifests = read_manifests(text, source)
     queues = {**BUILT_IN, **manifests.queues}
@@ -37,15 +37,17 @@ def with_manifests(site: Site, text: str, source: str) -> tuple[Site, list[str]]
     return replace(site, queues=queues), manifests.warnings
 
 
-def with_queues(site: Site, names: Collection[str]) -> Site:
+def with_queues(site: ReplaySite, names: Collection[str]) -> ReplaySite:
     return replace(site, queues=site.queues | {name: Queue(name=name) for name in names})
 
 
-def partitioned(site: Site, in_use: Collection[str]) -> Site:
+def partitioned(site: ReplaySite, in_use: Collection[str]) -> ReplaySite:
     """Each queue in use is capped at what it deserves while all of them want everything."""
     scheduler, queues = site.scheduler(), dict(site.queues)
     for order, name in enumerate(in_use):
-        greedy = messages.Ticket(id=name, order=order, queue=name, request=Request(gpus=site.gpus))
+        greedy = messages.SchedJob(
+            id=name, order=order, queue=name, request=Request(gpus=site.gpus)
+        )
         scheduler.apply(messages.Enqueue(greedy))
     numbers = scheduler.queue_numbers()
     for name in in_use:

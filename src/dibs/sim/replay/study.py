@@ -16,9 +16,9 @@ from dibs.model.text import listing, plural, quote, spreadsheet_text
 from dibs.sim.replay import quotas
 from dibs.sim.replay.engine import Engine
 from dibs.sim.replay.page import write_page
-from dibs.sim.replay.summary import Run, sum_up
+from dibs.sim.replay.summary import ReplayRun, sum_up
 from dibs.sim.replay.trace import read_trace
-from dibs.sim.replay.workload import PastJob, Site, Workload
+from dibs.sim.replay.workload import PastJob, ReplaySite, Workload
 
 Input = tuple[str, str]  # a file's text, and what to call it
 
@@ -26,11 +26,11 @@ _MOST_REASONS = 5
 
 
 class Study:
-    def __init__(self, title: str, jobs: list[PastJob], site: Site, site_name: str) -> None:
+    def __init__(self, title: str, jobs: list[PastJob], site: ReplaySite, site_name: str) -> None:
         self._title, self._site, self._site_name = title, site, site_name
         self._jobs = sorted(jobs, key=lambda job: job.submitted)
-        self._trials: list[tuple[str, Site, list[PastJob]]] = []
-        self._runs: list[Run] = []
+        self._trials: list[tuple[str, ReplaySite, list[PastJob]]] = []
+        self._runs: list[ReplayRun] = []
         self.notes: list[str] = []
 
     @classmethod
@@ -107,7 +107,7 @@ class Study:
                     for slot in stint.placement
                 )
 
-    def _seat(self, name: str, site: Site) -> tuple[Site, list[PastJob]]:
+    def _seat(self, name: str, site: ReplaySite) -> tuple[ReplaySite, list[PastJob]]:
         """Gives every job a queue. Names that differ only in case or Unicode form are one."""
         named = dict.fromkeys(job.queue for job in self._jobs)
         spellings: dict[str, str] = {}

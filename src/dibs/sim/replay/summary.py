@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from dibs.sim.replay.engine import Outcome, Stint
-from dibs.sim.replay.workload import Site
+from dibs.sim.replay.engine import ReplayResult, Stint
+from dibs.sim.replay.workload import ReplaySite
 
 
 class Figures(Struct):
@@ -31,14 +31,14 @@ class Summary(Figures):
     queues: dict[str, Figures]
 
 
-class Run(NamedTuple):
-    site: Site
-    outcome: Outcome
+class ReplayRun(NamedTuple):
+    site: ReplaySite
+    outcome: ReplayResult
     summary: Summary
     began: float
 
 
-def sum_up(name: str, site: Site, outcome: Outcome, began: float) -> Run:
+def sum_up(name: str, site: ReplaySite, outcome: ReplayResult, began: float) -> ReplayRun:
     """It spans from the first submission to the last end."""
     span = outcome.stints[-1].end - began if outcome.stints else 0.0
     stints: defaultdict[str, list[Stint]] = defaultdict(list)
@@ -53,7 +53,7 @@ def sum_up(name: str, site: Site, outcome: Outcome, began: float) -> Run:
     summary = Summary(
         **whole, name=name, gpus=site.gpus, span_seconds=round(span, 3), queues=queues
     )
-    return Run(site, outcome, summary, began)
+    return ReplayRun(site, outcome, summary, began)
 
 
 def _figures(stints: list[Stint], rejected: int, gpu_seconds: float) -> Figures:

@@ -23,7 +23,7 @@ class PastJob(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     user_id: int = 0
 
 
-class Site(Struct, frozen=True):
+class ReplaySite(Struct, frozen=True):
     settings: Settings
     nodes: list[Node]
     queues: dict[str, Queue]
@@ -41,5 +41,5 @@ class Site(Struct, frozen=True):
 
 
 class Workload(Struct, frozen=True):
-    site: Site
+    site: ReplaySite
     jobs: list[PastJob]

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from msgspec import json
 from sqlalchemy import case, func, select
 
-from dibs.model.job import JobSpec, Part
+from dibs.model.job import JobSpec, Replica
 from dibs.model.states import Outcome
 from dibs.store.reader import Reader
 from dibs.store.rows import spec_from
 from dibs.store.schema import attempts, jobs, usage
 
 
-class Run(NamedTuple):
+class PastAttempt(NamedTuple):
     job_id: str
     attempt: int
     user_id: int
@@ -38,7 +38,7 @@ class Used(NamedTuple):
     waited: float | None
 
 
-def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[Run], int]:
+def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAttempt], int]:
     """Attempts on GPUs, with the number left out. Those that run, or were evicted, come first."""
     a = attempts.c
     recent = (a.ended_at.is_(None) | (a.ended_at >= since)) & (a.gpus != "[]")
@@ -53,7 +53,7 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[Run], in
     chosen = reader.narrowed(keys.where(recent).order_by(*order).limit(most)).scalars()
     query = columns.select_from(joined).where(a.job_number.in_(set(chosen)))
     runs = [
-        Run._make([*row[:5], spec_from(row[5]), *row[6:8], bool(row[8]), _seats(*row[9:])])
+        PastAttempt._make([*row[:5], spec_from(row[5]), *row[6:8], bool(row[8]), _seats(*row[9:])])
         for row in reader.narrowed(query.where(recent).order_by(*order).limit(most))
     ]
     if len(runs) < most:
@@ -65,7 +65,7 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[Run], in
 def _seats(parts: str | None, nodes: str, gpus: str) -> list[tuple[str, tuple[int, ...]]]:
     if parts is None:
         return [(json.decode(nodes)[0], tuple(json.decode(gpus)))]
-    return [(part.node, part.gpus) for part in json.decode(parts, type=list[Part]) if part.gpus]
+    return [(part.node, part.gpus) for part in json.decode(parts, type=list[Replica]) if part.gpus]
 
 
 def used_by_day(

@@ -16,14 +16,14 @@ _ESCAPE = "!"
 _AT_A_TIME = 200
 
 
-class Search(Struct, frozen=True, kw_only=True):
+class JobSearch(Struct, frozen=True, kw_only=True):
     among: JobFilter
     words: tuple[str, ...] = ()
     commands_of: int | None = None  # the only user whose commands may be searched
     ended_since: float | None = None
 
 
-def count_by_status(reader: Reader, search: Search) -> dict[Status, int]:
+def count_by_status(reader: Reader, search: JobSearch) -> dict[Status, int]:
     """Whatever statuses were asked for."""
     statuses = None if search.ended_since is None else ENDED
     query = select(jobs.c.status, func.count()).where(*_conditions(reader, search))
@@ -31,18 +31,18 @@ def count_by_status(reader: Reader, search: Search) -> dict[Status, int]:
     return dict.fromkeys(Status, 0) | {Status(status): count for status, count in rows}
 
 
-def unfinished_ids(reader: Reader, search: Search) -> set[str]:
+def unfinished_ids(reader: Reader, search: JobSearch) -> set[str]:
     query = select(jobs.c.id).where(*_conditions(reader, search))
     return set(reader.narrowed(query, replace(search.among, statuses=UNFINISHED)).scalars())
 
 
-def members(reader: Reader, search: Search, most: int) -> list[int]:
+def members(reader: Reader, search: JobSearch, most: int) -> list[int]:
     """The numbers of the jobs of the group that it is among, in their order."""
     query = select(jobs.c.number).where(*_conditions(reader, search)).order_by(jobs.c.number)
     return list(reader.narrowed(query.limit(most), search.among).scalars())
 
 
-def last_to_end(reader: Reader, search: Search, shown: Collection[str], most: int) -> list[int]:
+def last_to_end(reader: Reader, search: JobSearch, shown: Collection[str], most: int) -> list[int]:
     """The numbers of ended jobs, one for each group. `shown` are groups to leave out."""
     place, at_a_time = (jobs.c.completed_at, jobs.c.number), max(most, _AT_A_TIME)
     matching = select(*place, jobs.c.group_id).where(*_conditions(reader, search))
@@ -63,7 +63,7 @@ def last_to_end(reader: Reader, search: Search, shown: Collection[str], most: in
     return found[:most]
 
 
-def _conditions(reader: Reader, search: Search) -> list[ColumnElement[bool]]:
+def _conditions(reader: Reader, search: JobSearch) -> list[ColumnElement[bool]]:
     conditions = [_has(reader, word, search.commands_of) for word in search.words]
     if search.ended_since is not None:
         conditions.append(jobs.c.completed_at >= search.ended_since)

@@ -15,7 +15,7 @@ from dibs.store import migrate, schema
 from dibs.store.sqlite.compiled import Direct
 from dibs.store.sqlite.copies import empty_wal, prepare_upgrade_copy
 from dibs.store.sqlite.files import copy_database, open_engine, peek_schema
-from dibs.store.sqlite.reserve import Reserve, Urgency, urgency_of
+from dibs.store.sqlite.reserve import DiskReserve, Urgency, urgency_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class SqliteDatabase:
     def __init__(self, path: str) -> None:
         self._has_rewound = False  # for the write that is being tried
         try:
-            self._reserve = Reserve(path)
+            self._reserve = DiskReserve(path)
             self._engine, self._direct = self._open(path)
             self._reserve.widen_wal()
         except (DBAPIError, OSError, sqlite3.Error) as error:

@@ -29,7 +29,7 @@ def urgency_of(changes: Changes) -> Urgency:
     return Urgency.CLEARING if clears or stopped else Urgency.ROUTINE
 
 
-class Reserve:
+class DiskReserve:
     """It is given up in steps, since whatever filled the disk may take all that comes free."""
 
     def __init__(self, database_path: str) -> None:

@@ -104,7 +104,11 @@ def test_a_stated_limit_replaces_the_budgets_and_is_kept_whole(rig):
 def test_a_limit_that_cannot_be_moved_is_kept_whole_and_a_refusal_says_so(rig):
     budget(rig, 10)
     job = rig.submit(rig.ada)
-    rig.state.elsewhere[rig.job(job).attempts[0].handle] = {"job": job, "host": "b", "home": "/"}
+    rig.state.foreign_attempts[rig.job(job).attempts[0].handle] = {
+        "job": job,
+        "host": "b",
+        "home": "/",
+    }
     with pytest.raises(Rejected, match=f"job {job} got its room as a time limit"):
         rig.submit(rig.ada)
 
@@ -173,7 +177,7 @@ def test_a_job_waits_rather_than_have_a_running_one_stopped_while_the_budget_has
     budget(rig, 100, team="vision")
     week, cy = rig.submit(rig.ada), rig.add_user("cy", team="vision")
     greedy = rig.submit(cy, time_limit="98h")
-    ((_, reason),) = rig.state.put_off.values()
+    ((_, reason),) = rig.state.deferred.values()
     assert (rig.statuses(greedy), hours(rig, week)) == (["pending"], [100])
     assert (reason.blockers, reason.remedy) == ((week,), "a --time-limit of 2d2h would fit")
     edit(rig, greedy, caller=cy, time_limit="50h")

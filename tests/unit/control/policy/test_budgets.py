@@ -34,7 +34,7 @@ def balance(rig):
 
 
 def reason(rig):
-    ((_, found),) = rig.state.put_off.values()
+    ((_, found),) = rig.state.deferred.values()
     return found.code
 
 

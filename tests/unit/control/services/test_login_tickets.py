@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.control.services.auth.login_tickets import TICKET_SECONDS, Tickets
+from dibs.control.services.auth.login_tickets import TICKET_SECONDS, LoginTickets
 from dibs.model.errors import Unauthenticated
 from dibs.model.people import Token
 from tests.support.rig import HandClock
@@ -11,7 +11,7 @@ def token_of(user_id):
 
 
 def test_a_ticket_expires():
-    tickets = Tickets((clock := HandClock()).monotonic)
+    tickets = LoginTickets((clock := HandClock()).monotonic)
     early, late = tickets.issue(token_of(1)), tickets.issue(token_of(1))
     clock.advance(TICKET_SECONDS - 1)
     assert tickets.spend(early) == "digest-1"
@@ -21,7 +21,7 @@ def test_a_ticket_expires():
 
 
 def test_a_flood_of_tickets_pushes_out_only_its_makers():
-    tickets = Tickets()
+    tickets = LoginTickets()
     anothers, first, *_, last = (tickets.issue(token_of(user)) for user in [1] + [2] * 100)
     assert (tickets.spend(anothers), tickets.spend(last)) == ("digest-1", "digest-2")
     with pytest.raises(Unauthenticated):

@@ -38,7 +38,7 @@ def rig(tmp_path):
 
 
 def families(rig):
-    body, _ = expose(take_readings(rig.state, rig.controller.tallies), "")
+    body, _ = expose(take_readings(rig.state, rig.controller.counters), "")
     return list(text_string_to_metric_families(body.decode()))
 
 

@@ -1,12 +1,12 @@
 import pytest
 
-from dibs.control.services.auth.throttle import Guesses
+from dibs.control.services.auth.throttle import AuthThrottle
 from dibs.model.errors import TooManyTries
 
 
 def test_a_few_slips_are_free_and_then_each_guess_takes_longer_until_the_source_rests():
     now = [0.0]
-    guesses, delays = Guesses(lambda: now[0]), []
+    guesses, delays = AuthThrottle(lambda: now[0]), []
     for _ in range(40):
         delays.append(guesses.delay_for("a"))
         now[0] += delays[-1]
@@ -18,7 +18,7 @@ def test_a_few_slips_are_free_and_then_each_guess_takes_longer_until_the_source_
 
 
 def test_guessing_in_parallel_gains_nothing():
-    guesses = Guesses(lambda: 0.0)
+    guesses = AuthThrottle(lambda: 0.0)
     assert [guesses.delay_for("a") for _ in range(19)][-1] > 5
     with pytest.raises(TooManyTries):
         guesses.delay_for("a")

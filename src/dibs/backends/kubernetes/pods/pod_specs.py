@@ -10,7 +10,7 @@ from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.node_selection import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
 from dibs.backends.kubernetes.template.merge import apply_template
-from dibs.model.backend_messages import Container, Launch
+from dibs.model.backend_messages import Launch, PodOptions
 from dibs.model.resources import gpu_resource
 from dibs.model.units import format_quantity
 
@@ -71,7 +71,7 @@ def manifests_for(
 
 
 def _pod_spec(
-    launch: Launch, container: Container, options: ClusterOptions, offered: Mapping[str, str]
+    launch: Launch, container: PodOptions, options: ClusterOptions, offered: Mapping[str, str]
 ) -> Manifest:
     volumes = _volumes(launch, options)
     job: Manifest = {
@@ -115,7 +115,7 @@ def _secret_data(launch: Launch) -> dict[str, str]:
     }
 
 
-def _variables(launch: Launch, container: Container) -> list[Manifest]:
+def _variables(launch: Launch, container: PodOptions) -> list[Manifest]:
     secret = names.name_of(launch.ref)
     hidden = [
         {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": f"env.{nth}"}}}
@@ -124,7 +124,7 @@ def _variables(launch: Launch, container: Container) -> list[Manifest]:
     return [*hidden, *({"name": k, "value": _literal(v)} for k, v in container.open_env.items())]
 
 
-def _resources(launch: Launch, container: Container, offered: Mapping[str, str]) -> Manifest:
+def _resources(launch: Launch, container: PodOptions, offered: Mapping[str, str]) -> Manifest:
     requests = {offered.get(name, name): format_quantity(n) for name, n in container.resources}
     gpus = Counter(gpu_resource(device.vendor) for device in launch.devices)
     requests |= {name: str(count) for name, count in gpus.items()}

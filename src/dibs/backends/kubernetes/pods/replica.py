@@ -28,7 +28,7 @@ class Surroundings(NamedTuple):
     has_node: Callable[[str], bool]
 
 
-class Replica:
+class PodReplica:
     def __init__(self, ref: AttemptRef, around: Surroundings, log: PodLog) -> None:
         self.ref, self.name, self.log, self._around = ref, name_of(ref), log, around
         self.pod: Pod | None = None  # as the watch last showed it, unless it is gone

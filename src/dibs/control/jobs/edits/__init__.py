@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.drafting.spec import Draft
+from dibs.control.drafting.spec import JobDraft
 from dibs.control.jobs.edits import order, running, waiting, whole_group
 from dibs.control.permissions import changeable
 from dibs.control.state.live import State
@@ -22,7 +22,7 @@ class Revision(Struct, frozen=True):
     job_id: str
     spec: JobSpec
     payload_digest: str
-    draft: Draft
+    draft: JobDraft
 
 
 def apply(

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dibs.control.jobs.actions import require
 from dibs.control.state.live import State
 from dibs.model.errors import Invalid, WrongState
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import User
 from dibs.model.states import Status
 
 
-def move_before(state: State, caller: User, movers: Sequence[Job], before: str) -> None:
+def move_before(state: State, caller: User, movers: Sequence[JobRecord], before: str) -> None:
     """The owner's jobs trade the places that they hold, each with the wait that it has earned."""
     first, moving = movers[0], {job.id for job in movers}
     passed = state.unfinished_in(before) or [require(state, before)]
@@ -38,11 +38,11 @@ def move_before(state: State, caller: User, movers: Sequence[Job], before: str) 
     state.audit(caller, "job.edit", f"job {first.id}", f"of {first.user}: before {before}")
 
 
-def _line_of(job: Job) -> tuple[int, str, int]:
+def _line_of(job: JobRecord) -> tuple[int, str, int]:
     return job.user_id, job.spec.queue, job.effective_priority
 
 
-def _check_comparable(job: Job, other: Job) -> None:
+def _check_comparable(job: JobRecord, other: JobRecord) -> None:
     if other.status is not Status.PENDING:
         raise WrongState(f"job {other.id} is {other.status}, and has no place in line")
     if other.user_id != job.user_id:

@@ -12,7 +12,7 @@ from dibs.control.jobs.edits.waiting import stated_in
 from dibs.control.policy import approval_rules, budgets
 from dibs.control.state.live import State, live_refs
 from dibs.model.errors import Rejected, WrongState
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.node import Place
 from dibs.model.people import Level, User
 from dibs.model.submission import Edit
@@ -21,7 +21,7 @@ from dibs.model.units import format_duration, unit_warnings
 _FIXED_AT = {Place.KUBERNETES: "Kubernetes", Place.CLOUD: "its provider"}
 
 
-def set_time_limit(state: State, caller: User, jobs: Sequence[Job], edit: Edit) -> list[str]:
+def set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: Edit) -> list[str]:
     job, *others = jobs
     if others:
         raise WrongState(f"all that is left of {job.group_id} runs; edit its jobs one by one")
@@ -51,7 +51,7 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[Job], edit: Edit) 
     return warnings + unit_warnings("the time limit", edit.time_limit)
 
 
-def _check_reach(state: State, job: Job, limit: float) -> None:
+def _check_reach(state: State, job: JobRecord, limit: float) -> None:
     attempt = job.attempts[-1]
     ran = state.now() - attempt.started_steady
     if attempt.stopping or ran >= (job.spec.time_limit or float("inf")):
@@ -66,11 +66,11 @@ def _check_reach(state: State, job: Job, limit: float) -> None:
             raise WrongState(f"{keeper} keeps the time limit of job {job.id}, which is now fixed")
         worker = state.fleet.worker_named(ref.node) if ref.place is Place.WORKER else None
         is_away = worker and not state.backends.workers.presence(worker.id).connected
-        if is_away or ref.handle in state.elsewhere:
+        if is_away or ref.handle in state.foreign_attempts:
             raise WrongState(f"{ref.node} is out of reach, so job {job.id} cannot be told")
 
 
-def _check_extension(state: State, job: Job, over_budget: str | None) -> None:
+def _check_extension(state: State, job: JobRecord, over_budget: str | None) -> None:
     """A running job cannot wait for a yes, so the one who could give any must make the edit."""
     (match,) = approval_rules.matches(state, state.directory.user(job.user_id), [job])
     outgrown = approvals.grounds_if_outgrown(state, job.approval_id, job.spec)

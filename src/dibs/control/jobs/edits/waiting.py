@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from msgspec import structs
 from msgspec.structs import replace
 
-from dibs.control.drafting.spec import Draft
+from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import dependencies
 from dibs.control.jobs import admission_checks, approvals
-from dibs.control.jobs.approvals import ASKED_FOR, Need
+from dibs.control.jobs.approvals import ASKED_FOR, ApprovalNeed
 from dibs.control.policy import approval_rules
 from dibs.control.state.live import State
 from dibs.model.approvals import ApprovalStatus, Change
 from dibs.model.errors import Rejected
-from dibs.model.job import SYSTEM, Job
+from dibs.model.job import SYSTEM, JobRecord
 from dibs.model.people import User
 from dibs.model.states import Status
 from dibs.model.submission import Edit
@@ -30,7 +30,7 @@ _NAMED_ONLY = frozenset({"env", "inherited_env", "notify"})
 
 
 def revise(
-    state: State, caller: User, queued: Sequence[tuple[Job, Draft]], edit: Edit
+    state: State, caller: User, queued: Sequence[tuple[JobRecord, JobDraft]], edit: Edit
 ) -> list[str]:
     stated = stated_in(edit)
     if not stated:
@@ -45,7 +45,7 @@ def revise(
     if stated.keys() & {"after", "after_any"}:
         _follow_anew(state, trials)
     weighty = not stated.keys() <= _HARMLESS
-    needs: list[Need | None] = [None] * len(jobs)
+    needs: list[ApprovalNeed | None] = [None] * len(jobs)
     warnings: list[str] = []
     if weighty:
         needs, warnings = _screen(state, jobs, trials, bool(edit.requires_approval))
@@ -84,7 +84,7 @@ def _describe(name: str, value: object) -> str:
     return f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
 
 
-def _follow_anew(state: State, trials: Sequence[Job]) -> None:
+def _follow_anew(state: State, trials: Sequence[JobRecord]) -> None:
     outlook = dependencies.outlook(state, trials[0].spec.after)
     if outlook.doom:
         raise Rejected(f"it would be cancelled, since {outlook.doom}")
@@ -94,8 +94,8 @@ def _follow_anew(state: State, trials: Sequence[Job]) -> None:
 
 
 def _screen(
-    state: State, jobs: Sequence[Job], trials: Sequence[Job], asked: bool
-) -> tuple[list[Need | None], list[str]]:
+    state: State, jobs: Sequence[JobRecord], trials: Sequence[JobRecord], asked: bool
+) -> tuple[list[ApprovalNeed | None], list[str]]:
     owner = state.directory.user(jobs[0].user_id)
     grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
     for trial, own in zip(trials, grounds, strict=True):
@@ -126,7 +126,7 @@ def _screen(
     return found
 
 
-def _set_approval(state: State, job: Job, need: Need | None, change: Change) -> None:
+def _set_approval(state: State, job: JobRecord, need: ApprovalNeed | None, change: Change) -> None:
     """A new request, so that nobody approves one thing and gets another."""
     if unanswered := state.approvals.get(job.approval_id or 0):
         state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
@@ -141,7 +141,7 @@ def _set_approval(state: State, job: Job, need: Need | None, change: Change) -> 
         state.record(job, "unblocked", SYSTEM, "as edited, it needs no approval")
 
 
-def _disown_lost_attempt(job: Job) -> None:
+def _disown_lost_attempt(job: JobRecord) -> None:
     """If its worker returns, that attempt is of the job as it was, and must not be adopted."""
     for part in job.attempts[-1].parts if job.attempts else ():
         part.cut_off = False

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.drafting.spec import Draft
+from dibs.control.drafting.spec import JobDraft
 from dibs.control.state.live import State
-from dibs.model.job import Job, JobFilter
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import User
 from dibs.model.placeholders import fill
 from dibs.model.states import ENDED, Status
@@ -19,7 +19,7 @@ class Whole(Struct, frozen=True):
     max_parallel: int | None
 
 
-def with_present_limit(state: State, drafts: Sequence[Draft]) -> Sequence[Draft]:
+def with_present_limit(state: State, drafts: Sequence[JobDraft]) -> Sequence[JobDraft]:
     """Gives retries their group's `max_parallel`, which an edit may have changed since drafting."""
     old = state.find(drafts[0].retry_of or "") if drafts[0].group_id else None
     if old is None or old.spec.point is None:
@@ -62,7 +62,7 @@ def _set_max_parallel(state: State, caller: User, group_id: str, most: int) -> N
     state.audit(caller, "job.edit", f"group {group_id}", f"of {jobs[0].user}: max_parallel")
 
 
-def _named_anew(state: State, group_id: str, title: str) -> list[tuple[Job, str]]:
+def _named_anew(state: State, group_id: str, title: str) -> list[tuple[JobRecord, str]]:
     """Each job with the name that it would get."""
     return [
         (job, check_name("the name", fill(title, dict(job.spec.point.values))))
@@ -71,7 +71,7 @@ def _named_anew(state: State, group_id: str, title: str) -> list[tuple[Job, str]
     ]
 
 
-def _rename(state: State, caller: User, names: list[tuple[Job, str]], title: str) -> None:
+def _rename(state: State, caller: User, names: list[tuple[JobRecord, str]], title: str) -> None:
     for job, name in names:
         assert job.spec.point is not None
         job.spec = replace(job.spec, name=name, point=replace(job.spec.point, title=title))
@@ -82,12 +82,12 @@ def _rename(state: State, caller: User, names: list[tuple[Job, str]], title: str
     state.audit(caller, "job.edit", f"group {first.group_id}", f"of {first.user}: name")
 
 
-def _record(state: State, caller: User, job: Job, cause: str) -> None:
+def _record(state: State, caller: User, job: JobRecord, cause: str) -> None:
     state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
     state.record(job, "edited", caller.name, cause)
 
 
-def _members(state: State, group_id: str, ends: frozenset[Status]) -> list[Job]:
+def _members(state: State, group_id: str, ends: frozenset[Status]) -> list[JobRecord]:
     """The unfinished ones and those that ended so, as this batch has left them so far."""
     changes = state.changes
     with state.store.read() as reader:

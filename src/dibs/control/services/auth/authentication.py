@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from dibs import __version__, accounts
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.people.tokens import Session, digest_of
-from dibs.control.services.auth.login_tickets import TICKET_PREFIX, Tickets
-from dibs.control.services.auth.throttle import Guesses
+from dibs.control.people.tokens import BrowserSession, digest_of
+from dibs.control.services.auth.login_tickets import TICKET_PREFIX, LoginTickets
+from dibs.control.services.auth.throttle import AuthThrottle
 from dibs.model.errors import Forbidden, Invalid, Unauthenticated, Unavailable
 from dibs.model.people import Token, User
 from dibs.model.text import quote
@@ -46,7 +46,7 @@ class Peer(Struct, frozen=True):
         return f"account {self.uid}" if self.uid is not None else f"address {self.address}"
 
 
-class Knock(Struct, frozen=True):
+class Credentials(Struct, frozen=True):
     peer: Peer
     headers: Mapping[str, str]  # names in lower case
 
@@ -55,52 +55,52 @@ class Knock(Struct, frozen=True):
         return any(session.csrf_token for session in _sessions_in(self.headers))
 
 
-class Pass(Struct, frozen=True):
+class Identity(Struct, frozen=True):
     """Who got in, and with what."""
 
     user: User
     token: Token | None = None
 
 
-class Access:
+class Authenticator:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop = loop
         self._owner_uid = os.geteuid()
-        self._guesses = Guesses()
-        self.tickets = Tickets()
+        self._throttle = AuthThrottle()
+        self.tickets = LoginTickets()
 
     @property
     def is_personal(self) -> bool:
         return not self._loop.state.directory.team_mode
 
-    async def identify(self, knock: Knock) -> Pass:
+    async def identify(self, credentials: Credentials) -> Identity:
         directory = self._loop.state.directory
-        secret = _token_in(knock.headers)
-        if TOKEN_HEADER in knock.headers or secret.startswith(TOKEN_PREFIX):
+        secret = _token_in(credentials.headers)
+        if TOKEN_HEADER in credentials.headers or secret.startswith(TOKEN_PREFIX):
             raise Unauthenticated("a worker's token is only for `dibs worker`")
         digest_for = self.tickets.spend if secret.startswith(TICKET_PREFIX) else digest_of
         token = directory.tokens.get(digest_for(secret)) if secret else None
         if token and not token.session_of:
-            return Pass(self._holder_of(token), token)
+            return Identity(self._holder_of(token), token)
         # The owner's DIBS_TOKEN may be for the lab's server, and the socket needs none.
-        if secret and not (self.is_personal and knock.peer.uid == self._owner_uid):
-            await self._guesses.slow_down(knock.peer.source)
+        if secret and not (self.is_personal and credentials.peer.uid == self._owner_uid):
+            await self._throttle.slow_down(credentials.peer.source)
             remedy = _HOW_TO_SEND_A_TOKEN if self.is_personal else "ask an admin for one"
             raise Unauthenticated(f"this server does not know that token; {remedy}")
-        sessions = _sessions_in(knock.headers)
+        sessions = _sessions_in(credentials.headers)
         for session in sessions:
             if (token := directory.tokens.get(session.digest)) and token.session_of:
-                return self._by_session(knock, token)
-        if knock.has_session:
-            await self._guesses.slow_down(knock.peer.source)
+                return self._by_session(credentials, token)
+        if credentials.has_session:
+            await self._throttle.slow_down(credentials.peer.source)
             raise Unauthenticated("that session has ended; sign in again")
         if sessions:
             raise Unauthenticated(
                 "a session's cookie is not enough; send the X-CSRF-Token that came with it"
             )
-        return Pass(self._by_account(knock))
+        return Identity(self._by_account(credentials))
 
-    def still_admits(self, knock: Knock, admitted: Pass) -> bool:
+    def still_admits(self, credentials: Credentials, admitted: Identity) -> bool:
         """Whether they would get in now, with the role that they had."""
         try:
             state = self._loop.state
@@ -113,16 +113,16 @@ class Access:
         except Unavailable:  # nothing can have been revoked without the database
             return True
 
-    async def identify_worker(self, knock: Knock) -> str:
+    async def identify_worker(self, credentials: Credentials) -> str:
         """Returns its id."""
-        token = knock.headers.get(TOKEN_HEADER, "")
+        token = credentials.headers.get(TOKEN_HEADER, "")
         worker = self._loop.state.workers.get(worker_id_in(token) or "")
         if worker is None or not hmac.compare_digest(worker.digest, digest_of(token)):
-            await self._guesses.slow_down(knock.peer.source)
+            await self._throttle.slow_down(credentials.peer.source)
             raise Unauthenticated(
                 "this server does not know that worker's token; `dibs node add` makes one"
             )
-        if (theirs := knock.headers.get(PROTOCOL_HEADER, "none")) != str(PROTOCOL):
+        if (theirs := credentials.headers.get(PROTOCOL_HEADER, "none")) != str(PROTOCOL):
             raise Invalid(
                 f"this worker speaks protocol {quote(theirs)}, and the server, dibs {__version__}, "
                 f"speaks {PROTOCOL}; install that release of dibs on the worker"
@@ -140,18 +140,18 @@ class Access:
             return self._holder_of(state.directory.tokens[token.session_of])
         return _enabled(state.directory.user(token.user_id))
 
-    def _by_session(self, knock: Knock, token: Token) -> Pass:
+    def _by_session(self, credentials: Credentials, token: Token) -> Identity:
         user = self._holder_of(token)
-        if knock.headers.get("sec-fetch-site") in _OTHER_PAGES:
+        if credentials.headers.get("sec-fetch-site") in _OTHER_PAGES:
             raise Forbidden("a session is refused for requests that another web page made")
-        return Pass(user, token)
+        return Identity(user, token)
 
-    def _by_account(self, knock: Knock) -> User:
-        directory, peer = self._loop.state.directory, knock.peer
+    def _by_account(self, credentials: Credentials) -> User:
+        directory, peer = self._loop.state.directory, credentials.peer
         if peer.uid is None:
             raise Unauthenticated(f"this server needs a token; {_HOW_TO_SEND_A_TOKEN}")
         # A proxy in front of the socket connects as its own account, on anyone's behalf.
-        if any(map(_FORWARDING_HEADER.fullmatch, knock.headers)):
+        if any(map(_FORWARDING_HEADER.fullmatch, credentials.headers)):
             raise Unauthenticated(f"a forwarded request needs a token; {_HOW_TO_SIGN_IN}")
         if peer.uid == self._owner_uid:
             return directory.owner
@@ -194,7 +194,7 @@ def _token_in(headers: Mapping[str, str]) -> str:
     return (bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()
 
 
-def _sessions_in(headers: Mapping[str, str]) -> list[Session]:
+def _sessions_in(headers: Mapping[str, str]) -> list[BrowserSession]:
     """Returns each session cookie, of whatever server, paired with the request's CSRF token."""
     cookies = re.findall(rf"(?:^|;\s*){_SESSION_COOKIE}\w*=(\w+)", headers.get("cookie", ""))
-    return [Session(cookie, headers.get("x-csrf-token", "")) for cookie in cookies]
+    return [BrowserSession(cookie, headers.get("x-csrf-token", "")) for cookie in cookies]

@@ -16,7 +16,7 @@ TICKET_SECONDS = 120
 _MOST_EACH = 20
 
 
-class Tickets:
+class LoginTickets:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._issued: dict[str, tuple[Token, float]] = {}  # by digest; oldest first

@@ -16,7 +16,7 @@ _FORGIVEN_AFTER_SECONDS = 60.0
 _MOST_SOURCES = 10_000
 
 
-class Guesses:
+class AuthThrottle:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         # For each source, how many it has made, and when the last is answered. Oldest first.

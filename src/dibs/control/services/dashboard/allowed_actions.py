@@ -7,8 +7,8 @@ from dibs.control.jobs import approvals, requeue
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.state.live import State
 from dibs.model.errors import Forbidden
-from dibs.model.group import Group
-from dibs.model.job import Job
+from dibs.model.group import GroupRecord
+from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, Status
 
@@ -19,8 +19,8 @@ def may_submit(state: State, caller: User) -> bool:
     return _allows(lambda: require_submitter(caller, state.settings))
 
 
-def actions_on(state: State, caller: User, subject: Job | Group) -> list[str]:
-    if isinstance(subject, Group):
+def actions_on(state: State, caller: User, subject: JobRecord | GroupRecord) -> list[str]:
+    if isinstance(subject, GroupRecord):
         job, present = subject.member, {status for status, n in subject.counts.items() if n}
         retriable = Status.FAILED in present
     else:
@@ -51,7 +51,7 @@ def count_to_approve(state: State, caller: User) -> int:
     return sum("approve" in actions_on(state, caller, job) for job in rows.values())
 
 
-def _may_answer(state: State, caller: User, job: Job) -> bool:
+def _may_answer(state: State, caller: User, job: JobRecord) -> bool:
     request = state.approvals.get(job.approval_id or 0)
     return request is not None and caller.level.reaches(request.approver_level)
 

@@ -2,11 +2,11 @@
 
 from dibs.control.permissions import Sight, sight
 from dibs.control.state.live import State
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.people import User
 
 
-def holders(state: State, caller: User) -> list[Job]:
+def holders(state: State, caller: User) -> list[JobRecord]:
     """The running jobs with GPUs that the caller may see."""
     running = (state.jobs[job_id] for job_id in state.scheduler.running)
     with_gpus = (job for job in running if job.attempts[-1].gpu_uuids)

@@ -12,7 +12,7 @@ from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes.node_status import gpus_of
 from dibs.control.state.live import State
 from dibs.model.errors import Unavailable
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _PER_AGE = 200
 _MOST_POINTS = 240
 
 
-class Sample(Struct, frozen=True):
+class AttemptSample(Struct, frozen=True):
     """Of all of an attempt's GPUs. `busy` and `least_busy` are percentages; memory is in bytes."""
 
     at: float
@@ -45,15 +45,15 @@ class GpuHistory:
                 if samples := list(self._take(self._loop.state)):
                     await asyncio.to_thread(self._write, samples)
 
-    async def of(self, job: Job, attempt: int) -> list[Sample]:
+    async def of(self, job: JobRecord, attempt: int) -> list[AttemptSample]:
         text = await asyncio.to_thread(self._files.read_gpu_use, job.id, attempt)
         samples = []
         for line in text.splitlines():
             with suppress(DecodeError):  # a crash may have cut it short
-                samples.append(json.decode(line, type=Sample))
+                samples.append(json.decode(line, type=AttemptSample))
         return _thinned(samples)
 
-    def _take(self, state: State) -> Iterator[tuple[str, int, Sample]]:
+    def _take(self, state: State) -> Iterator[tuple[str, int, AttemptSample]]:
         now, before, self._due = state.clock.wall(), self._due, {}
         for job in (state.jobs[job_id] for job_id in state.scheduler.running):
             attempt = job.attempts[-1]
@@ -64,7 +64,7 @@ class GpuHistory:
                 if sample := _sample(state, job, now):
                     yield *key, sample
 
-    def _write(self, samples: list[tuple[str, int, Sample]]) -> None:
+    def _write(self, samples: list[tuple[str, int, AttemptSample]]) -> None:
         try:
             for job_id, attempt, sample in samples:
                 self._files.note_gpu_use(job_id, attempt, b"\n" + json.encode(sample))
@@ -72,27 +72,27 @@ class GpuHistory:
             log.debug("cannot note the use of GPUs: %s", error)
 
 
-def _sample(state: State, job: Job, now: float) -> Sample | None:
+def _sample(state: State, job: JobRecord, now: float) -> AttemptSample | None:
     gpus = gpus_of(state, state.directory.owner, job)
     busy = [gpu.use.utilization_percent for gpu in gpus if gpu.use.utilization_percent is not None]
     if not busy:
         return None
     used = sum(gpu.use.memory_used or 0 for gpu in gpus)
     memory = sum(gpu.device.memory or 0 for gpu in gpus)
-    return Sample(round(now, 1), round(fmean(busy), 1), min(busy), used, memory)
+    return AttemptSample(round(now, 1), round(fmean(busy), 1), min(busy), used, memory)
 
 
-def _thinned(samples: list[Sample]) -> list[Sample]:
+def _thinned(samples: list[AttemptSample]) -> list[AttemptSample]:
     """One for each equal stretch of time, so that the dense start counts for no more."""
     if len(samples) <= _MOST_POINTS:
         return samples
     first, last = min(s.at for s in samples), max(s.at for s in samples)
-    stretches: dict[int, list[Sample]] = {}
+    stretches: dict[int, list[AttemptSample]] = {}
     for sample in samples:
         nth = int((sample.at - first) / (last - first + 1) * _MOST_POINTS)
         stretches.setdefault(nth, []).append(sample)
     return [
-        Sample(
+        AttemptSample(
             some[-1].at,
             round(fmean(sample.busy for sample in some), 1),
             round(fmean(sample.least_busy for sample in some), 1),

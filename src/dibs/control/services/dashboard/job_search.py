@@ -9,14 +9,14 @@ from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import Sight, field_of_view
 from dibs.control.services.queries import GroupQueries, Queries, check_page
 from dibs.model.errors import Invalid
-from dibs.model.group import Group, GroupRef
-from dibs.model.job import Job, JobFilter
+from dibs.model.group import GroupRecord, GroupRef
+from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.text import MAX_NAME_LENGTH
 from dibs.model.units import parse_duration
 from dibs.store.dashboard import search as stored
-from dibs.store.dashboard.search import Search
+from dibs.store.dashboard.search import JobSearch
 from dibs.store.reader import Reader
 
 _MOST_WORDS = 8
@@ -27,8 +27,8 @@ _IN_DIGEST = {Status.FAILED: 4, Status.COMPLETED: 8}
 class Row(Struct, frozen=True):
     """In a group's row, `job` is one of its jobs that match."""
 
-    job: Job
-    group: Group | None = None
+    job: JobRecord
+    group: GroupRecord | None = None
 
 
 class Listing(Struct, frozen=True):
@@ -68,7 +68,7 @@ class Listings:
         search = self._search(caller, JobFilter(user=user), "", since)
         counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
 
-        async def last(status: Status, search: Search) -> list[Row]:
+        async def last(status: Status, search: JobSearch) -> list[Row]:
             statuses = frozenset({status} if counts[status] else ())
             jobs = await self._ended(search, statuses, [], _IN_DIGEST[status], 0)
             return await self._rows(jobs, search)
@@ -83,15 +83,15 @@ class Listings:
         members = await self._queries.read(lambda reader: reader.jobs(wanted, 1))
         return await self._row(members[0]) if members else None
 
-    async def _row(self, job: Job) -> Row:
+    async def _row(self, job: JobRecord) -> Row:
         group = job.group_id and await self._groups.summary(GroupRef(job.group_id, job))
         return Row(job, group or None)
 
-    def _search(self, caller: User, wanted: JobFilter, text: str, since: str | None) -> Search:
+    def _search(self, caller: User, wanted: JobFilter, text: str, since: str | None) -> JobSearch:
         state, words = self._loop.state, tuple(text.replace("\0", " ").split())
         if len(words) > _MOST_WORDS or len(text) > MAX_NAME_LENGTH:
             raise Invalid(f"a search takes {_MOST_WORDS} words, and {MAX_NAME_LENGTH} characters")
-        return Search(
+        return JobSearch(
             among=replace(wanted, within=field_of_view(caller, state.settings)),
             words=words,
             commands_of=None if caller.level.reaches(Level.LEAD) else caller.id,
@@ -99,8 +99,8 @@ class Listings:
         )
 
     async def _unfinished(
-        self, caller: User, search: Search, statuses: frozenset[Status], most: int
-    ) -> list[Job]:
+        self, caller: User, search: JobSearch, statuses: frozenset[Status], most: int
+    ) -> list[JobRecord]:
         if not statuses:
             return []
         wanted = search.among
@@ -108,7 +108,7 @@ class Listings:
         if search.words:
             hits = await self._queries.read(lambda reader: stored.unfinished_ids(reader, search))
         await self._queries.nudge_forecast()
-        firsts: dict[str, Job] = {}
+        firsts: dict[str, JobRecord] = {}
         for job in self._queries.unfinished():
             key = job.id if wanted.group_id else job.group_id or job.id
             if (
@@ -126,14 +126,19 @@ class Listings:
         return list(firsts.values())
 
     async def _ended(
-        self, search: Search, statuses: frozenset[Status], live: list[Job], most: int, skipped: int
-    ) -> list[Job]:
+        self,
+        search: JobSearch,
+        statuses: frozenset[Status],
+        live: list[JobRecord],
+        most: int,
+        skipped: int,
+    ) -> list[JobRecord]:
         if not (statuses and most):
             return []
         search = replace(search, among=replace(search.among, statuses=statuses))
         groups = {job.group_id for job in live if job.group_id}
 
-        def find(reader: Reader) -> list[Job]:
+        def find(reader: Reader) -> list[JobRecord]:
             if search.among.group_id:
                 return reader.numbered(stored.members(reader, search, most)[skipped:])
             return reader.numbered(stored.last_to_end(reader, search, groups, most)[skipped:])
@@ -142,5 +147,5 @@ class Listings:
         listed = {job.id for job in live}  # and ended since
         return [job for job in found if job.id not in listed]
 
-    async def _rows(self, jobs: list[Job], search: Search) -> list[Row]:
+    async def _rows(self, jobs: list[JobRecord], search: JobSearch) -> list[Row]:
         return [Row(job) if search.among.group_id else await self._row(job) for job in jobs]

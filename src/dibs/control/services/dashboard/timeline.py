@@ -11,7 +11,7 @@ from dibs.model.accounting import Period, Usage
 from dibs.model.errors import Invalid
 from dibs.model.people import Level, User
 from dibs.model.units import parse_duration
-from dibs.store.dashboard.past import Run, Used, longest_runs, used_by_day
+from dibs.store.dashboard.past import PastAttempt, Used, longest_runs, used_by_day
 from dibs.store.reader import Reader
 
 _MOST_RUNS = 1000
@@ -23,7 +23,7 @@ class Timeline(Struct, frozen=True):
     since: float
     until: float
     nodes: dict[str, list[int]]  # those that any of the runs were on, with their GPUs
-    runs: list[Run]
+    runs: list[PastAttempt]
     left_out: int
 
 

@@ -6,7 +6,7 @@ One that lacks something stands in the backlog as a held job does, and earns no 
 from dibs.control.state.clock import Clock
 from dibs.control.state.prerequisites.max_parallel import Groups
 from dibs.control.state.prerequisites.start_times import Calendar
-from dibs.model.job import GROUP_PREFIX, Job
+from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
 from dibs.model.text import listing
@@ -17,9 +17,9 @@ class Prerequisites:
         self.calendar, self.groups = Calendar(clock), Groups()
         # The jobs that await a job or a group. Some may have ended, or await it no longer.
         self.dependents: dict[str, dict[str, None]] = {}
-        self.newly_ended: list[Job] = []  # awaited, and not yet followed up
+        self.newly_ended: list[JobRecord] = []  # awaited, and not yet followed up
 
-    def track(self, job: Job) -> bool:
+    def track(self, job: JobRecord) -> bool:
         """Takes note of how a job stands. True if it is pending, and lacks nothing."""
         if job.ended and (job.id in self.dependents or job.group_id in self.dependents):
             self.newly_ended.append(job)
@@ -29,16 +29,16 @@ class Prerequisites:
         ready = on_time and job.status is Status.PENDING and not job.held and not job.awaits
         return self.groups.track(job, ready) if job.group_id else ready
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: JobRecord) -> None:
         self.calendar.forget(job)
         if job.group_id:
             self.groups.track(job, ready=False)
 
-    def lack(self, job: Job) -> Reason | None:
+    def lack(self, job: JobRecord) -> Reason | None:
         return _awaited(job) or self.calendar.lack(job) or self.groups.lack(job)
 
 
-def _awaited(job: Job) -> Reason | None:
+def _awaited(job: JobRecord) -> Reason | None:
     if not job.awaits:
         return None
     wanted = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from sortedcontainers import SortedList
 
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
 from dibs.model.text import plural
@@ -45,7 +45,7 @@ class Groups:
         group = self._groups.get(group_id)
         return group.unfinished if group else ()
 
-    def track(self, job: Job, ready: bool) -> bool:
+    def track(self, job: JobRecord, ready: bool) -> bool:
         """True if it is ready, and its group lets it through."""
         assert job.group_id is not None
         assert job.spec.point is not None
@@ -73,7 +73,7 @@ class Groups:
                 del self._groups[job.group_id]
         return False
 
-    def has_room_for(self, job: Job) -> bool:
+    def has_room_for(self, job: JobRecord) -> bool:
         group = self._groups.get(job.group_id or "")
         return group is None or len(group.through) - (job.id in group.through) < group.limit
 
@@ -99,7 +99,7 @@ class Groups:
                 due.append(job_id)
         return due
 
-    def lack(self, job: Job) -> Reason | None:
+    def lack(self, job: JobRecord) -> Reason | None:
         group = self._groups.get(job.group_id or "")
         if group is None or job.id not in group.turns:
             return None

@@ -6,7 +6,7 @@ from msgspec import Struct
 from sortedcontainers import SortedSet
 
 from dibs.control.state.clock import Clock
-from dibs.model.job import Job
+from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.start_times import Moment, Window
 from dibs.model.states import Status
@@ -30,7 +30,7 @@ class Calendar:
         self._alarms: SortedSet[tuple[float, str]] = SortedSet()
         self._phases: dict[Window, _Phase] = {}
 
-    def track(self, job: Job) -> bool:
+    def track(self, job: JobRecord) -> bool:
         """False if it is not the job's time."""
         not_before, window = job.spec.not_before, job.spec.window
         if not (not_before or window):
@@ -48,7 +48,7 @@ class Calendar:
         self._phases[window].job_ids[job.id] = None
         return self._phases[window].is_open
 
-    def forget(self, job: Job) -> None:
+    def forget(self, job: JobRecord) -> None:
         if not_before := job.spec.not_before:
             self._alarms.discard((not_before.at, job.id))
         if (window := job.spec.window) and (phase := self._phases.get(window)):
@@ -74,7 +74,7 @@ class Calendar:
             return None
         return min(soonest - self._clock.wall(), _LONGEST_SLEEP_SECONDS)
 
-    def lack(self, job: Job) -> Reason | None:
+    def lack(self, job: JobRecord) -> Reason | None:
         not_before, window, wall = job.spec.not_before, job.spec.window, self._clock.wall()
         earliest = max(wall, not_before.at) if not_before else wall
         if window and not window.is_open(earliest):

@@ -20,7 +20,7 @@ _CHATTY_BYTES = 32 * 1024
 _GATHER_SECONDS = 0.0002
 
 
-class Output:
+class OutputPipe:
     def __init__(self, read_end: int, write_end: int, log: Log) -> None:
         """It keeps the write end, so the pipe never reads as ended."""
         self.read_end, self.write_end, self._log = read_end, write_end, log

@@ -31,7 +31,7 @@ _QUICKEST_LOOK, _SLOWEST_LOOK = 0.01, 0.5
 _MOST_HELD_PIPES = 256
 
 
-class Stop:
+class StopSequence:
     """One stop of an attempt. Call `advance` until no process is left, and then `close`."""
 
     def __init__(self, number: int, grace: float, command_has_ended: bool = False) -> None:

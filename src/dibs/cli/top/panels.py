@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dibs.cli.output import can_draw, lay_out_table
 from dibs.cli.queues.table import amount, worth_showing
-from dibs.cli.top.snapshot import Snapshot, View
+from dibs.cli.top.data import TopData, View
 from dibs.model.text import listing
 from dibs.model.units import format_duration, format_size
 
@@ -18,7 +18,7 @@ _MOST_MARKS = 16
 _NOBODY_NAMED = "someone else's job"
 
 
-class Part(NamedTuple):
+class Panel(NamedTuple):
     noun: str  # what its rows are
     heading: str
     rows: list[str]  # each may take several lines
@@ -29,7 +29,7 @@ class Part(NamedTuple):
         return max(0, self.total - (sum(self.sizes[:rows]) if self.sizes else rows))
 
 
-def state_of(snapshot: Snapshot, node: View, gpu: View) -> str:
+def state_of(snapshot: TopData, node: View, gpu: View) -> str:
     if gpu["fault"]:
         return "fault"
     if gpu["allocated"]:
@@ -41,7 +41,7 @@ def state_of(snapshot: Snapshot, node: View, gpu: View) -> str:
     return "draining" if node["status"] == "draining" else "offline"
 
 
-def gpus(snapshot: Snapshot, width: int | None) -> Part:
+def gpus(snapshot: TopData, width: int | None) -> Panel:
     jobs, rows = {job["job_id"]: job for job in snapshot.running}, []
     bars = bool(width and width >= _WIDE_ENOUGH_FOR_BARS)
     for node, gpu in snapshot.gpus:
@@ -67,7 +67,7 @@ def gpus(snapshot: Snapshot, width: int | None) -> Part:
     return _part("GPU", headings, rows, width)
 
 
-def nodes(snapshot: Snapshot, width: int | None) -> Part:
+def nodes(snapshot: TopData, width: int | None) -> Panel:
     """The GPUs in brief, with the nodes that need a look first."""
     users, rows = {job["job_id"]: job["user"] for job in snapshot.running}, []
     for node in (node for node in snapshot.nodes if node["devices"]):
@@ -93,7 +93,7 @@ def legend() -> str:
     return "  ".join(f"{mark} {state.lower()}" for state, mark in _MARKS.items())
 
 
-def queues(snapshot: Snapshot, width: int | None) -> Part:
+def queues(snapshot: TopData, width: int | None) -> Panel:
     """Those that have jobs. Where there is only one queue, the summary has said it all."""
     parents = {queue["parent"] for queue in snapshot.queues}
     leaves = [queue for queue in snapshot.queues if queue["name"] not in parents]
@@ -108,7 +108,7 @@ def queues(snapshot: Snapshot, width: int | None) -> Part:
     return _part("queue", headings, rows, width)
 
 
-def running(snapshot: Snapshot, width: int | None) -> Part:
+def running(snapshot: TopData, width: int | None) -> Panel:
     rows = [
         [
             *_identity(snapshot, job),
@@ -125,7 +125,7 @@ def running(snapshot: Snapshot, width: int | None) -> Part:
     return _part("running job", headings, rows, width, snapshot.total_running)
 
 
-def waiting(snapshot: Snapshot, width: int | None) -> Part:
+def waiting(snapshot: TopData, width: int | None) -> Panel:
     jobs, rows = snapshot.waiting, []
     for above, job in zip([None, *jobs], jobs, strict=False):
         why, wait = job["waiting"] and job["waiting"]["message"], job["estimated_wait_seconds"]
@@ -146,10 +146,10 @@ def _part(
     rows: Sequence[Sequence[object]],
     width: int | None,
     total: int = 0,
-) -> Part:
+) -> Panel:
     """Columns that say nothing make way for the others."""
     if not rows:
-        return Part(noun, "", [], total)
+        return Panel(noun, "", [], total)
     kept = [n for n in range(len(headings)) if any(row[n] is not None for row in rows)]
     heading, *lines = lay_out_table(
         [headings[n] for n in kept],
@@ -159,10 +159,10 @@ def _part(
         wrapped="WHY" if "WHY" in headings else None,
         widest={"NAME": max(16, width // 4)} if width else {},
     )
-    return Part(noun, heading, lines, max(total, len(rows)))
+    return Panel(noun, heading, lines, max(total, len(rows)))
 
 
-def _identity(snapshot: Snapshot, job: View) -> list[object]:
+def _identity(snapshot: TopData, job: View) -> list[object]:
     queue = job["queue"] if len(snapshot.queues) > 2 else None  # more than root and default
     gpus = job["num_processes"] * job["request"]["nodes"]
     return [job["job_id"], job["user"], queue, job["metadata"]["run_name"], gpus]

@@ -9,7 +9,7 @@ _MOST_JOBS = 300
 _WAITING = ("pending", "blocked")
 
 
-class Snapshot(NamedTuple):
+class TopData(NamedTuple):
     nodes: list[View]
     queues: list[View]
     running: list[View]  # those that the caller may see
@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
         }
 
 
-def take_snapshot(get: Callable[..., Any], idle_after: float) -> Snapshot:
+def take_snapshot(get: Callable[..., Any], idle_after: float) -> TopData:
     line = get("/api/queue", limit=_MOST_JOBS)
     running = [job for job in line["entries"] if job["status"] == "running"]
     waiting = line["entries"][len(running) :]
@@ -50,7 +50,7 @@ def take_snapshot(get: Callable[..., Any], idle_after: float) -> Snapshot:
         waiting = [job for job in map(_standing_for, entries) if job["status"] in _WAITING]
     nodes, queues = get("/api/v1/nodes")["nodes"], get("/api/v1/queues")["queues"]
     counts = line["total_running"], line["total_pending"]
-    return Snapshot(nodes, queues, running, _folded(waiting), *counts, idle_after)
+    return TopData(nodes, queues, running, _folded(waiting), *counts, idle_after)
 
 
 def _standing_for(entry: View) -> View:
