@@ -16,9 +16,9 @@ from dibs.api.auth_middleware import AuthMiddleware
 from dibs.api.call import Call, Routes
 from dibs.api.errors import to_response
 from dibs.api.fast_submit import FastSubmit
+from dibs.api.joining import ServerInfo
 from dibs.api.openapi import COMPONENTS, Operation
 from dibs.api.query import refuse_unknown
-from dibs.api.v1.service import ServerInfo
 from dibs.control.permissions import require_role
 from dibs.control.services.auth.authentication import Authenticator
 from dibs.control.services.facade import Service

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from litestar import Request
 from litestar.handlers import HTTPRouteHandler
 
+from dibs.api.joining import ServerInfo
 from dibs.control.jobs import lookup
 from dibs.control.policy.redaction import Redactor
 from dibs.control.services.auth.authentication import Authenticator, Identity
@@ -54,6 +55,10 @@ class Call(Request[User, Identity, Any]):
     @property
     def access(self) -> Authenticator:
         return cast(Authenticator, self.app.state["access"])
+
+    @property
+    def server_info(self) -> ServerInfo:
+        return cast(ServerInfo, self.app.state["info"])
 
     @property
     def queries(self) -> Queries:

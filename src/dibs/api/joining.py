@@ -1,19 +1,31 @@
-"""The commands by which people and workers on other machines reach this server."""
-
-from __future__ import annotations
+"""Where this server is, and the commands by which other machines reach it."""
 
 import re
 import shlex
 import socket
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
+
+from msgspec import Struct
 
 from dibs.model.loopback import is_loopback
 
-if TYPE_CHECKING:
-    from dibs.api.v1.service import ServerInfo
-
 _ANY_ADDRESS = re.compile(r"(?<=//)(0\.0\.0\.0|\[::\])(?=:)")
+
+
+class ServerInfo(Struct, frozen=True, kw_only=True):
+    pid: int
+    url: str
+    socket: str
+    home: str
+    database: str
+    config_dir: str
+    log_dir: str
+    version: str
+    public_url: str | None = None
+    plain_http: bool = False
+    fingerprint: str | None = None
+    certificate: str | None = None  # as PEM
+    own_certificate: bool = False  # whether the server made it
 
 
 def login_command(info: ServerInfo) -> str | None:

@@ -2,8 +2,7 @@ import ssl
 
 import pytest
 
-from dibs.api.joining import login_command
-from dibs.api.v1.service import ServerInfo
+from dibs.api.joining import ServerInfo, login_command
 from dibs.client import endpoint
 from dibs.client.login import Login, write_login
 from dibs.home import Home

@@ -107,7 +107,7 @@ async def remove_worker(
 
 
 def _with_token(call: Call, worker: Worker, token: str, warnings: list[str]) -> WorkerToken:
-    command = worker_command(call.app.state["info"], token, worker.persistent)
+    command = worker_command(call.server_info, token, worker.persistent)
     return WorkerToken(worker.id, worker.name, token, command, warnings)
 
 

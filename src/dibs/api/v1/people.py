@@ -138,7 +138,7 @@ async def list_users(request: Call) -> Users:
 @post(_USERS, summary="Add a user; the first turns team mode on", tags=_TAGS)
 async def add_user(request: Call, data: NewUser) -> UserAdded:
     user, secret, warnings = await request.service.add_user(request.user, data)
-    view, login = structs.asdict(user_view(user)), login_command(request.app.state["info"])
+    view, login = structs.asdict(user_view(user)), login_command(request.server_info)
     return UserAdded(**view, warnings=warnings, token=secret, login_command=login)
 
 
@@ -178,7 +178,7 @@ async def list_tokens(request: Call, user: FromQuery[str | None] = None) -> Toke
 async def create_token(request: Call, data: NewToken | None = None) -> TokenMade:
     form = data or NewToken()
     token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
-    login = login_command(request.app.state["info"])
+    login = login_command(request.server_info)
     warnings = unit_warnings("the token's life", form.expires_in)
     return TokenMade(
         **structs.asdict(_token(token, user)), token=secret, login_command=login, warnings=warnings

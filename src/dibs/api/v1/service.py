@@ -1,12 +1,12 @@
 """The server, its status and its settings."""
 
-from typing import Any, cast
+from typing import Any
 
 from litestar import delete, get, patch
 from litestar.params import FromPath
-from msgspec import Struct
 
 from dibs.api.call import Call, Routes
+from dibs.api.joining import ServerInfo as ServerInfo
 from dibs.api.views.status import StatusView, status_view
 from dibs.control.jobs import actions
 from dibs.model.people import Level
@@ -15,25 +15,9 @@ from dibs.model.settings import ShownSettings
 _TAGS = ["service"]
 
 
-class ServerInfo(Struct, frozen=True, kw_only=True):
-    pid: int
-    url: str
-    socket: str
-    home: str
-    database: str
-    config_dir: str
-    log_dir: str
-    version: str
-    public_url: str | None = None
-    plain_http: bool = False
-    fingerprint: str | None = None
-    certificate: str | None = None  # as PEM
-    own_certificate: bool = False  # whether the server made it
-
-
 @get("/api/v1/server", summary="Which server this is", tags=_TAGS)
 async def server(request: Call) -> ServerInfo:
-    return cast(ServerInfo, request.app.state["info"])
+    return request.server_info
 
 
 @get("/api/v1/status", summary="Counts, settings, and each GPU with its holder", tags=_TAGS)
