@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from dibs.store import schema
-from dibs.store.database import database_at
+from dibs.store.store import database_at
 from tests.simulation.errors import IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT, Errors
 from tests.simulation.judge import Judge
 from tests.simulation.machines import EPOCH

@@ -26,7 +26,7 @@ from dibs.node.monitor import read_resources
 from dibs.server import locations
 from dibs.server.cluster_options import CLUSTER_OPTIONS, read_cluster
 from dibs.server.logs import read_log_format
-from dibs.store.database import check_postgres_url
+from dibs.store.store import check_postgres_url
 
 DEFAULT_PORT = 8000
 _NOT_A_PAIR = "they must be a certificate and its own key, as PEM, without a passphrase"

@@ -59,9 +59,10 @@ from dibs.server.storage.home_binding import (
 )
 from dibs.server.storage.upkeep import Storage
 from dibs.store import Store
-from dibs.store.database import Database, database_at
+from dibs.store.database import Database
 from dibs.store.reader import Reader
 from dibs.store.sqlite.database import DiskFull
+from dibs.store.store import database_at
 from dibs.web.site import StaticSite
 
 log = logging.getLogger(__name__)

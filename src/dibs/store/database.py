@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
 from typing import Any, Protocol
 
 from sqlalchemy import Connection, Executable, Select
 
-from dibs.model.db_url import is_postgres
-from dibs.model.errors import Invalid
 from dibs.model.transaction import Changes
-from dibs.store.sqlite.database import SqliteDatabase
 
 
 class Writing(Protocol):
@@ -51,24 +47,3 @@ class Database(Protocol):
         """Rids its files of deleted rows, as far as it can. False if it must be asked again."""
 
     def close(self) -> None: ...
-
-
-def database_at(location: str) -> Database:
-    if not is_postgres(location):
-        return SqliteDatabase(location)
-    check_postgres_url(location)
-    from dibs.store.postgres.database import PostgresDatabase
-
-    return PostgresDatabase(location)
-
-
-def check_postgres_url(url: str) -> None:
-    """Loads the driver, which nothing may do before it is known to be wanted."""
-    remedy = "install the extra dibs-queue[postgres]"
-    if not find_spec("psycopg"):
-        raise Invalid(f"PostgreSQL needs psycopg; {remedy}")
-    try:
-        from dibs.store.postgres.driver import read_url
-    except ImportError as error:
-        raise Invalid(f"cannot load psycopg: {str(error).splitlines()[0]}; {remedy}") from None
-    read_url(url)

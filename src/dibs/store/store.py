@@ -4,18 +4,21 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from importlib.util import find_spec
 
 from msgspec import json
 from sqlalchemy import bindparam, delete, func, select
 
-from dibs.model.errors import NoRoom, Standby
+from dibs.model.db_url import is_postgres
+from dibs.model.errors import Invalid, NoRoom, Standby
 from dibs.model.job import Payload
 from dibs.model.restores import PROGRESS
 from dibs.model.transaction import Changes
-from dibs.store.database import Database, database_at
+from dibs.store.database import Database
 from dibs.store.reader import PAYLOAD, Reader
 from dibs.store.rows import fingerprint
 from dibs.store.schema import jobs, payloads, tombstones
+from dibs.store.sqlite.database import SqliteDatabase
 from dibs.store.writer import update_meta, write
 
 _KEPT_BY_KEY = select(jobs.c.id).where(
@@ -106,3 +109,24 @@ class Store:
                 update_meta(connection, PROGRESS, self.progress)
         if changes_jobs:
             self.database.progress = self.progress
+
+
+def database_at(location: str) -> Database:
+    if not is_postgres(location):
+        return SqliteDatabase(location)
+    check_postgres_url(location)
+    from dibs.store.postgres.database import PostgresDatabase
+
+    return PostgresDatabase(location)
+
+
+def check_postgres_url(url: str) -> None:
+    """Loads the driver, which nothing may do before it is known to be wanted."""
+    remedy = "install the extra dibs-queue[postgres]"
+    if not find_spec("psycopg"):
+        raise Invalid(f"PostgreSQL needs psycopg; {remedy}")
+    try:
+        from dibs.store.postgres.driver import read_url
+    except ImportError as error:
+        raise Invalid(f"cannot load psycopg: {str(error).splitlines()[0]}; {remedy}") from None
+    read_url(url)

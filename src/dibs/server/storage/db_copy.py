@@ -15,9 +15,9 @@ from dibs.server.options import configured_in
 from dibs.server.storage.home_binding import claim_file, place_of
 from dibs.server.storage.restores import RestoreCheck
 from dibs.store import Store
-from dibs.store.database import check_postgres_url, database_at
 from dibs.store.sqlite.files import copy_database
 from dibs.store.sqlite.mirror import MirroredDatabase
+from dibs.store.store import check_postgres_url, database_at
 
 _SIDE_FILES = ("", "-wal", "-shm", "-journal", ".lock")
 
