@@ -16,45 +16,45 @@ from dibs.model.settings import Settings
 from dibs.model.units import UNIT
 from dibs.scheduler.messages import Placement, SchedJob, Slot
 from dibs.scheduler.placement.cluster import Cluster, kinds_on
-from dibs.scheduler.placement.gpu_choice import GpuQuota, Kind, choose_gpus
-from dibs.scheduler.placement.machine import Machine, Tenant
+from dibs.scheduler.placement.gpu_choice import GpuKind, GpuQuota, choose_gpus
+from dibs.scheduler.placement.machine import Machine, NodeAllocation
 from dibs.scheduler.quota.entitlements import Entitlements
-from dibs.scheduler.quota.queue_usage import QueueUsage, Seniority
+from dibs.scheduler.quota.queue_usage import QueueUsage, RunningKey
 from dibs.scheduler.quota.tree import QuotaTree
 
 # The room on a machine that a reservation keeps from the job in hand.
-Kept = Callable[[Machine], Request | None]
+ReservedRoom = Callable[[Machine], Request | None]
 Headroom = Callable[[QueueUsage, str], tuple[int, QueueUsage]]
 
 _MOST_REMEMBERED = 100_000
 
 
-def nothing_kept(_: Machine) -> None:
+def nothing_reserved(_: Machine) -> None:
     return None
 
 
 class Allocation(Struct, frozen=True, eq=False, gc=False):
     """A job in its place, with what that costs its queue."""
 
-    ticket: SchedJob
+    job: SchedJob
     placement: Placement
     started_at: float
-    account: QueueUsage
+    usage: QueueUsage
     charge: Amounts
     judged: Amounts  # its GPUs, under the resources that say whether they are borrowed
-    tenants: dict[str, Tenant]  # by node
-    seniority: Seniority
+    by_node: dict[str, NodeAllocation]
+    running_key: RunningKey
 
     @property
     def borrows_gpus(self) -> bool:
         """Ask only while it is in the books."""
-        return not self.account.borrowed.isdisjoint(self.judged)
+        return not self.usage.borrowed.isdisjoint(self.judged)
 
 
 class CapabilityExceeded(NamedTuple):
     """A capability that leaves too little of a resource."""
 
-    account: QueueUsage
+    usage: QueueUsage
     resource: str
     needed: int
 
@@ -64,7 +64,7 @@ class Allocations:
         self.cluster = Cluster(settings)
         self.quota_tree = QuotaTree(BUILT_IN, settings.quota_mode)
         self.entitlements = Entitlements(self.quota_tree, [])
-        self.bookings: dict[str, Allocation] = {}
+        self.by_job: dict[str, Allocation] = {}
         self.gpus_of_user: defaultdict[int, int] = defaultdict(int)
         self._demands: dict[str, SchedJob] = {}
         self._vendors = {NVIDIA}
@@ -90,22 +90,22 @@ class Allocations:
     def set_rules(self, tree: Tree, settings: Settings) -> None:
         self.cluster.set_settings(settings)
         if tree != self.quota_tree.tree or settings.quota_mode != self.quota_tree.mode:
-            self._open_ledger(QuotaTree(tree, settings.quota_mode))
+            self._replace_quota_tree(QuotaTree(tree, settings.quota_mode))
 
-    def set_demand(self, job_id: str, ticket: SchedJob | None) -> None:
+    def set_demand(self, job_id: str, job: SchedJob | None) -> None:
         """A job's demand is the same whether it runs or waits."""
         if known := self._demands.pop(job_id, None):
             self.quota_tree.add_demand(known.queue, self.demand_of(known), -1)
-        if ticket:
-            self.quota_tree.add_demand(ticket.queue, self.demand_of(ticket), +1)
-            self._demands[job_id] = ticket
+        if job:
+            self.quota_tree.add_demand(job.queue, self.demand_of(job), +1)
+            self._demands[job_id] = job
 
     def bring_up_to_date(self) -> None:
         if self._nodes_changed:
             amounts, devices = self.cluster.totals()
             if (vendors := {device.vendor for device in devices} or {NVIDIA}) != self._vendors:
                 self._vendors = vendors
-                self._open_ledger(QuotaTree(self.quota_tree.tree, self.quota_tree.mode))
+                self._replace_quota_tree(QuotaTree(self.quota_tree.tree, self.quota_tree.mode))
             self.quota_tree.set_totals(amounts, devices, self.cluster.kinds(None))
             self.entitlements = Entitlements(self.quota_tree, self.cluster.kinds(None))
             self._judged_names.clear()
@@ -113,18 +113,18 @@ class Allocations:
             self._nodes_changed = False
         self.quota_tree.divide()
 
-    def price(self, ticket: SchedJob, placement: Placement, started_at: float) -> Allocation:
-        account, request = self.account(ticket), ticket.request
-        charge = dict(request.times(ticket.replicas).resources)
+    def allocation_for(self, job: SchedJob, placement: Placement, started_at: float) -> Allocation:
+        usage, request = self.usage_of(job), job.request
+        charge = dict(request.times(job.replicas).resources)
         judged: Amounts = {}
-        ends_by = started_at + (ticket.time_limit or math.inf)
-        tenants: dict[str, Tenant] = {}
+        ends_by = started_at + (job.time_limit or math.inf)
+        by_node: dict[str, NodeAllocation] = {}
         replicas: dict[str, int] = {}
-        kinds: dict[Kind, int] = {}
+        kinds: dict[GpuKind, int] = {}
         for slot in placement:
             replicas[slot.node] = count = replicas.get(slot.node, 0) + 1
-            gpus = tenants[slot.node].gpus + slot.gpus if count > 1 else slot.gpus
-            tenants[slot.node] = Tenant(request.times(count), gpus, ends_by)
+            gpus = by_node[slot.node].gpus + slot.gpus if count > 1 else slot.gpus
+            by_node[slot.node] = NodeAllocation(request.times(count), gpus, ends_by)
             devices = self.cluster.machines[slot.node].devices
             for uuid in slot.gpus:
                 # A card can vanish from under a running job.
@@ -133,293 +133,289 @@ class Allocations:
         for kind, amount in kinds.items():
             for name in self.quota_tree.charged_as(kind):
                 charge[name] = charge.get(name, 0) + amount
-            name = self.quota_tree.judged_as(account, kind)
+            name = self.quota_tree.judged_as(usage, kind)
             judged[name] = judged.get(name, 0) + amount
-        seniority = Seniority(ticket.priority, -started_at, -ticket.order, ticket.id)
-        return Allocation(
-            ticket, placement, started_at, account, charge, judged, tenants, seniority
-        )
+        running_key = RunningKey(job.priority, -started_at, -job.order, job.id)
+        return Allocation(job, placement, started_at, usage, charge, judged, by_node, running_key)
 
-    def book(self, booking: Allocation) -> None:
-        job_id = booking.ticket.id
-        self.bookings[job_id] = booking
-        for node, tenant in booking.tenants.items():
-            self.cluster.take(node, job_id, tenant)
-        self.gpus_of_user[booking.ticket.user_id] += booking.ticket.gpus
-        booking.account.charge(booking.charge, +1)
-        if not booking.ticket.preemptible:
-            booking.account.pin(booking.charge, +1)
+    def add(self, allocation: Allocation) -> None:
+        job_id = allocation.job.id
+        self.by_job[job_id] = allocation
+        for node, held in allocation.by_node.items():
+            self.cluster.add_job(node, job_id, held)
+        self.gpus_of_user[allocation.job.user_id] += allocation.job.gpus
+        allocation.usage.charge(allocation.charge, +1)
+        if not allocation.job.preemptible:
+            allocation.usage.pin(allocation.charge, +1)
             self.entitlements.note_pinned()
-        insort(booking.account.running, booking.seniority)
+        insort(allocation.usage.running, allocation.running_key)
 
-    def unbook(self, booking: Allocation) -> None:
-        job_id = booking.ticket.id
-        del self.bookings[job_id]
-        for node in booking.tenants:
-            self.cluster.give_back(node, job_id)
-        self.gpus_of_user[booking.ticket.user_id] -= booking.ticket.gpus
-        booking.account.charge(booking.charge, -1)
-        if not booking.ticket.preemptible:
-            booking.account.pin(booking.charge, -1)
+    def remove(self, allocation: Allocation) -> None:
+        job_id = allocation.job.id
+        del self.by_job[job_id]
+        for node in allocation.by_node:
+            self.cluster.remove_job(node, job_id)
+        self.gpus_of_user[allocation.job.user_id] -= allocation.job.gpus
+        allocation.usage.charge(allocation.charge, -1)
+        if not allocation.job.preemptible:
+            allocation.usage.pin(allocation.charge, -1)
             self.entitlements.note_pinned()
-        del booking.account.running[bisect_left(booking.account.running, booking.seniority)]
+        del allocation.usage.running[bisect_left(allocation.usage.running, allocation.running_key)]
 
     def swap(self, out: Iterable[Allocation], into: Iterable[Allocation]) -> None:
-        for booking in out:
-            self.unbook(booking)
-        for booking in into:
-            self.book(booking)
+        for allocation in out:
+            self.remove(allocation)
+        for allocation in into:
+            self.add(allocation)
 
-    def _open_ledger(self, quota_tree: QuotaTree) -> None:
-        bookings = list(self.bookings.values())
+    def _replace_quota_tree(self, quota_tree: QuotaTree) -> None:
+        running = list(self.by_job.values())
         self.quota_tree, self._nodes_changed = quota_tree, True
-        self.swap(bookings, [self.price(b.ticket, b.placement, b.started_at) for b in bookings])
-        for ticket in self._demands.values():
-            quota_tree.add_demand(ticket.queue, self.demand_of(ticket), +1)
+        self.swap(running, [self.allocation_for(b.job, b.placement, b.started_at) for b in running])
+        for job in self._demands.values():
+            quota_tree.add_demand(job.queue, self.demand_of(job), +1)
 
     # Asking them
 
-    def account(self, ticket: SchedJob) -> QueueUsage:
-        return self.quota_tree.accounts[ticket.queue]
+    def usage_of(self, job: SchedJob) -> QueueUsage:
+        return self.quota_tree.by_name[job.queue]
 
-    def machines_for(self, ticket: SchedJob) -> dict[str, Machine]:
-        return self.cluster.candidates(ticket.request, self.account(ticket).affinity)[-1]
+    def machines_for(self, job: SchedJob) -> dict[str, Machine]:
+        return self.cluster.candidates(job.request, self.usage_of(job).affinity)[-1]
 
-    def machines_within_quota(self, ticket: SchedJob) -> dict[str, Machine]:
+    def machines_within_quota(self, job: SchedJob) -> dict[str, Machine]:
         """Those with a model of GPU that quotas would let it have, once there was room."""
-        left = self.allowance(
-            ticket, QueueUsage.headroom_on_empty_nodes, not self.may_borrow(ticket)
-        )
-        machines = self.machines_for(ticket)
+        left = self.gpu_quota_for(job, QueueUsage.headroom_on_empty_nodes, not self.may_borrow(job))
+        machines = self.machines_for(job)
         if left is None:
             return machines
         return {
             n: m
             for n, m in machines.items()
-            if choose_gpus(m.offered(m.node.devices, ticket.request), ticket.request, left.copy())
+            if choose_gpus(m.offered(m.node.devices, job.request), job.request, left.copy())
         }
 
-    def demand_of(self, ticket: SchedJob) -> Amounts:
-        request = ticket.request
-        demand = dict(request.times(ticket.replicas).resources)
+    def demand_of(self, job: SchedJob) -> Amounts:
+        request = job.request
+        demand = dict(request.times(job.replicas).resources)
         if request.gpus:
             for vendor in [request.gpu_vendor] if request.gpu_vendor else self._vendors:
-                demand[gpu_resource(vendor)] = request.gpus * ticket.replicas * UNIT
+                demand[gpu_resource(vendor)] = request.gpus * job.replicas * UNIT
         return demand
 
-    def variants_by_model(self, ticket: SchedJob) -> list[SchedJob]:
+    def variants_by_model(self, job: SchedJob) -> list[SchedJob]:
         """The job; then, if quotas may rule out a model, the job narrowed to each in turn."""
-        restricted = self.account(ticket).limited or not ticket.preemptible
-        kinds = self.cluster.kinds(ticket.request) if ticket.gpus and restricted else []
+        restricted = self.usage_of(job).limited or not job.preemptible
+        kinds = self.cluster.kinds(job.request) if job.gpus and restricted else []
         if len(kinds) > 1:  # which may count the MIG slices of machines that the job passes over
-            kinds = kinds_on(self.machines_for(ticket), ticket.request)
-        narrowed = (replace(ticket.request, gpu_vendor=v, gpu_model=name) for v, name in kinds)
+            kinds = kinds_on(self.machines_for(job), job.request)
+        narrowed = (replace(job.request, gpu_vendor=v, gpu_model=name) for v, name in kinds)
         return [
-            ticket,
-            *(replace(ticket, request=request) for request in narrowed if len(kinds) > 1),
+            job,
+            *(replace(job, request=request) for request in narrowed if len(kinds) > 1),
         ]
 
-    def judged_names(self, account: QueueUsage, request: Request | None = None) -> set[str]:
-        if (names := self._judged_names.get((account, request))) is None:
-            names = {
-                self.quota_tree.judged_as(account, kind) for kind in self.cluster.kinds(request)
-            }
+    def judged_names(self, usage: QueueUsage, request: Request | None = None) -> set[str]:
+        if (names := self._judged_names.get((usage, request))) is None:
+            names = {self.quota_tree.judged_as(usage, kind) for kind in self.cluster.kinds(request)}
             if len(self._judged_names) > _MOST_REMEMBERED:
                 self._judged_names.clear()
-            self._judged_names[account, request] = names
+            self._judged_names[usage, request] = names
         return names
 
-    def gpus_owed(self, account: QueueUsage, request: Request | None = None) -> int:
+    def gpus_owed(self, usage: QueueUsage, request: Request | None = None) -> int:
         owed = 0
-        for name in self.judged_names(account, request):
-            if (spare := account.deserved.get(name, 0) - account.use[name]) > 0:
+        for name in self.judged_names(usage, request):
+            if (spare := usage.deserved.get(name, 0) - usage.used[name]) > 0:
                 owed += spare // UNIT
         return owed
 
-    def would_borrow(self, ticket: SchedJob) -> bool:
+    def would_borrow(self, job: SchedJob) -> bool:
         """Whether it must, whichever GPUs it got."""
-        account, request = self.quota_tree.accounts[ticket.queue], ticket.request
+        usage, request = self.quota_tree.by_name[job.queue], job.request
         if request.gpus:
-            return request.gpus * ticket.replicas > self.gpus_owed(account, request)
+            return request.gpus * job.replicas > self.gpus_owed(usage, request)
         return any(
-            account.deserved.get(name) and amount * ticket.replicas > account.spare(name)
+            usage.deserved.get(name) and amount * job.replicas > usage.spare(name)
             for name, amount in request.resources
         )
 
-    def exceeds_deserved_alone(self, ticket: SchedJob) -> bool:
+    def exceeds_deserved_alone(self, job: SchedJob) -> bool:
         """Whether it would borrow GPUs even if its queue ran nothing else."""
-        account = self.account(ticket)
-        names = self.judged_names(account, ticket.request) if ticket.gpus else ()
-        return sum([account.deserved.get(name, 0) // UNIT for name in names]) < ticket.gpus
+        usage = self.usage_of(job)
+        names = self.judged_names(usage, job.request) if job.gpus else ()
+        return sum([usage.deserved.get(name, 0) // UNIT for name in names]) < job.gpus
 
-    def within_guarantee(self, ticket: SchedJob) -> bool:
+    def within_guarantee(self, job: SchedJob) -> bool:
         """Whether what is being kept idle for its queue covers its GPUs, or all that it asks."""
         if not self.quota_tree.has_guarantees:
             return False
-        lineage = self.account(ticket).lineage
+        lineage = self.usage_of(job).lineage
 
         def covered(name: str, amount: int) -> bool:
-            return amount <= sum([account.idle_guarantee(name) for account in lineage])
+            return amount <= sum([usage.idle_guarantee(name) for usage in lineage])
 
-        if ticket.gpus:
+        if job.gpus:
             names = (
                 n
-                for kind in self.cluster.kinds(ticket.request)
+                for kind in self.cluster.kinds(job.request)
                 for n in self.quota_tree.charged_as(kind)
             )
-            return any(covered(name, ticket.gpus * UNIT) for name in names)
-        asked = ticket.request.times(ticket.replicas).resources
+            return any(covered(name, job.gpus * UNIT) for name in names)
+        asked = job.request.times(job.replicas).resources
         return bool(asked) and all(covered(name, amount) for name, amount in asked)
 
-    def may_borrow(self, ticket: SchedJob) -> bool:
+    def may_borrow(self, job: SchedJob) -> bool:
         """Nobody keeps borrowed GPUs by refusing to be evicted."""
-        return ticket.preemptible or not (ticket.gpus and self.account(ticket).queue.deserved)
+        return job.preemptible or not (job.gpus and self.usage_of(job).queue.deserved)
 
-    def barred_by_no_preempt(self, ticket: SchedJob) -> bool:
+    def blocked_by_no_preempt(self, job: SchedJob) -> bool:
         """Whether the job cannot be evicted, and would have to take what is not its to keep."""
-        if ticket.preemptible:
+        if job.preemptible:
             return False
-        return bool(self.past_stated_deserved(ticket) or self.entitlement_in_the_way(ticket))
+        return bool(self.past_stated_deserved(job) or self.entitlement_in_the_way(job))
 
-    def entitlement_in_the_way(self, ticket: SchedJob) -> CapabilityExceeded | None:
+    def entitlement_in_the_way(self, job: SchedJob) -> CapabilityExceeded | None:
         """What other queues are promised, and a job that cannot be evicted would have to take."""
-        if ticket.preemptible:
+        if job.preemptible:
             return None
-        return self.quota_in_the_way(ticket, self.entitlements.headroom)
+        return self.quota_in_the_way(job, self.entitlements.headroom)
 
-    def past_stated_deserved(self, ticket: SchedJob) -> tuple[str, int] | None:
+    def past_stated_deserved(self, job: SchedJob) -> tuple[str, int] | None:
         """What a job that cannot be evicted would take past its queue's stated deserved."""
-        if ticket.preemptible:
+        if job.preemptible:
             return None
-        account = self.account(ticket)
-        if not self.may_borrow(ticket) and self.would_borrow(ticket):
-            names = sorted(self.judged_names(account, ticket.request)) or [gpu_resource(NVIDIA)]
-            return max(names, key=account.spare), ticket.gpus * UNIT
-        asked = ticket.request.times(ticket.replicas).resources
-        stated = (pair for pair in asked if pair[0] in account.queue.deserved)
-        return next((pair for pair in stated if pair[1] > account.spare(pair[0])), None)
+        usage = self.usage_of(job)
+        if not self.may_borrow(job) and self.would_borrow(job):
+            names = sorted(self.judged_names(usage, job.request)) or [gpu_resource(NVIDIA)]
+            return max(names, key=usage.spare), job.gpus * UNIT
+        asked = job.request.times(job.replicas).resources
+        stated = (pair for pair in asked if pair[0] in usage.queue.deserved)
+        return next((pair for pair in stated if pair[1] > usage.spare(pair[0])), None)
 
-    def over_user_cap(self, ticket: SchedJob) -> bool:
+    def over_user_cap(self, job: SchedJob) -> bool:
         most = self.cluster.settings.user_max_gpus
-        return bool(most and ticket.gpus and self.gpus_of_user[ticket.user_id] + ticket.gpus > most)
+        return bool(most and job.gpus and self.gpus_of_user[job.user_id] + job.gpus > most)
 
-    def obstacle(
-        self, account: QueueUsage, charge: Iterable[tuple[str, int]]
+    def exceeded_capability(
+        self, usage: QueueUsage, charge: Iterable[tuple[str, int]]
     ) -> CapabilityExceeded | None:
         """Only quotas: whether the nodes have that much is for the machines to say."""
         for resource, needed in charge:
-            if resource in account.limited:
-                room, whose = account.headroom(resource)
+            if resource in usage.limited:
+                room, whose = usage.headroom(resource)
                 if needed > room:
                     return CapabilityExceeded(whose, resource, needed)
         return None
 
-    def quota_in_the_way(self, ticket: SchedJob, room_of: Headroom) -> CapabilityExceeded | None:
+    def quota_in_the_way(self, job: SchedJob, room_of: Headroom) -> CapabilityExceeded | None:
         """A quota that stops the job whichever GPUs it got."""
-        account = self.account(ticket)
-        for name, needed in ticket.request.times(ticket.replicas).resources:
-            room, whose = room_of(account, name)
+        usage = self.usage_of(job)
+        for name, needed in job.request.times(job.replicas).resources:
+            room, whose = room_of(usage, name)
             if needed > room:
                 return CapabilityExceeded(whose, name, needed)
         tightest: dict[str, tuple[int, QueueUsage]] = {}  # for each kind of GPU that would do
-        for kind in self.cluster.kinds(ticket.request) if ticket.gpus else ():
-            rooms = {name: room_of(account, name) for name in self.quota_tree.charged_as(kind)}
+        for kind in self.cluster.kinds(job.request) if job.gpus else ():
+            rooms = {name: room_of(usage, name) for name in self.quota_tree.charged_as(kind)}
             name = min(rooms, key=lambda name: rooms[name][0])
             tightest[name] = rooms[name]
-        if tightest and sum([max(0, room // UNIT) for room, _ in tightest.values()]) < ticket.gpus:
+        if tightest and sum([max(0, room // UNIT) for room, _ in tightest.values()]) < job.gpus:
             # A stated capability says more than a model of which there are simply too few.
             name = max(tightest, key=lambda name: len(tightest[name][1].lineage))
-            return CapabilityExceeded(tightest[name][1], name, ticket.gpus * UNIT)
+            return CapabilityExceeded(tightest[name][1], name, job.gpus * UNIT)
         return None
 
-    def allowance(
-        self, ticket: SchedJob, capped: Headroom | None, deserved: bool
+    def gpu_quota_for(
+        self, job: SchedJob, capped: Headroom | None, deserved: bool
     ) -> GpuQuota | None:
         """The GPUs that capabilities, what it deserves, or both leave it. None means plenty.
 
         A job that cannot be evicted is also held to what others' entitlements leave.
         """
-        account, left = self.account(ticket), dict[str, int]()
-        if ticket.preemptible and not (capped and account.limited):
-            alike = len(self.judged_names(account, ticket.request)) == 1
-            if not deserved or (alike and not self.would_borrow(ticket)):
+        usage, left = self.usage_of(job), dict[str, int]()
+        if job.preemptible and not (capped and usage.limited):
+            alike = len(self.judged_names(usage, job.request)) == 1
+            if not deserved or (alike and not self.would_borrow(job)):
                 return None
-        draws: dict[Kind, tuple[str, ...]] = {}
-        for kind in self.cluster.kinds(ticket.request) if ticket.request.gpus else ():
+        draws: dict[GpuKind, tuple[str, ...]] = {}
+        for kind in self.cluster.kinds(job.request) if job.request.gpus else ():
             counters = (
-                tuple(account.limited.intersection(self.quota_tree.charged_as(kind)))
+                tuple(usage.limited.intersection(self.quota_tree.charged_as(kind)))
                 if capped
                 else ()
             )
             left |= {
-                name: capped(account, name)[0] // UNIT
+                name: capped(usage, name)[0] // UNIT
                 for name in counters
                 if capped and name not in left
             }
             if deserved:
-                judged = self.quota_tree.judged_as(account, kind)
+                judged = self.quota_tree.judged_as(usage, kind)
                 counters += (f"deserved {judged}",)
-                left[counters[-1]] = account.spare(judged) // UNIT
-            if not ticket.preemptible:
+                left[counters[-1]] = usage.spare(judged) // UNIT
+            if not job.preemptible:
                 for name in self.quota_tree.charged_as(kind):
                     counters += (f"unpromised {name}",)
-                    left[counters[-1]] = self.entitlements.headroom(account, name)[0] // UNIT
+                    left[counters[-1]] = self.entitlements.headroom(usage, name)[0] // UNIT
             draws[kind] = counters
-        return GpuQuota(left, draws) if min(left.values(), default=math.inf) < ticket.gpus else None
+        return GpuQuota(left, draws) if min(left.values(), default=math.inf) < job.gpus else None
 
     def fit(
-        self, ticket: SchedJob, kept: Kept, borrow: bool, avoid: Collection[str] = ()
+        self, job: SchedJob, reserved: ReservedRoom, borrow: bool, avoid: Collection[str] = ()
     ) -> Placement | None:
         """A place for every replica that quotas allow, or None."""
-        resources = ticket.request.times(ticket.replicas).resources
-        if self.obstacle(self.account(ticket), resources) or self.barred_by_no_preempt(ticket):
+        resources = job.request.times(job.replicas).resources
+        if self.exceeded_capability(self.usage_of(job), resources) or self.blocked_by_no_preempt(
+            job
+        ):
             return None
-        if not borrow and self.would_borrow(ticket):
+        if not borrow and self.would_borrow(job):
             return None
-        allowance = self.allowance(ticket, capped=QueueUsage.headroom, deserved=not borrow)
-        return self.room_for(ticket, allowance, kept, avoid)
+        gpu_quota = self.gpu_quota_for(job, capped=QueueUsage.headroom, deserved=not borrow)
+        return self.room_for(job, gpu_quota, reserved, avoid)
 
     def room_for(
         self,
-        ticket: SchedJob,
-        allowance: GpuQuota | None = None,
-        kept: Kept = nothing_kept,
+        job: SchedJob,
+        gpu_quota: GpuQuota | None = None,
+        reserved: ReservedRoom = nothing_reserved,
         avoid: Collection[str] = (),
     ) -> Placement | None:
-        if allowance and not allowance.could_cover(ticket.gpus):
+        if gpu_quota and not gpu_quota.could_cover(job.gpus):
             return None
-        for each in (1, None) if ticket.request.spread else (None,):
-            for among in self.cluster.candidates(ticket.request, self.account(ticket).affinity):
-                slots = self.slots_for(ticket, among, allowance, kept, avoid, each)
-                if len(slots) == ticket.replicas:
+        for each in (1, None) if job.request.spread else (None,):
+            for among in self.cluster.candidates(job.request, self.usage_of(job).affinity):
+                slots = self.slots_for(job, among, gpu_quota, reserved, avoid, each)
+                if len(slots) == job.replicas:
                     return tuple(slots)
         return None
 
     def slots_for(
         self,
-        ticket: SchedJob,
+        job: SchedJob,
         among: dict[str, Machine],
-        allowance: GpuQuota | None,
-        kept: Kept,
+        gpu_quota: GpuQuota | None,
+        reserved: ReservedRoom,
         avoid: Collection[str] = (),
         each: int | None = None,
     ) -> list[Slot]:
         """As many of its replicas as fit, with at most `each` on one machine."""
-        request, slots, allowance = ticket.request, list[Slot](), allowance and allowance.copy()
+        request, slots, gpu_quota = job.request, list[Slot](), gpu_quota and gpu_quota.copy()
         for machine in self.cluster.tightest_first(request, among):
-            most = each or ticket.replicas - len(slots)
-            slots += machine.slots(request, most, allowance, kept(machine), avoid)
-            if len(slots) == ticket.replicas:
+            most = each or job.replicas - len(slots)
+            slots += machine.slots(request, most, gpu_quota, reserved(machine), avoid)
+            if len(slots) == job.replicas:
                 break
         return slots
 
-    def has_room_for(self, booking: Allocation) -> bool:
+    def has_room_for(self, allocation: Allocation) -> bool:
         """Whether exactly this place is free, and quotas allow it."""
-        for node, tenant in booking.tenants.items():
+        for node, held in allocation.by_node.items():
             machine = self.cluster.machines[node]
-            taken = not {device.uuid for device in machine.free_devices}.issuperset(tenant.gpus)
-            short = any(amount > machine.free(name) for name, amount in tenant.request.resources)
-            if taken or short or machine.cap_on(tenant.request) or not machine.takes_jobs:
+            taken = not {device.uuid for device in machine.free_devices}.issuperset(held.gpus)
+            short = any(amount > machine.free(name) for name, amount in held.request.resources)
+            if taken or short or machine.cap_on(held.request) or not machine.takes_jobs:
                 return False
-        capped = self.over_user_cap(booking.ticket)
-        return not (capped or self.obstacle(booking.account, booking.charge.items()))
+        capped = self.over_user_cap(allocation.job)
+        return not (capped or self.exceeded_capability(allocation.usage, allocation.charge.items()))

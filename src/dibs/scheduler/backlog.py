@@ -50,7 +50,7 @@ def shape_of(t: SchedJob) -> Shape:
     return Shape(queue, t.user_id, t.team, t.request, t.replicas, t.priority, t.preemptible)
 
 
-class Front(Struct, frozen=True):
+class QueueFront(Struct, frozen=True):
     """What a decision needs to know of a queue's waiting jobs."""
 
     heads: list[RankKey]  # the first of each shape, in order
@@ -63,7 +63,7 @@ class Front(Struct, frozen=True):
 class _Line:
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-        self.places: SortedList[RankKey] = SortedList()
+        self.keys: SortedList[RankKey] = SortedList()
 
     @cached_property
     def by_time_limit(self) -> "SortedList[tuple[float, RankKey]]":
@@ -71,8 +71,8 @@ class _Line:
 
 
 class _Entry(Struct, frozen=True, gc=False):
-    ticket: SchedJob
-    place: RankKey
+    job: SchedJob
+    rank_key: RankKey
     next_boost: float | None
     line: _Line | None  # a held job stands in none
 
@@ -90,7 +90,7 @@ class Backlog:
         self._everyone: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
         self._unlisted: set[str] = set()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
-        self._fronts: dict[str, Front] = {}
+        self._fronts: dict[str, QueueFront] = {}
         self._boosts: list[tuple[float, str]] = []  # a heap, in which some are out of date
         # Rises with each change that a decision could notice. A job that joins, leaves or moves up
         # behind the head of its line, with no time limit to backfill by, makes none.
@@ -103,24 +103,24 @@ class Backlog:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        lists = (map(self._standing_in, places) for places in self._listed().values())
-        return (place.job_id for place in heapq.merge(*lists))
+        lists = (map(self._standing_in, keys) for keys in self._listed().values())
+        return (key.job_id for key in heapq.merge(*lists))
 
-    def ticket(self, job_id: str) -> SchedJob:
-        return self._entries[job_id].ticket
+    def job(self, job_id: str) -> SchedJob:
+        return self._entries[job_id].job
 
-    def place(self, job_id: str) -> RankKey:
-        return self._standing_in(self._entries[job_id].place)
+    def rank_key(self, job_id: str) -> RankKey:
+        return self._standing_in(self._entries[job_id].rank_key)
 
     def rank(self, job_id: str) -> int:
-        return -self.place(job_id).minus_rank
+        return -self.rank_key(job_id).minus_rank
 
     def position(self, job_id: str) -> int:
-        place, ahead = self.place(job_id), 0
-        for user_id, places in self._listed().items():
+        key, ahead = self.rank_key(job_id), 0
+        for user_id, keys in self._listed().items():
             # Against a list of zeros, only the difference of the standings matters.
-            lead = place.standing - self._standings.get(user_id, 0)
-            ahead += places.bisect_left(replace(place, standing=lead))
+            lead = key.standing - self._standings.get(user_id, 0)
+            ahead += keys.bisect_left(replace(key, standing=lead))
         return ahead + 1
 
     def has_jobs_of(self, user_id: int) -> bool:
@@ -130,11 +130,11 @@ class Backlog:
     def queues(self) -> Iterable[str]:
         return filter(None, self._lines)
 
-    def front(self, queue: str) -> Front:
+    def front(self, queue: str) -> QueueFront:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})
-            heads = sorted([self._standing_in(line.places[0]) for line in lines.values()])
-            front = self._fronts[queue] = Front(
+            heads = sorted([self._standing_in(line.keys[0]) for line in lines.values()])
+            front = self._fronts[queue] = QueueFront(
                 heads,
                 min([shape.request.gpus for shape in lines] or [0]),
                 min([shape.request.gpus * shape.replicas for shape in lines] or [0]),
@@ -144,18 +144,18 @@ class Backlog:
 
     def head(self, shape: Shape) -> RankKey | None:
         line = self._lines.get(shape.queue, {}).get(shape)
-        return self._standing_in(line.places[0]) if line else None
+        return self._standing_in(line.keys[0]) if line else None
 
     def first_shorter(self, job_id: str, seconds: float) -> RankKey | None:
         """The first job of that job's shape whose time limit is at most `seconds`."""
         line, found, at = self._entries[job_id].line, list[RankKey](), 0
         assert line is not None
         while at < len(line.by_time_limit) and len(found) < _MOST_LIMITS_TRIED:
-            limit, place = line.by_time_limit[at]
+            limit, key = line.by_time_limit[at]
             if limit > seconds:
                 break
-            found.append(place)
-            at = line.by_time_limit.bisect_left((math.nextafter(limit, math.inf), place))
+            found.append(key)
+            at = line.by_time_limit.bisect_left((math.nextafter(limit, math.inf), key))
         return self._standing_in(min(found)) if found else None
 
     def next_boost(self) -> float:
@@ -166,49 +166,49 @@ class Backlog:
             heapq.heappop(self._boosts)
         return math.inf
 
-    def add(self, ticket: SchedJob) -> None:
-        rank, next_boost = self._boosted(ticket)
-        place, line = RankKey(-rank, 0, ticket.order, ticket.id), None
-        self._unlisted.add(ticket.id)
-        if self._fair and rank > ticket.priority:
-            self._boosted_of.setdefault(ticket.user_id, set()).add(ticket.id)
-        if ticket.waiting_since is not None:
-            shape = shape_of(ticket)
+    def add(self, job: SchedJob) -> None:
+        rank, next_boost = self._boosted(job)
+        key, line = RankKey(-rank, 0, job.order, job.id), None
+        self._unlisted.add(job.id)
+        if self._fair and rank > job.priority:
+            self._boosted_of.setdefault(job.user_id, set()).add(job.id)
+        if job.waiting_since is not None:
+            shape = shape_of(job)
             lines = self._lines.setdefault(shape.queue, {})
             line = lines.get(shape) or lines.setdefault(shape, _Line(shape))
-            line.places.add(place)
-            self._note_change(line, place, ticket)
-            if ticket.time_limit is not None:
-                line.by_time_limit.add((ticket.time_limit, place))
-        self._entries[ticket.id] = _Entry(ticket, place, next_boost, line)
+            line.keys.add(key)
+            self._note_change(line, key, job)
+            if job.time_limit is not None:
+                line.by_time_limit.add((job.time_limit, key))
+        self._entries[job.id] = _Entry(job, key, next_boost, line)
         if next_boost is not None:
-            heapq.heappush(self._boosts, (next_boost, ticket.id))
+            heapq.heappush(self._boosts, (next_boost, job.id))
             if len(self._boosts) > 2 * len(self._entries) + _MOST_STALE_BOOSTS:
                 entries = self._entries.items()
                 self._boosts = sorted(
-                    (e.next_boost, job) for job, e in entries if e.next_boost is not None
+                    (e.next_boost, job_id) for job_id, e in entries if e.next_boost is not None
                 )
 
     def remove(self, job_id: str) -> SchedJob:
         entry = self._entries.pop(job_id)
-        ticket, place, line = entry.ticket, entry.place, entry.line
+        job, key, line = entry.job, entry.rank_key, entry.line
         if job_id in self._unlisted:
             self._unlisted.remove(job_id)
         else:
-            self._everyone[self._fair and ticket.user_id].remove(place)
-        if boosted := self._boosted_of.get(ticket.user_id):
+            self._everyone[self._fair and job.user_id].remove(key)
+        if boosted := self._boosted_of.get(job.user_id):
             boosted.discard(job_id)
         if line:
             shape = line.shape
-            self._note_change(line, place, ticket)
-            line.places.remove(place)
-            if ticket.time_limit is not None:
-                line.by_time_limit.remove((ticket.time_limit, place))
-            if not line.places:
+            self._note_change(line, key, job)
+            line.keys.remove(key)
+            if job.time_limit is not None:
+                line.by_time_limit.remove((job.time_limit, key))
+            if not line.keys:
                 del self._lines[shape.queue][shape]
                 if not self._lines[shape.queue]:
                     del self._lines[shape.queue]
-        return ticket
+        return job
 
     def advance(self, now: float) -> None:
         """Moves up the jobs whose next boost has come."""
@@ -218,12 +218,12 @@ class Backlog:
 
     def set_rules(self, threshold_seconds: float, fair: bool) -> None:
         if (threshold_seconds, fair) != (self._threshold, self._fair):
-            tickets = [self.remove(job_id) for job_id in list(self._entries)]
+            jobs = [self.remove(job_id) for job_id in list(self._entries)]
             self._threshold, self._fair = threshold_seconds, fair
             self._everyone.clear()
             self._standings = self._standings if fair else {}
-            for ticket in tickets:
-                self.add(ticket)
+            for job in jobs:
+                self.add(job)
 
     def set_standings(self, standings: dict[int, int]) -> None:
         if standings != self._standings:
@@ -243,43 +243,43 @@ class Backlog:
             self.add(self.remove(job_id))
         return bool(boosted)
 
-    def starves_at(self, ticket: SchedJob) -> float:
+    def starves_at(self, job: SchedJob) -> float:
         """When it will have waited one whole threshold."""
-        if ticket.waiting_since is None:
+        if job.waiting_since is None:
             return math.inf
-        return ticket.waiting_since + self._threshold - ticket.waited
+        return job.waiting_since + self._threshold - job.waited
 
     def _listed(self) -> "dict[int, SortedList[RankKey]]":
         arrivals = defaultdict[int, list[RankKey]](list)
         for entry in map(self._entries.__getitem__, self._unlisted):
-            arrivals[self._fair and entry.ticket.user_id].append(entry.place)
+            arrivals[self._fair and entry.job.user_id].append(entry.rank_key)
         self._unlisted.clear()
-        for user_id, places in arrivals.items():
-            self._everyone[user_id].update(places)
+        for user_id, keys in arrivals.items():
+            self._everyone[user_id].update(keys)
         return self._everyone
 
-    def _note_change(self, line: _Line, place: RankKey, ticket: SchedJob) -> None:
-        heads_it = line.places[0] == place
+    def _note_change(self, line: _Line, key: RankKey, job: SchedJob) -> None:
+        heads_it = line.keys[0] == key
         if heads_it:
             self._fronts.pop(line.shape.queue, None)
-        self.changes += heads_it or ticket.time_limit is not None
+        self.changes += heads_it or job.time_limit is not None
 
-    def _standing_in(self, place: RankKey) -> RankKey:
+    def _standing_in(self, key: RankKey) -> RankKey:
         if not self._standings:
-            return place
-        user_id = self._entries[place.job_id].ticket.user_id
-        return replace(place, standing=self._standings.get(user_id, 0))
+            return key
+        user_id = self._entries[key.job_id].job.user_id
+        return replace(key, standing=self._standings.get(user_id, 0))
 
-    def _boosted(self, ticket: SchedJob) -> tuple[int, float | None]:
+    def _boosted(self, job: SchedJob) -> tuple[int, float | None]:
         """The job's rank now, and when it next rises."""
-        rank, wait_needed = ticket.priority, self._threshold
-        last_start = self.last_starts.get(ticket.user_id, -math.inf) if self._fair else -math.inf
+        rank, wait_needed = job.priority, self._threshold
+        last_start = self.last_starts.get(job.user_id, -math.inf) if self._fair else -math.inf
         while rank < BOOST_CEILING:
             due = last_start + wait_needed
-            if wait_needed > ticket.waited:
-                if ticket.waiting_since is None:
+            if wait_needed > job.waited:
+                if job.waiting_since is None:
                     return rank, None
-                due = max(due, ticket.waiting_since + wait_needed - ticket.waited)
+                due = max(due, job.waiting_since + wait_needed - job.waited)
             if due > self.now:
                 return rank, due
             rank = min(rank + BOOST_STEP, BOOST_CEILING)

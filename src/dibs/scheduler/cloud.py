@@ -21,28 +21,28 @@ class Cloud:
         backlog, starts = self._backlog, []
         line = backlog.front(CLOUD_LINES).heads.copy()
         while line and len(self.running) < settings.max_concurrent:
-            ticket = backlog.ticket(heapq.heappop(line).job_id)
-            if ticket.user_id in paused or self.cap_on(ticket, settings):
+            job = backlog.job(heapq.heappop(line).job_id)
+            if job.user_id in paused or self.cap_on(job, settings):
                 continue
-            backlog.remove(ticket.id)
-            self.running[ticket.id] = Occupy(ticket, (), now)
-            starts.append(PlannedStart(ticket.id, ()))
-            if backlog.note_start(ticket.user_id):
+            backlog.remove(job.id)
+            self.running[job.id] = Occupy(job, (), now)
+            starts.append(PlannedStart(job.id, ()))
+            if backlog.note_start(job.user_id):
                 line = backlog.front(CLOUD_LINES).heads.copy()
-            elif following := backlog.head(shape_of(ticket)):
+            elif following := backlog.head(shape_of(job)):
                 heapq.heappush(line, following)
         return starts
 
-    def cap_on(self, ticket: SchedJob, settings: Settings) -> tuple[Cap, list[str]] | None:
+    def cap_on(self, job: SchedJob, settings: Settings) -> tuple[Cap, list[str]] | None:
         """The first cap that is reached, with the jobs that count under it."""
-        everyone = [occupied.ticket for occupied in self.running.values()]
-        own = [other for other in everyone if other.user_id == ticket.user_id]
+        everyone = [occupied.job for occupied in self.running.values()]
+        own = [other for other in everyone if other.user_id == job.user_id]
         caps = [
             (ReasonCode.CLOUD_LIMIT, "max_concurrent", everyone),
             (ReasonCode.USER_CLOUD_LIMIT, "user_max_concurrent", own),
         ]
-        if settings.enable_fair_share and ticket.team:
-            team = [other for other in everyone if other.team == ticket.team]
+        if settings.enable_fair_share and job.team:
+            team = [other for other in everyone if other.team == job.team]
             caps.append((ReasonCode.TEAM_CLOUD_LIMIT, "team_max_concurrent", team))
         for code, setting, counted in caps:
             if len(counted) >= (limit := getattr(settings, setting)):

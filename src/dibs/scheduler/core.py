@@ -20,7 +20,7 @@ from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.messages import Change, Plan, SchedJob
-from dibs.scheduler.placement.gpu_choice import Kind
+from dibs.scheduler.placement.gpu_choice import GpuKind
 from dibs.scheduler.placement.machine import Machine
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
@@ -55,48 +55,48 @@ class Scheduler:
 
     @property
     def running(self) -> Collection[str]:
-        return ChainMap[str, Any](self._allocations.bookings, self._state.cloud.running).keys()
+        return ChainMap[str, Any](self._allocations.by_job, self._state.cloud.running).keys()
 
     def apply(self, change: Change) -> None:
         state, allocations = self._state, self._allocations
         self._reasons.clear()
         at_rest, self._at_rest = self._at_rest, None
         match change:
-            case messages.Enqueue(ticket):
-                expected_until = state.followers.until.get(ticket.id)
-                if not self._forget(ticket.id, still_waits=ticket.waiting_since is not None):
+            case messages.Enqueue(job):
+                expected_until = state.followers.until.get(job.id)
+                if not self._forget(job.id, still_waits=job.waiting_since is not None):
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
-                self.backlog.add(ticket)
-                wants_room = ticket.waiting_since is not None and not ticket.in_cloud
-                allocations.set_demand(ticket.id, ticket if wants_room else None)
-                if expected_until is not None and ticket.waiting_since is None:
-                    state.followers.expect(ticket.id, expected_until)
+                self.backlog.add(job)
+                wants_room = job.waiting_since is not None and not job.in_cloud
+                allocations.set_demand(job.id, job if wants_room else None)
+                if expected_until is not None and job.waiting_since is None:
+                    state.followers.expect(job.id, expected_until)
             case messages.Expect(job_id, until):
-                if self.backlog.ticket(job_id).waiting_since is None:
+                if self.backlog.job(job_id).waiting_since is None:
                     state.followers.expect(job_id, until)
             case messages.Remove(job_id):
                 self._forget(job_id)
                 allocations.set_demand(job_id, None)
-            case messages.Occupy(ticket) if ticket.in_cloud:
-                self._forget(ticket.id)
-                state.cloud.running[ticket.id] = change
-            case messages.Occupy(ticket, placement, started_at, leaving, evicted_for):
-                self._forget(ticket.id)
-                allocations.book(allocations.price(ticket, placement, started_at))
-                allocations.set_demand(ticket.id, None if leaving and not evicted_for else ticket)
+            case messages.Occupy(job) if job.in_cloud:
+                self._forget(job.id)
+                state.cloud.running[job.id] = change
+            case messages.Occupy(job, placement, started_at, leaving, evicted_for):
+                self._forget(job.id)
+                allocations.add(allocations.allocation_for(job, placement, started_at))
+                allocations.set_demand(job.id, None if leaving and not evicted_for else job)
                 if leaving:
-                    state.leaving[ticket.id] = evicted_for
+                    state.leaving[job.id] = evicted_for
                 if evicted_for:
                     state.claimants.setdefault(evicted_for)
             case messages.Claim(job_id, room):
                 state.claimants[job_id] = room
             case messages.RestoreReservation(job_id, nodes, wants_nodes):
-                state.reservations.restore(self.backlog.ticket(job_id), nodes, wants_nodes)
+                state.reservations.restore(self.backlog.job(job_id), nodes, wants_nodes)
             case messages.SetNode(node):
                 allocations.set_node(node)
                 state.reservations.review()
             case messages.RemoveNode(name):
-                state.leave_node(name)
+                state.remove_node(name)
             case messages.SetQueues(tree):
                 allocations.set_rules(tree, state.settings)
                 state.reservations.review()
@@ -150,55 +150,53 @@ class Scheduler:
         soonest = min(self.backlog.next_boost(), self._state.followers.next_expiry())
         if not (self._state.settings.min_runtime_seconds and self.backlog):
             return soonest
-        ends = map(self._state.shielded_until, self._allocations.bookings.values())
+        ends = map(self._state.shielded_until, self._allocations.by_job.values())
         return min([soonest, *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
         """What holds back a waiting job."""
-        state, ticket = self._state, self.backlog.ticket(job_id)
-        reserver = state.reservations.by_queue.get(ticket.queue)
-        alone = ticket.waiting_since is None or job_id in state.promises
-        behind = reserver and self.backlog.place(job_id) > self.backlog.place(reserver.ticket.id)
+        state, job = self._state, self.backlog.job(job_id)
+        reserver = state.reservations.by_queue.get(job.queue)
+        alone = job.waiting_since is None or job_id in state.promises
+        behind = reserver and self.backlog.rank_key(job_id) > self.backlog.rank_key(reserver.job.id)
         key = (
-            job_id
-            if alone
-            else (shape_of(ticket), ticket.time_limit, behind, self.backlog.rank(job_id))
+            job_id if alone else (shape_of(job), job.time_limit, behind, self.backlog.rank(job_id))
         )
         if key not in self._reasons:
-            self._reasons[key] = explain(state, ticket)
+            self._reasons[key] = explain(state, job)
         return self._reasons[key]
 
     def waits_on(self, job_id: str) -> str | None:
         """The waiting job that a running one could pass only by its time limit."""
-        booking = self._allocations.bookings.get(job_id)
-        return self._state.reservations.passed_by(booking) if booking else None
+        allocation = self._allocations.by_job.get(job_id)
+        return self._state.reservations.passed_by(allocation) if allocation else None
 
-    def why_never(self, ticket: SchedJob) -> Reason | None:
+    def why_never(self, job: SchedJob) -> Reason | None:
         """Why the job, which need not be queued, could not run even if nothing else did."""
         self._allocations.bring_up_to_date()
-        return None if ticket.in_cloud else why_never(self._allocations, ticket)
+        return None if job.in_cloud else why_never(self._allocations, job)
 
-    def within_caps(self, ticket: SchedJob, placement: messages.Placement) -> bool:
+    def within_caps(self, job: SchedJob, placement: messages.Placement) -> bool:
         """For a job that is in its place already: whether the stated caps leave it room."""
         allocations = self._allocations
         allocations.bring_up_to_date()
-        booking = allocations.price(ticket, placement, 0.0)
-        return not allocations.over_user_cap(ticket) and all(
-            amount <= booking.account.stated_headroom(resource)
-            for resource, amount in booking.charge.items()
+        allocation = allocations.allocation_for(job, placement, 0.0)
+        return not allocations.over_user_cap(job) and all(
+            amount <= allocation.usage.stated_headroom(resource)
+            for resource, amount in allocation.charge.items()
         )
 
-    def gpu_kinds(self, request: Request) -> list[Kind]:
+    def gpu_kinds(self, request: Request) -> list[GpuKind]:
         """Those that the request could be given."""
         return self._allocations.cluster.kinds(request)
 
     def judged_under(self, queue: str) -> set[str]:
         """The resources that say whether the queue borrows GPUs."""
         self._allocations.bring_up_to_date()
-        return self._allocations.judged_names(self._allocations.quota_tree.accounts[queue])
+        return self._allocations.judged_names(self._allocations.quota_tree.by_name[queue])
 
     def children_of(self, queue: str) -> list[str]:
-        return [child.name for child in self._allocations.quota_tree.accounts[queue].children]
+        return [child.name for child in self._allocations.quota_tree.by_name[queue].children]
 
     def totals(self) -> Amounts:
         """What the nodes offer, with GPUs under every name that they are charged under."""
@@ -210,7 +208,7 @@ class Scheduler:
         self._allocations.bring_up_to_date()
         with self._state.as_planned() if planned else nullcontext():
             return {
-                name: _numbers(each) for name, each in self._allocations.quota_tree.accounts.items()
+                name: _numbers(each) for name, each in self._allocations.quota_tree.by_name.items()
             }
 
     def borrowed_gpus(self) -> list[str]:
@@ -220,7 +218,9 @@ class Scheduler:
     def history(self, most_waiting: int | None = None) -> list[Change]:
         """Changes that would make a scheduler like this one, or one with a shorter backlog."""
         state, allocations = self._state, self._allocations
-        waiting = {job: self.backlog.ticket(job) for job in islice(self.backlog, most_waiting)}
+        waiting = {
+            job_id: self.backlog.job(job_id) for job_id in islice(self.backlog, most_waiting)
+        }
         expected = state.followers.until.items()
         use = state.recent_use
         usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
@@ -230,26 +230,26 @@ class Scheduler:
             *(messages.SetNode(machine.node) for machine in self.machines.values()),
             *(messages.SetPaused(user_id, True) for user_id in state.paused),
             *([usage] if state.settings.enable_fair_share else []),
-            *(messages.Enqueue(ticket) for ticket in waiting.values()),
-            *(messages.Expect(job, until) for job, until in expected if job in waiting),
+            *(messages.Enqueue(job) for job in waiting.values()),
+            *(messages.Expect(job_id, until) for job_id, until in expected if job_id in waiting),
             *state.cloud.running.values(),
             *(messages.Claim(*claim) for claim in state.claimants.items()),
             *(
                 messages.Occupy(
-                    b.ticket,
+                    b.job,
                     b.placement,
                     b.started_at,
-                    job in state.leaving,
-                    state.leaving.get(job),
+                    job_id in state.leaving,
+                    state.leaving.get(job_id),
                 )
-                for job, b in allocations.bookings.items()
+                for job_id, b in allocations.by_job.items()
             ),
             *(
                 messages.RestoreReservation(
-                    reservation.ticket.id, reservation.nodes, reservation.wants_nodes
+                    reservation.job.id, reservation.nodes, reservation.wants_nodes
                 )
                 for reservation in state.reservations.by_queue.values()
-                if reservation.ticket.id in waiting
+                if reservation.job.id in waiting
             ),
         ]
 
@@ -267,10 +267,10 @@ class Scheduler:
                 state.claimants.pop(job_id, None)
         elif job_id in state.cloud.running:
             del state.cloud.running[job_id]
-        elif booking := self._allocations.bookings.get(job_id):
-            self._allocations.unbook(booking)
+        elif allocation := self._allocations.by_job.get(job_id):
+            self._allocations.remove(allocation)
             state.leaving.pop(job_id, None)
-            for node in booking.tenants:
+            for node in allocation.by_node:
                 self._allocations.note_departure(node)
                 state.reservations.reconsider(node)
         else:
@@ -278,8 +278,8 @@ class Scheduler:
         return True
 
 
-def _numbers(account: QueueUsage) -> QueueNumbers:
-    allocated = {resource: account.use[resource] for resource in account.ceiling}
-    deserved = {resource: account.deserved[resource] for resource in account.ceiling}
-    share = account.share if any(deserved.values()) else float(any(allocated.values()))
-    return QueueNumbers(allocated, deserved, dict(account.ceiling), share)
+def _numbers(usage: QueueUsage) -> QueueNumbers:
+    allocated = {resource: usage.used[resource] for resource in usage.ceiling}
+    deserved = {resource: usage.deserved[resource] for resource in usage.ceiling}
+    share = usage.share if any(deserved.values()) else float(any(allocated.values()))
+    return QueueNumbers(allocated, deserved, dict(usage.ceiling), share)

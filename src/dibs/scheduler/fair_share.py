@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 
-def faded(gpus: int, seconds: float, ago: float, half_life: float) -> float:
+def decayed_gpu_hours(gpus: int, seconds: float, ago: float, half_life: float) -> float:
     """What is left of holding `gpus` for `seconds`, which ended `ago`."""
     rate = math.log(2) / half_life
     return gpus * -math.expm1(-rate * seconds) * math.exp(-rate * ago) / rate / 3600
@@ -21,7 +21,9 @@ class RecentUse:
             fading = 0.5 ** (elapsed / half_life)
             hours = self.gpu_hours = {user: used * fading for user, used in self.gpu_hours.items()}
             for user, gpus in self.holding.items():
-                hours[user] = hours.get(user, 0.0) + faded(gpus, elapsed, 0.0, half_life)
+                hours[user] = hours.get(user, 0.0) + decayed_gpu_hours(
+                    gpus, elapsed, 0.0, half_life
+                )
 
     def standings(self) -> dict[int, int]:
         """From 1 for the lightest user. Those who are left out have used nothing."""

@@ -5,9 +5,9 @@ Between two GPU steps of a chain, a borrower would start only to be evicted at o
 
 import math
 
-from dibs.scheduler.allocations import Allocation, Allocations, nothing_kept
+from dibs.scheduler.allocations import Allocation, Allocations, nothing_reserved
 from dibs.scheduler.backlog import Backlog
-from dibs.scheduler.eviction.search import would_reclaim
+from dibs.scheduler.eviction.victim_search import would_reclaim
 from dibs.scheduler.messages import Placement, SchedJob
 
 
@@ -19,7 +19,7 @@ class Followers:
     def expect(self, job_id: str, until: float) -> None:
         """Its demand counts meanwhile, or its queue's part by weight would go to the others."""
         self.until[job_id] = until
-        self._allocations.set_demand(job_id, self._backlog.ticket(job_id))
+        self._allocations.set_demand(job_id, self._backlog.job(job_id))
 
     def expire(self, now: float) -> bool:
         """Stops keeping room for those whose time is up. True if there were any."""
@@ -32,31 +32,31 @@ class Followers:
     def next_expiry(self) -> float:
         return min(self.until.values(), default=math.inf)
 
-    def needing(self, ticket: SchedJob, placement: Placement) -> SchedJob | None:
+    def needing(self, job: SchedJob, placement: Placement) -> SchedJob | None:
         """Returns the expected job that has a right to the room which this start would take."""
-        if not (self.until and (ticket.gpus or ticket.request.resources)):
+        if not (self.until and (job.gpus or job.request.resources)):
             return None
         allocations = self._allocations
-        start = allocations.price(
-            ticket, placement, math.inf
+        start = allocations.allocation_for(
+            job, placement, math.inf
         )  # as the newest, it would give way first
-        booked = [start]
-        allocations.book(start)
+        added = [start]
+        allocations.add(start)
         try:
-            for follower in map(self._backlog.ticket, self.until):
-                preempts = self._preempts(follower, ticket)
+            for follower in map(self._backlog.job, self.until):
+                preempts = self._preempts(follower, job)
                 borrow = preempts and allocations.may_borrow(follower)
-                if room := allocations.fit(follower, nothing_kept, borrow):
-                    booked.append(allocations.price(follower, room, 0.0))
-                    allocations.book(booked[-1])
+                if room := allocations.fit(follower, nothing_reserved, borrow):
+                    added.append(allocations.allocation_for(follower, room, 0.0))
+                    allocations.add(added[-1])
                 elif self._is_kept_out(follower, start, borrow, preempts):
                     return follower
             return None
         finally:
-            allocations.swap(booked, ())
+            allocations.swap(added, ())
 
-    def _preempts(self, follower: SchedJob, ticket: SchedJob) -> bool:
-        outranks = follower.queue == ticket.queue and follower.priority > ticket.priority
+    def _preempts(self, follower: SchedJob, job: SchedJob) -> bool:
+        outranks = follower.queue == job.queue and follower.priority > job.priority
         return outranks and self._allocations.cluster.settings.preemption
 
     def _is_kept_out(
@@ -64,18 +64,18 @@ class Followers:
     ) -> bool:
         """Whether a follower that does not fit would evict that start, or wait for what it lent."""
         allocations = self._allocations
-        if follower.queue == start.ticket.queue and not preempts:
+        if follower.queue == start.job.queue and not preempts:
             return False
         if preempts or _borrows(start):
-            allocations.unbook(start)
-            fits_without = allocations.fit(follower, nothing_kept, borrow)
-            allocations.book(start)
+            allocations.remove(start)
+            fits_without = allocations.fit(follower, nothing_reserved, borrow)
+            allocations.add(start)
             if fits_without:
                 return True
         return would_reclaim(allocations, follower, start)
 
 
 def _borrows(start: Allocation) -> bool:
-    if start.ticket.gpus:
+    if start.job.gpus:
         return start.borrows_gpus
-    return not start.account.borrowed.isdisjoint(start.charge)
+    return not start.usage.borrowed.isdisjoint(start.charge)

@@ -83,13 +83,13 @@ class SetUsage(Struct, frozen=True):
 class Enqueue(Struct, frozen=True):
     """The job waits, whatever it did before."""
 
-    ticket: SchedJob
+    job: SchedJob
 
 
 class Occupy(Struct, frozen=True):
     """The job is running already. If it is `leaving`, it has been told to stop."""
 
-    ticket: SchedJob
+    job: SchedJob
     placement: Placement
     started_at: float = 0.0
     leaving: bool = False

@@ -23,9 +23,9 @@ class QueueOrder:
         self._latest: dict[QueueUsage, int] = {}  # only a branch's latest entry counts
         self._changed: dict[QueueUsage, None] = {}
 
-    def offer(self, ticket: SchedJob, account: QueueUsage, borrows: bool) -> None:
-        branch = account.path[0]
-        offer = self._key(ticket, account, borrows), ticket, account
+    def offer(self, job: SchedJob, usage: QueueUsage, borrows: bool) -> None:
+        branch = usage.path[0]
+        offer = self._key(job, usage, borrows), job, usage
         heapq.heappush(self._within.setdefault(branch, []), offer)
         self._changed[branch] = None
 
@@ -36,28 +36,28 @@ class QueueOrder:
         while self._branches:
             _, entry, branch = heapq.heappop(self._branches)
             if entry == self._latest[branch]:
-                key, ticket, _ = heapq.heappop(self._within[branch])
+                key, job, _ = heapq.heappop(self._within[branch])
                 self._changed[branch] = None
-                return ticket, key[0]
+                return job, key[0]
         return None
 
     def _rank(self, branch: QueueUsage) -> None:
         offers = self._within[branch]
         self._latest[branch] = entry = self._latest.get(branch, 0) + 1
         while offers:
-            key, ticket, account = offers[0]
-            if len(account.path) > 2 and (current := self._key(ticket, account, key[0])) > key:
-                heapq.heapreplace(offers, (current, ticket, account))  # a cousin has started
+            key, job, usage = offers[0]
+            if len(usage.path) > 2 and (current := self._key(job, usage, key[0])) > key:
+                heapq.heapreplace(offers, (current, job, usage))  # a cousin has started
                 continue
             borrows, priority, shares, order, job_id = key
             whole = borrows, priority, (branch.share, *shares), order, job_id
             heapq.heappush(self._branches, (whole, entry, branch))
             return
 
-    def _key(self, ticket: SchedJob, account: QueueUsage, borrows: bool) -> _Key:
+    def _key(self, job: SchedJob, usage: QueueUsage, borrows: bool) -> _Key:
         if self._depth == 1:
-            return borrows, -account.queue.priority, (), ticket.order, ticket.id
-        shares = [below.share for below in account.path[1:]]
+            return borrows, -usage.queue.priority, (), job.order, job.id
+        shares = [below.share for below in usage.path[1:]]
         # A leaf near the root stands for itself at the levels that it lacks.
-        shares += [account.share] * (self._depth - len(account.path))
-        return borrows, -account.queue.priority, tuple(shares), ticket.order, ticket.id
+        shares += [usage.share] * (self._depth - len(usage.path))
+        return borrows, -usage.queue.priority, tuple(shares), job.order, job.id

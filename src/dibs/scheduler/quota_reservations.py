@@ -21,25 +21,23 @@ class QuotaReservations:
     def __init__(self, allocations: Allocations, reservations: Reservations) -> None:
         self._allocations, self._reservations = allocations, reservations
         self._holds: dict[tuple[QueueUsage, str], tuple[Reservation, int]] = {}
-        accounts = allocations.quota_tree.accounts
+        usages = allocations.quota_tree.by_name
         self._holders = [
-            r
-            for queue, r in reservations.by_queue.items()
-            if r.starving and accounts[queue].limited
+            r for queue, r in reservations.by_queue.items() if r.starving and usages[queue].limited
         ]
         self._holders.sort(key=attrgetter("precedence"), reverse=True)
 
-    def against(self, ticket: SchedJob, borrows: bool) -> Reservation | None:
+    def against(self, job: SchedJob, borrows: bool) -> Reservation | None:
         """The starving job that would be left too little if this one started."""
         self._take_holds()
         if not self._holds:
             return None
-        for resource, amount in self._needs(ticket).items():
-            for account in self._allocations.account(ticket).lineage:
-                if hold := self._holds.get((account, resource)):
+        for resource, amount in self._needs(job).items():
+            for usage in self._allocations.usage_of(job).lineage:
+                if hold := self._holds.get((usage, resource)):
                     reservation, needed = hold
-                    if self._binds(reservation, ticket, borrows) and (
-                        amount > self._in_sight(reservation, account, resource) - needed
+                    if self._binds(reservation, job, borrows) and (
+                        amount > self._in_sight(reservation, usage, resource) - needed
                     ):
                         return reservation
         return None
@@ -48,42 +46,39 @@ class QuotaReservations:
         """Only once a job would fit, which in most rounds none does."""
         while self._holders:
             reservation = self._holders.pop()
-            account = self._allocations.account(reservation.ticket)
-            for resource, needed in self._needs(reservation.ticket).items():
-                if resource in account.limited:
-                    whose = account.headroom(resource)[1]
+            usage = self._allocations.usage_of(reservation.job)
+            for resource, needed in self._needs(reservation.job).items():
+                if resource in usage.limited:
+                    whose = usage.headroom(resource)[1]
                     self._holds.setdefault((whose, resource), (reservation, needed))
 
-    def _binds(self, reservation: Reservation, ticket: SchedJob, borrows: bool) -> bool:
+    def _binds(self, reservation: Reservation, job: SchedJob, borrows: bool) -> bool:
         reservations = self._reservations
-        if reservations.by_queue.get(reservation.ticket.queue) is not reservation:
+        if reservations.by_queue.get(reservation.job.queue) is not reservation:
             return False  # it has started
-        own = reservations.by_queue.get(ticket.queue)
-        if (
-            own
-            and own.ticket is ticket
-            and own.starving
-            and own.precedence <= reservation.precedence
-        ):
+        own = reservations.by_queue.get(job.queue)
+        if own and own.job is job and own.starving and own.precedence <= reservation.precedence:
             return False
-        short = reservation.nodes and (ticket.time_limit or math.inf) <= reservations.window(
+        short = reservation.nodes and (job.time_limit or math.inf) <= reservations.window(
             reservation
         )
-        return not short and reservations.holds_back(reservation, ticket, borrows)
+        return not short and reservations.holds_back(reservation, job, borrows)
 
     def _in_sight(self, reservation: Reservation, under: QueueUsage, resource: str) -> int:
         """What it could add now, and what the jobs on its nodes will give back."""
         allocations = self._allocations
         there = {
-            job for node in reservation.nodes for job in allocations.cluster.machines[node].tenants
+            job_id
+            for node in reservation.nodes
+            for job_id in allocations.cluster.machines[node].jobs
         }
-        leaving = (allocations.bookings[job_id] for job_id in there)
-        draining = sum(b.charge.get(resource, 0) for b in leaving if under in b.account.lineage)
-        return allocations.account(reservation.ticket).headroom(resource)[0] + draining
+        leaving = (allocations.by_job[job_id] for job_id in there)
+        draining = sum(b.charge.get(resource, 0) for b in leaving if under in b.usage.lineage)
+        return allocations.usage_of(reservation.job).headroom(resource)[0] + draining
 
-    def _needs(self, ticket: SchedJob) -> Amounts:
+    def _needs(self, job: SchedJob) -> Amounts:
         """With its model, if it can have only one."""
-        needs, allocations = self._allocations.demand_of(ticket), self._allocations
-        if ticket.gpus and len(kinds := allocations.cluster.kinds(ticket.request)) == 1:
-            needs |= dict.fromkeys(allocations.quota_tree.charged_as(kinds[0]), ticket.gpus * UNIT)
+        needs, allocations = self._allocations.demand_of(job), self._allocations
+        if job.gpus and len(kinds := allocations.cluster.kinds(job.request)) == 1:
+            needs |= dict.fromkeys(allocations.quota_tree.charged_as(kinds[0]), job.gpus * UNIT)
         return needs

@@ -14,7 +14,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
-from dibs.scheduler.allocations import Allocation, Allocations, Kept, nothing_kept
+from dibs.scheduler.allocations import Allocation, Allocations, ReservedRoom, nothing_reserved
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.machine import Machine
@@ -24,8 +24,8 @@ BLIND_BACKFILL_SECONDS = 15 * 60.0
 
 
 class Reservation:
-    def __init__(self, ticket: SchedJob, starves_at: float, wants_nodes: bool) -> None:
-        self.ticket, self.starves_at = ticket, starves_at
+    def __init__(self, job: SchedJob, starves_at: float, wants_nodes: bool) -> None:
+        self.job, self.starves_at = job, starves_at
         self.wants_nodes = wants_nodes  # not while a capability holds it back: see `quota_holds`
         self.nodes: dict[str, int] = {}  # replicas on each; chosen once it holds someone back
         self.starving = False
@@ -33,10 +33,10 @@ class Reservation:
 
     @property
     def precedence(self) -> tuple[bool, float, int]:
-        return self.borrows, self.starves_at, self.ticket.order
+        return self.borrows, self.starves_at, self.job.order
 
     def room_on(self, node: str) -> Request:
-        return self.ticket.request.times(self.nodes[node])
+        return self.job.request.times(self.nodes[node])
 
 
 class Reservations:
@@ -55,9 +55,9 @@ class Reservations:
         self.by_node.clear()
         in_order = []
         for reservation in self.by_queue.values():
-            reservation.starves_at = self._backlog.starves_at(reservation.ticket)
+            reservation.starves_at = self._backlog.starves_at(reservation.job)
             reservation.starving = starving = reservation.starves_at <= now
-            reservation.borrows = starving and self._allocations.would_borrow(reservation.ticket)
+            reservation.borrows = starving and self._allocations.would_borrow(reservation.job)
             if starving and (reservation.nodes or reservation.wants_nodes):
                 in_order.append(reservation)
         in_order.sort(key=attrgetter("precedence"))
@@ -74,52 +74,50 @@ class Reservations:
         """Whether one has begun to starve since the last round."""
         return any([r.starves_at <= now and not r.starving for r in self.by_queue.values()])
 
-    def hold(self, ticket: SchedJob, wants_nodes: bool) -> None:
+    def hold(self, job: SchedJob, wants_nodes: bool) -> None:
         """Makes the job its queue's reserver."""
-        before = self.by_queue.get(ticket.queue)
-        if before and before.ticket is ticket and before.wants_nodes == wants_nodes:
+        before = self.by_queue.get(job.queue)
+        if before and before.job is job and before.wants_nodes == wants_nodes:
             return
-        self.drop(ticket.queue)
-        reservation = Reservation(ticket, self._backlog.starves_at(ticket), wants_nodes)
-        self.by_queue[ticket.queue] = reservation
+        self.drop(job.queue)
+        reservation = Reservation(job, self._backlog.starves_at(job), wants_nodes)
+        self.by_queue[job.queue] = reservation
         if reservation.starves_at <= self._now:
-            reservation.starving, reservation.borrows = True, self._allocations.would_borrow(ticket)
+            reservation.starving, reservation.borrows = True, self._allocations.would_borrow(job)
             self.changes += 1
             self._choose(reservation)
 
-    def restore(self, ticket: SchedJob, nodes: dict[str, int], wants_nodes: bool) -> None:
-        self.drop(ticket.queue)
-        self.by_queue[ticket.queue] = Reservation(
-            ticket, self._backlog.starves_at(ticket), wants_nodes
-        )
-        self._move(self.by_queue[ticket.queue], nodes)
+    def restore(self, job: SchedJob, nodes: dict[str, int], wants_nodes: bool) -> None:
+        self.drop(job.queue)
+        self.by_queue[job.queue] = Reservation(job, self._backlog.starves_at(job), wants_nodes)
+        self._move(self.by_queue[job.queue], nodes)
 
     def drop(self, queue: str) -> None:
         if reservation := self.by_queue.pop(queue, None):
             self.changes += reservation.starving
             self._move(reservation, {})
 
-    def note_start(self, ticket: SchedJob, placement: Placement) -> None:
-        self.forget(ticket)
+    def note_start(self, job: SchedJob, placement: Placement) -> None:
+        self.forget(job)
         # It puts off the time at which they are free, so more can backfill.
         self.changes += any([self._reserved.get(slot.node) for slot in placement])
-        own = self.by_queue.get(ticket.queue)
-        if own and own.starving and not own.borrows and self._allocations.would_borrow(own.ticket):
+        own = self.by_queue.get(job.queue)
+        if own and own.starving and not own.borrows and self._allocations.would_borrow(own.job):
             own.borrows, self.changes = True, self.changes + 1
 
-    def forget(self, ticket: SchedJob) -> None:
+    def forget(self, job: SchedJob) -> None:
         """The job waits no more."""
-        if (reservation := self.by_queue.get(ticket.queue)) and reservation.ticket.id == ticket.id:
-            self.drop(ticket.queue)
+        if (reservation := self.by_queue.get(job.queue)) and reservation.job.id == job.id:
+            self.drop(job.queue)
 
     def review(self) -> None:
         """Call when a node, a queue or a cap has changed."""
         for reservation in list(self.by_queue.values()):
             self._allocations.bring_up_to_date()
-            machines = self._allocations.machines_within_quota(reservation.ticket)
+            machines = self._allocations.machines_within_quota(reservation.job)
             rooms = ((machines.get(name), reservation.room_on(name)) for name in reservation.nodes)
             if not (reservation.nodes and all(m and m.readiness(room) for m, room in rooms)):
-                self.drop(reservation.ticket.queue)
+                self.drop(reservation.job.queue)
 
     def reconsider(self, node: str) -> None:
         """A job has ended there, perhaps before its time, so it may now be free sooner."""
@@ -127,95 +125,93 @@ class Reservations:
         if node in self.by_node or not machine.timed_jobs:
             return
         for reservation in self.by_queue.values():
-            ticket = reservation.ticket
-            if reservation.nodes and ticket.replicas == 1:
-                ready = machine.readiness(ticket.request)
+            job = reservation.job
+            if reservation.nodes and job.replicas == 1:
+                ready = machine.readiness(job.request)
                 # Room that is there now goes by turn, like any other.
                 sooner = ready and ready.jobs_to_end and ready.at < self._ready_at(reservation)
-                if sooner and node in self._allocations.machines_within_quota(ticket):
+                if sooner and node in self._allocations.machines_within_quota(job):
                     self._move(reservation, {node: 1})
                     return
 
-    def against(self, ticket: SchedJob, borrows: bool, node: str) -> list[Reservation]:
+    def against(self, job: SchedJob, borrows: bool, node: str) -> list[Reservation]:
         """The node's reservations that hold the job back, unless it is short enough."""
-        other, own = self.by_node.get(node), self.by_queue.get(ticket.queue)
+        other, own = self.by_node.get(node), self.by_queue.get(job.queue)
         found = (
-            [other]
-            if other and other is not own and self.holds_back(other, ticket, borrows)
-            else []
+            [other] if other and other is not own and self.holds_back(other, job, borrows) else []
         )
-        if own and self.holds_back(own, ticket, borrows):
+        if own and self.holds_back(own, job, borrows):
             if not (own.nodes or own.starving):
                 self._choose(own)
             if node in own.nodes:
                 found.append(own)
         return found
 
-    def holds_back(self, reservation: Reservation, ticket: SchedJob, borrows: bool) -> bool:
-        allocations, reserver = self._allocations, reservation.ticket
-        if reserver.queue != ticket.queue:
-            return (borrows or not reservation.borrows) and not allocations.within_guarantee(ticket)
-        place, ahead = self._backlog.place(ticket.id), self._backlog.place(reserver.id)
-        if not (place > ahead if reservation.starving else place.minus_rank > ahead.minus_rank):
+    def holds_back(self, reservation: Reservation, job: SchedJob, borrows: bool) -> bool:
+        allocations, reserver = self._allocations, reservation.job
+        if reserver.queue != job.queue:
+            return (borrows or not reservation.borrows) and not allocations.within_guarantee(job)
+        key, ahead = self._backlog.rank_key(job.id), self._backlog.rank_key(reserver.id)
+        if not (key > ahead if reservation.starving else key.minus_rank > ahead.minus_rank):
             return False
         # While its queue's other jobs run, any large job would borrow. One that always would does
         # not keep its queue from what that deserves, unless only its own queue is in its way.
         if borrows or not allocations.exceeds_deserved_alone(reserver):
             return True
         there = (
-            job for node in reservation.nodes for job in allocations.cluster.machines[node].tenants
+            job_id
+            for node in reservation.nodes
+            for job_id in allocations.cluster.machines[node].jobs
         )
-        queues = {allocations.bookings[job_id].ticket.queue for job_id in there}
-        return reservation.starving and bool(reservation.nodes) and queues <= {ticket.queue}
+        queues = {allocations.by_job[job_id].job.queue for job_id in there}
+        return reservation.starving and bool(reservation.nodes) and queues <= {job.queue}
 
-    def kept_from(self, ticket: SchedJob, borrows: bool) -> Kept:
+    def reserved_against(self, job: SchedJob, borrows: bool) -> ReservedRoom:
         if not self.by_queue:
-            return nothing_kept
+            return nothing_reserved
 
-        def kept(machine: Machine) -> Request | None:
+        def reserved(machine: Machine) -> Request | None:
             rooms = [
                 reservation.room_on(machine.name)
-                for reservation in self.against(ticket, borrows, machine.name)
-                if (ticket.time_limit or math.inf) > self.window(reservation)
+                for reservation in self.against(job, borrows, machine.name)
+                if (job.time_limit or math.inf) > self.window(reservation)
             ]
             return reduce(_enough_for_either, rooms) if rooms else None
 
-        return kept
+        return reserved
 
-    def kept_from_evictions(self, ticket: SchedJob) -> Kept:
+    def reserved_against_evictor(self, job: SchedJob) -> ReservedRoom:
         """Evicting makes new room, so only another queue's need of the same kind can bar it."""
-        kept = self.kept_from(ticket, self._allocations.would_borrow(ticket))
+        reserved = self.reserved_against(job, self._allocations.would_borrow(job))
 
         def contested(machine: Machine) -> Request | None:
             other = self.by_node.get(machine.name)
-            same_kind = other and bool(other.ticket.gpus) == bool(ticket.gpus)
+            same_kind = other and bool(other.job.gpus) == bool(job.gpus)
             return (
-                kept(machine)
-                if other and same_kind and other.ticket.queue != ticket.queue
-                else None
+                reserved(machine) if other and same_kind and other.job.queue != job.queue else None
             )
 
         return contested
 
     def shields(self, backfill: Allocation, claimant: SchedJob) -> bool:
         """A job that is held back does not get in by evicting one that was short enough to."""
-        for node in backfill.tenants if backfill.ticket.time_limit else ():
+        for node in backfill.by_node if backfill.job.time_limit else ():
             reservation = self.by_node.get(node)
             if reservation and backfill.started_at >= reservation.starves_at:
-                kept = self.kept_from(claimant, self._allocations.would_borrow(claimant))
-                if kept(self._allocations.cluster.machines[node]):
+                reserved = self.reserved_against(claimant, self._allocations.would_borrow(claimant))
+                if reserved(self._allocations.cluster.machines[node]):
                     return True
         return False
 
-    def passed_by(self, booking: Allocation) -> str | None:
-        ticket = booking.ticket
+    def passed_by(self, allocation: Allocation) -> str | None:
+        job = allocation.job
         for reservation in self.by_queue.values():
-            reserver = reservation.ticket
-            outranks = reserver.queue == ticket.queue and reserver.priority > ticket.priority
-            held_back = booking.started_at >= reservation.starves_at or (
-                outranks and (reserver.waiting_since or 0) < booking.started_at
+            reserver = reservation.job
+            outranks = reserver.queue == job.queue and reserver.priority > job.priority
+            held_back = allocation.started_at >= reservation.starves_at or (
+                outranks and (reserver.waiting_since or 0) < allocation.started_at
             )
-            if held_back and not reservation.nodes.keys().isdisjoint(booking.tenants):
+            if held_back and not reservation.nodes.keys().isdisjoint(allocation.by_node):
                 return reserver.id
         return None
 
@@ -238,25 +234,25 @@ class Reservations:
         """The nodes that will be free soonest: nobody's if possible, else a junior's."""
         if not reservation.wants_nodes:
             return
-        ticket, allocations = reservation.ticket, self._allocations
+        job, allocations = reservation.job, self._allocations
         unreserved, contested = [], []
         for machine in allocations.cluster.soonest_first(
-            ticket.request, allocations.machines_within_quota(ticket)
+            job.request, allocations.machines_within_quota(job)
         ):
             if (rival := self.by_node.get(machine.name)) is None:
                 unreserved.append(machine)
-                if len(unreserved) == ticket.replicas:
+                if len(unreserved) == job.replicas:
                     break
             elif not reservation.starving or reservation.precedence < rival.precedence:
                 contested.append(machine)
         options = []
-        for nth, machine in enumerate([*unreserved, *contested[: ticket.replicas]]):
-            for replicas in range(1, ticket.replicas + 1):
-                if not (ready := machine.readiness(ticket.request.times(replicas))):
+        for nth, machine in enumerate([*unreserved, *contested[: job.replicas]]):
+            for replicas in range(1, job.replicas + 1):
+                if not (ready := machine.readiness(job.request.times(replicas))):
                     break
                 options.append((nth >= len(unreserved), ready, nth, replicas, machine.name))
-        best = heapq.nsmallest(ticket.replicas, options)
-        if len(best) == ticket.replicas:
+        best = heapq.nsmallest(job.replicas, options)
+        if len(best) == job.replicas:
             self._move(reservation, {name: replicas for *_, replicas, name in best})
 
     def _move(self, reservation: Reservation, nodes: dict[str, int]) -> None:

@@ -35,33 +35,33 @@ class SchedulerState:
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
 
-    def shielded_until(self, booking: Allocation) -> float:
+    def shielded_until(self, allocation: Allocation) -> float:
         """When it will have run long enough to be evicted."""
-        return booking.started_at + self.settings.min_runtime_seconds
+        return allocation.started_at + self.settings.min_runtime_seconds
 
     def may_start_in(self, queue: str) -> bool:
-        account = self.allocations.quota_tree.accounts[queue]
-        return not (account.children or account.shut_by)
+        usage = self.allocations.quota_tree.by_name[queue]
+        return not (usage.children or usage.closed_by)
 
-    def held_by_user_cap(self, ticket: SchedJob) -> SchedJob | None:
+    def held_by_user_cap(self, job: SchedJob) -> SchedJob | None:
         """The job that `user_max_gpus` leaves no room for: this one, or one that it may not pass.
 
         Else a user's small jobs would keep their own large one out for ever.
         """
         most, backlog = self.settings.user_max_gpus, self.backlog
-        if not (most and ticket.gpus):
+        if not (most and job.gpus):
             return None
-        if self.allocations.over_user_cap(ticket):
-            return ticket
-        own_place = backlog.place(ticket.id)
-        ahead = takewhile(lambda place: place < own_place, backlog.front(ticket.queue).heads)
-        for other in (backlog.ticket(place.job_id) for place in ahead):
-            starving = other.user_id == ticket.user_id and backlog.starves_at(other) <= backlog.now
+        if self.allocations.over_user_cap(job):
+            return job
+        own_key = backlog.rank_key(job.id)
+        ahead = takewhile(lambda key: key < own_key, backlog.front(job.queue).heads)
+        for other in (backlog.job(key.job_id) for key in ahead):
+            starving = other.user_id == job.user_id and backlog.starves_at(other) <= backlog.now
             if starving and other.gpus <= most and self.allocations.over_user_cap(other):
                 return other
         return None
 
-    def leave_node(self, name: str) -> None:
+    def remove_node(self, name: str) -> None:
         self.allocations.remove_node(name)
         self.reservations.review()
         for job_id, room in list(self.promises.items()):
@@ -69,7 +69,7 @@ class SchedulerState:
                 del self.promises[job_id]
 
     def leavers(self) -> list[Allocation]:
-        return [self.allocations.bookings[job_id] for job_id in self.leaving]
+        return [self.allocations.by_job[job_id] for job_id in self.leaving]
 
     @contextmanager
     def as_planned(self) -> Iterator[None]:
@@ -78,7 +78,8 @@ class SchedulerState:
         allocations.bring_up_to_date()
         leavers = self.leavers()
         promised = [
-            allocations.price(self.backlog.ticket(j), p, 0.0) for j, p in self.promises.items()
+            allocations.allocation_for(self.backlog.job(j), p, 0.0)
+            for j, p in self.promises.items()
         ]
         allocations.swap(leavers, promised)
         try:

@@ -7,8 +7,8 @@ on its way. Closing it sorts its starts into those whose room is empty now, and 
 from collections import Counter
 from collections.abc import Iterator
 
-from dibs.scheduler.allocations import Allocation, nothing_kept
-from dibs.scheduler.eviction.search import Room, Victim, would_reclaim
+from dibs.scheduler.allocations import Allocation, nothing_reserved
+from dibs.scheduler.eviction.victim_search import Victim, VictimChoice, would_reclaim
 from dibs.scheduler.messages import Eviction, Placement, Plan, PlannedStart, SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
@@ -25,128 +25,128 @@ class TentativePlan:
         self._allocations.swap(self._leavers, ())
         self.gpus_still_held = {u for b in self._leavers for slot in b.placement for u in slot.gpus}
 
-    def start(self, ticket: SchedJob, placement: Placement) -> None:
-        self._state.backlog.remove(ticket.id)
-        self._queues_with_starts.add(ticket.queue)
-        self._book(ticket, placement)
-        self._state.reservations.note_start(ticket, placement)
+    def start(self, job: SchedJob, placement: Placement) -> None:
+        self._state.backlog.remove(job.id)
+        self._queues_with_starts.add(job.queue)
+        self._allocate(job, placement)
+        self._state.reservations.note_start(job, placement)
 
-    def evictable(self, booking: Allocation) -> bool:
-        job_id = booking.ticket.id
+    def evictable(self, allocation: Allocation) -> bool:
+        job_id = allocation.job.id
         if job_id in self._starts:
             # It can simply not start, unless others have given way to it.
             return job_id not in self._made_room and job_id not in self._state.claimants
-        young = self._now < self._state.shielded_until(booking)
-        return booking.ticket.preemptible and not young
+        young = self._now < self._state.shielded_until(allocation)
+        return allocation.job.preemptible and not young
 
-    def has_started(self, booking: Allocation) -> bool:
-        return booking.ticket.id in self._starts
+    def has_started(self, allocation: Allocation) -> bool:
+        return allocation.job.id in self._starts
 
     def has_starts_in(self, queues: list[QueueUsage]) -> bool:
-        return any(account.name in self._queues_with_starts for account in queues)
+        return any(usage.name in self._queues_with_starts for usage in queues)
 
-    def start_in(self, ticket: SchedJob, room: Room) -> None:
+    def start_in(self, job: SchedJob, room: VictimChoice) -> None:
         earlier = list(self._evictions)
         for victim in room.victims:
-            self._allocations.unbook(victim.booking)
-            if self._starts.pop(victim.booking.ticket.id, None):
-                self._state.backlog.add(victim.booking.ticket)
+            self._allocations.remove(victim.allocation)
+            if self._starts.pop(victim.allocation.job.id, None):
+                self._state.backlog.add(victim.allocation.job)
             else:
-                self._evictions.append((victim, ticket.id))
+                self._evictions.append((victim, job.id))
                 self.gpus_still_held.update(
-                    u for slot in victim.booking.placement for u in slot.gpus
+                    u for slot in victim.allocation.placement for u in slot.gpus
                 )
-        self.start(ticket, room.placement)
-        self._made_room.add(ticket.id)
-        if len(room.victims) > 1 or _freed_by(room) - Counter(self._starts[ticket.id].charge):
+        self.start(job, room.placement)
+        self._made_room.add(job.id)
+        if len(room.victims) > 1 or _freed_by(room) - Counter(self._starts[job.id].charge):
             for eviction in reversed(earlier):
                 self._spare_if_possible(eviction)
 
-    def rebounding(self, ticket: SchedJob, room: Room) -> set[str]:
+    def victims_to_spare(self, job: SchedJob, room: VictimChoice) -> set[str]:
         """The victims to leave alone, because the claimant would be evicted in its turn.
 
         After a reclaim, a victim could do that. After a preemption by which the queue uses more,
         any waiting job could.
         """
-        allocations, victims = self._allocations, [victim.booking for victim in room.victims]
-        claimant = allocations.price(ticket, room.placement, self._now)
+        allocations, victims = self._allocations, [victim.allocation for victim in room.victims]
+        claimant = allocations.allocation_for(job, room.placement, self._now)
         allocations.swap(victims, [claimant])
         try:
-            if not claimant.account.borrowed:
+            if not claimant.usage.borrowed:
                 return set()
-            if victims[0].account is not claimant.account:
-                return {
-                    v.ticket.id for v in victims if would_reclaim(allocations, v.ticket, claimant)
-                }
+            if victims[0].usage is not claimant.usage:
+                return {v.job.id for v in victims if would_reclaim(allocations, v.job, claimant)}
             rivals = (
                 self._first_waiting_jobs() if Counter(claimant.charge) - _freed_by(room) else ()
             )
             contested = any(would_reclaim(allocations, rival, claimant) for rival in rivals)
-            return {victim.ticket.id for victim in victims if contested}
+            return {victim.job.id for victim in victims if contested}
         finally:
             allocations.swap([claimant], victims)
 
-    def move_to_empty_gpus(self, ticket: SchedJob) -> None:
+    def move_to_empty_gpus(self, job: SchedJob) -> None:
         """Why wait for a victim's checkpoint, if another job has ended meanwhile?"""
-        allocations, booking = self._allocations, self._starts[ticket.id]
-        if any(uuid in self.gpus_still_held for slot in booking.placement for uuid in slot.gpus):
-            borrow = booking.borrows_gpus and allocations.may_borrow(ticket)
-            allocations.unbook(booking)
-            empty = allocations.fit(ticket, nothing_kept, borrow, avoid=self.gpus_still_held)
-            self._book(ticket, empty or booking.placement)
+        allocations, allocation = self._allocations, self._starts[job.id]
+        if any(uuid in self.gpus_still_held for slot in allocation.placement for uuid in slot.gpus):
+            borrow = allocation.borrows_gpus and allocations.may_borrow(job)
+            allocations.remove(allocation)
+            empty = allocations.fit(job, nothing_reserved, borrow, avoid=self.gpus_still_held)
+            self._allocate(job, empty or allocation.placement)
 
     def close(self) -> Plan:
         state, allocations, plan = self._state, self._allocations, Plan()
-        for (booking, cause), for_job in self._evictions:
-            plan.evictions.append(Eviction(booking.ticket.id, for_job, cause))
-            state.leaving[booking.ticket.id] = for_job
+        for (allocation, cause), for_job in self._evictions:
+            plan.evictions.append(Eviction(allocation.job.id, for_job, cause))
+            state.leaving[allocation.job.id] = for_job
             state.claimants.setdefault(for_job)
-            self._leavers.append(booking)
+            self._leavers.append(allocation)
         if self._leavers:
             allocations.swap(self._starts.values(), self._leavers)
-        for job_id, booking in self._starts.items():
-            start = PlannedStart(job_id, booking.placement)
-            if self._leavers and not allocations.has_room_for(booking):
-                state.backlog.add(booking.ticket)
+        for job_id, allocation in self._starts.items():
+            start = PlannedStart(job_id, allocation.placement)
+            if self._leavers and not allocations.has_room_for(allocation):
+                state.backlog.add(allocation.job)
                 plan.promises.append(start)
                 if job_id in state.claimants:
-                    state.claimants[job_id] = booking.placement
+                    state.claimants[job_id] = allocation.placement
                 continue
             if self._leavers:
-                allocations.book(booking)
+                allocations.add(allocation)
             state.claimants.pop(job_id, None)
-            state.backlog.note_start(booking.ticket.user_id)
+            state.backlog.note_start(allocation.job.user_id)
             plan.starts.append(start)
         state.promises = {promise.job_id: promise.placement for promise in plan.promises}
         return plan
 
-    def _book(self, ticket: SchedJob, placement: Placement) -> None:
-        self._starts[ticket.id] = booking = self._allocations.price(ticket, placement, self._now)
-        self._allocations.book(booking)
+    def _allocate(self, job: SchedJob, placement: Placement) -> None:
+        self._starts[job.id] = allocation = self._allocations.allocation_for(
+            job, placement, self._now
+        )
+        self._allocations.add(allocation)
 
     def _first_waiting_jobs(self) -> Iterator[SchedJob]:
         backlog = self._state.backlog
         for queue in filter(self._state.may_start_in, backlog.queues()):
-            yield from (backlog.ticket(place.job_id) for place in backlog.front(queue).heads)
+            yield from (backlog.job(key.job_id) for key in backlog.front(queue).heads)
 
     def _spare_if_possible(self, eviction: tuple[Victim, str]) -> None:
         """A later, larger victim may have left enough for the job that this one was to go for."""
         allocations, victim, claimant = (
             self._allocations,
-            eviction[0].booking,
+            eviction[0].allocation,
             self._starts[eviction[1]],
         )
-        borrow = claimant.borrows_gpus or not claimant.ticket.gpus
-        allocations.unbook(claimant)
+        borrow = claimant.borrows_gpus or not claimant.job.gpus
+        allocations.remove(claimant)
         if allocations.has_room_for(victim):
-            allocations.book(victim)
-            if placement := allocations.fit(claimant.ticket, nothing_kept, borrow):
-                self._book(claimant.ticket, placement)
+            allocations.add(victim)
+            if placement := allocations.fit(claimant.job, nothing_reserved, borrow):
+                self._allocate(claimant.job, placement)
                 self._evictions.remove(eviction)
                 return
-            allocations.unbook(victim)
-        allocations.book(claimant)
+            allocations.remove(victim)
+        allocations.add(claimant)
 
 
-def _freed_by(room: Room) -> Counter[str]:
-    return sum((Counter(victim.booking.charge) for victim in room.victims), Counter[str]())
+def _freed_by(room: VictimChoice) -> Counter[str]:
+    return sum((Counter(victim.allocation.charge) for victim in room.victims), Counter[str]())

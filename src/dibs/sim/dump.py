@@ -26,10 +26,10 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
                     {"name": queue.name, "state": queue.state.value, "spec": write_spec(queue)}
                     for queue in tree.values()
                 ]
-            case messages.Enqueue(ticket) if _could_start(ticket, only_local):
-                jobs.append((ticket.order, _write_job(ticket, (), nodes)))
-            case messages.Occupy(ticket, placement) if placement:
-                jobs.append((ticket.order, _write_job(ticket, placement, nodes)))
+            case messages.Enqueue(job) if _could_start(job, only_local):
+                jobs.append((job.order, _write_job(job, (), nodes)))
+            case messages.Occupy(job, placement) if placement:
+                jobs.append((job.order, _write_job(job, placement, nodes)))
     held = {
         u for c in history if isinstance(c, messages.Occupy) for s in c.placement for u in s.gpus
     }
@@ -47,11 +47,11 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     return scenario
 
 
-def _could_start(ticket: SchedJob, only_local: bool) -> bool:
+def _could_start(job: SchedJob, only_local: bool) -> bool:
     return (
-        ticket.waiting_since is not None
-        and not ticket.in_cloud
-        and (ticket.request.target is not Target.WORKER or not only_local)
+        job.waiting_since is not None
+        and not job.in_cloud
+        and (job.request.target is not Target.WORKER or not only_local)
     )
 
 
@@ -59,8 +59,8 @@ def _resource_of(device: Device) -> str:
     return gpu_resource(device.vendor, model_of(device.name) or "gpu")
 
 
-def _write_job(ticket: SchedJob, placement: Placement, nodes: dict[str, Node]) -> dict[str, Any]:
-    request = ticket.request
+def _write_job(job: SchedJob, placement: Placement, nodes: dict[str, Node]) -> dict[str, Any]:
+    request = job.request
     resources: dict[str, object] = {name: format_quantity(a) for name, a in request.resources}
     if request.gpus:
         devices = [device for node in nodes.values() for device in node.devices]
@@ -71,12 +71,12 @@ def _write_job(ticket: SchedJob, placement: Placement, nodes: dict[str, Node]) -
         vendor = could_be[0].vendor if could_be else NVIDIA
         resources[names.pop() if specific else gpu_resource(vendor)] = request.gpus
     return {
-        "id": ticket.id,
-        "queue": ticket.queue,
-        "priority": ticket.priority,
-        "replicas": ticket.replicas,
+        "id": job.id,
+        "queue": job.queue,
+        "priority": job.priority,
+        "replicas": job.replicas,
         "resources": resources,
-        "preemptible": ticket.preemptible,
+        "preemptible": job.preemptible,
         "node_labels": {} if any(node.local for node in nodes.values()) else dict(request.labels),
         **({"running_on": [slot.node for slot in placement]} if placement else {}),
     }

@@ -29,7 +29,7 @@ class Forecaster:
     def __init__(self, now: float, likely_duration: LikelyDuration) -> None:
         self._now, self._likely_duration = now, likely_duration
         self._scheduler = Scheduler(Settings())
-        self._tickets: dict[str, SchedJob] = {}
+        self._jobs: dict[str, SchedJob] = {}
         self._ends: list[tuple[float, str, bool]] = []  # when, whose, and whether by a time limit
         self._ends_at: dict[str, float] = {}
         self.forecasts: dict[str, Forecast] = {}
@@ -46,9 +46,9 @@ class Forecaster:
             for start in plan.starts:
                 forecast = Forecast(self._now, _BASES[used], after, after_limit)
                 self.forecasts.setdefault(start.job_id, forecast)
-                self._expect_end(self._tickets[start.job_id], self._now)
+                self._expect_end(self._jobs[start.job_id], self._now)
             for eviction in plan.evictions:
-                self._requeue(self._tickets[eviction.job_id])
+                self._requeue(self._jobs[eviction.job_id])
             yield
             if plan.evictions:
                 continue
@@ -65,21 +65,21 @@ class Forecaster:
 
     def _take_in(self, change: Change) -> None:
         if isinstance(change, messages.Enqueue | messages.Occupy):
-            self._tickets[change.ticket.id] = change.ticket
+            self._jobs[change.job.id] = change.job
         if isinstance(change, messages.Occupy) and change.leaving:
             if change.evicted_for:
-                self._requeue(change.ticket)
+                self._requeue(change.job)
         elif not isinstance(change, messages.SetPaused):
             self._scheduler.apply(change)
             if isinstance(change, messages.Occupy):
-                self._expect_end(change.ticket, change.started_at)
+                self._expect_end(change.job, change.started_at)
 
-    def _requeue(self, ticket: SchedJob) -> None:
-        self._ends_at.pop(ticket.id, None)
-        self._scheduler.apply(messages.Enqueue(replace(ticket, waiting_since=self._now)))
+    def _requeue(self, job: SchedJob) -> None:
+        self._ends_at.pop(job.id, None)
+        self._scheduler.apply(messages.Enqueue(replace(job, waiting_since=self._now)))
 
-    def _expect_end(self, ticket: SchedJob, started_at: float) -> None:
-        duration = ticket.time_limit or self._likely_duration(ticket.id, self._now - started_at)
+    def _expect_end(self, job: SchedJob, started_at: float) -> None:
+        duration = job.time_limit or self._likely_duration(job.id, self._now - started_at)
         if duration is not None:
-            self._ends_at[ticket.id] = at = max(self._now, started_at + duration)
-            heapq.heappush(self._ends, (at, ticket.id, ticket.time_limit is not None))
+            self._ends_at[job.id] = at = max(self._now, started_at + duration)
+            heapq.heappush(self._ends, (at, job.id, job.time_limit is not None))

@@ -121,25 +121,23 @@ def _read_queues(field: Field) -> Tree:
 
 
 def _read_jobs(field: Field, nodes: dict[str, Node], tree: Tree) -> list[Change]:
-    tickets: dict[str, SchedJob] = {}
+    jobs: dict[str, SchedJob] = {}
     running: list[tuple[SchedJob, Field]] = []
     for order, item in enumerate(field.items()):
         item.key = "a job"
         fields = item.mapping(_JOB_FIELDS)
-        job_id = _name_in(fields, "id", item, tickets)
-        tickets[job_id] = _read_ticket(job_id, order, fields, tree)
+        job_id = _name_in(fields, "id", item, jobs)
+        jobs[job_id] = _read_job(job_id, order, fields, tree)
         if "running_on" in fields and fields["running_on"].items():
-            running.append((tickets[job_id], fields["running_on"]))
+            running.append((jobs[job_id], fields["running_on"]))
     free = {name: list(node.devices) for name, node in nodes.items()}
     # Those that name a model choose first, since any other GPU will do for the rest.
     running.sort(key=lambda pair: pair[0].request.gpu_model is None)
-    started = {
-        ticket.id: messages.Occupy(ticket, _seat(ticket, on, free)) for ticket, on in running
-    }
-    return [started.get(job_id) or messages.Enqueue(ticket) for job_id, ticket in tickets.items()]
+    started = {job.id: messages.Occupy(job, _placement_of(job, on, free)) for job, on in running}
+    return [started.get(job_id) or messages.Enqueue(job) for job_id, job in jobs.items()]
 
 
-def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> SchedJob:
+def _read_job(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> SchedJob:
     queue = fields["queue"].text() if "queue" in fields else DEFAULT_QUEUE
     if queue not in tree:
         raise fields["queue"].error(f"there is no queue {quote(queue)}{did_you_mean(queue, tree)}")
@@ -174,18 +172,16 @@ def _read_ticket(job_id: str, order: int, fields: dict[str, Field], tree: Tree) 
     )
 
 
-def _seat(ticket: SchedJob, running_on: Field, free: dict[str, list[Device]]) -> Placement:
+def _placement_of(job: SchedJob, running_on: Field, free: dict[str, list[Device]]) -> Placement:
     names = [item.text() for item in running_on.items()]
-    if len(names) != ticket.replicas:
-        raise running_on.error(
-            f"running_on names {len(names)} nodes for {ticket.replicas} replicas"
-        )
+    if len(names) != job.replicas:
+        raise running_on.error(f"running_on names {len(names)} nodes for {job.replicas} replicas")
     slots = []
     for name in names:
         if name not in free:
             raise running_on.error(f"there is no node {quote(name)}{did_you_mean(name, free)}")
-        if (devices := choose_gpus(free[name], ticket.request)) is None:
-            raise running_on.error(f"{name} has too few GPUs left for job {quote(ticket.id)}")
+        if (devices := choose_gpus(free[name], job.request)) is None:
+            raise running_on.error(f"{name} has too few GPUs left for job {quote(job.id)}")
         free[name] = [device for device in free[name] if device not in devices]
         slots.append(Slot(name, tuple(device.uuid for device in devices)))
     return tuple(slots)

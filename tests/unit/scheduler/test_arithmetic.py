@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.model.settings import QuotaMode
-from dibs.scheduler.quota.shares import Claimant, divide
+from dibs.scheduler.quota.shares import WeightedShare, divide
 from tests.support.paper import A100, GPU, V100, Paper, box, node, queue
 
 
@@ -97,7 +97,9 @@ claimants = st.tuples(
 )
 
 
-@given(st.integers(0, 30_000), st.lists(claimants.map(lambda c: Claimant(c[0], *sorted(c[1:])))))
+@given(
+    st.integers(0, 30_000), st.lists(claimants.map(lambda c: WeightedShare(c[0], *sorted(c[1:]))))
+)
 def test_division_by_weight_is_complete_bounded_and_envy_free(total, claimants):
     parts = divide(total, claimants)
     target = min(max(total, sum(c.least for c in claimants)), sum(c.most for c in claimants))

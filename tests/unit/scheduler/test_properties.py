@@ -6,7 +6,7 @@ import pytest
 
 from dibs.scheduler import allocations, decision, followers
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.eviction import candidates, search
+from dibs.scheduler.eviction import candidates, victim_search
 from dibs.scheduler.placement import cluster, machine
 from dibs.scheduler.quota import entitlements, queue_usage, tree
 from tests.unit.scheduler.worlds import World
@@ -66,8 +66,8 @@ def room_is_kept_only_for_a_job_that_is_expected_and_only_until_then(seed):
 def a_gang_starts_whole(seed):
     for _ in decisions(world := World(seed)):
         for job_id, placement in world.running.items():
-            ticket = world.tickets[job_id]
-            assert [len(slot.gpus) for slot in placement] == [ticket.request.gpus] * ticket.replicas
+            job = world.tickets[job_id]
+            assert [len(slot.gpus) for slot in placement] == [job.request.gpus] * job.replicas
 
 
 def each_eviction_is_needed_by_a_job_that_starts(seed):
@@ -126,21 +126,23 @@ def capabilities_of_ancestors_are_ignored(self, resource):
 def guarantees_are_not_held(self, resource, lineage):
     stated = [a for a in lineage if resource in a.capability]
     return min(
-        ((a.capability[resource] - a.use[resource], a) for a in stated),
+        ((a.capability[resource] - a.used[resource], a) for a in stated),
         key=lambda p: p[0],
         default=(2**99, self),
     )
 
 
-def any_replicas_will_do(self, ticket, allowance=None, kept=allocations.nothing_kept, avoid=()):
-    return tuple(self.slots_for(ticket, self.machines_for(ticket), allowance, kept, avoid)) or None
+def any_replicas_will_do(
+    self, job, gpu_quota=None, reserved=allocations.nothing_reserved, avoid=()
+):
+    return tuple(self.slots_for(job, self.machines_for(job), gpu_quota, reserved, avoid)) or None
 
 
 def no_victim_is_put_back(self):
-    placement = self._grounds.queues and self._clear_machines() and self._clear_capabilities()
+    placement = self._policy.queues and self._clear_machines() and self._clear_capabilities()
     self._allocations.swap((), self._removed)
-    victims = [search.Victim(victim, "") for victim in self._removed]
-    return search.Room(placement, victims) if placement and victims else None
+    victims = [victim_search.Victim(victim, "") for victim in self._removed]
+    return victim_search.VictimChoice(placement, victims) if placement and victims else None
 
 
 def first_listed_first(self, request, among):
@@ -148,7 +150,7 @@ def first_listed_first(self, request, among):
 
 
 def stale_demand(self, queue, amounts, sign):
-    for each in self.accounts[queue].lineage:
+    for each in self.by_name[queue].lineage:
         for resource, amount in amounts.items():
             each.demand[resource] += sign * amount
 
@@ -173,19 +175,19 @@ BREAKAGES = {
     ),
     a_gang_starts_whole: (allocations.Allocations, "room_for", any_replicas_will_do),
     each_eviction_is_needed_by_a_job_that_starts: (
-        search.VictimSearch,
+        victim_search.VictimSearch,
         "run",
         no_victim_is_put_back,
     ),
     decisions_settle_and_stay_still: (
         candidates.Preemption,
-        "reaches",
+        "may_evict",
         lambda self, victim, claim: True,
     ),
     nothing_that_could_start_waits_except_behind_a_reservation: (
         decision.Decision,
-        "_call_up",
-        lambda self, place, queue: None,
+        "_add_untried",
+        lambda self, key, queue: None,
     ),
     the_order_of_listing_changes_nothing_but_ties: (
         cluster.Cluster,

@@ -57,9 +57,9 @@ def test_skipping_changes_no_plan():
 def test_it_would_if_a_job_that_could_backfill_went_unnoticed(monkeypatch):
     note = backlog.Backlog._note_change
 
-    def heads_only(self, line, place, ticket):
-        if line.places[0] == place:
-            note(self, line, place, ticket)
+    def heads_only(self, line, key, job):
+        if line.keys[0] == key:
+            note(self, line, key, job)
 
     monkeypatch.setattr(backlog.Backlog, "_note_change", heads_only)
     assert any(found for seed in range(8) for found in disagreements(seed))

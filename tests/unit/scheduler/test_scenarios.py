@@ -36,10 +36,10 @@ def test_a_scenario_gives_what_it_expects_and_so_does_its_dump(path):
 @pytest.mark.parametrize("path", SCENARIOS)
 def test_once_a_scenario_has_settled_nothing_moves(path):
     history = read_scenario(path.read_text(), "it")
-    tickets = {c.ticket.id: c.ticket for c in history if isinstance(c, Enqueue | Occupy)}
+    jobs = {c.job.id: c.job for c in history if isinstance(c, Enqueue | Occupy)}
     scheduler = Scheduler.rebuilt_from(history)
     for eviction in scheduler.decide(0).evictions:
-        scheduler.apply(Enqueue(replace(tickets[eviction.job_id], waiting_since=0)))
+        scheduler.apply(Enqueue(replace(jobs[eviction.job_id], waiting_since=0)))
     assert not scheduler.decide(0).evictions
     assert not any(plan.starts or plan.evictions for plan in map(scheduler.decide, range(5)))
 

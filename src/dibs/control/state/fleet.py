@@ -49,7 +49,7 @@ class Fleet:
         return self._machines[name].node
 
     def jobs_on(self, name: str) -> list[str]:
-        return list(self._machines[name].tenants) if name in self._machines else []
+        return list(self._machines[name].jobs) if name in self._machines else []
 
     def worker_named(self, name: str) -> Worker | None:
         return self._state.workers.get(self._worker_ids.get(name, ""))

@@ -10,7 +10,7 @@ from msgspec import Struct
 from dibs.model.accounting import Usage
 from dibs.model.cloud import LOCAL
 from dibs.model.job import Attempt, JobRecord
-from dibs.scheduler.fair_share import faded
+from dibs.scheduler.fair_share import decayed_gpu_hours
 from dibs.scheduler.messages import SetUsage
 
 # After so many, an hour counts for less than a thousandth.
@@ -91,5 +91,5 @@ def recent_use(usage: Iterable[Usage], wall: float, steady: float, half_life: fl
         last_starts[used.user_id] = max(started, last_starts.get(used.user_id, -math.inf))
         if used.provider == LOCAL and used.gpus:
             seconds, ago = used.ended_at - used.started_at, max(0.0, wall - used.ended_at)
-            hours[used.user_id] += faded(used.gpus, seconds, ago, half_life)
+            hours[used.user_id] += decayed_gpu_hours(used.gpus, seconds, ago, half_life)
     return SetUsage(steady, dict(hours), last_starts)

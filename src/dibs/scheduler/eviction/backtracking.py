@@ -13,7 +13,9 @@ from dibs.scheduler.allocations import Allocation, Allocations
 class Goal(NamedTuple):
     is_met: Callable[[], bool]
     may_take: Callable[[Allocation], bool]  # asked before each removal
-    likeness: Callable[[Allocation], Hashable]  # of victims that are alike, only the first is tried
+    equivalence_key: Callable[
+        [Allocation], Hashable
+    ]  # of victims that are alike, only the first is tried
 
 
 def victims_for(
@@ -31,15 +33,15 @@ def victims_for(
         takeable = list(filter(goal.may_take, staying))
         choices: dict[Hashable, Allocation] = {}
         for victim in takeable:
-            choices.setdefault(goal.likeness(victim), victim)
+            choices.setdefault(goal.equivalence_key(victim), victim)
         for victim in choices.values():
-            ids = frozenset(each.ticket.id for each in (*taken, victim))
+            ids = frozenset(each.job.id for each in (*taken, victim))
             if ids in tried or len(tried) >= most_tries:
                 continue
             tried.add(ids)
-            allocations.unbook(victim)
+            allocations.remove(victim)
             found = extend([each for each in takeable if each is not victim], [*taken, victim])
-            allocations.book(victim)
+            allocations.add(victim)
             if found:
                 return found
         return []

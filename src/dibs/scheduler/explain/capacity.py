@@ -9,27 +9,27 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, format_size
-from dibs.scheduler.allocations import Allocations, nothing_kept
+from dibs.scheduler.allocations import Allocations, nothing_reserved
 from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
 from dibs.scheduler.explain.trust import untrusted
 from dibs.scheduler.messages import SchedJob
-from dibs.scheduler.placement.gpu_choice import choose_gpus, suiting
+from dibs.scheduler.placement.gpu_choice import choose_gpus, suitable_gpus
 from dibs.scheduler.placement.machine import Cap, Machine
 
 _TO_ANY_WORKER = "--target worker, or --label, sends it to a worker without --shared-fs"
 _TO_THE_CLUSTER = "--image runs it in a container on the cluster"
 
 
-def no_node(allocations: Allocations, ticket: SchedJob) -> Reason | None:
+def no_node(allocations: Allocations, job: SchedJob) -> Reason | None:
     """Why the machines could not hold the job even if they were empty."""
-    request, cluster, account = ticket.request, allocations.cluster, allocations.account(ticket)
-    if cluster.could_ever_hold(request, ticket.replicas, account.affinity):
+    request, cluster, usage = job.request, allocations.cluster, allocations.usage_of(job)
+    if cluster.could_ever_hold(request, job.replicas, usage.affinity):
         return None
-    if reason := untrusted(allocations, ticket):
+    if reason := untrusted(allocations, job):
         return reason
     # Trust would not help it, so the reason is what anyone's job would meet.
     request = replace(request, authors=frozenset())
-    if cluster.could_ever_hold(replace(request, avoid=()), ticket.replicas, account.affinity):
+    if cluster.could_ever_hold(replace(request, avoid=()), job.replicas, usage.affinity):
         return Reason(
             ReasonCode.NODES_CLOSED,
             f"jobs with its program and directory could not start on {listing(request.avoid)}",
@@ -37,18 +37,16 @@ def no_node(allocations: Allocations, ticket: SchedJob) -> Reason | None:
             remedy="`dibs show` on one that failed says why; submit it anew with that mended, or "
             f"an admin mends the node and runs: dibs node resume {request.avoid[0]}",
         )
-    if cluster.could_ever_hold(request, ticket.replicas, None):
-        message = (
-            f"the node-group affinity of queue {account.name} leaves no node that could hold it"
-        )
+    if cluster.could_ever_hold(request, job.replicas, None):
+        message = f"the node-group affinity of queue {usage.name} leaves no node that could hold it"
         return Reason(ReasonCode.AFFINITY, message)
-    if able := cluster.candidates(request, None)[-1].values():
-        most = sum(machine.capacity(request, ticket.replicas) for machine in able)
-        message = f"it needs {ticket.replicas} replicas at once, and the nodes could hold {most}"
-        return Reason(ReasonCode.NO_NODE_FITS, message, {"needed": ticket.replicas, "total": most})
+    if feasible := cluster.candidates(request, None)[-1].values():
+        most = sum(machine.capacity(request, job.replicas) for machine in feasible)
+        message = f"it needs {job.replicas} replicas at once, and the nodes could hold {most}"
+        return Reason(ReasonCode.NO_NODE_FITS, message, {"needed": job.replicas, "total": most})
     nodes = [machine.node for machine in cluster.machines.values() if machine.accepts(request)]
     if nodes:
-        largest = max(nodes, key=lambda node: len(suiting(node.devices, request)))
+        largest = max(nodes, key=lambda node: len(suitable_gpus(node.devices, request)))
         reason = _too_large(request, largest)
         anywhere = replace(request, portable=True)
         if request.target is Target.AUTO and cluster.candidates(anywhere, None)[-1]:
@@ -84,12 +82,12 @@ def _unmatched_label(allocations: Allocations, request: Request) -> str:
     return ""
 
 
-def all_closed(allocations: Allocations, ticket: SchedJob) -> Reason | None:
+def all_closed(allocations: Allocations, job: SchedJob) -> Reason | None:
     """The nodes that are open could not hold it, even if they were empty."""
-    machines, room = allocations.machines_for(ticket).values(), 0
+    machines, room = allocations.machines_for(job).values(), 0
     for machine in machines:
-        room += machine.takes_jobs and machine.capacity(ticket.request, ticket.replicas)
-        if room >= ticket.replicas:
+        room += machine.takes_jobs and machine.capacity(job.request, job.replicas)
+        if room >= job.replicas:
             return None
     shut = [
         f"{m.name} ({m.node.closed or 'it has had its one job'})"
@@ -100,18 +98,16 @@ def all_closed(allocations: Allocations, ticket: SchedJob) -> Reason | None:
     return Reason(ReasonCode.NODES_CLOSED, message, {"closed": len(shut)})
 
 
-def no_room(allocations: Allocations, ticket: SchedJob) -> Reason:
-    if ticket.replicas > 1:
-        return _gang_does_not_fit(allocations, ticket)
-    request = ticket.request
-    machines = [
-        machine for machine in allocations.machines_for(ticket).values() if machine.takes_jobs
-    ]
+def no_room(allocations: Allocations, job: SchedJob) -> Reason:
+    if job.replicas > 1:
+        return _gang_does_not_fit(allocations, job)
+    request = job.request
+    machines = [machine for machine in allocations.machines_for(job).values() if machine.takes_jobs]
     machine = max(machines, key=lambda m: len(_suiting_free(m, request)))
     where = "" if machine.node.local else f" on {machine.name}"
     where = f" on {machine.name}, which has the most room" if len(machines) > 1 else where
     if choose_gpus(_suiting_free(machine, request), request) is None:
-        return _short_of_gpus(allocations, ticket, machine, where)
+        return _short_of_gpus(allocations, job, machine, where)
     for name, amount in request.resources:
         if amount > machine.free(name):
             return _short_of(name, amount, machine, where)
@@ -120,14 +116,14 @@ def no_room(allocations: Allocations, ticket: SchedJob) -> Reason:
     return _capped(cap, machine, request)
 
 
-def another_model(allocations: Allocations, ticket: SchedJob) -> str | None:
+def another_model(allocations: Allocations, job: SchedJob) -> str | None:
     """Another way of asking for as many GPUs, with which the job could start now."""
-    request = ticket.request
+    request = job.request
     if not (request.devices or request.gpu_model):
         return None
     other = replace(request, gpu_model=None, devices=())
     placement = allocations.fit(
-        replace(ticket, request=other), nothing_kept, allocations.may_borrow(ticket)
+        replace(job, request=other), nothing_reserved, allocations.may_borrow(job)
     )
     if placement is None:
         return None
@@ -183,29 +179,27 @@ def _inventory(node: Node) -> str:
     return (described or "no GPUs") + (f" ({node.gpu_note})" if node.gpu_note else "")
 
 
-def _gang_does_not_fit(allocations: Allocations, ticket: SchedJob) -> Reason:
-    machines = allocations.machines_for(ticket)
-    fitting = len(allocations.slots_for(ticket, machines, None, nothing_kept))
-    jobs = blockers(job_id for machine in machines.values() for job_id in machine.tenants)
+def _gang_does_not_fit(allocations: Allocations, job: SchedJob) -> Reason:
+    machines = allocations.machines_for(job)
+    fitting = len(allocations.slots_for(job, machines, None, nothing_reserved))
+    jobs = blockers(job_id for machine in machines.values() for job_id in machine.jobs)
     return Reason(
-        ReasonCode.GPUS_BUSY if ticket.gpus else ReasonCode.RESOURCES_BUSY,
-        f"it needs {ticket.replicas} replicas at once, and there is room for {fitting}"
+        ReasonCode.GPUS_BUSY if job.gpus else ReasonCode.RESOURCES_BUSY,
+        f"it needs {job.replicas} replicas at once, and there is room for {fitting}"
         + in_brackets(jobs)
-        + _why_not_reclaim(allocations, ticket),
-        {"needed": ticket.replicas, "free": fitting},
+        + _why_not_reclaim(allocations, job),
+        {"needed": job.replicas, "free": fitting},
         jobs,
     )
 
 
 def _suiting_free(machine: Machine, request: Request) -> list[Device]:
-    return suiting(machine.offered(machine.free_devices, request), request)
+    return suitable_gpus(machine.offered(machine.free_devices, request), request)
 
 
-def _short_of_gpus(
-    allocations: Allocations, ticket: SchedJob, machine: Machine, where: str
-) -> Reason:
-    request = ticket.request
-    suitable = suiting(machine.offered(machine.node.devices, request), request)
+def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, where: str) -> Reason:
+    request = job.request
+    suitable = suitable_gpus(machine.offered(machine.node.devices, request), request)
     free = _suiting_free(machine, request)
     holders = blockers(machine.holders[d.uuid] for d in suitable if d.uuid in machine.holders)
     causes = [f"held by {naming(holders)}"] if holders else []
@@ -216,7 +210,7 @@ def _short_of_gpus(
     ]
     if len(free) >= request.gpus:
         causes.append("the free ones cannot work together")
-    if slices := [d for d in suiting(machine.free_devices, request) if d not in free]:
+    if slices := [d for d in suitable_gpus(machine.free_devices, request) if d not in free]:
         causes.append(f"a MIG slice is free for --gpus {slices[0].name.split()[-1]}:1")
     # Waiting for the jobs in the way would not be enough.
     unavailable = choose_gpus((device for device in suitable if device.usable), request) is None
@@ -224,38 +218,36 @@ def _short_of_gpus(
         ReasonCode.GPUS_UNAVAILABLE if unavailable else ReasonCode.GPUS_BUSY,
         f"it needs {request.describe_gpus()}, and {len(free)} of {len(suitable)} "
         f"{is_or_are(len(free))} free{where} ({'; '.join(causes)})"
-        + _why_not_reclaim(allocations, ticket),
+        + _why_not_reclaim(allocations, job),
         {"needed": request.gpus, "free": len(free), "total": len(suitable)},
         holders,
-        another_model(allocations, ticket),
+        another_model(allocations, job),
     )
 
 
-def _why_not_reclaim(allocations: Allocations, ticket: SchedJob) -> str:
+def _why_not_reclaim(allocations: Allocations, job: SchedJob) -> str:
     """Said only where other queues hold GPUs, since that is when a user would wonder."""
-    account, root = allocations.account(ticket), allocations.quota_tree.root
-    names = sorted(allocations.judged_names(account, ticket.request)) if ticket.gpus else []
-    if not any(root.use[name] > account.use[name] for name in names):
+    usage, root = allocations.usage_of(job), allocations.quota_tree.root
+    names = sorted(allocations.judged_names(usage, job.request)) if job.gpus else []
+    if not any(root.used[name] > usage.used[name] for name in names):
         return ""
-    name = max(names, key=account.spare)
-    used, deserved = (
-        describe_amount(name, a.get(name, 0)) for a in (account.use, account.deserved)
-    )
-    standing = f"; queue {account.name} uses {used} of the {deserved} {name} that it deserves"
-    if allocations.would_borrow(ticket):
-        return f"{standing}, so with {ticket.gpus} more it would borrow, and cannot reclaim"
-    return f"{standing}, but {_what_shields_borrowers(allocations, ticket)}"
+    name = max(names, key=usage.spare)
+    used, deserved = (describe_amount(name, a.get(name, 0)) for a in (usage.used, usage.deserved))
+    standing = f"; queue {usage.name} uses {used} of the {deserved} {name} that it deserves"
+    if allocations.would_borrow(job):
+        return f"{standing}, so with {job.gpus} more it would borrow, and cannot reclaim"
+    return f"{standing}, but {_what_shields_borrowers(allocations, job)}"
 
 
-def _what_shields_borrowers(allocations: Allocations, ticket: SchedJob) -> str:
+def _what_shields_borrowers(allocations: Allocations, job: SchedJob) -> str:
     tenants = (
-        job for machine in allocations.machines_for(ticket).values() for job in machine.tenants
+        job_id for machine in allocations.machines_for(job).values() for job_id in machine.jobs
     )
-    others = (allocations.bookings[job_id] for job_id in tenants)
-    borrowers = [b for b in others if b.ticket.queue != ticket.queue and b.borrows_gpus]
-    if pinned := blockers(b.ticket.id for b in borrowers if not b.ticket.preemptible):
+    others = (allocations.by_job[job_id] for job_id in tenants)
+    borrowers = [b for b in others if b.job.queue != job.queue and b.borrows_gpus]
+    if pinned := blockers(b.job.id for b in borrowers if not b.job.preemptible):
         return f"{naming(pinned)} may not be evicted (--no-preempt)"
-    if closed := sorted({b.ticket.queue for b in borrowers if not b.account.queue.reclaimable}):
+    if closed := sorted({b.job.queue for b in borrowers if not b.usage.queue.reclaimable}):
         return f"queue {listing(closed)} is not reclaimable"
     if borrowers and allocations.cluster.settings.min_runtime_seconds:
         return "min_runtime_seconds shields young jobs, and evicting the rest would not make room"
@@ -268,7 +260,9 @@ def _what_shields_borrowers(allocations: Allocations, ticket: SchedJob) -> str:
 
 def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
     free, total = max(0, machine.free(name)), machine.node.resources[name]
-    users = blockers(job for job, t in machine.tenants.items() if name in dict(t.request.resources))
+    users = blockers(
+        job_id for job_id, t in machine.jobs.items() if name in dict(t.request.resources)
+    )
     return Reason(
         ReasonCode.RESOURCES_BUSY,
         f"it needs {describe_amount(name, amount)} {'of ' if name == MEMORY else ''}{name}, and "
@@ -282,9 +276,7 @@ def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
 def _capped(cap: Cap, machine: Machine, request: Request) -> Reason:
     free = len(machine.free_devices)
     counted = blockers(
-        job_id
-        for job_id, tenant in machine.tenants.items()
-        if machine.counts_under(cap, tenant.request)
+        job_id for job_id, held in machine.jobs.items() if machine.counts_under(cap, held.request)
     )
     if cap.code is ReasonCode.LOCAL_JOB_LIMIT:
         which = " from a training config" if machine.caps_only_configs else ""

@@ -12,10 +12,10 @@ from dibs.scheduler.reservations import Reservation
 from dibs.scheduler.state import SchedulerState
 
 
-def making_room(state: SchedulerState, ticket: SchedJob) -> Reason:
-    nodes = {slot.node for slot in state.promises[ticket.id]}
-    evicted = blockers(job for job, for_job in state.leaving.items() if for_job == ticket.id)
-    there = blockers(b.ticket.id for b in state.leavers() if not nodes.isdisjoint(b.tenants))
+def making_room(state: SchedulerState, job: SchedJob) -> Reason:
+    nodes = {slot.node for slot in state.promises[job.id]}
+    evicted = blockers(job_id for job_id, for_job in state.leaving.items() if for_job == job.id)
+    there = blockers(b.job.id for b in state.leavers() if not nodes.isdisjoint(b.by_node))
     jobs = evicted or there or blockers(state.leaving)
     verb = ("was" if len(jobs) == 1 else "were") + (
         " evicted for it" if evicted else " told to stop"
@@ -28,18 +28,18 @@ def making_room(state: SchedulerState, ticket: SchedJob) -> Reason:
     )
 
 
-def reserved(state: SchedulerState, ticket: SchedJob) -> Reason:
+def reserved(state: SchedulerState, job: SchedJob) -> Reason:
     allocations, reservations = state.allocations, state.reservations
     with_room = (
         machine.name
         for machine in allocations.cluster.tightest_first(
-            ticket.request, allocations.machines_for(ticket)
+            job.request, allocations.machines_for(job)
         )
-        if machine.slots(ticket.request, 1)
+        if machine.slots(job.request, 1)
     )
-    in_the_way = (r for name in with_room for r in reservations.against(ticket, True, name))
+    in_the_way = (r for name in with_room for r in reservations.against(job, True, name))
     reservation = max(in_the_way, key=reservations.window)
-    window, holder = max(0, int(reservations.window(reservation))), reservation.ticket
+    window, holder = max(0, int(reservations.window(reservation))), reservation.job
     why = "has waited too long" if reservation.starving else "has a higher priority"
     return Reason(
         ReasonCode.RESERVED,
@@ -54,7 +54,7 @@ def reserved(state: SchedulerState, ticket: SchedJob) -> Reason:
 
 
 def quota_reserved(reservation: Reservation) -> Reason:
-    holder = reservation.ticket.id
+    holder = reservation.job.id
     message = f"what quotas leave is reserved for job {holder}, which has waited too long"
     return Reason(ReasonCode.RESERVED, message, blockers=(holder,))
 

@@ -26,17 +26,17 @@ def is_or_are(count: int) -> str:
     return "is" if count == 1 else "are"
 
 
-def subtree(account: QueueUsage) -> Iterator[QueueUsage]:
-    yield account
-    for child in account.children:
+def subtree(usage: QueueUsage) -> Iterator[QueueUsage]:
+    yield usage
+    for child in usage.children:
         yield from subtree(child)
 
 
-def users_of(allocations: Allocations, account: QueueUsage, resource: str) -> tuple[str, ...]:
+def users_of(allocations: Allocations, usage: QueueUsage, resource: str) -> tuple[str, ...]:
     """Oldest first."""
     running: Iterator[Allocation] = (
-        allocations.bookings[job.job_id]
-        for below in subtree(account)
-        for job in reversed(below.running)
+        allocations.by_job[key.job_id]
+        for below in subtree(usage)
+        for key in reversed(below.running)
     )
-    return blockers(booking.ticket.id for booking in running if resource in booking.charge)
+    return blockers(allocation.job.id for allocation in running if resource in allocation.charge)

@@ -12,95 +12,95 @@ from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 
 
-def shut(account: QueueUsage) -> Reason:
-    if (queue := account.shut_by) is None:
-        message = f"queue {account.name} has children, and only leaves run jobs"
+def shut(usage: QueueUsage) -> Reason:
+    if (queue := usage.closed_by) is None:
+        message = f"queue {usage.name} has children, and only leaves run jobs"
         return Reason(ReasonCode.QUEUE_CLOSED, message)
     remedy = f"dibs queue open {queue.name}" if queue.state is QueueState.CLOSED else None
     return Reason(ReasonCode.QUEUE_CLOSED, f"queue {queue.name} is {queue.state}", remedy=remedy)
 
 
-def above_capability(allocations: Allocations, ticket: SchedJob) -> Reason | None:
+def above_capability(allocations: Allocations, job: SchedJob) -> Reason | None:
     """The job alone is more than some capability states."""
-    kinds = allocations.cluster.kinds(ticket.request) if ticket.gpus else []
-    for account in allocations.account(ticket).lineage:
-        stated = account.queue.capability
-        asked = dict(ticket.request.times(ticket.replicas).resources)
+    kinds = allocations.cluster.kinds(job.request) if job.gpus else []
+    for usage in allocations.usage_of(job).lineage:
+        stated = usage.queue.capability
+        asked = dict(job.request.times(job.replicas).resources)
         limits = [
             [name for name in allocations.quota_tree.charged_as(k) if name in stated] for k in kinds
         ]
         if limits and all(limits):
             tightest = sorted({min(names, key=stated.__getitem__) for names in limits})
-            if sum(stated[name] // UNIT for name in tightest) < ticket.gpus:
-                asked[tightest[0]] = ticket.gpus * UNIT
+            if sum(stated[name] // UNIT for name in tightest) < job.gpus:
+                asked[tightest[0]] = job.gpus * UNIT
         for name, needed in asked.items():
             if needed > stated.get(name, needed):
                 return Reason(
                     ReasonCode.CAPABILITY,
                     f"it needs {describe_amount(name, needed)} {name}, and the capability of queue "
-                    f"{account.name} is {describe_amount(name, stated[name])}",
+                    f"{usage.name} is {describe_amount(name, stated[name])}",
                     {"needed": needed / UNIT, "capability": stated[name] / UNIT},
                 )
     return None
 
 
-def blocked(allocations: Allocations, ticket: SchedJob, obstacle: CapabilityExceeded) -> Reason:
-    account, name, needed = obstacle
-    capability, used = account.capability.get(name, 0), account.use[name]
+def blocked(allocations: Allocations, job: SchedJob, obstacle: CapabilityExceeded) -> Reason:
+    usage, name, needed = obstacle
+    capability, used = usage.capability.get(name, 0), usage.used[name]
     numbers = {"needed": needed / UNIT, "used": used / UNIT, "capability": capability / UNIT}
-    own = allocations.account(ticket)
+    own = allocations.usage_of(job)
     keepers = [
         below.name
-        for below in subtree(account)
+        for below in subtree(usage)
         if below not in own.lineage and below.idle_guarantee(name)
     ]
-    stated = name in account.queue.capability
+    stated = name in usage.queue.capability
     if (stated and used + needed > capability) or not keepers:
-        jobs = users_of(allocations, account, name)
+        jobs = users_of(allocations, usage, name)
         return Reason(
             ReasonCode.CAPABILITY,
-            f"queue {account.name} uses {describe_amount(name, used)} of its capability of "
+            f"queue {usage.name} uses {describe_amount(name, used)} of its capability of "
             f"{describe_amount(name, capability)} {name}{in_brackets(jobs)}, and it needs "
             f"{describe_amount(name, needed)}",
             numbers,
             jobs,
-            capacity.another_model(allocations, ticket),
+            capacity.another_model(allocations, job),
         )
-    kept = account.kept[name]
+    idle = usage.idle_below[name]
     return Reason(
         ReasonCode.GUARANTEE,
         f"it needs {describe_amount(name, needed)} {name}, and the guarantee of queue "
-        f"{listing(keepers)} keeps {describe_amount(name, kept)} of "
+        f"{listing(keepers)} keeps {describe_amount(name, idle)} of "
         f"{describe_amount(name, capability)} free, with {describe_amount(name, used)} in use",
-        numbers | {"guaranteed": kept / UNIT},
-        users_of(allocations, account, name),
-        capacity.another_model(allocations, ticket),
+        numbers | {"guaranteed": idle / UNIT},
+        users_of(allocations, usage, name),
+        capacity.another_model(allocations, job),
     )
 
 
 def out_of_reach(
-    allocations: Allocations, ticket: SchedJob, obstacle: CapabilityExceeded
+    allocations: Allocations, job: SchedJob, obstacle: CapabilityExceeded
 ) -> Reason | None:
-    account, name = allocations.account(ticket), obstacle.resource
-    if account.reach.get(name, 0) >= allocations.quota_tree.totals.get(name, 0):
+    usage, name = allocations.usage_of(job), obstacle.resource
+    if usage.reach.get(name, 0) >= allocations.quota_tree.totals.get(name, 0):
         return None  # it is broken GPUs, and not guarantees, that leave too little
     return Reason(
         ReasonCode.GUARANTEE,
         f"it needs {describe_amount(name, obstacle.needed)} {name}, and what other queues are "
-        f"guaranteed leaves queue {account.name} at most "
-        f"{describe_amount(name, account.reach[name])}",
-        {"needed": obstacle.needed / UNIT, "ceiling": account.reach[name] / UNIT},
+        f"guaranteed leaves queue {usage.name} at most "
+        f"{describe_amount(name, usage.reach[name])}",
+        {"needed": obstacle.needed / UNIT, "ceiling": usage.reach[name] / UNIT},
     )
 
 
-def may_not_borrow(allocations: Allocations, ticket: SchedJob, name: str, needed: int) -> Reason:
-    account = allocations.account(ticket)
-    used, deserved = account.use[name], account.deserved.get(name, 0)
-    jobs = users_of(allocations, account, name) if needed <= deserved else ()
+def may_not_borrow(allocations: Allocations, job: SchedJob, name: str, needed: int) -> Reason:
+    usage = allocations.usage_of(job)
+    used, deserved = usage.used[name], usage.deserved.get(name, 0)
+    jobs = users_of(allocations, usage, name) if needed <= deserved else ()
     return Reason(
         ReasonCode.NO_PREEMPT,
         f"a --no-preempt job may not borrow: it needs {describe_amount(name, needed)} {name}, and "
-        f"queue {account.name} uses {describe_amount(name, used)} of the "
+        f"queue {usage.name} uses {describe_amount(name, used)} of the "
         f"{describe_amount(name, deserved)} that it deserves{in_brackets(jobs)}",
         {"needed": needed / UNIT, "used": used / UNIT, "deserved": deserved / UNIT},
         jobs,
@@ -109,12 +109,12 @@ def may_not_borrow(allocations: Allocations, ticket: SchedJob, name: str, needed
 
 
 def promised_to_others(
-    allocations: Allocations, ticket: SchedJob, obstacle: CapabilityExceeded
+    allocations: Allocations, job: SchedJob, obstacle: CapabilityExceeded
 ) -> Reason:
-    (under, name, needed), account = obstacle, allocations.account(ticket)
-    left = max(0, allocations.entitlements.headroom(account, name)[0])
-    queues = allocations.entitlements.entitled(account, under, name)
-    holders = (allocations.bookings[job_id].ticket for job_id in users_of(allocations, under, name))
+    (under, name, needed), usage = obstacle, allocations.usage_of(job)
+    left = max(0, allocations.entitlements.headroom(usage, name)[0])
+    queues = allocations.entitlements.entitled(usage, under, name)
+    holders = (allocations.by_job[job_id].job for job_id in users_of(allocations, under, name))
     jobs = tuple(holder.id for holder in holders if not holder.preemptible)
     beside = f", beside {naming(jobs)}" if jobs else ""
     return Reason(

@@ -8,18 +8,18 @@ from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.messages import SchedJob
 
 
-def untrusted(allocations: Allocations, ticket: SchedJob) -> Reason | None:
+def untrusted(allocations: Allocations, job: SchedJob) -> Reason | None:
     """Returns the reason of a job that only nodes which do not trust its authors could hold."""
     request, cluster, affinity = (
-        ticket.request,
+        job.request,
         allocations.cluster,
-        allocations.account(ticket).affinity,
+        allocations.usage_of(job).affinity,
     )
     anyones = replace(request, authors=frozenset())
-    if not (request.authors and cluster.could_ever_hold(anyones, ticket.replicas, affinity)):
+    if not (request.authors and cluster.could_ever_hold(anyones, job.replicas, affinity)):
         return None
-    able = (machine.node for machine in cluster.candidates(anyones, affinity)[-1].values())
-    refusing = [node for node in able if not node.trusts(request.authors)]
+    feasible = (machine.node for machine in cluster.candidates(anyones, affinity)[-1].values())
+    refusing = [node for node in feasible if not node.trusts(request.authors)]
     if not refusing:
         return None
     node = min(refusing, key=lambda node: (bool(node.closed), not node.local))

@@ -11,8 +11,8 @@ from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
 from dibs.model.resources import CPU, MEMORY, Request
 from dibs.model.settings import Settings
-from dibs.scheduler.placement.gpu_choice import Kind, suiting
-from dibs.scheduler.placement.machine import Machine, Tenant
+from dibs.scheduler.placement.gpu_choice import GpuKind, suitable_gpus
+from dibs.scheduler.placement.machine import Machine, NodeAllocation
 from dibs.scheduler.placement.ranking import Entry, Ranking
 
 _MOST_RANKINGS = 16
@@ -28,12 +28,12 @@ class Cluster:
         self._by_readiness: dict[Request, Ranking] = {}
         self._most_free_gpus: int | None = None
         self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
-        self._able: dict[Request, dict[str, Machine]] = {}
-        self._kinds: dict[Request | None, list[Kind]] = {}
+        self._feasible: dict[Request, dict[str, Machine]] = {}
+        self._kinds: dict[Request | None, list[GpuKind]] = {}
 
     def set_node(self, node: Node) -> None:
         if machine := self.machines.get(node.name):
-            machine.describe(node, self.settings)
+            machine.update(node, self.settings)
         else:
             machine = self.machines[node.name] = Machine(node, self.settings, next(self._numbers))
         self._changed(machine)
@@ -49,15 +49,15 @@ class Cluster:
     def set_settings(self, settings: Settings) -> None:
         self.settings = settings
         for machine in self.machines.values():
-            machine.describe(machine.node, settings)
+            machine.update(machine.node, settings)
             self._changed(machine)
 
-    def take(self, name: str, job_id: str, tenant: Tenant) -> None:
-        (machine := self.machines[name]).take(job_id, tenant)
+    def add_job(self, name: str, job_id: str, held: NodeAllocation) -> None:
+        (machine := self.machines[name]).add_job(job_id, held)
         self._changed(machine)
 
-    def give_back(self, name: str, job_id: str) -> None:
-        (machine := self.machines[name]).give_back(job_id)
+    def remove_job(self, name: str, job_id: str) -> None:
+        (machine := self.machines[name]).remove_job(job_id)
         self._changed(machine)
 
     def totals(self) -> tuple[Amounts, list[Device]]:
@@ -74,43 +74,45 @@ class Cluster:
             devices += [d for d in node.devices if d.uuid in held or (d.usable and not node.closed)]
         return amounts, devices
 
-    def able(self, request: Request) -> dict[str, Machine]:
+    def feasible(self, request: Request) -> dict[str, Machine]:
         """The machines that could hold a replica for some queue, closed ones too."""
-        if request not in self._able:
-            if len(self._able) + len(self._candidates) > _MOST_REQUESTS_REMEMBERED:
+        if request not in self._feasible:
+            if len(self._feasible) + len(self._candidates) > _MOST_REQUESTS_REMEMBERED:
                 self._forget_requests()
-            builds = {m.build for m in _samples(self.machines) if m.capacity(request, 1)}
-            self._able[request] = {
+            fitting = {m.hardware for m in _samples(self.machines) if m.capacity(request, 1)}
+            self._feasible[request] = {
                 name: machine
                 for name, machine in self.machines.items()
-                if machine.build in builds and machine.accepts(request)
+                if machine.hardware in fitting and machine.accepts(request)
             }
-        return self._able[request]
+        return self._feasible[request]
 
     def candidates(self, request: Request, affinity: Affinity | None) -> list[dict[str, Machine]]:
         """The machines that could hold a replica, closed ones too: the best liked, up to all."""
         if (found := self._candidates.get((request, affinity))) is None:
             likes = affinity or Affinity()
-            able = [m for m in self.able(request).values() if likes.allows(m.group)]
-            if request.gpus and any(machine.has_slices for machine in able):
+            feasible = [m for m in self.feasible(request).values() if likes.allows(m.group)]
+            if request.gpus and any(machine.has_slices for machine in feasible):
                 # A job that a whole card would suit waits for one, rather than take a MIG slice.
-                whole = [machine for machine in able if machine.has_whole_card_for(request)]
+                whole = [machine for machine in feasible if machine.has_whole_card_for(request)]
                 if any(not machine.node.closed for machine in whole):
-                    able = whole
+                    feasible = whole
             # A worker that has room comes before the server's own machine.
             near = request.preferred_node
-            liking = {m: (m.name == near, likes.liking(m.group), not m.node.local) for m in able}
+            liking = {
+                m: (m.name == near, likes.liking(m.group), not m.node.local) for m in feasible
+            }
             found = self._candidates[request, affinity] = [
-                {m.name: m for m in able if liking[m] >= level}
+                {m.name: m for m in feasible if liking[m] >= level}
                 for level in sorted(set(liking.values()) or {(False, 0, False)}, reverse=True)
             ]
         return found
 
-    def kinds(self, request: Request | None) -> list[Kind]:
+    def kinds(self, request: Request | None) -> list[GpuKind]:
         """The kinds of GPU that the request could be given. With none, those of any target."""
         if request not in self._kinds:
             self._kinds[request] = kinds_on(
-                self.able(request) if request else self.machines, request
+                self.feasible(request) if request else self.machines, request
             )
         return self._kinds[request]
 
@@ -166,7 +168,7 @@ class Cluster:
         return (among[entry[-1]] for entry in entries if entry[-1] in among)
 
     def _forget_requests(self) -> None:
-        self._able.clear()
+        self._feasible.clear()
         self._candidates.clear()
         self._kinds.clear()
 
@@ -177,18 +179,18 @@ class Cluster:
             ranking.changed.add(machine)
 
 
-def kinds_on(machines: dict[str, Machine], request: Request | None) -> list[Kind]:
+def kinds_on(machines: dict[str, Machine], request: Request | None) -> list[GpuKind]:
     """The kinds of GPU that these machines would give the request. With none, all of theirs."""
     devices: list[Device] = []
     for machine in _samples(machines):
         own = machine.node.devices
-        devices += suiting(machine.offered(own, request), request) if request else own
+        devices += suitable_gpus(machine.offered(own, request), request) if request else own
     return sorted({(device.vendor, device.name) for device in devices})
 
 
 def _samples(machines: dict[str, Machine]) -> Iterable[Machine]:
     """One of each build."""
-    return {machine.build: machine for machine in machines.values()}.values()
+    return {machine.hardware: machine for machine in machines.values()}.values()
 
 
 def _tightness(machine: Machine) -> Entry | None:

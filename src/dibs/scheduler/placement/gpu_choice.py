@@ -6,13 +6,13 @@ from dibs.model.node import Device
 from dibs.model.resources import Request
 
 # What quotas can tell apart: a device's vendor and name.
-Kind = tuple[str, str]
+GpuKind = tuple[str, str]
 
 
 class GpuQuota:
     """How many more GPUs a job may take. Each kind draws on some of the counters in `left`."""
 
-    def __init__(self, left: dict[str, int], draws: Mapping[Kind, tuple[str, ...]]) -> None:
+    def __init__(self, left: dict[str, int], draws: Mapping[GpuKind, tuple[str, ...]]) -> None:
         self.left, self.draws = left, draws
 
     def copy(self) -> "GpuQuota":
@@ -39,19 +39,19 @@ class GpuQuota:
 
 
 def choose_gpus(
-    devices: Iterable[Device], request: Request, allowance: GpuQuota | None = None
+    devices: Iterable[Device], request: Request, gpu_quota: GpuQuota | None = None
 ) -> list[Device] | None:
     """The first that will do, all of one model if possible."""
     if not request.gpus:
         return []
-    suitable = suiting(devices, request)
+    suitable = suitable_gpus(devices, request)
     if len(suitable) < request.gpus:
         return None
     if request.devices:
         # The order that the user wrote is the order that the job sees.
         suitable.sort(key=lambda device: request.devices.index(device.index))
     first = suitable[0].name
-    if not allowance and all([device.name == first for device in suitable[1 : request.gpus]]):
+    if not gpu_quota and all([device.name == first for device in suitable[1 : request.gpus]]):
         return suitable[: request.gpus]
     same_model: dict[str, list[Device]] = {}
     # One process can use two models, but not two vendors, nor a MIG slice beside a whole card.
@@ -60,13 +60,13 @@ def choose_gpus(
         same_model.setdefault(device.name, []).append(device)
         compatible.setdefault((device.vendor, device.mig), []).append(device)
     for group in (*same_model.values(), *compatible.values()):
-        chosen = allowance.spend_on(group, request.gpus) if allowance else group[: request.gpus]
+        chosen = gpu_quota.spend_on(group, request.gpus) if gpu_quota else group[: request.gpus]
         if chosen and len(chosen) == request.gpus:
             return chosen
     return None
 
 
-def suiting(devices: Iterable[Device], request: Request) -> list[Device]:
+def suitable_gpus(devices: Iterable[Device], request: Request) -> list[Device]:
     if request.devices or request.gpu_model or request.gpu_memory:
         return [device for device in devices if device.suits(request)]
     if request.gpus > request.merged:

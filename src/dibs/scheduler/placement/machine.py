@@ -15,13 +15,13 @@ from dibs.model.reasons import ReasonCode
 from dibs.model.resources import Request, Target
 from dibs.model.settings import CORES, ONE_CONFIG, Settings
 from dibs.scheduler.messages import Slot
-from dibs.scheduler.placement.gpu_choice import GpuQuota, choose_gpus, suiting
+from dibs.scheduler.placement.gpu_choice import GpuQuota, choose_gpus, suitable_gpus
 
 # Stands for GPUs of any kind among the names of what a job lacks.
 GPUS = "GPUs"
 
 
-class Tenant(Struct, frozen=True, gc=False):
+class NodeAllocation(Struct, frozen=True, gc=False):
     """All of one job that is on this machine."""
 
     request: Request
@@ -53,14 +53,14 @@ def plain_job_limit(settings: Settings, node: Node) -> int | None:
 class Machine:
     def __init__(self, node: Node, settings: Settings, number: int) -> None:
         self.number = number  # in the order of joining, which breaks ties
-        self.tenants: dict[str, Tenant] = {}
+        self.jobs: dict[str, NodeAllocation] = {}
         self.holders: dict[str, str] = {}  # GPU UUID -> job id
         self._used: defaultdict[str, int] = defaultdict(int)
         self._gpu_jobs = self._config_jobs = self._plain_jobs = 0
         self.timed_jobs = 0  # those with a time limit
-        self.describe(node, settings)
+        self.update(node, settings)
 
-    def describe(self, node: Node, settings: Settings) -> None:
+    def update(self, node: Node, settings: Settings) -> None:
         self.node, self.name, self._settings = node, node.name, settings
         self.group = node.labels.get(NODE_GROUP_LABEL)
         self._local = node.local
@@ -71,27 +71,27 @@ class Machine:
         self.has_slices = any(device.mig for device in node.devices)
         # Machines of one build could hold the same jobs. As text, it is hashed only once.
         hardware = [(d.index, d.vendor, d.name, d.memory, d.mig) for d in node.devices]
-        self.build = sys.intern(repr((hardware, node.resources)))
+        self.hardware = sys.intern(repr((hardware, node.resources)))
         self._changed()
 
-    def take(self, job_id: str, tenant: Tenant) -> None:
-        self.tenants[job_id] = tenant
-        for uuid in tenant.gpus:
+    def add_job(self, job_id: str, held: NodeAllocation) -> None:
+        self.jobs[job_id] = held
+        for uuid in held.gpus:
             self.holders[uuid] = job_id
-        self._count(tenant, +1)
+        self._count(held, +1)
 
-    def give_back(self, job_id: str) -> None:
-        tenant = self.tenants.pop(job_id)
-        for uuid in tenant.gpus:
+    def remove_job(self, job_id: str) -> None:
+        held = self.jobs.pop(job_id)
+        for uuid in held.gpus:
             del self.holders[uuid]
-        self._count(tenant, -1)
+        self._count(held, -1)
 
     def free(self, resource: str) -> int:
         return self.node.resources.get(resource, 0) - self._used[resource]
 
     @property
     def takes_jobs(self) -> bool:
-        return not (self.node.closed or (self.node.single_use and self.tenants))
+        return not (self.node.closed or (self.node.single_use and self.jobs))
 
     def accepts(self, request: Request) -> bool:
         """Whether the job may run here at all. Labels do not bind the server's machine."""
@@ -117,7 +117,7 @@ class Machine:
 
     def has_whole_card_for(self, request: Request) -> bool:
         """Whether one suits the request, be it free or not."""
-        return any(not device.mig for device in suiting(self.node.devices, request))
+        return any(not device.mig for device in suitable_gpus(self.node.devices, request))
 
     def offered(self, devices: Sequence[Device], request: Request) -> Sequence[Device]:
         """Of these devices of its own, those on offer: MIG slices only if no whole card suits."""
@@ -140,27 +140,27 @@ class Machine:
             return 0
         counts = [self.node.resources.get(name, 0) // amount for name, amount in request.resources]
         if request.gpus:
-            counts.append(len(suiting(devices, request)) // request.gpus)
+            counts.append(len(suitable_gpus(devices, request)) // request.gpus)
         return min([most, *counts])
 
     def slots(
         self,
         request: Request,
         most: int,
-        allowance: GpuQuota | None = None,
-        kept: Request | None = None,
+        gpu_quota: GpuQuota | None = None,
+        reserved: Request | None = None,
         avoid: Collection[str] = (),
     ) -> list[Slot]:
         """Up to `most` replicas that fit now, while leaving alone the room that is `kept`."""
-        free = self.offered(self._open_devices(kept, avoid), request) if request.gpus else []
+        free = self.offered(self._open_devices(reserved, avoid), request) if request.gpus else []
         if len(free) < request.gpus or not self.takes_jobs:
             return []
-        kept_amounts = dict(kept.resources) if kept else {}
+        reserved_amounts = dict(reserved.resources) if reserved else {}
         for name, amount in request.resources:
-            most = min(most, (self.free(name) - kept_amounts.get(name, 0)) // amount)
+            most = min(most, (self.free(name) - reserved_amounts.get(name, 0)) // amount)
         found: list[Slot] = []
-        while len(found) < most and not self.cap_on(request.times(len(found) + 1), kept):
-            devices = choose_gpus(free, request, allowance)
+        while len(found) < most and not self.cap_on(request.times(len(found) + 1), reserved):
+            devices = choose_gpus(free, request, gpu_quota)
             if devices is None:
                 break
             found.append(Slot(self.name, tuple([device.uuid for device in devices])))
@@ -168,22 +168,22 @@ class Machine:
                 free = [device for device in free if device.uuid not in found[-1].gpus]
         return found
 
-    def lacks(self, request: Request, allowance: GpuQuota | None = None) -> set[str]:
+    def lacks(self, request: Request, gpu_quota: GpuQuota | None = None) -> set[str]:
         """What keeps the request from fitting. A cap on GPU jobs counts as a lack of GPUs."""
         short = {name for name, amount in request.resources if amount > self.free(name)}
         free = self.offered(self.free_devices, request)
-        chosen = choose_gpus(free, request, allowance and allowance.copy())
+        chosen = choose_gpus(free, request, gpu_quota and gpu_quota.copy())
         if chosen is None or (request.gpus and self.cap_on(request)):
             short.add(GPUS)
         return short
 
-    def cap_on(self, request: Request, kept: Request | None = None) -> Cap | None:
+    def cap_on(self, request: Request, reserved: Request | None = None) -> Cap | None:
         if request.gpus and not self._local:
             return None
         if request.gpus:
             jobs, gpus = self._counted_jobs(), len(self.holders)
-            if kept:
-                jobs, gpus = jobs + self.counts_as_job(kept), gpus + kept.gpus
+            if reserved:
+                jobs, gpus = jobs + self.counts_as_job(reserved), gpus + reserved.gpus
             return self._gpu_cap(request, jobs, gpus)
         limit = plain_job_limit(self._settings, self.node) if request.is_plain else None
         if limit is not None and self._plain_jobs >= limit:
@@ -209,24 +209,26 @@ class Machine:
     def _work_out_readiness(self, request: Request) -> Readiness | None:
         if not self.takes_jobs:
             return None
-        suitable = {device.uuid for device in suiting(self.offered(self._usable, request), request)}
+        suitable = {
+            device.uuid for device in suitable_gpus(self.offered(self._usable, request), request)
+        }
         gpus_missing = request.gpus - len(suitable - self.holders.keys())
         missing = {name: amount - self.free(name) for name, amount in request.resources}
         jobs, gpus = self._counted_jobs(), len(self.holders)
         at = -math.inf
         # Of those that end together, or at no known time, the largest helps most.
-        tenants = sorted(self.tenants.values(), key=lambda t: (-t.ends_by, len(t.gpus)))
+        tenants = sorted(self.jobs.values(), key=lambda t: (-t.ends_by, len(t.gpus)))
         while True:
             capped = request.gpus and self._local and self._gpu_cap(request, jobs, gpus)
             if gpus_missing <= 0 and not capped and all(amount <= 0 for amount in missing.values()):
-                return Readiness(at, len(self.tenants) - len(tenants))
+                return Readiness(at, len(self.jobs) - len(tenants))
             if not tenants:
                 return None
-            tenant = tenants.pop()
-            at, gpus = tenant.ends_by, gpus - len(tenant.gpus)
-            jobs -= self.counts_as_job(tenant.request)
-            gpus_missing -= len(suitable.intersection(tenant.gpus))
-            for name, amount in tenant.request.resources:
+            held = tenants.pop()
+            at, gpus = held.ends_by, gpus - len(held.gpus)
+            jobs -= self.counts_as_job(held.request)
+            gpus_missing -= len(suitable.intersection(held.gpus))
+            for name, amount in held.request.resources:
                 missing[name] = missing.get(name, 0) - amount
 
     def _counted_jobs(self) -> int:
@@ -241,27 +243,31 @@ class Machine:
             return Cap(ReasonCode.LOCAL_GPU_LIMIT, "local_gpu_max_concurrent", limit, gpus)
         return None
 
-    def _open_devices(self, kept: Request | None, avoid: Collection[str]) -> list[Device]:
+    def _open_devices(self, reserved: Request | None, avoid: Collection[str]) -> list[Device]:
         free = self.free_devices
-        if kept and kept.gpus:
-            wanted = suiting(self.offered(free, kept), kept)[: self._gpus_to_keep(kept)]
+        if reserved and reserved.gpus:
+            wanted = suitable_gpus(self.offered(free, reserved), reserved)[
+                : self._gpus_to_keep(reserved)
+            ]
             avoid = {*avoid, *(device.uuid for device in wanted)}
         return [device for device in free if device.uuid not in avoid] if avoid else free
 
-    def _gpus_to_keep(self, kept: Request) -> int:
+    def _gpus_to_keep(self, reserved: Request) -> int:
         """Returns how many free GPUs a reservation needs.
 
         A config starts only after the one that runs, and then has that one's GPUs too.
         """
-        if not (self.caps_only_configs and kept.from_config):
-            return kept.gpus
-        held = {u for t in self.tenants.values() if t.request.from_config for u in t.gpus}
-        inherited = suiting((device for device in self._usable if device.uuid in held), kept)
-        return max(0, kept.gpus - len(inherited))
+        if not (self.caps_only_configs and reserved.from_config):
+            return reserved.gpus
+        config_gpus = {u for t in self.jobs.values() if t.request.from_config for u in t.gpus}
+        inherited = suitable_gpus(
+            (device for device in self._usable if device.uuid in config_gpus), reserved
+        )
+        return max(0, reserved.gpus - len(inherited))
 
-    def _count(self, tenant: Tenant, sign: int) -> None:
-        request = tenant.request
-        if tenant.ends_by < math.inf:
+    def _count(self, held: NodeAllocation, sign: int) -> None:
+        request = held.request
+        if held.ends_by < math.inf:
             self.timed_jobs += sign
         for name, amount in request.resources:
             self._used[name] += sign * amount

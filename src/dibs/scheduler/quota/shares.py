@@ -9,7 +9,7 @@ from dibs.model.settings import QuotaMode
 from dibs.scheduler.quota.queue_usage import QueueUsage
 
 
-class Claimant(NamedTuple):
+class WeightedShare(NamedTuple):
     weight: int
     least: int
     most: int
@@ -40,7 +40,7 @@ def set_deserved(parent: QueueUsage, resource: str, mode: QuotaMode) -> None:
         # What one cannot use is divided again, which needs someone to divide it with.
         if len(by_weight) > 1 or mode is QuotaMode.PROPORTION:
             most = min(most, child.demand[resource])
-        claimants.append(Claimant(child.queue.weight, least, max(least, most)))
+        claimants.append(WeightedShare(child.queue.weight, least, max(least, most)))
     for child, amount in zip(by_weight, divide(left, claimants), strict=True):
         child.set_deserved(resource, amount)
 
@@ -49,16 +49,14 @@ def set_deserved(parent: QueueUsage, resource: str, mode: QuotaMode) -> None:
             set_deserved(child, resource, mode)
 
 
-def goes_by_weight(account: QueueUsage, resource: str, mode: QuotaMode) -> bool:
-    if mode is QuotaMode.CAPACITY or (
-        mode is QuotaMode.AUTO and resource in account.queue.deserved
-    ):
+def goes_by_weight(usage: QueueUsage, resource: str, mode: QuotaMode) -> bool:
+    if mode is QuotaMode.CAPACITY or (mode is QuotaMode.AUTO and resource in usage.queue.deserved):
         return False
     gpu = split_gpu_resource(resource)
     return not (gpu and gpu[1])  # a GPU model never is
 
 
-def divide(total: int, claimants: Sequence[Claimant]) -> list[int]:
+def divide(total: int, claimants: Sequence[WeightedShare]) -> list[int]:
     """Raises one level for all, like water: each gets level x weight, within its bounds."""
     if sum(claimant.most for claimant in claimants) <= total:
         return [claimant.most for claimant in claimants]
@@ -83,18 +81,18 @@ def _left_by_siblings(total: int, guarantees: list[int]) -> list[int]:
     return [guarantee + unpromised for guarantee in guarantees]
 
 
-def _guaranteed_below(account: QueueUsage, resource: str) -> int:
-    below = sum(_guaranteed_below(child, resource) for child in account.children)
-    return max(account.queue.guarantee.get(resource, 0), below)
+def _guaranteed_below(usage: QueueUsage, resource: str) -> int:
+    below = sum(_guaranteed_below(child, resource) for child in usage.children)
+    return max(usage.queue.guarantee.get(resource, 0), below)
 
 
-def _stated(account: QueueUsage, resource: str, mode: QuotaMode) -> int:
-    stated = 0 if mode is QuotaMode.PROPORTION else account.queue.deserved.get(resource, 0)
-    ceiling = account.ceiling.get(resource, 0)
-    return max(min(stated, ceiling), account.queue.guarantee.get(resource, 0))
+def _stated(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
+    stated = 0 if mode is QuotaMode.PROPORTION else usage.queue.deserved.get(resource, 0)
+    ceiling = usage.ceiling.get(resource, 0)
+    return max(min(stated, ceiling), usage.queue.guarantee.get(resource, 0))
 
 
-def promised_below(account: QueueUsage, resource: str, mode: QuotaMode) -> int:
+def promised_below(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
     """A parent that states nothing must still get what its children are promised."""
-    below = sum(promised_below(child, resource, mode) for child in account.children)
-    return max(_stated(account, resource, mode), min(below, account.ceiling.get(resource, 0)))
+    below = sum(promised_below(child, resource, mode) for child in usage.children)
+    return max(_stated(usage, resource, mode), min(below, usage.ceiling.get(resource, 0)))

@@ -9,7 +9,7 @@ from dibs.model.queue import ROOT, Amounts, Tree, children_of
 from dibs.model.resources import gpu_resource, split_gpu_resource
 from dibs.model.settings import QuotaMode
 from dibs.model.units import UNIT
-from dibs.scheduler.placement.gpu_choice import Kind
+from dibs.scheduler.placement.gpu_choice import GpuKind
 from dibs.scheduler.quota import shares
 from dibs.scheduler.quota.queue_usage import QueueUsage
 
@@ -20,30 +20,32 @@ class QuotaTree:
         guaranteed = {resource for queue in tree.values() for resource in queue.guarantee}
         self.has_guarantees = bool(guaranteed)
         self.root = QueueUsage(tree[ROOT], None, guaranteed)
-        self.accounts = {ROOT: self.root}
+        self.by_name = {ROOT: self.root}
         children, downward = children_of(tree), [self.root]
-        for account in downward:
-            account.children = [
-                QueueUsage(queue, account, guaranteed) for queue in children[account.name]
+        for usage in downward:
+            usage.children = [
+                QueueUsage(queue, usage, guaranteed) for queue in children[usage.name]
             ]
-            self.accounts |= {child.name: child for child in account.children}
-            downward += account.children
-        for account in reversed(downward):
-            for child in account.children:
+            self.by_name |= {child.name: child for child in usage.children}
+            downward += usage.children
+        for usage in reversed(downward):
+            for child in usage.children:
                 for resource in guaranteed:
-                    account.kept[resource] += child.kept[resource] + child.idle_guarantee(resource)
+                    usage.idle_below[resource] += child.idle_below[resource] + child.idle_guarantee(
+                        resource
+                    )
         self.depth = len(downward[-1].path)
         self._named = sorted(
             {r for q in tree.values() for quota in q.quotas.values() for r in quota}
         )
-        self._charged_as: dict[Kind, tuple[str, ...]] = {}
-        self._judged_as: dict[tuple[str, Kind], str] = {}
+        self._charged_as: dict[GpuKind, tuple[str, ...]] = {}
+        self._judged_as: dict[tuple[str, GpuKind], str] = {}
         self._undivided: set[tuple[QueueUsage, str]] = set()  # parents, each with a resource
         self.totals: Amounts = {}
         self._on_every_gpu: set[str] = set()  # the names that any GPU is charged under
         self.divisions = 0
 
-    def set_totals(self, amounts: Amounts, devices: Iterable[Device], kinds: list[Kind]) -> None:
+    def set_totals(self, amounts: Amounts, devices: Iterable[Device], kinds: list[GpuKind]) -> None:
         """`kinds` takes in the GPUs that are out of use."""
         names = [set(self.charged_as(kind)) for kind in kinds]
         self._on_every_gpu = set.intersection(*names) if names else set()
@@ -65,14 +67,14 @@ class QuotaTree:
     def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
         for resource, amount in amounts.items():
             more = sign * amount
-            for account in self.accounts[queue].lineage[:-1]:
-                before = account.demand[resource]
-                account.demand[resource] = after = before + more
+            for usage in self.by_name[queue].lineage[:-1]:
+                before = usage.demand[resource]
+                usage.demand[resource] = after = before + more
                 # Demand matters only where it is what limits a queue's part.
-                limiting = min(before, after) <= account.deserved.get(resource, -1)
-                if limiting and shares.goes_by_weight(account, resource, self.mode):
-                    self._undivided.add((account.lineage[1], resource))
-                if (most := account.queue.capability.get(resource)) is not None:
+                limiting = min(before, after) <= usage.deserved.get(resource, -1)
+                if limiting and shares.goes_by_weight(usage, resource, self.mode):
+                    self._undivided.add((usage.lineage[1], resource))
+                if (most := usage.queue.capability.get(resource)) is not None:
                     more = min(after, most) - min(before, most)
 
     def divide(self) -> None:
@@ -85,16 +87,16 @@ class QuotaTree:
         self._undivided.clear()
 
     def anyone_borrows(self) -> bool:
-        return any(map(attrgetter("borrowed"), self.accounts.values()))
+        return any(map(attrgetter("borrowed"), self.by_name.values()))
 
-    def exceeds_own_capability(self, account: QueueUsage, gpus: int) -> bool:
+    def exceeds_own_capability(self, usage: QueueUsage, gpus: int) -> bool:
         """A quick look at the commonest obstacle, whichever GPUs they were."""
-        for name, most in account.capability.items() if gpus else ():
-            if name in self._on_every_gpu and account.use[name] + gpus * UNIT > most:
+        for name, most in usage.capability.items() if gpus else ():
+            if name in self._on_every_gpu and usage.used[name] + gpus * UNIT > most:
                 return True
         return False
 
-    def charged_as(self, kind: Kind) -> tuple[str, ...]:
+    def charged_as(self, kind: GpuKind) -> tuple[str, ...]:
         """Its vendor's name for all GPUs, and then each name for its model."""
         if kind not in self._charged_as:
             vendor, device_name = kind
@@ -108,16 +110,16 @@ class QuotaTree:
             )
         return self._charged_as[kind]
 
-    def judged_as(self, account: QueueUsage, kind: Kind) -> str:
+    def judged_as(self, usage: QueueUsage, kind: GpuKind) -> str:
         """The resource that says whether the queue borrows such a GPU."""
-        if (account.name, kind) not in self._judged_as:
-            self._judged_as[account.name, kind] = self._judge(account, kind)
-        return self._judged_as[account.name, kind]
+        if (usage.name, kind) not in self._judged_as:
+            self._judged_as[usage.name, kind] = self._judge(usage, kind)
+        return self._judged_as[usage.name, kind]
 
-    def _judge(self, account: QueueUsage, kind: Kind) -> str:
-        stated = set() if self.mode is QuotaMode.PROPORTION else set(account.queue.deserved)
+    def _judge(self, usage: QueueUsage, kind: GpuKind) -> str:
+        stated = set() if self.mode is QuotaMode.PROPORTION else set(usage.queue.deserved)
         if self.mode is QuotaMode.CAPACITY and not any(map(split_gpu_resource, stated)):
-            stated |= account.queue.guarantee.keys()
+            stated |= usage.queue.guarantee.keys()
         any_gpu, *models = self.charged_as(kind)
         if named := [model for model in models if model in stated]:
             return named[0]
