@@ -4,6 +4,7 @@ A normal exit, a dead keeper and a restart all come to `_examine`, which reads t
 """
 
 import asyncio
+import glob
 import json
 import logging
 import os
@@ -23,7 +24,6 @@ from dibs.node.job_files import JobFiles
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import MARKER, Order, Record, RunStatus
 from dibs.node.pool import KeeperPool
-from dibs.node.record_pool import RecordPool
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +48,21 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._pool = KeeperPool()
         self._boot = read_boot_id()
-        self._spares = RecordPool(f"{records}.spare")
-        self._untouched: set[str] = set()  # ended under one keeper, so no other has it open
         self._stopped: set[str] = set()
         self.results: str | None = None  # a folder for copies, if the records may be cleared away
+        # The first release kept record files for reuse, and a crash could leave secrets in one.
+        for spare in glob.glob(f"{glob.escape(records)}.spare.*"):
+            with suppress(OSError):
+                os.unlink(spare)
 
     def new_handle(self) -> str:
         return new_handle(self._boot)
 
     def start(self, launch: Launch) -> None:
         """Raises OSError if the machine cannot take it now, and then nothing has started."""
-        ref = launch.ref
-        path, content = self._path(ref), Record.content(_encoded(self._order(launch)))
-        if not self._spares.become(path, content):
-            Record.create(path, content)
-        self._pool.hand_over(path, lambda: self._examine(ref, first_keeper=True))
+        ref, path = launch.ref, self._path(launch.ref)
+        Record.create(path, Record.content(_encoded(self._order(launch))))
+        self._pool.hand_over(path, lambda: self._examine(ref))
 
     def stop(self, ref: AttemptRef) -> None:
         self._stopped.add(ref.handle)
@@ -87,11 +87,8 @@ class Runner:
 
     def release(self, ref: AttemptRef) -> None:
         """Its end is committed, so the record may go."""
-        path = self._path(ref)
-        if not (ref.handle in self._untouched and self._spares.keep(path)):
-            with suppress(OSError):
-                os.unlink(path)
-        self._untouched.discard(ref.handle)
+        with suppress(OSError):
+            os.unlink(self._path(ref))
         self._stopped.discard(ref.handle)
 
     def release_all_but(self, refs: list[AttemptRef]) -> None:
@@ -105,9 +102,7 @@ class Runner:
     def _path(self, ref: AttemptRef) -> str:
         return f"{self._records}/{ref.handle}"
 
-    def _examine(
-        self, ref: AttemptRef, recovering: bool = False, first_keeper: bool = False
-    ) -> None:
+    def _examine(self, ref: AttemptRef, recovering: bool = False) -> None:
         try:
             ended = self._read_end(ref)
         except OSError as error:
@@ -115,8 +110,6 @@ class Runner:
             self._loop.call_later(_RETRY_SECONDS, self._examine, ref)
             return
         stopped = ref.handle in self._stopped
-        if ended and first_keeper and ended.ending is Ending.EXITED:
-            self._untouched.add(ref.handle)
         if ended and ended.ending is Ending.UNSTARTED and not (recovering or stopped):
             # Whatever kept it from starting may do so again at once.
             self._loop.call_later(_RETRY_SECONDS, self._report, ended)

@@ -3,13 +3,13 @@
 Down its socket the server sends the path of a record, and it answers when it has let the record go.
 """
 
+import math
 import os
 import socket
 import time
 from contextlib import suppress
 
 from dibs.node.keeper import cgroup, processes
-from dibs.node.keeper.logs.blank_log import BlankLog
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.record import Record, RunStatus
 from dibs.node.keeper.signals import Signals
@@ -26,7 +26,7 @@ def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | No
     processes.take_name(_NAME)
     processes.adopt_orphans()
     spawner.setblocking(False)
-    signals, blank_log = Signals(), BlankLog()
+    signals = Signals()
     own_cgroup = parent_cgroup and cgroup.join_new(parent_cgroup)
 
     def take_over(path: str) -> None:
@@ -43,18 +43,17 @@ def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | No
             if abandoned:
                 _finish(record, clean_up_orphans(record, signals))
             else:
-                _finish(record, Supervisor(record, signals, own_cgroup, blank_log, spawner).run())
+                _finish(record, Supervisor(record, signals, own_cgroup, spawner).run())
 
     path = None
     try:
         while not signals.terminating:
-            if signals.sleep(blank_log.drop_if_stale(), channel.fileno()).readable:
+            if signals.sleep(math.inf, channel.fileno()).readable:
                 if not (message := channel.recv(LONGEST_PATH)):
                     break
                 take_over(path := os.fsdecode(message))
                 if not signals.terminating:
                     channel.send(b"!")
-                    blank_log.make()
     finally:
         if path:
             _sync(path)
@@ -67,7 +66,7 @@ def stand_in(path: str) -> None:
     processes.take_name(_NAME)
     with Record(path) as record:
         record.lock(wait=True)
-        # A record that the server has blanked, or given to another attempt, has no state.
+        # A server of the first release blanks a finished record, which then has no state.
         if (state := record.state()) and "ended_at" not in state:
             record.claim()
             _finish(record, clean_up_orphans(record, Signals()))

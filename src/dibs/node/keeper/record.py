@@ -65,7 +65,7 @@ class Order(TypedDict):
 
 class RunStatus(TypedDict, total=False):
     version: int
-    handle: str  # files are used again, and a power cut may bring back an earlier content
+    handle: str  # the first release reused files, and a power cut may bring back an earlier state
     cgroup: str | None
     pid: int
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good

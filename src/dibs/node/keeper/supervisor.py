@@ -15,7 +15,6 @@ from dibs.node.keeper.account import JobAccount, NoAccount
 from dibs.node.keeper.command import CannotStart, spawn
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.lifeline import Lifeline
-from dibs.node.keeper.logs.blank_log import BlankLog
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.record import Record, RunStatus
@@ -35,15 +34,9 @@ _MOST_NAMED = 5
 
 class Supervisor:
     def __init__(
-        self,
-        record: Record,
-        signals: Signals,
-        cgroup: str | None,
-        blank_log: BlankLog,
-        spawner: socket.socket,
+        self, record: Record, signals: Signals, cgroup: str | None, spawner: socket.socket
     ) -> None:
-        self._record, self._signals, self._blank_log = record, signals, blank_log
-        self._spawner = spawner
+        self._record, self._signals, self._spawner = record, signals, spawner
         self._order = record.order()
         self._state: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["grace"])
@@ -141,7 +134,6 @@ class Supervisor:
             else:
                 _write(files)
             self._env = self._prepare_environment()
-            self._blank_log.offer(self._order["log"])
             return Log(self._order["log"])
         except OSError as error:
             if error.errno in _PASSING_TROUBLE:
