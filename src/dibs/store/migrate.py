@@ -19,8 +19,9 @@ MIGRATIONS = os.path.join(os.path.dirname(__file__), "migrations")
 
 # Other programs use Alembic too, so a revision alone does not make a database ours.
 _IN_EVERY_RELEASE = {"jobs", "attempts", "meta"}
+_NEVER_RELEASED = {"0001", "0002", "0003", "0004", "0005"}
 
-# As Alembic would make it.
+# The table in which Alembic keeps the revision, as Alembic would make it.
 _VERSION = Table(
     "alembic_version",
     MetaData(),
@@ -30,13 +31,21 @@ _VERSION = Table(
 
 
 def is_current(name: str, tables: Set[str], revision: str | None) -> bool:
-    """False for one that is empty or older. Any other is refused."""
+    """Returns whether a database has this release's schema; False if it is empty or upgradable.
+
+    Raises Invalid for any other database.
+    """
     if not tables:
         return False
     if revision is None or not tables >= _IN_EVERY_RELEASE:
         raise Invalid(f"{name} is not a dibs database; it was left untouched")
     if revision == schema.REVISION:
         return True
+    if revision in _NEVER_RELEASED:
+        raise Invalid(
+            f"{name} was written before the first release of dibs (schema {revision}), and cannot "
+            "be upgraded; it was left untouched: move it away, or name a new one with --db"
+        )
     from alembic.script import ScriptDirectory
 
     scripts = ScriptDirectory.from_config(_config()).walk_revisions()
@@ -49,7 +58,7 @@ def is_current(name: str, tables: Set[str], revision: str | None) -> bool:
 
 
 def upgrade(connection: Connection, revision: str | None) -> None:
-    """Within the caller's transaction. Without a revision, the database is empty."""
+    """Migrates a database in the caller's transaction, or creates its tables if it has none."""
     if revision is None:
         schema.metadata.create_all(connection, checkfirst=False)
         _VERSION.create(connection)

@@ -12,7 +12,6 @@ from dibs.model.accounting import Usage
 from dibs.model.approvals import Approval
 from dibs.model.cloud import Remote
 from dibs.model.job import UNREADABLE, Attempt, Dependency, JobRecord, JobSpec, Replica
-from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, summary_of
 from dibs.store.schema import jobs
@@ -110,12 +109,7 @@ def attempt_from(row: RowMapping) -> Attempt:
     fields.update({column: tuple(json.decode(row[column])) for column in _LIST_COLUMNS})
     fields.update({key: row[key] and Outcome(row[key]) for key in ("stopping", "outcome")})
     fields["remote"] = row["remote"] and json.decode(row["remote"], type=Remote)
-    if row["parts"] is None:
-        own = {key: fields[key] for key in ("handle", "gpus", "gpu_uuids")}
-        place = Place.CLOUD if row["remote"] else Place.LOCAL
-        fields["parts"] = [Replica(**own, node=fields["nodes"][0], place=place)]
-    else:
-        fields["parts"] = json.decode(row["parts"], type=list[Replica])
+    fields["parts"] = json.decode(row["parts"], type=list[Replica])
     return Attempt(**fields)
 
 

@@ -17,6 +17,8 @@ from dibs.model.transaction import Changes
 from dibs.store import Store, history, migrate, schema
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.sqlite.files import open_engine
+from tests.releases import schema_0006
+from tests.releases.keep import HERE
 from tests.support.sql import sql
 
 
@@ -49,9 +51,12 @@ def tables(path):
 
 
 def migrate_to(revision, connection):
+    """Gives an empty database the first release's tables, and migrates it from there."""
+    schema_0006.metadata.create_all(connection)
     config = Config()
     config.set_main_option("script_location", migrate.MIGRATIONS)
     config.attributes["connection"] = connection
+    command.stamp(config, schema_0006.REVISION)
     command.upgrade(config, revision)
 
 
@@ -84,6 +89,18 @@ def test_the_migrations_lead_to_what_a_new_database_gets(path):
         assert layout(connection) == new
     engine.dispose()
     assert new.keys() == {*schema.metadata.tables, "alembic_version"}
+
+
+@pytest.mark.sqlite_only
+def test_the_migrations_start_from_the_tables_that_the_release_made(path, tmp_path):
+    released, built = open_engine(shutil.copy(HERE / "0006.db", str(tmp_path))), open_engine(path)
+    with released.connect() as theirs, built.connect() as ours:
+        migrate_to("0006", ours)
+        for table in schema_0006.metadata.tables:
+            theirs.exec_driver_sql(f"DELETE FROM {table}")
+        assert layout(ours) == layout(theirs)
+    released.dispose()
+    built.dispose()
 
 
 @pytest.mark.sqlite_only
@@ -182,6 +199,8 @@ def test_a_shared_payload_goes_with_the_last_job_that_has_it(path, store):
     ("statement", "message"),
     [
         ("UPDATE alembic_version SET version_num = '9999'", "newer release"),
+        ("UPDATE alembic_version SET version_num = '0001'", "before the first release"),
+        ("UPDATE alembic_version SET version_num = '0005'", "before the first release"),
         ("DROP TABLE alembic_version", "not a dibs database"),
         ("DROP TABLE attempts", "not a dibs database"),
     ],
@@ -249,19 +268,3 @@ def test_a_migration_that_fails_changes_nothing(path, next_release):
     with pytest.raises(DibsError, match="syntax error"):
         Store.open(path)
     assert "added" not in tables(path)
-
-
-@pytest.mark.sqlite_only
-def test_the_first_format_opens_whole_and_its_past_counts_as_usage(path):
-    with open_engine(path).begin() as connection:
-        migrate_to("0001", connection)
-    spec = '{"command": ["true"], "cwd": "/", "request": {"gpus": 2}}'
-    job = f"1, 'a', 1, 'u', NULL, 'default', '{spec}', 'd', 'completed', 30, NULL, 3, 0, 0, NULL"
-    sql(path, f"INSERT INTO jobs VALUES ({job}, 40, 100, 1900, NULL, NULL, NULL, NULL)")
-    attempt = """1, 1, 'h', '["n"]', '[0,1]', '["x","y"]', 100, 100, NULL, NULL, 1900, 0, NULL"""
-    sql(path, f"INSERT INTO attempts VALUES ({attempt}, 'completed', 'exit code 0')")
-    with Store.open(path).read() as reader:
-        (job,) = reader.jobs(JobFilter(provider="local"))
-        (used,) = reader.usage(0)
-    assert (job.team, job.attempts[0].gpus, job.attempts[0].remote) == (None, (0, 1), None)
-    assert (used.user, used.gpu_hours, used.waited) == ("u", 1, 60)

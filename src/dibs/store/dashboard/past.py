@@ -46,14 +46,16 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAtte
 
     whose = jobs.c.id, a.number, jobs.c.user_id, jobs.c.user_name, jobs.c.team, jobs.c.spec
     joined = attempts.join(jobs, a.job_number == jobs.c.number)
-    columns = select(*whose, a.started_at, a.ended_at, evicted, a.parts, a.nodes, a.gpus)
+    columns = select(*whose, a.started_at, a.ended_at, evicted, a.parts)
     order = a.ended_at.is_(None).desc(), evicted.desc(), (a.ended_at - a.started_at).desc()
     # Choosing among the attempts alone is much quicker.
     keys = select(a.job_number)
     chosen = reader.narrowed(keys.where(recent).order_by(*order).limit(most)).scalars()
     query = columns.select_from(joined).where(a.job_number.in_(set(chosen)))
     runs = [
-        PastAttempt._make([*row[:5], spec_from(row[5]), *row[6:8], bool(row[8]), _seats(*row[9:])])
+        PastAttempt._make(
+            [*row[:5], spec_from(row[5]), *row[6:8], bool(row[8]), _gpus_by_node(row[9])]
+        )
         for row in reader.narrowed(query.where(recent).order_by(*order).limit(most))
     ]
     if len(runs) < most:
@@ -62,9 +64,7 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAtte
     return runs, reader.narrowed(count).scalar_one() - most
 
 
-def _seats(parts: str | None, nodes: str, gpus: str) -> list[tuple[str, tuple[int, ...]]]:
-    if parts is None:
-        return [(json.decode(nodes)[0], tuple(json.decode(gpus)))]
+def _gpus_by_node(parts: str) -> list[tuple[str, tuple[int, ...]]]:
     return [(part.node, part.gpus) for part in json.decode(parts, type=list[Replica]) if part.gpus]
 
 

@@ -59,11 +59,10 @@ def prepare_upgrade_copy(path: str) -> None:
             f" SELECT number, ?, 'held', ?, ? FROM jobs WHERE {_TO_HOLD}",
             [time.time(), SYSTEM, RESTORED_CAUSE],
         )
-        if copy.execute("SELECT 1 FROM sqlite_master WHERE name = 'records'").fetchall():
-            copy.execute(
-                f"REPLACE INTO records SELECT ?, id, ? FROM jobs WHERE {_TO_HOLD}",
-                [HOLD_RECORD, f'"{RESTORED_CAUSE}"'],
-            )
+        copy.execute(
+            f"REPLACE INTO records SELECT ?, id, ? FROM jobs WHERE {_TO_HOLD}",
+            [HOLD_RECORD, f'"{RESTORED_CAUSE}"'],
+        )
         copy.execute(f"UPDATE jobs SET held = 1 WHERE {_TO_HOLD}")
 
 

@@ -1,0 +1,201 @@
+"""The tables of the first release, from which the migrations start. Never change them."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+REVISION = "0006"
+
+# SQLite makes a key the row id only if its type is spelled INTEGER.
+RowId = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = MetaData()
+
+
+def _sparse_index(name: str, *columns: str) -> Index:
+    """It costs a job nothing while the job has nothing in the last of them."""
+    stated = text(f"{columns[-1]} IS NOT NULL")
+    return Index(name, *columns, sqlite_where=stated, postgresql_where=stated)
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", RowId, primary_key=True, autoincrement=False),
+    Column("id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("user_name", Text, nullable=False),
+    Column("name", Text),
+    Column("queue", Text, nullable=False),
+    Column("spec", Text, nullable=False),
+    Column("payload_digest", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("priority_override", Integer),
+    Column("max_attempts", Integer, nullable=False),
+    Column("held", Boolean, nullable=False),
+    Column("waited", Double, nullable=False),
+    Column("waiting_since", Double),
+    Column("queued_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("completed_at", Double),
+    Column("error", Text),
+    Column("retry_of", Text),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Column("team", Text),
+    Column("approval_id", BigInteger),
+    Column("provider", Text, nullable=False, server_default="local"),
+    Column("group_id", Text),
+    Column("awaits", Text),
+    Column("moved_to", BigInteger),
+    Index("jobs_by_id", "id", unique=True),
+    Index("jobs_by_name", "name"),
+    Index("jobs_by_status", "status", "number"),
+    Index("jobs_by_payload", "payload_digest"),
+    Index("jobs_by_idempotency_key", "user_id", "idempotency_key", unique=True),
+    _sparse_index("jobs_by_group", "group_id"),
+    _sparse_index("jobs_by_retried", "retry_of"),
+    _sparse_index("jobs_by_end", "status", "completed_at"),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("job_number", BigInteger, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("handle", Text, nullable=False),
+    Column("nodes", Text, nullable=False),
+    Column("gpus", Text, nullable=False),
+    Column("gpu_uuids", Text, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("started_steady", Double, nullable=False),
+    Column("stopping", Text),
+    Column("evicted_for", Text),
+    Column("ended_at", Double),
+    Column("exit_code", Integer),
+    Column("signal", Integer),
+    Column("outcome", Text),
+    Column("detail", Text),
+    Column("remote", Text),
+    Column("parts", Text),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("job_number", BigInteger, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Index("events_by_job", "job_number"),
+)
+
+# What a group knows of its deleted jobs, so that its result stays true. They go with its last job.
+erased_members = Table(
+    "erased_members",
+    metadata,
+    Column("number", RowId, primary_key=True, autoincrement=False),
+    Column("id", Text, nullable=False),
+    Column("group_id", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("retry_of", Text),
+    Index("erased_members_by_group", "group_id"),
+    Index("erased_members_by_retried", "retry_of"),
+)
+
+# Environments and config snapshots. Jobs that have the same one share a row.
+payloads = Table(
+    "payloads",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+queues = Table(
+    "queues",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("body", Text, nullable=False),
+)
+
+# Users, teams, tokens, rules, budgets and workers: few enough to be held in memory whole.
+records = Table(
+    "records",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("body", Text, nullable=False),
+)
+
+approvals = Table(
+    "approvals",
+    metadata,
+    Column("id", RowId, primary_key=True, autoincrement=False),
+    Column("job_id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("approvals_by_job", "job_id"),
+    Index("approvals_by_status", "status", "id"),
+)
+
+# The three tables below outlive the jobs that they speak of.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("user_id", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("jobs", Integer, nullable=False),
+    Index("submissions_by_user", "user_id", "at"),
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("job_id", Text, nullable=False),
+    Column("user_id", Integer, nullable=False),
+    Column("user_name", Text, nullable=False),
+    Column("team", Text),
+    Column("queue", Text, nullable=False),
+    Column("provider", Text, nullable=False),
+    Column("gpus", Integer, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False),
+    Column("usd", Double, nullable=False),
+    Column("waited", Double),
+    Index("usage_by_end", "ended_at"),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("number", RowId, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("detail", Text, nullable=False),
+)
+
+# Small JSON values: the settings, and facts about this installation.
+meta = Table(
+    "meta",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
