@@ -6,7 +6,7 @@ import pytest
 
 from dibs.control.execution import attempts, containment
 from dibs.control.loop import deferred_errors
-from dibs.control.nodes import worker_reports
+from dibs.control.nodes import lost_workers
 from dibs.control.state.live import Effects, live_refs
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import Unavailable
@@ -57,11 +57,11 @@ def take_a_failed_commit_for_undone(patch):
 
 
 def give_up_an_unfenced_job_for_its_workers_silence(patch):
-    def give_up(state, worker, cause, fenced, give_up=worker_reports.give_up):
+    def give_up(state, worker, cause, fenced, give_up=lost_workers.give_up):
         give_up(state, worker, cause, fenced)
         give_up(state, worker, cause, fenced=False)
 
-    patch.setattr(worker_reports, "give_up", give_up)
+    patch.setattr(lost_workers, "give_up", give_up)
 
 
 def take_every_error_for_an_outage(patch):

@@ -1,1 +1,1 @@
-"""Every use case. The only writer."""
+"""Every use case of the server, and the only code that writes to the store."""

@@ -9,6 +9,8 @@ from dibs.model.settings import Settings, Visibility
 
 
 class Sight(Enum):
+    """How much of a job a user may see."""
+
     NOTHING = auto()
     OUTLINE = auto()  # its owner, name, queue, node, GPUs and times
     EVERYTHING = auto()
@@ -30,27 +32,31 @@ def require_submitter(user: User, settings: Settings) -> None:
 
 
 def may_read(caller: User, job: JobRecord) -> bool:
+    """Whether the caller may see all of the job, with its command and its log."""
     return may_read_of(caller, job.user_id)
 
 
 def may_read_of(caller: User, owner_id: int) -> bool:
+    """Whether the caller may see all of the jobs of that owner."""
     return owner_id == caller.id or caller.level.reaches(Level.LEAD)
 
 
 def readable(caller: User, job: JobRecord) -> JobRecord:
+    """Returns the job, or refuses if the caller may not see all of it."""
     if not may_read(caller, job):
         raise Forbidden(f"job {job.id} is someone else's; only leads and admins can look into it")
     return job
 
 
 def changeable(caller: User, job: JobRecord) -> JobRecord:
+    """Returns the job, or refuses if the caller may not change it."""
     if job.user_id != caller.id and caller.level is not Level.ADMIN:
         raise Forbidden(f"job {job.id} is someone else's; only its owner or an admin can do that")
     return job
 
 
 def field_of_view(caller: User, settings: Settings) -> tuple[int, str | None] | None:
-    """The user and the team whose jobs the caller's lists show. None means everyone's."""
+    """Returns the user and the team whose jobs the caller's lists show, or None for everyone's."""
     if settings.job_visibility is Visibility.ALL or caller.level.reaches(Level.LEAD):
         return None
     return caller.id, caller.team if settings.job_visibility is Visibility.TEAM else None
@@ -63,6 +69,7 @@ def sees_jobs_of(caller: User, owner_id: int, team: str | None, settings: Settin
 
 
 def sight(caller: User, job: JobRecord, settings: Settings) -> Sight:
+    """Returns how much of the job the caller may see."""
     if may_read(caller, job):
         return Sight.EVERYTHING
     return Sight.OUTLINE if sees_jobs_of(caller, job.user_id, job.team, settings) else Sight.NOTHING

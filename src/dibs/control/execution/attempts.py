@@ -1,4 +1,4 @@
-"""What becomes of a job as its attempts go on and end."""
+"""Ends attempts: decides each one's outcome, and whether its job ends or is queued again."""
 
 import logging
 import signal
@@ -23,6 +23,7 @@ _STOPS_TO_RUN_AGAIN = (Outcome.EVICTED, Outcome.REQUEUED, Outcome.LOST)
 
 
 def finish(state: State, job: JobRecord, status: Status, actor: str, cause: str) -> None:
+    """Ends the job with that status, and cancels its open request for approval."""
     job.move_to(status)
     if unanswered := state.approvals.get(job.approval_id or 0):
         state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
@@ -33,7 +34,10 @@ def finish(state: State, job: JobRecord, status: Status, actor: str, cause: str)
 
 
 def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
-    """One replica has ended. Returns the nodes of its attempt, or none if that is old news."""
+    """Records the end of one replica, and ends its attempt if it was the last.
+
+    Returns the attempt's nodes, or none if this end was known already.
+    """
     if (found := running(state, report.ref)) is None:
         return ()
     job, attempt = found
@@ -41,17 +45,15 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     if attempt.parts[0].error:
         _end_after_error(state, job, attempt, report.ref)
         return attempt.nodes
-    _note_remains(state, job, attempt, report)
-    if (
-        whole := report
-        if len(attempt.parts) == 1
-        else gangs.end_replica(state, job, attempt, report)
-    ):
-        _end_attempt(state, job, attempt, whole)
+    _record_remains(state, job, attempt, report)
+    if len(attempt.parts) == 1:
+        _end_attempt(state, job, attempt, report)
+    elif decisive := gangs.end_replica(state, job, attempt, report):
+        _end_attempt(state, job, attempt, decisive)
     return attempt.nodes
 
 
-def _note_remains(state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded) -> None:
+def _record_remains(state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded) -> None:
     """Records what became of a replica's output, and of what its command left running."""
     attempt.parts[report.ref.rank].has_log = report.has_log
     whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
@@ -64,9 +66,12 @@ def _note_remains(state: State, job: JobRecord, attempt: Attempt, report: Attemp
 
 
 def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: AttemptRef) -> None:
-    """Ends a replica by the shortest way, since its report or the usual way may be what raised."""
+    """Ends a replica of a job on which dibs itself has raised.
+
+    It does as little as it can, since the report or the usual code may be what raised.
+    """
     attempt.parts[ref.rank].end = AttemptEnded(ref=ref, ending=Ending.UNKNOWN)
-    if live := [part for part in attempt.parts if not part.end]:
+    if live := [replica for replica in attempt.parts if not replica.end]:
         if any(map(state.is_unreachable, live)):
             gangs.allow_for_silence(attempt)
         state.changes.changed_jobs[job.number] = job
@@ -87,7 +92,7 @@ def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: Attemp
 
 
 def billed_so_far(remote: Remote, now: float) -> Remote:
-    """Returns a cloud attempt whose end is not seen, billed as if it had run all along."""
+    """Returns the progress of a cloud attempt whose end was not seen, billed up to `now`."""
     seconds = max(0.0, now - (remote.asked_at or now))
     return replace(remote, billed_seconds=min(seconds, remote.deadline or seconds))
 
@@ -96,7 +101,7 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
     settle_seconds = state.settings.cancel_settle_seconds
     state.cancel_pause.stopped(job.user_id, job.id, state.now(), settle_seconds)
     if report.ending is Ending.UNSTARTED:
-        _take_back(state, job, attempt, report.detail)
+        _undo_unstarted(state, job, attempt, report.detail)
         return
 
     if report.started_at is not None:
@@ -104,7 +109,7 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
     attempt.ended_at = max(report.ended_at or state.clock.wall(), attempt.started_at)
     attempt.exit_code, attempt.signal = report.exit_code, report.signal
     attempt.remote = report.remote or attempt.remote
-    attempt.outcome, attempt.detail = _judge(job, attempt, report)
+    attempt.outcome, attempt.detail = _outcome_of(job, attempt, report)
     if len(attempt.parts) > 1 and attempt.outcome in (*FAILURES, Outcome.LOST):
         attempt.detail = f"rank {report.ref.rank} on {report.ref.node}: {attempt.detail}"
     state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))
@@ -121,12 +126,13 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
         )
         state.effects.strays.append((attempt.handle, asked_at))
     gpu_failures.after_attempt(state, job, attempt, report.ref.rank)
-    _follow_outcome(state, job, attempt.outcome, attempt.detail)
+    _finish_or_requeue(state, job, attempt.outcome, attempt.detail)
     if job.ended:
-        job.completed_at = attempt.ended_at  # which is long ago, if the server was down
+        job.completed_at = attempt.ended_at  # not now, since the server may have been down
 
 
 def progress(state: State, report: Progressed) -> None:
+    """Stores a cloud attempt's progress, and confirms it to the back end after the commit."""
     state.effects.confirmations.append(report.ref)
     if found := running(state, report.ref):
         job, attempt = found
@@ -137,6 +143,7 @@ def progress(state: State, report: Progressed) -> None:
 
 
 def settle_stray(state: State, report: StraySettled) -> None:
+    """Charges what a stray cloud prediction was billed, and forgets the stray."""
     if stray := state.strays.get(report.handle):
         state.strays.remove(report.handle)
         if seconds := report.billed_seconds:
@@ -145,19 +152,16 @@ def settle_stray(state: State, report: StraySettled) -> None:
 
 
 def running(state: State, ref: AttemptRef) -> tuple[JobRecord, Attempt] | None:
-    """Its job and attempt, unless the replica is known to have ended."""
+    """Returns the replica's job and attempt, unless the replica is known to have ended."""
     job = state.jobs.get(ref.job_id)
-    attempt = job.running_attempt if job else None
-    part = attempt.parts[ref.rank] if attempt and ref.rank < len(attempt.parts) else None
-    return (
-        (job, attempt)
-        if job and attempt and part and part.handle == ref.handle and not part.end
-        else None
-    )
+    if job is None or (attempt := job.running_attempt) is None or ref.rank >= len(attempt.parts):
+        return None
+    replica = attempt.parts[ref.rank]
+    return (job, attempt) if replica.handle == ref.handle and not replica.end else None
 
 
-def _take_back(state: State, job: JobRecord, attempt: Attempt, cause: str | None) -> None:
-    """The command never ran, so this was no attempt."""
+def _undo_unstarted(state: State, job: JobRecord, attempt: Attempt, cause: str | None) -> None:
+    """Removes an attempt whose command never ran, so that it does not count."""
     job.attempts.pop()
     if not job.attempts:
         job.started_at = None
@@ -168,7 +172,7 @@ def _take_back(state: State, job: JobRecord, attempt: Attempt, cause: str | None
         _requeue(state, job, f"attempt {attempt.number} never began: {cause}")
 
 
-def _judge(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
+def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
     if report.timed_out and job.spec.booking:
@@ -192,21 +196,22 @@ def _judge(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outc
     return outcome, report.detail or f"exit code {report.exit_code}"
 
 
-def _follow_outcome(state: State, job: JobRecord, outcome: Outcome, detail: str) -> None:
+def _finish_or_requeue(state: State, job: JobRecord, outcome: Outcome, detail: str) -> None:
     outcomes = [attempt.outcome for attempt in job.attempts]
     if outcome is Outcome.EVICTED:
-        killed = job.attempts[-1].signal == signal.SIGKILL
-        how = f", and killed when its grace of {format_duration(job.spec.grace)} ran out" * killed
-        _requeue(state, job, f"it was evicted{how}; it is back at its old place")
+        cause = "it was evicted"
+        if job.attempts[-1].signal == signal.SIGKILL:
+            cause += f", and killed when its grace of {format_duration(job.spec.grace)} ran out"
+        _requeue(state, job, f"{cause}; it is back at its old place")
     elif outcome is Outcome.REQUEUED:
         _requeue(state, job, f"{detail}; it is back at its old place")
     elif outcome is Outcome.LOST:
         lost = outcomes.count(Outcome.LOST)
-        tally = f"{detail} ({lost} of max_attempts {job.max_attempts})"
+        cause = f"{detail} ({lost} of max_attempts {job.max_attempts})"
         if lost < job.max_attempts:
-            _requeue(state, job, tally)
+            _requeue(state, job, cause)
         else:
-            finish(state, job, Status.FAILED, SYSTEM, tally)
+            finish(state, job, Status.FAILED, SYSTEM, cause)
     elif outcome is Outcome.UNKNOWN:
         finish(state, job, Status.FAILED, SYSTEM, detail)
     elif outcome in FAILURES:

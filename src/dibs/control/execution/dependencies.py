@@ -1,6 +1,6 @@
-"""Jobs that wait for others: what they still await, and what an end means for them.
+"""Dependencies: what a job still awaits, and what the end of a job means for its dependents.
 
-A job that has been deleted counts as it ended, since its tombstone still says so.
+A deleted job counts with the status that it ended in, which its tombstone keeps.
 """
 
 from collections import Counter
@@ -27,47 +27,56 @@ _ENDS = {
 }
 
 
-class Outlook(Struct, frozen=True):
+class Awaited(Struct, frozen=True):
+    """What a job's dependencies come to at present."""
+
     awaits: tuple[Dependency, ...] = ()
-    doom: str | None = None  # why it can never start
+    doom: str | None = None  # why the job can never start
 
 
 def outlook(
     state: State, after: Sequence[Dependency], unmet: Sequence[Dependency] | None = None
-) -> Outlook:
-    """For a new job. Where one that it names was retried, the retry counts.
+) -> Awaited:
+    """Returns what a new job with these dependencies awaits.
 
-    A retry needs what its job left `unmet`, and waits for the rest only while that runs again.
+    If a job that it names was retried, the retry counts. A job that is itself a retry needs what
+    its original left `unmet`, and waits for the other dependencies only while they run again.
     """
     if unmet is None:
-        return _outlook(state, after)
-    needed, again = _outlook(state, unmet), list[Dependency]()
+        return _evaluate(state, after)
+    needed, again = _evaluate(state, unmet), list[Dependency]()
     for dependency in (each for each in after if each not in unmet):
-        with suppress(Rejected):  # it left no tombstone
-            found = _outlook(state, [dependency])
-            again += () if found.doom else found.awaits
-    return Outlook(tuple(dict.fromkeys([*needed.awaits, *again])), needed.doom)
+        with suppress(Rejected):  # it was deleted, and left no tombstone
+            found = _evaluate(state, [dependency])
+            if not found.doom:
+                again += found.awaits
+    return Awaited(tuple(dict.fromkeys([*needed.awaits, *again])), needed.doom)
 
 
-def _outlook(state: State, dependencies: Sequence[Dependency]) -> Outlook:
+def _evaluate(state: State, dependencies: Sequence[Dependency]) -> Awaited:
     awaits, doom = list[Dependency](), None
     for dependency in dependencies:
         if dependency.on.startswith(GROUP_PREFIX):
-            unfinished, miss = _group_outlook(state, dependency)
+            unfinished, unmeetable = _evaluate_group(state, dependency)
         else:
-            job = _latest_try(state, dependency.on)
+            job = _latest_retry(state, dependency.on)
             dependency = replace(dependency, on=job.id)
             unfinished = not job.ended
-            miss = _miss(job) if job.ended and job.status is not Status.COMPLETED else None
-        miss = None if dependency.any_end else miss
-        if unfinished or miss:
+            unmeetable = (
+                _why_unmeetable(job) if job.ended and job.status is not Status.COMPLETED else None
+            )
+        unmeetable = None if dependency.any_end else unmeetable
+        if unfinished or unmeetable:
             awaits.append(dependency)
-        doom = doom or miss
-    return Outlook(tuple(dict.fromkeys(awaits)), doom)
+        doom = doom or unmeetable
+    return Awaited(tuple(dict.fromkeys(awaits)), doom)
 
 
 def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Dependency]) -> None:
-    """An edit can make one, and so can a retry, which takes on the followers of its group."""
+    """Refuses `awaits` if the jobs would then wait for themselves.
+
+    An edit can close such a circle. So can a retry, which takes on the dependents of its group.
+    """
     own, seen = {name for job in jobs for name in (job.id, job.group_id)}, set[str]()
     for first in awaits:
         ahead = [first.on]
@@ -77,30 +86,35 @@ def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Depe
             if awaited not in seen:
                 seen.add(awaited)
                 ahead += state.prerequisites.groups.unfinished(awaited)
-                ahead += [d.on for d in state.jobs[awaited].awaits] if awaited in state.jobs else []
+                if awaited in state.jobs:
+                    ahead += [each.on for each in state.jobs[awaited].awaits]
 
 
 def give_up(state: State, job: JobRecord, doom: str) -> None:
+    """Cancels a job whose dependencies can never be met."""
     finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {doom}")
 
 
 def follow_ends(state: State) -> None:
-    """Failures first, since a group whose jobs have all ended is not yet one that completed."""
+    """Cancels or frees the dependents of the jobs that have just ended.
+
+    Failures are handled first, since a group whose jobs have all ended may not have completed.
+    """
     prerequisites, ended = state.prerequisites, list[JobRecord]()
     while prerequisites.newly_ended:
         ended.append(job := prerequisites.newly_ended.pop())
         if job.status is not Status.COMPLETED:
             for awaited in filter(None, (job.id, job.group_id)):
-                for dependent in _awaiting(state, Dependency(awaited)):
+                for dependent in _dependents(state, Dependency(awaited)):
                     with blaming(dependent.id):
-                        give_up(state, dependent, _miss(job))
+                        give_up(state, dependent, _why_unmeetable(job))
     for job in ended:
-        _strike_off(state, job.id, f"{job.id} {_ENDS[job.status]}")
+        _mark_met(state, job.id, f"{job.id} {_ENDS[job.status]}")
         if job.group_id and not prerequisites.groups.unfinished(job.group_id):
-            _strike_off(state, job.group_id, f"every job of {job.group_id} has ended")
+            _mark_met(state, job.group_id, f"every job of {job.group_id} has ended")
 
 
-def _awaiting(state: State, dependency: Dependency) -> Iterator[JobRecord]:
+def _dependents(state: State, dependency: Dependency) -> Iterator[JobRecord]:
     dependents = state.prerequisites.dependents.get(dependency.on, {})
     for job_id in list(dependents):
         if (job := state.jobs.get(job_id)) is None:
@@ -109,7 +123,7 @@ def _awaiting(state: State, dependency: Dependency) -> Iterator[JobRecord]:
             yield job
 
 
-def _strike_off(state: State, awaited: str, cause: str) -> None:
+def _mark_met(state: State, awaited: str, cause: str) -> None:
     for job_id in state.prerequisites.dependents.pop(awaited, ()):
         job = state.jobs.get(job_id)
         if job and (rest := tuple(d for d in job.awaits if d.on != awaited)) != job.awaits:
@@ -118,11 +132,11 @@ def _strike_off(state: State, awaited: str, cause: str) -> None:
                 state.update(job, "dependency_met", SYSTEM, cause)
 
 
-def _miss(job: JobRecord | JobSummary) -> str:
+def _why_unmeetable(job: JobRecord | JobSummary) -> str:
     return f"it was to follow {job.id}, which {_ENDS[job.status]}"
 
 
-def _latest_try(state: State, job_id: str) -> JobSummary:
+def _latest_retry(state: State, job_id: str) -> JobSummary:
     """Returns the job or, if it did not complete, the last of its retries."""
     if unfinished := state.jobs.get(job_id):
         return summary_of(unfinished)
@@ -134,11 +148,12 @@ def _latest_try(state: State, job_id: str) -> JobSummary:
     if found := state.jobs.get(job_id) or state.changes.job_with_id(job_id):
         return summary_of(found)
     if stored is None:
-        raise _forgotten(f"job {job_id} was")
+        raise _no_tombstone(f"job {job_id} was")
     return stored
 
 
-def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | None]:
+def _evaluate_group(state: State, dependency: Dependency) -> tuple[bool, str | None]:
+    """Returns whether the group has unfinished jobs, and why it cannot complete, if it cannot."""
     group_id = dependency.on
     counts = Counter(state.members_of(group_id).values())
     unfinished = any(status not in ENDED for status in counts)
@@ -147,11 +162,11 @@ def _group_outlook(state: State, dependency: Dependency) -> tuple[bool, str | No
             how_many = plural(counts[status], f"{status} job")
             return unfinished, f"it was to follow {group_id}, which has {how_many}"
     if not (counts or dependency.any_end):
-        raise _forgotten(f"jobs of {group_id} were")
+        raise _no_tombstone(f"jobs of {group_id} were")
     return unfinished, None
 
 
-def _forgotten(subject: str) -> Rejected:
+def _no_tombstone(subject: str) -> Rejected:
     """Returns the refusal for jobs that were deleted before the schema had tombstones."""
     return Rejected(
         f"{subject} cleaned up, so dibs cannot tell whether what this job is to follow "

@@ -1,4 +1,4 @@
-"""Finds the next GPU step of a chain whose last one has just ended, so that its room is kept."""
+"""Keeps the GPUs that a chain has just used for its next GPU job, while short CPU jobs run."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from dibs.model.job import JobRecord
 from dibs.model.states import Status
 from dibs.scheduler.messages import Expect
 
-# Long enough for a script to start and move some files, and nothing beside a run on a GPU.
+# Long enough for a script to start and move some files, and negligible beside a run on a GPU.
 KEEP_SECONDS = 5.0
 # Each search looks at no more jobs than this, so that an end costs the same in any backlog.
 _MOST_JOBS = 256
@@ -18,20 +18,20 @@ _MOST_JOBS = 256
 def expect_next_steps(state: State) -> None:
     """Tells the scheduler of the GPU jobs that now wait only for jobs without GPUs.
 
-    Call it before the ends are struck off what their followers await.
+    Call it before `dependencies.follow_ends`, which forgets who awaited the jobs that ended.
     """
     ended = (job for job in state.prerequisites.newly_ended if _uses_gpus(job) and job.attempts)
-    awaited = {name: None for job in ended for name in _names_of(state, job)}
+    awaited = {name: None for job in ended for name in _ended_ids(state, job)}
     for name in awaited:
-        is_near: dict[object, bool] = {}
+        is_next: dict[object, bool] = {}
         in_group: Counter[str | None] = Counter()
         for job in filter(_uses_gpus, islice(_followers(state, name), _MOST_JOBS)):
-            if job.awaits not in is_near:
-                is_near[job.awaits] = _awaits_only_cpu_steps(state, job)
+            if job.awaits not in is_next:
+                is_next[job.awaits] = _awaits_only_cpu_steps(state, job)
             in_group[job.group_id] += 1
             most = job.spec.point and job.spec.point.max_parallel
-            let_through = not most or in_group[job.group_id] <= most
-            if is_near[job.awaits] and let_through and _is_free_to_go(state, job):
+            within_max_parallel = not most or in_group[job.group_id] <= most
+            if is_next[job.awaits] and within_max_parallel and _awaits_only_jobs(state, job):
                 state.scheduler.apply(Expect(job.id, state.now() + KEEP_SECONDS))
 
 
@@ -39,8 +39,8 @@ def _uses_gpus(job: JobRecord) -> bool:
     return bool(job.spec.gpus) and not job.spec.cloud
 
 
-def _names_of(state: State, ended: JobRecord) -> list[str]:
-    """Returns what is over with this job: itself, and its group if it was the last."""
+def _ended_ids(state: State, ended: JobRecord) -> list[str]:
+    """Returns the id of an ended job, and that of its group if it was the group's last."""
     if ended.group_id and not state.prerequisites.groups.unfinished(ended.group_id):
         return [ended.id, ended.group_id]
     return [ended.id]
@@ -70,13 +70,13 @@ def _awaits_only_cpu_steps(state: State, follower: JobRecord) -> bool:
                     continue
                 seen.add(job_id)
                 is_long = step.spec.gpus or step.spec.cloud or len(seen) > _MOST_JOBS
-                if is_long or not (step.status is Status.RUNNING or _is_free_to_go(state, step)):
+                if is_long or not (step.status is Status.RUNNING or _awaits_only_jobs(state, step)):
                     return False
                 ahead.append(step)
     return True
 
 
-def _is_free_to_go(state: State, job: JobRecord) -> bool:
-    """Whether nothing but other jobs keeps it waiting: no hold, approval or hour."""
+def _awaits_only_jobs(state: State, job: JobRecord) -> bool:
+    """Whether only other jobs keep this job waiting: no hold, approval or start time."""
     on_time = state.prerequisites.calendar.lack(job) is None
     return job.status is Status.PENDING and not job.held and on_time

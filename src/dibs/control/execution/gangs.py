@@ -1,4 +1,4 @@
-"""How the ranks of a job find each other, and how its replicas end as one."""
+"""Gangs: how the replicas of a job find each other, and how their ends become one."""
 
 import ipaddress
 from contextlib import suppress
@@ -16,19 +16,19 @@ _LOOPBACK = "127.0.0.1"
 
 
 def rendezvous(state: State, job: JobRecord, attempt: Attempt) -> list[dict[str, str]]:
-    """The variables for each rank, under PyTorch's names and under torchrun's."""
+    """Returns each rank's variables for finding the others, by PyTorch's and torchrun's names."""
     size, first, gpus = len(attempt.parts), attempt.parts[0], job.spec.request.gpus
     if size == 1 and gpus < 2:
         return [{}]
     first.port = _free_port(state, job, attempt)
-    if size == 1:  # only torchrun's: other tools take the plain names as a call to distribute
+    if size == 1:  # only torchrun's names, since the plain ones make other tools distribute
         return [{"PET_NPROC_PER_NODE": str(gpus), "PET_MASTER_PORT": str(first.port)}]
     shared = {
-        "MASTER_ADDR": _address(state, job, attempt),
+        "MASTER_ADDR": _master_address(state, job, attempt),
         "MASTER_PORT": first.port,
         "NNODES": size,
+        "NPROC_PER_NODE": gpus or 1,
     }
-    shared["NPROC_PER_NODE"] = gpus or 1
     return [
         {f"{prefix}{name}": str(value) for prefix in ("", "PET_") for name, value in own.items()}
         for own in (shared | {"NODE_RANK": rank} for rank in range(size))
@@ -38,20 +38,23 @@ def rendezvous(state: State, job: JobRecord, attempt: Attempt) -> list[dict[str,
 def end_replica(
     state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded
 ) -> AttemptEnded | None:
-    """When one fails, the others are stopped. Returns the end that decides, once all have ended."""
-    part = attempt.parts[report.ref.rank]
-    part.end = report
+    """Records a replica's end, and stops the other replicas if it failed.
+
+    Once all have ended, returns the end that decides the attempt's outcome.
+    """
+    replica = attempt.parts[report.ref.rank]
+    replica.end = report
     if _failed(report) and not attempt.stopping:
-        part.first_to_fail = True
+        replica.first_to_fail = True
         attempt.stopping = Outcome.FAILED
-        attempt.detail = f"rank {report.ref.rank} on {part.node} has failed"
+        attempt.detail = f"rank {report.ref.rank} on {replica.node} has failed"
         if others := live_refs(job, attempt):
             state.effects.stops += others
             state.update(job, "stopping", SYSTEM, f"{attempt.detail}, so the others are stopped")
     state.changes.changed_jobs[job.number] = job
     ends = [each.end for each in attempt.parts if each.end]
     if len(ends) == len(attempt.parts):
-        return _decisive(attempt, ends)
+        return _decisive_end(attempt, ends)
     if any(state.is_unreachable(each) for each in attempt.parts if not each.end):
         allow_for_silence(attempt)
         state.reschedule(job)
@@ -59,32 +62,35 @@ def end_replica(
 
 
 def allow_for_silence(attempt: Attempt) -> None:
-    """Frees the GPUs of the ranks that have ended, for a gang that has one out of reach.
+    """Frees the GPUs of a gang's ended replicas, while another replica is out of reach.
 
-    A rank that failed is taken to have failed for want of the silent one, which is a loss.
+    A replica that failed is assumed to have failed because of the silent one, and counts as lost.
     """
-    silent = next((part.node for part in attempt.parts if part.silent), None)
-    for part in attempt.parts:
-        if not part.end:
+    silent = next((replica.node for replica in attempt.parts if replica.silent), None)
+    for replica in attempt.parts:
+        if not replica.end:
             continue
-        part.vacated = True
-        if silent and part.first_to_fail and part.end.ending is Ending.EXITED:
+        replica.vacated = True
+        if silent and replica.first_to_fail and replica.end.ending is Ending.EXITED:
             detail = f"it failed while {silent} was silent"
-            part.end = replace(part.end, ending=Ending.LOST, detail=detail)
+            replica.end = replace(replica.end, ending=Ending.LOST, detail=detail)
 
 
 def _failed(report: AttemptEnded) -> bool:
     return report.ending is not Ending.EXITED or report.exit_code != 0 or report.timed_out
 
 
-def _decisive(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
-    """A node's loss counts first: the others fail for want of it long before it is noticed."""
+def _decisive_end(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
+    """Returns the end that stands for the whole gang.
+
+    A lost replica counts first, since the others fail because of it long before it is noticed.
+    """
     if all(end.ending is Ending.UNSTARTED for end in ends):
         return ends[0]
     in_order = [
         *(end for end in ends if end.ending is Ending.LOST),
         *(end for end in ends if end.timed_out),
-        *(part.end for part in attempt.parts if part.first_to_fail and part.end),
+        *(replica.end for replica in attempt.parts if replica.first_to_fail and replica.end),
         *(end for end in ends if end.ending is not Ending.UNSTARTED),
     ]
     end = in_order[0]
@@ -97,8 +103,8 @@ def _decisive(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
     )
 
 
-def _address(state: State, job: JobRecord, attempt: Attempt) -> str:
-    """Rank 0's own. If that is the server's machine, the one that the others reach it at."""
+def _master_address(state: State, job: JobRecord, attempt: Attempt) -> str:
+    """Returns rank 0's address or, on the server's machine, the address that workers dialled."""
     if job.spec.image and (cluster := state.backends.cluster):
         return cluster.address_of(ref_to(job, attempt))
     workers = [
@@ -119,7 +125,10 @@ def _is_loopback(address: str) -> bool:
 
 
 def _free_port(state: State, job: JobRecord, attempt: Attempt) -> int:
-    """Gangs on other nodes count too, since several workers may share one machine."""
+    """Returns a port that is free on rank 0's node.
+
+    The ports of gangs on other nodes count as taken, since several workers may share one machine.
+    """
     running = (state.jobs[job_id].running_attempt for job_id in state.scheduler.running)
     first, taken = attempt.parts[0], {other.parts[0].port for other in running if other}
     if first.place is Place.LOCAL:

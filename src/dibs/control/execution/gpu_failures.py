@@ -1,7 +1,7 @@
-"""Rests a GPU on which unlike jobs keep failing fast, before it eats the backlog.
+"""Rests a GPU on which unrelated jobs keep failing fast, before the whole backlog fails on it.
 
 Jobs mostly fail for their owners' mistakes, and those must not take a sound card away. So a run of
-failures only makes a card the last choice. It is rested when no one mistake explains them.
+failures only makes a card the last choice. It is rested when no single mistake explains them.
 """
 
 import logging
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 _FAST_SECONDS = 120
 _REMEMBERED_SECONDS, _MOST_REMEMBERED = 3600, 50
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 600, 86400
-# A usage error, and a shell's "cannot run it" and "not found".
+# The exit codes of a usage error, and of a shell's "cannot run it" and "not found".
 _EXIT_CODES_OF_TYPOS = (2, 126, 127)
-# How a process dies of its own accord. Other signals come from a person, or from lack of memory.
+# The signals of a crash. Any other signal comes from a person, or from lack of memory.
 _CRASH_SIGNALS = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 # A job submitted this long after its owner's last one failed is another try at the same thing.
 _REACTION_SECONDS = 5
@@ -36,13 +36,13 @@ _MISTAKE_SECONDS = 600
 
 
 def after_attempt(state: State, job: JobRecord, attempt: Attempt, rank: int) -> None:
-    """Notes what an ended attempt says of its GPUs. `rank` is the replica that decided its end."""
+    """Updates the health of an ended attempt's GPUs. `rank` is the replica that decided its end."""
     # A Pod's GPUs are made up: the kubelet chooses the real ones.
     if not attempt.gpu_uuids or attempt.parts[rank].place is Place.KUBERNETES:
         return
     fast = (attempt.ended_at or attempt.started_at) - attempt.started_at < _FAST_SECONDS
     if attempt.outcome is Outcome.COMPLETED or not fast:
-        _forgive(state, attempt.gpu_uuids)
+        _clear_failures(state, attempt.gpu_uuids)
     elif attempt.outcome is Outcome.FAILED and _could_be_the_card(attempt):
         _count_failure(state, job, attempt.parts[rank])
 
@@ -66,44 +66,49 @@ def _could_be_the_card(attempt: Attempt) -> bool:
     return attempt.exit_code not in _EXIT_CODES_OF_TYPOS
 
 
-def _forgive(state: State, uuids: tuple[str, ...]) -> None:
+def _clear_failures(state: State, uuids: tuple[str, ...]) -> None:
     for uuid in uuids:
         if health := state.gpu_health.get(uuid):
             state.fleet.set_gpu_health(uuid, GpuHealth(dismissed_xid=health.dismissed_xid))
 
 
-def _count_failure(state: State, job: JobRecord, part: Replica) -> None:
+def _count_failure(state: State, job: JobRecord, replica: Replica) -> None:
     if not (most := state.settings.drain_after_launch_failures):
         return
     now = state.now()
     same_mistake_since = now - _MISTAKE_SECONDS
-    foreign_attempts = {
+    other_gpus = {
         uuid: health
         for uuid, health in state.gpu_health.items()
-        if uuid not in part.gpu_uuids and job.user_id in _owners(_since(health, same_mistake_since))
+        if uuid not in replica.gpu_uuids
+        and job.user_id in _owners(_failures_since(health, same_mistake_since))
     }
-    for uuid, health in foreign_attempts.items():
+    for uuid, health in other_gpus.items():
         # This person's jobs fail wherever they run, so they prove nothing against that card.
         if health.rest and _owners(health.failures) == {job.user_id}:
             lifted = replace(health, rest=None, rest_until=None, rests=health.rests - 1)
             state.fleet.set_gpu_health(uuid, lifted)
-    for uuid in part.gpu_uuids:
+    for uuid in replica.gpu_uuids:
         health = state.gpu_health.get(uuid, GpuHealth())
-        earlier = _since(health, now - _REMEMBERED_SECONDS)[-max(most, _MOST_REMEMBERED) :]
+        earlier = _failures_since(health, now - _REMEMBERED_SECONDS)[-max(most, _MOST_REMEMBERED) :]
         failures = (*earlier, _failure_of(job, earlier, now, state.clock.wall()))
         health = replace(health, failures=failures)
         kinds = len({failure.kind for failure in failures})
-        owner_explains = bool(foreign_attempts) and _owners(failures) == {job.user_id}
-        if kinds >= most and not owner_explains and _has_other_gpu(state, part):
+        owner_explains = bool(other_gpus) and _owners(failures) == {job.user_id}
+        if kinds >= most and not owner_explains and _has_other_gpu(state, replica):
             health = _rested(health, kinds, job, now)
-            log.warning("%s of %s: %s", uuid, part.node, health.rest)
+            log.warning("%s of %s: %s", uuid, replica.node, health.rest)
         state.fleet.set_gpu_health(uuid, replace(health, suspect=len(failures) >= most))
 
 
 def _failure_of(
     job: JobRecord, earlier: tuple[FastFailure, ...], now: float, wall: float
 ) -> FastFailure:
-    """Its kind is that of the last failure, if its owner could have been answering that."""
+    """Returns the record of a job's fast failure.
+
+    If the job was submitted after its owner's last failure on this GPU, it is probably another try
+    at the same thing, and gets that failure's kind.
+    """
     spec = job.spec
     kind = job.group_id or "\n".join(
         (str(job.user_id), spec.snapshot_of or spec.cwd, *spec.command[:1])
@@ -116,7 +121,7 @@ def _failure_of(
 
 def _rested(health: GpuHealth, kinds: int, job: JobRecord, now: float) -> GpuHealth:
     seconds = min(_FIRST_REST_SECONDS * 2**health.rests, _LONGEST_REST_SECONDS)
-    # Everyone can read this, so it names the job and leaves the cause to its readers.
+    # Everyone can read this text, so it names the job but not why the job failed.
     why = (
         f"rested for {format_duration(seconds)}: {kinds} unlike jobs in a row failed fast on it; "
         f"the last was {job.id}"
@@ -124,7 +129,7 @@ def _rested(health: GpuHealth, kinds: int, job: JobRecord, now: float) -> GpuHea
     return replace(health, rest=why, rest_until=now + seconds, rests=health.rests + 1)
 
 
-def _since(health: GpuHealth, moment: float) -> tuple[FastFailure, ...]:
+def _failures_since(health: GpuHealth, moment: float) -> tuple[FastFailure, ...]:
     return tuple(each for each in health.failures if each.at > moment)
 
 
@@ -132,11 +137,11 @@ def _owners(failures: tuple[FastFailure, ...]) -> set[int]:
     return {failure.user_id for failure in failures}
 
 
-def _has_other_gpu(state: State, part: Replica) -> bool:
-    """Whether any GPU but the part's own is left to run jobs on."""
+def _has_other_gpu(state: State, replica: Replica) -> bool:
+    """Whether any GPU but the replica's own is left to run jobs on."""
     nodes = (machine.node for machine in state.scheduler.machines.values())
     return any(
-        not device.fault and device.uuid not in part.gpu_uuids
+        not device.fault and device.uuid not in replica.gpu_uuids
         for node in nodes
         if not node.closed and node.place is not Place.KUBERNETES
         for device in node.devices

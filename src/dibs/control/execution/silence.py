@@ -1,4 +1,4 @@
-"""Replicas whose node is silent. They may still run, so their jobs stay as they are."""
+"""Marks the replicas on a node that has fallen silent. They may still run, so no job is ended."""
 
 from dibs.control.execution import gangs
 from dibs.control.state.job_errors import blaming
@@ -6,14 +6,14 @@ from dibs.control.state.live import State
 from dibs.model.job import SYSTEM, JobRecord, Replica
 from dibs.model.node import API_AWAY, NOT_READY, Node, Place
 
-UNWATCHED = "unwatched"  # the kind of event
+UNWATCHED = "unwatched"  # the kind of event that `mark` records
 
 
 def mark(state: State, job: JobRecord, node: str, cause: str) -> None:
-    """Marks the job's replicas on that node as silent. Its story says so once for each silence."""
-    if parts := [part for part in _live_parts(job, node) if not part.silent]:
-        for part in parts:
-            part.silent = True
+    """Marks the job's replicas on that node as silent, and records one event for each silence."""
+    if replicas := [replica for replica in _live_replicas(job, node) if not replica.silent]:
+        for replica in replicas:
+            replica.silent = True
         gangs.allow_for_silence(job.attempts[-1])
         cause += f". The job may still run there, so it is not started again; {way_out(job)}"
         state.update(job, UNWATCHED, SYSTEM, cause)
@@ -21,14 +21,14 @@ def mark(state: State, job: JobRecord, node: str, cause: str) -> None:
 
 def unmark(state: State, job: JobRecord, node: str) -> None:
     """Takes the mark off the job's replicas on a node that answers again."""
-    if parts := [part for part in _live_parts(job, node) if part.silent]:
-        for part in parts:
-            part.silent = False
+    if replicas := [replica for replica in _live_replicas(job, node) if replica.silent]:
+        for replica in replicas:
+            replica.silent = False
         state.update(job, "watched", SYSTEM, f"{node} answers again")
 
 
 def follow_cluster_node(state: State, node: Node) -> None:
-    """Marks or unmarks the jobs on a cluster's node. Without the API, nothing new is known."""
+    """Marks or unmarks the jobs on a Kubernetes node, unless the cluster's API is out of reach."""
     if node.place is not Place.KUBERNETES or (node.closed or "").startswith(API_AWAY):
         return
     for job in [state.jobs[job_id] for job_id in state.fleet.jobs_on(node.name)]:
@@ -43,16 +43,19 @@ def follow_cluster_node(state: State, node: Node) -> None:
 
 def review(state: State) -> None:
     """Brings the marks of Pods and local jobs up to date, in a state that has just been loaded."""
-    for node in state.backends.cluster.nodes.values() if state.backends.cluster else ():
-        follow_cluster_node(state, node)
+    if cluster := state.backends.cluster:
+        for node in cluster.nodes.values():
+            follow_cluster_node(state, node)
     for job in [state.jobs[job_id] for job_id in state.scheduler.running]:
-        for part in job.attempts[-1].parts:
+        for replica in job.attempts[-1].parts:
             with blaming(job.id):
-                if place := state.foreign_attempts.get(part.handle):
+                if place := state.foreign_attempts.get(replica.handle):
                     where = f"{place['host']} under DIBS_HOME={place['home']}"
-                    mark(state, job, part.node, f"it was started on {where}, whose server is away")
-                elif part.place is Place.LOCAL:
-                    unmark(state, job, part.node)
+                    mark(
+                        state, job, replica.node, f"it was started on {where}, whose server is away"
+                    )
+                elif replica.place is Place.LOCAL:
+                    unmark(state, job, replica.node)
 
 
 def way_out(job: JobRecord) -> str:
@@ -60,5 +63,7 @@ def way_out(job: JobRecord) -> str:
     return f"once you know that it has stopped, `dibs requeue {job.id} --force` gives it up"
 
 
-def _live_parts(job: JobRecord, node: str) -> list[Replica]:
-    return [part for part in job.attempts[-1].parts if part.node == node and not part.end]
+def _live_replicas(job: JobRecord, node: str) -> list[Replica]:
+    return [
+        replica for replica in job.attempts[-1].parts if replica.node == node and not replica.end
+    ]

@@ -1,4 +1,4 @@
-"""Whether the code that a job started with is the code that it was submitted with."""
+"""Checks whether a job starts with the code that it was submitted with."""
 
 from collections.abc import Sequence
 
@@ -14,16 +14,16 @@ _AT_ONCE_SECONDS = 0.05
 
 
 def order_check(state: State, job: JobRecord) -> None:
-    """For an attempt that begins. Only a machine with this one's files has this one's tree."""
+    """Has the work tree of a starting job checked, if its node shares the server's files."""
     checkout, attempt = job.spec.checkout, job.attempts[-1]
     if not checkout or job.spec.snapshot_of or _began_at_once(job):
         return
-    # git runs here, and a work tree's configuration can make it run anything.
+    # git runs on the server's machine, and a work tree's configuration can make it run anything.
     if not state.fleet.local.trusts(trust.authors_of(state.directory, job)):
         return
-    part = attempt.parts[0]
-    if part.place is Place.LOCAL or (
-        part.place is Place.WORKER and state.scheduler.machines[part.node].node.shared_fs
+    replica = attempt.parts[0]
+    if replica.place is Place.LOCAL or (
+        replica.place is Place.WORKER and state.scheduler.machines[replica.node].node.shared_fs
     ):
         owner = state.directory.user(job.user_id)
         account = state.directory.account_of(owner, state.settings)
@@ -40,6 +40,7 @@ def order_check(state: State, job: JobRecord) -> None:
 
 
 def note(state: State, report: TreeChecked) -> None:
+    """Records the result of a check as an event of its job."""
     if report.changed is None or (job := state.find(report.job_id)) is None:
         return
     if report.changed:
@@ -49,13 +50,13 @@ def note(state: State, report: TreeChecked) -> None:
         state.record(job, _UNCHANGED, SYSTEM, "no file changed before it started")
 
 
-def tree_changed(job: JobRecord, story: Sequence[Event]) -> bool | None:
-    """By the start of its latest attempt. None if that is not known."""
+def tree_changed(job: JobRecord, events: Sequence[Event]) -> bool | None:
+    """Whether the job's work tree had changed when its latest attempt began; None if unknown."""
     if not (job.spec.checkout and job.attempts):
         return None
     if job.spec.snapshot_of or _began_at_once(job):
         return False
-    kinds = (e.kind for e in reversed(story) if e.kind in (_CHANGED, _UNCHANGED, "started"))
+    kinds = (e.kind for e in reversed(events) if e.kind in (_CHANGED, _UNCHANGED, "started"))
     return {_CHANGED: True, _UNCHANGED: False}.get(next(kinds, ""))
 
 

@@ -1,4 +1,4 @@
-"""What people do to jobs and settings. Each runs inside a turn, and checks before it changes."""
+"""Cancelling, holding, releasing and deleting jobs, and overriding their priority."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,6 +27,7 @@ from dibs.model.text import listing, plural, quote
 
 
 def require(state: State, job_id: str) -> JobRecord:
+    """Returns the job with that id, ended or not, or raises NotFound."""
     job = state.find(job_id)
     if job is None:
         raise no_such_job(job_id)
@@ -48,7 +49,7 @@ def chosen_owner(state: State, caller: User, name: str | None, all_users: bool) 
 
 
 def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[JobRecord]:
-    """A job that has ended stays as it is. A running one ends when its processes are gone."""
+    """Cancels the jobs that have not ended. A running one ends when its processes are gone."""
     cause = cancelled_by(caller.name)
     _audit(state, caller, "cancel", [job for job in jobs if not changeable(caller, job).ended])
     for job in jobs:
@@ -69,7 +70,7 @@ def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[Jo
 def cancel_named(
     state: State, caller: User, targets: Sequence[str | GroupRef]
 ) -> Sequence[JobRecord]:
-    """A target is a job's id, or a group."""
+    """Cancels the jobs with these ids, and the unfinished jobs of these groups."""
     jobs: dict[str, JobRecord] = {}
     for target in targets:
         if isinstance(target, GroupRef):
@@ -80,6 +81,7 @@ def cancel_named(
 
 
 def cancel_waiting(state: State, caller: User, job_id: str) -> JobRecord:
+    """Cancels a job, unless it has started."""
     job = changeable(caller, require(state, job_id))
     if job.status in (Status.RUNNING, Status.COMPLETED) or (job.ended and job.attempts):
         raise WrongState(f"job {job.id} has started, and is {job.status}")
@@ -87,13 +89,18 @@ def cancel_waiting(state: State, caller: User, job_id: str) -> JobRecord:
 
 
 def set_held(state: State, caller: User, job_id: str, held: bool) -> JobRecord:
-    job = _pending(changeable(caller, require(state, job_id)), "held" if held else "released")
+    job = _require_pending(
+        changeable(caller, require(state, job_id)), "held" if held else "released"
+    )
     _set_held(state, caller, [job], held)
     return job
 
 
 def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> None:
-    """Blocked jobs too, or they would start as soon as they are approved."""
+    """Holds or releases a group's waiting jobs.
+
+    That includes blocked jobs, which would otherwise start as soon as they are approved.
+    """
     jobs = [job for job in unfinished_of(state, caller, group) if job.status is not Status.RUNNING]
     if not jobs:
         action = "held" if held else "released"
@@ -102,26 +109,32 @@ def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> N
 
 
 def unfinished_of(state: State, caller: User, group: GroupRef) -> list[JobRecord]:
+    """Returns a group's unfinished jobs, or refuses if the caller may not change them."""
     changeable(caller, group.member)
     return state.unfinished_in(group.id)
 
 
+def change_hold(state: State, caller: User, job: JobRecord, held: bool) -> None:
+    """Holds or releases one job. It checks nothing, and writes no audit entry."""
+    job.held, kind = held, "held" if held else "released"
+    state.update(job, kind, caller.name, f"{kind} by {caller.name}")
+
+
 def _set_held(state: State, caller: User, jobs: Sequence[JobRecord], held: bool) -> None:
-    changed, kind = [job for job in jobs if job.held != held], "held" if held else "released"
+    changed = [job for job in jobs if job.held != held]
     for job in changed:
-        job.held = held
-        state.update(job, kind, caller.name, f"{kind} by {caller.name}")
+        change_hold(state, caller, job, held)
     _audit(state, caller, "hold" if held else "release", changed)
 
 
 def set_priority(
     state: State, caller: User, job_id: str, priority: int | None
 ) -> tuple[JobRecord, int]:
-    """Returns the job, and its effective priority before."""
+    """Overrides a waiting job's priority. Returns the job, and its effective priority before."""
     check_priority(priority)
     job = require(state, job_id)
     if job.status is not Status.BLOCKED:
-        _pending(job, "given another priority")
+        _require_pending(job, "given another priority")
     before, change = job.effective_priority, _override_priority(state, caller, job, priority)
     state.audit(caller, "job.priority", f"job {job.id}", f"of {job.user}, {change}")
     return job, before
@@ -157,15 +170,15 @@ def delete(state: State, caller: User, job_id: str) -> JobRecord:
 
 
 def purge(state: State, caller: User, chosen: Sequence[JobRecord]) -> int:
-    """Deletes those of the jobs, as they were listed, that are not running now."""
+    """Deletes the jobs that were listed for it, but for any that runs now. Returns how many."""
     gone = {job.id for job in state.changes.deleted_jobs}
     now = (job if job.ended else state.jobs.get(job.id) for job in chosen if job.id not in gone)
-    doomed = [job for job in now if job and job.status is not Status.RUNNING]
-    for job in cancel(state, caller, doomed):
+    to_delete = [job for job in now if job and job.status is not Status.RUNNING]
+    for job in cancel(state, caller, to_delete):
         state.delete(job)
-    _audit(state, caller, "delete", doomed)
+    _audit(state, caller, "delete", to_delete)
     state.changes.submissions_forgotten_before = state.clock.wall() - DAY_SECONDS
-    return len(doomed)
+    return len(to_delete)
 
 
 def change_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
@@ -191,6 +204,7 @@ def reset_setting(state: State, caller: User, name: str) -> None:
 
 
 def process(state: State, _: User) -> list[str]:
+    """Ends every pause that follows a cancel, and starts what can start. Returns their ids."""
     state.cancel_pause.lift_all()
     return dispatch(state)
 
@@ -209,11 +223,11 @@ def _audit(state: State, caller: User, verb: str, jobs: Sequence[JobRecord]) -> 
     if jobs:
         ids, owners = [job.id for job in jobs], sorted({job.user for job in jobs})
         target = f"job {ids[0]}" if len(ids) == 1 else plural(len(ids), "job")
-        which = f": {listing(ids, most=20)}" * (len(ids) > 1)
+        which = f": {listing(ids, most=20)}" if len(ids) > 1 else ""
         state.audit(caller, f"job.{verb}", target, f"of {listing(owners)}{which}")
 
 
-def _pending(job: JobRecord, action: str) -> JobRecord:
+def _require_pending(job: JobRecord, action: str) -> JobRecord:
     if job.status is not Status.PENDING:
         raise WrongState(f"job {job.id} is {job.status}, and only a pending job can be {action}")
     return job

@@ -1,4 +1,4 @@
-"""Lets drafts into the queue."""
+"""Admission: turns drafts into queued jobs, or previews what would become of them."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Enqueue, SchedJob, SetPaused
 from dibs.store import history
 
-# Trying a job out copies the scheduler, with this much of its backlog.
+# A preview copies the scheduler, with at most this many of its waiting jobs.
 _TRIAL_BACKLOG = 5000
 
 
@@ -49,6 +49,8 @@ class Preview(Struct, frozen=True):
 
 
 class Admitted(Struct, frozen=True):
+    """The jobs that a submission made, and warnings for the submitter."""
+
     jobs: Sequence[JobRecord | JobSummary]  # a repeated request's jobs may have been deleted
     warnings: list[str] = []
 
@@ -57,21 +59,27 @@ def admit(
     state: State,
     caller: User,
     drafts: Sequence[JobDraft],
-    once: Idempotency | None,
+    idempotency: Idempotency | None,
     owner_id: int | None = None,
 ) -> Admitted:
-    """All of them, or none. They are the caller's, unless an admin retries someone else's."""
+    """Queues a job for each draft, or refuses them all.
+
+    The jobs are the caller's, unless an admin retries someone else's and gives `owner_id`.
+    """
     owner = state.directory.user(owner_id or caller.id)
-    if once and (earlier := find_repeated(state, owner, once)):
+    if idempotency and (earlier := find_repeated(state, owner, idempotency)):
         return Admitted(earlier)
     jobs, needs, warnings = _screen(state, owner, drafts)
     dooms = _set_awaits(state, jobs, drafts)
     if drafts[0].no_wait:
         preview(state, owner, drafts)
-    if _lifts_settling(state, owner):
+    if _lifts_cancel_pause(state, owner):
         state.cancel_pause.lift(owner.id)
-    if once:
-        jobs[0].idempotency_key, jobs[0].request_digest = once.key, f"{once.digest} {len(jobs)}"
+    if idempotency:
+        jobs[0].idempotency_key, jobs[0].request_digest = (
+            idempotency.key,
+            f"{idempotency.digest} {len(jobs)}",
+        )
     for job, draft, need, doom in zip(jobs, drafts, needs, dooms, strict=True):
         state.changes.payloads[draft.payload_digest] = draft.payload
         if need:
@@ -95,7 +103,7 @@ def admit(
 
 
 def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
-    """Tries the first on a copy of the scheduler. Refuses where a submission would be refused."""
+    """Tries the first draft on a copy of the scheduler. Refuses what `admit` would refuse."""
     draft = drafts[0]
     jobs, needs, warnings = _screen(state, owner, drafts)
     job, need = jobs[0], needs[0]
@@ -108,7 +116,7 @@ def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
     elif lack := state.prerequisites.lack(job):
         found = Preview((), None, lack)
     else:
-        found = _try_out(state, owner, state.fleet.avoid_drained(job, sched_job_of(job)))
+        found = _trial_decision(state, owner, state.fleet.avoid_drained(job, sched_job_of(job)))
     found = replace(found, reason=Redactor(state, owner).reason(found.reason))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {admission_checks.with_remedy(found.reason)}")
@@ -119,55 +127,55 @@ def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
 def _set_awaits(
     state: State, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft]
 ) -> list[str | None]:
-    """Returns for each why it can never start, if that is so."""
+    """Sets what each job awaits. Returns for each why it can never start, if it cannot."""
     cases = [(draft.spec.after, draft.unmet) for draft in drafts]
-    outlooks = {case: dependencies.outlook(state, *case) for case in set(cases)}
-    for outlook in outlooks.values() if jobs[0].retry_of else ():
-        dependencies.refuse_circle(state, jobs, outlook.awaits)
+    awaited = {case: dependencies.outlook(state, *case) for case in set(cases)}
+    if jobs[0].retry_of:
+        for each in awaited.values():
+            dependencies.refuse_circle(state, jobs, each.awaits)
     for job, case in zip(jobs, cases, strict=True):
-        job.awaits = outlooks[case].awaits
-    return [outlooks[case].doom for case in cases]
+        job.awaits = awaited[case].awaits
+    return [awaited[case].doom for case in cases]
 
 
-def _try_out(state: State, owner: User, ticket: SchedJob) -> Preview:
-    paused = owner.id in state.cancel_pause.until and not _lifts_settling(state, owner)
+def _trial_decision(state: State, owner: User, sched_job: SchedJob) -> Preview:
+    paused = owner.id in state.cancel_pause.until and not _lifts_cancel_pause(state, owner)
     history = state.scheduler.history(_TRIAL_BACKLOG)
-    trial = Scheduler.rebuilt_from([*history, SetPaused(owner.id, paused), Enqueue(ticket)])
+    trial = Scheduler.rebuilt_from([*history, SetPaused(owner.id, paused), Enqueue(sched_job)])
     plan = trial.decide(state.now())
     for start in plan.starts:
-        if start.job_id == ticket.id:
+        if start.job_id == sched_job.id:
             slots = [(trial.machines[slot.node], slot.gpus) for slot in start.placement]
             gpus = tuple(machine.devices[uuid].index for machine, uuids in slots for uuid in uuids)
             return Preview(gpus, None, None, nodes=tuple(slot.node for slot in start.placement))
-    reason = trial.explain(ticket.id)
-    if victims := [eviction.job_id for eviction in plan.evictions if eviction.for_job == ticket.id]:
+    reason = trial.explain(sched_job.id)
+    if victims := [
+        eviction.job_id for eviction in plan.evictions if eviction.for_job == sched_job.id
+    ]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"
         reason = replace(reason, message=message)
-    return Preview((), trial.backlog.position(ticket.id), reason)
+    return Preview((), trial.backlog.position(sched_job.id), reason)
 
 
 def _screen(
     state: State, owner: User, drafts: Sequence[JobDraft]
 ) -> tuple[list[JobRecord], list[ApprovalNeed | None], list[str]]:
-    """The jobs that the drafts would be, the approval that each needs, and warnings."""
+    """Checks the drafts. Returns their jobs, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
     grounds = approval_rules.over_the_count(state, owner, jobs, new=len(jobs))
     for draft, own in zip(drafts, grounds, strict=True):
-        spec = (
-            admission_checks.with_time_limit(state, draft.spec)
-            if draft.earlier_request
-            else draft.spec
-        )
-        own += approvals.grounds_if_outgrown(state, draft.earlier_request, spec)
+        if draft.earlier_request:
+            spec = admission_checks.with_time_limit(state, draft.spec)
+            own += approvals.grounds_if_outgrown(state, draft.earlier_request, spec)
         if draft.wants_approval:
             own.append(NOT_APPROVED_BEFORE if draft.retry_of else ASKED_FOR)
     return jobs, *admission_checks.screen(state, owner, jobs, grounds)
 
 
 def _refuse_second_retry(state: State, drafts: Sequence[JobDraft]) -> None:
-    """In a group a retry takes its job's place, and there is only one."""
+    """Refuses to retry a group's job twice, since a retry takes its job's place in the group."""
     if group_id := drafts[0].group_id:
         with state.store.read() as reader:
             retries = {old: new for new, (_, old) in reader.members(group_id).items()}
@@ -176,21 +184,26 @@ def _refuse_second_retry(state: State, drafts: Sequence[JobDraft]) -> None:
             raise WrongState(f"job {old} has been retried already, as {retries[old]}")
 
 
-def find_repeated(state: State, caller: User, once: Idempotency) -> list[JobRecord | JobSummary]:
-    """The jobs that the same request made before. The first carries the key and their count."""
+def find_repeated(
+    state: State, caller: User, idempotency: Idempotency
+) -> list[JobRecord | JobSummary]:
+    """Returns the jobs that an earlier request with this idempotency key made, if any.
+
+    Only the first of them carries the key, with the request's digest and the number of jobs.
+    """
     uncommitted = (
         job
         for job in state.changes.new_jobs.values()
-        if job.idempotency_key == once.key and job.user_id == caller.id
+        if job.idempotency_key == idempotency.key and job.user_id == caller.id
     )
     first: JobRecord | JobSummary | None = next(uncommitted, None)
-    if first is None and (first_id := state.store.submitted_with(caller.id, once.key)):
+    if first is None and (first_id := state.store.submitted_with(caller.id, idempotency.key)):
         with state.store.read() as reader:
             first = history.job(reader, first_id)
     if first is None:
         return []
     digest, _, count = (first.request_digest or "").partition(" ")
-    if digest != once.digest:
+    if digest != idempotency.digest:
         raise Invalid(f"this Idempotency-Key was used for a different request, job {first.id}")
     numbers = range(first.number, first.number + int(count or 1))
     with state.store.read() as reader:
@@ -202,8 +215,8 @@ def find_repeated(state: State, caller: User, once: Idempotency) -> list[JobReco
     return [found[number] for number in numbers if number in found]
 
 
-def _lifts_settling(state: State, caller: User) -> bool:
-    """The wait after a cancel is there to protect jobs that were queued before it."""
+def _lifts_cancel_pause(state: State, caller: User) -> bool:
+    """Whether a submission ends its owner's pause, which only protects jobs queued before it."""
     if caller.id not in state.cancel_pause.until or state.settings.cancel_settle_seconds is None:
         return True
     return not state.scheduler.backlog.has_jobs_of(caller.id)
@@ -225,7 +238,7 @@ def _new_job(state: State, owner: User, draft: JobDraft, nth: int) -> JobRecord:
         queued_at=state.clock.wall(),
         priority=PRIORITY_OF[owner.level],
         priority_override=draft.priority_override,
-        # After a reboot, nobody would know that it had booked other GPUs.
+        # A lost booking is not run again, since nobody would know which GPUs it then held.
         max_attempts=1 if draft.spec.booking else state.settings.max_attempts,
         waiting_since=state.now(),
         retry_of=draft.retry_of,

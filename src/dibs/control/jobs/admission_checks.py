@@ -1,4 +1,4 @@
-"""What a job is held against, when it is submitted and when it is edited."""
+"""The checks that a job must pass when it is submitted, and when it is edited."""
 
 from collections.abc import Sequence
 
@@ -30,10 +30,13 @@ from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
 def screen(
     state: State, owner: User, jobs: Sequence[JobRecord], grounds: Sequence[Sequence[Ground]]
 ) -> tuple[list[ApprovalNeed | None], list[str]]:
-    """The approval that each needs, and warnings. It gives each its final time limit."""
+    """Refuses jobs that may not be queued, and gives the others their final time limits.
+
+    Returns the approval that each job needs, and warnings.
+    """
     samples = {(j.spec.queue, j.spec.request, j.spec.replicas, j.spec.cloud): j for j in jobs}
     for job in samples.values():
-        _refuse_if_hopeless(state, owner, job)
+        _refuse_if_unrunnable(state, owner, job)
     for job in jobs:
         job.spec = with_time_limit(state, job.spec)
         _check_grace(state, owner, job.spec)
@@ -45,7 +48,7 @@ def screen(
         rule, how = match or (None, None)
         reason = "; ".join(filter(None, [how, shortfall]))
         needs.append(with_grounds(state, ApprovalNeed(reason, rule) if reason else None, own))
-    # A reply speaks of the first job, so nothing else would tell of these.
+    # The reply describes only the first job, so the others' need of approval takes a warning.
     if needs[0] is None and (needy := [need for need in needs if need]):
         warnings.append(
             f"{len(needy):,} of the {len(jobs):,} jobs cannot start without approval, which "
@@ -54,19 +57,19 @@ def screen(
     return needs, warnings
 
 
-def _refuse_if_hopeless(state: State, owner: User, job: JobRecord) -> None:
+def _refuse_if_unrunnable(state: State, owner: User, job: JobRecord) -> None:
     name = job.spec.queue
     if job.spec.cloud and state.backends.cloud is None:
         raise Rejected(start_checks.NO_PROVIDER)
-    if lack := start_checks.lack_of_account(state, job):
-        raise Rejected(f"{lack.message}; {lack.remedy}")
+    if blocker := start_checks.account_blocker(state, job):
+        raise Rejected(f"{blocker.message}; {blocker.remedy}")
     try:
         cluster_sync.refuse_if_left_out(state, name)
         require_queue(state.queues, name)
     except NotFound as error:
         raise Rejected(str(error)) from None
-    for queue in lineage(state.queues, name) if owner.level is not Level.ADMIN else ():
-        if queue.teams and owner.team not in queue.teams:
+    for queue in lineage(state.queues, name):
+        if queue.teams and owner.team not in queue.teams and owner.level is not Level.ADMIN:
             own = f"is in {owner.team}" if owner.team else "is in none"
             raise Rejected(
                 f"queue {quote(queue.name)} is only for the teams {listing(queue.teams)}, and "
@@ -80,12 +83,12 @@ def _refuse_if_hopeless(state: State, owner: User, job: JobRecord) -> None:
     if away := cluster_sync.why_unknown(state):
         raise Rejected(f"queue {quote(name)} is Unknown, since its cluster is away: {away}")
     if closed := closed_by(state.queues, name):
-        remedy = f"; `dibs queue open {closed.name}` opens it" * (not state.queue_sync.source)
+        remedy = "" if state.queue_sync.source else f"; `dibs queue open {closed.name}` opens it"
         raise Rejected(f"queue {quote(closed.name)} is closed{remedy}")
     reason = state.scheduler.why_never(sched_job_of(job))
     if reason and job.spec.image:
         reason = _why_never_in_cluster(state, job)
-    # A worker may yet join.
+    # A job that no present node fits may still wait for a worker that has yet to join.
     target, has_nodes = job.spec.request.target, bool(state.scheduler.machines)
     may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
     if reason and (
@@ -95,7 +98,7 @@ def _refuse_if_hopeless(state: State, owner: User, job: JobRecord) -> None:
 
 
 def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
-    """A job holds its GPUs through its grace, past any time limit, eviction or cancel."""
+    """Refuses a grace above `max_grace`, since a job keeps its GPUs throughout its grace."""
     most = state.settings.max_grace
     if spec.grace > most and owner.level is not Level.ADMIN:
         raise Rejected(
@@ -104,7 +107,10 @@ def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
 
 
 def _why_never_in_cluster(state: State, job: JobRecord) -> Reason | None:
-    """The Pods of others come and go, and so may the first node."""
+    """Returns why a Pod would not fit even an empty cluster.
+
+    Other people's Pods come and go, so they do not count. A cluster with no node may yet get one.
+    """
     nodes = state.backends.cluster.empty_nodes() if state.backends.cluster else []
     empty = Scheduler.rebuilt_from(
         [SetSettings(state.settings), SetQueues(state.queues), *map(SetNode, nodes)]
@@ -113,9 +119,10 @@ def _why_never_in_cluster(state: State, job: JobRecord) -> Reason | None:
 
 
 def with_time_limit(state: State, spec: JobSpec) -> JobSpec:
-    """The nearest queue that states a limit decides, and else the settings.
+    """Returns the spec with its default time limit filled in, or refuses one above the maximum.
 
-    A cloud job gets a limit even if neither states one, since nothing else bounds its bill.
+    The nearest queue that states a limit decides, and else the settings. A cloud job gets a limit
+    even if neither states one, since nothing else bounds its bill.
     """
     spec = without_budget_limit(spec)
     sources: list[Queue | Settings] = [*lineage(state.queues, spec.queue), state.settings]

@@ -1,4 +1,4 @@
-"""Requests for approval: opening one, and the three ways in which it is answered."""
+"""Requests for approval: opening them, and approving, rejecting or expiring them."""
 
 import shlex
 from collections import defaultdict
@@ -67,7 +67,7 @@ class Question(Struct, frozen=True):
 def with_grounds(
     state: State, need: ApprovalNeed | None, grounds: Iterable[Ground]
 ) -> ApprovalNeed | None:
-    """Where several rules apply, the strictest says who may approve."""
+    """Returns `need` with these grounds added. The strictest rule decides who may approve."""
     if not (grounds := tuple(dict.fromkeys(grounds))):
         return need
     needs = [ApprovalNeed(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
@@ -82,7 +82,10 @@ def with_grounds(
 
 
 def grounds_of(state: State, job: JobRecord) -> list[Ground]:
-    """No edit meets these. One lapses when its rule is deleted or turned off."""
+    """Returns the grounds of the job's request that still hold, which no edit can remove.
+
+    A ground lapses only when its rule is deleted or turned off.
+    """
     if job.approval_id is None:
         return []
     in_force = {None, *(rule.id for rule in state.rules.values() if rule.is_active)}
@@ -92,8 +95,8 @@ def grounds_of(state: State, job: JobRecord) -> list[Ground]:
 def grounds_if_outgrown(state: State, approval_id: int | None, spec: JobSpec) -> list[Ground]:
     """Returns a ground if `spec` is larger than what that request approved.
 
-    It covers the two kinds of yes that nothing else would ask for again: to a job that asked for
-    one, and to its owner's first job.
+    This covers the two approvals that nothing else would ask for again: that of a job whose
+    submitter asked for one, and that of its owner's first job.
     """
     request = find(state, approval_id) if approval_id else None
     if request is None or request.status is not ApprovalStatus.APPROVED:
@@ -107,21 +110,24 @@ def grounds_if_outgrown(state: State, approval_id: int | None, spec: JobSpec) ->
 
 
 def change_by_edit(state: State, job: JobRecord, edit: str) -> Change:
-    """Describes an edit that the job is about to get, with the others since it was last let in."""
+    """Describes an edit that the job is about to get, with any others that await approval."""
     request = state.approvals.get(job.approval_id or 0)
     before = request.change if request and request.change else Change(Demand.of(job.spec), ())
     return Change(before.was, (*before.edits, f"edited: {edit}")[-_MOST_EDITS_NAMED:])
 
 
 def change_by_retry(job: JobRecord) -> Change | None:
-    """Describes how a new job changes its sweep, if it joins one that may have been read."""
+    """Describes how a retry changes its sweep, which an approver may have read already."""
     if job.group_id and job.retry_of:
         return Change(None, (f"job {job.retry_of} was retried as {job.id}",))
     return None
 
 
 def open_request(state: State, job: JobRecord, need: ApprovalNeed, change: Change | None) -> None:
-    """For a job that is about to be added, or has been withdrawn for an edit."""
+    """Blocks a job behind a new request for approval.
+
+    The job must be about to be added, or have been withdrawn for an edit.
+    """
     spec = job.spec
     approval = Approval(
         id=state.next_id("approval"),
@@ -189,13 +195,14 @@ def job_awaiting(state: State, _: User, approval_id: int) -> JobRecord | None:
 
 
 def request_of(job: JobRecord) -> int:
+    """Returns the id of a blocked job's open request."""
     if job.status is not Status.BLOCKED or job.approval_id is None:
         raise WrongState(f"job {job.id} is {job.status}, and awaits no approval")
     return job.approval_id
 
 
 def approve(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    approval, job = _answerable(state, caller, approval_id)
+    approval, job = _pending_request(state, caller, approval_id)
     _check_approvable(state, caller, [job], f"job {job.id}")
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
@@ -205,7 +212,7 @@ def approve(state: State, caller: User, approval_id: int, notes: str | None) -> 
 
 
 def reject(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    approval, job = _answerable(state, caller, approval_id)
+    approval, job = _pending_request(state, caller, approval_id)
     approval = _answer(state, caller, approval, ApprovalStatus.REJECTED, notes)
     cause = ": ".join(filter(None, [f"rejected by {caller.name}", approval.review_notes]))
     finish(state, job, Status.FAILED, caller.name, cause)
@@ -215,7 +222,7 @@ def reject(state: State, caller: User, approval_id: int, notes: str | None) -> A
 def approve_job(state: State, caller: User, job_id: str, notes: str | None) -> Approval:
     """Approves a job's open request, unless an edit has replaced the one that was read."""
     job = require(state, job_id)
-    request, _ = _answerable(state, caller, request_of(job))
+    request, _ = _pending_request(state, caller, request_of(job))
     if request.change:
         raise WrongState(f"job {job.id} {_what_changed(job, request)}")
     return approve(state, caller, request.id, notes)
@@ -237,9 +244,9 @@ def answer_group(
     if (question := question_about(state, group.member)) is None:
         raise WrongState(f"no job of {group.id} awaits approval")
     blocked = [job for job in state.unfinished_in(group.id) if job.status is Status.BLOCKED]
-    requests = [_answerable(state, caller, request_of(job))[0] for job in blocked]
+    requests = [_pending_request(state, caller, request_of(job))[0] for job in blocked]
     if yes:
-        _refuse_if_unlike(group, blocked)
+        _refuse_if_mixed(group, blocked)
         _refuse_if_unread(state, group, question, as_of)
         _check_approvable(state, caller, blocked, group.id)
     for each in requests:
@@ -257,6 +264,7 @@ def refuse_name(given: str, found_id: str) -> None:
 
 
 def is_impartial(caller: User, job: JobRecord) -> bool:
+    """Whether the caller may approve this owner's job: only admins approve their own."""
     return job.user_id != caller.id or caller.level is Level.ADMIN
 
 
@@ -269,6 +277,7 @@ def _what_changed(job: JobRecord, request: Approval) -> str:
 
 
 def _refuse_if_unread(state: State, group: GroupRef, question: Question, as_of: int | None) -> None:
+    """Refuses to approve a sweep that has changed since the approver read request `as_of`."""
     if as_of is not None and find(state, as_of).group_id != group.id:
         raise Invalid(f"request {as_of} is not one of {group.id}")
     if question.change and (as_of is None or as_of < question.newest_id):
@@ -278,8 +287,11 @@ def _refuse_if_unread(state: State, group: GroupRef, question: Question, as_of: 
         )
 
 
-def _refuse_if_unlike(group: GroupRef, jobs: Sequence[JobRecord]) -> None:
-    """Lists show one job for its whole group, so an edited one must not pass behind it."""
+def _refuse_if_mixed(group: GroupRef, jobs: Sequence[JobRecord]) -> None:
+    """Refuses to approve a group whose jobs differ.
+
+    Lists show one job for a whole group, so an edited job could pass unseen behind it.
+    """
     kinds: dict[object, list[JobRecord]] = defaultdict(list)
     for job in jobs:
         spec = job.spec
@@ -298,12 +310,13 @@ def _check_approvable(state: State, caller: User, jobs: Sequence[JobRecord], sub
     if not is_impartial(caller, jobs[0]):
         raise Forbidden("nobody but an admin approves their own job; ask another lead")
     try:
-        budgets.screen(state, jobs)  # a blocked job has had no room kept for it
+        budgets.screen(state, jobs)  # no budget has reserved anything for a blocked job
     except Rejected as refusal:
         raise WrongState(f"{subject} cannot be approved now: {refusal}") from None
 
 
 def expire(state: State) -> None:
+    """Cancels the jobs whose requests have gone unanswered for 24 hours."""
     while state.approvals and (oldest := next(iter(state.approvals.values()))):
         if oldest.expires_steady > state.now():
             return
@@ -314,7 +327,7 @@ def expire(state: State) -> None:
 
 
 def complete_older_requests(state: State) -> None:
-    """Gives the open requests that an earlier version made their demand and their change."""
+    """Fills in `demand` and `change` of the open requests that schema 0006 stored without them."""
     oldest = next(iter(state.approvals.values()), None)
     if oldest is None or oldest.demand:
         return
@@ -339,7 +352,8 @@ def demand_of(job: JobRecord) -> str:
     return Demand.of(job.spec).describe()
 
 
-def _answerable(state: State, caller: User, approval_id: int) -> tuple[Approval, JobRecord]:
+def _pending_request(state: State, caller: User, approval_id: int) -> tuple[Approval, JobRecord]:
+    """Returns a request and its job, or refuses if the caller cannot answer it now."""
     approval = find(state, approval_id)
     require_role(caller, approval.approver_level, f"answering request {approval_id}")
     if approval.status is not ApprovalStatus.PENDING:

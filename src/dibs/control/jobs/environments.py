@@ -11,7 +11,10 @@ from dibs.model.states import Status
 
 
 def erase_completed(state: State) -> None:
-    """Call it after the turn's messages are made, since they need the jobs' URLs."""
+    """Erases the payloads of the jobs that have completed in this turn.
+
+    Call it after the turn's notifications are made, since they need the jobs' URLs.
+    """
     ended = [job for job in state.changes.changed_jobs.values() if job.ended]
     for job in ended:
         if job.status is Status.COMPLETED and job.payload_digest:
@@ -26,15 +29,16 @@ def erase_completed(state: State) -> None:
 
 
 def erase(state: State, digests: Mapping[int, str]) -> None:
-    """Takes the payloads of ended jobs, which are given by number."""
+    """Erases the payloads of ended jobs, given as each job's number and its payload's digest."""
     state.changes.erased_payloads |= {number: (digest, "") for number, digest in digests.items()}
 
 
 def _keep_urls(state: State, job: JobRecord) -> str:
-    """The digest of what stays of its payload: its URLs, while its group's summary is to come."""
-    if not (
-        job.spec.notify and job.group_id and state.prerequisites.groups.unfinished(job.group_id)
-    ):
+    """Returns the digest of a payload of only the job's URLs, or "" if none is needed.
+
+    The URLs are needed while the summary of the job's group is still to be sent.
+    """
+    if not (job.spec.notify and state.prerequisites.groups.unfinished(job.group_id or "")):
         return ""
     urls = json.encode(Payload(notify=state.payload(job).notify))
     state.changes.payloads[digest := digest_of(urls)] = urls

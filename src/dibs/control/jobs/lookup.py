@@ -1,4 +1,4 @@
-"""What a user means by an id, a name, or the start of an id.
+"""Finds the job or the group that a user means by an id, a name, or the start of an id.
 
 Deleted jobs take part in the search, so that a clean-up never hands a reference to another job.
 """
@@ -26,12 +26,12 @@ _Matches = dict[str, JobSummary]
 
 
 def resolve(state: State, caller: User, reference: str) -> JobRecord | GroupRef:
-    """What the caller may look into."""
+    """Returns the job or the group that a reference means, if the caller may read it."""
     found = _find(state, caller, reference)
     if isinstance(found, JobRecord):
         return readable(caller, found)
     if not may_read(caller, found.member):
-        raise _anothers(found.id)
+        raise _not_readable(found.id)
     return found
 
 
@@ -54,7 +54,7 @@ def resolve_group(state: State, caller: User, reference: str) -> GroupRef:
 
 
 def id_to_follow(state: State, caller: User, reference: str) -> str:
-    """Returns the id that `--after` means: of any job or group that one's lists show, or showed."""
+    """Returns the id that `--after` means: that of any visible job or group, kept or deleted."""
     if matches := _search_history(state, caller, reference):
         return _only(reference, matches)
     if re.search("[,: ]", reference):
@@ -68,9 +68,9 @@ def id_to_follow(state: State, caller: User, reference: str) -> str:
 def id_to_await(state: State, caller: User, reference: str) -> str:
     """Returns the id that `--after` would mean, if the caller may look into that job or group."""
     if not (matches := _search_history(state, caller, reference)):
-        return resolve(state, caller, reference).id  # which refuses as every other command does
+        return resolve(state, caller, reference).id  # raises the same refusal as other commands
     if not may_read_of(caller, matches[found := _only(reference, matches)].user_id):
-        raise _anothers(found)
+        raise _not_readable(found)
     return found
 
 
@@ -170,6 +170,7 @@ def _starting(reader: Reader, prefix: str, whose: JobFilter) -> _Matches:
 
 
 def _only(reference: str, matches: _Matches) -> str:
+    """Returns the one id that matched, or refuses the reference as ambiguous."""
     newest_first = sorted(matches, key=lambda its_id: -matches[its_id].number)
     if len(newest_first) == 1:
         return newest_first[0]
@@ -183,5 +184,5 @@ def _describe(its_id: str, job: JobSummary) -> str:
     return f"{job.status}, deleted" if job.deleted else job.status
 
 
-def _anothers(its_id: str) -> Forbidden:
+def _not_readable(its_id: str) -> Forbidden:
     return Forbidden(f"{its_id} is someone else's; only leads and admins can look into it")

@@ -1,4 +1,4 @@
-"""How jobs and groups stand or have ended, whether or not they have been deleted since."""
+"""The results of jobs and groups, for `dibs wait`, whether or not they have been deleted."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar

@@ -3,8 +3,8 @@
 from dibs.control.execution import attempts
 from dibs.control.execution.silence import way_out
 from dibs.control.jobs.actions import require
-from dibs.control.nodes import worker_reports
-from dibs.control.nodes.node_status import why_unseen
+from dibs.control.nodes import lost_workers
+from dibs.control.nodes.node_status import why_unreachable
 from dibs.control.permissions import changeable
 from dibs.control.state.live import State, live_refs, ref_to
 from dibs.control.state.spending import estimate, fits
@@ -16,7 +16,7 @@ from dibs.model.people import Level, User
 from dibs.model.states import Outcome
 from dibs.model.text import listing
 
-# A job that is being stopped for one of these ends so, whatever else is asked of it.
+# A job that is being stopped with one of these outcomes keeps it, even if it is then requeued.
 _FINAL_STOPS = (Outcome.CANCELLED, Outcome.ERROR)
 
 
@@ -35,7 +35,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
     nodes = listing(list(dict.fromkeys(attempt.parts[rank].node for rank in away)))
     if away and not force:
         raise WrongState(f"job {job.id} cannot be stopped while {nodes} is away; {way_out(job)}")
-    if refusal := _why_not_again(job) if away else _why_not(state, caller, job):
+    if refusal := _booking_refusal(job) if away else _refusal(state, caller, job):
         raise WrongState(refusal)
 
     verb = f"given up on {nodes}" if away else "requeued"
@@ -43,7 +43,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
     state.audit(caller, "job.requeue", f"job {job.id}", f"of {job.user}, {verb}")
     if attempt.stopping not in _FINAL_STOPS:
         attempt.stopping, attempt.detail = Outcome.REQUEUED, cause
-    # Also to those that are given up, since a cluster or a cloud keeps trying to deliver it.
+    # Replicas that are given up get a stop too, since a cluster or a cloud keeps retrying it.
     state.effects.stops += live_refs(job, attempt)
     if away:
         state.update(job, "given_up", caller.name, f"{cause}; it is stopped if dibs finds it again")
@@ -54,7 +54,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
         ref = ref_to(job, attempt, rank)
         lost = AttemptEnded(ref=ref, ending=Ending.LOST, detail=cause, remote=remote)
         for name in attempts.end(state, lost):
-            worker_reports.retire_if_done(state, name)
+            lost_workers.retire_if_done(state, name)
     return job
 
 
@@ -63,7 +63,7 @@ def may_requeue(state: State, caller: User, job: JobRecord) -> bool:
     attempt = job.running_attempt
     if attempt is None or attempt.stopping:
         return False
-    return not (ranks_to_give_up(state, job) or _why_not(state, caller, job))
+    return not (ranks_to_give_up(state, job) or _refusal(state, caller, job))
 
 
 def ranks_to_give_up(state: State, job: JobRecord) -> list[int]:
@@ -74,12 +74,13 @@ def ranks_to_give_up(state: State, job: JobRecord) -> list[int]:
         return [0] if attempt.remote.trouble or state.backends.cloud is None else []
     return [
         rank
-        for rank, part in enumerate(attempt.parts)
-        if not (part.end or part.lease) and why_unseen(state, part)
+        for rank, replica in enumerate(attempt.parts)
+        if not (replica.end or replica.lease) and why_unreachable(state, replica)
     ]
 
 
-def _why_not(state: State, caller: User, job: JobRecord) -> str | None:
+def _refusal(state: State, caller: User, job: JobRecord) -> str | None:
+    """Returns why the caller may not requeue a job that can be reached, if they may not."""
     attempt = job.attempts[-1]
     if attempt.stopping not in (None, Outcome.REQUEUED):
         return f"job {job.id} is being stopped already: {attempt.detail}"
@@ -94,10 +95,10 @@ def _why_not(state: State, caller: User, job: JobRecord) -> str | None:
             return (
                 f"another run would pass {budget.describe()}; ask an admin, or cancel and retry it"
             )
-    return _why_not_again(job)
+    return _booking_refusal(job)
 
 
-def _why_not_again(job: JobRecord) -> str | None:
+def _booking_refusal(job: JobRecord) -> str | None:
     if job.spec.booking and job.attempts[-1].stopping not in _FINAL_STOPS:
         return f"{job.id} is a booking, which nobody would find on other GPUs; cancel it first"
     return None

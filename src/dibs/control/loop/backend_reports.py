@@ -1,7 +1,7 @@
 """Hands each report from a back end to whatever deals with it."""
 
 from dibs.control.execution import attempts, silence, source_check
-from dibs.control.nodes import worker_reports
+from dibs.control.nodes import lost_workers, worker_reports
 from dibs.control.queues import cluster_sync
 from dibs.control.state.live import State
 from dibs.model.backend_messages import (
@@ -27,7 +27,7 @@ def take(state: State, report: Report) -> None:
             if nodes and report.ref.place is Place.WORKER:
                 worker_reports.replica_ended(state, report)
             for name in nodes:
-                worker_reports.retire_if_done(state, name)
+                lost_workers.retire_if_done(state, name)
         case NodeChanged(node):
             state.fleet.set_node(node)
             silence.follow_cluster_node(state, node)

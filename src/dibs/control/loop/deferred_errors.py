@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dibs.control.execution import attempts, containment
-from dibs.control.nodes import worker_reports
+from dibs.control.nodes import lost_workers
 from dibs.control.state.live import State
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Progressed, Report, TreeChecked
 from dibs.model.worker_protocol import Refused
@@ -39,10 +39,10 @@ def take(state: State, deferred: DeferredError) -> None:
         case AttemptEnded():
             state.effects.releases.append(report.ref)
             for name in attempts.end(state, report):
-                worker_reports.retire_if_done(state, name)
+                lost_workers.retire_if_done(state, name)
         case Progressed():
             state.effects.confirmations.append(report.ref)
         case WorkerJoined():
             state.effects.disconnects.append((report.worker_id, report.link, REDIAL))
         case WorkerSilent():
-            worker_reports.await_again(state, report.worker_id)
+            lost_workers.await_again(state, report.worker_id)

@@ -1,4 +1,4 @@
-"""Questions about nodes, their GPUs, and workers."""
+"""The status of nodes, their GPUs and workers, as one caller may see it."""
 
 from collections import Counter
 
@@ -20,27 +20,31 @@ from dibs.model.workers import Presence, Worker, WorkerStatus
 
 
 class Gpu(Struct, frozen=True):
+    """A GPU, with the job that holds it and its present use."""
+
     device: Device
     held: bool
-    holder: str | None  # if the caller may see that job
+    holder: str | None  # that job's id, if the caller may see it
     use: GpuUse
 
 
 class NodeStanding(Struct, frozen=True):
+    """A node as one caller may see it: its status, GPUs and jobs, and its worker if it has one."""
+
     node: Node
     status: WorkerStatus
     gpus: list[Gpu]
     running: int
-    job_ids: list[str]  # those that the caller may see
+    job_ids: list[str]  # of the running jobs that the caller may see
     worker: Worker | None = None
     presence: Presence | None = None
     machine_id: str | None = None
 
 
 def all_nodes(state: State, caller: User) -> list[NodeStanding]:
-    """The server's own machine first. A worker that has yet to join is among them."""
+    """Returns every node, the server's own first, including workers that have yet to join."""
     others = (m.node for m in state.scheduler.machines.values() if m.node.place is not Place.WORKER)
-    found = [_standing(state, caller, node, None) for node in others]
+    found = [_report(state, caller, node, None) for node in others]
     return sorted([*found, *workers(state, caller, None)], key=lambda each: not each.node.local)
 
 
@@ -57,7 +61,7 @@ def of_worker(state: State, caller: User, worker: Worker) -> NodeStanding:
     node = (
         machine.node if machine else Node(name=worker.name, labels=worker.labels, shared_fs=False)
     )
-    return _standing(state, caller, node, worker)
+    return _report(state, caller, node, worker)
 
 
 def count_workers(state: State, _: User) -> Counter[WorkerStatus]:
@@ -69,61 +73,66 @@ def local_gpus(state: State, caller: User) -> list[Gpu]:
 
 
 def gpus_of(state: State, caller: User, job: JobRecord) -> list[Gpu]:
-    """Those of its latest attempt, as far as their nodes still have them."""
+    """Returns the GPUs of the job's latest attempt, as far as their nodes still have them."""
     found: list[Gpu] = []
-    for part in job.attempts[-1].parts:
-        name = state.fleet.local.name if part.place is Place.LOCAL else part.node
-        if part.gpu_uuids and (machine := state.scheduler.machines.get(name)):
+    for replica in job.attempts[-1].parts:
+        name = state.fleet.local.name if replica.place is Place.LOCAL else replica.node
+        if replica.gpu_uuids and (machine := state.scheduler.machines.get(name)):
             found += (
-                g for g in _gpus(state, caller, machine.node) if g.device.uuid in part.gpu_uuids
+                g for g in _gpus(state, caller, machine.node) if g.device.uuid in replica.gpu_uuids
             )
     return found
 
 
 def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str | None, bool]:
-    """The id of rank 0's worker, if it has one; and whether its GPUs are simulated."""
+    """Returns the id of the first node's worker, if any, and whether its GPUs are simulated."""
     name = nodes[0] if nodes else state.fleet.local.name
     worker, machine = state.fleet.worker_named(name), state.scheduler.machines.get(name)
     devices = machine.node.devices if machine else ()
     return worker.id if worker else None, any(device.simulated for device in devices)
 
 
-def why_out_of_sight(state: State, job: JobRecord) -> str | None:
-    """For a running job whose log and end cannot reach the server just now."""
-    attempt = job.running_attempt
-    for part in attempt.parts if attempt else ():
-        if cause := not part.end and why_unseen(state, part):
-            return f"{cause}; {way_out(job)}" if state.is_unreachable(part) else cause
+def why_job_unreachable(state: State, job: JobRecord) -> str | None:
+    """Returns why a running job's log and end cannot reach the server now, if they cannot."""
+    if (attempt := job.running_attempt) is None:
+        return None
+    for replica in attempt.parts:
+        if cause := not replica.end and why_unreachable(state, replica):
+            return f"{cause}; {way_out(job)}" if state.is_unreachable(replica) else cause
     return None
 
 
-def why_unseen(state: State, part: Replica) -> str | None:
-    if place := state.foreign_attempts.get(part.handle):
+def why_unreachable(state: State, replica: Replica) -> str | None:
+    """Returns why the server cannot reach a replica now, if it cannot."""
+    if place := state.foreign_attempts.get(replica.handle):
         return f"only the server on {place['host']} that started it can see it, once that is active"
-    if part.place is Place.KUBERNETES:
-        closed = state.fleet.node(part.node).closed or ""
+    if replica.place is Place.KUBERNETES:
+        closed = state.fleet.node(replica.node).closed or ""
         if closed == NOT_READY:
-            return (
-                f"{part.node} is not ready; if it is off for good: kubectl delete node {part.node}"
-            )
+            remedy = f"if it is off for good: kubectl delete node {replica.node}"
+            return f"{replica.node} is not ready; {remedy}"
         return API_AWAY if closed.startswith(API_AWAY) else None
-    worker = part.place is Place.WORKER and state.fleet.worker_named(part.node)
+    worker = replica.place is Place.WORKER and state.fleet.worker_named(replica.node)
     if worker and not state.backends.workers.presence(worker.id).connected:
         timeout = format_duration(state.settings.worker_timeout_seconds)
-        if part.lease:
+        if replica.lease:
             return f"{worker.name} is not connected, and is given up after {timeout} of silence"
         return f"{worker.name} is not connected, and the job may still run there"
-    return f"{part.node} has been silent, and the job may still run there" if part.silent else None
+    return (
+        f"{replica.node} has been silent, and the job may still run there"
+        if replica.silent
+        else None
+    )
 
 
-def _standing(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
+def _report(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
     jobs, redactor = state.fleet.jobs_on(node.name), Redactor(state, caller)
     return NodeStanding(
         replace(node, closed=redactor.text(node.closed)),
         _status(state, node.name, worker),
         _gpus(state, caller, node),
         len(jobs),
-        [job_id for job_id in jobs if _shows(state, caller, job_id)],
+        [job_id for job_id in jobs if _is_visible(state, caller, job_id)],
         replace(worker, draining=redactor.text(worker.draining)) if worker else None,
         state.backends.workers.presence(worker.id) if worker else None,
         _machine_id(state, node, worker),
@@ -143,7 +152,7 @@ def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
     if worker is None and state.fleet.node(name).closed:
         return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
     if worker and not (presence := state.backends.workers.presence(worker.id)).ready:
-        # While it has attempts, it is still awaited, until it has been silent for the timeout.
+        # A worker with attempts counts as connecting until it has been silent for the timeout.
         busy = busy and not _is_silent(state, name)
         awaited = presence.connected or busy or (worker.node is None and not worker.draining)
         unjoined = WorkerStatus.DRAINING if worker.node is None else WorkerStatus.OFFLINE
@@ -163,7 +172,7 @@ def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
     holders = machine.holders if machine else {}
     use = state.backends.workers.presence(worker.id).use if worker else {}
     samples = state.backends.local.gpu_use if node.local else use
-    shown = {uuid: job for uuid, job in holders.items() if _shows(state, caller, job)}
+    shown = {uuid: job for uuid, job in holders.items() if _is_visible(state, caller, job)}
     redact = Redactor(state, caller).text
     devices = [replace(d, fault=redact(d.fault)) if d.fault else d for d in node.devices]
     return [
@@ -171,5 +180,5 @@ def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
     ]
 
 
-def _shows(state: State, caller: User, job_id: str) -> bool:
+def _is_visible(state: State, caller: User, job_id: str) -> bool:
     return sight(caller, state.jobs[job_id], state.settings) is not Sight.NOTHING

@@ -1,11 +1,11 @@
-"""What admins do to workers. Each runs inside a turn, and checks before it changes."""
+"""What admins do to workers: add, drain, resume and remove them, and replace their tokens."""
 
 import secrets
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.nodes import worker_reports
+from dibs.control.nodes import lost_workers
 from dibs.control.people.tokens import digest_of
 from dibs.control.state.live import State, live_refs
 from dibs.model.errors import Invalid, NotFound, WrongState
@@ -23,8 +23,8 @@ class NewWorker(Struct, forbid_unknown_fields=True):
     labels: dict[str, str] | None = None
 
 
-def find(state: State, _: User, reference: str) -> Worker:
-    """By id, or by name."""
+def _find(state: State, reference: str) -> Worker:
+    """Returns the worker with that id or name."""
     worker = state.workers.get(reference) or state.fleet.worker_named(reference)
     if worker is None or worker.removed:
         names = [each.name for each in state.workers.values() if not each.removed]
@@ -40,7 +40,7 @@ def find(state: State, _: User, reference: str) -> Worker:
 
 
 def add(state: State, caller: User, form: NewWorker) -> tuple[Worker, str, list[str]]:
-    """Returns the worker, its token, and warnings."""
+    """Adds a worker. Returns it, its token, and warnings."""
     name, labels = check_handle("the worker's name", form.name), check_labels(form.labels or {})
     if form.worker_type not in ("persistent", "ephemeral"):
         raise Invalid(f"worker_type must be persistent or ephemeral, not {quote(form.worker_type)}")
@@ -67,19 +67,22 @@ def add(state: State, caller: User, form: NewWorker) -> tuple[Worker, str, list[
 
 
 def rotate_token(state: State, caller: User, reference: str) -> tuple[Worker, str, list[str]]:
-    """Its jobs run on, and are kept if it is back with the new token within the timeout."""
-    worker = find(state, caller, reference)
+    """Replaces a worker's token and disconnects the worker. Returns what `add` does.
+
+    Its jobs run on, and are kept if it is back with the new token within the timeout.
+    """
+    worker = _find(state, reference)
     token = _new_token(worker.id)
-    farewell = Refused(
+    refusal = Refused(
         "this worker's token was replaced; start it again with the new one (a service's by --unit)"
     )
-    state.effects.disconnects.append((worker.id, None, farewell))
+    state.effects.disconnects.append((worker.id, None, refusal))
     state.audit(caller, "node.rotate_token", worker.name)
     return state.fleet.store(replace(worker, digest=digest_of(token))), token, []
 
 
 def drain(state: State, caller: User, reference: str, reason: str | None) -> Worker:
-    worker = find(state, caller, reference)
+    worker = _find(state, reference)
     why = ": ".join(
         filter(None, [f"by {caller.name}", reason and check_name("the reason", reason)])
     )
@@ -88,14 +91,17 @@ def drain(state: State, caller: User, reference: str, reason: str | None) -> Wor
 
 
 def resume(state: State, caller: User, reference: str) -> Worker:
-    worker = find(state, caller, reference)
+    worker = _find(state, reference)
     state.audit(caller, "node.resume", worker.name)
     return state.fleet.store(replace(worker, draining=None, drained_of=(), failed_launches={}))
 
 
 def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
-    """Its jobs are queued again: once they have stopped, if that can be waited for."""
-    worker = find(state, caller, reference)
+    """Removes a worker, and with `force` queues its jobs again.
+
+    If the worker is connected, its jobs are stopped first. If not, they are given up at once.
+    """
+    worker = _find(state, reference)
     jobs = [state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)]
     connected = state.backends.workers.presence(worker.id).connected
     forced = f"`dibs node remove {worker.name} --force`"
@@ -117,8 +123,8 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
             state.effects.stops += live_refs(job, attempt)
             state.update(job, "stopping", caller.name, cause)
     if not connected:
-        worker_reports.give_up(state, worker, cause, fenced=False)
-    worker_reports.retire_if_done(state, worker.name)
+        lost_workers.give_up(state, worker, cause, fenced=False)
+    lost_workers.retire_if_done(state, worker.name)
     return worker
 
 

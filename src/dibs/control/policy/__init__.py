@@ -1,1 +1,1 @@
-"""What may refuse, delay or hide a job: budgets, approval rules and visibility."""
+"""What may refuse, delay or hide a job: budgets, approval rules, settings and visibility."""

@@ -1,4 +1,4 @@
-"""The rules that make a job wait for approval: writing them, and finding the strictest match."""
+"""Approval rules: editing them, and finding the strictest one that a job matches."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _BY_SIZE = (RuleCondition.COST_EXCEEDS, RuleCondition.GPU_HOURS_EXCEED)
 
 
 class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
-    """`type` is another name for `condition`, and `enabled` for `is_active`."""
+    """A rule's fields to set. `type` is another name for `condition`, `enabled` for `is_active`."""
 
     name: str | UnsetType = UNSET
     description: str | UnsetType | None = UNSET
@@ -39,7 +39,7 @@ class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
     applies_to_level: str | UnsetType | None = UNSET
     exempt_levels: list[str] | UnsetType | None = UNSET
     required_approver_level: str | UnsetType = UNSET
-    # So that a rule that was read can be sent back. They change nothing.
+    # These are accepted and ignored, so that a rule that was read can be sent back.
     id: Any = UNSET
     created_at: Any = UNSET
     created_by: Any = UNSET
@@ -58,7 +58,7 @@ def list_rules(state: State, _: User | None = None) -> list[Rule]:
 
 
 def trying_order(rule: Rule) -> tuple[bool, int, int]:
-    """Sorts the rules that need an admin first, so that the strictest match counts."""
+    """Returns a sort key with the rules that need an admin first, so that the strictest counts."""
     return rule.required_approver_level is not Level.ADMIN, -rule.priority, rule.id
 
 
@@ -69,7 +69,7 @@ def find_rule(state: State, _: User, rule_id: int) -> Rule:
 
 
 def add_rule(state: State, caller: User, form: RuleForm) -> Rule:
-    stated = _read(form, None)
+    stated = _read_form(form, None)
     if "condition" not in stated:
         raise Malformed(f"a rule needs a condition: one of {', '.join(RuleCondition)}")
     stated.setdefault("name", stated["condition"].value)
@@ -81,7 +81,7 @@ def add_rule(state: State, caller: User, form: RuleForm) -> Rule:
 
 def change_rule(state: State, caller: User, rule_id: int, form: RuleForm) -> Rule:
     before = find_rule(state, caller, rule_id)
-    rule = _checked(structs.replace(before, **_read(form, before)))
+    rule = _checked(structs.replace(before, **_read_form(form, before)))
     state.audit(caller, "rule.set", f"rule {rule.id}", f"{_describe(before)} -> {_describe(rule)}")
     return _store(state, rule)
 
@@ -94,16 +94,16 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
 
 
 def matches(state: State, owner: User, jobs: Sequence[JobRecord]) -> list[tuple[Rule, str] | None]:
-    """For each job, the strictest rule that its options meet, and how."""
-    rules = _binding(state, owner)
-    weighs = any(rule.condition in _BY_SIZE for rule in rules)
-    sizes = _sizes(state, jobs if weighs else [])
+    """Returns for each job the strictest rule that it matches, if any, with the reason."""
+    rules = _rules_for(state, owner)
+    needs_sizes = any(rule.condition in _BY_SIZE for rule in rules)
+    sizes = _sizes(state, jobs if needs_sizes else [])
 
     def first_match(job: JobRecord) -> tuple[Rule, str] | None:
         for rule in rules:
             size = sizes[job.group_id or job.id]
-            if _covers(rule, job) and (how := _test(state, rule, owner, job, size)):
-                return rule, _because(rule, how)
+            if _covers(rule, job) and (how := _how_it_matches(state, rule, owner, job, size)):
+                return rule, _reason(rule, how)
         return None
 
     return [first_match(job) for job in jobs]
@@ -112,13 +112,16 @@ def matches(state: State, owner: User, jobs: Sequence[JobRecord]) -> list[tuple[
 def over_the_count(
     state: State, owner: User, jobs: Sequence[JobRecord], new: int
 ) -> list[list[Ground]]:
-    """For each job, the daily limits that it passes, as the day's latest. `new` are uncounted."""
-    rules = [r for r in _binding(state, owner) if r.condition is RuleCondition.DAILY_JOBS_EXCEED]
-    earlier = _submitted_lately(state, owner) + new - len(jobs) if rules else 0
+    """Returns for each job the daily limits that it exceeds, counting these jobs as the latest.
+
+    `new` is how many of the jobs are not yet counted among the day's submissions.
+    """
+    rules = [r for r in _rules_for(state, owner) if r.condition is RuleCondition.DAILY_JOBS_EXCEED]
+    earlier = _submitted_in_last_day(state, owner) + new - len(jobs) if rules else 0
     how = "it is its submitter's job number {} in 24 hours, above {}"
     return [
         [
-            Ground(_because(rule, how.format(nth, rule.threshold)), rule.id)
+            Ground(_reason(rule, how.format(nth, rule.threshold)), rule.id)
             for rule in rules
             if nth > float(rule.threshold) and _covers(rule, job)
         ]
@@ -127,7 +130,7 @@ def over_the_count(
 
 
 def _store(state: State, rule: Rule) -> Rule:
-    """Stores a rule. If it needs an admin, so do the open requests whose jobs meet it."""
+    """Stores a rule. If it needs an admin, so do the open requests whose jobs match it."""
     state.rules.put(rule.id, rule)
     if rule.required_approver_level is not Level.ADMIN:
         return rule
@@ -146,7 +149,7 @@ def _store(state: State, rule: Rule) -> Rule:
 
 
 def _sizes(state: State, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
-    """Adds up each sweep, by its id, so that splitting work gets round no rule."""
+    """Returns the size of each lone job and each whole sweep, so that splitting evades no rule."""
     groups = {job.group_id for job in jobs if job.group_id}
     members = {job.id: job for group_id in groups for job in state.unfinished_in(group_id)}
     sizes: dict[str, _Size] = defaultdict(_Size)
@@ -157,7 +160,7 @@ def _sizes(state: State, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
     return sizes
 
 
-def _binding(state: State, owner: User) -> list[Rule]:
+def _rules_for(state: State, owner: User) -> list[Rule]:
     return [
         rule
         for rule in list_rules(state)
@@ -170,11 +173,13 @@ def _covers(rule: Rule, job: JobRecord) -> bool:
     return rule.applies_to_provider in (None, job.spec.provider)
 
 
-def _because(rule: Rule, how: str) -> str:
+def _reason(rule: Rule, how: str) -> str:
     return f"rule {quote(rule.name)}: {how}"
 
 
-def _test(state: State, rule: Rule, owner: User, job: JobRecord, size: _Size) -> str | None:
+def _how_it_matches(
+    state: State, rule: Rule, owner: User, job: JobRecord, size: _Size
+) -> str | None:
     spec, threshold = job.spec, rule.threshold
     whose = "its sweep's" if job.group_id else "its"
     match rule.condition:
@@ -184,16 +189,17 @@ def _test(state: State, rule: Rule, owner: User, job: JobRecord, size: _Size) ->
             most = describe_gpu_hours(float(threshold))
             return f"{'its sweep' if job.group_id else 'it'} may use more than {most}"
         case RuleCondition.HARDWARE_TYPE:
-            fitting = (
-                n for n in _hardware(state, job) if fnmatchcase(n.lower(), threshold.lower())
-            )
-            return next((f"it may run on {name}" for name in fitting), None)
+            for name in _hardware(state, job):
+                if fnmatchcase(name.lower(), threshold.lower()):
+                    return f"it may run on {name}"
         case RuleCondition.PROVIDER if spec.provider == threshold:
             return f"its provider is {threshold}"
         case RuleCondition.USER_LEVEL if not owner.level.reaches(Level(threshold)):
             return f"its submitter is below {threshold}"
-        # Not merely the first to be submitted, or submitting twice would get round it.
-        case RuleCondition.FIRST_JOB if not _is_vetted(state, owner, rule.applies_to_provider):
+        # Every job matches until one is admitted, or submitting twice would evade the rule.
+        case RuleCondition.FIRST_JOB if not _has_had_job_admitted(
+            state, owner, rule.applies_to_provider
+        ):
             return "its submitter has had no job let in yet"
         case RuleCondition.CONFIG_PATTERN if spec.config and _name_matches(
             spec.config.name, threshold
@@ -202,13 +208,13 @@ def _test(state: State, rule: Rule, owner: User, job: JobRecord, size: _Size) ->
     return None
 
 
-def _is_vetted(state: State, user: User, provider: str | None) -> bool:
+def _has_had_job_admitted(state: State, user: User, provider: str | None) -> bool:
     providers = [provider] if provider else [LOCAL, REPLICATE]
     return any(f"{user.id} {each}" in state.directory.vetted for each in providers)
 
 
 def _hardware(state: State, job: JobRecord) -> list[str]:
-    """Every name of what it could be given, so that asking for any GPU gets round no rule."""
+    """Returns every name of the hardware that the job could get, so "any GPU" evades no rule."""
     request = job.spec.request
     if job.spec.cloud:
         names = [job.spec.cloud.profile, split_profile(job.spec.cloud.profile)[0]]
@@ -225,16 +231,16 @@ def _name_matches(name: str, pattern: str) -> bool:
     return bool(re.search(pattern, name)) if _is_regex(pattern) else fnmatchcase(name, pattern)
 
 
-def _submitted_lately(state: State, owner: User) -> int:
+def _submitted_in_last_day(state: State, owner: User) -> int:
     uncommitted = sum(count for user, _, count in state.changes.submissions if user == owner.id)
     with state.store.read() as reader:
         return uncommitted + reader.jobs_submitted(owner.id, state.clock.wall() - DAY_SECONDS)
 
 
-def _read(form: RuleForm, before: Rule | None) -> dict[str, Any]:
+def _read_form(form: RuleForm, before: Rule | None) -> dict[str, Any]:
     stated = {key: value for key, value in structs.asdict(form).items() if value is not UNSET}
     for alias, name in (("type", "condition"), ("enabled", "is_active")):
-        # Of two that disagree in a rule that was sent back, the one that was changed counts.
+        # If a field and its alias disagree in a rule that was sent back, the changed one counts.
         if alias in stated and stated.get(name, old := getattr(before, name, None)) == old:
             stated[name] = stated[alias]
     readers: dict[str, Any] = {

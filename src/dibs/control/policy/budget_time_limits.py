@@ -16,16 +16,17 @@ from dibs.model.job import SYSTEM, JobRecord, JobSpec
 from dibs.model.states import Status
 from dibs.model.units import MAX_DURATION_SECONDS, format_duration
 
-# With no job coming or going, a budget may still renew, or a worker return.
+# Limits are reviewed this often even if no job comes or goes: a budget may renew, a worker return.
 _REVIEW_SECONDS = 5.0
-# A limit moves with every job under its budget, so the story tells only when the time that is left
-# has changed by this factor.
-_TOLD_FACTOR = 1.25
+# A limit moves with every job under its budget, so an event is recorded only when the time that is
+# left has changed by this factor.
+_EVENT_FACTOR = 1.25
 # Sums of times are not exact, and room for an hour must not become 59m59s.
 _ROUNDING_SECONDS = 0.05
 
 
 def without_budget_limit(spec: JobSpec) -> JobSpec:
+    """Returns the spec without the time limit that a budget gave it."""
     if spec.has_budget_limit:
         return replace(spec, time_limit=None, limit_is_default=False, budget_limit=None)
     return spec if spec.budget_limit is None else replace(spec, budget_limit=None)
@@ -38,7 +39,7 @@ def begin(state: State, job: JobRecord) -> None:
         least = max(1.0, min(least_seconds(job, budget) for budget in budgets))
         spec = replace(spec, time_limit=least, limit_is_default=True, budget_limit=0.0)
     if spec is not job.spec:
-        _store(state, job, spec)
+        _store_spec(state, job, spec)
 
 
 def review(state: State) -> None:
@@ -52,7 +53,7 @@ def review(state: State) -> None:
         for budget in spending.blocking(job):
             rates[budget] += rate(job, budget.unit)
     spare = {budget: spending.spare(budget) for budget in rates}
-    # A Pod keeps the limit that it starts with, so it leaves the waiting jobs their part.
+    # A Pod keeps the limit that it starts with, so it must leave the waiting jobs their share.
     for budget in {each for job in jobs if job.spec.image for each in spending.blocking(job)}:
         waiting = spending.unlimited(budget, Status.PENDING)
         rates[budget] += sum(rate(job, budget.unit) for job in waiting)
@@ -67,37 +68,37 @@ def review(state: State) -> None:
             limits[budget] = max(unpromised, min(most, job.spec.time_limit or 0.0))
         if limits:
             tightest = min(limits, key=limits.__getitem__)
-            _move(state, job, tightest, limits[tightest])
+            _move_limit(state, job, tightest, limits[tightest])
         else:
-            _lift(state, job)
+            _lift_limit(state, job)
     _pass_to_launches(state)
     spending.next_review = state.now() + _REVIEW_SECONDS
 
 
-def _move(state: State, job: JobRecord, budget: Budget, seconds: float) -> None:
+def _move_limit(state: State, job: JobRecord, budget: Budget, seconds: float) -> None:
     limit = float(min(max(1, math.floor(seconds + _ROUNDING_SECONDS)), MAX_DURATION_SECONDS))
     if limit == job.spec.time_limit and job.spec.budget_limit:
         return
-    told, ran = job.spec.budget_limit or 0.0, state.clock.wall() - job.attempts[-1].started_at
-    if not (told - ran) / _TOLD_FACTOR <= limit - ran <= (told - ran) * _TOLD_FACTOR:
-        told = limit
+    announced, ran = job.spec.budget_limit or 0.0, state.clock.wall() - job.attempts[-1].started_at
+    if not (announced - ran) / _EVENT_FACTOR <= limit - ran <= (announced - ran) * _EVENT_FACTOR:
+        announced = limit
         cause = (
             f"time limit {format_duration(limit)}, which is what {budget.describe()} has room for"
         )
         state.record(job, "limited", SYSTEM, cause)
-    if job.spec.budget_limit:  # or else it is yet to be launched
+    if job.spec.budget_limit:  # 0 means that the job is yet to be launched
         _tell_keepers(state, job, limit)
-    _store(state, job, replace(job.spec, time_limit=limit, budget_limit=told))
+    _store_spec(state, job, replace(job.spec, time_limit=limit, budget_limit=announced))
 
 
-def _lift(state: State, job: JobRecord) -> None:
-    _store(state, job, replace(job.spec, time_limit=None, limit_is_default=False))
+def _lift_limit(state: State, job: JobRecord) -> None:
+    _store_spec(state, job, replace(job.spec, time_limit=None, limit_is_default=False))
     _tell_keepers(state, job, MAX_DURATION_SECONDS)
     state.spending.track(job)
     state.record(job, "limited", SYSTEM, "no time limit, since no blocking budget binds it now")
 
 
-def _store(state: State, job: JobRecord, spec: JobSpec) -> None:
+def _store_spec(state: State, job: JobRecord, spec: JobSpec) -> None:
     job.spec, changes = spec, state.changes
     changes.edited_jobs.setdefault(job.number, job.payload_digest)
     if job.number not in changes.new_jobs:
@@ -109,6 +110,7 @@ def _tell_keepers(state: State, job: JobRecord, limit: float) -> None:
 
 
 def _pass_to_launches(state: State) -> None:
+    """Writes the new limits into the launches of this turn, which were built before the review."""
     launches = state.effects.launches
     for nth, launch in enumerate(launches):
         if job := state.spending.limited.get(launch.ref.job_id):

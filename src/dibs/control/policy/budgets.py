@@ -1,4 +1,8 @@
-"""Setting budgets, and holding jobs against them."""
+"""Budgets: setting them, and refusing or delaying the jobs that they have no room for.
+
+`screen` refuses a job when it is submitted, edited or approved, `screen_extension` refuses a longer
+time limit, and `start_blocker` keeps a waiting job from starting.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +27,7 @@ _ROUNDING_MINUTES = 0.001
 
 
 class BudgetForm(Struct, kw_only=True, forbid_unknown_fields=True):
-    """One of `user` and `team`, and one of `usd` and `gpu_hours`."""
+    """A budget to set. Give one of `user` and `team`, and one of `usd` and `gpu_hours`."""
 
     user: str | None = None
     team: str | None = None
@@ -31,11 +35,13 @@ class BudgetForm(Struct, kw_only=True, forbid_unknown_fields=True):
     gpu_hours: float | None = None
     per: Period = Period.MONTH
     action: Action = Action.BLOCK
-    id: int | None = None  # of a budget that this one takes the place of, whatever that is for
-    only_new: bool = False  # refuses to replace any other
+    id: int | None = None  # the budget to replace, even one of another holder, unit or period
+    only_new: bool = False  # refuse to replace any budget but that of `id`
 
 
 class Balance(Struct, frozen=True):
+    """A budget, with how much of it is used and reserved in the present period."""
+
     budget: Budget
     used: float
     reserved: float  # by unfinished jobs, at their estimates
@@ -45,7 +51,7 @@ class Balance(Struct, frozen=True):
 
 
 def balances(state: State, caller: User) -> list[Balance]:
-    """Below lead, only those that bind the caller."""
+    """Returns the budgets' balances. A caller below lead gets only those that bind them."""
     own = {(Scope.USER, caller.name), (Scope.TEAM, caller.team)}
     budgets = sorted(state.spending.budgets.values(), key=lambda budget: budget.id)
     shown = (b for b in budgets if (b.scope, b.name) in own or caller.level.reaches(Level.LEAD))
@@ -53,7 +59,7 @@ def balances(state: State, caller: User) -> list[Balance]:
 
 
 def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
-    """It replaces the one that has the same holder, unit and period."""
+    """Stores a budget, in place of any that has the same holder, unit and period."""
     holders = [(s, n) for s, n in zip(Scope, (form.user, form.team), strict=True) if n is not None]
     limits = [
         (u, n) for u, n in zip(Unit, (form.usd, form.gpu_hours), strict=True) if n is not None
@@ -61,15 +67,18 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     if len(holders) != 1 or len(limits) != 1:
         raise Malformed("give one of user and team, and one of usd and gpu_hours")
     (scope, name), (unit, limit) = holders[0], limits[0]
-    (state.directory.named if scope is Scope.USER else state.directory.team)(name)
+    if scope is Scope.USER:  # either look-up refuses a name that it does not know
+        state.directory.named(name)
+    else:
+        state.directory.team(name)
     if not 0 <= limit <= 1e12:
         raise Invalid(f"{unit} must be a number from 0 to 10^12, not {limit}")
     budgets, key = state.spending.budgets, (scope, name, unit, form.per)
     old = next((b for b in budgets.values() if (b.scope, b.name, b.unit, b.per) == key), None)
     edited = old if form.id is None else _find(state, form.id)
     if old and form.only_new and old.id != form.id:
-        raise WrongState(f"this would replace {_in_full(old)}")
-    was = " and ".join(_in_full(each) for each in dict.fromkeys([edited, old]) if each) or None
+        raise WrongState(f"this would replace {_describe(old)}")
+    was = " and ".join(_describe(each) for each in dict.fromkeys([edited, old]) if each) or None
     if old and old != edited:
         budgets.remove(old.id)
     budget_id = edited.id if edited else state.next_id("budget")
@@ -84,13 +93,11 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     )
     budgets.put(budget.id, budget)
     state.spending.recount()
-    state.audit(
-        caller,
-        "budget.set",
-        f"budget {budget.id}",
-        " -> ".join(filter(None, [was, _in_full(budget)])),
+    change = " -> ".join(filter(None, [was, _describe(budget)]))
+    state.audit(caller, "budget.set", f"budget {budget.id}", change)
+    return replace(
+        _balance(state, budget), replaces=was, warnings=_warn_of_unlimited(state, budget)
     )
-    return replace(_balance(state, budget), replaces=was, warnings=_unbound(state, budget))
 
 
 def delete_budget(state: State, caller: User, budget_id: int) -> None:
@@ -101,9 +108,10 @@ def delete_budget(state: State, caller: User, budget_id: int) -> None:
 
 
 def screen(state: State, jobs: Sequence[JobRecord]) -> tuple[list[str | None], list[str]]:
-    """For jobs that are not counted yet: why each needs approval, if it does; and warnings.
+    """Refuses jobs that a blocking budget has no room for. The jobs must not be counted yet.
 
-    It runs in the turn that lets them in, so no other submission can come between.
+    Returns why each job needs approval, if it does, and warnings. It runs in the turn that admits
+    the jobs, so no other submission can come between.
     """
     left: dict[Budget, float] = {}
     needs: list[str | None] = []
@@ -122,19 +130,22 @@ def screen(state: State, jobs: Sequence[JobRecord]) -> tuple[list[str | None], l
             if budget.action is Action.BLOCK and job is not jobs[0]:
                 raise Rejected(_shortfall_of_all(state, jobs, budget, len(needs) - 1))
             if budget.action is Action.BLOCK:
-                holders = _fixed_holders(state, job, budget)
-                raise Rejected(f"{shortfall}{holders}; {_way_out(job, budget, room)}")
+                holders = _name_fixed_holders(state, job, budget)
+                raise Rejected(f"{shortfall}{holders}; {_remedy(job, budget, room)}")
             if budget.action is Action.APPROVE:
                 needs[-1] = shortfall
             else:
                 warnings.setdefault(budget, shortfall)
-    return needs, [*warnings.values(), *_limits_to_come(state, jobs, left)]
+    return needs, [*warnings.values(), *_warn_of_limits(state, jobs, left)]
 
 
 def screen_extension(
     state: State, job: JobRecord, longer: JobRecord
 ) -> tuple[str | None, list[str]]:
-    """As `screen`, for what a running job would use beyond its present estimate."""
+    """Refuses a longer time limit for a running job, if a blocking budget has no room for it.
+
+    Returns why the extension needs approval, if it does, and warnings.
+    """
     need, warnings = None, []
     for budget in state.spending.covering(job):
         if longer.spec.time_limit is None and budget.action is not Action.WARN:
@@ -156,35 +167,39 @@ def screen_extension(
                 warnings.append(shortfall)
         if more > 0 and budget.action is Action.BLOCK:
             seconds = state.spending.seconds_left(longer)
-            if reason := _bar_for_sharers(state, job, budget, seconds, more):
+            if reason := _blocker_for_sharers(state, job, budget, seconds, more):
                 redactor = Redactor(state, state.directory.user(job.user_id))
                 raise Rejected(redactor.text(reason.message))
     return need, warnings
 
 
-def bar_to_starting(state: State, job: JobRecord) -> Reason | None:
-    """Since it was let in, a budget may have been lowered, or other jobs have overrun."""
+def start_blocker(state: State, job: JobRecord) -> Reason | None:
+    """Returns why a blocking budget keeps the job from starting now, if one does.
+
+    Since the job was admitted, a budget may have been lowered, or other jobs may have overrun.
+    """
     spending = state.spending
     for budget in spending.blocking(job):
         room = spending.spare(budget)
         if not fits(needed := estimate(job, budget), room):
             numbers = {"needed": round(needed, 4), "left": round(max(room, 0.0), 4)}
             remedy = f"an admin can raise the budget; it starts afresh each {budget.per} (UTC)"
-            message = _shortfall(job, budget, room) + _fixed_holders(state, job, budget)
+            message = _shortfall(job, budget, room) + _name_fixed_holders(state, job, budget)
             return Reason(ReasonCode.BUDGET, message, numbers, remedy=remedy)
         if (limit := job.spec.own_time_limit) and (
-            reason := _bar_for_sharers(state, job, budget, limit, needed)
+            reason := _blocker_for_sharers(state, job, budget, limit, needed)
         ):
             return reason
     return None
 
 
-def _bar_for_sharers(
+def _blocker_for_sharers(
     state: State, job: JobRecord, budget: Budget, seconds: float, needed: float
 ) -> Reason | None:
-    """Returns a reason if taking `needed`, to run `seconds` more, would stop a job before then.
+    """Returns a reason if taking `needed`, to run `seconds` more, would cut another job short.
 
-    That job would lose its work while the budget has room, which this one may never use.
+    The other job, whose limit comes from this budget, would lose its work for room that this job
+    may never use.
     """
     spending = state.spending
     sharers = [each for each in spending.sharers(budget) if each.id != job.id]
@@ -211,7 +226,7 @@ def _find(state: State, budget_id: int) -> Budget:
     return budget
 
 
-def _unbound(state: State, budget: Budget) -> list[str]:
+def _warn_of_unlimited(state: State, budget: Budget) -> list[str]:
     """Warns an admin of the running jobs that a new blocking budget will not stop."""
     if budget.action is not Action.BLOCK or budget.unit is not Unit.GPU_HOURS:
         return []
@@ -224,7 +239,7 @@ def _unbound(state: State, budget: Budget) -> list[str]:
     ]
 
 
-def _limits_to_come(
+def _warn_of_limits(
     state: State, jobs: Sequence[JobRecord], left: dict[Budget, float]
 ) -> list[str]:
     """Tells the owner what limit their jobs that have none will get, with `left` to share."""
@@ -246,7 +261,7 @@ def _limits_to_come(
     ]
 
 
-def _fixed_holders(state: State, job: JobRecord, budget: Budget) -> str:
+def _name_fixed_holders(state: State, job: JobRecord, budget: Budget) -> str:
     """Names the jobs that keep a part of the budget, having got it as a limit that cannot move."""
     spending = state.spending
     under = (each for each in spending.limited.values() if budget in spending.blocking(each))
@@ -263,7 +278,7 @@ def _balance(state: State, budget: Budget) -> Balance:
     return Balance(budget, spending.used(budget), reserved, budget.per.around(state.clock.wall()))
 
 
-def _in_full(budget: Budget) -> str:
+def _describe(budget: Budget) -> str:
     return f"{budget.describe()} ({budget.action})"
 
 
@@ -289,7 +304,7 @@ def _shortfall_of_all(state: State, jobs: Sequence[JobRecord], budget: Budget, f
     )
 
 
-def _way_out(job: JobRecord, budget: Budget, room: float) -> str:
+def _remedy(job: JobRecord, budget: Budget, room: float) -> str:
     if minutes := math.floor(seconds_within(job, budget, max(room, 0.0)) / 60):
         return f"a --time-limit of {format_duration(minutes * 60)} would fit"
     return f"an admin can raise it, and it starts afresh each {budget.per} (UTC)"

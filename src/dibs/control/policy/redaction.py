@@ -1,6 +1,6 @@
-"""Takes the jobs that `job_visibility` hides from someone out of what dibs tells them.
+"""Removes the jobs that `job_visibility` hides from a user from the texts that the user reads.
 
-Reasons, stories and faults are written once, for every reader, so they are redacted as they are
+Reasons, events and faults are written once, for every reader, so they are redacted as they are
 read.
 """
 
@@ -19,7 +19,7 @@ from dibs.model.summary import JobSummary
 from dibs.store import history
 
 _ID = rf"\b{GROUP_PREFIX}?[0-9a-f]{{8}}\b"
-# Such as "job A", "jobs A, B and 3 more", or an eviction's "job A of ada:".
+# Matches "job A", "jobs A, B and 3 more", or an eviction's "job A of ada:".
 _MENTION = re.compile(
     rf"(?P<noun>\bjobs? )?(?P<ids>{_ID}(?:, {_ID})*)(?P<more> and \d+ more)?(?: of [^\s:]+(?=:))?"
 )
@@ -40,7 +40,8 @@ class Redactor:
         if not self._is_restricted or job_or_group is None:
             return False
         if job_or_group not in self._hidden:
-            job = self._find(job_or_group.removeprefix(GROUP_PREFIX))
+            # Events go on naming a job after it has been deleted.
+            job = find_even_deleted(self._state, job_or_group.removeprefix(GROUP_PREFIX))
             self._hidden[job_or_group] = job is not None and not sees_jobs_of(
                 self._reader, job.user_id, job.team, self._state.settings
             )
@@ -68,13 +69,6 @@ class Redactor:
         # The actor of an eviction is the owner of the job that it made room for.
         return replace(event, cause=cause, actor=SYSTEM if event.kind == "evicted" else event.actor)
 
-    def _find(self, job_id: str) -> JobRecord | JobSummary | None:
-        """Returns the job even if it has been deleted, since stories go on naming it."""
-        if job := self._state.find(job_id):
-            return job
-        with self._state.store.read() as reader:
-            return history.job(reader, job_id)
-
     def _reworded(self, mention: re.Match[str]) -> str:
         ids = mention["ids"].split(", ")
         if (shown := self.visible(ids)) == ids:
@@ -85,3 +79,11 @@ class Redactor:
         if not shown:
             return others
         return f"{'job' if len(shown) == 1 else 'jobs'} {', '.join(shown)} and {others}"
+
+
+def find_even_deleted(state: State, job_id: str) -> JobRecord | JobSummary | None:
+    """Returns the job or, if it has been deleted, the summary that its tombstone keeps."""
+    if job := state.find(job_id):
+        return job
+    with state.store.read() as reader:
+        return history.job(reader, job_id)

@@ -1,6 +1,6 @@
-"""The last check before a job starts: what the scheduler knows nothing of.
+"""The last checks before a job starts, of what the scheduler does not know, such as budgets.
 
-A job that fails it is put off, with all that are like it, until one of them would pass.
+A job that fails them is deferred, with all that share its `start_check_key`, until one would pass.
 """
 
 from dibs.control.policy import budgets
@@ -16,8 +16,8 @@ NO_PROVIDER = (
 )
 
 
-def lack_of_account(state: State, job: JobRecord) -> Reason | None:
-    """A Pod or a cloud job runs nothing here, and so needs none."""
+def account_blocker(state: State, job: JobRecord) -> Reason | None:
+    """Returns a reason if the owner has no Unix account. Pods and cloud jobs need none."""
     directory = state.directory
     owner = directory.user(job.user_id)
     if job.spec.image or job.spec.cloud:
@@ -33,53 +33,51 @@ def lack_of_account(state: State, job: JobRecord) -> Reason | None:
 
 
 def start_blocker(state: State, job: JobRecord) -> Reason | None:
-    return lasting_blocker(state, job) or _full_disk(state) or budgets.bar_to_starting(state, job)
+    """Returns why the job may not start now, if it may not."""
+    return lasting_blocker(state, job) or _full_disk(state) or budgets.start_blocker(state, job)
 
 
 def _full_disk(state: State) -> Reason | None:
     if state.backends.local.files.has_room_for_a_log():
         return None
-    message = "the server's disk has no room for its log"
-    return Reason(
-        ReasonCode.DISK_FULL,
-        message,
-        remedy="remove files there, or old jobs: dibs purge --older-than 30d",
-    )
+    remedy = "remove files there, or old jobs: dibs purge --older-than 30d"
+    return Reason(ReasonCode.DISK_FULL, "the server's disk has no room for its log", remedy=remedy)
 
 
 def lasting_blocker(state: State, job: JobRecord) -> Reason | None:
-    """One that no other job's end would lift."""
+    """Returns why the job may not start, if that is a reason that no other job's end would lift."""
     if state.directory.user(job.user_id).disabled:
         remedy = f"an admin can run: dibs user enable {job.user}"
         return Reason(ReasonCode.OWNER_DISABLED, "its owner is disabled", remedy=remedy)
     if job.spec.cloud and state.backends.cloud is None:
         return Reason(ReasonCode.NO_PROVIDER, NO_PROVIDER)
-    return lack_of_account(state, job)
+    return account_blocker(state, job)
 
 
 def defer(state: State, job: JobRecord) -> bool:
-    """Whether it may not start. If so, the scheduler no longer offers it."""
-    likeness = start_check_key(job)
-    if likeness not in state.deferred:
+    """Defers the job if it may not start, so that the scheduler skips it. Returns True if so."""
+    key = start_check_key(job)
+    if key not in state.deferred:
         if (reason := start_blocker(state, job)) is None:
             return False
-        state.deferred[likeness] = job, reason
-        _reschedule(state, likeness)
+        state.deferred[key] = job, reason
+        _reschedule(state, key)
     return True
 
 
 def review(state: State) -> None:
-    for likeness, (sample, _) in list(state.deferred.items()):
+    """Checks one job of each deferred kind again, and frees the kinds that now pass."""
+    for key, (sample, _) in list(state.deferred.items()):
         with blaming(sample.id, "start"):
             reason = sample.status is Status.PENDING and start_blocker(state, sample)
         if reason:
-            state.deferred[likeness] = sample, reason
+            state.deferred[key] = sample, reason
         else:
-            del state.deferred[likeness]
-            _reschedule(state, likeness)
+            del state.deferred[key]
+            _reschedule(state, key)
 
 
-def _reschedule(state: State, likeness: object) -> None:
+def _reschedule(state: State, key: object) -> None:
     for job in list(state.jobs.values()):
-        if job.status is Status.PENDING and start_check_key(job) == likeness:
+        if job.status is Status.PENDING and start_check_key(job) == key:
             state.reschedule(job)

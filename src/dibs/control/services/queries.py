@@ -143,7 +143,7 @@ class Queries:
     def why_unwatched(self, job: JobRecord) -> str | None:
         """For a job that may be running, and in the cloud costing money, out of dibs's sight."""
         if not ((attempt := job.running_attempt) and attempt.remote):
-            return node_status.why_out_of_sight(self._loop.state, job)
+            return node_status.why_job_unreachable(self._loop.state, job)
         return (
             attempt.remote.trouble if self._loop.state.backends.cloud else start_checks.NO_PROVIDER
         )

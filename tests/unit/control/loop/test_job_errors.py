@@ -82,7 +82,7 @@ def test_an_outage_during_a_launch_fails_no_job(rig, monkeypatch, error):
 @pytest.mark.parametrize("no_wait", [False, True])
 def test_a_start_check_that_raises_fails_a_new_job_and_not_its_turn(rig, monkeypatch, no_wait):
     bad = rig.state.job_id_for(1)
-    break_for(monkeypatch, budgets, "bar_to_starting", bad)
+    break_for(monkeypatch, budgets, "start_blocker", bad)
     first, good = rig.controller.turn([rig.submission(no_wait=no_wait), rig.submission()])
     assert_failed_alone(rig, first, "start")
     assert rig.statuses(good) == ["running"]
