@@ -13,12 +13,20 @@ from tests.live.cli.test_cli import every_command
 from tests.support.lab import ROOT, eventually
 from tests.support.workers import join
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+INDEX = (ROOT / "docs/README.md").resolve()
+DOCS = set(INDEX.parent.rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS)]
 MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")
 
 
 def blocks_of(name):
     return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+
+
+def links_of(page):
+    """Returns the file and the heading of each link that stays within the repository."""
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [((page.parent / file).resolve() if file else page, heading) for file, heading in links]
 
 
 def run_page(lab, name):
@@ -56,8 +64,12 @@ def test_the_how_to_on_sharing_runs(idle):
     assert "attempt 2 resumes after step" in shown
 
 
-def test_the_how_to_on_sweeps_runs(idle):
-    shown = run_page(idle, "guides/sweeps.md")
+def test_the_how_tos_on_sweeps_dependencies_and_edits_run(idle):
+    pages = [
+        blocks_of(f"guides/{n}.md") for n in ("sweeps", "dependencies-and-hours", "editing-jobs")
+    ]
+    assert all(pages)
+    shown = run_blocks(idle, [block for blocks in pages for block in blocks])
     assert "2 of 4 completed, 2 failed" in shown
     assert "4 of 4 completed" in shown
 
@@ -101,8 +113,18 @@ def test_the_reference_names_everything(shared):
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            text = (page.parent / file if file else page).read_text(errors="replace")
+        for file, heading in links_of(page):
+            text = file.read_text(errors="replace")
             titles = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
             assert not heading or heading in anchors, (page.name, file, heading)
+
+
+def test_the_readme_links_at_most_six_pages_and_the_index_is_one():
+    linked = {file for file, _ in links_of(ROOT / "README.md")} & DOCS
+    assert INDEX in linked
+    assert len(linked) <= 6
+
+
+def test_the_index_links_every_page():
+    assert DOCS - {file for file, _ in links_of(INDEX)} == {INDEX}
