@@ -50,7 +50,7 @@ class Cluster:
         self.top_up()
 
     def top_up(self) -> None:
-        while len(self.scheduler.backlog) < self.waiting:
+        while len(self.scheduler.waiting) < self.waiting:
             gpus, order = self.chance.choice(SIZES), len(self.tickets)
             self.tickets[f"j{order}"] = ticket = SchedJob(
                 id=f"j{order}",

@@ -267,7 +267,7 @@ class Judge:
         if outcome == "lost" and len(handles) == 1 and not (fenced or self.excused & {*handles}):
             self._fail(f"{job.id}.{attempt} was lost without cause")
         for rank, run in enumerate(runs if outcome == "completed" else ()):
-            log = self._world.server.loop.backends.local.files.read_log(job.id, attempt, 0, rank)
+            log = self._world.server.loop.backends.files.read_log(job.id, attempt, 0, rank)
             if run and log.decode() != run.output:
                 self._fail(f"the log of {run} is {log}")
 

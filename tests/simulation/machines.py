@@ -159,7 +159,7 @@ class Keeper:
         run = self._machine.runs.get(self.handle)
         if run is None or self._machine.keepers.get(self.handle) is not self:
             return
-        limit = self._record.new_time_limit or self._order["time_limit"] or 1e9
+        limit = self._record.new_time_limit or self._order["options"]["time_limit"] or 1e9
         left = run.began + limit - self._machine.kernel.time()
         if left <= 1e-6:
             self._state["timed_out"] = True
@@ -185,7 +185,7 @@ class Keeper:
         if "ended_at" in record.state():
             return self.let_go()
         self._order, abandoned = record.order(), record.claimed
-        self._lease = Lease(self._order["lease"], self._order["grace"])
+        self._lease = Lease(self._order["lease"], self._order["options"]["grace"])
         record.claim()
         if abandoned:
             self._state = record.state() | {"lost": "its keeper was killed"}
@@ -201,7 +201,7 @@ class Keeper:
     def _stop(self, run):
         if not self._stopping:
             self._stopping = True
-            run.terminate(self._order["grace"])
+            run.terminate(self._order["options"]["grace"])
 
     def _finish(self, result):
         end = {"ended_at": self._machine.wall(), "ended_by_itself": bool(result) > self._stopping}

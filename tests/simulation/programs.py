@@ -2,9 +2,10 @@
 
 import os
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
-from dibs.backends import Backends
+from dibs.backends.protocol import Backends
 from dibs.backends.workers.hub import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.facade import Service
@@ -78,23 +79,28 @@ class Server(Machine):
         world = self.world
 
         class Mortal(Backends):
-            def _runner(self, ref):
+            def at(self, place):
+                return Fallible(super().at(place))
+
+        class Fallible:
+            """A back end before whose effects the server may crash, and whose orders may raise."""
+
+            def __init__(self, backend):
+                self._backend = backend
+
+            def __getattr__(self, name):
+                if name in ("start", "stop", "retime", "release"):
+                    return partial(self._act, name)
+                return getattr(self._backend, name)
+
+            def _act(self, name, subject, *arguments):
                 world.maybe_crash(process, "between effects")
-                return super()._runner(ref)
-
-            def start(self, launch):
-                self._fallibly(super().start, launch.ref, launch)
-
-            def stop(self, ref):
-                self._fallibly(super().stop, ref, ref)
-
-            def retime(self, ref, seconds):
-                self._fallibly(super().retime, ref, ref, seconds)
-
-            def _fallibly(self, effect, ref, *arguments):
-                world.errors.maybe_raise_in_effect(ref, f"{effect.__name__}, before it acts")
-                effect(*arguments)
-                world.errors.maybe_raise_in_effect(ref, f"{effect.__name__}, after it has acted")
+                ref, may_raise = getattr(subject, "ref", subject), name != "release"
+                if may_raise:
+                    world.errors.maybe_raise_in_effect(ref, f"{name}, before it acts")
+                getattr(self._backend, name)(subject, *arguments)
+                if may_raise:
+                    world.errors.maybe_raise_in_effect(ref, f"{name}, after it has acted")
 
         def make_backends(report):
             def report_perhaps_twice(news):
@@ -103,7 +109,7 @@ class Server(Machine):
                     process.call_later(world.chance.uniform(0, 3), report, news)
 
             local = self.backend(store.installation, report_perhaps_twice)
-            return Mortal(local, Hub(local.files, report_perhaps_twice))
+            return Mortal(local.files, local, Hub(local.files, report_perhaps_twice))
 
         world.judge.server_woke()
         try:

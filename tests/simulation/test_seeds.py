@@ -7,9 +7,10 @@ import pytest
 from dibs.control.execution import attempts, containment
 from dibs.control.loop import deferred_errors
 from dibs.control.nodes import lost_workers
-from dibs.control.state.live import Effects, live_refs
+from dibs.control.state.effects import RUN_ORDER
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import Unavailable
+from dibs.model.job import live_refs
 from dibs.scheduler.messages import Slot
 from dibs.store import Store
 from tests.simulation.errors import IN_AN_EFFECT
@@ -52,7 +53,8 @@ def forget_at_a_restart_which_gpus_are_held(patch):
 
 
 def take_a_failed_commit_for_undone(patch):
-    patch.setattr("dibs.control.loop.commit_recovery.still_due", lambda *_: Effects())
+    for effect in RUN_ORDER:
+        patch.setattr(effect, "still_due", lambda *_: False)
     patch.setitem(RATES, "write in doubt", 0.3)
 
 

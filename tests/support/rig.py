@@ -4,7 +4,7 @@ import json
 from itertools import count
 from typing import ClassVar
 
-from dibs.backends import Backends
+from dibs.backends.protocol import WITH_KEEPERS, Backend, Backends
 from dibs.control.drafting import sweeps
 from dibs.control.drafting.spec import Context, draft_submission
 from dibs.control.drafting.start_conditions import references_in
@@ -43,7 +43,9 @@ class HandClock:
         self.uptime += seconds
 
 
-class NotingBackend:
+class NotingBackend(Backend):
+    capabilities = WITH_KEEPERS
+
     def __init__(self, gpus):
         devices = SimulatedGpus(gpus).discover().devices
         self.node = Node(name="box", devices=devices, resources={"cpu": 8000}, place=Place.LOCAL)
@@ -67,7 +69,7 @@ class NotingBackend:
         self.time_limits[ref.job_id] = seconds
 
     def adopt(self, running):
-        self.adopted = [ref.job_id for ref, _ in running]
+        self.adopted = [replica.ref.job_id for replica in running]
 
     def release(self, ref):
         self.released.append(ref.job_id)
@@ -76,12 +78,11 @@ class NotingBackend:
         self.erased = list(jobs)
 
 
-class NoWorkers:
-    def set_times(self, heartbeat, timeout):
-        self.times = heartbeat, timeout
+class NoWorkers(Backend):
+    capabilities = WITH_KEEPERS
 
 
-class NotingCloud:
+class NotingCloud(Backend):
     is_private = False
 
     def __init__(self):
@@ -121,9 +122,8 @@ class Rig:
         self._start()
 
     def _start(self):
-        self.controller = Controller(
-            self.store, Backends(self.backend, self.workers, self.cloud), self.clock, self.settings
-        )
+        backends = Backends(self.backend.files, self.backend, self.workers, self.cloud)
+        self.controller = Controller(self.store, backends, self.clock, self.settings)
         self.controller.recover()
         self.controller.turn()
 

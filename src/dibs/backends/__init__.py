@@ -1,13 +1,1 @@
-"""Where attempts run."""
-
-from dibs.backends.protocol import (
-    Backend,
-    Backends,
-    ClusterBackend,
-    Files,
-    Greeting,
-    Provider,
-    Workers,
-)
-
-__all__ = ["Backend", "Backends", "ClusterBackend", "Files", "Greeting", "Provider", "Workers"]
+"""Where attempts run: this machine, workers, Kubernetes and a cloud, behind one `protocol`."""

@@ -4,8 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from msgspec.structs import replace
-
+from dibs.backends.protocol import WITH_KEEPERS, HostBackend, RunningReplica
 from dibs.home import Home, shared_snapshots_of
 from dibs.model.backend_messages import (
     AttemptEnded,
@@ -30,7 +29,9 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 
 
-class LocalBackend:
+class LocalBackend(HostBackend):
+    capabilities = WITH_KEEPERS
+
     def __init__(
         self,
         home: Home,
@@ -76,17 +77,17 @@ class LocalBackend:
 
     def retime(self, ref: AttemptRef, seconds: float) -> None:
         if launch := self._not_handed_over.get(ref):
-            self._not_handed_over[ref] = replace(launch, time_limit=seconds)
+            self._not_handed_over[ref] = launch.with_time_limit(seconds)
         else:
             self._runner.retime(ref, seconds)
 
     def check_tree(self, check: TreeCheck) -> None:
         self._trees.check(check)
 
-    def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
-        self._runner.release_all_but([ref for ref, _ in running])
-        for ref, uuids in running:
-            self.take_up(ref, uuids)
+    def adopt(self, replicas: Sequence[RunningReplica]) -> None:
+        self._runner.release_all_but([replica.ref for replica in replicas])
+        for replica in replicas:
+            self.take_up(replica.ref, replica.gpu_uuids)
 
     def take_up(self, ref: AttemptRef, uuids: tuple[str, ...]) -> None:
         self._hold(ref, uuids)

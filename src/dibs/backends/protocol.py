@@ -1,51 +1,84 @@
 """What the control loop needs of a place that runs attempts."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
+from dibs.model.cloud import Remote
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
+from dibs.model.settings import Settings
 from dibs.model.worker_protocol import Dismissed, Known, Refused
 from dibs.model.workers import Presence
+from dibs.node.job_files import JobFiles
+
+L = TypeVar("L", contravariant=True)  # the kind of launch that a back end takes
 
 
-class Files(Protocol):
-    """A job's logs, snapshots and outputs. These calls may block, and any thread may make them."""
+class Capabilities(NamedTuple):
+    """What a back end can do beyond starting and stopping attempts."""
 
-    def log_path(self, job_id: str, attempt: int, rank: int = 0) -> str: ...
-
-    def outputs_folder(self, job_id: str, attempt: int) -> str: ...
-
-    def snapshot_folder(
-        self, job_id: str, attempt: int, for_other_account: bool, nth: int = 0
-    ) -> str: ...
-
-    def has_room_for_a_log(self) -> bool: ...
-
-    def log_size(self, job_id: str, attempt: int, rank: int = 0) -> int: ...
-
-    def read_log(self, job_id: str, attempt: int, offset: int, rank: int = 0) -> bytes: ...
-
-    def note_gpu_use(self, job_id: str, attempt: int, line: bytes) -> None: ...
-
-    def read_gpu_use(self, job_id: str, attempt: int) -> bytes: ...
-
-    def write_log(self, ref: AttemptRef, offset: int, data: bytes, ending: bool = False) -> int: ...
-
-    def set_aside_log(self, ref: AttemptRef) -> None: ...
-
-    def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int: ...
+    retimes: bool = False  # it can change the time limit of a running attempt
+    picks_gpus: bool = False  # a job gets the very cards that the scheduler chose
+    runs_in_cwd: bool = False  # a job runs in its submitter's directory, if its node has that
 
 
-class Backend(Protocol):
-    """No call blocks or raises. What comes of one arrives later, as a `Report`.
+# Those of the back ends whose attempts run under keepers: the server's machine, and workers.
+WITH_KEEPERS = Capabilities(retimes=True, picks_gpus=True, runs_in_cwd=True)
 
-    Every attempt that is started or adopted is reported ended, and again after each restart
-    until it is released.
+
+class RunningReplica(NamedTuple):
+    """What a back end needs to find a replica that may be running."""
+
+    ref: AttemptRef
+    gpu_uuids: tuple[str, ...]
+    lease: float | None
+    worker_id: str | None
+    remote: Remote | None
+
+
+class Backend(Protocol[L]):
+    """A place that runs attempts. No call blocks: what comes of one arrives later, as a `Report`.
+
+    Every replica that is started or adopted is reported ended, and again after each restart
+    until it is released. A back end overrides only the methods that it needs.
     """
+
+    capabilities: Capabilities = Capabilities()
+
+    def start(self, launch: L) -> None: ...
+
+    def stop(self, ref: AttemptRef) -> None: ...
+
+    def retime(self, ref: AttemptRef, seconds: float) -> None:
+        """Gives a replica a new time limit, counted from its start."""
+        return
+
+    def is_in_reach(self, ref: AttemptRef) -> bool:
+        """Returns False while an order for the replica would have to wait for its node."""
+        return True
+
+    def adopt(self, replicas: Sequence[RunningReplica]) -> None:
+        """Takes up all the replicas that an earlier server left here."""
+        return
+
+    def recover_start(self, replica: RunningReplica, cause: str) -> None:
+        """Finds out what began of a replica whose `start` raised, so as to report its end."""
+        return
+
+    def release(self, ref: AttemptRef) -> None:
+        """Forgets a replica whose end is committed."""
+        return
+
+    def configure(self, settings: Settings) -> None:
+        """Takes the server's settings. It is called after every turn."""
+        return
+
+
+class HostBackend(Backend[Launch], Protocol):
+    """The back end of the server's own machine."""
 
     @property
     def node(self) -> Node: ...
@@ -53,48 +86,28 @@ class Backend(Protocol):
     @property
     def gpu_use(self) -> Mapping[str, GpuUse]: ...
 
-    @property
-    def files(self) -> Files: ...
-
     def new_handle(self) -> str: ...
 
     def busy_ports(self) -> frozenset[int]: ...
 
-    def start(self, launch: Launch) -> None: ...
-
-    def stop(self, ref: AttemptRef) -> None: ...
-
-    def retime(self, ref: AttemptRef, seconds: float) -> None:
-        """Gives it a new time limit, counted from its start."""
-
     def check_tree(self, check: TreeCheck) -> None: ...
-
-    def adopt(self, running: Sequence[tuple[AttemptRef, tuple[str, ...]]]) -> None:
-        """Takes up all the attempts, with their GPUs' UUIDs, that an earlier server left."""
-
-    def release(self, ref: AttemptRef) -> None: ...
 
     def erase(self, jobs: Sequence[tuple[str, int]]) -> None:
         """Removes the files of deleted jobs, given each one's id and number of attempts."""
 
 
-class Provider(Protocol):
-    """A cloud. As with a `Backend`, only `hear` waits or raises."""
+class CloudBackend(Backend[CloudLaunch], Protocol):
+    """A cloud provider. Its `start` also resumes an attempt that an earlier server left."""
 
     is_private: bool  # it is on a private network itself, and so may reach others that are
 
-    def start(self, launch: CloudLaunch) -> None:
-        """Also takes up an attempt that an earlier server left."""
-
-    def stop(self, ref: AttemptRef) -> None: ...
-
     def confirm(self, ref: AttemptRef) -> None:
-        """Its last `Progressed` is committed."""
+        """Lets an attempt take its next step, since its last `Progressed` is committed."""
 
     def look_for_stray(self, handle: str, asked_at: float) -> None: ...
 
     async def hear(self, headers: Mapping[str, str], body: bytes) -> None:
-        """A webhook. Raises Unauthenticated unless the provider signed it."""
+        """Takes a webhook. Raises Unauthenticated unless the provider signed it."""
 
 
 class Greeting(Struct, frozen=True):
@@ -108,15 +121,17 @@ class Greeting(Struct, frozen=True):
     left_alone: tuple[str, ...]  # handles
 
 
-class Workers(Protocol):
-    """The connections to workers. But for `serve`, no call blocks or raises."""
+# Ends a worker's connection so that it dials again, and reconciles what it has with the server.
+REDIAL = Refused("the server met an error, which its log has", final=False)
+
+
+class WorkerBackend(Backend[Launch], Protocol):
+    """The connections to workers."""
 
     def presence(self, worker_id: str) -> Presence: ...
 
-    def set_times(self, heartbeat: float, timeout: float) -> None: ...
-
     def await_return(self, worker_id: str, handle: str, lease: float | None) -> None:
-        """For an attempt that an earlier server left. Its worker gets a full timeout."""
+        """Gives the worker of a running replica a full timeout in which to be heard."""
 
     def greet(self, greeting: Greeting) -> None: ...
 
@@ -127,75 +142,54 @@ class Workers(Protocol):
         receive: Callable[[], Awaitable[bytes | None]],
         send: Callable[[bytes], Awaitable[None]],
     ) -> None:
-        """One connection of a worker whose token has been checked, until it ends."""
+        """Serves one connection of a worker whose token has been checked, until it ends."""
 
     def turn_away(self, worker_id: str, link: int | None, why: Dismissed | Refused) -> None:
-        """Ends that connection of the worker's, or whichever it has."""
-
-    def start(self, launch: Launch) -> None: ...
-
-    def stop(self, ref: AttemptRef) -> None: ...
-
-    def retime(self, ref: AttemptRef, seconds: float) -> None: ...
-
-    def release(self, ref: AttemptRef) -> None: ...
+        """Ends that connection of the worker or, given None, whichever it has."""
 
 
-class ClusterBackend(Protocol):
-    """Kubernetes. As with a `Backend`, no call blocks or raises."""
+class ClusterBackend(Backend[Launch], Protocol):
+    """A Kubernetes cluster."""
 
     @property
     def nodes(self) -> Mapping[str, Node]: ...
 
     @property
     def queues(self) -> SyncedQueues | None:
-        """None unless the cluster is their source."""
+        """The cluster's queues, or None unless the server takes its own from there."""
 
     @property
     def lasting_paths(self) -> tuple[str, ...]:
         """The folders in which a Pod's writes outlast it."""
 
     def empty_nodes(self) -> list[Node]:
-        """As they would be without the Pods of others."""
-
-    def drain_after(self, failures: int | None) -> None:
-        """How many Pods in a row a node may refuse."""
+        """Returns the nodes as they would be without the Pods of others."""
 
     def address_of(self, leader: AttemptRef) -> str:
-        """Where a gang finds its rank 0."""
+        """Returns the address at which a gang finds its rank 0."""
 
-    def start(self, launch: Launch) -> None: ...
+
+class _Absent(Backend[Any]):
+    """Stands for a cluster or a cloud that an earlier server had, and this one lacks."""
+
+    def start(self, launch: object) -> None: ...
 
     def stop(self, ref: AttemptRef) -> None: ...
 
-    def adopt(self, running: Sequence[AttemptRef]) -> None: ...
-
-    def release(self, ref: AttemptRef) -> None: ...
-
 
 class Backends(NamedTuple):
-    local: Backend
-    workers: Workers
-    cloud: Provider | None = None
+    """A server's back ends, and the files in which all of them keep their jobs' output."""
+
+    files: JobFiles
+    local: HostBackend
+    workers: WorkerBackend
+    cloud: CloudBackend | None = None
     cluster: ClusterBackend | None = None
     local_jobs: bool = True  # whether the server's own machine takes any
 
-    def start(self, launch: Launch) -> None:
-        if runner := self._runner(launch.ref):
-            runner.start(launch)
-
-    def stop(self, ref: AttemptRef) -> None:
-        if holder := (self.cloud if ref.place is Place.CLOUD else self._runner(ref)):
-            holder.stop(ref)
-
-    def retime(self, ref: AttemptRef, seconds: float) -> None:
-        (self.local if ref.place is Place.LOCAL else self.workers).retime(ref, seconds)
-
-    def release(self, ref: AttemptRef) -> None:
-        if runner := self._runner(ref):
-            runner.release(ref)
-
-    def _runner(self, ref: AttemptRef) -> Backend | Workers | ClusterBackend | None:
-        if ref.place is Place.LOCAL:
+    def at(self, place: Place) -> Backend[Any]:
+        if place is Place.LOCAL:
             return self.local
-        return {Place.WORKER: self.workers, Place.KUBERNETES: self.cluster}.get(ref.place)
+        if place is Place.WORKER:
+            return self.workers
+        return (self.cloud if place is Place.CLOUD else self.cluster) or _Absent()

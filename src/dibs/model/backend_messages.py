@@ -4,6 +4,7 @@ import re
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.model.cloud import Remote, Training
 from dibs.model.node import Device, Node, Place
@@ -33,6 +34,27 @@ class PodOptions(Struct, frozen=True):
     leader: AttemptRef | None  # rank 0, if it is one of a gang
 
 
+class RunOptions(Struct, frozen=True, kw_only=True):
+    """The options of a job that only its executor reads: its keeper, or its Pod.
+
+    A launch and a keeper's order carry them whole, and a worker says which of them it knows.
+    """
+
+    time_limit: float | None = None
+    grace: float = 30.0
+    stop_signal: str = "SIGTERM"
+    umask: int = 0o022
+
+    @property
+    def stated_options(self) -> frozenset[str]:
+        """The names of the run options that differ from their defaults."""
+        plain = RunOptions()
+        return frozenset(n for n in RUN_OPTION_NAMES if getattr(self, n) != getattr(plain, n))
+
+
+RUN_OPTION_NAMES = frozenset(RunOptions.__struct_fields__)
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """An order to start an attempt."""
 
@@ -40,12 +62,9 @@ class Launch(Struct, frozen=True, kw_only=True):
     command: tuple[str, ...]
     cwd: str
     env: dict[str, str]
-    umask: int
     devices: tuple[Device, ...]
     files: dict[str, str]  # to write before the command starts, by absolute path
-    time_limit: float | None
-    grace: float
-    stop_signal: str
+    options: RunOptions = RunOptions()
     # The Unix account to run as, if not the back end's own. Empty if it needs one, and has none.
     account: str | None = None
     fenced: bool = False
@@ -56,6 +75,9 @@ class Launch(Struct, frozen=True, kw_only=True):
     nice: int = 0
     in_gang: bool = False
     pinned: tuple[str, ...] = ()  # the variables that SimpleTuner's own files may not override
+
+    def with_time_limit(self, seconds: float | None) -> "Launch":
+        return replace(self, options=replace(self.options, time_limit=seconds))
 
 
 class CloudLaunch(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ import shlex
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.model.backend_messages import AttemptEnded
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, RunOptions
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, Remote
 from dibs.model.errors import WrongState
 from dibs.model.node import Place
@@ -51,7 +51,7 @@ class Checkout(Struct, frozen=True):
     seen_at: float
 
 
-class JobSpec(Struct, frozen=True, kw_only=True):
+class JobSpec(RunOptions, frozen=True, kw_only=True):
     """What was asked for, less the secrets."""
 
     command: tuple[str, ...]
@@ -60,17 +60,13 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     name: str | None = None
     queue: str = DEFAULT_QUEUE
     config: ConfigRef | None = None
-    time_limit: float | None = None
     limit_is_default: bool = False  # its queue or the settings gave it
     unlimited: bool = False  # it asked for no time limit, so no default applies
     # Set once a budget has given its attempt a time limit: the figure that its story last told,
     # or else 0.
     budget_limit: float | None = None
     retries: int = 0
-    grace: float = 30.0
-    stop_signal: str = "SIGTERM"
     preemptible: bool = True
-    umask: int = 0o022
     cloud: CloudProfile | None = None
     replicas: int = 1
     fence: bool = False
@@ -97,6 +93,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         words = (word[:_TITLE_LENGTH] for word in self.command[1:_TITLE_LENGTH])
         line = shlex.join([os.path.basename(self.command[0]), *words])
         return line if len(line) <= _TITLE_LENGTH else line[: _TITLE_LENGTH - 3] + "..."
+
+    @property
+    def run_options(self) -> RunOptions:
+        return RunOptions(**{name: getattr(self, name) for name in RunOptions.__struct_fields__})
 
     @property
     def has_budget_limit(self) -> bool:
@@ -274,3 +274,13 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     outside_groups: frozenset[str] = frozenset()
     # Only jobs of this user, or of this team.
     within: tuple[int, str | None] | None = None
+
+
+def ref_to(job: JobRecord, attempt: Attempt, rank: int = 0) -> AttemptRef:
+    part = attempt.parts[rank]
+    return AttemptRef(job.id, attempt.number, part.handle, rank, part.place, part.node)
+
+
+def live_refs(job: JobRecord, attempt: Attempt) -> list[AttemptRef]:
+    """Returns a reference to each of the attempt's replicas that has yet to end."""
+    return [ref_to(job, attempt, rank) for rank, part in enumerate(attempt.parts) if not part.end]

@@ -90,6 +90,7 @@ class Node(Struct, frozen=True, kw_only=True):
     # A node that is not root runs all jobs as one account, and only for the users that it trusts.
     account: str | None = None
     trusted: frozenset[str] | None = None  # None takes everyone's
+    unknown_options: frozenset[str] = frozenset()  # run options that its release would ignore
 
     def trusts(self, users: frozenset[str]) -> bool:
         return self.trusted is None or users <= self.trusted

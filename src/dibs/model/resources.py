@@ -58,6 +58,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     spread: bool = False  # its replicas each get a node of their own, if there are enough
     avoid: tuple[str, ...] = ()  # workers on which jobs like it could not start; never stored
     authors: frozenset[str] = frozenset()  # users whom its node must trust; never stored
+    run_options: frozenset[str] = frozenset()  # those that its node must know; never stored
     from_config: bool = False  # its job is a training config; never stored
     merged: int = 1  # how many replicas `times` has made into this one request; never stored
 

@@ -1,6 +1,7 @@
 """What a worker and the server say to each other, as MessagePack over a WebSocket.
 
-Fields may be added with defaults. Any other change needs a new PROTOCOL.
+A field may be added with a default if the other side can safely ignore it. A job option goes in
+`RunOptions`, of which each worker says which it knows. Any other change needs a new PROTOCOL.
 """
 
 from msgspec import Struct

@@ -35,6 +35,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     snapshots: str = "/"
     shared_snapshots: str = "/"  # for jobs of other accounts
     version: str = ""
+    # The `RunOptions` that it enforces. The default is for a worker that release 0.1 stored.
+    run_options: tuple[str, ...] = ("time_limit", "grace", "stop_signal", "umask")
 
 
 class Worker(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import asdict
 
 from dibs.home import VISIBILITY_VARIABLES
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
@@ -28,7 +29,6 @@ from dibs.node.pool import KeeperPool
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
-_DEFAULT_GRACE_SECONDS = 30
 
 
 def lease_path(records: str) -> str:
@@ -154,7 +154,7 @@ class Runner:
             self._loop.call_soon_threadsafe(self._examine, ref)
 
     def _order(self, launch: Launch) -> Order:
-        ref = launch.ref
+        ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
         if not "".join([*(env := launch.env), *env.values()]).isascii():
             env = {_native(name): _native(value) for name, value in env.items()}
         return {
@@ -162,13 +162,10 @@ class Runner:
             "command": [_native(word) for word in launch.command],
             "cwd": _native(launch.cwd),
             "env": env | {MARKER: ref.handle},
-            "umask": launch.umask,
             "log": self._files.log_path(ref.job_id, ref.number, ref.rank),
             "files": launch.files,
             "gpu_locks": [lock_path(d.uuid) for d in launch.devices if not d.simulated],
-            "time_limit": launch.time_limit,
-            "grace": launch.grace,
-            "stop_signal": signal.Signals[launch.stop_signal].value,
+            "options": asdict(launch.options) | {"stop_signal": stop_signal},
             "account": launch.account,
             "lease": lease_path(self._records) if launch.fenced else None,
             "result_copy": self.results and f"{self.results}/{ref.handle}",
@@ -184,19 +181,7 @@ class Runner:
         }
 
     def _sweeping_order(self, ref: AttemptRef) -> Order:
-        nothing = Launch(
-            ref=ref,
-            command=(),
-            cwd="/",
-            env={},
-            umask=0,
-            devices=(),
-            files={},
-            time_limit=None,
-            grace=_DEFAULT_GRACE_SECONDS,
-            stop_signal="SIGTERM",
-        )
-        return self._order(nothing)
+        return self._order(Launch(ref=ref, command=(), cwd="/", env={}, devices=(), files={}))
 
 
 def _encoded(order: Order) -> bytes:

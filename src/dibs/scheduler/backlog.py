@@ -96,7 +96,7 @@ class Backlog:
         # behind the head of its line, with no time limit to backfill by, makes none.
         self.changes = 0
 
-    def __contains__(self, job_id: str) -> bool:
+    def __contains__(self, job_id: object) -> bool:
         return job_id in self._entries
 
     def __len__(self) -> int:

@@ -2,13 +2,14 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
+from dibs.model.node import Node
 from dibs.model.queue import Amounts
 from dibs.model.reasons import Reason
 from dibs.model.resources import Request
@@ -21,7 +22,6 @@ from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.messages import Change, Plan, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuKind
-from dibs.scheduler.placement.machine import Machine
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
 
@@ -33,10 +33,37 @@ class QueueNumbers(Struct, frozen=True):
     share: float
 
 
+class SchedulerView(Protocol):
+    """The questions that a `Scheduler` answers, none of which changes a later decision."""
+
+    @property
+    def nodes(self) -> Mapping[str, Node]: ...
+    @property
+    def running(self) -> Collection[str]: ...
+    @property
+    def waiting(self) -> Collection[str]: ...
+
+    def jobs_on(self, node: str) -> list[str]: ...
+    def gpu_holders(self, node: str) -> Mapping[str, str]: ...
+    def rank(self, job_id: str) -> int: ...
+    def position(self, job_id: str) -> int: ...
+    def has_waiting_jobs_of(self, user_id: int) -> bool: ...
+    def explain(self, job_id: str) -> Reason: ...
+    def waits_on(self, job_id: str) -> str | None: ...
+    def why_never(self, job: SchedJob, /) -> Reason | None: ...
+    def within_caps(self, job: SchedJob, placement: messages.Placement, /) -> bool: ...
+    def gpu_kinds(self, request: Request) -> list[GpuKind]: ...
+    def children_of(self, queue: str) -> list[str]: ...
+    def queue_numbers(self, planned: bool = False) -> dict[str, QueueNumbers]: ...
+    def borrowed_gpus(self) -> list[str]: ...
+    def history(self, most_waiting: int | None = None) -> list[Change]: ...
+
+
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self._state = SchedulerState(settings)
-        self._allocations, self.backlog = self._state.allocations, self._state.backlog
+        self._allocations, self._backlog = self._state.allocations, self._state.backlog
+        self._nodes: dict[str, Node] = {}
         self._reasons: dict[object, Reason] = {}
         self._decided_at = -math.inf
         # The marks of the last decision, while it has left nothing to do and only new jobs came.
@@ -50,12 +77,43 @@ class Scheduler:
         return scheduler
 
     @property
-    def machines(self) -> dict[str, Machine]:
-        return self._allocations.cluster.machines
+    def nodes(self) -> Mapping[str, Node]:
+        return self._nodes
+
+    @property
+    def waiting(self) -> Collection[str]:
+        """The ids of the waiting jobs, in order."""
+        return self._backlog
 
     @property
     def running(self) -> Collection[str]:
         return ChainMap[str, Any](self._allocations.by_job, self._state.cloud.running).keys()
+
+    def jobs_on(self, node: str) -> list[str]:
+        machine = self._allocations.cluster.machines.get(node)
+        return list(machine.jobs) if machine else []
+
+    def gpu_holders(self, node: str) -> Mapping[str, str]:
+        """Returns the id of the job on each GPU of the node that is taken, by the GPU's UUID."""
+        machine = self._allocations.cluster.machines.get(node)
+        return machine.holders if machine else {}
+
+    def node_groups(self) -> set[str | None]:
+        return {machine.group for machine in self._allocations.cluster.machines.values()}
+
+    def rank(self, job_id: str) -> int:
+        """Returns a waiting job's priority, with its starvation boost."""
+        return self._backlog.rank(job_id)
+
+    def position(self, job_id: str) -> int:
+        return self._backlog.position(job_id)
+
+    def has_waiting_jobs_of(self, user_id: int) -> bool:
+        return self._backlog.has_jobs_of(user_id)
+
+    def advance(self, now: float) -> None:
+        """Brings the starvation boosts up to that time, and decides nothing."""
+        self._backlog.advance(now)
 
     def apply(self, change: Change) -> None:
         state, allocations = self._state, self._allocations
@@ -66,13 +124,13 @@ class Scheduler:
                 expected_until = state.followers.until.get(job.id)
                 if not self._forget(job.id, still_waits=job.waiting_since is not None):
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
-                self.backlog.add(job)
+                self._backlog.add(job)
                 wants_room = job.waiting_since is not None and not job.in_cloud
                 allocations.set_demand(job.id, job if wants_room else None)
                 if expected_until is not None and job.waiting_since is None:
                     state.followers.expect(job.id, expected_until)
             case messages.Expect(job_id, until):
-                if self.backlog.job(job_id).waiting_since is None:
+                if self._backlog.job(job_id).waiting_since is None:
                     state.followers.expect(job_id, until)
             case messages.Remove(job_id):
                 self._forget(job_id)
@@ -91,11 +149,13 @@ class Scheduler:
             case messages.Claim(job_id, room):
                 state.claimants[job_id] = room
             case messages.RestoreReservation(job_id, nodes, wants_nodes):
-                state.reservations.restore(self.backlog.job(job_id), nodes, wants_nodes)
+                state.reservations.restore(self._backlog.job(job_id), nodes, wants_nodes)
             case messages.SetNode(node):
+                self._nodes[node.name] = node
                 allocations.set_node(node)
                 state.reservations.review()
             case messages.RemoveNode(name):
+                del self._nodes[name]
                 state.remove_node(name)
             case messages.SetQueues(tree):
                 allocations.set_rules(tree, state.settings)
@@ -104,13 +164,13 @@ class Scheduler:
                 state.settings = settings
                 allocations.set_rules(allocations.quota_tree.tree, settings)
                 threshold = settings.starvation_threshold_minutes * 60
-                self.backlog.set_rules(threshold, settings.enable_fair_share)
+                self._backlog.set_rules(threshold, settings.enable_fair_share)
                 state.reservations.review()
             case messages.SetUsage(at, gpu_hours, last_starts):
                 state.recent_use = RecentUse(at, gpu_hours)
-                self.backlog.set_standings(state.recent_use.standings())
+                self._backlog.set_standings(state.recent_use.standings())
                 for user_id, started in last_starts.items():
-                    self.backlog.note_start(user_id, started)
+                    self._backlog.note_start(user_id, started)
             case messages.SetPaused(user_id, paused):
                 (state.paused.add if paused else state.paused.discard)(user_id)
 
@@ -118,18 +178,18 @@ class Scheduler:
         """It takes its plan as carried out: what starts runs, and victims are leaving."""
         self._reasons.clear()
         self._decided_at = now
-        self.backlog.advance(now)
+        self._backlog.advance(now)
         if self._state.followers.expire(now):
             self._at_rest = None
         self._allocations.bring_up_to_date()
         state, use = self._state, self._state.recent_use
         if self._at_rest == self._marks() and not state.reservations.starve_by(now):
             return Plan()
-        if not (self.backlog or state.claimants or state.settings.enable_fair_share):
+        if not (self._backlog or state.claimants or state.settings.enable_fair_share):
             return Plan()
         if state.settings.enable_fair_share:
             use.advance(now, state.settings.fair_share_half_life)
-            self.backlog.set_standings(use.standings())
+            self._backlog.set_standings(use.standings())
         # These first, since a start can cost its owner's other jobs their boost.
         in_cloud = state.cloud.start_what_can(state.settings, state.paused, now)
         decision = Decision(state, now)
@@ -147,20 +207,22 @@ class Scheduler:
 
     def next_change(self) -> float:
         """When, after the last decision, time alone could let a job move. It may have come."""
-        soonest = min(self.backlog.next_boost(), self._state.followers.next_expiry())
-        if not (self._state.settings.min_runtime_seconds and self.backlog):
+        soonest = min(self._backlog.next_boost(), self._state.followers.next_expiry())
+        if not (self._state.settings.min_runtime_seconds and self._backlog):
             return soonest
         ends = map(self._state.shielded_until, self._allocations.by_job.values())
         return min([soonest, *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
         """What holds back a waiting job."""
-        state, job = self._state, self.backlog.job(job_id)
+        state, job = self._state, self._backlog.job(job_id)
         reserver = state.reservations.by_queue.get(job.queue)
         alone = job.waiting_since is None or job_id in state.promises
-        behind = reserver and self.backlog.rank_key(job_id) > self.backlog.rank_key(reserver.job.id)
+        behind = reserver and self._backlog.rank_key(job_id) > self._backlog.rank_key(
+            reserver.job.id
+        )
         key = (
-            job_id if alone else (shape_of(job), job.time_limit, behind, self.backlog.rank(job_id))
+            job_id if alone else (shape_of(job), job.time_limit, behind, self._backlog.rank(job_id))
         )
         if key not in self._reasons:
             self._reasons[key] = explain(state, job)
@@ -219,15 +281,15 @@ class Scheduler:
         """Changes that would make a scheduler like this one, or one with a shorter backlog."""
         state, allocations = self._state, self._allocations
         waiting = {
-            job_id: self.backlog.job(job_id) for job_id in islice(self.backlog, most_waiting)
+            job_id: self._backlog.job(job_id) for job_id in islice(self._backlog, most_waiting)
         }
         expected = state.followers.until.items()
         use = state.recent_use
-        usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(self.backlog.last_starts))
+        usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(self._backlog.last_starts))
         return [
             messages.SetSettings(state.settings),
             messages.SetQueues(allocations.quota_tree.tree),
-            *(messages.SetNode(machine.node) for machine in self.machines.values()),
+            *map(messages.SetNode, self._nodes.values()),
             *(messages.SetPaused(user_id, True) for user_id in state.paused),
             *([usage] if state.settings.enable_fair_share else []),
             *(messages.Enqueue(job) for job in waiting.values()),
@@ -254,13 +316,13 @@ class Scheduler:
         ]
 
     def _marks(self) -> tuple[int, int]:
-        return self.backlog.changes, self._allocations.quota_tree.divisions
+        return self._backlog.changes, self._allocations.quota_tree.divisions
 
     def _forget(self, job_id: str, still_waits: bool = False) -> bool:
         """False if it was not known."""
         state = self._state
-        if job_id in self.backlog:
-            state.reservations.forget(self.backlog.remove(job_id))
+        if job_id in self._backlog:
+            state.reservations.forget(self._backlog.remove(job_id))
             state.promises.pop(job_id, None)
             state.followers.until.pop(job_id, None)
             if not still_waits:

@@ -19,8 +19,8 @@ from dibs import __version__
 from dibs.api.app import create_app
 from dibs.api.joining import login_command
 from dibs.api.v1.service import ServerInfo
-from dibs.backends import Backends
 from dibs.backends.local import LocalBackend
+from dibs.backends.protocol import Backends
 from dibs.backends.workers.hub import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.policy.start_checks import NO_PROVIDER
@@ -224,7 +224,7 @@ async def _serve(
         local = LocalBackend(home, options.log_dir, store.installation, machine, survey, report)
         hub = Hub(local.files, report)
         hub.may_renew_leases = store.database.is_surely_held
-        backends = Backends(local, hub, local_jobs=options.local_jobs)
+        backends = Backends(local.files, local, hub, local_jobs=options.local_jobs)
         if cluster:
             cluster.serve(local.files, report)
             backends = backends._replace(cluster=cluster)

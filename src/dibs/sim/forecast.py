@@ -41,7 +41,7 @@ class Forecaster:
             yield
         scheduler, used = self._scheduler, frozenset[bool]()
         after, after_limit = None, False
-        while scheduler.backlog:
+        while scheduler.waiting:
             plan = scheduler.decide(self._now)
             for start in plan.starts:
                 forecast = Forecast(self._now, _BASES[used], after, after_limit)

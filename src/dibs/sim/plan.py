@@ -55,7 +55,7 @@ def plan(history: list[Change], now: float = 0.0) -> PlanReport:
     starts = [*decided.starts, *decided.promises]
     starting = {start.job_id for start in starts}
     reasons = {
-        job: scheduler.explain(job) for job in list(scheduler.backlog) if job not in starting
+        job: scheduler.explain(job) for job in list(scheduler.waiting) if job not in starting
     }
     return PlanReport(
         [Started(start.job_id, [slot.node for slot in start.placement]) for start in starts],

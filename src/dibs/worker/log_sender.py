@@ -4,8 +4,8 @@ import errno
 import os
 import time
 
-from dibs.backends import Files
 from dibs.model import worker_protocol
+from dibs.node.job_files import JobFiles
 from dibs.node.keeper.logs.log import BEGUN_ANEW
 from dibs.node.keeper.logs.log_tail import TAIL_BYTES, LogTail
 
@@ -14,7 +14,7 @@ _PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class LogSender:
-    def __init__(self, files: Files, handle: str) -> None:
+    def __init__(self, files: JobFiles, handle: str) -> None:
         self._files, self._handle = files, handle
         self.stored = 0  # bytes in the server's copy
         self.lost_bytes = 0  # that the server had no room for

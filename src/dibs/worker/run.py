@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs import __version__
 from dibs.backends.local import LocalBackend
 from dibs.home import Home, account_name, shared_snapshots_of
-from dibs.model.backend_messages import Report
+from dibs.model.backend_messages import Report, RunOptions
 from dibs.model.errors import DibsError
 from dibs.model.machines import read_boot_id
 from dibs.model.workers import Facts
@@ -58,6 +58,7 @@ async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
         snapshots=home.snapshots,
         shared_snapshots=shared_snapshots_of(instance),
         version=__version__,
+        run_options=RunOptions.__struct_fields__,
     )
 
     def make_backend(report: Callable[[Report], None]) -> LocalBackend:

@@ -11,7 +11,7 @@ from tests.support.paper import HOUR, Paper, box, node, queue
 
 def order(paper, after):
     paper.decide(after)
-    return " ".join(paper.scheduler.backlog)
+    return " ".join(paper.scheduler.waiting)
 
 
 def test_higher_priority_goes_first_and_then_submission_order():
@@ -23,14 +23,14 @@ def test_a_job_that_waits_for_one_model_keeps_its_place_and_holds_up_no_other():
     paper = Paper(node("n", "H100", "A100"))
     paper.add("holder first", priority=50, request={"gpu_model": "h100"})
     assert paper.add("second", request={"gpu_model": "a100"}).decide() == ("holder second", "")
-    assert paper.scheduler.backlog.position("first") == 1
+    assert paper.scheduler.position("first") == 1
 
 
 def test_each_full_threshold_adds_ten_up_to_thirty():
     paper, ranks = Paper().add("old"), []
     for after in (HOUR - 1, 1, HOUR, HOUR, 99 * HOUR):
         paper.decide(after)
-        ranks.append(paper.scheduler.backlog.rank("old"))
+        ranks.append(paper.scheduler.rank("old"))
     assert ranks == [0, 10, 20, 30, 30]
 
 
@@ -45,7 +45,7 @@ def test_a_starved_job_passes_newer_ones_but_not_an_override_above_thirty():
 def test_a_held_job_keeps_its_boost_and_earns_no_more():
     paper = Paper(box()).add("held", waiting_since=None, waited=1.5 * HOUR)
     assert paper.decide(99 * HOUR) == ("", "")
-    assert paper.scheduler.backlog.rank("held") == 10
+    assert paper.scheduler.rank("held") == 10
     assert paper.why("held").remedy == "dibs release held"
 
 

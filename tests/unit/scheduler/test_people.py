@@ -20,10 +20,8 @@ def fair(gpus=1, **settings):
 
 
 def order(paper):
-    waiting = list(paper.scheduler.backlog)
-    assert [paper.scheduler.backlog.position(job) for job in waiting] == [
-        *range(1, len(waiting) + 1)
-    ]
+    waiting = list(paper.scheduler.waiting)
+    assert [paper.scheduler.position(job) for job in waiting] == [*range(1, len(waiting) + 1)]
     return " ".join(waiting)
 
 
@@ -64,9 +62,9 @@ def test_a_sweeps_long_wait_counts_from_its_owners_last_start():
     paper.end("big")
     paper.decide()
     assert set(paper.running) == {"a1", "b", "a2", "a3"}
-    assert paper.scheduler.backlog.rank("a4") == 0
+    assert paper.scheduler.rank("a4") == 0
     paper.decide(HOUR)
-    assert paper.scheduler.backlog.rank("a4") == 10
+    assert paper.scheduler.rank("a4") == 10
 
 
 def test_one_persons_gpus_are_capped_across_queues():
@@ -130,11 +128,11 @@ def test_no_cap_is_ever_passed_and_a_copy_of_the_scheduler_decides_alike(seed):
         twin.decide(paper.now)
         paper.decide(later)
         assert twin.decide(paper.now) == paper.plan
-        assert list(twin.backlog) == order(paper).split()
+        assert list(twin.waiting) == order(paper).split()
         running = [paper.tickets[job] for job in paper.running]
         for user in (ADA, BOB, EVE):
             assert sum(t.gpus for t in running if t.user_id == user and not t.in_cloud) <= 3
             assert sum(t.user_id == user for t in running if t.in_cloud) <= 2
         assert sum(t.in_cloud for t in running) <= 4
         assert sum(t.in_cloud for t in running if t.team) <= 3
-        assert "starting" not in {paper.why(job).code for job in paper.scheduler.backlog}
+        assert "starting" not in {paper.why(job).code for job in paper.scheduler.waiting}

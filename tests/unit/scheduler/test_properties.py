@@ -56,7 +56,7 @@ def room_is_kept_only_for_a_job_that_is_expected_and_only_until_then(seed):
             world.decide(after)
             assert after or fresh.decide(world.now) == world.plan
             assert not world.overfull(world.running)
-            for reason in map(world.why, world.scheduler.backlog):
+            for reason in map(world.why, world.scheduler.waiting):
                 assert reason.code != "starting"
                 if reason.code == "next_step":
                     assert (after, world.tickets[reason.blockers[0]].waiting_since) == (0, None)
@@ -94,7 +94,7 @@ def decisions_settle_and_stay_still(seed):
 
 def nothing_that_could_start_waits_except_behind_a_reservation(seed):
     for _ in decisions(world := World(seed)):
-        for job_id in list(world.scheduler.backlog):
+        for job_id in list(world.scheduler.waiting):
             code = world.why(job_id).code
             assert code != "starting"
             if world.tickets[job_id].replicas == 1 and not world.leaving:
@@ -116,7 +116,7 @@ def a_scheduler_that_is_kept_up_agrees_with_one_built_afresh(seed):
         world.decide()
         assert fresh.decide(world.now) == world.plan
         assert fresh.queue_numbers() == world.scheduler.queue_numbers()
-        assert list(fresh.backlog) == list(world.scheduler.backlog)
+        assert list(fresh.waiting) == list(world.scheduler.waiting)
 
 
 def capabilities_of_ancestors_are_ignored(self, resource):

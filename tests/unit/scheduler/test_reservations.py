@@ -24,7 +24,7 @@ def start_of_big_job(seed, nodes, big_queue, limits, stream=None, kept=None):
     for minute in range(400):
         if minute == 30:
             paper.add("big", big_queue, gpus=4)
-        while len(paper.scheduler.backlog) < 4 * nodes + 2:
+        while len(paper.scheduler.waiting) < 4 * nodes + 2:
             name, length = f"s{len(lengths)}", chance.randint(1, 40) * MINUTE
             lengths[name] = length
             paper.add(name, "stream", time_limit=length if limits else None)
@@ -164,4 +164,4 @@ def test_the_forecast_goes_by_time_limits_then_by_history_and_else_does_not_know
         "first": (HOUR, Basis.TIME_LIMITS, "running"),
         "second": (HOUR + 100, Basis.BOTH, "first"),
     }
-    assert list(paper.scheduler.backlog) == ["first", "second", "third"]
+    assert list(paper.scheduler.waiting) == ["first", "second", "third"]

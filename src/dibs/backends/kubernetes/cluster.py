@@ -20,7 +20,7 @@ from dibs.backends.kubernetes.preflight import check_access, check_template
 from dibs.backends.kubernetes.queues import QueueSource
 from dibs.backends.kubernetes.volumes import lasting_paths
 from dibs.backends.kubernetes.writes import Writes
-from dibs.backends.protocol import Files
+from dibs.backends.protocol import ClusterBackend, RunningReplica
 from dibs.model.backend_messages import (
     AttemptEnded,
     AttemptRef,
@@ -31,6 +31,8 @@ from dibs.model.backend_messages import (
 )
 from dibs.model.node import API_AWAY, Node
 from dibs.model.queue import SyncedQueues
+from dibs.model.settings import Settings
+from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +40,7 @@ _START_UP_SECONDS = 10.0
 _HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
-class KubernetesCluster:
+class KubernetesCluster(ClusterBackend):
     """`connect` comes first, and then `serve` and `adopt` with no wait between them."""
 
     def __init__(
@@ -50,7 +52,6 @@ class KubernetesCluster:
     ) -> None:
         self._options, self._installation = options, installation
         self._restore = restore
-        self.lasting_paths = lasting_paths(options)
         self._api = api = Api(options.kubeconfig, options.namespace)
         api.is_in_charge = is_in_charge
         self._writes = Writes(api, options.pod_timeout)
@@ -100,7 +101,7 @@ class KubernetesCluster:
         log.info("Pods go to the namespace %s at %s", self._api.namespace, self._api.server)
         return None
 
-    def serve(self, files: Files, report: Callable[[Report], None]) -> None:
+    def serve(self, files: JobFiles, report: Callable[[Report], None]) -> None:
         self._files, self._listener = files, report
 
     @property
@@ -111,11 +112,15 @@ class KubernetesCluster:
     def queues(self) -> SyncedQueues | None:
         return self._queues.latest if self._queues else None
 
+    @property
+    def lasting_paths(self) -> tuple[str, ...]:
+        return lasting_paths(self._options)
+
     def empty_nodes(self) -> list[Node]:
         return self._inventory.empty_nodes()
 
-    def drain_after(self, failures: int | None) -> None:
-        self._inventory.health.most_failures = failures
+    def configure(self, settings: Settings) -> None:
+        self._inventory.health.most_failures = settings.drain_after_launch_failures
 
     def address_of(self, leader: AttemptRef) -> str:
         return names.address_of(leader, self._api.namespace)
@@ -131,15 +136,18 @@ class KubernetesCluster:
         if replica := self._replicas.get(names.name_of(ref)):
             replica.stop()
 
-    def adopt(self, running: Sequence[AttemptRef]) -> None:
-        for ref in running:
-            replica = self._add(ref)
+    def adopt(self, replicas: Sequence[RunningReplica]) -> None:
+        for running in replicas:
+            replica = self._add(running.ref)
             replica.log.take_over()
             self._spawn(self._report_end(replica, replica.resume()))
         self._adopted = True
         for pod in self._pods.objects.values():
             self._see_pod(pod, gone=False, left_over=True)
         self._inventory.flush()
+
+    def recover_start(self, replica: RunningReplica, cause: str) -> None:
+        self.adopt([replica])
 
     def release(self, ref: AttemptRef) -> None:
         if replica := self._replicas.pop(names.name_of(ref), None):

@@ -33,12 +33,8 @@ _TRIAL = Launch(
     command=("true",),
     cwd="",
     env={},
-    umask=0,
     devices=(),
     files={},
-    time_limit=None,
-    grace=1,
-    stop_signal="SIGTERM",
     container=PodOptions("registry.k8s.io/pause:3.10", (), {}, None),
 )
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
-from dibs.backends import Files
+from dibs.backends.protocol import CloudBackend, RunningReplica
 from dibs.backends.replicate import predictions
 from dibs.backends.replicate.api import Replicate, Trouble
 from dibs.backends.replicate.attempt import CloudAttempt
@@ -18,7 +18,8 @@ from dibs.backends.replicate.outputs import Downloads
 from dibs.backends.replicate.webhooks import Signatures
 from dibs.model.addresses import is_private_url
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Report, StraySettled
-from dibs.model.cloud import WEBHOOK_PATH
+from dibs.model.cloud import WEBHOOK_PATH, Remote
+from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,9 @@ _STRAY_SECONDS = 3600.0
 _SLOWEST_LOOK_SECONDS = 60.0
 
 
-class ReplicateProvider:
+class ReplicateProvider(CloudBackend):
     def __init__(
-        self, options: CloudOptions, files: Files, report: Callable[[Report], None]
+        self, options: CloudOptions, files: JobFiles, report: Callable[[Report], None]
     ) -> None:
         self._options, self._files, self._report = options, files, report
         self.is_private = is_private_url(options.base_url)
@@ -54,6 +55,15 @@ class ReplicateProvider:
     def stop(self, ref: AttemptRef) -> None:
         if attempt := self._attempts.get(ref):
             attempt.stop()
+
+    def recover_start(self, replica: RunningReplica, cause: str) -> None:
+        """Follows a prediction that exists already, and creates none."""
+        ref, remote = replica.ref, replica.remote or Remote()
+        self.start(
+            CloudLaunch(
+                ref=ref, model="", training=None, refusal=cause, hf_token=None, remote=remote
+            )
+        )
 
     def confirm(self, ref: AttemptRef) -> None:
         if attempt := self._attempts.get(ref):

@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError, Struct, field, msgpack
 from msgspec.structs import replace
 
-from dibs.backends import Files, Greeting
+from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplica, WorkerBackend
 from dibs.backends.workers.link import Link
 from dibs.backends.workers.log_writer import LogWriter
 from dibs.model import worker_protocol
 from dibs.model.backend_messages import AttemptRef, Launch, Report
+from dibs.model.settings import Settings
 from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
+from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +35,10 @@ class _Contact(Struct):
     fenced: set[str] = set()
 
 
-class Hub:
-    def __init__(self, files: Files, report: Callable[[Report], None]) -> None:
+class Hub(WorkerBackend):
+    capabilities = WITH_KEEPERS
+
+    def __init__(self, files: JobFiles, report: Callable[[Report], None]) -> None:
         self._files, self._report = files, report
         self._logs = LogWriter(files)
         self._contacts: dict[str, _Contact] = {}  # by worker id
@@ -49,7 +53,8 @@ class Hub:
     def presence(self, worker_id: str) -> Presence:
         return contact.presence if (contact := self._contacts.get(worker_id)) else Presence()
 
-    def set_times(self, heartbeat: float, timeout: float) -> None:
+    def configure(self, settings: Settings) -> None:
+        heartbeat, timeout = settings.worker_heartbeat_seconds, settings.worker_timeout_seconds
         # One late heartbeat must cost no lease.
         times = min(heartbeat, timeout / 4), timeout
         if times != (self._heartbeat, self._timeout):
@@ -59,6 +64,18 @@ class Hub:
             for contact in self._contacts.values():
                 if contact.link and contact.link.name:
                     contact.link.send(worker_protocol.Heard(None, *times))
+
+    def is_in_reach(self, ref: AttemptRef) -> bool:
+        return self._link_to(ref) is not None
+
+    def adopt(self, replicas: Sequence[RunningReplica]) -> None:
+        for replica in replicas:
+            if replica.worker_id:
+                self.await_return(replica.worker_id, replica.ref.handle, replica.lease)
+
+    def recover_start(self, replica: RunningReplica, cause: str) -> None:
+        if replica.worker_id:
+            self.turn_away(replica.worker_id, None, REDIAL)
 
     def await_return(self, worker_id: str, handle: str, lease: float | None) -> None:
         contact = self._hear_from(worker_id)

@@ -4,10 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from dibs.backends import Files
 from dibs.model import worker_protocol
 from dibs.model.backend_messages import AttemptRef
-from dibs.node.job_files import CHUNK_BYTES
+from dibs.node.job_files import CHUNK_BYTES, JobFiles
 from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ Piece = tuple[AttemptRef, worker_protocol.Output, Callable[[worker_protocol.Stor
 
 
 class LogWriter:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: JobFiles) -> None:
         self._files = files
         self._waiting: dict[str, Piece] = {}  # by handle, since each has one piece under way
         self._writing: asyncio.Task[None] | None = None

@@ -6,6 +6,7 @@ import signal
 from msgspec.structs import replace
 
 from dibs.control.execution import gangs, gpu_failures
+from dibs.control.state.effects import ConfirmProgress, LookForStray
 from dibs.control.state.live import State
 from dibs.control.state.usage import usage_of
 from dibs.model.accounting import Stray
@@ -124,7 +125,7 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
         state.strays.put(
             attempt.handle, Stray(usage, job.spec.cloud, attempt.remote.deadline or ASSUMED_SECONDS)
         )
-        state.effects.strays.append((attempt.handle, asked_at))
+        state.effects.append(LookForStray(attempt.handle, asked_at))
     gpu_failures.after_attempt(state, job, attempt, report.ref.rank)
     _finish_or_requeue(state, job, attempt.outcome, attempt.detail)
     if job.ended:
@@ -133,7 +134,7 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
 
 def progress(state: State, report: Progressed) -> None:
     """Stores a cloud attempt's progress, and confirms it to the back end after the commit."""
-    state.effects.confirmations.append(report.ref)
+    state.effects.append(ConfirmProgress(report.ref))
     if found := running(state, report.ref):
         job, attempt = found
         attempt.remote = report.remote

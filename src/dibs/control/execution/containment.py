@@ -1,7 +1,7 @@
 """Fails a job on which dibs itself has raised, so that the error affects no other job."""
 
 from dibs.control.execution import attempts
-from dibs.control.state.live import State, live_refs
+from dibs.control.state.live import State
 from dibs.model.job import SYSTEM, JobRecord
 from dibs.model.states import Outcome, Status
 
@@ -18,7 +18,7 @@ def fail(state: State, job: JobRecord, cause: str) -> None:
     if attempt is None:
         attempts.finish(state, job, Status.FAILED, SYSTEM, cause)
         return
-    state.effects.stops += live_refs(job, attempt)
+    state.stop_replicas(job)
     if not attempt.parts[0].error:
         attempt.parts[0].error = cause
         if attempt.stopping is not Outcome.CANCELLED:

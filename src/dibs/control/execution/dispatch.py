@@ -10,11 +10,12 @@ from dibs.control.execution import containment, dependencies, followers, gangs, 
 from dibs.control.execution.launches import LaunchSite, launch_for
 from dibs.control.permissions import Sight, sight
 from dibs.control.policy import budget_time_limits, start_checks
+from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming, is_outage, log_cause
-from dibs.control.state.live import State, live_refs, ref_to
+from dibs.control.state.live import State
 from dibs.model.backend_messages import CloudLaunch, Launch
 from dibs.model.cloud import ASSUMED_SECONDS, Remote
-from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica
+from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica, ref_to
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing
@@ -88,15 +89,15 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
     try:
         budget_time_limits.begin(state, job)
         attempt, sites = _next_attempt(state, job, placement, now)
-        launches = _launches(state, job, attempt, sites) if sites else []
-        cloud_launches = [] if sites else [cloud_launch(state, job, attempt)]
+        launches = (
+            _launches(state, job, attempt, sites) if sites else [cloud_launch(state, job, attempt)]
+        )
     except Exception as error:
         if is_outage(error):
             raise
         containment.fail(state, job, log_cause(job.id, "launch", error))
         return False
-    state.effects.launches += launches
-    state.effects.cloud_launches += cloud_launches
+    state.effects += [StartReplica(launch.ref, launch) for launch in launches]
     for part in attempt.parts:
         worker = state.fleet.worker_named(part.node) if part.place is Place.WORKER else None
         if worker and not worker.persistent:
@@ -137,8 +138,9 @@ def _next_attempt(
 def _site(
     state: State, job: JobRecord, slot: Slot, before: Placement
 ) -> tuple[Replica, LaunchSite]:
-    machine, settings = state.scheduler.machines[slot.node], state.settings
-    node, devices = machine.node, tuple(machine.devices[uuid] for uuid in slot.gpus)
+    node, settings = state.scheduler.nodes[slot.node], state.settings
+    by_uuid = {device.uuid: device for device in node.devices}
+    devices = tuple(by_uuid[uuid] for uuid in slot.gpus)
     owner, number = state.directory.user(job.user_id), len(job.attempts) + 1
     worker = state.fleet.worker_named(node.name) if node.place is Place.WORKER else None
     if worker and (facts := worker.facts):
@@ -168,7 +170,7 @@ def _site(
         local = state.backends.local
         handle, account = local.new_handle(), state.directory.account_of(owner, settings)
         nth = sum(earlier.node == slot.node for earlier in before)
-        folder = local.files.snapshot_folder(job.id, number, bool(account), nth)
+        folder = state.backends.files.snapshot_folder(job.id, number, bool(account), nth)
         site = LaunchSite(node=node, devices=devices, snapshot_folder=folder, account=account)
     part = Replica(
         handle=handle,
@@ -210,6 +212,7 @@ def _evict(state: State, job: JobRecord, claimant: JobRecord, cause: str) -> Non
     attempt = job.attempts[-1]
     attempt.stopping, attempt.evicted_for = Outcome.EVICTED, claimant.id
     named = sight(state.directory.user(job.user_id), claimant, state.settings) is not Sight.NOTHING
-    attempt.detail = f"evicted for job {claimant.id}{f' of {claimant.user}' * named}: {cause}"
-    state.effects.stops += live_refs(job, attempt)
+    whose = f" of {claimant.user}" if named else ""
+    attempt.detail = f"evicted for job {claimant.id}{whose}: {cause}"
+    state.stop_replicas(job)
     state.record(job, "evicted", claimant.user if named else SYSTEM, attempt.detail)

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from dibs.control.state.live import State, live_refs, ref_to
+from dibs.control.state.live import State
 from dibs.model.backend_messages import AttemptEnded, Ending
-from dibs.model.job import SYSTEM, Attempt, JobRecord
+from dibs.model.job import SYSTEM, Attempt, JobRecord, live_refs, ref_to
 from dibs.model.node import Place
 from dibs.model.states import Outcome
 from dibs.model.workers import GANG_PORTS
@@ -48,8 +48,8 @@ def end_replica(
         replica.first_to_fail = True
         attempt.stopping = Outcome.FAILED
         attempt.detail = f"rank {report.ref.rank} on {replica.node} has failed"
-        if others := live_refs(job, attempt):
-            state.effects.stops += others
+        if live_refs(job, attempt):
+            state.stop_replicas(job)
             state.update(job, "stopping", SYSTEM, f"{attempt.detail}, so the others are stopped")
     state.changes.changed_jobs[job.number] = job
     ends = [each.end for each in attempt.parts if each.end]

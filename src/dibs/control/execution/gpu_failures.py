@@ -38,7 +38,7 @@ _MISTAKE_SECONDS = 600
 def after_attempt(state: State, job: JobRecord, attempt: Attempt, rank: int) -> None:
     """Updates the health of an ended attempt's GPUs. `rank` is the replica that decided its end."""
     # A Pod's GPUs are made up: the kubelet chooses the real ones.
-    if not attempt.gpu_uuids or attempt.parts[rank].place is Place.KUBERNETES:
+    if not attempt.gpu_uuids or not _picks_gpus(state, attempt.parts[rank].place):
         return
     fast = (attempt.ended_at or attempt.started_at) - attempt.started_at < _FAST_SECONDS
     if attempt.outcome is Outcome.COMPLETED or not fast:
@@ -49,15 +49,15 @@ def after_attempt(state: State, job: JobRecord, attempt: Attempt, rank: int) -> 
 
 def resume(state: State, caller: User, name: str, index: int) -> str | None:
     """Ends a GPU's rest, and dismisses its Xid. Returns the fault that it still has, if any."""
-    if name not in (machines := state.scheduler.machines):
-        hint = did_you_mean(name, machines) or "; `dibs node list` shows them"
+    if name not in (nodes := state.scheduler.nodes):
+        hint = did_you_mean(name, nodes) or "; `dibs node list` shows them"
         raise NotFound(f"there is no node {quote(name)}{hint}")
-    device = next((d for d in machines[name].node.devices if d.index == index), None)
+    device = next((d for d in nodes[name].devices if d.index == index), None)
     if device is None:
         raise NotFound(f"{name} has no GPU {index}")
     state.audit(caller, "node.resume", name, f"GPU {index}")
     state.fleet.set_gpu_health(device.uuid, GpuHealth(dismissed_xid=device.xid))
-    return machines[name].devices[device.uuid].fault
+    return next(d.fault for d in nodes[name].devices if d.index == index)
 
 
 def _could_be_the_card(attempt: Attempt) -> bool:
@@ -139,10 +139,14 @@ def _owners(failures: tuple[FastFailure, ...]) -> set[int]:
 
 def _has_other_gpu(state: State, replica: Replica) -> bool:
     """Whether any GPU but the replica's own is left to run jobs on."""
-    nodes = (machine.node for machine in state.scheduler.machines.values())
+    nodes = state.scheduler.nodes.values()
     return any(
         not device.fault and device.uuid not in replica.gpu_uuids
         for node in nodes
-        if not node.closed and node.place is not Place.KUBERNETES
+        if not node.closed and _picks_gpus(state, node.place)
         for device in node.devices
     )
+
+
+def _picks_gpus(state: State, place: Place) -> bool:
+    return state.backends.at(place).capabilities.picks_gpus

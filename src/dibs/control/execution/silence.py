@@ -31,7 +31,7 @@ def follow_cluster_node(state: State, node: Node) -> None:
     """Marks or unmarks the jobs on a Kubernetes node, unless the cluster's API is out of reach."""
     if node.place is not Place.KUBERNETES or (node.closed or "").startswith(API_AWAY):
         return
-    for job in [state.jobs[job_id] for job_id in state.fleet.jobs_on(node.name)]:
+    for job in [state.jobs[job_id] for job_id in state.scheduler.jobs_on(node.name)]:
         if not job.spec.image:  # it is on a worker of the same name
             continue
         with blaming(job.id):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from dibs.control.state import trust
+from dibs.control.state.effects import CheckTree
 from dibs.control.state.live import State
 from dibs.model.backend_messages import TreeCheck, TreeChecked
-from dibs.model.job import SYSTEM, Event, JobRecord
-from dibs.model.node import Place
+from dibs.model.job import SYSTEM, Event, JobRecord, ref_to
 from dibs.model.text import listing, plural
 
 _CHANGED, _UNCHANGED = "tree_changed", "tree_unchanged"
@@ -21,22 +21,15 @@ def order_check(state: State, job: JobRecord) -> None:
     # git runs on the server's machine, and a work tree's configuration can make it run anything.
     if not state.fleet.local.trusts(trust.authors_of(state.directory, job)):
         return
-    replica = attempt.parts[0]
-    if replica.place is Place.LOCAL or (
-        replica.place is Place.WORKER and state.scheduler.machines[replica.node].node.shared_fs
+    ref = ref_to(job, attempt)
+    if (
+        state.backends.at(ref.place).capabilities.runs_in_cwd
+        and state.scheduler.nodes[ref.node].shared_fs
     ):
-        owner = state.directory.user(job.user_id)
-        account = state.directory.account_of(owner, state.settings)
-        state.effects.tree_checks.append(
-            TreeCheck(
-                job.id,
-                checkout.root,
-                checkout.commit,
-                account,
-                checkout.seen_at,
-                attempt.started_at,
-            )
-        )
+        account = state.directory.account_of(state.directory.user(job.user_id), state.settings)
+        times = checkout.seen_at, attempt.started_at
+        check = TreeCheck(job.id, checkout.root, checkout.commit, account, *times)
+        state.effects.append(CheckTree(ref, check))
 
 
 def note(state: State, report: TreeChecked) -> None:

@@ -8,7 +8,7 @@ from dibs.control.execution.dispatch import dispatch
 from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role
 from dibs.control.policy.approval_rules import DAY_SECONDS
-from dibs.control.state.live import State, live_refs
+from dibs.control.state.live import State
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
@@ -60,7 +60,7 @@ def cancel(state: State, caller: User, jobs: Sequence[JobRecord]) -> Sequence[Jo
             finish(state, job, Status.CANCELLED, caller.name, cause)
         elif attempt.stopping is not Outcome.CANCELLED:
             attempt.stopping, attempt.detail = Outcome.CANCELLED, cause
-            state.effects.stops += live_refs(job, attempt)
+            state.stop_replicas(job)
             state.update(job, "stopping", caller.name, f"{cause}; sent {job.spec.stop_signal}")
         seconds = state.settings.cancel_settle_seconds
         state.cancel_pause.cancelled(job.user_id, job.id if attempt else None, state.now(), seconds)

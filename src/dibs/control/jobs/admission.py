@@ -13,7 +13,8 @@ from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, Approval
 from dibs.control.permissions import require_submitter
 from dibs.control.policy import approval_rules
 from dibs.control.policy.redaction import Redactor
-from dibs.control.state.live import State, sched_job_of
+from dibs.control.state.live import State
+from dibs.control.state.sched_jobs import sched_job_of
 from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, JobFilter, JobRecord
@@ -116,7 +117,7 @@ def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
     elif lack := state.prerequisites.lack(job):
         found = Preview((), None, lack)
     else:
-        found = _trial_decision(state, owner, state.fleet.avoid_drained(job, sched_job_of(job)))
+        found = _trial_decision(state, owner, state.fleet.restrict(job, sched_job_of(job)))
     found = replace(found, reason=Redactor(state, owner).reason(found.reason))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {admission_checks.with_remedy(found.reason)}")
@@ -145,8 +146,8 @@ def _trial_decision(state: State, owner: User, sched_job: SchedJob) -> Preview:
     plan = trial.decide(state.now())
     for start in plan.starts:
         if start.job_id == sched_job.id:
-            slots = [(trial.machines[slot.node], slot.gpus) for slot in start.placement]
-            gpus = tuple(machine.devices[uuid].index for machine, uuids in slots for uuid in uuids)
+            cards = ((slot, d) for slot in start.placement for d in trial.nodes[slot.node].devices)
+            gpus = tuple(device.index for slot, device in cards if device.uuid in slot.gpus)
             return Preview(gpus, None, None, nodes=tuple(slot.node for slot in start.placement))
     reason = trial.explain(sched_job.id)
     if victims := [
@@ -154,7 +155,7 @@ def _trial_decision(state: State, owner: User, sched_job: SchedJob) -> Preview:
     ]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"
         reason = replace(reason, message=message)
-    return Preview((), trial.backlog.position(sched_job.id), reason)
+    return Preview((), trial.position(sched_job.id), reason)
 
 
 def _screen(
@@ -219,7 +220,7 @@ def _lifts_cancel_pause(state: State, caller: User) -> bool:
     """Whether a submission ends its owner's pause, which only protects jobs queued before it."""
     if caller.id not in state.cancel_pause.until or state.settings.cancel_settle_seconds is None:
         return True
-    return not state.scheduler.backlog.has_jobs_of(caller.id)
+    return not state.scheduler.has_waiting_jobs_of(caller.id)
 
 
 def _new_job(state: State, owner: User, draft: JobDraft, nth: int) -> JobRecord:

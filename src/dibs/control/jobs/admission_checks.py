@@ -10,7 +10,8 @@ from dibs.control.policy import approval_rules, budgets, start_checks
 from dibs.control.policy.budget_time_limits import without_budget_limit
 from dibs.control.queues import cluster_sync
 from dibs.control.queues.apply import closed_by
-from dibs.control.state.live import State, sched_job_of
+from dibs.control.state.live import State
+from dibs.control.state.sched_jobs import sched_job_of
 from dibs.model.approvals import Ground
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
@@ -89,7 +90,7 @@ def _refuse_if_unrunnable(state: State, owner: User, job: JobRecord) -> None:
     if reason and job.spec.image:
         reason = _why_never_in_cluster(state, job)
     # A job that no present node fits may still wait for a worker that has yet to join.
-    target, has_nodes = job.spec.request.target, bool(state.scheduler.machines)
+    target, has_nodes = job.spec.request.target, bool(state.scheduler.nodes)
     may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
     if reason and (
         reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change

@@ -6,12 +6,12 @@ from dibs.control.jobs.actions import require
 from dibs.control.nodes import lost_workers
 from dibs.control.nodes.node_status import why_unreachable
 from dibs.control.permissions import changeable
-from dibs.control.state.live import State, live_refs, ref_to
+from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits
 from dibs.model.accounting import Action
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import WrongState
-from dibs.model.job import JobRecord
+from dibs.model.job import JobRecord, ref_to
 from dibs.model.people import Level, User
 from dibs.model.states import Outcome
 from dibs.model.text import listing
@@ -44,7 +44,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
     if attempt.stopping not in _FINAL_STOPS:
         attempt.stopping, attempt.detail = Outcome.REQUEUED, cause
     # Replicas that are given up get a stop too, since a cluster or a cloud keeps retrying it.
-    state.effects.stops += live_refs(job, attempt)
+    state.stop_replicas(job)
     if away:
         state.update(job, "given_up", caller.name, f"{cause}; it is stopped if dibs finds it again")
     else:

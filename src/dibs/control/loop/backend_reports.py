@@ -3,6 +3,7 @@
 from dibs.control.execution import attempts, silence, source_check
 from dibs.control.nodes import lost_workers, worker_reports
 from dibs.control.queues import cluster_sync
+from dibs.control.state.effects import ReleaseReplica
 from dibs.control.state.live import State
 from dibs.model.backend_messages import (
     AttemptEnded,
@@ -22,7 +23,7 @@ def take(state: State, report: Report) -> None:
     match report:
         case AttemptEnded():
             # Only here: an attempt that is given up may yet be adopted back, even in this turn.
-            state.effects.releases.append(report.ref)
+            state.effects.append(ReleaseReplica(report.ref))
             nodes = attempts.end(state, report)
             if nodes and report.ref.place is Place.WORKER:
                 worker_reports.replica_ended(state, report)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dibs.backends import Backends
+from dibs.backends.protocol import Backends
 from dibs.control.execution import containment, silence
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import approvals, environments, restore_holds
-from dibs.control.loop import backend_reports, commit_recovery, deferred_errors, foreign_attempts
+from dibs.control.loop import backend_reports, deferred_errors
 from dibs.control.loop.counters import Counters
 from dibs.control.loop.deferred_errors import DeferredError
 from dibs.control.loop.effect_runner import EffectRunner, logging_errors
@@ -18,8 +18,9 @@ from dibs.control.notifications import recipients
 from dibs.control.queues import cluster_sync
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.clock import Clock
+from dibs.control.state.effects import Effect
 from dibs.control.state.job_errors import JobError, is_outage, log_cause
-from dibs.control.state.live import Effects, State
+from dibs.control.state.live import State
 from dibs.model.backend_messages import Report
 from dibs.model.errors import DibsError, NoRoom, Unavailable
 from dibs.model.transaction import Changes
@@ -53,7 +54,7 @@ class Controller:
         self._is_newly_loaded = False
         self._reports: list[Report | DeferredError] = []  # kept until what they say is committed
         self._trouble: str | None = None
-        self._in_doubt: tuple[Changes, Effects] | None = None  # of a commit that failed
+        self._in_doubt: tuple[Changes, list[Effect]] | None = None  # of a commit that failed
         self.version = 0  # rises with every change that could alter a decision
         self.touched: list[str] = []  # the ids of the jobs that the last turn changed
         self.counters = Counters()
@@ -76,7 +77,7 @@ class Controller:
                     raise
                 unloadable |= error.causes
             else:
-                self._state.scheduler.backlog.advance(self._state.now())
+                self._state.scheduler.advance(self._state.now())
                 self._state.sync_pauses()
                 self._is_newly_loaded = True
         return self._state
@@ -206,10 +207,10 @@ class Controller:
         self, commands: Sequence[Command], blamed: dict[str, str], refused: dict[int, Exception]
     ) -> list[Any]:
         state = self.state
-        if self._in_doubt:
+        if self._in_doubt:  # a commit that failed may have been made all the same
             (changes, effects), self._in_doubt = self._in_doubt, None
             self.version += 1
-            self._act(state, changes, commit_recovery.still_due(changes, effects, state))
+            self._act(state, changes, [e for e in effects if e.still_due(state, changes)])
         state.blamed |= blamed
         containment.fail_blamed(state)
         if self._is_newly_loaded:
@@ -227,7 +228,6 @@ class Controller:
         began = self._clock.monotonic()
         dispatch(state)
         self.counters.decisions.add((decided := self._clock.monotonic()) - began)
-        foreign_attempts.withhold_stops(state)
         recipients.follow(state)
         environments.erase_completed(state)
         restore_holds.forget_released(state)
@@ -244,7 +244,7 @@ class Controller:
         self._trouble = None
         self._reports = []
         self._cancel_pause = state.cancel_pause.copy()
-        state.changes, state.effects, state.blamed = Changes(), Effects(), {}
+        state.changes, state.effects, state.blamed = Changes(), [], {}
         # Nothing may raise from here on, or the commands would be run a second time.
         with logging_errors("finish a turn"):
             self._act(state, changes, effects)
@@ -273,7 +273,7 @@ class Controller:
         except Exception as error:
             raise _InputError(index, False, error) from error
 
-    def _act(self, state: State, changes: Changes, effects: Effects) -> None:
+    def _act(self, state: State, changes: Changes, effects: list[Effect]) -> None:
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
         self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]
         runner = EffectRunner(state)

@@ -2,14 +2,13 @@
 
 from msgspec import Struct
 
+from dibs.backends.protocol import REDIAL
 from dibs.control.execution import attempts, containment
 from dibs.control.nodes import lost_workers
+from dibs.control.state.effects import ConfirmProgress, DisconnectWorker, ReleaseReplica
 from dibs.control.state.live import State
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Progressed, Report, TreeChecked
-from dibs.model.worker_protocol import Refused
 from dibs.model.workers import WorkerJoined, WorkerSilent
-
-REDIAL = Refused("the server met an error, which its log has", final=False)
 
 
 class DeferredError(Struct, frozen=True):
@@ -37,12 +36,12 @@ def take(state: State, deferred: DeferredError) -> None:
         containment.fail(state, job, deferred.cause)
     match report:
         case AttemptEnded():
-            state.effects.releases.append(report.ref)
+            state.effects.append(ReleaseReplica(report.ref))
             for name in attempts.end(state, report):
                 lost_workers.retire_if_done(state, name)
         case Progressed():
-            state.effects.confirmations.append(report.ref)
+            state.effects.append(ConfirmProgress(report.ref))
         case WorkerJoined():
-            state.effects.disconnects.append((report.worker_id, report.link, REDIAL))
+            state.effects.append(DisconnectWorker(report.worker_id, report.link, REDIAL))
         case WorkerSilent():
             lost_workers.await_again(state, report.worker_id)

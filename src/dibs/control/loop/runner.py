@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from dibs.backends import Backends
+from dibs.backends.protocol import Backends
 from dibs.control.loop.controller import Command, Controller
 from dibs.control.state.clock import Clock
 from dibs.control.state.live import State

@@ -7,10 +7,13 @@ import logging
 from collections.abc import Iterator
 
 from dibs.control.execution import attempts, silence
+from dibs.control.state.effects import (
+    DisconnectWorker,
+)
 from dibs.control.state.job_errors import blaming
-from dibs.control.state.live import State, live_refs
+from dibs.control.state.live import State
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
-from dibs.model.job import JobRecord
+from dibs.model.job import JobRecord, live_refs
 from dibs.model.node import Place
 from dibs.model.units import format_duration
 from dibs.model.worker_protocol import Dismissed
@@ -62,18 +65,18 @@ def await_again(state: State, worker_id: str) -> None:
 def retire_if_done(state: State, name: str) -> None:
     """Dismisses and forgets an ephemeral or a removed worker, once it runs nothing."""
     worker = state.fleet.worker_named(name)
-    if worker and (worker.spent or worker.removed) and not state.fleet.jobs_on(name):
+    if worker and (worker.spent or worker.removed) and not state.scheduler.jobs_on(name):
         connected = state.backends.workers.presence(worker.id).connected
         if connected or worker.removed:
             state.fleet.forget(worker, tombstone=bool(worker.node) and not connected)
             why = "its job is done, and it is not --persistent"
             dismissal = Dismissed(REMOVED if worker.removed else why)
-            state.effects.disconnects.append((worker.id, None, dismissal))
+            state.effects.append(DisconnectWorker(worker.id, None, dismissal))
 
 
 def replicas_on(state: State, worker: Worker) -> Iterator[tuple[JobRecord, AttemptRef]]:
     """Yields the replicas on the worker that have not ended, each with its job."""
-    for job in (state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)):
+    for job in (state.jobs[job_id] for job_id in state.scheduler.jobs_on(worker.name)):
         for ref in live_refs(job, job.attempts[-1]):
             if (ref.place, ref.node) == (Place.WORKER, worker.name):
                 yield job, ref

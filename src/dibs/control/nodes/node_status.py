@@ -43,7 +43,7 @@ class NodeStanding(Struct, frozen=True):
 
 def all_nodes(state: State, caller: User) -> list[NodeStanding]:
     """Returns every node, the server's own first, including workers that have yet to join."""
-    others = (m.node for m in state.scheduler.machines.values() if m.node.place is not Place.WORKER)
+    others = (node for node in state.scheduler.nodes.values() if node.place is not Place.WORKER)
     found = [_report(state, caller, node, None) for node in others]
     return sorted([*found, *workers(state, caller, None)], key=lambda each: not each.node.local)
 
@@ -57,9 +57,8 @@ def workers(state: State, caller: User, status: str | None) -> list[NodeStanding
 
 
 def of_worker(state: State, caller: User, worker: Worker) -> NodeStanding:
-    machine = state.scheduler.machines.get(worker.name)
-    node = (
-        machine.node if machine else Node(name=worker.name, labels=worker.labels, shared_fs=False)
+    node = state.scheduler.nodes.get(worker.name) or Node(
+        name=worker.name, labels=worker.labels, shared_fs=False
     )
     return _report(state, caller, node, worker)
 
@@ -77,18 +76,16 @@ def gpus_of(state: State, caller: User, job: JobRecord) -> list[Gpu]:
     found: list[Gpu] = []
     for replica in job.attempts[-1].parts:
         name = state.fleet.local.name if replica.place is Place.LOCAL else replica.node
-        if replica.gpu_uuids and (machine := state.scheduler.machines.get(name)):
-            found += (
-                g for g in _gpus(state, caller, machine.node) if g.device.uuid in replica.gpu_uuids
-            )
+        if replica.gpu_uuids and (node := state.scheduler.nodes.get(name)):
+            found += (g for g in _gpus(state, caller, node) if g.device.uuid in replica.gpu_uuids)
     return found
 
 
 def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str | None, bool]:
     """Returns the id of the first node's worker, if any, and whether its GPUs are simulated."""
     name = nodes[0] if nodes else state.fleet.local.name
-    worker, machine = state.fleet.worker_named(name), state.scheduler.machines.get(name)
-    devices = machine.node.devices if machine else ()
+    worker, node = state.fleet.worker_named(name), state.scheduler.nodes.get(name)
+    devices = node.devices if node else ()
     return worker.id if worker else None, any(device.simulated for device in devices)
 
 
@@ -107,7 +104,7 @@ def why_unreachable(state: State, replica: Replica) -> str | None:
     if place := state.foreign_attempts.get(replica.handle):
         return f"only the server on {place['host']} that started it can see it, once that is active"
     if replica.place is Place.KUBERNETES:
-        closed = state.fleet.node(replica.node).closed or ""
+        closed = state.scheduler.nodes[replica.node].closed or ""
         if closed == NOT_READY:
             remedy = f"if it is off for good: kubectl delete node {replica.node}"
             return f"{replica.node} is not ready; {remedy}"
@@ -126,7 +123,7 @@ def why_unreachable(state: State, replica: Replica) -> str | None:
 
 
 def _report(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
-    jobs, redactor = state.fleet.jobs_on(node.name), Redactor(state, caller)
+    jobs, redactor = state.scheduler.jobs_on(node.name), Redactor(state, caller)
     return NodeStanding(
         replace(node, closed=redactor.text(node.closed)),
         _status(state, node.name, worker),
@@ -148,8 +145,8 @@ def _machine_id(state: State, node: Node, worker: Worker | None) -> str | None:
 
 
 def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
-    busy = bool(state.fleet.jobs_on(name))
-    if worker is None and state.fleet.node(name).closed:
+    busy = bool(state.scheduler.jobs_on(name))
+    if worker is None and state.scheduler.nodes[name].closed:
         return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
     if worker and not (presence := state.backends.workers.presence(worker.id)).ready:
         # A worker with attempts counts as connecting until it has been silent for the timeout.
@@ -163,13 +160,12 @@ def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
 
 
 def _is_silent(state: State, name: str) -> bool:
-    attempts = (state.jobs[job_id].attempts[-1] for job_id in state.fleet.jobs_on(name))
+    attempts = (state.jobs[job_id].attempts[-1] for job_id in state.scheduler.jobs_on(name))
     return any(p.silent and p.node == name for attempt in attempts for p in attempt.parts)
 
 
 def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
-    machine, worker = state.scheduler.machines.get(node.name), state.fleet.worker_named(node.name)
-    holders = machine.holders if machine else {}
+    holders, worker = state.scheduler.gpu_holders(node.name), state.fleet.worker_named(node.name)
     use = state.backends.workers.presence(worker.id).use if worker else {}
     samples = state.backends.local.gpu_use if node.local else use
     shown = {uuid: job for uuid, job in holders.items() if _is_visible(state, caller, job)}

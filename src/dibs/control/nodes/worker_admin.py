@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from dibs.control.nodes import lost_workers
 from dibs.control.people.tokens import digest_of
-from dibs.control.state.live import State, live_refs
+from dibs.control.state.effects import DisconnectWorker
+from dibs.control.state.live import State
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.node import Place
 from dibs.model.people import User, check_handle
@@ -31,9 +32,9 @@ def _find(state: State, reference: str) -> Worker:
         hint = did_you_mean(reference, names) or "; `dibs node list` shows them"
         if state.fleet.is_taken(reference) and worker is None:
             hint = "; that node is not a worker"
-            if state.fleet.node(reference).place is Place.KUBERNETES:
+            if state.scheduler.nodes[reference].place is Place.KUBERNETES:
                 hint += ", and `kubectl cordon` keeps new jobs off it"
-            elif state.fleet.node(reference).local:
+            elif state.scheduler.nodes[reference].local:
                 hint += ", and a server with --no-local-jobs keeps jobs off it"
         raise NotFound(f"there is no worker {quote(reference)}{hint}")
     return worker
@@ -76,7 +77,7 @@ def rotate_token(state: State, caller: User, reference: str) -> tuple[Worker, st
     refusal = Refused(
         "this worker's token was replaced; start it again with the new one (a service's by --unit)"
     )
-    state.effects.disconnects.append((worker.id, None, refusal))
+    state.effects.append(DisconnectWorker(worker.id, None, refusal))
     state.audit(caller, "node.rotate_token", worker.name)
     return state.fleet.store(replace(worker, digest=digest_of(token))), token, []
 
@@ -102,7 +103,7 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
     If the worker is connected, its jobs are stopped first. If not, they are given up at once.
     """
     worker = _find(state, reference)
-    jobs = [state.jobs[job_id] for job_id in state.fleet.jobs_on(worker.name)]
+    jobs = [state.jobs[job_id] for job_id in state.scheduler.jobs_on(worker.name)]
     connected = state.backends.workers.presence(worker.id).connected
     forced = f"`dibs node remove {worker.name} --force`"
     if jobs and not (force or connected):
@@ -120,7 +121,7 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
     for job in jobs:
         if not (attempt := job.attempts[-1]).stopping:
             attempt.stopping, attempt.detail = Outcome.LOST, f"lost: {cause}"
-            state.effects.stops += live_refs(job, attempt)
+            state.stop_replicas(job)
             state.update(job, "stopping", caller.name, cause)
     if not connected:
         lost_workers.give_up(state, worker, cause, fenced=False)

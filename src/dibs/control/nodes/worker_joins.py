@@ -4,15 +4,17 @@ import logging
 
 from msgspec.structs import replace
 
-from dibs.backends import Greeting
+from dibs.backends.protocol import Greeting
 from dibs.control.execution import silence
 from dibs.control.nodes.lost_workers import REMOVED, replicas_on, retire_if_done
 from dibs.control.policy.redaction import find_even_deleted
+from dibs.control.state.effects import DisconnectWorker, WelcomeWorker
 from dibs.control.state.job_errors import blaming
-from dibs.control.state.live import State, ref_to, sched_job_of
+from dibs.control.state.live import State
+from dibs.control.state.sched_jobs import sched_job_of
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
-from dibs.model.job import SYSTEM, JobRecord
+from dibs.model.job import SYSTEM, JobRecord, ref_to
 from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
@@ -28,13 +30,13 @@ def join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
     """Accepts a worker that has connected and reconciles its replicas, or disconnects it."""
 
     def disconnect(why: Dismissed | Refused) -> None:
-        state.effects.disconnects.append((report.worker_id, report.link, why))
+        state.effects.append(DisconnectWorker(report.worker_id, report.link, why))
 
     if worker is None or (worker.removed and worker.node is None):
         if worker:
             state.workers.remove(worker.id)
         return disconnect(Dismissed(REMOVED))
-    facts, busy = report.facts, bool(state.fleet.jobs_on(worker.name))
+    facts, busy = report.facts, bool(state.scheduler.jobs_on(worker.name))
     if busy and worker.facts and worker.facts.instance != facts.instance:
         reason = (
             "jobs may still run on the machine that had this token; if they do not, give each up "
@@ -50,7 +52,7 @@ def join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
     worker = replace(worker, name=name, joined=joined, **changed)
     worker = state.fleet.store(replace(worker, spent=worker.spent and not worker.persistent))
     log.info("%s has joined, with %d GPUs", name, len(report.node.devices))
-    state.effects.welcomes.append(_reconcile(state, worker, report))
+    state.effects.append(WelcomeWorker(_reconcile(state, worker, report)))
     return retire_if_done(state, name)
 
 
@@ -114,7 +116,7 @@ def _can_adopt_back(state: State, job: JobRecord, ref: AttemptRef) -> bool:
     attempt = job.attempts[-1]
     if job.status is not Status.PENDING or job.held or job.awaits or attempt.number != ref.number:
         return False
-    replica, holders = attempt.parts[0], state.scheduler.machines[ref.node].holders
+    replica, holders = attempt.parts[0], state.scheduler.gpu_holders(ref.node)
     untouched = attempt.outcome is Outcome.LOST and not attempt.stopping and len(attempt.parts) == 1
     # A fenced replica may have finished in time. If the fence stopped it, its keeper will say so.
     if not (untouched and replica.cut_off and holders.keys().isdisjoint(replica.gpu_uuids)):

@@ -5,8 +5,8 @@ import logging
 from msgspec.structs import replace
 
 from dibs.control.nodes import lost_workers, worker_joins
-from dibs.control.state.fleet import kind_of
 from dibs.control.state.live import State
+from dibs.control.state.sched_jobs import kind_of
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.text import printable
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
@@ -33,7 +33,7 @@ def replica_ended(state: State, report: AttemptEnded) -> None:
     if worker is None:
         return
     if report.ending is Ending.UNSTARTED:
-        worker = replace(worker, spent=worker.spent and bool(state.fleet.jobs_on(worker.name)))
+        worker = replace(worker, spent=worker.spent and bool(state.scheduler.jobs_on(worker.name)))
     elif report.ending is Ending.LAUNCH_FAILED:
         worker = _after_launch_failure(state, worker, report)
     elif report.ending is Ending.EXITED:

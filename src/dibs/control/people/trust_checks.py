@@ -55,7 +55,7 @@ def refuse_acting_as(state: State, caller: User, user: User, action: str) -> Non
     """
     if caller.id == OWNER_ID:
         return
-    for node in (machine.node for machine in state.scheduler.machines.values()):
+    for node in state.scheduler.nodes.values():
         if node.trusted is not None and caller.name not in node.trusted and _trusts(node, user):
             account = printable(node.account or "its agent's account")
             raise Forbidden(

@@ -9,9 +9,11 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from dibs.control.state.live import State, live_refs
+from dibs.control.state.effects import StartReplica
+from dibs.control.state.live import State
 from dibs.control.state.spending import least_seconds, rate
 from dibs.model.accounting import Budget
+from dibs.model.backend_messages import Launch
 from dibs.model.job import SYSTEM, JobRecord, JobSpec
 from dibs.model.states import Status
 from dibs.model.units import MAX_DURATION_SECONDS, format_duration
@@ -87,13 +89,13 @@ def _move_limit(state: State, job: JobRecord, budget: Budget, seconds: float) ->
         )
         state.record(job, "limited", SYSTEM, cause)
     if job.spec.budget_limit:  # 0 means that the job is yet to be launched
-        _tell_keepers(state, job, limit)
+        state.retime_replicas(job, limit)
     _store_spec(state, job, replace(job.spec, time_limit=limit, budget_limit=announced))
 
 
 def _lift_limit(state: State, job: JobRecord) -> None:
     _store_spec(state, job, replace(job.spec, time_limit=None, limit_is_default=False))
-    _tell_keepers(state, job, MAX_DURATION_SECONDS)
+    state.retime_replicas(job, MAX_DURATION_SECONDS)
     state.spending.track(job)
     state.record(job, "limited", SYSTEM, "no time limit, since no blocking budget binds it now")
 
@@ -105,13 +107,10 @@ def _store_spec(state: State, job: JobRecord, spec: JobSpec) -> None:
         changes.changed_jobs[job.number] = job
 
 
-def _tell_keepers(state: State, job: JobRecord, limit: float) -> None:
-    state.effects.retimings += [(ref, limit) for ref in live_refs(job, job.attempts[-1])]
-
-
 def _pass_to_launches(state: State) -> None:
     """Writes the new limits into the launches of this turn, which were built before the review."""
-    launches = state.effects.launches
-    for nth, launch in enumerate(launches):
-        if job := state.spending.limited.get(launch.ref.job_id):
-            launches[nth] = replace(launch, time_limit=job.spec.time_limit)
+    for start in state.effects:
+        if not (isinstance(start, StartReplica) and isinstance(start.launch, Launch)):
+            continue
+        if job := state.spending.limited.get(start.ref.job_id):
+            start.launch = start.launch.with_time_limit(job.spec.time_limit)

@@ -5,7 +5,8 @@ A job that fails them is deferred, with all that share its `start_check_key`, un
 
 from dibs.control.policy import budgets
 from dibs.control.state.job_errors import blaming
-from dibs.control.state.live import State, start_check_key
+from dibs.control.state.live import State
+from dibs.control.state.sched_jobs import start_check_key
 from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
@@ -38,7 +39,7 @@ def start_blocker(state: State, job: JobRecord) -> Reason | None:
 
 
 def _full_disk(state: State) -> Reason | None:
-    if state.backends.local.files.has_room_for_a_log():
+    if state.backends.files.has_room_for_a_log():
         return None
     remedy = "remove files there, or old jobs: dibs purge --older-than 30d"
     return Reason(ReasonCode.DISK_FULL, "the server's disk has no room for its log", remedy=remedy)

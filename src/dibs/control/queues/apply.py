@@ -7,7 +7,8 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.control.queues.cluster_sync import refuse_local_change
-from dibs.control.state.live import State, sched_job_of
+from dibs.control.state.live import State
+from dibs.control.state.sched_jobs import sched_job_of
 from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import User
@@ -105,10 +106,9 @@ def _located(refusal: Refusal, manifests: Manifests) -> Invalid:
 
 
 def warnings_about(state: State, tree: Tree, applied: Tree) -> Iterator[str]:
-    machines = state.scheduler.machines.values()
-    nodes = [SetNode(machine.node) for machine in machines]
+    nodes = map(SetNode, state.scheduler.nodes.values())
     empty = Scheduler.rebuilt_from([SetSettings(state.settings), SetQueues(tree), *nodes])
-    totals, groups = empty.totals(), {machine.group for machine in machines}
+    totals, groups = empty.totals(), empty.node_groups()
     for name, queue in applied.items():
         yield from (f"queue {name}: {warning}" for warning in _about_amounts(queue, totals))
         if queue.affinity and not any(map(queue.affinity.allows, groups)):

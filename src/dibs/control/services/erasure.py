@@ -92,7 +92,7 @@ class Eraser:
                     remove_upgrade_copy(copy, "a job that it holds has been deleted")
 
     def _remove_env_files(self, job: JobRecord) -> None:
-        files = self._loop.backends.local.files
+        files = self._loop.backends.files
         for attempt in job.attempts:
             for nth in range(len(attempt.parts)):
                 for shared in (False, True):

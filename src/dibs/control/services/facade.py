@@ -51,7 +51,7 @@ class Service:
         self.require_ready = loop.require_ready
         self.reports = Reports(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)
-        self.logs = Logs(self.queries, loop.backends.local.files)
+        self.logs = Logs(self.queries, loop.backends.files)
         # For the server, which opens its socket to everyone once there are users.
         self.when_user_added: Callable[[], Awaitable[str | None]] | None = None
 

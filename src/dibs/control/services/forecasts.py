@@ -38,7 +38,7 @@ class Forecasts:
         deadline = time.monotonic() + patience
         version = self._loop.version
         while self._version < version or time.monotonic() - self._made_at > _FRESH_SECONDS:
-            if not self._loop.state.scheduler.backlog:
+            if not self._loop.state.scheduler.waiting:
                 return
             if self._making is None:
                 if time.monotonic() < self._rest_until:

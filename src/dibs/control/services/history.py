@@ -71,7 +71,7 @@ class Reports:
     async def workload(self, since: str | None) -> dict[str, Any]:
         """The jobs that have ended since then, with today's nodes, queues and rules."""
         state, start = self._loop.state, self._moment(since)
-        nodes = (machine.node for machine in state.scheduler.machines.values())
+        nodes = state.scheduler.nodes.values()
         site = site_of(state.settings, nodes, state.queues)
 
         def read(reader: Reader) -> dict[str, Any]:

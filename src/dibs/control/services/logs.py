@@ -4,13 +4,13 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 
-from dibs.backends import Files
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid, NotFound, Unavailable
 from dibs.model.job import Attempt, JobRecord
 from dibs.model.node import Place
 from dibs.model.states import Outcome
 from dibs.model.text import plural, quote
+from dibs.node.job_files import JobFiles
 
 # Other processes write the output to a file, so following it means looking: often while it flows.
 _QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.15
@@ -18,7 +18,7 @@ _MAY_NOT_HAVE_RUN = (None, Outcome.LAUNCH_FAILED, Outcome.LOST)
 
 
 class Logs:
-    def __init__(self, queries: Queries, files: Files) -> None:
+    def __init__(self, queries: Queries, files: JobFiles) -> None:
         self._queries, self._files = queries, files
 
     def choose_attempt(self, job: JobRecord, asked: int | None, follow: bool) -> int:

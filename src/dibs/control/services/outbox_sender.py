@@ -103,7 +103,7 @@ class OutboxSender:
             if (job := reader.job(ref.job_id)) is None or not job.payload_digest:
                 return []
             payload = reader.payload(job.payload_digest)
-        files = self._loop.backends.local.files
+        files = self._loop.backends.files
         try:
             start = max(0, files.log_size(job.id, ref.attempt, ref.rank) - log_tail.READ_BYTES)
             raw = files.read_log(job.id, ref.attempt, start, ref.rank)

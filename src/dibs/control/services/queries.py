@@ -21,7 +21,7 @@ from dibs.control.nodes.node_status import Gpu, local_gpus
 from dibs.control.permissions import Sight, field_of_view, readable, sight
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
-from dibs.control.state.live import start_check_key
+from dibs.control.state.sched_jobs import start_check_key
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import Event, JobFilter, JobRecord
@@ -92,31 +92,33 @@ class Queries:
 
     def standing(self, job: JobRecord) -> Standing:
         state = self._loop.state
-        backlog = state.scheduler.backlog
+        scheduler = state.scheduler
         if approval := state.approvals.get(job.approval_id or 0):
             asked, level = self.question_about(job), approval.approver_level
             assert asked is not None
             return Standing(
                 reason=why_blocked(approval.reason, level, asked.summary, asked.reference)
             )
-        if job.status is not Status.PENDING or job.id not in backlog:
+        if job.status is not Status.PENDING or job.id not in scheduler.waiting:
             return Standing()
         if held := restore_holds.why_held(state, job):
-            return Standing(backlog.position(job.id), backlog.rank(job.id), held)
+            return Standing(scheduler.position(job.id), scheduler.rank(job.id), held)
         if job.waiting_since is None and not job.held and (lack := state.prerequisites.lack(job)):
             earliest = lack.numbers.get("earliest")
             wait = earliest and max(0.0, round(earliest - state.clock.wall(), 1))
             forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
-            return Standing(backlog.position(job.id), backlog.rank(job.id), lack, forecast, wait)
+            return Standing(
+                scheduler.position(job.id), scheduler.rank(job.id), lack, forecast, wait
+            )
         deferred = state.deferred.get(start_check_key(job)) if state.deferred else None
         if not job.held and (
             barred := deferred[1] if deferred else start_checks.lasting_blocker(state, job)
         ):
-            return Standing(backlog.position(job.id), backlog.rank(job.id), barred)
+            return Standing(scheduler.position(job.id), scheduler.rank(job.id), barred)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
         reason = state.scheduler.explain(job.id)
-        return Standing(backlog.position(job.id), backlog.rank(job.id), reason, forecast, wait)
+        return Standing(scheduler.position(job.id), scheduler.rank(job.id), reason, forecast, wait)
 
     def question_about(self, job: JobRecord) -> Question | None:
         """What approvers are asked. A sweep is added up once, however many jobs show it."""
@@ -152,7 +154,7 @@ class Queries:
         self._loop.state.directory.user(user_id)
 
     def has_gpus(self) -> bool:
-        return any(m.node.devices for m in self._loop.state.scheduler.machines.values())
+        return any(node.devices for node in self._loop.state.scheduler.nodes.values())
 
     def sight(self, caller: User, job: JobRecord) -> Sight:
         return sight(caller, job, self._loop.state.settings)
@@ -162,14 +164,14 @@ class Queries:
         state = self._loop.state
         running = sorted(state.scheduler.running, key=lambda job_id: state.jobs[job_id].number)
         blocked = (approval.job_id for approval in state.approvals.values())
-        return (state.jobs[job_id] for job_id in chain(running, state.scheduler.backlog, blocked))
+        return (state.jobs[job_id] for job_id in chain(running, state.scheduler.waiting, blocked))
 
     def running_here(self) -> int:
-        return len(self._loop.state.fleet.jobs_on(self.node.name))
+        return len(self._loop.state.scheduler.jobs_on(self.node.name))
 
     def pending_and_running(self) -> tuple[int, int]:
         scheduler = self._loop.state.scheduler
-        return len(scheduler.backlog), len(scheduler.running)
+        return len(scheduler.waiting), len(scheduler.running)
 
     async def page(
         self, caller: User, wanted: JobFilter, limit: int, offset: int, newest: bool = True

@@ -7,23 +7,33 @@ from typing import Any
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from dibs.backends import Backends, Greeting
+from dibs.backends.protocol import Backends
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.clock import Clock, steady_anchor
+from dibs.control.state.effects import Effect, EraseFiles, RetimeReplica, StopReplica
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
 from dibs.control.state.outbox import Outbox
 from dibs.control.state.prerequisites import Prerequisites
 from dibs.control.state.records import Records
+from dibs.control.state.sched_jobs import sched_job_of, start_check_key
 from dibs.control.state.spending import Spending
 from dibs.control.state.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
 from dibs.control.state.user_directory import Directory
 from dibs.model.accounting import AuditEntry, Stray
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
-from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
+from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
 from dibs.model.gpu_health import GpuHealth
-from dibs.model.job import UNREADABLE, Attempt, Event, JobFilter, JobRecord, Payload, Replica
+from dibs.model.job import (
+    UNREADABLE,
+    Event,
+    JobFilter,
+    JobRecord,
+    Payload,
+    Replica,
+    live_refs,
+)
 from dibs.model.node import Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -32,28 +42,11 @@ from dibs.model.restores import HOLD_RECORD
 from dibs.model.settings import Settings, restore_settings
 from dibs.model.states import UNFINISHED, Outcome, Status
 from dibs.model.transaction import Changes
-from dibs.model.worker_protocol import Dismissed, Refused
 from dibs.model.workers import Worker
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.messages import SchedJob, Slot
+from dibs.scheduler.messages import Slot
 from dibs.store import Store
-
-
-class Effects(Struct):
-    """What to do in the world once the changes are committed, and not before."""
-
-    launches: list[Launch] = []
-    stops: list[AttemptRef] = []
-    retimings: list[tuple[AttemptRef, float]] = []  # with the new time limit
-    tree_checks: list[TreeCheck] = []
-    releases: list[AttemptRef] = []
-    cloud_launches: list[CloudLaunch] = []
-    welcomes: list[Greeting] = []
-    disconnects: list[tuple[str, int | None, Dismissed | Refused]] = []  # to a worker's link
-    confirmations: list[AttemptRef] = []  # of progress
-    strays: list[tuple[str, float]] = []  # a handle, and when its creation was asked for
-    erasures: list[tuple[str, int]] = []  # a deleted job's id, and its number of attempts
 
 
 class QueueSync(Struct):
@@ -80,7 +73,8 @@ class State:
         """
         self.store, self.backends, self.clock = store, backends, clock
         self.configured, self.cancel_pause = configured, cancel_pause
-        self.changes, self.effects = Changes(), Effects()
+        self.changes = Changes()
+        self.effects: list[Effect] = []  # to run once the changes are committed
         with store.read() as reader:
             self._meta = reader.meta()
             self.queues: Tree = {**BUILT_IN, **reader.queues()}
@@ -94,7 +88,7 @@ class State:
             self.reported = Records("reported", int, reader, lambda: self.changes)
             self.restore_holds = Records(HOLD_RECORD, str, reader, lambda: self.changes)  # by job
             self.outbox = Outbox(reader, lambda: self.changes)
-            self.spending = Spending(self, reader)
+            self.spending = Spending(self, reader, lambda: self.changes)
             # Those that are pending, oldest first.
             self.approvals = {a.id: a for a in reversed(reader.approvals(ApprovalStatus.PENDING))}
             self.last_number = max(reader.last_job_number(), self._meta.get("last_job_number", 0))
@@ -112,10 +106,11 @@ class State:
         self.settings = Settings(**{**self.kept_defaults, **configured, **self.stored_settings})
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(messages.SetQueues(self.queues))
-        self.fleet, self.queue_sync = Fleet(self), QueueSync()
+        self.jobs: dict[str, JobRecord] = {}  # the unfinished ones
+        self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule)
+        self.queue_sync = QueueSync()
         self._paused: set[int] = set()
 
-        self.jobs: dict[str, JobRecord] = {}
         # Kinds of pending job that `gate` keeps from starting: one of each, and why.
         self.deferred: dict[object, tuple[JobRecord, Reason]] = {}
         self.prerequisites = Prerequisites(clock)
@@ -245,7 +240,9 @@ class State:
     def delete(self, job: JobRecord) -> None:
         self.changes.deleted_jobs.append(job)
         self.unerased[job.id] = len(job.attempts)
-        self.effects.erasures.append((job.id, len(job.attempts)))
+        if not (self.effects and isinstance(erase := self.effects[-1], EraseFiles)):
+            self.effects.append(erase := EraseFiles([]))
+        erase.jobs.append((job.id, len(job.attempts)))
         self.changes.meta["unerased"] = self.unerased
         # Its number must not be given out again, or its id would be.
         self.remember("last_job_number", self.last_number)
@@ -280,7 +277,7 @@ class State:
             self.scheduler.apply(messages.Occupy(ticket, placement, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
-            ticket = self.fleet.avoid_drained(job, sched_job_of(job))
+            ticket = self.fleet.restrict(job, sched_job_of(job))
             if self.deferred and start_check_key(job) in self.deferred:
                 ticket = replace(ticket, waiting_since=None)
             self.scheduler.apply(messages.Enqueue(ticket))
@@ -288,6 +285,19 @@ class State:
     def is_unreachable(self, part: Replica) -> bool:
         """Whether nobody can tell when a stop would reach this replica."""
         return part.silent or part.handle in self.foreign_attempts
+
+    def can_retime(self, ref: AttemptRef) -> bool:
+        """Returns whether a new time limit would reach the running replica now."""
+        backend, is_own = self.backends.at(ref.place), ref.handle not in self.foreign_attempts
+        return backend.capabilities.retimes and is_own and backend.is_in_reach(ref)
+
+    def retime_replicas(self, job: JobRecord, seconds: float) -> None:
+        self.effects += [RetimeReplica(ref, seconds) for ref in live_refs(job, job.attempts[-1])]
+
+    def stop_replicas(self, job: JobRecord) -> None:
+        """Has a running job's replicas stopped. A foreign one's own server does, on its return."""
+        refs = live_refs(job, job.attempts[-1])
+        self.effects += [StopReplica(r) for r in refs if r.handle not in self.foreign_attempts]
 
     def withdraw(self, job: JobRecord) -> None:
         """Takes a waiting job out of every line. `reschedule` puts it back, as it then is."""
@@ -325,38 +335,3 @@ def scrambled_id(installation: str, number: int) -> str:
     for odd_multiplier in (0x7FEB352D, 0x846CA68B):
         mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
     return f"{mixed ^ mixed >> 16:08x}"
-
-
-def start_check_key(job: JobRecord) -> object:
-    """Jobs that are alike in this pass the gate, or fail it, together."""
-    spec = job.spec
-    runs = spec.cloud and (spec.retries, len(job.attempts))
-    limit = spec.own_time_limit
-    return job.user_id, job.team, spec.cloud, spec.gpus, spec.request.target, limit, runs
-
-
-def sched_job_of(job: JobRecord) -> SchedJob:
-    return SchedJob(
-        id=job.id,
-        order=job.order,
-        request=job.spec.scheduled_request,
-        replicas=job.spec.replicas,
-        queue=job.spec.queue,
-        user_id=job.user_id,
-        team=job.team,
-        priority=job.effective_priority,
-        preemptible=job.spec.preemptible,
-        time_limit=job.spec.own_time_limit,
-        waited=job.waited,
-        waiting_since=job.waiting_since,
-    )
-
-
-def ref_to(job: JobRecord, attempt: Attempt, rank: int = 0) -> AttemptRef:
-    part = attempt.parts[rank]
-    return AttemptRef(job.id, attempt.number, part.handle, rank, part.place, part.node)
-
-
-def live_refs(job: JobRecord, attempt: Attempt) -> list[AttemptRef]:
-    """Of the replicas that have yet to end."""
-    return [ref_to(job, attempt, rank) for rank, part in enumerate(attempt.parts) if not part.end]

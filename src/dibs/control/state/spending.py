@@ -1,19 +1,16 @@
 """How much of each budget is used, and how much is spoken for by unfinished jobs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 from dibs.control.state.records import Records
+from dibs.control.state.view import StateView
 from dibs.model.accounting import Action, Budget, Scope, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
-from dibs.model.job import JobRecord
-from dibs.model.node import Place
+from dibs.model.job import JobRecord, live_refs
 from dibs.model.states import FAILURES, Status
+from dibs.model.transaction import Changes
 from dibs.store.reader import Reader
-
-if TYPE_CHECKING:
-    from dibs.control.state.live import State
 
 # Sums of prices are not exact, and room for three must be room for three.
 _ROUNDING = 1e-5
@@ -22,9 +19,9 @@ _LEAST_SHARES = 10
 
 
 class Spending:
-    def __init__(self, state: "State", reader: Reader) -> None:
-        self._state = state
-        self.budgets = Records("budget", Budget, reader, lambda: state.changes)
+    def __init__(self, state: StateView, reader: Reader, changes: Callable[[], Changes]) -> None:
+        self._state, self._changes = state, changes
+        self.budgets = Records("budget", Budget, reader, changes)
         self._ended: dict[Budget, tuple[float, float]] = {}  # a period's start, and its use
         self._estimates: dict[str, list[tuple[Budget, float, float]]] = {}  # of each pending job
         self._pending: defaultdict[Budget, float] = defaultdict(float)
@@ -71,7 +68,7 @@ class Spending:
             self.track(job)
 
     def charge(self, used: Usage) -> None:
-        self._state.changes.usage.append(used)
+        self._changes().usage.append(used)
         for budget, (start, amount) in self._ended.items():
             self._ended[budget] = start, amount + _total(budget, [used], start)
 
@@ -85,7 +82,7 @@ class Spending:
                 stored = _total(
                     budget, reader.usage(start, None if team else budget.name, team), start
                 )
-            self._ended[budget] = start, stored + _total(budget, state.changes.usage, start)
+            self._ended[budget] = start, stored + _total(budget, self._changes().usage, start)
         return self._ended[budget][1]
 
     def running(self, budget: Budget) -> float:
@@ -128,15 +125,9 @@ class Spending:
         if job.spec.budget_limit == 0:  # it is yet to be launched
             return True
         ran = state.clock.wall() - attempt.started_at
-        if attempt.stopping or job.spec.image or ran >= (job.spec.time_limit or 0.0):
+        if attempt.stopping or ran >= (job.spec.time_limit or 0.0):
             return False
-        for part in attempt.parts:
-            worker = state.fleet.worker_named(part.node) if part.place is Place.WORKER else None
-            if worker and not state.backends.workers.presence(worker.id).connected:
-                return False
-            if part.handle in state.foreign_attempts:
-                return False
-        return True
+        return all(map(state.can_retime, live_refs(job, attempt)))
 
     def unlimited(self, budget: Budget, status: Status) -> list[JobRecord]:
         """The jobs in that state, under that budget, that have no time limit of their own."""
@@ -149,7 +140,7 @@ class Spending:
         return max(0.0, self._pending[budget])
 
     def left(self, budget: Budget) -> float:
-        return budget.limit - self.used(budget) - self.running(budget) - self.pending(budget)
+        return self.spare(budget) - self.pending(budget)
 
     def spare(self, budget: Budget) -> float:
         """What ended and running jobs leave, which those without a time limit may share."""

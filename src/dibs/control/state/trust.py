@@ -6,14 +6,14 @@ that the account's owner can. Only that owner says whose jobs those may be.
 
 from collections.abc import Sequence
 
-from dibs.control.state.user_directory import Directory
+from dibs.control.state.view import DirectoryView
 from dibs.model.job import JobRecord
 from dibs.model.people import EVERYONE, OWNER_ID
 from dibs.model.settings import Settings
 from dibs.model.workers import Facts
 
 
-def trusted_by_server(directory: Directory, settings: Settings) -> frozenset[str] | None:
+def trusted_by_server(directory: DirectoryView, settings: Settings) -> frozenset[str] | None:
     """Returns the users whose code the server's machine runs beside its own; None for all."""
     if directory.runs_as_root:
         return None
@@ -21,7 +21,7 @@ def trusted_by_server(directory: Directory, settings: Settings) -> frozenset[str
     return _trusted(directory, directory.owner.unix_user, named)
 
 
-def trusted_by_worker(directory: Directory, facts: Facts) -> frozenset[str] | None:
+def trusted_by_worker(directory: DirectoryView, facts: Facts) -> frozenset[str] | None:
     """Returns the users whose code a worker runs, beside the server's own account; None for all.
 
     Whoever added the worker is not among them: an admin often does that for someone else.
@@ -29,7 +29,7 @@ def trusted_by_worker(directory: Directory, facts: Facts) -> frozenset[str] | No
     return None if facts.runs_as_root else _trusted(directory, facts.account, facts.trust)
 
 
-def authors_of(directory: Directory, job: JobRecord) -> frozenset[str]:
+def authors_of(directory: DirectoryView, job: JobRecord) -> frozenset[str]:
     """Returns the users who had a say in what a job runs.
 
     The server's own account is left out. It controls the server, which every node obeys.
@@ -39,7 +39,7 @@ def authors_of(directory: Directory, job: JobRecord) -> frozenset[str]:
 
 
 def _trusted(
-    directory: Directory, account: str | None, named: Sequence[str]
+    directory: DirectoryView, account: str | None, named: Sequence[str]
 ) -> frozenset[str] | None:
     if EVERYONE in named:
         return None

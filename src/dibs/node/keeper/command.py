@@ -33,7 +33,7 @@ def spawn(
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                umask=order["umask"],
+                umask=order["options"]["umask"],
                 user=account.uid if account else None,
                 group=account.gid if account else None,
                 preexec_fn=surroundings.shaping(order.get("rlimits", {}), order.get("nice", 0)),

@@ -17,7 +17,7 @@ _LOOK_EVERY_SECONDS = 0.05
 def clean_up_orphans(record: Record, signals: Signals) -> RunStatus:
     order, state = record.order(), record.state()
     # A fenced job dies with its keeper, since this one may be the last that could stop it.
-    grace = 0 if order.get("lease") else order["grace"]
+    grace = 0 if order.get("lease") else order["options"]["grace"]
     log = output = None
     with ExitStack() as stack:
         stack.enter_context(gpu_locks.holding(order["gpu_locks"]))
@@ -28,7 +28,7 @@ def clean_up_orphans(record: Record, signals: Signals) -> RunStatus:
             if path := _find_pipe(state, left):
                 log = stack.enter_context(closing(Log(order["log"])))
                 output = stack.enter_context(closing(OutputPipe.reopened(path, log)))
-        stop = stack.enter_context(closing(StopSequence(order["stop_signal"], grace)))
+        stop = stack.enter_context(closing(StopSequence(order["options"]["stop_signal"], grace)))
         while left:
             pause = min(stop.advance(left), _LOOK_EVERY_SECONDS)
             if output:

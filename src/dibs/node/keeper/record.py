@@ -15,7 +15,7 @@ import math
 import os
 import signal
 from contextlib import suppress
-from typing import NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 VERSION = 1
 
@@ -47,13 +47,10 @@ class Order(TypedDict):
     command: list[str]
     cwd: str
     env: dict[str, str]
-    umask: int
     log: str
     files: dict[str, str]
     gpu_locks: list[str]
-    time_limit: float | None
-    grace: float
-    stop_signal: int
+    options: dict[str, Any]  # the job's `RunOptions`, with `stop_signal` as a number
     account: NotRequired[str | None]
     lease: NotRequired[str | None]  # the file of the lease that it may run under
     result_copy: NotRequired[str | None]  # where its result must outlive the record
@@ -158,6 +155,8 @@ class Record:
 
     def order(self) -> Order:
         order: Order = json.loads(os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT))
+        if "options" not in order:  # release 0.1 wrote them beside the other fields
+            order["options"] = dict(order)
         return order
 
     def state(self) -> RunStatus:

@@ -39,7 +39,7 @@ class Supervisor:
         self._record, self._signals, self._spawner = record, signals, spawner
         self._order = record.order()
         self._state: RunStatus = {"cgroup": cgroup}
-        self._lease = Lease(self._order.get("lease"), self._order["grace"])
+        self._lease = Lease(self._order.get("lease"), self._order["options"]["grace"])
         self._account: JobAccount | None = None
         self._env: dict[str, str] = {}
         self._main: subprocess.Popen[bytes] | None = None
@@ -195,8 +195,8 @@ class Supervisor:
         if not self._reap():
             return []
         self._note()
-        order, ended = self._order, not self._main_runs
-        with closing(StopSequence(order["stop_signal"], order["grace"], ended)) as stop:
+        options, ended = self._order["options"], not self._main_runs
+        with closing(StopSequence(options["stop_signal"], options["grace"], ended)) as stop:
             while self._reap():
                 self._check_time_limit()
                 tree = processes.descendants([os.getpid()], processes.all_processes())
@@ -221,7 +221,7 @@ class Supervisor:
         output.copy_for(min(seconds, self._lease.seconds_to_next_look()), self._signals)
 
     def _seconds_left(self) -> float:
-        limit = self._record.new_time_limit or self._order["time_limit"] or math.inf
+        limit = self._record.new_time_limit or self._order["options"]["time_limit"] or math.inf
         return self._began + limit - time.monotonic()
 
     def _check_time_limit(self) -> None:

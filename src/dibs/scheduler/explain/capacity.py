@@ -29,6 +29,11 @@ def no_node(allocations: Allocations, job: SchedJob) -> Reason | None:
         return reason
     # Trust would not help it, so the reason is what anyone's job would meet.
     request = replace(request, authors=frozenset())
+    plain = replace(request, run_options=frozenset())
+    if request.run_options and cluster.could_ever_hold(plain, job.replicas, usage.affinity):
+        names = listing(sorted(request.run_options))
+        message = f"the workers that could hold it run a release of dibs that would ignore {names}"
+        return Reason(ReasonCode.NO_WORKER, message, remedy="upgrade dibs on one of them")
     if cluster.could_ever_hold(replace(request, avoid=()), job.replicas, usage.affinity):
         return Reason(
             ReasonCode.NODES_CLOSED,

@@ -99,7 +99,7 @@ class Machine:
             return False
         if self.node.local:
             return request.target in (Target.AUTO, Target.LOCAL)
-        if self.name in request.avoid:
+        if self.name in request.avoid or request.run_options & self.node.unknown_options:
             return False
         if self.node.place is Place.KUBERNETES:
             wanted = request.target is Target.KUBERNETES

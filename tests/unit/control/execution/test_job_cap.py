@@ -8,7 +8,7 @@ import psycopg
 import pytest
 from msgspec import structs
 
-from dibs.backends import Backends
+from dibs.backends.protocol import Backends
 from dibs.control.jobs import actions
 from dibs.control.loop.controller import Controller
 from dibs.model.settings import show_settings
@@ -109,6 +109,7 @@ def test_an_older_database_keeps_its_meaning_until_the_cap_is_reset(
 @pytest.mark.sqlite_only
 def test_the_released_database_keeps_a_cap_that_counts_commands(tmp_path):
     with closing(Store.open(shutil.copy(HERE / "0006.db", str(tmp_path)))) as store:
-        backends = Backends(NotingBackend("a100:4"), NoWorkers())
+        local = NotingBackend("a100:4")
+        backends = Backends(local.files, local, NoWorkers())
         settings = Controller(store, backends, HandClock(), {}).state.settings
     assert settings.local_job_max_concurrent == 1

@@ -42,7 +42,7 @@ def add_rule(rig, condition, threshold):
 
 
 def line(rig):
-    return list(rig.state.scheduler.backlog)
+    return list(rig.state.scheduler.waiting)
 
 
 @pytest.mark.both_databases

@@ -21,7 +21,7 @@ def cancel(rig, job_id):
 
 
 def rank(rig, job_id):
-    return rig.controller.state.scheduler.backlog.rank(job_id)
+    return rig.controller.state.scheduler.rank(job_id)
 
 
 @pytest.mark.parametrize(

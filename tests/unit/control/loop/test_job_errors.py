@@ -12,10 +12,9 @@ from dibs.control.jobs import actions, admission
 from dibs.control.notifications import templates
 from dibs.control.policy import budgets
 from dibs.control.services.logs import Logs
-from dibs.control.state.live import ref_to
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import NotFound, Unavailable
-from dibs.model.job import Payload
+from dibs.model.job import Payload, ref_to
 from tests.support.rig import BOB, Rig
 from tests.support.sql import sql
 

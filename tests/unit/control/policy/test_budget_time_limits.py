@@ -32,7 +32,7 @@ def budget(rig, gpu_hours, **form):
 
 def enforced(rig, job_id):
     """The limit that its keeper has, in seconds."""
-    return rig.backend.time_limits.get(job_id, rig.backend.launches[job_id].time_limit)
+    return rig.backend.time_limits.get(job_id, rig.backend.launches[job_id].options.time_limit)
 
 
 def hours(rig, *job_ids):

@@ -101,7 +101,7 @@ def test_a_job_that_waits_for_its_hour_holds_nobody_up_and_earns_no_boost(tmp_pa
     assert rig.statuses(late, other) == ["pending", "running"]
     rig.restart()
     rig.wait(10 * 3600)
-    assert rig.state.scheduler.backlog.rank(late) == rig.job(late).effective_priority
+    assert rig.state.scheduler.rank(late) == rig.job(late).effective_priority
     rig.end(other)
     assert rig.statuses(late) == ["running"]
 

@@ -94,14 +94,14 @@ def _pod_spec(
         # Or the command would be process 1, which ignores any signal that it has no handler for.
         "shareProcessNamespace": True,
         # Every deletion takes this grace, and 0 would make it a forced one.
-        "terminationGracePeriodSeconds": max(1, math.ceil(launch.grace)),
+        "terminationGracePeriodSeconds": max(1, math.ceil(launch.options.grace)),
     }
     if launch.cwd:
         job["workingDir"] = launch.cwd
-    if launch.time_limit:
-        spec["activeDeadlineSeconds"] = math.ceil(launch.time_limit)
-    if launch.stop_signal != "SIGTERM":
-        job["lifecycle"], spec["os"] = {"stopSignal": launch.stop_signal}, {"name": "linux"}
+    if launch.options.time_limit:
+        spec["activeDeadlineSeconds"] = math.ceil(launch.options.time_limit)
+    if launch.options.stop_signal != "SIGTERM":
+        job["lifecycle"], spec["os"] = {"stopSignal": launch.options.stop_signal}, {"name": "linux"}
     return spec
 
 

@@ -19,7 +19,7 @@ def move_before(state: State, caller: User, movers: Sequence[JobRecord], before:
         raise WrongState(f"{before} is not another job that is pending")
     for job in (*movers, *passed):
         _check_comparable(first, job)
-    own = (state.jobs[job_id] for job_id in state.scheduler.backlog)
+    own = (state.jobs[job_id] for job_id in state.scheduler.waiting)
     line = [job for job in own if _line_of(job) == _line_of(first)]
     ahead_of = {job.id for job in passed}
     line = line[next(nth for nth, job in enumerate(line) if job.id in ahead_of) :]

@@ -10,15 +10,12 @@ from dibs.control.drafting.spec import read_time_limit
 from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.edits.waiting import stated_in
 from dibs.control.policy import approval_rules, budgets
-from dibs.control.state.live import State, live_refs
+from dibs.control.state.live import State
 from dibs.model.errors import Rejected, WrongState
-from dibs.model.job import JobRecord
-from dibs.model.node import Place
+from dibs.model.job import JobRecord, live_refs
 from dibs.model.people import Level, User
 from dibs.model.submission import Edit
 from dibs.model.units import format_duration, unit_warnings
-
-_FIXED_AT = {Place.KUBERNETES: "Kubernetes", Place.CLOUD: "its provider"}
 
 
 def set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: Edit) -> list[str]:
@@ -41,9 +38,7 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: 
     job.spec = changed.spec
     state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
     assert spec.keeper_limit is not None
-    state.effects.retimings += [
-        (ref, spec.keeper_limit) for ref in live_refs(job, job.attempts[-1])
-    ]
+    state.retime_replicas(job, spec.keeper_limit)
     change = f"time limit from {format_duration(before) if before else 'none'} to "
     change += format_duration(limit) if limit else "none"
     state.update(job, "edited", caller.name, change)
@@ -62,11 +57,10 @@ def _check_reach(state: State, job: JobRecord, limit: float) -> None:
             f"{format_duration(ran)}; `dibs cancel` stops it now"
         )
     for ref in live_refs(job, attempt):
-        if keeper := _FIXED_AT.get(ref.place):
-            raise WrongState(f"{keeper} keeps the time limit of job {job.id}, which is now fixed")
-        worker = state.fleet.worker_named(ref.node) if ref.place is Place.WORKER else None
-        is_away = worker and not state.backends.workers.presence(worker.id).connected
-        if is_away or ref.handle in state.foreign_attempts:
+        if not state.backends.at(ref.place).capabilities.retimes:
+            holder = "its provider" if job.spec.cloud else "Kubernetes"
+            raise WrongState(f"{holder} keeps the time limit of job {job.id}, which is now fixed")
+        if not state.can_retime(ref):
             raise WrongState(f"{ref.node} is out of reach, so job {job.id} cannot be told")
 
 

@@ -34,7 +34,7 @@ class AttemptSample(Struct, frozen=True):
 
 class GpuHistory:
     def __init__(self, loop: ControlLoop) -> None:
-        self._loop, self._files = loop, loop.backends.local.files
+        self._loop, self._files = loop, loop.backends.files
         self._due: dict[tuple[str, int], float] = {}  # by job and attempt
 
     async def keep(self) -> None:

@@ -51,8 +51,8 @@ class Past:
         gpus: dict[str, set[int]] = {}
         for name, indices in chain.from_iterable(run.seats for run in runs):
             gpus.setdefault(name, set()).update(indices)
-        for name, machine in self._loop.state.scheduler.machines.items():
-            gpus.get(name, set()).update(device.index for device in machine.node.devices)
+        for name, node in self._loop.state.scheduler.nodes.items():
+            gpus.get(name, set()).update(device.index for device in node.devices)
         return Timeline(since, now, {n: sorted(gpus[n]) for n in sorted(gpus)}, runs, left_out)
 
     async def usage(

@@ -1,0 +1,34 @@
+"""A job as the scheduler sees it, and the keys under which alike jobs are treated as one."""
+
+from dibs.model.job import JobRecord
+from dibs.scheduler.messages import SchedJob
+
+
+def sched_job_of(job: JobRecord) -> SchedJob:
+    return SchedJob(
+        id=job.id,
+        order=job.order,
+        request=job.spec.scheduled_request,
+        replicas=job.spec.replicas,
+        queue=job.spec.queue,
+        user_id=job.user_id,
+        team=job.team,
+        priority=job.effective_priority,
+        preemptible=job.spec.preemptible,
+        time_limit=job.spec.own_time_limit,
+        waited=job.waited,
+        waiting_since=job.waiting_since,
+    )
+
+
+def start_check_key(job: JobRecord) -> object:
+    """Returns a key that is equal for jobs which pass or fail the start checks together."""
+    spec = job.spec
+    runs = spec.cloud and (spec.retries, len(job.attempts))
+    limit = spec.own_time_limit
+    return job.user_id, job.team, spec.cloud, spec.gpus, spec.request.target, limit, runs
+
+
+def kind_of(job: JobRecord) -> str:
+    """Returns a key that is equal for jobs which start on a node, or fail to, together."""
+    return "\n".join((str(job.user_id), job.spec.cwd, *job.spec.command[:1]))
