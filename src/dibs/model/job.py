@@ -151,6 +151,11 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     nice: int = 0
     import_hook: str | None = None  # a folder in its snapshot, for the end of PYTHONPATH
 
+    @property
+    def environment(self) -> dict[str, str]:
+        """All its variables: those stated, over its config's, over those inherited."""
+        return self.inherited_env | self.config_env | self.env
+
 
 class Replica(Struct, kw_only=True, omit_defaults=True):
     """One replica of an attempt."""

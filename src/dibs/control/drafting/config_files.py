@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class ConfigFolder:
     def snapshot(
         self, name: str, cwd: str, env: Mapping[str, str] | None
     ) -> tuple[str, dict[str, str]]:
-        """With the config's one true name, since rules go by it and a path has many spellings."""
+        """Returns a config's canonical name and its files. Rules go by that name, not a path."""
         path = configs.find_named(self.root, name)
         true_name = configs.name_of(os.path.relpath(path, self.root))
         if true_name == ".":  # the root's own config.json
@@ -63,8 +63,10 @@ class ConfigFolder:
             return None if text is None else self._shareable(text, path, os.stat(path))
         if inside := self._read_inside(path):
             return self._shareable(configs.decode_text(inside[0], path), path, inside[1])
-        read = self._account.read if self._account else read_if_public
-        raw = read(path, MAX_BODY_BYTES + 1)
+        if self._account:
+            raw = self._account.read(path, MAX_BODY_BYTES + 1)
+        else:
+            raw = public[0] if (public := _read_if(path, _is_public)) else None
         return None if raw is None else configs.decode_text(raw, path)
 
     def _shareable(self, text: str, path: str, file: os.stat_result) -> str:
@@ -78,19 +80,11 @@ class ConfigFolder:
         return text
 
     def _read_inside(self, path: str) -> tuple[bytes, os.stat_result] | None:
-        """It asks where the file is once it holds it, since a link can be swapped at any time."""
+        """Reads a file, with the server's rights, if it really lies in the folder."""
         if ".." in path.split("/") or not path.startswith(os.path.join(self.root, "")):
             return None
-        with suppress(OSError, ValueError):
-            held = os.open(path, os.O_PATH)
-            try:
-                handle, inside = f"/proc/self/fd/{held}", os.path.realpath(self.root) + "/"
-                if os.readlink(handle).startswith(inside) and stat.S_ISREG(os.fstat(held).st_mode):
-                    with open(handle, "rb") as file:
-                        return file.read(MAX_BODY_BYTES + 1), os.fstat(held)
-            finally:
-                os.close(held)
-        return None
+        root = os.path.realpath(self.root)
+        return _read_if(path, lambda real, _mode: real.is_relative_to(root))
 
 
 def site_variables(
@@ -118,20 +112,27 @@ def site_variables(
     return {k: v for k, v in variables.items() if k not in withheld}, warnings
 
 
-def read_if_public(path: str, most_bytes: int) -> bytes | None:
-    """Returns the start of a file that every account may read, or None.
+def _is_public(path: Path, mode: int) -> bool:
+    """Whether every account may read the file."""
+    reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.parents)
+    return reachable and bool(mode & stat.S_IROTH)
+
+
+def _read_if(
+    path: str, is_allowed: Callable[[Path, int], bool]
+) -> tuple[bytes, os.stat_result] | None:
+    """Returns the start and the status of a regular file whose real path and mode are allowed.
 
     It asks where the file is once it holds it, since a link can be swapped at any time.
     """
     with suppress(OSError, ValueError):
         held = os.open(path, os.O_PATH)
         try:
-            handle, mode = f"/proc/self/fd/{held}", os.fstat(held).st_mode
-            folders = Path(os.readlink(handle)).parents
-            reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
-            if reachable and stat.S_ISREG(mode) and mode & stat.S_IROTH:
+            handle, status = f"/proc/self/fd/{held}", os.fstat(held)
+            real = Path(os.readlink(handle))
+            if stat.S_ISREG(status.st_mode) and is_allowed(real, status.st_mode):
                 with open(handle, "rb") as file:
-                    return file.read(most_bytes)
+                    return file.read(MAX_BODY_BYTES + 1), status
         finally:
             os.close(held)
     return None

@@ -19,12 +19,12 @@ _LONGEST_WORD = 2**17  # Linux's limit on one argument or variable
 
 
 def config_of(payload: Payload) -> TrainingConfig:
-    return TrainingConfig.of(payload.config_files, _environment(payload), "the config")
+    return TrainingConfig.of(payload.config_files, payload.environment, "the config")
 
 
 def output_dir(payload: Payload) -> str | None:
     """Returns the config's `output_dir`, with the variables that it names filled in."""
-    folder, env = config_of(payload).values.get("output_dir"), _environment(payload)
+    folder, env = config_of(payload).values.get("output_dir"), payload.environment
     if not (folder and isinstance(folder, str)):
         return None
     return _FROM_ENVIRONMENT.sub(lambda found: env.get(found[1], found[0]), folder)
@@ -36,7 +36,7 @@ def check_variables(spec: JobSpec, payload: Payload) -> None:
         return
     if spec.point:
         payload = _with_values(payload, dict(spec.point.values))
-    simpletuner.accelerate_args(_environment(payload).get(simpletuner.ACCELERATE_ARGS, ""), 0, {})
+    simpletuner.accelerate_args(payload.environment.get(simpletuner.ACCELERATE_ARGS, ""), 0, {})
     if CONFIG_FILE not in payload.config_files:
         config_of(payload)
 
@@ -46,7 +46,7 @@ class SweepTrials:
 
     def __init__(self, spec: JobSpec, payload: Payload) -> None:
         self._keys = list(config_of(payload).values) if spec.config else []
-        variables = _environment(payload) if spec.config else {}
+        variables = payload.environment if spec.config else {}
         flags = [text for name, text in variables.items() if name.endswith("_EXTRA_ARGS")]
         self._decisive = sorted(set(names_in([*self._keys, *flags])))
         self._tried: set[tuple[str | None, ...]] = set()
@@ -79,10 +79,6 @@ class SweepTrials:
             if key in taken:
                 raise Invalid(f"the config would have the key {quote(key)} twice")
             taken.add(key)
-
-
-def _environment(payload: Payload) -> dict[str, str]:
-    return payload.inherited_env | payload.config_env | payload.env
 
 
 def _with_values(payload: Payload, values: Mapping[str, str]) -> Payload:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from dibs.control.drafting import launch_checks, simpletuner
 from dibs.control.drafting.cloud_weights import uploads_weights
@@ -20,7 +21,7 @@ def check(spec: JobSpec, payload: Payload, lasting: Sequence[str]) -> list[str]:
         trains = simpletuner.trains_snapshot(spec.command) and not uploads
     # Only the image knows where a relative path starts.
     is_known = folder.startswith("/")
-    if is_known and any(_is_within(folder, path) for path in lasting):
+    if is_known and any(map(PurePath(os.path.normpath(folder)).is_relative_to, lasting)):
         return []
     if lasting:
         cause = f"only what a Pod writes under {listing(lasting)} outlasts it"
@@ -36,7 +37,3 @@ def check(spec: JobSpec, payload: Payload, lasting: Sequence[str]) -> list[str]:
         return [f"{cause}, so what it writes is lost when it ends, and only its log is kept"]
     where = f"in {quote(folder)}" if is_known else "elsewhere"
     return [f"{cause}, so what it writes {where} is lost when it ends"]
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{os.path.normpath(path)}/".startswith(os.path.join(os.path.normpath(folder), ""))
