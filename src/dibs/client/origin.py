@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dibs.client import groups
 from dibs.client.checkout import find_root, head_commit
 from dibs.client.connection import Connection
-from dibs.client.surroundings import check_cwd
+from dibs.client.surroundings import check_cwd, in_image
 from dibs.model.errors import DibsError, Invalid, Unavailable
 from dibs.model.text import listing, os_to_wire, quote, wire_to_os
 
@@ -27,9 +27,10 @@ def commit_of(body: Body) -> Body:
 def in_snapshot(
     body: Body, warn: Callable[[str], None], commands: Sequence[Sequence[str]] = ()
 ) -> Iterator[tuple[Body, Callable[[], None] | None]]:
-    """The submission, pointed at a new copy, and what discards that. So does a raised refusal.
+    """Takes a snapshot, and yields the submission pointed at it and a function that discards it.
 
-    `commands` are those of the jobs that a retry or an edit starts from.
+    A refusal that is raised discards it too. `commands` are those of the jobs that a retry or an
+    edit starts from.
     """
     from dibs.client.snapshot import take_snapshot
 
@@ -59,7 +60,7 @@ def in_snapshot(
 def anew(
     connection: Connection, body: Body, found: Body, snapshot: bool, warn: Callable[[str], None]
 ) -> Iterator[Body]:
-    """A retry or an edit of a job or a group, with today's commit and perhaps a new snapshot."""
+    """Yields the body of a retry or an edit, with today's commit and perhaps a new snapshot."""
     check_cwd(connection, body, job := groups.described(connection, found))
     was = {"cwd": job["snapshot_of"] or job["cwd"], "image": job["image"], "target": job["target"]}
     if job["snapshot_of"] and not snapshot and "cwd" not in body:
@@ -120,5 +121,4 @@ def _pointed_at(
 
 
 def _runs_in_cwd(body: Body) -> bool:
-    away = body.get("image") or body.get("target") in ("kubernetes", "kubeflow", "cloud")
-    return "cwd" in body and not away
+    return "cwd" in body and not in_image(body) and body.get("target") != "cloud"

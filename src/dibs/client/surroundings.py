@@ -9,12 +9,13 @@ from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.model.errors import Invalid
+from dibs.model.options import canonical_target
 from dibs.model.rlimits import RLIMITS
 from dibs.model.text import os_to_wire, quote, wire_to_os
 
 
 def surroundings() -> dict[str, Any]:
-    """What a command would inherit if it were run here."""
+    """Returns the fields for what a command would inherit if it were run here."""
     # Names with an = in them exist, though no program can set one.
     env = {
         os_to_wire(name): os_to_wire(value)
@@ -53,7 +54,7 @@ def check_cwd(
 
 def in_image(body: dict[str, Any]) -> bool:
     """Whether the job runs in a container, which has directories and programs of its own."""
-    return bool(body.get("image")) or body.get("target") in ("kubernetes", "kubeflow")
+    return bool(body.get("image")) or canonical_target(body.get("target", "")) == "kubernetes"
 
 
 def _goes_elsewhere(body: dict[str, Any]) -> bool:
@@ -62,7 +63,7 @@ def _goes_elsewhere(body: dict[str, Any]) -> bool:
 
 
 def _umask() -> int:
-    """Asking the usual way changes it for a moment, under the caller's other threads too."""
+    """Returns the umask, from /proc if it can: `os.umask` briefly changes it for every thread."""
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         if found := re.search(rb"^Umask:\s*([0-7]+)", status.read(), re.MULTILINE):
             return int(found[1], 8)

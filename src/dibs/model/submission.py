@@ -1,59 +1,38 @@
-"""A submission as it arrives. `dibs.control.drafting.spec` checks the values."""
+"""A submission as it arrives. `control/drafting` checks the values."""
 
-from msgspec import UNSET, Struct, UnsetType
+from typing import TYPE_CHECKING, Any
+
+from msgspec import UNSET, UnsetType, defstruct
+
+from dibs.model.options import OPTIONS, Option
+
+_DESCRIPTION = """The options of `dibs submit`.
+
+Null means the default or, in a retry or an edit, as before; there it lifts a `time_limit`.
+"""
 
 
-class JobOptions(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """The options of `dibs submit`.
+def _wire_field(option: Option) -> tuple[str, Any, Any]:
+    """Returns the name, the type and the default of an option's field."""
+    if option.kind.unstated == "absent":
+        return option.name, option.kind.wire | UnsetType | None, UNSET
+    if option.kind.unstated == "false":
+        return option.name, option.kind.wire, False
+    return option.name, option.kind.wire | None, None
 
-    Null means the default or, in a retry or an edit, as before; there it lifts a `time_limit`.
-    """
 
-    gpus: int | str | None = None
-    gpu_memory: int | str | None = None
-    devices: list[int] | str | None = None
-    any_gpu: bool = False
-    cpus: int | float | str | None = None
-    memory: int | str | None = None
-    resource: dict[str, int | float | str] | list[str] | None = None
-    resources: dict[str, int | float | str] | None = None
-    queue: str | None = None
-    name: str | None = None
-    priority: int | None = None
-    env: dict[str, str] | list[str] | None = None
-    inherited_env: dict[str, str] | None = None
-    cwd: str | None = None
-    umask: int | None = None
-    rlimits: dict[str, int] | None = None
-    nice: int | None = None
-    target: str | None = None
-    label: dict[str, str] | list[str] | None = None
-    worker_labels: dict[str, str] | None = None
-    time_limit: int | float | str | UnsetType | None = UNSET
-    retries: int | None = None
-    grace: int | float | str | None = None
-    stop_signal: int | str | None = None
-    no_preempt: bool | None = None
-    no_wait: bool = False
-    dry_run: bool = False
-    requires_approval: bool | None = None
-    hardware_profile: str | None = None
-    image: str | None = None
-    nodes: int | None = None
-    fence: bool | None = None
-    after: list[str] | None = None
-    after_any: list[str] | None = None
-    at: str | None = None
-    window: str | None = None
-    timezone: str | None = None
-    pass_env: list[str] | None = None
-    notify: list[str] | str | None = None
-    max_parallel: int | None = None
-    git_root: str | None = None
-    git_commit: str | None = None
-    snapshot_of: str | None = None
-    snapshot_words: dict[str, str] | None = None
-    import_hook: str | None = None
+if TYPE_CHECKING:
+    from dibs.option_types import JobOptions as JobOptions
+else:
+    JobOptions = defstruct(
+        "JobOptions",
+        map(_wire_field, OPTIONS.values()),
+        module=__name__,
+        namespace={"__doc__": _DESCRIPTION},
+        kw_only=True,
+        forbid_unknown_fields=True,
+        omit_defaults=True,
+    )
 
 
 class Submission(JobOptions, kw_only=True):

@@ -1,4 +1,4 @@
-"""`book`."""
+"""`dibs book`, which holds GPUs for interactive use."""
 
 import os
 import shlex
@@ -17,7 +17,7 @@ import click
 from dibs.cli.common import SENT_DURATION, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, describe_end
-from dibs.cli.jobs.options import job_options, keeping_options, stated_options
+from dibs.cli.jobs.options import flags_of, stated_options
 from dibs.cli.output import line, local_time, print_json, say
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, wait_for_end
@@ -25,19 +25,14 @@ from dibs.model.errors import DibsError, Invalid
 from dibs.model.machines import this_machine_id
 from dibs.model.text import quote
 
-_OFFERED = {
-    *("duration", "enter", "as_json", "gpus", "gpu_memory", "devices", "cpus", "memory"),
-    *("queue", "name", "priority", "no_wait", "target", "label", "at"),
-}
 _WARNING_SECONDS = 300
-_LOOK_SECONDS = 10
+_POLL_SECONDS = 10
 
 
-@keeping_options(_OFFERED.__contains__)
 @click.command()
 @click.option("--for", "duration", type=SENT_DURATION, required=True, help="How long to hold them.")
 @click.option("--enter", is_flag=True, help="Open a shell that has them, and end with it.")
-@job_options
+@flags_of(lambda option: option.offered == "bookings too")
 @format_option()
 def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     """Call dibs on GPUs, for a notebook or a debugger.
@@ -75,7 +70,7 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         facts = {"job_id": job_id, "host": host, "gpus": job["allocated_gpus"], "env": variables}
         print_json(facts | {"here": is_here, "until": until.isoformat()})
     else:
-        simulated = " (simulated)" * job["simulated"]
+        simulated = " (simulated)" if job["simulated"] else ""
         gpus = f"GPU {variables['CUDA_VISIBLE_DEVICES']}{simulated} on {host}"
         ending = "Leave this shell" if enter else f"`dibs cancel {job_id}`"
         news = (
@@ -115,7 +110,7 @@ def _this_node(connection: Connection) -> dict[str, Any] | None:
 
 
 def _book(connection: Connection, body: dict[str, Any]) -> tuple[Job, str, dict[str, str]]:
-    """Once it is its turn: the job, the host, and the variables that show its GPUs there."""
+    """Submits a booking and waits for its start. Returns it, its host, and its GPUs' variables."""
     connection.get("/api/v1/server")
     with holding_interrupts() as interrupts:
         reply = connection.call("POST", "/api/v1/jobs", body)
@@ -144,7 +139,7 @@ def _end_of(job: Job) -> datetime:
 
 
 def _enter(connection: Connection, job_id: str, variables: dict[str, str]) -> int:
-    """The shell and the booking end together, whichever ends first."""
+    """Runs a shell on the booked GPUs, and returns its exit status. Either's end ends both."""
     inherited = dict(os.environ)
     if "ROCR_VISIBLE_DEVICES" in variables:
         inherited.pop("HIP_VISIBLE_DEVICES", None)
@@ -165,7 +160,7 @@ def _hang_up_at_the_end(job_id: str, shell: subprocess.Popen[bytes]) -> None:
     while shell.returncode is None:
         job = None
         with suppress(DibsError):
-            job = wait_for_end(connection, job_id, time.monotonic() + _LOOK_SECONDS)
+            job = wait_for_end(connection, job_id, time.monotonic() + _POLL_SECONDS)
         if job is None:
             time.sleep(1)
         elif job["is_terminal"] and shell.returncode is None:

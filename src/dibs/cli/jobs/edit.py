@@ -1,4 +1,4 @@
-"""`edit`."""
+"""`dibs edit`, which changes a job that is in the queue."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -6,13 +6,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import JOB, connect, format_option
-from dibs.cli.jobs.options import (
-    job_options,
-    keeping_options,
-    max_parallel_option,
-    snapshot_option,
-    stated_options,
-)
+from dibs.cli.jobs.options import flags_of, group_options, snapshot_option, stated_options
 from dibs.cli.jobs.show import print_wait
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
@@ -20,12 +14,11 @@ from dibs.client.origin import anew
 from dibs.model.units import format_duration
 
 
-@keeping_options(lambda name: name not in ("no_wait", "dry_run"))
 @click.command()
 @click.argument("job", type=JOB)
 @click.option("--before", type=JOB, help="Put it ahead of this other job of yours.")
-@max_parallel_option
-@job_options
+@group_options
+@flags_of(lambda option: option.offered != "groups" and option.edit != "never")
 @snapshot_option
 @format_option()
 def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""`submit`, `run` and `retry`."""
+"""`dibs submit`, `run` and `retry`, the commands that make jobs."""
 
 import os
 import sys
@@ -12,8 +12,8 @@ from dibs.cli.common import JOB, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, describe_end, remark
 from dibs.cli.jobs.options import (
+    group_options,
     job_options,
-    max_parallel_option,
     snapshot_option,
     stated_options,
     sweep_options,
@@ -38,6 +38,25 @@ from dibs.model.text import (
 )
 
 _AFTER_DASHES = "dibs.command"
+# `--format json` prints a refusal with all the fields of a submit reply.
+_REFUSED: dict[str, Any] = {
+    "success": False,
+    "job_id": None,
+    "group_id": None,
+    "job_ids": [],
+    "count": 0,
+    "status": "rejected",
+    **dict.fromkeys(("allocated_gpus", "allocated_worker_id")),
+    "nodes": [],
+    "queue_position": None,
+    "requires_approval": False,
+    "approval_id": None,
+    "estimated_cost": 0.0,
+    **dict.fromkeys(("error", "reason", "waiting")),
+    "simulated": False,
+    "dry_run": False,
+    "warnings": [],
+}
 
 
 class _TakesCommand(click.Command):
@@ -150,7 +169,7 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
 @click.argument("job", type=JOB)
 @click.option("--failed", is_flag=True, help="Of a group: leave out the cancelled jobs.")
 @job_options
-@max_parallel_option
+@group_options
 @snapshot_option
 @format_option()
 def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
@@ -209,7 +228,7 @@ def _submission(
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:
-    """Behind a long queue, a misspelt program would show only hours later."""
+    """Warns if the program does not exist, which a long queue would hide for hours."""
     program, env = body["command"][0], [f"PATH={os.environ.get('PATH', '')}", *body.get("env", [])]
     path = [entry for entry in env if entry.startswith("PATH=")][-1].removeprefix("PATH=")
     folders = [""] if "/" in program else path.split(":")
@@ -219,7 +238,7 @@ def _warn_if_missing(body: dict[str, Any]) -> None:
 
 
 def _find_config(word: str) -> str | None:
-    """A config on this machine. None leaves the name to the server."""
+    """Returns the path of a config on this machine, or None to leave the name to the server."""
     if not word:
         raise click.UsageError("the config's name is empty")
     suffix = configs.suffix_of(word)
@@ -245,11 +264,14 @@ def _config_name(path: str, word: str) -> str:
 def _send(connection: Connection, body: dict[str, Any], snapshot: bool) -> dict[str, Any]:
     body = body | commit_of(body)
     with in_snapshot(body, say) if snapshot else nullcontext((body, None)) as (sent, discard):
-        reply: dict[str, Any] = connection.call("POST", "/api/queue/submit", sent)
-        if discard and not reply["success"]:
-            discard()
-    if "config_name" in body and (reply["error"] or "").startswith("there is no config"):
-        reply["error"] += "; to run a command, put -- before it"
+        try:
+            reply: dict[str, Any] = connection.call("POST", "/api/v1/jobs", sent)
+        except (Invalid, NotFound, Rejected) as refusal:
+            if discard:
+                discard()
+            reply = _REFUSED | {"error": str(refusal), "reason": str(refusal)}
+            if "config_name" in body and str(refusal).startswith("there is no config"):
+                reply["error"] += "; to run a command, put -- before it"
     return reply
 
 
@@ -257,7 +279,7 @@ def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> Non
     if as_json:
         print_json(reply)
     if not reply["success"]:
-        raise Invalid(connection.with_release_advice(reply["error"]))
+        raise Invalid(reply["error"])
     if as_json:
         return
     if reply["count"] > 1 and reply["dry_run"]:
@@ -288,13 +310,11 @@ def _placed(reply: dict[str, Any]) -> str:
     subject = (
         "It would start now" if reply["dry_run"] else f"{reply['job_id']} is {reply['status']}"
     )
-    if nodes := reply["nodes"]:
-        where = f"{subject} on {listing(list(dict.fromkeys(nodes)))}"
-        gpus = len(nodes) == 1 and reply["allocated_gpus"]
-        return where + (
-            f", GPU {listing(gpus, most=16)}{' (simulated)' * reply['simulated']}" if gpus else ""
-        )
-    if not reply["allocated_gpus"]:
-        return subject + (" in the cloud" if reply["estimated_cost"] else "")
-    simulated = " (simulated)" if reply["simulated"] else ""
-    return f"{subject} on GPU {listing(reply['allocated_gpus'], most=16)}{simulated}"
+    nodes, gpus = reply["nodes"], reply["allocated_gpus"]
+    where = [listing(list(dict.fromkeys(nodes)))] if nodes else []
+    if gpus and len(nodes) <= 1:
+        simulated = " (simulated)" if reply["simulated"] else ""
+        where.append(f"GPU {listing(gpus, most=16)}{simulated}")
+    if where:
+        return f"{subject} on {', '.join(where)}"
+    return subject + (" in the cloud" if reply["estimated_cost"] else "")

@@ -1,60 +1,33 @@
-"""The options of a submission, and the request that they make."""
+"""The SDK's keywords for job options, and the request that they make."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from signal import Signals
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict  # noqa: F401 (_KEYWORDS has a Literal)
 
 from dibs.client.sdk.handle import Handle
 from dibs.client.sdk.sending import tell
 from dibs.client.surroundings import in_image, surroundings
 from dibs.client.zone import local_zone
 from dibs.model.errors import Invalid
+from dibs.model.options import OPTIONS
 from dibs.model.text import did_you_mean, os_to_wire, quote
 
 Word = str | os.PathLike[str]
 
 
-class SubmitOptions(TypedDict, total=False):
-    """The options of `dibs submit`. None leaves one unstated."""
-
-    # Each is sent as the field of the same name, so a line here is all that a new one needs.
-    gpus: int | str | None
-    gpu_memory: int | str | None
-    devices: Sequence[int] | None
-    cpus: float | str | None
-    memory: int | str | None
-    resources: Mapping[str, float | str] | None
-    queue: str | None
-    name: str | None
-    priority: int | None
-    env: Mapping[str, Word] | None
-    cwd: Word | None
-    target: Literal["auto", "local", "worker", "kubernetes"] | None
-    image: str | None
-    worker_labels: Mapping[str, str] | None
-    nodes: int | None
-    pass_env: Sequence[str] | None
-    fence: bool | None
-    time_limit: float | str | timedelta | None
-    retries: int | None
-    grace: float | str | timedelta | None
-    stop_signal: str | Signals | None
-    no_preempt: bool | None
-    no_wait: bool | None
-    requires_approval: bool | None
-    notify: str | Sequence[str] | None
-    after: Handle | str | Sequence[Handle | str] | None
-    after_any: Handle | str | Sequence[Handle | str] | None
-    at: str | datetime | timedelta | None
-    window: str | None
-    timezone: str | None
+if TYPE_CHECKING:
+    from dibs.option_types import SubmitOptions as SubmitOptions
+else:
+    _KEYWORDS = {name: option.kind.sdk_source for name, option in OPTIONS.items() if option.sdk}
+    SubmitOptions = TypedDict("SubmitOptions", _KEYWORDS, total=False)
+    SubmitOptions.__doc__ = "The options of `dibs submit`. None leaves one unstated."
 
 
 def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> dict[str, Any]:
-    """With what the command would inherit if it were run from this process."""
+    """Returns a submission's body, with what the command would inherit from this process."""
     if isinstance(command, str) != shell:
         raise Invalid(
             "give the command as a list of words, like ['python', 'train.py'], "
@@ -66,6 +39,7 @@ def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> 
 
 
 def stated(options: SubmitOptions) -> dict[str, Any]:
+    """Returns the fields of the API for the keywords that are not None."""
     known, given = SubmitOptions.__annotations__, dict(options)
     for name in given.keys() - known.keys():
         raise Invalid(f"there is no option {quote(name)}{did_you_mean(name, known)}")
@@ -85,7 +59,7 @@ def stated(options: SubmitOptions) -> dict[str, Any]:
 def axes(
     values: Mapping[str, Iterable[object]] | None, array: Sequence[int] | str | None
 ) -> dict[str, Any]:
-    """The fields that make a submission a sweep."""
+    """Returns the fields that make a submission a sweep."""
     if not isinstance(values, Mapping | None) or not (values or array is not None):
         raise Invalid("a sweep needs values, like {'lr': [0.1, 0.01]}, or an array")
     sweep = {}
@@ -119,7 +93,7 @@ def _hours(options: SubmitOptions) -> dict[str, str | None]:
 
 
 def _plain(option: str, value: object) -> Any:
-    """As JSON can carry it. Whether it suits the option is for the server to say."""
+    """Returns a value as JSON can carry it. The server says whether it suits the option."""
     match value:
         case Handle():
             return value.id

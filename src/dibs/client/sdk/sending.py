@@ -21,7 +21,7 @@ def send(
     key: str | None,
     query: Query | None = None,
 ) -> Any:
-    """One request, so that nothing can fail once the job is in."""
+    """Posts a submission, in one request so that nothing can fail once the job is in."""
     if key is not None and not (isinstance(key, str) and re.fullmatch("[!-~]{1,253}", key)):
         raise Invalid("idempotency_key must be 1 to 253 ASCII characters, without spaces")
     try:
@@ -51,7 +51,7 @@ def send_retry(
     key: str | None,
     query: Query | None = None,
 ) -> Any:
-    """Of that job or group."""
+    """Retries `found`, which is a job or a group."""
     if snapshot:
         _refuse_key(key)
     with anew(connection, body, found, snapshot, tell) as sent:

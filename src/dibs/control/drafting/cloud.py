@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import cloud_data, cloud_weights
+from dibs.control.drafting.resources import refuse_unhonoured
 from dibs.model.backend_messages import AttemptRef, CloudLaunch
 from dibs.model.cloud import (
     DEFAULT_PROFILE,
@@ -42,7 +43,6 @@ _NOT_SENT = (
 _HF_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 # The predictor sets HF_TOKEN itself, from an input that Replicate keeps secret.
 _PLACEHOLDER = re.compile(r"\{env:(?!HF_TOKEN\})([^{}]+)\}")
-_LOCAL_OPTIONS = ("gpus", "gpu_memory", "devices", "cpus", "memory", "resource", "resources")
 
 
 def for_cloud(
@@ -53,13 +53,12 @@ def for_cloud(
     account: Account | None,
     cloud_is_private: bool,
 ) -> tuple[JobSpec, list[str]]:
-    """The spec, on its machine; and warnings. What would fail after it was paid for is refused."""
+    """Returns the spec with its machine, and warnings. Refuses what would fail once paid for."""
     if spec.config is None:
         raise Rejected("the cloud runs training configs, not commands; give a config's name")
     if CONFIG_FILE not in payload.config_files:
         raise Invalid("the cloud takes a config in JSON or TOML, and this one is only variables")
-    if stated := [name for name in _LOCAL_OPTIONS if getattr(options, name)]:
-        raise Invalid(f"{stated[0]} is not for cloud jobs; hardware_profile chooses their machine")
+    refuse_unhonoured(Target.CLOUD, spec, options)
     if spec.replicas > 1:
         raise Invalid("a cloud job runs on one machine; hardware_profile chooses its size")
     if spec.time_limit and not (
@@ -86,7 +85,7 @@ def for_cloud(
 
 
 def time_limit_warnings(spec: JobSpec) -> list[str]:
-    """What a cloud job's submitter is told of its final time limit."""
+    """Returns what a cloud job's submitter is told of its final time limit."""
     if not (spec.cloud and spec.time_limit):
         return []
     warnings = []
@@ -117,13 +116,13 @@ def cloud_launch_for(
         model=job.spec.cloud.model,
         training=training,
         refusal=refusal,
-        hf_token=_hf_token(config, _environment(payload)),
+        hf_token=_hf_token(config, payload.environment),
         remote=remote,
     )
 
 
 def _training(config: TrainingConfig, payload: Payload, gpus: int) -> Training:
-    env = _environment(payload)
+    env = payload.environment
     left_out = (*_SENT_APART, *_NOT_SENT)
     values = {key: value for key, value in config.values.items() if key not in left_out}
     values["num_processes"] = gpus
@@ -147,10 +146,6 @@ def _config(payload: Payload) -> TrainingConfig:
     return TrainingConfig(payload.config_files[CONFIG_FILE], "the config")
 
 
-def _environment(payload: Payload) -> dict[str, str]:
-    return payload.inherited_env | payload.config_env | payload.env
-
-
 def _hf_token(config: TrainingConfig, env: Mapping[str, str]) -> str | None:
     own = _fill_variables(config.values.get("hf_token"), env)
     tokens = (*map(env.get, _HF_VARIABLES), None if own == "{env:HF_TOKEN}" else own)
@@ -158,7 +153,7 @@ def _hf_token(config: TrainingConfig, env: Mapping[str, str]) -> str | None:
 
 
 def _document(config: TrainingConfig, key: str, payload: Payload, kind: type) -> Any:
-    """The JSON that a key of the config holds, or that is in the file which it names."""
+    """Returns the JSON that a key of the config holds, or that is in the file which it names."""
     source, document = key, config.values.get(key) or None
     if path := config.named_files().get(key):
         if (text := config.text_of(key, payload.config_files)) is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from dibs.control.drafting.resources import refuse_unhonoured, stated_target
 from dibs.model.backend_messages import CHOOSES_GPUS, AttemptRef, Launch, PodOptions
 from dibs.model.errors import Invalid, Rejected, TooLarge
 from dibs.model.job import JobSpec, Payload
@@ -22,13 +23,13 @@ _MOST_SECRET_BYTES = 1_000_000  # a Secret holds 1 MiB
 
 
 def goes_to_cluster(options: JobOptions) -> bool:
-    return options.image is not None or options.target in (Target.KUBERNETES, "kubeflow")
+    return options.image is not None or stated_target(options) is Target.KUBERNETES
 
 
 def for_cluster(
     spec: JobSpec, payload: Payload, options: JobOptions, settings: Settings, connected: bool
 ) -> tuple[JobSpec, list[str]]:
-    """The job as it runs in an image, and warnings."""
+    """Returns the spec as it runs in an image, and warnings."""
     if options.target is not None and spec.request.target not in (Target.AUTO, Target.KUBERNETES):
         raise Invalid(f"a job with an image runs on Kubernetes, not on target {options.target}")
     if not connected:
@@ -38,8 +39,7 @@ def for_cluster(
         raise Rejected(
             "a job on Kubernetes needs an image; give --image, or have an admin set default_image"
         )
-    if options.devices is not None:
-        raise Invalid("devices: Kubernetes chooses a Pod's GPUs itself; ask for a count with gpus")
+    refuse_unhonoured(Target.KUBERNETES, spec, options)
     # The submitter's directory is rarely in an image, and the runtime would make an empty one.
     cwd = spec.cwd if options.cwd is not None or spec.image else ""
     request = replace(spec.request, target=Target.KUBERNETES, devices=())
@@ -55,7 +55,7 @@ def as_the_container_sees(devices: tuple[Device, ...]) -> tuple[Device, ...]:
 def in_container(
     launch: Launch, spec: JobSpec, payload: Payload, leader: AttemptRef | None
 ) -> Launch:
-    """What the submitter gave stays in `env`, which is kept secret, and dibs's own goes openly."""
+    """Returns the launch for a Pod: the submitter's variables are secret, and dibs's are open."""
     assert spec.image is not None
     stated = payload.config_env | payload.env  # secret by name, since placeholders change a value
     env = {k: v for k, v in launch.env.items() if k != "PWD" and not CHOOSES_GPUS.fullmatch(k)}

@@ -1,13 +1,15 @@
 """Turns the options that say what a job needs into a checked Request."""
 
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from dibs.model.errors import Invalid
+from dibs.model.job import JobSpec
+from dibs.model.options import OPTIONS, canonical_target
+from dibs.model.options import naming as naming
 from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
 from dibs.model.text import check_labels, check_name, did_you_mean, quote
@@ -15,20 +17,13 @@ from dibs.model.units import UNIT, parse_quantity, parse_size
 
 _MOST_ENTRIES = 64
 _MOST_GPUS = 1_000_000
+_DEFAULTS = JobSpec(command=(), cwd="")
 
 V = TypeVar("V")
 
 
-@contextmanager
-def naming(option: str) -> Iterator[None]:
-    try:
-        yield
-    except Invalid as error:
-        raise Invalid(f"{option}: {error}") from None
-
-
 def as_pairs(option: str, given: Mapping[str, V] | list[str] | None) -> dict[str, V | str]:
-    """From an object, or from `NAME=VALUE` strings as the command line writes them."""
+    """Returns an option's pairs, given as an object or as the command line's `NAME=VALUE` words."""
     if not isinstance(given, list):
         return dict(given or {})
     if any("=" not in entry for entry in given):
@@ -37,7 +32,7 @@ def as_pairs(option: str, given: Mapping[str, V] | list[str] | None) -> dict[str
 
 
 def apply_request(request: Request, options: JobOptions) -> Request:
-    """The request, with whatever the options state changed. Empty labels or resources lift all."""
+    """Returns the request as the options change it. Empty labels or resources lift all of them."""
     stated = as_pairs("resource", options.resource) | (options.resources or {})
     labels = as_pairs("label", options.label) | (options.worker_labels or {})
     if max(len(stated), len(labels)) > _MOST_ENTRIES:
@@ -47,7 +42,7 @@ def apply_request(request: Request, options: JobOptions) -> Request:
     request = _apply_resources(request, options, stated)
     request = _apply_gpus(request, options)
     check_labels(labels)
-    target = request.target if options.target is None else _target(options.target)
+    target = stated_target(options) or request.target
     if labels and target in (Target.LOCAL, Target.CLOUD):
         raise Invalid(
             f"a label chooses among workers or a cluster's nodes, and the target is {target}"
@@ -114,7 +109,7 @@ def _short(gpus: int | str) -> str:
 
 
 def _with_count(request: Request, count: int, model: str | None) -> Request:
-    """Earlier indices stand only while there are enough of them."""
+    """Returns the request with a new GPU count. It keeps its indices only if it has enough."""
     devices = request.devices[:count] if count <= len(request.devices) else ()
     request = replace(request, gpus=count, gpu_model=model, devices=devices)
     return request if count else replace(request, gpu_model=None, gpu_memory=None)
@@ -130,16 +125,22 @@ def _devices(given: list[int] | str) -> tuple[int, ...]:
     return devices
 
 
-def _target(name: str) -> Target:
+def stated_target(options: JobOptions) -> Target | None:
+    if (name := options.target) is None:
+        return None
     try:
-        target = Target("kubernetes" if name == "kubeflow" else name)
+        return Target(canonical_target(name))
     except ValueError:
         hint = did_you_mean(name, Target) or f"; choose from {', '.join(Target)}"
         raise Invalid(f"there is no target {quote(name)}{hint}") from None
-    return target
 
 
-def check_path(option: str, path: str) -> str:
-    if not path.startswith("/") or "\0" in path or len(path) > 4096:
-        raise Invalid(f"{option} must be an absolute path, not {quote(path)}")
-    return path
+def refuse_unhonoured(target: Target, spec: JobSpec, options: JobOptions) -> None:
+    """Refuses a job that has an option which the target does not honour."""
+    for name, option in OPTIONS.items():
+        if refusal := option.not_on.get(target):
+            value = getattr(options, name)
+            if option.store == "spec":  # a retry or an edit may have kept it, unstated
+                value = getattr(spec, option.field)
+            if value and value != getattr(_DEFAULTS, option.field, None):
+                raise Invalid(refusal.format(name))

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dibs.accounts import Account
-from dibs.control.drafting.resources import check_path
 from dibs.model.errors import Forbidden, Invalid
 from dibs.model.job import Checkout, JobRecord, JobSpec, Payload
+from dibs.model.options import check_path
 from dibs.model.people import User
 from dibs.model.scripts import MARK, is_script, with_path
 from dibs.model.submission import JobOptions
@@ -37,7 +37,7 @@ def refuse_anothers_snapshot(caller: User, job: JobRecord, options: JobOptions) 
 
 
 def refuse_closed_copies(account: Account, copies: Iterable[str]) -> None:
-    """A snapshot is private to whoever took it. The job would fail, but perhaps only tonight."""
+    """Refuses a snapshot that the job's account cannot enter, and so would fail at its start."""
     for copy in copies:
         if os.path.isdir(check_path("cwd", copy)) and not account.can_enter(copy):
             raise Invalid(
@@ -95,7 +95,10 @@ def out_of_snapshot(old: JobSpec, new: JobSpec, payload: Payload) -> tuple[JobSp
 
 
 def _roots(source: str | None, target: str | None) -> tuple[str, str] | None:
-    """The tops of two trees, from one place in each. A copy's top never has its original's name."""
+    """Returns the tops of a tree and its copy, given the same folder in each.
+
+    A copy's top never has its original's name.
+    """
     if not (source and target):
         return None
     while os.path.basename(source) == os.path.basename(target) != "":

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shlex
-import signal
+from typing import Any
 
 from msgspec import UNSET, Struct, json
 from msgspec.structs import replace
@@ -14,32 +14,32 @@ from dibs.control.drafting import bookings, launch_checks, pod_storage, simpletu
 from dibs.control.drafting.cloud import for_cloud
 from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variables
 from dibs.control.drafting.kubernetes import for_cluster, goes_to_cluster
-from dibs.control.drafting.resources import apply_request, as_pairs, check_path, naming
+from dibs.control.drafting.resources import apply_request, as_pairs
 from dibs.control.drafting.start_conditions import apply_conditions
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Dependency, JobRecord, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
+from dibs.model.options import OPTIONS, check_path, naming
 from dibs.model.people import check_priority
 from dibs.model.placeholders import fill
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
-from dibs.model.rlimits import RLIMITS
 from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, quote
-from dibs.model.units import parse_duration, unit_warnings
+from dibs.model.units import unit_warnings
 from dibs.node.environment import plain_environment
 from dibs.node.priority import least_nice
 
-_MOST_RETRIES = 1000
-_MOST_REPLICAS = 4096
-_MOST_PASSED = 256
-# What speaks to dibs or to its cloud is not stored with a job unless it is asked for by name.
+_COPIED = {
+    store: [option for option in OPTIONS.values() if option.store == store]
+    for store in ("spec", "payload")
+}
+# Tokens for dibs or for its cloud are not stored with a job unless `pass_env` names them.
 _OWN_SECRETS = frozenset(
     {"DIBS_TOKEN", "DIBS_WORKER_TOKEN", "SIMPLETUNER_API_KEY", "REPLICATE_API_TOKEN"}
 )
-_MOST_NICE = 19
 _LONGEST_FILE_NAME = 255  # bytes
 
 
@@ -80,7 +80,7 @@ class Context(Struct, frozen=True):
         return self.account.home if os.path.isdir(self.account.home) else "/"
 
     def config_cwd(self) -> str:
-        """The config folder's parent may well be the server's own, private, home."""
+        """Returns where a config runs: the config folder's parent, unless that is private."""
         parent = os.path.dirname(self.config_root)
         usable = self.settings.config_cwd or not self.account or self.account.can_enter(parent)
         return (self.settings.config_cwd or parent) if usable else self.home()
@@ -138,7 +138,7 @@ def draft_retry(
         # A wrong launcher may be the very thing that has been mended.
         spec = replace(spec, command=tuple(shlex.split(context.settings.launcher)))
     draft = redraft(spec, payload, options, context)
-    # One that was never approved must not get in by the back door.
+    # A retry must not be a way around an approval that the job never got.
     unapproved = refused or (job.approval_id is not None and not job.attempts)
     if unapproved and options.requires_approval is False:
         raise Invalid(f"requires_approval: job {job.id} was not approved, so its retry must be")
@@ -177,13 +177,14 @@ def _refuse_idle_options(spec: JobSpec, payload: Payload, options: JobOptions) -
         options.hardware_profile and (options.target or spec.request.target) == Target.CLOUD
     ):
         raise Invalid("hardware_profile names a machine, for a job whose target is cloud")
-    lost = _OWN_SECRETS.intersection(_passed(options.pass_env) or ()).difference(spec.pass_env)
+    passed = OPTIONS["pass_env"].read(options.pass_env or [])
+    lost = _OWN_SECRETS.intersection(passed).difference(spec.pass_env)
     if lost and options.inherited_env is None:
         raise Invalid(f"pass_env: {min(lost)} was not kept with the job; give it with env")
 
 
 def _without_default_limit(spec: JobSpec) -> JobSpec:
-    """Screening then gives it the one that applies now."""
+    """Drops a time limit that was a default, so that screening gives the one that applies now."""
     return replace(spec, time_limit=None, limit_is_default=False) if spec.limit_is_default else spec
 
 
@@ -220,27 +221,15 @@ def _draft_config(submission: Submission, name: str, context: Context) -> JobDra
 
 
 def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> JobDraft:
-    stated = {
-        "name": None if options.name is None else check_name("the name", options.name),
-        "queue": options.queue,
-        "cwd": None if options.cwd is None else check_path("cwd", options.cwd),
-        "umask": _within("umask", options.umask, 0o777),
-        "retries": _within("retries", options.retries, _MOST_RETRIES),
-        "grace": _duration("grace", options.grace),
-        "stop_signal": None if options.stop_signal is None else _signal(options.stop_signal),
-        "replicas": _replicas(options.nodes),
-        "fence": options.fence,
-        "unfenced": None if options.fence is None else not options.fence,
-        "pass_env": _passed(options.pass_env),
-        "cwd_optional": None if options.cwd is None else False,
-        "preemptible": None if options.no_preempt is None else not options.no_preempt,
-        "request": apply_request(spec.request, options),
-    }
-    spec = replace(spec, **{name: value for name, value in stated.items() if value is not None})
+    """Returns the draft of a job with the stated options applied, and checked for its target."""
+    spec = replace(spec, **_copied("spec", options), request=apply_request(spec.request, options))
     spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
+    if options.fence is not None:
+        spec = replace(spec, unfenced=not options.fence)
+    if options.cwd is not None:
+        spec = replace(spec, cwd_optional=False)
     if options.time_limit is not UNSET:
-        limit = read_time_limit(options.time_limit)
-        spec = replace(spec, time_limit=limit, unlimited=limit is None, limit_is_default=False)
+        spec = with_stated_limit(spec, options.time_limit)
     spec = apply_conditions(spec, options, context.ids, context.now)
     if options.inherited_env is not None:
         inherited = _check_env("inherited_env", options.inherited_env)
@@ -249,17 +238,12 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
             payload, inherited_env={k: v for k, v in inherited.items() if k not in withheld}
         )
     payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
-    if options.rlimits is not None:
-        payload = replace(payload, rlimits=_check_rlimits(options.rlimits))
-    if (nice := _within("nice", options.nice, _MOST_NICE)) is not None:
-        payload = replace(payload, nice=nice)
+    payload = replace(payload, **_copied("payload", options))
     if options.notify is not None:
         with naming("notify"):
             urls = check_job_urls(options.notify)
         spec = replace(spec, notify=tuple(map(scheme_of, urls)))
         payload = replace(payload, notify=urls)
-    if options.import_hook is not None:
-        payload = replace(payload, import_hook=check_path("import_hook", options.import_hook))
     encoded = json.encode(payload)
     priority = check_priority(options.priority)
     warnings: list[str] = []
@@ -313,49 +297,19 @@ def digest_of(payload: bytes) -> str:
     return hashlib.sha256(payload).hexdigest()[:32]
 
 
-def _replicas(nodes: int | None) -> int | None:
-    if nodes is not None and not 1 <= nodes <= _MOST_REPLICAS:
-        raise Invalid(f"nodes must be from 1 to {_MOST_REPLICAS}, not {quote(nodes)}")
-    return nodes
+def _copied(store: str, options: JobOptions) -> dict[str, Any]:
+    """Returns the stated options that go straight into the spec or the payload, by their fields."""
+    return {
+        option.field: option.read(value)
+        for option in _COPIED[store]
+        if (value := getattr(options, option.name)) is not None
+    }
 
 
-def _passed(names: list[str] | None) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    if any("=" in name for name in names):
-        raise Invalid("pass_env takes names; env takes NAME=VALUE")
-    split = [name.strip() for entry in names for name in entry.split(",") if name.strip()]
-    if len(split) > _MOST_PASSED:
-        raise Invalid(f"pass_env takes at most {_MOST_PASSED} names; a glob covers many")
-    return tuple(check_name("a name in pass_env", name) for name in split)
-
-
-def read_time_limit(stated: float | str | None) -> float | None:
-    """Returns seconds, or None for no limit."""
-    if isinstance(stated, str) and stated.strip().lower() in ("none", ""):
-        return None
-    if (seconds := _duration("time_limit", stated)) == 0:
-        raise Invalid("time_limit: it must be longer than 0s; write none for no limit")
-    return seconds
-
-
-def _duration(option: str, value: float | str | None) -> float | None:
-    with naming(option):
-        return None if value is None else parse_duration(value)
-
-
-def _within(option: str, value: int | None, most: int) -> int | None:
-    if value is not None and not 0 <= value <= most:
-        raise Invalid(f"{option} must be from 0 to {most}, not {quote(value)}")
-    return value
-
-
-def _signal(given: int | str) -> str:
-    word = str(given).strip().upper().removeprefix("SIG")
-    for member in signal.Signals:
-        if word in (member.name.removeprefix("SIG"), str(member.value)):
-            return member.name
-    raise Invalid(f"stop_signal: {quote(given)} is not a signal; write it like TERM, INT or USR1")
+def with_stated_limit(spec: JobSpec, stated: float | str | None) -> JobSpec:
+    """Returns the spec with a time limit of its own, or with none whatever the default."""
+    limit = OPTIONS["time_limit"].read(stated)
+    return replace(spec, time_limit=limit, unlimited=limit is None, limit_is_default=False)
 
 
 def _check_command(command: list[str]) -> tuple[str, ...]:
@@ -378,15 +332,6 @@ def _check_env(option: str, env: dict[str, str]) -> dict[str, str]:
         if "\0" in value:
             raise Invalid(f"{option}: the value of {shown} contains a NUL character")
     return env
-
-
-def _check_rlimits(rlimits: dict[str, int]) -> dict[str, int]:
-    for name, value in rlimits.items():
-        if name not in RLIMITS:
-            raise Invalid(f"rlimits: {quote(name)} is none of {', '.join(RLIMITS)}")
-        if not -1 <= value < 2**63:
-            raise Invalid(f"rlimits: {name} must be a whole number from 0 up, or -1 for no limit")
-    return rlimits
 
 
 def _check_snapshot(snapshot: dict[str, str]) -> None:

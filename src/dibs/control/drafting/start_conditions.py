@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dibs.control.drafting.resources import naming
 from dibs.model.errors import TooLarge
 from dibs.model.job import Dependency, JobSpec
+from dibs.model.options import naming
 from dibs.model.start_times import read_moment, read_window
 from dibs.model.submission import JobOptions
 
@@ -24,7 +24,7 @@ def references_in(options: JobOptions) -> list[str]:
 def apply_conditions(
     spec: JobSpec, options: JobOptions, ids: Mapping[str, str], now: float
 ) -> JobSpec:
-    """What is stated replaces what the job had, and an empty value lifts it."""
+    """Returns the spec with the stated conditions in place of its own. An empty value lifts one."""
     if options.after is not None or options.after_any is not None:
         after = [Dependency(ids[reference]) for reference in options.after or ()]
         after += [Dependency(ids[reference], True) for reference in options.after_any or ()]

@@ -16,9 +16,12 @@ from dibs.control.services.submissions import Submissions, check_options
 from dibs.model.errors import Invalid, Malformed, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
+from dibs.model.options import OPTIONS
 from dibs.model.people import User
 from dibs.model.submission import Edit
 from dibs.store.reader import Reader
+
+_NOT_EDITABLE = [name for name, option in OPTIONS.items() if option.edit == "never"]
 
 
 class Editing:
@@ -26,7 +29,7 @@ class Editing:
         self._loop, self._queries, self._submissions = loop, queries, submissions
 
     async def edit(self, caller: User, target: JobRecord | GroupRef, edit: Edit) -> list[str]:
-        """Returns warnings."""
+        """Edits a job, or a group's unfinished jobs, and returns warnings."""
         state = self._loop.state
         if isinstance(target, GroupRef):
             jobs = unfinished_of(state, caller, target)
@@ -60,8 +63,8 @@ class Editing:
 def _check(target: JobRecord | GroupRef, edit: Edit) -> None:
     if not stated_in(edit):
         raise Malformed("say what to change")
-    if edit.no_wait or edit.dry_run:
-        raise Invalid("no_wait and dry_run are for new jobs")
+    if not stated_in(edit).keys().isdisjoint(_NOT_EDITABLE):
+        raise Invalid(f"{' and '.join(_NOT_EDITABLE)} are for new jobs")
     check_max_parallel(edit.max_parallel)
     if isinstance(target, JobRecord):
         refuse_max_parallel(target, edit)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from dibs.control.drafting.spec import read_time_limit
+from dibs.control.drafting.spec import with_stated_limit
 from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.edits.waiting import stated_in
 from dibs.control.policy import approval_rules, budgets
@@ -24,11 +24,11 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: 
         raise WrongState(f"all that is left of {job.group_id} runs; edit its jobs one by one")
     if edit.time_limit is UNSET or len(stated_in(edit)) > 1:
         raise WrongState(f"job {job.id} is running, so only its time limit can change")
-    limit, before = read_time_limit(edit.time_limit), job.spec.time_limit
+    spec = with_stated_limit(job.spec, edit.time_limit)
+    limit, before = spec.time_limit, job.spec.time_limit
     _check_reach(state, job, limit or math.inf)
     if limit is None and job.spec.booking:
         raise Rejected("a booking must have a time limit")
-    spec = replace(job.spec, time_limit=limit, unlimited=limit is None, limit_is_default=False)
     changed = replace(job, spec=spec)
     need, warnings = budgets.screen_extension(state, job, changed)
     if before and (limit or math.inf) > before:
@@ -65,7 +65,7 @@ def _check_reach(state: State, job: JobRecord, limit: float) -> None:
 
 
 def _check_extension(state: State, job: JobRecord, over_budget: str | None) -> None:
-    """A running job cannot wait for a yes, so the one who could give any must make the edit."""
+    """Refuses more time that needs approval, since a running job cannot wait for one."""
     (match,) = approval_rules.matches(state, state.directory.user(job.user_id), [job])
     outgrown = approvals.grounds_if_outgrown(state, job.approval_id, job.spec)
     lasting = next((each.reason for each in approvals.grounds_of(state, job) + outgrown), None)

@@ -14,19 +14,13 @@ from dibs.control.state.live import State
 from dibs.model.approvals import ApprovalStatus, Change
 from dibs.model.errors import Rejected
 from dibs.model.job import SYSTEM, JobRecord
+from dibs.model.options import OPTIONS
 from dibs.model.people import User
 from dibs.model.states import Status
 from dibs.model.submission import Edit
 from dibs.model.text import plural
 
 _UNSTATED = structs.asdict(Edit())
-# No limit and no approver cares about these.
-_HARMLESS = frozenset(
-    {"name", "priority", "after", "after_any", "at", "window", "timezone", "notify"}
-)
-_UNSAID = frozenset({"timezone", "git_root", "snapshot_words", "import_hook"})
-# Their values may be secret.
-_NAMED_ONLY = frozenset({"env", "inherited_env", "notify"})
 
 
 def revise(
@@ -44,12 +38,12 @@ def revise(
     trials = [replace(job, spec=draft.spec) for job, draft in queued]
     if stated.keys() & {"after", "after_any"}:
         _follow_anew(state, trials)
-    weighty = not stated.keys() <= _HARMLESS
+    needs_screening = any(OPTIONS[name].edit != "free" for name in stated)
     needs: list[ApprovalNeed | None] = [None] * len(jobs)
     warnings: list[str] = []
-    if weighty:
+    if needs_screening:
         needs, warnings = _screen(state, jobs, trials, bool(edit.requires_approval))
-    cause = ", ".join(_describe(*option) for option in stated.items() if option[0] not in _UNSAID)
+    cause = ", ".join(_describe(name, stated[name]) for name in stated if OPTIONS[name].in_story)
     for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
         change = approvals.change_by_edit(state, job, cause)
         state.withdraw(job)
@@ -59,7 +53,7 @@ def revise(
         if edit.priority is not None:
             job.priority_override = edit.priority
         state.record(job, "edited", caller.name, cause)
-        if weighty:
+        if needs_screening:
             _disown_lost_attempt(job)
             _set_approval(state, job, need, change)
         state.reschedule(job)
@@ -75,7 +69,7 @@ def stated_in(edit: Edit) -> dict[str, object]:
 
 
 def _describe(name: str, value: object) -> str:
-    if name in _NAMED_ONLY or value is True:
+    if OPTIONS[name].secrecy == "secret" or value is True:
         return name
     if value is False:
         return f"{name}=false"
@@ -97,7 +91,7 @@ def _screen(
     state: State, jobs: Sequence[JobRecord], trials: Sequence[JobRecord], asked: bool
 ) -> tuple[list[ApprovalNeed | None], list[str]]:
     owner = state.directory.user(jobs[0].user_id)
-    grounds = [approvals.grounds_of(state, job) + [ASKED_FOR] * asked for job in jobs]
+    grounds = [approvals.grounds_of(state, job) + ([ASKED_FOR] if asked else []) for job in jobs]
     for trial, own in zip(trials, grounds, strict=True):
         if trial.approval_id and not own:
             spec = admission_checks.with_time_limit(state, trial.spec)
@@ -127,7 +121,7 @@ def _screen(
 
 
 def _set_approval(state: State, job: JobRecord, need: ApprovalNeed | None, change: Change) -> None:
-    """A new request, so that nobody approves one thing and gets another."""
+    """Replaces the job's open request, so that nobody approves one thing and gets another."""
     if unanswered := state.approvals.get(job.approval_id or 0):
         state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
     if need:
@@ -142,6 +136,7 @@ def _set_approval(state: State, job: JobRecord, need: ApprovalNeed | None, chang
 
 
 def _disown_lost_attempt(job: JobRecord) -> None:
-    """If its worker returns, that attempt is of the job as it was, and must not be adopted."""
-    for part in job.attempts[-1].parts if job.attempts else ():
-        part.cut_off = False
+    """Keeps a lost attempt from being adopted if its worker returns: it ran the unedited job."""
+    if job.attempts:
+        for replica in job.attempts[-1].parts:
+            replica.cut_off = False

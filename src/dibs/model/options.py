@@ -1,0 +1,347 @@
+"""Every option of a job, declared once.
+
+From an option's row follow its flag, its field in the API, its SDK keyword, its checks, where it is
+stored, what an edit of it needs, where it can run and who sees it. After a change here, run
+`scripts/generate_options.py`. Rules that span options are code, in `control/drafting`.
+
+The command line imports this module, so it uses only the standard library.
+"""
+
+import re
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from dibs.model.errors import Invalid
+from dibs.model.rlimits import RLIMITS
+from dibs.model.text import check_name, quote
+from dibs.model.units import parse_duration
+
+TARGETS = ("auto", "local", "worker", "kubernetes", "kubeflow", "cloud")
+_MOST_PASSED = 256
+
+
+class ValueKind(NamedTuple):
+    """A kind of value, in each form that it takes between its author and the stored job."""
+
+    wire: Any  # its type in the API
+    sdk: str = ""  # its type in the SDK, as source, if that differs
+    # Checks a value on the server, given the option's name, and returns what to store.
+    read: Callable[[str, Any], Any] = lambda _option, value: value
+    bounds: tuple[int, int | None] | None = None
+    # How the command line converts the flag's word, and then checks it before it is sent.
+    word: Literal["text", "path", "size", "quantity", "duration", "job", "target"] = "text"
+    check_word: Callable[[str], str] = str
+    repeats: bool = False  # the flag may be given several times
+    none_lifts: bool = False  # for a flag that repeats: `none` sends an empty list
+    unstated: Literal["null", "false", "absent"] = "null"  # with "absent", null lifts the option
+
+    @property
+    def wire_source(self) -> str:
+        return self.wire.__name__ if isinstance(self.wire, type) else str(self.wire)
+
+    @property
+    def sdk_source(self) -> str:
+        return f"{self.sdk or self.wire_source} | None"
+
+
+class Option(NamedTuple):
+    """One option of a job. The defaults are those of a plain one, and are the cautious choices."""
+
+    name: str  # of the API's field and the SDK's keyword
+    kind: ValueKind
+    help: str = ""  # for `--help`; an option without it has no flag
+    flag: str = ""  # its spellings, if not just `--` and its name
+    metavar: str | None = None
+    # Whether `dibs book` has the flag too, or only the commands that take a group have it.
+    offered: Literal["jobs", "bookings too", "groups"] = "jobs"
+    sdk: bool = True
+    # Whether drafting copies it to the `JobSpec` or to the `Payload`, or has code for it.
+    store: Literal["spec", "payload", "code"] = "spec"
+    stored_as: str = ""  # the field there, if not its name
+    # "screened" checks limits, budgets and approval rules again. None of them minds a "free" one.
+    edit: Literal["screened", "free", "never"] = "screened"
+    # The targets that do not honour it, each with its refusal, or with None if it is ignored there.
+    not_on: Mapping[str, str | None] = {}
+    # Who sees its value: all who see the job, those who see everything of it, or nobody.
+    secrecy: Literal["public", "private", "secret"] = "private"
+    in_replies: bool = True  # if the spec stores it, a job in a reply has that field
+    in_story: bool = True  # the event of an edit mentions it
+    # For the reference page, which shows `help` unless there is a `doc`.
+    value: str = ""
+    default: str = ""
+    doc: str = ""
+
+    @property
+    def field(self) -> str:
+        return self.stored_as or self.name
+
+    @property
+    def spellings(self) -> list[str]:
+        """Its flags, as click takes them."""
+        if not self.help:
+            return []
+        return self.flag.split() or ["--" + self.name.replace("_", "-")]
+
+    def read(self, value: Any) -> Any:
+        """Returns what to store for a stated value, or raises `Invalid`."""
+        return self.kind.read(self.name, value)
+
+
+@contextmanager
+def naming(option: str) -> Iterator[None]:
+    """Puts the option's name before the message of an `Invalid`."""
+    try:
+        yield
+    except Invalid as error:
+        raise Invalid(f"{option}: {error}") from None
+
+
+def canonical_target(name: str) -> str:
+    """Returns the target that a name means: SimpleTuner calls Kubernetes `kubeflow`."""
+    return "kubernetes" if name == "kubeflow" else name
+
+
+def check_path(option: str, path: str) -> str:
+    if not path.startswith("/") or "\0" in path or len(path) > 4096:
+        raise Invalid(f"{option} must be an absolute path, not {quote(path)}")
+    return path
+
+
+def _integer(least: int, most: int) -> ValueKind:
+    def read(option: str, value: int) -> int:
+        if not least <= value <= most:
+            raise Invalid(f"{option} must be from {least} to {most}, not {quote(value)}")
+        return value
+
+    return ValueKind(int, read=read, bounds=(least, most))
+
+
+def _named(parse: Callable[[Any], Any]) -> Callable[[str, Any], Any]:
+    def read(option: str, value: Any) -> Any:
+        with naming(option):
+            return parse(value)
+
+    return read
+
+
+def _matching(pattern: str, refusal: str) -> Callable[[str], str]:
+    def check(word: str) -> str:
+        if not re.fullmatch(pattern, word, re.DOTALL):
+            raise Invalid(refusal.format(quote(word)))
+        return word
+
+    return check
+
+
+def _signal_name(given: int | str) -> str:
+    """Returns a signal's name, since its number on one machine may not be that on another."""
+    word = str(given).strip().upper().removeprefix("SIG")
+    for member in signal.Signals:
+        if word in (member.name.removeprefix("SIG"), str(member.value)):
+            return member.name
+    raise Invalid(f"{quote(given)} is not a signal; write it like TERM, INT or USR1")
+
+
+def _time_limit(stated: float | str | None) -> float | None:
+    """Returns seconds, or None for no limit."""
+    if stated is None or str(stated).strip().lower() in ("none", ""):
+        return None
+    if (seconds := parse_duration(stated)) == 0:
+        raise Invalid("it must be longer than 0s; write none for no limit")
+    return seconds
+
+
+def _duration_or_none(word: str) -> str:
+    if word.lower() != "none":
+        parse_duration(word)
+    return word
+
+
+def _passed_names(option: str, names: list[str]) -> tuple[str, ...]:
+    if any("=" in name for name in names):
+        raise Invalid(f"{option} takes names; env takes NAME=VALUE")
+    split = [name.strip() for entry in names for name in entry.split(",") if name.strip()]
+    if len(split) > _MOST_PASSED:
+        raise Invalid(f"{option} takes at most {_MOST_PASSED} names; a glob covers many")
+    return tuple(check_name(f"a name in {option}", name) for name in split)
+
+
+def _check_rlimits(rlimits: dict[str, int]) -> dict[str, int]:
+    for name, value in rlimits.items():
+        if name not in RLIMITS:
+            raise Invalid(f"{quote(name)} is none of {', '.join(RLIMITS)}")
+        if not -1 <= value < 2**63:
+            raise Invalid(f"{name} must be a whole number from 0 up, or -1 for no limit")
+    return rlimits
+
+
+def _pairs(wire: Any, shape: str) -> ValueKind:
+    """Returns the kind of an object that the command line writes as `NAME=VALUE` words."""
+    check = _matching(r"[^=]+=.+", "{} is not " + shape)
+    return ValueKind(wire | list[str], check_word=check, repeats=True, none_lifts=True)
+
+
+# fmt: off
+_TEXT, _SWITCH, _FLAG = ValueKind(str), ValueKind(bool), ValueKind(bool, unstated="false")
+_NAME = ValueKind(str, read=lambda _option, name: check_name("the name", name))
+_PATH = ValueKind(str, "str | os.PathLike[str]", check_path, word="path")
+_SIZE, _QUANTITY = ValueKind(int | str, word="size"), ValueKind(int | float | str, word="quantity")
+_DURATION = ValueKind(int | float | str, "float | str | timedelta", _named(parse_duration),
+                      word="duration")
+_TIME_LIMIT = _DURATION._replace(read=_named(_time_limit), word="text",
+                                 check_word=_duration_or_none, unstated="absent")
+_SIGNAL = ValueKind(int | str, "str | Signals", _named(_signal_name), check_word=_signal_name)
+_GPUS = ValueKind(int | str, check_word=_matching(
+    r"([^:]+:)?[0-9]+", "{} is not a count like 2, or a model and count like a100:2"))
+_DEVICES = ValueKind(list[int] | str, "Sequence[int]", check_word=_matching(
+    r" *[0-9]+( *, *[0-9]+)* *", "{} is not a list of GPU indices like 0,1"))
+_VARIABLES = ValueKind(dict[str, str] | list[str], "Mapping[str, str | os.PathLike[str]]",
+                       check_word=_matching(r"[^=]+=.*", "write it as NAME=VALUE"), repeats=True)
+_NAMES = ValueKind(list[str], "Sequence[str]", _passed_names, repeats=True, none_lifts=True)
+# An empty word is most likely a shell's variable, after a submission that failed.
+_JOBS = ValueKind(list[str], "Handle | str | Sequence[Handle | str]", word="job", repeats=True,
+                  check_word=_matching(".+", "it is empty; name a job or a group"))
+_TARGET = ValueKind(str, 'Literal["auto", "local", "worker", "kubernetes"]', word="target")
+_AMOUNTS = dict[str, int | float | str]
+
+# Values for `not_on`.
+_SIZES_A_MACHINE = {"cloud": "{} is not for cloud jobs; hardware_profile chooses their machine"}
+_IGNORED_WITHOUT_KEEPER = dict.fromkeys(("kubernetes", "cloud"))
+NEEDS_KEEPER = {"kubernetes": "{} is not for jobs in a Pod", "cloud": "{} is not for cloud jobs"}
+
+# In the order of `--help`.
+_TABLE = (
+    Option("gpus", _GPUS, "GPUs, optionally of one model. A command gets none unless it asks.",
+           flag="-g --gpus", metavar="[MODEL:]N", offered="bookings too", store="code",
+           not_on=_SIZES_A_MACHINE, secrecy="public", value='`2` or `"a100:2"`',
+           default="0, or its config's",
+           doc="[GPUs](gpus.md), optionally of one model. A command gets none unless it asks"),
+    Option("gpu_memory", _SIZE, "The least memory on each GPU, such as 40GB.",
+           offered="bookings too", store="code", not_on=_SIZES_A_MACHINE, secrecy="public"),
+    Option("devices", _DEVICES, "Exactly these GPU indices.",
+           metavar="0,1", offered="bookings too", store="code", secrecy="public",
+           not_on=_SIZES_A_MACHINE | {
+               "kubernetes": "{}: Kubernetes chooses a Pod's GPUs itself; ask for a count with gpus"
+           }, value="`[0, 1]`", doc="Exactly these GPU indices, in this order"),
+    Option("any_gpu", _FLAG, "Ignore the indices that a config names.", sdk=False, store="code",
+           doc="Ignore the indices of a config, or of the job that is retried"),
+    Option("cpus", _QUANTITY, "Cores to set aside, such as 4 or 500m.",
+           offered="bookings too", store="code", not_on=_SIZES_A_MACHINE, secrecy="public"),
+    Option("memory", _SIZE, "Memory to set aside, such as 16Gi.",
+           offered="bookings too", store="code", not_on=_SIZES_A_MACHINE, secrecy="public"),
+    Option("resource", _pairs(_AMOUNTS, "NAME=QUANTITY"),
+           "Any other resource that the server offers.", metavar="NAME=QTY", sdk=False,
+           store="code", not_on=_SIZES_A_MACHINE, secrecy="public", value='`{"licence": 1}`'),
+    Option("resources", ValueKind(_AMOUNTS, "Mapping[str, float | str]"), store="code",
+           not_on=_SIZES_A_MACHINE, secrecy="public", value='`{"licence": 1}`',
+           doc="Another name for `resource`"),
+    Option("queue", _TEXT, "The queue to join.", flag="-q --queue", offered="bookings too",
+           secrecy="public", default="Your team's, or `default`",
+           doc="The [queue](queues.md) to join"),
+    Option("name", _NAME, "A name, which can stand for the id.",
+           flag="-n --name", offered="bookings too", edit="free", secrecy="public"),
+    Option("priority", _integer(0, 50), "Higher goes first. For leads and admins.",
+           offered="bookings too", store="code", edit="free", secrecy="public",
+           default="Your role's"),
+    Option("env", _VARIABLES, "A variable, on top of your present environment.",
+           metavar="NAME=VALUE", store="code", secrecy="secret", value='`{"SEED": "1"}`'),
+    Option("cwd", _PATH, "Where it runs, if not here.", metavar="DIR",
+           default="Here; in the API, the home of the account that the job runs as",
+           doc="Where it runs. The commands and the SDK refuse one that is missing, unless the job "
+           "goes to a worker or follows another"),
+    Option("no_wait", _FLAG, "Reject it if it cannot start now.",
+           offered="bookings too", store="code", edit="never",
+           doc="Reject it, leaving nothing behind, if it cannot start now without an eviction"),
+    Option("dry_run", _FLAG, "Only say what would happen.", sdk=False, store="code", edit="never"),
+    Option("target", _TARGET, "Where it may run: auto, local, worker, kubernetes or cloud.",
+           flag="-t --target", metavar="TARGET", offered="bookings too", store="code",
+           secrecy="public", default="`auto`",
+           doc="[Where it runs](../admin/workers.md#where-a-job-runs): `auto`, `local` or "
+           "`worker`. `cloud` runs a config on [Replicate](../admin/cloud.md). `kubernetes`, or "
+           "`kubeflow`, takes `default_image`"),
+    Option("image", _TEXT, "Run it in this container image, on Kubernetes.", store="code",
+           doc="Run it in this container image, on [Kubernetes](../admin/kubernetes.md#jobs)"),
+    Option("label", _pairs(dict[str, str], "KEY=GLOB"), "A label that a worker must match.",
+           metavar="KEY=GLOB", offered="bookings too", sdk=False, store="code", secrecy="public",
+           value='`{"room": "b*"}`'),
+    Option("worker_labels", ValueKind(dict[str, str], "Mapping[str, str]"), store="code",
+           secrecy="public", value='`{"room": "b*"}`', doc="Another name for `label`"),
+    Option("nodes", _integer(1, 4096), "Run so many replicas together, as for torchrun.",
+           metavar="N", stored_as="replicas", secrecy="public", in_replies=False, default="1",
+           doc="[So many replicas](../admin/workers.md#several-nodes-at-once), each with what the "
+           "job asks for"),
+    Option("pass_env", _NAMES, "Your variables that it gets even on a machine without your files.",
+           metavar="NAME,...", in_replies=False, value='`["HF_TOKEN"]`',
+           doc="Your variables that it gets even on a worker without `--shared-fs`, or in a Pod"),
+    Option("fence", _SWITCH, "If its worker is cut off, stop it and queue it again.",
+           flag="--fence/--no-fence", secrecy="public", default="The setting `fence`",
+           doc="[Stop it and queue it again](../admin/workers.md#fencing) if its worker is cut "
+           "off"),
+    Option("after", _JOBS, "Start once this has completed.",
+           store="code", edit="free", secrecy="public"),
+    Option("after_any", _JOBS, "Once it has ended in any way.", store="code", edit="free",
+           secrecy="public", doc="Start once this has ended in any way"),
+    Option("at", ValueKind(str, "str | datetime | timedelta"),
+           "Not before 22:00, a date and time, or +2h.", metavar="TIME", offered="bookings too",
+           store="code", edit="free", secrecy="public",
+           value='`"22:00"`; in the SDK also a `datetime`, or a `timedelta` from now'),
+    Option("window", _TEXT, "Only start in these hours.", metavar="22:00-07:00",
+           store="code", edit="free", secrecy="public", value='`"22:00-07:00"`'),
+    Option("timezone", _TEXT, store="code", edit="free", secrecy="public", in_story=False,
+           value='`"Europe/Paris"` or `"+01:00"`', default="The commands and the SDK send yours",
+           doc="For `at` and `window`"),
+    Option("time_limit", _TIME_LIMIT, "Stop an attempt after this long, or `none`.",
+           metavar="DURATION", store="code", secrecy="public", value="Duration, or `none`",
+           default="Its queue's, or the server's",
+           doc="Stop an attempt after this long. `none` asks for no limit, whatever the default; a "
+           "`max_time_limit` refuses that. It can be edited while the job runs"),
+    Option("retries", _integer(0, 1000), "More runs if it fails.", secrecy="public", default="0",
+           doc="Up to so many more runs if it fails"),
+    Option("grace", _DURATION, "From the stop signal to SIGKILL.  [default: 30s]",
+           secrecy="public", default="`30s`", doc="From the stop signal to SIGKILL"),
+    Option("stop_signal", _SIGNAL, "To stop it.  [default: TERM]", metavar="SIGNAL",
+           secrecy="public", value='`"INT"`; in the SDK also `signal.SIGINT`', default="`TERM`",
+           doc="The signal that [stops](jobs.md#stopping) it"),
+    Option("no_preempt", ValueKind(bool, read=lambda _option, value: not value),
+           "Never evict it; or allow that again.", flag="--no-preempt/--preemptible",
+           stored_as="preemptible", secrecy="public",
+           doc="Never evict it; it then [may not borrow]"
+           "(../explain/decisions.md#jobs-that-cannot-be-evicted)"),
+    Option("notify", ValueKind(list[str] | str, "str | Sequence[str]", repeats=True),
+           "Send a message there when it ends; `none` for no message at all.", metavar="URL",
+           store="code", edit="free", secrecy="secret", value="A URL, a list of them, or `none`",
+           doc="Send [messages](../guides/notifications.md) there; `none` silences the job. The "
+           "job shows only their schemes"),
+    Option("hardware_profile", _TEXT, "In the cloud: h100 or l40s, alone or with -x2, -x4, -x8.",
+           metavar="PROFILE", sdk=False, store="code", secrecy="public"),
+    Option("requires_approval", _SWITCH, "Wait for a lead's yes.", flag="--for-approval",
+           store="code", secrecy="public",
+           doc="Wait for a lead's [approval](../admin/budgets.md#approvals)"),
+    Option("max_parallel", ValueKind(int, bounds=(1, None)), "Of a sweep: so many at once.",
+           metavar="N", offered="groups", sdk=False, store="code", edit="free", secrecy="public"),
+    # The commands and the SDK fill in the rest by themselves.
+    Option("inherited_env", ValueKind(dict[str, str]), sdk=False, store="code", secrecy="secret",
+           value="An object", doc="The submitter's environment, which `env` overrides"),
+    Option("umask", _integer(0, 0o777), sdk=False, in_replies=False, default="18, that is 022",
+           doc="The submitter's umask"),
+    Option("rlimits", ValueKind(dict[str, int], read=_named(_check_rlimits)), sdk=False,
+           store="payload", not_on=_IGNORED_WITHOUT_KEEPER, value='`{"nofile": 4096}`',
+           doc=f"The submitter's soft limits, with -1 for none: `{'`, `'.join(RLIMITS)}`"),
+    Option("nice", _integer(0, 19), sdk=False, store="payload", not_on=_IGNORED_WITHOUT_KEEPER,
+           default="0", doc="The submitter's niceness"),
+    Option("git_root", _PATH, sdk=False, store="code", in_story=False,
+           doc="The git work tree that its code came from"),
+    Option("git_commit", _TEXT, sdk=False, store="code", doc="With `git_root`: the whole hash"),
+    Option("snapshot_of", _PATH, sdk=False, store="code",
+           doc="The directory of which the client has made a snapshot, which it gives as `cwd`"),
+    Option("snapshot_words", ValueKind(dict[str, str]), sdk=False, store="code", in_story=False,
+           value="An object",
+           doc="With `snapshot_of`: words of the command, each with the one that replaces it"),
+    Option("import_hook", _PATH, sdk=False, store="payload", in_story=False,
+           doc="With `snapshot_of`: a folder for the end of `PYTHONPATH`"),
+)
+# fmt: on
+
+OPTIONS = {option.name: option for option in _TABLE}
