@@ -1,9 +1,10 @@
 """Jobs as replies show them. Nothing here can reach a job's environment."""
 
 from datetime import UTC, datetime
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar, cast, get_args
 
-from msgspec import Struct
+from msgspec import Struct, defstruct, structs
 
 from dibs.api.call import Call
 from dibs.control.execution.source_check import tree_changed
@@ -13,6 +14,7 @@ from dibs.control.permissions import Sight
 from dibs.control.services.submissions import Submitted
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
+from dibs.model.options import OPTIONS
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import Target
@@ -20,16 +22,26 @@ from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary
 from dibs.model.units import format_quantity
 
-# An error may quote the command, and an output's URL is all that it takes to fetch it.
-_WITHHELD: dict[str, object] = {
-    **dict.fromkeys(("error_message", "stop_cause", "output_url", "exit_code", "signal")),
-    "command": (),
-    "cwd": "",
-    "image": None,
-    "outputs": (),
-    "output_files": (),
-    "values": {},
-    "redacted": True,
+V = TypeVar("V", bound=type[Struct])
+
+# The fields of the spec that hold an option, and that a job in a reply has under the same name.
+_OPTION_FIELDS = {
+    option.field: option
+    for option in OPTIONS.values()
+    if option.store == "spec" and option.in_replies and option.secrecy != "secret"
+}
+# All that is shown of a job to someone who may not see everything of it. Take care with text: an
+# error may quote the command, and an output's URL is all that it takes to fetch it.
+_PUBLIC = {
+    *(option.field for option in OPTIONS.values() if option.secrecy == "public"),
+    *("id", "job_id", "user_id", "user", "team_id", "config_name", "retry_of", "group_id"),
+    *("request", "notify", "booking", "not_before", "max_attempts", "approval_id"),
+    *("priority_name", "priority_override", "effective_priority", "rank", "position"),
+    *("queue_position", "status", "held", "stopping", "waiting", "estimated_wait_seconds"),
+    *("queued_at", "created_at", "started_at", "completed_at", "finished_at", "duration_seconds"),
+    *("attempt", "nodes", "away", "allocated_gpus", "num_processes", "simulated", "gpu_use"),
+    *("is_terminal", "is_active", "metadata", "job_type", "provider", "hardware_type"),
+    *("estimated_cost", "cost_usd", "unwatched"),
 }
 _WAITING = (Status.PENDING, Status.BLOCKED)
 _PRIVATE_REASONS = {
@@ -52,6 +64,17 @@ class RequestView(Struct):
     nodes: int
 
 
+def _with_option_fields(view: V) -> V:
+    """Returns the view with a field for each of `_OPTION_FIELDS` that it does not declare."""
+    added = [
+        (field.name, field.type | None)
+        for field in structs.fields(JobSpec)
+        if field.name in _OPTION_FIELDS and field.name not in view.__struct_fields__
+    ]
+    return cast(V, defstruct(view.__name__, added, bases=(view,), module=__name__, kw_only=True))
+
+
+@_with_option_fields
 class JobView(Struct, kw_only=True):
     id: int
     job_id: str
@@ -127,6 +150,16 @@ class JobView(Struct, kw_only=True):
     requires_approval: bool
     approval_id: int | None
     redacted: bool = False  # it is someone else's, so its command and the like are left out
+
+
+@cache
+def _blanks(view: type[Struct]) -> dict[str, Any]:
+    """Returns what stands in for each field that is not public: null, or else an empty value."""
+    return {
+        field.name: None if type(None) in get_args(field.type) else field.type()
+        for field in structs.fields(view)
+        if field.name not in _PUBLIC
+    }
 
 
 class ReplicaView(Struct):
@@ -210,7 +243,8 @@ def title_of(spec: JobSpec, readable: bool) -> str:
 def job_view(call: Call, job: JobRecord) -> JobView:
     fields = _fields(call, job)
     if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
-        fields |= _WITHHELD | {"metadata": JobMetadata(title_of(job.spec, readable=False))}
+        fields |= _blanks(JobView) | {"redacted": True}
+        fields["metadata"] = JobMetadata(title_of(job.spec, readable=False))
         fields |= {key: call.redactor.visible(fields[key]) for key in ("after", "after_any")}
         if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
             fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
@@ -284,6 +318,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     spec, request = job.spec, job.spec.request
     standing, attempt = call.queries.standing(job), _shown_attempt(job)
     uuids = attempt.gpu_uuids if attempt else ()
+    replicas = attempt.parts if attempt else []
     gpus = call.ask(gpus_of, job) if uuids else []
     outputs = attempt.remote.outputs if attempt and attempt.remote else ()
     cards = " + ".join(dict.fromkeys(gpu.device.name for gpu in gpus))
@@ -292,14 +327,12 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     return {
         "id": job.number,
         "job_id": job.id,
-        "name": spec.name,
+        **{field: getattr(spec, field) for field in _OPTION_FIELDS},
         "status": job.status.value,
         "user_id": job.user_id,
         "user": job.user,
         "team_id": job.team,
-        "queue": spec.queue,
         "command": () if spec.booking else spec.command,
-        "cwd": spec.cwd,
         "image": spec.image,
         "config_name": spec.config and spec.config.name,
         "request": RequestView(
@@ -313,11 +346,6 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         ),
         "target": request.target,
         "time_limit": spec.time_limit,
-        "retries": spec.retries,
-        "grace": spec.grace,
-        "stop_signal": spec.stop_signal,
-        "preemptible": spec.preemptible,
-        "fence": spec.fence,
         "notify": spec.notify,
         "booking": spec.booking,
         "priority": job.priority,
@@ -350,9 +378,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "window": str(spec.window) if spec.window else None,
         "timezone": spec.window.zone if spec.window else None,
         "nodes": attempt.nodes if attempt else (),
-        "away": any(
-            p.place in (Place.WORKER, Place.KUBERNETES) for p in (attempt.parts if attempt else ())
-        ),
+        "away": any(replica.place in (Place.WORKER, Place.KUBERNETES) for replica in replicas),
         "allocated_gpus": attempt.gpus if attempt else (),
         "num_processes": request.gpus,
         "simulated": any("simulated" in uuid for uuid in uuids),
