@@ -68,8 +68,13 @@ def sees_jobs_of(caller: User, owner_id: int, team: str | None, settings: Settin
     return view is None or owner_id == caller.id or (team is not None and team == view[1])
 
 
+def may_see(caller: User, job: JobRecord, settings: Settings) -> bool:
+    """Whether the caller's lists show the job."""
+    return sees_jobs_of(caller, job.user_id, job.team, settings)
+
+
 def sight(caller: User, job: JobRecord, settings: Settings) -> Sight:
     """Returns how much of the job the caller may see."""
     if may_read(caller, job):
         return Sight.EVERYTHING
-    return Sight.OUTLINE if sees_jobs_of(caller, job.user_id, job.team, settings) else Sight.NOTHING
+    return Sight.OUTLINE if may_see(caller, job, settings) else Sight.NOTHING

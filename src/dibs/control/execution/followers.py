@@ -78,5 +78,5 @@ def _awaits_only_cpu_steps(state: State, follower: JobRecord) -> bool:
 
 def _awaits_only_jobs(state: State, job: JobRecord) -> bool:
     """Whether only other jobs keep this job waiting: no hold, approval or start time."""
-    on_time = state.prerequisites.calendar.lack(job) is None
+    on_time = state.prerequisites.calendar.blocker(job) is None
     return job.status is Status.PENDING and not job.held and on_time

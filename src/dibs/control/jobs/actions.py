@@ -7,7 +7,7 @@ from dibs.control.execution.attempts import finish
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role
-from dibs.control.policy.approval_rules import DAY_SECONDS
+from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef

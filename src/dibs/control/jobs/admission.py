@@ -114,8 +114,8 @@ def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
         needy = [Demand.of(each.spec) for each, own in zip(jobs, needs, strict=True) if own]
         why = approvals.why_blocked(need.reason, need.approver_level, describe_demands(needy), None)
         found = Preview((), None, why)
-    elif lack := state.prerequisites.lack(job):
-        found = Preview((), None, lack)
+    elif blocker := state.prerequisites.blocker(job):
+        found = Preview((), None, blocker)
     else:
         found = _trial_decision(state, owner, state.fleet.restrict(job, sched_job_of(job)))
     found = replace(found, reason=Redactor(state, owner).reason(found.reason))

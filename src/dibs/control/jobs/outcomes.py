@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
+from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
 from dibs.model.people import User
@@ -12,8 +13,6 @@ from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, cancelled_by
 from dibs.store import history
 from dibs.store.reader import Reader
-
-_RECENT_SECONDS = 24 * 3600
 
 T = TypeVar("T")
 
@@ -48,15 +47,20 @@ async def result_of(read: Read, its_id: str) -> JobResult | GroupResult:
 
     def ask(reader: Reader) -> JobResult | GroupResult:
         if its_id.startswith(GROUP_PREFIX):
-            kept = reader.count_by_status(JobFilter(group_id=its_id, latest=True))
-            erased = reader.count_erased(its_id)
-            counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
-            return GroupResult(its_id, counts, sum(erased.values()))
+            return group_result(reader, its_id)
         job = history.job(reader, its_id)
         assert job is not None
         return JobResult(job, history.newest_retry(reader, its_id))
 
     return await read(ask)
+
+
+def group_result(reader: Reader, group_id: str) -> GroupResult:
+    """Counts a group's jobs by status, with the deleted ones. A retry stands in for its job."""
+    kept = reader.count_by_status(JobFilter(group_id=group_id, latest=True))
+    erased = reader.count_erased(group_id)
+    counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
+    return GroupResult(group_id, counts, sum(erased.values()))
 
 
 async def unreported(state: State, caller: User, read: Read) -> Unreported:
@@ -68,7 +72,7 @@ async def unreported(state: State, caller: User, read: Read) -> Unreported:
     unfinished = [job for job in state.jobs.values() if job.user_id == caller.id]
     cancelling = [job.id for job in unfinished if _is_owner_cancelling(job)]
     through, reported = state.last_number, state.reported.get(str(caller.id), 0)
-    a_day_ago = state.clock.wall() - _RECENT_SECONDS
+    a_day_ago = state.clock.wall() - DAY_SECONDS
 
     def ask(reader: Reader) -> dict[int, str]:
         began = history.first_submission(reader, caller.id, reported, a_day_ago) or a_day_ago

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.execution.silence import way_out
-from dibs.control.permissions import Sight, sight
+from dibs.control.permissions import may_see
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
 from dibs.model.errors import Invalid
@@ -177,4 +177,4 @@ def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
 
 
 def _is_visible(state: State, caller: User, job_id: str) -> bool:
-    return sight(caller, state.jobs[job_id], state.settings) is not Sight.NOTHING
+    return may_see(caller, state.jobs[job_id], state.settings)

@@ -1,4 +1,7 @@
-"""Who is told of a turn's events. It runs before the commit, so the two stand or fall together."""
+"""Decides who is notified of a turn's events, and puts their messages in the outbox.
+
+It runs before the commit, so an event and its messages are committed together or not at all.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,10 +32,11 @@ _MOST_AT_ONCE = 5
 
 
 def follow(state: State) -> None:
+    """Posts the messages for this turn's events."""
     batches: dict[tuple[Lane, Topic | None], list[Message]] = defaultdict(list)
     now, wall = state.now(), state.clock.wall()
     for notice, destinations in _notices(state):
-        # People may share a channel, which hears of it once.
+        # Several people may have the same URL, such as a shared channel. It gets one message.
         for to in {d.url: d for d in destinations[::-1] if d.takes(notice.topic)}.values():
             number = state.next_id("message")
             message = Message(id=number, to=to, notice=notice, created_at=wall, since=now, due=now)
@@ -47,12 +51,14 @@ def follow(state: State) -> None:
 
 
 def _is_flood(topic: Topic | None, count: int) -> bool:
-    """A failure keeps its own message, for the sake of its log."""
+    """Whether so many messages are merged. Failures never are, since each quotes its own log."""
     return count > _MOST_AT_ONCE and topic is not Topic.FAILED
 
 
 def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
-    changes, told, audience = state.changes, state.outbox.evicted_groups, _Audience(state)
+    """Yields each notice with its destinations. A group gets one notice for each topic."""
+    changes, reported, recipients = state.changes, state.outbox.evicted_groups, _Recipients(state)
+    # The topic None stands for the ends of a group's jobs, which lead to its summary.
     of_groups: dict[tuple[str, Topic | None], list[tuple[JobRecord, Event]]] = defaultdict(list)
     for number, event in list(changes.events):
         if (topic := _TOPIC_OF.get(event.kind)) is None:
@@ -62,21 +68,21 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             continue
         if topic is Topic.UNWATCHED and not _is_still_silent(job):
             continue
-        # Each job that is out of reach needs an answer of its own, also in a group.
+        # Each job that is out of reach must be dealt with by itself, even in a group.
         if job.group_id and topic is not Topic.UNWATCHED:
             of_groups[job.group_id, None if topic in _ENDS else topic].append((job, event))
             continue
-        with _noting_errors(state, job):
-            if destinations := audience.of(job, topic):
+        with _recording_errors(state, job):
+            if destinations := recipients.of(job, topic):
                 yield templates.of_job(job, topic, _for_owner(state, job, event)), destinations
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
         if topic is None and state.prerequisites.groups.unfinished(group_id):
             continue
-        if topic is None and group_id in told:
-            told.remove(group_id)
-        with _noting_errors(state, job):
-            destinations = audience.of(job, topic) if topic else audience.of_summary(job)
+        if topic is None and group_id in reported:
+            reported.remove(group_id)
+        with _recording_errors(state, job):
+            destinations = recipients.of(job, topic) if topic else recipients.of_summary(job)
             if not destinations:
                 continue
             if topic is None:
@@ -85,19 +91,19 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
                 question = question_about(state, job)
                 assert question is not None
                 yield templates.group_blocked(job, question, event), destinations
-            elif group_id not in told:
-                told.put(group_id, True)
+            elif group_id not in reported:
+                reported.put(group_id, True)
                 yield templates.group_evicted(job, _for_owner(state, job, event)), destinations
 
 
 def _is_still_silent(job: JobRecord) -> bool:
     attempt = job.running_attempt
-    return attempt is not None and any(part.silent for part in attempt.parts)
+    return attempt is not None and any(replica.silent for replica in attempt.parts)
 
 
 @contextmanager
-def _noting_errors(state: State, job: JobRecord) -> Iterator[None]:
-    """Puts in the job's story that its message raised. Its outcome stands without the message."""
+def _recording_errors(state: State, job: JobRecord) -> Iterator[None]:
+    """Records an error in writing a job's message as an event, without failing the job."""
     try:
         yield
     except Exception as error:
@@ -107,32 +113,36 @@ def _noting_errors(state: State, job: JobRecord) -> Iterator[None]:
 
 
 def _for_owner(state: State, job: JobRecord, event: Event) -> Event:
+    """Returns the event, redacted for the job's owner."""
     return Redactor(state, state.directory.user(job.user_id)).event(event)
 
 
-class _Audience:
+class _Recipients:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._urls: dict[str, tuple[str, ...]] = {}  # by payload
+        self._urls: dict[str, tuple[str, ...]] = {}  # by the payload's digest
 
     def of(self, job: JobRecord, topic: Topic | None) -> list[Destination]:
-        """The job's own come first, and then its owner's, and then those of its approvers."""
+        """Returns the job's own destinations, then its owner's, and then its approvers'."""
         state, user = self._state, self._state.directory.user
-        standing, found = state.outbox.destinations.values(), []
+        saved, found = state.outbox.destinations.values(), []
         if job.spec.notify != (SILENT,):
             found += [
                 Destination(url=url, shown=scheme_of(url), user_id=job.user_id)
                 for url in self._urls_of(job)
             ]
-            found += [d for d in standing if d.user_id == job.user_id]
+            found += [d for d in saved if d.user_id == job.user_id]
         if topic is Topic.APPROVAL and job.approval_id:
             level = state.approvals[job.approval_id].approver_level
-            others = (d for d in standing if d.user_id != job.user_id)
+            others = (d for d in saved if d.user_id != job.user_id)
             found += [d for d in others if user(d.user_id).level.reaches(level)]
         return [each for each in found if not user(each.user_id).disabled]
 
     def of_summary(self, last: JobRecord) -> list[Destination]:
-        """An edit or a retry changes `--notify` for the newest job, which need not end last."""
+        """Returns the destinations for a group's summary: those of its last job, and its newest.
+
+        An edit or a retry changes `--notify` for the newest job, which need not end last.
+        """
         with self._state.store.read() as reader:
             newest = reader.jobs(JobFilter(group_id=last.group_id), 1)
         later = [job for job in newest if job.number > last.number]

@@ -1,4 +1,4 @@
-"""What a message says."""
+"""The titles and texts of notifications."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _LONGEST_NAME, _LONGEST_LINE = 60, 400
 def of_job(job: JobRecord, topic: Topic, event: Event) -> Notice:
     title = f"Job {job.id} ({_short(job.spec.title)}) {_VERB_OF[topic]}"
     cause = None if topic is Topic.COMPLETED else f"Cause: {event.cause}"
-    lines = [cause, _owner(job), _run(job)]
+    lines = [cause, _owner(job), _describe_run(job)]
     if topic is Topic.APPROVAL:
         lines.append(f"It asks for {demand_of(job)}")
         lines.append(f"To answer: dibs approval approve {job.approval_id}, or reject")
@@ -50,12 +50,12 @@ def group_evicted(job: JobRecord, event: Event) -> Notice:
 
 
 def summary(state: State, last: JobRecord) -> Notice:
-    """Of a group whose jobs have all ended."""
+    """Returns the summary of a group whose jobs have all ended, with `last` the last of them."""
     assert last.group_id
     statuses = state.members_of(last.group_id)
     counts = Counter(statuses.values())
     ends = [end for end in (Status.FAILED, Status.CANCELLED, Status.COMPLETED) if counts[end]]
-    tally = ", ".join(f"{counts[end]} {end}" for end in reversed(ends))
+    totals = ", ".join(f"{counts[end]} {end}" for end in reversed(ends))
     failed_ids = [job_id for job_id, status in statuses.items() if status is Status.FAILED]
     failed = [job for job in map(state.find, failed_ids[:_MOST_FAILURES_NAMED]) if job]
     lines = [_owner(last), *(f"{_member(job)} failed: {job.error}" for job in failed)]
@@ -66,7 +66,7 @@ def summary(state: State, last: JobRecord) -> Notice:
         lines.append(f"To run the failures again: dibs retry {last.group_id} --failed")
     log = next(filter(None, map(_log_of, failed)), None)
     topic = Topic((ends or [last.status])[0].value)
-    return _notice(topic, f"{_group(last)} has ended: {tally}", lines, log)
+    return _notice(topic, f"{_group(last)} has ended: {totals}", lines, log)
 
 
 def _notice(
@@ -95,20 +95,20 @@ def _owner(job: JobRecord) -> str:
     return f"Of {job.user}, in queue {job.spec.queue}"
 
 
-def _run(job: JobRecord) -> str | None:
+def _describe_run(job: JobRecord) -> str | None:
     attempt = job.attempts[-1] if job.attempts else None
     if attempt is None or attempt.ended_at is None:
         return None
     took = format_duration(round(attempt.ended_at - attempt.started_at))
-    nth = f" in attempt {attempt.number}" * (attempt.number > 1)
+    nth = f" in attempt {attempt.number}" if attempt.number > 1 else ""
     cost = f", for ${job.cost:,.2f}" if job.cost else ""
     return f"Ran {took} on {listing(list(dict.fromkeys(attempt.nodes)))}{nth}{cost}"
 
 
 def _log_of(job: JobRecord) -> LogRef | None:
-    """In a gang, that of the rank that failed first."""
+    """Returns the log of the job's latest attempt: in a gang, of the rank that failed first."""
     if not job.attempts:
         return None
     attempt = job.attempts[-1]
-    rank = next((rank for rank, part in enumerate(attempt.parts) if part.first_to_fail), 0)
+    rank = next((rank for rank, replica in enumerate(attempt.parts) if replica.first_to_fail), 0)
     return LogRef(job.id, attempt.number, rank)

@@ -1,4 +1,4 @@
-"""Tokens, and the sessions that browsers trade them for. A secret is shown once and never kept."""
+"""Tokens, and the sessions that browsers trade them for. Only a secret's digest is stored."""
 
 import hashlib
 import secrets
@@ -21,13 +21,16 @@ _BROWSER_LABEL = "dibs open"
 
 
 def digest_of(secret: str) -> str:
-    """A secret has 256 random bits, so a slow hash would add nothing."""
+    """Returns a secret's digest. A secret has 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
 class BrowserSession(NamedTuple):
-    """A browser sends a cookie to every port of the host, whoever listens there. So a session has
-    a second secret, which the page keeps, and neither tells anything of the other."""
+    """The two secrets of a browser's session, neither of which reveals the other.
+
+    A browser sends a cookie to every port of the host, whoever listens there. So a session has a
+    second secret, the CSRF token, which the page keeps.
+    """
 
     cookie: str
     csrf_token: str
@@ -40,13 +43,15 @@ class BrowserSession(NamedTuple):
 def issue(
     state: State, user: User, label: str | None, lifetime: float | None = None
 ) -> tuple[Token, str]:
+    """Stores a new token, with no checks and no audit entry. Returns it and its secret."""
     secret = f"dibs_{secrets.token_hex(32)}"
-    return _keep(state, user, digest_of(secret), label, lifetime), secret
+    return _store(state, user, digest_of(secret), label, lifetime), secret
 
 
 def create(
     state: State, caller: User, name: str | None, label: str | None, expires_in: float | str | None
 ) -> tuple[Token, User, str]:
+    """Makes a token for the user `name`, or the caller. Returns it, its user and its secret."""
     user = _subject(state, caller, name)
     trust_checks.refuse_acting_as(state, caller, user, f"make a token for {user.name}")
     lifetime = None if expires_in is None else parse_duration(expires_in)
@@ -60,7 +65,7 @@ def create(
 
 
 def list_tokens(state: State, caller: User, name: str | None) -> list[tuple[Token, User]]:
-    """An admin who names nobody gets everyone's."""
+    """Returns a user's tokens, each with its user. An admin who names nobody gets everyone's."""
     only = None if name is None and caller.level is Level.ADMIN else _subject(state, caller, name)
     chosen = (token for token in _tokens(state) if only is None or token.user_id == only.id)
     return [(token, state.directory.user(token.user_id)) for token in chosen]
@@ -79,16 +84,20 @@ def revoke(state: State, caller: User, token_id: int) -> tuple[Token, User]:
     return token, user
 
 
-def token_for_browser(state: State, caller: User, shown: Token | None) -> Token:
-    """A session ends with a token. Who came in without one gets one whose secret nobody has."""
-    if shown and shown.session_of:
+def token_for_browser(state: State, caller: User, presented: Token | None) -> Token:
+    """Returns the token that a browser's session is to rest on, and to end with.
+
+    A caller who presented no token gets one whose secret nobody has.
+    """
+    if presented and presented.session_of:
         raise Invalid("a session cannot make another; run `dibs open`")
     lasting = (t for t in _tokens(state) if t.revoked_at is None and t.expires_at is None)
     earlier = (t for t in lasting if (t.user_id, t.label) == (caller.id, _BROWSER_LABEL))
-    return shown or next(earlier, None) or create(state, caller, None, _BROWSER_LABEL, None)[0]
+    return presented or next(earlier, None) or create(state, caller, None, _BROWSER_LABEL, None)[0]
 
 
 def open_session(state: State, caller: User, traded: Token | None) -> BrowserSession:
+    """Trades a token for a session, and drops the caller's oldest sessions beyond the limit."""
     if traded is None or traded.session_of:
         raise Invalid("a session is traded for a token; send one as Authorization: Bearer")
     tokens = state.directory.tokens
@@ -96,7 +105,7 @@ def open_session(state: State, caller: User, traded: Token | None) -> BrowserSes
     for old in sorted(own, key=lambda token: -token.id)[_MOST_SESSIONS - 1 :]:
         tokens.remove(old.digest)
     session = BrowserSession(secrets.token_hex(32), secrets.token_hex(32))
-    _keep(state, caller, session.digest, None, SESSION_SECONDS, traded.digest)
+    _store(state, caller, session.digest, None, SESSION_SECONDS, traded.digest)
     return session
 
 
@@ -105,7 +114,7 @@ def close_session(state: State, _: User, session: Token | None) -> None:
         state.directory.tokens.remove(session.digest)
 
 
-def _keep(
+def _store(
     state: State,
     user: User,
     digest: str,
@@ -127,11 +136,13 @@ def _keep(
 
 
 def _tokens(state: State) -> list[Token]:
+    """Returns the tokens that are not sessions, oldest first."""
     found = (token for token in state.directory.tokens.values() if not token.session_of)
     return sorted(found, key=lambda token: token.id)
 
 
 def _subject(state: State, caller: User, name: str | None) -> User:
+    """Returns the user `name`, or else the caller. Only an admin may name someone else."""
     if name is None or name == caller.name:
         return caller
     require_role(caller, Level.ADMIN, "handling someone else's tokens")

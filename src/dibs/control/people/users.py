@@ -1,4 +1,4 @@
-"""Changing users and teams. Each runs inside a turn, and checks before it changes."""
+"""Adding and changing users and teams."""
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
@@ -21,7 +21,7 @@ class NewUser(Struct, forbid_unknown_fields=True):
 
 
 class UserChange(Struct, forbid_unknown_fields=True):
-    """An absent field is kept, and null clears one."""
+    """Changes to a user. An absent field is kept, and null clears one."""
 
     role: str | UnsetType = UNSET
     team: str | UnsetType | None = UNSET
@@ -34,7 +34,7 @@ def list_users(state: State, _: User) -> list[User]:
 
 
 def add_user(state: State, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
-    """Returns the user, their first token, and warnings."""
+    """Adds a user. Returns the user, the secret of their first token, and warnings."""
     directory, name = state.directory, check_handle("the user's name", form.name)
     for other in directory.everyone():
         if other.name.casefold() == name.casefold():
@@ -69,13 +69,9 @@ def change_user(
         trust_checks.refuse_acting_as(state, caller, user, f"link {name} to {user.unix_user}")
     if user == before:
         return user, []
-    action = {(False, True): "disable", (True, False): "enable"}.get(
-        (before.disabled, user.disabled)
-    )
-    detail = (
-        "" if _describe(user) == _describe(before) else f"{_describe(before)} -> {_describe(user)}"
-    )
-    state.audit(caller, f"user.{action or 'set'}", name, detail)
+    action = "set" if user.disabled == before.disabled else "disable" if user.disabled else "enable"
+    old, new = _describe(before), _describe(user)
+    state.audit(caller, f"user.{action}", name, "" if old == new else f"{old} -> {new}")
     return user, _store(state, caller, user)
 
 
@@ -90,7 +86,7 @@ def add_team(state: State, caller: User, name: str, queue: str | None) -> tuple[
 
 
 def set_team(state: State, caller: User, name: str, queue: str | None) -> tuple[Team, list[str]]:
-    """It makes the team if need be."""
+    """Sets a team's queue, and makes the team if need be. Returns it and its members."""
     _check_team_name(state, name)
     above = lineage(state.queues, require_queue(state.queues, queue).name) if queue else ()
     if closed := next((each for each in above if each.teams and name not in each.teams), None):
@@ -113,14 +109,20 @@ def delete_team(state: State, caller: User, name: str) -> None:
 
 
 def _check_team_name(state: State, name: str) -> None:
-    """A team that came of a slip would be outside the real one's budget."""
+    """Refuses a new team whose name differs from another's only in case.
+
+    A team made by such a typo would be outside the real team's budget.
+    """
     check_handle("the team's name", name)
-    for other in () if name in state.directory.teams else state.directory.teams:
+    if name in state.directory.teams:
+        return
+    for other in state.directory.teams:
         if other.casefold() == name.casefold():
             raise Invalid(f"there is no team {quote(name)}; did you mean {quote(other)}?")
 
 
 def _check_links(state: State, user: User, before: User | None) -> None:
+    """Checks the team and the Unix account that a user is linked to."""
     if user.team is not None:
         _check_team_name(state, user.team)
     # An account that has since been removed must not keep its user from being disabled.
@@ -131,6 +133,7 @@ def _check_links(state: State, user: User, before: User | None) -> None:
 
 
 def _store(state: State, caller: User, user: User) -> list[str]:
+    """Stores a user, and makes their team if it is new. Returns warnings."""
     directory, warnings = state.directory, []
     directory.users.put(user.id, user)
     state.fleet.review_trust()

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
+from dibs.control.state.clock import DAY_SECONDS as DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.spending import fits
 from dibs.model.approvals import Ground, Rule, RuleCondition
@@ -20,7 +21,6 @@ from dibs.model.node import model_of
 from dibs.model.people import Level, User, read_level
 from dibs.model.text import check_name, did_you_mean, quote
 
-DAY_SECONDS = 86400.0
 _BY_SIZE = (RuleCondition.COST_EXCEEDS, RuleCondition.GPU_HOURS_EXCEED)
 
 

@@ -1,7 +1,7 @@
-"""Keeps the tree of queues as the cluster states it, as far as the rules allow.
+"""Keeps the tree of queues as the Kubernetes cluster states it, as far as the rules allow.
 
-A change that `dibs queue apply` would refuse is left out, and the queue stays as it was. One that
-was deleted drains first. Either is tried again when the jobs in its way have ended.
+A change that `dibs queue apply` would refuse is left out, and the queue stays as it was. A queue
+that was deleted drains first. Both are tried again when the jobs in their way have ended.
 """
 
 import logging
@@ -23,6 +23,7 @@ _ACTOR = "kubernetes"
 
 
 def why_unknown(state: State) -> str | None:
+    """Returns why the cluster's queues cannot be read now, if they are synced and cannot."""
     source = _source(state)
     return source.away if source else None
 
@@ -41,7 +42,7 @@ def refuse_if_left_out(state: State, name: str) -> None:
 
 
 def follow(state: State) -> None:
-    """Costs next to nothing when there is nothing to do, so every turn calls it."""
+    """Updates the queues from the cluster's. Every turn calls it, so it is cheap when idle."""
     source, sync = _source(state), state.queue_sync
     if source is None or (source is sync.source and all(j in state.jobs for j in sync.awaited)):
         return
@@ -51,7 +52,7 @@ def follow(state: State) -> None:
         state.scheduler.apply(SetQueues(unknown))
         return
     newest_job = {job.spec.queue: job.id for job in state.jobs.values()}
-    tree, troubles = _allowed(state.queues, source, newest_job)
+    tree, troubles = _nearest_allowed(state.queues, source, newest_job)
     for name, trouble in troubles.items():
         if sync.troubles.get(name) != trouble:
             log.warning("the cluster's Queue %s is not followed: %s", name, trouble)
@@ -64,10 +65,10 @@ def _source(state: State) -> SyncedQueues | None:
     return state.backends.cluster.queues if state.backends.cluster else None
 
 
-def _allowed(
+def _nearest_allowed(
     before: Tree, source: SyncedQueues, busy: Collection[str]
 ) -> tuple[Tree, dict[str, str]]:
-    """The nearest tree to the cluster's that is allowed, and why any queue in it differs."""
+    """Returns the allowed tree that is nearest to the cluster's, and why any queue differs."""
     tree: dict[str, Queue] = {**BUILT_IN, **source.queues}
     troubles = dict(source.unreadable)
     tree |= {name: before[name] for name in troubles if name in before}
@@ -79,7 +80,11 @@ def _allowed(
         try:
             check_tree(tree, busy)
         except (Refusal, Invalid) as refusal:
-            changed = [name for name in tree if _stated(tree[name]) != _stated(before.get(name))]
+            changed = [
+                name
+                for name in tree
+                if _without_state(tree[name]) != _without_state(before.get(name))
+            ]
             named = refusal.queues if isinstance(refusal, Refusal) else ()
             if not changed:
                 return before, troubles
@@ -94,15 +99,18 @@ def _allowed(
 
 
 def _keep_parents(tree: dict[str, Queue], before: Tree, troubles: dict[str, str]) -> None:
+    """Puts back into `tree` the deleted queues that still have a descendant in it."""
     for child in list(tree.values()):
-        for parent in lineage(before, child.parent) if child.parent in before else ():
+        if child.parent not in before:
+            continue
+        for parent in lineage(before, child.parent):
             if parent.name in tree:
                 break
             troubles[parent.name] = f"it was deleted, and is still above {quote(child.name)}"
             tree[parent.name] = parent
 
 
-def _stated(queue: Queue | None) -> Queue | None:
+def _without_state(queue: Queue | None) -> Queue | None:
     return queue and replace(queue, state=QueueState.OPEN)
 
 

@@ -1,4 +1,4 @@
-"""The use cases, as the API calls them."""
+"""`Service`, the one object through which the API reaches every use case."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,13 +11,16 @@ from dibs.control.jobs import actions
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import users
 from dibs.control.people.users import NewUser
-from dibs.control.services.dashboard import Dashboard
+from dibs.control.services.dashboard.gpu_history import GpuHistory
+from dibs.control.services.dashboard.job_search import Listings
+from dibs.control.services.dashboard.timeline import UsageCharts
 from dibs.control.services.edits import Editing
-from dibs.control.services.history import Reports
+from dibs.control.services.group_queries import GroupQueries
+from dibs.control.services.history import HistoryQueries
 from dibs.control.services.logs import Logs
-from dibs.control.services.metrics import MetricsSnapshot, take_readings
+from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
 from dibs.control.services.notifications import NotificationService
-from dibs.control.services.queries import GroupQueries, Queries
+from dibs.control.services.queries import Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.submissions import Submissions
 from dibs.control.state.live import State
@@ -29,13 +32,24 @@ from dibs.model.states import ENDED, Status
 from dibs.model.text import plural
 from dibs.store.reader import Reader
 
-# Most jobs stop at once, and whoever cancelled one may want to delete or retry it next.
+# A cancel waits this long for its jobs to stop. Most stop at once, and their owner may want to
+# delete or retry them next.
 _CANCEL_PATIENCE_SECONDS = 1.0
 _PURGE_AT_A_TIME = 2000
 
 P = ParamSpec("P")
 T = TypeVar("T")
 UseCase = Callable[Concatenate[State, User, P], T]
+
+
+class Dashboard:
+    """The services that only the dashboard uses."""
+
+    def __init__(self, loop: ControlLoop, queries: Queries, groups: GroupQueries) -> None:
+        self.changes = loop.changes
+        self.listings = Listings(loop, queries, groups)
+        self.past = UsageCharts(loop, queries)
+        self.gpu_history = GpuHistory(loop)
 
 
 class Service:
@@ -49,24 +63,24 @@ class Service:
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
         self.require_ready = loop.require_ready
-        self.reports = Reports(loop, self.queries)
+        self.reports = HistoryQueries(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)
         self.logs = Logs(self.queries, loop.backends.files)
-        # For the server, which opens its socket to everyone once there are users.
+        # The server sets this, to open its socket to everyone once there are users.
         self.when_user_added: Callable[[], Awaitable[str | None]] | None = None
 
     async def do(
         self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Runs it in a turn, and returns once what it changed is committed."""
+        """Runs a use case in a turn, and returns once what it changed is committed."""
         return await self._loop.do(lambda state: use_case(state, caller, *args, **kwargs))
 
     def ask(self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs) -> T:
-        """For one that changes nothing."""
+        """Runs a use case that changes nothing, at once and outside any turn."""
         return use_case(self._loop.state, caller, *args, **kwargs)
 
     def readings(self) -> MetricsSnapshot:
-        return take_readings(self._loop.state, self._loop.counters)
+        return take_snapshot(self._loop.state, self._loop.counters)
 
     async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
         user, secret, warnings = await self.do(users.add_user, caller, form)
@@ -75,6 +89,7 @@ class Service:
         return user, secret, warnings
 
     async def hear_from_cloud(self, headers: Mapping[str, str], body: bytes) -> None:
+        """Passes a webhook from the cloud provider to its back end."""
         if (cloud := self._loop.backends.cloud) is None:
             raise Unauthenticated(
                 "this server has no cloud provider whose signature it could check"
@@ -135,7 +150,8 @@ class Service:
                 return deleted
 
     async def _after_stopping(self, jobs: Sequence[JobRecord]) -> list[JobRecord]:
-        # Well inside the settling time, or a client that cancels one by one would be too slow.
+        """Waits briefly for cancelled jobs to stop, and returns them as they then are."""
+        # A client that cancels jobs one by one must reach the next before the cancel pause ends.
         settle = self._loop.state.settings.cancel_settle_seconds
         patience = min(_CANCEL_PATIENCE_SECONDS, settle / 2) if settle else _CANCEL_PATIENCE_SECONDS
 

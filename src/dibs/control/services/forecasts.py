@@ -1,4 +1,4 @@
-"""Keeps a forecast at hand. It is made on demand, in slices, so that it holds nothing else up."""
+"""Caches the forecast of start times. It is made on demand, in slices, so as to block nothing."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ _PAST_JOBS = 500
 _SLICE_SECONDS = 0.001
 _BUDGET_SECONDS = 0.4
 _FRESH_SECONDS = 10.0
-# After one that took a while, the next waits this many times as long.
+# After a slow forecast, the next one waits this many times as long as that one took.
 _REST_FACTOR = 5
 _QUICK_SECONDS = 0.05
 
@@ -34,7 +34,7 @@ class Forecasts:
         return self._known.get(job_id)
 
     async def refresh(self, patience: float) -> None:
-        """Waits at most `patience` for one that knows of the latest change."""
+        """Waits at most `patience` seconds for a forecast that includes the latest change."""
         deadline = time.monotonic() + patience
         version = self._loop.version
         while self._version < version or time.monotonic() - self._made_at > _FRESH_SECONDS:
@@ -65,9 +65,10 @@ class Forecasts:
         state = self._loop.state
 
         def likely_duration(job_id: str, elapsed: float) -> float | None:
-            job = state.jobs.get(job_id)
-            for likeness in _likenesses(job.user_id, job.spec) if job else ():
-                if longer := [seconds for seconds in past.get(likeness, ()) if seconds > elapsed]:
+            if (job := state.jobs.get(job_id)) is None:
+                return None
+            for key in _similarity_keys(job.user_id, job.spec):
+                if longer := [seconds for seconds in past.get(key, ()) if seconds > elapsed]:
                     return median(longer)
             return None
 
@@ -82,16 +83,17 @@ class Forecasts:
         return forecaster.forecasts
 
     def _read_past(self) -> dict[object, list[float]]:
+        """Returns the durations of recent jobs, by similarity key."""
         past: dict[object, list[float]] = {}
         with self._loop.store.read() as reader:
             for user_id, spec, seconds in reader.recent_durations(_PAST_JOBS):
-                for likeness in _likenesses(user_id, spec):
-                    past.setdefault(likeness, []).append(seconds)
+                for key in _similarity_keys(user_id, spec):
+                    past.setdefault(key, []).append(seconds)
         return past
 
 
-def _likenesses(user_id: int, spec: JobSpec) -> list[object]:
-    """What makes two jobs alike, the closest likeness first."""
+def _similarity_keys(user_id: int, spec: JobSpec) -> list[object]:
+    """Returns the keys that a job shares with similar jobs, the most exact first."""
     kind = user_id, spec.request.gpus, spec.config and spec.config.name
     program_and_script = tuple(word for word in spec.command if not word.startswith("-"))[:2]
     named = [(kind, "named", spec.name)] if spec.name else []

@@ -26,15 +26,19 @@ from dibs.store.reader import Reader
 _JOBS_AT_ONCE = 2000
 
 
-class Reports:
+class HistoryQueries:
     def __init__(self, loop: ControlLoop, queries: Queries) -> None:
         self._loop, self._queries = loop, queries
 
     async def usage(
         self, caller: User, by: Grouping, since: str | None, until: str | None
     ) -> list[Total]:
-        """Below lead, only the caller's own."""
-        state, start, end = self._loop.state, self._moment(since), self._moment(until, math.inf)
+        """Returns the usage by user, team or queue. A caller below lead gets only their own."""
+        state, start, end = (
+            self._loop.state,
+            self._parse_time(since),
+            self._parse_time(until, math.inf),
+        )
         if end <= start:
             raise Invalid("until must be later than since; for one day, give the next as until")
         only = None if caller.level.reaches(Level.LEAD) else caller.name
@@ -49,7 +53,7 @@ class Reports:
     ) -> list[AuditEntry]:
         check_page(limit, offset)
         actor, action = (text and check_name("a filter", text) for text in (actor, action))
-        start = self._moment(since)
+        start = self._parse_time(since)
         if actor:
             self._loop.state.directory.named(actor)
         return await self._queries.read(
@@ -59,7 +63,7 @@ class Reports:
     async def approvals(
         self, status: str | None, user_id: int | None, limit: int, offset: int
     ) -> tuple[list[Approval], int]:
-        """Newest first, with the number that are pending."""
+        """Returns a page of requests for approval, newest first, and how many are pending."""
         check_page(limit, offset)
         if status and status not in list(ApprovalStatus):
             raise Invalid(f"there is no status {quote(status)}; use {', '.join(ApprovalStatus)}")
@@ -69,8 +73,8 @@ class Reports:
         return found, sum(user_id in (None, approval.user_id) for approval in pending)
 
     async def workload(self, since: str | None) -> dict[str, Any]:
-        """The jobs that have ended since then, with today's nodes, queues and rules."""
-        state, start = self._loop.state, self._moment(since)
+        """Returns the jobs that have ended since then, with today's nodes, queues and rules."""
+        state, start = self._loop.state, self._parse_time(since)
         nodes = state.scheduler.nodes.values()
         site = site_of(state.settings, nodes, state.queues)
 
@@ -83,8 +87,8 @@ class Reports:
 
         return await self._queries.read(read)
 
-    def _moment(self, text: str | None, default: float = 0.0) -> float:
-        """A date or a time, in UTC unless it has an offset; or a duration, for so long ago."""
+    def _parse_time(self, text: str | None, default: float = 0.0) -> float:
+        """Reads a date or a time, in UTC unless it has an offset; or a duration, as so long ago."""
         if not text:
             return default
         try:

@@ -12,8 +12,8 @@ from dibs.model.states import Outcome
 from dibs.model.text import plural, quote
 from dibs.node.job_files import JobFiles
 
-# Other processes write the output to a file, so following it means looking: often while it flows.
-_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.15
+# Other processes write the log, so following it means polling: more often while output flows.
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.15
 _MAY_NOT_HAVE_RUN = (None, Outcome.LAUNCH_FAILED, Outcome.LOST)
 
 
@@ -22,7 +22,7 @@ class Logs:
         self._queries, self._files = queries, files
 
     def choose_attempt(self, job: JobRecord, asked: int | None, follow: bool) -> int:
-        """The latest; for a follower of a waiting job, the one to come."""
+        """Returns the attempt asked for, or else the latest; to follow a waiting job, its next."""
         coming = not job.ended and job.running_attempt is None
         latest = max(1, len(job.attempts) + (follow and coming))
         if asked is None:
@@ -37,7 +37,7 @@ class Logs:
             raise NotFound(f"job {job.id} has no rank {rank}; its last is {job.spec.replicas - 1}")
 
     def require_file(self, job: JobRecord, number: int, rank: int = 0) -> None:
-        """Refuses to pass a log that has gone for one that is empty."""
+        """Refuses if an attempt's log file is missing, so that it is not taken for an empty log."""
         path = self._files.log_path(job.id, number, rank)
         begun = number <= len(job.attempts)
         if begun and _has_log(job.attempts[number - 1], rank) and not os.path.exists(path):
@@ -47,7 +47,7 @@ class Logs:
         return self._files.log_path(job.id, attempt)
 
     def output_path(self, job: JobRecord, name: str) -> str:
-        """The path of a file that the job's latest attempt brought back from the cloud."""
+        """Returns the path of a file that the job's latest attempt brought back from the cloud."""
         remote = job.attempts[-1].remote if job.attempts else None
         if not (remote and name in remote.files):
             raise NotFound(f"job {job.id} has no output file {quote(name)}")
@@ -63,6 +63,7 @@ class Logs:
     async def start_of(
         self, job: JobRecord, attempt: int, tail: int | None, offset: int, rank: int
     ) -> int:
+        """Returns where to start reading: at the last `tail` lines, or else at `offset`."""
         if not (0 <= offset < 2**62 and 0 <= (tail or 0) < 2**62):
             raise Invalid("tail and offset must be 0 or more, and less than 2^62")
         if tail is None or attempt > len(job.attempts):
@@ -72,7 +73,10 @@ class Logs:
     async def piece(
         self, job: JobRecord, attempt: int, rank: int, before: int | None, most: int
     ) -> tuple[int, bytes]:
-        """Where it starts, and the bytes up to `before` or the end: whole lines, where it can."""
+        """Returns the offset and the bytes of the last piece of a log before `before`, or its end.
+
+        The piece has at most `most` bytes, and starts with a whole line where it can.
+        """
         size = self.size(job, attempt, rank)
         end = size if before is None else min(size, max(0, before))
         start = max(0, end - most)
@@ -84,7 +88,7 @@ class Logs:
     async def read(
         self, job: JobRecord, attempt: int, offset: int, rank: int = 0
     ) -> AsyncIterator[bytes]:
-        """What is there now, however fast the job goes on writing."""
+        """Yields the log up to its present end, however fast the job goes on writing."""
         end = self.size(job, attempt, rank)
         while offset < end:
             chunk = await asyncio.to_thread(self._files.read_log, job.id, attempt, offset, rank)
@@ -96,19 +100,19 @@ class Logs:
     async def follow(
         self, job: JobRecord, attempt: int, offset: int, rank: int = 0
     ) -> AsyncIterator[bytes]:
-        """Until the attempt has ended, or can no longer begin."""
+        """Yields the log as it grows, until the attempt has ended or can no longer begin."""
 
         def over(job: JobRecord) -> bool:
             return job.ended or any(a.outcome for a in job.attempts[attempt - 1 : attempt])
 
-        pause = _QUICKEST_LOOK
+        pause = _SHORTEST_POLL_SECONDS
         while True:
             last_round = over(job)
-            pause = min(pause * 1.5, _SLOWEST_LOOK)
+            pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
             if offset > self.size(job, attempt, rank):
                 offset = 0  # someone emptied the file
             async for chunk in self.read(job, attempt, offset, rank):
-                offset, pause = offset + len(chunk), _QUICKEST_LOOK
+                offset, pause = offset + len(chunk), _SHORTEST_POLL_SECONDS
                 yield chunk
             if last_round:
                 return
@@ -122,7 +126,7 @@ class Logs:
 
 def _has_log(attempt: Attempt, rank: int) -> bool:
     """Whether a replica surely left a file. On the server's machine even a silent command does."""
-    part = attempt.parts[rank]
-    ran_here = part.place is Place.LOCAL and attempt.outcome not in _MAY_NOT_HAVE_RUN
+    replica = attempt.parts[rank]
+    ran_here = replica.place is Place.LOCAL and attempt.outcome not in _MAY_NOT_HAVE_RUN
     # The outcome of a gang, or of an error in dibs, does not tell whether this replica began.
-    return part.has_log or (ran_here and part.end is None)
+    return replica.has_log or (ran_here and replica.end is None)

@@ -18,7 +18,7 @@ GPU_STATES = ("free", "held", "idle", "outside", "fault", "closed")
 
 
 class QueueMetrics(Struct):
-    """Of its whole subtree."""
+    """The figures of a queue, with those of its whole subtree."""
 
     parent: str | None
     numbers: QueueReport
@@ -27,7 +27,7 @@ class QueueMetrics(Struct):
 
 
 class MetricsSnapshot(Struct, frozen=True):
-    """A copy, which another thread may use."""
+    """A copy of all the figures, which another thread may use."""
 
     queues: dict[str, QueueMetrics]
     gpus: Counter[str]  # by state
@@ -35,7 +35,7 @@ class MetricsSnapshot(Struct, frozen=True):
     counters: Counters
 
 
-def take_readings(state: State, counters: Counters) -> MetricsSnapshot:
+def take_snapshot(state: State, counters: Counters) -> MetricsSnapshot:
     nodes = all_nodes(state, state.directory.owner)
     return MetricsSnapshot(
         _queues(state),
@@ -57,9 +57,9 @@ def _queues(state: State) -> dict[str, QueueMetrics]:
             longest[job.spec.queue] = max(longest[job.spec.queue], waited)
     own = Counter((job.spec.queue, job.status) for job in state.jobs.values())
     for (name, status), count in own.items():
-        for reading in (found[queue.name] for queue in lineage(state.queues, name)):
-            reading.jobs[status] += count
-            reading.longest_wait = max(reading.longest_wait, longest[name])
+        for metrics in (found[queue.name] for queue in lineage(state.queues, name)):
+            metrics.jobs[status] += count
+            metrics.longest_wait = max(metrics.longest_wait, longest[name])
     return found
 
 

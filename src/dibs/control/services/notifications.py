@@ -1,4 +1,4 @@
-"""What people ask of notifications: destinations, tests, the outbox and the allow-list."""
+"""The use cases of notifications: destinations, tests, the outbox and the allow-list."""
 
 import asyncio
 from collections import defaultdict
@@ -33,7 +33,7 @@ from dibs.notify.helper_client import HelperClient
 from dibs.notify.messages import MessageBody, Result, Send, Verdict, Vet
 
 _MOST_DESTINATIONS = 10
-_MOST_ALLOWANCES = 200
+_MOST_ALLOWLIST_ENTRIES = 200
 _MOST_URLS_PER_BATCH = 100
 
 
@@ -46,8 +46,8 @@ class DestinationForm(Struct, forbid_unknown_fields=True):
 class NotificationService:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop, self._helper = loop, HelperClient()
-        self._postman = OutboxSender(loop, self._helper)
-        # Each errand is a process, so one person gets only so many.
+        self._sender = OutboxSender(loop, self._helper)
+        # Each request to the helper is a process, so a user gets one check and one test at a time.
         self._checking: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._testing: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -73,7 +73,7 @@ class NotificationService:
     async def test(
         self, caller: User, url: str | None, destination_id: int | None
     ) -> list[tuple[Destination, Result]]:
-        """Sends at once, past the outbox: to the URL, to one destination, or to all one's own."""
+        """Sends a test past the outbox: to the URL, to one destination, or to all the caller's."""
         state = self._loop.state
         require_submitter(caller, state.settings)
         if url is not None and destination_id is not None:
@@ -85,18 +85,19 @@ class NotificationService:
             chosen = [_find(state, caller, destination_id)]
         elif not (chosen := destinations(state, caller, None, False)):
             raise NotFound("you have no destination to test; give a URL, or `dibs notify add` one")
-        letter = MessageBody(None, "A test from dibs", f"{caller.name} asked for it. It works.")
-        errands = [Send(each.url, allowed_for(state, each), letter) for each in chosen]
+        body = MessageBody(None, "A test from dibs", f"{caller.name} asked for it. It works.")
+        requests = [Send(each.url, allowed_for(state, each), body) for each in chosen]
         async with self._testing[caller.id]:
-            results = await asyncio.gather(*map(self._helper.run, errands))
+            results = await asyncio.gather(*map(self._helper.run, requests))
         return list(zip(chosen, results, strict=True))
 
     async def allow(self, caller: User, pattern: str) -> AllowlistEntry:
-        allowance = read_allowance(pattern)
-        await self._ask(caller.id, Vet(allowance))
-        return await self._loop.do(lambda state: _allow(state, caller, allowance))
+        entry = read_allowance(pattern)
+        await self._ask(caller.id, Vet(entry))
+        return await self._loop.do(lambda state: _allow(state, caller, entry))
 
     async def _checked(self, destination: Destination) -> Destination:
+        """Returns the destination with its display name, or refuses if it could not be sent to."""
         request = Send(destination.url, allowed_for(self._loop.state, destination), None)
         result = await self._ask(destination.user_id, request)
         return replace(destination, shown=result.shown or destination.shown)
@@ -116,7 +117,7 @@ def destinations(state: State, caller: User, name: str | None, everyone: bool) -
 
 
 def trouble_with(state: State, _: User, destination: Destination) -> str | None:
-    """Why the last try failed, if it did."""
+    """Returns why the last try to send to the destination failed, if it did."""
     own = state.outbox.of(destination.user_id)
     tried = (message for message in own if message.to.id == destination.id and message.tries)
     latest = max(tried, key=lambda message: message.tried_at or 0.0, default=None)
@@ -124,7 +125,7 @@ def trouble_with(state: State, _: User, destination: Destination) -> str | None:
 
 
 def remove(state: State, caller: User, destination_id: int) -> None:
-    """With what was still to go there."""
+    """Removes a destination, with its undelivered messages."""
     destination = _find(state, caller, destination_id)
     state.outbox.destinations.remove(destination_id)
     for message in _undelivered(state, destination.user_id):
@@ -138,7 +139,7 @@ def messages(state: State, caller: User, name: str | None, everyone: bool) -> li
 
 
 def retry(state: State, caller: User, name: str | None, everyone: bool) -> int:
-    """Those that wait are tried now, and those that were given up start afresh."""
+    """Has undelivered messages tried now; those given up start afresh. Returns how many."""
     now, chosen = state.now(), _undelivered(state, _whose(state, caller, name, everyone))
     for message in chosen:
         if message.status is Delivery.FAILED:
@@ -148,6 +149,7 @@ def retry(state: State, caller: User, name: str | None, everyone: bool) -> int:
 
 
 def clear(state: State, caller: User, name: str | None, everyone: bool) -> int:
+    """Drops undelivered messages. Returns how many."""
     chosen = _undelivered(state, _whose(state, caller, name, everyone))
     for message in chosen:
         state.outbox.remove(message)
@@ -165,35 +167,35 @@ def others_undelivered(state: State, caller: User, name: str | None, everyone: b
 
 
 def allowances(state: State, _: User) -> list[AllowlistEntry]:
-    return sorted(state.outbox.allowances.values(), key=lambda allowance: allowance.id)
+    return sorted(state.outbox.allowlist.values(), key=lambda entry: entry.id)
 
 
-def disallow(state: State, caller: User, allowance_id: int) -> None:
-    if (allowance := state.outbox.allowances.get(str(allowance_id))) is None:
-        raise NotFound(f"there is no entry {allowance_id}; `dibs notify allowed` shows them")
-    state.outbox.allowances.remove(allowance_id)
-    state.audit(caller, "notify.disallow", str(allowance))
+def disallow(state: State, caller: User, entry_id: int) -> None:
+    if (entry := state.outbox.allowlist.get(str(entry_id))) is None:
+        raise NotFound(f"there is no entry {entry_id}; `dibs notify allowed` shows them")
+    state.outbox.allowlist.remove(entry_id)
+    state.audit(caller, "notify.disallow", str(entry))
 
 
-def _allow(state: State, caller: User, allowance: AllowlistEntry) -> AllowlistEntry:
-    known = state.outbox.allowances
-    if same := next((each for each in known.values() if replace(each, id=0) == allowance), None):
+def _allow(state: State, caller: User, entry: AllowlistEntry) -> AllowlistEntry:
+    known = state.outbox.allowlist
+    if same := next((each for each in known.values() if replace(each, id=0) == entry), None):
         return same
-    if len(known) >= _MOST_ALLOWANCES:
-        raise WrongState(f"the allow-list has its limit of {_MOST_ALLOWANCES} entries")
-    state.audit(caller, "notify.allow", str(allowance))
-    allowance = replace(allowance, id=state.next_id("allowance"))
-    return known.put(allowance.id, allowance)
+    if len(known) >= _MOST_ALLOWLIST_ENTRIES:
+        raise WrongState(f"the allow-list has its limit of {_MOST_ALLOWLIST_ENTRIES} entries")
+    state.audit(caller, "notify.allow", str(entry))
+    entry = replace(entry, id=state.next_id("allowance"))
+    return known.put(entry.id, entry)
 
 
 def _add(state: State, caller: User, destination: Destination) -> Destination:
-    """Adding one again changes its topics."""
-    standing = state.outbox.destinations
-    own = {lane_of(d): d.id for d in standing.values() if d.user_id == destination.user_id}
+    """Stores a destination. Adding a URL that the user has already changes its topics."""
+    saved = state.outbox.destinations
+    own = {lane_of(d): d.id for d in saved.values() if d.user_id == destination.user_id}
     if lane_of(destination) not in own and len(own) >= _MOST_DESTINATIONS:
         raise WrongState(f"a user may have {_MOST_DESTINATIONS} destinations; remove one first")
     destination_id = own.get(lane_of(destination)) or state.next_id("destination")
-    destination = standing.put(destination_id, replace(destination, id=destination_id))
+    destination = saved.put(destination_id, replace(destination, id=destination_id))
     _audit(state, caller, "add", destination)
     return destination
 
@@ -215,6 +217,7 @@ def _find(state: State, caller: User, destination_id: int) -> Destination:
 
 
 def _whose(state: State, caller: User, name: str | None, everyone: bool) -> int | None:
+    """Returns the id of the user whose notifications are meant, or None for everyone's."""
     if not everyone:
         return _subject(state, caller, name).id
     require_role(caller, Level.ADMIN, "handling everyone's notifications")

@@ -1,4 +1,4 @@
-"""Sends what is committed to the outbox. Nothing waits for it, and no lane waits for another."""
+"""Sends the outbox's committed messages. No turn waits for that, and no lane waits for another."""
 
 import asyncio
 import logging
@@ -19,50 +19,55 @@ from dibs.notify.messages import MessageBody, Result, Send, Verdict
 
 log = logging.getLogger(__name__)
 
-# Each try is a process. Neither one dead host nor one person can take them all.
+# Each try is a process, so they are limited. Neither one dead host nor one user can take them all.
 _AT_ONCE, _AT_ONCE_PER_USER, _AT_ONCE_PER_HOST = 64, 32, 8
 _RETRY_SECONDS, _FAULT_SECONDS = 1.0, 300.0
 
 
 def allowed_for(state: State, destination: Destination) -> list[AllowlistEntry] | None:
-    """None if an admin chose it. So a personal server's owner needs no allow-list."""
+    """Returns the allow-list that binds a destination, or None if an admin chose it.
+
+    So the owner of a personal server needs no allow-list.
+    """
     if destination.vouched or state.directory.user(destination.user_id).level is Level.ADMIN:
         return None
-    return list(state.outbox.allowances.values())
+    return list(state.outbox.allowlist.values())
 
 
 class OutboxSender:
     def __init__(self, loop: ControlLoop, helper: HelperClient) -> None:
         self._loop, self._helper = loop, helper
-        self._rounds: dict[Lane, tuple[asyncio.Task[None], asyncio.Event]] = {}
-        self._room = asyncio.Semaphore(_AT_ONCE)
-        self._room_of: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
-        loop.after_turn.append(self._look)
-        self._look(loop.state)
+        self._senders: dict[Lane, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._slots_of: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
+        loop.after_turn.append(self._wake_lanes)
+        self._wake_lanes(loop.state)
 
-    def _look(self, state: State) -> None:
-        while state.outbox.stirred:
-            if (lane := state.outbox.stirred.pop()) in self._rounds:
-                self._rounds[lane][1].set()
+    def _wake_lanes(self, state: State) -> None:
+        """Wakes the task of each lane that has changed, or starts one."""
+        while state.outbox.changed_lanes:
+            if (lane := state.outbox.changed_lanes.pop()) in self._senders:
+                self._senders[lane][1].set()
             elif lane in state.outbox.lanes:
-                stirred = asyncio.Event()
-                self._rounds[lane] = asyncio.create_task(self._go_round(lane, stirred)), stirred
+                changed = asyncio.Event()
+                self._senders[lane] = asyncio.create_task(self._send_lane(lane, changed)), changed
 
-    async def _go_round(self, lane: Lane, stirred: asyncio.Event) -> None:
+    async def _send_lane(self, lane: Lane, changed: asyncio.Event) -> None:
+        """Sends a lane's messages in order, each when it is due, until the lane is empty."""
         user_id, url = lane
         host = user_id, re.split("[/?]", url.partition("://")[2])[0].rpartition("@")[2]
-        host_room = self._room_of.setdefault(host, asyncio.Semaphore(_AT_ONCE_PER_HOST))
-        own_room = self._room_of.setdefault(user_id, asyncio.Semaphore(_AT_ONCE_PER_USER))
+        host_slots = self._slots_of.setdefault(host, asyncio.Semaphore(_AT_ONCE_PER_HOST))
+        user_slots = self._slots_of.setdefault(user_id, asyncio.Semaphore(_AT_ONCE_PER_USER))
         while True:
             try:
-                async with host_room, own_room, self._room:
-                    stirred.clear()
+                async with host_slots, user_slots, self._slots:
+                    changed.clear()
                     state = self._loop.state
                     if (message := state.outbox.first_in(lane)) is None:
-                        del self._rounds[lane]
+                        del self._senders[lane]
                         return
                     if (pause := message.due - state.now()) <= 0:
-                        await self._note(message, await self._try(state, message))
+                        await self._record(message, await self._try(state, message))
                         continue
             except Unavailable:
                 pause = _RETRY_SECONDS
@@ -70,19 +75,22 @@ class OutboxSender:
                 log.exception("a message could not be prepared")
                 pause = _FAULT_SECONDS
             with suppress(TimeoutError):
-                await asyncio.wait_for(stirred.wait(), pause)
+                await asyncio.wait_for(changed.wait(), pause)
 
     async def _try(self, state: State, message: Message) -> Result:
         if state.directory.user(message.to.user_id).disabled:
             return Result(Verdict.FORBIDDEN, "its user is disabled")
         allowed, notice = allowed_for(state, message.to), message.notice
-        lines = await asyncio.to_thread(self._end_of, notice.log) if notice.log else []
+        lines = await asyncio.to_thread(self._log_tail, notice.log) if notice.log else []
         heading = f"The end of the log of {notice.log.job_id}:" if notice.log else ""
-        letter = MessageBody(notice.topic, notice.title, notice.text, heading, lines)
-        return await self._helper.run(Send(message.to.url, allowed, letter))
+        body = MessageBody(notice.topic, notice.title, notice.text, heading, lines)
+        return await self._helper.run(Send(message.to.url, allowed, body))
 
-    async def _note(self, tried: Message, result: Result) -> None:
-        """It insists, or a message would be sent over and over while the database is away."""
+    async def _record(self, tried: Message, result: Result) -> None:
+        """Commits the result of a try, and retries until that works.
+
+        Otherwise a message would be sent over and over while the database is away.
+        """
         while True:
             try:
                 noted = await self._loop.do(
@@ -96,8 +104,11 @@ class OutboxSender:
         elif noted and noted.error and noted.error != tried.error:
             log.warning("message %d to %s must wait: %s", noted.id, noted.to.shown, noted.error)
 
-    def _end_of(self, ref: LogRef) -> list[str]:
-        """Every back end has stored an attempt's log here before it reports its end."""
+    def _log_tail(self, ref: LogRef) -> list[str]:
+        """Returns the last lines of a log, with the job's secrets hidden.
+
+        Every back end has stored an attempt's log on the server before it reports its end.
+        """
         with self._loop.store.read() as reader:
             # Without its environment, the secrets in its log could not be hidden.
             if (job := reader.job(ref.job_id)) is None or not job.payload_digest:

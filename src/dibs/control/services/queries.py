@@ -1,8 +1,7 @@
-"""Everything that can be asked. Live facts come from memory, and history from the store."""
+"""Questions about jobs and the server. Live facts come from memory, and history from the store."""
 
 import asyncio
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,12 +17,11 @@ from dibs.control.jobs.approvals import Question, question_about, why_blocked
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, local_gpus
-from dibs.control.permissions import Sight, field_of_view, readable, sight
+from dibs.control.permissions import Sight, field_of_view, may_see, readable, sight
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
 from dibs.control.state.sched_jobs import start_check_key
-from dibs.model.errors import Invalid, NotFound
-from dibs.model.group import GroupRecord, GroupRef
+from dibs.model.errors import Invalid
 from dibs.model.job import Event, JobFilter, JobRecord
 from dibs.model.node import Node
 from dibs.model.people import User
@@ -37,14 +35,14 @@ from dibs.store.reader import Reader
 
 _WAITS_AVERAGED = 1000
 _FORECAST_PATIENCE_SECONDS = 1.0
-_A_MOMENT_SECONDS = 0.03
+_LISTING_PATIENCE_SECONDS = 0.03
 _FEW_JOBS = 100
 
 T = TypeVar("T")
 
 
-class Standing(Struct, frozen=True):
-    """Where a pending job stands. Other jobs have position 0."""
+class WaitStatus(Struct, frozen=True):
+    """Why and for how long a job waits. Only a pending job has a position other than 0."""
 
     position: int = 0
     rank: int | None = None
@@ -54,6 +52,8 @@ class Standing(Struct, frozen=True):
 
 
 class Overview(Struct, frozen=True):
+    """The figures of the server's status. "Here" is the server's own machine."""
+
     settings: ShownSettings
     by_status: dict[Status, int]
     by_user: dict[int, int]
@@ -90,38 +90,38 @@ class Queries:
     def readable(self, caller: User, job_id: str) -> JobRecord:
         return readable(caller, self.job(job_id))
 
-    def standing(self, job: JobRecord) -> Standing:
+    def standing(self, job: JobRecord) -> WaitStatus:
+        """Returns the job's place in the backlog, why it waits, and when it should start."""
         state = self._loop.state
         scheduler = state.scheduler
         if approval := state.approvals.get(job.approval_id or 0):
             asked, level = self.question_about(job), approval.approver_level
             assert asked is not None
-            return Standing(
+            return WaitStatus(
                 reason=why_blocked(approval.reason, level, asked.summary, asked.reference)
             )
         if job.status is not Status.PENDING or job.id not in scheduler.waiting:
-            return Standing()
+            return WaitStatus()
+        place = scheduler.position(job.id), scheduler.rank(job.id)
         if held := restore_holds.why_held(state, job):
-            return Standing(scheduler.position(job.id), scheduler.rank(job.id), held)
-        if job.waiting_since is None and not job.held and (lack := state.prerequisites.lack(job)):
-            earliest = lack.numbers.get("earliest")
+            return WaitStatus(*place, held)
+        is_kept_back = job.waiting_since is None and not job.held
+        if is_kept_back and (unmet := state.prerequisites.blocker(job)):
+            earliest = unmet.numbers.get("earliest")
             wait = earliest and max(0.0, round(earliest - state.clock.wall(), 1))
             forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
-            return Standing(
-                scheduler.position(job.id), scheduler.rank(job.id), lack, forecast, wait
-            )
+            return WaitStatus(*place, unmet, forecast, wait)
         deferred = state.deferred.get(start_check_key(job)) if state.deferred else None
         if not job.held and (
-            barred := deferred[1] if deferred else start_checks.lasting_blocker(state, job)
+            blocker := deferred[1] if deferred else start_checks.lasting_blocker(state, job)
         ):
-            return Standing(scheduler.position(job.id), scheduler.rank(job.id), barred)
+            return WaitStatus(*place, blocker)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
-        reason = state.scheduler.explain(job.id)
-        return Standing(scheduler.position(job.id), scheduler.rank(job.id), reason, forecast, wait)
+        return WaitStatus(*place, scheduler.explain(job.id), forecast, wait)
 
     def question_about(self, job: JobRecord) -> Question | None:
-        """What approvers are asked. A sweep is added up once, however many jobs show it."""
+        """Returns what approvers are asked. A sweep is added up once, however many jobs show it."""
         if self._questions[0] != self._loop.version:
             self._questions = self._loop.version, {}
         known, key = self._questions[1], job.group_id or job.id
@@ -130,25 +130,25 @@ class Queries:
         return known[key]
 
     async def await_forecast(self) -> None:
-        """For those who asked about one job."""
+        """Waits up to a second for a fresh forecast, for a caller who asked about one job."""
         await self._forecasts.refresh(_FORECAST_PATIENCE_SECONDS)
 
     async def nudge_forecast(self) -> None:
-        """For listings, which take what a moment can give."""
+        """Starts a fresh forecast for a listing, and waits briefly for it if jobs are few."""
         short = len(self._loop.state.jobs) <= _FEW_JOBS
-        await self._forecasts.refresh(_A_MOMENT_SECONDS if short else 0)
+        await self._forecasts.refresh(_LISTING_PATIENCE_SECONDS if short else 0)
 
     def story(self, job: JobRecord) -> list[Event]:
+        """Returns the job's events."""
         with self._loop.store.read() as reader:
             return reader.events(job)
 
     def why_unwatched(self, job: JobRecord) -> str | None:
-        """For a job that may be running, and in the cloud costing money, out of dibs's sight."""
+        """Returns why dibs cannot watch a job that may be running, and costing money in a cloud."""
+        state = self._loop.state
         if not ((attempt := job.running_attempt) and attempt.remote):
-            return node_status.why_job_unreachable(self._loop.state, job)
-        return (
-            attempt.remote.trouble if self._loop.state.backends.cloud else start_checks.NO_PROVIDER
-        )
+            return node_status.why_job_unreachable(state, job)
+        return attempt.remote.trouble if state.backends.cloud else start_checks.NO_PROVIDER
 
     def require_user(self, user_id: int) -> None:
         self._loop.state.directory.user(user_id)
@@ -159,8 +159,14 @@ class Queries:
     def sight(self, caller: User, job: JobRecord) -> Sight:
         return sight(caller, job, self._loop.state.settings)
 
+    def may_see(self, caller: User, job: JobRecord) -> bool:
+        return may_see(caller, job, self._loop.state.settings)
+
     def unfinished(self) -> Iterator[JobRecord]:
-        """Running jobs, pending ones by rank, then blocked ones. Use it up before an `await`."""
+        """Yields running jobs, then pending ones by rank, then blocked ones.
+
+        Use the iterator up before the next `await`, since a turn may change the jobs.
+        """
         state = self._loop.state
         running = sorted(state.scheduler.running, key=lambda job_id: state.jobs[job_id].number)
         blocked = (approval.job_id for approval in state.approvals.values())
@@ -176,7 +182,7 @@ class Queries:
     async def page(
         self, caller: User, wanted: JobFilter, limit: int, offset: int, newest: bool = True
     ) -> tuple[list[JobRecord], int]:
-        """With the number that match in all."""
+        """Returns a page of the stored jobs that match, and how many match in all."""
         check_page(limit, offset)
         await self.nudge_forecast()
         wanted = replace(wanted, within=field_of_view(caller, self._loop.state.settings))
@@ -185,11 +191,13 @@ class Queries:
     async def page_in_queue_order(
         self, caller: User, statuses: frozenset[Status], limit: int, offset: int
     ) -> list[JobRecord]:
-        """The unfinished jobs in their order, and then the ended, newest first."""
+        """Returns a page of the unfinished jobs in their order, then the ended, newest first."""
         check_page(limit, offset)
         await self.nudge_forecast()
         within = field_of_view(caller, self._loop.state.settings)
-        matching = (j for j in self.unfinished() if j.status in statuses and self._shows(caller, j))
+        matching = (
+            j for j in self.unfinished() if j.status in statuses and self.may_see(caller, j)
+        )
         live = list(islice(matching, offset + limit))
         jobs = {job.id: job for job in live[offset:]}
         if statuses & ENDED and len(jobs) < limit:
@@ -208,7 +216,7 @@ class Queries:
         return Overview(
             settings=self.settings,
             by_status=stored,
-            by_user=Counter(job.user_id for job in live if self._shows(caller, job)),
+            by_user=Counter(job.user_id for job in live if self.may_see(caller, job)),
             mean_wait=mean_wait,
             node=self.node,
             gpus=local_gpus(self._loop.state, caller),
@@ -217,7 +225,7 @@ class Queries:
             unwatched=[
                 j.id
                 for j in live
-                if j.spec.cloud and self.why_unwatched(j) and self._shows(caller, j)
+                if j.spec.cloud and self.why_unwatched(j) and self.may_see(caller, j)
             ],
             running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
@@ -226,7 +234,7 @@ class Queries:
     async def wait(
         self, job_id: str, until: Callable[[JobRecord], bool], seconds: float
     ) -> JobRecord:
-        """The job, as soon as it meets the condition or has ended, or when the time is up."""
+        """Returns the job once it meets the condition or has ended, or when the time is up."""
         with self._loop.watching(job_id) as changed, suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not ((job := self.job(job_id)).ended or until(job)):
@@ -236,7 +244,7 @@ class Queries:
         return self.job(job_id)
 
     async def read(self, question: Callable[[Reader], T]) -> T:
-        """In a thread, since it may take long."""
+        """Asks the store a question in a thread, since that may take long."""
 
         def ask() -> T:
             with self._loop.store.read() as reader:
@@ -244,83 +252,9 @@ class Queries:
 
         return await asyncio.to_thread(ask)
 
-    def _shows(self, caller: User, job: JobRecord) -> bool:
-        return self.sight(caller, job) is not Sight.NOTHING
-
 
 def check_page(limit: int, offset: int) -> None:
     if not 1 <= limit <= MAX_PAGE_ROWS:
         raise Invalid(f"limit must be from 1 to {MAX_PAGE_ROWS}, not {quote(limit)}")
     if not 0 <= offset < 2**53:
         raise Invalid(f"offset must be 0 or more, and less than 2^53, not {quote(offset)}")
-
-
-class GroupQueries:
-    def __init__(self, loop: ControlLoop, queries: Queries) -> None:
-        self._loop, self._queries = loop, queries
-
-    async def summary(self, group: GroupRef) -> GroupRecord:
-        member = self._foremost(group.id) or group.member
-        return await self._queries.read(lambda reader: _summary(reader, group.id, member))
-
-    async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
-        """As soon as all of its jobs have ended, or when the time is up."""
-        deadline = time.monotonic() + seconds
-        while unfinished := self._loop.state.prerequisites.groups.unfinished(group.id):
-            if (left := deadline - time.monotonic()) <= 0:
-                break
-            try:
-                await self._queries.wait(next(iter(unfinished)), lambda _: False, left)
-            except NotFound:  # it was purged, which ends it too
-                continue
-        if (found := await self.summary(group)).deleted == sum(found.counts.values()):
-            raise NotFound(f"{group.id} was deleted")
-        return found
-
-    async def in_queue_order(self, caller: User, limit: int) -> list[JobRecord | GroupRecord]:
-        """Unfinished, then ended. A group stands once, where its first job would."""
-        check_page(limit, 0)
-        await self._queries.nudge_forecast()
-        firsts: dict[str, JobRecord] = {}
-        for job in self._queries.unfinished():
-            if len(firsts) == limit:
-                break
-            key = job.group_id or job.id
-            if key not in firsts and self._queries.sight(caller, job) is not Sight.NOTHING:
-                firsts[key] = self._foremost(key) or job
-        within = field_of_view(caller, self._loop.state.settings)
-
-        def complete(reader: Reader) -> list[JobRecord | GroupRecord]:
-            below = None
-            while len(firsts) < limit:
-                seen = frozenset(job.group_id for job in firsts.values() if job.group_id)
-                wanted = JobFilter(
-                    statuses=ENDED, within=within, outside_groups=seen, number_below=below
-                )
-                page = reader.jobs(wanted, limit)
-                for job in page:
-                    firsts.setdefault(job.group_id or job.id, job)
-                if len(page) < limit:
-                    break
-                below = page[-1].number
-            return [
-                _summary(reader, job.group_id, job) if job.group_id else job
-                for job in islice(firsts.values(), limit)
-            ]
-
-        return await self._queries.read(complete)
-
-    def _foremost(self, group_id: str) -> JobRecord | None:
-        """The unfinished job that says most: the first that waits, or else one that runs."""
-        state, found = self._loop.state, None
-        for job_id in state.prerequisites.groups.unfinished(group_id):
-            if (found := state.jobs[job_id]).status is not Status.RUNNING:
-                break
-        return found
-
-
-def _summary(reader: Reader, group_id: str, member: JobRecord) -> GroupRecord:
-    kept = reader.count_by_status(JobFilter(group_id=group_id, latest=True))
-    erased = reader.count_erased(group_id)
-    counts = {status: count + erased.get(status, 0) for status, count in kept.items()}
-    return GroupRecord(group_id, member, counts, sum(erased.values()))

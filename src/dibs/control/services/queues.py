@@ -20,10 +20,12 @@ from dibs.sim.plan import PlanReport, QueueReport, plan, report_of
 
 
 class QueueStanding(Struct, frozen=True):
+    """A queue with its state, its share of the cluster, and its numbers of jobs."""
+
     queue: Queue
     state: QueueState
     numbers: QueueReport
-    running: int  # in its whole subtree
+    running: int  # this and `pending` count its whole subtree
     pending: int
     note: str | None  # why it is not as the cluster states it
 
@@ -33,7 +35,7 @@ class QueueService:
         self._loop = loop
 
     def all(self) -> list[QueueStanding]:
-        """Each queue before its children, and siblings by name."""
+        """Returns every queue, each before its children, and siblings by name."""
         state = self._loop.state
         tree, numbers = state.queues, state.scheduler.queue_numbers()
         counts: Counter[tuple[str, bool]] = Counter()
@@ -62,7 +64,7 @@ class QueueService:
     def one(self, name: str) -> QueueStanding:
         cluster_sync.refuse_if_left_out(self._loop.state, name)
         require_queue(self._loop.state.queues, name)
-        return next(standing for standing in self.all() if standing.queue.name == name)
+        return next(each for each in self.all() if each.queue.name == name)
 
     async def apply(self, caller: User, text: str, source: str, only_new: bool) -> Application:
         manifests = await asyncio.to_thread(read_manifests, text, source)
@@ -71,6 +73,7 @@ class QueueService:
     async def try_out(
         self, text: str, source: str, only_new: bool
     ) -> tuple[Application, PlanReport]:
+        """Returns what applying the manifests would change, and the plan that would follow."""
         manifests = await asyncio.to_thread(read_manifests, text, source)
         application = apply.check_manifests(self._loop.state, manifests, only_new)
         return application, await self.plan(SetQueues(application.tree))

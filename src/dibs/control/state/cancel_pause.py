@@ -1,4 +1,4 @@
-"""After a cancel, its owner's other jobs wait a moment, in case they are about to go too."""
+"""After a cancel, its owner's other jobs wait a moment, in case they are cancelled next."""
 
 import math
 
@@ -12,13 +12,14 @@ class CancelPause:
     def cancelled(
         self, user_id: int, running_job: str | None, now: float, seconds: float | None
     ) -> None:
-        """Cancelling a waiting job frees nothing, so it only prolongs a wait."""
+        """Notes a cancel. That of a waiting job frees no GPU, so it only prolongs a pause."""
         if running_job:
             self._stopping.setdefault(user_id, set()).add(running_job)
         if running_job or user_id in self.until:
             self._arm(user_id, now, seconds)
 
     def stopped(self, user_id: int, job_id: str, now: float, seconds: float | None) -> None:
+        """Starts the pause over, if the job that has just stopped was cancelled."""
         if job_id in self._stopping.get(user_id, ()):
             self._stopping[user_id].remove(job_id)
             self._arm(user_id, now, seconds)

@@ -1,7 +1,9 @@
-"""Two kinds of time: the wall's, which is only shown, and a steady one, which decides."""
+"""Two kinds of time: the wall clock, which is only shown, and a steady clock, which decides."""
 
 import time
 from typing import Any, Protocol
+
+DAY_SECONDS = 86400.0
 
 
 class Clock(Protocol):
@@ -24,10 +26,10 @@ class SystemClock:
 
 
 def steady_anchor(clock: Clock, stored: dict[str, Any] | None, latest: float) -> dict[str, Any]:
-    """The offset that makes the monotonic clock carry on across restarts.
+    """Returns the boot and the offset that make the monotonic clock carry on across restarts.
 
-    Only the wall clock can say how long a reboot took, and even then time never goes back
-    before `latest`, the last moment that anything stored refers to.
+    Only the wall clock can say how long a reboot took, and even then time never goes back before
+    `latest`, the last moment that anything stored refers to.
     """
     if stored and stored["boot"] == clock.boot:
         return stored

@@ -17,7 +17,7 @@ _LONGEST_CAUSE = 600
 
 
 class JobError(Exception):
-    """Work on these jobs raised, and may have left the state half changed."""
+    """Raised for jobs on which dibs itself has raised. The state may be half changed."""
 
     def __init__(self, causes: dict[str, str]) -> None:
         super().__init__("; ".join(f"job {job_id}: {cause}" for job_id, cause in causes.items()))

@@ -1,4 +1,4 @@
-"""What has been used, for reports and for fair share."""
+"""Adds up GPU hours and dollars, for reports and for fair share."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from dibs.model.job import Attempt, JobRecord
 from dibs.scheduler.fair_share import decayed_gpu_hours
 from dibs.scheduler.messages import SetUsage
 
-# After so many, an hour counts for less than a thousandth.
+# Fair share ignores use that is older than this, when an hour counts for under a thousandth.
 HALF_LIVES_REMEMBERED = 10
 
 
@@ -24,7 +24,10 @@ class Grouping(StrEnum):
 
 
 class Total(Struct, kw_only=True):
-    """`jobs` and the waits are of the jobs that first started in the time asked about."""
+    """The usage of one user, team or queue.
+
+    `jobs` and the waits are of the jobs that first started in the time asked about.
+    """
 
     name: str | None
     jobs: int = 0
@@ -35,12 +38,16 @@ class Total(Struct, kw_only=True):
 
 
 def usage_of(job: JobRecord, attempt: Attempt, until: float) -> Usage:
-    """A cloud attempt counts for the time that it was billed, which is known only at its end."""
+    """Returns what an attempt has used up to `until`.
+
+    A cloud attempt counts for the time that it was billed, which is known only at its end.
+    """
     counted = attempt.parts[0].counted_until
-    started, machine, billed = counted or attempt.started_at, job.spec.cloud, 0.0
+    started, profile, billed = counted or attempt.started_at, job.spec.cloud, 0.0
     if attempt.remote:
         billed = attempt.remote.billed_seconds or 0.0
         started = until - billed
+    is_first_start = attempt.number == 1 and not counted
     return Usage(
         job_id=job.id,
         user_id=job.user_id,
@@ -51,10 +58,8 @@ def usage_of(job: JobRecord, attempt: Attempt, until: float) -> Usage:
         gpus=job.spec.gpus,
         started_at=started,
         ended_at=max(until, started),
-        usd=machine.cost(billed) if machine else 0.0,
-        waited=max(0.0, attempt.started_at - job.queued_at)
-        if attempt.number == 1 and not counted
-        else None,
+        usd=profile.cost(billed) if profile else 0.0,
+        waited=max(0.0, attempt.started_at - job.queued_at) if is_first_start else None,
     )
 
 
@@ -63,16 +68,16 @@ def usage_so_far(jobs: Iterable[JobRecord], now: float) -> list[Usage]:
 
 
 def add_up(usage: Iterable[Usage], by: Grouping, since: float, until: float) -> list[Total]:
-    """The heaviest first."""
+    """Returns the total of each user, team or queue between two times, the heaviest first."""
     totals: dict[str | None, Total] = {}
     waits: defaultdict[str | None, float] = defaultdict(float)
     for used in usage:
-        if not (part := used.part_within(since, until)):
+        if not (fraction := used.part_within(since, until)):
             continue
         name = getattr(used, by)
         total = totals.get(name) or totals.setdefault(name, Total(name=name))
-        total.gpu_hours += used.gpu_hours * part
-        total.usd += used.usd * part
+        total.gpu_hours += used.gpu_hours * fraction
+        total.usd += used.usd * fraction
         if used.waited is not None and used.started_at >= since:
             total.jobs, waits[name] = total.jobs + 1, waits[name] + used.waited
             total.mean_wait_seconds = round(waits[name] / total.jobs, 3)
@@ -83,7 +88,10 @@ def add_up(usage: Iterable[Usage], by: Grouping, since: float, until: float) -> 
 
 
 def recent_use(usage: Iterable[Usage], wall: float, steady: float, half_life: float) -> SetUsage:
-    """Paying for the cloud costs nobody their turn on the lab's own GPUs."""
+    """Returns each user's decayed GPU hours and latest start, for the scheduler's fair share.
+
+    Cloud hours do not count, so paying for the cloud costs nobody their share of the lab's GPUs.
+    """
     hours: defaultdict[int, float] = defaultdict(float)
     last_starts: dict[int, float] = {}
     for used in usage:

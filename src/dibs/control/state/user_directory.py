@@ -20,7 +20,7 @@ class Directory:
         self.users = Records("user", User, reader, changes)  # by id; the owner is not among them
         self.teams = Records("team", Team, reader, changes)
         self.tokens = Records("token", Token, reader, changes)  # by digest
-        # "USER_ID PROVIDER", where they have had a job let in.
+        # Has the key "USER_ID PROVIDER" once that user has had a job admitted for that provider.
         self.vetted = Records("vetted", bool, reader, changes)
 
     @property
@@ -50,14 +50,15 @@ class Directory:
         return self.teams[name]
 
     def needs_account(self, user: User) -> bool:
+        """Whether the user's jobs must run as a Unix account other than the server's."""
         return self.runs_as_root and user.id != OWNER_ID
 
     def account_of(self, user: User, settings: Settings) -> str | None:
-        """The Unix account that their jobs run as, if that is not the server's own."""
+        """Returns the Unix account that the user's jobs run as, if that is not the server's own."""
         return (user.unix_user or settings.default_unix_user) if self.needs_account(user) else None
 
     def account_on_root_worker(self, user: User, settings: Settings) -> str | None:
-        """None for root's own jobs, and empty if they have no account."""
+        """Returns the user's account on a root worker: None for root, and "" if they have none."""
         if user.id == OWNER_ID and self.runs_as_root:
             return None
         return user.unix_user or settings.default_unix_user or ""

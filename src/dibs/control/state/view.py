@@ -80,7 +80,7 @@ class SpendingView(Protocol):
 
 class OutboxView(Protocol):
     @property
-    def allowances(self) -> Mapping[str, AllowlistEntry]: ...
+    def allowlist(self) -> Mapping[str, AllowlistEntry]: ...
     @property
     def destinations(self) -> Mapping[str, Destination]: ...
     @property
@@ -91,7 +91,7 @@ class OutboxView(Protocol):
 
 
 class PrerequisitesView(Protocol):
-    def lack(self, job: JobRecord) -> Reason | None: ...
+    def blocker(self, job: JobRecord) -> Reason | None: ...
 
 
 class QueueSyncView(Protocol):

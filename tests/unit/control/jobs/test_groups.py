@@ -115,7 +115,7 @@ def test_a_sweep_that_is_sent_twice_is_one(rig):
 @pytest.mark.both_databases
 def test_max_parallel_holds_through_holds_retries_and_a_restart(rig):
     _, ids = rig.sweep(array="0-4", max_parallel=2)
-    assert rig.state.prerequisites.lack(rig.job(ids[2])).blockers == tuple(ids[:2])
+    assert rig.state.prerequisites.blocker(rig.job(ids[2])).blockers == tuple(ids[:2])
     rig.run(actions.set_held, ids[2], True)
     rig.end(ids[0], exit_code=1)
     again = retry(rig, ids[0])

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dibs.api.prometheus import expose
 from dibs.control.jobs import actions
 from dibs.control.queues import apply
-from dibs.control.services.metrics import take_readings
+from dibs.control.services.metrics import take_snapshot
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import Unavailable
 from dibs.model.node import GpuUse
@@ -38,7 +38,7 @@ def rig(tmp_path):
 
 
 def families(rig):
-    body, _ = expose(take_readings(rig.state, rig.controller.counters), "")
+    body, _ = expose(take_snapshot(rig.state, rig.controller.counters), "")
     return list(text_string_to_metric_families(body.decode()))
 
 

@@ -87,7 +87,7 @@ def test_jobs_start_only_while_their_window_is_open_and_run_on_after_it(tmp_path
     rig.restart()
     assert rig.backend.stops == []
     rig.end(first)
-    reason = rig.state.prerequisites.lack(rig.job(second))
+    reason = rig.state.prerequisites.blocker(rig.job(second))
     assert "opens on Sun 2027-03-28 22:00 CEST" in reason.message
     rig.wait(15 * 3600 - 1)
     assert rig.statuses(second) == ["pending"]

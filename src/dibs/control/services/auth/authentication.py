@@ -1,4 +1,4 @@
-"""Who is calling. Whoever gets in can run code, so this errs toward refusing."""
+"""Identifies callers. Whoever gets in can run code, so every doubt leads to a refusal."""
 
 import hmac
 import os
@@ -21,14 +21,14 @@ from dibs.model.workers import TOKEN_PREFIX, worker_id_in
 _SESSION_COOKIE = "dibs_session"
 _OTHER_PAGES = ("cross-site", "same-site")
 _HOW_TO_SIGN_IN = "run `dibs login URL`, or set DIBS_TOKEN"
-# It has no double quotes, which JSON would escape, so that it can be pasted from curl's output.
+# This text has no double quotes, which JSON would escape, so it can be pasted from curl's output.
 _HOW_TO_SEND_A_TOKEN = (
     "`dibs token create` makes one, to send as Authorization: Bearer. "
     "For curl: `curl --oauth2-bearer $(dibs token create) URL`. "
     "For SimpleTuner's client: `export SIMPLETUNER_API_KEY=$(dibs token create)`. "
     f"For dibs: {_HOW_TO_SIGN_IN}"
 )
-# No browser reaches a Unix socket but through a forwarder, so a browser's headers count too.
+# A browser reaches a Unix socket only through a proxy, so its headers also mean forwarding.
 _FORWARDING_HEADER = re.compile(
     r"forwarded|via|x-forwarded.*|x-real-ip|.*(client|connecting)-ip|origin|sec-fetch-site"
 )
@@ -47,6 +47,8 @@ class Peer(Struct, frozen=True):
 
 
 class Credentials(Struct, frozen=True):
+    """What a request offers as proof of who sent it: its connection and its headers."""
+
     peer: Peer
     headers: Mapping[str, str]  # names in lower case
 
@@ -56,7 +58,7 @@ class Credentials(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True):
-    """Who got in, and with what."""
+    """An authenticated user, with the token or the session that they used, if any."""
 
     user: User
     token: Token | None = None
@@ -74,6 +76,7 @@ class Authenticator:
         return not self._loop.state.directory.team_mode
 
     async def identify(self, credentials: Credentials) -> Identity:
+        """Returns who is calling: by their token, or their session, or else their Unix account."""
         directory = self._loop.state.directory
         secret = _token_in(credentials.headers)
         if TOKEN_HEADER in credentials.headers or secret.startswith(TOKEN_PREFIX):
@@ -82,7 +85,7 @@ class Authenticator:
         token = directory.tokens.get(digest_for(secret)) if secret else None
         if token and not token.session_of:
             return Identity(self._holder_of(token), token)
-        # The owner's DIBS_TOKEN may be for the lab's server, and the socket needs none.
+        # A personal server ignores its owner's unknown token, which may be for another server.
         if secret and not (self.is_personal and credentials.peer.uid == self._owner_uid):
             await self._throttle.slow_down(credentials.peer.source)
             remedy = _HOW_TO_SEND_A_TOKEN if self.is_personal else "ask an admin for one"
@@ -101,7 +104,7 @@ class Authenticator:
         return Identity(self._by_account(credentials))
 
     def still_admits(self, credentials: Credentials, admitted: Identity) -> bool:
-        """Whether they would get in now, with the role that they had."""
+        """Whether a caller who was admitted earlier would be admitted now, with the same role."""
         try:
             state = self._loop.state
             if admitted.token:
@@ -114,7 +117,7 @@ class Authenticator:
             return True
 
     async def identify_worker(self, credentials: Credentials) -> str:
-        """Returns its id."""
+        """Returns the id of the calling worker, or refuses its token or its protocol."""
         token = credentials.headers.get(TOKEN_HEADER, "")
         worker = self._loop.state.workers.get(worker_id_in(token) or "")
         if worker is None or not hmac.compare_digest(worker.digest, digest_of(token)):
@@ -130,6 +133,7 @@ class Authenticator:
         return worker.id
 
     def _holder_of(self, token: Token) -> User:
+        """Returns a token's user, or refuses a revoked or expired token, or a disabled user."""
         state = self._loop.state
         if token.revoked_at is not None:
             raise Unauthenticated("that token was revoked; ask an admin for another")

@@ -1,6 +1,7 @@
-"""Tickets, which carry someone's sign-in from their terminal to their browser.
+"""Login tickets, which carry someone's sign-in from their terminal to their browser.
 
-One stands in a link, so it is good for a single request, soon. They live only in memory.
+A ticket is part of a link, so it is good for one request and expires soon. Tickets are kept only in
+memory.
 """
 
 import secrets
@@ -13,7 +14,7 @@ from dibs.model.people import Token
 
 TICKET_PREFIX = "dibs-ticket-"
 TICKET_SECONDS = 120
-_MOST_EACH = 20
+_MOST_PER_USER = 20
 
 
 class LoginTickets:
@@ -23,14 +24,14 @@ class LoginTickets:
 
     def issue(self, token: Token) -> str:
         own = [key for key, (held, _) in self._issued.items() if held.user_id == token.user_id]
-        for key in own[: 1 - _MOST_EACH]:
+        for key in own[: 1 - _MOST_PER_USER]:
             del self._issued[key]
         secret = TICKET_PREFIX + secrets.token_hex(32)
         self._issued[digest_of(secret)] = token, self._clock() + TICKET_SECONDS
         return secret
 
     def spend(self, secret: str) -> str:
-        """The digest of the token that it stands for."""
+        """Uses up a ticket, and returns the digest of the token that it stands for."""
         token, expires = self._issued.pop(digest_of(secret), (None, 0.0))
         if token is None or expires <= self._clock():
             raise Unauthenticated("that link has been used, or has expired; run `dibs open` again")

@@ -1,4 +1,4 @@
-"""Slows down whoever keeps sending unknown tokens. A good token never comes here."""
+"""Slows down whoever keeps sending unknown tokens. A valid token is never slowed down."""
 
 import asyncio
 import logging
@@ -19,14 +19,17 @@ _MOST_SOURCES = 10_000
 class AuthThrottle:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        # For each source, how many it has made, and when the last is answered. Oldest first.
+        # Each source's number of wrong guesses, and when its last is answered. Oldest first.
         self._sources: dict[str, tuple[int, float]] = {}
 
     async def slow_down(self, source: str) -> None:
         await asyncio.sleep(self.delay_for(source))
 
     def delay_for(self, source: str) -> float:
-        """A source's answers stand in line, so that guessing in parallel gains nothing."""
+        """Counts a wrong guess, and returns how long its answer must wait.
+
+        A source's delays add up, so that guessing in parallel gains nothing.
+        """
         now = self._clock()
         count, answered = self._sources.get(source, (0, now))
         if answered - now > _LONGEST_WAIT_SECONDS:

@@ -1,4 +1,4 @@
-"""What to offer someone: those actions that the use cases would not refuse them outright."""
+"""Which actions the dashboard offers a user: those that would not be refused outright."""
 
 from collections.abc import Callable
 from itertools import islice
@@ -45,7 +45,7 @@ def actions_on(state: State, caller: User, subject: JobRecord | GroupRecord) -> 
 
 
 def count_to_approve(state: State, caller: User) -> int:
-    """A group counts once."""
+    """Counts the jobs that the caller could approve now. A group counts once."""
     blocked = (state.jobs[a.job_id] for a in islice(state.approvals.values(), _MOST_COUNTED))
     rows = {job.group_id or job.id: job for job in blocked}
     return sum("approve" in actions_on(state, caller, job) for job in rows.values())

@@ -1,4 +1,4 @@
-"""How busy each attempt has kept its GPUs, in a small file beside its log."""
+"""Samples how busy each attempt keeps its GPUs, into a small file beside its log."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _MOST_POINTS = 240
 
 
 class AttemptSample(Struct, frozen=True):
-    """Of all of an attempt's GPUs. `busy` and `least_busy` are percentages; memory is in bytes."""
+    """One sample of all of an attempt's GPUs. Busyness is in percent, and memory in bytes."""
 
     at: float
     busy: float
@@ -38,7 +38,7 @@ class GpuHistory:
         self._due: dict[tuple[str, int], float] = {}  # by job and attempt
 
     async def keep(self) -> None:
-        """For as long as the server runs."""
+        """Takes samples and writes them, for as long as the server runs."""
         while True:
             await asyncio.sleep(EVERY_SECONDS)
             with suppress(Unavailable):
@@ -83,7 +83,7 @@ def _sample(state: State, job: JobRecord, now: float) -> AttemptSample | None:
 
 
 def _thinned(samples: list[AttemptSample]) -> list[AttemptSample]:
-    """One for each equal stretch of time, so that the dense start counts for no more."""
+    """Averages the samples over equal stretches of time, so that the dense start weighs no more."""
     if len(samples) <= _MOST_POINTS:
         return samples
     first, last = min(s.at for s in samples), max(s.at for s in samples)

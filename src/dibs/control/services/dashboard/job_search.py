@@ -6,8 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.permissions import Sight, field_of_view
-from dibs.control.services.queries import GroupQueries, Queries, check_page
+from dibs.control.permissions import field_of_view
+from dibs.control.services.group_queries import GroupQueries
+from dibs.control.services.queries import Queries, check_page
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import JobFilter, JobRecord
@@ -25,7 +26,7 @@ _IN_DIGEST = {Status.FAILED: 4, Status.COMPLETED: 8}
 
 
 class Row(Struct, frozen=True):
-    """In a group's row, `job` is one of its jobs that match."""
+    """One job, or one group. In a group's row, `job` is one of its jobs that match."""
 
     job: JobRecord
     group: GroupRecord | None = None
@@ -38,6 +39,8 @@ class Listing(Struct, frozen=True):
 
 
 class Digest(Struct, frozen=True):
+    """How jobs have ended lately: the counts, and the latest failures and completions."""
+
     counts: dict[Status, int]
     failures: list[Row]  # that nobody has retried
     completed: list[Row]
@@ -58,7 +61,7 @@ class Listings:
         counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
         # No query need look for a status that nothing has.
         present = frozenset(status for status in wanted.statuses or () if counts[status])
-        # One more than is shown says whether there are more.
+        # One row more than the page is fetched, to tell whether another page follows.
         live = await self._unfinished(caller, search, present & UNFINISHED, offset + limit + 1)
         room, skipped = offset + limit + 1 - len(live), max(0, offset - len(live))
         jobs = [*live[offset:], *await self._ended(search, present & ENDED, live, room, skipped)]
@@ -118,7 +121,7 @@ class Listings:
                 and wanted.queue in (None, job.spec.queue)
                 and wanted.user in (None, job.user)
                 and (hits is None or job.id in hits)
-                and self._queries.sight(caller, job) is not Sight.NOTHING
+                and self._queries.may_see(caller, job)
             ):
                 firsts[key] = job
                 if len(firsts) == most:
@@ -144,7 +147,7 @@ class Listings:
             return reader.numbered(stored.last_to_end(reader, search, groups, most)[skipped:])
 
         found = await self._queries.read(find)
-        listed = {job.id for job in live}  # and ended since
+        listed = {job.id for job in live}  # some may have ended since they were listed
         return [job for job in found if job.id not in listed]
 
     async def _rows(self, jobs: list[JobRecord], search: JobSearch) -> list[Row]:

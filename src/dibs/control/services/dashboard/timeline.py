@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.queries import Queries
+from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.usage import Grouping, usage_so_far
 from dibs.model.accounting import Period, Usage
 from dibs.model.errors import Invalid
@@ -16,7 +17,6 @@ from dibs.store.reader import Reader
 
 _MOST_RUNS = 1000
 _MOST_DAYS = 366
-_DAY_SECONDS = 86400.0
 
 
 class Timeline(Struct, frozen=True):
@@ -28,7 +28,10 @@ class Timeline(Struct, frozen=True):
 
 
 class Spender(Struct):
-    """`jobs` and `waited` are of the jobs that first started on those days."""
+    """The daily usage of one user, team or queue.
+
+    `jobs` and `waited` are of the jobs that first started on those days.
+    """
 
     name: str | None
     gpu_hours: list[float]  # for each day
@@ -37,7 +40,7 @@ class Spender(Struct):
     waited: float = 0.0
 
 
-class Past:
+class UsageCharts:
     def __init__(self, loop: ControlLoop, queries: Queries) -> None:
         self._loop, self._queries = loop, queries
 
@@ -58,19 +61,22 @@ class Past:
     async def usage(
         self, caller: User, by: Grouping, count: int
     ) -> tuple[list[float], list[Spender]]:
-        """When each of the last days began, in UTC. Below lead, only the caller's own use."""
+        """Returns when each of the last `count` days began, in UTC, and the usage on them.
+
+        A caller below lead gets only their own.
+        """
         if not 1 <= count <= _MOST_DAYS:
             raise Invalid(f"days must be from 1 to {_MOST_DAYS}")
         state = self._loop.state
         now, only = state.clock.wall(), None if caller.level.reaches(Level.LEAD) else caller.name
         today, _ = Period.DAY.around(now)
-        days = [today - ago * _DAY_SECONDS for ago in reversed(range(count))]
+        days = [today - ago * DAY_SECONDS for ago in reversed(range(count))]
         running = (state.jobs[job_id] for job_id in state.scheduler.running)
         so_far = usage_so_far((job for job in running if only in (None, job.user)), now)
 
         def add_up(reader: Reader) -> list[Spender]:
             spenders: dict[str | None, Spender] = {}
-            ended = used_by_day(reader, by, only, days, _DAY_SECONDS)
+            ended = used_by_day(reader, by, only, days, DAY_SECONDS)
             for used in chain((_as_used(each, by) for each in so_far), ended):
                 if used.name not in spenders:
                     spenders[used.name] = Spender(used.name, [0.0] * count, [0.0] * count)
@@ -86,13 +92,13 @@ def _as_used(usage: Usage, by: Grouping) -> Used:
 
 
 def _charge(spender: Spender, used: Used, days: list[float]) -> None:
-    """Each day gets its part of what ran past midnight."""
-    first, last = (int((at - days[0]) // _DAY_SECONDS) for at in (used.started_at, used.ended_at))
+    """Adds a run to the spender's days, split at each midnight that it ran past."""
+    first, last = (int((at - days[0]) // DAY_SECONDS) for at in (used.started_at, used.ended_at))
     for day in range(max(0, first), min(last + 1, len(days))):
-        seconds = min(used.ended_at, days[day] + _DAY_SECONDS) - max(used.started_at, days[day])
-        part = seconds / (used.ended_at - used.started_at) if first < last else 1.0
-        spender.gpu_hours[day] += used.gpu_seconds / 3600 * part
-        spender.usd[day] += used.usd * part
+        seconds = min(used.ended_at, days[day] + DAY_SECONDS) - max(used.started_at, days[day])
+        fraction = seconds / (used.ended_at - used.started_at) if first < last else 1.0
+        spender.gpu_hours[day] += used.gpu_seconds / 3600 * fraction
+        spender.usd[day] += used.usd * fraction
     if first >= 0:
         spender.jobs += used.first_starts
         spender.waited += used.waited or 0.0

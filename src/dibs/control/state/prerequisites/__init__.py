@@ -1,10 +1,10 @@
-"""What a pending job needs before the scheduler may even consider it.
+"""What a pending job awaits before the scheduler considers it: jobs, a time, `max_parallel`.
 
-One that lacks something stands in the backlog as a held job does, and earns no boost.
+A job that lacks a prerequisite is in the backlog as a held job is, and earns no boost.
 """
 
 from dibs.control.state.clock import Clock
-from dibs.control.state.prerequisites.max_parallel import Groups
+from dibs.control.state.prerequisites.max_parallel import GroupTracker
 from dibs.control.state.prerequisites.start_times import Calendar
 from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.reasons import Reason, ReasonCode
@@ -14,17 +14,18 @@ from dibs.model.text import listing
 
 class Prerequisites:
     def __init__(self, clock: Clock) -> None:
-        self.calendar, self.groups = Calendar(clock), Groups()
-        # The jobs that await a job or a group. Some may have ended, or await it no longer.
+        self.calendar, self.groups = Calendar(clock), GroupTracker()
+        # The jobs that await each job or group. Some may have ended, or await it no longer.
         self.dependents: dict[str, dict[str, None]] = {}
-        self.newly_ended: list[JobRecord] = []  # awaited, and not yet followed up
+        self.newly_ended: list[JobRecord] = []  # whose dependents have yet to be dealt with
 
     def track(self, job: JobRecord) -> bool:
-        """Takes note of how a job stands. True if it is pending, and lacks nothing."""
+        """Takes note of a change to a job. Returns True if it is pending and awaits nothing."""
         if job.ended and (job.id in self.dependents or job.group_id in self.dependents):
             self.newly_ended.append(job)
-        for dependency in job.awaits if not job.ended else ():
-            self.dependents.setdefault(dependency.on, {})[job.id] = None
+        if not job.ended:
+            for dependency in job.awaits:
+                self.dependents.setdefault(dependency.on, {})[job.id] = None
         on_time = self.calendar.track(job)
         ready = on_time and job.status is Status.PENDING and not job.held and not job.awaits
         return self.groups.track(job, ready) if job.group_id else ready
@@ -34,11 +35,12 @@ class Prerequisites:
         if job.group_id:
             self.groups.track(job, ready=False)
 
-    def lack(self, job: JobRecord) -> Reason | None:
-        return _awaited(job) or self.calendar.lack(job) or self.groups.lack(job)
+    def blocker(self, job: JobRecord) -> Reason | None:
+        """Returns the first prerequisite that the job lacks, as a reason, if it lacks any."""
+        return _dependency_blocker(job) or self.calendar.blocker(job) or self.groups.blocker(job)
 
 
-def _awaited(job: JobRecord) -> Reason | None:
+def _dependency_blocker(job: JobRecord) -> Reason | None:
     if not job.awaits:
         return None
     wanted = {
@@ -49,6 +51,6 @@ def _awaited(job: JobRecord) -> Reason | None:
         ]
         for verb, any_end in (("complete", False), ("end", True))
     }
-    parts = (f"{listing(names)} must {verb}" for verb, names in wanted.items() if names)
+    clauses = (f"{listing(names)} must {verb}" for verb, names in wanted.items() if names)
     blockers = tuple(dependency.on for dependency in job.awaits)
-    return Reason(ReasonCode.DEPENDENCY, f"{', and '.join(parts)} first", blockers=blockers)
+    return Reason(ReasonCode.DEPENDENCY, f"{', and '.join(clauses)} first", blockers=blockers)

@@ -1,4 +1,4 @@
-"""The jobs that wait for their hour or their window. These alone follow the wall clock."""
+"""The jobs that wait for their start time or their window. Only these follow the wall clock."""
 
 import math
 
@@ -11,7 +11,7 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.start_times import Moment, Window
 from dibs.model.states import Status
 
-# So that a wall clock that jumps, or a machine that slept, is noticed.
+# The wall clock is read at least this often, in case it jumps or the machine sleeps.
 _LONGEST_SLEEP_SECONDS = 30.0
 
 
@@ -31,7 +31,7 @@ class Calendar:
         self._phases: dict[Window, _Phase] = {}
 
     def track(self, job: JobRecord) -> bool:
-        """False if it is not the job's time."""
+        """Takes note of a change to a job. Returns False if it must wait for its time."""
         not_before, window = job.spec.not_before, job.spec.window
         if not (not_before or window):
             return True
@@ -57,14 +57,15 @@ class Calendar:
                 del self._phases[window]
 
     def take_due(self) -> list[str]:
-        """The jobs whose time has come, or gone."""
+        """Returns the jobs whose start time has come, or whose window has opened or closed."""
         wall, due = self._clock.wall(), list[str]()
         while self._alarms and self._alarms[0][0] <= wall:
             due.append(self._alarms.pop(0)[1])
         for window, phase in self._phases.items():
             if not phase.since <= wall < phase.until:
                 self._phases[window] = self._phase_now(window, phase.job_ids)
-                due += phase.job_ids if self._phases[window].is_open != phase.is_open else ()
+                if self._phases[window].is_open != phase.is_open:
+                    due += phase.job_ids
         return due
 
     def seconds_to_next(self) -> float | None:
@@ -74,7 +75,7 @@ class Calendar:
             return None
         return min(soonest - self._clock.wall(), _LONGEST_SLEEP_SECONDS)
 
-    def lack(self, job: JobRecord) -> Reason | None:
+    def blocker(self, job: JobRecord) -> Reason | None:
         not_before, window, wall = job.spec.not_before, job.spec.window, self._clock.wall()
         earliest = max(wall, not_before.at) if not_before else wall
         if window and not window.is_open(earliest):
