@@ -1,9 +1,9 @@
 """What every handler needs from its request."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ParamSpec, TypeVar, cast
 
-from litestar import Request
+from litestar import Request, post
 from litestar.handlers import HTTPRouteHandler
 
 from dibs.api.joining import ServerInfo
@@ -25,6 +25,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 # Each module's handlers, under the least role that may call them. None needs no caller.
 Routes = dict[Level | None, list[HTTPRouteHandler]]
+# Declares a POST that creates nothing, and so answers 200 and not 201.
+action = partial(post, status_code=200)
 
 
 class Call(Request[User, Identity, Any]):

@@ -4,11 +4,13 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
 from dibs.api.auth_middleware import knock_of, refuse
+from dibs.api.dashboard.common import PREFIX
 from dibs.control.services.auth.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
 from dibs.web.files import File, site_files
 
-_SIGNED_IN = "/signed-in"
+# Internal. It needs no token, so it is answered here, before the API asks for one.
+_SIGNED_IN = f"{PREFIX}/signed-in"
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

@@ -49,7 +49,10 @@ def test_a_forwarded_port_admits_nobody_without_a_token(shared, forwarded):
             for headers in ({}, {"X-API-Key": "any"}, {"Cookie": "dibs_session=a"}):
                 assert over_tcp(url, "POST", path, json=job, headers=headers).status_code == 401
         assert over_tcp(url, path="/metrics").status_code == 401
-        assert over_tcp(url, path="/signed-in").json() == {"signed_in": False, "why": None}
+        assert over_tcp(url, path="/api/v1/dashboard/signed-in").json() == {
+            "signed_in": False,
+            "why": None,
+        }
         assert over_tcp(url, path="/readyz").status_code == 200
     assert shared.get("/api/v1/jobs")["total"] == before
     me = over_tcp(forwarded, path="/api/v1/me", headers={"X-API-Key": shared.new_token()})

@@ -223,13 +223,13 @@ def test_a_ticket_signs_in_once_and_its_session_ends_with_its_token(lab):
     browser, bearer = lab.holding(None), {"authorization": f"Bearer {ticket}"}
     opened = browser.post("/api/v1/session", headers=bearer)
     browser.http.headers["x-csrf-token"] = opened["csrf_token"]
-    assert browser.get("/signed-in")["signed_in"]
+    assert browser.get("/api/v1/dashboard/signed-in")["signed_in"]
     assert "has been used" in browser.post("/api/v1/session", headers=bearer, expect=401)["detail"]
     browser.post(f"{DASHBOARD}/tickets", expect=400)
     unspent = person.post(f"{DASHBOARD}/tickets")["ticket"]
     (token,) = person.get("/api/v1/tokens")["tokens"]
     lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
-    assert "revoked" in browser.get("/signed-in")["why"]
+    assert "revoked" in browser.get("/api/v1/dashboard/signed-in")["why"]
     lab.holding(unspent).post("/api/v1/session", expect=401)
     assert ticket not in lab.server_output + str(lab.get("/api/v1/audit"))
 
@@ -264,4 +264,4 @@ def test_the_files_are_anyones_and_nothing_else_is(lab):
     )
     for path in (f"/{script}/%2e%2e/%2e%2e/site.py", "/static/index.html"):
         stranger.get(path, expect=404)
-    assert stranger.get("/signed-in") == {"signed_in": False, "why": None}
+    assert stranger.get("/api/v1/dashboard/signed-in") == {"signed_in": False, "why": None}

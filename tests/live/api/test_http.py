@@ -226,7 +226,7 @@ def test_a_malformed_request_is_told_why(shared, route, body, status, cause):
         ("GET", "/api/v1/jobs?staus=running", "'staus'; did you mean 'status'?"),
         ("GET", "/api/v1/lookup?name=x", "'name'; it takes job"),
         ("POST", "/api/v1/jobs?dry_run=true", "'dry_run'; it takes none"),
-        ("POST", "/api/v1/jobs/x/cancel?job=y", "'job'; it takes none"),
+        ("POST", "/api/v1/jobs/x/cancel?job=y", "'job'; it takes unstarted"),
     ],
 )
 def test_an_unknown_query_parameter_is_refused_and_nothing_is_done(shared, method, route, cause):

@@ -38,7 +38,7 @@ reader     GET /api/v1/dashboard/jobs/{job}, GET /api/v1/dashboard/jobs/{job}/lo
 reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait
 owner      POST /api/v1/groups/{group}/hold, POST /api/v1/groups/{group}/release
 owner      POST /api/v1/groups/{group}/retry, DELETE /api/v1/groups/{group}
-lead       POST /api/v1/jobs/{job}/approve
+lead       POST /api/v1/jobs/{job}/approve, POST /api/v1/jobs/{job}/reject
 lead       POST /api/v1/groups/{group}/approve, POST /api/v1/groups/{group}/reject
 viewer     GET /api/v1/queues, GET /api/v1/queues/{name}, GET /api/v1/queues/{name}/manifest
 admin      POST /api/v1/queues, DELETE /api/v1/queues/{name}
@@ -58,6 +58,16 @@ viewer     GET /api/v1/notify/destinations, GET /api/v1/notify/allowed
 viewer     GET /api/v1/notify/messages, DELETE /api/v1/notify/messages
 viewer     POST /api/v1/notify/messages/retry
 admin      POST /api/v1/notify/allowed, DELETE /api/v1/notify/allowed/{entry_id}
+viewer     GET /api/v1/queue-order, GET /api/v1/load, GET /api/v1/approvals
+admin      POST /api/v1/dispatch
+viewer     GET /api/v1/configs/{name}, GET /api/v1/configs/{name}/check
+lead       POST /api/v1/approvals/{request_id}/approve, POST /api/v1/approvals/{request_id}/reject
+lead       GET /api/v1/approval-rules, GET /api/v1/approval-rules/{rule_id}
+admin      POST /api/v1/approval-rules, PATCH /api/v1/approval-rules/{rule_id}
+admin      DELETE /api/v1/approval-rules/{rule_id}
+admin      GET /api/v1/workers, POST /api/v1/workers, DELETE /api/v1/workers/{worker_id}
+admin      POST /api/v1/workers/{worker_id}/token, POST /api/v1/workers/{worker_id}/drain
+admin      POST /api/v1/workers/{worker_id}/resume
 viewer     GET /api/queue, GET /api/queue/stats, GET /api/queue/me
 lead       GET /api/queue/user/{user_id}, POST /api/queue/{job_id}/priority
 reader     GET /api/queue/position/{job_id}
@@ -152,7 +162,7 @@ class Walk:
             "/notify/test": {"url": self._hook["url"]},
             "/allowed": self._allowance,
             "/budgets": {"user": "viewer", "usd": 1},
-            "/rules": {"condition": "provider", "threshold": "replicate"},
+            "rules": {"condition": "provider", "threshold": "replicate"},
         }
         body = next((body for end, body in bodies.items() if path.endswith(end)), {})
         known = {"job": job, "name": job, "timeout": 0, "reason": "no", "enabled": "true"}

@@ -1,4 +1,4 @@
-"""The routes that SimpleTuner's clients use. Their oddities stay in this folder."""
+"""SimpleTuner's routes, translated to the native handlers and services. No rule lives here."""
 
 from dibs.api.compat import approvals, cloud, queue, system, workers
 

@@ -1,21 +1,22 @@
 """`/api/cloud/jobs`, which despite its name lists the jobs of every target."""
 
-from litestar import delete, get, post
+from litestar import delete, get
 from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
 from dibs.api.compat.log_formats import as_events, as_text
 from dibs.api.compat.queue import JobDone
-from dibs.api.views.jobs import JobView, SubmitReply, job_view, submit_reply
+from dibs.api.compat.translation import QueueEntry, QueueSubmitted, narrow, queue_entry
+from dibs.api.v1 import jobs
+from dibs.api.views.jobs import job_view
 from dibs.control.jobs import actions
 from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
 from dibs.model.errors import Invalid
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
 from dibs.model.states import Status
-from dibs.model.submission import JobOptions
 from dibs.model.text import quote
 
 _JOBS = "/api/cloud/jobs"
@@ -27,17 +28,17 @@ _NAME_OF = {status: status.value for status in Status} | {
     Status.BLOCKED: "pending",
 }
 _PROVIDER_OF = {"cloud": REPLICATE}
-_SWEEPING_PAGE = 500
+_BULK_PAGE_ROWS = 500
 _STATUS_NAMED = {name: status for status, name in _NAME_OF.items()}
 
 
 class CloudJobs(Struct):
-    jobs: list[JobView]
+    jobs: list[QueueEntry]
     total: int
 
 
 class CloudJob(Struct):
-    job: JobView
+    job: QueueEntry
 
 
 class CloudStatus(Struct):
@@ -70,16 +71,16 @@ async def cloud_jobs(
     wanted = JobFilter(
         statuses=statuses,
         provider=next(iter(providers), None),
-        user_id=request.user.id if status and _is_sweeping(request, limit) else None,
+        user_id=request.user.id if status and _is_bulk_action(request, limit) else None,
     )
-    jobs, total = await request.queries.page(request.user, wanted, limit, offset)
-    return CloudJobs([_cloud_view(request, job) for job in jobs], total)
+    found, total = await request.queries.page(request.user, wanted, limit, offset)
+    return CloudJobs([_entry(request, job) for job in found], total)
 
 
 @get(_JOB, summary="A job", tags=_TAGS)
 async def cloud_job(request: Call, job_id: FromPath[str]) -> CloudJob:
     await request.queries.nudge_forecast()
-    return CloudJob(_cloud_view(request, request.job_by_id(job_id)))
+    return CloudJob(_entry(request, request.job_by_id(job_id)))
 
 
 @delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
@@ -87,22 +88,17 @@ async def cloud_delete(request: Call, job_id: FromPath[str]) -> JobDone:
     return JobDone((await request.do(actions.delete, job_id)).id)
 
 
-@post(_JOB + "/cancel", summary="Cancel a job in any state", status_code=200, tags=_TAGS)
+@action(_JOB + "/cancel", summary="Cancel a job in any state", tags=_TAGS)
 async def cloud_cancel(request: Call, job_id: FromPath[str]) -> CloudStatus:
     (job,) = await request.service.cancel(request.user, [job_id])
     return CloudStatus(job.id, _NAME_OF[job.status])
 
 
-@post(
-    _JOB + "/retry", summary="Submit a failed or cancelled job again", status_code=200, tags=_TAGS
-)
-async def cloud_retry(request: Call, job_id: FromPath[str]) -> SubmitReply:
-    job, key = request.job_by_id(job_id), request.idempotency_key
-    reply = submit_reply(
-        request, await request.service.submissions.retry(request.user, job, JobOptions(), key)
-    )
-    reply.status = _NAME_OF[Status.BLOCKED] if reply.requires_approval else reply.status
-    return reply
+@action(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
+async def cloud_retry(request: Call, job_id: FromPath[str]) -> QueueSubmitted:
+    reply = await jobs.retry.fn(request, request.job_by_id(job_id).id)
+    status = _NAME_OF[Status.BLOCKED] if reply.requires_approval else reply.status
+    return narrow(reply, QueueSubmitted, status=status)
 
 
 @get(_JOB + "/logs", summary="The end of a job's latest output", tags=_TAGS)
@@ -123,29 +119,28 @@ async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
     return Stream(as_events(request.service, job))
 
 
-@post(WEBHOOK_PATH, summary="For Replicate, which signs it", status_code=200, tags=_TAGS)
+@action(WEBHOOK_PATH, summary="For Replicate, which signs it", tags=_TAGS)
 async def replicate_webhook(request: Call) -> dict[str, bool]:
     await request.service.hear_from_cloud(request.headers, await request.body())
     return {"success": True}
 
 
-def _is_sweeping(call: Call, limit: int) -> bool:
-    """Whether this is SimpleTuner's `cancel --all` or `purge`, which act on all that they list.
+def _is_bulk_action(call: Call, limit: int) -> bool:
+    """Whether the caller is SimpleTuner's `cancel --all` or `purge`, which act on all they list.
 
-    They give up at the first job of someone else's; and an admin's would empty the whole lab.
+    They are shown only the caller's jobs: they give up at the first job of someone else's, and an
+    admin's would empty the whole lab.
     """
     agent = call.headers.get("user-agent", "")
     return (
-        limit == _SWEEPING_PAGE
+        limit == _BULK_PAGE_ROWS
         and agent.startswith("Python-urllib")
         and "offset" in call.query_params
     )
 
 
-def _cloud_view(call: Call, job: JobRecord) -> JobView:
-    view = job_view(call, job)
-    view.status = _NAME_OF[job.status]
-    return view
+def _entry(call: Call, job: JobRecord) -> QueueEntry:
+    return queue_entry(job_view(call, job), status=_NAME_OF[job.status])
 
 
 ROUTES: Routes = {

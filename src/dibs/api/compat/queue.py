@@ -1,22 +1,23 @@
-"""`/api/queue`."""
+"""`/api/queue`: the queue, its settings and submitting, as SimpleTuner's clients know them."""
 
 from datetime import datetime
 from typing import Any
 
-from litestar import get, post, put
+from litestar import get, put
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, read_status
-from dibs.api.views.jobs import JobView, SubmitReply, job_view, moment, submit_reply
-from dibs.api.views.status import StatusView, status_view
+from dibs.api.call import Call, Routes, action
+from dibs.api.compat.translation import QueueEntry, QueueSubmitted, alias, narrow, queue_entry
+from dibs.api.v1 import jobs, service
+from dibs.api.views.jobs import SubmitReply, job_view
 from dibs.control.jobs import actions, approvals
 from dibs.model.errors import Invalid, NotFound, Rejected
-from dibs.model.people import Level, priority_name
+from dibs.model.people import Level
 from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
 from dibs.model.size_limits import MAX_PAGE_ROWS
-from dibs.model.states import ENDED, UNFINISHED, Status
+from dibs.model.states import ENDED, Status
 from dibs.model.submission import Submission
 
 _QUEUE = "/api/queue"
@@ -28,7 +29,7 @@ class QueueSubmission(Submission, kw_only=True):
 
 
 class QueueEntries(Struct):
-    entries: list[JobView]
+    entries: list[QueueEntry]
     total_pending: int
     total_running: int
 
@@ -38,8 +39,8 @@ class UserQueue(Struct):
     running_count: int
     blocked_count: int
     best_position: int | None
-    pending_jobs: list[JobView]
-    running_jobs: list[JobView]
+    pending_jobs: list[QueueEntry]
+    running_jobs: list[QueueEntry]
 
 
 class Position(Struct):
@@ -112,17 +113,9 @@ async def entries(
     offset: FromQuery[int] = 0,
     include_completed: FromQuery[bool] = False,
 ) -> QueueEntries:
-    statuses = frozenset(Status) if include_completed else UNFINISHED
-    if status:
-        statuses = frozenset({read_status(status)})
-    jobs = await request.queries.page_in_queue_order(request.user, statuses, limit, offset)
-    pending, running = request.queries.pending_and_running()
-    return QueueEntries([job_view(request, job) for job in jobs], pending, running)
-
-
-@get(_QUEUE + "/stats", summary="Counts, settings, and each GPU with its holder", tags=_TAGS)
-async def stats(request: Call) -> StatusView:
-    return await status_view(request)
+    statuses = [status] if status else list(Status) if include_completed else None
+    page = await jobs.queue_order.fn(request, statuses, limit, offset)
+    return QueueEntries(list(map(queue_entry, page.jobs)), page.total_pending, page.total_running)
 
 
 @get(_QUEUE + "/me", summary="The caller's unfinished jobs", tags=_TAGS)
@@ -139,48 +132,31 @@ async def user_queue(request: Call, user_id: FromPath[int]) -> UserQueue:
 @get(_QUEUE + "/position/{job_id:str}", summary="A job's place in the queue", tags=_TAGS)
 async def position(request: Call, job_id: FromPath[str]) -> Position:
     await request.queries.await_forecast()
-    job = request.job_by_id(job_id)
-    standing, name = request.queries.standing(job), priority_name(job.priority)
-    queued_at = moment(job.queued_at)
-    return Position(
-        job.id,
-        standing.position,
-        job.status,
-        name,
-        queued_at,
-        request.redactor.reason(standing.reason),
-        standing.wait_seconds,
-    )
+    view = job_view(request, request.job_by_id(job_id))
+    return narrow(view, Position, priority=view.priority_name)
 
 
-@post(
+@action(
     _QUEUE + "/submit",
     summary="Submit a job",
     description="A refusal is a 200 whose `success` is false.",
-    status_code=200,
     tags=_TAGS,
 )
-async def queue_submit(request: Call, data: QueueSubmission) -> SubmitReply:
+async def queue_submit(request: Call, data: QueueSubmission) -> QueueSubmitted:
     data.requires_approval = data.for_approval or data.requires_approval
     try:
-        submitted = await request.service.submissions.submit(
-            request.user, data, request.idempotency_key
-        )
-    except (Invalid, NotFound, Rejected) as refusal:
-        return SubmitReply(
-            success=False, status="rejected", error=str(refusal), reason=str(refusal)
-        )
-    return submit_reply(request, submitted)
+        reply = await jobs.submit.fn(request, data)
+    except (Invalid, NotFound, Rejected) as why:
+        reply = SubmitReply(success=False, status="rejected", error=str(why), reason=str(why))
+    return narrow(reply, QueueSubmitted)
 
 
-@post(_QUEUE + "/{job_id:str}/cancel", summary="Cancel a waiting job", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/{job_id:str}/cancel", summary="Cancel a waiting job", tags=_TAGS)
 async def cancel_waiting(request: Call, job_id: FromPath[str]) -> JobDone:
     return JobDone((await request.do(actions.cancel_waiting, job_id)).id)
 
 
-@post(
-    _QUEUE + "/{job_id:str}/approve", summary="Approve a blocked job", status_code=200, tags=_TAGS
-)
+@action(_QUEUE + "/{job_id:str}/approve", summary="Approve a blocked job", tags=_TAGS)
 async def approve_job(
     request: Call, job_id: FromPath[str], reason: FromQuery[str | None] = None
 ) -> JobApproved:
@@ -188,14 +164,14 @@ async def approve_job(
     return JobApproved(job_id, request.user.name, answered.review_notes)
 
 
-@post(_QUEUE + "/{job_id:str}/reject", summary="Reject a blocked job", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/{job_id:str}/reject", summary="Reject a blocked job", tags=_TAGS)
 async def reject_job(request: Call, job_id: FromPath[str], reason: FromQuery[str]) -> JobRejected:
     approval_id = approvals.request_of(request.job_by_id(job_id))
     answered = await request.do(approvals.reject, approval_id, reason)
     return JobRejected(job_id, request.user.name, answered.review_notes)
 
 
-@post(_QUEUE + "/{job_id:str}/priority", summary="Override a priority", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/{job_id:str}/priority", summary="Override a priority", tags=_TAGS)
 async def set_priority(request: Call, job_id: FromPath[str], data: NewPriority) -> PriorityChanged:
     job, before = await request.do(actions.set_priority, job_id, data.priority)
     return PriorityChanged(job.id, before, job.effective_priority, job.priority_override)
@@ -203,30 +179,25 @@ async def set_priority(request: Call, job_id: FromPath[str], data: NewPriority) 
 
 @get(_QUEUE + "/concurrency", summary="All settings", tags=_TAGS)
 async def concurrency(request: Call) -> Settings:
-    return Settings(**_settings(request))
+    return narrow(request.queries.settings, Settings)
 
 
-@post(_QUEUE + "/concurrency", summary="Change some settings", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/concurrency", summary="Change some settings", tags=_TAGS)
 async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> SettingsChanged:
     # A client may send back the reply that it got.
     await request.do(
         actions.change_settings, {k: v for k, v in (data or {}).items() if k != "success"}
     )
-    return SettingsChanged(**_settings(request))
+    return narrow(request.queries.settings, SettingsChanged, success=True)
 
 
-def _settings(request: Call) -> dict[str, Any]:
-    shown = request.queries.settings
-    return {name: getattr(shown, name) for name in Settings.__struct_fields__}
-
-
-@post(_QUEUE + "/process", summary="Start what can start, now", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/process", summary="Start what can start, now", tags=_TAGS)
 async def process(request: Call) -> Processed:
     job_ids = await request.do(actions.process)
     return Processed(len(job_ids), job_ids)
 
 
-@post(_QUEUE + "/cleanup", summary="Erase jobs that ended long ago", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/cleanup", summary="Erase jobs that ended long ago", tags=_TAGS)
 async def cleanup(request: Call, days: FromQuery[int] = 30) -> CleanedUp:
     if not 1 <= days <= 365:
         raise Invalid(f"days must be from 1 to 365, not {days}")
@@ -246,9 +217,9 @@ async def set_polling(request: Call, enabled: FromQuery[bool]) -> Polling:
 
 
 def _user_queue(call: Call, user_id: int) -> UserQueue:
-    jobs = [job for job in call.queries.unfinished() if job.user_id == user_id]
+    own = [job for job in call.queries.unfinished() if job.user_id == user_id]
     pending, running, blocked = (
-        [job for job in jobs if job.status is status]
+        [job for job in own if job.status is status]
         for status in (Status.PENDING, Status.RUNNING, Status.BLOCKED)
     )
     return UserQueue(
@@ -256,15 +227,15 @@ def _user_queue(call: Call, user_id: int) -> UserQueue:
         len(running),
         len(blocked),
         call.queries.standing(pending[0]).position if pending else None,
-        [job_view(call, job) for job in pending[:MAX_PAGE_ROWS]],
-        [job_view(call, job) for job in running[:MAX_PAGE_ROWS]],
+        [queue_entry(job_view(call, job)) for job in pending[:MAX_PAGE_ROWS]],
+        [queue_entry(job_view(call, job)) for job in running[:MAX_PAGE_ROWS]],
     )
 
 
 ROUTES: Routes = {
     Level.VIEWER: [
         entries,
-        stats,
+        alias(_QUEUE + "/stats", service.status, _TAGS),
         me,
         position,
         queue_submit,

@@ -1,15 +1,14 @@
-"""`/api/configs` and `/api/system`."""
+"""`/api/configs` and `/api/system`: named configs, and the machine's load and GPUs."""
 
-import os
 import time
-from typing import Any
 
-import psutil
-from litestar import get, post
+from litestar import get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
+from dibs.api.compat.translation import alias
+from dibs.api.v1 import configs, service
 from dibs.api.views.status import GpuView, gpu_view
 from dibs.control.nodes.node_status import local_gpus
 from dibs.model.people import Level
@@ -17,11 +16,6 @@ from dibs.model.resources import AMD
 
 _CONFIG = "/api/configs/{name:str}"
 _TAGS = ["SimpleTuner: configs and system"]
-
-
-class NamedConfig(Struct):
-    name: str
-    config: dict[str, Any]
 
 
 class Validation(Struct):
@@ -55,15 +49,10 @@ class SystemStatus(Struct, omit_defaults=True):
     gpu_allocation: GpuAllocation | None = None
 
 
-@get(_CONFIG, summary="A named config", tags=_TAGS)
-async def named_config(request: Call, name: FromPath[str]) -> NamedConfig:
-    return NamedConfig(name, await request.service.submissions.named_config(request.user, name))
-
-
-@post(_CONFIG + "/validate", summary="Check a named config", status_code=200, tags=_TAGS)
+@action(_CONFIG + "/validate", summary="Check a named config", tags=_TAGS)
 async def validate_config(request: Call, name: FromPath[str]) -> Validation:
-    errors, warnings = await request.service.submissions.validate_config(request.user, name)
-    return Validation(name, not errors, not errors, errors, warnings)
+    found = await configs.check_config.fn(request, name)
+    return Validation(name, found.valid, found.valid, found.errors, found.warnings)
 
 
 @get("/api/system/status", summary="The machine's load and GPUs", tags=_TAGS)
@@ -82,10 +71,11 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
         request.queries.running_here(),
         gpus,
     )
+    load = await service.machine_load.fn()
     return SystemStatus(
         time.time(),
-        os.getloadavg()[1],
-        psutil.virtual_memory().percent,
+        load.load_avg_5min,
+        load.memory_percent,
         gpus,
         GpuInventory(backend, len(gpus), capabilities),
         allocation if include_allocation else None,
@@ -93,5 +83,5 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
 
 
 ROUTES: Routes = {
-    Level.VIEWER: [named_config, validate_config, system_status],
+    Level.VIEWER: [alias(_CONFIG, configs.named_config, _TAGS), validate_config, system_status],
 }

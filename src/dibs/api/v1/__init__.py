@@ -1,9 +1,10 @@
-"""The native API."""
+"""The native API, which can do everything. dibs's own clients use no other."""
 
 from dibs.api.v1 import (
     accounting,
-    actions,
+    approval_rules,
     approvals,
+    configs,
     edits,
     groups,
     jobs,
@@ -13,17 +14,20 @@ from dibs.api.v1 import (
     people,
     queues,
     service,
+    workers,
 )
 
 ROUTES = [
     jobs.ROUTES,
     groups.ROUTES,
     approvals.ROUTES,
+    approval_rules.ROUTES,
     outcomes.ROUTES,
     edits.ROUTES,
-    actions.ROUTES,
+    configs.ROUTES,
     queues.ROUTES,
     nodes.ROUTES,
+    workers.ROUTES,
     people.ROUTES,
     accounting.ROUTES,
     notifications.ROUTES,

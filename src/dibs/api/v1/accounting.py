@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from litestar import delete, get, post
+from litestar import delete, get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
 from dibs.api.v1.people import Done
 from dibs.api.views.jobs import moment
 from dibs.control.policy import budgets
@@ -68,7 +68,7 @@ async def list_budgets(request: Call) -> Budgets:
     return Budgets([_view(balance) for balance in request.ask(budgets.balances)])
 
 
-@post(_BUDGETS, summary="Set a budget", status_code=200, tags=_TAGS)
+@action(_BUDGETS, summary="Set a budget", tags=_TAGS)
 async def set_budget(request: Call, data: BudgetForm) -> BudgetView:
     return _view(await request.do(budgets.set_budget, data))
 

@@ -1,75 +1,177 @@
-"""Answering for a job or a sweep by its id. `/api/approvals` answers a request by its own."""
+"""Requests for approval: listing them, and answering by a request's, job's or sweep's id."""
 
-from litestar import post
-from litestar.params import FromPath
-from msgspec import Struct
+from datetime import datetime
 
-from dibs.api.call import Call, Routes
+from litestar import get
+from litestar.params import FromPath, FromQuery
+from msgspec import Struct, structs
+
+from dibs.api.call import Call, Routes, action
+from dibs.api.views.approvals import QuestionView, bounded, question_view
+from dibs.api.views.jobs import moment, moment_if
 from dibs.control.jobs import approvals
-from dibs.model.approvals import ApprovalStatus
+from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus
 from dibs.model.group import GroupRef
 from dibs.model.people import Level
 
-_GROUP = "/api/v1/groups/{group:str}"
+_APPROVALS = "/api/v1/approvals"
+_REQUEST = _APPROVALS + "/{request_id:int}"
+_JOB, _GROUP = "/api/v1/jobs/{job:str}", "/api/v1/groups/{group:str}"
 _TAGS = ["approvals"]
+
+
+class ApprovalView(Struct, kw_only=True):
+    id: int
+    job_id: str
+    group_id: str | None
+    user_id: int
+    user: str
+    rule_id: int | None
+    status: ApprovalStatus
+    reason: str  # the cause, with the job's size
+    cause: str
+    summary: str
+    gpu_hours: float | None  # null if they are unbounded, or were not recorded
+    unbounded: bool
+    changed: str | None  # what the edits that led to this request changed
+    sweep: QuestionView | None  # all open requests of its sweep, while this one is open
+    approver_level: Level
+    provider: str
+    config_name: str | None
+    estimated_cost: float
+    hardware_type: str | None
+    reviewed_by: int | None
+    reviewer: str | None
+    reviewed_at: datetime | None
+    review_notes: str | None
+    created_at: datetime
+    requested_at: datetime
+    expires_at: datetime
+
+
+class ApprovalPage(Struct):
+    approvals: list[ApprovalView]
+    pending_count: int
 
 
 class ApprovalAnswer(Struct, forbid_unknown_fields=True):
     reason: str | None = None
 
 
-class GroupVerdict(ApprovalAnswer):
+class GroupAnswer(ApprovalAnswer):
     """`as_of` is the id of the sweep's newest open request, when that was read."""
 
     as_of: int | None = None
 
 
-class Approved(Struct):
+class RequestAnswered(Struct):
     request_id: int
     job_id: str
     status: ApprovalStatus
     success: bool = True
 
 
-class Answered(Struct):
+class GroupAnswered(Struct):
     group_id: str
     answered: int
-    asked_for: str  # by the first of them
+    asked_for: str  # what the first of those jobs asks for
 
 
-@post(
-    "/api/v1/jobs/{job:str}/approve",
-    summary="Approve a blocked job, unless it was edited",
-    status_code=200,
-    tags=_TAGS,
-)
+@get(_APPROVALS, summary="Requests, newest first; below lead, the caller's", tags=_TAGS)
+async def list_approvals(
+    request: Call,
+    status: FromQuery[str | None] = None,
+    mine: FromQuery[bool] = False,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> ApprovalPage:
+    user_id = None if request.user.level.reaches(Level.LEAD) and not mine else request.user.id
+    found, pending = await request.service.reports.approvals(status, user_id, limit, offset)
+    return ApprovalPage([_view(request, approval) for approval in found], pending)
+
+
+@action(_REQUEST + "/approve", summary="Approve a request", tags=_TAGS)
+async def approve(
+    request: Call, request_id: FromPath[int], data: ApprovalAnswer | None = None
+) -> RequestAnswered:
+    return await answer_request(request, request_id, True, data)
+
+
+@action(_REQUEST + "/reject", summary="Reject a request", tags=_TAGS)
+async def reject(
+    request: Call, request_id: FromPath[int], data: ApprovalAnswer | None = None
+) -> RequestAnswered:
+    return await answer_request(request, request_id, False, data)
+
+
+@action(_JOB + "/approve", summary="Approve a blocked job, unless it was edited", tags=_TAGS)
 async def approve_by_job(
     request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
-) -> Approved:
+) -> RequestAnswered:
     approvals.refuse_name(job, job_id := request.job(job).id)
-    answered = await request.do(approvals.approve_job, job_id, data.reason if data else None)
-    return Approved(answered.id, answered.job_id, answered.status)
+    return _answered(await request.do(approvals.approve_job, job_id, _reason(data)))
 
 
-@post(_GROUP + "/approve", summary="Approve all its blocked jobs", status_code=200, tags=_TAGS)
+@action(_JOB + "/reject", summary="Reject a blocked job", tags=_TAGS)
+async def reject_by_job(
+    request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
+) -> RequestAnswered:
+    return await answer_request(request, approvals.request_of(request.job(job)), False, data)
+
+
+@action(_GROUP + "/approve", summary="Approve all of a group's blocked jobs", tags=_TAGS)
 async def approve_group(
-    request: Call, group: FromPath[str], data: GroupVerdict | None = None
-) -> Answered:
+    request: Call, group: FromPath[str], data: GroupAnswer | None = None
+) -> GroupAnswered:
     found = request.group(group)
     approvals.refuse_name(group, found.id)
-    return await _answer(request, found, True, data or GroupVerdict())
+    return await _answer(request, found, True, data or GroupAnswer())
 
 
-@post(_GROUP + "/reject", summary="Reject all its blocked jobs", status_code=200, tags=_TAGS)
+@action(_GROUP + "/reject", summary="Reject all of a group's blocked jobs", tags=_TAGS)
 async def reject_group(
-    request: Call, group: FromPath[str], data: GroupVerdict | None = None
-) -> Answered:
-    return await _answer(request, request.group(group), False, data or GroupVerdict())
+    request: Call, group: FromPath[str], data: GroupAnswer | None = None
+) -> GroupAnswered:
+    return await _answer(request, request.group(group), False, data or GroupAnswer())
 
 
-async def _answer(request: Call, group: GroupRef, yes: bool, data: GroupVerdict) -> Answered:
+async def _answer(request: Call, group: GroupRef, yes: bool, data: GroupAnswer) -> GroupAnswered:
     answered = await request.do(approvals.answer_group, group, yes, data.reason, data.as_of)
-    return Answered(group.id, len(answered), approvals.demand_of(answered[0]))
+    return GroupAnswered(group.id, len(answered), approvals.demand_of(answered[0]))
 
 
-ROUTES: Routes = {Level.LEAD: [approve_by_job, approve_group, reject_group]}
+async def answer_request(
+    call: Call, request_id: int, yes: bool, answer: ApprovalAnswer | None
+) -> RequestAnswered:
+    use_case = approvals.approve if yes else approvals.reject
+    return _answered(await call.do(use_case, request_id, _reason(answer)))
+
+
+def _reason(answer: ApprovalAnswer | None) -> str | None:
+    return answer.reason if answer else None
+
+
+def _answered(approval: Approval) -> RequestAnswered:
+    return RequestAnswered(approval.id, approval.job_id, approval.status)
+
+
+def _view(call: Call, approval: Approval) -> ApprovalView:
+    fields = structs.asdict(approval)
+    del fields["expires_steady"], fields["grounds"], fields["demand"], fields["change"]
+    member = call.ask(approvals.job_awaiting, approval.id) if approval.group_id else None
+    fields["sweep"] = member and question_view(call, member)
+    fields["gpu_hours"] = bounded(approval.demand.gpu_hours) if approval.demand else None
+    fields["unbounded"] = approval.demand is not None and fields["gpu_hours"] is None
+    fields["cause"] = approval.reason
+    if approval.demand:
+        fields["reason"] += f"; it asks for {approval.demand.describe()}"
+    fields["changed"] = approval.change and approval.change.describe()
+    fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
+    fields["reviewed_at"] = moment_if(approval.reviewed_at)
+    return ApprovalView(**fields, expires_at=moment(approval.created_at + EXPIRY_SECONDS))
+
+
+ROUTES: Routes = {
+    Level.VIEWER: [list_approvals],
+    Level.LEAD: [approve, reject, approve_by_job, reject_by_job, approve_group, reject_group],
+}

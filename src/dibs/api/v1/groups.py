@@ -4,7 +4,7 @@ from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, check_timeout
+from dibs.api.call import Call, Routes, action, check_timeout
 from dibs.api.v1.jobs import Deleted, Priority
 from dibs.api.views.groups import Entry, GroupView, entry, group_view
 from dibs.api.views.jobs import SubmitReply, submit_reply
@@ -62,19 +62,19 @@ async def retry_group(
     return submit_reply(request, submitted)
 
 
-@post(_GROUP + "/hold", summary="Keep its pending jobs from starting", status_code=200, tags=_TAGS)
+@action(_GROUP + "/hold", summary="Keep its pending jobs from starting", tags=_TAGS)
 async def hold_group(request: Call, group: FromPath[str]) -> GroupView:
     await request.do(actions.set_group_held, found := request.group(group), True)
     return await _view(request, found)
 
 
-@post(_GROUP + "/release", summary="Let its held jobs start", status_code=200, tags=_TAGS)
+@action(_GROUP + "/release", summary="Let its held jobs start", tags=_TAGS)
 async def release_group(request: Call, group: FromPath[str]) -> GroupView:
     await request.do(actions.set_group_held, found := request.group(group), False)
     return await _view(request, found)
 
 
-@post(_GROUP + "/priority", summary="Set its waiting jobs' priority", status_code=200, tags=_TAGS)
+@action(_GROUP + "/priority", summary="Set its waiting jobs' priority", tags=_TAGS)
 async def prioritise_group(request: Call, group: FromPath[str], data: Priority) -> GroupView:
     await request.do(actions.set_group_priority, found := request.group(group), data.priority)
     return await _view(request, found)

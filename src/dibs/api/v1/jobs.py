@@ -8,7 +8,7 @@ from litestar.response import File, Stream
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.api.call import Call, Routes, check_timeout, read_status
+from dibs.api.call import Call, Routes, action, check_timeout, read_status
 from dibs.api.views.jobs import (
     JobDetail,
     JobView,
@@ -18,7 +18,7 @@ from dibs.api.views.jobs import (
     stop_cause,
     submit_reply,
 )
-from dibs.control.jobs import actions
+from dibs.control.jobs import actions, requeue, restore_holds
 from dibs.model.errors import Malformed
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
@@ -35,6 +35,14 @@ _TAGS = ["jobs"]
 class JobPage(Struct):
     jobs: list[JobView]
     total: int
+
+
+class QueueOrderPage(Struct):
+    """The totals count every job, whatever was asked for and whoever owns it."""
+
+    jobs: list[JobView]
+    total_pending: int
+    total_running: int
 
 
 class JobIds(Struct):
@@ -114,6 +122,17 @@ class Deleted(Struct, omit_defaults=True):
     warnings: list[str] = []
 
 
+class Requeue(Struct, forbid_unknown_fields=True):
+    """`force` gives up a job whose node is away. With `attempt`, no other attempt is stopped."""
+
+    force: bool = False
+    attempt: int | None = None
+
+
+class Released(Struct):
+    released: int
+
+
 @post(_JOBS, summary="Submit a job", tags=_TAGS)
 async def submit(request: Call, data: Submission) -> SubmitReply:
     submitted = await request.service.submissions.submit(
@@ -138,6 +157,7 @@ async def list_jobs(
     user: FromQuery[str | None] = None,
     mine: FromQuery[bool] = False,
     group: FromQuery[str | None] = None,
+    provider: FromQuery[Literal["local", "replicate"] | None] = None,
     order: FromQuery[Literal["newest", "oldest"]] = "newest",
     before: FromQuery[int | None] = None,
     limit: FromQuery[int] = 50,
@@ -150,10 +170,24 @@ async def list_jobs(
         user_id=request.user.id if mine else None,
         number_below=before,
         group_id=group,
+        provider=provider,
         latest=group is not None,
     )
     jobs, total = await request.queries.page(request.user, wanted, limit, offset, order == "newest")
     return JobPage([job_view(request, job) for job in jobs], total)
+
+
+@get("/api/v1/queue-order", summary="Jobs: running, pending by rank, blocked, ended", tags=_TAGS)
+async def queue_order(
+    request: Call,
+    status: FromQuery[list[str] | None] = None,
+    limit: FromQuery[int] = 50,
+    offset: FromQuery[int] = 0,
+) -> QueueOrderPage:
+    statuses = frozenset(map(read_status, status or ())) or UNFINISHED
+    jobs = await request.queries.page_in_queue_order(request.user, statuses, limit, offset)
+    views = [job_view(request, job) for job in jobs]
+    return QueueOrderPage(views, *request.queries.pending_and_running())
 
 
 @get("/api/v1/lookup", summary="Find a job by a name that a path cannot hold", tags=_TAGS)
@@ -248,13 +282,15 @@ async def output_file(request: Call, job: FromPath[str], name: FromPath[str]) ->
     return File(path, filename=name, media_type="application/octet-stream")
 
 
-@post(_JOB + "/cancel", summary="Cancel a job", status_code=200, tags=_TAGS)
-async def cancel(request: Call, job: FromPath[str]) -> JobView:
-    jobs = await request.service.cancel(request.user, [request.job(job).id])
-    return job_view(request, jobs[0])
+@action(_JOB + "/cancel", summary="Cancel a job; with unstarted, only if it waits", tags=_TAGS)
+async def cancel(request: Call, job: FromPath[str], unstarted: FromQuery[bool] = False) -> JobView:
+    job_id = request.job(job).id
+    if unstarted:
+        return job_view(request, await request.do(actions.cancel_waiting, job_id))
+    return job_view(request, (await request.service.cancel(request.user, [job_id]))[0])
 
 
-@post("/api/v1/cancel", summary="Cancel many jobs at once", status_code=200, tags=_TAGS)
+@action("/api/v1/cancel", summary="Cancel many jobs at once", tags=_TAGS)
 async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
     if data.all == bool(data.jobs) or ((data.status or data.is_stated) and not data.all):
         raise Malformed("give either jobs, or all (which status, user and all_users qualify)")
@@ -272,6 +308,21 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
     return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs], left)
 
 
+@action(_JOB + "/requeue", summary="Stop a running job, and give it back its place", tags=_TAGS)
+async def requeue_job(request: Call, job: FromPath[str], data: Requeue | None = None) -> JobView:
+    job_id, asked = request.job(job).id, data or Requeue()
+    return job_view(request, await request.do(requeue.requeue, job_id, asked.force, asked.attempt))
+
+
+@action(
+    "/api/v1/release-restored",
+    summary="Release the jobs that a restore has held: the caller's, or for an admin all",
+    tags=_TAGS,
+)
+async def release_restored(request: Call) -> Released:
+    return Released(await request.do(restore_holds.release))
+
+
 @post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
 async def retry(request: Call, job: FromPath[str], data: JobOptions | None = None) -> SubmitReply:
     submitted = await request.service.submissions.retry(
@@ -280,19 +331,19 @@ async def retry(request: Call, job: FromPath[str], data: JobOptions | None = Non
     return submit_reply(request, submitted)
 
 
-@post(_JOB + "/hold", summary="Keep a pending job from starting", status_code=200, tags=_TAGS)
+@action(_JOB + "/hold", summary="Keep a pending job from starting", tags=_TAGS)
 async def hold(request: Call, job: FromPath[str]) -> JobView:
     job_id = request.job(job).id
     return job_view(request, await request.do(actions.set_held, job_id, True))
 
 
-@post(_JOB + "/release", summary="Let a held job start", status_code=200, tags=_TAGS)
+@action(_JOB + "/release", summary="Let a held job start", tags=_TAGS)
 async def release(request: Call, job: FromPath[str]) -> JobView:
     job_id = request.job(job).id
     return job_view(request, await request.do(actions.set_held, job_id, False))
 
 
-@post(_JOB + "/priority", summary="Override a pending job's priority", status_code=200, tags=_TAGS)
+@action(_JOB + "/priority", summary="Override a pending job's priority", tags=_TAGS)
 async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView:
     job_id = request.job(job).id
     changed, _ = await request.do(actions.set_priority, job_id, data.priority)
@@ -305,7 +356,7 @@ async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
     return JobStatus(deleted.id, deleted.status, deleted.group_id)
 
 
-@post("/api/v1/purge", summary="Erase many jobs, with their logs", status_code=200, tags=_TAGS)
+@action("/api/v1/purge", summary="Erase many jobs, with their logs", tags=_TAGS)
 async def purge(request: Call, data: Purge) -> Deleted:
     statuses = frozenset(map(read_status, data.status)) or ENDED
     age = None if data.older_than is None else parse_duration(data.older_than)
@@ -325,6 +376,7 @@ ROUTES: Routes = {
         submit,
         submit_batch,
         list_jobs,
+        queue_order,
         lookup,
         show,
         why,
@@ -333,6 +385,8 @@ ROUTES: Routes = {
         output_file,
         cancel,
         cancel_many,
+        requeue_job,
+        release_restored,
         retry,
         hold,
         release,

@@ -1,13 +1,13 @@
-"""Every node, of whatever kind. Workers are managed under `/api/admin/workers`."""
+"""Every node, of whatever kind, and its GPUs."""
 
 from datetime import datetime
 from typing import Any
 
-from litestar import get, post
+from litestar import get
 from litestar.params import FromPath
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
 from dibs.api.views.jobs import moment_if
 from dibs.api.views.status import GpuView, gpu_view
 from dibs.control.execution import gpu_failures
@@ -56,10 +56,9 @@ async def list_nodes(request: Call) -> Nodes:
     return Nodes([NodeView(**node_fields(each)) for each in request.ask(node_status.all_nodes)])
 
 
-@post(
+@action(
     "/api/v1/nodes/{node:str}/gpus/{index:int}/resume",
     summary="Let a GPU that is rested, or has had an Xid, take jobs",
-    status_code=200,
     tags=["nodes"],
 )
 async def resume_gpu(request: Call, node: FromPath[str], index: FromPath[int]) -> ResumedGpu:

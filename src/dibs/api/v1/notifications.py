@@ -6,7 +6,7 @@ from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
 from dibs.api.v1.people import Done
 from dibs.api.views.jobs import moment
 from dibs.control.people import users
@@ -107,7 +107,7 @@ async def remove_destination(request: Call, destination_id: FromPath[int]) -> Do
     return Done()
 
 
-@post("/api/v1/notify/test", summary="Send a test message now", status_code=200, tags=_TAGS)
+@action("/api/v1/notify/test", summary="Send a test message now", tags=_TAGS)
 async def send_test(request: Call, data: TrialForm) -> Trials:
     tried = await request.service.notifications.test(request.user, data.url, data.destination_id)
     return Trials([Trial(to.id, r.shown or to.shown, r.cause is None, r.cause) for to, r in tried])
@@ -139,7 +139,7 @@ async def list_messages(
     return Messages(views)
 
 
-@post(_MESSAGES + "/retry", summary="Try the undelivered ones now", status_code=200, tags=_TAGS)
+@action(_MESSAGES + "/retry", summary="Try the undelivered ones now", tags=_TAGS)
 async def retry_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:

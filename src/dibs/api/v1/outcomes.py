@@ -1,10 +1,10 @@
 """What `dibs wait` asks: how jobs ended, deleted ones too, and which have yet to be reported."""
 
-from litestar import get, post
+from litestar import get
 from litestar.params import FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
 from dibs.control.jobs import lookup, outcomes
 from dibs.control.jobs.outcomes import JobResult, Unreported
 from dibs.model.group import status_of
@@ -58,7 +58,7 @@ async def unreported(request: Call) -> Unreported:
     return await request.ask(outcomes.unreported, request.queries.read)
 
 
-@post("/api/v1/reported", summary="Mark one's failures as reported", status_code=200, tags=_TAGS)
+@action("/api/v1/reported", summary="Mark one's failures as reported", tags=_TAGS)
 async def reported(request: Call, data: Reported) -> Reported:
     return Reported(await request.do(outcomes.note_reported, data.through))
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from litestar import Response, delete, get, post
+from litestar import Response, delete, get
 from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call, Routes, action
 from dibs.control.queues.apply import delete as delete_one
 from dibs.control.queues.apply import set_closed
 from dibs.control.services.queues import QueueStanding
@@ -67,7 +67,7 @@ async def list_queues(request: Call) -> Queues:
     return Queues([_view(standing) for standing in request.service.queues.all()])
 
 
-@post(_QUEUES, summary="Apply Volcano manifests: all, or none", status_code=200, tags=_TAGS)
+@action(_QUEUES, summary="Apply Volcano manifests: all, or none", tags=_TAGS)
 async def apply_queues(request: Call, data: ManifestFile) -> Applied:
     queues, arguments = request.service.queues, (data.manifest, data.source[:253], data.only_new)
     if data.dry_run:
@@ -94,13 +94,13 @@ async def get_manifest(request: Call, name: FromPath[str]) -> Response[bytes]:
     return Response(as_yaml(manifest_of(request.service.queues.one(name).queue)).encode())
 
 
-@post(_QUEUE + "/open", summary="Let a queue take jobs", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/open", summary="Let a queue take jobs", tags=_TAGS)
 async def open_queue(request: Call, name: FromPath[str]) -> QueueView:
     await request.do(set_closed, name, False)
     return _view(request.service.queues.one(name))
 
 
-@post(_QUEUE + "/close", summary="Drain a queue and its subtree", status_code=200, tags=_TAGS)
+@action(_QUEUE + "/close", summary="Drain a queue and its subtree", tags=_TAGS)
 async def close_queue(request: Call, name: FromPath[str]) -> QueueView:
     await request.do(set_closed, name, True)
     return _view(request.service.queues.one(name))

@@ -10,7 +10,7 @@ from dibs.cli.output import line, local_time, print_json, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import listing
 
-_WORKERS = "/api/admin/workers"
+_WORKERS = "/api/v1/workers"
 
 name_argument = click.argument("name", type=TEXT)
 

@@ -11,12 +11,11 @@ from dibs.cli.common import ROLE, TEXT, connect, format_option, named_path
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client.connection import Connection
-from dibs.model.errors import Forbidden, WrongState
 from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import plural
 
-_APPROVALS = "/api/approvals"
-_RULES = _APPROVALS + "/rules"
+_APPROVALS = "/api/v1/approvals"
+_RULES = "/api/v1/approval-rules"
 _STATUSES = ["pending", "approved", "rejected", "expired", "cancelled"]
 _CONDITIONS = [
     *("cost_exceeds", "gpu_hours_exceed", "hardware_type", "provider", "user_level"),
@@ -201,21 +200,14 @@ def _path(connection: Connection, given: str, verb: str) -> str:
     found = groups.find(connection, given)
     if verb == "approve":  # the server must see whether it was given an id or a name
         return named_path("/api/v1/groups" if groups.is_group(found) else "/api/v1/jobs", given)
-    if groups.is_group(found):
-        return groups.path_of(found)
-    if found["approval_id"] is None:
-        raise WrongState(f"job {found['job_id']} is {found['status']}, and awaits no approval")
-    return f"{_APPROVALS}/{found['approval_id']}"
+    return groups.path_of(found)
 
 
 def _requests(connection: Connection, status: str | None, page_size: int) -> Iterator[Request]:
-    path = _APPROVALS
     for offset in count(0, page_size):
-        query = {"status": status, "limit": page_size, "offset": offset}
-        try:
-            page = connection.get(path, **query)["requests"]
-        except Forbidden:
-            page = connection.get(path := _APPROVALS + "/me", **query)["requests"]
+        page = connection.get(_APPROVALS, status=status, limit=page_size, offset=offset)[
+            "approvals"
+        ]
         yield from page
         if len(page) < page_size:
             return

@@ -39,17 +39,17 @@ class TopData(NamedTuple):
 
 
 def take_snapshot(get: Callable[..., Any], idle_after: float) -> TopData:
-    line = get("/api/queue", limit=_MOST_JOBS)
-    running = [job for job in line["entries"] if job["status"] == "running"]
-    waiting = line["entries"][len(running) :]
+    page = get("/api/v1/queue-order", limit=_MOST_JOBS)
+    running = [job for job in page["jobs"] if job["status"] == "running"]
+    waiting = page["jobs"][len(running) :]
     if len(running) == _MOST_JOBS:
-        waiting = get("/api/queue", status="pending", limit=_MOST_JOBS)["entries"]
-    elif len(line["entries"]) == _MOST_JOBS and any(job["group_id"] for job in waiting):
+        waiting = get("/api/v1/queue-order", status="pending", limit=_MOST_JOBS)["jobs"]
+    elif len(page["jobs"]) == _MOST_JOBS and any(job["group_id"] for job in waiting):
         # One large sweep must not hide the jobs behind it.
         entries = get("/api/v1/jobs-and-groups", limit=_MOST_JOBS)["entries"]
         waiting = [job for job in map(_standing_for, entries) if job["status"] in _WAITING]
     nodes, queues = get("/api/v1/nodes")["nodes"], get("/api/v1/queues")["queues"]
-    counts = line["total_running"], line["total_pending"]
+    counts = page["total_running"], page["total_pending"]
     return TopData(nodes, queues, running, _folded(waiting), *counts, idle_after)
 
 

@@ -7,7 +7,7 @@ import { Feeds } from "./core/feeds.js";
 import { capital } from "./core/format.js";
 import { currentRoute, linkWith } from "./core/route.js";
 import { drawWith, redraw } from "./core/screen.js";
-import { knock, know, signIn } from "./core/session.js";
+import { askIfSignedIn, know, signIn } from "./core/session.js";
 import { guardClicks, steadily } from "./core/steady.js";
 import { empty } from "./parts/basics.js";
 import { awayBanner, frame, watchKeys } from "./parts/frame.js";
@@ -89,7 +89,7 @@ async function reloadOnceBack() {
 async function patientKnock() {
   for (;;) {
     try {
-      return await knock();
+      return await askIfSignedIn();
     } catch {
       setAway(true);
       await pause(1000);
@@ -128,7 +128,7 @@ async function enter() {
       refresh();
     },
     onAway: () => setAway(true),
-    stillWelcome: async () => (await knock()).signed_in,
+    stillWelcome: async () => (await askIfSignedIn()).signed_in,
   });
   location.reload(); // so that nothing of theirs stays on the screen, or in memory
 }

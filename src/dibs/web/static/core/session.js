@@ -11,7 +11,7 @@ export const know = (latest) => Object.assign(viewer, latest);
 export const may = (route) => viewer.routes.includes(route);
 
 /** Gives `signed_in` and, if not, `why`. */
-export const knock = () => get("/signed-in");
+export const askIfSignedIn = () => get(`${DASHBOARD}/signed-in`);
 
 /** Trades a token or a ticket, which is not kept, for a cookie and the secret that must go with it. */
 export async function signIn(secret) {

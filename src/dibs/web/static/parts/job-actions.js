@@ -37,7 +37,7 @@ const atOnce = (done, path) => (rows) =>
     `${done} ${subject(rows)}`,
   );
 const verb = (name, query) => (row) => withQuery(`${pathOf(row)}/${name}`, row.group ? query : {});
-const answer = (name) => (row) => (row.group ? verb(name)(row) : `/api/approvals/${row.job.approval_id}/${name}`);
+const answer = (name) => (row) => (row.group ? verb(name)(row) : `/api/v1/approvals/${row.job.approval_id}/${name}`);
 
 /** A row follows edits while it is being read, so one that has changed is shown again first. */
 function approve(rows) {

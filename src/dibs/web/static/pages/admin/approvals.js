@@ -9,7 +9,7 @@ import { groupLink, idLink, jobLink, standing } from "../../parts/job-words.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
 
-const RULES = "/api/approvals/rules";
+const RULES = "/api/v1/approval-rules";
 const CONDITIONS = {
   cost_exceeds: "Its cost in dollars is above",
   gpu_hours_exceed: "Its GPU-hours can pass",
@@ -25,10 +25,10 @@ const TONES = { approved: "completed", rejected: "failed" };
 export const title = () => "Approvals";
 
 export function sources() {
-  const everyones = may("GET /api/approvals");
+  const everyones = may("POST /api/v1/approvals/{request_id}/approve");
   return {
     open: withQuery(`${DASHBOARD}/jobs`, { status: "blocked", user: everyones ? null : viewer.me.name }),
-    recent: everyones ? "/api/approvals" : "/api/approvals/me",
+    recent: "/api/v1/approvals",
     rules: may(`GET ${RULES}`) && RULES,
   };
 }

@@ -8,7 +8,7 @@ import { modelsOf, nodeBadge } from "../../parts/gpu-map.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
 
-const WORKERS = "/api/admin/workers";
+const WORKERS = "/api/v1/workers";
 const PLACES = { local: "the server's machine", worker: "worker", kubernetes: "Kubernetes" };
 
 export const title = () => "Nodes";
