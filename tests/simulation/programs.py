@@ -34,10 +34,10 @@ class FaultyDatabase:
         return self._world.database.look_up(statement, parameters)
 
     @contextmanager
-    def writing(self, deletes_secrets):
+    def writing(self):
         world = self._world
         self._check("write to", max(world.unreadable_until, world.unwritable_until))
-        with world.database.writing(deletes_secrets) as connection:
+        with world.database.writing() as connection:
             yield connection
             world.maybe_crash(self._process, "before a commit")
             self._maybe_fail("failed write")

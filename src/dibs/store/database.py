@@ -34,7 +34,7 @@ class Database(Protocol):
     def look_up(self, statement: Select[Any], parameters: Mapping[str, object]) -> Any:
         """One value or None, as quickly as it can be had. The statement must be a constant."""
 
-    def writing(self, deletes_secrets: bool) -> AbstractContextManager[Writing]:
+    def writing(self) -> AbstractContextManager[Writing]:
         """A transaction that is durable once it is left."""
 
     def require_room(self) -> None:

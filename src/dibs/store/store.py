@@ -80,8 +80,9 @@ class Store:
 
     def erase_payloads(self) -> None:
         """Erases every environment, for a database whose jobs will never run from it."""
-        with self.database.writing(deletes_secrets=True) as connection:
+        with self.database.writing() as connection:
             connection.execute(_ERASE_PAYLOADS, [{"none": ""}])
+        self.database.scrub()
 
     def _read_payload(self, digest: str) -> Payload:
         return json.decode(self.database.look_up(PAYLOAD, {"digest": digest}), type=Payload)
@@ -102,7 +103,7 @@ class Store:
 
     def _write(self, changes: Changes) -> None:
         changes_jobs = bool(changes.new_jobs or changes.changed_jobs)
-        with self.database.writing(deletes_secrets=bool(changes.deleted_jobs)) as connection:
+        with self.database.writing() as connection:
             write(connection, changes)
             if changes_jobs:
                 self.progress += 1

@@ -100,7 +100,7 @@ def test_a_failure_to_connect_names_its_cause_and_not_the_password(postgres):
 def test_commits_are_durable_whatever_the_databases_default(new_database):
     url = new_database()
     sql(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET synchronous_commit = off")
-    with closing(Store.open(url)) as store, store.database.writing(False) as connection:
+    with closing(Store.open(url)) as store, store.database.writing() as connection:
         assert connection.exec_driver_sql("SHOW synchronous_commit").scalar() == "on"
 
 
@@ -144,7 +144,7 @@ def test_an_idle_store_notices_a_lost_lock_and_takes_it_again(new_database):
 @on_postgres
 def test_a_session_that_is_stuck_in_a_batch_counts_as_lost(new_database):
     def stop_halfway(store):
-        with store.database.writing(deletes_secrets=False) as connection:
+        with store.database.writing() as connection:
             connection.exec_driver_sql("SELECT 1")
             libpq = connection.connection.driver_connection.pgconn
             libpq.enter_pipeline_mode()

@@ -97,7 +97,7 @@ class PostgresDatabase:
             return connection.scalar(statement, parameters)
 
     @contextmanager
-    def writing(self, deletes_secrets: bool) -> Iterator[Connection]:
+    def writing(self) -> Iterator[Connection]:
         with self._using_session:
             self._refuse_if_away("write to")
             if not (self._term and (session := self._session)):

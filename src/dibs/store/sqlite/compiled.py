@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any
 
 from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -52,11 +52,23 @@ class Direct:
             found = self._driver.execute(sql, values_of(parameters)).fetchall()
         return found[0][0] if found else None
 
-    def checkpoint(self, mode: Literal["RESTART", "TRUNCATE"]) -> bool:
+    def rewind_wal(self) -> bool:
         """Moves the write-ahead log into the database. False if that fails, as on a full disk."""
         with self._using, suppress(sqlite3.Error):
-            self._driver.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+            self._driver.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
             return True
+        return False
+
+    def empty_wal(self) -> bool:
+        """Truncates the write-ahead log without waiting. False if a reader still needs the log."""
+        with self._using, suppress(sqlite3.Error):
+            ((timeout,),) = self._driver.execute("PRAGMA busy_timeout")
+            self._driver.execute("PRAGMA busy_timeout=0")
+            try:
+                ((busy, _, _),) = self._driver.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._driver.execute(f"PRAGMA busy_timeout={timeout}")
+            return not busy
         return False
 
     def close(self) -> None:

@@ -86,11 +86,3 @@ def remove_upgrade_copy(copy: str, cause: str) -> None:
         log.error("cannot remove %s, which holds secrets: %s", copy, error.strerror)
     else:
         log.warning("removed %s, since %s", copy, cause)
-
-
-def empty_wal(path: str) -> bool:
-    """Empties the write-ahead log, which keeps deleted rows. False if a reader still needs it."""
-    with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=0)) as database:
-        (busy, *_) = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-        return not busy
-    return False

@@ -13,7 +13,7 @@ from dibs.model.errors import Invalid, NoRoom, Unavailable
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
 from dibs.store.sqlite.compiled import Direct
-from dibs.store.sqlite.copies import empty_wal, prepare_upgrade_copy
+from dibs.store.sqlite.copies import prepare_upgrade_copy
 from dibs.store.sqlite.files import copy_database, open_engine, peek_schema
 from dibs.store.sqlite.reserve import DiskReserve, Urgency, urgency_of
 
@@ -75,11 +75,9 @@ class SqliteDatabase:
             return self._direct.scalar(statement, parameters)
 
     @contextmanager
-    def writing(self, deletes_secrets: bool) -> Iterator[Direct]:
+    def writing(self) -> Iterator[Direct]:
         with _reporting("write to"), self._direct.transaction():
             yield self._direct
-        if deletes_secrets:  # which the write-ahead log would go on holding
-            self._truncate_wal()
         self._has_rewound = False
         self._reserve.refill()
 
@@ -90,27 +88,23 @@ class SqliteDatabase:
     def make_room(self, changes: Changes) -> bool:
         urgency = urgency_of(changes)
         if self._reserve.release(urgency) or (urgency and not self._has_rewound):
-            self._direct.checkpoint("RESTART")  # so that the log's own room is used again
+            self._direct.rewind_wal()  # so that the log's own room is used again
             self._has_rewound = True
             return True
         # The write that failed has left its room in the log, where the reserve cannot have it.
-        while not self._direct.checkpoint("RESTART") and self._reserve.release(Urgency.CHECKPOINT):
+        while not self._direct.rewind_wal() and self._reserve.release(Urgency.CHECKPOINT):
             pass
-        self._truncate_wal()
+        self.scrub()
         self._has_rewound = False
         self._reserve.refill()
         return False
 
     def scrub(self) -> bool:
-        if self._reserve.freed_room_may_be_lost or not empty_wal(str(self._engine.url.database)):
+        if self._reserve.freed_room_may_be_lost or not self._direct.empty_wal():
             return False
         self._reserve.widen_wal()
+        self._reserve.refill()  # before whatever filled the disk takes the log's room
         return True
-
-    def _truncate_wal(self) -> None:
-        if not self._reserve.freed_room_may_be_lost:
-            self._direct.checkpoint("TRUNCATE")
-            self._reserve.widen_wal()
 
     def close(self) -> None:
         self._direct.close()

@@ -80,12 +80,12 @@ class MirroredDatabase:
         return self._database.look_up(statement, parameters)
 
     @contextmanager
-    def writing(self, deletes_secrets: bool) -> Iterator[Writing]:
+    def writing(self) -> Iterator[Writing]:
         self._refuse_if_cleared()
-        with self._database.writing(deletes_secrets) as connection:
+        with self._database.writing() as connection:
             yield (recorder := _Recorder(connection))
         if self._copy:
-            self._repeat(self._copy[1], recorder.statements, deletes_secrets)
+            self._repeat(self._copy[1], recorder.statements)
         else:
             self._fall_behind()
             self.catch_up()
@@ -105,7 +105,7 @@ class MirroredDatabase:
         if self.is_cleared:
             return False
         if self._copy:
-            self._copy[1].checkpoint("TRUNCATE")
+            self._copy[1].empty_wal()
         return self._database.scrub()
 
     def close(self) -> None:
@@ -117,16 +117,13 @@ class MirroredDatabase:
         if self.is_cleared:
             raise Unavailable(f"{self._path} has been removed; the server starts again")
 
-    def _repeat(self, copy: Direct, statements: list[_Statement], deletes_secrets: bool) -> None:
+    def _repeat(self, copy: Direct, statements: list[_Statement]) -> None:
         try:
             with copy.transaction():
                 for statement, rows in statements:
                     copy.execute(statement, rows)
         except sqlite3.Error as error:
             self._give_up(error)
-        else:
-            if deletes_secrets:
-                copy.checkpoint("TRUNCATE")
 
     def _copy_whole(self) -> None:
         """It is one transaction, so one that fails leaves the mirror as it was."""
