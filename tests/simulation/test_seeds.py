@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +20,9 @@ from tests.simulation.timeline import Violation
 from tests.simulation.world import RATES
 from tests.support.lab import ROOT
 
+ENOUGH = 240  # seeds in which every fault and rare event comes up
+SEEDS = int(os.environ.get("DIBS_TEST_SEEDS", ENOUGH))
+
 
 def simulation(*arguments):
     command = [sys.executable, "-m", "tests.simulation", *arguments]
@@ -27,12 +32,13 @@ def simulation(*arguments):
 
 
 def test_every_promise_holds_through_random_faults():
-    counted = simulation("--seeds", "240")
+    counted = simulation("--seeds", str(SEEDS))
     blows = ["kill", "freeze", "reboot", "partition", "killed keeper", "clock jump"]
     rare = ["adopted back", "attempt evicted", "attempt requeued", "attempt error"]
     rare += ["event unwatched", "event given_up"]
-    for what in (*RATES, *blows, "database outage", *rare):
-        assert f" {what}\n" in counted
+    if SEEDS >= ENOUGH:
+        for what in (*RATES, *blows, "database outage", *rare):
+            assert f" {what}\n" in counted
 
 
 def test_a_seed_tells_the_same_story_each_time(simulate):
@@ -117,6 +123,13 @@ def end_a_job_that_erred_before_its_processes_are_gone(patch):
 )
 def test_it_catches_a_planted_bug_and_names_the_seed(simulate, monkeypatch, plant, symptom):
     plant(monkeypatch)
-    with pytest.raises(Violation, match=symptom) as caught:
-        all(map(simulate, range(60)))
-    assert "--seed" in caught.value.__notes__[0]
+    for seed in range(60):  # a bug has other symptoms too, which some seeds meet first
+        try:
+            simulate(seed)
+        except Violation as caught:
+            if re.search(symptom, "\n".join([str(caught), *caught.__notes__])):
+                notes = caught.__notes__
+                break
+    else:
+        pytest.fail(f"no seed showed: {symptom}")
+    assert f"--seed {seed}" in notes[0]

@@ -113,7 +113,7 @@ class Ending(StrEnum):
 
 
 class AttemptEnded(Struct, frozen=True, kw_only=True):
-    """All of an attempt's processes are gone."""
+    """A report that all of a replica's processes are gone."""
 
     ref: AttemptRef
     ending: Ending
@@ -154,7 +154,7 @@ class NodeGone(Struct, frozen=True):
 
 
 class QueuesChanged(Struct, frozen=True):
-    """Those of the cluster."""
+    """A report that the cluster's queues have changed."""
 
 
 class FilesErased(Struct, frozen=True):

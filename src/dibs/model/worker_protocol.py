@@ -29,7 +29,7 @@ class Hello(WorkerMessage, frozen=True):
 
 
 class Described(WorkerMessage, frozen=True):
-    """The first one says that it is ready for jobs."""
+    """A worker's description of its node. The first one says that it is ready for jobs."""
 
     node: Node
 
@@ -51,7 +51,7 @@ class Output(WorkerMessage, frozen=True):
 
 
 class Ended(WorkerMessage, frozen=True):
-    """Sent once its whole log is stored, and again on each connection until it is released."""
+    """A replica's end, sent once its log is stored, and on each connection until its release."""
 
     report: AttemptEnded
 
@@ -68,7 +68,7 @@ class Known(Struct, frozen=True):
 
 
 class Welcome(WorkerMessage, frozen=True):
-    """It grants a lease, from when the Hello was sent. What it does not name is to be stopped."""
+    """The answer to a Hello: a lease from when that was sent, and the attempts to keep running."""
 
     name: str
     heartbeat: float
@@ -79,7 +79,7 @@ class Welcome(WorkerMessage, frozen=True):
 
 
 class Heard(WorkerMessage, frozen=True):
-    """It renews the lease. Without `sent_at`, it asks for a heartbeat at once."""
+    """The answer to a heartbeat, which renews the lease. Without `sent_at`, it asks for one."""
 
     sent_at: float | None
     heartbeat: float
@@ -111,13 +111,13 @@ class Release(WorkerMessage, frozen=True):
 
 
 class Dismissed(WorkerMessage, frozen=True):
-    """The worker is no more: it stops what it has, and exits."""
+    """Tells a worker that it is removed or done, so that it stops what it has and exits."""
 
     reason: str
 
 
 class Refused(WorkerMessage, frozen=True):
-    """This one never changes, so that any worker can read it."""
+    """The server turns a worker away. Its form never changes, so that any release can read it."""
 
     reason: str
     final: bool = True  # trying again would not help

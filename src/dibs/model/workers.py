@@ -61,13 +61,13 @@ class Worker(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def drain_reason(self) -> str | None:
-        return self.draining and self.draining + "; it still takes jobs unlike those" * bool(
-            self.drained_of
-        )
+        if self.draining and self.drained_of:
+            return f"{self.draining}; it still takes jobs unlike those"
+        return self.draining
 
 
 class Presence(Struct):
-    """What is not stored, since a restart makes it untrue."""
+    """A worker's connection and latest samples. A restart outdates them, so none is stored."""
 
     connected: bool = False
     ready: bool = False  # it has stopped what it should not be running
@@ -87,14 +87,14 @@ class WorkerJoined(Struct, frozen=True):
 
 
 class WorkerChanged(Struct, frozen=True):
-    """Its presence has, or its hardware."""
+    """A report that a worker's presence or hardware has changed."""
 
     worker_id: str
     node: Node | None = None
 
 
 class WorkerSilent(Struct, frozen=True):
-    """For so long that its leases have run out."""
+    """A report that a worker has been silent for so long that its leases have run out."""
 
     worker_id: str
     seconds: float
@@ -104,7 +104,7 @@ WorkerReport = WorkerJoined | WorkerChanged | WorkerSilent
 
 
 def worker_id_in(token: str) -> str | None:
-    """A token names its worker, so that an agent finds its state folder again after a rotation."""
+    """Returns the worker's id in a token, by which an agent finds its folder after a rotation."""
     worker_id, _, secret = token.removeprefix(TOKEN_PREFIX).partition("_")
     plain = token.isascii() and worker_id.isalnum() and secret.isalnum()
     return worker_id if token.startswith(TOKEN_PREFIX) and plain else None

@@ -175,7 +175,7 @@ class Scheduler:
                 (state.paused.add if paused else state.paused.discard)(user_id)
 
     def decide(self, now: float) -> Plan:
-        """It takes its plan as carried out: what starts runs, and victims are leaving."""
+        """Returns the starts and evictions that are due, and takes them as carried out."""
         self._reasons.clear()
         self._decided_at = now
         self._backlog.advance(now)
@@ -206,7 +206,7 @@ class Scheduler:
         return plan
 
     def next_change(self) -> float:
-        """When, after the last decision, time alone could let a job move. It may have come."""
+        """Returns when time alone could next let a job move, which may be in the past."""
         soonest = min(self._backlog.next_boost(), self._state.followers.next_expiry())
         if not (self._state.settings.min_runtime_seconds and self._backlog):
             return soonest
@@ -214,7 +214,7 @@ class Scheduler:
         return min([soonest, *(end for end in ends if end > self._decided_at)])
 
     def explain(self, job_id: str) -> Reason:
-        """What holds back a waiting job."""
+        """Returns what holds back a waiting job."""
         state, job = self._state, self._backlog.job(job_id)
         reserver = state.reservations.by_queue.get(job.queue)
         alone = job.waiting_since is None or job_id in state.promises
@@ -229,17 +229,17 @@ class Scheduler:
         return self._reasons[key]
 
     def waits_on(self, job_id: str) -> str | None:
-        """The waiting job that a running one could pass only by its time limit."""
+        """Returns the waiting job that a running one could pass only by its time limit."""
         allocation = self._allocations.by_job.get(job_id)
         return self._state.reservations.passed_by(allocation) if allocation else None
 
     def why_never(self, job: SchedJob) -> Reason | None:
-        """Why the job, which need not be queued, could not run even if nothing else did."""
+        """Returns why the job, which need not be queued, could not run even if nothing else did."""
         self._allocations.bring_up_to_date()
         return None if job.in_cloud else why_never(self._allocations, job)
 
     def within_caps(self, job: SchedJob, placement: messages.Placement) -> bool:
-        """For a job that is in its place already: whether the stated caps leave it room."""
+        """Returns whether the stated caps leave room for a job that is already running there."""
         allocations = self._allocations
         allocations.bring_up_to_date()
         allocation = allocations.allocation_for(job, placement, 0.0)
@@ -249,11 +249,11 @@ class Scheduler:
         )
 
     def gpu_kinds(self, request: Request) -> list[GpuKind]:
-        """Those that the request could be given."""
+        """Returns the kinds of GPU that the request could be given."""
         return self._allocations.cluster.kinds(request)
 
     def judged_under(self, queue: str) -> set[str]:
-        """The resources that say whether the queue borrows GPUs."""
+        """Returns the resources that say whether the queue borrows GPUs."""
         self._allocations.bring_up_to_date()
         return self._allocations.judged_names(self._allocations.quota_tree.by_name[queue])
 
@@ -261,12 +261,12 @@ class Scheduler:
         return [child.name for child in self._allocations.quota_tree.by_name[queue].children]
 
     def totals(self) -> Amounts:
-        """What the nodes offer, with GPUs under every name that they are charged under."""
+        """Returns what the nodes offer, with GPUs under every name that they are charged under."""
         self._allocations.bring_up_to_date()
         return self._allocations.quota_tree.totals
 
     def queue_numbers(self, planned: bool = False) -> dict[str, QueueNumbers]:
-        """`planned` counts what is leaving as gone, and what is promised as running."""
+        """Returns each queue's figures. `planned` takes evictions and promises as done."""
         self._allocations.bring_up_to_date()
         with self._state.as_planned() if planned else nullcontext():
             return {
@@ -278,7 +278,7 @@ class Scheduler:
         return list(borrowed_gpus(self._allocations))
 
     def history(self, most_waiting: int | None = None) -> list[Change]:
-        """Changes that would make a scheduler like this one, or one with a shorter backlog."""
+        """Returns the changes that would rebuild this scheduler, perhaps with fewer waiting."""
         state, allocations = self._state, self._allocations
         waiting = {
             job_id: self._backlog.job(job_id) for job_id in islice(self._backlog, most_waiting)
@@ -319,7 +319,7 @@ class Scheduler:
         return self._backlog.changes, self._allocations.quota_tree.divisions
 
     def _forget(self, job_id: str, still_waits: bool = False) -> bool:
-        """False if it was not known."""
+        """Removes a job, waiting or running. Returns False if it was not known."""
         state = self._state
         if job_id in self._backlog:
             state.reservations.forget(self._backlog.remove(job_id))

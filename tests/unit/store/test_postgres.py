@@ -209,6 +209,14 @@ class TestACommitInDoubt:
         assert list(rig.cloud.launches) == list(rig.state.jobs)
         assert len(rig.cloud.launches) == made
 
+    def test_a_work_tree_is_checked_if_the_start_was_stored(self, rig, in_doubt, made):
+        job_id = rig.submit(git_root="/tree", git_commit="a" * 40, at="+1h", gpus=0)
+        rig.clock.advance(3600)
+        checks = []
+        rig.backend.check_tree = checks.append
+        in_doubt(lambda state: None)
+        assert [check.job_id for check in checks] == [job_id]
+
     def test_a_stop_is_sent_if_it_was_stored(self, rig, in_doubt, made):
         job_id = rig.submit()
         in_doubt(lambda state: actions.cancel(state, ALICE, [state.find(job_id)]))

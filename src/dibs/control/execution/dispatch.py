@@ -33,7 +33,7 @@ def dispatch(state: State) -> list[str]:
     start_checks.review(state)
     now, again = state.now(), True
     started: list[str] = []
-    while again:  # room that a job was put off from, or could not use, goes to another
+    while again:  # room that a job was deferred from, or could not use, goes to another
         plan, again = state.scheduler.decide(now), False
         for start in plan.starts:
             job = state.jobs[start.job_id]
@@ -98,8 +98,8 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
         containment.fail(state, job, log_cause(job.id, "launch", error))
         return False
     state.effects += [StartReplica(launch.ref, launch) for launch in launches]
-    for part in attempt.parts:
-        worker = state.fleet.worker_named(part.node) if part.place is Place.WORKER else None
+    for replica in attempt.parts:
+        worker = state.fleet.worker_named(replica.node) if replica.place is Place.WORKER else None
         if worker and not worker.persistent:
             state.fleet.store(replace(worker, spent=True))
     job.move_to(Status.RUNNING)
@@ -118,15 +118,15 @@ def _next_attempt(
 ) -> tuple[Attempt, list[LaunchSite]]:
     """Returns the attempt, and the site of each replica. A cloud attempt has no site."""
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
-    parts = [part for part, _ in sites] or [
+    parts = [replica for replica, _ in sites] or [
         Replica(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)
     ]
     attempt = Attempt(
         number=len(job.attempts) + 1,
         handle=parts[0].handle,
-        nodes=tuple(part.node for part in parts),
-        gpus=tuple(index for part in parts for index in part.gpus),
-        gpu_uuids=tuple(uuid for part in parts for uuid in part.gpu_uuids),
+        nodes=tuple(replica.node for replica in parts),
+        gpus=tuple(index for replica in parts for index in replica.gpus),
+        gpu_uuids=tuple(uuid for replica in parts for uuid in replica.gpu_uuids),
         started_at=state.clock.wall(),
         started_steady=now,
         remote=None if sites else Remote(deadline=job.spec.time_limit or ASSUMED_SECONDS),
@@ -172,7 +172,7 @@ def _site(
         nth = sum(earlier.node == slot.node for earlier in before)
         folder = state.backends.files.snapshot_folder(job.id, number, bool(account), nth)
         site = LaunchSite(node=node, devices=devices, snapshot_folder=folder, account=account)
-    part = Replica(
+    replica = Replica(
         handle=handle,
         node=node.name,
         place=node.place,
@@ -180,7 +180,7 @@ def _site(
         gpu_uuids=slot.gpus,
         lease=settings.worker_timeout_seconds if site.fenced else None,
     )
-    return part, site
+    return replica, site
 
 
 def _launches(

@@ -86,7 +86,7 @@ def _with_config(
     values: dict[str, str],
     rendezvous: dict[str, str],
 ) -> Launch:
-    """The launch with its copy of the snapshot, and with all that points at the copy."""
+    """Adds to a launch its own copy of the config's files, and all that points at the copy."""
     # SimpleTuner would take the attempt's own folder for a file, since its name has a dot.
     folder, gpus = os.path.join(site.snapshot_folder, "config"), len(launch.devices)
     snapshot, shown = payload.config_files, os_to_wire(folder)

@@ -28,7 +28,7 @@ from dibs.store import Store
 
 log = logging.getLogger(__name__)
 
-# It must check first and change afterwards: one that raises a DibsError has changed nothing.
+# A command checks first and changes afterwards: one that raises a DibsError has changed nothing.
 Command = Callable[[State], Any]
 
 _RETRY_SECONDS = 1.0
@@ -42,7 +42,7 @@ class _InputError(Exception):
 
 
 class Controller:
-    """Knows no event loop, so that a test or a simulation can drive it turn by turn."""
+    """Runs turns. It knows no event loop, so that a test can drive it turn by turn."""
 
     def __init__(
         self, store: Store, backends: Backends, clock: Clock, configured: Mapping[str, Any]
@@ -66,7 +66,7 @@ class Controller:
 
     @property
     def state(self) -> State:
-        """Between turns, this is exactly what is committed."""
+        """The state, loaded if need be. Between turns it is exactly what is committed."""
         unloadable: dict[str, str] = {}
         while self._state is None:
             given = self._store, self._backends, self._clock, self._configured
@@ -96,7 +96,7 @@ class Controller:
         self._reports += runner.deferred_errors
 
     def turn(self, commands: Sequence[Command] = (), reports: Sequence[Report] = ()) -> list[Any]:
-        """Returns each command's result, or the exception that it ended in."""
+        """Runs one turn. Returns each command's result, or the exception that it ended in."""
         self._reports += reports
         self.touched = []
         return self._try_turn(commands)
@@ -119,7 +119,7 @@ class Controller:
             return [error] * len(commands)
 
     def seconds_to_next_turn(self, poll_seconds: float) -> float | None:
-        """When to come back if nothing else happens."""
+        """Returns the seconds until a turn is due even if nothing happens, or None."""
         state = self._state
         if state is None or self._trouble:
             return _RETRY_SECONDS

@@ -10,7 +10,7 @@ log = logging.getLogger("dibs.events")
 
 
 def log_committed(changes: Changes) -> None:
-    """An event's cause stays out: it may quote a command, whose arguments may hold a secret."""
+    """Logs a commit's events without their causes, which may quote a secret in a command."""
     if not log.isEnabledFor(logging.INFO):
         return
     for number, event in changes.events:
@@ -25,7 +25,7 @@ def log_committed(changes: Changes) -> None:
 
 
 def _of_its_attempt(job: JobRecord, kind: str) -> dict[str, object]:
-    """The job is as the turn left it, so its next attempt may have begun already."""
+    """Returns an event's log fields. The job's next attempt may have begun already."""
     if kind in ("started", "evicted", "stopping") and job.attempts:
         last = job.attempts[-1]
         return {"attempt": last.number, "nodes": last.nodes, "gpus": last.gpus}

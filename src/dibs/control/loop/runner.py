@@ -47,7 +47,7 @@ class ControlLoop:
 
     @property
     def state(self) -> State:
-        """To read. Changes go through `do`."""
+        """The committed state, to read. Changes go through `do`."""
         return self._controller.state
 
     @property
@@ -55,7 +55,7 @@ class ControlLoop:
         return self._controller.version
 
     def require_ready(self) -> None:
-        """It waits for nothing. Anyone may ask, so the cause is left to the log."""
+        """Raises unless the server can commit. Anyone may ask, so the cause stays in the log."""
         if not self.store.database.is_surely_held():
             raise DatabaseAway("the database is away; the server's log says why")
         if self._controller.is_stuck:
@@ -70,12 +70,12 @@ class ControlLoop:
             log.info("the queue is processed on every event; polling is off")
 
     def reload(self) -> None:
-        """For when the store has been out of reach."""
+        """Loads the state afresh, after the store has been out of reach."""
         self._controller.forget()
         self._wake()
 
     async def do(self, command: Callable[[State], T]) -> T:
-        """Returns once what the command changed is committed."""
+        """Runs a command in a turn, and returns once what it changed is committed."""
         done: asyncio.Future[T] = self._loop.create_future()
         self._piled_up.append((command, done))
         self._wake()
@@ -83,7 +83,7 @@ class ControlLoop:
 
     @contextmanager
     def watching(self, job_id: str) -> Iterator[asyncio.Event]:
-        """An event that is set whenever the job changes."""
+        """Yields an event that is set whenever the job changes."""
         changed = asyncio.Event()
         watchers = self._watchers.setdefault(job_id, set())
         watchers.add(changed)
@@ -127,11 +127,13 @@ class ControlLoop:
             else:
                 done.set_result(result)
         if self._watchers:
-            for job_id in self._controller.touched + [_ANYTHING] * (self.version != version):
+            anything = [_ANYTHING] if self.version != version else []
+            for job_id in self._controller.touched + anything:
                 for changed in self._watchers.get(job_id, ()):
                     changed.set()
-        for listener in self.after_turn if self._controller.is_loaded else ():
-            listener(self.state)
+        if self._controller.is_loaded:
+            for listener in self.after_turn:
+                listener(self.state)
         if self._timer:
             self._timer.cancel()
         seconds = self._controller.seconds_to_next_turn(POLL_SECONDS)

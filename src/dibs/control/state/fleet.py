@@ -1,4 +1,4 @@
-"""Keeps the scheduler's nodes true: the server's own machine, workers, and a cluster's."""
+"""Keeps the scheduler's nodes up to date: the server's own machine, workers, and a cluster's."""
 
 import logging
 import math
@@ -163,18 +163,18 @@ class Fleet:
             self._leaving.remove(name)
             self._scheduler.apply(messages.RemoveNode(name))
 
-    def node_of(self, part: Replica) -> str:
-        """The node of a running replica. One that is not known now is stood in for."""
-        # Not a local one's own node name: the host may have been renamed since.
-        name = self._local_name if part.place is Place.LOCAL else part.node
+    def node_of(self, replica: Replica) -> str:
+        """Returns the name of a running replica's node. An unknown node is added, as closed."""
+        # A local replica's stored node name is not used: the host may have been renamed since.
+        name = self._local_name if replica.place is Place.LOCAL else replica.node
         if name not in self._nodes:
-            stand_in = Node(name=name, place=part.place, closed="gone")
+            stand_in = Node(name=name, place=replica.place, closed="gone")
             self._scheduler.apply(messages.SetNode(stand_in))
             self._leaving.add(name)
         return name
 
     def store(self, worker: Worker) -> Worker:
-        """Call after every change to a worker, or to its presence."""
+        """Stores a worker and updates its node. Call after any change to it or its presence."""
         before = self._workers.get(worker.id)
         if before and before.name != worker.name:
             del self._worker_ids[before.name]
@@ -188,7 +188,7 @@ class Fleet:
         return worker
 
     def forget(self, worker: Worker, tombstone: bool) -> None:
-        """A tombstone lets a worker that returns be told to stop what it still runs."""
+        """Removes a worker. With a tombstone, it is told on its return to stop what it runs."""
         self.remove(worker.name)
         self._worker_ids.pop(worker.name, None)
         if tombstone:
@@ -199,6 +199,7 @@ class Fleet:
             self._review_drains()
 
     def publish(self, worker: Worker) -> None:
+        """Tells the scheduler how the worker's node now stands."""
         if worker.node and (facts := worker.facts):
             presence = self._state.backends.workers.presence(worker.id)
             causes = (
@@ -223,7 +224,9 @@ class Fleet:
     def _drained_by_kind(self) -> dict[str, tuple[str, ...]]:
         names: dict[str, tuple[str, ...]] = {}
         for worker in self._workers.values():
-            for kind in worker.drained_of if worker.node else ():
+            if worker.node is None:
+                continue
+            for kind in worker.drained_of:
                 names[kind] = (*names.get(kind, ()), worker.name)
         return names
 

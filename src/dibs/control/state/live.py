@@ -50,7 +50,7 @@ from dibs.store import Store
 
 
 class QueueSync(Struct):
-    """How far `queue_sync` has got."""
+    """How far the server has got in taking its queues from a cluster."""
 
     source: SyncedQueues | None = None
     troubles: dict[str, str] = {}  # why a queue is not as the cluster states it
@@ -58,6 +58,8 @@ class QueueSync(Struct):
 
 
 class State:
+    """All that a turn may change. Code that only reads takes a `StateView`."""
+
     def __init__(
         self,
         store: Store,
@@ -89,7 +91,7 @@ class State:
             self.restore_holds = Records(HOLD_RECORD, str, reader, lambda: self.changes)  # by job
             self.outbox = Outbox(reader, lambda: self.changes)
             self.spending = Spending(self, reader, lambda: self.changes)
-            # Those that are pending, oldest first.
+            # The pending approvals, oldest first.
             self.approvals = {a.id: a for a in reversed(reader.approvals(ApprovalStatus.PENDING))}
             self.last_number = max(reader.last_job_number(), self._meta.get("last_job_number", 0))
         latest = max((job.waiting_since or 0.0 for job in unfinished), default=0.0)
@@ -111,7 +113,7 @@ class State:
         self.queue_sync = QueueSync()
         self._paused: set[int] = set()
 
-        # Kinds of pending job that `gate` keeps from starting: one of each, and why.
+        # Kinds of pending job that the start checks keep from starting: one of each, and why.
         self.deferred: dict[object, tuple[JobRecord, Reason]] = {}
         self.prerequisites = Prerequisites(clock)
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
@@ -123,7 +125,7 @@ class State:
         for job in unfinished:
             if job.id in self.blamed:
                 job.spec = plain_spec(job)
-        # Those that run count against `max_parallel` before any other is let through.
+        # Running jobs count against `max_parallel` before any other is let through.
         running = [job for job in unfinished if job.status is Status.RUNNING]
         for step, jobs in ((self.prerequisites.track, running), (self.reschedule, unfinished)):
             for job in jobs:
@@ -139,7 +141,7 @@ class State:
             raise JobError(causes)
 
     def now(self) -> float:
-        """The steady clock."""
+        """Returns the time on the steady clock, which no change of the wall clock moves."""
         return self.clock.monotonic() + self._clock_offset
 
     def remember(self, key: str, value: Any) -> Any:
@@ -193,7 +195,7 @@ class State:
         return scrambled_id(self.store.installation, number)
 
     def find(self, job_id: str) -> JobRecord | None:
-        """Any job, as this batch has left it so far."""
+        """Returns any job, ended or not, as this turn has left it so far."""
         if job := self.jobs.get(job_id):
             return job
         if any(job.id == job_id for job in self.changes.deleted_jobs):
@@ -204,7 +206,7 @@ class State:
             return reader.job(job_id)
 
     def payload(self, job: JobRecord) -> Payload:
-        """Payloads are large, so they stay in the store until one is needed."""
+        """Reads a job's payload. Payloads are large, so they are not kept in memory."""
         if uncommitted := self.changes.payloads.get(job.payload_digest):
             return json.decode(uncommitted, type=Payload)
         return self.store.payload(job.payload_digest)
@@ -213,7 +215,7 @@ class State:
         return [self.jobs[job_id] for job_id in self.prerequisites.groups.unfinished(group_id)]
 
     def members_of(self, group_id: str) -> dict[str, Status]:
-        """By id, as this batch has left them so far. A retry stands in for its job."""
+        """Returns the status of each job of a group, by id. A retry stands in for its job."""
         with self.store.read() as reader:
             members = reader.members(group_id)
         for job in (*self.changes.new_jobs.values(), *self.changes.changed_jobs.values()):
@@ -228,12 +230,12 @@ class State:
         self.update(job, "submitted", actor, cause)
 
     def update(self, job: JobRecord, kind: str, actor: str, cause: str) -> None:
-        """Call after every change to a job: it stores it, tells its story, and reschedules it."""
+        """Stores a changed job, adds an event to its story, and reschedules it."""
         self.record(job, kind, actor, cause)
         self.reschedule(job)
 
     def record(self, job: JobRecord, kind: str, actor: str, cause: str) -> None:
-        """For a change that the scheduler made itself."""
+        """Stores a job and an event, for a change that the scheduler knows of already."""
         self._touch(job)
         self.changes.events.append((job.number, Event(self.clock.wall(), kind, actor, cause)))
 
@@ -244,7 +246,7 @@ class State:
             self.effects.append(erase := EraseFiles([]))
         erase.jobs.append((job.id, len(job.attempts)))
         self.changes.meta["unerased"] = self.unerased
-        # Its number must not be given out again, or its id would be.
+        # A deleted job's number must not be given out again, or its id would be.
         self.remember("last_job_number", self.last_number)
 
     def note_erased(self, job_ids: Iterable[str]) -> None:
@@ -262,29 +264,33 @@ class State:
             return
         self.jobs[job.id] = job
         if attempt := job.running_attempt:
-            seated = [part for part in attempt.parts if not part.vacated]
-            on_nodes = (part for part in seated if part.place is not Place.CLOUD)
-            placement = tuple(Slot(self.fleet.node_of(part), part.gpu_uuids) for part in on_nodes)
+            holding = [replica for replica in attempt.parts if not replica.vacated]
+            on_nodes = (replica for replica in holding if replica.place is not Place.CLOUD)
+            placement = tuple(
+                Slot(self.fleet.node_of(replica), replica.gpu_uuids) for replica in on_nodes
+            )
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
-            ticket = sched_job_of(job)
-            if len(seated) < len(attempt.parts):
-                ticket = replace(ticket, replicas=len(seated))
-            # It cannot be stopped from here, so no other job may count on its end.
-            if all(self.is_unreachable(part) for part in seated if not part.end):
-                ticket = replace(ticket, preemptible=False, time_limit=None)
+            sched_job = sched_job_of(job)
+            if len(holding) < len(attempt.parts):
+                sched_job = replace(sched_job, replicas=len(holding))
+            # The job cannot be stopped from here, so no other job may count on its end.
+            if all(self.is_unreachable(replica) for replica in holding if not replica.end):
+                sched_job = replace(sched_job, preemptible=False, time_limit=None)
                 leaving, evicted_for = False, None
-            self.scheduler.apply(messages.Occupy(ticket, placement, started, leaving, evicted_for))
+            self.scheduler.apply(
+                messages.Occupy(sched_job, placement, started, leaving, evicted_for)
+            )
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
-            ticket = self.fleet.restrict(job, sched_job_of(job))
+            sched_job = self.fleet.restrict(job, sched_job_of(job))
             if self.deferred and start_check_key(job) in self.deferred:
-                ticket = replace(ticket, waiting_since=None)
-            self.scheduler.apply(messages.Enqueue(ticket))
+                sched_job = replace(sched_job, waiting_since=None)
+            self.scheduler.apply(messages.Enqueue(sched_job))
 
-    def is_unreachable(self, part: Replica) -> bool:
-        """Whether nobody can tell when a stop would reach this replica."""
-        return part.silent or part.handle in self.foreign_attempts
+    def is_unreachable(self, replica: Replica) -> bool:
+        """Returns whether nobody can tell when a stop would reach the replica."""
+        return replica.silent or replica.handle in self.foreign_attempts
 
     def can_retime(self, ref: AttemptRef) -> bool:
         """Returns whether a new time limit would reach the running replica now."""
@@ -330,7 +336,7 @@ class State:
 
 
 def scrambled_id(installation: str, number: int) -> str:
-    """One to one: ids never repeat, and differ from their first digit."""
+    """Returns the id of a job's number. Ids never repeat, and differ from their first digit."""
     mixed = (number + int(installation[:8], 16)) % 2**32
     for odd_multiplier in (0x7FEB352D, 0x846CA68B):
         mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32

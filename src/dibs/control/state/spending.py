@@ -30,14 +30,14 @@ class Spending:
         self.next_review = 0.0  # of those limits, on the steady clock
 
     def covering(self, job: JobRecord) -> list[Budget]:
-        """Those that the job would use some of."""
+        """Returns the budgets that the job would use some of."""
         return [b for b in self.budgets.values() if _is_for(b, job) and rate(job, b.unit)]
 
     def blocking(self, job: JobRecord) -> list[Budget]:
         return [budget for budget in self.covering(job) if budget.action is Action.BLOCK]
 
     def track(self, job: JobRecord) -> None:
-        """Call after every change to a job."""
+        """Updates what a job counts for. Call after every change to the job."""
         self.next_review = 0.0
         if job.status is Status.RUNNING and job.spec.has_budget_limit:
             self.limited[job.id] = job
@@ -61,7 +61,7 @@ class Spending:
             self._promised[budget] -= promised
 
     def recount(self) -> None:
-        """Call when a budget has changed."""
+        """Counts every job afresh. Call when a budget has changed."""
         for known in (self._ended, self._estimates, self._pending, self._promised):
             known.clear()
         for job in self._state.jobs.values():
@@ -73,7 +73,7 @@ class Spending:
             self._ended[budget] = start, amount + _total(budget, [used], start)
 
     def used(self, budget: Budget) -> float:
-        """By the attempts that have ended, in this period."""
+        """Returns what ended attempts have used of the budget in its present period."""
         state = self._state
         start, _ = budget.per.around(state.clock.wall())
         if self._ended.get(budget, (None,))[0] != start:
@@ -86,7 +86,7 @@ class Spending:
         return self._ended[budget][1]
 
     def running(self, budget: Budget) -> float:
-        """What the running jobs count for. Strays count too."""
+        """Returns what the running jobs count for. Strays count too."""
         state, total = self._state, 0.0
         for job in (state.jobs[job_id] for job_id in state.scheduler.running):
             if _is_for(budget, job) and job.running_attempt and rate(job, budget.unit):
@@ -97,7 +97,7 @@ class Spending:
         return total
 
     def counted(self, job: JobRecord, budget: Budget) -> float:
-        """What a running job counts for: its estimate, or what it has used if that is more."""
+        """Returns what a running job counts for: its estimate, or its use if that is more."""
         attempt, now = job.attempts[-1], self._state.clock.wall()
         start, _ = budget.per.around(now)
         ran, before = now - attempt.started_at, max(0.0, start - attempt.started_at)
@@ -111,11 +111,11 @@ class Spending:
         return max(0.0, seconds - before) * rate(job, budget.unit)
 
     def seconds_kept(self, job: JobRecord, budget: Budget) -> float:
-        """The time to come that no other job can take from one whose limit a budget gave."""
+        """Returns the time to come that no other job can take from a job under a budget limit."""
         return min(least_seconds(job, budget), self.seconds_left(job))
 
     def seconds_left(self, job: JobRecord) -> float:
-        """The time until a running job reaches its time limit."""
+        """Returns the time until a running job reaches its time limit."""
         ran = self._state.clock.wall() - job.attempts[-1].started_at
         return max(0.0, (job.spec.time_limit or 0.0) - ran)
 
@@ -130,7 +130,7 @@ class Spending:
         return all(map(state.can_retime, live_refs(job, attempt)))
 
     def unlimited(self, budget: Budget, status: Status) -> list[JobRecord]:
-        """The jobs in that state, under that budget, that have no time limit of their own."""
+        """Returns a budget's jobs in that state that have no time limit of their own."""
         state = self._state
         ids = state.scheduler.running if status is Status.RUNNING else self._estimates
         jobs = (job for job in map(state.jobs.get, ids) if job and job.status is status)
@@ -143,21 +143,21 @@ class Spending:
         return self.spare(budget) - self.pending(budget)
 
     def spare(self, budget: Budget) -> float:
-        """What ended and running jobs leave, which those without a time limit may share."""
+        """Returns what ended and running jobs leave, which jobs without a limit may share."""
         return budget.limit - self.used(budget) - self.running(budget)
 
     def promised(self, budget: Budget) -> float:
-        """What the time limits of pending jobs come to."""
+        """Returns what the time limits of pending jobs come to."""
         return self._promised[budget]
 
     def sharers(self, budget: Budget) -> list[JobRecord]:
-        """The running jobs whose time limits that budget gives, and can still move."""
+        """Returns the running jobs whose time limits that budget gives, and can still move."""
         under = (job for job in self.limited.values() if budget in self.blocking(job))
         return list(filter(self.can_move_limit, under))
 
 
 def estimate(job: JobRecord, budget: Budget) -> float:
-    """What a job counts for before it starts. A cloud job counts every run that it may make."""
+    """Returns what a job counts for before it starts. A cloud job counts every possible run."""
     runs = 1
     if job.spec.cloud:
         runs += job.spec.retries - sum(attempt.outcome in FAILURES for attempt in job.attempts)
@@ -165,7 +165,7 @@ def estimate(job: JobRecord, budget: Budget) -> float:
 
 
 def least_seconds(job: JobRecord, budget: Budget) -> float:
-    """The least time that is worth giving a job that has no time limit: an hour, as a rule."""
+    """Returns the least time that is worth giving a job with no time limit: an hour, as a rule."""
     if budget.action is not Action.BLOCK or job.spec.cloud:
         return ASSUMED_SECONDS
     return min(ASSUMED_SECONDS, max(1.0, budget.limit / _LEAST_SHARES / rate(job, budget.unit)))
@@ -180,12 +180,12 @@ def fits(amount: float, room: float) -> bool:
 
 
 def seconds_within(job: JobRecord, budget: Budget, room: float) -> float:
-    """The longest time limit with which the job would fit."""
+    """Returns the longest time limit with which the job would fit."""
     return _estimated_seconds(job, budget) * room / estimate(job, budget)
 
 
 def rate(job: JobRecord, unit: Unit) -> float:
-    """For each second that it runs."""
+    """Returns how much of the unit a job uses in each second that it runs."""
     spec = job.spec
     if unit is Unit.GPU_HOURS:
         return spec.gpus / 3600
