@@ -1,6 +1,7 @@
 """Which database each test runs on, and the fixtures that provide it."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,16 +10,19 @@ from tests.support.relay import Relay
 from tests.support.rig import Rig
 
 SQLITE, POSTGRES = "sqlite", "postgresql"
+TESTS = Path(__file__).parent
 
-# Besides those that are marked `both_databases`.
+# The files whose tests all run on both databases, as if each were marked `both_databases`.
 ON_BOTH = {
-    "test_store.py",
-    "test_controller.py",
-    "test_http.py",
-    "test_queues.py",
-    "test_teams.py",
-    "test_approvals.py",
-    "test_budgets.py",
+    "live/api/test_http.py",
+    "live/control/test_approvals.py",
+    "live/control/test_budgets.py",
+    "live/control/test_queues.py",
+    "live/control/test_teams.py",
+    "unit/control/jobs/test_approvals.py",
+    "unit/control/loop/test_controller.py",
+    "unit/control/policy/test_budgets.py",
+    "unit/store/test_store.py",
 }
 
 
@@ -32,7 +36,7 @@ def pytest_generate_tests(metafunc):
         kinds = [POSTGRES]
     elif chosen:
         kinds = [chosen]
-    elif test.path.name in ON_BOTH or test.get_closest_marker("both_databases"):
+    elif str(test.path.relative_to(TESTS)) in ON_BOTH or test.get_closest_marker("both_databases"):
         kinds = [SQLITE, POSTGRES]
     else:
         return
@@ -46,7 +50,7 @@ def database_kind(request):
 
 @pytest.fixture(scope="session")
 def postgres():
-    """One for each of pytest's processes, so a test may restart it."""
+    """A private PostgreSQL. Each of pytest's processes has its own, so a test may restart it."""
     if not (programs := find_programs()):
         reason = "this test needs PostgreSQL, which scripts/test installs when run as root"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -58,7 +62,7 @@ def postgres():
 
 
 def databases(request, kind):
-    """For a fixture: yields what makes the URL of a new database, or None for SQLite's file."""
+    """Yields a function that makes a database and returns its URL, or None for SQLite's file."""
     cluster, made = kind == POSTGRES and request.getfixturevalue("postgres"), []
 
     def make():
