@@ -1,5 +1,6 @@
 """The program of the first release, from the repository's own history."""
 
+import compileall
 import subprocess
 
 import pytest
@@ -16,4 +17,5 @@ def released_source(tmp_path_factory, needs):
     needs(archive.returncode == 0, f"a clone with the commit {COMMIT}")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    compileall.compile_dir(folder, quiet=1)  # or PYTHONDONTWRITEBYTECODE has each start compile it
     return folder / "src"
