@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,18 +19,35 @@ settings.register_profile(
     deadline=None,
     suppress_health_check=[HealthCheck.too_slow],
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+# A test that uses one of these, even through another fixture, is marked `server`.
+SERVER_FIXTURES = {"idle", "idle_team", "new_shared_database", "postgres"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector out of what is imported, which halves the time of collecting."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist and `-m` read the marks
 def pytest_collection_modifyitems(items):
-    """Tests that share a server go to one of xdist's processes, so that it is started once."""
     for item in items:
+        kind = item.callspec.params.get("database_kind") if hasattr(item, "callspec") else None
+        if kind == "postgresql" or SERVER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.server)
         if "new_shared_database" in item.fixturenames:
-            kind = (
-                item.callspec.params.get("database_kind", "") if hasattr(item, "callspec") else ""
-            )
-            item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{kind}".rstrip("-")))
+            # Tests that share a server go to one of xdist's processes, so that it is started once.
+            file = item.module.__name__.removeprefix("tests.")
+            item.add_marker(pytest.mark.xdist_group(f"{file}-{kind}" if kind else file))
 
 
 @pytest.fixture
@@ -49,7 +67,7 @@ def lab(idle):
 
 @pytest.fixture
 def roomy(lab):
-    """The same, with no limit on jobs without GPUs, and no pause after a cancel."""
+    """A `lab` with no limit on jobs without GPUs, and no pause after a cancel."""
     lab.limits(cpu_job_max_concurrent=None, cancel_settle_seconds=0)
     return lab
 
@@ -65,7 +83,7 @@ def shared(tmp_path_factory, new_shared_database):
 
 @pytest.fixture(scope="session")
 def needs():
-    """Skips where something is missing, except in CI, where nothing may be."""
+    """A function that skips the test if something is missing. In CI it fails the test."""
 
     def check(present, what):
         if not present:
@@ -101,7 +119,7 @@ def replicate():
 
 @pytest.fixture
 def cloudy(replicate, idle_team):
-    """The same with a cloud, and a config `train` that can run there."""
+    """A `team` with a cloud, and a config `train` that can run there."""
     lab = idle_team
     lab.env |= replicate.env | HUB_TOKEN
     lab.write_config("train", CLOUD_CONFIG | {"hf_token": None})  # or it would be its owner's alone
