@@ -1,20 +1,23 @@
-"""Decides which job starts, where, and which gives way. No I/O, no clock, no randomness.
+"""Decides which jobs start, where, and which are evicted. No I/O, no clock, no randomness.
 
-Read `decision.py` first: it is the whole policy in outline. It works with
+`core.Scheduler` is the entry point, and `messages` has what it is told and what it answers.
+Read `decision` first: it is the whole policy in outline.
 
-    backlog        the waiting jobs, in order within each queue
-    fair_share     each user's recent use, which orders jobs of equal rank
-    turns          the order between queues
-    books          who holds what, and whether a job fits; made of
-      cluster        the room on each `machine`
-      ledger         each queue's use; `division` works out what it deserves
-      entitlements   what a job that cannot be evicted must leave to other queues
-    eviction       making room, from among the `victims` that reclaim or preemption allows
-    reservations   nodes that are kept for a big job, and backfill; `quota_holds` keeps quota
-    followers      room that is not lent while the next step of a chain is about to be ready
-    draft          the plan so far, which can still be taken back
-    prospects      shortcuts that turn hopeless jobs away; no policy lives there
+    Order      backlog, fair_share   the waiting jobs of each queue, by rank
+               queue_order           which queue's job is tried next
+    Fitting    allocations           what each job holds, and where one more fits; it joins
+               placement/            the choice of nodes and GPUs, with
+               quota/                what each queue uses, deserves and may not exceed
+    Evicting   eviction/             `candidates` says who may be a victim; `victim_search` chooses
+    Waiting    reservations          nodes that are kept for a large job, and backfill
+               quota_reservations    quota that is kept for a starving job
+               followers             room that is kept for the next step of a chain
+               explain/              why a job waits, in words and numbers
+    Support    state                 what lasts from one decision to the next
+               tentative_plan        this decision's starts and evictions, which can be taken back
+               prefilter             quick checks that skip jobs which cannot start; no policy
+               cloud                 jobs that need no node
 
-`cloud` starts the jobs that need no room.
-`core.Scheduler` is the front door, and `explain` puts a wait into words.
+"Room" is free GPUs and other resources. A queue "borrows" what it uses above what it deserves.
+A "claimant" is a job that victims are evicted for. docs/explain/decisions.md states the policy.
 """

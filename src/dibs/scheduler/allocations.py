@@ -1,9 +1,9 @@
-"""Who holds what, by machine and by queue, and where one more job would fit."""
+"""What each job holds, by machine and by queue, and where one more job would fit."""
 
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -22,8 +22,9 @@ from dibs.scheduler.quota.entitlements import Entitlements
 from dibs.scheduler.quota.queue_usage import QueueUsage, RunningKey
 from dibs.scheduler.quota.tree import QuotaTree
 
-# The room on a machine that a reservation keeps from the job in hand.
+# Gives the room on a machine that reservations keep from the job that is being placed.
 ReservedRoom = Callable[[Machine], Request | None]
+# Gives how much more of a resource a queue may take, and the queue whose quota says so.
 Headroom = Callable[[QueueUsage, str], tuple[int, QueueUsage]]
 
 _MOST_REMEMBERED = 100_000
@@ -34,20 +35,24 @@ def nothing_reserved(_: Machine) -> None:
 
 
 class Allocation(Struct, frozen=True, eq=False, gc=False):
-    """A job in its place, with what that costs its queue."""
+    """What one job holds on its machines, and what that costs its queue."""
 
     job: SchedJob
     placement: Placement
     started_at: float
     usage: QueueUsage
-    charge: Amounts
+    charge: Amounts  # what it adds to `usage`
     judged: Amounts  # its GPUs, under the resources that say whether they are borrowed
     by_node: dict[str, NodeAllocation]
     running_key: RunningKey
 
     @property
+    def gpus(self) -> list[str]:
+        return [uuid for slot in self.placement for uuid in slot.gpus]
+
+    @property
     def borrows_gpus(self) -> bool:
-        """Ask only while it is in the books."""
+        """Whether its queue borrows its kind of GPU. Valid only while it is in `Allocations`."""
         return not self.usage.borrowed.isdisjoint(self.judged)
 
 
@@ -69,11 +74,11 @@ class Allocations:
         self._demands: dict[str, SchedJob] = {}
         self._vendors = {NVIDIA}
         self._nodes_changed = True
-        # Answers that `prefilter` keeps until a node or a rule changes.
+        # The cache of `Prefilter._could_ever_start`, which holds until a node or a rule changes.
         self.within_reach: dict[tuple[QueueUsage, Request, int], bool] = {}
         self._judged_names: dict[tuple[QueueUsage, Request | None], set[str]] = {}
 
-    # Keeping them
+    # Changes
 
     def set_node(self, node: Node) -> None:
         self.cluster.set_node(node)
@@ -84,7 +89,7 @@ class Allocations:
         self._nodes_changed = True
 
     def note_departure(self, node: str) -> None:
-        """A closed node counts for what its jobs hold."""
+        """Notes that a job left a node. A closed node's totals are what its jobs still hold."""
         self._nodes_changed |= bool(self.cluster.machines[node].node.closed)
 
     def set_rules(self, tree: Tree, settings: Settings) -> None:
@@ -93,7 +98,7 @@ class Allocations:
             self._replace_quota_tree(QuotaTree(tree, settings.quota_mode))
 
     def set_demand(self, job_id: str, job: SchedJob | None) -> None:
-        """A job's demand is the same whether it runs or waits."""
+        """Counts a job, waiting or running, in its queue's demand. None takes it out."""
         if known := self._demands.pop(job_id, None):
             self.quota_tree.add_demand(known.queue, self.demand_of(known), -1)
         if job:
@@ -101,6 +106,7 @@ class Allocations:
             self._demands[job_id] = job
 
     def bring_up_to_date(self) -> None:
+        """Recomputes totals and deserved amounts, if a node, a rule or demand has changed."""
         if self._nodes_changed:
             amounts, devices = self.cluster.totals()
             if (vendors := {device.vendor for device in devices} or {NVIDIA}) != self._vendors:
@@ -114,10 +120,11 @@ class Allocations:
         self.quota_tree.divide()
 
     def allocation_for(self, job: SchedJob, placement: Placement, started_at: float) -> Allocation:
+        """Returns what the job would hold and cost in that placement, without adding it."""
         usage, request = self.usage_of(job), job.request
-        charge = dict(request.times(job.replicas).resources)
+        charge = dict(job.resources)
         judged: Amounts = {}
-        ends_by = started_at + (job.time_limit or math.inf)
+        ends_by = started_at + job.max_runtime
         by_node: dict[str, NodeAllocation] = {}
         replicas: dict[str, int] = {}
         kinds: dict[GpuKind, int] = {}
@@ -139,28 +146,28 @@ class Allocations:
         return Allocation(job, placement, started_at, usage, charge, judged, by_node, running_key)
 
     def add(self, allocation: Allocation) -> None:
-        job_id = allocation.job.id
-        self.by_job[job_id] = allocation
+        job, usage = allocation.job, allocation.usage
+        self.by_job[job.id] = allocation
         for node, held in allocation.by_node.items():
-            self.cluster.add_job(node, job_id, held)
-        self.gpus_of_user[allocation.job.user_id] += allocation.job.gpus
-        allocation.usage.charge(allocation.charge, +1)
-        if not allocation.job.preemptible:
-            allocation.usage.pin(allocation.charge, +1)
+            self.cluster.add_job(node, job.id, held)
+        self.gpus_of_user[job.user_id] += job.gpus
+        usage.charge(allocation.charge, +1)
+        if not job.preemptible:
+            usage.pin(allocation.charge, +1)
             self.entitlements.note_pinned()
-        insort(allocation.usage.running, allocation.running_key)
+        insort(usage.running, allocation.running_key)
 
     def remove(self, allocation: Allocation) -> None:
-        job_id = allocation.job.id
-        del self.by_job[job_id]
+        job, usage = allocation.job, allocation.usage
+        del self.by_job[job.id]
         for node in allocation.by_node:
-            self.cluster.remove_job(node, job_id)
-        self.gpus_of_user[allocation.job.user_id] -= allocation.job.gpus
-        allocation.usage.charge(allocation.charge, -1)
-        if not allocation.job.preemptible:
-            allocation.usage.pin(allocation.charge, -1)
+            self.cluster.remove_job(node, job.id)
+        self.gpus_of_user[job.user_id] -= job.gpus
+        usage.charge(allocation.charge, -1)
+        if not job.preemptible:
+            usage.pin(allocation.charge, -1)
             self.entitlements.note_pinned()
-        del allocation.usage.running[bisect_left(allocation.usage.running, allocation.running_key)]
+        del usage.running[bisect_left(usage.running, allocation.running_key)]
 
     def swap(self, out: Iterable[Allocation], into: Iterable[Allocation]) -> None:
         for allocation in out:
@@ -171,51 +178,59 @@ class Allocations:
     def _replace_quota_tree(self, quota_tree: QuotaTree) -> None:
         running = list(self.by_job.values())
         self.quota_tree, self._nodes_changed = quota_tree, True
-        self.swap(running, [self.allocation_for(b.job, b.placement, b.started_at) for b in running])
+        self.swap(running, [self.allocation_for(a.job, a.placement, a.started_at) for a in running])
         for job in self._demands.values():
             quota_tree.add_demand(job.queue, self.demand_of(job), +1)
 
-    # Asking them
+    # Queries
 
     def usage_of(self, job: SchedJob) -> QueueUsage:
         return self.quota_tree.by_name[job.queue]
+
+    def running_in(self, usage: QueueUsage) -> Iterator[Allocation]:
+        """Yields a queue's own jobs, the first to be evicted first."""
+        return (self.by_job[key.job_id] for key in usage.running)
+
+    def running_on(self, nodes: Iterable[str]) -> Iterator[Allocation]:
+        """Yields the jobs on these nodes. A gang comes once for each of its nodes."""
+        return (self.by_job[each] for node in nodes for each in self.cluster.machines[node].jobs)
 
     def machines_for(self, job: SchedJob) -> dict[str, Machine]:
         return self.cluster.candidates(job.request, self.usage_of(job).affinity)[-1]
 
     def machines_within_quota(self, job: SchedJob) -> dict[str, Machine]:
-        """Those with a model of GPU that quotas would let it have, once there was room."""
+        """Returns the job's machines with a GPU model that quotas would allow, given room."""
         left = self.gpu_quota_for(job, QueueUsage.headroom_on_empty_nodes, not self.may_borrow(job))
         machines = self.machines_for(job)
         if left is None:
             return machines
         return {
-            n: m
-            for n, m in machines.items()
+            name: m
+            for name, m in machines.items()
             if choose_gpus(m.offered(m.node.devices, job.request), job.request, left.copy())
         }
 
     def demand_of(self, job: SchedJob) -> Amounts:
         request = job.request
-        demand = dict(request.times(job.replicas).resources)
+        demand = dict(job.resources)
         if request.gpus:
             for vendor in [request.gpu_vendor] if request.gpu_vendor else self._vendors:
                 demand[gpu_resource(vendor)] = request.gpus * job.replicas * UNIT
         return demand
 
     def variants_by_model(self, job: SchedJob) -> list[SchedJob]:
-        """The job; then, if quotas may rule out a model, the job narrowed to each in turn."""
+        """Returns the job and, if quotas may rule out a GPU model, a copy for each model."""
         restricted = self.usage_of(job).limited or not job.preemptible
         kinds = self.cluster.kinds(job.request) if job.gpus and restricted else []
-        if len(kinds) > 1:  # which may count the MIG slices of machines that the job passes over
+        if len(kinds) > 1:  # some may be MIG slices, on machines that the job would not use
             kinds = kinds_on(self.machines_for(job), job.request)
+        if len(kinds) < 2:
+            return [job]
         narrowed = (replace(job.request, gpu_vendor=v, gpu_model=name) for v, name in kinds)
-        return [
-            job,
-            *(replace(job, request=request) for request in narrowed if len(kinds) > 1),
-        ]
+        return [job, *(replace(job, request=request) for request in narrowed)]
 
     def judged_names(self, usage: QueueUsage, request: Request | None = None) -> set[str]:
+        """Returns the resources that say whether the queue borrows GPUs that suit the request."""
         if (names := self._judged_names.get((usage, request))) is None:
             names = {self.quota_tree.judged_as(usage, kind) for kind in self.cluster.kinds(request)}
             if len(self._judged_names) > _MOST_REMEMBERED:
@@ -231,7 +246,7 @@ class Allocations:
         return owed
 
     def would_borrow(self, job: SchedJob) -> bool:
-        """Whether it must, whichever GPUs it got."""
+        """Whether the job would take its queue past what it deserves, whichever GPUs it got."""
         usage, request = self.quota_tree.by_name[job.queue], job.request
         if request.gpus:
             return request.gpus * job.replicas > self.gpus_owed(usage, request)
@@ -241,13 +256,13 @@ class Allocations:
         )
 
     def exceeds_deserved_alone(self, job: SchedJob) -> bool:
-        """Whether it would borrow GPUs even if its queue ran nothing else."""
+        """Whether the job would borrow GPUs even if its queue ran nothing else."""
         usage = self.usage_of(job)
         names = self.judged_names(usage, job.request) if job.gpus else ()
         return sum([usage.deserved.get(name, 0) // UNIT for name in names]) < job.gpus
 
     def within_guarantee(self, job: SchedJob) -> bool:
-        """Whether what is being kept idle for its queue covers its GPUs, or all that it asks."""
+        """Whether its queue's idle guarantees cover the job's GPUs or, with none, all it asks."""
         if not self.quota_tree.has_guarantees:
             return False
         lineage = self.usage_of(job).lineage
@@ -256,17 +271,12 @@ class Allocations:
             return amount <= sum([usage.idle_guarantee(name) for usage in lineage])
 
         if job.gpus:
-            names = (
-                n
-                for kind in self.cluster.kinds(job.request)
-                for n in self.quota_tree.charged_as(kind)
-            )
-            return any(covered(name, job.gpus * UNIT) for name in names)
-        asked = job.request.times(job.replicas).resources
-        return bool(asked) and all(covered(name, amount) for name, amount in asked)
+            charged = map(self.quota_tree.charged_as, self.cluster.kinds(job.request))
+            return any(covered(name, job.gpus * UNIT) for names in charged for name in names)
+        return bool(job.resources) and all(covered(name, amount) for name, amount in job.resources)
 
     def may_borrow(self, job: SchedJob) -> bool:
-        """Nobody keeps borrowed GPUs by refusing to be evicted."""
+        """Whether the job may borrow: not if it would keep borrowed GPUs by refusing eviction."""
         return job.preemptible or not (job.gpus and self.usage_of(job).queue.deserved)
 
     def blocked_by_no_preempt(self, job: SchedJob) -> bool:
@@ -276,21 +286,23 @@ class Allocations:
         return bool(self.past_stated_deserved(job) or self.entitlement_in_the_way(job))
 
     def entitlement_in_the_way(self, job: SchedJob) -> CapabilityExceeded | None:
-        """What other queues are promised, and a job that cannot be evicted would have to take."""
+        """Returns the entitlement of other queues that a non-preemptible job would take from."""
         if job.preemptible:
             return None
         return self.quota_in_the_way(job, self.entitlements.headroom)
 
     def past_stated_deserved(self, job: SchedJob) -> tuple[str, int] | None:
-        """What a job that cannot be evicted would take past its queue's stated deserved."""
+        """Returns a resource that a non-preemptible job would borrow, and how much it asks for.
+
+        That is GPUs, or any resource of which its queue states what it deserves.
+        """
         if job.preemptible:
             return None
         usage = self.usage_of(job)
         if not self.may_borrow(job) and self.would_borrow(job):
             names = sorted(self.judged_names(usage, job.request)) or [gpu_resource(NVIDIA)]
             return max(names, key=usage.spare), job.gpus * UNIT
-        asked = job.request.times(job.replicas).resources
-        stated = (pair for pair in asked if pair[0] in usage.queue.deserved)
+        stated = (pair for pair in job.resources if pair[0] in usage.queue.deserved)
         return next((pair for pair in stated if pair[1] > usage.spare(pair[0])), None)
 
     def over_user_cap(self, job: SchedJob) -> bool:
@@ -300,7 +312,7 @@ class Allocations:
     def exceeded_capability(
         self, usage: QueueUsage, charge: Iterable[tuple[str, int]]
     ) -> CapabilityExceeded | None:
-        """Only quotas: whether the nodes have that much is for the machines to say."""
+        """Returns the first quota that the charge exceeds. Room on nodes is not checked."""
         for resource, needed in charge:
             if resource in usage.limited:
                 room, whose = usage.headroom(resource)
@@ -309,14 +321,16 @@ class Allocations:
         return None
 
     def quota_in_the_way(self, job: SchedJob, room_of: Headroom) -> CapabilityExceeded | None:
-        """A quota that stops the job whichever GPUs it got."""
+        """Returns a quota that stops the job whichever GPUs it got, by the measure `room_of`."""
         usage = self.usage_of(job)
-        for name, needed in job.request.times(job.replicas).resources:
+        for name, needed in job.resources:
             room, whose = room_of(usage, name)
             if needed > room:
                 return CapabilityExceeded(whose, name, needed)
+        if not job.gpus:
+            return None
         tightest: dict[str, tuple[int, QueueUsage]] = {}  # for each kind of GPU that would do
-        for kind in self.cluster.kinds(job.request) if job.gpus else ():
+        for kind in self.cluster.kinds(job.request):
             rooms = {name: room_of(usage, name) for name in self.quota_tree.charged_as(kind)}
             name = min(rooms, key=lambda name: rooms[name][0])
             tightest[name] = rooms[name]
@@ -329,27 +343,24 @@ class Allocations:
     def gpu_quota_for(
         self, job: SchedJob, capped: Headroom | None, deserved: bool
     ) -> GpuQuota | None:
-        """The GPUs that capabilities, what it deserves, or both leave it. None means plenty.
+        """Returns how many GPUs of each kind the job may take, or None if there are plenty.
 
-        A job that cannot be evicted is also held to what others' entitlements leave.
+        `capped` measures what capabilities leave, and `deserved` forbids borrowing. A
+        non-preemptible job is also held to what other queues' entitlements leave.
         """
+        if not job.request.gpus:
+            return None
         usage, left = self.usage_of(job), dict[str, int]()
         if job.preemptible and not (capped and usage.limited):
             alike = len(self.judged_names(usage, job.request)) == 1
             if not deserved or (alike and not self.would_borrow(job)):
                 return None
         draws: dict[GpuKind, tuple[str, ...]] = {}
-        for kind in self.cluster.kinds(job.request) if job.request.gpus else ():
-            counters = (
-                tuple(usage.limited.intersection(self.quota_tree.charged_as(kind)))
-                if capped
-                else ()
-            )
-            left |= {
-                name: capped(usage, name)[0] // UNIT
-                for name in counters
-                if capped and name not in left
-            }
+        for kind in self.cluster.kinds(job.request):
+            counters: tuple[str, ...] = ()
+            if capped:
+                counters = tuple(usage.limited.intersection(self.quota_tree.charged_as(kind)))
+                left |= {n: capped(usage, n)[0] // UNIT for n in counters if n not in left}
             if deserved:
                 judged = self.quota_tree.judged_as(usage, kind)
                 counters += (f"deserved {judged}",)
@@ -364,13 +375,10 @@ class Allocations:
     def fit(
         self, job: SchedJob, reserved: ReservedRoom, borrow: bool, avoid: Collection[str] = ()
     ) -> Placement | None:
-        """A place for every replica that quotas allow, or None."""
-        resources = job.request.times(job.replicas).resources
-        if self.exceeded_capability(self.usage_of(job), resources) or self.blocked_by_no_preempt(
-            job
-        ):
+        """Returns a placement for all replicas that both quotas and machines allow, or None."""
+        if self.exceeded_capability(self.usage_of(job), job.resources):
             return None
-        if not borrow and self.would_borrow(job):
+        if self.blocked_by_no_preempt(job) or (not borrow and self.would_borrow(job)):
             return None
         gpu_quota = self.gpu_quota_for(job, capped=QueueUsage.headroom, deserved=not borrow)
         return self.room_for(job, gpu_quota, reserved, avoid)
@@ -382,11 +390,12 @@ class Allocations:
         reserved: ReservedRoom = nothing_reserved,
         avoid: Collection[str] = (),
     ) -> Placement | None:
+        """Returns a placement for all replicas, or None. Of quotas, only `gpu_quota` applies."""
         if gpu_quota and not gpu_quota.could_cover(job.gpus):
             return None
-        for each in (1, None) if job.request.spread else (None,):
+        for per_machine in (1, None) if job.request.spread else (None,):
             for among in self.cluster.candidates(job.request, self.usage_of(job).affinity):
-                slots = self.slots_for(job, among, gpu_quota, reserved, avoid, each)
+                slots = self.slots_for(job, among, gpu_quota, reserved, avoid, per_machine)
                 if len(slots) == job.replicas:
                     return tuple(slots)
         return None
@@ -395,22 +404,22 @@ class Allocations:
         self,
         job: SchedJob,
         among: dict[str, Machine],
-        gpu_quota: GpuQuota | None,
-        reserved: ReservedRoom,
+        gpu_quota: GpuQuota | None = None,
+        reserved: ReservedRoom = nothing_reserved,
         avoid: Collection[str] = (),
-        each: int | None = None,
+        per_machine: int | None = None,
     ) -> list[Slot]:
-        """As many of its replicas as fit, with at most `each` on one machine."""
+        """Returns a slot for as many of the job's replicas as fit, fullest machine first."""
         request, slots, gpu_quota = job.request, list[Slot](), gpu_quota and gpu_quota.copy()
         for machine in self.cluster.tightest_first(request, among):
-            most = each or job.replicas - len(slots)
+            most = per_machine or job.replicas - len(slots)
             slots += machine.slots(request, most, gpu_quota, reserved(machine), avoid)
             if len(slots) == job.replicas:
                 break
         return slots
 
     def has_room_for(self, allocation: Allocation) -> bool:
-        """Whether exactly this place is free, and quotas allow it."""
+        """Whether exactly this allocation's GPUs and resources are free, and quotas allow it."""
         for node, held in allocation.by_node.items():
             machine = self.cluster.machines[node]
             taken = not {device.uuid for device in machine.free_devices}.issuperset(held.gpus)

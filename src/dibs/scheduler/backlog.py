@@ -19,22 +19,22 @@ BOOST_CEILING = 30
 # Looking for a short job to backfill with stops after this many different time limits.
 _MOST_LIMITS_TRIED = 50
 _MOST_STALE_BOOSTS = 1000
-# Cloud jobs stand apart, whatever their queue, under a name that no queue can have.
+# The lines of cloud jobs, whatever their queue, are kept under this name, which no queue can have.
 CLOUD_LINES = ""
 
 
 class RankKey(Struct, frozen=True, order=True, gc=False):
-    """Sorts the job that goes first to the front."""
+    """The sort key of a waiting job: the least goes first."""
 
     minus_rank: int
-    # Its owner's, under fair share. It keeps changing, so the lists hold 0 and answers fill it in.
+    # The owner's place in fair share. It changes often, so it is stored as 0 and filled in on read.
     standing: int
     order: int
     job_id: str
 
 
 class Shape(Struct, frozen=True, gc=False):
-    """Jobs of one shape meet the same obstacles, so trying the first tries them all."""
+    """What waiting jobs share if they meet the same obstacles, so that only the first is tried."""
 
     queue: str
     user_id: int
@@ -45,22 +45,25 @@ class Shape(Struct, frozen=True, gc=False):
     preemptible: bool
 
 
-def shape_of(t: SchedJob) -> Shape:
-    queue = CLOUD_LINES if t.request.target is Target.CLOUD else t.queue
-    return Shape(queue, t.user_id, t.team, t.request, t.replicas, t.priority, t.preemptible)
+def shape_of(job: SchedJob) -> Shape:
+    request = job.request
+    queue = CLOUD_LINES if request.target is Target.CLOUD else job.queue
+    return Shape(queue, job.user_id, job.team, request, job.replicas, job.priority, job.preemptible)
 
 
 class QueueFront(Struct, frozen=True):
     """What a decision needs to know of a queue's waiting jobs."""
 
     heads: list[RankKey]  # the first of each shape, in order
-    # The fewest GPUs that any of them needs on one machine, and in all.
+    # The fewest GPUs that any waiting job needs on one machine, and in all.
     fewest_gpus_each: int
     fewest_gpus: int
-    only_gpus: bool
+    only_gpus: bool  # no job asks for another resource
 
 
 class _Line:
+    """The waiting jobs of one shape, in rank order."""
+
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
         self.keys: SortedList[RankKey] = SortedList()
@@ -74,7 +77,7 @@ class _Entry(Struct, frozen=True, gc=False):
     job: SchedJob
     rank_key: RankKey
     next_boost: float | None
-    line: _Line | None  # a held job stands in none
+    line: _Line | None  # None for a held job
 
 
 class Backlog:
@@ -85,9 +88,9 @@ class Backlog:
         self._boosted_of: dict[int, set[str]] = {}  # by user, under fair share
         self.now = -math.inf
         self._entries: dict[str, _Entry] = {}
-        # One list for each user under fair share, and else one in all. Decisions do not read them,
-        # so a job is listed only when someone asks, and most have started by then.
-        self._everyone: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
+        # All jobs in order: a list for each user under fair share, and else one list. Decisions do
+        # not read these, so a job is added only when someone asks, and most have started by then.
+        self._listings: defaultdict[int, SortedList[RankKey]] = defaultdict(SortedList)
         self._unlisted: set[str] = set()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
         self._fronts: dict[str, QueueFront] = {}
@@ -103,14 +106,14 @@ class Backlog:
         return len(self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        lists = (map(self._standing_in, keys) for keys in self._listed().values())
+        lists = (map(self._with_standing, keys) for keys in self._listed().values())
         return (key.job_id for key in heapq.merge(*lists))
 
     def job(self, job_id: str) -> SchedJob:
         return self._entries[job_id].job
 
     def rank_key(self, job_id: str) -> RankKey:
-        return self._standing_in(self._entries[job_id].rank_key)
+        return self._with_standing(self._entries[job_id].rank_key)
 
     def rank(self, job_id: str) -> int:
         return -self.rank_key(job_id).minus_rank
@@ -118,13 +121,13 @@ class Backlog:
     def position(self, job_id: str) -> int:
         key, ahead = self.rank_key(job_id), 0
         for user_id, keys in self._listed().items():
-            # Against a list of zeros, only the difference of the standings matters.
+            # The stored standings are all 0, so compare by the difference between the two users'.
             lead = key.standing - self._standings.get(user_id, 0)
             ahead += keys.bisect_left(replace(key, standing=lead))
         return ahead + 1
 
     def has_jobs_of(self, user_id: int) -> bool:
-        """Held ones aside."""
+        """Whether the user has a waiting job that is not held."""
         return any(shape.user_id == user_id for lines in self._lines.values() for shape in lines)
 
     def queues(self) -> Iterable[str]:
@@ -133,7 +136,7 @@ class Backlog:
     def front(self, queue: str) -> QueueFront:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})
-            heads = sorted([self._standing_in(line.keys[0]) for line in lines.values()])
+            heads = sorted([self._with_standing(line.keys[0]) for line in lines.values()])
             front = self._fronts[queue] = QueueFront(
                 heads,
                 min([shape.request.gpus for shape in lines] or [0]),
@@ -144,10 +147,10 @@ class Backlog:
 
     def head(self, shape: Shape) -> RankKey | None:
         line = self._lines.get(shape.queue, {}).get(shape)
-        return self._standing_in(line.keys[0]) if line else None
+        return self._with_standing(line.keys[0]) if line else None
 
     def first_shorter(self, job_id: str, seconds: float) -> RankKey | None:
-        """The first job of that job's shape whose time limit is at most `seconds`."""
+        """Returns the first job of the same shape whose time limit is at most `seconds`."""
         line, found, at = self._entries[job_id].line, list[RankKey](), 0
         assert line is not None
         while at < len(line.by_time_limit) and len(found) < _MOST_LIMITS_TRIED:
@@ -156,7 +159,7 @@ class Backlog:
                 break
             found.append(key)
             at = line.by_time_limit.bisect_left((math.nextafter(limit, math.inf), key))
-        return self._standing_in(min(found)) if found else None
+        return self._with_standing(min(found)) if found else None
 
     def next_boost(self) -> float:
         while self._boosts:
@@ -195,7 +198,7 @@ class Backlog:
         if job_id in self._unlisted:
             self._unlisted.remove(job_id)
         else:
-            self._everyone[self._fair and job.user_id].remove(key)
+            self._listings[self._fair and job.user_id].remove(key)
         if boosted := self._boosted_of.get(job.user_id):
             boosted.discard(job_id)
         if line:
@@ -220,7 +223,7 @@ class Backlog:
         if (threshold_seconds, fair) != (self._threshold, self._fair):
             jobs = [self.remove(job_id) for job_id in list(self._entries)]
             self._threshold, self._fair = threshold_seconds, fair
-            self._everyone.clear()
+            self._listings.clear()
             self._standings = self._standings if fair else {}
             for job in jobs:
                 self.add(job)
@@ -231,9 +234,9 @@ class Backlog:
             self._fronts.clear()
 
     def note_start(self, user_id: int, at: float | None = None) -> bool:
-        """Under fair share, the user's jobs wait anew. True if any of them lost a boost.
+        """Restarts the wait of a user's jobs, under fair share. True if any lost a boost.
 
-        Those without one keep their timers, which go off early and are set again.
+        Jobs without a boost keep their timers, which go off early and are set again.
         """
         if not self._fair:
             return False
@@ -244,7 +247,7 @@ class Backlog:
         return bool(boosted)
 
     def starves_at(self, job: SchedJob) -> float:
-        """When it will have waited one whole threshold."""
+        """Returns when the job will have waited the starvation threshold."""
         if job.waiting_since is None:
             return math.inf
         return job.waiting_since + self._threshold - job.waited
@@ -255,8 +258,8 @@ class Backlog:
             arrivals[self._fair and entry.job.user_id].append(entry.rank_key)
         self._unlisted.clear()
         for user_id, keys in arrivals.items():
-            self._everyone[user_id].update(keys)
-        return self._everyone
+            self._listings[user_id].update(keys)
+        return self._listings
 
     def _note_change(self, line: _Line, key: RankKey, job: SchedJob) -> None:
         heads_it = line.keys[0] == key
@@ -264,14 +267,14 @@ class Backlog:
             self._fronts.pop(line.shape.queue, None)
         self.changes += heads_it or job.time_limit is not None
 
-    def _standing_in(self, key: RankKey) -> RankKey:
+    def _with_standing(self, key: RankKey) -> RankKey:
         if not self._standings:
             return key
         user_id = self._entries[key.job_id].job.user_id
         return replace(key, standing=self._standings.get(user_id, 0))
 
     def _boosted(self, job: SchedJob) -> tuple[int, float | None]:
-        """The job's rank now, and when it next rises."""
+        """Returns the job's rank with its starvation boost, and when that next rises."""
         rank, wait_needed = job.priority, self._threshold
         last_start = self.last_starts.get(job.user_id, -math.inf) if self._fair else -math.inf
         while rank < BOOST_CEILING:

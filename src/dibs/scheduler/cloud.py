@@ -1,4 +1,4 @@
-"""Cloud jobs, which need no room and use no quota. Only three counts hold them back."""
+"""Starts cloud jobs, which use no node and no quota. Only three caps on their number apply."""
 
 import heapq
 from collections.abc import Container
@@ -34,7 +34,7 @@ class Cloud:
         return starts
 
     def cap_on(self, job: SchedJob, settings: Settings) -> tuple[Cap, list[str]] | None:
-        """The first cap that is reached, with the jobs that count under it."""
+        """Returns the first cap that the job has reached, with the jobs that count under it."""
         everyone = [occupied.job for occupied in self.running.values()]
         own = [other for other in everyone if other.user_id == job.user_id]
         caps = [

@@ -1,7 +1,7 @@
-"""One decision: the queues take turns, the most deserving first, until no job can move.
+"""One decision: tries each queue's next job, most deserving queue first, until none can start.
 
-In its turn a job starts where it fits. Failing that it reclaims, failing that it preempts, and
-failing that it waits, reserves, and lets the next job of its queue try.
+A job starts where it fits. Failing that it reclaims from queues that borrow, and failing that it
+preempts in its own queue. Failing that it waits and reserves, and its queue's next job is tried.
 """
 
 import heapq
@@ -19,7 +19,7 @@ from dibs.scheduler.tentative_plan import TentativePlan
 
 # Reservations can displace one another. Whatever that leaves undone, the next decision does.
 _MOST_ROUNDS = 20
-# How many victims may turn out to rebound before a job gives up looking for others.
+# A job stops searching once this many victims were spared because it would be evicted in return.
 _MOST_SPARED = 8
 
 
@@ -29,38 +29,33 @@ class Decision:
         self._allocations, self._backlog = state.allocations, state.backlog
         self._reservations = state.reservations
         self._plan = TentativePlan(state, now)
-        self._lines: dict[str, list[RankKey]] = {}  # each queue's jobs that have yet to try
+        self._untried: dict[str, list[RankKey]] = {}  # a heap for each queue
         self._queue_order = QueueOrder(state.allocations.quota_tree.depth)
-        self._reserving: set[str] = set()  # queues whose first blocked job has been met
-        self._again = self._evicting_failed = self.is_complete = False
+        self._reserving: set[str] = set()  # queues that have a reservation in this round
+        self._needs_another_round = self._evicting_failed = self.is_complete = False
 
     def make(self) -> Plan:
         if self._state.claimants:
             self._start_claimants()
-        # A job that could not move gets another turn if room has opened since its own.
+        # A job that could not start is tried again if room has opened since its try.
         for _ in range(_MOST_ROUNDS):
             self._round()
-            if not (self._again or self._prefilter.reserved_room_opened()):
+            if not (self._needs_another_round or self._prefilter.reserved_room_opened()):
                 self.is_complete = True
                 break
         return self._plan.close()
 
     def _start_claimants(self) -> None:
-        """The room that was freed for a job is that job's, before anyone's turn."""
+        """Starts the claimants before any other job: in the room freed for them, or elsewhere."""
         state, allocations, plan = self._state, self._allocations, self._plan
-        waiting = [
-            self._backlog.job(job_id) for job_id in state.claimants if job_id in self._backlog
-        ]
-        jobs = [t for t in waiting if self._may_try(t) and state.may_start_in(t.queue)]
-        rooms, state.claimants = state.claimants, dict.fromkeys(job.id for job in jobs)
+        waiting = [self._backlog.job(each) for each in state.claimants if each in self._backlog]
+        jobs = [job for job in waiting if self._may_try(job) and state.may_start_in(job.queue)]
+        held_for, state.claimants = state.claimants, dict.fromkeys(job.id for job in jobs)
         for job in jobs:
-            room = rooms[job.id]
-            allowed = room and all(slot.node in allocations.machines_for(job) for slot in room)
-            if (
-                room
-                and allowed
-                and allocations.has_room_for(allocations.allocation_for(job, room, self._now))
-            ):
+            room = held_for[job.id]
+            if not (room and all(slot.node in allocations.machines_for(job) for slot in room)):
+                continue
+            if allocations.has_room_for(allocations.allocation_for(job, room, self._now)):
                 plan.start(job, room)
         for job in jobs:
             if job.id not in self._backlog:
@@ -73,33 +68,33 @@ class Decision:
             else:
                 del state.claimants[job.id]
             if allocation := allocations.by_job.get(job.id):
-                self._count_against_owner(job, allocation.placement)
+                self._charge_owner(job, allocation.placement)
 
-    # Taking turns
+    # Trying jobs in order
 
     def _round(self) -> None:
-        self._again, self._evicting_failed, self._reserving = False, False, set()
+        self._needs_another_round, self._evicting_failed, self._reserving = False, False, set()
         self._reservations.advance(self._now)
         self._prefilter = Prefilter(self._state, self._now)
         queues = filter(self._state.may_start_in, self._backlog.queues())
-        self._lines = {queue: self._backlog.front(queue).heads.copy() for queue in queues}
-        for queue in sorted(self._lines):
+        self._untried = {queue: self._backlog.front(queue).heads.copy() for queue in queues}
+        for queue in sorted(self._untried):
             self._offer_next(queue)
         self._quota_reservations = QuotaReservations(self._allocations, self._reservations)
-        while turn := self._queue_order.take():
-            self._try_job(*turn)
+        while offer := self._queue_order.take():
+            self._try_job(*offer)
         for queue in sorted(self._reservations.by_queue.keys() - self._reserving):
             self._reservations.drop(queue)
 
     def _offer_next(self, queue: str) -> None:
-        """Passes over the jobs that plainly cannot move, since most cannot."""
-        line, prefilter = self._lines[queue], self._prefilter
-        nil = line and prefilter.nothing_can_start(queue)
-        while line and not (nil and queue in self._reserving):
-            job = self._backlog.job(heapq.heappop(line).job_id)
+        """Offers the queue's next job to the queue order, skipping those that cannot start."""
+        untried, prefilter = self._untried[queue], self._prefilter
+        stuck = untried and prefilter.nothing_can_start(queue)
+        while untried and not (stuck and queue in self._reserving):
+            job = self._backlog.job(heapq.heappop(untried).job_id)
             if not self._may_try(job):
                 continue
-            if nil:
+            if stuck:
                 self._reserve_for(job)
                 continue
             borrows = self._allocations.would_borrow(job)
@@ -109,23 +104,22 @@ class Decision:
             self._wait(job, borrows)
 
     def _try_job(self, job: SchedJob, borrows: bool) -> None:
+        """Starts the job, evicts for it or makes it wait; then offers its queue's next job."""
         placement = None
-        if self._allocations.over_user_cap(
-            job
-        ):  # by a start in another queue, since it was offered
+        # A start in another queue may have brought its owner to the cap since it was offered.
+        if self._allocations.over_user_cap(job):
             self._offer_next(job.queue)
             return
         if self._prefilter.nothing_can_start(job.queue):
             self._reserve_for(job)
             self._offer_next(job.queue)
             return
-        if self._prefilter.might_fit(job, borrows) and not self._quota_reservations.against(
-            job, borrows
-        ):
+        might_fit = self._prefilter.might_fit(job, borrows)
+        if might_fit and not self._quota_reservations.against(job, borrows):
             reserved = self._reservations.reserved_against(job, borrows)
             placement = self._fit(job, reserved, borrow=borrows)
             if not (placement or borrows) and self._fit(job, reserved, borrow=True):
-                # Only GPUs that it would borrow are free, and those wait for a borrower's turn.
+                # Only GPUs that it would borrow are free, so it is tried among the borrowers.
                 self._queue_order.offer(job, self._allocations.usage_of(job), borrows=True)
                 return
             if not placement:
@@ -134,32 +128,37 @@ class Decision:
             self._wait(job, borrows)
         elif placement:
             self._plan.start(job, placement)
-            self._count_against_owner(job, placement)
+            self._charge_owner(job, placement)
             # Now that its queue borrows, a job that found no victim may find one.
-            self._again |= borrows and self._evicting_failed
+            self._needs_another_round |= borrows and self._evicting_failed
             self._add_untried(self._backlog.head(shape_of(job)), job.queue)
-        elif room := self._make_room(job):
-            self._plan.start_in(job, room)
-            self._again, self._prefilter = True, Prefilter(self._state, self._now)
+        elif choice := self._find_victims(job):
+            self._plan.start_by_evicting(job, choice)
+            self._needs_another_round, self._prefilter = True, Prefilter(self._state, self._now)
             self._add_untried(self._backlog.head(shape_of(job)), job.queue)
         else:
             self._wait(job, borrows)
         self._offer_next(job.queue)
 
-    def _count_against_owner(self, job: SchedJob, placement: Placement) -> None:
-        """At once, or one boost would win a user all that is free. A mere promise costs none."""
+    def _charge_owner(self, job: SchedJob, placement: Placement) -> None:
+        """Applies a start to its owner's cap and boosts. A promise costs no boost.
+
+        This is done at once, or one boost would win a user all that is free.
+        """
         settings, held = self._state.settings, self._plan.gpus_still_held
-        if settings.user_max_gpus:  # their job that reserves may no longer be able to start
+        if settings.user_max_gpus:  # the owner's job with a reservation may now be over the cap
             reservers = (each.job for each in self._reservations.by_queue.values())
-            self._again |= any(map(self._allocations.over_user_cap, reservers))
+            self._needs_another_round |= any(map(self._allocations.over_user_cap, reservers))
         if settings.enable_fair_share and all(held.isdisjoint(slot.gpus) for slot in placement):
-            self._again |= (lost_boosts := self._backlog.note_start(job.user_id))
-            for line in self._lines.values() if lost_boosts else ():
-                line[:] = sorted([self._backlog.rank_key(key.job_id) for key in line])
+            lost_boosts = self._backlog.note_start(job.user_id)
+            if lost_boosts:
+                self._needs_another_round = True
+                for untried in self._untried.values():
+                    untried[:] = sorted([self._backlog.rank_key(key.job_id) for key in untried])
 
     def _add_untried(self, key: RankKey | None, queue: str) -> None:
-        if key and key not in self._lines[queue]:
-            heapq.heappush(self._lines[queue], key)
+        if key and key not in self._untried[queue]:
+            heapq.heappush(self._untried[queue], key)
 
     # Starting
 
@@ -170,7 +169,7 @@ class Decision:
         return job.waiting_since is not None and job.user_id not in state.paused
 
     def _fit(self, job: SchedJob, reserved: ReservedRoom, borrow: bool) -> Placement | None:
-        """GPUs that are empty now come before those that are being vacated."""
+        """Returns a placement, preferring empty GPUs to those that are being vacated."""
         if borrow and not self._allocations.may_borrow(job):
             return None
         held = self._plan.gpus_still_held
@@ -179,7 +178,8 @@ class Decision:
 
     # Evicting
 
-    def _make_room(self, job: SchedJob) -> VictimChoice | None:
+    def _find_victims(self, job: SchedJob) -> VictimChoice | None:
+        """Returns victims whose eviction lets the job start: by reclaim, else by preemption."""
         if not self._prefilter.might_evict(job, self._allocations.would_borrow(job)):
             return None
         self._evicting_failed = True
@@ -187,22 +187,23 @@ class Decision:
             return None
         for kind in (Reclaim, Preemption) if self._state.settings.preemption else (Reclaim,):
             for variant in self._allocations.variants_by_model(job):
-                if room := self._stable_room(variant, kind(self._allocations, variant)):
-                    return room
+                if choice := self._stable_victims(variant, kind(self._allocations, variant)):
+                    return choice
         return None
 
-    def _stable_room(self, job: SchedJob, policy: EvictionPolicy) -> VictimChoice | None:
+    def _stable_victims(self, job: SchedJob, policy: EvictionPolicy) -> VictimChoice | None:
+        """Repeats the search, sparing victims, until the job would not be evicted in return."""
         spared: set[str] = set()
-        while len(spared) < _MOST_SPARED and (room := self._search(job, policy, spared)):
-            if not (rebounding := self._plan.victims_to_spare(job, room)):
-                return room
-            spared |= rebounding
+        while len(spared) < _MOST_SPARED and (choice := self._search(job, policy, spared)):
+            if not (to_spare := self._plan.victims_to_spare(job, choice)):
+                return choice
+            spared |= to_spare
         return None
 
     def _search(
         self, job: SchedJob, policy: EvictionPolicy, spared: set[str]
     ) -> VictimChoice | None:
-        """Taking back a start of this very decision costs nothing, so that is tried first."""
+        """Runs the victim search, first among this decision's starts, which are free to undo."""
         plan, reserved = self._plan, self._reservations.reserved_against_evictor(job)
 
         def evictable(allocation: Allocation) -> bool:
@@ -213,17 +214,17 @@ class Decision:
             )
 
         def has_yet_to_run(allocation: Allocation) -> bool:
-            return plan.has_started(allocation) and evictable(allocation)
+            return plan.is_new_start(allocation) and evictable(allocation)
 
-        room = None
+        choice = None
         if plan.has_starts_in(policy.queues):
-            room = VictimSearch(self._allocations, job, policy, reserved, has_yet_to_run).run()
-        return room or VictimSearch(self._allocations, job, policy, reserved, evictable).run()
+            choice = VictimSearch(self._allocations, job, policy, reserved, has_yet_to_run).run()
+        return choice or VictimSearch(self._allocations, job, policy, reserved, evictable).run()
 
     # Waiting
 
     def _wait(self, job: SchedJob, borrows: bool) -> None:
-        # If reservations held it back, a shorter job of its shape may still backfill.
+        """Reserves for a job that did not start, and lets a shorter one of its shape backfill."""
         if window := self._prefilter.backfill_window(job, borrows):
             self._add_untried(self._backlog.first_shorter(job.id, window), job.queue)
         self._reserve_for(job)

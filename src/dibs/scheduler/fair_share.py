@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 
 def decayed_gpu_hours(gpus: int, seconds: float, ago: float, half_life: float) -> float:
-    """What is left of holding `gpus` for `seconds`, which ended `ago`."""
+    """Returns what it counts now to have held `gpus` for `seconds`, until `ago` seconds ago."""
     rate = math.log(2) / half_life
     return gpus * -math.expm1(-rate * seconds) * math.exp(-rate * ago) / rate / 3600
 
@@ -21,12 +21,11 @@ class RecentUse:
             fading = 0.5 ** (elapsed / half_life)
             hours = self.gpu_hours = {user: used * fading for user, used in self.gpu_hours.items()}
             for user, gpus in self.holding.items():
-                hours[user] = hours.get(user, 0.0) + decayed_gpu_hours(
-                    gpus, elapsed, 0.0, half_life
-                )
+                added = decayed_gpu_hours(gpus, elapsed, 0.0, half_life)
+                hours[user] = hours.get(user, 0.0) + added
 
     def standings(self) -> dict[int, int]:
-        """From 1 for the lightest user. Those who are left out have used nothing."""
+        """Returns each user's place, from 1 for the least use. Users with no use are left out."""
         amounts = sorted(set(self.gpu_hours.values()))
         standing = {amount: nth for nth, amount in enumerate(amounts, 1)}
         return {user: standing[used] for user, used in self.gpu_hours.items() if used}

@@ -1,6 +1,6 @@
-"""Keeps room, for a few moments, for a job that is about to be ready and would take it back.
+"""Keeps room for a few seconds for a follower: the next step of a chain, about to be ready.
 
-Between two GPU steps of a chain, a borrower would start only to be evicted at once.
+Otherwise a borrower would start between two GPU steps, only to be evicted at once.
 """
 
 import math
@@ -14,15 +14,15 @@ from dibs.scheduler.messages import Placement, SchedJob
 class Followers:
     def __init__(self, allocations: Allocations, backlog: Backlog) -> None:
         self._allocations, self._backlog = allocations, backlog
-        self.until: dict[str, float] = {}  # held jobs, each with the end of its keeping
+        self.until: dict[str, float] = {}  # held jobs, each with when its room is released
 
     def expect(self, job_id: str, until: float) -> None:
-        """Its demand counts meanwhile, or its queue's part by weight would go to the others."""
         self.until[job_id] = until
+        # Without its demand, its queue's part by weight would go to the other queues.
         self._allocations.set_demand(job_id, self._backlog.job(job_id))
 
     def expire(self, now: float) -> bool:
-        """Stops keeping room for those whose time is up. True if there were any."""
+        """Stops keeping room for the followers whose time is up. True if there were any."""
         late = [job_id for job_id, until in self.until.items() if until <= now]
         for job_id in late:
             del self.until[job_id]
@@ -33,13 +33,12 @@ class Followers:
         return min(self.until.values(), default=math.inf)
 
     def needing(self, job: SchedJob, placement: Placement) -> SchedJob | None:
-        """Returns the expected job that has a right to the room which this start would take."""
+        """Returns the follower that has a right to the room which this start would take."""
         if not (self.until and (job.gpus or job.request.resources)):
             return None
         allocations = self._allocations
-        start = allocations.allocation_for(
-            job, placement, math.inf
-        )  # as the newest, it would give way first
+        # An infinite start time makes it the newest job, and so the first victim.
+        start = allocations.allocation_for(job, placement, math.inf)
         added = [start]
         allocations.add(start)
         try:

@@ -1,5 +1,7 @@
 """What the scheduler is told, and what it answers. Times are seconds on one steady clock."""
 
+import math
+
 from msgspec import Struct
 
 from dibs.model.node import Node
@@ -9,7 +11,7 @@ from dibs.model.settings import Settings
 
 
 class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
-    """As much of a job as a decision needs."""
+    """The part of a job that the scheduler needs."""
 
     id: str
     order: int  # of submission
@@ -30,6 +32,15 @@ class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
         return self.request.gpus * self.replicas
 
     @property
+    def resources(self) -> tuple[tuple[str, int], ...]:
+        """What all replicas ask for, apart from GPUs."""
+        return self.request.times(self.replicas).resources
+
+    @property
+    def max_runtime(self) -> float:
+        return self.time_limit or math.inf
+
+    @property
     def in_cloud(self) -> bool:
         return self.request.target is Target.CLOUD
 
@@ -41,7 +52,7 @@ class Slot(Struct, frozen=True, gc=False):
     gpus: tuple[str, ...] = ()  # UUIDs
 
 
-# A cloud job has none.
+# A slot for each replica. The placement of a cloud job is empty.
 Placement = tuple[Slot, ...]
 
 
@@ -54,40 +65,40 @@ class SetNode(Struct, frozen=True):
 
 
 class RemoveNode(Struct, frozen=True):
-    """Nothing may be running there."""
+    """Removes a node, on which no job may be running."""
 
     name: str
 
 
 class SetQueues(Struct, frozen=True):
-    """The whole tree. It must still hold the queue of every job."""
+    """Replaces the whole tree of queues, which must still hold the queue of every job."""
 
     tree: Tree
 
 
 class SetPaused(Struct, frozen=True):
-    """Holds back one user's jobs while a cancel of theirs settles."""
+    """Holds back one user's jobs for the pause after they cancel a job, or ends that pause."""
 
     user_id: int
     paused: bool
 
 
 class SetUsage(Struct, frozen=True):
-    """What fair share goes by, for each user. From `at` on, the scheduler counts for itself."""
+    """Sets each user's recent use, for fair share. From `at` on, the scheduler counts it."""
 
     at: float
-    gpu_hours: dict[int, float]  # older ones counted for less
+    gpu_hours: dict[int, float]  # by user, decayed to `at`
     last_starts: dict[int, float]
 
 
 class Enqueue(Struct, frozen=True):
-    """The job waits, whatever it did before."""
+    """Makes a job wait, whether it was new, waiting or running."""
 
     job: SchedJob
 
 
 class Occupy(Struct, frozen=True):
-    """The job is running already. If it is `leaving`, it has been told to stop."""
+    """Records a job that is already running. If it is `leaving`, it has been told to stop."""
 
     job: SchedJob
     placement: Placement
@@ -97,7 +108,7 @@ class Occupy(Struct, frozen=True):
 
 
 class Claim(Struct, frozen=True):
-    """Restores the first choice of a waiting job that others were evicted for."""
+    """Restores a claimant: a waiting job that others were evicted for, which is placed first."""
 
     job_id: str
     placement: Placement | None
@@ -112,7 +123,7 @@ class RestoreReservation(Struct, frozen=True):
 
 
 class Expect(Struct, frozen=True):
-    """The held job is about to be ready. Until then, or `until`, its room is not lent."""
+    """Keeps room for a held job that is about to be ready, until it is ready or `until`."""
 
     job_id: str
     until: float
@@ -152,5 +163,5 @@ class Eviction(Struct, frozen=True):
 class Plan(Struct):
     starts: list[PlannedStart] = []
     evictions: list[Eviction] = []
-    # These have room that is not empty yet. A later plan starts them, when it is.
+    # Jobs whose room is still being vacated. A later plan starts them, once it is empty.
     promises: list[PlannedStart] = []

@@ -1,7 +1,7 @@
-"""Quick answers to "could this job move at all?", shared by all the jobs that ask alike.
+"""Quick checks of whether a job could start or evict, cached for jobs that ask for the same.
 
-With hundreds of queues and a full cluster, nearly every job in a decision is turned away here. The
-answers may be too hopeful, and never too gloomy: within a round, room only shrinks.
+With hundreds of queues and a full cluster, these rule out nearly every job in a decision. A check
+may wrongly say yes, but never wrongly no, since room only shrinks within a round.
 """
 
 import math
@@ -39,12 +39,8 @@ _NO_OPENING = _Opening(False, (0.0, 0.0))
 
 class Prefilter:
     def __init__(self, state: SchedulerState, now: float) -> None:
-        self._now = now
-        self._state, self._allocations, self._reservations = (
-            state,
-            state.allocations,
-            state.reservations,
-        )
+        self._state, self._now = state, now
+        self._allocations, self._reservations = state.allocations, state.reservations
         self._openings: dict[tuple[Request, int], _Opening] = {}
         self._stuck_queues: set[str] = set()
         self._lacks_more: dict[Request, bool] = {}
@@ -52,7 +48,7 @@ class Prefilter:
         self._held_back: dict[tuple[Request, int], SchedJob] = {}
 
     def nothing_can_start(self, queue: str) -> bool:
-        """Even the queue's smallest job finds too few GPUs free, and is not owed them."""
+        """Whether even the queue's smallest job finds too few GPUs free, and cannot reclaim."""
         if queue in self._stuck_queues:
             return True
         allocations, front = self._allocations, self._state.backlog.front(queue)
@@ -75,18 +71,17 @@ class Prefilter:
         opening = self._opening(job)
         if not opening.exists:
             return False
-        if (job.time_limit or math.inf) <= opening.windows[borrows]:
+        if job.max_runtime <= opening.windows[borrows]:
             return True
         if self._allocations.within_guarantee(job):
             return True
-        own = self._reservations.by_queue.get(job.queue)
+        if (own := self._reservations.by_queue.get(job.queue)) is None:
+            return False
         machines = self._allocations.cluster.machines
-        return any(
-            len(machines[n].free_devices) >= job.request.gpus for n in (own.nodes if own else ())
-        )
+        return any(len(machines[name].free_devices) >= job.request.gpus for name in own.nodes)
 
     def note_miss(self, job: SchedJob) -> None:
-        """A hope was false, so look again before raising it for another."""
+        """Drops the cached answers for a job that passed `might_fit` but did not fit."""
         self._openings.pop((job.request, job.replicas), None)
         self._lacks_more.pop(job.request, None)
 
@@ -99,7 +94,7 @@ class Prefilter:
             return True
         if not request.resources:
             return False
-        # Short of GPUs and borrowing them, it has no claim.
+        # A job that lacks GPUs, and would borrow them, may not reclaim anything.
         if request.gpus and not self._allocations.cluster.has_free_gpus(request.gpus):
             return False
         if request.gpus and not (
@@ -109,25 +104,19 @@ class Prefilter:
         return any(amount * job.replicas <= usage.spare(name) for name, amount in request.resources)
 
     def backfill_window(self, job: SchedJob, borrows: bool) -> float:
-        """For a job that did not start: the longest shorter time limit that might; 0 if none."""
+        """Returns the longest time limit, below a blocked job's own, that might start; or 0."""
         if self._over_own_capability(job):
             return 0.0
         opening = self._opening(job)
         if not opening.exists:
             return 0.0
         self._held_back[job.request, job.replicas] = job
-        own = self._reservations.by_queue.get(job.queue)
-        windows = [
-            opening.windows[borrows],
-            self._reservations.window(own) if own and own.nodes else 0.0,
-        ]
-        if job.replicas > 1 or math.inf > opening.windows[borrows] >= (job.time_limit or math.inf):
-            windows = [
-                self._reservations.window(r)
-                for r in self._reservations.by_queue.values()
-                if r.nodes
-            ]
-        return max((w for w in windows if w < (job.time_limit or math.inf)), default=0.0)
+        reservations, windows = self._reservations, [opening.windows[borrows]]
+        if job.replicas > 1 or math.inf > windows[0] >= job.max_runtime:
+            windows = [reservations.window(r) for r in reservations.by_queue.values() if r.nodes]
+        elif (own := reservations.by_queue.get(job.queue)) and own.nodes:
+            windows.append(reservations.window(own))
+        return max((w for w in windows if w < job.max_runtime), default=0.0)
 
     def reserved_room_opened(self) -> bool:
         """Whether reserved room has opened up that a job which was held back could use."""
@@ -137,20 +126,15 @@ class Prefilter:
         return any(self._opening(job).exists for job in self._held_back.values())
 
     def need_of(self, job: SchedJob) -> ReservationNeed:
-        """What a reservation could do for a job that did not start."""
-        allocations, usage, request = (
-            self._allocations,
-            self._allocations.usage_of(job),
-            job.request,
-        )
-        # A count of jobs is not something that can be kept.
+        """Returns what a reservation should keep for a job that did not start."""
+        allocations, request = self._allocations, job.request
+        usage = allocations.usage_of(job)
+        # A job that asks for nothing waits only for a cap on jobs, which cannot be reserved.
         if not (request.gpus or request.resources) or allocations.blocked_by_no_preempt(job):
             return ReservationNeed.NONE
         held = self._reservations.by_queue.get(job.queue)
         if held and held.job is job and not usage.limited and job.preemptible:
-            return (
-                ReservationNeed.ROOM
-            )  # as before, since nothing that could change that has changed
+            return ReservationNeed.ROOM  # as when it reserved: no quota can have changed that
         starving = self._state.backlog.starves_at(job) <= self._now
         capped = self._over_own_capability(job)
         if (capped and not starving) or not self._could_ever_start(job):
@@ -160,12 +144,10 @@ class Prefilter:
         if capped or allocations.quota_in_the_way(job, QueueUsage.headroom_on_empty_nodes):
             return ReservationNeed.QUOTA if starving else ReservationNeed.NONE
         fits = not starving and self._opening(job).exists and allocations.room_for(job)
-        guaranteed_away = (
-            allocations.quota_tree.has_guarantees
-            and fits
-            and not allocations.fit(job, nothing_reserved, True)
-        )
-        return ReservationNeed.NONE if guaranteed_away else ReservationNeed.ROOM
+        has_guarantees = allocations.quota_tree.has_guarantees
+        if fits and has_guarantees and not allocations.fit(job, nothing_reserved, True):
+            return ReservationNeed.NONE  # the room is there, but guaranteed to other queues
+        return ReservationNeed.ROOM
 
     def _over_own_capability(self, job: SchedJob) -> bool:
         quota_tree = self._allocations.quota_tree
@@ -173,20 +155,20 @@ class Prefilter:
         return usage.is_capped and quota_tree.exceeds_own_capability(usage, job.gpus)
 
     def _could_ever_start(self, job: SchedJob) -> bool:
-        """If all others made way, on the nodes as they are."""
-        allocations, request = self._allocations, job.request
+        """Whether the job could start on the present nodes if all other jobs ended."""
+        allocations, cluster, request = self._allocations, self._allocations.cluster, job.request
         usage, known = allocations.usage_of(job), allocations.within_reach
         if (key := (usage, request, job.replicas)) not in known:
             if len(known) > _MOST_REMEMBERED:
                 known.clear()
-            known[key] = not allocations.quota_in_the_way(
-                job, QueueUsage.headroom_at_best
-            ) and allocations.cluster.could_ever_hold(request, job.replicas, usage.affinity)
-        machines = allocations.machines_for(job).values() if known[key] else ()
-        return any(machine.readiness(request) for machine in machines)
+            allowed = not allocations.quota_in_the_way(job, QueueUsage.headroom_at_best)
+            known[key] = allowed and cluster.could_ever_hold(request, job.replicas, usage.affinity)
+        if not known[key]:
+            return False
+        return any(machine.readiness(request) for machine in allocations.machines_for(job).values())
 
     def _lacks_more_than_gpus(self, request: Request) -> bool:
-        """Whether something else could be all that stands between it and free GPUs."""
+        """Whether a guarantee, or another resource, could keep the request from free GPUs."""
         if request not in self._lacks_more:
             cluster = self._allocations.cluster
             machines = cluster.tightest_first(request, cluster.feasible(request))
@@ -209,19 +191,15 @@ class Prefilter:
             return _NO_OPENING
         anywhere = cluster.feasible(request)
         if job.replicas > 1:
-            whole = (
-                len(self._allocations.slots_for(job, anywhere, None, nothing_reserved))
-                == job.replicas
-            )
+            whole = len(self._allocations.slots_for(job, anywhere)) == job.replicas
             return _Opening(True, (math.inf, math.inf)) if whole else _NO_OPENING
         exists, owed, borrowed = False, 0.0, 0.0
         for machine in cluster.tightest_first(request, anywhere):
             reservation = self._reservations.by_node.get(machine.name)
             window = self._window_on(machine, reservation, request)
             for_the_owed = math.inf if reservation and reservation.borrows else window
-            if (not exists or window > borrowed or for_the_owed > owed) and machine.slots(
-                request, 1
-            ):
+            is_better = not exists or window > borrowed or for_the_owed > owed
+            if is_better and machine.slots(request, 1):
                 exists, owed, borrowed = True, max(owed, for_the_owed), max(borrowed, window)
                 if borrowed == math.inf:
                     break
@@ -230,8 +208,7 @@ class Prefilter:
     def _window_on(
         self, machine: Machine, reservation: Reservation | None, request: Request
     ) -> float:
-        if reservation is None or machine.slots(
-            request, 1, reserved=reservation.room_on(machine.name)
-        ):
+        if reservation is None:
             return math.inf
-        return self._reservations.window(reservation)
+        fits_beside = machine.slots(request, 1, reserved=reservation.room_on(machine.name))
+        return math.inf if fits_beside else self._reservations.window(reservation)

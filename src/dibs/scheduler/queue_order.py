@@ -1,4 +1,4 @@
-"""Whose turn it is: each queue offers its next job, and the least key goes first.
+"""The order between queues: each offers its next job, and the least key is tried first.
 
 The key is (would it borrow?, -queue priority, the shares along its path from the root, age).
 """
@@ -13,12 +13,14 @@ _Key = tuple[bool, int, tuple[float, ...], int, str]
 
 
 class QueueOrder:
-    """A start raises the share of a whole branch of the tree, which leaves the order within that
-    branch as it was. So each of the root's children has a heap, under one heap of branches."""
+    """A heap of offers for each child of the root, under one heap of those branches.
+
+    A start raises the share of a whole branch, which leaves the order within it as it was.
+    """
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        self._within: dict[QueueUsage, list[tuple[_Key, SchedJob, QueueUsage]]] = {}
+        self._offers: dict[QueueUsage, list[tuple[_Key, SchedJob, QueueUsage]]] = {}
         self._branches: list[tuple[_Key, int, QueueUsage]] = []
         self._latest: dict[QueueUsage, int] = {}  # only a branch's latest entry counts
         self._changed: dict[QueueUsage, None] = {}
@@ -26,28 +28,29 @@ class QueueOrder:
     def offer(self, job: SchedJob, usage: QueueUsage, borrows: bool) -> None:
         branch = usage.path[0]
         offer = self._key(job, usage, borrows), job, usage
-        heapq.heappush(self._within.setdefault(branch, []), offer)
+        heapq.heappush(self._offers.setdefault(branch, []), offer)
         self._changed[branch] = None
 
     def take(self) -> tuple[SchedJob, bool] | None:
-        """The next job, and whether this is a borrower's turn."""
+        """Removes and returns the next job, with whether it was offered as a borrower."""
         while self._changed:
-            self._rank(self._changed.popitem()[0])
+            self._push_branch(self._changed.popitem()[0])
         while self._branches:
             _, entry, branch = heapq.heappop(self._branches)
             if entry == self._latest[branch]:
-                key, job, _ = heapq.heappop(self._within[branch])
+                key, job, _ = heapq.heappop(self._offers[branch])
                 self._changed[branch] = None
                 return job, key[0]
         return None
 
-    def _rank(self, branch: QueueUsage) -> None:
-        offers = self._within[branch]
+    def _push_branch(self, branch: QueueUsage) -> None:
+        offers = self._offers[branch]
         self._latest[branch] = entry = self._latest.get(branch, 0) + 1
         while offers:
             key, job, usage = offers[0]
             if len(usage.path) > 2 and (current := self._key(job, usage, key[0])) > key:
-                heapq.heapreplace(offers, (current, job, usage))  # a cousin has started
+                # A start elsewhere in its branch has raised a share on its path.
+                heapq.heapreplace(offers, (current, job, usage))
                 continue
             borrows, priority, shares, order, job_id = key
             whole = borrows, priority, (branch.share, *shares), order, job_id

@@ -19,14 +19,14 @@ from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.machine import Machine
 
-# The longest backfill where nobody knows when the reservation could start.
+# The longest time limit that may backfill when nobody knows when the reserver could start.
 BLIND_BACKFILL_SECONDS = 15 * 60.0
 
 
 class Reservation:
     def __init__(self, job: SchedJob, starves_at: float, wants_nodes: bool) -> None:
         self.job, self.starves_at = job, starves_at
-        self.wants_nodes = wants_nodes  # not while a capability holds it back: see `quota_holds`
+        self.wants_nodes = wants_nodes  # False while it waits for quota, which it keeps instead
         self.nodes: dict[str, int] = {}  # replicas on each; chosen once it holds someone back
         self.starving = False
         self.borrows = False
@@ -44,13 +44,13 @@ class Reservations:
         self._allocations, self._backlog = allocations, backlog
         self.by_queue: dict[str, Reservation] = {}
         self.by_node: dict[str, Reservation] = {}  # only the starving
-        self._reserved: Counter[str] = Counter()  # reservations on each node, starving or not
+        self._count_on: Counter[str] = Counter()  # reservations on each node, starving or not
         self._now = -math.inf
         # Rises whenever something happens that could let a job through that was held back.
         self.changes = 0
 
     def advance(self, now: float) -> None:
-        """Call before each round of a decision."""
+        """Updates which reservations starve, and their nodes. Call before each round."""
         self._now = now
         self.by_node.clear()
         in_order = []
@@ -64,18 +64,18 @@ class Reservations:
         for reservation in in_order:
             if self.by_node.keys().isdisjoint(reservation.nodes):
                 self.by_node.update(dict.fromkeys(reservation.nodes, reservation))
-            else:  # it chose them while they were not its alone
+            else:  # it chose its nodes before it starved, and an earlier reservation has them
                 self._move(reservation, {})
         for reservation in in_order:
             if not reservation.nodes:
-                self._choose(reservation)
+                self._choose_nodes(reservation)
 
     def starve_by(self, now: float) -> bool:
-        """Whether one has begun to starve since the last round."""
+        """Whether a reservation has begun to starve since the last round."""
         return any([r.starves_at <= now and not r.starving for r in self.by_queue.values()])
 
     def hold(self, job: SchedJob, wants_nodes: bool) -> None:
-        """Makes the job its queue's reserver."""
+        """Gives the job its queue's one reservation, which makes it the reserver."""
         before = self.by_queue.get(job.queue)
         if before and before.job is job and before.wants_nodes == wants_nodes:
             return
@@ -85,7 +85,7 @@ class Reservations:
         if reservation.starves_at <= self._now:
             reservation.starving, reservation.borrows = True, self._allocations.would_borrow(job)
             self.changes += 1
-            self._choose(reservation)
+            self._choose_nodes(reservation)
 
     def restore(self, job: SchedJob, nodes: dict[str, int], wants_nodes: bool) -> None:
         self.drop(job.queue)
@@ -99,19 +99,19 @@ class Reservations:
 
     def note_start(self, job: SchedJob, placement: Placement) -> None:
         self.forget(job)
-        # It puts off the time at which they are free, so more can backfill.
-        self.changes += any([self._reserved.get(slot.node) for slot in placement])
+        # A start on a reserved node delays when that node is free, so more jobs can backfill.
+        self.changes += any([self._count_on.get(slot.node) for slot in placement])
         own = self.by_queue.get(job.queue)
         if own and own.starving and not own.borrows and self._allocations.would_borrow(own.job):
             own.borrows, self.changes = True, self.changes + 1
 
     def forget(self, job: SchedJob) -> None:
-        """The job waits no more."""
+        """Drops the reservation of a job that no longer waits, if it has one."""
         if (reservation := self.by_queue.get(job.queue)) and reservation.job.id == job.id:
             self.drop(job.queue)
 
     def review(self) -> None:
-        """Call when a node, a queue or a cap has changed."""
+        """Drops the reservations that no longer hold. Call when a node, queue or cap changes."""
         for reservation in list(self.by_queue.values()):
             self._allocations.bring_up_to_date()
             machines = self._allocations.machines_within_quota(reservation.job)
@@ -120,7 +120,7 @@ class Reservations:
                 self.drop(reservation.job.queue)
 
     def reconsider(self, node: str) -> None:
-        """A job has ended there, perhaps before its time, so it may now be free sooner."""
+        """Moves a reservation to a node on which a job has ended, if it is now free sooner."""
         machine = self._allocations.cluster.machines[node]
         if node in self.by_node or not machine.timed_jobs:
             return
@@ -128,42 +128,38 @@ class Reservations:
             job = reservation.job
             if reservation.nodes and job.replicas == 1:
                 ready = machine.readiness(job.request)
-                # Room that is there now goes by turn, like any other.
+                # Room that is free already is not reserved: it goes by the order of queues.
                 sooner = ready and ready.jobs_to_end and ready.at < self._ready_at(reservation)
                 if sooner and node in self._allocations.machines_within_quota(job):
                     self._move(reservation, {node: 1})
                     return
 
     def against(self, job: SchedJob, borrows: bool, node: str) -> list[Reservation]:
-        """The node's reservations that hold the job back, unless it is short enough."""
+        """Returns the node's reservations that hold the job back, unless it can backfill."""
         other, own = self.by_node.get(node), self.by_queue.get(job.queue)
-        found = (
-            [other] if other and other is not own and self.holds_back(other, job, borrows) else []
-        )
+        found = []
+        if other and other is not own and self.holds_back(other, job, borrows):
+            found.append(other)
         if own and self.holds_back(own, job, borrows):
             if not (own.nodes or own.starving):
-                self._choose(own)
+                self._choose_nodes(own)
             if node in own.nodes:
                 found.append(own)
         return found
 
     def holds_back(self, reservation: Reservation, job: SchedJob, borrows: bool) -> bool:
+        """Whether a reservation takes precedence over the job, backfill aside."""
         allocations, reserver = self._allocations, reservation.job
         if reserver.queue != job.queue:
             return (borrows or not reservation.borrows) and not allocations.within_guarantee(job)
         key, ahead = self._backlog.rank_key(job.id), self._backlog.rank_key(reserver.id)
         if not (key > ahead if reservation.starving else key.minus_rank > ahead.minus_rank):
             return False
-        # While its queue's other jobs run, any large job would borrow. One that always would does
-        # not keep its queue from what that deserves, unless only its own queue is in its way.
+        # A reserver that would borrow even in an empty queue does not hold back its queue's jobs
+        # within deserved, unless it starves and only its own queue's jobs are on its nodes.
         if borrows or not allocations.exceeds_deserved_alone(reserver):
             return True
-        there = (
-            job_id
-            for node in reservation.nodes
-            for job_id in allocations.cluster.machines[node].jobs
-        )
-        queues = {allocations.by_job[job_id].job.queue for job_id in there}
+        queues = {there.job.queue for there in allocations.running_on(reservation.nodes)}
         return reservation.starving and bool(reservation.nodes) and queues <= {job.queue}
 
     def reserved_against(self, job: SchedJob, borrows: bool) -> ReservedRoom:
@@ -174,28 +170,33 @@ class Reservations:
             rooms = [
                 reservation.room_on(machine.name)
                 for reservation in self.against(job, borrows, machine.name)
-                if (job.time_limit or math.inf) > self.window(reservation)
+                if job.max_runtime > self.window(reservation)
             ]
             return reduce(_enough_for_either, rooms) if rooms else None
 
         return reserved
 
     def reserved_against_evictor(self, job: SchedJob) -> ReservedRoom:
-        """Evicting makes new room, so only another queue's need of the same kind can bar it."""
+        """Returns the room that is reserved against a job that evicts.
+
+        Evicting makes new room, so only another queue's reserver counts, and only if both or
+        neither need GPUs.
+        """
         reserved = self.reserved_against(job, self._allocations.would_borrow(job))
 
         def contested(machine: Machine) -> Request | None:
             other = self.by_node.get(machine.name)
-            same_kind = other and bool(other.job.gpus) == bool(job.gpus)
-            return (
-                reserved(machine) if other and same_kind and other.job.queue != job.queue else None
-            )
+            if other and other.job.queue != job.queue and bool(other.job.gpus) == bool(job.gpus):
+                return reserved(machine)
+            return None
 
         return contested
 
     def shields(self, backfill: Allocation, claimant: SchedJob) -> bool:
-        """A job that is held back does not get in by evicting one that was short enough to."""
-        for node in backfill.by_node if backfill.job.time_limit else ():
+        """Whether a job backfilled a reservation that holds back the claimant, and so stays."""
+        if not backfill.job.time_limit:
+            return False
+        for node in backfill.by_node:
             reservation = self.by_node.get(node)
             if reservation and backfill.started_at >= reservation.starves_at:
                 reserved = self.reserved_against(claimant, self._allocations.would_borrow(claimant))
@@ -204,6 +205,7 @@ class Reservations:
         return False
 
     def passed_by(self, allocation: Allocation) -> str | None:
+        """Returns the id of the reserver that a running job passed by backfilling, if any."""
         job = allocation.job
         for reservation in self.by_queue.values():
             reserver = reservation.job
@@ -216,7 +218,7 @@ class Reservations:
         return None
 
     def window(self, reservation: Reservation) -> float:
-        """The longest time limit with which a job may backfill."""
+        """Returns the longest time limit with which a job may backfill the reservation."""
         ready_at = self._ready_at(reservation)
         return BLIND_BACKFILL_SECONDS if ready_at == math.inf else max(0.0, ready_at - self._now)
 
@@ -230,15 +232,14 @@ class Reservations:
             latest = max(latest, ready.at if ready else math.inf)
         return latest
 
-    def _choose(self, reservation: Reservation) -> None:
-        """The nodes that will be free soonest: nobody's if possible, else a junior's."""
+    def _choose_nodes(self, reservation: Reservation) -> None:
+        """Takes the nodes that will be free soonest: unreserved ones, else a lesser reserver's."""
         if not reservation.wants_nodes:
             return
         job, allocations = reservation.job, self._allocations
         unreserved, contested = [], []
-        for machine in allocations.cluster.soonest_first(
-            job.request, allocations.machines_within_quota(job)
-        ):
+        allowed = allocations.machines_within_quota(job)
+        for machine in allocations.cluster.soonest_first(job.request, allowed):
             if (rival := self.by_node.get(machine.name)) is None:
                 unreserved.append(machine)
                 if len(unreserved) == job.replicas:
@@ -261,13 +262,14 @@ class Reservations:
                 del self.by_node[name]
         if nodes is not reservation.nodes:
             self.changes += nodes != reservation.nodes
-            self._reserved.subtract(reservation.nodes.keys())
-            self._reserved.update(nodes.keys())
+            self._count_on.subtract(reservation.nodes.keys())
+            self._count_on.update(nodes.keys())
         reservation.nodes = nodes
-        for name in nodes if reservation.starving else ():
-            if rival := self.by_node.get(name):
-                self._move(rival, {})
-            self.by_node[name] = reservation
+        if reservation.starving:
+            for name in nodes:
+                if rival := self.by_node.get(name):
+                    self._move(rival, {})
+                self.by_node[name] = reservation
 
 
 def _enough_for_either(one: Request, other: Request) -> Request:

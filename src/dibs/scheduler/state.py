@@ -30,13 +30,13 @@ class SchedulerState:
         # Running jobs that have been told to stop, each with the job that it was evicted for.
         self.leaving: dict[str, str | None] = {}
         # Waiting jobs that others were evicted for, each with the room that is held for it.
-        # That is not known after a restart, when they simply choose first.
+        # After a restart that room is not known (None), and they are just placed first.
         self.claimants: dict[str, Placement | None] = {}
         # Waiting jobs whose room is not empty yet.
         self.promises: dict[str, Placement] = {}
 
     def shielded_until(self, allocation: Allocation) -> float:
-        """When it will have run long enough to be evicted."""
+        """Returns when a job will have run long enough to be evicted."""
         return allocation.started_at + self.settings.min_runtime_seconds
 
     def may_start_in(self, queue: str) -> bool:
@@ -44,9 +44,9 @@ class SchedulerState:
         return not (usage.children or usage.closed_by)
 
     def held_by_user_cap(self, job: SchedJob) -> SchedJob | None:
-        """The job that `user_max_gpus` leaves no room for: this one, or one that it may not pass.
+        """Returns the job that `user_max_gpus` stops: this one, or a starving one ahead of it.
 
-        Else a user's small jobs would keep their own large one out for ever.
+        A user's small jobs may not pass their own large one, or they would keep it out for ever.
         """
         most, backlog = self.settings.user_max_gpus, self.backlog
         if not (most and job.gpus):
@@ -73,13 +73,13 @@ class SchedulerState:
 
     @contextmanager
     def as_planned(self) -> Iterator[None]:
-        """The books as they will be when the leavers have gone and the promises are kept."""
+        """Shows the allocations as they will be once leavers have gone and promises are kept."""
         allocations = self.allocations
         allocations.bring_up_to_date()
         leavers = self.leavers()
         promised = [
-            allocations.allocation_for(self.backlog.job(j), p, 0.0)
-            for j, p in self.promises.items()
+            allocations.allocation_for(self.backlog.job(job_id), room, 0.0)
+            for job_id, room in self.promises.items()
         ]
         allocations.swap(leavers, promised)
         try:

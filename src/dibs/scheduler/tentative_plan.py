@@ -1,7 +1,7 @@
-"""A plan in the making: starts and evictions that are in the books, and can still be taken back.
+"""The starts and evictions of one decision: applied to the allocations, but not yet final.
 
-While it is open, jobs that are leaving count as gone, so that nobody is evicted for room that is
-on its way. Closing it sorts its starts into those whose room is empty now, and promises.
+While the plan is open, jobs that are leaving count as gone, so that nobody is evicted for room that
+is already being vacated.
 """
 
 from collections import Counter
@@ -20,10 +20,10 @@ class TentativePlan:
         self._leavers = state.leavers()
         self._starts: dict[str, Allocation] = {}
         self._evictions: list[tuple[Victim, str]] = []  # each with the job that it is for
-        self._made_room: set[str] = set()
+        self._new_claimants: set[str] = set()
         self._queues_with_starts: set[str] = set()
         self._allocations.swap(self._leavers, ())
-        self.gpus_still_held = {u for b in self._leavers for slot in b.placement for u in slot.gpus}
+        self.gpus_still_held = {uuid for leaver in self._leavers for uuid in leaver.gpus}
 
     def start(self, job: SchedJob, placement: Placement) -> None:
         self._state.backlog.remove(job.id)
@@ -34,66 +34,66 @@ class TentativePlan:
     def evictable(self, allocation: Allocation) -> bool:
         job_id = allocation.job.id
         if job_id in self._starts:
-            # It can simply not start, unless others have given way to it.
-            return job_id not in self._made_room and job_id not in self._state.claimants
+            # A start of this decision can be taken back, unless others were evicted for it.
+            return job_id not in self._new_claimants and job_id not in self._state.claimants
         young = self._now < self._state.shielded_until(allocation)
         return allocation.job.preemptible and not young
 
-    def has_started(self, allocation: Allocation) -> bool:
+    def is_new_start(self, allocation: Allocation) -> bool:
         return allocation.job.id in self._starts
 
     def has_starts_in(self, queues: list[QueueUsage]) -> bool:
         return any(usage.name in self._queues_with_starts for usage in queues)
 
-    def start_in(self, job: SchedJob, room: VictimChoice) -> None:
+    def start_by_evicting(self, job: SchedJob, choice: VictimChoice) -> None:
         earlier = list(self._evictions)
-        for victim in room.victims:
+        for victim in choice.victims:
             self._allocations.remove(victim.allocation)
             if self._starts.pop(victim.allocation.job.id, None):
                 self._state.backlog.add(victim.allocation.job)
             else:
                 self._evictions.append((victim, job.id))
-                self.gpus_still_held.update(
-                    u for slot in victim.allocation.placement for u in slot.gpus
-                )
-        self.start(job, room.placement)
-        self._made_room.add(job.id)
-        if len(room.victims) > 1 or _freed_by(room) - Counter(self._starts[job.id].charge):
-            for eviction in reversed(earlier):
-                self._spare_if_possible(eviction)
+                self.gpus_still_held.update(victim.allocation.gpus)
+        self.start(job, choice.placement)
+        self._new_claimants.add(job.id)
+        if len(choice.victims) > 1 or _freed_by(choice) - Counter(self._starts[job.id].charge):
+            for victim, for_job in reversed(earlier):
+                if self._spare(victim.allocation, self._starts[for_job]):
+                    self._evictions.remove((victim, for_job))
 
-    def victims_to_spare(self, job: SchedJob, room: VictimChoice) -> set[str]:
-        """The victims to leave alone, because the claimant would be evicted in its turn.
+    def victims_to_spare(self, job: SchedJob, choice: VictimChoice) -> set[str]:
+        """Returns the victims to leave alone, because the claimant would be evicted in return.
 
-        After a reclaim, a victim could do that. After a preemption by which the queue uses more,
+        After a reclaim, a victim could evict it. After a preemption by which the queue uses more,
         any waiting job could.
         """
-        allocations, victims = self._allocations, [victim.allocation for victim in room.victims]
-        claimant = allocations.allocation_for(job, room.placement, self._now)
+        allocations, victims = self._allocations, [victim.allocation for victim in choice.victims]
+        claimant = allocations.allocation_for(job, choice.placement, self._now)
         allocations.swap(victims, [claimant])
         try:
             if not claimant.usage.borrowed:
                 return set()
             if victims[0].usage is not claimant.usage:
                 return {v.job.id for v in victims if would_reclaim(allocations, v.job, claimant)}
-            rivals = (
-                self._first_waiting_jobs() if Counter(claimant.charge) - _freed_by(room) else ()
-            )
-            contested = any(would_reclaim(allocations, rival, claimant) for rival in rivals)
-            return {victim.job.id for victim in victims if contested}
+            uses_more = Counter(claimant.charge) - _freed_by(choice)
+            rivals = self._first_waiting_jobs()
+            if uses_more and any(would_reclaim(allocations, rival, claimant) for rival in rivals):
+                return {victim.job.id for victim in victims}
+            return set()
         finally:
             allocations.swap([claimant], victims)
 
     def move_to_empty_gpus(self, job: SchedJob) -> None:
-        """Why wait for a victim's checkpoint, if another job has ended meanwhile?"""
+        """Moves a claimant from GPUs that a victim still holds to any that have emptied since."""
         allocations, allocation = self._allocations, self._starts[job.id]
-        if any(uuid in self.gpus_still_held for slot in allocation.placement for uuid in slot.gpus):
+        if not self.gpus_still_held.isdisjoint(allocation.gpus):
             borrow = allocation.borrows_gpus and allocations.may_borrow(job)
             allocations.remove(allocation)
             empty = allocations.fit(job, nothing_reserved, borrow, avoid=self.gpus_still_held)
             self._allocate(job, empty or allocation.placement)
 
     def close(self) -> Plan:
+        """Returns the final plan, in which a start whose room is not empty yet is a promise."""
         state, allocations, plan = self._state, self._allocations, Plan()
         for (allocation, cause), for_job in self._evictions:
             plan.evictions.append(Eviction(allocation.job.id, for_job, cause))
@@ -119,34 +119,28 @@ class TentativePlan:
         return plan
 
     def _allocate(self, job: SchedJob, placement: Placement) -> None:
-        self._starts[job.id] = allocation = self._allocations.allocation_for(
-            job, placement, self._now
-        )
-        self._allocations.add(allocation)
+        self._starts[job.id] = self._allocations.allocation_for(job, placement, self._now)
+        self._allocations.add(self._starts[job.id])
 
     def _first_waiting_jobs(self) -> Iterator[SchedJob]:
         backlog = self._state.backlog
         for queue in filter(self._state.may_start_in, backlog.queues()):
             yield from (backlog.job(key.job_id) for key in backlog.front(queue).heads)
 
-    def _spare_if_possible(self, eviction: tuple[Victim, str]) -> None:
-        """A later, larger victim may have left enough for the job that this one was to go for."""
-        allocations, victim, claimant = (
-            self._allocations,
-            eviction[0].allocation,
-            self._starts[eviction[1]],
-        )
+    def _spare(self, victim: Allocation, claimant: Allocation) -> bool:
+        """Puts a victim back if later, larger victims left enough for its claimant. True if so."""
+        allocations = self._allocations
         borrow = claimant.borrows_gpus or not claimant.job.gpus
         allocations.remove(claimant)
         if allocations.has_room_for(victim):
             allocations.add(victim)
             if placement := allocations.fit(claimant.job, nothing_reserved, borrow):
                 self._allocate(claimant.job, placement)
-                self._evictions.remove(eviction)
-                return
+                return True
             allocations.remove(victim)
         allocations.add(claimant)
+        return False
 
 
-def _freed_by(room: VictimChoice) -> Counter[str]:
-    return sum((Counter(victim.allocation.charge) for victim in room.victims), Counter[str]())
+def _freed_by(choice: VictimChoice) -> Counter[str]:
+    return sum((Counter(victim.allocation.charge) for victim in choice.victims), Counter[str]())

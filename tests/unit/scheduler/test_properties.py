@@ -14,7 +14,7 @@ from tests.unit.scheduler.worlds import World
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
 RARE += [132, 477]
-SEEDS = [*RARE, *range(int(os.environ.get("DIBS_TEST_WORLDS", "100")))]
+WORLDS = int(os.environ.get("DIBS_TEST_WORLDS", "100"))
 STEPS = 25
 
 
@@ -139,7 +139,9 @@ def any_replicas_will_do(
 
 
 def no_victim_is_put_back(self):
-    placement = self._policy.queues and self._clear_machines() and self._clear_capabilities()
+    placement = (
+        self._policy.queues and self._evict_for_machines() and self._evict_for_capabilities()
+    )
     self._allocations.swap((), self._removed)
     victims = [victim_search.Victim(victim, "") for victim in self._removed]
     return victim_search.VictimChoice(placement, victims) if placement and victims else None
@@ -202,8 +204,8 @@ BREAKAGES = {
 }
 
 
-def failures(holds):
-    for seed in SEEDS:
+def failures(holds, worlds):
+    for seed in [*RARE, *range(worlds)]:
         try:
             holds(seed)
         except AssertionError as failure:
@@ -212,10 +214,10 @@ def failures(holds):
 
 @pytest.mark.parametrize("holds", BREAKAGES)
 def test_it_holds(holds):
-    assert list(failures(holds)) == []
+    assert list(failures(holds, WORLDS)) == []
 
 
 @pytest.mark.parametrize("holds", BREAKAGES)
 def test_it_fails_when_its_rule_is_broken(holds, monkeypatch):
     monkeypatch.setattr(*BREAKAGES[holds])
-    assert any(failures(holds))
+    assert any(failures(holds, max(WORLDS, 100)))

@@ -1,1 +1,1 @@
-"""Choosing victims: `candidates` says who may be evicted, and `search` picks among them."""
+"""Choosing victims: `candidates` says who may be evicted, and `victim_search` picks among them."""

@@ -13,15 +13,13 @@ from dibs.scheduler.allocations import Allocation, Allocations
 class Goal(NamedTuple):
     is_met: Callable[[], bool]
     may_take: Callable[[Allocation], bool]  # asked before each removal
-    equivalence_key: Callable[
-        [Allocation], Hashable
-    ]  # of victims that are alike, only the first is tried
+    equivalence_key: Callable[[Allocation], Hashable]  # of equal victims, only one is tried
 
 
 def victims_for(
     allocations: Allocations, goal: Goal, candidates: list[Allocation], most_tries: int
 ) -> list[Allocation]:
-    """Returns victims that meet the goal, or none. It leaves the books as it found them.
+    """Returns victims that meet the goal, or none, and leaves the allocations unchanged.
 
     It prefers earlier candidates, and may take some that turn out not to be needed.
     """

@@ -1,7 +1,6 @@
-"""Who may be made to give way to a job, and in what order: the two kinds of eviction."""
+"""Which jobs may be evicted for a job, under the two policies: reclaim and preemption."""
 
-import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from dibs.model.queue import QueueState
@@ -12,24 +11,22 @@ from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.machine import GPUS
 from dibs.scheduler.quota.queue_usage import QueueUsage
 
-VictimRank = tuple[float, ...]
-
 
 class EvictionPolicy(Protocol):
-    """What entitles a job to have others evicted."""
+    """What entitles one waiting job to have others evicted."""
 
     queues: list[QueueUsage]  # in which victims may be found
 
     def claim(self, lacking: set[str]) -> set[str]:
-        """The part of what the job lacks that it may take from others."""
+        """Returns the resources, of those that the job lacks, that it may take from others."""
 
     def may_borrow_gpus(self, claim: set[str]) -> bool: ...
 
     def may_evict(self, victim: Allocation, claim: set[str]) -> bool:
-        """Asked before each removal, of the books as they then stand."""
+        """Whether the victim may be evicted for the claim. Each removal can change the answer."""
 
     def cause(self, victim: Allocation) -> str:
-        """Asked while the victim is still in the books."""
+        """Returns why the victim is evicted, in words. It must still be among the allocations."""
 
 
 class Reclaim:
@@ -38,36 +35,29 @@ class Reclaim:
     def __init__(
         self, allocations: Allocations, job: SchedJob, only_from: QueueUsage | None = None
     ) -> None:
-        self._allocations, self._job, self._usage = (
-            allocations,
-            job,
-            allocations.usage_of(job),
-        )
-        usage, asked = self._usage, job.request.times(job.replicas).resources
-        self.within = {name for name, amount in asked if amount <= usage.spare(name)}
-        self._models: set[str] = set()  # those that it deserves by name
+        self._allocations, self._job = allocations, job
+        self._usage = usage = allocations.usage_of(job)
+        self._within_deserved = {name for name, n in job.resources if n <= usage.spare(name)}
+        self._models: set[str] = set()  # GPU models that the queue deserves by name
         if job.gpus and not allocations.would_borrow(job):
-            self.within.add(GPUS)
+            self._within_deserved.add(GPUS)
             judged = allocations.judged_names(usage, job.request)
             self._models = {n for n in judged if _is_model(n) and usage.spare(n) >= UNIT}
-        self._claimable = (self._models | self.within) - {GPUS}
+        self._claimable = (self._models | self._within_deserved) - {GPUS}
         self._only_from = only_from
         others = [only_from] if only_from else allocations.quota_tree.by_name.values()
-        self.queues = [
-            a
-            for a in others
-            if a.borrowed and self.within and self._lends(a) and self._open_to_reclaim(a)
-        ]
+        borrowers = [other for other in others if other.borrowed] if self._within_deserved else []
+        self.queues = [q for q in borrowers if self._borrows_claimable(q) and self._reclaimable(q)]
 
     def claim(self, lacking: set[str]) -> set[str]:
-        return set() if GPUS in lacking - self.within else lacking & self.within
+        return set() if GPUS in lacking - self._within_deserved else lacking & self._within_deserved
 
     def may_borrow_gpus(self, claim: set[str]) -> bool:
         return GPUS not in claim and self._allocations.may_borrow(self._job)
 
     def may_evict(self, victim: Allocation, claim: set[str]) -> bool:
         usage = victim.usage
-        if not self._open_to_reclaim(usage):
+        if not self._reclaimable(usage):
             return False
         if victim.judged and not victim.borrows_gpus:
             return GPUS in claim and self._outranks(victim)
@@ -88,7 +78,7 @@ class Reclaim:
             f"{describe_amount(name, usage.deserved.get(name, 0))}"
         )
 
-    def _open_to_reclaim(self, usage: QueueUsage) -> bool:
+    def _reclaimable(self, usage: QueueUsage) -> bool:
         queue = usage.queue
         return (
             usage is not self._usage
@@ -98,17 +88,20 @@ class Reclaim:
             and queue.state is not QueueState.UNKNOWN
         )
 
-    def _lends(self, usage: QueueUsage) -> bool:
+    def _borrows_claimable(self, usage: QueueUsage) -> bool:
         borrowed = usage.borrowed
         return not borrowed.isdisjoint(self._claimable) or (
-            GPUS in self.within and not borrowed.isdisjoint(self._allocations.judged_names(usage))
+            GPUS in self._within_deserved
+            and not borrowed.isdisjoint(self._allocations.judged_names(usage))
         )
 
     def _outranks(self, victim: Allocation) -> bool:
-        """A claim on a model outranks a holder who is owed just any GPU, and can run elsewhere."""
-        return any(m in victim.charge and m not in victim.judged for m in self._models) and not any(
-            map(_is_model, victim.judged)
-        )
+        """Whether the job claims the victim's GPU model, and the victim is owed just any GPU.
+
+        Such a victim can run elsewhere, so it is evicted though its queue does not borrow.
+        """
+        holds_claimed = any(m in victim.charge and m not in victim.judged for m in self._models)
+        return holds_claimed and not any(map(_is_model, victim.judged))
 
 
 class Preemption:
@@ -134,36 +127,13 @@ class Preemption:
         return f"its priority of {self._job.priority} is above {victim.job.priority}"
 
 
-def victim_rank(victim: Allocation, claimant: QueueUsage) -> VictimRank:
-    """Nearest in the tree, lower queue priority, lower job priority, higher share, newest."""
-    usage, job = victim.usage, victim.job
-    distance, priority = claimant.distance_to(usage), usage.queue.priority
-    return distance, priority, job.priority, -usage.share, -victim.started_at, -job.order
-
-
-def in_rank_order(
-    allocations: Allocations,
-    queues: list[QueueUsage],
-    claimant: QueueUsage,
-    wanted: Callable[[Allocation], bool],
-) -> Iterator[Allocation]:
-    """The books may change between steps, as long as each step finds them as they were."""
-
-    def of(usage: QueueUsage) -> Iterator[Allocation]:
-        running = (allocations.by_job[running_key.job_id] for running_key in usage.running)
-        return filter(wanted, running)
-
-    return heapq.merge(*map(of, queues), key=lambda victim: victim_rank(victim, claimant))
-
-
 def borrowed_gpus(allocations: Allocations) -> Iterator[str]:
-    """The UUIDs of as many as each queue borrows, from those of its jobs that give way first."""
+    """Yields the UUIDs of as many GPUs as each queue borrows, from its first jobs to be evicted."""
     for usage in allocations.quota_tree.by_name.values():
         excess = {name: -usage.spare(name) for name in usage.borrowed}
-        for allocation in (allocations.by_job[running.job_id] for running in usage.running):
+        for allocation in allocations.running_in(usage):
             over = (min(held, excess.get(name, 0)) for name, held in allocation.judged.items())
-            uuids = [uuid for slot in allocation.placement for uuid in slot.gpus]
-            yield from uuids[::-1][: -(-max([0, *over]) // UNIT)]
+            yield from allocation.gpus[::-1][: -(-max([0, *over]) // UNIT)]
             excess = {name: left - allocation.judged.get(name, 0) for name, left in excess.items()}
 
 

@@ -1,11 +1,12 @@
-"""Finds the fewest, least deserving jobs whose going lets one job start.
+"""Chooses the victims: the fewest, least deserving jobs whose eviction lets one job start.
 
-It takes victims out of the books until the job fits, first for room on machines and then for room
-under capabilities, and then puts back in reverse every one that turns out not to be needed.
-Where the victims that come first by rank lead nowhere, it backtracks.
+The search has two phases. It removes candidates from the allocations, in rank order, until the job
+fits: first on machines, then under capabilities. Then it puts back, last first, each victim that
+turns out not to be needed. If removal in rank order leads nowhere, it backtracks.
 """
 
-from collections.abc import Callable, Hashable
+import heapq
+from collections.abc import Callable, Container, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,21 +19,18 @@ from dibs.scheduler.allocations import (
     nothing_reserved,
 )
 from dibs.scheduler.eviction.backtracking import Goal, victims_for
-from dibs.scheduler.eviction.candidates import (
-    EvictionPolicy,
-    Reclaim,
-    VictimRank,
-    in_rank_order,
-    victim_rank,
-)
+from dibs.scheduler.eviction.candidates import EvictionPolicy, Reclaim
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuQuota, suitable_gpus
 from dibs.scheduler.placement.machine import GPUS, Machine
+from dibs.scheduler.quota.queue_usage import QueueUsage
 
-# How many jobs, across machines, are weighed against the victims that led nowhere.
+# How many more candidates are considered when backtracking across machines.
 _MOST_ALTERNATIVES = 16
 # Sets of victims grow exponentially with the candidates, so only so many are tried.
 _MOST_TRIES_ON_A_MACHINE, _MOST_TRIES_ACROSS_MACHINES = 128, 400
+
+_VictimRank = tuple[float, ...]
 
 
 class Victim(NamedTuple):
@@ -41,14 +39,16 @@ class Victim(NamedTuple):
 
 
 class VictimChoice(NamedTuple):
+    """The victims for one job, and where that job runs once they have gone."""
+
     placement: Placement
     victims: list[Victim]
 
 
-class _NodeVictims(NamedTuple):
-    """What one more replica on one machine would cost. The cheapest sorts first."""
+class _MachineVictims(NamedTuple):
+    """The victims that make room for one more replica on a machine. The cheapest sorts first."""
 
-    worst: VictimRank
+    worst: _VictimRank
     how_many: int
     victims: list[Allocation]
     claim: set[str]
@@ -60,11 +60,11 @@ class _DeadEnd(NamedTuple):
     machine: Machine
     request: Request
     claim: set[str]
-    tenants: list[Allocation]
+    candidates: list[Allocation]
 
 
 class VictimSearch:
-    """`evictable` is false for a job that is shielded, whatever the grounds."""
+    """One search for one job. `evictable` is false for a job that no policy may evict."""
 
     def __init__(
         self,
@@ -75,13 +75,10 @@ class VictimSearch:
         evictable: Callable[[Allocation], bool],
     ) -> None:
         self._allocations, self._job, self._policy = allocations, job, policy
-        self._reserved_room, self._evictable = reserved, evictable
-        self._usage, self._machines = (
-            allocations.usage_of(job),
-            allocations.machines_for(job),
-        )
-        self._removed: list[Allocation] = []
-        self._claim: set[str] = set()
+        self._reserved, self._evictable = reserved, evictable
+        self._usage, self._machines = allocations.usage_of(job), allocations.machines_for(job)
+        self._removed: list[Allocation] = []  # the victims so far
+        self._claim: set[str] = set()  # the resources that they are evicted for
         self._dead_ends: list[_DeadEnd] = []
         demand = allocations.demand_of(job).items() if policy.queues else ()
         self._over_capability = {
@@ -89,125 +86,124 @@ class VictimSearch:
         }
 
     def run(self) -> VictimChoice | None:
-        """Leaves the books as it found them."""
+        """Returns the victims, or None if no eviction helps. Leaves the allocations unchanged."""
         if not self._policy.queues:
             return None
-        placement = self._clear_machines() and self._clear_capabilities()
+        placement = self._evict_for_machines() and self._evict_for_capabilities()
         if not placement and self._removed:
-            placement = self._clear_by_backtracking()
-        for victim in reversed(self._removed.copy()) if placement else ():
-            self._allocations.add(victim)
-            if without := self._fit():
-                placement = without
-                self._removed.remove(victim)
-            else:
-                self._allocations.remove(victim)
+            placement = self._backtrack_across_machines()
+        if placement:
+            placement = self._put_back_unneeded(placement)
         self._allocations.swap((), self._removed)
         if not (placement and self._removed):
             return None
         return VictimChoice(placement, [Victim(v, self._policy.cause(v)) for v in self._removed])
 
-    def _fit(self) -> Placement | None:
-        return self._allocations.fit(
-            self._job, self._reserved_room, self._policy.may_borrow_gpus(self._claim)
-        )
+    def _put_back_unneeded(self, placement: Placement) -> Placement:
+        for victim in reversed(self._removed.copy()):
+            self._allocations.add(victim)
+            if beside_victim := self._fit():
+                placement = beside_victim
+                self._removed.remove(victim)
+            else:
+                self._allocations.remove(victim)
+        return placement
 
-    def _clear_machines(self) -> bool:
+    def _fit(self) -> Placement | None:
+        borrow = self._policy.may_borrow_gpus(self._claim)
+        return self._allocations.fit(self._job, self._reserved, borrow)
+
+    def _evict_for_machines(self) -> bool:
+        """Removes victims until every replica has a machine. False if that cannot be done."""
         allocations, job = self._allocations, self._job
         while True:
             gpu_quota = self._deserved_gpus(self._claim)
-            slots = allocations.slots_for(job, self._machines, gpu_quota, self._reserved_room)
+            slots = allocations.slots_for(job, self._machines, gpu_quota, self._reserved)
             if len(slots) == job.replicas:
                 return True
-            clearance = self._cheapest_clearance([slot.node for slot in slots])
-            if clearance is None:
+            cheapest = self._cheapest_victims([slot.node for slot in slots])
+            if cheapest is None:
                 return False
-            self._claim |= clearance.claim
-            allocations.swap(clearance.victims, ())
-            self._removed += clearance.victims
+            self._claim |= cheapest.claim
+            allocations.swap(cheapest.victims, ())
+            self._removed += cheapest.victims
 
-    def _cheapest_clearance(self, placed_on: list[str]) -> _NodeVictims | None:
-        """Machines are tried in the order of their first victims, until none can be cheaper."""
-        best: _NodeVictims | None = None
+    def _cheapest_victims(self, placed_on: list[str]) -> _MachineVictims | None:
+        """Returns the cheapest victims that make room for one more replica, on any machine.
+
+        Machines are tried in the order of their first victims, until none can be cheaper.
+        """
+        best: _MachineVictims | None = None
         tried: set[str] = set()
         self._dead_ends = []
 
         def on_a_new_machine(victim: Allocation) -> bool:
             return self._evictable(victim) and not tried.issuperset(victim.by_node)
 
-        for first in in_rank_order(
-            self._allocations, self._policy.queues, self._usage, on_a_new_machine
-        ):
-            if best and best.worst <= victim_rank(first, self._usage):
+        for first in self._by_rank(self._policy.queues, on_a_new_machine):
+            if best and best.worst <= self._rank(first):
                 break
             for name in first.by_node:
                 if name in self._machines and name not in tried:
                     machine = self._machines[name]
                     request = self._job.request.times(placed_on.count(name) + 1)
                     if best is None or self._could_match(best, machine, request):
-                        found = self._clearance(machine, request)
+                        found = self._victims_on(machine, request)
                         if found and (best is None or found[:2] < best[:2]):
                             best = found
                 tried.add(name)
-        return best or next(
-            filter(None, map(self._clearance_by_backtracking, self._dead_ends)), None
-        )
+        return best or next(filter(None, map(self._backtrack_on_machine, self._dead_ends)), None)
 
-    def _could_match(self, best: _NodeVictims, machine: Machine, request: Request) -> bool:
-        """A quick no: too many of its GPUs are with jobs that would cost more than that."""
+    def _could_match(self, best: _MachineVictims, machine: Machine, request: Request) -> bool:
+        """Whether enough of a machine's GPUs are free, or held by jobs no costlier than `best`."""
         to_spare = len(machine.free_devices) + len(machine.holders) - request.gpus
         for job_id, held in machine.jobs.items():
-            if victim_rank(self._allocations.by_job[job_id], self._usage) > best.worst:
+            if self._rank(self._allocations.by_job[job_id]) > best.worst:
                 to_spare -= len(held.gpus)
                 if to_spare < 0:
                     return False
         return True
 
-    def _clearance(self, machine: Machine, request: Request) -> _NodeVictims | None:
-        if not machine.takes_jobs or self._reserved_room(machine):
+    def _victims_on(self, machine: Machine, request: Request) -> _MachineVictims | None:
+        if not machine.takes_jobs or self._reserved(machine):
             return None
         allocations, policy = self._allocations, self._policy
         if not (claim := policy.claim(machine.lacks(request) | self._over_capability)):
             return None
-        to_spare, tenants = len(machine.free_devices) + len(machine.holders) - request.gpus, []
+        to_spare, candidates = len(machine.free_devices) + len(machine.holders) - request.gpus, []
         for job_id, held in machine.jobs.items():
-            if policy.may_evict(
-                allocation := allocations.by_job[job_id], claim
-            ) and self._evictable(allocation):
-                tenants.append(allocation)
+            allocation = allocations.by_job[job_id]
+            if policy.may_evict(allocation, claim) and self._evictable(allocation):
+                candidates.append(allocation)
             elif (to_spare := to_spare - len(held.gpus)) < 0:
                 return None
 
-        def by_rank(victim: Allocation) -> VictimRank:
-            return victim_rank(victim, self._usage)
-
-        def largest_first(victim: Allocation) -> VictimRank:
-            return -len(victim.by_node[machine.name].gpus), *by_rank(victim)
+        def largest_first(victim: Allocation) -> _VictimRank:
+            return -len(victim.by_node[machine.name].gpus), *self._rank(victim)
 
         # Small victims can use up what their queue borrows, where one large one would have done.
-        for order in (by_rank, largest_first):
-            if removed := self._free(machine, request, claim, tenants, order):
-                return self._priced(removed, claim)
-        self._dead_ends.append(_DeadEnd(machine, request, claim, tenants))
+        for order in (self._rank, largest_first):
+            if removed := self._greedy_victims(machine, request, claim, candidates, order):
+                return self._with_cost(removed, claim)
+        self._dead_ends.append(_DeadEnd(machine, request, claim, candidates))
         return None
 
-    def _priced(self, victims: list[Allocation], claim: set[str]) -> _NodeVictims:
-        worst = max(victim_rank(victim, self._usage) for victim in victims)
-        return _NodeVictims(worst, len(victims), victims, claim)
+    def _with_cost(self, victims: list[Allocation], claim: set[str]) -> _MachineVictims:
+        return _MachineVictims(max(map(self._rank, victims)), len(victims), victims, claim)
 
-    def _free(
+    def _greedy_victims(
         self,
         machine: Machine,
         request: Request,
         claim: set[str],
-        tenants: list[Allocation],
-        order: Callable[[Allocation], VictimRank],
+        candidates: list[Allocation],
+        order: Callable[[Allocation], _VictimRank],
     ) -> list[Allocation]:
-        """Those who must go for the request to fit; nobody if it cannot be done."""
-        removed: list[Allocation] = []
+        """Returns victims, taken in `order`, that let the request fit; none if it never does."""
+        policy, removed = self._policy, list[Allocation]()
         while lacking := machine.lacks(request, self._deserved_gpus(claim)):
-            staying = (t for t in tenants if t not in removed and self._policy.may_evict(t, claim))
-            helpful = [held for held in staying if self._eases(held, machine, lacking)]
+            staying = (v for v in candidates if v not in removed and policy.may_evict(v, claim))
+            helpful = [victim for victim in staying if self._frees_any(victim, machine, lacking)]
             if not helpful:
                 break
             removed.append(min(helpful, key=order))
@@ -215,34 +211,33 @@ class VictimSearch:
         self._allocations.swap((), removed)
         return [] if lacking else removed
 
-    def _clearance_by_backtracking(self, dead_end: _DeadEnd) -> _NodeVictims | None:
-        machine, request, claim, tenants = dead_end
-        tenants = sorted(tenants, key=lambda victim: victim_rank(victim, self._usage))
+    def _backtrack_on_machine(self, dead_end: _DeadEnd) -> _MachineVictims | None:
+        machine, request, claim, candidates = dead_end
+        candidates = sorted(candidates, key=self._rank)
 
         def lacking() -> set[str]:
             return machine.lacks(request, self._deserved_gpus(claim))
 
         def may_take(victim: Allocation) -> bool:
-            return self._policy.may_evict(victim, claim) and self._eases(victim, machine, lacking())
+            allowed = self._policy.may_evict(victim, claim)
+            return allowed and self._frees_any(victim, machine, lacking())
 
         at_stake = lacking() | claim
         goal = Goal(lambda: not lacking(), may_take, lambda v: _equivalence_key(v, at_stake))
-        if len(set(map(goal.equivalence_key, tenants))) < 2:  # there was no other choice
+        if len(set(map(goal.equivalence_key, candidates))) < 2:  # there was no other choice
             return None
-        # Far fewer victims differ in their GPUs, so this quickly rules out most machines.
-        gpus_alone = Goal(
-            lambda: GPUS not in lacking(), may_take, lambda v: _equivalence_key(v, set())
-        )
-        holders = [held for held in tenants if held.by_node[machine.name].gpus]
+        # Few candidates differ in GPUs alone, so a search for just GPUs rules out most machines.
+        gpus_alone = Goal(lambda: GPUS not in lacking(), may_take, _equivalence_key)
+        holders = [victim for victim in candidates if victim.by_node[machine.name].gpus]
         if GPUS in lacking() and not victims_for(
             self._allocations, gpus_alone, holders, _MOST_TRIES_ON_A_MACHINE
         ):
             return None
-        victims = victims_for(self._allocations, goal, tenants, _MOST_TRIES_ON_A_MACHINE)
-        return self._priced(victims, claim) if victims else None
+        victims = victims_for(self._allocations, goal, candidates, _MOST_TRIES_ON_A_MACHINE)
+        return self._with_cost(victims, claim) if victims else None
 
-    def _clear_by_backtracking(self) -> Placement | None:
-        """Starts again, since victims for one replica or capability can put others out of reach."""
+    def _backtrack_across_machines(self) -> Placement | None:
+        """Searches anew: victims for one replica or capability can put others out of reach."""
         allocations, policy, first_choice = self._allocations, self._policy, self._removed
         allocations.swap((), first_choice)
         self._removed = []
@@ -254,9 +249,8 @@ class VictimSearch:
             wanted = self._evictable(victim) and may_take(victim) and self._is_in_the_way(victim)
             return wanted and victim not in first_choice
 
-        others = in_rank_order(allocations, policy.queues, self._usage, is_alternative)
-        candidates = [*first_choice, *islice(others, _MOST_ALTERNATIVES)]
-        candidates.sort(key=lambda victim: victim_rank(victim, self._usage))
+        others = self._by_rank(policy.queues, is_alternative)
+        candidates = sorted([*first_choice, *islice(others, _MOST_ALTERNATIVES)], key=self._rank)
         at_stake = self._claim | {name for name, _ in self._job.request.resources}
         goal = Goal(lambda: bool(self._fit()), may_take, lambda v: _equivalence_key(v, at_stake))
         self._removed = victims_for(allocations, goal, candidates, _MOST_TRIES_ACROSS_MACHINES)
@@ -264,7 +258,7 @@ class VictimSearch:
         return self._fit() if self._removed else None
 
     def _is_in_the_way(self, victim: Allocation) -> bool:
-        """Whether it uses a capability that binds, or a machine on which the job has a claim."""
+        """Whether a victim uses a capability that binds, or a machine that the job can claim."""
         if not self._over_capability.isdisjoint(map(_lack_name, victim.charge)):
             return True
         machines = (self._machines[name] for name in victim.by_node if name in self._machines)
@@ -275,7 +269,8 @@ class VictimSearch:
         borrow = self._policy.may_borrow_gpus(claim)
         return self._allocations.gpu_quota_for(self._job, capped=None, deserved=not borrow)
 
-    def _eases(self, victim: Allocation, machine: Machine, lacking: set[str]) -> bool:
+    def _frees_any(self, victim: Allocation, machine: Machine, lacking: set[str]) -> bool:
+        """Whether evicting the victim frees any of what the job is `lacking` on the machine."""
         request, held = self._job.request, victim.by_node[machine.name]
         if GPUS in lacking and held.gpus:
             devices = (machine.devices[uuid] for uuid in held.gpus if uuid in machine.devices)
@@ -287,53 +282,68 @@ class VictimSearch:
                 return True
         return any(name in lacking for name, _ in held.request.resources)
 
-    def _clear_capabilities(self) -> Placement | None:
+    def _evict_for_capabilities(self) -> Placement | None:
+        """Removes victims until no capability is in the job's way, and returns its placement."""
         allocations, policy = self._allocations, self._policy
         while not (placement := self._fit()):
-            wanted = allocations.room_for(
-                self._job, self._deserved_gpus(self._claim), self._reserved_room
-            )
+            gpu_quota = self._deserved_gpus(self._claim)
+            wanted = allocations.room_for(self._job, gpu_quota, self._reserved)
             charge = allocations.allocation_for(self._job, wanted, 0).charge if wanted else {}
-            if not (obstacle := allocations.exceeded_capability(self._usage, charge.items())):
+            if not (exceeded := allocations.exceeded_capability(self._usage, charge.items())):
                 return None
-            claim = self._claim | policy.claim(
-                self._over_capability | {_lack_name(obstacle.resource)}
-            )
+            lacking = self._over_capability | {_lack_name(exceeded.resource)}
+            claim = self._claim | policy.claim(lacking)
             if claim != self._claim:
                 self._claim = claim
                 continue
-            victim = self._first_under(obstacle)
+            victim = self._first_victim_under(exceeded)
             if victim is None:
                 return None
             allocations.remove(victim)
             self._removed.append(victim)
         return placement
 
-    def _first_under(self, obstacle: CapabilityExceeded) -> Allocation | None:
+    def _first_victim_under(self, exceeded: CapabilityExceeded) -> Allocation | None:
         def helps(victim: Allocation) -> bool:
-            reached = self._evictable(victim) and self._policy.may_evict(victim, self._claim)
-            return obstacle.resource in victim.charge and reached
+            allowed = self._evictable(victim) and self._policy.may_evict(victim, self._claim)
+            return exceeded.resource in victim.charge and allowed
 
-        queues = [usage for usage in self._policy.queues if obstacle.usage in usage.lineage]
-        return next(in_rank_order(self._allocations, queues, self._usage, helps), None)
+        queues = [usage for usage in self._policy.queues if exceeded.usage in usage.lineage]
+        return next(self._by_rank(queues, helps), None)
+
+    def _rank(self, victim: Allocation) -> _VictimRank:
+        """Returns the sort key of a victim: the least is evicted first.
+
+        Nearest in the tree, lower queue priority, lower job priority, higher share, newest.
+        """
+        usage, job = victim.usage, victim.job
+        distance, priority = self._usage.distance_to(usage), usage.queue.priority
+        return distance, priority, job.priority, -usage.share, -victim.started_at, -job.order
+
+    def _by_rank(
+        self, queues: list[QueueUsage], wanted: Callable[[Allocation], bool]
+    ) -> Iterator[Allocation]:
+        """Yields the queues' `wanted` jobs. Undo any change to the allocations between steps."""
+        running = (filter(wanted, self._allocations.running_in(usage)) for usage in queues)
+        return heapq.merge(*running, key=self._rank)
 
 
 def would_reclaim(allocations: Allocations, job: SchedJob, holder: Allocation) -> bool:
-    """Whether a waiting job would evict this holder, which is in the books, to make its room."""
+    """Whether a waiting job would evict `holder`, which must be among the allocations."""
     policy = Reclaim(allocations, job, only_from=holder.usage)
     if not policy.queues or allocations.fit(job, nothing_reserved, allocations.may_borrow(job)):
         return False
-    room = VictimSearch(
-        allocations, job, policy, nothing_reserved, lambda b: b.job.preemptible
-    ).run()
-    return room is not None and any(victim.allocation is holder for victim in room.victims)
+    search = VictimSearch(allocations, job, policy, nothing_reserved, lambda a: a.job.preemptible)
+    choice = search.run()
+    return choice is not None and any(victim.allocation is holder for victim in choice.victims)
 
 
-def _equivalence_key(victim: Allocation, at_stake: set[str]) -> Hashable:
-    """Equal for victims whose going frees the same, of GPUs and of the resources at stake."""
+def _equivalence_key(victim: Allocation, at_stake: Container[str] = ()) -> Hashable:
+    """Returns a key that is equal for victims that free the same GPUs and `at_stake` resources."""
     amounts = [(n, a) for n, a in victim.charge.items() if n in at_stake or _lack_name(n) == GPUS]
     return victim.usage, tuple(slot.node for slot in victim.placement), frozenset(amounts)
 
 
 def _lack_name(resource: str) -> str:
+    """Returns a resource's name as `Machine.lacks` gives it, where all GPUs are one."""
     return GPUS if split_gpu_resource(resource) else resource

@@ -1,6 +1,8 @@
-"""Puts what holds a job back into numbers and words. The first of these that applies is the reason:
-the job itself, its queue, quotas, room, reservations, and last a cap, so that a cap is blamed only
-when lifting it would help."""
+"""Says why a job waits, in words and numbers.
+
+The first of these that applies is the reason: the job itself, its queue, quotas, room,
+reservations, and last a cap, so that a cap is blamed only when lifting it would help.
+"""
 
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded, nothing_reserved
@@ -20,7 +22,7 @@ def explain(state: SchedulerState, job: SchedJob) -> Reason:
     if job.in_cloud:
         return _in_cloud(state, job)
     if not state.may_start_in(job.queue):
-        return quotas.shut(allocations.usage_of(job))
+        return quotas.queue_closed(allocations.usage_of(job))
     if job.id in state.promises:
         return other_jobs.making_room(state, job)
     with state.as_planned():
@@ -56,9 +58,7 @@ def _in_the_way(state: SchedulerState, job: SchedJob) -> Reason:
     if job.user_id in state.paused:
         return other_jobs.cancel_pause(state.settings)
     reservations = state.reservations
-    owed = not borrows and allocations.fit(
-        job, reservations.reserved_against(job, False), borrow=False
-    )
+    owed = not borrows and allocations.fit(job, reservations.reserved_against(job, False), False)
     if reservation := QuotaReservations(allocations, reservations).against(job, borrows=not owed):
         return other_jobs.quota_reserved(reservation)
     placement = owed or allocations.fit(job, reservations.reserved_against(job, True), may_borrow)
@@ -77,13 +77,12 @@ def _does_not_fit(
         out_of_reach = ruled_out and quotas.out_of_reach(allocations, job, ruled_out)
         return out_of_reach or capacity.no_room(allocations, job)
     allocation = allocations.allocation_for(job, placement, 0.0)
-    if obstacle := allocations.exceeded_capability(allocation.usage, allocation.charge.items()):
-        return quotas.blocked(allocations, job, obstacle)
-    # What is free is of a model that it would have to borrow.
+    if exceeded := allocations.exceeded_capability(allocation.usage, allocation.charge.items()):
+        return quotas.blocked(allocations, job, exceeded)
+    # The free GPUs are of a model that the job would have to borrow, and it may not.
     for name, needed in allocation.charge.items():
         room_left, under = allocations.entitlements.headroom(allocation.usage, name)
         if needed > room_left:
-            return quotas.promised_to_others(
-                allocations, job, CapabilityExceeded(under, name, needed)
-            )
+            promised = CapabilityExceeded(under, name, needed)
+            return quotas.promised_to_others(allocations, job, promised)
     return quotas.may_not_borrow(allocations, job, *next(iter(allocation.judged.items())))

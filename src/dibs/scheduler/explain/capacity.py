@@ -1,4 +1,4 @@
-"""Reasons that lie in the machines."""
+"""Reasons that lie in the nodes: none could hold the job, or none has room now."""
 
 from collections import Counter
 
@@ -11,7 +11,6 @@ from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, format_size
 from dibs.scheduler.allocations import Allocations, nothing_reserved
 from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
-from dibs.scheduler.explain.trust import untrusted
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.gpu_choice import choose_gpus, suitable_gpus
 from dibs.scheduler.placement.machine import Cap, Machine
@@ -21,13 +20,13 @@ _TO_THE_CLUSTER = "--image runs it in a container on the cluster"
 
 
 def no_node(allocations: Allocations, job: SchedJob) -> Reason | None:
-    """Why the machines could not hold the job even if they were empty."""
+    """Returns why the machines could not hold the job even if they were empty, if so."""
     request, cluster, usage = job.request, allocations.cluster, allocations.usage_of(job)
     if cluster.could_ever_hold(request, job.replicas, usage.affinity):
         return None
-    if reason := untrusted(allocations, job):
+    if reason := _untrusted(allocations, job):
         return reason
-    # Trust would not help it, so the reason is what anyone's job would meet.
+    # Being trusted would not help the job, so give the reason that anyone's job would meet.
     request = replace(request, authors=frozenset())
     plain = replace(request, run_options=frozenset())
     if request.run_options and cluster.could_ever_hold(plain, job.replicas, usage.affinity):
@@ -71,13 +70,43 @@ def no_node(allocations: Allocations, job: SchedJob) -> Reason | None:
     )
 
 
+def _untrusted(allocations: Allocations, job: SchedJob) -> Reason | None:
+    """Returns the reason of a job that only nodes which do not trust its authors could hold."""
+    request, cluster = job.request, allocations.cluster
+    affinity = allocations.usage_of(job).affinity
+    anyones = replace(request, authors=frozenset())
+    if not (request.authors and cluster.could_ever_hold(anyones, job.replicas, affinity)):
+        return None
+    feasible = (machine.node for machine in cluster.candidates(anyones, affinity)[-1].values())
+    refusing = [node for node in feasible if not node.trusts(request.authors)]
+    if not refusing:
+        return None
+    node = min(refusing, key=lambda node: (bool(node.closed), not node.local))
+    strangers = sorted(request.authors.difference(node.trusted or ()))
+    account = printable(node.account or "its agent's account")
+    message = (
+        f"{node.name} runs every job as {account}, who has not chosen to trust {listing(strangers)}"
+    )
+    if others := [other.name for other in refusing if other is not node]:
+        message += f"; nor may it run on {listing(others)}"
+    if node.local:
+        names = ",".join([*sorted(node.trusted or ()), *strangers])
+        line = f"run: dibs limits set trusted_users={names}"
+    else:
+        line = f"add this to `dibs worker` on {node.name}: --trust {','.join(strangers)}"
+    remedy = f"to give them all that the account can do, {account} can {line}"
+    return Reason(ReasonCode.UNTRUSTED, message, remedy=remedy)
+
+
 def _unmatched_label(allocations: Allocations, request: Request) -> str:
-    """What there is in place of the first label that no node has, so that a typo shows."""
+    """Describes what nodes have in place of the first label that none matches, to show a typo."""
     target = Target.WORKER if request.target is Target.AUTO else request.target
     machines = [
         m for m in allocations.cluster.machines.values() if m.accepts(Request(target=target))
     ]
-    for key, glob in request.labels if machines else ():
+    if not machines:
+        return ""
+    for key, glob in request.labels:
         if not any(m.accepts(Request(target=target, labels=((key, glob),))) for m in machines):
             values = sorted({m.node.labels[key] for m in machines if key in m.node.labels})
             if values:
@@ -88,19 +117,19 @@ def _unmatched_label(allocations: Allocations, request: Request) -> str:
 
 
 def all_closed(allocations: Allocations, job: SchedJob) -> Reason | None:
-    """The nodes that are open could not hold it, even if they were empty."""
+    """Returns a reason if the open nodes could not hold the job, even if they were empty."""
     machines, room = allocations.machines_for(job).values(), 0
     for machine in machines:
         room += machine.takes_jobs and machine.capacity(job.request, job.replicas)
         if room >= job.replicas:
             return None
-    shut = [
+    closed = [
         f"{m.name} ({m.node.closed or 'it has had its one job'})"
         for m in machines
         if not m.takes_jobs
     ]
-    message = f"it needs a node that takes no jobs now: {listing(shut)}"
-    return Reason(ReasonCode.NODES_CLOSED, message, {"closed": len(shut)})
+    message = f"it needs a node that takes no jobs now: {listing(closed)}"
+    return Reason(ReasonCode.NODES_CLOSED, message, {"closed": len(closed)})
 
 
 def no_room(allocations: Allocations, job: SchedJob) -> Reason:
@@ -108,10 +137,10 @@ def no_room(allocations: Allocations, job: SchedJob) -> Reason:
         return _gang_does_not_fit(allocations, job)
     request = job.request
     machines = [machine for machine in allocations.machines_for(job).values() if machine.takes_jobs]
-    machine = max(machines, key=lambda m: len(_suiting_free(m, request)))
+    machine = max(machines, key=lambda m: len(_suitable_free(m, request)))
     where = "" if machine.node.local else f" on {machine.name}"
     where = f" on {machine.name}, which has the most room" if len(machines) > 1 else where
-    if choose_gpus(_suiting_free(machine, request), request) is None:
+    if choose_gpus(_suitable_free(machine, request), request) is None:
         return _short_of_gpus(allocations, job, machine, where)
     for name, amount in request.resources:
         if amount > machine.free(name):
@@ -122,14 +151,12 @@ def no_room(allocations: Allocations, job: SchedJob) -> Reason:
 
 
 def another_model(allocations: Allocations, job: SchedJob) -> str | None:
-    """Another way of asking for as many GPUs, with which the job could start now."""
+    """Returns a remedy: another way of asking for as many GPUs, with which the job could start."""
     request = job.request
     if not (request.devices or request.gpu_model):
         return None
-    other = replace(request, gpu_model=None, devices=())
-    placement = allocations.fit(
-        replace(job, request=other), nothing_reserved, allocations.may_borrow(job)
-    )
+    other = replace(job, request=replace(request, gpu_model=None, devices=()))
+    placement = allocations.fit(other, nothing_reserved, allocations.may_borrow(job))
     if placement is None:
         return None
     devices = [
@@ -178,16 +205,14 @@ def _inventory(node: Node) -> str:
         for (name, memory), count in kinds.items()
     )
     if node.devices:
-        described += (
-            f"; their indices are {listing([device.index for device in node.devices], most=16)}"
-        )
+        described += f"; their indices are {listing([d.index for d in node.devices], most=16)}"
     return (described or "no GPUs") + (f" ({node.gpu_note})" if node.gpu_note else "")
 
 
 def _gang_does_not_fit(allocations: Allocations, job: SchedJob) -> Reason:
     machines = allocations.machines_for(job)
-    fitting = len(allocations.slots_for(job, machines, None, nothing_reserved))
-    jobs = blockers(job_id for machine in machines.values() for job_id in machine.jobs)
+    fitting = len(allocations.slots_for(job, machines))
+    jobs = blockers(other.job.id for other in allocations.running_on(machines))
     return Reason(
         ReasonCode.GPUS_BUSY if job.gpus else ReasonCode.RESOURCES_BUSY,
         f"it needs {job.replicas} replicas at once, and there is room for {fitting}"
@@ -198,14 +223,14 @@ def _gang_does_not_fit(allocations: Allocations, job: SchedJob) -> Reason:
     )
 
 
-def _suiting_free(machine: Machine, request: Request) -> list[Device]:
+def _suitable_free(machine: Machine, request: Request) -> list[Device]:
     return suitable_gpus(machine.offered(machine.free_devices, request), request)
 
 
 def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, where: str) -> Reason:
     request = job.request
     suitable = suitable_gpus(machine.offered(machine.node.devices, request), request)
-    free = _suiting_free(machine, request)
+    free = _suitable_free(machine, request)
     holders = blockers(machine.holders[d.uuid] for d in suitable if d.uuid in machine.holders)
     causes = [f"held by {naming(holders)}"] if holders else []
     causes += [
@@ -217,7 +242,7 @@ def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, wh
         causes.append("the free ones cannot work together")
     if slices := [d for d in suitable_gpus(machine.free_devices, request) if d not in free]:
         causes.append(f"a MIG slice is free for --gpus {slices[0].name.split()[-1]}:1")
-    # Waiting for the jobs in the way would not be enough.
+    # The GPUs are unavailable if waiting for the jobs in the way would not be enough.
     unavailable = choose_gpus((device for device in suitable if device.usable), request) is None
     return Reason(
         ReasonCode.GPUS_UNAVAILABLE if unavailable else ReasonCode.GPUS_BUSY,
@@ -231,7 +256,7 @@ def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, wh
 
 
 def _why_not_reclaim(allocations: Allocations, job: SchedJob) -> str:
-    """Said only where other queues hold GPUs, since that is when a user would wonder."""
+    """Says why the job evicts nobody, but only if other queues hold GPUs, as users then wonder."""
     usage, root = allocations.usage_of(job), allocations.quota_tree.root
     names = sorted(allocations.judged_names(usage, job.request)) if job.gpus else []
     if not any(root.used[name] > usage.used[name] for name in names):
@@ -245,22 +270,17 @@ def _why_not_reclaim(allocations: Allocations, job: SchedJob) -> str:
 
 
 def _what_shields_borrowers(allocations: Allocations, job: SchedJob) -> str:
-    tenants = (
-        job_id for machine in allocations.machines_for(job).values() for job_id in machine.jobs
-    )
-    others = (allocations.by_job[job_id] for job_id in tenants)
-    borrowers = [b for b in others if b.job.queue != job.queue and b.borrows_gpus]
-    if pinned := blockers(b.job.id for b in borrowers if not b.job.preemptible):
+    others = allocations.running_on(allocations.machines_for(job))
+    borrowers = [a for a in others if a.job.queue != job.queue and a.borrows_gpus]
+    if pinned := blockers(a.job.id for a in borrowers if not a.job.preemptible):
         return f"{naming(pinned)} may not be evicted (--no-preempt)"
-    if closed := sorted({b.job.queue for b in borrowers if not b.usage.queue.reclaimable}):
+    if closed := sorted({a.job.queue for a in borrowers if not a.usage.queue.reclaimable}):
         return f"queue {listing(closed)} is not reclaimable"
     if borrowers and allocations.cluster.settings.min_runtime_seconds:
         return "min_runtime_seconds shields young jobs, and evicting the rest would not make room"
-    return (
-        "evicting what is borrowed would not make room"
-        if borrowers
-        else "nothing there is borrowed"
-    )
+    if borrowers:
+        return "evicting what is borrowed would not make room"
+    return "nothing there is borrowed"
 
 
 def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:

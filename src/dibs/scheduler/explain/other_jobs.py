@@ -15,11 +15,10 @@ from dibs.scheduler.state import SchedulerState
 def making_room(state: SchedulerState, job: SchedJob) -> Reason:
     nodes = {slot.node for slot in state.promises[job.id]}
     evicted = blockers(job_id for job_id, for_job in state.leaving.items() if for_job == job.id)
-    there = blockers(b.job.id for b in state.leavers() if not nodes.isdisjoint(b.by_node))
+    there = blockers(a.job.id for a in state.leavers() if not nodes.isdisjoint(a.by_node))
     jobs = evicted or there or blockers(state.leaving)
-    verb = ("was" if len(jobs) == 1 else "were") + (
-        " evicted for it" if evicted else " told to stop"
-    )
+    verb = "was" if len(jobs) == 1 else "were"
+    verb += " evicted for it" if evicted else " told to stop"
     return Reason(
         ReasonCode.MAKING_ROOM,
         f"{naming(jobs)} {verb}, and it starts when that room is empty",
@@ -30,13 +29,8 @@ def making_room(state: SchedulerState, job: SchedJob) -> Reason:
 
 def reserved(state: SchedulerState, job: SchedJob) -> Reason:
     allocations, reservations = state.allocations, state.reservations
-    with_room = (
-        machine.name
-        for machine in allocations.cluster.tightest_first(
-            job.request, allocations.machines_for(job)
-        )
-        if machine.slots(job.request, 1)
-    )
+    machines = allocations.cluster.tightest_first(job.request, allocations.machines_for(job))
+    with_room = (machine.name for machine in machines if machine.slots(job.request, 1))
     in_the_way = (r for name in with_room for r in reservations.against(job, True, name))
     reservation = max(in_the_way, key=reservations.window)
     window, holder = max(0, int(reservations.window(reservation))), reservation.job

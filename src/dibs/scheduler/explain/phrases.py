@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from dibs.model.text import listing
-from dibs.scheduler.allocations import Allocation, Allocations
+from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.quota.queue_usage import QueueUsage
 
 _MOST_BLOCKERS = 20
@@ -33,10 +33,7 @@ def subtree(usage: QueueUsage) -> Iterator[QueueUsage]:
 
 
 def users_of(allocations: Allocations, usage: QueueUsage, resource: str) -> tuple[str, ...]:
-    """Oldest first."""
-    running: Iterator[Allocation] = (
-        allocations.by_job[key.job_id]
-        for below in subtree(usage)
-        for key in reversed(below.running)
-    )
+    """Returns the jobs of a queue and its descendants that use a resource, oldest first."""
+    keys = (key for below in subtree(usage) for key in reversed(below.running))
+    running = (allocations.by_job[key.job_id] for key in keys)
     return blockers(allocation.job.id for allocation in running if resource in allocation.charge)

@@ -12,7 +12,7 @@ from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 
 
-def shut(usage: QueueUsage) -> Reason:
+def queue_closed(usage: QueueUsage) -> Reason:
     if (queue := usage.closed_by) is None:
         message = f"queue {usage.name} has children, and only leaves run jobs"
         return Reason(ReasonCode.QUEUE_CLOSED, message)
@@ -21,11 +21,11 @@ def shut(usage: QueueUsage) -> Reason:
 
 
 def above_capability(allocations: Allocations, job: SchedJob) -> Reason | None:
-    """The job alone is more than some capability states."""
+    """Returns a reason if the job alone asks for more than some stated capability."""
     kinds = allocations.cluster.kinds(job.request) if job.gpus else []
     for usage in allocations.usage_of(job).lineage:
         stated = usage.queue.capability
-        asked = dict(job.request.times(job.replicas).resources)
+        asked = dict(job.resources)
         limits = [
             [name for name in allocations.quota_tree.charged_as(k) if name in stated] for k in kinds
         ]
@@ -44,18 +44,18 @@ def above_capability(allocations: Allocations, job: SchedJob) -> Reason | None:
     return None
 
 
-def blocked(allocations: Allocations, job: SchedJob, obstacle: CapabilityExceeded) -> Reason:
-    usage, name, needed = obstacle
+def blocked(allocations: Allocations, job: SchedJob, exceeded: CapabilityExceeded) -> Reason:
+    usage, name, needed = exceeded
     capability, used = usage.capability.get(name, 0), usage.used[name]
     numbers = {"needed": needed / UNIT, "used": used / UNIT, "capability": capability / UNIT}
     own = allocations.usage_of(job)
-    keepers = [
+    guaranteed = [
         below.name
         for below in subtree(usage)
         if below not in own.lineage and below.idle_guarantee(name)
     ]
     stated = name in usage.queue.capability
-    if (stated and used + needed > capability) or not keepers:
+    if (stated and used + needed > capability) or not guaranteed:
         jobs = users_of(allocations, usage, name)
         return Reason(
             ReasonCode.CAPABILITY,
@@ -70,7 +70,7 @@ def blocked(allocations: Allocations, job: SchedJob, obstacle: CapabilityExceede
     return Reason(
         ReasonCode.GUARANTEE,
         f"it needs {describe_amount(name, needed)} {name}, and the guarantee of queue "
-        f"{listing(keepers)} keeps {describe_amount(name, idle)} of "
+        f"{listing(guaranteed)} keeps {describe_amount(name, idle)} of "
         f"{describe_amount(name, capability)} free, with {describe_amount(name, used)} in use",
         numbers | {"guaranteed": idle / UNIT},
         users_of(allocations, usage, name),
@@ -79,17 +79,18 @@ def blocked(allocations: Allocations, job: SchedJob, obstacle: CapabilityExceede
 
 
 def out_of_reach(
-    allocations: Allocations, job: SchedJob, obstacle: CapabilityExceeded
+    allocations: Allocations, job: SchedJob, exceeded: CapabilityExceeded
 ) -> Reason | None:
-    usage, name = allocations.usage_of(job), obstacle.resource
+    """Returns a reason if other queues' guarantees leave too little for the job ever to start."""
+    usage, name = allocations.usage_of(job), exceeded.resource
     if usage.reach.get(name, 0) >= allocations.quota_tree.totals.get(name, 0):
         return None  # it is broken GPUs, and not guarantees, that leave too little
     return Reason(
         ReasonCode.GUARANTEE,
-        f"it needs {describe_amount(name, obstacle.needed)} {name}, and what other queues are "
+        f"it needs {describe_amount(name, exceeded.needed)} {name}, and what other queues are "
         f"guaranteed leaves queue {usage.name} at most "
         f"{describe_amount(name, usage.reach[name])}",
-        {"needed": obstacle.needed / UNIT, "ceiling": usage.reach[name] / UNIT},
+        {"needed": exceeded.needed / UNIT, "ceiling": usage.reach[name] / UNIT},
     )
 
 
@@ -109,9 +110,9 @@ def may_not_borrow(allocations: Allocations, job: SchedJob, name: str, needed: i
 
 
 def promised_to_others(
-    allocations: Allocations, job: SchedJob, obstacle: CapabilityExceeded
+    allocations: Allocations, job: SchedJob, exceeded: CapabilityExceeded
 ) -> Reason:
-    (under, name, needed), usage = obstacle, allocations.usage_of(job)
+    (under, name, needed), usage = exceeded, allocations.usage_of(job)
     left = max(0, allocations.entitlements.headroom(usage, name)[0])
     queues = allocations.entitlements.entitled(usage, under, name)
     holders = (allocations.by_job[job_id].job for job_id in users_of(allocations, under, name))

@@ -22,10 +22,8 @@ def above_user_cap(settings: Settings, job: SchedJob) -> Reason | None:
 
 
 def user_cap(allocations: Allocations, job: SchedJob, first: SchedJob) -> Reason:
-    most, held = (
-        allocations.cluster.settings.user_max_gpus or 0,
-        allocations.gpus_of_user[job.user_id],
-    )
+    most = allocations.cluster.settings.user_max_gpus or 0
+    held = allocations.gpus_of_user[job.user_id]
     running = (allocation.job for allocation in allocations.by_job.values())
     own = blockers(other.id for other in running if other.user_id == job.user_id and other.gpus)
     message = (

@@ -19,12 +19,12 @@ class GpuQuota:
         return GpuQuota(dict(self.left), self.draws)
 
     def could_cover(self, count: int) -> bool:
-        """A quick no, before any machine is looked at."""
+        """Whether the quota could cover that many GPUs on some machine. It may wrongly say yes."""
         covered = (min([count, *(self.left[c] for c in some)]) for some in self.draws.values())
         return sum(max(0, amount) for amount in covered) >= count
 
     def spend_on(self, devices: Iterable[Device], count: int) -> list[Device] | None:
-        """The first `count` that it covers. If there are fewer, nothing is spent."""
+        """Takes the first `count` devices that the quota covers; if there are fewer, none."""
         left, chosen = dict(self.left), []
         for device in devices:
             counters = self.draws[device.vendor, device.name]
@@ -41,7 +41,7 @@ class GpuQuota:
 def choose_gpus(
     devices: Iterable[Device], request: Request, gpu_quota: GpuQuota | None = None
 ) -> list[Device] | None:
-    """The first that will do, all of one model if possible."""
+    """Returns the first GPUs that suit the request and the quota, of one model if possible."""
     if not request.gpus:
         return []
     suitable = suitable_gpus(devices, request)

@@ -22,7 +22,7 @@ GPUS = "GPUs"
 
 
 class NodeAllocation(Struct, frozen=True, gc=False):
-    """All of one job that is on this machine."""
+    """What one job's replicas hold on one machine."""
 
     request: Request
     gpus: tuple[str, ...]
@@ -39,7 +39,7 @@ class Cap(NamedTuple):
 
 
 class Readiness(NamedTuple):
-    """Sorts the machine that will have room soonest to the front."""
+    """When a machine will have room for a request. The soonest sorts first."""
 
     at: float  # infinite if that depends on a job without a time limit
     jobs_to_end: int
@@ -57,7 +57,7 @@ class Machine:
         self.holders: dict[str, str] = {}  # GPU UUID -> job id
         self._used: defaultdict[str, int] = defaultdict(int)
         self._gpu_jobs = self._config_jobs = self._plain_jobs = 0
-        self.timed_jobs = 0  # those with a time limit
+        self.timed_jobs = 0  # how many jobs have a time limit
         self.update(node, settings)
 
     def update(self, node: Node, settings: Settings) -> None:
@@ -69,10 +69,10 @@ class Machine:
         self._usable = [device for device in node.devices if device.usable and not node.closed]
         self._usable.sort(key=lambda device: device.uuid in node.suspect_gpus)
         self.has_slices = any(device.mig for device in node.devices)
-        # Machines of one build could hold the same jobs. As text, it is hashed only once.
+        # Machines with equal hardware could hold the same jobs. As text, it is hashed only once.
         hardware = [(d.index, d.vendor, d.name, d.memory, d.mig) for d in node.devices]
         self.hardware = sys.intern(repr((hardware, node.resources)))
-        self._changed()
+        self._refresh()
 
     def add_job(self, job_id: str, held: NodeAllocation) -> None:
         self.jobs[job_id] = held
@@ -116,11 +116,11 @@ class Machine:
         )
 
     def has_whole_card_for(self, request: Request) -> bool:
-        """Whether one suits the request, be it free or not."""
+        """Whether a GPU that is no MIG slice suits the request, be it free or not."""
         return any(not device.mig for device in suitable_gpus(self.node.devices, request))
 
     def offered(self, devices: Sequence[Device], request: Request) -> Sequence[Device]:
-        """Of these devices of its own, those on offer: MIG slices only if no whole card suits."""
+        """Returns those of its `devices` that are on offer: MIG slices only if no card suits."""
         if self.has_slices and self.has_whole_card_for(request):
             return [device for device in devices if not device.mig]
         return devices
@@ -134,7 +134,7 @@ class Machine:
         return any(device.uuid in self.node.suspect_gpus for device in chosen)
 
     def capacity(self, request: Request, most: int) -> int:
-        """How many replicas it could hold, up to `most`, if it were empty and in good repair."""
+        """Returns how many replicas it could hold, up to `most`, if it were empty and healthy."""
         devices = self.offered(self.node.devices, request)
         if choose_gpus(devices, request) is None:
             return 0
@@ -151,7 +151,7 @@ class Machine:
         reserved: Request | None = None,
         avoid: Collection[str] = (),
     ) -> list[Slot]:
-        """Up to `most` replicas that fit now, while leaving alone the room that is `kept`."""
+        """Returns a slot for up to `most` replicas that fit now beside the `reserved` room."""
         free = self.offered(self._open_devices(reserved, avoid), request) if request.gpus else []
         if len(free) < request.gpus or not self.takes_jobs:
             return []
@@ -169,7 +169,7 @@ class Machine:
         return found
 
     def lacks(self, request: Request, gpu_quota: GpuQuota | None = None) -> set[str]:
-        """What keeps the request from fitting. A cap on GPU jobs counts as a lack of GPUs."""
+        """Returns the resources that the request lacks. A cap on GPU jobs counts as GPUs."""
         short = {name for name, amount in request.resources if amount > self.free(name)}
         free = self.offered(self.free_devices, request)
         chosen = choose_gpus(free, request, gpu_quota and gpu_quota.copy())
@@ -201,7 +201,7 @@ class Machine:
         return bool(request.gpus) if cap.code is ReasonCode.LOCAL_GPU_LIMIT else request.is_plain
 
     def readiness(self, request: Request) -> Readiness | None:
-        """When time limits say that it will have room. None if even emptying it would not do."""
+        """Returns when, by time limits, the request will fit; None if it never would."""
         if request not in self._readiness:
             self._readiness[request] = self._work_out_readiness(request)
         return self._readiness[request]
@@ -216,15 +216,15 @@ class Machine:
         missing = {name: amount - self.free(name) for name, amount in request.resources}
         jobs, gpus = self._counted_jobs(), len(self.holders)
         at = -math.inf
-        # Of those that end together, or at no known time, the largest helps most.
-        tenants = sorted(self.jobs.values(), key=lambda t: (-t.ends_by, len(t.gpus)))
+        # Of jobs that end together, or at no known time, the largest helps most.
+        staying = sorted(self.jobs.values(), key=lambda held: (-held.ends_by, len(held.gpus)))
         while True:
             capped = request.gpus and self._local and self._gpu_cap(request, jobs, gpus)
             if gpus_missing <= 0 and not capped and all(amount <= 0 for amount in missing.values()):
-                return Readiness(at, len(self.jobs) - len(tenants))
-            if not tenants:
+                return Readiness(at, len(self.jobs) - len(staying))
+            if not staying:
                 return None
-            held = tenants.pop()
+            held = staying.pop()
             at, gpus = held.ends_by, gpus - len(held.gpus)
             jobs -= self.counts_as_job(held.request)
             gpus_missing -= len(suitable.intersection(held.gpus))
@@ -255,14 +255,14 @@ class Machine:
     def _gpus_to_keep(self, reserved: Request) -> int:
         """Returns how many free GPUs a reservation needs.
 
-        A config starts only after the one that runs, and then has that one's GPUs too.
+        A job from a training config starts only after the running one ends, and gets its GPUs too.
         """
         if not (self.caps_only_configs and reserved.from_config):
             return reserved.gpus
-        config_gpus = {u for t in self.jobs.values() if t.request.from_config for u in t.gpus}
-        inherited = suitable_gpus(
-            (device for device in self._usable if device.uuid in config_gpus), reserved
-        )
+        config_gpus = {
+            u for held in self.jobs.values() if held.request.from_config for u in held.gpus
+        }
+        inherited = suitable_gpus((d for d in self._usable if d.uuid in config_gpus), reserved)
         return max(0, reserved.gpus - len(inherited))
 
     def _count(self, held: NodeAllocation, sign: int) -> None:
@@ -273,11 +273,12 @@ class Machine:
             self._used[name] += sign * amount
         if request.gpus:
             self._gpu_jobs += sign
-            self._config_jobs += sign * request.from_config
+            if request.from_config:
+                self._config_jobs += sign
         elif request.is_plain:
             self._plain_jobs += sign
-        self._changed()
+        self._refresh()
 
-    def _changed(self) -> None:
+    def _refresh(self) -> None:
         self.free_devices = [device for device in self._usable if device.uuid not in self.holders]
         self._readiness: dict[Request, Readiness | None] = {}

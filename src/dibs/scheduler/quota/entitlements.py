@@ -17,7 +17,7 @@ _ByQueue = dict[QueueUsage, int]
 
 
 class Entitlements:
-    """Make a new one when a node or a queue has changed."""
+    """The entitlements under one set of nodes and queues. Make a new one when those change."""
 
     def __init__(self, quota_tree: QuotaTree, kinds: list[GpuKind]) -> None:
         self._quota_tree, self._kinds = quota_tree, kinds
@@ -26,7 +26,7 @@ class Entitlements:
         self._unused: dict[tuple[str, bool], _ByQueue] = {}
 
     def note_pinned(self) -> None:
-        """Call when a job that cannot be evicted has started or ended."""
+        """Drops cached amounts. Call when a job that cannot be evicted has started or ended."""
         self._unused.clear()
 
     def headroom(self, usage: QueueUsage, resource: str) -> tuple[int, QueueUsage]:
@@ -41,14 +41,14 @@ class Entitlements:
                 continue
             room = capability - each.pinned[resource] - for_others
             if split_gpu_resource(resource):
-                # Others' fractions of a GPU are no use to them, and must not bar every such job.
+                # Others' fractions of a GPU are no use to them, and must not block every such job.
                 room = -(-room // UNIT) * UNIT
             if (room := max(room, own)) < least:
                 least, whose = room, each
         return least, whose
 
     def entitled(self, usage: QueueUsage, under: QueueUsage, resource: str) -> list[str]:
-        """Returns the queues beside the account's branch whose entitlements are kept free."""
+        """Returns the queues beside this queue's branch whose entitlements are kept free."""
         unused = self._unused_amounts(usage, resource)
         above = usage.lineage[: usage.lineage.index(under) + 1]
         beside = (child for each in above for child in each.children if child not in above)
@@ -71,7 +71,10 @@ class Entitlements:
         return self._unused[key]
 
     def _divide(self, resource: str, left_out: QueueUsage | None) -> _ByQueue:
-        """Only GPUs go by weight: a share of CPUs that nobody stated promises nothing."""
+        """Returns each queue's entitlement to a resource.
+
+        Only GPUs go by weight: a share of CPUs that nobody stated promises nothing.
+        """
         quota_tree, mode = self._quota_tree, self._quota_tree.mode
         amounts = dict.fromkeys(quota_tree.by_name.values(), 0)
         for parent in quota_tree.by_name.values():

@@ -1,4 +1,4 @@
-"""One queue's place in the tree, and its numbers. Amounts are in thousandths."""
+"""One queue in the quota tree: its use, demand, share and headroom. Amounts are in thousandths."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ UNLIMITED = 2**200
 
 
 class RunningKey(Struct, frozen=True, order=True, gc=False):
-    """Sorts the running job that gives way first to the front."""
+    """The sort key of a running job within its queue: the least is evicted first."""
 
     priority: int
     minus_started_at: float
@@ -25,41 +25,38 @@ class QueueUsage:
     def __init__(self, queue: Queue, parent: "QueueUsage | None", guaranteed: set[str]) -> None:
         self.queue, self.name, self.parent = queue, queue.name, parent
         self.children: list[QueueUsage] = []
-        self.lineage: list[QueueUsage] = [self, *parent.lineage] if parent else [self]
+        self.lineage: list[QueueUsage] = [self, *parent.lineage] if parent else [self]  # up to root
         self.path = self.lineage[-2::-1]  # from the root's child down
         self.is_capped: bool = bool(queue.capability or (parent and parent.is_capped))
         starts_jobs = queue.state in (QueueState.OPEN, QueueState.CLOSING)
-        self.closed_by: Queue | None = (
-            (parent.closed_by if parent else None) if starts_jobs else queue
-        )
+        closed_above = parent.closed_by if parent else None
+        self.closed_by: Queue | None = closed_above if starts_jobs else queue
         self.affinity: Affinity | None = queue.affinity or (parent.affinity if parent else None)
         self.capability = queue.capability  # the root's becomes what the nodes have
         self.ceiling: Amounts = {}
         # The ceiling, less what is guaranteed further down in other branches.
         self.reach: Amounts = {}
         self.deserved: Amounts = {}
-        # These four take in the whole subtree.
+        # `used`, `pinned`, `demand` and `idle_below` cover the whole subtree.
         self.used: defaultdict[str, int] = defaultdict(int)
-        self.pinned: defaultdict[str, int] = defaultdict(int)  # by jobs that cannot be evicted
+        self.pinned: defaultdict[str, int] = defaultdict(int)  # used by non-preemptible jobs
         # Running and waiting; each child's counts only up to its capability.
         self.demand: defaultdict[str, int] = defaultdict(int)
-        self.idle_below: defaultdict[str, int] = defaultdict(int)  # by idle guarantees below it
+        self.idle_below: defaultdict[str, int] = defaultdict(int)  # descendants' idle guarantees
         # The resources of which a capability, or anyone's guarantee, could leave it too little.
         self.limited: set[str] = {*queue.capability, *(parent.limited if parent else guaranteed)}
         self._guaranteed = guaranteed
-        self.running: list[RunningKey] = []  # its own jobs, in order
+        self.running: list[RunningKey] = []  # its own jobs, the first to be evicted first
         self._share: float | None = None
         self._borrowed: set[str] | None = None
 
     def idle_guarantee(self, resource: str) -> int:
-        """What it holds is its use, what is `kept` below it, and this."""
-        return max(
-            0,
-            self.queue.guarantee.get(resource, 0) - self.used[resource] - self.idle_below[resource],
-        )
+        """Returns the part of its guarantee that neither use nor descendants' guarantees fill."""
+        held = self.used[resource] + self.idle_below[resource]
+        return max(0, self.queue.guarantee.get(resource, 0) - held)
 
     def spare(self, resource: str) -> int:
-        """How much more it deserves. Below zero, it borrows."""
+        """Returns how much more the queue deserves than it uses; negative if it borrows."""
         return self.deserved.get(resource, 0) - self.used[resource]
 
     @property
@@ -79,12 +76,13 @@ class QueueUsage:
         self.deserved[resource], self._share, self._borrowed = amount, None, None
 
     def charge(self, amounts: Amounts, sign: int) -> None:
-        for resource in self._guaranteed and self._guaranteed.intersection(amounts):
-            self._charge_guaranteed(resource, sign * amounts[resource])
+        if self._guaranteed:
+            for resource in self._guaranteed.intersection(amounts):
+                self._charge_guaranteed(resource, sign * amounts[resource])
         for usage in self.lineage:
-            use = usage.used
+            used = usage.used
             for resource, amount in amounts.items():
-                use[resource] += sign * amount
+                used[resource] += sign * amount
             usage._share = usage._borrowed = None
 
     def pin(self, amounts: Amounts, sign: int) -> None:
@@ -93,20 +91,20 @@ class QueueUsage:
                 usage.pinned[resource] += sign * amount
 
     def _charge_guaranteed(self, resource: str, amount: int) -> None:
-        """Use that fills a guarantee is no longer kept idle, so the queues above hold no more."""
-        more_kept = 0
+        """Updates `idle_below` up the tree: use that fills a guarantee is no longer kept idle."""
+        more_idle = 0
         for usage in self.lineage:
             before = usage.idle_guarantee(resource)
-            usage.idle_below[resource] += more_kept
+            usage.idle_below[resource] += more_idle
             below = usage.used[resource] + amount + usage.idle_below[resource]
-            more_kept += max(0, usage.queue.guarantee.get(resource, 0) - below) - before
+            more_idle += max(0, usage.queue.guarantee.get(resource, 0) - below) - before
 
     def headroom(self, resource: str) -> tuple[int, "QueueUsage"]:
-        """The most that a start may add, and the queue whose capability says so."""
+        """Returns the most that a start may add, and the queue whose capability sets that."""
         return self._headroom(resource, self.lineage)
 
     def headroom_on_empty_nodes(self, resource: str) -> tuple[int, "QueueUsage"]:
-        """The same, if the cluster's being full were no obstacle."""
+        """Returns the headroom that quotas leave, as if a full cluster were no obstacle."""
         root = self.lineage[-1]
         narrows = root.capability.get(resource, 0) == root.queue.capability.get(resource)
         room, whose = self._headroom(resource, self.lineage if narrows else self.lineage[:-1])
@@ -114,20 +112,20 @@ class QueueUsage:
         return (room, whose) if room <= reach else (reach, root)
 
     def stated_headroom(self, resource: str) -> int:
-        """The same, for a job that brings its node along."""
+        """Returns the headroom under stated capabilities only, for a job that has its node."""
         root = self.lineage[-1]
         stated = root.queue.capability.get(resource, UNLIMITED)
         return min(self._headroom(resource, self.lineage[:-1])[0], stated - root.used[resource])
 
     def headroom_at_best(self, resource: str) -> tuple[int, "QueueUsage"]:
-        """The same, if nothing else ran at all."""
+        """Returns the headroom that the queue would have if no job ran anywhere."""
         return self.reach.get(resource, 0), self.lineage[-1]
 
     def _headroom(self, resource: str, lineage: list["QueueUsage"]) -> tuple[int, "QueueUsage"]:
-        """A start may push neither use nor what is held past a capability.
+        """Returns the most that takes neither use nor what is held past a capability.
 
-        An unused guarantee is held already, so filling it is allowed even where the guarantees
-        add up to more than there is.
+        A queue holds its use and its idle guarantees. So filling a guarantee is allowed even where
+        the guarantees add up to more than there is.
         """
         least, whose, unused_guarantee = UNLIMITED, self, 0
         for usage in lineage:
@@ -142,7 +140,7 @@ class QueueUsage:
         return least, whose
 
     def distance_to(self, other: "QueueUsage") -> int:
-        """How far up the tree their nearest common ancestor is."""
+        """Returns how many steps up the tree the nearest common ancestor is."""
         steps = 0
         while self.lineage[steps] not in other.lineage:
             steps += 1

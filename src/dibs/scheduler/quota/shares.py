@@ -34,14 +34,14 @@ def set_deserved(parent: QueueUsage, resource: str, mode: QuotaMode) -> None:
             child.set_deserved(resource, _stated(child, resource, mode))
             left -= child.deserved[resource]
 
-    claimants = []
+    parts = []
     for child in by_weight:
         least, most = promised_below(child, resource, mode), child.ceiling[resource]
-        # What one cannot use is divided again, which needs someone to divide it with.
+        # What one child cannot use goes to the others, so a lone child is not cut to its demand.
         if len(by_weight) > 1 or mode is QuotaMode.PROPORTION:
             most = min(most, child.demand[resource])
-        claimants.append(WeightedShare(child.queue.weight, least, max(least, most)))
-    for child, amount in zip(by_weight, divide(left, claimants), strict=True):
+        parts.append(WeightedShare(child.queue.weight, least, max(least, most)))
+    for child, amount in zip(by_weight, divide(left, parts), strict=True):
         child.set_deserved(resource, amount)
 
     for child in parent.children:
@@ -53,27 +53,25 @@ def goes_by_weight(usage: QueueUsage, resource: str, mode: QuotaMode) -> bool:
     if mode is QuotaMode.CAPACITY or (mode is QuotaMode.AUTO and resource in usage.queue.deserved):
         return False
     gpu = split_gpu_resource(resource)
-    return not (gpu and gpu[1])  # a GPU model never is
+    return not (gpu and gpu[1])  # a GPU model is never divided by weight
 
 
-def divide(total: int, claimants: Sequence[WeightedShare]) -> list[int]:
-    """Raises one level for all, like water: each gets level x weight, within its bounds."""
-    if sum(claimant.most for claimant in claimants) <= total:
-        return [claimant.most for claimant in claimants]
+def divide(total: int, parts: Sequence[WeightedShare]) -> list[int]:
+    """Divides `total` by water-filling: each gets one common level x its weight, within bounds."""
+    if sum(part.most for part in parts) <= total:
+        return [part.most for part in parts]
     # The levels at which each begins and stops rising, with what that does to the sum.
-    marks = [(Fraction(c.least, c.weight), c.weight, -c.least) for c in claimants]
-    marks += [(Fraction(c.most, c.weight), -c.weight, c.most) for c in claimants]
+    marks = [(Fraction(p.least, p.weight), p.weight, -p.least) for p in parts]
+    marks += [(Fraction(p.most, p.weight), -p.weight, p.most) for p in parts]
     marks.sort(key=lambda mark: (float(mark[0]), mark[0]))
-    fixed, rising_weight = sum(claimant.least for claimant in claimants), 0
+    fixed, rising_weight = sum(part.least for part in parts), 0
     for level, weight, amount in marks:
         if (total - fixed) * level.denominator <= level.numerator * rising_weight:
             break
         fixed, rising_weight = fixed + amount, rising_weight + weight
-    if not rising_weight:  # the least that they get is all that there is, or more
-        return [claimant.least for claimant in claimants]
-    return [
-        min(max((total - fixed) * c.weight // rising_weight, c.least), c.most) for c in claimants
-    ]
+    if not rising_weight:  # their minimums take all that there is, or more
+        return [part.least for part in parts]
+    return [min(max((total - fixed) * p.weight // rising_weight, p.least), p.most) for p in parts]
 
 
 def _left_by_siblings(total: int, guarantees: list[int]) -> list[int]:
@@ -93,6 +91,6 @@ def _stated(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
 
 
 def promised_below(usage: QueueUsage, resource: str, mode: QuotaMode) -> int:
-    """A parent that states nothing must still get what its children are promised."""
+    """Returns what a queue states that it deserves, or what its children do if that is more."""
     below = sum(promised_below(child, resource, mode) for child in usage.children)
     return max(_stated(usage, resource, mode), min(below, usage.ceiling.get(resource, 0)))

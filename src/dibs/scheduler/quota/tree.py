@@ -1,4 +1,8 @@
-"""The tree of accounts, and the names under which GPUs are charged and judged."""
+"""The tree of queues with their usage, and the resource names that GPUs count under.
+
+A GPU is *charged* under its vendor's name and each name of its model. Just one of those, under
+which it is *judged*, says whether its queue borrows it.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -31,9 +35,8 @@ class QuotaTree:
         for usage in reversed(downward):
             for child in usage.children:
                 for resource in guaranteed:
-                    usage.idle_below[resource] += child.idle_below[resource] + child.idle_guarantee(
-                        resource
-                    )
+                    idle = child.idle_below[resource] + child.idle_guarantee(resource)
+                    usage.idle_below[resource] += idle
         self.depth = len(downward[-1].path)
         self._named = sorted(
             {r for q in tree.values() for quota in q.quotas.values() for r in quota}
@@ -43,10 +46,10 @@ class QuotaTree:
         self._undivided: set[tuple[QueueUsage, str]] = set()  # parents, each with a resource
         self.totals: Amounts = {}
         self._on_every_gpu: set[str] = set()  # the names that any GPU is charged under
-        self.divisions = 0
+        self.divisions = 0  # rises whenever `deserved` is recomputed
 
     def set_totals(self, amounts: Amounts, devices: Iterable[Device], kinds: list[GpuKind]) -> None:
-        """`kinds` takes in the GPUs that are out of use."""
+        """Sets what the nodes have. Unlike `devices`, `kinds` includes GPUs that are out of use."""
         names = [set(self.charged_as(kind)) for kind in kinds]
         self._on_every_gpu = set.intersection(*names) if names else set()
         self.totals = totals = dict(amounts)
@@ -78,7 +81,7 @@ class QuotaTree:
                     more = min(after, most) - min(before, most)
 
     def divide(self) -> None:
-        """Brings `deserved` up to date."""
+        """Recomputes `deserved` wherever totals or demand have changed it."""
         if not self._undivided:
             return
         for parent, resource in sorted(self._undivided, key=lambda pair: len(pair[0].lineage)):
@@ -90,14 +93,16 @@ class QuotaTree:
         return any(map(attrgetter("borrowed"), self.by_name.values()))
 
     def exceeds_own_capability(self, usage: QueueUsage, gpus: int) -> bool:
-        """A quick look at the commonest obstacle, whichever GPUs they were."""
-        for name, most in usage.capability.items() if gpus else ():
+        """Whether that many more GPUs, of any kind, exceed the queue's own capability."""
+        if not gpus:
+            return False
+        for name, most in usage.capability.items():
             if name in self._on_every_gpu and usage.used[name] + gpus * UNIT > most:
                 return True
         return False
 
     def charged_as(self, kind: GpuKind) -> tuple[str, ...]:
-        """Its vendor's name for all GPUs, and then each name for its model."""
+        """Returns the resources that such a GPU uses: its vendor's first, then its model's."""
         if kind not in self._charged_as:
             vendor, device_name = kind
             named = filter(None, map(split_gpu_resource, self._named))
@@ -111,7 +116,7 @@ class QuotaTree:
         return self._charged_as[kind]
 
     def judged_as(self, usage: QueueUsage, kind: GpuKind) -> str:
-        """The resource that says whether the queue borrows such a GPU."""
+        """Returns the resource that says whether the queue borrows such a GPU."""
         if (usage.name, kind) not in self._judged_as:
             self._judged_as[usage.name, kind] = self._judge(usage, kind)
         return self._judged_as[usage.name, kind]
@@ -123,7 +128,6 @@ class QuotaTree:
         any_gpu, *models = self.charged_as(kind)
         if named := [model for model in models if model in stated]:
             return named[0]
-        names_others = any(
-            gpu[0] == kind[0] for gpu in filter(None, map(split_gpu_resource, stated))
-        )
+        stated_gpus = filter(None, map(split_gpu_resource, stated))
+        names_others = any(vendor == kind[0] for vendor, _ in stated_gpus)
         return models[-1] if models and names_others and any_gpu not in stated else any_gpu
