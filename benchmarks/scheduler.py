@@ -31,7 +31,7 @@ class Cluster:
     def __init__(self, waiting: int) -> None:
         self.chance, self.now, self.waiting = random.Random(0), 0.0, waiting
         self.scheduler = Scheduler(Settings())
-        self.tickets: dict[str, SchedJob] = {}
+        self.jobs: dict[str, SchedJob] = {}
         tree = dict(BUILT_IN)
         for d in range(DEPARTMENTS):
             tree[f"d{d}"] = Queue(name=f"d{d}", deserved={GPU: 400_000})
@@ -51,8 +51,8 @@ class Cluster:
 
     def top_up(self) -> None:
         while len(self.scheduler.waiting) < self.waiting:
-            gpus, order = self.chance.choice(SIZES), len(self.tickets)
-            self.tickets[f"j{order}"] = ticket = SchedJob(
+            gpus, order = self.chance.choice(SIZES), len(self.jobs)
+            self.jobs[f"j{order}"] = job = SchedJob(
                 id=f"j{order}",
                 order=order,
                 queue=self.chance.choice(self.teams),
@@ -63,12 +63,12 @@ class Cluster:
                 time_limit=self.chance.choice([None, 4 * 3600.0, 86400.0]),
                 waiting_since=self.now,
             )
-            self.scheduler.apply(messages.Enqueue(ticket))
+            self.scheduler.apply(messages.Enqueue(job))
 
     def settle(self) -> None:
         while evictions := self.scheduler.decide(self.now).evictions:
             for eviction in evictions:
-                again = replace(self.tickets[eviction.job_id], waiting_since=self.now)
+                again = replace(self.jobs[eviction.job_id], waiting_since=self.now)
                 self.scheduler.apply(messages.Enqueue(again))
         self.top_up()
 
@@ -88,7 +88,7 @@ class Cluster:
             evictions = self.scheduler.decide(self.now).evictions
             times.append((time.perf_counter() - began) * 1000)
             for eviction in evictions:
-                self.scheduler.apply(messages.Enqueue(self.tickets[eviction.job_id]))
+                self.scheduler.apply(messages.Enqueue(self.jobs[eviction.job_id]))
         return median(times)
 
     def starved(self) -> float:

@@ -52,11 +52,8 @@ class Crowd:
     """Workers that speak the real protocol, and only pretend to run what they are given."""
 
     def __init__(self, url: str) -> None:
-        self._url, self.running, self.talkative = (
-            url.replace("http", "ws") + worker_protocol.PATH,
-            0,
-            False,
-        )
+        self._url = url.replace("http", "ws") + worker_protocol.PATH
+        self.running, self.talkative = 0, False
 
     async def be_a_worker(self, number: int, token: str) -> None:
         devices = SimulatedGpus(f"a100:{GPUS}", f"{number}-").discover().devices

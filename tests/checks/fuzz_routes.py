@@ -110,7 +110,7 @@ class Fuzzer:
         self.likely["worker_id"] = [worker.get("worker_id", "none")]
         self.tokens = [lab.post("/api/v1/tokens", form)["token"] for form in ({}, {"user": "ada"})]
 
-    def restrict(self, fields):
+    def steer(self, fields):
         for name, value in fields.items():
             luck = self.chance.random()
             if luck < 0.6 and (name in self.likely or name.endswith("_id")):
@@ -121,7 +121,7 @@ class Fuzzer:
     def send(self, case):
         for fields in (case.path_parameters, case.query, case.body):
             if isinstance(fields, dict):
-                self.restrict(fields)
+                self.steer(fields)
         if "" in (case.path_parameters or {}).values():  # that would be another route
             return None
         if isinstance(case.body, dict) and len(case.body) > 4 and self.chance.random() < 0.7:
