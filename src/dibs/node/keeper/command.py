@@ -5,7 +5,7 @@ import os
 import subprocess
 from contextlib import nullcontext
 
-from dibs.node.keeper import surroundings
+from dibs.node.keeper import process_setup
 from dibs.node.keeper.account import JobAccount
 from dibs.node.keeper.record import Order
 
@@ -36,7 +36,7 @@ def spawn(
                 umask=order["options"]["umask"],
                 user=account.uid if account else None,
                 group=account.gid if account else None,
-                preexec_fn=surroundings.shaping(order.get("rlimits", {}), order.get("nice", 0)),
+                preexec_fn=process_setup.shaping(order.get("rlimits", {}), order.get("nice", 0)),
             )
         except OSError as error:
             raise _explain(error, command[0], cwd) from None

@@ -14,7 +14,7 @@ from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.record import Record, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.supervisor import Supervisor
-from dibs.node.keeper.surroundings import remove_private_folders
+from dibs.node.keeper.process_setup import remove_private_folders
 
 LONGEST_PATH = 4096
 

@@ -10,11 +10,11 @@ import time
 from collections import Counter
 from contextlib import ExitStack, closing, nullcontext, suppress
 
-from dibs.node.keeper import gpu_locks, launchers, processes, surroundings
+from dibs.node.keeper import gpu_locks, launchers, processes, process_setup
 from dibs.node.keeper.account import JobAccount, NoAccount
 from dibs.node.keeper.command import CannotStart, spawn
 from dibs.node.keeper.lease import Lease
-from dibs.node.keeper.lifeline import Lifeline
+from dibs.node.keeper.dead_man_switch import Lifeline
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.record import Record, RunStatus
@@ -144,15 +144,15 @@ class Supervisor:
         """The job's variables, with the temporary folders that they name."""
         order, account = self._order, self._account
         env = (account.plain_env if account else {}) | order["env"]
-        surroundings.remove_private_folders(self._state.pop("private_folders", []))  # of a last try
+        process_setup.remove_private_folders(self._state.pop("private_folders", []))  # of a last try
         with account.assumed() if account else nullcontext():
-            surroundings.mend_temporary_folders(env, order["cwd"], self._private_folder)
+            process_setup.mend_temporary_folders(env, order["cwd"], self._private_folder)
             if "hook" in order and launchers.needs_hook(order["command"], order["hook"], env):
                 launchers.install_hook(self._private_folder(), order["hook"], env)
         return env
 
     def _private_folder(self) -> str:
-        folder = surroundings.make_private_folder()
+        folder = process_setup.make_private_folder()
         self._state.setdefault("private_folders", []).append(folder)
         return folder
 
