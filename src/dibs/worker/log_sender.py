@@ -6,8 +6,8 @@ import time
 
 from dibs.model import worker_protocol
 from dibs.node.job_files import JobFiles
+from dibs.node.keeper.logs.disk_room import SERVER_DISK_FULL, TAIL_BYTES, LogTail
 from dibs.node.keeper.logs.log import BEGUN_ANEW
-from dibs.node.keeper.logs.log_tail import TAIL_BYTES, LogTail
 
 _RETRY_SECONDS = 1.0
 _PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -102,7 +102,7 @@ class LogSender:
         start = max(self._offset, self._size - TAIL_BYTES)
         tail = LogTail(dropped=start - self._offset)
         tail.add(self._files.read_log(self._handle, 1, start))
-        data = tail.as_ending("the server's disk was nearly full")
+        data = tail.as_ending(SERVER_DISK_FULL)
         self._left_out = tail.dropped
         return worker_protocol.Output(self._handle, self.stored, data, ending=True)
 

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dibs.node.keeper.logs.disk_room import require_room
-from dibs.node.keeper.logs.log_tail import LogTail
+from dibs.node.keeper.logs.disk_room import SERVER_DISK_FULL, LogTail, require_room
 
 
 class JobLog:
@@ -47,7 +46,7 @@ class JobLog:
     def _write_only_the_end(self, rest: bytes) -> None:
         tail = LogTail()
         tail.add(rest)
-        written = self._append(tail.as_ending("the server's disk was nearly full"))
+        written = self._append(tail.as_ending(SERVER_DISK_FULL))
         self._is_cut, self.lost_bytes = True, tail.dropped if written else len(rest)
 
     def _append(self, raw: bytes) -> bool:

@@ -11,10 +11,10 @@ from contextlib import suppress
 
 from dibs.node.keeper import cgroup, processes
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
-from dibs.node.keeper.record import Record, RunStatus
+from dibs.node.keeper.process_setup import remove_private_folders
+from dibs.node.keeper.record import Order, Record, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.supervisor import Supervisor
-from dibs.node.keeper.process_setup import remove_private_folders
 
 LONGEST_PATH = 4096
 
@@ -40,10 +40,12 @@ def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | No
                 return
             abandoned = record.claimed
             record.claim()
+            order = record.order()
             if abandoned:
-                _finish(record, clean_up_orphans(record, signals))
+                state = clean_up_orphans(order, record.state(), signals)
             else:
-                _finish(record, Supervisor(record, signals, own_cgroup, spawner).run())
+                state = Supervisor(record, order, signals, own_cgroup, spawner).run()
+            _finish(record, order, state)
 
     path = None
     try:
@@ -69,19 +71,22 @@ def stand_in(path: str) -> None:
         # A server of the first release blanks a finished record, which then has no state.
         if (state := record.state()) and "ended_at" not in state:
             record.claim()
-            _finish(record, clean_up_orphans(record, Signals()))
+            order = record.order()
+            _finish(record, order, clean_up_orphans(order, state, Signals()))
             _sync(path)
 
 
-def _finish(record: Record, state: RunStatus) -> None:
+def _finish(record: Record, order: Order, state: RunStatus) -> None:
     remove_private_folders(state.get("private_folders", []))
     state.setdefault("ended_at", time.time())
     while True:
         try:
             record.write_state(state)
-            return record.copy_result()
+            break
         except OSError:  # a full copy-on-write disk refuses even an overwrite
             time.sleep(1)
+    if path := order.get("result_copy"):
+        record.copy_result(path)
 
 
 def _sync(path: str) -> None:

@@ -7,15 +7,14 @@ from dibs.node.keeper import cgroup, gpu_locks, processes
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.processes import Process
-from dibs.node.keeper.record import MARKER, Order, Record, RunStatus
+from dibs.node.keeper.record import MARKER, Order, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stopping.sequence import StopSequence
 
 _LOOK_EVERY_SECONDS = 0.05
 
 
-def clean_up_orphans(record: Record, signals: Signals) -> RunStatus:
-    order, state = record.order(), record.state()
+def clean_up_orphans(order: Order, state: RunStatus, signals: Signals) -> RunStatus:
     # A fenced job dies with its keeper, since this one may be the last that could stop it.
     grace = 0 if order.get("lease") else order["options"]["grace"]
     log = output = None
@@ -58,8 +57,8 @@ def _find_pipe(state: RunStatus, survivors: list[Process]) -> str | None:
     if "output" not in state:
         return None
     holders = [os.getpid(), *(process.pid for process in survivors)]
-    paths = (path for pid in holders for path in processes.descriptors_of(pid, state["output"]))
-    return next(paths, None)
+    links = (link for pid in holders for link in processes.descriptors(pid).items())
+    return next((path for path, target in links if target == state["output"]), None)
 
 
 def _survivors(order: Order, state: RunStatus, seen: list[Process]) -> list[Process]:

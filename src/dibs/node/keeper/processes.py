@@ -62,31 +62,34 @@ def descendants(roots: Iterable[int], among: Iterable[Process]) -> list[Process]
 
 
 def has_variable(process: Process, name: str, value: str) -> bool:
-    try:
-        with open(f"/proc/{process.pid}/environ", "rb") as file:
-            return f"{name}={value}".encode() in file.read().split(b"\0")
-    except OSError:
-        return False
+    return f"{name}={value}".encode() in read_file(process.pid, "environ").split(b"\0")
 
 
 def writes_to(process: Process, pipe: str) -> bool:
-    """Whether that pipe is its standard output or error."""
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            if os.readlink(f"/proc/{process.pid}/fd/{descriptor}") == pipe:
-                return True
-    return False
+    """Whether the pipe is the process's standard output or standard error."""
+    return any(read_link(f"/proc/{process.pid}/fd/{fd}") == pipe for fd in (1, 2))
 
 
-def descriptors_of(pid: int, pipe: str) -> list[str]:
-    """The paths in /proc of the process's descriptors of that pipe."""
-    found, folder = [], f"/proc/{pid}/fd"
+def descriptors(pid: int) -> dict[str, str]:
+    """Maps the path in /proc of each of a process's descriptors to what it has open."""
     with suppress(OSError):
-        for name in os.listdir(folder):
-            with suppress(OSError):
-                if os.readlink(path := f"{folder}/{name}") == pipe:
-                    found.append(path)
-    return found
+        paths = (f"/proc/{pid}/fd/{name}" for name in os.listdir(f"/proc/{pid}/fd"))
+        return {path: read_link(path) for path in paths}
+    return {}
+
+
+def read_file(pid: int, name: str) -> bytes:
+    """Returns a file of /proc/PID, or no bytes if it cannot be read."""
+    with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
+    return b""
+
+
+def read_link(path: str) -> str:
+    """Returns a link's target, or an empty string if the link cannot be read."""
+    with suppress(OSError):
+        return os.readlink(path)
+    return ""
 
 
 def signal_each(processes: Iterable[Process], number: int) -> None:

@@ -174,11 +174,10 @@ class Record:
         text = json.dumps(state).encode()
         os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATE_AT, b"\0"), _STATE_AT)
 
-    def copy_result(self) -> None:
-        """Writes all but the order to where the order says, if it does."""
-        with suppress(OSError, ValueError):
-            if path := self.order().get("result_copy"):
-                Record.create(path, os.pread(self._fd, _ORDER_AT, 0))
+    def copy_result(self, path: str) -> None:
+        """Copies the record, without its order, to the path. A failure is ignored."""
+        with suppress(OSError):
+            Record.create(path, os.pread(self._fd, _ORDER_AT, 0))
 
     @property
     def keeper_pid(self) -> int:

@@ -10,14 +10,13 @@ import time
 from collections import Counter
 from contextlib import ExitStack, closing, nullcontext, suppress
 
-from dibs.node.keeper import gpu_locks, launchers, processes, process_setup
-from dibs.node.keeper.account import JobAccount, NoAccount
-from dibs.node.keeper.command import CannotStart, spawn
-from dibs.node.keeper.lease import Lease
+from dibs.node.keeper import gpu_locks, launchers, process_setup, processes
+from dibs.node.keeper.command import CannotStart, JobAccount, spawn
 from dibs.node.keeper.dead_man_switch import Lifeline
+from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
-from dibs.node.keeper.record import Record, RunStatus
+from dibs.node.keeper.record import Order, Record, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stopping.sequence import StopSequence
 
@@ -34,10 +33,15 @@ _MOST_NAMED = 5
 
 class Supervisor:
     def __init__(
-        self, record: Record, signals: Signals, cgroup: str | None, spawner: socket.socket
+        self,
+        record: Record,
+        order: Order,
+        signals: Signals,
+        cgroup: str | None,
+        spawner: socket.socket,
     ) -> None:
         self._record, self._signals, self._spawner = record, signals, spawner
-        self._order = record.order()
+        self._order = order
         self._state: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["options"]["grace"])
         self._account: JobAccount | None = None
@@ -65,12 +69,8 @@ class Supervisor:
 
     def _prepare(self) -> Log | None:
         """Returns its log, or None if it was stopped first."""
-        try:
-            self._account = (
-                None if (name := self._order.get("account")) is None else JobAccount(name)
-            )
-        except NoAccount as error:
-            raise CannotStart(str(error)) from None
+        if (name := self._order.get("account")) is not None:
+            self._account = JobAccount(name)
         while (log := self._prepare_files()) is None:
             if not self._wait_to_try_again():
                 return None
@@ -94,7 +94,7 @@ class Supervisor:
         if not self._await_room(log) or self._lease.must_stop():
             return
         with ExitStack() as stack:
-            output = stack.enter_context(closing(OutputPipe.new(log)))
+            output = stack.enter_context(closing(OutputPipe(*os.pipe(), log)))
             if self._order.get("lease"):
                 self._lifeline = stack.enter_context(closing(Lifeline()))
                 self._tell_spawner(output)
@@ -144,7 +144,9 @@ class Supervisor:
         """The job's variables, with the temporary folders that they name."""
         order, account = self._order, self._account
         env = (account.plain_env if account else {}) | order["env"]
-        process_setup.remove_private_folders(self._state.pop("private_folders", []))  # of a last try
+        process_setup.remove_private_folders(
+            self._state.pop("private_folders", [])
+        )  # of a last try
         with account.assumed() if account else nullcontext():
             process_setup.mend_temporary_folders(env, order["cwd"], self._private_folder)
             if "hook" in order and launchers.needs_hook(order["command"], order["hook"], env):
@@ -176,10 +178,8 @@ class Supervisor:
 
     def _allow_for_shutdown(self, ran: float) -> None:
         """A job that saves its work and exits 0 at a shutdown has not completed."""
-        failed, terminated = (
-            self._state.get("exit_code") != 0,
-            self._state.get("signal") == signal.SIGTERM,
-        )
+        failed = self._state.get("exit_code") != 0
+        terminated = self._state.get("signal") == signal.SIGTERM
         if terminated or (failed and ran > _BRIEF_SECONDS):
             until = time.monotonic() + _SHUTDOWN_SKEW_SECONDS
             while not self._signals.terminating and time.monotonic() < until:

@@ -11,8 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from dibs.node.keeper.logs.disk_room import require_room
-from dibs.node.keeper.logs.log_tail import LogTail
+from dibs.node.keeper.logs.disk_room import SERVER_DISK_FULL, LogTail, require_room
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
 _LONGEST_STAMP = len("2006-01-02T15:04:05.000000000+07:00 ")
@@ -92,7 +91,7 @@ class LogFile:
         if not self._tail:
             return 0
         try:
-            self._append(self._tail.as_ending("the server's disk was nearly full"))
+            self._append(self._tail.as_ending(SERVER_DISK_FULL))
         except OSError:
             return self._tail.dropped + len(self._tail)
         return self._tail.dropped

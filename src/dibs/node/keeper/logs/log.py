@@ -6,8 +6,7 @@ import os
 import time
 from contextlib import suppress
 
-from dibs.node.keeper.logs.disk_room import NO_ROOM, room_for_log
-from dibs.node.keeper.logs.log_tail import TAIL_BYTES, LogTail
+from dibs.node.keeper.logs.disk_room import NO_ROOM, TAIL_BYTES, LogTail, room_for_log
 
 _RETRY_SECONDS = 1.0
 # Other programs fill the disk too, so it is asked again after this many bytes, or a second.

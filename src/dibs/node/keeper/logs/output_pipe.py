@@ -29,10 +29,6 @@ class OutputPipe:
         self._is_large = False
 
     @classmethod
-    def new(cls, log: Log) -> Self:
-        return cls(*os.pipe(), log)
-
-    @classmethod
     def reopened(cls, path: str, log: Log) -> Self:
         """Another keeper's pipe, by the path in /proc of either of its ends."""
         read_end = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

@@ -9,7 +9,7 @@ import stat
 from contextlib import suppress
 from functools import cached_property
 
-from dibs.node.keeper.processes import Process
+from dibs.node.keeper.processes import Process, descriptors, read_file, read_link
 
 _SHELLS = frozenset(
     {"sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "fish", "tcsh", "busybox"}
@@ -149,8 +149,8 @@ class Member:
     @cached_property
     def names(self) -> tuple[str, str]:
         """Its own name, which for a script is the script's, and that of its executable."""
-        executable = os.path.basename(self._link("exe")).removesuffix(" (deleted)")
-        return self._read("comm").decode(errors="replace").strip(), executable
+        executable = read_link(f"/proc/{self.process.pid}/exe").removesuffix(" (deleted)")
+        return self._read("comm").decode(errors="replace").strip(), os.path.basename(executable)
 
     @property
     def title(self) -> str:
@@ -185,20 +185,17 @@ class Member:
         relays = (each for each in (self, self.parent) if each)
         return any(path.endswith("/ptmx") for each in relays for path in each._descriptors.values())
 
-    def _pipes_at(self, *descriptors: int) -> set[str]:
+    def _pipes_at(self, *fds: int) -> set[str]:
         found = set()
-        for descriptor in descriptors:
+        for path in (f"/proc/{self.process.pid}/fd/{fd}" for fd in fds):
             with suppress(OSError):
-                if stat.S_ISFIFO(os.stat(f"/proc/{self.process.pid}/fd/{descriptor}").st_mode):
-                    found.add(self._link(f"fd/{descriptor}"))
-        return found - {""}
+                if stat.S_ISFIFO(os.stat(path).st_mode):
+                    found.add(os.readlink(path))
+        return found
 
     @cached_property
     def _descriptors(self) -> dict[str, str]:
-        folder = f"/proc/{self.process.pid}/fd"
-        with suppress(OSError):
-            return {f"{folder}/{name}": self._link(f"fd/{name}") for name in os.listdir(folder)}
-        return {}
+        return descriptors(self.process.pid)
 
     @cached_property
     def _rank(self) -> list[bytes]:
@@ -214,14 +211,7 @@ class Member:
         return bool(self._masks.get(name, 0) >> (number - 1) & 1)
 
     def _read(self, name: str) -> bytes:
-        with suppress(OSError), open(f"/proc/{self.process.pid}/{name}", "rb") as file:
-            return file.read()
-        return b""
-
-    def _link(self, name: str) -> str:
-        with suppress(OSError):
-            return os.readlink(f"/proc/{self.process.pid}/{name}")
-        return ""
+        return read_file(self.process.pid, name)
 
 
 def as_tree(processes: list[Process]) -> list[Member]:
