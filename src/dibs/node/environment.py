@@ -13,7 +13,10 @@ from dibs.model.text import os_to_wire
 
 @cache
 def plain_environment(account: Account | None = None) -> dict[str, str]:
-    """All of this process's environment that a job may see: none, if it was started on demand."""
+    """Returns PATH, LANG, HOME and USER: all that a job may inherit from this process.
+
+    A server that was started on demand passes on none of the environment of whoever started it.
+    """
     plain = {"PATH": PLAIN_PATH, "LANG": "C.UTF-8"}
     if account:
         return plain | {"HOME": account.home, "USER": account.name}

@@ -15,7 +15,7 @@ from dibs.model.text import bytes_to_wire, wire_to_bytes, wire_to_os
 
 # The jobs that start within this time share one look at their tree.
 _PAUSE_SECONDS = 1.0
-# Other files that git does not track are most likely results.
+# Untracked files count only if they match these, since the rest are most likely results.
 _UNTRACKED_CODE = ("*.py", "*.sh")
 
 _Tree = tuple[str, str, str | None]
@@ -30,18 +30,18 @@ class TreeChecker:
     def check(self, check: TreeCheck) -> None:
         self._due.setdefault((check.root, check.commit, check.account), []).append(check)
         if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._work())
+            self._task = asyncio.create_task(self._run_due_checks())
 
-    async def _work(self) -> None:
+    async def _run_due_checks(self) -> None:
         while self._due:
             due, self._due = self._due, {}
             for checks in due.values():
-                for result in await asyncio.to_thread(_look, checks):
+                for result in await asyncio.to_thread(_run_checks, checks):
                     self._report(result)
             await asyncio.sleep(_PAUSE_SECONDS)
 
 
-def _look(checks: list[TreeCheck]) -> list[TreeChecked]:
+def _run_checks(checks: list[TreeCheck]) -> list[TreeChecked]:
     root, since = wire_to_bytes(checks[0].root), min(check.since for check in checks)
     if (names := _code_files(checks[0])) is None:
         return [TreeChecked(check.job_id, None) for check in checks]
@@ -68,7 +68,7 @@ def _code_files(check: TreeCheck) -> list[bytes] | None:
 
 
 def _changed_at(path: bytes) -> float:
-    """For a file that is gone, when its folder last changed."""
+    """Returns when a file last changed or, if it is gone, when its nearest folder did."""
     while path != b"/":
         with suppress(OSError):
             return os.lstat(path).st_ctime

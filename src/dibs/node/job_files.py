@@ -25,13 +25,13 @@ class JobFiles:
         return f"{self._logs}/{name}"
 
     def outputs_folder(self, job_id: str, attempt: int) -> str:
-        """Where the files that a cloud attempt returned are kept."""
+        """Returns the folder for the files that a cloud attempt returned."""
         return os.path.join(self._logs, f"{job_id}.{attempt}.outputs")
 
     def snapshot_folder(
         self, job_id: str, attempt: int, for_other_account: bool, nth: int = 0
     ) -> str:
-        """`nth` counts the attempt's replicas on this machine."""
+        """Returns the folder for the config files of an attempt's `nth` replica on this machine."""
         parent = self._shared_snapshots if for_other_account else self._snapshots
         return os.path.join(parent, f"{job_id}.{attempt}" + (f".{nth}" if nth else ""))
 
@@ -56,9 +56,10 @@ class JobFiles:
             return b""
 
     def write_log(self, ref: AttemptRef, offset: int, data: bytes, ending: bool = False) -> int:
-        """Stores output from elsewhere, with no gap and over nothing, and returns the log's size.
+        """Appends output from another machine, and returns the log's size.
 
-        Only a log's `ending` may take the room that logs leave free.
+        Data that would leave a gap, or that the log already has, is skipped. Only a log's `ending`
+        may take the room that logs leave free.
         """
         path = self.log_path(ref.job_id, ref.number, ref.rank)
         fd = open_log(path)
@@ -73,14 +74,14 @@ class JobFiles:
             os.close(fd)
 
     def set_aside_log(self, ref: AttemptRef) -> None:
-        """Before a launch. A restored database gives out ids and attempts that have had a log."""
+        """Renames an old log before a launch, since a restored database gives out ids again."""
         path = self.log_path(ref.job_id, ref.number, ref.rank)
         with suppress(OSError):
             if os.access(path, os.F_OK) and os.path.getsize(path):
                 os.replace(path, f"{path}.old")
 
     def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int:
-        """Where the last `lines` lines begin."""
+        """Returns the offset at which a log's last `lines` lines begin."""
         size = self.log_size(job_id, attempt, rank)
         if lines == 0:
             return size
@@ -104,7 +105,7 @@ class JobFiles:
         return b""
 
     def erase(self, job_id: str, attempts: int) -> None:
-        """Also past the attempts that count, since one that never began can have left files."""
+        """Removes a job's files, and those of any attempt past `attempts` that never began."""
         for attempt in count(1):
             paths = self._paths_of(job_id, attempt)
             if attempt > attempts and not paths:

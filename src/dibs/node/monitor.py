@@ -22,8 +22,8 @@ from dibs.node.gpus.survey import Reading, Survey
 
 log = logging.getLogger(__name__)
 
-# While a GPU is in an outsider's hands, a job may be waiting for it.
-_WATCHFUL_FRACTION = 0.2
+# Surveys come sooner while an outsider has a GPU, since a job may be waiting for it.
+_OUTSIDER_INTERVAL_SHARE = 0.2
 # Without persistence mode, opening the cards takes seconds, during which none can be reset.
 _PAUSE_PER_SECOND_SURVEYED, _LONGEST_PAUSE_SECONDS = 5, 60.0
 # How long the driver may take to free a job's memory after the job has ended.
@@ -41,7 +41,7 @@ class _Check(NamedTuple):
 
 
 def read_resources(stated: Mapping[str, Any]) -> dict[str, int]:
-    """What a machine is told to offer beside its GPUs."""
+    """Parses the resources that a machine is told to offer beside its GPUs."""
     found = {}
     for name, amount in stated.items():
         try:
@@ -71,7 +71,7 @@ class Monitor:
         self._survey, self._changed = survey, changed
         self._loop = asyncio.get_running_loop()
         self._held: set[str] = set()
-        # Held at some time since the survey in progress began: what it saw there may be ours.
+        # GPUs held since the current survey began. What it saw on them may be a job's.
         self._recently_held: set[str] = set()
         self._idle_since: dict[str, float] = {}
         self._let_go_at: dict[str, float] = {}
@@ -80,25 +80,25 @@ class Monitor:
         self._waiting: list[_Check] = []  # for the survey in progress
         self._asked: list[_Check] = []  # for the next
         self._timer: asyncio.TimerHandle | None = None
-        self._requests = queue.SimpleQueue[set[str]]()  # for a survey, with the GPUs granted
+        self._requests = queue.SimpleQueue[set[str]]()  # the granted GPUs, for each survey
         self._first: queue.SimpleQueue[list[Reading] | None] = queue.SimpleQueue()
         self.use: dict[str, GpuUse] = {}
         self.node = machine
         # A daemon, since a call into a broken driver may never return.
-        threading.Thread(target=self._work, name="gpu-survey", daemon=True).start()
+        threading.Thread(target=self._survey_forever, name="gpu-survey", daemon=True).start()
         try:
             self._finish(self._first.get(timeout=PATIENCE_SECONDS))
         except queue.Empty:
-            self._give_up()
+            self._on_timeout()
             self._refresh()
 
     def hold(self, uuids: tuple[str, ...]) -> None:
-        """From now on, what runs on these is taken to be ours."""
+        """Marks GPUs as a job's, so that what runs on them no longer counts as an outsider."""
         self._held.update(uuids)
         self._recently_held.update(uuids)
         if any(device.outsider and device.uuid in uuids for device in self.node.devices):
             self._publish(
-                [self._less_ours(device) for device in self.node.devices], self.node.gpu_note
+                [self._without_own_jobs(device) for device in self.node.devices], self.node.gpu_note
             )
 
     def let_go(self, uuids: tuple[str, ...]) -> None:
@@ -118,10 +118,10 @@ class Monitor:
             self._began = time.monotonic()
             self._surveying, self._recently_held = True, set(self._held)
             self._waiting, self._asked = self._asked, []
-            self._set_timer(PATIENCE_SECONDS, self._give_up)
+            self._set_timer(PATIENCE_SECONDS, self._on_timeout)
             self._requests.put(self._held.union(*(check.uuids for check in self._waiting)))
 
-    def _work(self) -> None:
+    def _survey_forever(self) -> None:
         self._first.put(self._take_survey(set()))
         with suppress(RuntimeError):  # the server has stopped
             while True:
@@ -138,7 +138,7 @@ class Monitor:
     def _finish(self, found: list[Reading] | None) -> None:
         self._draining = set()
         if found is not None:
-            self._absorb(found)
+            self._apply_readings(found)
         postponed = []
         for check in self._waiting:
             if self._draining.isdisjoint(check.uuids):
@@ -154,8 +154,8 @@ class Monitor:
         else:
             self._schedule()
 
-    def _give_up(self) -> None:
-        """Until the survey does return, no GPU is handed out."""
+    def _on_timeout(self) -> None:
+        """Marks every GPU as faulty until the survey returns, and ends the waiting checks."""
         log.error(_NO_ANSWER)
         self._publish(
             [replace(device, fault=_NO_ANSWER) for device in self.node.devices], _NO_ANSWER
@@ -170,12 +170,12 @@ class Monitor:
         self._timer = self._loop.call_later(seconds, action)
 
     def _schedule(self) -> None:
-        watchful = any(device.outsider for device in self.node.devices)
-        seconds = self._survey.interval * (_WATCHFUL_FRACTION if watchful else 1)
+        has_outsider = any(device.outsider for device in self.node.devices)
+        seconds = self._survey.interval * (_OUTSIDER_INTERVAL_SHARE if has_outsider else 1)
         pause = (time.monotonic() - self._began) * _PAUSE_PER_SECOND_SURVEYED
         self._set_timer(max(seconds, min(pause, _LONGEST_PAUSE_SECONDS)), self._refresh)
 
-    def _absorb(self, found: list[Reading]) -> None:
+    def _apply_readings(self, found: list[Reading]) -> None:
         now = time.monotonic()
         for device, sample, outsider_unseen in found:
             since_job = now - self._let_go_at.get(device.uuid, float("-inf"))
@@ -187,9 +187,11 @@ class Monitor:
             else:
                 self._idle_since.pop(device.uuid, None)
             self.use[device.uuid] = GpuUse(sample.utilization_percent, sample.memory_used, idle)
-        self._publish([self._less_ours(reading.device) for reading in found], self._survey.note)
+        self._publish(
+            [self._without_own_jobs(reading.device) for reading in found], self._survey.note
+        )
 
-    def _less_ours(self, device: Device) -> Device:
+    def _without_own_jobs(self, device: Device) -> Device:
         ours = device.uuid in self._recently_held or device.uuid in self._draining
         return replace(device, outsider=None) if ours else device
 

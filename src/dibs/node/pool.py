@@ -16,18 +16,18 @@ _IDLE_SECONDS = 10
 
 
 class KeeperPool:
-    """Idle keepers are reused, since a fork costs more than a short job."""
+    """Gets keepers from the spawner, and reuses idle ones: a fork costs more than a short job."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._spawner: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._idle: list[socket.socket] = []
         self._busy: dict[socket.socket, Callable[[], None]] = {}
         self._trimming: asyncio.TimerHandle | None = None
         self._idle.append(self._new_keeper())
 
     def hand_over(self, record_path: str, when_released: Callable[[], None]) -> None:
-        """`when_released` is called when the keeper lets the record go, or dies."""
+        """Gives a record to a keeper. Calls `when_released` when that unlocks it, or dies."""
         while True:
             reused = bool(self._idle)
             keeper = self._idle.pop() if reused else self._new_keeper()
@@ -44,16 +44,16 @@ class KeeperPool:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             try:
-                socket.send_fds(self._parent_socket(), [b"+"], [theirs.fileno()])
+                socket.send_fds(self._spawner_socket(), [b"+"], [theirs.fileno()])
             except ConnectionError:
-                self._drop_parent()
-                socket.send_fds(self._parent_socket(), [b"+"], [theirs.fileno()])
+                self._drop_spawner()
+                socket.send_fds(self._spawner_socket(), [b"+"], [theirs.fileno()])
         ours.setblocking(False)
-        self._loop.add_reader(ours.fileno(), self._hear, ours)
+        self._loop.add_reader(ours.fileno(), self._on_readable, ours)
         return ours
 
-    def _parent_socket(self) -> socket.socket:
-        if self._parent is None:
+    def _spawner_socket(self) -> socket.socket:
+        if self._spawner is None:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             package_root = os.path.dirname(os.path.dirname(dibs.__file__))
             with theirs:
@@ -67,21 +67,21 @@ class KeeperPool:
                     umask=0o077,
                     start_new_session=True,
                 )
-            make_ordinary(process.pid)  # before it is asked for a keeper, which inherits from it
-            # With a full queue of requests, a launch fails and is tried again, rather than wait.
+            make_ordinary(process.pid)  # before any keeper inherits its priority
+            # If the spawner's socket is full, a launch must fail and be retried, not block.
             ours.setblocking(False)
-            self._parent = process, ours
-        return self._parent[1]
+            self._spawner = process, ours
+        return self._spawner[1]
 
-    def _drop_parent(self) -> None:
-        if self._parent:
-            process, channel = self._parent
-            self._parent = None
+    def _drop_spawner(self) -> None:
+        if self._spawner:
+            process, channel = self._spawner
+            self._spawner = None
             channel.close()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)
 
-    def _hear(self, keeper: socket.socket) -> None:
+    def _on_readable(self, keeper: socket.socket) -> None:
         try:
             alive = bool(keeper.recv(1))
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""The ports that a gang's rank 0 cannot have."""
+"""Finds the ports in use on this machine, which a gang's rank 0 therefore cannot have."""
 
 from contextlib import suppress
 

@@ -1,6 +1,6 @@
 """Starts, stops and adopts attempts on this machine, through their records.
 
-A normal exit, a dead keeper and a restart all come to `_examine`, which reads the record.
+A normal exit, a dead keeper and a restart all lead to `_examine`, which reads the record.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from dibs.model.machines import read_boot_id
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.node.job_files import JobFiles
 from dibs.node.keeper.gpu_locks import lock_path
-from dibs.node.keeper.record import MARKER, Order, Record, RunStatus
+from dibs.node.keeper.record import HANDLE_VARIABLE, Order, Record, RunStatus
 from dibs.node.pool import KeeperPool
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def lease_path(records: str) -> str:
 
 
 def new_handle(boot: str) -> str:
-    """It is committed before the launch, so the boot is known even if the record is lost."""
+    """Returns a new attempt's handle. It names the boot, in case the record is lost in a reboot."""
     return f"{boot}-{secrets.token_hex(8)}"
 
 
@@ -49,7 +49,7 @@ class Runner:
         self._pool = KeeperPool()
         self._boot = read_boot_id()
         self._stopped: set[str] = set()
-        self.results: str | None = None  # a folder for copies, if the records may be cleared away
+        self.results: str | None = None  # where results are copied, if records may be cleared away
         # The first release kept record files for reuse, and a crash could leave secrets in one.
         for spare in glob.glob(f"{glob.escape(records)}.spare.*"):
             with suppress(OSError):
@@ -59,7 +59,7 @@ class Runner:
         return new_handle(self._boot)
 
     def start(self, launch: Launch) -> None:
-        """Raises OSError if the machine cannot take it now, and then nothing has started."""
+        """Hands a launch to a keeper. If it raises OSError, nothing has started."""
         ref, path = launch.ref, self._path(launch.ref)
         Record.create(path, Record.content(_encoded(self._order(launch))))
         self._pool.hand_over(path, lambda: self._examine(ref))
@@ -70,7 +70,7 @@ class Runner:
             with Record(self._path(ref)) as record:
                 record.request_stop()
         except FileNotFoundError:
-            self._examine(ref)  # which stops whatever runs without a record
+            self._examine(ref)  # this stops any processes that have lost their record
         except OSError as error:
             log.error("job %s: cannot ask it to stop, and will try again: %s", ref.job_id, error)
             self._loop.call_later(_RETRY_SECONDS, self.stop, ref)
@@ -86,7 +86,7 @@ class Runner:
         self._examine(ref, recovering=True)
 
     def release(self, ref: AttemptRef) -> None:
-        """Its end is committed, so the record may go."""
+        """Removes the record of an attempt whose end is committed."""
         with suppress(OSError):
             os.unlink(self._path(ref))
         self._stopped.discard(ref.handle)
@@ -103,6 +103,7 @@ class Runner:
         return f"{self._records}/{ref.handle}"
 
     def _examine(self, ref: AttemptRef, recovering: bool = False) -> None:
+        """Reports the attempt's end if it has ended, and otherwise arranges to look again."""
         try:
             ended = self._read_end(ref)
         except OSError as error:
@@ -117,7 +118,7 @@ class Runner:
             self._report(ended)
 
     def _read_end(self, ref: AttemptRef) -> AttemptEnded | None:
-        """How it ended, or None after arranging to look again."""
+        """Returns how the attempt ended, or None after arranging to look again."""
         path = self._path(ref)
         rebooted = not ref.handle.startswith(self._boot)
         lost_in_reboot = AttemptEnded(ref=ref, ending=Ending.LOST, detail="the machine rebooted")
@@ -129,18 +130,18 @@ class Runner:
                 return lost_in_reboot
             if not os.path.exists(self._files.log_path(ref.job_id, ref.number, ref.rank)):
                 return unstarted
-            # It did start, and someone removed its record. Its processes must still be found.
-            Record.create(path, Record.content(_encoded(self._sweeping_order(ref)), claimed=True))
+            # The log shows that it started, so someone removed its record. Find its processes.
+            Record.create(path, Record.content(_encoded(self._cleanup_order(ref)), claimed=True))
         with Record(path) as record:
             if not record.lock(wait=False):
                 threading.Thread(target=self._await_release, args=(ref,), daemon=True).start()
                 return None
-            if "ended_at" in (state := record.state()):
-                return _ended(ref, state)
+            if "ended_at" in (status := record.state()):
+                return _ended(ref, status)
             if rebooted:
                 return lost_in_reboot
             if not record.claimed:
-                # Under the lock, so a keeper that comes late finds nothing to start.
+                # Removed under the lock, so that a keeper that comes late starts nothing.
                 os.unlink(path)
                 return unstarted
         log.warning("job %s: its keeper is gone; stopping what is left of it", ref.job_id)
@@ -156,12 +157,12 @@ class Runner:
     def _order(self, launch: Launch) -> Order:
         ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
         if not "".join([*(env := launch.env), *env.values()]).isascii():
-            env = {_native(name): _native(value) for name, value in env.items()}
+            env = {_for_keeper(name): _for_keeper(value) for name, value in env.items()}
         return {
             "handle": ref.handle,
-            "command": [_native(word) for word in launch.command],
-            "cwd": _native(launch.cwd),
-            "env": env | {MARKER: ref.handle},
+            "command": [_for_keeper(word) for word in launch.command],
+            "cwd": _for_keeper(launch.cwd),
+            "env": env | {HANDLE_VARIABLE: ref.handle},
             "log": self._files.log_path(ref.job_id, ref.number, ref.rank),
             "files": launch.files,
             "gpu_locks": [lock_path(d.uuid) for d in launch.devices if not d.simulated],
@@ -180,45 +181,46 @@ class Runner:
             },
         }
 
-    def _sweeping_order(self, ref: AttemptRef) -> Order:
+    def _cleanup_order(self, ref: AttemptRef) -> Order:
+        """Returns an order with no command, by which a keeper only stops leftover processes."""
         return self._order(Launch(ref=ref, command=(), cwd="/", env={}, devices=(), files={}))
 
 
 def _encoded(order: Order) -> bytes:
     try:
         return msgspec.json.encode(order)
-    except UnicodeError:  # only the standard library's carries bytes that are not UTF-8
+    except UnicodeError:  # only `json` can encode the bytes that are not UTF-8
         return json.dumps(order).encode()
 
 
-def _native(text: str) -> str:
-    """As the keeper's Python, which runs in UTF-8 mode, spells those bytes."""
+def _for_keeper(text: str) -> str:
+    """Decodes wire text as the keeper's Python would, which runs in UTF-8 mode."""
     return text if text.isascii() else wire_to_bytes(text).decode("utf-8", "surrogateescape")
 
 
-def _ended(ref: AttemptRef, state: RunStatus) -> AttemptEnded:
-    if "error" in state:
-        error = bytes_to_wire(state["error"].encode("utf-8", "surrogateescape"))
+def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
+    if "error" in status:
+        error = bytes_to_wire(status["error"].encode("utf-8", "surrogateescape"))
         ending, detail = Ending.LAUNCH_FAILED, error
-    elif "lost" in state:
-        ending, detail = Ending.LOST, state["lost"]
-    elif "started_at" in state:
+    elif "lost" in status:
+        ending, detail = Ending.LOST, status["lost"]
+    elif "started_at" in status:
         ending, detail = Ending.EXITED, ""
-    elif "gpu_taken" in state:
+    elif "gpu_taken" in status:
         ending, detail = Ending.UNSTARTED, "another dibs queue took one of its GPUs"
     else:
         ending, detail = Ending.UNSTARTED, "it was stopped before it started"
     return AttemptEnded(
         ref=ref,
         ending=ending,
-        exit_code=state.get("exit_code"),
-        signal=state.get("signal"),
-        timed_out=state.get("timed_out", False),
-        ended_by_itself=state.get("ended_by_itself", False),
+        exit_code=status.get("exit_code"),
+        signal=status.get("signal"),
+        timed_out=status.get("timed_out", False),
+        ended_by_itself=status.get("ended_by_itself", False),
         detail=detail or None,
-        left_running=state.get("left_running"),
-        has_log="started_at" in state,
-        lost_output=state.get("lost_output", 0),
-        started_at=state.get("started_at"),
-        ended_at=state["ended_at"],
+        left_running=status.get("left_running"),
+        has_log="started_at" in status,
+        lost_output=status.get("lost_output", 0),
+        started_at=status.get("started_at"),
+        ended_at=status["ended_at"],
     )

@@ -1,4 +1,4 @@
-"""Keeps one machine connected to its server, and does as that says."""
+"""The agent: keeps one machine connected to its server, and carries out the server's messages."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ from dibs.model.workers import Facts
 from dibs.node.keeper import lease
 from dibs.node.runner import lease_path
 from dibs.worker.attempts import Attempts
-from dibs.worker.dial import NotNow, dial, dialled_address, own_address
+from dibs.worker.dial import ServerUnavailable, dial, dialled_address, own_address
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Agent:
         address: str | None,
     ) -> None:
         self._facts, self._address, self._lease_path = facts, address, lease_path(records)
-        self._outbox: asyncio.Queue[worker_protocol.FromWorker] | None = None  # once it is welcomed
+        self._outbox: asyncio.Queue[worker_protocol.FromWorker] | None = None  # None until welcomed
         self._said_ready = False
         self._heartbeat, self._timeout = 30.0, 120.0
         self._beat_now, self._heard = asyncio.Event(), asyncio.Event()
@@ -52,20 +52,20 @@ class Agent:
         self._attempts = Attempts(self._backend, records, workdir)
 
     async def run(self, servers: Sequence[Endpoint], token: str) -> None:
-        """Returns when it is dismissed, and raises if it is refused for good."""
+        """Connects and reconnects until it is dismissed. Raises if it is refused for good."""
         sending = asyncio.create_task(self._attempts.keep_sending())
-        pause, told = _FIRST_PAUSE_SECONDS, dict[str, str]()
+        pause, logged = _FIRST_PAUSE_SECONDS, dict[str, str]()
         for server in cycle(servers):
             try:
                 async with await dial(server, token, self._patience) as connection:
-                    dismissal = await self._converse(connection)
+                    dismissal = await self._run_connection(connection)
                 break
-            except (NotNow, OSError, WebSocketException) as error:
+            except (ServerUnavailable, OSError, WebSocketException) as error:
                 if self._outbox is not None:
-                    pause, told = _FIRST_PAUSE_SECONDS, {}
+                    pause, logged = _FIRST_PAUSE_SECONDS, {}
                 cause = str(error) or "it does not answer"
-                if told.get(server.url) != cause:
-                    told[server.url] = cause
+                if logged.get(server.url) != cause:
+                    logged[server.url] = cause
                     log.warning(
                         "%s: %s; jobs run on, and this keeps trying", server.url, printable(cause)
                     )
@@ -82,10 +82,11 @@ class Agent:
 
     @property
     def _patience(self) -> float:
-        """Short enough that a dead connection can be replaced before the lease runs out."""
+        """Seconds to wait for an answer: few enough to reconnect before the lease runs out."""
         return min(self._timeout / 4, _LONGEST_ANSWER_SECONDS)
 
-    async def _converse(self, connection: ClientConnection) -> str:
+    async def _run_connection(self, connection: ClientConnection) -> str:
+        """Greets the server and serves it. Returns the reason for a dismissal, or raises."""
         backend = self._backend
         address = self._address or own_address(connection)
         facts = replace(self._facts, address=address, dialled=dialled_address(connection))
@@ -99,21 +100,25 @@ class Agent:
         if isinstance(first, worker_protocol.Dismissed):
             return first.reason
         if not isinstance(first, worker_protocol.Welcome):
-            raise NotNow("it answered out of turn")
+            raise ServerUnavailable("it answered out of turn")
         log.info("joined as %s", printable(first.name))
         outbox: asyncio.Queue[worker_protocol.FromWorker] = asyncio.Queue()
-        # What was given up is told to stop before a new lease could let it run on.
+        # Attempts that the server gave up are stopped before a new lease could let them run on.
         self._attempts.reconcile(first.attempts, outbox.put_nowait, first.left_alone)
         self._renew(asked_at, first.heartbeat, first.timeout)
         self._compare_clocks(asked_at, first.server_time)
-        # Only now, or an end that it has just found would say that it is ready too soon.
+        # Set only after reconciling, or an end found there would report readiness too soon.
         self._outbox, self._said_ready = outbox, False
         self._describe()
-        work = (self._listen(connection), self._speak(connection, outbox), self._beat(outbox))
+        work = (
+            self._receive_messages(connection),
+            self._send_messages(connection, outbox),
+            self._send_heartbeats(outbox),
+        )
         tasks = [asyncio.create_task(each) for each in work]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            # Even if the connection has closed, the server's last words count.
+            # Even if the connection has closed, the server's last messages must be read.
             await asyncio.wait(tasks[:1], timeout=0.1)
             return (tasks[0] if tasks[0].done() else done.pop()).result()
         except OSError:
@@ -124,7 +129,7 @@ class Agent:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _listen(self, connection: ClientConnection) -> str:
+    async def _receive_messages(self, connection: ClientConnection) -> str:
         while True:
             message = await _receive(connection)
             self._heard.set()
@@ -147,13 +152,13 @@ class Agent:
                 case worker_protocol.Dismissed(reason):
                     return reason
 
-    async def _speak(
+    async def _send_messages(
         self, connection: ClientConnection, outbox: asyncio.Queue[worker_protocol.FromWorker]
     ) -> str:
         while True:
             await connection.send(_encode(await outbox.get()))
 
-    async def _beat(self, outbox: asyncio.Queue[worker_protocol.FromWorker]) -> str:
+    async def _send_heartbeats(self, outbox: asyncio.Queue[worker_protocol.FromWorker]) -> str:
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._beat_now.wait(), self._heartbeat)
@@ -173,11 +178,11 @@ class Agent:
             log.error("cannot renew the lease, so fenced jobs will stop: %s", error)
 
     def _compare_clocks(self, asked_at: float, server_time: float | None) -> None:
-        """Usage and budgets go by when attempts began and ended, so those are told in its time."""
+        """Notes how far this clock is off, since usage and budgets go by the server's time."""
         if server_time is None:
             return
-        behind, doubt = server_time - time.time(), lease.now() - asked_at + _CLOCK_SLACK_SECONDS
-        if abs(behind - self._attempts.clock_behind) > doubt:
+        behind, margin = server_time - time.time(), lease.now() - asked_at + _CLOCK_SLACK_SECONDS
+        if abs(behind - self._attempts.clock_behind) > margin:
             self._attempts.clock_behind = behind
             by = format_duration(round(abs(behind)))
             log.warning("this machine's clock is %s off the server's, whose times count", by)
@@ -191,7 +196,7 @@ class Agent:
             self._describe()
 
     def _describe(self) -> None:
-        if self._outbox is not None and not self._attempts.stale_ones_run:
+        if self._outbox is not None and not self._attempts.has_running_stale:
             self._said_ready = True
             self._outbox.put_nowait(worker_protocol.Described(self._backend.node))
 
@@ -204,5 +209,5 @@ async def _receive(connection: ClientConnection) -> worker_protocol.ToWorker:
             f"cannot read what the server sent ({error}); install its release of dibs"
         ) from None
     if isinstance(message, worker_protocol.Refused):
-        raise (DibsError if message.final else NotNow)(message.reason)
+        raise (DibsError if message.final else ServerUnavailable)(message.reason)
     return message

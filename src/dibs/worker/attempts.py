@@ -17,37 +17,37 @@ from dibs.worker.log_sender import LogSender
 
 log = logging.getLogger(__name__)
 
-# A keeper writes the output to a file, so sending it means looking: often while it flows.
-_QUICKEST_LOOK, _SLOWEST_LOOK = 0.02, 0.25
+# A keeper writes the output to a file, which is polled, more often while output flows.
+_QUICKEST_POLL, _SLOWEST_POLL = 0.02, 0.25
 
 
-class _Held(Struct):
+class _Attempt(Struct):
     log: LogSender
     ended: AttemptEnded | None = None
-    stale: bool = False
+    stale: bool = False  # the server has given it up
     stopped: bool = False
-    # The rest is about the present connection.
+    # The fields below are about the present connection.
     wanted: bool = True  # whether the server wants its log and its end
     reported: bool = False
     left_alone: bool = False  # a server on the right database may yet want it
 
 
 class Attempts:
-    """Each is known by its handle alone, which names its record and its files here."""
+    """This machine's attempts, by handle. A handle also names an attempt's record and files."""
 
     def __init__(self, backend: LocalBackend, records: str, workdir: str) -> None:
         self._backend, self._records, self._workdir = backend, records, workdir
-        self._held: dict[str, _Held] = {}
+        self._attempts: dict[str, _Attempt] = {}
         self._send: Callable[[worker_protocol.FromWorker], None] | None = None
-        self._news = asyncio.Event()
-        self.clock_behind = 0.0  # the server's, in seconds
+        self._wake = asyncio.Event()
+        self.clock_behind = 0.0  # seconds by which this clock is behind the server's
 
     def handles(self) -> tuple[str, ...]:
-        return tuple(self._held.keys() | os.listdir(self._records))
+        return tuple(self._attempts.keys() | os.listdir(self._records))
 
     @property
-    def stale_ones_run(self) -> bool:
-        return any(held.stale and not held.ended for held in self._held.values())
+    def has_running_stale(self) -> bool:
+        return any(attempt.stale and not attempt.ended for attempt in self._attempts.values())
 
     def reconcile(
         self,
@@ -55,28 +55,28 @@ class Attempts:
         send: Callable[[worker_protocol.FromWorker], None] | None,
         left_alone: tuple[str, ...] = (),
     ) -> None:
-        """Takes up what the server expects, and stops all else but what is to be `left_alone`."""
+        """Adopts the attempts that the server expects, and stops the rest except `left_alone`."""
         self._send, expected = send, {each.handle: each for each in known}
         for handle in {*self.handles(), *expected}:
             each = expected.get(handle)
-            new = handle not in self._held
-            held = self._hold(handle) if new else self._held[handle]
-            held.stale, held.wanted = each is None or each.stale, each is not None
-            held.reported, held.left_alone = False, handle in left_alone
+            new = handle not in self._attempts
+            attempt = self._add(handle) if new else self._attempts[handle]
+            attempt.stale, attempt.wanted = each is None or each.stale, each is not None
+            attempt.reported, attempt.left_alone = False, handle in left_alone
             if each:
-                held.log.resume(each.log_size)
+                attempt.log.resume(each.log_size)
             if new:
                 self._backend.take_up(_ref(handle), each.gpu_uuids if each else ())
-            if held.left_alone:
+            if attempt.left_alone:
                 log.warning("the server's database lacks job %s, so it is kept", _job_id(handle))
                 continue
-            if held.stale and not held.ended:
+            if attempt.stale and not attempt.ended:
                 log.warning("stopping job %s, which the server has given up", _job_id(handle))
             if each is None or each.stop:
                 self.stop(handle)
             elif each.time_limit:
                 self.retime(handle, each.time_limit)
-        self._news.set()
+        self._wake.set()
 
     def disconnect(self) -> None:
         self._send = None
@@ -89,73 +89,71 @@ class Attempts:
             env = plain_environment() | env
         if launch.cwd_optional and not os.path.isdir(wire_to_bytes(launch.cwd)):
             launch = replace(launch, cwd=os_to_wire(self._workdir))
-        self._hold(handle)
+        self._add(handle)
         self._backend.start(replace(launch, ref=_ref(handle), env=env | {"PWD": launch.cwd}))
-        self._news.set()
+        self._wake.set()
 
     def stop(self, handle: str) -> None:
-        if held := self._held.get(handle):
-            held.stopped = True
-            if not held.ended:
+        if attempt := self._attempts.get(handle):
+            attempt.stopped = True
+            if not attempt.ended:
                 self._backend.stop(_ref(handle))
 
     def retime(self, handle: str, seconds: float) -> None:
-        if handle in self._held:
+        if handle in self._attempts:
             self._backend.retime(_ref(handle), seconds)
 
     def ended(self, report: AttemptEnded) -> None:
-        if (held := self._held.get(report.ref.handle)) and not held.ended:
+        if (attempt := self._attempts.get(report.ref.handle)) and not attempt.ended:
             fields = {"event": "ended", "job_id": _job_id(report.ref.handle)}
             log.info("job %(job_id)s has ended", fields, extra={"fields": fields})
-            held.ended = report
-            self._news.set()
+            attempt.ended = report
+            self._wake.set()
 
     def stored(self, answer: worker_protocol.Stored) -> None:
-        if held := self._held.get(answer.handle):
-            held.log.hear(answer)
-            self._news.set()
+        if attempt := self._attempts.get(answer.handle):
+            attempt.log.take_answer(answer)
+            self._wake.set()
 
     def release(self, handle: str) -> None:
-        if (held := self._held.get(handle)) and held.ended:
-            del self._held[handle]
-            if held.log.is_unreadable:  # so it is left here
+        if (attempt := self._attempts.get(handle)) and attempt.ended:
+            del self._attempts[handle]
+            if attempt.log.is_unreadable:  # keep the log, which could not be sent
                 self._backend.release(_ref(handle))
             else:
                 self._backend.erase([(handle, 1)])
 
     def erased(self, handles: tuple[str, ...]) -> None:
-        """A record goes last, so that an agent that dies meanwhile finds the files again by it."""
+        """Removes records after their files, so that a restarted agent can find what is left."""
         for handle in handles:
-            if handle not in self._held:  # or it was taken up anew, and will be released anew
+            if handle not in self._attempts:  # one adopted anew will be released anew
                 self._backend.release(_ref(handle))
 
     async def keep_sending(self) -> None:
-        pause = _QUICKEST_LOOK
+        loop, pause = asyncio.get_running_loop(), _QUICKEST_POLL
         while True:
-            self._news.clear()
-            sent = [self._send_next(handle, held) for handle, held in list(self._held.items())]
-            pause = _QUICKEST_LOOK if any(sent) else min(pause * 1.5, _SLOWEST_LOOK)
-            timer = (
-                asyncio.get_running_loop().call_later(pause, self._news.set) if self._held else None
-            )
-            await self._news.wait()
+            self._wake.clear()
+            sent = [self._send_next(*entry) for entry in list(self._attempts.items())]
+            pause = _QUICKEST_POLL if any(sent) else min(pause * 1.5, _SLOWEST_POLL)
+            timer = loop.call_later(pause, self._wake.set) if self._attempts else None
+            await self._wake.wait()
             if timer:
                 timer.cancel()
 
-    def _hold(self, handle: str) -> _Held:
-        self._held[handle] = _Held(LogSender(self._backend.files, handle))
-        return self._held[handle]
+    def _add(self, handle: str) -> _Attempt:
+        self._attempts[handle] = _Attempt(LogSender(self._backend.files, handle))
+        return self._attempts[handle]
 
-    def _send_next(self, handle: str, held: _Held) -> bool:
-        if held.ended and not (held.wanted or held.left_alone):
+    def _send_next(self, handle: str, attempt: _Attempt) -> bool:
+        if attempt.ended and not (attempt.wanted or attempt.left_alone):
             self.release(handle)
-        if self._send is None or held.reported or not held.wanted:
+        if self._send is None or attempt.reported or not attempt.wanted:
             return False
-        if output := held.log.next_piece(bool(held.ended), held.stopped):
+        if output := attempt.log.next_piece(bool(attempt.ended), attempt.stopped):
             self._send(output)
-        elif held.ended and not held.log.is_waiting:
-            held.reported = True
-            self._send(worker_protocol.Ended(self._for_the_server(held.ended, held.log)))
+        elif attempt.ended and not attempt.log.is_waiting:
+            attempt.reported = True
+            self._send(worker_protocol.Ended(self._for_the_server(attempt.ended, attempt.log)))
         return output is not None
 
     def _for_the_server(self, end: AttemptEnded, sender: LogSender) -> AttemptEnded:

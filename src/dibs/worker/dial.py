@@ -13,7 +13,7 @@ from dibs.model import worker_protocol
 _CLOSE_SECONDS = 0.2
 
 
-class NotNow(Exception):
+class ServerUnavailable(Exception):
     """The server cannot take the worker just now."""
 
 
@@ -44,7 +44,7 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
         },
         "open_timeout": max(patience, 1.0),
         "close_timeout": _CLOSE_SECONDS,
-        "max_size": None,  # a launch that it refused would be sent again for ever
+        "max_size": None,  # a launch refused as too large would be sent again for ever
         "ping_interval": None,
         "compression": None,
         "proxy": None,
@@ -56,19 +56,21 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
             options |= {"ssl": tls_context(server), "create_connection": _pinned_to(server)}
         return await _DirectConnect(url, **options)
     except Untrusted as error:
-        raise NotNow(str(error)) from None
+        raise ServerUnavailable(str(error)) from None
     except ssl.SSLCertVerificationError as error:
-        raise NotNow(str(untrusted(server, error))) from None
+        raise ServerUnavailable(str(untrusted(server, error))) from None
     except ssl.SSLError as error:
-        raise NotNow(f"TLS failed ({error.reason}); if it serves none, write http://") from None
+        raise ServerUnavailable(
+            f"TLS failed ({error.reason}); if it serves none, write http://"
+        ) from None
     except InvalidMessage:
         hint = "" if server.tls else "; if it serves TLS, write https://"
-        raise NotNow(f"it gave no HTTP answer{hint}") from None
+        raise ServerUnavailable(f"it gave no HTTP answer{hint}") from None
     except InvalidStatus as error:
         status = error.response.status_code
         if status == 503:
-            raise NotNow("it is a standby, or cannot serve just now") from None
-        raise NotNow(
+            raise ServerUnavailable("it is a standby, or cannot serve just now") from None
+        raise ServerUnavailable(
             f"it answered {status}; the URL must be the root of dibs, and any proxy must pass "
             "WebSockets on"
         ) from None
@@ -80,6 +82,6 @@ def dialled_address(connection: ClientConnection) -> str | None:
 
 
 def own_address(connection: ClientConnection) -> str:
-    """The one that leads to the server is the best guess at what other nodes can reach."""
+    """Returns the connection's local address, the best guess at one that other nodes can reach."""
     address = connection.local_address
     return str(address[0]) if isinstance(address, tuple) else "127.0.0.1"

@@ -10,19 +10,19 @@ from dibs.node.keeper.logs.disk_room import SERVER_DISK_FULL, TAIL_BYTES, LogTai
 from dibs.node.keeper.logs.log import BEGUN_ANEW
 
 _RETRY_SECONDS = 1.0
-_PASSING_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class LogSender:
     def __init__(self, files: JobFiles, handle: str) -> None:
         self._files, self._handle = files, handle
         self.stored = 0  # bytes in the server's copy
-        self.lost_bytes = 0  # that the server had no room for
+        self.lost_bytes = 0  # output that the server had no room for
         self.is_unreadable = False
         self._size = 0  # of the file here, when it was last seen
         self._shift = 0  # where the file here begins in the server's copy
         self._in_flight: worker_protocol.Output | None = None
-        self._left_out = 0  # of the ending that is in flight
+        self._left_out = 0  # bytes that the ending in flight leaves out
         self._not_before = 0.0
         self._server_is_full = self._was_refused = self._ending_refused = self._is_closed = False
 
@@ -32,12 +32,12 @@ class LogSender:
         return self._in_flight is not None or time.monotonic() < self._not_before
 
     def resume(self, stored: int) -> None:
-        """Goes on from what a server has, on a new connection."""
+        """Continues on a new connection, from the `stored` bytes that the server has."""
         if self._in_flight and self._in_flight.ending and stored > self._in_flight.offset:
             self._close(self._left_out)
         self.stored, self._in_flight = stored, None
 
-    def hear(self, answer: worker_protocol.Stored) -> None:
+    def take_answer(self, answer: worker_protocol.Stored) -> None:
         sent, self._in_flight = self._in_flight, None
         took_some = answer.size != self.stored
         if sent and sent.ending and took_some:
@@ -51,9 +51,10 @@ class LogSender:
         self.stored, self._server_is_full = answer.size, answer.disk_full
 
     def next_piece(self, ended: bool, stopped: bool) -> worker_protocol.Output | None:
-        """None if there is nothing to send now. Unless it `is_waiting`, all has been sent.
+        """Returns the next piece to send. None means that all is sent, unless it `is_waiting`.
 
-        A job that was `stopped` does not wait for room, since that may be how room is made.
+        A job that was `stopped` does not wait for room on the server, since stopping it may be how
+        room is made.
         """
         if self._is_closed or self.is_waiting:
             return None
@@ -67,7 +68,7 @@ class LogSender:
                 cut = ended and is_stuck and not self._ending_refused
                 self._in_flight = self._ending() if cut else self._next()
         except OSError as error:
-            if not ended or error.errno in _PASSING_TROUBLE:
+            if not ended or error.errno in _TRANSIENT_ERRORS:
                 self._not_before = time.monotonic() + _RETRY_SECONDS
                 return None
             self.is_unreadable = self._is_closed = True
@@ -80,16 +81,16 @@ class LogSender:
         return self.stored - self._shift
 
     def _note_size(self) -> None:
-        """A file that shrinks while this agent runs was begun anew, so all of it is news.
+        """Reads the file's size, and notices if the file was begun anew, so that all of it is new.
 
-        Its keeper says so of one that was begun anew earlier. Any other that is short from the
-        start lost its end in a power cut, and holds nothing new.
+        That is so if it shrinks while this agent runs, or if it starts with its keeper's note. Any
+        other file that is short from the start lost its end in a power cut, and holds nothing new.
         """
         size = self._files.log_size(self._handle, 1)
         is_new = size and not self._size
         if is_new and self._files.read_log(self._handle, 1, 0).startswith(BEGUN_ANEW):
             self._shift = self.stored
-        # Also when someone has removed the server's copy, of which the shift was a part.
+        # `stored` falls below the shift if someone has removed the server's copy.
         if size < self._size or self.stored < self._shift:
             self._shift = self.stored
         self._size = size

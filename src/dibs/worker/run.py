@@ -41,7 +41,7 @@ def run(options: WorkerOptions) -> None:
 
 
 async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
-    """Whether it was dismissed."""
+    """Runs the agent. Returns True if it was dismissed, and False if it was told to stop."""
     sources = sources_for(options.simulate_gpus, f"{instance[:8]}-")
     survey = Survey(sources, os.environ, options.ignore_gpu_processes)
     machine = describe_machine(options.resources, options.labels)
@@ -76,13 +76,12 @@ async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
         return False
     except DibsError as error:
         left = len(os.listdir(records))
-        raise DibsError(
-            f"{error}" + f" (jobs left as they are here: {left})" * bool(left)
-        ) from None
+        note = f" (jobs left as they are here: {left})" if left else ""
+        raise DibsError(f"{error}{note}") from None
     return True
 
 
 def _instance(home: Home) -> str:
-    """Its records' folder is named after it."""
+    """Returns this worker's instance id, which is the name of its records' folder, or a new one."""
     known = (name for name in sorted(os.listdir(home.records)) if name.isalnum())
     return next(known, None) or secrets.token_hex(8)

@@ -9,7 +9,7 @@ import pytest
 from dibs.node.gpus import amd
 from dibs.node.gpus.amd import AmdGpus
 from dibs.node.gpus.survey import Survey
-from dibs.node.keeper.record import MARKER
+from dibs.node.keeper.record import HANDLE_VARIABLE
 
 MIB, ME = 2**20, os.getpid()
 
@@ -123,7 +123,7 @@ def test_a_process_that_is_listed_under_every_card_takes_only_its_own(survey, re
 
 @releases
 def test_the_processes_of_a_job_take_no_card_by_being_listed(survey, release):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={MARKER: "a-handle"}) as job:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={HANDLE_VARIABLE: "a-handle"}) as job:
         listed = (900 * MIB, {job.pid: 600 * MIB})
         assert outsiders(survey(release([listed, listed]))) == [None, None]
 

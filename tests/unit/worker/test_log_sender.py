@@ -16,7 +16,7 @@ def test_a_log_that_is_removed_on_both_machines_repeats_no_line(tmp_path):
     def write(output):
         worker.write_log(ref, worker.log_size("job", 1), output)
         while piece := sender.next_piece(ended=False, stopped=False):
-            sender.hear(
+            sender.take_answer(
                 worker_protocol.Stored("job", server.write_log(ref, piece.offset, piece.data))
             )
 
@@ -36,5 +36,5 @@ def test_a_job_that_was_stopped_ends_though_the_server_can_store_nothing(tmp_pat
     sender = LogSender(files, "job")
     for stopped in (False, False, False, True):
         assert sender.next_piece(ended=True, stopped=stopped)
-        sender.hear(worker_protocol.Stored("job", 0))
+        sender.take_answer(worker_protocol.Stored("job", 0))
     assert (sender.next_piece(ended=True, stopped=True), sender.lost_bytes) == (None, 7)

@@ -15,7 +15,7 @@ import psutil
 from dibs.model.node import Device
 from dibs.model.resources import AMD
 from dibs.node.gpus.source import Discovery, GpuProcess, Sample
-from dibs.node.keeper.record import MARKER
+from dibs.node.keeper.record import HANDLE_VARIABLE
 
 # The kernel keeps a folder here for each process that has opened ROCm's device.
 KFD_PROCESSES = "/sys/class/kfd/kfd/proc"
@@ -24,16 +24,16 @@ _TIMEOUT_SECONDS = 30
 _REDISCOVER_SECONDS = 720
 # A process has some kilobytes on each card that it merely sees.
 _LEAST_PROCESS_BYTES = 2**19
-# It writes MB and means MiB.
+# amd-smi writes MB and means MiB.
 _BYTES_IN = {"B": 1, "KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 
 
-class _NoAnswer(Exception):
+class _SmiError(Exception):
     pass
 
 
 class AmdGpus:
-    # Each call starts a Python program of its own.
+    # Samples are rare because each call of amd-smi starts a Python program.
     sample_every_seconds = 60.0
 
     def __init__(self) -> None:
@@ -43,18 +43,21 @@ class AmdGpus:
     def discover(self) -> Discovery:
         if time.monotonic() >= self._good_until:
             self._discovery = found = self._list_cards()
-            sound = found.devices and not any(device.fault for device in found.devices)
-            seconds = _REDISCOVER_SECONDS if sound else self.sample_every_seconds
+            healthy = found.devices and not any(device.fault for device in found.devices)
+            seconds = _REDISCOVER_SECONDS if healthy else self.sample_every_seconds
             self._good_until = time.monotonic() + seconds
         return self._discovery
 
     def _list_cards(self) -> Discovery:
-        program = _program()
+        program = _find_amd_smi()
         if program is None:
             return Discovery()
         try:
-            listed, static = _ask(program, "list"), _ask(program, "static", "--asic", "--vram")
-        except _NoAnswer as error:
+            listed, static = (
+                _run_amd_smi(program, "list"),
+                _run_amd_smi(program, "static", "--asic", "--vram"),
+            )
+        except _SmiError as error:
             return Discovery(note=f"amd-smi failed: {error}")
         by_bus = sorted(listed, key=lambda number: str(listed[number].get("bdf")))
         # ROCr counts cards in the order of the kernel's topology nodes, not of the bus.
@@ -83,16 +86,16 @@ class AmdGpus:
         return Discovery(tuple(devices))
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
-        program = _program()
+        program = _find_amd_smi()
         if program is None:
             return {}
         try:
-            running = _ask(program, "process")
-        except _NoAnswer as error:  # so nobody knows who is on them
+            running = _run_amd_smi(program, "process")
+        except _SmiError as error:  # a card whose users are unknown must not be given out
             return dict.fromkeys(uuids, Sample(fault=f"amd-smi failed: {error}"))
         try:
-            metrics = _ask(program, "metric", "--usage", "--mem-usage")
-        except _NoAnswer:
+            metrics = _run_amd_smi(program, "metric", "--usage", "--mem-usage")
+        except _SmiError:
             metrics = {}
         samples = {}
         for uuid in uuids:
@@ -110,7 +113,7 @@ class AmdGpus:
 
 
 def _processes(row: Any, used: int | None) -> Iterator[GpuProcess]:
-    """Those that are really on a card. Many releases list each process under every card."""
+    """Yields the processes really on a card. Many releases list each under every card."""
     # ROCm 6.0 and 6.1 call the list `values`, and put a lone process in the row itself.
     entries = _dig(row, "process_list") or _dig(row, "values") or row
     for entry in entries if isinstance(entries, list) else [entries]:
@@ -126,23 +129,23 @@ def _processes(row: Any, used: int | None) -> Iterator[GpuProcess]:
 
 
 def _belongs_to_a_job(pid: int) -> bool:
-    """Whether dibs started it. The cards that its job was given are known to be taken anyway."""
+    """Whether dibs started the process. Its job's cards are known to be taken anyway."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
-        return any(MARKER in each.environ() for each in (process, *process.parents()))
+        return any(HANDLE_VARIABLE in each.environ() for each in (process, *process.parents()))
     return False
 
 
 def _computes(pid: int) -> bool:
-    """Whether it uses ROCm. amd-smi also lists programs that only draw."""
+    """Whether the process uses ROCm. amd-smi also lists programs that only draw."""
     return not os.path.isdir(KFD_PROCESSES) or os.path.exists(f"{KFD_PROCESSES}/{pid}")
 
 
-def _program() -> str | None:
+def _find_amd_smi() -> str | None:
     return shutil.which("amd-smi") or shutil.which("amd-smi", path="/opt/rocm/bin")
 
 
-def _ask(program: str, *arguments: str) -> dict[int, dict[str, Any]]:
+def _run_amd_smi(program: str, *arguments: str) -> dict[int, dict[str, Any]]:
     try:
         done = subprocess.run(
             [program, *arguments, "--json"],
@@ -153,15 +156,15 @@ def _ask(program: str, *arguments: str) -> dict[int, dict[str, Any]]:
             timeout=_TIMEOUT_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise _NoAnswer(error) from None
+        raise _SmiError(error) from None
     try:
         document = json.loads(done.stdout)
         # ROCm 6.0 and 6.1 print the row of a machine's only card without a list around it.
         rows = document.get("gpu_data", [document]) if isinstance(document, dict) else document
         return {row["gpu"]: row for row in rows}
     except (ValueError, KeyError, TypeError):
-        said = (done.stderr.strip() or done.stdout.strip() or "no output").splitlines()[-1]
-        raise _NoAnswer(said[:200]) from None
+        last_line = (done.stderr.strip() or done.stdout.strip() or "no output").splitlines()[-1]
+        raise _SmiError(last_line[:200]) from None
 
 
 def _dig(value: Any, *keys: str) -> Any:
@@ -171,14 +174,14 @@ def _dig(value: Any, *keys: str) -> Any:
 
 
 def _amount(value: Any) -> tuple[float, str] | None:
-    """From `{"value": 16, "unit": "MB"}`, `"16 MB"` or `16`; None for `"N/A"`."""
+    """Parses `{"value": 16, "unit": "MB"}`, `"16 MB"` or `16`. Returns None for `"N/A"`."""
     text = f"{value.get('value')} {value.get('unit')}" if isinstance(value, dict) else str(value)
     match = re.fullmatch(r"([0-9]+(?:\.[0-9]*)?) *(\S*)", text)
     return (float(match[1]), match[2]) if match else None
 
 
 def _size(value: Any, bare: str = "MB") -> int | None:
-    """Bytes. `bare` is the unit of a number that comes without one."""
+    """Parses a size into bytes. `bare` is the unit of a number that comes without one."""
     if not (amount := _amount(value)):
         return None
     return round(amount[0] * _BYTES_IN.get(amount[1].upper(), _BYTES_IN[bare]))

@@ -11,7 +11,7 @@ from dibs.model.node import Device
 from dibs.node.gpus.nvml_session import NvmlSession
 from dibs.node.gpus.source import Discovery, GpuProcess, Sample
 
-# The device works, but does not offer this figure, or not to us.
+# These errors mean that the device works, but does not offer a figure, or not to this account.
 _NOT_OFFERED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -41,7 +41,7 @@ class NvidiaGpus:
 
     def __init__(self) -> None:
         self._session = NvmlSession()
-        self._handles: dict[str, Any] = {}  # good until `release`
+        self._handles: dict[str, Any] = {}  # valid until `release`
         self._total = 0
         # By NVML's own index, so that a card keeps its identity when it stops answering.
         self._last_seen: dict[int, _Card] = {}
@@ -53,13 +53,14 @@ class NvidiaGpus:
             self._session.open_all()
             self._total = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
-            known = [_broken(card, error) for card in self._last_seen.values()]
-            return Discovery(_number(known), f"no NVIDIA driver: {error}")
-        cards = [self._read_or_recall(position) for position in range(self._total)]
+            known = [_with_fault(card, error) for card in self._last_seen.values()]
+            return Discovery(_with_indices(known), f"no NVIDIA driver: {error}")
+        cards = [self._read_or_last_seen(position) for position in range(self._total)]
         empty = sum(not card.devices for card in cards)
         if empty:
-            return Discovery(_number(cards), f"MIG is on for {empty} of its cards, with no slices")
-        return Discovery(_number(cards), None if cards else "the NVIDIA driver sees no GPUs")
+            note = f"MIG is on for {empty} of its cards, with no slices"
+            return Discovery(_with_indices(cards), note)
+        return Discovery(_with_indices(cards), None if cards else "the NVIDIA driver sees no GPUs")
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
         return {uuid: _sample(self._handles[uuid]) for uuid in uuids if uuid in self._handles}
@@ -72,20 +73,20 @@ class NvidiaGpus:
         }
         self._session.keep_only(watched, self._total)
 
-    def _read_or_recall(self, position: int) -> _Card:
+    def _read_or_last_seen(self, position: int) -> _Card:
         try:
             self._last_seen[position] = card = self._read_card(position)
         except pynvml.NVMLError as error:
             unknown = Device(uuid=f"unknown-{position}", index=0, name="unknown NVIDIA GPU")
-            return _broken(self._last_seen.get(position, _Card(None, [unknown])), error)
+            return _with_fault(self._last_seen.get(position, _Card(None, [unknown])), error)
         return card
 
     def _read_card(self, position: int) -> _Card:
         handle = pynvml.nvmlDeviceGetHandleByIndex(position)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
-        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        pci = _if_offered(pynvml.nvmlDeviceGetPciInfo, handle)
         bus = (pci.domain, pci.bus, pci.device) if pci else None
-        mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+        mode = _if_offered(pynvml.nvmlDeviceGetMigMode, handle)
         if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             devices = [self._read_device(one, mig=True) for one in _slices(handle)]
         else:
@@ -94,8 +95,8 @@ class NvidiaGpus:
         return _Card(bus, [replace(device, fault=fault, xid=xid) for device in devices], uuid)
 
     def _health(self, handle: Any, uuid: str) -> tuple[str | None, str | None]:
-        """A card's fault and its Xid. Once the driver stops asking for a reset, both are over."""
-        action = _figure(_recovery_action, handle)
+        """Returns a card's fault and Xid. Both clear once the driver stops asking for a reset."""
+        action = _if_readable(_recovery_action, handle)
         if action == 0 and uuid in self._awaiting_recovery:
             self._awaiting_recovery.remove(uuid)
             self._session.xids.pop(uuid, None)
@@ -108,7 +109,7 @@ class NvidiaGpus:
 
     def _read_device(self, handle: Any, mig: bool) -> Device:
         uuid = pynvml.nvmlDeviceGetUUID(handle)
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        memory = _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle)
         name = pynvml.nvmlDeviceGetName(handle)
         self._handles[uuid] = handle
         return Device(uuid=uuid, index=0, name=name, memory=memory and memory.total, mig=mig)
@@ -119,7 +120,7 @@ def _slices(card: Any) -> Iterator[Any]:
         try:
             yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, place)
         except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # that is just an empty place
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # NOT_FOUND is just an empty place
                 raise
 
 
@@ -128,12 +129,12 @@ def _recovery_action(card: Any) -> int | None:
     return field.value.uiVal if field.nvmlReturn == pynvml.NVML_SUCCESS else None
 
 
-def _broken(card: _Card, error: Exception) -> _Card:
+def _with_fault(card: _Card, error: Exception) -> _Card:
     return card._replace(devices=[replace(device, fault=str(error)) for device in card.devices])
 
 
-def _number(cards: list[_Card]) -> tuple[Device, ...]:
-    """A card's index is its place on the bus. Further slices are numbered after the last card."""
+def _with_indices(cards: list[_Card]) -> tuple[Device, ...]:
+    """Indexes devices by their card's place on the bus. Further slices follow the last card."""
     by_bus = iter(sorted((card for card in cards if card.bus), key=lambda card: card.bus or ()))
     cards = [next(by_bus) if card.bus else card for card in cards]
     # CUDA skips what it cannot use as a whole card, and its indices then differ from ours.
@@ -151,16 +152,17 @@ def _number(cards: list[_Card]) -> tuple[Device, ...]:
 
 def _sample(handle: Any) -> Sample:
     try:
-        computing = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        computing = _if_offered(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
     except pynvml.NVMLError as error:
         return Sample(fault=str(error))
     # The clients of an MPS server are listed apart: the list above has only the server.
-    computing += _figure(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
-    drawing = _figure(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    computing += _if_readable(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+    drawing = _if_readable(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
     processes = {p.pid: GpuProcess(p.pid, p.usedGpuMemory, computes=False) for p in drawing}
     processes |= {p.pid: GpuProcess(p.pid, p.usedGpuMemory) for p in computing}
-    rates = _figure(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    memory = _figure(_unreserved_memory, handle) or _figure(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _if_readable(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _if_readable(_unreserved_memory, handle)
+    memory = memory or _if_readable(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return Sample(tuple(processes.values()), rates and rates.gpu, memory and memory.used)
 
 
@@ -169,7 +171,8 @@ def _unreserved_memory(handle: Any) -> Any:
     return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
 
 
-def _optional(query: Callable[[Any], Any], handle: Any) -> Any:
+def _if_offered(query: Callable[[Any], Any], handle: Any) -> Any:
+    """Runs a query. Returns None if the device does not offer it, and raises any other error."""
     try:
         return query(handle)
     except pynvml.NVMLError as error:
@@ -178,8 +181,8 @@ def _optional(query: Callable[[Any], Any], handle: Any) -> Any:
         raise
 
 
-def _figure(query: Callable[[Any], Any], handle: Any) -> Any:
-    """An answer that a sound card may lack. A slice, for one, has no utilisation of its own."""
+def _if_readable(query: Callable[[Any], Any], handle: Any) -> Any:
+    """Runs a query that may fail on a healthy card, as for a slice's utilisation. None if so."""
     try:
         return query(handle)
     except pynvml.NVMLError:

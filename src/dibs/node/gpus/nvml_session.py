@@ -35,7 +35,7 @@ _HARDWARE_XIDS = {
     156: "it retired a part",
     158: "a fatal timeout",
 }
-# A card may raise errors as fast as they are read.
+# Reading events needs a limit, since a card may raise errors as fast as they are read.
 _MOST_EVENTS_AT_ONCE = 10_000
 
 
@@ -56,7 +56,7 @@ class NvmlSession:
             self._open(0)
 
     def keep_only(self, cards: Mapping[str, int], total: int) -> None:
-        """Lets go of all `total` cards but these, on which it goes on hearing Xids."""
+        """Closes all of the `total` cards except `cards`, whose Xids it goes on receiving."""
         if cards and cards == self._watched and len(cards) == total and self._flags == 0:
             return
         # NVML cannot let go of one card, so it is shut and opened again.

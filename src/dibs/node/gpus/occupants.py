@@ -11,7 +11,7 @@ from dibs.node.gpus.source import GpuProcess, Sample
 
 # The name of a process that cannot be seen from here, as one in another container.
 _UNKNOWN = "unknown"
-# It keeps a context on every card, whether or not it has clients. Linux cuts names to this length.
+# The MPS server has a context on every card, even with no clients. Linux cuts its name to this.
 _MPS_SERVER = "nvidia-cuda-mps"
 # A free card may have this much in use: the driver's own, or a desktop that it does not list.
 _SLACK_BYTES, _SLACK_SHARE = 2 * 2**30, 0.05
@@ -20,11 +20,11 @@ _MOST_DESKTOP_SHARE = 0.25
 
 class Occupant(NamedTuple):
     description: str
-    visible: bool  # if not, it may be what a job that has just ended has yet to give back
+    visible: bool  # an invisible one may be an ended job's memory, not yet freed
 
 
 def find_occupant(sample: Sample, memory: int | None, ignored: Collection[str]) -> Occupant | None:
-    """Whoever computes on the GPU, or else holds much of its `memory`."""
+    """Returns whoever computes on the GPU, or else holds much of its `memory`."""
     counted: list[tuple[GpuProcess, str]] = []
     excused: list[int | None] = []
     for process in sample.processes:

@@ -26,7 +26,7 @@ class SimulatedGpus:
     sample_every_seconds = 3600.0
 
     def __init__(self, declaration: str, machine: str = "") -> None:
-        """`machine` keeps the UUIDs of different machines apart."""
+        """Parses a declaration such as `a100:4,v100:4`. `machine` makes the UUIDs unique."""
         models = []
         for part in declaration.lower().split(","):
             match = re.fullmatch(r"(?:([a-z0-9][a-z0-9._-]{0,62}):)?([0-9]{1,4})", part.strip())

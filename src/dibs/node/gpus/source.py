@@ -1,4 +1,4 @@
-"""What every way of finding GPUs offers."""
+"""The interface of a source of GPUs: NVIDIA's, AMD's or simulated ones."""
 
 from collections.abc import Collection, Sequence
 from typing import Protocol
@@ -16,7 +16,7 @@ class Discovery(Struct, frozen=True):
 class GpuProcess(Struct, frozen=True):
     pid: int
     memory: int | None = None  # bytes on this GPU, if the driver says
-    computes: bool = True  # one that does not only draws, as a desktop does
+    computes: bool = True  # False if it only draws, as a desktop does
 
 
 class Sample(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Sample(Struct, frozen=True):
 
 
 class GpuSource(Protocol):
-    """A survey calls `discover`, `sample` and `release`, in that order.
+    """One way of finding GPUs. A survey calls `discover`, `sample` and `release`, in that order.
 
     They may block for long, so they are called from one thread set aside for them.
     """

@@ -1,4 +1,4 @@
-"""Joins what the sources find into the GPUs that this server manages, and who else is on them."""
+"""Lists the GPUs that this server manages, from all sources, and who is using each."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -23,11 +23,11 @@ _SECONDS_WITHOUT_GPUS = 60.0
 class Reading(NamedTuple):
     device: Device  # its `outsider` names whoever is on it, ours or not
     sample: Sample
-    outsider_unseen: bool  # no live process can be found for it
+    outsider_unseen: bool  # no live process can be found for the outsider
 
 
 class Survey:
-    """Blocking. `environ` is the server's, whose CUDA_VISIBLE_DEVICES narrows what it manages."""
+    """Reads the GPUs, and blocks meanwhile. CUDA_VISIBLE_DEVICES in `environ` narrows the set."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Survey:
 
 
 def select_visible(devices: Sequence[Device], listed: str) -> list[Device]:
-    """As CUDA reads it: indices or the starts of UUIDs, up to the first that names nothing."""
+    """Selects as CUDA does: by indices or UUID prefixes, up to the first that names no device."""
     chosen: dict[str, Device] = {}
     for word in (word.strip().lower() for word in listed.split(",")):
         if word.isdigit():

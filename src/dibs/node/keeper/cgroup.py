@@ -1,4 +1,4 @@
-"""A cgroup for each keeper, where the machine allows it, that no process of a job can slip out of.
+"""A cgroup for each keeper, where the machine allows it, which no process of a job can leave.
 
 A keeper joins once and its jobs inherit it, since moving between cgroups takes milliseconds.
 """
@@ -8,11 +8,11 @@ from contextlib import suppress
 
 _ROOTS = ("/sys/fs/cgroup", "/sys/fs/cgroup/unified")
 _PREFIX = "dibs-keeper-"
-_LONGEST_PATH = 512  # it must fit in a record
+_LONGEST_PATH = 512  # a cgroup's path must fit in a record
 
 
 def find_own() -> str | None:
-    """This process's cgroup (v2), if it may make others under it."""
+    """Returns this process's cgroup (v2), if it may make others under it."""
     with suppress(OSError, StopIteration), open("/proc/self/cgroup") as file:
         own = next(line[3:].strip() for line in file if line.startswith("0::"))
         root = next(root for root in _ROOTS if os.path.exists(f"{root}/cgroup.controllers"))
@@ -39,13 +39,14 @@ def leave(path: str) -> None:
 
 
 def remove(path: str) -> None:
-    """The kernel refuses while any process is inside."""
+    """Removes a cgroup and those under it, except any that still hold a process."""
     for folder, _, _ in os.walk(path, topdown=False):
         with suppress(OSError):
             os.rmdir(folder)
 
 
 def remove_abandoned(parent: str) -> None:
+    """Removes the cgroups of keepers that no longer run."""
     with suppress(OSError):
         for name in os.listdir(parent):
             keeper = name.removeprefix(_PREFIX).partition("-")[0]

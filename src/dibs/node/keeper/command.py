@@ -1,4 +1,4 @@
-"""Starts a job's command, or says why it cannot start."""
+"""Starts a job's command, as another Unix account if need be, or says why it cannot start."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dibs.node.keeper import process_setup
 from dibs.node.keeper.record import Order
 
-_PLAIN = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
+_PLAIN_ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
 
 
 class CannotStart(Exception):
@@ -21,6 +21,8 @@ class CannotStart(Exception):
 
 
 class JobAccount:
+    """The Unix account that a keeper running as root starts a job as."""
+
     def __init__(self, name: str) -> None:
         if not name:
             raise CannotStart(
@@ -36,13 +38,14 @@ class JobAccount:
             )
         self.uid, self.gid = entry.pw_uid, entry.pw_gid
         self._groups = os.getgrouplist(name, self.gid)
-        self.plain_env = _PLAIN | {"HOME": entry.pw_dir, "USER": name}
+        self.plain_env = _PLAIN_ENV | {"HOME": entry.pw_dir, "USER": name}
 
     @contextmanager
     def assumed(self) -> Iterator[None]:
-        """With its rights only. The real id stays root's, so that it cannot signal the keeper.
+        """Acts with only the account's rights, for the length of the block.
 
-        Popen's own `user` is not enough, since it enters the directory before it drops rights.
+        The real id stays root's, so that the account cannot signal the keeper. Popen's own `user`
+        is not enough, since it enters the directory before it drops rights.
         """
         gid, groups = os.getegid(), os.getgroups()
         try:
@@ -55,26 +58,27 @@ class JobAccount:
             os.setegid(gid)
             os.setgroups(groups)
 
-    def hand_over(self, files: dict[str, str]) -> None:
-        """Writes files into a new folder that is the account's alone, inside one for the attempt.
+    def write_files(self, files: dict[str, str]) -> None:
+        """Writes files into a new folder that only the account can read.
 
-        The parent of both is in a place that all can write to, so that must be root's.
+        That folder is inside one for the attempt, whose parent lies where anyone can write, and so
+        must belong to root.
         """
         (folder,) = {os.path.dirname(path) for path in files}
-        of_attempt = os.path.dirname(folder)
-        parent = os.path.dirname(of_attempt)
+        attempt_folder = os.path.dirname(folder)
+        parent = os.path.dirname(attempt_folder)
         with suppress(FileExistsError):
             os.mkdir(parent)
-        above = os.open(parent, os.O_DIRECTORY | os.O_NOFOLLOW)
+        parent_fd = os.open(parent, os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            if os.fstat(above).st_uid != 0:
+            if os.fstat(parent_fd).st_uid != 0:
                 raise PermissionError(f"{parent} belongs to another account")
-            os.fchmod(above, 0o711)
+            os.fchmod(parent_fd, 0o711)
         finally:
-            os.close(above)
-        shutil.rmtree(of_attempt, ignore_errors=True)  # of a launch that never began
-        os.mkdir(of_attempt)
-        os.chmod(of_attempt, 0o711)
+            os.close(parent_fd)
+        shutil.rmtree(attempt_folder, ignore_errors=True)  # left by a launch that never began
+        os.mkdir(attempt_folder)
+        os.chmod(attempt_folder, 0o711)
         os.mkdir(folder, 0o700)
         for path, text in files.items():
             with open(path, "xb") as file:
@@ -86,7 +90,7 @@ class JobAccount:
 def spawn(
     order: Order, env: dict[str, str], account: JobAccount | None, output: int
 ) -> subprocess.Popen[bytes]:
-    """`output` is its standard output and error."""
+    """Starts the command in a new session, with `output` as its standard output and error."""
     command, cwd = order["command"], order["cwd"]
     with account.assumed() if account else nullcontext():
         if order.get("shell"):
@@ -94,7 +98,7 @@ def spawn(
         try:
             return subprocess.Popen(
                 command,
-                executable=None if account else _on_path(command[0], env),
+                executable=None if account else _find_on_path(command[0], env),
                 cwd=cwd,
                 env=env,
                 stdout=output,
@@ -103,22 +107,24 @@ def spawn(
                 umask=order["options"]["umask"],
                 user=account.uid if account else None,
                 group=account.gid if account else None,
-                preexec_fn=process_setup.shaping(order.get("rlimits", {}), order.get("nice", 0)),
+                preexec_fn=process_setup.limit_setter(
+                    order.get("rlimits", {}), order.get("nice", 0)
+                ),
             )
         except OSError as error:
-            raise _explain(error, command[0], cwd) from None
+            raise _start_error(error, command[0], cwd) from None
         except subprocess.SubprocessError:
             raise CannotStart("its submitter's resource limits cannot be set here") from None
 
 
 def _shell(env: dict[str, str]) -> str:
-    if _on_path("bash", env):
+    if _find_on_path("bash", env):
         return "bash"
     return "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
 
 
-def _on_path(program: str, env: dict[str, str]) -> str | None:
-    """Popen's own search is several times slower. None leaves an odd case to it."""
+def _find_on_path(program: str, env: dict[str, str]) -> str | None:
+    """Finds a program several times faster than Popen. None leaves an odd case to Popen."""
     if "/" in program:
         return None
     for folder in env.get("PATH", "").split(":"):
@@ -129,7 +135,7 @@ def _on_path(program: str, env: dict[str, str]) -> str | None:
     return None
 
 
-def _explain(error: OSError, program: str, cwd: str) -> CannotStart:
+def _start_error(error: OSError, program: str, cwd: str) -> CannotStart:
     if error.filename == cwd and not (
         os.path.isdir(cwd) and os.access(cwd, os.X_OK, effective_ids=True)
     ):
@@ -138,12 +144,12 @@ def _explain(error: OSError, program: str, cwd: str) -> CannotStart:
         return CannotStart(f"cannot run {program}: it is not a program, and has no #! line")
     if error.errno != errno.ENOENT:
         return CannotStart(f"cannot run {program}: {error.strerror}")
-    beside = os.path.join(cwd, program)
-    if "/" in program and os.path.exists(beside):
+    in_cwd = os.path.join(cwd, program)
+    if "/" in program and os.path.exists(in_cwd):
         cause = "the interpreter on its #! line is missing, or it has Windows line endings"
         return CannotStart(f"cannot run {program}: {cause}")
     hints = (
-        (os.path.isfile(beside), f" (for the file here, write ./{program})"),
+        (os.path.isfile(in_cwd), f" (for the file here, write ./{program})"),
         (" " in program, " (for a line of shell, use --shell)"),
         ("=" in program, " (for a variable, use --env)"),
     )

@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-# Someone who only looks takes the lock for an instant.
-_PATIENCE_SECONDS = 0.05
+# `is_locked` takes a lock for an instant, so a keeper tries for this long.
+_RETRY_FOR_SECONDS = 0.05
 
 
 def lock_path(uuid: str) -> str:
-    # Every account must choose the same folder, so this goes by its mode and not by our rights.
+    # Every account must choose the same folder, so its mode decides, and not our own rights.
     shared = os.path.isdir("/run/lock") and os.stat("/run/lock").st_mode & stat.S_IWOTH
     return f"{'/run/lock' if shared else '/tmp'}/dibs-gpu-{uuid.replace('/', '-')}.lock"
 
@@ -30,7 +30,7 @@ def is_locked(path: str) -> bool:
 
 @contextmanager
 def holding(paths: list[str]) -> Iterator[bool]:
-    """Yields whether it got them all. A lock that cannot even be opened holds nobody back."""
+    """Holds the locks, and yields whether it got them all. One that cannot be opened is skipped."""
     if not paths:
         yield True
         return
@@ -39,7 +39,7 @@ def holding(paths: list[str]) -> Iterator[bool]:
         for path in sorted(paths):
             with suppress(OSError):
                 fds.append(held.enter_context(_opened(path)))
-        yield all(map(_lock_patiently, fds))
+        yield all(map(_lock_with_retries, fds))
 
 
 @contextmanager
@@ -56,8 +56,8 @@ def _opened(path: str) -> Iterator[int]:
         os.close(fd)
 
 
-def _lock_patiently(fd: int) -> bool:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _lock_with_retries(fd: int) -> bool:
+    deadline = time.monotonic() + _RETRY_FOR_SECONDS
     while not _try_lock(fd, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
             return False

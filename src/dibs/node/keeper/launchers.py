@@ -14,7 +14,7 @@ with open(os.path.join(os.path.dirname(__file__), "sitecustomize.py")) as _file:
 
 
 def needs_hook(command: list[str], orders: HookOrders, env: dict[str, str]) -> bool:
-    """True for every job with GPUs, since nothing tells what its scripts will go on to run."""
+    """Whether a job may run a launcher, as any job with GPUs may through its scripts."""
     return bool(
         env.get("CUDA_VISIBLE_DEVICES")
         or orders["gang"]

@@ -1,4 +1,4 @@
-"""A worker's lease: until when the server will not give its fenced jobs to another.
+"""A worker's lease: the time during which the server will not rerun its fenced jobs elsewhere.
 
 The agent renews it, and each keeper reads it, so a job stops in time even if the agent is dead.
 """
@@ -9,15 +9,15 @@ import struct
 import time
 from contextlib import suppress
 
-# When it was granted, on a clock that runs on through a suspend; and for how long.
+# The file holds when the lease was granted, on a clock that counts suspends, and its length.
 _LEASE = struct.Struct("dd")
-# SIGKILL comes this early, to allow for clocks that drift and processes that are slow to die.
+# The job is killed after this share of the lease, since clocks drift and processes die slowly.
 _KILL_AT = 0.85
-# A keeper that has not ended its job by then is killed itself, which takes the job along.
+# After this share, a keeper that has not ended its job is killed, which kills the job too.
 _KEEPER_KILLED_AT = 0.95
-_MOST_FOR_GRACE = 0.2
-_LOOKS = 25
-_SLOWEST_LOOK_SECONDS = 1.0
+_MOST_GRACE_SHARE = 0.2
+_POLLS_PER_LEASE = 25
+_SLOWEST_POLL_SECONDS = 1.0
 
 
 def now() -> float:
@@ -25,7 +25,7 @@ def now() -> float:
 
 
 def renew(path: str, granted_at: float, seconds: float) -> None:
-    """In place, so that a full disk does not end it."""
+    """Writes the lease over the old one, in place, so that a full disk cannot end it."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.pwrite(fd, _LEASE.pack(granted_at, seconds), 0)
@@ -34,31 +34,32 @@ def renew(path: str, granted_at: float, seconds: float) -> None:
 
 
 class Lease:
-    """Without a path, it never runs out."""
+    """Reads the lease for a keeper. Without a path the job is not fenced, and it never expires."""
 
     def __init__(self, path: str | None, grace: float) -> None:
         self._path, self._grace = path, grace
 
     def must_stop(self) -> bool:
+        """Whether the lease is so near its end that the job must get its stop signal now."""
         left, length = self._read()
-        return left <= min(self._grace, length * _MOST_FOR_GRACE)
+        return left <= min(self._grace, length * _MOST_GRACE_SHARE)
 
     def seconds_to_kill(self) -> float:
         return self._read()[0]
 
     def keepers_deadline(self) -> float:
-        """When the keeper must have ended the job, on the clock of `now`."""
+        """Returns when the keeper itself is to be killed, on the clock of `now`."""
         left, length = self._read()
-        margin = length * (_KEEPER_KILLED_AT - _KILL_AT) or _SLOWEST_LOOK_SECONDS
+        margin = length * (_KEEPER_KILLED_AT - _KILL_AT) or _SLOWEST_POLL_SECONDS
         return now() + max(left, 0) + margin
 
     def seconds_to_next_look(self) -> float:
         if self._path is None:
             return math.inf
-        return min(max(self._read()[1] / _LOOKS, 0.01), _SLOWEST_LOOK_SECONDS)
+        return min(max(self._read()[1] / _POLLS_PER_LEASE, 0.01), _SLOWEST_POLL_SECONDS)
 
     def _read(self) -> tuple[float, float]:
-        """The seconds until the kill, and the lease's length."""
+        """Returns the seconds until the job must be killed, and the lease's length."""
         if self._path is None:
             return math.inf, 0.0
         with suppress(OSError, struct.error), open(self._path, "rb", buffering=0) as file:

@@ -1,6 +1,7 @@
-"""A keeper's life.
+"""A keeper's main loop.
 
-Down its socket the server sends the path of a record, and it answers when it has let the record go.
+The server sends the path of a record down the keeper's socket. The keeper answers with one byte
+when it has unlocked that record.
 """
 
 import math
@@ -21,10 +22,10 @@ LONGEST_PATH = 4096
 _NAME = "dibs-keeper"
 
 
-def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | None) -> None:
+def run_keeper(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | None) -> None:
     """Runs the attempts that the server sends, one after another."""
-    processes.take_name(_NAME)
-    processes.adopt_orphans()
+    processes.set_name(_NAME)
+    processes.become_subreaper()
     spawner.setblocking(False)
     signals = Signals()
     own_cgroup = parent_cgroup and cgroup.join_new(parent_cgroup)
@@ -42,10 +43,10 @@ def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | No
             record.claim()
             order = record.order()
             if abandoned:
-                state = clean_up_orphans(order, record.state(), signals)
+                status = clean_up_orphans(order, record.state(), signals)
             else:
-                state = Supervisor(record, order, signals, own_cgroup, spawner).run()
-            _finish(record, order, state)
+                status = Supervisor(record, order, signals, own_cgroup, spawner).run()
+            _finish(record, order, status)
 
     path = None
     try:
@@ -63,25 +64,26 @@ def keep(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | No
             cgroup.leave(own_cgroup)
 
 
-def stand_in(path: str) -> None:
-    """Sees out the last attempt of a keeper that has gone, if that had not ended."""
-    processes.take_name(_NAME)
+def replace_keeper(path: str) -> None:
+    """Cleans up the last attempt of a keeper that has exited, unless that attempt has ended."""
+    processes.set_name(_NAME)
     with Record(path) as record:
         record.lock(wait=True)
         # A server of the first release blanks a finished record, which then has no state.
-        if (state := record.state()) and "ended_at" not in state:
+        if (status := record.state()) and "ended_at" not in status:
             record.claim()
             order = record.order()
-            _finish(record, order, clean_up_orphans(order, state, Signals()))
+            _finish(record, order, clean_up_orphans(order, status, Signals()))
             _sync(path)
 
 
-def _finish(record: Record, order: Order, state: RunStatus) -> None:
-    remove_private_folders(state.get("private_folders", []))
-    state.setdefault("ended_at", time.time())
+def _finish(record: Record, order: Order, status: RunStatus) -> None:
+    """Removes the attempt's temporary folders, and writes its result, however long that takes."""
+    remove_private_folders(status.get("private_folders", []))
+    status.setdefault("ended_at", time.time())
     while True:
         try:
-            record.write_state(state)
+            record.write_state(status)
             break
         except OSError:  # a full copy-on-write disk refuses even an overwrite
             time.sleep(1)
@@ -90,7 +92,7 @@ def _finish(record: Record, order: Order, state: RunStatus) -> None:
 
 
 def _sync(path: str) -> None:
-    """No server may be there to commit the last result, so it must survive a power cut itself."""
+    """Syncs a record to disk, since no server may be there to commit it before a power cut."""
     with suppress(OSError):
         for name in (path, os.path.dirname(path)):
             os.fsync(os.open(name, os.O_RDONLY))

@@ -7,75 +7,76 @@ from dibs.node.keeper import cgroup, gpu_locks, processes
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.processes import Process
-from dibs.node.keeper.record import MARKER, Order, RunStatus
+from dibs.node.keeper.record import HANDLE_VARIABLE, Order, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stopping.sequence import StopSequence
 
-_LOOK_EVERY_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
-def clean_up_orphans(order: Order, state: RunStatus, signals: Signals) -> RunStatus:
-    # A fenced job dies with its keeper, since this one may be the last that could stop it.
+def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunStatus:
+    # A fenced job gets no grace, since nothing would stop it if this keeper died too.
     grace = 0 if order.get("lease") else order["options"]["grace"]
     log = output = None
     with ExitStack() as stack:
         stack.enter_context(gpu_locks.holding(order["gpu_locks"]))
-        left = _survivors(order, state, [])
+        left = _survivors(order, status, [])
         if not (left or order["command"]):
-            return _long_gone(order)
+            return _status_without_record(order)
         with suppress(OSError):
-            if path := _find_pipe(state, left):
+            if path := _find_pipe(status, left):
                 log = stack.enter_context(closing(Log(order["log"])))
                 output = stack.enter_context(closing(OutputPipe.reopened(path, log)))
         stop = stack.enter_context(closing(StopSequence(order["options"]["stop_signal"], grace)))
         while left:
-            pause = min(stop.advance(left), _LOOK_EVERY_SECONDS)
+            pause = min(stop.advance(left), _POLL_SECONDS)
             if output:
                 output.copy_for(pause, signals)
             else:
                 signals.sleep(pause)
-            left = _survivors(order, state, left)
+            left = _survivors(order, status, left)
     if log and log.lost_bytes:
-        state["lost_output"] = log.lost_bytes
-    if path := state.get("cgroup"):
+        status["lost_output"] = log.lost_bytes
+    if path := status.get("cgroup"):
         cgroup.remove(path)
-    if "exit_code" not in state and "signal" not in state:
-        state.setdefault("lost", "its keeper was killed")
-    return state
+    if "exit_code" not in status and "signal" not in status:
+        status.setdefault("lost", "its keeper was killed")
+    return status
 
 
-def _long_gone(order: Order) -> RunStatus:
-    """The end of an attempt with no record and no process, which may have ended weeks ago."""
-    state: RunStatus = {"lost": "nothing is left of it, and the record of its end has gone"}
+def _status_without_record(order: Order) -> RunStatus:
+    """Returns the result of an attempt with no record and no process, which may be weeks old."""
+    status: RunStatus = {"lost": "nothing is left of it, and the record of its end has gone"}
     with suppress(OSError):
-        state["ended_at"] = os.path.getmtime(order["log"])
-    return state
+        status["ended_at"] = os.path.getmtime(order["log"])
+    return status
 
 
-def _find_pipe(state: RunStatus, survivors: list[Process]) -> str | None:
-    """A path to the job's pipe, which this keeper may have inherited from the spawner."""
-    if "output" not in state:
+def _find_pipe(status: RunStatus, survivors: list[Process]) -> str | None:
+    """Returns a path to the job's pipe, held by a survivor or inherited from the spawner."""
+    if "output" not in status:
         return None
     holders = [os.getpid(), *(process.pid for process in survivors)]
     links = (link for pid in holders for link in processes.descriptors(pid).items())
-    return next((path for path, target in links if target == state["output"]), None)
+    return next((path for path, target in links if target == status["output"]), None)
 
 
-def _survivors(order: Order, state: RunStatus, seen: list[Process]) -> list[Process]:
+def _survivors(order: Order, status: RunStatus, seen: list[Process]) -> list[Process]:
+    """Returns the attempt's living processes. `seen` has those of the previous call."""
     living = [p for p in processes.all_processes() if not p.dead and p.pid != os.getpid()]
-    if path := state.get("cgroup"):
+    if path := status.get("cgroup"):
         inside = cgroup.members(path)
         return [process for process in living if process.pid in inside]
 
-    known = {(p.pid, p.started) for p in seen} | {(state.get("pid"), state.get("pid_started"))}
+    known = {(p.pid, p.started) for p in seen} | {(status.get("pid"), status.get("pid_started"))}
     ours = {
         process
         for process in living
         if (process.pid, process.started) in known
-        or processes.has_variable(process, MARKER, order["handle"])
-        or ("output" in state and processes.writes_to(process, state["output"]))
+        or processes.has_variable(process, HANDLE_VARIABLE, order["handle"])
+        or ("output" in status and processes.writes_to(process, status["output"]))
     }
     # A session that holds one process of the job holds nobody else's.
-    sessions = {process.session for process in ours} & ({p.pid for p in ours} | {state.get("pid")})
+    sessions = {process.session for process in ours} & ({p.pid for p in ours} | {status.get("pid")})
     ours |= {process for process in living if process.session in sessions}
     return [*ours.union(processes.descendants([p.pid for p in ours], living))]

@@ -1,4 +1,4 @@
-"""What a job's command finds around it: its limits, its priority and its temporary folders."""
+"""Sets up a job's resource limits, its niceness and its temporary folders."""
 
 import os
 import resource
@@ -9,14 +9,14 @@ from functools import cache
 
 from dibs.node.keeper.record import PRIVATE_PREFIX
 
-# These often name a folder that belongs to a login, and goes with it.
+# These variables often name a folder that is removed when its login session ends.
 _TEMPORARY = ("TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR")
 
 
-def shaping(rlimits: dict[str, int], nice: int) -> Callable[[], None] | None:
-    """What to run between fork and exec, or None if the keeper is as the job should be.
+def limit_setter(rlimits: dict[str, int], nice: int) -> Callable[[], None] | None:
+    """Returns a function that sets the limits and niceness between fork and exec.
 
-    None lets Popen use vfork, which takes a fraction of the time.
+    It is None if the keeper's own are right already, which lets Popen use the much quicker vfork.
     """
     changes = {}
     for name, wanted in rlimits.items():
@@ -28,12 +28,12 @@ def shaping(rlimits: dict[str, int], nice: int) -> Callable[[], None] | None:
     if not changes and nice <= os.getpriority(os.PRIO_PROCESS, 0):
         return None
 
-    def shape() -> None:
+    def set_limits() -> None:
         os.nice(max(nice - os.getpriority(os.PRIO_PROCESS, 0), 0))
         for which, limit in changes.items():
             resource.setrlimit(which, limit)
 
-    return shape
+    return set_limits
 
 
 @cache
@@ -42,10 +42,10 @@ def _own_limit(name: str) -> tuple[int, tuple[int, int]]:
     return which, resource.getrlimit(which)
 
 
-def mend_temporary_folders(env: dict[str, str], cwd: str, private: Callable[[], str]) -> None:
-    """Makes again each one that is gone or, where it cannot, names a private one in its place.
+def ensure_temporary_folders(env: dict[str, str], cwd: str, private: Callable[[], str]) -> None:
+    """Recreates each missing folder that TMPDIR or its like names, or names a private one.
 
-    Never /tmp or nothing, since scripts end with the likes of `rm -rf $TMPDIR/*`.
+    It never falls back to /tmp or to no value, since scripts end with `rm -rf $TMPDIR/*`.
     """
     for name in _TEMPORARY:
         # A TEMP that is no path is more likely a temperature.

@@ -21,12 +21,12 @@ class Process(NamedTuple):
     dead: bool  # a zombie, which holds nothing any more
 
 
-def take_name(name: str) -> None:
+def set_name(name: str) -> None:
     """Names this process for `ps` and `top`."""
     _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
-def adopt_orphans() -> None:
+def become_subreaper() -> None:
     """Makes this process the parent of each descendant whose own parent has ended."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -93,6 +93,7 @@ def read_link(path: str) -> str:
 
 
 def signal_each(processes: Iterable[Process], number: int) -> None:
+    """Signals each process, unless its id has been given to another since it was read."""
     for process in processes:
         now = read_process(process.pid)
         if now and now.started == process.started:
@@ -100,7 +101,10 @@ def signal_each(processes: Iterable[Process], number: int) -> None:
 
 
 def kill_groups(processes: list[Process]) -> None:
-    """For processes whose groups hold nobody else's. It also reaches a child forked just now."""
+    """Kills the processes' whole groups, which reaches even a child that was forked just now.
+
+    The caller must know that those groups hold no other job's processes.
+    """
     for group in {process.group for process in processes}:
         _send(-group, signal.SIGKILL)
 

@@ -3,7 +3,7 @@
     byte 0      set by the server to ask for a stop
     bytes 1-7   set by the server: a new time limit in milliseconds, or zero
     bytes 8-15  the keeper's process id; zero until a keeper has claimed the attempt
-    16-4095     the State, as JSON; the room is set aside at once, so a full disk cannot lose it
+    16-4095     the RunStatus, as JSON; its room is taken at once, so a full disk cannot lose it
     4096-       the Order, as JSON
 
 Whoever holds the file's lock owns the attempt. The kernel drops the lock when its holder dies.
@@ -19,17 +19,17 @@ from typing import Any, NotRequired, Self, TypedDict
 
 VERSION = 1
 
-# Tells a keeper to read its record again. Other processes ignore this signal, so even a process
-# id that was recycled at that very moment comes to no harm.
-DOORBELL = signal.SIGURG
+# Tells a keeper to read its record again. Other processes ignore this signal, so it does no harm
+# to one that has just been given the keeper's process id.
+WAKE_SIGNAL = signal.SIGURG
 
-# Every process of an attempt inherits this variable, which is how strays are recognised.
-MARKER = "DIBS_ATTEMPT_ID"
+# Holds an attempt's handle. All of its processes inherit it, so orphans can be found by it.
+HANDLE_VARIABLE = "DIBS_ATTEMPT_ID"
 
-# Begins the names of the temporary folders that a keeper makes for one attempt.
+# The prefix of the temporary folders that a keeper makes for one attempt.
 PRIVATE_PREFIX = "dibs-attempt-"
 
-_LIMIT_AT, _PID_AT, _STATE_AT, _ORDER_AT = 1, 8, 16, 4096
+_LIMIT_AT, _PID_AT, _STATUS_AT, _ORDER_AT = 1, 8, 16, 4096
 _LONGEST_ERROR = 240  # characters; JSON may spend 12 bytes on each
 
 
@@ -61,6 +61,8 @@ class Order(TypedDict):
 
 
 class RunStatus(TypedDict, total=False):
+    """What a keeper has recorded of an attempt: its progress, and finally its result."""
+
     version: int
     handle: str  # the first release reused files, and a power cut may bring back an earlier state
     cgroup: str | None
@@ -70,15 +72,15 @@ class RunStatus(TypedDict, total=False):
     output: str  # the job's pipe, as the links in /proc name it
     started_at: float
     timed_out: bool
-    ended_by_itself: bool  # before the keeper did anything to stop it
+    ended_by_itself: bool  # the command ended before the keeper did anything to stop it
     exit_code: int
     signal: int
-    error: str  # why it could not start
-    lost: str  # why its exit says nothing about the job
+    error: str  # why the command could not start
+    lost: str  # why the attempt counts as lost, whatever its exit code
     left_running: str  # what had to be stopped after the command had ended by itself
     lost_output: int  # bytes that its log had no room for
     gpu_taken: bool  # another queue holds one of its GPUs, so it did not start
-    ended_at: float  # present only once all of its processes are gone
+    ended_at: float  # present only once all of the attempt's processes are gone
 
 
 class Record:
@@ -88,7 +90,8 @@ class Record:
 
     @staticmethod
     def content(order: bytes, claimed: bool = False) -> bytes:
-        head = bytes(_PID_AT) + (-claimed).to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
+        """Returns the bytes of a new record. A keeper takes a `claimed` one as abandoned."""
+        head = bytes(_PID_AT) + (-claimed).to_bytes(_STATUS_AT - _PID_AT, "little", signed=True)
         return head.ljust(_ORDER_AT, b"\0") + order
 
     @staticmethod
@@ -118,7 +121,8 @@ class Record:
 
     @property
     def withdrawn(self) -> bool:
-        # A link leads to a record that was cleared away while a keeper had it open.
+        """Whether the server has removed the record, so that nothing may start from it."""
+        # A symbolic link stands for a record that was cleared away while a keeper had it open.
         return os.fstat(self._fd).st_nlink == 0 and not os.path.islink(self.path)
 
     @property
@@ -126,7 +130,7 @@ class Record:
         return self.keeper_pid != 0
 
     def claim(self) -> None:
-        pid = os.getpid().to_bytes(_STATE_AT - _PID_AT, "little", signed=True)
+        pid = os.getpid().to_bytes(_STATUS_AT - _PID_AT, "little", signed=True)
         os.pwrite(self._fd, pid, _PID_AT)
 
     @property
@@ -139,6 +143,7 @@ class Record:
 
     @property
     def new_time_limit(self) -> float:
+        """The time limit that replaces the order's, in seconds. Zero if there is none."""
         return int.from_bytes(os.pread(self._fd, _PID_AT - _LIMIT_AT, _LIMIT_AT), "little") / 1000
 
     def set_time_limit(self, seconds: float) -> None:
@@ -147,11 +152,11 @@ class Record:
         self._ring()
 
     def _ring(self) -> None:
-        """A keeper writes its id and then reads the record, so one of the two sees the other."""
+        """Wakes the keeper. One that has yet to write its id will read the record afterwards."""
         pid = self.keeper_pid
         if pid > 0 and not self.lock(wait=False):
             with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, DOORBELL)
+                os.kill(pid, WAKE_SIGNAL)
 
     def order(self) -> Order:
         order: Order = json.loads(os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT))
@@ -160,19 +165,19 @@ class Record:
         return order
 
     def state(self) -> RunStatus:
-        text = os.pread(self._fd, _ORDER_AT - _STATE_AT, _STATE_AT).partition(b"\0")[0]
+        text = os.pread(self._fd, _ORDER_AT - _STATUS_AT, _STATUS_AT).partition(b"\0")[0]
         try:
-            state: RunStatus = json.loads(text.decode()) if text else {}
+            status: RunStatus = json.loads(text.decode()) if text else {}
         except ValueError:  # torn by a power cut
             return {}
-        return state if state.get("handle", self._handle) == self._handle else {}
+        return status if status.get("handle", self._handle) == self._handle else {}
 
-    def write_state(self, state: RunStatus) -> None:
-        state["version"], state["handle"] = VERSION, self._handle
-        if "error" in state:
-            state["error"] = state["error"][:_LONGEST_ERROR]
-        text = json.dumps(state).encode()
-        os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATE_AT, b"\0"), _STATE_AT)
+    def write_state(self, status: RunStatus) -> None:
+        status["version"], status["handle"] = VERSION, self._handle
+        if "error" in status:
+            status["error"] = status["error"][:_LONGEST_ERROR]
+        text = json.dumps(status).encode()
+        os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATUS_AT, b"\0"), _STATUS_AT)
 
     def copy_result(self, path: str) -> None:
         """Copies the record, without its order, to the path. A failure is ignored."""
@@ -181,5 +186,5 @@ class Record:
 
     @property
     def keeper_pid(self) -> int:
-        raw = os.pread(self._fd, _STATE_AT - _PID_AT, _PID_AT)
+        raw = os.pread(self._fd, _STATUS_AT - _PID_AT, _PID_AT)
         return int.from_bytes(raw, "little", signed=True)

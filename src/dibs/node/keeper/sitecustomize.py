@@ -13,7 +13,7 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(__file__)
-# These shard a model, and accelerate drops them from its config when it is given --multi_gpu.
+# These distributed types shard a model, and accelerate drops them when given --multi_gpu.
 _SHARDED = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
 TYPE_CHECKING = False  # importing `typing` would slow every Python of the job
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _start() -> None:
+def _patch_launchers() -> None:
     with open("/proc/self/cmdline", "rb") as file:
         words = os.fsdecode(file.read()).split("\0")[1:]
     program = next((word for word in words if not word.startswith("-")), "")
@@ -94,26 +94,27 @@ def _apply_grant(flags: Namespace) -> None:
             setattr(flags, name, value)
     if nodes > 1:
         flags.same_network, flags.rdzv_backend = True, "static"
-        flags.deepspeed_multinode_launcher = "standard"  # the others reach each node by ssh
+        flags.deepspeed_multinode_launcher = "standard"  # other launchers need ssh
         flags.nondefault = {*getattr(flags, "nondefault", ()), "deepspeed_multinode_launcher"}
     if flags.use_deepspeed or flags.use_fsdp or flags.use_megatron_lm or flags.tpu:
         return
-    if _saved_type(flags.config_file) in _SHARDED:
+    if _configured_distributed_type(flags.config_file) in _SHARDED:
         flags.multi_gpu = flags.multi_gpu and not orders["adds_multi_gpu"]
     elif flags.num_processes > 1:
         flags.multi_gpu = True
-        if orders["on_cpu"]:  # or the ranks would find no card, and each would train alone
+        if orders["on_cpu"]:  # otherwise the ranks find no card, and each trains alone
             env["ACCELERATE_USE_CPU"] = "true"
 
 
-def _saved_type(path: str | None) -> str | None:
+def _configured_distributed_type(path: str | None) -> str | None:
     configs = importlib.import_module("accelerate.commands.config.config_args")
     if path is None and not os.path.isfile(configs.default_config_file):
         return None
     return str(configs.load_config_from_file(path).distributed_type.value)
 
 
-def _hand_over() -> None:
+def _import_hidden_sitecustomize() -> None:
+    """Imports the `sitecustomize` that this file hides, if there is one."""
     sys.path[:] = [entry for entry in sys.path if entry != _FOLDER]
     own = sys.modules.pop(__name__)
     try:
@@ -125,5 +126,5 @@ def _hand_over() -> None:
 
 
 if __name__ == "sitecustomize":
-    _start()
-    _hand_over()
+    _patch_launchers()
+    _import_hidden_sitecustomize()

@@ -1,8 +1,8 @@
-"""The warm parent that forks keepers, and stands in for one that dies.
+"""The spawner: the process that forks keepers, and forks a replacement for one that dies.
 
-The server sends it one end of a new socket for each keeper that it wants. Each keeper tells it of
-its attempt, and gives it the job's pipe to hold. So a keeper's death breaks no pipe, and its job
-is seen out at once, even while no server or agent runs.
+The server sends it one end of a new socket for each keeper that it wants. Each keeper sends it the
+path of its record, and the job's pipe to hold. So a keeper's death breaks no pipe, and its job is
+stopped at once, even while no server or agent runs.
 """
 
 import os
@@ -25,8 +25,8 @@ class _KeeperLink:
         self.record_path: str | None = None
         self._pipes: list[int] = []
 
-    def hear(self) -> bool:
-        """False once the keeper has gone."""
+    def receive(self) -> bool:
+        """Takes the keeper's next record and pipe. Returns False if the keeper has exited."""
         message, pipes, _, _ = socket.recv_fds(self.channel, main.LONGEST_PATH, 1)
         if message:
             self._close_pipes()
@@ -51,7 +51,7 @@ class _Spawner:
         self._cgroup = cgroup.find_own()
         if self._cgroup:
             cgroup.remove_abandoned(self._cgroup)
-        # It holds two descriptors for each job, and jobs must not inherit the higher limit.
+        # The spawner needs two descriptors for each job. Keepers get the old limit back.
         self._file_limit = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -60,32 +60,32 @@ class _Spawner:
         while self._server or self._keepers:
             for ready, _ in self._poll.poll():
                 if ready in self._keepers:
-                    self._hear_keeper(self._keepers[ready])
+                    self._on_keeper(self._keepers[ready])
                 elif self._server:
-                    self._hear_server(self._server)
+                    self._on_server(self._server)
 
-    def _hear_server(self, server: socket.socket) -> None:
+    def _on_server(self, server: socket.socket) -> None:
         if not (fds := socket.recv_fds(server, 1, 1)[1]):
             self._poll.unregister(server)
             server.close()
             self._server = None
-            _let_go_of_the_servers_output()
+            _close_servers_stderr()
             return
         with suppress(OSError), socket.socket(fileno=fds[0]) as channel:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             self._keepers[ours.fileno()] = _KeeperLink(ours)
             self._poll.register(ours, select.POLLIN)
             with theirs:
-                self._fork(lambda: main.keep(channel, theirs, self._cgroup))
+                self._fork(lambda: main.run_keeper(channel, theirs, self._cgroup))
 
-    def _hear_keeper(self, keeper: _KeeperLink) -> None:
-        if keeper.hear():
+    def _on_keeper(self, keeper: _KeeperLink) -> None:
+        if keeper.receive():
             return
         self._poll.unregister(keeper.channel)
         del self._keepers[keeper.channel.fileno()]
         if path := keeper.record_path:
             with suppress(OSError):
-                self._fork(lambda: main.stand_in(path))
+                self._fork(lambda: main.replace_keeper(path))
         keeper.close()
 
     def _fork(self, work: Callable[[], None]) -> None:
@@ -98,30 +98,30 @@ class _Spawner:
                 keeper.close()
             resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
             os.setsid()
-            _let_go_of_the_servers_output()
+            _close_servers_stderr()
             work()
         finally:
             os._exit(0)
 
 
 def serve() -> None:
-    """Its standard input is its socket to the server. It ends after the server and every keeper."""
+    """Runs the spawner until the server, on standard input, and every keeper have gone."""
     server = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
-    _forget_inherited_signal_settings()
+    _reset_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps keepers
-    processes.take_name("dibs-spawner")
+    processes.set_name("dibs-spawner")
     _Spawner(server).run()
 
 
-def _forget_inherited_signal_settings() -> None:
-    """What `nohup` or a shell's `&` made the server ignore, a job must not."""
+def _reset_signals() -> None:
+    """Unblocks and stops ignoring signals, which jobs would inherit from `nohup` or a `&`."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _let_go_of_the_servers_output() -> None:
-    """Whoever reads the server's output must see it end when the server does."""
+def _close_servers_stderr() -> None:
+    """Drops the server's standard error, whose reader must see it end when the server does."""
     os.dup2(0, sys.stderr.fileno())

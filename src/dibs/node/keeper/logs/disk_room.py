@@ -1,4 +1,7 @@
-"""How much of a disk logs may take, so that the database and the next job's log still fit."""
+"""How much of a disk logs may take, and what is kept of output that does not fit.
+
+Logs leave room for the database, and for the start of the next job's log.
+"""
 
 import errno
 import math
@@ -22,7 +25,7 @@ def room_for_log(where: str | int, size: int) -> float:
     The start of a log may go further than the rest, so that one flood silences no other job.
     """
     disk = os.statvfs(where)
-    if not disk.f_blocks:  # some file systems do not say
+    if not disk.f_blocks:  # some file systems report no size
         return math.inf
     free = disk.f_bavail * disk.f_frsize
     kept_free = min(_MOST_KEPT_FREE, disk.f_blocks * disk.f_frsize // 8)
@@ -37,6 +40,8 @@ def require_room(where: str | int, size: int, more: int) -> None:
 
 
 class LogTail:
+    """The last `TAIL_BYTES` of output that has no room on disk, held in memory."""
+
     def __init__(self, dropped: int = 0) -> None:
         self._kept = bytearray()
         self.dropped = dropped  # bytes that came before those that are kept
@@ -50,7 +55,7 @@ class LogTail:
         self._drop(max(0, len(self._kept) - TAIL_BYTES))
 
     def as_ending(self, cause: str = "the disk was nearly full") -> bytes:
-        """What to append to the log: a line about what is missing, and then whole lines."""
+        """Returns what to append to the log: a note on what is missing, then whole lines."""
         if not self.dropped:
             return bytes(self._kept)
         self._drop(self._kept.find(b"\n", 0, _LONGEST_LINE) + 1)

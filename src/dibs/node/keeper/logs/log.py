@@ -9,12 +9,12 @@ from contextlib import suppress
 from dibs.node.keeper.logs.disk_room import NO_ROOM, TAIL_BYTES, LogTail, room_for_log
 
 _RETRY_SECONDS = 1.0
-# Other programs fill the disk too, so it is asked again after this many bytes, or a second.
+# Other programs fill the disk too, so its room is checked after this many bytes, or a second.
 _MOST_UNCHECKED = 4 * 2**20
-_HOLDING = b"\ndibs: the disk is nearly full; only the last of the output will follow\n"
+_TAIL_ONLY_NOTE = b"\ndibs: the disk is nearly full; only the last of the output will follow\n"
 _LEAST_UNCHECKED = 32 * 1024
 _ENDING_BYTES = TAIL_BYTES + 4096
-_KEEP_SIZE = 1
+_KEEP_SIZE = 1  # FALLOC_FL_KEEP_SIZE
 
 BEGUN_ANEW = b"dibs: the earlier output was removed while the job ran\n"
 
@@ -23,14 +23,14 @@ _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 
 
 class Log:
-    """Once it is open, no call raises: what cannot be written waits in memory, or is counted."""
+    """An open log. No method raises: what cannot be written waits in memory, or is counted."""
 
     def __init__(self, path: str) -> None:
         self._path, self._fd = path, open_log(path)
         self._room, self._checked_at = 0.0, -math.inf
-        self._waiting: LogTail | None = None
-        self._error: OSError | None = None  # why it waits, unless that is just for lack of room
-        self._holds_room = self._has_written = False
+        self._tail: LogTail | None = None
+        self._error: OSError | None = None  # why the last write failed, if one has
+        self._reserves_room = self._has_written = False
         self.lost_bytes = 0
 
     @property
@@ -39,51 +39,51 @@ class Log:
         return self._room > 0
 
     def write(self, output: bytes | memoryview) -> None:
-        if self._waiting is None:
+        if self._tail is None:
             if len(output) > self._room or self._is_check_due or self._is_removed:
                 self._check_room(len(output))
             written = self._append(output[: int(self._room)])
             self._room -= written
             if written == len(output):
                 return
-            self._waiting, output = LogTail(), output[written:]
-        was_whole = not self._waiting.dropped
-        self._waiting.add(output)
-        if was_whole and self._waiting.dropped:
-            self._append(_HOLDING)
+            self._tail, output = LogTail(), output[written:]
+        was_whole = not self._tail.dropped
+        self._tail.add(output)
+        if was_whole and self._tail.dropped:
+            self._append(_TAIL_ONLY_NOTE)
 
     def say(self, message: str) -> None:
         """Adds a line of dibs's own, which is short enough to take any room that is left."""
         line = os.fsencode(f"dibs: {message}\n")
-        if self._waiting is None:
+        if self._tail is None:
             self._append(line)
         else:
-            self._waiting.add(line)
+            self._tail.add(line)
 
     def catch_up(self) -> float:
-        """Writes what waits, if there is room again. Returns the seconds until its next try."""
-        if self._waiting is not None and self._is_check_due:
-            self._check_room(len(self._waiting))
+        """Writes the tail from memory, if it has room. Returns the seconds until the next try."""
+        if self._tail is not None and self._is_check_due:
+            self._check_room(len(self._tail))
             # With less room than that, the log would soon have another gap.
-            if self._room > 2 * len(self._waiting):
-                self._write_waiting(self._waiting)
-        return math.inf if self._waiting is None else _RETRY_SECONDS
+            if self._room > 2 * len(self._tail):
+                self._write_tail(self._tail)
+        return math.inf if self._tail is None else _RETRY_SECONDS
 
-    def set_room_aside(self) -> None:
-        """From now on holds room for the end of the output, in case something fills the disk."""
-        self._holds_room = True
+    def reserve_room(self) -> None:
+        """Reserves room from now on for the end of the output, in case the disk fills."""
+        self._reserves_room = True
         self._check_room()
 
     def close(self) -> None:
-        if self._waiting is not None:
+        if self._tail is not None:
             self._check_room()
-            self._write_waiting(self._waiting)
-        if self._waiting is not None:
-            self.lost_bytes += self._waiting.dropped + len(self._waiting)
+            self._write_tail(self._tail)
+        if self._tail is not None:
+            self.lost_bytes += self._tail.dropped + len(self._tail)
         with suppress(OSError):
-            if self._holds_room:  # this gives back what lies past the end
+            if self._reserves_room:  # truncating frees the room reserved past the end
                 os.ftruncate(self._fd, os.fstat(self._fd).st_size)
-        with suppress(OSError):  # on NFS, it reports earlier writes that failed
+        with suppress(OSError):  # on NFS, closing reports earlier writes that failed
             os.close(self._fd)
 
     @property
@@ -92,6 +92,7 @@ class Log:
 
     @property
     def _is_removed(self) -> bool:
+        """Whether someone has deleted or emptied the file."""
         with suppress(OSError):
             file = os.fstat(self._fd)
             return file.st_nlink == 0 or (self._has_written and file.st_size == 0)
@@ -100,7 +101,7 @@ class Log:
     def _check_room(self, coming: int = 0) -> None:
         self._room, self._checked_at = 0, time.monotonic()
         try:
-            if self._is_removed:  # someone wants its room, which an open file would keep
+            if self._is_removed:  # a deleted file keeps its room for as long as it is open
                 removed, self._fd = self._fd, open_log(self._path)
                 os.close(removed)
                 self._append(BEGUN_ANEW)
@@ -114,27 +115,27 @@ class Log:
             self._room = room if self._allocate(size, room + _ENDING_BYTES) else 0
 
     def _allocate(self, offset: int, length: int) -> bool:
-        """Takes room past the end of the file, where it can. False if a disk or a quota is full."""
-        failed = self._holds_room and _fallocate(self._fd, _KEEP_SIZE, offset, length)
+        """Reserves room past the file's end. Returns False only if a disk or a quota is full."""
+        failed = self._reserves_room and _fallocate(self._fd, _KEEP_SIZE, offset, length)
         return not (failed and ctypes.get_errno() in NO_ROOM)
 
-    def _write_waiting(self, waiting: LogTail) -> None:
+    def _write_tail(self, tail: LogTail) -> None:
         if self._error:
-            ending = waiting.as_ending(f"it could not be written: {self._error.strerror}")
+            ending = tail.as_ending(f"it could not be written: {self._error.strerror}")
         else:
-            ending = waiting.as_ending()
+            ending = tail.as_ending()
         if not (written := self._append(ending)):
             return
-        self.lost_bytes += waiting.dropped
+        self.lost_bytes += tail.dropped
         self._room -= min(self._room, written)
         if written == len(ending):
-            self._waiting = self._error = None
+            self._tail = self._error = None
         else:
-            self._waiting = LogTail()
-            self._waiting.add(ending[written:])
+            self._tail = LogTail()
+            self._tail.add(ending[written:])
 
     def _append(self, raw: bytes | memoryview) -> int:
-        """Returns how much of it was written."""
+        """Writes as much as it can, and returns how many bytes that was."""
         written = 0
         try:
             while written < len(raw):

@@ -14,7 +14,7 @@ from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.signals import Signals
 
 _LARGE_PIPE = 2**20
-# An account's pipes share an allowance, so only a job that writes this much at once gets more.
+# An account's pipes share an allowance, so a pipe grows only if its job writes this much at once.
 _CHATTY_BYTES = 32 * 1024
 # Waking for each of a chatty job's writes would cost more than the writes do.
 _GATHER_SECONDS = 0.0002
@@ -22,7 +22,7 @@ _GATHER_SECONDS = 0.0002
 
 class OutputPipe:
     def __init__(self, read_end: int, write_end: int, log: Log) -> None:
-        """It keeps the write end, so the pipe never reads as ended."""
+        """Takes both ends, since holding the write end keeps the pipe from reading as ended."""
         self.read_end, self.write_end, self._log = read_end, write_end, log
         os.set_blocking(read_end, False)
         self._buffer = memoryview(bytearray(_CHATTY_BYTES))
@@ -30,13 +30,13 @@ class OutputPipe:
 
     @classmethod
     def reopened(cls, path: str, log: Log) -> Self:
-        """Another keeper's pipe, by the path in /proc of either of its ends."""
+        """Opens another keeper's pipe, by the path in /proc of either of its ends."""
         read_end = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         return cls(read_end, os.open(f"/proc/self/fd/{read_end}", os.O_WRONLY), log)
 
     @property
     def name(self) -> str:
-        """As the links in /proc give it."""
+        """The pipe's name, as the links in /proc give it."""
         return f"pipe:[{os.fstat(self.read_end).st_ino}]"
 
     def copy_for(self, seconds: float, signals: Signals) -> None:
@@ -51,7 +51,7 @@ class OutputPipe:
                 time.sleep(_GATHER_SECONDS)
 
     def close(self) -> None:
-        """Copies the rest. A process from outside the job may write on, so it takes one pipeful."""
+        """Copies the rest and closes. It takes one pipeful at most, as an outsider may write on."""
         left: float = fcntl.fcntl(self.read_end, fcntl.F_GETPIPE_SZ)
         while left > 0:
             left -= self._copy() or math.inf

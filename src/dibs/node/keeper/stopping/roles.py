@@ -1,6 +1,6 @@
 """What each process of a job is for, as far as /proc tells: a wrapper, a rank, a loader, a filter.
 
-A process may end, or belong to another account, at any time. Whatever cannot be read counts as no.
+A process may end, or belong to another account, at any time. A fact that cannot be read is false.
 """
 
 import os
@@ -14,7 +14,7 @@ from dibs.node.keeper.processes import Process, descriptors, read_file, read_lin
 _SHELLS = frozenset(
     {"sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "fish", "tcsh", "busybox"}
 )
-# These run another program and wait for it. Many of them catch a signal only to pass it on.
+# These programs run another and wait for it. Many of them catch a signal only to pass it on.
 _WRAPPERS = frozenset(
     {"uv", "uvx", "conda", "mamba", "micromamba", "pixi", "poetry", "pdm", "hatch"}
     | {"timeout", "time", "flock", "script", "sudo", "su", "runuser", "tini", "dumb-init"}
@@ -24,7 +24,7 @@ _CATCHING_FILTERS = frozenset({"sort", "gzip", "pigz", "bzip2", "xz", "zstd", "p
 _RANK_VARIABLES = (b"LOCAL_RANK=", b"OMPI_COMM_WORLD_RANK=", b"PMI_RANK=")
 # torch.distributed names its threads, and a forked child has none of them.
 _RANK_THREADS = (b"pt_gloo", b"pt_nccl", b"gloo_tcp")
-# PyTorch's loader workers have handlers for these, and for no other crash.
+# PyTorch's loader workers have handlers for these signals, and for no other crash.
 _LOADER_CATCHES = (signal.SIGBUS, signal.SIGSEGV, signal.SIGFPE)
 # Parts of the names of the kernel functions in which a process waits for something to read.
 _WAITS_FOR_INPUT = (b"pipe_read", b"poll", b"select")
@@ -32,7 +32,7 @@ _LONGEST_NAME = 40
 
 
 class Member:
-    """One process of a job. Each fact is read once, and only if it is asked for."""
+    """One process in a job's tree. Facts about it are read from /proc only when asked for."""
 
     def __init__(self, process: Process) -> None:
         self.process, self.key = process, (process.pid, process.started)
@@ -148,13 +148,13 @@ class Member:
 
     @cached_property
     def names(self) -> tuple[str, str]:
-        """Its own name, which for a script is the script's, and that of its executable."""
+        """The process's name, which for a script is the script's, and its executable's name."""
         executable = read_link(f"/proc/{self.process.pid}/exe").removesuffix(" (deleted)")
         return self._read("comm").decode(errors="replace").strip(), os.path.basename(executable)
 
     @property
     def title(self) -> str:
-        """Its program and script. Other arguments may hold secrets."""
+        """The process's program and script, without other arguments, which may hold secrets."""
         words = [word.decode(errors="replace") for word in self._read("cmdline").split(b"\0")[:2]]
         program, *rest = (os.path.basename(word) for word in words)
         scripts = [word for word in rest if word == self.names[0] or word.endswith((".py", ".sh"))]
@@ -169,7 +169,7 @@ class Member:
         return self._pipes_at(0)
 
     def read_ends(self, pipes: set[str]) -> list[str]:
-        """The paths in /proc of its descriptors that read from any of those pipes."""
+        """Returns the paths in /proc of its descriptors that read from any of the pipes."""
         if not pipes:
             return []
         found = []
@@ -215,7 +215,7 @@ class Member:
 
 
 def as_tree(processes: list[Process]) -> list[Member]:
-    """The living ones, linked to each other, with each parent before its children."""
+    """Links the living processes into a tree, and returns them with parents before children."""
     by_pid = {process.pid: Member(process) for process in processes if not process.dead}
     for member in by_pid.values():
         if parent := by_pid.get(member.process.parent):

@@ -21,13 +21,13 @@ from dibs.node.keeper.stopping.roles import Member, as_tree
 
 Key = tuple[int, int]
 
-# A filter ends by itself at the end of its input, so these only bound one that does not.
+# A filter ends by itself at the end of its input, so these limits are for one that does not.
 _DRAIN_SECONDS, _DRAIN_SECONDS_IF_NOBODY_SAVED = 5.0, 0.5
 _SETTLE_SECONDS, _RELAY_SECONDS = 0.1, 0.2
-_LAST_CALL_SECONDS = 1.0
+_SIGNAL_ALL_SECONDS = 1.0
 # A saver that uses less than this share of a core for so long is taken to wait for its children.
 _IDLE_SHARE, _LONGEST_IDLE_SECONDS = 0.05, 5.0
-_QUICKEST_LOOK, _SLOWEST_LOOK = 0.01, 0.5
+_QUICKEST_POLL, _SLOWEST_POLL = 0.01, 0.5
 _MOST_HELD_PIPES = 256
 
 
@@ -38,16 +38,16 @@ class StopSequence:
         self._number, self._grace, self._command_has_ended = number, grace, command_has_ended
         self._began = time.monotonic()
         self.is_killing = False
-        self._told: set[Key] = set()
+        self._signalled: set[Key] = set()
         self._savers: set[Key] = set()
         self._filters: set[Key] = set()
         self._suspended: set[Key] = set()
-        self._paused: set[Key] = set()  # those of the suspended whose other threads run on
-        self._looked_through: set[Key] = set()
+        self._paused: set[Key] = set()  # suspended in their main thread only
+        self._above_savers: set[Key] = set()
         self._traced: set[Key] = set()  # savers that will wait at their exit
-        self._cpu_use: dict[Key, tuple[float, float]] = {}  # of each saver: when, and its seconds
+        self._cpu_use: dict[Key, tuple[float, float]] = {}  # by saver: a time, and CPU seconds
         self._idle: set[Key] = set()
-        self._scripts_below: set[Key] = set()  # those that ran already when their saver was told
+        self._scripts_below: set[Key] = set()  # running when their saver was signalled
         self._at_exit_since: dict[Key, float] = {}
         self._held_pipes: dict[Key, list[int]] = {}
         self._quiet_since: float | None = None  # when the last saver was seen to be gone
@@ -59,30 +59,30 @@ class StopSequence:
         return list(self._titles.values())
 
     def advance(self, found: list[Process], most_seconds: float = math.inf) -> float:
-        """Signals whoever is due, and returns the seconds until it should be called again.
+        """Signals the processes that are due, and returns the seconds until the next call.
 
-        A SIGCHLD calls for it at once.
-        `most_seconds` brings the kill forward, where a lease ends before the grace does.
+        Call it sooner on a SIGCHLD. `most_seconds` brings the kill forward, for a lease that ends
+        before the grace does.
         """
         tree, now = as_tree(found), time.monotonic()
         left = min(self._began + self._grace - now, most_seconds)
-        last_call = min(_LAST_CALL_SECONDS, self._grace / 10)
+        lead_time = min(_SIGNAL_ALL_SECONDS, self._grace / 10)
         self._release_exits(tree, now)
-        self._note_idle_savers(tree, now)
-        if left <= last_call:
-            self._tell(tree)
+        self._mark_idle_savers(tree, now)
+        if left <= lead_time:
+            self._signal(tree)
         elif self._command_has_ended and now - self._began < _SETTLE_SECONDS:
-            pass  # what it started last may not yet be what it will be, or be about to end
+            pass  # the command's last child may be about to exec, or to end
         elif savers := self._find_savers(tree):
             self._quiet_since = None
             if self._suspend_wrappers(savers):
                 return 0
-            self._let_save(savers, tree)
+            self._signal_savers(savers, tree)
         else:
             self._quiet_since = self._quiet_since or now
-            self._stop_the_rest(tree, now - self._quiet_since)
+            self._signal_the_rest(tree, now - self._quiet_since)
         for member in tree:
-            is_due = member.key in self._paused and member.key in self._told
+            is_due = member.key in self._paused and member.key in self._signalled
             if is_due and tracing.release(member.process.pid):
                 self._paused.remove(member.key)
         self.is_killing = left <= 0
@@ -90,9 +90,9 @@ class StopSequence:
             self._titles |= {member.key: member.title for member in tree}
             processes.signal_each((member.process for member in tree), signal.SIGKILL)
         pause = min(
-            max((now - (self._quiet_since or self._began)) / 4, _QUICKEST_LOOK), _SLOWEST_LOOK
+            max((now - (self._quiet_since or self._began)) / 4, _QUICKEST_POLL), _SLOWEST_POLL
         )
-        return next((min(pause, due) for due in (left - last_call, left) if due > 0), pause)
+        return next((min(pause, due) for due in (left - lead_time, left) if due > 0), pause)
 
     def close(self) -> None:
         for descriptors in self._held_pipes.values():
@@ -100,32 +100,32 @@ class StopSequence:
                 os.close(descriptor)
 
     def _find_savers(self, tree: list[Member]) -> list[Member]:
-        if self._command_has_ended and not self._told:
-            # Such as the `tee` of `exec > >(tee log)`, whose writers have all gone.
+        if self._command_has_ended and not self._signalled:
+            # Leftovers that read a pipe are filters, such as the `tee` of `exec > >(tee log)`.
             self._filters |= {member.key for member in tree if member.input_pipes}
         at_or_below: dict[Member, list[Member]] = {}
         for member in reversed(tree):
             below = [saver for child in member.children for saver in at_or_below.pop(child)]
             at_or_below[member] = self._savers_from(member, below)
         savers = [saver for found in at_or_below.values() for saver in found]
-        self._note_filters(savers, tree)
+        self._mark_filters(savers, tree)
         return [saver for saver in savers if saver.key not in self._filters]
 
     def _savers_from(self, member: Member, below: list[Member]) -> list[Member]:
-        """Who saves at or below a process, given who would below it."""
+        """Returns the savers at or below a process, given the savers `below` it."""
         if member.key not in self._savers:
             if member.key in self._filters or not member.catches(self._number):
                 return below
             if member.is_loader or (member.is_filter and member.input_pipes):
                 return []
-            if below and (member.key in self._looked_through or member.passes_signals_on):
+            if below and (member.key in self._above_savers or member.passes_signals_on):
                 return below
-        # A rank that started the other ranks does not tell them, though it does end its helpers.
+        # A rank that started the other ranks does not signal them, though it ends its helpers.
         # An idle saver is a driver, whose handler did not pass the signal on to its scripts.
         scripts = self._scripts_below if member.key in self._idle else ()
         return [member, *(each for each in below if each.key in scripts or self._is_rank(each))]
 
-    def _note_idle_savers(self, tree: list[Member], now: float) -> None:
+    def _mark_idle_savers(self, tree: list[Member], now: float) -> None:
         for saver in tree:
             if saver.key in self._savers and not (saver.is_wrapper or saver.trains):
                 total = saver.cpu_seconds
@@ -143,8 +143,8 @@ class StopSequence:
             or member.is_spawned
         )
 
-    def _note_filters(self, writers: list[Member], tree: list[Member]) -> None:
-        """Marks whatever reads their output, and whatever reads the output of that."""
+    def _mark_filters(self, writers: list[Member], tree: list[Member]) -> None:
+        """Marks as filters the readers of the writers' output, and the readers of theirs."""
         above = {ancestor for writer in writers for ancestor in writer.ancestors()}
         seen: set[str] = set()
         while pipes := {pipe for writer in writers for pipe in writer.output_pipes} - seen:
@@ -162,13 +162,16 @@ class StopSequence:
             self._filters |= {member.key for member in writers}
 
     def _suspend_wrappers(self, savers: list[Member]) -> bool:
-        """True calls for a new look, since one may have started a command after this one."""
+        """Suspends the savers that are wrappers, and returns whether there were any to suspend.
+
+        If so, the tree must be read again, since one may have started a command meanwhile.
+        """
         running = [each for each in savers if each.is_wrapper and self._may_suspend(each)]
         for saver in running:
             self._suspend(saver)
         return bool(running)
 
-    def _let_save(self, savers: list[Member], tree: list[Member]) -> None:
+    def _signal_savers(self, savers: list[Member], tree: list[Member]) -> None:
         above = {ancestor for saver in savers for ancestor in saver.ancestors()}
         new = [saver for saver in savers if saver.key not in self._savers]
         if new:
@@ -182,15 +185,15 @@ class StopSequence:
             self._scripts_below |= {each.key for each in saver.descendants() if each.is_script}
             self._trace(saver)
             due |= {saver, *self._foreground_of(saver)}
-        self._tell(member for member in tree if member in due)
+        self._signal(member for member in tree if member in due)
 
     def _hold_back(self, member: Member, pipes: set[str]) -> None:
         """Keeps a process above a saver from its next step, unless the saver may need it."""
-        self._looked_through.add(member.key)
+        self._above_savers.add(member.key)
         if member.key in self._filters or member.key in self._held_pipes:
             return
         if not member.is_shell and (read_ends := member.read_ends(pipes)):
-            # It must go on relaying the output, but is not to see the end of it.
+            # It must go on relaying the output. Holding a write end hides the output's end from it.
             held = self._held_pipes[member.key] = []
             for path in read_ends[:_MOST_HELD_PIPES]:
                 with suppress(OSError):
@@ -210,7 +213,7 @@ class StopSequence:
             self._paused.add(launcher.key)
 
     def _foreground_of(self, saver: Member) -> list[Member]:
-        """What a shell or wrapper waits for: its trap runs only once that has ended."""
+        """Returns a wrapper and all that it waits for, since its trap runs only after those end."""
         found = [saver] if saver.is_wrapper else []
         for member in found:
             found += [
@@ -261,50 +264,51 @@ class StopSequence:
         return [a for a in saver.ancestors() if a.key not in needed and self._may_suspend(a)]
 
     def _relays(self, member: Member) -> bool:
+        """Whether the process passes on a saver's output, through a pipe or a terminal."""
         return member.key in self._held_pipes or member.needs_to_run
 
-    def _stop_the_rest(self, tree: list[Member], quiet_for: float) -> None:
+    def _signal_the_rest(self, tree: list[Member], quiet_for: float) -> None:
         if self._held_pipes and quiet_for < _RELAY_SECONDS:
             return
-        if not self._told:
-            self._note_filters(tree, tree)
+        if not self._signalled:
+            self._mark_filters(tree, tree)
         # A filter such as `while read` starts new commands for the last lines of its input.
         for member in tree:
             parent = member.parent and member.parent.key
-            if parent in self._filters and parent not in self._looked_through:
+            if parent in self._filters and parent not in self._above_savers:
                 self._filters.add(member.key)
         saved = self._savers or self._command_has_ended
         drained = quiet_for >= (_DRAIN_SECONDS if saved else _DRAIN_SECONDS_IF_NOBODY_SAVED)
         # What a process starts after it has had the signal is its clean-up.
         spared: set[Member | None] = set()
         for member in tree:
-            if member.key in self._told or member.parent in spared:
+            if member.key in self._signalled or member.parent in spared:
                 spared.add(member)
-        self._tell(
+        self._signal(
             member
             for member in tree
             if (drained if member.key in self._filters else member not in spared)
             or member.key in self._suspended
         )
 
-    def _tell(self, members: Iterable[Member]) -> None:
-        """Parents come first, so that no script sees its step end before it has the signal."""
-        due = [member for member in members if member.key not in self._told]
+    def _signal(self, members: Iterable[Member]) -> None:
+        """Sends the stop signal, parents first, so that a script has it before its step ends."""
+        due = [member for member in members if member.key not in self._signalled]
         self._titles |= {each.key: each.title for each in due if not each.ignores(self._number)}
         for member in due:
             processes.signal_each([member.process], self._number_for(member))
-            self._told.add(member.key)
+            self._signalled.add(member.key)
             self._suspended.discard(member.key)
             for descriptor in self._held_pipes.pop(member.key, []):
                 os.close(descriptor)
 
     def _number_for(self, member: Member) -> int:
         # bash takes a SIGINT that its child survived as handled, and goes on to its next line.
-        would_go_on = self._number == signal.SIGINT and member.key in self._looked_through
+        would_go_on = self._number == signal.SIGINT and member.key in self._above_savers
         return signal.SIGTERM if would_go_on and "bash" in member.names else self._number
 
     def _may_suspend(self, member: Member) -> bool:
-        return member.key not in self._suspended and member.key not in self._told
+        return member.key not in self._suspended and member.key not in self._signalled
 
     def _suspend(self, member: Member) -> None:
         if self._may_suspend(member):

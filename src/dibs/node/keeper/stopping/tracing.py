@@ -1,4 +1,4 @@
-"""The two things that a stop needs and no signal can do, by way of ptrace.
+"""Uses ptrace for two things that a stop needs and no signal can do.
 
 It can pause one thread of a process, and hold a process at its exit before its parent hears of it.
 """
@@ -14,17 +14,20 @@ _ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void
 
 
 def pause_main_thread(pid: int) -> bool:
-    """Leaves its other threads running. False where tracing is forbidden."""
+    """Pauses only a process's main thread. Returns False where tracing is forbidden."""
     return not (_ptrace(_SEIZE, pid, 0, 0) or _ptrace(_INTERRUPT, pid, 0, 0))
 
 
 def hold_at_exit(pid: int) -> bool:
-    """From now on it also waits for `has_reached_exit` at each signal. False where forbidden."""
+    """Makes a process wait at its exit. Returns False where tracing is forbidden.
+
+    The process then also waits at each signal, until `has_reached_exit` delivers that.
+    """
     return not _ptrace(_SEIZE, pid, 0, _TRACE_EXIT)
 
 
 def has_reached_exit(pid: int) -> bool:
-    """Whether a process under `hold_at_exit` waits there. If it waits at a signal, it gets that."""
+    """Whether a held process waits at its exit. One that waits at a signal is given it instead."""
     siginfo = (ctypes.c_int * 32)()
     if _ptrace(_GETSIGINFO, pid, 0, siginfo):
         return False
@@ -35,5 +38,5 @@ def has_reached_exit(pid: int) -> bool:
 
 
 def release(pid: int) -> bool:
-    """Ends a pause or a hold. False if the process has not come to it yet, or is gone."""
+    """Ends a pause or a hold. Returns False if the process has not stopped yet, or is gone."""
     return not _ptrace(_DETACH, pid, 0, 0)
