@@ -214,7 +214,7 @@ def test_a_failure_to_start_counts_against_a_node_only_if_it_is_the_nodes(found,
 
 
 def test_a_node_rests_after_failures_in_a_row_and_then_gets_one_more_try(monkeypatch):
-    monkeypatch.setattr(health, "_REST_SECONDS", 0.01)
+    monkeypatch.setattr(health, "_DRAIN_SECONDS", 0.01)
 
     async def fail_and_rest():
         changes = asyncio.Queue()
@@ -224,9 +224,9 @@ def test_a_node_rests_after_failures_in_a_row_and_then_gets_one_more_try(monkeyp
         nodes.note_start("a")
         nodes.note_failure("a", "second")
         for job in ("third", "fourth"):
-            assert nodes.why_resting("a") is None
+            assert nodes.why_drained("a") is None
             nodes.note_failure("a", job)
-            assert nodes.why_resting("a").endswith(job)
+            assert nodes.why_drained("a").endswith(job)
             assert [await changes.get(), await changes.get()] == ["a", "a"]
 
     asyncio.run(fail_and_rest())

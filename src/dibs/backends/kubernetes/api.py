@@ -25,14 +25,14 @@ _JSON = {"Content-Type": "application/json"}
 
 
 class ApiTrouble(Exception):
-    """Without a status, no answer came, and the request may or may not have been carried out."""
+    """A failed request. With no status no answer came, and it may have been carried out."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(printable(message))
         self.status = status
 
 
-class Status(msgspec.Struct):
+class ApiStatus(msgspec.Struct):
     message: str = ""
     code: int = 500
 
@@ -49,7 +49,7 @@ class Api:
             self._auth = user_auth(config.user)
             self.server = config.cluster.server
             self._shared = self._new_client()
-        except yaml.YAMLError:  # whose message quotes a line, which may hold a token
+        except yaml.YAMLError:  # its message is not shown: it quotes a line, maybe a token
             raise Invalid(f"the kubeconfig {kubeconfig} is not valid YAML") from None
         except (KeyError, TypeError, AttributeError) as error:
             lack = f"it lacks {error}" if isinstance(error, KeyError) else "it has the wrong shape"
@@ -58,7 +58,7 @@ class Api:
             source = f"the kubeconfig {kubeconfig}" if kubeconfig else "this Pod's service account"
             raise Invalid(f"cannot use {source}: {error}") from None
         self.namespace = namespace or config.namespace
-        # False while another server could have taken over, whose Pods and logs they then are.
+        # False while another server could have taken over the Pods and their logs.
         self.is_in_charge: Callable[[], bool] = lambda: True
 
     def require_charge(self) -> None:
@@ -66,7 +66,7 @@ class Api:
             raise ApiTrouble("this server may no longer be the active one")
 
     def path(self, kind: str, *rest: str) -> str:
-        """Of a core kind in the namespace, such as `pods`."""
+        """Returns the API path of a core kind in the namespace, such as `pods`."""
         return "/".join(("/api/v1/namespaces", self.namespace, kind, *rest))
 
     async def call(
@@ -84,7 +84,7 @@ class Api:
     async def stream(
         self, path: str, params: Params, most_silence: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """On a connection of its own: a pool looks through all that it holds on every request."""
+        """Streams a reply on its own connection, since a pool scans all of its own per request."""
         timeout = httpx2.Timeout(_SECONDS_TO_ANSWER, read=most_silence)
         async with AsyncExitStack() as stack:
             with self._translating():
@@ -109,7 +109,7 @@ class Api:
     def _translating(self) -> Iterator[None]:
         try:
             yield
-        except (ConfigError, KeyError, JSONDecodeError) as error:  # of a kubeconfig's exec plugin
+        except (ConfigError, KeyError, JSONDecodeError) as error:  # from an exec plugin
             raise ApiTrouble(f"no token could be had: {error}", 401) from None
         except (httpx2.HTTPError, OSError) as error:
             cause = str(error) or type(error).__name__
@@ -121,7 +121,7 @@ def _read_config(kubeconfig: str | None) -> SingleConfig:
         raise Invalid("this server does not run in a Pod, so it needs --kubeconfig FILE")
     read = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
     config = read.get()
-    assert config is not None  # it raises instead
+    assert config is not None  # `get` raises instead
     return config
 
 
@@ -129,5 +129,5 @@ def _check(reply: httpx2.Response) -> None:
     if not reply.is_success:
         message = ""
         with suppress(msgspec.DecodeError):
-            message = msgspec.json.decode(reply.content, type=Status).message
+            message = msgspec.json.decode(reply.content, type=ApiStatus).message
         raise ApiTrouble(message or f"{reply.status_code} {reply.reason_phrase}", reply.status_code)

@@ -1,4 +1,4 @@
-"""Rests a node that refuses one Pod after another. Being always free, it would get every job."""
+"""Drains a node that refuses one Pod after another. Being always free, it would get every job."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from dibs.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
-_REST_SECONDS = 600.0
+_DRAIN_SECONDS = 600.0
 
 
 class NodeHealth:
@@ -17,33 +17,33 @@ class NodeHealth:
         self._changed = changed
         self.most_failures: int | None = None
         self._failures = Counter[str]()  # in a row, by node
-        self._resting: dict[str, tuple[str, asyncio.TimerHandle]] = {}
+        self._drained: dict[str, tuple[str, asyncio.TimerHandle]] = {}
 
-    def why_resting(self, node: str) -> str | None:
-        return self._resting[node][0] if node in self._resting else None
+    def why_drained(self, node: str) -> str | None:
+        return self._drained[node][0] if node in self._drained else None
 
     def note_start(self, node: str) -> None:
         del self._failures[node]
 
     def note_failure(self, node: str, job_id: str) -> None:
-        """The count outlasts a rest, so that a node that is still broken costs one more attempt."""
+        """Counts a refused Pod. The count outlasts a drain, so one more refusal drains again."""
         self._failures[node] += 1
         failures, most = self._failures[node], self.most_failures
-        if most and failures >= most and node not in self._resting:
+        if most and failures >= most and node not in self._drained:
             why = (
-                f"drained for {format_duration(_REST_SECONDS)}: {failures} jobs in a row could "
+                f"drained for {format_duration(_DRAIN_SECONDS)}: {failures} jobs in a row could "
                 f"not start; the last was {job_id}"
             )
             log.warning("%s is %s", node, why)
-            timer = asyncio.get_running_loop().call_later(_REST_SECONDS, self._wake, node)
-            self._resting[node] = why, timer
+            timer = asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._undrain, node)
+            self._drained[node] = why, timer
             self._changed(node)
 
     def forget(self, node: str) -> None:
         del self._failures[node]
-        self._wake(node)
+        self._undrain(node)
 
-    def _wake(self, node: str) -> None:
-        if rest := self._resting.pop(node, None):
-            rest[1].cancel()
+    def _undrain(self, node: str) -> None:
+        if drain := self._drained.pop(node, None):
+            drain[1].cancel()
             self._changed(node)

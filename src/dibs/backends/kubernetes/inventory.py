@@ -25,49 +25,50 @@ class Inventory:
         self._held: defaultdict[str, dict[str, Sequence[int]]] = defaultdict(dict)  # node, Pod
         self._closed: str | None = None
         self._stale: dict[str, None] = {}
-        self.health = NodeHealth(lambda name: self._touch([name]))
+        self.health = NodeHealth(lambda name: self._mark_stale([name]))
 
     def select_nodes_for(self, pod_spec: Manifest) -> None:
         """Opens and closes nodes by the spec's tolerations, node selector and node affinity."""
         self._pod_spec = pod_spec
-        self._touch(self.found)
+        self._mark_stale(self.found)
 
     def note_node(self, node: KubeNode, gone: bool) -> None:
-        if gone or node.spec.unschedulable:  # someone is seeing to it
+        if gone or node.spec.unschedulable:  # a cordon means that an admin is mending it
             self.health.forget(node.metadata.name)
         if gone:
             self.found.pop(node.metadata.name, None)
         else:
             self.found[node.metadata.name] = node
-        self._touch([node.metadata.name])
+        self._mark_stale([node.metadata.name])
 
     def note_foreign(self, pod: Pod, gone: bool) -> None:
         if (node := pod.spec.node_name) is None:
             return
         requests = Counter[str]() if gone or pod.finished else requests_of(pod)
         if requests != self._foreign[node].pop(pod.metadata.uid, Counter()):
-            self._touch([node])
+            self._mark_stale([node])
         if requests:
             self._foreign[node][pod.metadata.uid] = requests
 
     def hold(self, node: str, pod_name: str, indices: Sequence[int]) -> None:
-        """The GPUs that dibs has given a Pod. No indices let them go."""
+        """Records the GPUs that dibs has given a Pod. No indices release them."""
         self._held[node].pop(pod_name, None)
         if indices:
             self._held[node][pod_name] = indices
         if node in self.nodes and not all(device.usable for device in self.nodes[node].devices):
-            self._touch([node])
+            self._mark_stale([node])
 
     def empty_nodes(self) -> list[Node]:
-        return [self._as_pods_find(node, {}, ()) for node in self.found.values()]
+        return [self._describe_for_pods(node, {}, ()) for node in self.found.values()]
 
     def close_all(self, cause: str | None) -> None:
-        """None opens them again."""
+        """Closes every node for the given cause, or with None opens them again."""
         if cause != self._closed:
             self._closed = cause
-            self._touch(self.found)
+            self._mark_stale(self.found)
 
     def flush(self) -> None:
+        """Describes the nodes that are marked stale, and reports those that have changed."""
         stale, self._stale = self._stale, {}
         for name in stale:
             if name not in self.found:
@@ -77,8 +78,8 @@ class Inventory:
                 self.nodes[name] = node
                 self._report(NodeChanged(node))
 
-    def _touch(self, names: Iterable[str]) -> None:
-        """A list brings a node's Pods one after another, and the node is described once."""
+    def _mark_stale(self, names: Iterable[str]) -> None:
+        """Schedules one flush, so that a list of a node's many Pods describes the node once."""
         if not self._stale:
             asyncio.get_running_loop().call_soon(self.flush)
         self._stale |= dict.fromkeys(names)
@@ -86,10 +87,10 @@ class Inventory:
     def _describe(self, name: str) -> Node:
         taken = sum(self._foreign[name].values(), Counter[str]())
         held = {index for indices in self._held[name].values() for index in indices}
-        node = self._as_pods_find(self.found[name], taken, held)
-        return replace(node, closed=self._closed or node.closed or self.health.why_resting(name))
+        node = self._describe_for_pods(self.found[name], taken, held)
+        return replace(node, closed=self._closed or node.closed or self.health.why_drained(name))
 
-    def _as_pods_find(
+    def _describe_for_pods(
         self, found: KubeNode, taken: Mapping[str, int], held: Collection[int]
     ) -> Node:
         tolerations = [*self._tolerations, *tolerations_in(self._pod_spec)]

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct, field
 
-from dibs.backends.kubernetes.api import Api, ApiTrouble, Params, Status
+from dibs.backends.kubernetes.api import Api, ApiStatus, ApiTrouble, Params
 from dibs.backends.kubernetes.objects import Object
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ _WATCH_SECONDS = 60
 _SILENCE_MARGIN = 15
 
 
-class _PageMark(Struct, rename="camel"):
+class _PageMetadata(Struct, rename="camel"):
     resource_version: str
     more: str = field(default="", name="continue")
 
 
 class _Page(Struct):
-    metadata: _PageMark
+    metadata: _PageMetadata
     items: list[Raw] | None = None
 
 
@@ -38,7 +38,10 @@ class _Event(Struct):
 
 
 class Mirror(Generic[T]):
-    """`changed` gets an object, and whether it is gone. `listed` follows each try at a list."""
+    """Lists and then watches. It calls `changed(object, gone)`, and `listed` after each list.
+
+    `listed` is also called after a list that failed, and `trouble` then says why.
+    """
 
     def __init__(
         self,
@@ -90,14 +93,14 @@ class Mirror(Generic[T]):
                 break
             params["continue"] = page.metadata.more
         for uid in self.objects.keys() - found.keys():
-            self._note(self.objects[uid], gone=True)
+            self._update(self.objects[uid], gone=True)
         for uid, item in found.items():
             if item != self.objects.get(uid):
-                self._note(item, gone=False)
+                self._update(item, gone=False)
         return page.metadata.resource_version
 
     async def _watch(self, version: str) -> str:
-        """Returns where to go on from, when the API server ends it in good order."""
+        """Follows one watch until the API server ends it, and returns the version to go on from."""
         params = {
             **self._selectors,
             "watch": "true",
@@ -110,20 +113,20 @@ class Mirror(Generic[T]):
             async for chunk in chunks:
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 for line in lines:
-                    version = self._take(msgspec.json.decode(line, type=_Event))
+                    version = self._apply_event(msgspec.json.decode(line, type=_Event))
         return version
 
-    def _take(self, event: _Event) -> str:
+    def _apply_event(self, event: _Event) -> str:
         if event.type == "ERROR":
-            status = msgspec.json.decode(event.object, type=Status)
+            status = msgspec.json.decode(event.object, type=ApiStatus)
             raise ApiTrouble(f"{status.code}: {status.message}", status.code)
         if event.type == "BOOKMARK":
             return msgspec.json.decode(event.object, type=Object).metadata.resource_version
         item = self._decode(event.object)
-        self._note(item, gone=event.type == "DELETED")
+        self._update(item, gone=event.type == "DELETED")
         return item.metadata.resource_version
 
-    def _note(self, item: T, gone: bool) -> None:
+    def _update(self, item: T, gone: bool) -> None:
         if gone:
             self.objects.pop(item.metadata.uid, None)
         else:

@@ -23,6 +23,7 @@ def required_terms(spec: Manifest) -> list[Manifest]:
 
 
 def why_left_out(node: Metadata, spec: Manifest) -> str | None:
+    """Returns why the spec's node selector or node affinity excludes a Node, if it does."""
     for key, value in spec.get("nodeSelector", {}).items():
         if node.labels.get(key) != value:
             return f"the Pod template selects {key}={value}"

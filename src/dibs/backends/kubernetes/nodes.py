@@ -24,7 +24,7 @@ def describe_node(
     held: Collection[int],
     tolerations: Sequence[Toleration],
 ) -> Node:
-    """`taken` is what others' Pods hold, and `held` has the indices that dibs has given out."""
+    """Returns dibs's view of a Node. Others' Pods have `taken`; dibs's have the GPUs `held`."""
     allocatable = _amounts(node.status.allocatable)
     free = {
         name: max(0, amount - taken.get(name, 0)) for name, amount in allocatable.items() if amount
@@ -56,13 +56,16 @@ def describe_node(
 
 
 def resource_names(node: KubeNode) -> dict[str, str]:
-    """What a Pod on the Node must call each resource, by dibs's name for it."""
+    """Maps dibs's name for each resource to the name that a Pod on the Node must use."""
     found = {name.lower(): name for name in node.status.allocatable}
     return found | {_SHARES: _CARDS} if _offers_shares_as_cards(node) else found
 
 
 def requests_of(pod: Pod) -> Counter[str]:
-    """As kube-scheduler counts: sidecars run all along, and other init containers one by one."""
+    """Sums a Pod's requests as kube-scheduler does.
+
+    Sidecars run all along, and other init containers one by one.
+    """
     sidecars, starting = Counter[str](), Counter[str]()
     for container in pod.spec.init_containers:
         if container.restart_policy == "Always":
@@ -86,8 +89,11 @@ def _offers_shares_as_cards(node: KubeNode) -> bool:
 def _devices(
     node: KubeNode, vendors: Sequence[str], taken: Mapping[str, int], held: Collection[int]
 ) -> Iterator[Device]:
-    """Kubernetes only counts GPUs, so these are made up. Those that cannot be had are chosen among
-    the ones that dibs has not given out, so that the number of free ones is right."""
+    """Makes up a device for each GPU, since Kubernetes only counts them.
+
+    The unhealthy and the foreign ones are chosen among those that dibs has not given out, so that
+    the number of free ones is right.
+    """
     capacity, allocatable = _amounts(node.status.capacity), _amounts(node.status.allocatable)
     name, first = node.metadata.name, 0
     for vendor in vendors:
@@ -119,7 +125,8 @@ def _why_closed(node: KubeNode, tolerations: Sequence[Toleration]) -> str | None
         return "cordoned"
     for taint in node.spec.taints:
         if taint.effect != "PreferNoSchedule" and not any(_covers(t, taint) for t in tolerations):
-            return f"tainted {taint.key}{f'={taint.value}' * bool(taint.value)}:{taint.effect}"
+            value = f"={taint.value}" if taint.value else ""
+            return f"tainted {taint.key}{value}:{taint.effect}"
     return None
 
 

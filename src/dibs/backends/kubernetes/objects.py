@@ -118,13 +118,13 @@ class Pod(Object, frozen=True):
         return self.status.phase in ("Succeeded", "Failed")
 
     def state_of(self, container: str) -> ContainerState:
-        """By name, since a webhook may have added containers."""
+        """Returns a container's state. It goes by name, since a webhook may have added others."""
         states = (s.state for s in self.status.container_statuses if s.name == container)
         return next(states, ContainerState())
 
 
 class VolcanoQueue(Object, frozen=True):
-    """Left loose: one that its definition let through must not break the watch of all."""
+    """A Queue object. Its fields are untyped, so that one odd Queue cannot break the watch."""
 
     spec: Any = None
     status: Any = None

@@ -11,7 +11,7 @@ from dibs.model.text import quote
 
 Manifest = dict[str, Any]
 
-# These are set aside and not enforced, as on any machine. Kubernetes wants a limit on all others.
+# These resources are requested but not limited, as on any machine. All others need a limit.
 WITHOUT_LIMIT = (CPU, MEMORY, "ephemeral-storage")
 
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"

@@ -48,7 +48,7 @@ class _Review(Struct):
 
 
 async def check_access(api: Api, sync_queues: bool) -> None:
-    """Raises Invalid for what someone has to mend, and ApiTrouble for what may pass."""
+    """Checks the set-up. Raises Invalid for a lasting fault, and ApiTrouble for a passing one."""
     try:
         anywhere = await _lacking(api, _EVERYWHERE, "")
         here = await _lacking(api, _IN_NAMESPACE, api.namespace)
@@ -109,7 +109,7 @@ async def _may(api: Api, verb: str, path: str, namespace: str) -> bool:
 
 
 async def _check_namespace(api: Api) -> None:
-    """With a dry run, which takes no right to read namespaces."""
+    """Checks that the namespace exists, by a dry run, which needs no right to read namespaces."""
     secret = {"metadata": {"generateName": "dibs-"}}
     try:
         await api.call("POST", api.path("secrets"), secret, {"dryRun": "All"})

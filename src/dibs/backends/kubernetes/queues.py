@@ -1,4 +1,4 @@
-"""The cluster's Volcano Queue objects, read as the manifests that they are."""
+"""Watches the cluster's Volcano Queue objects, and reads each as a queue manifest."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from dibs.model.text import printable
 
 log = logging.getLogger(__name__)
 
-Readings = dict[str, tuple[VolcanoQueue, Queue | str]]  # by name; text says what is wrong
+_Parsed = dict[str, tuple[VolcanoQueue, Queue | str]]  # by name; a str says why it is unreadable
 
 
 class QueueSource:
@@ -30,7 +30,7 @@ class QueueSource:
         self.latest = SyncedQueues(away=self.mirror.trouble)
 
     async def run(self) -> None:
-        readings: Readings = {}
+        parsed: _Parsed = {}
         while True:
             await self._stale.wait()
             self._stale.clear()
@@ -38,18 +38,18 @@ class QueueSource:
                 found = SyncedQueues(away=self.mirror.trouble)
             else:
                 objects = list(self.mirror.objects.values())
-                readings = await asyncio.to_thread(_read_all, objects, readings)
+                parsed = await asyncio.to_thread(_read_all, objects, parsed)
                 found = SyncedQueues(
-                    queues={name: q for name, (_, q) in readings.items() if isinstance(q, Queue)},
-                    unreadable={name: q for name, (_, q) in readings.items() if isinstance(q, str)},
+                    queues={name: q for name, (_, q) in parsed.items() if isinstance(q, Queue)},
+                    unreadable={name: q for name, (_, q) in parsed.items() if isinstance(q, str)},
                 )
             if found != self.latest:
                 self.latest = found
                 self._changed()
 
 
-def _read_all(objects: list[VolcanoQueue], before: Readings) -> Readings:
-    found: Readings = {}
+def _read_all(objects: list[VolcanoQueue], before: _Parsed) -> _Parsed:
+    found: _Parsed = {}
     for item in objects:
         earlier = before.get(item.metadata.name)
         if earlier and earlier[0] == item:

@@ -3,8 +3,8 @@
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.options import ClusterOptions
 
-# These go with the Pod, or cannot be written. A volume that names no source is an emptyDir.
-_PASSING = frozenset(
+# These kinds end with the Pod, or cannot be written. A volume with no source is an emptyDir.
+_EPHEMERAL = frozenset(
     {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image", "gitRepo"}
 )
 
@@ -16,7 +16,7 @@ def lasting_paths(options: ClusterOptions) -> tuple[str, ...]:
         volume["name"]
         for volume in spec.get("volumes", ())
         for kind, source in volume.items()
-        if kind != "name" and kind not in _PASSING and not source.get("readOnly")
+        if kind != "name" and kind not in _EPHEMERAL and not source.get("readOnly")
     }
     mounts = {
         mount["mountPath"]: mount["name"] in lasting and not mount.get("readOnly")

@@ -23,11 +23,14 @@ def _pauses() -> Iterator[float]:
 class Writes:
     def __init__(self, api: Api, patience: float) -> None:
         self._api, self._patience = api, patience
-        # Apart, so that a cancel does not wait behind a thousand starts.
+        # The limits are separate, so that a cancel does not wait behind a thousand starts.
         self._creating, self._deleting = (asyncio.Semaphore(_AT_A_TIME) for _ in range(2))
 
     async def create(self, kind: str, manifest: object, wanted: Callable[[], bool]) -> None:
-        """Raises ApiTrouble for a refusal that lasts, as a quota's or a webhook's may not."""
+        """Creates an object while it is `wanted`. Raises ApiTrouble only for a lasting refusal.
+
+        A quota's or a webhook's refusal may pass, so it is retried for a while.
+        """
         refused_for = 0.0
         for pause in _pauses():
             try:
@@ -46,11 +49,11 @@ class Writes:
             await asyncio.sleep(pause)
 
     async def delete_pod(self, pod: Pod) -> None:
-        """With the grace that the Pod states, and never another Pod of the same name."""
+        """Deletes a Pod with the grace that it states, and never another Pod of the same name."""
         await self.delete("pods", pod.metadata.name, {"preconditions": {"uid": pod.metadata.uid}})
 
     async def delete(self, kind: str, name: str, conditions: object = None) -> None:
-        told = False
+        logged = False
         for pause in _pauses():
             try:
                 async with self._deleting:
@@ -60,9 +63,9 @@ class Writes:
             except ApiTrouble as trouble:
                 if trouble.status in (404, 409):
                     return
-                if trouble.status and not told:
+                if trouble.status and not logged:
                     log.error("cannot delete %s/%s yet: %s", kind, name, trouble)
-                    told = True
+                    logged = True
             await asyncio.sleep(pause)
 
     async def pod_exists(self, name: str) -> bool:

@@ -1,5 +1,5 @@
 """Runs training configs as predictions on Replicate.
 
-`provider` is the front door, and `attempt` is one prediction's life. Even a server without a cloud
+`provider` is what control calls, and `attempt` runs one prediction. Even a server without a cloud
 imports `options`, so this file imports nothing.
 """

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
 _LONGEST_RETRY_AFTER_SECONDS = 600.0
 _LONGEST_DETAIL = 300
-# Replicate's clock may be behind this one by so much.
+# Replicate's clock may be behind this one by this much.
 _CLOCK_SLACK_SECONDS = 3600
 
 Json = dict[str, Any]
@@ -28,20 +28,22 @@ T = TypeVar("T")
 
 
 class Trouble(Exception):
-    """A call that did not succeed."""
+    """A call to Replicate that did not succeed."""
 
     retry_after: float | None = None
 
 
 class NotDone(Trouble):
-    """It certainly had no effect, and may be tried again: a 429, or no connection."""
+    """A call that certainly had no effect, and may be tried again: a 429, or no connection."""
 
 
 class InDoubt(Trouble):
-    """It may have had its effect: a timeout, a 5xx, or a reply that makes no sense."""
+    """A call that may have had its effect: a timeout, a 5xx, or a reply that makes no sense."""
 
 
 class RequestRefused(Trouble):
+    """A call that trying again will not help."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -62,7 +64,7 @@ class Replicate:
         )
 
     async def call(self, method: str, path: str, hide: str | None = None, **options: Any) -> Json:
-        """`hide` is another secret that an error might repeat."""
+        """Makes one request. `hide` is a secret, besides the token, to keep out of errors."""
         try:
             reply = await self._http.request(method, path, **options)
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -75,9 +77,9 @@ class Replicate:
         if reply.is_success and isinstance(body, dict):
             return body
         detail = body.get("detail") or body.get("title") if isinstance(body, dict) else None
-        message = f"Replicate answered {status}" + (
-            f": {self.harmless(detail, hide)}" if detail else ""
-        )
+        message = f"Replicate answered {status}"
+        if detail:
+            message += f": {self.redact(detail, hide)}"
         if 400 <= status < 500 and status not in (408, 429):
             raise RequestRefused(message, status)
         trouble = NotDone(message) if status == 429 else InDoubt(message)
@@ -85,10 +87,10 @@ class Replicate:
         raise trouble
 
     async def get(self, path: str, patience: float = math.inf) -> Json:
-        return await persistently(lambda: self.call("GET", path), patience)
+        return await with_retries(lambda: self.call("GET", path), patience)
 
     async def predictions_since(self, moment: float) -> AsyncIterator[Json]:
-        """Newest first."""
+        """Yields the account's predictions, newest first, back to at least `moment`."""
         path: str | None = "/predictions"
         while path:
             page = await self.get(path)
@@ -98,32 +100,33 @@ class Replicate:
             oldest = results and time_of(results[-1], "created_at")
             if not page.get("next") or (oldest and oldest < moment - _CLOCK_SLACK_SECONDS):
                 return
-            # Only its query, so that the token goes to no other host.
+            # Only the link's query is used, so that the token goes to no other host.
             path = "/predictions?" + httpx.URL(page["next"]).query.decode()
 
-    def harmless(self, text: object, hide: str | None = None) -> str:
+    def redact(self, text: object, hide: str | None = None) -> str:
+        """Returns Replicate's text cut short and printable, without the token or `hide`."""
         shown = str(text)
         for secret in filter(None, (self._token, hide)):
             shown = shown.replace(secret, "***")
         return printable(shown[:_LONGEST_DETAIL])
 
 
-async def persistently(call: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
-    """For calls that are safe to repeat. It gives up on a refusal, or after `patience` seconds."""
-    pauses, waited = Pauses(), 0.0
+async def with_retries(call: Callable[[], Awaitable[T]], patience: float = math.inf) -> T:
+    """Repeats a call that is safe to repeat, until it is refused or `patience` seconds are up."""
+    backoff, waited = Backoff(), 0.0
     while True:
         try:
             return await call()
         except (NotDone, InDoubt) as trouble:
             if not waited:
                 log.warning("%s; trying again", trouble)
-            if (waited := waited + (pause := pauses.after(trouble))) > patience:
+            if (waited := waited + (pause := backoff.after(trouble))) > patience:
                 raise
             await asyncio.sleep(pause)
 
 
-class Pauses:
-    """As long as Replicate asks, and else ever longer."""
+class Backoff:
+    """Pauses between retries: as long as Replicate asks, or else twice as long each time."""
 
     def __init__(self) -> None:
         self._next = _FIRST_PAUSE_SECONDS

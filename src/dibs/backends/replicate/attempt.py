@@ -20,10 +20,10 @@ from msgspec.structs import replace
 
 from dibs.backends.replicate import predictions
 from dibs.backends.replicate.api import (
+    Backoff,
     InDoubt,
     Json,
     NotDone,
-    Pauses,
     Replicate,
     RequestRefused,
     Trouble,
@@ -41,8 +41,8 @@ _QUICKEST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.2, 3.0
 _SEARCH_PAUSES = (0.0, 0.5, 1.0, 2.0, 3.0)
 # Replicate enforces the deadline. dibs does too, this much later.
 _DEADLINE_SLACK_SECONDS = 5.0
-# So many times a call's timeout, it may go on answering 404.
-_TIMEOUTS_TO_MISS_IT = 30
+# A prediction is given up after Replicate has answered 404 for this many times a call's timeout.
+_TIMEOUTS_UNTIL_LOST = 30
 _FAULT_PAUSE_SECONDS = 5.0
 _PATIENCE_SECONDS = 600.0
 # How long Replicate keeps a prediction's output.
@@ -74,22 +74,22 @@ class CloudAttempt:
         self.news.set()
 
     async def run(self) -> None:
-        """Whatever goes wrong, it carries on from `remote`, as a restart would."""
+        """Runs the attempt to its end. After any error it resumes from `remote`."""
         while True:
             try:
-                ended = await self._get_prediction() or await self._watch()
+                ended = await self._create_or_find() or await self._watch()
                 break
             except Exception as error:
                 unforeseen = not isinstance(error, Trouble)
                 log.error(
                     "job %s: %s; trying again", self._launch.ref.job_id, error, exc_info=unforeseen
                 )
-                await self._note_trouble("a fault in dibs" if unforeseen else str(error))
+                await self._commit_trouble("a fault in dibs" if unforeseen else str(error))
                 await asyncio.sleep(getattr(error, "retry_after", None) or _FAULT_PAUSE_SECONDS)
         self._report(replace(ended, has_log=self._log.size > 0, lost_output=self._log.lost_bytes))
 
-    async def _get_prediction(self) -> AttemptEnded | None:
-        """None once there is one to watch."""
+    async def _create_or_find(self) -> AttemptEnded | None:
+        """Creates or finds the prediction. Returns the attempt's end if there is none to watch."""
         doubt = "the server stopped while it was being created"
         if self.remote.asked_at is None:
             try:
@@ -101,15 +101,9 @@ class CloudAttempt:
                 return self._ended(Ending.LAUNCH_FAILED, detail=str(refusal))
         if self.remote.asked_at is None:
             return self._ended(Ending.EXITED, detail="it was stopped before it was created")
-        for pause in () if self.remote.prediction else _SEARCH_PAUSES:
-            await asyncio.sleep(pause)
-            if found := await predictions.find(
-                self._api, self._launch.ref.handle, self.remote.asked_at
-            ):
-                await self._note(
-                    f"adopted prediction {found['id']} ({doubt})", prediction=found["id"]
-                )
-                break
+        if not self.remote.prediction and (found := await self._search(self.remote.asked_at)):
+            event = f"adopted prediction {found['id']} ({doubt})"
+            await self._commit(event, prediction=found["id"])
         if self.remote.prediction:
             return None
         detail = (
@@ -118,43 +112,49 @@ class CloudAttempt:
         )
         return self._ended(Ending.UNKNOWN, detail=detail)
 
+    async def _search(self, asked_at: float) -> Json | None:
+        for pause in _SEARCH_PAUSES:
+            await asyncio.sleep(pause)
+            if found := await predictions.find(self._api, self._launch.ref.handle, asked_at):
+                return found
+        return None
+
     async def _create(self) -> None:
-        """Leaves `asked_at` unset if it was stopped before anything was made."""
+        """Creates the prediction. If it is stopped before that, `asked_at` is left unset."""
         body = await self._unless_stopped(self._prepare())
-        deadline, pauses, waited = self.remote.deadline, Pauses(), 0.0
+        deadline, backoff, waited = self.remote.deadline, Backoff(), 0.0
         headers = {"content-type": "application/json"}
-        headers |= {"cancel-after": f"{math.floor(deadline)}s"} if deadline else {}
+        if deadline:
+            headers["cancel-after"] = f"{math.floor(deadline)}s"
         while body and not self._stopped.is_set():
-            await self._note(asked_at=time.time(), log_start=self._log.size)
+            await self._commit(asked_at=time.time(), log_start=self._log.size)
             if self._stopped.is_set():
-                return await self._note(asked_at=None)
+                return await self._commit(asked_at=None)
             try:
                 made = await self._api.call(
                     "POST", "/predictions", self._launch.hf_token, content=body, headers=headers
                 )
             except NotDone as trouble:
-                await self._note(asked_at=None)
-                if (waited := waited + (pause := pauses.after(trouble))) > _PATIENCE_SECONDS:
+                await self._commit(asked_at=None)
+                if (waited := waited + (pause := backoff.after(trouble))) > _PATIENCE_SECONDS:
                     raise RequestRefused(str(trouble)) from None
                 self._log.say(f"{trouble}; trying again in {pause:g}s")
                 await self._unless_stopped(asyncio.sleep(pause))
                 continue
             if not isinstance(made.get("id"), str):
                 raise InDoubt("Replicate's answer named no prediction")
-            return await self._note(f"created prediction {made['id']}", prediction=made["id"])
+            return await self._commit(f"created prediction {made['id']}", prediction=made["id"])
         return None
 
     async def _prepare(self) -> bytes:
-        """The request that would create it. Nothing here costs money, so all of it may repeat."""
+        """Returns the body that creates the prediction. This costs nothing, so it may repeat."""
         launch, api = self._launch, self._api
         if launch.training is None:
             raise RequestRefused(str(launch.refusal))
         try:
             await api.get("/account", _PATIENCE_SECONDS)
-            versions = (await api.get(f"/models/{launch.model}/versions", _PATIENCE_SECONDS)).get(
-                "results"
-            )
-            if not versions:
+            listed = await api.get(f"/models/{launch.model}/versions", _PATIENCE_SECONDS)
+            if not (versions := listed.get("results")):
                 raise RequestRefused(f"Replicate has no version of {launch.model}")
         except (NotDone, InDoubt) as trouble:
             raise RequestRefused(str(trouble)) from None
@@ -177,36 +177,38 @@ class CloudAttempt:
         assert remote.asked_at is not None
         # Wall time carries the deadline across a restart, and from there the steady clock counts.
         due = time.monotonic() + remote.asked_at + (remote.deadline or math.inf) - time.time()
-        # One that vanishes unseen is billed as if it had run all along.
+        # A prediction that vanishes before it is seen is billed as if it had run all along.
         seen: Json = {"started_at": datetime.fromtimestamp(remote.asked_at, UTC).isoformat()}
         missed_since = math.inf
         while True:
             self.news.clear()
             overdue = time.monotonic() > due + _DEADLINE_SLACK_SECONDS
-            given_up = time.monotonic() - missed_since > self._api.timeout * _TIMEOUTS_TO_MISS_IT
+            given_up = time.monotonic() - missed_since > self._api.timeout * _TIMEOUTS_UNTIL_LOST
             if self._stopped.is_set() or overdue or given_up:
                 latest = await predictions.cancel(self._api, remote.prediction, self._api.timeout)
                 if latest is None:
-                    return self._judge(seen | {"status": None if given_up else "canceled"}, overdue)
-            elif (latest := await self._unless_stopped(self._look(remote.prediction))) == {}:
+                    return self._end_of(
+                        seen | {"status": None if given_up else "canceled"}, overdue
+                    )
+            elif (latest := await self._unless_stopped(self._poll(remote.prediction))) == {}:
                 missed_since = min(missed_since, time.monotonic())
-                await self._note_trouble(
+                await self._commit_trouble(
                     "Replicate does not know it; is the token another account's?"
                 )
             if latest:
                 seen, missed_since = latest, math.inf
-                await self._note_trouble(None)
+                await self._commit_trouble(None)
             over = seen.get("status") in predictions.ENDS
             self._log.catch_up(seen.get("logs"), remote.log_start, over)
             if over:
-                loss = await self._keep_outputs(seen)
-                return self._judge(seen, overdue or self._reached_deadline(seen), loss)
+                loss = await self._download_outputs(seen)
+                return self._end_of(seen, overdue or self._reached_deadline(seen), loss)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.news.wait(), pause)
             pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS)
 
-    async def _look(self, prediction_id: str) -> Json:
-        """Empty if Replicate does not know it."""
+    async def _poll(self, prediction_id: str) -> Json:
+        """Fetches the prediction, or returns an empty dict if Replicate does not know it."""
         try:
             return await self._api.get(predictions.path_of(prediction_id), self._api.timeout)
         except RequestRefused as refusal:
@@ -214,10 +216,10 @@ class CloudAttempt:
                 raise
         return {}
 
-    async def _keep_outputs(self, prediction: Json) -> str | None:
+    async def _download_outputs(self, prediction: Json) -> str | None:
         """Downloads an ended prediction's files. Returns why one of them is lost, if one is."""
         if urls := tuple(predictions.output_urls(prediction.get("output"))):
-            await self._note(outputs=urls)  # after an hour, Replicate no longer names them
+            await self._commit(outputs=urls)  # after an hour, Replicate no longer names them
         elif prediction.get("data_removed"):
             self._log.say("Replicate has deleted its output, and the rest of its log")
         loss = None
@@ -233,36 +235,35 @@ class CloudAttempt:
             self._log.say(
                 f"kept {name}, {size:,} bytes; `dibs fetch {self._launch.ref.job_id}` copies it"
             )
-            await self._note(f"kept its output {name}", files=(*self.remote.files, name))
+            await self._commit(f"kept its output {name}", files=(*self.remote.files, name))
         return loss
 
     async def _retry_download(self, name: str, save: Callable[[], Awaitable[int]]) -> int:
-        """A cancel ends the retries, but not a download under way, whose file is paid for."""
-        pauses, waited = Pauses(), 0.0
+        """Retries a download. A cancel ends the retries but not a download, which is paid for."""
+        backoff, waited = Backoff(), 0.0
         while True:
             try:
                 return await save()
             except NotDone as trouble:
-                waited += (pause := pauses.after(trouble))
+                waited += (pause := backoff.after(trouble))
                 if self._stopped.is_set() or waited > _RETENTION_SECONDS:
                     raise
                 self._log.say(f"{name}: {trouble}; trying again in {pause:g}s")
                 await self._unless_stopped(asyncio.sleep(pause))
 
-    async def _note_trouble(self, trouble: str | None) -> None:
+    async def _commit_trouble(self, trouble: str | None) -> None:
         if trouble != self.remote.trouble:
             event = f"dibs cannot watch it: {trouble}" if trouble else "dibs can watch it again"
-            await self._note(event, trouble=trouble)
+            await self._commit(event, trouble=trouble)
 
     def _reached_deadline(self, prediction: Json) -> bool:
         created, ended = time_of(prediction, "created_at"), time_of(prediction, "completed_at")
         lived = (ended or time.time()) - (created or self.remote.asked_at or 0.0)
-        return (
-            max(lived, predictions.billed_seconds(prediction))
-            >= (self.remote.deadline or math.inf) - 1
-        )
+        deadline = self.remote.deadline or math.inf
+        return max(lived, predictions.billed_seconds(prediction)) >= deadline - 1
 
-    def _judge(self, prediction: Json, late: bool, loss: str | None = None) -> AttemptEnded:
+    def _end_of(self, prediction: Json, late: bool, loss: str | None = None) -> AttemptEnded:
+        """Returns the attempt's end for an ended prediction, and notes the time billed."""
         billed = predictions.billed_seconds(prediction)
         if not prediction.get("metrics"):
             billed = min(billed, self.remote.deadline or math.inf)
@@ -287,9 +288,7 @@ class CloudAttempt:
         if status == "aborted":
             detail = "it was aborted, since its deadline passed before Replicate began it"
             return self._ended(Ending.LAUNCH_FAILED, ended_at, detail=detail)
-        error = self._api.harmless(
-            prediction.get("error") or "no cause given", self._launch.hf_token
-        )
+        error = self._api.redact(prediction.get("error") or "no cause given", self._launch.hf_token)
         return self._ended(
             Ending.EXITED, ended_at, exit_code=1, detail=f"the prediction failed: {error}"
         )
@@ -299,13 +298,15 @@ class CloudAttempt:
             ref=self._launch.ref, ending=ending, ended_at=at, remote=self.remote, **facts
         )
 
-    async def _note(self, event: str | None = None, **progress: Any) -> None:
+    async def _commit(self, event: str | None = None, **progress: Any) -> None:
+        """Reports progress to control, and waits until that has committed it."""
         self.remote = replace(self.remote, **progress)
         self.committed.clear()
         self._report(Progressed(self._launch.ref, self.remote, event))
         await self.committed.wait()
 
     async def _unless_stopped(self, work: Coroutine[Any, Any, T]) -> T | None:
+        """Returns the work's result, or cancels it and returns None if the attempt is stopped."""
         working, stopping = asyncio.create_task(work), asyncio.create_task(self._stopped.wait())
         await asyncio.wait((working, stopping), return_when=asyncio.FIRST_COMPLETED)
         stopping.cancel()

@@ -8,7 +8,7 @@ from dibs.node.keeper.logs.disk_room import SERVER_DISK_FULL, LogTail, require_r
 
 
 class JobLog:
-    """The file's size says where to go on from, so output can wait for room until its end."""
+    """The log's file. Its size says where to go on from, so output can wait for room on disk."""
 
     def __init__(self, path: str, secrets: Iterable[str | None]) -> None:
         self._path = path
@@ -26,11 +26,14 @@ class JobLog:
         self._append(f"dibs: {message}\n".encode(errors="replace"))
 
     def catch_up(self, output: object, start: int, whole: bool) -> None:
-        """`output` is all that the prediction has written so far, and belongs at `start`."""
+        """Appends what is new in `output`, which is all so far and belongs at offset `start`.
+
+        Secrets are masked. `whole` says that the prediction has ended.
+        """
         raw = output.encode(errors="replace") if isinstance(output, str) else b""
         for secret in self._secrets:
             raw = raw.replace(secret, b"*" * len(secret))
-            # The rest of it may come with the next look.
+            # Hold back the start of a secret, whose rest may come with the next poll.
             begun = (n for n in range(len(secret), 0, -1) if not whole and raw.endswith(secret[:n]))
             raw = raw[: len(raw) - next(begun, 0)]
         if self._is_cut or not (news := raw[max(0, self.size - start) :]):

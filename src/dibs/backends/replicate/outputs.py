@@ -31,7 +31,7 @@ class Downloads:
         )
 
     def files_among(self, urls: Iterable[str]) -> dict[str, httpx.URL]:
-        """The outputs that are files at Replicate, by the name that each is kept under.
+        """Returns the URLs that are files at Replicate, by the name that each is saved under.
 
         A job decides its own output, so following other URLs would let it read the lab's network.
         """
@@ -47,7 +47,7 @@ class Downloads:
         return files
 
     async def save(self, url: httpx.URL, path: str) -> int:
-        """Writes the file whole or not at all, and returns its size. NotDone may be tried again."""
+        """Writes the file whole or not at all, and returns its size. Retry after NotDone."""
         folder = os.path.dirname(path)
         partial = os.path.join(folder, ".partial")
         try:
@@ -68,8 +68,8 @@ class Downloads:
         headers = {"authorization": f"Bearer {self._token}"} if trusted else {}
         async with self._http.stream("GET", url, headers=headers) as reply:
             if (status := reply.status_code) != 200:
-                may_pass = status >= 500 or status in (408, 429)
-                raise (NotDone if may_pass else RequestRefused)(f"Replicate answered {status}")
+                is_transient = status >= 500 or status in (408, 429)
+                raise (NotDone if is_transient else RequestRefused)(f"Replicate answered {status}")
             with open(path, "wb") as file:
                 _require_room(path, int(reply.headers.get("content-length", 0)))
                 async for chunk in reply.aiter_bytes(_CHUNK_BYTES):

@@ -1,4 +1,4 @@
-"""Reading a prediction, and knowing one of ours among all of an account's."""
+"""Builds, finds, cancels and reads predictions. One of dibs's is known by a mark in its config."""
 
 import json
 import math
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from dibs.backends.replicate.api import Json, Replicate, RequestRefused, persistently, time_of
+from dibs.backends.replicate.api import Json, Replicate, RequestRefused, time_of, with_retries
 from dibs.model.cloud import Training
 from dibs.model.json_values import strings_in
 
@@ -29,7 +29,7 @@ def inputs_for(training: Training, handle: str, hf_token: str | None) -> Json:
 
 
 def unknown_inputs(inputs: Json, version: Json) -> list[str]:
-    """The inputs that a version's schema lacks, which its predictor would silently drop."""
+    """Returns the inputs that a version's schema lacks, which its predictor would silently drop."""
     try:
         known = version["openapi_schema"]["components"]["schemas"]["Input"]["properties"]
     except (KeyError, TypeError):
@@ -46,10 +46,10 @@ async def find(api: Replicate, handle: str, asked_at: float) -> Json | None:
 
 
 async def cancel(api: Replicate, prediction_id: str, patience: float = math.inf) -> Json | None:
-    """None if it no longer exists."""
+    """Cancels a prediction and returns it, or None if it no longer exists."""
     path = path_of(prediction_id)
     try:
-        return await persistently(lambda: api.call("POST", f"{path}/cancel"), patience)
+        return await with_retries(lambda: api.call("POST", f"{path}/cancel"), patience)
     except RequestRefused as refusal:
         if refusal.status == 404:
             return None
@@ -61,15 +61,14 @@ def path_of(prediction_id: str) -> str:
 
 
 def billed_seconds(prediction: Json) -> float:
-    """One that was cut short may have no metrics, and is billed all the same."""
+    """Returns a prediction's billed time. One cut short may lack metrics, but is still billed."""
     metrics = prediction.get("metrics")
     stated = metrics.get("predict_time") if isinstance(metrics, dict) else None
     if isinstance(stated, int | float) and 0 <= stated < 1e9:
         return float(stated)
     started = None if prediction.get("status") == "aborted" else time_of(prediction, "started_at")
-    return (
-        max(0.0, (time_of(prediction, "completed_at") or time.time()) - started) if started else 0.0
-    )
+    ended = time_of(prediction, "completed_at") or time.time()
+    return max(0.0, ended - started) if started else 0.0
 
 
 def output_urls(output: object) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Whether a webhook is Replicate's."""
+"""Checks that a webhook was signed by Replicate."""
 
 import asyncio
 import base64

@@ -17,7 +17,7 @@ class Link:
     def __init__(self) -> None:
         self.number = next(_numbers)
         self.name: str | None = None  # the worker's, once it has been welcomed
-        # All that its token speaks for, by handle. It cannot name any other attempt.
+        # The worker's attempts, by handle. Its messages about any other attempt are ignored.
         self.attempts: dict[str, AttemptRef] = {}
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
@@ -25,7 +25,7 @@ class Link:
         self._outbox.put_nowait(_encode(message))
 
     def close(self) -> None:
-        """After what has been sent so far."""
+        """Ends the connection once the messages already queued have been sent."""
         self._outbox.put_nowait(None)
 
     async def deliver(self, send: Callable[[bytes], Awaitable[None]]) -> None:

@@ -20,9 +20,9 @@ Piece = tuple[AttemptRef, worker_protocol.Output, Callable[[worker_protocol.Stor
 class LogWriter:
     def __init__(self, files: JobFiles) -> None:
         self._files = files
-        self._waiting: dict[str, Piece] = {}  # by handle, since each has one piece under way
+        self._waiting: dict[str, Piece] = {}  # by handle: an attempt sends one piece at a time
         self._writing: asyncio.Task[None] | None = None
-        self._in_trouble = False
+        self._is_failing = False
 
     def store(
         self,
@@ -52,9 +52,9 @@ class LogWriter:
         try:
             size = self._files.write_log(ref, offset, output.data, output.ending)
         except OSError as error:
-            if not self._in_trouble:
+            if not self._is_failing:
                 log.error("cannot store logs, so workers keep them meanwhile: %s", error)
-            self._in_trouble = True
+            self._is_failing = True
             return worker_protocol.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
-        self._in_trouble = False
+        self._is_failing = False
         return worker_protocol.Stored(ref.handle, size)

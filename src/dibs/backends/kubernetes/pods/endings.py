@@ -9,7 +9,7 @@ from dibs.backends.kubernetes.objects import Pod, Waiting, condition
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.text import printable
 
-# The kubelet tries these again, and may yet succeed.
+# The kubelet pulls again after these, and may yet succeed.
 _PULL_TROUBLES = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "ImageInspectError")
 _HOPELESS_PULLS = ("InvalidImageName", "ErrImageNeverPull")
 _START_TROUBLES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -33,7 +33,7 @@ class Obstacle(NamedTuple):
 def obstacle_to(pod: Pod) -> Obstacle | None:
     if pod.spec.node_name is None:
         if (scheduled := condition(pod.status.conditions, "PodScheduled")) is None:
-            # It binds 50 Pods a second by default, so a burst of starts can keep it for minutes.
+            # kube-scheduler binds 50 Pods a second by default, so a burst can take minutes.
             return Obstacle(Ending.LOST, "its Pod stayed unbound: kube-scheduler is silent", 10)
         # Most often someone else's Pod took the room first, which is not the job's fault.
         return Obstacle(Ending.LOST, f"its Pod stayed unbound: {_short(scheduled.message)}")
@@ -64,7 +64,10 @@ def has_run(pod: Pod) -> bool:
 
 
 def is_refused_by_node(pod: Pod) -> bool:
-    """Not for a bad image or command, or one misspelt sweep would close the whole cluster."""
+    """Whether the node is to blame for a Pod that never ran.
+
+    A bad image or command does not count, or one misspelt sweep would close the whole cluster.
+    """
     if has_run(pod):
         return False
     state = pod.state_of(CONTAINER)
@@ -75,7 +78,7 @@ def is_refused_by_node(pod: Pod) -> bool:
 
 
 def has_ended(pod: Pod) -> bool:
-    """A sidecar from the template or a webhook may keep the Pod running after the job has ended."""
+    """Whether the Pod has finished, or its job has while a sidecar keeps the Pod running."""
     return pod.finished or (
         pod.state_of(CONTAINER).terminated is not None
         and len(pod.status.container_statuses) > 1
@@ -84,7 +87,7 @@ def has_ended(pod: Pod) -> bool:
 
 
 def ending_of(ref: AttemptRef, pod: Pod, deleted_by_dibs: bool) -> AttemptEnded:
-    """From the first sight of a Pod that has ended, or the last of one that is gone."""
+    """Returns an attempt's end, from its Pod as it was when it first ended or was deleted."""
     status, end = pod.status, pod.state_of(CONTAINER).terminated
     code, timed_out = end.exit_code if end else None, status.reason == "DeadlineExceeded"
     ended_at = end.finished_at.timestamp() if end and end.finished_at else None
@@ -102,7 +105,7 @@ def ending_of(ref: AttemptRef, pod: Pod, deleted_by_dibs: bool) -> AttemptEnded:
     disruption = condition(status.conditions, "DisruptionTarget")
     if disruption and disruption.status == "True" and (deleted or code != 0):
         return lost(ref, f"its Pod was removed: {disruption.reason}: {disruption.message}")
-    if deleted:  # whatever it exited with, since a job that saves its work on a signal exits 0
+    if deleted:  # the exit code is ignored, since a job that saves on a signal exits 0
         return lost(ref, "its Pod was deleted by someone else")
     if not (has_run(pod) or status.reason) and (cause := _failed_init_container(pod)):
         return AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=cause)

@@ -1,8 +1,8 @@
 """A Pod's output on disk: each byte once, however often the stream breaks or the server restarts.
 
-The kubelet stamps every line. Beside the log lies a mark: the latest stamp, and where its line
-begins. A new stream starts a little before that, and the log's size says how much of it to skip.
-All of this blocks.
+The kubelet puts a timestamp on every line. Beside the log lies a mark: the latest timestamp, and
+where its line begins. A new stream starts a little before that, and the log's size says how much of
+it to skip. Every method blocks.
 """
 
 import os
@@ -35,7 +35,7 @@ class LogFile:
         return os.path.exists(self._path)
 
     def begin(self) -> None:
-        """Before the Pod is asked for, so that a later server knows that it may have run."""
+        """Writes the mark before the Pod is made, to tell a later server that it may have run."""
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
         self._save_mark()
 
@@ -67,6 +67,7 @@ class LogFile:
         return since.strftime("%Y-%m-%dT%H:%M:%SZ")
 
     def take(self, chunk: bytes) -> None:
+        """Strips the timestamps from a chunk of the stream, and keeps what the log lacks."""
         data, self._unfinished = self._unfinished + chunk, b""
         output, start = bytearray(), 0
         while start < len(data):
@@ -78,7 +79,7 @@ class LogFile:
                 elif end - start < _LONGEST_STAMP and data[end - 1 : end] != b"\n":
                     self._unfinished = data[start:]
                     break
-                self._stamped = bool(stamp)  # what is not is a complaint of the kubelet's own
+                self._stamped = bool(stamp)  # a line with no stamp is the kubelet's own complaint
             if self._stamped and not self._seeking:
                 output += data[start:end]
             self._mid_line, start = data[end - 1 : end] != b"\n", end
@@ -97,7 +98,7 @@ class LogFile:
         return self._tail.dropped
 
     def say(self, message: str) -> None:
-        """Only once no more output will come."""
+        """Adds a line of dibs's own. Call it only once no more output will come."""
         self._append(f"dibs: {message}\n".encode())
 
     def _begin_line(self, stamp: int, output: bytearray) -> None:

@@ -35,12 +35,12 @@ class PodLog:
         self._api, self._pod_name, self._file = api, pod_name, LogFile(path)
         self._follower: asyncio.Task[None] | None = None
         self._attached, self._ending = asyncio.Event(), asyncio.Event()
-        self._heard = 0  # chunks
+        self._chunks = 0  # received so far
         self._not_before = 0.0
-        self.lost_bytes = 0  # that the disk had no room for
+        self.lost_bytes = 0  # output that the disk had no room for
 
     def take_over(self) -> None:
-        """The last server may not know yet that it was replaced, and still be writing."""
+        """Delays writing, since the last server may not know yet that it was replaced."""
         self._not_before = time.monotonic() + SURE_SECONDS
 
     async def begin(self) -> None:
@@ -57,22 +57,22 @@ class PodLog:
         _DISK.submit(self._file.close)
 
     def follow(self) -> None:
-        """From now on, since the kubelet rotates its files, and removes them with the Pod."""
+        """Starts copying. The kubelet rotates its files and removes them, so this cannot wait."""
         self._follower = self._follower or asyncio.create_task(self._keep_following())
 
     async def attached(self) -> None:
-        """Once a stream is open, deleting the Pod cannot take its output away."""
+        """Waits a while for a stream to open, after which deleting the Pod loses no output."""
         if self._follower:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._attached.wait(), _PATIENCE_SECONDS)
 
     async def finish(self, can_read: bool) -> None:
-        """A stream that was cut can look like one that ended, so the end is read once more."""
+        """Stops following, and reads the end again, since a cut stream can look complete."""
         self._ending.set()
         while self._follower and not self._follower.done():
-            heard = self._heard
+            before = self._chunks
             await asyncio.wait([self._follower], timeout=_PATIENCE_SECONDS)
-            if heard == self._heard or not can_read:
+            if before == self._chunks or not can_read:
                 self._follower.cancel()
         tries, only_the_end = 0, False
         while can_read:
@@ -102,11 +102,11 @@ class PodLog:
     async def _keep_following(self) -> None:
         pause = _FIRST_PAUSE
         while not self._ending.is_set():
-            heard = self._heard
+            before = self._chunks
             with suppress(ApiTrouble, OSError):
                 await self._copy(follow=True)
             self._attached.clear()
-            flowed = self._heard - heard > 1  # every stream begins with what was heard before
+            flowed = self._chunks - before > 1  # every stream begins with a chunk seen before
             pause = _FIRST_PAUSE if flowed else min(pause * 2, _LONGEST_PAUSE)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._ending.wait(), pause)
@@ -127,7 +127,7 @@ class PodLog:
             async for chunk in chunks:
                 self._api.require_charge()
                 await _on_disk(self._file.take, chunk)
-                self._heard += 1
+                self._chunks += 1
 
 
 async def _on_disk(work: Callable[..., T], *args: object) -> T:

@@ -42,7 +42,10 @@ def manifests_for(
     offered: Mapping[str, str],
     restore: str | None = None,
 ) -> dict[str, Manifest]:
-    """By kind, in the order to create them. `offered` spells the resources as the node does."""
+    """Returns a launch's manifests by kind, in the order to create them.
+
+    `offered` has the node's own name for each resource.
+    """
     ref, container = launch.ref, launch.container
     assert container is not None
     name = names.name_of(ref)
@@ -82,7 +85,7 @@ def _pod_spec(
         "resources": _resources(launch, container, offered),
         "volumeMounts": [{"name": name, **mount} for name, (_, mount) in volumes.items()],
     }
-    # By the Node's name, which its hostname label need not equal.
+    # The Node is chosen by its name, which its hostname label need not equal.
     on_node = {"key": "metadata.name", "operator": "In", "values": [launch.ref.node]}
     required = {"nodeSelectorTerms": [{"matchFields": [on_node]}]}
     spec: Manifest = {
@@ -91,7 +94,7 @@ def _pod_spec(
         "volumes": [{"name": name, **source} for name, (source, _) in volumes.items()],
         "affinity": {"nodeAffinity": {REQUIRED: required}},
         "tolerations": [_toleration(each) for each in options.tolerations],
-        # Or the command would be process 1, which ignores any signal that it has no handler for.
+        # Otherwise the command is process 1, which ignores any signal that it has no handler for.
         "shareProcessNamespace": True,
         # Every deletion takes this grace, and 0 would make it a forced one.
         "terminationGracePeriodSeconds": max(1, math.ceil(launch.options.grace)),
@@ -106,7 +109,7 @@ def _pod_spec(
 
 
 def _secret_data(launch: Launch) -> dict[str, str]:
-    """Under numbers, since a Secret's keys take fewer characters than names do."""
+    """Returns the variables and files under numbered keys, since not every name is a legal key."""
     parts = {"env": launch.env.values(), "file": launch.files.values()}
     return {
         f"{kind}.{nth}": base64.b64encode(text.encode()).decode()
@@ -133,14 +136,11 @@ def _resources(launch: Launch, container: PodOptions, offered: Mapping[str, str]
 
 
 def _volumes(launch: Launch, options: ClusterOptions) -> dict[str, tuple[Manifest, Manifest]]:
-    """Each one's source and mount."""
+    """Returns the source and the mount of each of dibs's own volumes, by name."""
     found: dict[str, tuple[Manifest, Manifest]] = {}
     for nth, volume in enumerate(options.volumes):
-        source = {"persistentVolumeClaim": {"claimName": volume.claim}}
-        found[f"dibs-claim-{nth}"] = (
-            source,
-            {"mountPath": volume.path, "readOnly": volume.read_only},
-        )
+        mount = {"mountPath": volume.path, "readOnly": volume.read_only}
+        found[f"dibs-claim-{nth}"] = {"persistentVolumeClaim": {"claimName": volume.claim}}, mount
     if paths := list(launch.files):
         items = [{"key": f"file.{nth}", "path": os.path.basename(p)} for nth, p in enumerate(paths)]
         secret = {"secretName": names.name_of(launch.ref), "items": items}
@@ -154,5 +154,5 @@ def _toleration(toleration: Toleration) -> Manifest:
 
 
 def _literal(text: str) -> str:
-    """The kubelet would replace $(NAME), and read $$ as $."""
+    """Escapes each $, since the kubelet would replace $(NAME), and read $$ as $."""
     return text.replace("$", "$$")

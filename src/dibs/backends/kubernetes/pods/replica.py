@@ -1,4 +1,4 @@
-"""One replica's life: its Pod is made, watched to its end, and deleted if dibs must stop it."""
+"""Runs one replica: creates its Pod, watches it to its end, and deletes it if it must stop."""
 
 import asyncio
 import math
@@ -23,32 +23,32 @@ _SHORTEST_SECRET = 6
 
 class Surroundings(NamedTuple):
     writes: Writes
-    patience: float  # with a Pod that cannot start
+    patience: float  # seconds to wait for a Pod that cannot start
     in_touch: Callable[[], bool]  # whether what the watches have told is current
     has_node: Callable[[str], bool]
 
 
 class PodReplica:
-    def __init__(self, ref: AttemptRef, around: Surroundings, log: PodLog) -> None:
-        self.ref, self.name, self.log, self._around = ref, name_of(ref), log, around
+    def __init__(self, ref: AttemptRef, context: Surroundings, log: PodLog) -> None:
+        self.ref, self.name, self.log, self._context = ref, name_of(ref), log, context
         self.pod: Pod | None = None  # as the watch last showed it, unless it is gone
         self.tried_node = False  # whether its node has started it, or refused to
-        self._last_word: Pod | None = None
+        self._final_pod: Pod | None = None
         self._woken = asyncio.Event()
-        self._stop_asked = self._deleted = self._in_doubt = self._asked_for = False
-        self._verdict: AttemptEnded | None = None  # dibs's own, which stands once the Pod is gone
+        self._stop_asked = self._deleted = self._in_doubt = self._pod_requested = False
+        self._failure: AttemptEnded | None = None  # set if dibs gives the Pod up; it is the end
         self._stuck: tuple[Ending, int] | None = None  # the kind of obstacle
         self._stuck_since = 0.0
         self._secrets: list[str] = []
 
     def see(self, pod: Pod, gone: bool) -> None:
         self.pod = None if gone else pod
-        if self._last_word is None and (gone or has_ended(pod)):
-            self._last_word = pod
+        if self._final_pod is None and (gone or has_ended(pod)):
+            self._final_pod = pod
         self._woken.set()
 
     def look_again(self) -> None:
-        """After a gap in the watches, in which a Pod may have come and gone unseen."""
+        """Has the Pod checked anew, since it may have come and gone during a gap in the watch."""
         self._in_doubt, self._stuck = True, None
         self._woken.set()
 
@@ -59,15 +59,15 @@ class PodReplica:
     async def run(self, manifests: dict[str, Manifest], secrets: Iterable[str]) -> AttemptEnded:
         self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
         made = await self._create(manifests)
-        return await self._see_out(made)
+        return await self._finish(made)
 
     async def resume(self) -> AttemptEnded:
-        """For one that an earlier server left, at whatever point."""
-        self._asked_for, self._in_doubt = await self.log.begun(), True
-        return await self._see_out(["secrets", "services"] if self.ref.rank == 0 else ["secrets"])
+        """Carries on with a replica that an earlier server left, at whatever point."""
+        self._pod_requested, self._in_doubt = await self.log.begun(), True
+        return await self._finish(["secrets", "services"] if self.ref.rank == 0 else ["secrets"])
 
     async def _create(self, manifests: dict[str, Manifest]) -> list[str]:
-        """Returns the kinds beside the Pod that may now exist."""
+        """Creates the objects, and returns the kinds besides the Pod that may now exist."""
         await self.log.begin()
         tried: list[str] = []
 
@@ -78,80 +78,81 @@ class PodReplica:
 
         try:
             for kind, manifest in manifests.items():
-                await self._around.writes.create(kind, manifest, wanted)
+                await self._context.writes.create(kind, manifest, wanted)
         except ApiTrouble as trouble:
             ending = Ending.LOST if (trouble.status or 0) >= 500 else Ending.LAUNCH_FAILED
             self._give_up(Obstacle(ending, f"Kubernetes refused it: {trouble}"))
-        self._asked_for = "pods" in tried
-        self._in_doubt |= self._stop_asked or self._verdict is not None
+        self._pod_requested = "pods" in tried
+        self._in_doubt |= self._stop_asked or self._failure is not None
         return [kind for kind in tried if kind != "pods"]
 
-    async def _see_out(self, other_kinds: list[str]) -> AttemptEnded:
+    async def _finish(self, other_kinds: list[str]) -> AttemptEnded:
         ended = await self._await_end()
-        ran = self._last_word and self._last_word.state_of(CONTAINER).terminated
-        await self.log.finish(can_read=bool(ran) and self._around.has_node(self.ref.node))
-        # Before the report: once that is committed, nothing would remember to.
+        ran = self._final_pod and self._final_pod.state_of(CONTAINER).terminated
+        await self.log.finish(can_read=bool(ran) and self._context.has_node(self.ref.node))
+        # These go before the end is reported, since nothing remembers them once that is committed.
         for kind in other_kinds:
-            await self._around.writes.delete(kind, self.name)
+            await self._context.writes.delete(kind, self.name)
         has_log, lost_output = await self.log.exists(), self.log.lost_bytes
-        return replace(self._verdict or ended, has_log=has_log, lost_output=lost_output)
+        return replace(self._failure or ended, has_log=has_log, lost_output=lost_output)
 
     async def _await_end(self) -> AttemptEnded:
         while True:
             self._woken.clear()
-            if self._last_word:
-                return ending_of(self.ref, self._last_word, self._stop_asked)
+            if self._final_pod:
+                return ending_of(self.ref, self._final_pod, self._stop_asked)
             seconds = math.inf
             if self.pod is None:
                 if await self._is_missing():
                     return self._without_pod()
-            elif self._around.in_touch() and not self._around.has_node(self.ref.node):
+            elif self._context.in_touch() and not self._context.has_node(self.ref.node):
                 return lost(self.ref, f"its node {self.ref.node} is gone")
             else:
-                seconds = await self._tend(self.pod)
+                seconds = await self._step(self.pod)
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if seconds == math.inf else seconds):
                     await self._woken.wait()
 
     async def _is_missing(self) -> bool:
         in_doubt, self._in_doubt = self._in_doubt, False
-        missing = in_doubt and not await self._around.writes.pod_exists(self.name)
-        return missing and self._last_word is None
+        missing = in_doubt and not await self._context.writes.pod_exists(self.name)
+        return missing and self._final_pod is None
 
     def _without_pod(self) -> AttemptEnded:
-        if not self._asked_for:
+        if not self._pod_requested:
             detail = "its Pod had not been asked for yet"
             return AttemptEnded(ref=self.ref, ending=Ending.UNSTARTED, detail=detail)
         if self._stop_asked:
             return AttemptEnded(ref=self.ref, ending=Ending.EXITED)
         return lost(self.ref, "its Pod is gone")
 
-    async def _tend(self, pod: Pod) -> float:
-        """Returns how soon to look again if nothing happens."""
+    async def _step(self, pod: Pod) -> float:
+        """Follows a live Pod's log, and deletes the Pod if due. Returns how long to sleep."""
         if pod.state_of(CONTAINER).running:
             self.log.follow()
         seconds = self._patience_left(pod)
-        if (self._stop_asked or self._verdict) and not self._deleted:
+        if (self._stop_asked or self._failure) and not self._deleted:
             await self.log.attached()
-            await self._around.writes.delete_pod(pod)
+            await self._context.writes.delete_pod(pod)
             self._deleted = True
         return seconds
 
     def _patience_left(self, pod: Pod) -> float:
-        settled = self._verdict or self._stop_asked or pod.metadata.deletion_timestamp
-        if settled or not self._around.in_touch() or (obstacle := obstacle_to(pod)) is None:
+        """Returns how long an obstacle may still last, and gives the Pod up if that is over."""
+        settled = self._failure or self._stop_asked or pod.metadata.deletion_timestamp
+        if settled or not self._context.in_touch() or (obstacle := obstacle_to(pod)) is None:
             self._stuck = None
             return math.inf
         now = asyncio.get_running_loop().time()
         if self._stuck != (obstacle.ending, obstacle.timeouts):
             self._stuck, self._stuck_since = (obstacle.ending, obstacle.timeouts), now
-        if (left := self._stuck_since + self._around.patience * obstacle.timeouts - now) > 0:
+        if (left := self._stuck_since + self._context.patience * obstacle.timeouts - now) > 0:
             return left
         self._give_up(obstacle)
         return math.inf
 
     def _give_up(self, obstacle: Obstacle) -> None:
         cause = obstacle.cause
-        for secret in self._secrets:  # which a webhook may have quoted
+        for secret in self._secrets:  # a webhook may have quoted one
             cause = cause.replace(secret, "***")
-        self._verdict = AttemptEnded(ref=self.ref, ending=obstacle.ending, detail=cause)
+        self._failure = AttemptEnded(ref=self.ref, ending=obstacle.ending, detail=cause)

@@ -49,6 +49,7 @@ def _unwrapped(document: Field) -> Field:
 
 
 def _typed(field: Field, kind: Any) -> Any:
+    """Converts a field to the type that Kubernetes' schema gives it, or raises Invalid."""
     kind = _without_none(kind)
     if get_origin(kind) is list:
         return [_typed(item, get_args(kind)[0]) for item in field.items()]

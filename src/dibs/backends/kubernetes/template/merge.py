@@ -12,7 +12,7 @@ _MERGE_KEYS = {"containers": "name", "env": "name", "volumes": "name", "volumeMo
 
 
 def apply_template(defaults: Manifest, template: PodTemplate, pod: Manifest) -> Manifest:
-    """The template overrides `defaults`, and `pod` overrides the template."""
+    """Returns the Pod to create: `pod` over the template, and the template over `defaults`."""
     site = _merge(defaults, {"metadata": template.metadata, "spec": template.spec})
     merged: Manifest = _merge(site, pod)
     spec = merged["spec"]
@@ -28,7 +28,7 @@ def apply_template(defaults: Manifest, template: PodTemplate, pod: Manifest) -> 
 
 
 def _merge(under: Any, over: Any, key: str = "") -> Any:
-    """Returns the two as one, and changes neither."""
+    """Returns `over` merged into `under`, and changes neither."""
     if isinstance(under, dict):
         return under | {
             name: _merge(under[name], value, name) if name in under else value
@@ -48,7 +48,7 @@ def _merge(under: Any, over: Any, key: str = "") -> Any:
 
 
 def _requesting_only_what_is_stated(container: Manifest) -> Manifest:
-    """Kubernetes would take a limit for a request too, which dibs has not counted."""
+    """Requests 0 where only a limit is stated, or Kubernetes would request that much, uncounted."""
     limits = container.get("resources", {}).get("limits", {})
     if nothing := {name: "0" for name in WITHOUT_LIMIT if name in limits}:
         return dict(_merge({"resources": {"requests": nothing}}, container))

@@ -47,7 +47,7 @@ _JOB_FIELDS = {
     "restartPolicyRules": _ENDS_ONCE,
     "lifecycle.stopSignal": "a job's --stop-signal sets it",
 }
-# These are refused only where they differ from what dibs needs.
+# These fields are refused only where they differ from what dibs needs.
 _POD_WORDS = {
     "spec.restartPolicy": ("Never", _ENDS_ONCE),
     "spec.os.name": ("linux", "jobs are stopped by signals"),
@@ -61,7 +61,7 @@ _JOB_SWITCHES = {"tty": (False, "a terminal would rewrite the job's output")}
 
 
 def check_template(pod: Field) -> None:
-    """Raises Invalid, with the line, for a template whose types are already known to be right."""
+    """Raises Invalid, with the line, if a well-typed template breaks one of these rules."""
     _check_fields(pod, _POD_FIELDS, _POD_SWITCHES)
     for path, (needed, why) in _POD_WORDS.items():
         for field in _at(pod, path):
@@ -92,8 +92,8 @@ def _check_fields(
 
 
 def _check_names(pod: Field) -> None:
-    for marks in (*_at(pod, "metadata.labels"), *_at(pod, "metadata.annotations")):
-        for key, field in marks.mapping().items():
+    for entries in (*_at(pod, "metadata.labels"), *_at(pod, "metadata.annotations")):
+        for key, field in entries.mapping().items():
             if key.startswith("dibs/"):
                 raise field.error(f"{quote(key)} is dibs's own, as is all that begins with dibs/")
     for name in _at(pod, "spec.volumes.*.name"):
@@ -119,7 +119,7 @@ def _check_containers(pod: Field) -> None:
         if on_host:
             _check_fields(container, {"ports": _ONE_PORT}, {})
         _check_resources(container)
-        _check_reach(container)
+        _check_gpu_access(container)
         if name == names.CONTAINER:
             _check_job(container)
         elif "image" not in fields:
@@ -133,8 +133,8 @@ def _check_job(job: Field) -> None:
             raise path.error("a template cannot mount under /dibs: a job's config goes there")
 
 
-def _check_reach(container: Field) -> None:
-    """Holds for a sidecar too, since the job shares its processes."""
+def _check_gpu_access(container: Field) -> None:
+    """Refuses access to all GPUs. This holds for a sidecar too, whose processes the job shares."""
     _check_fields(container, {}, {"securityContext.privileged": (False, _SEES_ALL_GPUS)})
     for name in _at(container, "env.*.name"):
         if CHOOSES_GPUS.fullmatch(name.text()):
@@ -153,6 +153,7 @@ def _check_resources(container: Field) -> None:
 
 
 def _at(field: Field, path: str) -> Iterator[Field]:
+    """Yields the fields at a dotted path, in which `*` stands for every item of a list."""
     step, _, rest = path.partition(".")
     if step == "*":
         found = field.items()
