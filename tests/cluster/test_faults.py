@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from dibs.backends.kubernetes.api import Api, ApiTrouble
-from dibs.backends.kubernetes.mirror import Mirror
+from dibs.backends.kubernetes.informer import Mirror
 from dibs.backends.kubernetes.objects import Object
 from tests.cluster.conftest import outcomes
 from tests.support.disks import counted_to, missing_from, small_disk_at, story_of_loss

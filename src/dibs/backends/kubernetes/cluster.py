@@ -7,8 +7,8 @@ from typing import Any
 
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.informer import Mirror
 from dibs.backends.kubernetes.inventory import Inventory
-from dibs.backends.kubernetes.mirror import Mirror
 from dibs.backends.kubernetes.nodes import resource_names
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import ClusterOptions

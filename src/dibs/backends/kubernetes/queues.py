@@ -8,7 +8,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.backends.kubernetes.api import Api
-from dibs.backends.kubernetes.mirror import Mirror
+from dibs.backends.kubernetes.informer import Mirror
 from dibs.backends.kubernetes.objects import VolcanoQueue
 from dibs.backends.kubernetes.preflight import QUEUES_PATH
 from dibs.manifests.queues import API_VERSION, read_manifests
