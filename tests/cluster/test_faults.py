@@ -8,8 +8,8 @@ import os
 import pytest
 import yaml
 
-from dibs.backends.kubernetes.api import Api, ApiTrouble
-from dibs.backends.kubernetes.informer import Mirror
+from dibs.backends.kubernetes.api import Api, KubeError
+from dibs.backends.kubernetes.informer import Informer
 from dibs.backends.kubernetes.objects import Object
 from tests.cluster.conftest import outcomes
 from tests.support.disks import counted_to, missing_from, small_disk_at, story_of_loss
@@ -157,7 +157,7 @@ def test_a_token_that_is_refused_is_fetched_again(plane, tmp_path, source):
     async def list_nodes():
         api = Api(str(tmp_path / "config"), None)
         issue("expired")
-        with pytest.raises(ApiTrouble, match="Unauthorized"):
+        with pytest.raises(KubeError, match="Unauthorized"):
             await api.call("GET", NODES)
         issue(plane.token_of("dibs", "dibs"))
         return json.loads(await api.call("GET", NODES))
@@ -171,7 +171,7 @@ def test_a_watch_that_gets_410_lists_again(plane, caplog):
 
     async def watch_through_a_compaction():
         api = Api(str(plane.admin_config), None)
-        mirror = Mirror(
+        informer = Informer(
             api,
             path,
             Object,
@@ -180,7 +180,7 @@ def test_a_watch_that_gets_410_lists_again(plane, caplog):
             lambda: None,
             watch_seconds=1,
         )
-        watching = asyncio.create_task(mirror.run())
+        watching = asyncio.create_task(informer.run())
         while "410" not in caplog.text:  # others' writes move the cluster on, past the watch
             plane.call("POST", path, {"metadata": {"generateName": "other-"}})
             await asyncio.sleep(0.2)

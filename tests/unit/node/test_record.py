@@ -7,9 +7,9 @@ from dibs.node.keeper.record import Record
 
 
 def test_a_record_that_was_padded_to_the_size_of_an_earlier_one_is_read(tmp_path):
-    Record.create(path := str(tmp_path / "new"), Record.content(b'{"env": 1}').ljust(9000))
+    Record.create(path := str(tmp_path / "new"), Record.content(b'{"options": 1}').ljust(9000))
     with Record(path) as record:
-        assert (record.order(), record.state(), record.claimed) == ({"env": 1}, {}, False)
+        assert (record.order(), record.state(), record.claimed) == ({"options": 1}, {}, False)
 
 
 def test_spare_record_files_are_removed(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ _SECONDS_TO_ANSWER = 30.0
 _JSON = {"Content-Type": "application/json"}
 
 
-class ApiTrouble(Exception):
+class KubeError(Exception):
     """A failed request. With no status no answer came, and it may have been carried out."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -59,11 +59,11 @@ class Api:
             raise Invalid(f"cannot use {source}: {error}") from None
         self.namespace = namespace or config.namespace
         # False while another server could have taken over the Pods and their logs.
-        self.is_in_charge: Callable[[], bool] = lambda: True
+        self.is_active: Callable[[], bool] = lambda: True
 
-    def require_charge(self) -> None:
-        if not self.is_in_charge():
-            raise ApiTrouble("this server may no longer be the active one")
+    def require_active(self) -> None:
+        if not self.is_active():
+            raise KubeError("this server may no longer be the active one")
 
     def path(self, kind: str, *rest: str) -> str:
         """Returns the API path of a core kind in the namespace, such as `pods`."""
@@ -110,10 +110,10 @@ class Api:
         try:
             yield
         except (ConfigError, KeyError, JSONDecodeError) as error:  # from an exec plugin
-            raise ApiTrouble(f"no token could be had: {error}", 401) from None
+            raise KubeError(f"no token could be had: {error}", 401) from None
         except (httpx2.HTTPError, OSError) as error:
             cause = str(error) or type(error).__name__
-            raise ApiTrouble(f"no answer from {self.server}: {cause}") from None
+            raise KubeError(f"no answer from {self.server}: {cause}") from None
 
 
 def _read_config(kubeconfig: str | None) -> SingleConfig:
@@ -130,4 +130,4 @@ def _check(reply: httpx2.Response) -> None:
         message = ""
         with suppress(msgspec.DecodeError):
             message = msgspec.json.decode(reply.content, type=ApiStatus).message
-        raise ApiTrouble(message or f"{reply.status_code} {reply.reason_phrase}", reply.status_code)
+        raise KubeError(message or f"{reply.status_code} {reply.reason_phrase}", reply.status_code)

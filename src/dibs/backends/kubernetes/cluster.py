@@ -1,4 +1,4 @@
-"""The back end itself: it ties the watches to the replicas, and removes Pods that are nobody's."""
+"""The Kubernetes back end: passes the watches' news to the replicas, and removes orphaned Pods."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from dibs.backends.kubernetes import names
-from dibs.backends.kubernetes.api import Api, ApiTrouble
-from dibs.backends.kubernetes.informer import Mirror
+from dibs.backends.kubernetes.api import Api, KubeError
+from dibs.backends.kubernetes.informer import Informer
 from dibs.backends.kubernetes.inventory import Inventory
 from dibs.backends.kubernetes.nodes import resource_names
 from dibs.backends.kubernetes.objects import KubeNode, Pod
@@ -15,8 +15,8 @@ from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.endings import has_run, is_refused_by_node
 from dibs.backends.kubernetes.pods.pod_log import PodLog
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
-from dibs.backends.kubernetes.pods.replica import PodReplica, Surroundings
-from dibs.backends.kubernetes.preflight import check_access, check_template
+from dibs.backends.kubernetes.pods.replica import PodReplica, ReplicaContext
+from dibs.backends.kubernetes.preflight import check_access, dry_run_template
 from dibs.backends.kubernetes.queues import QueueSource
 from dibs.backends.kubernetes.volumes import lasting_paths
 from dibs.backends.kubernetes.writes import Writes
@@ -37,41 +37,41 @@ from dibs.node.job_files import JobFiles
 log = logging.getLogger(__name__)
 
 _START_UP_SECONDS = 10.0
-_HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_HOLDS_RESOURCES = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
 class KubernetesCluster(ClusterBackend):
-    """`connect` comes first, and then `serve` and `adopt` with no wait between them."""
+    """Runs attempts as Pods. Call `connect`, then `serve` and `adopt` with no await between."""
 
     def __init__(
         self,
         options: ClusterOptions,
         installation: str,
-        is_in_charge: Callable[[], bool],
+        is_active: Callable[[], bool],
         restore: str | None,
     ) -> None:
         self._options, self._installation = options, installation
         self._restore = restore
         self._api = api = Api(options.kubeconfig, options.namespace)
-        api.is_in_charge = is_in_charge
+        api.is_active = is_active
         self._writes = Writes(api, options.pod_timeout)
         self._listener: Callable[[Report], None] | None = None
         self._inventory = Inventory(options.tolerations, self._report)
         self._inventory.select_nodes_for(options.pod_template.spec)
         own = {"labelSelector": f"{names.INSTALLATION}={installation}"}
         others = {"labelSelector": f"{names.INSTALLATION}!={installation}"}
-        others["fieldSelector"] = _HOLDING
-        self._pods = Mirror(api, api.path("pods"), Pod, own, self._see_pod, self._listed)
-        self._mirrors: list[Mirror[Any]] = [
+        others["fieldSelector"] = _HOLDS_RESOURCES
+        self._pods = Informer(api, api.path("pods"), Pod, own, self._on_pod, self._on_list)
+        self._informers: list[Informer[Any]] = [
             self._pods,
-            Mirror(api, "/api/v1/nodes", KubeNode, {}, self._see_node, self._listed),
-            Mirror(api, "/api/v1/pods", Pod, others, self._inventory.note_foreign, self._listed),
+            Informer(api, "/api/v1/nodes", KubeNode, {}, self._on_node, self._on_list),
+            Informer(api, "/api/v1/pods", Pod, others, self._inventory.note_foreign, self._on_list),
         ]
         self._queues = QueueSource(api, self._queues_changed) if options.sync_queues else None
-        self._around = Surroundings(
+        self._context = ReplicaContext(
             self._writes,
             options.pod_timeout,
-            in_touch=lambda: self._away is None,
+            is_current=lambda: self._away is None,
             has_node=lambda name: name in self._inventory.found,
         )
         self._away = self._pods.trouble
@@ -83,20 +83,23 @@ class KubernetesCluster(ClusterBackend):
         self._news = asyncio.Event()
 
     async def connect(self) -> str | None:
-        """Raises Invalid for a wrong set-up. An API that is away is only cause for a notice."""
+        """Checks the set-up and starts the watches. Returns a notice if the API does not answer.
+
+        Raises Invalid for a wrong set-up.
+        """
         cause = "it is slow to answer"
         try:
             async with asyncio.timeout(_START_UP_SECONDS):
                 await check_access(self._api, self._options.sync_queues)
-                if admitted := await check_template(self._api, self._options, self._installation):
+                if admitted := await dry_run_template(self._api, self._options, self._installation):
                     self._inventory.select_nodes_for(admitted)
                 self._watch()
                 while self._away or (self.queues and self.queues.away):
                     await self._news.wait()
                     self._news.clear()
-        except (ApiTrouble, TimeoutError) as trouble:
+        except (KubeError, TimeoutError) as error:
             self._watch()
-            return f"{_unreachable(str(trouble) or cause)}; its jobs wait until it can"
+            return f"{_unreachable(str(error) or cause)}; its jobs wait until it can"
         self._inventory.flush()
         log.info("Pods go to the namespace %s at %s", self._api.namespace, self._api.server)
         return None
@@ -143,7 +146,7 @@ class KubernetesCluster(ClusterBackend):
             self._spawn(self._report_end(replica, replica.resume()))
         self._adopted = True
         for pod in self._pods.objects.values():
-            self._see_pod(pod, gone=False, left_over=True)
+            self._on_pod(pod, gone=False, left_over=True)
         self._inventory.flush()
 
     def recover_start(self, replica: RunningReplica, cause: str) -> None:
@@ -160,21 +163,21 @@ class KubernetesCluster(ClusterBackend):
 
     def _add(self, ref: AttemptRef) -> PodReplica:
         name, path = names.name_of(ref), self._files.log_path(ref.job_id, ref.number, ref.rank)
-        self._replicas[name] = PodReplica(ref, self._around, PodLog(self._api, name, path))
+        self._replicas[name] = PodReplica(ref, self._context, PodLog(self._api, name, path))
         return self._replicas[name]
 
     def _watch(self) -> None:
         if self._tasks:
             return
-        for mirror in self._mirrors:
-            self._spawn(mirror.run())
+        for informer in self._informers:
+            self._spawn(informer.run())
         if self._queues:
-            self._spawn(self._queues.mirror.run())
+            self._spawn(self._queues.informer.run())
             self._spawn(self._queues.run())
 
-    def _see_pod(self, pod: Pod, gone: bool, left_over: bool = False) -> None:
+    def _on_pod(self, pod: Pod, gone: bool, left_over: bool = False) -> None:
         if replica := self._replicas.get(pod.metadata.name):
-            if replica.pod is None:  # for an adopted one, this is news
+            if replica.pod is None:  # only its Pod tells an adopted replica's GPUs
                 listed = pod.metadata.annotations.get(names.GPUS, "").split(",")
                 indices = [int(index) for index in listed if index.isdecimal()]
                 self._inventory.hold(replica.ref.node, replica.name, indices)
@@ -203,21 +206,25 @@ class KubernetesCluster(ClusterBackend):
     async def _remove_orphan(self, pod: Pod, left_over: bool) -> None:
         if not left_over:  # a standby may have taken over, and this server be about to learn so
             await asyncio.sleep(self._options.pod_timeout)
-        while not self._api.is_in_charge():
+        while not self._api.is_active():
             await asyncio.sleep(self._options.pod_timeout)
         log.warning("removing the Pod %s, which belongs to no attempt", pod.metadata.name)
         for kind in ("secrets", "services"):
             await self._writes.delete(kind, pod.metadata.name)
         await self._writes.delete_pod(pod)
 
-    def _see_node(self, node: KubeNode, gone: bool) -> None:
+    def _on_node(self, node: KubeNode, gone: bool) -> None:
         self._inventory.note_node(node, gone)
-        for replica in self._replicas.values() if gone else ():
-            if replica.ref.node == node.metadata.name:
-                replica.look_again()
+        if gone:
+            for replica in self._replicas.values():
+                if replica.ref.node == node.metadata.name:
+                    replica.look_again()
 
-    def _listed(self) -> None:
-        before, self._away = self._away, next((m.trouble for m in self._mirrors if m.trouble), None)
+    def _on_list(self) -> None:
+        before, self._away = (
+            self._away,
+            next((m.trouble for m in self._informers if m.trouble), None),
+        )
         if self._adopted and bool(before) != bool(self._away):
             log.warning("%s", _unreachable(self._away) or "the Kubernetes API answers again")
         if not (before and self._away):
@@ -231,14 +238,14 @@ class KubernetesCluster(ClusterBackend):
         self._report(QueuesChanged())
 
     def _report(self, report: Report) -> None:
-        if self._listener:  # until then, nobody has read what would be out of date
+        if self._listener:  # before `serve`, nobody has read anything that could be out of date
             self._listener(report)
 
     async def _report_end(
-        self, replica: PodReplica, life: Coroutine[None, None, AttemptEnded]
+        self, replica: PodReplica, running: Coroutine[None, None, AttemptEnded]
     ) -> None:
         try:
-            ended = await life
+            ended = await running
         except Exception as error:
             # Its Pod may exist, so the end is reported only once that is gone.
             ref = replica.ref

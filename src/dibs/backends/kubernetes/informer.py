@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct, field
 
-from dibs.backends.kubernetes.api import Api, ApiStatus, ApiTrouble, Params
+from dibs.backends.kubernetes.api import Api, ApiStatus, KubeError, Params
 from dibs.backends.kubernetes.objects import Object
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class _Event(Struct):
     object: Raw
 
 
-class Mirror(Generic[T]):
+class Informer(Generic[T]):
     """Lists and then watches. It calls `changed(object, gone)`, and `listed` after each list.
 
     `listed` is also called after a list that failed, and `trouble` then says why.
@@ -64,8 +64,8 @@ class Mirror(Generic[T]):
         while True:
             try:
                 version = await self._list()
-            except (ApiTrouble, msgspec.DecodeError) as trouble:
-                self.trouble = str(trouble)
+            except (KubeError, msgspec.DecodeError) as error:
+                self.trouble = str(error)
                 self._listed()
             else:
                 self.trouble = None
@@ -75,8 +75,8 @@ class Mirror(Generic[T]):
                     while True:
                         version = await self._watch(version)
                         await asyncio.sleep(_FIRST_PAUSE)
-                except (ApiTrouble, msgspec.DecodeError) as trouble:
-                    log.info("the watch of %s ended (%s); listing again", self._path, trouble)
+                except (KubeError, msgspec.DecodeError) as error:
+                    log.info("the watch of %s ended (%s); listing again", self._path, error)
                 if asyncio.get_running_loop().time() - began > _LONGEST_PAUSE:
                     pause = _FIRST_PAUSE
             await asyncio.sleep(pause)
@@ -119,7 +119,7 @@ class Mirror(Generic[T]):
     def _apply_event(self, event: _Event) -> str:
         if event.type == "ERROR":
             status = msgspec.json.decode(event.object, type=ApiStatus)
-            raise ApiTrouble(f"{status.code}: {status.message}", status.code)
+            raise KubeError(f"{status.code}: {status.message}", status.code)
         if event.type == "BOOKMARK":
             return msgspec.json.decode(event.object, type=Object).metadata.resource_version
         item = self._decode(event.object)

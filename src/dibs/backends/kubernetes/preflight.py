@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, json
 
-from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.api import Api, KubeError
 from dibs.backends.kubernetes.options import ClusterOptions, Manifest
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
 from dibs.model.backend_messages import AttemptRef, Launch, PodOptions
@@ -48,13 +48,13 @@ class _Review(Struct):
 
 
 async def check_access(api: Api, sync_queues: bool) -> None:
-    """Checks the set-up. Raises Invalid for a lasting fault, and ApiTrouble for a passing one."""
+    """Checks the set-up. Raises Invalid for a lasting fault, and KubeError for a passing one."""
     try:
         anywhere = await _lacking(api, _EVERYWHERE, "")
         here = await _lacking(api, _IN_NAMESPACE, api.namespace)
-    except ApiTrouble as trouble:
-        if trouble.status in (401, 403):
-            raise Invalid(f"{api.server} does not accept the credentials: {trouble}") from None
+    except KubeError as error:
+        if error.status in (401, 403):
+            raise Invalid(f"{api.server} does not accept the credentials: {error}") from None
         raise
     if not anywhere and len(here) == sum(map(len, _IN_NAMESPACE.values())):
         raise Invalid(
@@ -71,7 +71,7 @@ async def check_access(api: Api, sync_queues: bool) -> None:
         await _check_queues(api)
 
 
-async def check_template(api: Api, options: ClusterOptions, installation: str) -> Manifest | None:
+async def dry_run_template(api: Api, options: ClusterOptions, installation: str) -> Manifest | None:
     """Tries the Pod template in a dry run, and raises Invalid if the API server refuses it.
 
     Returns its spec with the node selector and tolerations that a RuntimeClass or the like adds.
@@ -82,11 +82,11 @@ async def check_template(api: Api, options: ClusterOptions, installation: str) -
     params = {"dryRun": "All", "fieldValidation": "Strict"}
     try:
         admitted = json.decode(await api.call("POST", api.path("pods"), pod, params))["spec"]
-    except ApiTrouble as trouble:
-        if trouble.status not in (400, 403, 422) or _NOT_SURELY_THE_TEMPLATE.search(str(trouble)):
-            log.warning("a trial Pod from %s was not accepted: %s", template.source, trouble)
+    except KubeError as error:
+        if error.status not in (400, 403, 422) or _NOT_SURELY_THE_TEMPLATE.search(str(error)):
+            log.warning("a trial Pod from %s was not accepted: %s", template.source, error)
             return None
-        raise Invalid(f"Kubernetes refuses Pods from {template.source}: {trouble}") from None
+        raise Invalid(f"Kubernetes refuses Pods from {template.source}: {error}") from None
     return template.spec | {
         k: admitted[k] for k in ("nodeSelector", "tolerations") if k in admitted
     }
@@ -113,17 +113,17 @@ async def _check_namespace(api: Api) -> None:
     secret = {"metadata": {"generateName": "dibs-"}}
     try:
         await api.call("POST", api.path("secrets"), secret, {"dryRun": "All"})
-    except ApiTrouble as trouble:
-        if trouble.status == 404:
+    except KubeError as error:
+        if error.status == 404:
             raise Invalid(f"the cluster has no namespace {quote(api.namespace)}") from None
 
 
 async def _check_queues(api: Api) -> None:
     try:
         await api.call("GET", QUEUES_PATH, params={"limit": 1})
-    except ApiTrouble as trouble:
-        if trouble.status == 404:
+    except KubeError as error:
+        if error.status == 404:
             raise Invalid("sync_queues: the cluster does not define Volcano's Queue") from None
-        if trouble.status == 403:
-            raise Invalid(f"sync_queues: {trouble}; deploy/sync-queues.yaml allows it") from None
+        if error.status == 403:
+            raise Invalid(f"sync_queues: {error}; deploy/sync-queues.yaml allows it") from None
         raise

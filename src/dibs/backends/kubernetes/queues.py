@@ -8,7 +8,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.backends.kubernetes.api import Api
-from dibs.backends.kubernetes.informer import Mirror
+from dibs.backends.kubernetes.informer import Informer
 from dibs.backends.kubernetes.objects import VolcanoQueue
 from dibs.backends.kubernetes.preflight import QUEUES_PATH
 from dibs.manifests.queues import API_VERSION, read_manifests
@@ -24,20 +24,20 @@ _Parsed = dict[str, tuple[VolcanoQueue, Queue | str]]  # by name; a str says why
 class QueueSource:
     def __init__(self, api: Api, changed: Callable[[], None]) -> None:
         self._changed, self._stale = changed, asyncio.Event()
-        self.mirror = Mirror(
+        self.informer = Informer(
             api, QUEUES_PATH, VolcanoQueue, {}, lambda *_: self._stale.set(), self._stale.set
         )
-        self.latest = SyncedQueues(away=self.mirror.trouble)
+        self.latest = SyncedQueues(away=self.informer.trouble)
 
     async def run(self) -> None:
         parsed: _Parsed = {}
         while True:
             await self._stale.wait()
             self._stale.clear()
-            if self.mirror.trouble:
-                found = SyncedQueues(away=self.mirror.trouble)
+            if self.informer.trouble:
+                found = SyncedQueues(away=self.informer.trouble)
             else:
-                objects = list(self.mirror.objects.values())
+                objects = list(self.informer.objects.values())
                 parsed = await asyncio.to_thread(_read_all, objects, parsed)
                 found = SyncedQueues(
                     queues={name: q for name, (_, q) in parsed.items() if isinstance(q, Queue)},

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator
 
-from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.api import Api, KubeError
 from dibs.backends.kubernetes.objects import Pod
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Writes:
         self._creating, self._deleting = (asyncio.Semaphore(_AT_A_TIME) for _ in range(2))
 
     async def create(self, kind: str, manifest: object, wanted: Callable[[], bool]) -> None:
-        """Creates an object while it is `wanted`. Raises ApiTrouble only for a lasting refusal.
+        """Creates an object while it is `wanted`. Raises KubeError only for a lasting refusal.
 
         A quota's or a webhook's refusal may pass, so it is retried for a while.
         """
@@ -35,15 +35,15 @@ class Writes:
         for pause in _pauses():
             try:
                 async with self._creating:
-                    self._api.require_charge()
+                    self._api.require_active()
                     if wanted():
                         await self._api.call("POST", self._api.path(kind), manifest)
                 return
-            except ApiTrouble as trouble:
-                if trouble.status == 409:  # an earlier try got through
+            except KubeError as error:
+                if error.status == 409:  # an earlier try got through
                     return
-                refused = trouble.status not in _NOT_THE_OBJECTS_FAULT
-                if trouble.status in _MALFORMED or (refused and refused_for >= self._patience):
+                refused = error.status not in _NOT_THE_OBJECTS_FAULT
+                if error.status in _MALFORMED or (refused and refused_for >= self._patience):
                     raise
                 refused_for = refused_for + pause if refused else 0.0
             await asyncio.sleep(pause)
@@ -57,14 +57,14 @@ class Writes:
         for pause in _pauses():
             try:
                 async with self._deleting:
-                    self._api.require_charge()
+                    self._api.require_active()
                     await self._api.call("DELETE", self._api.path(kind, name), conditions)
                 return
-            except ApiTrouble as trouble:
-                if trouble.status in (404, 409):
+            except KubeError as error:
+                if error.status in (404, 409):
                     return
-                if trouble.status and not logged:
-                    log.error("cannot delete %s/%s yet: %s", kind, name, trouble)
+                if error.status and not logged:
+                    log.error("cannot delete %s/%s yet: %s", kind, name, error)
                     logged = True
             await asyncio.sleep(pause)
 
@@ -75,7 +75,7 @@ class Writes:
                 async with self._deleting:
                     await self._api.call("GET", self._api.path("pods", name))
                 return True
-            except ApiTrouble as trouble:
-                if trouble.status == 404:
+            except KubeError as error:
+                if error.status == 404:
                     return False
             await asyncio.sleep(next(waits))

@@ -27,21 +27,21 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 
-class Trouble(Exception):
+class ReplicateError(Exception):
     """A call to Replicate that did not succeed."""
 
     retry_after: float | None = None
 
 
-class NotDone(Trouble):
+class NotDone(ReplicateError):
     """A call that certainly had no effect, and may be tried again: a 429, or no connection."""
 
 
-class InDoubt(Trouble):
+class InDoubt(ReplicateError):
     """A call that may have had its effect: a timeout, a 5xx, or a reply that makes no sense."""
 
 
-class RequestRefused(Trouble):
+class RequestRefused(ReplicateError):
     """A call that trying again will not help."""
 
     def __init__(self, message: str, status: int = 0) -> None:
@@ -82,9 +82,9 @@ class Replicate:
             message += f": {self.redact(detail, hide)}"
         if 400 <= status < 500 and status not in (408, 429):
             raise RequestRefused(message, status)
-        trouble = NotDone(message) if status == 429 else InDoubt(message)
-        trouble.retry_after = _retry_after(reply.headers.get("retry-after", ""))
-        raise trouble
+        failure = NotDone(message) if status == 429 else InDoubt(message)
+        failure.retry_after = _retry_after(reply.headers.get("retry-after", ""))
+        raise failure
 
     async def get(self, path: str, patience: float = math.inf) -> Json:
         return await with_retries(lambda: self.call("GET", path), patience)
@@ -117,10 +117,10 @@ async def with_retries(call: Callable[[], Awaitable[T]], patience: float = math.
     while True:
         try:
             return await call()
-        except (NotDone, InDoubt) as trouble:
+        except (NotDone, InDoubt) as error:
             if not waited:
-                log.warning("%s; trying again", trouble)
-            if (waited := waited + (pause := backoff.after(trouble))) > patience:
+                log.warning("%s; trying again", error)
+            if (waited := waited + (pause := backoff.after(error))) > patience:
                 raise
             await asyncio.sleep(pause)
 
@@ -131,9 +131,9 @@ class Backoff:
     def __init__(self) -> None:
         self._next = _FIRST_PAUSE_SECONDS
 
-    def after(self, trouble: Trouble) -> float:
+    def after(self, error: ReplicateError) -> float:
         pause, self._next = self._next, min(self._next * 2, _LONGEST_PAUSE_SECONDS)
-        return max(trouble.retry_after, _FIRST_PAUSE_SECONDS) if trouble.retry_after else pause
+        return max(error.retry_after, _FIRST_PAUSE_SECONDS) if error.retry_after else pause
 
 
 def time_of(prediction: Json, key: str) -> float | None:

@@ -25,8 +25,8 @@ from dibs.backends.replicate.api import (
     Json,
     NotDone,
     Replicate,
+    ReplicateError,
     RequestRefused,
-    Trouble,
     time_of,
 )
 from dibs.backends.replicate.job_log import JobLog
@@ -80,7 +80,7 @@ class CloudAttempt:
                 ended = await self._create_or_find() or await self._watch()
                 break
             except Exception as error:
-                unforeseen = not isinstance(error, Trouble)
+                unforeseen = not isinstance(error, ReplicateError)
                 log.error(
                     "job %s: %s; trying again", self._launch.ref.job_id, error, exc_info=unforeseen
                 )
@@ -94,8 +94,8 @@ class CloudAttempt:
         if self.remote.asked_at is None:
             try:
                 await self._create()
-            except InDoubt as trouble:
-                doubt = str(trouble)
+            except InDoubt as error:
+                doubt = str(error)
             except RequestRefused as refusal:
                 self._log.say(str(refusal))
                 return self._ended(Ending.LAUNCH_FAILED, detail=str(refusal))
@@ -134,11 +134,11 @@ class CloudAttempt:
                 made = await self._api.call(
                     "POST", "/predictions", self._launch.hf_token, content=body, headers=headers
                 )
-            except NotDone as trouble:
+            except NotDone as error:
                 await self._commit(asked_at=None)
-                if (waited := waited + (pause := backoff.after(trouble))) > _PATIENCE_SECONDS:
-                    raise RequestRefused(str(trouble)) from None
-                self._log.say(f"{trouble}; trying again in {pause:g}s")
+                if (waited := waited + (pause := backoff.after(error))) > _PATIENCE_SECONDS:
+                    raise RequestRefused(str(error)) from None
+                self._log.say(f"{error}; trying again in {pause:g}s")
                 await self._unless_stopped(asyncio.sleep(pause))
                 continue
             if not isinstance(made.get("id"), str):
@@ -156,8 +156,8 @@ class CloudAttempt:
             listed = await api.get(f"/models/{launch.model}/versions", _PATIENCE_SECONDS)
             if not (versions := listed.get("results")):
                 raise RequestRefused(f"Replicate has no version of {launch.model}")
-        except (NotDone, InDoubt) as trouble:
-            raise RequestRefused(str(trouble)) from None
+        except (NotDone, InDoubt) as error:
+            raise RequestRefused(str(error)) from None
         except RequestRefused as refusal:
             hints = {401: "; check REPLICATE_API_TOKEN", 404: f" (the model {launch.model})"}
             raise RequestRefused(f"{refusal}{hints.get(refusal.status, '')}") from None
@@ -229,8 +229,8 @@ class CloudAttempt:
             path = os.path.join(self._outputs_folder, name)
             try:
                 size = await self._retry_download(name, partial(self._downloads.save, url, path))
-            except Trouble as trouble:
-                self._log.say(loss := f"its output {name} could not be fetched: {trouble}")
+            except ReplicateError as error:
+                self._log.say(loss := f"its output {name} could not be fetched: {error}")
                 continue
             self._log.say(
                 f"kept {name}, {size:,} bytes; `dibs fetch {self._launch.ref.job_id}` copies it"
@@ -244,11 +244,11 @@ class CloudAttempt:
         while True:
             try:
                 return await save()
-            except NotDone as trouble:
-                waited += (pause := backoff.after(trouble))
+            except NotDone as error:
+                waited += (pause := backoff.after(error))
                 if self._stopped.is_set() or waited > _RETENTION_SECONDS:
                     raise
-                self._log.say(f"{name}: {trouble}; trying again in {pause:g}s")
+                self._log.say(f"{name}: {error}; trying again in {pause:g}s")
                 await self._unless_stopped(asyncio.sleep(pause))
 
     async def _commit_trouble(self, trouble: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Replicate, as the control loop sees it."""
+"""The Replicate back end: starts and stops attempts, takes webhooks, and cancels strays."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 from dibs.backends.protocol import CloudBackend, RunningReplica
 from dibs.backends.replicate import predictions
-from dibs.backends.replicate.api import Replicate, Trouble
+from dibs.backends.replicate.api import Replicate, ReplicateError
 from dibs.backends.replicate.attempt import CloudAttempt
 from dibs.backends.replicate.job_log import JobLog
 from dibs.backends.replicate.options import CloudOptions
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # How long after a create in doubt its prediction could still turn up.
 _STRAY_SECONDS = 3600.0
-_SLOWEST_LOOK_SECONDS = 60.0
+_SLOWEST_POLL_SECONDS = 60.0
 
 
 class ReplicateProvider(CloudBackend):
@@ -73,7 +73,7 @@ class ReplicateProvider(CloudBackend):
         self._spawn(self._settle_stray(handle, asked_at))
 
     async def hear(self, headers: Mapping[str, str], body: bytes) -> None:
-        """Webhooks repeat and overtake each other, so one only prompts a look."""
+        """Takes a webhook. Webhooks repeat and overtake each other, so it only prompts a poll."""
         await self._signatures.check(headers, body)
         with suppress(ValueError, TypeError, KeyError):
             prediction_id = json.loads(body)["id"]
@@ -82,21 +82,21 @@ class ReplicateProvider(CloudBackend):
                     attempt.news.set()
 
     async def _settle_stray(self, handle: str, asked_at: float) -> None:
+        """Looks for a prediction whose creation was in doubt, cancels it, and reports its cost."""
         pause = 1.0
         while True:
             await asyncio.sleep(pause)
-            pause = min(pause * 1.5, _SLOWEST_LOOK_SECONDS)
+            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS)
             try:
                 found = await predictions.find(self._api, handle, asked_at)
                 if found and found.get("status") not in predictions.ENDS:
+                    stray = found["id"]
                     log.warning(
-                        "prediction %s turned up after its job failed; cancelling it", found["id"]
+                        "prediction %s turned up after its job failed; cancelling it", stray
                     )
-                    found = await predictions.cancel(self._api, found["id"]) or {
-                        "status": "canceled"
-                    }
-            except Trouble as trouble:
-                log.error("cannot look for a prediction whose creation was in doubt: %s", trouble)
+                    found = await predictions.cancel(self._api, stray) or {"status": "canceled"}
+            except ReplicateError as error:
+                log.error("cannot look for a prediction whose creation was in doubt: %s", error)
                 continue
             if found and found.get("status") in predictions.ENDS:
                 return self._report(StraySettled(handle, predictions.billed_seconds(found)))

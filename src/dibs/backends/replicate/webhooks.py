@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from dibs.backends.replicate.api import Replicate, Trouble
+from dibs.backends.replicate.api import Replicate, ReplicateError
 from dibs.model.errors import Unauthenticated, Unavailable
 
 _TOLERANCE_SECONDS = 300
@@ -49,7 +49,7 @@ class Signatures:
         async with self._fetching:
             if time.monotonic() - self._fetched_at >= _REFETCH_SECONDS:
                 self._fetched_at = time.monotonic()
-                with suppress(Trouble, ValueError):
+                with suppress(ReplicateError, ValueError):
                     secret = await self._api.call("GET", "/webhooks/default/secret")
                     self._key = base64.b64decode(str(secret.get("key", "")).removeprefix("whsec_"))
         if not self._key:

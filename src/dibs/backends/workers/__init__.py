@@ -1,1 +1,1 @@
-"""The server's side of its workers: `hub` knows them all, and a `link` is one connection."""
+"""The server's side of its workers: their connections, and the logs that they send."""

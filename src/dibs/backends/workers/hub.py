@@ -5,12 +5,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from itertools import count
 
 from msgspec import DecodeError, Struct, field, msgpack
 from msgspec.structs import replace
 
 from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplica, WorkerBackend
-from dibs.backends.workers.link import Link
 from dibs.backends.workers.log_writer import LogWriter
 from dibs.model import worker_protocol
 from dibs.model.backend_messages import AttemptRef, Launch, Report
@@ -20,19 +20,44 @@ from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
 
-_decode = msgpack.Decoder(worker_protocol.FromWorker).decode
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(worker_protocol.FromWorker).decode
+_link_numbers = count(1)
 _SLOWEST_WATCH_SECONDS = 1.0
 _HELLO_SECONDS = 30.0
-_FAREWELL_SECONDS = 1.0
+_FLUSH_SECONDS = 1.0
+
+
+class Link:
+    """One connection to a worker."""
+
+    def __init__(self) -> None:
+        self.number = next(_link_numbers)
+        self.name: str | None = None  # the worker's, once it has been welcomed
+        # The worker's attempts, by handle. Its messages about any other attempt are ignored.
+        self.attempts: dict[str, AttemptRef] = {}
+        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+
+    def send(self, message: worker_protocol.ToWorker) -> None:
+        self._outbox.put_nowait(_encode(message))
+
+    def close(self) -> None:
+        """Ends the connection once the messages already queued have been sent."""
+        self._outbox.put_nowait(None)
+
+    async def deliver(self, send: Callable[[bytes], Awaitable[None]]) -> None:
+        while (frame := await self._outbox.get()) is not None:
+            await send(frame)
 
 
 class _Contact(Struct):
+    """What the hub knows of one worker, across its connections."""
+
     presence: Presence = field(default_factory=Presence)
     link: Link | None = None
     instance: str | None = None
-    heard_at: float | None = None  # None while nothing is awaited of it
-    lease: float = 0.0  # the longest that it may be holding
-    fenced: set[str] = set()
+    heard_at: float | None = None  # None while its silence is not being timed
+    lease: float = 0.0  # seconds: the longest lease that it may be holding
+    fenced: set[str] = set()  # the handles of its fenced attempts
 
 
 class Hub(WorkerBackend):
@@ -59,7 +84,7 @@ class Hub(WorkerBackend):
         times = min(heartbeat, timeout / 4), timeout
         if times != (self._heartbeat, self._timeout):
             if self._timeout:
-                self._start_waiting_anew()
+                self._restart_all_timers()
             self._heartbeat, self._timeout = times
             for contact in self._contacts.values():
                 if contact.link and contact.link.name:
@@ -78,7 +103,7 @@ class Hub(WorkerBackend):
             self.turn_away(replica.worker_id, None, REDIAL)
 
     def await_return(self, worker_id: str, handle: str, lease: float | None) -> None:
-        contact = self._hear_from(worker_id)
+        contact = self._restart_timer(worker_id)
         if lease:
             contact.lease = max(contact.lease, lease)
             contact.fenced.add(handle)
@@ -87,12 +112,12 @@ class Hub(WorkerBackend):
         contact = self._contacts.get(greeting.worker_id)
         if not (contact and (link := contact.link) and link.number == greeting.link):
             return
-        self._hear_from(greeting.worker_id)
+        self._restart_timer(greeting.worker_id)
         link.name, self._by_name[greeting.name] = greeting.name, contact
         link.attempts = {ref.handle: ref for ref, _ in greeting.expected}
         contact.fenced, contact.lease = set(greeting.fenced), max(contact.lease, self._timeout)
         known = tuple(
-            replace(each, log_size=self._stored_of(ref)) for ref, each in greeting.expected
+            replace(each, log_size=self._stored_log_size(ref)) for ref, each in greeting.expected
         )
         link.send(
             worker_protocol.Welcome(
@@ -117,7 +142,7 @@ class Hub(WorkerBackend):
             self._drop(worker_id, contact)
 
     def start(self, launch: Launch) -> None:
-        """If the worker has just gone, it says on its return that this never began."""
+        """Sends a launch. A worker that has just gone says on its return that it never began."""
         ref = launch.ref
         if (contact := self._by_name.get(ref.node)) and launch.fenced:
             contact.fenced.add(ref.handle)
@@ -158,8 +183,8 @@ class Hub(WorkerBackend):
             if (contact := self._contacts.get(worker_id)) and contact.link is link:
                 self._drop(worker_id, contact)
             link.close()
-            with suppress(OSError, RuntimeError):  # it has gone, or reads no more
-                await asyncio.wait_for(sending, _FAREWELL_SECONDS)
+            with suppress(OSError, RuntimeError):  # the worker has gone, or reads no more
+                await asyncio.wait_for(sending, _FLUSH_SECONDS)
 
     async def _listen(
         self,
@@ -175,7 +200,7 @@ class Hub(WorkerBackend):
             if contact := self._join(worker_id, server_address, link, hello):
                 while (frame := await receive()) is not None and contact.link is link:
                     if link.name:
-                        self._take(worker_id, contact, link, _decode(frame))
+                        self._on_message(worker_id, contact, link, _decode(frame))
         except TimeoutError:
             return
         except DecodeError as error:
@@ -201,12 +226,12 @@ class Hub(WorkerBackend):
         self._report(WorkerJoined(worker_id, link.number, hello.facts, hello.node, handles))
         return contact
 
-    def _take(
+    def _on_message(
         self, worker_id: str, contact: _Contact, link: Link, message: worker_protocol.FromWorker
     ) -> None:
         match message:
             case worker_protocol.Heartbeat(sent_at, lease, use, busy_ports):
-                self._hear_from(worker_id)
+                self._restart_timer(worker_id)
                 presence, contact.lease = contact.presence, max(lease, self._timeout)
                 presence.last_heartbeat, presence.use = time.time(), use
                 presence.busy_ports = frozenset(busy_ports)
@@ -224,7 +249,7 @@ class Hub(WorkerBackend):
                 contact.presence.ready = True
                 self._report(WorkerChanged(worker_id, node))
 
-    def _stored_of(self, ref: AttemptRef) -> int:
+    def _stored_log_size(self, ref: AttemptRef) -> int:
         try:
             return self._files.log_size(ref.job_id, ref.number, ref.rank)
         except OSError:
@@ -237,33 +262,31 @@ class Hub(WorkerBackend):
     def _drop(self, worker_id: str, contact: _Contact) -> None:
         if contact.link:
             contact.link.close()
-        contact.link, contact.presence = (
-            None,
-            Presence(last_heartbeat=contact.presence.last_heartbeat),
-        )
+        contact.link = None
+        contact.presence = Presence(last_heartbeat=contact.presence.last_heartbeat)
         self._report(WorkerChanged(worker_id))
 
-    def _hear_from(self, worker_id: str) -> _Contact:
+    def _restart_timer(self, worker_id: str) -> _Contact:
         contact = self._contacts.setdefault(worker_id, _Contact())
         contact.heard_at = time.monotonic()
-        self._watching = self._watching or asyncio.create_task(self._watch())
+        self._watching = self._watching or asyncio.create_task(self._watch_for_silence())
         return contact
 
-    def _start_waiting_anew(self) -> None:
+    def _restart_all_timers(self) -> None:
         for worker_id, contact in self._contacts.items():
             if contact.heard_at is not None:
-                self._hear_from(worker_id)
+                self._restart_timer(worker_id)
 
-    async def _watch(self) -> None:
+    async def _watch_for_silence(self) -> None:
         while True:
             pause, before = min(self._timeout / 10, _SLOWEST_WATCH_SECONDS), time.monotonic()
             await asyncio.sleep(pause)
             now = time.monotonic()
             # A server that was itself frozen has heard nobody, through no fault of theirs.
             if now - before - pause > self._timeout / 4 or not self.may_renew_leases():
-                self._start_waiting_anew()
+                self._restart_all_timers()
             for worker_id, contact in self._contacts.items():
-                # Nor is it silent while it waits for a welcome that cannot be committed.
+                # A worker is not silent while it waits for a welcome that cannot be committed.
                 if contact.heard_at is not None and contact.link and not contact.link.name:
                     contact.heard_at = now
                 patience = max(self._timeout, contact.lease if contact.fenced else 0.0)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from dibs.backends.kubernetes.api import Api, ApiTrouble
+from dibs.backends.kubernetes.api import Api, KubeError
 from dibs.backends.kubernetes.names import CONTAINER
 from dibs.backends.kubernetes.pods.log_file import LogFile
 from dibs.model.failover import SURE_SECONDS
@@ -80,12 +80,12 @@ class PodLog:
                 await self._copy(follow=False, only_the_end=only_the_end)
                 self.lost_bytes = await _on_disk(self._file.write_the_end)
                 return None
-            except ApiTrouble as trouble:
-                if trouble.status == 404:
+            except KubeError as error:
+                if error.status == 404:
                     return None
-                tries += trouble.status is not None  # while the API is away, the Pod stays
+                tries += error.status is not None  # while the API is away, the Pod stays
                 if tries == _LAST_TRIES:
-                    return await self._give_up(trouble)
+                    return await self._give_up(error)
             except OSError as error:
                 if error.errno in NO_ROOM and not only_the_end:
                     only_the_end = True
@@ -95,15 +95,15 @@ class PodLog:
             await asyncio.sleep(_FIRST_PAUSE * 2**tries)
         return None
 
-    async def _give_up(self, trouble: ApiTrouble) -> None:
+    async def _give_up(self, error: KubeError) -> None:
         with suppress(OSError):
-            await _on_disk(self._file.say, f"the end of the output could not be read: {trouble}")
+            await _on_disk(self._file.say, f"the end of the output could not be read: {error}")
 
     async def _keep_following(self) -> None:
         pause = _FIRST_PAUSE
         while not self._ending.is_set():
             before = self._chunks
-            with suppress(ApiTrouble, OSError):
+            with suppress(KubeError, OSError):
                 await self._copy(follow=True)
             self._attached.clear()
             flowed = self._chunks - before > 1  # every stream begins with a chunk seen before
@@ -114,7 +114,7 @@ class PodLog:
     async def _copy(self, follow: bool, only_the_end: bool = False) -> None:
         if (left := self._not_before - time.monotonic()) > 0:
             await asyncio.sleep(left)
-        self._api.require_charge()
+        self._api.require_active()
         params = {"container": CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
         if since := await _on_disk(self._file.rewind, only_the_end):
             params["sinceTime"] = since
@@ -125,7 +125,7 @@ class PodLog:
         async with self._api.stream(path, params, most_silence) as chunks:
             self._attached.set()
             async for chunk in chunks:
-                self._api.require_charge()
+                self._api.require_active()
                 await _on_disk(self._file.take, chunk)
                 self._chunks += 1
 

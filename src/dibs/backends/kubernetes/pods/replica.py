@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dibs.backends.kubernetes.api import ApiTrouble
+from dibs.backends.kubernetes.api import KubeError
 from dibs.backends.kubernetes.names import CONTAINER, name_of
 from dibs.backends.kubernetes.objects import Pod
 from dibs.backends.kubernetes.options import Manifest
@@ -21,15 +21,15 @@ from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 _SHORTEST_SECRET = 6
 
 
-class Surroundings(NamedTuple):
+class ReplicaContext(NamedTuple):
     writes: Writes
     patience: float  # seconds to wait for a Pod that cannot start
-    in_touch: Callable[[], bool]  # whether what the watches have told is current
+    is_current: Callable[[], bool]  # whether what the watches have told is current
     has_node: Callable[[str], bool]
 
 
 class PodReplica:
-    def __init__(self, ref: AttemptRef, context: Surroundings, log: PodLog) -> None:
+    def __init__(self, ref: AttemptRef, context: ReplicaContext, log: PodLog) -> None:
         self.ref, self.name, self.log, self._context = ref, name_of(ref), log, context
         self.pod: Pod | None = None  # as the watch last showed it, unless it is gone
         self.tried_node = False  # whether its node has started it, or refused to
@@ -79,9 +79,9 @@ class PodReplica:
         try:
             for kind, manifest in manifests.items():
                 await self._context.writes.create(kind, manifest, wanted)
-        except ApiTrouble as trouble:
-            ending = Ending.LOST if (trouble.status or 0) >= 500 else Ending.LAUNCH_FAILED
-            self._give_up(Obstacle(ending, f"Kubernetes refused it: {trouble}"))
+        except KubeError as error:
+            ending = Ending.LOST if (error.status or 0) >= 500 else Ending.LAUNCH_FAILED
+            self._give_up(Obstacle(ending, f"Kubernetes refused it: {error}"))
         self._pod_requested = "pods" in tried
         self._in_doubt |= self._stop_asked or self._failure is not None
         return [kind for kind in tried if kind != "pods"]
@@ -105,7 +105,7 @@ class PodReplica:
             if self.pod is None:
                 if await self._is_missing():
                     return self._without_pod()
-            elif self._context.in_touch() and not self._context.has_node(self.ref.node):
+            elif self._context.is_current() and not self._context.has_node(self.ref.node):
                 return lost(self.ref, f"its node {self.ref.node} is gone")
             else:
                 seconds = await self._step(self.pod)
@@ -140,7 +140,7 @@ class PodReplica:
     def _patience_left(self, pod: Pod) -> float:
         """Returns how long an obstacle may still last, and gives the Pod up if that is over."""
         settled = self._failure or self._stop_asked or pod.metadata.deletion_timestamp
-        if settled or not self._context.in_touch() or (obstacle := obstacle_to(pod)) is None:
+        if settled or not self._context.is_current() or (obstacle := obstacle_to(pod)) is None:
             self._stuck = None
             return math.inf
         now = asyncio.get_running_loop().time()
