@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the ASGI app from every module's routes."""
 
 from typing import Any
 
@@ -14,11 +14,10 @@ from dibs import __version__
 from dibs.api import compat, dashboard, monitoring, v1
 from dibs.api.auth_middleware import AuthMiddleware
 from dibs.api.call import Call, Routes
-from dibs.api.errors import to_response
+from dibs.api.errors import refuse_unknown, to_response
 from dibs.api.fast_submit import FastSubmit
 from dibs.api.joining import ServerInfo
 from dibs.api.openapi import COMPONENTS, Operation
-from dibs.api.query import refuse_unknown
 from dibs.control.permissions import require_role
 from dibs.control.services.auth.authentication import Authenticator
 from dibs.control.services.facade import Service
@@ -31,11 +30,12 @@ async def openapi(request: Call) -> dict[str, object]:
 
 
 def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHandler:
-    """A guard runs before the request is read, so that the wrong role learns nothing from it."""
+    """Adds the role's guard, which runs before the body is read, so a wrong role learns nothing."""
     handler.operation_class = Operation
     handler.security = [{"bearer": []}, {"apiKey": []}] if least_role else None
-    # SimpleTuner's clients send parameters that mean nothing here.
-    handler.guards = [refuse_unknown for path in handler.paths if path.startswith("/api/v1/")]
+    is_native = any(path.startswith("/api/v1/") for path in handler.paths)
+    # Only native routes refuse unknown parameters: SimpleTuner's clients send some.
+    handler.guards = [refuse_unknown] if is_native else []
     if least_role and least_role is not Level.VIEWER:
 
         async def guard(connection: ASGIConnection[Any, User, Any, Any], _: object) -> None:
@@ -46,7 +46,7 @@ def _guarded(handler: HTTPRouteHandler, least_role: Level | None) -> HTTPRouteHa
     return handler
 
 
-def create_app(service: Service, access: Authenticator, info: ServerInfo) -> ASGIApp:
+def create_app(service: Service, authenticator: Authenticator, info: ServerInfo) -> ASGIApp:
     handlers = []
     own: Routes = {Level.VIEWER: [openapi]}
     for routes in (own, monitoring.ROUTES, *v1.ROUTES, *dashboard.ROUTES, *compat.ROUTES):
@@ -54,9 +54,9 @@ def create_app(service: Service, access: Authenticator, info: ServerInfo) -> ASG
             handlers += [_guarded(handler, least_role) for handler in some]
     app = Litestar(
         handlers,
-        state=State({"service": service, "access": access, "info": info}),
+        state=State({"service": service, "authenticator": authenticator, "info": info}),
         request_class=Call,
-        request_max_body_size=None,  # the door has seen to it
+        request_max_body_size=None,  # `AuthMiddleware` enforces the limits
         exception_handlers={Exception: to_response},
         logging_config=None,
         debug=False,
@@ -68,4 +68,4 @@ def create_app(service: Service, access: Authenticator, info: ServerInfo) -> ASG
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return AuthMiddleware(FastSubmit(app), service, access, info.home)
+    return AuthMiddleware(FastSubmit(app), service, authenticator, info.home)

@@ -1,4 +1,4 @@
-"""What a request must get past before any route sees it."""
+"""Identifies each request's caller, and checks the size of its body, before any route sees it."""
 
 import os
 from collections.abc import Mapping
@@ -21,30 +21,32 @@ from dibs.model.size_limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_n
 PEER = "dibs_peer"
 
 _LARGE_BODY_PATHS = ("/api/v1/batches", "/api/v1/queues")
-# The webhook shows a signature instead.
+# These need no token. Replicate's webhook carries a signature instead.
 _OPEN_TO_ALL = {("POST", WEBHOOK_PATH), *(("GET", path) for path in PROBE_PATHS)}
 _ALWAYS_SENT = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, service: Service, access: Authenticator, home: str) -> None:
-        self._app, self._service, self._access = app, service, access
+    def __init__(
+        self, app: ASGIApp, service: Service, authenticator: Authenticator, home: str
+    ) -> None:
+        self._app, self._service, self._authenticator = app, service, authenticator
         self._home_header = b"dibs-home", quote(os.fsencode(home)).encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        credentials, method, cut_off = knock_of(scope), scope.get("method"), False
+        credentials, method, cut_off = credentials_of(scope), scope.get("method"), False
 
         async def send_guarded(message: Any) -> None:
-            """A stream outlives the check at the door, so each piece of it is checked again."""
+            """Sends a message. A stream can outlive its token, so each chunk is checked again."""
             nonlocal cut_off
             if cut_off:
                 return
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_ALWAYS_SENT]
-                # By this the owner's own client finds the socket, where it needs no token.
-                if message["status"] == 401 and self._access.is_personal:
+                # With this header the owner's client finds the socket, where it needs no token.
+                if message["status"] == 401 and self._authenticator.is_personal:
                     message["headers"].append(self._home_header)
-            elif message.get("more_body") and not self._access.still_admits(
+            elif message.get("more_body") and not self._authenticator.still_admits(
                 credentials, scope["auth"]
             ):
                 cut_off, message = True, {**message, "body": b"", "more_body": False}
@@ -52,11 +54,11 @@ class AuthMiddleware:
 
         if method is None:  # a WebSocket
             return await serve_worker(
-                self._service, self._access, credentials, scope, receive, send
+                self._service, self._authenticator, credentials, scope, receive, send
             )
         try:
             if (method, scope["path"]) not in _OPEN_TO_ALL:
-                scope["auth"] = await self._access.identify(credentials)
+                scope["auth"] = await self._authenticator.identify(credentials)
                 scope["user"] = scope["auth"].user
             body = await _read_body(scope["path"], credentials.headers, receive)
         except DibsError as error:
@@ -67,6 +69,7 @@ class AuthMiddleware:
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
+    """Returns a `receive` that first gives the body, which has already been read."""
     unread: list[Any] = [{"type": "http.request", "body": body, "more_body": False}]
 
     async def replay() -> Any:
@@ -75,13 +78,13 @@ def replaying(body: bytes, receive: Receive) -> Receive:
     return replay
 
 
-def knock_of(scope: Scope) -> Credentials:
+def credentials_of(scope: Scope) -> Credentials:
     headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
     return Credentials(scope["state"][PEER], headers)
 
 
 async def _read_body(path: str, headers: Mapping[str, str], receive: Receive) -> bytes | None:
-    """None if the client left before it had sent it all."""
+    """Returns the whole body, or None if the client left before it had sent it all."""
     limit = MAX_BATCH_BYTES if path.rstrip("/") in _LARGE_BODY_PATHS else MAX_BODY_BYTES
     too_large = TooLarge(f"the request's body is larger than the limit of {limit // 2**20} MiB")
     if int(headers.get("content-length", 0)) > limit:

@@ -23,14 +23,14 @@ _LONGEST_WAIT_SECONDS = 300
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# Each module's handlers, under the least role that may call them. None needs no caller.
+# A module's handlers, under the least role that may call them. Those under None need no token.
 Routes = dict[Level | None, list[HTTPRouteHandler]]
 # Declares a POST that creates nothing, and so answers 200 and not 201.
 action = partial(post, status_code=200)
 
 
 class Call(Request[User, Identity, Any]):
-    """`user` is whoever the door let in, and `auth` says how."""
+    """A request, with the services at hand. `user` is the caller, and `auth` their identity."""
 
     async def do(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.service.do(use_case, self.user, *args, **kwargs)
@@ -55,8 +55,8 @@ class Call(Request[User, Identity, Any]):
         return cast(Service, self.app.state["service"])
 
     @property
-    def access(self) -> Authenticator:
-        return cast(Authenticator, self.app.state["access"])
+    def authenticator(self) -> Authenticator:
+        return cast(Authenticator, self.app.state["authenticator"])
 
     @property
     def server_info(self) -> ServerInfo:

@@ -1,11 +1,13 @@
-"""Every failure leaves as `{"detail": STRING, "code": STRING}`."""
+"""Turns every failure into a reply of the form `{"detail": STRING, "code": STRING}`."""
 
 import logging
 import re
 from typing import Any
 
 from litestar import Request, Response
+from litestar.connection import ASGIConnection
 from litestar.exceptions import HTTPException, SerializationException, ValidationException
+from litestar.handlers import BaseRouteHandler
 from msgspec import Struct
 
 from dibs.model import errors
@@ -14,6 +16,7 @@ from dibs.model.text import did_you_mean, printable, quote
 
 log = logging.getLogger(__name__)
 
+_NOT_FROM_THE_QUERY = {"request", "data"}
 _STATUS_OF: dict[type[errors.DibsError], int] = {
     errors.Unauthenticated: 401,
     errors.Forbidden: 403,
@@ -78,3 +81,17 @@ def _describe_one(item: dict[str, Any]) -> str:
         hint = did_you_mean(unknown[1], set(Submission.__struct_fields__) - {unknown[1]})
         message = f"there is no field {quote(unknown[1])}{hint}"
     return f"{'the body' if key == 'data' else printable(key)}: {printable(message)}"
+
+
+async def refuse_unknown(call: ASGIConnection[Any, Any, Any, Any], route: BaseRouteHandler) -> None:
+    """Refuses a query parameter that a route does not read, where Litestar would ignore it.
+
+    Otherwise a mistyped filter would match everything, and a misplaced `dry_run` be for real.
+    """
+    if not call.scope["query_string"]:
+        return
+    known = route.parsed_fn_signature.parameters.keys() - _NOT_FROM_THE_QUERY - {*call.path_params}
+    for name in call.query_params:
+        if name not in known:
+            hint = did_you_mean(name, known) or f"; it takes {', '.join(sorted(known)) or 'none'}"
+            raise errors.Invalid(f"this route has no query parameter {quote(name)}{hint}")

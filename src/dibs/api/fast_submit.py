@@ -27,7 +27,7 @@ class FastSubmit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] != _PATH or scope.get("method") != "POST" or scope["query_string"]:
             return await self._app(scope, receive, send)
-        body = cast(dict[str, Any], await receive())["body"]  # the door gives it whole
+        body = cast(dict[str, Any], await receive())["body"]  # `AuthMiddleware` gives it whole
         try:
             submission = _SUBMISSIONS.decode(body)
         except (DecodeError, UnicodeError):

@@ -1,4 +1,4 @@
-"""What probes and Prometheus ask for."""
+"""The routes for health probes and for Prometheus."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -14,7 +14,7 @@ _TAGS = ["monitoring"]
 
 
 class HealthView(Struct):
-    """`time` is the server's clock."""
+    """A probe's answer. `time` is the server's clock."""
 
     status: str = "ok"
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
@@ -25,7 +25,7 @@ async def health() -> HealthView:
     return HealthView()
 
 
-@get(READY_PATH, summary="Whether it is the active server, with its database", tags=_TAGS)
+@get(READY_PATH, summary="Whether this is the active server, with its database", tags=_TAGS)
 async def ready(request: Call) -> HealthView:
     request.service.require_ready()
     return HealthView()
@@ -33,12 +33,12 @@ async def ready(request: Call) -> HealthView:
 
 @get("/metrics", summary="Metrics for Prometheus", media_type="text/plain", tags=_TAGS)
 async def metrics(request: Call) -> Response[bytes]:
-    readings, accepted = request.service.readings(), request.headers.get("accept", "")
+    snapshot, accepted = request.service.readings(), request.headers.get("accept", "")
 
     def expose() -> tuple[bytes, str]:
-        from dibs.api import prometheus  # a server that nobody scrapes does without its memory
+        from dibs.api import prometheus  # imported late, to save memory if nobody scrapes
 
-        return prometheus.expose(readings, accepted)
+        return prometheus.expose(snapshot, accepted)
 
     body, media_type = await asyncio.to_thread(expose)
     return Response(body, headers={"content-type": media_type})

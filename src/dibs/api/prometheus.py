@@ -1,4 +1,4 @@
-"""Readings in Prometheus's formats. The first scrape imports this."""
+"""Writes metrics in Prometheus's formats. The first scrape imports this module."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -26,27 +26,27 @@ _AMOUNTS = {
 }
 
 
-def expose(readings: MetricsSnapshot, accepted: str) -> tuple[bytes, str]:
-    """The body, and its media type."""
+def expose(snapshot: MetricsSnapshot, accepted: str) -> tuple[bytes, str]:
+    """Returns the body of a scrape's reply, and its media type."""
     registry = CollectorRegistry()
-    registry.register(_Collector(readings))
+    registry.register(_Collector(snapshot))
     ProcessCollector(registry=registry)
     encode, media_type = choose_encoder(accepted)
     return encode(registry), media_type
 
 
 class _Collector(Collector):
-    def __init__(self, readings: MetricsSnapshot) -> None:
-        self._readings = readings
+    def __init__(self, snapshot: MetricsSnapshot) -> None:
+        self._snapshot = snapshot
 
     def collect(self) -> Iterator[Metric]:
-        yield from _queues_now(self._readings)
-        yield from _queues_so_far(self._readings)
-        yield from _the_rest(self._readings)
+        yield from _queues_now(self._snapshot)
+        yield from _queues_so_far(self._snapshot)
+        yield from _server_wide(self._snapshot)
 
 
-def _queues_now(readings: MetricsSnapshot) -> Iterator[Metric]:
-    queues = readings.queues.items()
+def _queues_now(snapshot: MetricsSnapshot) -> Iterator[Metric]:
+    queues = snapshot.queues.items()
     for kind, meaning in _AMOUNTS.items():
         amounts = GaugeMetricFamily(f"dibs_queue_{kind}", meaning, labels=["queue", "resource"])
         for name, queue in queues:
@@ -70,7 +70,7 @@ def _queues_now(readings: MetricsSnapshot) -> Iterator[Metric]:
     yield from (longest, tree)
 
 
-def _queues_so_far(readings: MetricsSnapshot) -> Iterator[Metric]:
+def _queues_so_far(snapshot: MetricsSnapshot) -> Iterator[Metric]:
     waits = HistogramMetricFamily(
         "dibs_queue_wait_seconds", "Jobs' waits for their first start.", labels=["queue"]
     )
@@ -78,17 +78,17 @@ def _queues_so_far(readings: MetricsSnapshot) -> Iterator[Metric]:
     ended = CounterMetricFamily(
         "dibs_queue_ended_jobs", "Jobs that have ended.", labels=["queue", "status"]
     )
-    for name in readings.queues:
-        tally = readings.counters.queues[name]
-        waits.add_metric([name], _buckets(tally.waits), tally.waits.total)
-        evictions.add_metric([name], tally.events["evicted"])
+    for name in snapshot.queues:
+        counted = snapshot.counters.queues[name]
+        waits.add_metric([name], _buckets(counted.waits), counted.waits.total)
+        evictions.add_metric([name], counted.events["evicted"])
         for status in sorted(ENDED):
-            ended.add_metric([name, status.value], tally.events[status])
+            ended.add_metric([name, status.value], counted.events[status])
     yield from (waits, evictions, ended)
 
 
-def _the_rest(readings: MetricsSnapshot) -> Iterator[Metric]:
-    counters = readings.counters
+def _server_wide(snapshot: MetricsSnapshot) -> Iterator[Metric]:
+    counters = snapshot.counters
     for name, meaning, durations in (
         ("dibs_decision_seconds", "Time to decide what starts and is evicted.", counters.decisions),
         ("dibs_commit_seconds", "Time to commit to the database.", counters.commits),
@@ -96,10 +96,10 @@ def _the_rest(readings: MetricsSnapshot) -> Iterator[Metric]:
         yield HistogramMetricFamily(name, meaning, _buckets(durations), durations.total)
     gpus = GaugeMetricFamily("dibs_gpus", "GPUs on all nodes.", labels=["state"])
     for state in GPU_STATES:
-        gpus.add_metric([state], readings.gpus[state])
+        gpus.add_metric([state], snapshot.gpus[state])
     nodes = GaugeMetricFamily("dibs_nodes", "Nodes of every kind.", labels=["status"])
     for status in WorkerStatus:
-        nodes.add_metric([status.value], readings.nodes[status])
+        nodes.add_metric([status.value], snapshot.nodes[status])
     build = GaugeMetricFamily("dibs_build_info", "The server's release.", labels=["version"])
     build.add_metric([__version__], 1)
     yield from (gpus, nodes, build)

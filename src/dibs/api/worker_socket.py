@@ -1,4 +1,4 @@
-"""The WebSocket that a worker dials. Its token opens nothing else."""
+"""Serves the WebSocket that workers dial. A worker's token opens no other route."""
 
 from contextlib import suppress
 from typing import Any
@@ -13,7 +13,7 @@ from dibs.model.errors import DibsError, TooManyTries, Unavailable
 
 async def serve_worker(
     service: Service,
-    access: Authenticator,
+    authenticator: Authenticator,
     credentials: Credentials,
     scope: Any,
     receive: Any,
@@ -27,11 +27,11 @@ async def serve_worker(
         await send({"type": "websocket.send", "bytes": frame})
 
     await receive()
-    with suppress(OSError, RuntimeError):  # it has gone
+    with suppress(OSError, RuntimeError):  # the worker has hung up
         if scope["path"] == worker_protocol.PATH:
             await send({"type": "websocket.accept"})
             try:
-                worker_id = await access.identify_worker(credentials)
+                worker_id = await authenticator.identify_worker(credentials)
             except DibsError as error:
                 final = not isinstance(error, Unavailable | TooManyTries)
                 await send_frame(msgpack.encode(worker_protocol.Refused(str(error), final)))

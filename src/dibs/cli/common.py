@@ -21,12 +21,12 @@ ROLE = click.Choice(["viewer", "researcher", "lead", "admin"])
 
 
 def connect(may_start: bool = True) -> Connection:
-    """A command that may not start a server only looks, so it does not wait for one either."""
+    """Returns a command's connection. One that may not start a server waits for none either."""
     return Connection(find_endpoints(), say, may_start, patient=may_start)
 
 
 def read_input(path: str) -> tuple[str, str]:
-    """The text of a file or, for `-`, of standard input; and what to call it."""
+    """Returns the text of a file or, for `-`, of standard input; and its name in errors."""
     from dibs.configs import STANDARD_INPUT, read_text
     from dibs.model.size_limits import MAX_BATCH_BYTES
 
@@ -68,14 +68,25 @@ def or_none(word: str) -> str | None:
     return None if word.lower() in ("none", "") else word
 
 
+def read_id(given: str, hint: str) -> int:
+    """Parses a numeric id. click's own check would print a secret that was given by mistake."""
+    if not (given.isascii() and given.isdigit() and len(given) < 19):
+        raise click.UsageError(hint)
+    return int(given)
+
+
+def has_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
 def confirm(question: str, force: bool) -> None:
-    """Asks only where someone can answer."""
-    if not force and sys.stdin and sys.stdin.isatty() and not click.confirm(question, err=True):
+    """Raises unless the user agrees. Without a terminal, or with `force`, it does not ask."""
+    if not force and has_terminal() and not click.confirm(question, err=True):
         raise DibsError("nothing was changed")
 
 
 class Checked(click.ParamType[str]):
-    """Passes the text on as written, once the function that the server will use accepts it."""
+    """A duration, size or quantity: checked by the server's own parser, and sent as written."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -96,7 +107,7 @@ class Checked(click.ParamType[str]):
 
 
 class _Duration(Checked):
-    """Says so when it takes a bare number for seconds."""
+    """A duration that the client reads itself, so it warns here that a bare number is seconds."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         from dibs.model.units import unit_warnings
@@ -108,7 +119,7 @@ class _Duration(Checked):
 
 
 DURATION, SIZE, QUANTITY = _Duration("duration"), Checked("size"), Checked("quantity")
-# For a duration of which the server's reply says that.
+# A duration that is sent to the server, whose reply has the warning about a bare number.
 SENT_DURATION = Checked("duration")
 
 
@@ -130,14 +141,13 @@ class _JobReference(_Text):
         except DibsError:
             return []
         return [
-            CompletionItem(job["job_id"], help=f"{job['status']} {label_of(job)}")
+            CompletionItem(
+                job["job_id"], help=printable(f"{job['status']} {job['metadata']['run_name']}")
+            )
             for job in jobs
             if job["job_id"].startswith(incomplete)
         ]
 
 
 TEXT, JOB = _Text(), _JobReference()
-
-
-def label_of(job: dict[str, Any]) -> str:
-    return printable(job["metadata"]["run_name"])
+name_argument = click.argument("name", type=TEXT)

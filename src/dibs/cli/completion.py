@@ -1,4 +1,4 @@
-"""`completion`."""
+"""`dibs completion`, which prints a shell's completion script."""
 
 import click
 from click.shell_completion import get_completion_class

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def holding_interrupts() -> Iterator[list[int]]:
-    """Ctrl-C in mid-request would leave a job whose id nobody knows. A second one gets through."""
+    """Holds back the first Ctrl-C, which in mid-request would leave a job with an unknown id."""
     seen: list[int] = []
 
     def note(number: int, _: object) -> None:

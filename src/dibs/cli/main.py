@@ -11,7 +11,7 @@ from dibs import __version__
 from dibs.model.errors import DibsError
 from dibs.model.text import did_you_mean, printable, quote
 
-# As `dibs --help` has them: each command, and the module and name of its function.
+# The sections of `dibs --help`: each command, with the module and name of its function.
 _SECTIONS = {
     "Start jobs": {
         "run": "jobs.submit:run",
@@ -124,7 +124,7 @@ def main() -> NoReturn:
 
 
 def _run() -> int:
-    """Not click's own `main`, whose errors take four lines and which fails on a closed pipe."""
+    """Runs the command. click's own `main` has errors of four lines, and fails on a closed pipe."""
     if "_DIBS_COMPLETE" in os.environ:
         dibs.main(prog_name="dibs")
     try:
@@ -153,6 +153,6 @@ def _complain(message: str, status: int) -> int:
 
 
 def _discard_output(status: int) -> int:
-    """Else Python would try to flush it again on the way out, and complain."""
+    """Sends standard output to /dev/null, or Python would fail to flush it again at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return status

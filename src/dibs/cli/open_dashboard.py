@@ -28,7 +28,7 @@ def open_dashboard(job: str | None, no_browser: bool, as_json: bool) -> None:
       dibs open
     """
     connection = connect()
-    server = connection.get("/api/v1/server")  # of several, this finds the one that is active
+    server = connection.get("/api/v1/server")  # of several servers, this finds the active one
     url = f"{_address(connection, server)}/#/{_page(connection, job) if job else ''}"
     ticket = connection.call("POST", "/api/v1/dashboard/tickets")
     url += f"{'&' if '?' in url else '?'}ticket={ticket['ticket']}"

@@ -53,7 +53,7 @@ _COLOURED_COLUMNS = ("STATUS", "STATE", "OUTCOME")
 
 
 def say(message: str) -> None:
-    """A remark beside the result, which alone goes to standard output."""
+    """Prints a remark to standard error, since standard output is only for the result."""
     with suppress(OSError):
         print(f"dibs: {printable(message)}", file=sys.stderr, flush=True)
 
@@ -67,7 +67,7 @@ def print_json(value: object) -> None:
 
 
 def local_time(moment: str | None, full: bool = False) -> str:
-    """In the reader's time zone; today's times leave out the date."""
+    """Formats a time in the reader's zone. Today's times leave out the date."""
     if moment is None:
         return "-"
     here = datetime.fromisoformat(moment).astimezone()
@@ -106,7 +106,7 @@ def lay_out_table(
     wrapped: str | None = None,
     widest: Mapping[str, int] | None = None,
 ) -> list[str]:
-    """On a narrow terminal the `elastic` columns are cut first, and then the last ones go.
+    """Returns a table's lines. If `room` is short, `elastic` columns are cut, and the last ones go.
 
     The `wrapped` column, which is the last, is never cut: what does not fit goes on below.
     """
@@ -134,7 +134,7 @@ def lay_out_table(
 
 
 def cut(text: str, room: int | None) -> str:
-    """One harmless line, no wider than that."""
+    """Returns the text as one printable line, no wider than `room`."""
     return _pad(printable(text), room).rstrip() if room else printable(text)
 
 
@@ -143,7 +143,7 @@ def can_draw() -> bool:
 
 
 def _wrap(text: str, column: int, room: int, below_if_need_be: bool) -> str:
-    """Beside the other columns if that leaves it enough room, and else on lines of its own."""
+    """Wraps a cell: beside the other columns if there is room, and else on lines of its own."""
     if _width(text) <= room - column:
         return text
     from textwrap import wrap
@@ -168,7 +168,7 @@ def _fit(widths: list[int], elastic: list[int], room: int) -> list[int]:
 
 
 def terminal_width() -> int | None:
-    """None in a pipe, where nothing is cut unless COLUMNS asks for it."""
+    """Returns the width to fit. It is None in a pipe, unless COLUMNS is set."""
     if (columns := os.environ.get("COLUMNS", "")).isdecimal():
         return int(columns)
     with suppress(OSError, ValueError):

@@ -25,7 +25,7 @@ _LARGEST_LOG_BYTES = 16 * 2**20
 
 
 def start_personal_server(home: Home, say: Callable[[str], None]) -> None:
-    """For a command that needs one. A server that was killed comes back as it was."""
+    """Starts a server on demand. If the last one was killed, its options are used again."""
     if os.environ.get("DIBS_JOB_ID") and not (_runs_in_a_job_of(home) or find_unit(home)):
         raise DibsError(
             "this is a job, and a server that it started would end with it; name its own server "
@@ -41,7 +41,7 @@ def start_personal_server(home: Home, say: Callable[[str], None]) -> None:
 def start_server(
     home: Home, flags: Sequence[str], env: Mapping[str, str], say: Callable[[str], None]
 ) -> str | None:
-    """Returns its URL once it answers, or None if another was there first."""
+    """Starts a server, and returns its URL once it answers; None if another was there first."""
     if sys.platform != "linux":
         raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
     if _runs_in_a_job_of(home):
@@ -50,8 +50,8 @@ def start_server(
         raise DibsError("the server is away, and one that a job started would end with that job")
     home.create()
     try:
-        with open(home.start_lock, "ab", opener=_private) as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with open(home.start_lock, "ab", opener=_private) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if _await_other(home):
                 return None
             if unit := find_unit(home):
@@ -60,7 +60,7 @@ def start_server(
     except OSError as error:
         raise DibsError(f"cannot start a server in {home.path}: {error.strerror}") from None
     if "url" not in report:
-        # One in the foreground may have been starting too.
+        # A server in the foreground may have been starting too.
         if _await_other(home) and not read_server_lock(home.server_lock)[1].get("background"):
             return None
         raise DibsError(report.get("error") or f"the server did not start; see {home.server_log}")
@@ -70,15 +70,15 @@ def start_server(
 
 
 def stop_server(home: Home) -> int | None:
-    """Returns its process id once it is gone, or None if none was running."""
+    """Stops the server, and returns its process id once it is gone; None if none was running."""
     deadline, stopped = time.monotonic() + _STOP_SECONDS, None
     while time.monotonic() < deadline:
         held, note = read_server_lock(home.server_lock)
         pid = note.get("pid")
         if not held or (stopped and pid not in (stopped, None)):
             return stopped
-        # While a server starts, the note is still its killed forerunner's, and that id may have
-        # been recycled. It has written its own by the time that it listens.
+        # While a server starts, the lock may still hold the pid of a killed one, which may have
+        # been recycled. A server has written its own by the time that it listens.
         if not stopped and _answers(home):
             stopped = read_server_lock(home.server_lock)[1].get("pid")
             with suppress(ProcessLookupError):
@@ -121,7 +121,7 @@ def _answers(home: Home) -> bool:
 def _start_unit(unit: SystemdUnit, home: Home, say: Callable[[str], None]) -> str:
     say(f"starting the systemd unit {unit.name}")
     deadline = time.monotonic() + _START_SECONDS
-    # Again and again, since systemd may not yet have seen the last one end.
+    # The start is repeated, since systemd may not yet have seen the last server end.
     while time.monotonic() < deadline:
         if remark := unit.control("start"):
             say(remark)
@@ -136,7 +136,7 @@ def _spawn(home: Home, flags: Sequence[str], env: Mapping[str, str]) -> dict[str
         if os.path.getsize(home.server_log) > _LARGEST_LOG_BYTES:
             os.replace(home.server_log, f"{home.server_log}.1")
     with open(home.server_log, "ab", opener=_private) as log:
-        # It forks, so that it is nobody's child, and writes one report to its standard output.
+        # The server forks, so that it is nobody's child, and writes one report to this pipe.
         done = subprocess.run(
             [sys.executable, "-P", "-m", "dibs", "server", "run", "--detach", *flags],
             stdin=subprocess.DEVNULL,

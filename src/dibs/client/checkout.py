@@ -15,7 +15,7 @@ def find_root(folder: str) -> str | None:
 
 
 def head_commit(root: str) -> str | None:
-    """None before the first commit."""
+    """Returns the hash of HEAD, or None before the first commit."""
     own = os.path.join(root, ".git")
     if pointer := _read(own):  # a worktree or a submodule
         own = os.path.join(root, pointer.removeprefix("gitdir:").strip())
@@ -30,10 +30,10 @@ def head_commit(root: str) -> str | None:
 
 
 def git(folder: str, *arguments: str) -> bytes | None:
-    """Its output, or None if it fails."""
+    """Runs git in a folder, and returns its output, or None if it fails."""
     import subprocess
 
-    # These would point it at another repository, as in a hook.
+    # These variables, which a git hook has, would point git at another repository.
     env = {
         k: v
         for k, v in os.environ.items()

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from dibs import __version__
-from dibs.client.endpoint import Endpoint, Untrusted
+from dibs.client.endpoint import Endpoint, Untrusted, socket_behind
 from dibs.client.http import Exchange
 from dibs.home import TEAM_SOCKET, read_server_lock
 from dibs.model.errors import (
@@ -25,7 +25,7 @@ _REPLY_SECONDS = 120
 _REPEATS = 3
 _FAILOVER_SECONDS = 45
 _RECONNECT_SECONDS = 0.25
-# Whoever killed a server may be about to start it again their own way.
+# A killed server is started again only after this, as its killer may be about to do that.
 _REVIVE_AFTER_SECONDS = 10
 _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~")
 
@@ -34,10 +34,10 @@ T = TypeVar("T")
 
 
 class ServerAway(Unavailable):
-    """The connection failed."""
+    """The server could not be reached, or hung up."""
 
 
-_PASSING = (ServerAway, Standby, DatabaseAway)
+_TRANSIENT = (ServerAway, Standby, DatabaseAway)
 
 
 class Connection:
@@ -48,20 +48,20 @@ class Connection:
         may_start: bool,
         patient: bool = True,
     ) -> None:
-        """One that is `patient` rides out a failover, or an outage of the database."""
+        """A `patient` connection rides out a failover, or an outage of the database."""
         self._endpoints, self._say, self._may_start = list(endpoints), say, may_start
         self._patient = patient
 
     @property
     def endpoint(self) -> Endpoint:
-        """The one that answered last, or is to be tried next."""
+        """The endpoint that answered last, or is to be tried next."""
         return self._endpoints[0]
 
     def get(self, path: str, **query: object) -> Any:
         return self.call("GET", path, query=query)
 
     def glance(self, path: str, seconds: float, **query: object) -> Any:
-        """For those who report a server that is away or hangs, and so do not wait for it."""
+        """Sends one GET with a short timeout, for callers that report an absent or hung server."""
 
         def ask() -> Any:
             with self._exchange("GET", path, query, {}, None, seconds) as reply:
@@ -78,15 +78,15 @@ class Connection:
         deadline: float = float("inf"),
         idempotency_key: str | None = None,
     ) -> Any:
-        """A write carries an idempotency key, so that a submission sent twice is one job."""
+        """Returns a request's reply. A write has an idempotency key, so it is safe to repeat."""
         key = idempotency_key or new_idempotency_key()
         headers = {} if method == "GET" else {"Idempotency-Key": key}
         try:
             return self._ride_out(lambda: self._ask(method, path, query, headers, body), deadline)
         except (Invalid, Malformed) as error:
-            raise type(error)(self.with_release_advice(str(error))) from None
+            raise type(error)(self._with_release_advice(str(error))) from None
 
-    def with_release_advice(self, refusal: str) -> str:
+    def _with_release_advice(self, refusal: str) -> str:
         """Adds the remedy, if a field was refused by a server of another release."""
         if "there is no field" not in refusal:
             return refusal
@@ -99,7 +99,7 @@ class Connection:
 
     @contextmanager
     def stream(self, path: str, query: Query) -> Iterator[tuple[dict[str, str], Iterator[bytes]]]:
-        """The reply's headers, and its body as it comes."""
+        """Sends a GET, and gives the reply's headers, and its body as it comes."""
 
         def chunks(reply: Exchange) -> Iterator[bytes]:
             with self._reporting():
@@ -137,7 +137,7 @@ class Connection:
         while True:
             try:
                 return self._try_each(request)
-            except _PASSING as error:
+            except _TRANSIENT as error:
                 repeats += 1
                 deadline = min(deadline, time.monotonic() + _FAILOVER_SECONDS)
                 may_pass = self.endpoint.has_peers or isinstance(error, DatabaseAway)
@@ -154,7 +154,7 @@ class Connection:
         for _ in range(len(self._endpoints)):
             try:
                 return request()
-            except (*_PASSING, Untrusted) as error:
+            except (*_TRANSIENT, Untrusted) as error:
                 if not self.endpoint.has_peers:
                     raise
                 may_pass |= not isinstance(error, Untrusted)
@@ -204,8 +204,6 @@ class Connection:
         home = reply.headers.get("dibs-home")
         if reply.status != 401 or not home or self.endpoint.token or not reply.address:
             return None
-        from dibs.client.own_port import socket_behind
-
         return socket_behind(reply.address, home)
 
     def _connect(self) -> Exchange:
@@ -247,7 +245,7 @@ class Connection:
 
 
 def new_idempotency_key() -> str:
-    """The time comes first, so that the server's index of them grows at its end."""
+    """Returns a unique key. It begins with the time, so the server's index grows at its end."""
     return f"{time.time_ns():x}{os.urandom(10).hex()}"
 
 

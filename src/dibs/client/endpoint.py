@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dibs.client.login import Login, read_login
-from dibs.home import TEAM_SOCKET, Home, find_home
+from dibs.home import TEAM_SOCKET, Home, find_home, read_server_lock
 from dibs.model.errors import Invalid
 from dibs.model.fingerprints import parse_fingerprints
 from dibs.model.loopback import is_loopback
@@ -31,10 +32,10 @@ class Endpoint(NamedTuple):
     token: str | None = None
     ca_cert: str | None = None  # a file to trust in place of the system's authorities
     fingerprints: tuple[str, ...] = ()  # if there are any, only these certificates are trusted
-    plain_http: bool = False  # whether it may be spoken beyond loopback
+    plain_http: bool = False  # whether plain HTTP is accepted beyond loopback
     # Set only for a personal server, which the client may start.
     home: Home | None = None
-    # One of several servers on one database, so it is not worth a long wait.
+    # Whether it is one of several servers on one database, and so not worth a long wait.
     has_peers: bool = False
 
     @property
@@ -49,7 +50,7 @@ def find_endpoints(
     ca_cert: str | None = None,
     fingerprint: str | None = None,
 ) -> list[Endpoint]:
-    """What the caller states beats the environment, which beats the stored login."""
+    """Returns the servers to try. Arguments beat the environment, which beats the stored login."""
     usual, token = os.environ.get("DIBS_URL"), check_token(token or "", "the token")
     pins = parse_fingerprints(fingerprint or "", "the fingerprint")
     if urls is not None:
@@ -120,8 +121,27 @@ def personal_endpoint(home: Home) -> Endpoint:
     return Endpoint(f"unix://{home.socket}", home.socket, home=home)
 
 
+def socket_behind(address: tuple[str, int], claimed_home: str) -> str | None:
+    """Returns the socket of this account's server that listens on `address`, if there is one.
+
+    `claimed_home` comes from whoever answered there, so only this account's own files are believed.
+    A forwarded port thus never leads to a server on this machine that has the same home.
+    """
+    from urllib.parse import unquote_to_bytes, urlsplit
+
+    with suppress(OSError, ValueError, Invalid):
+        home = Home(os.fsdecode(unquote_to_bytes(claimed_home)))
+        folder = os.stat(home.path)
+        if folder.st_uid == os.geteuid() and not folder.st_mode & 0o077:
+            held, note = read_server_lock(home.server_lock)
+            listening = urlsplit(note.get("url", ""))
+            if held and (listening.hostname, listening.port) == address:
+                return home.socket
+    return None
+
+
 def parse_urls(urls: str | Sequence[str], source: str) -> list[Endpoint]:
-    """One or more, with commas between them or as a list, in the order to try them."""
+    """Parses URLs, given as a list or with commas between them, in the order to try them."""
     words = urls.split(",") if isinstance(urls, str) else urls
     distinct = dict.fromkeys(word.strip() for word in words if word.strip())
     if not distinct:
@@ -156,7 +176,7 @@ def _system_endpoints() -> list[Endpoint]:
 
 
 def _read_system_config() -> dict[str, Any]:
-    """A file that cannot be read is an error: a personal server would bypass the lab's queue."""
+    """Reads the system's config. A bad one raises, or a personal server would bypass the lab's."""
     if not os.path.lexists(SYSTEM_CONFIG):
         return {}
     import tomllib

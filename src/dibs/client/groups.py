@@ -1,10 +1,10 @@
-"""Finding sweeps and arrays, and their jobs."""
+"""Finding a job or a group (a sweep or an array), and waiting for its outcome."""
 
 from typing import Any
 
 from dibs.client.connection import Connection
-from dibs.client.jobs import Job
-from dibs.model.size_limits import MAX_PAGE_ROWS
+from dibs.client.jobs import Job, list_jobs, poll_to_end
+from dibs.model.errors import NotFound
 
 Group = dict[str, Any]
 
@@ -29,22 +29,28 @@ def path_of(found: Job | Group) -> str:
     return f"/api/v1/{'groups' if is_group(found) else 'jobs'}/{id_of(found)}"
 
 
-def members(
-    connection: Connection, group_id: str, most: int | None, **filters: object
-) -> list[Job]:
-    """Oldest first, without those that a retry has replaced."""
-    jobs: list[Job] = []
-    while True:
-        limit = MAX_PAGE_ROWS if most is None else min(MAX_PAGE_ROWS, most - len(jobs))
-        page = connection.get(
-            "/api/v1/jobs", group=group_id, order="oldest", limit=limit, offset=len(jobs), **filters
-        )["jobs"]
-        jobs += page
-        if len(page) < limit or len(jobs) == most:
-            return jobs
+def members(connection: Connection, group: str, most: int | None, **filters: object) -> list[Job]:
+    """Returns a group's jobs, oldest first, without those that a retry has replaced."""
+    return list_jobs(connection, most, group=group, order="oldest", **filters)
 
 
 def described(connection: Connection, found: Job | Group) -> Job:
-    """The job, or a group's foremost, with all that `show` knows of it."""
+    """Returns the job, or a group's foremost job, with its attempts and events."""
     job: Job = connection.get(path_of(found.get("foremost", found)))
     return job
+
+
+def outcome_of(connection: Connection, reference: str) -> dict[str, Any]:
+    """Returns the id and the status of what a reference means to `--after`, even if deleted."""
+    return unwrap(connection.get("/api/v1/outcome", name=reference))
+
+
+def await_outcome(connection: Connection, path: str, deadline: float) -> Job | Group | None:
+    """Returns the job or the group at `path` as it ended, or as it is at the deadline.
+
+    Of one that has been deleted, it returns only the outcome. None means that the server is away.
+    """
+    try:
+        return poll_to_end(connection, f"{path}/wait", deadline)
+    except NotFound:
+        return outcome_of(connection, path.rpartition("/")[2])

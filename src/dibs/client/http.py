@@ -18,7 +18,7 @@ _READ_BYTES = 256 * 1024
 
 
 class Exchange:
-    """Any failure of the connection that could pass is an OSError."""
+    """One request and its reply. Any failure of the connection that could pass is an OSError."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -44,7 +44,7 @@ class Exchange:
         body: bytes,
         timeout: float | None,
     ) -> None:
-        """Returns once the reply's status and headers are in."""
+        """Sends the request, and returns once the reply's status and headers are in."""
         endpoint = self._endpoint
         lines = [
             f"{method} {endpoint.prefix}{target} HTTP/1.1",
@@ -89,9 +89,8 @@ class Exchange:
             self._complete = True
         else:
             plain = not (self._endpoint.tls or self._endpoint.socket_path or self.status)
-            raise ConnectionResetError(
-                "it closed the connection" + " (does it want https?)" * plain
-            )
+            hint = " (does it want https?)" if plain else ""
+            raise ConnectionResetError(f"it closed the connection{hint}")
 
 
 def _connect(endpoint: Endpoint) -> socket.socket:

@@ -28,7 +28,7 @@ class _SnapshotFinder:
             self._original = os.path.join(os.fsdecode(file.read()), "")
 
     def copy_of(self, path: str) -> str:
-        """Returns the path itself if the snapshot has no copy, as of what git ignores."""
+        """Returns a path's copy in the snapshot, or the path if it has none (git ignores it)."""
         real = os.path.join(os.path.realpath(path), "")
         if not real.startswith(self._original):
             return path

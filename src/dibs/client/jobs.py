@@ -1,6 +1,6 @@
 """Finding jobs, and watching one for as long as it takes, across attempts and restarts."""
 
-import re
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,44 +11,29 @@ from dibs.model.size_limits import MAX_PAGE_ROWS
 
 Job = dict[str, Any]
 
-LONG_POLL_SECONDS = 30.0
+_LONG_POLL_SECONDS = 30.0
 _WAITING_LOOK_SECONDS = 2.0
 
 
-def job_path(connection: Connection, reference: str) -> str:
-    """A name may hold anything, so only a plain one goes in a path."""
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,253}", reference):
-        reference = connection.get("/api/v1/lookup", job=reference)["job_id"]
-    return f"/api/v1/jobs/{reference}"
-
-
 def list_jobs(connection: Connection, most: int | None, **filters: object) -> list[Job]:
-    """Newest first. Paged by number, since jobs that come and go would shift an offset."""
+    """Returns up to `most` jobs: newest first or, with `order="oldest"`, oldest first."""
     jobs: list[Job] = []
     while True:
         limit = MAX_PAGE_ROWS if most is None else min(MAX_PAGE_ROWS, most - len(jobs))
-        before = jobs[-1]["id"] if jobs else None
-        page = connection.get("/api/v1/jobs", limit=limit, before=before, **filters)["jobs"]
+        if filters.get("order") == "oldest":
+            filters["offset"] = len(jobs)
+        elif jobs:  # paged by number, since jobs that come and go would shift an offset
+            filters["before"] = jobs[-1]["id"]
+        page = connection.get("/api/v1/jobs", limit=limit, **filters)["jobs"]
         jobs += page
         if len(page) < limit or len(jobs) == most:
             return jobs
 
 
-def look(
-    connection: Connection,
-    job_id: str,
-    until: str,
-    seconds: float,
-    deadline: float = float("inf"),
-) -> Job | None:
-    """The job once it gets there, or after `seconds`. None if the server is away at `deadline`."""
-    return poll(connection, f"/api/v1/jobs/{job_id}/wait", {"until": until}, seconds, deadline)
-
-
-def poll(
+def _poll(
     connection: Connection, path: str, query: dict[str, object], seconds: float, deadline: float
 ) -> dict[str, Any] | None:
-    """One long poll, which rides out a restart."""
+    """Makes one long poll, through any restart. None if the server is away at the deadline."""
     while True:
         timed = query | {"timeout": max(0.0, min(seconds, deadline - time.monotonic()))}
         try:
@@ -66,15 +51,15 @@ def wait_for_end(connection: Connection, job_id: str, deadline: float) -> Job | 
 
 
 def poll_to_end(connection: Connection, path: str, deadline: float) -> dict[str, Any] | None:
-    """The job or the group as it ended, or as it is at the deadline."""
+    """Returns the job or the group as it ended, or as it is at the deadline."""
     while True:
-        found = poll(connection, path, {}, LONG_POLL_SECONDS, deadline)
+        found = _poll(connection, path, {}, _LONG_POLL_SECONDS, deadline)
         if found is None or found["is_terminal"] or time.monotonic() >= deadline:
             return found
 
 
 class Follower:
-    """Keeps its place, so that following can be interrupted and taken up again."""
+    """Follows a job's log. It keeps its place, so it can be interrupted and taken up again."""
 
     def __init__(
         self,
@@ -84,12 +69,12 @@ class Follower:
         tail: int | None = None,
         rank: int = 0,
     ) -> None:
-        self._connection, self._job_id = connection, job_id
+        self._connection, self._path = connection, f"/api/v1/jobs/{job_id}"
         self._following = {"follow": True, "rank": rank}
         self._attempt, self._tail, self._offset = attempt, tail, 0
 
     def one_attempt(self) -> Iterator[bytes]:
-        path = f"/api/v1/jobs/{self._job_id}/logs"
+        path = f"{self._path}/logs"
         while True:
             query = {"attempt": self._attempt, "tail": self._tail, "offset": self._offset}
             try:
@@ -104,7 +89,7 @@ class Follower:
                 self._connection.await_return()
 
     def to_the_end(self, tell: Callable[[Job], None]) -> Iterator[bytes]:
-        """Every attempt from here on. `tell` sees the job before each, and while it waits."""
+        """Yields each further attempt's log. `tell` sees the job before each, and as it waits."""
         job, caught_up = self._look(0), False
         self._attempt = self._attempt or job["attempt"]
         while True:
@@ -115,7 +100,7 @@ class Follower:
                 job = self._look(_WAITING_LOOK_SECONDS)
                 continue
             if job["attempt"] < self._attempt and job["status"] == "cancelled":
-                return  # before this one could begin
+                return  # it was cancelled before this attempt could begin
             if (attempt := min(job["attempt"], coming)) != self._attempt:
                 self._attempt, self._offset = attempt, 0
             was_over = job["is_terminal"]
@@ -126,6 +111,6 @@ class Follower:
                 return
 
     def _look(self, seconds: float) -> Job:
-        job = look(self._connection, self._job_id, "running", seconds)
+        job = _poll(self._connection, f"{self._path}/wait", {"until": "running"}, seconds, math.inf)
         assert job is not None
         return job

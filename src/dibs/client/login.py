@@ -17,7 +17,7 @@ class Login(NamedTuple):
 
 
 def login_file() -> str:
-    """A chosen home has its own, so that DIBS_HOME always decides which server is meant."""
+    """Returns the login's path. A DIBS_HOME has its own, so it always decides the server."""
     if home := os.environ.get("DIBS_HOME"):
         return os.path.join(os.path.expanduser(home), "login.json")
     config = os.environ.get("XDG_CONFIG_HOME", "")

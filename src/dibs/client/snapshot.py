@@ -23,14 +23,14 @@ class TreeCopy(NamedTuple):
     copy: str
 
     def inside(self, path: str) -> str:
-        """Where a path of the original is in the copy. Any other stays as it is."""
+        """Returns where a path of the original is in the copy. Any other path stays as it is."""
         real = os.path.realpath(path) if os.path.isabs(path) else path
         if not is_within(real, self.original):
             return path
         return os.path.normpath(os.path.join(self.copy, os.path.relpath(real, self.original)))
 
     def add_import_hook(self) -> str | None:
-        """Returns the folder for PYTHONPATH, or None if the tree has no Python to import."""
+        """Writes the import hook, and returns its folder; None if the tree has no Python."""
         if not any(name.endswith(".py") for _, _, files in os.walk(self.copy) for name in files):
             return None
         folder = Path(tempfile.mkdtemp(prefix=".dibs-", dir=self.copy))
@@ -44,7 +44,7 @@ class TreeCopy(NamedTuple):
 
 
 def take_snapshot(cwd: str) -> TreeCopy:
-    """Of the whole git work tree that holds `cwd`, and else of `cwd`."""
+    """Copies the whole git work tree that holds `cwd` or, outside git, `cwd` itself."""
     cwd, store = os.path.realpath(cwd), _store()
     root = find_root(cwd) or cwd
     name = f"{os.path.basename(root)[:40]}-{time.strftime('%Y%m%d-%H%M%S')}-"
@@ -67,7 +67,7 @@ def take_snapshot(cwd: str) -> TreeCopy:
 
 
 def _store() -> str:
-    """Not where a personal server may have fled from NFS: workers should see it too."""
+    """Returns the folder for snapshots. It stays on NFS, unlike a home, so that workers see it."""
     chosen, home = os.environ.get("DIBS_SNAPSHOT_ROOT"), os.environ.get("DIBS_HOME")
     data = os.environ.get("XDG_DATA_HOME", "")
     default = os.path.join(data if os.path.isabs(data) else "~/.local/share", "dibs-trees")
@@ -75,7 +75,7 @@ def _store() -> str:
 
 
 def _plan(root: str, cwd: str, store: str) -> tuple[list[str], list[str]]:
-    """The paths to copy, and those to link."""
+    """Returns the paths to copy, and those to link."""
     copied: dict[str, int] = {}
     linked, total = [], 0
     for path, ignored in _entries(root, store):
@@ -98,14 +98,13 @@ def _plan(root: str, cwd: str, store: str) -> tuple[list[str], list[str]]:
 
 
 def _entries(root: str, store: str) -> Iterator[tuple[str, bool]]:
-    """Each path, and whether git ignores it."""
+    """Yields each path of the tree, and whether git ignores it."""
     if not os.path.exists(os.path.join(root, ".git")):
         for entry in os.scandir(root):
-            if entry.is_dir(follow_symlinks=False):
-                is_cache = entry.name == "__pycache__"
-                yield from () if is_cache or entry.path == store else _entries(entry.path, store)
-            else:
+            if not entry.is_dir(follow_symlinks=False):
                 yield entry.path, False
+            elif entry.name != "__pycache__" and entry.path != store:
+                yield from _entries(entry.path, store)
         return
     is_real = cache(lambda folder: os.path.realpath(folder) == folder)
     for path in _listed(root, "--cached", "--others"):
@@ -124,7 +123,7 @@ def _entries(root: str, store: str) -> Iterator[tuple[str, bool]]:
 
 
 def _folders(root: str, left_out: set[str]) -> Iterator[str]:
-    """git lists no empty folder, though a job may expect to write there."""
+    """Yields every folder, since git lists no empty one, though a job may expect to write there."""
     for folder, names, _ in os.walk(root):
         yield folder
         names[:] = [
@@ -155,10 +154,10 @@ def _fill(snapshot: TreeCopy, copied: list[str], linked: list[str]) -> None:
         return there
 
     for path in copied:
-        if not os.path.islink(path):
+        if os.path.islink(path):
+            os.symlink(_target_of(path, original), room_for(path))
+        else:
             shutil.copy2(path, room_for(path))
-            continue
-        os.symlink(_target_of(path, original), room_for(path))
     for path in linked:
         # git may ignore a link, and not the code that it leads to.
         os.symlink(_target_of(path, original) if os.path.islink(path) else path, room_for(path))

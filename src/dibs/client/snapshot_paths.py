@@ -31,13 +31,13 @@ _START = r"(?:(?<![\w./~}$-])|(?<=(?<![\w-])-[A-Za-z]))"
 _UPWARDS = re.compile(rf"(?<![\w./~}}$-])(?:\./)?\.\.(?=/){_REST}")
 _AFTER_FIRST_CD = re.compile(r"\b(?:cd|pushd)\s+\S+")
 _SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
-# These say where the submitter is, and not what the job reads.
+# These variables say where the submitter is, and not what the job reads.
 _OF_THE_LOGIN = ("HOME", "PWD", "OLDPWD", "_")
 _MOST_FILLINGS = 1000
 
 
 class Redirection:
-    """`moved` lists the paths that now name the copy, as they were written."""
+    """Rewrites one job's paths. `moved` lists those that now name the copy, as first written."""
 
     def __init__(self, snapshot: TreeCopy, cwd: str, sweep: Mapping[str, Sequence[str]]) -> None:
         self._snapshot, self._cwd, self._sweep = snapshot, os.path.realpath(cwd), sweep
@@ -62,7 +62,7 @@ class Redirection:
         return ":".join(self._whole_path(entry, is_output=False) or entry for entry in entries)
 
     def _in_word(self, word: str, before: str) -> str:
-        """Tries the argument as one path first, since that may have spaces or commas in it."""
+        """Rewrites an argument, first as one path, since that may have spaces or commas in it."""
         name, equals, value = word.partition("=")
         if not (equals and re.fullmatch(r"[+\w.-]+", name)):
             name, value = before if re.fullmatch(r"-[\w.-]+", before) else "", word
@@ -72,7 +72,7 @@ class Redirection:
         return word if is_output else self._in_text(word, for_shell=False)
 
     def _whole_path(self, written: str, is_output: bool) -> str | None:
-        """Returns what to write in its place, or None if it stays."""
+        """Returns what to write in place of a path, or None if it stays."""
         path = self._from_here(written)
         if os.path.isabs(path) and not (is_output or MARK in path):
             real = os.path.realpath(path)

@@ -24,7 +24,7 @@ class SystemdUnit(NamedTuple):
         return os.path.basename(self.path)
 
     def control(self, verb: str) -> str:
-        """Returns what systemctl remarks."""
+        """Runs `systemctl VERB` on the unit, and returns its warnings."""
         command = ["systemctl", self.manager, "--no-ask-password", verb, self.name]
         try:
             done = subprocess.run(
@@ -55,7 +55,7 @@ def find_unit(home: Home) -> SystemdUnit | None:
 
 
 def _read_server_unit(path: str, manager: str) -> SystemdUnit:
-    """With the drop-ins that `systemctl edit` makes. ValueError if it runs something else."""
+    """Reads a unit with its drop-ins. Raises ValueError if it runs no dibs server."""
     command, variables = list[str](), dict[str, str]()
     for name in (path, *sorted(glob.glob(f"{glob.escape(path)}.d/*.conf"))):
         with open(name) as file:

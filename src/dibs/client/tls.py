@@ -58,7 +58,7 @@ def untrusted(endpoint: Endpoint, error: ssl.SSLCertVerificationError) -> Untrus
 
 
 def fetch_fingerprint(connection: socket.socket, endpoint: Endpoint) -> str:
-    """Returns that of whatever certificate the server shows, and closes the connection."""
+    """Returns the fingerprint of whatever certificate is shown, and closes the connection."""
     with _trusting_any().wrap_socket(connection, server_hostname=endpoint.bare_host) as secured:
         return _fingerprint(secured)
 

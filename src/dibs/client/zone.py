@@ -9,7 +9,7 @@ _HALF_A_YEAR_SECONDS = 183 * 86400
 
 
 def local_zone() -> str:
-    """Its name, or else its present offset, which knows nothing of summer time."""
+    """Returns the zone's name or, failing that, its present offset, which ignores summer time."""
     from zoneinfo import ZoneInfo
 
     import tzlocal

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-# In the order in which they apply.
+# The style sheets, in the order in which they apply.
 _STYLES = ("base", "frame", "parts", "charts", "pages")
 
 
@@ -20,7 +20,7 @@ class File(NamedTuple):
 
 @cache
 def site_files() -> dict[str, File]:
-    """By path. They are read at one time, so an upgrade under a running server mixes none."""
+    """Returns the files by path. All are read at once, so an upgrade cannot mix two releases."""
     found = sorted(path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
     contents = {path.relative_to(_FOLDER): path.read_bytes() for path in found}
     styles = (contents.pop(Path("css", f"{name}.css")) for name in _STYLES)
@@ -30,7 +30,7 @@ def site_files() -> dict[str, File]:
         f"/{static}/{name}": File(content, _MEDIA_TYPES[name.suffix], immutable=True)
         for name, content in contents.items()
     }
-    # Else the browser would find the modules one level of imports at a time.
+    # Without these links, the browser would find the modules one level of imports at a time.
     modules = (name for name in contents if name.parts[0] in ("core", "parts"))
     links = [f'<link rel="modulepreload" href="{static}/{name}">' for name in modules]
     page = Template((_FOLDER / "index.html").read_text("utf-8"))

@@ -1,9 +1,9 @@
-"""Answers for the dashboard's own paths, and hands every other request on."""
+"""Serves the dashboard's own paths, and hands every other request to the API."""
 
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
-from dibs.api.auth_middleware import knock_of, refuse
+from dibs.api.auth_middleware import credentials_of, refuse
 from dibs.api.dashboard.common import PREFIX
 from dibs.control.services.auth.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
@@ -25,8 +25,8 @@ _HEADERS = {
 
 
 class StaticSite:
-    def __init__(self, api: ASGIApp, access: Authenticator) -> None:
-        self._api, self._access = api, access
+    def __init__(self, api: ASGIApp, authenticator: Authenticator) -> None:
+        self._api, self._authenticator = api, authenticator
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -49,13 +49,13 @@ class StaticSite:
         return await send({"type": "http.response.body", "body": file.content, "more_body": False})
 
     async def _signed_in(self, scope: Scope) -> File:
-        """Being signed out is no error, which a browser would make of a 401."""
-        credentials = knock_of(scope)
+        """Says whether the caller is signed in, by a 200, since browsers log a 401 as an error."""
+        credentials = credentials_of(scope)
         answer: dict[str, object] = {"signed_in": True}
         try:
-            await self._access.identify(credentials)
+            await self._authenticator.identify(credentials)
         except (Unauthenticated, Forbidden) as refusal:
-            # To someone who has yet to sign in, the form says all that there is to say.
+            # Someone who has yet to sign in needs no reason, only the form.
             why = (
                 str(refusal) if credentials.has_session or isinstance(refusal, Forbidden) else None
             )

@@ -12,7 +12,7 @@ import pyte
 import pytest
 
 from dibs.cli.top import layout
-from dibs.cli.top.data import take_snapshot
+from dibs.cli.top.data import fetch_data
 from tests.support.fakes.nvml import FakeNvml, card
 from tests.support.lab import Lab, eventually
 
@@ -108,7 +108,7 @@ def test_a_pipe_gets_everything_once_and_no_escape(busy):
 
 def test_every_page_fits_every_size_and_accounts_for_every_row(busy, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1")
-    snapshot = take_snapshot(busy.get, 0.1)
+    snapshot = fetch_data(busy.get, 0.1)
     for width in (9, 30, 60, 80, 200):
         for height in (0, 1, 3, 7, 12, 22, 70):
             pages = [layout.page(snapshot, name, 5, width, height)[0] for name in layout.PAGES]
@@ -129,7 +129,7 @@ def test_a_sweep_is_one_row_and_hides_no_job_behind_it(busy, size):
     sweep = {"command": ["true"], "gpus": 1, "array": f"1-{size}"}
     group = busy.post("/api/v1/jobs", sweep)["group_id"]
     behind = busy.submit("true", gpus=1)
-    *_, folded, last = layout.whole(take_snapshot(busy.get, 60))
+    *_, folded, last = layout.whole(fetch_data(busy.get, 60))
     busy.post("/api/v1/cancel", {"jobs": [group, behind]})
     assert (folded.split()[:2], last.split()[0]) == ([group, f"x{size}"], behind)
 

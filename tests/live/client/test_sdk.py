@@ -15,12 +15,13 @@ import pytest
 import dibs
 from dibs import Client, Status
 from dibs.client import sdk
-from dibs.client.sdk.lines import LONGEST_LINE, lines_of
+from dibs.client.sdk.job import LONGEST_LINE, lines_of
 from dibs.model.errors import error_from_wire
 from dibs.model.submission import JobOptions
 from tests.support.lab import GATED, ROOT
 
 PAGE = (ROOT / "docs/guides/sdk.md").read_text()
+OPTIONS = (ROOT / "docs/reference/options.md").read_text()
 
 
 @pytest.fixture
@@ -56,8 +57,9 @@ def test_every_public_name_exists_and_is_on_the_page():
     assert all(getattr(dibs, name) is getattr(sdk, name) for name in sdk.__all__)
     assert not hasattr(dibs, "Connection")
     members = [n for kind in (Client, dibs.Job, dibs.Group) for n in dir(kind) if n[0] != "_"]
-    names = [*sdk.__all__, *members, *dibs.SubmitOptions.__annotations__, *dibs.Why.__annotations__]
+    names = [*sdk.__all__, *members, *dibs.Why.__annotations__]
     assert [name for name in names if not re.search(rf"`{name}[`(]", PAGE)] == []
+    assert [name for name in dibs.SubmitOptions.__annotations__ if f"`{name}`" not in OPTIONS] == []
     assert dibs.SubmitOptions.__annotations__.keys() <= set(JobOptions.__struct_fields__)
 
 

@@ -9,13 +9,13 @@ from dibs.control.services.logs import Logs
 from dibs.model.errors import NotFound
 from dibs.model.job import JobRecord
 
-# The client holds the whole string in memory, and so would the server.
+# A log is cut to this size, since both the server and the client hold it in memory whole.
 _MOST_TEXT_BYTES = 4 * 2**20
 _LONGEST_LINE = 64 * 1024
 
 
 async def as_text(logs: Logs, job: JobRecord) -> tuple[str, bool]:
-    """The text, and whether its start was left out."""
+    """Returns the latest attempt's log, and whether its start was left out."""
     attempt = logs.choose_attempt(job, None, follow=False)
     logs.require_file(job, attempt)
     start = max(0, logs.size(job, attempt) - _MOST_TEXT_BYTES)
@@ -45,7 +45,7 @@ async def as_events(service: Service, job: JobRecord) -> AsyncIterator[str]:
 
 
 async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[str]]:
-    """A carriage return ends a line too, since an event cannot hold one."""
+    """Splits chunks into lines. A carriage return ends one too, since an event cannot hold it."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), True)
     unfinished = ""
     async for chunk in chunks:

@@ -19,7 +19,7 @@ from dibs.sim.plan import Numbers, QueueReport, plain_numbers
 
 
 class Holder(Struct, kw_only=True):
-    """`readable` says whether the caller may look into the job."""
+    """A job that holds GPUs. `readable` says whether the caller may look into it."""
 
     title: str
     user: str
@@ -35,7 +35,7 @@ class GpuMap(Struct):
 
 
 class RunView(Struct, kw_only=True):
-    """Of a job that the caller's lists do not show, it tells only when and where that ran."""
+    """One attempt on the timeline. Of a job that is hidden from the caller, only when and where."""
 
     title: str = "Someone else's job"
     user: str | None = None

@@ -19,20 +19,20 @@ from dibs.model.people import Level
 from dibs.model.states import Status
 
 _PIECE_BYTES = 64 * 1024
-_LAST_WORDS_BYTES = 2048
+_LOG_TAIL_BYTES = 2048
 
 
 class RowView(Struct):
-    """In a group's row, `job` is one of its jobs that match."""
+    """A row of a listing. In a group's row, `job` is one of its jobs that match."""
 
     job: JobView
     group: GroupView | None
     actions: list[str]
-    question: QuestionView | None  # what Approve would approve
+    question: QuestionView | None  # what the Approve button would approve
 
 
 class Rows(Struct):
-    """`counts` are of jobs, whatever status was asked for. `sweep` is the group that was."""
+    """A page of rows. `counts` ignore the status filter; `sweep` is the group asked for, if any."""
 
     rows: list[RowView]
     more: bool
@@ -79,14 +79,13 @@ async def search_jobs(
     return Rows(rows, found.more, found.counts, _row(request, sweep) if sweep else None)
 
 
-@get(PREFIX + "/digest", summary="What has ended lately, with failures' last words", tags=TAGS)
+@get(PREFIX + "/digest", summary="What has ended lately, with the end of failures' logs", tags=TAGS)
 async def digest(
     request: Call, since: FromQuery[str] = "24h", user: FromQuery[str | None] = None
 ) -> DigestView:
     found = await request.service.dashboard.listings.digest(request.user, user, since)
     failures = [
-        FailureView(_row(request, row), await _last_words(request, row.job))
-        for row in found.failures
+        FailureView(_row(request, row), await _log_tail(request, row.job)) for row in found.failures
     ]
     return DigestView(found.counts, failures, [_row(request, row) for row in found.completed])
 
@@ -137,12 +136,12 @@ def _question(call: Call, row: Row) -> QuestionView | None:
     return question_view(call, row.job if row.group else replace(row.job, group_id=None))
 
 
-async def _last_words(call: Call, job: JobRecord) -> str | None:
+async def _log_tail(call: Call, job: JobRecord) -> str | None:
     if not (job.attempts and may_read(call.user, job)):
         return None
     attempt = job.attempts[-1]
     rank = next((rank for rank, part in enumerate(attempt.parts) if part.first_to_fail), 0)
-    _, piece = await call.service.logs.piece(job, attempt.number, rank, None, _LAST_WORDS_BYTES)
+    _, piece = await call.service.logs.piece(job, attempt.number, rank, None, _LOG_TAIL_BYTES)
     return piece.decode(errors="replace")
 
 

@@ -1,4 +1,4 @@
-"""Who is looking, how they get in, and word of each change."""
+"""The dashboard's viewer, its sign-in tickets, and the stream that announces changes."""
 
 import time
 from collections.abc import AsyncIterator
@@ -21,7 +21,7 @@ _HEARTBEAT_SECONDS = 5.0
 
 
 class Viewer(Struct, kw_only=True):
-    """`routes` are those for leads and admins that their role opens."""
+    """The caller. `routes` are the leads' and admins' routes that the caller's role opens."""
 
     me: UserView
     by_session: bool
@@ -63,7 +63,7 @@ async def viewer(request: Call) -> Viewer:
 @post(PREFIX + "/tickets", summary="Make a ticket that signs a browser in", tags=TAGS)
 async def make_ticket(request: Call) -> LoginTicket:
     token = await request.do(tokens.token_for_browser, request.auth.token)
-    return LoginTicket(request.access.tickets.issue(token))
+    return LoginTicket(request.authenticator.tickets.issue(token))
 
 
 @get(

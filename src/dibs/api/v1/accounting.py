@@ -20,7 +20,7 @@ _TAGS = ["accounting"]
 
 
 class BudgetView(Struct, kw_only=True):
-    """`used` is by ended attempts, and `reserved` by unfinished jobs, at their estimates."""
+    """A budget. `used` counts ended attempts, and `reserved` the estimates of unfinished jobs."""
 
     id: int
     scope: Scope

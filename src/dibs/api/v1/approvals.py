@@ -59,7 +59,7 @@ class ApprovalAnswer(Struct, forbid_unknown_fields=True):
 
 
 class GroupAnswer(ApprovalAnswer):
-    """`as_of` is the id of the sweep's newest open request, when that was read."""
+    """An answer for a sweep. `as_of` is the id of its newest open request that was read."""
 
     as_of: int | None = None
 

@@ -22,7 +22,7 @@ async def edit_job(request: Call, job: FromPath[str], data: Edit) -> Edited:
     return Edited(job=job_view(request, request.queries.job(found.id)), warnings=warnings)
 
 
-@patch("/api/v1/groups/{group:str}", summary="Change its waiting jobs' options", tags=["groups"])
+@patch("/api/v1/groups/{group:str}", summary="Edit a group's waiting jobs", tags=["groups"])
 async def edit_group(request: Call, group: FromPath[str], data: Edit) -> Edited:
     found = request.group(group)
     warnings = await request.service.editing.edit(request.user, found, data)

@@ -49,7 +49,7 @@ async def wait_for_group(
     return group_view(request, await request.service.groups.wait(request.group(group), timeout))
 
 
-@post(_GROUP + "/retry", summary="Submit its failed and cancelled jobs again", tags=_TAGS)
+@post(_GROUP + "/retry", summary="Retry a group's failed and cancelled jobs", tags=_TAGS)
 async def retry_group(
     request: Call,
     group: FromPath[str],
@@ -62,19 +62,19 @@ async def retry_group(
     return submit_reply(request, submitted)
 
 
-@action(_GROUP + "/hold", summary="Keep its pending jobs from starting", tags=_TAGS)
+@action(_GROUP + "/hold", summary="Keep a group's waiting jobs from starting", tags=_TAGS)
 async def hold_group(request: Call, group: FromPath[str]) -> GroupView:
     await request.do(actions.set_group_held, found := request.group(group), True)
     return await _view(request, found)
 
 
-@action(_GROUP + "/release", summary="Let its held jobs start", tags=_TAGS)
+@action(_GROUP + "/release", summary="Let a group's held jobs start", tags=_TAGS)
 async def release_group(request: Call, group: FromPath[str]) -> GroupView:
     await request.do(actions.set_group_held, found := request.group(group), False)
     return await _view(request, found)
 
 
-@action(_GROUP + "/priority", summary="Set its waiting jobs' priority", tags=_TAGS)
+@action(_GROUP + "/priority", summary="Set the priority of a group's waiting jobs", tags=_TAGS)
 async def prioritise_group(request: Call, group: FromPath[str], data: Priority) -> GroupView:
     await request.do(actions.set_group_priority, found := request.group(group), data.priority)
     return await _view(request, found)

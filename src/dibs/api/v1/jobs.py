@@ -38,7 +38,7 @@ class JobPage(Struct):
 
 
 class QueueOrderPage(Struct):
-    """The totals count every job, whatever was asked for and whoever owns it."""
+    """Jobs in the queue's order. The totals count everyone's, whatever was asked for."""
 
     jobs: list[JobView]
     total_pending: int
@@ -55,7 +55,7 @@ class Batch(Struct, forbid_unknown_fields=True):
 
 
 class WhyView(Struct, kw_only=True):
-    """`reason` is null unless the job is pending or blocked."""
+    """What holds a job back. `reason` is null unless the job is pending or blocked."""
 
     job_id: str
     status: Status
@@ -68,7 +68,7 @@ class WhyView(Struct, kw_only=True):
     estimated_wait_seconds: float | None = None
     forecast_basis: Basis | None = None
     starts_after: str | None = None  # the job whose end should let it start
-    starts_after_hidden: bool = False  # that is someone else's, which the caller may not see
+    starts_after_hidden: bool = False  # that job is one that the caller may not see
     starts_after_time_limit: bool = False
 
 
@@ -77,7 +77,7 @@ class Priority(Struct, forbid_unknown_fields=True):
 
 
 class Whose(Struct, forbid_unknown_fields=True):
-    """One's own jobs, unless an admin gives `user` or `all_users`."""
+    """Whose jobs are meant: the caller's, unless an admin gives `user` or `all_users`."""
 
     user: str | None = None
     all_users: bool = False
@@ -88,7 +88,7 @@ class Whose(Struct, forbid_unknown_fields=True):
 
 
 class Cancellation(Whose):
-    """Either `jobs`, which may name groups, or `all`, narrowed by `status`."""
+    """What to cancel: either `jobs`, which may name groups, or `all`, narrowed by `status`."""
 
     jobs: list[str] = []
     all: bool = False
@@ -103,14 +103,14 @@ class JobStatus(Struct):
 
 
 class Cancelled(Struct, omit_defaults=True):
-    """A job that is still `running` has been told to stop."""
+    """The jobs that were cancelled. One that is still `running` has been told to stop."""
 
     jobs: list[JobStatus]
-    others_left: int = 0  # for an admin who did not say whose
+    others_left: int = 0  # others' jobs that match, for an admin who did not say whose
 
 
 class Purge(Whose):
-    """The jobs in these states; without `status`, those that have ended."""
+    """What to purge: the jobs in these states or, without `status`, those that have ended."""
 
     status: list[str] = []
     older_than: int | float | str | None = None
@@ -118,12 +118,12 @@ class Purge(Whose):
 
 class Deleted(Struct, omit_defaults=True):
     deleted: int
-    others_left: int = 0  # for an admin who did not say whose
+    others_left: int = 0  # others' jobs that match, for an admin who did not say whose
     warnings: list[str] = []
 
 
 class Requeue(Struct, forbid_unknown_fields=True):
-    """`force` gives up a job whose node is away. With `attempt`, no other attempt is stopped."""
+    """How to requeue. `force` gives up a job whose node is away; `attempt` spares any other."""
 
     force: bool = False
     attempt: int | None = None
@@ -195,7 +195,7 @@ async def lookup(request: Call, job: FromQuery[str]) -> JobView:
     return job_view(request, request.job(job))
 
 
-@get(_JOB, summary="A job, with its attempts and its story", tags=_TAGS)
+@get(_JOB, summary="A job, with its attempts and its events", tags=_TAGS)
 async def show(request: Call, job: FromPath[str]) -> JobDetail:
     await request.queries.nudge_forecast()
     return job_detail(request, request.job(job))

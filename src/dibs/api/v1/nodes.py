@@ -20,7 +20,7 @@ from dibs.model.workers import WorkerStatus
 
 
 class NodeView(Struct, kw_only=True):
-    """`closed` says why it takes no new jobs."""
+    """A node. `closed` says why it takes no new jobs."""
 
     name: str
     place: Place
@@ -44,7 +44,7 @@ class Nodes(Struct):
 
 
 class ResumedGpu(Struct):
-    """`fault` is one that its driver still reports."""
+    """A GPU that was resumed. `fault` is one that its driver still reports."""
 
     node: str
     index: int

@@ -22,7 +22,7 @@ _TAGS = ["notifications"]
 
 
 class DestinationView(Struct):
-    """`destination` names the service and its host. `error` is that of the last try."""
+    """Where messages go. `destination` names the service and host; `error` is the last try's."""
 
     id: int | None
     user: str
@@ -36,7 +36,7 @@ class Destinations(Struct):
 
 
 class TrialForm(Struct, forbid_unknown_fields=True):
-    """With neither, all of the caller's destinations."""
+    """Where to send a test message. With neither field, to all of the caller's destinations."""
 
     url: str | None = None
     destination_id: int | None = None
@@ -74,17 +74,17 @@ class MessageCount(Struct, omit_defaults=True):
     others_left: int = 0
 
 
-class AllowanceForm(Struct, forbid_unknown_fields=True):
+class AllowlistForm(Struct, forbid_unknown_fields=True):
     pattern: str
 
 
-class AllowanceView(Struct):
+class AllowlistEntryView(Struct):
     id: int
     pattern: str
 
 
-class Allowances(Struct):
-    allowed: list[AllowanceView]
+class Allowlist(Struct):
+    allowed: list[AllowlistEntryView]
 
 
 @get(_DESTINATIONS, summary="The caller's standing destinations", tags=_TAGS)
@@ -101,7 +101,12 @@ async def add_destination(request: Call, data: DestinationForm) -> DestinationVi
     return _view(request, await request.service.notifications.add(request.user, data))
 
 
-@delete(_DESTINATIONS + "/{destination_id:int}", summary="Remove one", status_code=200, tags=_TAGS)
+@delete(
+    _DESTINATIONS + "/{destination_id:int}",
+    summary="Remove a destination",
+    status_code=200,
+    tags=_TAGS,
+)
 async def remove_destination(request: Call, destination_id: FromPath[int]) -> Done:
     await request.do(notifications.remove, destination_id)
     return Done()
@@ -139,7 +144,7 @@ async def list_messages(
     return Messages(views)
 
 
-@action(_MESSAGES + "/retry", summary="Try the undelivered ones now", tags=_TAGS)
+@action(_MESSAGES + "/retry", summary="Try the undelivered messages now", tags=_TAGS)
 async def retry_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
@@ -147,7 +152,7 @@ async def retry_messages(
     return MessageCount(count, request.ask(notifications.others_undelivered, user, everyone))
 
 
-@delete(_MESSAGES, summary="Drop the undelivered ones", status_code=200, tags=_TAGS)
+@delete(_MESSAGES, summary="Drop undelivered messages", status_code=200, tags=_TAGS)
 async def clear_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
@@ -156,19 +161,21 @@ async def clear_messages(
 
 
 @get(_ALLOWED, summary="Where the messages of those who are not admins may go", tags=_TAGS)
-async def list_allowed(request: Call) -> Allowances:
-    return Allowances(
-        [AllowanceView(each.id, str(each)) for each in request.ask(notifications.allowances)]
+async def list_allowed(request: Call) -> Allowlist:
+    return Allowlist(
+        [AllowlistEntryView(each.id, str(each)) for each in request.ask(notifications.allowances)]
     )
 
 
 @post(_ALLOWED, summary="Add to the allow-list", tags=_TAGS)
-async def allow(request: Call, data: AllowanceForm) -> AllowanceView:
-    allowance = await request.service.notifications.allow(request.user, data.pattern)
-    return AllowanceView(allowance.id, str(allowance))
+async def allow(request: Call, data: AllowlistForm) -> AllowlistEntryView:
+    entry = await request.service.notifications.allow(request.user, data.pattern)
+    return AllowlistEntryView(entry.id, str(entry))
 
 
-@delete(_ALLOWED + "/{entry_id:int}", summary="Take an entry off it", status_code=200, tags=_TAGS)
+@delete(
+    _ALLOWED + "/{entry_id:int}", summary="Remove an allowed pattern", status_code=200, tags=_TAGS
+)
 async def disallow(request: Call, entry_id: FromPath[int]) -> Done:
     await request.do(notifications.disallow, entry_id)
     return Done()

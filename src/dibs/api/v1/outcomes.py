@@ -32,7 +32,7 @@ class GroupOutcome(Struct):
 
 
 class OutcomeEntry(Struct):
-    """One of the two is null."""
+    """The outcome of a job or of a group. The other field is null."""
 
     job: JobOutcome | None = None
     group: GroupOutcome | None = None

@@ -23,7 +23,7 @@ _TAGS = ["people"]
 
 
 class UserView(Struct, kw_only=True):
-    """`owner` marks the Unix account that runs the server."""
+    """A user. `owner` marks the Unix account that runs the server."""
 
     id: int
     name: str
@@ -37,7 +37,7 @@ class UserView(Struct, kw_only=True):
 
 
 class SessionOpened(UserView, kw_only=True):
-    """`csrf_token` is shown this once. Every request sends it as X-CSRF-Token, with the cookie."""
+    """A new session. Each request sends `csrf_token`, which is shown this once, as X-CSRF-Token."""
 
     csrf_token: str
 
@@ -47,7 +47,7 @@ class UserChanged(UserView, kw_only=True):
 
 
 class UserAdded(UserChanged, kw_only=True):
-    """`token` is shown this once. `login_command` is null if no other machine can use it."""
+    """A new user. `token` is shown this once; `login_command` is null if no other host connects."""
 
     token: str
     login_command: str | None
@@ -58,7 +58,7 @@ class Users(Struct):
 
 
 class TeamQueue(Struct, forbid_unknown_fields=True):
-    """The queue for its members' jobs that name none."""
+    """A team's queue, for its members' jobs that name none."""
 
     queue: str | None = None
 
@@ -79,7 +79,7 @@ class Teams(Struct):
 
 
 class NewToken(Struct, forbid_unknown_fields=True):
-    """Only an admin may name a `user` other than the caller."""
+    """A request for a token. Only an admin may name a `user` other than the caller."""
 
     user: str | None = None
     name: str | None = None
@@ -96,7 +96,7 @@ class TokenView(Struct, kw_only=True):
 
 
 class TokenMade(TokenView, kw_only=True):
-    """`token` is shown this once. `login_command` is null if no other machine can use it."""
+    """A new token, shown this once. `login_command` is null if no other machine can use it."""
 
     token: str
     login_command: str | None

@@ -23,7 +23,7 @@ _YAML = "application/yaml"
 
 
 class QueueView(QueueReport, kw_only=True):
-    """`spec` is as a manifest states it; the other amounts are what the arithmetic makes of it."""
+    """A queue. `spec` is as a manifest states it, and the other amounts are computed."""
 
     name: str
     parent: str | None
@@ -41,7 +41,7 @@ class Queues(Struct):
 
 
 class ManifestFile(Struct, forbid_unknown_fields=True):
-    """`manifest` is YAML or JSON text, and `source` is what errors call it."""
+    """Queues to apply. `manifest` is YAML or JSON text, and `source` is what errors call it."""
 
     manifest: str
     source: str = "the manifest"
@@ -55,7 +55,7 @@ class QueueResult(Struct):
 
 
 class Applied(Struct):
-    """Only a dry run has a `plan`."""
+    """What became of each queue. Only a dry run has a `plan`."""
 
     queues: list[QueueResult]
     warnings: list[str]

@@ -34,7 +34,7 @@ class Workers(Struct):
 
 
 class WorkerToken(Struct):
-    """`token` is shown this once."""
+    """A worker's new token, which is shown this once."""
 
     worker_id: str
     name: str

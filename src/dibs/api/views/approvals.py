@@ -16,7 +16,7 @@ class QuestionView(Struct, kw_only=True):
     jobs: int
     gpu_hours: float | None  # null if a job has no time limit
     estimated_cost: float
-    changed: str | None  # by an edit, or by a retry within the sweep
+    changed: str | None  # what an edit, or a retry within the sweep, has changed
     as_of: int  # the id of the newest request
     reference: str  # what `dibs approval approve` takes
 

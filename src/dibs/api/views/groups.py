@@ -11,7 +11,7 @@ from dibs.model.states import ENDED, Status
 
 
 class GroupView(Struct, kw_only=True):
-    """A retry counts in place of the job that it retries."""
+    """A sweep or an array. In its counts, a retry stands in place of the job that it retries."""
 
     group_id: str
     name: str
@@ -19,13 +19,13 @@ class GroupView(Struct, kw_only=True):
     is_terminal: bool
     size: int
     counts: dict[Status, int]
-    deleted: int  # they stay in `size` and `counts`
+    deleted: int  # deleted jobs still count in `size` and `counts`
     max_parallel: int | None
     foremost: JobView  # its first job that waits, or else one that runs or has ended
 
 
 class Entry(Struct):
-    """One of the two is null."""
+    """A job or a group. The other field is null."""
 
     job: JobView | None = None
     group: GroupView | None = None

@@ -1,7 +1,7 @@
-"""`cancel`, `hold`, `release`, `priority`, `delete` and `purge`."""
+"""`cancel`, `hold`, `release`, `priority`, `delete`, `purge` and `requeue`."""
 
-import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -16,6 +16,7 @@ from dibs.cli.common import (
     connect,
     force_option,
     format_option,
+    has_terminal,
 )
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
@@ -234,7 +235,7 @@ def purge(
         ended = [word for word in statuses if word in ENDED]
         unended = [word for word in statuses if word not in ENDED]
         waiting = 0 if older_than else _count(connection, unended, user, all_users)
-        if waiting and not (sys.stdin and sys.stdin.isatty()):
+        if waiting and not has_terminal():
             raise WrongState(f"that would cancel {plural(waiting, 'waiting job')} too; add --force")
         statuses = statuses if waiting else ended
         which = (
@@ -255,7 +256,7 @@ def purge(
 
 
 def _others_waiting(connection: Connection, statuses: list[str]) -> dict[str, int]:
-    """Returns `others_left` for a purge that was never sent, as one has no waiting jobs oneself."""
+    """Returns `others_left` for a purge that was not sent, as the caller has no such jobs."""
     if connection.get("/api/v1/me")["role"] != "admin":
         return {}
     left = _count(connection, statuses, user=None, all_users=True)
@@ -271,19 +272,29 @@ def _count(connection: Connection, statuses: list[str], user: str | None, all_us
 
 
 def _each(references: tuple[str, ...], method: str, action: str, done: str, as_json: bool) -> None:
-    """A misspelt job stops it before anything changes; one in the wrong state does not."""
+    """Sends one request for each job or group. A misspelt name stops it before anything changes."""
     connection = connect()
     named = [groups.find(connection, reference) for reference in references]
-    results: list[Job] = []
-    refusals = []
-    for its_id, path in {groups.id_of(each): groups.path_of(each) for each in named}.items():
+
+    def send(found: Job) -> Any:
+        return connection.call(method, groups.path_of(found) + action)
+
+    _send_each(named, send, lambda its_id, _: line(f"{its_id} {done}."), as_json)
+
+
+def _send_each(
+    named: list[Job], send: Callable[[Job], Job], tell: Callable[[str, Job], None], as_json: bool
+) -> None:
+    """Sends once for each job or group. One in the wrong state does not stop the others."""
+    results, refusals = [], []
+    for its_id, found in {groups.id_of(each): each for each in named}.items():
         try:
-            results.append(connection.call(method, path + action))
+            results.append(send(found))
         except WrongState as refusal:
             refusals.append(str(refusal))
         else:
             if not as_json:
-                line(f"{its_id} {done}.")
+                tell(its_id, results[-1])
     if as_json:
         print_json(results)
     if refusals:
@@ -291,7 +302,7 @@ def _each(references: tuple[str, ...], method: str, action: str, done: str, as_j
 
 
 @click.command()
-@click.argument("jobs", nargs=-1, type=JOB, required=True, metavar="JOB...")
+@jobs_argument
 @click.option(
     "--force",
     is_flag=True,
@@ -310,23 +321,17 @@ def requeue(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     """
     connection = connect()
     found = [connection.get("/api/v1/lookup", job=reference) for reference in jobs]
-    results: list[Job] = []
-    refusals = []
-    for job_id, number in {job["job_id"]: job["attempt"] for job in found}.items():
-        body = {"force": force, "attempt": number}
-        try:
-            results.append(job := connection.call("POST", f"/api/v1/jobs/{job_id}/requeue", body))
-        except WrongState as refusal:
-            refusals.append(str(refusal))
-            continue
-        if not as_json:
-            line(f"{job_id} {_describe(job)}.")
-            if job["unwatched"]:
-                say(f"it may run on until dibs can reach it: {job['unwatched']}")
-    if as_json:
-        print_json(results)
-    if refusals:
-        raise DibsError("; ".join(refusals))
+
+    def send(job: Job) -> Any:
+        body = {"force": force, "attempt": job["attempt"]}
+        return connection.call("POST", groups.path_of(job) + "/requeue", body)
+
+    def tell(job_id: str, job: Job) -> None:
+        line(f"{job_id} {_describe(job)}.")
+        if job["unwatched"]:
+            say(f"it may run on until dibs can reach it: {job['unwatched']}")
+
+    _send_each(found, send, tell, as_json)
 
 
 def _describe(job: Job) -> str:

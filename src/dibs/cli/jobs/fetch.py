@@ -1,4 +1,4 @@
-"""`fetch`."""
+"""`dibs fetch`, which downloads a cloud job's output files."""
 
 import os
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import click
 from dibs.cli.common import JOB, connect
 from dibs.cli.output import line
 from dibs.client.connection import percent_encode
-from dibs.client.jobs import job_path
+from dibs.client.groups import path_of
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.text import listing, quote
 
@@ -32,7 +32,7 @@ def fetch(job: str, folder: str) -> None:
     if taken := next(filter(os.path.lexists, paths.values()), None):
         raise Invalid(f"{quote(taken)} already exists; name another folder")
     for name, path in paths.items():
-        route = f"{job_path(connection, found['job_id'])}/outputs/{percent_encode(name)}"
+        route = f"{path_of(found)}/outputs/{percent_encode(name)}"
         with connection.stream(route, {}) as (_, chunks):
             try:
                 _write_whole(path, chunks)

@@ -1,12 +1,12 @@
-"""`list`."""
+"""`dibs list`, and the words for a job's status and a group's progress."""
 
 import json
+import shlex
 from typing import Any
 
 import click
 
 from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, format_option
-from dibs.cli.jobs.group_progress import progress, values_of
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client import jobs as client
@@ -19,6 +19,7 @@ from dibs.model.units import format_duration
 
 _USUAL_LIMIT = 50
 _OWNER_ID = 1  # the only user of a personal server
+_NOT_COMPLETED = ("failed", "cancelled", "running", "pending", "blocked")
 _HEADINGS = ("ID", "STATUS", "NAME", "GPUS", "SUBMITTED", "RAN", "NOTE")
 # SimpleTuner's client takes these short names too.
 _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
@@ -54,7 +55,7 @@ def list_jobs(
       dibs list -o job_id,status,metadata.run_name
     """
     connection = connect()
-    # One more than shown, to know whether there are more.
+    # One job more than is shown is fetched, to know whether there are more.
     if group is not None:
         limit, group_id = limit or _USUAL_LIMIT, _group_id(connection, group)
         found = groups.members(connection, group_id, limit + 1, **filters)
@@ -87,6 +88,17 @@ def list_jobs(
 def shown_status(job: Job) -> str:
     is_held = job["held"] and job["status"] == "pending"
     return "held" if is_held else "stopping" if job["stopping"] else job["status"]
+
+
+def progress(group: Group) -> str:
+    counts = group["counts"]
+    others = (f"{counts[status]:,} {status}" for status in _NOT_COMPLETED if counts[status])
+    words = ", ".join([f"{counts['completed']:,} of {group['size']:,} completed", *others])
+    return f"{words} ({group['deleted']:,} deleted)" if group["deleted"] else words
+
+
+def values_of(job: Job) -> str:
+    return " ".join(f"{name}={shlex.quote(value)}" for name, value in job["values"].items())
 
 
 def _group_id(connection: Connection, reference: str) -> str:

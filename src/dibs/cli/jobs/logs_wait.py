@@ -9,14 +9,13 @@ from typing import TextIO
 import click
 
 from dibs.cli.common import DURATION, JOB, connect, format_option
-from dibs.cli.jobs.group_progress import progress
+from dibs.cli.jobs.listing import progress
 from dibs.cli.jobs.show import at_position
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
-from dibs.client.groups import Group
-from dibs.client.jobs import Follower, Job, job_path, list_jobs
-from dibs.client.outcomes import outcome_of, wait_for_group, wait_for_job
+from dibs.client.groups import Group, outcome_of
+from dibs.client.jobs import Follower, Job, list_jobs
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
 from dibs.model.text import listing
@@ -39,7 +38,7 @@ class Narrator:
         elif waiting and waiting["message"] != self._reason:
             say(f"{job['job_id']} waits{at_position(job['position'])}: {waiting['message']}")
             if waiting["remedy"]:
-                say(f"to start it{' sooner' * bool(waiting['blockers'])}: {waiting['remedy']}")
+                say(f"to start it{' sooner' if waiting['blockers'] else ''}: {waiting['remedy']}")
         elif self._reason and not waiting and job["started_at"] and job["status"] != "cancelled":
             gpus = f" on GPU {listing(job['allocated_gpus'], 16)}" if job["allocated_gpus"] else ""
             say(f"{job['job_id']} started{gpus}{' (simulated)' if job['simulated'] else ''}")
@@ -47,13 +46,13 @@ class Narrator:
 
 
 class _Cursor:
-    """Whether a job's output has left it in the middle of a line, as a progress bar does."""
+    """Whether a job's output has left the cursor in mid-line, as a progress bar does."""
 
     mid_line = False
 
 
 def remark(message: str) -> None:
-    """`say`, on a line of its own."""
+    """Prints a remark as `say` does, but first ends a line that a job's output left open."""
     if _Cursor.mid_line and sys.stderr.isatty():
         print(file=sys.stderr)
     _Cursor.mid_line = False
@@ -104,7 +103,7 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: in
         return
     if found["started_at"] is None:
         say(f"{found['job_id']} has not run, so it has no output")
-    path = job_path(connection, found["job_id"]) + "/logs"
+    path = groups.path_of(found) + "/logs"
     with connection.stream(path, {"tail": tail, "attempt": attempt, "rank": rank}) as (_, chunks):
         copy_out(chunks, sys.stdout)
 
@@ -132,8 +131,7 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
     results: list[Job | Group] = []
 
     def await_end(found: Job | Group) -> Job | Group:
-        wait_for = wait_for_group if groups.is_group(found) else wait_for_job
-        latest = wait_for(connection, groups.id_of(found), deadline) or found
+        latest = groups.await_outcome(connection, groups.path_of(found), deadline) or found
         results.append(latest)
         if latest["is_terminal"] and not as_json:
             line(describe_end(latest))
@@ -165,7 +163,7 @@ def _await_all(connection: Connection, await_end: Callable[[Job], Job]) -> bool:
     unfinished, cancelling = {job["job_id"]: job for job in listed}, set(work["cancelling"])
     due, failures = work["job_ids"], list[str]()
     while due:
-        # One that is not listed has ended, but is not known to have if the server goes away now.
+        # An unlisted job has ended, but counts as unfinished until the server says how.
         jobs = [await_end(unfinished.get(i) or {"job_id": i, "is_terminal": False}) for i in due]
         if not all(job["is_terminal"] for job in jobs):
             return False

@@ -1,10 +1,10 @@
-"""`notify`."""
+"""`dibs notify`: destinations, messages and the allow-list."""
 
 from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, F, connect, format_option, read_input
+from dibs.cli.common import TEXT, F, connect, format_option, read_id, read_input
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.model.errors import DibsError
 from dibs.model.text import plural
@@ -110,8 +110,9 @@ def test(which: str | None, as_json: bool) -> None:
     results = connect().call("POST", "/api/v1/notify/test", form)["results"]
     if as_json:
         print_json(results)
-    for each in () if as_json else (each for each in results if each["sent"]):
-        line(f"Sent to {each['destination']}.")
+    else:
+        for destination in (each["destination"] for each in results if each["sent"]):
+            line(f"Sent to {destination}.")
     if failures := [f"{r['destination']}: {r['error']}" for r in results if not r["sent"]]:
         raise DibsError(f"not sent to {'; nor to '.join(failures)}")
 
@@ -227,7 +228,4 @@ def _read(url: str) -> str:
 
 
 def _id(given: str, command: str) -> int:
-    """Not click's own check, which would print a URL that was given by mistake."""
-    if not (given.isascii() and given.isdigit() and len(given) < 19):
-        raise click.UsageError(f"give the ID that `dibs notify {command}` shows")
-    return int(given)
+    return read_id(given, f"give the ID that `dibs notify {command}` shows")

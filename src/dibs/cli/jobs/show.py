@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import JOB, connect, format_option
-from dibs.cli.jobs.group_progress import progress, values_of
-from dibs.cli.jobs.listing import shown_status
+from dibs.cli.jobs.listing import progress, shown_status, values_of
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
 from dibs.client import groups
 from dibs.client.groups import Group
@@ -32,7 +31,7 @@ _TREES = {
 @click.argument("job", type=JOB)
 @format_option("-f")
 def show(job: str, as_json: bool) -> None:
-    """Show a job, its attempts and its story; or a sweep and its progress.
+    """Show a job, its attempts and its events; or a sweep and its progress.
 
     \b
     Example:
@@ -64,8 +63,8 @@ def show(job: str, as_json: bool) -> None:
             elastic=("NODE",),
         )
     line()
-    story = [(local_time(e["at"]), e["kind"], e["actor"], e["cause"]) for e in found["events"]]
-    return print_table(("WHEN", "EVENT", "BY", "CAUSE"), story, wrapped="CAUSE")
+    events = [(local_time(e["at"]), e["kind"], e["actor"], e["cause"]) for e in found["events"]]
+    return print_table(("WHEN", "EVENT", "BY", "CAUSE"), events, wrapped="CAUSE")
 
 
 @click.command()
@@ -96,7 +95,7 @@ def why(job: str, as_json: bool) -> None:
 
 
 def at_position(position: int | None) -> str:
-    """A job that awaits approval has none."""
+    """Returns the words for a position, or none for a job without one, such as a blocked job."""
     return f" at position {position}" if position else ""
 
 
@@ -107,7 +106,7 @@ def print_wait(
     if forecast:
         line(forecast)
     if reason["remedy"]:
-        line(f"To start it{' sooner' * _has_blockers(reason)}: {reason['remedy']}")
+        line(f"To start it{' sooner' if _has_blockers(reason) else ''}: {reason['remedy']}")
 
 
 def _has_blockers(reason: dict[str, Any]) -> bool:
@@ -160,8 +159,8 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
 
 def _fields(job: Job) -> list[tuple[str, object]]:
     waiting, ran = job["waiting"] or {}, job["duration_seconds"]
-    expected = job["estimated_wait_seconds"]
-    boost = (job["rank"] or 0) - job["effective_priority"]
+    expected, priority = job["estimated_wait_seconds"], job["effective_priority"]
+    boost = (job["rank"] or 0) - priority
     gpus, files = listing(job["allocated_gpus"], most=16), listing(job["output_files"], most=16)
     in_cloud, cost = job["job_type"] == "cloud", f"estimated at ${job['estimated_cost']:,.2f}"
     cost = f"${job['cost_usd']:,.2f} ({cost})" if job["is_terminal"] else cost
@@ -195,7 +194,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Output files", files and f"{files} (dibs fetch {job['job_id']})"),
         ("User", job["user"] + (f", of team {job['team_id']}" if job["team_id"] else "")),
         ("Queue", job["queue"]),
-        ("Priority", f"{job['effective_priority']}" + (f" (+{boost} for waiting)" * (boost > 0))),
+        ("Priority", f"{priority} (+{boost} for waiting)" if boost > 0 else priority),
         ("Time limit", job["time_limit"] and format_duration(job["time_limit"])),
         ("Retries", job["retries"] or None),
         ("Retry of", job["retry_of"]),
@@ -231,5 +230,5 @@ def _request(job: Job) -> str:
     if request["gpu_memory"]:
         gpus += f" with {format_size(request['gpu_memory'])}"
     others = [f"{name}={amount}" for name, amount in request["resources"].items()]
-    each: str = f" on each of {request['nodes']} nodes" * (request["nodes"] > 1)
+    each = f" on each of {request['nodes']} nodes" if request["nodes"] > 1 else ""
     return ", ".join([gpus if request["gpus"] else "no GPUs", *others]) + each

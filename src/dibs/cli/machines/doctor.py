@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""`dibs doctor`, which prints what `dibs.doctor` finds."""
 
 import click
 

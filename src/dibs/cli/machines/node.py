@@ -1,18 +1,16 @@
-"""`node`."""
+"""`dibs node`: listing nodes, and managing workers."""
 
 from collections import Counter
 from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, connect, format_option, named_path
+from dibs.cli.common import TEXT, connect, format_option, name_argument, named_path
 from dibs.cli.output import line, local_time, print_json, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import listing
 
 _WORKERS = "/api/v1/workers"
-
-name_argument = click.argument("name", type=TEXT)
 
 
 @click.group()
@@ -135,7 +133,7 @@ def print_nodes(nodes: list[dict[str, Any]]) -> None:
 
 
 def describe_faults(devices: list[dict[str, Any]]) -> list[str]:
-    """Each fault once, after the GPUs that have it."""
+    """Returns a line for each distinct fault, with the GPUs that have it."""
     indices: dict[str, list[int]] = {}
     for device in devices:
         if device["fault"]:

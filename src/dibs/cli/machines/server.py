@@ -1,4 +1,4 @@
-"""`server`."""
+"""`dibs server`: running, starting, stopping and backing up the server."""
 
 import gc
 import json
@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import DURATION, F, connect, format_option, log_format_option
-from dibs.cli.machines.server_options import defer_to, passing_options, take_over_options
+from dibs.cli.machines.server_options import defer_to, take_over_options, unsaved_options
 from dibs.cli.machines.systemd_unit import systemd_unit
 from dibs.cli.output import line, print_fields, print_json, say
 from dibs.client.background import start_server, stop_server
@@ -165,7 +165,7 @@ def _start(home: Home, as_json: bool, flags: dict[str, Any]) -> None:
         print_json({"running": True} | info)
     else:
         state = "started" if started else "was already running"
-        role = " as a standby" * info["standby"]
+        role = " as a standby" if info["standby"] else ""
         line(f"The server {state}{role} at {info['url']} (pid {info['pid']}).")
 
 
@@ -186,9 +186,9 @@ def restart(as_json: bool, **flags: Any) -> None:
         defer_to(managing, home, bool(_as_arguments(flags)))
     else:
         take_over_options(home)
-    load_options(home, flags)  # a mistake in them should not cost the running server
+    load_options(home, flags)  # checked first, so that a mistake leaves the server running
     if managing:
-        managing.control("stop")  # nor should a systemd that cannot be reached
+        managing.control("stop")  # first too, in case systemd cannot be reached
     stop_server(home)
     _start(home, as_json, flags)
 
@@ -203,14 +203,14 @@ def stop(as_json: bool) -> None:
       dibs server stop
     """
     home = find_home()
-    passing, pid = passing_options(home), stop_server(home)
-    if pid and passing:
+    unsaved, pid = unsaved_options(home), stop_server(home)
+    if pid and unsaved:
         say(
-            f"the next server will lack this one's {listing(passing, most=20)}, unless it is given "
+            f"the next server will lack this one's {listing(unsaved, most=20)}, unless it is given "
             f"them again, or finds them in {home.config_file} or in its unit"
         )
     if pid is None and (managing := find_unit(home)):
-        managing.control("stop")  # it may be between two tries
+        managing.control("stop")  # systemd may be about to start it again
     elif pid is None and (other := connect(may_start=False).endpoint).home is None:
         say(f"your commands use {other.url}, which only the account that runs it can stop")
     if as_json:
@@ -341,7 +341,7 @@ def _database_of(home: Home, chosen: str | None) -> str:
 def _describe(connection: Connection) -> dict[str, Any]:
     try:
         return {"standby": False, **connection.get("/api/v1/server")}
-    except Standby:  # which tells nobody more than that
+    except Standby:  # a standby tells nothing more, so the rest is read from its lock
         home = connection.endpoint.home
         note = read_server_lock(home.server_lock)[1] if home else {}
         url = note.get("url", connection.endpoint.url)
@@ -358,7 +358,7 @@ def _as_arguments(flags: dict[str, Any]) -> list[str]:
 
 
 def _report_to_starter(report: dict[str, Any]) -> None:
-    """The starter reads until this closes standard output."""
-    with suppress(OSError):  # it may have left
+    """Sends one report to the process that started the server, and closes the pipe to it."""
+    with suppress(OSError):  # the starter may have left
         os.write(1, json.dumps(report).encode() + b"\n")
     os.dup2(2, 1)

@@ -12,7 +12,7 @@ from dibs.model.text import listing
 
 
 def take_over_options(home: Home) -> None:
-    """Where the caller has chosen none."""
+    """Sets the unit's or the last server's options in the environment, where they are unset."""
     unit = find_unit(home)
     for name, value in (unit.variables if unit else _noted(home)).items():
         os.environ.setdefault(name, value)
@@ -36,11 +36,11 @@ def defer_to(unit: SystemdUnit, home: Home, has_flags: bool) -> None:
         say(f"{unit.path} runs the dibs of {unit.program}, and not this one")
 
 
-def passing_options(home: Home) -> list[str]:
-    """The running server's that the next one would lack, if it were started from here."""
+def unsaved_options(home: Home) -> list[str]:
+    """Returns the running server's options that a server started from here would lack."""
     noted = {} if find_unit(home) else _noted(home)
-    passing = (name for name in noted if name not in ("DIBS_DB", "DIBS_LOG_DIR"))  # which last
-    return [name for name in passing if os.environ.get(name) != noted[name]]
+    unsaved = (name for name in noted if name not in ("DIBS_DB", "DIBS_LOG_DIR"))  # those persist
+    return [name for name in unsaved if os.environ.get(name) != noted[name]]
 
 
 def _noted(home: Home) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`status`."""
+"""`dibs status`: counts, limits, GPUs and nodes."""
 
 from typing import Any
 
@@ -39,7 +39,10 @@ def status(as_json: bool) -> None:
     limits = ", ".join(plural(most, noun) + rest for most, noun, rest in caps if most)
     offered = local["resources"] | {"memory": format_size(parse_size(local["resources"]["memory"]))}
     gpus = f"{len(local['available_gpus'])} of {local['total_gpus']} free"
-    gpus = gpus + " (simulated)" * local["simulated"] if local["devices"] else "none"
+    if not local["devices"]:
+        gpus = "none"
+    elif local["simulated"]:
+        gpus += " (simulated)"
     unwatched = listing(stats["unwatched"])
     cloud = (
         f"{stats['running']} of {stats['max_concurrent']} running, {stats['queue_depth']} pending"

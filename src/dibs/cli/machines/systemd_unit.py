@@ -20,7 +20,7 @@ _FOR_A_USER = """\
 #   {first}systemctl --user daemon-reload && systemctl --user enable --now {name}
 #   loginctl enable-linger"""
 
-# `systemctl start` then waits until it answers, which after an upgrade takes a migration.
+# With these, `systemctl start` waits until the server answers, also through a migration.
 _SAYS_WHEN_READY = """\
 Type=notify
 TimeoutStartSec=15min
@@ -44,7 +44,8 @@ def systemd_unit(role: str, arguments: Sequence[str], variables: Mapping[str, st
     root = os.geteuid() == 0
     carried = {name: value for name, value in os.environ.items() if _CARRIED.fullmatch(name)}
     secrets = [name for name, value in carried.items() if "@" in value]  # a proxy's password
-    secrets += filter(_SECRET.fullmatch, os.environ if role == "server" else ())
+    if role == "server":
+        secrets += filter(_SECRET.fullmatch, os.environ)
     if secrets:
         say(
             f"anyone can read a unit, so it lacks your {listing(secrets)}; if dibs needs them, "

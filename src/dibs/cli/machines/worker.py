@@ -1,4 +1,4 @@
-"""`worker`."""
+"""`dibs worker`, which runs the agent or prints its systemd unit."""
 
 import os
 import sys
@@ -111,7 +111,7 @@ def worker(unit: bool, **flags: Any) -> None:
 
 
 def _start_over_without(token: str) -> None:
-    """Every account can read a process's arguments, and none but its own its environment."""
+    """Execs again with the token in the environment, since anyone can read the arguments."""
     words = [
         word
         for word in sys.orig_argv

@@ -1,4 +1,4 @@
-"""`approval`."""
+"""`dibs approval`: requests for approval, and the rules that call for them."""
 
 import re
 from collections.abc import Iterator
@@ -214,11 +214,11 @@ def _requests(connection: Connection, status: str | None, page_size: int) -> Ite
 
 
 def _by_sweep(requests: Iterator[Request], most: int) -> Iterator[list[Request]]:
-    """One person's sweep must not push everyone else's requests off the page."""
+    """Groups requests into rows, so that one sweep cannot push all others off the page."""
     seen: set[str] = set()
 
     def is_new(request: Request) -> bool:
-        """The first open request of a sweep speaks for the others, wherever they stand."""
+        """Whether a request is shown. A sweep's first open request stands for the others."""
         if not request["sweep"]:
             return True
         is_first = request["group_id"] not in seen

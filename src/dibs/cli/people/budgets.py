@@ -1,4 +1,4 @@
-"""`budget`."""
+"""`dibs budget`: setting, listing and deleting budgets."""
 
 import re
 from typing import Any

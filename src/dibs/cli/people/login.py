@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import F, connect, format_option
+from dibs.cli.common import F, connect, format_option, has_terminal
 from dibs.cli.output import line, print_fields, print_json, say
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import (
@@ -165,19 +165,15 @@ def _confirm(endpoint: Endpoint, fingerprint: str, refusal: Untrusted) -> None:
     """Asks a person whether to trust the certificate. A script gets the refusal."""
     if endpoint.fingerprints:
         say(f"the certificate of {endpoint.url} has changed since you signed in there")
-    if not _has_terminal():
+    if not has_terminal():
         raise refusal
     say(f"the certificate of {endpoint.url} has the fingerprint {fingerprint}")
     if not click.confirm("Does `dibs server status` on the server show the same?", err=True):
         raise Untrusted("the certificate was not accepted, and no token was sent")
 
 
-def _has_terminal() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty())
-
-
 def _ask() -> str:
-    if _has_terminal():
+    if has_terminal():
         return str(click.prompt("Token", hide_input=True, err=True))
     return sys.stdin.readline(4096) if sys.stdin else ""
 

@@ -1,11 +1,11 @@
-"""`token`."""
+"""`dibs token`: creating, listing and revoking tokens."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from dibs.cli.common import SENT_DURATION, TEXT, connect, format_option
+from dibs.cli.common import SENT_DURATION, TEXT, connect, format_option, read_id
 from dibs.cli.output import line, local_time, print_json, print_table, say
 
 _TOKENS = "/api/v1/tokens"
@@ -91,9 +91,7 @@ def revoke(number: str, as_json: bool) -> None:
     Example:
       dibs token revoke 3
     """
-    # Not click's own check, which would print a token that was given by mistake.
-    if not (number.isascii() and number.isdigit() and len(number) < 19):
-        raise click.UsageError("give the token's ID, which `dibs token list` shows")
+    read_id(number, "give the token's ID, which `dibs token list` shows")
     revoked = connect().call("DELETE", f"{_TOKENS}/{number}")
     return print_json(revoked) if as_json else line(f"Revoked token {number} of {revoked['user']}.")
 

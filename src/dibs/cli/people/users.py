@@ -4,12 +4,10 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import ROLE, TEXT, connect, format_option, named_path, or_none
+from dibs.cli.common import ROLE, TEXT, connect, format_option, name_argument, named_path, or_none
 from dibs.cli.output import line, print_json, print_table, say
 
 _USERS, _TEAMS = "/api/v1/users", "/api/v1/teams"
-
-name_argument = click.argument("name", type=TEXT)
 
 
 @click.group()

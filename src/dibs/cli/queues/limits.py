@@ -1,4 +1,4 @@
-"""`limits`."""
+"""`dibs limits`: showing and changing the server's settings."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from dibs.model.units import format_duration, unit_warnings
 
 _CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
 _COUNTED = {"training_configs": "training configs only", "gpu_jobs": "all jobs with GPUs"}
-# The other times have their unit in their name.
+# The settings that take a duration. Other times have their unit in their name.
 _DURATIONS = {"default_time_limit", "max_time_limit", "max_grace", "fair_share_half_life"}
 
 

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""`dibs plan`, which prints one scheduling decision."""
 
 from typing import Any
 

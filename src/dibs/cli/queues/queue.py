@@ -1,4 +1,4 @@
-"""`queue`."""
+"""`dibs queue`: creating, showing, opening, closing and deleting queues."""
 
 import json
 import sys
@@ -7,15 +7,21 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import SENT_DURATION, TEXT, F, connect, format_option, read_input
+from dibs.cli.common import (
+    SENT_DURATION,
+    TEXT,
+    F,
+    connect,
+    format_option,
+    name_argument,
+    read_input,
+)
 from dibs.cli.jobs.logs_wait import copy_out
 from dibs.cli.output import line, print_fields, print_json, print_table, say
 from dibs.cli.queues.plan import print_plan
 from dibs.cli.queues.table import print_queue_numbers, print_tree
 from dibs.client.connection import percent_encode
 from dibs.model.text import plural, quote
-
-name_argument = click.argument("name", type=TEXT)
 
 
 @click.group()

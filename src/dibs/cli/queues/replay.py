@@ -1,4 +1,4 @@
-"""`replay`."""
+"""`dibs replay`, which runs past jobs through the scheduler."""
 
 import os
 import sys
@@ -136,7 +136,7 @@ def _chosen(columns: tuple[str, ...]) -> dict[str, str]:
 
 
 def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
-    """Before the replay, which may be long."""
+    """Refuses output paths that cannot be written or are inputs too, before the long replay."""
     taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, outputs):
         if path == "-":

@@ -15,7 +15,7 @@ _QUOTAS = ("GUARANTEE", "DESERVED", "CAPABILITY")
 
 
 def print_tree(queues: list[View], resource: str | None) -> None:
-    """A row for the main resource, and one for each other that a queue states a quota of."""
+    """Prints the tree of queues: a row for the main resource, and for each other with a quota."""
     offered = queues[0]["ceiling"]
     if resource and resource.lower() not in offered:
         raise NotFound(f"there is no resource {quote(resource)}{did_you_mean(resource, offered)}")
@@ -44,7 +44,7 @@ def print_tree(queues: list[View], resource: str | None) -> None:
 
 
 def worth_showing(queue: View, main: list[str]) -> list[str]:
-    """A queue that deserves models only is not judged by its GPUs in all."""
+    """Returns the resources to show. A queue that deserves only models gets no total of GPUs."""
     guarantee, deserved, capability = _stated(queue)
     by_model = {name.partition("/")[0] for name in deserved}
     overall = [name for name in main if name.partition("/")[0] not in by_model or name in deserved]
@@ -81,7 +81,7 @@ def _cells(queue: View, name: str) -> list[str | None]:
 
 
 def _bar(queue: View, name: str, total: float) -> str:
-    """Across the whole cluster: what it uses of what it deserves, borrows, and leaves unused."""
+    """Draws what a queue uses, borrows and leaves unused, on the scale of the whole cluster."""
     used, deserved = queue["allocated"][name], queue["deserved"][name]
 
     def cells(number: float) -> int:
@@ -95,7 +95,7 @@ def _bar(queue: View, name: str, total: float) -> str:
 
 
 def _branches(queues: list[View]) -> Iterator[tuple[View, str, str]]:
-    """Each queue with what goes before its name, and with what goes under that."""
+    """Yields each queue, with the tree's lines for its first row and for its further rows."""
     fork, corner, stem = ("├─ ", "└─ ", "│  ") if can_draw() else ("|- ", "`- ", "|  ")
     last_child = {queue["parent"]: queue["name"] for queue in queues}
     indent: dict[str, str] = {}

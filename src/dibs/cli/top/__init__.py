@@ -1,1 +1,1 @@
-"""`top`: fetch a snapshot, lay it out, and keep it on the screen."""
+"""`top`: fetch the data, lay it out, and keep it on the screen."""

@@ -1,4 +1,4 @@
-"""The command itself."""
+"""`dibs top`: its options, and the choice between a live screen and one printout."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ import click
 
 from dibs.cli.common import DURATION, connect, format_option
 from dibs.cli.output import print_json
-from dibs.cli.top.data import take_snapshot
+from dibs.cli.top.data import fetch_data
 from dibs.cli.top.layout import whole
 from dibs.model.units import parse_duration
 
@@ -37,7 +37,7 @@ def top(interval: str, idle_after: str, once: bool, as_json: bool) -> None:
     if (seconds := parse_duration(interval)) < _SHORTEST_INTERVAL:
         raise click.UsageError(f"--interval must be at least {_SHORTEST_INTERVAL}s")
     connection = connect()
-    first = take_snapshot(connection.get, parse_duration(idle_after))
+    first = fetch_data(connection.get, parse_duration(idle_after))
     if as_json:
         print_json(first.as_json())
     elif once or not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":

@@ -1,4 +1,4 @@
-"""One look at the server."""
+"""Fetches what one frame of `top` shows."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,14 +13,14 @@ class TopData(NamedTuple):
     nodes: list[View]
     queues: list[View]
     running: list[View]  # those that the caller may see
-    waiting: list[View]  # in order. A group's first stands for all, with their `count`
+    waiting: list[View]  # in order; a group's first job stands for all, with their `count`
     total_running: int
     total_pending: int
     idle_after: float
 
     @property
     def gpus(self) -> list[tuple[View, View]]:
-        """Each after its node."""
+        """Every GPU, as a pair of its node and itself."""
         return [(node, gpu) for node in self.nodes for gpu in node["devices"]]
 
     def is_idle(self, gpu: View) -> bool:
@@ -38,7 +38,7 @@ class TopData(NamedTuple):
         }
 
 
-def take_snapshot(get: Callable[..., Any], idle_after: float) -> TopData:
+def fetch_data(get: Callable[..., Any], idle_after: float) -> TopData:
     page = get("/api/v1/queue-order", limit=_MOST_JOBS)
     running = [job for job in page["jobs"] if job["status"] == "running"]
     waiting = page["jobs"][len(running) :]

@@ -7,13 +7,13 @@ from typing import Any
 
 from dibs.cli.output import cut, styled
 from dibs.cli.top import layout
-from dibs.cli.top.data import TopData, take_snapshot
+from dibs.cli.top.data import TopData, fetch_data
 from dibs.cli.top.terminal import Terminal
 from dibs.client.connection import Connection
 from dibs.model.errors import DibsError, Unavailable
 
 _PATIENCE_SECONDS = 10.0
-# After a look that took a while, the next waits this many times as long.
+# After a slow fetch, the next one waits this many times as long as that took.
 _REST_FACTOR = 4
 _PAGES = [None, *layout.PAGES]  # None is the overview
 _FAR = 10**9
@@ -22,7 +22,7 @@ _FAR = 10**9
 class _Feed:
     def __init__(self, connection: Connection, first: TopData) -> None:
         self._connection = connection
-        self.snapshot, self.taken_at = first, time.strftime("%H:%M:%S")
+        self.data, self.taken_at = first, time.strftime("%H:%M:%S")
         self.trouble: Exception | None = None
 
     def run(self, interval: float, changed: Callable[[], None]) -> None:
@@ -31,7 +31,7 @@ class _Feed:
             time.sleep(max(interval, took * _REST_FACTOR))
             began, took = time.monotonic(), 0.0
             try:
-                self.snapshot = take_snapshot(self._get, self.snapshot.idle_after)
+                self.data = fetch_data(self._get, self.data.idle_after)
             except Exception as error:
                 self.trouble = error
             else:
@@ -55,20 +55,20 @@ class _View:
         self._first = max(0, self._first + steps.get(key, 0))
 
     def frame(self, feed: _Feed, width: int, height: int) -> list[str]:
-        snapshot, trouble = feed.snapshot, feed.trouble
-        head = [layout.summary(snapshot, width)]
+        data, trouble = feed.data, feed.trouble
+        head = [layout.summary(data, width)]
         if trouble:
             what = "The server is away" if isinstance(trouble, Unavailable) else "Refused"
             banner = f"{what}, so this is from {feed.taken_at}: {trouble}"
             head.insert(0, styled(cut(banner, width), "yellow", bold=True))
         room = max(0, height - len(head) - 1)
         if name := _PAGES[self._page]:
-            body, rows = layout.page(snapshot, name, self._first, width, room)
+            body, rows = layout.page(data, name, self._first, width, room)
             self._first, self._shown = rows.start, len(rows)
         else:
-            body = layout.overview(snapshot, width, room)
+            body = layout.overview(data, width, room)
         following = _PAGES[(self._page + 1) % len(_PAGES)] or "overview"
-        keys = f"q: quit  Tab: {following}" + "  Up, Down: scroll" * bool(name)
+        keys = f"q: quit  Tab: {following}" + ("  Up, Down: scroll" if name else "")
         foot = styled(cut(f"{keys}  {feed.taken_at}", width), "bright_black")
         return [*head, *(body + [""] * room)[:room], foot][:height]
 

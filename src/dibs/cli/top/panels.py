@@ -22,18 +22,18 @@ class Panel(NamedTuple):
     noun: str  # what its rows are
     heading: str
     rows: list[str]  # each may take several lines
-    total: int  # of those things, fetched or not
-    sizes: Sequence[int] = ()  # how many each row stands for, unless each is one
+    total: int  # how many there are, fetched or not
+    sizes: Sequence[int] = ()  # how many each row stands for; empty if each stands for one
 
     def left_after(self, rows: int) -> int:
         return max(0, self.total - (sum(self.sizes[:rows]) if self.sizes else rows))
 
 
-def state_of(snapshot: TopData, node: View, gpu: View) -> str:
+def state_of(data: TopData, node: View, gpu: View) -> str:
     if gpu["fault"]:
         return "fault"
     if gpu["allocated"]:
-        return "IDLE" if snapshot.is_idle(gpu) else "running"
+        return "IDLE" if data.is_idle(gpu) else "running"
     if gpu["outsider"]:
         return "outside"
     if gpu["available"]:
@@ -41,18 +41,18 @@ def state_of(snapshot: TopData, node: View, gpu: View) -> str:
     return "draining" if node["status"] == "draining" else "offline"
 
 
-def gpus(snapshot: TopData, width: int | None) -> Panel:
-    jobs, rows = {job["job_id"]: job for job in snapshot.running}, []
+def gpus(data: TopData, width: int | None) -> Panel:
+    jobs, rows = {job["job_id"]: job for job in data.running}, []
     bars = bool(width and width >= _WIDE_ENOUGH_FOR_BARS)
-    for node, gpu in snapshot.gpus:
-        job, state = jobs.get(gpu["job_id"], {}), state_of(snapshot, node, gpu)
+    for node, gpu in data.gpus:
+        job, state = jobs.get(gpu["job_id"], {}), state_of(data, node, gpu)
         idle = f" {format_duration(gpu['idle_seconds'])}" if state == "IDLE" else ""
         doing = job["metadata"]["run_name"] if job else None
         if gpu["allocated"] and not gpu["job_id"]:
             doing = _NOBODY_NAMED
         rows.append(
             [
-                node["name"] if len(snapshot.nodes) > 1 else None,
+                node["name"] if len(data.nodes) > 1 else None,
                 gpu["index"],
                 state,
                 gpu["job_id"],
@@ -64,18 +64,18 @@ def gpus(snapshot: TopData, width: int | None) -> Panel:
             ]
         )
     headings = ("NODE", "GPU", "STATE", "JOB", "USER", "NAME", "USE", "MEMORY", "MODEL")
-    return _part("GPU", headings, rows, width)
+    return _panel("GPU", headings, rows, width)
 
 
-def nodes(snapshot: TopData, width: int | None) -> Panel:
-    """The GPUs in brief, with the nodes that need a look first."""
-    users, rows = {job["job_id"]: job["user"] for job in snapshot.running}, []
-    for node in (node for node in snapshot.nodes if node["devices"]):
+def nodes(data: TopData, width: int | None) -> Panel:
+    """Returns the GPUs in brief, a row for each node. Nodes with alarms come first."""
+    users, rows = {job["job_id"]: job["user"] for job in data.running}, []
+    for node in (node for node in data.nodes if node["devices"]):
         devices = node["devices"]
-        marks = "".join(_MARKS.get(state_of(snapshot, node, d), _CLOSED_MARK) for d in devices)
+        marks = "".join(_MARKS.get(state_of(data, node, d), _CLOSED_MARK) for d in devices)
         holders = Counter(users[d["job_id"]] for d in devices if d["job_id"] in users)
         measured = [use for d in devices if (use := d["utilization_percent"]) is not None]
-        idle = dict.fromkeys(d["job_id"] or _NOBODY_NAMED for d in devices if snapshot.is_idle(d))
+        idle = dict.fromkeys(d["job_id"] or _NOBODY_NAMED for d in devices if data.is_idle(d))
         rows.append(
             [
                 node["name"],
@@ -86,68 +86,66 @@ def nodes(snapshot: TopData, width: int | None) -> Panel:
             ]
         )
     rows.sort(key=lambda row: not {"!", "x"} & set(str(row[1])))
-    return _part("node", ("NODE", "GPUS", "USE", "IDLE JOBS", "HOLDERS"), rows, width)
+    return _panel("node", ("NODE", "GPUS", "USE", "IDLE JOBS", "HOLDERS"), rows, width)
 
 
 def legend() -> str:
     return "  ".join(f"{mark} {state.lower()}" for state, mark in _MARKS.items())
 
 
-def queues(snapshot: TopData, width: int | None) -> Panel:
-    """Those that have jobs. Where there is only one queue, the summary has said it all."""
-    parents = {queue["parent"] for queue in snapshot.queues}
-    leaves = [queue for queue in snapshot.queues if queue["name"] not in parents]
+def queues(data: TopData, width: int | None) -> Panel:
+    """Returns the table of queues that have jobs. With one queue, the headline says it all."""
+    parents = {queue["parent"] for queue in data.queues}
+    leaves = [queue for queue in data.queues if queue["name"] not in parents]
     rows = []
-    for queue in leaves if len(leaves) > 1 else ():
-        if queue["running_jobs"] or queue["pending_jobs"]:
+    for queue in leaves:
+        if len(leaves) > 1 and (queue["running_jobs"] or queue["pending_jobs"]):
             used, deserved = _gpus_of(queue)
             borrowed = used - deserved if used > deserved else None
             figures = [amount("gpu", number) for number in (used, deserved, borrowed)]
             rows.append([queue["name"], queue["running_jobs"], queue["pending_jobs"], *figures])
     headings = ("QUEUE", "RUNNING", "WAITING", "GPUS", "DESERVED", "BORROWED")
-    return _part("queue", headings, rows, width)
+    return _panel("queue", headings, rows, width)
 
 
-def running(snapshot: TopData, width: int | None) -> Panel:
+def running(data: TopData, width: int | None) -> Panel:
     rows = [
         [
-            *_identity(snapshot, job),
+            *_identity(data, job),
             format_duration(job["duration_seconds"]),
             job["time_limit"] and format_duration(job["time_limit"]),
             "stopping" if job["stopping"] else None,
-            listing(job["nodes"])
-            if len(snapshot.nodes) > 1 or job["job_type"] == "cloud"
-            else None,
+            listing(job["nodes"]) if len(data.nodes) > 1 or job["job_type"] == "cloud" else None,
         ]
-        for job in snapshot.running
+        for job in data.running
     ]
     headings = ("RUNNING", "USER", "QUEUE", "NAME", "GPUS", "RAN", "LIMIT", "STATE", "ON")
-    return _part("running job", headings, rows, width, snapshot.total_running)
+    return _panel("running job", headings, rows, width, data.total_running)
 
 
-def waiting(snapshot: TopData, width: int | None) -> Panel:
-    jobs, rows = snapshot.waiting, []
+def waiting(data: TopData, width: int | None) -> Panel:
+    jobs, rows = data.waiting, []
     for above, job in zip([None, *jobs], jobs, strict=False):
         why, wait = job["waiting"] and job["waiting"]["message"], job["estimated_wait_seconds"]
         if why and above and above["waiting"] == job["waiting"]:
             why = "likewise"
-        own_id, *rest = _identity(snapshot, job)
+        own_id, *rest = _identity(data, job)
         own_id = f"{job['group_id']} x{job['count']}" if job["count"] > 1 else own_id
         rows.append([own_id, *rest, f"in {format_duration(wait)}" if wait else None, why or "-"])
     blocked = sum(job["count"] for job in jobs if job["status"] == "blocked")
     headings = ("WAITING", "USER", "QUEUE", "NAME", "GPUS", "STARTS", "WHY")
-    part = _part("waiting job", headings, rows, width, snapshot.total_pending + blocked)
-    return part._replace(sizes=[job["count"] for job in jobs])
+    panel = _panel("waiting job", headings, rows, width, data.total_pending + blocked)
+    return panel._replace(sizes=[job["count"] for job in jobs])
 
 
-def _part(
+def _panel(
     noun: str,
     headings: Sequence[str],
     rows: Sequence[Sequence[object]],
     width: int | None,
     total: int = 0,
 ) -> Panel:
-    """Columns that say nothing make way for the others."""
+    """Lays rows out as a panel, without the columns that are empty."""
     if not rows:
         return Panel(noun, "", [], total)
     kept = [n for n in range(len(headings)) if any(row[n] is not None for row in rows)]
@@ -162,8 +160,8 @@ def _part(
     return Panel(noun, heading, lines, max(total, len(rows)))
 
 
-def _identity(snapshot: TopData, job: View) -> list[object]:
-    queue = job["queue"] if len(snapshot.queues) > 2 else None  # more than root and default
+def _identity(data: TopData, job: View) -> list[object]:
+    queue = job["queue"] if len(data.queues) > 2 else None  # more than root and default
     gpus = job["num_processes"] * job["request"]["nodes"]
     return [job["job_id"], job["user"], queue, job["metadata"]["run_name"], gpus]
 
@@ -173,7 +171,7 @@ def _use(percent: int | None, with_bar: bool, idle: str) -> str | None:
         return None
     full, empty = "█·" if can_draw() else "#."
     bar = " " + (full * round(percent / 100 * _BAR_CELLS)).ljust(_BAR_CELLS, empty)
-    return f"{percent:3}%{idle or bar * with_bar}"
+    return f"{percent:3}%{idle or (bar if with_bar else '')}"
 
 
 def _memory(gpu: View) -> str | None:
@@ -188,7 +186,7 @@ def _counted(marks: str) -> str:
 
 
 def _gpus_of(queue: View) -> list[float]:
-    """Allocated and deserved: of the models that it is judged by, or else of all."""
+    """Returns a queue's allocated and deserved GPUs: of the models in its quota, or else of all."""
     overall = [name for name in queue["allocated"] if name.endswith("/gpu")]
     shown = [n for n in worth_showing(queue, overall) if n.partition("/")[0] in _vendors(overall)]
     names = [name for name in shown if name in overall] or shown

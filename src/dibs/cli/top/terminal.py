@@ -37,7 +37,7 @@ class Terminal:
 
     @property
     def size(self) -> tuple[int, int]:
-        """Columns and lines. A serial line may claim to have none."""
+        """The terminal's columns and lines, or 80 by 24 if it claims none, as a serial line may."""
         columns, lines = os.get_terminal_size(sys.stdout.fileno())
         return columns or 80, lines or 24
 
@@ -46,12 +46,12 @@ class Terminal:
         sys.stdout.flush()
 
     def wake(self) -> None:
-        """From any thread."""
+        """Makes `wait` return. Any thread may call it."""
         with suppress(BlockingIOError):
             os.write(self._waker, b"\0")
 
     def wait(self) -> list[str]:
-        """For anything that calls for a new frame. Returns the keys; an arrow is like `[A`."""
+        """Waits for a key, a signal or `wake`, and returns the keys; an arrow is like `[A`."""
         sources = [self._wakened] if self._keyboard is None else [self._wakened, self._keyboard]
         if self._wakened in select.select(sources, [], [])[0]:
             for number in os.read(self._wakened, 256):

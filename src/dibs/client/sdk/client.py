@@ -1,4 +1,4 @@
-"""Where a program begins."""
+"""`Client`, with which a program submits and finds jobs."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ from dibs.model.text import quote
 
 
 class Client:
-    """Finds its server as the command line does, and starts a personal one when it needs one."""
+    """A way to a server, found as the command line finds it. It may start a personal one."""
 
     def __init__(
         self,
@@ -65,13 +65,13 @@ class Client:
         return Group(connection, reply["group_id"])
 
     def group(self, reference: str) -> Group:
-        """By its id, its name, or a unique start of its id."""
+        """Finds a sweep or an array by its id, its name, or a unique start of its id."""
         if not is_group(found := find(connection := self._connect(), reference)):
             raise NotFound(f"{quote(reference)} is a job, not a sweep or an array")
         return Group(connection, found["group_id"])
 
     def job(self, reference: str) -> Job:
-        """By its id, its name, or a unique start of its id."""
+        """Finds a job by its id, its name, or a unique start of its id."""
         connection = self._connect()
         return job_of(connection, connection.get("/api/v1/lookup", job=reference))
 
@@ -82,7 +82,7 @@ class Client:
         queue: str | None = None,
         limit: int | None = None,
     ) -> list[Job]:
-        """One's own, newest first."""
+        """Lists the caller's own jobs, newest first."""
         if limit is not None and not (isinstance(limit, int) and limit >= 1):
             raise Invalid(f"limit must be a whole number from 1 up, not {quote(limit)}")
         statuses = [status] if isinstance(status, str) else list(status)
@@ -91,7 +91,7 @@ class Client:
         return [job_of(connection, view) for view in views]
 
     def _connect(self) -> Connection:
-        """One for each call, as for each command, so that each may start a personal server."""
+        """Returns a new connection, so that each call, like each command, may start a server."""
         answered = self._latest.endpoint
         in_order = sorted(self._endpoints, key=lambda endpoint: endpoint != answered)
         self._latest = connection = Connection(in_order, tell, may_start=True)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Self, Unpack
 
 from dibs.client.groups import members
-from dibs.client.outcomes import wait_for_group
 from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.job import Job, job_of
 from dibs.client.sdk.options import SubmitOptions, stated, width
@@ -13,7 +12,9 @@ from dibs.model.states import Status
 
 
 class Group(Handle):
-    """A `Client` makes these. Each property but `id` asks the server: a retry can revive it."""
+    """A sweep or an array. Each property but `id` asks the server, since a retry can revive it."""
+
+    _ROUTE = "/api/v1/groups"
 
     @property
     def counts(self) -> dict[Status, int]:
@@ -21,12 +22,12 @@ class Group(Handle):
         return {status: counts.get(status, 0) for status in Status}
 
     def jobs(self, *, status: str | Sequence[str] = ()) -> list[Job]:
-        """Oldest first. A retry stands in place of the job that it retries."""
+        """Lists its jobs, oldest first. A retry stands in place of the job that it retries."""
         views = members(self._connection, self._id, None, status=status)
         return [job_of(self._connection, view) for view in views]
 
     def cancel(self) -> None:
-        """All that have not ended, in one transaction."""
+        """Cancels all its jobs that have not ended, in one transaction."""
         self._connection.call("POST", "/api/v1/cancel", {"jobs": [self._id]})
 
     def retry(
@@ -44,11 +45,8 @@ class Group(Handle):
         return self
 
     def _view(self) -> View:
-        view: View = self._connection.get(f"/api/v1/groups/{self._id}")
+        view: View = self._connection.get(self._path)
         return view
-
-    def _await_end(self, deadline: float) -> View | None:
-        return wait_for_group(self._connection, self._id, deadline)
 
     def _failure(self, view: View) -> str:
         counts = view["counts"].items()

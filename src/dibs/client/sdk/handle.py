@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from dibs.client.connection import Connection
+from dibs.client.groups import await_outcome
 from dibs.model.errors import DibsError
 from dibs.model.states import Status
 from dibs.model.units import format_duration, parse_duration
@@ -19,12 +20,14 @@ class JobFailed(DibsError):
 
 
 class WaitTimeout(DibsError, TimeoutError):
-    """It had not ended in time, and goes on."""
+    """From `wait(timeout)`: the job or the group had not ended in time, and goes on."""
 
 
 class Handle(ABC):
+    _ROUTE: str
+
     def __init__(self, connection: Connection, own_id: str) -> None:
-        self._connection, self._id = connection, own_id
+        self._connection, self._id, self._path = connection, own_id, f"{self._ROUTE}/{own_id}"
 
     def __repr__(self) -> str:
         return f"<dibs.{type(self).__name__} {self._id}>"
@@ -69,9 +72,8 @@ class Handle(ABC):
     @abstractmethod
     def _view(self) -> View: ...
 
-    @abstractmethod
     def _await_end(self, deadline: float) -> View | None:
-        """None if the server is away at the deadline."""
+        return await_outcome(self._connection, self._path, deadline)
 
     @abstractmethod
     def _failure(self, view: View) -> str: ...

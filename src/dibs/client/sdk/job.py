@@ -1,18 +1,23 @@
 """A job, as a program holds it."""
 
-from collections.abc import Iterator
+import codecs
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self, Unpack
 
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
-from dibs.client.outcomes import wait_for_job
 from dibs.client.sdk.handle import Handle, View
-from dibs.client.sdk.lines import lines_of
 from dibs.client.sdk.options import SubmitOptions, stated
 from dibs.client.sdk.sending import send_retry
 from dibs.model.errors import WrongState
 from dibs.model.text import printable
+
+LONGEST_LINE = 2**20
+
+# A progress bar never writes a newline, so a carriage return ends a line too.
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,27 +36,25 @@ class Why:
 
 
 class Job(Handle):
-    """A `Client` makes these. Until the job has ended, each property but `id` asks the server."""
+    """A job, as a `Client` gives it. Until it has ended, each property but `id` asks the server."""
 
-    def __init__(self, connection: Connection, job_id: str) -> None:
-        super().__init__(connection, job_id)
-        self._path = f"/api/v1/jobs/{job_id}"
-        self._ended: View | None = None
+    _ROUTE = "/api/v1/jobs"
+    _ended: View | None = None
 
     @property
     def values(self) -> dict[str, str]:
-        """What its sweep or array filled in."""
+        """The values that its sweep or array filled in."""
         return dict(self._view()["values"])
 
     @property
     def exit_code(self) -> int | None:
-        """None until the command has exited, and if a signal ended it."""
+        """The command's exit code. None until it has exited, and if a signal ended it."""
         code: int | None = self._view()["exit_code"]
         return code
 
     @property
     def error(self) -> str | None:
-        """Why it failed or was cancelled."""
+        """Why the job failed or was cancelled."""
         error: str | None = self._view()["error_message"]
         return error
 
@@ -63,7 +66,7 @@ class Job(Handle):
         attempt: int | None = None,
         rank: int = 0,
     ) -> Iterator[str]:
-        """Its output, line by line. Following waits for it to start, and goes on to its end."""
+        """Yields the job's output by lines. Following waits for its start, and lasts to its end."""
         if not follow:
             query = {"tail": tail, "attempt": attempt, "rank": rank}
             with self._connection.stream(f"{self._path}/logs", query) as (_, chunks):
@@ -87,7 +90,7 @@ class Job(Handle):
         )
 
     def cancel(self) -> None:
-        """Does nothing if it has ended. A running job gets its grace, which `wait` waits out."""
+        """Cancels the job, unless it has ended. A running job gets its grace; `wait` awaits it."""
         try:
             self._note(self._connection.call("POST", f"{self._path}/cancel"))
         except WrongState:
@@ -114,7 +117,7 @@ class Job(Handle):
         return Job(self._connection, reply["job_id"])
 
     def _await_end(self, deadline: float) -> View | None:
-        view = self._ended or wait_for_job(self._connection, self._id, deadline)
+        view = self._ended or super()._await_end(deadline)
         if view and not view.get("deleted"):
             self._note(view)
         return view
@@ -139,3 +142,18 @@ class Job(Handle):
 
 def job_of(connection: Connection, view: View) -> Job:
     return Job(connection, view["job_id"])._note(view)
+
+
+def lines_of(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Yields a log's lines, with their endings. One over `LONGEST_LINE` comes in pieces."""
+    rest = ""
+    for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+        if whole := max(text.rfind("\n"), text.rfind("\r")) + 1:
+            yield from _LINE.findall(rest + text[:whole])
+            rest = ""
+        rest += text[whole:]
+        if len(rest) > LONGEST_LINE:
+            yield rest
+            rest = ""
+    if rest:
+        yield rest
