@@ -5,7 +5,6 @@ itself, and the server takes one of a config under its root. A TOML config becom
 one that is only variables has no `config.json`.
 """
 
-import codecs
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ from dibs.model.text import check_name, quote
 CONFIG_FILE = "config.json"
 ENV_FILE = "config.env"
 STANDARD_INPUT = "standard input"
+_TOO_LARGE = "is nested too deeply, or holds too long a number"
 
 # Keys that name a file which belongs in the snapshot.
 _FILE_KEYS = ("data_backend_config", "lycoris_config")
@@ -58,8 +58,9 @@ class TrainingConfig:
             if not text.strip():
                 raise Invalid(f"{source} is empty") from None
             where = f"line {error.lineno}, column {error.colno}"
-            if text[: error.pos].rstrip().endswith(","):
-                where += " (a comma may not come last)" * (text[error.pos : error.pos + 1] in "]}")
+            before, after = error.doc[: error.pos], error.doc[error.pos :]
+            if before.rstrip().endswith(",") and after[:1] in "]}":
+                where += " (a comma may not come last)"
             raise Invalid(f"{source} is not valid JSON: {error.msg} at {where}") from None
         except ValueError:
             raise Invalid(f"{source} holds a number that is too long") from None
@@ -285,29 +286,36 @@ def read_text(path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
 
 
 def decode_text(raw: bytes, path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     if len(raw) > most_bytes:
         raise Invalid(f"{path} is larger than the limit of {most_bytes // 2**20} MiB")
     if raw.startswith(b"PK\x03\x04"):
         raise Invalid(f"{path} is a workbook or a zip file, and not text such as CSV, YAML or JSON")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if utf16 else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise Invalid(f"{path} is not UTF-8 text (line {line}); save it as UTF-8") from None
 
 
-def _toml_as_json(text: str, path: str) -> str:
+def parse_toml(text: str, path: str) -> dict[str, Any]:
     import tomllib
 
     try:
-        if document := tomllib.loads(text):
-            return json.dumps(document, indent=2, default=str)
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise Invalid(f"{path} is not valid TOML: {error}") from None
     except (RecursionError, ValueError):
-        raise Invalid(f"{path} is nested too deeply, or holds too long a number") from None
-    raise Invalid(f"{path} is empty")
+        raise Invalid(f"{path} {_TOO_LARGE}") from None
+
+
+def _toml_as_json(text: str, path: str) -> str:
+    if not (document := parse_toml(text, path)):
+        raise Invalid(f"{path} is empty")
+    try:
+        return json.dumps(document, indent=2, default=str)
+    except (RecursionError, ValueError):  # dotted keys and hexadecimal pass the parser's limits
+        raise Invalid(f"{path} {_TOO_LARGE}") from None
 
 
 def _free_name(key: str, path: str, snapshot: dict[str, str]) -> str:

@@ -116,6 +116,25 @@ def create_log_folder(path: str) -> None:
         raise Invalid(f"cannot keep logs in {path}: {error.strerror}") from None
 
 
+def replace_file(path: str, content: bytes) -> None:
+    """Writes a private file, which appears whole and survives a power cut."""
+    partial = f"{path}.partial"
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+    sync_folder(os.path.dirname(path))
+
+
+def sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def shared_snapshots_of(installation: str) -> str:
     """Outside the home, which jobs that run as other accounts cannot enter. Only root has any."""
     return os.path.join(SHARED_SNAPSHOTS_ROOT, f"dibs-snapshots-{installation}")

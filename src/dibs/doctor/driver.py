@@ -46,10 +46,10 @@ def check_driver(setup: Setup) -> Iterator[Finding]:
         yield ok(", ".join(f"{count} x {name}" for name, count in models.items()))
     note = survey.note or ""
     remedy = next((r for sign, r in _REMEDY_FOR.items() if sign in note), _RESET)
-    if devices:
-        yield from [warn(note, remedy)] * bool(note)
-    else:
+    if not devices:
         yield _without_gpus(note, remedy)
+    elif note:
+        yield warn(note, remedy)
 
 
 def _without_gpus(note: str, remedy: str) -> Finding:

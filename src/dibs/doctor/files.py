@@ -48,12 +48,13 @@ def check_permissions(setup: Setup) -> Iterator[Finding]:
 
 
 def _folders(setup: Setup) -> list[str]:
-    database = [os.path.dirname(setup.database)] if setup.database else []
+    folders = [setup.home.path, setup.home.lasting]
+    if setup.database:
+        folders.append(os.path.dirname(setup.database))
     # A home that is missing or closed says all that there is to say about its logs.
-    apart = setup.log_dir != setup.home.logs or os.path.exists(setup.log_dir)
-    return list(
-        dict.fromkeys([setup.home.path, setup.home.lasting, *database, *[setup.log_dir] * apart])
-    )
+    if setup.log_dir != setup.home.logs or os.path.exists(setup.log_dir):
+        folders.append(setup.log_dir)
+    return list(dict.fromkeys(folders))
 
 
 def _nearest_existing(path: str) -> str:

@@ -24,6 +24,12 @@ _METADATA_FIELDS = (
     *("resourceVersion", "selfLink", "managedFields", "finalizers", "ownerReferences"),
     *("generateName", "deletionTimestamp", "deletionGracePeriodSeconds", "clusterName"),
 )
+_BELONGS = {
+    **dict.fromkeys(SPEC_FIELDS, "under spec"),
+    **dict.fromkeys(_METADATA_FIELDS[:3], "under metadata"),
+    **dict.fromkeys(_TOP_FIELDS, "at the top, beside metadata"),
+    "resource": "under guarantee",
+}
 _TIME_LIMITS = {
     "dibs/default-time-limit": "default_time_limit",
     "dibs/max-time-limit": "max_time_limit",
@@ -141,24 +147,22 @@ def _read_queue(document: Field, warnings: list[str]) -> Queue:
 
 
 def _refuse_misplaced(parent: Field, known: tuple[str, ...]) -> None:
-    homes = dict.fromkeys(SPEC_FIELDS, "under spec") | dict.fromkeys(
-        _METADATA_FIELDS[:3], "under metadata"
-    )
-    homes |= dict.fromkeys(_TOP_FIELDS, "at the top, beside metadata") | {
-        "resource": "under guarantee"
-    }
-    for key, field in parent.value.items() if isinstance(parent.value, dict) else ():
-        if key not in known and key in homes:
-            raise field.error(f"{key} is misplaced in {parent.key}; it belongs {homes[key]}")
+    if not isinstance(parent.value, dict):
+        return
+    for key, field in parent.value.items():
+        if key not in known and key in _BELONGS:
+            raise field.error(f"{key} is misplaced in {parent.key}; it belongs {_BELONGS[key]}")
 
 
 def _read_labels(field: Field | None) -> dict[str, str]:
-    for key, label in field.mapping().items() if field else ():
+    if field is None:
+        return {}
+    for key, label in field.mapping().items():
         value = label.text()
         with label.blamed("label "):
             check_name("its key", key)
             check_name("its value", value or "-")
-    return field.texts() if field else {}
+    return field.texts()
 
 
 def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
@@ -181,12 +185,10 @@ def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
                 f"there is no annotation {quote(key)}{did_you_mean(key, [*_TIME_LIMITS, _TEAMS])}"
             )
         elif key != _VOLCANOS_OWN:
-            hint = (
-                "; build the tree with spec.parent"
-                if key.startswith("volcano.sh/hierarchy")
-                else ""
-            )
-            warnings.append(f"the annotation {key} is kept, and dibs does not act on it{hint}")
+            warning = f"the annotation {key} is kept, and dibs does not act on it"
+            if key.startswith("volcano.sh/hierarchy"):
+                warning += "; build the tree with spec.parent"
+            warnings.append(warning)
     if len(limits) == 2 and limits["default_time_limit"] > limits["max_time_limit"]:
         raise field.error("dibs/default-time-limit is above dibs/max-time-limit")
     return replace(queue, annotations=kept, teams=tuple(teams), **limits)

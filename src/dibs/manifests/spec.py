@@ -75,14 +75,6 @@ def write_spec(queue: Queue) -> dict[str, Any]:
     def amounts(stated: Amounts) -> dict[str, str]:
         return {queue.spellings.get(n, n): format_quantity(a) for n, a in sorted(stated.items())}
 
-    groups = {
-        kind: {
-            key: list(names)
-            for key, ours in keys.items()
-            if (names := getattr(queue.affinity, ours))
-        }
-        for kind, keys in (_AFFINITY_FIELDS.items() if queue.affinity else ())
-    }
     optional = {
         "guarantee": {"resource": amounts(queue.guarantee)} if queue.guarantee else None,
         "deserved": amounts(queue.deserved),
@@ -94,7 +86,7 @@ def write_spec(queue: Queue) -> dict[str, Any]:
         "priority": queue.priority,
         "reclaimable": queue.reclaimable,
         **{key: value for key, value in optional.items() if value},
-        **({"affinity": {kind: keys for kind, keys in groups.items() if keys}} if groups else {}),
+        **({"affinity": _write_affinity(queue.affinity)} if queue.affinity else {}),
         **queue.other_fields,
     }
 
@@ -129,6 +121,14 @@ def _guaranteed(field: Field, warnings: list[str]) -> Field:
     if entries:
         warnings.append("guarantee lacks its resource level; it is read as guarantee.resource")
     return field
+
+
+def _write_affinity(affinity: Affinity) -> dict[str, Any]:
+    groups = {
+        kind: {key: list(names) for key, ours in keys.items() if (names := getattr(affinity, ours))}
+        for kind, keys in _AFFINITY_FIELDS.items()
+    }
+    return {kind: keys for kind, keys in groups.items() if keys}
 
 
 def _read_affinity(field: Field) -> Affinity:

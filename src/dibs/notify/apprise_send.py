@@ -104,7 +104,7 @@ def _as_webhook(url: str) -> str:
     parts = urlsplit(url)
     query = "&".join(f"-{pair}" for pair in parts.query.split("&") if pair)
     scheme = "jsons" if parts.scheme == "https" else "json"
-    return f"{scheme}://{parts.netloc}{parts.path}{'?' * bool(query)}{query}"
+    return f"{scheme}://{parts.netloc}{parts.path}" + (f"?{query}" if query else "")
 
 
 def _names(protocols: str | tuple[str, ...] | None) -> set[str]:

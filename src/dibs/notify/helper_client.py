@@ -17,6 +17,7 @@ from dibs.notify.messages import DEADLINE_SECONDS, Result, Send, Verdict, Vet
 
 _IDLE_SECONDS = 30
 _START_SECONDS = 30
+_HELPER_ARGUMENTS = ("-P", "-B", "-W", "ignore", "-m", "dibs.notify.helper_process")
 _PASSED_VARIABLES = re.compile(
     r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE"
     r"|PYTHON(PATH|HOME|USERBASE)|LD_LIBRARY_PATH|HOME|TZ"
@@ -72,15 +73,7 @@ class HelperClient:
             env = {k: value for k, value in os.environ.items() if _PASSED_VARIABLES.fullmatch(k)}
             with theirs:
                 process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-B",
-                        "-W",
-                        "ignore",
-                        "-m",
-                        "dibs.notify.helper_process",
-                    ],
+                    [sys.executable, *_HELPER_ARGUMENTS],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     # Else requests would lend the logins in the server's .netrc to anyone.

@@ -54,7 +54,8 @@ def _screen(text: str) -> list[str]:
             row = max(0, row - int(count or 1))
             rows[row].append(drawn)
         row += 1
-        rows += [[]] * (row == len(rows))
+        if row == len(rows):
+            rows.append([])
     return ["\r".join(drawings) for drawings in rows]
 
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 import psutil
 
-from dibs.home import Home
+from dibs.home import Home, replace_file
 from dibs.model.errors import Invalid
 from dibs.model.fingerprints import fingerprint_of
 
@@ -31,7 +31,7 @@ def keep_own_certificate(home: Home, names: Iterable[str]) -> str:
     path = os.path.join(home.lasting, _FILE)
     try:
         if not os.path.lexists(path):
-            _write(path, _make({*names, *_names_of_this_machine()}))
+            replace_file(path, _make({*names, *_names_of_this_machine()}))
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path, password=lambda: "")
     except ssl.SSLError:
         raise Invalid(
@@ -97,18 +97,3 @@ def _make(names: set[str]) -> bytes:
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return secret + certificate.public_bytes(pem)
-
-
-def _write(path: str, content: bytes) -> None:
-    """Puts the file on the disk whole, since clients are about to pin what it holds."""
-    partial = f"{path}.new"
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(partial, path)
-    folder = os.open(os.path.dirname(path), os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -50,9 +50,7 @@ def read_cluster(
         raise Invalid("Kubernetes needs lightkube; install the extra dibs-queue[kubernetes]")
     if kubeconfig and not os.path.isfile(kubeconfig):
         raise Invalid(f"kubeconfig: there is no file {kubeconfig}")
-    with naming("pod_timeout"):
-        if not (timeout := parse_duration(str(values.get("pod_timeout", 30)))):
-            raise Invalid("it must be longer than 0s")
+    timeout = read_timeout(values, "pod_timeout", 30)
     with naming("namespace"):
         namespace = namespace and check_namespace(namespace)
     with naming("tolerations"):
@@ -68,6 +66,13 @@ def read_cluster(
         pod_timeout=timeout,
         sync_queues=sync_queues,
     )
+
+
+def read_timeout(values: Mapping[str, Any], key: str, default: int) -> float:
+    with naming(key):
+        if not (timeout := parse_duration(str(values.get(key, default)))):
+            raise Invalid("it must be longer than 0s")
+    return timeout
 
 
 def _pod_template(path: str | None) -> PodTemplate:

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import ssl
+import struct
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,11 +15,11 @@ from litestar.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dibs.api.auth_middleware import PEER
+from dibs.control.services.auth.authentication import Peer
 from dibs.home import Home
 from dibs.model.errors import Invalid
 from dibs.model.worker_protocol import LARGEST_MESSAGE
 from dibs.server.options import ServerOptions
-from dibs.server.peers import identify_peer
 from dibs.server.sockets import TeamSocket, listen_on_unix
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ _LOOK_AFTER_SECONDS = 3
 class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        peer = identify_peer(transport.get_extra_info("socket"))
+        peer = _identify_peer(transport.get_extra_info("socket"))
         self.app_state = {**self.app_state, PEER: peer}
 
 
@@ -109,11 +110,8 @@ class HttpServer(uvicorn.Server):
             with suppress(Invalid):
                 if not os.path.exists(self._home.socket):
                     await self._listen(listen_on_unix(self._home.socket))
-                if (
-                    self._open_to_team
-                    and (team := self._team_socket)
-                    and not os.path.exists(team.path)
-                ):
+                team = self._team_socket
+                if team and self._open_to_team and not os.path.exists(team.path):
                     await self._listen(team.listen())
 
     async def _listen(self, listener: socket.socket) -> None:
@@ -137,3 +135,17 @@ class HttpServer(uvicorn.Server):
             await asyncio.wait(self.server_state.tasks, timeout=_DRAIN_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+
+def _identify_peer(connection: Any) -> Peer:
+    """Returns the Unix account on a Unix socket, and only the address on TCP.
+
+    The account that made a TCP connection proves nothing: it may be forwarding someone else's.
+    """
+    if connection.family == socket.AF_UNIX:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return Peer(struct.unpack("=iII", credentials)[1], over_tcp=False)
+    address = None
+    with suppress(OSError):  # it has hung up already
+        address = connection.getpeername()[0]
+    return Peer(None, True, address)

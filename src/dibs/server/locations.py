@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from dibs.home import Home
+from dibs.home import Home, replace_file
 from dibs.model.db_url import is_postgres, without_password
 from dibs.model.errors import Invalid
 
@@ -118,13 +118,9 @@ def _read(home: Home) -> Locations:
 
 
 def _write(home: Home, known: Locations) -> None:
-    partial = f"{home.locations_file}.partial"
+    # The standard library's encoder takes paths that are not UTF-8.
+    text = json.dumps(msgspec.structs.asdict(known), indent=1)
     try:
-        with open(partial, "w") as file:
-            # The standard library's encoder takes paths that are not UTF-8.
-            json.dump(msgspec.structs.asdict(known), file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, home.locations_file)
+        replace_file(home.locations_file, text.encode())
     except OSError as error:
         raise Invalid(f"cannot write {home.locations_file}: {error.strerror}") from None

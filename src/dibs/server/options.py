@@ -3,7 +3,6 @@
 import os
 import re
 import ssl
-import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,7 +12,7 @@ from msgspec import Struct
 
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.replicate.options import CloudOptions
-from dibs.configs import read_if_there, read_text
+from dibs.configs import parse_toml, read_if_there, read_text
 from dibs.control.drafting.resources import as_pairs, naming
 from dibs.home import TEAM_SOCKET, VISIBILITY_VARIABLES, Home, refuse_network_path
 from dibs.model.db_url import MALFORMED, is_postgres
@@ -21,10 +20,9 @@ from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid
 from dibs.model.settings import Settings, read_settings, read_switch
 from dibs.model.text import did_you_mean, quote
-from dibs.model.units import parse_duration
 from dibs.node.monitor import read_resources
 from dibs.server import locations
-from dibs.server.cluster_options import CLUSTER_OPTIONS, read_cluster
+from dibs.server.cluster_options import CLUSTER_OPTIONS, read_cluster, read_timeout
 from dibs.server.logs import read_log_format
 from dibs.store.store import check_postgres_url
 
@@ -150,12 +148,7 @@ def configured_in(home: Home) -> dict[str, Any]:
     path = home.config_file
     if not os.path.exists(path):
         return {}
-    try:
-        values = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise Invalid(f"{path} is not valid TOML: {error}") from None
-    except (RecursionError, ValueError):
-        raise Invalid(f"{path} is nested too deeply, or holds too long a number") from None
+    values = parse_toml(read_text(path), path)
     values = {key.replace("-", "_"): value for key, value in values.items()}
     values.pop("require_token", None)  # an earlier release's setting, which is now always so
     with naming(path):
@@ -248,13 +241,10 @@ def _cloud(home: Home, values: Mapping[str, Any]) -> CloudOptions | None:
     if not re.fullmatch("[!-~]+", token):
         raise Invalid("REPLICATE_API_TOKEN holds characters that no token has")
     _url("REPLICATE_BASE_URL", base_url)
-    with naming("cloud_timeout"):
-        if not (timeout := parse_duration(str(values.get("cloud_timeout", 20)))):
-            raise Invalid("it must be longer than 0s")
     return CloudOptions(
         base_url=base_url,
         token=token,
-        timeout=timeout,
+        timeout=read_timeout(values, "cloud_timeout", 20),
         public_url=_text(values, "public_url"),
     )
 

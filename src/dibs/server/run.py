@@ -17,8 +17,7 @@ from msgspec.structs import replace
 
 from dibs import __version__
 from dibs.api.app import create_app
-from dibs.api.joining import login_command
-from dibs.api.v1.service import ServerInfo
+from dibs.api.joining import ServerInfo, login_command
 from dibs.backends.local import LocalBackend
 from dibs.backends.protocol import Backends
 from dibs.backends.workers.hub import Hub

@@ -18,6 +18,7 @@ from dibs.model.errors import Standby, Unavailable
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.options import ServerOptions
+from dibs.server.process import on_stop_signal
 from dibs.store.database import Database
 
 log = logging.getLogger(__name__)
@@ -69,8 +70,7 @@ async def stand_by(
 ) -> bool:
     """Answers 503 until it has taken the database, or False if it is told to stop first."""
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    on_stop_signal(stop.set)
 
     async def answer(scope: Any, receive: Any, send: Any) -> None:
         async def send_to_worker(message: Any) -> None:

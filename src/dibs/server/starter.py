@@ -85,10 +85,8 @@ def _traits(pid: int) -> dict[str, tuple[object, str | None]]:
     found: dict[str, tuple[object, str | None]] = {}
     proc = Path(f"/proc/{pid}")
     with suppress(OSError):
-        nice, idle = (
-            os.getpriority(os.PRIO_PROCESS, pid),
-            os.sched_getscheduler(pid) == os.SCHED_IDLE,
-        )
+        nice = os.getpriority(os.PRIO_PROCESS, pid)
+        idle = os.sched_getscheduler(pid) == os.SCHED_IDLE
         found["nice"] = nice, f"nice {nice}" if nice > 0 else None
         found["idle"] = idle, "idle scheduling" if idle else None
     with suppress(OSError):

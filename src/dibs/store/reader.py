@@ -131,6 +131,9 @@ class Reader:
         query = _JOBS.where(*_conditions(wanted)).order_by(order)
         return self._load(query.limit(limit).offset(offset))
 
+    def running_jobs(self) -> list[JobRecord]:
+        return self.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
+
     def numbered(self, numbers: Sequence[int]) -> list[JobRecord]:
         """In that order."""
         found = self._load(_JOBS.where(jobs.c.number.in_(numbers)))

@@ -9,10 +9,9 @@ from contextlib import suppress
 
 from dibs.home import KEPT_FILES, LASTING_LINK, Home
 from dibs.model.errors import Invalid
-from dibs.model.job import JobFilter, JobRecord
+from dibs.model.job import JobRecord
 from dibs.model.node import Place
 from dibs.model.restores import CLEARED_CAUSE
-from dibs.model.states import Status
 from dibs.node.keeper.record import Record
 from dibs.server.storage.restores import holding, notices_of
 from dibs.store import Store
@@ -88,7 +87,7 @@ def remove_spent_results(results: str, store: Store) -> None:
 def running_here(store: Store) -> dict[str, JobRecord]:
     """By the handle of each of their replicas on this machine."""
     with store.read() as reader:
-        running = reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
+        running = reader.running_jobs()
     parts = ((part, job) for job in running for part in job.attempts[-1].parts)
     return {part.handle: job for part, job in parts if part.place is Place.LOCAL and not part.end}
 

@@ -9,8 +9,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from dibs.model.job import JobFilter
-from dibs.model.states import Status
 from dibs.store import Store
 
 
@@ -53,7 +51,7 @@ class FileMoves:
         if not self._folders:
             return set()
         with self._store.read() as reader:
-            return {job.id for job in reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))}
+            return {job.id for job in reader.running_jobs()}
 
     def _entries(self) -> Iterator[tuple[str, str, str]]:
         """Each job's id, with a file of its own and where that belongs."""

@@ -8,12 +8,10 @@ from typing import Any
 
 from dibs.home import Home
 from dibs.model.errors import Invalid
-from dibs.model.job import JobFilter
-from dibs.model.node import Place
-from dibs.model.states import Status
 from dibs.model.text import listing
 from dibs.model.transaction import Changes
 from dibs.node.keeper.record import Record
+from dibs.server.storage.clearing import running_here
 from dibs.store import Store
 
 
@@ -32,9 +30,8 @@ def claim_shared(store: Store, home: Home) -> list[str]:
     """A takeover cannot refuse, so it sets aside the attempts of other homes. Returns notices."""
     here, records = place_of(home), home.records_of(store.installation)
     with store.read() as reader:
-        meta, running = reader.meta(), reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
-    parts = ((part, job) for job in running for part in job.attempts[-1].parts)
-    local = {part.handle: job for part, job in parts if part.place is Place.LOCAL and not part.end}
+        meta = reader.meta()
+    local = running_here(store)
     known, before = meta.get("elsewhere", {}), meta.get("place", here)
     owners = {handle: before | {"job": job.id} for handle, job in local.items()} | known
     elsewhere = {
@@ -62,7 +59,7 @@ def refuse_unknown_jobs(store: Store, home: Home) -> None:
     if not has_files(records := home.records_of(store.installation)):
         return
     with store.read() as reader:
-        running = reader.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
+        running = reader.running_jobs()
         known = {*reader.meta().get("elsewhere", {})}
     known |= {part.handle for job in running for part in job.attempts[-1].parts}
     keepers: dict[str, str] = {}

@@ -62,7 +62,8 @@ class PostgresDatabase:
             if self._session is None:
                 self._session = Session(self._url)
                 migrate.is_current(self._name, *self._session.peek_schema())
-                time.sleep(_HEAD_START_SECONDS * self._holds_back)
+                if self._holds_back:
+                    time.sleep(_HEAD_START_SECONDS)
             if not self._session.try_lock():
                 return False
             self._begin_term(self._session)

@@ -9,6 +9,8 @@ from urllib.parse import quote
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 
+from dibs.home import sync_folder
+
 # How long a write waits for a lock that another program holds. The control loop waits with it.
 _BUSY_SECONDS = 0.5
 
@@ -68,11 +70,7 @@ def copy_database(path: str, destination: str, overwrite: bool) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_folder(folder)
 
 
 def _rename_unless_taken(path: str, destination: str) -> None:

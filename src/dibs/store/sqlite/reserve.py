@@ -34,10 +34,8 @@ class DiskReserve:
 
     def __init__(self, database_path: str) -> None:
         self._path = f"{database_path}.reserve"
-        self._wal, self._folder = (
-            f"{database_path}-wal",
-            os.path.dirname(os.path.abspath(self._path)),
-        )
+        self._wal = f"{database_path}-wal"
+        self._folder = os.path.dirname(os.path.abspath(self._path))
         disk = os.statvfs(self._folder)
         self._whole = min(_MOST_BYTES, disk.f_blocks * disk.f_frsize // 16)
         self._step = _LEAST_STEP
