@@ -24,7 +24,7 @@ class Account(NamedTuple):
         return os.getgrouplist(self.name, self.gid)
 
     def read(self, path: str, most_bytes: int) -> bytes | None:
-        """The start of a file, or None if the account sees no such file."""
+        """Returns the start of a file, or None if the account sees no such file."""
         if self._run("test", "-f", path) is None:
             return None
         if (raw := self._run("head", "-c", str(most_bytes), "--", path)) is None:
@@ -39,7 +39,10 @@ class Account(NamedTuple):
 
 
 def output_of(command: Sequence[str], account: Account | None) -> bytes | None:
-    """In a process of its own, since a change of account would affect every thread."""
+    """Runs a command as an account, and returns its output, or None if it fails.
+
+    It takes a process, since a change of account would affect every thread of this one.
+    """
     try:
         done = subprocess.run(
             command,
@@ -57,12 +60,12 @@ def output_of(command: Sequence[str], account: Account | None) -> bytes | None:
     return None if done.returncode else done.stdout
 
 
-# For a user who has no account: it may read only what everyone may.
+# Stands in for a user who has no Unix account. It may read only what everyone may.
 NOBODY = Account("nobody", 65534, 65534, "/")
 
 
 def look_up(name: str) -> Account:
-    """An account that a root server may run jobs as."""
+    """Returns the account of this name, if a root server may run jobs as it."""
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):

@@ -24,13 +24,13 @@ _FILE_KEYS = ("data_backend_config", "lycoris_config")
 _DEVICES_KEY = "accelerate_visible_devices"
 # SimpleTuner's web UI and dibs read these, and the trainer refuses a config that has one.
 _NOT_FOR_THE_TRAINER = (_DEVICES_KEY, "accelerate_strategy", "command")
-# What these hold decides a job's GPUs, files and name when it is submitted.
+# The values of these keys decide a job's GPUs, files and name when it is submitted.
 KEYS_READ = frozenset(
     {*_FILE_KEYS, *_NOT_FOR_THE_TRAINER, "num_processes", "tracker_run_name", "_metadata"}
 )
 # The trainer looks for this beside a config that names no dataloader.
 _DEFAULT_DATALOADER = "multidatabackend.json"
-# In the order in which SimpleTuner prefers them.
+# A config's formats, in the order in which SimpleTuner prefers them.
 _SUFFIXES = (".json", ".toml", ".env")
 _PROCESSES_VARIABLE, _EXTRA_ARGS_VARIABLE = "TRAINING_NUM_PROCESSES", "TRAINER_EXTRA_ARGS"
 # The keys that dibs itself reads, as a config of variables spells them.
@@ -81,7 +81,7 @@ class TrainingConfig:
     def of(
         cls, snapshot: dict[str, str], variables: Mapping[str, str], source: str
     ) -> "TrainingConfig":
-        """The config in a snapshot, whose `config.env` has given those variables."""
+        """Returns the config in a snapshot. `variables` are what its `config.env` sets."""
         if CONFIG_FILE in snapshot:
             return cls(snapshot[CONFIG_FILE], source, variables)
         values = {key: variables[name] for key, name in _VARIABLES.items() if name in variables}
@@ -107,7 +107,7 @@ class TrainingConfig:
 
     @property
     def devices(self) -> tuple[int, ...]:
-        """The indices to run on. Too few are ignored."""
+        """The indices of the GPUs to run on; none if the config lists fewer than it needs."""
         listed = self.listed_devices
         return tuple(listed[: self.gpus]) if len(listed) >= self.gpus else ()
 
@@ -130,7 +130,7 @@ class TrainingConfig:
         return {key: path for key, path in values if path and isinstance(path, str)}
 
     def text_of(self, key: str, snapshot: dict[str, str]) -> str | None:
-        """The file that the key names, as the snapshot has it."""
+        """Returns the text, from the snapshot, of the file that a key names."""
         path = self.named_files().get(key)
         name = path and _snapshot_name(key, path, snapshot)
         return snapshot[name] if name else None
@@ -153,7 +153,7 @@ class TrainingConfig:
     def render(
         self, snapshot: dict[str, str], folder: str, gpus: int, defaults: Mapping[str, Any]
     ) -> str:
-        """The `config.json` that its job gets: with the number of GPUs, and the copied files."""
+        """Returns the job's `config.json`, with its number of GPUs and the copied files' paths."""
         updates: dict[str, Any] = {**defaults, **self._copies(snapshot, folder)}
         if gpus != self.gpus:
             updates["num_processes"] = gpus
@@ -171,7 +171,7 @@ class TrainingConfig:
     def render_variables(
         self, snapshot: dict[str, str], folder: str, defaults: Mapping[str, Any]
     ) -> dict[str, str]:
-        """The changes that `render` makes, for a config that is only variables."""
+        """Returns `render`'s changes as variables, for a config that is only variables."""
         found = {_VARIABLES[key]: path for key, path in self._copies(snapshot, folder).items()}
         if defaults:
             flags = [f"--{key}={json.dumps(value)}" for key, value in defaults.items()]
@@ -198,7 +198,7 @@ class TrainingConfig:
 
 
 def find_named(root: str, name: str) -> str:
-    """The path of the config of that name, which may not lead out of the root."""
+    """Returns the path of the config of that name, which may not lead out of the root."""
     check_name("the config name", name)
     real_root = os.path.realpath(root)
 
@@ -216,20 +216,20 @@ def find_named(root: str, name: str) -> str:
 
 
 def find_at(base: str) -> str | None:
-    """`BASE/config.json`, else `BASE.json`; and failing those, the same in TOML or as variables."""
+    """Returns the first file of `BASE/config.json`, `BASE.json`, and the same as .toml and .env."""
     paths = (stem + end for end in _SUFFIXES for stem in (os.path.join(base, "config"), base))
     return next(filter(os.path.isfile, paths), None)
 
 
 def name_of(path: str) -> str:
-    """The base that `find_at` finds that file for."""
+    """Returns a config's name: the base for which `find_at` finds its file."""
     stem = os.path.splitext(path)[0] if suffix_of(path) else path
     folder, name = os.path.split(stem)
     return folder or "." if name in ("config", ".env") else stem
 
 
 def suffix_of(path: str) -> str | None:
-    """The suffix that gives a config's format, in lower case; None if the path has no such one."""
+    """Returns the suffix that gives a config's format, in lower case, or None if it has none."""
     return next(filter(path.lower().endswith, _SUFFIXES), None)
 
 
@@ -243,7 +243,7 @@ def take_snapshot(
     env: Mapping[str, str] | None,
     read: Callable[[str], str | None] = read_if_there,
 ) -> dict[str, str]:
-    """The config at `path` and the files that go with it. Its relative paths start at `cwd`."""
+    """Reads the config at `path` and the files that it names. Relative paths start at `cwd`."""
     folder = os.path.dirname(path)
     if (text := read(path)) is None:
         raise NotFound(f"there is no config at {quote(path)}")
@@ -275,7 +275,7 @@ def take_snapshot(
 
 
 def read_text(path: str, most_bytes: int = MAX_BODY_BYTES) -> str:
-    """A text file, however an editor saved it."""
+    """Reads a text file, or standard input, of a limited size."""
     source = 0 if path == STANDARD_INPUT else path
     try:
         with open(source, "rb", closefd=source != 0) as file:

@@ -23,7 +23,7 @@ TEAM_SOCKET = "/run/dibs/dibs.sock"
 # variables for jobs of the killed server that this one replaces, if there is one.
 ON_DEMAND_VARIABLE = "DIBS_STARTED_ON_DEMAND"
 
-# What people, and not jobs, put in a home.
+# The files in a home that must outlast a clearing, and that no job writes.
 KEPT_FILES = ("config.toml", "cloud.env", "config", "home.id")
 # In a home that may be cleared, the link to its lasting folder.
 LASTING_LINK = "lasting"
@@ -43,7 +43,7 @@ class Home:
     def __init__(self, path: str, notice: str | None = None, lasting: str | None = None) -> None:
         """`lasting` is where all that must last is kept, if the system may clear `path`."""
         self.path = path = os.path.abspath(os.path.expanduser(path))
-        self.notice = notice  # why it is not where the user would look
+        self.notice = notice  # why the home is not where the user would look
         self.lasting = lasting = lasting or path
         self.may_be_cleared = lasting != path
         self.database = os.path.join(path, "dibs.db")
@@ -62,15 +62,15 @@ class Home:
         self.id_file = self._kept("home.id")
 
     def records_of(self, installation: str) -> str:
-        """A folder for each database, since one home can be used with several."""
+        """Returns the folder of one database's keeper records. A home can serve several."""
         return os.path.join(self.records, installation)
 
     def results_of(self, installation: str) -> str | None:
-        """Where keepers copy their results, if their records may be cleared away."""
+        """Returns where keepers copy their results, if their records may be cleared away."""
         return os.path.join(self.lasting, "results", installation) if self.may_be_cleared else None
 
     def mirror_of(self, database: str) -> str | None:
-        """Where a database has its lasting copy, if it may be cleared away."""
+        """Returns where a database has its lasting copy, if the database may be cleared away."""
         folder, name = os.path.split(database)
         if self.may_be_cleared and folder == os.path.realpath(self.path):
             return os.path.join(self.lasting, f"{name}.mirror")
@@ -97,7 +97,7 @@ class Home:
             ) from None
 
     def _kept(self, name: str) -> str:
-        """The path of one of `KEPT_FILES`. One in `path` counts, until a server has moved it."""
+        """Returns the path of one of `KEPT_FILES`, which is in `path` until a server moves it."""
         near = os.path.join(self.path, name)
         if self.may_be_cleared and os.path.exists(near) and not os.path.islink(near):
             return near
@@ -105,7 +105,7 @@ class Home:
 
 
 def create_log_folder(path: str) -> None:
-    """Whoever could write to it could plant a link, and have a job's output go anywhere."""
+    """Makes the log folder. Refuses one that others can write to, and so could plant links in."""
     try:
         os.makedirs(path, 0o700, exist_ok=True)
         if os.stat(path).st_mode & (stat.S_IWGRP | stat.S_IWOTH):
@@ -136,12 +136,15 @@ def sync_folder(folder: str) -> None:
 
 
 def shared_snapshots_of(installation: str) -> str:
-    """Outside the home, which jobs that run as other accounts cannot enter. Only root has any."""
+    """Returns a root server's folder for the snapshots of jobs that run as other accounts.
+
+    It is outside the home, which those jobs cannot enter.
+    """
     return os.path.join(SHARED_SNAPSHOTS_ROOT, f"dibs-snapshots-{installation}")
 
 
 def former_shared_snapshots_of(installation: str) -> str:
-    """Where an earlier release kept them."""
+    """Returns where the first release kept the snapshots of jobs that run as other accounts."""
     return os.path.join(LOCAL_FALLBACK_ROOT, f"dibs-snapshots-{installation}")
 
 
@@ -202,7 +205,7 @@ def _network_filesystem(path: str) -> str | None:
 
 @contextmanager
 def socket_address(path: str) -> Iterator[str]:
-    """A name for the socket that `bind` and `connect` accept, however long its path is."""
+    """Yields a name for the socket that `bind` and `connect` accept, however long its path is."""
     if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH or sys.platform != "linux":
         yield path
         return
@@ -214,7 +217,7 @@ def socket_address(path: str) -> Iterator[str]:
 
 
 def read_server_lock(path: str) -> tuple[bool, dict[str, Any]]:
-    """Whether a server holds the lock, and what it wrote there.
+    """Returns whether a server holds the lock, and the note that it wrote there.
 
     A server that stops in good order clears its note, so a note without a holder means
     that it was killed.

@@ -1,5 +1,5 @@
-"""Whether this machine's clock is right. Order never depends on it, but these do: the times
-shown, `--at`, budgets' periods, and the expiry of tokens and certificates."""
+"""Checks that this machine's clock is right. The order of jobs never depends on it, but these do:
+the times shown, `--at`, budgets' periods, and the expiry of tokens and certificates."""
 
 import ctypes
 import os
@@ -38,7 +38,7 @@ def check_clock(setup: Setup, ahead_of_server: float | None) -> Iterator[Finding
 
 
 def kernel_clock_state() -> int:
-    """-1 if it will not say. A `struct timex` of zeros asks, and sets nothing."""
+    """Returns adjtimex's clock state, or -1 if unknown. A `struct timex` of zeros sets nothing."""
     if sys.platform != "linux":
         return -1
     return int(ctypes.CDLL(None).adjtimex(ctypes.create_string_buffer(512)))

@@ -1,4 +1,4 @@
-"""Whether this machine's GPUs answer, asked as a server would ask."""
+"""Checks that this machine's GPUs answer, asking as a server would."""
 
 import glob
 import queue
@@ -36,7 +36,7 @@ _REMEDY_FOR = {
 
 def check_driver(setup: Setup) -> Iterator[Finding]:
     survey = Survey(setup.gpu_sources or sources_for(None), dict(setup.visibility))
-    if (devices := _take(survey)) is None:
+    if (devices := _read_devices(survey)) is None:
         yield fail(f"the GPU driver did not answer in {PATIENCE_SECONDS:g}s", _RESET)
         return
     for device in devices:
@@ -64,8 +64,8 @@ def _without_gpus(note: str, remedy: str) -> Finding:
     return ok("this machine has no GPUs; jobs that need none can run")
 
 
-def _take(survey: Survey) -> list[Device] | None:
-    """In a daemon, since a call into a broken driver may never return."""
+def _read_devices(survey: Survey) -> list[Device] | None:
+    """Returns the GPUs, or None on a time-out. A call into a broken driver may never return."""
     answers: queue.SimpleQueue[list[Device]] = queue.SimpleQueue()
 
     def ask() -> None:

@@ -11,7 +11,7 @@ from dibs.model.errors import Invalid
 
 
 def examine() -> list[tuple[str, Finding]]:
-    """Each finding, with the name of its check."""
+    """Runs every check, and returns each finding with the name of its check."""
     try:
         home = find_home()
     except Invalid as error:  # and the other checks have nowhere to look

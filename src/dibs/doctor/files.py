@@ -1,4 +1,4 @@
-"""Whether a server has room for its files, may write them, and has them to itself."""
+"""Checks that a server has room for its files, may write them, and has them to itself."""
 
 import os
 import stat

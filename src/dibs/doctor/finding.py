@@ -1,4 +1,4 @@
-"""What a check says."""
+"""The result of a check: its status, its message and the remedy."""
 
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,7 @@ def ok(message: str) -> Finding:
 
 
 def warn(message: str, remedy: str) -> Finding:
-    """dibs works, but not as well or as safely as it should."""
+    """Returns a warning: dibs works, but not as well or as safely as it should."""
     return Finding("warn", message, remedy)
 
 
@@ -23,6 +23,6 @@ def fail(message: str, remedy: str) -> Finding:
 
 
 def fail_as(error: Exception) -> Finding:
-    """For an error that ends in its remedy."""
+    """Returns a failure made of an error whose message ends in its remedy."""
     message, _, remedy = str(error).rpartition("; ")
     return fail(message, remedy)

@@ -1,4 +1,4 @@
-"""Whether the server that commands would use is there, ready, and knows the caller."""
+"""Checks that the server that commands would use is there, ready, and knows the caller."""
 
 import shlex
 import time
@@ -30,7 +30,7 @@ _REMEDY_FOR: dict[type[DibsError], str] = {
 
 class ServerCheck:
     def __init__(self) -> None:
-        self.clock_ahead: float | None = None  # this machine's, in seconds
+        self.clock_ahead: float | None = None  # seconds by which this machine leads the server
 
     def run(self) -> list[Finding]:
         try:
@@ -60,7 +60,7 @@ class ServerCheck:
             theirs = datetime.fromisoformat(ask("/healthz")["time"]).timestamp()
         except (KeyError, TypeError, ValueError):  # many programs have that route
             raise DibsError(f"{endpoint.url} answers, but not as a dibs server does") from None
-        # It read its clock at some moment of the request, so only the rest is certain.
+        # The server read its clock during the request, so only a gap beyond that is certain.
         self.clock_ahead = min(max(theirs, asked), time.time()) - theirs
         ask("/readyz")
         info, me = ask("/api/v1/server"), ask("/api/v1/me")

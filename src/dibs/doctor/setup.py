@@ -25,7 +25,7 @@ class Setup(NamedTuple):
 
 
 def read_setup(home: Home) -> tuple[Setup, Finding]:
-    """With the options of its unit, or else of the server that runs or was killed."""
+    """Reads the options of the systemd unit, or else of the server that runs or was killed."""
     variables: dict[str, str] = {}
     with suppress(Invalid):  # the check of permissions says why
         variables = read_server_lock(home.server_lock)[1].get("variables", {})

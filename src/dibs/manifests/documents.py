@@ -23,6 +23,8 @@ _JSON_ESCAPE = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0
 
 
 class Field:
+    """A value in a document, with the line that it stands on."""
+
     __slots__ = ("height", "key", "line", "size", "source", "value")
 
     def __init__(
@@ -30,10 +32,10 @@ class Field:
     ):
         self.value, self.source, self.line = value, source, line
         self.key = ""  # what it is called in messages
-        self.size, self.height = 1, 0  # with its aliases written out
+        self.size, self.height = 1, 0  # its nodes and levels, with aliases expanded
 
     def error(self, message: str) -> Invalid:
-        """Text that came from no file has no source, and no lines worth naming."""
+        """Returns an error that names the field's file and line, if its text came from a file."""
         return Invalid(f"{self.source}, line {self.line}: {message}" if self.source else message)
 
     @contextmanager
@@ -44,7 +46,7 @@ class Field:
             raise self.error(f"{prefix}{self.key}: {error}") from None
 
     def mapping(self, known: Collection[str] | None = None) -> dict[str, "Field"]:
-        """Its entries, less those that are null."""
+        """Returns a mapping's entries that are not null. Refuses keys that are not `known`."""
         if not isinstance(self.value, dict | None):
             raise self._wrong_kind("a mapping of names to values")
         entries = self.value or {}
@@ -93,7 +95,7 @@ class Field:
 
 
 def read_documents(text: str, source: str) -> list[Field]:
-    """Empty documents are left out."""
+    """Parses YAML or JSON into its documents, leaving out empty ones."""
     # Files that were joined with `cat` keep each one's byte-order mark.
     text = re.sub("(?m)^\ufeff", "", text)
     if text.lstrip().startswith(("{", "[")):
@@ -108,7 +110,7 @@ def read_documents(text: str, source: str) -> list[Field]:
 
 
 def _as_yaml_escape(escape: re.Match[str]) -> str:
-    """JSON writes an emoji as a pair of surrogates, which YAML refuses."""
+    """Rewrites JSON's escaped surrogate pair, as of an emoji, which YAML would refuse."""
     if escape[1] is None:
         return escape[0]
     character = json.loads(f'"{escape[1]}"')
@@ -207,7 +209,7 @@ def _set(entries: dict[str, Field], field: Field) -> None:
 
 
 class _Merged(Field):
-    """It came by `<<`, so a key of the mapping's own may replace it."""
+    """A field that was merged in by `<<`, so that a key of the mapping's own may replace it."""
 
 
 def _describe(error: Exception, text: str, source: str) -> Invalid:

@@ -1,4 +1,4 @@
-"""Whole manifests: a file of them into queues, and a queue into one."""
+"""Reads a file of manifests into queues, and writes a queue as a manifest."""
 
 import re
 from collections.abc import Iterator
@@ -81,7 +81,7 @@ def as_yaml(document: object) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """Kubernetes takes more words for numbers and switches than PyYAML does."""
+        """Quotes the strings that Kubernetes, unlike PyYAML, would read as numbers or booleans."""
         risky = re.fullmatch(r"[-+.0-9][-+._0-9a-fA-Fxo]*|[yYnN]", data)
         return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if risky else None)
 

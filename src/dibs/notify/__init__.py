@@ -1,1 +1,1 @@
-"""Delivering a message through apprise, which only the courier's processes ever import."""
+"""Delivers a message through apprise, which only the helper process and its forks import."""

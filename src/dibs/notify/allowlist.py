@@ -43,7 +43,7 @@ class ConnectionTarget(Struct, frozen=True):
 
 
 def read_allowance(pattern: str) -> AllowlistEntry:
-    """Its errors do not repeat it, since it may be someone's whole destination."""
+    """Parses an allow-list entry. Errors never quote it, since it may be a whole secret URL."""
     found = _PATTERN.fullmatch(pattern.strip()) if len(pattern) <= _LONGEST_PATTERN else None
     if found is None:
         raise Invalid(
@@ -68,17 +68,17 @@ def plain_host(host: str) -> str:
     return host.lower().strip("[]").removesuffix(".")
 
 
-def covers(allowance: AllowlistEntry, schemes: Collection[str], target: ConnectionTarget) -> bool:
-    """`schemes` are the names that the destination's service goes by."""
-    if allowance.scheme in WEB_SCHEMES:
-        same_kind = target.protocol in (allowance.scheme, "https")
+def covers(entry: AllowlistEntry, schemes: Collection[str], target: ConnectionTarget) -> bool:
+    """Returns whether an entry allows a connection. `schemes` name the destination's service."""
+    if entry.scheme in WEB_SCHEMES:
+        same_kind = target.protocol in (entry.scheme, "https")
     else:
-        same_kind = allowance.scheme in schemes
+        same_kind = entry.scheme in schemes
     return (
         same_kind
-        and _covers_host(allowance.host, target.host)
-        and _covers_port(allowance.port, target)
-        and _covers_path(allowance.path, target.path)
+        and _covers_host(entry.host, target.host)
+        and _covers_port(entry.port, target)
+        and _covers_path(entry.path, target.path)
     )
 
 
@@ -107,7 +107,7 @@ def _covers_path(prefix: str, path: str) -> bool:
 
 
 def _segments(path: str) -> list[str] | None:
-    """None if some server might take it to lead upwards."""
+    """Returns a path's decoded segments, or None if some server might resolve it upwards."""
     plain = path
     while (decoded := unquote(plain)) != plain:
         plain = decoded

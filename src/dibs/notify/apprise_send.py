@@ -1,4 +1,4 @@
-"""Runs one errand with apprise. It leaves the process unfit for another."""
+"""Runs one request with apprise, in a fork of the helper process that is used only once."""
 
 import logging
 import re
@@ -13,14 +13,14 @@ from apprise.plugins import N_MGR, url_to_dict
 
 from dibs.model.notifications import ANY_HOST, AllowlistEntry, Topic, scheme_of
 from dibs.notify.allowlist import WEB_SCHEMES
-from dibs.notify.failure_text import Witness, explain
+from dibs.notify.failure_text import ErrorRecorder, explain
 from dibs.notify.guard import LOCAL_FILES, Guard
 from dibs.notify.messages import DEADLINE_SECONDS, MessageBody, Result, Send, Verdict, Vet
 
 _MAIL = "mailto"
 _SOCKET_SECONDS = DEADLINE_SECONDS * 2 / 3
 _TITLE_MARKUP = 16
-# A job's name or log must not ring everyone in a channel.
+# A job's name or log must not notify everyone in a channel.
 _MENTION = re.compile(r"@(?=(everyone|here|channel|all|room)\b(?!\.\w))")
 _TYPE_OF = {
     None: NotifyType.INFO,
@@ -33,24 +33,27 @@ _SERVICES: dict[str, Any] = {scheme: N_MGR[scheme] for scheme in N_MGR.schemas()
 
 def run(request: Send | Vet, finish: Callable[[Result], NoReturn]) -> NoReturn:
     if isinstance(request, Vet):
-        cause = _why_useless(request.allowance)
+        cause = _why_entry_cannot_match(request.entry)
         finish(Result(Verdict.UNUSABLE if cause else Verdict.DONE, cause))
-    guard, witness = Guard(request, finish), Witness()
+    guard, recorder = Guard(request, finish), ErrorRecorder()
     logger = logging.getLogger("apprise")
-    logger.handlers, logger.propagate = [witness], False
+    logger.handlers, logger.propagate = [recorder], False
     logger.setLevel(logging.DEBUG)
     guard.install()
     service = _service_for(request.url, guard)
-    witness.error = None
-    if _send(service, request.letter or MessageBody(None, "dibs", "dibs")) and request.letter:
+    recorder.error = None
+    if _send(service, request.body or MessageBody(None, "dibs", "dibs")) and request.body:
         guard.end(Verdict.DONE)
-    if request.letter is None:
+    if request.body is None:
         guard.end(Verdict.UNUSABLE, f"the {guard.service} URL names nobody to send to")
-    guard.end(*explain(witness.error, guard.status))
+    guard.end(*explain(recorder.error, guard.status))
 
 
 def why_unfit(scheme: str) -> str | None:
-    """The guard sees only requests and smtplib, which also leaves out desktops and syslog."""
+    """Returns why dibs cannot send to a scheme, or None if it can.
+
+    The guard sees only requests and smtplib, which also leaves out desktops and syslog.
+    """
     if (kind := _SERVICES.get(scheme)) is None:
         return "apprise knows no service with that scheme"
     uses_requests = any("requests" in vars(sys.modules[base.__module__]) for base in kind.__mro__)
@@ -59,15 +62,15 @@ def why_unfit(scheme: str) -> str | None:
     return f"dibs sends only by HTTP and SMTP, and {scheme}:// uses neither"
 
 
-def _why_useless(allowance: AllowlistEntry) -> str | None:
-    scheme = allowance.scheme
+def _why_entry_cannot_match(entry: AllowlistEntry) -> str | None:
+    scheme = entry.scheme
     if scheme in WEB_SCHEMES:
         return None
     if cause := why_unfit(scheme):
         return cause
-    if allowance.host != ANY_HOST and "host" not in _SERVICES[scheme].template_tokens:
+    if entry.host != ANY_HOST and "host" not in _SERVICES[scheme].template_tokens:
         return f"the URLs of {scheme} name no host; allow {scheme}:// alone"
-    if allowance.path and _SERVICES[scheme] is _SERVICES[_MAIL]:
+    if entry.path and _SERVICES[scheme] is _SERVICES[_MAIL]:
         return "mail is allowed by its server's host and port, without a path"
     return None
 
@@ -92,15 +95,15 @@ def _service_for(url: str, guard: Guard) -> Any:
     if option := _file_option(kind, values):
         guard.end(Verdict.FORBIDDEN, f"{LOCAL_FILES}, as {option}= would")
     asset = AppriseAsset(app_id="dibs", app_desc="dibs", image_url_mask="", image_url_logo="")
-    patience = {"cto": _SOCKET_SECONDS, "rto": _SOCKET_SECONDS}
+    timeouts = {"cto": _SOCKET_SECONDS, "rto": _SOCKET_SECONDS}
     try:
-        return kind(**values | patience | {"asset": asset, "redirect": False})
+        return kind(**values | timeouts | {"asset": asset, "redirect": False})
     except Exception:  # plugins raise many kinds, whose messages hold the URL
         guard.end(Verdict.UNUSABLE, unreadable)
 
 
 def _as_webhook(url: str) -> str:
-    """apprise sends a query's parameter on only if its name begins with a dash."""
+    """Turns an HTTP URL into apprise's json://, where only parameters with a dash are sent on."""
     parts = urlsplit(url)
     query = "&".join(f"-{pair}" for pair in parts.query.split("&") if pair)
     scheme = "jsons" if parts.scheme == "https" else "json"
@@ -112,7 +115,10 @@ def _names(protocols: str | tuple[str, ...] | None) -> set[str]:
 
 
 def _file_option(kind: Any, values: dict[str, Any]) -> str | None:
-    """The guard would stop the reading. Refusing first hides even whether the file is there."""
+    """Returns the URL's option that names a local file, if it has one.
+
+    The guard would stop the reading, but refusing first hides even whether the file is there.
+    """
     for name, about in kind.template_args.items():
         names_file = re.search(r"(Path|File)$", str(about.get("name", "")))
         if name in values.get("qsd", ()) and (names_file or name == "attach"):
@@ -120,8 +126,8 @@ def _file_option(kind: Any, values: dict[str, Any]) -> str | None:
     return None
 
 
-def _send(service: Any, letter: MessageBody) -> bool:
-    """The log loses its first lines until it fits, since its last say most."""
+def _send(service: Any, message: MessageBody) -> bool:
+    """Sends the message. The log loses its first lines until it fits, since its last say most."""
     form = service.resolve_format(NotifyFormat.TEXT)
 
     def as_text(text: str) -> str:
@@ -130,19 +136,19 @@ def _send(service: Any, letter: MessageBody) -> bool:
     def body(log: list[str]) -> str:
         if log and form == NotifyFormat.MARKDOWN:
             block = "\n".join(log).replace("```", "'''")
-            return as_text(f"{letter.text}\n\n{letter.log_heading}") + f"\n```\n{block}\n```"
+            return as_text(f"{message.text}\n\n{message.log_heading}") + f"\n```\n{block}\n```"
         return as_text(
-            "\n".join([letter.text, "", letter.log_heading, *log]) if log else letter.text
+            "\n".join([message.text, "", message.log_heading, *log]) if log else message.text
         )
 
-    # A service that has no titles puts it in the body.
-    title, log = letter.title if service.title_maxlen > 0 else as_text(letter.title), letter.log
+    # A service that has no titles puts the title in the body.
+    title, log = message.title if service.title_maxlen > 0 else as_text(message.title), message.log
     while log and len(title) + len(body(log)) + _TITLE_MARKUP > service.body_maxlen:
         log = log[1:]
     sent = service.notify(
         body=body(log),
         title=title,
-        notify_type=_TYPE_OF.get(letter.topic, NotifyType.WARNING),
+        notify_type=_TYPE_OF.get(message.topic, NotifyType.WARNING),
         body_format=form,
         body_passthrough=False,
         overflow=OverflowMode.TRUNCATE,

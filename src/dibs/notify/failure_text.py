@@ -11,11 +11,11 @@ from http.client import responses
 
 from dibs.notify.messages import Verdict
 
-_PASSING_STATUSES = (408, 425, 429)
+_TRANSIENT_STATUSES = (408, 425, 429)
 
 
-class Witness(logging.Handler):
-    """apprise catches every error and logs it, which is the moment to see what it was."""
+class ErrorRecorder(logging.Handler):
+    """Keeps the last exception that apprise handled. It raises none, but logs while it handles."""
 
     error: BaseException | None = None
 
@@ -25,9 +25,9 @@ class Witness(logging.Handler):
 
 def explain(error: BaseException | None, status: int | None) -> tuple[Verdict, str]:
     if status and status >= 300:
-        passing = status >= 500 or status in _PASSING_STATUSES
+        transient = status >= 500 or status in _TRANSIENT_STATUSES
         cause = f"it answered {status} {responses.get(status, '')}".strip()
-        return Verdict.TROUBLE if passing else Verdict.REFUSED, cause
+        return Verdict.TROUBLE if transient else Verdict.REFUSED, cause
     for each in _chain(error):
         if found := _of_mail(each) or _of_network(each):
             return found

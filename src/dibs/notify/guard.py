@@ -1,4 +1,4 @@
-"""Stands between apprise and the world, for the one errand of this process.
+"""Checks apprise's connections and file access, for the one request that this process runs.
 
 A URL can steer apprise in many ways (`?smtp=`, `?port=`, a second `@`, a service's own discovery),
 so the URL is not what is judged: each connection is, as it is about to be made. A breach ends the
@@ -41,7 +41,7 @@ mimetypes.init()  # it reads files, so before any guard is up
 
 class Guard:
     def __init__(self, request: Send, finish: Callable[[Result], NoReturn]) -> None:
-        self._errand, self._finish = request, finish
+        self._request, self._finish = request, finish
         self.service = ""
         self.schemes: Collection[str] = ()
         self.status: int | None = None  # of the last HTTP reply
@@ -60,18 +60,18 @@ class Guard:
             return response
 
         HTTPAdapter.send = guarded  # type: ignore[method-assign, assignment]
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
 
     def end(self, verdict: Verdict, cause: str | None = None) -> NoReturn:
         shown = f"{self.service} ({self._target})" if self._target else None
         self._finish(Result(verdict, cause, shown))
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             if not _is_for_an_import() and not _is_library_data(arguments[0], arguments[2]):
                 self.end(Verdict.FORBIDDEN, LOCAL_FILES)
         elif event == "smtplib.connect":
-            self._pass(ConnectionTarget(SMTP, plain_host(arguments[1]), arguments[2]))
+            self._check_target(ConnectionTarget(SMTP, plain_host(arguments[1]), arguments[2]))
         elif event in ("socket.connect", "socket.sendto"):
             self._before_connecting(*arguments)
         elif event.startswith(_RUNS_PROGRAMS + _CHANGES_FILES):
@@ -80,15 +80,17 @@ class Guard:
     def _before_request(self, request: PreparedRequest, proxies: dict[str, str]) -> None:
         url = urlparse(request.url or "")
         steers = _STEERING_HEADERS.intersection(name.lower() for name in request.headers)
-        if steers and self._errand.allowed is not None:
+        if steers and self._request.allowed is not None:
             self.end(Verdict.FORBIDDEN, f"a destination may not set the header {min(steers)}")
         path = request.path_url.partition("?")[0]
-        self._pass(ConnectionTarget(url.scheme, plain_host(url.hostname or ""), url.port, path))
+        self._check_target(
+            ConnectionTarget(url.scheme, plain_host(url.hostname or ""), url.port, path)
+        )
         if select_proxy(request.url or "", proxies):
             self._must_be_public = False  # the connection is to the server's own proxy
 
-    def _pass(self, target: ConnectionTarget) -> None:
-        self._target, allowed = target, self._errand.allowed
+    def _check_target(self, target: ConnectionTarget) -> None:
+        self._target, allowed = target, self._request.allowed
         if allowed is not None:
             hosts = {each.host for each in allowed if covers(each, self.schemes, target)}
             if not hosts:
@@ -102,7 +104,7 @@ class Guard:
             with suppress(OSError, UnicodeError):
                 for *_, address in socket.getaddrinfo(target.host, None):
                     self._require_public(str(address[0]))
-        if self._errand.letter is None:
+        if self._request.body is None:
             self.end(Verdict.DONE)
         self._may_connect = True
 

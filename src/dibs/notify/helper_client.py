@@ -1,6 +1,6 @@
 """The server's side of the process that runs apprise.
 
-In a process of its own, an errand can be guarded and cut off whatever it is doing, and apprise
+In a process of its own, a request can be guarded and cut off whatever it is doing, and apprise
 takes memory only while there is something to send.
 """
 
@@ -26,14 +26,14 @@ _PASSED_VARIABLES = re.compile(
 
 class HelperClient:
     def __init__(self) -> None:
-        self._depot: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._under_way = 0
-        self._dismissal: asyncio.TimerHandle | None = None
+        self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._in_flight = 0
+        self._idle_timer: asyncio.TimerHandle | None = None
 
     async def run(self, request: Send | Vet) -> Result:
-        if self._dismissal:
-            self._dismissal.cancel()
-        self._under_way += 1
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._in_flight += 1
         try:
             async with asyncio.timeout(DEADLINE_SECONDS + _START_SECONDS):
                 return json.decode(await self._exchange(json.encode(request)), type=Result)
@@ -42,13 +42,13 @@ class HelperClient:
         except OSError as error:
             return Result(Verdict.TROUBLE, f"the sending process failed: {error.strerror}")
         finally:
-            self._under_way -= 1
-            if not self._under_way:
-                self._dismissal = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.close)
 
     def close(self) -> None:
-        if self._depot:
-            (process, control), self._depot = self._depot, None
+        if self._helper:
+            (process, control), self._helper = self._helper, None
             control.close()
             asyncio.get_running_loop().run_in_executor(None, process.wait)
 
@@ -66,9 +66,9 @@ class HelperClient:
             return reply
 
     def _control(self) -> socket.socket:
-        if self._depot and self._depot[0].poll() is not None:
+        if self._helper and self._helper[0].poll() is not None:
             self.close()
-        if self._depot is None:
+        if self._helper is None:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             env = {k: value for k, value in os.environ.items() if _PASSED_VARIABLES.fullmatch(k)}
             with theirs:
@@ -81,5 +81,5 @@ class HelperClient:
                     start_new_session=True,
                 )
             ours.setblocking(False)
-            self._depot = process, ours
-        return self._depot[1]
+            self._helper = process, ours
+        return self._helper[1]

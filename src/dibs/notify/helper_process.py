@@ -1,4 +1,4 @@
-"""The courier's own process. It loads apprise once, and forks for each errand."""
+"""The helper process, which loads apprise once and forks for each request."""
 
 import importlib
 import os
@@ -23,20 +23,20 @@ Run = Callable[[Send | Vet, Finish], NoReturn]
 
 
 def serve() -> None:
-    """Its standard input brings a socket for each errand, and ends when the server does."""
+    """Serves requests until the server ends. Standard input brings a socket for each request."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server, run = socket.socket(fileno=0), None
     while fds := socket.recv_fds(server, 1, 1)[1]:
-        run = run or _load()
-        with socket.socket(fileno=fds[0]) as line:
+        run = run or _load_apprise()
+        with socket.socket(fileno=fds[0]) as connection:
             if os.fork() == 0:
                 server.close()
-                _attend(line, run or _lacking)
+                _run_request(connection, run or _report_no_apprise)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _load() -> Run | None:
-    importlib.invalidate_caches()  # it may have been installed since the last errand
+def _load_apprise() -> Run | None:
+    importlib.invalidate_caches()  # it may have been installed since the last request
     try:
         from dibs.notify.apprise_send import run
     except ImportError:
@@ -44,21 +44,24 @@ def _load() -> Run | None:
     return run
 
 
-def _lacking(_: Send | Vet, finish: Finish) -> NoReturn:
+def _report_no_apprise(_: Send | Vet, finish: Finish) -> NoReturn:
     finish(Result(Verdict.TROUBLE, NO_APPRISE))
 
 
-def _attend(line: socket.socket, run: Run) -> NoReturn:
+def _run_request(connection: socket.socket, run: Run) -> NoReturn:
     def finish(result: Result) -> NoReturn:
         try:
-            line.sendall(json.encode(result))
+            connection.sendall(json.encode(result))
         finally:
             os._exit(0)
 
     try:
         signal.alarm(DEADLINE_SECONDS)
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
-        run(json.decode(b"".join(iter(lambda: line.recv(2**16), b"")), type=Send | Vet), finish)
+        run(
+            json.decode(b"".join(iter(lambda: connection.recv(2**16), b"")), type=Send | Vet),
+            finish,
+        )
     except BaseException as error:  # its message may hold the URL
         finish(Result(Verdict.REFUSED, f"apprise failed with {type(error).__name__}"))
 

@@ -23,18 +23,21 @@ _BAR = re.compile(r"[0-9]%\||[█━]{4}|\[[=#]*>?[-=#. ]{8,80}\]")
 
 
 def last_lines(raw: bytes, cut: bool, variables: Iterable[tuple[str, str]]) -> list[str]:
-    """`cut` says that `raw` is not the whole log. A variable's value gives way to its name."""
+    """Returns a log's last lines, with the values of `variables` replaced by their names.
+
+    `cut` says that `raw` is not the whole log.
+    """
     text = raw.decode(errors="replace")
     if cut and (first_break := re.search("[\r\n]", text[: len(text) // 2])):
         text = text[first_break.end() :]
-    stand_ins = _stand_ins(variables)
+    replacements = _replacements(variables)
     kept, room, below_is_bar = list[str](), _MOST_CHARACTERS, False
     for drawn in reversed(_screen(text)):
         line = _last_state(drawn)
         is_bar = bool(_BAR.search(line[:_LONGEST_LINE]))
         if not line or (is_bar and below_is_bar):
             continue
-        line = _hide(line, stand_ins).expandtabs(4).rstrip()
+        line = _hide(line, replacements).expandtabs(4).rstrip()
         if len(line) > _LONGEST_LINE:
             line = f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
         room, below_is_bar = room - len(line) - 1, is_bar
@@ -45,7 +48,7 @@ def last_lines(raw: bytes, cut: bool, variables: Iterable[tuple[str, str]]) -> l
 
 
 def _screen(text: str) -> list[str]:
-    """Each row, with all that was drawn on it."""
+    """Returns each row of a terminal that shows the text, with all that was drawn on that row."""
     rows, row = [[""]], 0
     for line in text.split("\n")[-_LINES_LOOKED_AT:]:
         first, *rest = _CURSOR_UP.split(line)
@@ -67,8 +70,11 @@ def _last_state(drawn: str) -> str:
     return ""
 
 
-def _stand_ins(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Longest first. Short values such as `1` or `true` are everywhere, and tell nothing."""
+def _replacements(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Returns each value to hide and its `$NAME`, longest first.
+
+    Short values such as `1` or `true` are left alone, since they are everywhere and tell nothing.
+    """
     found = {}
     for name, value in variables:
         shortest = _SHORTEST_SECRET if _SECRET_NAME.search(name) else _SHORTEST_VALUE
@@ -78,9 +84,9 @@ def _stand_ins(variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return sorted(found.items(), key=lambda pair: -len(pair[0]))
 
 
-def _hide(line: str, stand_ins: list[tuple[str, str]]) -> str:
-    """In one pass, so that no name that was put in is taken for a value."""
-    present = {value: name for value, name in stand_ins if value in line}
+def _hide(line: str, replacements: list[tuple[str, str]]) -> str:
+    """Replaces values by names, in one pass so that no inserted name is taken for a value."""
+    present = {value: name for value, name in replacements if value in line}
     if not present:
         return line
     return re.sub("|".join(map(re.escape, present)), lambda found: present[found[0]], line)

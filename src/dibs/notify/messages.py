@@ -1,4 +1,4 @@
-"""What the server asks of the courier, and what it hears back."""
+"""The requests that the server sends to the helper process, and their results."""
 
 from enum import StrEnum
 
@@ -19,26 +19,26 @@ class MessageBody(Struct, frozen=True):
 
 class Send(Struct, frozen=True, tag=True):
     url: str
-    allowed: list[AllowlistEntry] | None  # None lets it go to any host
-    letter: MessageBody | None  # without one, it stops short of the first connection
+    allowed: list[AllowlistEntry] | None  # None allows any host
+    body: MessageBody | None  # None only checks the URL, up to its first connection
 
 
 class Vet(Struct, frozen=True, tag=True):
-    """Could this allowance ever match?"""
+    """Asks whether an allow-list entry could ever match a destination."""
 
-    allowance: AllowlistEntry
+    entry: AllowlistEntry
 
 
 class Verdict(StrEnum):
     DONE = "done"
-    TROUBLE = "trouble"  # which may well pass
+    TROUBLE = "trouble"  # a failure that may pass, so another try is made
     REFUSED = "refused"  # the service said no
     UNUSABLE = "unusable"  # no other try would end otherwise
     FORBIDDEN = "forbidden"
 
 
 class Result(Struct, frozen=True):
-    """It holds no part of the URL but its scheme and host."""
+    """How a request ended. It holds no part of the URL but its scheme and host."""
 
     verdict: Verdict
     cause: str | None = None

@@ -76,7 +76,7 @@ def _make(names: set[str]) -> bytes:
                 hosts.append(x509.DNSName(name))
     key = ec.generate_private_key(ec.SECP256R1())
     public = key.public_key()
-    # Its own subject, since a file of several servers' certificates is searched by subject.
+    # A unique subject, since a file of several servers' certificates is searched by subject.
     subject = x509.Name.from_rfc4514_string(f"CN=dibs {secrets.token_hex(4)}")
     certificate = (
         x509.CertificateBuilder()

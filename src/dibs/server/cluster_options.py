@@ -35,7 +35,10 @@ def read_cluster(
     tolerations: Sequence[str],
     volumes: Sequence[str],
 ) -> ClusterOptions | None:
-    """Only when asked: a server that merely runs in a Pod, or beside a kubeconfig, has none."""
+    """Returns the cluster's options, or None unless `kubeconfig` or `namespace` is given.
+
+    A server that merely runs in a Pod, or beside a kubeconfig, has no cluster.
+    """
     kubeconfig = values.get("kubeconfig")
     with naming("sync_queues"):
         sync_queues = read_switch(values.get("sync_queues", False))

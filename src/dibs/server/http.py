@@ -1,4 +1,4 @@
-"""Uvicorn, told who each caller is, and asleep while nothing happens."""
+"""The HTTP server: uvicorn, changed to identify each caller and to sleep while it is idle."""
 
 import asyncio
 import logging
@@ -36,7 +36,7 @@ class _Protocol(HttpToolsProtocol):
 
 
 def _websocket_protocol(**arguments: Any) -> asyncio.Protocol:
-    """Imported here, so that a server without workers does without its memory."""
+    """Makes a WebSocket protocol, importing it late to save memory on a server without workers."""
     from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
     return WebSocketsSansIOProtocol(**arguments)
@@ -73,7 +73,7 @@ class HttpServer(uvicorn.Server):
         self._open_to_team = False
 
     async def open_to_team(self) -> str | None:
-        """Listens on the team's socket, if it has not tried to. Returns why it cannot."""
+        """Listens on the team's socket, at the first call. Returns a notice if that fails."""
         if not self._team_socket or self._open_to_team:
             return None
         self._open_to_team = True
@@ -86,7 +86,7 @@ class HttpServer(uvicorn.Server):
         return None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """Uvicorn's own would put TLS on the Unix socket too."""
+        """Listens on the sockets. Uvicorn's own method would put TLS on the Unix socket too."""
         await super().startup([])
         for listener in sockets or ():
             await self._listen(listener)
@@ -96,7 +96,7 @@ class HttpServer(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        """Uvicorn's own wakes ten times a second."""
+        """Waits for the stop, and replaces removed sockets. Uvicorn's wakes ten times a second."""
         await self._ready()
         while not self._stop.is_set():
             with suppress(TimeoutError):
@@ -128,7 +128,7 @@ class HttpServer(uvicorn.Server):
         self.servers.append(await serving)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Followers and waiters would never finish, so they are cut off. Clients reconnect."""
+        """Cuts off open requests, since log streams and waits never finish. Clients reconnect."""
         for server in self.servers:
             server.close()
         if self.server_state.tasks:

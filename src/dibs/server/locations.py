@@ -14,16 +14,16 @@ from dibs.model.errors import Invalid
 
 
 class Locations(Struct):
-    """Paths inside the home are relative to it, so that a home can be moved or copied."""
+    """The content of `locations.json`. Paths in the home are relative, so the home can be moved."""
 
     last: dict[str, str] = {}  # by option
     configured: dict[str, str] = {}  # what config.toml said of them at the time
-    databases: list[str] = []  # all that it has used, without passwords
-    log_dirs: list[str] = []  # likewise
+    databases: list[str] = []  # every database that the home has used, without passwords
+    log_dirs: list[str] = []  # every log folder that it has used
 
 
 def remembered(home: Home, configured: Mapping[str, Any]) -> dict[str, str]:
-    """The locations last used, but for those that config.toml has been given anew since."""
+    """Returns the locations last used, except those that have since changed in config.toml."""
     known = _read(home)
     return {
         key: _absolute(home, key, value)
@@ -34,7 +34,7 @@ def remembered(home: Home, configured: Mapping[str, Any]) -> dict[str, str]:
 
 
 def remember(home: Home, used: Mapping[str, str], configured: Mapping[str, Any]) -> list[str]:
-    """Stores the locations in use. Returns a notice of the way back, if the database is another."""
+    """Stores the locations in use. Returns a notice of the way back from a new database."""
     before = _read(home)
     last = before.last | {key: _relative(home, key, value) for key, value in used.items()}
     stated = {key: _relative(home, key, configured[key]) for key in used if key in configured}
@@ -65,7 +65,10 @@ def was_used(home: Home, database: str) -> bool:
 
 
 def refuse_missing_file(home: Home, database: str) -> None:
-    """An empty database in its place would hide the loss, or a disk that is not mounted."""
+    """Raises Invalid if a database file that this home has used is gone.
+
+    An empty database in its place would hide the loss, or a disk that is not mounted.
+    """
     if is_postgres(database) or has_content(database) or not was_used(home, database):
         return
     if not ((mirror := home.mirror_of(database)) and has_content(mirror)):

@@ -36,17 +36,17 @@ class ServerLock:
             fcntl.flock(os.open(os.path.dirname(path), os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def write(self, note: dict[str, Any]) -> None:
-        # Over the old note, so that a full disk does not keep the server from starting again.
+        # It overwrites the old note, so that a full disk does not keep the server from starting.
         text = json.dumps(note).encode()
         os.pwrite(self._fd, text, 0)
         os.ftruncate(self._fd, len(text))
 
     def clear(self) -> None:
-        """Says that the server stopped in good order. The lock itself goes with the process."""
+        """Blanks the note, as the sign of an orderly stop. The lock goes with the process."""
         os.pwrite(self._fd, b"{}".ljust(os.fstat(self._fd).st_size), 0)
 
-    def bequeath(self) -> int:
-        """A descriptor that keeps the lock through an exec, to be `inherited` after it."""
+    def keep_through_exec(self) -> int:
+        """Returns a descriptor that keeps the lock through an exec, to pass as `inherited`."""
         os.set_inheritable(self._fd, True)
         return self._fd
 

@@ -24,7 +24,7 @@ class _Text(logging.Formatter):
 
 
 class _Json(logging.Formatter):
-    """A record's `fields`, given as an extra, become keys."""
+    """Formats a record as one line of JSON. Its `fields`, given as an extra, become keys."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry = {
@@ -50,13 +50,13 @@ def start_logging(log_format: str) -> None:
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("dibs").setLevel(logging.INFO)
-    # They would drown what a person looks for, and `dibs show` tells them better.
+    # Job events would drown what a person looks for, and `dibs show` tells them better.
     logging.getLogger("dibs.events").setLevel(logging.INFO if as_json else logging.WARNING)
 
 
 @contextmanager
 def logging_a_fatal_error() -> Iterator[None]:
-    """In a JSON log, the last line is JSON too."""
+    """Logs an uncaught error and exits, if the log is JSON, so that its last line is JSON too."""
     try:
         yield
     except Exception as error:

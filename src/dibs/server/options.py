@@ -122,7 +122,7 @@ def load_options(home: Home, flags: Mapping[str, object]) -> ServerOptions:
 
 
 def load_database(home: Home, flag: str | None) -> str:
-    """For what needs no other option to be sound."""
+    """Returns the database's location, without checking the other options."""
     return _database((_unless_chosen(home) | _chosen({"db": flag})).get("db", home.database))
 
 
@@ -150,7 +150,7 @@ def configured_in(home: Home) -> dict[str, Any]:
         return {}
     values = parse_toml(read_text(path), path)
     values = {key.replace("-", "_"): value for key, value in values.items()}
-    values.pop("require_token", None)  # an earlier release's setting, which is now always so
+    values.pop("require_token", None)  # a setting of the first release; tokens are always needed
     with naming(path):
         for key in values.keys() - set(_KEYS):
             raise Invalid(f"there is no option {quote(key)}{did_you_mean(key, _KEYS)}")
@@ -169,7 +169,7 @@ def _anchor_paths(values: dict[str, Any], base: str) -> None:
         if key == "db":
             if is_postgres(path):
                 continue
-            if re.match(r"postgres(ql)?:(?!//)|.*\bpassword=", path):  # a path would be shown
+            if re.match(r"postgres(ql)?:(?!//)|.*\bpassword=", path):  # paths get shown
                 raise Invalid(f"db: {MALFORMED}")
             scheme, has_scheme, rest = path.partition("://")
             if has_scheme and not (scheme == "sqlite" and rest.startswith("/")):
@@ -232,7 +232,10 @@ def _team_socket(values: Mapping[str, Any]) -> str | None:
 
 
 def _cloud(home: Home, values: Mapping[str, Any]) -> CloudOptions | None:
-    """Its secrets are never options, since those are written down, and shown by `ps`."""
+    """Returns the connection to Replicate, or None without a token.
+
+    The token is not a server option, since options are written down and shown by `ps`.
+    """
     stored = read_variables(read_if_there(home.cloud_file) or "", {}, home.cloud_file)
     variables = stored | {name: value for name, value in os.environ.items() if value}
     base_url = variables.get("REPLICATE_BASE_URL", "https://api.replicate.com")

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 
 def raise_file_limit() -> None:
-    """Only once the keepers' parent runs, so that jobs get the limit as it was."""
+    """Raises the open-file limit. Call it once the spawner runs, so jobs keep the old limit."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
@@ -23,7 +23,7 @@ def on_stop_signal(stop: Callable[[], object]) -> None:
 
 
 def tell_systemd_ready() -> None:
-    """As sd_notify(3) does. An address that begins with @ is an abstract one."""
+    """Sends READY=1 as sd_notify(3) does. An address that begins with @ is an abstract one."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             manager.sendto(b"READY=1", f"\0{address[1:]}" if address[0] == "@" else address)

@@ -73,7 +73,7 @@ def run(
     starter_notice: str | None,
     ready: Callable[[dict[str, Any]], None] | None,
 ) -> NoReturn:
-    """`ready` is for a server in the background, and gets the notices for whoever started it."""
+    """Runs the server, and exits. In the background, `ready` gets the notices for its starter."""
     os.umask(0o077)
     restart = Restart()
     options = load_options(home, flags)
@@ -88,7 +88,7 @@ def run(
     notices = list(filter(None, [home.notice, starter_notice]))
     port = restart.port or (DEFAULT_PORT if options.port is None else options.port)
     storage = Storage(home, options)
-    database = storage.watch_over(_open(options.database, may_wait=ready is None))
+    database = storage.wrap(_open(options.database, may_wait=ready is None))
     active = not restart.port and database.take()
     address, on_loopback = address_of(options.host, _has_users(database, active))
     any_port = ON_DEMAND_VARIABLE in os.environ or options.port is None
@@ -149,7 +149,7 @@ def run(
         restart.as_standby(port, locks[0], bool(note["background"]))
 
     def upkeep(loop: ControlLoop) -> Coroutine[None, None, None]:
-        return storage.keep(loop, partial(restart.afresh, bool(note["background"])))
+        return storage.maintain(loop, partial(restart.afresh, bool(note["background"])))
 
     async def serve() -> None:
         if not active:
@@ -166,8 +166,8 @@ def run(
             notices.extend(claim_shared(store, home))
         else:
             claim_file(store, home)
-        notices.extend(storage.settle(store))
-        notices.extend(_oddities(home, store, options))
+        notices.extend(storage.prepare(store))
+        notices.extend(_start_up_notices(home, store, options))
         await _serve(home, options, sources, store, info, listen(), announce, step_down, upkeep)
 
     async def serve_and_exit() -> NoReturn:
@@ -242,7 +242,7 @@ async def _serve(
         loop.reload()
 
     store.database.watch(partial(asyncio.get_running_loop().call_soon_threadsafe, lock_changed))
-    _describe(loop, options)
+    _log_gpus_and_settings(loop, options)
     loop.start()
 
     async def ready() -> None:
@@ -260,7 +260,7 @@ async def _serve(
 
 
 def _open(location: str, may_wait: bool) -> Database:
-    """Whoever starts a server in the background is waiting to hear, so that one does not wait."""
+    """Opens the database, waiting out a full disk unless a command is waiting for this start."""
     told = False
     while True:
         try:
@@ -284,7 +284,7 @@ def _has_users(database: Database, active: bool) -> bool:
         return True  # a standby serves nobody, and asks again when it takes over
 
 
-def _oddities(home: Home, store: Store, options: ServerOptions) -> Iterator[str]:
+def _start_up_notices(home: Home, store: Store, options: ServerOptions) -> Iterator[str]:
     with store.read() as reader:
         in_cloud = reader.count(JobFilter(statuses=frozenset({Status.RUNNING}), provider=REPLICATE))
         completed = JobFilter(statuses=frozenset({Status.COMPLETED}))
@@ -304,7 +304,7 @@ def _oddities(home: Home, store: Store, options: ServerOptions) -> Iterator[str]
         yield f"the config folder {options.config_dir} does not exist"
 
 
-def _describe(loop: ControlLoop, options: ServerOptions) -> None:
+def _log_gpus_and_settings(loop: ControlLoop, options: ServerOptions) -> None:
     state = loop.state
     for device in state.fleet.local.devices:
         log.info("GPU %d: %s %s", device.index, device.name, device.fault or device.uuid)

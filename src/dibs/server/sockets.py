@@ -18,7 +18,7 @@ _NEIGHBOURING_PORTS = 20
 
 
 def listen_on_unix(path: str, mode: int = 0o600) -> socket.socket:
-    """Only the holder of its lock may call this."""
+    """Listens on a Unix socket, replacing any file there. The caller must hold the path's lock."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         with suppress(FileNotFoundError):
@@ -59,7 +59,7 @@ def url_of(listener: socket.socket, tls: bool) -> str:
 
 
 def address_of(host: str, team_mode: bool) -> tuple[str, bool]:
-    """The address to listen on, and whether it is loopback."""
+    """Returns the address to listen on, and whether it is loopback."""
     address = None
     with suppress(ValueError):
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))

@@ -1,4 +1,4 @@
-"""Waiting while another server is active, and going back to that after being replaced."""
+"""Stands by while another server is active, and restarts a server that has been replaced."""
 
 import asyncio
 import logging
@@ -30,10 +30,10 @@ _HANDED_ON = "_DIBS_PORT_AND_LOCK"
 
 
 class Restart:
-    """Starts this server afresh: nothing else is sure to end all that it was doing."""
+    """Restarts this server by exec, since nothing else is sure to end all that it was doing."""
 
     def __init__(self) -> None:
-        """Notes what the server is about to change."""
+        """Saves the working folder and the file limit, before the server changes them."""
         self._folder = "/"
         with suppress(OSError):
             self._folder = os.getcwd()
@@ -43,12 +43,12 @@ class Restart:
         self.port, self.lock = int(port) if port else None, int(lock) if lock else None
 
     def as_standby(self, port: int, lock: ServerLock, in_background: bool) -> NoReturn:
-        """It keeps the home's lock, or a command could start a personal server meanwhile."""
+        """Restarts as a standby. It keeps the home's lock, lest a command start another server."""
         log.warning("this server is no longer the active one; it starts again as a standby")
-        self._exec({_HANDED_ON: f"{port} {lock.bequeath()}"}, in_background)
+        self._exec({_HANDED_ON: f"{port} {lock.keep_through_exec()}"}, in_background)
 
     def afresh(self, in_background: bool) -> NoReturn:
-        """Starts as it did the first time, for when its locks have been removed."""
+        """Restarts with nothing handed on, for when the server's locks have been removed."""
         self._exec({}, in_background)
 
     def _exec(self, variables: dict[str, str], in_background: bool) -> NoReturn:
@@ -68,7 +68,7 @@ async def stand_by(
     listeners: list[socket.socket],
     announce: Callable[[], None],
 ) -> bool:
-    """Answers 503 until it has taken the database, or False if it is told to stop first."""
+    """Answers 503 until it has taken the database. Returns False if it is told to stop first."""
     stop = asyncio.Event()
     on_stop_signal(stop.set)
 
@@ -85,7 +85,7 @@ async def stand_by(
     async def ready() -> None:
         announce()
 
-    # On copies of the sockets, so that whoever calls during the takeover waits and is served.
+    # It listens on copies of the sockets, so that a caller during the takeover waits and is served.
     done = asyncio.Event()
     server = HttpServer(answer, home, options, done, ready)
     serving = asyncio.create_task(server.serve([listener.dup() for listener in listeners]))
@@ -106,7 +106,7 @@ async def _take(database: Database) -> None:
     trouble = None
     while True:
         await asyncio.sleep(_TRY_SECONDS)
-        # The parent of its keepers, from when it was active, is still this process's child.
+        # The spawner from when this server was active is still its child, and must be reaped.
         with suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
         try:

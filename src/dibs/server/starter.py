@@ -22,7 +22,10 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def shed_starter() -> str | None:
-    """Undoes what it can, and returns a notice of the rest. Call it before any thread starts."""
+    """Resets inherited limits and scheduling, and returns a notice of what it cannot undo.
+
+    Call it before any thread starts.
+    """
     login = _login()
     make_ordinary(os.getpid())
     with suppress(OSError):
@@ -53,7 +56,7 @@ def shed_starter() -> str | None:
 
 
 def _login() -> int:
-    """The oldest ancestor of the same account, which is as the account's processes usually are."""
+    """Returns the pid of the account's oldest ancestor process, which has its usual limits."""
     found = os.getpid()
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
@@ -64,7 +67,7 @@ def _login() -> int:
 
 
 def _restore_limit(name: str, login: int) -> bool:
-    """False if its hard limit stays below the login's."""
+    """Resets one resource limit. Returns False if its hard limit stays below the login's."""
     which = RLIMITS[name]
     hard = usual = resource.getrlimit(which)[1]
     with suppress(OSError):
@@ -81,7 +84,7 @@ def _size(limit: int) -> float:
 
 
 def _traits(pid: int) -> dict[str, tuple[object, str | None]]:
-    """What a process cannot undo, as far as it can be read: each value, and what to call it."""
+    """Returns the readable traits that a process cannot undo: each one's value and description."""
     found: dict[str, tuple[object, str | None]] = {}
     proc = Path(f"/proc/{pid}")
     with suppress(OSError):

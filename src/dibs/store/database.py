@@ -1,4 +1,4 @@
-"""What the store needs of a kind of database."""
+"""The protocol that SQLite and PostgreSQL implement for the store."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,36 +14,36 @@ class Writing(Protocol):
 
 
 class Database(Protocol):
-    """Its transactions raise Unavailable, with the cause, if the database fails them."""
+    """A connection to one database. A transaction that fails raises Unavailable, with the cause."""
 
     superseded: bool  # another server has taken over since this one did
-    progress: int  # of the last commit, so that it can tell if it comes back without that
+    progress: int  # the last commit's counter, by which a reconnect detects lost commits
 
     def take(self) -> bool:
-        """Becomes its one writer and migrates it, unless another server is active."""
+        """Becomes the database's one writer and migrates it. False if another server is active."""
 
     def is_surely_held(self) -> bool:
-        """False whenever another server may be about to take over."""
+        """Returns whether the right to write is safe; False if another server may take over."""
 
     def watch(self, changed: Callable[[], object]) -> None:
-        """`changed` is called, on any thread, when the right to write is lost or regained."""
+        """Has `changed` called, on any thread, when the right to write is lost or regained."""
 
     def reading(self) -> AbstractContextManager[Connection]:
-        """A transaction that sees one snapshot."""
+        """Opens a transaction that sees one snapshot."""
 
     def look_up(self, statement: Select[Any], parameters: Mapping[str, object]) -> Any:
-        """One value or None, as quickly as it can be had. The statement must be a constant."""
+        """Returns one value or None, by the quickest path. The statement must be a constant."""
 
     def writing(self) -> AbstractContextManager[Writing]:
-        """A transaction that is durable once it is left."""
+        """Opens a transaction that is durable once the block is left."""
 
     def require_room(self) -> None:
-        """Raises NoRoom if all the room that it has left is needed to end and delete jobs."""
+        """Raises NoRoom if all the disk space that is left is needed to end and delete jobs."""
 
     def make_room(self, changes: Changes) -> bool:
-        """Frees some of its disk for changes that met NoRoom. False if it has none for them."""
+        """Frees disk space for changes that met NoRoom. False if none is left for them."""
 
     def scrub(self) -> bool:
-        """Rids its files of deleted rows, as far as it can. False if it must be asked again."""
+        """Rids the database's files of deleted rows. False if the caller must try again later."""
 
     def close(self) -> None: ...

@@ -1,6 +1,6 @@
-"""Questions about every job there has been, which a clean-up must not answer differently.
+"""Queries over all jobs, deleted ones included, so that a clean-up changes no outcome.
 
-Each one reads both the jobs and the tombstones that deleted jobs leave.
+Each query reads both the jobs and the tombstones that deleted jobs leave.
 """
 
 from collections.abc import Callable, Iterable
@@ -85,7 +85,7 @@ def deleted_among(reader: Reader, numbers: range) -> list[JobSummary]:
 
 
 def first_submission(reader: Reader, user_id: int, after: int, ended_since: float) -> float | None:
-    """Returns when the first was submitted of a user's jobs, past a number, that ended lately."""
+    """Returns the earliest submission time of a user's jobs, past a number, that ended lately."""
     times = (
         reader.narrowed(
             select(func.min(table.c.queued_at)).where(

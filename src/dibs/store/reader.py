@@ -1,4 +1,4 @@
-"""Every question that dibs asks its database."""
+"""The queries on jobs, approvals, usage and records."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -84,20 +84,20 @@ class Reader:
         limit: int | None = None,
         offset: int = 0,
     ) -> list[Approval]:
-        """Newest first."""
+        """Returns the approval requests that match, newest first."""
         wanted = _equal(approvals, status=status, user_id=user_id)
         query = select(approvals.c.body).where(*wanted).order_by(approvals.c.id.desc())
         return self._approvals(query.limit(limit).offset(offset))
 
     def jobs_submitted(self, user_id: int, since: float) -> int:
-        """Deleted ones too."""
+        """Counts the jobs that a user has submitted since a time, deleted ones included."""
         recent = (submissions.c.user_id == user_id) & (submissions.c.at > since)
         return int(self._connection.scalar(select(func.sum(submissions.c.jobs)).where(recent)) or 0)
 
     def usage(
         self, since: float, user: str | None = None, team: str | None = None
     ) -> Iterator[Usage]:
-        """The attempts that ended after `since`. Use it up within the transaction."""
+        """Yields the usage of attempts that ended after `since`. Consume it in the transaction."""
         columns = [c.label("user") if c is usage.c.user_name else c for c in usage.c[1:]]
         query = select(*columns).where(usage.c.ended_at >= since)
         rows = self._connection.execute(query.where(*_equal(usage, user_name=user, team=team)))
@@ -106,7 +106,7 @@ class Reader:
     def audit(
         self, actor: str | None, action: str | None, since: float, limit: int, offset: int
     ) -> list[AuditEntry]:
-        """Newest first. `action` may be just the part before the dot."""
+        """Returns audit entries, newest first. `action` may be just the part before the dot."""
         query = select(*audit.c[1:]).where(audit.c.at >= since, *_equal(audit, actor=actor))
         if action:
             starts = audit.c.action.istartswith(f"{action}.", autoescape=True)
@@ -135,14 +135,14 @@ class Reader:
         return self.jobs(JobFilter(statuses=frozenset({Status.RUNNING})))
 
     def numbered(self, numbers: Sequence[int]) -> list[JobRecord]:
-        """In that order."""
+        """Returns the jobs with these numbers, in the order given."""
         found = self._load(_JOBS.where(jobs.c.number.in_(numbers)))
         return sorted(found, key=lambda job: numbers.index(job.number))
 
     def narrowed(
         self, query: Select[*tuple[Any, ...]], wanted: JobFilter = _ALL
     ) -> Result[*tuple[Any, ...]]:
-        """For the questions that other modules of the store put together."""
+        """Runs a query that another module of the store has built, on the `wanted` jobs."""
         return self._connection.execute(query.where(*_conditions(wanted)))
 
     def count(self, wanted: JobFilter) -> int:
@@ -155,7 +155,7 @@ class Reader:
         return dict.fromkeys(Status, 0) | {Status(status): count for status, count in rows}
 
     def mean_wait(self, most: int) -> float | None:
-        """From submission to first start, over the newest jobs that have started."""
+        """Returns the mean seconds from submission to first start, of the newest started jobs."""
         wait = (jobs.c.started_at - jobs.c.queued_at).label("wait")
         started = select(wait).where(jobs.c.started_at.is_not(None))
         recent = started.order_by(jobs.c.number.desc()).limit(most).subquery()
@@ -163,7 +163,7 @@ class Reader:
         return None if mean is None else max(0.0, float(mean))
 
     def recent_durations(self, most: int) -> list[tuple[int, JobSpec, float]]:
-        """The user, the spec and the last attempt's seconds of the newest completed jobs."""
+        """Returns the user, spec and last attempt's seconds of the newest completed jobs."""
         query = (
             select(jobs.c.user_id, jobs.c.spec, attempts.c.ended_at - attempts.c.started_at)
             .join(attempts, attempts.c.job_number == jobs.c.number)
@@ -178,7 +178,7 @@ class Reader:
         return self._load(query.order_by(jobs.c.number.desc()).limit(most))
 
     def members(self, group_id: str) -> dict[str, tuple[Status, str | None]]:
-        """By id: each one's status, and the job that it retries. Deleted ones too."""
+        """Returns the status and `retry_of` of a group's jobs, by id, deleted ones included."""
         both = (
             select(t.c.number, t.c.id, t.c.status, t.c.retry_of).where(t.c.group_id == group_id)
             for t in (jobs, tombstones)
@@ -187,7 +187,7 @@ class Reader:
         return {i: (Status(s), old) for _, i, s, old in rows}
 
     def count_erased(self, group_id: str) -> dict[Status, int]:
-        """Its deleted jobs that no retry has replaced."""
+        """Counts, by status, a group's deleted jobs that no retry has replaced."""
         erased = tombstones.c
         query = select(erased.status, func.count()).where(erased.group_id == group_id)
         rows = self._connection.execute(
@@ -204,14 +204,14 @@ class Reader:
         return json.decode(content, type=Payload)
 
     def payloads_of_completed(self, group_id: str) -> dict[int, str]:
-        """The digests that a group's completed jobs still have, by job number."""
+        """Returns the payload digests that a group's completed jobs still have, by job number."""
         # By the group alone, or SQLite would go through every completed job.
         query = select(jobs.c.number, jobs.c.payload_digest, jobs.c.status)
         rows = self._connection.execute(query.where(jobs.c.group_id == group_id, _HAS_PAYLOAD))
         return {number: digest for number, digest, status in rows if status == Status.COMPLETED}
 
     def payloads_unused_since(self, cut: float, most: int) -> dict[int, str]:
-        """The digests of jobs that ended before `cut`, as did all of their group, by job number."""
+        """Returns, by job number, the payload digests of jobs and groups ended before `cut`."""
         recent = jobs.alias()
         in_use = select(recent.c.group_id).where(
             recent.c.group_id.is_not(None),
@@ -246,7 +246,7 @@ class Reader:
 
 
 def _equal(table: Table, **values: object) -> list[ColumnElement[bool]]:
-    """None matches all."""
+    """Returns a condition for each column's value. A value of None matches every row."""
     return [table.c[name] == value for name, value in values.items() if value is not None]
 
 

@@ -1,4 +1,4 @@
-"""Objects as rows, and back."""
+"""Converts the model's objects to table rows, and back."""
 
 import hashlib
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def job_row(job: JobRecord) -> dict[str, Any]:
 
 
 def job_edit_row(job: JobRecord) -> dict[str, Any]:
-    """The columns that only an edit changes."""
+    """Returns the columns that only an edit changes."""
     links = {"payload_digest": job.payload_digest, "approval_id": job.approval_id}
     return {"job_number": job.number} | _spec_columns(job.spec) | links
 
@@ -51,7 +51,7 @@ def _spec_columns(spec: JobSpec) -> dict[str, Any]:
 
 
 def job_state_row(job: JobRecord) -> dict[str, Any]:
-    """The columns that change after submission."""
+    """Returns the columns that change after submission."""
     return {
         "job_number": job.number,
         "status": job.status,
@@ -72,7 +72,7 @@ def _awaits(job: JobRecord) -> str | None:
 
 
 def job_from(row: Sequence[Any]) -> JobRecord:
-    """From the `JOB_COLUMNS`."""
+    """Returns the job in a row of the `JOB_COLUMNS`, without its attempts."""
     spec, status, awaits, *plain = row
     return JobRecord(
         spec=spec_from(spec),

@@ -1,4 +1,4 @@
-"""The tables as they are today, and in a new database. A test checks that migrations lead here."""
+"""The current tables, of which a new database is made. A test checks that migrations lead here."""
 
 from sqlalchemy import (
     BigInteger,
@@ -23,7 +23,7 @@ metadata = MetaData()
 
 
 def _sparse_index(name: str, *columns: str) -> Index:
-    """It costs a job nothing while the job has nothing in the last of them."""
+    """Returns an index that leaves out the rows in which its last column is NULL."""
     stated = text(f"{columns[-1]} IS NOT NULL")
     return Index(name, *columns, sqlite_where=stated, postgresql_where=stated)
 
@@ -104,7 +104,7 @@ events = Table(
 )
 
 # What is left of each deleted job, so that cleaning up changes no outcome. It holds nothing that a
-# user wrote: a name and an idempotency key are only ever compared, so their digests do.
+# user wrote: a name and an idempotency key are only ever compared, so digests suffice.
 tombstones = Table(
     "tombstones",
     metadata,
@@ -130,8 +130,8 @@ tombstones = Table(
     _sparse_index("tombstones_by_key", "key_digest"),
 )
 
-# Environments and config snapshots. Jobs that have the same one share a row. A job whose
-# own has been erased has an empty digest.
+# Environments and config snapshots. Jobs that have the same payload share a row. A job whose
+# payload has been erased has an empty digest.
 payloads = Table(
     "payloads",
     metadata,

@@ -32,17 +32,17 @@ _ERASE_PAYLOADS = delete(payloads).where(payloads.c.digest != bindparam("none"))
 
 
 class Store:
-    """`commit` belongs to the control loop. Any thread may `read`."""
+    """Reads and writes a database. Only the control loop may `commit`; any thread may `read`."""
 
     def __init__(self, database: Database) -> None:
-        """The database must have been taken."""
+        """`database.take()` must have succeeded."""
         self.database = database
-        # The jobs of a sweep share one, and a digest's payload never changes.
+        # The jobs of a sweep share one payload, and a digest's payload never changes.
         self.payload = lru_cache(maxsize=1)(self._read_payload)
         with self.read() as reader:
             meta = reader.meta()
         self.installation: str = meta.get("installation") or secrets.token_hex(8)
-        # It rises with each commit that changes a job, so an older copy has a lower one.
+        # A counter that rises with each commit that changes a job, so older copies are behind.
         self.progress: int = meta.get(PROGRESS, 0)
         self.after_commit: list[Callable[[Changes], None]] = []
         needed = {"installation": self.installation, PROGRESS: self.progress}
@@ -51,7 +51,7 @@ class Store:
 
     @classmethod
     def open(cls, location: str) -> "Store":
-        """A path or a PostgreSQL URL, for those who will not wait as a standby."""
+        """Opens the store at a path or a PostgreSQL URL. Raises Standby if a server is active."""
         database = database_at(location)
         try:
             if not database.take():
@@ -70,7 +70,7 @@ class Store:
             yield Reader(connection)
 
     def submitted_with(self, user_id: int, key: str) -> str | None:
-        """The id of the job that carries an idempotency key, even if it has been deleted."""
+        """Returns the id of the job that has an idempotency key, even if the job is deleted."""
         parameters = {"user_id": user_id, "key": key, "digest": fingerprint(key)}
         found: str | None = self.database.look_up(_BY_KEY, parameters)
         return found
@@ -88,7 +88,7 @@ class Store:
         return json.decode(self.database.look_up(PAYLOAD, {"digest": digest}), type=Payload)
 
     def commit(self, changes: Changes) -> None:
-        """Writes all of the changes durably, or none of them. If it raises, either may be so."""
+        """Writes all of the changes durably, or none. After an error, they may have been made."""
         if changes.new_jobs:
             self.database.require_room()
         while True:
@@ -122,7 +122,7 @@ def database_at(location: str) -> Database:
 
 
 def check_postgres_url(url: str) -> None:
-    """Loads the driver, which nothing may do before it is known to be wanted."""
+    """Raises Invalid for a malformed URL or a missing driver. Only a URL may load the driver."""
     remedy = "install the extra dibs-queue[postgres]"
     if not find_spec("psycopg"):
         raise Invalid(f"PostgreSQL needs psycopg; {remedy}")

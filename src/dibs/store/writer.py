@@ -102,7 +102,7 @@ def write(connection: Writing, changes: Changes) -> None:
 
 
 def update_meta(connection: Writing, key: str, value: object) -> None:
-    """Changes a value that is there already, in one statement."""
+    """Changes an existing row of `meta`, in one statement."""
     connection.execute(_SET_META, [{"name": key, "value": to_json(value)}])
 
 

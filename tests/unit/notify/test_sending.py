@@ -1,4 +1,4 @@
-"""One errand of real apprise in a fork, as the courier runs it. Every service is on loopback."""
+"""One request to real apprise in a fork, as the helper runs it. Every service is on loopback."""
 
 import os
 import socket
@@ -16,7 +16,7 @@ from dibs.notify.messages import MessageBody, Result, Send, Verdict
 from tests.support.receivers import Hooks, Mail
 
 LOG = ["in <module>", "a_b & <!here> @everyone"]
-LETTER = MessageBody(Topic.FAILED, "Job <1> failed", "Cause: my_fault", "Its log:", LOG)
+BODY = MessageBody(Topic.FAILED, "Job <1> failed", "Cause: my_fault", "Its log:", LOG)
 
 
 def in_a_fork(request):
@@ -37,7 +37,7 @@ def in_a_fork(request):
 
 
 def send(url, *allowed):
-    request = Send(url, [*map(read_allowance, allowed)] or None, LETTER)
+    request = Send(url, [*map(read_allowance, allowed)] or None, BODY)
     return in_a_fork(lambda finish: apprise_send.run(request, finish))
 
 
@@ -104,7 +104,7 @@ def test_a_plugin_that_reaches_past_http_and_smtp_is_stopped(tmp_path, hooks, de
     }
 
     def request(finish):
-        guard = Guard(Send(hooks.url(), None, LETTER), finish)
+        guard = Guard(Send(hooks.url(), None, BODY), finish)
         guard.install()
         deeds[deed]()
         guard.end(Verdict.DONE)

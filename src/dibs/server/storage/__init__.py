@@ -1,1 +1,1 @@
-"""A server's care of its home and database: binding, copying, moving and restoring."""
+"""Upkeep of a server's home and database: binding, copying, moving and restoring."""

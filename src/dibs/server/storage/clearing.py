@@ -20,7 +20,7 @@ _LOCK_PATIENCE_SECONDS = 2.0
 
 
 def lock_lasting_folder(home: Home) -> None:
-    """Keeps off it a machine of the same name, and a server whose other locks were cleared."""
+    """Locks the lasting folder against a host of the same name, or a server that lost its locks."""
     descriptor = os.open(os.path.join(home.lasting, "server.lock"), os.O_RDWR | os.O_CREAT, 0o600)
     deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
     while True:
@@ -79,13 +79,13 @@ def recover_records(home: Home, store: Store) -> list[str]:
 
 
 def remove_spent_results(results: str, store: Store) -> None:
-    names = set(os.listdir(results))  # first, since a later one's attempt may not be listed
+    names = set(os.listdir(results))  # before the query, which may miss a newer result's attempt
     for name in names - running_here(store).keys():
         os.unlink(os.path.join(results, name))
 
 
 def running_here(store: Store) -> dict[str, JobRecord]:
-    """By the handle of each of their replicas on this machine."""
+    """Returns the running jobs, by the handle of each of their replicas on this machine."""
     with store.read() as reader:
         running = reader.running_jobs()
     parts = ((part, job) for job in running for part in job.attempts[-1].parts)
@@ -93,14 +93,14 @@ def running_here(store: Store) -> dict[str, JobRecord]:
 
 
 def _note_if_result_is_not_copied(record: str, result: str) -> None:
-    """An empty result stands for one that the keeper, of an older release, will not write."""
+    """Leaves an empty result file if the keeper is of the first release, which copies no result."""
     with suppress(ValueError), Record(record) as opened:
         if not opened.order().get("result_copy"):
             os.close(os.open(result, os.O_CREAT | os.O_WRONLY, 0o600))
 
 
 def _reopen(record: str) -> bool:
-    """Links the path to the removed file, if a keeper has it open, until this process ends."""
+    """Links a removed record back, until this process ends. False if no keeper has it open."""
     removed = f"/{os.path.basename(record)} (deleted)"
     for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):

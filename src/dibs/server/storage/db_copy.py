@@ -58,7 +58,7 @@ def move_to_postgres(home: Home, database: str, url: str) -> dict[str, Any]:
     ServerLock(f"{database}.lock", database)
     restores = RestoreCheck(home, database)
     file = database_at(database)
-    if mirror := home.mirror_of(database):  # or it would keep the secrets, and bring the jobs back
+    if mirror := home.mirror_of(database):  # a stale mirror would keep the secrets and the jobs
         file = MirroredDatabase(file, database, mirror)
     with closing(file):
         store = Store(file)
@@ -69,13 +69,13 @@ def move_to_postgres(home: Home, database: str, url: str) -> dict[str, Any]:
             rows = copy_tables(source, url, on_top)
         store.commit(Changes(meta={"moved_to": without_password(url)}))
         locations.remember(home, {"db": url}, configured_in(home))
-        # No server starts on the file again, so nothing else would ever erase these.
+        # No server starts on the file again, so nothing else would erase its environments.
         store.erase_payloads()
     return {"source": database, "target": without_password(url), "rows": rows}
 
 
 def refuse_if_moved(store: Store, database: str) -> None:
-    """Any command would start a server on the old file, which would run its jobs again."""
+    """Refuses a file that has moved to PostgreSQL, whose jobs would otherwise run again."""
     with store.read() as reader:
         if target := reader.meta().get("moved_to"):
             raise Invalid(

@@ -31,8 +31,8 @@ class FileMoves:
                 _link(source, target)
         return [f"jobs' files move from {old} to {new}" for old, new in moved.items()]
 
-    def go_on(self) -> bool:
-        """Moves what no job writes to. Returns whether any file is left. It may take long."""
+    def move_idle_files(self) -> bool:
+        """Moves the files that no job writes to, which may be slow. True if any file is left."""
         running, is_left = self._running(), False
         for job_id, source, target in self._entries():
             if job_id in running:
@@ -54,14 +54,14 @@ class FileMoves:
             return {job.id for job in reader.running_jobs()}
 
     def _entries(self) -> Iterator[tuple[str, str, str]]:
-        """Each job's id, with a file of its own and where that belongs."""
+        """Yields the job's id, the old path and the new path of each file that is to move."""
         for old, new in self._folders.items():
             for name in os.listdir(old):
                 job_id, source, target = name.partition(".")[0], f"{old}/{name}", f"{new}/{name}"
                 if job_id not in self._job_ids or "." not in name:
                     continue
                 if os.path.islink(source) and self._is_ours(os.readlink(source)):
-                    os.unlink(source)  # of an earlier move, which this one finishes
+                    os.unlink(source)  # a link of an earlier move, which this move finishes
                 elif os.path.islink(target) or not os.path.exists(target):
                     yield job_id, source, target
 
@@ -77,7 +77,7 @@ def _has_files_for(old: str, new: str) -> bool:
 
 
 def _rename(source: str, target: str) -> bool:
-    """False if it must be copied, as to another file system or from one that is read-only."""
+    """Renames a file. False if it must be copied, as to another disk or from a read-only one."""
     os.makedirs(os.path.dirname(target), 0o711, exist_ok=True)
     try:
         _replace(source, target)
@@ -116,7 +116,7 @@ def _copy(source: str, target: str) -> None:
 
 
 def _copy_file(source: str, target: str) -> None:
-    """Without its mode, which another account's job may have chosen."""
+    """Copies a file durably, without its mode, which another account's job may have chosen."""
     shutil.copyfile(source, target)
     with open(target, "rb") as copy:
         os.fsync(copy.fileno())

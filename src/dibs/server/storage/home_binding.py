@@ -16,7 +16,7 @@ from dibs.store import Store
 
 
 def claim_file(store: Store, home: Home) -> None:
-    """A SQLite database stays with its home for as long as jobs run there."""
+    """Binds a SQLite database to this home. Refuses if its jobs still run under another home."""
     with store.read() as reader:
         before = reader.meta().get("home")
     if before != home.path:
@@ -27,7 +27,10 @@ def claim_file(store: Store, home: Home) -> None:
 
 
 def claim_shared(store: Store, home: Home) -> list[str]:
-    """A takeover cannot refuse, so it sets aside the attempts of other homes. Returns notices."""
+    """Binds a PostgreSQL database to this home, and returns notices.
+
+    A takeover cannot be refused, so attempts that run under other homes are marked as foreign.
+    """
     here, records = place_of(home), home.records_of(store.installation)
     with store.read() as reader:
         meta = reader.meta()
@@ -52,9 +55,10 @@ def claim_shared(store: Store, home: Home) -> list[str]:
 
 
 def refuse_unknown_jobs(store: Store, home: Home) -> None:
-    """An older copy of a database would hand out their GPUs, and start them again.
+    """Raises Invalid if jobs run here that the database does not know of.
 
-    Stopping them instead would let a slip of `--db` end a week's work.
+    It may be an older copy, which would hand out their GPUs and start them again. Stopping them
+    instead would let a slip of `--db` end a week's work.
     """
     if not has_files(records := home.records_of(store.installation)):
         return
@@ -78,7 +82,7 @@ def refuse_unknown_jobs(store: Store, home: Home) -> None:
 
 
 def place_of(home: Home) -> dict[str, str]:
-    """Two hosts may have the same name and paths, so each home also draws an id."""
+    """Returns a home's host, path and random id. Two hosts may share a name and paths."""
     try:
         with open(home.id_file, "a+") as file:
             file.seek(0)

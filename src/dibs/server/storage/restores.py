@@ -39,7 +39,7 @@ _Identity = Sequence[int]
 
 class RestoreCheck:
     def __init__(self, home: Home, database: str) -> None:
-        """Call it before SQLite opens the file, whose locks go when any descriptor is closed."""
+        """Inspects the file. Call it before SQLite opens that, as closing it here drops locks."""
         self._home = home
         self._file: _Identity | None = None
         os.makedirs(home.progress, 0o700, exist_ok=True)
@@ -50,7 +50,10 @@ class RestoreCheck:
             self._file = _identity_of(database)
 
     def hold_if_restored(self, store: Store) -> list[str]:
-        """Returns notices. From then on, the home keeps up with the database's progress."""
+        """Holds the unfinished jobs if the database is a restored copy, and returns notices.
+
+        From then on, the home's mark follows the database's progress.
+        """
         with store.read() as reader:
             meta = reader.meta()
         mark, changes = _ProgressMark(self._home.progress, store), Changes()
@@ -81,7 +84,7 @@ class RestoreCheck:
 
 
 def holding(jobs: Sequence[JobRecord], cause: str) -> Changes:
-    """Holds those of the jobs that are not held. A running one goes on, and is not rerun."""
+    """Returns the changes that hold these jobs. A running job goes on, and is not rerun."""
     changes, event = Changes(), Event(time.time(), "held", SYSTEM, cause)
     for job in jobs:
         if not job.held:
@@ -136,7 +139,7 @@ class _ProgressMark:
 
 
 def _is_kept(job: JobRecord, records: str) -> bool:
-    """Whether its attempt runs under a keeper here, which proves that no later one has begun."""
+    """Returns whether a keeper here runs the job's attempt, which proves that none came later."""
     if attempt := job.running_attempt:
         with suppress(OSError), Record(os.path.join(records, attempt.handle)) as record:
             return not record.lock(wait=False)

@@ -1,4 +1,4 @@
-"""A server's care of its data: before it opens the database, once it has, and while it runs."""
+"""Upkeep of a server's data: before it opens the database, once it has, and while it runs."""
 
 import asyncio
 import logging
@@ -45,10 +45,10 @@ class Storage:
                 self._notices.append(f"{home.path} was cleared; its jobs are back from the mirror")
             self._restores = RestoreCheck(home, options.database)
 
-    def watch_over(self, database: Database) -> Database:
-        """Returns the database to use, which is yet to be taken."""
+    def wrap(self, database: Database) -> Database:
+        """Returns the database to take, with its mirror if it has one. Refuses an emptied one."""
         if is_postgres(self._database) and locations.was_used(self._home, self._database):
-            # One that cannot be reached is for `take` to report.
+            # A database that cannot be reached is for `take` to report.
             with suppress(Unavailable), database.reading() as connection:
                 if not inspect(connection).get_table_names():
                     raise locations.gone_missing(self._database)
@@ -61,8 +61,8 @@ class Storage:
         used = {"db": self._database, "log_dir": self._log_dir}
         return locations.remember(self._home, used, configured_in(self._home))
 
-    def settle(self, store: Store) -> list[str]:
-        """Does all that must be done before a job may start. Returns notices."""
+    def prepare(self, store: Store) -> list[str]:
+        """Recovers records, holds restored jobs and begins moving files. Returns notices."""
         home, notices = self._home, [*self._notices, *self.remember()]
         with _reporting("take up the jobs' files"):
             if home.may_be_cleared:
@@ -71,15 +71,15 @@ class Storage:
             self._moves = FileMoves(store, self._former_folders(store.installation))
             return notices + self._moves.begin()
 
-    async def keep(self, loop: ControlLoop, start_afresh: Callable[[], NoReturn]) -> None:
-        """The work that goes on for as long as the server runs."""
+    async def maintain(self, loop: ControlLoop, start_afresh: Callable[[], NoReturn]) -> None:
+        """Moves files, erases what has expired and watches the mirror, while the server runs."""
         home, store = self._home, loop.store
         # The copies that an upgrade made before a move to PostgreSQL expire too.
         file = home.database if is_postgres(self._database) else self._database
         eraser = Eraser(loop, file, [home.snapshots, shared_snapshots_of(store.installation)])
 
         async def move_files() -> float | None:
-            if await asyncio.to_thread(self._moves.go_on):
+            if await asyncio.to_thread(self._moves.move_idle_files):
                 return _LOOK_SECONDS
             await eraser.sweep_snapshots()
             return None
@@ -114,7 +114,7 @@ class Storage:
 
 
 async def _repeat(step: Callable[[], Awaitable[float | None]]) -> None:
-    """A step returns the seconds until it is due again, or None once it is done."""
+    """Repeats a step, which returns the seconds until it is due again, or None once it is done."""
     while True:
         try:
             seconds = await step()

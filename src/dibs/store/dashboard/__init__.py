@@ -1,1 +1,1 @@
-"""The questions that only the dashboard asks. Each adds up or sifts in the database."""
+"""The queries that only the dashboard makes. Each aggregates or filters in the database."""

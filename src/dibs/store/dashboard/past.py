@@ -27,7 +27,7 @@ class PastAttempt(NamedTuple):
 
 
 class Used(NamedTuple):
-    """By one attempt, or by several that began and ended on one day."""
+    """The usage of one attempt, or of several that began and ended on the same day."""
 
     name: str | None
     started_at: float
@@ -39,7 +39,10 @@ class Used(NamedTuple):
 
 
 def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAttempt], int]:
-    """Attempts on GPUs, with the number left out. Those that run, or were evicted, come first."""
+    """Returns the longest recent attempts on GPUs, and how many were left out.
+
+    Running and evicted attempts come first.
+    """
     a = attempts.c
     recent = (a.ended_at.is_(None) | (a.ended_at >= since)) & (a.gpus != "[]")
     evicted = func.coalesce(a.outcome, "") == Outcome.EVICTED.value
@@ -71,7 +74,7 @@ def _gpus_by_node(parts: str) -> list[tuple[str, tuple[int, ...]]]:
 def used_by_day(
     reader: Reader, by: str, user: str | None, days: list[float], day_seconds: float
 ) -> Iterator[Used]:
-    """Of the attempts that ended on the days that begin at those times."""
+    """Yields the usage of the attempts that ended on each day. `days` are their start times."""
     u = usage.c
     name, gpu_seconds = u["user_name" if by == "user" else by], u.gpus * (u.ended_at - u.started_at)
     whose = [u.user_name == user] if user else []
@@ -79,5 +82,5 @@ def used_by_day(
     added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals)
     for day in days:
         ended = added_up.where(u.ended_at >= day, u.ended_at < day + day_seconds, *whose)
-        alone = case((u.started_at < day, u.number))  # so that it can be split between its days
+        alone = case((u.started_at < day, u.number))  # ungrouped, to be split between its days
         yield from map(Used._make, reader.narrowed(ended.group_by(name, alone)))

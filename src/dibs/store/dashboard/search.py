@@ -1,4 +1,4 @@
-"""Finding jobs by their words, with a group standing once."""
+"""Searches jobs by name, command, config, user or id. A group counts as one result."""
 
 from collections.abc import Collection
 
@@ -24,7 +24,7 @@ class JobSearch(Struct, frozen=True, kw_only=True):
 
 
 def count_by_status(reader: Reader, search: JobSearch) -> dict[Status, int]:
-    """Whatever statuses were asked for."""
+    """Counts the matching jobs in every status, ignoring the search's own filter on statuses."""
     statuses = None if search.ended_since is None else ENDED
     query = select(jobs.c.status, func.count()).where(*_conditions(reader, search))
     rows = reader.narrowed(query.group_by(jobs.c.status), replace(search.among, statuses=statuses))
@@ -37,13 +37,13 @@ def unfinished_ids(reader: Reader, search: JobSearch) -> set[str]:
 
 
 def members(reader: Reader, search: JobSearch, most: int) -> list[int]:
-    """The numbers of the jobs of the group that it is among, in their order."""
+    """Returns the numbers of the matching jobs in the search's group, in ascending order."""
     query = select(jobs.c.number).where(*_conditions(reader, search)).order_by(jobs.c.number)
     return list(reader.narrowed(query.limit(most), search.among).scalars())
 
 
 def last_to_end(reader: Reader, search: JobSearch, shown: Collection[str], most: int) -> list[int]:
-    """The numbers of ended jobs, one for each group. `shown` are groups to leave out."""
+    """Returns the numbers of the last jobs to end: one for each group that is not `shown`."""
     place, at_a_time = (jobs.c.completed_at, jobs.c.number), max(most, _AT_A_TIME)
     matching = select(*place, jobs.c.group_id).where(*_conditions(reader, search))
     ordered = matching.where(jobs.c.completed_at.is_not(None)).order_by(*map(desc, place))
@@ -72,7 +72,7 @@ def _conditions(reader: Reader, search: JobSearch) -> list[ColumnElement[bool]]:
 
 def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bool]:
     def like(column: ColumnElement[str], pattern: str) -> ColumnElement[bool]:
-        # SQLite's own ignores case, and `ilike` would have it copy every text in lower case.
+        # SQLite's LIKE ignores case, and `ilike` would have it copy every text in lower case.
         return (column.like if reader.is_sqlite else column.ilike)(pattern, escape=_ESCAPE)
 
     # A spec is JSON, in which these names cannot stand unescaped inside a string.

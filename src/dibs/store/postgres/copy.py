@@ -15,7 +15,7 @@ _ROWS_AT_A_TIME = 500
 
 
 def copy_tables(source: Connection, url: str, changes: Changes) -> dict[str, int]:
-    """In one transaction, with `changes` on top. Returns each table's number of rows."""
+    """Copies all tables and then writes `changes`, in one transaction. Returns the row counts."""
     name, session = without_password(url), None
     try:
         session = Session(url)

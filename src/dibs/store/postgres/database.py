@@ -21,7 +21,7 @@ from dibs.model.restores import PROGRESS, RESTORED
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
 from dibs.store.postgres.dialect import engine_over
-from dibs.store.postgres.driver import FAILURES, cause_of, connect, may_pass
+from dibs.store.postgres.driver import FAILURES, cause_of, connect, is_transient
 from dibs.store.postgres.session import Session
 from dibs.store.reader import Reader
 from dibs.store.writer import write
@@ -48,9 +48,9 @@ class PostgresDatabase:
         )
         self._session: Session | None = None
         self._using_session = threading.Lock()
-        self._term: str | None = None  # once it has been taken
+        self._term: str | None = None  # set once this server has taken the database
         self._away: str | None = None  # why the lock is not held
-        self._heard_at = 0.0  # through the session, while it held the lock
+        self._heard_at = 0.0  # when the session last answered while it held the lock
         self._holds_back = False
         self._changed: Callable[[], object] = lambda: None
         self._closed = threading.Event()
@@ -70,7 +70,7 @@ class PostgresDatabase:
         except FAILURES as error:
             self._drop_session()
             self._holds_back = True
-            kind = DatabaseAway if may_pass(error) else Unavailable
+            kind = DatabaseAway if is_transient(error) else Unavailable
             raise kind(f"cannot open the database {self._name}: {cause_of(error)}") from None
         # A thread, so that neither a long turn costs the lock, nor an outage holds up the loop.
         threading.Thread(target=self._keep_lock, name="database lock", daemon=True).start()
@@ -90,7 +90,7 @@ class PostgresDatabase:
             with self._readers.connect() as connection:
                 yield connection
         except FAILURES as error:
-            kind = DatabaseAway if may_pass(error) else Unavailable
+            kind = DatabaseAway if is_transient(error) else Unavailable
             raise kind(f"cannot read the database: {cause_of(error)}") from None
 
     def look_up(self, statement: Select[Any], parameters: Mapping[str, object]) -> Any:
@@ -116,13 +116,13 @@ class PostgresDatabase:
                 raise DatabaseAway(f"{what}: {cause_of(error)}") from None
 
     def require_room(self) -> None:
-        """Its disk is not dibs's to manage."""
+        """Does nothing, since dibs does not manage PostgreSQL's disk."""
 
     def make_room(self, changes: Changes) -> bool:
         return False
 
     def scrub(self) -> bool:
-        """Deleted rows are left to PostgreSQL's own vacuum."""
+        """Leaves deleted rows to PostgreSQL's own vacuum."""
         return True
 
     def close(self) -> None:
@@ -172,10 +172,10 @@ class PostgresDatabase:
             locked = session.try_lock()
             with session.transaction() as connection:
                 meta = Reader(connection).meta()
-            # One that has lost commits is taken anew, which holds the jobs that may have run.
+            # A database that lost commits is taken anew, which holds the jobs that may have run.
             is_behind = meta.get(PROGRESS, 0) < self.progress
             self.superseded = meta.get("term") != self._term or is_behind
-            # If it is not free, PostgreSQL has yet to notice that the lost session is gone.
+            # If the lock is not free, PostgreSQL has yet to notice that the lost session is gone.
             if locked and not self.superseded:
                 self._readers.dispose()
                 with self._using_session:

@@ -63,7 +63,7 @@ registry.register("postgresql.dibs", __name__, LikeSqlite.__name__)
 
 
 def engine_over(connect: Callable[[], object], **options: Any) -> Engine:
-    """The engine is never told the URL, so it cannot show the password."""
+    """Returns an engine that uses `connect`. It never has the URL, so it cannot show a password."""
     return create_engine(
         "postgresql+dibs://",
         creator=connect,

@@ -17,7 +17,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from dibs.model.db_url import MALFORMED, without_password
 from dibs.model.errors import Invalid
 
-# It warns of each step of tidying up after an error, which is reported anyway.
+# psycopg warns of each step of tidying up after an error, which is reported anyway.
 logging.getLogger("psycopg").setLevel(logging.ERROR)
 
 FAILURES = (DBAPIError, psycopg.Error)
@@ -25,7 +25,7 @@ FAILURES = (DBAPIError, psycopg.Error)
 _OLDEST_VERSION = 14  # for idle_session_timeout
 _SILENCE_SECONDS = 10
 
-# The URL may choose others.
+# Connection options, which the URL may override.
 _DEFAULTS = {
     "fallback_application_name": "dibs",
     "target_session_attrs": "read-write",
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Driver(psycopg.Connection[Any]):
-    """Keepalives miss a database that hangs while its kernel answers, so this keeps the time."""
+    """A connection with a time-out. Keepalives miss a database that hangs on a live host."""
 
     patience: float = _SILENCE_SECONDS
     _gave_up = False
@@ -53,7 +53,7 @@ class Driver(psycopg.Connection[Any]):
             raise
 
     def be_patient(self, patient: bool) -> None:
-        """For a statement that may rightly take long."""
+        """Lifts the time-out for statements that may rightly take long, or restores it."""
         self.patience = math.inf if patient else _SILENCE_SECONDS
 
     def _unless_silent(self, steps: PQGen[T]) -> PQGen[T]:
@@ -70,7 +70,7 @@ class Driver(psycopg.Connection[Any]):
             return result
 
     def _hang_up(self) -> None:
-        """libpq then fails as it does on any broken connection."""
+        """Shuts the socket down, so that libpq fails as it does on any broken connection."""
         self._gave_up = True
         with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as line:
             line.shutdown(socket.SHUT_RDWR)
@@ -102,13 +102,13 @@ def connect(url: str, settings: Mapping[str, str]) -> Driver:
     return driver
 
 
-def may_pass(error: BaseException) -> bool:
-    """Whether it comes of the database's condition, rather than of what was asked."""
+def is_transient(error: BaseException) -> bool:
+    """Returns whether an error comes of the database's condition, and not of the statement."""
     return isinstance(error, OperationalError | psycopg.OperationalError)
 
 
 def cause_of(error: BaseException) -> str:
-    """One line, without the detail, which may quote a row."""
+    """Returns an error's message as one line, without its detail, which may quote a row."""
     if isinstance(error, DBAPIError) and error.orig:
         error = error.orig
     primary = error.diag.message_primary if isinstance(error, psycopg.Error) else None

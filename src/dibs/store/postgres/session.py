@@ -45,7 +45,7 @@ class Session:
 
     @property
     def broken(self) -> bool:
-        """Between transactions. One that was cut off in a batch may be stuck, and not closed."""
+        """Whether the session is closed, or stuck in a batch. Valid only between transactions."""
         return self._driver.closed or self._driver.info.transaction_status != TransactionStatus.IDLE
 
     @contextmanager
@@ -63,7 +63,7 @@ class Session:
             connection.execute(select(1))
 
     def peek_schema(self) -> tuple[set[str], str | None]:
-        """The tables, and the schema's revision."""
+        """Returns the database's tables and schema revision."""
         with self.transaction() as connection:
             tables = set(inspect(connection).get_table_names())
             if "alembic_version" not in tables:

@@ -20,7 +20,7 @@ Row = Mapping[str, Any]
 
 
 class Direct:
-    """One connection, for one thread at a time. Its statements must be constants."""
+    """A driver connection that one thread uses at a time. Its statements must be constants."""
 
     def __init__(self, engine: Engine) -> None:
         self._dialect, self._pooled = engine.dialect, engine.raw_connection()
@@ -42,7 +42,7 @@ class Direct:
                 raise
 
     def execute(self, statement: Any, rows: Sequence[Row], /) -> None:
-        """Within a transaction. The rows have the same keys."""
+        """Runs a statement for each row, inside `transaction`. All rows must have the same keys."""
         sql, values_of = self._compile(statement, rows[0])
         self._driver.executemany(sql, map(values_of, rows))
 

@@ -1,4 +1,4 @@
-"""Copies of a SQLite database: telling one from the original, and the one that an upgrade makes."""
+"""Copies of a SQLite database: recognising a backup, and the copy that an upgrade makes."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ _TO_HOLD = "status IN ('blocked', 'pending', 'running') AND NOT held"
 
 
 def mark_if_backup(path: str) -> None:
-    """Notes in a backup that it is one, before opening it makes it look like a live database.
+    """Marks the file as restored if it is a backup. Once opened, it would look like a live one.
 
     A live database is in WAL mode, and no copy that dibs or `VACUUM INTO` makes is.
     """
@@ -67,13 +67,13 @@ def prepare_upgrade_copy(path: str) -> None:
 
 
 def upgrade_copies(path: str) -> dict[str, float]:
-    """The copies that dibs has left beside a database, each with when it was made."""
+    """Returns the copies that dibs has left beside a database, each with when it was made."""
     folder, name = os.path.split(path)
     ours = re.compile(rf"{re.escape(name)}\.before-([0-9]{{4}}|{_STRAY_WAL})")
     found = {}
     with suppress(OSError):
         for entry in os.scandir(folder):
-            # One with a lock has been a server's own database since, and is no longer a copy.
+            # A file with a lock has since been a server's own database, and is no longer a copy.
             if ours.fullmatch(entry.name) and not os.path.exists(f"{entry.path}.lock"):
                 found[entry.path] = entry.stat().st_mtime
     return found

@@ -25,7 +25,7 @@ _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE, sqlite3.SQLITE_IO
 
 
 class DiskFull(Invalid):
-    """The database may open once there is room."""
+    """The database cannot be opened until its disk has room."""
 
 
 class SqliteDatabase:
@@ -33,7 +33,7 @@ class SqliteDatabase:
     progress = 0
 
     def __init__(self, path: str) -> None:
-        self._has_rewound = False  # for the write that is being tried
+        self._has_rewound = False  # whether the log was rewound for the write being retried
         try:
             self._reserve = DiskReserve(path)
             self._engine, self._direct = self._open(path)
@@ -63,7 +63,7 @@ class SqliteDatabase:
         return True
 
     def watch(self, changed: Callable[[], object]) -> None:
-        """The lock on a file lasts as long as the process."""
+        """Does nothing, since the lock on a file lasts as long as the process."""
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:

@@ -1,4 +1,4 @@
-"""Opening a SQLite file so that what is committed survives a power cut."""
+"""Opens and copies SQLite files, so that what is committed survives a power cut."""
 
 import os
 import sqlite3
@@ -44,7 +44,7 @@ def open_engine(path: str) -> Engine:
 
 
 def peek_schema(path: str) -> tuple[set[str], str | None]:
-    """The file's tables, and its schema revision, read without changing it."""
+    """Returns the file's tables and schema revision, without changing the file."""
     if not os.path.exists(path):
         return set(), None
     # Without a write-ahead log to read, even a read-only connection would leave one behind.
@@ -58,7 +58,7 @@ def peek_schema(path: str) -> tuple[set[str], str | None]:
 
 
 def copy_database(path: str, destination: str, overwrite: bool) -> None:
-    """One snapshot, even while a server writes. The copy appears whole and private, or not."""
+    """Copies a snapshot, even while a server writes. The copy is private, and never partial."""
     folder = os.path.dirname(destination)
     descriptor, partial = tempfile.mkstemp(".partial", "dibs-", folder)
     os.close(descriptor)

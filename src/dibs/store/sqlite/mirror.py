@@ -43,7 +43,7 @@ class _Recorder:
 
 
 class MirroredDatabase:
-    """A commit returns once the mirror has it too, or is known to be behind."""
+    """A database with a mirror. A commit returns once the mirror has it, or is marked as behind."""
 
     superseded = False
     progress = 0
@@ -91,7 +91,7 @@ class MirroredDatabase:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Copies the database anew if the mirror is behind, and that has not just been tried."""
+        """Copies the database anew if the mirror is behind, unless a copy has just failed."""
         if self._copy is None and time.monotonic() >= self._retry_at:
             self._copy_whole()
 
@@ -126,7 +126,7 @@ class MirroredDatabase:
             self._give_up(error)
 
     def _copy_whole(self) -> None:
-        """It is one transaction, so one that fails leaves the mirror as it was."""
+        """Copies the database to the mirror in one transaction, so a failure changes nothing."""
         try:
             with closing(sqlite3.connect(self._path)) as source, closing(self._connect()) as copy:
                 source.backup(copy)
@@ -154,7 +154,10 @@ class MirroredDatabase:
         self._fall_behind()
 
     def _fall_behind(self) -> None:
-        """Removes the mark, which takes no room, so that a full quota stops no cancel or purge."""
+        """Marks the mirror as behind, by removing the file that says it is current.
+
+        That takes no room, so a full quota stops no cancel or purge.
+        """
         try:
             with suppress(FileNotFoundError):
                 os.unlink(_current_mark(self._mirror))
@@ -170,7 +173,7 @@ class MirroredDatabase:
 
 
 def recover_from_mirror(mirror: str, path: str) -> None:
-    """Makes the database anew. From a mirror that was behind or is a copy, that is a restore."""
+    """Rebuilds the database from its mirror; as a restore, if the mirror was behind or copied."""
     partial = f"{path}.partial"
     _remove(path)
     _remove(partial)

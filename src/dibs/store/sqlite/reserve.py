@@ -18,7 +18,7 @@ class Urgency(IntEnum):
     NEW_WORK = 0
     ROUTINE = 4
     CLEARING = 7
-    CHECKPOINT = 8  # it gives back the room of the write-ahead log
+    CHECKPOINT = 8  # a checkpoint gives back the room of the write-ahead log
 
 
 def urgency_of(changes: Changes) -> Urgency:
@@ -30,7 +30,7 @@ def urgency_of(changes: Changes) -> Urgency:
 
 
 class DiskReserve:
-    """It is given up in steps, since whatever filled the disk may take all that comes free."""
+    """The reserve file. It shrinks in steps, since whatever filled the disk may take the room."""
 
     def __init__(self, database_path: str) -> None:
         self._path = f"{database_path}.reserve"
@@ -49,7 +49,7 @@ class DiskReserve:
     def freed_room_may_be_lost(self) -> bool:
         """Whether the disk keeps room for root, and root may have used it.
 
-        Whatever is freed then makes that good first, so only a file's own room is of any use.
+        Freed blocks then go to root's share first, so only room inside a file is of any use.
         """
         disk = os.statvfs(self._folder)
         return disk.f_bavail == 0 < disk.f_bfree
@@ -61,7 +61,7 @@ class DiskReserve:
                 os.posix_fallocate(file.fileno(), 0, self._whole // 8)
 
     def release(self, urgency: Urgency) -> bool:
-        """Frees some room, and twice as much at each call. False if it has no more to give."""
+        """Shrinks the reserve, twice as much at each call. False if `urgency` allows no more."""
         with suppress(OSError):
             size, least = os.path.getsize(self._path), self._whole * (8 - urgency) // 8
             if size > least:
@@ -71,7 +71,7 @@ class DiskReserve:
         return False
 
     def refill(self) -> None:
-        """Takes back as much as the disk has, also after someone has removed the file."""
+        """Grows the reserve back as far as the disk allows, even if the file was removed."""
         self._step = _LEAST_STEP
         with suppress(OSError):
             if os.path.getsize(self._path) >= self._whole:
