@@ -62,6 +62,8 @@ class Option(NamedTuple):
     stored_as: str = ""  # the field there, if not its name
     # "screened" checks limits, budgets and approval rules again. None of them minds a "free" one.
     edit: Literal["screened", "free", "never"] = "screened"
+    # If the spec stores it: whether changing it could make the same command run other code.
+    alters_code: bool = True
     # The targets that do not honour it, each with its refusal, or with None if it is ignored there.
     not_on: Mapping[str, str | None] = {}
     # Who sees its value: all who see the job, those who see everything of it, or nobody.
@@ -206,7 +208,7 @@ _JOBS = ValueKind(list[str], "Handle | str | Sequence[Handle | str]", word="job"
 _TARGET = ValueKind(str, 'Literal["auto", "local", "worker", "kubernetes"]', word="target")
 _AMOUNTS = dict[str, int | float | str]
 
-# Values for `not_on`.
+# Values for `not_on`. An option that only a keeper enforces takes the last.
 _SIZES_A_MACHINE = {"cloud": "{} is not for cloud jobs; hardware_profile chooses their machine"}
 _IGNORED_WITHOUT_KEEPER = dict.fromkeys(("kubernetes", "cloud"))
 NEEDS_KEEPER = {"kubernetes": "{} is not for jobs in a Pod", "cloud": "{} is not for cloud jobs"}
@@ -238,10 +240,11 @@ _TABLE = (
            not_on=_SIZES_A_MACHINE, secrecy="public", value='`{"licence": 1}`',
            doc="Another name for `resource`"),
     Option("queue", _TEXT, "The queue to join.", flag="-q --queue", offered="bookings too",
-           secrecy="public", default="Your team's, or `default`",
+           alters_code=False, secrecy="public", default="Your team's, or `default`",
            doc="The [queue](queues.md) to join"),
     Option("name", _NAME, "A name, which can stand for the id.",
-           flag="-n --name", offered="bookings too", edit="free", secrecy="public"),
+           flag="-n --name", offered="bookings too", edit="free", alters_code=False,
+           secrecy="public"),
     Option("priority", _integer(0, 50), "Higher goes first. For leads and admins.",
            offered="bookings too", store="code", edit="free", secrecy="public",
            default="Your role's"),
@@ -262,23 +265,23 @@ _TABLE = (
            "`worker`. `cloud` runs a config on [Replicate](../admin/cloud.md). `kubernetes`, or "
            "`kubeflow`, takes `default_image`"),
     Option("image", _TEXT, "Run it in this container image, on Kubernetes.", store="code",
-           doc="Run it in this container image, on [Kubernetes](../admin/kubernetes.md#jobs)"),
+           doc="Run it in this image, on [Kubernetes](../admin/kubernetes.md#jobs-in-pods)"),
     Option("label", _pairs(dict[str, str], "KEY=GLOB"), "A label that a worker must match.",
            metavar="KEY=GLOB", offered="bookings too", sdk=False, store="code", secrecy="public",
            value='`{"room": "b*"}`'),
     Option("worker_labels", ValueKind(dict[str, str], "Mapping[str, str]"), store="code",
            secrecy="public", value='`{"room": "b*"}`', doc="Another name for `label`"),
     Option("nodes", _integer(1, 4096), "Run so many replicas together, as for torchrun.",
-           metavar="N", stored_as="replicas", secrecy="public", in_replies=False, default="1",
-           doc="[So many replicas](../admin/workers.md#several-nodes-at-once), each with what the "
-           "job asks for"),
+           metavar="N", stored_as="replicas", alters_code=False, secrecy="public", in_replies=False,
+           default="1", doc="[So many replicas](../admin/workers.md#multi-node-jobs), each with "
+           "what the job asks for"),
     Option("pass_env", _NAMES, "Your variables that it gets even on a machine without your files.",
            metavar="NAME,...", in_replies=False, value='`["HF_TOKEN"]`',
            doc="Your variables that it gets even on a worker without `--shared-fs`, or in a Pod"),
     Option("fence", _SWITCH, "If its worker is cut off, stop it and queue it again.",
-           flag="--fence/--no-fence", secrecy="public", default="The setting `fence`",
-           doc="[Stop it and queue it again](../admin/workers.md#fencing) if its worker is cut "
-           "off"),
+           flag="--fence/--no-fence", alters_code=False, secrecy="public",
+           default="The setting `fence`", doc="[Stop it and queue it again]"
+           "(../admin/workers.md#fencing) if its worker is cut off"),
     Option("after", _JOBS, "Start once this has completed.",
            store="code", edit="free", secrecy="public"),
     Option("after_any", _JOBS, "Once it has ended in any way.", store="code", edit="free",
@@ -297,16 +300,17 @@ _TABLE = (
            default="Its queue's, or the server's",
            doc="Stop an attempt after this long. `none` asks for no limit, whatever the default; a "
            "`max_time_limit` refuses that. It can be edited while the job runs"),
-    Option("retries", _integer(0, 1000), "More runs if it fails.", secrecy="public", default="0",
-           doc="Up to so many more runs if it fails"),
+    Option("retries", _integer(0, 1000), "More runs if it fails.", alters_code=False,
+           secrecy="public", default="0", doc="Up to so many more runs if it fails"),
     Option("grace", _DURATION, "From the stop signal to SIGKILL.  [default: 30s]",
-           secrecy="public", default="`30s`", doc="From the stop signal to SIGKILL"),
+           alters_code=False, secrecy="public", default="`30s`",
+           doc="From the stop signal to SIGKILL"),
     Option("stop_signal", _SIGNAL, "To stop it.  [default: TERM]", metavar="SIGNAL",
-           secrecy="public", value='`"INT"`; in the SDK also `signal.SIGINT`', default="`TERM`",
-           doc="The signal that [stops](jobs.md#stopping) it"),
+           alters_code=False, secrecy="public", value='`"INT"`; in the SDK also `signal.SIGINT`',
+           default="`TERM`", doc="The signal that [stops](jobs.md#stopping) it"),
     Option("no_preempt", ValueKind(bool, read=lambda _option, value: not value),
            "Never evict it; or allow that again.", flag="--no-preempt/--preemptible",
-           stored_as="preemptible", secrecy="public",
+           stored_as="preemptible", alters_code=False, secrecy="public",
            doc="Never evict it; it then [may not borrow]"
            "(../explain/decisions.md#jobs-that-cannot-be-evicted)"),
     Option("notify", ValueKind(list[str] | str, "str | Sequence[str]", repeats=True),

@@ -39,6 +39,11 @@ def test_no_secret_is_copied_to_the_spec_which_is_kept_for_good():
     assert [o.name for o in OPTIONS.values() if (o.secrecy, o.store) == ("secret", "spec")] == []
 
 
+def test_whatever_can_choose_the_code_that_runs_is_declared_to():
+    altering = {o.name for o in OPTIONS.values() if o.store == "spec" and o.alters_code}
+    assert altering >= {"cwd", "pass_env", "umask"}
+
+
 def test_the_table_agrees_with_the_modules_that_it_may_not_import():
     assert OPTIONS["priority"].kind.bounds == (0, MAX_PRIORITY)
     assert set(map(canonical_target, TARGETS)) == set(Target)

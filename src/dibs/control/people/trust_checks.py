@@ -1,6 +1,7 @@
 """Keeps an admin from running code, in someone else's name, on a node that does not trust them."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -9,11 +10,16 @@ from dibs.control.state.live import State
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobSpec
 from dibs.model.node import Node
+from dibs.model.options import OPTIONS
 from dibs.model.people import EVERYONE, OWNER_ID, User
 from dibs.model.text import printable
 
 # These choose the program, the directory and the variables of everyone's configs.
 _SETTINGS_THAT_RUN = ("launcher", "config_cwd", "config_env_file")
+# Reads the fields of a spec that can make the same command run other code.
+_code_choices = attrgetter(
+    "image", *(each.field for each in OPTIONS.values() if each.store == "spec" and each.alters_code)
+)
 
 
 def with_editor(
@@ -24,9 +30,8 @@ def with_editor(
     A variable or a directory is enough to make the same command run other code.
     """
     new = draft.spec
-    before = digest, old.cwd, old.pass_env, old.umask, old.image
-    after = draft.payload_digest, new.cwd, new.pass_env, new.umask, new.image
-    if before == after or caller.id in (owner_id, *new.editors):
+    same = digest == draft.payload_digest and _code_choices(old) == _code_choices(new)
+    if same or caller.id in (owner_id, *new.editors):
         return draft
     return replace(draft, spec=replace(new, editors=(*new.editors, caller.id)))
 
