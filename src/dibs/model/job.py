@@ -16,7 +16,7 @@ from dibs.model.start_times import Moment, Window
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
 from dibs.model.units import MAX_DURATION_SECONDS
 
-# The actor of what nobody asked for.
+# The actor of the events that no user caused.
 SYSTEM = "dibs"
 # A group's id is this and the id of its first job.
 GROUP_PREFIX = "g"
@@ -36,7 +36,7 @@ class Dependency(Struct, frozen=True):
 
 
 class SweepPoint(Struct, frozen=True, omit_defaults=True):
-    """A job's values in its sweep or array, and what goes for the whole group."""
+    """A job's values in its sweep or array, with its group's title and `max_parallel`."""
 
     values: tuple[tuple[str, str], ...]
     title: str
@@ -52,7 +52,7 @@ class Checkout(Struct, frozen=True):
 
 
 class JobSpec(RunOptions, frozen=True, kw_only=True):
-    """What was asked for, less the secrets."""
+    """What a job was asked to run and how, less the secrets, which its `Payload` holds."""
 
     command: tuple[str, ...]
     cwd: str
@@ -129,7 +129,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
 
     @property
     def estimated_cost(self) -> float:
-        """If every run that it may make takes all of its time."""
+        """Its cost in dollars if every attempt that it may make takes all of its time."""
         if self.cloud is None:
             return 0.0
         return self.cloud.cost((self.time_limit or ASSUMED_SECONDS) * (1 + self.retries))
@@ -174,11 +174,11 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
     cut_off: bool = False  # it was given up because its worker was silent
-    counted_until: float | None = None  # in the usage, before it was adopted back
+    counted_until: float | None = None  # how much of it the usage had before it was adopted back
 
 
 class Attempt(Struct, kw_only=True):
-    """`handle` is that of rank 0; `nodes`, `gpus` and `gpu_uuids` are of all its parts."""
+    """One run of a job. `handle` is rank 0's; `nodes`, `gpus` and `gpu_uuids` cover every rank."""
 
     number: int
     handle: str
@@ -265,7 +265,7 @@ class JobRecord(Struct, kw_only=True):
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):
-    """Which jobs a listing or a purge means. None matches all."""
+    """Which jobs a listing or a purge means. A field that is None matches every job."""
 
     statuses: frozenset[Status] | None = None
     user_id: int | None = None

@@ -268,6 +268,7 @@ def job_detail(call: Call, job: JobRecord) -> JobDetail:
 
 def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     result = submitted.result
+    job_ids = [] if isinstance(result, Preview) else [each.id for each in result]
     if isinstance(result, Preview):
         status = "running" if not result.reason else "queued" if result.position else "blocked"
         reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
@@ -278,7 +279,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         return SubmitReply(
             job_id=job.id,
             group_id=job.group_id,
-            job_ids=[each.id for each in result],
+            job_ids=job_ids,
             count=len(result),
             status=job.status.value,
             warnings=(*submitted.warnings, warning),
@@ -286,11 +287,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     else:
         status = "queued" if job.status is Status.PENDING else job.status.value
         reply = SubmitReply(job_id=job.id, status=status, approval_id=job.approval_id)
-        reply.group_id, reply.job_ids, reply.count = (
-            job.group_id,
-            [j.id for j in result],
-            len(result),
-        )
+        reply.group_id, reply.job_ids, reply.count = job.group_id, job_ids, len(result)
         reply.estimated_cost = sum(
             j.spec.estimated_cost for j in result if isinstance(j, JobRecord)
         )
@@ -416,9 +413,9 @@ def _attempt_view(call: Call, job: JobRecord, attempt: Attempt) -> AttemptView:
         call.service.logs.path(job, attempt.number),
         attempt.remote.prediction if attempt.remote else None,
         [
-            ReplicaView(rank, part.node, part.place, part.gpus, end.exit_code, end.signal)
-            for rank, part in enumerate(attempt.parts)
-            for end in [part.end or attempt]
+            ReplicaView(rank, replica.node, replica.place, replica.gpus, end.exit_code, end.signal)
+            for rank, replica in enumerate(attempt.parts)
+            for end in [replica.end or attempt]
         ],
     )
 

@@ -1,4 +1,4 @@
-"""A booking is a job that says which GPUs it has, and holds them until its time limit."""
+"""Drafts a booking: a job that prints which GPUs it has, and holds them until its time limit."""
 
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import JobSpec
@@ -6,7 +6,7 @@ from dibs.model.resources import Request, Target
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name
 
-# The empty line tells the client that this is all.
+# The empty line tells the client that it has read every variable.
 _SCRIPT = (
     'echo "host=$(uname -n)"; env | grep -E "^(CUDA_DEVICE_ORDER|(CUDA|ROCR)_VISIBLE_DEVICES)="; '
     "echo; exec sleep 2147483647"

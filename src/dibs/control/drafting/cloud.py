@@ -34,7 +34,7 @@ from dibs.model.units import format_duration
 
 _DATALOADER, _LYCORIS = "data_backend_config", "lycoris_config"
 _SENT_APART = (_DATALOADER, _LYCORIS, "hf_token")
-# These describe the lab's machines, or are set by the predictor. The trainer rejects some of them.
+# Keys that describe the lab's machines, or that the predictor sets. The trainer rejects some.
 _NOT_SENT = (
     *("command", "output_dir", "webhook_config"),
     *("accelerate_config", "accelerate_strategy", "accelerate_visible_devices"),

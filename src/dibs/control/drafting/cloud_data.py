@@ -133,7 +133,7 @@ def _check_lycoris(training: Training) -> None:
 
 
 def _possible_paths(training: Training) -> Iterator[tuple[str, str]]:
-    """Each value that may be a path, after the words that name it in a message."""
+    """Yields each value that may be a path, after the words that name it in a message."""
     for key, value in training.config.items():
         if _PATH_KEYS.fullmatch(key) and _is_set(value):
             yield key, value.split()[0] if key.endswith("_script") else value
@@ -153,13 +153,13 @@ def _name_of(dataset: Dataset) -> str:
 
 
 def _option(dataset: Dataset, key: str) -> Any:
-    """A dataset's option, which may also stand in a block that is named after its type."""
+    """Returns a dataset's option, which may also stand in a block named after its type."""
     block = dataset.get(str(dataset.get("type")))
     return dataset.get(key) or (block.get(key) if isinstance(block, dict) else None)
 
 
 def _is_set(value: object) -> bool:
-    """Whether it is text, and not one of the trainer's spellings of nothing."""
+    """Whether a value is text, and not one of the trainer's spellings of nothing."""
     return isinstance(value, str) and value.strip().lower() not in ("", "none", "false")
 
 

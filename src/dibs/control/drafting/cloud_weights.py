@@ -25,7 +25,7 @@ _PUBLISH_AT_END = "--no_python env SIMPLETUNER_PUBLISH_FINAL_ARTIFACTS=true pyth
 
 
 def with_destinations(training: Training, has_hf_token: bool) -> Training:
-    """The training, set up to upload its weights. One that has nowhere to put them is refused."""
+    """Returns the training, set up to upload its weights. Refuses one with nowhere to put them."""
     config = dict(training.config)
     repository, buckets = _hub_repository(config), _buckets(config.get("publishing_config"))
     if not (repository or buckets):
@@ -56,7 +56,7 @@ def uploads_weights(config: dict[str, Any]) -> bool:
 
 
 def _hub_repository(config: dict[str, Any]) -> str | None:
-    """Where the config pushes to. Naming a repository is enough, unless push_to_hub is false."""
+    """Returns the repository to push to. Naming one is enough, unless push_to_hub is false."""
     push, repository = _switch(config, "push_to_hub"), config.get("hub_model_id")
     if push is False or not (push or repository):
         return None
@@ -68,7 +68,7 @@ def _hub_repository(config: dict[str, Any]) -> str | None:
 
 
 def _switch(config: dict[str, Any], key: str) -> bool | None:
-    """None if the config does not state it."""
+    """Returns a boolean of the config, or None if it is not stated."""
     if (value := config.get(key)) in (None, ""):
         return None
     return str(value).strip().lower() in ("true", "1", "yes", "on")

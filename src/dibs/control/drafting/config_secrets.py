@@ -10,7 +10,7 @@ _SECRET_NAME = re.compile(
     r"(token|(^|_|api|access)key|key_id|_pass|_pwd|_pat|(^|_)auth|_dsn|webhook)$|secret|passw(or)?d"
     r"|passphrase|credential|authorization|connection_string|webhook_url"
 )
-# A dataset's columns and a tokenizer's words have such names too.
+# The names of a dataset's columns and of a tokenizer's words look like those of secrets.
 _HARMLESS_NAME = re.compile(
     r"(^|_)(caption|image|video|audio|text|prompt|label|lyrics|cache|sort|column|metadata|public"
     r"|pad|bos|eos|unk|sep|cls|mask|placeholder|initializer|instance|class|trigger|special)"
@@ -24,7 +24,7 @@ _HARMLESS_VALUE = re.compile(
 )
 # Any kind of quote, also escaped inside a string, and also around the first item of a list.
 _OPENING = r"""(?:\[\s*+)?(?:"{3}\s*+|'{3}\s*+|\\*+["'])"""
-# As JSON or Python writes it; as TOML or a shell does; and as a program's option.
+# A name with its value, as JSON or Python writes it, as TOML or a shell does, or as a flag.
 _NAMED_VALUE = re.compile(
     rf"""(?<![\w-])(?=(?P<name>[\w-]{{1,{_LONGEST_NAME}}}+)"""
     rf"""(?:\\*+["']\s*+:\s*+{_OPENING}|["']?[ \t]*+\+?=[ \t]*+(?:{_OPENING})?"""

@@ -12,7 +12,7 @@ from dibs.model.text import listing, quote
 
 
 def check(spec: JobSpec, payload: Payload, lasting: Sequence[str]) -> list[str]:
-    """Returns warnings. A training whose weights are certain to be lost is refused."""
+    """Warns of output that would be lost, and refuses a training whose weights surely would."""
     folder, trains = spec.cwd, False
     if spec.config:
         stated = launch_checks.output_dir(payload) or ""

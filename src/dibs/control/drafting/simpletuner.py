@@ -23,7 +23,7 @@ def trains_snapshot(command: Sequence[str]) -> bool:
 
 
 def variables(folder: str, snapshot: dict[str, str], processes: int) -> dict[str, str]:
-    """Those by which SimpleTuner picks its config, any of which a shell may have set otherwise."""
+    """Returns every variable by which SimpleTuner picks its config, since a shell may set any."""
     return {
         **dict.fromkeys(("ENV", "SIMPLETUNER_ENVIRONMENT", "CONFIG_PATH"), folder),
         "SIMPLETUNER_CONFIG_BACKEND": "json" if CONFIG_FILE in snapshot else "env",
@@ -32,7 +32,7 @@ def variables(folder: str, snapshot: dict[str, str], processes: int) -> dict[str
 
 
 def accelerate_args(own: str, gpus: int, rendezvous: dict[str, str]) -> str:
-    """The config's own flags for `accelerate launch`, and then those of the grant, which win."""
+    """Returns the flags for `accelerate launch`: the config's, then the grant's, which win."""
     nodes = int(rendezvous.get("PET_NNODES", 1))
     processes = nodes * max(gpus, 1)
     flags = [flag for flag in _split(own) if flag.replace("multi-gpu", "multi_gpu") != _MULTI_GPU]
@@ -48,7 +48,7 @@ def accelerate_args(own: str, gpus: int, rendezvous: dict[str, str]) -> str:
 
 
 def safe_defaults(config: TrainingConfig) -> dict[str, Any]:
-    """Has checkpoints written under another name first, or a stop could leave half of the last.
+    """Returns the default that writes checkpoints atomically, so that a stop leaves no half one.
 
     SimpleTuner's rename fails if that checkpoint exists, as when a run starts over, or when a step
     and an epoch call for the same one.
@@ -70,7 +70,7 @@ def check_variables(own: dict[str, str], snapshot: dict[str, str]) -> None:
 
 
 def warnings(spec: JobSpec, config: TrainingConfig) -> Iterator[str]:
-    """SimpleTuner saves nothing when it is stopped, so it has only its periodic checkpoints."""
+    """Warns if an eviction would lose the training: SimpleTuner saves nothing when stopped."""
     if not (spec.preemptible and trains_snapshot(spec.command)) or spec.cloud:
         return
     start, steps = _resumes_from(config), _count(config, "max_train_steps")

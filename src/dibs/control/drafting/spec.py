@@ -44,6 +44,8 @@ _LONGEST_FILE_NAME = 255  # bytes
 
 
 class JobDraft(Struct, frozen=True):
+    """A job whose options are checked, and that has yet to be screened and admitted."""
+
     spec: JobSpec
     payload: bytes
     payload_digest: str
@@ -54,9 +56,9 @@ class JobDraft(Struct, frozen=True):
     retry_of: str | None = None
     gpus_unstated: bool = False
     wants_approval: bool = False
-    group_id: str | None = None  # that a retry joins
+    group_id: str | None = None  # of the group that a retry joins
     unmet: tuple[Dependency, ...] | None = None  # what the job that it retries still awaited
-    earlier_request: int | None = None  # for approval, of the job that it retries
+    earlier_request: int | None = None  # the approval request of the job that it retries
 
 
 class Context(Struct, frozen=True):
@@ -71,7 +73,7 @@ class Context(Struct, frozen=True):
     ids: dict[str, str] = {}  # of the jobs and groups that `after` and `after_any` name
     cloud_is_private: bool = False
     lasting_paths: tuple[str, ...] = ()  # where a Pod's writes outlast it
-    guest: Guest | None = None  # unless they are the server's owner
+    guest: Guest | None = None  # None for the server's owner
     trusted: bool = True  # whether a server that is not root lets them read its own files
 
     def home(self) -> str:

@@ -47,8 +47,11 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
     _check_use(submission, placeholders.names_in(texts))
     _check_size(axes, size, texts, len(template.payload) * in_config)
 
-    doubts = [*_doubts(axes, texts, payload), *_check_output_dir(spec, payload, axes)]
-    template = replace(template, warnings=(*template.warnings, *doubts))
+    warnings = [
+        *_placeholder_warnings(axes, texts, payload),
+        *_check_output_dir(spec, payload, axes),
+    ]
+    template = replace(template, warnings=(*template.warnings, *warnings))
     drafts, title, trials = [], spec.title, launch_checks.SweepTrials(spec, payload)
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
@@ -132,7 +135,7 @@ def _axes(submission: Submission) -> dict[str, Sequence[str]]:
 
 
 def _most_at_once(submission: Submission) -> int | None:
-    """Slurm's users write it after the indices, as in 0-99%4."""
+    """Returns `max_parallel`, which Slurm's users write after the indices, as in 0-99%4."""
     _, percent, most = (submission.array or "").partition("%")
     if not percent:
         return check_max_parallel(submission.max_parallel)
@@ -158,13 +161,13 @@ def _indices(text: str) -> list[str]:
 
 
 def _check_use(submission: Submission, used: Sequence[str]) -> None:
-    """A misspelt placeholder would spend the night on copies of one job."""
+    """Refuses a name that no placeholder uses, since its jobs would all be the same."""
     for name in submission.sweep or ():
         if name not in used:
-            strangers = set(used).difference(submission.sweep or ())
+            unknown = set(used).difference(submission.sweep or ())
             raise Invalid(
                 f"sweep: {{{name}}} is nowhere in the command, an --env value or the config, so "
-                f"its jobs would all be the same{did_you_mean(name, strangers)}"
+                f"its jobs would all be the same{did_you_mean(name, unknown)}"
             )
 
 
@@ -184,19 +187,19 @@ def _check_output_dir(
     if not missing or not (folder or trains):
         return []
     shared = f"the output_dir {quote(folder)}" if folder else "the default output_dir"
-    doubt = (
+    problem = (
         f"its jobs would share {shared}, and overwrite each other's checkpoints; put "
         f"{{{missing[0]}}} in the config's output_dir"
     )
     if trains:
-        raise Invalid(f"sweep: {doubt}")
-    return [doubt]
+        raise Invalid(f"sweep: {problem}")
+    return [problem]
 
 
-def _doubts(
+def _placeholder_warnings(
     axes: Mapping[str, Sequence[str]], texts: Sequence[str], payload: Payload
 ) -> Iterator[str]:
-    """What is allowed, but would more likely spoil the night than be meant."""
+    """Yields warnings of placeholders that stay as written, which is allowed but rarely meant."""
     for written, name in dict(placeholders.formats_in(texts)).items():
         if name in axes:
             yield f"{quote(written)} stays as written; only a plain {{{name}}} is filled in"

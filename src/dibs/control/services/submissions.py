@@ -16,7 +16,7 @@ from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs import admission
 from dibs.control.jobs.admission import Admitted, Idempotency, Preview
 from dibs.control.jobs.edits import whole_group
-from dibs.control.jobs.edits.whole_group import Whole
+from dibs.control.jobs.edits.whole_group import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
@@ -114,12 +114,13 @@ class Submissions:
             if not (jobs := reader.jobs(wanted, newest=False)):
                 ends = " or ".join(sorted(statuses)[::-1])
                 deleted = not statuses.isdisjoint(reader.count_erased(group.id))
-                raise WrongState(f"{group.id} has no {ends} jobs{' but deleted ones' * deleted}")
+                exception = " but deleted ones" if deleted else ""
+                raise WrongState(f"{group.id} has no {ends} jobs{exception}")
             return jobs
 
         once = _idempotency(key, (group.id, only_failed, _without_commit(options)))
-        whole = Whole(options.name, sweeps.check_max_parallel(options.max_parallel))
-        submitted = await self._retry(caller, group.member, choose, options, once, whole)
+        group_edit = GroupEdit(options.name, sweeps.check_max_parallel(options.max_parallel))
+        submitted = await self._retry(caller, group.member, choose, options, once, group_edit)
         erased = await self._queries.read(lambda reader: reader.count_erased(group.id))
         if missed := sum(erased.get(status, 0) for status in statuses):
             warning = (
@@ -134,7 +135,7 @@ class Submissions:
         return await asyncio.to_thread(folder.shown_values, name)
 
     async def validate_config(self, caller: User, name: str) -> tuple[list[str], list[str]]:
-        """The errors and the warnings that submitting it would give."""
+        """Returns the errors and the warnings that submitting a config would give."""
         try:
             drafts = await self._drafts(caller, Submission(config_name=name))
         except NotFound:
@@ -155,7 +156,7 @@ class Submissions:
         copies = {each.cwd for each in requests if each.snapshot_of and each.cwd}
         team = state.directory.teams.get(owner.team or "")
         if name := state.directory.account_of(owner, state.settings):
-            # It may ask a directory server.
+            # In a thread, since the lookup may ask a directory server.
             account = await asyncio.to_thread(accounts.look_up, name)
         elif state.directory.needs_account(owner):
             account = accounts.NOBODY
@@ -192,9 +193,9 @@ class Submissions:
         choose: Callable[[Reader], list[JobRecord]],
         options: JobOptions,
         once: Idempotency | None,
-        whole: Whole | None = None,
+        group_edit: GroupEdit | None = None,
     ) -> Submitted:
-        """The new jobs have the old ones' owner, whoever asks, since they run their code."""
+        """Retries the chosen jobs. They keep their owner, whose code they run, whoever asks."""
         owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
         check_options(caller, options, self._loop.state.settings)
         source_tree.refuse_anothers_snapshot(caller, sample, options)
@@ -224,7 +225,7 @@ class Submissions:
             context = await self.context(owner, [options])
             return await self._queries.read(lambda reader: redraft(reader, context))
 
-        return await self._admit(caller, owner, drafts, once, whole)
+        return await self._admit(caller, owner, drafts, once, group_edit)
 
     async def _admit(
         self,
@@ -232,12 +233,12 @@ class Submissions:
         owner: User,
         make_drafts: Callable[[], Awaitable[list[JobDraft]]],
         once: Idempotency | None,
-        whole: Whole | None = None,
+        group_edit: GroupEdit | None = None,
     ) -> Submitted:
         try:
             drafts = await make_drafts()
         except DibsError:
-            # What it names may be gone by the time that a request is repeated.
+            # A repeated request still gets its jobs, though what it names may be gone by now.
             if once and (earlier := admission.find_repeated(self._loop.state, owner, once)):
                 return Submitted(earlier)
             raise
@@ -249,12 +250,12 @@ class Submissions:
             return Submitted(preview, warnings + preview.warnings)
 
         def admit(state: State) -> Admitted:
-            if whole and first.group_id:
-                whole_group.check(state, first.group_id, whole)
+            if group_edit and first.group_id:
+                whole_group.check(state, first.group_id, group_edit)
             present = whole_group.with_present_limit(state, drafts)
             admitted = admission.admit(state, caller, present, once, owner.id)
-            if whole and first.group_id:
-                whole_group.change(state, caller, first.group_id, whole)
+            if group_edit and first.group_id:
+                whole_group.change(state, caller, first.group_id, group_edit)
             return admitted
 
         admitted = await self._loop.do(admit)
@@ -268,13 +269,13 @@ def check_options(caller: User, options: JobOptions, settings: Settings) -> None
 
 
 def _refused(reader: Reader, job: JobRecord) -> bool:
-    """It may have run before the edit that got no yes."""
+    """Whether the job asked for approval in vain. It may have run before the edit that asked."""
     request = job.approval_id and reader.approval(job.approval_id)
     return bool(request and request.status is not ApprovalStatus.APPROVED)
 
 
 def _without_commit(options: JobOptions) -> JobOptions:
-    """A script that is run again after a commit still means the same jobs."""
+    """Leaves the commit out of a digest: a script run again after a commit means the same jobs."""
     return replace(options, git_root=None, git_commit=None)
 
 

@@ -33,7 +33,7 @@ def apply(
     before: str | None,
     group_id: str | None = None,
 ) -> list[str]:
-    """To one job, or to those of the group that is given; to all, or to none. Returns warnings."""
+    """Applies an edit to one job, or to all or none of a group's jobs. Returns warnings."""
     pairs = [(job, each) for each in revisions if (job := state.jobs.get(each.job_id))]
     if not pairs:
         raise WrongState("it has ended, and can only be retried")
@@ -45,20 +45,20 @@ def apply(
             raise WrongState(f"job {job.id} was edited meanwhile; try again")
     jobs = [job for job, _ in pairs]
     queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
-    each = replace(edit, max_parallel=None, name=None) if group_id else edit
-    if not queued and each == edit:
+    per_job = replace(edit, max_parallel=None, name=None) if group_id else edit
+    if not queued and per_job == edit:
         return running.set_time_limit(state, caller, jobs, edit)
     if before is not None:
         if edit != Edit(before=edit.before):
             raise Invalid("before takes no other options; edit in two steps")
         order.move_before(state, caller, [job for job, _ in queued], before)
         return []
-    whole = whole_group.Whole(edit.name, edit.max_parallel)
+    group_edit = whole_group.GroupEdit(edit.name, edit.max_parallel)
     if group_id:
-        whole_group.check(state, group_id, whole)
-    warnings = waiting.revise(state, caller, queued, each) if queued else []
+        whole_group.check(state, group_id, group_edit)
+    warnings = waiting.revise(state, caller, queued, per_job) if queued else []
     if group_id:
-        whole_group.change(state, caller, group_id, whole)
-    if len(queued) < len(jobs) and each != Edit():
+        whole_group.change(state, caller, group_id, group_edit)
+    if len(queued) < len(jobs) and per_job != Edit():
         warnings.append("its running jobs stay as they are")
     return warnings

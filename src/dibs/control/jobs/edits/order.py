@@ -1,4 +1,4 @@
-"""Which of one's own jobs go first. Nobody else's job moves."""
+"""Reorders one user's pending jobs, for `dibs edit --before`. Nobody else's job moves."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from dibs.model.states import Status
 
 
 def move_before(state: State, caller: User, movers: Sequence[JobRecord], before: str) -> None:
-    """The owner's jobs trade the places that they hold, each with the wait that it has earned."""
+    """Puts jobs ahead of another, by trading their owner's places and the waits earned there."""
     first, moving = movers[0], {job.id for job in movers}
     passed = state.unfinished_in(before) or [require(state, before)]
     passed = [job for job in passed if job.status is Status.PENDING and job.id not in moving]

@@ -1,4 +1,4 @@
-"""The one thing that can change about a running job: its time limit."""
+"""Edits a running job, of which only the time limit can change."""
 
 import math
 from collections.abc import Sequence
@@ -47,9 +47,10 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: 
 
 
 def _check_reach(state: State, job: JobRecord, limit: float) -> None:
+    """Refuses a time limit that has passed, or that some replica cannot be told of."""
     attempt = job.attempts[-1]
     ran = state.now() - attempt.started_steady
-    if attempt.stopping or ran >= (job.spec.time_limit or float("inf")):
+    if attempt.stopping or ran >= (job.spec.time_limit or math.inf):
         raise WrongState(f"job {job.id} is being stopped already")
     if limit <= ran:
         raise Rejected(

@@ -1,4 +1,4 @@
-"""A waiting job takes new options and keeps its place. It is screened as a new one would be."""
+"""Edits waiting jobs, which keep their places and are screened as new ones would be."""
 
 from collections.abc import Sequence
 
@@ -109,7 +109,7 @@ def _screen(
             )
         grounds[n] += [g for g in passed[n] if state.rules[str(g.rule_id)].applies_to_provider]
     try:
-        for job in jobs:  # or its old estimate would count against its new one
+        for job in jobs:  # a job's old estimate must not count against its new one
             state.spending.forget(job)
         found = admission_checks.screen(state, owner, trials, grounds)
     finally:

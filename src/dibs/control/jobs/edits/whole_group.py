@@ -1,4 +1,4 @@
-"""What goes for a whole group. Each job carries it, the ended ones too, for their retries."""
+"""Edits a group's name and `max_parallel`. Even its ended jobs store them, for retries."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from dibs.model.states import ENDED, Status
 from dibs.model.text import check_name
 
 
-class Whole(Struct, frozen=True):
+class GroupEdit(Struct, frozen=True):
     title: str | None
     max_parallel: int | None
 
@@ -33,17 +33,17 @@ def with_present_limit(state: State, drafts: Sequence[JobDraft]) -> Sequence[Job
     ]
 
 
-def check(state: State, group_id: str, whole: Whole) -> None:
-    if whole.title:
-        _named_anew(state, group_id, whole.title)
+def check(state: State, group_id: str, group_edit: GroupEdit) -> None:
+    if group_edit.title:
+        _named_anew(state, group_id, group_edit.title)
 
 
-def change(state: State, caller: User, group_id: str, whole: Whole) -> None:
-    """After `check`, it cannot fail."""
-    if whole.title:
-        _rename(state, caller, _named_anew(state, group_id, whole.title), whole.title)
-    if whole.max_parallel:
-        _set_max_parallel(state, caller, group_id, whole.max_parallel)
+def change(state: State, caller: User, group_id: str, group_edit: GroupEdit) -> None:
+    """Gives the group its new name and limit. This cannot fail once `check` has passed."""
+    if group_edit.title:
+        _rename(state, caller, _named_anew(state, group_id, group_edit.title), group_edit.title)
+    if group_edit.max_parallel:
+        _set_max_parallel(state, caller, group_id, group_edit.max_parallel)
 
 
 def _set_max_parallel(state: State, caller: User, group_id: str, most: int) -> None:
@@ -63,7 +63,7 @@ def _set_max_parallel(state: State, caller: User, group_id: str, most: int) -> N
 
 
 def _named_anew(state: State, group_id: str, title: str) -> list[tuple[JobRecord, str]]:
-    """Each job with the name that it would get."""
+    """Returns each of the group's jobs with the name that the title would give it."""
     return [
         (job, check_name("the name", fill(title, dict(job.spec.point.values))))
         for job in _members(state, group_id, ENDED)
@@ -88,7 +88,7 @@ def _record(state: State, caller: User, job: JobRecord, cause: str) -> None:
 
 
 def _members(state: State, group_id: str, ends: frozenset[Status]) -> list[JobRecord]:
-    """The unfinished ones and those that ended so, as this batch has left them so far."""
+    """Returns the group's jobs that are unfinished or have one of `ends`, as of this turn."""
     changes = state.changes
     with state.store.read() as reader:
         stored = reader.jobs(JobFilter(group_id=group_id, statuses=ends), newest=False)
