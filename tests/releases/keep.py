@@ -11,7 +11,7 @@ from pathlib import Path
 from dibs.control.jobs import actions, approvals
 from dibs.control.nodes import worker_admin
 from dibs.control.people import users
-from dibs.control.policy import approval_rules, budgets
+from dibs.control.policy import approval_rules, budgets, server_settings
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.notifications import Destination
@@ -56,7 +56,7 @@ def open_copy(lab, database):
 def _fill(rig):
     """Returns the token of the user whose jobs these are, and their ids."""
     rig.run(apply.apply, read_manifests(_MANIFEST, "-"), False)
-    rig.run(actions.change_settings, {"max_attempts": 5, "cancel_settle_seconds": 0})
+    rig.run(server_settings.change_settings, {"max_attempts": 5, "cancel_settle_seconds": 0})
     user, token, _ = rig.run(users.add_user, users.NewUser("researcher-1", "researcher", "lab"))
     rig.run(budgets.set_budget, budgets.BudgetForm(team="lab", gpu_hours=500))
     rig.run(

@@ -2,6 +2,7 @@
 
 from dibs.control.jobs import actions, requeue
 from dibs.control.jobs.lookup import resolve
+from dibs.control.policy import server_settings
 from dibs.model.submission import Edit, Submission
 
 PLAIN = {"user_max_gpus": None, "local_job_max_concurrent": None, "fence": False}
@@ -11,7 +12,7 @@ class Case:
     def __init__(self, world):
         self.world, self.owner = world, world.server.loop.state.directory.owner
         self.w1, self.w2 = world.workers
-        self.ask(lambda service: service.do(actions.change_settings, self.owner, PLAIN))
+        self.ask(lambda service: service.do(server_settings.change_settings, self.owner, PLAIN))
         world.settings |= PLAIN
         self.wait(0.5)
 

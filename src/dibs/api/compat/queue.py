@@ -12,6 +12,7 @@ from dibs.api.compat.translation import QueueEntry, QueueSubmitted, alias, narro
 from dibs.api.v1 import jobs, service
 from dibs.api.views.jobs import SubmitReply, job_view
 from dibs.control.jobs import actions, approvals
+from dibs.control.policy import server_settings
 from dibs.model.errors import Invalid, NotFound, Rejected
 from dibs.model.people import Level
 from dibs.model.reasons import Reason
@@ -186,7 +187,7 @@ async def concurrency(request: Call) -> Settings:
 async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> SettingsChanged:
     # A client may send back the reply that it got.
     await request.do(
-        actions.change_settings, {k: v for k, v in (data or {}).items() if k != "success"}
+        server_settings.change_settings, {k: v for k, v in (data or {}).items() if k != "success"}
     )
     return narrow(request.queries.settings, SettingsChanged, success=True)
 
@@ -212,7 +213,7 @@ async def polling(request: Call) -> Polling:
 
 @put(_QUEUE + "/polling/setting", summary="Turn polling on or off", tags=_TAGS)
 async def set_polling(request: Call, enabled: FromQuery[bool]) -> Polling:
-    await request.do(actions.change_settings, {"polling_enabled": enabled})
+    await request.do(server_settings.change_settings, {"polling_enabled": enabled})
     return Polling(enabled)
 
 

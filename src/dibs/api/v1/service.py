@@ -11,7 +11,7 @@ from msgspec import Struct
 from dibs.api.call import Call, Routes, action
 from dibs.api.joining import ServerInfo as ServerInfo
 from dibs.api.views.status import StatusView, status_view
-from dibs.control.jobs import actions
+from dibs.control.policy import server_settings
 from dibs.model.people import Level
 from dibs.model.settings import ShownSettings
 
@@ -54,7 +54,7 @@ async def settings(request: Call) -> ShownSettings:
 
 @patch("/api/v1/settings", summary="Change some settings: all, or none", tags=_TAGS)
 async def change_settings(request: Call, data: dict[str, Any]) -> ShownSettings:
-    await request.do(actions.change_settings, data)
+    await request.do(server_settings.change_settings, data)
     return request.queries.settings
 
 
@@ -65,7 +65,7 @@ async def change_settings(request: Call, data: dict[str, Any]) -> ShownSettings:
     tags=_TAGS,
 )
 async def reset_setting(request: Call, name: FromPath[str]) -> ShownSettings:
-    await request.do(actions.reset_setting, name)
+    await request.do(server_settings.reset_setting, name)
     return request.queries.settings
 
 

@@ -1,11 +1,9 @@
 """Cancelling, holding, releasing and deleting jobs, and overriding their priority."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from dibs import accounts
 from dibs.control.execution.attempts import finish
 from dibs.control.execution.dispatch import dispatch
-from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
@@ -13,14 +11,6 @@ from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User, check_priority
-from dibs.model.settings import (
-    Settings,
-    check_setting_name,
-    describe_setting,
-    read_settings,
-    show_settings,
-    without_echo,
-)
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import cancelled_by
 from dibs.model.text import listing, plural, quote
@@ -181,42 +171,10 @@ def purge(state: State, caller: User, chosen: Sequence[JobRecord]) -> int:
     return len(to_delete)
 
 
-def change_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
-    shown = show_settings(state.settings, state.fleet.local.cores)
-    checked = read_settings(without_echo(values, shown))
-    if (account := checked.get("default_unix_user")) not in (
-        None,
-        state.settings.default_unix_user,
-    ):
-        accounts.look_up(str(account))
-    trust_checks.check_settings(state, caller, checked)
-    if "cancel_settle_seconds" in checked:
-        state.cancel_pause.lift_all()
-    _store_settings(state, caller, state.stored_settings | checked)
-
-
-def reset_setting(state: State, caller: User, name: str) -> None:
-    trust_checks.check_settings(state, caller, {check_setting_name(name): None})
-    if name in state.kept_defaults:
-        others = {k: v for k, v in state.kept_defaults.items() if k != name}
-        state.kept_defaults = state.remember("kept_defaults", others)
-    _store_settings(state, caller, {k: v for k, v in state.stored_settings.items() if k != name})
-
-
 def process(state: State, _: User) -> list[str]:
     """Ends every pause that follows a cancel, and starts what can start. Returns their ids."""
     state.cancel_pause.lift_all()
     return dispatch(state)
-
-
-def _store_settings(state: State, caller: User, stored: dict[str, object]) -> None:
-    before = state.settings
-    state.store_settings(stored)
-    for name in Settings.__struct_fields__:
-        old, new = getattr(before, name), getattr(state.settings, name)
-        if old != new:
-            change = f"{describe_setting(name, old)} -> {describe_setting(name, new)}"
-            state.audit(caller, "setting.set", name, change)
 
 
 def _audit(state: State, caller: User, verb: str, jobs: Sequence[JobRecord]) -> None:

@@ -9,8 +9,8 @@ import pytest
 from msgspec import structs
 
 from dibs.backends.protocol import Backends
-from dibs.control.jobs import actions
 from dibs.control.loop.controller import Controller
+from dibs.control.policy import server_settings
 from dibs.model.settings import show_settings
 from dibs.model.states import Status
 from dibs.store import Store
@@ -64,13 +64,13 @@ def test_a_config_that_starves_behind_another_keeps_no_gpu_idle(tmp_path):
 def test_once_it_is_set_even_to_one_it_counts_commands(tmp_path, configured):
     rig = Rig(tmp_path, "a100:4", **({CAP: 1} if configured else {}))
     if not configured:
-        rig.run(actions.change_settings, {CAP: 1})
+        rig.run(server_settings.change_settings, {CAP: 1})
     assert (commands_that_start(rig), shown(rig)["local_job_cap_counts"]) == (1, "gpu_jobs")
 
 
 def test_a_reply_that_is_sent_back_sets_only_what_it_changed(tmp_path):
     rig = Rig(tmp_path, "a100:4")
-    rig.run(actions.change_settings, shown(rig) | {"max_concurrent": 9})
+    rig.run(server_settings.change_settings, shown(rig) | {"max_concurrent": 9})
     assert rig.state.stored_settings == {"max_concurrent": 9}
 
 
@@ -101,7 +101,7 @@ def test_an_older_database_keeps_its_meaning_until_the_cap_is_reset(
     rig = Rig(tmp_path, "a100:4", released_schema, **configured)
     jobs = [rig.submit() for _ in range(4)]
     assert rig.statuses(*jobs).count(RUNNING) == before_reset
-    rig.run(actions.reset_setting, CAP)
+    rig.run(server_settings.reset_setting, CAP)
     rig.restart()
     assert rig.statuses(*jobs).count(RUNNING) == after_reset
 

@@ -16,6 +16,7 @@ from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs import actions, admission, lookup
 from dibs.control.jobs.admission import Idempotency
 from dibs.control.jobs.edits import whole_group
+from dibs.control.policy import server_settings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.job import JobFilter, Payload
 from dibs.model.states import ENDED
@@ -258,7 +259,7 @@ def test_the_name_of_ones_deleted_job_does_not_pass_to_a_colleagues(rig):
 
 
 def test_a_deleted_job_is_hidden_from_those_who_could_not_see_it(rig):
-    rig.run(actions.change_settings, {"job_visibility": "team"})
+    rig.run(server_settings.change_settings, {"job_visibility": "team"})
     ada, ben, cy = (rig.add_user(n, team=t) for n, t in [("ada", "a"), ("ben", "a"), ("cy", "c")])
     job = ended(rig, 0, caller=ada, name="private")
     purge(rig)

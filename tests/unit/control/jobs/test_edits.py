@@ -4,7 +4,7 @@ import pytest
 
 from dibs.control.drafting.spec import redraft
 from dibs.control.jobs import actions, approvals, edits, lookup
-from dibs.control.policy import approval_rules, budgets
+from dibs.control.policy import approval_rules, budgets, server_settings
 from dibs.control.policy.approval_rules import RuleForm
 from dibs.control.policy.budgets import BudgetForm
 from dibs.control.queues import apply
@@ -177,7 +177,7 @@ def test_dependencies_can_be_lifted_and_cannot_go_in_a_circle(rig):
 
 
 def test_a_running_job_takes_only_a_time_limit_within_the_limits(rig, ada):
-    rig.run(actions.change_settings, {"max_time_limit": "10h"})
+    rig.run(server_settings.change_settings, {"max_time_limit": "10h"})
     rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5))
     job = rig.submit(ada, time_limit="2h")
     rig.wait(3600)

@@ -2,6 +2,7 @@ import pytest
 
 from dibs.control.jobs import actions
 from dibs.control.jobs.admission import Idempotency
+from dibs.control.policy import server_settings
 from dibs.model.backend_messages import Ending, FilesErased
 from dibs.model.errors import Rejected, Unavailable
 from dibs.model.settings import QuotaMode, Visibility
@@ -223,13 +224,15 @@ class TestTime:
 
     def test_the_slow_tick_follows_polling_enabled(self, rig):
         assert rig.controller.seconds_to_next_turn(5) == 5
-        rig.do(lambda state: actions.change_settings(state, ALICE, {"polling_enabled": False}))
+        rig.do(
+            lambda state: server_settings.change_settings(state, ALICE, {"polling_enabled": False})
+        )
         assert rig.controller.seconds_to_next_turn(5) is None
 
 
 def test_a_setting_that_is_a_choice_holds_after_a_restart(tmp_path):
     rig = Rig(tmp_path)
     chosen = {"job_visibility": Visibility.TEAM, "quota_mode": QuotaMode.CAPACITY}
-    rig.run(actions.change_settings, {name: str(value) for name, value in chosen.items()})
+    rig.run(server_settings.change_settings, {name: str(value) for name, value in chosen.items()})
     rig.restart()
     assert all(getattr(rig.state.settings, name) is value for name, value in chosen.items())

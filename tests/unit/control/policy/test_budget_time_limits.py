@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from dibs.control.jobs import actions, admission
-from dibs.control.policy import budgets
+from dibs.control.policy import budgets, server_settings
 from dibs.control.policy.budgets import BudgetForm
 from dibs.model.accounting import Action, Period
 from dibs.model.errors import Rejected, WrongState
@@ -207,7 +207,7 @@ def test_a_keeper_that_missed_the_end_of_its_budget_is_told_again(rig):
 
 
 def test_lifting_the_time_limit_is_no_way_round_a_budget_that_asks_for_approval(rig):
-    rig.run(actions.change_settings, {"default_time_limit": "2h"})
+    rig.run(server_settings.change_settings, {"default_time_limit": "2h"})
     budget(rig, 10, action=Action.APPROVE)
     plain, lifted = rig.submit(rig.ada), rig.submit(rig.ada, time_limit="none")
     edited = rig.submit(rig.ada, time_limit="100h")

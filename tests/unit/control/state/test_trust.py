@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from dibs.control.drafting.config_files import ConfigFolder
-from dibs.control.jobs import actions, admission
+from dibs.control.jobs import admission
 from dibs.control.people import tokens, users
+from dibs.control.policy import server_settings
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.node import Node
 from dibs.model.states import Status
@@ -50,7 +51,7 @@ def why(rig, job):
 
 
 def trust(rig, names, caller=ALICE):
-    rig.run(actions.change_settings, {"trusted_users": names}, caller=caller)
+    rig.run(server_settings.change_settings, {"trusted_users": names}, caller=caller)
 
 
 def test_anothers_job_waits_until_the_owner_types_the_line_that_its_reason_gives(rig):
@@ -82,7 +83,7 @@ def test_a_running_job_goes_on_without_trust_and_across_a_restart(rig):
     trust(rig, "bob")
     running = rig.submit(BOB, gpus=4)
     waiting = rig.submit(BOB)
-    rig.run(actions.reset_setting, "trusted_users")
+    rig.run(server_settings.reset_setting, "trusted_users")
     rig.restart()
     assert (rig.statuses(running), rig.backend.stops) == ([RUNNING], [])
     rig.end(running)
@@ -94,7 +95,7 @@ def test_only_the_owner_gives_trust_and_only_to_users_who_exist(rig):
     with pytest.raises(Forbidden, match=f"only {ALICE.name} can"):
         trust(rig, "all", BOB)
     with pytest.raises(Forbidden):
-        rig.run(actions.reset_setting, "trusted_users", caller=BOB)
+        rig.run(server_settings.reset_setting, "trusted_users", caller=BOB)
     with pytest.raises(NotFound, match="did you mean 'bob'"):
         trust(rig, "bobb")
     with pytest.raises(Invalid, match="trusted_users: "):
@@ -147,10 +148,10 @@ def test_a_job_that_the_server_will_not_run_goes_to_a_node_that_will(rig):
 @pytest.mark.parametrize(
     "use_case",
     [
-        (actions.change_settings, {"launcher": "sh"}),
-        (actions.change_settings, {"config_cwd": "/tmp"}),
-        (actions.change_settings, {"config_env_file": "/tmp/env"}),
-        (actions.reset_setting, "launcher"),
+        (server_settings.change_settings, {"launcher": "sh"}),
+        (server_settings.change_settings, {"config_cwd": "/tmp"}),
+        (server_settings.change_settings, {"config_env_file": "/tmp/env"}),
+        (server_settings.reset_setting, "launcher"),
         (tokens.create, ALICE.name, None, None),
         (tokens.create, "ada", None, None),
         (users.add_user, users.NewUser("not-yet")),
@@ -173,7 +174,7 @@ def test_an_admin_who_is_not_trusted_still_manages_other_people_and_settings(rig
     rig.run(users.add_user, users.NewUser("eve", unix_user="daemon"), caller=BOB)
     for name in ("eve", "bob"):
         assert rig.run(tokens.create, name, None, None, caller=BOB)[1].name == name
-    rig.run(actions.change_settings, {"max_attempts": 7}, caller=BOB)
+    rig.run(server_settings.change_settings, {"max_attempts": 7}, caller=BOB)
     with pytest.raises(Forbidden, match="box runs jobs as"):
         rig.run(tokens.create, ALICE.name, None, None, caller=BOB)
 
