@@ -135,7 +135,7 @@ def test_a_browser_trades_a_token_for_a_cookie_that_is_no_use_without_its_csrf_t
     ((name, session),) = browser.http.cookies.items()
     for path in ("/api/v1/me", "/api/v1/dashboard/viewer", "/api/v1/dashboard/changes"):
         assert "not enough" in browser.get(path, expect=401)["detail"]
-    assert browser.get("/signed-in") == {"signed_in": False, "why": None}
+    assert browser.get("/api/v1/dashboard/signed-in") == {"signed_in": False, "why": None}
     for path in ("/api/v1/me", "/api/v1/dashboard/viewer"):
         assert proof["X-CSRF-Token"] not in str(browser.call("GET", path, headers=proof))
     team.holding(None).call("GET", "/api/v1/me", headers=proof, expect=401)
