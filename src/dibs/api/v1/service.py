@@ -11,6 +11,7 @@ from msgspec import Struct
 from dibs.api.call import Call, Routes, action
 from dibs.api.joining import ServerInfo as ServerInfo
 from dibs.api.views.status import StatusView, status_view
+from dibs.control.jobs import actions
 from dibs.control.policy import server_settings
 from dibs.model.people import Level
 from dibs.model.settings import ShownSettings
