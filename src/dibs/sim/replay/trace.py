@@ -14,7 +14,7 @@ from dibs.sim.replay import cells
 from dibs.sim.replay.cells import Column
 from dibs.sim.replay.columns import Header, Row, find_header, rows_of
 from dibs.sim.replay.queue_column import holds_waits
-from dibs.sim.replay.summaries import Summaries
+from dibs.sim.replay.total_rows import Summaries
 from dibs.sim.replay.timestamps import moments
 from dibs.sim.replay.workload import PastJob
 
