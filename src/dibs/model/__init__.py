@@ -1,5 +1,5 @@
 """The nouns of dibs.
 
-The command line imports `errors`, `limits`, `states`, `text` and `units`, so those use only the
-standard library, and this file imports nothing.
+The modules that the command line imports, such as `errors`, `options`, `states`, `text` and
+`units`, use only the standard library, and this file imports nothing.
 """

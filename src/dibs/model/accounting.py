@@ -1,4 +1,4 @@
-"""What was used, what may be, and who changed what."""
+"""Usage records, budgets and the audit trail."""
 
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
@@ -24,7 +24,7 @@ class Usage(Struct, frozen=True, kw_only=True):
     waited: float | None = None  # from submission to start; a job's first attempt alone has it
 
     def part_within(self, since: float, until: float) -> float:
-        """The fraction of it that falls in that time."""
+        """Returns the fraction of the attempt that falls between `since` and `until`."""
         if self.ended_at <= self.started_at:
             return float(since <= self.started_at < until)
         overlap = min(self.ended_at, until) - max(self.started_at, since)
@@ -36,11 +36,11 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 
 class Stray(Struct, frozen=True):
-    """A prediction that may exist, though its job has failed. It is looked for, to be stopped."""
+    """A cloud prediction that may exist though its job failed. It is sought, to be stopped."""
 
     usage: Usage  # whom to charge for it
     machine: CloudProfile
-    seconds: float = 0.0  # that budgets keep room for meanwhile
+    seconds: float = 0.0  # the running time that budgets set aside for it meanwhile
 
 
 class Scope(StrEnum):
@@ -60,7 +60,7 @@ class Unit(StrEnum):
 
 
 class Period(StrEnum):
-    """Of the calendar, in UTC. A week begins on Monday."""
+    """A budget's calendar period, in UTC. A week begins on Monday."""
 
     DAY = "day"
     WEEK = "week"

@@ -7,7 +7,7 @@ _PRIVATE_DOMAINS = ("localhost", "local", "internal", "lan", "svc", "arpa")
 
 
 def is_private_url(url: str) -> bool:
-    """Whether its host is this machine or on a private network, as far as its name tells."""
+    """Whether a URL's host is this machine or on a private network, as far as its name tells."""
     try:
         host = (urlsplit(url.strip()).hostname or "").rstrip(".")
     except ValueError:

@@ -78,10 +78,10 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     created_at: float
     expires_steady: float  # on the steady clock
     summary: str = ""  # of the job
-    demand: Demand | None = None  # None in a request that an earlier version made
-    change: Change | None = None  # with one, the id of its job or sweep does not approve it
+    demand: Demand | None = None  # None in a request that the release of schema 0006 stored
+    change: Change | None = None  # if set, it cannot be approved by its job's or sweep's id
     group_id: str | None = None
-    grounds: tuple[Ground, ...] = ()  # each of the job's requests passes them to the next
+    grounds: tuple[Ground, ...] = ()  # carried over to the job's next request
     status: ApprovalStatus = ApprovalStatus.PENDING
     reviewed_by: int | None = None
     reviewer: str | None = None

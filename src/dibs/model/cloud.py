@@ -11,7 +11,7 @@ from dibs.model.text import quote
 LOCAL, REPLICATE = "local", "replicate"
 WEBHOOK_PATH = "/api/cloud/webhook/replicate"
 DEFAULT_PROFILE = "h100"
-# What a job without a time limit is taken to need, and the limit that a cloud job then gets.
+# How long a job without a time limit is taken to run, and the limit that a cloud job then gets.
 ASSUMED_SECONDS = 3600.0
 # The deadlines that Replicate accepts.
 SHORTEST_DEADLINE_SECONDS, LONGEST_DEADLINE_SECONDS = 5, 24 * 3600
@@ -49,7 +49,7 @@ class Remote(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Training(Struct, frozen=True, kw_only=True):
-    """A config, as SimpleTuner's predictor takes it."""
+    """A training config, as SimpleTuner's predictor takes it."""
 
     config: dict[str, Any]
     dataloader: list[Any]
@@ -58,7 +58,7 @@ class Training(Struct, frozen=True, kw_only=True):
 
 
 def split_profile(profile: str) -> tuple[str, int]:
-    """The card and the number of GPUs."""
+    """Returns a hardware profile's GPU model and number of GPUs."""
     match = re.fullmatch(r"(h100|l40s)(?:-x([248]))?", profile)
     if not match:
         raise Invalid(

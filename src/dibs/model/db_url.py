@@ -19,14 +19,18 @@ def is_postgres(location: str) -> bool:
 
 
 def without_password(location: str) -> str:
-    """A path stays as it is. A URL in which the password's end is not plain is refused."""
+    """Returns a URL without its secrets, and a path as it is.
+
+    A URL in which it is unclear where the password ends is refused.
+    """
     if not is_postgres(location):
         return location
     if not (match := re.fullmatch(_SHAPE, location)):
         raise Invalid(MALFORMED)
     scheme, user, place, query = match.groups("")
-    options = [pair for pair in query.split("&") if pair and not _is_secret(pair)]
-    return scheme + f"{user}@" * bool(user) + place + "?" * bool(options) + "&".join(options)
+    options = "&".join(pair for pair in query.split("&") if pair and not _is_secret(pair))
+    url = f"{scheme}{user}@{place}" if user else scheme + place
+    return f"{url}?{options}" if options else url
 
 
 def _is_secret(pair: str) -> bool:

@@ -29,7 +29,7 @@ class Demand(Struct, frozen=True, omit_defaults=True):
 
     @property
     def gpu_hours(self) -> float:
-        """What it uses if every try takes all of its time; infinite without a time limit."""
+        """The GPU-hours if every try takes all of its time; infinite without a time limit."""
         return self.gpus * self._seconds / 3600 if self.gpus else 0.0
 
     @property
@@ -37,7 +37,7 @@ class Demand(Struct, frozen=True, omit_defaults=True):
         return (self.time_limit or math.inf) * (1 + self.retries)
 
     def exceeds(self, other: "Demand") -> bool:
-        """Whether it is larger in any respect."""
+        """Whether this demand is larger than the other in any respect."""
         return self.gpus > other.gpus or self._seconds > other._seconds or self.usd > other.usd
 
     def options(self) -> str:

@@ -184,6 +184,7 @@ class _Parser:
         )
 
     def _counted(self, value: str) -> str:
+        """Returns an expanded value, after counting it against the limit on all expansions."""
         self._room -= len(value)
         if self._room < 0:
             self._refuse("brings the variables to more than the limit of 1 MiB")

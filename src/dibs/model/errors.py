@@ -50,7 +50,7 @@ class TooManyTries(DibsError):
 
 
 class Unavailable(DibsError):
-    """The server cannot do it for now. Trying again, with the same Idempotency-Key, is safe."""
+    """The server cannot serve a request now. A retry with the same Idempotency-Key is safe."""
 
     code = "unavailable"
 

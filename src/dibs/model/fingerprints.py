@@ -8,13 +8,13 @@ from dibs.model.errors import Invalid
 
 def fingerprint_of(der: bytes) -> str:
     """Returns the certificate's SHA-256, which a browser and `openssl x509` also show."""
-    import hashlib  # which a command on the Unix socket does without
+    import hashlib  # here, since a command that uses the Unix socket need not load it
 
     return f"sha256:{hashlib.sha256(der).hexdigest()}"
 
 
 def parse_fingerprints(written: str | Sequence[str], source: str) -> tuple[str, ...]:
-    """Returns those in a list, or in a text with commas, as `fingerprint_of` writes them."""
+    """Reads fingerprints from a list or a text with commas, in `fingerprint_of`'s form."""
     words = written.split(",") if isinstance(written, str) else written
     found = []
     for word in filter(None, (str(word).strip().lower() for word in words)):

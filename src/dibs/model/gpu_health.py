@@ -1,4 +1,4 @@
-"""What the server holds against a GPU, beside what its driver says."""
+"""The server's own record of a GPU's failures, beside what its driver says."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ class FastFailure(Struct, frozen=True):
     """A job that failed soon after its start."""
 
     user_id: int
-    kind: str  # jobs that one mistake could break share it
+    kind: str  # the same for jobs that one mistake could break
     at: float  # on the steady clock
 
 
@@ -26,7 +26,7 @@ class GpuHealth(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def with_health(node: Node, health: Mapping[str, GpuHealth]) -> Node:
-    """The node as the scheduler should see it: rested GPUs, and those with an Xid, have a fault."""
+    """Returns the node for the scheduler: resting GPUs, and those with an Xid, have a fault."""
     devices = tuple(_with_fault(device, health.get(device.uuid)) for device in node.devices)
     suspects = tuple(d.uuid for d in devices if d.uuid in health and health[d.uuid].suspect)
     return replace(node, devices=devices, suspect_gpus=suspects)

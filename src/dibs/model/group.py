@@ -11,11 +11,11 @@ _PRECEDENCE = (Status.RUNNING, Status.PENDING, Status.BLOCKED, Status.FAILED, St
 
 class GroupRef(Struct, frozen=True):
     id: str
-    member: JobRecord  # any one: they have one owner
+    member: JobRecord  # any of its jobs, which all have one owner
 
 
 class GroupRecord(Struct, frozen=True):
-    """A retry stands in for the job that it retries, and a deleted job counts as it ended."""
+    """A group's jobs, counted. A retry replaces its original; a deleted job counts as it ended."""
 
     id: str
     member: JobRecord

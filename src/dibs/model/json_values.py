@@ -17,7 +17,7 @@ def read_json(text: str, what: str) -> Any:
 
 
 def strings_in(value: object) -> Iterator[str]:
-    """Every string in a JSON value, however deep, but for the keys of objects."""
+    """Yields every string in a JSON value, however deep, except the keys of objects."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | dict):

@@ -7,5 +7,5 @@ _LOOPBACK = r"localhost\.?|127(\.[0-9]{1,3}){3}|::1|0\.0\.0\.0|::"
 
 
 def is_loopback(host: str) -> bool:
-    """Returns whether the name or address itself says so. No name is looked up."""
+    """Whether a name or an address is loopback, by its spelling. No name is looked up."""
     return re.fullmatch(_LOOPBACK, host.lower()) is not None

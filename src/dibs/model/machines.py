@@ -15,6 +15,6 @@ def machine_id(boot: str, host: str) -> str:
 
 
 def this_machine_id() -> str | None:
-    """Returns None on a system that cannot be a node."""
+    """Returns this machine's id, or None on a system that cannot be a node."""
     system = os.uname()
     return machine_id(read_boot_id(), system.nodename) if system.sysname == "Linux" else None

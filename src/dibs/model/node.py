@@ -18,7 +18,7 @@ _CARDS_MEMORY = re.compile(r"(?i)[0-9]+GB(?=.*[ -]MIG[ -])")
 # A holder that leaves its GPU at 0% for this long is not just between two steps.
 IDLE_AFTER_SECONDS = 60
 
-# Those causes for closing a cluster's node that also hide how its jobs are doing.
+# The causes of a Kubernetes node's being closed that also hide how its jobs are doing.
 NOT_READY, API_AWAY = "not ready", "the Kubernetes API cannot be reached"
 
 
@@ -68,7 +68,7 @@ class Device(Struct, frozen=True, kw_only=True):
         )
 
     def _is_model(self, model: str) -> bool:
-        """A slice's name has its card's memory too, which counts only beside its profile."""
+        """Whether it is that model. A slice matches its card's memory only with its profile."""
         if not is_model(self.name, model):
             return False
         if not self.mig or _PROFILE.search(model.lower()):
@@ -123,7 +123,7 @@ def is_model(device_name: str, model: str) -> bool:
 
 
 def model_of(device_name: str) -> str | None:
-    """The word that people call a card by: the first with a digit in it."""
+    """Returns the word that people call a card by: the first in its name with a digit."""
     tokens = _tokens(device_name)
     numbered = (token for token in tokens if any(map(str.isdigit, token)))
     return next(numbered, tokens[0] if tokens and tokens[0] != "gpu" else None)

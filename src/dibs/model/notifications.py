@@ -27,7 +27,7 @@ class Topic(StrEnum):
 
 
 class AllowlistEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An entry of the allow-list. It speaks of where a connection goes, however a URL spells it."""
+    """A place that messages may go to. It matches the connection, however a URL spells it."""
 
     id: int = 0
     scheme: str
@@ -36,11 +36,11 @@ class AllowlistEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     path: str = ""
 
     def __str__(self) -> str:
-        """Without the path, which may be a secret."""
+        """Returns the entry as a URL without its path, which may be a secret."""
         host = "" if self.host == ANY_HOST and self.port is None else self.host
         port = "" if self.port is None else f":{self.port or '*'}"
         host = f"[{host}]" if ":" in host else host
-        return f"{self.scheme}://{host}{port}{'/***' * bool(self.path)}"
+        return f"{self.scheme}://{host}{port}{'/***' if self.path else ''}"
 
 
 class Destination(Struct, frozen=True, kw_only=True):
@@ -48,11 +48,11 @@ class Destination(Struct, frozen=True, kw_only=True):
     shown: str  # the service and, once that is known, its host
     user_id: int
     topics: tuple[Topic, ...] = tuple(Topic)
-    id: int | None = None  # of a standing one
-    vouched: bool = False  # an admin gave it to this user, so it needs no allowance
+    id: int | None = None  # None for a job's own, which is not a standing one
+    vouched: bool = False  # an admin gave it to this user, so the allow-list is not checked
 
     def takes(self, topic: Topic | None) -> bool:
-        """Whether it is sent that topic. `failed` covers a job that is out of reach, too."""
+        """Whether the destination gets that topic. `failed` includes `unwatched`."""
         return topic in self.topics or (topic is Topic.UNWATCHED and Topic.FAILED in self.topics)
 
 
@@ -63,10 +63,10 @@ class LogRef(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True, kw_only=True):
-    topic: Topic | None  # None for one that stands for several of different topics
+    topic: Topic | None  # None for a summary of notices with different topics
     title: str
     text: str
-    log: LogRef | None = None  # whose end is added as it is sent
+    log: LogRef | None = None  # the log whose last lines are added when it is sent
 
 
 class Delivery(StrEnum):
@@ -87,11 +87,11 @@ class Message(Struct, frozen=True, kw_only=True):
     refusals: int = 0
     tried_at: float | None = None
     error: str | None = None
-    stands_for: int = 1  # so many notices
+    stands_for: int = 1  # how many notices it sums up
 
 
 def check_url(url: str) -> str:
-    """As far as can be told without apprise. No error shows any of it."""
+    """Checks a destination as far as is possible without apprise. No error shows the URL."""
     url = url.strip()
     if len(url) > _LONGEST_URL:
         raise Invalid(f"a destination may have at most {_LONGEST_URL} characters")
@@ -108,7 +108,7 @@ def check_url(url: str) -> str:
 
 
 def check_job_urls(given: str | Sequence[str]) -> tuple[str, ...]:
-    """What `--notify` was given."""
+    """Checks the values of `--notify`, and returns each once."""
     urls = tuple(dict.fromkeys([given] if isinstance(given, str) else given))
     if len(urls) > MOST_URLS_PER_JOB:
         raise Invalid(f"a job may have at most {MOST_URLS_PER_JOB} destinations")

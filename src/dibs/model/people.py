@@ -1,4 +1,4 @@
-"""Users, teams and tokens; who is asking, and the priority that follows from their level."""
+"""Users, teams, tokens and roles, and the priority that follows from a role."""
 
 import re
 from collections.abc import Iterable
@@ -49,7 +49,7 @@ class Team(Struct, frozen=True, omit_defaults=True):
 
 
 class Token(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The secret itself is never kept."""
+    """An API token or a browser's session. Only the digest of its secret is kept."""
 
     id: int
     user_id: int
@@ -58,7 +58,7 @@ class Token(Struct, frozen=True, kw_only=True, omit_defaults=True):
     label: str | None = None
     expires_at: float | None = None
     revoked_at: float | None = None
-    # A browser's session is a token too: the digest of the one that it was traded for.
+    # For a browser's session, the digest of the token that it was traded for.
     session_of: str | None = None
 
 
@@ -71,7 +71,7 @@ def read_level(word: str) -> Level:
 
 
 def check_handle(what: str, name: str) -> str:
-    """A user's or a team's name, which stands in paths, tables and spreadsheets."""
+    """Checks a user's or a team's name, which appears in paths, tables and spreadsheets."""
     if not re.fullmatch(r"\w[\w.@+-]*", check_name(what, name)):
         raise Invalid(
             f"{what} {quote(name)} must begin with a letter or a digit, and may hold only those "

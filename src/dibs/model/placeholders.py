@@ -13,12 +13,12 @@ _SHELL_SYNTAX = re.compile(r"""\\.|\$\(|['"()`]""", re.DOTALL)
 
 
 def names_in(texts: Iterable[str]) -> list[str]:
-    """Once for each use."""
+    """Returns the name of each placeholder in the texts, once for each use."""
     return [m["name"] for text in texts for m in _PLACEHOLDER.finditer(text) if m["name"]]
 
 
 def formats_in(texts: Iterable[str]) -> list[tuple[str, str]]:
-    """Each that is written as for Python's `format`, like `{index:03d}`, with its name."""
+    """Returns each placeholder with a Python format, like `{index:03d}`, and its name."""
     return [(m[0], m[1]) for text in texts for m in _FORMAT.finditer(text)]
 
 
@@ -27,12 +27,12 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def fill_json(text: str, values: Mapping[str, str]) -> str:
-    """In valid JSON, a placeholder can only stand inside a string."""
+    """Fills values into JSON, escaped for a string, the only place that a placeholder can be."""
     return _fill(text, values, lambda value, _: json.dumps(value, ensure_ascii=False)[1:-1])
 
 
 def fill_shell(line: str, values: Mapping[str, str]) -> str:
-    """A value stays one piece of text, inside whichever quotes its placeholder stands."""
+    """Fills values into a shell's line, each quoted so that it stays one piece of text."""
     return _fill(line, values, lambda value, at: quoted_at(line, value, at))
 
 
@@ -55,7 +55,7 @@ def _fill(text: str, values: Mapping[str, str], escape: Callable[[str, int], str
 
 
 def _open_quote(line: str) -> str:
-    """The innermost quote or bracket that is open at its end."""
+    """Returns the innermost quote or bracket that is open at the end of the line."""
     stack, at = [""], 0
     while found := _SHELL_SYNTAX.search(line, at):
         mark, at = found[0], found.end()

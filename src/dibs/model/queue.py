@@ -21,7 +21,7 @@ class QueueState(StrEnum):
 
 
 class Affinity(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """Names of node groups."""
+    """The node groups on which a queue's jobs must, should, may not and should not run."""
 
     required: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()
@@ -31,7 +31,7 @@ class Affinity(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     def allows(self, group: str | None) -> bool:
         return group not in self.forbidden and (not self.required or group in self.required)
 
-    def liking(self, group: str | None) -> int:
+    def preference(self, group: str | None) -> int:
         return (group in self.preferred) - (group in self.avoided)
 
 
@@ -57,7 +57,7 @@ class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def quotas(self) -> dict[str, Amounts]:
-        """From the least to the most."""
+        """The three quotas by name, from the smallest to the largest."""
         return {
             "guarantee": self.guarantee,
             "deserved": self.deserved,
@@ -79,7 +79,7 @@ BUILT_IN: Tree = {ROOT: Queue(name=ROOT, parent=None), DEFAULT_QUEUE: Queue(name
 
 
 def lineage(tree: Tree, name: str | None) -> Iterator[Queue]:
-    """The queue, then its ancestors."""
+    """Yields the named queue, then its ancestors."""
     while name is not None:
         yield tree[name]
         name = tree[name].parent

@@ -27,7 +27,7 @@ def require_queue(tree: Tree, name: str) -> Queue:
 
 
 def check_shape(tree: Tree) -> None:
-    """That it is a tree at all."""
+    """Checks that the queues form a tree, within the limits on size and depth."""
     if len(tree) > MAX_QUEUES:
         raise Invalid(f"that makes {len(tree):,} queues; the limit is {MAX_QUEUES:,}")
     for queue in tree.values():
@@ -49,7 +49,7 @@ def check_shape(tree: Tree) -> None:
 
 
 def check_tree(tree: Tree, busy: Collection[str]) -> None:
-    """`busy` names the queues that have unfinished jobs."""
+    """Checks a tree's shape and quotas. `busy` names the queues that have unfinished jobs."""
     check_shape(tree)
     if tree[DEFAULT_QUEUE].parent != ROOT:
         raise Refusal("its parent is always root", "parent", DEFAULT_QUEUE)

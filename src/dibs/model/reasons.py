@@ -59,7 +59,7 @@ class Basis(StrEnum):
     TIME_LIMITS = "time_limits"
     HISTORY = "history"  # the past durations of like jobs
     BOTH = "time_limits_and_history"
-    CLOCK = "clock"  # its hour or its window: it may well start later
+    CLOCK = "clock"  # its --not-before or its window; it may well start later
     NOTHING = "nothing"  # no job has to end first
 
 

@@ -16,7 +16,7 @@ GPU_VENDORS = (NVIDIA, AMD)
 
 
 def is_device_class(resource: str) -> bool:
-    """Whether it is one of Volcano's names for what Dynamic Resource Allocation hands out."""
+    """Whether a resource is one of Volcano's names for Dynamic Resource Allocation devices."""
     return "deviceclass" in resource
 
 
@@ -25,7 +25,7 @@ def gpu_resource(vendor: str, model: str = "gpu") -> str:
 
 
 def split_gpu_resource(name: str) -> tuple[str, str | None] | None:
-    """The vendor and model of `nvidia.com/a100`; None for a name that does not count GPUs."""
+    """Returns the vendor and model of `nvidia.com/a100`; None if the name counts no GPUs."""
     vendor, _, model = name.partition("/")
     # GPU-sharing device plugins publish amounts under such names, and those are not cards.
     is_share = model.startswith(("gpumem", "gpucores")) or model.endswith(".shared")
@@ -43,7 +43,7 @@ class Target(StrEnum):
 
 
 class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
-    """A job's shape. Jobs with equal requests fit, or fail to fit, together."""
+    """What one replica asks for. Jobs with equal requests fit, or fail to fit, together."""
 
     gpus: int = 0
     gpu_vendor: str | None = None
@@ -68,7 +68,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
         return not self.gpus and all(name != CPU for name, _ in self.resources)
 
     def times(self, replicas: int) -> "Request":
-        """That many replicas on one node, as one request."""
+        """Returns one request for that many replicas on one node."""
         if replicas == 1:
             return self
         resources = tuple((name, amount * replicas) for name, amount in self.resources)
@@ -86,7 +86,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
 
 
 def describe_amount(resource: str, amount: int) -> str:
-    """An amount in thousandths, as a person reads it."""
+    """Returns an amount, given in thousandths, as a person reads it."""
     if resource == MEMORY:
         return format_size(amount // UNIT)
     whole, thousandths = divmod(amount, UNIT)

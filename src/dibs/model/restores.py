@@ -1,13 +1,11 @@
 """What a database says of having been restored from a copy."""
 
-# The key, in `meta`, of the note that it is a copy whose jobs are yet to be held.
-RESTORED = "restored"
-# The key, in `meta`, of the id of its last restore, with which it labels its Pods from then on.
-RESTORE_ID = "restore_id"
-# The key, in `meta`, of what tells a SQLite file and its home's progress mark from copies of them.
-FILE_IDENTITY = "identity"
-# The key, in `meta`, of the number of commits that have changed a job.
-PROGRESS = "progress"
+# Keys of the database's `meta` table.
+RESTORED = "restored"  # set while the database is a copy whose jobs are yet to be held
+RESTORE_ID = "restore_id"  # of the last restore; Pods are labelled with it from then on
+FILE_IDENTITY = "identity"  # tells a SQLite file, and its home's progress mark, from copies
+PROGRESS = "progress"  # the number of commits that have changed a job
+
 # The kind of the records that say, by job, why dibs has held it.
 HOLD_RECORD = "restore_hold"
 

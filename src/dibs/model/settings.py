@@ -88,9 +88,9 @@ def show_settings(settings: Settings, cores: int) -> ShownSettings:
 
 
 def without_echo(values: Mapping[str, object], shown: ShownSettings) -> dict[str, object]:
-    """Returns the values to set. Of a whole reply that a client sends back, only what it changed.
+    """Returns the values to set: of a whole reply that a client sends back, only the changes.
 
-    Else the default cap of 1 in that reply would count as set, and come to hold back commands.
+    Otherwise the default cap of 1 in that reply would count as set, and hold back commands.
     """
     chosen = {name: value for name, value in values.items() if name != "local_job_cap_counts"}
     if chosen.keys() != set(Settings.__struct_fields__):
@@ -108,7 +108,7 @@ def describe_setting(name: str, value: object) -> str:
 
 
 def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON gives a choice back as a plain string, and choices are compared by identity."""
+    """Returns stored settings with their choices as enums, which are compared by identity."""
     defaults = Settings()
     return {
         name: type(usual)(value) if isinstance(usual := getattr(defaults, name), StrEnum) else value
@@ -140,7 +140,7 @@ def _refuse(value: object, wanted: str) -> Invalid:
 
 
 def _number(value: object) -> float:
-    """NaN for what is not a number, which then fails every range check."""
+    """Returns the value as a number, or else NaN, which fails every range check."""
     try:
         if isinstance(value, int | float | str) and not isinstance(value, bool):
             number = float(value)

@@ -20,7 +20,7 @@ _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def check_json_nesting(document: bytes, what: str) -> None:
-    """Looks before a recursive parser does."""
+    """Refuses JSON that is nested too deeply. Call it before a recursive parser."""
     if document.count(b"[") + document.count(b"{") <= MAX_NESTING:
         return
     unescaped = re.sub(rb"\\.", b"", document)

@@ -19,7 +19,7 @@ _FURTHEST_SECONDS = 10 * 366 * 86400
 
 
 class Window(Struct, frozen=True):
-    """Open whenever the clock reads from `opens` up to `closes`, in minutes after midnight."""
+    """A daily window, from `opens` up to `closes`, in minutes after midnight in `zone`."""
 
     opens: int
     closes: int
@@ -30,17 +30,17 @@ class Window(Struct, frozen=True):
 
     def is_open(self, at: float) -> bool:
         length = (self.closes - self.opens) % _DAY_MINUTES
-        return (self._reading(at) - self.opens) % _DAY_MINUTES < length
+        return (self._minute_of_day(at) - self.opens) % _DAY_MINUTES < length
 
     def next_change(self, at: float) -> float:
         is_open, minute = self.is_open(at), math.floor(at / 60)
         edge = self.closes if is_open else self.opens
         while self.is_open(minute * 60) == is_open:
-            to_edge = (edge - self._reading(minute * 60)) % _DAY_MINUTES
+            to_edge = (edge - self._minute_of_day(minute * 60)) % _DAY_MINUTES
             minute += min(to_edge, _QUARTER_MINUTES - minute % _QUARTER_MINUTES)
         return minute * 60.0
 
-    def _reading(self, at: float) -> int:
+    def _minute_of_day(self, at: float) -> int:
         local = datetime.fromtimestamp(at, read_zone(self.zone))
         return local.hour * 60 + local.minute
 
@@ -51,7 +51,7 @@ class Moment(Struct, frozen=True):
 
     def __str__(self) -> str:
         local = datetime.fromtimestamp(self.at, read_zone(self.zone))
-        return local.strftime(f"%a %Y-%m-%d %H:%M{':%S' * bool(local.second)} %Z")
+        return local.strftime("%a %Y-%m-%d %H:%M:%S %Z" if local.second else "%a %Y-%m-%d %H:%M %Z")
 
 
 @lru_cache(maxsize=256)
@@ -75,42 +75,45 @@ def read_window(text: str, zone: str | None) -> Window:
         raise Invalid(f"{quote(text)} is not a daily window like 22:00-07:00")
     if edges[0] == edges[1]:
         raise Invalid(f"{quote(text)} opens and closes at the same time of day")
-    return Window(edges[0], edges[1], _required(zone))
+    return Window(edges[0], edges[1], _check_zone(zone))
 
 
 def read_moment(text: str, zone: str | None, now: float) -> Moment:
-    """A time of day means the next time that the clock reads it."""
+    """Reads a start time. A time of day means the next time that the clock shows it."""
     text = text.strip()
     if text.startswith("+"):
         at = float(math.ceil(now + parse_duration(text[1:])))
     elif ":" in text and (minutes := _minutes(text)) is not None:
-        local = read_zone(_required(zone))
+        local = read_zone(_check_zone(zone))
         today = datetime.combine(datetime.fromtimestamp(now, local), time())
         days = (today + timedelta(days=days, minutes=minutes) for days in (0, 1))
         # The minute that is running counts as today's.
-        at = min(at for day in days for at in _when_it_reads(day, local) if at + 60 > now)
+        at = min(at for day in days for at in _timestamps_of(day, local) if at + 60 > now)
     else:
         try:
             stated = datetime.fromisoformat(text)
             if stated.tzinfo:
                 at = stated.timestamp()
             else:
-                at = _when_it_reads(stated, read_zone(_required(zone)))[0]
+                at = _timestamps_of(stated, read_zone(_check_zone(zone)))[0]
         except (ValueError, OverflowError):
             raise Invalid(
                 f"{quote(text)} is not a time; write it like 22:00, '2027-01-31 08:00' or +2h"
             ) from None
     if abs(at - now) > _FURTHEST_SECONDS:
         raise Invalid(f"{quote(text)} is more than ten years from now")
-    return Moment(at, _required(zone or "UTC"))
+    return Moment(at, _check_zone(zone or "UTC"))
 
 
-def _when_it_reads(reading: datetime, zone: tzinfo) -> list[float]:
-    """Twice on the night when clocks go back. A reading that is skipped counts at the jump."""
-    first, second = (reading.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+def _timestamps_of(local_time: datetime, zone: tzinfo) -> list[float]:
+    """Returns the moments at which a zone's clocks show that time.
+
+    They differ on the night when clocks go back. A time that is skipped counts at the jump.
+    """
+    first, second = (local_time.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
     if first <= second:
         return [first, second]
-    while datetime.fromtimestamp(second, zone).replace(tzinfo=None) < reading:
+    while datetime.fromtimestamp(second, zone).replace(tzinfo=None) < local_time:
         second += 60
     return [second]
 
@@ -121,7 +124,7 @@ def _minutes(text: str) -> int | None:
     return None if minutes is None or minutes > _DAY_MINUTES else minutes % _DAY_MINUTES
 
 
-def _required(zone: str | None) -> str:
+def _check_zone(zone: str | None) -> str:
     if zone is None:
         raise Invalid("a time by the clock needs a timezone, such as Europe/Paris")
     read_zone(zone)

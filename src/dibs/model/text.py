@@ -37,7 +37,7 @@ def wire_to_bytes(text: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """The text with everything that a terminal would act on spelled out."""
+    """Returns the text with everything that a terminal would act on spelled out."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else _spell(char) for char in text)
@@ -50,13 +50,13 @@ def _spell(char: str) -> str:
 
 
 def quote(value: object) -> str:
-    """A user's value, short and harmless enough for an error message."""
+    """Returns a user's value in quotes, short and harmless enough for an error message."""
     text = str(value)
     return f"'{printable(text if len(text) <= 80 else text[:77] + '...')}'"
 
 
 def spreadsheet_text(text: str) -> str:
-    """The text as a CSV cell, with an apostrophe before what a spreadsheet would run.
+    """Returns the text for a CSV cell, with an apostrophe before what a spreadsheet would run.
 
     A spreadsheet that expects another delimiter may start a new cell in the middle of this one.
     """
@@ -99,7 +99,7 @@ def listing(items: Sequence[object], most: int = 5) -> str:
 
 
 def os_to_wire(given: str | bytes | os.PathLike[str]) -> str:
-    """A path, an argument or a variable, exactly as the operating system gave it."""
+    """Encodes a path, an argument or a variable for JSON, exactly as the system gave it."""
     return bytes_to_wire(os.fsencode(given))
 
 

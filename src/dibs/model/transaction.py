@@ -13,9 +13,9 @@ from dibs.model.queue import Queue
 class Changes(Struct):
     new_jobs: dict[int, JobRecord] = {}
     changed_jobs: dict[int, JobRecord] = {}
-    edited_jobs: dict[int, str] = {}  # those with a new spec, and each one's old payload digest
+    edited_jobs: dict[int, str] = {}  # jobs with a new spec, each with its old payload's digest
     deleted_jobs: list[JobRecord] = []
-    # The name that each one's deleted jobs now have; None if it differs from job to job.
+    # By group, the name that its deleted jobs now have; None if it differs from job to job.
     renamed_groups: dict[str, str | None] = {}
     events: list[tuple[int, Event]] = []
     payloads: dict[str, bytes] = {}
@@ -31,7 +31,7 @@ class Changes(Struct):
     meta: dict[str, Any] = {}
 
     def job_numbered(self, number: int) -> JobRecord:
-        """The one that an event is about."""
+        """Returns the job with that number, which this transaction must add or change."""
         return self.new_jobs.get(number) or self.changed_jobs[number]
 
     def job_with_id(self, job_id: str) -> JobRecord | None:

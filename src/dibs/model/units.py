@@ -24,7 +24,7 @@ _POWER_OF_TEN = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3} | {
 
 
 def parse_duration(value: str | float) -> float:
-    """Seconds, from a number or from `90s`, `2h30m`, `02:30:00` or `2-00:00:00`."""
+    """Returns seconds, from a number or from `90s`, `2h30m`, `02:30:00` or `2-00:00:00`."""
     seconds = _read_duration(value) if isinstance(value, str) else value
     if not 0 <= seconds <= MAX_DURATION_SECONDS:
         raise Invalid(f"{quote(value)} is not a duration between 0s and 10 years")
@@ -54,7 +54,7 @@ def unit_warnings(option: str, value: object) -> list[str]:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: `45s`, `2h30m`, `3d4h`."""
+    """Writes a duration in its two largest units: `45s`, `2h30m`, `3d4h`."""
     if seconds < 9.95:
         return f"{round(max(seconds, 0.0), 1):g}s"
     left, parts = round(seconds), list[str]()
@@ -66,7 +66,7 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_quantity(value: str | float) -> int:
-    """Thousandths of a quantity such as `500m`, `1.5`, `1e3`, `16Gi` or `16GB`, rounded up."""
+    """Returns the thousandths in `500m`, `1.5`, `1e3`, `16Gi` or `16GB`, rounded up."""
     text = str(value).strip()
     match = re.fullmatch(_QUANTITY, text) if len(text) <= 64 else None
     scale = match and ((1, int(match[3])) if match[3] else _scale_of(match[4]))
@@ -85,7 +85,7 @@ def parse_quantity(value: str | float) -> int:
 
 
 def _scale_of(suffix: str) -> tuple[int, int] | None:
-    """A suffix as a factor and a power of ten."""
+    """Returns a suffix's factor and power of ten, or None if it is unknown."""
     if suffix in _POWER_OF_TEN:
         return 1, _POWER_OF_TEN[suffix]
     if suffix == "B":
@@ -97,7 +97,7 @@ def _scale_of(suffix: str) -> tuple[int, int] | None:
 
 
 def parse_size(value: str | float) -> int:
-    """Bytes."""
+    """Returns the bytes in a quantity such as `16Gi`."""
     amount = parse_quantity(value)
     if isinstance(value, str) and value.strip().endswith("m"):
         digits = value.strip().removesuffix("m")
@@ -106,7 +106,7 @@ def parse_size(value: str | float) -> int:
 
 
 def format_size(size: int) -> str:
-    """A size to read, not to compute with: `79.6Gi`."""
+    """Writes a size for people, rounded: `79.6Gi`."""
     for place in range(len(_PREFIXES), 0, -1):
         if size >= 1024**place:
             return f"{round(size / 1024**place, 1):g}{_PREFIXES[place - 1]}i"
@@ -114,7 +114,7 @@ def format_size(size: int) -> str:
 
 
 def format_quantity(amount: int) -> str:
-    """A quantity that reads back exactly: `4`, `500m`, `16Gi`."""
+    """Writes a quantity so that it reads back exactly: `4`, `500m`, `16Gi`."""
     whole, thousandths = divmod(amount, UNIT)
     if thousandths:
         return f"{amount}m"

@@ -136,7 +136,7 @@ class Cluster:
             # A worker that has room comes before the server's own machine.
             near = request.preferred_node
             preference = {
-                m: (m.name == near, rules.liking(m.group), not m.node.local) for m in feasible
+                m: (m.name == near, rules.preference(m.group), not m.node.local) for m in feasible
             }
             found = self._candidates[request, affinity] = [
                 {m.name: m for m in feasible if preference[m] >= level}
