@@ -1,1 +1,1 @@
-"""Drives the scheduler on paper: scenarios, one decision's plan, and the forecast."""
+"""Runs the scheduler without a cluster: scenarios, one decision's plan, forecasts and replays."""

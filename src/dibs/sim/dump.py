@@ -12,7 +12,7 @@ from dibs.scheduler.messages import Change, Placement, SchedJob
 
 
 def write_scenario(history: list[Change]) -> dict[str, Any]:
-    """What a scenario cannot say is left out: GPUs that are out of use, caps, and time."""
+    """Returns the state as a scenario, which cannot hold GPUs out of use, caps or times."""
     scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
     nodes = {c.node.name: c.node for c in history if isinstance(c, messages.SetNode)}
     only_local = all(node.local for node in nodes.values())

@@ -1,4 +1,4 @@
-"""When waiting jobs should start: the scheduler itself, run forward over the known ends."""
+"""Forecasts when waiting jobs will start, by running a scheduler forward over the known ends."""
 
 import heapq
 import math
@@ -12,7 +12,7 @@ from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Change, SchedJob
 
-# How long a job that has run this long will run in all, going by the past; None if nobody knows.
+# From a job's id and its time so far, its likely whole duration, going by past jobs; or None.
 LikelyDuration = Callable[[str, float], float | None]
 
 _BASES = {
@@ -24,7 +24,7 @@ _BASES = {
 
 
 class Forecaster:
-    """A job whose end is unknown is taken to run for ever, so some jobs get no forecast."""
+    """Makes one forecast. A job whose end is unknown runs for ever, so some jobs get none."""
 
     def __init__(self, now: float, likely_duration: LikelyDuration) -> None:
         self._now, self._likely_duration = now, likely_duration
@@ -37,7 +37,7 @@ class Forecaster:
     def steps(self, history: list[Change]) -> Iterator[None]:
         """Yields after each small piece of work, so that the caller can pause or give up."""
         for change in history:
-            self._take_in(change)
+            self._load(change)
             yield
         scheduler, used = self._scheduler, frozenset[bool]()
         after, after_limit = None, False
@@ -63,7 +63,7 @@ class Forecaster:
                     scheduler.apply(messages.Remove(job_id))
                     after, after_limit, used = job_id, by_limit, used | {by_limit}
 
-    def _take_in(self, change: Change) -> None:
+    def _load(self, change: Change) -> None:
         if isinstance(change, messages.Enqueue | messages.Occupy):
             self._jobs[change.job.id] = change.job
         if isinstance(change, messages.Occupy) and change.leaving:

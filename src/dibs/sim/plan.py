@@ -1,4 +1,4 @@
-"""One decision, as a report."""
+"""The plan of one decision, as the report that `dibs plan` shows."""
 
 from typing import Any
 
@@ -54,22 +54,18 @@ def plan(history: list[Change], now: float = 0.0) -> PlanReport:
     decided = scheduler.decide(now)
     starts = [*decided.starts, *decided.promises]
     starting = {start.job_id for start in starts}
-    reasons = {
-        job: scheduler.explain(job) for job in list(scheduler.waiting) if job not in starting
-    }
+    waiting = [job_id for job_id in scheduler.waiting if job_id not in starting]
+    reasons = {job_id: scheduler.explain(job_id) for job_id in waiting}
     return PlanReport(
         [Started(start.job_id, [slot.node for slot in start.placement]) for start in starts],
         [Evicted(e.job_id, e.for_job, e.cause) for e in decided.evictions],
-        [WaitingJob(job, reason.code, reason.message) for job, reason in reasons.items()],
-        {
-            name: report_of(numbers)
-            for name, numbers in scheduler.queue_numbers(planned=True).items()
-        },
+        [WaitingJob(job_id, reason.code, reason.message) for job_id, reason in reasons.items()],
+        {name: report_of(each) for name, each in scheduler.queue_numbers(planned=True).items()},
     )
 
 
 def plan_scenario(text: str, source: str) -> Any:
-    """The report as plain data, as the server would send it."""
+    """Returns a scenario's report as plain data, as the server would send it."""
     return to_builtins(plan(read_scenario(text, source)))
 
 

@@ -1,4 +1,4 @@
-"""A described cluster, as the changes that give a scheduler that state."""
+"""Reads a scenario: a described cluster, as the changes that put a scheduler in that state."""
 
 from collections.abc import Collection
 
@@ -86,12 +86,14 @@ def _read_nodes(field: Field) -> dict[str, Node]:
 
 
 def _split_gpus(field: Field | None) -> tuple[Amounts, dict[tuple[str, str | None], int]]:
-    """Where GPUs are counted both by model and in all, each card is taken once."""
+    """Splits amounts into GPUs and the rest. A card counted by model and in all counts once."""
+    if field is None:
+        return {}, {}
     others, gpus = {}, {}
-    for name, amount in read_amounts(field).items() if field else ():
+    for name, amount in read_amounts(field).items():
         if (gpu := split_gpu_resource(DEVICE_CLASSES.get(name, name))) is None:
             others[name] = amount
-        elif field and amount % UNIT:
+        elif amount % UNIT:
             raise field.error(f"{name} is counted in whole GPUs, not {format_quantity(amount)}")
         else:
             gpus[gpu] = amount // UNIT
@@ -131,7 +133,7 @@ def _read_jobs(field: Field, nodes: dict[str, Node], tree: Tree) -> list[Change]
         if "running_on" in fields and fields["running_on"].items():
             running.append((jobs[job_id], fields["running_on"]))
     free = {name: list(node.devices) for name, node in nodes.items()}
-    # Those that name a model choose first, since any other GPU will do for the rest.
+    # Jobs that name a model get their GPUs first, since any GPU will do for the rest.
     running.sort(key=lambda pair: pair[0].request.gpu_model is None)
     started = {job.id: messages.Occupy(job, _placement_of(job, on, free)) for job, on in running}
     return [started.get(job_id) or messages.Enqueue(job) for job_id, job in jobs.items()]
@@ -151,7 +153,7 @@ def _read_job(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> 
         text = fields["time_limit"].text()
         with fields["time_limit"].blamed():
             time_limit = parse_duration(text) or None
-    listed = len(fields["running_on"].items()) if "running_on" in fields else 0
+    listed = max(1, len(fields["running_on"].items())) if "running_on" in fields else 1
     return SchedJob(
         id=job_id,
         order=order,
@@ -162,9 +164,7 @@ def _read_job(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> 
             resources=tuple(sorted(pair for pair in resources.items() if pair[1])),
             labels=tuple(sorted(labels.items())),
         ),
-        replicas=fields["replicas"].whole(1, _MOST_OF_ANYTHING)
-        if "replicas" in fields
-        else listed or 1,
+        replicas=fields["replicas"].whole(1, _MOST_OF_ANYTHING) if "replicas" in fields else listed,
         queue=queue,
         priority=fields["priority"].whole(-(2**31), 2**31) if "priority" in fields else 0,
         preemptible=fields["preemptible"].switch() if "preemptible" in fields else True,

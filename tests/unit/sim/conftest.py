@@ -14,7 +14,7 @@ queues:
 """
 
 
-class Desk:
+class InProcessCli:
     """The real command line, in this process."""
 
     def __init__(self, folder, monkeypatch, capsys):
@@ -46,5 +46,5 @@ class Desk:
 
 
 @pytest.fixture
-def notification_service(tmp_path, monkeypatch, capsys):
-    return Desk(tmp_path, monkeypatch, capsys)
+def cli(tmp_path, monkeypatch, capsys):
+    return InProcessCli(tmp_path, monkeypatch, capsys)

@@ -29,9 +29,9 @@ def manifest(**specs):
     )
 
 
-def test_an_evicted_job_goes_back_to_its_last_checkpoint(notification_service):
-    result = notification_service.replay(RECLAIM)
-    assert notification_service.story() == [
+def test_an_evicted_job_goes_back_to_its_last_checkpoint(cli):
+    result = cli.replay(RECLAIM)
+    assert cli.story() == [
         "1,a,n-0,2,0,9000,completed",
         "2,a,n-1,2,100,2600,evicted",
         "3,b,n-1,2,2600,3600,completed",
@@ -45,30 +45,27 @@ def test_an_evicted_job_goes_back_to_its_last_checkpoint(notification_service):
 
 
 @pytest.mark.parametrize(("every", "wait"), [("0", 1000), ("1d", 3500), ("10m", 1100)])
-def test_the_checkpoints_decide_what_is_lost(notification_service, every, wait):
-    assert (
-        notification_service.replay(RECLAIM, "--checkpoint-every", every)["p95_wait_seconds"]
-        == wait
-    )
+def test_the_checkpoints_decide_what_is_lost(cli, every, wait):
+    assert cli.replay(RECLAIM, "--checkpoint-every", every)["p95_wait_seconds"] == wait
 
 
-def test_without_borrowing_a_job_waits_for_its_own_team(notification_service):
-    result = notification_service.replay(RECLAIM + "0,5,4,b\n", "--no-borrow")
+def test_without_borrowing_a_job_waits_for_its_own_team(cli):
+    result = cli.replay(RECLAIM + "0,5,4,b\n", "--no-borrow")
     assert (result["evictions"], result["p95_wait_seconds"], result["rejected"]) == (0, 8900, 1)
-    assert "1 job rejected" in notification_service.err
+    assert "1 job rejected" in cli.err
 
 
-def test_without_borrowing_weights_become_partitions_too(notification_service):
-    queues = notification_service.write("q.yaml", manifest(a="{weight: 3}", b="{weight: 1}"))
-    result = notification_service.replay(
+def test_without_borrowing_weights_become_partitions_too(cli):
+    queues = cli.write("q.yaml", manifest(a="{weight: 3}", b="{weight: 1}"))
+    result = cli.replay(
         HEADER + "0,10,1,a\n" * 4 + "50,10,1,b\n" * 2, "--no-borrow", "--queues", queues
     )
     assert [queue["mean_wait_seconds"] for queue in result["queues"].values()] == [2.5, 5]
 
 
-def test_a_job_larger_than_a_node_is_a_gang_of_whole_nodes(notification_service):
-    result = notification_service.replay(HEADER + "0,10,3,a\n0,10,5,a\n0,0,0,b\n")
-    assert sorted(notification_service.story()) == [
+def test_a_job_larger_than_a_node_is_a_gang_of_whole_nodes(cli):
+    result = cli.replay(HEADER + "0,10,3,a\n0,10,5,a\n0,0,0,b\n")
+    assert sorted(cli.story()) == [
         "1,a,n-0,2,0,10,completed",
         "1,a,n-1,2,0,10,completed",
         "3,b,n-0,0,0,0,completed",
@@ -76,38 +73,34 @@ def test_a_job_larger_than_a_node_is_a_gang_of_whole_nodes(notification_service)
     assert (result["rejected"], result["queues"]["a"]["rejected"]) == (1, 1)
 
 
-def test_jobs_of_a_closed_queue_are_rejected_and_the_page_still_draws(notification_service):
+def test_jobs_of_a_closed_queue_are_rejected_and_the_page_still_draws(cli):
     closed = CLUSTER.replace("name: a,", "name: a, state: Closed,")
-    result = notification_service.replay(HEADER + "0,10,1,a\n", "--html=r.html", cluster=closed)
+    result = cli.replay(HEADER + "0,10,1,a\n", "--html=r.html", cluster=closed)
     assert (result["rejected"], result["mean_wait_seconds"]) == (1, None)
-    assert "closed" in (notification_service.folder / "r.html").read_text().lower()
+    assert "closed" in (cli.folder / "r.html").read_text().lower()
 
 
-def test_queue_names_are_text_and_one_that_is_missing_is_named(notification_service):
+def test_queue_names_are_text_and_one_that_is_missing_is_named(cli):
     cluster = CLUSTER.replace("name: a", "name: 01").replace("name: b", "name: 6214e9")
-    result = notification_service.replay(
-        HEADER + "0,1,1,01\n0,1,1,6214E9\n0,1,1,1\n", cluster=cluster
-    )
+    result = cli.replay(HEADER + "0,1,1,01\n0,1,1,6214E9\n0,1,1,1\n", cluster=cluster)
     assert list(result["queues"]) == ["01", "1", "6214e9"]
-    assert "lacks the queue '1';" in notification_service.err
+    assert "lacks the queue '1';" in cli.err
 
 
-def test_two_sets_of_queues_are_compared(notification_service):
+def test_two_sets_of_queues_are_compared(cli):
     own, owed = "{capability: {nvidia.com/gpu: 2}}", "{deserved: {nvidia.com/gpu: 2}}"
-    both = "--queues", notification_service.write("x.yaml", manifest(a=own, b=own))
-    both += "--queues", notification_service.write("y.yaml", manifest(a=owed, b=owed))
-    runs = notification_service.replay(RECLAIM, *both)["runs"]
+    both = "--queues", cli.write("x.yaml", manifest(a=own, b=own))
+    both += "--queues", cli.write("y.yaml", manifest(a=owed, b=owed))
+    runs = cli.replay(RECLAIM, *both)["runs"]
     assert [(r["name"], r["p95_wait_seconds"]) for r in runs] == [
         ("x.yaml", 8900),
         ("y.yaml", 1700),
     ]
-    assert Counter(row["run"] for row in notification_service.attempts()) == {
+    assert Counter(row["run"] for row in cli.attempts()) == {
         "x.yaml": 3,
         "y.yaml": 4,
     }
-    assert "2h28m -> 28m20s" in notification_service.dibs(
-        "replay", "t.csv", "--cluster=c.yaml", *both
-    )
+    assert "2h28m -> 28m20s" in cli.dibs("replay", "t.csv", "--cluster=c.yaml", *both)
 
 
 @pytest.mark.parametrize(
@@ -123,13 +116,13 @@ def test_two_sets_of_queues_are_compared(notification_service):
         (["--queues=c.yaml"], 1, "c.yaml, line"),
     ],
 )
-def test_wrong_options_are_named(notification_service, args, code, said):
-    assert said in notification_service.replay(RECLAIM, *args, code=code)
+def test_wrong_options_are_named(cli, args, code, said):
+    assert said in cli.replay(RECLAIM, *args, code=code)
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("borrow", [True, False])
-def test_the_attempts_bear_out_the_figures(notification_service, seed, borrow):
+def test_the_attempts_bear_out_the_figures(cli, seed, borrow):
     chance, deserved = random.Random(seed), {"a": 8, "b": 4, "c": 4}
     caps = {"a": 12, "b": 16, "c": 8} if borrow else deserved
     queues = [
@@ -143,10 +136,10 @@ def test_the_attempts_bear_out_the_figures(notification_service, seed, borrow):
     ]
     trace = HEADER + "".join(",".join(map(str, job)) + "\n" for job in jobs)
     cluster = json.dumps({"nodes": nodes, "queues": queues})
-    result = notification_service.replay(trace, *["--no-borrow"] * (not borrow), cluster=cluster)
+    result = cli.replay(trace, *["--no-borrow"] * (not borrow), cluster=cluster)
 
     changes, attempts = [], defaultdict(Counter)
-    for row in notification_service.attempts():
+    for row in cli.attempts():
         start, end, gpus = int(row["start"]), int(row["end"]), int(row["gpus"])
         attempts[int(row["job"]) - 1][start, end, row["outcome"]] += gpus
         changes += [(at, by, row["node"], row["queue"]) for at, by in ((start, gpus), (end, -gpus))]
@@ -177,13 +170,11 @@ def test_a_chart_averages_what_is_held_in_each_step():
     assert Axis(100, 40, 4, str).means(stretches) == pytest.approx([2, 3, 2, 3])
 
 
-def test_the_page_needs_nothing_else_and_shows_names_as_text(notification_service):
+def test_the_page_needs_nothing_else_and_shows_names_as_text(cli):
     name = "<script src=//x>\"'</title>&amp;"
-    with open(notification_service.folder / "rows", "w", newline="") as file:
+    with open(cli.folder / "rows", "w", newline="") as file:
         csv.writer(file).writerow([0, 10, 1, name])
-    notification_service.replay(
-        RECLAIM + (notification_service.folder / "rows").read_text(), "--html=r.html"
-    )
+    cli.replay(RECLAIM + (cli.folder / "rows").read_text(), "--html=r.html")
     tags, words = Counter(), []
 
     class Page(HTMLParser):
@@ -192,7 +183,7 @@ def test_the_page_needs_nothing_else_and_shows_names_as_text(notification_servic
         def handle_starttag(self, tag, attributes):
             tags.update([tag, *dict(attributes)])
 
-    Page().feed(page := (notification_service.folder / "r.html").read_text())
+    Page().feed(page := (cli.folder / "r.html").read_text())
     assert name in words
     assert (tags["svg"], tags["script"], tags["src"], tags["href"]) == (4, 0, 0, 0)
     assert "url(" not in page
@@ -203,10 +194,10 @@ def test_the_example_is_what_its_script_makes():
     assert made == (ROOT / "examples/lab-trace.csv").read_bytes()
 
 
-def test_the_commands_of_the_manual_show_what_it_says(notification_service):
-    (notification_service.folder / "examples").symlink_to(ROOT / "examples")
+def test_the_commands_of_the_manual_show_what_it_says(cli):
+    (cli.folder / "examples").symlink_to(ROOT / "examples")
     manual = (ROOT / "docs/guides/replay.md").read_text().replace("\\\n", "")
     first, second = (line.split() for line in re.findall(r"(?m)^dibs (replay examples.*)", manual))
-    assert notification_service.dibs(*first) in manual
-    partitions, shares = json.loads(notification_service.dibs(*second, "--format=json"))["runs"]
+    assert cli.dibs(*first) in manual
+    partitions, shares = json.loads(cli.dibs(*second, "--format=json"))["runs"]
     assert shares["mean_wait_seconds"] < partitions["mean_wait_seconds"] / 5

@@ -45,8 +45,8 @@ def test_a_table_is_read_however_it_was_saved(text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_is_no_part_of_the_header(notification_service, encoding):
-    assert notification_service.replay((HEADER + ROWS).encode(encoding))["completed"] == 2
+def test_a_byte_order_mark_is_no_part_of_the_header(cli, encoding):
+    assert cli.replay((HEADER + ROWS).encode(encoding))["completed"] == 2
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_a_duration_of_over_a_day_is_read_as_programs_write_it(cell):
     assert jobs(f"{HEADER}0,{cell},1,a") == [(0, 93600.5, 1, "a")]
 
 
-def test_a_workbook_is_told_from_text(notification_service):
-    assert "t.csv is a workbook" in notification_service.replay(b"PK\x03\x04\x14\x00\xff", code=1)
+def test_a_workbook_is_told_from_text(cli):
+    assert "t.csv is a workbook" in cli.replay(b"PK\x03\x04\x14\x00\xff", code=1)
 
 
 def test_accounts_that_record_no_gpus_get_a_notice():
@@ -158,11 +158,9 @@ def queues(text, **columns):
     return [job[3] for job in jobs(text, **columns)]
 
 
-def test_a_column_of_waits_that_is_called_queue_names_no_teams(notification_service):
-    assert list(notification_service.replay(HELIOS)["queues"]) == ["vcA", "vcB"]
-    assert (
-        "'queue' is how long each job waited, so queues come from 'vc'" in notification_service.err
-    )
+def test_a_column_of_waits_that_is_called_queue_names_no_teams(cli):
+    assert list(cli.replay(HELIOS)["queues"]) == ["vcA", "vcB"]
+    assert "'queue' is how long each job waited, so queues come from 'vc'" in cli.err
     assert queues(HELIOS.replace(",vc,", ",type,")) == ["default"] * 3
     assert queues(HELIOS, queue="queue") == ["0", "32", "1800"]
 
@@ -180,13 +178,13 @@ def test_numbers_that_could_be_waits_or_teams_are_not_guessed_at(other, waits, r
     assert set(queues(text, queue=remedy)) == {"a" if remedy == "vc" else "default"}
 
 
-def test_numbered_teams_are_still_teams(notification_service):
+def test_numbered_teams_are_still_teams(cli):
     assert "taken for names" in read_trace(HEADER + "0,1,1,0\n0,1,1,32", "t", {}).notes[0]
     assert queues(HEADER + "0,1,1,1001\n0,1,1,1002") == ["1001", "1002"]
     assert queues("submit,duration,gpus,vc,queue\n0,1,1,a,01\n0,1,1,a,99") == ["01", "99"]
     cluster = CLUSTER.replace("name: a", "name: 1").replace("name: b", "name: 900")
     trace = "submit,duration,gpus,vc,queue\n0,1,1,a,1\n0,1,1,a,900"
-    assert list(notification_service.replay(trace, cluster=cluster)["queues"]) == ["1", "900"]
+    assert list(cli.replay(trace, cluster=cluster)["queues"]) == ["1", "900"]
 
 
 def test_only_the_name_of_a_time_may_end_in_a_unit():
@@ -195,12 +193,10 @@ def test_only_the_name_of_a_time_may_end_in_a_unit():
         jobs("submit,duration,gpu_hours,queue\n0,1,2,a")
 
 
-def test_a_trace_without_teams_runs_in_one_queue(notification_service):
-    result = notification_service.replay(
-        "job_id,num_gpu,submit_time,model_name,duration\n0,1,0,vgg,9\n1,2,5,vgg,9"
-    )
+def test_a_trace_without_teams_runs_in_one_queue(cli):
+    result = cli.replay("job_id,num_gpu,submit_time,model_name,duration\n0,1,0,vgg,9\n1,2,5,vgg,9")
     assert (list(result["queues"]), result["completed"]) == (["default"], 2)
-    assert "'model_name', 'duration', and --column queue=NAME" in notification_service.err
+    assert "'model_name', 'duration', and --column queue=NAME" in cli.err
 
 
 @pytest.mark.parametrize(
@@ -215,13 +211,11 @@ def test_a_padded_table_of_sacct_gets_the_advice_that_works(names, above):
 
 
 @pytest.mark.parametrize("in_cluster", ["b", "\u00e9quipe", "e\u0301quipe"])
-def test_one_teams_name_is_one_queue_however_it_is_spelt(notification_service, in_cluster):
+def test_one_teams_name_is_one_queue_however_it_is_spelt(cli, in_cluster):
     rows = "0,1,1,\u00e9quipe\n0,1,1,e\u0301quipe\n0,1,1,\u00c9quipe\n"
-    result = notification_service.replay(
-        HEADER + rows, cluster=CLUSTER.replace("name: b", f"name: {in_cluster}")
-    )
+    result = cli.replay(HEADER + rows, cluster=CLUSTER.replace("name: b", f"name: {in_cluster}"))
     assert [figures["jobs"] for figures in result["queues"].values()] == [3]
-    assert ("lacks the queue" in notification_service.err) == (in_cluster == "b")
+    assert ("lacks the queue" in cli.err) == (in_cluster == "b")
 
 
 @pytest.mark.parametrize(
@@ -261,12 +255,12 @@ def test_a_job_or_a_team_may_be_called_total():
     assert queues("team,submit,duration,gpus\nTotal,5,1,1\na,6,1,1\nTotal,11,2,2") == ["Total", "a"]
 
 
-def test_no_name_in_the_attempts_is_a_formula(notification_service):
+def test_no_name_in_the_attempts_is_a_formula(cli):
     trace = f"job,{HEADER}@SUM(A1),-5,1,1,=1+2\nx;-1,0,1,1,\uff1d1\n"
-    notification_service.write("+q.yaml", "kind: Queue\nmetadata: {name: a}")
+    cli.write("+q.yaml", "kind: Queue\nmetadata: {name: a}")
     cluster = CLUSTER.replace("name: n", "name: +n")
-    notification_service.replay(trace, "--queues=+q.yaml", "--queues=+q.yaml", cluster=cluster)
-    assert notification_service.story()[:2] == [
+    cli.replay(trace, "--queues=+q.yaml", "--queues=+q.yaml", cluster=cluster)
+    assert cli.story()[:2] == [
         "'@SUM(A1),'=1+2,'+n-0,1,-5,-4,completed,'+q.yaml",
         "x;'-1,'\uff1d1,'+n-0,1,0,1,completed,'+q.yaml",
     ]

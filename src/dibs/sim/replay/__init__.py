@@ -1,6 +1,5 @@
-"""A whole workload, run through the real scheduler in simulated time.
+"""A whole workload, run through the real scheduler in simulated time. `study` is the entry point.
 
-`trace` reads the jobs, with `columns`, `cells` and `moments`; `history` takes a server's instead.
-`quotas` gives the queues to try, `engine` runs them, and `summary` and `page` say what happened.
-`study` puts these together.
+`trace` reads the jobs from a file, and `history` takes a server's instead. `quotas` gives the
+queues to try, `engine` runs the jobs, and `summary` and `page` say what happened.
 """

@@ -13,7 +13,7 @@ T = TypeVar("T")
 _MOST_GPUS = 1_000_000
 _GROUPING = " '\u00a0\u202f\u2019"
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid", "none", "infinite")
-# As pandas, Python and PostgreSQL write one.
+# A duration as pandas, Python and PostgreSQL write it.
 _INTERVAL = re.compile(r"(?:([0-9]+) days?,? )?([0-9]+):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)")
 
 
@@ -33,7 +33,7 @@ class Column(NamedTuple):
     delimiter: str
 
     def error(self, cell: str, message: str) -> Invalid:
-        """About the first row that holds the cell."""
+        """Returns an error that names the first line on which the column holds that cell."""
         line = self.lines[self.cells.index(cell)]
         return Invalid(f"{self.source}, line {line}: column {quote(self.name)}: {message}")
 
@@ -47,7 +47,7 @@ class Column(NamedTuple):
         return [values[cell] for cell in self.cells]
 
     def numbers(self) -> dict[str, float]:
-        """Those of its cells that are numbers. The whole column says what a comma means."""
+        """Returns the cells that are numbers. The whole column decides what a comma means."""
         cells = dict.fromkeys(self.cells)
         by_point = _numbers_among(cells, _WITH_POINT)
         if self.delimiter != ";" and not any("," in cell for cell in cells):
@@ -110,7 +110,7 @@ def whole_numbers(column: Column, least: int = 0, most: int = _MOST_GPUS) -> lis
 
 
 def slurm_gpus(column: Column) -> list[int]:
-    """`gres/gpu=4,gres/gpu:a100=4` is four GPUs, and so is the older `gpu:a100:4`."""
+    """Reads GPU counts: `gres/gpu=4,gres/gpu:a100=4` is four, and so is the older `gpu:a100:4`."""
 
     def read(cell: str) -> int:
         in_all, by_model = None, 0

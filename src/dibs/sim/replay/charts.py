@@ -13,7 +13,7 @@ _TICKS = 4
 
 
 class Axis(NamedTuple):
-    """Time, in equal steps."""
+    """A chart's time axis, in equal steps."""
 
     began: float
     span: float
@@ -24,7 +24,7 @@ class Axis(NamedTuple):
         return min(self.steps - 1, int((moment - self.began) / self.span * self.steps))
 
     def means(self, stretches: Iterable[tuple[float, float, float]]) -> list[float]:
-        """The mean height in each step of stretches, each a start, an end and a height."""
+        """Returns each step's mean height, of stretches that have a start, an end and a height."""
         width = self.span / self.steps
         rises, partial = [0.0] * (self.steps + 1), [0.0] * self.steps
         for start, end, height in stretches:
@@ -56,7 +56,7 @@ def text(words: str) -> str:
 
 
 def round_up(value: float) -> float:
-    """A top for a chart, whose quarters are whole and round."""
+    """Returns a top for a chart, at least `value`, whose quarters are whole and round."""
     quarter = max(1.0, value / _TICKS)
     power = 10 ** math.floor(math.log10(quarter))
     steps = (1, 2, 3, 4, 5, 6, 8, 10) if power == 1 else (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
@@ -82,7 +82,7 @@ def stacked(title: str, axis: Axis, series: Sequence[Series], top: float, tall: 
     heights = "".join(f"<span>{top * part:,.10g}</span>" for part in reversed(parts))
     times = "".join(f"<span>{axis.label(axis.began + axis.span * part)}</span>" for part in parts)
     return (
-        f'<div class="chart{" tall" * tall}"><div class="heights">{heights}</div>'
+        f'<div class="{"chart tall" if tall else "chart"}"><div class="heights">{heights}</div>'
         f'<svg viewBox="0 0 {axis.steps} 100" preserveAspectRatio="none" role="img" '
         f'aria-label="{text(title)}">{"".join(shapes)}</svg><div class="times">{times}</div></div>'
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dibs.model.errors import Invalid
 from dibs.model.text import did_you_mean, listing, quote
 
-# Without case, spaces or punctuation. Of several that a file has, the first is taken.
+# Each field's usual column names, without case, spaces or punctuation. The first one found wins.
 NAMES = {
     "submit": (
         *("submittime", "submissiontime", "submittedtime", "submit", "submitted", "submittedat"),
@@ -28,11 +28,11 @@ NAMES = {
     "end": ("end", "endtime"),
     "time_limit": ("timelimit", "timelimitraw"),
     "state": ("state",),
-    "priority": (),  # what other schedulers call so is seldom a rank that users chose
+    "priority": (),  # another scheduler's `priority` is seldom a rank that users chose
 }
 NO_COLUMN = "none"  # as in --column queue=none
 _NEEDED = {"submit": "the submission time", "duration": "the duration", "gpus": "the GPU count"}
-# Only their names may end in a unit: `gpu_hours` is no count of GPUs, nor `queue_s` a queue.
+# Only a time's name may end in a unit: `gpu_hours` is no count of GPUs, nor `queue_s` a queue.
 _TIMES = ("submit", "duration", "start", "end", "time_limit")
 _SECONDS_IN = {
     **dict.fromkeys(("s", "sec", "secs", "seconds"), 1.0),
@@ -55,21 +55,21 @@ class Header(NamedTuple):
     line: int
     cells: list[str]
     delimiter: str
-    places: dict[str, int]  # by field
+    indices: dict[str, int]  # of each field's column
 
     @property
     def from_slurm(self) -> bool:
-        """Its GPUs are then in a list, such as `cpu=8,gres/gpu=2`."""
+        """Whether sacct wrote it, so that GPUs are in a list such as `cpu=8,gres/gpu=2`."""
         return _plain(self.name("gpus")).endswith(("tres", "gres"))
 
     def name(self, field: str) -> str:
-        return self.cells[self.places[field]]
+        return self.cells[self.indices[field]]
 
     def without(self, field: str, chosen: Mapping[str, str]) -> "Header":
-        """The header as it would be read if that field's column had no name."""
+        """Returns the header as it would be read if that field's column had no name."""
         cells = self.cells.copy()
-        cells[self.places[field]] = ""
-        return self._replace(places=_places(cells, chosen))
+        cells[self.indices[field]] = ""
+        return self._replace(indices=_find_columns(cells, chosen))
 
     def describe_columns(self) -> str:
         return f"its columns are {listing([quote(cell) for cell in self.cells if cell], most=12)}"
@@ -81,7 +81,7 @@ class Header(NamedTuple):
 
 
 def rows_of(text: str, delimiter: str, source: str) -> Iterator[Row]:
-    """Blank ones are left out."""
+    """Yields the rows that are not blank, each with its line number."""
     # sacct quotes nothing, so a job's name may hold a lone quotation mark.
     unquoted = delimiter == "|" and not text.startswith('"')
     reader = csv.reader(
@@ -101,61 +101,61 @@ def rows_of(text: str, delimiter: str, source: str) -> Iterator[Row]:
 
 
 def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
-    """The row near the top that names the most columns, under the delimiter that suits it best."""
+    """Returns the row near the top that names the most fields, under any of the delimiters."""
     for field in chosen:
         if field not in NAMES:
             hint = did_you_mean(field, NAMES) or f"; it takes {', '.join(NAMES)}"
             raise Invalid(f"--column has no field {quote(field)}{hint}")
     top = text[:100_000]
     candidates = [
-        Header(line, cells, delimiter, _places(cells, chosen))
+        Header(line, cells, delimiter, _find_columns(cells, chosen))
         for delimiter in _DELIMITERS
         for line, cells in islice(rows_of(top, delimiter, source), _MOST_ROWS_ABOVE_HEADER)
     ]
     if not candidates:
         raise Invalid(f"{source} is empty")
-    header = max(candidates, key=lambda each: (len(each.places), -each.line, len(each.cells)))
+    header = max(candidates, key=lambda each: (len(each.indices), -each.line, len(each.cells)))
     where, has = f"{source}, line {header.line}", header.describe_columns()
-    if len(header.places) < 2 and _PADDED.search(top):
+    if len(header.indices) < 2 and _PADDED.search(top):
         raise Invalid(
             f"{source}: its columns are padded with spaces, as in sacct's default table, which "
             f"cuts long values short; save it as CSV, or {_SACCT}"
         )
     for field, name in chosen.items():
-        if field not in header.places and name != NO_COLUMN:
+        if field not in header.indices and name != NO_COLUMN:
             raise Invalid(f"{where}: there is no column {quote(name)}; {has}")
     for field, meaning in _NEEDED.items():
-        derived = field == "duration" and {"start", "end"} <= header.places.keys()
-        if field not in header.places and not derived:
+        derived = field == "duration" and {"start", "end"} <= header.indices.keys()
+        if field not in header.indices and not derived:
             remedy = f"Name it with --column {field}=NAME"
             if not _SACCT_FIELDS.isdisjoint(header.cells):
                 remedy = f"To get it, {_SACCT}; or --column {field}=NAME names one"
             raise Invalid(f"{where}: no column gives {meaning}; {has}. {remedy}")
-    for field in header.places:
+    for field in header.indices:
         if [*map(_plain, header.cells)].count(_plain(header.name(field))) > 1:
             raise Invalid(f"{where}: two columns are called {quote(header.name(field))}")
     return header
 
 
-def _places(cells: list[str], chosen: Mapping[str, str]) -> dict[str, int]:
-    exact = {_plain(cell): place for place, cell in enumerate(cells)}
+def _find_columns(cells: list[str], chosen: Mapping[str, str]) -> dict[str, int]:
+    exact = {_plain(cell): index for index, cell in enumerate(cells)}
     unitless = {
-        "".join(words[:-1]): place
-        for place, words in enumerate(map(_words, cells))
+        "".join(words[:-1]): index
+        for index, words in enumerate(map(_words, cells))
         if words[-1] in _SECONDS_IN or words[-1] == "utc"
     }
     taken = {exact.get(_plain(name)) for name in chosen.values()}
-    places = {}
+    indices = {}
     for field, usual in NAMES.items():
         if field in chosen:
             found = [exact.get(_plain(chosen[field]))]
         else:
             named = unitless | exact if field in _TIMES else exact
             found = [named.get(name) for name in usual]
-            found = [place for place in found if place not in taken]
-        if (place := next((each for each in found if each is not None), None)) is not None:
-            places[field] = place
-    return places
+            found = [index for index in found if index not in taken]
+        if (index := next((each for each in found if each is not None), None)) is not None:
+            indices[field] = index
+    return indices
 
 
 def _words(name: str) -> list[str]:

@@ -19,7 +19,7 @@ _DECIDING = (
 
 
 def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite:
-    """What is closed, faulty or in other hands today was not so when the jobs ran."""
+    """Returns today's cluster and queues, all open and healthy, as they were when jobs ran."""
     sound = [
         replace(
             node,
@@ -34,7 +34,7 @@ def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite
 
 
 def past_jobs(jobs: Iterable[JobRecord]) -> list[PastJob]:
-    """Those that ran on the lab's machines. All of a job's attempts count as its work."""
+    """Returns the jobs that ran on nodes. All of a job's attempts count as its work."""
     return [
         PastJob(
             id=job.id,

@@ -1,6 +1,5 @@
 """A replay as one HTML page, which has no script and fetches nothing."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
@@ -8,7 +7,7 @@ from importlib.resources import files
 from dibs.model.units import format_duration
 from dibs.sim.replay import charts
 from dibs.sim.replay.charts import Axis, Series, text
-from dibs.sim.replay.engine import Stint
+from dibs.sim.replay.engine import ReplayAttempt
 from dibs.sim.replay.summary import Figures, ReplayRun
 
 _COLOURS = 8
@@ -77,11 +76,10 @@ def _written(figures: Figures | None, key: str) -> str:
 
 
 def _tiles(runs: list[ReplayRun]) -> Iterator[str]:
+    marks = [f"<i class={colour}></i>" for colour in _RUN_COLOURS] if len(runs) > 1 else [""]
     for key, (name, _) in _MEASURES.items():
-        values = (
-            f"<dd>{f'<i class={colour}></i>' * (len(runs) > 1)}{_written(run.summary, key)}</dd>"
-            for run, colour in zip(runs, _RUN_COLOURS, strict=False)
-        )
+        pairs = zip(runs, marks, strict=True)
+        values = (f"<dd>{mark}{_written(run.summary, key)}</dd>" for run, mark in pairs)
         yield f"<div><dt>{name}</dt>{''.join(values)}</div>"
 
 
@@ -116,8 +114,8 @@ def _over_time(runs: list[ReplayRun], axis: Axis) -> Iterator[str]:
     each_bar = format_duration(coarse.span / coarse.steps)
     groups = _groups(runs)
 
-    def by_queue(measure: Callable[[list[Stint]], list[float]]) -> list[list[Series]]:
-        return [[Series(*key, measure(stints)) for key, stints in run.items()] for run in groups]
+    def by_queue(measure: Callable[[list[ReplayAttempt]], list[float]]) -> list[list[Series]]:
+        return [[Series(*key, measure(some)) for key, some in run.items()] for run in groups]
 
     use = by_queue(lambda some: axis.means((s.start, s.end, s.gpus) for s in some))
     lost = by_queue(lambda some: coarse.sums((s.end, s.gpus * s.lost / 3600) for s in some))
@@ -132,18 +130,18 @@ def _over_time(runs: list[ReplayRun], axis: Axis) -> Iterator[str]:
     yield _section("Lost work", f"GPU-hours lost in each {each_bar}.", runs, coarse, lost)
 
 
-def _groups(runs: list[ReplayRun]) -> list[dict[tuple[str, str], list[Stint]]]:
-    """Each run's attempts by name and colour. The smallest queues share one."""
+def _groups(runs: list[ReplayRun]) -> list[dict[tuple[str, str], list[ReplayAttempt]]]:
+    """Returns each run's attempts by queue name and colour. The smallest queues share one."""
     hours = {name: each.gpu_hours for run in runs for name, each in run.summary.queues.items()}
     ranked = sorted(hours, key=lambda name: -hours[name])[:_COLOURS]
     keys = {name: (name, f"c{n}") for n, name in enumerate(ranked)}
     rest = f"{len(hours) - len(ranked)} more", "rest"
     groups = []
     for run in runs:
-        group = defaultdict[tuple[str, str], list[Stint]](list, {key: [] for key in keys.values()})
-        for stint in run.outcome.stints:
-            group[keys.get(stint.job.queue, rest)].append(stint)
-        groups.append(dict(group))
+        group: dict[tuple[str, str], list[ReplayAttempt]] = {key: [] for key in keys.values()}
+        for attempt in run.result.attempts:
+            group.setdefault(keys.get(attempt.job.queue, rest), []).append(attempt)
+        groups.append(group)
     return groups
 
 
@@ -155,13 +153,13 @@ def _section(
     series: list[list[Series]],
     top: int = 0,
 ) -> str:
-    """The runs share one scale."""
+    """Returns a section with a chart for each run, all on one scale."""
     totals = [sum(step) for some in series for step in zip(*(s.values for s in some), strict=True)]
     if (peak := max(totals, default=0.0)) < 1e-9:
         return f'<section><h2>{title}</h2><p class="none">None in this replay.</p></section>'
     longest = max(series, key=len)
     figures = (
-        f"<figure>{f'<figcaption>{text(run.summary.name)}</figcaption>' * (len(runs) > 1)}"
+        f"<figure>{f'<figcaption>{text(run.summary.name)}</figcaption>' if len(runs) > 1 else ''}"
         f"{charts.stacked(title, axis, some, top or charts.round_up(peak), bool(top))}</figure>"
         for run, some in zip(runs, series, strict=True)
     )

@@ -8,7 +8,7 @@ from dibs.model.text import quote
 from dibs.sim.replay import cells
 from dibs.sim.replay.cells import Column
 from dibs.sim.replay.columns import NO_COLUMN
-from dibs.sim.replay.timestamps import moments
+from dibs.sim.replay.timestamps import read_times
 
 
 def holds_waits(
@@ -18,7 +18,7 @@ def holds_waits(
     time_format: str | None,
     notes: list[str],
 ) -> bool:
-    """Whether the `queue` column is how long each job waited. Raises Invalid if it may be.
+    """Whether the `queue` column is how long each job waited. Raises Invalid if it is unclear.
 
     `other` is the name of another column that could give the queues.
     """
@@ -32,7 +32,7 @@ def holds_waits(
         return False
     if _are_start_less_submit(amounts, columns, time_format):
         return True
-    # Teams that go by number have whole numbers of like size, and waits have not.
+    # Numbers that name teams are whole and of similar size, and waits are not.
     spread = max(amounts) >= 60 + 10 * min(amounts) or any(amount % 1 for amount in amounts)
     if other is None and not spread:
         notes.append(
@@ -54,7 +54,7 @@ def _are_start_less_submit(
     if "start" not in columns:
         return False
     try:
-        submits, starts = (moments(columns[field], time_format) for field in ("submit", "start"))
+        submits, starts = (read_times(columns[field], time_format) for field in ("submit", "start"))
     except Invalid:
         return False
     rows = zip(amounts, submits, starts, strict=True)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import Invalid
-from dibs.model.queue import BUILT_IN, Queue
+from dibs.model.queue import BUILT_IN
 from dibs.model.queue_rules import Refusal, check_tree
 from dibs.model.resources import Request
 from dibs.scheduler import messages
@@ -27,7 +27,7 @@ def read_site(text: str, source: str) -> ReplaySite:
 
 
 def with_manifests(site: ReplaySite, text: str, source: str) -> tuple[ReplaySite, list[str]]:
-    """Its queues give way to those of the file, which a server would have to accept."""
+    """Returns the site with the file's queues, checked as a server would, and any warnings."""
     manifests = read_manifests(text, source)
     queues = {**BUILT_IN, **manifests.queues}
     try:
@@ -37,17 +37,12 @@ def with_manifests(site: ReplaySite, text: str, source: str) -> tuple[ReplaySite
     return replace(site, queues=queues), manifests.warnings
 
 
-def with_queues(site: ReplaySite, names: Collection[str]) -> ReplaySite:
-    return replace(site, queues=site.queues | {name: Queue(name=name) for name in names})
-
-
 def partitioned(site: ReplaySite, in_use: Collection[str]) -> ReplaySite:
-    """Each queue in use is capped at what it deserves while all of them want everything."""
+    """Returns the site with each queue in use capped at what it deserves when all are busy."""
     scheduler, queues = site.scheduler(), dict(site.queues)
+    whole_cluster = Request(gpus=site.gpus)
     for order, name in enumerate(in_use):
-        greedy = messages.SchedJob(
-            id=name, order=order, queue=name, request=Request(gpus=site.gpus)
-        )
+        greedy = messages.SchedJob(id=name, order=order, queue=name, request=whole_cluster)
         scheduler.apply(messages.Enqueue(greedy))
     numbers = scheduler.queue_numbers()
     for name in in_use:

@@ -1,4 +1,4 @@
-"""`dibs replay`, less the terminal: one workload under one or two sets of queues."""
+"""`dibs replay` without the terminal: one workload under one or two sets of queues."""
 
 import csv
 import os
@@ -11,12 +11,13 @@ from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from dibs.model.errors import Invalid
+from dibs.model.queue import Queue
 from dibs.model.resources import Target
 from dibs.model.text import listing, plural, quote, spreadsheet_text
 from dibs.sim.replay import quotas
 from dibs.sim.replay.engine import Engine
 from dibs.sim.replay.page import write_page
-from dibs.sim.replay.summary import ReplayRun, sum_up
+from dibs.sim.replay.summary import ReplayRun, summarize
 from dibs.sim.replay.trace import read_trace
 from dibs.sim.replay.workload import PastJob, ReplaySite, Workload
 
@@ -29,7 +30,7 @@ class Study:
     def __init__(self, title: str, jobs: list[PastJob], site: ReplaySite, site_name: str) -> None:
         self._title, self._site, self._site_name = title, site, site_name
         self._jobs = sorted(jobs, key=lambda job: job.submitted)
-        self._trials: list[tuple[str, ReplaySite, list[PastJob]]] = []
+        self._prepared: list[tuple[str, ReplaySite, list[PastJob]]] = []
         self._runs: list[ReplayRun] = []
         self.notes: list[str] = []
 
@@ -51,7 +52,7 @@ class Study:
             raise Invalid(f"the server has no finished jobs to replay{within}")
         if cluster is None:
             return cls(title, past.jobs, past.site, "today's queues")
-        # Where a job was sent says nothing of nodes that are only described.
+        # A job's target, labels and GPU indices mean nothing on the cluster file's nodes.
         jobs = [
             replace(j, request=replace(j.request, target=Target.AUTO, labels=(), devices=()))
             for j in past.jobs
@@ -59,25 +60,26 @@ class Study:
         return cls(title, jobs, quotas.read_site(*cluster), cluster[1])
 
     def prepare(self, manifests: list[Input], no_borrow: bool) -> int:
-        """How many jobs there will be to run, in all."""
+        """Sets up a run for each set of queues, and returns how many jobs they have in all."""
         sites = [] if manifests else [(self._site_name, self._site)]
         for text, source in manifests:
             site, warnings = quotas.with_manifests(self._site, text, source)
             sites.append((source, site))
             self.notes += warnings
         for name, site in sites:
-            site, jobs = self._seat(name, site)
+            site, jobs = self._assign_queues(name, site)
             if no_borrow:
                 site = quotas.partitioned(site, sorted({job.queue for job in jobs}))
-            self._trials.append((name + ", no borrowing" * no_borrow, site, jobs))
+                name += ", no borrowing"
+            self._prepared.append((name, site, jobs))
         return len(self._jobs) * len(sites)
 
     def run(self, checkpoint_every: float, report: Callable[[int], None]) -> None:
-        for name, site, jobs in self._trials:
-            outcome = Engine(site, checkpoint_every, report).run(jobs)
-            self._runs.append(sum_up(name, site, outcome, jobs[0].submitted))
-            reasons = Counter(reason for _, reason in outcome.rejected).most_common()
-            under = f" under {name}" * (len(self._trials) > 1)
+        for name, site, jobs in self._prepared:
+            result = Engine(site, checkpoint_every, report).run(jobs)
+            self._runs.append(summarize(name, site, result, jobs[0].submitted))
+            reasons = Counter(reason for _, reason in result.rejected).most_common()
+            under = f" under {name}" if len(self._prepared) > 1 else ""
             self.notes += [
                 f"{plural(count, 'job')} rejected{under}: {reason}"
                 for reason, count in reasons[:_MOST_REASONS]
@@ -93,36 +95,34 @@ class Study:
 
     def write_attempts(self, file: TextIO) -> None:
         writer, compared = csv.writer(file, lineterminator="\n"), len(self._runs) > 1
-        writer.writerow(
-            ["job", "queue", "node", "gpus", "start", "end", "outcome"] + ["run"] * compared
-        )
+        header = ["job", "queue", "node", "gpus", "start", "end", "outcome"]
+        writer.writerow([*header, "run"] if compared else header)
         for run in self._runs:
-            for stint in sorted(run.outcome.stints, key=lambda stint: stint.start):
-                job, outcome = stint.job, "evicted" if stint.evicted else "completed"
-                rest = [_plain(stint.start), _plain(stint.end), outcome]
+            for attempt in sorted(run.result.attempts, key=lambda attempt: attempt.start):
+                job, outcome = attempt.job, "evicted" if attempt.evicted else "completed"
+                rest = [_plain(attempt.start), _plain(attempt.end), outcome]
                 if compared:
                     rest.append(spreadsheet_text(run.summary.name))
                 writer.writerows(
                     [*map(spreadsheet_text, (job.id, job.queue, slot.node)), len(slot.gpus), *rest]
-                    for slot in stint.placement
+                    for slot in attempt.placement
                 )
 
-    def _seat(self, name: str, site: ReplaySite) -> tuple[ReplaySite, list[PastJob]]:
+    def _assign_queues(self, name: str, site: ReplaySite) -> tuple[ReplaySite, list[PastJob]]:
         """Gives every job a queue. Names that differ only in case or Unicode form are one."""
         named = dict.fromkeys(job.queue for job in self._jobs)
         spellings: dict[str, str] = {}
         for queue in (*site.queues, *named):
             spellings.setdefault(_folded(queue), queue)
-        seats = {q: q if q in site.queues else spellings[_folded(q)] for q in named}
-        jobs = [
-            j if j.queue == seats[j.queue] else replace(j, queue=seats[j.queue]) for j in self._jobs
-        ]
-        if missing := sorted(set(seats.values()) - site.queues.keys()):
+        queue_of = {q: q if q in site.queues else spellings[_folded(q)] for q in named}
+        respelt = {queue: spelling for queue, spelling in queue_of.items() if queue != spelling}
+        jobs = [replace(j, queue=respelt[j.queue]) if j.queue in respelt else j for j in self._jobs]
+        if missing := sorted(set(queue_of.values()) - site.queues.keys()):
             self.notes.append(
-                f"{name} lacks the queue{'s' * (len(missing) > 1)} "
+                f"{name} lacks the {'queues' if len(missing) > 1 else 'queue'} "
                 f"{listing([*map(quote, missing)])}; added with a weight of 1 and no quota"
             )
-        return quotas.with_queues(site, missing), jobs
+        return replace(site, queues=site.queues | {q: Queue(name=q) for q in missing}), jobs
 
 
 def _folded(queue: str) -> str:

@@ -1,4 +1,4 @@
-"""What a replay came to, in numbers."""
+"""The results of a replay, in numbers."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from dibs.sim.replay.engine import ReplayResult, Stint
+from dibs.sim.replay.engine import ReplayAttempt, ReplayResult
 from dibs.sim.replay.workload import ReplaySite
 
 
 class Figures(Struct):
-    """The waits are of completed jobs, and None if there are none."""
+    """The results of a queue, or of all. Waits are of completed jobs; None if there are none."""
 
     jobs: int
     completed: int
@@ -33,33 +33,33 @@ class Summary(Figures):
 
 class ReplayRun(NamedTuple):
     site: ReplaySite
-    outcome: ReplayResult
+    result: ReplayResult
     summary: Summary
     began: float
 
 
-def sum_up(name: str, site: ReplaySite, outcome: ReplayResult, began: float) -> ReplayRun:
-    """It spans from the first submission to the last end."""
-    span = outcome.stints[-1].end - began if outcome.stints else 0.0
-    stints: defaultdict[str, list[Stint]] = defaultdict(list)
-    for stint in outcome.stints:
-        stints[stint.job.queue].append(stint)
-    rejected = Counter(job.queue for job, _ in outcome.rejected)
+def summarize(name: str, site: ReplaySite, result: ReplayResult, began: float) -> ReplayRun:
+    """Returns a run's results, over the time from the first submission to the last end."""
+    span = result.attempts[-1].end - began if result.attempts else 0.0
+    attempts: defaultdict[str, list[ReplayAttempt]] = defaultdict(list)
+    for attempt in result.attempts:
+        attempts[attempt.job.queue].append(attempt)
+    rejected = Counter(job.queue for job, _ in result.rejected)
     queues = {
-        queue: _figures(stints[queue], rejected[queue], site.gpus * span)
-        for queue in sorted({*stints, *rejected})
+        queue: _figures(attempts[queue], rejected[queue], site.gpus * span)
+        for queue in sorted({*attempts, *rejected})
     }
-    whole = structs.asdict(_figures(outcome.stints, rejected.total(), site.gpus * span))
+    whole = structs.asdict(_figures(result.attempts, rejected.total(), site.gpus * span))
     summary = Summary(
         **whole, name=name, gpus=site.gpus, span_seconds=round(span, 3), queues=queues
     )
-    return ReplayRun(site, outcome, summary, began)
+    return ReplayRun(site, result, summary, began)
 
 
-def _figures(stints: list[Stint], rejected: int, gpu_seconds: float) -> Figures:
-    waits = sorted([stint.wait for stint in stints if not stint.evicted])
-    held = math.fsum([stint.gpus * (stint.end - stint.start) for stint in stints])
-    lost = math.fsum([stint.gpus * stint.lost for stint in stints if stint.lost])
+def _figures(attempts: list[ReplayAttempt], rejected: int, gpu_seconds: float) -> Figures:
+    waits = sorted([attempt.wait for attempt in attempts if not attempt.evicted])
+    held = math.fsum([attempt.gpus * (attempt.end - attempt.start) for attempt in attempts])
+    lost = math.fsum([attempt.gpus * attempt.lost for attempt in attempts if attempt.lost])
     return Figures(
         jobs=len(waits) + rejected,
         completed=len(waits),
@@ -68,6 +68,6 @@ def _figures(stints: list[Stint], rejected: int, gpu_seconds: float) -> Figures:
         p95_wait_seconds=round(waits[-(-len(waits) * 95 // 100) - 1], 3) if waits else None,
         gpu_utilization=round(held / gpu_seconds, 6) if gpu_seconds else 0.0,
         gpu_hours=round(held / 3600, 6),
-        evictions=len(stints) - len(waits),
+        evictions=len(attempts) - len(waits),
         lost_gpu_hours=round(lost / 3600, 6),
     )

@@ -10,8 +10,8 @@ from dibs.sim.replay.cells import Column
 
 _DAY = 86400
 _LATEST = 1e11  # the year 5138, or 1973 in milliseconds
-# What a number counts, and the Unix time from which it does.
-_COUNTS = {"seconds": (1.0, 0), "milliseconds": (0.001, 0), "spreadsheet": (_DAY, -25569 * _DAY)}
+# For each --time-format of numbers: the seconds in one unit, and the Unix time of zero.
+_UNITS = {"seconds": (1.0, 0), "milliseconds": (0.001, 0), "spreadsheet": (_DAY, -25569 * _DAY)}
 _SPREADSHEET_DAYS = 36526, 55153  # 2000 to 2050
 _ORDERS = {"%d %m", "%m %d"}
 _DAY_FORMATS = [
@@ -27,13 +27,13 @@ _CLOCK = re.compile(
 _ADVICE = "write it like 2026-01-31 14:30:00, or give --time-format"
 
 
-def moments(column: Column, time_format: str | None) -> list[float]:
-    """Seconds. A date without a zone is taken as UTC."""
-    if time_format and time_format not in _COUNTS:
+def read_times(column: Column, time_format: str | None) -> list[float]:
+    """Returns the column's times, in seconds. A date without a zone is taken as UTC."""
+    if time_format and time_format not in _UNITS:
         return column.read(lambda cell: _by_pattern(cell, time_format))
     numbers = column.numbers()
     if time_format or len(numbers) * 2 >= len(set(column.cells)):
-        return _counted(column, numbers, time_format)
+        return _numeric(column, numbers, time_format)
     if not numbers:
         with suppress(ValueError):
             return [_seconds(datetime.fromisoformat(cell)) for cell in column.cells]
@@ -53,8 +53,8 @@ def _by_pattern(cell: str, pattern: str) -> float:
         raise Invalid(f"{quote(cell)} is not a time of the form {quote(pattern)}") from None
 
 
-def _counted(column: Column, numbers: dict[str, float], time_format: str | None) -> list[float]:
-    unit, origin = _COUNTS[time_format or "seconds"]
+def _numeric(column: Column, numbers: dict[str, float], time_format: str | None) -> list[float]:
+    unit, origin = _UNITS[time_format or "seconds"]
     first, last = _SPREADSHEET_DAYS
     like_days = all(first <= number <= last for number in numbers.values())
     if like_days and not time_format:
@@ -77,24 +77,27 @@ def _counted(column: Column, numbers: dict[str, float], time_format: str | None)
 
 
 def _split(cell: str) -> tuple[str, float]:
-    """The words and numbers of its day, and the seconds since that began in UTC."""
+    """Splits a date into the words of its day, and the seconds since that day began in UTC."""
+    if not cell:
+        raise Invalid("it is empty")
     day, seconds = cell, 0.0
     if clock := _CLOCK.search(cell):
         hours, minutes, rest, half, sign, zone_hours, zone_minutes = clock.groups("")
         if int(hours) > (12 if half else 23):
             raise Invalid(f"{quote(cell)} is not a time; {_ADVICE}")
-        hour = int(hours) % 12 + 12 * (half.lower() == "p") if half else int(hours)
+        hour = int(hours) % 12 + (12 if half.lower() == "p" else 0) if half else int(hours)
         ahead = int(zone_hours or 0) * 60 + int(zone_minutes or 0)
         seconds = (hour * 60 + int(minutes) + (ahead if sign == "-" else -ahead)) * 60
         seconds += float(rest.replace(",", ".") or 0)
         day = f"{cell[: clock.start()]} {cell[clock.end() :]}"
-    if not cell:
-        raise Invalid("it is empty")
     return " ".join(re.findall(r"\w+", _WEEKDAY.sub("", day))), seconds
 
 
 def _days(column: Column, cells: dict[str, str]) -> dict[str, float]:
-    """`cells` has a cell for each day. A day such as 13/01 settles what 01/02 is."""
+    """Returns when each day began. A day such as 13/01 settles whether 01/02 is in January.
+
+    `cells` has a cell for each day, to name in an error.
+    """
     readings: dict[str, dict[str, float]] = {day: {} for day in cells}
     for day, by_format in readings.items():
         for each in _DAY_FORMATS:

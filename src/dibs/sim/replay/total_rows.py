@@ -1,4 +1,4 @@
-"""Tells the rows of totals and averages that a spreadsheet adds to a trace from its jobs."""
+"""Finds the rows of totals and averages that a spreadsheet adds to a trace."""
 
 import math
 import re
@@ -6,19 +6,19 @@ from collections.abc import Mapping
 
 # Such as `Total`, `Grand Total:` or `vision Average`.
 _LABEL = re.compile(r"(?i)(.* )?((sub)?total[es]?|sum|summe|gesamt\w*|average|mean):?")
-_SUMMED = ("submit", "duration", "gpus")
+_SUMMED_FIELDS = ("submit", "duration", "gpus")
 
 
-class Summaries:
-    """Asked of each row in turn. `kept` has the cells, by field, of the jobs above that row."""
+class TotalRows:
+    """Classifies each row in turn. `kept` has the cells, by field, of the jobs above that row."""
 
-    def __init__(self, places: Mapping[str, int], kept: Mapping[str, list[str]]) -> None:
+    def __init__(self, indices: Mapping[str, int], kept: Mapping[str, list[str]]) -> None:
         self.lines: list[int] = []
-        self._places, self._kept = places, kept
-        self._running_sums = {field: [0.0] for field in _SUMMED if field in places}
+        self._indices, self._kept = indices, kept
+        self._running_sums = {field: [0.0] for field in _SUMMED_FIELDS if field in indices}
         self._group_start = 0
 
-    def takes(self, line: int, row: list[str], is_last: bool) -> bool:
+    def is_total(self, line: int, row: list[str], is_last: bool) -> bool:
         """Whether the row sums up others. A job or a team may be called `total` too."""
         submit = self._cell(row, "submit")
         if not submit.strip("-"):
@@ -34,15 +34,16 @@ class Summaries:
         return found
 
     def _adds_up(self, row: list[str]) -> bool:
-        """Whether it has the sums or the means of all jobs above, or those since the last such."""
+        """Whether the row has the sums or means of all jobs above, or of those since a subtotal."""
         end = len(self._kept["submit"])
         for field, sums in self._running_sums.items():
             for cell in self._kept[field][len(sums) - 1 :]:
                 sums.append(sums[-1] + _number(cell))
-        said = {field: _number(self._cell(row, field)) for field in self._running_sums}
+        stated = {field: _number(self._cell(row, field)) for field in self._running_sums}
         return any(
             all(
-                math.isnan(said[field]) or abs((sums[end] - sums[start]) / by - said[field]) <= 0.5
+                math.isnan(stated[field])
+                or abs((sums[end] - sums[start]) / by - stated[field]) <= 0.5
                 for field, sums in self._running_sums.items()
             )
             for start in {0, self._group_start} - {end}
@@ -50,8 +51,8 @@ class Summaries:
         )
 
     def _cell(self, row: list[str], field: str) -> str:
-        place = self._places[field]
-        return row[place] if place < len(row) else ""
+        index = self._indices[field]
+        return row[index] if index < len(row) else ""
 
 
 def _is_label(cell: str) -> bool:

@@ -14,8 +14,8 @@ from dibs.sim.replay import cells
 from dibs.sim.replay.cells import Column
 from dibs.sim.replay.columns import Header, Row, find_header, rows_of
 from dibs.sim.replay.queue_column import holds_waits
-from dibs.sim.replay.total_rows import Summaries
-from dibs.sim.replay.timestamps import moments
+from dibs.sim.replay.timestamps import read_times
+from dibs.sim.replay.total_rows import TotalRows
 from dibs.sim.replay.workload import PastJob
 
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED")
@@ -44,10 +44,10 @@ def read_trace(
     count, slurm = len(columns["submit"].cells), header.from_slurm
     if not count:
         raise Invalid("; ".join([f"{source} holds no jobs", *notes]))
-    submitted = moments(columns["submit"], time_format)
+    submitted = read_times(columns["submit"], time_format)
     if "queue" in columns and "queue" not in chosen and header.name("queue").lower() == "queue":
         rest = header.without("queue", chosen)
-        other = rest.name("queue") if "queue" in rest.places else None
+        other = rest.name("queue") if "queue" in rest.indices else None
         if holds_waits(columns, other, known_queues, time_format, notes):
             note = f"the column {quote(header.name('queue'))} is how long each job waited"
             notes.append(f"{note}, so queues come from {quote(other)}" if other else note)
@@ -58,7 +58,7 @@ def read_trace(
         lasted = _between(columns["start"], columns["end"], time_format)
     gpus = (cells.slurm_gpus if slurm else cells.whole_numbers)(columns["gpus"])
     if not any(gpus):
-        cause = "; Slurm records them only with gres/gpu in AccountingStorageTRES" * slurm
+        cause = "; Slurm records them only with gres/gpu in AccountingStorageTRES" if slurm else ""
         notes.append(f"no job has a GPU in the column {quote(header.name('gpus'))}{cause}")
     queues = columns["queue"].read(_queue_name) if "queue" in columns else [DEFAULT_QUEUE] * count
     if "queue" not in columns and "queue" not in chosen:
@@ -96,38 +96,38 @@ def _queue_name(cell: str) -> str:
 
 def _read_columns(text: str, source: str, header: Header) -> tuple[dict[str, Column], list[str]]:
     """Returns the columns by field, and notices about the rows that were left out."""
-    found: dict[str, list[str]] = {field: [] for field in header.places}
-    filling = [(found[field].append, place) for field, place in header.places.items()]
-    lines, summaries, left_out = list[int](), Summaries(header.places, found), 0
-    width, least, slurm = len(header.cells), max(header.places.values()) + 1, header.from_slurm
+    found: dict[str, list[str]] = {field: [] for field in header.indices}
+    filling = [(found[field].append, index) for field, index in header.indices.items()]
+    lines, total_rows, left_out = list[int](), TotalRows(header.indices, found), 0
+    width, least, slurm = len(header.cells), max(header.indices.values()) + 1, header.from_slurm
     rows = chain(rows_of(text, header.delimiter, source), [_NO_ROW])
     for (line, row), following in pairwise(rows):
-        if line <= header.line or row == header.cells:  # joined files repeat it
+        if line <= header.line or row == header.cells:  # joined files repeat the header
             continue
-        if summaries.takes(line, row, is_last=following is _NO_ROW):
+        if total_rows.is_total(line, row, is_last=following is _NO_ROW):
             continue
         is_split = slurm and header.delimiter == "|" and len(row) > width
         if is_split or len(row) < least or any(row[width:]):
             raise Invalid(
                 f"{source}, line {line}: it has {plural(len(row), 'cell')}, and the header on "
-                f"line {header.line} has {width}{_SPLIT_BY_SACCT * is_split}"
+                f"line {header.line} has {width}{_SPLIT_BY_SACCT if is_split else ''}"
             )
-        if any(["\n" in row[place] for _, place in filling]):
+        if any(["\n" in row[index] for _, index in filling]):
             raise Invalid(f"{source}, line {line}: a quotation mark is left open")
         if slurm:
-            said = {field: row[place] for field, place in header.places.items()}
-            if "." in said.get("job", ""):  # a step of a job
+            values = {field: row[index] for field, index in header.indices.items()}
+            if "." in values.get("job", ""):  # a step of a job
                 continue
-            if not _ran_to_its_end(said, header):
+            if not _ran_to_its_end(values, header):
                 left_out += 1
                 continue
         lines.append(line)
-        for append, place in filling:
-            append(row[place])
+        for append, index in filling:
+            append(row[index])
     notes = []
     if left_out:
         notes.append(f"left out {plural(left_out, 'job')} that never ran, or had not ended")
-    if skipped := summaries.lines:
+    if skipped := total_rows.lines:
         notes.append(f"skipped {plural(len(skipped), 'row')} of totals, on line {listing(skipped)}")
     return {
         field: Column(source, header.name(field), found[field], lines, header.delimiter)
@@ -135,15 +135,15 @@ def _read_columns(text: str, source: str, header: Header) -> tuple[dict[str, Col
     }, notes
 
 
-def _ran_to_its_end(said: dict[str, str], header: Header) -> bool:
-    undated = said.get("start") in _NO_TIME or said.get("end") in _NO_TIME
-    only_asked = "start" not in said and header.name("gpus").lower().startswith("req")
-    got_nothing = (only_asked or not said["gpus"]) and not said.get("duration", "1").strip("0:")
-    return not (undated or got_nothing or said.get("state") in _UNFINISHED)
+def _ran_to_its_end(values: dict[str, str], header: Header) -> bool:
+    undated = values.get("start") in _NO_TIME or values.get("end") in _NO_TIME
+    only_asked = "start" not in values and header.name("gpus").lower().startswith("req")
+    got_nothing = (only_asked or not values["gpus"]) and not values.get("duration", "1").strip("0:")
+    return not (undated or got_nothing or values.get("state") in _UNFINISHED)
 
 
 def _between(starts: Column, ends: Column, time_format: str | None) -> list[float]:
-    pairs = zip(moments(starts, time_format), moments(ends, time_format), strict=True)
+    pairs = zip(read_times(starts, time_format), read_times(ends, time_format), strict=True)
     lasted = [end - start for start, end in pairs]
     for n, seconds in enumerate(lasted):
         if seconds < 0:
