@@ -153,7 +153,7 @@ class Twins:
         if groups := [j.group_id for j in self.jobs(self.kept, "pending", "running") if j.group_id]:
             group, whole = (
                 self.dice.choice(groups),
-                whole_group.Whole(self.dice.choice(NAMES), None),
+                whole_group.GroupEdit(self.dice.choice(NAMES), None),
             )
             self.both(lambda rig: rig.run(whole_group.change, group, whole))
 

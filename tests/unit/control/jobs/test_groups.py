@@ -35,7 +35,7 @@ def test_a_retry_that_was_drafted_before_an_edit_gets_the_edited_max_parallel(ri
     group, (first, _) = rig.sweep(array="1-2", max_parallel=2, gpus=1)
     rig.end(first, exit_code=1)
     draft = draft_retry(rig.job(first), Payload(), JobOptions(), rig.context(JobOptions()))
-    rig.run(whole_group.change, group, whole_group.Whole(None, 1))
+    rig.run(whole_group.change, group, whole_group.GroupEdit(None, 1))
     (present,) = whole_group.with_present_limit(rig.state, [draft])
     assert (draft.spec.point.max_parallel, present.spec.point.max_parallel) == (2, 1)
 
