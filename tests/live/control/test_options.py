@@ -239,3 +239,17 @@ def test_a_setting_with_a_bare_number_is_said_to_be_seconds(lab):
     said = lab.dibs("limits", "set", "max_time_limit=48", "max_grace=1m", "max_attempts=2").stderr
     assert said.count("has no unit") == 1
     assert "max_time_limit has no unit, so it is 48 seconds" in said
+
+
+def test_the_command_line_prints_a_refusal_as_simpletuners_route_answers_it(server):
+    printed = server.json("submit", "--queue", "nowhere", "--", "true", code=1)
+    assert printed == server.post("/api/queue/submit", {"command": ["true"], "queue": "nowhere"})
+    assert (printed["success"], printed["status"]) == (False, "rejected")
+
+
+def test_kubeflow_means_kubernetes_on_the_command_line_and_on_every_route(server):
+    cause, body = "not connected to a Kubernetes cluster", {"target": "kubeflow"}
+    assert cause in server.dibs("submit", "-t", "kubeflow", "--", "true", code=1).stderr
+    assert cause in server.post("/api/v1/jobs", body | {"shell": "true"}, expect=400)["detail"]
+    for how in ("edit", "retry"):
+        assert cause in change(server, how, body, expect=400)[1]["detail"]
