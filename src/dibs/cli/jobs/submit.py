@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from dibs import configs
 from dibs.cli.common import JOB, connect, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, describe_end, remark
@@ -213,9 +212,11 @@ def _submission(
     if command:
         body |= {"command": [os_to_wire(word) for word in command], "shell": shell}
     elif path := _find_config(words[0]):
+        from dibs import configs
+
         elsewhere = "cwd" in body and not in_image(body)
         start = wire_to_os(body["cwd"]) if elsewhere else working_directory()
-        body |= {"config_name": os_to_wire(_config_name(path, words[0]))}
+        body |= {"config_name": os_to_wire(_config_name(configs.name_of(path), words[0]))}
         stated = dict(entry.split("=", 1) for entry in body.get("env", ()))
         known = {**os.environ, "PWD": start, **stated}
         body |= {"config_files": configs.take_snapshot(path, start, known)}
@@ -239,6 +240,8 @@ def _warn_if_missing(body: dict[str, Any]) -> None:
 
 def _find_config(word: str) -> str | None:
     """Returns the path of a config on this machine, or None to leave the name to the server."""
+    from dibs import configs
+
     if not word:
         raise click.UsageError("the config's name is empty")
     suffix = configs.suffix_of(word)
@@ -256,8 +259,7 @@ def _find_config(word: str) -> str | None:
     return None
 
 
-def _config_name(path: str, word: str) -> str:
-    name = configs.name_of(path)
+def _config_name(name: str, word: str) -> str:
     return word if name == f"config/{word}" else os.path.basename(os.path.abspath(name))
 
 
