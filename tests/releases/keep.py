@@ -50,6 +50,10 @@ def _stored(fields):
 def open_copy(lab, database):
     lab.home.mkdir(mode=0o700)
     shutil.copy(database, lab.home / "dibs.db")
+    return start(lab)
+
+
+def start(lab):
     return lab.start(gpus="a100:2", env={"DIBS_LOCAL_JOB_MAX_CONCURRENT": "none"})
 
 
