@@ -54,7 +54,7 @@ def outlook(
 
 
 def _evaluate(state: State, dependencies: Sequence[Dependency]) -> Awaited:
-    awaits, doom = list[Dependency](), None
+    awaits, why_never = list[Dependency](), None
     for dependency in dependencies:
         if dependency.on.startswith(GROUP_PREFIX):
             unfinished, unmeetable = _evaluate_group(state, dependency)
@@ -68,8 +68,8 @@ def _evaluate(state: State, dependencies: Sequence[Dependency]) -> Awaited:
         unmeetable = None if dependency.any_end else unmeetable
         if unfinished or unmeetable:
             awaits.append(dependency)
-        doom = doom or unmeetable
-    return Awaited(tuple(dict.fromkeys(awaits)), doom)
+        why_never = why_never or unmeetable
+    return Awaited(tuple(dict.fromkeys(awaits)), why_never)
 
 
 def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Dependency]) -> None:
@@ -90,9 +90,9 @@ def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Depe
                     ahead += [each.on for each in state.jobs[awaited].awaits]
 
 
-def give_up(state: State, job: JobRecord, doom: str) -> None:
+def give_up(state: State, job: JobRecord, why_never: str) -> None:
     """Cancels a job whose dependencies can never be met."""
-    finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {doom}")
+    finish(state, job, Status.CANCELLED, SYSTEM, f"cancelled, since {why_never}")
 
 
 def follow_ends(state: State) -> None:

@@ -49,7 +49,7 @@ def _without_job_variables(env: dict[str, str]) -> dict[str, str]:
         del kept["OMP_NUM_THREADS"]
     # The submitting job's private folders are removed when it ends, so paths in them are dropped.
     for name in [name for name, value in kept.items() if f"/{PRIVATE_PREFIX}" in value]:
-        others = [part for part in kept.pop(name).split(":") if f"/{PRIVATE_PREFIX}" not in part]
+        others = [path for path in kept.pop(name).split(":") if f"/{PRIVATE_PREFIX}" not in path]
         if others:
             kept[name] = ":".join(others)
     return kept

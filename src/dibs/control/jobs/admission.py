@@ -71,7 +71,7 @@ def admit(
     if idempotency and (earlier := find_repeated(state, owner, idempotency)):
         return Admitted(earlier)
     jobs, needs, warnings = _screen(state, owner, drafts)
-    dooms = _set_awaits(state, jobs, drafts)
+    whys_never = _set_awaits(state, jobs, drafts)
     if drafts[0].no_wait:
         preview(state, owner, drafts)
     if _lifts_cancel_pause(state, owner):
@@ -81,7 +81,7 @@ def admit(
             idempotency.key,
             f"{idempotency.digest} {len(jobs)}",
         )
-    for job, draft, need, doom in zip(jobs, drafts, needs, dooms, strict=True):
+    for job, draft, need, why_never in zip(jobs, drafts, needs, whys_never, strict=True):
         state.changes.payloads[draft.payload_digest] = draft.payload
         if need:
             approvals.open_request(state, job, need, approvals.change_by_retry(job))
@@ -91,8 +91,8 @@ def admit(
             state.record(job, "blocked", SYSTEM, need.reason)
         else:
             state.vet(job)
-        if doom:
-            dependencies.give_up(state, job, doom)
+        if why_never:
+            dependencies.give_up(state, job, why_never)
     state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
     if owner.id != caller.id:
         state.audit(
@@ -108,8 +108,8 @@ def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
     draft = drafts[0]
     jobs, needs, warnings = _screen(state, owner, drafts)
     job, need = jobs[0], needs[0]
-    if doom := _set_awaits(state, [job], [draft])[0]:
-        raise Rejected(f"it would be cancelled, since {doom}")
+    if why_never := _set_awaits(state, [job], [draft])[0]:
+        raise Rejected(f"it would be cancelled, since {why_never}")
     if need:
         needy = [Demand.of(each.spec) for each, own in zip(jobs, needs, strict=True) if own]
         why = approvals.why_blocked(need.reason, need.approver_level, describe_demands(needy), None)

@@ -1,1 +1,1 @@
-"""Nodes and workers: their status, their administration, and a worker that joins or is lost."""
+"""Nodes and workers: their status, their administration, and workers that join or are lost."""

@@ -7,9 +7,7 @@ import logging
 from collections.abc import Iterator
 
 from dibs.control.execution import attempts, silence
-from dibs.control.state.effects import (
-    DisconnectWorker,
-)
+from dibs.control.state.effects import DisconnectWorker
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
