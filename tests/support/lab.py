@@ -27,7 +27,8 @@ AS_DAEMON = [
 ENDED = ("completed", "failed", "cancelled")
 
 # Blocks until the file named by its first argument exists, and then exits with its second.
-GATED = 'until [ -e "$0" ]; do sleep 0.02; done; exit "$1"'
+# Each look starts a process: fifty a second would cost every such job 7% of a core.
+GATED = 'until [ -e "$0" ]; do sleep 0.1; done; exit "$1"'
 
 
 def eventually(condition, what="the condition", timeout=40):
