@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from dibs.api.call import Call, Routes
 from dibs.api.dashboard.common import PREFIX, TAGS
 from dibs.api.v1.nodes import NodeView, node_fields
+from dibs.api.v1.queues import QueueView, queue_view
 from dibs.api.views.jobs import title_of
 from dibs.control.nodes import node_status
 from dibs.control.permissions import may_read_of, sees_jobs_of
@@ -14,8 +15,7 @@ from dibs.control.services.dashboard import cluster
 from dibs.control.services.dashboard.timeline import Spender
 from dibs.control.state.usage import Grouping
 from dibs.model.people import Level
-from dibs.model.queue import QueueState
-from dibs.sim.plan import Numbers, QueueReport, plain_numbers
+from dibs.sim.plan import Numbers, plain_numbers
 
 
 class Holder(Struct, kw_only=True):
@@ -57,16 +57,10 @@ class TimelineView(Struct):
     left_out: int
 
 
-class Quota(QueueReport, kw_only=True):
-    name: str
-    parent: str | None
-    state: QueueState
+class Quota(QueueView, kw_only=True):
     weight: int
     guarantee: Numbers
     capability: Numbers
-    running_jobs: int
-    pending_jobs: int
-    sync_note: str | None
 
 
 class Quotas(Struct):
@@ -116,16 +110,10 @@ async def quotas(request: Call) -> Quotas:
     return Quotas(
         [
             Quota(
-                **structs.asdict(each.numbers),
-                name=each.queue.name,
-                parent=each.queue.parent,
-                state=each.state,
+                **structs.asdict(queue_view(each)),
                 weight=each.queue.weight,
                 guarantee=plain_numbers(each.queue.guarantee),
                 capability=plain_numbers(each.queue.capability),
-                running_jobs=each.running,
-                pending_jobs=each.pending,
-                sync_note=each.note,
             )
             for each in request.service.queues.all()
         ]

@@ -64,7 +64,7 @@ class Applied(Struct):
 
 @get(_QUEUES, summary="Every queue, each before its children", tags=_TAGS)
 async def list_queues(request: Call) -> Queues:
-    return Queues([_view(standing) for standing in request.service.queues.all()])
+    return Queues([queue_view(standing) for standing in request.service.queues.all()])
 
 
 @action(_QUEUES, summary="Apply Volcano manifests: all, or none", tags=_TAGS)
@@ -80,7 +80,7 @@ async def apply_queues(request: Call, data: ManifestFile) -> Applied:
 
 @get(_QUEUE, summary="A queue", tags=_TAGS)
 async def get_queue(request: Call, name: FromPath[str]) -> QueueView:
-    return _view(request.service.queues.one(name))
+    return queue_view(request.service.queues.one(name))
 
 
 @get(
@@ -97,13 +97,13 @@ async def get_manifest(request: Call, name: FromPath[str]) -> Response[bytes]:
 @action(_QUEUE + "/open", summary="Let a queue take jobs", tags=_TAGS)
 async def open_queue(request: Call, name: FromPath[str]) -> QueueView:
     await request.do(set_closed, name, False)
-    return _view(request.service.queues.one(name))
+    return queue_view(request.service.queues.one(name))
 
 
 @action(_QUEUE + "/close", summary="Drain a queue and its subtree", tags=_TAGS)
 async def close_queue(request: Call, name: FromPath[str]) -> QueueView:
     await request.do(set_closed, name, True)
-    return _view(request.service.queues.one(name))
+    return queue_view(request.service.queues.one(name))
 
 
 @delete(_QUEUE, summary="Delete a leaf that has no unfinished jobs", status_code=200, tags=_TAGS)
@@ -127,7 +127,7 @@ async def history(request: Call, since: FromQuery[str | None] = None) -> dict[st
     return await request.service.reports.workload(since)
 
 
-def _view(standing: QueueStanding) -> QueueView:
+def queue_view(standing: QueueStanding) -> QueueView:
     queue = standing.queue
     return QueueView(
         **structs.asdict(standing.numbers),

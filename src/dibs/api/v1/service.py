@@ -9,7 +9,7 @@ from litestar.params import FromPath
 from msgspec import Struct
 
 from dibs.api.call import Call, Routes, action
-from dibs.api.joining import ServerInfo as ServerInfo
+from dibs.api.joining import ServerInfo
 from dibs.api.views.status import StatusView, status_view
 from dibs.control.jobs import actions
 from dibs.control.policy import server_settings
