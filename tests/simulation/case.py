@@ -61,7 +61,9 @@ class Case:
         return self.world.server.loop.state.find(job_id)
 
     def story(self, job_id):
-        return [event.kind for event in self.world.server.service.queries.story(self.job(job_id))]
+        return [
+            event.kind for event in self.world.server.service.queries.events_of(self.job(job_id))
+        ]
 
     def holder(self):
         """The worker that runs something."""

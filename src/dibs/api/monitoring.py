@@ -33,7 +33,7 @@ async def ready(request: Call) -> HealthView:
 
 @get("/metrics", summary="Metrics for Prometheus", media_type="text/plain", tags=_TAGS)
 async def metrics(request: Call) -> Response[bytes]:
-    snapshot, accepted = request.service.readings(), request.headers.get("accept", "")
+    snapshot, accepted = request.service.metrics_snapshot(), request.headers.get("accept", "")
 
     def expose() -> tuple[bytes, str]:
         from dibs.api import prometheus  # imported late, to save memory if nobody scrapes

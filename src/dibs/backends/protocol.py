@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from msgspec import Struct
 
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
-from dibs.model.cloud import Remote
+from dibs.model.cloud import CloudProgress
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
 from dibs.model.settings import Settings
@@ -36,7 +36,7 @@ class RunningReplica(NamedTuple):
     gpu_uuids: tuple[str, ...]
     lease: float | None
     worker_id: str | None
-    remote: Remote | None
+    remote: CloudProgress | None
 
 
 class Backend(Protocol[L]):

@@ -60,7 +60,7 @@ class Connection:
     def get(self, path: str, **query: object) -> Any:
         return self.call("GET", path, query=query)
 
-    def glance(self, path: str, seconds: float, **query: object) -> Any:
+    def get_once(self, path: str, seconds: float, **query: object) -> Any:
         """Sends one GET with a short timeout, for callers that report an absent or hung server."""
 
         def ask() -> Any:

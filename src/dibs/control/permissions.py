@@ -8,7 +8,7 @@ from dibs.model.people import Level, User
 from dibs.model.settings import Settings, Visibility
 
 
-class Sight(Enum):
+class JobAccess(Enum):
     """How much of a job a user may see."""
 
     NOTHING = auto()
@@ -55,7 +55,7 @@ def changeable(caller: User, job: JobRecord) -> JobRecord:
     return job
 
 
-def field_of_view(caller: User, settings: Settings) -> tuple[int, str | None] | None:
+def visibility_scope(caller: User, settings: Settings) -> tuple[int, str | None] | None:
     """Returns the user and the team whose jobs the caller's lists show, or None for everyone's."""
     if settings.job_visibility is Visibility.ALL or caller.level.reaches(Level.LEAD):
         return None
@@ -64,7 +64,7 @@ def field_of_view(caller: User, settings: Settings) -> tuple[int, str | None] | 
 
 def sees_jobs_of(caller: User, owner_id: int, team: str | None, settings: Settings) -> bool:
     """Whether the caller's lists show a job of that owner and team."""
-    view = field_of_view(caller, settings)
+    view = visibility_scope(caller, settings)
     return view is None or owner_id == caller.id or (team is not None and team == view[1])
 
 
@@ -73,8 +73,8 @@ def may_see(caller: User, job: JobRecord, settings: Settings) -> bool:
     return sees_jobs_of(caller, job.user_id, job.team, settings)
 
 
-def sight(caller: User, job: JobRecord, settings: Settings) -> Sight:
+def job_access(caller: User, job: JobRecord, settings: Settings) -> JobAccess:
     """Returns how much of the job the caller may see."""
     if may_read(caller, job):
-        return Sight.EVERYTHING
-    return Sight.OUTLINE if may_see(caller, job, settings) else Sight.NOTHING
+        return JobAccess.EVERYTHING
+    return JobAccess.OUTLINE if may_see(caller, job, settings) else JobAccess.NOTHING

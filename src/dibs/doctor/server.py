@@ -53,7 +53,7 @@ class ServerCheck:
         connection = Connection([endpoint._replace(has_peers=False)], print, may_start=False)
 
         def ask(path: str) -> Any:
-            return connection.glance(path, PATIENCE_SECONDS)
+            return connection.get_once(path, PATIENCE_SECONDS)
 
         asked = time.time()
         try:

@@ -35,7 +35,7 @@ class Usage(Struct, frozen=True, kw_only=True):
         return self.gpus * (self.ended_at - self.started_at) / 3600
 
 
-class Stray(Struct, frozen=True):
+class StrayPrediction(Struct, frozen=True):
     """A cloud prediction that may exist though its job failed. It is sought, to be stopped."""
 
     usage: Usage  # whom to charge for it
@@ -43,7 +43,7 @@ class Stray(Struct, frozen=True):
     seconds: float = 0.0  # the running time that budgets set aside for it meanwhile
 
 
-class Scope(StrEnum):
+class BudgetScope(StrEnum):
     USER = "user"
     TEAM = "team"
 
@@ -77,7 +77,7 @@ class Period(StrEnum):
         return start.timestamp(), end.timestamp()
 
 
-class Action(StrEnum):
+class BudgetAction(StrEnum):
     WARN = "warn"
     APPROVE = "approve"
     BLOCK = "block"
@@ -85,15 +85,15 @@ class Action(StrEnum):
 
 class Budget(Struct, frozen=True, kw_only=True):
     id: int
-    scope: Scope
+    scope: BudgetScope
     name: str  # of the user or the team
     unit: Unit
     limit: float
     per: Period
-    action: Action
+    action: BudgetAction
 
     def describe(self) -> str:
-        whose = self.name if self.scope is Scope.USER else f"team {self.name}"
+        whose = self.name if self.scope is BudgetScope.USER else f"team {self.name}"
         return f"{whose}'s budget of {self.unit.describe(self.limit)} a {self.per}"
 
 

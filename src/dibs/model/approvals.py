@@ -45,14 +45,14 @@ class ApprovalStatus(StrEnum):
     CANCELLED = "cancelled"
 
 
-class Ground(Struct, frozen=True):
+class ApprovalReason(Struct, frozen=True):
     """A reason for approval that lies in how a job was submitted, and not in its options."""
 
     reason: str
     rule_id: int | None = None
 
 
-class Change(Struct, frozen=True):
+class ApprovalChange(Struct, frozen=True):
     """What an edit, or a retry within a sweep, changed before a request was made."""
 
     was: Demand | None  # before the first of the edits
@@ -79,9 +79,9 @@ class Approval(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expires_steady: float  # on the steady clock
     summary: str = ""  # of the job
     demand: Demand | None = None  # None in a request that the release of schema 0006 stored
-    change: Change | None = None  # if set, it cannot be approved by its job's or sweep's id
+    change: ApprovalChange | None = None  # if set, it cannot be approved by its job's or sweep's id
     group_id: str | None = None
-    grounds: tuple[Ground, ...] = ()  # carried over to the job's next request
+    grounds: tuple[ApprovalReason, ...] = ()  # carried over to the job's next request
     status: ApprovalStatus = ApprovalStatus.PENDING
     reviewed_by: int | None = None
     reviewer: str | None = None

@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.model.cloud import Remote, Training
+from dibs.model.cloud import CloudProgress, TrainingInputs
 from dibs.model.node import Device, Node, Place
 from dibs.model.workers import WorkerReport
 
@@ -85,10 +85,10 @@ class CloudLaunch(Struct, frozen=True, kw_only=True):
 
     ref: AttemptRef
     model: str
-    training: Training | None
+    training: TrainingInputs | None
     refusal: str | None  # why there is no training to send
     hf_token: str | None
-    remote: Remote
+    remote: CloudProgress
 
 
 class TreeCheck(Struct, frozen=True):
@@ -127,14 +127,14 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     lost_output: int = 0  # bytes that its log had no room for
     started_at: float | None = None
     ended_at: float | None = None
-    remote: Remote | None = None
+    remote: CloudProgress | None = None
 
 
 class Progressed(Struct, frozen=True):
     """A cloud attempt's next step. The back end waits until it is told that this is committed."""
 
     ref: AttemptRef
-    remote: Remote
+    remote: CloudProgress
     event: str | None = None  # for the job's story
 
 

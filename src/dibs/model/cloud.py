@@ -34,7 +34,7 @@ class CloudProfile(Struct, frozen=True):
         return round(seconds * self.gpus * self.usd_per_gpu_second, 6)
 
 
-class Remote(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class CloudProgress(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far an attempt has got at the provider. Each step is committed before the next."""
 
     deadline: float | None = None  # seconds that the provider lets it live
@@ -48,7 +48,7 @@ class Remote(Struct, frozen=True, kw_only=True, omit_defaults=True):
     files: tuple[str, ...] = ()  # the names of the outputs that have been downloaded
 
 
-class Training(Struct, frozen=True, kw_only=True):
+class TrainingInputs(Struct, frozen=True, kw_only=True):
     """A training config, as SimpleTuner's predictor takes it."""
 
     config: dict[str, Any]

@@ -2,4 +2,4 @@
 
 # A server acts as the active one for at most this long after it last heard from its database.
 # That is less than PostgreSQL waits for a silent session, and more than lies between two pings.
-SURE_SECONDS = 3.0
+ACTIVE_LEASE_SECONDS = 3.0

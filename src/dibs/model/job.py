@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, RunOptions
-from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, Remote
+from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, CloudProgress
 from dibs.model.errors import WrongState
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
@@ -195,7 +195,7 @@ class Attempt(Struct, kw_only=True):
     signal: int | None = None
     outcome: Outcome | None = None
     detail: str | None = None
-    remote: Remote | None = None
+    remote: CloudProgress | None = None
     parts: list[Replica] = []
 
 

@@ -11,7 +11,7 @@ from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import format_quantity
 
 
-class Refusal(Exception):
+class QueueRuleError(Exception):
     """A broken rule, with the queues that a user could change to mend it, likeliest first."""
 
     def __init__(self, message: str, field: str, *queues: str) -> None:
@@ -33,7 +33,7 @@ def check_shape(tree: Tree) -> None:
     for queue in tree.values():
         if queue.parent is not None and queue.parent not in tree:
             hint = did_you_mean(queue.parent, set(tree) - {queue.name})
-            raise Refusal(
+            raise QueueRuleError(
                 f"its parent {quote(queue.parent)} is not defined{hint}", "parent", queue.name
             )
     for name in tree:
@@ -41,10 +41,12 @@ def check_shape(tree: Tree) -> None:
         for queue in lineage(tree, name):
             if queue.name in path:
                 cycle = [*path[path.index(queue.name) :], queue.name]
-                raise Refusal(f"its parents form a cycle: {' -> '.join(cycle)}", "parent", *cycle)
+                raise QueueRuleError(
+                    f"its parents form a cycle: {' -> '.join(cycle)}", "parent", *cycle
+                )
             if len(path) > MAX_TREE_DEPTH:
                 message = f"it is more than the limit of {MAX_TREE_DEPTH} levels below root"
-                raise Refusal(message, "parent", *path)
+                raise QueueRuleError(message, "parent", *path)
             path.append(queue.name)
 
 
@@ -52,14 +54,14 @@ def check_tree(tree: Tree, busy: Collection[str]) -> None:
     """Checks a tree's shape and quotas. `busy` names the queues that have unfinished jobs."""
     check_shape(tree)
     if tree[DEFAULT_QUEUE].parent != ROOT:
-        raise Refusal("its parent is always root", "parent", DEFAULT_QUEUE)
+        raise QueueRuleError("its parent is always root", "parent", DEFAULT_QUEUE)
     for name, children in children_of(tree).items():
         _check_own_numbers(tree[name])
         _check_against_ancestors(tree, tree[name])
         _check_children(tree[name], children)
         if children and name in busy:
             message = f"its parent {quote(name)} has unfinished jobs, and only leaves hold jobs"
-            raise Refusal(message, "parent", *(child.name for child in children))
+            raise QueueRuleError(message, "parent", *(child.name for child in children))
 
 
 def check_deletion(tree: Tree, name: str, busy: Collection[str]) -> None:
@@ -78,7 +80,7 @@ def _check_own_numbers(queue: Queue) -> None:
     for (low_field, low), (high_field, high) in combinations(queue.quotas.items(), 2):
         for resource in sorted(low.keys() & high.keys()):
             if low[resource] > high[resource]:
-                raise Refusal(
+                raise QueueRuleError(
                     f"its {low_field} of {format_quantity(low[resource])} {resource} is above its "
                     f"{high_field} of {format_quantity(high[resource])}",
                     low_field,
@@ -90,7 +92,7 @@ def _check_against_ancestors(tree: Tree, queue: Queue) -> None:
     for ancestor in lineage(tree, queue.parent):
         for resource, amount in queue.capability.items():
             if amount > (most := ancestor.capability.get(resource, amount)):
-                raise Refusal(
+                raise QueueRuleError(
                     f"its capability of {format_quantity(amount)} {resource} is above the "
                     f"{format_quantity(most)} of its ancestor {quote(ancestor.name)}",
                     "capability",
@@ -107,7 +109,7 @@ def _check_children(parent: Queue, children: list[Queue]) -> None:
         for resource, most in parent.quotas[field].items():
             if total[resource] > most:
                 names = [child.name for child in children if resource in child.quotas[field]]
-                raise Refusal(
+                raise QueueRuleError(
                     f"its {field} is {format_quantity(most)} {resource}, and that of its children "
                     f"({listing(names)}) adds up to {format_quantity(total[resource])}",
                     field,

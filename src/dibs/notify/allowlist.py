@@ -42,7 +42,7 @@ class ConnectionTarget(Struct, frozen=True):
         return host if self.on_usual_port else f"{host}:{self.port}"
 
 
-def read_allowance(pattern: str) -> AllowlistEntry:
+def read_allowlist_entry(pattern: str) -> AllowlistEntry:
     """Parses an allow-list entry. Errors never quote it, since it may be a whole secret URL."""
     found = _PATTERN.fullmatch(pattern.strip()) if len(pattern) <= _LONGEST_PATTERN else None
     if found is None:

@@ -15,7 +15,7 @@ from dibs.model.notifications import ANY_HOST, AllowlistEntry, Topic, scheme_of
 from dibs.notify.allowlist import WEB_SCHEMES
 from dibs.notify.failure_text import ErrorRecorder, explain
 from dibs.notify.guard import LOCAL_FILES, Guard
-from dibs.notify.messages import DEADLINE_SECONDS, MessageBody, Result, Send, Verdict, Vet
+from dibs.notify.messages import DEADLINE_SECONDS, CheckEntry, MessageBody, Result, Send, Verdict
 
 _MAIL = "mailto"
 _SOCKET_SECONDS = DEADLINE_SECONDS * 2 / 3
@@ -31,8 +31,8 @@ _TYPE_OF = {
 _SERVICES: dict[str, Any] = {scheme: N_MGR[scheme] for scheme in N_MGR.schemas()}  # type: ignore[no-untyped-call]
 
 
-def run(request: Send | Vet, finish: Callable[[Result], NoReturn]) -> NoReturn:
-    if isinstance(request, Vet):
+def run(request: Send | CheckEntry, finish: Callable[[Result], NoReturn]) -> NoReturn:
+    if isinstance(request, CheckEntry):
         cause = _why_entry_cannot_match(request.entry)
         finish(Result(Verdict.UNUSABLE if cause else Verdict.DONE, cause))
     guard, recorder = Guard(request, finish), ErrorRecorder()

@@ -13,7 +13,7 @@ import sys
 
 from msgspec import DecodeError, json
 
-from dibs.notify.messages import DEADLINE_SECONDS, Result, Send, Verdict, Vet
+from dibs.notify.messages import DEADLINE_SECONDS, CheckEntry, Result, Send, Verdict
 
 _IDLE_SECONDS = 30
 _START_SECONDS = 30
@@ -30,7 +30,7 @@ class HelperClient:
         self._in_flight = 0
         self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def run(self, request: Send | Vet) -> Result:
+    async def run(self, request: Send | CheckEntry) -> Result:
         if self._idle_timer:
             self._idle_timer.cancel()
         self._in_flight += 1

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from msgspec import json
 
-from dibs.notify.messages import DEADLINE_SECONDS, Result, Send, Verdict, Vet
+from dibs.notify.messages import DEADLINE_SECONDS, CheckEntry, Result, Send, Verdict
 
 NO_APPRISE = (
     "notifications need apprise, which the server cannot load; install the extra "
@@ -19,7 +19,7 @@ NO_APPRISE = (
 _MOST_BYTES = 512 * 2**20  # an endpoint may answer without end
 
 Finish = Callable[[Result], NoReturn]
-Run = Callable[[Send | Vet, Finish], NoReturn]
+Run = Callable[[Send | CheckEntry, Finish], NoReturn]
 
 
 def serve() -> None:
@@ -44,7 +44,7 @@ def _load_apprise() -> Run | None:
     return run
 
 
-def _report_no_apprise(_: Send | Vet, finish: Finish) -> NoReturn:
+def _report_no_apprise(_: Send | CheckEntry, finish: Finish) -> NoReturn:
     finish(Result(Verdict.TROUBLE, NO_APPRISE))
 
 
@@ -59,7 +59,9 @@ def _run_request(connection: socket.socket, run: Run) -> NoReturn:
         signal.alarm(DEADLINE_SECONDS)
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
         run(
-            json.decode(b"".join(iter(lambda: connection.recv(2**16), b"")), type=Send | Vet),
+            json.decode(
+                b"".join(iter(lambda: connection.recv(2**16), b"")), type=Send | CheckEntry
+            ),
             finish,
         )
     except BaseException as error:  # its message may hold the URL

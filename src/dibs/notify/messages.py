@@ -23,7 +23,7 @@ class Send(Struct, frozen=True, tag=True):
     body: MessageBody | None  # None only checks the URL, up to its first connection
 
 
-class Vet(Struct, frozen=True, tag=True):
+class CheckEntry(Struct, frozen=True, tag=True):
     """Asks whether an allow-list entry could ever match a destination."""
 
     entry: AllowlistEntry

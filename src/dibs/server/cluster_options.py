@@ -13,8 +13,8 @@ from dibs.backends.kubernetes.options import (
     read_volume,
 )
 from dibs.configs import read_text
-from dibs.control.drafting.resources import naming
 from dibs.model.errors import Invalid
+from dibs.model.options import naming
 from dibs.model.settings import read_switch
 from dibs.model.units import parse_duration
 

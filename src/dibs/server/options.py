@@ -13,11 +13,12 @@ from msgspec import Struct
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.replicate.options import CloudOptions
 from dibs.configs import parse_toml, read_if_there, read_text
-from dibs.control.drafting.resources import as_pairs, naming
+from dibs.control.drafting.resources import as_pairs
 from dibs.home import TEAM_SOCKET, VISIBILITY_VARIABLES, Home, refuse_network_path
 from dibs.model.db_url import MALFORMED, is_postgres
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid
+from dibs.model.options import naming
 from dibs.model.settings import Settings, read_settings, read_switch
 from dibs.model.text import did_you_mean, quote
 from dibs.node.monitor import read_resources

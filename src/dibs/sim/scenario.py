@@ -9,7 +9,7 @@ from dibs.manifests.spec import DEVICE_CLASSES, read_amounts, read_spec
 from dibs.model.errors import Invalid
 from dibs.model.node import Device, Node
 from dibs.model.queue import BUILT_IN, DEFAULT_QUEUE, Amounts, Queue, QueueState, Tree
-from dibs.model.queue_rules import Refusal, check_shape
+from dibs.model.queue_rules import QueueRuleError, check_shape
 from dibs.model.resources import Request, split_gpu_resource
 from dibs.model.settings import Settings, read_settings
 from dibs.model.text import check_name, did_you_mean, quote
@@ -117,7 +117,7 @@ def _read_queues(field: Field) -> Tree:
     tree = {**BUILT_IN, **queues}
     try:
         check_shape(tree)
-    except Refusal as refusal:
+    except QueueRuleError as refusal:
         raise field.error(str(refusal)) from None
     return tree
 

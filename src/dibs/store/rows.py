@@ -10,7 +10,7 @@ from sqlalchemy import RowMapping
 
 from dibs.model.accounting import Usage
 from dibs.model.approvals import Approval
-from dibs.model.cloud import Remote
+from dibs.model.cloud import CloudProgress
 from dibs.model.job import UNREADABLE, Attempt, Dependency, JobRecord, JobSpec, Replica
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, summary_of
@@ -108,7 +108,7 @@ def attempt_from(row: RowMapping) -> Attempt:
     fields = {key: value for key, value in row.items() if key != "job_number"}
     fields.update({column: tuple(json.decode(row[column])) for column in _LIST_COLUMNS})
     fields.update({key: row[key] and Outcome(row[key]) for key in ("stopping", "outcome")})
-    fields["remote"] = row["remote"] and json.decode(row["remote"], type=Remote)
+    fields["remote"] = row["remote"] and json.decode(row["remote"], type=CloudProgress)
     fields["parts"] = json.decode(row["parts"], type=list[Replica])
     return Attempt(**fields)
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from dibs.api.views import jobs
-from dibs.control.permissions import Sight
+from dibs.control.permissions import JobAccess
 from dibs.model.job import JobSpec
 
 # What a released dibs shows in place of each field that it withholds.
@@ -45,7 +45,9 @@ def seen(monkeypatch, sight):
     return structs.asdict(jobs.job_view(call, job))
 
 
-@pytest.mark.parametrize("sight", [sight for sight in Sight if sight is not Sight.EVERYTHING])
+@pytest.mark.parametrize(
+    "sight", [sight for sight in JobAccess if sight is not JobAccess.EVERYTHING]
+)
 def test_an_undeclared_field_is_withheld_and_the_released_ones_are_as_they_were(monkeypatch, sight):
     view = seen(monkeypatch, sight)
     assert (view["note"], view["hosts"], view["score"]) == ("", [], None)
@@ -55,7 +57,7 @@ def test_an_undeclared_field_is_withheld_and_the_released_ones_are_as_they_were(
 
 
 def test_whoever_sees_everything_gets_the_undeclared_fields(monkeypatch):
-    view = seen(monkeypatch, Sight.EVERYTHING)
+    view = seen(monkeypatch, JobAccess.EVERYTHING)
     assert {view[name] for name in ("note", "hosts", "score", *WITHHELD)} == {"set"}
 
 

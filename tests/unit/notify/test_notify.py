@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dibs.model.errors import Invalid
-from dibs.notify.allowlist import ConnectionTarget, covers, is_public, read_allowance
+from dibs.notify.allowlist import ConnectionTarget, covers, is_public, read_allowlist_entry
 from dibs.notify.log_tail import last_lines
 
 
@@ -40,7 +40,7 @@ def web(host, port=None, path="/", protocol="https"):
     ],
 )
 def test_what_an_entry_covers(pattern, target, covered):
-    assert covers(read_allowance(pattern), {"json"}, target) == covered
+    assert covers(read_allowlist_entry(pattern), {"json"}, target) == covered
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_what_an_entry_covers(pattern, target, covered):
 )
 def test_a_bad_entry_is_refused_without_being_repeated(rest):
     with pytest.raises(Invalid) as refusal:
-        read_allowance(f"json://{rest}")
+        read_allowlist_entry(f"json://{rest}")
     assert "secret" not in str(refusal.value)
 
 

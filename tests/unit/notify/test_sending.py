@@ -10,7 +10,7 @@ from msgspec import json
 
 from dibs.model.notifications import Topic
 from dibs.notify import apprise_send
-from dibs.notify.allowlist import read_allowance
+from dibs.notify.allowlist import read_allowlist_entry
 from dibs.notify.guard import Guard
 from dibs.notify.messages import MessageBody, Result, Send, Verdict
 from tests.support.receivers import Hooks, Mail
@@ -37,7 +37,7 @@ def in_a_fork(request):
 
 
 def send(url, *allowed):
-    request = Send(url, [*map(read_allowance, allowed)] or None, BODY)
+    request = Send(url, [*map(read_allowlist_entry, allowed)] or None, BODY)
     return in_a_fork(lambda finish: apprise_send.run(request, finish))
 
 

@@ -227,7 +227,7 @@ def _user_queue(call: Call, user_id: int) -> UserQueue:
         len(pending),
         len(running),
         len(blocked),
-        call.queries.standing(pending[0]).position if pending else None,
+        call.queries.wait_status(pending[0]).position if pending else None,
         [queue_entry(job_view(call, job)) for job in pending[:MAX_PAGE_ROWS]],
         [queue_entry(job_view(call, job)) for job in running[:MAX_PAGE_ROWS]],
     )

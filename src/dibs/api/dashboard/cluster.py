@@ -91,7 +91,7 @@ async def gpu_map(request: Call) -> GpuMap:
 
 @get(PREFIX + "/timeline", summary="Who ran on which GPU", tags=TAGS)
 async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView:
-    found, runs = await request.service.dashboard.past.timeline(since), []
+    found, runs = await request.service.dashboard.usage_charts.timeline(since), []
     settings = request.queries.settings
     for run in found.runs:
         view = RunView(
@@ -124,7 +124,9 @@ async def quotas(request: Call) -> Quotas:
 async def daily_usage(
     request: Call, by: FromQuery[Grouping] = Grouping.USER, days: FromQuery[int] = 30
 ) -> DailyUsage:
-    return DailyUsage(by, *await request.service.dashboard.past.usage(request.user, by, days))
+    return DailyUsage(
+        by, *await request.service.dashboard.usage_charts.usage(request.user, by, days)
+    )
 
 
 ROUTES: Routes = {Level.VIEWER: [gpu_map, timeline, quotas, daily_usage]}

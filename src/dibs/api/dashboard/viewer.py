@@ -12,7 +12,7 @@ from dibs.api.call import Call, Routes
 from dibs.api.dashboard.common import PREFIX, TAGS
 from dibs.api.v1.people import UserView, user_view
 from dibs.control.people import tokens
-from dibs.control.permissions import field_of_view
+from dibs.control.permissions import visibility_scope
 from dibs.control.services.auth.login_tickets import TICKET_SECONDS
 from dibs.control.services.dashboard import allowed_actions, cluster
 from dibs.model.people import Level
@@ -54,7 +54,7 @@ async def viewer(request: Call) -> Viewer:
         team_mode=request.ask(cluster.is_team),
         routes=routes,
         may_submit=request.ask(allowed_actions.may_submit),
-        sees_all_jobs=field_of_view(request.user, request.queries.settings) is None,
+        sees_all_jobs=visibility_scope(request.user, request.queries.settings) is None,
         to_approve=request.ask(allowed_actions.count_to_approve),
         queues=request.ask(cluster.leaf_queues),
     )

@@ -12,7 +12,7 @@ from dibs.api.views.jobs import moment
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import Balance, BudgetForm
 from dibs.control.state.usage import Grouping, Total
-from dibs.model.accounting import Action, Period, Scope, Unit
+from dibs.model.accounting import BudgetAction, BudgetScope, Period, Unit
 from dibs.model.people import Level
 
 _BUDGETS = "/api/v1/budgets"
@@ -23,12 +23,12 @@ class BudgetView(Struct, kw_only=True):
     """A budget. `used` counts ended attempts, and `reserved` the estimates of unfinished jobs."""
 
     id: int
-    scope: Scope
+    scope: BudgetScope
     name: str
     unit: Unit
     limit: float
     per: Period
-    action: Action
+    action: BudgetAction
     used: float
     reserved: float
     left: float
@@ -86,7 +86,7 @@ async def usage(
     since: FromQuery[str | None] = None,
     until: FromQuery[str | None] = None,
 ) -> UsageReport:
-    return UsageReport(by, await request.service.reports.usage(request.user, by, since, until))
+    return UsageReport(by, await request.service.history.usage(request.user, by, since, until))
 
 
 @get("/api/v1/audit", summary="Who changed what, newest first", tags=_TAGS)
@@ -98,7 +98,7 @@ async def audit(
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
 ) -> Audit:
-    entries = await request.service.reports.audit(actor, action, since, limit, offset)
+    entries = await request.service.history.audit(actor, action, since, limit, offset)
     return Audit([AuditView(moment(e.at), e.actor, e.action, e.target, e.detail) for e in entries])
 
 

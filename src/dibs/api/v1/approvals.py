@@ -86,7 +86,7 @@ async def list_approvals(
     offset: FromQuery[int] = 0,
 ) -> ApprovalPage:
     user_id = None if request.user.level.reaches(Level.LEAD) and not mine else request.user.id
-    found, pending = await request.service.reports.approvals(status, user_id, limit, offset)
+    found, pending = await request.service.history.approvals(status, user_id, limit, offset)
     return ApprovalPage([_view(request, approval) for approval in found], pending)
 
 

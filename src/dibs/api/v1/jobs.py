@@ -205,7 +205,7 @@ async def show(request: Call, job: FromPath[str]) -> JobDetail:
 async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False) -> WhyView:
     await (request.queries.nudge_forecast() if hurry else request.queries.await_forecast())
     found = request.job(job)
-    standing = request.queries.standing(found)
+    standing = request.queries.wait_status(found)
     message = f"it is {found.status}" + (f": {found.error}" if found.error else "")
     if found.error and found.error.startswith(found.status):  # "cancelled by ada"
         message = f"it was {found.error}"

@@ -12,7 +12,7 @@ from dibs.api.views.jobs import moment_if
 from dibs.api.views.status import GpuView, gpu_view
 from dibs.control.execution import gpu_failures
 from dibs.control.nodes import node_status
-from dibs.control.nodes.node_status import NodeStanding
+from dibs.control.nodes.node_status import NodeOverview
 from dibs.model.node import Place
 from dibs.model.people import Level
 from dibs.model.units import format_quantity
@@ -65,7 +65,7 @@ async def resume_gpu(request: Call, node: FromPath[str], index: FromPath[int]) -
     return ResumedGpu(node, index, await request.do(gpu_failures.resume, node, index))
 
 
-def node_fields(standing: NodeStanding) -> dict[str, Any]:
+def node_fields(standing: NodeOverview) -> dict[str, Any]:
     node = standing.node
     return {
         "name": node.name,

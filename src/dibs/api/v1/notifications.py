@@ -163,7 +163,7 @@ async def clear_messages(
 @get(_ALLOWED, summary="Where the messages of those who are not admins may go", tags=_TAGS)
 async def list_allowed(request: Call) -> Allowlist:
     return Allowlist(
-        [AllowlistEntryView(each.id, str(each)) for each in request.ask(notifications.allowances)]
+        [AllowlistEntryView(each.id, str(each)) for each in request.ask(notifications.allowlist)]
     )
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 from dibs.api.call import Call, Routes, action
 from dibs.control.queues.apply import delete as delete_one
 from dibs.control.queues.apply import set_closed
-from dibs.control.services.queues import QueueStanding
+from dibs.control.services.queues import QueueOverview
 from dibs.manifests.queues import as_yaml, manifest_of
 from dibs.model.people import Level
 from dibs.model.queue import QueueState
@@ -124,10 +124,10 @@ async def scenario(request: Call) -> dict[str, Any]:
 
 @get("/api/v1/history", summary="Finished jobs, nodes and queues, for `dibs replay`", tags=_TAGS)
 async def history(request: Call, since: FromQuery[str | None] = None) -> dict[str, Any]:
-    return await request.service.reports.workload(since)
+    return await request.service.history.workload(since)
 
 
-def queue_view(standing: QueueStanding) -> QueueView:
+def queue_view(standing: QueueOverview) -> QueueView:
     queue = standing.queue
     return QueueView(
         **structs.asdict(standing.numbers),

@@ -11,7 +11,7 @@ from dibs.api.joining import worker_command
 from dibs.api.v1.nodes import NodeView, node_fields
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.nodes import node_status, worker_admin
-from dibs.control.nodes.node_status import NodeStanding
+from dibs.control.nodes.node_status import NodeOverview
 from dibs.control.nodes.worker_admin import NewWorker
 from dibs.model.people import Level
 from dibs.model.workers import Worker
@@ -93,7 +93,7 @@ def _with_token(call: Call, worker: Worker, token: str, warnings: list[str]) -> 
     return WorkerToken(worker.id, worker.name, token, command, warnings)
 
 
-def _view(standing: NodeStanding) -> WorkerView:
+def _view(standing: NodeOverview) -> WorkerView:
     worker, presence = standing.worker, standing.presence
     assert worker is not None
     assert presence is not None

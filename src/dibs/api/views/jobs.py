@@ -10,7 +10,7 @@ from dibs.api.call import Call
 from dibs.control.execution.source_check import tree_changed
 from dibs.control.jobs.admission import Preview
 from dibs.control.nodes.node_status import describe_first, gpus_of
-from dibs.control.permissions import Sight
+from dibs.control.permissions import JobAccess
 from dibs.control.services.submissions import Submitted
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
@@ -242,7 +242,7 @@ def title_of(spec: JobSpec, readable: bool) -> str:
 
 def job_view(call: Call, job: JobRecord) -> JobView:
     fields = _fields(call, job)
-    if call.queries.sight(call.user, job) is not Sight.EVERYTHING:
+    if call.queries.job_access(call.user, job) is not JobAccess.EVERYTHING:
         fields |= _blanks(JobView) | {"redacted": True}
         fields["metadata"] = JobMetadata(title_of(job.spec, readable=False))
         fields |= {key: call.redactor.visible(fields[key]) for key in ("after", "after_any")}
@@ -252,7 +252,7 @@ def job_view(call: Call, job: JobRecord) -> JobView:
 
 
 def job_detail(call: Call, job: JobRecord) -> JobDetail:
-    story, checkout = call.queries.story(job), job.spec.checkout
+    story, checkout = call.queries.events_of(job), job.spec.checkout
     return JobDetail(
         **_fields(call, job),
         attempts=[_attempt_view(call, job, attempt) for attempt in job.attempts],
@@ -291,7 +291,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         reply.estimated_cost = sum(
             j.spec.estimated_cost for j in result if isinstance(j, JobRecord)
         )
-        standing, attempt = call.queries.standing(job), _shown_attempt(job)
+        standing, attempt = call.queries.wait_status(job), _shown_attempt(job)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
         nodes = attempt.nodes if attempt and not job.spec.cloud else ()
     reason = call.redactor.reason(reason)
@@ -313,7 +313,7 @@ def _shown_attempt(job: JobRecord) -> Attempt | None:
 
 def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     spec, request = job.spec, job.spec.request
-    standing, attempt = call.queries.standing(job), _shown_attempt(job)
+    standing, attempt = call.queries.wait_status(job), _shown_attempt(job)
     uuids = attempt.gpu_uuids if attempt else ()
     replicas = attempt.parts if attempt else []
     gpus = call.ask(gpus_of, job) if uuids else []

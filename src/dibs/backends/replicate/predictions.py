@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from dibs.backends.replicate.api import Json, Replicate, RequestRefused, time_of, with_retries
-from dibs.model.cloud import Training
+from dibs.model.cloud import TrainingInputs
 from dibs.model.json_values import strings_in
 
 # Any other status, known or not, is not an end.
@@ -17,7 +17,7 @@ ENDS = ("succeeded", "failed", "canceled", "aborted")
 _MARK_KEY = "__job_id__"
 
 
-def inputs_for(training: Training, handle: str, hf_token: str | None) -> Json:
+def inputs_for(training: TrainingInputs, handle: str, hf_token: str | None) -> Json:
     inputs = {
         "config_json": json.dumps(training.config | {_MARK_KEY: _mark(handle)}),
         "dataloader_json": json.dumps(training.dataloader),

@@ -18,7 +18,7 @@ from dibs.backends.replicate.outputs import Downloads
 from dibs.backends.replicate.webhooks import Signatures
 from dibs.model.addresses import is_private_url
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Report, StraySettled
-from dibs.model.cloud import WEBHOOK_PATH, Remote
+from dibs.model.cloud import WEBHOOK_PATH, CloudProgress
 from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class ReplicateProvider(CloudBackend):
 
     def recover_start(self, replica: RunningReplica, cause: str) -> None:
         """Follows a prediction that exists already, and creates none."""
-        ref, remote = replica.ref, replica.remote or Remote()
+        ref, remote = replica.ref, replica.remote or CloudProgress()
         self.start(
             CloudLaunch(
                 ref=ref, model="", training=None, refusal=cause, hf_token=None, remote=remote

@@ -94,18 +94,18 @@ def replay(
     if len(manifests) > 2:
         raise click.UsageError("--queues compares two files at most")
     from dibs.configs import STANDARD_INPUT, read_text
-    from dibs.sim.replay.study import Study
+    from dibs.sim.replay.study import Replay
 
     _check_outputs([attempts, html], [trace, cluster, *manifests])
     if trace is None:
         past = connect().get("/api/v1/history", since=since)
-        study = Study.of_history(past, read_input(cluster) if cluster else None, since)
+        study = Replay.of_history(past, read_input(cluster) if cluster else None, since)
     elif cluster is None:
         raise click.UsageError("a trace needs --cluster FILE, which describes the nodes")
     else:
         chosen, path = _chosen(columns), STANDARD_INPUT if trace == "-" else trace
         rows = read_text(path, _MOST_TRACE_BYTES), os_to_wire(path)
-        study = Study.of_trace(rows, read_input(cluster), chosen, time_format)
+        study = Replay.of_trace(rows, read_input(cluster), chosen, time_format)
     jobs = study.prepare([read_input(path) for path in manifests], no_borrow)
     every = parse_duration(checkpoint_every)
     hidden = not sys.stderr.isatty()

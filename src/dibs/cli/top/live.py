@@ -40,7 +40,7 @@ class _Feed:
             changed()
 
     def _get(self, path: str, **query: object) -> Any:
-        return self._connection.glance(path, _PATIENCE_SECONDS, **query)
+        return self._connection.get_once(path, _PATIENCE_SECONDS, **query)
 
 
 class _View:

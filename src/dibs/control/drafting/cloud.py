@@ -18,8 +18,8 @@ from dibs.model.cloud import (
     SHORTEST_DEADLINE_SECONDS,
     USUAL_TIMEOUT_SECONDS,
     CloudProfile,
-    Remote,
-    Training,
+    CloudProgress,
+    TrainingInputs,
     split_profile,
 )
 from dibs.model.errors import Invalid, Rejected
@@ -103,7 +103,7 @@ def time_limit_warnings(spec: JobSpec) -> list[str]:
 
 
 def cloud_launch_for(
-    job: JobRecord, ref: AttemptRef, payload: Payload, remote: Remote
+    job: JobRecord, ref: AttemptRef, payload: Payload, remote: CloudProgress
 ) -> CloudLaunch:
     assert job.spec.cloud is not None
     config, training, refusal = _config(payload), None, None
@@ -121,7 +121,7 @@ def cloud_launch_for(
     )
 
 
-def _training(config: TrainingConfig, payload: Payload, gpus: int) -> Training:
+def _training(config: TrainingConfig, payload: Payload, gpus: int) -> TrainingInputs:
     env = payload.environment
     left_out = (*_SENT_APART, *_NOT_SENT)
     values = {key: value for key, value in config.values.items() if key not in left_out}
@@ -133,7 +133,7 @@ def _training(config: TrainingConfig, payload: Payload, gpus: int) -> Training:
     names = _PLACEHOLDER.findall(json.dumps([values, dataloader], ensure_ascii=False))
     if sum(len(env.get(name, "")) for name in names) > MAX_BODY_BYTES:
         raise Invalid(f"its {{env:NAME}} values come to more than {MAX_BODY_BYTES // 2**20} MiB")
-    training = Training(
+    training = TrainingInputs(
         config=_fill_variables(values, env),
         dataloader=_fill_variables(dataloader, env),
         lycoris=_document(config, _LYCORIS, payload, dict),

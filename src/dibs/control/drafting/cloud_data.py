@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from dibs.accounts import Account, output_of
 from dibs.model.addresses import is_private_url
-from dibs.model.cloud import Training
+from dibs.model.cloud import TrainingInputs
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.json_values import strings_in
 from dibs.model.text import did_you_mean, listing, quote
@@ -39,7 +39,7 @@ _PATH_KEYS = re.compile(r".+_(name_or_path|lora_path|adapter_path|script)")
 Dataset = dict[str, Any]
 
 
-def check(training: Training) -> None:
+def check(training: TrainingInputs) -> None:
     """Makes the checks that need no look at the disk."""
     datasets = _enabled_datasets(training)
     for dataset in datasets:
@@ -58,7 +58,7 @@ def check(training: Training) -> None:
             _refuse_path(where)
 
 
-def check_relative_paths(training: Training, cwd: str, account: Account | None) -> None:
+def check_relative_paths(training: TrainingInputs, cwd: str, account: Account | None) -> None:
     """Refuses a name such as `models/base` that is a path here, and not a repository on the Hub."""
     for where, path in _possible_paths(training):
         path = os.path.join(cwd, path)
@@ -67,7 +67,7 @@ def check_relative_paths(training: Training, cwd: str, account: Account | None) 
             _refuse_path(where)
 
 
-def check_addresses(training: Training) -> None:
+def check_addresses(training: TrainingInputs) -> None:
     """Refuses a store, of data or for weights, that is not on the internet."""
     stores = [(_name_of(dataset), dataset) for dataset in _enabled_datasets(training)]
     if isinstance(buckets := training.config.get("publishing_config"), list):
@@ -81,7 +81,7 @@ def check_addresses(training: Training) -> None:
                 )
 
 
-def warnings(training: Training) -> Iterator[str]:
+def warnings(training: TrainingInputs) -> Iterator[str]:
     for dataset in _enabled_datasets(training):
         if (
             dataset.get("type") == "aws"
@@ -94,7 +94,7 @@ def warnings(training: Training) -> Iterator[str]:
             )
 
 
-def _enabled_datasets(training: Training) -> list[Dataset]:
+def _enabled_datasets(training: TrainingInputs) -> list[Dataset]:
     if not all(isinstance(entry, dict) for entry in training.dataloader):
         raise Invalid("each dataset in data_backend_config must be a JSON object")
     return [e for e in training.dataloader if not (e.get("disabled") or e.get("disable"))]
@@ -120,7 +120,7 @@ def _check_dataset(dataset: Dataset) -> None:
         _refuse_path(f"caption_filter_list of {name}")
 
 
-def _check_lycoris(training: Training) -> None:
+def _check_lycoris(training: TrainingInputs) -> None:
     if str(training.config.get("lora_type")).lower() != "lycoris":
         return
     if training.lycoris is None:
@@ -132,7 +132,7 @@ def _check_lycoris(training: Training) -> None:
         raise Rejected(f"lycoris_config needs {listing(missing)}")
 
 
-def _possible_paths(training: Training) -> Iterator[tuple[str, str]]:
+def _possible_paths(training: TrainingInputs) -> Iterator[tuple[str, str]]:
     """Yields each value that may be a path, after the words that name it in a message."""
     for key, value in training.config.items():
         if _PATH_KEYS.fullmatch(key) and _is_set(value):

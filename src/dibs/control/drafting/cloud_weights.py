@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dibs.model.cloud import Training
+from dibs.model.cloud import TrainingInputs
 from dibs.model.errors import Invalid, Rejected
 from dibs.model.json_values import read_json
 from dibs.model.text import listing, quote
@@ -24,7 +24,7 @@ _S3_KEYS = {
 _PUBLISH_AT_END = "--no_python env SIMPLETUNER_PUBLISH_FINAL_ARTIFACTS=true python"
 
 
-def with_destinations(training: Training, has_hf_token: bool) -> Training:
+def with_destinations(training: TrainingInputs, has_hf_token: bool) -> TrainingInputs:
     """Returns the training, set up to upload its weights. Refuses one with nowhere to put them."""
     config = dict(training.config)
     repository, buckets = _hub_repository(config), _buckets(config.get("publishing_config"))

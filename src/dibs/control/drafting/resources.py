@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model.errors import Invalid
 from dibs.model.job import JobSpec
-from dibs.model.options import OPTIONS, canonical_target
-from dibs.model.options import naming as naming
+from dibs.model.options import OPTIONS, canonical_target, naming
 from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
 from dibs.model.text import check_labels, check_name, did_you_mean, quote

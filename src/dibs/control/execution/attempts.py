@@ -9,10 +9,10 @@ from dibs.control.execution import gangs, gpu_failures
 from dibs.control.state.effects import ConfirmProgress, LookForStray
 from dibs.control.state.live import State
 from dibs.control.state.usage import usage_of
-from dibs.model.accounting import Stray
+from dibs.model.accounting import StrayPrediction
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Progressed, StraySettled
-from dibs.model.cloud import ASSUMED_SECONDS, Remote
+from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
 from dibs.model.job import SYSTEM, Attempt, JobRecord
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import printable
@@ -92,7 +92,7 @@ def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: Attemp
     finish(state, job, status, SYSTEM, attempt.detail or status.value)
 
 
-def billed_so_far(remote: Remote, now: float) -> Remote:
+def billed_so_far(remote: CloudProgress, now: float) -> CloudProgress:
     """Returns the progress of a cloud attempt whose end was not seen, billed up to `now`."""
     seconds = max(0.0, now - (remote.asked_at or now))
     return replace(remote, billed_seconds=min(seconds, remote.deadline or seconds))
@@ -123,7 +123,8 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
         asked_at = attempt.remote.asked_at or attempt.started_at
         usage = replace(used, started_at=asked_at, waited=None)
         state.strays.put(
-            attempt.handle, Stray(usage, job.spec.cloud, attempt.remote.deadline or ASSUMED_SECONDS)
+            attempt.handle,
+            StrayPrediction(usage, job.spec.cloud, attempt.remote.deadline or ASSUMED_SECONDS),
         )
         state.effects.append(LookForStray(attempt.handle, asked_at))
     gpu_failures.after_attempt(state, job, attempt, report.ref.rank)

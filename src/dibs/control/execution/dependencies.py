@@ -31,10 +31,10 @@ class Awaited(Struct, frozen=True):
     """What a job's dependencies come to at present."""
 
     awaits: tuple[Dependency, ...] = ()
-    doom: str | None = None  # why the job can never start
+    why_never: str | None = None  # why the job can never start
 
 
-def outlook(
+def evaluate(
     state: State, after: Sequence[Dependency], unmet: Sequence[Dependency] | None = None
 ) -> Awaited:
     """Returns what a new job with these dependencies awaits.
@@ -48,9 +48,9 @@ def outlook(
     for dependency in (each for each in after if each not in unmet):
         with suppress(Rejected):  # it was deleted, and left no tombstone
             found = _evaluate(state, [dependency])
-            if not found.doom:
+            if not found.why_never:
                 again += found.awaits
-    return Awaited(tuple(dict.fromkeys([*needed.awaits, *again])), needed.doom)
+    return Awaited(tuple(dict.fromkeys([*needed.awaits, *again])), needed.why_never)
 
 
 def _evaluate(state: State, dependencies: Sequence[Dependency]) -> Awaited:

@@ -8,13 +8,13 @@ from dibs.control.drafting import kubernetes
 from dibs.control.drafting.cloud import cloud_launch_for
 from dibs.control.execution import containment, dependencies, followers, gangs, source_check
 from dibs.control.execution.launches import LaunchSite, launch_for
-from dibs.control.permissions import Sight, sight
+from dibs.control.permissions import may_see
 from dibs.control.policy import budget_time_limits, start_checks
 from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming, is_outage, log_cause
 from dibs.control.state.live import State
 from dibs.model.backend_messages import CloudLaunch, Launch
-from dibs.model.cloud import ASSUMED_SECONDS, Remote
+from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
 from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica, ref_to
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
@@ -66,7 +66,7 @@ def dispatch(state: State) -> list[str]:
 def cloud_launch(state: State, job: JobRecord, attempt: Attempt) -> CloudLaunch:
     """Returns the order that takes a cloud attempt on from as far as it has got."""
     payload = state.payload(job)
-    return cloud_launch_for(job, ref_to(job, attempt), payload, attempt.remote or Remote())
+    return cloud_launch_for(job, ref_to(job, attempt), payload, attempt.remote or CloudProgress())
 
 
 def _review_prerequisites(state: State) -> None:
@@ -129,7 +129,7 @@ def _next_attempt(
         gpu_uuids=tuple(uuid for replica in parts for uuid in replica.gpu_uuids),
         started_at=state.clock.wall(),
         started_steady=now,
-        remote=None if sites else Remote(deadline=job.spec.time_limit or ASSUMED_SECONDS),
+        remote=None if sites else CloudProgress(deadline=job.spec.time_limit or ASSUMED_SECONDS),
         parts=parts,
     )
     return attempt, [site for _, site in sites]
@@ -211,7 +211,7 @@ def _describe_place(job: JobRecord, attempt: Attempt, sites: list[LaunchSite]) -
 def _evict(state: State, job: JobRecord, claimant: JobRecord, cause: str) -> None:
     attempt = job.attempts[-1]
     attempt.stopping, attempt.evicted_for = Outcome.EVICTED, claimant.id
-    named = sight(state.directory.user(job.user_id), claimant, state.settings) is not Sight.NOTHING
+    named = may_see(state.directory.user(job.user_id), claimant, state.settings)
     whose = f" of {claimant.user}" if named else ""
     attempt.detail = f"evicted for job {claimant.id}{whose}: {cause}"
     state.stop_replicas(job)

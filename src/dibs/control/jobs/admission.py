@@ -90,7 +90,7 @@ def admit(
         if need:
             state.record(job, "blocked", SYSTEM, need.reason)
         else:
-            state.vet(job)
+            state.note_admitted(job)
         if why_never:
             dependencies.give_up(state, job, why_never)
     state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
@@ -130,13 +130,13 @@ def _set_awaits(
 ) -> list[str | None]:
     """Sets what each job awaits. Returns for each why it can never start, if it cannot."""
     cases = [(draft.spec.after, draft.unmet) for draft in drafts]
-    awaited = {case: dependencies.outlook(state, *case) for case in set(cases)}
+    awaited = {case: dependencies.evaluate(state, *case) for case in set(cases)}
     if jobs[0].retry_of:
         for each in awaited.values():
             dependencies.refuse_circle(state, jobs, each.awaits)
     for job, case in zip(jobs, cases, strict=True):
         job.awaits = awaited[case].awaits
-    return [awaited[case].doom for case in cases]
+    return [awaited[case].why_never for case in cases]
 
 
 def _trial_decision(state: State, owner: User, sched_job: SchedJob) -> Preview:
@@ -165,7 +165,7 @@ def _screen(
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
     jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
-    grounds = approval_rules.over_the_count(state, owner, jobs, new=len(jobs))
+    grounds = approval_rules.daily_limit_grounds(state, owner, jobs, new=len(jobs))
     for draft, own in zip(drafts, grounds, strict=True):
         if draft.earlier_request:
             spec = admission_checks.with_time_limit(state, draft.spec)

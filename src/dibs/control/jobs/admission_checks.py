@@ -12,7 +12,7 @@ from dibs.control.queues import cluster_sync
 from dibs.control.queues.apply import closed_by
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
-from dibs.model.approvals import Ground
+from dibs.model.approvals import ApprovalReason
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
 from dibs.model.job import JobRecord, JobSpec
@@ -29,7 +29,10 @@ from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
 
 
 def screen(
-    state: State, owner: User, jobs: Sequence[JobRecord], grounds: Sequence[Sequence[Ground]]
+    state: State,
+    owner: User,
+    jobs: Sequence[JobRecord],
+    grounds: Sequence[Sequence[ApprovalReason]],
 ) -> tuple[list[ApprovalNeed | None], list[str]]:
     """Refuses jobs that may not be queued, and gives the others their final time limits.
 

@@ -16,9 +16,9 @@ from dibs.control.state.live import State
 from dibs.model.approvals import (
     EXPIRY_SECONDS,
     Approval,
+    ApprovalChange,
+    ApprovalReason,
     ApprovalStatus,
-    Change,
-    Ground,
     Rule,
     RuleCondition,
 )
@@ -31,8 +31,8 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
 from dibs.model.text import listing, quote
 
-ASKED_FOR = Ground("its submitter asked")
-NOT_APPROVED_BEFORE = Ground("a job that it retries was not approved")
+ASKED_FOR = ApprovalReason("its submitter asked")
+NOT_APPROVED_BEFORE = ApprovalReason("a job that it retries was not approved")
 _OUTGROWN = "it asks for more than was approved"
 
 _LONGEST_NOTE = 2000
@@ -45,7 +45,7 @@ class ApprovalNeed(Struct, frozen=True):
 
     reason: str
     rule: Rule | None = None
-    grounds: tuple[Ground, ...] = ()
+    grounds: tuple[ApprovalReason, ...] = ()
 
     @property
     def approver_level(self) -> Level:
@@ -61,11 +61,11 @@ class Question(Struct, frozen=True):
     gpu_hours: float  # infinite if one has no time limit
     usd: float
     summary: str
-    change: Change | None
+    change: ApprovalChange | None
 
 
 def with_grounds(
-    state: State, need: ApprovalNeed | None, grounds: Iterable[Ground]
+    state: State, need: ApprovalNeed | None, grounds: Iterable[ApprovalReason]
 ) -> ApprovalNeed | None:
     """Returns `need` with these grounds added. The strictest rule decides who may approve."""
     if not (grounds := tuple(dict.fromkeys(grounds))):
@@ -81,7 +81,7 @@ def with_grounds(
     return ApprovalNeed(reason, rule, grounds)
 
 
-def grounds_of(state: State, job: JobRecord) -> list[Ground]:
+def grounds_of(state: State, job: JobRecord) -> list[ApprovalReason]:
     """Returns the grounds of the job's request that still hold, which no edit can remove.
 
     A ground lapses only when its rule is deleted or turned off.
@@ -92,7 +92,9 @@ def grounds_of(state: State, job: JobRecord) -> list[Ground]:
     return [each for each in find(state, job.approval_id).grounds if each.rule_id in in_force]
 
 
-def grounds_if_outgrown(state: State, approval_id: int | None, spec: JobSpec) -> list[Ground]:
+def grounds_if_outgrown(
+    state: State, approval_id: int | None, spec: JobSpec
+) -> list[ApprovalReason]:
     """Returns a ground if `spec` is larger than what that request approved.
 
     This covers the two approvals that nothing else would ask for again: that of a job whose
@@ -105,25 +107,29 @@ def grounds_if_outgrown(state: State, approval_id: int | None, spec: JobSpec) ->
         return []
     rule = state.rules.get(str(request.rule_id))
     if rule and rule.is_active and rule.condition is RuleCondition.FIRST_JOB:
-        return [Ground(_OUTGROWN, rule.id)]
-    return [Ground(_OUTGROWN)] if any(g.rule_id is None for g in request.grounds) else []
+        return [ApprovalReason(_OUTGROWN, rule.id)]
+    return [ApprovalReason(_OUTGROWN)] if any(g.rule_id is None for g in request.grounds) else []
 
 
-def change_by_edit(state: State, job: JobRecord, edit: str) -> Change:
+def change_by_edit(state: State, job: JobRecord, edit: str) -> ApprovalChange:
     """Describes an edit that the job is about to get, with any others that await approval."""
     request = state.approvals.get(job.approval_id or 0)
-    before = request.change if request and request.change else Change(Demand.of(job.spec), ())
-    return Change(before.was, (*before.edits, f"edited: {edit}")[-_MOST_EDITS_NAMED:])
+    before = (
+        request.change if request and request.change else ApprovalChange(Demand.of(job.spec), ())
+    )
+    return ApprovalChange(before.was, (*before.edits, f"edited: {edit}")[-_MOST_EDITS_NAMED:])
 
 
-def change_by_retry(job: JobRecord) -> Change | None:
+def change_by_retry(job: JobRecord) -> ApprovalChange | None:
     """Describes how a retry changes its sweep, which an approver may have read already."""
     if job.group_id and job.retry_of:
-        return Change(None, (f"job {job.retry_of} was retried as {job.id}",))
+        return ApprovalChange(None, (f"job {job.retry_of} was retried as {job.id}",))
     return None
 
 
-def open_request(state: State, job: JobRecord, need: ApprovalNeed, change: Change | None) -> None:
+def open_request(
+    state: State, job: JobRecord, need: ApprovalNeed, change: ApprovalChange | None
+) -> None:
     """Blocks a job behind a new request for approval.
 
     The job must be about to be added, or have been withdrawn for an edit.
@@ -206,7 +212,7 @@ def approve(state: State, caller: User, approval_id: int, notes: str | None) -> 
     _check_approvable(state, caller, [job], f"job {job.id}")
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
-    state.vet(job)
+    state.note_admitted(job)
     state.update(job, "approved", caller.name, approval.review_notes or f"request {approval.id}")
     return approval
 
@@ -335,7 +341,7 @@ def complete_older_requests(state: State) -> None:
         for request in [each for each in state.approvals.values() if each.demand is None]:
             job = state.jobs[request.job_id]
             edits = [f"edited: {e.cause}" for e in reader.events(job) if e.kind == "edited"]
-            change = Change(None, tuple(edits[-_MOST_EDITS_NAMED:])) if edits else None
+            change = ApprovalChange(None, tuple(edits[-_MOST_EDITS_NAMED:])) if edits else None
             known = {"summary": _summary(job), "demand": Demand.of(job.spec)}
             state.note_approval(replace(request, **known, change=change or change_by_retry(job)))
 

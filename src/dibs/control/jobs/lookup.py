@@ -8,7 +8,7 @@ import re
 from msgspec.structs import replace
 
 from dibs.control.jobs.actions import no_such_job
-from dibs.control.permissions import field_of_view, may_read, may_read_of, readable
+from dibs.control.permissions import may_read, may_read_of, readable, visibility_scope
 from dibs.control.state.live import State
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
@@ -115,7 +115,7 @@ def _may_be_reference(text: str) -> bool:
 
 def _scopes(state: State, caller: User) -> tuple[JobFilter, JobFilter]:
     """Returns where to search. People give their jobs the same names, so one's own come first."""
-    return JobFilter(user_id=caller.id), JobFilter(within=field_of_view(caller, state.settings))
+    return JobFilter(user_id=caller.id), JobFilter(within=visibility_scope(caller, state.settings))
 
 
 def _with_id(reader: Reader, its_id: str, whose: JobFilter) -> JobSummary | None:

@@ -8,7 +8,7 @@ from dibs.control.nodes.node_status import why_unreachable
 from dibs.control.permissions import changeable
 from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits
-from dibs.model.accounting import Action
+from dibs.model.accounting import BudgetAction
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import WrongState
 from dibs.model.job import JobRecord, ref_to
@@ -90,7 +90,7 @@ def _refusal(state: State, caller: User, job: JobRecord) -> str | None:
     if job.approval_id and caller.level is not Level.ADMIN:
         return f"job {job.id} was approved for one run; ask an admin, or cancel and retry it"
     for budget in state.spending.covering(job):
-        asks = budget.action is Action.APPROVE and caller.level is not Level.ADMIN
+        asks = budget.action is BudgetAction.APPROVE and caller.level is not Level.ADMIN
         if asks and not fits(estimate(job, budget), state.spending.left(budget)):
             return (
                 f"another run would pass {budget.describe()}; ask an admin, or cancel and retry it"

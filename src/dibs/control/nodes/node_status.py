@@ -28,7 +28,7 @@ class Gpu(Struct, frozen=True):
     use: GpuUse
 
 
-class NodeStanding(Struct, frozen=True):
+class NodeOverview(Struct, frozen=True):
     """A node as one caller may see it: its status, GPUs and jobs, and its worker if it has one."""
 
     node: Node
@@ -41,14 +41,14 @@ class NodeStanding(Struct, frozen=True):
     machine_id: str | None = None
 
 
-def all_nodes(state: State, caller: User) -> list[NodeStanding]:
+def all_nodes(state: State, caller: User) -> list[NodeOverview]:
     """Returns every node, the server's own first, including workers that have yet to join."""
     others = (node for node in state.scheduler.nodes.values() if node.place is not Place.WORKER)
     found = [_report(state, caller, node, None) for node in others]
     return sorted([*found, *workers(state, caller, None)], key=lambda each: not each.node.local)
 
 
-def workers(state: State, caller: User, status: str | None) -> list[NodeStanding]:
+def workers(state: State, caller: User, status: str | None) -> list[NodeOverview]:
     if status and status not in list(WorkerStatus):
         raise Invalid(f"there is no status {quote(status)}; use {', '.join(WorkerStatus)}")
     known = sorted((w for w in state.workers.values() if not w.removed), key=lambda w: w.created_at)
@@ -56,7 +56,7 @@ def workers(state: State, caller: User, status: str | None) -> list[NodeStanding
     return [each for each in found if not status or each.status == status]
 
 
-def of_worker(state: State, caller: User, worker: Worker) -> NodeStanding:
+def of_worker(state: State, caller: User, worker: Worker) -> NodeOverview:
     node = state.scheduler.nodes.get(worker.name) or Node(
         name=worker.name, labels=worker.labels, shared_fs=False
     )
@@ -122,9 +122,9 @@ def why_unreachable(state: State, replica: Replica) -> str | None:
     )
 
 
-def _report(state: State, caller: User, node: Node, worker: Worker | None) -> NodeStanding:
+def _report(state: State, caller: User, node: Node, worker: Worker | None) -> NodeOverview:
     jobs, redactor = state.scheduler.jobs_on(node.name), Redactor(state, caller)
-    return NodeStanding(
+    return NodeOverview(
         replace(node, closed=redactor.text(node.closed)),
         _status(state, node.name, worker),
         _gpus(state, caller, node),

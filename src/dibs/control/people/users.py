@@ -5,7 +5,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from dibs import accounts
 from dibs.control.people import tokens, trust_checks
 from dibs.control.state.live import State
-from dibs.model.accounting import Scope
+from dibs.model.accounting import BudgetScope
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import OWNER_ID, Team, User, check_handle, read_level
 from dibs.model.queue import children_of, lineage
@@ -102,7 +102,7 @@ def delete_team(state: State, caller: User, name: str) -> None:
     state.directory.team(name)
     if members := _members(state, name):
         raise WrongState(f"team {quote(name)} still has {listing(members)}; move them first")
-    if any((b.scope, b.name) == (Scope.TEAM, name) for b in state.spending.budgets.values()):
+    if any((b.scope, b.name) == (BudgetScope.TEAM, name) for b in state.spending.budgets.values()):
         raise WrongState(f"team {quote(name)} has a budget; `dibs budget delete` removes it")
     state.directory.teams.remove(name)
     state.audit(caller, "team.delete", name)

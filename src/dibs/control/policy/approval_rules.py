@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from dibs.control.state.clock import DAY_SECONDS as DAY_SECONDS
+from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.spending import fits
-from dibs.model.approvals import Ground, Rule, RuleCondition
+from dibs.model.approvals import ApprovalReason, Rule, RuleCondition
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.demand import Demand, describe_gpu_hours
 from dibs.model.errors import Invalid, Malformed, NotFound
@@ -109,9 +109,9 @@ def matches(state: State, owner: User, jobs: Sequence[JobRecord]) -> list[tuple[
     return [first_match(job) for job in jobs]
 
 
-def over_the_count(
+def daily_limit_grounds(
     state: State, owner: User, jobs: Sequence[JobRecord], new: int
-) -> list[list[Ground]]:
+) -> list[list[ApprovalReason]]:
     """Returns for each job the daily limits that it exceeds, counting these jobs as the latest.
 
     `new` is how many of the jobs are not yet counted among the day's submissions.
@@ -121,7 +121,7 @@ def over_the_count(
     how = "it is its submitter's job number {} in 24 hours, above {}"
     return [
         [
-            Ground(_reason(rule, how.format(nth, rule.threshold)), rule.id)
+            ApprovalReason(_reason(rule, how.format(nth, rule.threshold)), rule.id)
             for rule in rules
             if nth > float(rule.threshold) and _covers(rule, job)
         ]
@@ -210,7 +210,7 @@ def _how_it_matches(
 
 def _has_had_job_admitted(state: State, user: User, provider: str | None) -> bool:
     providers = [provider] if provider else [LOCAL, REPLICATE]
-    return any(f"{user.id} {each}" in state.directory.vetted for each in providers)
+    return any(f"{user.id} {each}" in state.directory.admitted_before for each in providers)
 
 
 def _hardware(state: State, job: JobRecord) -> list[str]:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits, least_seconds, rate, seconds_within
-from dibs.model.accounting import Action, Budget, Period, Scope, Unit
+from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Period, Unit
 from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
@@ -34,7 +34,7 @@ class BudgetForm(Struct, kw_only=True, forbid_unknown_fields=True):
     usd: float | None = None
     gpu_hours: float | None = None
     per: Period = Period.MONTH
-    action: Action = Action.BLOCK
+    action: BudgetAction = BudgetAction.BLOCK
     id: int | None = None  # the budget to replace, even one of another holder, unit or period
     only_new: bool = False  # refuse to replace any budget but that of `id`
 
@@ -52,7 +52,7 @@ class Balance(Struct, frozen=True):
 
 def balances(state: State, caller: User) -> list[Balance]:
     """Returns the budgets' balances. A caller below lead gets only those that bind them."""
-    own = {(Scope.USER, caller.name), (Scope.TEAM, caller.team)}
+    own = {(BudgetScope.USER, caller.name), (BudgetScope.TEAM, caller.team)}
     budgets = sorted(state.spending.budgets.values(), key=lambda budget: budget.id)
     shown = (b for b in budgets if (b.scope, b.name) in own or caller.level.reaches(Level.LEAD))
     return [_balance(state, budget) for budget in shown]
@@ -60,14 +60,16 @@ def balances(state: State, caller: User) -> list[Balance]:
 
 def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     """Stores a budget, in place of any that has the same holder, unit and period."""
-    holders = [(s, n) for s, n in zip(Scope, (form.user, form.team), strict=True) if n is not None]
+    holders = [
+        (s, n) for s, n in zip(BudgetScope, (form.user, form.team), strict=True) if n is not None
+    ]
     limits = [
         (u, n) for u, n in zip(Unit, (form.usd, form.gpu_hours), strict=True) if n is not None
     ]
     if len(holders) != 1 or len(limits) != 1:
         raise Malformed("give one of user and team, and one of usd and gpu_hours")
     (scope, name), (unit, limit) = holders[0], limits[0]
-    if scope is Scope.USER:  # either look-up refuses a name that it does not know
+    if scope is BudgetScope.USER:  # either look-up refuses a name that it does not know
         state.directory.named(name)
     else:
         state.directory.team(name)
@@ -121,18 +123,18 @@ def screen(state: State, jobs: Sequence[JobRecord]) -> tuple[list[str | None], l
         for budget in state.spending.covering(job):
             room = left[budget] if budget in left else state.spending.left(budget)
             left[budget] = room - (needed := estimate(job, budget))
-            if job.spec.unlimited and budget.action is Action.APPROVE:
+            if job.spec.unlimited and budget.action is BudgetAction.APPROVE:
                 needs[-1] = _without_limit(budget)
                 continue
             if fits(needed, room):
                 continue
             shortfall = _shortfall(job, budget, room)
-            if budget.action is Action.BLOCK and job is not jobs[0]:
+            if budget.action is BudgetAction.BLOCK and job is not jobs[0]:
                 raise Rejected(_shortfall_of_all(state, jobs, budget, len(needs) - 1))
-            if budget.action is Action.BLOCK:
+            if budget.action is BudgetAction.BLOCK:
                 holders = _name_fixed_holders(state, job, budget)
                 raise Rejected(f"{shortfall}{holders}; {_remedy(job, budget, room)}")
-            if budget.action is Action.APPROVE:
+            if budget.action is BudgetAction.APPROVE:
                 needs[-1] = shortfall
             else:
                 warnings.setdefault(budget, shortfall)
@@ -148,9 +150,9 @@ def screen_extension(
     """
     need, warnings = None, []
     for budget in state.spending.covering(job):
-        if longer.spec.time_limit is None and budget.action is not Action.WARN:
+        if longer.spec.time_limit is None and budget.action is not BudgetAction.WARN:
             need = _without_limit(budget)
-            if budget.action is Action.BLOCK:
+            if budget.action is BudgetAction.BLOCK:
                 raise Rejected(f"{need}; give it a longer one instead")
             continue
         more = state.spending.counted(longer, budget) - state.spending.counted(job, budget)
@@ -159,13 +161,13 @@ def screen_extension(
             shortfall = (
                 f"that takes {amounts[0]} more, and {budget.describe()} has {amounts[1]} left"
             )
-            if budget.action is Action.BLOCK:
+            if budget.action is BudgetAction.BLOCK:
                 raise Rejected(shortfall)
-            if budget.action is Action.APPROVE:
+            if budget.action is BudgetAction.APPROVE:
                 need = shortfall
             else:
                 warnings.append(shortfall)
-        if more > 0 and budget.action is Action.BLOCK:
+        if more > 0 and budget.action is BudgetAction.BLOCK:
             seconds = state.spending.seconds_left(longer)
             if reason := _blocker_for_sharers(state, job, budget, seconds, more):
                 redactor = Redactor(state, state.directory.user(job.user_id))
@@ -228,7 +230,7 @@ def _find(state: State, budget_id: int) -> Budget:
 
 def _warn_of_unlimited(state: State, budget: Budget) -> list[str]:
     """Warns an admin of the running jobs that a new blocking budget will not stop."""
-    if budget.action is not Action.BLOCK or budget.unit is not Unit.GPU_HOURS:
+    if budget.action is not BudgetAction.BLOCK or budget.unit is not Unit.GPU_HOURS:
         return []
     running = state.spending.unlimited(budget, Status.RUNNING)
     if not (ids := [job.id for job in running if job.spec.time_limit is None]):

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from dibs.control.permissions import field_of_view, sees_jobs_of
+from dibs.control.permissions import sees_jobs_of, visibility_scope
 from dibs.control.state.live import State
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Event, JobRecord
 from dibs.model.people import User
@@ -32,7 +32,7 @@ class Redactor:
 
     def __init__(self, state: State, reader: User) -> None:
         self._state, self._reader = state, reader
-        self._is_restricted = field_of_view(reader, state.settings) is not None
+        self._is_restricted = visibility_scope(reader, state.settings) is not None
         self._hidden: dict[str, bool] = {}
 
     def hides(self, job_or_group: str | None) -> bool:

@@ -10,7 +10,7 @@ from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import User
 from dibs.model.queue import ROOT, Queue, QueueState, Tree, lineage
-from dibs.model.queue_rules import Refusal, check_deletion, check_tree, require_queue
+from dibs.model.queue_rules import QueueRuleError, check_deletion, check_tree, require_queue
 from dibs.model.text import listing, quote
 
 _LONGEST_DETAIL = 2000
@@ -35,7 +35,7 @@ def check_manifests(state: State, manifests: Manifests, only_new: bool) -> Appli
         results[name] = changed if name in before else "created"
     try:
         check_tree(tree, {job.spec.queue for job in state.jobs.values() if not job.spec.cloud})
-    except Refusal as refusal:
+    except QueueRuleError as refusal:
         raise _located(refusal, manifests) from None
     warnings = [*manifests.warnings, *warnings_about(state, tree, manifests.queues)]
     return Application(tree, results, warnings)
@@ -83,7 +83,7 @@ def closed_by(tree: Tree, name: str | None) -> Queue | None:
     return next((q for q in lineage(tree, name) if q.state is not QueueState.OPEN), None)
 
 
-def _located(refusal: Refusal, manifests: Manifests) -> Invalid:
+def _located(refusal: QueueRuleError, manifests: Manifests) -> Invalid:
     """Returns the refusal as an error that points to the line in the manifest, where it can."""
     for name in refusal.queues:
         if document := manifests.fields.get(name):

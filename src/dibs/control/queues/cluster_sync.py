@@ -13,7 +13,7 @@ from dibs.control.state.live import State
 from dibs.model.accounting import AuditEntry
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.queue import BUILT_IN, Queue, QueueState, SyncedQueues, Tree, lineage
-from dibs.model.queue_rules import Refusal, check_tree
+from dibs.model.queue_rules import QueueRuleError, check_tree
 from dibs.model.text import quote
 from dibs.scheduler.messages import SetQueues
 
@@ -79,13 +79,13 @@ def _nearest_allowed(
         _keep_parents(tree, before, troubles)
         try:
             check_tree(tree, busy)
-        except (Refusal, Invalid) as refusal:
+        except (QueueRuleError, Invalid) as refusal:
             changed = [
                 name
                 for name in tree
                 if _without_state(tree[name]) != _without_state(before.get(name))
             ]
-            named = refusal.queues if isinstance(refusal, Refusal) else ()
+            named = refusal.queues if isinstance(refusal, QueueRuleError) else ()
             if not changed:
                 return before, troubles
             for name in [name for name in named if name in changed][:1] or changed:

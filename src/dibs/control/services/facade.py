@@ -48,7 +48,7 @@ class Dashboard:
     def __init__(self, loop: ControlLoop, queries: Queries, groups: GroupQueries) -> None:
         self.changes = loop.changes
         self.listings = Listings(loop, queries, groups)
-        self.past = UsageCharts(loop, queries)
+        self.usage_charts = UsageCharts(loop, queries)
         self.gpu_history = GpuHistory(loop)
 
 
@@ -63,7 +63,7 @@ class Service:
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
         self.require_ready = loop.require_ready
-        self.reports = HistoryQueries(loop, self.queries)
+        self.history = HistoryQueries(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)
         self.logs = Logs(self.queries, loop.backends.files)
         # The server sets this, to open its socket to everyone once there are users.
@@ -79,7 +79,7 @@ class Service:
         """Runs a use case that changes nothing, at once and outside any turn."""
         return use_case(self._loop.state, caller, *args, **kwargs)
 
-    def readings(self) -> MetricsSnapshot:
+    def metrics_snapshot(self) -> MetricsSnapshot:
         return take_snapshot(self._loop.state, self._loop.counters)
 
     async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from dibs.control.jobs.outcomes import group_result
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.permissions import field_of_view
+from dibs.control.permissions import visibility_scope
 from dibs.control.services.queries import Queries, check_page
 from dibs.model.errors import NotFound
 from dibs.model.group import GroupRecord, GroupRef
@@ -48,7 +48,7 @@ class GroupQueries:
             key = job.group_id or job.id
             if key not in firsts and self._queries.may_see(caller, job):
                 firsts[key] = self._representative(key) or job
-        within = field_of_view(caller, self._loop.state.settings)
+        within = visibility_scope(caller, self._loop.state.settings)
 
         def complete(reader: Reader) -> list[JobRecord | GroupRecord]:
             below = None

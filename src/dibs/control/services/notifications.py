@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.control.drafting.resources import naming
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import require_role, require_submitter
 from dibs.control.services.outbox_sender import OutboxSender, allowed_for
@@ -25,12 +24,13 @@ from dibs.model.notifications import (
     check_url,
     scheme_of,
 )
+from dibs.model.options import naming
 from dibs.model.people import Level, User
 from dibs.model.submission import JobOptions
 from dibs.model.text import did_you_mean, quote
-from dibs.notify.allowlist import read_allowance
+from dibs.notify.allowlist import read_allowlist_entry
 from dibs.notify.helper_client import HelperClient
-from dibs.notify.messages import MessageBody, Result, Send, Verdict, Vet
+from dibs.notify.messages import CheckEntry, MessageBody, Result, Send, Verdict
 
 _MOST_DESTINATIONS = 10
 _MOST_ALLOWLIST_ENTRIES = 200
@@ -92,8 +92,8 @@ class NotificationService:
         return list(zip(chosen, results, strict=True))
 
     async def allow(self, caller: User, pattern: str) -> AllowlistEntry:
-        entry = read_allowance(pattern)
-        await self._ask(caller.id, Vet(entry))
+        entry = read_allowlist_entry(pattern)
+        await self._ask(caller.id, CheckEntry(entry))
         return await self._loop.do(lambda state: _allow(state, caller, entry))
 
     async def _checked(self, destination: Destination) -> Destination:
@@ -102,7 +102,7 @@ class NotificationService:
         result = await self._ask(destination.user_id, request)
         return replace(destination, shown=result.shown or destination.shown)
 
-    async def _ask(self, user_id: int, request: Send | Vet) -> Result:
+    async def _ask(self, user_id: int, request: Send | CheckEntry) -> Result:
         async with self._checking[user_id]:
             result = await self._helper.run(request)
         if result.verdict is not Verdict.DONE:
@@ -166,7 +166,7 @@ def others_undelivered(state: State, caller: User, name: str | None, everyone: b
     return sum(message.to.user_id != caller.id for message in _undelivered(state, None))
 
 
-def allowances(state: State, _: User) -> list[AllowlistEntry]:
+def allowlist(state: State, _: User) -> list[AllowlistEntry]:
     return sorted(state.outbox.allowlist.values(), key=lambda entry: entry.id)
 
 

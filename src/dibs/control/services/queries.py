@@ -17,7 +17,7 @@ from dibs.control.jobs.approvals import Question, question_about, why_blocked
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, local_gpus
-from dibs.control.permissions import Sight, field_of_view, may_see, readable, sight
+from dibs.control.permissions import JobAccess, job_access, may_see, readable, visibility_scope
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
 from dibs.control.state.sched_jobs import start_check_key
@@ -90,7 +90,7 @@ class Queries:
     def readable(self, caller: User, job_id: str) -> JobRecord:
         return readable(caller, self.job(job_id))
 
-    def standing(self, job: JobRecord) -> WaitStatus:
+    def wait_status(self, job: JobRecord) -> WaitStatus:
         """Returns the job's place in the backlog, why it waits, and when it should start."""
         state = self._loop.state
         scheduler = state.scheduler
@@ -138,7 +138,7 @@ class Queries:
         short = len(self._loop.state.jobs) <= _FEW_JOBS
         await self._forecasts.refresh(_LISTING_PATIENCE_SECONDS if short else 0)
 
-    def story(self, job: JobRecord) -> list[Event]:
+    def events_of(self, job: JobRecord) -> list[Event]:
         """Returns the job's events."""
         with self._loop.store.read() as reader:
             return reader.events(job)
@@ -156,8 +156,8 @@ class Queries:
     def has_gpus(self) -> bool:
         return any(node.devices for node in self._loop.state.scheduler.nodes.values())
 
-    def sight(self, caller: User, job: JobRecord) -> Sight:
-        return sight(caller, job, self._loop.state.settings)
+    def job_access(self, caller: User, job: JobRecord) -> JobAccess:
+        return job_access(caller, job, self._loop.state.settings)
 
     def may_see(self, caller: User, job: JobRecord) -> bool:
         return may_see(caller, job, self._loop.state.settings)
@@ -185,7 +185,7 @@ class Queries:
         """Returns a page of the stored jobs that match, and how many match in all."""
         check_page(limit, offset)
         await self.nudge_forecast()
-        wanted = replace(wanted, within=field_of_view(caller, self._loop.state.settings))
+        wanted = replace(wanted, within=visibility_scope(caller, self._loop.state.settings))
         return await self.read(lambda r: (r.jobs(wanted, limit, offset, newest), r.count(wanted)))
 
     async def page_in_queue_order(
@@ -194,7 +194,7 @@ class Queries:
         """Returns a page of the unfinished jobs in their order, then the ended, newest first."""
         check_page(limit, offset)
         await self.nudge_forecast()
-        within = field_of_view(caller, self._loop.state.settings)
+        within = visibility_scope(caller, self._loop.state.settings)
         matching = (
             j for j in self.unfinished() if j.status in statuses and self.may_see(caller, j)
         )

@@ -19,7 +19,7 @@ from dibs.sim.dump import write_scenario
 from dibs.sim.plan import PlanReport, QueueReport, plan, report_of
 
 
-class QueueStanding(Struct, frozen=True):
+class QueueOverview(Struct, frozen=True):
     """A queue with its state, its share of the cluster, and its numbers of jobs."""
 
     queue: Queue
@@ -34,7 +34,7 @@ class QueueService:
     def __init__(self, loop: ControlLoop) -> None:
         self._loop = loop
 
-    def all(self) -> list[QueueStanding]:
+    def all(self) -> list[QueueOverview]:
         """Returns every queue, each before its children, and siblings by name."""
         state = self._loop.state
         tree, numbers = state.queues, state.scheduler.queue_numbers()
@@ -58,10 +58,10 @@ class QueueService:
                 shown = QueueState.UNKNOWN
             note = away or state.queue_sync.troubles.get(queue.name)
             report = report_of(numbers[queue.name])
-            found.append(QueueStanding(queue, shown, report, running, pending, note))
+            found.append(QueueOverview(queue, shown, report, running, pending, note))
         return found
 
-    def one(self, name: str) -> QueueStanding:
+    def one(self, name: str) -> QueueOverview:
         cluster_sync.refuse_if_left_out(self._loop.state, name)
         require_queue(self._loop.state.queues, name)
         return next(each for each in self.all() if each.queue.name == name)

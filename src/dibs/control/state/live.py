@@ -20,7 +20,7 @@ from dibs.control.state.sched_jobs import sched_job_of, start_check_key
 from dibs.control.state.spending import Spending
 from dibs.control.state.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
 from dibs.control.state.user_directory import Directory
-from dibs.model.accounting import AuditEntry, Stray
+from dibs.model.accounting import AuditEntry, StrayPrediction
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
@@ -83,7 +83,9 @@ class State:
             unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
             self.directory = Directory(reader, lambda: self.changes)
             self.rules = Records("rule", Rule, reader, lambda: self.changes)
-            self.strays = Records("stray", Stray, reader, lambda: self.changes)  # by handle
+            self.strays = Records(
+                "stray", StrayPrediction, reader, lambda: self.changes
+            )  # by handle
             self.workers = Records("worker", Worker, reader, lambda: self.changes)  # by id
             self.gpu_health = Records("gpu", GpuHealth, reader, lambda: self.changes)  # by UUID
             # By user: the number of the last job whose end a `wait --all` has reported.
@@ -156,9 +158,9 @@ class State:
     def audit(self, actor: User, action: str, target: str, detail: str = "") -> None:
         self.changes.audit.append(AuditEntry(self.clock.wall(), actor.name, action, target, detail))
 
-    def vet(self, job: JobRecord) -> None:
-        if (key := f"{job.user_id} {job.spec.provider}") not in self.directory.vetted:
-            self.directory.vetted.put(key, True)
+    def note_admitted(self, job: JobRecord) -> None:
+        if (key := f"{job.user_id} {job.spec.provider}") not in self.directory.admitted_before:
+            self.directory.admitted_before.put(key, True)
 
     def note_approval(self, approval: Approval) -> None:
         self.changes.approvals[approval.id] = self.approvals[approval.id] = approval

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from dibs.control.state.records import Records
 from dibs.control.state.view import StateView
-from dibs.model.accounting import Action, Budget, Scope, Unit, Usage
+from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Unit, Usage
 from dibs.model.cloud import ASSUMED_SECONDS
 from dibs.model.job import JobRecord, live_refs
 from dibs.model.states import FAILURES, Status
@@ -34,7 +34,7 @@ class Spending:
         return [b for b in self.budgets.values() if _is_for(b, job) and rate(job, b.unit)]
 
     def blocking(self, job: JobRecord) -> list[Budget]:
-        return [budget for budget in self.covering(job) if budget.action is Action.BLOCK]
+        return [budget for budget in self.covering(job) if budget.action is BudgetAction.BLOCK]
 
     def track(self, job: JobRecord) -> None:
         """Updates what a job counts for. Call after every change to the job."""
@@ -77,7 +77,7 @@ class Spending:
         state = self._state
         start, _ = budget.per.around(state.clock.wall())
         if self._ended.get(budget, (None,))[0] != start:
-            team = budget.name if budget.scope is Scope.TEAM else None
+            team = budget.name if budget.scope is BudgetScope.TEAM else None
             with state.store.read() as reader:
                 stored = _total(
                     budget, reader.usage(start, None if team else budget.name, team), start
@@ -166,7 +166,7 @@ def estimate(job: JobRecord, budget: Budget) -> float:
 
 def least_seconds(job: JobRecord, budget: Budget) -> float:
     """Returns the least time that is worth giving a job with no time limit: an hour, as a rule."""
-    if budget.action is not Action.BLOCK or job.spec.cloud:
+    if budget.action is not BudgetAction.BLOCK or job.spec.cloud:
         return ASSUMED_SECONDS
     return min(ASSUMED_SECONDS, max(1.0, budget.limit / _LEAST_SHARES / rate(job, budget.unit)))
 
@@ -193,7 +193,7 @@ def rate(job: JobRecord, unit: Unit) -> float:
 
 
 def _is_for(budget: Budget, whose: JobRecord | Usage) -> bool:
-    return budget.name == (whose.user if budget.scope is Scope.USER else whose.team)
+    return budget.name == (whose.user if budget.scope is BudgetScope.USER else whose.team)
 
 
 def _total(budget: Budget, usage: Iterable[Usage], since: float) -> float:

@@ -21,7 +21,7 @@ class Directory:
         self.teams = Records("team", Team, reader, changes)
         self.tokens = Records("token", Token, reader, changes)  # by digest
         # Has the key "USER_ID PROVIDER" once that user has had a job admitted for that provider.
-        self.vetted = Records("vetted", bool, reader, changes)
+        self.admitted_before = Records("vetted", bool, reader, changes)
 
     @property
     def team_mode(self) -> bool:

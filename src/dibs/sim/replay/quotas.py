@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from dibs.manifests.queues import read_manifests
 from dibs.model.errors import Invalid
 from dibs.model.queue import BUILT_IN
-from dibs.model.queue_rules import Refusal, check_tree
+from dibs.model.queue_rules import QueueRuleError, check_tree
 from dibs.model.resources import Request
 from dibs.scheduler import messages
 from dibs.sim.replay.workload import ReplaySite
@@ -32,7 +32,7 @@ def with_manifests(site: ReplaySite, text: str, source: str) -> tuple[ReplaySite
     queues = {**BUILT_IN, **manifests.queues}
     try:
         check_tree(queues, busy=())
-    except Refusal as refusal:
+    except QueueRuleError as refusal:
         raise Invalid(f"{source}: {refusal}") from None
     return replace(site, queues=queues), manifests.warnings
 

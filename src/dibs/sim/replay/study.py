@@ -26,7 +26,7 @@ Input = tuple[str, str]  # a file's text, and what to call it
 _MOST_REASONS = 5
 
 
-class Study:
+class Replay:
     def __init__(self, title: str, jobs: list[PastJob], site: ReplaySite, site_name: str) -> None:
         self._title, self._site, self._site_name = title, site, site_name
         self._jobs = sorted(jobs, key=lambda job: job.submitted)
@@ -37,7 +37,7 @@ class Study:
     @classmethod
     def of_trace(
         cls, trace: Input, cluster: Input, columns: Mapping[str, str], time_format: str | None
-    ) -> "Study":
+    ) -> "Replay":
         site = quotas.read_site(*cluster)
         jobs, notes = read_trace(*trace, columns, time_format, site.queues)
         study = cls(os.path.basename(trace[1]), jobs, site, cluster[1])
@@ -45,7 +45,7 @@ class Study:
         return study
 
     @classmethod
-    def of_history(cls, reply: object, cluster: Input | None, since: str | None) -> "Study":
+    def of_history(cls, reply: object, cluster: Input | None, since: str | None) -> "Replay":
         title, past = "This server's history", convert(reply, Workload)
         if not past.jobs:
             within = f" with --since {quote(since)}" if since else ""

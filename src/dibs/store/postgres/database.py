@@ -16,7 +16,7 @@ from sqlalchemy import Connection, Select, text
 
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
-from dibs.model.failover import SURE_SECONDS
+from dibs.model.failover import ACTIVE_LEASE_SECONDS
 from dibs.model.restores import PROGRESS, RESTORED
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
@@ -77,7 +77,7 @@ class PostgresDatabase:
         return True
 
     def is_surely_held(self) -> bool:
-        return not self._away and time.monotonic() - self._heard_at < SURE_SECONDS
+        return not self._away and time.monotonic() - self._heard_at < ACTIVE_LEASE_SECONDS
 
     def watch(self, changed: Callable[[], object]) -> None:
         self._changed = changed

@@ -9,7 +9,7 @@ from dibs.control.policy.approval_rules import RuleForm
 from dibs.control.policy.budgets import BudgetForm
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
-from dibs.model.accounting import Action
+from dibs.model.accounting import BudgetAction
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.submission import Edit
 from tests.support.rig import ALICE, BOB, CLOUD_FILES, Rig
@@ -231,7 +231,7 @@ def test_no_detour_by_another_rule_lifts_what_a_submission_needed(rig, ada, grou
 def test_a_budget_does_not_lower_who_must_approve_and_a_deleted_rule_binds_no_more(rig, ada):
     form = RuleForm(condition="daily_jobs_exceed", threshold=0, required_approver_level="admin")
     rule = rig.run(approval_rules.add_rule, form)
-    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=3, action=Action.APPROVE))
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=3, action=BudgetAction.APPROVE))
     job = rig.submit(ada, time_limit="1h")
     edit(rig, job, caller=ada, time_limit="9h")
     request = rig.state.approvals[rig.job(job).approval_id]

@@ -13,7 +13,7 @@ from dibs.control.jobs.edits import whole_group
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
 from dibs.model import placeholders
-from dibs.model.accounting import Action
+from dibs.model.accounting import BudgetAction
 from dibs.model.errors import DibsError, Forbidden, Invalid, Rejected, WrongState
 from dibs.model.job import JobFilter, Payload
 from dibs.model.submission import JobOptions
@@ -308,7 +308,7 @@ def test_a_sweep_is_told_how_much_of_it_a_budget_has_room_for(rig):
     rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5))
     with pytest.raises(Rejected, match=r"8 jobs are estimated at 8 GPU.*has 5 GPU.*first 5 would"):
         rig.sweep(ada, array="0-7", gpus=1, time_limit="1h")
-    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5, action=Action.APPROVE))
+    rig.run(budgets.set_budget, BudgetForm(user="ada", gpu_hours=5, action=BudgetAction.APPROVE))
     drafts = rig.drafts(command=["t"], array="0-7", gpus=1)
     (warning,) = rig.run(admission.admit, drafts, None, caller=ada).warnings
     assert warning.startswith("3 of the 8 jobs cannot start without approval")

@@ -5,7 +5,7 @@ import pytest
 from dibs.control.jobs import actions, approvals
 from dibs.control.jobs.requeue import requeue
 from dibs.control.policy import budgets
-from dibs.model.accounting import Action
+from dibs.model.accounting import BudgetAction
 from dibs.model.errors import Forbidden, WrongState
 from tests.support.rig import ALICE, Rig
 
@@ -72,7 +72,10 @@ def test_an_approved_job_gets_a_second_run_only_from_an_admin(rig):
 
 def test_a_requeue_does_not_pass_a_budget_that_needs_approval(rig):
     ada = rig.add_user("ada")
-    rig.run(budgets.set_budget, budgets.BudgetForm(user="ada", gpu_hours=10, action=Action.APPROVE))
+    rig.run(
+        budgets.set_budget,
+        budgets.BudgetForm(user="ada", gpu_hours=10, action=BudgetAction.APPROVE),
+    )
     job = rig.submit(ada, time_limit="8h")
     rig.wait(7 * 3600)
     with pytest.raises(WrongState, match="another run would pass"):

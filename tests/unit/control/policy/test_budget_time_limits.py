@@ -8,7 +8,7 @@ import pytest
 from dibs.control.jobs import actions, admission
 from dibs.control.policy import budgets, server_settings
 from dibs.control.policy.budgets import BudgetForm
-from dibs.model.accounting import Action, Period
+from dibs.model.accounting import BudgetAction, Period
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.units import MAX_DURATION_SECONDS
 from tests.support.rig import ALICE, Rig
@@ -208,7 +208,7 @@ def test_a_keeper_that_missed_the_end_of_its_budget_is_told_again(rig):
 
 def test_lifting_the_time_limit_is_no_way_round_a_budget_that_asks_for_approval(rig):
     rig.run(server_settings.change_settings, {"default_time_limit": "2h"})
-    budget(rig, 10, action=Action.APPROVE)
+    budget(rig, 10, action=BudgetAction.APPROVE)
     plain, lifted = rig.submit(rig.ada), rig.submit(rig.ada, time_limit="none")
     edited = rig.submit(rig.ada, time_limit="100h")
     edit(rig, edited, caller=rig.ada, time_limit=None)

@@ -6,8 +6,8 @@ from dibs.control.jobs import actions, approvals
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
 from dibs.control.state.usage import Grouping, add_up
-from dibs.model.accounting import Action, Period
-from dibs.model.cloud import Remote
+from dibs.model.accounting import BudgetAction, Period
+from dibs.model.cloud import CloudProgress
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.queue import Queue
 from tests.support.rig import ALICE, Rig
@@ -111,11 +111,11 @@ def test_nobody_is_evicted_for_a_job_that_its_budget_will_not_let_start(rig):
 def test_a_budget_that_comes_later_still_holds_a_cloud_job_back(rig):
     first, second, third = (rig.submit(rig.ada, target="cloud") for _ in range(3))
     budget(rig, usd=10)
-    rig.end(first, remote=Remote(billed_seconds=600))
+    rig.end(first, remote=CloudProgress(billed_seconds=600))
     deadlines = [rig.cloud.launches[job].remote.deadline for job in (first, second)]
     assert (deadlines, balance(rig)) == ([HOUR, HOUR], (0, 10.98))
     rig.wait(HOUR)
-    rig.end(second, remote=Remote(billed_seconds=HOUR))
+    rig.end(second, remote=CloudProgress(billed_seconds=HOUR))
     assert (rig.statuses(third), reason(rig)) == (["pending"], "budget")
 
 
@@ -125,7 +125,7 @@ def test_a_cloud_jobs_retries_count_too(rig):
         rig.submit(rig.ada, target="cloud", retries=2)
     job = rig.submit(rig.ada, target="cloud", retries=1)
     rig.wait(HOUR)
-    rig.end(job, exit_code=1, remote=Remote(billed_seconds=HOUR))
+    rig.end(job, exit_code=1, remote=CloudProgress(billed_seconds=HOUR))
     assert (rig.statuses(job), balance(rig)) == (["running"], (5.49, 5.49))
 
 
@@ -139,11 +139,11 @@ def test_an_approval_cannot_overshoot_a_blocking_budget(rig):
 
 
 def test_the_milder_actions_warn_or_ask(rig):
-    budget(rig, gpu_hours=0.5, action=Action.WARN)
+    budget(rig, gpu_hours=0.5, action=BudgetAction.WARN)
     job = rig.job(rig.submit(rig.ada))
     assert job.status == "running"
     assert "ada's budget of 0.5 GPU-hours a day" in budgets.screen(rig.state, [job])[1][0]
-    assert "(warn)" in budget(rig, gpu_hours=0.5, action=Action.APPROVE).replaces
+    assert "(warn)" in budget(rig, gpu_hours=0.5, action=BudgetAction.APPROVE).replaces
     asked = rig.submit(rig.ada)
     assert rig.statuses(asked) == ["blocked"]
     rig.run(approvals.approve, 1, None)

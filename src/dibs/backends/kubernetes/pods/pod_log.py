@@ -11,7 +11,7 @@ from typing import TypeVar
 from dibs.backends.kubernetes.api import Api, KubeError
 from dibs.backends.kubernetes.names import CONTAINER
 from dibs.backends.kubernetes.pods.log_file import LogFile
-from dibs.model.failover import SURE_SECONDS
+from dibs.model.failover import ACTIVE_LEASE_SECONDS
 from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class PodLog:
 
     def take_over(self) -> None:
         """Delays writing, since the last server may not know yet that it was replaced."""
-        self._not_before = time.monotonic() + SURE_SECONDS
+        self._not_before = time.monotonic() + ACTIVE_LEASE_SECONDS
 
     async def begin(self) -> None:
         with suppress(OSError):  # a full disk is not the job's fault

@@ -10,8 +10,9 @@ from dibs.control.execution import dependencies
 from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.approvals import ASKED_FOR, ApprovalNeed
 from dibs.control.policy import approval_rules
+from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
-from dibs.model.approvals import ApprovalStatus, Change
+from dibs.model.approvals import ApprovalChange, ApprovalStatus
 from dibs.model.errors import Rejected
 from dibs.model.job import SYSTEM, JobRecord
 from dibs.model.options import OPTIONS
@@ -79,9 +80,9 @@ def _describe(name: str, value: object) -> str:
 
 
 def _follow_anew(state: State, trials: Sequence[JobRecord]) -> None:
-    outlook = dependencies.outlook(state, trials[0].spec.after)
-    if outlook.doom:
-        raise Rejected(f"it would be cancelled, since {outlook.doom}")
+    outlook = dependencies.evaluate(state, trials[0].spec.after)
+    if outlook.why_never:
+        raise Rejected(f"it would be cancelled, since {outlook.why_never}")
     dependencies.refuse_circle(state, trials, outlook.awaits)
     for trial in trials:
         trial.awaits = outlook.awaits
@@ -98,10 +99,8 @@ def _screen(
             own += approvals.grounds_if_outgrown(state, trial.approval_id, spec)
     moved = [n for n, job in enumerate(jobs) if job.spec.provider != trials[n].spec.provider]
     # A daily limit may bind only one provider, so a job from before today counts as it moves.
-    uncounted = sum(
-        jobs[n].queued_at <= state.clock.wall() - approval_rules.DAY_SECONDS for n in moved
-    )
-    passed = approval_rules.over_the_count(state, owner, trials, uncounted) if moved else []
+    uncounted = sum(jobs[n].queued_at <= state.clock.wall() - DAY_SECONDS for n in moved)
+    passed = approval_rules.daily_limit_grounds(state, owner, trials, uncounted) if moved else []
     for n in moved:
         if jobs[n].attempts:
             raise Rejected(
@@ -120,7 +119,9 @@ def _screen(
     return found
 
 
-def _set_approval(state: State, job: JobRecord, need: ApprovalNeed | None, change: Change) -> None:
+def _set_approval(
+    state: State, job: JobRecord, need: ApprovalNeed | None, change: ApprovalChange
+) -> None:
     """Replaces the job's open request, so that nobody approves one thing and gets another."""
     if unanswered := state.approvals.get(job.approval_id or 0):
         state.note_approval(replace(unanswered, status=ApprovalStatus.CANCELLED))
@@ -131,7 +132,7 @@ def _set_approval(state: State, job: JobRecord, need: ApprovalNeed | None, chang
     elif job.status is Status.BLOCKED:
         job.move_to(Status.PENDING)
         job.approval_id = None
-        state.vet(job)
+        state.note_admitted(job)
         state.record(job, "unblocked", SYSTEM, "as edited, it needs no approval")
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.permissions import field_of_view
+from dibs.control.permissions import visibility_scope
 from dibs.control.services.group_queries import GroupQueries
 from dibs.control.services.queries import Queries, check_page
 from dibs.model.errors import Invalid
@@ -81,7 +81,7 @@ class Listings:
         return Digest(counts, failures, await last(Status.COMPLETED, search))
 
     async def sweep(self, caller: User, group_id: str) -> Row | None:
-        within = field_of_view(caller, self._loop.state.settings)
+        within = visibility_scope(caller, self._loop.state.settings)
         wanted = JobFilter(group_id=group_id, within=within)
         members = await self._queries.read(lambda reader: reader.jobs(wanted, 1))
         return await self._row(members[0]) if members else None
@@ -95,7 +95,7 @@ class Listings:
         if len(words) > _MOST_WORDS or len(text) > MAX_NAME_LENGTH:
             raise Invalid(f"a search takes {_MOST_WORDS} words, and {MAX_NAME_LENGTH} characters")
         return JobSearch(
-            among=replace(wanted, within=field_of_view(caller, state.settings)),
+            among=replace(wanted, within=visibility_scope(caller, state.settings)),
             words=words,
             commands_of=None if caller.level.reaches(Level.LEAD) else caller.id,
             ended_since=state.clock.wall() - parse_duration(since) if since else None,
