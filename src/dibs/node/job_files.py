@@ -123,9 +123,10 @@ class JobFiles:
         paths = [log, f"{log}.old", f"{log}.mark", self._gpu_use_path(job_id, attempt)]
         paths += [os.path.dirname(self.log_path(job_id, attempt, 1))]
         paths += [self.outputs_folder(job_id, attempt)]
-        for shared in (False, True) if self._owns_shared_snapshots() else (False,):
-            folders = (self.snapshot_folder(job_id, attempt, shared, nth) for nth in count())
-            paths += takewhile(os.path.lexists, folders)
+        for shared in (False, True):
+            if not shared or self._owns_shared_snapshots():
+                folders = (self.snapshot_folder(job_id, attempt, shared, nth) for nth in count())
+                paths += takewhile(os.path.lexists, folders)
         return [path for path in paths if os.path.lexists(path)]
 
     def _gpu_use_path(self, job_id: str, attempt: int) -> str:

@@ -116,7 +116,9 @@ def _processes(row: Any, used: int | None) -> Iterator[GpuProcess]:
     """Yields the processes really on a card. Many releases list each under every card."""
     # ROCm 6.0 and 6.1 call the list `values`, and put a lone process in the row itself.
     entries = _dig(row, "process_list") or _dig(row, "values") or row
-    for entry in entries if isinstance(entries, list) else [entries]:
+    if not isinstance(entries, list):
+        entries = [entries]
+    for entry in entries:
         info = _dig(entry, "process_info") or entry
         pid, vram = _dig(info, "pid"), _size(_dig(info, "memory_usage", "vram_mem"), bare="B")
         if not isinstance(pid, int) or _belongs_to_a_job(pid):

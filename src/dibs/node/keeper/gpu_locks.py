@@ -31,9 +31,6 @@ def is_locked(path: str) -> bool:
 @contextmanager
 def holding(paths: list[str]) -> Iterator[bool]:
     """Holds the locks, and yields whether it got them all. One that cannot be opened is skipped."""
-    if not paths:
-        yield True
-        return
     with ExitStack() as held:
         fds = []
         for path in sorted(paths):

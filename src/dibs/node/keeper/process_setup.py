@@ -1,16 +1,23 @@
-"""Sets up a job's resource limits, its niceness and its temporary folders."""
+"""Sets up a job's resource limits, niceness, temporary folders and `sitecustomize.py` hook."""
 
+import json
 import os
+import re
 import resource
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-from dibs.node.keeper.record import PRIVATE_PREFIX
+from dibs.node.keeper.record import PRIVATE_PREFIX, HookOrders
 
 # These variables often name a folder that is removed when its login session ends.
 _TEMPORARY = ("TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR")
+_LAUNCHER = re.compile(r"accelerate[-\s.]+(commands\.)?launch|simpletuner\s+train")
+
+# Read now, since a keeper must go on working while the installation is upgraded.
+with open(os.path.join(os.path.dirname(__file__), "sitecustomize.py")) as _file:
+    _HOOK = _file.read()
 
 
 def limit_setter(rlimits: dict[str, int], nice: int) -> Callable[[], None] | None:
@@ -66,3 +73,21 @@ def make_private_folder() -> str:
 def remove_private_folders(folders: list[str]) -> None:
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def needs_hook(command: list[str], orders: HookOrders, env: dict[str, str]) -> bool:
+    """Whether a job may run a launcher, as any job with GPUs may through its scripts."""
+    return bool(
+        env.get("CUDA_VISIBLE_DEVICES")
+        or orders["gang"]
+        or "DIBS_SNAPSHOT_DIR" in env
+        or _LAUNCHER.search(" ".join(command))
+    )
+
+
+def install_hook(folder: str, orders: HookOrders, env: dict[str, str]) -> None:
+    """Copies `sitecustomize.py` into the folder, and puts that on the job's PYTHONPATH."""
+    for name, text in (("sitecustomize.py", _HOOK), ("orders.json", json.dumps(orders))):
+        with open(os.path.join(folder, name), "x") as file:
+            file.write(text)
+    env["PYTHONPATH"] = ":".join(filter(None, [folder, env.get("PYTHONPATH")]))

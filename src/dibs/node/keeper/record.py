@@ -51,6 +51,7 @@ class Order(TypedDict):
     files: dict[str, str]
     gpu_locks: list[str]
     options: dict[str, Any]  # the job's `RunOptions`, with `stop_signal` as a number
+    # An order of the first release lacks most of the fields below.
     account: NotRequired[str | None]
     lease: NotRequired[str | None]  # the file of the lease that it may run under
     result_copy: NotRequired[str | None]  # where its result must outlive the record

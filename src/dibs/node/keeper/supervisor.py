@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack, closing, nullcontext, suppress
 
-from dibs.node.keeper import gpu_locks, launchers, process_setup, processes
+from dibs.node.keeper import gpu_locks, process_setup, processes
 from dibs.node.keeper.command import CannotStart, JobAccount, spawn
 from dibs.node.keeper.dead_man_switch import DeadManSwitch
 from dibs.node.keeper.lease import Lease
@@ -149,8 +149,8 @@ class Supervisor:
         process_setup.remove_private_folders(self._status.pop("private_folders", []))
         with account.assumed() if account else nullcontext():
             process_setup.ensure_temporary_folders(env, order["cwd"], self._private_folder)
-            if "hook" in order and launchers.needs_hook(order["command"], order["hook"], env):
-                launchers.install_hook(self._private_folder(), order["hook"], env)
+            if "hook" in order and process_setup.needs_hook(order["command"], order["hook"], env):
+                process_setup.install_hook(self._private_folder(), order["hook"], env)
         return env
 
     def _private_folder(self) -> str:

@@ -125,7 +125,7 @@ class LogFile:
         self._size += len(raw)
 
     def _save_mark(self) -> None:
-        """In place and of one length, so that it is never found empty."""
+        """Writes the mark in place and at one length, so that it is never found empty."""
         descriptor = os.open(self._mark_path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.write(descriptor, b"%20d %20d\n" % (self._latest, self._line_at))

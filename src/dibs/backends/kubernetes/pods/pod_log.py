@@ -79,13 +79,16 @@ class PodLog:
             try:
                 await self._copy(follow=False, only_the_end=only_the_end)
                 self.lost_bytes = await _on_disk(self._file.write_the_end)
-                return None
+                return
             except KubeError as error:
                 if error.status == 404:
-                    return None
+                    return
                 tries += error.status is not None  # while the API is away, the Pod stays
                 if tries == _LAST_TRIES:
-                    return await self._give_up(error)
+                    note = f"the end of the output could not be read: {error}"
+                    with suppress(OSError):
+                        await _on_disk(self._file.say, note)
+                    return
             except OSError as error:
                 if error.errno in NO_ROOM and not only_the_end:
                     only_the_end = True
@@ -93,11 +96,6 @@ class PodLog:
                 log.error("cannot save the log of Pod %s yet: %s", self._pod_name, error)
                 await asyncio.sleep(_LONGEST_PAUSE)
             await asyncio.sleep(_FIRST_PAUSE * 2**tries)
-        return None
-
-    async def _give_up(self, error: KubeError) -> None:
-        with suppress(OSError):
-            await _on_disk(self._file.say, f"the end of the output could not be read: {error}")
 
     async def _keep_following(self) -> None:
         pause = _FIRST_PAUSE
