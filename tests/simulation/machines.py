@@ -182,17 +182,17 @@ class Keeper:
         record = self._record = self._files.enter_context(Record(self._path))
         record.lock(wait=True)
         self._machine.keepers[self.handle] = self
-        if "ended_at" in record.state():
+        if "ended_at" in record.status():
             return self.let_go()
         self._order, abandoned = record.order(), record.claimed
         self._lease = Lease(self._order["lease"], self._order["options"]["grace"])
         record.claim()
         if abandoned:
-            self._state = record.state() | {"lost": "its keeper was killed"}
+            self._state = record.status() | {"lost": "its keeper was killed"}
         elif not (record.stop_requested or self._lease.must_stop()):
             Run(self._machine, self._order)
             self._state["started_at"] = self._machine.wall()
-            record.write_state(self._state)
+            record.write_status(self._state)
         if (run := self._machine.runs.get(self.handle)) is None:
             return self._finish({})
         run.when_ended = lambda: self._finish({} if abandoned else run.result)
@@ -205,7 +205,7 @@ class Keeper:
 
     def _finish(self, result):
         end = {"ended_at": self._machine.wall(), "ended_by_itself": bool(result) > self._stopping}
-        self._record.write_state(self._state | result | end)
+        self._record.write_status(self._state | result | end)
         self.let_go()
 
 

@@ -16,7 +16,7 @@ def _here():
     return get_running_loop().machine
 
 
-def _ring(record):
+def _wake_keeper(record):
     if keeper := _here().keepers.get(os.path.basename(record.path)):
         _here().kernel.call_later(0, keeper.look)
 
@@ -53,7 +53,7 @@ def simulated_seams():
         "dibs.backends.local.busy_ports": frozenset,
         "dibs.backends.workers.hub.time": clocks,
         "dibs.node.keeper.lease.now": clocks.monotonic,
-        "dibs.node.keeper.record.Record._ring": _ring,
+        "dibs.node.keeper.record.Record._wake_keeper": _wake_keeper,
         "dibs.node.job_files.require_room": _require_room,
         "dibs.node.runner.KeeperPool": lambda: machines.Pool(get_running_loop()),
         "dibs.node.runner.read_boot_id": lambda: _here().boot,

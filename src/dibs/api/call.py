@@ -10,7 +10,7 @@ from dibs.api.joining import ServerInfo
 from dibs.control.jobs import lookup
 from dibs.control.policy.redaction import Redactor
 from dibs.control.services.auth.authentication import Authenticator, Identity
-from dibs.control.services.facade import Service, UseCase
+from dibs.control.services.facade import Query, Service, UseCase
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRef
@@ -35,7 +35,7 @@ class Call(Request[User, Identity, Any]):
     async def do(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self.service.do(use_case, self.user, *args, **kwargs)
 
-    def ask(self, use_case: UseCase[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def ask(self, use_case: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.service.ask(use_case, self.user, *args, **kwargs)
 
     def job(self, reference: str) -> JobRecord:

@@ -106,7 +106,7 @@ class CloudBackend(Backend[CloudLaunch], Protocol):
 
     def look_for_stray(self, handle: str, asked_at: float) -> None: ...
 
-    async def hear(self, headers: Mapping[str, str], body: bytes) -> None:
+    async def take_webhook(self, headers: Mapping[str, str], body: bytes) -> None:
         """Takes a webhook. Raises Unauthenticated unless the provider signed it."""
 
 

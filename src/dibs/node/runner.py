@@ -136,7 +136,7 @@ class Runner:
             if not record.lock(wait=False):
                 threading.Thread(target=self._await_release, args=(ref,), daemon=True).start()
                 return None
-            if "ended_at" in (status := record.state()):
+            if "ended_at" in (status := record.status()):
                 return _ended(ref, status)
             if rebooted:
                 return lost_in_reboot

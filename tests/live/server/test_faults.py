@@ -37,7 +37,7 @@ def the_record(lab):
 
 def edit_state(path, **changes):
     with Record(str(path)) as record:
-        record.write_state(record.state() | changes)
+        record.write_status(record.status() | changes)
 
 
 @pytest.mark.both_databases
@@ -162,7 +162,7 @@ def test_a_killed_keepers_processes_are_stopped_before_the_job_runs_again(roomy,
     job_id = roomy.shell(script, gpus=4, grace=0.3)
     main, *_ = [read_pid(roomy.work / name) for name in ("main", *strays)]
     with Record(str(the_record(roomy))) as record:
-        group = eventually(lambda: "pid" in record.state() and record.state())["cgroup"]
+        group = eventually(lambda: "pid" in record.status() and record.status())["cgroup"]
     if by != "cgroup":
         edit_state(the_record(roomy), cgroup=None)
     if server == "down":

@@ -72,7 +72,7 @@ class ReplicateProvider(CloudBackend):
     def look_for_stray(self, handle: str, asked_at: float) -> None:
         self._spawn(self._settle_stray(handle, asked_at))
 
-    async def hear(self, headers: Mapping[str, str], body: bytes) -> None:
+    async def take_webhook(self, headers: Mapping[str, str], body: bytes) -> None:
         """Takes a webhook. Webhooks repeat and overtake each other, so it only prompts a poll."""
         await self._signatures.check(headers, body)
         with suppress(ValueError, TypeError, KeyError):

@@ -9,6 +9,7 @@ from dibs.control.execution import gangs, gpu_failures
 from dibs.control.state.effects import ConfirmProgress, LookForStray
 from dibs.control.state.live import State
 from dibs.control.state.usage import usage_of
+from dibs.control.state.view import StateView
 from dibs.model.accounting import StrayPrediction
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Progressed, StraySettled
@@ -153,7 +154,7 @@ def settle_stray(state: State, report: StraySettled) -> None:
             state.spending.charge(replace(stray.usage, ended_at=ended_at, usd=usd))
 
 
-def running(state: State, ref: AttemptRef) -> tuple[JobRecord, Attempt] | None:
+def running(state: StateView, ref: AttemptRef) -> tuple[JobRecord, Attempt] | None:
     """Returns the replica's job and attempt, unless the replica is known to have ended."""
     job = state.jobs.get(ref.job_id)
     if job is None or (attempt := job.running_attempt) is None or ref.rank >= len(attempt.parts):

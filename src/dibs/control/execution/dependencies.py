@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dibs.control.execution.attempts import finish
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Rejected
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Dependency, JobRecord
 from dibs.model.states import ENDED, Status
@@ -35,7 +36,7 @@ class Awaited(Struct, frozen=True):
 
 
 def evaluate(
-    state: State, after: Sequence[Dependency], unmet: Sequence[Dependency] | None = None
+    state: StateView, after: Sequence[Dependency], unmet: Sequence[Dependency] | None = None
 ) -> Awaited:
     """Returns what a new job with these dependencies awaits.
 
@@ -53,7 +54,7 @@ def evaluate(
     return Awaited(tuple(dict.fromkeys([*needed.awaits, *again])), needed.why_never)
 
 
-def _evaluate(state: State, dependencies: Sequence[Dependency]) -> Awaited:
+def _evaluate(state: StateView, dependencies: Sequence[Dependency]) -> Awaited:
     awaits, why_never = list[Dependency](), None
     for dependency in dependencies:
         if dependency.on.startswith(GROUP_PREFIX):
@@ -72,7 +73,9 @@ def _evaluate(state: State, dependencies: Sequence[Dependency]) -> Awaited:
     return Awaited(tuple(dict.fromkeys(awaits)), why_never)
 
 
-def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Dependency]) -> None:
+def refuse_circle(
+    state: StateView, jobs: Sequence[JobRecord], awaits: Sequence[Dependency]
+) -> None:
     """Refuses `awaits` if the jobs would then wait for themselves.
 
     An edit can close such a circle. So can a retry, which takes on the dependents of its group.
@@ -85,7 +88,7 @@ def refuse_circle(state: State, jobs: Sequence[JobRecord], awaits: Sequence[Depe
                 raise Rejected(f"it cannot follow {first.on}: each would wait for the other")
             if awaited not in seen:
                 seen.add(awaited)
-                ahead += state.prerequisites.groups.unfinished(awaited)
+                ahead += state.unfinished_ids(awaited)
                 if awaited in state.jobs:
                     ahead += [each.on for each in state.jobs[awaited].awaits]
 
@@ -136,7 +139,7 @@ def _why_unmeetable(job: JobRecord | JobSummary) -> str:
     return f"it was to follow {job.id}, which {_ENDS[job.status]}"
 
 
-def _latest_retry(state: State, job_id: str) -> JobSummary:
+def _latest_retry(state: StateView, job_id: str) -> JobSummary:
     """Returns the job or, if it did not complete, the last of its retries."""
     if unfinished := state.jobs.get(job_id):
         return summary_of(unfinished)
@@ -152,7 +155,7 @@ def _latest_retry(state: State, job_id: str) -> JobSummary:
     return stored
 
 
-def _evaluate_group(state: State, dependency: Dependency) -> tuple[bool, str | None]:
+def _evaluate_group(state: StateView, dependency: Dependency) -> tuple[bool, str | None]:
     """Returns whether the group has unfinished jobs, and why it cannot complete, if it cannot."""
     group_id = dependency.on
     counts = Counter(state.members_of(group_id).values())

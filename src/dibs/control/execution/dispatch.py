@@ -13,6 +13,7 @@ from dibs.control.policy import budget_time_limits, start_checks
 from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming, is_outage, log_cause
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.backend_messages import CloudLaunch, Launch
 from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
 from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica, ref_to
@@ -63,7 +64,7 @@ def dispatch(state: State) -> list[str]:
     return started
 
 
-def cloud_launch(state: State, job: JobRecord, attempt: Attempt) -> CloudLaunch:
+def cloud_launch(state: StateView, job: JobRecord, attempt: Attempt) -> CloudLaunch:
     """Returns the order that takes a cloud attempt on from as far as it has got."""
     payload = state.payload(job)
     return cloud_launch_for(job, ref_to(job, attempt), payload, attempt.remote or CloudProgress())
@@ -114,7 +115,7 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
 
 
 def _next_attempt(
-    state: State, job: JobRecord, placement: Placement, now: float
+    state: StateView, job: JobRecord, placement: Placement, now: float
 ) -> tuple[Attempt, list[LaunchSite]]:
     """Returns the attempt, and the site of each replica. A cloud attempt has no site."""
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
@@ -136,7 +137,7 @@ def _next_attempt(
 
 
 def _site(
-    state: State, job: JobRecord, slot: Slot, before: Placement
+    state: StateView, job: JobRecord, slot: Slot, before: Placement
 ) -> tuple[Replica, LaunchSite]:
     node, settings = state.scheduler.nodes[slot.node], state.settings
     by_uuid = {device.uuid: device for device in node.devices}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.job import SYSTEM, Attempt, JobRecord, live_refs, ref_to
 from dibs.model.node import Place
@@ -103,7 +104,7 @@ def _decisive_end(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
     )
 
 
-def _master_address(state: State, job: JobRecord, attempt: Attempt) -> str:
+def _master_address(state: StateView, job: JobRecord, attempt: Attempt) -> str:
     """Returns rank 0's address or, on the server's machine, the address that workers dialled."""
     if job.spec.image and (cluster := state.backends.cluster):
         return cluster.address_of(ref_to(job, attempt))
@@ -124,7 +125,7 @@ def _is_loopback(address: str) -> bool:
     return False
 
 
-def _free_port(state: State, job: JobRecord, attempt: Attempt) -> int:
+def _free_port(state: StateView, job: JobRecord, attempt: Attempt) -> int:
     """Returns a port that is free on rank 0's node.
 
     The ports of gangs on other nodes count as taken, since several workers may share one machine.

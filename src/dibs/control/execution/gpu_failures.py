@@ -10,6 +10,7 @@ import signal
 from msgspec.structs import replace
 
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import NotFound
 from dibs.model.gpu_health import FastFailure, GpuHealth
 from dibs.model.job import Attempt, JobRecord, Replica
@@ -137,7 +138,7 @@ def _owners(failures: tuple[FastFailure, ...]) -> set[int]:
     return {failure.user_id for failure in failures}
 
 
-def _has_other_gpu(state: State, replica: Replica) -> bool:
+def _has_other_gpu(state: StateView, replica: Replica) -> bool:
     """Whether any GPU but the replica's own is left to run jobs on."""
     nodes = state.scheduler.nodes.values()
     return any(
@@ -148,5 +149,5 @@ def _has_other_gpu(state: State, replica: Replica) -> bool:
     )
 
 
-def _picks_gpus(state: State, place: Place) -> bool:
+def _picks_gpus(state: StateView, place: Place) -> bool:
     return state.backends.at(place).capabilities.picks_gpus

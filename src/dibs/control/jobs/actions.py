@@ -7,6 +7,7 @@ from dibs.control.execution.dispatch import dispatch
 from dibs.control.permissions import changeable, require_role
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Malformed, NotFound, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
@@ -16,7 +17,7 @@ from dibs.model.summary import cancelled_by
 from dibs.model.text import listing, plural, quote
 
 
-def require(state: State, job_id: str) -> JobRecord:
+def require(state: StateView, job_id: str) -> JobRecord:
     """Returns the job with that id, ended or not, or raises NotFound."""
     job = state.find(job_id)
     if job is None:
@@ -28,7 +29,7 @@ def no_such_job(reference: str) -> NotFound:
     return NotFound(f"there is no job {quote(reference)}; `dibs list` shows the recent ones")
 
 
-def chosen_owner(state: State, caller: User, name: str | None, all_users: bool) -> int | None:
+def chosen_owner(state: StateView, caller: User, name: str | None, all_users: bool) -> int | None:
     """Returns the id of the user whose jobs a bulk command takes, or None for everyone's."""
     if all_users and name is not None:
         raise Malformed("give either user or all_users")
@@ -98,7 +99,7 @@ def set_group_held(state: State, caller: User, group: GroupRef, held: bool) -> N
     _set_held(state, caller, jobs, held)
 
 
-def unfinished_of(state: State, caller: User, group: GroupRef) -> list[JobRecord]:
+def unfinished_of(state: StateView, caller: User, group: GroupRef) -> list[JobRecord]:
     """Returns a group's unfinished jobs, or refuses if the caller may not change them."""
     changeable(caller, group.member)
     return state.unfinished_in(group.id)

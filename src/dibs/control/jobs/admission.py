@@ -15,6 +15,7 @@ from dibs.control.policy import approval_rules
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
+from dibs.control.state.view import StateView
 from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, JobFilter, JobRecord
@@ -103,7 +104,7 @@ def admit(
     return Admitted(jobs, warnings)
 
 
-def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
+def preview(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> Preview:
     """Tries the first draft on a copy of the scheduler. Refuses what `admit` would refuse."""
     draft = drafts[0]
     jobs, needs, warnings = _screen(state, owner, drafts)
@@ -126,7 +127,7 @@ def preview(state: State, owner: User, drafts: Sequence[JobDraft]) -> Preview:
 
 
 def _set_awaits(
-    state: State, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft]
+    state: StateView, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft]
 ) -> list[str | None]:
     """Sets what each job awaits. Returns for each why it can never start, if it cannot."""
     cases = [(draft.spec.after, draft.unmet) for draft in drafts]
@@ -139,8 +140,8 @@ def _set_awaits(
     return [awaited[case].why_never for case in cases]
 
 
-def _trial_decision(state: State, owner: User, sched_job: SchedJob) -> Preview:
-    paused = owner.id in state.cancel_pause.until and not _lifts_cancel_pause(state, owner)
+def _trial_decision(state: StateView, owner: User, sched_job: SchedJob) -> Preview:
+    paused = state.is_paused(owner.id) and not _lifts_cancel_pause(state, owner)
     history = state.scheduler.history(_TRIAL_BACKLOG)
     trial = Scheduler.rebuilt_from([*history, SetPaused(owner.id, paused), Enqueue(sched_job)])
     plan = trial.decide(state.now())
@@ -159,7 +160,7 @@ def _trial_decision(state: State, owner: User, sched_job: SchedJob) -> Preview:
 
 
 def _screen(
-    state: State, owner: User, drafts: Sequence[JobDraft]
+    state: StateView, owner: User, drafts: Sequence[JobDraft]
 ) -> tuple[list[JobRecord], list[ApprovalNeed | None], list[str]]:
     """Checks the drafts. Returns their jobs, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
@@ -175,7 +176,7 @@ def _screen(
     return jobs, *admission_checks.screen(state, owner, jobs, grounds)
 
 
-def _refuse_second_retry(state: State, drafts: Sequence[JobDraft]) -> None:
+def _refuse_second_retry(state: StateView, drafts: Sequence[JobDraft]) -> None:
     """Refuses to retry a group's job twice, since a retry takes its job's place in the group."""
     if group_id := drafts[0].group_id:
         with state.store.read() as reader:
@@ -186,7 +187,7 @@ def _refuse_second_retry(state: State, drafts: Sequence[JobDraft]) -> None:
 
 
 def find_repeated(
-    state: State, caller: User, idempotency: Idempotency
+    state: StateView, caller: User, idempotency: Idempotency
 ) -> list[JobRecord | JobSummary]:
     """Returns the jobs that an earlier request with this idempotency key made, if any.
 
@@ -212,18 +213,18 @@ def find_repeated(
             *reader.jobs(JobFilter(number_below=numbers.stop), len(numbers)),
             *history.deleted_among(reader, numbers),
         ]
-    found = {job.number: job for job in stored} | state.changes.new_jobs
+    found = {job.number: job for job in stored} | dict(state.changes.new_jobs)
     return [found[number] for number in numbers if number in found]
 
 
-def _lifts_cancel_pause(state: State, caller: User) -> bool:
+def _lifts_cancel_pause(state: StateView, caller: User) -> bool:
     """Whether a submission ends its owner's pause, which only protects jobs queued before it."""
-    if caller.id not in state.cancel_pause.until or state.settings.cancel_settle_seconds is None:
+    if not state.is_paused(caller.id) or state.settings.cancel_settle_seconds is None:
         return True
     return not state.scheduler.has_waiting_jobs_of(caller.id)
 
 
-def _new_job(state: State, owner: User, draft: JobDraft, nth: int) -> JobRecord:
+def _new_job(state: StateView, owner: User, draft: JobDraft, nth: int) -> JobRecord:
     number = state.last_number + nth
     group_id = draft.group_id
     if draft.spec.point and group_id is None:

@@ -10,8 +10,8 @@ from dibs.control.policy import approval_rules, budgets, start_checks
 from dibs.control.policy.budget_time_limits import without_budget_limit
 from dibs.control.queues import cluster_sync
 from dibs.control.queues.apply import closed_by
-from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
+from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalReason
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
@@ -29,7 +29,7 @@ from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
 
 
 def screen(
-    state: State,
+    state: StateView,
     owner: User,
     jobs: Sequence[JobRecord],
     grounds: Sequence[Sequence[ApprovalReason]],
@@ -61,7 +61,7 @@ def screen(
     return needs, warnings
 
 
-def _refuse_if_unrunnable(state: State, owner: User, job: JobRecord) -> None:
+def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None:
     name = job.spec.queue
     if job.spec.cloud and state.backends.cloud is None:
         raise Rejected(start_checks.NO_PROVIDER)
@@ -101,7 +101,7 @@ def _refuse_if_unrunnable(state: State, owner: User, job: JobRecord) -> None:
         raise Rejected(f"it can never run here: {with_remedy(reason)}")
 
 
-def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
+def _check_grace(state: StateView, owner: User, spec: JobSpec) -> None:
     """Refuses a grace above `max_grace`, since a job keeps its GPUs throughout its grace."""
     most = state.settings.max_grace
     if spec.grace > most and owner.level is not Level.ADMIN:
@@ -110,7 +110,7 @@ def _check_grace(state: State, owner: User, spec: JobSpec) -> None:
         )
 
 
-def _why_never_in_cluster(state: State, job: JobRecord) -> Reason | None:
+def _why_never_in_cluster(state: StateView, job: JobRecord) -> Reason | None:
     """Returns why a Pod would not fit even an empty cluster.
 
     Other people's Pods come and go, so they do not count. A cluster with no node may yet get one.
@@ -122,7 +122,7 @@ def _why_never_in_cluster(state: State, job: JobRecord) -> Reason | None:
     return empty.why_never(sched_job_of(job)) if nodes else None
 
 
-def with_time_limit(state: State, spec: JobSpec) -> JobSpec:
+def with_time_limit(state: StateView, spec: JobSpec) -> JobSpec:
     """Returns the spec with its default time limit filled in, or refuses one above the maximum.
 
     The nearest queue that states a limit decides, and else the settings. A cloud job gets a limit

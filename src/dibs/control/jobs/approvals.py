@@ -13,6 +13,7 @@ from dibs.control.permissions import require_role
 from dibs.control.policy import approval_rules, budgets
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.approvals import (
     EXPIRY_SECONDS,
     Approval,
@@ -65,7 +66,7 @@ class Question(Struct, frozen=True):
 
 
 def with_grounds(
-    state: State, need: ApprovalNeed | None, grounds: Iterable[ApprovalReason]
+    state: StateView, need: ApprovalNeed | None, grounds: Iterable[ApprovalReason]
 ) -> ApprovalNeed | None:
     """Returns `need` with these grounds added. The strictest rule decides who may approve."""
     if not (grounds := tuple(dict.fromkeys(grounds))):
@@ -81,7 +82,7 @@ def with_grounds(
     return ApprovalNeed(reason, rule, grounds)
 
 
-def grounds_of(state: State, job: JobRecord) -> list[ApprovalReason]:
+def grounds_of(state: StateView, job: JobRecord) -> list[ApprovalReason]:
     """Returns the grounds of the job's request that still hold, which no edit can remove.
 
     A ground lapses only when its rule is deleted or turned off.
@@ -93,7 +94,7 @@ def grounds_of(state: State, job: JobRecord) -> list[ApprovalReason]:
 
 
 def grounds_if_outgrown(
-    state: State, approval_id: int | None, spec: JobSpec
+    state: StateView, approval_id: int | None, spec: JobSpec
 ) -> list[ApprovalReason]:
     """Returns a ground if `spec` is larger than what that request approved.
 
@@ -111,7 +112,7 @@ def grounds_if_outgrown(
     return [ApprovalReason(_OUTGROWN)] if any(g.rule_id is None for g in request.grounds) else []
 
 
-def change_by_edit(state: State, job: JobRecord, edit: str) -> ApprovalChange:
+def change_by_edit(state: StateView, job: JobRecord, edit: str) -> ApprovalChange:
     """Describes an edit that the job is about to get, with any others that await approval."""
     request = state.approvals.get(job.approval_id or 0)
     before = (
@@ -159,7 +160,7 @@ def open_request(
     job.status, job.approval_id, job.waiting_since = Status.BLOCKED, approval.id, None
 
 
-def question_about(state: State, job: JobRecord) -> Question | None:
+def question_about(state: StateView, job: JobRecord) -> Question | None:
     """Returns what is asked for this job or, if it is in a sweep, for all that sweep's jobs."""
     jobs = state.unfinished_in(job.group_id) if job.group_id else [state.jobs.get(job.id, job)]
     requests = [request for each in jobs if (request := state.approvals.get(each.approval_id or 0))]
@@ -184,7 +185,7 @@ def why_blocked(reason: str, level: Level, asked: str, reference: str | None) ->
     return Reason(ReasonCode.APPROVAL, message, remedy=remedy)
 
 
-def find(state: State, approval_id: int) -> Approval:
+def find(state: StateView, approval_id: int) -> Approval:
     found = state.approvals.get(approval_id) or state.changes.approvals.get(approval_id)
     if found is None and 0 < approval_id < 2**62:
         with state.store.read() as reader:
@@ -194,7 +195,7 @@ def find(state: State, approval_id: int) -> Approval:
     return found
 
 
-def job_awaiting(state: State, _: User, approval_id: int) -> JobRecord | None:
+def job_awaiting(state: StateView, _: User, approval_id: int) -> JobRecord | None:
     """Returns the job of a request, if that is still open."""
     request = state.approvals.get(approval_id)
     return state.jobs[request.job_id] if request else None
@@ -282,7 +283,9 @@ def _what_changed(job: JobRecord, request: Approval) -> str:
     )
 
 
-def _refuse_if_unread(state: State, group: GroupRef, question: Question, as_of: int | None) -> None:
+def _refuse_if_unread(
+    state: StateView, group: GroupRef, question: Question, as_of: int | None
+) -> None:
     """Refuses to approve a sweep that has changed since the approver read request `as_of`."""
     if as_of is not None and find(state, as_of).group_id != group.id:
         raise Invalid(f"request {as_of} is not one of {group.id}")
@@ -358,7 +361,9 @@ def demand_of(job: JobRecord) -> str:
     return Demand.of(job.spec).describe()
 
 
-def _pending_request(state: State, caller: User, approval_id: int) -> tuple[Approval, JobRecord]:
+def _pending_request(
+    state: StateView, caller: User, approval_id: int
+) -> tuple[Approval, JobRecord]:
     """Returns a request and its job, or refuses if the caller cannot answer it now."""
     approval = find(state, approval_id)
     require_role(caller, approval.approver_level, f"answering request {approval_id}")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.permissions import may_read, may_read_of, readable, visibility_scope
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
@@ -25,7 +25,7 @@ _MOST_CANDIDATES = 50
 _Matches = dict[str, JobSummary]
 
 
-def resolve(state: State, caller: User, reference: str) -> JobRecord | GroupRef:
+def resolve(state: StateView, caller: User, reference: str) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, if the caller may read it."""
     found = _find(state, caller, reference)
     if isinstance(found, JobRecord):
@@ -35,7 +35,7 @@ def resolve(state: State, caller: User, reference: str) -> JobRecord | GroupRef:
     return found
 
 
-def resolve_job(state: State, caller: User, reference: str) -> JobRecord:
+def resolve_job(state: StateView, caller: User, reference: str) -> JobRecord:
     found = resolve(state, caller, reference)
     if isinstance(found, GroupRef):
         raise Invalid(
@@ -45,7 +45,7 @@ def resolve_job(state: State, caller: User, reference: str) -> JobRecord:
     return found
 
 
-def resolve_group(state: State, caller: User, reference: str) -> GroupRef:
+def resolve_group(state: StateView, caller: User, reference: str) -> GroupRef:
     found = resolve(state, caller, reference)
     if isinstance(found, JobRecord):
         its_own = f"; its group is {found.group_id}" if found.group_id else ""
@@ -53,7 +53,7 @@ def resolve_group(state: State, caller: User, reference: str) -> GroupRef:
     return found
 
 
-def id_to_follow(state: State, caller: User, reference: str) -> str:
+def id_to_follow(state: StateView, caller: User, reference: str) -> str:
     """Returns the id that `--after` means: that of any visible job or group, kept or deleted."""
     if matches := _search_history(state, caller, reference):
         return _only(reference, matches)
@@ -65,7 +65,7 @@ def id_to_follow(state: State, caller: User, reference: str) -> str:
     raise NotFound(f"there is no job {quote(reference)} to follow")
 
 
-def id_to_await(state: State, caller: User, reference: str) -> str:
+def id_to_await(state: StateView, caller: User, reference: str) -> str:
     """Returns the id that `--after` would mean, if the caller may look into that job or group."""
     if not (matches := _search_history(state, caller, reference)):
         return resolve(state, caller, reference).id  # raises the same refusal as other commands
@@ -74,7 +74,7 @@ def id_to_await(state: State, caller: User, reference: str) -> str:
     return found
 
 
-def _search_history(state: State, caller: User, reference: str) -> _Matches:
+def _search_history(state: StateView, caller: User, reference: str) -> _Matches:
     """Returns what a reference may mean, alike for kept and for deleted jobs."""
     if not _may_be_reference(reference):
         return {}
@@ -89,7 +89,7 @@ def _search_history(state: State, caller: User, reference: str) -> _Matches:
     return {}
 
 
-def _find(state: State, caller: User, reference: str) -> JobRecord | GroupRef:
+def _find(state: StateView, caller: User, reference: str) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, unless that has been deleted."""
     if job := state.jobs.get(reference):
         return job
@@ -113,7 +113,7 @@ def _may_be_reference(text: str) -> bool:
     return 0 < len(text) <= MAX_NAME_LENGTH and "\0" not in text
 
 
-def _scopes(state: State, caller: User) -> tuple[JobFilter, JobFilter]:
+def _scopes(state: StateView, caller: User) -> tuple[JobFilter, JobFilter]:
     """Returns where to search. People give their jobs the same names, so one's own come first."""
     return JobFilter(user_id=caller.id), JobFilter(within=visibility_scope(caller, state.settings))
 

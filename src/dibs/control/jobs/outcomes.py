@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
 from dibs.model.people import User
 from dibs.model.states import Outcome, Status
@@ -63,7 +64,7 @@ def group_result(reader: Reader, group_id: str) -> GroupResult:
     return GroupResult(group_id, counts, sum(erased.values()))
 
 
-async def unreported(state: State, caller: User, read: Read) -> Unreported:
+async def unreported(state: StateView, caller: User, read: Read) -> Unreported:
     """Returns the caller's unfinished jobs, and the failures of their current stretch of work.
 
     The stretch begins a day ago, or earlier with any job that was unfinished within that day.

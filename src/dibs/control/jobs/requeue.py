@@ -8,6 +8,7 @@ from dibs.control.nodes.node_status import why_unreachable
 from dibs.control.permissions import changeable
 from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits
+from dibs.control.state.view import StateView
 from dibs.model.accounting import BudgetAction
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import WrongState
@@ -58,7 +59,7 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
     return job
 
 
-def may_requeue(state: State, caller: User, job: JobRecord) -> bool:
+def may_requeue(state: StateView, caller: User, job: JobRecord) -> bool:
     """Whether a requeue without force would stop the job."""
     attempt = job.running_attempt
     if attempt is None or attempt.stopping:
@@ -66,7 +67,7 @@ def may_requeue(state: State, caller: User, job: JobRecord) -> bool:
     return not (ranks_to_give_up(state, job) or _refusal(state, caller, job))
 
 
-def ranks_to_give_up(state: State, job: JobRecord) -> list[int]:
+def ranks_to_give_up(state: StateView, job: JobRecord) -> list[int]:
     """Returns the ranks that no stop can reach, less the fenced ones, which end by themselves."""
     if (attempt := job.running_attempt) is None:
         return []
@@ -79,7 +80,7 @@ def ranks_to_give_up(state: State, job: JobRecord) -> list[int]:
     ]
 
 
-def _refusal(state: State, caller: User, job: JobRecord) -> str | None:
+def _refusal(state: StateView, caller: User, job: JobRecord) -> str | None:
     """Returns why the caller may not requeue a job that can be reached, if they may not."""
     attempt = job.attempts[-1]
     if attempt.stopping not in (None, Outcome.REQUEUED):

@@ -2,13 +2,14 @@
 
 from dibs.control.jobs.actions import change_hold
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.text import plural
 
 
-def why_held(state: State, job: JobRecord) -> Reason | None:
+def why_held(state: StateView, job: JobRecord) -> Reason | None:
     """Returns the reason to show for a job that is held since a restore."""
     if not (job.held and (cause := state.restore_holds.get(job.id))):
         return None

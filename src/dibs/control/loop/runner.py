@@ -10,6 +10,8 @@ from dibs.backends.protocol import Backends
 from dibs.control.loop.controller import Command, Controller
 from dibs.control.state.clock import Clock
 from dibs.control.state.live import State
+from dibs.control.state.outbox import Lane
+from dibs.control.state.view import StateView
 from dibs.model.backend_messages import Report
 from dibs.model.errors import DatabaseAway, Unavailable
 from dibs.store import Store
@@ -39,20 +41,26 @@ class ControlLoop:
         self._turn_is_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
-        self.after_turn: list[Callable[[State], None]] = []  # given what is committed
+        self.after_turn: list[Callable[[StateView], None]] = []  # given what is committed
         self.store = store
         self.backends = make_backends(self._report)
         self._controller = Controller(store, self.backends, clock, configured)
         self.counters = self._controller.counters
 
     @property
-    def state(self) -> State:
+    def state(self) -> StateView:
         """The committed state, to read. Changes go through `do`."""
         return self._controller.state
 
     @property
     def version(self) -> int:
         return self._controller.version
+
+    def take_changed_lanes(self) -> set[Lane]:
+        """Returns the outbox's lanes that have changed since the last call."""
+        outbox = self._controller.state.outbox
+        lanes, outbox.changed_lanes = outbox.changed_lanes, set()
+        return lanes
 
     def require_ready(self) -> None:
         """Raises unless the server can commit. Anyone may ask, so the cause stays in the log."""

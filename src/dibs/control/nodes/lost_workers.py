@@ -10,6 +10,7 @@ from dibs.control.execution import attempts, silence
 from dibs.control.state.effects import DisconnectWorker
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.job import JobRecord, live_refs
 from dibs.model.node import Place
@@ -72,7 +73,7 @@ def retire_if_done(state: State, name: str) -> None:
             state.effects.append(DisconnectWorker(worker.id, None, dismissal))
 
 
-def replicas_on(state: State, worker: Worker) -> Iterator[tuple[JobRecord, AttemptRef]]:
+def replicas_on(state: StateView, worker: Worker) -> Iterator[tuple[JobRecord, AttemptRef]]:
     """Yields the replicas on the worker that have not ended, each with its job."""
     for job in (state.jobs[job_id] for job_id in state.scheduler.jobs_on(worker.name)):
         for ref in live_refs(job, job.attempts[-1]):

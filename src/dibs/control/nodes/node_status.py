@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dibs.control.execution.silence import way_out
 from dibs.control.permissions import may_see
 from dibs.control.policy.redaction import Redactor
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid
 from dibs.model.job import JobRecord, Replica
 from dibs.model.machines import machine_id
@@ -41,14 +41,14 @@ class NodeOverview(Struct, frozen=True):
     machine_id: str | None = None
 
 
-def all_nodes(state: State, caller: User) -> list[NodeOverview]:
+def all_nodes(state: StateView, caller: User) -> list[NodeOverview]:
     """Returns every node, the server's own first, including workers that have yet to join."""
     others = (node for node in state.scheduler.nodes.values() if node.place is not Place.WORKER)
     found = [_report(state, caller, node, None) for node in others]
     return sorted([*found, *workers(state, caller, None)], key=lambda each: not each.node.local)
 
 
-def workers(state: State, caller: User, status: str | None) -> list[NodeOverview]:
+def workers(state: StateView, caller: User, status: str | None) -> list[NodeOverview]:
     if status and status not in list(WorkerStatus):
         raise Invalid(f"there is no status {quote(status)}; use {', '.join(WorkerStatus)}")
     known = sorted((w for w in state.workers.values() if not w.removed), key=lambda w: w.created_at)
@@ -56,22 +56,22 @@ def workers(state: State, caller: User, status: str | None) -> list[NodeOverview
     return [each for each in found if not status or each.status == status]
 
 
-def of_worker(state: State, caller: User, worker: Worker) -> NodeOverview:
+def of_worker(state: StateView, caller: User, worker: Worker) -> NodeOverview:
     node = state.scheduler.nodes.get(worker.name) or Node(
         name=worker.name, labels=worker.labels, shared_fs=False
     )
     return _report(state, caller, node, worker)
 
 
-def count_workers(state: State, _: User) -> Counter[WorkerStatus]:
+def count_workers(state: StateView, _: User) -> Counter[WorkerStatus]:
     return Counter(_status(state, w.name, w) for w in state.workers.values() if not w.removed)
 
 
-def local_gpus(state: State, caller: User) -> list[Gpu]:
+def local_gpus(state: StateView, caller: User) -> list[Gpu]:
     return _gpus(state, caller, state.fleet.local)
 
 
-def gpus_of(state: State, caller: User, job: JobRecord) -> list[Gpu]:
+def gpus_of(state: StateView, caller: User, job: JobRecord) -> list[Gpu]:
     """Returns the GPUs of the job's latest attempt, as far as their nodes still have them."""
     found: list[Gpu] = []
     for replica in job.attempts[-1].parts:
@@ -81,7 +81,7 @@ def gpus_of(state: State, caller: User, job: JobRecord) -> list[Gpu]:
     return found
 
 
-def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str | None, bool]:
+def describe_first(state: StateView, _: User, nodes: tuple[str, ...]) -> tuple[str | None, bool]:
     """Returns the id of the first node's worker, if any, and whether its GPUs are simulated."""
     name = nodes[0] if nodes else state.fleet.local.name
     worker, node = state.fleet.worker_named(name), state.scheduler.nodes.get(name)
@@ -89,7 +89,7 @@ def describe_first(state: State, _: User, nodes: tuple[str, ...]) -> tuple[str |
     return worker.id if worker else None, any(device.simulated for device in devices)
 
 
-def why_job_unreachable(state: State, job: JobRecord) -> str | None:
+def why_job_unreachable(state: StateView, job: JobRecord) -> str | None:
     """Returns why a running job's log and end cannot reach the server now, if they cannot."""
     if (attempt := job.running_attempt) is None:
         return None
@@ -99,7 +99,7 @@ def why_job_unreachable(state: State, job: JobRecord) -> str | None:
     return None
 
 
-def why_unreachable(state: State, replica: Replica) -> str | None:
+def why_unreachable(state: StateView, replica: Replica) -> str | None:
     """Returns why the server cannot reach a replica now, if it cannot."""
     if place := state.foreign_attempts.get(replica.handle):
         return f"only the server on {place['host']} that started it can see it, once that is active"
@@ -122,7 +122,7 @@ def why_unreachable(state: State, replica: Replica) -> str | None:
     )
 
 
-def _report(state: State, caller: User, node: Node, worker: Worker | None) -> NodeOverview:
+def _report(state: StateView, caller: User, node: Node, worker: Worker | None) -> NodeOverview:
     jobs, redactor = state.scheduler.jobs_on(node.name), Redactor(state, caller)
     return NodeOverview(
         replace(node, closed=redactor.text(node.closed)),
@@ -136,7 +136,7 @@ def _report(state: State, caller: User, node: Node, worker: Worker | None) -> No
     )
 
 
-def _machine_id(state: State, node: Node, worker: Worker | None) -> str | None:
+def _machine_id(state: StateView, node: Node, worker: Worker | None) -> str | None:
     if node.local:
         return machine_id(state.clock.boot, state.backends.local.node.name)
     if worker and worker.facts and worker.node:
@@ -144,7 +144,7 @@ def _machine_id(state: State, node: Node, worker: Worker | None) -> str | None:
     return None
 
 
-def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
+def _status(state: StateView, name: str, worker: Worker | None) -> WorkerStatus:
     busy = bool(state.scheduler.jobs_on(name))
     if worker is None and state.scheduler.nodes[name].closed:
         return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
@@ -159,12 +159,12 @@ def _status(state: State, name: str, worker: Worker | None) -> WorkerStatus:
     return WorkerStatus.BUSY if busy else WorkerStatus.IDLE
 
 
-def _is_silent(state: State, name: str) -> bool:
+def _is_silent(state: StateView, name: str) -> bool:
     attempts = (state.jobs[job_id].attempts[-1] for job_id in state.scheduler.jobs_on(name))
     return any(p.silent and p.node == name for attempt in attempts for p in attempt.parts)
 
 
-def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
+def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:
     holders, worker = state.scheduler.gpu_holders(node.name), state.fleet.worker_named(node.name)
     use = state.backends.workers.presence(worker.id).use if worker else {}
     samples = state.backends.local.gpu_use if node.local else use
@@ -176,5 +176,5 @@ def _gpus(state: State, caller: User, node: Node) -> list[Gpu]:
     ]
 
 
-def _is_visible(state: State, caller: User, job_id: str) -> bool:
+def _is_visible(state: StateView, caller: User, job_id: str) -> bool:
     return may_see(caller, state.jobs[job_id], state.settings)

@@ -9,6 +9,7 @@ from dibs.control.nodes import lost_workers
 from dibs.control.people.tokens import digest_of
 from dibs.control.state.effects import DisconnectWorker
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.node import Place
 from dibs.model.people import User, check_handle
@@ -24,7 +25,7 @@ class NewWorker(Struct, forbid_unknown_fields=True):
     labels: dict[str, str] | None = None
 
 
-def _find(state: State, reference: str) -> Worker:
+def _find(state: StateView, reference: str) -> Worker:
     """Returns the worker with that id or name."""
     worker = state.workers.get(reference) or state.fleet.worker_named(reference)
     if worker is None or worker.removed:

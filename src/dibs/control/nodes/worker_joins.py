@@ -12,6 +12,7 @@ from dibs.control.state.effects import DisconnectWorker, WelcomeWorker
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
+from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
 from dibs.model.job import SYSTEM, JobRecord, ref_to
@@ -56,7 +57,7 @@ def join(state: State, worker: Worker | None, report: WorkerJoined) -> None:
     return retire_if_done(state, name)
 
 
-def _name_for(state: State, worker: Worker, wanted: str | None, busy: bool) -> str:
+def _name_for(state: StateView, worker: Worker, wanted: str | None, busy: bool) -> str:
     """Returns a joining worker's name. A busy one keeps its old name, since attempts use it."""
     if wanted in (None, worker.name) or busy:
         return worker.name

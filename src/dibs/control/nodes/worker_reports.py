@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dibs.control.nodes import lost_workers, worker_joins
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import kind_of
+from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.text import printable
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
@@ -41,7 +42,7 @@ def replica_ended(state: State, report: AttemptEnded) -> None:
     state.fleet.store(worker)
 
 
-def _after_launch_failure(state: State, worker: Worker, report: AttemptEnded) -> Worker:
+def _after_launch_failure(state: StateView, worker: Worker, report: AttemptEnded) -> Worker:
     """Returns the worker with the failure counted, and drained if too many came in a row.
 
     If the failed jobs are of only a few kinds, it is drained of only those kinds.

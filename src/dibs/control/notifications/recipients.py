@@ -14,6 +14,7 @@ from dibs.control.policy.redaction import Redactor
 from dibs.control.state.job_errors import is_outage, log_cause
 from dibs.control.state.live import State
 from dibs.control.state.outbox import Lane, lane_of, merged
+from dibs.control.state.view import StateView
 from dibs.model.job import SYSTEM, Event, JobFilter, JobRecord
 from dibs.model.notifications import SILENT, Destination, Message, Notice, Topic, scheme_of
 from dibs.model.states import Status
@@ -112,13 +113,13 @@ def _recording_errors(state: State, job: JobRecord) -> Iterator[None]:
         state.record(job, "error", SYSTEM, log_cause(job.id, "write a message about", error))
 
 
-def _for_owner(state: State, job: JobRecord, event: Event) -> Event:
+def _for_owner(state: StateView, job: JobRecord, event: Event) -> Event:
     """Returns the event, redacted for the job's owner."""
     return Redactor(state, state.directory.user(job.user_id)).event(event)
 
 
 class _Recipients:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: StateView) -> None:
         self._state = state
         self._urls: dict[str, tuple[str, ...]] = {}  # by the payload's digest
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dibs.control.jobs.approvals import Question, demand_of
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.job import Event, JobRecord
 from dibs.model.notifications import LogRef, Notice, Topic
 from dibs.model.states import Status
@@ -49,7 +49,7 @@ def group_evicted(job: JobRecord, event: Event) -> Notice:
     return _notice(Topic.EVICTED, title, lines)
 
 
-def summary(state: State, last: JobRecord) -> Notice:
+def summary(state: StateView, last: JobRecord) -> Notice:
     """Returns the summary of a group whose jobs have all ended, with `last` the last of them."""
     assert last.group_id
     statuses = state.members_of(last.group_id)

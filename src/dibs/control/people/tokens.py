@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dibs.control.people import trust_checks
 from dibs.control.permissions import require_role
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.people import Level, Token, User
 from dibs.model.text import check_name
@@ -64,7 +65,7 @@ def create(
     return token, user, secret
 
 
-def list_tokens(state: State, caller: User, name: str | None) -> list[tuple[Token, User]]:
+def list_tokens(state: StateView, caller: User, name: str | None) -> list[tuple[Token, User]]:
     """Returns a user's tokens, each with its user. An admin who names nobody gets everyone's."""
     only = None if name is None and caller.level is Level.ADMIN else _subject(state, caller, name)
     chosen = (token for token in _tokens(state) if only is None or token.user_id == only.id)
@@ -135,13 +136,13 @@ def _store(
     return state.directory.tokens.put(digest, token)
 
 
-def _tokens(state: State) -> list[Token]:
+def _tokens(state: StateView) -> list[Token]:
     """Returns the tokens that are not sessions, oldest first."""
     found = (token for token in state.directory.tokens.values() if not token.session_of)
     return sorted(found, key=lambda token: token.id)
 
 
-def _subject(state: State, caller: User, name: str | None) -> User:
+def _subject(state: StateView, caller: User, name: str | None) -> User:
     """Returns the user `name`, or else the caller. Only an admin may name someone else."""
     if name is None or name == caller.name:
         return caller

@@ -6,7 +6,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobSpec
 from dibs.model.node import Node
@@ -36,7 +36,7 @@ def with_editor(
     return replace(draft, spec=replace(new, editors=(*new.editors, caller.id)))
 
 
-def check_settings(state: State, caller: User, values: Mapping[str, object]) -> None:
+def check_settings(state: StateView, caller: User, values: Mapping[str, object]) -> None:
     """Refuses new values of settings, or None for a reset, that the caller may not give."""
     owner = state.directory.owner
     for name, value in values.items():
@@ -53,7 +53,7 @@ def check_settings(state: State, caller: User, values: Mapping[str, object]) -> 
             refuse_acting_as(state, caller, owner, f"change {name}, which other people's jobs run")
 
 
-def refuse_acting_as(state: State, caller: User, user: User, action: str) -> None:
+def refuse_acting_as(state: StateView, caller: User, user: User, action: str) -> None:
     """Refuses an action that gives the caller a user's rights, where a node trusts only the user.
 
     The user may be one who is about to be added, or linked to another Unix account.

@@ -5,6 +5,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from dibs import accounts
 from dibs.control.people import tokens, trust_checks
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.accounting import BudgetScope
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import OWNER_ID, Team, User, check_handle, read_level
@@ -29,7 +30,7 @@ class UserChange(Struct, forbid_unknown_fields=True):
     disabled: bool | UnsetType = UNSET
 
 
-def list_users(state: State, _: User) -> list[User]:
+def list_users(state: StateView, _: User) -> list[User]:
     return state.directory.everyone()
 
 
@@ -75,7 +76,7 @@ def change_user(
     return user, _store(state, caller, user)
 
 
-def list_teams(state: State, _: User) -> list[tuple[Team, list[str]]]:
+def list_teams(state: StateView, _: User) -> list[tuple[Team, list[str]]]:
     return [(team, _members(state, name)) for name, team in sorted(state.directory.teams.items())]
 
 
@@ -108,7 +109,7 @@ def delete_team(state: State, caller: User, name: str) -> None:
     state.audit(caller, "team.delete", name)
 
 
-def _check_team_name(state: State, name: str) -> None:
+def _check_team_name(state: StateView, name: str) -> None:
     """Refuses a new team whose name differs from another's only in case.
 
     A team made by such a typo would be outside the real team's budget.
@@ -121,7 +122,7 @@ def _check_team_name(state: State, name: str) -> None:
             raise Invalid(f"there is no team {quote(name)}; did you mean {quote(other)}?")
 
 
-def _check_links(state: State, user: User, before: User | None) -> None:
+def _check_links(state: StateView, user: User, before: User | None) -> None:
     """Checks the team and the Unix account that a user is linked to."""
     if user.team is not None:
         _check_team_name(state, user.team)
@@ -164,7 +165,7 @@ def _store(state: State, caller: User, user: User) -> list[str]:
     return [] if user.disabled else warnings
 
 
-def _members(state: State, team: str) -> list[str]:
+def _members(state: StateView, team: str) -> list[str]:
     return [user.name for user in state.directory.everyone() if user.team == team]
 
 

@@ -12,6 +12,7 @@ from msgspec import UNSET, Struct, UnsetType, structs
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.spending import fits
+from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalReason, Rule, RuleCondition
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.demand import Demand, describe_gpu_hours
@@ -53,7 +54,7 @@ class _Size(Struct):
     usd: float = 0.0
 
 
-def list_rules(state: State, _: User | None = None) -> list[Rule]:
+def list_rules(state: StateView, _: User | None = None) -> list[Rule]:
     return sorted(state.rules.values(), key=trying_order)
 
 
@@ -62,7 +63,7 @@ def trying_order(rule: Rule) -> tuple[bool, int, int]:
     return rule.required_approver_level is not Level.ADMIN, -rule.priority, rule.id
 
 
-def find_rule(state: State, _: User, rule_id: int) -> Rule:
+def find_rule(state: StateView, _: User, rule_id: int) -> Rule:
     if (rule := state.rules.get(str(rule_id))) is None:
         raise NotFound(f"there is no rule {rule_id}; `dibs approval rules` shows them")
     return rule
@@ -93,7 +94,9 @@ def delete_rule(state: State, caller: User, rule_id: int) -> Rule:
     return rule
 
 
-def matches(state: State, owner: User, jobs: Sequence[JobRecord]) -> list[tuple[Rule, str] | None]:
+def matches(
+    state: StateView, owner: User, jobs: Sequence[JobRecord]
+) -> list[tuple[Rule, str] | None]:
     """Returns for each job the strictest rule that it matches, if any, with the reason."""
     rules = _rules_for(state, owner)
     needs_sizes = any(rule.condition in _BY_SIZE for rule in rules)
@@ -110,7 +113,7 @@ def matches(state: State, owner: User, jobs: Sequence[JobRecord]) -> list[tuple[
 
 
 def daily_limit_grounds(
-    state: State, owner: User, jobs: Sequence[JobRecord], new: int
+    state: StateView, owner: User, jobs: Sequence[JobRecord], new: int
 ) -> list[list[ApprovalReason]]:
     """Returns for each job the daily limits that it exceeds, counting these jobs as the latest.
 
@@ -148,7 +151,7 @@ def _store(state: State, rule: Rule) -> Rule:
     return rule
 
 
-def _sizes(state: State, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
+def _sizes(state: StateView, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
     """Returns the size of each lone job and each whole sweep, so that splitting evades no rule."""
     groups = {job.group_id for job in jobs if job.group_id}
     members = {job.id: job for group_id in groups for job in state.unfinished_in(group_id)}
@@ -160,7 +163,7 @@ def _sizes(state: State, jobs: Sequence[JobRecord]) -> dict[str, _Size]:
     return sizes
 
 
-def _rules_for(state: State, owner: User) -> list[Rule]:
+def _rules_for(state: StateView, owner: User) -> list[Rule]:
     return [
         rule
         for rule in list_rules(state)
@@ -178,7 +181,7 @@ def _reason(rule: Rule, how: str) -> str:
 
 
 def _how_it_matches(
-    state: State, rule: Rule, owner: User, job: JobRecord, size: _Size
+    state: StateView, rule: Rule, owner: User, job: JobRecord, size: _Size
 ) -> str | None:
     spec, threshold = job.spec, rule.threshold
     whose = "its sweep's" if job.group_id else "its"
@@ -208,12 +211,12 @@ def _how_it_matches(
     return None
 
 
-def _has_had_job_admitted(state: State, user: User, provider: str | None) -> bool:
+def _has_had_job_admitted(state: StateView, user: User, provider: str | None) -> bool:
     providers = [provider] if provider else [LOCAL, REPLICATE]
     return any(f"{user.id} {each}" in state.directory.admitted_before for each in providers)
 
 
-def _hardware(state: State, job: JobRecord) -> list[str]:
+def _hardware(state: StateView, job: JobRecord) -> list[str]:
     """Returns every name of the hardware that the job could get, so "any GPU" evades no rule."""
     request = job.spec.request
     if job.spec.cloud:
@@ -231,7 +234,7 @@ def _name_matches(name: str, pattern: str) -> bool:
     return bool(re.search(pattern, name)) if _is_regex(pattern) else fnmatchcase(name, pattern)
 
 
-def _submitted_in_last_day(state: State, owner: User) -> int:
+def _submitted_in_last_day(state: StateView, owner: User) -> int:
     uncommitted = sum(count for user, _, count in state.changes.submissions if user == owner.id)
     with state.store.read() as reader:
         return uncommitted + reader.jobs_submitted(owner.id, state.clock.wall() - DAY_SECONDS)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
 from dibs.control.state.spending import estimate, fits, least_seconds, rate, seconds_within
+from dibs.control.state.view import StateView
 from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Period, Unit
 from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
 from dibs.model.job import JobRecord
@@ -50,7 +51,7 @@ class Balance(Struct, frozen=True):
     warnings: list[str] = []
 
 
-def balances(state: State, caller: User) -> list[Balance]:
+def balances(state: StateView, caller: User) -> list[Balance]:
     """Returns the budgets' balances. A caller below lead gets only those that bind them."""
     own = {(BudgetScope.USER, caller.name), (BudgetScope.TEAM, caller.team)}
     budgets = sorted(state.spending.budgets.values(), key=lambda budget: budget.id)
@@ -109,7 +110,7 @@ def delete_budget(state: State, caller: User, budget_id: int) -> None:
     state.audit(caller, "budget.delete", f"budget {budget_id}", budget.describe())
 
 
-def screen(state: State, jobs: Sequence[JobRecord]) -> tuple[list[str | None], list[str]]:
+def screen(state: StateView, jobs: Sequence[JobRecord]) -> tuple[list[str | None], list[str]]:
     """Refuses jobs that a blocking budget has no room for. The jobs must not be counted yet.
 
     Returns why each job needs approval, if it does, and warnings. It runs in the turn that admits
@@ -142,7 +143,7 @@ def screen(state: State, jobs: Sequence[JobRecord]) -> tuple[list[str | None], l
 
 
 def screen_extension(
-    state: State, job: JobRecord, longer: JobRecord
+    state: StateView, job: JobRecord, longer: JobRecord
 ) -> tuple[str | None, list[str]]:
     """Refuses a longer time limit for a running job, if a blocking budget has no room for it.
 
@@ -175,7 +176,7 @@ def screen_extension(
     return need, warnings
 
 
-def start_blocker(state: State, job: JobRecord) -> Reason | None:
+def start_blocker(state: StateView, job: JobRecord) -> Reason | None:
     """Returns why a blocking budget keeps the job from starting now, if one does.
 
     Since the job was admitted, a budget may have been lowered, or other jobs may have overrun.
@@ -196,7 +197,7 @@ def start_blocker(state: State, job: JobRecord) -> Reason | None:
 
 
 def _blocker_for_sharers(
-    state: State, job: JobRecord, budget: Budget, seconds: float, needed: float
+    state: StateView, job: JobRecord, budget: Budget, seconds: float, needed: float
 ) -> Reason | None:
     """Returns a reason if taking `needed`, to run `seconds` more, would cut another job short.
 
@@ -222,13 +223,13 @@ def _blocker_for_sharers(
     return Reason(ReasonCode.BUDGET, message, blockers=ids, remedy=remedy)
 
 
-def _find(state: State, budget_id: int) -> Budget:
+def _find(state: StateView, budget_id: int) -> Budget:
     if (budget := state.spending.budgets.get(str(budget_id))) is None:
         raise NotFound(f"there is no budget {budget_id}; `dibs budget list` shows their numbers")
     return budget
 
 
-def _warn_of_unlimited(state: State, budget: Budget) -> list[str]:
+def _warn_of_unlimited(state: StateView, budget: Budget) -> list[str]:
     """Warns an admin of the running jobs that a new blocking budget will not stop."""
     if budget.action is not BudgetAction.BLOCK or budget.unit is not Unit.GPU_HOURS:
         return []
@@ -242,7 +243,7 @@ def _warn_of_unlimited(state: State, budget: Budget) -> list[str]:
 
 
 def _warn_of_limits(
-    state: State, jobs: Sequence[JobRecord], left: dict[Budget, float]
+    state: StateView, jobs: Sequence[JobRecord], left: dict[Budget, float]
 ) -> list[str]:
     """Tells the owner what limit their jobs that have none will get, with `left` to share."""
     if not (unlimited := [job for job in jobs if job.spec.gpus and not job.spec.own_time_limit]):
@@ -263,7 +264,7 @@ def _warn_of_limits(
     ]
 
 
-def _name_fixed_holders(state: State, job: JobRecord, budget: Budget) -> str:
+def _name_fixed_holders(state: StateView, job: JobRecord, budget: Budget) -> str:
     """Names the jobs that keep a part of the budget, having got it as a limit that cannot move."""
     spending = state.spending
     under = (each for each in spending.limited.values() if budget in spending.blocking(each))
@@ -274,7 +275,7 @@ def _name_fixed_holders(state: State, job: JobRecord, budget: Budget) -> str:
     return f" ({holders} got its room as a time limit, and holds that until it ends)"
 
 
-def _balance(state: State, budget: Budget) -> Balance:
+def _balance(state: StateView, budget: Budget) -> Balance:
     spending = state.spending
     reserved = spending.running(budget) + spending.pending(budget)
     return Balance(budget, spending.used(budget), reserved, budget.per.around(state.clock.wall()))
@@ -296,7 +297,9 @@ def _shortfall(job: JobRecord, budget: Budget, room: float) -> str:
     )
 
 
-def _shortfall_of_all(state: State, jobs: Sequence[JobRecord], budget: Budget, fitting: int) -> str:
+def _shortfall_of_all(
+    state: StateView, jobs: Sequence[JobRecord], budget: Budget, fitting: int
+) -> str:
     unit, left = budget.unit, math.floor((state.spending.left(budget) + 1e-6) * 100) / 100
     total = unit.describe(sum(estimate(job, budget) for job in jobs))
     return (

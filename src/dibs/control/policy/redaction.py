@@ -11,7 +11,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dibs.control.permissions import sees_jobs_of, visibility_scope
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.job import GROUP_PREFIX, SYSTEM, Event, JobRecord
 from dibs.model.people import User
 from dibs.model.reasons import Reason
@@ -30,7 +30,7 @@ Text = TypeVar("Text", str, str | None)
 class Redactor:
     """Redacts for one reader. Make one for each reply, since it remembers what it has looked up."""
 
-    def __init__(self, state: State, reader: User) -> None:
+    def __init__(self, state: StateView, reader: User) -> None:
         self._state, self._reader = state, reader
         self._is_restricted = visibility_scope(reader, state.settings) is not None
         self._hidden: dict[str, bool] = {}
@@ -81,7 +81,7 @@ class Redactor:
         return f"{'job' if len(shown) == 1 else 'jobs'} {', '.join(shown)} and {others}"
 
 
-def find_even_deleted(state: State, job_id: str) -> JobRecord | JobSummary | None:
+def find_even_deleted(state: StateView, job_id: str) -> JobRecord | JobSummary | None:
     """Returns the job or, if it has been deleted, the summary that its tombstone keeps."""
     if job := state.find(job_id):
         return job

@@ -7,6 +7,7 @@ from dibs.control.policy import budgets
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import start_check_key
+from dibs.control.state.view import StateView
 from dibs.model.job import JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
@@ -17,7 +18,7 @@ NO_PROVIDER = (
 )
 
 
-def account_blocker(state: State, job: JobRecord) -> Reason | None:
+def account_blocker(state: StateView, job: JobRecord) -> Reason | None:
     """Returns a reason if the owner has no Unix account. Pods and cloud jobs need none."""
     directory = state.directory
     owner = directory.user(job.user_id)
@@ -38,14 +39,14 @@ def start_blocker(state: State, job: JobRecord) -> Reason | None:
     return lasting_blocker(state, job) or _full_disk(state) or budgets.start_blocker(state, job)
 
 
-def _full_disk(state: State) -> Reason | None:
+def _full_disk(state: StateView) -> Reason | None:
     if state.backends.files.has_room_for_a_log():
         return None
     remedy = "remove files there, or old jobs: dibs purge --older-than 30d"
     return Reason(ReasonCode.DISK_FULL, "the server's disk has no room for its log", remedy=remedy)
 
 
-def lasting_blocker(state: State, job: JobRecord) -> Reason | None:
+def lasting_blocker(state: StateView, job: JobRecord) -> Reason | None:
     """Returns why the job may not start, if that is a reason that no other job's end would lift."""
     if state.directory.user(job.user_id).disabled:
         remedy = f"an admin can run: dibs user enable {job.user}"

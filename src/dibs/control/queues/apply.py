@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from dibs.control.queues.cluster_sync import refuse_local_change
 from dibs.control.queues.tree_warnings import warnings_about
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import User
@@ -24,7 +25,7 @@ class Application(Struct):
     warnings: list[str]
 
 
-def check_manifests(state: State, manifests: Manifests, only_new: bool) -> Application:
+def check_manifests(state: StateView, manifests: Manifests, only_new: bool) -> Application:
     """Returns what applying the manifests would do, or refuses them. It changes nothing."""
     before, tree, results = state.queues, dict(state.queues), {}
     for name, queue in manifests.queues.items():

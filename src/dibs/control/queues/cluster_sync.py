@@ -10,6 +10,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.accounting import AuditEntry
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.queue import BUILT_IN, Queue, QueueState, SyncedQueues, Tree, lineage
@@ -22,13 +23,13 @@ log = logging.getLogger(__name__)
 _ACTOR = "kubernetes"
 
 
-def why_unknown(state: State) -> str | None:
+def why_unknown(state: StateView) -> str | None:
     """Returns why the cluster's queues cannot be read now, if they are synced and cannot."""
     source = _source(state)
     return source.away if source else None
 
 
-def refuse_local_change(state: State) -> None:
+def refuse_local_change(state: StateView) -> None:
     if _source(state):
         raise WrongState(
             "this server takes its queues from the cluster (--sync-queues); change the Queue "
@@ -36,7 +37,7 @@ def refuse_local_change(state: State) -> None:
         )
 
 
-def refuse_if_left_out(state: State, name: str) -> None:
+def refuse_if_left_out(state: StateView, name: str) -> None:
     if name not in state.queues and (trouble := state.queue_sync.troubles.get(name)):
         raise NotFound(f"the cluster's Queue {quote(name)} is left out: {trouble}")
 
@@ -61,7 +62,7 @@ def follow(state: State) -> None:
     state.set_queues(tree)
 
 
-def _source(state: State) -> SyncedQueues | None:
+def _source(state: StateView) -> SyncedQueues | None:
     return state.backends.cluster.queues if state.backends.cluster else None
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
+from dibs.control.state.view import StateView
 from dibs.model.queue import DEFAULT_QUEUE, ROOT, Amounts, Queue, Tree
 from dibs.model.resources import MEMORY, describe_amount, is_device_class
 from dibs.model.states import Status
@@ -13,7 +13,7 @@ from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
 
 
-def warnings_about(state: State, tree: Tree, applied: Tree) -> Iterator[str]:
+def warnings_about(state: StateView, tree: Tree, applied: Tree) -> Iterator[str]:
     """Yields the warnings about a new `tree`, in which the queues of `applied` were stated."""
     nodes = map(SetNode, state.scheduler.nodes.values())
     empty = Scheduler.rebuilt_from([SetSettings(state.settings), SetQueues(tree), *nodes])

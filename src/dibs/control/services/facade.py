@@ -24,6 +24,7 @@ from dibs.control.services.queries import Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.submissions import Submissions
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter, JobRecord
@@ -40,6 +41,7 @@ _PURGE_AT_A_TIME = 2000
 P = ParamSpec("P")
 T = TypeVar("T")
 UseCase = Callable[Concatenate[State, User, P], T]
+Query = Callable[Concatenate[StateView, User, P], T]
 
 
 class Dashboard:
@@ -75,7 +77,7 @@ class Service:
         """Runs a use case in a turn, and returns once what it changed is committed."""
         return await self._loop.do(lambda state: use_case(state, caller, *args, **kwargs))
 
-    def ask(self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs) -> T:
+    def ask(self, use_case: Query[P, T], caller: User, *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs a use case that changes nothing, at once and outside any turn."""
         return use_case(self._loop.state, caller, *args, **kwargs)
 
@@ -94,7 +96,7 @@ class Service:
             raise Unauthenticated(
                 "this server has no cloud provider whose signature it could check"
             )
-        await cloud.hear(headers, body)
+        await cloud.take_webhook(headers, body)
 
     async def cancel(self, caller: User, targets: Sequence[str | GroupRef]) -> list[JobRecord]:
         return await self._after_stopping(await self.do(actions.cancel_named, caller, targets))

@@ -26,7 +26,7 @@ class GroupQueries:
     async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
         """Returns the group once all of its jobs have ended, or when the time is up."""
         deadline = time.monotonic() + seconds
-        while unfinished := self._loop.state.prerequisites.groups.unfinished(group.id):
+        while unfinished := self._loop.state.unfinished_ids(group.id):
             if (left := deadline - time.monotonic()) <= 0:
                 break
             try:
@@ -73,7 +73,7 @@ class GroupQueries:
     def _representative(self, group_id: str) -> JobRecord | None:
         """Returns the job that stands for a group: the first that waits, or else one that runs."""
         state, found = self._loop.state, None
-        for job_id in state.prerequisites.groups.unfinished(group_id):
+        for job_id in state.unfinished_ids(group_id):
             if (found := state.jobs[job_id]).status is not Status.RUNNING:
                 break
         return found

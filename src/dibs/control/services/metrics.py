@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from dibs.control.loop.counters import Counters
 from dibs.control.nodes.node_status import Gpu, all_nodes
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.node import IDLE_AFTER_SECONDS, Node
 from dibs.model.queue import lineage
 from dibs.model.states import Status
@@ -35,7 +35,7 @@ class MetricsSnapshot(Struct, frozen=True):
     counters: Counters
 
 
-def take_snapshot(state: State, counters: Counters) -> MetricsSnapshot:
+def take_snapshot(state: StateView, counters: Counters) -> MetricsSnapshot:
     nodes = all_nodes(state, state.directory.owner)
     return MetricsSnapshot(
         _queues(state),
@@ -45,7 +45,7 @@ def take_snapshot(state: State, counters: Counters) -> MetricsSnapshot:
     )
 
 
-def _queues(state: State) -> dict[str, QueueMetrics]:
+def _queues(state: StateView) -> dict[str, QueueMetrics]:
     found = {
         name: QueueMetrics(state.queues[name].parent, report_of(numbers), Counter())
         for name, numbers in state.scheduler.queue_numbers().items()

@@ -12,6 +12,7 @@ from dibs.control.permissions import require_role, require_submitter
 from dibs.control.services.outbox_sender import OutboxSender, allowed_for
 from dibs.control.state.live import State
 from dibs.control.state.outbox import lane_of
+from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.notifications import (
     SILENT,
@@ -110,13 +111,15 @@ class NotificationService:
         return result
 
 
-def destinations(state: State, caller: User, name: str | None, everyone: bool) -> list[Destination]:
+def destinations(
+    state: StateView, caller: User, name: str | None, everyone: bool
+) -> list[Destination]:
     whose = _whose(state, caller, name, everyone)
     chosen = (d for d in state.outbox.destinations.values() if whose in (None, d.user_id))
     return sorted(chosen, key=lambda destination: destination.id or 0)
 
 
-def trouble_with(state: State, _: User, destination: Destination) -> str | None:
+def trouble_with(state: StateView, _: User, destination: Destination) -> str | None:
     """Returns why the last try to send to the destination failed, if it did."""
     own = state.outbox.of(destination.user_id)
     tried = (message for message in own if message.to.id == destination.id and message.tries)
@@ -134,7 +137,7 @@ def remove(state: State, caller: User, destination_id: int) -> None:
     _audit(state, caller, "remove", destination)
 
 
-def messages(state: State, caller: User, name: str | None, everyone: bool) -> list[Message]:
+def messages(state: StateView, caller: User, name: str | None, everyone: bool) -> list[Message]:
     return state.outbox.of(_whose(state, caller, name, everyone))
 
 
@@ -159,14 +162,14 @@ def clear(state: State, caller: User, name: str | None, everyone: bool) -> int:
     return len(chosen)
 
 
-def others_undelivered(state: State, caller: User, name: str | None, everyone: bool) -> int:
+def others_undelivered(state: StateView, caller: User, name: str | None, everyone: bool) -> int:
     """Counts other people's undelivered messages, for an admin who did not say whose."""
     if name or everyone or caller.level is not Level.ADMIN:
         return 0
     return sum(message.to.user_id != caller.id for message in _undelivered(state, None))
 
 
-def allowlist(state: State, _: User) -> list[AllowlistEntry]:
+def allowlist(state: StateView, _: User) -> list[AllowlistEntry]:
     return sorted(state.outbox.allowlist.values(), key=lambda entry: entry.id)
 
 
@@ -205,18 +208,18 @@ def _audit(state: State, caller: User, verb: str, destination: Destination) -> N
     state.audit(caller, f"notify.{verb}", f"destination {destination.id}", detail)
 
 
-def _undelivered(state: State, user_id: int | None) -> list[Message]:
+def _undelivered(state: StateView, user_id: int | None) -> list[Message]:
     return [m for m in reversed(state.outbox.of(user_id)) if m.status is not Delivery.SENT]
 
 
-def _find(state: State, caller: User, destination_id: int) -> Destination:
+def _find(state: StateView, caller: User, destination_id: int) -> Destination:
     if (destination := state.outbox.destinations.get(str(destination_id))) is None:
         raise NotFound(f"there is no destination {destination_id}; `dibs notify list` shows them")
     _subject(state, caller, state.directory.user(destination.user_id).name)
     return destination
 
 
-def _whose(state: State, caller: User, name: str | None, everyone: bool) -> int | None:
+def _whose(state: StateView, caller: User, name: str | None, everyone: bool) -> int | None:
     """Returns the id of the user whose notifications are meant, or None for everyone's."""
     if not everyone:
         return _subject(state, caller, name).id
@@ -224,7 +227,7 @@ def _whose(state: State, caller: User, name: str | None, everyone: bool) -> int 
     return None
 
 
-def _subject(state: State, caller: User, name: str | None) -> User:
+def _subject(state: StateView, caller: User, name: str | None) -> User:
     if name is None or name == caller.name:
         return caller
     require_role(caller, Level.ADMIN, "handling someone else's notifications")

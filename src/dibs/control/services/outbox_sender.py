@@ -7,8 +7,8 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.state.live import State
 from dibs.control.state.outbox import Lane
+from dibs.control.state.view import StateView
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import AllowlistEntry, Delivery, Destination, LogRef, Message
 from dibs.model.people import Level
@@ -24,7 +24,7 @@ _AT_ONCE, _AT_ONCE_PER_USER, _AT_ONCE_PER_HOST = 64, 32, 8
 _RETRY_SECONDS, _FAULT_SECONDS = 1.0, 300.0
 
 
-def allowed_for(state: State, destination: Destination) -> list[AllowlistEntry] | None:
+def allowed_for(state: StateView, destination: Destination) -> list[AllowlistEntry] | None:
     """Returns the allow-list that binds a destination, or None if an admin chose it.
 
     So the owner of a personal server needs no allow-list.
@@ -43,12 +43,12 @@ class OutboxSender:
         loop.after_turn.append(self._wake_lanes)
         self._wake_lanes(loop.state)
 
-    def _wake_lanes(self, state: State) -> None:
+    def _wake_lanes(self, state: StateView) -> None:
         """Wakes the task of each lane that has changed, or starts one."""
-        while state.outbox.changed_lanes:
-            if (lane := state.outbox.changed_lanes.pop()) in self._senders:
+        for lane in self._loop.take_changed_lanes():
+            if lane in self._senders:
                 self._senders[lane][1].set()
-            elif lane in state.outbox.lanes:
+            elif state.outbox.first_in(lane):
                 changed = asyncio.Event()
                 self._senders[lane] = asyncio.create_task(self._send_lane(lane, changed)), changed
 
@@ -77,7 +77,7 @@ class OutboxSender:
             with suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), pause)
 
-    async def _try(self, state: State, message: Message) -> Result:
+    async def _try(self, state: StateView, message: Message) -> Result:
         if state.directory.user(message.to.user_id).disabled:
             return Result(Verdict.FORBIDDEN, "its user is disabled")
         allowed, notice = allowed_for(state, message.to), message.notice

@@ -1,6 +1,6 @@
 """The live state: unfinished jobs, the scheduler, and what is waiting to be committed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -213,8 +213,14 @@ class State:
             return json.decode(uncommitted, type=Payload)
         return self.store.payload(job.payload_digest)
 
+    def unfinished_ids(self, group_id: str) -> Collection[str]:
+        return self.prerequisites.groups.unfinished(group_id)
+
     def unfinished_in(self, group_id: str) -> list[JobRecord]:
-        return [self.jobs[job_id] for job_id in self.prerequisites.groups.unfinished(group_id)]
+        return [self.jobs[job_id] for job_id in self.unfinished_ids(group_id)]
+
+    def is_paused(self, user_id: int) -> bool:
+        return user_id in self.cancel_pause.until
 
     def members_of(self, group_id: str) -> dict[str, Status]:
         """Returns the status of each job of a group, by id. A retry stands in for its job."""

@@ -37,13 +37,13 @@ def run_keeper(channel: socket.socket, spawner: socket.socket, parent_cgroup: st
             return
         with record:
             record.lock(wait=True)
-            if record.withdrawn or "ended_at" in record.state():
+            if record.withdrawn or "ended_at" in record.status():
                 return
             abandoned = record.claimed
             record.claim()
             order = record.order()
             if abandoned:
-                status = clean_up_orphans(order, record.state(), signals)
+                status = clean_up_orphans(order, record.status(), signals)
             else:
                 status = Supervisor(record, order, signals, own_cgroup, spawner).run()
             _finish(record, order, status)
@@ -70,7 +70,7 @@ def replace_keeper(path: str) -> None:
     with Record(path) as record:
         record.lock(wait=True)
         # A server of the first release blanks a finished record, which then has no state.
-        if (status := record.state()) and "ended_at" not in status:
+        if (status := record.status()) and "ended_at" not in status:
             record.claim()
             order = record.order()
             _finish(record, order, clean_up_orphans(order, status, Signals()))
@@ -83,7 +83,7 @@ def _finish(record: Record, order: Order, status: RunStatus) -> None:
     status.setdefault("ended_at", time.time())
     while True:
         try:
-            record.write_state(status)
+            record.write_status(status)
             break
         except OSError:  # a full copy-on-write disk refuses even an overwrite
             time.sleep(1)

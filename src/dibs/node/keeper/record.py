@@ -140,7 +140,7 @@ class Record:
 
     def request_stop(self) -> None:
         os.pwrite(self._fd, b"\1", 0)
-        self._ring()
+        self._wake_keeper()
 
     @property
     def new_time_limit(self) -> float:
@@ -150,9 +150,9 @@ class Record:
     def set_time_limit(self, seconds: float) -> None:
         milliseconds = math.ceil(seconds * 1000)
         os.pwrite(self._fd, milliseconds.to_bytes(_PID_AT - _LIMIT_AT, "little"), _LIMIT_AT)
-        self._ring()
+        self._wake_keeper()
 
-    def _ring(self) -> None:
+    def _wake_keeper(self) -> None:
         """Wakes the keeper. One that has yet to write its id will read the record afterwards."""
         pid = self.keeper_pid
         if pid > 0 and not self.lock(wait=False):
@@ -165,7 +165,7 @@ class Record:
             order["options"] = dict(order)
         return order
 
-    def state(self) -> RunStatus:
+    def status(self) -> RunStatus:
         text = os.pread(self._fd, _ORDER_AT - _STATUS_AT, _STATUS_AT).partition(b"\0")[0]
         try:
             status: RunStatus = json.loads(text.decode()) if text else {}
@@ -173,7 +173,7 @@ class Record:
             return {}
         return status if status.get("handle", self._handle) == self._handle else {}
 
-    def write_state(self, status: RunStatus) -> None:
+    def write_status(self, status: RunStatus) -> None:
         status["version"], status["handle"] = VERSION, self._handle
         if "error" in status:
             status["error"] = status["error"][:_LONGEST_ERROR]

@@ -250,7 +250,7 @@ class Supervisor:
     def _save_progress(self) -> None:
         """Writes the status for whoever cleans up if this keeper dies. The job can do without."""
         with suppress(OSError):
-            self._record.write_state(self._status)
+            self._record.write_status(self._status)
 
 
 def _write_files(files: dict[str, str]) -> None:

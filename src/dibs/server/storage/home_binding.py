@@ -69,7 +69,7 @@ def refuse_unknown_jobs(store: Store, home: Home) -> None:
     keepers: dict[str, str] = {}
     for handle in set(os.listdir(records)) - known:
         with suppress(OSError, ValueError), Record(os.path.join(records, handle)) as record:
-            is_leaving = record.stop_requested or "ended_at" in record.state()
+            is_leaving = record.stop_requested or "ended_at" in record.status()
             if record.claimed and not is_leaving and not record.lock(wait=False):
                 keepers[str(record.keeper_pid)] = record.order()["env"].get("DIBS_JOB_ID", handle)
     if keepers:

@@ -75,10 +75,11 @@ def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bo
         # SQLite's LIKE ignores case, and `ilike` would have it copy every text in lower case.
         return (column.like if reader.is_sqlite else column.ilike)(pattern, escape=_ESCAPE)
 
-    # A spec is JSON, in which these names cannot stand unescaped inside a string.
+    # A spec is JSON, in which these names cannot stand unescaped inside a string. Every release
+    # has stored `cwd` just after `command`, and no object between `config` and `limit_is_default`.
     plain, in_json = _literal(word), _literal(to_json(word)[1:-1])
-    in_command = like(jobs.c.spec, f'{{"command":[%{in_json}%],"cwd":%')
-    in_config = like(jobs.c.spec, f'%"config":{{"name":"%{in_json}%"time!_limit":%')
+    in_command = like(jobs.c.spec, f'%"command":[%{in_json}%],"cwd":%')
+    in_config = like(jobs.c.spec, f'%"config":{{"name":"%{in_json}%}}%"limit!_is!_default":%')
     if commands_of is not None:
         in_command &= jobs.c.user_id == commands_of
     in_spec = or_(like(jobs.c.name, f"%{plain}%"), in_command, in_config)

@@ -11,6 +11,7 @@ from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.edits.waiting import stated_in
 from dibs.control.policy import approval_rules, budgets
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.job import JobRecord, live_refs
 from dibs.model.people import Level, User
@@ -46,7 +47,7 @@ def set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: 
     return warnings + unit_warnings("the time limit", edit.time_limit)
 
 
-def _check_reach(state: State, job: JobRecord, limit: float) -> None:
+def _check_reach(state: StateView, job: JobRecord, limit: float) -> None:
     """Refuses a time limit that has passed, or that some replica cannot be told of."""
     attempt = job.attempts[-1]
     ran = state.now() - attempt.started_steady

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import User
 from dibs.model.placeholders import fill
@@ -19,7 +20,7 @@ class GroupEdit(Struct, frozen=True):
     max_parallel: int | None
 
 
-def with_present_limit(state: State, drafts: Sequence[JobDraft]) -> Sequence[JobDraft]:
+def with_present_limit(state: StateView, drafts: Sequence[JobDraft]) -> Sequence[JobDraft]:
     """Gives retries their group's `max_parallel`, which an edit may have changed since drafting."""
     old = state.find(drafts[0].retry_of or "") if drafts[0].group_id else None
     if old is None or old.spec.point is None:
@@ -33,7 +34,7 @@ def with_present_limit(state: State, drafts: Sequence[JobDraft]) -> Sequence[Job
     ]
 
 
-def check(state: State, group_id: str, group_edit: GroupEdit) -> None:
+def check(state: StateView, group_id: str, group_edit: GroupEdit) -> None:
     if group_edit.title:
         _named_anew(state, group_id, group_edit.title)
 
@@ -62,7 +63,7 @@ def _set_max_parallel(state: State, caller: User, group_id: str, most: int) -> N
     state.audit(caller, "job.edit", f"group {group_id}", f"of {jobs[0].user}: max_parallel")
 
 
-def _named_anew(state: State, group_id: str, title: str) -> list[tuple[JobRecord, str]]:
+def _named_anew(state: StateView, group_id: str, title: str) -> list[tuple[JobRecord, str]]:
     """Returns each of the group's jobs with the name that the title would give it."""
     return [
         (job, check_name("the name", fill(title, dict(job.spec.point.values))))
@@ -87,7 +88,7 @@ def _record(state: State, caller: User, job: JobRecord, cause: str) -> None:
     state.record(job, "edited", caller.name, cause)
 
 
-def _members(state: State, group_id: str, ends: frozenset[Status]) -> list[JobRecord]:
+def _members(state: StateView, group_id: str, ends: frozenset[Status]) -> list[JobRecord]:
     """Returns the group's jobs that are unfinished or have one of `ends`, as of this turn."""
     changes = state.changes
     with state.store.read() as reader:

@@ -5,7 +5,7 @@ from itertools import islice
 
 from dibs.control.jobs import approvals, requeue
 from dibs.control.permissions import changeable, require_submitter
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden
 from dibs.model.group import GroupRecord
 from dibs.model.job import JobRecord
@@ -15,11 +15,11 @@ from dibs.model.states import ENDED, Status
 _MOST_COUNTED = 10_000
 
 
-def may_submit(state: State, caller: User) -> bool:
+def may_submit(state: StateView, caller: User) -> bool:
     return _allows(lambda: require_submitter(caller, state.settings))
 
 
-def actions_on(state: State, caller: User, subject: JobRecord | GroupRecord) -> list[str]:
+def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord) -> list[str]:
     if isinstance(subject, GroupRecord):
         job, present = subject.member, {status for status, n in subject.counts.items() if n}
         retriable = Status.FAILED in present
@@ -44,14 +44,14 @@ def actions_on(state: State, caller: User, subject: JobRecord | GroupRecord) -> 
     return [action for action, applies in offered.items() if applies]
 
 
-def count_to_approve(state: State, caller: User) -> int:
+def count_to_approve(state: StateView, caller: User) -> int:
     """Counts the jobs that the caller could approve now. A group counts once."""
     blocked = (state.jobs[a.job_id] for a in islice(state.approvals.values(), _MOST_COUNTED))
     rows = {job.group_id or job.id: job for job in blocked}
     return sum("approve" in actions_on(state, caller, job) for job in rows.values())
 
 
-def _may_answer(state: State, caller: User, job: JobRecord) -> bool:
+def _may_answer(state: StateView, caller: User, job: JobRecord) -> bool:
     request = state.approvals.get(job.approval_id or 0)
     return request is not None and caller.level.reaches(request.approver_level)
 

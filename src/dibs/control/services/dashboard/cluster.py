@@ -1,26 +1,26 @@
 """What the dashboard asks about the cluster: who holds its GPUs, and which queues take jobs."""
 
 from dibs.control.permissions import may_see
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.job import JobRecord
 from dibs.model.people import User
 
 
-def holders(state: State, caller: User) -> list[JobRecord]:
+def holders(state: StateView, caller: User) -> list[JobRecord]:
     """Returns the running jobs with GPUs that the caller may see."""
     running = (state.jobs[job_id] for job_id in state.scheduler.running)
     with_gpus = (job for job in running if job.attempts[-1].gpu_uuids)
     return [job for job in with_gpus if may_see(caller, job, state.settings)]
 
 
-def borrowed_gpus(state: State, _: User) -> list[str]:
+def borrowed_gpus(state: StateView, _: User) -> list[str]:
     return state.scheduler.borrowed_gpus()
 
 
-def leaf_queues(state: State, _: User) -> list[str]:
+def leaf_queues(state: StateView, _: User) -> list[str]:
     """Returns the names of the queues that take jobs."""
     return sorted(state.queues.keys() - {queue.parent for queue in state.queues.values()})
 
 
-def is_team(state: State, _: User) -> bool:
+def is_team(state: StateView, _: User) -> bool:
     return state.directory.team_mode

@@ -10,7 +10,7 @@ from msgspec import DecodeError, Struct, json
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes.node_status import gpus_of
-from dibs.control.state.live import State
+from dibs.control.state.view import StateView
 from dibs.model.errors import Unavailable
 from dibs.model.job import JobRecord
 
@@ -53,7 +53,7 @@ class GpuHistory:
                 samples.append(json.decode(line, type=AttemptSample))
         return _thinned(samples)
 
-    def _take(self, state: State) -> Iterator[tuple[str, int, AttemptSample]]:
+    def _take(self, state: StateView) -> Iterator[tuple[str, int, AttemptSample]]:
         now, before, self._due = state.clock.wall(), self._due, {}
         for job in (state.jobs[job_id] for job_id in state.scheduler.running):
             attempt = job.attempts[-1]
@@ -72,7 +72,7 @@ class GpuHistory:
             log.debug("cannot note the use of GPUs: %s", error)
 
 
-def _sample(state: State, job: JobRecord, now: float) -> AttemptSample | None:
+def _sample(state: StateView, job: JobRecord, now: float) -> AttemptSample | None:
     gpus = gpus_of(state, state.directory.owner, job)
     busy = [gpu.use.utilization_percent for gpu in gpus if gpu.use.utilization_percent is not None]
     if not busy:
