@@ -13,8 +13,7 @@ from itertools import islice, product
 
 from dibs.client.checkout import git
 from dibs.client.snapshot import TreeCopy, is_within
-from dibs.model.placeholders import fill, names_in, quoted_at
-from dibs.model.scripts import MARK, is_script, with_path
+from dibs.model.placeholders import MARK, fill, is_script, names_in, quoted_at, with_path
 
 _NAMES_AN_OUTPUT = re.compile(
     r"(^|[-_.])(o|out(put)?s?|save|logs?|logging|dest|dst|results?|export|cache|checkpoints?|ckpt"

@@ -9,8 +9,7 @@ from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.model.errors import Invalid
-from dibs.model.options import canonical_target
-from dibs.model.rlimits import RLIMITS
+from dibs.model.options import RLIMITS, canonical_target
 from dibs.model.text import os_to_wire, quote, wire_to_os
 
 

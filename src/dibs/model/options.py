@@ -8,15 +8,21 @@ The command line imports this module, so it uses only the standard library.
 """
 
 import re
+import resource
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from dibs.model.errors import Invalid
-from dibs.model.rlimits import RLIMITS
 from dibs.model.text import check_name, quote
 from dibs.model.units import parse_duration
+
+# The number of each, by the name that `prlimit` gives it. A limit of -1 is no limit.
+RLIMITS: dict[str, int] = {
+    name: getattr(resource, f"RLIMIT_{name.upper()}")
+    for name in ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "stack")
+}
 
 TARGETS = ("auto", "local", "worker", "kubernetes", "kubeflow", "cloud")
 _MOST_PASSED = 256

@@ -1,9 +1,10 @@
 """Fills a sweep's values into text. All other braces stay as they are."""
 
 import json
+import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # `{{lr}}` stands for `{lr}`, and `${lr}` is a shell's variable.
@@ -67,3 +68,21 @@ def _open_quote(line: str) -> str:
         elif mark in ('"', "`", "$(") or (mark == "(" and stack[-1] != '"'):
             stack.append(mark[-1])
     return stack[-1]
+
+
+# Holds a path's place in an argument, which cannot have a NUL of its own.
+MARK = "\0"
+
+
+def is_script(command: Sequence[str], nth: int) -> bool:
+    """Whether that word of a command is the line of `sh -c`, or of a shell like it."""
+    if nth < 2 or not re.fullmatch("-[a-z]*c", command[nth - 1]):
+        return False
+    return any(os.path.basename(word) in ("sh", "bash", "dash", "zsh") for word in command[:nth])
+
+
+def with_path(text: str, path: str, for_shell: bool) -> str:
+    """Returns the text with the path at each `MARK`, quoted for a shell if one will read it."""
+    if not for_shell:
+        return text.replace(MARK, path)
+    return re.sub(MARK, lambda found: quoted_at(text, path, found.start()), text)

@@ -1,4 +1,4 @@
-"""What a database says of having been restored from a copy."""
+"""What a server may assume after a failover, or after a restore from a copy."""
 
 # Keys of the database's `meta` table.
 RESTORED = "restored"  # set while the database is a copy whose jobs are yet to be held
@@ -11,3 +11,8 @@ HOLD_RECORD = "restore_hold"
 
 RESTORED_CAUSE = "the database was restored from a copy, so it may have run since"
 CLEARED_CAUSE = "the record of its attempt was cleared away, so it may have run to its end"
+
+
+# A server acts as the active one for at most this long after it last heard from its database.
+# That is less than PostgreSQL waits for a silent session, and more than lies between two pings.
+ACTIVE_LEASE_SECONDS = 3.0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from dibs.model.rlimits import RLIMITS
+from dibs.model.options import RLIMITS
 from dibs.model.text import listing
 from dibs.node.priority import make_ordinary
 

@@ -12,7 +12,7 @@ from dibs.model.errors import Forbidden, Invalid
 from dibs.model.job import Checkout, JobRecord, JobSpec, Payload
 from dibs.model.options import check_path
 from dibs.model.people import User
-from dibs.model.scripts import MARK, is_script, with_path
+from dibs.model.placeholders import MARK, is_script, with_path
 from dibs.model.submission import JobOptions
 
 _SEARCH_PATH = "PYTHONPATH"

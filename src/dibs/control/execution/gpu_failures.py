@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.errors import NotFound
-from dibs.model.gpu_health import FastFailure, GpuHealth
 from dibs.model.job import Attempt, JobRecord, Replica
-from dibs.model.node import Place
+from dibs.model.node import FastFailure, GpuHealth, Place
 from dibs.model.people import User
 from dibs.model.states import Outcome
 from dibs.model.text import did_you_mean, quote

@@ -24,7 +24,6 @@ from dibs.model.accounting import AuditEntry, StrayPrediction
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
-from dibs.model.gpu_health import GpuHealth
 from dibs.model.job import (
     UNREADABLE,
     Event,
@@ -34,7 +33,7 @@ from dibs.model.job import (
     Replica,
     live_refs,
 )
-from dibs.model.node import Place
+from dibs.model.node import GpuHealth, Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
 from dibs.model.reasons import Reason

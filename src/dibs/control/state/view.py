@@ -9,9 +9,8 @@ from dibs.control.state.clock import Clock
 from dibs.model.accounting import Budget, StrayPrediction
 from dibs.model.approvals import Approval, Rule
 from dibs.model.backend_messages import AttemptRef
-from dibs.model.gpu_health import GpuHealth
 from dibs.model.job import JobRecord, Payload, Replica
-from dibs.model.node import Node
+from dibs.model.node import GpuHealth, Node
 from dibs.model.notifications import AllowlistEntry, Destination, Message
 from dibs.model.people import Team, Token, User
 from dibs.model.queue import Queue, SyncedQueues

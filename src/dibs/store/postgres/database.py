@@ -16,8 +16,7 @@ from sqlalchemy import Connection, Select, text
 
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
-from dibs.model.failover import ACTIVE_LEASE_SECONDS
-from dibs.model.restores import PROGRESS, RESTORED
+from dibs.model.restores import ACTIVE_LEASE_SECONDS, PROGRESS, RESTORED
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
 from dibs.store.postgres.dialect import engine_over

@@ -11,7 +11,7 @@ from typing import TypeVar
 from dibs.backends.kubernetes.api import Api, KubeError
 from dibs.backends.kubernetes.names import CONTAINER
 from dibs.backends.kubernetes.pods.log_file import LogFile
-from dibs.model.failover import ACTIVE_LEASE_SECONDS
+from dibs.model.restores import ACTIVE_LEASE_SECONDS
 from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
