@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from dibs.model.addresses import is_loopback
+from dibs.model.loopback import is_loopback
 
 _ANY_ADDRESS = re.compile(r"(?<=//)(0\.0\.0\.0|\[::\])(?=:)")
 

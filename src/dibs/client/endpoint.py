@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from dibs.client.login import Login, read_login
 from dibs.home import TEAM_SOCKET, Home, find_home, read_server_lock
-from dibs.model.addresses import is_loopback
 from dibs.model.errors import Invalid
 from dibs.model.fingerprints import parse_fingerprints
+from dibs.model.loopback import is_loopback
 from dibs.model.text import quote
 
 SYSTEM_CONFIG = "/etc/dibs/config.toml"
