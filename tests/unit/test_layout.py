@@ -2,6 +2,7 @@
 
 import ast
 import pkgutil
+import re
 from collections import Counter, defaultdict
 
 import pytest
@@ -98,3 +99,10 @@ def test_programs_that_the_suite_does_not_run_import_only_what_exists(folder):
             if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in ("dibs", "tests"):
                 for alias in node.names:
                     pkgutil.resolve_name(f"{node.module}.{alias.name}")
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    page = (ROOT / "docs/dev/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]+)`", page)
+    assert len(paths) > 20
+    assert [path for path in paths if not (SOURCE / path).exists()] == []
