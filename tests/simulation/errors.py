@@ -21,7 +21,7 @@ from dibs.control.execution import (
 )
 from dibs.control.loop import backend_reports
 from dibs.control.loop.controller import Controller
-from dibs.control.nodes import lost_workers, worker_joins, worker_reports
+from dibs.control.nodes import lost_workers, worker_reports
 from dibs.control.policy import start_checks
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.live import State
@@ -32,7 +32,7 @@ IN_A_LAUNCH, IN_A_REPORT, IN_AN_EFFECT = (
     f"error in {work}" for work in ("a launch", "a report", "an effect")
 )
 _MODULES = [attempts, source_check, dependencies, dispatch, gangs, start_checks, gpu_failures]
-_MODULES += [backend_reports, launches, silence, lost_workers, worker_joins, worker_reports]
+_MODULES += [backend_reports, launches, silence, lost_workers, worker_reports]
 _METHODS = {
     State: ("update", "record", "reschedule", "payload", "stop_waiting", "find"),
     Fleet: ("store", "forget", "set_node"),

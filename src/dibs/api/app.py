@@ -19,7 +19,7 @@ from dibs.api.fast_submit import FastSubmit
 from dibs.api.joining import ServerInfo
 from dibs.api.openapi import COMPONENTS, Operation
 from dibs.control.permissions import require_role
-from dibs.control.services.auth.authentication import Authenticator
+from dibs.control.services.authentication import Authenticator
 from dibs.control.services.facade import Service
 from dibs.model.people import Level, User
 

@@ -11,7 +11,7 @@ from msgspec import json
 from dibs.api.errors import Problem, headers_for, status_of
 from dibs.api.monitoring import PROBE_PATHS
 from dibs.api.worker_socket import serve_worker
-from dibs.control.services.auth.authentication import Authenticator, Credentials
+from dibs.control.services.authentication import Authenticator, Credentials
 from dibs.control.services.facade import Service
 from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge

@@ -9,7 +9,7 @@ from litestar.handlers import HTTPRouteHandler
 from dibs.api.joining import ServerInfo
 from dibs.control.jobs import lookup
 from dibs.control.policy.redaction import Redactor
-from dibs.control.services.auth.authentication import Authenticator, Identity
+from dibs.control.services.authentication import Authenticator, Identity
 from dibs.control.services.facade import Query, Service, UseCase
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid

@@ -15,7 +15,7 @@ from litestar.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dibs.api.auth_middleware import PEER
-from dibs.control.services.auth.authentication import Peer
+from dibs.control.services.authentication import Peer
 from dibs.home import Home
 from dibs.model.errors import Invalid
 from dibs.model.worker_protocol import LARGEST_MESSAGE

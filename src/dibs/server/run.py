@@ -23,7 +23,7 @@ from dibs.backends.protocol import Backends
 from dibs.backends.workers.hub import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.policy.start_checks import NO_PROVIDER
-from dibs.control.services.auth.authentication import Authenticator
+from dibs.control.services.authentication import Authenticator
 from dibs.control.services.facade import Service
 from dibs.control.state.clock import SystemClock
 from dibs.home import ON_DEMAND_VARIABLE, VISIBILITY_VARIABLES, Home, create_log_folder

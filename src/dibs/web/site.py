@@ -5,7 +5,7 @@ from msgspec import json
 
 from dibs.api.auth_middleware import credentials_of, refuse
 from dibs.api.dashboard.common import PREFIX
-from dibs.control.services.auth.authentication import Authenticator
+from dibs.control.services.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
 from dibs.web.files import File, site_files
 

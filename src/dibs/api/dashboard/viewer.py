@@ -13,7 +13,7 @@ from dibs.api.dashboard.common import PREFIX, TAGS
 from dibs.api.v1.people import UserView, user_view
 from dibs.control.people import tokens
 from dibs.control.permissions import visibility_scope
-from dibs.control.services.auth.login_tickets import TICKET_SECONDS
+from dibs.control.services.authentication import TICKET_SECONDS
 from dibs.control.services.dashboard import allowed_actions, cluster
 from dibs.model.people import Level
 

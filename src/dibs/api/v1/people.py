@@ -13,7 +13,7 @@ from dibs.api.views.jobs import moment, moment_if
 from dibs.control.people import tokens
 from dibs.control.people import users as people
 from dibs.control.people.users import NewUser, UserChange
-from dibs.control.services.auth.authentication import session_cookie_name
+from dibs.control.services.authentication import session_cookie_name
 from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
 from dibs.model.units import unit_warnings
 

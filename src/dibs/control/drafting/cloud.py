@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, TrainingConfig
-from dibs.control.drafting import cloud_data, cloud_weights
+from dibs.control.drafting import cloud_data
 from dibs.control.drafting.resources import refuse_unhonoured
 from dibs.model.backend_messages import AttemptRef, CloudLaunch
 from dibs.model.cloud import (
@@ -139,7 +139,7 @@ def _training(config: TrainingConfig, payload: Payload, gpus: int) -> TrainingIn
         lycoris=_document(config, _LYCORIS, payload, dict),
     )
     cloud_data.check(training)
-    return cloud_weights.with_destinations(training, has_hf_token=bool(_hf_token(config, env)))
+    return cloud_data.with_destinations(training, has_hf_token=bool(_hf_token(config, env)))
 
 
 def _config(payload: Payload) -> TrainingConfig:

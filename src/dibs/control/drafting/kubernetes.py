@@ -1,10 +1,14 @@
 """What is different about a job that runs in a container, when it is drafted and launched."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from dibs.control.drafting import simpletuner
+from dibs.control.drafting.cloud_data import uploads_weights
 from dibs.control.drafting.resources import refuse_unhonoured, stated_target
 from dibs.model.backend_messages import CHOOSES_GPUS, AttemptRef, Launch, PodOptions
 from dibs.model.errors import Invalid, Rejected, TooLarge
@@ -13,7 +17,7 @@ from dibs.model.node import Device
 from dibs.model.resources import Target
 from dibs.model.settings import Settings, read_image
 from dibs.model.submission import JobOptions
-from dibs.model.text import quote, wire_to_bytes
+from dibs.model.text import listing, quote, wire_to_bytes
 
 NO_CLUSTER = "this server is not connected to a Kubernetes cluster; --kubeconfig connects it"
 SNAPSHOT_FOLDER = "/dibs"
@@ -94,3 +98,31 @@ def _warnings(spec: JobSpec, payload: Payload) -> Iterator[str]:
             f"the job gets {spec.stop_signal} only if the cluster has ContainerStopSignals on, "
             "and otherwise its image's STOPSIGNAL"
         )
+
+
+def check_storage(spec: JobSpec, payload: Payload, lasting: Sequence[str]) -> list[str]:
+    """Warns of output that would be lost, and refuses a training whose weights surely would."""
+    folder, trains = spec.cwd, False
+    if spec.config:
+        stated = simpletuner.output_dir(payload) or ""
+        folder = stated if stated.startswith("{") else os.path.join(spec.cwd, stated)
+        uploads = uploads_weights(simpletuner.config_of(payload).values)
+        trains = simpletuner.trains_snapshot(spec.command) and not uploads
+    # Only the image knows where a relative path starts.
+    is_known = folder.startswith("/")
+    if is_known and any(map(PurePath(os.path.normpath(folder)).is_relative_to, lasting)):
+        return []
+    if lasting:
+        cause = f"only what a Pod writes under {listing(lasting)} outlasts it"
+    else:
+        cause = "its Pod has no volume that it can write to and that outlasts it"
+    if trains and (is_known or not lasting):
+        remedy = "put output_dir there" if lasting else "have an admin set the server's --volumes"
+        raise Rejected(
+            f"its weights would be lost, since {cause}; {remedy}, or give the config push_to_hub "
+            "or a publishing_config"
+        )
+    if not lasting:
+        return [f"{cause}, so what it writes is lost when it ends, and only its log is kept"]
+    where = f"in {quote(folder)}" if is_known else "elsewhere"
+    return [f"{cause}, so what it writes {where} is lost when it ends"]

@@ -1,11 +1,10 @@
 """Reads a job as its launch will, so that one that could not be launched is refused at once."""
 
-import re
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from dibs.configs import CONFIG_FILE, KEYS_READ, TrainingConfig
+from dibs.configs import CONFIG_FILE, KEYS_READ
 from dibs.control.drafting import simpletuner
 from dibs.control.drafting.kubernetes import check_carriable
 from dibs.model.errors import Invalid
@@ -13,21 +12,7 @@ from dibs.model.job import JobSpec, Payload
 from dibs.model.placeholders import fill, names_in
 from dibs.model.text import quote
 
-# SimpleTuner fills these in from the job's environment.
-_FROM_ENVIRONMENT = re.compile(r"\{env:([^{}]+)\}")
 _LONGEST_WORD = 2**17  # Linux's limit on one argument or variable
-
-
-def config_of(payload: Payload) -> TrainingConfig:
-    return TrainingConfig.of(payload.config_files, payload.environment, "the config")
-
-
-def output_dir(payload: Payload) -> str | None:
-    """Returns the config's `output_dir`, with the variables that it names filled in."""
-    folder, env = config_of(payload).values.get("output_dir"), payload.environment
-    if not (folder and isinstance(folder, str)):
-        return None
-    return _FROM_ENVIRONMENT.sub(lambda found: env.get(found[1], found[0]), folder)
 
 
 def check_variables(spec: JobSpec, payload: Payload) -> None:
@@ -38,14 +23,14 @@ def check_variables(spec: JobSpec, payload: Payload) -> None:
         payload = _with_values(payload, dict(spec.point.values))
     simpletuner.accelerate_args(payload.environment.get(simpletuner.ACCELERATE_ARGS, ""), 0, {})
     if CONFIG_FILE not in payload.config_files:
-        config_of(payload)
+        simpletuner.config_of(payload)
 
 
 class SweepTrials:
     """Checks each job of a sweep, and does the costly part only for values that can affect it."""
 
     def __init__(self, spec: JobSpec, payload: Payload) -> None:
-        self._keys = list(config_of(payload).values) if spec.config else []
+        self._keys = list(simpletuner.config_of(payload).values) if spec.config else []
         variables = payload.environment if spec.config else {}
         flags = [text for name, text in variables.items() if name.endswith("_EXTRA_ARGS")]
         self._decisive = sorted(set(names_in([*self._keys, *flags])))

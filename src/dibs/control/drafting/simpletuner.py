@@ -1,12 +1,13 @@
 """What SimpleTuner's trainer must be told, to train a config on just the GPUs that it was given."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.model.errors import Invalid
-from dibs.model.job import JobSpec
+from dibs.model.job import JobSpec, Payload
 from dibs.model.text import quote
 
 ACCELERATE_ARGS = "ACCELERATE_EXTRA_ARGS"
@@ -14,7 +15,21 @@ _BACKEND_VARIABLES = ("SIMPLETUNER_CONFIG_BACKEND", "CONFIG_BACKEND", "CONFIG_TY
 _SHARDING_FLAGS = frozenset({"--use_deepspeed", "--use_fsdp", "--use_megatron_lm"})
 _MULTI_GPU = "--multi_gpu"
 _DEFAULT_CHECKPOINT_STEPS = 500
+# SimpleTuner fills these in from the job's environment.
+_FROM_ENVIRONMENT = re.compile(r"\{env:([^{}]+)\}")
 _STEPS_OF_A_TRIAL = 10  # so short a run has nothing to lose
+
+
+def config_of(payload: Payload) -> TrainingConfig:
+    return TrainingConfig.of(payload.config_files, payload.environment, "the config")
+
+
+def output_dir(payload: Payload) -> str | None:
+    """Returns the config's `output_dir`, with the variables that it names filled in."""
+    folder, env = config_of(payload).values.get("output_dir"), payload.environment
+    if not (folder and isinstance(folder, str)):
+        return None
+    return _FROM_ENVIRONMENT.sub(lambda found: env.get(found[1], found[0]), folder)
 
 
 def trains_snapshot(command: Sequence[str]) -> bool:

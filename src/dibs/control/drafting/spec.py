@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
-from dibs.control.drafting import bookings, launch_checks, pod_storage, simpletuner, source_tree
+from dibs.control.drafting import bookings, launch_checks, simpletuner, source_tree
 from dibs.control.drafting.cloud import for_cloud
 from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variables
-from dibs.control.drafting.kubernetes import for_cluster, goes_to_cluster
+from dibs.control.drafting.kubernetes import check_storage, for_cluster, goes_to_cluster
 from dibs.control.drafting.resources import apply_request, as_pairs
 from dibs.control.drafting.start_conditions import apply_conditions
 from dibs.model.env_files import read_variables
@@ -254,7 +254,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         bookings.check(spec, options)
     if spec.image or goes_to_cluster(options):
         spec, warnings = for_cluster(spec, payload, options, context.settings, context.has_cluster)
-        warnings += pod_storage.check(spec, payload, context.lasting_paths)
+        warnings += check_storage(spec, payload, context.lasting_paths)
     if spec.request.target is Target.CLOUD:
         if spec.unlimited:
             raise Invalid("a cloud job must have a time limit, since nothing else bounds its bill")

@@ -180,7 +180,7 @@ def _check_output_dir(
     """
     if not spec.config or spec.cloud:
         return []
-    folder = launch_checks.output_dir(payload)
+    folder = simpletuner.output_dir(payload)
     used = placeholders.names_in([folder or "", *_own_words(spec)])
     missing = [name for name, values in axes.items() if len(values) > 1 and name not in used]
     trains = simpletuner.trains_snapshot(spec.command)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dibs.control.drafting import kubernetes
 from dibs.control.drafting.cloud import cloud_launch_for
-from dibs.control.execution import containment, dependencies, followers, gangs, source_check
+from dibs.control.execution import containment, dependencies, gangs, source_check
 from dibs.control.execution.launches import LaunchSite, launch_for
 from dibs.control.permissions import may_see
 from dibs.control.policy import budget_time_limits, start_checks
@@ -74,7 +74,6 @@ def _review_prerequisites(state: State) -> None:
     def is_waiting(job_id: str) -> bool:
         return state.jobs[job_id].status is Status.PENDING
 
-    followers.expect_next_steps(state)
     dependencies.follow_ends(state)
     for job_id in filter(is_waiting, state.prerequisites.calendar.take_due()):
         with blaming(job_id):

@@ -3,24 +3,42 @@
 import math
 import os
 import re
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import simpletuner
-from dibs.control.execution.inherited_env import inherited_on
 from dibs.model.backend_messages import AttemptRef, Launch
 from dibs.model.job import JobRecord, Payload
-from dibs.model.node import Device, Node
+from dibs.model.node import Device, Node, Place
 from dibs.model.placeholders import fill
 from dibs.model.resources import AMD
 from dibs.model.text import os_to_wire
 from dibs.node.environment import plain_environment
+from dibs.node.keeper.record import PRIVATE_PREFIX
 
 # torchrun kills its ranks this long after it has passed a stop signal on.
 _TORCHRUN_PATIENCE_SECONDS = 30
 _PLACEHOLDER = re.compile(r"\{(gpus|dir|accelerate_args)\}")
+# Variables that describe the submitter's machine or login, and would mislead a job elsewhere.
+_OF_HOST_OR_LOGIN = re.compile(
+    r"HOST(NAME)?|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|MAIL|STY|WINDOW(ID)?|KRB5CCNAME|OLDPWD|SHLVL|_"
+    r"|NVIDIA_VISIBLE_DEVICES|ROCR_VISIBLE_DEVICES|XDG_(RUNTIME_DIR|SEAT|VTNR|SESSION_.*)"
+    r"|(SSH|DBUS|TMUX|GPG|SLURM|VSCODE).*"
+)
+# Variables that dibs and launchers set for a job. A job that it submits must not inherit them.
+_OF_A_JOB = re.compile(
+    r"DIBS_(JOB_ID|ATTEMPT|ATTEMPT_ID|GROUP_ID|INDEX|SNAPSHOT_DIR)|(NVIDIA|ROCR)_VISIBLE_DEVICES"
+    r"|MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|((NODE|LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
+    r"|ROLE_NAME|(PET|TORCHELASTIC|TORCH_ELASTIC|OMPI_COMM_WORLD|PMIX?)_.*"
+    r"|ACCELERATE_(USE_.*|DYNAMO_.*|MIXED_PRECISION)"
+)
+_OF_A_CONFIG_JOB = re.compile(
+    r"ENV|CONFIG_PATH|SIMPLETUNER_(ENVIRONMENT|CONFIG_BACKEND)|ACCELERATE_EXTRA_ARGS"
+    r"|TRAINING_NUM_(PROCESSES|MACHINES)"
+)
 
 
 class LaunchSite(Struct, frozen=True, kw_only=True):
@@ -41,7 +59,7 @@ def launch_for(
     values = dict(spec.point.values) if spec.point else {}
     # Whoever starts it elsewhere, or as another account, knows its plain variables better.
     env = plain_environment() if site.node.local and site.account is None else {}
-    env = env | inherited_on(site.node, payload.inherited_env, spec.pass_env + site.pass_env)
+    env = env | _inherited_on(site.node, payload.inherited_env, spec.pass_env + site.pass_env)
     env |= {"PWD": spec.cwd} | rendezvous | payload.config_env
     env |= {name: fill(text, values) for name, text in payload.env.items()}
     if spec.replicas > 1:  # of these, a job may choose only torchrun's number of processes
@@ -132,3 +150,33 @@ def _show_only(devices: tuple[Device, ...], node: Node, env: dict[str, str]) -> 
 def _cuda_names(devices: tuple[Device, ...]) -> list[str]:
     # HIP reads CUDA_VISIBLE_DEVICES too, and counts among what ROCR_VISIBLE_DEVICES has left.
     return [str(nth) if d.vendor == AMD else d.visible_as for nth, d in enumerate(devices)]
+
+
+def _inherited_on(node: Node, submitted: dict[str, str], passed: tuple[str, ...]) -> dict[str, str]:
+    """Returns the submitter's variables that go to a node. Those matching `passed` go to any."""
+    if "DIBS_JOB_ID" in submitted or "TORCHELASTIC_RUN_ID" in submitted:
+        submitted = _without_job_variables(submitted)
+    if node.local:
+        return submitted
+    takes_all = node.place is Place.WORKER and node.shared_fs
+    return {
+        name: value
+        for name, value in submitted.items()
+        if (takes_all and not _OF_HOST_OR_LOGIN.fullmatch(name))
+        or any(fnmatchcase(name, glob) for glob in passed)
+    }
+
+
+def _without_job_variables(env: dict[str, str]) -> dict[str, str]:
+    """Returns a job's environment as its own submitter had it, as far as that can be told."""
+    kept = {name: value for name, value in env.items() if not _OF_A_JOB.fullmatch(name)}
+    if "DIBS_SNAPSHOT_DIR" in env:
+        kept = {name: value for name, value in kept.items() if not _OF_A_CONFIG_JOB.fullmatch(name)}
+    if "TORCHELASTIC_RUN_ID" in env and env.get("OMP_NUM_THREADS") == "1":  # torchrun's default
+        del kept["OMP_NUM_THREADS"]
+    # The submitting job's private folders are removed when it ends, so paths in them are dropped.
+    for name in [name for name, value in kept.items() if f"/{PRIVATE_PREFIX}" in value]:
+        others = [path for path in kept.pop(name).split(":") if f"/{PRIVATE_PREFIX}" not in path]
+        if others:
+            kept[name] = ":".join(others)
+    return kept

@@ -1,6 +1,6 @@
 """What becomes of the jobs of a worker that is lost or removed, and of the worker itself.
 
-If a lost worker comes back, `worker_joins` adopts what can go on.
+If a lost worker comes back, `worker_reports` adopts what can go on.
 """
 
 import logging

@@ -5,8 +5,7 @@ from dibs.control.drafting.spec import redraft
 from dibs.control.drafting.sweeps import check_max_parallel, refuse_max_parallel
 from dibs.control.jobs import edits
 from dibs.control.jobs.actions import unfinished_of
-from dibs.control.jobs.edits import Revision
-from dibs.control.jobs.edits.waiting import stated_in
+from dibs.control.jobs.edits import Revision, stated_in
 from dibs.control.jobs.lookup import id_to_follow
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks

@@ -1,7 +1,8 @@
-"""Questions about jobs and the server. Live facts come from memory, and history from the store."""
+"""Questions about jobs, groups and the server, answered from memory and from the store."""
 
 import asyncio
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from dibs.control.jobs import restore_holds
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.jobs.approvals import Question, question_about, why_blocked
+from dibs.control.jobs.outcomes import group_result
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, local_gpus
@@ -21,7 +23,8 @@ from dibs.control.permissions import JobAccess, job_access, may_see, readable, v
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
 from dibs.control.state.sched_jobs import start_check_key
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, NotFound
+from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import Event, JobFilter, JobRecord
 from dibs.model.node import Node
 from dibs.model.people import User
@@ -258,3 +261,74 @@ def check_page(limit: int, offset: int) -> None:
         raise Invalid(f"limit must be from 1 to {MAX_PAGE_ROWS}, not {quote(limit)}")
     if not 0 <= offset < 2**53:
         raise Invalid(f"offset must be 0 or more, and less than 2^53, not {quote(offset)}")
+
+
+class GroupQueries:
+    """Questions about sweeps and arrays, and the listing in which each is one row."""
+
+    def __init__(self, loop: ControlLoop, queries: Queries) -> None:
+        self._loop, self._queries = loop, queries
+
+    async def summary(self, group: GroupRef) -> GroupRecord:
+        member = self._representative(group.id) or group.member
+        return await self._queries.read(lambda reader: _summary(reader, group.id, member))
+
+    async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
+        """Returns the group once all of its jobs have ended, or when the time is up."""
+        deadline = time.monotonic() + seconds
+        while unfinished := self._loop.state.unfinished_ids(group.id):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            try:
+                await self._queries.wait(next(iter(unfinished)), lambda _: False, left)
+            except NotFound:  # it was purged, which ends it too
+                continue
+        if (found := await self.summary(group)).deleted == sum(found.counts.values()):
+            raise NotFound(f"{group.id} was deleted")
+        return found
+
+    async def in_queue_order(self, caller: User, limit: int) -> list[JobRecord | GroupRecord]:
+        """Lists unfinished jobs, then ended ones. A group is one row, where its first job is."""
+        check_page(limit, 0)
+        await self._queries.nudge_forecast()
+        firsts: dict[str, JobRecord] = {}
+        for job in self._queries.unfinished():
+            if len(firsts) == limit:
+                break
+            key = job.group_id or job.id
+            if key not in firsts and self._queries.may_see(caller, job):
+                firsts[key] = self._representative(key) or job
+        within = visibility_scope(caller, self._loop.state.settings)
+
+        def complete(reader: Reader) -> list[JobRecord | GroupRecord]:
+            below = None
+            while len(firsts) < limit:
+                seen = frozenset(job.group_id for job in firsts.values() if job.group_id)
+                wanted = JobFilter(
+                    statuses=ENDED, within=within, outside_groups=seen, number_below=below
+                )
+                page = reader.jobs(wanted, limit)
+                for job in page:
+                    firsts.setdefault(job.group_id or job.id, job)
+                if len(page) < limit:
+                    break
+                below = page[-1].number
+            return [
+                _summary(reader, job.group_id, job) if job.group_id else job
+                for job in islice(firsts.values(), limit)
+            ]
+
+        return await self._queries.read(complete)
+
+    def _representative(self, group_id: str) -> JobRecord | None:
+        """Returns the job that stands for a group: the first that waits, or else one that runs."""
+        state, found = self._loop.state, None
+        for job_id in state.unfinished_ids(group_id):
+            if (found := state.jobs[job_id]).status is not Status.RUNNING:
+                break
+        return found
+
+
+def _summary(reader: Reader, group_id: str, member: JobRecord) -> GroupRecord:
+    result = group_result(reader, group_id)
+    return GroupRecord(group_id, member, result.counts, result.deleted)

@@ -13,10 +13,9 @@ from dibs.control.drafting import source_tree, sweeps
 from dibs.control.drafting.config_files import ConfigFolder, Guest
 from dibs.control.drafting.spec import Context, JobDraft, draft_retry, draft_submission
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission
+from dibs.control.jobs import admission, group_edits
 from dibs.control.jobs.admission import Admitted, Idempotency, Preview
-from dibs.control.jobs.edits import whole_group
-from dibs.control.jobs.edits.whole_group import GroupEdit
+from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
@@ -251,11 +250,11 @@ class Submissions:
 
         def admit(state: State) -> Admitted:
             if group_edit and first.group_id:
-                whole_group.check(state, first.group_id, group_edit)
-            present = whole_group.with_present_limit(state, drafts)
+                group_edits.check(state, first.group_id, group_edit)
+            present = group_edits.with_present_limit(state, drafts)
             admitted = admission.admit(state, caller, present, once, owner.id)
             if group_edit and first.group_id:
-                whole_group.change(state, caller, first.group_id, group_edit)
+                group_edits.change(state, caller, first.group_id, group_edit)
             return admitted
 
         admitted = await self._loop.do(admit)

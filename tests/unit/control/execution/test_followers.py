@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.control.execution.followers import KEEP_SECONDS
+from dibs.control.execution.dependencies import KEEP_SECONDS
 from dibs.control.jobs import actions, admission
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests

@@ -13,9 +13,8 @@ from sqlalchemy import MetaData
 from dibs.control.drafting import sweeps
 from dibs.control.drafting.spec import draft_retry, draft_submission
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import actions, admission, lookup
+from dibs.control.jobs import actions, admission, group_edits, lookup
 from dibs.control.jobs.admission import Idempotency
-from dibs.control.jobs.edits import whole_group
 from dibs.control.policy import server_settings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.job import JobFilter, Payload
@@ -153,9 +152,9 @@ class Twins:
         if groups := [j.group_id for j in self.jobs(self.kept, "pending", "running") if j.group_id]:
             group, whole = (
                 self.dice.choice(groups),
-                whole_group.GroupEdit(self.dice.choice(NAMES), None),
+                group_edits.GroupEdit(self.dice.choice(NAMES), None),
             )
-            self.both(lambda rig: rig.run(whole_group.change, group, whole))
+            self.both(lambda rig: rig.run(group_edits.change, group, whole))
 
     def delete(self):
         if jobs := self.jobs(self.cleaned, *ENDED):

@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dibs.control.drafting.spec import draft_retry
-from dibs.control.jobs import actions, admission, approvals, lookup
+from dibs.control.jobs import actions, admission, approvals, group_edits, lookup
 from dibs.control.jobs.admission import Idempotency
-from dibs.control.jobs.edits import whole_group
 from dibs.control.policy import budgets
 from dibs.control.policy.budgets import BudgetForm
 from dibs.model import placeholders
@@ -35,8 +34,8 @@ def test_a_retry_that_was_drafted_before_an_edit_gets_the_edited_max_parallel(ri
     group, (first, _) = rig.sweep(array="1-2", max_parallel=2, gpus=1)
     rig.end(first, exit_code=1)
     draft = draft_retry(rig.job(first), Payload(), JobOptions(), rig.context(JobOptions()))
-    rig.run(whole_group.change, group, whole_group.GroupEdit(None, 1))
-    (present,) = whole_group.with_present_limit(rig.state, [draft])
+    rig.run(group_edits.change, group, group_edits.GroupEdit(None, 1))
+    (present,) = group_edits.with_present_limit(rig.state, [draft])
     assert (draft.spec.point.max_parallel, present.spec.point.max_parallel) == (2, 1)
 
 

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import visibility_scope
-from dibs.control.services.group_queries import GroupQueries
-from dibs.control.services.queries import Queries, check_page
+from dibs.control.services.queries import GroupQueries, Queries, check_page
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import JobFilter, JobRecord

@@ -1,22 +1,26 @@
 """Identifies callers. Whoever gets in can run code, so every doubt leads to a refusal."""
 
+import asyncio
 import hmac
+import logging
 import os
 import re
-from collections.abc import Mapping
+import secrets
+import time
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
 from dibs import __version__, accounts
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people.tokens import BrowserSession, digest_of
-from dibs.control.services.auth.login_tickets import TICKET_PREFIX, LoginTickets
-from dibs.control.services.auth.throttle import AuthThrottle
-from dibs.model.errors import Forbidden, Invalid, Unauthenticated, Unavailable
+from dibs.model.errors import Forbidden, Invalid, TooManyTries, Unauthenticated, Unavailable
 from dibs.model.people import Token, User
 from dibs.model.text import quote
 from dibs.model.worker_protocol import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
+
+log = logging.getLogger(__name__)
 
 _SESSION_COOKIE = "dibs_session"
 _OTHER_PAGES = ("cross-site", "same-site")
@@ -32,6 +36,14 @@ _HOW_TO_SEND_A_TOKEN = (
 _FORWARDING_HEADER = re.compile(
     r"forwarded|via|x-forwarded.*|x-real-ip|.*(client|connecting)-ip|origin|sec-fetch-site"
 )
+TICKET_PREFIX = "dibs-ticket-"
+TICKET_SECONDS = 120
+_MOST_TICKETS_PER_USER = 20
+_FREE_GUESSES = 5
+_STEP_SECONDS, _LONGEST_STEP_SECONDS = 0.05, 1.0
+_LONGEST_WAIT_SECONDS = 5.0
+_FORGIVEN_AFTER_SECONDS = 60.0
+_MOST_SOURCES = 10_000
 
 
 class Peer(Struct, frozen=True):
@@ -202,3 +214,60 @@ def _sessions_in(headers: Mapping[str, str]) -> list[BrowserSession]:
     """Returns each session cookie, of whatever server, paired with the request's CSRF token."""
     cookies = re.findall(rf"(?:^|;\s*){_SESSION_COOKIE}\w*=(\w+)", headers.get("cookie", ""))
     return [BrowserSession(cookie, headers.get("x-csrf-token", "")) for cookie in cookies]
+
+
+class LoginTickets:
+    """Tickets, kept only in memory, which carry a sign-in from a terminal to a browser.
+
+    A ticket is part of a link, so it is good for one request and expires soon.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._issued: dict[str, tuple[Token, float]] = {}  # by digest; oldest first
+
+    def issue(self, token: Token) -> str:
+        own = [key for key, (held, _) in self._issued.items() if held.user_id == token.user_id]
+        for key in own[: 1 - _MOST_TICKETS_PER_USER]:
+            del self._issued[key]
+        secret = TICKET_PREFIX + secrets.token_hex(32)
+        self._issued[digest_of(secret)] = token, self._clock() + TICKET_SECONDS
+        return secret
+
+    def spend(self, secret: str) -> str:
+        """Uses up a ticket, and returns the digest of the token that it stands for."""
+        token, expires = self._issued.pop(digest_of(secret), (None, 0.0))
+        if token is None or expires <= self._clock():
+            raise Unauthenticated("that link has been used, or has expired; run `dibs open` again")
+        return token.digest
+
+
+class AuthThrottle:
+    """Slows down whoever keeps sending unknown tokens. A valid token is never slowed down."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        # Each source's number of wrong guesses, and when its last is answered. Oldest first.
+        self._sources: dict[str, tuple[int, float]] = {}
+
+    async def slow_down(self, source: str) -> None:
+        await asyncio.sleep(self.delay_for(source))
+
+    def delay_for(self, source: str) -> float:
+        """Counts a wrong guess, and returns how long its answer must wait.
+
+        A source's delays add up, so that guessing in parallel gains nothing.
+        """
+        now = self._clock()
+        count, answered = self._sources.get(source, (0, now))
+        if answered - now > _LONGEST_WAIT_SECONDS:
+            raise TooManyTries("too many unknown tokens have come from you; wait a few seconds")
+        count = 1 if now - answered > _FORGIVEN_AFTER_SECONDS else count + 1
+        if count == _FREE_GUESSES + 1:
+            log.warning("%s keeps sending unknown tokens; its answers are slowed down", source)
+        step = min(max(0, count - _FREE_GUESSES) * _STEP_SECONDS, _LONGEST_STEP_SECONDS)
+        self._sources.pop(source, None)
+        self._sources[source] = count, max(answered, now) + step
+        if len(self._sources) > _MOST_SOURCES:
+            del self._sources[next(iter(self._sources))]
+        return self._sources[source][1] - now
