@@ -20,8 +20,8 @@ with atheris.instrument_imports(include=["dibs"]):
     from dibs.manifests.queues import as_yaml, manifest_of, read_manifests
     from dibs.model import placeholders, start_times, units
     from dibs.model.errors import DibsError
-    from dibs.sim.replay.quotas import read_site
     from dibs.sim.replay.trace import read_trace
+    from dibs.sim.replay.workload import read_site
     from dibs.sim.scenario import read_scenario
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

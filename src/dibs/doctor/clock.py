@@ -8,8 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dibs.doctor.finding import Finding, fail, ok, warn
-from dibs.doctor.setup import Setup
+from dibs.doctor.check import Finding, Setup, fail, ok, warn
 from dibs.model.units import format_duration
 
 _NOTICEABLE_SECONDS, _HARMFUL_SECONDS = 5, 300

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from dibs.doctor.finding import Finding, fail, ok, warn
-from dibs.doctor.setup import Setup
+from dibs.doctor.check import Finding, Setup, fail, ok, warn
 from dibs.model.node import Device
 from dibs.model.resources import AMD, NVIDIA
 from dibs.model.text import plural

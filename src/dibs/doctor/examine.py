@@ -1,11 +1,10 @@
 """All the checks, in the order in which they are shown."""
 
+from dibs.doctor.check import Finding, fail_as, read_setup
 from dibs.doctor.clock import check_clock
 from dibs.doctor.driver import check_driver
 from dibs.doctor.files import check_disk, check_permissions
-from dibs.doctor.finding import Finding, fail_as
 from dibs.doctor.server import ServerCheck
-from dibs.doctor.setup import read_setup
 from dibs.home import find_home
 from dibs.model.errors import Invalid
 

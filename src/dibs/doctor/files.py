@@ -7,8 +7,7 @@ from shlex import quote
 
 from dibs.accounts import name_of
 from dibs.client.login import login_file
-from dibs.doctor.finding import Finding, fail, fail_as, ok, warn
-from dibs.doctor.setup import Setup
+from dibs.doctor.check import Finding, Setup, fail, fail_as, ok, warn
 from dibs.home import account_name, refuse_network_path
 from dibs.model.errors import Invalid
 from dibs.model.units import format_size

@@ -10,7 +10,7 @@ from dibs import __version__
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import Endpoint, Untrusted, find_endpoints
 from dibs.client.logind import logout_warning
-from dibs.doctor.finding import Finding, fail, ok, warn
+from dibs.doctor.check import Finding, fail, ok, warn
 from dibs.home import Home, read_server_lock
 from dibs.model.errors import DatabaseAway, DibsError, Standby, Unauthenticated, Unavailable
 from dibs.model.text import listing

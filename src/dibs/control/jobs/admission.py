@@ -16,7 +16,7 @@ from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
 from dibs.control.state.view import StateView
-from dibs.model.demand import Demand, describe_demands
+from dibs.model.approvals import Demand, describe_demands
 from dibs.model.errors import Invalid, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, JobFilter, JobRecord
 from dibs.model.people import PRIORITY_OF, User

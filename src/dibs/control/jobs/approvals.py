@@ -20,10 +20,11 @@ from dibs.model.approvals import (
     ApprovalChange,
     ApprovalReason,
     ApprovalStatus,
+    Demand,
     Rule,
     RuleCondition,
+    describe_demands,
 )
-from dibs.model.demand import Demand, describe_demands
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import SYSTEM, JobRecord, JobSpec

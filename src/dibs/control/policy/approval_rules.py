@@ -13,9 +13,8 @@ from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.spending import fits
 from dibs.control.state.view import StateView
-from dibs.model.approvals import ApprovalReason, Rule, RuleCondition
+from dibs.model.approvals import ApprovalReason, Demand, Rule, RuleCondition, describe_gpu_hours
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
-from dibs.model.demand import Demand, describe_gpu_hours
 from dibs.model.errors import Invalid, Malformed, NotFound
 from dibs.model.job import JobRecord
 from dibs.model.node import model_of

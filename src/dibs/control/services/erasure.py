@@ -20,7 +20,7 @@ from dibs.model.notifications import Delivery
 from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.states import Status
 from dibs.model.transaction import Changes
-from dibs.store.sqlite.copies import remove_upgrade_copy, upgrade_copies
+from dibs.store.sqlite.files import remove_upgrade_copy, upgrade_copies
 
 _UPGRADE_COPY_KEPT_DAYS = 7
 # Scrubbing takes a few syncs, which must not come between every two short jobs. So a few

@@ -19,8 +19,7 @@ from dibs.model.people import Level, User
 from dibs.model.states import ENDED
 from dibs.model.text import check_name, quote
 from dibs.model.units import parse_duration
-from dibs.sim.replay.history import past_jobs, site_of
-from dibs.sim.replay.workload import PastJob, Workload
+from dibs.sim.replay.workload import PastJob, Workload, past_jobs, site_of
 from dibs.store.reader import Reader
 
 _JOBS_AT_ONCE = 2000

@@ -6,7 +6,7 @@ reservations, and last a cap, so that a cap is blamed only when lifting it would
 
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded, nothing_reserved
-from dibs.scheduler.explain import capacity, other_jobs, quotas, user_limits
+from dibs.scheduler.explain import capacity, other_jobs, quotas
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.quota_reservations import QuotaReservations
@@ -32,19 +32,19 @@ def explain(state: SchedulerState, job: SchedJob) -> Reason:
 
 def why_never(allocations: Allocations, job: SchedJob) -> Reason | None:
     too_large = quotas.above_capability(allocations, job) or capacity.no_node(allocations, job)
-    return too_large or user_limits.above_user_cap(allocations.cluster.settings, job)
+    return too_large or quotas.above_user_cap(allocations.cluster.settings, job)
 
 
 def _in_cloud(state: SchedulerState, job: SchedJob) -> Reason:
     if capped := state.cloud.cap_on(job, state.settings):
-        return user_limits.cloud_cap(job, *capped)
+        return quotas.cloud_cap(job, *capped)
     return other_jobs.cancel_pause(state.settings) if job.user_id in state.paused else _STARTING
 
 
 def _in_the_way(state: SchedulerState, job: SchedJob) -> Reason:
     allocations = state.allocations
     if first := state.held_by_user_cap(job):
-        return user_limits.user_cap(allocations, job, first)
+        return quotas.user_cap(allocations, job, first)
     ruled_out = allocations.quota_in_the_way(job, QueueUsage.headroom_on_empty_nodes)
     if ruled_out and ruled_out.resource in ruled_out.usage.queue.capability:
         return quotas.blocked(allocations, job, ruled_out)

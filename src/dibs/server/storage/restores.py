@@ -28,7 +28,7 @@ from dibs.model.text import plural
 from dibs.model.transaction import Changes
 from dibs.node.keeper.record import Record
 from dibs.store import Store
-from dibs.store.sqlite.copies import mark_if_backup
+from dibs.store.sqlite.files import mark_if_backup
 
 _FS_IOC_GETVERSION = 0x80087601
 _NUMBERS_SKIPPED = range(10**6, 10**7)

@@ -1,5 +1,6 @@
 """The jobs of a CSV file, or of what `sacct --parsable2` printed."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -11,10 +12,8 @@ from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.text import check_name, listing, plural, quote
 from dibs.sim.replay import cells
-from dibs.sim.replay.cells import Column
-from dibs.sim.replay.columns import Header, Row, find_header, rows_of
-from dibs.sim.replay.queue_column import holds_waits
-from dibs.sim.replay.timestamps import read_times
+from dibs.sim.replay.cells import Column, read_times
+from dibs.sim.replay.columns import NO_COLUMN, Header, Row, find_header, rows_of
 from dibs.sim.replay.total_rows import TotalRows
 from dibs.sim.replay.workload import PastJob
 
@@ -48,7 +47,7 @@ def read_trace(
     if "queue" in columns and "queue" not in chosen and header.name("queue").lower() == "queue":
         rest = header.without("queue", chosen)
         other = rest.name("queue") if "queue" in rest.indices else None
-        if holds_waits(columns, other, known_queues, time_format, notes):
+        if _holds_waits(columns, other, known_queues, time_format, notes):
             note = f"the column {quote(header.name('queue'))} is how long each job waited"
             notes.append(f"{note}, so queues come from {quote(other)}" if other else note)
             columns, _ = _read_columns(text, source, rest)
@@ -152,3 +151,53 @@ def _between(starts: Column, ends: Column, time_format: str | None) -> list[floa
                 f"it starts at {quote(starts.cells[n])}"
             )
     return lasted
+
+
+def _holds_waits(
+    columns: Mapping[str, Column],
+    other: str | None,
+    known_queues: Collection[str],
+    time_format: str | None,
+    notes: list[str],
+) -> bool:
+    """Whether the `queue` column is how long each job waited. Raises Invalid if it is unclear.
+
+    `other` is the name of another column that could give the queues.
+    """
+    column = columns["queue"]
+    written = set(column.cells) - {""}
+    if written <= set(known_queues) or any(re.fullmatch("0[0-9]+", cell) for cell in written):
+        return False
+    try:
+        amounts = cells.durations(column._replace(cells=[c or "0" for c in column.cells]), 1, False)
+    except Invalid:
+        return False
+    if _are_start_less_submit(amounts, columns, time_format):
+        return True
+    # Numbers that name teams are whole and of similar size, and waits are not.
+    spread = max(amounts) >= 60 + 10 * min(amounts) or any(amount % 1 for amount in amounts)
+    if other is None and not spread:
+        notes.append(
+            f"the numbers in the column {quote(column.name)} are taken for names; if they are "
+            f"times waited, give --column queue={NO_COLUMN}"
+        )
+        return False
+    longest = column.cells[amounts.index(max(amounts))]
+    raise column.error(
+        longest,
+        f"{quote(longest)} could be a queue's name or the time that the job waited; give "
+        f"--column queue={column.name} for names, or else --column queue={other or NO_COLUMN}",
+    )
+
+
+def _are_start_less_submit(
+    amounts: list[float], columns: Mapping[str, Column], time_format: str | None
+) -> bool:
+    if "start" not in columns:
+        return False
+    try:
+        submits, starts = (read_times(columns[field], time_format) for field in ("submit", "start"))
+    except Invalid:
+        return False
+    rows = zip(amounts, submits, starts, strict=True)
+    return all(abs(start - submit - amount) < 1 for amount, submit, start in rows)

@@ -13,8 +13,7 @@ from dibs.model.errors import Invalid, NoRoom, Unavailable
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
 from dibs.store.sqlite.compiled import Direct
-from dibs.store.sqlite.copies import prepare_upgrade_copy
-from dibs.store.sqlite.files import copy_database, open_engine, peek_schema
+from dibs.store.sqlite.files import copy_database, open_engine, peek_schema, prepare_upgrade_copy
 from dibs.store.sqlite.reserve import DiskReserve, Urgency, urgency_of
 
 log = logging.getLogger(__name__)

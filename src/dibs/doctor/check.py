@@ -1,10 +1,9 @@
-"""How this account's server is set up, whether or not it runs."""
+"""What the checks are given, a `Setup`, and what they give back, `Finding`s."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from dibs.client.systemd import find_unit
-from dibs.doctor.finding import Finding, fail, ok
 from dibs.home import VISIBILITY_VARIABLES, Home, read_server_lock
 from dibs.model.db_url import is_postgres
 from dibs.model.errors import Invalid
@@ -15,7 +14,34 @@ from dibs.server.options import is_option, load_options
 _PREFIX = "DIBS_"
 
 
+class Finding(NamedTuple):
+    status: Literal["ok", "warn", "fail"]
+    message: str
+    remedy: str | None = None
+
+
+def ok(message: str) -> Finding:
+    return Finding("ok", message)
+
+
+def warn(message: str, remedy: str) -> Finding:
+    """Returns a warning: dibs works, but not as well or as safely as it should."""
+    return Finding("warn", message, remedy)
+
+
+def fail(message: str, remedy: str) -> Finding:
+    return Finding("fail", message, remedy)
+
+
+def fail_as(error: Exception) -> Finding:
+    """Returns a failure made of an error whose message ends in its remedy."""
+    message, _, remedy = str(error).rpartition("; ")
+    return fail(message, remedy)
+
+
 class Setup(NamedTuple):
+    """How this account's server is set up, whether or not it runs."""
+
     home: Home
     database: str | None  # a file; None on PostgreSQL
     log_dir: str
