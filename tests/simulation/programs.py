@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from dibs.backends.protocol import Backends
-from dibs.backends.workers.hub import Hub
+from dibs.backends.workers import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.facade import Service
 from dibs.model.backend_messages import AttemptEnded

@@ -51,7 +51,7 @@ def simulated_seams():
         "secrets.token_hex": lambda size: _here().world.token_hex(size),
         "dibs.backends.local.Monitor": machines.still_monitor,
         "dibs.backends.local.busy_ports": frozenset,
-        "dibs.backends.workers.hub.time": clocks,
+        "dibs.backends.workers.time": clocks,
         "dibs.node.keeper.lease.now": clocks.monotonic,
         "dibs.node.keeper.record.Record._wake_keeper": _wake_keeper,
         "dibs.node.job_files.require_room": _require_room,

@@ -20,8 +20,7 @@ from dibs.model.node import GpuUse, Node
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
 from dibs.node.job_files import JobFiles
-from dibs.node.monitor import Monitor
-from dibs.node.ports import busy_ports
+from dibs.node.monitor import Monitor, busy_ports
 from dibs.node.runner import Runner
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from dibs.model.errors import Invalid
 from dibs.model.node import Device, GpuUse, Node, Place
 from dibs.model.resources import CPU, GPU_VENDORS, MEMORY
 from dibs.model.units import UNIT, parse_quantity
+from dibs.model.workers import GANG_PORTS
 from dibs.node.gpus.survey import Reading, Survey
 
 log = logging.getLogger(__name__)
@@ -200,3 +201,13 @@ class Monitor:
         if node != self.node:
             self.node = node
             self._changed(node)
+
+
+def busy_ports() -> frozenset[int]:
+    """Returns the ports in use on this machine, which a gang's rank 0 therefore cannot have."""
+    found: set[int] = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/net/{table}") as rows:
+            next(rows)
+            found.update(int(row.split()[1].rpartition(":")[2], 16) for row in rows)
+    return frozenset(port for port in found if port in GANG_PORTS)

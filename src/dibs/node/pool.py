@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import dibs
-from dibs.node.priority import make_ordinary
+from dibs.node.inheritance import make_ordinary
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); import dibs.node.keeper.spawner as s; s.serve()"
 _IDLE_SECONDS = 10

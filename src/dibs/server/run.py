@@ -20,7 +20,7 @@ from dibs.api.app import create_app
 from dibs.api.joining import ServerInfo, login_command
 from dibs.backends.local import LocalBackend
 from dibs.backends.protocol import Backends
-from dibs.backends.workers.hub import Hub
+from dibs.backends.workers import Hub
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.policy.start_checks import NO_PROVIDER
 from dibs.control.services.authentication import Authenticator
@@ -37,9 +37,9 @@ from dibs.model.people import User
 from dibs.model.restores import RESTORE_ID
 from dibs.model.states import Status
 from dibs.model.text import plural
-from dibs.node.environment import plain_environment
 from dibs.node.gpus.source import GpuSource
 from dibs.node.gpus.survey import Survey, sources_for
+from dibs.node.inheritance import plain_environment
 from dibs.node.monitor import describe_machine
 from dibs.server.certificate import keep_own_certificate, read_certificate
 from dibs.server.http import HttpServer

@@ -11,7 +11,7 @@ import psutil
 
 from dibs.model.options import RLIMITS
 from dibs.model.text import listing
-from dibs.node.priority import make_ordinary
+from dibs.node.inheritance import make_ordinary
 
 # The kernel's own defaults. Any other soft limit goes up to its hard one.
 _USUAL_SOFT = {"stack": 8 * 2**20, "nofile": 1024, "core": 0}

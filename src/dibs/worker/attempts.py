@@ -12,7 +12,7 @@ from dibs.backends.local import LocalBackend
 from dibs.model import worker_protocol
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.text import os_to_wire, wire_to_bytes
-from dibs.node.environment import plain_environment
+from dibs.node.inheritance import plain_environment
 from dibs.worker.log_sender import LogSender
 
 log = logging.getLogger(__name__)

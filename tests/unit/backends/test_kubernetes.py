@@ -6,7 +6,7 @@ import msgspec
 import pytest
 import yaml
 
-from dibs.backends.kubernetes import health
+from dibs.backends.kubernetes import inventory
 from dibs.backends.kubernetes.api import Api
 from dibs.backends.kubernetes.nodes import describe_node, requests_of
 from dibs.backends.kubernetes.objects import KubeNode, Pod
@@ -24,7 +24,6 @@ from dibs.model.errors import DibsError, Invalid
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.submission import Submission
-from dibs.server import cluster_options
 from dibs.server.options import load_options
 from tests.support.lab import ROOT
 
@@ -214,11 +213,11 @@ def test_a_failure_to_start_counts_against_a_node_only_if_it_is_the_nodes(found,
 
 
 def test_a_node_rests_after_failures_in_a_row_and_then_gets_one_more_try(monkeypatch):
-    monkeypatch.setattr(health, "_DRAIN_SECONDS", 0.01)
+    monkeypatch.setattr(inventory, "_DRAIN_SECONDS", 0.01)
 
     async def fail_and_rest():
         changes = asyncio.Queue()
-        nodes = health.NodeHealth(changes.put_nowait)
+        nodes = inventory.NodeHealth(changes.put_nowait)
         nodes.most_failures = 2
         nodes.note_failure("a", "first")
         nodes.note_start("a")
@@ -296,7 +295,7 @@ def test_wrong_options_are_refused(tmp_path, flags, message):
 
 
 def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(cluster_options, "find_spec", lambda _: None)
+    monkeypatch.setattr("dibs.server.options.find_spec", lambda _: None)
     with pytest.raises(Invalid, match=r"dibs-queue\[kubernetes\]"):
         load_options(Home(str(tmp_path)), {"namespace": "a"})
 

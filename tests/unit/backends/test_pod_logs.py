@@ -5,7 +5,7 @@ from datetime import datetime
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dibs.backends.kubernetes.pods.log_file import LogFile
+from dibs.backends.kubernetes.pods.pod_log import LogFile
 
 Lines = st.lists(
     # Stamps repeat, and go back a little.

@@ -8,7 +8,7 @@ from dibs.backends.kubernetes.objects import Metadata
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
 from dibs.backends.kubernetes.preflight import _TRIAL
-from dibs.backends.kubernetes.template.file import read_pod_template
+from dibs.backends.kubernetes.template import read_pod_template
 from dibs.model.errors import Invalid
 
 

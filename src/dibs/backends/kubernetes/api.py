@@ -4,6 +4,8 @@ lightkube reads the kubeconfig and signs each request. Its own verbs are not use
 as lines of text, which loses carriage returns and bytes, and never notice a watch gone silent.
 """
 
+import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
@@ -15,13 +17,19 @@ import yaml
 from lightkube import ConfigError, KubeConfig, SingleConfig
 from lightkube.config.client_adapter import user_auth, verify_cluster
 
+from dibs.backends.kubernetes.objects import Pod
 from dibs.model.errors import Invalid
 from dibs.model.text import printable
+
+log = logging.getLogger(__name__)
 
 Params = Mapping[str, str | int]
 
 _SECONDS_TO_ANSWER = 30.0
 _JSON = {"Content-Type": "application/json"}
+_AT_A_TIME = 8
+_MALFORMED = (400, 413, 422)
+_NOT_THE_OBJECTS_FAULT = (None, 401, 429)
 
 
 class KubeError(Exception):
@@ -131,3 +139,72 @@ def _check(reply: httpx2.Response) -> None:
         with suppress(msgspec.DecodeError):
             message = msgspec.json.decode(reply.content, type=ApiStatus).message
         raise KubeError(message or f"{reply.status_code} {reply.reason_phrase}", reply.status_code)
+
+
+def _pauses() -> Iterator[float]:
+    yield from (0.2, 0.5, 1.0, 2.0)
+    while True:
+        yield 5.0
+
+
+class Writes:
+    """Creates and deletes objects in the namespace, a few at a time, until the API answers."""
+
+    def __init__(self, api: Api, patience: float) -> None:
+        self._api, self._patience = api, patience
+        # The limits are separate, so that a cancel does not wait behind a thousand starts.
+        self._creating, self._deleting = (asyncio.Semaphore(_AT_A_TIME) for _ in range(2))
+
+    async def create(self, kind: str, manifest: object, wanted: Callable[[], bool]) -> None:
+        """Creates an object while it is `wanted`. Raises KubeError only for a lasting refusal.
+
+        A quota's or a webhook's refusal may pass, so it is retried for a while.
+        """
+        refused_for = 0.0
+        for pause in _pauses():
+            try:
+                async with self._creating:
+                    self._api.require_active()
+                    if wanted():
+                        await self._api.call("POST", self._api.path(kind), manifest)
+                return
+            except KubeError as error:
+                if error.status == 409:  # an earlier try got through
+                    return
+                refused = error.status not in _NOT_THE_OBJECTS_FAULT
+                if error.status in _MALFORMED or (refused and refused_for >= self._patience):
+                    raise
+                refused_for = refused_for + pause if refused else 0.0
+            await asyncio.sleep(pause)
+
+    async def delete_pod(self, pod: Pod) -> None:
+        """Deletes a Pod with the grace that it states, and never another Pod of the same name."""
+        await self.delete("pods", pod.metadata.name, {"preconditions": {"uid": pod.metadata.uid}})
+
+    async def delete(self, kind: str, name: str, conditions: object = None) -> None:
+        logged = False
+        for pause in _pauses():
+            try:
+                async with self._deleting:
+                    self._api.require_active()
+                    await self._api.call("DELETE", self._api.path(kind, name), conditions)
+                return
+            except KubeError as error:
+                if error.status in (404, 409):
+                    return
+                if error.status and not logged:
+                    log.error("cannot delete %s/%s yet: %s", kind, name, error)
+                    logged = True
+            await asyncio.sleep(pause)
+
+    async def pod_exists(self, name: str) -> bool:
+        waits = _pauses()
+        while True:
+            try:
+                async with self._deleting:
+                    await self._api.call("GET", self._api.path("pods", name))
+                return True
+            except KubeError as error:
+                if error.status == 404:
+                    return False
+            await asyncio.sleep(next(waits))

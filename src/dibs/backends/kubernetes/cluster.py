@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from dibs.backends.kubernetes import names
-from dibs.backends.kubernetes.api import Api, KubeError
+from dibs.backends.kubernetes.api import Api, KubeError, Writes
 from dibs.backends.kubernetes.informer import Informer
 from dibs.backends.kubernetes.inventory import Inventory
 from dibs.backends.kubernetes.nodes import resource_names
@@ -14,12 +14,10 @@ from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.endings import has_run, is_refused_by_node
 from dibs.backends.kubernetes.pods.pod_log import PodLog
-from dibs.backends.kubernetes.pods.pod_specs import manifests_for
+from dibs.backends.kubernetes.pods.pod_specs import lasting_paths, manifests_for
 from dibs.backends.kubernetes.pods.replica import PodReplica, ReplicaContext
 from dibs.backends.kubernetes.preflight import check_access, dry_run_template
 from dibs.backends.kubernetes.queues import QueueSource
-from dibs.backends.kubernetes.volumes import lasting_paths
-from dibs.backends.kubernetes.writes import Writes
 from dibs.backends.protocol import ClusterBackend, RunningReplica
 from dibs.model.backend_messages import (
     AttemptEnded,

@@ -29,8 +29,7 @@ from dibs.backends.replicate.api import (
     RequestRefused,
     time_of,
 )
-from dibs.backends.replicate.job_log import JobLog
-from dibs.backends.replicate.outputs import Downloads
+from dibs.backends.replicate.outputs import Downloads, JobLog
 from dibs.model.backend_messages import AttemptEnded, CloudLaunch, Ending, Progressed, Report
 from dibs.model.text import listing
 

@@ -1,8 +1,11 @@
 """The Replicate back end: starts and stops attempts, takes webhooks, and cancels strays."""
 
 import asyncio
+import base64
+import hmac
 import json
 import logging
+import re
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
@@ -12,13 +15,12 @@ from dibs.backends.protocol import CloudBackend, RunningReplica
 from dibs.backends.replicate import predictions
 from dibs.backends.replicate.api import Replicate, ReplicateError
 from dibs.backends.replicate.attempt import CloudAttempt
-from dibs.backends.replicate.job_log import JobLog
 from dibs.backends.replicate.options import CloudOptions
-from dibs.backends.replicate.outputs import Downloads
-from dibs.backends.replicate.webhooks import Signatures
+from dibs.backends.replicate.outputs import Downloads, JobLog
 from dibs.model.addresses import is_private_url
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Report, StraySettled
 from dibs.model.cloud import WEBHOOK_PATH, CloudProgress
+from dibs.model.errors import Unauthenticated, Unavailable
 from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,9 @@ log = logging.getLogger(__name__)
 # How long after a create in doubt its prediction could still turn up.
 _STRAY_SECONDS = 3600.0
 _SLOWEST_POLL_SECONDS = 60.0
+_TOLERANCE_SECONDS = 300
+# Anyone can send a bad signature, and must not thereby use up the account's rate limit.
+_REFETCH_SECONDS = 60.0
 
 
 class ReplicateProvider(CloudBackend):
@@ -107,3 +112,45 @@ class ReplicateProvider(CloudBackend):
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+class Signatures:
+    """Checks that a webhook was signed by Replicate."""
+
+    def __init__(self, api: Replicate) -> None:
+        self._api, self._key = api, b""
+        self._fetched_at = float("-inf")
+        self._fetching = asyncio.Lock()
+
+    async def check(self, headers: Mapping[str, str], body: bytes) -> None:
+        name, stamp, signed = (
+            headers.get(f"webhook-{h}", "") for h in ("id", "timestamp", "signature")
+        )
+        if not (name and signed and re.fullmatch("[0-9]{1,12}", stamp)):
+            raise Unauthenticated(
+                "a webhook needs webhook-id, webhook-timestamp and webhook-signature"
+            )
+        if abs(time.time() - int(stamp)) > _TOLERANCE_SECONDS:
+            raise Unauthenticated(
+                f"the webhook's timestamp is more than {_TOLERANCE_SECONDS} s off"
+            )
+        message = f"{name}.{stamp}.".encode("latin-1") + body
+        if not self._verifies(message, signed):
+            await self._fetch_key()  # it may have been rotated
+            if not self._verifies(message, signed):
+                raise Unauthenticated("the webhook's signature is wrong")
+
+    def _verifies(self, message: bytes, signatures: str) -> bool:
+        expected = b"v1," + base64.b64encode(hmac.digest(self._key, message, "sha256"))
+        given = signatures.encode("latin-1").split()
+        return bool(self._key) and any([hmac.compare_digest(each, expected) for each in given])
+
+    async def _fetch_key(self) -> None:
+        async with self._fetching:
+            if time.monotonic() - self._fetched_at >= _REFETCH_SECONDS:
+                self._fetched_at = time.monotonic()
+                with suppress(ReplicateError, ValueError):
+                    secret = await self._api.call("GET", "/webhooks/default/secret")
+                    self._key = base64.b64decode(str(secret.get("key", "")).removeprefix("whsec_"))
+        if not self._key:
+            raise Unavailable("cannot get the key that webhooks are signed with")

@@ -29,8 +29,7 @@ from dibs.model.settings import Settings
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, quote
 from dibs.model.units import unit_warnings
-from dibs.node.environment import plain_environment
-from dibs.node.priority import least_nice
+from dibs.node.inheritance import least_nice, plain_environment
 
 _COPIED = {
     store: [option for option in OPTIONS.values() if option.store == store]

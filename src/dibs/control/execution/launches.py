@@ -16,7 +16,7 @@ from dibs.model.node import Device, Node, Place
 from dibs.model.placeholders import fill
 from dibs.model.resources import AMD
 from dibs.model.text import os_to_wire
-from dibs.node.environment import plain_environment
+from dibs.node.inheritance import plain_environment
 from dibs.node.keeper.record import PRIVATE_PREFIX
 
 # torchrun kills its ranks this long after it has passed a stop signal on.

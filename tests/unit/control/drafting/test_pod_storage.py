@@ -5,8 +5,8 @@ import json
 import pytest
 
 from dibs.backends.kubernetes.options import ClusterOptions, read_volume
-from dibs.backends.kubernetes.template.file import read_pod_template
-from dibs.backends.kubernetes.volumes import lasting_paths
+from dibs.backends.kubernetes.pods.pod_specs import lasting_paths
+from dibs.backends.kubernetes.template import read_pod_template
 from dibs.control.drafting.spec import Context, draft_submission
 from dibs.model.errors import Rejected
 from dibs.model.settings import Settings

@@ -1,4 +1,4 @@
-"""The Pod, the Secret and the Service that a launch becomes."""
+"""The Pod, the Secret and the Service that a launch becomes, and which of its mounts last."""
 
 import base64
 import math
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.node_selection import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
-from dibs.backends.kubernetes.template.merge import apply_template
+from dibs.backends.kubernetes.template import apply_template
 from dibs.model.backend_messages import Launch, PodOptions
 from dibs.model.resources import gpu_resource
 from dibs.model.units import format_quantity
@@ -33,6 +33,10 @@ _DEFAULTS: Manifest = {
         "volumes": [{"name": _SHM["name"], "emptyDir": {"medium": "Memory"}}],
     },
 }
+# These kinds end with the Pod, or cannot be written. A volume with no source is an emptyDir.
+_EPHEMERAL = frozenset(
+    {"emptyDir", "ephemeral", "configMap", "secret", "downwardAPI", "projected", "image", "gitRepo"}
+)
 
 
 def manifests_for(
@@ -156,3 +160,22 @@ def _toleration(toleration: Toleration) -> Manifest:
 def _literal(text: str) -> str:
     """Escapes each $, since the kubelet would replace $(NAME), and read $$ as $."""
     return text.replace("$", "$$")
+
+
+def lasting_paths(options: ClusterOptions) -> tuple[str, ...]:
+    """Returns the writable mounts of `--volumes`, and those of the template's lasting volumes."""
+    spec = options.pod_template.spec
+    lasting = {
+        volume["name"]
+        for volume in spec.get("volumes", ())
+        for kind, source in volume.items()
+        if kind != "name" and kind not in _EPHEMERAL and not source.get("readOnly")
+    }
+    mounts = {
+        mount["mountPath"]: mount["name"] in lasting and not mount.get("readOnly")
+        for container in spec.get("containers", ())
+        if container["name"] == names.CONTAINER
+        for mount in container.get("volumeMounts", ())
+    }
+    mounts |= {volume.path: not volume.read_only for volume in options.volumes}
+    return tuple(path for path, lasts in mounts.items() if lasts)

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dibs.backends.kubernetes.api import KubeError
+from dibs.backends.kubernetes.api import KubeError, Writes
 from dibs.backends.kubernetes.names import CONTAINER, name_of
 from dibs.backends.kubernetes.objects import Pod
 from dibs.backends.kubernetes.options import Manifest
 from dibs.backends.kubernetes.pods.endings import Obstacle, ending_of, has_ended, lost, obstacle_to
 from dibs.backends.kubernetes.pods.pod_log import PodLog
-from dibs.backends.kubernetes.writes import Writes
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 
 # Masking anything shorter would garble a message, and hide no secret.

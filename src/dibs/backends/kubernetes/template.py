@@ -1,15 +1,26 @@
-"""What a Pod template may not say, because dibs relies on it or could not honour it."""
+"""A site's Pod template: reading it, checking it, and laying a job's Pod over it.
 
+Kubernetes' own schema, as lightkube ships it, says which fields exist and what type each has.
+A template may not say what dibs relies on, or could not honour.
+"""
+
+import re
 from collections.abc import Iterator, Mapping
+from typing import Any, get_args, get_origin
+
+from lightkube.models.core_v1 import PodTemplateSpec
+from msgspec import Struct, structs
 
 from dibs.backends.kubernetes import names
-from dibs.backends.kubernetes.node_selection import OPERATORS, REQUIRED
-from dibs.backends.kubernetes.options import WITHOUT_LIMIT
-from dibs.manifests.documents import Field
+from dibs.backends.kubernetes.node_selection import OPERATORS, REQUIRED, required_terms
+from dibs.backends.kubernetes.options import WITHOUT_LIMIT, Manifest, PodTemplate
+from dibs.manifests.documents import Field, read_documents
 from dibs.model.backend_messages import CHOOSES_GPUS
+from dibs.model.errors import Invalid
 from dibs.model.text import quote
 from dibs.model.units import parse_quantity
 
+_WRAPPING = ("apiVersion", "kind", "metadata", "spec", "template", "status")
 _BY_OTHER_PODS = "dibs chooses a job's node, and does not look at the Pods on it"
 _UNCOUNTED = (
     "dibs would give that room to other jobs; jobs ask with --gpus, --cpus, --memory and "
@@ -58,6 +69,80 @@ _POD_SWITCHES = {
     "spec.hostPID": (False, "a job could then signal other jobs"),
 }
 _JOB_SWITCHES = {"tty": (False, "a terminal would rewrite the job's output")}
+
+
+_MERGE_KEYS = {"containers": "name", "env": "name", "volumes": "name", "volumeMounts": "mountPath"}
+
+
+def read_pod_template(text: str, source: str) -> PodTemplate:
+    """Reads a Pod, a PodTemplate, or just `metadata` and `spec`."""
+    documents = read_documents(text, source)
+    if len(documents) != 1:
+        raise Invalid(f"{source} must hold one Pod template, and holds {len(documents)} documents")
+    pod = _unwrapped(documents[0])
+    manifest = _typed(pod, PodTemplateSpec)
+    check_template(pod)
+    stated = manifest.get("metadata", {})
+    metadata = {key: stated[key] for key in ("labels", "annotations") if key in stated}
+    return PodTemplate(source, metadata, manifest.get("spec", {}))
+
+
+def _unwrapped(document: Field) -> Field:
+    """The document's `metadata` and `spec`, or those of its `template`."""
+    document.key = "a Pod template"
+    spec_fields = _fields_of(_without_none(_fields_of(PodTemplateSpec)["spec"].type))
+    for key, field in document.mapping().items():
+        if key in spec_fields:
+            raise field.error(f"{key} is misplaced; it belongs under spec")
+    fields = document.mapping(_WRAPPING)
+    if "kind" in fields and (kind := fields["kind"].text().strip()) not in ("Pod", "PodTemplate"):
+        raise fields["kind"].error(f"kind must be Pod or PodTemplate, not {quote(kind)}")
+    if "template" in fields and "spec" in fields:
+        raise fields["spec"].error("spec is misplaced; it belongs under template")
+    if "template" in fields:
+        return fields["template"]
+    document.value = {key: fields[key] for key in ("metadata", "spec") if key in fields}
+    return document
+
+
+def _typed(field: Field, kind: Any) -> Any:
+    """Converts a field to the type that Kubernetes' schema gives it, or raises Invalid."""
+    kind = _without_none(kind)
+    if get_origin(kind) is list:
+        return [_typed(item, get_args(kind)[0]) for item in field.items()]
+    if kind is dict:
+        return field.texts()
+    if kind is bool:
+        return field.switch()
+    if kind is int:
+        # Kubernetes reads YAML 1.1, in which a file's mode of 0440 is octal.
+        if octal := re.fullmatch("0o?([0-7]{1,11})", field.text()):
+            return int(octal[1], 8)
+        return field.whole(-(2**63), 2**63 - 1)
+    if isinstance(kind, type) and issubclass(kind, Struct):
+        return _typed_object(field, kind)
+    if int in get_args(kind):  # a port, by number or by name
+        field.text()
+        return field.plain()
+    return field.text()
+
+
+def _typed_object(field: Field, kind: type[Struct]) -> Manifest:
+    known = _fields_of(kind)
+    entries = field.mapping(known)
+    for key, declared in known.items():
+        if declared.required and key not in entries and key != "containers":  # dibs adds one
+            raise field.error(f"{field.key} needs its {key}")
+    return {key: _typed(entry, known[key].type) for key, entry in entries.items()}
+
+
+def _fields_of(kind: type[Struct]) -> dict[str, structs.FieldInfo]:
+    return {declared.encode_name: declared for declared in structs.fields(kind)}
+
+
+def _without_none(kind: Any) -> Any:
+    choices = get_args(kind)
+    return choices[0] if len(choices) == 2 and choices[1] is type(None) else kind
 
 
 def check_template(pod: Field) -> None:
@@ -161,3 +246,47 @@ def _at(field: Field, path: str) -> Iterator[Field]:
         found = [entry for key, entry in field.mapping().items() if key == step]
     for each in found:
         yield from _at(each, rest) if rest else [each]
+
+
+def apply_template(defaults: Manifest, template: PodTemplate, pod: Manifest) -> Manifest:
+    """Returns the Pod to create: `pod` over the template, and the template over `defaults`."""
+    site = _merge(defaults, {"metadata": template.metadata, "spec": template.spec})
+    merged: Manifest = _merge(site, pod)
+    spec = merged["spec"]
+    if terms := required_terms(template.spec):
+        # A Node has to match only one term, so each of the site's must name the chosen node.
+        (chosen,) = required_terms(pod["spec"])
+        spec["affinity"]["nodeAffinity"][REQUIRED] = {
+            "nodeSelectorTerms": [_merge(term, chosen) for term in terms]
+        }
+    for key in spec.keys() & {"containers", "initContainers"}:
+        spec[key] = [_requesting_only_what_is_stated(container) for container in spec[key]]
+    return merged
+
+
+def _merge(under: Any, over: Any, key: str = "") -> Any:
+    """Returns `over` merged into `under`, as by a strategic merge patch, and changes neither."""
+    if isinstance(under, dict):
+        return under | {
+            name: _merge(under[name], value, name) if name in under else value
+            for name, value in over.items()
+        }
+    if not isinstance(under, list):
+        return over
+    if (by := _MERGE_KEYS.get(key)) is None:
+        return under + over
+    below, above = ({item[by]: item for item in items} for items in (under, over))
+    if key == "env":  # $(NAME) can refer only to an earlier variable
+        return over + [item for item in under if item[by] not in above]
+    if key == "containers":
+        above = {name: _merge(below.get(name, {}), item) for name, item in above.items()}
+    # Any other item is replaced whole, since a volume can have only one source.
+    return list((below | above).values())
+
+
+def _requesting_only_what_is_stated(container: Manifest) -> Manifest:
+    """Requests 0 where only a limit is stated, or Kubernetes would request that much, uncounted."""
+    limits = container.get("resources", {}).get("limits", {})
+    if nothing := {name: "0" for name in WITHOUT_LIMIT if name in limits}:
+        return dict(_merge({"resources": {"requests": nothing}}, container))
+    return container

@@ -1,1 +1,0 @@
-"""A site's Pod template: reading, checking and merging it."""

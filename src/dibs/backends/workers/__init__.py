@@ -1,1 +1,0 @@
-"""The server's side of its workers: their connections, and the logs that they send."""
