@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import asdict
 
 from dibs.home import VISIBILITY_VARIABLES
@@ -60,9 +59,9 @@ class Runner:
 
     def start(self, launch: Launch) -> None:
         """Hands a launch to a keeper. If it raises OSError, nothing has started."""
-        ref, path = launch.ref, self._path(launch.ref)
-        Record.create(path, Record.content(_encoded(self._order(launch))))
-        self._pool.hand_over(path, lambda: self._examine(ref))
+        ref = launch.ref
+        self._create_record(launch)
+        self._pool.hand_over(self._path(ref), lambda: self._examine(ref))
 
     def stop(self, ref: AttemptRef) -> None:
         self._stopped.add(ref.handle)
@@ -130,8 +129,10 @@ class Runner:
                 return lost_in_reboot
             if not os.path.exists(self._files.log_path(ref.job_id, ref.number, ref.rank)):
                 return unstarted
-            # The log shows that it started, so someone removed its record. Find its processes.
-            Record.create(path, Record.content(_encoded(self._cleanup_order(ref)), claimed=True))
+            # The log shows that it started, so someone removed its record. Given an order with no
+            # command, a keeper only stops leftover processes.
+            cleanup = Launch(ref=ref, command=(), cwd="/", env={}, devices=(), files={})
+            self._create_record(cleanup, claimed=True)
         with Record(path) as record:
             if not record.lock(wait=False):
                 threading.Thread(target=self._await_release, args=(ref,), daemon=True).start()
@@ -154,11 +155,10 @@ class Runner:
         with suppress(RuntimeError):  # the server has stopped
             self._loop.call_soon_threadsafe(self._examine, ref)
 
-    def _order(self, launch: Launch) -> Order:
+    def _create_record(self, launch: Launch, claimed: bool = False) -> None:
         ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
-        if not "".join([*(env := launch.env), *env.values()]).isascii():
-            env = {_for_keeper(name): _for_keeper(value) for name, value in env.items()}
-        return {
+        env = {_for_keeper(name): _for_keeper(value) for name, value in launch.env.items()}
+        order: Order = {
             "handle": ref.handle,
             "command": [_for_keeper(word) for word in launch.command],
             "cwd": _for_keeper(launch.cwd),
@@ -180,17 +180,7 @@ class Runner:
                 "adds_multi_gpu": bool(launch.files),
             },
         }
-
-    def _cleanup_order(self, ref: AttemptRef) -> Order:
-        """Returns an order with no command, by which a keeper only stops leftover processes."""
-        return self._order(Launch(ref=ref, command=(), cwd="/", env={}, devices=(), files={}))
-
-
-def _encoded(order: Order) -> bytes:
-    try:
-        return msgspec.json.encode(order)
-    except UnicodeError:  # only `json` can encode the bytes that are not UTF-8
-        return json.dumps(order).encode()
+        Record.create(self._path(ref), Record.content(json.dumps(order).encode(), claimed))
 
 
 def _for_keeper(text: str) -> str:

@@ -7,7 +7,6 @@ import resource
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 
 from dibs.node.keeper.record import PRIVATE_PREFIX, HookOrders
 
@@ -27,7 +26,8 @@ def limit_setter(rlimits: dict[str, int], nice: int) -> Callable[[], None] | Non
     """
     changes = {}
     for name, wanted in rlimits.items():
-        which, (soft, hard) = _own_limit(name)
+        which = getattr(resource, f"RLIMIT_{name.upper()}")
+        soft, hard = resource.getrlimit(which)
         if hard != resource.RLIM_INFINITY and not 0 <= wanted <= hard:
             wanted = hard
         if wanted != soft:
@@ -41,12 +41,6 @@ def limit_setter(rlimits: dict[str, int], nice: int) -> Callable[[], None] | Non
             resource.setrlimit(which, limit)
 
     return set_limits
-
-
-@cache
-def _own_limit(name: str) -> tuple[int, tuple[int, int]]:
-    which = getattr(resource, f"RLIMIT_{name.upper()}")
-    return which, resource.getrlimit(which)
 
 
 def ensure_temporary_folders(env: dict[str, str], cwd: str, private: Callable[[], str]) -> None:
