@@ -3,12 +3,12 @@
 import fcntl
 import json
 import os
-import time
 from contextlib import suppress
 from typing import Any
 
 from dibs.home import read_server_lock
 from dibs.model.errors import Invalid
+from dibs.node.keeper.gpu_locks import lock_within
 
 # A client that only looks takes the lock for an instant, and a killed server takes one to die.
 _PATIENCE_SECONDS = 1.0
@@ -23,14 +23,11 @@ class ServerLock:
             os.set_inheritable(self._fd, False)
         except OSError as error:
             raise Invalid(f"cannot use {guards}: {error.strerror}") from None
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not self._try():
-            if time.monotonic() > deadline:
-                _, first = read_server_lock(path)
-                os.close(self._fd)
-                who = f" (pid {first.get('pid')}, at {first.get('url')})" if first else ""
-                raise Invalid(f"another dibs {holder}{who} is using {guards}; stop it first")
-            time.sleep(0.02)
+        if not lock_within(self._fd, _PATIENCE_SECONDS):
+            _, first = read_server_lock(path)
+            os.close(self._fd)
+            who = f" (pid {first.get('pid')}, at {first.get('url')})" if first else ""
+            raise Invalid(f"another dibs {holder}{who} is using {guards}; stop it first")
         # systemd-tmpfiles clears nothing out of a folder that is locked.
         with suppress(OSError):
             fcntl.flock(os.open(os.path.dirname(path), os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -49,10 +46,3 @@ class ServerLock:
         """Returns a descriptor that keeps the lock through an exec, to pass as `inherited`."""
         os.set_inheritable(self._fd, True)
         return self._fd
-
-    def _try(self) -> bool:
-        try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True

@@ -36,7 +36,7 @@ def holding(paths: list[str]) -> Iterator[bool]:
         for path in sorted(paths):
             with suppress(OSError):
                 fds.append(held.enter_context(_opened(path)))
-        yield all(map(_lock_with_retries, fds))
+        yield all(lock_within(fd, _RETRY_FOR_SECONDS, pause=0.002) for fd in fds)
 
 
 @contextmanager
@@ -53,12 +53,13 @@ def _opened(path: str) -> Iterator[int]:
         os.close(fd)
 
 
-def _lock_with_retries(fd: int) -> bool:
-    deadline = time.monotonic() + _RETRY_FOR_SECONDS
+def lock_within(fd: int, seconds: float, pause: float = 0.02) -> bool:
+    """Tries for that long to lock any open file exclusively, and returns whether it did."""
+    deadline = time.monotonic() + seconds
     while not _try_lock(fd, fcntl.LOCK_EX):
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.002)
+        time.sleep(pause)
     return True
 
 

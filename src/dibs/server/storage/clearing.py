@@ -1,10 +1,8 @@
 """A home in /var/tmp, which the system may clear: what moves out of it, and what is recovered."""
 
-import fcntl
 import glob
 import os
 import shutil
-import time
 from contextlib import suppress
 
 from dibs.home import KEPT_FILES, LASTING_LINK, Home
@@ -12,6 +10,7 @@ from dibs.model.errors import Invalid
 from dibs.model.job import JobRecord
 from dibs.model.node import Place
 from dibs.model.restores import CLEARED_CAUSE
+from dibs.node.keeper.gpu_locks import lock_within
 from dibs.node.keeper.record import Record
 from dibs.server.storage.restores import holding, notices_of
 from dibs.store import Store
@@ -22,19 +21,12 @@ _LOCK_PATIENCE_SECONDS = 2.0
 def lock_lasting_folder(home: Home) -> None:
     """Locks the lasting folder against a host of the same name, or a server that lost its locks."""
     descriptor = os.open(os.path.join(home.lasting, "server.lock"), os.O_RDWR | os.O_CREAT, 0o600)
-    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-    while True:
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise Invalid(
-                    f"another dibs server is using {home.lasting}; if it is on another machine "
-                    "of this name, set DIBS_HOME to a local disk"
-                ) from None
-            time.sleep(0.02)
-        except OSError:  # Lustre, for one, may be mounted without locks
-            return None
+    with suppress(OSError):  # Lustre, for one, may be mounted without locks
+        if not lock_within(descriptor, _LOCK_PATIENCE_SECONDS):
+            raise Invalid(
+                f"another dibs server is using {home.lasting}; if it is on another machine "
+                "of this name, set DIBS_HOME to a local disk"
+            )
 
 
 def move_kept_files(home: Home) -> None:
