@@ -121,9 +121,8 @@ class LocalBackend(HostBackend):
             device = now.get(granted.uuid)
             if device != granted:
                 cause = device and (device.fault or device.outsider or device.xid)
-                return self._withdraw(
-                    ref, f"GPU {granted.index} could not be had: {cause or 'the GPUs changed'}"
-                )
+                cause = cause or "the GPUs changed"
+                return self._withdraw(ref, f"GPU {granted.index} could not be had: {cause}")
         try:
             self._runner.start(self._not_handed_over[ref])
         except OSError as error:

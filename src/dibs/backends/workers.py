@@ -11,7 +11,7 @@ from msgspec import DecodeError, Struct, field, msgpack
 from msgspec.structs import replace
 
 from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplica, WorkerBackend
-from dibs.model import worker_protocol
+from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptRef, Launch, Report
 from dibs.model.settings import Settings
 from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
@@ -20,7 +20,7 @@ from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
 
-_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(worker_protocol.FromWorker).decode
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.FromWorker).decode
 _link_numbers = count(1)
 _SLOWEST_WATCH_SECONDS = 1.0
 _HELLO_SECONDS = 30.0
@@ -28,7 +28,7 @@ _FLUSH_SECONDS = 1.0
 # Thousands of jobs that each print a line cost far less when they are written together.
 _GATHER_SECONDS = 0.02
 
-Piece = tuple[AttemptRef, worker_protocol.Output, Callable[[worker_protocol.Stored], None]]
+Piece = tuple[AttemptRef, wire.Output, Callable[[wire.Stored], None]]
 
 
 class Link:
@@ -41,7 +41,7 @@ class Link:
         self.attempts: dict[str, AttemptRef] = {}
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
-    def send(self, message: worker_protocol.ToWorker) -> None:
+    def send(self, message: wire.ToWorker) -> None:
         self._outbox.put_nowait(_encode(message))
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class Hub(WorkerBackend):
             self._heartbeat, self._timeout = times
             for contact in self._contacts.values():
                 if contact.link and contact.link.name:
-                    contact.link.send(worker_protocol.Heard(None, *times))
+                    contact.link.send(wire.Heard(None, *times))
 
     def is_in_reach(self, ref: AttemptRef) -> bool:
         return self._link_to(ref) is not None
@@ -123,22 +123,11 @@ class Hub(WorkerBackend):
         known = tuple(
             replace(each, log_size=self._stored_log_size(ref)) for ref, each in greeting.expected
         )
-        link.send(
-            worker_protocol.Welcome(
-                greeting.name,
-                self._heartbeat,
-                self._timeout,
-                known,
-                time.time(),
-                greeting.left_alone,
-            )
-        )
+        times = self._heartbeat, self._timeout
+        link.send(wire.Welcome(greeting.name, *times, known, time.time(), greeting.left_alone))
 
     def turn_away(
-        self,
-        worker_id: str,
-        link: int | None,
-        why: worker_protocol.Dismissed | worker_protocol.Refused,
+        self, worker_id: str, link: int | None, why: wire.Dismissed | wire.Refused
     ) -> None:
         contact = self._contacts.get(worker_id)
         if contact and contact.link and link in (None, contact.link.number):
@@ -152,21 +141,21 @@ class Hub(WorkerBackend):
             contact.fenced.add(ref.handle)
         if link := self._link_to(ref):
             link.attempts[ref.handle] = ref
-            link.send(worker_protocol.Start(launch))
+            link.send(wire.Start(launch))
 
     def stop(self, ref: AttemptRef) -> None:
         if link := self._link_to(ref):
-            link.send(worker_protocol.Stop(ref.handle))
+            link.send(wire.Stop(ref.handle))
 
     def retime(self, ref: AttemptRef, seconds: float) -> None:
         if link := self._link_to(ref):
-            link.send(worker_protocol.Retime(ref.handle, seconds))
+            link.send(wire.Retime(ref.handle, seconds))
 
     def release(self, ref: AttemptRef) -> None:
         if contact := self._by_name.get(ref.node):
             contact.fenced.discard(ref.handle)
         if (link := self._link_to(ref)) and link.attempts.pop(ref.handle, None):
-            link.send(worker_protocol.Release(ref.handle))
+            link.send(wire.Release(ref.handle))
 
     # For the API
 
@@ -199,7 +188,7 @@ class Hub(WorkerBackend):
     ) -> None:
         try:
             frame = await asyncio.wait_for(receive(), _HELLO_SECONDS)
-            if not (frame and isinstance(hello := _decode(frame), worker_protocol.Hello)):
+            if not (frame and isinstance(hello := _decode(frame), wire.Hello)):
                 return
             if contact := self._join(worker_id, server_address, link, hello):
                 while (frame := await receive()) is not None and contact.link is link:
@@ -208,18 +197,16 @@ class Hub(WorkerBackend):
         except TimeoutError:
             return
         except DecodeError as error:
-            link.send(
-                worker_protocol.Refused(f"this server cannot read what the worker sent: {error}")
-            )
+            link.send(wire.Refused(f"this server cannot read what the worker sent: {error}"))
 
     def _join(
-        self, worker_id: str, server_address: str | None, link: Link, hello: worker_protocol.Hello
+        self, worker_id: str, server_address: str | None, link: Link, hello: wire.Hello
     ) -> _Contact | None:
         contact, instance = self._contacts.get(worker_id), hello.facts.instance
         if contact and contact.link:
             if contact.instance != instance:
                 reason = "another machine is connected with this token; each needs its own"
-                link.send(worker_protocol.Refused(reason, final=False))
+                link.send(wire.Refused(reason, final=False))
                 return None
             self._drop(worker_id, contact)
         contact = self._contacts.setdefault(worker_id, _Contact())
@@ -231,25 +218,23 @@ class Hub(WorkerBackend):
         return contact
 
     def _on_message(
-        self, worker_id: str, contact: _Contact, link: Link, message: worker_protocol.FromWorker
+        self, worker_id: str, contact: _Contact, link: Link, message: wire.FromWorker
     ) -> None:
         match message:
-            case worker_protocol.Heartbeat(sent_at, lease, use, busy_ports):
+            case wire.Heartbeat(sent_at, lease, use, busy_ports):
                 self._restart_timer(worker_id)
                 presence, contact.lease = contact.presence, max(lease, self._timeout)
                 presence.last_heartbeat, presence.use = time.time(), use
                 presence.busy_ports = frozenset(busy_ports)
                 if self.may_renew_leases():
-                    link.send(
-                        worker_protocol.Heard(sent_at, self._heartbeat, self._timeout, time.time())
-                    )
-            case worker_protocol.Output(handle):
+                    link.send(wire.Heard(sent_at, self._heartbeat, self._timeout, time.time()))
+            case wire.Output(handle):
                 if ref := link.attempts.get(handle):
                     self._logs.store(ref, message, link.send)
-            case worker_protocol.Ended(report):
+            case wire.Ended(report):
                 if ref := link.attempts.get(report.ref.handle):
                     self._report(replace(report, ref=ref, remote=None))
-            case worker_protocol.Described(node):
+            case wire.Described(node):
                 contact.presence.ready = True
                 self._report(WorkerChanged(worker_id, node))
 
@@ -310,10 +295,7 @@ class LogWriter:
         self._is_failing = False
 
     def store(
-        self,
-        ref: AttemptRef,
-        output: worker_protocol.Output,
-        answer: Callable[[worker_protocol.Stored], None],
+        self, ref: AttemptRef, output: wire.Output, answer: Callable[[wire.Stored], None]
     ) -> None:
         self._waiting[ref.handle] = ref, output, answer
         self._writing = self._writing or asyncio.create_task(self._write_all())
@@ -329,10 +311,10 @@ class LogWriter:
                 await asyncio.sleep(_GATHER_SECONDS)
         self._writing = None
 
-    def _write(self, pieces: list[Piece]) -> list[worker_protocol.Stored]:
+    def _write(self, pieces: list[Piece]) -> list[wire.Stored]:
         return [self._write_one(ref, output) for ref, output, _ in pieces]
 
-    def _write_one(self, ref: AttemptRef, output: worker_protocol.Output) -> worker_protocol.Stored:
+    def _write_one(self, ref: AttemptRef, output: wire.Output) -> wire.Stored:
         offset = max(0, output.offset)
         try:
             size = self._files.write_log(ref, offset, output.data, output.ending)
@@ -340,6 +322,6 @@ class LogWriter:
             if not self._is_failing:
                 log.error("cannot store logs, so workers keep them meanwhile: %s", error)
             self._is_failing = True
-            return worker_protocol.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
+            return wire.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
         self._is_failing = False
-        return worker_protocol.Stored(ref.handle, size)
+        return wire.Stored(ref.handle, size)

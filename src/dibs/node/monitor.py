@@ -7,7 +7,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from dibs.model.errors import Invalid
 from dibs.model.node import Device, GpuUse, Node, Place
+from dibs.model.options import naming
 from dibs.model.resources import CPU, GPU_VENDORS, MEMORY
 from dibs.model.units import UNIT, parse_quantity
 from dibs.model.workers import GANG_PORTS
@@ -45,26 +46,27 @@ def read_resources(stated: Mapping[str, Any]) -> dict[str, int]:
     """Parses the resources that a machine is told to offer beside its GPUs."""
     found = {}
     for name, amount in stated.items():
-        try:
+        with naming(f"resources: {name}"):
             if name.lower().partition("/")[0] in GPU_VENDORS:
                 raise Invalid("GPUs are discovered, or declared with --simulate-gpus")
             found[name.strip().lower()] = parse_quantity(amount)
-        except Invalid as error:
-            raise Invalid(f"resources: {name}: {error}") from None
     return found
 
 
 def describe_machine(extra_resources: dict[str, int], labels: dict[str, str]) -> Node:
-    resources = {
-        CPU: len(os.sched_getaffinity(0)) * UNIT,
-        MEMORY: psutil.virtual_memory().total * UNIT,
-    }
-    return Node(
-        name=socket.gethostname(),
-        resources=resources | extra_resources,
-        labels=labels,
-        place=Place.LOCAL,
-    )
+    cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    resources = {CPU: cpus * UNIT, MEMORY: memory * UNIT} | extra_resources
+    return Node(name=socket.gethostname(), resources=resources, labels=labels, place=Place.LOCAL)
+
+
+def busy_ports() -> frozenset[int]:
+    """Returns the ports in use on this machine, which a gang's rank 0 therefore cannot have."""
+    found: set[int] = set()
+    for table in ("tcp", "tcp6"):
+        with suppress(OSError), open(f"/proc/net/{table}") as rows:
+            next(rows)
+            found.update(int(row.split()[1].rpartition(":")[2], 16) for row in rows)
+    return frozenset(port for port in found if port in GANG_PORTS)
 
 
 class Monitor:
@@ -98,9 +100,7 @@ class Monitor:
         self._held.update(uuids)
         self._recently_held.update(uuids)
         if any(device.outsider and device.uuid in uuids for device in self.node.devices):
-            self._publish(
-                [self._without_own_jobs(device) for device in self.node.devices], self.node.gpu_note
-            )
+            self._publish(map(self._without_own_jobs, self.node.devices), self.node.gpu_note)
 
     def let_go(self, uuids: tuple[str, ...]) -> None:
         self._held.difference_update(uuids)
@@ -158,9 +158,7 @@ class Monitor:
     def _on_timeout(self) -> None:
         """Marks every GPU as faulty until the survey returns, and ends the waiting checks."""
         log.error(_NO_ANSWER)
-        self._publish(
-            [replace(device, fault=_NO_ANSWER) for device in self.node.devices], _NO_ANSWER
-        )
+        self._publish((replace(d, fault=_NO_ANSWER) for d in self.node.devices), _NO_ANSWER)
         waiting, self._waiting, self._asked = [*self._waiting, *self._asked], [], []
         for check in waiting:
             check.then()
@@ -188,26 +186,14 @@ class Monitor:
             else:
                 self._idle_since.pop(device.uuid, None)
             self.use[device.uuid] = GpuUse(sample.utilization_percent, sample.memory_used, idle)
-        self._publish(
-            [self._without_own_jobs(reading.device) for reading in found], self._survey.note
-        )
+        self._publish((self._without_own_jobs(each.device) for each in found), self._survey.note)
 
     def _without_own_jobs(self, device: Device) -> Device:
         ours = device.uuid in self._recently_held or device.uuid in self._draining
         return replace(device, outsider=None) if ours else device
 
-    def _publish(self, devices: list[Device], note: str | None) -> None:
+    def _publish(self, devices: Iterable[Device], note: str | None) -> None:
         node = replace(self.node, devices=tuple(devices), gpu_note=note)
         if node != self.node:
             self.node = node
             self._changed(node)
-
-
-def busy_ports() -> frozenset[int]:
-    """Returns the ports in use on this machine, which a gang's rank 0 therefore cannot have."""
-    found: set[int] = set()
-    for table in ("tcp", "tcp6"):
-        with suppress(OSError), open(f"/proc/net/{table}") as rows:
-            next(rows)
-            found.update(int(row.split()[1].rpartition(":")[2], 16) for row in rows)
-    return frozenset(port for port in found if port in GANG_PORTS)

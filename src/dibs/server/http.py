@@ -51,22 +51,21 @@ class HttpServer(uvicorn.Server):
         stop: asyncio.Event,
         ready: Callable[[], Awaitable[None]],
     ) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                http=_Protocol,
-                ws=_websocket_protocol,  # type: ignore[arg-type]
-                ws_max_size=LARGEST_MESSAGE,
-                ws_ping_interval=None,
-                ws_per_message_deflate=False,
-                lifespan="off",
-                interface="asgi3",
-                proxy_headers=False,
-                access_log=False,
-                log_config=None,
-                log_level="warning",
-            )
+        config = uvicorn.Config(
+            app,
+            http=_Protocol,
+            ws=_websocket_protocol,  # type: ignore[arg-type]
+            ws_max_size=LARGEST_MESSAGE,
+            ws_ping_interval=None,
+            ws_per_message_deflate=False,
+            lifespan="off",
+            interface="asgi3",
+            proxy_headers=False,
+            access_log=False,
+            log_config=None,
+            log_level="warning",
         )
+        super().__init__(config)
         self._home, self._stop, self._ready = home, stop, ready
         self._tls = options.tls
         self._team_socket = options.team_socket and TeamSocket(options.team_socket)
@@ -101,10 +100,8 @@ class HttpServer(uvicorn.Server):
         while not self._stop.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), _LOOK_AFTER_SECONDS)
-            if not os.path.exists(self._home.server_lock):
-                log.error(
-                    "%s is gone, so another server could start; stopping", self._home.server_lock
-                )
+            if not os.path.exists(lock := self._home.server_lock):
+                log.error("%s is gone, so another server could start; stopping", lock)
                 return
             # Something that tidies old files may have removed a socket.
             with suppress(Invalid):

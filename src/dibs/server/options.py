@@ -3,7 +3,7 @@
 import os
 import re
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -124,12 +124,7 @@ def load_options(home: Home, flags: Mapping[str, object]) -> ServerOptions:
         public_url=_url("public_url", _text(values, "public_url")),
         local_jobs=_switch("local_jobs", values, True),
         cloud=_cloud(home, values),
-        cluster=read_cluster(
-            values,
-            _text(values, "namespace"),
-            _words("tolerations", values),
-            _words("volumes", values),
-        ),
+        cluster=_cluster(values),
         settings=read_settings({k: v for k, v in values.items() if k not in _OPTIONS}),
         as_variables={variable_for(key): str(value) for key, value in chosen.items()},
     )
@@ -261,7 +256,7 @@ def _cloud(home: Home, values: Mapping[str, Any]) -> CloudOptions | None:
     return CloudOptions(
         base_url=base_url,
         token=token,
-        timeout=read_timeout(values, "cloud_timeout", 20),
+        timeout=_timeout(values, "cloud_timeout", 20),
         public_url=_text(values, "public_url"),
     )
 
@@ -288,19 +283,14 @@ def _pairs(key: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return given if isinstance(given, dict) else as_pairs(key, _words(key, values))
 
 
-def read_cluster(
-    values: Mapping[str, Any],
-    namespace: str | None,
-    tolerations: Sequence[str],
-    volumes: Sequence[str],
-) -> ClusterOptions | None:
+def _cluster(values: Mapping[str, Any]) -> ClusterOptions | None:
     """Returns the cluster's options, or None unless `kubeconfig` or `namespace` is given.
 
     A server that merely runs in a Pod, or beside a kubeconfig, has no cluster.
     """
-    kubeconfig = values.get("kubeconfig")
-    with naming("sync_queues"):
-        sync_queues = read_switch(values.get("sync_queues", False))
+    kubeconfig, namespace = values.get("kubeconfig"), _text(values, "namespace")
+    tolerations, volumes = _words("tolerations", values), _words("volumes", values)
+    sync_queues = _switch("sync_queues", values, False)
     if not (kubeconfig or namespace):
         if tolerations or volumes or sync_queues or values.keys() & {"pod_template", "pod_timeout"}:
             raise Invalid(
@@ -312,7 +302,7 @@ def read_cluster(
         raise Invalid("Kubernetes needs lightkube; install the extra dibs-queue[kubernetes]")
     if kubeconfig and not os.path.isfile(kubeconfig):
         raise Invalid(f"kubeconfig: there is no file {kubeconfig}")
-    timeout = read_timeout(values, "pod_timeout", 30)
+    timeout = _timeout(values, "pod_timeout", 30)
     with naming("namespace"):
         namespace = namespace and check_namespace(namespace)
     with naming("tolerations"):
@@ -330,7 +320,7 @@ def read_cluster(
     )
 
 
-def read_timeout(values: Mapping[str, Any], key: str, default: int) -> float:
+def _timeout(values: Mapping[str, Any], key: str, default: int) -> float:
     with naming(key):
         if not (timeout := parse_duration(str(values.get(key, default)))):
             raise Invalid("it must be longer than 0s")

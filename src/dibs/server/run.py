@@ -75,7 +75,7 @@ def run(
 ) -> NoReturn:
     """Runs the server, and exits. In the background, `ready` gets the notices for its starter."""
     os.umask(0o077)
-    restart = Restart()
+    restart = Restart(in_background=ready is not None)
     options = load_options(home, flags)
     start_logging(options.log_format)
     sources = sources_for(options.simulate_gpus) if options.local_jobs else []
@@ -145,11 +145,8 @@ def run(
         ready = None  # a standby announces itself again when it takes over
         notices.clear()
 
-    def step_down() -> NoReturn:
-        restart.as_standby(port, locks[0], bool(note["background"]))
-
-    def upkeep(loop: ControlLoop) -> Coroutine[None, None, None]:
-        return storage.maintain(loop, partial(restart.afresh, bool(note["background"])))
+    step_down = partial(restart.as_standby, port, locks[0])
+    upkeep = partial(storage.maintain, start_afresh=restart.afresh)
 
     async def serve() -> None:
         if not active:
@@ -223,15 +220,14 @@ async def _serve(
         local = LocalBackend(home, options.log_dir, store.installation, machine, survey, report)
         hub = Hub(local.files, report)
         hub.may_renew_leases = store.database.is_surely_held
-        backends = Backends(local.files, local, hub, local_jobs=options.local_jobs)
         if cluster:
             cluster.serve(local.files, report)
-            backends = backends._replace(cluster=cluster)
-        if options.cloud is None:
-            return backends
-        from dibs.backends.replicate.provider import ReplicateProvider
+        cloud = None
+        if options.cloud:
+            from dibs.backends.replicate.provider import ReplicateProvider
 
-        return backends._replace(cloud=ReplicateProvider(options.cloud, local.files, report))
+            cloud = ReplicateProvider(options.cloud, local.files, report)
+        return Backends(local.files, local, hub, cloud, cluster, options.local_jobs)
 
     loop = ControlLoop(store, make_backends, SystemClock(read_boot_id()), options.settings)
     raise_file_limit()

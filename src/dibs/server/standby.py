@@ -32,9 +32,9 @@ _HANDED_ON = "_DIBS_PORT_AND_LOCK"
 class Restart:
     """Restarts this server by exec, since nothing else is sure to end all that it was doing."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_background: bool) -> None:
         """Saves the working folder and the file limit, before the server changes them."""
-        self._folder = "/"
+        self._in_background, self._folder = in_background, "/"
         with suppress(OSError):
             self._folder = os.getcwd()
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -42,21 +42,21 @@ class Restart:
         port, _, lock = os.environ.pop(_HANDED_ON, "").partition(" ")
         self.port, self.lock = int(port) if port else None, int(lock) if lock else None
 
-    def as_standby(self, port: int, lock: ServerLock, in_background: bool) -> NoReturn:
+    def as_standby(self, port: int, lock: ServerLock) -> NoReturn:
         """Restarts as a standby. It keeps the home's lock, lest a command start another server."""
         log.warning("this server is no longer the active one; it starts again as a standby")
-        self._exec({_HANDED_ON: f"{port} {lock.keep_through_exec()}"}, in_background)
+        self._exec({_HANDED_ON: f"{port} {lock.keep_through_exec()}"})
 
-    def afresh(self, in_background: bool) -> NoReturn:
+    def afresh(self) -> NoReturn:
         """Restarts with nothing handed on, for when the server's locks have been removed."""
-        self._exec({}, in_background)
+        self._exec({})
 
-    def _exec(self, variables: dict[str, str], in_background: bool) -> NoReturn:
+    def _exec(self, variables: dict[str, str]) -> NoReturn:
         sys.stderr.flush()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
         with suppress(OSError):
             os.chdir(self._folder)
-        if in_background:  # nobody awaits its report this time
+        if self._in_background:  # nobody awaits its report this time
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         os.execve(sys.executable, sys.orig_argv, os.environ | variables)
 

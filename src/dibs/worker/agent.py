@@ -15,7 +15,7 @@ from websockets.exceptions import WebSocketException
 
 from dibs.backends.local import LocalBackend
 from dibs.client.endpoint import Endpoint
-from dibs.model import worker_protocol
+from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptEnded, FilesErased, NodeChanged, Report
 from dibs.model.errors import DibsError
 from dibs.model.text import printable
@@ -28,10 +28,12 @@ from dibs.worker.dial import ServerUnavailable, dial, dialled_address, own_addre
 
 log = logging.getLogger(__name__)
 
-_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(worker_protocol.ToWorker).decode
+_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.ToWorker).decode
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 3.0
 _LONGEST_ANSWER_SECONDS = 15.0
 _CLOCK_SLACK_SECONDS = 1.0
+
+_Outbox = asyncio.Queue[wire.FromWorker]
 
 
 class Agent:
@@ -44,7 +46,7 @@ class Agent:
         address: str | None,
     ) -> None:
         self._facts, self._address, self._lease_path = facts, address, lease_path(records)
-        self._outbox: asyncio.Queue[worker_protocol.FromWorker] | None = None  # None until welcomed
+        self._outbox: _Outbox | None = None  # None until welcomed
         self._said_ready = False
         self._heartbeat, self._timeout = 30.0, 120.0
         self._beat_now, self._heard = asyncio.Event(), asyncio.Event()
@@ -63,12 +65,10 @@ class Agent:
             except (ServerUnavailable, OSError, WebSocketException) as error:
                 if self._outbox is not None:
                     pause, logged = _FIRST_PAUSE_SECONDS, {}
-                cause = str(error) or "it does not answer"
+                cause = printable(str(error) or "it does not answer")
                 if logged.get(server.url) != cause:
                     logged[server.url] = cause
-                    log.warning(
-                        "%s: %s; jobs run on, and this keeps trying", server.url, printable(cause)
-                    )
+                    log.warning("%s: %s; jobs run on, and this keeps trying", server.url, cause)
             finally:
                 self._outbox = None
                 self._attempts.disconnect()
@@ -91,18 +91,17 @@ class Agent:
         address = self._address or own_address(connection)
         facts = replace(self._facts, address=address, dialled=dialled_address(connection))
         asked_at = lease.now()
-        hello = worker_protocol.Hello(
-            facts, backend.node, self._attempts.handles(), tuple(backend.busy_ports())
-        )
+        ports = tuple(backend.busy_ports())
+        hello = wire.Hello(facts, backend.node, self._attempts.handles(), ports)
         with suppress(WebSocketException):  # a refusal may have come first
             await connection.send(_encode(hello))
         first = await asyncio.wait_for(_receive(connection), max(self._patience, 1.0))
-        if isinstance(first, worker_protocol.Dismissed):
+        if isinstance(first, wire.Dismissed):
             return first.reason
-        if not isinstance(first, worker_protocol.Welcome):
+        if not isinstance(first, wire.Welcome):
             raise ServerUnavailable("it answered out of turn")
         log.info("joined as %s", printable(first.name))
-        outbox: asyncio.Queue[worker_protocol.FromWorker] = asyncio.Queue()
+        outbox = _Outbox()
         # Attempts that the server gave up are stopped before a new lease could let them run on.
         self._attempts.reconcile(first.attempts, outbox.put_nowait, first.left_alone)
         self._renew(asked_at, first.heartbeat, first.timeout)
@@ -134,38 +133,36 @@ class Agent:
             message = await _receive(connection)
             self._heard.set()
             match message:
-                case worker_protocol.Start(launch):
+                case wire.Start(launch):
                     self._attempts.start(launch)
-                case worker_protocol.Retime(handle, seconds):
+                case wire.Retime(handle, seconds):
                     self._attempts.retime(handle, seconds)
-                case worker_protocol.Stop(handle):
+                case wire.Stop(handle):
                     self._attempts.stop(handle)
-                case worker_protocol.Stored() as stored:
+                case wire.Stored() as stored:
                     self._attempts.stored(stored)
-                case worker_protocol.Release(handle):
+                case wire.Release(handle):
                     self._attempts.release(handle)
-                case worker_protocol.Heard(None):
+                case wire.Heard(None):
                     self._beat_now.set()
-                case worker_protocol.Heard(float(sent_at), heartbeat, timeout, server_time):
+                case wire.Heard(float(sent_at), heartbeat, timeout, server_time):
                     self._renew(sent_at, heartbeat, timeout)
                     self._compare_clocks(sent_at, server_time)
-                case worker_protocol.Dismissed(reason):
+                case wire.Dismissed(reason):
                     return reason
 
-    async def _send_messages(
-        self, connection: ClientConnection, outbox: asyncio.Queue[worker_protocol.FromWorker]
-    ) -> str:
+    async def _send_messages(self, connection: ClientConnection, outbox: _Outbox) -> str:
         while True:
             await connection.send(_encode(await outbox.get()))
 
-    async def _send_heartbeats(self, outbox: asyncio.Queue[worker_protocol.FromWorker]) -> str:
+    async def _send_heartbeats(self, outbox: _Outbox) -> str:
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._beat_now.wait(), self._heartbeat)
             self._beat_now.clear()
             self._heard.clear()
             use, ports = dict(self._backend.gpu_use), tuple(self._backend.busy_ports())
-            outbox.put_nowait(worker_protocol.Heartbeat(lease.now(), self._timeout, use, ports))
+            outbox.put_nowait(wire.Heartbeat(lease.now(), self._timeout, use, ports))
             await asyncio.wait_for(self._heard.wait(), self._patience)
 
     def _renew(self, granted_at: float, heartbeat: float, timeout: float) -> None:
@@ -198,16 +195,16 @@ class Agent:
     def _describe(self) -> None:
         if self._outbox is not None and not self._attempts.has_running_stale:
             self._said_ready = True
-            self._outbox.put_nowait(worker_protocol.Described(self._backend.node))
+            self._outbox.put_nowait(wire.Described(self._backend.node))
 
 
-async def _receive(connection: ClientConnection) -> worker_protocol.ToWorker:
+async def _receive(connection: ClientConnection) -> wire.ToWorker:
     try:
-        message: worker_protocol.ToWorker = _decode(await connection.recv(decode=False))
+        message: wire.ToWorker = _decode(await connection.recv(decode=False))
     except DecodeError as error:
         raise DibsError(
             f"cannot read what the server sent ({error}); install its release of dibs"
         ) from None
-    if isinstance(message, worker_protocol.Refused):
+    if isinstance(message, wire.Refused):
         raise (DibsError if message.final else ServerUnavailable)(message.reason)
     return message

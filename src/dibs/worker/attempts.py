@@ -9,9 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
-from dibs.model import worker_protocol
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.text import os_to_wire, wire_to_bytes
+from dibs.model.worker_protocol import Ended, FromWorker, Known, Stored
 from dibs.node.inheritance import plain_environment
 from dibs.worker.log_sender import LogSender
 
@@ -38,7 +38,7 @@ class Attempts:
     def __init__(self, backend: LocalBackend, records: str, workdir: str) -> None:
         self._backend, self._records, self._workdir = backend, records, workdir
         self._attempts: dict[str, _Attempt] = {}
-        self._send: Callable[[worker_protocol.FromWorker], None] | None = None
+        self._send: Callable[[FromWorker], None] | None = None
         self._wake = asyncio.Event()
         self.clock_behind = 0.0  # seconds by which this clock is behind the server's
 
@@ -51,8 +51,8 @@ class Attempts:
 
     def reconcile(
         self,
-        known: tuple[worker_protocol.Known, ...],
-        send: Callable[[worker_protocol.FromWorker], None] | None,
+        known: tuple[Known, ...],
+        send: Callable[[FromWorker], None] | None,
         left_alone: tuple[str, ...] = (),
     ) -> None:
         """Adopts the attempts that the server expects, and stops the rest except `left_alone`."""
@@ -110,7 +110,7 @@ class Attempts:
             attempt.ended = report
             self._wake.set()
 
-    def stored(self, answer: worker_protocol.Stored) -> None:
+    def stored(self, answer: Stored) -> None:
         if attempt := self._attempts.get(answer.handle):
             attempt.log.take_answer(answer)
             self._wake.set()
@@ -153,7 +153,7 @@ class Attempts:
             self._send(output)
         elif attempt.ended and not attempt.log.is_waiting:
             attempt.reported = True
-            self._send(worker_protocol.Ended(self._for_the_server(attempt.ended, attempt.log)))
+            self._send(Ended(self._for_the_server(attempt.ended, attempt.log)))
         return output is not None
 
     def _for_the_server(self, end: AttemptEnded, sender: LogSender) -> AttemptEnded:

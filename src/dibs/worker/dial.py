@@ -8,7 +8,7 @@ from websockets.exceptions import InvalidMessage, InvalidStatus
 
 from dibs.client.endpoint import Endpoint, Untrusted
 from dibs.client.tls import check_pin, tls_context, untrusted
-from dibs.model import worker_protocol
+from dibs.model.worker_protocol import PATH, PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 
 _CLOSE_SECONDS = 0.2
 
@@ -36,12 +36,9 @@ def _pinned_to(server: Endpoint) -> type[ClientConnection]:
 
 
 async def dial(server: Endpoint, token: str, patience: float) -> ClientConnection:
-    url = f"{'wss' if server.tls else 'ws'}://{server.host}:{server.port}{server.prefix}{worker_protocol.PATH}"
+    url = f"{'wss' if server.tls else 'ws'}://{server.host}:{server.port}{server.prefix}{PATH}"
     options: dict[str, Any] = {
-        "additional_headers": {
-            worker_protocol.TOKEN_HEADER: token,
-            worker_protocol.PROTOCOL_HEADER: str(worker_protocol.PROTOCOL),
-        },
+        "additional_headers": {TOKEN_HEADER: token, PROTOCOL_HEADER: str(PROTOCOL)},
         "open_timeout": max(patience, 1.0),
         "close_timeout": _CLOSE_SECONDS,
         "max_size": None,  # a launch refused as too large would be sent again for ever

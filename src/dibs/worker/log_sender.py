@@ -4,7 +4,7 @@ import errno
 import os
 import time
 
-from dibs.model import worker_protocol
+from dibs.model.worker_protocol import Output, Stored
 from dibs.node.job_files import JobFiles
 from dibs.node.keeper.logs.disk_room import SERVER_DISK_FULL, TAIL_BYTES, LogTail
 from dibs.node.keeper.logs.log import BEGUN_ANEW
@@ -21,7 +21,7 @@ class LogSender:
         self.is_unreadable = False
         self._size = 0  # of the file here, when it was last seen
         self._shift = 0  # where the file here begins in the server's copy
-        self._in_flight: worker_protocol.Output | None = None
+        self._in_flight: Output | None = None
         self._left_out = 0  # bytes that the ending in flight leaves out
         self._not_before = 0.0
         self._server_is_full = self._was_refused = self._ending_refused = self._is_closed = False
@@ -37,7 +37,7 @@ class LogSender:
             self._close(self._left_out)
         self.stored, self._in_flight = stored, None
 
-    def take_answer(self, answer: worker_protocol.Stored) -> None:
+    def take_answer(self, answer: Stored) -> None:
         sent, self._in_flight = self._in_flight, None
         took_some = answer.size != self.stored
         if sent and sent.ending and took_some:
@@ -50,7 +50,7 @@ class LogSender:
         self._was_refused = not took_some
         self.stored, self._server_is_full = answer.size, answer.disk_full
 
-    def next_piece(self, ended: bool, stopped: bool) -> worker_protocol.Output | None:
+    def next_piece(self, ended: bool, stopped: bool) -> Output | None:
         """Returns the next piece to send. None means that all is sent, unless it `is_waiting`.
 
         A job that was `stopped` does not wait for room on the server, since stopping it may be how
@@ -73,7 +73,7 @@ class LogSender:
                 return None
             self.is_unreadable = self._is_closed = True
             note = f"dibs: the worker cannot read the rest of this log, and keeps it: {error}\n"
-            self._in_flight = worker_protocol.Output(self._handle, self.stored, os.fsencode(note))
+            self._in_flight = Output(self._handle, self.stored, os.fsencode(note))
         return self._in_flight
 
     @property
@@ -95,17 +95,17 @@ class LogSender:
             self._shift = self.stored
         self._size = size
 
-    def _next(self) -> worker_protocol.Output | None:
+    def _next(self) -> Output | None:
         data = self._files.read_log(self._handle, 1, self._offset)
-        return worker_protocol.Output(self._handle, self.stored, data) if data else None
+        return Output(self._handle, self.stored, data) if data else None
 
-    def _ending(self) -> worker_protocol.Output:
+    def _ending(self) -> Output:
         start = max(self._offset, self._size - TAIL_BYTES)
         tail = LogTail(dropped=start - self._offset)
         tail.add(self._files.read_log(self._handle, 1, start))
         data = tail.as_ending(SERVER_DISK_FULL)
         self._left_out = tail.dropped
-        return worker_protocol.Output(self._handle, self.stored, data, ending=True)
+        return Output(self._handle, self.stored, data, ending=True)
 
     def _close(self, lost_bytes: int) -> None:
         self._is_closed, self.lost_bytes = True, max(0, lost_bytes)

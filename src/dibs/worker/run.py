@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from functools import partial
 
 import uvloop
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs import __version__
 from dibs.backends.local import LocalBackend
 from dibs.home import Home, account_name, shared_snapshots_of
-from dibs.model.backend_messages import Report, RunOptions
+from dibs.model.backend_messages import RunOptions
 from dibs.model.errors import DibsError
 from dibs.model.machines import read_boot_id
 from dibs.model.workers import Facts
@@ -60,10 +60,7 @@ async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
         version=__version__,
         run_options=RunOptions.__struct_fields__,
     )
-
-    def make_backend(report: Callable[[Report], None]) -> LocalBackend:
-        return LocalBackend(home, home.logs, instance, machine, survey, report)
-
+    make_backend = partial(LocalBackend, home, home.logs, instance, machine, survey)
     os.makedirs(records := home.records_of(instance), exist_ok=True)
     agent = Agent(make_backend, records, options.workdir, facts, options.address)
     raise_file_limit()

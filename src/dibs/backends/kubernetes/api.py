@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from itertools import chain, repeat
 from json import JSONDecodeError
 
 import httpx2
@@ -142,9 +143,7 @@ def _check(reply: httpx2.Response) -> None:
 
 
 def _pauses() -> Iterator[float]:
-    yield from (0.2, 0.5, 1.0, 2.0)
-    while True:
-        yield 5.0
+    return chain((0.2, 0.5, 1.0, 2.0), repeat(5.0))
 
 
 class Writes:

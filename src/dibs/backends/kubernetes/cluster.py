@@ -219,10 +219,8 @@ class KubernetesCluster(ClusterBackend):
                     replica.look_again()
 
     def _on_list(self) -> None:
-        before, self._away = (
-            self._away,
-            next((m.trouble for m in self._informers if m.trouble), None),
-        )
+        before = self._away
+        self._away = next((each.trouble for each in self._informers if each.trouble), None)
         if self._adopted and bool(before) != bool(self._away):
             log.warning("%s", _unreachable(self._away) or "the Kubernetes API answers again")
         if not (before and self._away):

@@ -87,9 +87,8 @@ async def dry_run_template(api: Api, options: ClusterOptions, installation: str)
             log.warning("a trial Pod from %s was not accepted: %s", template.source, error)
             return None
         raise Invalid(f"Kubernetes refuses Pods from {template.source}: {error}") from None
-    return template.spec | {
-        k: admitted[k] for k in ("nodeSelector", "tolerations") if k in admitted
-    }
+    added = {key: admitted[key] for key in ("nodeSelector", "tolerations") if key in admitted}
+    return template.spec | added
 
 
 async def _lacking(api: Api, rights: Mapping[str, Sequence[str]], namespace: str) -> list[str]:

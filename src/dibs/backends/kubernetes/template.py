@@ -1,7 +1,7 @@
 """A site's Pod template: reading it, checking it, and laying a job's Pod over it.
 
 Kubernetes' own schema, as lightkube ships it, says which fields exist and what type each has.
-A template may not say what dibs relies on, or could not honour.
+A template may not change what dibs relies on, nor ask for what dibs could not honour.
 """
 
 import re
@@ -155,10 +155,7 @@ def check_template(pod: Field) -> None:
     _check_names(pod)
     _check_containers(pod)
     for field in _at(pod, f"spec.affinity.nodeAffinity.{REQUIRED}.nodeSelectorTerms.*"):
-        for operator in (
-            *_at(field, "matchExpressions.*.operator"),
-            *_at(field, "matchFields.*.operator"),
-        ):
+        for operator in _at(field, "matchExpressions.*.operator", "matchFields.*.operator"):
             if operator.text() not in OPERATORS:
                 raise operator.error(f"operator must be one of {', '.join(OPERATORS)}")
 
@@ -177,7 +174,7 @@ def _check_fields(
 
 
 def _check_names(pod: Field) -> None:
-    for entries in (*_at(pod, "metadata.labels"), *_at(pod, "metadata.annotations")):
+    for entries in _at(pod, "metadata.labels", "metadata.annotations"):
         for key, field in entries.mapping().items():
             if key.startswith("dibs/"):
                 raise field.error(f"{quote(key)} is dibs's own, as is all that begins with dibs/")
@@ -196,7 +193,7 @@ def _check_containers(pod: Field) -> None:
         )
     seen = set[str]()
     on_host = any(field.switch() for field in _at(pod, "spec.hostNetwork"))
-    for container in (*_at(pod, "spec.containers.*"), *_at(pod, "spec.initContainers.*")):
+    for container in _at(pod, "spec.containers.*", "spec.initContainers.*"):
         fields = container.mapping()
         if (name := fields["name"].text()) in seen or (name == names.CONTAINER and not containers):
             raise container.error(f"two containers would be called {quote(name)}")
@@ -227,7 +224,7 @@ def _check_gpu_access(container: Field) -> None:
 
 
 def _check_resources(container: Field) -> None:
-    for amounts in (*_at(container, "resources.requests"), *_at(container, "resources.limits")):
+    for amounts in _at(container, "resources.requests", "resources.limits"):
         for resource, field in amounts.mapping().items():
             text = field.text()
             with field.blamed():
@@ -237,15 +234,16 @@ def _check_resources(container: Field) -> None:
                 raise field.error(f"a template cannot ask for {quote(resource)}: {_UNCOUNTED}")
 
 
-def _at(field: Field, path: str) -> Iterator[Field]:
-    """Yields the fields at a dotted path, in which `*` stands for every item of a list."""
-    step, _, rest = path.partition(".")
-    if step == "*":
-        found = field.items()
-    else:
-        found = [entry for key, entry in field.mapping().items() if key == step]
-    for each in found:
-        yield from _at(each, rest) if rest else [each]
+def _at(field: Field, *paths: str) -> Iterator[Field]:
+    """Yields the fields at each dotted path, in which `*` stands for every item of a list."""
+    for path in paths:
+        step, _, rest = path.partition(".")
+        if step == "*":
+            found = field.items()
+        else:
+            found = [entry for key, entry in field.mapping().items() if key == step]
+        for each in found:
+            yield from _at(each, rest) if rest else [each]
 
 
 def apply_template(defaults: Manifest, template: PodTemplate, pod: Manifest) -> Manifest:

@@ -52,12 +52,10 @@ class RequestRefused(ReplicateError):
 class Replicate:
     def __init__(self, options: CloudOptions) -> None:
         self._token, self.timeout = options.token, options.timeout
+        headers = {"authorization": f"Bearer {options.token}", "user-agent": f"dibs/{__version__}"}
         self._http = httpx.AsyncClient(
             base_url=options.base_url.rstrip("/").removesuffix("/v1") + "/v1",
-            headers={
-                "authorization": f"Bearer {options.token}",
-                "user-agent": f"dibs/{__version__}",
-            },
+            headers=headers,
             timeout=httpx.Timeout(options.timeout, pool=None),
             # On a reused connection, even a request that never arrived fails as one in doubt.
             limits=httpx.Limits(max_keepalive_connections=0),

@@ -29,9 +29,12 @@ from dibs.backends.replicate.api import (
     RequestRefused,
     time_of,
 )
+from dibs.backends.replicate.options import CloudOptions
 from dibs.backends.replicate.outputs import Downloads, JobLog
 from dibs.model.backend_messages import AttemptEnded, CloudLaunch, Ending, Progressed, Report
+from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.text import listing
+from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ _FAULT_PAUSE_SECONDS = 5.0
 _PATIENCE_SECONDS = 600.0
 # How long Replicate keeps a prediction's output.
 _RETENTION_SECONDS = 3600.0
+_UNKNOWN_TO_REPLICATE = "Replicate does not know it; is the token another account's?"
 
 T = TypeVar("T")
 
@@ -56,14 +60,15 @@ class CloudAttempt:
         launch: CloudLaunch,
         api: Replicate,
         downloads: Downloads,
-        outputs_folder: str,
-        job_log: JobLog,
-        webhook: str | None,
+        files: JobFiles,
+        options: CloudOptions,
         report: Callable[[Report], None],
     ) -> None:
-        self._launch, self._api, self._log = launch, api, job_log
-        self._downloads, self._outputs_folder = downloads, outputs_folder
-        self._webhook, self._report = webhook, report
+        self._launch, self._api, self._downloads, self._report = launch, api, downloads, report
+        self._job_id, number = launch.ref.job_id, launch.ref.number
+        self._log = JobLog(files.log_path(self._job_id, number), (options.token, launch.hf_token))
+        self._outputs_folder = files.outputs_folder(self._job_id, number)
+        self._webhook = options.public_url and options.public_url.rstrip("/") + WEBHOOK_PATH
         self.remote = launch.remote
         self.committed, self.news = asyncio.Event(), asyncio.Event()
         self._stopped = asyncio.Event()
@@ -80,9 +85,7 @@ class CloudAttempt:
                 break
             except Exception as error:
                 unforeseen = not isinstance(error, ReplicateError)
-                log.error(
-                    "job %s: %s; trying again", self._launch.ref.job_id, error, exc_info=unforeseen
-                )
+                log.error("job %s: %s; trying again", self._job_id, error, exc_info=unforeseen)
                 await self._commit_trouble("a fault in dibs" if unforeseen else str(error))
                 await asyncio.sleep(getattr(error, "retry_after", None) or _FAULT_PAUSE_SECONDS)
         self._report(replace(ended, has_log=self._log.size > 0, lost_output=self._log.lost_bytes))
@@ -186,14 +189,11 @@ class CloudAttempt:
             if self._stopped.is_set() or overdue or given_up:
                 latest = await predictions.cancel(self._api, remote.prediction, self._api.timeout)
                 if latest is None:
-                    return self._end_of(
-                        seen | {"status": None if given_up else "canceled"}, overdue
-                    )
+                    status = None if given_up else "canceled"
+                    return self._end_of(seen | {"status": status}, overdue)
             elif (latest := await self._unless_stopped(self._poll(remote.prediction))) == {}:
                 missed_since = min(missed_since, time.monotonic())
-                await self._commit_trouble(
-                    "Replicate does not know it; is the token another account's?"
-                )
+                await self._commit_trouble(_UNKNOWN_TO_REPLICATE)
             if latest:
                 seen, missed_since = latest, math.inf
                 await self._commit_trouble(None)
@@ -231,9 +231,7 @@ class CloudAttempt:
             except ReplicateError as error:
                 self._log.say(loss := f"its output {name} could not be fetched: {error}")
                 continue
-            self._log.say(
-                f"kept {name}, {size:,} bytes; `dibs fetch {self._launch.ref.job_id}` copies it"
-            )
+            self._log.say(f"kept {name}, {size:,} bytes; `dibs fetch {self._job_id}` copies it")
             await self._commit(f"kept its output {name}", files=(*self.remote.files, name))
         return loss
 
@@ -268,29 +266,25 @@ class CloudAttempt:
             billed = min(billed, self.remote.deadline or math.inf)
         self.remote = replace(self.remote, billed_seconds=billed, trouble=None)
         status, ended_at = prediction.get("status"), time_of(prediction, "completed_at")
-        ended_at = ended_at and min(ended_at, time.time())
+        ended = partial(self._ended, at=ended_at and min(ended_at, time.time()))
         if status is None:
             detail = "the outcome is unknown: Replicate no longer knows its prediction"
             return self._ended(Ending.UNKNOWN, detail=detail)
         if status == "succeeded" and loss:
             # This ending is never retried, which would pay for the same training again.
             detail = f"the prediction succeeded, but {loss}"
-            return self._ended(Ending.UNKNOWN, ended_at, detail=detail)
+            return ended(Ending.UNKNOWN, detail=detail)
         if status == "succeeded":
-            return self._ended(
-                Ending.EXITED, ended_at, exit_code=0, detail="the prediction succeeded"
-            )
+            return ended(Ending.EXITED, exit_code=0, detail="the prediction succeeded")
         if status == "canceled" and not late:
-            return self._ended(Ending.CANCELLED, ended_at, detail="cancelled on Replicate")
+            return ended(Ending.CANCELLED, detail="cancelled on Replicate")
         if status == "canceled":
-            return self._ended(Ending.EXITED, ended_at, timed_out=True)
+            return ended(Ending.EXITED, timed_out=True)
         if status == "aborted":
             detail = "it was aborted, since its deadline passed before Replicate began it"
-            return self._ended(Ending.LAUNCH_FAILED, ended_at, detail=detail)
+            return ended(Ending.LAUNCH_FAILED, detail=detail)
         error = self._api.redact(prediction.get("error") or "no cause given", self._launch.hf_token)
-        return self._ended(
-            Ending.EXITED, ended_at, exit_code=1, detail=f"the prediction failed: {error}"
-        )
+        return ended(Ending.EXITED, exit_code=1, detail=f"the prediction failed: {error}")
 
     def _ended(self, ending: Ending, at: float | None = None, **facts: Any) -> AttemptEnded:
         return AttemptEnded(

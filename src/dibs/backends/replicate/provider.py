@@ -16,10 +16,10 @@ from dibs.backends.replicate import predictions
 from dibs.backends.replicate.api import Replicate, ReplicateError
 from dibs.backends.replicate.attempt import CloudAttempt
 from dibs.backends.replicate.options import CloudOptions
-from dibs.backends.replicate.outputs import Downloads, JobLog
+from dibs.backends.replicate.outputs import Downloads
 from dibs.model.addresses import is_private_url
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Report, StraySettled
-from dibs.model.cloud import WEBHOOK_PATH, CloudProgress
+from dibs.model.cloud import CloudProgress
 from dibs.model.errors import Unauthenticated, Unavailable
 from dibs.node.job_files import JobFiles
 
@@ -45,14 +45,9 @@ class ReplicateProvider(CloudBackend):
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, launch: CloudLaunch) -> None:
-        ref, options = launch.ref, self._options
-        job_log = JobLog(
-            self._files.log_path(ref.job_id, ref.number), (options.token, launch.hf_token)
-        )
-        webhook = options.public_url and options.public_url.rstrip("/") + WEBHOOK_PATH
-        folder = self._files.outputs_folder(ref.job_id, ref.number)
+        ref = launch.ref
         attempt = CloudAttempt(
-            launch, self._api, self._downloads, folder, job_log, webhook, self._report
+            launch, self._api, self._downloads, self._files, self._options, self._report
         )
         self._attempts[ref] = attempt
         self._spawn(attempt.run()).add_done_callback(lambda _: self._attempts.pop(ref))
@@ -64,11 +59,10 @@ class ReplicateProvider(CloudBackend):
     def recover_start(self, replica: RunningReplica, cause: str) -> None:
         """Follows a prediction that exists already, and creates none."""
         ref, remote = replica.ref, replica.remote or CloudProgress()
-        self.start(
-            CloudLaunch(
-                ref=ref, model="", training=None, refusal=cause, hf_token=None, remote=remote
-            )
+        launch = CloudLaunch(
+            ref=ref, model="", training=None, refusal=cause, hf_token=None, remote=remote
         )
+        self.start(launch)
 
     def confirm(self, ref: AttemptRef) -> None:
         if attempt := self._attempts.get(ref):

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ import psutil
 
 from dibs.model.node import Device
 from dibs.model.resources import AMD
-from dibs.node.gpus.source import Discovery, GpuProcess, Sample
+from dibs.node.gpus.source import Discovery, GpuProcess, GpuSource, Sample
 from dibs.node.keeper.record import HANDLE_VARIABLE
 
 # The kernel keeps a folder here for each process that has opened ROCm's device.
@@ -32,7 +32,7 @@ class _SmiError(Exception):
     pass
 
 
-class AmdGpus:
+class AmdGpus(GpuSource):
     # Samples are rare because each call of amd-smi starts a Python program.
     sample_every_seconds = 60.0
 
@@ -49,14 +49,11 @@ class AmdGpus:
         return self._discovery
 
     def _list_cards(self) -> Discovery:
-        program = _find_amd_smi()
-        if program is None:
+        if (program := _find_amd_smi()) is None:
             return Discovery()
         try:
-            listed, static = (
-                _run_amd_smi(program, "list"),
-                _run_amd_smi(program, "static", "--asic", "--vram"),
-            )
+            listed = _run_amd_smi(program, "list")
+            static = _run_amd_smi(program, "static", "--asic", "--vram")
         except _SmiError as error:
             return Discovery(note=f"amd-smi failed: {error}")
         by_bus = sorted(listed, key=lambda number: str(listed[number].get("bdf")))
@@ -86,8 +83,7 @@ class AmdGpus:
         return Discovery(tuple(devices))
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
-        program = _find_amd_smi()
-        if program is None:
+        if (program := _find_amd_smi()) is None:
             return {}
         try:
             running = _run_amd_smi(program, "process")
@@ -103,13 +99,9 @@ class AmdGpus:
             usage = _dig(metrics.get(number), "usage")
             busy = _amount(_dig(usage, "gfx_activity")) or _amount(_dig(usage, "gfx_usage"))
             used = _size(_dig(metrics.get(number), "mem_usage", "used_vram"))
-            samples[uuid] = Sample(
-                tuple(_processes(running.get(number), used)), round(busy[0]) if busy else None, used
-            )
+            processes = tuple(_processes(running.get(number), used))
+            samples[uuid] = Sample(processes, round(busy[0]) if busy else None, used)
         return samples
-
-    def release(self, busy: Collection[str]) -> None:
-        """Nothing stays open between two runs of amd-smi."""
 
 
 def _processes(row: Any, used: int | None) -> Iterator[GpuProcess]:

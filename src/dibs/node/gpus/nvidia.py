@@ -11,7 +11,7 @@ import pynvml
 from msgspec.structs import replace
 
 from dibs.model.node import Device
-from dibs.node.gpus.source import Discovery, GpuProcess, Sample
+from dibs.node.gpus.source import Discovery, GpuProcess, GpuSource, Sample
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ class _Card(NamedTuple):
     uuid: str = ""
 
 
-class NvidiaGpus:
+class NvidiaGpus(GpuSource):
     sample_every_seconds = 5.0
 
     def __init__(self) -> None:
@@ -159,11 +159,10 @@ class NvidiaGpus:
             known = [_with_fault(card, error) for card in self._last_seen.values()]
             return Discovery(_with_indices(known), f"no NVIDIA driver: {error}")
         cards = [self._read_or_last_seen(position) for position in range(self._total)]
-        empty = sum(not card.devices for card in cards)
-        if empty:
+        note = None if cards else "the NVIDIA driver sees no GPUs"
+        if empty := sum(not card.devices for card in cards):
             note = f"MIG is on for {empty} of its cards, with no slices"
-            return Discovery(_with_indices(cards), note)
-        return Discovery(_with_indices(cards), None if cards else "the NVIDIA driver sees no GPUs")
+        return Discovery(_with_indices(cards), note)
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
         return {uuid: _sample(self._handles[uuid]) for uuid in uuids if uuid in self._handles}

@@ -1,13 +1,13 @@
 """GPUs that the machine lacks, for trying dibs out."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from dibs.model.errors import Invalid
 from dibs.model.node import Device
 from dibs.model.resources import AMD, NVIDIA
 from dibs.model.text import quote
-from dibs.node.gpus.source import Discovery, Sample
+from dibs.node.gpus.source import Discovery, GpuSource, Sample
 
 _MOST_GPUS = 1024
 _GIB_OF = {
@@ -22,7 +22,7 @@ _GIB_OF = {
 }
 
 
-class SimulatedGpus:
+class SimulatedGpus(GpuSource):
     sample_every_seconds = 3600.0
 
     def __init__(self, declaration: str, machine: str = "") -> None:
@@ -44,9 +44,6 @@ class SimulatedGpus:
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
         return dict.fromkeys(uuids, Sample())
-
-    def release(self, busy: Collection[str]) -> None:
-        """There is no driver to let go of."""
 
 
 def _device(index: int, model: str, machine: str) -> Device:

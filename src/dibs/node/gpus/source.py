@@ -40,3 +40,4 @@ class GpuSource(Protocol):
 
     def release(self, busy: Collection[str]) -> None:
         """Lets go of the driver until the next survey. It may go on watching the `busy` GPUs."""
+        return

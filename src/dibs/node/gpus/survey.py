@@ -78,9 +78,7 @@ class Survey:
         self.interval = min(intervals, default=_SECONDS_WITHOUT_GPUS)
         return readings
 
-    def _read(
-        self, source: GpuSource, devices: Sequence[Device], first_index: int
-    ) -> list[Reading]:
+    def _read(self, source: GpuSource, devices: Sequence[Device], offset: int) -> list[Reading]:
         working = [device.uuid for device in devices if not device.fault]
         samples = source.sample(working) if working else {}
         readings = []
@@ -89,7 +87,7 @@ class Survey:
             occupant = self._occupant(device, sample)
             seen = replace(
                 device,
-                index=device.index + first_index,
+                index=device.index + offset,
                 fault=device.fault or sample.fault,
                 outsider=occupant.description if occupant else None,
             )

@@ -92,6 +92,7 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """Starts the command in a new session, with `output` as its standard output and error."""
     command, cwd = order["command"], order["cwd"]
+    set_limits = process_setup.limit_setter(order.get("rlimits", {}), order.get("nice", 0))
     with account.assumed() if account else nullcontext():
         if order.get("shell"):
             command = [_shell(env), *command[1:]]
@@ -107,9 +108,7 @@ def spawn(
                 umask=order["options"]["umask"],
                 user=account.uid if account else None,
                 group=account.gid if account else None,
-                preexec_fn=process_setup.limit_setter(
-                    order.get("rlimits", {}), order.get("nice", 0)
-                ),
+                preexec_fn=set_limits,
             )
         except OSError as error:
             raise _start_error(error, command[0], cwd) from None

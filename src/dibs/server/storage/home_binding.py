@@ -4,7 +4,6 @@ import os
 import secrets
 import socket
 from contextlib import suppress
-from typing import Any
 
 from dibs.home import Home
 from dibs.model.errors import Invalid
@@ -46,12 +45,8 @@ def claim_shared(store: Store, home: Home) -> list[str]:
     for cancelled in known.keys() - elsewhere.keys() - local.keys():
         with suppress(FileNotFoundError), Record(os.path.join(records, cancelled)) as record:
             record.request_stop()
-    changes, notices = Changes(meta={"place": here, "elsewhere": elsewhere}), []
-    for handle in filter(elsewhere.__contains__, local):
-        job, cause = local[handle], _why_unwatched(elsewhere[handle])
-        notices.append(f"job {job.id}: {cause}")
-    store.commit(changes)
-    return notices
+    store.commit(Changes(meta={"place": here, "elsewhere": elsewhere}))
+    return [_unwatched_notice(job.id, elsewhere[h]) for h, job in local.items() if h in elsewhere]
 
 
 def refuse_unknown_jobs(store: Store, home: Home) -> None:
@@ -99,8 +94,8 @@ def has_files(folder: str) -> bool:
     return os.path.isdir(folder) and bool(os.listdir(folder))
 
 
-def _why_unwatched(place: dict[str, Any]) -> str:
+def _unwatched_notice(job_id: str, place: dict[str, str]) -> str:
     return (
-        f"it was started on {place['host']} under DIBS_HOME={place['home']}, and counts as "
-        "running until that server is active again, or `dibs requeue --force` gives it up"
+        f"job {job_id}: it was started on {place['host']} under DIBS_HOME={place['home']}, and "
+        "counts as running until that server is active again, or `dibs requeue --force` gives it up"
     )

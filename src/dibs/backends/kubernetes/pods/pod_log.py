@@ -48,29 +48,21 @@ class LogFile:
     """A Pod's log and its mark, on disk. Every method blocks."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._mark_path = path, f"{path}.mark"
+        self.path, self.mark_path = path, f"{path}.mark"
         self._latest = self._line_at = 0  # the mark
         self._size = self._position = 0  # of the file, and of the stream in it
         self._seeking = self._mid_line = self._stamped = False
         self._unfinished = b""
         self._tail: LogTail | None = None
 
-    @property
-    def exists(self) -> bool:
-        return os.path.exists(self._path)
-
     def begin(self) -> None:
         """Writes the mark before the Pod is made, to tell a later server that it may have run."""
-        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         self._save_mark()
-
-    @property
-    def begun(self) -> bool:
-        return os.path.exists(self._mark_path)
 
     def close(self) -> None:
         with suppress(OSError):
-            os.unlink(self._mark_path)
+            os.unlink(self.mark_path)
 
     def rewind(self, only_the_end: bool = False) -> str | None:
         """Gets ready for a new stream, and returns the time that it should start from.
@@ -78,12 +70,12 @@ class LogFile:
         With `only_the_end`, what is new waits in memory for `write_the_end`.
         """
         self._tail = LogTail() if only_the_end else None
-        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         self._latest = self._line_at = self._size = 0
-        with suppress(OSError, ValueError), open(self._mark_path) as file:
+        with suppress(OSError, ValueError), open(self.mark_path) as file:
             self._latest, self._line_at = map(int, file.read().split())
         with suppress(FileNotFoundError):
-            self._size = os.path.getsize(self._path)
+            self._size = os.path.getsize(self.path)
         self._position, self._seeking = min(self._line_at, self._size), bool(self._latest)
         self._mid_line, self._unfinished = False, b""
         if not self._latest:
@@ -137,7 +129,7 @@ class LogFile:
 
     def _keep(self, news: bytearray) -> None:
         if self._tail is None:
-            require_room(os.path.dirname(self._path), self._size, len(news))
+            require_room(os.path.dirname(self.path), self._size, len(news))
             self._append(news)
             self._save_mark()
         else:
@@ -145,13 +137,13 @@ class LogFile:
             self._size += len(news)
 
     def _append(self, raw: bytes | bytearray) -> None:
-        with open(self._path, "ab") as file:
+        with open(self.path, "ab") as file:
             file.write(raw)
         self._size += len(raw)
 
     def _save_mark(self) -> None:
         """Writes the mark in place and at one length, so that it is never found empty."""
-        descriptor = os.open(self._mark_path, os.O_WRONLY | os.O_CREAT, 0o600)
+        descriptor = os.open(self.mark_path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.write(descriptor, b"%20d %20d\n" % (self._latest, self._line_at))
         finally:
@@ -185,10 +177,10 @@ class PodLog:
             await _on_disk(self._file.begin)
 
     async def begun(self) -> bool:
-        return await _on_disk(lambda: self._file.begun)
+        return await _on_disk(os.path.exists, self._file.mark_path)
 
     async def exists(self) -> bool:
-        return await _on_disk(lambda: self._file.exists)
+        return await _on_disk(os.path.exists, self._file.path)
 
     def close(self) -> None:
         _DISK.submit(self._file.close)

@@ -89,9 +89,8 @@ class StopSequence:
         if self.is_killing:
             self._titles |= {member.key: member.title for member in tree}
             processes.signal_each((member.process for member in tree), signal.SIGKILL)
-        pause = min(
-            max((now - (self._quiet_since or self._began)) / 4, _QUICKEST_POLL), _SLOWEST_POLL
-        )
+        waited = now - (self._quiet_since or self._began)
+        pause = min(max(waited / 4, _QUICKEST_POLL), _SLOWEST_POLL)
         return next((min(pause, due) for due in (left - lead_time, left) if due > 0), pause)
 
     def close(self) -> None:
@@ -136,12 +135,8 @@ class StopSequence:
                         self._idle.add(saver.key)
 
     def _is_rank(self, member: Member) -> bool:
-        return (
-            member.key in self._savers
-            or member.trains
-            or member.is_given_a_rank
-            or member.is_spawned
-        )
+        is_saver = member.key in self._savers
+        return is_saver or member.trains or member.is_given_a_rank or member.is_spawned
 
     def _mark_filters(self, writers: list[Member], tree: list[Member]) -> None:
         """Marks as filters the readers of the writers' output, and the readers of theirs."""
@@ -250,10 +245,8 @@ class StopSequence:
                 for member in self._running_above(saver)
                 if not (member in above_the_rest and self._relays(member))
             ]
-            if (
-                any(map(self._relays, due))
-                and now - self._at_exit_since[saver.key] < _RELAY_SECONDS
-            ):
+            waited = now - self._at_exit_since[saver.key]
+            if any(map(self._relays, due)) and waited < _RELAY_SECONDS:
                 continue
             for member in due:
                 self._suspend(member)
