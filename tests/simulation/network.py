@@ -80,7 +80,7 @@ class End:
 
 
 async def dial(server, token, patience):
-    """Stands in for `dibs.worker.dial`."""
+    """Stands in for `dibs.worker.agent.dial`."""
     agent = asyncio.get_running_loop()
     worker, world = agent.machine, agent.machine.world
     if world.timeline.now < worker.cut_off_until:

@@ -37,32 +37,6 @@ from dibs.store.store import check_postgres_url
 DEFAULT_PORT = 8000
 _NOT_A_PAIR = "they must be a certificate and its own key, as PEM, without a passphrase"
 
-_OPTIONS = (
-    "host",
-    "port",
-    "db",
-    "config_dir",
-    "log_dir",
-    "log_format",
-    "simulate_gpus",
-    "resources",
-    "labels",
-    "ignore_gpu_processes",
-    "tls_cert",
-    "tls_key",
-    "plain_http",
-    "team_socket",
-    "public_url",
-    "cloud_timeout",
-    "local_jobs",
-    "kubeconfig",
-    "namespace",
-    "tolerations",
-    "volumes",
-    "pod_template",
-    "pod_timeout",
-    "sync_queues",
-)
 _PATHS = (
     "db",
     "config_dir",
@@ -72,6 +46,25 @@ _PATHS = (
     "team_socket",
     "kubeconfig",
     "pod_template",
+)
+_OPTIONS = (
+    *_PATHS,
+    "host",
+    "port",
+    "log_format",
+    "simulate_gpus",
+    "resources",
+    "labels",
+    "ignore_gpu_processes",
+    "plain_http",
+    "public_url",
+    "cloud_timeout",
+    "local_jobs",
+    "namespace",
+    "tolerations",
+    "volumes",
+    "pod_timeout",
+    "sync_queues",
 )
 _KEYS = (*_OPTIONS, *Settings.__struct_fields__)
 

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import random
+import ssl
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import cycle
+from typing import Any
 
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
-from websockets.asyncio.client import ClientConnection
-from websockets.exceptions import WebSocketException
+from websockets.asyncio.client import ClientConnection, connect, unix_connect
+from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
 
 from dibs.backends.local import LocalBackend
-from dibs.client.endpoint import Endpoint
+from dibs.client.endpoint import Endpoint, Untrusted
+from dibs.client.tls import check_pin, tls_context, untrusted
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptEnded, FilesErased, NodeChanged, Report
 from dibs.model.errors import DibsError
@@ -24,7 +27,6 @@ from dibs.model.workers import Facts
 from dibs.node.keeper import lease
 from dibs.node.runner import lease_path
 from dibs.worker.attempts import Attempts
-from dibs.worker.dial import ServerUnavailable, dial, dialled_address, own_address
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ _encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.ToWorker).deco
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 3.0
 _LONGEST_ANSWER_SECONDS = 15.0
 _CLOCK_SLACK_SECONDS = 1.0
+_CLOSE_SECONDS = 0.2
 
 _Outbox = asyncio.Queue[wire.FromWorker]
 
@@ -88,8 +91,8 @@ class Agent:
     async def _run_connection(self, connection: ClientConnection) -> str:
         """Greets the server and serves it. Returns the reason for a dismissal, or raises."""
         backend = self._backend
-        address = self._address or own_address(connection)
-        facts = replace(self._facts, address=address, dialled=dialled_address(connection))
+        address = self._address or _own_address(connection)
+        facts = replace(self._facts, address=address, dialled=_dialled_address(connection))
         asked_at = lease.now()
         ports = tuple(backend.busy_ports())
         hello = wire.Hello(facts, backend.node, self._attempts.handles(), ports)
@@ -208,3 +211,75 @@ async def _receive(connection: ClientConnection) -> wire.ToWorker:
     if isinstance(message, wire.Refused):
         raise (DibsError if message.final else ServerUnavailable)(message.reason)
     return message
+
+
+class ServerUnavailable(Exception):
+    """The server cannot take the worker just now."""
+
+
+class _DirectConnect(connect):
+    """Follows no redirect, which would take the token to a server that nobody named."""
+
+    def process_redirect(self, exc: Exception) -> Exception:
+        return exc
+
+
+def _pinned_to(server: Endpoint) -> type[ClientConnection]:
+    class PinnedConnection(ClientConnection):
+        """Checks the pin before the opening request, which holds the token, is sent."""
+
+        async def handshake(self, *args: Any, **kwargs: Any) -> None:
+            check_pin(server, self.transport.get_extra_info("ssl_object"))
+            await super().handshake(*args, **kwargs)
+
+    return PinnedConnection
+
+
+async def dial(server: Endpoint, token: str, patience: float) -> ClientConnection:
+    scheme = "wss" if server.tls else "ws"
+    url = f"{scheme}://{server.host}:{server.port}{server.prefix}{wire.PATH}"
+    options: dict[str, Any] = {
+        "additional_headers": {wire.TOKEN_HEADER: token, wire.PROTOCOL_HEADER: str(wire.PROTOCOL)},
+        "open_timeout": max(patience, 1.0),
+        "close_timeout": _CLOSE_SECONDS,
+        "max_size": None,  # a launch refused as too large would be sent again for ever
+        "ping_interval": None,
+        "compression": None,
+        "proxy": None,
+    }
+    try:
+        if server.socket_path:
+            return await unix_connect(server.socket_path, url, **options)
+        if server.tls:
+            options |= {"ssl": tls_context(server), "create_connection": _pinned_to(server)}
+        return await _DirectConnect(url, **options)
+    except Untrusted as error:
+        raise ServerUnavailable(str(error)) from None
+    except ssl.SSLCertVerificationError as error:
+        raise ServerUnavailable(str(untrusted(server, error))) from None
+    except ssl.SSLError as error:
+        raise ServerUnavailable(
+            f"TLS failed ({error.reason}); if it serves none, write http://"
+        ) from None
+    except InvalidMessage:
+        hint = "" if server.tls else "; if it serves TLS, write https://"
+        raise ServerUnavailable(f"it gave no HTTP answer{hint}") from None
+    except InvalidStatus as error:
+        status = error.response.status_code
+        if status == 503:
+            raise ServerUnavailable("it is a standby, or cannot serve just now") from None
+        raise ServerUnavailable(
+            f"it answered {status}; the URL must be the root of dibs, and any proxy must pass "
+            "WebSockets on"
+        ) from None
+
+
+def _dialled_address(connection: ClientConnection) -> str | None:
+    address = connection.remote_address
+    return str(address[0]) if isinstance(address, tuple) else None
+
+
+def _own_address(connection: ClientConnection) -> str:
+    """Returns the connection's local address, the best guess at one that other nodes can reach."""
+    address = connection.local_address
+    return str(address[0]) if isinstance(address, tuple) else "127.0.0.1"

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.backends.kubernetes.node_selection import REQUIRED, why_left_out
+from dibs.backends.kubernetes.nodes import REQUIRED, why_left_out
 from dibs.backends.kubernetes.objects import Metadata
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from dibs.backends.kubernetes.node_selection import tolerations_in, why_left_out
-from dibs.backends.kubernetes.nodes import describe_node, requests_of
+from dibs.backends.kubernetes.nodes import describe_node, requests_of, tolerations_in, why_left_out
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import Manifest, Toleration
 from dibs.model.backend_messages import NodeChanged, NodeGone, Report

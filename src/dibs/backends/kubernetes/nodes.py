@@ -1,12 +1,16 @@
-"""A Kubernetes Node, as dibs's scheduler sees it."""
+"""A Kubernetes Node, as dibs's scheduler sees it: what it offers, and whether Pods may run on it.
+
+dibs chooses a Pod's node, so it must itself judge taints, node selectors and node affinity.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from dibs.backends.kubernetes.gpu_labels import gpu_kind, is_shared
-from dibs.backends.kubernetes.objects import KubeNode, Pod, Quantities, Taint, condition
-from dibs.backends.kubernetes.options import Toleration
+from dibs.backends.kubernetes.objects import KubeNode, Metadata, Pod, Quantities, Taint, condition
+from dibs.backends.kubernetes.options import Manifest, Toleration
 from dibs.model.errors import Invalid
 from dibs.model.node import NOT_READY, Device, Node, Place, model_of
 from dibs.model.resources import GPU_VENDORS, NVIDIA, gpu_resource, split_gpu_resource
@@ -16,6 +20,8 @@ _CARDS = gpu_resource(NVIDIA)
 # NVIDIA's name for shares of cards. dibs uses it also for a Node that offers them as _CARDS.
 _SHARES = f"{_CARDS}.shared"
 _MOST_GPUS = 1024
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+OPERATORS = ("In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt")
 
 
 def describe_node(
@@ -148,3 +154,46 @@ def _amount(quantity: str) -> int:
         return parse_quantity(quantity)
     except Invalid:  # too large to be meant
         return 0
+
+
+def tolerations_in(spec: Manifest) -> Iterator[Toleration]:
+    for stated in spec.get("tolerations", ()):
+        value = None if stated.get("operator") == "Exists" else stated.get("value", "")
+        yield Toleration(stated.get("key") or None, value, stated.get("effect") or None)
+
+
+def required_terms(spec: Manifest) -> list[Manifest]:
+    """The terms of a spec's required node affinity, of which a Node must match one."""
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED, {})
+    return list(required.get("nodeSelectorTerms", ()))
+
+
+def why_left_out(node: Metadata, spec: Manifest) -> str | None:
+    """Returns why the spec's node selector or node affinity excludes a Node, if it does."""
+    for key, value in spec.get("nodeSelector", {}).items():
+        if node.labels.get(key) != value:
+            return f"the Pod template selects {key}={value}"
+    terms = required_terms(spec)
+    if terms and not any(_matches(term, node) for term in terms):
+        return "the Pod template's node affinity leaves it out"
+    return None
+
+
+def _matches(term: Manifest, node: Metadata) -> bool:
+    results = [_holds(rule, node.labels) for rule in term.get("matchExpressions", ())]
+    results += [_holds(rule, {"metadata.name": node.name}) for rule in term.get("matchFields", ())]
+    return bool(results) and all(results)  # an empty term matches no Node
+
+
+def _holds(rule: Mapping[str, Any], facts: Mapping[str, str]) -> bool:
+    found, operator, values = facts.get(rule["key"]), str(rule["operator"]), rule.get("values", ())
+    if operator in ("In", "NotIn"):
+        return (found in values) == (operator == "In")
+    if operator in ("Exists", "DoesNotExist"):
+        return (found is not None) == (operator == "Exists")
+    try:
+        (bound,) = map(int, values)
+        number = int(found or "")
+    except ValueError:
+        return False
+    return number > bound if operator == "Gt" else number < bound

@@ -12,7 +12,7 @@ from lightkube.models.core_v1 import PodTemplateSpec
 from msgspec import Struct, structs
 
 from dibs.backends.kubernetes import names
-from dibs.backends.kubernetes.node_selection import OPERATORS, REQUIRED, required_terms
+from dibs.backends.kubernetes.nodes import OPERATORS, REQUIRED, required_terms
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, Manifest, PodTemplate
 from dibs.manifests.documents import Field, read_documents
 from dibs.model.backend_messages import CHOOSES_GPUS

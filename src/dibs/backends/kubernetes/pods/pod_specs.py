@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from dibs.backends.kubernetes import names
-from dibs.backends.kubernetes.node_selection import REQUIRED
+from dibs.backends.kubernetes.nodes import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
 from dibs.backends.kubernetes.template import apply_template
 from dibs.model.backend_messages import Launch, PodOptions
