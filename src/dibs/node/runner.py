@@ -156,9 +156,13 @@ class Runner:
             self._loop.call_soon_threadsafe(self._examine, ref)
 
     def _create_record(self, launch: Launch, claimed: bool = False) -> None:
+        order = json.dumps(self._order(launch)).encode()
+        Record.create(self._path(launch.ref), Record.content(order, claimed))
+
+    def _order(self, launch: Launch) -> Order:
         ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
         env = {_for_keeper(name): _for_keeper(value) for name, value in launch.env.items()}
-        order: Order = {
+        return {
             "handle": ref.handle,
             "command": [_for_keeper(word) for word in launch.command],
             "cwd": _for_keeper(launch.cwd),
@@ -180,7 +184,6 @@ class Runner:
                 "adds_multi_gpu": bool(launch.files),
             },
         }
-        Record.create(self._path(ref), Record.content(json.dumps(order).encode(), claimed))
 
 
 def _for_keeper(text: str) -> str:
