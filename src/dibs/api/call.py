@@ -1,10 +1,9 @@
 """What every handler needs from its request."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast
 
-from litestar import Request, post
-from litestar.handlers import HTTPRouteHandler
+from litestar import Request
 
 from dibs.api.joining import ServerInfo
 from dibs.control.jobs import lookup
@@ -15,7 +14,7 @@ from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
-from dibs.model.people import Level, User
+from dibs.model.people import User
 from dibs.model.states import Status
 from dibs.model.text import quote
 
@@ -23,10 +22,6 @@ _LONGEST_WAIT_SECONDS = 300
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# A module's handlers, under the least role that may call them. Those under None need no token.
-Routes = dict[Level | None, list[HTTPRouteHandler]]
-# Declares a POST that creates nothing, and so answers 200 and not 201.
-action = partial(post, status_code=200)
 
 
 class Call(Request[User, Identity, Any]):

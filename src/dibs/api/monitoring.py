@@ -3,14 +3,15 @@
 import asyncio
 from datetime import UTC, datetime
 
-from litestar import Response, get
+from litestar import Response
 from msgspec import Struct, field
 
-from dibs.api.call import Call, Routes
-from dibs.model.people import Level
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 
 HEALTH_PATH, READY_PATH = PROBE_PATHS = "/healthz", "/readyz"
-_TAGS = ["monitoring"]
+
+routes = Routes("monitoring")
 
 
 class HealthView(Struct):
@@ -20,18 +21,18 @@ class HealthView(Struct):
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
 
 
-@get(HEALTH_PATH, summary="Whether the process answers, as a standby too", tags=_TAGS)
+@routes.get(HEALTH_PATH, "Whether the process answers, as a standby too", role=None)
 async def health() -> HealthView:
     return HealthView()
 
 
-@get(READY_PATH, summary="Whether this is the active server, with its database", tags=_TAGS)
+@routes.get(READY_PATH, "Whether this is the active server, with its database", role=None)
 async def ready(request: Call) -> HealthView:
     request.service.require_ready()
     return HealthView()
 
 
-@get("/metrics", summary="Metrics for Prometheus", media_type="text/plain", tags=_TAGS)
+@routes.get("/metrics", "Metrics for Prometheus", media_type="text/plain")
 async def metrics(request: Call) -> Response[bytes]:
     snapshot, accepted = request.service.metrics_snapshot(), request.headers.get("accept", "")
 
@@ -42,6 +43,3 @@ async def metrics(request: Call) -> Response[bytes]:
 
     body, media_type = await asyncio.to_thread(expose)
     return Response(body, headers={"content-type": media_type})
-
-
-ROUTES: Routes = {None: [health, ready], Level.VIEWER: [metrics]}

@@ -2,4 +2,4 @@
 
 from dibs.api.compat import approvals, cloud, queue, system, workers
 
-ROUTES = [queue.ROUTES, cloud.ROUTES, approvals.ROUTES, system.ROUTES, workers.ROUTES]
+ROUTES = [queue.routes, cloud.routes, approvals.routes, system.routes, workers.routes]

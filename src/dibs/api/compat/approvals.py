@@ -1,11 +1,10 @@
 """`/api/approvals`: the native handlers, with SimpleTuner's paths, bodies and pages."""
 
-from litestar import get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
-from dibs.api.compat.translation import alias
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.v1 import approval_rules, approvals
 from dibs.api.v1.approvals import ApprovalAnswer, ApprovalView, RequestAnswered
 from dibs.model.people import Level
@@ -15,7 +14,8 @@ _BOTH = [_APPROVALS, _APPROVALS + "/requests"]
 _OWN = _APPROVALS + "/me"
 _RULES = _APPROVALS + "/rules"
 _RULE = _RULES + "/{rule_id:int}"
-_TAGS = ["SimpleTuner: approvals"]
+
+routes = Routes("SimpleTuner: approvals")
 
 
 class Approvals(Struct):
@@ -29,7 +29,7 @@ class Review(Struct):
     notes: str | None = None
 
 
-@get(_BOTH, summary="Requests for approval, newest first", tags=_TAGS)
+@routes.get(_BOTH, "Requests for approval, newest first", Level.LEAD)
 async def list_approvals(
     request: Call,
     status: FromQuery[str | None] = None,
@@ -41,14 +41,14 @@ async def list_approvals(
     return Approvals(page.approvals, page.approvals, page.pending_count)
 
 
-@action([path + "/{request_id:int}/approve" for path in _BOTH], summary="Approve", tags=_TAGS)
+@routes.action([path + "/{request_id:int}/approve" for path in _BOTH], "Approve", Level.LEAD)
 async def approve(
     request: Call, request_id: FromPath[int], data: Review | None = None
 ) -> RequestAnswered:
     return await approvals.answer_request(request, request_id, True, _answer(data))
 
 
-@action([path + "/{request_id:int}/reject" for path in _BOTH], summary="Reject", tags=_TAGS)
+@routes.action([path + "/{request_id:int}/reject" for path in _BOTH], "Reject", Level.LEAD)
 async def reject(
     request: Call, request_id: FromPath[int], data: Review | None = None
 ) -> RequestAnswered:
@@ -61,18 +61,9 @@ def _answer(review: Review | None) -> ApprovalAnswer | None:
     return ApprovalAnswer("; ".join(filter(None, (review.reason, review.notes))))
 
 
-ROUTES: Routes = {
-    Level.VIEWER: [alias(_OWN, list_approvals, _TAGS, "The caller's own requests")],
-    Level.LEAD: [
-        list_approvals,
-        approve,
-        reject,
-        alias(_RULES, approval_rules.list_rules, _TAGS),
-        alias(_RULE, approval_rules.get_rule, _TAGS),
-    ],
-    Level.ADMIN: [
-        alias(_RULES, approval_rules.add_rule, _TAGS),
-        alias(_RULE, approval_rules.change_rule, _TAGS),
-        alias(_RULE, approval_rules.delete_rule, _TAGS),
-    ],
-}
+routes.alias(_OWN, list_approvals, summary="The caller's own requests")
+routes.alias(_RULES, approval_rules.list_rules, Level.LEAD)
+routes.alias(_RULE, approval_rules.get_rule, Level.LEAD)
+routes.alias(_RULES, approval_rules.add_rule, Level.ADMIN)
+routes.alias(_RULE, approval_rules.change_rule, Level.ADMIN)
+routes.alias(_RULE, approval_rules.delete_rule, Level.ADMIN)

@@ -1,27 +1,25 @@
 """`/api/cloud/jobs`, which despite its name lists the jobs of every target."""
 
-from litestar import delete, get
 from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
 from dibs.api.compat.log_formats import as_events, as_text
 from dibs.api.compat.queue import JobDone
 from dibs.api.compat.translation import QueueEntry, QueueSubmitted, narrow, queue_entry
+from dibs.api.routes import Routes
 from dibs.api.v1 import jobs
 from dibs.api.views.jobs import job_view
 from dibs.control.jobs import actions
 from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
 from dibs.model.errors import Invalid
 from dibs.model.job import JobFilter, JobRecord
-from dibs.model.people import Level
 from dibs.model.states import Status
 from dibs.model.text import quote
 
 _JOBS = "/api/cloud/jobs"
 _JOB = _JOBS + "/{job_id:str}"
-_TAGS = ["SimpleTuner: jobs"]
 
 _NAME_OF = {status: status.value for status in Status} | {
     Status.PENDING: "queued",
@@ -30,6 +28,8 @@ _NAME_OF = {status: status.value for status in Status} | {
 _PROVIDER_OF = {"cloud": REPLICATE}
 _BULK_PAGE_ROWS = 500
 _STATUS_NAMED = {name: status for status, name in _NAME_OF.items()}
+
+routes = Routes("SimpleTuner: jobs")
 
 
 class CloudJobs(Struct):
@@ -53,7 +53,7 @@ class CloudLogs(Struct):
     truncated: bool
 
 
-@get(_JOBS, summary="List jobs, newest first", tags=_TAGS)
+@routes.get(_JOBS, "List jobs, newest first")
 async def cloud_jobs(
     request: Call,
     status: FromQuery[str | None] = None,
@@ -77,41 +77,40 @@ async def cloud_jobs(
     return CloudJobs([_entry(request, job) for job in found], total)
 
 
-@get(_JOB, summary="A job", tags=_TAGS)
+@routes.get(_JOB, "A job")
 async def cloud_job(request: Call, job_id: FromPath[str]) -> CloudJob:
     await request.queries.nudge_forecast()
     return CloudJob(_entry(request, request.job_by_id(job_id)))
 
 
-@delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
+@routes.delete(_JOB, "Erase an ended job, with its logs")
 async def cloud_delete(request: Call, job_id: FromPath[str]) -> JobDone:
     return JobDone((await request.do(actions.delete, job_id)).id)
 
 
-@action(_JOB + "/cancel", summary="Cancel a job in any state", tags=_TAGS)
+@routes.action(_JOB + "/cancel", "Cancel a job in any state")
 async def cloud_cancel(request: Call, job_id: FromPath[str]) -> CloudStatus:
     (job,) = await request.service.cancel(request.user, [job_id])
     return CloudStatus(job.id, _NAME_OF[job.status])
 
 
-@action(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
+@routes.action(_JOB + "/retry", "Submit a failed or cancelled job again")
 async def cloud_retry(request: Call, job_id: FromPath[str]) -> QueueSubmitted:
     reply = await jobs.retry.fn(request, request.job_by_id(job_id).id)
     status = _NAME_OF[Status.BLOCKED] if reply.requires_approval else reply.status
     return narrow(reply, QueueSubmitted, status=status)
 
 
-@get(_JOB + "/logs", summary="The end of a job's latest output", tags=_TAGS)
+@routes.get(_JOB + "/logs", "The end of a job's latest output")
 async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
     job = request.job_by_id(job_id)
     return CloudLogs(job.id, *await as_text(request.service.logs, job))
 
 
-@get(
+@routes.get(
     _JOB + "/logs/stream",
-    summary="A job's output until it ends, a line to an event",
+    "A job's output until it ends, a line to an event",
     media_type="text/event-stream",
-    tags=_TAGS,
 )
 async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
     job, logs = request.job_by_id(job_id), request.service.logs
@@ -119,7 +118,7 @@ async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
     return Stream(as_events(request.service, job))
 
 
-@action(WEBHOOK_PATH, summary="For Replicate, which signs it", tags=_TAGS)
+@routes.action(WEBHOOK_PATH, "For Replicate, which signs it", role=None)
 async def replicate_webhook(request: Call) -> dict[str, bool]:
     await request.service.hear_from_cloud(request.headers, await request.body())
     return {"success": True}
@@ -141,17 +140,3 @@ def _is_bulk_action(call: Call, limit: int) -> bool:
 
 def _entry(call: Call, job: JobRecord) -> QueueEntry:
     return queue_entry(job_view(call, job), status=_NAME_OF[job.status])
-
-
-ROUTES: Routes = {
-    None: [replicate_webhook],
-    Level.VIEWER: [
-        cloud_jobs,
-        cloud_job,
-        cloud_delete,
-        cloud_cancel,
-        cloud_retry,
-        cloud_logs,
-        cloud_log_stream,
-    ],
-}

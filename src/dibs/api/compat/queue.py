@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Any
 
-from litestar import get, put
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
-from dibs.api.compat.translation import QueueEntry, QueueSubmitted, alias, narrow, queue_entry
+from dibs.api.call import Call
+from dibs.api.compat.translation import QueueEntry, QueueSubmitted, narrow, queue_entry
+from dibs.api.routes import Routes
 from dibs.api.v1 import jobs, service
 from dibs.api.views.jobs import SubmitReply, job_view
 from dibs.control.jobs import actions, approvals
@@ -22,7 +22,8 @@ from dibs.model.states import ENDED, Status
 from dibs.model.submission import Submission
 
 _QUEUE = "/api/queue"
-_TAGS = ["SimpleTuner: queue"]
+
+routes = Routes("SimpleTuner: queue")
 
 
 class QueueSubmission(Submission, kw_only=True):
@@ -106,7 +107,7 @@ class Polling(Struct):
     success: bool = True
 
 
-@get(_QUEUE, summary="The queue: running jobs, then pending ones in order", tags=_TAGS)
+@routes.get(_QUEUE, "The queue: running jobs, then pending ones in order")
 async def entries(
     request: Call,
     status: FromQuery[str | None] = None,
@@ -119,29 +120,26 @@ async def entries(
     return QueueEntries(list(map(queue_entry, page.jobs)), page.total_pending, page.total_running)
 
 
-@get(_QUEUE + "/me", summary="The caller's unfinished jobs", tags=_TAGS)
+@routes.get(_QUEUE + "/me", "The caller's unfinished jobs")
 async def me(request: Call) -> UserQueue:
     return _user_queue(request, request.user.id)
 
 
-@get(_QUEUE + "/user/{user_id:int}", summary="One user's unfinished jobs", tags=_TAGS)
+@routes.get(_QUEUE + "/user/{user_id:int}", "One user's unfinished jobs", Level.LEAD)
 async def user_queue(request: Call, user_id: FromPath[int]) -> UserQueue:
     request.queries.require_user(user_id)
     return _user_queue(request, user_id)
 
 
-@get(_QUEUE + "/position/{job_id:str}", summary="A job's place in the queue", tags=_TAGS)
+@routes.get(_QUEUE + "/position/{job_id:str}", "A job's place in the queue")
 async def position(request: Call, job_id: FromPath[str]) -> Position:
     await request.queries.await_forecast()
     view = job_view(request, request.job_by_id(job_id))
     return narrow(view, Position, priority=view.priority_name)
 
 
-@action(
-    _QUEUE + "/submit",
-    summary="Submit a job",
-    description="A refusal is a 200 whose `success` is false.",
-    tags=_TAGS,
+@routes.action(
+    _QUEUE + "/submit", "Submit a job", description="A refusal is a 200 whose `success` is false."
 )
 async def queue_submit(request: Call, data: QueueSubmission) -> QueueSubmitted:
     data.requires_approval = data.for_approval or data.requires_approval
@@ -152,12 +150,12 @@ async def queue_submit(request: Call, data: QueueSubmission) -> QueueSubmitted:
     return narrow(reply, QueueSubmitted)
 
 
-@action(_QUEUE + "/{job_id:str}/cancel", summary="Cancel a waiting job", tags=_TAGS)
+@routes.action(_QUEUE + "/{job_id:str}/cancel", "Cancel a waiting job")
 async def cancel_waiting(request: Call, job_id: FromPath[str]) -> JobDone:
     return JobDone((await request.do(actions.cancel_waiting, job_id)).id)
 
 
-@action(_QUEUE + "/{job_id:str}/approve", summary="Approve a blocked job", tags=_TAGS)
+@routes.action(_QUEUE + "/{job_id:str}/approve", "Approve a blocked job", Level.ADMIN)
 async def approve_job(
     request: Call, job_id: FromPath[str], reason: FromQuery[str | None] = None
 ) -> JobApproved:
@@ -165,25 +163,25 @@ async def approve_job(
     return JobApproved(job_id, request.user.name, answered.review_notes)
 
 
-@action(_QUEUE + "/{job_id:str}/reject", summary="Reject a blocked job", tags=_TAGS)
+@routes.action(_QUEUE + "/{job_id:str}/reject", "Reject a blocked job", Level.ADMIN)
 async def reject_job(request: Call, job_id: FromPath[str], reason: FromQuery[str]) -> JobRejected:
     approval_id = approvals.request_of(request.job_by_id(job_id))
     answered = await request.do(approvals.reject, approval_id, reason)
     return JobRejected(job_id, request.user.name, answered.review_notes)
 
 
-@action(_QUEUE + "/{job_id:str}/priority", summary="Override a priority", tags=_TAGS)
+@routes.action(_QUEUE + "/{job_id:str}/priority", "Override a priority", Level.LEAD)
 async def set_priority(request: Call, job_id: FromPath[str], data: NewPriority) -> PriorityChanged:
     job, before = await request.do(actions.set_priority, job_id, data.priority)
     return PriorityChanged(job.id, before, job.effective_priority, job.priority_override)
 
 
-@get(_QUEUE + "/concurrency", summary="All settings", tags=_TAGS)
+@routes.get(_QUEUE + "/concurrency", "All settings")
 async def concurrency(request: Call) -> Settings:
     return narrow(request.queries.settings, Settings)
 
 
-@action(_QUEUE + "/concurrency", summary="Change some settings", tags=_TAGS)
+@routes.action(_QUEUE + "/concurrency", "Change some settings", Level.ADMIN)
 async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> SettingsChanged:
     # A client may send back the reply that it got.
     await request.do(
@@ -192,13 +190,13 @@ async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> 
     return narrow(request.queries.settings, SettingsChanged, success=True)
 
 
-@action(_QUEUE + "/process", summary="Start what can start, now", tags=_TAGS)
+@routes.action(_QUEUE + "/process", "Start what can start, now", Level.ADMIN)
 async def process(request: Call) -> Processed:
     job_ids = await request.do(actions.process)
     return Processed(len(job_ids), job_ids)
 
 
-@action(_QUEUE + "/cleanup", summary="Erase jobs that ended long ago", tags=_TAGS)
+@routes.action(_QUEUE + "/cleanup", "Erase jobs that ended long ago", Level.ADMIN)
 async def cleanup(request: Call, days: FromQuery[int] = 30) -> CleanedUp:
     if not 1 <= days <= 365:
         raise Invalid(f"days must be from 1 to 365, not {days}")
@@ -206,12 +204,12 @@ async def cleanup(request: Call, days: FromQuery[int] = 30) -> CleanedUp:
     return CleanedUp(await request.service.purge(request.user, wanted), days)
 
 
-@get(_QUEUE + "/polling/status", summary="Whether the queue is also polled", tags=_TAGS)
+@routes.get(_QUEUE + "/polling/status", "Whether the queue is also polled")
 async def polling(request: Call) -> Polling:
     return Polling(request.queries.settings.polling_enabled)
 
 
-@put(_QUEUE + "/polling/setting", summary="Turn polling on or off", tags=_TAGS)
+@routes.put(_QUEUE + "/polling/setting", "Turn polling on or off", Level.ADMIN)
 async def set_polling(request: Call, enabled: FromQuery[bool]) -> Polling:
     await request.do(server_settings.change_settings, {"polling_enabled": enabled})
     return Polling(enabled)
@@ -233,17 +231,4 @@ def _user_queue(call: Call, user_id: int) -> UserQueue:
     )
 
 
-ROUTES: Routes = {
-    Level.VIEWER: [
-        entries,
-        alias(_QUEUE + "/stats", service.status, _TAGS),
-        me,
-        position,
-        queue_submit,
-        cancel_waiting,
-        concurrency,
-        polling,
-    ],
-    Level.LEAD: [user_queue, set_priority],
-    Level.ADMIN: [approve_job, reject_job, set_concurrency, process, cleanup, set_polling],
-}
+routes.alias(_QUEUE + "/stats", service.status)

@@ -2,20 +2,19 @@
 
 import time
 
-from litestar import get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
-from dibs.api.compat.translation import alias
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.v1 import configs, service
 from dibs.api.views.status import GpuView, gpu_view
 from dibs.control.nodes.node_status import local_gpus
-from dibs.model.people import Level
 from dibs.model.resources import AMD
 
 _CONFIG = "/api/configs/{name:str}"
-_TAGS = ["SimpleTuner: configs and system"]
+
+routes = Routes("SimpleTuner: configs and system")
 
 
 class Validation(Struct):
@@ -49,13 +48,13 @@ class SystemStatus(Struct, omit_defaults=True):
     gpu_allocation: GpuAllocation | None = None
 
 
-@action(_CONFIG + "/validate", summary="Check a named config", tags=_TAGS)
+@routes.action(_CONFIG + "/validate", "Check a named config")
 async def validate_config(request: Call, name: FromPath[str]) -> Validation:
     found = await configs.check_config.fn(request, name)
     return Validation(name, found.valid, found.valid, found.errors, found.warnings)
 
 
-@get("/api/system/status", summary="The machine's load and GPUs", tags=_TAGS)
+@routes.get("/api/system/status", "The machine's load and GPUs")
 async def system_status(request: Call, include_allocation: FromQuery[bool] = False) -> SystemStatus:
     gpus = [gpu_view(gpu) for gpu in request.ask(local_gpus)]
     backend = "cpu" if not gpus else "rocm" if gpus[0].vendor == AMD else "cuda"
@@ -82,6 +81,4 @@ async def system_status(request: Call, include_allocation: FromQuery[bool] = Fal
     )
 
 
-ROUTES: Routes = {
-    Level.VIEWER: [alias(_CONFIG, configs.named_config, _TAGS), validate_config, system_status],
-}
+routes.alias(_CONFIG, configs.named_config)

@@ -5,8 +5,6 @@ The replies about jobs name their fields here, so a field that `/api/v1` gains s
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from litestar import route
-from litestar.handlers import HTTPRouteHandler
 from msgspec import Struct, defstruct, structs
 
 from dibs.api.views.jobs import JobView, RequestView, SubmitReply
@@ -54,12 +52,3 @@ def narrow(native: Struct, kind: type[S], **changed: Any) -> S:
 
 def queue_entry(view: JobView, **changed: Any) -> QueueEntry:
     return narrow(view, QueueEntry, request=narrow(view.request, EntryRequest), **changed)
-
-
-def alias(
-    path: str, handler: HTTPRouteHandler, tags: list[str], summary: str = ""
-) -> HTTPRouteHandler:
-    """Serves a handler at another path too, where success is always 200."""
-    methods: list[Any] = list(handler.http_methods)
-    options: dict[str, Any] = {"summary": summary or handler.summary, "tags": tags}
-    return route(path, http_method=methods, status_code=200, **options)(handler.fn)

@@ -2,19 +2,19 @@
 
 import time
 
-from litestar import get
 from litestar.params import FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes
-from dibs.api.compat.translation import alias
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.v1 import workers
 from dibs.api.v1.workers import WorkerView
 from dibs.model.people import Level
 
 _WORKERS = "/api/admin/workers"
 _WORKER = _WORKERS + "/{worker_id:str}"
-_TAGS = ["SimpleTuner: workers"]
+
+routes = Routes("SimpleTuner: workers")
 
 
 class GpuInfo(Struct):
@@ -35,7 +35,7 @@ class WorkerList(Struct):
     total: int
 
 
-@get(_WORKERS, summary="Every worker", tags=_TAGS)
+@routes.get(_WORKERS, "Every worker", Level.ADMIN)
 async def list_workers(request: Call, status_filter: FromQuery[str | None] = None) -> WorkerList:
     found = (await workers.list_workers.fn(request, status_filter)).workers
     return WorkerList([_entry(view) for view in found], len(found))
@@ -51,13 +51,8 @@ def _entry(view: WorkerView) -> WorkerEntry:
     )
 
 
-ROUTES: Routes = {
-    Level.ADMIN: [
-        list_workers,
-        alias(_WORKERS, workers.add_worker, _TAGS),
-        alias(_WORKER + "/token", workers.rotate_token, _TAGS),
-        alias(_WORKER + "/drain", workers.drain_worker, _TAGS),
-        alias(_WORKER + "/resume", workers.resume_worker, _TAGS),
-        alias(_WORKER, workers.remove_worker, _TAGS),
-    ]
-}
+routes.alias(_WORKERS, workers.add_worker, Level.ADMIN)
+routes.alias(_WORKER + "/token", workers.rotate_token, Level.ADMIN)
+routes.alias(_WORKER + "/drain", workers.drain_worker, Level.ADMIN)
+routes.alias(_WORKER + "/resume", workers.resume_worker, Level.ADMIN)
+routes.alias(_WORKER, workers.remove_worker, Level.ADMIN)

@@ -2,4 +2,4 @@
 
 from dibs.api.dashboard import cluster, jobs, viewer
 
-ROUTES = [viewer.ROUTES, jobs.ROUTES, cluster.ROUTES]
+ROUTES = [viewer.routes, jobs.routes, cluster.routes]

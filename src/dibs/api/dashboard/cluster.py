@@ -1,11 +1,11 @@
 """GPUs and queues, now and in the past. Times are seconds since the epoch."""
 
-from litestar import get
 from litestar.params import FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes
-from dibs.api.dashboard.common import PREFIX, TAGS
+from dibs.api.call import Call
+from dibs.api.dashboard.common import PREFIX, TAG
+from dibs.api.routes import Routes
 from dibs.api.v1.nodes import NodeView, node_fields
 from dibs.api.v1.queues import QueueView, queue_view
 from dibs.api.views.jobs import title_of
@@ -14,8 +14,9 @@ from dibs.control.permissions import may_read_of, sees_jobs_of
 from dibs.control.services.dashboard import cluster
 from dibs.control.services.dashboard.timeline import Spender
 from dibs.control.state.usage import Grouping
-from dibs.model.people import Level
 from dibs.sim.plan import Numbers, plain_numbers
+
+routes = Routes(TAG)
 
 
 class Holder(Struct, kw_only=True):
@@ -73,7 +74,7 @@ class DailyUsage(Struct):
     usage: list[Spender]
 
 
-@get(PREFIX + "/gpus", summary="Every GPU, its holder, and whether it is borrowed", tags=TAGS)
+@routes.get(PREFIX + "/gpus", "Every GPU, its holder, and whether it is borrowed")
 async def gpu_map(request: Call) -> GpuMap:
     holders = {}
     for job in request.ask(cluster.holders):
@@ -89,7 +90,7 @@ async def gpu_map(request: Call) -> GpuMap:
     return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))
 
 
-@get(PREFIX + "/timeline", summary="Who ran on which GPU", tags=TAGS)
+@routes.get(PREFIX + "/timeline", "Who ran on which GPU")
 async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView:
     found, runs = await request.service.dashboard.usage_charts.timeline(since), []
     settings = request.queries.settings
@@ -105,7 +106,7 @@ async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView
     return TimelineView(found.since, found.until, found.nodes, runs, found.left_out)
 
 
-@get(PREFIX + "/quotas", summary="Every queue, with all its amounts as numbers", tags=TAGS)
+@routes.get(PREFIX + "/quotas", "Every queue, with all its amounts as numbers")
 async def quotas(request: Call) -> Quotas:
     return Quotas(
         [
@@ -120,13 +121,10 @@ async def quotas(request: Call) -> Quotas:
     )
 
 
-@get(PREFIX + "/usage", summary="Use on each day; below lead, the caller's", tags=TAGS)
+@routes.get(PREFIX + "/usage", "Use on each day; below lead, the caller's")
 async def daily_usage(
     request: Call, by: FromQuery[Grouping] = Grouping.USER, days: FromQuery[int] = 30
 ) -> DailyUsage:
     return DailyUsage(
         by, *await request.service.dashboard.usage_charts.usage(request.user, by, days)
     )
-
-
-ROUTES: Routes = {Level.VIEWER: [gpu_map, timeline, quotas, daily_usage]}

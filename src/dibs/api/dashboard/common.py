@@ -1,4 +1,4 @@
 """What the dashboard's routes share."""
 
 PREFIX = "/api/v1/dashboard"
-TAGS = ["dashboard (internal)"]
+TAG = "dashboard (internal)"

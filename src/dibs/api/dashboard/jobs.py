@@ -1,12 +1,13 @@
 """Jobs, with what the caller can do to each."""
 
-from litestar import Response, get
+from litestar import Response
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.api.call import Call, Routes, read_status
-from dibs.api.dashboard.common import PREFIX, TAGS
+from dibs.api.call import Call, read_status
+from dibs.api.dashboard.common import PREFIX, TAG
+from dibs.api.routes import Routes
 from dibs.api.views.approvals import QuestionView, question_view
 from dibs.api.views.groups import GroupView, group_view
 from dibs.api.views.jobs import JobDetail, JobView, job_detail, job_view
@@ -15,11 +16,12 @@ from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.control.services.dashboard.gpu_history import AttemptSample
 from dibs.control.services.dashboard.job_search import Row
 from dibs.model.job import JobFilter, JobRecord
-from dibs.model.people import Level
 from dibs.model.states import Status
 
 _PIECE_BYTES = 64 * 1024
 _LOG_TAIL_BYTES = 2048
+
+routes = Routes(TAG)
 
 
 class RowView(Struct):
@@ -59,7 +61,7 @@ class JobPageView(Struct):
     gpu_use: list[AttemptSample]
 
 
-@get(PREFIX + "/jobs", summary="Search jobs; a group is one row", tags=TAGS)
+@routes.get(PREFIX + "/jobs", "Search jobs; a group is one row")
 async def search_jobs(
     request: Call,
     q: FromQuery[str] = "",
@@ -79,7 +81,7 @@ async def search_jobs(
     return Rows(rows, found.more, found.counts, _row(request, sweep) if sweep else None)
 
 
-@get(PREFIX + "/digest", summary="What has ended lately, with the end of failures' logs", tags=TAGS)
+@routes.get(PREFIX + "/digest", "What has ended lately, with the end of failures' logs")
 async def digest(
     request: Call, since: FromQuery[str] = "24h", user: FromQuery[str | None] = None
 ) -> DigestView:
@@ -90,7 +92,7 @@ async def digest(
     return DigestView(found.counts, failures, [_row(request, row) for row in found.completed])
 
 
-@get(PREFIX + "/jobs/{job:str}", summary="A job, with one attempt's use of its GPUs", tags=TAGS)
+@routes.get(PREFIX + "/jobs/{job:str}", "A job, with one attempt's use of its GPUs")
 async def job_page(
     request: Call, job: FromPath[str], attempt: FromQuery[int | None] = None
 ) -> JobPageView:
@@ -102,11 +104,10 @@ async def job_page(
     return JobPageView(job_detail(request, found), actions, question, number, samples)
 
 
-@get(
+@routes.get(
     PREFIX + "/jobs/{job:str}/log",
-    summary="The piece of a log that ends at a byte, or at its end",
+    "The piece of a log that ends at a byte, or at its end",
     media_type="application/octet-stream",
-    tags=TAGS,
 )
 async def log_piece(
     request: Call,
@@ -143,6 +144,3 @@ async def _log_tail(call: Call, job: JobRecord) -> str | None:
     rank = next((rank for rank, part in enumerate(attempt.parts) if part.first_to_fail), 0)
     _, piece = await call.service.logs.piece(job, attempt.number, rank, None, _LOG_TAIL_BYTES)
     return piece.decode(errors="replace")
-
-
-ROUTES: Routes = {Level.VIEWER: [search_jobs, digest, job_page, log_piece]}

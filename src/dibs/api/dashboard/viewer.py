@@ -3,21 +3,22 @@
 import time
 from collections.abc import AsyncIterator
 
-from litestar import get, post
 from litestar.response import Stream
 from litestar.routes import HTTPRoute
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
-from dibs.api.dashboard.common import PREFIX, TAGS
+from dibs.api.call import Call
+from dibs.api.dashboard.common import PREFIX, TAG
+from dibs.api.routes import Routes
 from dibs.api.v1.people import UserView, user_view
 from dibs.control.people import tokens
 from dibs.control.permissions import visibility_scope
 from dibs.control.services.authentication import TICKET_SECONDS
 from dibs.control.services.dashboard import allowed_actions, cluster
-from dibs.model.people import Level
 
 _HEARTBEAT_SECONDS = 5.0
+
+routes = Routes(TAG)
 
 
 class Viewer(Struct, kw_only=True):
@@ -38,7 +39,7 @@ class LoginTicket(Struct):
     expires_in: int = TICKET_SECONDS
 
 
-@get(PREFIX + "/viewer", summary="The caller, and what to offer them", tags=TAGS)
+@routes.get(PREFIX + "/viewer", "The caller, and what to offer them")
 async def viewer(request: Call) -> Viewer:
     routes = [
         f"{method} {route.path_format}"
@@ -60,17 +61,16 @@ async def viewer(request: Call) -> Viewer:
     )
 
 
-@post(PREFIX + "/tickets", summary="Make a ticket that signs a browser in", tags=TAGS)
+@routes.post(PREFIX + "/tickets", "Make a ticket that signs a browser in")
 async def make_ticket(request: Call) -> LoginTicket:
     token = await request.do(tokens.token_for_browser, request.auth.token)
     return LoginTicket(request.authenticator.tickets.issue(token))
 
 
-@get(
+@routes.get(
     PREFIX + "/changes",
-    summary="Server-sent events: the server's time, at once and after each change",
+    "Server-sent events: the server's time, at once and after each change",
     media_type="text/event-stream",
-    tags=TAGS,
 )
 async def changes(request: Call) -> Stream:
     async def events() -> AsyncIterator[str]:
@@ -78,6 +78,3 @@ async def changes(request: Call) -> Stream:
             yield f"data: {time.time():.3f}\n\n"
 
     return Stream(events(), headers={"x-accel-buffering": "no"})
-
-
-ROUTES: Routes = {Level.VIEWER: [viewer, make_ticket, changes]}

@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from litestar import delete, get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.v1.people import Done
 from dibs.api.views.jobs import moment
 from dibs.control.policy import budgets
@@ -16,7 +16,8 @@ from dibs.model.accounting import BudgetAction, BudgetScope, Period, Unit
 from dibs.model.people import Level
 
 _BUDGETS = "/api/v1/budgets"
-_TAGS = ["accounting"]
+
+routes = Routes("accounting")
 
 
 class BudgetView(Struct, kw_only=True):
@@ -59,27 +60,23 @@ class Audit(Struct):
     entries: list[AuditView]
 
 
-@get(
-    _BUDGETS,
-    summary="Budgets, with what is left; below lead, those that bind the caller",
-    tags=_TAGS,
-)
+@routes.get(_BUDGETS, "Budgets, with what is left; below lead, those that bind the caller")
 async def list_budgets(request: Call) -> Budgets:
     return Budgets([_view(balance) for balance in request.ask(budgets.balances)])
 
 
-@action(_BUDGETS, summary="Set a budget", tags=_TAGS)
+@routes.action(_BUDGETS, "Set a budget", Level.ADMIN)
 async def set_budget(request: Call, data: BudgetForm) -> BudgetView:
     return _view(await request.do(budgets.set_budget, data))
 
 
-@delete(_BUDGETS + "/{budget_id:int}", summary="Delete a budget", status_code=200, tags=_TAGS)
+@routes.delete(_BUDGETS + "/{budget_id:int}", "Delete a budget", Level.ADMIN)
 async def delete_budget(request: Call, budget_id: FromPath[int]) -> Done:
     await request.do(budgets.delete_budget, budget_id)
     return Done()
 
 
-@get("/api/v1/usage", summary="GPU-hours, waits and dollars; below lead, the caller's", tags=_TAGS)
+@routes.get("/api/v1/usage", "GPU-hours, waits and dollars; below lead, the caller's")
 async def usage(
     request: Call,
     by: FromQuery[Grouping] = Grouping.USER,
@@ -89,7 +86,7 @@ async def usage(
     return UsageReport(by, await request.service.history.usage(request.user, by, since, until))
 
 
-@get("/api/v1/audit", summary="Who changed what, newest first", tags=_TAGS)
+@routes.get("/api/v1/audit", "Who changed what, newest first", Level.ADMIN)
 async def audit(
     request: Call,
     actor: FromQuery[str | None] = None,
@@ -113,9 +110,3 @@ def _view(balance: Balance) -> BudgetView:
         replaces=balance.replaces,
         warnings=balance.warnings,
     )
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [list_budgets, usage],
-    Level.ADMIN: [set_budget, delete_budget, audit],
-}

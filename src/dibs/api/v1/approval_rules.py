@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Any
 
-from litestar import delete, get, patch, post
 from litestar.params import FromPath
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.views.jobs import moment
 from dibs.control.policy import approval_rules
 from dibs.control.policy.approval_rules import RuleForm
@@ -16,7 +16,8 @@ from dibs.model.people import Level
 
 _RULES = "/api/v1/approval-rules"
 _RULE = _RULES + "/{rule_id:int}"
-_TAGS = ["approvals"]
+
+routes = Routes("approvals")
 
 
 class RuleView(Struct, kw_only=True):
@@ -45,27 +46,27 @@ class Rules(Struct):
     rules: list[RuleView]
 
 
-@get(_RULES, summary="The rules, strictest first", tags=_TAGS)
+@routes.get(_RULES, "The rules, strictest first", Level.LEAD)
 async def list_rules(request: Call) -> Rules:
     return Rules([RuleView(**_fields(rule)) for rule in request.ask(approval_rules.list_rules)])
 
 
-@post(_RULES, summary="Add a rule", tags=_TAGS)
+@routes.post(_RULES, "Add a rule", Level.ADMIN)
 async def add_rule(request: Call, data: RuleForm) -> RuleWritten:
     return RuleWritten(**_fields(await request.do(approval_rules.add_rule, data)))
 
 
-@get(_RULE, summary="A rule", tags=_TAGS)
+@routes.get(_RULE, "A rule", Level.LEAD)
 async def get_rule(request: Call, rule_id: FromPath[int]) -> RuleView:
     return RuleView(**_fields(request.ask(approval_rules.find_rule, rule_id)))
 
 
-@patch(_RULE, summary="Change a rule", tags=_TAGS)
+@routes.patch(_RULE, "Change a rule", Level.ADMIN)
 async def change_rule(request: Call, rule_id: FromPath[int], data: RuleForm) -> RuleWritten:
     return RuleWritten(**_fields(await request.do(approval_rules.change_rule, rule_id, data)))
 
 
-@delete(_RULE, summary="Delete a rule; its open requests stay", status_code=200, tags=_TAGS)
+@routes.delete(_RULE, "Delete a rule; its open requests stay", Level.ADMIN)
 async def delete_rule(request: Call, rule_id: FromPath[int]) -> RuleWritten:
     return RuleWritten(**_fields(await request.do(approval_rules.delete_rule, rule_id)))
 
@@ -73,9 +74,3 @@ async def delete_rule(request: Call, rule_id: FromPath[int]) -> RuleWritten:
 def _fields(rule: Rule) -> dict[str, Any]:
     synonyms = {"type": rule.condition, "enabled": rule.is_active}
     return structs.asdict(rule) | synonyms | {"created_at": moment(rule.created_at)}
-
-
-ROUTES: Routes = {
-    Level.LEAD: [list_rules, get_rule],
-    Level.ADMIN: [add_rule, change_rule, delete_rule],
-}

@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from litestar import get
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.views.approvals import QuestionView, bounded, question_view
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.jobs import approvals
@@ -17,7 +17,8 @@ from dibs.model.people import Level
 _APPROVALS = "/api/v1/approvals"
 _REQUEST = _APPROVALS + "/{request_id:int}"
 _JOB, _GROUP = "/api/v1/jobs/{job:str}", "/api/v1/groups/{group:str}"
-_TAGS = ["approvals"]
+
+routes = Routes("approvals")
 
 
 class ApprovalView(Struct, kw_only=True):
@@ -77,7 +78,7 @@ class GroupAnswered(Struct):
     asked_for: str  # what the first of those jobs asks for
 
 
-@get(_APPROVALS, summary="Requests, newest first; below lead, the caller's", tags=_TAGS)
+@routes.get(_APPROVALS, "Requests, newest first; below lead, the caller's")
 async def list_approvals(
     request: Call,
     status: FromQuery[str | None] = None,
@@ -90,21 +91,21 @@ async def list_approvals(
     return ApprovalPage([_view(request, approval) for approval in found], pending)
 
 
-@action(_REQUEST + "/approve", summary="Approve a request", tags=_TAGS)
+@routes.action(_REQUEST + "/approve", "Approve a request", Level.LEAD)
 async def approve(
     request: Call, request_id: FromPath[int], data: ApprovalAnswer | None = None
 ) -> RequestAnswered:
     return await answer_request(request, request_id, True, data)
 
 
-@action(_REQUEST + "/reject", summary="Reject a request", tags=_TAGS)
+@routes.action(_REQUEST + "/reject", "Reject a request", Level.LEAD)
 async def reject(
     request: Call, request_id: FromPath[int], data: ApprovalAnswer | None = None
 ) -> RequestAnswered:
     return await answer_request(request, request_id, False, data)
 
 
-@action(_JOB + "/approve", summary="Approve a blocked job, unless it was edited", tags=_TAGS)
+@routes.action(_JOB + "/approve", "Approve a blocked job, unless it was edited", Level.LEAD)
 async def approve_by_job(
     request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
 ) -> RequestAnswered:
@@ -112,14 +113,14 @@ async def approve_by_job(
     return _answered(await request.do(approvals.approve_job, job_id, _reason(data)))
 
 
-@action(_JOB + "/reject", summary="Reject a blocked job", tags=_TAGS)
+@routes.action(_JOB + "/reject", "Reject a blocked job", Level.LEAD)
 async def reject_by_job(
     request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
 ) -> RequestAnswered:
     return await answer_request(request, approvals.request_of(request.job(job)), False, data)
 
 
-@action(_GROUP + "/approve", summary="Approve all of a group's blocked jobs", tags=_TAGS)
+@routes.action(_GROUP + "/approve", "Approve all of a group's blocked jobs", Level.LEAD)
 async def approve_group(
     request: Call, group: FromPath[str], data: GroupAnswer | None = None
 ) -> GroupAnswered:
@@ -128,7 +129,7 @@ async def approve_group(
     return await _answer(request, found, True, data or GroupAnswer())
 
 
-@action(_GROUP + "/reject", summary="Reject all of a group's blocked jobs", tags=_TAGS)
+@routes.action(_GROUP + "/reject", "Reject all of a group's blocked jobs", Level.LEAD)
 async def reject_group(
     request: Call, group: FromPath[str], data: GroupAnswer | None = None
 ) -> GroupAnswered:
@@ -169,9 +170,3 @@ def _view(call: Call, approval: Approval) -> ApprovalView:
     fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
     fields["reviewed_at"] = moment_if(approval.reviewed_at)
     return ApprovalView(**fields, expires_at=moment(approval.created_at + EXPIRY_SECONDS))
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [list_approvals],
-    Level.LEAD: [approve, reject, approve_by_job, reject_by_job, approve_group, reject_group],
-}

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from litestar import get
 from litestar.params import FromPath
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes
-from dibs.model.people import Level
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 
 _CONFIG = "/api/v1/configs/{name:str}"
+
+routes = Routes("configs")
 
 
 class NamedConfig(Struct):
@@ -23,15 +24,12 @@ class ConfigCheck(Struct):
     warnings: list[str]
 
 
-@get(_CONFIG, summary="A named config", tags=["configs"])
+@routes.get(_CONFIG, "A named config")
 async def named_config(request: Call, name: FromPath[str]) -> NamedConfig:
     return NamedConfig(name, await request.service.submissions.named_config(request.user, name))
 
 
-@get(_CONFIG + "/check", summary="What is wrong with a named config", tags=["configs"])
+@routes.get(_CONFIG + "/check", "What is wrong with a named config")
 async def check_config(request: Call, name: FromPath[str]) -> ConfigCheck:
     errors, warnings = await request.service.submissions.validate_config(request.user, name)
     return ConfigCheck(not errors, errors, warnings)
-
-
-ROUTES: Routes = {Level.VIEWER: [named_config, check_config]}

@@ -2,13 +2,14 @@
 
 from typing import Literal
 
-from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
 from litestar.response import File, Stream
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.api.call import Call, Routes, action, check_timeout, read_status
+from dibs.api.call import Call, check_timeout, read_status
+from dibs.api.routes import Routes
+from dibs.api.views.groups import Edited
 from dibs.api.views.jobs import (
     JobDetail,
     JobView,
@@ -24,12 +25,13 @@ from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
-from dibs.model.submission import JobOptions, Submission
+from dibs.model.submission import Edit, JobOptions, Submission
 from dibs.model.units import parse_duration, unit_warnings
 
 _JOBS = "/api/v1/jobs"
 _JOB = _JOBS + "/{job:str}"
-_TAGS = ["jobs"]
+
+routes = Routes("jobs")
 
 
 class JobPage(Struct):
@@ -133,7 +135,7 @@ class Released(Struct):
     released: int
 
 
-@post(_JOBS, summary="Submit a job", tags=_TAGS)
+@routes.post(_JOBS, "Submit a job")
 async def submit(request: Call, data: Submission) -> SubmitReply:
     submitted = await request.service.submissions.submit(
         request.user, data, request.idempotency_key
@@ -141,7 +143,7 @@ async def submit(request: Call, data: Submission) -> SubmitReply:
     return submit_reply(request, submitted)
 
 
-@post("/api/v1/batches", summary="Submit many jobs: all, or none", tags=_TAGS)
+@routes.post("/api/v1/batches", "Submit many jobs: all, or none")
 async def submit_batch(request: Call, data: Batch) -> JobIds:
     admitted = await request.service.submissions.submit_batch(
         request.user, data.jobs, request.idempotency_key
@@ -149,7 +151,7 @@ async def submit_batch(request: Call, data: Batch) -> JobIds:
     return JobIds([job.id for job in admitted.jobs], admitted.warnings)
 
 
-@get(_JOBS, summary="List jobs, newest first", tags=_TAGS)
+@routes.get(_JOBS, "List jobs, newest first")
 async def list_jobs(
     request: Call,
     status: FromQuery[list[str] | None] = None,
@@ -177,7 +179,7 @@ async def list_jobs(
     return JobPage([job_view(request, job) for job in jobs], total)
 
 
-@get("/api/v1/queue-order", summary="Jobs: running, pending by rank, blocked, ended", tags=_TAGS)
+@routes.get("/api/v1/queue-order", "Jobs: running, pending by rank, blocked, ended")
 async def queue_order(
     request: Call,
     status: FromQuery[list[str] | None] = None,
@@ -190,18 +192,18 @@ async def queue_order(
     return QueueOrderPage(views, *request.queries.pending_and_running())
 
 
-@get("/api/v1/lookup", summary="Find a job by a name that a path cannot hold", tags=_TAGS)
+@routes.get("/api/v1/lookup", "Find a job by a name that a path cannot hold")
 async def lookup(request: Call, job: FromQuery[str]) -> JobView:
     return job_view(request, request.job(job))
 
 
-@get(_JOB, summary="A job, with its attempts and its events", tags=_TAGS)
+@routes.get(_JOB, "A job, with its attempts and its events")
 async def show(request: Call, job: FromPath[str]) -> JobDetail:
     await request.queries.nudge_forecast()
     return job_detail(request, request.job(job))
 
 
-@get(_JOB + "/why", summary="What holds a job back", tags=_TAGS)
+@routes.get(_JOB + "/why", "What holds a job back")
 async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False) -> WhyView:
     await (request.queries.nudge_forecast() if hurry else request.queries.await_forecast())
     found = request.job(job)
@@ -228,7 +230,7 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     return answer
 
 
-@get(_JOB + "/wait", summary="A job, once it runs or has ended, or at the timeout", tags=_TAGS)
+@routes.get(_JOB + "/wait", "A job, once it runs or has ended, or at the timeout")
 async def wait(
     request: Call,
     job: FromPath[str],
@@ -244,12 +246,11 @@ async def wait(
     return job_view(request, found)
 
 
-@get(
+@routes.get(
     _JOB + "/logs",
-    summary="One attempt's output, as raw bytes",
+    "One attempt's output, as raw bytes",
     description="The headers Dibs-Attempt and Dibs-Offset say where the bytes begin.",
     media_type="application/octet-stream",
-    tags=_TAGS,
 )
 async def logs(
     request: Call,
@@ -271,18 +272,17 @@ async def logs(
     )
 
 
-@get(
+@routes.get(
     _JOB + "/outputs/{name:str}",
-    summary="One of a cloud job's output_files",
+    "One of a cloud job's output_files",
     media_type="application/octet-stream",
-    tags=_TAGS,
 )
 async def output_file(request: Call, job: FromPath[str], name: FromPath[str]) -> File:
     path = request.service.logs.output_path(request.job(job), name)
     return File(path, filename=name, media_type="application/octet-stream")
 
 
-@action(_JOB + "/cancel", summary="Cancel a job; with unstarted, only if it waits", tags=_TAGS)
+@routes.action(_JOB + "/cancel", "Cancel a job; with unstarted, only if it waits")
 async def cancel(request: Call, job: FromPath[str], unstarted: FromQuery[bool] = False) -> JobView:
     job_id = request.job(job).id
     if unstarted:
@@ -290,7 +290,7 @@ async def cancel(request: Call, job: FromPath[str], unstarted: FromQuery[bool] =
     return job_view(request, (await request.service.cancel(request.user, [job_id]))[0])
 
 
-@action("/api/v1/cancel", summary="Cancel many jobs at once", tags=_TAGS)
+@routes.action("/api/v1/cancel", "Cancel many jobs at once")
 async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
     if data.all == bool(data.jobs) or ((data.status or data.is_stated) and not data.all):
         raise Malformed("give either jobs, or all (which status, user and all_users qualify)")
@@ -308,22 +308,21 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
     return Cancelled([JobStatus(j.id, j.status, j.group_id, unwatched(j)) for j in jobs], left)
 
 
-@action(_JOB + "/requeue", summary="Stop a running job, and give it back its place", tags=_TAGS)
+@routes.action(_JOB + "/requeue", "Stop a running job, and give it back its place")
 async def requeue_job(request: Call, job: FromPath[str], data: Requeue | None = None) -> JobView:
     job_id, asked = request.job(job).id, data or Requeue()
     return job_view(request, await request.do(requeue.requeue, job_id, asked.force, asked.attempt))
 
 
-@action(
+@routes.action(
     "/api/v1/release-restored",
-    summary="Release the jobs that a restore has held: the caller's, or for an admin all",
-    tags=_TAGS,
+    "Release the jobs that a restore has held: the caller's, or for an admin all",
 )
 async def release_restored(request: Call) -> Released:
     return Released(await request.do(restore_holds.release))
 
 
-@post(_JOB + "/retry", summary="Submit a failed or cancelled job again", tags=_TAGS)
+@routes.post(_JOB + "/retry", "Submit a failed or cancelled job again")
 async def retry(request: Call, job: FromPath[str], data: JobOptions | None = None) -> SubmitReply:
     submitted = await request.service.submissions.retry(
         request.user, request.job(job), data or JobOptions(), request.idempotency_key
@@ -331,32 +330,40 @@ async def retry(request: Call, job: FromPath[str], data: JobOptions | None = Non
     return submit_reply(request, submitted)
 
 
-@action(_JOB + "/hold", summary="Keep a pending job from starting", tags=_TAGS)
+@routes.patch(_JOB, "Change a job's options")
+async def edit_job(request: Call, job: FromPath[str], data: Edit) -> Edited:
+    found = request.job(job)
+    warnings = await request.service.editing.edit(request.user, found, data)
+    await request.queries.nudge_forecast()
+    return Edited(job=job_view(request, request.queries.job(found.id)), warnings=warnings)
+
+
+@routes.action(_JOB + "/hold", "Keep a pending job from starting")
 async def hold(request: Call, job: FromPath[str]) -> JobView:
     job_id = request.job(job).id
     return job_view(request, await request.do(actions.set_held, job_id, True))
 
 
-@action(_JOB + "/release", summary="Let a held job start", tags=_TAGS)
+@routes.action(_JOB + "/release", "Let a held job start")
 async def release(request: Call, job: FromPath[str]) -> JobView:
     job_id = request.job(job).id
     return job_view(request, await request.do(actions.set_held, job_id, False))
 
 
-@action(_JOB + "/priority", summary="Override a pending job's priority", tags=_TAGS)
+@routes.action(_JOB + "/priority", "Override a pending job's priority", Level.LEAD)
 async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView:
     job_id = request.job(job).id
     changed, _ = await request.do(actions.set_priority, job_id, data.priority)
     return job_view(request, changed)
 
 
-@delete(_JOB, summary="Erase an ended job, with its logs", status_code=200, tags=_TAGS)
+@routes.delete(_JOB, "Erase an ended job, with its logs")
 async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
     deleted = await request.do(actions.delete, request.job(job).id)
     return JobStatus(deleted.id, deleted.status, deleted.group_id)
 
 
-@action("/api/v1/purge", summary="Erase many jobs, with their logs", tags=_TAGS)
+@routes.action("/api/v1/purge", "Erase many jobs, with their logs")
 async def purge(request: Call, data: Purge) -> Deleted:
     statuses = frozenset(map(read_status, data.status)) or ENDED
     age = None if data.older_than is None else parse_duration(data.older_than)
@@ -369,29 +376,3 @@ async def purge(request: Call, data: Purge) -> Deleted:
 
 async def _others_left(request: Call, whose: Whose, wanted: JobFilter) -> int:
     return 0 if whose.is_stated else await request.service.count_others(request.user, wanted)
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [
-        submit,
-        submit_batch,
-        list_jobs,
-        queue_order,
-        lookup,
-        show,
-        why,
-        wait,
-        logs,
-        output_file,
-        cancel,
-        cancel_many,
-        requeue_job,
-        release_restored,
-        retry,
-        hold,
-        release,
-        delete_job,
-        purge,
-    ],
-    Level.LEAD: [priority],
-}

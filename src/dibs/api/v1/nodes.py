@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Any
 
-from litestar import get
 from litestar.params import FromPath
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.views.jobs import moment_if
 from dibs.api.views.status import GpuView, gpu_view
 from dibs.control.execution import gpu_failures
@@ -17,6 +17,8 @@ from dibs.model.node import Place
 from dibs.model.people import Level
 from dibs.model.units import format_quantity
 from dibs.model.workers import WorkerStatus
+
+routes = Routes("nodes")
 
 
 class NodeView(Struct, kw_only=True):
@@ -51,15 +53,15 @@ class ResumedGpu(Struct):
     fault: str | None
 
 
-@get("/api/v1/nodes", summary="Every node, with its GPUs and their holders", tags=["nodes"])
+@routes.get("/api/v1/nodes", "Every node, with its GPUs and their holders")
 async def list_nodes(request: Call) -> Nodes:
     return Nodes([NodeView(**node_fields(each)) for each in request.ask(node_status.all_nodes)])
 
 
-@action(
+@routes.action(
     "/api/v1/nodes/{node:str}/gpus/{index:int}/resume",
-    summary="Let a GPU that is rested, or has had an Xid, take jobs",
-    tags=["nodes"],
+    "Let a GPU that is rested, or has had an Xid, take jobs",
+    Level.ADMIN,
 )
 async def resume_gpu(request: Call, node: FromPath[str], index: FromPath[int]) -> ResumedGpu:
     return ResumedGpu(node, index, await request.do(gpu_failures.resume, node, index))
@@ -86,6 +88,3 @@ def node_fields(standing: NodeOverview) -> dict[str, Any]:
             standing.presence.last_heartbeat if standing.presence else None
         ),
     }
-
-
-ROUTES: Routes = {Level.VIEWER: [list_nodes], Level.ADMIN: [resume_gpu]}

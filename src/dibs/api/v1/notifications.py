@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.api.v1.people import Done
 from dibs.api.views.jobs import moment
 from dibs.control.people import users
@@ -18,7 +18,8 @@ from dibs.model.people import Level
 _DESTINATIONS = "/api/v1/notify/destinations"
 _MESSAGES = "/api/v1/notify/messages"
 _ALLOWED = "/api/v1/notify/allowed"
-_TAGS = ["notifications"]
+
+routes = Routes("notifications")
 
 
 class DestinationView(Struct):
@@ -87,7 +88,7 @@ class Allowlist(Struct):
     allowed: list[AllowlistEntryView]
 
 
-@get(_DESTINATIONS, summary="The caller's standing destinations", tags=_TAGS)
+@routes.get(_DESTINATIONS, "The caller's standing destinations")
 async def list_destinations(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> Destinations:
@@ -96,29 +97,24 @@ async def list_destinations(
     )
 
 
-@post(_DESTINATIONS, summary="Add a standing destination", tags=_TAGS)
+@routes.post(_DESTINATIONS, "Add a standing destination")
 async def add_destination(request: Call, data: DestinationForm) -> DestinationView:
     return _view(request, await request.service.notifications.add(request.user, data))
 
 
-@delete(
-    _DESTINATIONS + "/{destination_id:int}",
-    summary="Remove a destination",
-    status_code=200,
-    tags=_TAGS,
-)
+@routes.delete(_DESTINATIONS + "/{destination_id:int}", "Remove a destination")
 async def remove_destination(request: Call, destination_id: FromPath[int]) -> Done:
     await request.do(notifications.remove, destination_id)
     return Done()
 
 
-@action("/api/v1/notify/test", summary="Send a test message now", tags=_TAGS)
+@routes.action("/api/v1/notify/test", "Send a test message now")
 async def send_test(request: Call, data: TrialForm) -> Trials:
     tried = await request.service.notifications.test(request.user, data.url, data.destination_id)
     return Trials([Trial(to.id, r.shown or to.shown, r.cause is None, r.cause) for to, r in tried])
 
 
-@get(_MESSAGES, summary="Messages that wait, were sent or were given up", tags=_TAGS)
+@routes.get(_MESSAGES, "Messages that wait, were sent or were given up")
 async def list_messages(
     request: Call,
     status: FromQuery[Delivery | None] = None,
@@ -144,7 +140,7 @@ async def list_messages(
     return Messages(views)
 
 
-@action(_MESSAGES + "/retry", summary="Try the undelivered messages now", tags=_TAGS)
+@routes.action(_MESSAGES + "/retry", "Try the undelivered messages now")
 async def retry_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
@@ -152,7 +148,7 @@ async def retry_messages(
     return MessageCount(count, request.ask(notifications.others_undelivered, user, everyone))
 
 
-@delete(_MESSAGES, summary="Drop undelivered messages", status_code=200, tags=_TAGS)
+@routes.delete(_MESSAGES, "Drop undelivered messages")
 async def clear_messages(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> MessageCount:
@@ -160,22 +156,20 @@ async def clear_messages(
     return MessageCount(count, request.ask(notifications.others_undelivered, user, everyone))
 
 
-@get(_ALLOWED, summary="Where the messages of those who are not admins may go", tags=_TAGS)
+@routes.get(_ALLOWED, "Where the messages of those who are not admins may go")
 async def list_allowed(request: Call) -> Allowlist:
     return Allowlist(
         [AllowlistEntryView(each.id, str(each)) for each in request.ask(notifications.allowlist)]
     )
 
 
-@post(_ALLOWED, summary="Add to the allow-list", tags=_TAGS)
+@routes.post(_ALLOWED, "Add to the allow-list", Level.ADMIN)
 async def allow(request: Call, data: AllowlistForm) -> AllowlistEntryView:
     entry = await request.service.notifications.allow(request.user, data.pattern)
     return AllowlistEntryView(entry.id, str(entry))
 
 
-@delete(
-    _ALLOWED + "/{entry_id:int}", summary="Remove an allowed pattern", status_code=200, tags=_TAGS
-)
+@routes.delete(_ALLOWED + "/{entry_id:int}", "Remove an allowed pattern", Level.ADMIN)
 async def disallow(request: Call, entry_id: FromPath[int]) -> Done:
     await request.do(notifications.disallow, entry_id)
     return Done()
@@ -188,18 +182,3 @@ def _names(request: Call) -> dict[int, str]:
 def _view(request: Call, each: Destination) -> DestinationView:
     name, trouble = _names(request)[each.user_id], request.ask(notifications.trouble_with, each)
     return DestinationView(each.id, name, each.shown, each.topics, trouble)
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [
-        list_destinations,
-        add_destination,
-        remove_destination,
-        send_test,
-        list_messages,
-        retry_messages,
-        clear_messages,
-        list_allowed,
-    ],
-    Level.ADMIN: [allow, disallow],
-}

@@ -1,17 +1,16 @@
 """What `dibs wait` asks: how jobs ended, deleted ones too, and which have yet to be reported."""
 
-from litestar import get
 from litestar.params import FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.control.jobs import lookup, outcomes
 from dibs.control.jobs.outcomes import JobResult, Unreported
 from dibs.model.group import status_of
-from dibs.model.people import Level
 from dibs.model.states import ENDED, Status
 
-_TAGS = ["jobs"]
+routes = Routes("jobs")
 
 
 class JobOutcome(Struct):
@@ -42,7 +41,7 @@ class Reported(Struct, forbid_unknown_fields=True):
     through: int
 
 
-@get("/api/v1/outcome", summary="How a job or a group stands, even if deleted", tags=_TAGS)
+@routes.get("/api/v1/outcome", "How a job or a group stands, even if deleted")
 async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
     found = await outcomes.result_of(request.queries.read, request.ask(lookup.id_to_await, name))
     if isinstance(found, JobResult):
@@ -53,14 +52,11 @@ async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
     return OutcomeEntry(group=group)
 
 
-@get("/api/v1/unreported", summary="One's unfinished jobs and unreported failures", tags=_TAGS)
+@routes.get("/api/v1/unreported", "One's unfinished jobs and unreported failures")
 async def unreported(request: Call) -> Unreported:
     return await request.ask(outcomes.unreported, request.queries.read)
 
 
-@action("/api/v1/reported", summary="Mark one's failures as reported", tags=_TAGS)
+@routes.action("/api/v1/reported", "Mark one's failures as reported")
 async def reported(request: Call, data: Reported) -> Reported:
     return Reported(await request.do(outcomes.note_reported, data.through))
-
-
-ROUTES: Routes = {Level.VIEWER: [outcome, unreported, reported]}

@@ -2,13 +2,14 @@
 
 from datetime import datetime
 
-from litestar import Response, delete, get, patch, post, put
+from litestar import Response
 from litestar.datastructures import Cookie
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes
+from dibs.api.call import Call
 from dibs.api.joining import login_command
+from dibs.api.routes import Routes
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.people import tokens
 from dibs.control.people import users as people
@@ -19,7 +20,8 @@ from dibs.model.units import unit_warnings
 
 _USERS, _TEAMS, _TOKENS = "/api/v1/users", "/api/v1/teams", "/api/v1/tokens"
 _SESSION = "/api/v1/session"
-_TAGS = ["people"]
+
+routes = Routes("people")
 
 
 class UserView(Struct, kw_only=True):
@@ -111,12 +113,12 @@ class Done(Struct):
     success: bool = True
 
 
-@get("/api/v1/me", summary="Who the server takes the caller for", tags=_TAGS)
+@routes.get("/api/v1/me", "Who the server takes the caller for")
 async def who_am_i(request: Call) -> UserView:
     return user_view(request.user)
 
 
-@post(_SESSION, summary="Trade a token for a browser's cookie", tags=_TAGS)
+@routes.post(_SESSION, "Trade a token for a browser's cookie")
 async def open_session(request: Call) -> Response[SessionOpened]:
     session = await request.do(tokens.open_session, request.auth.token)
     opened = SessionOpened(**structs.asdict(user_view(request.user)), csrf_token=session.csrf_token)
@@ -124,57 +126,57 @@ async def open_session(request: Call) -> Response[SessionOpened]:
     return Response(opened, cookies=[cookie, *_former_cookie(request)])
 
 
-@delete(_SESSION, summary="End the browser's session", status_code=200, tags=_TAGS)
+@routes.delete(_SESSION, "End the browser's session")
 async def close_session(request: Call) -> Response[Done]:
     await request.do(tokens.close_session, request.auth.token)
     return Response(Done(), cookies=_former_cookie(request))
 
 
-@get(_USERS, summary="Every user", tags=_TAGS)
+@routes.get(_USERS, "Every user", Level.LEAD)
 async def list_users(request: Call) -> Users:
     return Users([user_view(user) for user in request.ask(people.list_users)])
 
 
-@post(_USERS, summary="Add a user; the first turns team mode on", tags=_TAGS)
+@routes.post(_USERS, "Add a user; the first turns team mode on", Level.ADMIN)
 async def add_user(request: Call, data: NewUser) -> UserAdded:
     user, secret, warnings = await request.service.add_user(request.user, data)
     view, login = structs.asdict(user_view(user)), login_command(request.server_info)
     return UserAdded(**view, warnings=warnings, token=secret, login_command=login)
 
 
-@patch(_USERS + "/{name:str}", summary="Change, disable or enable a user", tags=_TAGS)
+@routes.patch(_USERS + "/{name:str}", "Change, disable or enable a user", Level.ADMIN)
 async def change_user(request: Call, name: FromPath[str], data: UserChange) -> UserChanged:
     user, warnings = await request.do(people.change_user, name, data)
     return UserChanged(**structs.asdict(user_view(user)), warnings=warnings)
 
 
-@get(_TEAMS, summary="Every team", tags=_TAGS)
+@routes.get(_TEAMS, "Every team", Level.LEAD)
 async def list_teams(request: Call) -> Teams:
     return Teams([_team(*each) for each in request.ask(people.list_teams)])
 
 
-@post(_TEAMS, summary="Add a team", tags=_TAGS)
+@routes.post(_TEAMS, "Add a team", Level.ADMIN)
 async def add_team(request: Call, data: NewTeam) -> TeamView:
     return _team(*await request.do(people.add_team, data.name, data.queue))
 
 
-@put(_TEAMS + "/{name:str}", summary="Set a team's queue, adding the team if need be", tags=_TAGS)
+@routes.put(_TEAMS + "/{name:str}", "Set a team's queue, adding the team if need be", Level.ADMIN)
 async def set_team(request: Call, name: FromPath[str], data: TeamQueue) -> TeamView:
     return _team(*await request.do(people.set_team, name, data.queue))
 
 
-@delete(_TEAMS + "/{name:str}", summary="Delete an empty team", status_code=200, tags=_TAGS)
+@routes.delete(_TEAMS + "/{name:str}", "Delete an empty team", Level.ADMIN)
 async def delete_team(request: Call, name: FromPath[str]) -> Done:
     await request.do(people.delete_team, name)
     return Done()
 
 
-@get(_TOKENS, summary="The caller's tokens; for an admin, everyone's", tags=_TAGS)
+@routes.get(_TOKENS, "The caller's tokens; for an admin, everyone's")
 async def list_tokens(request: Call, user: FromQuery[str | None] = None) -> Tokens:
     return Tokens([_token(*each) for each in request.ask(tokens.list_tokens, user)])
 
 
-@post(_TOKENS, summary="Make a token", tags=_TAGS)
+@routes.post(_TOKENS, "Make a token")
 async def create_token(request: Call, data: NewToken | None = None) -> TokenMade:
     form = data or NewToken()
     token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
@@ -185,7 +187,7 @@ async def create_token(request: Call, data: NewToken | None = None) -> TokenMade
     )
 
 
-@delete(_TOKENS + "/{token_id:int}", summary="Revoke a token", status_code=200, tags=_TAGS)
+@routes.delete(_TOKENS + "/{token_id:int}", "Revoke a token")
 async def revoke_token(request: Call, token_id: FromPath[int]) -> TokenView:
     return _token(*await request.do(tokens.revoke, token_id))
 
@@ -235,10 +237,3 @@ def _token(token: Token, user: User) -> TokenView:
         expires_at=moment_if(token.expires_at),
         revoked_at=moment_if(token.revoked_at),
     )
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [who_am_i, open_session, close_session, list_tokens, create_token, revoke_token],
-    Level.LEAD: [list_users, list_teams],
-    Level.ADMIN: [add_user, change_user, add_team, set_team, delete_team],
-}

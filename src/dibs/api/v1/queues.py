@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from litestar import Response, delete, get
+from litestar import Response
 from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct, structs
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
+from dibs.api.routes import Routes
 from dibs.control.queues.apply import delete as delete_one
 from dibs.control.queues.apply import set_closed
 from dibs.control.services.queues import QueueOverview
@@ -18,8 +19,9 @@ from dibs.sim.plan import PlanReport, QueueReport
 
 _QUEUES = "/api/v1/queues"
 _QUEUE = _QUEUES + "/{name:str}"
-_TAGS = ["queues"]
 _YAML = "application/yaml"
+
+routes = Routes("queues")
 
 
 class QueueView(QueueReport, kw_only=True):
@@ -62,12 +64,12 @@ class Applied(Struct):
     plan: PlanReport | None
 
 
-@get(_QUEUES, summary="Every queue, each before its children", tags=_TAGS)
+@routes.get(_QUEUES, "Every queue, each before its children")
 async def list_queues(request: Call) -> Queues:
     return Queues([queue_view(standing) for standing in request.service.queues.all()])
 
 
-@action(_QUEUES, summary="Apply Volcano manifests: all, or none", tags=_TAGS)
+@routes.action(_QUEUES, "Apply Volcano manifests: all, or none", Level.ADMIN)
 async def apply_queues(request: Call, data: ManifestFile) -> Applied:
     queues, arguments = request.service.queues, (data.manifest, data.source[:253], data.only_new)
     if data.dry_run:
@@ -78,51 +80,50 @@ async def apply_queues(request: Call, data: ManifestFile) -> Applied:
     return Applied(results, application.warnings, plan)
 
 
-@get(_QUEUE, summary="A queue", tags=_TAGS)
+@routes.get(_QUEUE, "A queue")
 async def get_queue(request: Call, name: FromPath[str]) -> QueueView:
     return queue_view(request.service.queues.one(name))
 
 
-@get(
+@routes.get(
     _QUEUE + "/manifest",
-    summary="A queue's manifest",
+    "A queue's manifest",
     media_type=_YAML,
     responses={200: ResponseSpec(dict[str, Any], False, "A Volcano Queue", _YAML)},
-    tags=_TAGS,
 )
 async def get_manifest(request: Call, name: FromPath[str]) -> Response[bytes]:
     return Response(as_yaml(manifest_of(request.service.queues.one(name).queue)).encode())
 
 
-@action(_QUEUE + "/open", summary="Let a queue take jobs", tags=_TAGS)
+@routes.action(_QUEUE + "/open", "Let a queue take jobs", Level.ADMIN)
 async def open_queue(request: Call, name: FromPath[str]) -> QueueView:
     await request.do(set_closed, name, False)
     return queue_view(request.service.queues.one(name))
 
 
-@action(_QUEUE + "/close", summary="Drain a queue and its subtree", tags=_TAGS)
+@routes.action(_QUEUE + "/close", "Drain a queue and its subtree", Level.ADMIN)
 async def close_queue(request: Call, name: FromPath[str]) -> QueueView:
     await request.do(set_closed, name, True)
     return queue_view(request.service.queues.one(name))
 
 
-@delete(_QUEUE, summary="Delete a leaf that has no unfinished jobs", status_code=200, tags=_TAGS)
+@routes.delete(_QUEUE, "Delete a leaf that has no unfinished jobs", Level.ADMIN)
 async def delete_queue(request: Call, name: FromPath[str]) -> QueueResult:
     await request.do(delete_one, name)
     return QueueResult(name, "deleted")
 
 
-@get("/api/v1/plan", summary="What a decision would do now; it changes nothing", tags=_TAGS)
+@routes.get("/api/v1/plan", "What a decision would do now; it changes nothing", Level.LEAD)
 async def live_plan(request: Call) -> PlanReport:
     return await request.service.queues.plan()
 
 
-@get("/api/v1/scenario", summary="The present state, as a scenario for `dibs plan`", tags=_TAGS)
+@routes.get("/api/v1/scenario", "The present state, as a scenario for `dibs plan`", Level.LEAD)
 async def scenario(request: Call) -> dict[str, Any]:
     return await request.service.queues.scenario()
 
 
-@get("/api/v1/history", summary="Finished jobs, nodes and queues, for `dibs replay`", tags=_TAGS)
+@routes.get("/api/v1/history", "Finished jobs, nodes and queues, for `dibs replay`", Level.LEAD)
 async def history(request: Call, since: FromQuery[str | None] = None) -> dict[str, Any]:
     return await request.service.history.workload(since)
 
@@ -141,10 +142,3 @@ def queue_view(standing: QueueOverview) -> QueueView:
         pending_jobs=standing.pending,
         sync_note=standing.note,
     )
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [list_queues, get_queue, get_manifest],
-    Level.LEAD: [live_plan, scenario, history],
-    Level.ADMIN: [apply_queues, open_queue, close_queue, delete_queue],
-}

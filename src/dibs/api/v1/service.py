@@ -4,19 +4,19 @@ import os
 from typing import Any
 
 import psutil
-from litestar import delete, get, patch
 from litestar.params import FromPath
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
 from dibs.api.joining import ServerInfo
+from dibs.api.routes import Routes
 from dibs.api.views.status import StatusView, status_view
 from dibs.control.jobs import actions
 from dibs.control.policy import server_settings
 from dibs.model.people import Level
 from dibs.model.settings import ShownSettings
 
-_TAGS = ["service"]
+routes = Routes("service")
 
 
 class MachineLoad(Struct):
@@ -28,49 +28,42 @@ class Dispatched(Struct):
     job_ids: list[str]
 
 
-@get("/api/v1/server", summary="Which server this is", tags=_TAGS)
+@routes.get("/api/v1/server", "Which server this is")
 async def server(request: Call) -> ServerInfo:
     return request.server_info
 
 
-@get("/api/v1/status", summary="Counts, settings, and each GPU with its holder", tags=_TAGS)
+@routes.get("/api/v1/status", "Counts, settings, and each GPU with its holder")
 async def status(request: Call) -> StatusView:
     return await status_view(request)
 
 
-@get("/api/v1/load", summary="The load and the memory use of the server's machine", tags=_TAGS)
+@routes.get("/api/v1/load", "The load and the memory use of the server's machine")
 async def machine_load() -> MachineLoad:
     return MachineLoad(os.getloadavg()[1], psutil.virtual_memory().percent)
 
 
-@action("/api/v1/dispatch", summary="End each pause after a cancel; start what can", tags=_TAGS)
+@routes.action("/api/v1/dispatch", "End each pause after a cancel; start what can", Level.ADMIN)
 async def dispatch(request: Call) -> Dispatched:
     return Dispatched(await request.do(actions.process))
 
 
-@get("/api/v1/settings", summary="All settings", tags=_TAGS)
+@routes.get("/api/v1/settings", "All settings")
 async def settings(request: Call) -> ShownSettings:
     return request.queries.settings
 
 
-@patch("/api/v1/settings", summary="Change some settings: all, or none", tags=_TAGS)
+@routes.patch("/api/v1/settings", "Change some settings: all, or none", Level.ADMIN)
 async def change_settings(request: Call, data: dict[str, Any]) -> ShownSettings:
     await request.do(server_settings.change_settings, data)
     return request.queries.settings
 
 
-@delete(
+@routes.delete(
     "/api/v1/settings/{name:str}",
-    summary="Return a setting to its configured or default value",
-    status_code=200,
-    tags=_TAGS,
+    "Return a setting to its configured or default value",
+    Level.ADMIN,
 )
 async def reset_setting(request: Call, name: FromPath[str]) -> ShownSettings:
     await request.do(server_settings.reset_setting, name)
     return request.queries.settings
-
-
-ROUTES: Routes = {
-    Level.VIEWER: [server, status, machine_load, settings],
-    Level.ADMIN: [dispatch, change_settings, reset_setting],
-}

@@ -2,12 +2,12 @@
 
 from datetime import datetime
 
-from litestar import delete, get, post
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, Routes, action
+from dibs.api.call import Call
 from dibs.api.joining import worker_command
+from dibs.api.routes import Routes
 from dibs.api.v1.nodes import NodeView, node_fields
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.nodes import node_status, worker_admin
@@ -18,7 +18,8 @@ from dibs.model.workers import Worker
 
 _WORKERS = "/api/v1/workers"
 _WORKER = _WORKERS + "/{worker_id:str}"
-_TAGS = ["workers"]
+
+routes = Routes("workers")
 
 
 class WorkerView(NodeView, kw_only=True):
@@ -51,22 +52,22 @@ class WorkerState(Struct):
     success: bool = True
 
 
-@get(_WORKERS, summary="Every worker, oldest first", tags=_TAGS)
+@routes.get(_WORKERS, "Every worker, oldest first", Level.ADMIN)
 async def list_workers(request: Call, status: FromQuery[str | None] = None) -> Workers:
     return Workers([_view(each) for each in request.ask(node_status.workers, status)])
 
 
-@post(_WORKERS, summary="Add a worker, and make its token", tags=_TAGS)
+@routes.post(_WORKERS, "Add a worker, and make its token", Level.ADMIN)
 async def add_worker(request: Call, data: NewWorker) -> WorkerToken:
     return _with_token(request, *await request.do(worker_admin.add, data))
 
 
-@action(_WORKER + "/token", summary="Replace a worker's token", tags=_TAGS)
+@routes.action(_WORKER + "/token", "Replace a worker's token", Level.ADMIN)
 async def rotate_token(request: Call, worker_id: FromPath[str]) -> WorkerToken:
     return _with_token(request, *await request.do(worker_admin.rotate_token, worker_id))
 
 
-@action(_WORKER + "/drain", summary="Let a worker finish its jobs and take no more", tags=_TAGS)
+@routes.action(_WORKER + "/drain", "Let a worker finish its jobs and take no more", Level.ADMIN)
 async def drain_worker(
     request: Call, worker_id: FromPath[str], reason: FromQuery[str | None] = None
 ) -> WorkerState:
@@ -74,13 +75,13 @@ async def drain_worker(
     return WorkerState(worker.id, worker.name, "draining")
 
 
-@action(_WORKER + "/resume", summary="Let a drained worker take jobs", tags=_TAGS)
+@routes.action(_WORKER + "/resume", "Let a drained worker take jobs", Level.ADMIN)
 async def resume_worker(request: Call, worker_id: FromPath[str]) -> WorkerState:
     worker = await request.do(worker_admin.resume, worker_id)
     return WorkerState(worker.id, worker.name, request.ask(node_status.of_worker, worker).status)
 
 
-@delete(_WORKER, summary="Remove a worker; if busy, by force", status_code=200, tags=_TAGS)
+@routes.delete(_WORKER, "Remove a worker; if busy, by force", Level.ADMIN)
 async def remove_worker(
     request: Call, worker_id: FromPath[str], force: FromQuery[bool] = False
 ) -> WorkerState:
@@ -105,15 +106,3 @@ def _view(standing: NodeOverview) -> WorkerView:
         created_at=moment(worker.created_at),
         version=worker.facts.version if worker.facts else None,
     )
-
-
-ROUTES: Routes = {
-    Level.ADMIN: [
-        list_workers,
-        add_worker,
-        rotate_token,
-        drain_worker,
-        resume_worker,
-        remove_worker,
-    ]
-}

@@ -31,6 +31,10 @@ class Entry(Struct):
     group: GroupView | None = None
 
 
+class Edited(Entry, kw_only=True):
+    warnings: list[str]
+
+
 def group_view(call: Call, group: GroupRecord) -> GroupView:
     point, foremost = group.member.spec.point, job_view(call, group.member)
     assert point is not None
