@@ -48,11 +48,11 @@ def headers_for(status: int) -> dict[str, str]:
 
 
 def to_response(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
+    cause = error.__cause__
+    is_unreadable = isinstance(error, SerializationException | UnicodeError)
     if isinstance(error, ValidationException):
         error = errors.Malformed(_describe(error))
-    elif isinstance(cause := error.__cause__, SerializationException) or isinstance(
-        error, SerializationException | UnicodeError
-    ):
+    elif is_unreadable or isinstance(cause, SerializationException):
         error = errors.Malformed(f"the body is not valid JSON: {cause or error}")
     if isinstance(error, errors.DibsError):
         status, problem = status_of(error), Problem(str(error), error.code)

@@ -13,7 +13,7 @@ from msgspec import DecodeError, json
 from dibs.api.auth_middleware import replaying, send_json
 from dibs.api.call import Call
 from dibs.api.errors import to_response
-from dibs.api.views.jobs import submit_reply
+from dibs.api.v1 import jobs
 from dibs.model.submission import Submission
 
 _PATH = "/api/v1/jobs"
@@ -35,10 +35,7 @@ class FastSubmit:
         scope["litestar_app"] = self._app
         call = Call(scope)
         try:
-            submitted = await call.service.submissions.submit(
-                call.user, submission, call.idempotency_key
-            )
-            status, content = 201, cast(object, submit_reply(call, submitted))
+            status, content = 201, await jobs.submit.fn(call, submission)
         except Exception as error:
             refusal = to_response(call, error)
             status, content = refusal.status_code or 500, refusal.content

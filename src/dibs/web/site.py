@@ -1,5 +1,11 @@
 """Serves the dashboard's own paths, and hands every other request to the API."""
 
+import hashlib
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import NamedTuple
+
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
@@ -7,8 +13,11 @@ from dibs.api.auth_middleware import credentials_of, refuse
 from dibs.api.dashboard.common import PREFIX
 from dibs.control.services.authentication import Authenticator
 from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
-from dibs.web.files import File, site_files
 
+_FOLDER = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# The style sheets, in the order in which they apply.
+_STYLES = ("base", "frame", "parts", "charts", "pages")
 # Internal. It needs no token, so it is answered here, before the API asks for one.
 _SIGNED_IN = f"{PREFIX}/signed-in"
 _POLICY = (
@@ -22,6 +31,35 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
 }
+
+
+class File(NamedTuple):
+    content: bytes
+    media_type: str
+    immutable: bool
+
+
+@cache
+def site_files() -> dict[str, File]:
+    """Returns the files by path. The static folder is renamed whenever one of them changes.
+
+    All are read at once, so an upgrade cannot mix two releases.
+    """
+    found = sorted(path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
+    contents = {path.relative_to(_FOLDER): path.read_bytes() for path in found}
+    styles = (contents.pop(Path("css", f"{name}.css")) for name in _STYLES)
+    contents[Path("all.css")] = b"\n".join(styles)
+    static = f"static/{hashlib.sha256(b''.join(contents.values())).hexdigest()[:12]}"
+    files = {
+        f"/{static}/{name}": File(content, _MEDIA_TYPES[name.suffix], immutable=True)
+        for name, content in contents.items()
+    }
+    # Without these links, the browser would find the modules one level of imports at a time.
+    modules = (name for name in contents if name.parts[0] in ("core", "parts"))
+    links = [f'<link rel="modulepreload" href="{static}/{name}">' for name in modules]
+    page = Template((_FOLDER / "index.html").read_text("utf-8"))
+    html = page.substitute(static=static, links="\n    ".join(links))
+    return files | {"/": File(html.encode(), "text/html", immutable=False)}
 
 
 class StaticSite:
@@ -56,8 +94,6 @@ class StaticSite:
             await self._authenticator.identify(credentials)
         except (Unauthenticated, Forbidden) as refusal:
             # Someone who has yet to sign in needs no reason, only the form.
-            why = (
-                str(refusal) if credentials.has_session or isinstance(refusal, Forbidden) else None
-            )
-            answer = {"signed_in": False, "why": why}
+            needs_reason = credentials.has_session or isinstance(refusal, Forbidden)
+            answer = {"signed_in": False, "why": str(refusal) if needs_reason else None}
         return File(json.encode(answer), "application/json", immutable=False)

@@ -1,19 +1,23 @@
 """`/api/cloud/jobs`, which despite its name lists the jobs of every target."""
 
+import codecs
+import io
+from collections.abc import AsyncIterator
+
 from litestar.params import FromPath, FromQuery
 from litestar.response import Stream
 from msgspec import Struct
 
 from dibs.api.call import Call
-from dibs.api.compat.log_formats import as_events, as_text
 from dibs.api.compat.queue import JobDone
 from dibs.api.compat.translation import QueueEntry, QueueSubmitted, narrow, queue_entry
 from dibs.api.routes import Routes
 from dibs.api.v1 import jobs
 from dibs.api.views.jobs import job_view
 from dibs.control.jobs import actions
+from dibs.control.services.facade import Service
 from dibs.model.cloud import LOCAL, REPLICATE, WEBHOOK_PATH
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, NotFound
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.states import Status
 from dibs.model.text import quote
@@ -28,6 +32,9 @@ _NAME_OF = {status: status.value for status in Status} | {
 _PROVIDER_OF = {"cloud": REPLICATE}
 _BULK_PAGE_ROWS = 500
 _STATUS_NAMED = {name: status for status, name in _NAME_OF.items()}
+# A log is cut to this size, since both the server and the client hold it in memory whole.
+_MOST_TEXT_BYTES = 4 * 2**20
+_LONGEST_LINE = 64 * 1024
 
 routes = Routes("SimpleTuner: jobs")
 
@@ -103,8 +110,13 @@ async def cloud_retry(request: Call, job_id: FromPath[str]) -> QueueSubmitted:
 
 @routes.get(_JOB + "/logs", "The end of a job's latest output")
 async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
-    job = request.job_by_id(job_id)
-    return CloudLogs(job.id, *await as_text(request.service.logs, job))
+    job, logs = request.job_by_id(job_id), request.service.logs
+    attempt = logs.choose_attempt(job, None, follow=False)
+    logs.require_file(job, attempt)
+    start = max(0, logs.size(job, attempt) - _MOST_TEXT_BYTES)
+    text = b"".join([chunk async for chunk in logs.read(job, attempt, start)])
+    notice = f"[dibs: {start:,} bytes are left out; `dibs logs {job.id}` prints all]\n"
+    return CloudLogs(job.id, (notice if start else "") + text.decode(errors="replace"), start > 0)
 
 
 @routes.get(
@@ -115,7 +127,7 @@ async def cloud_logs(request: Call, job_id: FromPath[str]) -> CloudLogs:
 async def cloud_log_stream(request: Call, job_id: FromPath[str]) -> Stream:
     job, logs = request.job_by_id(job_id), request.service.logs
     logs.require_file(job, logs.choose_attempt(job, None, follow=True))
-    return Stream(as_events(request.service, job))
+    return Stream(_as_events(request.service, job))
 
 
 @routes.action(WEBHOOK_PATH, "For Replicate, which signs it", role=None)
@@ -140,3 +152,37 @@ def _is_bulk_action(call: Call, limit: int) -> bool:
 
 def _entry(call: Call, job: JobRecord) -> QueueEntry:
     return queue_entry(job_view(call, job), status=_NAME_OF[job.status])
+
+
+async def _as_events(service: Service, job: JobRecord) -> AsyncIterator[str]:
+    attempt = service.logs.choose_attempt(job, None, follow=True)
+    status = "deleted"
+    while True:
+        async for lines in _lines(service.logs.follow(job, attempt, 0)):
+            # The client takes these words for the end of the stream, wherever they stand.
+            yield "".join(f"data: {line}\n\n" for line in lines).replace(
+                "event: done", "event:\tdone"
+            )
+        try:
+            job = service.queries.job(job.id)
+        except NotFound:
+            break
+        if job.ended and len(job.attempts) <= attempt:
+            status = job.status.value
+            break
+        attempt += 1
+    yield f"event: done\ndata: {status}\n\n"
+
+
+async def _lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[list[str]]:
+    """Splits chunks into lines. A carriage return ends one too, since an event cannot hold it."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("replace"), True)
+    unfinished = ""
+    async for chunk in chunks:
+        *lines, unfinished = (unfinished + decoder.decode(chunk)).split("\n")
+        if len(unfinished) >= _LONGEST_LINE:
+            lines, unfinished = [*lines, unfinished], ""
+        if lines:
+            yield lines
+    if rest := unfinished + decoder.decode(b"", final=True):
+        yield rest.removesuffix("\n").split("\n")

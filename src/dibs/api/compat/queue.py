@@ -184,9 +184,8 @@ async def concurrency(request: Call) -> Settings:
 @routes.action(_QUEUE + "/concurrency", "Change some settings", Level.ADMIN)
 async def set_concurrency(request: Call, data: dict[str, Any] | None = None) -> SettingsChanged:
     # A client may send back the reply that it got.
-    await request.do(
-        server_settings.change_settings, {k: v for k, v in (data or {}).items() if k != "success"}
-    )
+    changes = {name: value for name, value in (data or {}).items() if name != "success"}
+    await request.do(server_settings.change_settings, changes)
     return narrow(request.queries.settings, SettingsChanged, success=True)
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 from dibs.api.call import Call
 from dibs.api.dashboard.common import PREFIX, TAG
 from dibs.api.routes import Routes
-from dibs.api.v1.nodes import NodeView, node_fields
+from dibs.api.v1.nodes import NodeView, node_view
 from dibs.api.v1.queues import QueueView, queue_view
 from dibs.api.views.jobs import title_of
 from dibs.control.nodes import node_status
@@ -86,7 +86,7 @@ async def gpu_map(request: Call) -> GpuMap:
             started_at=job.attempts[-1].started_at,
             readable=readable,
         )
-    shown = [NodeView(**node_fields(each)) for each in request.ask(node_status.all_nodes)]
+    shown = [node_view(each) for each in request.ask(node_status.all_nodes)]
     return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))
 
 
@@ -108,23 +108,21 @@ async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView
 
 @routes.get(PREFIX + "/quotas", "Every queue, with all its amounts as numbers")
 async def quotas(request: Call) -> Quotas:
-    return Quotas(
-        [
-            Quota(
-                **structs.asdict(queue_view(each)),
-                weight=each.queue.weight,
-                guarantee=plain_numbers(each.queue.guarantee),
-                capability=plain_numbers(each.queue.capability),
-            )
-            for each in request.service.queues.all()
-        ]
-    )
+    shown = [
+        Quota(
+            **structs.asdict(queue_view(each)),
+            weight=each.queue.weight,
+            guarantee=plain_numbers(each.queue.guarantee),
+            capability=plain_numbers(each.queue.capability),
+        )
+        for each in request.service.queues.all()
+    ]
+    return Quotas(shown)
 
 
 @routes.get(PREFIX + "/usage", "Use on each day; below lead, the caller's")
 async def daily_usage(
     request: Call, by: FromQuery[Grouping] = Grouping.USER, days: FromQuery[int] = 30
 ) -> DailyUsage:
-    return DailyUsage(
-        by, *await request.service.dashboard.usage_charts.usage(request.user, by, days)
-    )
+    charts = request.service.dashboard.usage_charts
+    return DailyUsage(by, *await charts.usage(request.user, by, days))

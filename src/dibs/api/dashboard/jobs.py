@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dibs.api.call import Call, read_status
 from dibs.api.dashboard.common import PREFIX, TAG
 from dibs.api.routes import Routes
-from dibs.api.views.approvals import QuestionView, question_view
+from dibs.api.v1.approvals import QuestionView, question_view
 from dibs.api.views.groups import GroupView, group_view
 from dibs.api.views.jobs import JobDetail, JobView, job_detail, job_view
 from dibs.control.permissions import may_read

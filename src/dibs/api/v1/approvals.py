@@ -1,5 +1,6 @@
 """Requests for approval: listing them, and answering by a request's, job's or sweep's id."""
 
+import math
 from datetime import datetime
 
 from litestar.params import FromPath, FromQuery
@@ -7,11 +8,11 @@ from msgspec import Struct, structs
 
 from dibs.api.call import Call
 from dibs.api.routes import Routes
-from dibs.api.views.approvals import QuestionView, bounded, question_view
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.jobs import approvals
 from dibs.model.approvals import EXPIRY_SECONDS, Approval, ApprovalStatus
 from dibs.model.group import GroupRef
+from dibs.model.job import JobRecord
 from dibs.model.people import Level
 
 _APPROVALS = "/api/v1/approvals"
@@ -19,6 +20,19 @@ _REQUEST = _APPROVALS + "/{request_id:int}"
 _JOB, _GROUP = "/api/v1/jobs/{job:str}", "/api/v1/groups/{group:str}"
 
 routes = Routes("approvals")
+
+
+class QuestionView(Struct, kw_only=True):
+    """One job's open request for approval, or all those of a sweep."""
+
+    title: str
+    summary: str
+    jobs: int
+    gpu_hours: float | None  # null if a job has no time limit
+    estimated_cost: float
+    changed: str | None  # what an edit, or a retry within the sweep, has changed
+    as_of: int  # the id of the newest request
+    reference: str  # what `dibs approval approve` takes
 
 
 class ApprovalView(Struct, kw_only=True):
@@ -161,7 +175,7 @@ def _view(call: Call, approval: Approval) -> ApprovalView:
     del fields["expires_steady"], fields["grounds"], fields["demand"], fields["change"]
     member = call.ask(approvals.job_awaiting, approval.id) if approval.group_id else None
     fields["sweep"] = member and question_view(call, member)
-    fields["gpu_hours"] = bounded(approval.demand.gpu_hours) if approval.demand else None
+    fields["gpu_hours"] = _bounded(approval.demand.gpu_hours) if approval.demand else None
     fields["unbounded"] = approval.demand is not None and fields["gpu_hours"] is None
     fields["cause"] = approval.reason
     if approval.demand:
@@ -170,3 +184,23 @@ def _view(call: Call, approval: Approval) -> ApprovalView:
     fields |= dict.fromkeys(("created_at", "requested_at"), moment(approval.created_at))
     fields["reviewed_at"] = moment_if(approval.reviewed_at)
     return ApprovalView(**fields, expires_at=moment(approval.created_at + EXPIRY_SECONDS))
+
+
+def question_view(call: Call, job: JobRecord) -> QuestionView | None:
+    if (question := call.queries.question_about(job)) is None:
+        return None
+    return QuestionView(
+        title=job.spec.point.title if job.spec.point and job.group_id else job.spec.title,
+        summary=question.summary,
+        jobs=question.jobs,
+        gpu_hours=_bounded(question.gpu_hours),
+        estimated_cost=question.usd,
+        changed=question.change.describe() if question.change else None,
+        as_of=question.newest_id,
+        reference=question.reference,
+    )
+
+
+def _bounded(gpu_hours: float) -> float | None:
+    """Returns the hours as JSON can hold them: None where they have no bound."""
+    return None if math.isinf(gpu_hours) else round(gpu_hours, 4)

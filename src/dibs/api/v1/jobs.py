@@ -340,20 +340,17 @@ async def edit_job(request: Call, job: FromPath[str], data: Edit) -> Edited:
 
 @routes.action(_JOB + "/hold", "Keep a pending job from starting")
 async def hold(request: Call, job: FromPath[str]) -> JobView:
-    job_id = request.job(job).id
-    return job_view(request, await request.do(actions.set_held, job_id, True))
+    return job_view(request, await request.do(actions.set_held, request.job(job).id, True))
 
 
 @routes.action(_JOB + "/release", "Let a held job start")
 async def release(request: Call, job: FromPath[str]) -> JobView:
-    job_id = request.job(job).id
-    return job_view(request, await request.do(actions.set_held, job_id, False))
+    return job_view(request, await request.do(actions.set_held, request.job(job).id, False))
 
 
 @routes.action(_JOB + "/priority", "Override a pending job's priority", Level.LEAD)
 async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView:
-    job_id = request.job(job).id
-    changed, _ = await request.do(actions.set_priority, job_id, data.priority)
+    changed, _ = await request.do(actions.set_priority, request.job(job).id, data.priority)
     return job_view(request, changed)
 
 

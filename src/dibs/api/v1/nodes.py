@@ -1,7 +1,6 @@
 """Every node, of whatever kind, and its GPUs."""
 
 from datetime import datetime
-from typing import Any
 
 from litestar.params import FromPath
 from msgspec import Struct
@@ -55,7 +54,7 @@ class ResumedGpu(Struct):
 
 @routes.get("/api/v1/nodes", "Every node, with its GPUs and their holders")
 async def list_nodes(request: Call) -> Nodes:
-    return Nodes([NodeView(**node_fields(each)) for each in request.ask(node_status.all_nodes)])
+    return Nodes([node_view(each) for each in request.ask(node_status.all_nodes)])
 
 
 @routes.action(
@@ -67,24 +66,22 @@ async def resume_gpu(request: Call, node: FromPath[str], index: FromPath[int]) -
     return ResumedGpu(node, index, await request.do(gpu_failures.resume, node, index))
 
 
-def node_fields(standing: NodeOverview) -> dict[str, Any]:
-    node = standing.node
-    return {
-        "name": node.name,
-        "place": node.place,
-        "worker_id": standing.worker.id if standing.worker else None,
-        "machine_id": standing.machine_id,
-        "status": standing.status,
-        "closed": node.closed,
-        "drain_reason": standing.worker.drain_reason if standing.worker else None,
-        "labels": node.labels,
-        "resources": {name: format_quantity(amount) for name, amount in node.resources.items()},
-        "shared_fs": node.shared_fs,
-        "devices": [gpu_view(gpu, not node.closed) for gpu in standing.gpus],
-        "gpu_note": node.gpu_note,
-        "running_jobs": standing.running,
-        "job_ids": standing.job_ids,
-        "last_heartbeat": moment_if(
-            standing.presence.last_heartbeat if standing.presence else None
-        ),
-    }
+def node_view(standing: NodeOverview) -> NodeView:
+    node, worker, presence = standing.node, standing.worker, standing.presence
+    return NodeView(
+        name=node.name,
+        place=node.place,
+        worker_id=worker.id if worker else None,
+        machine_id=standing.machine_id,
+        status=standing.status,
+        closed=node.closed,
+        drain_reason=worker.drain_reason if worker else None,
+        labels=node.labels,
+        resources={name: format_quantity(amount) for name, amount in node.resources.items()},
+        shared_fs=node.shared_fs,
+        devices=[gpu_view(gpu, not node.closed) for gpu in standing.gpus],
+        gpu_note=node.gpu_note,
+        running_jobs=standing.running,
+        job_ids=standing.job_ids,
+        last_heartbeat=moment_if(presence.last_heartbeat if presence else None),
+    )

@@ -92,9 +92,8 @@ class Allowlist(Struct):
 async def list_destinations(
     request: Call, user: FromQuery[str | None] = None, everyone: FromQuery[bool] = False
 ) -> Destinations:
-    return Destinations(
-        [_view(request, d) for d in request.ask(notifications.destinations, user, everyone)]
-    )
+    found = request.ask(notifications.destinations, user, everyone)
+    return Destinations([_view(request, each) for each in found])
 
 
 @routes.post(_DESTINATIONS, "Add a standing destination")
@@ -158,9 +157,8 @@ async def clear_messages(
 
 @routes.get(_ALLOWED, "Where the messages of those who are not admins may go")
 async def list_allowed(request: Call) -> Allowlist:
-    return Allowlist(
-        [AllowlistEntryView(each.id, str(each)) for each in request.ask(notifications.allowlist)]
-    )
+    entries = request.ask(notifications.allowlist)
+    return Allowlist([AllowlistEntryView(entry.id, str(entry)) for entry in entries])
 
 
 @routes.post(_ALLOWED, "Add to the allow-list", Level.ADMIN)

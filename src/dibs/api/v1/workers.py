@@ -3,12 +3,12 @@
 from datetime import datetime
 
 from litestar.params import FromPath, FromQuery
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dibs.api.call import Call
 from dibs.api.joining import worker_command
 from dibs.api.routes import Routes
-from dibs.api.v1.nodes import NodeView, node_fields
+from dibs.api.v1.nodes import NodeView, node_view
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.nodes import node_status, worker_admin
 from dibs.control.nodes.node_status import NodeOverview
@@ -99,7 +99,7 @@ def _view(standing: NodeOverview) -> WorkerView:
     assert worker is not None
     assert presence is not None
     return WorkerView(
-        **node_fields(standing),
+        **structs.asdict(node_view(standing)),
         worker_type="persistent" if worker.persistent else "ephemeral",
         connected=presence.connected,
         connected_at=moment_if(presence.connected_at),

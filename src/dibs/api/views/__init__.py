@@ -1,1 +1,1 @@
-"""Jobs, groups, approvals and status as replies show them."""
+"""Jobs, groups and status as replies show them."""

@@ -89,6 +89,7 @@ async def status_view(call: Call) -> StatusView:
     overview = await call.queries.overview(call.user)
     devices, node = [gpu_view(gpu) for gpu in overview.gpus], overview.node
     workers = call.ask(count_workers)
+    counts = WorkerCounts(workers.total(), *(workers[status] for status in WorkerStatus))
     return StatusView(
         **structs.asdict(overview.settings),
         queue_depth=overview.pending_in_cloud,
@@ -97,9 +98,7 @@ async def status_view(call: Call) -> StatusView:
         by_status={status.value: count for status, count in overview.by_status.items()},
         by_user={str(user): count for user, count in overview.by_user.items()},
         avg_wait_seconds=overview.mean_wait,
-        workers=WorkerCounts(workers.total(), *(workers[s] for s in WorkerStatus))
-        if workers
-        else None,
+        workers=counts if workers else None,
         local=LocalView(
             node=node.name,
             resources={name: format_quantity(amount) for name, amount in node.resources.items()},
