@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from inspect import cleandoc
 from typing import Any, TypeVar
 
 import click
@@ -32,6 +33,19 @@ def read_input(path: str) -> tuple[str, str]:
 
     path = STANDARD_INPUT if path == "-" else path
     return read_text(path, MAX_BATCH_BYTES), os_to_wire(path)
+
+
+def examples(*lines: str) -> Callable[[F], F]:
+    """Returns a decorator that ends a command's help with these examples."""
+    heading = "Examples:" if len(lines) > 1 else "Example:"
+
+    def add(command: F) -> F:
+        # click does not rewrap a paragraph that begins with \b.
+        paragraph = "\n  ".join([f"\b\n{heading}", *lines])
+        command.__doc__ = f"{cleandoc(command.__doc__ or '')}\n\n{paragraph}"
+        return command
+
+    return add
 
 
 def format_option(*short: str) -> Callable[[F], F]:

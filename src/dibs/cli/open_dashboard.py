@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import JOB, connect, format_option
+from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.output import line, print_json, say
 from dibs.client.connection import Connection
 from dibs.client.login import login_file, write_private
@@ -20,13 +20,9 @@ from dibs.model.errors import DibsError
 @click.argument("job", type=JOB, required=False)
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @format_option()
+@examples("dibs open")
 def open_dashboard(job: str | None, no_browser: bool, as_json: bool) -> None:
-    """Open the dashboard in a browser, signed in; with JOB, at that job or sweep.
-
-    \b
-    Example:
-      dibs open
-    """
+    """Open the dashboard in a browser, signed in; with JOB, at that job or sweep."""
     connection = connect()
     server = connection.get("/api/v1/server")  # of several servers, this finds the active one
     url = f"{_address(connection, server)}/#/{_page(connection, job) if job else ''}"

@@ -14,6 +14,7 @@ from dibs.cli.common import (
     F,
     confirm,
     connect,
+    examples,
     force_option,
     format_option,
     has_terminal,
@@ -65,6 +66,7 @@ def _tell_others_left(reply: dict[str, Any]) -> None:
 @_whose_options
 @force_option
 @format_option()
+@examples("dibs cancel a3f9 7c21", "dibs cancel --all")
 def cancel(
     jobs: tuple[str, ...],
     everything: bool,
@@ -77,11 +79,6 @@ def cancel(
     """Cancel pending or running jobs, or whole sweeps.
 
     A running job gets its stop signal, then its grace period, then SIGKILL.
-
-    \b
-    Examples:
-      dibs cancel a3f9 7c21
-      dibs cancel --all
     """
     if bool(jobs) == (everything or bool(status)):
         raise click.UsageError("name some jobs, or give --all or --status")
@@ -117,13 +114,9 @@ def cancel(
 @click.command()
 @jobs_argument
 @format_option()
+@examples("dibs hold a3f9")
 def hold(jobs: tuple[str, ...], as_json: bool) -> None:
-    """Keep pending jobs from starting until they are released.
-
-    \b
-    Example:
-      dibs hold a3f9
-    """
+    """Keep pending jobs from starting until they are released."""
     _each(jobs, "POST", "/hold", "is held", as_json)
 
 
@@ -131,13 +124,9 @@ def hold(jobs: tuple[str, ...], as_json: bool) -> None:
 @click.argument("jobs", nargs=-1, type=JOB, metavar="[JOB]...")
 @click.option("--restored", is_flag=True, help="All that are held since a backup was restored.")
 @format_option()
+@examples("dibs release a3f9")
 def release(jobs: tuple[str, ...], restored: bool, as_json: bool) -> None:
-    """Let held jobs start.
-
-    \b
-    Example:
-      dibs release a3f9
-    """
+    """Let held jobs start."""
     if bool(jobs) == restored:
         raise click.UsageError("name some jobs, or give --restored")
     if jobs:
@@ -150,14 +139,11 @@ def release(jobs: tuple[str, ...], restored: bool, as_json: bool) -> None:
 @click.argument("job", type=JOB)
 @click.argument("value", metavar="N")
 @format_option()
+@examples("dibs priority a3f9 40")
 def priority(job: str, value: str, as_json: bool) -> None:
     """Set a pending job's priority, from 0 to 50.
 
     For leads and admins. Higher goes first. `none` returns it to that of its owner's role.
-
-    \b
-    Example:
-      dibs priority a3f9 40
     """
     if value not in (*map(str, range(51)), "none"):
         raise click.UsageError(f"the priority must be from 0 to 50, or none, not {quote(value)}")
@@ -182,13 +168,9 @@ def priority(job: str, value: str, as_json: bool) -> None:
 @jobs_argument
 @force_option
 @format_option()
+@examples("dibs delete a3f9")
 def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
-    """Erase ended jobs, with their logs and environment.
-
-    \b
-    Example:
-      dibs delete a3f9
-    """
+    """Erase ended jobs, with their logs and environment."""
     confirm(f"Delete {listing(jobs)}, logs included?", force)
     _each(jobs, "DELETE", "", "is deleted", as_json)
 
@@ -206,6 +188,9 @@ def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
 @_whose_options
 @force_option
 @format_option()
+@examples(
+    "dibs purge --older-than 30d --all-users", "dibs purge --status failed --status cancelled"
+)
 def purge(
     status: tuple[str, ...],
     everything: bool,
@@ -218,11 +203,6 @@ def purge(
     """Erase many jobs, with their logs and environment.
 
     Waiting jobs go too, if --all or --status includes them; that needs a yes, or --force.
-
-    \b
-    Examples:
-      dibs purge --older-than 30d --all-users
-      dibs purge --status failed --status cancelled
     """
     if not (status or everything or older_than):
         raise click.UsageError("say which jobs: --status, --older-than or --all")
@@ -309,15 +289,11 @@ def _send_each(
     help="Give up a job whose node is away. If it still runs there, it then runs twice at once.",
 )
 @format_option()
+@examples("dibs requeue a3f9", "dibs requeue a3f9 --force")
 def requeue(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     """Stop running jobs, and give them back their places.
 
     A job gets its stop signal and its grace. The attempt counts as neither a failure nor a loss.
-
-    \b
-    Examples:
-      dibs requeue a3f9
-      dibs requeue a3f9 --force
     """
     connection = connect()
     found = [connection.get("/api/v1/lookup", job=reference) for reference in jobs]

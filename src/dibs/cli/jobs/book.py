@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import SENT_DURATION, connect, format_option
+from dibs.cli.common import SENT_DURATION, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, describe_end
 from dibs.cli.jobs.options import flags_of, stated_options
@@ -34,17 +34,13 @@ _POLL_SECONDS = 10
 @click.option("--enter", is_flag=True, help="Open a shell that has them, and end with it.")
 @flags_of(lambda option: option.offered == "bookings too")
 @format_option()
+@examples("dibs book -g 2 --for 4h", "dibs book --for 30m --enter")
 def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     """Call dibs on GPUs, for a notebook or a debugger.
 
     It queues and is charged like a job that cannot be preempted, and takes one GPU unless told
     otherwise. It prefers this machine's GPUs, and prints variables for no others. `dibs cancel`
     ends it early.
-
-    \b
-    Examples:
-      dibs book -g 2 --for 4h
-      dibs book --for 30m --enter
     """
     connection = connect()
     body = stated_options(options) | {"booking": True, "time_limit": duration}

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import JOB, connect, format_option
+from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.jobs.options import flags_of, group_options, snapshot_option, stated_options
 from dibs.cli.jobs.show import print_wait
 from dibs.cli.output import line, print_json, say
@@ -21,15 +21,11 @@ from dibs.model.units import format_duration
 @flags_of(lambda option: option.offered != "groups" and option.edit != "never")
 @snapshot_option
 @format_option()
+@examples("dibs edit a3f9 --gpus 1 --time-limit 12h", "dibs edit a3f9 --before 7c21")
 def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Change a waiting job or sweep, or a running job's time limit.
 
     It keeps its place in line. Limits, budgets and approval rules are checked again.
-
-    \b
-    Examples:
-      dibs edit a3f9 --gpus 1 --time-limit 12h
-      dibs edit a3f9 --before 7c21
     """
     connection = connect()
     body = stated_options(options)

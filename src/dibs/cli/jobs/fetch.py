@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import click
 
-from dibs.cli.common import JOB, connect
+from dibs.cli.common import JOB, connect, examples
 from dibs.cli.output import line
 from dibs.client.connection import percent_encode
 from dibs.client.groups import path_of
@@ -16,13 +16,9 @@ from dibs.model.text import listing, quote
 @click.command()
 @click.argument("job", type=JOB)
 @click.argument("folder", type=click.Path(file_okay=False), default=".")
+@examples("dibs fetch a3f9 weights")
 def fetch(job: str, folder: str) -> None:
-    """Copy a cloud job's output files into a folder.
-
-    \b
-    Example:
-      dibs fetch a3f9 weights
-    """
+    """Copy a cloud job's output files into a folder."""
     connection = connect()
     found = connection.get("/api/v1/lookup", job=job)
     if not found["output_files"]:

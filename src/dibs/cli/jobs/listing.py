@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, format_option
+from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, examples, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client import jobs as client
@@ -40,6 +40,11 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 @click.option("--mine", is_flag=True, help="Only your own.")
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
 @format_option("-f")
+@examples(
+    "dibs list --status pending",
+    "dibs list scan --status failed",
+    "dibs list -o job_id,status,metadata.run_name",
+)
 def list_jobs(
     group: str | None, limit: int | None, output: str | None, as_json: bool, **filters: object
 ) -> None:
@@ -47,12 +52,6 @@ def list_jobs(
 
     A sweep or an array is one row, and naming it lists its jobs. With any option, jobs are listed
     one by one, the newest first.
-
-    \b
-    Examples:
-      dibs list --status pending
-      dibs list scan --status failed
-      dibs list -o job_id,status,metadata.run_name
     """
     connection = connect()
     # One job more than is shown is fetched, to know whether there are more.

@@ -8,7 +8,7 @@ from typing import TextIO
 
 import click
 
-from dibs.cli.common import DURATION, JOB, connect, format_option
+from dibs.cli.common import DURATION, JOB, connect, examples, format_option
 from dibs.cli.jobs.listing import progress
 from dibs.cli.jobs.show import at_position
 from dibs.cli.output import line, print_json, say
@@ -88,13 +88,9 @@ def describe_end(job: Job | Group) -> str:
 @click.option(
     "--rank", type=click.IntRange(0), default=0, metavar="N", help="Of a job on several nodes."
 )
+@examples("dibs logs -f --tail 20 a3f9")
 def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: int) -> None:
-    """Print a job's output, byte for byte.
-
-    \b
-    Example:
-      dibs logs -f --tail 20 a3f9
-    """
+    """Print a job's output, byte for byte."""
     connection = connect()
     found = connection.get("/api/v1/lookup", job=job)
     if follow:
@@ -113,16 +109,12 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: in
 @click.option("--all", "everything", is_flag=True, help="Your unfinished jobs and new failures.")
 @click.option("--timeout", type=DURATION, help="Give up after this long.")
 @format_option()
+@examples("dibs wait a3f9 7c21 && python report.py", "dibs wait --all --timeout 8h")
 def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: bool) -> None:
     """Wait until jobs or sweeps end; exit 0 only if all completed.
 
     With --all, a job that has already failed counts too: once, and only if it failed within a day
     or since the rest of this work was submitted. A retry counts in place of its job.
-
-    \b
-    Examples:
-      dibs wait a3f9 7c21 && python report.py
-      dibs wait --all --timeout 8h
     """
     if everything == bool(jobs):
         raise click.UsageError("name some jobs, or give --all")

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, F, connect, format_option, read_id, read_input
+from dibs.cli.common import TEXT, F, connect, examples, format_option, read_id, read_input
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.model.errors import DibsError
 from dibs.model.text import plural
@@ -43,13 +43,9 @@ def notify() -> None:
 )
 @_user_option
 @format_option()
+@examples("dibs notify add ntfys://ntfy.example.org/ada --on failed,approval")
 def add(url: str, on: tuple[str, ...], user: str | None, as_json: bool) -> None:
-    """Add a destination for all your jobs. With - for URL, it is read from standard input.
-
-    \b
-    Example:
-      dibs notify add ntfys://ntfy.example.org/ada --on failed,approval
-    """
+    """Add a destination for all your jobs. With - for URL, it is read from standard input."""
     form = {"url": _read(url), "on": list(on), "user": user}
     added = connect().call("POST", _DESTINATIONS, form)
     if as_json:
@@ -63,13 +59,9 @@ def add(url: str, on: tuple[str, ...], user: str | None, as_json: bool) -> None:
 @notify.command("list")
 @_whose_options
 @format_option()
+@examples("dibs notify list")
 def list_destinations(as_json: bool, **whose: Any) -> None:
-    """List your destinations, without their secrets.
-
-    \b
-    Example:
-      dibs notify list
-    """
+    """List your destinations, without their secrets."""
     found = connect().get(_DESTINATIONS, **whose)["destinations"]
     if as_json:
         return print_json(found)
@@ -83,13 +75,9 @@ def list_destinations(as_json: bool, **whose: Any) -> None:
 @notify.command()
 @click.argument("number", metavar="ID")
 @format_option()
+@examples("dibs notify remove 2")
 def remove(number: str, as_json: bool) -> None:
-    """Remove a destination, and drop what was still to go there.
-
-    \b
-    Example:
-      dibs notify remove 2
-    """
+    """Remove a destination, and drop what was still to go there."""
     done = connect().call("DELETE", f"{_DESTINATIONS}/{_id(number, 'list')}")
     return print_json(done) if as_json else line(f"Removed destination {number}.")
 
@@ -97,13 +85,9 @@ def remove(number: str, as_json: bool) -> None:
 @notify.command()
 @click.argument("which", metavar="[ID|URL]", type=TEXT, required=False)
 @format_option()
+@examples("dibs notify test")
 def test(which: str | None, as_json: bool) -> None:
-    """Send a test message now, to all your destinations or to one, and say how it went.
-
-    \b
-    Example:
-      dibs notify test
-    """
+    """Send a test message now, to all your destinations or to one, and say how it went."""
     form: dict[str, object] = {}
     if which is not None:
         form = {"destination_id": _id(which, "list")} if which.isdigit() else {"url": _read(which)}
@@ -123,13 +107,9 @@ def test(which: str | None, as_json: bool) -> None:
 )
 @_whose_options
 @format_option()
+@examples("dibs notify log --status failed")
 def log(as_json: bool, **wanted: Any) -> None:
-    """List recent messages, newest first, and why any could not be delivered.
-
-    \b
-    Example:
-      dibs notify log --status failed
-    """
+    """List recent messages, newest first, and why any could not be delivered."""
     found = connect().get(_MESSAGES, **wanted)["messages"]
     if as_json:
         return print_json(found)
@@ -144,13 +124,9 @@ def log(as_json: bool, **wanted: Any) -> None:
 @notify.command()
 @_whose_options
 @format_option()
+@examples("dibs notify retry")
 def retry(as_json: bool, **whose: Any) -> None:
-    """Try your undelivered messages again now, also those that were given up.
-
-    \b
-    Example:
-      dibs notify retry
-    """
+    """Try your undelivered messages again now, also those that were given up."""
     done = connect().call("POST", f"{_MESSAGES}/retry", query=whose)
     return print_json(done) if as_json else _tell_count("Trying", done)
 
@@ -158,13 +134,9 @@ def retry(as_json: bool, **whose: Any) -> None:
 @notify.command()
 @_whose_options
 @format_option()
+@examples("dibs notify clear")
 def clear(as_json: bool, **whose: Any) -> None:
-    """Drop your undelivered messages.
-
-    \b
-    Example:
-      dibs notify clear
-    """
+    """Drop your undelivered messages."""
     done = connect().call("DELETE", _MESSAGES, query=whose)
     return print_json(done) if as_json else _tell_count("Dropped", done)
 
@@ -188,13 +160,9 @@ def allow(pattern: str, as_json: bool) -> None:
 
 @notify.command()
 @format_option()
+@examples("dibs notify allowed")
 def allowed(as_json: bool) -> None:
-    """List where messages may go. Admins may send anywhere.
-
-    \b
-    Example:
-      dibs notify allowed
-    """
+    """List where messages may go. Admins may send anywhere."""
     entries = connect().get(_ALLOWED)["allowed"]
     if as_json:
         return print_json(entries)
@@ -206,13 +174,9 @@ def allowed(as_json: bool) -> None:
 @notify.command()
 @click.argument("number", metavar="ID")
 @format_option()
+@examples("dibs notify disallow 1")
 def disallow(number: str, as_json: bool) -> None:
-    """Take an entry off the allow-list, also for messages that wait. For admins.
-
-    \b
-    Example:
-      dibs notify disallow 1
-    """
+    """Take an entry off the allow-list, also for messages that wait. For admins."""
     done = connect().call("DELETE", f"{_ALLOWED}/{_id(number, 'allowed')}")
     return print_json(done) if as_json else line(f"Removed entry {number}.")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import JOB, connect, format_option
+from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.jobs.listing import progress, shown_status, values_of
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
 from dibs.client import groups
@@ -30,13 +30,9 @@ _TREES = {
 @click.command()
 @click.argument("job", type=JOB)
 @format_option("-f")
+@examples("dibs show a3f9")
 def show(job: str, as_json: bool) -> None:
-    """Show a job, its attempts and its events; or a sweep and its progress.
-
-    \b
-    Example:
-      dibs show a3f9
-    """
+    """Show a job, its attempts and its events; or a sweep and its progress."""
     connection = connect()
     found = connection.get(groups.path_of(groups.find(connection, job)))
     if as_json:
@@ -70,13 +66,9 @@ def show(job: str, as_json: bool) -> None:
 @click.command()
 @click.argument("job", type=JOB)
 @format_option()
+@examples("dibs why a3f9")
 def why(job: str, as_json: bool) -> None:
-    """Say what holds a job back, and what would free it, and when it should start.
-
-    \b
-    Example:
-      dibs why a3f9
-    """
+    """Say what holds a job back, and what would free it, and when it should start."""
     connection = connect()
     found = groups.find(connection, job)
     answer = connection.get(groups.path_of(found.get("foremost", found)) + "/why")

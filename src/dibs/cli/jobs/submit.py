@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import JOB, connect, format_option
+from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, describe_end, remark
 from dibs.cli.jobs.options import (
@@ -89,19 +89,17 @@ shell_option = click.option("--shell", is_flag=True, help="Run one line with a s
 @shell_option
 @snapshot_option
 @format_option()
+@examples(
+    "dibs submit --gpus 2 --time-limit 8h -- python train.py --lr 3e-4",
+    "dibs submit --shell 'python eval.py | tee results.txt'",
+    "dibs submit flux-lora --any-gpu",
+    "dibs submit -n scan --sweep lr=1e-3,3e-4 -- python train.py --lr {lr}",
+    "dibs submit --after scan --window 22:00-07:00 -- python eval.py",
+)
 def submit(
     words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any
 ) -> None:
-    """Queue a command or a training config.
-
-    \b
-    Examples:
-      dibs submit --gpus 2 --time-limit 8h -- python train.py --lr 3e-4
-      dibs submit --shell 'python eval.py | tee results.txt'
-      dibs submit flux-lora --any-gpu
-      dibs submit -n scan --sweep lr=1e-3,3e-4 -- python train.py --lr {lr}
-      dibs submit --after scan --window 22:00-07:00 -- python eval.py
-    """
+    """Queue a command or a training config."""
     connection = connect()
     body = _submission(connection, words, shell, options)
     _report(connection, _send(connection, body, snapshot), as_json)
@@ -116,15 +114,12 @@ def submit(
 @shell_option
 @snapshot_option
 @format_option()
+@examples("dibs run --gpus 2 -- python train.py")
 def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Queue a command, stream its output, and exit with its code.
 
     Ctrl-C cancels the job. If the terminal is lost, the job goes on. With --format json the
     output goes to standard error, and the ended job to standard output.
-
-    \b
-    Example:
-      dibs run --gpus 2 -- python train.py
     """
     connection = connect()
     body = _submission(connection, words, shell, options)
@@ -171,16 +166,12 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
 @group_options
 @snapshot_option
 @format_option()
+@examples("dibs retry a3f9 --gpu-memory 80GB", "dibs retry scan --failed")
 def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Submit a failed or cancelled job again, as a new job.
 
     It keeps its command, directory, environment and options, except those given here. Of a sweep
     or an array, all such jobs are retried.
-
-    \b
-    Examples:
-      dibs retry a3f9 --gpu-memory 80GB
-      dibs retry scan --failed
     """
     connection = connect()
     body = stated_options(options)

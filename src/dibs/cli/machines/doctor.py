@@ -2,21 +2,18 @@
 
 import click
 
-from dibs.cli.common import format_option
+from dibs.cli.common import examples, format_option
 from dibs.cli.output import print_json, print_table
 
 
 @click.command()
 @format_option()
 @click.pass_context
+@examples("dibs doctor")
 def doctor(context: click.Context, as_json: bool) -> None:
     """Check the driver, disk, permissions, clock and server, and say how to mend each.
 
     It starts no server. It exits 1 if a check fails, and 0 if it only warns.
-
-    \b
-    Example:
-      dibs doctor
     """
     from dibs.doctor.examine import examine
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, connect, format_option, name_argument, named_path
+from dibs.cli.common import TEXT, connect, examples, format_option, name_argument, named_path
 from dibs.cli.output import line, local_time, print_json, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import listing
@@ -14,24 +14,16 @@ _WORKERS = "/api/v1/workers"
 
 
 @click.group()
+@examples("dibs node add gpu-box-2")
 def node() -> None:
-    """List machines; add, drain, resume and remove workers.
-
-    \b
-    Example:
-      dibs node add gpu-box-2
-    """
+    """List machines; add, drain, resume and remove workers."""
 
 
 @node.command("list")
 @format_option()
+@examples("dibs node list")
 def list_nodes(as_json: bool) -> None:
-    """List every node, with its state and its free GPUs.
-
-    \b
-    Example:
-      dibs node list
-    """
+    """List every node, with its state and its free GPUs."""
     nodes = connect().get("/api/v1/nodes")["nodes"]
     if as_json:
         return print_json(nodes)
@@ -45,13 +37,9 @@ def list_nodes(as_json: bool) -> None:
 )
 @click.option("--ephemeral", is_flag=True, help="It runs one job, and is then removed.")
 @format_option()
+@examples("dibs node add gpu-box-2 --label room=b12")
 def add(name: str, label: tuple[str, ...], ephemeral: bool, as_json: bool) -> None:
-    """Add a worker, and print the line to run on it. Its token is shown this once.
-
-    \b
-    Example:
-      dibs node add gpu-box-2 --label room=b12
-    """
+    """Add a worker, and print the line to run on it. Its token is shown this once."""
     if any("=" not in entry for entry in label):
         raise click.UsageError("write each --label as KEY=VALUE")
     body = {
@@ -65,13 +53,9 @@ def add(name: str, label: tuple[str, ...], ephemeral: bool, as_json: bool) -> No
 @node.command("rotate-token")
 @name_argument
 @format_option()
+@examples("dibs node rotate-token gpu-box-2")
 def rotate_token(name: str, as_json: bool) -> None:
-    """Replace a worker's token. Its jobs are kept if it is back within the timeout.
-
-    \b
-    Example:
-      dibs node rotate-token gpu-box-2
-    """
+    """Replace a worker's token. Its jobs are kept if it is back within the timeout."""
     _print_command(connect().call("POST", named_path(_WORKERS, name) + "/token"), as_json)
 
 
@@ -79,13 +63,9 @@ def rotate_token(name: str, as_json: bool) -> None:
 @name_argument
 @click.option("--reason", type=TEXT, help="Shown to those who wait for it.")
 @format_option()
+@examples("dibs node drain gpu-box-2 --reason 'new driver'")
 def drain(name: str, reason: str | None, as_json: bool) -> None:
-    """Let a worker finish its jobs, and take no more.
-
-    \b
-    Example:
-      dibs node drain gpu-box-2 --reason 'new driver'
-    """
+    """Let a worker finish its jobs, and take no more."""
     _change("POST", named_path(_WORKERS, name) + "/drain", {"reason": reason}, as_json)
 
 
@@ -98,13 +78,9 @@ def drain(name: str, reason: str | None, as_json: bool) -> None:
     help="Resume this GPU of any node instead: end its rest, and dismiss its Xid.",
 )
 @format_option()
+@examples("dibs node resume gpu-box-2")
 def resume(name: str, gpu: int | None, as_json: bool) -> None:
-    """Let a drained worker, or a GPU that was taken out, take jobs again.
-
-    \b
-    Example:
-      dibs node resume gpu-box-2
-    """
+    """Let a drained worker, or a GPU that was taken out, take jobs again."""
     if gpu is None:
         return _change("POST", named_path(_WORKERS, name) + "/resume", {}, as_json)
     done = connect().call("POST", named_path("/api/v1/nodes", name) + f"/gpus/{gpu}/resume")
@@ -117,13 +93,9 @@ def resume(name: str, gpu: int | None, as_json: bool) -> None:
 @name_argument
 @click.option("-f", "--force", is_flag=True, help="Stop its jobs, and queue them again.")
 @format_option()
+@examples("dibs node remove gpu-box-2")
 def remove(name: str, force: bool, as_json: bool) -> None:
-    """Remove a worker, and end its token.
-
-    \b
-    Example:
-      dibs node remove gpu-box-2
-    """
+    """Remove a worker, and end its token."""
     _change("DELETE", named_path(_WORKERS, name), {"force": force}, as_json)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, F, connect, format_option, log_format_option
+from dibs.cli.common import DURATION, F, connect, examples, format_option, log_format_option
 from dibs.cli.machines.server_options import defer_to, take_over_options, unsaved_options
 from dibs.cli.machines.systemd_unit import systemd_unit
 from dibs.cli.output import line, print_fields, print_json, say
@@ -83,28 +83,21 @@ def _server_options(command: F) -> F:
 
 
 @click.group()
+@examples("dibs server start --simulate-gpus a100:4")
 def server() -> None:
     """Run, start, stop or inspect the server.
 
     Any command starts a personal server when it needs one, so this is for choosing its options.
     Each option is also a DIBS_* variable, and a key in DIBS_HOME/config.toml.
-
-    \b
-    Example:
-      dibs server start --simulate-gpus a100:4
     """
 
 
 @server.command()
 @_server_options
 @click.option("--detach", is_flag=True, hidden=True)
+@examples("dibs server run --port 8001 --config-dir ~/SimpleTuner/config")
 def run(detach: bool, **flags: Any) -> None:
-    """Run the server in the foreground.
-
-    \b
-    Example:
-      dibs server run --port 8001 --config-dir ~/SimpleTuner/config
-    """
+    """Run the server in the foreground."""
     if sys.platform != "linux":
         raise Invalid("a dibs server needs Linux; set DIBS_URL to use one on another machine")
     notice = None
@@ -133,13 +126,9 @@ def run(detach: bool, **flags: Any) -> None:
 @server.command()
 @_server_options
 @format_option()
+@examples("dibs server start --simulate-gpus a100:4,v100:4")
 def start(as_json: bool, **flags: Any) -> None:
-    """Start the server in the background.
-
-    \b
-    Example:
-      dibs server start --simulate-gpus a100:4,v100:4
-    """
+    """Start the server in the background."""
     home = find_home()
     if managing := find_unit(home):
         defer_to(managing, home, bool(_as_arguments(flags)))
@@ -172,13 +161,9 @@ def _start(home: Home, as_json: bool, flags: dict[str, Any]) -> None:
 @server.command()
 @_server_options
 @format_option()
+@examples("dibs server restart --simulate-gpus a100:4")
 def restart(as_json: bool, **flags: Any) -> None:
-    """Stop the server if it runs, and start it with its options and any given here.
-
-    \b
-    Example:
-      dibs server restart --simulate-gpus a100:4
-    """
+    """Stop the server if it runs, and start it with its options and any given here."""
     from dibs.server.options import load_options
 
     home = find_home()
@@ -195,13 +180,9 @@ def restart(as_json: bool, **flags: Any) -> None:
 
 @server.command()
 @format_option()
+@examples("dibs server stop")
 def stop(as_json: bool) -> None:
-    """Stop the server. Running jobs go on, and waiting ones start when it is back.
-
-    \b
-    Example:
-      dibs server stop
-    """
+    """Stop the server. Running jobs go on, and waiting ones start when it is back."""
     home = find_home()
     unsaved, pid = unsaved_options(home), stop_server(home)
     if pid and unsaved:
@@ -225,13 +206,9 @@ def stop(as_json: bool) -> None:
 
 @server.command()
 @format_option()
+@examples("dibs server status --format json")
 def status(as_json: bool) -> None:
-    """Say whether the server runs, and where. Exits 1 if it does not.
-
-    \b
-    Example:
-      dibs server status --format json
-    """
+    """Say whether the server runs, and where. Exits 1 if it does not."""
     connection = connect(may_start=False)
     try:
         info = _describe(connection)
@@ -252,13 +229,9 @@ def status(as_json: bool) -> None:
 
 
 @server.command()
+@examples("dibs server certificate > dibs.pem")
 def certificate() -> None:
-    """Print the server's certificate, for other programs to trust.
-
-    \b
-    Example:
-      dibs server certificate > dibs.pem
-    """
+    """Print the server's certificate, for other programs to trust."""
     info = _describe(connect(may_start=False))
     if not info.get("certificate"):
         raise DibsError(f"the server at {info['url']} serves no HTTPS, so it has no certificate")
@@ -268,13 +241,9 @@ def certificate() -> None:
 
 @server.command()
 @_server_options
+@examples("dibs server unit > ~/.config/systemd/user/dibs.service")
 def unit(**flags: Any) -> None:
-    """Print a systemd unit for the server, and how to enable it.
-
-    \b
-    Example:
-      dibs server unit > ~/.config/systemd/user/dibs.service
-    """
+    """Print a systemd unit for the server, and how to enable it."""
     from dibs.server.options import load_options
 
     home = find_home()
@@ -288,13 +257,9 @@ def unit(**flags: Any) -> None:
 @_source_option
 @click.option("-f", "--force", is_flag=True, help="Replace FILE if it exists.")
 @format_option()
+@examples("dibs server backup ~/dibs-backup.db")
 def backup(file: str, db: str | None, force: bool, as_json: bool) -> None:
-    """Copy the SQLite database to FILE, consistently, even while the server runs.
-
-    \b
-    Example:
-      dibs server backup ~/dibs-backup.db
-    """
+    """Copy the SQLite database to FILE, consistently, even while the server runs."""
     from dibs.server.storage.db_copy import back_up
 
     made = back_up(_database_of(find_home(), db), file, force)
@@ -308,13 +273,9 @@ def backup(file: str, db: str | None, force: bool, as_json: bool) -> None:
 @click.argument("url")
 @_source_option
 @format_option()
+@examples("dibs server copy-db postgresql://dibs@db.lab.example/dibs")
 def copy_db(url: str, db: str | None, as_json: bool) -> None:
-    """Move a stopped server's SQLite database to an empty PostgreSQL one. Jobs run on.
-
-    \b
-    Example:
-      dibs server copy-db postgresql://dibs@db.lab.example/dibs
-    """
+    """Move a stopped server's SQLite database to an empty PostgreSQL one. Jobs run on."""
     from dibs.server.storage.db_copy import move_to_postgres
 
     home = find_home()

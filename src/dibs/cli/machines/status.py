@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import connect, format_option
+from dibs.cli.common import connect, examples, format_option
 from dibs.cli.jobs.show import describe_use
 from dibs.cli.machines.node import describe_faults, print_nodes
 from dibs.cli.output import line, print_fields, print_json, print_table
@@ -16,13 +16,9 @@ _MOST_NODES = 20
 
 @click.command()
 @format_option("-f")
+@examples("dibs status")
 def status(as_json: bool) -> None:
-    """Show counts, limits, and each GPU with its holder.
-
-    \b
-    Example:
-      dibs status
-    """
+    """Show counts, limits, and each GPU with its holder."""
     connection = connect()
     stats = connection.get("/api/v1/status")
     if as_json:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import log_format_option
+from dibs.cli.common import examples, log_format_option
 from dibs.cli.machines.systemd_unit import systemd_unit
 from dibs.cli.output import say
 from dibs.cli.people.login import trust_options
@@ -74,13 +74,11 @@ _TOKEN_VARIABLE = "DIBS_WORKER_TOKEN"
 )
 @log_format_option("DIBS_LOG_FORMAT")
 @click.option("--unit", is_flag=True, help="Only store the token, and print a systemd unit.")
+@examples(
+    "dibs worker --orchestrator-url https://lab:8000 --fingerprint sha256:... --token-file FILE"
+)
 def worker(unit: bool, **flags: Any) -> None:
-    """Join this machine to a server. Stopping it leaves its jobs running.
-
-    \b
-    Example:
-      dibs worker --orchestrator-url https://lab:8000 --fingerprint sha256:... --token-file FILE
-    """
+    """Join this machine to a server. Stopping it leaves its jobs running."""
     if sys.platform != "linux":
         raise Invalid("a dibs worker needs Linux")
     if bool(flags["worker_token"]) == bool(flags["token_file"]):

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import ROLE, TEXT, connect, format_option, named_path
+from dibs.cli.common import ROLE, TEXT, connect, examples, format_option, named_path
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client.connection import Connection
@@ -33,27 +33,18 @@ reason_option = click.option("-r", "--reason", type=TEXT, help="For the submitte
 
 
 @click.group()
+@examples("dibs approval pending", "dibs approval approve 12")
 def approval() -> None:
-    """See and answer requests for approval, and set the rules that call for one.
-
-    \b
-    Examples:
-      dibs approval pending
-      dibs approval approve 12
-    """
+    """See and answer requests for approval, and set the rules that call for one."""
 
 
 @approval.command("list")
 @click.option("-s", "--status", type=click.Choice(_STATUSES), help="Only requests in this state.")
 @limit_option
 @format_option("-f")
+@examples("dibs approval list --status rejected")
 def list_requests(status: str | None, limit: int, as_json: bool) -> None:
-    """List requests, newest first: everyone's for a lead, and else your own.
-
-    \b
-    Example:
-      dibs approval list --status rejected
-    """
+    """List requests, newest first: everyone's for a lead, and else your own."""
     requests = _requests(connect(), status, limit if as_json else MAX_PAGE_ROWS)
     if as_json:
         return print_json(list(islice(requests, limit)))
@@ -67,13 +58,9 @@ def list_requests(status: str | None, limit: int, as_json: bool) -> None:
 @limit_option
 @format_option("-f")
 @click.pass_context
+@examples("dibs approval pending")
 def pending(context: click.Context, /, **options: Any) -> None:
-    """List the requests that await an answer.
-
-    \b
-    Example:
-      dibs approval pending
-    """
+    """List the requests that await an answer."""
     context.invoke(list_requests, status="pending", **options)
 
 
@@ -81,14 +68,11 @@ def pending(context: click.Context, /, **options: Any) -> None:
 @request_argument
 @reason_option
 @format_option()
+@examples("dibs approval approve 12")
 def approve(request: str, reason: str | None, as_json: bool) -> None:
     """Let a blocked job into the queue. ID is the one that `dibs approval pending` shows.
 
     A job's or a sweep's own id will do until it is edited.
-
-    \b
-    Example:
-      dibs approval approve 12
     """
     _answer(request, "approve", reason, as_json)
 
@@ -97,27 +81,18 @@ def approve(request: str, reason: str | None, as_json: bool) -> None:
 @request_argument
 @reason_option
 @format_option()
+@examples("dibs approval reject 12 --reason 'try it on one GPU first'")
 def reject(request: str, reason: str | None, as_json: bool) -> None:
-    """Fail a blocked job. ID is the request's, its job's, or a sweep's.
-
-    \b
-    Example:
-      dibs approval reject 12 --reason 'try it on one GPU first'
-    """
+    """Fail a blocked job. ID is the request's, its job's, or a sweep's."""
     _answer(request, "reject", reason, as_json)
 
 
 @approval.group(invoke_without_command=True)
 @format_option("-f")
 @click.pass_context
+@examples("dibs approval rules", "dibs approval rules add cost_exceeds 50")
 def rules(context: click.Context, as_json: bool) -> None:
-    """List the rules, strictest first; or change them.
-
-    \b
-    Examples:
-      dibs approval rules
-      dibs approval rules add cost_exceeds 50
-    """
+    """List the rules, strictest first; or change them."""
     if context.invoked_subcommand is None:
         found = connect().get(_RULES)["rules"]
         if as_json:
@@ -148,6 +123,7 @@ def rules(context: click.Context, as_json: bool) -> None:
     help="Who may approve.  [default: lead]",
 )
 @format_option()
+@examples("dibs approval rules add cost_exceeds 50 --exempt admin")
 def add_rule(as_json: bool, **form: Any) -> None:
     """Make the jobs that meet a condition wait for approval.
 
@@ -156,10 +132,6 @@ def add_rule(as_json: bool, **form: Any) -> None:
       cost_exceeds USD      gpu_hours_exceed N     provider local|replicate
       user_level ROLE       daily_jobs_exceed N    config_pattern GLOB
       hardware_type GLOB    first_job
-
-    \b
-    Example:
-      dibs approval rules add cost_exceeds 50 --exempt admin
     """
     added = connect().call("POST", _RULES, {k: v for k, v in form.items() if v is not None})
     return print_json(added) if as_json else _print_rules([added])
@@ -168,13 +140,9 @@ def add_rule(as_json: bool, **form: Any) -> None:
 @rules.command("delete")
 @click.argument("number", type=click.IntRange(1), metavar="ID")
 @format_option()
+@examples("dibs approval rules delete 2")
 def delete_rule(number: int, as_json: bool) -> None:
-    """Delete a rule. Jobs that it has blocked still need an answer.
-
-    \b
-    Example:
-      dibs approval rules delete 2
-    """
+    """Delete a rule. Jobs that it has blocked still need an answer."""
     deleted = connect().call("DELETE", f"{_RULES}/{number}")
     return print_json(deleted) if as_json else line(f"Deleted rule {number}, {deleted['name']}.")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, confirm, connect, force_option, format_option
+from dibs.cli.common import TEXT, confirm, connect, examples, force_option, format_option
 from dibs.cli.output import line, local_time, print_json, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import printable, quote
@@ -20,13 +20,9 @@ def _amount(_context: click.Context, _option: click.Parameter, given: str | None
 
 
 @click.group()
+@examples("dibs budget set --team vision --usd 500 --per month --action block")
 def budget() -> None:
-    """Set, list and delete budgets of dollars or GPU-hours.
-
-    \b
-    Example:
-      dibs budget set --team vision --usd 500 --per month --action block
-    """
+    """Set, list and delete budgets of dollars or GPU-hours."""
 
 
 @budget.command("set")
@@ -52,13 +48,9 @@ def budget() -> None:
 )
 @force_option
 @format_option()
+@examples("dibs budget set --user ada --gpu-hours 200 --per week --action approve")
 def set_budget(as_json: bool, force: bool, **form: Any) -> None:
-    """Set a budget. It asks before it replaces one of the same holder, unit and period.
-
-    \b
-    Example:
-      dibs budget set --user ada --gpu-hours 200 --per week --action approve
-    """
+    """Set a budget. It asks before it replaces one of the same holder, unit and period."""
     for one, other in (("user", "team"), ("usd", "gpu_hours")):
         if (form[one] is None) == (form[other] is None):
             raise click.UsageError(f"give either --{one} or --{other.replace('_', '-')}")
@@ -77,13 +69,9 @@ def set_budget(as_json: bool, force: bool, **form: Any) -> None:
 
 @budget.command("list")
 @format_option()
+@examples("dibs budget list")
 def list_budgets(as_json: bool) -> None:
-    """List budgets, with what is left: all for a lead, and else those that bind you.
-
-    \b
-    Example:
-      dibs budget list
-    """
+    """List budgets, with what is left: all for a lead, and else those that bind you."""
     found = connect().get(_BUDGETS)["budgets"]
     if as_json:
         return print_json(found)
@@ -93,13 +81,9 @@ def list_budgets(as_json: bool) -> None:
 @budget.command("delete")
 @click.argument("number", type=click.IntRange(1), metavar="ID")
 @format_option()
+@examples("dibs budget delete 2")
 def delete_budget(number: int, as_json: bool) -> None:
-    """Delete a budget.
-
-    \b
-    Example:
-      dibs budget delete 2
-    """
+    """Delete a budget."""
     done = connect().call("DELETE", f"{_BUDGETS}/{number}")
     return print_json(done) if as_json else line(f"Deleted budget {number}.")
 

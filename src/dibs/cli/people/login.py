@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import F, connect, format_option, has_terminal
+from dibs.cli.common import F, connect, examples, format_option, has_terminal
 from dibs.cli.output import line, print_fields, print_json, say
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import (
@@ -49,6 +49,7 @@ def trust_options(command: F) -> F:
     "--ca-cert", type=click.Path(exists=True, dir_okay=False), help="A certificate to trust."
 )
 @format_option()
+@examples("dibs login https://gpu-box.lab.example:8000 --fingerprint sha256:...")
 def login(
     url: str,
     token: str | None,
@@ -60,10 +61,6 @@ def login(
     """Check a token with a server, and use both from now on.
 
     URL may name several servers that share a database, with commas between them.
-
-    \b
-    Example:
-      dibs login https://gpu-box.lab.example:8000 --fingerprint sha256:...
     """
     ca_cert = ca_cert or os.environ.get("DIBS_CA_CERT")
     ca_cert = os.path.abspath(ca_cert) if ca_cert else None
@@ -90,25 +87,17 @@ def login(
 
 
 @click.command()
+@examples("dibs logout")
 def logout() -> None:
-    """Forget the stored server and token. The token itself stays valid.
-
-    \b
-    Example:
-      dibs logout
-    """
+    """Forget the stored server and token. The token itself stays valid."""
     line("Signed out." if forget_login() else "No login is stored.")
 
 
 @click.command()
 @format_option()
+@examples("dibs whoami")
 def whoami(as_json: bool) -> None:
-    """Say which server is used, and who it takes you for.
-
-    \b
-    Example:
-      dibs whoami
-    """
+    """Say which server is used, and who it takes you for."""
     connection = connect()
     me = connection.get("/api/v1/me")
     if as_json:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import SENT_DURATION, TEXT, connect, format_option, read_id
+from dibs.cli.common import SENT_DURATION, TEXT, connect, examples, format_option, read_id
 from dibs.cli.output import line, local_time, print_json, print_table, say
 
 _TOKENS = "/api/v1/tokens"
@@ -15,13 +15,9 @@ user_option = click.option("--user", type=TEXT, help="The same as USER.")
 
 
 @click.group()
+@examples("dibs token create --name laptop")
 def token() -> None:
-    """Create, list and revoke tokens: your own or, for an admin, anyone's.
-
-    \b
-    Example:
-      dibs token create --name laptop
-    """
+    """Create, list and revoke tokens: your own or, for an admin, anyone's."""
 
 
 @token.command()
@@ -30,13 +26,9 @@ def token() -> None:
 @click.option("-n", "--name", type=TEXT, help="To tell it from the others.")
 @click.option("--expires-in", type=SENT_DURATION, help="Such as 90d.  [default: never]")
 @format_option()
+@examples("dibs token create --name ci --expires-in 90d")
 def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> None:
-    """Make a token, and show it this once.
-
-    \b
-    Example:
-      dibs token create --name ci --expires-in 90d
-    """
+    """Make a token, and show it this once."""
     made = connect().call("POST", _TOKENS, form | {"user": whose or user})
     for warning in made["warnings"]:
         say(warning)
@@ -53,13 +45,9 @@ def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> N
 @user_argument
 @user_option
 @format_option()
+@examples("dibs token list")
 def list_tokens(whose: str | None, user: str | None, as_json: bool) -> None:
-    """List tokens, without their secrets.
-
-    \b
-    Example:
-      dibs token list
-    """
+    """List tokens, without their secrets."""
     tokens = connect().get(_TOKENS, user=whose or user)["tokens"]
     if as_json:
         return print_json(tokens)
@@ -84,13 +72,9 @@ def list_tokens(whose: str | None, user: str | None, as_json: bool) -> None:
 @token.command()
 @click.argument("number", metavar="ID")
 @format_option()
+@examples("dibs token revoke 3")
 def revoke(number: str, as_json: bool) -> None:
-    """End a token, and the browser sessions that were opened with it.
-
-    \b
-    Example:
-      dibs token revoke 3
-    """
+    """End a token, and the browser sessions that were opened with it."""
     read_id(number, "give the token's ID, which `dibs token list` shows")
     revoked = connect().call("DELETE", f"{_TOKENS}/{number}")
     return print_json(revoked) if as_json else line(f"Revoked token {number} of {revoked['user']}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, connect, format_option
+from dibs.cli.common import TEXT, connect, examples, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import printable, spreadsheet_text
@@ -49,13 +49,9 @@ since_option = click.option(
     default="table",
     help="How to print the result.",
 )
+@examples("dibs usage --by team --since 2026-01-01 --format csv")
 def usage(by: str, since: str | None, until: str | None, form: str) -> None:
-    """Add up GPU-hours, waits and dollars: everyone's for a lead, and else your own.
-
-    \b
-    Example:
-      dibs usage --by team --since 2026-01-01 --format csv
-    """
+    """Add up GPU-hours, waits and dollars: everyone's for a lead, and else your own."""
     totals = connect().get("/api/v1/usage", by=by, since=since, until=until)["usage"]
     if form == "json":
         print_json([{by: total["name"]} | total for total in totals])
@@ -81,13 +77,9 @@ def usage(by: str, since: str | None, until: str | None, form: str) -> None:
 )
 @click.option("--offset", type=click.IntRange(0), help="Skip so many of the newest.")
 @format_option()
+@examples("dibs audit --action budget --since 7d")
 def audit(as_json: bool, **query: Any) -> None:
-    """List who changed what, and when; newest first.
-
-    \b
-    Example:
-      dibs audit --action budget --since 7d
-    """
+    """List who changed what, and when; newest first."""
     entries = connect().get("/api/v1/audit", **query)["entries"]
     if as_json:
         return print_json(entries)

@@ -4,20 +4,25 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import ROLE, TEXT, connect, format_option, name_argument, named_path, or_none
+from dibs.cli.common import (
+    ROLE,
+    TEXT,
+    connect,
+    examples,
+    format_option,
+    name_argument,
+    named_path,
+    or_none,
+)
 from dibs.cli.output import line, print_json, print_table, say
 
 _USERS, _TEAMS = "/api/v1/users", "/api/v1/teams"
 
 
 @click.group()
+@examples("dibs user add ada --role researcher --team vision --unix-user ada")
 def user() -> None:
-    """Add, list, change and disable users.
-
-    \b
-    Example:
-      dibs user add ada --role researcher --team vision --unix-user ada
-    """
+    """Add, list, change and disable users."""
 
 
 @user.command("add")
@@ -28,13 +33,9 @@ def user() -> None:
 @click.option("--team", type=TEXT, help="Their team, which is made if it is new.")
 @click.option("--unix-user", type=TEXT, help="Their account on the server's machine.")
 @format_option()
+@examples("dibs user add ada --role researcher --team vision --unix-user ada")
 def add_user(as_json: bool, **form: Any) -> None:
-    """Add a user, and show their token, this once. The first user turns team mode on.
-
-    \b
-    Example:
-      dibs user add ada --role researcher --team vision --unix-user ada
-    """
+    """Add a user, and show their token, this once. The first user turns team mode on."""
     added = connect().call("POST", _USERS, form)
     if as_json:
         print_json(added)
@@ -49,13 +50,9 @@ def add_user(as_json: bool, **form: Any) -> None:
 
 @user.command("list")
 @format_option()
+@examples("dibs user list")
 def list_users(as_json: bool) -> None:
-    """List the users.
-
-    \b
-    Example:
-      dibs user list
-    """
+    """List the users."""
     users = connect().get(_USERS)["users"]
     return print_json(users) if as_json else _print_users(users)
 
@@ -66,13 +63,9 @@ def list_users(as_json: bool) -> None:
 @click.option("--team", type=TEXT, help="Their team, or none.")
 @click.option("--unix-user", type=TEXT, help="Their account on the server's machine, or none.")
 @format_option()
+@examples("dibs user set ada --role lead")
 def set_user(name: str, as_json: bool, **form: str | None) -> None:
-    """Change a user. Jobs that they have submitted keep their team and priority.
-
-    \b
-    Example:
-      dibs user set ada --role lead
-    """
+    """Change a user. Jobs that they have submitted keep their team and priority."""
     change = {key: or_none(value) for key, value in form.items() if value is not None}
     if not change:
         raise click.UsageError("say what to change: --role, --team or --unix-user")
@@ -82,50 +75,34 @@ def set_user(name: str, as_json: bool, **form: str | None) -> None:
 @user.command()
 @name_argument
 @format_option()
+@examples("dibs user disable ada")
 def disable(name: str, as_json: bool) -> None:
-    """Shut a user out. Their running jobs go on, and their waiting ones do not start.
-
-    \b
-    Example:
-      dibs user disable ada
-    """
+    """Shut a user out. Their running jobs go on, and their waiting ones do not start."""
     _change(name, {"disabled": True}, as_json)
 
 
 @user.command()
 @name_argument
 @format_option()
+@examples("dibs user enable ada")
 def enable(name: str, as_json: bool) -> None:
-    """Let a disabled user in again, with the tokens that they had.
-
-    \b
-    Example:
-      dibs user enable ada
-    """
+    """Let a disabled user in again, with the tokens that they had."""
     _change(name, {"disabled": False}, as_json)
 
 
 @click.group()
+@examples("dibs team set vision --queue vision")
 def team() -> None:
-    """Add, list, change and delete teams. `dibs user set --team` moves people.
-
-    \b
-    Example:
-      dibs team set vision --queue vision
-    """
+    """Add, list, change and delete teams. `dibs user set --team` moves people."""
 
 
 @team.command("add")
 @name_argument
 @click.option("-q", "--queue", type=TEXT, help="For its members' jobs that name none.")
 @format_option()
+@examples("dibs team add vision")
 def add_team(as_json: bool, **form: Any) -> None:
-    """Add a team.
-
-    \b
-    Example:
-      dibs team add vision
-    """
+    """Add a team."""
     added = connect().call("POST", _TEAMS, form)
     return print_json(added) if as_json else _print_teams([added])
 
@@ -134,26 +111,18 @@ def add_team(as_json: bool, **form: Any) -> None:
 @name_argument
 @click.option("-q", "--queue", type=TEXT, required=True, help="For jobs that name none; or none.")
 @format_option()
+@examples("dibs team set vision --queue vision")
 def set_team(name: str, queue: str, as_json: bool) -> None:
-    """Choose the queue that a team's jobs go to.
-
-    \b
-    Example:
-      dibs team set vision --queue vision
-    """
+    """Choose the queue that a team's jobs go to."""
     changed = connect().call("PUT", named_path(_TEAMS, name), {"queue": or_none(queue)})
     return print_json(changed) if as_json else _print_teams([changed])
 
 
 @team.command("list")
 @format_option()
+@examples("dibs team list")
 def list_teams(as_json: bool) -> None:
-    """List the teams, with their members.
-
-    \b
-    Example:
-      dibs team list
-    """
+    """List the teams, with their members."""
     teams = connect().get(_TEAMS)["teams"]
     if as_json:
         return print_json(teams)
@@ -163,13 +132,9 @@ def list_teams(as_json: bool) -> None:
 @team.command("delete")
 @name_argument
 @format_option()
+@examples("dibs team delete vision")
 def delete_team(name: str, as_json: bool) -> None:
-    """Delete a team that has no members.
-
-    \b
-    Example:
-      dibs team delete vision
-    """
+    """Delete a team that has no members."""
     done = connect().call("DELETE", named_path(_TEAMS, name))
     return print_json(done) if as_json else line(f"Deleted the team {name}.")
 

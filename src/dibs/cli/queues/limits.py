@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, connect, format_option
+from dibs.cli.common import TEXT, connect, examples, format_option
 from dibs.cli.output import print_json, print_table, say
 from dibs.client.connection import percent_encode
 from dibs.model.text import quote
@@ -19,14 +19,9 @@ _DURATIONS = {"default_time_limit", "max_time_limit", "max_grace", "fair_share_h
 @click.group(invoke_without_command=True)
 @format_option()
 @click.pass_context
+@examples("dibs limits", "dibs limits set default_time_limit=2d")
 def limits(context: click.Context, as_json: bool) -> None:
-    """Show or change the limits and other settings.
-
-    \b
-    Examples:
-      dibs limits
-      dibs limits set default_time_limit=2d
-    """
+    """Show or change the limits and other settings."""
     context.obj = as_json
     if context.invoked_subcommand is None:
         _print(connect().get("/api/v1/settings"), None, as_json)
@@ -36,13 +31,9 @@ def limits(context: click.Context, as_json: bool) -> None:
 @click.argument("assignments", nargs=-1, required=True, type=TEXT, metavar="NAME=VALUE...")
 @format_option()
 @click.pass_obj
+@examples("dibs limits set user_max_gpus=none default_time_limit=2d")
 def set_limits(group_json: bool, assignments: tuple[str, ...], as_json: bool) -> None:
-    """Change settings, at once and for good. `none` lifts a limit.
-
-    \b
-    Example:
-      dibs limits set user_max_gpus=none default_time_limit=2d
-    """
+    """Change settings, at once and for good. `none` lifts a limit."""
     values: dict[str, str | None] = {}
     for assignment in assignments:
         name, equals, value = assignment.partition("=")
@@ -60,13 +51,9 @@ def set_limits(group_json: bool, assignments: tuple[str, ...], as_json: bool) ->
 @click.argument("name", type=TEXT)
 @format_option()
 @click.pass_obj
+@examples("dibs limits reset local_job_max_concurrent")
 def reset(group_json: bool, name: str, as_json: bool) -> None:
-    """Return a setting to its value in config.toml, or else to its default.
-
-    \b
-    Example:
-      dibs limits reset local_job_max_concurrent
-    """
+    """Return a setting to its value in config.toml, or else to its default."""
     name = name.replace("-", "_")
     if not name.isidentifier():
         raise click.UsageError(f"{quote(name)} is not a setting's name")

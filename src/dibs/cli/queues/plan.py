@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import connect, format_option, read_input
+from dibs.cli.common import connect, examples, format_option, read_input
 from dibs.cli.output import line, print_json, print_table
 from dibs.cli.queues.table import amount
 
@@ -16,15 +16,11 @@ _NUMBERS = ("allocated", "deserved", "ceiling")
 @click.option("--live", is_flag=True, help="Plan the running server's state. It changes nothing.")
 @click.option("--dump", is_flag=True, help="Print that state as a scenario, for a bug report.")
 @format_option()
+@examples("dibs plan examples/two-teams.scenario.yaml", "dibs plan --live --dump > state.json")
 def plan(scenario: str | None, live: bool, dump: bool, as_json: bool) -> None:
     """Show one scheduling decision for a described cluster.
 
     SCENARIO is a YAML or JSON file, or - for standard input. It needs no server.
-
-    \b
-    Examples:
-      dibs plan examples/two-teams.scenario.yaml
-      dibs plan --live --dump > state.json
     """
     if (scenario is not None) == (live or dump):
         raise click.UsageError("give a scenario file, or --live (with --dump, redirect the output)")

@@ -12,6 +12,7 @@ from dibs.cli.common import (
     TEXT,
     F,
     connect,
+    examples,
     format_option,
     name_argument,
     read_input,
@@ -25,13 +26,9 @@ from dibs.model.text import plural, quote
 
 
 @click.group()
+@examples("dibs queue create vision --deserved nvidia.com/gpu=2")
 def queue() -> None:
-    """Manage the queues that share the GPUs out.
-
-    \b
-    Example:
-      dibs queue create vision --deserved nvidia.com/gpu=2
-    """
+    """Manage the queues that share the GPUs out."""
 
 
 @queue.command()
@@ -40,13 +37,9 @@ def queue() -> None:
 )
 @click.option("--dry-run", is_flag=True, help="Only show what would change, start and be evicted.")
 @format_option()
+@examples("dibs queue apply -f teams.yaml --dry-run")
 def apply(path: str, dry_run: bool, as_json: bool) -> None:
-    """Create or change queues from Volcano manifests: all of them, or none.
-
-    \b
-    Example:
-      dibs queue apply -f teams.yaml --dry-run
-    """
+    """Create or change queues from Volcano manifests: all of them, or none."""
     text, source = read_input(path)
     _apply({"manifest": text, "source": source, "dry_run": dry_run}, as_json)
 
@@ -79,13 +72,9 @@ def _quota_option(flag: str, meaning: str) -> Callable[[F], F]:
 @click.option("--team", "teams", type=TEXT, multiple=True, help="Only for this team. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Only show what would change, start and be evicted.")
 @format_option()
+@examples("dibs queue create vision --deserved nvidia.com/gpu=2 --capability nvidia.com/gpu=4")
 def create(name: str, dry_run: bool, as_json: bool, **spec: Any) -> None:
-    """Create a queue without writing a manifest.
-
-    \b
-    Example:
-      dibs queue create vision --deserved nvidia.com/gpu=2 --capability nvidia.com/gpu=4
-    """
+    """Create a queue without writing a manifest."""
     limits = {f"dibs/{w}-time-limit": spec.pop(f"{w}_time_limit") for w in ("default", "max")}
     if teams := spec.pop("teams"):
         limits["dibs/teams"] = ",".join(teams)
@@ -98,13 +87,9 @@ def create(name: str, dry_run: bool, as_json: bool, **spec: Any) -> None:
 @queue.command("list")
 @click.option("--resource", metavar="NAME", help="Show this one, and not the GPUs.")
 @format_option()
+@examples("dibs queue list")
 def list_queues(resource: str | None, as_json: bool) -> None:
-    """Draw the tree, with use against guarantee, deserved and capability.
-
-    \b
-    Example:
-      dibs queue list
-    """
+    """Draw the tree, with use against guarantee, deserved and capability."""
     queues = connect().get("/api/v1/queues")["queues"]
     return print_json(queues) if as_json else print_tree(queues, resource)
 
@@ -119,13 +104,9 @@ def list_queues(resource: str | None, as_json: bool) -> None:
     default="table",
     help="yaml is a manifest that dibs and Volcano accept.",
 )
+@examples("dibs queue get vision --format yaml > vision.yaml")
 def get(name: str, form: str) -> None:
-    """Show one queue.
-
-    \b
-    Example:
-      dibs queue get vision --format yaml > vision.yaml
-    """
+    """Show one queue."""
     connection = connect()
     if form == "yaml":
         with connection.stream(_path(name) + "/manifest", {}) as (_, chunks):
@@ -157,39 +138,27 @@ def get(name: str, form: str) -> None:
 @queue.command("open")
 @name_argument
 @format_option()
+@examples("dibs queue open vision")
 def open_queue(name: str, as_json: bool) -> None:
-    """Let a closed queue take jobs again.
-
-    \b
-    Example:
-      dibs queue open vision
-    """
+    """Let a closed queue take jobs again."""
     _report_state(connect().call("POST", _path(name) + "/open"), as_json)
 
 
 @queue.command()
 @name_argument
 @format_option()
+@examples("dibs queue close vision")
 def close(name: str, as_json: bool) -> None:
-    """Stop a queue and its subtree taking jobs. Those that it has still run.
-
-    \b
-    Example:
-      dibs queue close vision
-    """
+    """Stop a queue and its subtree taking jobs. Those that it has still run."""
     _report_state(connect().call("POST", _path(name) + "/close"), as_json)
 
 
 @queue.command()
 @name_argument
 @format_option()
+@examples("dibs queue delete vision")
 def delete(name: str, as_json: bool) -> None:
-    """Delete a queue that has no children and no unfinished jobs.
-
-    \b
-    Example:
-      dibs queue delete vision
-    """
+    """Delete a queue that has no children and no unfinished jobs."""
     reply = connect().call("DELETE", _path(name))
     return print_json(reply) if as_json else line(f"Queue {name} is deleted.")
 

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import click
 
-from dibs.cli.common import DURATION, connect, format_option, read_input
+from dibs.cli.common import DURATION, connect, examples, format_option, read_input
 from dibs.cli.output import line, print_json, print_table, say
 from dibs.model.errors import Invalid
 from dibs.model.text import os_to_wire, quote
@@ -61,6 +61,10 @@ _COLUMNS = {
 @click.option("--attempts", metavar="FILE", help="Write each replica of each attempt, as CSV.")
 @click.option("--html", metavar="FILE", help="Write a page of charts.")
 @format_option()
+@examples(
+    "dibs replay examples/lab-trace.csv --cluster examples/lab-cluster.yaml --html report.html",
+    "dibs replay --history --since 90d --queues today.yaml --queues proposed.yaml",
+)
 def replay(
     trace: str | None,
     cluster: str | None,
@@ -79,11 +83,6 @@ def replay(
 
     TRACE is a CSV file or the output of `sacct --parsable2`, or - for standard input. It needs no
     server.
-
-    \b
-    Examples:
-      dibs replay examples/lab-trace.csv --cluster examples/lab-cluster.yaml --html report.html
-      dibs replay --history --since 90d --queues today.yaml --queues proposed.yaml
     """
     if (trace is not None) == history:
         raise click.UsageError("give a trace with --cluster, or --history")

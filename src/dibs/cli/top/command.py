@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from dibs.cli.common import DURATION, connect, format_option
+from dibs.cli.common import DURATION, connect, examples, format_option
 from dibs.cli.output import print_json
 from dibs.cli.top.data import fetch_data
 from dibs.cli.top.layout import whole
@@ -25,14 +25,11 @@ _SHORTEST_INTERVAL = 0.1
 )
 @click.option("--once", is_flag=True, help="Print everything once, as in a pipe.")
 @format_option()
+@examples("dibs top --idle-after 10m")
 def top(interval: str, idle_after: str, once: bool, as_json: bool) -> None:
     """Show the queue and the GPUs, live.
 
     Tab gives one part the whole screen, the arrows scroll it, and q quits.
-
-    \b
-    Example:
-      dibs top --idle-after 10m
     """
     if (seconds := parse_duration(interval)) < _SHORTEST_INTERVAL:
         raise click.UsageError(f"--interval must be at least {_SHORTEST_INTERVAL}s")
