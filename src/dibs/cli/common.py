@@ -35,6 +35,17 @@ def read_input(path: str) -> tuple[str, str]:
     return read_text(path, MAX_BATCH_BYTES), os_to_wire(path)
 
 
+def stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Returns one decorator that stands for these, as if each were written above the next."""
+
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
 def examples(*lines: str) -> Callable[[F], F]:
     """Returns a decorator that ends a command's help with these examples."""
     heading = "Examples:" if len(lines) > 1 else "Example:"
@@ -127,8 +138,7 @@ class _Duration(Checked):
         from dibs.model.units import unit_warnings
 
         text = super().convert(value, param, ctx)
-        for warning in unit_warnings(param.opts[-1] if param else "it", text):
-            say(warning)
+        say(*unit_warnings(param.opts[-1] if param else "it", text))
         return text
 
 

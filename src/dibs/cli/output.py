@@ -52,10 +52,11 @@ _NEVER_WRAPPED = (
 _COLOURED_COLUMNS = ("STATUS", "STATE", "OUTCOME")
 
 
-def say(message: str) -> None:
-    """Prints a remark to standard error, since standard output is only for the result."""
+def say(*messages: str) -> None:
+    """Prints remarks to standard error, since standard output is only for the result."""
     with suppress(OSError):
-        print(f"dibs: {printable(message)}", file=sys.stderr, flush=True)
+        for message in messages:
+            print(f"dibs: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def line(text: str = "") -> None:
@@ -64,6 +65,11 @@ def line(text: str = "") -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_result(result: object, as_json: bool, sentence: str) -> None:
+    """Prints a command's result as JSON, or else the sentence that sums it up."""
+    return print_json(result) if as_json else line(sentence)
 
 
 def local_time(moment: str | None, full: bool = False) -> str:

@@ -34,11 +34,8 @@ def git(folder: str, *arguments: str) -> bytes | None:
     import subprocess
 
     # These variables, which a git hook has, would point git at another repository.
-    env = {
-        k: v
-        for k, v in os.environ.items()
-        if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    }
+    misleading = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    env = {name: value for name, value in os.environ.items() if name not in misleading}
     with suppress(OSError, subprocess.CalledProcessError):
         return subprocess.check_output(
             ["git", "-C", folder, *arguments], stderr=subprocess.DEVNULL, env=env

@@ -45,10 +45,8 @@ def in_snapshot(
         raise Invalid("the words of a command and the values of variables must be text")
     snapshot = take_snapshot(cwd := wire_to_os(body["cwd"]))
     try:
-        yield (
-            body | _pointed_at(snapshot, body, cwd, commands or _commands_in(body), warn),
-            snapshot.discard,
-        )
+        moved = _pointed_at(snapshot, body, cwd, commands or _commands_in(body), warn)
+        yield body | moved, snapshot.discard
     except Unavailable:  # the job may be in all the same
         raise
     except DibsError:

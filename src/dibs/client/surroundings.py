@@ -4,13 +4,18 @@ import os
 import re
 import resource
 import sys
+import time
+import warnings
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.model.errors import Invalid
 from dibs.model.options import RLIMITS, canonical_target
 from dibs.model.text import os_to_wire, quote, wire_to_os
+
+_HALF_A_YEAR_SECONDS = 183 * 86400
 
 
 def surroundings() -> dict[str, Any]:
@@ -68,3 +73,23 @@ def _umask() -> int:
             return int(found[1], 8)
     os.umask(umask := os.umask(0o077))
     return umask
+
+
+def local_zone() -> str:
+    """Returns the time zone's name or else its present offset, which ignores summer time."""
+    from zoneinfo import ZoneInfo
+
+    import tzlocal
+
+    now = time.time()
+    with suppress(LookupError, ValueError, OSError), warnings.catch_warnings(action="ignore"):
+        name = tzlocal.get_localzone_name() or "UTC"
+        # Where TZ holds a rule rather than a name, tzlocal gives the system's zone.
+        if all(
+            datetime.fromtimestamp(at, ZoneInfo(name)).strftime("%z")
+            == time.strftime("%z", time.localtime(at))
+            for at in (now, now + _HALF_A_YEAR_SECONDS)
+        ):
+            return name
+    offset = time.strftime("%z")
+    return f"{offset[:3]}:{offset[3:5]}"

@@ -11,15 +11,15 @@ from dibs.cli.common import (
     SENT_DURATION,
     STATUS_WORDS,
     TEXT,
-    F,
     confirm,
     connect,
     examples,
     force_option,
     format_option,
     has_terminal,
+    stacked,
 )
-from dibs.cli.output import line, print_json, say
+from dibs.cli.output import line, print_json, print_result, say
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Job
@@ -31,12 +31,10 @@ _UNFINISHED_WORDS = [word for word in STATUS_WORDS if word not in ENDED]
 _PURGEABLE_WORDS = [word for word in STATUS_WORDS if word != "running"]
 
 jobs_argument = click.argument("jobs", nargs=-1, type=JOB, required=True, metavar="JOB...")
-
-
-def _whose_options(command: F) -> F:
-    user = click.option("--user", type=TEXT, metavar="NAME", help="This user's jobs. For admins.")
-    everyone = click.option("--all-users", is_flag=True, help="Everyone's jobs. For admins.")
-    return user(everyone(command))
+_whose_options = stacked(
+    click.option("--user", type=TEXT, metavar="NAME", help="This user's jobs. For admins."),
+    click.option("--all-users", is_flag=True, help="Everyone's jobs. For admins."),
+)
 
 
 def _whose(user: str | None, all_users: bool) -> tuple[dict[str, object], str]:
@@ -103,11 +101,7 @@ def cancel(
         if job["unwatched"]:
             say(f"it may run on until dibs can reach it: {job['unwatched']}")
     if not reply["jobs"]:
-        line(
-            "You have nothing to cancel."
-            if "others_left" in reply
-            else "There is nothing to cancel."
-        )
+        line(f"{'You have' if 'others_left' in reply else 'There is'} nothing to cancel.")
     return _tell_others_left(reply)
 
 
@@ -132,7 +126,7 @@ def release(jobs: tuple[str, ...], restored: bool, as_json: bool) -> None:
     if jobs:
         return _each(jobs, "POST", "/release", "is released", as_json)
     reply = connect().call("POST", "/api/v1/release-restored")
-    return print_json(reply) if as_json else line(f"Released {plural(reply['released'], 'job')}.")
+    return print_result(reply, as_json, f"Released {plural(reply['released'], 'job')}.")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -153,15 +147,11 @@ def priority(job: str, value: str, as_json: bool) -> None:
     changed = connection.call("POST", path + "/priority", body)
     if as_json:
         return print_json(changed)
+    level = changed.get("foremost", changed)["effective_priority"]
     if groups.is_group(changed):
-        level = changed["foremost"]["effective_priority"]
         return line(f"The waiting jobs of {changed['group_id']} have priority {level}.")
-    where = (
-        f"is at position {changed['position']}"
-        if changed["position"]
-        else f"is {changed['status']}"
-    )
-    return line(f"{changed['job_id']} has priority {changed['effective_priority']}, and {where}.")
+    where = f"at position {changed['position']}" if changed["position"] else changed["status"]
+    return line(f"{changed['job_id']} has priority {level}, and is {where}.")
 
 
 @click.command()

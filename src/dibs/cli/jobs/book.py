@@ -114,8 +114,7 @@ def _book(connection: Connection, body: dict[str, Any]) -> tuple[Job, str, dict[
     try:
         if interrupts:
             raise KeyboardInterrupt
-        for warning in reply["warnings"]:
-            say(warning)
+        say(*reply["warnings"])
         for chunk in Follower(connection, job_id, attempt=1).to_the_end(Narrator()):
             if (said := said + chunk).endswith(b"\n\n"):
                 break
@@ -132,6 +131,10 @@ def _book(connection: Connection, body: dict[str, Any]) -> tuple[Job, str, dict[
 
 def _end_of(job: Job) -> datetime:
     return datetime.fromisoformat(job["started_at"]) + timedelta(seconds=job["time_limit"])
+
+
+def _is_near(end: datetime) -> bool:
+    return end.timestamp() - time.time() < _WARNING_SECONDS
 
 
 def _enter(connection: Connection, job_id: str, variables: dict[str, str]) -> int:
@@ -162,9 +165,7 @@ def _hang_up_at_the_end(job_id: str, shell: subprocess.Popen[bytes]) -> None:
         elif job["is_terminal"] and shell.returncode is None:
             say(f"the booking {job_id} has ended, and its shell ends with it")
             return shell.send_signal(signal.SIGHUP)
-        elif (
-            end := _end_of(job)
-        ) != warned_of and end.timestamp() - time.time() < _WARNING_SECONDS:
+        elif (end := _end_of(job)) != warned_of and _is_near(end):
             warned_of = end
             say(
                 f"this shell ends at {local_time(end.isoformat())}; `dibs edit {job_id} "

@@ -38,8 +38,7 @@ def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
         reply = connection.call("PATCH", groups.path_of(found), body)
     edited = groups.unwrap(reply)
     shown = edited.get("foremost", edited)
-    for warning in reply["warnings"]:
-        say(warning)
+    say(*reply["warnings"])
     if as_json:
         return print_json(edited)
     subject = f"{groups.id_of(edited)} is edited"

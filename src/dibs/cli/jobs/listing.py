@@ -131,15 +131,8 @@ def _group_row(group: Group) -> list[object]:
     status = "held" if job["held"] and group["status"] == "pending" else group["status"]
     each = job["num_processes"] * job["request"]["nodes"]
     gpus = f"{each} each" if each else None
-    return [
-        group["group_id"],
-        status,
-        group["name"],
-        gpus,
-        local_time(job["queued_at"]),
-        None,
-        note,
-    ]
+    submitted = local_time(job["queued_at"])
+    return [group["group_id"], status, group["name"], gpus, submitted, None, note]
 
 
 def _row(job: Job, above: Job | None) -> list[object]:

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, F, connect, examples, format_option, read_id, read_input
-from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.cli.common import TEXT, connect, examples, format_option, read_id, read_input, stacked
+from dibs.cli.output import line, local_time, print_json, print_result, print_table
 from dibs.model.errors import DibsError
 from dibs.model.text import plural
 
@@ -14,11 +14,9 @@ _MESSAGES = "/api/v1/notify/messages"
 _ALLOWED = "/api/v1/notify/allowed"
 
 _user_option = click.option("--user", type=TEXT, help="Someone else's. For admins.")
-
-
-def _whose_options(command: F) -> F:
-    everyone = click.option("--all", "everyone", is_flag=True, help="Everyone's. For admins.")
-    return _user_option(everyone(command))
+_whose_options = stacked(
+    _user_option, click.option("--all", "everyone", is_flag=True, help="Everyone's. For admins.")
+)
 
 
 @click.group()
@@ -48,12 +46,8 @@ def add(url: str, on: tuple[str, ...], user: str | None, as_json: bool) -> None:
     """Add a destination for all your jobs. With - for URL, it is read from standard input."""
     form = {"url": _read(url), "on": list(on), "user": user}
     added = connect().call("POST", _DESTINATIONS, form)
-    if as_json:
-        return print_json(added)
-    return line(
-        f"Added destination {added['id']}, {added['destination']}, for: {', '.join(added['on'])}. "
-        f"Try it: dibs notify test {added['id']}"
-    )
+    news = f"Added destination {added['id']}, {added['destination']}, for: {', '.join(added['on'])}"
+    print_result(added, as_json, f"{news}. Try it: dibs notify test {added['id']}")
 
 
 @notify.command("list")
@@ -79,7 +73,7 @@ def list_destinations(as_json: bool, **whose: Any) -> None:
 def remove(number: str, as_json: bool) -> None:
     """Remove a destination, and drop what was still to go there."""
     done = connect().call("DELETE", f"{_DESTINATIONS}/{_id(number, 'list')}")
-    return print_json(done) if as_json else line(f"Removed destination {number}.")
+    print_result(done, as_json, f"Removed destination {number}.")
 
 
 @notify.command()
@@ -153,9 +147,7 @@ def allow(pattern: str, as_json: bool) -> None:
       dibs notify allow mailto://smtp.example.org
     """
     entry = connect().call("POST", _ALLOWED, {"pattern": _read(pattern)})
-    if as_json:
-        return print_json(entry)
-    return line(f"Allowed {entry['pattern']}, as entry {entry['id']}.")
+    print_result(entry, as_json, f"Allowed {entry['pattern']}, as entry {entry['id']}.")
 
 
 @notify.command()
@@ -178,7 +170,7 @@ def allowed(as_json: bool) -> None:
 def disallow(number: str, as_json: bool) -> None:
     """Take an entry off the allow-list, also for messages that wait. For admins."""
     done = connect().call("DELETE", f"{_ALLOWED}/{_id(number, 'allowed')}")
-    return print_json(done) if as_json else line(f"Removed entry {number}.")
+    print_result(done, as_json, f"Removed entry {number}.")
 
 
 def _tell_count(verb: str, done: dict[str, int]) -> None:

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import click
 
-from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none
+from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none, stacked
 from dibs.cli.output import say
-from dibs.client.surroundings import in_image
+from dibs.client.surroundings import in_image, local_zone
 from dibs.model.errors import Invalid
 from dibs.model.options import OPTIONS, TARGETS, Option
 from dibs.model.text import os_to_wire, quote
@@ -54,14 +54,9 @@ def _flag(option: Option) -> Callable[[F], F]:
 
 def flags_of(wanted: Callable[[Option], bool]) -> Callable[[F], F]:
     """Returns a decorator that gives a command the flags of the wanted options."""
-
-    def add(command: F) -> F:
-        for option in reversed(OPTIONS.values()):
-            if option.help and wanted(option):
-                command = _flag(option)(command)
-        return command
-
-    return add
+    return stacked(
+        *(_flag(option) for option in OPTIONS.values() if option.help and wanted(option))
+    )
 
 
 job_options = flags_of(lambda option: option.offered != "groups")
@@ -88,8 +83,6 @@ def stated_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _zone() -> str:
-    from dibs.client.zone import local_zone
-
     if (zone := local_zone())[0] in "+-":
         say(f"your time zone has no name, so times count at {zone}; set TZ, as in TZ=Europe/Paris")
     return zone
@@ -160,18 +153,15 @@ def _refuse(name: str, cause: str, mark: str) -> NoReturn:
     )
 
 
-def sweep_options(command: F) -> F:
-    for option in (
-        group_options,
-        click.option("--array", metavar="0-99", type=TEXT, help="A job for each {index}."),
-        click.option(
-            "--sweep",
-            metavar="NAME=A,B,...",
-            type=TEXT,
-            multiple=True,
-            callback=_axes,
-            help="A job for each combination, with {NAME} filled in.",
-        ),
-    ):
-        command = option(command)
-    return command
+sweep_options = stacked(
+    click.option(
+        "--sweep",
+        metavar="NAME=A,B,...",
+        type=TEXT,
+        multiple=True,
+        callback=_axes,
+        help="A job for each combination, with {NAME} filled in.",
+    ),
+    click.option("--array", metavar="0-99", type=TEXT, help="A job for each {index}."),
+    group_options,
+)

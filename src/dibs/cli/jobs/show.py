@@ -42,22 +42,8 @@ def show(job: str, as_json: bool) -> None:
     print_fields(_fields(found))
     if found["attempts"]:
         line()
-        print_table(
-            ("ATTEMPT", "OUTCOME", "GPUS", "STARTED", "ENDED", "EXIT", "NODE"),
-            [
-                (
-                    attempt["number"],
-                    attempt["outcome"] or "running",
-                    ",".join(map(str, attempt["gpus"])) or None,
-                    local_time(attempt["started_at"]),
-                    local_time(attempt["ended_at"]),
-                    f"signal {attempt['signal']}" if attempt["signal"] else attempt["exit_code"],
-                    ",".join(attempt["nodes"]),
-                )
-                for attempt in found["attempts"]
-            ],
-            elastic=("NODE",),
-        )
+        headings = ("ATTEMPT", "OUTCOME", "GPUS", "STARTED", "ENDED", "EXIT", "NODE")
+        print_table(headings, list(map(_attempt_row, found["attempts"])), elastic=("NODE",))
     line()
     events = [(local_time(e["at"]), e["kind"], e["actor"], e["cause"]) for e in found["events"]]
     return print_table(("WHEN", "EVENT", "BY", "CAUSE"), events, wrapped="CAUSE")
@@ -81,9 +67,8 @@ def why(job: str, as_json: bool) -> None:
     else:
         if answer["reason"] == "held":
             answer["remedy"] = f"dibs release {groups.id_of(found)}"
-        print_wait(
-            f"{answer['job_id']} waits", answer["position"], answer, describe_forecast(answer)
-        )
+        forecast = describe_forecast(answer)
+        print_wait(f"{answer['job_id']} waits", answer["position"], answer, forecast)
 
 
 def at_position(position: int | None) -> str:
@@ -118,14 +103,24 @@ def describe_forecast(why: dict[str, Any]) -> str | None:
         return "It cannot start until that changes."
     if wait is None:
         return "When it will start is not known: no time limit or past run tells."
-    when = (
-        f"It should start in about {format_duration(wait)}" if wait >= 1 else "It should start soon"
-    )
+    when = "It should start " + (f"in about {format_duration(wait)}" if wait >= 1 else "soon")
     if after:
         ending = "reaches its time limit" if why["starts_after_time_limit"] else "ends"
         when += f", when {after} {ending}"
     by_limit_alone = why["forecast_basis"] == "time_limits" and after
     return when + ("." if by_limit_alone else _BASES[why["forecast_basis"]])
+
+
+def _attempt_row(attempt: dict[str, Any]) -> list[object]:
+    return [
+        attempt["number"],
+        attempt["outcome"] or "running",
+        ",".join(map(str, attempt["gpus"])) or None,
+        local_time(attempt["started_at"]),
+        local_time(attempt["ended_at"]),
+        f"signal {attempt['signal']}" if attempt["signal"] else attempt["exit_code"],
+        ",".join(attempt["nodes"]),
+    ]
 
 
 def _group_fields(group: Group) -> list[tuple[str, object]]:
@@ -151,6 +146,7 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
 
 def _fields(job: Job) -> list[tuple[str, object]]:
     waiting, ran = job["waiting"] or {}, job["duration_seconds"]
+    waits = f"{at_position(job['position'])}: {waiting['message']}" if waiting else ""
     expected, priority = job["estimated_wait_seconds"], job["effective_priority"]
     boost = (job["rank"] or 0) - priority
     gpus, files = listing(job["allocated_gpus"], most=16), listing(job["output_files"], most=16)
@@ -160,12 +156,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Job", job["job_id"]),
         ("Name", job["name"]),
         ("Status", shown_status(job)),
-        (
-            "Waits",
-            f"{at_position(job['position'])}: {waiting['message']}".lstrip(": ")
-            if waiting
-            else None,
-        ),
+        ("Waits", waits.lstrip(": ")),
         ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
         ("Cause", job["error_message"] or job["stop_cause"]),

@@ -135,8 +135,7 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     try:
         if interrupts:
             raise KeyboardInterrupt
-        for warning in reply["warnings"]:
-            say(warning)
+        say(*reply["warnings"])
         if reply["waiting"] is None and reply["status"] != "cancelled":
             say(_placed(reply))
         copy_out(follower.to_the_end(narrator), out)
@@ -214,9 +213,9 @@ def _submission(
     else:
         # The server's own config, whose relative paths start in the server's config_cwd.
         return body | {"config_name": os_to_wire(words[0])}
-    return (
-        body if "cwd" in body or in_image(body) else body | {"cwd": os_to_wire(working_directory())}
-    )
+    if "cwd" not in body and not in_image(body):
+        body["cwd"] = os_to_wire(working_directory())
+    return body
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:
@@ -295,14 +294,12 @@ def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> Non
     if reply["estimated_cost"]:
         whose = "Their" if reply["count"] > 1 else "Its"
         line(f"{whose} estimated cost is ${reply['estimated_cost']:,.2f}.")
-    for warning in reply["warnings"]:
-        say(warning)
+    say(*reply["warnings"])
 
 
 def _placed(reply: dict[str, Any]) -> str:
-    subject = (
-        "It would start now" if reply["dry_run"] else f"{reply['job_id']} is {reply['status']}"
-    )
+    state = f"{reply['job_id']} is {reply['status']}"
+    subject = "It would start now" if reply["dry_run"] else state
     nodes, gpus = reply["nodes"], reply["allocated_gpus"]
     where = [listing(list(dict.fromkeys(nodes)))] if nodes else []
     if gpus and len(nodes) <= 1:

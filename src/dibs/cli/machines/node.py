@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import TEXT, connect, examples, format_option, name_argument, named_path
-from dibs.cli.output import line, local_time, print_json, print_table, say
+from dibs.cli.output import line, local_time, print_json, print_result, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import listing
 
@@ -86,7 +86,7 @@ def resume(name: str, gpu: int | None, as_json: bool) -> None:
     done = connect().call("POST", named_path("/api/v1/nodes", name) + f"/gpus/{gpu}/resume")
     if done["fault"]:
         raise WrongState(f"GPU {gpu} of {name} stays out until this is mended: {done['fault']}")
-    return print_json(done) if as_json else line(f"GPU {gpu} of {name} takes jobs.")
+    return print_result(done, as_json, f"GPU {gpu} of {name} takes jobs.")
 
 
 @node.command()
@@ -131,14 +131,8 @@ def _row(each: dict[str, Any]) -> list[object]:
         each["place"] != "kubernetes" and labels,
     ]
     free = f"{sum(d['available'] for d in devices)} of {len(devices)}" if devices else None
-    return [
-        each["name"],
-        each["place"],
-        each["status"],
-        free,
-        each["running_jobs"],
-        "; ".join(str(note) for note in notes if note),
-    ]
+    remarks = "; ".join(str(note) for note in notes if note)
+    return [each["name"], each["place"], each["status"], free, each["running_jobs"], remarks]
 
 
 def _print_command(made: dict[str, Any], as_json: bool) -> None:
@@ -147,10 +141,9 @@ def _print_command(made: dict[str, Any], as_json: bool) -> None:
     else:
         say(f"run this on {made['name']}, with --shared-fs if it sees the same files")
         print(made["connection_command"])
-    for warning in made["warnings"]:
-        say(warning)
+    say(*made["warnings"])
 
 
 def _change(method: str, path: str, query: dict[str, object], as_json: bool) -> None:
     done = connect().call(method, path, query=query)
-    return print_json(done) if as_json else line(f"{done['name']} is {done['status']}.")
+    print_result(done, as_json, f"{done['name']} is {done['status']}.")

@@ -9,10 +9,17 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import DURATION, F, connect, examples, format_option, log_format_option
+from dibs.cli.common import (
+    DURATION,
+    connect,
+    examples,
+    format_option,
+    log_format_option,
+    stacked,
+)
 from dibs.cli.machines.server_options import defer_to, take_over_options, unsaved_options
 from dibs.cli.machines.systemd_unit import systemd_unit
-from dibs.cli.output import line, print_fields, print_json, say
+from dibs.cli.output import line, print_fields, print_json, print_result, say
 from dibs.client.background import start_server, stop_server
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import personal_endpoint
@@ -22,7 +29,7 @@ from dibs.model.db_url import is_postgres
 from dibs.model.errors import DibsError, Invalid, Standby
 from dibs.model.text import listing, plural
 
-_OPTIONS = [
+_server_options = stacked(
     click.option("--host", help="Beyond loopback only once there are users.  [default: 127.0.0.1]"),
     click.option("--port", type=click.IntRange(0, 65535), help="0 takes any.  [default: 8000]"),
     click.option(
@@ -71,15 +78,9 @@ _OPTIONS = [
     ),
     click.option("--public-url", metavar="URL", help="Where workers and webhooks can reach it."),
     click.option("--cloud-timeout", type=DURATION, help="For a call to Replicate.  [default: 20s]"),
-]
+)
 
 _source_option = click.option("--db", metavar="PATH", help="The file.  [default: the server's]")
-
-
-def _server_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 @click.group()
@@ -142,20 +143,18 @@ def _start(home: Home, as_json: bool, flags: dict[str, Any]) -> None:
     started = start_server(home, arguments, os.environ | ({"DIBS_DB": url} if url else {}), say)
     info = _describe(Connection([personal_endpoint(home)], say, may_start=False))
     note = read_server_lock(home.server_lock)[1]
-    running = note.get("flags", {}) | (
-        {"db": note.get("variables", {}).get("DIBS_DB")} if url else {}
-    )
+    running = note.get("flags", {})
+    if url:
+        running["db"] = note.get("variables", {}).get("DIBS_DB")
     if not started and any(v is not None and running.get(k) != v for k, v in flags.items()):
         raise DibsError(
             f"a server with other options is already running (pid {info['pid']}); "
             "`dibs server restart` takes the same options, and leaves jobs running"
         )
-    if as_json:
-        print_json({"running": True} | info)
-    else:
-        state = "started" if started else "was already running"
-        role = " as a standby" if info["standby"] else ""
-        line(f"The server {state}{role} at {info['url']} (pid {info['pid']}).")
+    state = "started" if started else "was already running"
+    role = " as a standby" if info["standby"] else ""
+    news = f"The server {state}{role} at {info['url']} (pid {info['pid']})."
+    print_result({"running": True} | info, as_json, news)
 
 
 @server.command()
@@ -194,14 +193,9 @@ def stop(as_json: bool) -> None:
         managing.control("stop")  # systemd may be about to start it again
     elif pid is None and (other := connect(may_start=False).endpoint).home is None:
         say(f"your commands use {other.url}, which only the account that runs it can stop")
-    if as_json:
-        print_json({"stopped": pid is not None, "pid": pid})
-    else:
-        line(
-            f"Stopped the server (pid {pid}). Running jobs go on."
-            if pid
-            else "No server of yours runs."
-        )
+    news = f"Stopped the server (pid {pid}). Running jobs go on."
+    result = {"stopped": pid is not None, "pid": pid}
+    print_result(result, as_json, news if pid else "No server of yours runs.")
 
 
 @server.command()
@@ -263,10 +257,8 @@ def backup(file: str, db: str | None, force: bool, as_json: bool) -> None:
     from dibs.server.storage.db_copy import back_up
 
     made = back_up(_database_of(find_home(), db), file, force)
-    if as_json:
-        print_json(made)
-    else:
-        line(f"Copied {made['database']} to {made['file']}. It holds the jobs' environments.")
+    news = f"Copied {made['database']} to {made['file']}. It holds the jobs' environments."
+    print_result(made, as_json, news)
 
 
 @server.command("copy-db")

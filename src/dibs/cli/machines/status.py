@@ -61,9 +61,8 @@ def status(as_json: bool) -> None:
         print_table(headings, rows, elastic=("HOLDER", "MODEL", "USE"))
         for fault in describe_faults(local["devices"]):  # the table may have cut them short
             line(fault)
-    if others := [
-        node for node in connection.get("/api/v1/nodes")["nodes"] if node["place"] != "local"
-    ]:
+    nodes = connection.get("/api/v1/nodes")["nodes"]
+    if others := [node for node in nodes if node["place"] != "local"]:
         line()
         print_nodes(others[:_MOST_NODES])
         if len(others) > _MOST_NODES:

@@ -103,18 +103,14 @@ def worker(unit: bool, **flags: Any) -> None:
     lasting = {"worker_token": None, "token_file": token_file, "workdir": options.workdir}
     lasting["ca_cert"] = options.servers[0].ca_cert
     home = os.path.dirname(os.path.dirname(options.home.path))
-    return print(
-        systemd_unit("worker", _as_arguments(flags | lasting), {"DIBS_HOME": home}), end=""
-    )
+    arguments = _as_arguments(flags | lasting)
+    return print(systemd_unit("worker", arguments, {"DIBS_HOME": home}), end="")
 
 
 def _start_over_without(token: str) -> None:
     """Execs again with the token in the environment, since anyone can read the arguments."""
-    words = [
-        word
-        for word in sys.orig_argv
-        if word not in ("--worker-token", token, f"--worker-token={token}")
-    ]
+    secret = ("--worker-token", token, f"--worker-token={token}")
+    words = [word for word in sys.orig_argv if word not in secret]
     os.execve(sys.executable, words, os.environ | {_TOKEN_VARIABLE: token})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import ROLE, TEXT, connect, examples, format_option, named_path
-from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.cli.output import line, local_time, print_json, print_result, print_table
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.model.size_limits import MAX_PAGE_ROWS
@@ -144,7 +144,7 @@ def add_rule(as_json: bool, **form: Any) -> None:
 def delete_rule(number: int, as_json: bool) -> None:
     """Delete a rule. Jobs that it has blocked still need an answer."""
     deleted = connect().call("DELETE", f"{_RULES}/{number}")
-    return print_json(deleted) if as_json else line(f"Deleted rule {number}, {deleted['name']}.")
+    print_result(deleted, as_json, f"Deleted rule {number}, {deleted['name']}.")
 
 
 def _answer(given: str, verb: str, reason: str | None, as_json: bool) -> None:
@@ -173,11 +173,9 @@ def _path(connection: Connection, given: str, verb: str) -> str:
 
 def _requests(connection: Connection, status: str | None, page_size: int) -> Iterator[Request]:
     for offset in count(0, page_size):
-        page = connection.get(_APPROVALS, status=status, limit=page_size, offset=offset)[
-            "approvals"
-        ]
-        yield from page
-        if len(page) < page_size:
+        page = connection.get(_APPROVALS, status=status, limit=page_size, offset=offset)
+        yield from page["approvals"]
+        if len(page["approvals"]) < page_size:
             return
 
 
@@ -223,9 +221,8 @@ def _print_rules(found: list[dict[str, Any]]) -> None:
     def scope(rule: dict[str, Any]) -> str:
         only = [f"only {rule[k]}" for k in ("applies_to_provider", "applies_to_level") if rule[k]]
         exempt = [f"not {level}" for level in rule["exempt_levels"]]
-        return (
-            ", ".join([*only, *exempt]) or "all jobs" if rule["is_active"] else "nothing: it is off"
-        )
+        applies_to = ", ".join([*only, *exempt]) or "all jobs"
+        return applies_to if rule["is_active"] else "nothing: it is off"
 
     keys = ("id", "name", "condition", "threshold", "priority", "required_approver_level")
     rows = [[*(rule[key] for key in keys), scope(rule)] for rule in found]

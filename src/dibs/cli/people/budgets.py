@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import TEXT, confirm, connect, examples, force_option, format_option
-from dibs.cli.output import line, local_time, print_json, print_table, say
+from dibs.cli.output import line, local_time, print_json, print_result, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import printable, quote
 
@@ -62,8 +62,7 @@ def set_budget(as_json: bool, force: bool, **form: Any) -> None:
         made = connection.call("POST", _BUDGETS, form)
     if made["replaces"]:
         say(f"this replaces {made['replaces']}")
-    for warning in made["warnings"]:
-        say(warning)
+    say(*made["warnings"])
     return print_json(made) if as_json else _print([made])
 
 
@@ -85,7 +84,7 @@ def list_budgets(as_json: bool) -> None:
 def delete_budget(number: int, as_json: bool) -> None:
     """Delete a budget."""
     done = connect().call("DELETE", f"{_BUDGETS}/{number}")
-    return print_json(done) if as_json else line(f"Deleted budget {number}.")
+    print_result(done, as_json, f"Deleted budget {number}.")
 
 
 def _print(found: list[dict[str, Any]]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import F, connect, examples, format_option, has_terminal
-from dibs.cli.output import line, print_fields, print_json, say
+from dibs.cli.common import connect, examples, format_option, has_terminal, stacked
+from dibs.cli.output import line, print_fields, print_json, print_result, say
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import (
     Endpoint,
@@ -23,22 +23,21 @@ from dibs.client.login import Login, forget_login, write_login
 from dibs.model.errors import Invalid
 from dibs.model.fingerprints import parse_fingerprints
 
-
-def trust_options(command: F) -> F:
-    """Adds the options that the lines for signing in and for joining may carry."""
-    fingerprint = click.option(
+# The options that the lines for signing in and for joining may carry.
+trust_options = stacked(
+    click.option(
         "--fingerprint",
         metavar="SHA256,...",
         envvar="DIBS_FINGERPRINT",
         help="Trust only the certificates that have these.",
-    )
-    plain_http = click.option(
+    ),
+    click.option(
         "--plain-http",
         is_flag=True,
         envvar="DIBS_PLAIN_HTTP",
         help="Accept an http:// URL beyond this machine, unencrypted.",
-    )
-    return fingerprint(plain_http(command))
+    ),
+)
 
 
 @click.command()
@@ -80,10 +79,8 @@ def login(
     path = write_login(Login(url.strip(), secret, ca_cert, pins, plain_http))
     if os.environ.get("DIBS_URL", url) != url:
         say("DIBS_URL names another server, and wins for as long as it is set")
-    if as_json:
-        print_json(me)
-    else:
-        line(f"Signed in to {url} as {_describe(me)}. The token is kept in {path}.")
+    news = f"Signed in to {url} as {_describe(me)}. The token is kept in {path}."
+    print_result(me, as_json, news)
 
 
 @click.command()
@@ -106,8 +103,9 @@ def whoami(as_json: bool) -> None:
         ("User", _describe(me)),
         ("Unix account", me["unix_user"]),
         ("Priority", me["priority"]),
+        ("Server", connection.endpoint.url),
     ]
-    return print_fields([*fields, ("Server", connection.endpoint.url)])
+    return print_fields(fields)
 
 
 def _settle_pins(url: str, endpoints: list[Endpoint]) -> tuple[str, ...]:

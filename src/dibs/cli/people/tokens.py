@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import SENT_DURATION, TEXT, connect, examples, format_option, read_id
-from dibs.cli.output import line, local_time, print_json, print_table, say
+from dibs.cli.output import line, local_time, print_json, print_result, print_table, say
 
 _TOKENS = "/api/v1/tokens"
 
@@ -30,8 +30,7 @@ def token() -> None:
 def create(whose: str | None, user: str | None, as_json: bool, **form: Any) -> None:
     """Make a token, and show it this once."""
     made = connect().call("POST", _TOKENS, form | {"user": whose or user})
-    for warning in made["warnings"]:
-        say(warning)
+    say(*made["warnings"])
     if as_json:
         return print_json(made)
     until = f", good until {local_time(made['expires_at'])}" if made["expires_at"] else ""
@@ -53,20 +52,8 @@ def list_tokens(whose: str | None, user: str | None, as_json: bool) -> None:
         return print_json(tokens)
     if not tokens:
         return line("No tokens yet. Try: dibs token create")
-    rows = [
-        (
-            t["id"],
-            t["user"],
-            t["name"],
-            _state(t),
-            local_time(t["created_at"]),
-            local_time(t["expires_at"]),
-        )
-        for t in tokens
-    ]
-    return print_table(
-        ("ID", "USER", "NAME", "STATE", "CREATED", "EXPIRES"), rows, elastic=("NAME",)
-    )
+    headings = ("ID", "USER", "NAME", "STATE", "CREATED", "EXPIRES")
+    return print_table(headings, [_row(each) for each in tokens], elastic=("NAME",))
 
 
 @token.command()
@@ -77,9 +64,11 @@ def revoke(number: str, as_json: bool) -> None:
     """End a token, and the browser sessions that were opened with it."""
     read_id(number, "give the token's ID, which `dibs token list` shows")
     revoked = connect().call("DELETE", f"{_TOKENS}/{number}")
-    return print_json(revoked) if as_json else line(f"Revoked token {number} of {revoked['user']}.")
+    print_result(revoked, as_json, f"Revoked token {number} of {revoked['user']}.")
 
 
-def _state(each: dict[str, Any]) -> str:
+def _row(each: dict[str, Any]) -> list[object]:
     expired = each["expires_at"] and datetime.fromisoformat(each["expires_at"]) < datetime.now(UTC)
-    return "revoked" if each["revoked_at"] else "expired" if expired else "valid"
+    state = "revoked" if each["revoked_at"] else "expired" if expired else "valid"
+    created, expires = local_time(each["created_at"]), local_time(each["expires_at"])
+    return [each["id"], each["user"], each["name"], state, created, expires]

@@ -84,9 +84,8 @@ def audit(as_json: bool, **query: Any) -> None:
     if as_json:
         return print_json(entries)
     if not entries:
-        return line(
-            "No entries match." if query["action"] or query["actor"] else "Nothing is on record."
-        )
+        is_filtered = query["action"] or query["actor"]
+        return line("No entries match." if is_filtered else "Nothing is on record.")
     rows = [
         (local_time(e["at"]), e["actor"], e["action"], e["target"], e["detail"]) for e in entries
     ]

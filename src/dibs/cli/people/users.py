@@ -14,7 +14,7 @@ from dibs.cli.common import (
     named_path,
     or_none,
 )
-from dibs.cli.output import line, print_json, print_table, say
+from dibs.cli.output import line, print_json, print_result, print_table, say
 
 _USERS, _TEAMS = "/api/v1/users", "/api/v1/teams"
 
@@ -44,8 +44,7 @@ def add_user(as_json: bool, **form: Any) -> None:
         line(added["token"])
         if login := added["login_command"]:
             say(f"on another machine, they sign in with: {login}")
-    for warning in added["warnings"]:
-        say(warning)
+    say(*added["warnings"])
 
 
 @user.command("list")
@@ -136,7 +135,7 @@ def list_teams(as_json: bool) -> None:
 def delete_team(name: str, as_json: bool) -> None:
     """Delete a team that has no members."""
     done = connect().call("DELETE", named_path(_TEAMS, name))
-    return print_json(done) if as_json else line(f"Deleted the team {name}.")
+    print_result(done, as_json, f"Deleted the team {name}.")
 
 
 def _change(name: str, change: dict[str, Any], as_json: bool) -> None:
@@ -145,8 +144,7 @@ def _change(name: str, change: dict[str, Any], as_json: bool) -> None:
         print_json(changed)
     else:
         _print_users([changed])
-    for warning in changed["warnings"]:
-        say(warning)
+    say(*changed["warnings"])
 
 
 def _print_users(users: list[dict[str, Any]]) -> None:

@@ -42,8 +42,7 @@ def set_limits(group_json: bool, assignments: tuple[str, ...], as_json: bool) ->
         values[name.replace("-", "_")] = None if value.lower() in ("none", "null") else value
     settings = connect().call("PATCH", "/api/v1/settings", values)
     for name in _DURATIONS.intersection(values):
-        for warning in unit_warnings(name, values[name]):
-            say(warning)
+        say(*unit_warnings(name, values[name]))
     _print(settings, list(values), as_json or group_json)
 
 
@@ -77,8 +76,5 @@ def _shown(name: str, value: Any) -> str:
         return str(value).lower()
     if name in _CLOUD_CAPS:
         return f"{value} (cloud jobs only)"
-    return (
-        format_duration(value)
-        if name.endswith(("time_limit", "half_life", "grace"))
-        else str(value)
-    )
+    is_duration = name.endswith(("time_limit", "half_life", "grace"))
+    return format_duration(value) if is_duration else str(value)

@@ -58,6 +58,5 @@ def print_plan(report: dict[str, Any], moves_only: bool) -> None:
         for resource in queue["ceiling"]
         if queue["allocated"][resource] or queue["deserved"][resource]
     ]
-    print_table(
-        ("QUEUE", "RESOURCE", *map(str.upper, _NUMBERS), "SHARE"), numbers, elastic=("QUEUE",)
-    )
+    headings = ("QUEUE", "RESOURCE", *map(str.upper, _NUMBERS), "SHARE")
+    print_table(headings, numbers, elastic=("QUEUE",))

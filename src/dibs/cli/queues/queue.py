@@ -18,7 +18,7 @@ from dibs.cli.common import (
     read_input,
 )
 from dibs.cli.jobs.logs_wait import copy_out
-from dibs.cli.output import line, print_fields, print_json, print_table, say
+from dibs.cli.output import line, print_fields, print_json, print_result, print_table, say
 from dibs.cli.queues.plan import print_plan
 from dibs.cli.queues.table import print_queue_numbers, print_tree
 from dibs.client.connection import percent_encode
@@ -160,7 +160,7 @@ def close(name: str, as_json: bool) -> None:
 def delete(name: str, as_json: bool) -> None:
     """Delete a queue that has no children and no unfinished jobs."""
     reply = connect().call("DELETE", _path(name))
-    return print_json(reply) if as_json else line(f"Queue {name} is deleted.")
+    print_result(reply, as_json, f"Queue {name} is deleted.")
 
 
 def _path(name: str) -> str:
@@ -184,8 +184,6 @@ def _apply(body: dict[str, Any], as_json: bool) -> None:
 
 
 def _report_state(found: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        return print_json(found)
     left = plural(found["running_jobs"] + found["pending_jobs"], "job")
     draining = f", with {left} left" if found["state"] == "Closing" else ""
-    return line(f"Queue {found['name']} is {found['state']}{draining}.")
+    print_result(found, as_json, f"Queue {found['name']} is {found['state']}{draining}.")

@@ -110,8 +110,7 @@ def replay(
     hidden = not sys.stderr.isatty()
     with click.progressbar(length=jobs, label="Replaying", file=sys.stderr, hidden=hidden) as bar:
         study.run(every, bar.update)
-    for note in study.notes:
-        say(note)
+    say(*study.notes)
     if attempts:
         with _created(attempts) as file:
             study.write_attempts(file)

@@ -100,9 +100,8 @@ def _more(panel: Panel, seen: int, width: int | None) -> list[str]:
 
 
 def _height(panel: Panel) -> int:
-    lines = sum(map(_lines_in, [panel.heading, *panel.rows])) + bool(
-        panel.left_after(len(panel.rows))
-    )
+    more_follow = bool(panel.left_after(len(panel.rows)))
+    lines = sum(map(_lines_in, [panel.heading, *panel.rows])) + more_follow
     return 1 + lines if panel.rows else 0
 
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict  # noqa: F401 (_KEYWOR
 
 from dibs.client.sdk.handle import Handle
 from dibs.client.sdk.sending import tell
-from dibs.client.surroundings import in_image, surroundings
-from dibs.client.zone import local_zone
+from dibs.client.surroundings import in_image, local_zone, surroundings
 from dibs.model.errors import Invalid
 from dibs.model.options import OPTIONS
 from dibs.model.text import did_you_mean, os_to_wire, quote

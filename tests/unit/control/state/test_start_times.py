@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from dibs.client.zone import local_zone
+from dibs.client.surroundings import local_zone
 from dibs.model.errors import Invalid
 from dibs.model.start_times import read_moment, read_window
 from tests.support.rig import Rig
