@@ -38,7 +38,7 @@ def seen(monkeypatch, sight):
     monkeypatch.setattr(jobs, "_fields", lambda _call, _job: fields)
     call = SimpleNamespace(
         user=None,
-        queries=SimpleNamespace(sight=lambda _user, _job: sight),
+        queries=SimpleNamespace(job_access=lambda _user, _job: sight),
         redactor=SimpleNamespace(visible=lambda ids: ids),
     )
     job = SimpleNamespace(spec=JobSpec(command=("x",), cwd="/"))
