@@ -61,12 +61,10 @@ def for_cloud(
     refuse_unhonoured(Target.CLOUD, spec, options)
     if spec.replicas > 1:
         raise Invalid("a cloud job runs on one machine; hardware_profile chooses its size")
-    if spec.time_limit and not (
-        SHORTEST_DEADLINE_SECONDS <= spec.time_limit <= LONGEST_DEADLINE_SECONDS
-    ):
+    least, most = SHORTEST_DEADLINE_SECONDS, LONGEST_DEADLINE_SECONDS
+    if spec.time_limit and not least <= spec.time_limit <= most:
         raise Invalid(
-            f"a cloud job's time limit must be at least {SHORTEST_DEADLINE_SECONDS}s, and at most "
-            f"{LONGEST_DEADLINE_SECONDS // 3600}h"
+            f"a cloud job's time limit must be at least {least}s, and at most {most // 3600}h"
         )
     profile = options.hardware_profile or (spec.cloud.profile if spec.cloud else DEFAULT_PROFILE)
     card, gpus = split_profile(profile := profile.strip().lower())
@@ -79,9 +77,8 @@ def for_cloud(
     if config.command:
         warnings.append("the config's command is not run in the cloud, which has its own trainer")
     machine = CloudProfile(profile, gpus, getattr(settings, f"{card}_usd_per_gpu_second"))
-    return replace(
-        spec, cloud=machine, request=Request(gpus=gpus, target=Target.CLOUD, portable=True)
-    ), warnings
+    request = Request(gpus=gpus, target=Target.CLOUD, portable=True)
+    return replace(spec, cloud=machine, request=request), warnings
 
 
 def time_limit_warnings(spec: JobSpec) -> list[str]:
@@ -161,9 +158,8 @@ def _document(config: TrainingConfig, key: str, payload: Payload, kind: type) ->
         source = quote(path)
         document = read_json(text.removeprefix("\ufeff"), source)
     if not (document is None or isinstance(document, kind)):
-        raise Invalid(
-            f"{source} must hold a JSON {'list of datasets' if kind is list else 'object'}"
-        )
+        wanted = "list of datasets" if kind is list else "object"
+        raise Invalid(f"{source} must hold a JSON {wanted}")
     return document
 
 

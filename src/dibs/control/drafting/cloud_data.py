@@ -38,7 +38,6 @@ _FILE_KEYS = re.compile(
 # Keys whose text is either a path, or a name that the trainer's machine can look up.
 _PATH_KEYS = re.compile(r".+_(name_or_path|lora_path|adapter_path|script)")
 
-Dataset = dict[str, Any]
 _REPOSITORY = re.compile(r"((https?://)?huggingface\.co/)?(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 # The trainer's other providers need packages that the predictor's image does not install.
 _S3_PROVIDERS = ("s3", "s3-compatible", "backblaze_b2", "b2")
@@ -51,6 +50,8 @@ _S3_KEYS = {
 # The trainer publishes after a validation, and at its end only if this variable is set. The
 # predictor has no input for variables, so `accelerate launch` starts the trainer through `env`.
 _PUBLISH_AT_END = "--no_python env SIMPLETUNER_PUBLISH_FINAL_ARTIFACTS=true python"
+
+Dataset = dict[str, Any]
 
 
 def check(training: TrainingInputs) -> None:
@@ -97,11 +98,8 @@ def check_addresses(training: TrainingInputs) -> None:
 
 def warnings(training: TrainingInputs) -> Iterator[str]:
     for dataset in _enabled_datasets(training):
-        if (
-            dataset.get("type") == "aws"
-            and dataset.get("aws_data_prefix")
-            and not _is_cache(dataset)
-        ):
+        has_prefix = dataset.get("type") == "aws" and dataset.get("aws_data_prefix")
+        if has_prefix and not _is_cache(dataset):
             yield (
                 f"{_name_of(dataset)} has an aws_data_prefix, and SimpleTuner "
                 "4.10.1 fails on images under one; Replicate's version may too"
@@ -249,9 +247,7 @@ def _buckets(stated: object) -> list[dict[str, Any]]:
                 f"publishing_config has the provider {quote(provider)}, and in the cloud it must "
                 f"be one of {', '.join(_S3_PROVIDERS)}"
             )
-        missing = [
-            key for key, alias in _S3_KEYS.items() if not (bucket.get(key) or bucket.get(alias))
-        ]
+        missing = [k for k, alias in _S3_KEYS.items() if not (bucket.get(k) or bucket.get(alias))]
         if missing:
             raise Rejected(
                 f"publishing_config needs {listing(missing)}; a value such as "

@@ -33,8 +33,7 @@ _HARMLESS_NAME = re.compile(
 _NAME_OF_A_PATH = re.compile(r"(credentials|file|path|dir)$")
 _STANDS_FOR_ANOTHER = r"\{env:[^{}]+\}|\{\w+\}|\$\w+|\$\{\w+(:?-)?\}"
 _HARMLESS_VALUE = re.compile(
-    rf"(bearer )?({_STANDS_FOR_ANOTHER})|true|false|none|null|\[\]|[0-9]{{0,4}}",
-    re.IGNORECASE,
+    rf"(bearer )?({_STANDS_FOR_ANOTHER})|true|false|none|null|\[\]|[0-9]{{0,4}}", re.IGNORECASE
 )
 # Any kind of quote, also escaped inside a string, and also around the first item of a list.
 _OPENING = r"""(?:\[\s*+)?(?:"{3}\s*+|'{3}\s*+|\\*+["'])"""
@@ -91,7 +90,7 @@ class ConfigFolder:
         _, snapshot = self.snapshot(name, self.root, None)
         variables = read_variables(snapshot.get(configs.ENV_FILE, ""), None, configs.ENV_FILE)
         config = configs.TrainingConfig.of(snapshot, variables, f"the config {quote(name)}")
-        shown: dict[str, Any] = masked(config.values)
+        shown: dict[str, Any] = _masked(config.values)
         return shown
 
     def _read(self, path: str) -> str | None:
@@ -108,7 +107,7 @@ class ConfigFolder:
 
     def _shareable(self, text: str, path: str, file: os.stat_result) -> str:
         """Returns the text, unless it holds someone else's secret, which a job could print."""
-        if self._guest and not self._guest.owns(file) and (secret := find_secret(text)):
+        if self._guest and not self._guest.owns(file) and (secret := _find_secret(text)):
             raise Rejected(
                 f"{quote(os.path.relpath(path, self.root))} holds a secret ({secret}), so only "
                 "that file's owner may submit the config; to share it, have the secret come from "
@@ -134,7 +133,7 @@ def site_variables(
         return variables, []
     # Read without the submitter's variables, since a secret that comes from those is theirs.
     own = read_variables(text, None, path)
-    secrets = secrets_among(own)
+    secrets = {text for name, text in own.items() if _is_secret(name, text) or _find_secret(text)}
     withheld = [
         name
         for name, value in variables.items()
@@ -175,7 +174,7 @@ def _read_if(
     return None
 
 
-def find_secret(text: str) -> str | None:
+def _find_secret(text: str) -> str | None:
     """Returns what to call the first secret in a file, or None if it has none.
 
     It searches the text and not the values, since a job is given the comments too.
@@ -188,22 +187,15 @@ def find_secret(text: str) -> str | None:
     return "a token or a password" if _SECRET_VALUE.search(text) else None
 
 
-def secrets_among(variables: Mapping[str, str]) -> set[str]:
-    """Returns those of the variables' values that are secrets."""
-    return {
-        value for name, value in variables.items() if _is_secret(name, value) or find_secret(value)
-    }
-
-
-def masked(value: Any, name: str = "") -> Any:
+def _masked(value: Any, name: str = "") -> Any:
     """Returns a config's values with `***` in place of each secret."""
     if isinstance(value, dict):
-        return {key: masked(item, key) for key, item in value.items()}
+        return {key: _masked(item, key) for key, item in value.items()}
     if isinstance(value, list):
         # In a command, the word before a value names it.
         names = [name, *(w if str(w).startswith("--") else name for w in value)]
-        return [masked(item, before) for item, before in zip(value, names, strict=False)]
-    if isinstance(value, str) and (_is_secret(name, value) or find_secret(value)):
+        return [_masked(item, before) for item, before in zip(value, names, strict=False)]
+    if isinstance(value, str) and (_is_secret(name, value) or _find_secret(value)):
         return "***"
     return value
 

@@ -81,8 +81,8 @@ def _apply_resources(
 
 def _apply_gpus(request: Request, options: JobOptions) -> Request:
     if options.gpus is not None:
-        match = re.fullmatch(r"(?:([^:]*[a-z0-9][^:]*):)?([0-9]{1,6})", _short(options.gpus))
-        if not match:
+        text = check_name("gpus", str(options.gpus)).strip().lower()
+        if not (match := re.fullmatch(r"(?:([^:]*[a-z0-9][^:]*):)?([0-9]{1,6})", text)):
             raise Invalid(f"gpus: {quote(options.gpus)} is not a count like 2, or like a100:2")
         request = replace(_with_count(request, int(match[2]), match[1]), gpu_vendor=None)
     if options.devices is not None:
@@ -101,10 +101,6 @@ def _apply_gpus(request: Request, options: JobOptions) -> Request:
                 raise Invalid("the job asks for no GPUs; add --gpus 1")
         request = replace(request, gpu_memory=size or None)
     return request
-
-
-def _short(gpus: int | str) -> str:
-    return check_name("gpus", str(gpus)).strip().lower()
 
 
 def _with_count(request: Request, count: int, model: str | None) -> Request:

@@ -103,10 +103,8 @@ def draft_submission(submission: Submission, context: Context) -> JobDraft:
 
 def _draft_program(submission: Submission, context: Context) -> JobDraft:
     line = submission.shell if isinstance(submission.shell, str) else None
-    given = [
-        value for value in (submission.command, line, submission.config_name) if value is not None
-    ]
-    if len(given) != 1:
+    programs = submission.command, line, submission.config_name
+    if sum(program is not None for program in programs) != 1:
         raise Malformed("give exactly one of command, shell and config_name")
     if submission.config_name is not None:
         return _draft_config(submission, submission.config_name, context)
@@ -126,9 +124,8 @@ def _draft_program(submission: Submission, context: Context) -> JobDraft:
         queue=context.queue,
         shell=submission.shell is not False,
     )
-    return replace(
-        _apply(spec, Payload(), submission, context), gpus_unstated=submission.gpus is None
-    )
+    draft = _apply(spec, Payload(), submission, context)
+    return replace(draft, gpus_unstated=submission.gpus is None)
 
 
 def draft_retry(
@@ -235,9 +232,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     if options.inherited_env is not None:
         inherited = _check_env("inherited_env", options.inherited_env)
         withheld = _OWN_SECRETS.difference(spec.pass_env)
-        payload = replace(
-            payload, inherited_env={k: v for k, v in inherited.items() if k not in withheld}
-        )
+        kept = {name: value for name, value in inherited.items() if name not in withheld}
+        payload = replace(payload, inherited_env=kept)
     payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
     payload = replace(payload, **_copied("payload", options))
     if options.notify is not None:

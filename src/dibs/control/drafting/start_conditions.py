@@ -31,13 +31,10 @@ def apply_conditions(
         spec = replace(spec, after=tuple(dict.fromkeys(after)))
     if (at := options.at) is not None:
         with naming("at"):
-            spec = replace(
-                spec,
-                not_before=read_moment(at, options.timezone, now) if at not in _LIFTS else None,
-            )
+            moment = None if at in _LIFTS else read_moment(at, options.timezone, now)
+        spec = replace(spec, not_before=moment)
     if (window := options.window) is not None:
         with naming("window"):
-            spec = replace(
-                spec, window=read_window(window, options.timezone) if window not in _LIFTS else None
-            )
+            hours = None if window in _LIFTS else read_window(window, options.timezone)
+        spec = replace(spec, window=hours)
     return spec

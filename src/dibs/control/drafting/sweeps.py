@@ -22,6 +22,7 @@ from dibs.model.units import format_size
 
 _INDEX = "index"
 _LIKE_INDEX = frozenset({"i", "id", "idx", "INDEX", "Index", "array", "DIBS_INDEX"})
+_INDEX_RANGE = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
 _MOST_BYTES = 256 * 2**20
 _LONGEST_VALUE = 4096
 _MOST_AXES = 64
@@ -39,19 +40,15 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
     config = payload.config_files.get(CONFIG_FILE, "")
     texts = [*_own_words(spec), *payload.env.values(), *payload.config_env.values()]
     # A config that is only variables has them filled in as each job starts.
-    in_config = bool(config) and not axes.keys().isdisjoint(
-        placeholders.names_in([config, *payload.config_env.values()])
-    )
+    named_in_config = placeholders.names_in([config, *payload.config_env.values()])
+    in_config = bool(config) and not axes.keys().isdisjoint(named_in_config)
     if in_config:
         texts.append(config)
     _check_use(submission, placeholders.names_in(texts))
     _check_size(axes, size, texts, len(template.payload) * in_config)
 
-    warnings = [
-        *_placeholder_warnings(axes, texts, payload),
-        *_check_output_dir(spec, payload, axes),
-    ]
-    template = replace(template, warnings=(*template.warnings, *warnings))
+    warnings = (*template.warnings, *_placeholder_warnings(axes, texts, payload))
+    template = replace(template, warnings=(*warnings, *_check_output_dir(spec, payload, axes)))
     drafts, title, trials = [], spec.title, launch_checks.SweepTrials(spec, payload)
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
@@ -147,10 +144,7 @@ def _most_at_once(submission: Submission) -> int | None:
 def _indices(text: str) -> list[str]:
     ranges = []
     for part in text.split(","):
-        found = re.fullmatch(
-            r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?", part.strip()
-        )
-        if not found:
+        if not (found := _INDEX_RANGE.fullmatch(part.strip())):
             raise Invalid(f"array: {quote(text)} is not like 0-99, 1,5,10-12 or 0-99:10")
         ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)))
         if not ranges[-1]:

@@ -79,9 +79,8 @@ def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: Attemp
         state.changes.changed_jobs[job.number] = job
         state.reschedule(job)
         return
-    state.cancel_pause.stopped(
-        job.user_id, job.id, state.now(), state.settings.cancel_settle_seconds
-    )
+    settle_seconds = state.settings.cancel_settle_seconds
+    state.cancel_pause.stopped(job.user_id, job.id, state.now(), settle_seconds)
     attempt.ended_at = max(state.clock.wall(), attempt.started_at)
     attempt.remote = attempt.remote and billed_so_far(attempt.remote, attempt.ended_at)
     if attempt.stopping is Outcome.CANCELLED:
@@ -115,18 +114,12 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
     if len(attempt.parts) > 1 and attempt.outcome in (*FAILURES, Outcome.LOST):
         attempt.detail = f"rank {report.ref.rank} on {report.ref.node}: {attempt.detail}"
     state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))
-    if (
-        report.ending is Ending.UNKNOWN
-        and job.spec.cloud
-        and attempt.remote
-        and not attempt.remote.prediction
-    ):
-        asked_at = attempt.remote.asked_at or attempt.started_at
+    cloud, remote = job.spec.cloud, attempt.remote
+    if report.ending is Ending.UNKNOWN and cloud and remote and not remote.prediction:
+        asked_at = remote.asked_at or attempt.started_at
         usage = replace(used, started_at=asked_at, waited=None)
-        state.strays.put(
-            attempt.handle,
-            StrayPrediction(usage, job.spec.cloud, attempt.remote.deadline or ASSUMED_SECONDS),
-        )
+        stray = StrayPrediction(usage, cloud, remote.deadline or ASSUMED_SECONDS)
+        state.strays.put(attempt.handle, stray)
         state.effects.append(LookForStray(attempt.handle, asked_at))
     gpu_failures.after_attempt(state, job, attempt, report.ref.rank)
     _finish_or_requeue(state, job, attempt.outcome, attempt.detail)

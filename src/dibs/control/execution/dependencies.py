@@ -23,11 +23,7 @@ from dibs.model.text import plural
 from dibs.scheduler.messages import Expect
 from dibs.store import history
 
-_ENDS = {
-    Status.COMPLETED: "completed",
-    Status.FAILED: "failed",
-    Status.CANCELLED: "was cancelled",
-}
+_ENDS = {Status.COMPLETED: "completed", Status.FAILED: "failed", Status.CANCELLED: "was cancelled"}
 # Long enough for a script to start and move some files, and negligible beside a run on a GPU.
 KEEP_SECONDS = 5.0
 # Each search looks at no more jobs than this, so that an end costs the same in any backlog.
@@ -68,10 +64,8 @@ def _evaluate(state: StateView, dependencies: Sequence[Dependency]) -> Awaited:
         else:
             job = _latest_retry(state, dependency.on)
             dependency = replace(dependency, on=job.id)
-            unfinished = not job.ended
-            unmeetable = (
-                _why_unmeetable(job) if job.ended and job.status is not Status.COMPLETED else None
-            )
+            unfinished, is_failure = not job.ended, job.status in (Status.FAILED, Status.CANCELLED)
+            unmeetable = _why_unmeetable(job) if is_failure else None
         unmeetable = None if dependency.any_end else unmeetable
         if unfinished or unmeetable:
             awaits.append(dependency)
@@ -120,7 +114,7 @@ def follow_ends(state: State) -> None:
                         give_up(state, dependent, _why_unmeetable(job))
     for job in ended:
         _mark_met(state, job.id, f"{job.id} {_ENDS[job.status]}")
-        if job.group_id and not prerequisites.groups.unfinished(job.group_id):
+        if job.group_id and not state.unfinished_ids(job.group_id):
             _mark_met(state, job.group_id, f"every job of {job.group_id} has ended")
 
 
@@ -205,9 +199,9 @@ def _uses_gpus(job: JobRecord) -> bool:
     return bool(job.spec.gpus) and not job.spec.cloud
 
 
-def _ended_ids(state: State, ended: JobRecord) -> list[str]:
+def _ended_ids(state: StateView, ended: JobRecord) -> list[str]:
     """Returns the id of an ended job, and that of its group if it was the group's last."""
-    if ended.group_id and not state.prerequisites.groups.unfinished(ended.group_id):
+    if ended.group_id and not state.unfinished_ids(ended.group_id):
         return [ended.id, ended.group_id]
     return [ended.id]
 
@@ -231,7 +225,7 @@ def _awaits_only_cpu_steps(state: State, follower: JobRecord) -> bool:
     ahead, seen = [follower], set[str]()
     while ahead:
         for dependency in ahead.pop().awaits:
-            for job_id in state.prerequisites.groups.unfinished(dependency.on) or [dependency.on]:
+            for job_id in state.unfinished_ids(dependency.on) or [dependency.on]:
                 if job_id in seen or (step := state.jobs.get(job_id)) is None:
                     continue
                 seen.add(job_id)

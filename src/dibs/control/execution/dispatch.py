@@ -46,11 +46,8 @@ def dispatch(state: State) -> list[str]:
         for eviction in plan.evictions:
             victim, claimant = state.jobs[eviction.job_id], state.jobs.get(eviction.for_job)
             with blaming(eviction.for_job, "start"):
-                if (
-                    claimant
-                    and claimant.status is Status.PENDING
-                    and start_checks.defer(state, claimant)
-                ):
+                is_pending = claimant and claimant.status is Status.PENDING
+                if claimant and is_pending and start_checks.defer(state, claimant):
                     claimant = None
             with blaming(victim.id, "evict"):
                 if claimant:
@@ -138,40 +135,28 @@ def _next_attempt(
 def _site(
     state: StateView, job: JobRecord, slot: Slot, before: Placement
 ) -> tuple[Replica, LaunchSite]:
-    node, settings = state.scheduler.nodes[slot.node], state.settings
+    node, settings, local = state.scheduler.nodes[slot.node], state.settings, state.backends.local
     by_uuid = {device.uuid: device for device in node.devices}
     devices = tuple(by_uuid[uuid] for uuid in slot.gpus)
     owner, number = state.directory.user(job.user_id), len(job.attempts) + 1
     worker = state.fleet.worker_named(node.name) if node.place is Place.WORKER else None
     if worker and (facts := worker.facts):
         handle = f"{new_handle(facts.boot)}-{job.id}"
-        account = (
-            state.directory.account_on_root_worker(owner, settings) if facts.runs_as_root else None
-        )
+        on_root = state.directory.account_on_root_worker(owner, settings)
+        account = on_root if facts.runs_as_root else None
         folder = os.path.join(facts.shared_snapshots if account else facts.snapshots, f"{handle}.1")
         # An ephemeral worker that vanishes is seldom heard of again.
         by_default = settings.fence or not worker.persistent
         fenced = job.spec.fence or (by_default and not job.spec.unfenced)
-        site = LaunchSite(
-            node=node,
-            devices=devices,
-            snapshot_folder=folder,
-            account=account,
-            pass_env=facts.pass_env,
-            fenced=fenced,
-        )
+        site = LaunchSite(node, devices, folder, account, facts.pass_env, fenced)
     elif node.place is Place.KUBERNETES:
-        handle, seen = (
-            state.backends.local.new_handle(),
-            kubernetes.as_the_container_sees(devices),
-        )
-        site = LaunchSite(node=node, devices=seen, snapshot_folder=kubernetes.SNAPSHOT_FOLDER)
+        handle, seen = local.new_handle(), kubernetes.as_the_container_sees(devices)
+        site = LaunchSite(node, seen, kubernetes.SNAPSHOT_FOLDER)
     else:
-        local = state.backends.local
         handle, account = local.new_handle(), state.directory.account_of(owner, settings)
         nth = sum(earlier.node == slot.node for earlier in before)
         folder = state.backends.files.snapshot_folder(job.id, number, bool(account), nth)
-        site = LaunchSite(node=node, devices=devices, snapshot_folder=folder, account=account)
+        site = LaunchSite(node, devices, folder, account)
     replica = Replica(
         handle=handle,
         node=node.name,
@@ -203,9 +188,7 @@ def _describe_place(job: JobRecord, attempt: Attempt, sites: list[LaunchSite]) -
     places = "; ".join(
         f"{p.node}, GPU {listing(p.gpus, most=16)}" if p.gpus else p.node for p in attempt.parts
     )
-    if any(device.simulated for device in sites[0].devices):
-        return f"{places} (simulated)"
-    return places
+    return f"{places} (simulated)" if any(d.simulated for d in sites[0].devices) else places
 
 
 def _evict(state: State, job: JobRecord, claimant: JobRecord, cause: str) -> None:

@@ -130,7 +130,7 @@ def _free_port(state: StateView, job: JobRecord, attempt: Attempt) -> int:
 
     The ports of gangs on other nodes count as taken, since several workers may share one machine.
     """
-    running = (state.jobs[job_id].running_attempt for job_id in state.scheduler.running)
+    running = (each.running_attempt for each in state.running_jobs())
     first, taken = attempt.parts[0], {other.parts[0].port for other in running if other}
     if first.place is Place.LOCAL:
         taken |= state.backends.local.busy_ports()

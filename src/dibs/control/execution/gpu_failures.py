@@ -110,9 +110,8 @@ def _failure_of(
     at the same thing, and gets that failure's kind.
     """
     spec = job.spec
-    kind = job.group_id or "\n".join(
-        (str(job.user_id), spec.snapshot_of or spec.cwd, *spec.command[:1])
-    )
+    program = str(job.user_id), spec.snapshot_of or spec.cwd, *spec.command[:1]
+    kind = job.group_id or "\n".join(program)
     last = next((each for each in reversed(earlier) if each.user_id == job.user_id), None)
     if last and wall - job.queued_at < now - last.at - _REACTION_SECONDS:
         kind = last.kind
@@ -139,10 +138,9 @@ def _owners(failures: tuple[FastFailure, ...]) -> set[int]:
 
 def _has_other_gpu(state: StateView, replica: Replica) -> bool:
     """Whether any GPU but the replica's own is left to run jobs on."""
-    nodes = state.scheduler.nodes.values()
     return any(
         not device.fault and device.uuid not in replica.gpu_uuids
-        for node in nodes
+        for node in state.scheduler.nodes.values()
         if not node.closed and _picks_gpus(state, node.place)
         for device in node.devices
     )

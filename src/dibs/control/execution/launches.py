@@ -41,7 +41,7 @@ _OF_A_CONFIG_JOB = re.compile(
 )
 
 
-class LaunchSite(Struct, frozen=True, kw_only=True):
+class LaunchSite(Struct, frozen=True):
     """Where a replica runs, and what follows from that."""
 
     node: Node
@@ -140,16 +140,13 @@ def _with_config(
 
 def _show_only(devices: tuple[Device, ...], node: Node, env: dict[str, str]) -> None:
     env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(_cuda_names(devices))
+    # HIP reads CUDA_VISIBLE_DEVICES too, and counts among what ROCR_VISIBLE_DEVICES has left.
+    names = (str(nth) if d.vendor == AMD else d.visible_as for nth, d in enumerate(devices))
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(names)
     if any(device.vendor == AMD for device in node.devices):
         env["ROCR_VISIBLE_DEVICES"] = ",".join(d.visible_as for d in devices if d.vendor == AMD)
         env.pop("HIP_VISIBLE_DEVICES", None)
         env.pop("GPU_DEVICE_ORDINAL", None)
-
-
-def _cuda_names(devices: tuple[Device, ...]) -> list[str]:
-    # HIP reads CUDA_VISIBLE_DEVICES too, and counts among what ROCR_VISIBLE_DEVICES has left.
-    return [str(nth) if d.vendor == AMD else d.visible_as for nth, d in enumerate(devices)]
 
 
 def _inherited_on(node: Node, submitted: dict[str, str], passed: tuple[str, ...]) -> dict[str, str]:

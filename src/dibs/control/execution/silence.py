@@ -46,14 +46,13 @@ def review(state: State) -> None:
     if cluster := state.backends.cluster:
         for node in cluster.nodes.values():
             follow_cluster_node(state, node)
-    for job in [state.jobs[job_id] for job_id in state.scheduler.running]:
+    for job in state.running_jobs():
         for replica in job.attempts[-1].parts:
             with blaming(job.id):
                 if place := state.foreign_attempts.get(replica.handle):
                     where = f"{place['host']} under DIBS_HOME={place['home']}"
-                    mark(
-                        state, job, replica.node, f"it was started on {where}, whose server is away"
-                    )
+                    cause = f"it was started on {where}, whose server is away"
+                    mark(state, job, replica.node, cause)
                 elif replica.place is Place.LOCAL:
                     unmark(state, job, replica.node)
 
@@ -64,6 +63,4 @@ def way_out(job: JobRecord) -> str:
 
 
 def _live_replicas(job: JobRecord, node: str) -> list[Replica]:
-    return [
-        replica for replica in job.attempts[-1].parts if replica.node == node and not replica.end
-    ]
+    return [each for each in job.attempts[-1].parts if each.node == node and not each.end]

@@ -19,8 +19,7 @@ from dibs.model.text import listing, plural, quote
 
 def require(state: StateView, job_id: str) -> JobRecord:
     """Returns the job with that id, ended or not, or raises NotFound."""
-    job = state.find(job_id)
-    if job is None:
+    if (job := state.find(job_id)) is None:
         raise no_such_job(job_id)
     return job
 
@@ -80,9 +79,8 @@ def cancel_waiting(state: State, caller: User, job_id: str) -> JobRecord:
 
 
 def set_held(state: State, caller: User, job_id: str, held: bool) -> JobRecord:
-    job = _require_pending(
-        changeable(caller, require(state, job_id)), "held" if held else "released"
-    )
+    job = changeable(caller, require(state, job_id))
+    _require_pending(job, "held" if held else "released")
     _set_held(state, caller, [job], held)
     return job
 
@@ -186,7 +184,6 @@ def _audit(state: State, caller: User, verb: str, jobs: Sequence[JobRecord]) -> 
         state.audit(caller, f"job.{verb}", target, f"of {listing(owners)}{which}")
 
 
-def _require_pending(job: JobRecord, action: str) -> JobRecord:
+def _require_pending(job: JobRecord, action: str) -> None:
     if job.status is not Status.PENDING:
         raise WrongState(f"job {job.id} is {job.status}, and only a pending job can be {action}")
-    return job

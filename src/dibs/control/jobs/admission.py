@@ -78,10 +78,8 @@ def admit(
     if _lifts_cancel_pause(state, owner):
         state.cancel_pause.lift(owner.id)
     if idempotency:
-        jobs[0].idempotency_key, jobs[0].request_digest = (
-            idempotency.key,
-            f"{idempotency.digest} {len(jobs)}",
-        )
+        jobs[0].idempotency_key = idempotency.key
+        jobs[0].request_digest = f"{idempotency.digest} {len(jobs)}"
     for job, draft, need, why_never in zip(jobs, drafts, needs, whys_never, strict=True):
         state.changes.payloads[draft.payload_digest] = draft.payload
         if need:
@@ -96,9 +94,8 @@ def admit(
             dependencies.give_up(state, job, why_never)
     state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
     if owner.id != caller.id:
-        state.audit(
-            caller, "job.retry", f"job {jobs[0].retry_of}", f"as {jobs[0].id}, of {owner.name}"
-        )
+        detail = f"as {jobs[0].id}, of {owner.name}"
+        state.audit(caller, "job.retry", f"job {jobs[0].retry_of}", detail)
     if drafts[0].no_wait:
         dispatch(state)  # before a later submission in this turn can pass it
     return Admitted(jobs, warnings)
@@ -151,9 +148,7 @@ def _trial_decision(state: StateView, owner: User, sched_job: SchedJob) -> Previ
             gpus = tuple(device.index for slot, device in cards if device.uuid in slot.gpus)
             return Preview(gpus, None, None, nodes=tuple(slot.node for slot in start.placement))
     reason = trial.explain(sched_job.id)
-    if victims := [
-        eviction.job_id for eviction in plan.evictions if eviction.for_job == sched_job.id
-    ]:
+    if victims := [each.job_id for each in plan.evictions if each.for_job == sched_job.id]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"
         reason = replace(reason, message=message)
     return Preview((), trial.position(sched_job.id), reason)
@@ -193,11 +188,8 @@ def find_repeated(
 
     Only the first of them carries the key, with the request's digest and the number of jobs.
     """
-    uncommitted = (
-        job
-        for job in state.changes.new_jobs.values()
-        if job.idempotency_key == idempotency.key and job.user_id == caller.id
-    )
+    own = (job for job in state.changes.new_jobs.values() if job.user_id == caller.id)
+    uncommitted = (job for job in own if job.idempotency_key == idempotency.key)
     first: JobRecord | JobSummary | None = next(uncommitted, None)
     if first is None and (first_id := state.store.submitted_with(caller.id, idempotency.key)):
         with state.store.read() as reader:

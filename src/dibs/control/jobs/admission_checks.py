@@ -95,9 +95,8 @@ def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None
     # A job that no present node fits may still wait for a worker that has yet to join.
     target, has_nodes = job.spec.request.target, bool(state.scheduler.nodes)
     may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
-    if reason and (
-        reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT) or not may_change
-    ):
+    over_limit = reason and reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT)
+    if reason and (over_limit or not may_change):
         raise Rejected(f"it can never run here: {with_remedy(reason)}")
 
 
@@ -116,9 +115,8 @@ def _why_never_in_cluster(state: StateView, job: JobRecord) -> Reason | None:
     Other people's Pods come and go, so they do not count. A cluster with no node may yet get one.
     """
     nodes = state.backends.cluster.empty_nodes() if state.backends.cluster else []
-    empty = Scheduler.rebuilt_from(
-        [SetSettings(state.settings), SetQueues(state.queues), *map(SetNode, nodes)]
-    )
+    setup = SetSettings(state.settings), SetQueues(state.queues)
+    empty = Scheduler.rebuilt_from([*setup, *map(SetNode, nodes)])
     return empty.why_never(sched_job_of(job)) if nodes else None
 
 

@@ -74,9 +74,8 @@ def with_grounds(
         return need
     needs = [ApprovalNeed(each.reason, state.rules.get(str(each.rule_id))) for each in grounds]
     needs = [need, *needs] if need else needs
-    rule = min(
-        (each.rule for each in needs if each.rule), key=approval_rules.trying_order, default=None
-    )
+    rules = (each.rule for each in needs if each.rule)
+    rule = min(rules, key=approval_rules.trying_order, default=None)
     reason = next(each.reason for each in needs if each.rule == rule)
     if need and need.reason != reason:  # a budget's shortfall, say
         reason += f"; {need.reason}"
@@ -116,9 +115,7 @@ def grounds_if_outgrown(
 def change_by_edit(state: StateView, job: JobRecord, edit: str) -> ApprovalChange:
     """Describes an edit that the job is about to get, with any others that await approval."""
     request = state.approvals.get(job.approval_id or 0)
-    before = (
-        request.change if request and request.change else ApprovalChange(Demand.of(job.spec), ())
-    )
+    before = (request and request.change) or ApprovalChange(Demand.of(job.spec), ())
     return ApprovalChange(before.was, (*before.edits, f"edited: {edit}")[-_MOST_EDITS_NAMED:])
 
 
@@ -210,7 +207,8 @@ def request_of(job: JobRecord) -> int:
 
 
 def approve(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    approval, job = _pending_request(state, caller, approval_id)
+    approval = _pending_request(state, caller, approval_id)
+    job = state.jobs[approval.job_id]
     _check_approvable(state, caller, [job], f"job {job.id}")
     approval = _answer(state, caller, approval, ApprovalStatus.APPROVED, notes)
     job.move_to(Status.PENDING)
@@ -220,17 +218,17 @@ def approve(state: State, caller: User, approval_id: int, notes: str | None) -> 
 
 
 def reject(state: State, caller: User, approval_id: int, notes: str | None) -> Approval:
-    approval, job = _pending_request(state, caller, approval_id)
+    approval = _pending_request(state, caller, approval_id)
     approval = _answer(state, caller, approval, ApprovalStatus.REJECTED, notes)
     cause = ": ".join(filter(None, [f"rejected by {caller.name}", approval.review_notes]))
-    finish(state, job, Status.FAILED, caller.name, cause)
+    finish(state, state.jobs[approval.job_id], Status.FAILED, caller.name, cause)
     return approval
 
 
 def approve_job(state: State, caller: User, job_id: str, notes: str | None) -> Approval:
     """Approves a job's open request, unless an edit has replaced the one that was read."""
     job = require(state, job_id)
-    request, _ = _pending_request(state, caller, request_of(job))
+    request = _pending_request(state, caller, request_of(job))
     if request.change:
         raise WrongState(f"job {job.id} {_what_changed(job, request)}")
     return approve(state, caller, request.id, notes)
@@ -252,7 +250,7 @@ def answer_group(
     if (question := question_about(state, group.member)) is None:
         raise WrongState(f"no job of {group.id} awaits approval")
     blocked = [job for job in state.unfinished_in(group.id) if job.status is Status.BLOCKED]
-    requests = [_pending_request(state, caller, request_of(job))[0] for job in blocked]
+    requests = [_pending_request(state, caller, request_of(job)) for job in blocked]
     if yes:
         _refuse_if_mixed(group, blocked)
         _refuse_if_unread(state, group, question, as_of)
@@ -327,7 +325,7 @@ def _check_approvable(state: State, caller: User, jobs: Sequence[JobRecord], sub
 
 def expire(state: State) -> None:
     """Cancels the jobs whose requests have gone unanswered for 24 hours."""
-    while state.approvals and (oldest := next(iter(state.approvals.values()))):
+    while oldest := next(iter(state.approvals.values()), None):
         if oldest.expires_steady > state.now():
             return
         state.note_approval(replace(oldest, status=ApprovalStatus.EXPIRED))
@@ -352,20 +350,16 @@ def complete_older_requests(state: State) -> None:
 
 def _summary(job: JobRecord) -> str:
     spec = job.spec
-    what = spec.name or (
-        spec.config.name if spec.config else shlex.join(spec.command)[:_LONGEST_COMMAND]
-    )
-    return f"{what}, {demand_of(job)}"
+    program = spec.config.name if spec.config else shlex.join(spec.command)[:_LONGEST_COMMAND]
+    return f"{spec.name or program}, {demand_of(job)}"
 
 
 def demand_of(job: JobRecord) -> str:
     return Demand.of(job.spec).describe()
 
 
-def _pending_request(
-    state: StateView, caller: User, approval_id: int
-) -> tuple[Approval, JobRecord]:
-    """Returns a request and its job, or refuses if the caller cannot answer it now."""
+def _pending_request(state: StateView, caller: User, approval_id: int) -> Approval:
+    """Returns a request, or refuses if the caller cannot answer it now."""
     approval = find(state, approval_id)
     require_role(caller, approval.approver_level, f"answering request {approval_id}")
     if approval.status is not ApprovalStatus.PENDING:
@@ -375,7 +369,7 @@ def _pending_request(
         if job and (newer := state.approvals.get(job.approval_id or 0)) and newer.change:
             refusal += f". Job {job.id} {_what_changed(job, newer)}"
         raise WrongState(refusal)
-    return approval, state.jobs[approval.job_id]
+    return approval
 
 
 def _answer(

@@ -51,10 +51,8 @@ def apply(
     if not pairs:
         raise WrongState("it has ended, and can only be retried")
     for job, revision in pairs:
-        if (changeable(caller, job).spec, job.payload_digest) != (
-            revision.spec,
-            revision.payload_digest,
-        ):
+        changeable(caller, job)
+        if (job.spec, job.payload_digest) != (revision.spec, revision.payload_digest):
             raise WrongState(f"job {job.id} was edited meanwhile; try again")
     jobs = [job for job, _ in pairs]
     queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
@@ -81,8 +79,7 @@ def _revise(
     state: State, caller: User, queued: Sequence[tuple[JobRecord, JobDraft]], edit: Edit
 ) -> list[str]:
     """Edits waiting jobs, which keep their places and are screened as new ones would be."""
-    stated = stated_in(edit)
-    if not stated:
+    if not (stated := stated_in(edit)):
         return []
     jobs = [job for job, _ in queued]
     if edit.requires_approval is False and (asked := [job for job in jobs if job.approval_id]):
@@ -156,10 +153,8 @@ def _screen(
     uncounted = sum(jobs[n].queued_at <= state.clock.wall() - DAY_SECONDS for n in moved)
     passed = approval_rules.daily_limit_grounds(state, owner, trials, uncounted) if moved else []
     for n in moved:
-        if jobs[n].attempts:
-            raise Rejected(
-                f"job {jobs[n].id} has run before, so it cannot go to or leave the cloud"
-            )
+        if (job := jobs[n]).attempts:
+            raise Rejected(f"job {job.id} has run before, so it cannot go to or leave the cloud")
         grounds[n] += [g for g in passed[n] if state.rules[str(g.rule_id)].applies_to_provider]
     try:
         for job in jobs:  # a job's old estimate must not count against its new one

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from dibs.backends.protocol import Backends
@@ -71,7 +72,7 @@ class Controller:
         while self._state is None:
             given = self._store, self._backends, self._clock, self._configured
             try:
-                self._state = State(*given, self._cancel_pause.copy(), unloadable)
+                self._state = State(*given, deepcopy(self._cancel_pause), unloadable)
             except JobError as error:
                 if error.causes.keys() <= unloadable.keys():
                     raise
@@ -91,9 +92,7 @@ class Controller:
         self._state = None
 
     def recover(self) -> None:
-        runner = EffectRunner(self.state)
-        runner.recover()
-        self._reports += runner.deferred_errors
+        self._reports += EffectRunner(self.state).recover()
 
     def turn(self, commands: Sequence[Command] = (), reports: Sequence[Report] = ()) -> list[Any]:
         """Runs one turn. Returns each command's result, or the exception that it ended in."""
@@ -191,7 +190,7 @@ class Controller:
         return results
 
     def _replace_report(self, index: int, error: Exception) -> None:
-        """Puts a Mishap in the place of a report that raised. A Mishap that raised is dropped."""
+        """Puts a DeferredError in the place of a report that raised. One that raised is dropped."""
         report = self._reports[index]
         if isinstance(report, DeferredError):
             log.error("cannot act on this: %s", report.cause, exc_info=error)
@@ -243,7 +242,7 @@ class Controller:
         self.version += bool(changes or self._reports)
         self._trouble = None
         self._reports = []
-        self._cancel_pause = state.cancel_pause.copy()
+        self._cancel_pause = deepcopy(state.cancel_pause)
         state.changes, state.effects, state.blamed = Changes(), [], {}
         # Nothing may raise from here on, or the commands would be run a second time.
         with logging_errors("finish a turn"):
@@ -276,6 +275,4 @@ class Controller:
     def _act(self, state: State, changes: Changes, effects: list[Effect]) -> None:
         changed = (*changes.new_jobs.values(), *changes.changed_jobs.values())
         self.touched += [job.id for job in (*changed, *changes.deleted_jobs)]
-        runner = EffectRunner(state)
-        runner.run(effects)
-        self._reports += runner.deferred_errors
+        self._reports += EffectRunner(state).run(effects)

@@ -40,13 +40,13 @@ class Counters:
         for number, event in committed.events:
             if event.kind not in _COUNTED:
                 continue
-            job = committed.job_numbered(number)
+            if (job := committed.job_numbered(number)).spec.queue not in tree:
+                continue  # a queue may be deleted in the turn in which its last job ends
             is_first_start = event.kind == "started" and len(job.attempts) == 1
-            # A queue may be deleted in the turn in which its last job ends.
-            for queue in lineage(tree, job.spec.queue) if job.spec.queue in tree else ():
+            for queue in lineage(tree, job.spec.queue):
                 tally = self.queues[queue.name]
                 tally.events[event.kind] += 1
                 if is_first_start:
                     tally.waits.add(job.waited)
-        for name in committed.queues.keys() - tree.keys() if committed.queues else ():
+        for name in committed.queues.keys() - tree.keys():
             self.queues.pop(name, None)

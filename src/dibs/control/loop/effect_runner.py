@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 
 
 class EffectRunner:
-    """Speaks to the back ends for one state. The next turn must take in the `deferred_errors`."""
+    """Speaks to the back ends for one state. The next turn must take the errors returned."""
 
     def __init__(self, state: State) -> None:
         self._state, self._backends = state, state.backends
-        self.deferred_errors: list[DeferredError] = []
+        self._errors: list[DeferredError] = []
 
-    def run(self, due: Iterable[Effect]) -> None:
+    def run(self, due: Iterable[Effect]) -> list[DeferredError]:
         """Carries out a turn's effects, and raises nothing."""
         self._configure()
         for effect in sorted(due, key=lambda effect: RUN_ORDER.index(type(effect))):
@@ -42,8 +42,9 @@ class EffectRunner:
                 else:
                     ref = getattr(effect, "ref", None)
                     log.exception("%scannot %s", f"job {ref.job_id}: " if ref else "", effect.doing)
+        return self._errors
 
-    def recover(self) -> None:
+    def recover(self) -> list[DeferredError]:
         """Takes up the attempts that an earlier server left, and repeats its effects on them."""
         state, backends = self._state, self._backends
         running = [job for job in state.jobs.values() if job.running_attempt]
@@ -72,6 +73,7 @@ class EffectRunner:
         self.run(again)
         waiting = len(state.jobs) - len(running)
         log.info("took up %d running and %d waiting jobs", len(running), waiting)
+        return self._errors
 
     def _configure(self) -> None:
         for place in Place:
@@ -101,7 +103,7 @@ class EffectRunner:
 
     def _fail_later(self, ref: AttemptRef, doing: str, error: Exception) -> str:
         cause = log_cause(ref.job_id, doing, error)
-        self.deferred_errors.append(DeferredError(cause, ref.job_id, ref))
+        self._errors.append(DeferredError(cause, ref.job_id, ref))
         return cause
 
 

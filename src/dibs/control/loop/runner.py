@@ -134,17 +134,14 @@ class ControlLoop:
                 done.set_exception(result)
             else:
                 done.set_result(result)
-        if self._watchers:
-            anything = [_ANYTHING] if self.version != version else []
-            for job_id in self._controller.touched + anything:
-                for changed in self._watchers.get(job_id, ()):
-                    changed.set()
+        anything = [_ANYTHING] if self.version != version else []
+        for job_id in self._controller.touched + anything:
+            for changed in self._watchers.get(job_id, ()):
+                changed.set()
         if self._controller.is_loaded:
             for listener in self.after_turn:
                 listener(self.state)
         if self._timer:
             self._timer.cancel()
-        seconds = self._controller.seconds_to_next_turn(POLL_SECONDS)
-        self._timer = (
-            None if seconds is None else self._loop.call_later(max(seconds, 0.001), self._wake)
-        )
+        if (seconds := self._controller.seconds_to_next_turn(POLL_SECONDS)) is not None:
+            self._timer = self._loop.call_later(max(seconds, 0.001), self._wake)

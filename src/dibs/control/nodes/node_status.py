@@ -57,10 +57,8 @@ def workers(state: StateView, caller: User, status: str | None) -> list[NodeOver
 
 
 def of_worker(state: StateView, caller: User, worker: Worker) -> NodeOverview:
-    node = state.scheduler.nodes.get(worker.name) or Node(
-        name=worker.name, labels=worker.labels, shared_fs=False
-    )
-    return _report(state, caller, node, worker)
+    unjoined = Node(name=worker.name, labels=worker.labels, shared_fs=False)
+    return _report(state, caller, state.scheduler.nodes.get(worker.name, unjoined), worker)
 
 
 def count_workers(state: StateView, _: User) -> Counter[WorkerStatus]:
@@ -115,11 +113,9 @@ def why_unreachable(state: StateView, replica: Replica) -> str | None:
         if replica.lease:
             return f"{worker.name} is not connected, and is given up after {timeout} of silence"
         return f"{worker.name} is not connected, and the job may still run there"
-    return (
-        f"{replica.node} has been silent, and the job may still run there"
-        if replica.silent
-        else None
-    )
+    if replica.silent:
+        return f"{replica.node} has been silent, and the job may still run there"
+    return None
 
 
 def _report(state: StateView, caller: User, node: Node, worker: Worker | None) -> NodeOverview:

@@ -48,14 +48,13 @@ def add(state: State, caller: User, form: NewWorker) -> tuple[Worker, str, list[
         raise Invalid(f"worker_type must be persistent or ephemeral, not {quote(form.worker_type)}")
     if state.fleet.is_taken(name):
         raise WrongState(f"there is a node {quote(name)} already; choose another name")
-    worker_id, persistent = f"w{secrets.token_hex(5)}", form.worker_type == "persistent"
-    token, now = _new_token(worker_id), state.clock.wall()
+    token = _new_token(worker_id := f"w{secrets.token_hex(5)}")
     worker = Worker(
         id=worker_id,
         name=name,
         digest=digest_of(token),
-        created_at=now,
-        persistent=persistent,
+        created_at=state.clock.wall(),
+        persistent=form.worker_type == "persistent",
         labels=labels,
     )
     state.audit(caller, "node.add", name, form.worker_type)

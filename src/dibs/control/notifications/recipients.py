@@ -64,7 +64,7 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
     for number, event in list(changes.events):
         if (topic := _TOPIC_OF.get(event.kind)) is None:
             continue
-        job = changes.new_jobs.get(number) or changes.changed_jobs[number]
+        job = changes.job_numbered(number)
         if topic is Topic.APPROVAL and job.status is not Status.BLOCKED:
             continue
         if topic is Topic.UNWATCHED and not _is_still_silent(job):
@@ -78,7 +78,7 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
                 yield templates.of_job(job, topic, _for_owner(state, job, event)), destinations
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
-        if topic is None and state.prerequisites.groups.unfinished(group_id):
+        if topic is None and state.unfinished_ids(group_id):
             continue
         if topic is None and group_id in reported:
             reported.remove(group_id)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dibs.control.people import trust_checks
-from dibs.control.permissions import require_role
+from dibs.control.people.trust_checks import refuse_acting_as, user_meant
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NotFound, WrongState
@@ -53,8 +52,8 @@ def create(
     state: State, caller: User, name: str | None, label: str | None, expires_in: float | str | None
 ) -> tuple[Token, User, str]:
     """Makes a token for the user `name`, or the caller. Returns it, its user and its secret."""
-    user = _subject(state, caller, name)
-    trust_checks.refuse_acting_as(state, caller, user, f"make a token for {user.name}")
+    user = user_meant(state, caller, name, "tokens")
+    refuse_acting_as(state, caller, user, f"make a token for {user.name}")
     lifetime = None if expires_in is None else parse_duration(expires_in)
     if lifetime == 0:
         raise Invalid("expires_in must be longer than 0s")
@@ -67,8 +66,9 @@ def create(
 
 def list_tokens(state: StateView, caller: User, name: str | None) -> list[tuple[Token, User]]:
     """Returns a user's tokens, each with its user. An admin who names nobody gets everyone's."""
-    only = None if name is None and caller.level is Level.ADMIN else _subject(state, caller, name)
-    chosen = (token for token in _tokens(state) if only is None or token.user_id == only.id)
+    user = user_meant(state, caller, name, "tokens")
+    takes_all = name is None and caller.level is Level.ADMIN
+    chosen = (token for token in _tokens(state) if takes_all or token.user_id == user.id)
     return [(token, state.directory.user(token.user_id)) for token in chosen]
 
 
@@ -77,7 +77,7 @@ def revoke(state: State, caller: User, token_id: int) -> tuple[Token, User]:
     if token is None:
         raise NotFound(f"there is no token {token_id}; `dibs token list` shows their numbers")
     user = state.directory.user(token.user_id)
-    _subject(state, caller, user.name)
+    user_meant(state, caller, user.name, "tokens")
     if token.revoked_at is None:
         token = replace(token, revoked_at=state.clock.wall())
         state.directory.tokens.put(token.digest, token)
@@ -140,11 +140,3 @@ def _tokens(state: StateView) -> list[Token]:
     """Returns the tokens that are not sessions, oldest first."""
     found = (token for token in state.directory.tokens.values() if not token.session_of)
     return sorted(found, key=lambda token: token.id)
-
-
-def _subject(state: StateView, caller: User, name: str | None) -> User:
-    """Returns the user `name`, or else the caller. Only an admin may name someone else."""
-    if name is None or name == caller.name:
-        return caller
-    require_role(caller, Level.ADMIN, "handling someone else's tokens")
-    return state.directory.named(name)

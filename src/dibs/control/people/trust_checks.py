@@ -1,4 +1,4 @@
-"""Keeps an admin from running code, in someone else's name, on a node that does not trust them."""
+"""Who may act in someone else's name: an admin, but not on a node that does not trust them."""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -6,12 +6,13 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
+from dibs.control.permissions import require_role
 from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobSpec
 from dibs.model.node import Node
 from dibs.model.options import OPTIONS
-from dibs.model.people import EVERYONE, OWNER_ID, User
+from dibs.model.people import EVERYONE, OWNER_ID, Level, User
 from dibs.model.text import printable
 
 # These choose the program, the directory and the variables of everyone's configs.
@@ -34,6 +35,14 @@ def with_editor(
     if same or caller.id in (owner_id, *new.editors):
         return draft
     return replace(draft, spec=replace(new, editors=(*new.editors, caller.id)))
+
+
+def user_meant(state: StateView, caller: User, name: str | None, things: str) -> User:
+    """Returns the user `name`, or else the caller. Only an admin may handle another's `things`."""
+    if name is None or name == caller.name:
+        return caller
+    require_role(caller, Level.ADMIN, f"handling someone else's {things}")
+    return state.directory.named(name)
 
 
 def check_settings(state: StateView, caller: User, values: Mapping[str, object]) -> None:

@@ -141,9 +141,8 @@ def _store(state: State, caller: User, user: User) -> list[str]:
     if user.team is not None and user.team not in directory.teams:
         warnings.append(f"the team {user.team} is new{did_you_mean(user.team, directory.teams)}")
         set_team(state, caller, user.team, None)
-    sharers = [
-        u.name for u in directory.users.values() if u.unix_user == user.unix_user and not u.disabled
-    ]
+    linked = (each for each in directory.users.values() if each.unix_user == user.unix_user)
+    sharers = [each.name for each in linked if not each.disabled]
     if user.unix_user and len(sharers) > 1:
         warnings.append(
             f"{listing(sharers)} share the Unix account {user.unix_user}: their jobs can read and "

@@ -21,6 +21,7 @@ from dibs.model.node import model_of
 from dibs.model.people import Level, User, read_level
 from dibs.model.text import check_name, did_you_mean, quote
 
+_PROVIDERS = (LOCAL, REPLICATE)
 _BY_SIZE = (RuleCondition.COST_EXCEEDS, RuleCondition.GPU_HOURS_EXCEED)
 
 
@@ -199,20 +200,15 @@ def _how_it_matches(
         case RuleCondition.USER_LEVEL if not owner.level.reaches(Level(threshold)):
             return f"its submitter is below {threshold}"
         # Every job matches until one is admitted, or submitting twice would evade the rule.
-        case RuleCondition.FIRST_JOB if not _has_had_job_admitted(
-            state, owner, rule.applies_to_provider
-        ):
-            return "its submitter has had no job let in yet"
-        case RuleCondition.CONFIG_PATTERN if spec.config and _name_matches(
-            spec.config.name, threshold
-        ):
-            return f"its config matches {threshold}"
+        case RuleCondition.FIRST_JOB:
+            providers = [rule.applies_to_provider] if rule.applies_to_provider else _PROVIDERS
+            if all(f"{owner.id} {p}" not in state.directory.admitted_before for p in providers):
+                return "its submitter has had no job let in yet"
+        case RuleCondition.CONFIG_PATTERN if spec.config:
+            name = spec.config.name
+            if re.search(threshold, name) if _is_regex(threshold) else fnmatchcase(name, threshold):
+                return f"its config matches {threshold}"
     return None
-
-
-def _has_had_job_admitted(state: StateView, user: User, provider: str | None) -> bool:
-    providers = [provider] if provider else [LOCAL, REPLICATE]
-    return any(f"{user.id} {each}" in state.directory.admitted_before for each in providers)
 
 
 def _hardware(state: StateView, job: JobRecord) -> list[str]:
@@ -227,10 +223,6 @@ def _hardware(state: StateView, job: JobRecord) -> list[str]:
 
 def _is_regex(pattern: str) -> bool:
     return pattern.startswith("^") or pattern.endswith("$")
-
-
-def _name_matches(name: str, pattern: str) -> bool:
-    return bool(re.search(pattern, name)) if _is_regex(pattern) else fnmatchcase(name, pattern)
 
 
 def _submitted_in_last_day(state: StateView, owner: User) -> int:
@@ -294,7 +286,7 @@ def _condition(word: str) -> RuleCondition:
 
 
 def _provider(name: str) -> str:
-    if name.lower() not in (LOCAL, REPLICATE):
+    if name.lower() not in _PROVIDERS:
         raise Invalid(f"there is no provider {quote(name)}; use {LOCAL} or {REPLICATE}")
     return name.lower()
 

@@ -84,10 +84,8 @@ def _move_limit(state: State, job: JobRecord, budget: Budget, seconds: float) ->
     announced, ran = job.spec.budget_limit or 0.0, state.clock.wall() - job.attempts[-1].started_at
     if not (announced - ran) / _EVENT_FACTOR <= limit - ran <= (announced - ran) * _EVENT_FACTOR:
         announced = limit
-        cause = (
-            f"time limit {format_duration(limit)}, which is what {budget.describe()} has room for"
-        )
-        state.record(job, "limited", SYSTEM, cause)
+        why = f"which is what {budget.describe()} has room for"
+        state.record(job, "limited", SYSTEM, f"time limit {format_duration(limit)}, {why}")
     if job.spec.budget_limit:  # 0 means that the job is yet to be launched
         state.retime_replicas(job, limit)
     _store_spec(state, job, replace(job.spec, time_limit=limit, budget_limit=announced))
@@ -101,10 +99,9 @@ def _lift_limit(state: State, job: JobRecord) -> None:
 
 
 def _store_spec(state: State, job: JobRecord, spec: JobSpec) -> None:
-    job.spec, changes = spec, state.changes
-    changes.edited_jobs.setdefault(job.number, job.payload_digest)
-    if job.number not in changes.new_jobs:
-        changes.changed_jobs[job.number] = job
+    job.spec = spec
+    state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+    state.touch(job)
 
 
 def _pass_to_launches(state: State) -> None:

@@ -61,12 +61,10 @@ def balances(state: StateView, caller: User) -> list[Balance]:
 
 def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     """Stores a budget, in place of any that has the same holder, unit and period."""
-    holders = [
-        (s, n) for s, n in zip(BudgetScope, (form.user, form.team), strict=True) if n is not None
-    ]
-    limits = [
-        (u, n) for u, n in zip(Unit, (form.usd, form.gpu_hours), strict=True) if n is not None
-    ]
+    given_holders = zip(BudgetScope, (form.user, form.team), strict=True)
+    holders = [(scope, name) for scope, name in given_holders if name is not None]
+    given_limits = zip(Unit, (form.usd, form.gpu_hours), strict=True)
+    limits = [(unit, limit) for unit, limit in given_limits if limit is not None]
     if len(holders) != 1 or len(limits) != 1:
         raise Malformed("give one of user and team, and one of usd and gpu_hours")
     (scope, name), (unit, limit) = holders[0], limits[0]
@@ -84,9 +82,8 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     was = " and ".join(_describe(each) for each in dict.fromkeys([edited, old]) if each) or None
     if old and old != edited:
         budgets.remove(old.id)
-    budget_id = edited.id if edited else state.next_id("budget")
     budget = Budget(
-        id=budget_id,
+        id=edited.id if edited else state.next_id("budget"),
         scope=scope,
         name=name,
         unit=unit,
@@ -98,9 +95,8 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     state.spending.recount()
     change = " -> ".join(filter(None, [was, _describe(budget)]))
     state.audit(caller, "budget.set", f"budget {budget.id}", change)
-    return replace(
-        _balance(state, budget), replaces=was, warnings=_warn_of_unlimited(state, budget)
-    )
+    warnings = _warn_of_unlimited(state, budget)
+    return replace(_balance(state, budget), replaces=was, warnings=warnings)
 
 
 def delete_budget(state: State, caller: User, budget_id: int) -> None:
@@ -158,10 +154,8 @@ def screen_extension(
             continue
         more = state.spending.counted(longer, budget) - state.spending.counted(job, budget)
         if more > 0 and not fits(more, room := state.spending.left(budget)):
-            amounts = budget.unit.describe(more), budget.unit.describe(max(room, 0.0))
-            shortfall = (
-                f"that takes {amounts[0]} more, and {budget.describe()} has {amounts[1]} left"
-            )
+            needed, left = budget.unit.describe(more), budget.unit.describe(max(room, 0.0))
+            shortfall = f"that takes {needed} more, and {budget.describe()} has {left} left"
             if budget.action is BudgetAction.BLOCK:
                 raise Rejected(shortfall)
             if budget.action is BudgetAction.APPROVE:
@@ -189,9 +183,8 @@ def start_blocker(state: StateView, job: JobRecord) -> Reason | None:
             remedy = f"an admin can raise the budget; it starts afresh each {budget.per} (UTC)"
             message = _shortfall(job, budget, room) + _name_fixed_holders(state, job, budget)
             return Reason(ReasonCode.BUDGET, message, numbers, remedy=remedy)
-        if (limit := job.spec.own_time_limit) and (
-            reason := _blocker_for_sharers(state, job, budget, limit, needed)
-        ):
+        limit = job.spec.own_time_limit
+        if limit and (reason := _blocker_for_sharers(state, job, budget, limit, needed)):
             return reason
     return None
 

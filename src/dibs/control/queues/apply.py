@@ -142,12 +142,10 @@ def _about_amounts(queue: Queue, totals: Amounts) -> Iterator[str]:
         # Reading the manifest has already said why a device class limits nothing.
         if not totals.get(resource) and not is_device_class(resource):
             in_full = [name for name in totals if name.endswith(f"/{resource}")]
-            hint = (
-                f"; did you mean '{in_full[0]}'?"
-                if in_full
-                else did_you_mean(resource, totals.keys() - {resource})
-            )
-            yield f"no node offers {resource}{hint}"
+            if in_full:
+                yield f"no node offers {resource}; did you mean '{in_full[0]}'?"
+            else:
+                yield f"no node offers {resource}{did_you_mean(resource, set(totals) - {resource})}"
     for field, quota in queue.quotas.items():
         for resource, amount in quota.items():
             stated = f"its {field} of {describe_amount(resource, amount)} {resource}"

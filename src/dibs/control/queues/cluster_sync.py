@@ -81,11 +81,7 @@ def _nearest_allowed(
         try:
             check_tree(tree, busy)
         except (QueueRuleError, Invalid) as refusal:
-            changed = [
-                name
-                for name in tree
-                if _without_state(tree[name]) != _without_state(before.get(name))
-            ]
+            changed = [name for name in tree if _differs(tree[name], before.get(name))]
             named = refusal.queues if isinstance(refusal, QueueRuleError) else ()
             if not changed:
                 return before, troubles
@@ -111,8 +107,9 @@ def _keep_parents(tree: dict[str, Queue], before: Tree, troubles: dict[str, str]
             tree[parent.name] = parent
 
 
-def _without_state(queue: Queue | None) -> Queue | None:
-    return queue and replace(queue, state=QueueState.OPEN)
+def _differs(new: Queue, old: Queue | None) -> bool:
+    """Whether a queue is new, or has changed in more than its state."""
+    return old is None or replace(new, state=old.state) != old
 
 
 def _audit(state: State, tree: Tree) -> None:

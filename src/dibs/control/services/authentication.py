@@ -36,6 +36,7 @@ _HOW_TO_SEND_A_TOKEN = (
 _FORWARDING_HEADER = re.compile(
     r"forwarded|via|x-forwarded.*|x-real-ip|.*(client|connecting)-ip|origin|sec-fetch-site"
 )
+
 TICKET_PREFIX = "dibs-ticket-"
 TICKET_SECONDS = 120
 _MOST_TICKETS_PER_USER = 20
@@ -177,9 +178,7 @@ class Authenticator:
                 "and its tokens"
             )
         account = accounts.name_of(peer.uid)
-        linked = [
-            user for user in directory.users.values() if account and user.unix_user == account
-        ]
+        linked = [u for u in directory.users.values() if account and u.unix_user == account]
         linked = [user for user in linked if not user.disabled] or linked[:1]
         if len(linked) != 1:
             count = "several users" if linked else "no user"

@@ -44,9 +44,8 @@ class Forecasts:
                 if time.monotonic() < self._rest_until:
                     return
                 self._making = asyncio.create_task(self._make())
-            done, _ = await asyncio.wait(
-                [self._making], timeout=max(0, deadline - time.monotonic())
-            )
+            left = max(0, deadline - time.monotonic())
+            done, _ = await asyncio.wait([self._making], timeout=left)
             if not done:
                 return
 

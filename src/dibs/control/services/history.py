@@ -33,16 +33,12 @@ class HistoryQueries:
         self, caller: User, by: Grouping, since: str | None, until: str | None
     ) -> list[Total]:
         """Returns the usage by user, team or queue. A caller below lead gets only their own."""
-        state, start, end = (
-            self._loop.state,
-            self._parse_time(since),
-            self._parse_time(until, math.inf),
-        )
+        state = self._loop.state
+        start, end = self._parse_time(since), self._parse_time(until, math.inf)
         if end <= start:
             raise Invalid("until must be later than since; for one day, give the next as until")
         only = None if caller.level.reaches(Level.LEAD) else caller.name
-        running = (state.jobs[job_id] for job_id in state.scheduler.running)
-        live = usage_so_far((j for j in running if only in (None, j.user)), state.clock.wall())
+        live = usage_so_far(state.running_jobs(), state.clock.wall(), only)
         return await self._queries.read(
             lambda reader: add_up(chain(live, reader.usage(start, only)), by, start, end)
         )
@@ -74,8 +70,7 @@ class HistoryQueries:
     async def workload(self, since: str | None) -> dict[str, Any]:
         """Returns the jobs that have ended since then, with today's nodes, queues and rules."""
         state, start = self._loop.state, self._parse_time(since)
-        nodes = state.scheduler.nodes.values()
-        site = site_of(state.settings, nodes, state.queues)
+        site = site_of(state.settings, state.scheduler.nodes.values(), state.queues)
 
         def read(reader: Reader) -> dict[str, Any]:
             jobs, wanted = list[PastJob](), JobFilter(statuses=ENDED)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.loop.runner import ControlLoop
+from dibs.control.people.trust_checks import user_meant
 from dibs.control.permissions import require_role, require_submitter
 from dibs.control.services.outbox_sender import OutboxSender, allowed_for
 from dibs.control.state.live import State
@@ -62,7 +63,7 @@ class NotificationService:
                 await self._checked(Destination(url=url, shown=scheme_of(url), user_id=owner.id))
 
     async def add(self, caller: User, form: DestinationForm) -> Destination:
-        user = _subject(self._loop.state, caller, form.user)
+        user = user_meant(self._loop.state, caller, form.user, "notifications")
         require_submitter(caller, self._loop.state.settings)
         url, topics = check_url(form.url), _topics(form.on)
         wanted = Destination(
@@ -215,23 +216,16 @@ def _undelivered(state: StateView, user_id: int | None) -> list[Message]:
 def _find(state: StateView, caller: User, destination_id: int) -> Destination:
     if (destination := state.outbox.destinations.get(str(destination_id))) is None:
         raise NotFound(f"there is no destination {destination_id}; `dibs notify list` shows them")
-    _subject(state, caller, state.directory.user(destination.user_id).name)
+    user_meant(state, caller, state.directory.user(destination.user_id).name, "notifications")
     return destination
 
 
 def _whose(state: StateView, caller: User, name: str | None, everyone: bool) -> int | None:
     """Returns the id of the user whose notifications are meant, or None for everyone's."""
     if not everyone:
-        return _subject(state, caller, name).id
+        return user_meant(state, caller, name, "notifications").id
     require_role(caller, Level.ADMIN, "handling everyone's notifications")
     return None
-
-
-def _subject(state: StateView, caller: User, name: str | None) -> User:
-    if name is None or name == caller.name:
-        return caller
-    require_role(caller, Level.ADMIN, "handling someone else's notifications")
-    return state.directory.named(name)
 
 
 def _topics(given: Sequence[str] | None) -> tuple[Topic, ...]:

@@ -124,6 +124,5 @@ class OutboxSender:
         values = dict(job.spec.point.values) if job.spec.point else {}
         stated = {name: fill(text, values) for name, text in payload.env.items()}
         layers = urls, payload.inherited_env, payload.config_env, stated
-        return log_tail.last_lines(
-            raw, start > 0, [pair for layer in layers for pair in layer.items()]
-        )
+        variables = [pair for layer in layers for pair in layer.items()]
+        return log_tail.last_lines(raw, start > 0, variables)

@@ -100,9 +100,8 @@ class Queries:
         if approval := state.approvals.get(job.approval_id or 0):
             asked, level = self.question_about(job), approval.approver_level
             assert asked is not None
-            return WaitStatus(
-                reason=why_blocked(approval.reason, level, asked.summary, asked.reference)
-            )
+            why = why_blocked(approval.reason, level, asked.summary, asked.reference)
+            return WaitStatus(reason=why)
         if job.status is not Status.PENDING or job.id not in scheduler.waiting:
             return WaitStatus()
         place = scheduler.position(job.id), scheduler.rank(job.id)
@@ -115,9 +114,8 @@ class Queries:
             forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
             return WaitStatus(*place, unmet, forecast, wait)
         deferred = state.deferred.get(start_check_key(job)) if state.deferred else None
-        if not job.held and (
-            blocker := deferred[1] if deferred else start_checks.lasting_blocker(state, job)
-        ):
+        blocker = deferred[1] if deferred else start_checks.lasting_blocker(state, job)
+        if blocker and not job.held:
             return WaitStatus(*place, blocker)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
@@ -142,7 +140,6 @@ class Queries:
         await self._forecasts.refresh(_LISTING_PATIENCE_SECONDS if short else 0)
 
     def events_of(self, job: JobRecord) -> list[Event]:
-        """Returns the job's events."""
         with self._loop.store.read() as reader:
             return reader.events(job)
 
@@ -198,10 +195,8 @@ class Queries:
         check_page(limit, offset)
         await self.nudge_forecast()
         within = visibility_scope(caller, self._loop.state.settings)
-        matching = (
-            j for j in self.unfinished() if j.status in statuses and self.may_see(caller, j)
-        )
-        live = list(islice(matching, offset + limit))
+        matching = (job for job in self.unfinished() if job.status in statuses)
+        live = list(islice((job for job in matching if self.may_see(caller, job)), offset + limit))
         jobs = {job.id: job for job in live[offset:]}
         if statuses & ENDED and len(jobs) < limit:
             ended, room = JobFilter(statuses=statuses & ENDED, within=within), limit - len(jobs)
@@ -215,21 +210,17 @@ class Queries:
         )
         live = self._loop.state.jobs.values()
         counts = Counter((job.spec.request.target, job.status) for job in live)
-
+        visible = [job for job in live if self.may_see(caller, job)]
         return Overview(
             settings=self.settings,
             by_status=stored,
-            by_user=Counter(job.user_id for job in live if self.may_see(caller, job)),
+            by_user=Counter(job.user_id for job in visible),
             mean_wait=mean_wait,
             node=self.node,
             gpus=local_gpus(self._loop.state, caller),
             running_here=self.running_here(),
             pending_here=sum(counts[t, Status.PENDING] for t in (Target.AUTO, Target.LOCAL)),
-            unwatched=[
-                j.id
-                for j in live
-                if j.spec.cloud and self.why_unwatched(j) and self.may_see(caller, j)
-            ],
+            unwatched=[job.id for job in visible if job.spec.cloud and self.why_unwatched(job)],
             running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )

@@ -39,11 +39,8 @@ class QueueService:
         state = self._loop.state
         tree, numbers = state.queues, state.scheduler.queue_numbers()
         counts: Counter[tuple[str, bool]] = Counter()
-        own = Counter(
-            (j.spec.queue, j.status is Status.RUNNING)
-            for j in state.jobs.values()
-            if not j.spec.cloud
-        )
+        on_nodes = (job for job in state.jobs.values() if not job.spec.cloud)
+        own = Counter((job.spec.queue, job.status is Status.RUNNING) for job in on_nodes)
         for (name, runs), count in own.items():
             counts.update({(queue.name, runs): count for queue in lineage(tree, name)})
         children, ahead, found = children_of(tree), [tree[ROOT]], []

@@ -47,14 +47,10 @@ class Submitted(Struct, frozen=True):
 
 class Submissions:
     def __init__(
-        self,
-        loop: ControlLoop,
-        queries: Queries,
-        notification_service: NotificationService,
-        config_root: str,
+        self, loop: ControlLoop, queries: Queries, notifier: NotificationService, config_root: str
     ) -> None:
         self._loop, self._queries, self._config_root = loop, queries, config_root
-        self._notifications = notification_service
+        self._notifier = notifier
 
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
@@ -148,7 +144,7 @@ class Submissions:
         return [], list(drafts[0].warnings)
 
     async def context(self, owner: User, requests: Sequence[JobOptions] = ()) -> Context:
-        await self._notifications.check_options(owner, requests)
+        await self._notifier.check_options(owner, requests)
         state, account = self._loop.state, None
         named = {reference for options in requests for reference in references_in(options)}
         ids = {reference: id_to_follow(state, owner, reference) for reference in named}
@@ -204,21 +200,15 @@ class Submissions:
             jobs = choose(reader)
             if options.no_wait and len(jobs) > 1:
                 raise Invalid("no_wait is for single jobs")
-            payloads = {
-                digest: reader.payload(digest) for digest in {j.payload_digest for j in jobs}
-            }
-            drafts = [
-                draft_retry(j, payloads[j.payload_digest], options, context, _refused(reader, j))
-                for j in jobs
-            ]
-            drafts = [
-                trust_checks.with_editor(caller, owner.id, job.spec, job.payload_digest, draft)
-                for job, draft in zip(jobs, drafts, strict=True)
-            ]
-            return [
-                replace(draft, priority_override=job.priority_override) if keeps_priority else draft
-                for job, draft in zip(jobs, drafts, strict=True)
-            ]
+            digests = {job.payload_digest for job in jobs}
+            payloads, drafts = {digest: reader.payload(digest) for digest in digests}, []
+            for job in jobs:
+                digest = job.payload_digest
+                draft = draft_retry(job, payloads[digest], options, context, _refused(reader, job))
+                if keeps_priority:
+                    draft = replace(draft, priority_override=job.priority_override)
+                drafts.append(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))
+            return drafts
 
         async def drafts() -> list[JobDraft]:
             context = await self.context(owner, [options])

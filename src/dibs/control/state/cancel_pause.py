@@ -33,14 +33,7 @@ class CancelPause:
         self._stopping.clear()
 
     def expire(self, now: float) -> None:
-        if self.until:
-            self.until = {user: end for user, end in self.until.items() if end > now}
-
-    def copy(self) -> "CancelPause":
-        twin = CancelPause()
-        twin.until = dict(self.until)
-        twin._stopping = {user: set(jobs) for user, jobs in self._stopping.items()}
-        return twin
+        self.until = {user: end for user, end in self.until.items() if end > now}
 
     def _arm(self, user_id: int, now: float, seconds: float | None) -> None:
         self.until[user_id] = math.inf if seconds is None else now + seconds

@@ -21,9 +21,9 @@ class Effect(Struct):
     def still_due(self, state: StateView, changes: Changes) -> bool:
         """Returns whether the state, as loaded after a commit in doubt, calls for this effect.
 
-        An effect that answers a report never is, since the report is kept and handled again.
+        The default is for an effect that answers a report, which is kept and handled again.
         """
-        raise NotImplementedError
+        return False
 
 
 class ReplicaEffect(Effect):
@@ -48,9 +48,6 @@ class WelcomeWorker(Effect):
         except Exception:
             backends.workers.turn_away(self.greeting.worker_id, self.greeting.link, REDIAL)
             raise
-
-    def still_due(self, state: StateView, changes: Changes) -> bool:
-        return False
 
 
 class StartReplica(ReplicaEffect):
@@ -108,9 +105,6 @@ class ReleaseReplica(Effect):
     def run(self, backends: Backends) -> None:
         backends.at(self.ref.place).release(self.ref)
 
-    def still_due(self, state: StateView, changes: Changes) -> bool:
-        return False
-
 
 class DisconnectWorker(Effect):
     doing = "turn away a worker"
@@ -132,9 +126,6 @@ class ConfirmProgress(ReplicaEffect):
     def run(self, backends: Backends) -> None:
         if backends.cloud:
             backends.cloud.confirm(self.ref)
-
-    def still_due(self, state: StateView, changes: Changes) -> bool:
-        return False
 
 
 class LookForStray(Effect):

@@ -132,9 +132,8 @@ class Fleet:
         if self.next_rest_end <= (now := self._state.now()):
             for uuid, health in list(self._gpu_health.items()):
                 if health.rest_until is not None and health.rest_until <= now:
-                    self.set_gpu_health(
-                        uuid, replace(health, failures=(), rest=None, rest_until=None)
-                    )
+                    rested = replace(health, failures=(), rest=None, rest_until=None)
+                    self.set_gpu_health(uuid, rested)
 
     def _find_next_rest_end(self) -> float:
         ends = (health.rest_until for health in self._gpu_health.values())
@@ -243,6 +242,5 @@ class Fleet:
 def labels_of(worker: Worker) -> dict[str, str]:
     node = worker.node
     model = node and node.devices and model_of(node.devices[0].name)
-    return (
-        ({"gpu_type": str(model)} if model else {}) | (node.labels if node else {}) | worker.labels
-    )
+    of_gpus = {"gpu_type": str(model)} if model else {}
+    return of_gpus | (node.labels if node else {}) | worker.labels

@@ -24,15 +24,7 @@ from dibs.model.accounting import AuditEntry, StrayPrediction
 from dibs.model.approvals import Approval, ApprovalStatus, Rule
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Invalid
-from dibs.model.job import (
-    UNREADABLE,
-    Event,
-    JobFilter,
-    JobRecord,
-    Payload,
-    Replica,
-    live_refs,
-)
+from dibs.model.job import UNREADABLE, Event, JobFilter, JobRecord, Payload, Replica, live_refs
 from dibs.model.node import GpuHealth, Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
@@ -82,9 +74,8 @@ class State:
             unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
             self.directory = Directory(reader, lambda: self.changes)
             self.rules = Records("rule", Rule, reader, lambda: self.changes)
-            self.strays = Records(
-                "stray", StrayPrediction, reader, lambda: self.changes
-            )  # by handle
+            # By handle.
+            self.strays = Records("stray", StrayPrediction, reader, lambda: self.changes)
             self.workers = Records("worker", Worker, reader, lambda: self.changes)  # by id
             self.gpu_health = Records("gpu", GpuHealth, reader, lambda: self.changes)  # by UUID
             # By user: the number of the last job whose end a `wait --all` has reported.
@@ -180,10 +171,8 @@ class State:
         self.scheduler.apply(messages.SetSettings(self.settings))
         if before.trusted_users != self.settings.trusted_users:
             self.fleet.review_trust()
-        if (
-            not before.enable_fair_share
-            or before.fair_share_half_life != self.settings.fair_share_half_life
-        ):
+        has_new_half_life = before.fair_share_half_life != self.settings.fair_share_half_life
+        if has_new_half_life or not before.enable_fair_share:
             self._recall_usage()
 
     def sync_pauses(self) -> None:
@@ -211,6 +200,9 @@ class State:
         if uncommitted := self.changes.payloads.get(job.payload_digest):
             return json.decode(uncommitted, type=Payload)
         return self.store.payload(job.payload_digest)
+
+    def running_jobs(self) -> list[JobRecord]:
+        return [self.jobs[job_id] for job_id in self.scheduler.running]
 
     def unfinished_ids(self, group_id: str) -> Collection[str]:
         return self.prerequisites.groups.unfinished(group_id)
@@ -243,7 +235,7 @@ class State:
 
     def record(self, job: JobRecord, kind: str, actor: str, cause: str) -> None:
         """Stores a job and an event, for a change that the scheduler knows of already."""
-        self._touch(job)
+        self.touch(job)
         self.changes.events.append((job.number, Event(self.clock.wall(), kind, actor, cause)))
 
     def delete(self, job: JobRecord) -> None:
@@ -273,9 +265,7 @@ class State:
         if attempt := job.running_attempt:
             holding = [replica for replica in attempt.parts if not replica.vacated]
             on_nodes = (replica for replica in holding if replica.place is not Place.CLOUD)
-            placement = tuple(
-                Slot(self.fleet.node_of(replica), replica.gpu_uuids) for replica in on_nodes
-            )
+            slots = tuple(Slot(self.fleet.node_of(each), each.gpu_uuids) for each in on_nodes)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
             sched_job = sched_job_of(job)
@@ -285,9 +275,7 @@ class State:
             if all(self.is_unreachable(replica) for replica in holding if not replica.end):
                 sched_job = replace(sched_job, preemptible=False, time_limit=None)
                 leaving, evicted_for = False, None
-            self.scheduler.apply(
-                messages.Occupy(sched_job, placement, started, leaving, evicted_for)
-            )
+            self.scheduler.apply(messages.Occupy(sched_job, slots, started, leaving, evicted_for))
         elif job.status is Status.PENDING:
             self._set_waiting(job, may_start)
             sched_job = self.fleet.restrict(job, sched_job_of(job))
@@ -327,9 +315,10 @@ class State:
         if waiting != (job.waiting_since is not None):
             self.stop_waiting(job)
             job.waiting_since = self.now() if waiting else None
-            self._touch(job)
+            self.touch(job)
 
-    def _touch(self, job: JobRecord) -> None:
+    def touch(self, job: JobRecord) -> None:
+        """Has a changed job stored, with no event."""
         if job.number not in self.changes.new_jobs:
             self.changes.changed_jobs[job.number] = job
 

@@ -79,16 +79,15 @@ class Spending:
         if self._ended.get(budget, (None,))[0] != start:
             team = budget.name if budget.scope is BudgetScope.TEAM else None
             with state.store.read() as reader:
-                stored = _total(
-                    budget, reader.usage(start, None if team else budget.name, team), start
-                )
+                usage = reader.usage(start, None if team else budget.name, team)
+                stored = _total(budget, usage, start)
             self._ended[budget] = start, stored + _total(budget, self._changes().usage, start)
         return self._ended[budget][1]
 
     def running(self, budget: Budget) -> float:
         """Returns what the running jobs count for. Strays count too."""
         state, total = self._state, 0.0
-        for job in (state.jobs[job_id] for job_id in state.scheduler.running):
+        for job in state.running_jobs():
             if _is_for(budget, job) and job.running_attempt and rate(job, budget.unit):
                 total += self.counted(job, budget)
         for stray in (each for each in state.strays.values() if _is_for(budget, each.usage)):

@@ -63,8 +63,9 @@ def usage_of(job: JobRecord, attempt: Attempt, until: float) -> Usage:
     )
 
 
-def usage_so_far(jobs: Iterable[JobRecord], now: float) -> list[Usage]:
-    return [usage_of(job, attempt, now) for job in jobs if (attempt := job.running_attempt)]
+def usage_so_far(jobs: Iterable[JobRecord], now: float, user: str | None = None) -> list[Usage]:
+    chosen = (job for job in jobs if user in (None, job.user))
+    return [usage_of(job, attempt, now) for job in chosen if (attempt := job.running_attempt)]
 
 
 def add_up(usage: Iterable[Usage], by: Grouping, since: float, until: float) -> list[Total]:

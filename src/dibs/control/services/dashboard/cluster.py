@@ -8,8 +8,7 @@ from dibs.model.people import User
 
 def holders(state: StateView, caller: User) -> list[JobRecord]:
     """Returns the running jobs with GPUs that the caller may see."""
-    running = (state.jobs[job_id] for job_id in state.scheduler.running)
-    with_gpus = (job for job in running if job.attempts[-1].gpu_uuids)
+    with_gpus = (job for job in state.running_jobs() if job.attempts[-1].gpu_uuids)
     return [job for job in with_gpus if may_see(caller, job, state.settings)]
 
 

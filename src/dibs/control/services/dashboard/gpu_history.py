@@ -55,7 +55,7 @@ class GpuHistory:
 
     def _take(self, state: StateView) -> Iterator[tuple[str, int, AttemptSample]]:
         now, before, self._due = state.clock.wall(), self._due, {}
-        for job in (state.jobs[job_id] for job_id in state.scheduler.running):
+        for job in state.running_jobs():
             attempt = job.attempts[-1]
             key = job.id, attempt.number
             self._due[key] = before.get(key, now)

@@ -48,9 +48,7 @@ class UsageCharts:
         """Returns everyone's runs, so that a busy GPU never looks idle to the caller."""
         now = self._loop.state.clock.wall()
         since = now - parse_duration(ago)
-        runs, left_out = await self._queries.read(
-            lambda reader: longest_runs(reader, since, _MOST_RUNS)
-        )
+        runs, left_out = await self._queries.read(lambda r: longest_runs(r, since, _MOST_RUNS))
         gpus: dict[str, set[int]] = {}
         for name, indices in chain.from_iterable(run.seats for run in runs):
             gpus.setdefault(name, set()).update(indices)
@@ -71,8 +69,7 @@ class UsageCharts:
         now, only = state.clock.wall(), None if caller.level.reaches(Level.LEAD) else caller.name
         today, _ = Period.DAY.around(now)
         days = [today - ago * DAY_SECONDS for ago in reversed(range(count))]
-        running = (state.jobs[job_id] for job_id in state.scheduler.running)
-        so_far = usage_so_far((job for job in running if only in (None, job.user)), now)
+        so_far = usage_so_far(state.running_jobs(), now, only)
 
         def add_up(reader: Reader) -> list[Spender]:
             spenders: dict[str | None, Spender] = {}
