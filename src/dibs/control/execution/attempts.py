@@ -194,6 +194,7 @@ def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple
 
 def _finish_or_requeue(state: State, job: JobRecord, outcome: Outcome, detail: str) -> None:
     outcomes = [attempt.outcome for attempt in job.attempts]
+    failures = sum(earlier in FAILURES for earlier in outcomes)
     if outcome is Outcome.EVICTED:
         cause = "it was evicted"
         if job.attempts[-1].signal == signal.SIGKILL:
@@ -208,14 +209,10 @@ def _finish_or_requeue(state: State, job: JobRecord, outcome: Outcome, detail: s
             _requeue(state, job, cause)
         else:
             finish(state, job, Status.FAILED, SYSTEM, cause)
-    elif outcome is Outcome.UNKNOWN:
+    elif outcome in FAILURES and failures <= job.spec.retries:
+        _requeue(state, job, f"{detail}; retry {failures} of {job.spec.retries}")
+    elif outcome in FAILURES or outcome is Outcome.UNKNOWN:
         finish(state, job, Status.FAILED, SYSTEM, detail)
-    elif outcome in FAILURES:
-        failures = sum(earlier in FAILURES for earlier in outcomes)
-        if failures <= job.spec.retries:
-            _requeue(state, job, f"{detail}; retry {failures} of {job.spec.retries}")
-        else:
-            finish(state, job, Status.FAILED, SYSTEM, detail)
     else:
         finish(state, job, Status(outcome.value), SYSTEM, detail)
 

@@ -46,9 +46,8 @@ def dispatch(state: State) -> list[str]:
         for eviction in plan.evictions:
             victim, claimant = state.jobs[eviction.job_id], state.jobs.get(eviction.for_job)
             with blaming(eviction.for_job, "start"):
-                is_pending = claimant and claimant.status is Status.PENDING
-                if claimant and is_pending and start_checks.defer(state, claimant):
-                    claimant = None
+                if claimant and claimant.status is Status.PENDING:
+                    claimant = None if start_checks.defer(state, claimant) else claimant
             with blaming(victim.id, "evict"):
                 if claimant:
                     _evict(state, victim, claimant, eviction.cause)
@@ -115,9 +114,9 @@ def _next_attempt(
 ) -> tuple[Attempt, list[LaunchSite]]:
     """Returns the attempt, and the site of each replica. A cloud attempt has no site."""
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
-    parts = [replica for replica, _ in sites] or [
-        Replica(handle=state.backends.local.new_handle(), node=job.spec.provider, place=Place.CLOUD)
-    ]
+    if not (parts := [replica for replica, _ in sites]):
+        handle = state.backends.local.new_handle()
+        parts = [Replica(handle=handle, node=job.spec.provider, place=Place.CLOUD)]
     attempt = Attempt(
         number=len(job.attempts) + 1,
         handle=parts[0].handle,

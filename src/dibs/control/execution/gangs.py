@@ -108,9 +108,8 @@ def _master_address(state: StateView, job: JobRecord, attempt: Attempt) -> str:
     """Returns rank 0's address or, on the server's machine, the address that workers dialled."""
     if job.spec.image and (cluster := state.backends.cluster):
         return cluster.address_of(ref_to(job, attempt))
-    workers = [
-        state.fleet.worker_named(p.node) if p.place is Place.WORKER else None for p in attempt.parts
-    ]
+    named = state.fleet.worker_named
+    workers = [named(p.node) if p.place is Place.WORKER else None for p in attempt.parts]
     own = workers[0] and workers[0].facts and workers[0].facts.address
     dialled = (state.backends.workers.presence(each.id).server_address for each in workers if each)
     # A server that was reached on loopback shares its machine with the proxy that they dialled.

@@ -42,7 +42,9 @@ def after_attempt(state: State, job: JobRecord, attempt: Attempt, rank: int) -> 
         return
     fast = (attempt.ended_at or attempt.started_at) - attempt.started_at < _FAST_SECONDS
     if attempt.outcome is Outcome.COMPLETED or not fast:
-        _clear_failures(state, attempt.gpu_uuids)
+        for uuid in attempt.gpu_uuids:
+            if health := state.gpu_health.get(uuid):
+                state.fleet.set_gpu_health(uuid, GpuHealth(dismissed_xid=health.dismissed_xid))
     elif attempt.outcome is Outcome.FAILED and _could_be_the_card(attempt):
         _count_failure(state, job, attempt.parts[rank])
 
@@ -64,12 +66,6 @@ def _could_be_the_card(attempt: Attempt) -> bool:
     if attempt.signal is not None:
         return attempt.signal in _CRASH_SIGNALS
     return attempt.exit_code not in _EXIT_CODES_OF_TYPOS
-
-
-def _clear_failures(state: State, uuids: tuple[str, ...]) -> None:
-    for uuid in uuids:
-        if health := state.gpu_health.get(uuid):
-            state.fleet.set_gpu_health(uuid, GpuHealth(dismissed_xid=health.dismissed_xid))
 
 
 def _count_failure(state: State, job: JobRecord, replica: Replica) -> None:

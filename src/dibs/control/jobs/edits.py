@@ -106,7 +106,9 @@ def _revise(
             job.priority_override = edit.priority
         state.record(job, "edited", caller.name, cause)
         if needs_screening:
-            _disown_lost_attempt(job)
+            # A lost attempt must not be adopted if its worker returns: it ran the unedited job.
+            for replica in (each for attempt in job.attempts[-1:] for each in attempt.parts):
+                replica.cut_off = False
             _set_approval(state, job, need, change)
         state.reschedule(job)
     target = f"job {jobs[0].id}" if len(jobs) == 1 else f"group {jobs[0].group_id}"
@@ -183,13 +185,6 @@ def _set_approval(
         job.approval_id = None
         state.note_admitted(job)
         state.record(job, "unblocked", SYSTEM, "as edited, it needs no approval")
-
-
-def _disown_lost_attempt(job: JobRecord) -> None:
-    """Keeps a lost attempt from being adopted if its worker returns: it ran the unedited job."""
-    if job.attempts:
-        for replica in job.attempts[-1].parts:
-            replica.cut_off = False
 
 
 def _set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit: Edit) -> list[str]:

@@ -42,7 +42,7 @@ def check(state: StateView, group_id: str, group_edit: GroupEdit) -> None:
 def change(state: State, caller: User, group_id: str, group_edit: GroupEdit) -> None:
     """Gives the group its new name and limit. This cannot fail once `check` has passed."""
     if group_edit.title:
-        _rename(state, caller, _named_anew(state, group_id, group_edit.title), group_edit.title)
+        _rename(state, caller, group_id, group_edit.title)
     if group_edit.max_parallel:
         _set_max_parallel(state, caller, group_id, group_edit.max_parallel)
 
@@ -72,15 +72,15 @@ def _named_anew(state: StateView, group_id: str, title: str) -> list[tuple[JobRe
     ]
 
 
-def _rename(state: State, caller: User, names: list[tuple[JobRecord, str]], title: str) -> None:
+def _rename(state: State, caller: User, group_id: str, title: str) -> None:
+    names = _named_anew(state, group_id, title)
     for job, name in names:
         assert job.spec.point is not None
         job.spec = replace(job.spec, name=name, point=replace(job.spec.point, title=title))
         _record(state, caller, job, f"name={title}")
     first = names[0][0]
-    assert first.group_id is not None
-    state.changes.renamed_groups[first.group_id] = title if first.spec.name == title else None
-    state.audit(caller, "job.edit", f"group {first.group_id}", f"of {first.user}: name")
+    state.changes.renamed_groups[group_id] = title if first.spec.name == title else None
+    state.audit(caller, "job.edit", f"group {group_id}", f"of {first.user}: name")
 
 
 def _record(state: State, caller: User, job: JobRecord, cause: str) -> None:

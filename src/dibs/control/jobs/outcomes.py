@@ -95,7 +95,5 @@ def note_reported(state: State, caller: User, through: int) -> int:
 
 
 def _is_owner_cancelling(job: JobRecord) -> bool:
-    attempt = job.running_attempt
-    if attempt is None or attempt.stopping is not Outcome.CANCELLED:
-        return False
-    return attempt.detail == cancelled_by(job.user)
+    attempt, by_owner = job.running_attempt, (Outcome.CANCELLED, cancelled_by(job.user))
+    return attempt is not None and (attempt.stopping, attempt.detail) == by_owner

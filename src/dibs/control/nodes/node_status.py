@@ -146,18 +146,14 @@ def _status(state: StateView, name: str, worker: Worker | None) -> WorkerStatus:
         return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
     if worker and not (presence := state.backends.workers.presence(worker.id)).ready:
         # A worker with attempts counts as connecting until it has been silent for the timeout.
-        busy = busy and not _is_silent(state, name)
+        attempts = (state.jobs[job_id].attempts[-1] for job_id in state.scheduler.jobs_on(name))
+        busy = busy and not any(p.silent and p.node == name for a in attempts for p in a.parts)
         awaited = presence.connected or busy or (worker.node is None and not worker.draining)
         unjoined = WorkerStatus.DRAINING if worker.node is None else WorkerStatus.OFFLINE
         return WorkerStatus.CONNECTING if awaited else unjoined
     if worker and (worker.fully_drained or (worker.draining and not busy)):
         return WorkerStatus.DRAINING
     return WorkerStatus.BUSY if busy else WorkerStatus.IDLE
-
-
-def _is_silent(state: StateView, name: str) -> bool:
-    attempts = (state.jobs[job_id].attempts[-1] for job_id in state.scheduler.jobs_on(name))
-    return any(p.silent and p.node == name for attempt in attempts for p in attempt.parts)
 
 
 def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:

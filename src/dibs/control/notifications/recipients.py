@@ -42,18 +42,13 @@ def follow(state: State) -> None:
             number = state.next_id("message")
             message = Message(id=number, to=to, notice=notice, created_at=wall, since=now, due=now)
             batches[lane_of(to), notice.topic].append(message)
-    messages = [
-        message
-        for (_, topic), batch in batches.items()
-        for message in ([merged(batch)] if _is_flood(topic, len(batch)) else batch)
-    ]
+    messages: list[Message] = []
+    for (_, topic), batch in batches.items():
+        # Failures are never merged, since each quotes its own log.
+        is_flood = len(batch) > _MOST_AT_ONCE and topic is not Topic.FAILED
+        messages += [merged(batch)] if is_flood else batch
     for message in sorted(messages, key=lambda message: message.id):
         state.outbox.post(message)
-
-
-def _is_flood(topic: Topic | None, count: int) -> bool:
-    """Whether so many messages are merged. Failures never are, since each quotes its own log."""
-    return count > _MOST_AT_ONCE and topic is not Topic.FAILED
 
 
 def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
@@ -67,7 +62,8 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
         job = changes.job_numbered(number)
         if topic is Topic.APPROVAL and job.status is not Status.BLOCKED:
             continue
-        if topic is Topic.UNWATCHED and not _is_still_silent(job):
+        attempt = job.running_attempt
+        if topic is Topic.UNWATCHED and not (attempt and any(p.silent for p in attempt.parts)):
             continue
         # Each job that is out of reach must be dealt with by itself, even in a group.
         if job.group_id and topic is not Topic.UNWATCHED:
@@ -95,11 +91,6 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             elif group_id not in reported:
                 reported.put(group_id, True)
                 yield templates.group_evicted(job, _for_owner(state, job, event)), destinations
-
-
-def _is_still_silent(job: JobRecord) -> bool:
-    attempt = job.running_attempt
-    return attempt is not None and any(replica.silent for replica in attempt.parts)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from dibs.control.policy.redaction import Redactor
 from dibs.control.state.live import State
-from dibs.control.state.spending import estimate, fits, least_seconds, rate, seconds_within
+from dibs.control.state.spending import estimate, fits, least_seconds, rate
 from dibs.control.state.view import StateView
 from dibs.model.accounting import Budget, BudgetAction, BudgetScope, Period, Unit
 from dibs.model.errors import Invalid, Malformed, NotFound, Rejected, WrongState
@@ -303,6 +303,7 @@ def _shortfall_of_all(
 
 
 def _remedy(job: JobRecord, budget: Budget, room: float) -> str:
-    if minutes := math.floor(seconds_within(job, budget, max(room, 0.0)) / 60):
+    counted_seconds = job.spec.own_time_limit or least_seconds(job, budget)
+    if minutes := math.floor(counted_seconds * max(room, 0.0) / estimate(job, budget) / 60):
         return f"a --time-limit of {format_duration(minutes * 60)} would fit"
     return f"an admin can raise it, and it starts afresh each {budget.per} (UTC)"

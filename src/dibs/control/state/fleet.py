@@ -221,9 +221,7 @@ class Fleet:
 
     def _drained_by_kind(self) -> dict[str, tuple[str, ...]]:
         names: dict[str, tuple[str, ...]] = {}
-        for worker in self._workers.values():
-            if worker.node is None:
-                continue
+        for worker in (each for each in self._workers.values() if each.node):
             for kind in worker.drained_of:
                 names[kind] = (*names.get(kind, ()), worker.name)
         return names

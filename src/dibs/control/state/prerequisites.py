@@ -54,14 +54,10 @@ class Prerequisites:
 def _dependency_blocker(job: JobRecord) -> Reason | None:
     if not job.awaits:
         return None
-    wanted = {
-        verb: [
-            f"every job of {d.on}" if d.on.startswith(GROUP_PREFIX) else d.on
-            for d in job.awaits
-            if d.any_end == any_end
-        ]
-        for verb, any_end in (("complete", False), ("end", True))
-    }
+    wanted: dict[str, list[str]] = {"complete": [], "end": []}
+    for each in job.awaits:
+        name = f"every job of {each.on}" if each.on.startswith(GROUP_PREFIX) else each.on
+        wanted["end" if each.any_end else "complete"].append(name)
     clauses = (f"{listing(names)} must {verb}" for verb, names in wanted.items() if names)
     blockers = tuple(dependency.on for dependency in job.awaits)
     return Reason(ReasonCode.DEPENDENCY, f"{', and '.join(clauses)} first", blockers=blockers)

@@ -160,7 +160,7 @@ def estimate(job: JobRecord, budget: Budget) -> float:
     runs = 1
     if job.spec.cloud:
         runs += job.spec.retries - sum(attempt.outcome in FAILURES for attempt in job.attempts)
-    return rate(job, budget.unit) * _estimated_seconds(job, budget) * runs
+    return rate(job, budget.unit) * (job.spec.own_time_limit or least_seconds(job, budget)) * runs
 
 
 def least_seconds(job: JobRecord, budget: Budget) -> float:
@@ -170,17 +170,8 @@ def least_seconds(job: JobRecord, budget: Budget) -> float:
     return min(ASSUMED_SECONDS, max(1.0, budget.limit / _LEAST_SHARES / rate(job, budget.unit)))
 
 
-def _estimated_seconds(job: JobRecord, budget: Budget) -> float:
-    return job.spec.own_time_limit or least_seconds(job, budget)
-
-
 def fits(amount: float, room: float) -> bool:
     return amount <= room + _ROUNDING
-
-
-def seconds_within(job: JobRecord, budget: Budget, room: float) -> float:
-    """Returns the longest time limit with which the job would fit."""
-    return _estimated_seconds(job, budget) * room / estimate(job, budget)
 
 
 def rate(job: JobRecord, unit: Unit) -> float:

@@ -26,7 +26,9 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
     else:
         job, present = subject, {subject.status}
         retriable = job.status in (Status.FAILED, Status.CANCELLED)
-    owns, answers = _allows(lambda: changeable(caller, job)), _may_answer(state, caller, job)
+    owns = _allows(lambda: changeable(caller, job))
+    request = state.approvals.get(job.approval_id or 0)
+    answers = request is not None and caller.level.reaches(request.approver_level)
     waits = bool(present & {Status.PENDING, Status.BLOCKED})
     offered = {
         "approve": answers and approvals.is_impartial(caller, job),
@@ -49,11 +51,6 @@ def count_to_approve(state: StateView, caller: User) -> int:
     blocked = (state.jobs[a.job_id] for a in islice(state.approvals.values(), _MOST_COUNTED))
     rows = {job.group_id or job.id: job for job in blocked}
     return sum("approve" in actions_on(state, caller, job) for job in rows.values())
-
-
-def _may_answer(state: StateView, caller: User, job: JobRecord) -> bool:
-    request = state.approvals.get(job.approval_id or 0)
-    return request is not None and caller.level.reaches(request.approver_level)
 
 
 def _allows(check: Callable[[], object]) -> bool:
