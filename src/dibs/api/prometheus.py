@@ -14,7 +14,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from dibs import __version__
-from dibs.control.loop.counters import Durations
+from dibs.control.loop.monitoring import Durations
 from dibs.control.services.metrics import GPU_STATES, MetricsSnapshot
 from dibs.model.states import ENDED, UNFINISHED
 from dibs.model.workers import WorkerStatus

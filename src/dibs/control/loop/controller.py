@@ -11,10 +11,9 @@ from dibs.control.execution import containment, silence
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import approvals, environments, restore_holds
 from dibs.control.loop import backend_reports, deferred_errors
-from dibs.control.loop.counters import Counters
 from dibs.control.loop.deferred_errors import DeferredError
 from dibs.control.loop.effect_runner import EffectRunner, logging_errors
-from dibs.control.loop.event_log import log_committed
+from dibs.control.loop.monitoring import Counters, log_committed
 from dibs.control.notifications import recipients
 from dibs.control.queues import cluster_sync
 from dibs.control.state.cancel_pause import CancelPause

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from msgspec import Struct
 
-from dibs.control.loop.counters import Counters
+from dibs.control.loop.monitoring import Counters
 from dibs.control.nodes.node_status import Gpu, all_nodes
 from dibs.control.state.view import StateView
 from dibs.model.node import IDLE_AFTER_SECONDS, Node
