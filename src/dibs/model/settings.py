@@ -4,7 +4,8 @@ import re
 import shlex
 from collections.abc import Callable, Mapping
 from enum import StrEnum
-from typing import Any
+from types import NoneType
+from typing import Annotated, Any, get_args, get_type_hints
 
 from msgspec import Struct, structs
 
@@ -17,6 +18,7 @@ from dibs.model.units import parse_duration
 CORES = -1
 # Stands for a cap of 1 that counts only training configs. Nobody can set it: it is the default.
 ONE_CONFIG = -1
+_LAUNCHER = "simpletuner train --env {dir} accelerate_extra_args={accelerate_args}"
 
 
 class QuotaMode(StrEnum):
@@ -29,110 +31,6 @@ class Visibility(StrEnum):
     ALL = "all"
     TEAM = "team"
     OWN = "own"
-
-
-class Settings(Struct, frozen=True, kw_only=True):
-    local_job_max_concurrent: int | None = ONE_CONFIG
-    local_gpu_max_concurrent: int | None = None
-    cpu_job_max_concurrent: int | None = CORES
-    max_concurrent: int = 5
-    user_max_concurrent: int = 2
-    team_max_concurrent: int = 10
-    enable_fair_share: bool = False
-    fair_share_half_life: float = 7 * 86400
-    user_max_gpus: int | None = None
-    quota_mode: QuotaMode = QuotaMode.AUTO
-    preemption: bool = False
-    min_runtime_seconds: float = 0
-    starvation_threshold_minutes: float = 60
-    cancel_settle_seconds: float | None = 2
-    max_attempts: int = 3
-    default_time_limit: float | None = None
-    max_time_limit: float | None = None
-    max_grace: float = 900
-    worker_heartbeat_seconds: float = 30
-    worker_timeout_seconds: float = 120
-    fence: bool = False
-    drain_after_launch_failures: int | None = 3
-    polling_enabled: bool = True
-    job_visibility: Visibility = Visibility.ALL
-    viewers_can_submit: bool = False
-    default_unix_user: str | None = None
-    trusted_users: str | None = None  # their names between commas, or "all"
-    launcher: str = "simpletuner train --env {dir} accelerate_extra_args={accelerate_args}"
-    default_image: str | None = None
-    config_cwd: str | None = None
-    config_env_file: str | None = None
-    h100_usd_per_gpu_second: float = 0.001525
-    l40s_usd_per_gpu_second: float = 0.000972222
-
-
-class CountedJobs(StrEnum):
-    TRAINING_CONFIGS = "training_configs"
-    GPU_JOBS = "gpu_jobs"
-
-
-class ShownSettings(Settings, frozen=True, kw_only=True):
-    """The settings as replies give them, with numbers in place of the stand-ins."""
-
-    local_job_cap_counts: CountedJobs  # follows from local_job_max_concurrent, and cannot be set
-
-
-def show_settings(settings: Settings, cores: int) -> ShownSettings:
-    values, counts = structs.asdict(settings), CountedJobs.GPU_JOBS
-    if settings.local_job_max_concurrent == ONE_CONFIG:
-        values["local_job_max_concurrent"], counts = 1, CountedJobs.TRAINING_CONFIGS
-    if settings.cpu_job_max_concurrent == CORES:
-        values["cpu_job_max_concurrent"] = cores
-    return ShownSettings(**values, local_job_cap_counts=counts)
-
-
-def without_echo(values: Mapping[str, object], shown: ShownSettings) -> dict[str, object]:
-    """Returns the values to set: of a whole reply that a client sends back, only the changes.
-
-    Otherwise the default cap of 1 in that reply would count as set, and hold back commands.
-    """
-    chosen = {name: value for name, value in values.items() if name != "local_job_cap_counts"}
-    if chosen.keys() != set(Settings.__struct_fields__):
-        return chosen
-    return {name: value for name, value in chosen.items() if value != getattr(shown, name)}
-
-
-def describe_setting(name: str, value: object) -> str:
-    """Returns a value in words, for the audit trail."""
-    if (name, value) == ("local_job_max_concurrent", ONE_CONFIG):
-        return "1 (training configs only)"
-    if (name, value) == ("cpu_job_max_concurrent", CORES):
-        return "the core count"
-    return "none" if value is None else str(value)
-
-
-def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns stored settings with their choices as enums, which are compared by identity."""
-    defaults = Settings()
-    return {
-        name: type(usual)(value) if isinstance(usual := getattr(defaults, name), StrEnum) else value
-        for name, value in stored.items()
-        if name in _READERS  # an earlier release may have stored one that is gone
-    }
-
-
-def read_settings(values: Mapping[str, object]) -> dict[str, Any]:
-    """Checks values from JSON, TOML or the environment, and gives them their proper types."""
-    checked = {}
-    for name, value in values.items():
-        reader = _READERS[check_setting_name(name)]
-        try:
-            checked[name] = reader(value)
-        except Invalid as error:
-            raise Invalid(f"{name}: {error}") from None
-    return checked
-
-
-def check_setting_name(name: str) -> str:
-    if name not in _READERS:
-        raise Invalid(f"there is no setting {quote(name)}{did_you_mean(name, _READERS)}")
-    return name
 
 
 def _refuse(value: object, wanted: str) -> Invalid:
@@ -243,42 +141,110 @@ def _absolute_path(value: object) -> str:
     return value
 
 
-def _or_none(reader: Callable[[object], object]) -> Callable[[object], object]:
-    return lambda value: None if str(value).lower() in ("none", "null") else reader(value)
+class Settings(Struct, frozen=True, kw_only=True):
+    # Each is annotated with the reader that checks its value. `none` is read where the type has it.
+    local_job_max_concurrent: Annotated[int | None, _count] = ONE_CONFIG
+    local_gpu_max_concurrent: Annotated[int | None, _count] = None
+    cpu_job_max_concurrent: Annotated[int | None, _count] = CORES
+    max_concurrent: Annotated[int, _count] = 5
+    user_max_concurrent: Annotated[int, _count] = 2
+    team_max_concurrent: Annotated[int, _count] = 10
+    enable_fair_share: Annotated[bool, read_switch] = False
+    fair_share_half_life: Annotated[float, _at_least(60, "7d")] = 7 * 86400
+    user_max_gpus: Annotated[int | None, _count] = None
+    quota_mode: Annotated[QuotaMode, _one_of(QuotaMode)] = QuotaMode.AUTO
+    preemption: Annotated[bool, read_switch] = False
+    min_runtime_seconds: Annotated[float, _seconds] = 0
+    starvation_threshold_minutes: Annotated[float, _minutes] = 60
+    cancel_settle_seconds: Annotated[float | None, _seconds] = 2
+    max_attempts: Annotated[int, _count] = 3
+    default_time_limit: Annotated[float | None, _time_limit] = None
+    max_time_limit: Annotated[float | None, _time_limit] = None
+    max_grace: Annotated[float, _at_least(30, "15m")] = 900
+    worker_heartbeat_seconds: Annotated[float, _at_least(0.05, "30s")] = 30
+    worker_timeout_seconds: Annotated[float, _at_least(0.5, "2m")] = 120
+    fence: Annotated[bool, read_switch] = False
+    drain_after_launch_failures: Annotated[int | None, _count] = 3
+    polling_enabled: Annotated[bool, read_switch] = True
+    job_visibility: Annotated[Visibility, _one_of(Visibility)] = Visibility.ALL
+    viewers_can_submit: Annotated[bool, read_switch] = False
+    default_unix_user: Annotated[str | None, _account] = None
+    trusted_users: Annotated[str | None, _users] = None  # their names between commas, or "all"
+    launcher: Annotated[str, _command_line] = _LAUNCHER
+    default_image: Annotated[str | None, read_image] = None
+    config_cwd: Annotated[str | None, _absolute_path] = None
+    config_env_file: Annotated[str | None, _absolute_path] = None
+    h100_usd_per_gpu_second: Annotated[float, _price] = 0.001525
+    l40s_usd_per_gpu_second: Annotated[float, _price] = 0.000972222
 
 
-_READERS: dict[str, Callable[[object], object]] = {
-    "local_job_max_concurrent": _or_none(_count),
-    "local_gpu_max_concurrent": _or_none(_count),
-    "cpu_job_max_concurrent": _or_none(_count),
-    "max_concurrent": _count,
-    "user_max_concurrent": _count,
-    "team_max_concurrent": _count,
-    "enable_fair_share": read_switch,
-    "fair_share_half_life": _at_least(60, "7d"),
-    "user_max_gpus": _or_none(_count),
-    "quota_mode": _one_of(QuotaMode),
-    "preemption": read_switch,
-    "min_runtime_seconds": _seconds,
-    "starvation_threshold_minutes": _minutes,
-    "cancel_settle_seconds": _or_none(_seconds),
-    "max_attempts": _count,
-    "default_time_limit": _or_none(_time_limit),
-    "max_time_limit": _or_none(_time_limit),
-    "max_grace": _at_least(30, "15m"),
-    "worker_heartbeat_seconds": _at_least(0.05, "30s"),
-    "worker_timeout_seconds": _at_least(0.5, "2m"),
-    "fence": read_switch,
-    "drain_after_launch_failures": _or_none(_count),
-    "polling_enabled": read_switch,
-    "job_visibility": _one_of(Visibility),
-    "viewers_can_submit": read_switch,
-    "default_unix_user": _or_none(_account),
-    "trusted_users": _or_none(_users),
-    "launcher": _command_line,
-    "default_image": _or_none(read_image),
-    "config_cwd": _or_none(_absolute_path),
-    "config_env_file": _or_none(_absolute_path),
-    "h100_usd_per_gpu_second": _price,
-    "l40s_usd_per_gpu_second": _price,
-}
+_DECLARED = get_type_hints(Settings, include_extras=True)
+
+
+class CountedJobs(StrEnum):
+    TRAINING_CONFIGS = "training_configs"
+    GPU_JOBS = "gpu_jobs"
+
+
+class ShownSettings(Settings, frozen=True, kw_only=True):
+    """The settings as replies give them, with numbers in place of the stand-ins."""
+
+    local_job_cap_counts: CountedJobs  # follows from local_job_max_concurrent, and cannot be set
+
+
+def show_settings(settings: Settings, cores: int) -> ShownSettings:
+    values, counts = structs.asdict(settings), CountedJobs.GPU_JOBS
+    if settings.local_job_max_concurrent == ONE_CONFIG:
+        values["local_job_max_concurrent"], counts = 1, CountedJobs.TRAINING_CONFIGS
+    if settings.cpu_job_max_concurrent == CORES:
+        values["cpu_job_max_concurrent"] = cores
+    return ShownSettings(**values, local_job_cap_counts=counts)
+
+
+def without_echo(values: Mapping[str, object], shown: ShownSettings) -> dict[str, object]:
+    """Returns the values to set: of a whole reply that a client sends back, only the changes.
+
+    Otherwise the default cap of 1 in that reply would count as set, and hold back commands.
+    """
+    chosen = {name: value for name, value in values.items() if name != "local_job_cap_counts"}
+    if chosen.keys() != _DECLARED.keys():
+        return chosen
+    return {name: value for name, value in chosen.items() if value != getattr(shown, name)}
+
+
+def describe_setting(name: str, value: object) -> str:
+    """Returns a value in words, for the audit trail."""
+    if (name, value) == ("local_job_max_concurrent", ONE_CONFIG):
+        return "1 (training configs only)"
+    if (name, value) == ("cpu_job_max_concurrent", CORES):
+        return "the core count"
+    return "none" if value is None else str(value)
+
+
+def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns stored settings with their choices as enums, which are compared by identity."""
+    defaults = Settings()
+    return {
+        name: type(usual)(value) if isinstance(usual := getattr(defaults, name), StrEnum) else value
+        for name, value in stored.items()
+        if name in _DECLARED  # an earlier release may have stored one that is gone
+    }
+
+
+def read_settings(values: Mapping[str, object]) -> dict[str, Any]:
+    """Checks values from JSON, TOML or the environment, and gives them their proper types."""
+    checked = {}
+    for name, value in values.items():
+        kind, read = get_args(_DECLARED[check_setting_name(name)])
+        is_none = NoneType in get_args(kind) and str(value).lower() in ("none", "null")
+        try:
+            checked[name] = None if is_none else read(value)
+        except Invalid as error:
+            raise Invalid(f"{name}: {error}") from None
+    return checked
+
+
+def check_setting_name(name: str) -> str:
+    if name not in _DECLARED:
+        raise Invalid(f"there is no setting {quote(name)}{did_you_mean(name, _DECLARED)}")
+    return name
