@@ -14,19 +14,25 @@ class Writing(Protocol):
 
 
 class Database(Protocol):
-    """A connection to one database. A transaction that fails raises Unavailable, with the cause."""
+    """A connection to one database. A transaction that fails raises Unavailable, with the cause.
 
-    superseded: bool  # another server has taken over since this one did
-    progress: int  # the last commit's counter, by which a reconnect detects lost commits
+    By default no other server can take it over, and dibs does not manage its disk.
+    """
+
+    superseded: bool = False  # another server has taken over since this one did
+    progress: int = 0  # the last commit's counter, by which a reconnect detects lost commits
 
     def take(self) -> bool:
         """Becomes the database's one writer and migrates it. False if another server is active."""
+        return True
 
     def is_surely_held(self) -> bool:
         """Returns whether the right to write is safe; False if another server may take over."""
+        return True
 
     def watch(self, changed: Callable[[], object]) -> None:
         """Has `changed` called, on any thread, when the right to write is lost or regained."""
+        return
 
     def reading(self) -> AbstractContextManager[Connection]:
         """Opens a transaction that sees one snapshot."""
@@ -39,11 +45,14 @@ class Database(Protocol):
 
     def require_room(self) -> None:
         """Raises NoRoom if all the disk space that is left is needed to end and delete jobs."""
+        return
 
     def make_room(self, changes: Changes) -> bool:
         """Frees disk space for changes that met NoRoom. False if none is left for them."""
+        return False
 
     def scrub(self) -> bool:
         """Rids the database's files of deleted rows. False if the caller must try again later."""
+        return True
 
     def close(self) -> None: ...

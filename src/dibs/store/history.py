@@ -4,7 +4,6 @@ Each query reads both the jobs and the tombstones that deleted jobs leave.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from sqlalchemy import ColumnElement, Table, func, or_, select
 
@@ -86,14 +85,10 @@ def deleted_among(reader: Reader, numbers: range) -> list[JobSummary]:
 
 def first_submission(reader: Reader, user_id: int, after: int, ended_since: float) -> float | None:
     """Returns the earliest submission time of a user's jobs, past a number, that ended lately."""
-    times = (
-        reader.narrowed(
-            select(func.min(table.c.queued_at)).where(
-                table.c.status.in_(sorted(ENDED)), *_ended(table, user_id, after, ended_since)
-            )
-        ).scalar()
-        for table in _TABLES
-    )
+    times = []
+    for table in _TABLES:
+        ended = table.c.status.in_(sorted(ENDED)), *_ended(table, user_id, after, ended_since)
+        times.append(reader.narrowed(select(func.min(table.c.queued_at)).where(*ended)).scalar())
     return min((time for time in times if time is not None), default=None)
 
 
@@ -158,9 +153,5 @@ def _summaries(
 def _deleted(reader: Reader, conditions: list[ColumnElement[bool]], most: int) -> list[JobSummary]:
     query = select(*tombstones.c[SUMMARY_FIELDS]).where(*conditions)
     rows = reader.narrowed(query.order_by(tombstones.c.number.desc()).limit(most))
-    return [_summary_from(dict(row)) for row in rows.mappings()]
-
-
-def _summary_from(row: dict[str, Any]) -> JobSummary:
-    row["status"] = Status(row["status"])
-    return JobSummary(**row, deleted=True)
+    found = ({**row, "status": Status(row["status"])} for row in rows.mappings())
+    return [JobSummary(**fields, deleted=True) for fields in found]

@@ -190,9 +190,7 @@ class Reader:
         """Counts, by status, a group's deleted jobs that no retry has replaced."""
         erased = tombstones.c
         query = select(erased.status, func.count()).where(erased.group_id == group_id)
-        rows = self._connection.execute(
-            query.where(*not_retried(tombstones)).group_by(erased.status)
-        )
+        rows = self.narrowed(query.where(*not_retried(tombstones)).group_by(erased.status))
         return {Status(status): count for status, count in rows}
 
     def payload(self, digest: str) -> Payload:
@@ -222,9 +220,7 @@ class Reader:
             jobs.c.completed_at < cut,
             jobs.c.group_id.is_(None) | jobs.c.group_id.not_in(in_use.distinct()),
         )
-        return {
-            row.number: row.payload_digest for row in self._connection.execute(query.limit(most))
-        }
+        return {row.number: row.payload_digest for row in self.narrowed(query.limit(most))}
 
     def events(self, job: JobRecord) -> list[Event]:
         columns = select(events.c.at, events.c.kind, events.c.actor, events.c.cause)
@@ -255,10 +251,8 @@ def not_retried(table: Table) -> list[ColumnElement[bool]]:
 
 
 def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
-    conditions = _equal(jobs, user_id=wanted.user_id, user_name=wanted.user)
-    conditions += _equal(
-        jobs, queue=wanted.queue, provider=wanted.provider, group_id=wanted.group_id
-    )
+    conditions = _equal(jobs, user_id=wanted.user_id, user_name=wanted.user, queue=wanted.queue)
+    conditions += _equal(jobs, provider=wanted.provider, group_id=wanted.group_id)
     if wanted.latest:
         conditions += not_retried(jobs)
     if wanted.outside_groups:

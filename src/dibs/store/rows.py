@@ -21,6 +21,10 @@ _SPECS = json.Decoder(JobSpec)
 _STATUSES = {status.value: status for status in Status}
 _DECODED_FIELDS = ("spec", "status", "awaits")
 _PLAIN_FIELDS = [f for f in JobRecord.__struct_fields__ if f not in (*_DECODED_FIELDS, "attempts")]
+_STATE_FIELDS = (
+    *("status", "priority_override", "held", "waited", "waiting_since", "started_at"),
+    *("completed_at", "error", "moved_to"),
+)
 JOB_COLUMNS = [
     jobs.c["user_name" if field == "user" else field]
     for field in (*_DECODED_FIELDS, *_PLAIN_FIELDS)
@@ -42,29 +46,14 @@ def job_edit_row(job: JobRecord) -> dict[str, Any]:
 
 
 def _spec_columns(spec: JobSpec) -> dict[str, Any]:
-    return {
-        "spec": to_json(spec),
-        "name": spec.name,
-        "queue": spec.queue,
-        "provider": spec.provider,
-    }
+    searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
+    return searched | {"spec": to_json(spec)}
 
 
 def job_state_row(job: JobRecord) -> dict[str, Any]:
     """Returns the columns that change after submission."""
-    return {
-        "job_number": job.number,
-        "status": job.status,
-        "priority_override": job.priority_override,
-        "held": job.held,
-        "waited": job.waited,
-        "waiting_since": job.waiting_since,
-        "started_at": job.started_at,
-        "completed_at": job.completed_at,
-        "error": job.error,
-        "awaits": _awaits(job),
-        "moved_to": job.moved_to,
-    }
+    row = {field: getattr(job, field) for field in _STATE_FIELDS}
+    return row | {"job_number": job.number, "awaits": _awaits(job)}
 
 
 def _awaits(job: JobRecord) -> str | None:

@@ -5,31 +5,12 @@ from functools import cache
 from typing import Any
 
 from msgspec import structs
-from sqlalchemy import (
-    Column,
-    Executable,
-    Table,
-    bindparam,
-    delete,
-    exists,
-    insert,
-    select,
-    update,
-)
+from sqlalchemy import Column, Executable, Table, bindparam, delete, exists, insert, select, update
 
 from dibs.model.transaction import Changes
+from dibs.store import rows
 from dibs.store.database import Writing
-from dibs.store.rows import (
-    approval_row,
-    attempt_row,
-    fingerprint,
-    job_edit_row,
-    job_row,
-    job_state_row,
-    to_json,
-    tombstone_row,
-    usage_row,
-)
+from dibs.store.rows import fingerprint, to_json
 from dibs.store.schema import (
     approvals,
     attempts,
@@ -70,18 +51,23 @@ _FORGET_SUBMISSIONS = delete(submissions).where(submissions.c.at < bindparam("cu
 
 
 class _Writer:
+    """Runs statements for lists of rows, and does nothing for an empty list."""
+
     def __init__(self, connection: Writing) -> None:
         self._connection = connection
 
-    def each(self, statement: Executable, rows: list[dict[str, Any]]) -> None:
-        if rows:
-            self._connection.execute(statement, rows)
+    def each(self, statement: Executable, values: list[dict[str, Any]]) -> None:
+        if values:
+            self._connection.execute(statement, values)
 
-    def insert(self, table: Table, rows: list[dict[str, Any]]) -> None:
-        self.each(_INSERT[table], rows)
+    def insert(self, table: Table, values: list[dict[str, Any]]) -> None:
+        self.each(_INSERT[table], values)
 
     def delete(self, key: Column[Any], values: Iterable[object]) -> None:
         self.each(_deleting_by(key), [{"old": value} for value in values])
+
+    def delete_unused_payloads(self, digests: Iterable[str]) -> None:
+        self.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in set(digests)])
 
 
 @cache
@@ -93,7 +79,8 @@ def write(connection: Writing, changes: Changes) -> None:
     writer = _Writer(connection)
     _write_jobs(writer, changes)
     _write_accounts(writer, changes)
-    _write_records(writer, changes)
+    if changes.queues or changes.records or changes.meta:
+        _write_records(writer, changes)
     if changes.deleted_jobs:
         _delete_jobs(writer, changes)
     for group_id, name in changes.renamed_groups.items():
@@ -108,50 +95,42 @@ def update_meta(connection: Writing, key: str, value: object) -> None:
 
 def _write_jobs(writer: _Writer, changes: Changes) -> None:
     new, changed = changes.new_jobs.values(), changes.changed_jobs.values()
-    if new or changes.payloads:
-        contents = [{"digest": d, "content": c} for d, c in changes.payloads.items()]
-        writer.each(_INSERT_PAYLOAD, contents)
-        writer.insert(jobs, [job_row(job) for job in new])
-    if changed:
-        writer.each(_UPDATE_JOB, [job_state_row(job) for job in changed])
-        writer.delete(attempts.c.job_number, changes.changed_jobs)
+    writer.each(_INSERT_PAYLOAD, [{"digest": d, "content": c} for d, c in changes.payloads.items()])
+    writer.insert(jobs, [rows.job_row(job) for job in new])
+    writer.each(_UPDATE_JOB, [rows.job_state_row(job) for job in changed])
+    writer.delete(attempts.c.job_number, changes.changed_jobs)
     if edited := changes.edited_jobs:
-        writer.each(_UPDATE_JOB, [job_edit_row(job) for job in changed if job.number in edited])
-        writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": old} for old in set(edited.values())])
+        writer.each(_UPDATE_JOB, [rows.job_edit_row(j) for j in changed if j.number in edited])
+        writer.delete_unused_payloads(edited.values())
     if erased := changes.erased_payloads:
         kept = [{"job_number": n, "payload_digest": new} for n, (_, new) in erased.items()]
         writer.each(_UPDATE_JOB, kept)
-        lost = {old for old, _ in erased.values()}
-        writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in lost])
-    writer.insert(attempts, [attempt_row(job, a) for job in (*new, *changed) for a in job.attempts])
+        writer.delete_unused_payloads(old for old, _ in erased.values())
+    writer.insert(attempts, [rows.attempt_row(j, a) for j in (*new, *changed) for a in j.attempts])
     writer.insert(events, [structs.asdict(e) | {"job_number": n} for n, e in changes.events])
     if changes.approvals:
         writer.delete(approvals.c.id, changes.approvals)
-        writer.insert(approvals, [approval_row(a) for a in changes.approvals.values()])
+        writer.insert(approvals, [rows.approval_row(a) for a in changes.approvals.values()])
 
 
 def _write_accounts(writer: _Writer, changes: Changes) -> None:
-    if counts := changes.submissions:
-        writer.insert(submissions, [{"user_id": u, "at": t, "jobs": n} for u, t, n in counts])
-    if changes.usage:
-        writer.insert(usage, [usage_row(used) for used in changes.usage])
-    if changes.audit:
-        writer.insert(audit, [structs.asdict(entry) for entry in changes.audit])
+    counts = [{"user_id": u, "at": t, "jobs": n} for u, t, n in changes.submissions]
+    writer.insert(submissions, counts)
+    writer.insert(usage, [rows.usage_row(used) for used in changes.usage])
+    writer.insert(audit, [structs.asdict(entry) for entry in changes.audit])
     if (cut := changes.submissions_forgotten_before) is not None:
         writer.each(_FORGET_SUBMISSIONS, [{"cut": cut}])
 
 
 def _write_records(writer: _Writer, changes: Changes) -> None:
-    if changed := changes.queues:
-        writer.delete(queues.c.name, changed)
-        writer.insert(queues, [{"name": n, "body": to_json(q)} for n, q in changed.items() if q])
-    if changes.records:
-        writer.each(_DELETE_RECORD, [{"old_kind": k, "old": n} for k, n in changes.records])
-        kept = ((*name, body) for name, body in changes.records.items() if body is not None)
-        writer.insert(records, [{"kind": k, "key": n, "body": to_json(b)} for k, n, b in kept])
-    if changes.meta:
-        writer.delete(meta.c.key, changes.meta)
-        writer.insert(meta, [{"key": k, "value": to_json(v)} for k, v in changes.meta.items()])
+    changed = changes.queues
+    writer.delete(queues.c.name, changed)
+    writer.insert(queues, [{"name": n, "body": to_json(q)} for n, q in changed.items() if q])
+    writer.each(_DELETE_RECORD, [{"old_kind": k, "old": n} for k, n in changes.records])
+    kept = ((*name, body) for name, body in changes.records.items() if body is not None)
+    writer.insert(records, [{"kind": k, "key": n, "body": to_json(b)} for k, n, b in kept])
+    writer.delete(meta.c.key, changes.meta)
+    writer.insert(meta, [{"key": k, "value": to_json(v)} for k, v in changes.meta.items()])
 
 
 def _delete_jobs(writer: _Writer, changes: Changes) -> None:
@@ -160,6 +139,6 @@ def _delete_jobs(writer: _Writer, changes: Changes) -> None:
     for key in (jobs.c.number, attempts.c.job_number, events.c.job_number, tombstones.c.number):
         writer.delete(key, [job.number for job in deleted])
     writer.delete(approvals.c.job_id, [job.id for job in deleted if job.approval_id])
-    digests = {job.payload_digest for job in deleted}
-    writer.each(_DELETE_UNUSED_PAYLOAD, [{"digest": digest} for digest in digests])
-    writer.insert(tombstones, list({job.number: tombstone_row(job) for job in deleted}.values()))
+    writer.delete_unused_payloads(job.payload_digest for job in deleted)
+    once_each = {job.number: job for job in deleted}.values()
+    writer.insert(tombstones, [rows.tombstone_row(job) for job in once_each])

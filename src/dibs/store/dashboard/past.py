@@ -55,11 +55,10 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAtte
     keys = select(a.job_number)
     chosen = reader.narrowed(keys.where(recent).order_by(*order).limit(most)).scalars()
     query = columns.select_from(joined).where(a.job_number.in_(set(chosen)))
+    rows = reader.narrowed(query.where(recent).order_by(*order).limit(most))
     runs = [
-        PastAttempt._make(
-            [*row[:5], spec_from(row[5]), *row[6:8], bool(row[8]), _gpus_by_node(row[9])]
-        )
-        for row in reader.narrowed(query.where(recent).order_by(*order).limit(most))
+        PastAttempt._make([*owner, spec_from(spec), start, end, bool(out), _gpus_by_node(parts)])
+        for *owner, spec, start, end, out, parts in rows
     ]
     if len(runs) < most:
         return runs, 0

@@ -19,6 +19,7 @@ from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
 from dibs.model.restores import ACTIVE_LEASE_SECONDS, PROGRESS, RESTORED
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
+from dibs.store.database import Database
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.postgres.driver import FAILURES, cause_of, connect, is_transient
 from dibs.store.postgres.session import Session
@@ -39,7 +40,7 @@ _LOADED_FROM_A_DUMP = text(
 )
 
 
-class PostgresDatabase:
+class PostgresDatabase(Database):
     def __init__(self, url: str) -> None:
         self._url, self._name = url, without_password(url)
         self._readers = engine_over(
@@ -53,8 +54,6 @@ class PostgresDatabase:
         self._holds_back = False
         self._changed: Callable[[], object] = lambda: None
         self._closed = threading.Event()
-        self.superseded = False
-        self.progress = 0
 
     def take(self) -> bool:
         try:
@@ -113,16 +112,6 @@ class PostgresDatabase:
                     raise Unavailable(f"cannot write to the database: {cause_of(error)}") from None
                 self._lose(cause_of(error))
                 raise DatabaseAway(f"{what}: {cause_of(error)}") from None
-
-    def require_room(self) -> None:
-        """Does nothing, since dibs does not manage PostgreSQL's disk."""
-
-    def make_room(self, changes: Changes) -> bool:
-        return False
-
-    def scrub(self) -> bool:
-        """Leaves deleted rows to PostgreSQL's own vacuum."""
-        return True
 
     def close(self) -> None:
         self._closed.set()

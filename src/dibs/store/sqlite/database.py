@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from dibs.model.errors import Invalid, NoRoom, Unavailable
 from dibs.model.transaction import Changes
 from dibs.store import migrate, schema
+from dibs.store.database import Database
 from dibs.store.sqlite.compiled import Direct
 from dibs.store.sqlite.files import copy_database, open_engine, peek_schema, prepare_upgrade_copy
 from dibs.store.sqlite.reserve import DiskReserve, Urgency, urgency_of
@@ -27,10 +28,7 @@ class DiskFull(Invalid):
     """The database cannot be opened until its disk has room."""
 
 
-class SqliteDatabase:
-    superseded = False
-    progress = 0
-
+class SqliteDatabase(Database):
     def __init__(self, path: str) -> None:
         self._has_rewound = False  # whether the log was rewound for the write being retried
         try:
@@ -38,12 +36,11 @@ class SqliteDatabase:
             self._engine, self._direct = self._open(path)
             self._reserve.widen_wal()
         except (DBAPIError, OSError, sqlite3.Error) as error:
+            what = f"cannot open the database {path}"
             if _lacks_room(error):
                 remedy = "remove some files there, as root if root's have filled it"
-                raise DiskFull(
-                    f"cannot open the database {path}: the disk is full; {remedy}"
-                ) from None
-            raise Invalid(f"cannot open the database {path}: {_cause_of(error)}") from None
+                raise DiskFull(f"{what}: the disk is full; {remedy}") from None
+            raise Invalid(f"{what}: {_cause_of(error)}") from None
 
     def _open(self, path: str) -> tuple[Engine, Direct]:
         while True:
@@ -54,15 +51,6 @@ class SqliteDatabase:
                 if not (_lacks_room(error) and self._reserve.release(Urgency.CLEARING)):
                     self._reserve.refill()
                     raise
-
-    def take(self) -> bool:
-        return True
-
-    def is_surely_held(self) -> bool:
-        return True
-
-    def watch(self, changed: Callable[[], object]) -> None:
-        """Does nothing, since the lock on a file lasts as long as the process."""
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:

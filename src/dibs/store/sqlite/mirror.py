@@ -9,7 +9,7 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
@@ -42,11 +42,8 @@ class _Recorder:
         self.statements.append((statement, rows))
 
 
-class MirroredDatabase:
-    """A database with a mirror. A commit returns once the mirror has it, or is marked as behind."""
-
-    superseded = False
-    progress = 0
+class MirroredDatabase(Database):
+    """SQLite with a mirror. A commit returns once the mirror has it, or is marked as behind."""
 
     def __init__(self, database: Database, path: str, mirror: str) -> None:
         self._database, self._path, self._mirror = database, path, mirror
@@ -62,15 +59,6 @@ class MirroredDatabase:
             return not os.path.samestat(os.stat(self._path), self._file)
         except FileNotFoundError:
             return True
-
-    def take(self) -> bool:
-        return self._database.take()
-
-    def is_surely_held(self) -> bool:
-        return self._database.is_surely_held()
-
-    def watch(self, changed: Callable[[], object]) -> None:
-        self._database.watch(changed)
 
     def reading(self) -> AbstractContextManager[Connection]:
         self._refuse_if_cleared()
