@@ -200,9 +200,8 @@ class Scheduler:
         self._at_rest = None if timed or moving else self._marks()
         plan.starts += in_cloud
         if state.settings.enable_fair_share:
-            use.holding = {
-                user: gpus for user, gpus in self._allocations.gpus_of_user.items() if gpus
-            }
+            held = self._allocations.gpus_of_user
+            use.holding = {user: gpus for user, gpus in held.items() if gpus}
         return plan
 
     def next_change(self) -> float:
@@ -215,15 +214,11 @@ class Scheduler:
 
     def explain(self, job_id: str) -> Reason:
         """Returns what holds back a waiting job."""
-        state, job = self._state, self._backlog.job(job_id)
+        state, backlog, job = self._state, self._backlog, self._backlog.job(job_id)
         reserver = state.reservations.by_queue.get(job.queue)
         alone = job.waiting_since is None or job_id in state.promises
-        behind = reserver and self._backlog.rank_key(job_id) > self._backlog.rank_key(
-            reserver.job.id
-        )
-        key = (
-            job_id if alone else (shape_of(job), job.time_limit, behind, self._backlog.rank(job_id))
-        )
+        behind = reserver and backlog.rank_key(job_id) > backlog.rank_key(reserver.job.id)
+        key = job_id if alone else (shape_of(job), job.time_limit, behind, backlog.rank(job_id))
         if key not in self._reasons:
             self._reasons[key] = explain(state, job)
         return self._reasons[key]
@@ -269,9 +264,8 @@ class Scheduler:
         """Returns each queue's figures. `planned` takes evictions and promises as done."""
         self._allocations.bring_up_to_date()
         with self._state.as_planned() if planned else nullcontext():
-            return {
-                name: _numbers(each) for name, each in self._allocations.quota_tree.by_name.items()
-            }
+            usages = self._allocations.quota_tree.by_name
+            return {name: _numbers(usage) for name, usage in usages.items()}
 
     def borrowed_gpus(self) -> list[str]:
         self._allocations.bring_up_to_date()
@@ -279,13 +273,17 @@ class Scheduler:
 
     def history(self, most_waiting: int | None = None) -> list[Change]:
         """Returns the changes that would rebuild this scheduler, perhaps with fewer waiting."""
-        state, allocations = self._state, self._allocations
-        waiting = {
-            job_id: self._backlog.job(job_id) for job_id in islice(self._backlog, most_waiting)
-        }
+        state, allocations, backlog = self._state, self._allocations, self._backlog
+        waiting = {job_id: backlog.job(job_id) for job_id in islice(backlog, most_waiting)}
         expected = state.followers.until.items()
         use = state.recent_use
-        usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(self._backlog.last_starts))
+        usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(backlog.last_starts))
+        leaving = state.leaving
+        running = (
+            messages.Occupy(a.job, a.placement, a.started_at, each in leaving, leaving.get(each))
+            for each, a in allocations.by_job.items()
+        )
+        kept = (r for r in state.reservations.by_queue.values() if r.job.id in waiting)
         return [
             messages.SetSettings(state.settings),
             messages.SetQueues(allocations.quota_tree.tree),
@@ -296,23 +294,8 @@ class Scheduler:
             *(messages.Expect(job_id, until) for job_id, until in expected if job_id in waiting),
             *state.cloud.running.values(),
             *(messages.Claim(*claim) for claim in state.claimants.items()),
-            *(
-                messages.Occupy(
-                    b.job,
-                    b.placement,
-                    b.started_at,
-                    job_id in state.leaving,
-                    state.leaving.get(job_id),
-                )
-                for job_id, b in allocations.by_job.items()
-            ),
-            *(
-                messages.RestoreReservation(
-                    reservation.job.id, reservation.nodes, reservation.wants_nodes
-                )
-                for reservation in state.reservations.by_queue.values()
-                if reservation.job.id in waiting
-            ),
+            *running,
+            *(messages.RestoreReservation(r.job.id, r.nodes, r.wants_nodes) for r in kept),
         ]
 
     def _marks(self) -> tuple[int, int]:

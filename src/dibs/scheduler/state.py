@@ -19,9 +19,8 @@ class SchedulerState:
         self.settings = settings
         self.allocations = Allocations(settings)
         self.backlog = Backlog()
-        self.backlog.set_rules(
-            settings.starvation_threshold_minutes * 60, settings.enable_fair_share
-        )
+        threshold = settings.starvation_threshold_minutes * 60
+        self.backlog.set_rules(threshold, settings.enable_fair_share)
         self.cloud = Cloud(self.backlog)
         self.recent_use = RecentUse()
         self.reservations = Reservations(self.allocations, self.backlog)

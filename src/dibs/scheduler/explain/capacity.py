@@ -17,6 +17,7 @@ from dibs.scheduler.placement.machine import Cap, Machine
 
 _TO_ANY_WORKER = "--target worker, or --label, sends it to a worker without --shared-fs"
 _TO_THE_CLUSTER = "--image runs it in a container on the cluster"
+_ONE_SLICE = "a process can use only one MIG slice; ask for one, with --nodes for more replicas"
 
 
 def no_node(allocations: Allocations, job: SchedJob) -> Reason | None:
@@ -64,10 +65,8 @@ def no_node(allocations: Allocations, job: SchedJob) -> Reason | None:
         has_pods = any(m.node.place is Place.KUBERNETES for m in cluster.machines.values())
         remedy = _TO_THE_CLUSTER if has_pods else _TO_ANY_WORKER
         return Reason(ReasonCode.NO_WORKER, message, remedy=remedy)
-    return Reason(
-        ReasonCode.NO_NODE_FITS,
-        "no node matches its target and labels" + _unmatched_label(allocations, request),
-    )
+    message = "no node matches its target and labels" + _unmatched_label(allocations, request)
+    return Reason(ReasonCode.NO_NODE_FITS, message)
 
 
 def _untrusted(allocations: Allocations, job: SchedJob) -> Reason | None:
@@ -84,9 +83,8 @@ def _untrusted(allocations: Allocations, job: SchedJob) -> Reason | None:
     node = min(refusing, key=lambda node: (bool(node.closed), not node.local))
     strangers = sorted(request.authors.difference(node.trusted or ()))
     account = printable(node.account or "its agent's account")
-    message = (
-        f"{node.name} runs every job as {account}, who has not chosen to trust {listing(strangers)}"
-    )
+    names = listing(strangers)
+    message = f"{node.name} runs every job as {account}, who has not chosen to trust {names}"
     if others := [other.name for other in refusing if other is not node]:
         message += f"; nor may it run on {listing(others)}"
     if node.local:
@@ -101,13 +99,12 @@ def _untrusted(allocations: Allocations, job: SchedJob) -> Reason | None:
 def _unmatched_label(allocations: Allocations, request: Request) -> str:
     """Describes what nodes have in place of the first label that none matches, to show a typo."""
     target = Target.WORKER if request.target is Target.AUTO else request.target
-    machines = [
-        m for m in allocations.cluster.machines.values() if m.accepts(Request(target=target))
-    ]
+    plain = Request(target=target)
+    machines = [m for m in allocations.cluster.machines.values() if m.accepts(plain)]
     if not machines:
         return ""
     for key, glob in request.labels:
-        if not any(m.accepts(Request(target=target, labels=((key, glob),))) for m in machines):
+        if not any(m.accepts(replace(plain, labels=((key, glob),))) for m in machines):
             values = sorted({m.node.labels[key] for m in machines if key in m.node.labels})
             if values:
                 return f": it asks for {key}={printable(glob)}, and they have {listing(values)}"
@@ -123,11 +120,8 @@ def all_closed(allocations: Allocations, job: SchedJob) -> Reason | None:
         room += machine.takes_jobs and machine.capacity(job.request, job.replicas)
         if room >= job.replicas:
             return None
-    closed = [
-        f"{m.name} ({m.node.closed or 'it has had its one job'})"
-        for m in machines
-        if not m.takes_jobs
-    ]
+    shut = (machine for machine in machines if not machine.takes_jobs)
+    closed = [f"{m.name} ({m.node.closed or 'it has had its one job'})" for m in shut]
     message = f"it needs a node that takes no jobs now: {listing(closed)}"
     return Reason(ReasonCode.NODES_CLOSED, message, {"closed": len(closed)})
 
@@ -159,9 +153,8 @@ def another_model(allocations: Allocations, job: SchedJob) -> str | None:
     placement = allocations.fit(other, nothing_reserved, allocations.may_borrow(job))
     if placement is None:
         return None
-    devices = [
-        allocations.cluster.machines[s.node].devices[uuid] for s in placement for uuid in s.gpus
-    ]
+    machines = allocations.cluster.machines
+    devices = [machines[slot.node].devices[uuid] for slot in placement for uuid in slot.gpus]
     if request.devices:
         indices = [device.index for device in devices]
         return f"--any-gpu, since GPU {listing(indices)} {is_or_are(len(indices))} free now"
@@ -173,13 +166,9 @@ def another_model(allocations: Allocations, job: SchedJob) -> str | None:
 
 def _too_large(request: Request, node: Node) -> Reason:
     if choose_gpus(node.devices, request) is None:
-        remedy = None
-        if request.gpus > 1 and any(
-            d.mig and d.suits(replace(request, gpus=1)) for d in node.devices
-        ):
-            remedy = (
-                "a process can use only one MIG slice; ask for one, with --nodes for more replicas"
-            )
+        remedy, one = None, replace(request, gpus=1)
+        if request.gpus > 1 and any(device.mig and device.suits(one) for device in node.devices):
+            remedy = _ONE_SLICE
         elif 0 < len(request.devices) <= len(node.devices):
             remedy = "--any-gpu ignores the indices"
         return Reason(
@@ -285,9 +274,7 @@ def _what_shields_borrowers(allocations: Allocations, job: SchedJob) -> str:
 
 def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
     free, total = max(0, machine.free(name)), machine.node.resources[name]
-    users = blockers(
-        job_id for job_id, t in machine.jobs.items() if name in dict(t.request.resources)
-    )
+    users = blockers(j for j, held in machine.jobs.items() if name in dict(held.request.resources))
     return Reason(
         ReasonCode.RESOURCES_BUSY,
         f"it needs {describe_amount(name, amount)} {'of ' if name == MEMORY else ''}{name}, and "
@@ -299,10 +286,8 @@ def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
 
 
 def _capped(cap: Cap, machine: Machine, request: Request) -> Reason:
-    free = len(machine.free_devices)
-    counted = blockers(
-        job_id for job_id, held in machine.jobs.items() if machine.counts_under(cap, held.request)
-    )
+    free, jobs = len(machine.free_devices), machine.jobs.items()
+    counted = blockers(job_id for job_id, held in jobs if machine.counts_under(cap, held.request))
     if cap.code is ReasonCode.LOCAL_JOB_LIMIT:
         which = " from a training config" if machine.caps_only_configs else ""
         message = f"this machine runs at most {plural(cap.limit, 'GPU job')}{which} at a time"

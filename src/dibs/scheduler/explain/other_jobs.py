@@ -19,12 +19,8 @@ def making_room(state: SchedulerState, job: SchedJob) -> Reason:
     jobs = evicted or there or blockers(state.leaving)
     verb = "was" if len(jobs) == 1 else "were"
     verb += " evicted for it" if evicted else " told to stop"
-    return Reason(
-        ReasonCode.MAKING_ROOM,
-        f"{naming(jobs)} {verb}, and it starts when that room is empty",
-        {"stopping": len(jobs)},
-        jobs,
-    )
+    message = f"{naming(jobs)} {verb}, and it starts when that room is empty"
+    return Reason(ReasonCode.MAKING_ROOM, message, {"stopping": len(jobs)}, jobs)
 
 
 def reserved(state: SchedulerState, job: SchedJob) -> Reason:
@@ -35,16 +31,11 @@ def reserved(state: SchedulerState, job: SchedJob) -> Reason:
     reservation = max(in_the_way, key=reservations.window)
     window, holder = max(0, int(reservations.window(reservation))), reservation.job
     why = "has waited too long" if reservation.starving else "has a higher priority"
-    return Reason(
-        ReasonCode.RESERVED,
-        f"the room on {listing(sorted(reservation.nodes))} is reserved for job {holder.id}, "
-        f"which {why}",
-        {"backfill_seconds": window},
-        (holder.id,),
-        f"a --time-limit of at most {format_duration(window - window % 60)} would let it backfill"
-        if window >= 60
-        else None,
-    )
+    nodes = listing(sorted(reservation.nodes))
+    message = f"the room on {nodes} is reserved for job {holder.id}, which {why}"
+    limit = format_duration(window - window % 60)
+    remedy = f"a --time-limit of at most {limit} would let it backfill" if window >= 60 else None
+    return Reason(ReasonCode.RESERVED, message, {"backfill_seconds": window}, (holder.id,), remedy)
 
 
 def quota_reserved(reservation: Reservation) -> Reason:

@@ -1,11 +1,9 @@
 """Phrases that several reasons use."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from dibs.model.text import listing
-from dibs.scheduler.allocations import Allocations
-from dibs.scheduler.quota.queue_usage import QueueUsage
 
 _MOST_BLOCKERS = 20
 
@@ -24,16 +22,3 @@ def in_brackets(job_ids: Sequence[str]) -> str:
 
 def is_or_are(count: int) -> str:
     return "is" if count == 1 else "are"
-
-
-def subtree(usage: QueueUsage) -> Iterator[QueueUsage]:
-    yield usage
-    for child in usage.children:
-        yield from subtree(child)
-
-
-def users_of(allocations: Allocations, usage: QueueUsage, resource: str) -> tuple[str, ...]:
-    """Returns the jobs of a queue and its descendants that use a resource, oldest first."""
-    keys = (key for below in subtree(usage) for key in reversed(below.running))
-    running = (allocations.by_job[key.job_id] for key in keys)
-    return blockers(allocation.job.id for allocation in running if resource in allocation.charge)

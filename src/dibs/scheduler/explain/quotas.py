@@ -1,5 +1,8 @@
 """Reasons that lie in quotas: those of the tree of queues, and the caps on a person or a team."""
 
+from collections.abc import Iterator
+from functools import partial
+
 from dibs.model.queue import QueueState
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import describe_amount
@@ -8,7 +11,7 @@ from dibs.model.text import listing, plural
 from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded
 from dibs.scheduler.explain import capacity
-from dibs.scheduler.explain.phrases import blockers, in_brackets, naming, subtree, users_of
+from dibs.scheduler.explain.phrases import blockers, in_brackets, naming
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.machine import Cap
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -25,12 +28,11 @@ def queue_closed(usage: QueueUsage) -> Reason:
 def above_capability(allocations: Allocations, job: SchedJob) -> Reason | None:
     """Returns a reason if the job alone asks for more than some stated capability."""
     kinds = allocations.cluster.kinds(job.request) if job.gpus else []
+    charged = [allocations.quota_tree.charged_as(kind) for kind in kinds]
     for usage in allocations.usage_of(job).lineage:
         stated = usage.queue.capability
         asked = dict(job.resources)
-        limits = [
-            [name for name in allocations.quota_tree.charged_as(k) if name in stated] for k in kinds
-        ]
+        limits = [[name for name in names if name in stated] for names in charged]
         if limits and all(limits):
             tightest = sorted({min(names, key=stated.__getitem__) for names in limits})
             if sum(stated[name] // UNIT for name in tightest) < job.gpus:
@@ -51,33 +53,23 @@ def blocked(allocations: Allocations, job: SchedJob, exceeded: CapabilityExceede
     capability, used = usage.capability.get(name, 0), usage.used[name]
     numbers = {"needed": needed / UNIT, "used": used / UNIT, "capability": capability / UNIT}
     own = allocations.usage_of(job)
-    guaranteed = [
-        below.name
-        for below in subtree(usage)
-        if below not in own.lineage and below.idle_guarantee(name)
-    ]
-    stated = name in usage.queue.capability
-    if (stated and used + needed > capability) or not guaranteed:
-        jobs = users_of(allocations, usage, name)
-        return Reason(
-            ReasonCode.CAPABILITY,
-            f"queue {usage.name} uses {describe_amount(name, used)} of its capability of "
-            f"{describe_amount(name, capability)} {name}{in_brackets(jobs)}, and it needs "
-            f"{describe_amount(name, needed)}",
-            numbers,
-            jobs,
-            capacity.another_model(allocations, job),
+    others = (below for below in _subtree(usage) if below not in own.lineage)
+    guaranteed = [below.name for below in others if below.idle_guarantee(name)]
+    jobs, remedy = _users_of(allocations, usage, name), capacity.another_model(allocations, job)
+    amount = partial(describe_amount, name)
+    if (name in usage.queue.capability and used + needed > capability) or not guaranteed:
+        message = (
+            f"queue {usage.name} uses {amount(used)} of its capability of {amount(capability)} "
+            f"{name}{in_brackets(jobs)}, and it needs {amount(needed)}"
         )
+        return Reason(ReasonCode.CAPABILITY, message, numbers, jobs, remedy)
     idle = usage.idle_below[name]
-    return Reason(
-        ReasonCode.GUARANTEE,
-        f"it needs {describe_amount(name, needed)} {name}, and the guarantee of queue "
-        f"{listing(guaranteed)} keeps {describe_amount(name, idle)} of "
-        f"{describe_amount(name, capability)} free, with {describe_amount(name, used)} in use",
-        numbers | {"guaranteed": idle / UNIT},
-        users_of(allocations, usage, name),
-        capacity.another_model(allocations, job),
+    message = (
+        f"it needs {amount(needed)} {name}, and the guarantee of queue {listing(guaranteed)} keeps "
+        f"{amount(idle)} of {amount(capability)} free, with {amount(used)} in use"
     )
+    numbers["guaranteed"] = idle / UNIT
+    return Reason(ReasonCode.GUARANTEE, message, numbers, jobs, remedy)
 
 
 def out_of_reach(
@@ -99,7 +91,7 @@ def out_of_reach(
 def may_not_borrow(allocations: Allocations, job: SchedJob, name: str, needed: int) -> Reason:
     usage = allocations.usage_of(job)
     used, deserved = usage.used[name], usage.deserved.get(name, 0)
-    jobs = users_of(allocations, usage, name) if needed <= deserved else ()
+    jobs = _users_of(allocations, usage, name) if needed <= deserved else ()
     return Reason(
         ReasonCode.NO_PREEMPT,
         f"a --no-preempt job may not borrow: it needs {describe_amount(name, needed)} {name}, and "
@@ -117,7 +109,7 @@ def promised_to_others(
     (under, name, needed), usage = exceeded, allocations.usage_of(job)
     left = max(0, allocations.entitlements.headroom(usage, name)[0])
     queues = allocations.entitlements.entitled(usage, under, name)
-    holders = (allocations.by_job[job_id].job for job_id in users_of(allocations, under, name))
+    holders = (allocations.by_job[job_id].job for job_id in _users_of(allocations, under, name))
     jobs = tuple(holder.id for holder in holders if not holder.preemptible)
     beside = f", beside {naming(jobs)}" if jobs else ""
     return Reason(
@@ -148,9 +140,8 @@ def user_cap(allocations: Allocations, job: SchedJob, first: SchedJob) -> Reason
     held = allocations.gpus_of_user[job.user_id]
     running = (allocation.job for allocation in allocations.by_job.values())
     own = blockers(other.id for other in running if other.user_id == job.user_id and other.gpus)
-    message = (
-        f"its owner holds {plural(held, 'GPU')}{in_brackets(own)}, and user_max_gpus is {most}"
-    )
+    holds = plural(held, "GPU") + in_brackets(own)
+    message = f"its owner holds {holds}, and user_max_gpus is {most}"
     if first is not job:
         message += f"; the rest is kept for their job {first.id}, which has waited too long"
     numbers: dict[str, float] = {"held": held, "limit": most, "needed": job.gpus}
@@ -172,3 +163,16 @@ def cloud_cap(job: SchedJob, cap: Cap, counted: list[str]) -> Reason:
         jobs,
         f"an admin can raise it: dibs limits set {cap.setting}={cap.used + 1}",
     )
+
+
+def _subtree(usage: QueueUsage) -> Iterator[QueueUsage]:
+    yield usage
+    for child in usage.children:
+        yield from _subtree(child)
+
+
+def _users_of(allocations: Allocations, usage: QueueUsage, resource: str) -> tuple[str, ...]:
+    """Returns the jobs of a queue and its descendants that use a resource, oldest first."""
+    keys = (key for below in _subtree(usage) for key in reversed(below.running))
+    running = (allocations.by_job[key.job_id] for key in keys)
+    return blockers(allocation.job.id for allocation in running if resource in allocation.charge)

@@ -45,11 +45,6 @@ class Readiness(NamedTuple):
     jobs_to_end: int
 
 
-def plain_job_limit(settings: Settings, node: Node) -> int | None:
-    limit = settings.cpu_job_max_concurrent
-    return node.cores if limit == CORES else limit
-
-
 class Machine:
     def __init__(self, node: Node, settings: Settings, number: int) -> None:
         self.number = number  # in the order of joining, which breaks ties
@@ -65,6 +60,8 @@ class Machine:
         self.group = node.labels.get(NODE_GROUP_LABEL)
         self._local = node.local
         self.caps_only_configs = node.local and settings.local_job_max_concurrent == ONE_CONFIG
+        limit = settings.cpu_job_max_concurrent
+        self._plain_limit = node.cores if limit == CORES else limit
         self.devices = {device.uuid: device for device in node.devices}
         self._usable = [device for device in node.devices if device.usable and not node.closed]
         self._usable.sort(key=lambda device: device.uuid in node.suspect_gpus)
@@ -106,9 +103,7 @@ class Machine:
         else:
             has_files = self.node.shared_fs or request.portable or bool(request.labels)
             has_files = has_files or self.name == request.preferred_node
-            wanted = request.target is Target.WORKER or (
-                request.target is Target.AUTO and has_files
-            )
+            wanted = has_files if request.target is Target.AUTO else request.target is Target.WORKER
         labels = self.node.labels
         return wanted and all(
             key in labels and fnmatchcase(labels[key].lower(), glob.lower())
@@ -185,7 +180,7 @@ class Machine:
             if reserved:
                 jobs, gpus = jobs + self.counts_as_job(reserved), gpus + reserved.gpus
             return self._gpu_cap(request, jobs, gpus)
-        limit = plain_job_limit(self._settings, self.node) if request.is_plain else None
+        limit = self._plain_limit if request.is_plain else None
         if limit is not None and self._plain_jobs >= limit:
             return Cap(ReasonCode.CPU_JOB_LIMIT, "cpu_job_max_concurrent", limit, self._plain_jobs)
         return None
@@ -209,9 +204,8 @@ class Machine:
     def _work_out_readiness(self, request: Request) -> Readiness | None:
         if not self.takes_jobs:
             return None
-        suitable = {
-            device.uuid for device in suitable_gpus(self.offered(self._usable, request), request)
-        }
+        offered = self.offered(self._usable, request)
+        suitable = {device.uuid for device in suitable_gpus(offered, request)}
         gpus_missing = request.gpus - len(suitable - self.holders.keys())
         missing = {name: amount - self.free(name) for name, amount in request.resources}
         jobs, gpus = self._counted_jobs(), len(self.holders)
@@ -246,10 +240,8 @@ class Machine:
     def _open_devices(self, reserved: Request | None, avoid: Collection[str]) -> list[Device]:
         free = self.free_devices
         if reserved and reserved.gpus:
-            wanted = suitable_gpus(self.offered(free, reserved), reserved)[
-                : self._gpus_to_keep(reserved)
-            ]
-            avoid = {*avoid, *(device.uuid for device in wanted)}
+            wanted = suitable_gpus(self.offered(free, reserved), reserved)
+            avoid = {*avoid, *(device.uuid for device in wanted[: self._gpus_to_keep(reserved)])}
         return [device for device in free if device.uuid not in avoid] if avoid else free
 
     def _gpus_to_keep(self, reserved: Request) -> int:
@@ -259,9 +251,8 @@ class Machine:
         """
         if not (self.caps_only_configs and reserved.from_config):
             return reserved.gpus
-        config_gpus = {
-            u for held in self.jobs.values() if held.request.from_config for u in held.gpus
-        }
+        configs = (held for held in self.jobs.values() if held.request.from_config)
+        config_gpus = {uuid for held in configs for uuid in held.gpus}
         inherited = suitable_gpus((d for d in self._usable if d.uuid in config_gpus), reserved)
         return max(0, reserved.gpus - len(inherited))
 

@@ -27,9 +27,7 @@ class QuotaTree:
         self.by_name = {ROOT: self.root}
         children, downward = children_of(tree), [self.root]
         for usage in downward:
-            usage.children = [
-                QueueUsage(queue, usage, guaranteed) for queue in children[usage.name]
-            ]
+            usage.children = [QueueUsage(q, usage, guaranteed) for q in children[usage.name]]
             self.by_name |= {child.name: child for child in usage.children}
             downward += usage.children
         for usage in reversed(downward):
@@ -38,9 +36,8 @@ class QuotaTree:
                     idle = child.idle_below[resource] + child.idle_guarantee(resource)
                     usage.idle_below[resource] += idle
         self.depth = len(downward[-1].path)
-        self._named = sorted(
-            {r for q in tree.values() for quota in q.quotas.values() for r in quota}
-        )
+        quotas = (quota for queue in tree.values() for quota in queue.quotas.values())
+        self._named = sorted({resource for quota in quotas for resource in quota})
         self._charged_as: dict[GpuKind, tuple[str, ...]] = {}
         self._judged_as: dict[tuple[str, GpuKind], str] = {}
         self._undivided: set[tuple[QueueUsage, str]] = set()  # parents, each with a resource
@@ -58,9 +55,8 @@ class QuotaTree:
                 totals[name] = totals.get(name, 0) + count * UNIT
         root, stated = self.root, self.root.queue.capability
         resources = sorted({*totals, *self._named, *root.capability})
-        root.capability = {
-            r: min(totals.get(r, 0), stated.get(r, totals.get(r, 0))) for r in resources
-        }
+        on_nodes = {resource: totals.get(resource, 0) for resource in resources}
+        root.capability = {r: min(total, stated.get(r, total)) for r, total in on_nodes.items()}
         for resource, amount in root.capability.items():
             root.ceiling[resource] = root.reach[resource] = amount
             root.set_deserved(resource, amount)
@@ -109,10 +105,8 @@ class QuotaTree:
             models = [m for v, m in named if v == vendor and m and is_model(device_name, m)]
             # The most specific first: a100-80gb before a100.
             models.sort(key=len, reverse=True)
-            names = ["gpu", *models, model_of(device_name)]
-            self._charged_as[kind] = tuple(
-                gpu_resource(vendor, n) for n in dict.fromkeys(names) if n
-            )
+            names = dict.fromkeys(["gpu", *models, model_of(device_name)])
+            self._charged_as[kind] = tuple(gpu_resource(vendor, name) for name in names if name)
         return self._charged_as[kind]
 
     def judged_as(self, usage: QueueUsage, kind: GpuKind) -> str:
