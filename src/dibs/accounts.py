@@ -25,17 +25,14 @@ class Account(NamedTuple):
 
     def read(self, path: str, most_bytes: int) -> bytes | None:
         """Returns the start of a file, or None if the account sees no such file."""
-        if self._run("test", "-f", path) is None:
+        if output_of(["test", "-f", path], self) is None:
             return None
-        if (raw := self._run("head", "-c", str(most_bytes), "--", path)) is None:
+        if (raw := output_of(["head", "-c", str(most_bytes), "--", path], self)) is None:
             raise Invalid(f"the Unix account {self.name} cannot read {quote(path)}")
         return raw
 
     def can_enter(self, folder: str) -> bool:
-        return self._run("test", "-d", os.path.join(folder, ".")) is not None
-
-    def _run(self, *command: str) -> bytes | None:
-        return output_of(command, self)
+        return output_of(["test", "-d", os.path.join(folder, ".")], self) is not None
 
 
 def output_of(command: Sequence[str], account: Account | None) -> bytes | None:

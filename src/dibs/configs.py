@@ -267,9 +267,8 @@ def take_snapshot(
             if (text := read(os.path.join(start, named))) is not None:
                 snapshot[_free_name(key, named, snapshot)] = text
                 break
-    if "data_backend_config" not in files and (
-        text := read(os.path.join(folder, _DEFAULT_DATALOADER))
-    ):
+    dataloader = os.path.join(folder, _DEFAULT_DATALOADER)
+    if "data_backend_config" not in files and (text := read(dataloader)):
         snapshot.setdefault(_DEFAULT_DATALOADER, text)
     return snapshot
 

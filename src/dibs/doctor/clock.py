@@ -24,10 +24,8 @@ def check_clock(setup: Setup, ahead_of_server: float | None) -> Iterator[Finding
         verdict = fail if skew > _HARMFUL_SECONDS else warn
         findings.append(verdict(found, f"on whichever is wrong, {_SYNCHRONISE}"))
     with suppress(OSError):
-        if (
-            setup.database
-            and (early := os.path.getmtime(setup.database) - time.time()) > _HARMFUL_SECONDS
-        ):
+        early = os.path.getmtime(setup.database) - time.time() if setup.database else 0
+        if early > _HARMFUL_SECONDS:
             found = f"the clock was set back: {setup.database} was written"
             findings.append(fail(f"{found} {format_duration(early)} from now", _SYNCHRONISE))
     if kernel_clock_state() == _TIME_ERROR:

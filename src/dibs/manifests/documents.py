@@ -16,9 +16,7 @@ from dibs.model.size_limits import MAX_NESTING, MAX_YAML_NODES
 from dibs.model.text import did_you_mean, quote
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
-    ("false", "no", "off"), False
-)
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _JSON_ESCAPE = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 
 
@@ -104,7 +102,7 @@ def read_documents(text: str, source: str) -> list[Field]:
     try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             builder.take(event)
-    except (yaml.YAMLError, _ComplexKey) as error:
+    except yaml.YAMLError as error:
         raise _describe(error, text, source) from None
     return [document for document in builder.documents if document.value is not None]
 
@@ -115,11 +113,6 @@ def _as_yaml_escape(escape: re.Match[str]) -> str:
         return escape[0]
     character = json.loads(f'"{escape[1]}"')
     return f"\\U{ord(character):08x}"
-
-
-class _ComplexKey(Exception):
-    def __init__(self, line: int) -> None:
-        self.line = line
 
 
 class _Open:
@@ -144,9 +137,8 @@ class _Builder:
             is_null = not event.style and event.value in _NULLS
             self._add(Field(None if is_null else event.value, self._source, line), event.anchor)
         elif isinstance(event, yaml.CollectionStartEvent):
-            field = Field(
-                {} if isinstance(event, yaml.MappingStartEvent) else [], self._source, line
-            )
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            field = Field({} if is_mapping else [], self._source, line)
             self._check_depth(field, 1)
             self._open.append(_Open(field, event.anchor))
         elif isinstance(event, yaml.CollectionEndEvent):
@@ -185,7 +177,8 @@ class _Builder:
             parent.value.append(field)
         elif top.key is None:
             if isinstance(field.value, dict | list):
-                raise _ComplexKey(field.line)
+                at = yaml.Mark(self._source, 0, field.line - 1, 0, None, 0)
+                raise yaml.MarkedYAMLError(problem="a key must be a single value", problem_mark=at)
             top.key = field
         elif isinstance(parent.value, dict):
             field.key, field.line, top.key = str(top.key.value), top.key.line, None
@@ -196,9 +189,8 @@ def _set(entries: dict[str, Field], field: Field) -> None:
     if field.key == "<<":
         for merged in field.value if isinstance(field.value, list) else [field]:
             for key, inherited in merged.mapping().items():
-                entries.setdefault(
-                    key, _Merged(inherited.value, inherited.source, inherited.line)
-                ).key = key
+                copy = _Merged(inherited.value, inherited.source, inherited.line)
+                entries.setdefault(key, copy).key = key
     elif field.key in entries and not isinstance(entries[field.key], _Merged):
         hint = "; is a --- missing between two documents?" if field.key == "apiVersion" else ""
         raise field.error(
@@ -214,9 +206,7 @@ class _Merged(Field):
 
 def _describe(error: Exception, text: str, source: str) -> Invalid:
     line, cause = 1, str(error).splitlines()[0] if str(error) else ""
-    if isinstance(error, _ComplexKey):
-        line, cause = error.line, "a key must be a single value"
-    elif isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         line, cause = error.problem_mark.line + 1, f"{error.problem} {error.context or ''}".strip()
     elif isinstance(error, yaml.reader.ReaderError):
         line = text.encode().count(b"\n", 0, error.position) + 1

@@ -52,10 +52,8 @@ def read_manifests(text: str, source: str) -> Manifests:
         warnings: list[str] = []
         queue = _read_queue(document, warnings)
         if queue.name in found.queues:
-            first = found.fields[queue.name].line
-            raise document.error(
-                f"queue {quote(queue.name)} is defined twice (first on line {first})"
-            )
+            name, first = quote(queue.name), found.fields[queue.name].line
+            raise document.error(f"queue {name} is defined twice (first on line {first})")
         if len(found.queues) == MAX_QUEUES:
             raise document.error(f"there are more queues than the limit of {MAX_QUEUES:,}")
         found.queues[queue.name], found.fields[queue.name] = queue, document
@@ -110,9 +108,8 @@ def _queue_documents(
         elif kind == "Queue" and version == API_VERSION:
             yield document
         elif kind == "Queue" and (ours or did_you_mean(version, [API_VERSION])):
-            raise fields["apiVersion"].error(
-                f"apiVersion must be {API_VERSION}, not {quote(version)}"
-            )
+            message = f"apiVersion must be {API_VERSION}, not {quote(version)}"
+            raise fields["apiVersion"].error(message)
         elif ours and did_you_mean(kind.capitalize(), ["Queue"]):
             raise fields["kind"].error(f"there is no kind {quote(kind)}; did you mean 'Queue'?")
         else:

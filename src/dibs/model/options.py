@@ -222,7 +222,7 @@ _CHOSEN_BY_KUBERNETES = {
 _IGNORED_WITHOUT_KEEPER = dict.fromkeys(("kubernetes", "cloud"))
 NEEDS_KEEPER = {"kubernetes": "{} is not for jobs in a Pod", "cloud": "{} is not for cloud jobs"}
 
-# Families of options that follow the same rules.
+# Families of options: those that size a job, say when it starts, or cannot change its code.
 _sizing = partial(Option, store="code", not_on=_SIZES_A_MACHINE, secrecy="public")
 _timing = partial(Option, store="code", edit="free", secrecy="public")
 _harmless = partial(Option, alters_code=False, secrecy="public")
@@ -337,8 +337,8 @@ _TABLE = (
                default="0", doc="The submitter's niceness"),
     _automatic("git_root", _PATH, in_story=False, doc="The git work tree that its code came from"),
     _automatic("git_commit", _TEXT, doc="With `git_root`: the whole hash"),
-    _automatic("snapshot_of", _PATH,
-               doc="The directory of which the client has made a snapshot, which it gives as `cwd`"),
+    _automatic("snapshot_of", _PATH, doc="The directory of which the client has made a snapshot, "
+               "which it gives as `cwd`"),
     _automatic("snapshot_words", ValueKind(dict[str, str]), in_story=False, value="An object",
                doc="With `snapshot_of`: words of the command, each with the one that replaces it"),
     _automatic("import_hook", _PATH, store="payload", in_story=False,

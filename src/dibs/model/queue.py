@@ -58,11 +58,7 @@ class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def quotas(self) -> dict[str, Amounts]:
         """The three quotas by name, from the smallest to the largest."""
-        return {
-            "guarantee": self.guarantee,
-            "deserved": self.deserved,
-            "capability": self.capability,
-        }
+        return {name: getattr(self, name) for name in ("guarantee", "deserved", "capability")}
 
 
 class SyncedQueues(Struct, frozen=True, kw_only=True):

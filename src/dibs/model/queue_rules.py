@@ -33,17 +33,15 @@ def check_shape(tree: Tree) -> None:
     for queue in tree.values():
         if queue.parent is not None and queue.parent not in tree:
             hint = did_you_mean(queue.parent, set(tree) - {queue.name})
-            raise QueueRuleError(
-                f"its parent {quote(queue.parent)} is not defined{hint}", "parent", queue.name
-            )
+            message = f"its parent {quote(queue.parent)} is not defined{hint}"
+            raise QueueRuleError(message, "parent", queue.name)
     for name in tree:
         path: list[str] = []
         for queue in lineage(tree, name):
             if queue.name in path:
                 cycle = [*path[path.index(queue.name) :], queue.name]
-                raise QueueRuleError(
-                    f"its parents form a cycle: {' -> '.join(cycle)}", "parent", *cycle
-                )
+                message = f"its parents form a cycle: {' -> '.join(cycle)}"
+                raise QueueRuleError(message, "parent", *cycle)
             if len(path) > MAX_TREE_DEPTH:
                 message = f"it is more than the limit of {MAX_TREE_DEPTH} levels below root"
                 raise QueueRuleError(message, "parent", *path)

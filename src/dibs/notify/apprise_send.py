@@ -137,9 +137,8 @@ def _send(service: Any, message: MessageBody) -> bool:
         if log and form == NotifyFormat.MARKDOWN:
             block = "\n".join(log).replace("```", "'''")
             return as_text(f"{message.text}\n\n{message.log_heading}") + f"\n```\n{block}\n```"
-        return as_text(
-            "\n".join([message.text, "", message.log_heading, *log]) if log else message.text
-        )
+        lines = [message.text, "", message.log_heading, *log] if log else [message.text]
+        return as_text("\n".join(lines))
 
     # A service that has no titles puts the title in the body.
     title, log = message.title if service.title_maxlen > 0 else as_text(message.title), message.log

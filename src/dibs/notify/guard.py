@@ -82,10 +82,8 @@ class Guard:
         steers = _STEERING_HEADERS.intersection(name.lower() for name in request.headers)
         if steers and self._request.allowed is not None:
             self.end(Verdict.FORBIDDEN, f"a destination may not set the header {min(steers)}")
-        path = request.path_url.partition("?")[0]
-        self._check_target(
-            ConnectionTarget(url.scheme, plain_host(url.hostname or ""), url.port, path)
-        )
+        host, path = plain_host(url.hostname or ""), request.path_url.partition("?")[0]
+        self._check_target(ConnectionTarget(url.scheme, host, url.port, path))
         if select_proxy(request.url or "", proxies):
             self._must_be_public = False  # the connection is to the server's own proxy
 

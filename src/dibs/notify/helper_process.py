@@ -58,12 +58,8 @@ def _run_request(connection: socket.socket, run: Run) -> NoReturn:
     try:
         signal.alarm(DEADLINE_SECONDS)
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
-        run(
-            json.decode(
-                b"".join(iter(lambda: connection.recv(2**16), b"")), type=Send | CheckEntry
-            ),
-            finish,
-        )
+        request = b"".join(iter(lambda: connection.recv(2**16), b""))
+        run(json.decode(request, type=Send | CheckEntry), finish)
     except BaseException as error:  # its message may hold the URL
         finish(Result(Verdict.REFUSED, f"apprise failed with {type(error).__name__}"))
 

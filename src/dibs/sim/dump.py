@@ -17,6 +17,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     nodes = {c.node.name: c.node for c in history if isinstance(c, messages.SetNode)}
     only_local = all(node.local for node in nodes.values())
     jobs: list[tuple[int, dict[str, Any]]] = []
+    held: set[str] = set()
     for change in history:
         match change:
             case messages.SetSettings(s):
@@ -30,19 +31,12 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
                 jobs.append((job.order, _write_job(job, (), nodes)))
             case messages.Occupy(job, placement) if placement:
                 jobs.append((job.order, _write_job(job, placement, nodes)))
-    held = {
-        u for c in history if isinstance(c, messages.Occupy) for s in c.placement for u in s.gpus
-    }
+                held.update(uuid for slot in placement for uuid in slot.gpus)
     for node in nodes.values():
-        gpus = Counter(
-            _resource_of(d)
-            for d in node.devices
-            if d.uuid in held or (d.usable and not node.closed)
-        )
-        resources = {name: format_quantity(amount) for name, amount in node.resources.items()}
-        scenario["nodes"].append(
-            {"name": node.name, "resources": resources | gpus, "labels": node.labels}
-        )
+        counted = (d for d in node.devices if d.uuid in held or (d.usable and not node.closed))
+        amounts = {name: format_quantity(amount) for name, amount in node.resources.items()}
+        resources = amounts | Counter(map(_resource_of, counted))
+        scenario["nodes"].append({"name": node.name, "resources": resources, "labels": node.labels})
     scenario["jobs"] = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
     return scenario
 

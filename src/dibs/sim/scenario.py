@@ -34,9 +34,8 @@ def read_scenario(text: str, source: str) -> list[Change]:
         raise Invalid(f"{source} must hold one scenario, and holds {len(documents)} documents")
     top = documents[0].mapping().get("scenario", documents[0])
     top.key = "a scenario"
-    parts = dict.fromkeys(_PARTS, Field(None, source, top.line)) | top.mapping(
-        [*_PARTS, "description"]
-    )
+    absent = dict.fromkeys(_PARTS, Field(None, source, top.line))
+    parts = absent | top.mapping([*_PARTS, "description"])
     policy = parts["policy"].mapping(("quota_mode", "preemption"))
     stated = {key: field.text() for key, field in policy.items()}
     with parts["policy"].blamed():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
+from itertools import accumulate
 from typing import NamedTuple
 
 from dibs.model.text import printable
@@ -32,11 +33,8 @@ class Axis(NamedTuple):
                 step = self.step_of(moment)
                 partial[step] += change * (step + 1 - (moment - self.began) / width)
                 rises[step + 1] += change
-        level, means = 0.0, []
-        for rise, part in zip(rises, partial, strict=False):
-            level += rise
-            means.append(max(0.0, level + part))
-        return means
+        levels = zip(accumulate(rises), partial, strict=False)
+        return [max(0.0, level + part) for level, part in levels]
 
     def sums(self, events: Iterable[tuple[float, float]]) -> list[float]:
         sums = [0.0] * self.steps

@@ -15,8 +15,7 @@ _FINE_STEPS, _COARSE_STEPS = 240, 60
 _FIRST_DATE = 1e8  # smaller times count from the start of a trace, not from 1970
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
-Write = Callable[[float], str]
-_MEASURES: dict[str, tuple[str, Write]] = {
+_MEASURES: dict[str, tuple[str, charts.Label]] = {
     "mean_wait_seconds": ("Mean wait", format_duration),
     "p95_wait_seconds": ("95% waited at most", format_duration),
     "gpu_utilization": ("GPU use", "{:.1%}".format),
@@ -124,9 +123,8 @@ def _over_time(runs: list[ReplayRun], axis: Axis) -> Iterator[str]:
     gpus = runs[0].summary.gpus
     yield _section("GPU use over time", f"GPUs held, of {gpus:,}.", runs, axis, use, gpus)
     yield _section("Waiting over time", "GPUs that waiting jobs asked for.", runs, axis, waiting)
-    yield _section(
-        "Evictions", f"In each {each_bar}, by the victim's queue.", runs, coarse, evicted
-    )
+    meaning = f"In each {each_bar}, by the victim's queue."
+    yield _section("Evictions", meaning, runs, coarse, evicted)
     yield _section("Lost work", f"GPU-hours lost in each {each_bar}.", runs, coarse, lost)
 
 

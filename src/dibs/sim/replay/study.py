@@ -14,18 +14,12 @@ from dibs.model.errors import Invalid
 from dibs.model.queue import Queue
 from dibs.model.resources import Target
 from dibs.model.text import listing, plural, quote, spreadsheet_text
+from dibs.sim.replay import workload
 from dibs.sim.replay.engine import Engine
 from dibs.sim.replay.page import write_page
 from dibs.sim.replay.summary import ReplayRun, summarize
 from dibs.sim.replay.trace import read_trace
-from dibs.sim.replay.workload import (
-    PastJob,
-    ReplaySite,
-    Workload,
-    partitioned,
-    read_site,
-    with_manifests,
-)
+from dibs.sim.replay.workload import PastJob, ReplaySite, Workload
 
 Input = tuple[str, str]  # a file's text, and what to call it
 
@@ -44,7 +38,7 @@ class Replay:
     def of_trace(
         cls, trace: Input, cluster: Input, columns: Mapping[str, str], time_format: str | None
     ) -> "Replay":
-        site = read_site(*cluster)
+        site = workload.read_site(*cluster)
         jobs, notes = read_trace(*trace, columns, time_format, site.queues)
         study = cls(os.path.basename(trace[1]), jobs, site, cluster[1])
         study.notes += notes
@@ -63,19 +57,19 @@ class Replay:
             replace(j, request=replace(j.request, target=Target.AUTO, labels=(), devices=()))
             for j in past.jobs
         ]
-        return cls(title, jobs, read_site(*cluster), cluster[1])
+        return cls(title, jobs, workload.read_site(*cluster), cluster[1])
 
     def prepare(self, manifests: list[Input], no_borrow: bool) -> int:
         """Sets up a run for each set of queues, and returns how many jobs they have in all."""
         sites = [] if manifests else [(self._site_name, self._site)]
         for text, source in manifests:
-            site, warnings = with_manifests(self._site, text, source)
+            site, warnings = workload.with_manifests(self._site, text, source)
             sites.append((source, site))
             self.notes += warnings
         for name, site in sites:
             site, jobs = self._assign_queues(name, site)
             if no_borrow:
-                site = partitioned(site, sorted({job.queue for job in jobs}))
+                site = workload.partitioned(site, sorted({job.queue for job in jobs}))
                 name += ", no borrowing"
             self._prepared.append((name, site, jobs))
         return len(self._jobs) * len(sites)
@@ -83,7 +77,7 @@ class Replay:
     def run(self, checkpoint_every: float, report: Callable[[int], None]) -> None:
         for name, site, jobs in self._prepared:
             result = Engine(site, checkpoint_every, report).run(jobs)
-            self._runs.append(summarize(name, site, result, jobs[0].submitted))
+            self._runs.append(summarize(name, site.gpus, result, jobs[0].submitted))
             reasons = Counter(reason for _, reason in result.rejected).most_common()
             under = f" under {name}" if len(self._prepared) > 1 else ""
             self.notes += [

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from dibs.sim.replay.engine import ReplayAttempt, ReplayResult
-from dibs.sim.replay.workload import ReplaySite
 
 
 class Figures(Struct):
@@ -32,13 +31,12 @@ class Summary(Figures):
 
 
 class ReplayRun(NamedTuple):
-    site: ReplaySite
     result: ReplayResult
     summary: Summary
     began: float
 
 
-def summarize(name: str, site: ReplaySite, result: ReplayResult, began: float) -> ReplayRun:
+def summarize(name: str, gpus: int, result: ReplayResult, began: float) -> ReplayRun:
     """Returns a run's results, over the time from the first submission to the last end."""
     span = result.attempts[-1].end - began if result.attempts else 0.0
     attempts: defaultdict[str, list[ReplayAttempt]] = defaultdict(list)
@@ -46,14 +44,12 @@ def summarize(name: str, site: ReplaySite, result: ReplayResult, began: float) -
         attempts[attempt.job.queue].append(attempt)
     rejected = Counter(job.queue for job, _ in result.rejected)
     queues = {
-        queue: _figures(attempts[queue], rejected[queue], site.gpus * span)
+        queue: _figures(attempts[queue], rejected[queue], gpus * span)
         for queue in sorted({*attempts, *rejected})
     }
-    whole = structs.asdict(_figures(result.attempts, rejected.total(), site.gpus * span))
-    summary = Summary(
-        **whole, name=name, gpus=site.gpus, span_seconds=round(span, 3), queues=queues
-    )
-    return ReplayRun(site, result, summary, began)
+    whole = structs.asdict(_figures(result.attempts, rejected.total(), gpus * span))
+    summary = Summary(**whole, name=name, gpus=gpus, span_seconds=round(span, 3), queues=queues)
+    return ReplayRun(result, summary, began)
 
 
 def _figures(attempts: list[ReplayAttempt], rejected: int, gpu_seconds: float) -> Figures:

@@ -16,8 +16,8 @@ from dibs.model.queue import BUILT_IN, Queue, QueueState, Tree
 from dibs.model.queue_rules import QueueRuleError, check_tree
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Enqueue, SchedJob, SetNode, SetQueues, SetSettings
 from dibs.sim.scenario import read_scenario
 
 # The settings that the scheduler goes by.
@@ -51,11 +51,8 @@ class ReplaySite(Struct, frozen=True):
         return sum(len(node.devices) for node in self.nodes)
 
     def scheduler(self) -> Scheduler:
-        rules: list[messages.Change] = [
-            messages.SetSettings(self.settings),
-            messages.SetQueues(self.queues),
-        ]
-        return Scheduler.rebuilt_from([*rules, *map(messages.SetNode, self.nodes)])
+        nodes = map(SetNode, self.nodes)
+        return Scheduler.rebuilt_from([SetSettings(self.settings), SetQueues(self.queues), *nodes])
 
 
 class Workload(Struct, frozen=True):
@@ -65,14 +62,10 @@ class Workload(Struct, frozen=True):
 
 def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite:
     """Returns today's cluster and queues, all open and healthy, as they were when jobs ran."""
-    sound = [
-        replace(
-            node,
-            closed=None,
-            devices=tuple(replace(d, fault=None, outsider=None) for d in node.devices),
-        )
-        for node in nodes
-    ]
+    sound = []
+    for node in nodes:
+        devices = tuple(replace(d, fault=None, outsider=None) for d in node.devices)
+        sound.append(replace(node, closed=None, devices=devices))
     queues = {name: replace(queue, state=QueueState.OPEN) for name, queue in tree.items()}
     rules = Settings(**{name: getattr(settings, name) for name in _DECIDING})
     return ReplaySite(rules, sound, queues)
@@ -101,9 +94,9 @@ def past_jobs(jobs: Iterable[JobRecord]) -> list[PastJob]:
 
 def read_site(text: str, source: str) -> ReplaySite:
     rules, queues, *others = read_scenario(text, source)
-    assert isinstance(rules, messages.SetSettings)
-    assert isinstance(queues, messages.SetQueues)
-    nodes = [change.node for change in others if isinstance(change, messages.SetNode)]
+    assert isinstance(rules, SetSettings)
+    assert isinstance(queues, SetQueues)
+    nodes = [change.node for change in others if isinstance(change, SetNode)]
     if len(nodes) < len(others):
         raise Invalid(f"{source} has jobs; a cluster file is a scenario without them")
     if not nodes:
@@ -127,8 +120,8 @@ def partitioned(site: ReplaySite, in_use: Collection[str]) -> ReplaySite:
     scheduler, queues = site.scheduler(), dict(site.queues)
     whole_cluster = Request(gpus=site.gpus)
     for order, name in enumerate(in_use):
-        greedy = messages.SchedJob(id=name, order=order, queue=name, request=whole_cluster)
-        scheduler.apply(messages.Enqueue(greedy))
+        greedy = SchedJob(id=name, order=order, queue=name, request=whole_cluster)
+        scheduler.apply(Enqueue(greedy))
     numbers = scheduler.queue_numbers()
     for name in in_use:
         queue, deserved = queues[name], numbers[name].deserved
