@@ -119,7 +119,7 @@ def test_a_gang_finds_rank_0_through_a_service_and_ends_as_one(kube):
         kube.kubelets.add_node(name)
     kube.start()
     script = """echo $NODE_RANK/$NNODES $PET_MASTER_ADDR
-        until [ -e gate$NODE_RANK ]; do sleep 0.02; done; exit 3"""
+        until [ -e gate$NODE_RANK ]; do sleep 0.1; done; exit 3"""
     job = kube.shell(script, image=IMAGE, gpus=4, nodes=2)
     eventually(lambda: kube.log(job, rank=0) and kube.log(job, rank=1))
     (service,), pods = kube.plane.items(SERVICES), kube.pods(job)

@@ -29,7 +29,7 @@ def test_a_restart_adopts_pods_and_removes_only_its_own_orphans(kube):
     kube.kubelets.add_node("a")
     kube.start()
     counter = kube.shell(COUNTS, image=IMAGE, gpus=1, env={"A": "b"})
-    ends = kube.shell("until [ -e go ]; do sleep 0.02; done; echo late; exit 4", image=IMAGE)
+    ends = kube.shell("until [ -e go ]; do sleep 0.1; done; echo late; exit 4", image=IMAGE)
     vanishes = kube.gated(image=IMAGE, gpus=1, env={"A": "b"})
     pod, _, doomed = (kube.running_pod(job)["metadata"] for job in (counter, ends, vanishes))
     await_more_output(kube, counter)

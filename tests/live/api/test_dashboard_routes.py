@@ -191,7 +191,7 @@ def test_streams_end_with_the_right_to_read_them(lab, how):
         browser.http.headers["x-csrf-token"] = person.post("/api/v1/session")["csrf_token"]
         del browser.http.headers["authorization"]
     job = lab.ada.shell(
-        f"echo early; until [ -e {name} ]; do sleep 0.02; done; echo late; sleep 600"
+        f"echo early; until [ -e {name} ]; do sleep 0.1; done; echo late; sleep 600"
     )
     with (
         browser.http.stream("GET", f"{DASHBOARD}/changes") as changes,

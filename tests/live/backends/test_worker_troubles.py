@@ -43,7 +43,7 @@ def test_a_fenced_job_that_finished_unseen_does_not_run_again_and_one_that_was_s
     team.limits(**QUICK)
     worker = join(team, "w")
     finished = team.shell(
-        "echo $$ > pid; until [ -e done ]; do sleep 0.02; done", target="worker", fence=True
+        "echo $$ > pid; until [ -e done ]; do sleep 0.1; done", target="worker", fence=True
     )
     stopped = team.shell(COUNTING, target="worker", fence=True)
     read_pid(team.work / "pid")

@@ -336,7 +336,7 @@ class TestPersonalServer:
             "other options"
             in idle.dibs("server", "start", "--simulate-gpus", "t4:2", code=1).stderr
         )
-        script = "echo $$ > pid; echo up; until [ -e gate ]; do sleep 0.02; done; exit 6"
+        script = "echo $$ > pid; echo up; until [ -e gate ]; do sleep 0.1; done; exit 6"
         running = idle.popen("run", "-g1", "--shell", script)
         running.stdout.readline()
         idle.dibs("server", "stop")

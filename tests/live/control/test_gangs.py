@@ -23,7 +23,7 @@ else:
     connection.send(env["NODE_RANK"].encode())
     print(json.dumps({name: env[name] for name in env if name.startswith(("PET_", "CUDA_V"))}))
 """
-WAITING = 'echo $$ > "pid$NODE_RANK.$DIBS_ATTEMPT"; until [ -e gate ]; do sleep 0.02; done'
+WAITING = 'echo $$ > "pid$NODE_RANK.$DIBS_ATTEMPT"; until [ -e gate ]; do sleep 0.1; done'
 
 
 def test_replicas_start_together_on_nodes_of_their_own_and_find_each_other(team):

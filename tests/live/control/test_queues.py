@@ -12,8 +12,8 @@ GPU = "nvidia.com/gpu"
 
 # On SIGTERM it notes that, and exits 0 once the file `exit.ID` is there.
 SLOW_TO_STOP = """
-trap 'touch "told.$DIBS_JOB_ID"; until [ -e "exit.$DIBS_JOB_ID" ]; do sleep 0.02; done; exit 0' TERM
-echo $$ > "pid.$DIBS_JOB_ID"; until [ -e gate ]; do sleep 0.02; done
+trap 'touch "told.$DIBS_JOB_ID"; until [ -e "exit.$DIBS_JOB_ID" ]; do sleep 0.1; done; exit 0' TERM
+echo $$ > "pid.$DIBS_JOB_ID"; until [ -e gate ]; do sleep 0.1; done
 """
 
 
@@ -245,7 +245,7 @@ def test_the_forecast_says_when_and_by_what_or_that_it_does_not_know(roomy):
     assert "in about 3" in roomy.dibs("list").stdout
 
     roomy.dibs("cancel", "--all")
-    script = "until [ -e $0 ]; do sleep 0.02; done; sleep 0.1"
+    script = "until [ -e $0 ]; do sleep 0.1; done; sleep 0.1"
     roomy.wait(roomy.submit("sh", "-c", script, ".", gpus=4))
     roomy.sql("UPDATE attempts SET started_at = ended_at - 7200")
     roomy.submit("sh", "-c", script, "never", gpus=4)

@@ -55,7 +55,7 @@ def test_four_mig_slices_take_four_jobs_by_uuid(idle, nvml):
     slices = [mig_slice() for _ in range(4)]
     nvml.set(card(slices=slices))
     lab = start(idle, nvml)
-    script = "echo $CUDA_VISIBLE_DEVICES; until [ -e gate ]; do sleep 0.02; done"
+    script = "echo $CUDA_VISIBLE_DEVICES; until [ -e gate ]; do sleep 0.1; done"
     jobs = [lab.shell(script, gpus=1) for _ in range(5)]
     assert lab.reason(jobs[4]) == "gpus_busy"
     lab.open_gate()
@@ -135,7 +135,7 @@ def test_two_servers_never_hand_out_the_same_card(idle, nvml, seconds):
     other = Lab(idle.folder / "other")
     try:
         start(idle, nvml), start(other, nvml, FAKE_NVML_SECONDS=seconds)
-        idle.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.02; done", gpus=1)
+        idle.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.1; done", gpus=1)
         pid = read_pid(idle.work / "pid")
         idle.kill()  # the lock is the keeper's
         second = other.shell(f"[ ! -e /proc/{pid} ]", gpus=1)
@@ -207,7 +207,7 @@ def test_a_card_with_an_xid_takes_no_more_jobs_until_it_is_resumed(idle, nvml):
     nvml.set(broken, sound)
     lab = idle.start(gpus=None, program=nvml.program, env={"FAKE_NVML_SECONDS": 3600})
     lab.limits(local_job_max_concurrent=1)
-    lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.02; done; exit 1", gpus=1)
+    lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.1; done; exit 1", gpus=1)
     read_pid(lab.work / "pid")
     waiting = [lab.shell("echo $CUDA_VISIBLE_DEVICES", gpus=1) for _ in range(3)]
     nvml.set(broken | {"xids": [48]}, sound)
@@ -243,7 +243,7 @@ def test_the_next_job_waits_for_the_memory_of_the_last_to_be_freed(idle, nvml, d
     only = card()
     nvml.set(only)
     lab = start(idle, nvml, FAKE_NVML_DRAIN=600 if drains else 0.3)
-    first = lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.02; done", gpus=1)
+    first = lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.1; done", gpus=1)
     read_pid(lab.work / "pid")
     nvml.set(only | {"used": 70_000 * MIB})
     second = lab.submit("test", "-e", "freed", gpus=1)
@@ -272,7 +272,7 @@ def test_the_check_on_real_cards_says_what_it_lacks_and_does_not_pass(idle):
 def test_a_workers_card_is_rested_when_unlike_jobs_fail_on_it(lab):
     worker = Worker(lab, "w", "--persistent", "--shared-fs").start()
     lab.gated(devices=[1], target="worker")
-    script = 'until [ -e ../go ]; do sleep 0.02; done; [ "$CUDA_VISIBLE_DEVICES" != 0 ]'
+    script = 'until [ -e ../go ]; do sleep 0.1; done; [ "$CUDA_VISIBLE_DEVICES" != 0 ]'
     jobs = []
     for nth in range(4):
         (folder := lab.work / f"project-{nth}").mkdir()

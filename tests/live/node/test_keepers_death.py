@@ -95,7 +95,7 @@ def test_a_fenced_job_dies_with_its_lease_though_its_keeper_is_suspended(team):
 
 
 def test_the_spawner_ends_after_the_server_and_the_last_job(lab):
-    lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.02; done")
+    lab.shell("echo $$ > pid; until [ -e gate ]; do sleep 0.1; done")
     spawner = psutil.Process(read_pid(lab.work / "pid")).parent().ppid()
     lab.stop()
     assert is_alive(spawner)

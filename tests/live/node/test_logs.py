@@ -65,7 +65,7 @@ def test_a_five_gigabyte_log_is_tailed_and_streamed_in_constant_memory(lab):
 
 def test_following_waits_for_the_start_and_outlives_a_restart_without_a_gap_or_a_repeat(lab):
     lab.gated("first", gpus=4)
-    job_id = lab.shell("echo one; until [ -e gate ]; do sleep 0.02; done; echo two", gpus=1)
+    job_id = lab.shell("echo one; until [ -e gate ]; do sleep 0.1; done; echo two", gpus=1)
     follower = lab.popen("logs", "-f", job_id)
     assert "waits at position 1" in follower.stderr.readline()
     lab.open_gate("first")
@@ -108,7 +108,7 @@ def test_nothing_that_a_job_does_to_its_streams_harms_its_log(shared, warn):
 
 def test_a_job_that_makes_its_output_non_blocking_does_not_break_its_next_step(shared):
     first = "import os; os.set_blocking(1, False); print('first')"
-    script = f'{sys.executable} -c "{first}"; until [ -e seen ]; do sleep 0.02; done; seq 500000'
+    script = f'{sys.executable} -c "{first}"; until [ -e seen ]; do sleep 0.1; done; seq 500000'
     job_id = shared.shell(script)
     eventually(lambda: shared.log(job_id))
     shared.open_gate("seen")
@@ -122,7 +122,7 @@ def test_a_job_that_floods_its_log_is_stopped_at_its_time_limit(shared):
 
 
 def test_following_goes_on_after_someone_has_emptied_the_log(shared):
-    job_id = shared.shell("seq 99; until [ -e emptied ]; do sleep 0.02; done; echo more")
+    job_id = shared.shell("seq 99; until [ -e emptied ]; do sleep 0.1; done; echo more")
     follower = shared.popen("logs", "-f", job_id)
     eventually(lambda: follower.stdout.readline() == "99\n")
     (shared.home / "logs" / f"{job_id}.1.log").write_bytes(b"")
@@ -155,7 +155,7 @@ def test_nothing_stays_of_a_deleted_job(shared):
 
 def test_a_worker_that_returns_with_a_shorter_log_does_not_shorten_the_servers(lab):
     worker = join(lab, "w")
-    job_id = lab.shell("seq 5000; until [ -e gate ]; do sleep 0.02; done", target="worker")
+    job_id = lab.shell("seq 5000; until [ -e gate ]; do sleep 0.1; done", target="worker")
     eventually(lambda: lab.log(job_id) == counted_to(5000))
     worker.kill()
     (log,) = worker.home.glob("workers/*/logs/*.log")
@@ -169,7 +169,7 @@ def test_a_worker_that_returns_with_a_shorter_log_does_not_shorten_the_servers(l
 def test_the_servers_log_goes_on_after_someone_has_emptied_the_workers(lab, agent_is_up):
     worker = join(lab, "w")
     job_id = lab.shell(
-        "seq 5000; until [ -e gate ]; do sleep 0.02; done; echo more", target="worker"
+        "seq 5000; until [ -e gate ]; do sleep 0.1; done; echo more", target="worker"
     )
     eventually(lambda: lab.log(job_id) == counted_to(5000))
     (log,) = worker.home.glob("workers/*/logs/*.log")

@@ -195,7 +195,7 @@ def test_the_whole_tree_is_gone_before_the_gpu_is_handed_on(roomy, ending):
         "sh inner.sh &\n"
         "setsid sh -c 'echo $$ > detached; exec sleep 999' &\n"
         "( setsid env -i sh -c 'trap \"\" TERM; echo $$ > orphan; exec sleep 999' & )\n"
-        "until [ -e gate ]; do sleep 0.02; done\n"
+        "until [ -e gate ]; do sleep 0.1; done\n"
     )
     first = roomy.submit("sh", "outer.sh", gpus=4, grace=0.5)
     pids = [read_pid(roomy.work / name) for name in ("nested", "detached", "orphan")]

@@ -27,7 +27,7 @@ from tests.support.workers import Worker, join
 
 pytestmark = pytest.mark.sqlite_only
 
-WAIT = "until [ -e {} ]; do sleep 0.02; done"
+WAIT = "until [ -e {} ]; do sleep 0.1; done"
 LINES = 3_000_000  # 22 MB, for a disk of 16
 
 

@@ -160,7 +160,7 @@ def test_postgresql_that_comes_back_without_its_last_commits_has_its_jobs_held(i
 
 @pytest.mark.sqlite_only
 def test_a_job_that_ran_when_the_copy_was_made_is_not_charged_for_the_time_since(lab):
-    job = lab.shell("echo began; until [ -e gate ]; do sleep 0.02; done", gpus=1)
+    job = lab.shell("echo began; until [ -e gate ]; do sleep 0.1; done", gpus=1)
     eventually(lambda: lab.log(job))
     lab.dibs("server", "backup", backup := lab.folder / "backup.db")
     lab.open_gate()
@@ -176,7 +176,7 @@ def test_a_server_on_an_older_copy_leaves_a_workers_later_job_to_the_right_datab
     worker = join(team, "w")
     team.dibs("server", "backup", backup := team.folder / "backup.db")
     job = team.shell(
-        "echo $$ > pid; until [ -e gate ]; do sleep 0.02; done; echo done", target="worker"
+        "echo $$ > pid; until [ -e gate ]; do sleep 0.1; done; echo done", target="worker"
     )
     pid = read_pid(team.work / "pid")
     team.restart("--db", backup)

@@ -67,7 +67,7 @@ def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
     assert page.evaluate(readable) == ["", ["dibs-csrf-token"], 0]
 
     page.keyboard.press("n")
-    script = "echo one; until [ -e more ]; do sleep 0.02; done; echo two; sleep 600"
+    script = "echo one; until [ -e more ]; do sleep 0.1; done; echo two; sleep 600"
     page.get_by_label("Command").fill(script)
     page.get_by_label("Directory").fill(str(lab.work))
     page.get_by_label("GPUs").fill("3")
@@ -399,7 +399,7 @@ def test_a_log_reads_as_in_a_terminal_however_it_is_cut_up(lab, new_tab):
     for text, screen in SCREENS.items():
         assert page.evaluate(SCREEN_OF, [text]) == page.evaluate(SCREEN_OF, list(text)) == screen
 
-    script = "seq 100000; until [ -e flood ]; do sleep 0.02; done; seq 1000000; sleep 600"
+    script = "seq 100000; until [ -e flood ]; do sleep 0.1; done; seq 1000000; sleep 600"
     lab.wait(job := lab.ada.shell(script), "running")
     eventually(lambda: lab.log(job, tail=1) == b"100000\n")
     lines = tab.go(f"jobs/{job}").locator(".lines > div")

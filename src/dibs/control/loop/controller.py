@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from typing import Any
 
 from dibs.backends.protocol import Backends
@@ -71,7 +70,7 @@ class Controller:
         while self._state is None:
             given = self._store, self._backends, self._clock, self._configured
             try:
-                self._state = State(*given, deepcopy(self._cancel_pause), unloadable)
+                self._state = State(*given, self._cancel_pause.copy(), unloadable)
             except JobError as error:
                 if error.causes.keys() <= unloadable.keys():
                     raise
@@ -241,7 +240,7 @@ class Controller:
         self.version += bool(changes or self._reports)
         self._trouble = None
         self._reports = []
-        self._cancel_pause = deepcopy(state.cancel_pause)
+        self._cancel_pause = state.cancel_pause.copy()
         state.changes, state.effects, state.blamed = Changes(), [], {}
         # Nothing may raise from here on, or the commands would be run a second time.
         with logging_errors("finish a turn"):

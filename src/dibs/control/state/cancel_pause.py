@@ -33,7 +33,14 @@ class CancelPause:
         self._stopping.clear()
 
     def expire(self, now: float) -> None:
-        self.until = {user: end for user, end in self.until.items() if end > now}
+        if self.until:
+            self.until = {user: end for user, end in self.until.items() if end > now}
+
+    def copy(self) -> "CancelPause":
+        twin = CancelPause()
+        twin.until = dict(self.until)
+        twin._stopping = {user: set(jobs) for user, jobs in self._stopping.items()}
+        return twin
 
     def _arm(self, user_id: int, now: float, seconds: float | None) -> None:
         self.until[user_id] = math.inf if seconds is None else now + seconds
