@@ -96,8 +96,9 @@ def test_trouble_with_files_or_a_huge_launch_strands_no_job(team):
     assert "Argument list too long" in team.wait(huge)["error_message"]
 
     # Root can read any file, so a folder stands in for one that cannot be read.
-    swap = f'log=$(echo {worker.home}/workers/*/logs/$DIBS_ATTEMPT_ID.1.log); rm "$log"'
-    swap += '; mkdir "$log"; touch "$log/kept"'
+    swap = f"log=$(echo {worker.home}/workers/*/logs/$DIBS_ATTEMPT_ID.1.log)"
+    # The keeper makes a removed log anew, and may get in between the two steps.
+    swap += '; until rm "$log" && mkdir "$log"; do :; done; touch "$log/kept"'
     assert "cannot read the rest of this log" in team.output(team.shell(swap, target="worker"))
 
     job = team.shell(COUNTING, target="worker")

@@ -21,7 +21,7 @@ from dibs.model.job import JobFilter, Payload
 from dibs.model.states import ENDED
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.transaction import Changes
-from dibs.store import Store, history, writer
+from dibs.store import Store, history, rows
 from dibs.store.postgres.dialect import engine_over
 from dibs.store.rows import tombstone_row
 from dibs.store.schema import metadata
@@ -205,7 +205,7 @@ def test_any_history_starts_and_cancels_the_same_followers_with_clean_ups_mixed_
 def test_the_property_fails_if_a_tombstone_forgets_a_fact(
     tmp_path, monkeypatch, new_database, forgotten
 ):
-    monkeypatch.setattr(writer, "tombstone_row", lambda job: tombstone_row(job) | forgotten)
+    monkeypatch.setattr(rows, "tombstone_row", lambda job: tombstone_row(job) | forgotten)
     with pytest.raises(AssertionError):
         run_histories(tmp_path, range(20), new_database)
 
