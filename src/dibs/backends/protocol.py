@@ -73,7 +73,7 @@ class Backend(Protocol[L]):
         return
 
     def configure(self, settings: Settings) -> None:
-        """Takes the server's settings. It is called after every turn."""
+        """Takes the server's settings, at its start and after each change."""
         return
 
 

@@ -161,7 +161,8 @@ class Runner:
 
     def _order(self, launch: Launch) -> Order:
         ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
-        env = {_for_keeper(name): _for_keeper(value) for name, value in launch.env.items()}
+        if not "".join([*(env := launch.env), *env.values()]).isascii():
+            env = {_for_keeper(name): _for_keeper(value) for name, value in env.items()}
         return {
             "handle": ref.handle,
             "command": [_for_keeper(word) for word in launch.command],

@@ -9,6 +9,7 @@ import pytest
 
 from dibs.control.jobs import actions
 from dibs.control.jobs.admission import Idempotency
+from dibs.control.policy.server_settings import change_settings
 from dibs.home import Home
 from dibs.model.db_url import without_password
 from dibs.model.errors import DatabaseAway, Invalid, Standby, Unavailable
@@ -216,6 +217,12 @@ class TestACommitInDoubt:
         rig.backend.check_tree = checks.append
         in_doubt(lambda state: None)
         assert [check.job_id for check in checks] == [job_id]
+
+    def test_the_back_ends_get_settings_that_were_stored(self, rig, in_doubt, made):
+        timeouts = []
+        rig.workers.configure = lambda settings: timeouts.append(settings.worker_timeout_seconds)
+        in_doubt(lambda state: change_settings(state, ALICE, {"worker_timeout_seconds": 77}))
+        assert timeouts == [77] * made
 
     def test_a_stop_is_sent_if_it_was_stored(self, rig, in_doubt, made):
         job_id = rig.submit()

@@ -30,7 +30,6 @@ class EffectRunner:
 
     def run(self, due: Iterable[Effect]) -> list[DeferredError]:
         """Carries out a turn's effects, and raises nothing."""
-        self._configure()
         for effect in sorted(due, key=lambda effect: RUN_ORDER.index(type(effect))):
             try:
                 effect.run(self._backends)
@@ -50,7 +49,7 @@ class EffectRunner:
         running = [job for job in state.jobs.values() if job.running_attempt]
         refs = [ref for job in running for ref in live_refs(job, job.attempts[-1])]
         refs = [ref for ref in refs if ref.handle not in state.foreign_attempts]
-        self._configure()
+        effects.ConfigureBackends(state.settings).run(backends)
         for place in Place:
             backends.at(place).adopt([self._replica(ref) for ref in refs if ref.place is place])
         pods = [ref.job_id for ref in refs if ref.place is Place.KUBERNETES]
@@ -74,10 +73,6 @@ class EffectRunner:
         waiting = len(state.jobs) - len(running)
         log.info("took up %d running and %d waiting jobs", len(running), waiting)
         return self._errors
-
-    def _configure(self) -> None:
-        for place in Place:
-            self._backends.at(place).configure(self._state.settings)
 
     def _replica(self, ref: AttemptRef) -> RunningReplica:
         attempt = self._state.jobs[ref.job_id].attempts[-1]

@@ -8,6 +8,8 @@ from dibs.backends.protocol import REDIAL, Backends, Greeting
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
 from dibs.model.job import JobRecord, live_refs
+from dibs.model.node import Place
+from dibs.model.settings import Settings
 from dibs.model.transaction import Changes
 from dibs.model.worker_protocol import Dismissed, Refused
 
@@ -36,6 +38,18 @@ class ReplicaEffect(Effect):
         job = state.jobs.get(self.ref.job_id)
         attempt = job.running_attempt if job else None
         return job if job and attempt and self.ref in live_refs(job, attempt) else None
+
+
+class ConfigureBackends(Effect):
+    doing = "pass the settings on to the back ends"
+    settings: Settings
+
+    def run(self, backends: Backends) -> None:
+        for place in Place:
+            backends.at(place).configure(self.settings)
+
+    def still_due(self, state: StateView, changes: Changes) -> bool:
+        return self.settings == state.settings
 
 
 class WelcomeWorker(Effect):
@@ -155,6 +169,6 @@ class EraseFiles(Effect):
 # Effects run in the order of their classes here. A worker is welcomed before it gets an order, and
 # disconnected after its last. A stop precedes a confirmation, which could create a prediction.
 RUN_ORDER = (
-    *(WelcomeWorker, StartReplica, StopReplica, RetimeReplica, CheckTree, ReleaseReplica),
-    *(DisconnectWorker, ConfirmProgress, LookForStray, EraseFiles),
+    *(ConfigureBackends, WelcomeWorker, StartReplica, StopReplica, RetimeReplica, CheckTree),
+    *(ReleaseReplica, DisconnectWorker, ConfirmProgress, LookForStray, EraseFiles),
 )

@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from dibs.backends.protocol import Backends
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.clock import Clock, steady_anchor
-from dibs.control.state.effects import Effect, EraseFiles, RetimeReplica, StopReplica
+from dibs.control.state.effects import (
+    ConfigureBackends,
+    Effect,
+    EraseFiles,
+    RetimeReplica,
+    StopReplica,
+)
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
 from dibs.control.state.outbox import Outbox
@@ -169,6 +175,7 @@ class State:
         values = {**self.kept_defaults, **self.configured, **stored}
         before, self.settings = self.settings, Settings(**values)
         self.scheduler.apply(messages.SetSettings(self.settings))
+        self.effects.append(ConfigureBackends(self.settings))
         if before.trusted_users != self.settings.trusted_users:
             self.fleet.review_trust()
         has_new_half_life = before.fair_share_half_life != self.settings.fair_share_half_life
