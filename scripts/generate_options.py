@@ -39,7 +39,7 @@ class SubmitOptions(TypedDict, total=False):
 '''
 _UNSTATED = {"null": " | None = None", "false": " = False", "absent": " | UnsetType | None = UNSET"}
 _HEADER = "| Flag | API field and SDK keyword | Value | Default | Editable | Meaning |"
-_EDITABLE = {"screened": "Screened", "free": "Yes", "never": "No"}
+_EDITABLE = {"screened": "Yes, checked again", "free": "Yes", "never": "No"}
 _PLACES = {"kubernetes": "in a Pod", "cloud": "in the cloud"}
 _VALUES = {
     "path": "Path",
@@ -77,7 +77,7 @@ def _row(option: Option) -> str:
     repeats = " (repeatable)" if option.kind.repeats else ""
     cells = (
         ", ".join(f"`{flag}`" for flag in flags) + repeats,
-        f"`{option.name}`" if option.sdk else f"`{option.name}` (not in the SDK)",
+        f"`{option.name}`" if option.sdk else f"`{option.name}` (not in the SDK's `submit`)",
         option.value or _value(option),
         option.default,
         _EDITABLE[option.edit],

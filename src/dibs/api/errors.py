@@ -8,10 +8,9 @@ from litestar import Request, Response
 from litestar.connection import ASGIConnection
 from litestar.exceptions import HTTPException, SerializationException, ValidationException
 from litestar.handlers import BaseRouteHandler
-from msgspec import Struct
+from msgspec import Struct, json
 
 from dibs.model import errors
-from dibs.model.submission import Submission
 from dibs.model.text import did_you_mean, printable, quote
 
 log = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ def to_response(request: Request[Any, Any, Any], error: Exception) -> Response[P
     cause = error.__cause__
     is_unreadable = isinstance(error, SerializationException | UnicodeError)
     if isinstance(error, ValidationException):
-        error = errors.Malformed(_describe(error))
+        error = errors.Malformed(_describe(error, _fields_of_body(request)))
     elif is_unreadable or isinstance(cause, SerializationException):
         error = errors.Malformed(f"the body is not valid JSON: {cause or error}")
     if isinstance(error, errors.DibsError):
@@ -68,17 +67,26 @@ def to_response(request: Request[Any, Any, Any], error: Exception) -> Response[P
     return Response(problem, status_code=status, headers=headers_for(status))
 
 
-def _describe(error: ValidationException) -> str:
+def _fields_of_body(request: Request[Any, Any, Any]) -> set[str]:
+    """Returns the names of the fields that the route's body may have, at any depth."""
+    body = request.route_handler.parsed_fn_signature.parameters.get("data")
+    _, schemas = json.schema_components([body.annotation] if body else [])
+    return {name for schema in schemas.values() for name in schema.get("properties", ())}
+
+
+def _describe(error: ValidationException, fields: set[str]) -> str:
     found = [item for item in error.extra or [] if isinstance(item, dict)]
-    return "; ".join(map(_describe_one, found)) or re.sub(r" for path .*", "", error.detail)
+    return "; ".join(_describe_one(item, fields) for item in found) or re.sub(
+        r" for path .*", "", error.detail
+    )
 
 
-def _describe_one(item: dict[str, Any]) -> str:
+def _describe_one(item: dict[str, Any], fields: set[str]) -> str:
     message, key = str(item.get("message")), str(item.get("key", "data"))
     if message == "'data'":
         return "the body is missing; send a JSON object"
     if unknown := re.search(r"unknown field `(.*)`", message, re.DOTALL):
-        hint = did_you_mean(unknown[1], set(Submission.__struct_fields__) - {unknown[1]})
+        hint = did_you_mean(unknown[1], fields - {unknown[1]})
         message = f"there is no field {quote(unknown[1])}{hint}"
     return f"{'the body' if key == 'data' else printable(key)}: {printable(message)}"
 

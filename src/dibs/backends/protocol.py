@@ -148,8 +148,8 @@ class WorkerBackend(Backend[Launch], Protocol):
         """Ends that connection of the worker or, given None, whichever it has."""
 
 
-class ClusterBackend(Backend[Launch], Protocol):
-    """A Kubernetes cluster."""
+class ClusterView(Protocol):
+    """What is known of a Kubernetes cluster."""
 
     @property
     def nodes(self) -> Mapping[str, Node]: ...
@@ -167,6 +167,10 @@ class ClusterBackend(Backend[Launch], Protocol):
 
     def address_of(self, leader: AttemptRef) -> str:
         """Returns the address at which a gang finds its rank 0."""
+
+
+class ClusterBackend(Backend[Launch], ClusterView, Protocol):
+    """A Kubernetes cluster."""
 
 
 class _Absent(Backend[Any]):
@@ -193,3 +197,6 @@ class Backends(NamedTuple):
         if place is Place.WORKER:
             return self.workers
         return (self.cloud if place is Place.CLOUD else self.cluster) or _Absent()
+
+    def capabilities(self, place: Place) -> Capabilities:
+        return self.at(place).capabilities

@@ -215,7 +215,7 @@ _JOBS = ValueKind(list[str], "Handle | str | Sequence[Handle | str]", word="job"
 _TARGET = ValueKind(str, 'Literal["auto", "local", "worker", "kubernetes"]', word="target")
 _AMOUNTS = dict[str, int | float | str]
 
-# Values for `not_on`. An option that only a keeper enforces takes the last.
+# Values for `not_on`. A new one of the `RunOptions` has the last without saying so.
 _SIZES_A_MACHINE = {"cloud": "{} is not for cloud jobs; hardware_profile chooses their machine"}
 _CHOSEN_BY_KUBERNETES = {
     "kubernetes": "{}: Kubernetes chooses a Pod's GPUs itself; ask for a count with gpus"}
@@ -247,7 +247,7 @@ _TABLE = (
             "Any other resource that the server offers.", metavar="NAME=QTY", sdk=False,
             value='`{"licence": 1}`'),
     _sizing("resources", ValueKind(_AMOUNTS, "Mapping[str, float | str]"),
-            value='`{"licence": 1}`', doc="Another name for `resource`"),
+            value='`{"licence": 1}`', doc="The SDK's name for `resource`"),
     _harmless("queue", _TEXT, "The queue to join.", flag="-q --queue", offered="bookings too",
               default="Your team's, or `default`", doc="The [queue](queues.md) to join"),
     _harmless("name", _NAME, "A name, which can stand for the id.", flag="-n --name",
@@ -276,11 +276,11 @@ _TABLE = (
            metavar="KEY=GLOB", offered="bookings too", sdk=False, store="code", secrecy="public",
            value='`{"room": "b*"}`'),
     Option("worker_labels", ValueKind(dict[str, str], "Mapping[str, str]"), store="code",
-           secrecy="public", value='`{"room": "b*"}`', doc="Another name for `label`"),
+           secrecy="public", value='`{"room": "b*"}`', doc="The SDK's name for `label`"),
     _harmless("nodes", _integer(1, 4096), "Run so many replicas together, as for torchrun.",
               metavar="N", stored_as="replicas", in_replies=False, default="1",
-              doc="[So many replicas](../admin/workers.md#multi-node-jobs), each with what the job "
-              "asks for"),
+              doc="[The number of replicas](../admin/workers.md#multi-node-jobs), each with what "
+              "the job asks for"),
     Option("pass_env", _NAMES, "Your variables that it gets even on a machine without your files.",
            metavar="NAME,...", in_replies=False, value='`["HF_TOKEN"]`',
            doc="Your variables that it gets even on a worker without `--shared-fs`, or in a Pod"),
@@ -304,7 +304,7 @@ _TABLE = (
            doc="Stop an attempt after this long. `none` asks for no limit, whatever the default; a "
            "`max_time_limit` refuses that. It can be edited while the job runs"),
     _harmless("retries", _integer(0, 1000), "More runs if it fails.", default="0",
-              doc="Up to so many more runs if it fails"),
+              doc="How many more times it may run if it fails"),
     _harmless("grace", _DURATION, "From the stop signal to SIGKILL.  [default: 30s]",
               default="`30s`", doc="From the stop signal to SIGKILL"),
     _harmless("stop_signal", _SIGNAL, "To stop it.  [default: TERM]", metavar="SIGNAL",
@@ -325,6 +325,7 @@ _TABLE = (
            store="code", secrecy="public",
            doc="Wait for a lead's [approval](../admin/budgets.md#approvals)"),
     _timing("max_parallel", ValueKind(int, bounds=(1, None)), "Of a sweep: so many at once.",
+            doc="The most jobs of a sweep that run at once. In the SDK, `sweep` takes it",
             metavar="N", offered="groups", sdk=False),
     _automatic("inherited_env", ValueKind(dict[str, str]), secrecy="secret", value="An object",
                doc="The submitter's environment, which `env` overrides"),

@@ -318,3 +318,17 @@ def test_no_odd_value_in_any_documented_parameter_or_field_is_a_500(lab):
     assert tried > 300
     lab.kill()
     assert lab.start().get("/api/v1/jobs", limit=1000)["total"] > 50
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "hint"),
+    [
+        ("approval-rules", {"treshold": 1}, "threshold"),
+        ("batches", {"jobs": [{"command": ["true"], "gpu": 1}]}, "gpus"),
+        ("workers", {"name": "w", "gpu": 1}, None),
+    ],
+)
+def test_a_mistyped_field_gets_a_hint_from_the_fields_of_its_own_route(shared, route, body, hint):
+    detail = shared.http.post(f"/api/v1/{route}", json=body).json()["detail"]
+    assert "there is no field" in detail
+    assert f"did you mean '{hint}'" in detail if hint else "did you mean" not in detail

@@ -63,3 +63,12 @@ def test_a_target_refuses_a_stored_option_that_it_does_not_honour_even_if_unstat
     resources.refuse_unhonoured(Target.KUBERNETES, plain, JobOptions(nice=5))
     with pytest.raises(Invalid, match="grace is not for jobs in a Pod"):
         resources.refuse_unhonoured(Target.KUBERNETES, patient, JobOptions())
+
+
+@pytest.mark.parametrize("target", [Target.KUBERNETES, Target.CLOUD])
+def test_a_run_option_that_only_keepers_know_is_refused_elsewhere_even_as_zero(monkeypatch, target):
+    known = resources._TAKEN_WITHOUT_KEEPER - {"umask"}
+    monkeypatch.setattr(resources, "_TAKEN_WITHOUT_KEEPER", known)
+    resources.refuse_unhonoured(target, JobSpec(command=(), cwd=""), JobOptions())
+    with pytest.raises(Invalid, match="umask is not for"):
+        resources.refuse_unhonoured(target, JobSpec(command=(), cwd="", umask=0), JobOptions())

@@ -221,8 +221,9 @@ class TestACommitInDoubt:
     def test_the_back_ends_get_settings_that_were_stored(self, rig, in_doubt, made):
         timeouts = []
         rig.workers.configure = lambda settings: timeouts.append(settings.worker_timeout_seconds)
-        in_doubt(lambda state: change_settings(state, ALICE, {"worker_timeout_seconds": 77}))
-        assert timeouts == [77] * made
+        longer = {"worker_timeout_seconds": 777}
+        in_doubt(lambda state: change_settings(state, ALICE, longer), after=b"INSERT INTO audit")
+        assert timeouts == [777] * made
 
     def test_a_stop_is_sent_if_it_was_stored(self, rig, in_doubt, made):
         job_id = rig.submit()

@@ -131,7 +131,11 @@ async def approve_by_job(
 async def reject_by_job(
     request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
 ) -> RequestAnswered:
-    return await answer_request(request, approvals.request_of(request.job(job)), False, data)
+    found = request.job(job)
+    approval_id = found.approval_id or approvals.request_of(
+        found
+    )  # a closed one says who closed it
+    return await answer_request(request, approval_id, False, data)
 
 
 @routes.action(_GROUP + "/approve", "Approve all of a group's blocked jobs", Level.LEAD)

@@ -197,7 +197,7 @@ async def lookup(request: Call, job: FromQuery[str]) -> JobView:
     return job_view(request, request.job(job))
 
 
-@routes.get(_JOB, "A job, with its attempts and its events")
+@routes.get(_JOB, "A job, with its attempts and its story")
 async def show(request: Call, job: FromPath[str]) -> JobDetail:
     await request.queries.nudge_forecast()
     return job_detail(request, request.job(job))

@@ -57,8 +57,9 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     if enter and not shutil.which(_shell()):
         raise Invalid(f"SHELL is {quote(_shell())}, and there is no such program")
     # Nobody could enter it any more, so a lost terminal must not leave it in the queue.
-    for number in (signal.SIGHUP, signal.SIGTERM) if enter else ():
-        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    if enter:
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     job, host, variables = _book(connection, body | ({"target": "local"} if enter else {}))
     job_id, until = job["job_id"], _end_of(job)
     is_here = here is not None and job["nodes"] == [here["name"]]

@@ -32,7 +32,7 @@ _TREES = {
 @format_option("-f")
 @examples("dibs show a3f9")
 def show(job: str, as_json: bool) -> None:
-    """Show a job, its attempts and its events; or a sweep and its progress."""
+    """Show a job, its attempts and its story; or a sweep and its progress."""
     connection = connect()
     found = connection.get(groups.path_of(groups.find(connection, job)))
     if as_json:

@@ -109,7 +109,7 @@ def whoami(as_json: bool) -> None:
 
 
 def _settle_pins(url: str, endpoints: list[Endpoint]) -> tuple[str, ...]:
-    """Returns the fingerprints to pin, if what the flags say leaves a certificate untrusted.
+    """Returns the fingerprints to pin for servers whose certificates are not yet trusted.
 
     Standbys are tried too, so that a mistake shows now and not in a failover.
     """

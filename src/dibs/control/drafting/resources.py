@@ -6,9 +6,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from dibs.model.backend_messages import RUN_OPTION_NAMES
 from dibs.model.errors import Invalid
 from dibs.model.job import JobSpec
-from dibs.model.options import OPTIONS, canonical_target, naming
+from dibs.model.options import NEEDS_KEEPER, OPTIONS, canonical_target, naming
 from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
 from dibs.model.text import check_labels, check_name, did_you_mean, quote
@@ -17,6 +18,8 @@ from dibs.model.units import UNIT, parse_quantity, parse_size
 _MOST_ENTRIES = 64
 _MOST_GPUS = 1_000_000
 _DEFAULTS = JobSpec(command=(), cwd="")
+# The run options that a Pod or a cloud job may have. Any other is refused there, not ignored.
+_TAKEN_WITHOUT_KEEPER = frozenset({"time_limit", "grace", "stop_signal", "umask"})
 
 V = TypeVar("V")
 
@@ -133,9 +136,11 @@ def stated_target(options: JobOptions) -> Target | None:
 def refuse_unhonoured(target: Target, spec: JobSpec, options: JobOptions) -> None:
     """Refuses a job that has an option which the target does not honour."""
     for name, option in OPTIONS.items():
-        if refusal := option.not_on.get(target):
-            value = getattr(options, name)
+        needs_keeper = option.field in RUN_OPTION_NAMES - _TAKEN_WITHOUT_KEEPER
+        if refusal := ((NEEDS_KEEPER if needs_keeper else {}) | dict(option.not_on)).get(target):
             if option.store == "spec":  # a retry or an edit may have kept it, unstated
-                value = getattr(spec, option.field)
-            if value and value != getattr(_DEFAULTS, option.field, None):
+                is_set = getattr(spec, option.field) != getattr(_DEFAULTS, option.field)
+            else:
+                is_set = bool(getattr(options, name))
+            if is_set:
                 raise Invalid(refusal.format(name))

@@ -143,4 +143,4 @@ def _has_other_gpu(state: StateView, replica: Replica) -> bool:
 
 
 def _picks_gpus(state: StateView, place: Place) -> bool:
-    return state.backends.at(place).capabilities.picks_gpus
+    return state.backends.capabilities(place).picks_gpus

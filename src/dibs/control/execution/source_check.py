@@ -22,7 +22,7 @@ def order_check(state: State, job: JobRecord) -> None:
     if not state.fleet.local.trusts(trust.authors_of(state.directory, job)):
         return
     ref = ref_to(job, attempt)
-    runs_in_cwd = state.backends.at(ref.place).capabilities.runs_in_cwd
+    runs_in_cwd = state.backends.capabilities(ref.place).runs_in_cwd
     if runs_in_cwd and state.scheduler.nodes[ref.node].shared_fs:
         account = state.directory.account_of(state.directory.user(job.user_id), state.settings)
         times = checkout.seen_at, attempt.started_at

@@ -144,8 +144,8 @@ def _trial_decision(state: StateView, owner: User, sched_job: SchedJob) -> Previ
     plan = trial.decide(state.now())
     for start in plan.starts:
         if start.job_id == sched_job.id:
-            cards = ((slot, d) for slot in start.placement for d in trial.nodes[slot.node].devices)
-            gpus = tuple(device.index for slot, device in cards if device.uuid in slot.gpus)
+            index = {d.uuid: d.index for s in start.placement for d in trial.nodes[s.node].devices}
+            gpus = tuple(index[uuid] for slot in start.placement for uuid in slot.gpus)
             return Preview(gpus, None, None, nodes=tuple(slot.node for slot in start.placement))
     reason = trial.explain(sched_job.id)
     if victims := [each.job_id for each in plan.evictions if each.for_job == sched_job.id]:

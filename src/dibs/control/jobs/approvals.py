@@ -96,7 +96,7 @@ def grounds_of(state: StateView, job: JobRecord) -> list[ApprovalReason]:
 def grounds_if_outgrown(
     state: StateView, approval_id: int | None, spec: JobSpec
 ) -> list[ApprovalReason]:
-    """Returns a ground if `spec` is larger than what that request approved.
+    """Returns a reason for approval if `spec` is larger than the job's request approved.
 
     This covers the two approvals that nothing else would ask for again: that of a job whose
     submitter asked for one, and that of its owner's first job.

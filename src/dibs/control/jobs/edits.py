@@ -228,7 +228,7 @@ def _check_reach(state: StateView, job: JobRecord, limit: float) -> None:
             f"{format_duration(ran)}; `dibs cancel` stops it now"
         )
     for ref in live_refs(job, attempt):
-        if not state.backends.at(ref.place).capabilities.retimes:
+        if not state.backends.capabilities(ref.place).retimes:
             holder = "its provider" if job.spec.cloud else "Kubernetes"
             raise WrongState(f"{holder} keeps the time limit of job {job.id}, which is now fixed")
         if not state.can_retime(ref):

@@ -1,23 +1,26 @@
-"""The state as its readers see it. mypy refuses any write through these protocols."""
+"""The state as its readers see it: mypy lets nothing be stored, scheduled or started through it.
+
+Jobs are handed out as they are, so it does not stop a reader from setting a field of one.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from dibs.backends.protocol import Backends
+from dibs.backends.protocol import Capabilities, ClusterView
 from dibs.control.state.clock import Clock
 from dibs.model.accounting import Budget, StrayPrediction
 from dibs.model.approvals import Approval, Rule
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.job import JobRecord, Payload, Replica
-from dibs.model.node import Node
+from dibs.model.node import GpuUse, Node, Place
 from dibs.model.notifications import AllowlistEntry, Destination, Message
 from dibs.model.people import Team, Token, User
 from dibs.model.queue import Queue, SyncedQueues
 from dibs.model.reasons import Reason
 from dibs.model.settings import Settings
 from dibs.model.states import Status
-from dibs.model.workers import Worker
+from dibs.model.workers import Presence, Worker
 from dibs.scheduler.core import SchedulerView
 from dibs.scheduler.messages import SchedJob
 from dibs.store.reader import Reader
@@ -43,6 +46,49 @@ class ChangesView(Protocol):
     def submissions(self) -> Sequence[tuple[int, float, int]]: ...
 
     def job_with_id(self, job_id: str) -> JobRecord | None: ...
+
+
+class HostView(Protocol):
+    @property
+    def node(self) -> Node: ...
+    @property
+    def gpu_use(self) -> Mapping[str, GpuUse]: ...
+
+    def new_handle(self) -> str: ...
+    def busy_ports(self) -> frozenset[int]: ...
+
+
+class WorkersView(Protocol):
+    def presence(self, worker_id: str) -> Presence: ...
+
+
+class CloudView(Protocol):
+    @property
+    def is_private(self) -> bool: ...
+
+
+class FilesView(Protocol):
+    def has_room_for_a_log(self) -> bool: ...
+    def snapshot_folder(self, job_id: str, attempt: int, shared: bool, nth: int, /) -> str: ...
+
+
+class BackendsView(Protocol):
+    """What the back ends can tell. Only an effect can order them to do something."""
+
+    @property
+    def files(self) -> FilesView: ...
+    @property
+    def local(self) -> HostView: ...
+    @property
+    def workers(self) -> WorkersView: ...
+    @property
+    def cloud(self) -> CloudView | None: ...
+    @property
+    def cluster(self) -> ClusterView | None: ...
+    @property
+    def local_jobs(self) -> bool: ...
+
+    def capabilities(self, place: Place) -> Capabilities: ...
 
 
 class DirectoryView(Protocol):
@@ -130,7 +176,7 @@ class StateView(Protocol):
     @property
     def changes(self) -> ChangesView: ...
     @property
-    def backends(self) -> Backends: ...
+    def backends(self) -> BackendsView: ...
     @property
     def scheduler(self) -> SchedulerView: ...
     @property

@@ -96,7 +96,7 @@ class Reclaim:
         )
 
     def _outranks(self, victim: Allocation) -> bool:
-        """Whether the job claims the victim's GPU model, and the victim is owed just any GPU.
+        """Whether the job is owed the victim's model of GPU, and the victim GPUs of any model.
 
         Such a victim can run elsewhere, so it is evicted though its queue does not borrow.
         """
