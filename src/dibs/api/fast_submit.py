@@ -1,6 +1,6 @@
 """Takes a well-formed submission past Litestar, whose handling costs as much as the job's own.
 
-A paired benchmark shows 17% fewer submissions a second without this. Any other request goes on to
+The benchmarks page says what this is worth. Any other request goes on to
 the routes, which say what is wrong with it.
 """
 

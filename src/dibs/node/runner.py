@@ -4,7 +4,6 @@ A normal exit, a dead keeper and a restart all lead to `_examine`, which reads t
 """
 
 import asyncio
-import glob
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+import msgspec
 from msgspec.structs import asdict
 
 from dibs.home import VISIBILITY_VARIABLES
@@ -24,6 +24,7 @@ from dibs.node.job_files import JobFiles
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import HANDLE_VARIABLE, Order, Record, RunStatus
 from dibs.node.pool import KeeperPool
+from dibs.node.record_pool import RecordPool
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +50,8 @@ class Runner:
         self._boot = read_boot_id()
         self._stopped: set[str] = set()
         self.results: str | None = None  # where results are copied, if records may be cleared away
-        # The first release kept record files for reuse, and a crash could leave secrets in one.
-        for spare in glob.glob(f"{glob.escape(records)}.spare.*"):
-            with suppress(OSError):
-                os.unlink(spare)
+        self._record_pool = RecordPool(f"{records}.spare")
+        self._reusable: set[str] = set()  # ended under one keeper, so no other has it open
 
     def new_handle(self) -> str:
         return new_handle(self._boot)
@@ -61,7 +60,7 @@ class Runner:
         """Hands a launch to a keeper. If it raises OSError, nothing has started."""
         ref = launch.ref
         self._create_record(launch)
-        self._pool.hand_over(self._path(ref), lambda: self._examine(ref))
+        self._pool.hand_over(self._path(ref), lambda: self._examine(ref, first_keeper=True))
 
     def stop(self, ref: AttemptRef) -> None:
         self._stopped.add(ref.handle)
@@ -86,8 +85,11 @@ class Runner:
 
     def release(self, ref: AttemptRef) -> None:
         """Removes the record of an attempt whose end is committed."""
-        with suppress(OSError):
-            os.unlink(self._path(ref))
+        path = self._path(ref)
+        if not (ref.handle in self._reusable and self._record_pool.keep(path)):
+            with suppress(OSError):
+                os.unlink(path)
+        self._reusable.discard(ref.handle)
         self._stopped.discard(ref.handle)
 
     def release_all_but(self, refs: list[AttemptRef]) -> None:
@@ -101,7 +103,9 @@ class Runner:
     def _path(self, ref: AttemptRef) -> str:
         return f"{self._records}/{ref.handle}"
 
-    def _examine(self, ref: AttemptRef, recovering: bool = False) -> None:
+    def _examine(
+        self, ref: AttemptRef, recovering: bool = False, first_keeper: bool = False
+    ) -> None:
         """Reports the attempt's end if it has ended, and otherwise arranges to look again."""
         try:
             ended = self._read_end(ref)
@@ -110,6 +114,8 @@ class Runner:
             self._loop.call_later(_RETRY_SECONDS, self._examine, ref)
             return
         stopped = ref.handle in self._stopped
+        if ended and first_keeper and ended.ending is Ending.EXITED:
+            self._reusable.add(ref.handle)
         if ended and ended.ending is Ending.UNSTARTED and not (recovering or stopped):
             # Whatever kept it from starting may do so again at once.
             self._loop.call_later(_RETRY_SECONDS, self._report, ended)
@@ -156,8 +162,12 @@ class Runner:
             self._loop.call_soon_threadsafe(self._examine, ref)
 
     def _create_record(self, launch: Launch, claimed: bool = False) -> None:
-        order = json.dumps(self._order(launch)).encode()
-        Record.create(self._path(launch.ref), Record.content(order, claimed))
+        path, content = (
+            self._path(launch.ref),
+            Record.content(_encoded(self._order(launch)), claimed),
+        )
+        if not self._record_pool.become(path, content):
+            Record.create(path, content)
 
     def _order(self, launch: Launch) -> Order:
         ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
@@ -185,6 +195,14 @@ class Runner:
                 "adds_multi_gpu": bool(launch.files),
             },
         }
+
+
+def _encoded(order: Order) -> bytes:
+    """Encodes an order with msgspec, which is much quicker than `json` with a long environment."""
+    try:
+        return msgspec.json.encode(order)
+    except UnicodeError:  # only `json` can encode the bytes that are not UTF-8
+        return json.dumps(order).encode()
 
 
 def _for_keeper(text: str) -> str:

@@ -69,7 +69,7 @@ def replace_keeper(path: str) -> None:
     processes.set_name(_NAME)
     with Record(path) as record:
         record.lock(wait=True)
-        # A server of the first release blanks a finished record, which then has no state.
+        # The server blanks a finished record, which then has no state.
         if (status := record.status()) and "ended_at" not in status:
             record.claim()
             order = record.order()

@@ -65,7 +65,7 @@ class RunStatus(TypedDict, total=False):
     """What a keeper has recorded of an attempt: its progress, and finally its result."""
 
     version: int
-    handle: str  # the first release reused files, and a power cut may bring back an earlier state
+    handle: str  # files are reused, and a power cut may bring back an earlier state
     cgroup: str | None
     pid: int
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
