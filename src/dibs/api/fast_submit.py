@@ -1,7 +1,6 @@
 """Takes a well-formed submission past Litestar, whose handling costs as much as the job's own.
 
-The benchmarks page says what this is worth. Any other request goes on to
-the routes, which say what is wrong with it.
+Any other request goes on to the routes, which say what is wrong with it.
 """
 
 from typing import Any, cast

@@ -75,7 +75,9 @@ def test_requests_are_listed_for_whom_they_concern_and_answered_by_either_id(lab
     assert "too big" in lab.job(no)["error_message"]
     assert "twice" in lab.job(by_job)["error_message"]
     assert "no longer pending" in lead.post(path_of[no] + "/approve", expect=400)["detail"]
-    assert "awaits no approval" in lead.post(f"/api/v1/jobs/{yes}/reject", expect=400)["detail"]
+    assert "it is approved by" in lead.post(f"/api/v1/jobs/{yes}/reject", expect=400)["detail"]
+    plain = lab.submit("true")
+    assert "awaits no approval" in lab.post(f"/api/v1/jobs/{plain}/reject", expect=400)["detail"]
     lead.post(path_of[own] + "/approve", expect=403)
     lead.post(path_of[own] + "/reject", {"notes": "a field of SimpleTuner's"}, expect=422)
     lead.cancel(own)
