@@ -24,8 +24,7 @@ metadata = MetaData()
 
 def _sparse_index(name: str, *columns: str) -> Index:
     """Returns an index that leaves out the rows in which its last column is NULL."""
-    stated = text(f"{columns[-1]} IS NOT NULL")
-    return Index(name, *columns, sqlite_where=stated, postgresql_where=stated)
+    return Index(name, *columns, sqlite_where=text(f"{columns[-1]} IS NOT NULL"))
 
 
 jobs = Table(

@@ -247,3 +247,11 @@ class TestACommitInDoubt:
         assert (rig.backend.released, list(rig.backend.launches)) == ([first], [first, second])
         assert rig.backend.launches[second].ref.handle == rig.job(second).attempts[0].handle
         assert sql(rig.db, "SELECT job_id FROM usage") == [(first,)]
+
+
+@pytest.mark.postgres_only
+def test_a_new_database_has_partial_indexes(tmp_path, new_database):
+    rig = Rig(tmp_path, db=new_database())
+    query = "SELECT indexdef FROM pg_indexes WHERE indexname = 'jobs_by_group'"
+    ((definition,),) = sql(rig.db, query)
+    assert "WHERE (group_id IS NOT NULL)" in definition

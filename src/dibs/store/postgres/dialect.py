@@ -9,6 +9,8 @@ from sqlalchemy.dialects import registry
 from sqlalchemy.dialects.postgresql.base import PGTypeCompiler
 from sqlalchemy.dialects.postgresql.psycopg import PGCompiler_psycopg, PGDialect_psycopg
 
+from dibs.store import schema
+
 # PostgreSQL's text cannot hold NUL. This spelling keeps order and prefixes, and leaves JSON alone.
 _ESCAPES = {"\0": "\1\1", "\1": "\1\2"}
 _ESCAPING = str.maketrans(_ESCAPES)
@@ -60,6 +62,12 @@ class LikeSqlite(PGDialect_psycopg):
 
 
 registry.register("postgresql.dibs", __name__, LikeSqlite.__name__)
+
+# The schema states its partial indexes for SQLite alone, since naming PostgreSQL there would load
+# its dialect, of about 3 MiB, in every server.
+for _table in schema.metadata.tables.values():
+    for _index in _table.indexes:
+        _index.dialect_options["postgresql"]["where"] = _index.dialect_options["sqlite"]["where"]
 
 
 def engine_over(connect: Callable[[], object], **options: Any) -> Engine:
