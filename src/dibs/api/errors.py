@@ -50,7 +50,7 @@ def to_response(request: Request[Any, Any, Any], error: Exception) -> Response[P
     cause = error.__cause__
     is_unreadable = isinstance(error, SerializationException | UnicodeError)
     if isinstance(error, ValidationException):
-        error = errors.Malformed(_describe(error, _fields_of_body(request)))
+        error = errors.Malformed(_describe(request, error))
     elif is_unreadable or isinstance(cause, SerializationException):
         error = errors.Malformed(f"the body is not valid JSON: {cause or error}")
     if isinstance(error, errors.DibsError):
@@ -74,19 +74,17 @@ def _fields_of_body(request: Request[Any, Any, Any]) -> set[str]:
     return {name for schema in schemas.values() for name in schema.get("properties", ())}
 
 
-def _describe(error: ValidationException, fields: set[str]) -> str:
-    found = [item for item in error.extra or [] if isinstance(item, dict)]
-    return "; ".join(_describe_one(item, fields) for item in found) or re.sub(
-        r" for path .*", "", error.detail
-    )
+def _describe(request: Request[Any, Any, Any], error: ValidationException) -> str:
+    found = [_describe_one(request, item) for item in error.extra or [] if isinstance(item, dict)]
+    return "; ".join(found) or re.sub(r" for path .*", "", error.detail)
 
 
-def _describe_one(item: dict[str, Any], fields: set[str]) -> str:
+def _describe_one(request: Request[Any, Any, Any], item: dict[str, Any]) -> str:
     message, key = str(item.get("message")), str(item.get("key", "data"))
     if message == "'data'":
         return "the body is missing; send a JSON object"
     if unknown := re.search(r"unknown field `(.*)`", message, re.DOTALL):
-        hint = did_you_mean(unknown[1], fields - {unknown[1]})
+        hint = did_you_mean(unknown[1], _fields_of_body(request) - {unknown[1]})
         message = f"there is no field {quote(unknown[1])}{hint}"
     return f"{'the body' if key == 'data' else printable(key)}: {printable(message)}"
 

@@ -162,10 +162,8 @@ class Runner:
             self._loop.call_soon_threadsafe(self._examine, ref)
 
     def _create_record(self, launch: Launch, claimed: bool = False) -> None:
-        path, content = (
-            self._path(launch.ref),
-            Record.content(_encoded(self._order(launch)), claimed),
-        )
+        path = self._path(launch.ref)
+        content = Record.content(_encoded(self._order(launch)), claimed)
         if not self._record_pool.become(path, content):
             Record.create(path, content)
 

@@ -137,7 +137,8 @@ def refuse_unhonoured(target: Target, spec: JobSpec, options: JobOptions) -> Non
     """Refuses a job that has an option which the target does not honour."""
     for name, option in OPTIONS.items():
         needs_keeper = option.field in RUN_OPTION_NAMES - _TAKEN_WITHOUT_KEEPER
-        if refusal := ((NEEDS_KEEPER if needs_keeper else {}) | dict(option.not_on)).get(target):
+        by_default = NEEDS_KEEPER.get(target) if needs_keeper else None
+        if refusal := option.not_on.get(target, by_default):
             if option.store == "spec":  # a retry or an edit may have kept it, unstated
                 is_set = getattr(spec, option.field) != getattr(_DEFAULTS, option.field)
             else:
