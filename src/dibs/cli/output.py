@@ -29,6 +29,7 @@ _COLOUR_OF = {
     "fail": "red",
     "timed_out": "red",
     "launch_failed": "red",
+    "stopped": "red",
     "lost": "red",
     "pending": "yellow",
     "blocked": "yellow",

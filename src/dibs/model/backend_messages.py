@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model.cloud import CloudProgress, TrainingInputs
 from dibs.model.node import Device, Node, Place
+from dibs.model.units import Amount
 from dibs.model.workers import WorkerReport
 
 # The device plugin shows a container its GPUs and no others, and these variables would undo that.
@@ -55,6 +56,13 @@ class RunOptions(Struct, frozen=True, kw_only=True):
 RUN_OPTION_NAMES = frozenset(RunOptions.__struct_fields__)
 
 
+class GpuPart(Struct, frozen=True):
+    """What a replica is promised of a card that it shares."""
+
+    amount: Amount
+    memory: int | None  # bytes; None if the card does not say how much it has
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """An order to start an attempt."""
 
@@ -64,6 +72,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     devices: tuple[Device, ...]
     files: dict[str, str]  # to write before the command starts, by absolute path
+    gpu_part: GpuPart | None = None  # None if it has its devices to itself
     options: RunOptions = RunOptions()
     # The Unix account to run as, if not the back end's own. Empty if it needs one, and has none.
     account: str | None = None

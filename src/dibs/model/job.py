@@ -14,7 +14,7 @@ from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.start_times import Moment, Window
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
-from dibs.model.units import MAX_DURATION_SECONDS
+from dibs.model.units import MAX_DURATION_SECONDS, UNIT, Amount
 
 # The actor of the events that no user caused.
 SYSTEM = "dibs"
@@ -165,6 +165,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     place: Place = Place.LOCAL
     gpus: tuple[int, ...] = ()
     gpu_uuids: tuple[str, ...] = ()
+    gpu_amount: Amount = UNIT  # of each of those cards
     lease: float | None = None  # its length at the launch, if it is fenced
     port: int | None = None  # that rank 0 listens on, if the job has several GPUs or replicas
     end: AttemptEnded | None = None  # kept while the rest of its gang runs

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.resources import CPU, NVIDIA, Request
-from dibs.model.units import UNIT
+from dibs.model.units import UNIT, Amount
 
 # A card reports a little less than is printed on its box.
 _MEMORY_TOLERANCE = 0.97
@@ -50,6 +50,13 @@ class Device(Struct, frozen=True, kw_only=True):
     xid: str | None = None
     # Who, outside this queue, is using it.
     outsider: str | None = None
+    shareable: bool = True  # False if its compute mode admits one process only
+    # The part of its memory that is in use beyond what was promised, and so cannot be granted.
+    overdrawn: Amount = Amount(0)
+    # How it is connected to the machine's other cards, as far as is known.
+    linked: tuple[str, ...] = ()  # the UUIDs of those that it reaches by NVLink or XGMI
+    pcie_switch: str | None = None  # the same for all cards behind one switch
+    numa_node: int | None = None
 
     @property
     def usable(self) -> bool:
@@ -67,6 +74,8 @@ class Device(Struct, frozen=True, kw_only=True):
             # CUDA shows a process only one slice, however many it is given.
             and not (self.mig and request.gpus > request.merged)
             and (self.memory or 0) >= (request.gpu_memory or 0) * _MEMORY_TOLERANCE
+            and (self.memory or 0) >= (request.gpu_share or 0)
+            and (self.shareable or not request.shares_gpu)
         )
 
     def _is_model(self, model: str) -> bool:

@@ -24,6 +24,7 @@ class Topic(StrEnum):
     EVICTED = "evicted"
     APPROVAL = "approval"
     UNWATCHED = "unwatched"
+    WARNING = "warning"
 
 
 class AllowlistEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -52,8 +53,9 @@ class Destination(Struct, frozen=True, kw_only=True):
     vouched: bool = False  # an admin gave it to this user, so the allow-list is not checked
 
     def takes(self, topic: Topic | None) -> bool:
-        """Whether the destination gets that topic. `failed` includes `unwatched`."""
-        return topic in self.topics or (topic is Topic.UNWATCHED and Topic.FAILED in self.topics)
+        """Whether the destination gets that topic. `failed` includes `unwatched` and `warning`."""
+        is_trouble = topic in (Topic.UNWATCHED, Topic.WARNING)
+        return topic in self.topics or (is_trouble and Topic.FAILED in self.topics)
 
 
 class LogRef(Struct, frozen=True):

@@ -1,12 +1,13 @@
 """What a job asks for."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.text import listing, plural
-from dibs.model.units import UNIT, format_size
+from dibs.model.units import UNIT, Amount, format_size
 
 CPU = "cpu"
 MEMORY = "memory"
@@ -42,13 +43,23 @@ class Target(StrEnum):
     CLOUD = "cloud"
 
 
+class Grant(NamedTuple):
+    """How much of one card a job is promised."""
+
+    uuid: str
+    amount: Amount
+
+
 class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
     """What one replica asks for. Jobs with equal requests fit, or fail to fit, together."""
 
-    gpus: int = 0
+    gpus: int = 0  # cards, of which it gets all or a part
     gpu_vendor: str | None = None
     gpu_model: str | None = None
     gpu_memory: int | None = None  # bytes on each GPU
+    # With one of these two it asks for a part of a card, and `gpus` is 1.
+    gpu_fraction: Amount | None = None  # less than UNIT
+    gpu_share: int | None = None  # bytes
     devices: tuple[int, ...] = ()
     resources: tuple[tuple[str, int], ...] = ()  # all but GPUs, in thousandths, sorted by name
     target: Target = Target.AUTO
@@ -67,8 +78,19 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
         """Whether it asks for neither GPUs nor CPUs, so that only a count holds such jobs back."""
         return not self.gpus and all(name != CPU for name, _ in self.resources)
 
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether it asks for a part of a card, so that other such jobs may have the rest."""
+        return bool(self.gpu_fraction or self.gpu_share)
+
+    def amount_of(self, card_memory: int | None) -> Amount:
+        """Returns how much it takes of a card with that much memory."""
+        if self.gpu_share and card_memory:
+            return Amount(min(UNIT, -(-self.gpu_share * UNIT // card_memory)))
+        return self.gpu_fraction or UNIT
+
     def times(self, replicas: int) -> "Request":
-        """Returns one request for that many replicas on one node."""
+        """Returns one request for that many replicas on one node. No two share a card."""
         if replicas == 1:
             return self
         resources = tuple((name, amount * replicas) for name, amount in self.resources)
@@ -80,6 +102,10 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
             wanted = f"{model}GPU [{listing(self.devices, most=16)}]"
         else:
             wanted = plural(self.gpus, f"{model}GPU")
+        if self.shares_gpu:
+            size = self.gpu_share and format_size(self.gpu_share)
+            part = size or describe_amount("", self.gpu_fraction or 0)
+            wanted = f"{part} of {wanted if self.devices or self.gpus > 1 else f'one {model}GPU'}"
         if self.gpu_vendor and not self.gpu_model:
             wanted += f" from {self.gpu_vendor}"
         return f"{wanted} with {format_size(self.gpu_memory)}" if self.gpu_memory else wanted

@@ -32,6 +32,8 @@ class Outcome(StrEnum):
     FAILED = "failed"
     TIMED_OUT = "timed_out"
     LAUNCH_FAILED = "launch_failed"
+    # dibs stopped it for what it took or wasted: memory, a neighbour's part of a GPU, idle GPUs.
+    STOPPED = "stopped"
     LOST = "lost"
     EVICTED = "evicted"
     REQUEUED = "requeued"
@@ -43,4 +45,4 @@ class Outcome(StrEnum):
 
 
 # These use up a job's `retries`; LOST uses up its `max_attempts`.
-FAILURES = frozenset({Outcome.FAILED, Outcome.TIMED_OUT, Outcome.LAUNCH_FAILED})
+FAILURES = frozenset({Outcome.FAILED, Outcome.TIMED_OUT, Outcome.LAUNCH_FAILED, Outcome.STOPPED})

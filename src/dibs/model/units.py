@@ -1,12 +1,15 @@
 """Durations and Kubernetes quantities, read and written."""
 
 import re
+from typing import NewType
 
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
 
-# Quantities are held in thousandths, as Kubernetes holds them, so that their sums are exact.
-UNIT = 1000
+# A quantity in thousandths, as Kubernetes holds them, so that sums are exact. A plain `int` of GPUs
+# counts cards, and an `Amount` of GPUs says how much of them.
+Amount = NewType("Amount", int)
+UNIT = Amount(1000)
 
 MAX_DURATION_SECONDS = 10 * 365 * 86400
 _MAX_QUANTITY = (2**63 - 1) * UNIT

@@ -10,7 +10,7 @@ from dibs.model.backend_messages import AttemptEnded, Launch
 from dibs.model.node import GpuUse, Node
 from dibs.model.workers import Facts
 
-PROTOCOL = 3
+PROTOCOL = 4
 PATH = "/api/v1/worker"
 # Headers, so that they can be read whatever becomes of the messages.
 TOKEN_HEADER, PROTOCOL_HEADER = "x-worker-token", "x-dibs-protocol"

@@ -14,6 +14,7 @@ from dibs.model.queue import Amounts
 from dibs.model.reasons import Reason
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
+from dibs.model.units import UNIT, Amount
 from dibs.scheduler import messages
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.decision import Decision
@@ -44,7 +45,7 @@ class SchedulerView(Protocol):
     def waiting(self) -> Collection[str]: ...
 
     def jobs_on(self, node: str) -> list[str]: ...
-    def gpu_holders(self, node: str) -> Mapping[str, str]: ...
+    def gpu_holders(self, node: str) -> Mapping[str, Mapping[str, Amount]]: ...
     def rank(self, job_id: str) -> int: ...
     def position(self, job_id: str) -> int: ...
     def has_waiting_jobs_of(self, user_id: int) -> bool: ...
@@ -93,10 +94,10 @@ class Scheduler:
         machine = self._allocations.cluster.machines.get(node)
         return list(machine.jobs) if machine else []
 
-    def gpu_holders(self, node: str) -> Mapping[str, str]:
-        """Returns the id of the job on each GPU of the node that is taken, by the GPU's UUID."""
+    def gpu_holders(self, node: str) -> Mapping[str, Mapping[str, Amount]]:
+        """Returns what each job holds of each of the node's GPUs that is in use: by UUID, by id."""
         machine = self._allocations.cluster.machines.get(node)
-        return machine.holders if machine else {}
+        return {uuid: {job: UNIT} for uuid, job in machine.holders.items()} if machine else {}
 
     def node_groups(self) -> set[str | None]:
         return {machine.group for machine in self._allocations.cluster.machines.values()}

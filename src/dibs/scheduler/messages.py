@@ -8,6 +8,7 @@ from dibs.model.node import Node
 from dibs.model.queue import DEFAULT_QUEUE, Tree
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
+from dibs.model.units import UNIT, Amount
 
 
 class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
@@ -50,6 +51,7 @@ class Slot(Struct, frozen=True, gc=False):
 
     node: str
     gpus: tuple[str, ...] = ()  # UUIDs
+    amount: Amount = UNIT  # of each of those cards
 
 
 # A slot for each replica. The placement of a cloud job is empty.

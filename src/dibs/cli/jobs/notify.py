@@ -37,7 +37,7 @@ def notify() -> None:
     metavar="TOPIC,...",
     type=TEXT,
     multiple=True,
-    help="Only these of completed, failed, cancelled, evicted, approval and unwatched.",
+    help="Only these of completed, failed, cancelled, evicted, approval, unwatched and warning.",
 )
 @_user_option
 @format_option()

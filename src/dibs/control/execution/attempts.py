@@ -21,7 +21,8 @@ from dibs.model.units import format_duration
 
 log = logging.getLogger(__name__)
 
-_STOPS_TO_RUN_AGAIN = (Outcome.EVICTED, Outcome.REQUEUED, Outcome.LOST)
+# A stop with one of these outcomes decides the attempt's, unless the job had ended by itself.
+_DECISIVE_STOPS = (Outcome.EVICTED, Outcome.REQUEUED, Outcome.LOST, Outcome.STOPPED)
 
 
 def finish(state: State, job: JobRecord, status: Status, actor: str, cause: str) -> None:
@@ -178,7 +179,7 @@ def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple
         if job.spec.has_budget_limit:
             limit += ", which is what its budget had room for"
         return Outcome.TIMED_OUT, f"reached its time limit of {limit}"
-    if (stop := attempt.stopping) and stop in _STOPS_TO_RUN_AGAIN and not report.ended_by_itself:
+    if (stop := attempt.stopping) and stop in _DECISIVE_STOPS and not report.ended_by_itself:
         return stop, attempt.detail or stop.value
     if report.ending is Ending.LOST:
         return Outcome.LOST, f"lost: {report.detail}"

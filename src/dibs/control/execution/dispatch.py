@@ -162,6 +162,7 @@ def _site(
         place=node.place,
         gpus=tuple(device.index for device in devices),
         gpu_uuids=slot.gpus,
+        gpu_amount=slot.amount,
         lease=settings.worker_timeout_seconds if site.fenced else None,
     )
     return replica, site

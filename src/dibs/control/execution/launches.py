@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import simpletuner
-from dibs.model.backend_messages import AttemptRef, Launch
+from dibs.model.backend_messages import AttemptRef, GpuPart, Launch
 from dibs.model.job import JobRecord, Payload
 from dibs.model.node import Device, Node, Place
 from dibs.model.placeholders import fill
-from dibs.model.resources import AMD
+from dibs.model.resources import AMD, Request
 from dibs.model.text import os_to_wire
+from dibs.model.units import UNIT
 from dibs.node.inheritance import plain_environment
 from dibs.node.keeper.record import PRIVATE_PREFIX
 
@@ -78,6 +79,7 @@ def launch_for(
         env=env,
         devices=devices,
         files={},
+        gpu_part=part_of(spec.request, devices[0].memory) if devices else None,
         options=spec.run_options,
         account=site.account,
         fenced=site.fenced,
@@ -95,6 +97,14 @@ def launch_for(
         launch.env["PYTHONPATH"] = ":".join(search_path)
     _show_only(devices, site.node, launch.env)
     return launch
+
+
+def part_of(request: Request, card_memory: int | None) -> GpuPart | None:
+    """Returns what a request is promised of a card with that much memory, unless it takes all."""
+    if not request.shares_gpu:
+        return None
+    amount = request.amount_of(card_memory)
+    return GpuPart(amount, request.gpu_share or (card_memory and card_memory * amount // UNIT))
 
 
 def _with_config(

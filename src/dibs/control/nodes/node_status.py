@@ -160,7 +160,9 @@ def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:
     holders, worker = state.scheduler.gpu_holders(node.name), state.fleet.worker_named(node.name)
     use = state.backends.workers.presence(worker.id).use if worker else {}
     samples = state.backends.local.gpu_use if node.local else use
-    shown = {uuid: job for uuid, job in holders.items() if _is_visible(state, caller, job)}
+    shown = {
+        u: job for u, jobs in holders.items() for job in jobs if _is_visible(state, caller, job)
+    }
     redact = Redactor(state, caller).text
     devices = [replace(d, fault=redact(d.fault)) if d.fault else d for d in node.devices]
     return [

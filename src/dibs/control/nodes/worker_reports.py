@@ -176,7 +176,7 @@ def _can_adopt_back(state: State, job: JobRecord, ref: AttemptRef) -> bool:
     if not (untouched and replica.cut_off and holders.keys().isdisjoint(replica.gpu_uuids)):
         return False
     # Other jobs may have been let into the quota that it left.
-    slot = Slot(ref.node, replica.gpu_uuids)
+    slot = Slot(ref.node, replica.gpu_uuids, replica.gpu_amount)
     within_caps = state.scheduler.within_caps(sched_job_of(job), (slot,))
     return within_caps and state.prerequisites.groups.has_room_for(job)
 

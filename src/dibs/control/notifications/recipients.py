@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dibs.control.execution.interventions import WARNING
 from dibs.control.execution.silence import UNWATCHED
 from dibs.control.jobs.approvals import question_about
 from dibs.control.notifications import templates
@@ -26,6 +27,7 @@ _TOPIC_OF = {
     "evicted": Topic.EVICTED,
     "blocked": Topic.APPROVAL,
     UNWATCHED: Topic.UNWATCHED,
+    WARNING: Topic.WARNING,
 }
 _ENDS = (Topic.COMPLETED, Topic.FAILED, Topic.CANCELLED)
 # More of one topic than this in one turn, as from a batch or `cancel --all`, share a message.
@@ -65,8 +67,8 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
         attempt = job.running_attempt
         if topic is Topic.UNWATCHED and not (attempt and any(p.silent for p in attempt.parts)):
             continue
-        # Each job that is out of reach must be dealt with by itself, even in a group.
-        if job.group_id and topic is not Topic.UNWATCHED:
+        # Each job that is out of reach or warned must be dealt with by itself, even in a group.
+        if job.group_id and topic not in (Topic.UNWATCHED, Topic.WARNING):
             of_groups[job.group_id, None if topic in _ENDS else topic].append((job, event))
             continue
         with _recording_errors(state, job):

@@ -18,6 +18,7 @@ _VERB_OF = {
     Topic.EVICTED: "was evicted",
     Topic.APPROVAL: "needs approval",
     Topic.UNWATCHED: "is out of reach",
+    Topic.WARNING: "has a warning",
 }
 _REQUEUED = "It goes back to its place in the queue."
 _MOST_FAILURES_NAMED = 5

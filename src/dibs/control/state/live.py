@@ -272,7 +272,7 @@ class State:
         if attempt := job.running_attempt:
             holding = [replica for replica in attempt.parts if not replica.vacated]
             on_nodes = (replica for replica in holding if replica.place is not Place.CLOUD)
-            slots = tuple(Slot(self.fleet.node_of(each), each.gpu_uuids) for each in on_nodes)
+            slots = tuple(Slot(self.fleet.node_of(r), r.gpu_uuids, r.gpu_amount) for r in on_nodes)
             evicted_for = attempt.evicted_for if attempt.stopping is Outcome.EVICTED else None
             started, leaving = attempt.started_steady, attempt.stopping is not None
             sched_job = sched_job_of(job)

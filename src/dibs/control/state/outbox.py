@@ -26,6 +26,7 @@ _PLURAL_VERB_OF = {
     Topic.EVICTED: "were evicted",
     Topic.APPROVAL: "need approval",
     Topic.UNWATCHED: "are out of reach",
+    Topic.WARNING: "have warnings",
 }
 
 # A user's id and a URL. The messages of one lane are sent one at a time, in order.
