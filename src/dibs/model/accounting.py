@@ -17,11 +17,12 @@ class Usage(Struct, frozen=True, kw_only=True):
     team: str | None
     queue: str
     provider: str
-    gpus: int
+    gpus: float  # on all its nodes; a part of a card counts as that part
     started_at: float
     ended_at: float
     usd: float = 0.0
     waited: float | None = None  # from submission to start; a job's first attempt alone has it
+    idle_gpu_seconds: float = 0.0
 
     def part_within(self, since: float, until: float) -> float:
         """Returns the fraction of the attempt that falls between `since` and `until`."""

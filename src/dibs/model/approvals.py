@@ -18,7 +18,7 @@ EXPIRY_SECONDS = 24 * 3600.0
 class Demand(Struct, frozen=True, omit_defaults=True):
     """The most that one job can use, which an approver says yes to. `gpus` covers all nodes."""
 
-    gpus: int
+    gpus: int | float
     time_limit: float | None = None
     retries: int = 0
     nodes: int = 1

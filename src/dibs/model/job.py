@@ -14,7 +14,7 @@ from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.start_times import Moment, Window
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
-from dibs.model.units import MAX_DURATION_SECONDS, UNIT, Amount
+from dibs.model.units import MAX_DURATION_SECONDS, UNIT, Amount, as_number
 
 # The actor of the events that no user caused.
 SYSTEM = "dibs"
@@ -115,8 +115,9 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
         return self.time_limit or (MAX_DURATION_SECONDS if was_lifted else None)
 
     @property
-    def gpus(self) -> int:
-        return self.request.gpus * self.replicas
+    def gpus(self) -> float:
+        """The most GPUs that it can get, on all its nodes. A share may be all of a small card."""
+        return as_number(self.request.gpus * self.request.amount_of(None) * self.replicas)
 
     @property
     def scheduled_request(self) -> Request:
@@ -252,6 +253,18 @@ class JobRecord(Struct, kw_only=True):
     @property
     def running_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.status is Status.RUNNING else None
+
+    @property
+    def gpus(self) -> float:
+        """The GPUs that it holds while it runs, and otherwise the most that it can get."""
+        attempt = self.running_attempt
+        return self.gpus_in(attempt) if attempt else self.spec.gpus
+
+    def gpus_in(self, attempt: Attempt) -> float:
+        """Returns the GPUs that an attempt was granted on all its nodes, or had in the cloud."""
+        if attempt.remote:
+            return self.spec.gpus
+        return as_number(sum(len(each.gpu_uuids) * each.gpu_amount for each in attempt.parts))
 
     @property
     def cost(self) -> float:

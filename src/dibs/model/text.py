@@ -89,7 +89,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {quote(close[0])}?" if close else ""
 
 
-def plural(count: int, noun: str) -> str:
+def plural(count: float, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 

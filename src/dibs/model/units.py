@@ -116,6 +116,11 @@ def format_size(size: int) -> str:
     return str(size)
 
 
+def as_number(amount: int) -> int | float:
+    """Returns thousandths as a number to show or send, which is an `int` if it is whole."""
+    return amount / UNIT if amount % UNIT else amount // UNIT
+
+
 def format_quantity(amount: int) -> str:
     """Writes a quantity so that it reads back exactly: `4`, `500m`, `16Gi`."""
     whole, thousandths = divmod(amount, UNIT)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 
-def decayed_gpu_hours(gpus: int, seconds: float, ago: float, half_life: float) -> float:
+def decayed_gpu_hours(gpus: float, seconds: float, ago: float, half_life: float) -> float:
     """Returns what it counts now to have held `gpus` for `seconds`, until `ago` seconds ago."""
     rate = math.log(2) / half_life
     return gpus * -math.expm1(-rate * seconds) * math.exp(-rate * ago) / rate / 3600

@@ -14,7 +14,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0007"
+REVISION = "0008"
 
 # SQLite makes a key the row id only if its type is spelled INTEGER.
 RowId = BigInteger().with_variant(Integer, "sqlite")
@@ -187,11 +187,12 @@ usage = Table(
     Column("team", Text),
     Column("queue", Text, nullable=False),
     Column("provider", Text, nullable=False),
-    Column("gpus", Integer, nullable=False),
+    Column("gpus", Double, nullable=False),
     Column("started_at", Double, nullable=False),
     Column("ended_at", Double, nullable=False),
     Column("usd", Double, nullable=False),
     Column("waited", Double),
+    Column("idle_gpu_seconds", Double, nullable=False, server_default=text("0")),
     Index("usage_by_end", "ended_at"),
 )
 

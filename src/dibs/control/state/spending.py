@@ -178,7 +178,7 @@ def rate(job: JobRecord, unit: Unit) -> float:
     """Returns how much of the unit a job uses in each second that it runs."""
     spec = job.spec
     if unit is Unit.GPU_HOURS:
-        return spec.gpus / 3600
+        return job.gpus / 3600
     return spec.cloud.gpus * spec.cloud.usd_per_gpu_second if spec.cloud else 0.0
 
 

@@ -55,7 +55,7 @@ def usage_of(job: JobRecord, attempt: Attempt, until: float) -> Usage:
         team=job.team,
         queue=job.spec.queue,
         provider=job.spec.provider,
-        gpus=job.spec.gpus,
+        gpus=job.gpus_in(attempt),
         started_at=started,
         ended_at=max(until, started),
         usd=profile.cost(billed) if profile else 0.0,

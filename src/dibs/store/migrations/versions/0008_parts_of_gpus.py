@@ -1,0 +1,15 @@
+"""Usage counts parts of GPUs, and the time for which they idled."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0008"
+down_revision = "0007"
+
+
+def upgrade() -> None:
+    with op.batch_alter_table("usage") as usage:
+        usage.alter_column("gpus", type_=sa.Double, existing_nullable=False)
+        usage.add_column(
+            sa.Column("idle_gpu_seconds", sa.Double, nullable=False, server_default=sa.text("0"))
+        )
