@@ -12,7 +12,8 @@ from msgspec import UNSET, Struct, UnsetType
 from dibs.client.sdk.handle import Handle
 
 class JobOptions(Struct, kw_only=True):
-    gpus: int | str | None = None
+    gpus: int | float | str | None = None
+    gpu_share: int | str | None = None
     gpu_memory: int | str | None = None
     devices: list[int] | str | None = None
     any_gpu: bool = False
@@ -61,7 +62,8 @@ class JobOptions(Struct, kw_only=True):
 class SubmitOptions(TypedDict, total=False):
     """The options of `dibs submit`. None leaves one unstated."""
 
-    gpus: int | str | None
+    gpus: float | str | None
+    gpu_share: int | str | None
     gpu_memory: int | str | None
     devices: Sequence[int] | None
     cpus: int | float | str | None

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from dibs.model.errors import Invalid
 from dibs.model.text import check_name, quote
-from dibs.model.units import parse_duration
+from dibs.model.units import Amount, parse_duration, parse_gpus
 
 # The number of each, by the name that `prlimit` gives it. A limit of -1 is no limit.
 RLIMITS: dict[str, int] = {
@@ -168,6 +168,21 @@ def _duration_or_none(word: str) -> str:
     return word
 
 
+def split_gpus(given: float | str) -> tuple[str | None, Amount]:
+    """Returns the model, if one is named, and the amount in `2`, `0.25` or `a100:0.5`."""
+    model, colon, amount = check_name("it", str(given)).strip().lower().rpartition(":")
+    if colon and (":" in model or not re.search("[a-z0-9]", model)):
+        raise Invalid(f"{quote(given)} is not a model and count like a100:2")
+    if re.fullmatch(r"[0-9.]+ *[gm]i?b|[0-9.]+ *(gi?|mi)", amount):
+        raise Invalid(f"{quote(given)} is a size; --gpu-share asks for that much of a card")
+    return model or None, parse_gpus(amount)
+
+
+def _gpus_word(word: str) -> str:
+    split_gpus(word)
+    return word
+
+
 def _passed_names(option: str, names: list[str]) -> tuple[str, ...]:
     if any("=" in name for name in names):
         raise Invalid(f"{option} takes names; env takes NAME=VALUE")
@@ -202,8 +217,7 @@ _DURATION = ValueKind(int | float | str, "float | str | timedelta", _named(parse
 _TIME_LIMIT = _DURATION._replace(read=_named(_time_limit), word="text",
                                  check_word=_duration_or_none, unstated="absent")
 _SIGNAL = ValueKind(int | str, "str | Signals", _named(_signal_name), check_word=_signal_name)
-_GPUS = ValueKind(int | str, check_word=_matching(
-    r"([^:]+:)?[0-9]+", "{} is not a count like 2, or a model and count like a100:2"))
+_GPUS = ValueKind(int | float | str, "float | str", check_word=_gpus_word)
 _DEVICES = ValueKind(list[int] | str, "Sequence[int]", check_word=_matching(
     r" *[0-9]+( *, *[0-9]+)* *", "{} is not a list of GPU indices like 0,1"))
 _VARIABLES = ValueKind(dict[str, str] | list[str], "Mapping[str, str | os.PathLike[str]]",
@@ -230,10 +244,14 @@ _automatic = partial(Option, sdk=False, store="code")  # the commands and the SD
 
 # In the order of `--help`.
 _TABLE = (
-    _sizing("gpus", _GPUS, "GPUs, optionally of one model. A command gets none unless it asks.",
+    _sizing("gpus", _GPUS, "GPUs, or a part of one like 0.25. A command gets none unless it asks.",
             flag="-g --gpus", metavar="[MODEL:]N", offered="bookings too",
-            value='`2` or `"a100:2"`', default="0, or its config's",
-            doc="[GPUs](gpus.md), optionally of one model. A command gets none unless it asks"),
+            value='`2`, `0.25` or `"a100:2"`', default="0, or its config's",
+            doc="[GPUs](gpus.md), or [a part of one](../guides/sharing-a-gpu.md), optionally of "
+            "one model. A command gets none unless it asks"),
+    _sizing("gpu_share", _SIZE, "So much of one GPU's memory, such as 5GB; others share the rest.",
+            offered="bookings too",
+            doc="[A part of one GPU](../guides/sharing-a-gpu.md), as so much of its memory"),
     _sizing("gpu_memory", _SIZE, "The least memory on each GPU, such as 40GB.",
             offered="bookings too"),
     _sizing("devices", _DEVICES, "Exactly these GPU indices.", metavar="0,1",

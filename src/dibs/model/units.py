@@ -13,6 +13,7 @@ UNIT = Amount(1000)
 
 MAX_DURATION_SECONDS = 10 * 365 * 86400
 _MAX_QUANTITY = (2**63 - 1) * UNIT
+_MOST_GPUS = 1_000_000
 
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
@@ -106,6 +107,31 @@ def parse_size(value: str | float) -> int:
         digits = value.strip().removesuffix("m")
         raise Invalid(f"{quote(value)} means thousandths of a byte; write {digits}M or {digits}Mi")
     return -(-amount // UNIT)
+
+
+def parse_gpus(value: str | float) -> Amount:
+    """Returns the amount in `2`, `0.25` or `250m`: whole GPUs, or a part of one.
+
+    A part is rounded down, so that three jobs of a third each fit on one card.
+    """
+    text = str(value).strip()
+    match = re.fullmatch(_QUANTITY, text) if len(text) <= 64 else None
+    if not match or match[4] not in (None, "", "m"):
+        raise Invalid(f"{quote(value)} is not a count like 2, or a part of one GPU like 0.25")
+    exact = round(float(text[:-1]) if match[4] else float(text) * UNIT, 6)
+    if match[1] == "-" and float(match[2]):
+        raise Invalid(f"{quote(value)} is negative")
+    if exact > _MOST_GPUS * UNIT:
+        raise Invalid(f"{quote(value)} is too large")
+    if exact < 1 and float(match[2]):
+        raise Invalid(f"{quote(value)} is less than 0.001, the smallest part of a GPU")
+    if exact > UNIT and exact % UNIT:
+        fewer = int(exact // UNIT)
+        raise Invalid(
+            f"{quote(value)} is more than one GPU, and so must be whole; ask for {fewer} or "
+            f"{fewer + 1}"
+        )
+    return Amount(int(exact))
 
 
 def format_size(size: int) -> str:

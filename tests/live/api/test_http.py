@@ -257,7 +257,7 @@ def test_a_body_of_unstated_length_is_cut_off_at_the_limit(shared):
         ({"devices": [1, 1]}, "twice"),
         ({"gpus": 1, "gpu_memory": 80}, "add a unit"),
         ({"gpu_memory": "8GB"}, "asks for no GPUs"),
-        ({"resources": {"nvidia.com/gpu": 0.5}}, "whole numbers"),
+        ({"resources": {"nvidia.com/gpu": 1.5}}, "must be whole"),
         ({"cpus": 1, "resources": {"CPU": 2}}, "stated twice"),
         ({"memory": 16}, "add a unit"),
         ({"command": ["a", "b"], "shell": True}, "one line"),

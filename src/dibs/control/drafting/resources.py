@@ -9,17 +9,21 @@ from msgspec.structs import replace
 from dibs.model.backend_messages import RUN_OPTION_NAMES
 from dibs.model.errors import Invalid
 from dibs.model.job import JobSpec
-from dibs.model.options import NEEDS_KEEPER, OPTIONS, canonical_target, naming
+from dibs.model.options import NEEDS_KEEPER, OPTIONS, canonical_target, naming, split_gpus
 from dibs.model.resources import CPU, MEMORY, Request, Target, split_gpu_resource
 from dibs.model.submission import JobOptions
 from dibs.model.text import check_labels, check_name, did_you_mean, quote
-from dibs.model.units import UNIT, parse_quantity, parse_size
+from dibs.model.units import UNIT, Amount, parse_gpus, parse_quantity, parse_size
 
 _MOST_ENTRIES = 64
-_MOST_GPUS = 1_000_000
 _DEFAULTS = JobSpec(command=(), cwd="")
 # The run options that a Pod or a cloud job may have. Any other is refused there, not ignored.
 _TAKEN_WITHOUT_KEEPER = frozenset({"time_limit", "grace", "stop_signal", "umask"})
+_CANNOT_SHARE = {
+    Target.KUBERNETES: "a Pod cannot have a part of a GPU, since Kubernetes gives out whole "
+    "cards; ask for --gpus 1, or with --resource for what the cluster's device plugin offers",
+    Target.CLOUD: "a cloud job cannot have a part of a GPU; hardware_profile chooses its machine",
+}
 
 V = TypeVar("V")
 
@@ -41,8 +45,8 @@ def apply_request(request: Request, options: JobOptions) -> Request:
         raise Invalid(f"a job may state at most {_MOST_ENTRIES} resources and as many labels")
     if not stated and (options.resource, options.resources) != (None, None):
         request = replace(request, resources=())
-    request = _apply_resources(request, options, stated)
-    request = _apply_gpus(request, options)
+    request, counted = _apply_resources(request, options, stated)
+    request = _apply_gpus(request, options, counted or options.gpus is not None)
     check_labels(labels)
     target = stated_target(options) or request.target
     if labels and target in (Target.LOCAL, Target.CLOUD):
@@ -56,7 +60,8 @@ def apply_request(request: Request, options: JobOptions) -> Request:
 
 def _apply_resources(
     request: Request, options: JobOptions, stated: Mapping[str, int | float | str]
-) -> Request:
+) -> tuple[Request, bool]:
+    """Returns the request with the stated resources, and whether GPUs are among them."""
     if str(options.memory).isdecimal() and 0 < parse_size(options.memory or 0) < 2**20:
         raise Invalid(f"memory: {quote(options.memory)} is in bytes; add a unit, as in 16Gi")
     flags = {CPU: options.cpus, MEMORY: options.memory}
@@ -70,26 +75,34 @@ def _apply_resources(
             raise Invalid(f"the request for {quote(kind)} is stated twice")
         seen.add(kind)
         with naming("cpus" if name == CPU else quote(name).strip("'")):
-            amount = parse_size(value) * UNIT if name == MEMORY else parse_quantity(value)
-            if gpu and (amount % UNIT or amount > _MOST_GPUS * UNIT):
-                raise Invalid(f"GPUs are counted in whole numbers, not {quote(value)}")
-        if gpu:
-            vendor, model = gpu
-            request = _with_count(request, amount // UNIT, model)
-            request = replace(request, gpu_vendor=vendor if amount else None)
-        else:
-            amounts[name] = amount
-    return replace(request, resources=tuple(sorted(p for p in amounts.items() if p[1])))
+            if gpu:
+                vendor, model = gpu
+                request = _with_amount(request, parse_gpus(value), model)
+                request = replace(request, gpu_vendor=vendor if request.gpus else None)
+            elif name == MEMORY:
+                amounts[name] = parse_size(value) * UNIT
+            else:
+                amounts[name] = parse_quantity(value)
+    resources = tuple(sorted(pair for pair in amounts.items() if pair[1]))
+    return replace(request, resources=resources), "GPUs" in seen
 
 
-def _apply_gpus(request: Request, options: JobOptions) -> Request:
+def _apply_gpus(request: Request, options: JobOptions, is_counted: bool) -> Request:
+    """Applies the options about GPUs. `is_counted` says whether they state how many."""
     if options.gpus is not None:
-        text = check_name("gpus", str(options.gpus)).strip().lower()
-        if not (match := re.fullmatch(r"(?:([^:]*[a-z0-9][^:]*):)?([0-9]{1,6})", text)):
-            raise Invalid(f"gpus: {quote(options.gpus)} is not a count like 2, or like a100:2")
-        request = replace(_with_count(request, int(match[2]), match[1]), gpu_vendor=None)
+        with naming("gpus"):
+            model, amount = split_gpus(options.gpus)
+        request = replace(_with_amount(request, amount, model), gpu_vendor=None)
+    if options.gpu_share is not None:
+        with naming("gpu_share"):
+            request = _with_share(request, options.gpu_share, is_counted)
     if options.devices is not None:
         devices = _devices(options.devices)
+        if request.shares_gpu and len(devices) > 1:
+            raise Invalid(
+                f"devices names {len(devices)} GPUs, but the job asks for a part of one; name "
+                f"one, or ask for --gpus {len(devices)}"
+            )
         if options.gpus is not None and request.gpus != len(devices):
             raise Invalid(f"gpus asks for {request.gpus}, but devices names {len(devices)}")
         request = replace(request, gpus=len(devices), devices=devices)
@@ -106,11 +119,34 @@ def _apply_gpus(request: Request, options: JobOptions) -> Request:
     return request
 
 
-def _with_count(request: Request, count: int, model: str | None) -> Request:
-    """Returns the request with a new GPU count. It keeps its indices only if it has enough."""
-    devices = request.devices[:count] if count <= len(request.devices) else ()
-    request = replace(request, gpus=count, gpu_model=model, devices=devices)
+def _with_amount(request: Request, amount: Amount, model: str | None) -> Request:
+    """Returns the request with a new amount of GPUs. It keeps its indices only if it has enough."""
+    count = -(-amount // UNIT)
+    request = replace(
+        request,
+        gpus=count,
+        gpu_model=model,
+        gpu_fraction=amount if 0 < amount < UNIT else None,
+        gpu_share=None,
+        devices=request.devices[:count] if count <= len(request.devices) else (),
+    )
     return request if count else replace(request, gpu_model=None, gpu_memory=None)
+
+
+def _with_share(request: Request, stated: int | str, is_counted: bool) -> Request:
+    """Returns the request for that much of one card, in place of the GPUs that it had."""
+    if not (size := parse_size(stated)):
+        raise Invalid("it must be more than 0; --gpus 1 asks for a whole card")
+    if size < 2**20:
+        raise Invalid(
+            f"{quote(stated)} is in bytes; add a unit, as in 5GB, or ask for a fraction of a card "
+            "with --gpus"
+        )
+    if is_counted and request.gpu_fraction:
+        raise Invalid("the job already asks for a fraction of a GPU; state only one of the two")
+    if is_counted and request.gpus != 1:
+        raise Invalid(f"it is a part of one GPU, but the job asks for {request.gpus}")
+    return replace(_with_amount(request, UNIT, request.gpu_model), gpu_share=size)
 
 
 def _devices(given: list[int] | str) -> tuple[int, ...]:
@@ -135,6 +171,10 @@ def stated_target(options: JobOptions) -> Target | None:
 
 def refuse_unhonoured(target: Target, spec: JobSpec, options: JobOptions) -> None:
     """Refuses a job that has an option which the target does not honour."""
+    # The cloud sets aside what a config or an earlier job asked for, and a cluster does not.
+    states_gpus = any((options.gpus, options.gpu_share, options.resource, options.resources))
+    if spec.request.shares_gpu and (states_gpus or target is Target.KUBERNETES):
+        raise Invalid(_CANNOT_SHARE[target])
     for name, option in OPTIONS.items():
         needs_keeper = option.field in RUN_OPTION_NAMES - _TAKEN_WITHOUT_KEEPER
         by_default = NEEDS_KEEPER.get(target) if needs_keeper else None
