@@ -17,6 +17,7 @@ from dibs import __version__
 from dibs.control.loop.monitoring import Durations
 from dibs.control.services.metrics import GPU_STATES, MetricsSnapshot
 from dibs.model.states import ENDED, UNFINISHED
+from dibs.model.units import UNIT
 from dibs.model.workers import WorkerStatus
 
 _AMOUNTS = {
@@ -96,7 +97,7 @@ def _server_wide(snapshot: MetricsSnapshot) -> Iterator[Metric]:
         yield HistogramMetricFamily(name, meaning, _buckets(durations), durations.total)
     gpus = GaugeMetricFamily("dibs_gpus", "GPUs on all nodes.", labels=["state"])
     for state in GPU_STATES:
-        gpus.add_metric([state], snapshot.gpus[state])
+        gpus.add_metric([state], snapshot.gpus[state] / UNIT)
     nodes = GaugeMetricFamily("dibs_nodes", "Nodes of every kind.", labels=["status"])
     for status in WorkerStatus:
         nodes.add_metric([status.value], snapshot.nodes[status])

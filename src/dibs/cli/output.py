@@ -19,6 +19,7 @@ _NARROWEST = 8
 _NARROWEST_WRAP = 36
 _COLOUR_OF = {
     "running": "cyan",
+    "shared": "cyan",
     "completed": "green",
     "free": "green",
     "failed": "red",

@@ -68,6 +68,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     retries: int = 0
     preemptible: bool = True
     cloud: CloudProfile | None = None
+    share_bound: Amount | None = None  # the most of a card that its `gpu_share` can come to
     replicas: int = 1
     fence: bool = False
     unfenced: bool = False  # it asked for no fence, whatever its worker's default
@@ -116,8 +117,9 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
 
     @property
     def gpus(self) -> float:
-        """The most GPUs that it can get, on all its nodes. A share may be all of a small card."""
-        return as_number(self.request.gpus * self.request.amount_of(None) * self.replicas)
+        """The most GPUs that it can get, on all its nodes."""
+        each = self.share_bound or self.request.amount_of(None)
+        return as_number(self.request.gpus * each * self.replicas)
 
     @property
     def scheduled_request(self) -> Request:
@@ -199,6 +201,12 @@ class Attempt(Struct, kw_only=True):
     detail: str | None = None
     remote: CloudProgress | None = None
     parts: list[Replica] = []
+
+    @property
+    def gpu_fraction(self) -> float | None:
+        """How much of each of its cards it has: the mean, if a gang's cards differ in size."""
+        amounts = [each.gpu_amount for each in self.parts if each.gpu_uuids]
+        return as_number(sum(amounts) // len(amounts)) if amounts else None
 
 
 class Event(Struct, frozen=True):

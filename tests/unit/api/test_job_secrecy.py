@@ -62,5 +62,5 @@ def test_whoever_sees_everything_gets_the_undeclared_fields(monkeypatch):
 
 
 def test_the_request_is_public_as_a_whole_so_a_new_field_of_it_must_be_meant_to_be():
-    public = ("gpus", "gpu_model", "gpu_memory", "devices", "resources", "labels", "nodes")
-    assert jobs.RequestView.__struct_fields__ == public
+    of_gpus = ("gpus", "gpu_share", "gpu_model", "gpu_memory", "devices")
+    assert jobs.RequestView.__struct_fields__ == (*of_gpus, "resources", "labels", "nodes")

@@ -125,7 +125,7 @@ def test_a_job_that_only_asked_for_gpus_did_not_run():
         (SACCT.replace('"odd', "a|b"), "line 2: it has 11 cells.* JobName"),
         (SACCT.replace("\n", "|\n").replace('"odd', "a|b"), "line 2: it has 12 cells.* JobName"),
         ("submit,duration,gpus,GPUs,queue\n", "two columns are called"),
-        (HEADER + "1,1,1,a\n\n2,1,1.5,a", "line 4: column 'gpus': '1.5' is not a whole number"),
+        (HEADER + "1,1,1,a\n\n2,1,1.5,a", "line 4: column 'gpus': '1.5' is neither a whole number"),
         (HEADER + "1,-1,1,a", "line 2: column 'duration'"),
         (HEADER + "1,nan,1,a", "line 2: column 'duration'"),
         (HEADER + "1,,1,a", "line 2: column 'duration': it is empty"),

@@ -3,6 +3,7 @@
 The replies about jobs name their fields here, so a field that `/api/v1` gains stays out of them.
 """
 
+import math
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct, defstruct, structs
@@ -39,7 +40,7 @@ if TYPE_CHECKING:  # mypy cannot see a generated class
     QueueEntry = JobView
     QueueSubmitted = SubmitReply
 else:
-    EntryRequest = _subset("EntryRequest", RequestView, _REQUEST_FIELDS)
+    EntryRequest = _subset("EntryRequest", RequestView, _REQUEST_FIELDS, gpus=int)
     QueueEntry = _subset("QueueEntry", JobView, _JOB_FIELDS, request=EntryRequest)
     QueueSubmitted = _subset("QueueSubmitted", SubmitReply, _SUBMITTED_FIELDS)
 
@@ -51,4 +52,5 @@ def narrow(native: Struct, kind: type[S], **changed: Any) -> S:
 
 
 def queue_entry(view: JobView, **changed: Any) -> QueueEntry:
-    return narrow(view, QueueEntry, request=narrow(view.request, EntryRequest), **changed)
+    request = narrow(view.request, EntryRequest, gpus=math.ceil(view.request.gpus))  # cards
+    return narrow(view, QueueEntry, request=request, **changed)

@@ -48,6 +48,7 @@ class RunView(Struct, kw_only=True):
     ended_at: float | None
     evicted: bool
     seats: list[tuple[str, tuple[int, ...]]]
+    gpu_fraction: float
 
 
 class TimelineView(Struct):
@@ -96,7 +97,11 @@ async def timeline(request: Call, since: FromQuery[str] = "24h") -> TimelineView
     settings = request.queries.settings
     for run in found.runs:
         view = RunView(
-            started_at=run.started_at, ended_at=run.ended_at, evicted=run.evicted, seats=run.seats
+            started_at=run.started_at,
+            ended_at=run.ended_at,
+            evicted=run.evicted,
+            seats=run.seats,
+            gpu_fraction=run.gpu_fraction,
         )
         if sees_jobs_of(request.user, run.user_id, run.team, settings):
             view.readable = may_read_of(request.user, run.user_id)

@@ -20,7 +20,7 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import Target
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary
-from dibs.model.units import format_quantity
+from dibs.model.units import as_number, format_quantity
 
 V = TypeVar("V", bound=type[Struct])
 
@@ -41,7 +41,7 @@ _PUBLIC = {
     *("queued_at", "created_at", "started_at", "completed_at", "finished_at", "duration_seconds"),
     *("attempt", "nodes", "away", "allocated_gpus", "num_processes", "simulated", "gpu_use"),
     *("is_terminal", "is_active", "metadata", "job_type", "provider", "hardware_type"),
-    *("estimated_cost", "cost_usd", "unwatched"),
+    *("estimated_cost", "cost_usd", "unwatched", "gpu_fraction"),
 }
 _WAITING = (Status.PENDING, Status.BLOCKED)
 _PRIVATE_REASONS = {
@@ -55,7 +55,8 @@ class JobMetadata(Struct):
 
 
 class RequestView(Struct):
-    gpus: int
+    gpus: float  # 1 with a `gpu_share`
+    gpu_share: int | None
     gpu_model: str | None
     gpu_memory: int | None
     devices: tuple[int, ...]
@@ -132,6 +133,7 @@ class JobView(Struct, kw_only=True):
     nodes: tuple[str, ...]
     away: bool  # on a node other than the server's own machine
     allocated_gpus: tuple[int, ...]
+    gpu_fraction: float | None  # how much of each of those it has
     num_processes: int
     simulated: bool
     gpu_use: list[GpuUse]
@@ -167,6 +169,7 @@ class ReplicaView(Struct):
     node: str
     place: Place
     gpus: tuple[int, ...]
+    gpu_fraction: float | None
     exit_code: int | None
     signal: int | None
 
@@ -176,6 +179,7 @@ class AttemptView(Struct):
     nodes: tuple[str, ...]
     gpus: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
+    gpu_fraction: float | None
     started_at: datetime
     ended_at: datetime | None
     exit_code: int | None
@@ -213,6 +217,7 @@ class SubmitReply(Struct, kw_only=True):
     count: int = 0  # of the jobs that it made, or would make
     status: str
     allocated_gpus: tuple[int, ...] | None = None
+    gpu_fraction: float | None = None
     allocated_worker_id: str | None = None
     nodes: tuple[str, ...] = ()  # unless it runs on the server's machine alone
     queue_position: int | None = None
@@ -273,7 +278,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         status = "running" if not result.reason else "queued" if result.position else "blocked"
         reply = SubmitReply(status=status, estimated_cost=result.estimated_cost, dry_run=True)
         gpus, position, reason = result.gpus, result.position, result.reason
-        nodes, reply.count = result.nodes, result.count
+        nodes, reply.count, reply.gpu_fraction = result.nodes, result.count, result.gpu_fraction
     elif isinstance(job := result[0], JobSummary):
         warning = f"this repeats the request that made {job.id}, which has been deleted since"
         return SubmitReply(
@@ -293,6 +298,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         )
         standing, attempt = call.queries.wait_status(job), _shown_attempt(job)
         gpus, position, reason = attempt.gpus if attempt else (), standing.position, standing.reason
+        reply.gpu_fraction = attempt.gpu_fraction if attempt else None
         nodes = attempt.nodes if attempt and not job.spec.cloud else ()
     reason = call.redactor.reason(reason)
     reply.requires_approval = status == "blocked"
@@ -333,7 +339,8 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "image": spec.image,
         "config_name": spec.config and spec.config.name,
         "request": RequestView(
-            request.gpus,
+            as_number(request.gpu_fraction) if request.gpu_fraction else request.gpus,
+            request.gpu_share,
             request.gpu_model,
             request.gpu_memory,
             request.devices,
@@ -377,9 +384,10 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "nodes": attempt.nodes if attempt else (),
         "away": any(replica.place in (Place.WORKER, Place.KUBERNETES) for replica in replicas),
         "allocated_gpus": attempt.gpus if attempt else (),
+        "gpu_fraction": attempt.gpu_fraction if attempt else None,
         "num_processes": request.gpus,
         "simulated": any("simulated" in uuid for uuid in uuids),
-        "gpu_use": [gpu.use for gpu in gpus if gpu.holder == job.id],
+        "gpu_use": [gpu.use for gpu in gpus if gpu.is_held_by(job.id)],
         "is_terminal": job.ended,
         "is_active": not job.ended,
         "metadata": JobMetadata(spec.title),
@@ -403,6 +411,7 @@ def _attempt_view(call: Call, job: JobRecord, attempt: Attempt) -> AttemptView:
         attempt.nodes,
         attempt.gpus,
         attempt.gpu_uuids,
+        attempt.gpu_fraction,
         moment(attempt.started_at),
         moment_if(attempt.ended_at),
         attempt.exit_code,
@@ -413,7 +422,15 @@ def _attempt_view(call: Call, job: JobRecord, attempt: Attempt) -> AttemptView:
         call.service.logs.path(job, attempt.number),
         attempt.remote.prediction if attempt.remote else None,
         [
-            ReplicaView(rank, replica.node, replica.place, replica.gpus, end.exit_code, end.signal)
+            ReplicaView(
+                rank,
+                replica.node,
+                replica.place,
+                replica.gpus,
+                as_number(replica.gpu_amount) if replica.gpus else None,
+                end.exit_code,
+                end.signal,
+            )
             for rank, replica in enumerate(attempt.parts)
             for end in [replica.end or attempt]
         ],

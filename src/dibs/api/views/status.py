@@ -5,8 +5,15 @@ from msgspec import Struct, structs
 from dibs.api.call import Call
 from dibs.control.nodes.node_status import Gpu, count_workers
 from dibs.model.settings import ShownSettings
-from dibs.model.units import format_quantity
+from dibs.model.units import UNIT, as_number, format_quantity
 from dibs.model.workers import WorkerStatus
+
+
+class GpuHolderView(Struct):
+    """A job on a GPU, and how much of the card it has. A hidden job's id is null."""
+
+    job_id: str | None
+    fraction: float
 
 
 class GpuView(Struct, kw_only=True):
@@ -19,8 +26,10 @@ class GpuView(Struct, kw_only=True):
     mig: bool
     simulated: bool
     allocated: bool
-    job_id: str | None
-    available: bool
+    job_id: str | None  # of the first holder that the caller may see
+    holders: list[GpuHolderView]
+    available: bool  # all of it
+    free_fraction: float  # what jobs can still get of it
     fault: str | None
     outsider: str | None
     utilization_percent: int | None
@@ -67,6 +76,7 @@ class StatusView(ShownSettings, frozen=True, kw_only=True):
 
 def gpu_view(gpu: Gpu, node_is_open: bool = True) -> GpuView:
     device = gpu.device
+    is_open = device.usable and node_is_open
     return GpuView(
         index=device.index,
         uuid=device.uuid,
@@ -77,8 +87,10 @@ def gpu_view(gpu: Gpu, node_is_open: bool = True) -> GpuView:
         mig=device.mig,
         simulated=device.simulated,
         allocated=gpu.held,
-        job_id=gpu.holder,
-        available=not gpu.held and device.usable and node_is_open,
+        job_id=next((holder.job_id for holder in gpu.holders if holder.job_id), None),
+        holders=[GpuHolderView(each.job_id, as_number(each.amount)) for each in gpu.holders],
+        available=is_open and not gpu.held,
+        free_fraction=as_number(max(0, UNIT - gpu.promised - device.overdrawn) if is_open else 0),
         fault=device.fault,
         outsider=device.outsider,
         **structs.asdict(gpu.use),

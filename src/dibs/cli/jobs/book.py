@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import SENT_DURATION, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, describe_end
@@ -34,7 +35,9 @@ _POLL_SECONDS = 10
 @click.option("--enter", is_flag=True, help="Open a shell that has them, and end with it.")
 @flags_of(lambda option: option.offered == "bookings too")
 @format_option()
-@examples("dibs book -g 2 --for 4h", "dibs book --for 30m --enter")
+@examples(
+    "dibs book -g 2 --for 4h", "dibs book --gpu-share 5GB --for 4h", "dibs book --for 30m --enter"
+)
 def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     """Call dibs on GPUs, for a notebook or a debugger.
 
@@ -68,7 +71,8 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
         print_json(facts | {"here": is_here, "until": until.isoformat()})
     else:
         simulated = " (simulated)" if job["simulated"] else ""
-        gpus = f"GPU {variables['CUDA_VISIBLE_DEVICES']}{simulated} on {host}"
+        cards = f"GPU {variables['CUDA_VISIBLE_DEVICES']}{simulated} on {host}"
+        gpus = gpu_words.part_of(cards, job["gpu_fraction"])
         ending = "Leave this shell" if enter else f"`dibs cancel {job_id}`"
         news = (
             f"{job_id} has {gpus} until {local_time(until.isoformat())}. {ending} to end it early."

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, examples, format_option
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
@@ -129,18 +130,19 @@ def _group_row(group: Group) -> list[object]:
     if job["waiting"] and not group["counts"]["running"]:
         note += f"; {job['waiting']['message']}"
     status = "held" if job["held"] and group["status"] == "pending" else group["status"]
-    each = job["num_processes"] * job["request"]["nodes"]
+    each = gpu_words.wanted(job)
     gpus = f"{each} each" if each else None
     submitted = local_time(job["queued_at"])
     return [group["group_id"], status, group["name"], gpus, submitted, None, note]
 
 
 def _row(job: Job, above: Job | None) -> list[object]:
-    gpus = ",".join(map(str, job["allocated_gpus"])) + (" (sim)" if job["simulated"] else "")
+    cards = ",".join(map(str, job["allocated_gpus"])) + (" (sim)" if job["simulated"] else "")
+    gpus = gpu_words.part_of(cards, job["gpu_fraction"])
     if job["job_type"] == "cloud":
         gpus = f"cloud {job['hardware_type']}"
     elif not gpus and job["num_processes"]:
-        gpus = f"wants {job['num_processes'] * job['request']['nodes']}"
+        gpus = f"wants {gpu_words.wanted(job)}"
     note = job["error_message"] or job["stop_cause"] or ""
     if job["waiting"]:
         wait = job["estimated_wait_seconds"]

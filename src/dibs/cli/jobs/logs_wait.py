@@ -8,6 +8,7 @@ from typing import TextIO
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import DURATION, JOB, connect, examples, format_option
 from dibs.cli.jobs.listing import progress
 from dibs.cli.jobs.show import at_position
@@ -40,7 +41,7 @@ class Narrator:
             if waiting["remedy"]:
                 say(f"to start it{' sooner' if waiting['blockers'] else ''}: {waiting['remedy']}")
         elif self._reason and not waiting and job["started_at"] and job["status"] != "cancelled":
-            gpus = f" on GPU {listing(job['allocated_gpus'], 16)}" if job["allocated_gpus"] else ""
+            gpus = f" on {gpu_words.granted(job)}" if job["allocated_gpus"] else ""
             say(f"{job['job_id']} started{gpus}{' (simulated)' if job['simulated'] else ''}")
         self._reason, self._attempt = waiting and waiting["message"], job["attempt"]
 

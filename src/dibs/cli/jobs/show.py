@@ -5,13 +5,14 @@ from typing import Any
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.jobs.listing import progress, shown_status, values_of
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
 from dibs.client import groups
 from dibs.client.groups import Group
 from dibs.client.jobs import Job
-from dibs.model.text import listing, plural
+from dibs.model.text import listing
 from dibs.model.units import format_duration, format_size
 
 _BASES = {
@@ -115,7 +116,7 @@ def _attempt_row(attempt: dict[str, Any]) -> list[object]:
     return [
         attempt["number"],
         attempt["outcome"] or "running",
-        ",".join(map(str, attempt["gpus"])) or None,
+        gpu_words.part_of(",".join(map(str, attempt["gpus"])), attempt["gpu_fraction"]) or None,
         local_time(attempt["started_at"]),
         local_time(attempt["ended_at"]),
         f"signal {attempt['signal']}" if attempt["signal"] else attempt["exit_code"],
@@ -150,6 +151,8 @@ def _fields(job: Job) -> list[tuple[str, object]]:
     expected, priority = job["estimated_wait_seconds"], job["effective_priority"]
     boost = (job["rank"] or 0) - priority
     gpus, files = listing(job["allocated_gpus"], most=16), listing(job["output_files"], most=16)
+    if (job["gpu_fraction"] or 1) < 1:
+        gpus = gpu_words.granted(job)
     in_cloud, cost = job["job_type"] == "cloud", f"estimated at ${job['estimated_cost']:,.2f}"
     cost = f"${job['cost_usd']:,.2f} ({cost})" if job["is_terminal"] else cost
     return [
@@ -207,7 +210,7 @@ def describe_use(use: dict[str, int | None]) -> str:
 
 def _request(job: Job) -> str:
     request = job["request"]
-    gpus = plural(request["gpus"], f"{request['gpu_model'] or ''} GPU".strip())
+    gpus = gpu_words.describe_request(request)
     if request["devices"]:
         gpus += f" ({listing(request['devices'], most=16)})"
     if request["gpu_memory"]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, describe_end, remark
@@ -45,7 +46,7 @@ _REFUSED: dict[str, Any] = {
     "job_ids": [],
     "count": 0,
     "status": "rejected",
-    **dict.fromkeys(("allocated_gpus", "allocated_worker_id")),
+    **dict.fromkeys(("allocated_gpus", "gpu_fraction", "allocated_worker_id")),
     "nodes": [],
     "queue_position": None,
     "requires_approval": False,
@@ -304,7 +305,7 @@ def _placed(reply: dict[str, Any]) -> str:
     where = [listing(list(dict.fromkeys(nodes)))] if nodes else []
     if gpus and len(nodes) <= 1:
         simulated = " (simulated)" if reply["simulated"] else ""
-        where.append(f"GPU {listing(gpus, most=16)}{simulated}")
+        where.append(gpu_words.granted(reply) + simulated)
     if where:
         return f"{subject} on {', '.join(where)}"
     return subject + (" in the cloud" if reply["estimated_cost"] else "")

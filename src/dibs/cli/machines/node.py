@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import TEXT, connect, examples, format_option, name_argument, named_path
 from dibs.cli.output import line, local_time, print_json, print_result, print_table, say
 from dibs.model.errors import WrongState
@@ -130,7 +131,7 @@ def _row(each: dict[str, Any]) -> list[object]:
         each["place"] == "worker" and each["shared_fs"] and "shared files",
         each["place"] != "kubernetes" and labels,
     ]
-    free = f"{sum(d['available'] for d in devices)} of {len(devices)}" if devices else None
+    free = f"{gpu_words.free_of(devices)} of {len(devices)}" if devices else None
     remarks = "; ".join(str(note) for note in notes if note)
     return [each["name"], each["place"], each["status"], free, each["running_jobs"], remarks]
 

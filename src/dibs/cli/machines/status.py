@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from dibs.cli import gpu_words
 from dibs.cli.common import connect, examples, format_option
 from dibs.cli.jobs.show import describe_use
 from dibs.cli.machines.node import describe_faults, print_nodes
@@ -34,7 +35,7 @@ def status(as_json: bool) -> None:
     )
     limits = ", ".join(plural(most, noun) + rest for most, noun, rest in caps if most)
     offered = local["resources"] | {"memory": format_size(parse_size(local["resources"]["memory"]))}
-    gpus = f"{len(local['available_gpus'])} of {local['total_gpus']} free"
+    gpus = f"{gpu_words.free_of(local['devices'])} of {local['total_gpus']} free"
     if not local["devices"]:
         gpus = "none"
     elif local["simulated"]:
@@ -74,8 +75,10 @@ def _row(gpu: dict[str, Any]) -> list[object]:
     state, holder = "free", None
     if gpu["fault"]:
         state, holder = "fault", " ".join(filter(None, [gpu["job_id"], gpu["fault"]]))
+    elif gpu_words.is_shared(gpu):
+        state, holder = f"shared, {gpu['free_fraction']} free", gpu_words.describe_holders(gpu)
     elif gpu["allocated"]:
-        state, holder = "running", gpu["job_id"] or "someone else's job"
+        state, holder = "running", gpu_words.describe_holders(gpu)
     elif gpu["outsider"]:
         state, holder = "outside dibs", gpu["outsider"]
     memory = gpu["memory"] and format_size(gpu["memory"])

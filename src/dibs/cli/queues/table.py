@@ -61,7 +61,7 @@ def print_queue_numbers(queue: View) -> None:
 def amount(resource: str, number: float | None) -> str | None:
     if number is None:
         return None
-    return format_size(int(number)) if resource == "memory" else f"{round(number, 2):.12g}"
+    return format_size(int(number)) if resource == "memory" else f"{round(number, 3):.12g}"
 
 
 def _stated(queue: View) -> list[dict[str, float]]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from dibs.cli import gpu_words
 from dibs.cli.output import cut, styled, terminal_width
 from dibs.cli.top import panels
 from dibs.cli.top.data import TopData
@@ -27,7 +28,8 @@ def summary(data: TopData, width: int | None) -> str:
         for state, what in (("IDLE", "held but idle"), ("fault", "faulty"))
         if states[state]
     ]
-    gpus = f"{states['free']} of {plural(states.total(), 'GPU')} free" if states else "no GPUs"
+    free = gpu_words.free_of(gpu for _, gpu in data.gpus)
+    gpus = f"{free} of {plural(states.total(), 'GPU')} free" if states else "no GPUs"
     if simulated := sum(gpu["simulated"] for _, gpu in data.gpus):
         gpus += " (simulated)" if simulated == states.total() else f" ({simulated} simulated)"
     jobs = f"{data.total_running} running, {data.total_pending} pending"

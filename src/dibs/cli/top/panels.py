@@ -1,9 +1,11 @@
 """The tables of `top`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
+from dibs.cli import gpu_words
 from dibs.cli.output import can_draw, lay_out_table
 from dibs.cli.queues.table import amount, worth_showing
 from dibs.cli.top.data import TopData, View
@@ -12,10 +14,9 @@ from dibs.model.units import format_duration, format_size
 
 _BAR_CELLS = 5
 _WIDE_ENOUGH_FOR_BARS = 100
-_MARKS = {"running": "#", "IDLE": "!", "free": ".", "outside": "o", "fault": "x"}
+_MARKS = {"running": "#", "shared": "+", "IDLE": "!", "free": ".", "outside": "o", "fault": "x"}
 _CLOSED_MARK = "-"
 _MOST_MARKS = 16
-_NOBODY_NAMED = "someone else's job"
 
 
 class Panel(NamedTuple):
@@ -33,7 +34,9 @@ def state_of(data: TopData, node: View, gpu: View) -> str:
     if gpu["fault"]:
         return "fault"
     if gpu["allocated"]:
-        return "IDLE" if data.is_idle(gpu) else "running"
+        if data.is_idle(gpu):
+            return "IDLE"
+        return "shared" if gpu_words.is_shared(gpu) else "running"
     if gpu["outsider"]:
         return "outside"
     if gpu["available"]:
@@ -42,29 +45,31 @@ def state_of(data: TopData, node: View, gpu: View) -> str:
 
 
 def gpus(data: TopData, width: int | None) -> Panel:
-    jobs, rows = {job["job_id"]: job for job in data.running}, []
+    """Returns a row for each GPU. A shared one has a line for each of its jobs."""
+    jobs, rows, firsts = {job["job_id"]: job for job in data.running}, list[list[object]](), []
     bars = bool(width and width >= _WIDE_ENOUGH_FOR_BARS)
     for node, gpu in data.gpus:
-        job, state = jobs.get(gpu["job_id"], {}), state_of(data, node, gpu)
+        state, name = state_of(data, node, gpu), node["name"] if len(data.nodes) > 1 else None
         idle = f" {format_duration(gpu['idle_seconds'])}" if state == "IDLE" else ""
-        doing = job["metadata"]["run_name"] if job else None
-        if gpu["allocated"] and not gpu["job_id"]:
-            doing = _NOBODY_NAMED
-        rows.append(
-            [
-                node["name"] if len(data.nodes) > 1 else None,
-                gpu["index"],
-                state,
-                gpu["job_id"],
-                job.get("user"),
-                gpu["fault"] or doing or gpu["outsider"],
-                _use(gpu["utilization_percent"], bars, idle),
-                _memory(gpu),
-                gpu["name"].removeprefix("NVIDIA "),
-            ]
-        )
-    headings = ("NODE", "GPU", "STATE", "JOB", "USER", "NAME", "USE", "MEMORY", "MODEL")
-    return _panel("GPU", headings, rows, width)
+        use = _use(gpu["utilization_percent"], bars, idle)
+        card = [use, _memory(gpu), gpu["name"].removeprefix("NVIDIA ")]
+        first, *others = [_holder(each, jobs) for each in gpu["holders"]] or [[None] * 4]
+        first[-1] = gpu["fault"] or first[-1] or gpu["outsider"]
+        firsts.append(len(rows))
+        rows.append([name, gpu["index"], state, *first, *card])
+        rows += [[name and "", "", "", *other, *(each and "" for each in card)] for other in others]
+    headings = ("NODE", "GPU", "STATE", "PART", "JOB", "USER", "NAME", "USE", "MEMORY", "MODEL")
+    panel = _panel("GPU", headings, rows, width)
+    by_gpu = ["\n".join(panel.rows[start:end]) for start, end in pairwise([*firsts, len(rows)])]
+    return panel._replace(rows=by_gpu, total=len(by_gpu))
+
+
+def _holder(holder: View, jobs: dict[str, View]) -> list[object]:
+    """Returns the cells for a job on a GPU: its part, id, user and name."""
+    job, part = jobs.get(holder["job_id"]), holder["fraction"] if holder["fraction"] < 1 else None
+    if job:
+        return [part, job["job_id"], job["user"], job["metadata"]["run_name"]]
+    return [part, holder["job_id"], None, None if holder["job_id"] else gpu_words.SOMEONE_ELSE]
 
 
 def nodes(data: TopData, width: int | None) -> Panel:
@@ -73,16 +78,23 @@ def nodes(data: TopData, width: int | None) -> Panel:
     for node in (node for node in data.nodes if node["devices"]):
         devices = node["devices"]
         marks = "".join(_MARKS.get(state_of(data, node, d), _CLOSED_MARK) for d in devices)
-        holders = Counter(users[d["job_id"]] for d in devices if d["job_id"] in users)
+        held: defaultdict[str, float] = defaultdict(float)
+        for holder in (each for d in devices for each in d["holders"] if each["job_id"] in users):
+            held[users[holder["job_id"]]] += holder["fraction"]
+        holders = sorted(held, key=lambda user: -held[user])
         measured = [use for d in devices if (use := d["utilization_percent"]) is not None]
-        idle = dict.fromkeys(d["job_id"] or _NOBODY_NAMED for d in devices if data.is_idle(d))
+        idle = dict.fromkeys(
+            holder["job_id"] or gpu_words.SOMEONE_ELSE
+            for device in filter(data.is_idle, devices)
+            for holder in device["holders"]
+        )
         rows.append(
             [
                 node["name"],
                 marks if len(marks) <= _MOST_MARKS else _counted(marks),
                 _use(round(sum(measured) / len(measured)), False, "") if measured else None,
                 listing(list(idle)) or None,
-                ", ".join(f"{user} {count}" for user, count in holders.most_common()) or None,
+                ", ".join(f"{user} {gpu_words.total([held[user]])}" for user in holders) or None,
             ]
         )
     rows.sort(key=lambda row: not {"!", "x"} & set(str(row[1])))
@@ -162,7 +174,9 @@ def _panel(
 
 def _identity(data: TopData, job: View) -> list[object]:
     queue = job["queue"] if len(data.queues) > 2 else None  # more than root and default
-    gpus = job["num_processes"] * job["request"]["nodes"]
+    gpus = gpu_words.wanted(job) or "0"
+    if job["gpu_fraction"]:
+        gpus = gpu_words.total([job["gpu_fraction"] * len(job["allocated_gpus"])])
     return [job["job_id"], job["user"], queue, job["metadata"]["run_name"], gpus]
 
 

@@ -9,6 +9,7 @@ from dibs.model.text import check_name
 # The empty line tells the client that it has read every variable.
 _SCRIPT = (
     'echo "host=$(uname -n)"; env | grep -E "^(CUDA_DEVICE_ORDER|(CUDA|ROCR)_VISIBLE_DEVICES)="; '
+    '[ "$DIBS_GPU_FRACTION" = 1 ] || env | grep -E "^(DIBS_GPU|XLA|TF)_"; '
     "echo; exec sleep 2147483647"
 )
 

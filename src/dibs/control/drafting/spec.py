@@ -40,6 +40,7 @@ _OWN_SECRETS = frozenset(
     {"DIBS_TOKEN", "DIBS_WORKER_TOKEN", "SIMPLETUNER_API_KEY", "REPLICATE_API_TOKEN"}
 )
 _LONGEST_FILE_NAME = 255  # bytes
+_SMALL_SHARE = 10**9
 
 
 class JobDraft(Struct, frozen=True):
@@ -267,6 +268,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         warnings += unit_warnings("the delay", options.at.strip()[1:])
     if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env) and not spec.image:
         warnings.append("dibs sets CUDA_VISIBLE_DEVICES itself; --devices chooses the GPUs")
+    if options.gpu_share is not None and (spec.request.gpu_share or 0) < _SMALL_SHARE:
+        warnings.append("a CUDA context alone takes about 0.5GB, and that counts against the share")
     if least_nice() > payload.nice and spec.request.target in (Target.AUTO, Target.LOCAL):
         warnings.append(
             f"the server was started at nice {least_nice()}, so its jobs run at that; "

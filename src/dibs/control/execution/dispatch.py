@@ -9,7 +9,7 @@ from dibs.control.drafting.cloud import cloud_launch_for
 from dibs.control.execution import containment, dependencies, gangs, source_check
 from dibs.control.execution.launches import LaunchSite, launch_for
 from dibs.control.permissions import may_see
-from dibs.control.policy import budget_time_limits, start_checks
+from dibs.control.policy import budget_time_limits, share_bounds, start_checks
 from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming, is_outage, log_cause
 from dibs.control.state.live import State
@@ -20,6 +20,7 @@ from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica, ref_to
 from dibs.model.node import Place
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing
+from dibs.model.units import UNIT, as_number
 from dibs.node.runner import new_handle
 from dibs.scheduler.messages import Placement, Slot
 
@@ -39,6 +40,7 @@ def dispatch(state: State) -> list[str]:
         for start in plan.starts:
             job = state.jobs[start.job_id]
             with blaming(job.id, "start"):
+                share_bounds.raise_to_cover(state, job, start.placement)
                 if not start_checks.defer(state, job) and _begin(state, job, start.placement, now):
                     started.append(job.id)
                 else:
@@ -185,10 +187,15 @@ def _launches(
 def _describe_place(job: JobRecord, attempt: Attempt, sites: list[LaunchSite]) -> str:
     if job.spec.cloud:
         return f"{job.spec.provider}, {job.spec.cloud.profile}"
-    places = "; ".join(
-        f"{p.node}, GPU {listing(p.gpus, most=16)}" if p.gpus else p.node for p in attempt.parts
-    )
+    places = "; ".join(map(_describe_replica, attempt.parts))
     return f"{places} (simulated)" if any(d.simulated for d in sites[0].devices) else places
+
+
+def _describe_replica(replica: Replica) -> str:
+    if not replica.gpus:
+        return replica.node
+    part = f"{as_number(replica.gpu_amount)} of " if replica.gpu_amount < UNIT else ""
+    return f"{replica.node}, {part}GPU {listing(replica.gpus, most=16)}"
 
 
 def _evict(state: State, job: JobRecord, claimant: JobRecord, cause: str) -> None:

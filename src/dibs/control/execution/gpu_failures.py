@@ -46,7 +46,9 @@ def after_attempt(state: State, job: JobRecord, attempt: Attempt, rank: int) -> 
             if health := state.gpu_health.get(uuid):
                 state.fleet.set_gpu_health(uuid, GpuHealth(dismissed_xid=health.dismissed_xid))
     elif attempt.outcome is Outcome.FAILED and _could_be_the_card(attempt):
-        _count_failure(state, job, attempt.parts[rank])
+        replica = attempt.parts[rank]
+        if not _was_outlived(state, job, attempt, replica):
+            _count_failure(state, job, replica)
 
 
 def resume(state: State, caller: User, name: str, index: int) -> str | None:
@@ -66,6 +68,18 @@ def _could_be_the_card(attempt: Attempt) -> bool:
     if attempt.signal is not None:
         return attempt.signal in _CRASH_SIGNALS
     return attempt.exit_code not in _EXIT_CODES_OF_TYPOS
+
+
+def _was_outlived(state: State, job: JobRecord, attempt: Attempt, replica: Replica) -> bool:
+    """Whether a job that began no later than this attempt still runs on the card that they share.
+
+    The card then works, and the attempt more likely lacked memory. On a broken card the sharers
+    fail in the order of their starts, so their failures still count.
+    """
+    holders = state.scheduler.gpu_holders(state.fleet.node_of(replica))
+    neighbours = {other for uuid in replica.gpu_uuids for other in holders.get(uuid, ())} - {job.id}
+    running = (state.jobs[other].running_attempt for other in neighbours if other in state.jobs)
+    return any(other and other.started_steady <= attempt.started_steady for other in running)
 
 
 def _count_failure(state: State, job: JobRecord, replica: Replica) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import simpletuner
+from dibs.control.execution.gpu_variables import describe_gpus, without_gpu_variables
 from dibs.model.backend_messages import AttemptRef, GpuPart, Launch
 from dibs.model.job import JobRecord, Payload
 from dibs.model.node import Device, Node, Place
@@ -96,6 +97,7 @@ def launch_for(
         search_path = filter(None, [launch.env.get("PYTHONPATH"), payload.import_hook])
         launch.env["PYTHONPATH"] = ":".join(search_path)
     _show_only(devices, site.node, launch.env)
+    describe_gpus(launch, payload.config_env | payload.env)
     return launch
 
 
@@ -161,6 +163,7 @@ def _show_only(devices: tuple[Device, ...], node: Node, env: dict[str, str]) -> 
 
 def _inherited_on(node: Node, submitted: dict[str, str], passed: tuple[str, ...]) -> dict[str, str]:
     """Returns the submitter's variables that go to a node. Those matching `passed` go to any."""
+    submitted = without_gpu_variables(submitted)
     if "DIBS_JOB_ID" in submitted or "TORCHELASTIC_RUN_ID" in submitted:
         submitted = _without_job_variables(submitted)
     if node.local:

@@ -23,6 +23,7 @@ from dibs.model.people import PRIORITY_OF, User
 from dibs.model.reasons import Reason
 from dibs.model.summary import JobSummary
 from dibs.model.text import listing
+from dibs.model.units import as_number
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Enqueue, SchedJob, SetPaused
 from dibs.store import history
@@ -48,6 +49,7 @@ class Preview(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     nodes: tuple[str, ...] = ()
     count: int = 1
+    gpu_fraction: float | None = None
 
 
 class Admitted(Struct, frozen=True):
@@ -146,7 +148,9 @@ def _trial_decision(state: StateView, owner: User, sched_job: SchedJob) -> Previ
         if start.job_id == sched_job.id:
             index = {d.uuid: d.index for s in start.placement for d in trial.nodes[s.node].devices}
             gpus = tuple(index[uuid] for slot in start.placement for uuid in slot.gpus)
-            return Preview(gpus, None, None, nodes=tuple(slot.node for slot in start.placement))
+            nodes = tuple(slot.node for slot in start.placement)
+            fraction = as_number(start.placement[0].amount) if gpus else None
+            return Preview(gpus, None, None, nodes=nodes, gpu_fraction=fraction)
     reason = trial.explain(sched_job.id)
     if victims := [each.job_id for each in plan.evictions if each.for_job == sched_job.id]:
         message = f"{listing(victims)} would have to be evicted first, and be given time to stop"

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dibs.control.drafting.cloud import time_limit_warnings
 from dibs.control.jobs.approvals import ApprovalNeed, with_grounds
-from dibs.control.policy import approval_rules, budgets, start_checks
+from dibs.control.policy import approval_rules, budgets, share_bounds, start_checks
 from dibs.control.policy.budget_time_limits import without_budget_limit
 from dibs.control.queues import cluster_sync
 from dibs.control.queues.apply import closed_by
@@ -41,7 +41,9 @@ def screen(
     samples = {(j.spec.queue, j.spec.request, j.spec.replicas, j.spec.cloud): j for j in jobs}
     for job in samples.values():
         _refuse_if_unrunnable(state, owner, job)
+    bounds = {request: share_bounds.bound_for(state, request) for _, request, *_ in samples}
     for job in jobs:
+        job.spec = share_bounds.with_bound(job.spec, bounds[job.spec.request])
         job.spec = with_time_limit(state, job.spec)
         _check_grace(state, owner, job.spec)
     over_budget, warnings = budgets.screen(state, jobs)

@@ -12,7 +12,7 @@ from dibs.control.jobs import admission_checks, approvals, group_edits
 from dibs.control.jobs.actions import require
 from dibs.control.jobs.approvals import ASKED_FOR, ApprovalNeed
 from dibs.control.permissions import changeable
-from dibs.control.policy import approval_rules, budgets
+from dibs.control.policy import approval_rules, budgets, share_bounds
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
@@ -149,6 +149,7 @@ def _screen(
     for trial, own in zip(trials, grounds, strict=True):
         if trial.approval_id and not own:
             spec = admission_checks.with_time_limit(state, trial.spec)
+            spec = share_bounds.with_bound(spec, share_bounds.bound_for(state, spec.request))
             own += approvals.grounds_if_outgrown(state, trial.approval_id, spec)
     moved = [n for n, job in enumerate(jobs) if job.spec.provider != trials[n].spec.provider]
     # A daily limit may bind only one provider, so a job from before today counts as it moves.

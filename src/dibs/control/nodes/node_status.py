@@ -15,17 +15,33 @@ from dibs.model.machines import machine_id
 from dibs.model.node import API_AWAY, NOT_READY, Device, GpuUse, Node, Place
 from dibs.model.people import User
 from dibs.model.text import quote
-from dibs.model.units import format_duration
+from dibs.model.units import Amount, format_duration
 from dibs.model.workers import Presence, Worker, WorkerStatus
 
 
+class GpuHolder(Struct, frozen=True):
+    job_id: str | None  # if the caller may see the job
+    amount: Amount
+
+
 class Gpu(Struct, frozen=True):
-    """A GPU, with the job that holds it and its present use."""
+    """A GPU, with the jobs that hold it or a part of it, and its present use."""
 
     device: Device
-    held: bool
-    holder: str | None  # that job's id, if the caller may see it
+    holders: list[GpuHolder]
     use: GpuUse
+
+    @property
+    def held(self) -> bool:
+        return bool(self.holders)
+
+    @property
+    def promised(self) -> int:
+        """The thousandths of it that jobs hold."""
+        return sum(holder.amount for holder in self.holders)
+
+    def is_held_by(self, job_id: str) -> bool:
+        return any(holder.job_id == job_id for holder in self.holders)
 
 
 class NodeOverview(Struct, frozen=True):
@@ -161,13 +177,12 @@ def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:
     use = state.backends.workers.presence(worker.id).use if worker else {}
     samples = state.backends.local.gpu_use if node.local else use
     shown = {
-        u: job for u, jobs in holders.items() for job in jobs if _is_visible(state, caller, job)
+        uuid: [GpuHolder(j if _is_visible(state, caller, j) else None, n) for j, n in jobs.items()]
+        for uuid, jobs in holders.items()
     }
     redact = Redactor(state, caller).text
     devices = [replace(d, fault=redact(d.fault)) if d.fault else d for d in node.devices]
-    return [
-        Gpu(d, d.uuid in holders, shown.get(d.uuid), samples.get(d.uuid, GpuUse())) for d in devices
-    ]
+    return [Gpu(d, shown.get(d.uuid, []), samples.get(d.uuid, GpuUse())) for d in devices]
 
 
 def _is_visible(state: StateView, caller: User, job_id: str) -> bool:

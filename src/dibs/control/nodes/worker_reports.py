@@ -20,6 +20,7 @@ from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
 from dibs.model.text import listing, printable
+from dibs.model.units import UNIT
 from dibs.model.worker_protocol import Dismissed, Known, Refused
 from dibs.model.workers import Worker, WorkerChanged, WorkerJoined, WorkerReport
 from dibs.scheduler.messages import Slot
@@ -172,8 +173,9 @@ def _can_adopt_back(state: State, job: JobRecord, ref: AttemptRef) -> bool:
         return False
     replica, holders = attempt.parts[0], state.scheduler.gpu_holders(ref.node)
     untouched = attempt.outcome is Outcome.LOST and not attempt.stopping and len(attempt.parts) == 1
+    taken = max((sum(holders.get(uuid, {}).values()) for uuid in replica.gpu_uuids), default=0)
     # A fenced replica may have finished in time. If the fence stopped it, its keeper will say so.
-    if not (untouched and replica.cut_off and holders.keys().isdisjoint(replica.gpu_uuids)):
+    if not (untouched and replica.cut_off and taken + replica.gpu_amount <= UNIT):
         return False
     # Other jobs may have been let into the quota that it left.
     slot = Slot(ref.node, replica.gpu_uuids, replica.gpu_amount)

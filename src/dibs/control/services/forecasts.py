@@ -93,7 +93,8 @@ class Forecasts:
 
 def _similarity_keys(user_id: int, spec: JobSpec) -> list[object]:
     """Returns the keys that a job shares with similar jobs, the most exact first."""
-    kind = user_id, spec.request.gpus, spec.config and spec.config.name
+    size = spec.request.gpus, spec.request.gpu_fraction, spec.request.gpu_share
+    kind = user_id, size, spec.config and spec.config.name
     program_and_script = tuple(word for word in spec.command if not word.startswith("-"))[:2]
     named = [(kind, "named", spec.name)] if spec.name else []
     return [(kind, spec.command), *named, (kind, "runs", program_and_script)]

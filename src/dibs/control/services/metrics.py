@@ -6,11 +6,12 @@ from copy import deepcopy
 from msgspec import Struct
 
 from dibs.control.loop.monitoring import Counters
-from dibs.control.nodes.node_status import Gpu, all_nodes
+from dibs.control.nodes.node_status import Gpu, NodeOverview, all_nodes
 from dibs.control.state.view import StateView
 from dibs.model.node import IDLE_AFTER_SECONDS, Node
 from dibs.model.queue import lineage
 from dibs.model.states import Status
+from dibs.model.units import UNIT
 from dibs.model.workers import WorkerStatus
 from dibs.sim.plan import QueueReport, report_of
 
@@ -30,7 +31,7 @@ class MetricsSnapshot(Struct, frozen=True):
     """A copy of all the figures, which another thread may use."""
 
     queues: dict[str, QueueMetrics]
-    gpus: Counter[str]  # by state
+    gpus: Counter[str]  # thousandths, by state
     nodes: Counter[WorkerStatus]
     counters: Counters
 
@@ -39,7 +40,7 @@ def take_snapshot(state: StateView, counters: Counters) -> MetricsSnapshot:
     nodes = all_nodes(state, state.directory.owner)
     return MetricsSnapshot(
         _queues(state),
-        Counter(_gpu_state(gpu, each.node) for each in nodes for gpu in each.gpus),
+        _gpus_by_state(nodes),
         Counter(each.status for each in nodes),
         deepcopy(counters),
     )
@@ -63,9 +64,19 @@ def _queues(state: StateView) -> dict[str, QueueMetrics]:
     return found
 
 
-def _gpu_state(gpu: Gpu, node: Node) -> str:
+def _gpus_by_state(nodes: list[NodeOverview]) -> Counter[str]:
+    """Adds up the GPUs in each state. A shared card is partly held, and partly in another."""
+    amounts: Counter[str] = Counter()
+    for each in nodes:
+        for gpu in each.gpus:
+            held = 0 if gpu.device.fault else min(gpu.promised, UNIT)
+            is_idle = (gpu.use.idle_seconds or 0) >= IDLE_AFTER_SECONDS
+            amounts["idle" if is_idle else "held"] += held
+            amounts[_state_of_rest(gpu, each.node)] += UNIT - held
+    return +amounts
+
+
+def _state_of_rest(gpu: Gpu, node: Node) -> str:
     if gpu.device.fault:
         return "fault"
-    if gpu.held:
-        return "idle" if (gpu.use.idle_seconds or 0) >= IDLE_AFTER_SECONDS else "held"
     return "outside" if gpu.device.outsider else "closed" if node.closed else "free"

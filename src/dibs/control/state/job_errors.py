@@ -9,6 +9,7 @@ from dibs.model.errors import DibsError, Unavailable
 from dibs.model.job import JobRecord, JobSpec, SweepPoint
 from dibs.model.resources import Request, Target
 from dibs.model.text import printable
+from dibs.model.units import UNIT
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ def is_outage(error: BaseException) -> bool:
 def plain_spec(job: JobRecord) -> JobSpec:
     """Returns a spec that is safe to keep in memory for a job that is only to be failed."""
     spec, attempt = job.spec, job.running_attempt
+    amount = attempt.parts[0].gpu_amount if attempt else UNIT
     in_cloud = bool(attempt and attempt.remote)
     return JobSpec(
         command=spec.command,
@@ -51,6 +53,7 @@ def plain_spec(job: JobRecord) -> JobSpec:
         name=spec.name,
         request=Request(
             gpus=len(attempt.parts[0].gpu_uuids) if attempt else 0,
+            gpu_fraction=amount if amount < UNIT else None,
             target=Target.CLOUD if in_cloud else Target.AUTO,
         ),
         replicas=len(attempt.parts) if attempt else 1,

@@ -8,11 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from dibs.model.errors import Invalid
 from dibs.model.text import quote
-from dibs.model.units import parse_duration
+from dibs.model.units import UNIT, Amount, parse_duration, parse_gpus
 
 T = TypeVar("T")
 
-_MOST_GPUS = 1_000_000
 _GROUPING = " '\u00a0\u202f\u2019"
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid", "none", "infinite")
 # A duration as pandas, Python and PostgreSQL write it.
@@ -117,7 +116,7 @@ def _duration_reader(column: Column, unit: float, from_slurm: bool) -> Callable[
     return read
 
 
-def whole_numbers(column: Column, least: int = 0, most: int = _MOST_GPUS) -> list[int]:
+def whole_numbers(column: Column, least: int, most: int) -> list[int]:
     numbers = column.numbers()
 
     def read(cell: str) -> int:
@@ -129,10 +128,26 @@ def whole_numbers(column: Column, least: int = 0, most: int = _MOST_GPUS) -> lis
     return column.read(read)
 
 
-def slurm_gpus(column: Column) -> list[int]:
+def gpu_amounts(column: Column) -> list[Amount]:
+    """Reads whole GPUs, and parts of one such as `0.25`, `0,25` or `250m`."""
+    numbers = column.numbers()
+
+    def read(cell: str) -> Amount:
+        try:
+            return parse_gpus(f"{numbers[cell]:.15g}" if cell in numbers else cell)
+        except Invalid:
+            raise Invalid(
+                f"{quote(cell)} is neither a whole number of GPUs, up to a million, nor a part of "
+                "one from 0.001 up"
+            ) from None
+
+    return column.read(read)
+
+
+def slurm_gpus(column: Column) -> list[Amount]:
     """Reads GPU counts: `gres/gpu=4,gres/gpu:a100=4` is four, and so is the older `gpu:a100:4`."""
 
-    def read(cell: str) -> int:
+    def read(cell: str) -> Amount:
         in_all, by_model = None, 0
         for item in filter(None, cell.split(",")):
             if not re.search("[=:]", item):
@@ -144,7 +159,7 @@ def slurm_gpus(column: Column) -> list[int]:
                     by_model += int(match[2])
                 else:
                     in_all = int(match[2])
-        return by_model if in_all is None else in_all
+        return Amount(UNIT * (by_model if in_all is None else in_all))
 
     return column.read(read)
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
+from dibs.model.units import UNIT
 from dibs.scheduler.messages import Enqueue, Placement, Remove, SchedJob
 from dibs.sim.replay.workload import PastJob, ReplaySite
 
@@ -25,8 +26,8 @@ class ReplayAttempt(Struct, frozen=True, gc=False):
     wait: float  # of the whole job, so far
 
     @property
-    def gpus(self) -> int:
-        return len(self.placement) * len(self.placement[0].gpus)
+    def gpus(self) -> float:
+        return sum(len(slot.gpus) * slot.amount for slot in self.placement) / UNIT
 
 
 class ReplayResult(Struct, frozen=True):

@@ -14,6 +14,7 @@ from dibs.model.errors import Invalid
 from dibs.model.queue import Queue
 from dibs.model.resources import Target
 from dibs.model.text import listing, plural, quote, spreadsheet_text
+from dibs.model.units import as_number
 from dibs.sim.replay import workload
 from dibs.sim.replay.engine import Engine
 from dibs.sim.replay.page import write_page
@@ -103,10 +104,9 @@ class Replay:
                 rest = [_plain(attempt.start), _plain(attempt.end), outcome]
                 if compared:
                     rest.append(spreadsheet_text(run.summary.name))
-                writer.writerows(
-                    [*map(spreadsheet_text, (job.id, job.queue, slot.node)), len(slot.gpus), *rest]
-                    for slot in attempt.placement
-                )
+                for slot in attempt.placement:
+                    names = map(spreadsheet_text, (job.id, job.queue, slot.node))
+                    writer.writerow([*names, as_number(len(slot.gpus) * slot.amount), *rest])
 
     def _assign_queues(self, name: str, site: ReplaySite) -> tuple[ReplaySite, list[PastJob]]:
         """Gives every job a queue. Names that differ only in case or Unicode form are one."""

@@ -11,6 +11,7 @@ from dibs.model.errors import Invalid
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
 from dibs.model.text import check_name, listing, plural, quote
+from dibs.model.units import UNIT, Amount
 from dibs.sim.replay import cells
 from dibs.sim.replay.cells import Column, read_times
 from dibs.sim.replay.columns import NO_COLUMN, Header, Row, find_header, rows_of
@@ -55,7 +56,7 @@ def read_trace(
         lasted = cells.durations(columns["duration"], header.seconds_in_unit("duration"), slurm)
     else:
         lasted = _between(columns["start"], columns["end"], time_format)
-    gpus = (cells.slurm_gpus if slurm else cells.whole_numbers)(columns["gpus"])
+    gpus = (cells.slurm_gpus if slurm else cells.gpu_amounts)(columns["gpus"])
     if not any(gpus):
         cause = "; Slurm records them only with gres/gpu in AccountingStorageTRES" if slurm else ""
         notes.append(f"no job has a GPU in the column {quote(header.name('gpus'))}{cause}")
@@ -73,7 +74,7 @@ def read_trace(
     priorities = [0] * count
     if "priority" in columns:
         priorities = cells.whole_numbers(columns["priority"], -(2**31), 2**31)
-    request = cache(Request)
+    request = cache(_request_for)
     jobs = [
         PastJob(
             id=ids[n] or str(n + 1),
@@ -87,6 +88,10 @@ def read_trace(
         for n in range(count)
     ]
     return Trace(jobs, notes)
+
+
+def _request_for(gpus: Amount) -> Request:
+    return Request(gpus=1, gpu_fraction=gpus) if 0 < gpus < UNIT else Request(gpus=gpus // UNIT)
 
 
 def _queue_name(cell: str) -> str:

@@ -16,6 +16,7 @@ from dibs.model.queue import BUILT_IN, Queue, QueueState, Tree
 from dibs.model.queue_rules import QueueRuleError, check_tree
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
+from dibs.model.units import Amount
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Enqueue, SchedJob, SetNode, SetQueues, SetSettings
 from dibs.sim.scenario import read_scenario
@@ -64,7 +65,9 @@ def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite
     """Returns today's cluster and queues, all open and healthy, as they were when jobs ran."""
     sound = []
     for node in nodes:
-        devices = tuple(replace(d, fault=None, outsider=None) for d in node.devices)
+        devices = tuple(
+            replace(d, fault=None, outsider=None, overdrawn=Amount(0)) for d in node.devices
+        )
         sound.append(replace(node, closed=None, devices=devices))
     queues = {name: replace(queue, state=QueueState.OPEN) for name, queue in tree.items()}
     rules = Settings(**{name: getattr(settings, name) for name in _DECIDING})

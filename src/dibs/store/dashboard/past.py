@@ -8,6 +8,7 @@ from sqlalchemy import case, func, select
 
 from dibs.model.job import JobSpec, Replica
 from dibs.model.states import Outcome
+from dibs.model.units import UNIT, as_number
 from dibs.store.reader import Reader
 from dibs.store.rows import spec_from
 from dibs.store.schema import attempts, jobs, usage
@@ -24,6 +25,7 @@ class PastAttempt(NamedTuple):
     ended_at: float | None
     evicted: bool
     seats: list[tuple[str, tuple[int, ...]]]  # each node, with its GPUs
+    gpu_fraction: float  # of each of those
 
 
 class Used(NamedTuple):
@@ -57,7 +59,7 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAtte
     query = columns.select_from(joined).where(a.job_number.in_(set(chosen)))
     rows = reader.narrowed(query.where(recent).order_by(*order).limit(most))
     runs = [
-        PastAttempt._make([*owner, spec_from(spec), start, end, bool(out), _gpus_by_node(parts)])
+        PastAttempt._make([*owner, spec_from(spec), start, end, bool(out), *_seats(parts)])
         for *owner, spec, start, end, out, parts in rows
     ]
     if len(runs) < most:
@@ -66,8 +68,11 @@ def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAtte
     return runs, reader.narrowed(count).scalar_one() - most
 
 
-def _gpus_by_node(parts: str) -> list[tuple[str, tuple[int, ...]]]:
-    return [(part.node, part.gpus) for part in json.decode(parts, type=list[Replica]) if part.gpus]
+def _seats(parts: str) -> tuple[list[tuple[str, tuple[int, ...]]], float]:
+    """Returns each node with its GPUs, and the least that the attempt had of any of them."""
+    replicas = [replica for replica in json.decode(parts, type=list[Replica]) if replica.gpus]
+    least = min((replica.gpu_amount for replica in replicas), default=UNIT)
+    return [(replica.node, replica.gpus) for replica in replicas], as_number(least)
 
 
 def used_by_day(

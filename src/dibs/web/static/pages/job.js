@@ -146,7 +146,7 @@ function attempts(job) {
   const columns = [
     ["Attempt", (each) => h("a", { href: linkWith({ attempt: each.number }) }, `No. ${each.number}`), "tight"],
     ["Outcome", outcome],
-    ["Where", (each) => placeOf(each.nodes, each.gpus)],
+    ["Where", (each) => placeOf(each.nodes, each.gpus, each.gpu_fraction)],
     ["Ran", (each) => `${duration(seconds(each))} from ${moment(each.started_at)}`],
     ["Why it ended", (each) => [each.detail, each.evicted_for && [" (for ", idLink(each.evicted_for), ")"]]],
   ];

@@ -9,6 +9,14 @@ const MOST_IN_FULL = 256; // more GPUs than this are drawn as squares
 
 export const isIdle = (device) => device.allocated && device.idle_seconds >= IDLE_SECONDS;
 
+const isShared = (device) => device.holders.some((holder) => holder.fraction < 1);
+
+/** How many GPUs jobs hold, with a part counted as that part. */
+export function inUse(devices) {
+  const held = devices.flatMap((device) => device.holders);
+  return held.reduce((sum, holder) => sum + Math.round(holder.fraction * 1000), 0) / 1000;
+}
+
 export function nodeBadge(node) {
   const tones = { busy: "running", idle: "completed", draining: "blocked", connecting: "blocked", offline: "failed" };
   return badge(capital(node.status), tones[node.status]);
@@ -40,7 +48,11 @@ function draw({ nodes, holders, borrowed }) {
       ),
       h(
         "div.gpus",
-        node.devices.map((device) => cell(device, holders[device.job_id], lent.has(device.uuid))),
+        node.devices.map((device) =>
+          isShared(device)
+            ? sharedCell(device, holders, lent.has(device.uuid))
+            : cell(device, holders[device.job_id], lent.has(device.uuid)),
+        ),
       ),
     );
   const queues = [...new Set(Object.values(holders).map((holder) => holder.queue))].sort();
@@ -61,17 +73,25 @@ function unheld(device) {
   return device.available ? ["free", "Free", ""] : ["closed", "Closed", ""];
 }
 
+const whose = (holder) =>
+  `${holder.user}, queue ${holder.queue}, for ${duration(secondsSince(holder.started_at * 1000))}`;
+
+const useOf = (device, borrowed) => [
+  device.allocated && device.utilization_percent != null && `${device.utilization_percent}% busy`,
+  device.allocated && device.memory_used != null && `${size(device.memory_used)} used`,
+  borrowed && "borrowed",
+  isIdle(device) && `idle for ${duration(device.idle_seconds)}`,
+];
+
+function activity(device) {
+  if (isIdle(device)) return h("span.flag", `idle ${duration(device.idle_seconds, 1)}`);
+  return device.allocated && device.utilization_percent != null && h("span", `${device.utilization_percent}%`);
+}
+
 function cell(device, holder, borrowed) {
   const [kind, title, detail] = holder ? ["held", holder.title, holder.user] : unheld(device);
   const busy = device.allocated ? device.utilization_percent : null;
-  const story = [
-    `GPU ${device.index}: ${title}`,
-    holder ? `${holder.user}, queue ${holder.queue}, for ${duration(secondsSince(holder.started_at * 1000))}` : detail,
-    busy != null && `${busy}% busy`,
-    device.allocated && device.memory_used != null && `${size(device.memory_used)} used`,
-    borrowed && "borrowed",
-    isIdle(device) && `idle for ${duration(device.idle_seconds)}`,
-  ];
+  const story = [`GPU ${device.index}: ${title}`, holder ? whose(holder) : detail, ...useOf(device, borrowed)];
   return h(
     holder?.readable ? "a.gpu" : "div.gpu",
     {
@@ -82,21 +102,46 @@ function cell(device, holder, borrowed) {
       style: { "--fill": holder && queueColour(holder.queue), "--busy": `${busy ?? 0}%` },
     },
     h("span.line", h("span.what", title, borrowed && h("span.unseen", ", borrowed")), h("span.index", device.index)),
+    h("span.line.under", h("span.whose", detail), activity(device)),
+  );
+}
+
+/** Draws a card that jobs share as a strip for each, as wide as its part. */
+function sharedCell(device, holders, borrowed) {
+  const jobs = device.holders.map(({ job_id: id, fraction }) => ({ id, fraction, holder: holders[id] }));
+  const titleOf = ({ holder }) => holder?.title ?? "Someone else's job";
+  const rest = device.fault ?? (device.free_fraction > 0 ? `${device.free_fraction} free` : "None free");
+  const use = useOf(device, borrowed).filter(Boolean);
+  function strip(job) {
+    const story = [`${job.fraction} of GPU ${device.index}: ${titleOf(job)}`, job.holder && whose(job.holder)];
+    return h(job.holder?.readable ? "a.part" : "span.part", {
+      href: job.holder?.readable ? `#/jobs/${job.id}` : null,
+      title: [...story, use.length > 0 && `The card: ${use.join(", ")}`].filter(Boolean).join("\n"),
+      style: { "--fill": queueColour(job.holder?.queue), "--part": job.fraction },
+    });
+  }
+  return h(
+    "div.gpu.shared",
+    {
+      key: device.uuid,
+      class: `${borrowed ? "borrowed" : ""}${isIdle(device) ? " idle" : ""}`,
+      title: [`GPU ${device.index}: ${rest}`, ...use].join("\n"),
+    },
+    h("div.parts", jobs.map(strip)),
     h(
-      "span.line.under",
-      h("span.whose", detail),
-      isIdle(device)
-        ? h("span.flag", `idle ${duration(device.idle_seconds, 1)}`)
-        : busy != null && h("span", `${busy}%`),
+      "span.line",
+      h("span.what", jobs.length > 1 ? plural(jobs.length, "job") : titleOf(jobs[0])),
+      h("span.index", device.index),
     ),
+    h("span.line.under", h("span.whose", rest), activity(device)),
   );
 }
 
 export function gpuSummary({ nodes }) {
   const devices = nodes.flatMap((node) => node.devices);
-  const [held, idle] = [devices.filter((device) => device.allocated), devices.filter(isIdle)];
+  const idle = devices.filter(isIdle);
   return [
     idle.length > 0 && badge(`${plural(idle.length, "GPU")} held but idle`, "blocked"),
-    devices.length > 0 && muted(`${held.length} of ${devices.length} in use`),
+    devices.length > 0 && muted(`${inUse(devices)} of ${devices.length} in use`),
   ];
 }

@@ -109,7 +109,8 @@ function edit([row]) {
   const body = fields(
     waits && !row.group && field("name", "Name", { value: was.name }),
     waits && field("queue", "Queue", { options: viewer.queues, value: was.queue }),
-    waits && field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, or a100:2" }),
+    waits && field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, 0.25, or a100:2" }),
+    waits && field("gpu_share", "Or a share of one", { hint: "Like 5GB of its memory" }),
     field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, 2h30m, or none" }),
     waits &&
       field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),

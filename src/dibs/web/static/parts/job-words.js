@@ -1,7 +1,7 @@
 // How a job, or a sweep, is put into words and marks.
 
 import { h } from "../core/dom.js";
-import { capital, duration, number, plural, ranges } from "../core/format.js";
+import { capital, duration, number, plural, ranges, size } from "../core/format.js";
 import { link } from "../core/route.js";
 import { badge, muted, percent } from "./basics.js";
 
@@ -35,12 +35,16 @@ export const sweepValues = (job) => Object.entries(job.values).map(([name, value
 
 export function gpusAsked({ request }) {
   if (!request.gpus) return null;
-  const each = request.gpu_model ? `${request.gpus} × ${request.gpu_model}` : plural(request.gpus, "GPU");
+  const part = request.gpu_share ? size(request.gpu_share) : request.gpus < 1 && request.gpus;
+  const whole = request.gpu_model ? `${request.gpus} × ${request.gpu_model}` : plural(request.gpus, "GPU");
+  const each = part ? `${part} of one ${request.gpu_model ?? "GPU"}` : whole;
   return request.nodes > 1 ? `${request.nodes} nodes, ${each} each` : each;
 }
 
-export function placeOf(nodes, gpus) {
-  return nodes.length === 1 && gpus.length ? `${nodes[0]}, GPU ${ranges(gpus)}` : nodes.join(", ");
+export const cardsOf = (gpus, fraction) => `${fraction < 1 ? `${fraction} of ` : ""}GPU ${ranges(gpus)}`;
+
+export function placeOf(nodes, gpus, fraction) {
+  return nodes.length === 1 && gpus.length ? `${nodes[0]}, ${cardsOf(gpus, fraction)}` : nodes.join(", ");
 }
 
 export function forecast(job) {
@@ -53,8 +57,8 @@ export function forecast(job) {
 export function standing(job) {
   if (job.waiting) return [capital(job.waiting.message), forecast(job) && h("span.forecast", forecast(job))];
   if (job.status === "running")
-    return capital(job.unwatched ?? job.stop_cause ?? `on ${placeOf(job.nodes, job.allocated_gpus)}`);
-  if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus)}`);
+    return capital(job.unwatched ?? job.stop_cause ?? `on ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
+  if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
   return (
     job.error_message && h("span", { class: job.status === "failed" ? "bad-ink" : "muted" }, capital(job.error_message))
   );

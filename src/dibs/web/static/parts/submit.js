@@ -38,7 +38,7 @@ function form() {
         hint: "A shell runs it, without your terminal's variables.",
       }),
       field("name", "Name"),
-      field("gpus", "GPUs", { placeholder: "0", hint: "Like 2, or a100:2", value: last.gpus }),
+      field("gpus", "GPUs", { placeholder: "0", hint: "Like 2, 0.25, or a100:2", value: last.gpus }),
       field("queue", "Queue", { options: queues, value: last.queue }),
       field("time_limit", "Time limit", { hint: "Like 90m, or 2h30m" }),
       field("cwd", "Directory", { wide: true, placeholder: "Your home", value: last.cwd }),
@@ -62,6 +62,7 @@ function form() {
     ),
     more(
       "Resources and more",
+      field("gpu_share", "Share of one GPU", { hint: "Like 5GB of its memory" }),
       field("cpus", "CPUs"),
       field("memory", "Memory", { hint: "Like 64Gi" }),
       field("nodes", "Nodes", { inputmode: "numeric" }),

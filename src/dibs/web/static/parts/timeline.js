@@ -1,9 +1,10 @@
 // Who ran on which GPU, with evictions marked.
 
 import { h, remembered } from "../core/dom.js";
-import { duration, moment, number, plural, ranges, stretches } from "../core/format.js";
+import { duration, moment, number, plural, stretches } from "../core/format.js";
 import { empty, legend, legendItem, muted, percent, queueColour, swatch } from "./basics.js";
 import { axis, timeTicks } from "./charts.js";
+import { cardsOf } from "./job-words.js";
 
 const LEAST_SECONDS = 120;
 const THINNEST = 1 / 500; // of the whole width
@@ -24,18 +25,20 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
 
   function block(name, indices) {
     const x = (seconds) => percent(seconds - since, until - since);
-    const marks = onNodes.get(name).map(([run, gpus]) => {
+    const offsets = offsetsOf(onNodes.get(name), until);
+    const marks = onNodes.get(name).map((seat) => {
+      const [run, gpus] = seat;
       const end = run.ended_at ?? until;
       const start = Math.max(since, Math.min(run.started_at, end - thinnest));
       const width = percent(end - start, until - since);
       const bands = stretches(gpus.map((gpu) => indices.indexOf(gpu))).map(([first, last]) => ({
-        y: first * height,
-        height: (last - first + 1) * height - 1,
+        y: (first + (offsets.get(seat) ?? 0)) * height,
+        height: Math.max(1, (last - first + run.gpu_fraction) * height - 1),
       }));
       return h(
         run.readable ? "a" : "g",
         {
-          key: run.job_id ? `${run.job_id} ${run.attempt}` : `${run.started_at} ${gpus}`,
+          key: run.job_id ? `${run.job_id} ${run.attempt}` : `${run.started_at} ${gpus} ${offsets.get(seat)}`,
           href: run.readable ? `#/jobs/${run.job_id}` : null,
           tabindex: run.readable ? -1 : null,
         },
@@ -77,11 +80,29 @@ function draw({ since: asked, until, nodes, runs, left_out: leftOut }) {
   ];
 }
 
+/** Places each run with a part of a card within that card's lane, clear of those that ran beside it. */
+function offsetsOf(seats, until) {
+  const [offsets, onCards] = [new Map(), new Map()];
+  const parts = seats.filter(([run]) => run.gpu_fraction < 1);
+  for (const seat of parts.toSorted(([a], [b]) => a.started_at - b.started_at)) {
+    const [run, [card]] = seat;
+    const beside = (onCards.get(card) ?? []).filter((other) => other.end > run.started_at);
+    let top = 0;
+    for (const other of beside.toSorted((a, b) => a.top - b.top))
+      if (other.top + 1e-9 < top + run.gpu_fraction) top = Math.max(top, other.bottom);
+    // Where the free part lies in pieces, the run overlaps another rather than the next card's lane.
+    top = Math.min(top, 1 - run.gpu_fraction);
+    onCards.set(card, [...beside, { top, bottom: top + run.gpu_fraction, end: run.ended_at ?? until }]);
+    offsets.set(seat, top);
+  }
+  return offsets;
+}
+
 function describe(run, gpus, end) {
   const ending = run.evicted ? ", then evicted" : run.ended_at ? "" : " so far";
   const time = `From ${moment(run.started_at * 1000)}, for ${duration(end - run.started_at)}${ending}`;
   const whose = run.user ? `${run.user}, queue ${run.queue}, ` : "";
-  return `${run.title}\n${whose}GPU ${ranges(gpus)}\n${time}`;
+  return `${run.title}\n${whose}${cardsOf(gpus, run.gpu_fraction)}\n${time}`;
 }
 
 function eviction(run) {

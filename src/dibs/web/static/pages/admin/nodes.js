@@ -4,7 +4,7 @@ import { ago, capital, number } from "../../core/format.js";
 import { may } from "../../core/session.js";
 import { button, card, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
-import { modelsOf, nodeBadge } from "../../parts/gpu-map.js";
+import { inUse, modelsOf, nodeBadge } from "../../parts/gpu-map.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
 
@@ -71,7 +71,7 @@ export function view({ listing: { nodes } }) {
   const manages = may(`POST ${WORKERS}`);
   const gpus = (node) => [
     modelsOf(node) || muted(node.gpu_note ?? "None"),
-    node.devices.length > 0 && h("div.sub", `${node.devices.filter((device) => device.allocated).length} in use`),
+    node.devices.length > 0 && h("div.sub", `${inUse(node.devices)} in use`),
   ];
   const labels = (node) => Object.entries(node.labels).map(([name, value]) => h("span.value", `${name}=${value}`));
   const columns = [
