@@ -83,6 +83,11 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
         """Whether it asks for a part of a card, so that other such jobs may have the rest."""
         return bool(self.gpu_fraction or self.gpu_share)
 
+    @property
+    def least_part(self) -> Amount:
+        """The least that it could take of any card, however large."""
+        return Amount(1) if self.gpu_share else self.gpu_fraction or UNIT
+
     def amount_of(self, card_memory: int | None) -> Amount:
         """Returns how much it takes of a card with that much memory."""
         if self.gpu_share and card_memory:

@@ -13,7 +13,7 @@ from dibs.model.node import Node
 from dibs.model.queue import BUILT_IN, Amounts, Tree
 from dibs.model.resources import NVIDIA, Request, gpu_resource
 from dibs.model.settings import Settings
-from dibs.model.units import UNIT
+from dibs.model.units import UNIT, Amount
 from dibs.scheduler.messages import Placement, SchedJob, Slot
 from dibs.scheduler.placement.cluster import Cluster, kinds_on
 from dibs.scheduler.placement.gpu_choice import GpuKind, GpuQuota, choose_gpus
@@ -51,6 +51,10 @@ class Allocation(Struct, frozen=True, eq=False, gc=False):
         return [uuid for slot in self.placement for uuid in slot.gpus]
 
     @property
+    def gpu_amount(self) -> int:
+        return sum(self.judged.values())
+
+    @property
     def borrows_gpus(self) -> bool:
         """Whether its queue borrows its kind of GPU. Valid only while it is in `Allocations`."""
         return not self.usage.borrowed.isdisjoint(self.judged)
@@ -70,9 +74,11 @@ class Allocations:
         self.quota_tree = QuotaTree(BUILT_IN, settings.quota_mode)
         self.entitlements = Entitlements(self.quota_tree, [])
         self.by_job: dict[str, Allocation] = {}
-        self.gpus_of_user: defaultdict[int, int] = defaultdict(int)
+        self.gpus_of_user: defaultdict[int, int] = defaultdict(int)  # in thousandths
         self._demands: dict[str, SchedJob] = {}
         self._vendors = {NVIDIA}
+        # What a job that asks for an amount of GPU memory demands depends on the cards that exist.
+        self._has_sized_shares, self._hardware_changes = False, 0
         self._nodes_changed = True
         # The cache of `Prefilter._could_ever_start`, which holds until a node or a rule changes.
         self.within_reach: dict[tuple[QueueUsage, Request, int], bool] = {}
@@ -101,15 +107,21 @@ class Allocations:
         """Counts a job, waiting or running, in its queue's demand. None takes it out."""
         if known := self._demands.pop(job_id, None):
             self.quota_tree.add_demand(known.queue, self.demand_of(known), -1)
+            self.cluster.packing.census.count(known.request, -known.replicas)
         if job:
             self.quota_tree.add_demand(job.queue, self.demand_of(job), +1)
+            self.cluster.packing.census.count(job.request, job.replicas)
+            self._has_sized_shares |= bool(job.request.gpu_share)
             self._demands[job_id] = job
 
     def bring_up_to_date(self) -> None:
         """Recomputes totals and deserved amounts, if a node, a rule or demand has changed."""
         if self._nodes_changed:
             amounts, devices = self.cluster.totals()
-            if (vendors := {device.vendor for device in devices} or {NVIDIA}) != self._vendors:
+            vendors = {device.vendor for device in devices} or {NVIDIA}
+            other_cards = self._hardware_changes != self.cluster.hardware_changes
+            self._hardware_changes = self.cluster.hardware_changes
+            if vendors != self._vendors or (other_cards and self._has_sized_shares):
                 self._vendors = vendors
                 self._replace_quota_tree(QuotaTree(self.quota_tree.tree, self.quota_tree.mode))
             self.quota_tree.set_totals(amounts, devices, self.cluster.kinds(None))
@@ -118,6 +130,7 @@ class Allocations:
             self.within_reach.clear()
             self._nodes_changed = False
         self.quota_tree.divide()
+        self.cluster.follow_census()
 
     def allocation_for(self, job: SchedJob, placement: Placement, started_at: float) -> Allocation:
         """Returns what the job would hold and cost in that placement, without adding it."""
@@ -130,13 +143,13 @@ class Allocations:
         kinds: dict[GpuKind, int] = {}
         for slot in placement:
             replicas[slot.node] = count = replicas.get(slot.node, 0) + 1
-            gpus = by_node[slot.node].gpus + slot.gpus if count > 1 else slot.gpus
+            gpus = by_node[slot.node].gpus + slot.grants if count > 1 else slot.grants
             by_node[slot.node] = NodeAllocation(request.times(count), gpus, ends_by)
             devices = self.cluster.machines[slot.node].devices
             for uuid in slot.gpus:
                 # A card can vanish from under a running job.
                 kind = (d.vendor, d.name) if (d := devices.get(uuid)) else (NVIDIA, "")
-                kinds[kind] = kinds.get(kind, 0) + UNIT
+                kinds[kind] = kinds.get(kind, 0) + slot.amount
         for kind, amount in kinds.items():
             for name in self.quota_tree.charged_as(kind):
                 charge[name] = charge.get(name, 0) + amount
@@ -150,7 +163,7 @@ class Allocations:
         self.by_job[job.id] = allocation
         for node, held in allocation.by_node.items():
             self.cluster.add_job(node, job.id, held)
-        self.gpus_of_user[job.user_id] += job.gpus
+        self.gpus_of_user[job.user_id] += allocation.gpu_amount
         usage.charge(allocation.charge, +1)
         if not job.preemptible:
             usage.pin(allocation.charge, +1)
@@ -162,7 +175,7 @@ class Allocations:
         del self.by_job[job.id]
         for node in allocation.by_node:
             self.cluster.remove_job(node, job.id)
-        self.gpus_of_user[job.user_id] -= job.gpus
+        self.gpus_of_user[job.user_id] -= allocation.gpu_amount
         usage.charge(allocation.charge, -1)
         if not job.preemptible:
             usage.pin(allocation.charge, -1)
@@ -210,12 +223,20 @@ class Allocations:
             if choose_gpus(m.offered(m.node.devices, job.request), job.request, left.copy())
         }
 
+    def least_each(self, job: SchedJob) -> Amount:
+        """Returns how much the job would take of each of its cards, if it got the largest."""
+        return self.cluster.amounts(job.request)[0]
+
+    def most_gpus(self, job: SchedJob) -> int:
+        """Returns the amount of GPUs that the job would take, if it got the smallest cards."""
+        return job.gpus * self.cluster.amounts(job.request)[1]
+
     def demand_of(self, job: SchedJob) -> Amounts:
         request = job.request
         demand = dict(job.resources)
         if request.gpus:
             for vendor in [request.gpu_vendor] if request.gpu_vendor else self._vendors:
-                demand[gpu_resource(vendor)] = request.gpus * job.replicas * UNIT
+                demand[gpu_resource(vendor)] = self.most_gpus(job)
         return demand
 
     def variants_by_model(self, job: SchedJob) -> list[SchedJob]:
@@ -238,18 +259,19 @@ class Allocations:
             self._judged_names[usage, request] = names
         return names
 
-    def gpus_owed(self, usage: QueueUsage, request: Request | None = None) -> int:
+    def gpus_owed(self, usage: QueueUsage, each: int, request: Request | None = None) -> int:
+        """Returns how many more cards the queue deserves `each` of."""
         owed = 0
         for name in self.judged_names(usage, request):
             if (spare := usage.deserved.get(name, 0) - usage.used[name]) > 0:
-                owed += spare // UNIT
+                owed += spare // each
         return owed
 
     def would_borrow(self, job: SchedJob) -> bool:
         """Whether the job would take its queue past what it deserves, whichever GPUs it got."""
         usage, request = self.quota_tree.by_name[job.queue], job.request
         if request.gpus:
-            return request.gpus * job.replicas > self.gpus_owed(usage, request)
+            return job.gpus > self.gpus_owed(usage, self.least_each(job), request)
         return any(
             usage.deserved.get(name) and amount * job.replicas > usage.spare(name)
             for name, amount in request.resources
@@ -259,7 +281,8 @@ class Allocations:
         """Whether the job would borrow GPUs even if its queue ran nothing else."""
         usage = self.usage_of(job)
         names = self.judged_names(usage, job.request) if job.gpus else ()
-        return sum([usage.deserved.get(name, 0) // UNIT for name in names]) < job.gpus
+        each = self.least_each(job)
+        return sum([usage.deserved.get(name, 0) // each for name in names]) < job.gpus
 
     def within_guarantee(self, job: SchedJob) -> bool:
         """Whether its queue's idle guarantees cover the job's GPUs or, with none, all it asks."""
@@ -272,7 +295,7 @@ class Allocations:
 
         if job.gpus:
             charged = map(self.quota_tree.charged_as, self.cluster.kinds(job.request))
-            return any(covered(name, job.gpus * UNIT) for names in charged for name in names)
+            return any(covered(name, self.most_gpus(job)) for names in charged for name in names)
         return bool(job.resources) and all(covered(name, amount) for name, amount in job.resources)
 
     def may_borrow(self, job: SchedJob) -> bool:
@@ -301,13 +324,15 @@ class Allocations:
         usage = self.usage_of(job)
         if not self.may_borrow(job) and self.would_borrow(job):
             names = sorted(self.judged_names(usage, job.request)) or [gpu_resource(NVIDIA)]
-            return max(names, key=usage.spare), job.gpus * UNIT
+            return max(names, key=usage.spare), job.gpus * self.least_each(job)
         stated = (pair for pair in job.resources if pair[0] in usage.queue.deserved)
         return next((pair for pair in stated if pair[1] > usage.spare(pair[0])), None)
 
     def over_user_cap(self, job: SchedJob) -> bool:
         most = self.cluster.settings.user_max_gpus
-        return bool(most and job.gpus and self.gpus_of_user[job.user_id] + job.gpus > most)
+        if not (most and job.gpus):
+            return False
+        return self.gpus_of_user[job.user_id] + self.most_gpus(job) > most * UNIT
 
     def exceeded_capability(
         self, usage: QueueUsage, charge: Iterable[tuple[str, int]]
@@ -334,16 +359,17 @@ class Allocations:
             rooms = {name: room_of(usage, name) for name in self.quota_tree.charged_as(kind)}
             name = min(rooms, key=lambda name: rooms[name][0])
             tightest[name] = rooms[name]
-        if tightest and sum([max(0, room // UNIT) for room, _ in tightest.values()]) < job.gpus:
+        each = self.least_each(job)
+        if tightest and sum([max(0, room // each) for room, _ in tightest.values()]) < job.gpus:
             # A stated capability says more than a model of which there are simply too few.
             name = max(tightest, key=lambda name: len(tightest[name][1].lineage))
-            return CapabilityExceeded(tightest[name][1], name, job.gpus * UNIT)
+            return CapabilityExceeded(tightest[name][1], name, job.gpus * each)
         return None
 
     def gpu_quota_for(
         self, job: SchedJob, capped: Headroom | None, deserved: bool
     ) -> GpuQuota | None:
-        """Returns how many GPUs of each kind the job may take, or None if there are plenty.
+        """Returns how much of each kind of GPU the job may take, or None if there are plenty.
 
         `capped` measures what capabilities leave, and `deserved` forbids borrowing. A
         non-preemptible job is also held to what other queues' entitlements leave.
@@ -352,7 +378,7 @@ class Allocations:
             return None
         usage, left = self.usage_of(job), dict[str, int]()
         if job.preemptible and not (capped and usage.limited):
-            alike = len(self.judged_names(usage, job.request)) == 1
+            alike = len(self.judged_names(usage, job.request)) == 1 and not job.request.gpu_share
             if not deserved or (alike and not self.would_borrow(job)):
                 return None
         draws: dict[GpuKind, tuple[str, ...]] = {}
@@ -360,17 +386,18 @@ class Allocations:
             counters: tuple[str, ...] = ()
             if capped:
                 counters = tuple(usage.limited.intersection(self.quota_tree.charged_as(kind)))
-                left |= {n: capped(usage, n)[0] // UNIT for n in counters if n not in left}
+                left |= {n: capped(usage, n)[0] for n in counters if n not in left}
             if deserved:
                 judged = self.quota_tree.judged_as(usage, kind)
                 counters += (f"deserved {judged}",)
-                left[counters[-1]] = usage.spare(judged) // UNIT
+                left[counters[-1]] = usage.spare(judged)
             if not job.preemptible:
                 for name in self.quota_tree.charged_as(kind):
                     counters += (f"unpromised {name}",)
-                    left[counters[-1]] = self.entitlements.headroom(usage, name)[0] // UNIT
+                    left[counters[-1]] = self.entitlements.headroom(usage, name)[0]
             draws[kind] = counters
-        return GpuQuota(left, draws) if min(left.values(), default=math.inf) < job.gpus else None
+        binds = min(left.values(), default=math.inf) < self.most_gpus(job)
+        return GpuQuota(left, draws) if binds else None
 
     def fit(
         self, job: SchedJob, reserved: ReservedRoom, borrow: bool, avoid: Collection[str] = ()
@@ -391,7 +418,7 @@ class Allocations:
         avoid: Collection[str] = (),
     ) -> Placement | None:
         """Returns a placement for all replicas, or None. Of quotas, only `gpu_quota` applies."""
-        if gpu_quota and not gpu_quota.could_cover(job.gpus):
+        if gpu_quota and not gpu_quota.could_cover(job.gpus, self.least_each(job)):
             return None
         for per_machine in (1, None) if job.request.spread else (None,):
             for among in self.cluster.candidates(job.request, self.usage_of(job).affinity):
@@ -409,9 +436,9 @@ class Allocations:
         avoid: Collection[str] = (),
         per_machine: int | None = None,
     ) -> list[Slot]:
-        """Returns a slot for as many of the job's replicas as fit, fullest machine first."""
+        """Returns a slot for as many of the job's replicas as fit, best machine first."""
         request, slots, gpu_quota = job.request, list[Slot](), gpu_quota and gpu_quota.copy()
-        for machine in self.cluster.tightest_first(request, among):
+        for machine in self.cluster.best_first(request, among):
             most = per_machine or job.replicas - len(slots)
             slots += machine.slots(request, most, gpu_quota, reserved(machine), avoid)
             if len(slots) == job.replicas:
@@ -422,7 +449,8 @@ class Allocations:
         """Whether exactly this allocation's GPUs and resources are free, and quotas allow it."""
         for node, held in allocation.by_node.items():
             machine = self.cluster.machines[node]
-            taken = not {device.uuid for device in machine.free_devices}.issuperset(held.gpus)
+            fitting = {device.uuid for device in machine.cards.with_room(held.request)}
+            taken = any(uuid not in fitting for uuid, _ in held.gpus)
             short = any(amount > machine.free(name) for name, amount in held.request.resources)
             if taken or short or machine.cap_on(held.request) or not machine.takes_jobs:
                 return False

@@ -55,9 +55,9 @@ class QueueFront(Struct, frozen=True):
     """What a decision needs to know of a queue's waiting jobs."""
 
     heads: list[RankKey]  # the first of each shape, in order
-    # The fewest GPUs that any waiting job needs on one machine, and in all.
-    fewest_gpus_each: int
-    fewest_gpus: int
+    # The least amount of GPUs that any waiting job needs on one machine, and in all.
+    least_gpus_each: int
+    least_gpus: int
     only_gpus: bool  # no job asks for another resource
 
 
@@ -137,10 +137,11 @@ class Backlog:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})
             heads = sorted([self._with_standing(line.keys[0]) for line in lines.values()])
+            sizes = [(s.request.gpus * s.request.least_part, s.replicas) for s in lines]
             front = self._fronts[queue] = QueueFront(
                 heads,
-                min([shape.request.gpus for shape in lines] or [0]),
-                min([shape.request.gpus * shape.replicas for shape in lines] or [0]),
+                min([each for each, _ in sizes] or [0]),
+                min([each * replicas for each, replicas in sizes] or [0]),
                 not any([shape.request.resources for shape in lines]),
             )
         return front

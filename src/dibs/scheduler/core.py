@@ -97,7 +97,7 @@ class Scheduler:
     def gpu_holders(self, node: str) -> Mapping[str, Mapping[str, Amount]]:
         """Returns what each job holds of each of the node's GPUs that is in use: by UUID, by id."""
         machine = self._allocations.cluster.machines.get(node)
-        return {uuid: {job: UNIT} for uuid, job in machine.holders.items()} if machine else {}
+        return machine.cards.holders if machine else {}
 
     def node_groups(self) -> set[str | None]:
         return {machine.group for machine in self._allocations.cluster.machines.values()}
@@ -202,7 +202,7 @@ class Scheduler:
         plan.starts += in_cloud
         if state.settings.enable_fair_share:
             held = self._allocations.gpus_of_user
-            use.holding = {user: gpus for user, gpus in held.items() if gpus}
+            use.holding = {user: gpus / UNIT for user, gpus in held.items() if gpus}
         return plan
 
     def next_change(self) -> float:

@@ -13,7 +13,7 @@ def decayed_gpu_hours(gpus: float, seconds: float, ago: float, half_life: float)
 class RecentUse:
     def __init__(self, at: float = -math.inf, gpu_hours: Mapping[int, float] = {}) -> None:
         self.at, self.gpu_hours = at, dict(gpu_hours)
-        self.holding: dict[int, int] = {}  # GPUs, since `at`
+        self.holding: dict[int, float] = {}  # GPUs, since `at`
 
     def advance(self, now: float, half_life: float) -> None:
         if now > self.at:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from dibs.model.node import Node
 from dibs.model.queue import DEFAULT_QUEUE, Tree
-from dibs.model.resources import Request, Target
+from dibs.model.resources import Grant, Request, Target
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
 
@@ -30,6 +30,7 @@ class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def gpus(self) -> int:
+        """How many cards it needs, in whole or in part."""
         return self.request.gpus * self.replicas
 
     @property
@@ -52,6 +53,10 @@ class Slot(Struct, frozen=True, gc=False):
     node: str
     gpus: tuple[str, ...] = ()  # UUIDs
     amount: Amount = UNIT  # of each of those cards
+
+    @property
+    def grants(self) -> tuple[Grant, ...]:
+        return tuple([Grant(uuid, self.amount) for uuid in self.gpus])
 
 
 # A slot for each replica. The placement of a cloud job is empty.

@@ -52,15 +52,15 @@ class Prefilter:
         if queue in self._stuck_queues:
             return True
         allocations, front = self._allocations, self._state.backlog.front(queue)
-        if not front.fewest_gpus or self._state.settings.preemption:
+        if not front.least_gpus or self._state.settings.preemption:
             return False
         usage = allocations.quota_tree.by_name[queue]
-        if allocations.cluster.has_free_gpus(front.fewest_gpus_each) and not (
+        if allocations.cluster.has_gap(front.least_gpus_each) and not (
             front.only_gpus
-            and allocations.quota_tree.exceeds_own_capability(usage, front.fewest_gpus)
+            and allocations.quota_tree.exceeds_own_capability(usage, front.least_gpus)
         ):
             return False
-        if allocations.gpus_owed(usage) >= front.fewest_gpus:
+        if allocations.gpus_owed(usage, each=1) >= front.least_gpus:
             return False
         self._stuck_queues.add(queue)
         return True
@@ -78,7 +78,8 @@ class Prefilter:
         if (own := self._reservations.by_queue.get(job.queue)) is None:
             return False
         machines = self._allocations.cluster.machines
-        return any(len(machines[name].free_devices) >= job.request.gpus for name in own.nodes)
+        least = job.request.gpus * job.request.least_part
+        return any(machines[name].cards.largest_gap >= least for name in own.nodes)
 
     def note_miss(self, job: SchedJob) -> None:
         """Drops the cached answers for a job that passed `might_fit` but did not fit."""
@@ -95,7 +96,7 @@ class Prefilter:
         if not request.resources:
             return False
         # A job that lacks GPUs, and would borrow them, may not reclaim anything.
-        if request.gpus and not self._allocations.cluster.has_free_gpus(request.gpus):
+        if request.gpus and not self._allocations.cluster.has_gaps_for(request, 1):
             return False
         if request.gpus and not (
             usage.is_capped or job.replicas > 1 or self._lacks_more_than_gpus(request)
@@ -152,7 +153,11 @@ class Prefilter:
     def _over_own_capability(self, job: SchedJob) -> bool:
         quota_tree = self._allocations.quota_tree
         usage = quota_tree.by_name[job.queue]
-        return usage.is_capped and quota_tree.exceeds_own_capability(usage, job.gpus)
+        if not usage.is_capped:
+            return False
+        return quota_tree.exceeds_own_capability(
+            usage, job.gpus * self._allocations.least_each(job)
+        )
 
     def _could_ever_start(self, job: SchedJob) -> bool:
         """Whether the job could start on the present nodes if all other jobs ended."""
@@ -187,14 +192,14 @@ class Prefilter:
 
     def _find_opening(self, job: SchedJob) -> _Opening:
         request, cluster = job.request, self._allocations.cluster
-        if request.gpus and not cluster.has_free_gpus_for(job.replicas, request.gpus):
+        if request.gpus and not cluster.has_gaps_for(request, job.replicas):
             return _NO_OPENING
         anywhere = cluster.feasible(request)
         if job.replicas > 1:
             whole = len(self._allocations.slots_for(job, anywhere)) == job.replicas
             return _Opening(True, (math.inf, math.inf)) if whole else _NO_OPENING
         exists, owed, borrowed = False, 0.0, 0.0
-        for machine in cluster.tightest_first(request, anywhere):
+        for machine in cluster.best_first(request, anywhere):
             reservation = self._reservations.by_node.get(machine.name)
             window = self._window_on(machine, reservation, request)
             for_the_owed = math.inf if reservation and reservation.borrows else window

@@ -7,7 +7,6 @@ left, and a big job would never find enough there at once, however long its node
 from operator import attrgetter
 
 from dibs.model.queue import Amounts
-from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -71,5 +70,6 @@ class QuotaReservations:
         """Returns the job's demand, also under its GPU model if only one model suits it."""
         needs, allocations = self._allocations.demand_of(job), self._allocations
         if job.gpus and len(kinds := allocations.cluster.kinds(job.request)) == 1:
-            needs |= dict.fromkeys(allocations.quota_tree.charged_as(kinds[0]), job.gpus * UNIT)
+            names = allocations.quota_tree.charged_as(kinds[0])
+            needs |= dict.fromkeys(names, allocations.most_gpus(job))
         return needs

@@ -226,7 +226,7 @@ class Reservations:
         latest = -math.inf
         for node in reservation.nodes:
             machine, room = self._allocations.cluster.machines[node], reservation.room_on(node)
-            if not machine.timed_jobs and len(machine.free_devices) < room.gpus:
+            if not machine.timed_jobs and len(machine.cards.with_room(room)) < room.gpus:
                 return math.inf
             ready = machine.readiness(room)
             latest = max(latest, ready.at if ready else math.inf)
@@ -274,4 +274,5 @@ class Reservations:
 
 def _enough_for_either(one: Request, other: Request) -> Request:
     most = dict(sorted([*one.resources, *other.resources]))
-    return replace(one if one.gpus >= other.gpus else other, resources=tuple(most.items()))
+    larger = max(one, other, key=lambda r: (r.gpus, not r.shares_gpu, r.amount_of(None)))
+    return replace(larger, resources=tuple(most.items()))

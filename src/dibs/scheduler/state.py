@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 
 from dibs.model.settings import Settings
+from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocation, Allocations
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.cloud import Cloud
@@ -56,9 +57,12 @@ class SchedulerState:
         ahead = takewhile(lambda key: key < own_key, backlog.front(job.queue).heads)
         for other in (backlog.job(key.job_id) for key in ahead):
             starving = other.user_id == job.user_id and backlog.starves_at(other) <= backlog.now
-            if starving and other.gpus <= most and self.allocations.over_user_cap(other):
+            if starving and self.allocations.over_user_cap(other) and self._is_within(other, most):
                 return other
         return None
+
+    def _is_within(self, job: SchedJob, gpus: int) -> bool:
+        return self.allocations.most_gpus(job) <= gpus * UNIT
 
     def remove_node(self, name: str) -> None:
         self.allocations.remove_node(name)

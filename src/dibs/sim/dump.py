@@ -1,12 +1,13 @@
 """A scheduler's state as a scenario, for a bug report."""
 
 from collections import Counter
+from itertools import combinations
 from typing import Any
 
 from dibs.manifests.spec import write_spec
 from dibs.model.node import Device, Node, model_of
 from dibs.model.resources import NVIDIA, Target, gpu_resource
-from dibs.model.units import format_quantity
+from dibs.model.units import UNIT, format_quantity
 from dibs.scheduler import messages
 from dibs.scheduler.messages import Change, Placement, SchedJob
 
@@ -16,7 +17,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
     scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
     nodes = {c.node.name: c.node for c in history if isinstance(c, messages.SetNode)}
     only_local = all(node.local for node in nodes.values())
-    jobs: list[tuple[int, dict[str, Any]]] = []
+    jobs: list[tuple[SchedJob, Placement]] = []
     held: set[str] = set()
     for change in history:
         match change:
@@ -28,16 +29,27 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
                     for queue in tree.values()
                 ]
             case messages.Enqueue(job) if _could_start(job, only_local):
-                jobs.append((job.order, _write_job(job, (), nodes)))
+                jobs.append((job, ()))
             case messages.Occupy(job, placement) if placement:
-                jobs.append((job.order, _write_job(job, placement, nodes)))
+                jobs.append((job, placement))
                 held.update(uuid for slot in placement for uuid in slot.gpus)
+    index_of: dict[str, int] = {}  # a scenario numbers a node's cards model by model
     for node in nodes.values():
-        counted = (d for d in node.devices if d.uuid in held or (d.usable and not node.closed))
+        counted = [d for d in node.devices if d.uuid in held or (d.usable and not node.closed)]
+        counted.sort(key=_resource_of)
+        index_of |= {device.uuid: index for index, device in enumerate(counted)}
         amounts = {name: format_quantity(amount) for name, amount in node.resources.items()}
         resources = amounts | Counter(map(_resource_of, counted))
-        scenario["nodes"].append({"name": node.name, "resources": resources, "labels": node.labels})
-    scenario["jobs"] = [job for _, job in sorted(jobs, key=lambda pair: pair[0])]
+        written: dict[str, Any] = {"name": node.name, "resources": resources, "labels": node.labels}
+        pairs = (pair for pair in combinations(counted, 2) if pair[1].uuid in pair[0].linked)
+        if links := [[index_of[device.uuid] for device in pair] for pair in pairs]:
+            written["nvlinks"] = links
+        scenario["nodes"].append(written)
+    for job, placement in sorted(jobs, key=lambda pair: pair[0].order):
+        written = _write_job(job, placement, nodes)
+        if job.gpus and placement and all(u in index_of for s in placement for u in s.gpus):
+            written["running_gpus"] = [[index_of[uuid] for uuid in s.gpus] for s in placement]
+        scenario["jobs"].append(written)
     return scenario
 
 
@@ -63,7 +75,10 @@ def _write_job(job: SchedJob, placement: Placement, nodes: dict[str, Node]) -> d
         names = {_resource_of(device) for device in could_be}
         specific = len(names) == 1 and (held or len(could_be) < len(devices))
         vendor = could_be[0].vendor if could_be else NVIDIA
-        resources[names.pop() if specific else gpu_resource(vendor)] = request.gpus
+        # A scenario's cards have no size, so an amount of memory becomes a fraction.
+        each = min((request.amount_of(d.memory) for d in could_be), default=request.amount_of(None))
+        amount = format_quantity(each) if each < UNIT else request.gpus
+        resources[names.pop() if specific else gpu_resource(vendor)] = amount
     return {
         "id": job.id,
         "queue": job.queue,

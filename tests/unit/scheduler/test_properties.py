@@ -7,13 +7,13 @@ import pytest
 from dibs.scheduler import allocations, decision, followers
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.eviction import candidates, victim_search
-from dibs.scheduler.placement import cluster, machine
+from dibs.scheduler.placement import cards, cluster, machine
 from dibs.scheduler.quota import entitlements, queue_usage, tree
 from tests.unit.scheduler.worlds import World
 
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
-RARE += [132, 477]
+RARE += [132, 477, -1, -2, -3, -4]
 WORLDS = int(os.environ.get("DIBS_TEST_WORLDS", "100"))
 STEPS = 25
 
@@ -29,6 +29,11 @@ def decisions(world):
 def no_node_is_exceeded(seed):
     for _ in decisions(world := World(seed)):
         assert not world.overfull(world.running)
+
+
+def no_card_is_promised_past_one(seed):
+    for _ in decisions(world := World(seed)):
+        assert not world.overpromised(world.running)
 
 
 def no_capability_is_exceeded(seed):
@@ -56,6 +61,7 @@ def room_is_kept_only_for_a_job_that_is_expected_and_only_until_then(seed):
             world.decide(after)
             assert after or fresh.decide(world.now) == world.plan
             assert not world.overfull(world.running)
+            assert not world.overpromised(world.running)
             for reason in map(world.why, world.scheduler.waiting):
                 assert reason.code != "starting"
                 if reason.code == "next_step":
@@ -159,6 +165,7 @@ def stale_demand(self, queue, amounts, sign):
 
 BREAKAGES = {
     no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
+    no_card_is_promised_past_one: (cards.Cards, "left_on", lambda self, device: 1000),
     no_capability_is_exceeded: (
         queue_usage.QueueUsage,
         "headroom",
@@ -193,7 +200,7 @@ BREAKAGES = {
     ),
     the_order_of_listing_changes_nothing_but_ties: (
         cluster.Cluster,
-        "tightest_first",
+        "best_first",
         first_listed_first,
     ),
     a_scheduler_that_is_kept_up_agrees_with_one_built_afresh: (
@@ -205,7 +212,7 @@ BREAKAGES = {
 
 
 def failures(holds, worlds):
-    for seed in [*RARE, *range(worlds)]:
+    for seed in [*RARE, *(-n if n % 2 else n for n in range(worlds))]:
         try:
             holds(seed)
         except AssertionError as failure:

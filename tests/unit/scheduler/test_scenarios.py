@@ -51,7 +51,7 @@ def test_an_owner_gets_its_share_when_only_the_second_victim_by_rank_makes_room(
 
 def test_the_report_has_the_moves_the_reasons_and_the_numbers():
     report = plan_scenario((ROOT / "examples" / "two-teams.scenario.yaml").read_text(), "it")
-    assert report["start"] == [{"job": "transcribe", "nodes": ["box"]}]
+    assert report["start"] == [{"job": "transcribe", "nodes": ["box"], "gpus": [[2, 3]]}]
     assert [(e["job"], e["for"]) for e in report["evict"]] == [("segment", "transcribe")]
     assert [(w["job"], w["reason"]) for w in report["waiting"]] == [("translate", "gpus_busy")]
     assert "would borrow" in report["waiting"][0]["message"]
@@ -78,7 +78,7 @@ def test_gpus_that_are_counted_both_ways_are_taken_once():
         ("queues: [{name: a, spec: {parent: a}}]", "cycle"),
         ("queues: [{name: a, state: Ajar}]", "state must be"),
         ("jobs:\n- {id: a}\n- {id: b, queue: nope}", "line 3: there is no queue 'nope'"),
-        ("jobs: [{id: a, resources: {nvidia.com/gpu: 0.5}}]", "whole GPUs"),
+        ("jobs: [{id: a, resources: {nvidia.com/gpu: 1.5}}]", "must be a whole number"),
         ("jobs: [{id: a, running_on: [n]}]", "there is no node 'n'"),
         ("jobs: [{id: a, replicas: 2, running_on: [n]}]", "1 nodes for 2 replicas"),
         ("jobs: [{queue: default}]", "needs its id"),

@@ -1,5 +1,6 @@
 """Random trees, nodes and jobs, and a second, naive reckoning of the rules to judge them by."""
 
+import math
 import random
 from collections import Counter
 from itertools import combinations
@@ -12,11 +13,21 @@ from dibs.scheduler.messages import Enqueue, Expect, SetSettings, Slot
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
 
 SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}
+MEMORY_OF = {"A100": 80, "V100": 32}
+PARTS = [{}, {"gpu_share": 8}, {"gpu_share": 40}, *({"gpu_fraction": n} for n in (250, 500, 700))]
+
+
+def taken_of(device, request):
+    if request.gpu_share:
+        return math.ceil(1000 * request.gpu_share / device.memory)
+    return request.gpu_fraction or 1000
 
 
 class World(Paper):
     def __init__(self, seed, shuffle=None):
         self.chance = chance = random.Random(seed)
+        # In a world with a negative seed, most jobs ask for a part of a GPU.
+        self.parts = random.Random(seed) if seed < 0 else None
         things = [self._node(n) for n in range(chance.randint(1, 4))]
         for n in range(chance.randint(1, 5)):
             parents = ["root", "root", *(t.name for t in things if t.name.startswith("q"))]
@@ -40,7 +51,8 @@ class World(Paper):
         models += ["V100"] * (chance.random() < 0.15)
         labels = {NODE_GROUP_LABEL: chance.choice("xy")}
         # No two are alike, so that nothing is left to a tie between nodes.
-        return node(f"n{n}-", *models, cpus=8 + n / 100, labels=labels, local=n == 0)
+        sizes = {f"gpu{nth}": {"memory": MEMORY_OF[model]} for nth, model in enumerate(models)}
+        return node(f"n{n}-", *models, cpus=8 + n / 100, labels=labels, local=n == 0, **sizes)
 
     def _queue(self, name, parent):
         chance, quotas = self.chance, {"guarantee": {}, "deserved": {}, "capability": {}}
@@ -68,15 +80,17 @@ class World(Paper):
             leaf = chance.choice(self.leaves)
             for _ in range(chance.randint(1, 4)):
                 gpus = chance.choice([0, 1, 1, 1, 2, 4])
+                part = self.parts.choice(PARTS) if self.parts and gpus else {}
                 self.add(
                     f"j{len(self.tickets)}",
                     leaf,
-                    gpus=gpus,
+                    gpus=1 if part else gpus,
                     cpus=chance.choice([0, 0, 1, 4]),
                     memory=chance.choice([0, 0, 8, 40]),
                     request={
                         "gpu_model": chance.choice([None, None, "a100", "v100"]) if gpus else None,
                         "from_config": len(self.tickets) % 3 == 0,
+                        **part,
                     },
                     replicas=chance.choice([1, 1, 1, 1, 2, 3]),
                     priority=chance.choice([0, 0, 10, 40]),
@@ -96,7 +110,8 @@ class World(Paper):
             charge.update(dict(request.resources))
             for device in self.nodes[slot.node].devices:
                 if device.uuid in slot.gpus:
-                    charge.update({GPU: 1000, f"nvidia.com/{device.name.lower()}": 1000})
+                    taken = taken_of(device, request)
+                    charge.update({GPU: taken, f"nvidia.com/{device.name.lower()}": taken})
         return charge
 
     def use(self, placed, name):
@@ -128,7 +143,6 @@ class World(Paper):
 
     def overfull(self, placed):
         slots = [(job_id, slot) for job_id, placement in placed.items() for slot in placement]
-        gpus = [uuid for _, slot in slots for uuid in slot.gpus]
         for each in self.nodes.values():
             here = [(job_id, slot) for job_id, slot in slots if slot.node == each.name]
             used = sum((self.charge(job_id, [slot]) for job_id, slot in here), Counter())
@@ -140,7 +154,16 @@ class World(Paper):
                 return True
             if any(used[name] > amount for name, amount in each.resources.items()):
                 return True
-        return len(gpus) > len(set(gpus))
+        return False
+
+    def overpromised(self, placed):
+        """Whether a card is promised past 1, or twice to one job."""
+        devices = {d.uuid: d for each in self.nodes.values() for d in each.devices}
+        grants = [(job, uuid) for job, at in placed.items() for slot in at for uuid in slot.gpus]
+        promised = Counter()
+        for job_id, uuid in grants:
+            promised[uuid] += taken_of(devices[uuid], self.tickets[job_id].request)
+        return len(grants) > len(set(grants)) or max(promised.values(), default=0) > 1000
 
     def over_capability(self, placed):
         uses = {name: self.use(placed, name) for name in self.tree}
@@ -157,7 +180,10 @@ class World(Paper):
 
     def allowed(self, placed):
         return not (
-            self.overfull(placed) or self.over_capability(placed) or self.eats_a_guarantee(placed)
+            self.overfull(placed)
+            or self.overpromised(placed)
+            or self.over_capability(placed)
+            or self.eats_a_guarantee(placed)
         )
 
     def pinned_past_promises(self, placed):
@@ -201,7 +227,8 @@ class World(Paper):
         affinity = next(
             (q.affinity for q in lineage(self.tree, ticket.queue) if q.affinity), Affinity()
         )
-        taken = {uuid for placement in placed.values() for slot in placement for uuid in slot.gpus}
+        whole = (at for job, at in placed.items() if not self.tickets[job].request.shares_gpu)
+        taken = {uuid for placement in whole for slot in placement for uuid in slot.gpus}
         for each in self.nodes.values():
             free = [d.uuid for d in each.devices if d.uuid not in taken and d.suits(ticket.request)]
             if affinity.allows(each.labels[NODE_GROUP_LABEL]):

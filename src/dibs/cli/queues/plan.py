@@ -35,9 +35,16 @@ def plan(scenario: str | None, live: bool, dump: bool, as_json: bool) -> None:
     return print_json(report) if as_json else print_plan(report, moves_only=False)
 
 
+def _places(start: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{node} (GPU {','.join(map(str, gpus))})" if gpus else node
+        for node, gpus in zip(start["nodes"], start["gpus"], strict=True)
+    )
+
+
 def print_plan(report: dict[str, Any], moves_only: bool) -> None:
     rows = [(e["job"], "evict", f"for {e['for']}: {e['cause']}") for e in report["evict"]]
-    rows += [(s["job"], "start", f"on {', '.join(s['nodes'])}") for s in report["start"]]
+    rows += [(s["job"], "start", f"on {_places(s)}") for s in report["start"]]
     if not rows:
         line("No job would start or be evicted.")
     if not moves_only:

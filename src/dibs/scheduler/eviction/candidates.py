@@ -42,7 +42,8 @@ class Reclaim:
         if job.gpus and not allocations.would_borrow(job):
             self._within_deserved.add(GPUS)
             judged = allocations.judged_names(usage, job.request)
-            self._models = {n for n in judged if _is_model(n) and usage.spare(n) >= UNIT}
+            each = allocations.least_each(job)
+            self._models = {n for n in judged if _is_model(n) and usage.spare(n) >= each}
         self._claimable = (self._models | self._within_deserved) - {GPUS}
         self._only_from = only_from
         others = [only_from] if only_from else allocations.quota_tree.by_name.values()

@@ -10,7 +10,8 @@ from collections.abc import Callable, Container, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from dibs.model.resources import Request, split_gpu_resource
+from dibs.model.resources import Grant, Request, split_gpu_resource
+from dibs.model.units import UNIT
 from dibs.scheduler.allocations import (
     Allocation,
     Allocations,
@@ -20,6 +21,7 @@ from dibs.scheduler.allocations import (
 )
 from dibs.scheduler.eviction.backtracking import Goal, victims_for
 from dibs.scheduler.eviction.candidates import EvictionPolicy, Reclaim
+from dibs.scheduler.eviction.shared_cards import CardClearing
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuQuota, suitable_gpus
 from dibs.scheduler.placement.machine import GPUS, Machine
@@ -156,13 +158,9 @@ class VictimSearch:
 
     def _could_match(self, best: _MachineVictims, machine: Machine, request: Request) -> bool:
         """Whether enough of a machine's GPUs are free, or held by jobs no costlier than `best`."""
-        to_spare = len(machine.free_devices) + len(machine.holders) - request.gpus
-        for job_id, held in machine.jobs.items():
-            if self._rank(self._allocations.by_job[job_id]) > best.worst:
-                to_spare -= len(held.gpus)
-                if to_spare < 0:
-                    return False
-        return True
+        by_job, jobs = self._allocations.by_job, machine.jobs.items()
+        costlier = (held.gpus for job_id, held in jobs if self._rank(by_job[job_id]) > best.worst)
+        return machine.cards.could_fit_beside(request, costlier)
 
     def _victims_on(self, machine: Machine, request: Request) -> _MachineVictims | None:
         if not machine.takes_jobs or self._reserved(machine):
@@ -170,16 +168,22 @@ class VictimSearch:
         allocations, policy = self._allocations, self._policy
         if not (claim := policy.claim(machine.lacks(request) | self._over_capability)):
             return None
-        to_spare, candidates = len(machine.free_devices) + len(machine.holders) - request.gpus, []
-        for job_id, held in machine.jobs.items():
-            allocation = allocations.by_job[job_id]
-            if policy.may_evict(allocation, claim) and self._evictable(allocation):
-                candidates.append(allocation)
-            elif (to_spare := to_spare - len(held.gpus)) < 0:
-                return None
+        candidates: list[Allocation] = []
+
+        def staying() -> Iterator[tuple[Grant, ...]]:
+            for job_id, held in machine.jobs.items():
+                allocation = allocations.by_job[job_id]
+                if policy.may_evict(allocation, claim) and self._evictable(allocation):
+                    candidates.append(allocation)
+                else:
+                    yield held.gpus
+
+        if not machine.cards.could_fit_beside(request, staying()):
+            return None
 
         def largest_first(victim: Allocation) -> _VictimRank:
-            return -len(victim.by_node[machine.name].gpus), *self._rank(victim)
+            grants = victim.by_node[machine.name].gpus
+            return -sum(amount for _, amount in grants), *self._rank(victim)
 
         # Small victims can use up what their queue borrows, where one large one would have done.
         for order in (self._rank, largest_first):
@@ -201,6 +205,13 @@ class VictimSearch:
     ) -> list[Allocation]:
         """Returns victims, taken in `order`, that let the request fit; none if it never does."""
         policy, removed = self._policy, list[Allocation]()
+        if machine.cards.shared and request.gpus:
+
+            def may_take(victim: Allocation) -> bool:
+                return victim in candidates and policy.may_evict(victim, claim)
+
+            clearing = CardClearing(self._allocations, machine, request, may_take, order)
+            removed = clearing.remove_victims(self._deserved_gpus(claim))
         while lacking := machine.lacks(request, self._deserved_gpus(claim)):
             staying = (v for v in candidates if v not in removed and policy.may_evict(v, claim))
             helpful = [victim for victim in staying if self._frees_any(victim, machine, lacking)]
@@ -273,7 +284,7 @@ class VictimSearch:
         """Whether evicting the victim frees any of what the job is `lacking` on the machine."""
         request, held = self._job.request, victim.by_node[machine.name]
         if GPUS in lacking and held.gpus:
-            devices = (machine.devices[uuid] for uuid in held.gpus if uuid in machine.devices)
+            devices = (machine.devices[uuid] for uuid, _ in held.gpus if uuid in machine.devices)
             cap = machine.cap_on(request)
             if cap and machine.counts_under(cap, held.request):
                 return True
@@ -341,7 +352,9 @@ def would_reclaim(allocations: Allocations, job: SchedJob, holder: Allocation) -
 def _equivalence_key(victim: Allocation, at_stake: Container[str] = ()) -> Hashable:
     """Returns a key that is equal for victims that free the same GPUs and `at_stake` resources."""
     amounts = [(n, a) for n, a in victim.charge.items() if n in at_stake or _lack_name(n) == GPUS]
-    return victim.usage, tuple(slot.node for slot in victim.placement), frozenset(amounts)
+    # Parts free the same only if they are of the same card.
+    places = tuple(slot.node if slot.amount == UNIT else slot for slot in victim.placement)
+    return victim.usage, places, frozenset(amounts)
 
 
 def _lack_name(resource: str) -> str:

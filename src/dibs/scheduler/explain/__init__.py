@@ -32,7 +32,7 @@ def explain(state: SchedulerState, job: SchedJob) -> Reason:
 
 def why_never(allocations: Allocations, job: SchedJob) -> Reason | None:
     too_large = quotas.above_capability(allocations, job) or capacity.no_node(allocations, job)
-    return too_large or quotas.above_user_cap(allocations.cluster.settings, job)
+    return too_large or quotas.above_user_cap(allocations, job)
 
 
 def _in_cloud(state: SchedulerState, job: SchedJob) -> Reason:

@@ -8,7 +8,7 @@ from dibs.model.node import Device, Node, Place, model_of
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural, printable, quote
-from dibs.model.units import UNIT, format_size
+from dibs.model.units import UNIT, as_number, format_size
 from dibs.scheduler.allocations import Allocations, nothing_reserved
 from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
 from dibs.scheduler.messages import SchedJob
@@ -161,7 +161,8 @@ def another_model(allocations: Allocations, job: SchedJob) -> str | None:
     if any(device.mig for device in devices):
         return None  # a slice is no stand-in for a card
     first, *rest = {model_of(device.name) for device in devices}
-    return f"--gpus {f'{first}:' if first and not rest else ''}{request.gpus} is free now"
+    count = as_number(request.gpu_fraction or request.gpus * UNIT)
+    return f"--gpus {f'{first}:' if first and not rest else ''}{count} is free now"
 
 
 def _too_large(request: Request, node: Node) -> Reason:
@@ -169,6 +170,8 @@ def _too_large(request: Request, node: Node) -> Reason:
         remedy, one = None, replace(request, gpus=1)
         if request.gpus > 1 and any(device.mig and device.suits(one) for device in node.devices):
             remedy = _ONE_SLICE
+        elif request.shares_gpu and not all(device.shareable for device in node.devices):
+            remedy = "a card in an exclusive compute mode cannot be shared; ask for a whole one"
         elif 0 < len(request.devices) <= len(node.devices):
             remedy = "--any-gpu ignores the indices"
         return Reason(
@@ -213,15 +216,17 @@ def _gang_does_not_fit(allocations: Allocations, job: SchedJob) -> Reason:
 
 
 def _suitable_free(machine: Machine, request: Request) -> list[Device]:
-    return suitable_gpus(machine.offered(machine.free_devices, request), request)
+    return suitable_gpus(machine.open_to(request), request)
 
 
 def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, where: str) -> Reason:
     request = job.request
     suitable = suitable_gpus(machine.offered(machine.node.devices, request), request)
     free = _suitable_free(machine, request)
-    holders = blockers(machine.holders[d.uuid] for d in suitable if d.uuid in machine.holders)
+    cards = machine.cards
+    holders = blockers(job_id for d in suitable for job_id in cards.holders.get(d.uuid, ()))
     causes = [f"held by {naming(holders)}"] if holders else []
+    causes += _parts_left(machine, [d for d in suitable if d.usable and d not in free], request)
     causes += [
         f"GPU {device.index}: {device.fault or f'in use by {device.outsider}'}"
         for device in suitable
@@ -229,19 +234,43 @@ def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, wh
     ]
     if len(free) >= request.gpus:
         causes.append("the free ones cannot work together")
-    if slices := [d for d in suitable_gpus(machine.free_devices, request) if d not in free]:
+    if slices := [d for d in suitable_gpus(cards.with_room(request), request) if d not in free]:
         causes.append(f"a MIG slice is free for --gpus {slices[0].name.split()[-1]}:1")
     # The GPUs are unavailable if waiting for the jobs in the way would not be enough.
     unavailable = choose_gpus((device for device in suitable if device.usable), request) is None
+    have = f"{is_or_are(len(free))} free"
+    if request.shares_gpu:
+        have = "has that much left" if len(free) == 1 else "have that much left"
     return Reason(
         ReasonCode.GPUS_UNAVAILABLE if unavailable else ReasonCode.GPUS_BUSY,
         f"it needs {request.describe_gpus()}, and {len(free)} of {len(suitable)} "
-        f"{is_or_are(len(free))} free{where} ({'; '.join(causes)})"
-        + _why_not_reclaim(allocations, job),
-        {"needed": request.gpus, "free": len(free), "total": len(suitable)},
+        f"{have}{where} ({'; '.join(causes)})" + _why_not_reclaim(allocations, job),
+        {"needed": _gpu_number(allocations, job), "free": len(free), "total": len(suitable)},
         holders,
         another_model(allocations, job),
     )
+
+
+def _parts_left(machine: Machine, too_full: list[Device], request: Request) -> list[str]:
+    """Describes what is left of the cards that have too little, where that is not plain."""
+    cards, causes = machine.cards, []
+    if most := max(map(cards.left_on, too_full), default=0):
+        card = next(device for device in too_full if cards.left_on(device) == most)
+        sized = request.gpu_share and card.memory
+        left = format_size(sized * most // UNIT) if sized else as_number(most)
+        causes.append(f"the most that is left of a shared one is {left}, on GPU {card.index}")
+    if request.shares_gpu:
+        causes += [
+            f"{as_number(d.overdrawn)} of GPU {d.index} is in use beyond what was promised"
+            for d in too_full
+            if d.overdrawn
+        ]
+    return causes
+
+
+def _gpu_number(allocations: Allocations, job: SchedJob) -> float:
+    """Returns the GPUs that the job asks for, as a whole number if it is one."""
+    return as_number(job.gpus * allocations.least_each(job))
 
 
 def _why_not_reclaim(allocations: Allocations, job: SchedJob) -> str:
@@ -254,7 +283,8 @@ def _why_not_reclaim(allocations: Allocations, job: SchedJob) -> str:
     used, deserved = (describe_amount(name, a.get(name, 0)) for a in (usage.used, usage.deserved))
     standing = f"; queue {usage.name} uses {used} of the {deserved} {name} that it deserves"
     if allocations.would_borrow(job):
-        return f"{standing}, so with {job.gpus} more it would borrow, and cannot reclaim"
+        more = _gpu_number(allocations, job)
+        return f"{standing}, so with {more} more it would borrow, and cannot reclaim"
     return f"{standing}, but {_what_shields_borrowers(allocations, job)}"
 
 
@@ -286,7 +316,7 @@ def _short_of(name: str, amount: int, machine: Machine, where: str) -> Reason:
 
 
 def _capped(cap: Cap, machine: Machine, request: Request) -> Reason:
-    free, jobs = len(machine.free_devices), machine.jobs.items()
+    free, jobs = len(machine.cards.with_room(request)), machine.jobs.items()
     counted = blockers(job_id for job_id, held in jobs if machine.counts_under(cap, held.request))
     if cap.code is ReasonCode.LOCAL_JOB_LIMIT:
         which = " from a training config" if machine.caps_only_configs else ""

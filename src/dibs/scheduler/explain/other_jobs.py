@@ -25,7 +25,7 @@ def making_room(state: SchedulerState, job: SchedJob) -> Reason:
 
 def reserved(state: SchedulerState, job: SchedJob) -> Reason:
     allocations, reservations = state.allocations, state.reservations
-    machines = allocations.cluster.tightest_first(job.request, allocations.machines_for(job))
+    machines = allocations.cluster.best_first(job.request, allocations.machines_for(job))
     with_room = (machine.name for machine in machines if machine.slots(job.request, 1))
     in_the_way = (r for name in with_room for r in reservations.against(job, True, name))
     reservation = max(in_the_way, key=reservations.window)

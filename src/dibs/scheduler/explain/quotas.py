@@ -6,9 +6,8 @@ from functools import partial
 from dibs.model.queue import QueueState
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import describe_amount
-from dibs.model.settings import Settings
 from dibs.model.text import listing, plural
-from dibs.model.units import UNIT
+from dibs.model.units import UNIT, as_number
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded
 from dibs.scheduler.explain import capacity
 from dibs.scheduler.explain.phrases import blockers, in_brackets, naming
@@ -35,8 +34,9 @@ def above_capability(allocations: Allocations, job: SchedJob) -> Reason | None:
         limits = [[name for name in names if name in stated] for names in charged]
         if limits and all(limits):
             tightest = sorted({min(names, key=stated.__getitem__) for names in limits})
-            if sum(stated[name] // UNIT for name in tightest) < job.gpus:
-                asked[tightest[0]] = job.gpus * UNIT
+            each = allocations.least_each(job)
+            if sum(stated[name] // each for name in tightest) < job.gpus:
+                asked[tightest[0]] = job.gpus * each
         for name, needed in asked.items():
             if needed > stated.get(name, needed):
                 return Reason(
@@ -123,28 +123,29 @@ def promised_to_others(
     )
 
 
-def above_user_cap(settings: Settings, job: SchedJob) -> Reason | None:
-    most = settings.user_max_gpus
-    if most is None or job.gpus <= most:
+def above_user_cap(allocations: Allocations, job: SchedJob) -> Reason | None:
+    most = allocations.cluster.settings.user_max_gpus
+    needed = as_number(allocations.most_gpus(job))
+    if most is None or needed <= most:
         return None
     return Reason(
         ReasonCode.USER_GPU_LIMIT,
-        f"it asks for {job.gpus} GPUs, and user_max_gpus lets one person hold {most}",
-        {"needed": job.gpus, "limit": most},
+        f"it asks for {needed} GPUs, and user_max_gpus lets one person hold {most}",
+        {"needed": needed, "limit": most},
         remedy=f"ask for at most {most}, or have an admin raise user_max_gpus",
     )
 
 
 def user_cap(allocations: Allocations, job: SchedJob, first: SchedJob) -> Reason:
     most = allocations.cluster.settings.user_max_gpus or 0
-    held = allocations.gpus_of_user[job.user_id]
+    held = as_number(allocations.gpus_of_user[job.user_id])
     running = (allocation.job for allocation in allocations.by_job.values())
     own = blockers(other.id for other in running if other.user_id == job.user_id and other.gpus)
     holds = plural(held, "GPU") + in_brackets(own)
     message = f"its owner holds {holds}, and user_max_gpus is {most}"
     if first is not job:
         message += f"; the rest is kept for their job {first.id}, which has waited too long"
-    numbers: dict[str, float] = {"held": held, "limit": most, "needed": job.gpus}
+    numbers = {"held": held, "limit": most, "needed": as_number(allocations.most_gpus(job))}
     return Reason(ReasonCode.USER_GPU_LIMIT, message, numbers, own)
 
 

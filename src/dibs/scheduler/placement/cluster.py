@@ -1,4 +1,4 @@
-"""All the machines, indexed so that the tightest fit is found first."""
+"""All the machines, indexed so that the best fit is found first."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -12,10 +12,13 @@ from dibs.model.node import Device, Node
 from dibs.model.queue import Affinity, Amounts
 from dibs.model.resources import CPU, MEMORY, Request
 from dibs.model.settings import Settings
+from dibs.model.units import UNIT, Amount
+from dibs.scheduler.placement.fragmentation import kind_of
 from dibs.scheduler.placement.gpu_choice import GpuKind, suitable_gpus
 from dibs.scheduler.placement.machine import Machine, NodeAllocation
+from dibs.scheduler.placement.packing import Packing
 
-_MOST_RANKINGS = 16
+_MOST_RANKINGS, _MOST_RANKINGS_BY_LOSS = 16, 256
 _MOST_REQUESTS_REMEMBERED = 10_000
 
 
@@ -59,24 +62,33 @@ class Cluster:
         self._numbers = count()
         self._by_tightness = _Ranking(_tightness, ())
         self._by_readiness: dict[Request, _Ranking] = {}
-        self._most_free_gpus: int | None = None
+        self.packing = Packing()
+        self._by_loss: dict[Request, _Ranking] = {}
+        self.hardware_changes = 0
+        self._largest_gap: int | None = None
+        self._amounts: dict[Request, tuple[Amount, Amount]] = {}
         self._candidates: dict[tuple[Request, Affinity | None], list[dict[str, Machine]]] = {}
         self._feasible: dict[Request, dict[str, Machine]] = {}
         self._kinds: dict[Request | None, list[GpuKind]] = {}
 
     def set_node(self, node: Node) -> None:
         if machine := self.machines.get(node.name):
+            before = machine.cards.kinds
             machine.update(node, self.settings)
+            self.hardware_changes += machine.cards.kinds != before
         else:
-            machine = self.machines[node.name] = Machine(node, self.settings, next(self._numbers))
+            machine = Machine(node, self.settings, next(self._numbers), self.packing)
+            self.machines[node.name] = machine
+            self.hardware_changes += 1
         self._changed(machine)
         self._forget_requests()
 
     def remove_node(self, name: str) -> None:
         machine = self.machines.pop(name)
-        for ranking in (self._by_tightness, *self._by_readiness.values()):
+        for ranking in (self._by_tightness, *self._by_readiness.values(), *self._by_loss.values()):
             ranking.forget(machine)
-        self._most_free_gpus = None
+        self._largest_gap = None
+        self.hardware_changes += 1
         self._forget_requests()
 
     def set_settings(self, settings: Settings) -> None:
@@ -93,6 +105,11 @@ class Cluster:
         (machine := self.machines[name]).remove_job(job_id)
         self._changed(machine)
 
+    def follow_census(self) -> None:
+        """Packs for the jobs that are known now."""
+        if self.packing.follow_census():
+            self._by_loss.clear()
+
     def totals(self) -> tuple[Amounts, list[Device]]:
         """Returns what queues can share: the amounts of all but GPUs, and the GPUs that work.
 
@@ -101,7 +118,7 @@ class Cluster:
         amounts: defaultdict[str, int] = defaultdict(int)
         devices = []
         for machine in self.machines.values():
-            node, held = machine.node, machine.holders
+            node, held = machine.node, machine.cards.holders
             for name, amount in node.resources.items():
                 amounts[name] += amount - machine.free(name) if node.closed else amount
             devices += [d for d in node.devices if d.uuid in held or (d.usable and not node.closed)]
@@ -157,15 +174,28 @@ class Cluster:
             return True
         return sum(machine.capacity(request, replicas) for machine in machines) >= replicas
 
-    def has_free_gpus(self, wanted: int) -> bool:
-        """Whether any one machine has that many GPUs free."""
-        if self._most_free_gpus is None:
-            entries = self._by_tightness.entries()
-            self._most_free_gpus = entries[-1][0] if entries else 0
-        return self._most_free_gpus >= wanted
+    def amounts(self, request: Request) -> tuple[Amount, Amount]:
+        """Returns the least and the most that the request would take of a card that suits it."""
+        if not request.gpu_share:
+            return request.least_part, request.least_part
+        if request not in self._amounts:
+            devices = (d for machine in _samples(self.machines) for d in machine.node.devices)
+            found = {request.amount_of(d.memory) for d in devices if d.suits(request)} or {UNIT}
+            self._amounts[request] = min(found), max(found)
+        return self._amounts[request]
 
-    def has_free_gpus_for(self, replicas: int, each: int) -> bool:
-        """Whether enough GPUs, of whatever kind, are free for replicas of `each` GPUs."""
+    def has_gap(self, wanted: int) -> bool:
+        """Whether any one machine has that amount of GPUs free: whole cards, or a part of one."""
+        if self._largest_gap is None:
+            entries = self._by_tightness.entries()
+            self._largest_gap = entries[-1][0] if entries else 0
+        return self._largest_gap >= wanted
+
+    def has_gaps_for(self, request: Request, replicas: int) -> bool:
+        """Whether enough of GPUs, of whatever kind, may be free for that many replicas."""
+        each = request.gpus * self.amounts(request)[0]
+        if request.shares_gpu:
+            return self.has_gap(each)
         for entry in reversed(self._by_tightness.entries()):
             if entry[0] < each or replicas <= 0:
                 break
@@ -173,18 +203,45 @@ class Cluster:
         return replicas <= 0
 
     def tightest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
-        """Yields machines with enough free GPUs, fullest first, so that whole nodes stay free.
-
-        Those where the request would get a GPU that jobs keep failing on come last.
-        """
-        entries, last = self._by_tightness.entries(), []
-        for nth in range(bisect_left(entries, (request.gpus,)), len(entries)):
+        """Yields machines with enough free GPUs, fullest first, so that whole nodes stay free."""
+        entries, least = self._by_tightness.entries(), request.gpus * self.amounts(request)[0]
+        for nth in range(bisect_left(entries, (least,)), len(entries)):
             if machine := among.get(entries[nth][-1]):
-                if machine.node.suspect_gpus and machine.needs_suspect_gpu(request):
-                    last.append(machine)
-                else:
-                    yield machine
-        yield from last
+                yield machine
+
+    def best_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
+        """Yields the machines that may have room for a replica, in the order of choice.
+
+        That is the fullest first or, once jobs share cards, the one that it spoils least. Those
+        that would give it poorly linked cards come later, and those with a suspect card last.
+        """
+        order = self._least_loss_first if self.packing.mix else self.tightest_first
+        poorly_linked, suspect = [], []
+        for machine in order(request, among):
+            if machine.node.suspect_gpus and machine.needs_suspect_gpu(request):
+                suspect.append(machine)
+            elif machine.topology and machine.splits_links(request):
+                poorly_linked.append(machine)
+            else:
+                yield machine
+        yield from poorly_linked
+        yield from suspect
+
+    def _least_loss_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
+        kind = kind_of(request)
+
+        def by_loss(machine: Machine) -> _Entry | None:
+            loss = self.packing.least_loss(kind, machine.cards, machine.free)
+            if loss is None or not (tightness := _tightness(machine)):
+                return None
+            return loss, *tightness
+
+        if kind not in self._by_loss:
+            if len(self._by_loss) == _MOST_RANKINGS_BY_LOSS:
+                del self._by_loss[next(iter(self._by_loss))]
+            self._by_loss[kind] = _Ranking(by_loss, self.machines.values())
+        entries = self._by_loss[kind].entries()
+        return (among[entry[-1]] for entry in entries if entry[-1] in among)
 
     def soonest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Yields the machines that will ever have room for the request, soonest first."""
@@ -206,10 +263,13 @@ class Cluster:
         self._feasible.clear()
         self._candidates.clear()
         self._kinds.clear()
+        self._amounts.clear()
 
     def _changed(self, machine: Machine) -> None:
-        self._most_free_gpus = None
+        self._largest_gap = None
         self._by_tightness.changed.add(machine)
+        for ranking in self._by_loss.values():
+            ranking.changed.add(machine)
         for ranking in self._by_readiness.values():
             ranking.changed.add(machine)
 
@@ -231,5 +291,5 @@ def _samples(machines: dict[str, Machine]) -> Iterable[Machine]:
 def _tightness(machine: Machine) -> _Entry | None:
     if not machine.takes_jobs:
         return None
-    free = len(machine.free_devices), machine.free(CPU), machine.free(MEMORY)
+    free = machine.cards.largest_gap, machine.free(CPU), machine.free(MEMORY)
     return *free, machine.number, machine.name

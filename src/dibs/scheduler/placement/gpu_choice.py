@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from dibs.model.node import Device
 from dibs.model.resources import Request
+from dibs.model.units import Amount
 
 # What quotas can tell apart: a device's vendor and name.
 GpuKind = tuple[str, str]
 
 
 class GpuQuota:
-    """How many more GPUs a job may take. Each kind draws on some of the counters in `left`."""
+    """How much more of GPUs a job may take. Each kind draws on some of the counters in `left`."""
 
     def __init__(self, left: dict[str, int], draws: Mapping[GpuKind, tuple[str, ...]]) -> None:
         self.left, self.draws = left, draws
@@ -18,21 +19,26 @@ class GpuQuota:
     def copy(self) -> "GpuQuota":
         return GpuQuota(dict(self.left), self.draws)
 
-    def could_cover(self, count: int) -> bool:
-        """Whether the quota could cover that many GPUs on some machine. It may wrongly say yes."""
-        covered = (min([count, *(self.left[c] for c in some)]) for some in self.draws.values())
-        return sum(max(0, amount) for amount in covered) >= count
+    def could_cover(self, count: int, each: Amount) -> bool:
+        """Whether it could cover `each` of that many cards somewhere. It may wrongly say yes."""
+        draws = self.draws.values()
+        covered = (min([count, *(self.left[c] // each for c in some)]) for some in draws)
+        return sum(max(0, cards) for cards in covered) >= count
 
-    def spend_on(self, devices: Iterable[Device], count: int) -> list[Device] | None:
-        """Takes the first `count` devices that the quota covers; if there are fewer, none."""
+    def covers(self, device: Device, amount: Amount) -> bool:
+        return all(self.left[c] >= amount for c in self.draws[device.vendor, device.name])
+
+    def spend_on(self, devices: Iterable[Device], request: Request) -> list[Device] | None:
+        """Takes the first devices that the quota covers; if they are too few for the job, none."""
         left, chosen = dict(self.left), []
         for device in devices:
             counters = self.draws[device.vendor, device.name]
-            if all(left[counter] > 0 for counter in counters):
+            amount = request.amount_of(device.memory)
+            if all(left[counter] >= amount for counter in counters):
                 for counter in counters:
-                    left[counter] -= 1
+                    left[counter] -= amount
                 chosen.append(device)
-                if len(chosen) == count:
+                if len(chosen) == request.gpus:
                     self.left = left
                     return chosen
         return None
@@ -60,14 +66,14 @@ def choose_gpus(
         same_model.setdefault(device.name, []).append(device)
         compatible.setdefault((device.vendor, device.mig), []).append(device)
     for group in (*same_model.values(), *compatible.values()):
-        chosen = gpu_quota.spend_on(group, request.gpus) if gpu_quota else group[: request.gpus]
+        chosen = gpu_quota.spend_on(group, request) if gpu_quota else group[: request.gpus]
         if chosen and len(chosen) == request.gpus:
             return chosen
     return None
 
 
 def suitable_gpus(devices: Iterable[Device], request: Request) -> list[Device]:
-    if request.devices or request.gpu_model or request.gpu_memory:
+    if request.devices or request.gpu_model or request.gpu_memory or request.shares_gpu:
         return [device for device in devices if device.suits(request)]
     if request.gpus > request.merged:
         devices = [device for device in devices if not device.mig]

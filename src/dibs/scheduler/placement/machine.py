@@ -12,10 +12,14 @@ from msgspec import Struct
 from dibs.model.node import Device, Node, Place
 from dibs.model.queue import NODE_GROUP_LABEL
 from dibs.model.reasons import ReasonCode
-from dibs.model.resources import Request, Target
+from dibs.model.resources import Grant, Request, Target
 from dibs.model.settings import CORES, ONE_CONFIG, Settings
+from dibs.model.units import UNIT
 from dibs.scheduler.messages import Slot
+from dibs.scheduler.placement.cards import Cards
 from dibs.scheduler.placement.gpu_choice import GpuQuota, choose_gpus, suitable_gpus
+from dibs.scheduler.placement.packing import Packing
+from dibs.scheduler.placement.topology import Topology
 
 # Stands for GPUs of any kind among the names of what a job lacks.
 GPUS = "GPUs"
@@ -25,7 +29,7 @@ class NodeAllocation(Struct, frozen=True, gc=False):
     """What one job's replicas hold on one machine."""
 
     request: Request
-    gpus: tuple[str, ...]
+    gpus: tuple[Grant, ...]
     ends_by: float
 
 
@@ -46,10 +50,10 @@ class Readiness(NamedTuple):
 
 
 class Machine:
-    def __init__(self, node: Node, settings: Settings, number: int) -> None:
+    def __init__(self, node: Node, settings: Settings, number: int, packing: Packing) -> None:
         self.number = number  # in the order of joining, which breaks ties
         self.jobs: dict[str, NodeAllocation] = {}
-        self.holders: dict[str, str] = {}  # GPU UUID -> job id
+        self.cards, self._packing = Cards(), packing
         self._used: defaultdict[str, int] = defaultdict(int)
         self._gpu_jobs = self._config_jobs = self._plain_jobs = 0
         self.timed_jobs = 0  # how many jobs have a time limit
@@ -63,24 +67,21 @@ class Machine:
         limit = settings.cpu_job_max_concurrent
         self._plain_limit = node.cores if limit == CORES else limit
         self.devices = {device.uuid: device for device in node.devices}
-        self._usable = [device for device in node.devices if device.usable and not node.closed]
-        self._usable.sort(key=lambda device: device.uuid in node.suspect_gpus)
+        self.cards.set_node(node)
+        self.topology = Topology.of(node.devices)
         self.has_slices = any(device.mig for device in node.devices)
         # Machines with equal hardware could hold the same jobs. As text, it is hashed only once.
-        hardware = [(d.index, d.vendor, d.name, d.memory, d.mig) for d in node.devices]
-        self.hardware = sys.intern(repr((hardware, node.resources)))
+        self.hardware = sys.intern(self.cards.kinds + repr(node.resources))
         self._refresh()
 
     def add_job(self, job_id: str, held: NodeAllocation) -> None:
         self.jobs[job_id] = held
-        for uuid in held.gpus:
-            self.holders[uuid] = job_id
+        self.cards.add(job_id, held.gpus)
         self._count(held, +1)
 
     def remove_job(self, job_id: str) -> None:
         held = self.jobs.pop(job_id)
-        for uuid in held.gpus:
-            del self.holders[uuid]
+        self.cards.remove(job_id, held.gpus)
         self._count(held, -1)
 
     def free(self, resource: str) -> int:
@@ -99,7 +100,7 @@ class Machine:
         if self.name in request.avoid or request.run_options & self.node.unknown_options:
             return False
         if self.node.place is Place.KUBERNETES:
-            wanted = request.target is Target.KUBERNETES
+            wanted = request.target is Target.KUBERNETES and not request.shares_gpu
         else:
             has_files = self.node.shared_fs or request.portable or bool(request.labels)
             has_files = has_files or self.name == request.preferred_node
@@ -120,12 +121,28 @@ class Machine:
             return [device for device in devices if not device.mig]
         return devices
 
+    def open_to(self, request: Request) -> Sequence[Device]:
+        """Returns the cards on offer that have room for the request."""
+        return self.offered(self.cards.with_room(request), request)
+
     def has_free_gpus_for(self, request: Request) -> bool:
-        return choose_gpus(self.offered(self.free_devices, request), request) is not None
+        return choose_gpus(self.open_to(request), request) is not None
+
+    def splits_links(self, request: Request) -> bool:
+        """Whether its free cards would give the request fewer NVLinks than it could at best."""
+        if not (self.topology and request.gpus > 1) or request.devices:
+            return False
+        now, at_best = (
+            self.topology.links_within(self.topology.best_set(cards, request.gpus))
+            if len(cards := suitable_gpus(devices, request)) >= request.gpus
+            else 0
+            for devices in (self.cards.free, self.cards.usable)
+        )
+        return now < at_best
 
     def needs_suspect_gpu(self, request: Request) -> bool:
         """Whether the request would get a GPU that jobs keep failing on."""
-        chosen = choose_gpus(self.offered(self.free_devices, request), request) or ()
+        chosen = choose_gpus(self.open_to(request), request) or ()
         return any(device.uuid in self.node.suspect_gpus for device in chosen)
 
     def capacity(self, request: Request, most: int) -> int:
@@ -147,7 +164,7 @@ class Machine:
         avoid: Collection[str] = (),
     ) -> list[Slot]:
         """Returns a slot for up to `most` replicas that fit now beside the `reserved` room."""
-        free = self.offered(self._open_devices(reserved, avoid), request) if request.gpus else []
+        free = self._unreserved(request, reserved, avoid) if request.gpus else []
         if len(free) < request.gpus or not self.takes_jobs:
             return []
         reserved_amounts = dict(reserved.resources) if reserved else {}
@@ -158,7 +175,10 @@ class Machine:
             devices = choose_gpus(free, request, gpu_quota)
             if devices is None:
                 break
-            found.append(Slot(self.name, tuple([device.uuid for device in devices])))
+            if self.topology and devices and not (request.devices or request.shares_gpu):
+                devices = self._best_connected(self.topology, devices, free, request)
+            amount = request.amount_of(devices[0].memory) if devices else UNIT
+            found.append(Slot(self.name, tuple([device.uuid for device in devices]), amount))
             if len(found) < most:
                 free = [device for device in free if device.uuid not in found[-1].gpus]
         return found
@@ -166,8 +186,7 @@ class Machine:
     def lacks(self, request: Request, gpu_quota: GpuQuota | None = None) -> set[str]:
         """Returns the resources that the request lacks. A cap on GPU jobs counts as GPUs."""
         short = {name for name, amount in request.resources if amount > self.free(name)}
-        free = self.offered(self.free_devices, request)
-        chosen = choose_gpus(free, request, gpu_quota and gpu_quota.copy())
+        chosen = choose_gpus(self.open_to(request), request, gpu_quota and gpu_quota.copy())
         if chosen is None or (request.gpus and self.cap_on(request)):
             short.add(GPUS)
         return short
@@ -176,10 +195,10 @@ class Machine:
         if request.gpus and not self._local:
             return None
         if request.gpus:
-            jobs, gpus = self._counted_jobs(), len(self.holders)
+            jobs, gpus = self._counted_jobs(), len(self.cards.holders)
             if reserved:
-                jobs, gpus = jobs + self.counts_as_job(reserved), gpus + reserved.gpus
-            return self._gpu_cap(request, jobs, gpus)
+                jobs, gpus = jobs + self.counts_as_job(reserved), gpus + self._new_cards(reserved)
+            return self._gpu_cap(request, jobs, gpus, self._new_cards(request))
         limit = self._plain_limit if request.is_plain else None
         if limit is not None and self._plain_jobs >= limit:
             return Cap(ReasonCode.CPU_JOB_LIMIT, "cpu_job_max_concurrent", limit, self._plain_jobs)
@@ -204,45 +223,105 @@ class Machine:
     def _work_out_readiness(self, request: Request) -> Readiness | None:
         if not self.takes_jobs:
             return None
-        offered = self.offered(self._usable, request)
-        suitable = {device.uuid for device in suitable_gpus(offered, request)}
-        gpus_missing = request.gpus - len(suitable - self.holders.keys())
+        suitable = suitable_gpus(self.offered(self.cards.usable, request), request)
+        # The most that others may hold of each card. Memory that is overdrawn is taken to be freed.
+        bearable = {device.uuid: UNIT - request.amount_of(device.memory) for device in suitable}
+        promised = dict(self.cards.promised)
         missing = {name: amount - self.free(name) for name, amount in request.resources}
-        jobs, gpus = self._counted_jobs(), len(self.holders)
-        at = -math.inf
-        # Of jobs that end together, or at no known time, the largest helps most.
-        staying = sorted(self.jobs.values(), key=lambda held: (-held.ends_by, len(held.gpus)))
+        jobs, at = self._counted_jobs(), -math.inf
+        staying = sorted(self.jobs.values(), key=self._last_to_help)
         while True:
-            capped = request.gpus and self._local and self._gpu_cap(request, jobs, gpus)
-            if gpus_missing <= 0 and not capped and all(amount <= 0 for amount in missing.values()):
-                return Readiness(at, len(self.jobs) - len(staying))
+            fitting = [uuid for uuid, most in bearable.items() if promised.get(uuid, 0) <= most]
+            if len(fitting) >= request.gpus and all(amount <= 0 for amount in missing.values()):
+                more = max(0, request.gpus - sum(uuid in promised for uuid in fitting))
+                is_capped = request.gpus and self._local
+                if not (is_capped and self._gpu_cap(request, jobs, len(promised), more)):
+                    return Readiness(at, len(self.jobs) - len(staying))
             if not staying:
                 return None
             held = staying.pop()
-            at, gpus = held.ends_by, gpus - len(held.gpus)
-            jobs -= self.counts_as_job(held.request)
-            gpus_missing -= len(suitable.intersection(held.gpus))
+            at, jobs = held.ends_by, jobs - self.counts_as_job(held.request)
+            for uuid, granted in held.gpus:
+                promised[uuid] -= granted
+                if not promised[uuid]:
+                    del promised[uuid]
             for name, amount in held.request.resources:
                 missing[name] = missing.get(name, 0) - amount
+
+    def _last_to_help(self, held: NodeAllocation) -> tuple[float, float]:
+        """Sorts jobs by their end, last first. Of equals, the one that frees most cards is last."""
+        if not self.cards.shared:
+            return -held.ends_by, len(held.gpus)
+        return -held.ends_by, sum([1 / len(self.cards.holders[uuid]) for uuid, _ in held.gpus])
 
     def _counted_jobs(self) -> int:
         return self._config_jobs if self.caps_only_configs else self._gpu_jobs
 
-    def _gpu_cap(self, request: Request, jobs: int, gpus: int) -> Cap | None:
+    def _new_cards(self, request: Request) -> int:
+        """Returns how many cards that nobody holds the request needs."""
+        if not request.shares_gpu:
+            return request.gpus
+        fitting = suitable_gpus(self.open_to(request), request)
+        return max(0, request.gpus - sum(d.uuid in self.cards.holders for d in fitting))
+
+    def _gpu_cap(self, request: Request, jobs: int, gpus: int, more: int) -> Cap | None:
         limit = 1 if self.caps_only_configs else self._settings.local_job_max_concurrent
         if limit is not None and jobs >= limit and self.counts_as_job(request):
             return Cap(ReasonCode.LOCAL_JOB_LIMIT, "local_job_max_concurrent", limit, jobs)
         limit = self._settings.local_gpu_max_concurrent
-        if limit is not None and gpus + request.gpus > limit:
+        if limit is not None and gpus + more > limit:
             return Cap(ReasonCode.LOCAL_GPU_LIMIT, "local_gpu_max_concurrent", limit, gpus)
         return None
 
-    def _open_devices(self, reserved: Request | None, avoid: Collection[str]) -> list[Device]:
-        free = self.free_devices
-        if reserved and reserved.gpus:
-            wanted = suitable_gpus(self.offered(free, reserved), reserved)
-            avoid = {*avoid, *(device.uuid for device in wanted[: self._gpus_to_keep(reserved)])}
-        return [device for device in free if device.uuid not in avoid] if avoid else free
+    def _best_connected(
+        self, topology: Topology, chosen: list[Device], free: Sequence[Device], request: Request
+    ) -> list[Device]:
+        """Returns the best set among the free cards that could stand in for the chosen ones."""
+        suspects = self.node.suspect_gpus
+        if any(device.name != chosen[0].name or device.uuid in suspects for device in chosen):
+            return chosen
+        alike = [d for d in free if d.name == chosen[0].name and d.uuid not in suspects]
+        return topology.best_set(suitable_gpus(alike, request), request.gpus)
+
+    def _unreserved(
+        self, request: Request, reserved: Request | None, avoid: Collection[str]
+    ) -> Sequence[Device]:
+        """Returns the cards with room beside the reserved room, the best for the request first."""
+        free = self.open_to(request)
+        if reserved and reserved.gpus and free:
+            kept = {d.uuid: reserved.amount_of(d.memory) for d in self._kept_for(reserved)}
+            free = [
+                d
+                for d in free
+                if d.uuid not in kept
+                or self.cards.left_on(d) - kept[d.uuid] >= request.amount_of(d.memory)
+            ]
+        if avoid:
+            free = [device for device in free if device.uuid not in avoid]
+        return self._least_loss_first(free, request, reserved) if request.shares_gpu else free
+
+    def _least_loss_first(
+        self, free: Sequence[Device], request: Request, reserved: Request | None
+    ) -> list[Device]:
+        cards, suitable = self.cards, suitable_gpus(free, request)
+        ordered = self._packing.best_cards_first(request, cards, self.free, suitable)
+        ordered.sort(key=lambda device: device.uuid in self.node.suspect_gpus)
+        if self._local and (limit := self._settings.local_gpu_max_concurrent) is not None:
+            spare = limit - len(cards.holders) - (self._new_cards(reserved) if reserved else 0)
+            too_many = [d for d in ordered if d.uuid not in cards.holders][max(0, spare) :]
+            ordered = [device for device in ordered if device not in too_many]
+        return ordered
+
+    def _kept_for(self, reserved: Request) -> list[Device]:
+        """Returns the cards that a reservation keeps: those that will have room for it soonest."""
+        cards, count = self.cards, self._gpus_to_keep(reserved)
+        if not (cards.shared or reserved.shares_gpu):
+            return suitable_gpus(self.offered(cards.free, reserved), reserved)[:count]
+        ends = {job_id: held.ends_by for job_id, held in self.jobs.items()}
+        suitable = suitable_gpus(self.offered(cards.usable, reserved), reserved)
+        # Of equals, keeping the fullest card holds back the fewest other jobs.
+        suitable.sort(key=lambda d: (cards.wait_for(d, reserved, ends), cards.left_on(d)))
+        return suitable[:count]
 
     def _gpus_to_keep(self, reserved: Request) -> int:
         """Returns how many free GPUs a reservation needs.
@@ -252,8 +331,8 @@ class Machine:
         if not (self.caps_only_configs and reserved.from_config):
             return reserved.gpus
         configs = (held for held in self.jobs.values() if held.request.from_config)
-        config_gpus = {uuid for held in configs for uuid in held.gpus}
-        inherited = suitable_gpus((d for d in self._usable if d.uuid in config_gpus), reserved)
+        config_gpus = {uuid for held in configs for uuid, _ in held.gpus}
+        inherited = suitable_gpus((d for d in self.cards.usable if d.uuid in config_gpus), reserved)
         return max(0, reserved.gpus - len(inherited))
 
     def _count(self, held: NodeAllocation, sign: int) -> None:
@@ -271,5 +350,4 @@ class Machine:
         self._refresh()
 
     def _refresh(self) -> None:
-        self.free_devices = [device for device in self._usable if device.uuid not in self.holders]
         self._readiness: dict[Request, Readiness | None] = {}

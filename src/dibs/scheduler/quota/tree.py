@@ -89,11 +89,11 @@ class QuotaTree:
         return any(map(attrgetter("borrowed"), self.by_name.values()))
 
     def exceeds_own_capability(self, usage: QueueUsage, gpus: int) -> bool:
-        """Whether that many more GPUs, of any kind, exceed the queue's own capability."""
+        """Whether that amount of GPUs, of any kind, would exceed the queue's own capability."""
         if not gpus:
             return False
         for name, most in usage.capability.items():
-            if name in self._on_every_gpu and usage.used[name] + gpus * UNIT > most:
+            if name in self._on_every_gpu and usage.used[name] + gpus > most:
                 return True
         return False
 
