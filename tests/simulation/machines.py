@@ -223,4 +223,11 @@ class Pool:
 
 def still_monitor(node, *_):
     """Stands in for `Monitor`. These GPUs never change."""
-    return SimpleNamespace(node=node, use={}, hold=lambda _: None, let_go=lambda _: None)
+    return SimpleNamespace(
+        node=node,
+        use={},
+        hold=lambda *_: None,
+        note_stop=lambda _: None,
+        let_go=lambda _: 0.0,
+        has_room_for=lambda _: True,
+    )

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from dibs.backends.protocol import WITH_KEEPERS, HostBackend, RunningReplica
 from dibs.home import Home, shared_snapshots_of
 from dibs.model.backend_messages import (
@@ -11,8 +13,8 @@ from dibs.model.backend_messages import (
     AttemptRef,
     Ending,
     FilesErased,
+    Holding,
     Launch,
-    NodeChanged,
     Report,
     TreeCheck,
 )
@@ -45,10 +47,9 @@ class LocalBackend(HostBackend):
         self.files = JobFiles(log_dir, home.snapshots, shared_snapshots_of(installation))
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._runner.results = home.results_of(installation)
-        self._monitor = Monitor(machine, survey, lambda node: report(NodeChanged(node)))
+        self._monitor = Monitor(machine, survey, report, self._runner.keeper_of)
         self._trees = TreeChecker(report)
         self._not_handed_over: dict[AttemptRef, Launch] = {}
-        self._gpus: dict[AttemptRef, tuple[str, ...]] = {}
 
     @property
     def node(self) -> Node:
@@ -72,6 +73,7 @@ class LocalBackend(HostBackend):
         if ref in self._not_handed_over:
             self._withdraw(ref, "it was stopped before it started")
         else:
+            self._monitor.note_stop(ref)
             self._runner.stop(ref)
 
     def retime(self, ref: AttemptRef, seconds: float) -> None:
@@ -86,10 +88,10 @@ class LocalBackend(HostBackend):
     def adopt(self, replicas: Sequence[RunningReplica]) -> None:
         self._runner.release_all_but([replica.ref for replica in replicas])
         for replica in replicas:
-            self.take_up(replica.ref, replica.gpu_uuids)
+            self.take_up(replica.ref, replica.holding)
 
-    def take_up(self, ref: AttemptRef, uuids: tuple[str, ...]) -> None:
-        self._hold(ref, uuids)
+    def take_up(self, ref: AttemptRef, holding: Holding) -> None:
+        self._monitor.hold(ref, holding)
         self._runner.adopt(ref)
 
     def release(self, ref: AttemptRef) -> None:
@@ -109,8 +111,7 @@ class LocalBackend(HostBackend):
             self._hand_over(launch)
         else:
             # Someone may have taken a card since the last survey.
-            uuids = tuple(device.uuid for device in launch.devices)
-            self._monitor.check(uuids, lambda: self._hand_over(launch))
+            self._monitor.check(launch.holding, lambda: self._hand_over(launch))
 
     def _hand_over(self, launch: Launch) -> None:
         ref = launch.ref
@@ -119,10 +120,13 @@ class LocalBackend(HostBackend):
         now = {device.uuid: device for device in self.node.devices}
         for granted in launch.devices:
             device = now.get(granted.uuid)
-            if device != granted:
+            if not device or replace(device, overdrawn=granted.overdrawn) != granted:
                 cause = device and (device.fault or device.outsider or device.xid)
                 cause = cause or "the GPUs changed"
                 return self._withdraw(ref, f"GPU {granted.index} could not be had: {cause}")
+        if not self._monitor.has_room_for(holding := launch.holding):
+            index = launch.devices[0].index
+            return self._withdraw(ref, f"GPU {index} could not be had: its part is not free")
         try:
             self._runner.start(self._not_handed_over[ref])
         except OSError as error:
@@ -137,16 +141,12 @@ class LocalBackend(HostBackend):
             self._report(AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=detail))
         else:
             del self._not_handed_over[ref]
-            self._hold(ref, tuple(device.uuid for device in launch.devices))
+            self._monitor.hold(ref, holding)
 
     def _withdraw(self, ref: AttemptRef, cause: str) -> None:
         del self._not_handed_over[ref]
         self._report(AttemptEnded(ref=ref, ending=Ending.UNSTARTED, detail=cause))
 
-    def _hold(self, ref: AttemptRef, uuids: tuple[str, ...]) -> None:
-        self._gpus[ref] = uuids
-        self._monitor.hold(uuids)
-
     def _ended(self, ended: AttemptEnded) -> None:
-        self._monitor.let_go(self._gpus.pop(ended.ref, ()))
-        self._report(ended)
+        idle = self._monitor.let_go(ended.ref)
+        self._report(replace(ended, idle_gpu_seconds=idle) if idle else ended)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
-from dibs.model.backend_messages import AttemptRef, CloudLaunch, Launch, TreeCheck
+from dibs.model.backend_messages import AttemptRef, CloudLaunch, Holding, Launch, TreeCheck
 from dibs.model.cloud import CloudProgress
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
@@ -33,7 +33,7 @@ class RunningReplica(NamedTuple):
     """What a back end needs to find a replica that may be running."""
 
     ref: AttemptRef
-    gpu_uuids: tuple[str, ...]
+    holding: Holding
     lease: float | None
     worker_id: str | None
     remote: CloudProgress | None

@@ -234,6 +234,9 @@ class Hub(WorkerBackend):
             case wire.Ended(report):
                 if ref := link.attempts.get(report.ref.handle):
                     self._report(replace(report, ref=ref, remote=None))
+            case wire.Found(finding):
+                if ref := link.attempts.get(finding.ref.handle):
+                    self._report(replace(finding, ref=ref))
             case wire.Described(node):
                 contact.presence.ready = True
                 self._report(WorkerChanged(worker_id, node))

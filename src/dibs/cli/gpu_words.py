@@ -56,6 +56,17 @@ def describe_holders(gpu: View) -> str:
     )
 
 
+def describe_trespasses(gpus: Iterable[View], node: str | None = None) -> list[str]:
+    """Returns a line for each job that computes on one of these GPUs without having it."""
+    where = f" of {node}" if node else ""
+    return [
+        f"GPU {gpu['index']}{where}: {f'job {job}' if job else SOMEONE_ELSE} computes on it, "
+        "and was not given it"
+        for gpu in gpus
+        for job in gpu["trespassers"]
+    ]
+
+
 def free_of(gpus: Iterable[View]) -> str:
     """Writes how much of these GPUs jobs can still get."""
     return total(gpu["free_fraction"] for gpu in gpus)

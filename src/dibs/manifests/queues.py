@@ -1,5 +1,6 @@
 """Reads a file of manifests into queues, and writes a queue as a manifest."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -30,9 +31,10 @@ _BELONGS = {
     **dict.fromkeys(_TOP_FIELDS, "at the top, beside metadata"),
     "resource": "under guarantee",
 }
-_TIME_LIMITS = {
+_DURATIONS = {
     "dibs/default-time-limit": "default_time_limit",
     "dibs/max-time-limit": "max_time_limit",
+    "dibs/idle-timeout": "idle_timeout",
 }
 _TEAMS = "dibs/teams"
 _KUBECTLS_OWN = "kubectl.kubernetes.io/last-applied-configuration"
@@ -163,15 +165,15 @@ def _read_labels(field: Field | None) -> dict[str, str]:
 
 
 def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
-    kept, limits, teams = {}, {}, list[str]()
+    kept, limits, teams = {}, dict[str, Any](), list[str]()
     for key, annotation in field.mapping().items():
         if key == _KUBECTLS_OWN:
             continue
         kept[key] = annotation.text()
-        if key in _TIME_LIMITS:
+        if key in _DURATIONS:
             with annotation.blamed():
-                limits[_TIME_LIMITS[key]] = parse_duration(kept[key])
-                if not limits[_TIME_LIMITS[key]]:
+                limits[_DURATIONS[key]] = parse_duration(kept[key])
+                if not limits[_DURATIONS[key]]:
                     raise Invalid("it must be longer than 0s")
             warnings += unit_warnings(key, kept[key])
         elif key == _TEAMS:
@@ -179,13 +181,13 @@ def _read_annotations(queue: Queue, field: Field, warnings: list[str]) -> Queue:
                 teams = [check_handle("a team's name", t.strip()) for t in kept[key].split(",")]
         elif key.startswith("dibs/"):
             raise annotation.error(
-                f"there is no annotation {quote(key)}{did_you_mean(key, [*_TIME_LIMITS, _TEAMS])}"
+                f"there is no annotation {quote(key)}{did_you_mean(key, [*_DURATIONS, _TEAMS])}"
             )
         elif key != _VOLCANOS_OWN:
             warning = f"the annotation {key} is kept, and dibs does not act on it"
             if key.startswith("volcano.sh/hierarchy"):
                 warning += "; build the tree with spec.parent"
             warnings.append(warning)
-    if len(limits) == 2 and limits["default_time_limit"] > limits["max_time_limit"]:
+    if limits.get("default_time_limit", 0) > limits.get("max_time_limit", math.inf):
         raise field.error("dibs/default-time-limit is above dibs/max-time-limit")
     return replace(queue, annotations=kept, teams=tuple(teams), **limits)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model.cloud import CloudProgress, TrainingInputs
 from dibs.model.node import Device, Node, Place
-from dibs.model.units import Amount
+from dibs.model.units import UNIT, Amount
 from dibs.model.workers import WorkerReport
 
 # The device plugin shows a container its GPUs and no others, and these variables would undo that.
@@ -63,6 +63,23 @@ class GpuPart(Struct, frozen=True):
     memory: int | None  # bytes; None if the card does not say how much it has
 
 
+class Holding(Struct, frozen=True):
+    """The GPUs of one replica, as its machine needs to know them to watch their use."""
+
+    uuids: tuple[str, ...] = ()
+    part: GpuPart | None = None  # None if it has them to itself
+    booking: bool = False  # what runs on them is started by hand, and not by the job
+    idle_gpu_seconds: float = 0.0  # so far
+
+    @property
+    def amount(self) -> Amount:
+        return self.part.amount if self.part else UNIT
+
+    def memory_on(self, card_memory: int | None) -> int:
+        """Returns the bytes that it is promised of a card with that much."""
+        return (self.part and self.part.memory) or (card_memory or 0) * self.amount // UNIT
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """An order to start an attempt."""
 
@@ -83,7 +100,12 @@ class Launch(Struct, frozen=True, kw_only=True):
     rlimits: dict[str, int] = {}
     nice: int = 0
     in_gang: bool = False
+    booking: bool = False
     pinned: tuple[str, ...] = ()  # the variables that SimpleTuner's own files may not override
+
+    @property
+    def holding(self) -> Holding:
+        return Holding(tuple(device.uuid for device in self.devices), self.gpu_part, self.booking)
 
     def with_time_limit(self, seconds: float | None) -> "Launch":
         return replace(self, options=replace(self.options, time_limit=seconds))
@@ -134,9 +156,28 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     left_running: str | None = None  # what was stopped after the command had ended
     has_log: bool = False  # the server has a file of its output
     lost_output: int = 0  # bytes that its log had no room for
+    idle_gpu_seconds: float = 0.0
     started_at: float | None = None
     ended_at: float | None = None
     remote: CloudProgress | None = None
+
+
+class Overuse(Struct, frozen=True):
+    """A replica's memory on a shared card, where that is more than its part. Both are in bytes."""
+
+    held: int
+    promised: int
+    must_go: bool = False  # with it there, the card cannot give each neighbour its part
+
+
+class GpuFinding(Struct, frozen=True, kw_only=True):
+    """What is amiss in a replica's use of GPUs. It is reported on a change, and while it lasts."""
+
+    ref: AttemptRef
+    overuse: Overuse | None = None
+    trespassed: tuple[str, ...] = ()  # the UUIDs of cards that it computes on, and was not given
+    idle: dict[str, float] = {}  # by UUID: the seconds for which it has left a card at 0%
+    idle_gpu_seconds: float = 0.0  # since it began
 
 
 class Progressed(Struct, frozen=True):
@@ -177,6 +218,7 @@ class TreeChecked(Struct, frozen=True):
 
 Report = (
     AttemptEnded
+    | GpuFinding
     | Progressed
     | StraySettled
     | NodeChanged

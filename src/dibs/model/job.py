@@ -6,7 +6,7 @@ import shlex
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.model.backend_messages import AttemptEnded, AttemptRef, RunOptions
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, GpuPart, Holding, RunOptions
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, CloudProgress
 from dibs.model.errors import WrongState
 from dibs.model.node import Place
@@ -179,6 +179,9 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
     cut_off: bool = False  # it was given up because its worker was silent
     counted_until: float | None = None  # how much of it the usage had before it was adopted back
+    idle_gpu_seconds: float = 0.0  # while it runs, this may be some minutes behind
+    idle_counted: float = 0.0  # how many of those the usage had before it was adopted back
+    warnings: dict[str, str] = {}  # on rank 0: what the attempt's owner was told, by subject
 
 
 class Attempt(Struct, kw_only=True):
@@ -306,6 +309,12 @@ class JobFilter(Struct, frozen=True, kw_only=True):
 def ref_to(job: JobRecord, attempt: Attempt, rank: int = 0) -> AttemptRef:
     part = attempt.parts[rank]
     return AttemptRef(job.id, attempt.number, part.handle, rank, part.place, part.node)
+
+
+def holding_of(job: JobRecord, replica: Replica) -> Holding:
+    request = job.spec.request
+    part = GpuPart(replica.gpu_amount, request.gpu_share) if request.shares_gpu else None
+    return Holding(replica.gpu_uuids, part, job.spec.booking, replica.idle_gpu_seconds)
 
 
 def live_refs(job: JobRecord, attempt: Attempt) -> list[AttemptRef]:

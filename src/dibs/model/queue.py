@@ -48,6 +48,7 @@ class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
     affinity: Affinity | None = None  # None takes the parent's
     default_time_limit: float | None = None
     max_time_limit: float | None = None
+    idle_timeout: float | None = None
     teams: tuple[str, ...] = ()  # if any, only their members may use it and its subtree
     # What dibs does not act on, kept so that the manifest can be written again.
     labels: dict[str, str] = {}

@@ -6,7 +6,7 @@ A field may be added with a default if the other side can safely ignore it. A jo
 
 from msgspec import Struct
 
-from dibs.model.backend_messages import AttemptEnded, Launch
+from dibs.model.backend_messages import AttemptEnded, GpuFinding, Holding, Launch
 from dibs.model.node import GpuUse, Node
 from dibs.model.workers import Facts
 
@@ -56,11 +56,17 @@ class Ended(WorkerMessage, frozen=True):
     report: AttemptEnded
 
 
+class Found(WorkerMessage, frozen=True):
+    """A finding on a replica's GPUs. One that is lost is made up for by the next."""
+
+    finding: GpuFinding
+
+
 class Known(Struct, frozen=True):
     """An attempt, as the server knows it."""
 
     handle: str
-    gpu_uuids: tuple[str, ...] = ()
+    holding: Holding = Holding()
     stop: bool = False
     stale: bool = False  # it counts for nothing any more, but its log is still wanted
     log_size: int = 0
@@ -123,5 +129,5 @@ class Refused(WorkerMessage, frozen=True):
     final: bool = True  # trying again would not help
 
 
-FromWorker = Hello | Described | Heartbeat | Output | Ended
+FromWorker = Hello | Described | Heartbeat | Output | Ended | Found
 ToWorker = Welcome | Heard | Start | Stop | Retime | Stored | Release | Dismissed | Refused

@@ -4,6 +4,7 @@ A normal exit, a dead keeper and a restart all lead to `_examine`, which reads t
 """
 
 import asyncio
+import hashlib
 import json
 import logging
 import os
@@ -48,6 +49,9 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self._pool = KeeperPool()
         self._boot = read_boot_id()
+        # The same after a restart, and unlike that of any other queue on the machine.
+        digest = hashlib.sha256(os.fsencode(os.path.basename(records))).digest()
+        self._gpu_mark = int.from_bytes(digest[:6]) + 1
         self._stopped: set[str] = set()
         self.results: str | None = None  # where results are copied, if records may be cleared away
         self._record_pool = RecordPool(f"{records}.spare")
@@ -99,6 +103,12 @@ class Runner:
             with suppress(OSError), Record(os.path.join(self._records, name)) as record:
                 if record.lock(wait=False):
                     os.unlink(record.path)
+
+    def keeper_of(self, handle: str) -> int:
+        """Returns the process id of a replica's keeper, or 0 as yet. Any thread may call it."""
+        with suppress(OSError), Record(f"{self._records}/{handle}") as record:
+            return max(0, record.keeper_pid)
+        return 0
 
     def _path(self, ref: AttemptRef) -> str:
         return f"{self._records}/{ref.handle}"
@@ -179,6 +189,7 @@ class Runner:
             "log": self._files.log_path(ref.job_id, ref.number, ref.rank),
             "files": launch.files,
             "gpu_locks": [lock_path(d.uuid) for d in launch.devices if not d.simulated],
+            "gpu_mark": self._gpu_mark if launch.gpu_part else None,
             "options": asdict(launch.options) | {"stop_signal": stop_signal},
             "account": launch.account,
             "lease": lease_path(self._records) if launch.fenced else None,

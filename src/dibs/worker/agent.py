@@ -19,7 +19,7 @@ from dibs.backends.local import LocalBackend
 from dibs.client.endpoint import Endpoint, Untrusted
 from dibs.client.tls import check_pin, tls_context, untrusted
 from dibs.model import worker_protocol as wire
-from dibs.model.backend_messages import AttemptEnded, FilesErased, NodeChanged, Report
+from dibs.model.backend_messages import AttemptEnded, FilesErased, GpuFinding, NodeChanged, Report
 from dibs.model.errors import DibsError
 from dibs.model.text import printable
 from dibs.model.units import format_duration
@@ -192,6 +192,8 @@ class Agent:
             self._attempts.ended(report)
         elif isinstance(report, FilesErased):
             self._attempts.erased(report.job_ids)
+        elif isinstance(report, GpuFinding) and self._outbox is not None:
+            self._outbox.put_nowait(wire.Found(report))
         if isinstance(report, NodeChanged) or not self._said_ready:
             self._describe()
 

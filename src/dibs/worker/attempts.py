@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
-from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Holding, Launch
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.model.worker_protocol import Ended, FromWorker, Known, Stored
 from dibs.node.inheritance import plain_environment
@@ -66,7 +66,7 @@ class Attempts:
             if each:
                 attempt.log.resume(each.log_size)
             if new:
-                self._backend.take_up(_ref(handle), each.gpu_uuids if each else ())
+                self._backend.take_up(_ref(handle), each.holding if each else Holding())
             if attempt.left_alone:
                 log.warning("the server's database lacks job %s, so it is kept", _job_id(handle))
                 continue

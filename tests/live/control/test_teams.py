@@ -307,7 +307,7 @@ def test_cleanup_erases_everyones_old_jobs_with_their_logs_and_keeps_their_usage
     assert team.post("/api/queue/cleanup")["deleted"] == 1
     eventually(lambda: [log.name for log in (team.home / "logs").iterdir()] == [f"{recent}.1.log"])
     header, row = team.dibs("usage", "--by", "team", "--format", "csv").stdout.splitlines()
-    assert header == "team,jobs,gpu_hours,mean_wait_seconds,max_wait_seconds,usd"
+    assert header == "team,jobs,gpu_hours,mean_wait_seconds,max_wait_seconds,usd,idle_gpu_hours"
     assert row.startswith("vision,2,")
     assert team.add_user("bob").json("usage") == []
     assert team.json("usage", "--since", "2999-01-01") == []

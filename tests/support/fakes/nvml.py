@@ -11,6 +11,10 @@ A card or a slice may also have:
     slices                          puts a card into MIG mode; None is an empty place
     error, hangs                    what every query of it does
     recovery_action                 without it, the driver is too old to offer one
+    activity                        [pid, percent] of each busy process; without it, not offered
+    compute_mode                    as NVML numbers them
+    nvlink, switch, numa            cards with equal `nvlink` are linked, and with equal `switch`
+                                    are behind one PCIe switch; `numa` lists its nearest nodes
     xids                            every Xid that it has raised; add one to raise it
 
 As nvml.h says: nothing works before nvmlInit or after the last nvmlShutdown, which also ends all
@@ -217,6 +221,46 @@ class _Driver:
             pid, memory = process if isinstance(process, list) else (process, unknown)
             infos[nth].pid, infos[nth].usedGpuMemory = pid, memory
 
+    def nvmlDeviceGetProcessUtilization(self, handle, samples, size, since):
+        if "slices" in (device := self._whole_card(handle)) or "activity" not in device:
+            raise _error("NOT_SUPPORTED")
+        now, busy = time.time_ns() // 1000, [each for each in device["activity"] if each[1]]
+        if samples is None:  # the size that it asks for is that of its buffer, however empty
+            size.value = 100
+            raise _error("INSUFFICIENT_SIZE")
+        if not busy or since.value >= now:
+            raise _error("NOT_FOUND")
+        size.value = len(busy)
+        for nth, (pid, percent) in enumerate(busy):
+            samples[nth].pid, samples[nth].smUtil, samples[nth].timeStamp = pid, percent, now
+
+    def nvmlDeviceGetComputeMode(self, handle, mode):
+        mode.value = self._whole_card(handle).get("compute_mode", pynvml.NVML_COMPUTEMODE_DEFAULT)
+
+    def _have_same(self, key, *handles):
+        one, other = map(self._whole_card, handles)
+        return key in one and one[key] == other.get(key)
+
+    def nvmlDeviceGetP2PStatus(self, one, other, capability, status):
+        works = capability != pynvml.NVML_P2P_CAPS_INDEX_NVLINK or self._have_same(
+            "nvlink", one, other
+        )
+        status.value = pynvml.NVML_P2P_STATUS_OK if works else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
+
+    def nvmlDeviceGetTopologyCommonAncestor(self, one, other, level):
+        level.value = pynvml.NVML_TOPOLOGY_SYSTEM
+        if self._have_same("switch", one, other):
+            level.value = pynvml.NVML_TOPOLOGY_SINGLE
+        elif self._have_same("numa", one, other):
+            level.value = pynvml.NVML_TOPOLOGY_HOSTBRIDGE
+
+    def nvmlDeviceGetMemoryAffinity(self, handle, size, words, scope):
+        if "numa" not in (device := self._whole_card(handle)):
+            raise _error("NOT_SUPPORTED")
+        for node in device["numa"]:
+            if node < 64 * size:
+                words[node // 64] |= 1 << node % 64
+
     def nvmlDeviceGetMigMode(self, handle, current, pending):
         if "slices" not in self._whole_card(handle):
             raise _error("NOT_SUPPORTED")
@@ -267,10 +311,12 @@ class _Driver:
 if __name__ == "__main__":
     from dibs.cli.main import main
     from dibs.node import monitor
+    from dibs.node.gpus import owners
     from dibs.node.gpus.nvidia import NvidiaGpus
 
     FakeNvml(sys.argv.pop(1)).install()
     NvidiaGpus.sample_every_seconds = float(os.environ.get("FAKE_NVML_SECONDS", "0.1"))
     monitor.PATIENCE_SECONDS = float(os.environ.get("FAKE_NVML_PATIENCE", "45"))
     monitor.DRAIN_SECONDS = float(os.environ.get("FAKE_NVML_DRAIN", "15"))
+    owners.CONTROL_DEVICE = "/dev/none"  # the machine may have a real one, which no test opens
     main()

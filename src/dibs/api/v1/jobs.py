@@ -18,8 +18,10 @@ from dibs.api.views.jobs import (
     job_view,
     stop_cause,
     submit_reply,
+    warnings_of,
 )
 from dibs.control.jobs import actions, requeue, restore_holds
+from dibs.control.permissions import JobAccess
 from dibs.model.errors import Malformed
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
@@ -230,17 +232,26 @@ async def why(request: Call, job: FromPath[str], hurry: FromQuery[bool] = False)
     return answer
 
 
-@routes.get(_JOB + "/wait", "A job, once it runs or has ended, or at the timeout")
+@routes.get(
+    _JOB + "/wait",
+    "A job, once it runs or has ended, or at the timeout",
+    description="Given `warnings`, it also answers once the job has any other number of them.",
+)
 async def wait(
     request: Call,
     job: FromPath[str],
     until: FromQuery[Literal["running", "ended"]] = "ended",
     timeout: FromQuery[float] = 30,
+    warnings: FromQuery[int | None] = None,
 ) -> JobView:
     check_timeout(timeout)
 
     def reached(candidate: JobRecord) -> bool:
-        return candidate.status == until
+        return candidate.status == until or (
+            warnings is not None
+            and request.queries.job_access(request.user, candidate) is JobAccess.EVERYTHING
+            and len(warnings_of(candidate)) != warnings
+        )
 
     found = await request.queries.wait(request.job(job).id, reached, timeout)
     return job_view(request, found)

@@ -109,6 +109,7 @@ class JobView(Struct, kw_only=True):
     held: bool
     stopping: bool
     stop_cause: str | None
+    warnings: list[str]  # of its present attempt, oldest first
     waiting: Reason | None
     estimated_wait_seconds: float | None
     queued_at: datetime
@@ -241,6 +242,11 @@ def stop_cause(job: JobRecord) -> str | None:
     return attempt.detail if attempt and attempt.stopping else None
 
 
+def warnings_of(job: JobRecord) -> list[str]:
+    attempt = job.running_attempt
+    return list(attempt.parts[0].warnings.values()) if attempt else []
+
+
 def title_of(spec: JobSpec, readable: bool) -> str:
     return spec.title if readable or spec.name or spec.config else "(a command)"
 
@@ -362,6 +368,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "held": job.held,
         "stopping": stop_cause(job) is not None,
         "stop_cause": call.redactor.text(stop_cause(job)),
+        "warnings": [call.redactor.text(each) for each in warnings_of(job)],
         "waiting": call.redactor.reason(standing.reason),
         "estimated_wait_seconds": standing.wait_seconds,
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),

@@ -32,6 +32,8 @@ class GpuView(Struct, kw_only=True):
     free_fraction: float  # what jobs can still get of it
     fault: str | None
     outsider: str | None
+    trespassers: list[str | None]  # jobs that compute on it and were not given it; null if hidden
+    overdrawn_fraction: float  # what is in use beyond the parts that were granted
     utilization_percent: int | None
     memory_used: int | None
     idle_seconds: float | None
@@ -93,6 +95,8 @@ def gpu_view(gpu: Gpu, node_is_open: bool = True) -> GpuView:
         free_fraction=as_number(max(0, UNIT - gpu.promised - device.overdrawn) if is_open else 0),
         fault=device.fault,
         outsider=device.outsider,
+        trespassers=gpu.trespassers,
+        overdrawn_fraction=as_number(device.overdrawn),
         **structs.asdict(gpu.use),
     )
 

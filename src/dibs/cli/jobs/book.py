@@ -19,6 +19,7 @@ from dibs.cli.common import SENT_DURATION, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, describe_end
 from dibs.cli.jobs.options import flags_of, stated_options
+from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, local_time, print_json, say
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, wait_for_end
@@ -153,7 +154,8 @@ def _enter(connection: Connection, job_id: str, variables: dict[str, str]) -> in
         for number in (signal.SIGHUP, signal.SIGTERM):
             signal.signal(number, lambda *_: shell.send_signal(signal.SIGHUP))
         threading.Thread(target=_hang_up_at_the_end, args=(job_id, shell), daemon=True).start()
-        code = shell.wait()
+        with passing_on_warnings(connection, job_id, say):
+            code = shell.wait()
     finally:
         connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
     return 128 - code if code < 0 else code

@@ -152,6 +152,8 @@ def _row(job: Job, above: Job | None) -> list[object]:
         note = f"#{job['position']}{when}: {note}" if job["position"] else note
     elif job["status"] == "running" and job["attempt"] > 1:
         note = f"attempt {job['attempt']}"
+    if job["warnings"] and not job["stopping"]:
+        note = f"WARNING: {job['warnings'][-1]}"
     if job["unwatched"]:
         note = f"UNWATCHED: {job['unwatched']}"
     if job["status"] == "running" and job["away"]:

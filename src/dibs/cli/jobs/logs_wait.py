@@ -12,6 +12,7 @@ from dibs.cli import gpu_words
 from dibs.cli.common import DURATION, JOB, connect, examples, format_option
 from dibs.cli.jobs.listing import progress
 from dibs.cli.jobs.show import at_position
+from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
@@ -96,7 +97,9 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: in
     found = connection.get("/api/v1/lookup", job=job)
     if follow:
         follower = Follower(connection, found["job_id"], attempt, tail, rank)
-        copy_out(follower.one_attempt() if attempt else follower.to_the_end(Narrator()), sys.stdout)
+        output = follower.one_attempt() if attempt else follower.to_the_end(Narrator())
+        with passing_on_warnings(connection, found["job_id"], remark):
+            copy_out(output, sys.stdout)
         return
     if found["started_at"] is None:
         say(f"{found['job_id']} has not run, so it has no output")

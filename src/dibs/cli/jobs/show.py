@@ -163,6 +163,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
         ("Cause", job["error_message"] or job["stop_cause"]),
+        *(("Warning", warning) for warning in job["warnings"]),
         ("Unwatched", job["unwatched"]),
         ("Config", job["config_name"]),
         ("Command", None if in_cloud else shlex.join(job["command"])),

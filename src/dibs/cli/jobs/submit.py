@@ -20,6 +20,7 @@ from dibs.cli.jobs.options import (
     working_directory,
 )
 from dibs.cli.jobs.show import describe_forecast, print_wait
+from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
@@ -139,7 +140,8 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
         say(*reply["warnings"])
         if reply["waiting"] is None and reply["status"] != "cancelled":
             say(_placed(reply))
-        copy_out(follower.to_the_end(narrator), out)
+        with passing_on_warnings(connection, job_id, remark):
+            copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
         remark(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
         with holding_interrupts():

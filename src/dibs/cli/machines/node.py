@@ -126,6 +126,7 @@ def _row(each: dict[str, Any]) -> list[object]:
         drained,
         each["place"] == "worker" and not each["resources"] and "it has not joined yet",
         *describe_faults(devices),
+        *gpu_words.describe_trespasses(devices),
         models,
         each["place"] == "kubernetes" and each["gpu_note"],
         each["place"] == "worker" and each["shared_fs"] and "shared files",

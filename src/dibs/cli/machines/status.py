@@ -62,13 +62,29 @@ def status(as_json: bool) -> None:
         print_table(headings, rows, elastic=("HOLDER", "MODEL", "USE"))
         for fault in describe_faults(local["devices"]):  # the table may have cut them short
             line(fault)
+        for remark in _remarks(local["devices"]):
+            line(remark)
     nodes = connection.get("/api/v1/nodes")["nodes"]
     if others := [node for node in nodes if node["place"] != "local"]:
         line()
         print_nodes(others[:_MOST_NODES])
         if len(others) > _MOST_NODES:
             line(f"`dibs node list` shows all {len(others)} nodes.")
+        for node in others[_MOST_NODES:]:
+            for trespass in gpu_words.describe_trespasses(node["devices"], node["name"]):
+                line(trespass)
     return None
+
+
+def _remarks(gpus: list[dict[str, Any]]) -> list[str]:
+    """Returns a line for each trespass, and for each card with less free than its parts leave."""
+    lines = gpu_words.describe_trespasses(gpus)
+    for gpu in gpus:
+        if gpu["allocated"] and gpu["outsider"] and not gpu["trespassers"]:
+            lines.append(f"GPU {gpu['index']}: also in use by {gpu['outsider']}")
+        elif over := gpu["overdrawn_fraction"]:
+            lines.append(f"GPU {gpu['index']}: {over} of its memory is in use beyond all parts")
+    return lines
 
 
 def _row(gpu: dict[str, Any]) -> list[object]:
@@ -79,6 +95,9 @@ def _row(gpu: dict[str, Any]) -> list[object]:
         state, holder = f"shared, {gpu['free_fraction']} free", gpu_words.describe_holders(gpu)
     elif gpu["allocated"]:
         state, holder = "running", gpu_words.describe_holders(gpu)
+    elif gpu["trespassers"]:
+        state = "trespassed"
+        holder = ", ".join(job or gpu_words.SOMEONE_ELSE for job in gpu["trespassers"])
     elif gpu["outsider"]:
         state, holder = "outside dibs", gpu["outsider"]
     memory = gpu["memory"] and format_size(gpu["memory"])

@@ -14,7 +14,7 @@ from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import printable, spreadsheet_text
 from dibs.model.units import format_duration
 
-_COLUMNS = ("jobs", "gpu_hours", "mean_wait_seconds", "max_wait_seconds", "usd")
+_COLUMNS = ("jobs", "gpu_hours", "mean_wait_seconds", "max_wait_seconds", "usd", "idle_gpu_hours")
 
 
 def _in_own_zone(
@@ -51,7 +51,7 @@ since_option = click.option(
 )
 @examples("dibs usage --by team --since 2026-01-01 --format csv")
 def usage(by: str, since: str | None, until: str | None, form: str) -> None:
-    """Add up GPU-hours, waits and dollars: everyone's for a lead, and else your own."""
+    """Add up GPU-hours, idle ones, waits and dollars: everyone's for a lead, else your own."""
     totals = connect().get("/api/v1/usage", by=by, since=since, until=until)["usage"]
     if form == "json":
         print_json([{by: total["name"]} | total for total in totals])
@@ -62,7 +62,7 @@ def usage(by: str, since: str | None, until: str | None, form: str) -> None:
         )
         csv.writer(sys.stdout, lineterminator="\n").writerows([(by, *_COLUMNS), *rows])
     elif totals:
-        headings = (by.upper(), "JOBS", "GPU-HOURS", "MEAN WAIT", "LONGEST WAIT", "COST")
+        headings = (by.upper(), "JOBS", "GPU-HOURS", "IDLE", "MEAN WAIT", "LONGEST WAIT", "COST")
         print_table(headings, [_row(total) for total in totals])
     else:
         line("Nothing ran in that time.")
@@ -98,6 +98,7 @@ def _row(total: dict[str, Any]) -> list[object]:
         total["name"] or "(none)",
         total["jobs"],
         f"{total['gpu_hours']:,.2f}",
+        f"{total['idle_gpu_hours']:,.2f}",
         *(None if wait is None else format_duration(wait) for wait in waits),
         f"${total['usd']:,.2f}",
     ]

@@ -69,6 +69,7 @@ def _quota_option(flag: str, meaning: str) -> Callable[[F], F]:
 @click.option("--reclaimable/--no-reclaimable", default=True, help="Whether it gives back.")
 @click.option("--default-time-limit", type=SENT_DURATION, help="For a job that states none.")
 @click.option("--max-time-limit", type=SENT_DURATION, help="The most that a job may state.")
+@click.option("--idle-timeout", type=SENT_DURATION, help="Stop a job this idle, if others wait.")
 @click.option("--team", "teams", type=TEXT, multiple=True, help="Only for this team. Repeatable.")
 @click.option("--dry-run", is_flag=True, help="Only show what would change, start and be evicted.")
 @format_option()
@@ -76,6 +77,7 @@ def _quota_option(flag: str, meaning: str) -> Callable[[F], F]:
 def create(name: str, dry_run: bool, as_json: bool, **spec: Any) -> None:
     """Create a queue without writing a manifest."""
     limits = {f"dibs/{w}-time-limit": spec.pop(f"{w}_time_limit") for w in ("default", "max")}
+    limits["dibs/idle-timeout"] = spec.pop("idle_timeout")
     if teams := spec.pop("teams"):
         limits["dibs/teams"] = ",".join(teams)
     spec["guarantee"] = {"resource": spec["guarantee"]}

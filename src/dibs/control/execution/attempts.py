@@ -44,7 +44,10 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
     if (found := running(state, report.ref)) is None:
         return ()
     job, attempt = found
-    attempt.parts[report.ref.rank].silent = False
+    replica = attempt.parts[report.ref.rank]
+    replica.silent = False
+    replica.idle_gpu_seconds = max(replica.idle_gpu_seconds, report.idle_gpu_seconds)
+    state.gpu_findings.forget(replica.handle)
     if attempt.parts[0].error:
         _end_after_error(state, job, attempt, report.ref)
         return attempt.nodes

@@ -81,6 +81,7 @@ def launch_for(
         devices=devices,
         files={},
         gpu_part=part_of(spec.request, devices[0].memory) if devices else None,
+        booking=spec.booking,
         options=spec.run_options,
         account=site.account,
         fenced=site.fenced,

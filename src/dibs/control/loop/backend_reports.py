@@ -1,6 +1,6 @@
 """Hands each report from a back end to whatever deals with it."""
 
-from dibs.control.execution import attempts, silence, source_check
+from dibs.control.execution import attempts, gpu_misuse, silence, source_check
 from dibs.control.nodes import lost_workers, worker_reports
 from dibs.control.queues import cluster_sync
 from dibs.control.state.effects import ReleaseReplica
@@ -8,6 +8,7 @@ from dibs.control.state.live import State
 from dibs.model.backend_messages import (
     AttemptEnded,
     FilesErased,
+    GpuFinding,
     NodeChanged,
     NodeGone,
     Progressed,
@@ -32,6 +33,8 @@ def take(state: State, report: Report) -> None:
         case NodeChanged(node):
             state.fleet.set_node(node)
             silence.follow_cluster_node(state, node)
+        case GpuFinding():
+            gpu_misuse.take(state, report)
         case NodeGone(name):
             state.fleet.remove_from_cluster(name)
         case QueuesChanged():

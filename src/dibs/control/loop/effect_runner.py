@@ -14,7 +14,7 @@ from dibs.control.state.job_errors import log_cause
 from dibs.control.state.live import State
 from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Unavailable
-from dibs.model.job import live_refs
+from dibs.model.job import holding_of, live_refs
 from dibs.model.node import Place
 from dibs.model.text import listing
 
@@ -75,10 +75,13 @@ class EffectRunner:
         return self._errors
 
     def _replica(self, ref: AttemptRef) -> RunningReplica:
-        attempt = self._state.jobs[ref.job_id].attempts[-1]
+        job = self._state.jobs[ref.job_id]
+        attempt = job.attempts[-1]
         replica, worker = attempt.parts[ref.rank], self._state.fleet.worker_named(ref.node)
         worker_id = worker.id if worker else None
-        return RunningReplica(ref, replica.gpu_uuids, replica.lease, worker_id, attempt.remote)
+        return RunningReplica(
+            ref, holding_of(job, replica), replica.lease, worker_id, attempt.remote
+        )
 
     def _resume_in_cloud(self, ref: AttemptRef) -> None:
         job = self._state.jobs[ref.job_id]

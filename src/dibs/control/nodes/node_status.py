@@ -1,10 +1,12 @@
 """The status of nodes, their GPUs and workers, as one caller may see it."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.execution import attempts
 from dibs.control.execution.silence import way_out
 from dibs.control.permissions import may_see
 from dibs.control.policy.redaction import Redactor
@@ -30,6 +32,7 @@ class Gpu(Struct, frozen=True):
     device: Device
     holders: list[GpuHolder]
     use: GpuUse
+    trespassers: list[str | None]  # the jobs that compute on it unbidden; None if one is hidden
 
     @property
     def held(self) -> bool:
@@ -86,12 +89,17 @@ def local_gpus(state: StateView, caller: User) -> list[Gpu]:
 
 
 def gpus_of(state: StateView, caller: User, job: JobRecord) -> list[Gpu]:
-    """Returns the GPUs of the job's latest attempt, as far as their nodes still have them."""
+    """Returns the GPUs of the job's latest attempt, as far as their nodes still have them.
+
+    The use of a card that it shares is its own, and not the whole card's.
+    """
     found: list[Gpu] = []
     for replica in job.attempts[-1].parts:
         name = state.fleet.local.name if replica.place is Place.LOCAL else replica.node
         if replica.gpu_uuids and (node := state.scheduler.nodes.get(name)):
-            found += (g for g in _gpus(state, caller, node) if g.device.uuid in replica.gpu_uuids)
+            gpus = (g for g in _gpus(state, caller, node) if g.device.uuid in replica.gpu_uuids)
+            own = _samples(state, node).get(replica.handle)
+            found += (replace(gpu, use=own) if own else gpu for gpu in gpus)
     return found
 
 
@@ -173,16 +181,36 @@ def _status(state: StateView, name: str, worker: Worker | None) -> WorkerStatus:
 
 
 def _gpus(state: StateView, caller: User, node: Node) -> list[Gpu]:
-    holders, worker = state.scheduler.gpu_holders(node.name), state.fleet.worker_named(node.name)
-    use = state.backends.workers.presence(worker.id).use if worker else {}
-    samples = state.backends.local.gpu_use if node.local else use
+    holders, samples = state.scheduler.gpu_holders(node.name), _samples(state, node)
     shown = {
         uuid: [GpuHolder(j if _is_visible(state, caller, j) else None, n) for j, n in jobs.items()]
         for uuid, jobs in holders.items()
     }
     redact = Redactor(state, caller).text
     devices = [replace(d, fault=redact(d.fault)) if d.fault else d for d in node.devices]
-    return [Gpu(d, shown.get(d.uuid, []), samples.get(d.uuid, GpuUse())) for d in devices]
+    intruding = _trespassers(state, caller)
+    return [
+        Gpu(d, shown.get(d.uuid, []), samples.get(d.uuid, GpuUse()), intruding.get(d.uuid, []))
+        for d in devices
+    ]
+
+
+def _samples(state: StateView, node: Node) -> Mapping[str, GpuUse]:
+    if node.local:
+        return state.backends.local.gpu_use
+    worker = state.fleet.worker_named(node.name)
+    return state.backends.workers.presence(worker.id).use if worker else {}
+
+
+def _trespassers(state: StateView, caller: User) -> dict[str, list[str | None]]:
+    found: dict[str, list[str | None]] = {}
+    for finding in state.gpu_findings.trespasses.values():
+        if attempts.running(state, finding.ref):
+            job_id = finding.ref.job_id
+            for uuid in finding.trespassed:
+                shown = job_id if _is_visible(state, caller, job_id) else None
+                found.setdefault(uuid, []).append(shown)
+    return found
 
 
 def _is_visible(state: StateView, caller: User, job_id: str) -> bool:

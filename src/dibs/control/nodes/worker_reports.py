@@ -15,7 +15,7 @@ from dibs.control.state.sched_jobs import kind_of, sched_job_of
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.errors import Invalid
-from dibs.model.job import SYSTEM, JobRecord, ref_to
+from dibs.model.job import SYSTEM, JobRecord, holding_of, ref_to
 from dibs.model.node import Place
 from dibs.model.people import check_handle
 from dibs.model.states import Outcome, Status
@@ -148,8 +148,9 @@ def _reconcile(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
             silence.unmark(state, job, worker.name)
         attempt = job.attempts[-1]
         replica, stop = attempt.parts[ref.rank], bool(attempt.stopping)
-        known = Known(ref.handle, replica.gpu_uuids, stop, time_limit=job.spec.keeper_limit)
+        known = Known(ref.handle, holding_of(job, replica), stop, time_limit=job.spec.keeper_limit)
         expected.append((ref, known))
+        state.gpu_findings.forget(ref.handle)  # its end may have been lost with the connection
         if replica.lease:
             fenced.add(ref.handle)
     return Greeting(
@@ -195,6 +196,7 @@ def _adopt_back(state: State, job: JobRecord) -> None:
     """Makes the job's lost attempt its running one again."""
     attempt = job.attempts[-1]
     attempt.parts[0].counted_until, attempt.parts[0].cut_off = attempt.ended_at, False
+    attempt.parts[0].idle_counted = attempt.parts[0].idle_gpu_seconds
     attempt.ended_at = attempt.outcome = attempt.detail = None
     job.move_to(Status.RUNNING)
     state.stop_waiting(job)

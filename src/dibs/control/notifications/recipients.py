@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from dibs.control.execution.interventions import WARNING
+from dibs.control.execution.interventions import WARNING, subject_of
 from dibs.control.execution.silence import UNWATCHED
 from dibs.control.jobs.approvals import question_about
 from dibs.control.notifications import templates
@@ -67,8 +67,11 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
         attempt = job.running_attempt
         if topic is Topic.UNWATCHED and not (attempt and any(p.silent for p in attempt.parts)):
             continue
-        # Each job that is out of reach or warned must be dealt with by itself, even in a group.
-        if job.group_id and topic not in (Topic.UNWATCHED, Topic.WARNING):
+        if job.group_id and topic is Topic.WARNING:
+            yield from _group_warning(state, recipients, job, event)
+            continue
+        # Each job that is out of reach must be dealt with by itself, even in a group.
+        if job.group_id and topic is not Topic.UNWATCHED:
             of_groups[job.group_id, None if topic in _ENDS else topic].append((job, event))
             continue
         with _recording_errors(state, job):
@@ -80,6 +83,8 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             continue
         if topic is None and group_id in reported:
             reported.remove(group_id)
+        if topic is None and group_id in state.outbox.warned_groups:
+            state.outbox.warned_groups.remove(group_id)
         with _recording_errors(state, job):
             destinations = recipients.of(job, topic) if topic else recipients.of_summary(job)
             if not destinations:
@@ -93,6 +98,18 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             elif group_id not in reported:
                 reported.put(group_id, True)
                 yield templates.group_evicted(job, _for_owner(state, job, event)), destinations
+
+
+def _group_warning(
+    state: State, recipients: "_Recipients", job: JobRecord, event: Event
+) -> Iterator[tuple[Notice, list[Destination]]]:
+    """Yields the notice of a warning, if it is the first on its subject in the job's group."""
+    warned, subject = state.outbox.warned_groups, subject_of(job, event.cause)
+    if subject not in (before := warned.get(job.group_id or "", [])):
+        with _recording_errors(state, job):
+            if destinations := recipients.of(job, Topic.WARNING):
+                warned.put(job.group_id, [*before, subject])
+                yield templates.group_warned(job, _for_owner(state, job, event)), destinations
 
 
 @contextmanager

@@ -50,6 +50,12 @@ def group_evicted(job: JobRecord, event: Event) -> Notice:
     return _notice(Topic.EVICTED, title, lines)
 
 
+def group_warned(job: JobRecord, event: Event) -> Notice:
+    more = f"Like warnings of its other jobs are not sent; `dibs list {job.group_id}` shows them."
+    lines = [f"{_member(job)}: {event.cause}", more]
+    return _notice(Topic.WARNING, f"{_group(job)} has a warning", lines)
+
+
 def summary(state: StateView, last: JobRecord) -> Notice:
     """Returns the summary of a group whose jobs have all ended, with `last` the last of them."""
     assert last.group_id

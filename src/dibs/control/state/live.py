@@ -18,6 +18,7 @@ from dibs.control.state.effects import (
     StopReplica,
 )
 from dibs.control.state.fleet import Fleet
+from dibs.control.state.gpu_findings import GpuFindings
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
 from dibs.control.state.outbox import Outbox
 from dibs.control.state.prerequisites import Prerequisites
@@ -109,6 +110,7 @@ class State:
         self.jobs: dict[str, JobRecord] = {}  # the unfinished ones
         self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule)
         self.queue_sync = QueueSync()
+        self.gpu_findings = GpuFindings()
         self._paused: set[int] = set()
 
         # Kinds of pending job that the start checks keep from starting: one of each, and why.

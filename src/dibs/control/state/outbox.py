@@ -44,6 +44,8 @@ class Outbox:
         self.messages = Records("message", Message, reader, changes)
         # The groups whose first eviction has been reported, as no later one is.
         self.evicted_groups = Records("evicted_group", bool, reader, changes)
+        # For each group, the subjects on which a warning has been sent, as no later one is.
+        self.warned_groups = Records("warned_group", list[str], reader, changes)
         self.lanes: dict[Lane, list[int]] = {}  # the ids of the waiting messages
         self._finished: dict[tuple[int, Delivery], list[int]] = {}
         for message in sorted(self.messages.values(), key=lambda message: message.id):

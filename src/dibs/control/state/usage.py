@@ -32,6 +32,7 @@ class Total(Struct, kw_only=True):
     name: str | None
     jobs: int = 0
     gpu_hours: float = 0.0
+    idle_gpu_hours: float = 0.0  # of those
     mean_wait_seconds: float | None = None
     max_wait_seconds: float | None = None
     usd: float = 0.0
@@ -60,6 +61,7 @@ def usage_of(job: JobRecord, attempt: Attempt, until: float) -> Usage:
         ended_at=max(until, started),
         usd=profile.cost(billed) if profile else 0.0,
         waited=max(0.0, attempt.started_at - job.queued_at) if is_first_start else None,
+        idle_gpu_seconds=sum(each.idle_gpu_seconds - each.idle_counted for each in attempt.parts),
     )
 
 
@@ -78,6 +80,7 @@ def add_up(usage: Iterable[Usage], by: Grouping, since: float, until: float) -> 
         name = getattr(used, by)
         total = totals.get(name) or totals.setdefault(name, Total(name=name))
         total.gpu_hours += used.gpu_hours * fraction
+        total.idle_gpu_hours += used.idle_gpu_seconds / 3600 * fraction
         total.usd += used.usd * fraction
         if used.waited is not None and used.started_at >= since:
             total.jobs, waits[name] = total.jobs + 1, waits[name] + used.waited
@@ -85,6 +88,7 @@ def add_up(usage: Iterable[Usage], by: Grouping, since: float, until: float) -> 
             total.max_wait_seconds = round(max(total.max_wait_seconds or 0.0, used.waited), 3)
     for total in totals.values():
         total.gpu_hours, total.usd = round(total.gpu_hours, 6), round(total.usd, 6)
+        total.idle_gpu_hours = min(total.gpu_hours, round(total.idle_gpu_hours, 6))
     return sorted(totals.values(), key=lambda t: (-t.gpu_hours, -t.usd, t.name or ""))
 
 

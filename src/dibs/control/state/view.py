@@ -11,7 +11,7 @@ from dibs.backends.protocol import Capabilities, ClusterView
 from dibs.control.state.clock import Clock
 from dibs.model.accounting import Budget, StrayPrediction
 from dibs.model.approvals import Approval, Rule
-from dibs.model.backend_messages import AttemptRef
+from dibs.model.backend_messages import AttemptRef, GpuFinding
 from dibs.model.job import JobRecord, Payload, Replica
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.notifications import AllowlistEntry, Destination, Message
@@ -159,6 +159,11 @@ class PrerequisitesView(Protocol):
     def blocker(self, job: JobRecord) -> Reason | None: ...
 
 
+class GpuFindingsView(Protocol):
+    @property
+    def trespasses(self) -> Mapping[str, GpuFinding]: ...
+
+
 class QueueSyncView(Protocol):
     @property
     def source(self) -> SyncedQueues | None: ...
@@ -189,6 +194,8 @@ class StateView(Protocol):
     def outbox(self) -> OutboxView: ...
     @property
     def prerequisites(self) -> PrerequisitesView: ...
+    @property
+    def gpu_findings(self) -> GpuFindingsView: ...
     @property
     def queue_sync(self) -> QueueSyncView: ...
     @property

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from dibs.model.node import Device
 from dibs.model.resources import AMD
@@ -19,6 +20,7 @@ from dibs.node.keeper.record import HANDLE_VARIABLE
 
 # The kernel keeps a folder here for each process that has opened ROCm's device.
 KFD_PROCESSES = "/sys/class/kfd/kfd/proc"
+PCI_DEVICES = "/sys/bus/pci/devices"
 
 _TIMEOUT_SECONDS = 30
 _REDISCOVER_SECONDS = 720
@@ -38,6 +40,7 @@ class AmdGpus(GpuSource):
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}  # UUID -> amd-smi's number for it
+        self._linked: dict[str, tuple[str, ...]] = {}  # by UUID
         self._discovery, self._good_until = Discovery(), float("-inf")
 
     def discover(self) -> Discovery:
@@ -78,9 +81,12 @@ class AmdGpus(GpuSource):
                     vendor=AMD,
                     alias=str(by_node.index(number)),
                     fault=None if facts else "amd-smi cannot read it",
+                    numa_node=_numa_node(listed[number].get("bdf")),
                 )
             )
-        return Discovery(tuple(devices))
+        if self._linked.keys() != {device.uuid for device in devices}:
+            self._linked = _read_links(program, {self._numbers[d.uuid]: d.uuid for d in devices})
+        return Discovery(tuple(replace(d, linked=self._linked[d.uuid]) for d in devices))
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
         if (program := _find_amd_smi()) is None:
@@ -102,6 +108,28 @@ class AmdGpus(GpuSource):
             processes = tuple(_processes(running.get(number), used))
             samples[uuid] = Sample(processes, round(busy[0]) if busy else None, used)
         return samples
+
+
+def _read_links(program: str, uuids: dict[int, str]) -> dict[str, tuple[str, ...]]:
+    """Returns the cards that each reaches by XGMI, given their UUIDs by amd-smi's numbers."""
+    rows = {}
+    if len(uuids) > 1:
+        with suppress(_SmiError):
+            rows = _run_amd_smi(program, "topology", "--link-type")
+    found = {}
+    for number, uuid in uuids.items():
+        # Early releases give a table by `gpu_N`, and later ones a list of links.
+        kinds = _dig(rows.get(number), "link_type")
+        if isinstance(links := _dig(rows.get(number), "links"), list):
+            kinds = {f"gpu_{_dig(link, 'gpu')}": _dig(link, "link_type") for link in links}
+        found[uuid] = tuple(peer for n, peer in uuids.items() if _dig(kinds, f"gpu_{n}") == "XGMI")
+    return found
+
+
+def _numa_node(bdf: object) -> int | None:
+    with suppress(OSError, ValueError), open(f"{PCI_DEVICES}/{bdf}/numa_node") as file:
+        return node if (node := int(file.read())) >= 0 else None
+    return None
 
 
 def _processes(row: Any, used: int | None) -> Iterator[GpuProcess]:

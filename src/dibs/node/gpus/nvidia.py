@@ -11,6 +11,8 @@ import pynvml
 from msgspec.structs import replace
 
 from dibs.model.node import Device
+from dibs.node.gpus import owners
+from dibs.node.gpus.nvidia_links import CardLinks, read_links
 from dibs.node.gpus.source import Discovery, GpuProcess, GpuSource, Sample
 
 log = logging.getLogger(__name__)
@@ -149,6 +151,8 @@ class NvidiaGpus(GpuSource):
         # By NVML's own index, so that a card keeps its identity when it stops answering.
         self._last_seen: dict[int, _Card] = {}
         self._awaiting_recovery: set[str] = set()
+        self._links: dict[str, CardLinks] = {}  # by UUID
+        self._activity_read_at: dict[str, int] = {}  # by UUID: the time of its latest sample
 
     def discover(self) -> Discovery:
         self._handles = {}
@@ -162,10 +166,17 @@ class NvidiaGpus(GpuSource):
         note = None if cards else "the NVIDIA driver sees no GPUs"
         if empty := sum(not card.devices for card in cards):
             note = f"MIG is on for {empty} of its cards, with no slices"
-        return Discovery(_with_indices(cards), note)
+        return Discovery(self._with_links(_with_indices(cards)), note)
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]:
-        return {uuid: _sample(self._handles[uuid]) for uuid in uuids if uuid in self._handles}
+        samples = {uuid: _sample(self._handles[uuid]) for uuid in uuids if uuid in self._handles}
+        return {
+            uuid: replace(sample, activity=self._activity(uuid)) if sample.processes else sample
+            for uuid, sample in samples.items()
+        }
+
+    def has_foreign_pids(self, pids: Collection[int]) -> bool:
+        return owners.are_foreign(pids)
 
     def release(self, busy: Collection[str]) -> None:
         watched = {
@@ -174,6 +185,27 @@ class NvidiaGpus(GpuSource):
             if any(device.uuid in busy for device in card.devices)
         }
         self._session.keep_only(watched, self._total)
+
+    def _with_links(self, devices: tuple[Device, ...]) -> tuple[Device, ...]:
+        """Adds the links, which are read again only when another card has appeared."""
+        whole = {d.uuid: self._handles[d.uuid] for d in devices if not (d.mig or d.fault)}
+        if not whole.keys() <= self._links.keys():
+            self._links = read_links(whole)
+        return tuple(replace(d, **self._links.get(d.uuid, CardLinks())._asdict()) for d in devices)
+
+    def _activity(self, uuid: str) -> dict[int, int] | None:
+        """Returns how busy each process has been since the last call, leaving out the idle."""
+        since = self._activity_read_at.get(uuid, 0)
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(self._handles[uuid], since)
+        except pynvml.NVMLError as error:
+            return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+        self._activity_read_at[uuid] = max((each.timeStamp for each in samples), default=since)
+        found: dict[int, int] = {}
+        for each in samples:
+            if percent := max(each.smUtil, each.memUtil, each.encUtil, each.decUtil):
+                found[each.pid] = max(found.get(each.pid, 0), each.smUtil or percent)
+        return found
 
     def _read_or_last_seen(self, position: int) -> _Card:
         try:
@@ -214,7 +246,10 @@ class NvidiaGpus(GpuSource):
         memory = _if_offered(pynvml.nvmlDeviceGetMemoryInfo, handle)
         name = pynvml.nvmlDeviceGetName(handle)
         self._handles[uuid] = handle
-        return Device(uuid=uuid, index=0, name=name, memory=memory and memory.total, mig=mig)
+        mode = _if_readable(pynvml.nvmlDeviceGetComputeMode, handle)
+        shareable = mode in (None, pynvml.NVML_COMPUTEMODE_DEFAULT)
+        total = memory and memory.total
+        return Device(uuid=uuid, index=0, name=name, memory=total, mig=mig, shareable=shareable)
 
 
 def _slices(card: Any) -> Iterator[Any]:

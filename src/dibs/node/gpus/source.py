@@ -17,6 +17,9 @@ class GpuProcess(Struct, frozen=True):
     pid: int
     memory: int | None = None  # bytes on this GPU, if the driver says
     computes: bool = True  # False if it only draws, as a desktop does
+    # A survey fills these in, for a process that it can see.
+    name: str | None = None
+    owner: str | None = None  # the handle of the replica that it belongs to
 
 
 class Sample(Struct, frozen=True):
@@ -24,6 +27,15 @@ class Sample(Struct, frozen=True):
     utilization_percent: int | None = None
     memory_used: int | None = None
     fault: str | None = None
+    # By process id, the percent of each that has worked since the last sample, if the driver says.
+    activity: dict[int, int] | None = None
+
+    @property
+    def busy_percent(self) -> int | None:
+        """Its utilisation, which covers a second at most, or else that of its processes."""
+        return self.utilization_percent or (
+            min(100, sum(self.activity.values())) if self.activity else self.utilization_percent
+        )
 
 
 class GpuSource(Protocol):
@@ -37,6 +49,10 @@ class GpuSource(Protocol):
     def discover(self) -> Discovery: ...
 
     def sample(self, uuids: Sequence[str]) -> dict[str, Sample]: ...
+
+    def has_foreign_pids(self, pids: Collection[int]) -> bool:
+        """Whether these ids, from its samples, name other processes here than they do for it."""
+        return False
 
     def release(self, busy: Collection[str]) -> None:
         """Lets go of the driver until the next survey. It may go on watching the `busy` GPUs."""

@@ -1,7 +1,7 @@
 """Lists the GPUs that this server manages, from all sources, and who is using each."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -14,6 +14,7 @@ from dibs.model.text import printable, quote
 from dibs.model.units import format_size
 from dibs.node.gpus.amd import AmdGpus
 from dibs.node.gpus.nvidia import NvidiaGpus
+from dibs.node.gpus.owners import owner_of
 from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.gpus.source import GpuProcess, GpuSource, Sample
 from dibs.node.keeper.gpu_locks import is_locked, lock_path
@@ -38,6 +39,14 @@ class Reading(NamedTuple):
     sample: Sample
     outsider_unseen: bool  # no live process can be found for the outsider
 
+    @property
+    def own_memory(self) -> int | None:
+        return _own_memory(self.device)
+
+
+# Gives the handle of each replica on the machine, by the process id of its keeper.
+Keepers = Callable[[], Mapping[int, str]]
+
 
 class Survey:
     """Reads the GPUs, and blocks meanwhile. CUDA_VISIBLE_DEVICES in `environ` narrows the set."""
@@ -52,7 +61,7 @@ class Survey:
         self.note: str | None = None
         self.interval = _SECONDS_WITHOUT_GPUS
 
-    def take(self, granted: Collection[str] = ()) -> list[Reading]:
+    def take(self, granted: Collection[str] = (), keepers: Keepers = dict) -> list[Reading]:
         """Reads every managed device. `granted` has those that jobs hold, or are about to."""
         readings: list[Reading] = []
         notes: list[str] = []
@@ -63,7 +72,7 @@ class Survey:
             try:
                 discovery = source.discover()
                 visible = self._visible(discovery.devices, notes)
-                found = self._read(source, visible, first_index)
+                found = self._read(source, visible, first_index, keepers)
                 busy.update(r.device.uuid for r in found if r.device.outsider)
             finally:
                 source.release(busy)
@@ -78,9 +87,19 @@ class Survey:
         self.interval = min(intervals, default=_SECONDS_WITHOUT_GPUS)
         return readings
 
-    def _read(self, source: GpuSource, devices: Sequence[Device], offset: int) -> list[Reading]:
+    def occupant_in(self, sample: Sample, memory: int | None) -> Occupant | None:
+        return find_occupant(sample, memory, self._ignored)
+
+    def _read(
+        self, source: GpuSource, devices: Sequence[Device], offset: int, keepers: Keepers
+    ) -> list[Reading]:
         working = [device.uuid for device in devices if not device.fault]
         samples = source.sample(working) if working else {}
+        pids = {process.pid for sample in samples.values() for process in sample.processes}
+        if pids and not source.has_foreign_pids(pids):
+            # Asked after sampling, so that a keeper's next job is not given its last one's process.
+            owners = keepers()
+            samples = {uuid: _identified(sample, owners) for uuid, sample in samples.items()}
         readings = []
         for device in devices:
             sample = samples.get(device.uuid, Sample())
@@ -109,13 +128,28 @@ class Survey:
         return visible
 
     def _occupant(self, device: Device, sample: Sample) -> Occupant | None:
-        # Slices such as 1c.3g.20gb share their memory, so what is in use may be a neighbour's.
-        own_memory = None if re.search(r"MIG [0-9]+c\.", device.name) else device.memory
-        if occupant := find_occupant(sample, own_memory, self._ignored):
+        if occupant := self.occupant_in(sample, _own_memory(device)):
             return occupant
         if not (device.simulated or device.fault) and is_locked(lock_path(device.uuid)):
             return Occupant("another dibs queue", visible=True)
         return None
+
+
+def _own_memory(device: Device) -> int | None:
+    """Returns a device's memory, unless it is a slice such as 1c.3g.20gb, which shares that."""
+    return None if re.search(r"MIG [0-9]+c\.", device.name) else device.memory
+
+
+def _identified(sample: Sample, keepers: Mapping[int, str]) -> Sample:
+    """Returns the sample with the name and the owner of each process."""
+    processes = []
+    for process in sample.processes:
+        name = _name_of(process.pid)
+        # An MPS server works for all of its clients, even if one job started it.
+        is_own = name and not name.startswith(_MPS_SERVER)
+        owner = owner_of(process.pid, keepers) if is_own else None
+        processes.append(replace(process, name=name, owner=owner))
+    return replace(sample, processes=tuple(processes))
 
 
 def select_visible(devices: Sequence[Device], listed: str) -> list[Device]:
@@ -145,7 +179,7 @@ def find_occupant(sample: Sample, memory: int | None, ignored: Collection[str]) 
     counted: list[tuple[GpuProcess, str]] = []
     excused: list[int | None] = []
     for process in sample.processes:
-        name = _name_of(process.pid)
+        name = process.name or _UNKNOWN
         if name in ignored:
             excused.append(process.memory)
         elif not name.startswith(_MPS_SERVER):
@@ -168,8 +202,8 @@ def _named(process: GpuProcess, name: str) -> Occupant:
     return Occupant(f"process {process.pid} ({printable(name)})", visible=name != _UNKNOWN)
 
 
-def _name_of(pid: int) -> str:
+def _name_of(pid: int) -> str | None:
     try:
         return psutil.Process(pid).name()
     except psutil.Error:
-        return _UNKNOWN
+        return None

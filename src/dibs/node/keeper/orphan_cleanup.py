@@ -19,7 +19,7 @@ def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunSt
     grace = 0 if order.get("lease") else order["options"]["grace"]
     log = output = None
     with ExitStack() as stack:
-        stack.enter_context(gpu_locks.holding(order["gpu_locks"]))
+        stack.enter_context(gpu_locks.holding(order["gpu_locks"], order.get("gpu_mark")))
         left = _survivors(order, status, [])
         if not (left or order["command"]):
             return _status_without_record(order)

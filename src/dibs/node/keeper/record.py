@@ -59,6 +59,7 @@ class Order(TypedDict):
     rlimits: NotRequired[dict[str, int]]
     nice: NotRequired[int]
     hook: NotRequired[HookOrders]
+    gpu_mark: NotRequired[int | None]  # its queue's, if it shares its GPU's lock
 
 
 class RunStatus(TypedDict, total=False):

@@ -55,7 +55,7 @@ class Supervisor:
         self._save_progress()
         if self._record.stop_requested:
             return self._status
-        with gpu_locks.holding(self._order["gpu_locks"]) as locked:
+        with gpu_locks.holding(self._order["gpu_locks"], self._order.get("gpu_mark")) as locked:
             if not locked:
                 return self._status | {"gpu_taken": True}
             try:

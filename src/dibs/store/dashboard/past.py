@@ -38,6 +38,7 @@ class Used(NamedTuple):
     usd: float
     first_starts: int
     waited: float | None
+    idle_gpu_seconds: float
 
 
 def longest_runs(reader: Reader, since: float, most: int) -> tuple[list[PastAttempt], int]:
@@ -83,7 +84,8 @@ def used_by_day(
     name, gpu_seconds = u["user_name" if by == "user" else by], u.gpus * (u.ended_at - u.started_at)
     whose = [u.user_name == user] if user else []
     totals = func.sum(gpu_seconds), func.sum(u.usd), func.count(u.waited), func.sum(u.waited)
-    added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals)
+    idle = func.sum(u.idle_gpu_seconds)
+    added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals, idle)
     for day in days:
         ended = added_up.where(u.ended_at >= day, u.ended_at < day + day_seconds, *whose)
         alone = case((u.started_at < day, u.number))  # ungrouped, to be split between its days

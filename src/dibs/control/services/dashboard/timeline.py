@@ -38,6 +38,7 @@ class Spender(Struct):
     usd: list[float]
     jobs: int = 0
     waited: float = 0.0
+    idle_gpu_hours: float = 0.0  # on all of those days
 
 
 class UsageCharts:
@@ -84,8 +85,16 @@ class UsageCharts:
 
 
 def _as_used(usage: Usage, by: Grouping) -> Used:
-    times, first = (usage.started_at, usage.ended_at), int(usage.waited is not None)
-    return Used(getattr(usage, by), *times, usage.gpu_hours * 3600, usage.usd, first, usage.waited)
+    return Used(
+        getattr(usage, by),
+        usage.started_at,
+        usage.ended_at,
+        usage.gpu_hours * 3600,
+        usage.usd,
+        int(usage.waited is not None),
+        usage.waited,
+        usage.idle_gpu_seconds,
+    )
 
 
 def _charge(spender: Spender, used: Used, days: list[float]) -> None:
@@ -95,6 +104,7 @@ def _charge(spender: Spender, used: Used, days: list[float]) -> None:
         seconds = min(used.ended_at, days[day] + DAY_SECONDS) - max(used.started_at, days[day])
         fraction = seconds / (used.ended_at - used.started_at) if first < last else 1.0
         spender.gpu_hours[day] += used.gpu_seconds / 3600 * fraction
+        spender.idle_gpu_hours += used.idle_gpu_seconds / 3600 * fraction
         spender.usd[day] += used.usd * fraction
     if first >= 0:
         spender.jobs += used.first_starts

@@ -31,7 +31,7 @@ const TONES = {
   requeued: "blocked",
   lost: "blocked",
 };
-const EVENT_TONES = { ...TONES, started: "running", failed: "failed", blocked: "blocked" };
+const EVENT_TONES = { ...TONES, started: "running", failed: "failed", blocked: "blocked", warning: "blocked" };
 
 const downloading = new Set();
 
@@ -233,6 +233,7 @@ export function view({ page }, { query }) {
       h("div.tools", actionButtons(page)),
     ),
     notice(job),
+    job.warnings.map((warning) => h("div.note.warning", h("strong", "Warning: "), warning)),
     h(
       "div.columns",
       h("div", output(job, attempt, query), gpuUse(job, attempt, page.gpu_use), attempts(job)),

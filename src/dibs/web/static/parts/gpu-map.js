@@ -58,6 +58,7 @@ function draw({ nodes, holders, borrowed }) {
   const queues = [...new Set(Object.values(holders).map((holder) => holder.queue))].sort();
   return [
     h("div.map", { class: dense && "dense" }, shown.map(row)),
+    shown.flatMap(trespasses),
     legend(
       queues.map((name) => legendItem(swatch(queueColour(name)), name)),
       lent.size > 0 && legendItem(h("span.swatch.borrowed"), "borrowed, and may be taken back"),
@@ -66,9 +67,21 @@ function draw({ nodes, holders, borrowed }) {
   ];
 }
 
+const trespasses = (node) =>
+  node.devices.flatMap((device) =>
+    device.trespassers.map((id) =>
+      h(
+        "p.note.warning.trespass",
+        id ? ["Job ", h("a.id", { href: `#/jobs/${id}` }, id)] : "Someone else's job",
+        ` computes on GPU ${device.index} of ${node.name}, and was not given it.`,
+      ),
+    ),
+  );
+
 function unheld(device) {
   if (device.allocated) return ["taken", "In use", "Someone else's job"];
   if (device.fault) return ["faulty", "Fault", device.fault];
+  if (device.trespassers.length) return ["taken", "Trespassed", device.trespassers[0] ?? "Someone else's job"];
   if (device.outsider) return ["taken", "Outside dibs", device.outsider];
   return device.available ? ["free", "Free", ""] : ["closed", "Closed", ""];
 }

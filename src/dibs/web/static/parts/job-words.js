@@ -57,7 +57,7 @@ export function forecast(job) {
 export function standing(job) {
   if (job.waiting) return [capital(job.waiting.message), forecast(job) && h("span.forecast", forecast(job))];
   if (job.status === "running")
-    return capital(job.unwatched ?? job.stop_cause ?? `on ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
+    return capital(job.unwatched ?? job.stop_cause ?? job.warnings.at(-1) ?? `on ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
   if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
   return (
     job.error_message && h("span", { class: job.status === "failed" ? "bad-ink" : "muted" }, capital(job.error_message))

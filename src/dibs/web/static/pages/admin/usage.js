@@ -58,6 +58,7 @@ export function view({ report: { by, days, usage } }, route) {
   const columns = [
     [GROUPINGS[by], (each) => h("span.queue", swatch(each.fill), each.name), "lead"],
     ["GPU-hours", (each) => number(sum(each.gpu_hours)), "number"],
+    ["Of which idle", (each) => number(each.idle_gpu_hours), "number"],
     ["Jobs", (each) => number(each.jobs), "number"],
     ["Average wait", (each) => (each.jobs ? duration(each.waited / each.jobs) : "–"), "number"],
     paid && ["Dollars", (each) => dollars(sum(each.usd)), "number"],

@@ -1,0 +1,87 @@
+"""Stops a job whose GPUs have all idled for its queue's `idle_timeout`, if others wait for them."""
+
+from collections.abc import Iterator
+
+from dibs.control.execution import interventions
+from dibs.control.state.live import State
+from dibs.control.state.view import StateView
+from dibs.model.job import JobRecord
+from dibs.model.queue import lineage
+from dibs.model.states import Outcome
+from dibs.model.units import format_duration
+from dibs.scheduler.core import Scheduler
+from dibs.scheduler.messages import Remove
+
+# A node repeats a finding that lasts about once a minute at the least, so an older one is void.
+_FRESH_SECONDS = 100.0
+# A review copies the scheduler, so it is made only so often, and with only so many waiting jobs.
+_BETWEEN_REVIEWS_SECONDS = 2.0
+_MOST_WAITING = 1000
+
+
+def timeout_of(state: StateView, job: JobRecord) -> float | None:
+    """Returns the nearest queue's `idle_timeout`. A booking has none: its end frees nothing."""
+    timeouts = (queue.idle_timeout for queue in lineage(state.queues, job.spec.queue))
+    return None if job.spec.booking else next(filter(None, timeouts), None)
+
+
+def review(state: State) -> None:
+    """Stops as many of the jobs that are past their timeouts as waiting jobs have a use for."""
+    findings, now = state.gpu_findings, state.now()
+    if now < findings.idle_reviewed_at + _BETWEEN_REVIEWS_SECONDS or not state.scheduler.waiting:
+        return
+    overdue = {}
+    for job_id in {finding.ref.job_id for finding, _ in findings.idle.values()}:
+        job = state.jobs.get(job_id)
+        timeout = job and timeout_of(state, job)
+        if job and timeout and (seconds := _idle_seconds(state, job)) >= timeout:
+            overdue[job_id] = seconds, timeout
+    if not overdue:
+        return
+    findings.idle_reviewed_at = now
+    longest_first = sorted(overdue, key=lambda job_id: (overdue[job_id], job_id), reverse=True)
+    for job in list(_in_the_way(state, [state.jobs[job_id] for job_id in longest_first])):
+        lasted, limit = (format_duration(round(each, 1)) for each in overdue[job.id])
+        cause = (
+            f"it left its GPUs idle for {lasted} while another job waited for them, and the "
+            f"idle_timeout of queue {job.spec.queue} is {limit}"
+        )
+        # At its old place, a retry would take the GPUs again before those who wait.
+        job.moved_to, job.waited = state.last_number + 1, 0.0
+        interventions.stop(state, job, Outcome.STOPPED, cause)
+
+
+def _idle_seconds(state: State, job: JobRecord) -> float:
+    """Returns for how long the job is known to have done nothing on any GPU."""
+    if (attempt := job.running_attempt) is None or attempt.stopping:
+        return 0.0
+    seconds = []
+    for replica in attempt.parts:
+        if replica.end:
+            continue
+        finding, at = state.gpu_findings.idle.get(replica.handle, (None, 0.0))
+        if finding is None or finding.trespassed or state.now() - at > _FRESH_SECONDS:
+            return 0.0
+        if replica.silent or not state.backends.at(replica.place).is_in_reach(finding.ref):
+            return 0.0
+        seconds += [finding.idle.get(uuid, 0.0) for uuid in replica.gpu_uuids]
+    return min(seconds, default=0.0)
+
+
+def _in_the_way(state: StateView, jobs: list[JobRecord]) -> Iterator[JobRecord]:
+    """Yields those of the jobs whose end lets a waiting job start, going by a trial of that."""
+    trial, now = Scheduler.rebuilt_from(state.scheduler.history(_MOST_WAITING)), state.now()
+    for job in state.running_jobs():
+        if job.attempts[-1].stopping:
+            trial.apply(Remove(job.id))
+    trial.decide(now)  # whoever can start without their GPUs does not wait for them
+    removed: list[JobRecord] = []
+    for job in jobs:
+        trial.apply(Remove(job.id))
+        removed.append(job)
+        slots = (slot for start in trial.decide(now).starts for slot in start.placement)
+        if taken := {uuid for slot in slots for uuid in slot.gpus}:
+            # The last one's end let them start, if only by what it left of a quota.
+            needed = [j for j in removed if j is job or taken & {*j.attempts[-1].gpu_uuids}]
+            yield from needed
+            removed = [each for each in removed if each not in needed]
