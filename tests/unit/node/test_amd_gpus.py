@@ -141,3 +141,22 @@ def test_a_desktop_leaves_its_card_free_and_unseen_memory_does_not(survey, tmp_p
 def test_a_broken_amd_smi_is_a_note_and_not_an_error(survey):
     assert survey({}) == []
     assert AmdGpus().discover().note.startswith("amd-smi failed: cat:")
+
+
+@pytest.mark.parametrize("form", ["links", "link_type", None])
+def test_xgmi_links_and_numa_nodes_are_read_where_they_are_told(
+    survey, tmp_path, monkeypatch, form
+):
+    kinds = [["SELF", "PCIE", "XGMI"], ["PCIE", "SELF", "PCIE"], ["XGMI", "PCIE", "SELF"]]
+    rows = {
+        "links": [[{"gpu": n, "link_type": kind} for n, kind in enumerate(row)] for row in kinds],
+        "link_type": [{f"gpu_{n}": kind for n, kind in enumerate(row)} for row in kinds],
+    }
+    told = {"topology": _numbered({form: row} for row in rows[form])} if form else {}
+    monkeypatch.setattr(amd, "PCI_DEVICES", str(tmp_path))
+    for bus, node in enumerate(["1\n", "-1\n"]):
+        (folder := tmp_path / f"0000:0{bus}:00.0").mkdir()
+        (folder / "numa_node").write_text(node)
+    devices = [reading.device for reading in survey(rocm_7([FREE] * 3) | told)]
+    assert [d.linked for d in devices] == ([(f"{ME}-2",), (), (f"{ME}-0",)] if form else [()] * 3)
+    assert [d.numa_node for d in devices] == [1, None, None]

@@ -3,11 +3,13 @@ import shutil
 import subprocess
 
 import psutil
+import pynvml
 import pytest
 
 from dibs.model.errors import Invalid
 from dibs.model.resources import Request
 from dibs.model.units import parse_size
+from dibs.node.gpus import owners
 from dibs.node.gpus.nvidia import NvidiaGpus
 from dibs.node.gpus.simulated import SimulatedGpus
 from dibs.node.gpus.survey import Survey
@@ -246,3 +248,48 @@ def test_a_missing_driver_is_no_news_beside_other_cards(nvml):
     nvml.set(driver=False)
     survey = Survey([NvidiaGpus(), SimulatedGpus("mi300x:1")], {})
     assert (len(found(survey)), survey.note) == (1, None)
+
+
+def test_a_card_that_admits_one_process_cannot_be_shared(nvml):
+    nvml.set(card(bus=1), card(bus=2, compute_mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS))
+    assert [device.shareable for device in found()] == [True, False]
+
+
+def test_links_are_read_once_and_again_when_a_card_appears(nvml):
+    cards = [
+        card(bus=1, nvlink="bridge", switch="a", numa=[0]),
+        card(bus=2, switch="a", numa=[0]),
+        card(bus=3, nvlink="bridge", numa=[65]),
+        card(bus=4, numa=[0, 1]),
+    ]
+    nvml.set(*cards)
+    survey, (first, _, third, _) = Survey([NvidiaGpus()], {}), [c["uuid"] for c in cards]
+    expected = [((third,), first, 0), ((), first, 0), ((first,), None, 65), ((), None, None)]
+    assert [(d.linked, d.pcie_switch, d.numa_node) for d in found(survey)] == expected
+    nvml.set(*(switched := [each | {"nvlink": "nvswitch"} for each in cards]))
+    assert [len(device.linked) for device in found(survey)] == [1, 0, 1, 0]
+    nvml.set(*switched, card(bus=5))
+    assert [len(device.linked) for device in found(survey)] == [3, 3, 3, 3, 0]
+
+
+def test_a_process_is_its_keepers_unless_the_ids_are_another_namespaces(
+    nvml, monkeypatch, tmp_path
+):
+    def seen(*pids):
+        nvml.set(card(mps_pids=list(pids)))
+        (reading,) = Survey([NvidiaGpus()], {}).take((), lambda: {ME: "handle"})
+        return [process.owner for process in reading.sample.processes]
+
+    (device := tmp_path / "nvidiactl").touch()
+    monkeypatch.setattr(owners, "CONTROL_DEVICE", str(device))
+    monkeypatch.setattr(owners, "HOST_NAMESPACE", "pid:[0]")
+    with (
+        device.open() as opened,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=opened) as user,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as namesake,
+    ):
+        assert seen(user.pid, ME) == ["handle", None]
+        assert seen(namesake.pid) == [None]
+        assert seen(user.pid, 2**22 + 1) == [None, None]
+        monkeypatch.setattr(owners, "HOST_NAMESPACE", os.readlink("/proc/self/ns/pid"))
+        assert seen(user.pid, 2**22 + 1) == ["handle", None]
