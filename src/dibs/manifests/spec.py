@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from dibs.manifests.documents import Field
 from dibs.model.queue import ROOT, Affinity, Amounts, Queue
-from dibs.model.resources import AMD, NVIDIA, gpu_resource, is_device_class
+from dibs.model.resources import AMD, NVIDIA, VGPU_MEMORY, gpu_resource, is_device_class
 from dibs.model.text import check_name, quote
-from dibs.model.units import format_quantity, parse_quantity
+from dibs.model.units import UNIT, format_quantity, parse_quantity
 
 _INT32 = 2**31 - 1
 _ACTED_ON = ("weight", "priority", "reclaimable", "parent", "guarantee", "deserved", "capability")
@@ -51,7 +51,19 @@ def read_spec(queue: Queue, spec: Field, warnings: list[str]) -> Queue:
         if value and value != _DEFAULTS.get(key)
     ]
     queue = replace(queue, **stated, other_fields=other, spellings=spellings)
+    warnings += _vgpu_memory_in_bytes(queue)
     return _count_device_classes(queue, warnings)
+
+
+def _vgpu_memory_in_bytes(queue: Queue) -> list[str]:
+    """Returns a warning for each amount of `vgpu-memory` that only makes sense as bytes."""
+    amounts = {quota.get(VGPU_MEMORY, 0) for quota in queue.quotas.values()}
+    return [
+        f"{VGPU_MEMORY} counts MiB, so {format_quantity(amount)} limits nothing; write "
+        f"{amount // UNIT // 2**20}"
+        for amount in sorted(amounts)
+        if amount >= 10**9 * UNIT
+    ]
 
 
 def _count_device_classes(queue: Queue, warnings: list[str]) -> Queue:

@@ -14,6 +14,10 @@ MEMORY = "memory"
 NVIDIA = "nvidia.com"
 AMD = "amd.com"
 GPU_VENDORS = (NVIDIA, AMD)
+# Volcano's names for parts of NVIDIA cards: a count of them, their MiB, and percent of a card.
+VGPU_NUMBER, VGPU_MEMORY = "volcano.sh/vgpu-number", "volcano.sh/vgpu-memory"
+VGPU_PERCENTAGES = ("volcano.sh/vgpu-cores", "volcano.sh/vgpu-memory-percentage")
+VGPU_RESOURCES = (VGPU_NUMBER, VGPU_MEMORY, *VGPU_PERCENTAGES)
 
 
 def is_device_class(resource: str) -> bool:

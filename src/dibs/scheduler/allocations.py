@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dibs.model.node import Node
 from dibs.model.queue import BUILT_IN, Amounts, Tree
 from dibs.model.resources import NVIDIA, Request, gpu_resource
-from dibs.model.settings import Settings
+from dibs.model.settings import QuotaMode, Settings
 from dibs.model.units import UNIT, Amount
 from dibs.scheduler.messages import Placement, SchedJob, Slot
 from dibs.scheduler.placement.cluster import Cluster, kinds_on
@@ -101,7 +101,7 @@ class Allocations:
     def set_rules(self, tree: Tree, settings: Settings) -> None:
         self.cluster.set_settings(settings)
         if tree != self.quota_tree.tree or settings.quota_mode != self.quota_tree.mode:
-            self._replace_quota_tree(QuotaTree(tree, settings.quota_mode))
+            self._replace_quota_tree(tree, settings.quota_mode)
 
     def set_demand(self, job_id: str, job: SchedJob | None) -> None:
         """Counts a job, waiting or running, in its queue's demand. None takes it out."""
@@ -121,9 +121,10 @@ class Allocations:
             vendors = {device.vendor for device in devices} or {NVIDIA}
             other_cards = self._hardware_changes != self.cluster.hardware_changes
             self._hardware_changes = self.cluster.hardware_changes
-            if vendors != self._vendors or (other_cards and self._has_sized_shares):
+            sizes_matter = self._has_sized_shares or self.quota_tree.vgpu.names
+            if vendors != self._vendors or (other_cards and sizes_matter):
                 self._vendors = vendors
-                self._replace_quota_tree(QuotaTree(self.quota_tree.tree, self.quota_tree.mode))
+                self._replace_quota_tree(self.quota_tree.tree, self.quota_tree.mode)
             self.quota_tree.set_totals(amounts, devices, self.cluster.kinds(None))
             self.entitlements = Entitlements(self.quota_tree, self.cluster.kinds(None))
             self._judged_names.clear()
@@ -141,6 +142,7 @@ class Allocations:
         by_node: dict[str, NodeAllocation] = {}
         replicas: dict[str, int] = {}
         kinds: dict[GpuKind, int] = {}
+        cards: dict[GpuKind, int] = {}
         for slot in placement:
             replicas[slot.node] = count = replicas.get(slot.node, 0) + 1
             gpus = by_node[slot.node].gpus + slot.grants if count > 1 else slot.grants
@@ -150,9 +152,13 @@ class Allocations:
                 # A card can vanish from under a running job.
                 kind = (d.vendor, d.name) if (d := devices.get(uuid)) else (NVIDIA, "")
                 kinds[kind] = kinds.get(kind, 0) + slot.amount
+                cards[kind] = cards.get(kind, 0) + 1
         for kind, amount in kinds.items():
             for name in self.quota_tree.charged_as(kind):
                 charge[name] = charge.get(name, 0) + amount
+            if self.quota_tree.vgpu.names:
+                cost = self.quota_tree.vgpu.cost(request, kind, cards[kind])
+                charge |= {name: charge.get(name, 0) + more for name, more in cost.items()}
             name = self.quota_tree.judged_as(usage, kind)
             judged[name] = judged.get(name, 0) + amount
         running_key = RunningKey(job.priority, -started_at, -job.order, job.id)
@@ -188,7 +194,9 @@ class Allocations:
         for allocation in into:
             self.add(allocation)
 
-    def _replace_quota_tree(self, quota_tree: QuotaTree) -> None:
+    def _replace_quota_tree(self, tree: Tree, mode: QuotaMode) -> None:
+        devices = (d for machine in self.cluster.machines.values() for d in machine.node.devices)
+        quota_tree = QuotaTree(tree, mode, devices)
         running = list(self.by_job.values())
         self.quota_tree, self._nodes_changed = quota_tree, True
         self.swap(running, [self.allocation_for(a.job, a.placement, a.started_at) for a in running])
@@ -238,6 +246,13 @@ class Allocations:
             for vendor in [request.gpu_vendor] if request.gpu_vendor else self._vendors:
                 demand[gpu_resource(vendor)] = self.most_gpus(job)
         return demand
+
+    def vgpu_needs(self, job: SchedJob) -> Amounts:
+        """Returns the least that the job would take under Volcano's vGPU quotas."""
+        if not (self.quota_tree.vgpu.names and job.gpus):
+            return {}
+        kinds = self.cluster.kinds(job.request)
+        return self.quota_tree.vgpu.least_cost(job.request, kinds, job.gpus)
 
     def variants_by_model(self, job: SchedJob) -> list[SchedJob]:
         """Returns the job and, if quotas may rule out a GPU model, a copy for each model."""
@@ -348,7 +363,7 @@ class Allocations:
     def quota_in_the_way(self, job: SchedJob, room_of: Headroom) -> CapabilityExceeded | None:
         """Returns a quota that stops the job whichever GPUs it got, by the measure `room_of`."""
         usage = self.usage_of(job)
-        for name, needed in job.resources:
+        for name, needed in (*job.resources, *self.vgpu_needs(job).items()):
             room, whose = room_of(usage, name)
             if needed > room:
                 return CapabilityExceeded(whose, name, needed)
@@ -408,7 +423,15 @@ class Allocations:
         if self.blocked_by_no_preempt(job) or (not borrow and self.would_borrow(job)):
             return None
         gpu_quota = self.gpu_quota_for(job, capped=QueueUsage.headroom, deserved=not borrow)
-        return self.room_for(job, gpu_quota, reserved, avoid)
+        if not (self.quota_tree.vgpu.names and job.gpus):
+            return self.room_for(job, gpu_quota, reserved, avoid)
+        # What a card costs under a vGPU quota depends on its size, so each model gets a try.
+        for variant in self.variants_by_model(job):
+            if placement := self.room_for(variant, gpu_quota, reserved, avoid):
+                charge = self.allocation_for(job, placement, 0.0).charge
+                if not self.exceeded_capability(self.usage_of(job), charge.items()):
+                    return placement
+        return None
 
     def room_for(
         self,

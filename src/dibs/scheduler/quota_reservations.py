@@ -72,4 +72,4 @@ class QuotaReservations:
         if job.gpus and len(kinds := allocations.cluster.kinds(job.request)) == 1:
             names = allocations.quota_tree.charged_as(kinds[0])
             needs |= dict.fromkeys(names, allocations.most_gpus(job))
-        return needs
+        return needs | allocations.vgpu_needs(job)

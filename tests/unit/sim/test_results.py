@@ -201,3 +201,16 @@ def test_the_commands_of_the_manual_show_what_it_says(cli):
     assert cli.dibs(*first) in manual
     partitions, shares = json.loads(cli.dibs(*second, "--format=json"))["runs"]
     assert shares["mean_wait_seconds"] < partitions["mean_wait_seconds"] / 5
+
+
+@pytest.mark.parametrize("half", ["0.5", '"0,5"', "500m"])
+def test_parts_of_a_gpu_share_a_card_and_count_as_parts(cli, half):
+    cluster = "nodes: [{name: n, resources: {nvidia.com/gpu: 1}}]"
+    result = cli.replay(HEADER + f"0,3600,{half},a\n" * 3 + "1,3600,1,a\n", cluster=cluster)
+    assert cli.story() == [
+        "1,a,n,0.5,0,3600,completed",
+        "2,a,n,0.5,0,3600,completed",
+        "3,a,n,0.5,3600,7200,completed",
+        "4,a,n,1,7200,10800,completed",
+    ]
+    assert (result["gpu_hours"], result["gpu_utilization"]) == (2.5, pytest.approx(2.5 / 3))

@@ -100,6 +100,8 @@ def _count_failure(state: State, job: JobRecord, replica: Replica) -> None:
             state.fleet.set_gpu_health(uuid, lifted)
     for uuid in replica.gpu_uuids:
         health = state.gpu_health.get(uuid, GpuHealth())
+        if health.rest:  # the job shared the card with the one whose failure began that rest
+            continue
         earlier = _failures_since(health, now - _REMEMBERED_SECONDS)[-max(most, _MOST_REMEMBERED) :]
         failures = (*earlier, _failure_of(job, earlier, now, state.clock.wall()))
         health = replace(health, failures=failures)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from dibs.model.resources import Grant, Request, split_gpu_resource
+from dibs.model.resources import VGPU_RESOURCES, Grant, Request, split_gpu_resource
 from dibs.model.units import UNIT
 from dibs.scheduler.allocations import (
     Allocation,
@@ -82,9 +82,9 @@ class VictimSearch:
         self._removed: list[Allocation] = []  # the victims so far
         self._claim: set[str] = set()  # the resources that they are evicted for
         self._dead_ends: list[_DeadEnd] = []
-        demand = allocations.demand_of(job).items() if policy.queues else ()
+        demand = allocations.demand_of(job) | allocations.vgpu_needs(job) if policy.queues else {}
         self._over_capability = {
-            _lack_name(n) for n, amount in demand if amount > self._usage.headroom(n)[0]
+            _lack_name(n) for n, amount in demand.items() if amount > self._usage.headroom(n)[0]
         }
 
     def run(self) -> VictimChoice | None:
@@ -359,4 +359,4 @@ def _equivalence_key(victim: Allocation, at_stake: Container[str] = ()) -> Hasha
 
 def _lack_name(resource: str) -> str:
     """Returns a resource's name as `Machine.lacks` gives it, where all GPUs are one."""
-    return GPUS if split_gpu_resource(resource) else resource
+    return GPUS if split_gpu_resource(resource) or resource in VGPU_RESOURCES else resource

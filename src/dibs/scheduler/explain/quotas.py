@@ -30,7 +30,7 @@ def above_capability(allocations: Allocations, job: SchedJob) -> Reason | None:
     charged = [allocations.quota_tree.charged_as(kind) for kind in kinds]
     for usage in allocations.usage_of(job).lineage:
         stated = usage.queue.capability
-        asked = dict(job.resources)
+        asked = dict(job.resources) | allocations.vgpu_needs(job)
         limits = [[name for name in names if name in stated] for names in charged]
         if limits and all(limits):
             tightest = sorted({min(names, key=stated.__getitem__) for names in limits})

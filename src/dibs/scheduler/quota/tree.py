@@ -5,7 +5,7 @@ which it is *judged*, says whether its queue borrows it.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from operator import attrgetter
 
 from dibs.model.node import Device, is_model, model_of
@@ -16,11 +16,19 @@ from dibs.model.units import UNIT
 from dibs.scheduler.placement.gpu_choice import GpuKind
 from dibs.scheduler.quota import shares
 from dibs.scheduler.quota.queue_usage import QueueUsage
+from dibs.scheduler.quota.vgpu import VgpuQuotas
+
+
+def _named_in(tree: Tree) -> set[str]:
+    """Returns the resources on which some queue states a quota."""
+    return {name for queue in tree.values() for quota in queue.quotas.values() for name in quota}
 
 
 class QuotaTree:
-    def __init__(self, tree: Tree, mode: QuotaMode) -> None:
+    def __init__(self, tree: Tree, mode: QuotaMode, devices: Iterable[Device] = ()) -> None:
         self.tree, self.mode = tree, mode
+        self.vgpu = VgpuQuotas(_named_in(tree), devices)
+        tree = {name: self.vgpu.with_entitlements(queue) for name, queue in tree.items()}
         guaranteed = {resource for queue in tree.values() for resource in queue.guarantee}
         self.has_guarantees = bool(guaranteed)
         self.root = QueueUsage(tree[ROOT], None, guaranteed)
@@ -36,8 +44,7 @@ class QuotaTree:
                     idle = child.idle_below[resource] + child.idle_guarantee(resource)
                     usage.idle_below[resource] += idle
         self.depth = len(downward[-1].path)
-        quotas = (quota for queue in tree.values() for quota in queue.quotas.values())
-        self._named = sorted({resource for quota in quotas for resource in quota})
+        self._named = sorted(_named_in(tree))
         self._charged_as: dict[GpuKind, tuple[str, ...]] = {}
         self._judged_as: dict[tuple[str, GpuKind], str] = {}
         self._undivided: set[tuple[QueueUsage, str]] = set()  # parents, each with a resource
@@ -45,7 +52,9 @@ class QuotaTree:
         self._on_every_gpu: set[str] = set()  # the names that any GPU is charged under
         self.divisions = 0  # rises whenever `deserved` is recomputed
 
-    def set_totals(self, amounts: Amounts, devices: Iterable[Device], kinds: list[GpuKind]) -> None:
+    def set_totals(
+        self, amounts: Amounts, devices: Collection[Device], kinds: list[GpuKind]
+    ) -> None:
         """Sets what the nodes have. Unlike `devices`, `kinds` includes GPUs that are out of use."""
         names = [set(self.charged_as(kind)) for kind in kinds]
         self._on_every_gpu = set.intersection(*names) if names else set()
@@ -53,6 +62,8 @@ class QuotaTree:
         for kind, count in Counter([(d.vendor, d.name) for d in devices]).items():
             for name in self.charged_as(kind):
                 totals[name] = totals.get(name, 0) + count * UNIT
+        for name, offered in self.vgpu.totals(devices).items():
+            totals[name] = totals.get(name, 0) + offered
         root, stated = self.root, self.root.queue.capability
         resources = sorted({*totals, *self._named, *root.capability})
         on_nodes = {resource: totals.get(resource, 0) for resource in resources}

@@ -142,3 +142,19 @@ def test_the_only_card_is_never_rested_nor_any_with_the_setting_off(tmp_path, se
     rig = Rig(tmp_path, **setup, local_job_max_concurrent=1)
     unlike(rig, 5)
     assert work_off(rig) == [0] * 5
+
+
+def test_jobs_that_fail_beside_an_older_one_that_runs_on_rest_no_shared_card(rig):
+    rig.do(lambda state: state.store_settings({"local_job_max_concurrent": None}))
+    rig.submit(gpus=0.5, devices=[0])
+    for job in unlike(rig, 5, gpus=0.5, devices=[0]):
+        rig.clock.advance(3)
+        rig.end(job, exit_code=1)
+    assert not rig.state.gpu_health
+
+
+def test_a_shared_card_on_which_every_job_fails_is_rested(rig):
+    rig.do(lambda state: state.store_settings({"local_job_max_concurrent": None}))
+    unlike(rig, 20, gpus=0.5, devices=[0])
+    assert len(work_off(rig)) == 5
+    assert faults(rig)[0].startswith("rested for 10m")

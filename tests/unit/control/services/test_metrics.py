@@ -136,3 +136,10 @@ def test_secrets_that_others_quote_are_blanked_out_of_messages_and_tracebacks(fo
     assert written.count("*** *** postgresql://***@db/x http://db:80/a@b") == 2
     if isinstance(formatter, _Json):
         assert ("\n" in written, "Traceback" in json.loads(written)["exception"]) == (False, True)
+
+
+def test_a_shared_card_is_partly_held_and_partly_free(rig):
+    for gpus in (0.1, 0.2, 1):
+        rig.submit(queue="a", gpus=gpus)
+    value = scrape(rig)
+    assert (value("gpus", state="held"), value("gpus", state="free")) == (1.3, 2.7)

@@ -92,7 +92,7 @@ const whose = (holder) =>
 const useOf = (device, borrowed) => [
   device.allocated && device.utilization_percent != null && `${device.utilization_percent}% busy`,
   device.allocated && device.memory_used != null && `${size(device.memory_used)} used`,
-  borrowed && "borrowed",
+  borrowed && (device.holders.length > 1 ? "borrowed, at least in part" : "borrowed"),
   isIdle(device) && `idle for ${duration(device.idle_seconds)}`,
 ];
 
