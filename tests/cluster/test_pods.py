@@ -146,7 +146,11 @@ def test_what_others_hold_and_closed_nodes_are_not_given_out(kube):
     kube.plane.call("PATCH", f"{NODES}/c", {"spec": {"unschedulable": True}})
     kube.start("--no-local-jobs")
     assert "--image runs it" in kube.dibs("submit", "--", "true", code=1).stderr
-    assert "kubectl cordon" in kube.post("/api/admin/workers/a/drain", expect=404)["detail"]
+    assert "dibs node drain" in kube.post("/api/admin/workers/a/drain", expect=404)["detail"]
+    refusal = kube.post("/api/v1/nodes/drain", {"node": "a", "gpu": 0}, expect=400)
+    assert "Kubernetes chooses the GPUs" in refusal["detail"]
+    assert kube.post("/api/v1/nodes/drain", {"node": "a"})["drain"]["in_force"]
+    assert kube.post("/api/v1/nodes/resume", {"node": "a"})["left"] == []
     listed = kube.dibs("node", "list").stdout
     assert ("cordoned" in listed, "tainted team:NoSchedule" in listed) == (True, True)
     first = kube.gated(image=IMAGE, gpus=1)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from dibs.model import worker_protocol
 from tests.simulation.people import CAPABILITY, PARENT
+from tests.simulation.windows import WindowJudge
 
 _ENDED = ("completed", "failed", "cancelled")
 _loads = lru_cache(maxsize=512)(json.loads)
@@ -39,6 +40,8 @@ class Replica(NamedTuple):
     node: str
     fenced: bool
     silent: bool
+    gpus: list
+    is_to_stop: bool  # now, or for a window
 
 
 class Judge:
@@ -57,6 +60,7 @@ class Judge:
         self.excused, self.removed = set(), set()  # handles that may be lost; workers
         self.outcomes = defaultdict(list)  # of each job's attempts, once the books are closed
         self.seen, self._events_told = Counter(), 0
+        self._windows = WindowJudge(world, rows, self.seen)
 
     def unfinished(self):
         waiting = [job.id for job in self.jobs.values() if job.status not in _ENDED]
@@ -103,8 +107,9 @@ class Judge:
         self.to_be_stopped = set()
         query = "SELECT job_number, number, stopping, parts FROM attempts WHERE outcome IS NULL"
         for number, attempt, stopping, parts in self._rows.execute(query):
+            is_to_stop = bool(stopping or _loads(parts)[0].get("stop_for", {}).get("after"))
             for rank, part in enumerate(_loads(parts)):
-                flags = "lease" in part, "silent" in part
+                flags = "lease" in part, "silent" in part, part.get("gpus", []), is_to_stop
                 replica = Replica(numbered[number], attempt, rank, part["node"], *flags)
                 if "end" not in part:
                     running[part["handle"]] = replica
@@ -122,6 +127,7 @@ class Judge:
                 self._check_conditions(running[handle].job)
                 if not handle.startswith(tuple(each.boot for each in self._world.machines)):
                     self.excused.add(handle)  # its machine has rebooted, unknown to the server
+        self._windows.committed(running, added)
         if added:
             self._check_quotas([running[handle] for handle in sorted(added)], running.values())
 
@@ -206,9 +212,12 @@ class Judge:
         if run.handle not in self._running.keys() | self._given_up:
             self._fail(f"{run} began, and no such attempt is stored")
         self._runs[run.handle] = run
+        for gpu in run.gpus:
+            holders = [each for each in run.machine.runs.values() if gpu in each.gpus]
+            if sum(each.part for each in holders) > 1:
+                self._fail(f"a GPU is promised past its whole: to {', '.join(map(str, holders))}")
+            self.seen["shared GPU"] += len(holders) > 1
         for other in self._living():
-            if other is not run and other.machine is run.machine and {*other.gpus} & {*run.gpus}:
-                self._fail(f"a GPU is held twice: by {other}, and by {run}")
             self._check_overlap(other, run)
             self._check_overlap(run, other)
 
@@ -262,7 +271,11 @@ class Judge:
         if outcome in ("completed", "failed") and code not in codes:
             self._fail(f"{job.id}.{attempt} is stored with exit code {code}, and gave {codes}")
         if outcome == "requeued" and (job.id, attempt) not in self._requeued:
-            self._fail(f"{job.id}.{attempt} was requeued, and nobody asked for that")
+            self.seen["stopped for a window"] += 1
+            if (job.id, attempt) not in self._windows.threatened:
+                self._fail(f"{job.id}.{attempt} was requeued, and nobody asked for that")
+        if outcome == "timed_out" and not job.asked("time_limit"):
+            self._fail(f"{job.id}.{attempt} timed out, and has no time limit")
         fenced = any(self._replicas[handle].fenced for handle in handles)
         if outcome == "lost" and len(handles) == 1 and not (fenced or self.excused & {*handles}):
             self._fail(f"{job.id}.{attempt} was lost without cause")
@@ -299,4 +312,5 @@ class Judge:
 
 
 def _gpus(job):
-    return job.asked("request").get("gpus", 0)
+    request = job.asked("request")
+    return request.get("gpus", 0) * request.get("gpu_fraction", 1000) / 1000

@@ -77,6 +77,7 @@ class Run:
         env, (_, seconds, code, *_) = order["env"], order["command"]
         self.job_id, self.attempt = env["DIBS_JOB_ID"], int(env["DIBS_ATTEMPT"])
         self.gpus = [int(index) for index in env["CUDA_VISIBLE_DEVICES"].split(",") if index]
+        self.part = float(env.get("DIBS_GPU_FRACTION", 1))  # of each of them
         self.fenced, self.began = bool(order["lease"]), machine.world.timeline.now
         self.result = self.cause = None
         self.output, self.when_ended = "", None

@@ -5,7 +5,7 @@ import json
 
 from dibs.control.jobs import actions, requeue
 from dibs.control.jobs.lookup import resolve
-from dibs.control.nodes import worker_admin
+from dibs.control.nodes import drains, worker_admin
 from dibs.control.people import users
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
@@ -57,6 +57,7 @@ class People:
         changes += [self._requeue, self._requeue]
         errands += [(change, 1) for change in chance.choices(changes, k=chance.randint(1, 5))]
         errands += [(self._give_up, 1)] * chance.choice((0, 0, 1))
+        errands += [(self._announce_window, 0.5)] * chance.choice((0, 0, 1, 2))
         for request, share in errands:
             at = chance.uniform(0.1, within * share)
             self._errands.append(self.process.create_task(self._at(at, request)))
@@ -120,7 +121,7 @@ class People:
         options = {
             "command": ["job", chance.choice(("0", "1", "3", "11")), chance.choice("00001")],
             "queue": chance.choice(("a", "a", "a", "b", "b", "default")),
-            "gpus": chance.choice((0, 1, 1, 2, 2, 2)),
+            "gpus": chance.choice((0, 1, 1, 2, 2, 2, 0.5, 0.25)),
             "target": chance.choice(("auto", "auto", "auto", "worker", "local")),
             "fence": chance.random() < 0.35,
             "retries": chance.choice((0, 0, 1)),
@@ -209,6 +210,22 @@ class People:
         if target:
             what = f"edit {target} {stated}"
             await self._ask(what, lambda s: s.editing.edit(user, self._find(user, target), edit))
+
+    async def _announce_window(self):
+        chance, owner = self._chance, self._users[0]
+        node = chance.choice(("server", "w1", "w2", None))
+        form = drains.NewDrain(
+            node=node,
+            all=node is None,
+            gpu=chance.choice((None, 0)) if node else None,
+            at=f"+{chance.choice((3, 4, 6))}s",
+            duration=chance.choice((1, 3)),
+        )
+        made = await self._ask(f"drain {form}", lambda s: s.do(drains.drain, owner, form))
+        if made and chance.random() < 0.25:
+            await asyncio.sleep(chance.uniform(0, 5))
+            which = drains.Resumption(id=made.drain.id)
+            await self._ask(f"resume {which}", lambda s: s.do(drains.resume, owner, which))
 
     async def _maintain(self):
         owner, (first, second) = self._users[0], self._world.workers

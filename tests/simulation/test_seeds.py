@@ -5,14 +5,16 @@ from contextlib import suppress
 
 import pytest
 
-from dibs.control.execution import attempts, containment
+from dibs.control.execution import attempts, containment, interruptions
 from dibs.control.loop import deferred_errors
 from dibs.control.nodes import lost_workers
 from dibs.control.state.effects import RUN_ORDER
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import Unavailable
 from dibs.model.job import live_refs
+from dibs.scheduler.blackouts import Blackouts
 from dibs.scheduler.messages import Slot
+from dibs.scheduler.placement.cards import Cards
 from dibs.store import Store
 from tests.simulation.errors import IN_AN_EFFECT
 from tests.simulation.judge import Judge
@@ -36,6 +38,7 @@ def test_every_promise_holds_through_random_faults():
     blows = ["kill", "freeze", "reboot", "partition", "killed keeper", "clock jump"]
     rare = ["adopted back", "attempt evicted", "attempt requeued", "attempt error"]
     rare += ["event unwatched", "event given_up"]
+    rare += ["shared GPU", "window began", "stopped for a window"]
     if SEEDS >= ENOUGH:
         for what in (*RATES, *blows, "database outage", *rare):
             assert f" {what}\n" in counted
@@ -55,9 +58,30 @@ def answer_though_the_commit_failed(patch):
 
 
 def forget_at_a_restart_which_gpus_are_held(patch):
-    patch.setattr("dibs.control.state.live.Slot", lambda node, gpus: Slot(node, ()))
+    patch.setattr("dibs.control.state.live.Slot", lambda node, *_: Slot(node, ()))
     # The bug breaks quotas too, which would be seen before the cards that this case is about.
     patch.setattr(Judge, "_check_quotas", lambda *_: None)
+
+
+def take_any_part_to_fit(patch):
+    patch.setattr(Cards, "left_on", lambda *_: 1000)
+
+
+def start_jobs_with_no_regard_to_windows(patch):
+    patch.setattr(Blackouts, "mark", lambda self, job: job)
+
+
+def plan_no_stop_for_a_window(patch):
+    patch.setattr(interruptions, "_plan_stop", lambda *_: None)
+
+
+def stop_nothing_for_a_window(patch):
+    for name in ("_stop", "_pass_to_launches"):
+        patch.setattr(interruptions, name, lambda *_: None)
+
+
+def take_a_stop_for_a_window_for_a_timeout(patch):
+    patch.setattr(interruptions, "cause_of_timeout", lambda *_: None)
 
 
 def take_a_failed_commit_for_undone(patch):
@@ -112,7 +136,12 @@ def end_a_job_that_erred_before_its_processes_are_gone(patch):
     ("plant", "symptom"),
     [
         (answer_though_the_commit_failed, "is not stored|no such attempt"),
-        (forget_at_a_restart_which_gpus_are_held, "GPU is held twice"),
+        (forget_at_a_restart_which_gpus_are_held, "GPU is promised past its whole"),
+        (take_any_part_to_fit, "GPU is promised past its whole"),
+        (start_jobs_with_no_regard_to_windows, "started though it runs into a window"),
+        (plan_no_stop_for_a_window, "no stop is planned"),
+        (stop_nothing_for_a_window, "runs in a window"),
+        (take_a_stop_for_a_window_for_a_timeout, "timed out, and has no time limit"),
         (take_a_failed_commit_for_undone, "never finished"),
         (give_up_an_unfenced_job_for_its_workers_silence, "written off|lost without cause"),
         (take_every_error_for_an_outage, "the whole queue is held up"),

@@ -62,7 +62,7 @@ class World:
         # With 1, it is its capability that holds `lab` back; with more, it is this guarantee.
         self.guarantees = {"default": 1 + seed % 2}
         self.unreadable_until = self.unwritable_until = self._full_until = 0.0
-        self._rates, self.errors = {}, Errors(self)
+        self._rates, self.errors, self.is_calm = {}, Errors(self), False
         self.server = Server(self, "server", 2)
         # The second is there only for a while: it is ephemeral, or may be removed.
         self.workers = [Worker(self, "w1", 3), Worker(self, "w2", 2, chance.random() < 0.8)]
@@ -89,7 +89,7 @@ class World:
         self.timeline.run_until(STORMY_SECONDS)
 
     def calm(self):
-        timeline, self._rates = self.timeline, {}
+        timeline, self._rates, self.is_calm = self.timeline, {}, True
         timeline.tell("calm, and it is an hour that suits every job")
         self.server.wall_offset = EPOCH + 7 * 86400 + 1800
         while self.people.are_busy() or self.judge.unfinished():

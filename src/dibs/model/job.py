@@ -160,6 +160,13 @@ class Payload(Struct, frozen=True, omit_defaults=True):
         return self.inherited_env | self.config_env | self.env
 
 
+class PlannedStop(Struct, frozen=True):
+    """When an attempt is to be stopped for a maintenance window or a booking."""
+
+    what: str
+    after: float | None  # seconds from its start; None once that has been called off
+
+
 class Replica(Struct, kw_only=True, omit_defaults=True):
     """One replica of an attempt."""
 
@@ -177,6 +184,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     silent: bool = False  # its node has stopped answering, and it may still run there
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
+    stop_for: PlannedStop | None = None  # on rank 0
     cut_off: bool = False  # it was given up because its worker was silent
     counted_until: float | None = None  # how much of it the usage had before it was adopted back
     idle_gpu_seconds: float = 0.0  # while it runs, this may be some minutes behind
@@ -276,6 +284,14 @@ class JobRecord(Struct, kw_only=True):
         if attempt.remote:
             return self.spec.gpus
         return as_number(sum(len(each.gpu_uuids) * each.gpu_amount for each in attempt.parts))
+
+    @property
+    def keeper_limit(self) -> float | None:
+        """The time limit to send its running attempt: its own, or an earlier stop for a closure."""
+        own, planned = self.spec.keeper_limit, self.attempts[-1].parts[0].stop_for
+        if planned is None:
+            return own
+        return min(own or MAX_DURATION_SECONDS, planned.after or MAX_DURATION_SECONDS)
 
     @property
     def cost(self) -> float:

@@ -50,6 +50,7 @@ class Device(Struct, frozen=True, kw_only=True):
     xid: str | None = None
     # Who, outside this queue, is using it.
     outsider: str | None = None
+    drained: str | None = None  # the drain that keeps jobs off it; only the scheduler sets this
     shareable: bool = True  # False if its compute mode admits one process only
     # The part of its memory that is in use beyond what was promised, and so cannot be granted.
     overdrawn: Amount = Amount(0)
@@ -60,7 +61,7 @@ class Device(Struct, frozen=True, kw_only=True):
 
     @property
     def usable(self) -> bool:
-        return self.fault is None and self.outsider is None
+        return self.fault is None and self.outsider is None and self.drained is None
 
     @property
     def visible_as(self) -> str:

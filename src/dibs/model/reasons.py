@@ -22,6 +22,8 @@ class ReasonCode(StrEnum):
     QUEUE_CLOSED = "queue_closed"
     NO_WORKER = "no_worker"
     NODES_CLOSED = "nodes_closed"
+    MAINTENANCE = "maintenance"
+    BOOKED = "booked"
     NO_NODE_FITS = "no_node_fits"
     AFFINITY = "affinity"
     CAPABILITY = "capability"
@@ -60,6 +62,7 @@ class Basis(StrEnum):
     HISTORY = "history"  # the past durations of like jobs
     BOTH = "time_limits_and_history"
     CLOCK = "clock"  # its --not-before or its window; it may well start later
+    CLOSURE = "closure"  # the end of a maintenance window, a drain or a booking
     NOTHING = "nothing"  # no job has to end first
 
 

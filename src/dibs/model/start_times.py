@@ -105,6 +105,14 @@ def read_moment(text: str, zone: str | None, now: float) -> Moment:
     return Moment(at, _check_zone(zone or "UTC"))
 
 
+def read_future_moment(text: str, zone: str | None, now: float) -> Moment:
+    """Reads a time that has not passed. The minute that is running has not."""
+    moment = read_moment(text, zone, now)
+    if moment.at < now and (moment.at % 60 or moment.at + 60 <= now):
+        raise Invalid(f"{moment} is in the past; it is now {Moment(now // 1, moment.zone)}")
+    return moment
+
+
 def _timestamps_of(local_time: datetime, zone: tzinfo) -> list[float]:
     """Returns the moments at which a zone's clocks show that time.
 

@@ -12,6 +12,7 @@ Read `decision` first: it is the whole policy in outline.
     Waiting    reservations          nodes that are kept for a large job, and backfill
                quota_reservations    quota that is kept for a starving job
                followers             room that is kept for the next step of a chain
+               blackouts             maintenance windows, and cards that are booked ahead
                explain/              why a job waits, in words and numbers
     Support    state                 what lasts from one decision to the next
                tentative_plan        this decision's starts and evictions, which can be taken back

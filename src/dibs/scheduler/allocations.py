@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -80,6 +81,8 @@ class Allocations:
         # What a job that asks for an amount of GPU memory demands depends on the cards that exist.
         self._has_sized_shares, self._hardware_changes = False, 0
         self._nodes_changed = True
+        # Ever smaller sets of nodes and GPUs with a blackout ahead, for unlimited jobs to avoid.
+        self.best_avoided: list[frozenset[str]] = []
         # The cache of `Prefilter._could_ever_start`, which holds until a node or a rule changes.
         self.within_reach: dict[tuple[QueueUsage, Request, int], bool] = {}
         self._judged_names: dict[tuple[QueueUsage, Request | None], set[str]] = {}
@@ -95,8 +98,10 @@ class Allocations:
         self._nodes_changed = True
 
     def note_departure(self, node: str) -> None:
-        """Notes that a job left a node. A closed node's totals are what its jobs still hold."""
-        self._nodes_changed |= bool(self.cluster.machines[node].node.closed)
+        """Notes that a job left a node. What is out of use counts in totals only while held."""
+        machine = self.cluster.machines[node]
+        has_unusable = len(machine.cards.usable) < len(machine.devices)
+        self._nodes_changed |= has_unusable or bool(machine.node.closed)
 
     def set_rules(self, tree: Tree, settings: Settings) -> None:
         self.cluster.set_settings(settings)
@@ -423,6 +428,24 @@ class Allocations:
         if self.blocked_by_no_preempt(job) or (not borrow and self.would_borrow(job)):
             return None
         gpu_quota = self.gpu_quota_for(job, capped=QueueUsage.headroom, deserved=not borrow)
+        placement = self._fit_within(job, gpu_quota, reserved, avoid)
+        if placement and self.best_avoided and job.time_limit is None:
+            used = {place for slot in placement for place in (slot.node, *slot.gpus)}
+            for places in takewhile(used.intersection, self.best_avoided):
+                wary = replace(job.request, off_limits=job.request.off_limits | places)
+                if better := self._fit_within(
+                    replace(job, request=wary), gpu_quota, reserved, avoid
+                ):
+                    return better
+        return placement
+
+    def _fit_within(
+        self,
+        job: SchedJob,
+        gpu_quota: GpuQuota | None,
+        reserved: ReservedRoom,
+        avoid: Collection[str],
+    ) -> Placement | None:
         if not (self.quota_tree.vgpu.names and job.gpus):
             return self.room_for(job, gpu_quota, reserved, avoid)
         # What a card costs under a vGPU quota depends on its size, so each model gets a try.
@@ -473,6 +496,7 @@ class Allocations:
         for node, held in allocation.by_node.items():
             machine = self.cluster.machines[node]
             fitting = {device.uuid for device in machine.cards.with_room(held.request)}
+            fitting -= held.request.off_limits
             taken = any(uuid not in fitting for uuid, _ in held.gpus)
             short = any(amount > machine.free(name) for name, amount in held.request.resources)
             if taken or short or machine.cap_on(held.request) or not machine.takes_jobs:

@@ -17,14 +17,17 @@ from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
 from dibs.scheduler import messages
 from dibs.scheduler.backlog import shape_of
+from dibs.scheduler.blackouts import Interruption
 from dibs.scheduler.decision import Decision
 from dibs.scheduler.eviction.candidates import borrowed_gpus
 from dibs.scheduler.explain import explain, why_never
 from dibs.scheduler.fair_share import RecentUse
-from dibs.scheduler.messages import Change, Plan, SchedJob
+from dibs.scheduler.messages import Blackout, Change, Plan, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuKind
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
+
+_FRESH_SECONDS = 1.0  # of a reason that counts down to a blackout
 
 
 class QueueNumbers(Struct, frozen=True):
@@ -49,10 +52,12 @@ class SchedulerView(Protocol):
     def rank(self, job_id: str) -> int: ...
     def position(self, job_id: str) -> int: ...
     def has_waiting_jobs_of(self, user_id: int) -> bool: ...
-    def explain(self, job_id: str) -> Reason: ...
+    def explain(self, job_id: str, now: float | None = None) -> Reason: ...
     def waits_on(self, job_id: str) -> str | None: ...
     def why_never(self, job: SchedJob, /) -> Reason | None: ...
     def within_caps(self, job: SchedJob, placement: messages.Placement, /) -> bool: ...
+    def interruption(self, job: SchedJob, /) -> Interruption | None: ...
+    def blackouts_ahead_of(self, job_id: str) -> list[Blackout]: ...
     def gpu_kinds(self, request: Request) -> list[GpuKind]: ...
     def children_of(self, queue: str) -> list[str]: ...
     def queue_numbers(self, planned: bool = False) -> dict[str, QueueNumbers]: ...
@@ -64,9 +69,11 @@ class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self._state = SchedulerState(settings)
         self._allocations, self._backlog = self._state.allocations, self._state.backlog
-        self._nodes: dict[str, Node] = {}
+        self._blackouts = self._state.blackouts
+        self._nodes: dict[str, Node] = {}  # as drains leave them
+        self._undrained: dict[str, Node] = {}
         self._reasons: dict[object, Reason] = {}
-        self._decided_at = -math.inf
+        self._decided_at = self._explained_at = -math.inf
         # The marks of the last decision, while it has left nothing to do and only new jobs came.
         self._at_rest: tuple[int, int] | None = None
 
@@ -113,7 +120,12 @@ class Scheduler:
         return self._backlog.has_jobs_of(user_id)
 
     def advance(self, now: float) -> None:
-        """Brings the starvation boosts up to that time, and decides nothing."""
+        """Brings the starvation boosts and blackouts up to that time, and decides nothing."""
+        self._blackouts.now = now
+        if self._blackouts.all and self._blackouts.next_change() <= now:
+            if self._blackouts.has_edge_by(now):
+                self._set_blackouts(self._blackouts.all)
+            self._mark_again(list(self._blackouts.take_due()))
         self._backlog.advance(now)
 
     def apply(self, change: Change) -> None:
@@ -125,6 +137,8 @@ class Scheduler:
                 expected_until = state.followers.until.get(job.id)
                 if not self._forget(job.id, still_waits=job.waiting_since is not None):
                     self._at_rest = at_rest  # the marks tell whether a newcomer matters
+                if self._blackouts.all or job.request.off_limits:
+                    job = self._blackouts.mark(job)
                 self._backlog.add(job)
                 wants_room = job.waiting_since is not None and not job.in_cloud
                 allocations.set_demand(job.id, job if wants_room else None)
@@ -152,11 +166,16 @@ class Scheduler:
             case messages.RestoreReservation(job_id, nodes, wants_nodes):
                 state.reservations.restore(self._backlog.job(job_id), nodes, wants_nodes)
             case messages.SetNode(node):
-                self._nodes[node.name] = node
-                allocations.set_node(node)
+                is_new, self._undrained[node.name] = node.name not in self._nodes, node
+                self._set_node(node)
                 state.reservations.review()
+                if is_new and any(each.node is None for each in self._blackouts.all):
+                    self._set_blackouts(self._blackouts.all)
+            case messages.SetBlackouts(blackouts, now):
+                self._blackouts.now = now
+                self._set_blackouts(blackouts)
             case messages.RemoveNode(name):
-                del self._nodes[name]
+                del self._nodes[name], self._undrained[name]
                 state.remove_node(name)
             case messages.SetQueues(tree):
                 allocations.set_rules(tree, state.settings)
@@ -179,7 +198,7 @@ class Scheduler:
         """Returns the starts and evictions that are due, and takes them as carried out."""
         self._reasons.clear()
         self._decided_at = now
-        self._backlog.advance(now)
+        self.advance(now)
         if self._state.followers.expire(now):
             self._at_rest = None
         self._allocations.bring_up_to_date()
@@ -208,20 +227,31 @@ class Scheduler:
     def next_change(self) -> float:
         """Returns when time alone could next let a job move, which may be in the past."""
         soonest = min(self._backlog.next_boost(), self._state.followers.next_expiry())
+        if self._blackouts.all:
+            soonest = min(soonest, self._blackouts.next_change())
         if not (self._state.settings.min_runtime_seconds and self._backlog):
             return soonest
         ends = map(self._state.shielded_until, self._allocations.by_job.values())
         return min([soonest, *(end for end in ends if end > self._decided_at)])
 
-    def explain(self, job_id: str) -> Reason:
-        """Returns what holds back a waiting job."""
+    def explain(self, job_id: str, now: float | None = None) -> Reason:
+        """Returns what holds back a waiting job. The time to a blackout counts from `now`."""
         state, backlog, job = self._state, self._backlog, self._backlog.job(job_id)
         reserver = state.reservations.by_queue.get(job.queue)
         alone = job.waiting_since is None or job_id in state.promises
         behind = reserver and backlog.rank_key(job_id) > backlog.rank_key(reserver.job.id)
-        key = job_id if alone else (shape_of(job), job.time_limit, behind, backlog.rank(job_id))
+        key = (
+            job_id
+            if alone
+            else (shape_of(job), job.time_limit, job.grace, behind, backlog.rank(job_id))
+        )
+        if now is None or not self._blackouts.all:
+            now = self._blackouts.now
+        elif now > self._explained_at + _FRESH_SECONDS:
+            self._explained_at = now
+            self._reasons.clear()
         if key not in self._reasons:
-            self._reasons[key] = explain(state, job)
+            self._reasons[key] = explain(state, job, now)
         return self._reasons[key]
 
     def waits_on(self, job_id: str) -> str | None:
@@ -243,6 +273,37 @@ class Scheduler:
             amount <= allocation.usage.stated_headroom(resource)
             for resource, amount in allocation.charge.items()
         )
+
+    def has_gpus_free(self, placement: messages.Placement) -> bool:
+        """Returns whether no other job holds what the placement takes of its cards."""
+        machines = self._allocations.cluster.machines
+        return all(
+            machines[slot.node].cards.promised.get(uuid, 0) + slot.amount <= UNIT
+            for slot in placement
+            for uuid in slot.gpus
+        )
+
+    def may_take(self, job: SchedJob, placement: messages.Placement, by_right: bool) -> bool:
+        """Returns whether room and caps let the job start just there, as a claimant would.
+
+        `by_right` also asks that a job which cannot be evicted take only what is its to keep.
+        """
+        allocations = self._allocations
+        allocations.set_demand(job.id, job)
+        allocations.bring_up_to_date()
+        allowed = not (by_right and allocations.blocked_by_no_preempt(job))
+        allowed = allowed and allocations.has_room_for(
+            allocations.allocation_for(job, placement, 0)
+        )
+        allocations.set_demand(job.id, None)
+        return allowed
+
+    def interruption(self, job: SchedJob) -> Interruption | None:
+        """Returns the first stop that a blackout requires of a running job."""
+        return self._blackouts.interruption(job) if self._blackouts.all else None
+
+    def blackouts_ahead_of(self, job_id: str) -> list[Blackout]:
+        return self._blackouts.ahead_of(job_id)
 
     def gpu_kinds(self, request: Request) -> list[GpuKind]:
         """Returns the kinds of GPU that the request could be given."""
@@ -279,6 +340,7 @@ class Scheduler:
         expected = state.followers.until.items()
         use = state.recent_use
         usage = messages.SetUsage(use.at, dict(use.gpu_hours), dict(backlog.last_starts))
+        blackouts = messages.SetBlackouts(self._blackouts.all, self._blackouts.now)
         leaving = state.leaving
         running = (
             messages.Occupy(a.job, a.placement, a.started_at, each in leaving, leaving.get(each))
@@ -288,7 +350,8 @@ class Scheduler:
         return [
             messages.SetSettings(state.settings),
             messages.SetQueues(allocations.quota_tree.tree),
-            *map(messages.SetNode, self._nodes.values()),
+            *map(messages.SetNode, self._undrained.values()),
+            *([blackouts] if blackouts.blackouts else []),
             *(messages.SetPaused(user_id, True) for user_id in state.paused),
             *([usage] if state.settings.enable_fair_share else []),
             *(messages.Enqueue(job) for job in waiting.values()),
@@ -298,6 +361,26 @@ class Scheduler:
             *running,
             *(messages.RestoreReservation(r.job.id, r.nodes, r.wants_nodes) for r in kept),
         ]
+
+    def _set_node(self, node: Node) -> None:
+        node = self._nodes[node.name] = self._blackouts.close(node)
+        self._allocations.set_node(node)
+
+    def _set_blackouts(self, blackouts: tuple[Blackout, ...]) -> None:
+        self._blackouts.set(blackouts, self._nodes)
+        for node in self._undrained.values():
+            if self._blackouts.close(node) != self._nodes[node.name]:
+                self._set_node(node)
+        self._mark_again(list(self._backlog))
+        self._state.reservations.review()
+        self._at_rest = None
+        self._reasons.clear()
+
+    def _mark_again(self, job_ids: list[str]) -> None:
+        """Queues anew those of the jobs that wait, and whose `off_limits` have changed."""
+        for job in (self._backlog.job(each) for each in job_ids if each in self._backlog):
+            if self._blackouts.mark(job) is not job:
+                self.apply(messages.Enqueue(job))
 
     def _marks(self) -> tuple[int, int]:
         return self._backlog.changes, self._allocations.quota_tree.divisions

@@ -206,11 +206,14 @@ class Decision:
         """Runs the victim search, first among this decision's starts, which are free to undo."""
         plan, reserved = self._plan, self._reservations.reserved_against_evictor(job)
 
+        blackouts = self._state.blackouts
+
         def evictable(allocation: Allocation) -> bool:
             return (
                 plan.evictable(allocation)
                 and allocation.job.id not in spared
                 and not self._reservations.shields(allocation, job)
+                and (plan.is_new_start(allocation) or not blackouts.is_too_slow(allocation, job))
             )
 
         def has_yet_to_run(allocation: Allocation) -> bool:

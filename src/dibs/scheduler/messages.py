@@ -24,6 +24,7 @@ class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
     priority: int = 0
     preemptible: bool = True
     time_limit: float | None = None
+    grace: float = 0.0  # how long it may take to go, once it is told to stop
     # Its wait is `waited` plus the time since `waiting_since`, which is None while it is held.
     waited: float = 0.0
     waiting_since: float | None = 0.0
@@ -61,6 +62,37 @@ class Slot(Struct, frozen=True, gc=False):
 
 # A slot for each replica. The placement of a cloud job is empty.
 Placement = tuple[Slot, ...]
+
+
+class Blackout(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """A time for which nodes or cards take no jobs, or only one booking."""
+
+    what: str  # a phrase that names it in reasons
+    node: str | None  # None for every node
+    but: tuple[str, ...] = ()  # the exceptions to every node
+    gpus: tuple[str, ...] = ()  # UUIDs; none for the whole node
+    starts: float = -math.inf
+    ends: float = math.inf
+    for_job: str | None = None  # the booking that the cards are set aside for
+    amount: Amount = UNIT  # of each card, that the booking needs
+
+    @property
+    def is_drain(self) -> bool:
+        """Whether it has no start, and so lets running jobs finish."""
+        return self.starts == -math.inf
+
+    def is_on(self, node: str) -> bool:
+        return node == self.node if self.node else node not in self.but
+
+    def overlaps(self, other: "Blackout") -> bool:
+        return self.starts < other.ends and other.starts < self.ends
+
+
+class SetBlackouts(Struct, frozen=True):
+    """Replaces all blackouts. Those that have begun by `now` are in force at once."""
+
+    blackouts: tuple[Blackout, ...]
+    now: float
 
 
 class SetSettings(Struct, frozen=True):
@@ -145,6 +177,7 @@ Change = (
     | SetNode
     | RemoveNode
     | SetQueues
+    | SetBlackouts
     | SetPaused
     | SetUsage
     | Enqueue

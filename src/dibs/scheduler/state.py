@@ -8,6 +8,7 @@ from dibs.model.settings import Settings
 from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocation, Allocations
 from dibs.scheduler.backlog import Backlog
+from dibs.scheduler.blackouts import Blackouts
 from dibs.scheduler.cloud import Cloud
 from dibs.scheduler.fair_share import RecentUse
 from dibs.scheduler.followers import Followers
@@ -26,6 +27,7 @@ class SchedulerState:
         self.recent_use = RecentUse()
         self.reservations = Reservations(self.allocations, self.backlog)
         self.followers = Followers(self.allocations, self.backlog)
+        self.blackouts = Blackouts(self.allocations, self.backlog)
         self.paused: set[int] = set()  # users
         # Running jobs that have been told to stop, each with the job that it was evicted for.
         self.leaving: dict[str, str | None] = {}

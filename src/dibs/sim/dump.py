@@ -10,10 +10,11 @@ from dibs.model.resources import NVIDIA, Target, gpu_resource
 from dibs.model.units import UNIT, format_quantity
 from dibs.scheduler import messages
 from dibs.scheduler.messages import Change, Placement, SchedJob
+from dibs.sim.windows import write_windows
 
 
 def write_scenario(history: list[Change]) -> dict[str, Any]:
-    """Returns the state as a scenario, which cannot hold GPUs out of use, caps or times."""
+    """Returns the state as a scenario, which cannot hold GPUs out of use or caps."""
     scenario: dict[str, Any] = {"policy": {}, "nodes": [], "queues": [], "jobs": []}
     nodes = {c.node.name: c.node for c in history if isinstance(c, messages.SetNode)}
     only_local = all(node.local for node in nodes.values())
@@ -45,10 +46,16 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
         if links := [[index_of[device.uuid] for device in pair] for pair in pairs]:
             written["nvlinks"] = links
         scenario["nodes"].append(written)
+    for change in history:
+        if isinstance(change, messages.SetBlackouts):
+            scenario["windows"] = write_windows(change, nodes, index_of)
     for job, placement in sorted(jobs, key=lambda pair: pair[0].order):
         written = _write_job(job, placement, nodes)
         if job.gpus and placement and all(u in index_of for s in placement for u in s.gpus):
             written["running_gpus"] = [[index_of[uuid] for uuid in s.gpus] for s in placement]
+        if "windows" in scenario and not placement:  # only a window makes these matter
+            times = {"time_limit": job.time_limit, "grace": job.grace}
+            written |= {name: f"{seconds:.3f}s" for name, seconds in times.items() if seconds}
         scenario["jobs"].append(written)
     return scenario
 

@@ -32,6 +32,8 @@ class Forecaster:
         self._jobs: dict[str, SchedJob] = {}
         self._ends: list[tuple[float, str, bool]] = []  # when, whose, and whether by a time limit
         self._ends_at: dict[str, float] = {}
+        self._interrupted: set[str] = set()  # those whose end is a stop for a blackout
+        self._reopenings: set[float] = set()  # when blackouts end
         self.forecasts: dict[str, Forecast] = {}
 
     def steps(self, history: list[Change]) -> Iterator[None]:
@@ -44,7 +46,8 @@ class Forecaster:
         while scheduler.waiting:
             plan = scheduler.decide(self._now)
             for start in plan.starts:
-                forecast = Forecast(self._now, _BASES[used], after, after_limit)
+                basis = Basis.CLOSURE if self._now in self._reopenings else _BASES[used]
+                forecast = Forecast(self._now, basis, after, after_limit)
                 self.forecasts.setdefault(start.job_id, forecast)
                 self._expect_end(self._jobs[start.job_id], self._now)
             for eviction in plan.evictions:
@@ -59,13 +62,17 @@ class Forecaster:
             after, after_limit = None, False
             while self._ends and self._ends[0][0] <= self._now:
                 at, job_id, by_limit = heapq.heappop(self._ends)
-                if self._ends_at.get(job_id) == at:
+                if self._ends_at.get(job_id) == at and job_id in self._interrupted:
+                    self._requeue(self._jobs[job_id])
+                elif self._ends_at.get(job_id) == at:
                     scheduler.apply(messages.Remove(job_id))
                     after, after_limit, used = job_id, by_limit, used | {by_limit}
 
     def _load(self, change: Change) -> None:
         if isinstance(change, messages.Enqueue | messages.Occupy):
             self._jobs[change.job.id] = change.job
+        if isinstance(change, messages.SetBlackouts):
+            self._reopenings = {blackout.ends for blackout in change.blackouts}
         if isinstance(change, messages.Occupy) and change.leaving:
             if change.evicted_for:
                 self._requeue(change.job)
@@ -76,10 +83,16 @@ class Forecaster:
 
     def _requeue(self, job: SchedJob) -> None:
         self._ends_at.pop(job.id, None)
+        self._interrupted.discard(job.id)
         self._scheduler.apply(messages.Enqueue(replace(job, waiting_since=self._now)))
 
     def _expect_end(self, job: SchedJob, started_at: float) -> None:
         duration = job.time_limit or self._likely_duration(job.id, self._now - started_at)
+        stop = self._scheduler.interruption(job)
+        if stop and stop.expected and stop.at < started_at + (duration or math.inf):
+            # It is taken to use its grace, and so to be queued again as the blackout starts.
+            duration = stop.blackout.starts - started_at
+            self._interrupted.add(job.id)
         if duration is not None:
             self._ends_at[job.id] = at = max(self._now, started_at + duration)
             heapq.heappush(self._ends, (at, job.id, job.time_limit is not None))

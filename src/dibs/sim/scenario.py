@@ -18,11 +18,12 @@ from dibs.scheduler import messages
 from dibs.scheduler.messages import Change, Placement, SchedJob, Slot
 from dibs.scheduler.placement.cards import Cards
 from dibs.scheduler.placement.gpu_choice import choose_gpus
+from dibs.sim.windows import read_seconds, read_windows
 
-_PARTS = ("policy", "nodes", "queues", "jobs")
+_PARTS = ("policy", "nodes", "queues", "jobs", "windows")
 _JOB_FIELDS = (
     *("id", "queue", "priority", "replicas", "resources", "preemptible", "node_labels"),
-    *("running_on", "running_gpus", "time_limit"),
+    *("running_on", "running_gpus", "time_limit", "grace"),
 )
 _MOST_OF_ANYTHING = 100_000
 _MOST_GPUS = 1_000_000
@@ -46,6 +47,7 @@ def read_scenario(text: str, source: str) -> list[Change]:
         messages.SetSettings(settings),
         messages.SetQueues(tree),
         *map(messages.SetNode, nodes.values()),
+        *read_windows(parts["windows"], nodes),
         *_read_jobs(parts["jobs"], nodes, tree),
     ]
 
@@ -202,6 +204,7 @@ def _read_job(job_id: str, order: int, fields: dict[str, Field], tree: Tree) -> 
         priority=fields["priority"].whole(-(2**31), 2**31) if "priority" in fields else 0,
         preemptible=fields["preemptible"].switch() if "preemptible" in fields else True,
         time_limit=time_limit,
+        grace=read_seconds(fields["grace"]) if "grace" in fields else 0.0,
     )
 
 

@@ -68,6 +68,7 @@ admin      DELETE /api/v1/approval-rules/{rule_id}
 admin      GET /api/v1/workers, POST /api/v1/workers, DELETE /api/v1/workers/{worker_id}
 admin      POST /api/v1/workers/{worker_id}/token, POST /api/v1/workers/{worker_id}/drain
 admin      POST /api/v1/workers/{worker_id}/resume
+admin      POST /api/v1/nodes/drain, POST /api/v1/nodes/resume
 viewer     GET /api/queue, GET /api/queue/stats, GET /api/queue/me
 lead       GET /api/queue/user/{user_id}, POST /api/queue/{job_id}/priority
 reader     GET /api/queue/position/{job_id}

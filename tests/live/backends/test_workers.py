@@ -146,7 +146,7 @@ def test_draining_finishes_its_jobs_and_takes_no_more(team):
     team.open_gate()
     assert (team.wait(running)["status"], team.status(waiting)) == ("completed", "pending")
     own = team.post(f"/api/admin/workers/{socket.gethostname()}/drain", expect=404)
-    assert "--no-local-jobs" in own["detail"]
+    assert "`dibs node drain` takes any node" in own["detail"]
     team.dibs("node", "resume", "w")
     team.wait(waiting)
     team.dibs("node", "remove", "w")

@@ -371,6 +371,10 @@ def test_a_node_that_is_drained_of_some_jobs_says_why_and_can_be_resumed(lab, ne
     expect(page.get_by_role("button", name="Resume flaky")).to_have_count(0)
     send_form(page, "Drain flaky", "Drain", reason="dusty")
     expect(row(page, "flaky")).to_contain_text("dusty")
+    send_form(page, "Drain flaky", "Drain", at="+2h", duration="1h", reason="new fans")
+    expect(row(page, "new fans")).to_contain_text("Maintenance")
+    page.get_by_role("button", name="Call off drain").click()
+    expect(page.get_by_text("new fans")).to_have_count(0)
     send_form(page, "Remove flaky", "Yes, remove")
 
 

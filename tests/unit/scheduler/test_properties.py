@@ -4,16 +4,18 @@ import os
 
 import pytest
 
-from dibs.scheduler import allocations, decision, followers
+from dibs.scheduler import allocations, blackouts, decision, followers
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.eviction import candidates, victim_search
+from dibs.scheduler.messages import RestoreReservation, Slot
 from dibs.scheduler.placement import cards, cluster, machine
 from dibs.scheduler.quota import entitlements, queue_usage, tree
-from tests.unit.scheduler.worlds import World
+from tests.unit.scheduler.worlds import WindowedWorld, World
 
 # Worlds with rare turns of events, and then as many others as there is time for.
 RARE = [119, 137, 272, 360, 362, 844, 953, 1321, 1836, 2732, 2849, 2903, 2987, 3281, 3623, 3736]
 RARE += [132, 477, -1, -2, -3, -4]
+RARE_WITH_WINDOWS = [88, 18, -11]
 WORLDS = int(os.environ.get("DIBS_TEST_WORLDS", "100"))
 STEPS = 25
 
@@ -125,6 +127,47 @@ def a_scheduler_that_is_kept_up_agrees_with_one_built_afresh(seed):
         assert list(fresh.waiting) == list(world.scheduler.waiting)
 
 
+def nothing_runs_in_a_window(seed):
+    for _ in decisions(world := WindowedWorld(seed)):
+        assert not world.overfull(world.running)
+        assert not world.overpromised(world.running)
+        for placement in world.running.values():
+            assert all(window.starts > world.now for window in world.windows_over(placement))
+
+
+def no_job_starts_too_late_for_a_window_or_evicts_in_vain(seed):
+    for before in decisions(world := WindowedWorld(seed)):
+        starting = {s.job_id: s.placement for s in (*world.plan.starts, *world.plan.promises)}
+        assert not any(world.is_too_late(*start) for start in starting.items())
+        for each in world.plan.evictions:
+            wanted = {uuid for slot in starting[each.for_job] for uuid in slot.gpus}
+            for slot in before[each.job_id]:
+                if taken := tuple(wanted.intersection(slot.gpus)):
+                    room, grace = [Slot(slot.node, taken)], world.tickets[each.job_id].grace
+                    assert not world.is_too_late(each.for_job, room, grace)
+
+
+def a_window_holds_back_only_what_runs_into_it(seed):
+    world = WindowedWorld(seed)
+    for _ in range(STEPS):
+        world.something_happens()
+        fresh, was_evicting = Scheduler.rebuilt_from(world.scheduler.history()), bool(world.leaving)
+        world.decide()
+        # One built afresh takes a job for a claimant again, though a window has ended its claim.
+        assert was_evicting or fresh.decide(world.now) == world.plan
+        for job_id in list(world.scheduler.waiting):
+            reason = world.why(job_id)
+            assert reason.code != "starting"
+            if world.tickets[job_id].replicas == 1 and not world.leaving:
+                slots = world.openings(job_id, world.running)
+                has_room = any(not world.is_too_late(job_id, [slot]) for slot in slots)
+                # A closed node's GPUs count in no share, so guarantees then take more of the rest.
+                assert not has_room or reason.code in ("reserved", "no_preempt", "guarantee")
+        for kept in world.scheduler.history():
+            for name in kept.nodes if isinstance(kept, RestoreReservation) else ():
+                assert not world.is_too_late(kept.job_id, [Slot(name)])
+
+
 def capabilities_of_ancestors_are_ignored(self, resource):
     return self._headroom(resource, [self, self.lineage[-1]])
 
@@ -164,6 +207,17 @@ def stale_demand(self, queue, amounts, sign):
 
 
 BREAKAGES = {
+    nothing_runs_in_a_window: (blackouts.Blackouts, "close", lambda self, node: node),
+    no_job_starts_too_late_for_a_window_or_evicts_in_vain: (
+        blackouts.Blackouts,
+        "is_too_slow",
+        lambda self, victim, claimant: False,
+    ),
+    a_window_holds_back_only_what_runs_into_it: (
+        blackouts.Blackouts,
+        "has_edge_by",
+        lambda self, now: False,
+    ),
     no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
     no_card_is_promised_past_one: (cards.Cards, "left_on", lambda self, device: 1000),
     no_capability_is_exceeded: (
@@ -212,7 +266,10 @@ BREAKAGES = {
 
 
 def failures(holds, worlds):
-    for seed in [*RARE, *(-n if n % 2 else n for n in range(worlds))]:
+    rare = RARE
+    if "window" in holds.__name__:  # these worlds cost more
+        rare, worlds = RARE_WITH_WINDOWS, worlds // 5
+    for seed in [*rare, *(-n if n % 2 else n for n in range(worlds))]:
         try:
             holds(seed)
         except AssertionError as failure:

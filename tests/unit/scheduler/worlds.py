@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dibs.model.queue import NODE_GROUP_LABEL, Affinity, lineage
 from dibs.model.settings import ONE_CONFIG, QuotaMode
-from dibs.scheduler.messages import Enqueue, Expect, SetSettings, Slot
+from dibs.scheduler.messages import Blackout, Enqueue, Expect, SetBlackouts, SetSettings, Slot
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
 
 SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}
@@ -235,3 +235,59 @@ class World(Paper):
                 for gpus in combinations(free, ticket.request.gpus):
                     if self.allowed(placed | {job_id: (Slot(each.name, gpus),)}):
                         yield Slot(each.name, gpus)
+
+
+class WindowedWorld(World):
+    """A world in which maintenance windows are announced and called off."""
+
+    def __init__(self, seed):
+        self.windows, self.planner = [], random.Random(f"windows {seed}")
+        super().__init__(seed)
+
+    def add(self, *args, **fields):
+        return super().add(*args, grace=self.planner.choice([0, 30, 400]), **fields)
+
+    def something_happens(self):
+        """Whatever the scheduler says must stop has stopped by the time of the next decision."""
+        planner, before = self.planner, list(self.windows)
+        if planner.random() < 0.3:
+            where = planner.choice([*self.nodes.values(), None])
+            cards = [each.uuid for each in where.devices] if where else []
+            gpus = tuple(planner.sample(cards, min(len(cards), planner.choice([0, 1, 2]))))
+            starts = self.now + planner.choice([0, 500, 1000, HOUR, 3 * HOUR])
+            ends, name = starts + planner.choice([300, 2 * HOUR]), where and where.name
+            self.windows.append(
+                Blackout(
+                    what=f"window {len(self.tickets)}",
+                    node=name,
+                    gpus=gpus,
+                    starts=starts,
+                    ends=ends,
+                )
+            )
+        elif self.windows and planner.random() < 0.05:
+            self.windows.remove(planner.choice(self.windows))
+        if self.windows != before:
+            self.scheduler.apply(SetBlackouts(tuple(self.windows), self.now))
+        super().something_happens()
+        for job_id in list(self.running):
+            stop = self.scheduler.interruption(self.tickets[job_id])
+            if stop and stop.at <= self.now:
+                self.leaving[job_id] = "a window"
+                self.end(job_id)
+
+    def windows_over(self, placement):
+        return [
+            each
+            for each in self.windows
+            for slot in placement
+            if each.ends > self.now and each.node in (None, slot.node)
+            if not each.gpus or {*each.gpus} & {*slot.gpus}
+        ]
+
+    def is_too_late(self, job_id, placement, delay=0):
+        """Whether the job may not start there after that delay."""
+        job = self.tickets[job_id]
+        runs = job.time_limit or (0 if job.preemptible else math.inf)
+        gone_at = self.now + delay + runs + job.grace
+        return any(gone_at > w.starts or self.now >= w.starts for w in self.windows_over(placement))

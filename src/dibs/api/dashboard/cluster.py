@@ -87,7 +87,7 @@ async def gpu_map(request: Call) -> GpuMap:
             started_at=job.attempts[-1].started_at,
             readable=readable,
         )
-    shown = [node_view(each) for each in request.ask(node_status.all_nodes)]
+    shown = [node_view(request, each) for each in request.ask(node_status.all_nodes)]
     return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))
 
 

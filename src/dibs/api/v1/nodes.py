@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from dibs.api.call import Call
 from dibs.api.routes import Routes
+from dibs.api.views.drains import BookedView, DrainView, booked_view, drain_views
 from dibs.api.views.jobs import moment_if
 from dibs.api.views.status import GpuView, gpu_view
 from dibs.control.execution import gpu_failures
@@ -30,6 +31,8 @@ class NodeView(Struct, kw_only=True):
     status: WorkerStatus
     closed: str | None
     drain_reason: str | None
+    drains: list[DrainView]
+    booked: list[BookedView]
     labels: dict[str, str]
     resources: dict[str, str]
     shared_fs: bool
@@ -54,7 +57,7 @@ class ResumedGpu(Struct):
 
 @routes.get("/api/v1/nodes", "Every node, with its GPUs and their holders")
 async def list_nodes(request: Call) -> Nodes:
-    return Nodes([node_view(each) for each in request.ask(node_status.all_nodes)])
+    return Nodes([node_view(request, each) for each in request.ask(node_status.all_nodes)])
 
 
 @routes.action(
@@ -66,7 +69,7 @@ async def resume_gpu(request: Call, node: FromPath[str], index: FromPath[int]) -
     return ResumedGpu(node, index, await request.do(gpu_failures.resume, node, index))
 
 
-def node_view(standing: NodeOverview) -> NodeView:
+def node_view(call: Call, standing: NodeOverview) -> NodeView:
     node, worker, presence = standing.node, standing.worker, standing.presence
     return NodeView(
         name=node.name,
@@ -76,6 +79,8 @@ def node_view(standing: NodeOverview) -> NodeView:
         status=standing.status,
         closed=node.closed,
         drain_reason=worker.drain_reason if worker else None,
+        drains=drain_views(call, standing.drains),
+        booked=[booked_view(call, each) for each in standing.booked],
         labels=node.labels,
         resources={name: format_quantity(amount) for name, amount in node.resources.items()},
         shared_fs=node.shared_fs,

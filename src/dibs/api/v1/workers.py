@@ -54,7 +54,7 @@ class WorkerState(Struct):
 
 @routes.get(_WORKERS, "Every worker, oldest first", Level.ADMIN)
 async def list_workers(request: Call, status: FromQuery[str | None] = None) -> Workers:
-    return Workers([_view(each) for each in request.ask(node_status.workers, status)])
+    return Workers([_view(request, each) for each in request.ask(node_status.workers, status)])
 
 
 @routes.post(_WORKERS, "Add a worker, and make its token", Level.ADMIN)
@@ -94,12 +94,12 @@ def _with_token(call: Call, worker: Worker, token: str, warnings: list[str]) -> 
     return WorkerToken(worker.id, worker.name, token, command, warnings)
 
 
-def _view(standing: NodeOverview) -> WorkerView:
+def _view(call: Call, standing: NodeOverview) -> WorkerView:
     worker, presence = standing.worker, standing.presence
     assert worker is not None
     assert presence is not None
     return WorkerView(
-        **structs.asdict(node_view(standing)),
+        **structs.asdict(node_view(call, standing)),
         worker_type="persistent" if worker.persistent else "ephemeral",
         connected=presence.connected,
         connected_at=moment_if(presence.connected_at),

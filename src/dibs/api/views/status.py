@@ -3,6 +3,8 @@
 from msgspec import Struct, structs
 
 from dibs.api.call import Call
+from dibs.api.views.drains import BookedView, DrainView, booked_view, drain_views
+from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, count_workers
 from dibs.model.settings import ShownSettings
 from dibs.model.units import UNIT, as_number, format_quantity
@@ -34,6 +36,7 @@ class GpuView(Struct, kw_only=True):
     outsider: str | None
     trespassers: list[str | None]  # jobs that compute on it and were not given it; null if hidden
     overdrawn_fraction: float  # what is in use beyond the parts that were granted
+    drained: str | None
     utilization_percent: int | None
     memory_used: int | None
     idle_seconds: float | None
@@ -51,6 +54,8 @@ class LocalView(Struct, kw_only=True):
     max_concurrent_jobs: int | None
     simulated: bool
     gpu_note: str | None
+    closed: str | None  # why it takes no new jobs
+    booked: list[BookedView]
     devices: list[GpuView]
 
 
@@ -72,6 +77,7 @@ class StatusView(ShownSettings, frozen=True, kw_only=True):
     by_status: dict[str, int]
     by_user: dict[str, int]
     avg_wait_seconds: float | None
+    drains: list[DrainView]  # of all nodes
     local: LocalView
     workers: WorkerCounts | None
 
@@ -97,13 +103,16 @@ def gpu_view(gpu: Gpu, node_is_open: bool = True) -> GpuView:
         outsider=device.outsider,
         trespassers=gpu.trespassers,
         overdrawn_fraction=as_number(device.overdrawn),
+        drained=device.drained,
         **structs.asdict(gpu.use),
     )
 
 
 async def status_view(call: Call) -> StatusView:
     overview = await call.queries.overview(call.user)
-    devices, node = [gpu_view(gpu) for gpu in overview.gpus], overview.node
+    node, here = overview.node, call.ask(node_status.named, overview.node.name)
+    closed = here.node.closed if here else None
+    devices = [gpu_view(gpu, not closed) for gpu in overview.gpus]
     workers = call.ask(count_workers)
     counts = WorkerCounts(workers.total(), *(workers[status] for status in WorkerStatus))
     return StatusView(
@@ -115,6 +124,7 @@ async def status_view(call: Call) -> StatusView:
         by_user={str(user): count for user, count in overview.by_user.items()},
         avg_wait_seconds=overview.mean_wait,
         workers=counts if workers else None,
+        drains=drain_views(call, call.ask(node_status.all_drains)),
         local=LocalView(
             node=node.name,
             resources={name: format_quantity(amount) for name, amount in node.resources.items()},
@@ -127,6 +137,8 @@ async def status_view(call: Call) -> StatusView:
             max_concurrent_jobs=overview.settings.local_job_max_concurrent,
             simulated=any(device.simulated for device in devices),
             gpu_note=node.gpu_note,
+            closed=closed,
+            booked=[booked_view(call, each) for each in here.booked] if here else [],
             devices=devices,
         ),
     )

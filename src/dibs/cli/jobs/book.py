@@ -20,7 +20,7 @@ from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs.logs_wait import Narrator, describe_end
 from dibs.cli.jobs.options import flags_of, stated_options
 from dibs.cli.jobs.warnings import passing_on_warnings
-from dibs.cli.output import line, local_time, print_json, say
+from dibs.cli.output import line, local_time, print_json, print_result, say
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, wait_for_end
 from dibs.model.errors import DibsError, Invalid
@@ -34,18 +34,26 @@ _POLL_SECONDS = 10
 @click.command()
 @click.option("--for", "duration", type=SENT_DURATION, required=True, help="How long to hold them.")
 @click.option("--enter", is_flag=True, help="Open a shell that has them, and end with it.")
+@click.option("--detach", is_flag=True, help="Return at once, without waiting for its start.")
 @flags_of(lambda option: option.offered == "bookings too")
 @format_option()
 @examples(
-    "dibs book -g 2 --for 4h", "dibs book --gpu-share 5GB --for 4h", "dibs book --for 30m --enter"
+    "dibs book -g 2 --for 4h",
+    "dibs book --gpu-share 5GB --for 4h",
+    "dibs book --for 30m --enter",
+    "dibs book --at 14:00 --for 2h --detach",
 )
-def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
+def book(duration: str, enter: bool, detach: bool, as_json: bool, **options: Any) -> None:
     """Call dibs on GPUs, for a notebook or a debugger.
 
     It queues and is charged like a job that cannot be preempted, and takes one GPU unless told
     otherwise. It prefers this machine's GPUs, and prints variables for no others. `dibs cancel`
     ends it early.
+
+    With --at, it sets the GPUs aside for that time, or says why it cannot.
     """
+    if enter and detach:
+        raise click.UsageError("--enter waits for the booking, so it does not go with --detach")
     connection = connect()
     body = stated_options(options) | {"booking": True, "time_limit": duration}
     if "devices" not in body:
@@ -56,6 +64,8 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     on_server = here is not None and here["place"] == "local"
     if here and not (on_server and "label" in body):  # a label asks for a worker
         body["preferred_node"] = here["name"]
+    if detach:
+        return _book_and_return(connection, body, as_json)
     if enter and not on_server:
         raise Invalid("--enter works only on the server's machine; book without it, and log in")
     if enter and not shutil.which(_shell()):
@@ -94,6 +104,16 @@ def book(duration: str, enter: bool, as_json: bool, **options: Any) -> None:
     if enter:
         sys.stdout.flush()
         raise click.exceptions.Exit(_enter(connection, job_id, variables))
+    return None
+
+
+def _book_and_return(connection: Connection, body: dict[str, Any], as_json: bool) -> None:
+    reply = connection.call("POST", "/api/v1/jobs", body)
+    say(*reply["warnings"])
+    job_id = reply["job_id"]
+    standing = f"waits: {reply['reason']}" if reply["reason"] else f"is {reply['status']}"
+    after = f"Once it runs, `dibs logs {job_id}` prints its variables"
+    print_result(reply, as_json, f"{job_id} {standing}. {after}.")
 
 
 def _shell() -> str:

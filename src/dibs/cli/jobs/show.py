@@ -19,6 +19,7 @@ _BASES = {
     "time_limits": ", going by time limits.",
     "history": ", going by past runs of like jobs.",
     "time_limits_and_history": ", going by time limits and past runs of like jobs.",
+    "closure": ", when the maintenance or booking in its way is over.",
     "nothing": ".",
 }
 _TREES = {

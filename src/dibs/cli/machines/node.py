@@ -7,8 +7,8 @@ import click
 
 from dibs.cli import gpu_words
 from dibs.cli.common import TEXT, connect, examples, format_option, name_argument, named_path
+from dibs.cli.machines.drain import describe_booked, describe_drain, drain, resume
 from dibs.cli.output import line, local_time, print_json, print_result, print_table, say
-from dibs.model.errors import WrongState
 from dibs.model.text import listing
 
 _WORKERS = "/api/v1/workers"
@@ -17,7 +17,7 @@ _WORKERS = "/api/v1/workers"
 @click.group()
 @examples("dibs node add gpu-box-2")
 def node() -> None:
-    """List machines; add, drain, resume and remove workers."""
+    """List, drain and resume machines; add and remove workers."""
 
 
 @node.command("list")
@@ -60,34 +60,8 @@ def rotate_token(name: str, as_json: bool) -> None:
     _print_command(connect().call("POST", named_path(_WORKERS, name) + "/token"), as_json)
 
 
-@node.command()
-@name_argument
-@click.option("--reason", type=TEXT, help="Shown to those who wait for it.")
-@format_option()
-@examples("dibs node drain gpu-box-2 --reason 'new driver'")
-def drain(name: str, reason: str | None, as_json: bool) -> None:
-    """Let a worker finish its jobs, and take no more."""
-    _change("POST", named_path(_WORKERS, name) + "/drain", {"reason": reason}, as_json)
-
-
-@node.command()
-@name_argument
-@click.option(
-    "--gpu",
-    metavar="INDEX",
-    type=click.IntRange(min=0),
-    help="Resume this GPU of any node instead: end its rest, and dismiss its Xid.",
-)
-@format_option()
-@examples("dibs node resume gpu-box-2")
-def resume(name: str, gpu: int | None, as_json: bool) -> None:
-    """Let a drained worker, or a GPU that was taken out, take jobs again."""
-    if gpu is None:
-        return _change("POST", named_path(_WORKERS, name) + "/resume", {}, as_json)
-    done = connect().call("POST", named_path("/api/v1/nodes", name) + f"/gpus/{gpu}/resume")
-    if done["fault"]:
-        raise WrongState(f"GPU {gpu} of {name} stays out until this is mended: {done['fault']}")
-    return print_result(done, as_json, f"GPU {gpu} of {name} takes jobs.")
+node.add_command(drain)
+node.add_command(resume)
 
 
 @node.command()
@@ -97,7 +71,8 @@ def resume(name: str, gpu: int | None, as_json: bool) -> None:
 @examples("dibs node remove gpu-box-2")
 def remove(name: str, force: bool, as_json: bool) -> None:
     """Remove a worker, and end its token."""
-    _change("DELETE", named_path(_WORKERS, name), {"force": force}, as_json)
+    done = connect().call("DELETE", named_path(_WORKERS, name), query={"force": force})
+    print_result(done, as_json, f"{done['name']} is {done['status']}.")
 
 
 def print_nodes(nodes: list[dict[str, Any]]) -> None:
@@ -120,10 +95,14 @@ def _row(each: dict[str, Any]) -> list[object]:
     labels = " ".join(f"{key}={value}" for key, value in each["labels"].items())
     closed, drained = each["closed"], each["drain_reason"] and f"draining: {each['drain_reason']}"
     heard = closed == "offline" and each["last_heartbeat"]
+    is_listed = any(d["in_force"] and d["gpu"] is None for d in each["drains"])
+    is_listed = is_listed and closed and closed.startswith(("draining", "maintenance"))
     notes = [
-        closed not in (each["status"], "offline", drained) and closed,
+        not is_listed and closed not in (each["status"], "offline", drained) and closed,
         heard and f"last heard at {local_time(heard)}",
         drained,
+        *map(describe_drain, each["drains"]),
+        *map(describe_booked, each["booked"]),
         each["place"] == "worker" and not each["resources"] and "it has not joined yet",
         *describe_faults(devices),
         *gpu_words.describe_trespasses(devices),
@@ -144,8 +123,3 @@ def _print_command(made: dict[str, Any], as_json: bool) -> None:
         say(f"run this on {made['name']}, with --shared-fs if it sees the same files")
         print(made["connection_command"])
     say(*made["warnings"])
-
-
-def _change(method: str, path: str, query: dict[str, object], as_json: bool) -> None:
-    done = connect().call(method, path, query=query)
-    print_result(done, as_json, f"{done['name']} is {done['status']}.")

@@ -7,6 +7,7 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import connect, examples, format_option
 from dibs.cli.jobs.show import describe_use
+from dibs.cli.machines.drain import describe_booked, describe_drain
 from dibs.cli.machines.node import describe_faults, print_nodes
 from dibs.cli.output import line, print_fields, print_json, print_table
 from dibs.model.text import listing, plural
@@ -52,6 +53,11 @@ def status(as_json: bool) -> None:
             ("Cloud", cloud if stats["running"] or stats["queue_depth"] else None),
             ("Unwatched", unwatched and f"{unwatched} (`dibs show` says why)"),
             ("Machine", f"{local['node']}: " + ", ".join(f"{v} {k}" for k, v in offered.items())),
+            *(
+                ("Planned" if not d["in_force"] else "Closed", describe_drain(d, True))
+                for d in stats["drains"]
+            ),
+            *(("Booked", describe_booked(each)) for each in local["booked"]),
             ("GPUs", f"{gpus}; {local['gpu_note']}" if local["gpu_note"] else gpus),
         ]
     )
@@ -100,5 +106,7 @@ def _row(gpu: dict[str, Any]) -> list[object]:
         holder = ", ".join(job or gpu_words.SOMEONE_ELSE for job in gpu["trespassers"])
     elif gpu["outsider"]:
         state, holder = "outside dibs", gpu["outsider"]
+    elif not gpu["available"]:
+        state = "drained"
     memory = gpu["memory"] and format_size(gpu["memory"])
     return [gpu["index"], state, holder, gpu["name"], memory, describe_use(gpu) or None]

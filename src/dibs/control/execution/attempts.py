@@ -5,7 +5,7 @@ import signal
 
 from msgspec.structs import replace
 
-from dibs.control.execution import gangs, gpu_failures
+from dibs.control.execution import gangs, gpu_failures, interruptions
 from dibs.control.state.effects import ConfirmProgress, LookForStray
 from dibs.control.state.live import State
 from dibs.control.state.usage import usage_of
@@ -175,6 +175,8 @@ def _undo_unstarted(state: State, job: JobRecord, attempt: Attempt, cause: str |
 def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
+    if cause := interruptions.cause_of_timeout(job, attempt, report):
+        return Outcome.CANCELLED if job.spec.booking else Outcome.REQUEUED, cause
     if report.timed_out and job.spec.booking:
         return Outcome.COMPLETED, "its time is up"
     if report.timed_out:

@@ -6,7 +6,14 @@ from msgspec.structs import replace
 
 from dibs.control.drafting import kubernetes
 from dibs.control.drafting.cloud import cloud_launch_for
-from dibs.control.execution import containment, dependencies, gangs, source_check
+from dibs.control.execution import (
+    advance_bookings,
+    containment,
+    dependencies,
+    gangs,
+    interruptions,
+    source_check,
+)
 from dibs.control.execution.launches import LaunchSite, launch_for
 from dibs.control.permissions import may_see
 from dibs.control.policy import budget_time_limits, share_bounds, start_checks
@@ -33,6 +40,7 @@ def dispatch(state: State) -> list[str]:
     state.fleet.end_rests()
     _review_prerequisites(state)
     start_checks.review(state)
+    advance_bookings.review(state)
     now, again = state.now(), True
     started: list[str] = []
     while again:  # room that a job was deferred from, or could not use, goes to another
@@ -59,6 +67,7 @@ def dispatch(state: State) -> list[str]:
         if again:
             _review_prerequisites(state)  # a job may have failed
     budget_time_limits.review(state)
+    interruptions.review(state)
     return started
 
 
@@ -86,6 +95,8 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
     # This part changes only the job, so a whole sweep can fail here without a reload for each job.
     try:
         budget_time_limits.begin(state, job)
+        if job.spec.booking:
+            advance_bookings.begin(state, job)
         attempt, sites = _next_attempt(state, job, placement, now)
         launches = (
             _launches(state, job, attempt, sites) if sites else [cloud_launch(state, job, attempt)]

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft
-from dibs.control.execution import dependencies
+from dibs.control.execution import advance_bookings, dependencies
 from dibs.control.execution.dispatch import dispatch
 from dibs.control.jobs import admission_checks, approvals
 from dibs.control.jobs.approvals import ASKED_FOR, NOT_APPROVED_BEFORE, ApprovalNeed
@@ -75,6 +75,7 @@ def admit(
         return Admitted(earlier)
     jobs, needs, warnings = _screen(state, owner, drafts)
     whys_never = _set_awaits(state, jobs, drafts)
+    booked = advance_bookings.plan(state, jobs)
     if drafts[0].no_wait:
         preview(state, owner, drafts)
     if _lifts_cancel_pause(state, owner):
@@ -94,6 +95,8 @@ def admit(
             state.note_admitted(job)
         if why_never:
             dependencies.give_up(state, job, why_never)
+        if job.id in booked:
+            warnings += advance_bookings.keep(state, job, booked[job.id])
     state.changes.submissions.append((owner.id, state.clock.wall(), len(jobs)))
     if owner.id != caller.id:
         detail = f"as {jobs[0].id}, of {owner.name}"
@@ -110,6 +113,7 @@ def preview(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> Previe
     job, need = jobs[0], needs[0]
     if why_never := _set_awaits(state, [job], [draft])[0]:
         raise Rejected(f"it would be cancelled, since {why_never}")
+    advance_bookings.plan(state, [job])
     if need:
         needy = [Demand.of(each.spec) for each, own in zip(jobs, needs, strict=True) if own]
         why = approvals.why_blocked(need.reason, need.approver_level, describe_demands(needy), None)

@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, structs
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft, with_stated_limit
-from dibs.control.execution import dependencies
+from dibs.control.execution import advance_bookings, dependencies, interruptions
 from dibs.control.jobs import admission_checks, approvals, group_edits
 from dibs.control.jobs.actions import require
 from dibs.control.jobs.approvals import ASKED_FOR, ApprovalNeed
@@ -90,6 +90,12 @@ def _revise(
     trials = [replace(job, spec=draft.spec) for job, draft in queued]
     if stated.keys() & {"after", "after_any"}:
         _follow_anew(state, trials)
+    # A booking keeps its cards through an edit of its name, say.
+    moves = any(
+        (t.spec.booking and replace(t.spec, name=j.spec.name) != j.spec)
+        for j, t in zip(jobs, trials, strict=True)
+    )
+    booked = advance_bookings.plan(state, trials) if moves else {}
     needs_screening = any(OPTIONS[name].edit != "free" for name in stated)
     needs: list[ApprovalNeed | None] = [None] * len(jobs)
     warnings: list[str] = []
@@ -111,6 +117,8 @@ def _revise(
                 replica.cut_off = False
             _set_approval(state, job, need, change)
         state.reschedule(job)
+        if moves:
+            warnings += advance_bookings.keep(state, job, booked.get(job.id))
     target = f"job {jobs[0].id}" if len(jobs) == 1 else f"group {jobs[0].group_id}"
     detail = f"{plural(len(jobs), 'job')} of {jobs[0].user}: {', '.join(stated)}"
     state.audit(caller, "job.edit", target, detail)
@@ -201,6 +209,7 @@ def _set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit:
     if limit is None and job.spec.booking:
         raise Rejected("a booking must have a time limit")
     changed = replace(job, spec=spec)
+    interruptions.check_extension(state, job, changed)
     need, warnings = budgets.screen_extension(state, job, changed)
     if before and (limit or math.inf) > before:
         admission_checks.with_time_limit(state, changed.spec)

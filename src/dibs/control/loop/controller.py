@@ -130,7 +130,8 @@ class Controller:
         # A budget starts afresh with nothing else happening.
         if state.settings.polling_enabled or state.deferred or state.spending.limited:
             waits.append(poll_seconds)
-        if (change := min(state.scheduler.next_change(), state.fleet.next_rest_end)) < math.inf:
+        timers = state.fleet.next_rest_end, state.closures.next_review()
+        if (change := min(state.scheduler.next_change(), *timers)) < math.inf:
             waits.append(change - state.now())
         return min(waits, default=None)
 

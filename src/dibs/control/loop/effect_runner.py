@@ -63,7 +63,7 @@ class EffectRunner:
             if job.attempts[-1].stopping:
                 again.append(effects.StopReplica(ref))
             # A time limit may have been edited just before a crash. A welcome carries a worker's.
-            if ref.place is Place.LOCAL and (limit := job.spec.keeper_limit):
+            if ref.place is Place.LOCAL and (limit := job.keeper_limit):
                 again.append(effects.RetimeReplica(ref, limit))
         for handle, stray in state.strays.items():
             again.append(effects.LookForStray(handle, stray.usage.started_at))

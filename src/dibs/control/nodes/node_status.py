@@ -10,10 +10,12 @@ from dibs.control.execution import attempts
 from dibs.control.execution.silence import way_out
 from dibs.control.permissions import may_see
 from dibs.control.policy.redaction import Redactor
+from dibs.control.state.closures import in_order
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid
 from dibs.model.job import JobRecord, Replica
 from dibs.model.machines import machine_id
+from dibs.model.maintenance import Drain, SetAside
 from dibs.model.node import API_AWAY, NOT_READY, Device, GpuUse, Node, Place
 from dibs.model.people import User
 from dibs.model.text import quote
@@ -58,6 +60,8 @@ class NodeOverview(Struct, frozen=True):
     worker: Worker | None = None
     presence: Presence | None = None
     machine_id: str | None = None
+    drains: list[Drain] = []
+    booked: list[SetAside] = []
 
 
 def all_nodes(state: StateView, caller: User) -> list[NodeOverview]:
@@ -80,12 +84,37 @@ def of_worker(state: StateView, caller: User, worker: Worker) -> NodeOverview:
     return _report(state, caller, state.scheduler.nodes.get(worker.name, unjoined), worker)
 
 
+def named(state: StateView, caller: User, name: str | None) -> NodeOverview | None:
+    """Returns the node of that name, unless there is none just now."""
+    if name and (worker := state.fleet.worker_named(name)):
+        return of_worker(state, caller, worker)
+    node = state.scheduler.nodes.get(name or "")
+    return _report(state, caller, node, None) if node else None
+
+
+def all_drains(state: StateView, _: User) -> list[Drain]:
+    return in_order(state.closures.drains.values())
+
+
+def standing_of(state: StateView, _: User, drain: Drain) -> tuple[str | None, bool]:
+    """Returns the name of a drain's node, or None for every node, and whether it is in force."""
+    return state.closures.node_of(drain), drain.is_in_force(state.clock.wall())
+
+
+def booked_on(state: StateView, _: User, name: str) -> list[SetAside]:
+    """Returns the node's cards that are set aside for bookings, the earliest first."""
+    key = state.closures.key_of(name)
+    here = (each for each in state.closures.set_aside.values() if each.node == key)
+    return sorted(here, key=lambda each: each.starts)
+
+
 def count_workers(state: StateView, _: User) -> Counter[WorkerStatus]:
     return Counter(_status(state, w.name, w) for w in state.workers.values() if not w.removed)
 
 
 def local_gpus(state: StateView, caller: User) -> list[Gpu]:
-    return _gpus(state, caller, state.fleet.local)
+    local = state.fleet.local
+    return _gpus(state, caller, state.scheduler.nodes.get(local.name, local))
 
 
 def gpus_of(state: StateView, caller: User, job: JobRecord) -> list[Gpu]:
@@ -153,6 +182,8 @@ def _report(state: StateView, caller: User, node: Node, worker: Worker | None) -
         replace(worker, draining=redactor.text(worker.draining)) if worker else None,
         state.backends.workers.presence(worker.id) if worker else None,
         _machine_id(state, node, worker),
+        state.closures.drains_of(node.name),
+        booked_on(state, caller, node.name),
     )
 
 
@@ -166,8 +197,10 @@ def _machine_id(state: StateView, node: Node, worker: Worker | None) -> str | No
 
 def _status(state: StateView, name: str, worker: Worker | None) -> WorkerStatus:
     busy = bool(state.scheduler.jobs_on(name))
+    wall = state.clock.wall()
+    drained = any(d.is_in_force(wall) and not d.card for d in state.closures.drains_of(name))
     if worker is None and state.scheduler.nodes[name].closed:
-        return WorkerStatus.DRAINING if busy else WorkerStatus.OFFLINE
+        return WorkerStatus.DRAINING if busy or drained else WorkerStatus.OFFLINE
     if worker and not (presence := state.backends.workers.presence(worker.id)).ready:
         # A worker with attempts counts as connecting until it has been silent for the timeout.
         attempts = (state.jobs[job_id].attempts[-1] for job_id in state.scheduler.jobs_on(name))
@@ -175,7 +208,7 @@ def _status(state: StateView, name: str, worker: Worker | None) -> WorkerStatus:
         awaited = presence.connected or busy or (worker.node is None and not worker.draining)
         unjoined = WorkerStatus.DRAINING if worker.node is None else WorkerStatus.OFFLINE
         return WorkerStatus.CONNECTING if awaited else unjoined
-    if worker and (worker.fully_drained or (worker.draining and not busy)):
+    if worker and (drained or worker.fully_drained or (worker.draining and not busy)):
         return WorkerStatus.DRAINING
     return WorkerStatus.BUSY if busy else WorkerStatus.IDLE
 

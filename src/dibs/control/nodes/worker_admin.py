@@ -11,7 +11,6 @@ from dibs.control.state.effects import DisconnectWorker
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NotFound, WrongState
-from dibs.model.node import Place
 from dibs.model.people import User, check_handle
 from dibs.model.states import Outcome
 from dibs.model.text import check_labels, check_name, did_you_mean, listing, quote
@@ -32,11 +31,7 @@ def _find(state: StateView, reference: str) -> Worker:
         names = [each.name for each in state.workers.values() if not each.removed]
         hint = did_you_mean(reference, names) or "; `dibs node list` shows them"
         if state.fleet.is_taken(reference) and worker is None:
-            hint = "; that node is not a worker"
-            if state.scheduler.nodes[reference].place is Place.KUBERNETES:
-                hint += ", and `kubectl cordon` keeps new jobs off it"
-            elif state.scheduler.nodes[reference].local:
-                hint += ", and a server with --no-local-jobs keeps jobs off it"
+            hint = "; that node is not a worker, but `dibs node drain` takes any node"
         raise NotFound(f"there is no worker {quote(reference)}{hint}")
     return worker
 

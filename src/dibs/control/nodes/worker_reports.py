@@ -148,7 +148,7 @@ def _reconcile(state: State, worker: Worker, report: WorkerJoined) -> Greeting:
             silence.unmark(state, job, worker.name)
         attempt = job.attempts[-1]
         replica, stop = attempt.parts[ref.rank], bool(attempt.stopping)
-        known = Known(ref.handle, holding_of(job, replica), stop, time_limit=job.spec.keeper_limit)
+        known = Known(ref.handle, holding_of(job, replica), stop, time_limit=job.keeper_limit)
         expected.append((ref, known))
         state.gpu_findings.forget(ref.handle)  # its end may have been lost with the connection
         if replica.lease:

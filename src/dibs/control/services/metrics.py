@@ -79,4 +79,6 @@ def _gpus_by_state(nodes: list[NodeOverview]) -> Counter[str]:
 def _state_of_rest(gpu: Gpu, node: Node) -> str:
     if gpu.device.fault:
         return "fault"
-    return "outside" if gpu.device.outsider else "closed" if node.closed else "free"
+    if gpu.device.outsider:
+        return "outside"
+    return "closed" if node.closed or gpu.device.drained else "free"

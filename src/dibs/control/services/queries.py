@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.execution import advance_bookings
 from dibs.control.jobs import restore_holds
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.jobs.approvals import Question, question_about, why_blocked
@@ -112,14 +113,14 @@ class Queries:
             earliest = unmet.numbers.get("earliest")
             wait = earliest and max(0.0, round(earliest - state.clock.wall(), 1))
             forecast = None if wait is None else Forecast(state.now() + wait, Basis.CLOCK)
-            return WaitStatus(*place, unmet, forecast, wait)
+            return WaitStatus(*place, advance_bookings.describe(state, job, unmet), forecast, wait)
         deferred = state.deferred.get(start_check_key(job)) if state.deferred else None
         blocker = deferred[1] if deferred else start_checks.lasting_blocker(state, job)
         if blocker and not job.held:
             return WaitStatus(*place, blocker)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
-        return WaitStatus(*place, scheduler.explain(job.id), forecast, wait)
+        return WaitStatus(*place, scheduler.explain(job.id, state.now()), forecast, wait)
 
     def question_about(self, job: JobRecord) -> Question | None:
         """Returns what approvers are asked. A sweep is added up once, however many jobs show it."""

@@ -96,7 +96,7 @@ class RetimeReplica(ReplicaEffect):
 
     def still_due(self, state: StateView, changes: Changes) -> bool:
         job = self.running_job(state)
-        return bool(job and job.spec.keeper_limit == self.seconds)
+        return bool(job and job.keeper_limit == self.seconds)
 
 
 class CheckTree(Effect):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from dibs.backends.protocol import Backends
 from dibs.control.state.cancel_pause import CancelPause
 from dibs.control.state.clock import Clock, steady_anchor
+from dibs.control.state.closures import Closures
 from dibs.control.state.effects import (
     ConfigureBackends,
     Effect,
@@ -88,6 +89,7 @@ class State:
             # By user: the number of the last job whose end a `wait --all` has reported.
             self.reported = Records("reported", int, reader, lambda: self.changes)
             self.restore_holds = Records(HOLD_RECORD, str, reader, lambda: self.changes)  # by job
+            self.closures = Closures(self, reader, lambda: self.changes)
             self.outbox = Outbox(reader, lambda: self.changes)
             self.spending = Spending(self, reader, lambda: self.changes)
             # The pending approvals, oldest first.
@@ -118,6 +120,7 @@ class State:
         self.prerequisites = Prerequisites(clock)
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
+        self.closures.publish(self.scheduler)
         self._recall_usage()
 
     def _load_jobs(self, unfinished: list[JobRecord]) -> None:
@@ -266,6 +269,8 @@ class State:
         """Tells the scheduler how the job stands."""
         self.spending.track(job)
         may_start = self.prerequisites.track(job)
+        if job.spec.booking:
+            self.closures.track_booking(job)
         if job.ended:
             self.jobs.pop(job.id, None)
             self.scheduler.apply(messages.Remove(job.id))
@@ -302,6 +307,9 @@ class State:
         return backend.capabilities.retimes and is_own and backend.is_in_reach(ref)
 
     def retime_replicas(self, job: JobRecord, seconds: float) -> None:
+        """Sends a running job a new time limit, unless it is to be stopped sooner for a closure."""
+        if (planned := job.attempts[-1].parts[0].stop_for) and planned.after:
+            seconds = min(seconds, planned.after)
         self.effects += [RetimeReplica(ref, seconds) for ref in live_refs(job, job.attempts[-1])]
 
     def stop_replicas(self, job: JobRecord) -> None:

@@ -3,6 +3,9 @@
 from dibs.model.job import JobRecord
 from dibs.scheduler.messages import SchedJob
 
+# Beside a job's grace, the time for a stop to reach it, and for its end to be seen.
+STOP_MARGIN_SECONDS = 1.0
+
 
 def sched_job_of(job: JobRecord) -> SchedJob:
     return SchedJob(
@@ -16,6 +19,8 @@ def sched_job_of(job: JobRecord) -> SchedJob:
         priority=job.effective_priority,
         preemptible=job.spec.preemptible,
         time_limit=job.spec.own_time_limit,
+        # A booking ends at once, so that one can follow another.
+        grace=0.0 if job.spec.booking else job.spec.grace + STOP_MARGIN_SECONDS,
         waited=job.waited,
         waiting_since=job.waiting_since,
     )

@@ -289,7 +289,9 @@ class VictimSearch:
             if cap and machine.counts_under(cap, held.request):
                 return True
             # Where only a cap is in the way, a job that the cap does not count frees nothing.
-            if suitable_gpus(devices, request) and not (cap and machine.has_free_gpus_for(request)):
+            if suitable_gpus(machine.offered(list(devices), request), request) and not (
+                cap and machine.has_free_gpus_for(request)
+            ):
                 return True
         return any(name in lacking for name, _ in held.request.resources)
 

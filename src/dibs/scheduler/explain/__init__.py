@@ -6,7 +6,7 @@ reservations, and last a cap, so that a cap is blamed only when lifting it would
 
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded, nothing_reserved
-from dibs.scheduler.explain import capacity, other_jobs, quotas
+from dibs.scheduler.explain import blackouts, capacity, other_jobs, quotas
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.quota_reservations import QuotaReservations
@@ -15,7 +15,7 @@ from dibs.scheduler.state import SchedulerState
 _STARTING = Reason(ReasonCode.STARTING, "nothing is in its way; it is about to start")
 
 
-def explain(state: SchedulerState, job: SchedJob) -> Reason:
+def explain(state: SchedulerState, job: SchedJob, now: float) -> Reason:
     allocations = state.allocations
     if job.waiting_since is None:
         return Reason(ReasonCode.HELD, "it is held", remedy=f"dibs release {job.id}")
@@ -26,8 +26,14 @@ def explain(state: SchedulerState, job: SchedJob) -> Reason:
     if job.id in state.promises:
         return other_jobs.making_room(state, job)
     with state.as_planned():
-        unplaceable = why_never(allocations, job) or capacity.all_closed(allocations, job)
-        return unplaceable or _in_the_way(state, job)
+        plain = blackouts.unmarked(job)
+        reason = (
+            why_never(allocations, plain)
+            or capacity.all_closed(allocations, plain)
+            or blackouts.runs_into_one(state, job, now)
+            or _in_the_way(state, job)
+        )
+        return blackouts.during_a_window(state, reason, now)
 
 
 def why_never(allocations: Allocations, job: SchedJob) -> Reason | None:

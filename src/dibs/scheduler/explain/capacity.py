@@ -228,7 +228,7 @@ def _short_of_gpus(allocations: Allocations, job: SchedJob, machine: Machine, wh
     causes = [f"held by {naming(holders)}"] if holders else []
     causes += _parts_left(machine, [d for d in suitable if d.usable and d not in free], request)
     causes += [
-        f"GPU {device.index}: {device.fault or f'in use by {device.outsider}'}"
+        f"GPU {device.index}: {device.fault or device.drained or f'in use by {device.outsider}'}"
         for device in suitable
         if not device.usable
     ]

@@ -129,6 +129,14 @@ class Cluster:
         if request not in self._feasible:
             if len(self._feasible) + len(self._candidates) > _MOST_REQUESTS_REMEMBERED:
                 self._forget_requests()
+            if barred := request.off_limits:  # these tell apart machines with equal hardware
+                machines = self.feasible(replace(request, off_limits=frozenset())).items()
+                left = {
+                    n: m
+                    for n, m in machines
+                    if n not in barred and (barred.isdisjoint(m.devices) or m.capacity(request, 1))
+                }
+                return self._feasible.setdefault(request, left)
             fitting = {m.hardware for m in _samples(self.machines) if m.capacity(request, 1)}
             self._feasible[request] = {
                 name: machine
@@ -164,7 +172,8 @@ class Cluster:
     def kinds(self, request: Request | None) -> list[GpuKind]:
         """Returns the kinds of GPU that the request could be given; for None, all kinds."""
         if request not in self._kinds:
-            machines = self.feasible(request) if request else self.machines
+            anywhere = request and replace(request, off_limits=frozenset())
+            machines = self.feasible(anywhere) if anywhere else self.machines
             self._kinds[request] = kinds_on(machines, request)
         return self._kinds[request]
 
@@ -277,6 +286,8 @@ class Cluster:
 def kinds_on(machines: dict[str, Machine], request: Request | None) -> list[GpuKind]:
     """Returns the kinds of GPU that these machines would give the request; for None, all."""
     devices: list[Device] = []
+    if request and request.off_limits:  # a sample stands for machines that have other UUIDs
+        request = replace(request, off_limits=frozenset())
     for machine in _samples(machines):
         own = machine.node.devices
         devices += suitable_gpus(machine.offered(own, request), request) if request else own

@@ -117,6 +117,8 @@ class Machine:
 
     def offered(self, devices: Sequence[Device], request: Request) -> Sequence[Device]:
         """Returns those of its `devices` that are on offer: MIG slices only if no card suits."""
+        if request.off_limits:
+            devices = [device for device in devices if device.uuid not in request.off_limits]
         if self.has_slices and self.has_whole_card_for(request):
             return [device for device in devices if not device.mig]
         return devices

@@ -101,7 +101,7 @@ def read_site(text: str, source: str) -> ReplaySite:
     assert isinstance(queues, SetQueues)
     nodes = [change.node for change in others if isinstance(change, SetNode)]
     if len(nodes) < len(others):
-        raise Invalid(f"{source} has jobs; a cluster file is a scenario without them")
+        raise Invalid(f"{source} has jobs or windows; a cluster file is a scenario without them")
     if not nodes:
         raise Invalid(f"{source} has no nodes")
     return ReplaySite(rules.settings, nodes, dict(queues.tree))

@@ -82,6 +82,7 @@ function unheld(device) {
   if (device.allocated) return ["taken", "In use", "Someone else's job"];
   if (device.fault) return ["faulty", "Fault", device.fault];
   if (device.trespassers.length) return ["taken", "Trespassed", device.trespassers[0] ?? "Someone else's job"];
+  if (device.drained) return ["closed", "Drained", device.drained];
   if (device.outsider) return ["taken", "Outside dibs", device.outsider];
   return device.available ? ["free", "Free", ""] : ["closed", "Closed", ""];
 }

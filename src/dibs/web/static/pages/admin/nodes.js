@@ -1,4 +1,4 @@
-import { call, post, withQuery } from "../../core/api.js";
+import { call, post } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { ago, capital, number } from "../../core/format.js";
 import { may } from "../../core/session.js";
@@ -6,6 +6,7 @@ import { button, card, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
 import { inUse, modelsOf, nodeBadge } from "../../parts/gpu-map.js";
 import { report } from "../../parts/toast.js";
+import { askToDrain, closuresCard } from "./drains.js";
 import { adminPage } from "./tabs.js";
 
 const WORKERS = "/api/v1/workers";
@@ -24,17 +25,10 @@ function addWorker() {
   ask({ title: "Add a worker", body, action: "Add", send: (values) => post(WORKERS, values).then(showCommand) });
 }
 
-function actions({ name, worker_id: id, status, closed, drain_reason: drained }) {
+function actions(node) {
+  const { name, worker_id: id, drain_reason: drained } = node;
   const path = `${WORKERS}/${id}`;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
-  const drain = () =>
-    ask({
-      title: `Drain ${name}?`,
-      body: [h("p", "It finishes its jobs, and takes no more."), fields(field("reason", "Reason", { wide: true }))],
-      action: "Drain",
-      send: (values) => post(withQuery(`${path}/drain`, values)),
-      done: `Draining ${name}`,
-    });
   const resume = () => report(post(`${path}/resume`), `Resumed ${name}`);
   const rotate = () =>
     confirmThat(`Replace the token of ${name}?`, "The old one stops working.", "Yes, replace", () =>
@@ -48,23 +42,19 @@ function actions({ name, worker_id: id, status, closed, drain_reason: drained })
       () => call("DELETE", path),
       `Removed ${name}`,
     );
-  // Failed launches may drain it of only some jobs, and then it can still be drained of the rest.
-  const shut = status === "draining" && closed;
-  return (
-    id &&
-    h(
-      "div.tools",
-      drained && act("Resume", resume),
-      !shut && act("Drain", drain),
-      act("New token", rotate),
-      act("Remove", remove),
-    )
+  return h(
+    "div.tools",
+    drained && act("Resume", resume),
+    act("Drain", () => askToDrain(node)),
+    id && [act("New token", rotate), act("Remove", remove)],
   );
 }
 
-/** What its status does not already say. One that is away, or only partly drained, has a reason too. */
-function reasons({ status, closed, drain_reason: drained }) {
-  return [...new Set([closed, drained && `draining: ${drained}`])].filter((text) => text && text !== status);
+/** What its status and drains do not already say. One that is away, or only partly drained, has a reason too. */
+function reasons({ status, closed, drain_reason: drained, drains }) {
+  const listed = drains.some((drain) => drain.in_force && drain.gpu == null) && /^(draining|maintenance)/.test(closed);
+  const texts = new Set([!listed && closed, drained && `draining: ${drained}`]);
+  return [...texts].filter((text) => text && text !== status);
 }
 
 export function view({ listing: { nodes } }) {
@@ -90,9 +80,15 @@ export function view({ listing: { nodes } }) {
     "Nodes",
     card(
       "Nodes",
-      manages && button("Add a worker", addWorker, { kind: "primary" }),
+      manages &&
+        h(
+          "div.tools",
+          button("Drain all", () => askToDrain()),
+          button("Add a worker", addWorker, { kind: "primary" }),
+        ),
       table(columns, nodes, (node) => node.name),
       advice,
     ),
+    closuresCard(nodes, manages),
   );
 }

@@ -1,0 +1,217 @@
+"""Keeps jobs out of blackouts: maintenance windows, drains, and cards that are booked ahead.
+
+A drain that is in force closes its node or card. Any other blackout is written into the request of
+each waiting job that would run into it, as `off_limits`, by a timer. Such a job then has a shape of
+its own, and fitting, reservations and eviction treat the place as one that does not suit it.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from dibs.model.node import Node
+from dibs.model.units import UNIT
+from dibs.scheduler.allocations import Allocation, Allocations
+from dibs.scheduler.backlog import Backlog
+from dibs.scheduler.messages import Blackout, SchedJob
+
+# A job without a time limit tries to avoid all blackouts, and then this many of the first.
+_FIRST_AVOIDED = (4, 1)
+_MOST_STALE_TIMERS = 1000
+
+
+class Interruption(NamedTuple):
+    """When a running job must be told to stop, to be gone when a blackout starts."""
+
+    at: float
+    blackout: Blackout
+    expected: bool  # False if its time limit should have ended it by then
+
+
+class Blackouts:
+    def __init__(self, allocations: Allocations, backlog: Backlog) -> None:
+        self._allocations, self._backlog = allocations, backlog
+        self.all: tuple[Blackout, ...] = ()  # those that are not over, the earliest first
+        self.now = -math.inf
+        self._next_edge = math.inf  # when one next starts or ends
+        self._places: dict[Blackout, frozenset[str]] = {}  # of those that close no node yet
+        self._of_booking: dict[str, Blackout] = {}
+        self._unions: dict[tuple[Blackout, ...], frozenset[str]] = {}
+        self._timers: list[tuple[float, str]] = []
+        self._due: dict[str, float] = {}  # when each waiting job's `off_limits` next grows
+
+    def set(self, blackouts: tuple[Blackout, ...], nodes: Mapping[str, Node]) -> None:
+        """Replaces the blackouts. Afterwards, `close` each node and `mark` each waiting job."""
+        live = (each for each in blackouts if each.ends > self.now)
+        self.all = tuple(sorted(live, key=lambda each: each.starts))
+        edges = (each.starts if each.starts > self.now else each.ends for each in self.all)
+        self._next_edge = min(edges, default=math.inf)
+        self._of_booking = {each.for_job: each for each in self.all if each.for_job}
+        self._places = {
+            each: frozenset(each.gpus or filter(each.is_on, nodes))
+            for each in self.all
+            if not self.is_in_force(each)
+        }
+        self._unions, self._timers, self._due = {}, [], {}
+        ahead = list(accumulate(self._places.values(), lambda before, more: before | more))
+        first = (ahead[count - 1] for count in _FIRST_AVOIDED if count < len(ahead))
+        self._allocations.best_avoided = list(dict.fromkeys([*ahead[-1:], *first]))
+
+    def is_in_force(self, blackout: Blackout) -> bool:
+        """Whether the blackout has closed its nodes or cards. A booking's never does."""
+        return blackout.starts <= self.now and not blackout.for_job
+
+    def has_edge_by(self, now: float) -> bool:
+        return self._next_edge <= now
+
+    def next_change(self) -> float:
+        return min(self._next_edge, self._timers[0][0] if self._timers else math.inf)
+
+    def take_due(self) -> Iterator[str]:
+        """Yields the waiting jobs that must be marked again. Some may no longer wait."""
+        while self._timers and self._timers[0][0] <= self.now:
+            due, job_id = heapq.heappop(self._timers)
+            if self._due.get(job_id) == due:
+                del self._due[job_id]
+                yield job_id
+
+    def close(self, node: Node) -> Node:
+        """Returns the node as the drains in force leave it. The one that ends last is named."""
+        here = (each for each in self.all if self.is_in_force(each) and each.is_on(node.name))
+        for each in sorted(here, key=lambda each: -each.ends):
+            if not each.gpus:
+                node = replace(node, closed=node.closed or each.what)
+                continue
+            devices = (
+                replace(d, drained=d.drained or each.what) if d.uuid in each.gpus else d
+                for d in node.devices
+            )
+            node = replace(node, devices=tuple(devices))
+        return node
+
+    def mark(self, job: SchedJob) -> SchedJob:
+        """Returns a waiting job with the places that are off limits now, and sets its timer."""
+        off_limits = frozenset[str]()
+        if self._places and not job.in_cloud:
+            off_limits = self._union(tuple(self.in_the_way(job)))
+            if own := self._of_booking.get(job.id):
+                off_limits = self._without_own_cards(job, own, off_limits)
+            else:
+                self._set_timer(job)
+        return with_off_limits(job, off_limits)
+
+    def in_the_way(self, job: SchedJob) -> Iterator[Blackout]:
+        """Yields the blackouts yet to close anything that the job would run into, if it started."""
+        if own := self._of_booking.get(job.id):  # it ends with its own, however late it starts
+            return (each for each in self._places if each is not own and each.overlaps(own))
+        return (each for each in self._places if _too_late_from(job, each) <= self.now)
+
+    def is_too_slow(self, victim: Allocation, claimant: SchedJob) -> bool:
+        """Whether a blackout would bar the claimant from a victim's room before that is empty."""
+        if not self._places or claimant.id in self._of_booking:
+            return False
+        empty_at = self.now + victim.job.grace
+        return any(
+            self.now < _too_late_from(claimant, each) <= empty_at and _is_under(victim, each)
+            for each in self._places
+        )
+
+    def interruption(self, job: SchedJob) -> Interruption | None:
+        """Returns the first stop that a blackout requires of a running job."""
+        allocation = self._allocations.by_job.get(job.id)
+        if allocation is None:
+            return None
+        for each in self.all:
+            if each.is_drain or each.for_job == job.id or not _is_under(allocation, each):
+                continue
+            if not runs_into(job, allocation.started_at, each):
+                if not each.for_job:
+                    return Interruption(each.starts, each, expected=False)
+            elif not each.for_job or (job.preemptible and not self._fits_beside(allocation, each)):
+                return Interruption(each.starts - job.grace, each, expected=True)
+        return None
+
+    def ahead_of(self, job_id: str) -> list[Blackout]:
+        """Returns the windows and bookings on a running job's nodes and cards."""
+        allocation = self._allocations.by_job.get(job_id)
+        others = (each for each in self.all if not each.is_drain and each.for_job != job_id)
+        return [each for each in others if allocation and _is_under(allocation, each)]
+
+    def _fits_beside(self, allocation: Allocation, booking: Blackout) -> bool:
+        """Whether bookings of parts of a card leave room for a job, after those older than it."""
+        if booking.amount == UNIT:
+            return False
+        allocations, taken = self._allocations, dict.fromkeys(booking.gpus, 0)
+        for each in self._of_booking.values():
+            if each.starts <= booking.starts < each.ends:
+                for uuid in taken.keys() & each.gpus:
+                    taken[uuid] += each.amount
+        for other in allocations.running_on([booking.node or ""]):
+            stays = runs_into(other.job, other.started_at, booking)
+            if other is allocation or (stays and _seniority(other) < _seniority(allocation)):
+                for slot in other.placement:
+                    for uuid in taken.keys() & slot.gpus:
+                        taken[uuid] += slot.amount
+        return all(taken[uuid] <= UNIT for uuid in taken.keys() & allocation.gpus)
+
+    def _without_own_cards(
+        self, job: SchedJob, own: Blackout, off_limits: frozenset[str]
+    ) -> frozenset[str]:
+        """Returns a booking's places less its own cards, of which others may book parts."""
+        windows = (each for each in self.in_the_way(job) if not each.for_job)
+        return off_limits.difference(own.gpus) | self._union(tuple(windows))
+
+    def _union(self, blackouts: tuple[Blackout, ...]) -> frozenset[str]:
+        if blackouts not in self._unions:
+            self._unions[blackouts] = frozenset[str]().union(
+                *map(self._places.__getitem__, blackouts)
+            )
+        return self._unions[blackouts]
+
+    def _set_timer(self, job: SchedJob) -> None:
+        times = (_too_late_from(job, each) for each in self._places)
+        if (due := min((at for at in times if at > self.now), default=None)) is None:
+            self._due.pop(job.id, None)
+        elif due != self._due.get(job.id):
+            self._due[job.id] = due
+            heapq.heappush(self._timers, (due, job.id))
+            if len(self._timers) > 2 * len(self._backlog) + _MOST_STALE_TIMERS:
+                self._due = {
+                    i: at for i, at in self._due.items() if i in self._backlog or i == job.id
+                }
+                self._timers = sorted((at, job_id) for job_id, at in self._due.items())
+
+
+def with_off_limits(job: SchedJob, off_limits: frozenset[str]) -> SchedJob:
+    if off_limits == job.request.off_limits:
+        return job
+    return replace(job, request=replace(job.request, off_limits=off_limits))
+
+
+def runs_into(job: SchedJob, started_at: float, blackout: Blackout) -> bool:
+    """Whether a job that started then could still be there when the blackout starts."""
+    return started_at > blackout.starts - (job.max_runtime + job.grace)
+
+
+def _too_late_from(job: SchedJob, blackout: Blackout) -> float:
+    """Returns from when a job may not start before the blackout.
+
+    One without a time limit needs only its grace, since it can be stopped and queued again.
+    """
+    runtime = 0.0 if job.time_limit is None and job.preemptible else job.max_runtime
+    last_start = blackout.starts - (runtime + job.grace)
+    return min(math.nextafter(last_start, math.inf), blackout.starts)
+
+
+def _is_under(allocation: Allocation, blackout: Blackout) -> bool:
+    if blackout.gpus:
+        return any(uuid in blackout.gpus for uuid in allocation.gpus)
+    return any(map(blackout.is_on, allocation.by_node))
+
+
+def _seniority(allocation: Allocation) -> tuple[bool, float, int]:
+    return allocation.job.preemptible, allocation.started_at, allocation.job.order

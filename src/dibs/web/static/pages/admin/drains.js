@@ -1,0 +1,72 @@
+// Drains, maintenance windows and GPUs that are booked ahead: their list, and the form for a new one.
+
+import { post } from "../../core/api.js";
+import { h } from "../../core/dom.js";
+import { moment, ranges, timeZone } from "../../core/format.js";
+import { badge, button, card, muted, table } from "../../parts/basics.js";
+import { ask, field, fields, wholeNumber } from "../../parts/dialog.js";
+import { report } from "../../parts/toast.js";
+
+/** Without a node, it drains them all. */
+export function askToDrain(node) {
+  const name = node?.name ?? "every node";
+  const hasCards = node?.devices.length > 0 && node.place !== "kubernetes";
+  const form = fields(
+    field("at", "Empty at", { hint: "Like 22:00, 2027-01-31 08:00, +2h or now" }),
+    field("duration", "For", { hint: "Like 2h; if empty, until it is resumed" }),
+    hasCards && field("gpu", "Only this GPU", { hint: "Its index" }),
+    field("reason", "Reason", { wide: true }),
+  );
+  const advice = "Without a time, running jobs finish. With one, jobs that still run then are stopped and queued again.";
+  const send = ({ gpu, ...values }) =>
+    post("/api/v1/nodes/drain", {
+      ...values,
+      node: node?.name,
+      all: !node,
+      gpu: wholeNumber("The GPU", gpu),
+      timezone: timeZone(),
+    });
+  ask({ title: `Drain ${name}?`, body: [h("p", advice), form], action: "Drain", send, done: `Drained ${name}` });
+}
+
+function rowsOf(nodes) {
+  const drains = new Map(nodes.flatMap((node) => node.drains).map((drain) => [drain.id, drain]));
+  const booked = nodes.flatMap((node) => node.booked.map((each) => ({ ...each, node: node.name })));
+  const start = (row) => new Date(row.starts_at ?? 0);
+  return [...drains.values(), ...booked].sort((one, other) => start(one) - start(other));
+}
+
+function kind(row) {
+  if (row.gpus) return badge("Booked", "running");
+  return badge(row.starts_at ? "Maintenance" : "Drain", row.in_force ? "blocked" : "pending");
+}
+
+function place({ node, gpu, gpus = gpu == null ? [] : [gpu], fraction = 1 }) {
+  const cards = gpus.length > 0 && h("div.sub", `${fraction < 1 ? `${fraction} of ` : ""}GPU ${ranges(gpus)}`);
+  return [h("span.title", node ?? "Every node"), cards];
+}
+
+function why(row) {
+  if (!row.gpus) return [row.reason, h("div.sub", `By ${row.by}`)];
+  return row.job_id ? h("a", { href: `#/jobs/${row.job_id}` }, row.job_id) : muted("Someone else's booking");
+}
+
+function action({ id, in_force: inForce }) {
+  const [label, done] = inForce ? ["End", "Ended"] : ["Call off", "Called off"];
+  const run = () => report(post("/api/v1/nodes/resume", { id }), `${done} drain ${id}`);
+  return id && h("div.tools", button(label, run, { "aria-label": `${label} drain ${id}` }));
+}
+
+export function closuresCard(nodes, manages) {
+  const rows = rowsOf(nodes);
+  const columns = [
+    ["Where", place, "lead"],
+    ["What", kind],
+    ["From", (row) => (row.starts_at ? moment(row.starts_at) : muted("Now")), "tight"],
+    ["Until", (row) => (row.ends_at ? moment(row.ends_at) : muted("Resumed")), "tight"],
+    ["Why", why],
+    manages && ["", action, "actions"],
+  ];
+  const keyOf = (row) => row.id ?? `${row.node} ${row.gpus} ${row.starts_at} ${row.job_id}`;
+  return rows.length > 0 && card("Maintenance and bookings", null, table(columns, rows, keyOf));
+}

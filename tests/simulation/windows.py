@@ -1,0 +1,79 @@
+"""Judges maintenance windows, by the stored drains and by what the machines run."""
+
+import json
+import math
+from typing import NamedTuple
+
+# A keeper counts a limit from the command's start, so one that starts late also stops late.
+_PROMPT_SECONDS = 0.45
+_ROUNDING_SECONDS = 0.001
+
+
+class Window(NamedTuple):
+    machines: tuple
+    gpu: int | None
+    starts: float  # by the server's wall clock
+    ends: float
+
+    def covers(self, machine_name, gpus):
+        is_here = machine_name in (machine.name for machine in self.machines)
+        return is_here and (self.gpu is None or self.gpu in gpus)
+
+
+class WindowJudge:
+    def __init__(self, world, rows, seen):
+        self._world, self._rows, self._seen = world, rows, seen
+        self._windows = set()
+        self._launched = {}  # by handle: when it was committed, and the windows of that time
+        self.threatened = set()  # the attempts that a window ever lay ahead of: id and number
+
+    def committed(self, running, added):
+        """No start is stored that runs into a window, and whatever would has a stop planned."""
+        before = self._windows
+        stored = self._rows.execute("SELECT body FROM records WHERE kind = 'drain'")
+        self._windows = {self._read(json.loads(body)) for (body,) in stored}
+        timeline, wall = self._world.timeline, self._world.server.wall()
+        for window in sorted(self._windows - before, key=lambda each: each.starts):
+            self._world.fate.call_later(max(0, window.starts - wall), self._check_empty, window)
+        for handle, replica in running.items():
+            job, is_new = replica.job, handle in added and handle not in self._launched
+            if is_new:
+                self._launched[handle] = timeline.now, self._windows
+            limit, began = job.asked("time_limit"), self._launched[handle][0]
+            for window in self._windows:
+                if window.ends <= wall + _ROUNDING_SECONDS or not window.covers(
+                    replica.node, replica.gpus
+                ):
+                    continue
+                self.threatened.add((job.id, replica.attempt))
+                if is_new and wall + (limit or 0) + job.asked("grace") > window.starts:
+                    timeline.fail(f"{job.id} was started though it runs into a window")
+                ends = began - timeline.now + wall + (limit or math.inf)
+                if ends > window.starts and not (replica.is_to_stop or self._has_jumped()):
+                    timeline.fail(f"{job.id} runs into a window, and no stop is planned")
+
+    def _check_empty(self, window):
+        """A job that was launched with the window in view is gone, even without the server."""
+        if window not in self._windows or self._has_jumped():
+            return
+        self._seen["window began"] += 1
+        for run in (run for machine in window.machines for run in machine.runs.values()):
+            launched, known = self._launched[run.handle]
+            is_prompt = run.began - launched < _PROMPT_SECONDS
+            has_heard = (window in known and is_prompt) or not self._world.faults
+            is_kept = run.handle not in self._world.judge.excused
+            if has_heard and is_kept and window.covers(run.machine.name, run.gpus):
+                self._world.timeline.fail(f"{run} runs in a window")
+
+    def _has_jumped(self):
+        return "clock jump" in self._world.faults or self._world.is_calm
+
+    def _read(self, drain):
+        world, node = self._world, drain["node"]
+        machines = [each for each in world.workers if node and each.id == node["id"]]
+        if node is None:
+            machines = world.machines
+        elif node["place"] == "local":
+            machines = [world.server]
+        gpu = drain["card"]["index"] if "card" in drain else None
+        return Window(tuple(machines), gpu, drain["starts"], drain["ends"])
