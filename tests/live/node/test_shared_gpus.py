@@ -9,6 +9,8 @@ import pytest
 from dibs.node.keeper.gpu_locks import lock_path
 from tests.support.fakes.nvml import MIB, FakeNvml, card
 from tests.support.lab import Lab, eventually, read_pid
+from tests.support.web.browser import Tab, chromium, find_chromium
+from tests.support.web.pages import audit, shows
 from tests.support.workers import QUICK, Worker
 
 GIB = 1024 * MIB
@@ -170,3 +172,20 @@ def test_an_idle_job_makes_way_under_its_queues_timeout_and_its_hours_are_shown(
     assert 0.5 / 3600 <= total["idle_gpu_hours"] <= total["gpu_hours"]
     (charted, *_) = lab.get("/api/v1/dashboard/usage", by="queue")["usage"]
     assert charted["idle_gpu_hours"] == pytest.approx(total["idle_gpu_hours"], abs=1e-3)
+
+
+@pytest.mark.sqlite_only
+def test_the_dashboard_names_a_trespasser_and_shows_warnings_and_idle_hours(team, machine, needs):
+    needs(find_chromium(), "chromium")
+    lab = team.restart(gpus=None, program=machine.nvml.program)
+    admin = lab.add_user("ada", "admin")
+    job, pid = begin(admin, "trespasser", gpus=0.5, devices=[0])
+    machine.show({pid: 50}, {pid: 1})
+    eventually(lambda: len(lab.job(job)["warnings"]) == 2)
+    with chromium() as browser:
+        page = (tab := Tab(browser, lab.url)).sign_in(admin.token)
+        shows(page, f"Job {job} computes on GPU 1 of")
+        audit(page)
+        shows(tab.go(f"jobs/{job}"), "Warning: it held 50Gi of GPU 0, where its part is 40Gi")
+        shows(tab.go("admin/usage"), "Of which idle")
+        tab.check()
