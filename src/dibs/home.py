@@ -22,6 +22,8 @@ TEAM_SOCKET = "/run/dibs/dibs.sock"
 # Set for a server that a command starts because it needs one. It holds, as JSON, the plain
 # variables for jobs of the killed server that this one replaces, if there is one.
 ON_DEMAND_VARIABLE = "DIBS_STARTED_ON_DEMAND"
+# Set by a systemd unit that undoes, when it stops, what a memory limit does to its cgroup.
+UNIT_VARIABLE = "DIBS_UNIT_RESETS_CGROUP"
 
 # The files in a home that must outlast a clearing, and that no job writes.
 KEPT_FILES = ("config.toml", "cloud.env", "config", "home.id")

@@ -19,6 +19,7 @@ from dibs.model.backend_messages import (
     TreeCheck,
 )
 from dibs.model.node import GpuUse, Node
+from dibs.model.resources import ResourceUse
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
 from dibs.node.job_files import JobFiles
@@ -81,6 +82,9 @@ class LocalBackend(HostBackend):
             self._not_handed_over[ref] = launch.with_time_limit(seconds)
         else:
             self._runner.retime(ref, seconds)
+
+    def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
+        return self._runner.resource_use(ref)
 
     def check_tree(self, check: TreeCheck) -> None:
         self._trees.check(check)

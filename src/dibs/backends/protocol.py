@@ -9,6 +9,7 @@ from dibs.model.backend_messages import AttemptRef, CloudLaunch, Holding, Launch
 from dibs.model.cloud import CloudProgress
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
+from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
 from dibs.model.worker_protocol import Dismissed, Known, Refused
 from dibs.model.workers import Presence
@@ -59,6 +60,10 @@ class Backend(Protocol[L]):
     def is_in_reach(self, ref: AttemptRef) -> bool:
         """Returns False while an order for the replica would have to wait for its node."""
         return True
+
+    def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
+        """Returns what a running replica had used when it was last measured, if it has been."""
+        return None
 
     def adopt(self, replicas: Sequence[RunningReplica]) -> None:
         """Takes up all the replicas that an earlier server left here."""
@@ -200,3 +205,6 @@ class Backends(NamedTuple):
 
     def capabilities(self, place: Place) -> Capabilities:
         return self.at(place).capabilities
+
+    def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
+        return self.at(ref.place).resource_use(ref)

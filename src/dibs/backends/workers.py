@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplica, WorkerBackend
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptRef, Launch, Report
+from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
 from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
 from dibs.node.job_files import CHUNK_BYTES, JobFiles
@@ -96,6 +97,10 @@ class Hub(WorkerBackend):
 
     def is_in_reach(self, ref: AttemptRef) -> bool:
         return self._link_to(ref) is not None
+
+    def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
+        contact = self._by_name.get(ref.node)
+        return contact.presence.used.get(ref.handle) if contact else None
 
     def adopt(self, replicas: Sequence[RunningReplica]) -> None:
         for replica in replicas:
@@ -225,7 +230,7 @@ class Hub(WorkerBackend):
                 self._restart_timer(worker_id)
                 presence, contact.lease = contact.presence, max(lease, self._timeout)
                 presence.last_heartbeat, presence.use = time.time(), use
-                presence.busy_ports = frozenset(busy_ports)
+                presence.busy_ports, presence.used = frozenset(busy_ports), message.used
                 if self.may_renew_leases():
                     link.send(wire.Heard(sent_at, self._heartbeat, self._timeout, time.time()))
             case wire.Output(handle):

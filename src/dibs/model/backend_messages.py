@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model.cloud import CloudProgress, TrainingInputs
 from dibs.model.node import Device, Node, Place
+from dibs.model.resources import ResourceUse
 from dibs.model.units import UNIT, Amount
 from dibs.model.workers import WorkerReport
 
@@ -91,6 +92,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     files: dict[str, str]  # to write before the command starts, by absolute path
     gpu_part: GpuPart | None = None  # None if it has its devices to itself
     options: RunOptions = RunOptions()
+    memory: int | None = None  # the bytes that it asked for
+    enforce_memory: bool = False
     # The Unix account to run as, if not the back end's own. Empty if it needs one, and has none.
     account: str | None = None
     fenced: bool = False
@@ -157,6 +160,9 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     has_log: bool = False  # the server has a file of its output
     lost_output: int = 0  # bytes that its log had no room for
     idle_gpu_seconds: float = 0.0
+    used: ResourceUse | None = None
+    memory_stop: str | None = None  # why its keeper stopped it for its memory
+    oom_killed: bool = False  # the kernel killed one of its processes for lack of memory
     started_at: float | None = None
     ended_at: float | None = None
     remote: CloudProgress | None = None

@@ -11,7 +11,7 @@ from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, Cl
 from dibs.model.errors import WrongState
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
-from dibs.model.resources import Request
+from dibs.model.resources import Request, ResourceUse
 from dibs.model.start_times import Moment, Window
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
 from dibs.model.units import MAX_DURATION_SECONDS, UNIT, Amount, as_number
@@ -181,6 +181,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     end: AttemptEnded | None = None  # kept while the rest of its gang runs
     first_to_fail: bool = False
     has_log: bool = False  # when it ended, the server had a file of its output
+    used: ResourceUse | None = None  # once it has ended
     silent: bool = False  # its node has stopped answering, and it may still run there
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt

@@ -54,6 +54,13 @@ class Grant(NamedTuple):
     amount: Amount
 
 
+class ResourceUse(Struct, frozen=True):
+    """What all the processes of a replica have used so far."""
+
+    peak_memory: int  # bytes
+    cpu_seconds: float
+
+
 class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
     """What one replica asks for. Jobs with equal requests fit, or fail to fit, together."""
 
@@ -83,6 +90,11 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     def is_plain(self) -> bool:
         """Whether it asks for neither GPUs nor CPUs, so that only a count holds such jobs back."""
         return not self.gpus and all(name != CPU for name, _ in self.resources)
+
+    @property
+    def memory(self) -> int | None:
+        """The bytes of memory that it asks for, if any."""
+        return next((amount // UNIT for name, amount in self.resources if name == MEMORY), None)
 
     @property
     def shares_gpu(self) -> bool:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from dibs.model.backend_messages import AttemptEnded, GpuFinding, Holding, Launch
 from dibs.model.node import GpuUse, Node
+from dibs.model.resources import ResourceUse
 from dibs.model.workers import Facts
 
 PROTOCOL = 4
@@ -39,6 +40,7 @@ class Heartbeat(WorkerMessage, frozen=True):
     lease: float  # the length of the one that it holds
     use: dict[str, GpuUse] = {}
     busy_ports: tuple[int, ...] = ()
+    used: dict[str, ResourceUse] = {}  # by handle
 
 
 class Output(WorkerMessage, frozen=True):

@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from dibs.model.node import GpuUse, Node
+from dibs.model.resources import ResourceUse
 
 TOKEN_PREFIX = "dibsw_"
 # Rank 0 of a gang listens on one of these. They lie below those that the kernel hands out.
@@ -76,6 +77,7 @@ class Presence(Struct):
     server_address: str | None = None  # the one that it dialled
     busy_ports: frozenset[int] = frozenset()
     use: dict[str, GpuUse] = {}
+    used: dict[str, ResourceUse] = {}  # by handle
 
 
 class WorkerJoined(Struct, frozen=True):

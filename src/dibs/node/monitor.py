@@ -23,6 +23,8 @@ from dibs.model.units import UNIT, Amount, parse_quantity
 from dibs.model.workers import GANG_PORTS
 from dibs.node.gpus.survey import Reading, Survey
 from dibs.node.gpus.watch import GpuWatch, steadied
+from dibs.node.keeper.memory.headroom import limits_on
+from dibs.node.keeper.memory.kernel_files import memory_cgroup
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ def read_resources(stated: Mapping[str, Any]) -> dict[str, int]:
 
 def describe_machine(extra_resources: dict[str, int], labels: dict[str, str]) -> Node:
     cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    memory = min([memory, *limits_on(memory_cgroup()).values()])
     resources = {CPU: cpus * UNIT, MEMORY: memory * UNIT} | extra_resources
     return Node(name=socket.gethostname(), resources=resources, labels=labels, place=Place.LOCAL)
 

@@ -17,13 +17,21 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import asdict
 
-from dibs.home import VISIBILITY_VARIABLES
+from dibs.home import UNIT_VARIABLE, VISIBILITY_VARIABLES
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
 from dibs.model.machines import read_boot_id
+from dibs.model.resources import ResourceUse
 from dibs.model.text import bytes_to_wire, wire_to_bytes
+from dibs.model.units import format_size
 from dibs.node.job_files import JobFiles
 from dibs.node.keeper.gpu_locks import lock_path
-from dibs.node.keeper.record import HANDLE_VARIABLE, Order, Record, RunStatus
+from dibs.node.keeper.record import (
+    HANDLE_VARIABLE,
+    MemoryOrders,
+    Order,
+    Record,
+    RunStatus,
+)
 from dibs.node.pool import KeeperPool
 from dibs.node.record_pool import RecordPool
 
@@ -83,6 +91,11 @@ class Runner:
                 record.set_time_limit(seconds)
         except OSError as error:
             log.error("job %s: cannot change its time limit: %s", ref.job_id, error)
+
+    def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
+        with suppress(OSError), Record(self._path(ref)) as record:
+            return _use_in(record.status())
+        return None
 
     def adopt(self, ref: AttemptRef) -> None:
         self._examine(ref, recovering=True)
@@ -197,6 +210,7 @@ class Runner:
             "shell": launch.shell,
             "rlimits": launch.rlimits,
             "nice": launch.nice,
+            "memory": _memory_orders(launch),
             "hook": {
                 "pinned": [*VISIBILITY_VARIABLES, "CUDA_DEVICE_ORDER", *launch.pinned],
                 "gang": launch.in_gang,
@@ -204,6 +218,13 @@ class Runner:
                 "adds_multi_gpu": bool(launch.files),
             },
         }
+
+
+def _memory_orders(launch: Launch) -> MemoryOrders | None:
+    if not launch.memory:
+        return None
+    unit_resets = UNIT_VARIABLE in os.environ
+    return {"asked": launch.memory, "enforced": launch.enforce_memory, "unit_resets": unit_resets}
 
 
 def _encoded(order: Order) -> bytes:
@@ -242,6 +263,32 @@ def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
         left_running=status.get("left_running"),
         has_log="started_at" in status,
         lost_output=status.get("lost_output", 0),
+        used=_use_in(status),
+        memory_stop=_describe_stop(status) if "memory_stop" in status else None,
+        oom_killed=status.get("oom_killed", False),
         started_at=status.get("started_at"),
         ended_at=status["ended_at"],
     )
+
+
+def _use_in(status: RunStatus) -> ResourceUse | None:
+    if "peak_memory" not in status:
+        return None
+    return ResourceUse(status["peak_memory"], status["cpu_seconds"])
+
+
+def _describe_stop(status: RunStatus) -> str:
+    """Says why a keeper stopped its job for its memory."""
+    stop = status["memory_stop"]
+    held, asked = format_size(stop["held"]), stop["asked"] and format_size(stop["asked"])
+    if "spare" in stop:
+        whose = "that dibs's cgroup allows" if stop["of_cgroup"] else "of its machine"
+        left = f"{format_size(stop['spare']) if stop['spare'] else 'nothing'} was left"
+        return (
+            f"stopped as memory ran short: it held {held} and asked for {asked or 'none'} "
+            f"(--memory), and {left} of the {format_size(stop['capacity'])} {whose}"
+        )
+    limit = f"its memory limit of {asked} (--memory, with enforce_memory)"
+    if status.get("oom_killed"):
+        return f"it ran out of memory at {limit}, and the kernel killed one of its processes"
+    return f"stopped as it held {held}, over {limit}"

@@ -165,7 +165,8 @@ class Agent:
             self._beat_now.clear()
             self._heard.clear()
             use, ports = dict(self._backend.gpu_use), tuple(self._backend.busy_ports())
-            outbox.put_nowait(wire.Heartbeat(lease.now(), self._timeout, use, ports))
+            used = self._attempts.resource_use()
+            outbox.put_nowait(wire.Heartbeat(lease.now(), self._timeout, use, ports, used))
             await asyncio.wait_for(self._heard.wait(), self._patience)
 
     def _renew(self, granted_at: float, heartbeat: float, timeout: float) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Holding, Launch
+from dibs.model.resources import ResourceUse
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.model.worker_protocol import Ended, FromWorker, Known, Stored
 from dibs.node.inheritance import plain_environment
@@ -48,6 +49,11 @@ class Attempts:
     @property
     def has_running_stale(self) -> bool:
         return any(attempt.stale and not attempt.ended for attempt in self._attempts.values())
+
+    def resource_use(self) -> dict[str, ResourceUse]:
+        """Returns what each attempt has used so far, by handle."""
+        found = {handle: self._backend.resource_use(_ref(handle)) for handle in self._attempts}
+        return {handle: use for handle, use in found.items() if use}
 
     def reconcile(
         self,

@@ -109,7 +109,7 @@ def test_a_job_inherits_nothing_of_the_place_of_the_job_that_submitted_it(roomy)
     ranks = "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 TORCHELASTIC_RUN_ID=x OMP_NUM_THREADS=1"
     script = f'[ $NODE_RANK = 1 ] || MINE=kept {ranks} "$@"'
     roomy.write_config("parent", {"command": ["sh", "-c", script, "simpletuner {dir}", *child]})
-    flags = ("--nodes", 2, "--grace", "5m", "--array", "3", "--cwd", roomy.work)
+    flags = ("--nodes", 2, "--grace", "5m", "--array", "3", "--cpus", "500m", "--cwd", roomy.work)
     assert roomy.output(roomy.json("submit", "parent", *flags)["job_id"])
     nested = roomy.dibs("logs", "-f", "child").stdout
     direct = roomy.dibs("run", "--", "env", "-0", env={"MINE": "kept"}).stdout

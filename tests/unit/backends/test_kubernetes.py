@@ -177,7 +177,6 @@ DRAINED = [{"type": "DisruptionTarget", "status": "True", "reason": "EvictionByE
 @pytest.mark.parametrize(
     ("found", "ending", "detail"),
     [
-        (pod(exited(137, "OOMKilled")), Ending.EXITED, "ran out of memory"),
         (pod(exited(137), reason="Evicted", message="low on disk"), Ending.LOST, "low on disk"),
         (pod({}, reason=f"OutOf{GPU}"), Ending.LOST, f"OutOf{GPU}"),
         (pod(exited(137, "ContainerStatusUnknown")), Ending.LOST, "its node ended its Pod"),
@@ -189,6 +188,12 @@ def test_a_pods_end_is_blamed_on_the_job_only_if_it_is_the_jobs(found, ending, d
     ended = ending_of(AttemptRef("a3f9", 1, "handle"), found, deleted_by_dibs=False)
     assert ended.ending is ending
     assert detail in ended.detail
+
+
+@pytest.mark.parametrize(("reason", "killed"), [("OOMKilled", True), ("Error", False)])
+def test_a_pod_ran_out_of_memory_only_if_its_runtime_says_so(reason, killed):
+    ended = ending_of(AttemptRef("a3f9", 1, "h"), pod(exited(137, reason)), deleted_by_dibs=False)
+    assert (ended.ending, ended.exit_code, ended.oom_killed) == (Ending.EXITED, 137, killed)
 
 
 def unstarted(message):

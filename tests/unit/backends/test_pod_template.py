@@ -83,6 +83,17 @@ spec:
     assert proxy["resources"] == {"requests": {"cpu": "0"}, "limits": {"cpu": "1"}}
 
 
+@pytest.mark.parametrize(
+    ("enforced", "cap", "limit"),
+    [(False, None, None), (True, None, "2Gi"), (True, "8Gi", "2Gi"), (True, "1Gi", "1Gi")],
+)
+def test_enforce_memory_limits_a_pod_but_never_raises_the_sites_cap(enforced, cap, limit):
+    container = replace(_TRIAL.container, resources=(("memory", 2**31 * 1000),))
+    template = job(f"resources: {{limits: {{memory: {cap}}}}}") if cap else "spec: {}"
+    pod = pod_from(template, container=container, memory=2**31, enforce_memory=enforced)
+    assert pod["spec"]["containers"][0]["resources"].get("limits", {}).get("memory") == limit
+
+
 def test_no_term_of_the_sites_affinity_lets_a_pod_leave_its_node():
     terms = (f"{{matchExpressions: [{{key: {key}, operator: Exists}}]}}" for key in "ab")
     affinity = pod_from(requiring(", ".join(terms)))["spec"]["affinity"]["nodeAffinity"]

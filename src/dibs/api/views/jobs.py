@@ -1,5 +1,6 @@
 """Jobs as replies show them. Nothing here can reach a job's environment."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any, TypeVar, cast, get_args
@@ -7,6 +8,7 @@ from typing import Any, TypeVar, cast, get_args
 from msgspec import Struct, defstruct, structs
 
 from dibs.api.call import Call
+from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
 from dibs.control.jobs.admission import Preview
 from dibs.control.nodes.node_status import describe_first, gpus_of
@@ -17,7 +19,7 @@ from dibs.model.node import GpuUse, Place
 from dibs.model.options import OPTIONS
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.model.resources import Target
+from dibs.model.resources import ResourceUse, Target
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary
 from dibs.model.units import as_number, format_quantity
@@ -42,6 +44,7 @@ _PUBLIC = {
     *("attempt", "nodes", "away", "allocated_gpus", "num_processes", "simulated", "gpu_use"),
     *("is_terminal", "is_active", "metadata", "job_type", "provider", "hardware_type"),
     *("estimated_cost", "cost_usd", "unwatched", "gpu_fraction"),
+    *("peak_memory", "cpu_seconds"),
 }
 _WAITING = (Status.PENDING, Status.BLOCKED)
 _PRIVATE_REASONS = {
@@ -138,6 +141,8 @@ class JobView(Struct, kw_only=True):
     num_processes: int
     simulated: bool
     gpu_use: list[GpuUse]
+    peak_memory: int | None  # bytes: the most that one replica of one attempt held
+    cpu_seconds: float | None  # of all its attempts
     is_terminal: bool
     is_active: bool
     metadata: JobMetadata
@@ -173,6 +178,8 @@ class ReplicaView(Struct):
     gpu_fraction: float | None
     exit_code: int | None
     signal: int | None
+    peak_memory: int | None
+    cpu_seconds: float | None
 
 
 class AttemptView(Struct):
@@ -191,6 +198,8 @@ class AttemptView(Struct):
     log_path: str
     prediction_id: str | None
     replicas: list[ReplicaView]
+    peak_memory: int | None
+    cpu_seconds: float | None
 
 
 class EventView(Struct):
@@ -264,9 +273,10 @@ def job_view(call: Call, job: JobRecord) -> JobView:
 
 def job_detail(call: Call, job: JobRecord) -> JobDetail:
     story, checkout = call.queries.events_of(job), job.spec.checkout
+    uses = call.ask(use_by_replica, job)
     return JobDetail(
         **_fields(call, job),
-        attempts=[_attempt_view(call, job, attempt) for attempt in job.attempts],
+        attempts=[_attempt_view(call, job, *each) for each in zip(job.attempts, uses, strict=True)],
         events=[
             EventView(moment(e.at), e.kind, e.actor, e.cause)
             for e in map(call.redactor.event, story)
@@ -329,6 +339,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     uuids = attempt.gpu_uuids if attempt else ()
     replicas = attempt.parts if attempt else []
     gpus = call.ask(gpus_of, job) if uuids else []
+    uses = call.ask(use_by_replica, job) if job.attempts else []
     outputs = attempt.remote.outputs if attempt and attempt.remote else ()
     cards = " + ".join(dict.fromkeys(gpu.device.name for gpu in gpus))
     now = datetime.now(UTC).timestamp()
@@ -395,6 +406,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "num_processes": request.gpus,
         "simulated": any("simulated" in uuid for uuid in uuids),
         "gpu_use": [gpu.use for gpu in gpus if gpu.is_held_by(job.id)],
+        **_use_fields(use for of_attempt in uses for use in of_attempt),
         "is_terminal": job.ended,
         "is_active": not job.ended,
         "metadata": JobMetadata(spec.title),
@@ -412,7 +424,14 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     }
 
 
-def _attempt_view(call: Call, job: JobRecord, attempt: Attempt) -> AttemptView:
+def _use_fields(uses: Iterable[ResourceUse | None]) -> dict[str, Any]:
+    use = combined(uses)
+    return {"peak_memory": use and use.peak_memory, "cpu_seconds": use and use.cpu_seconds}
+
+
+def _attempt_view(
+    call: Call, job: JobRecord, attempt: Attempt, uses: list[ResourceUse | None]
+) -> AttemptView:
     return AttemptView(
         attempt.number,
         attempt.nodes,
@@ -437,10 +456,12 @@ def _attempt_view(call: Call, job: JobRecord, attempt: Attempt) -> AttemptView:
                 as_number(replica.gpu_amount) if replica.gpus else None,
                 end.exit_code,
                 end.signal,
+                **_use_fields([uses[rank]]),
             )
             for rank, replica in enumerate(attempt.parts)
             for end in [replica.end or attempt]
         ],
+        **_use_fields(uses),
     )
 
 

@@ -196,8 +196,24 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Started", job["started_at"] and local_time(job["started_at"], full=True)),
         ("Ended", job["completed_at"] and local_time(job["completed_at"], full=True)),
         ("Ran for", None if ran is None else format_duration(ran)),
+        ("Peak memory", _peak_memory(job)),
+        ("CPU time", _cpu_time(job)),
         ("Log", job["attempts"][-1]["log_path"] if job["attempts"] else None),
     ]
+
+
+def _peak_memory(job: Job) -> str | None:
+    if (peak := job.get("peak_memory")) is None:
+        return None
+    return format_size(peak) + (" in one replica" if job["request"]["nodes"] > 1 else "")
+
+
+def _cpu_time(job: Job) -> str | None:
+    if (seconds := job.get("cpu_seconds")) is None:
+        return None
+    ran = job["duration_seconds"]
+    cores = f" ({seconds / ran:.1f} cores on average)" if ran >= 1 else ""
+    return (format_duration(seconds) if seconds >= 0.1 else "under 0.1s") + cores
 
 
 def describe_use(use: dict[str, int | None]) -> str:

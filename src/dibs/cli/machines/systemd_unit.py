@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from dibs.cli.output import say
-from dibs.home import VISIBILITY_VARIABLES
+from dibs.home import UNIT_VARIABLE, VISIBILITY_VARIABLES
 from dibs.model.db_url import without_password
 from dibs.model.text import listing
 
@@ -79,6 +79,9 @@ KillMode=process
 OOMPolicy=continue
 # Each job's keeper gets a cgroup of its own.
 Delegate=yes
+# With enforce_memory, so does each job. systemd could not start the unit again without this.
+ExecStopPost=-{python} -P -m dibs.node.keeper.memory.limit_cgroup
+Environment={UNIT_VARIABLE}=1
 
 [Install]
 WantedBy={"multi-user.target" if root else "default.target"}

@@ -58,6 +58,18 @@ class Job(Handle):
         error: str | None = self._view()["error_message"]
         return error
 
+    @property
+    def peak_memory(self) -> int | None:
+        """The most bytes that its processes have held at once. None unless it was measured."""
+        peak: int | None = self._view().get("peak_memory")
+        return peak
+
+    @property
+    def cpu_seconds(self) -> float | None:
+        """The CPU time of all its processes and attempts. None unless it was measured."""
+        seconds: float | None = self._view().get("cpu_seconds")
+        return seconds
+
     def logs(
         self,
         *,

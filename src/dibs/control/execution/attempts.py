@@ -17,7 +17,7 @@ from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
 from dibs.model.job import SYSTEM, Attempt, JobRecord
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import printable
-from dibs.model.units import format_duration
+from dibs.model.units import format_duration, format_size
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,16 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
 
 
 def _record_remains(state: State, job: JobRecord, attempt: Attempt, report: AttemptEnded) -> None:
-    """Records what became of a replica's output, and of what its command left running."""
+    """Records what a replica used, and what became of its output and of its other processes."""
     attempt.parts[report.ref.rank].has_log = report.has_log
+    attempt.parts[report.ref.rank].used = report.used
     whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
     if report.left_running:
         cause = f"{whose} ended, so what it left running was stopped: {report.left_running}"
         state.record(job, "leftovers", SYSTEM, printable(cause))
+    if report.oom_killed and report.exit_code == 0 and not report.memory_stop:
+        cause = f"the kernel killed a process of {whose} for lack of memory"
+        state.record(job, "out_of_memory", SYSTEM, cause)
     if report.lost_output:
         lost = f"{report.lost_output:,} bytes that {whose} wrote are missing from its log"
         state.record(job, "output_lost", SYSTEM, f"{lost}: the disk was full, or failing")
@@ -125,7 +129,8 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
         stray = StrayPrediction(usage, cloud, remote.deadline or ASSUMED_SECONDS)
         state.strays.put(attempt.handle, stray)
         state.effects.append(LookForStray(attempt.handle, asked_at))
-    gpu_failures.after_attempt(state, job, attempt, report.ref.rank)
+    if not report.oom_killed:  # which says nothing of its GPUs
+        gpu_failures.after_attempt(state, job, attempt, report.ref.rank)
     _finish_or_requeue(state, job, attempt.outcome, attempt.detail)
     if job.ended:
         job.completed_at = attempt.ended_at  # not now, since the server may have been down
@@ -192,6 +197,10 @@ def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple
         return Outcome.LAUNCH_FAILED, f"could not start: {report.detail}"
     if report.ending in (Ending.CANCELLED, Ending.UNKNOWN):
         return Outcome(report.ending.value), report.detail or ""
+    if report.memory_stop:
+        return Outcome.STOPPED, printable(report.memory_stop)
+    if report.oom_killed and report.exit_code != 0:
+        return Outcome.FAILED, _describe_oom_kill(job, report)
     if report.signal is not None:
         return Outcome.FAILED, f"killed by {_describe_signal(report.signal)}"
     outcome = Outcome.COMPLETED if report.exit_code == 0 else Outcome.FAILED
@@ -228,8 +237,18 @@ def _requeue(state: State, job: JobRecord, cause: str) -> None:
     state.update(job, "requeued", SYSTEM, cause)
 
 
+def _describe_oom_kill(job: JobRecord, report: AttemptEnded) -> str:
+    is_whole = report.signal == signal.SIGKILL or report.exit_code == 128 + signal.SIGKILL
+    victim = "it" if is_whole else "one of its processes"
+    end = _describe_signal(report.signal) if report.signal else f"exit code {report.exit_code}"
+    cause, figures = f"it ran out of memory, and the kernel killed {victim}: {end}", []
+    if report.used:
+        figures.append(f"held {format_size(report.used.peak_memory)} at its peak")
+    if asked := job.spec.request.memory:
+        figures.append(f"asked for {format_size(asked)}")
+    return f"{cause}; it {' and '.join(figures)}" if figures else cause
+
+
 def _describe_signal(number: int) -> str:
-    if number == signal.SIGKILL:
-        return "signal 9 (SIGKILL), which often means that the machine ran out of memory"
     names = {member.value: f" ({member.name})" for member in signal.Signals}
     return f"signal {number}{names.get(number, '')}"

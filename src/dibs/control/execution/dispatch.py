@@ -188,6 +188,8 @@ def _launches(
     gang = gangs.rendezvous(state, job, attempt)
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
         launch = launch_for(job, ref_to(job, attempt, rank), payload, site, variables)
+        if launch.memory and state.settings.enforce_memory:
+            launch = replace(launch, enforce_memory=True)
         if job.spec.image:
             leader = ref_to(job, attempt) if len(sites) > 1 else None
             launch = kubernetes.in_container(launch, job.spec, payload, leader)

@@ -78,7 +78,8 @@ def allow_for_silence(attempt: Attempt) -> None:
 
 
 def _failed(report: AttemptEnded) -> bool:
-    return report.ending is not Ending.EXITED or report.exit_code != 0 or report.timed_out
+    was_stopped = report.timed_out or bool(report.memory_stop)
+    return report.ending is not Ending.EXITED or report.exit_code != 0 or was_stopped
 
 
 def _decisive_end(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
@@ -91,6 +92,8 @@ def _decisive_end(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:
     in_order = [
         *(end for end in ends if end.ending is Ending.LOST),
         *(end for end in ends if end.timed_out),
+        # The others may fail of its stop before it has ended.
+        *(end for end in ends if end.memory_stop or (end.oom_killed and _failed(end))),
         *(replica.end for replica in attempt.parts if replica.first_to_fail and replica.end),
         *(end for end in ends if end.ending is not Ending.UNSTARTED),
     ]

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import simpletuner
 from dibs.control.execution.gpu_variables import describe_gpus, without_gpu_variables
+from dibs.control.execution.threads import thread_variables, without_thread_variables
 from dibs.model.backend_messages import AttemptRef, GpuPart, Launch
 from dibs.model.job import JobRecord, Payload
 from dibs.model.node import Device, Node, Place
@@ -83,6 +84,7 @@ def launch_for(
         gpu_part=part_of(spec.request, devices[0].memory) if devices else None,
         booking=spec.booking,
         options=spec.run_options,
+        memory=spec.request.memory,
         account=site.account,
         fenced=site.fenced,
         cwd_optional=spec.cwd_optional,
@@ -94,6 +96,7 @@ def launch_for(
     )
     if spec.config:
         launch = _with_config(launch, payload, site, values, rendezvous)
+    launch.env.update(thread_variables(spec.request, launch.env, in_pod=bool(spec.image)))
     if payload.import_hook:
         search_path = filter(None, [launch.env.get("PYTHONPATH"), payload.import_hook])
         launch.env["PYTHONPATH"] = ":".join(search_path)
@@ -185,6 +188,7 @@ def _without_job_variables(env: dict[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in kept.items() if not _OF_A_CONFIG_JOB.fullmatch(name)}
     if "TORCHELASTIC_RUN_ID" in env and env.get("OMP_NUM_THREADS") == "1":  # torchrun's default
         del kept["OMP_NUM_THREADS"]
+    kept = without_thread_variables(kept)
     # The submitting job's private folders are removed when it ends, so paths in them are dropped.
     for name in [name for name, value in kept.items() if f"/{PRIVATE_PREFIX}" in value]:
         others = [path for path in kept.pop(name).split(":") if f"/{PRIVATE_PREFIX}" not in path]

@@ -19,6 +19,7 @@ from dibs.model.notifications import AllowlistEntry, Destination, Message
 from dibs.model.people import Team, Token, User
 from dibs.model.queue import Queue, SyncedQueues
 from dibs.model.reasons import Reason
+from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
 from dibs.model.states import Status
 from dibs.model.workers import Presence, Worker
@@ -90,6 +91,7 @@ class BackendsView(Protocol):
     def local_jobs(self) -> bool: ...
 
     def capabilities(self, place: Place) -> Capabilities: ...
+    def resource_use(self, ref: AttemptRef) -> ResourceUse | None: ...
 
 
 class DirectoryView(Protocol):

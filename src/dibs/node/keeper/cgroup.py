@@ -8,6 +8,8 @@ from contextlib import suppress
 
 _ROOTS = ("/sys/fs/cgroup", "/sys/fs/cgroup/unified")
 _PREFIX = "dibs-keeper-"
+# Where a server or an agent is, once its cgroup has passed the memory controller on.
+SERVER_LEAF = "dibs-server"
 _LONGEST_PATH = 512  # a cgroup's path must fit in a record
 
 
@@ -16,16 +18,22 @@ def find_own() -> str | None:
     with suppress(OSError, StopIteration), open("/proc/self/cgroup") as file:
         own = next(line[3:].strip() for line in file if line.startswith("0::"))
         root = next(root for root in _ROOTS if os.path.exists(f"{root}/cgroup.controllers"))
+        own = own.removesuffix(f"/{SERVER_LEAF}")
         if os.access(root + own, os.W_OK) and len(own) < _LONGEST_PATH:
             return os.path.normpath(root + own)
     return None
 
 
+def new_path(parent: str) -> str:
+    """Returns the path for a cgroup that counts as abandoned once this process has gone."""
+    return os.path.join(parent, f"{_PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
+
+
 def join_new(parent: str) -> str | None:
-    path = os.path.join(parent, f"{_PREFIX}{os.getpid()}-{os.urandom(4).hex()}")
+    path = new_path(parent)
     try:
         os.mkdir(path)
-        _join(path)
+        join(path)
     except OSError:
         remove(path)
         return None
@@ -33,8 +41,11 @@ def join_new(parent: str) -> str | None:
 
 
 def leave(path: str) -> None:
-    with suppress(OSError):
-        _join(os.path.dirname(path))
+    parent = os.path.dirname(path)
+    for refuge in (parent, os.path.join(parent, SERVER_LEAF)):
+        with suppress(OSError):
+            join(refuge)
+            break
     remove(path)
 
 
@@ -62,6 +73,7 @@ def members(path: str) -> set[int]:
     return found
 
 
-def _join(path: str) -> None:
+def join(path: str, pid: int = 0) -> None:
+    """Moves a process, by default this one, into the cgroup."""
     with open(os.path.join(path, "cgroup.procs"), "w") as file:
-        file.write("0")
+        file.write(str(pid))

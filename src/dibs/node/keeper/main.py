@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 from dibs.node.keeper import cgroup, processes
+from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.process_setup import remove_private_folders
 from dibs.node.keeper.record import Order, Record, RunStatus
@@ -22,7 +23,9 @@ LONGEST_PATH = 4096
 _NAME = "dibs-keeper"
 
 
-def run_keeper(channel: socket.socket, spawner: socket.socket, parent_cgroup: str | None) -> None:
+def run_keeper(
+    channel: socket.socket, spawner: socket.socket, parent_cgroup: str | None, tree: ProcessTree
+) -> None:
     """Runs the attempts that the server sends, one after another."""
     processes.set_name(_NAME)
     processes.become_subreaper()
@@ -45,7 +48,7 @@ def run_keeper(channel: socket.socket, spawner: socket.socket, parent_cgroup: st
             if abandoned:
                 status = clean_up_orphans(order, record.status(), signals)
             else:
-                status = Supervisor(record, order, signals, own_cgroup, spawner).run()
+                status = Supervisor(record, order, signals, own_cgroup, spawner, tree).run()
             _finish(record, order, status)
 
     path = None

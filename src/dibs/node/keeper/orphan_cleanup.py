@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dibs.node.keeper import cgroup, gpu_locks, processes
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
+from dibs.node.keeper.memory import limit_cgroup
 from dibs.node.keeper.processes import Process
 from dibs.node.keeper.record import HANDLE_VARIABLE, Order, RunStatus
 from dibs.node.keeper.signals import Signals
@@ -39,6 +40,7 @@ def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunSt
         status["lost_output"] = log.lost_bytes
     if path := status.get("cgroup"):
         cgroup.remove(path)
+    limit_cgroup.remove_abandoned()
     if "exit_code" not in status and "signal" not in status:
         status.setdefault("lost", "its keeper was killed")
     return status

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dibs.node.keeper.record import PRIVATE_PREFIX, HookOrders
+from dibs.node.keeper.sitecustomize import THREADS_MARK
 
 # These variables often name a folder that is removed when its login session ends.
 _TEMPORARY = ("TMPDIR", "TMP", "TEMP", "TEMPDIR", "XDG_RUNTIME_DIR")
@@ -70,10 +71,11 @@ def remove_private_folders(folders: list[str]) -> None:
 
 
 def needs_hook(command: list[str], orders: HookOrders, env: dict[str, str]) -> bool:
-    """Whether a job may run a launcher, as any job with GPUs may through its scripts."""
+    """Whether a job may run a launcher, as any with GPUs or several CPUs may in its scripts."""
     return bool(
         env.get("CUDA_VISIBLE_DEVICES")
         or orders["gang"]
+        or env.get(THREADS_MARK, "1") != "1"
         or "DIBS_SNAPSHOT_DIR" in env
         or _LAUNCHER.search(" ".join(command))
     )

@@ -42,6 +42,23 @@ class HookOrders(TypedDict):
     adds_multi_gpu: bool  # a --multi_gpu is dibs's own, and not the submitter's
 
 
+class MemoryOrders(TypedDict):
+    asked: int  # bytes
+    enforced: bool
+    unit_resets: bool  # dibs's systemd unit undoes what a limit does to its cgroup
+
+
+class MemoryStop(TypedDict):
+    """The figures, in bytes, for which a keeper stopped its job."""
+
+    held: int
+    asked: int | None
+    # With these, memory was short. Without them, the job had reached its hard limit.
+    spare: NotRequired[int]
+    capacity: NotRequired[int]
+    of_cgroup: NotRequired[bool]
+
+
 class Order(TypedDict):
     handle: str
     command: list[str]
@@ -60,6 +77,7 @@ class Order(TypedDict):
     nice: NotRequired[int]
     hook: NotRequired[HookOrders]
     gpu_mark: NotRequired[int | None]  # its queue's, if it shares its GPU's lock
+    memory: NotRequired[MemoryOrders | None]
 
 
 class RunStatus(TypedDict, total=False):
@@ -82,6 +100,11 @@ class RunStatus(TypedDict, total=False):
     left_running: str  # what had to be stopped after the command had ended by itself
     lost_output: int  # bytes that its log had no room for
     gpu_taken: bool  # another queue holds one of its GPUs, so it did not start
+    peak_memory: int  # bytes
+    cpu_seconds: float
+    standing: tuple[int | None, int, int, float]  # a `Standing`, for the other keepers
+    memory_stop: MemoryStop
+    oom_killed: bool  # the kernel killed one of its processes for lack of memory
     ended_at: float  # present only once all of the attempt's processes are gone
 
 

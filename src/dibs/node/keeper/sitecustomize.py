@@ -1,9 +1,9 @@
-"""Holds `accelerate launch` and SimpleTuner to the GPUs that a dibs job was given.
+"""Holds `accelerate launch` and SimpleTuner to a dibs job's GPUs, and its ranks to its CPUs.
 
-Neither can be told through variables: accelerate takes its GPUs from a config file, and SimpleTuner
-loads a project's `config.env` over its environment. So a keeper puts a copy of this file on the
-PYTHONPATH of a job that may use them. It runs in the job's own Python, as old as 3.8, and in any
-other program it only hands over to the `sitecustomize` that it hides.
+Variables cannot do that: accelerate takes its GPUs from a config file, SimpleTuner loads a
+project's `config.env` over its environment, and only a launcher knows how many ranks it starts. So
+a keeper puts a copy of this file on the PYTHONPATH of a job that may use them. It runs in the job's
+own Python, as old as 3.8, and then hands over to the `sitecustomize` that it hides.
 """
 
 from __future__ import annotations
@@ -16,10 +16,34 @@ _FOLDER = os.path.dirname(__file__)
 # These distributed types shard a model, and accelerate drops them when given --multi_gpu.
 _SHARDED = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
 
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMEXPR_MAX_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS"),
+)
+# Holds the number that dibs gave those variables, which tells them from the submitter's own.
+THREADS_MARK = "DIBS_THREADS"
+DIVIDED_MARK = "DIBS_THREADS_RANKS"  # set once a rank has taken its share
+
 TYPE_CHECKING = False  # importing `typing` would slow every Python of the job
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
     from typing import Any
+
+
+def _share_threads() -> None:
+    """Gives a rank its share of the job's threads, unless a script has chosen their number."""
+    env = os.environ
+    if not (threads := env.get(THREADS_MARK, "")).isdecimal():
+        return
+    names = [name for name in THREAD_VARIABLES if env.get(name) == threads]
+    ranks = env.get("LOCAL_WORLD_SIZE") or env.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
+    if "OMP_NUM_THREADS" not in names:
+        for name in [*names, THREADS_MARK]:
+            del env[name]
+    elif ranks.isdecimal() and int(ranks) > 1 and DIVIDED_MARK not in env:
+        share = str(max(1, int(threads) // int(ranks)))
+        env.update(dict.fromkeys([*names, THREADS_MARK], share))
+        env[DIVIDED_MARK] = ranks
 
 
 def _patch_launchers() -> None:
@@ -126,5 +150,6 @@ def _import_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
+    _share_threads()
     _patch_launchers()
     _import_hidden_sitecustomize()

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dibs.node.keeper import cgroup, main, processes
+from dibs.node.keeper.memory.tree import ProcessTree
 
 
 class _KeeperLink:
@@ -51,6 +52,7 @@ class _Spawner:
         self._cgroup = cgroup.find_own()
         if self._cgroup:
             cgroup.remove_abandoned(self._cgroup)
+        self._tree = ProcessTree()  # made here, so that no job's start waits for it
         # The spawner needs two descriptors for each job. Keepers get the old limit back.
         self._file_limit = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(OSError, ValueError):
@@ -76,7 +78,7 @@ class _Spawner:
             self._keepers[ours.fileno()] = _KeeperLink(ours)
             self._poll.register(ours, select.POLLIN)
             with theirs:
-                self._fork(lambda: main.run_keeper(channel, theirs, self._cgroup))
+                self._fork(lambda: main.run_keeper(channel, theirs, self._cgroup, self._tree))
 
     def _on_keeper(self, keeper: _KeeperLink) -> None:
         if keeper.receive():

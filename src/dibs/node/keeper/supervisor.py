@@ -16,6 +16,8 @@ from dibs.node.keeper.dead_man_switch import DeadManSwitch
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
+from dibs.node.keeper.memory.guard import MemoryGuard
+from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.record import Order, Record, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stopping.sequence import StopSequence
@@ -39,11 +41,13 @@ class Supervisor:
         signals: Signals,
         cgroup: str | None,
         spawner: socket.socket,
+        tree: ProcessTree,
     ) -> None:
         self._record, self._signals, self._spawner = record, signals, spawner
         self._order = order
         self._status: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["options"]["grace"])
+        self._memory = MemoryGuard(record, self._status, order.get("memory"), tree)
         self._account: JobAccount | None = None
         self._env: dict[str, str] = {}
         self._main: subprocess.Popen[bytes] | None = None
@@ -96,6 +100,7 @@ class Supervisor:
             return
         with ExitStack() as stack:
             output = stack.enter_context(closing(OutputPipe(*os.pipe(), log)))
+            stack.callback(self._memory.close)
             if self._order.get("lease"):
                 self._switch = stack.enter_context(closing(DeadManSwitch()))
                 self._register_with_spawner(output)
@@ -106,13 +111,16 @@ class Supervisor:
                 raise
             self._watch(output, log)
             leftovers = self._stop_processes(output)
+        if "memory_stop" in self._status:
+            log.say("the job was stopped for its memory; `dibs show` has the figures")
         if leftovers:
             self._report_leftovers(leftovers, log)
 
     def _start(self, output: OutputPipe) -> None:
         if account := self._account:  # the job must own the pipe to open /dev/stdout
             os.fchown(output.write_end, account.uid, account.gid)
-        self._main = spawn(self._order, self._env, account, output.write_end)
+        with self._memory.starting():
+            self._main = spawn(self._order, self._env, account, output.write_end)
         if self._switch:
             self._switch.arm(self._main.pid)
         self._began = time.monotonic()
@@ -166,14 +174,17 @@ class Supervisor:
             log.reserve_room()
         while self._reap() and self._main_runs:
             self._check_time_limit()
+            self._memory.sample_if_due()
             if self._signals.terminating:
                 self._status["lost"] = "its keeper was told to terminate, as at a shutdown"
             elif self._lease.must_stop():
                 self._status["lost"] = "it is fenced, and its worker had no word from the server"
-            if self._record.stop_requested or "lost" in self._status or "timed_out" in self._status:
+            must_stop = self._memory.stop or "lost" in self._status or "timed_out" in self._status
+            if must_stop or self._record.stop_requested:
                 return
             self._sleep(self._seconds_left(), output)
         self._status["ended_by_itself"] = True
+        self._memory.note_end_of_command()
         self._allow_for_shutdown(time.monotonic() - self._began)
 
     def _allow_for_shutdown(self, ran: float) -> None:
@@ -199,8 +210,10 @@ class Supervisor:
         with closing(StopSequence(options["stop_signal"], options["grace"], ended)) as stop:
             while self._reap():
                 self._check_time_limit()
+                self._memory.sample_if_due()
                 tree = processes.descendants([os.getpid()], processes.all_processes())
-                pause = stop.advance(tree, self._lease.seconds_to_kill())
+                most_seconds = 0 if self._memory.must_kill else self._lease.seconds_to_kill()
+                pause = stop.advance(tree, most_seconds)
                 if stop.is_killing:
                     # The command leads a session of its own, so its groups hold only its processes.
                     processes.kill_groups(tree)
@@ -218,7 +231,8 @@ class Supervisor:
     def _sleep(self, seconds: float, output: OutputPipe) -> None:
         if self._switch:
             self._switch.renew(self._lease.keepers_deadline())
-        output.copy_for(min(seconds, self._lease.seconds_to_next_look()), self._signals)
+        due = min(self._lease.seconds_to_next_look(), self._memory.seconds_to_next_sample())
+        output.copy_for(min(seconds, due), self._signals)
 
     def _seconds_left(self) -> float:
         limit = self._record.new_time_limit or self._order["options"]["time_limit"] or math.inf
@@ -236,13 +250,14 @@ class Supervisor:
         """Reaps the children that have ended. Returns whether any are still alive."""
         while True:
             try:
-                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
             if os.WIFSTOPPED(wait_status):  # a process that a stop is tracing
                 continue
+            self._memory.note_reaped(pid, wait_status, usage)
             if self._main and self._main_runs and pid == self._main.pid:
                 self._main.returncode = code = os.waitstatus_to_exitcode(wait_status)
                 self._status |= {"exit_code": code} if code >= 0 else {"signal": -code}

@@ -114,13 +114,12 @@ def ending_of(ref: AttemptRef, pod: Pod, deleted_by_dibs: bool) -> AttemptEnded:
         return lost(ref, f"its node ended its Pod: {why or 'it gave no reason'}")
     if end.reason in _NEVER_RAN:
         return AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=_short(end.message))
-    out_of_memory = end.reason == "OOMKilled" and code != 0
     return AttemptEnded(
         ref=ref,
         ending=Ending.EXITED,
         exit_code=code,
         ended_by_itself=True,
-        detail=f"it ran out of memory (exit code {code})" if out_of_memory else None,
+        oom_killed=end.reason == "OOMKilled",
         ended_at=ended_at,
     )
 

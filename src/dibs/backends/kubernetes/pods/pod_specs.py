@@ -11,8 +11,8 @@ from dibs.backends.kubernetes.nodes import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
 from dibs.backends.kubernetes.template import apply_template
 from dibs.model.backend_messages import Launch, PodOptions
-from dibs.model.resources import gpu_resource
-from dibs.model.units import format_quantity
+from dibs.model.resources import MEMORY, gpu_resource
+from dibs.model.units import UNIT, format_quantity, parse_quantity
 
 # No controller would make a Pod again, and its work so far would be lost. So whatever moves Pods
 # to tidy up a cluster is asked to leave it alone.
@@ -103,6 +103,9 @@ def _pod_spec(
         # Every deletion takes this grace, and 0 would make it a forced one.
         "terminationGracePeriodSeconds": max(1, math.ceil(launch.options.grace)),
     }
+    # A template's lower limit is an admin's cap, which no job may raise.
+    if launch.enforce_memory and (launch.memory or 0) <= _memory_cap(options):
+        job["resources"]["limits"][MEMORY] = job["resources"]["requests"][MEMORY]
     if launch.cwd:
         job["workingDir"] = launch.cwd
     if launch.options.time_limit:
@@ -137,6 +140,15 @@ def _resources(launch: Launch, container: PodOptions, offered: Mapping[str, str]
     requests |= {name: str(count) for name, count in gpus.items()}
     limits = {name: amount for name, amount in requests.items() if name not in WITHOUT_LIMIT}
     return {"requests": requests, "limits": limits}
+
+
+def _memory_cap(options: ClusterOptions) -> float:
+    """Returns the Pod template's limit on the job's memory, in bytes."""
+    for container in options.pod_template.spec.get("containers", ()):
+        limits = container.get("resources", {}).get("limits", {})
+        if container["name"] == names.CONTAINER and MEMORY in limits:
+            return parse_quantity(limits[MEMORY]) / UNIT
+    return math.inf
 
 
 def _volumes(launch: Launch, options: ClusterOptions) -> dict[str, tuple[Manifest, Manifest]]:

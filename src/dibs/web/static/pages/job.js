@@ -148,6 +148,7 @@ function attempts(job) {
     ["Outcome", outcome],
     ["Where", (each) => placeOf(each.nodes, each.gpus, each.gpu_fraction)],
     ["Ran", (each) => `${duration(seconds(each))} from ${moment(each.started_at)}`],
+    ["Peak memory", (each) => each.peak_memory != null && size(each.peak_memory), "tight"],
     ["Why it ended", (each) => [each.detail, each.evicted_for && [" (for ", idLink(each.evicted_for), ")"]]],
   ];
   return job.attempts.length > 0 && card("Attempts", null, table(columns, job.attempts));
@@ -161,6 +162,10 @@ function story(job) {
       h("div", h("strong", capital(kind)), muted(` ${moment(at)}`, actor !== "dibs" && `, ${actor}`), h("p", cause)),
     );
   return card("Story", null, h("ol.story", job.events.map(step)));
+}
+
+function cpuTime({ cpu_seconds: seconds, duration_seconds: ran }) {
+  return duration(seconds) + (ran >= 1 ? ` (${(seconds / ran).toFixed(1)} cores on average)` : "");
 }
 
 function details(job) {
@@ -197,6 +202,8 @@ function details(job) {
     ["Time limit", job.time_limit && duration(job.time_limit)],
     ["Retries", job.retries || null],
     ["Ran for", job.duration_seconds != null && duration(job.duration_seconds)],
+    ["Peak memory", job.peak_memory != null && size(job.peak_memory) + (job.request.nodes > 1 ? " in one replica" : "")],
+    ["CPU time", job.cpu_seconds != null && cpuTime(job)],
     ["Exit code", job.exit_code],
     ["Cost", job.job_type === "cloud" && `${dollars(job.cost_usd)}, of an estimated ${dollars(job.estimated_cost)}`],
     ["Outputs", outputs.length > 0 && outputs],

@@ -1,0 +1,1 @@
+"""Measures what an attempt uses, and keeps its memory from harming other jobs."""
