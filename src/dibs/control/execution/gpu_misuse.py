@@ -57,6 +57,7 @@ def _answer_overuse(state: State, job: JobRecord, replica: Replica, overuse: Ove
     figures = f"it held {held} of {card}, where its part is {promised}"
     if overuse.must_go:
         cause = f"{figures}, and so took memory that another job was promised"
+        interventions.warn(state, job, cause, subject="overuse")  # if it grew too fast to get one
         return interventions.stop(state, job, Outcome.STOPPED, cause)
     cause = f"{figures}; it will be stopped if it takes memory that another job was promised"
     return interventions.warn(state, job, cause, subject="overuse")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from dibs.control.execution import interventions
+from dibs.control.policy import start_checks
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.job import JobRecord
@@ -68,7 +69,7 @@ def _idle_seconds(state: State, job: JobRecord) -> float:
     return min(seconds, default=0.0)
 
 
-def _in_the_way(state: StateView, jobs: list[JobRecord]) -> Iterator[JobRecord]:
+def _in_the_way(state: State, jobs: list[JobRecord]) -> Iterator[JobRecord]:
     """Yields those of the jobs whose end lets a waiting job start, going by a trial of that."""
     trial, now = Scheduler.rebuilt_from(state.scheduler.history(_MOST_WAITING)), state.now()
     for job in state.running_jobs():
@@ -79,7 +80,10 @@ def _in_the_way(state: StateView, jobs: list[JobRecord]) -> Iterator[JobRecord]:
     for job in jobs:
         trial.apply(Remove(job.id))
         removed.append(job)
-        slots = (slot for start in trial.decide(now).starts for slot in start.placement)
+        starts = trial.decide(now).starts
+        if any(start_checks.defer(state, state.jobs[start.job_id]) for start in starts):
+            return  # its budget or its owner keeps it back, which the next review will know
+        slots = (slot for start in starts for slot in start.placement)
         if taken := {uuid for slot in slots for uuid in slot.gpus}:
             # The last one's end let them start, if only by what it left of a quota.
             needed = [j for j in removed if j is job or taken & {*j.attempts[-1].gpu_uuids}]

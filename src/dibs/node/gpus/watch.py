@@ -111,7 +111,8 @@ class GpuWatch:
             for handle, holding in holders.items():
                 busy = card.utilization_of(handle) if holding.part else sample.busy_percent
                 if holding.part:
-                    uses[handle] = GpuUse(busy, card.held.get(handle))
+                    shown = sample.utilization_percent if busy is None else busy
+                    uses[handle] = GpuUse(shown, card.held.get(handle))
                 if busy == 0:
                     idle.setdefault(handle, []).append(uuid)
         findings = []

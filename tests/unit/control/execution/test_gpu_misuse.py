@@ -1,6 +1,7 @@
 """What control does about a node's findings: warnings, stops, and idle time in the usage."""
 
 import pytest
+from msgspec.structs import replace
 
 from dibs.control.drafting.spec import draft_submission
 from dibs.control.execution import interventions
@@ -10,6 +11,7 @@ from dibs.control.state.usage import Grouping, add_up, usage_so_far
 from dibs.manifests.queues import read_manifests
 from dibs.model.backend_messages import GpuFinding, Overuse
 from dibs.model.errors import Invalid
+from dibs.model.job import ref_to
 from dibs.model.notifications import Destination
 from dibs.model.states import Outcome
 from dibs.model.submission import Submission
@@ -111,6 +113,24 @@ def test_only_as_many_idle_jobs_are_stopped_as_the_waiting_job_needs(rig, wanted
     for nth, job in enumerate(jobs):
         idle(rig, job, 1019 - nth * 2)
     assert rig.backend.stops == jobs[:stopped]
+
+
+def test_a_gang_is_stopped_only_when_every_replica_is_idle(rig):
+    job, _waiting = rig.submit(nodes=2, queue="lab"), rig.submit(queue="lab")
+    record = rig.job(job)
+    for rank, replica in enumerate(record.attempts[0].parts):
+        assert rig.backend.stops == []
+        ref, cards = ref_to(record, record.attempts[0], rank), replica.gpu_uuids
+        rig.controller.turn([], [GpuFinding(ref=ref, idle=dict.fromkeys(cards, 999))])
+    assert rig.backend.stops == [job, job]
+
+
+def test_an_idle_job_stays_for_a_job_that_may_not_start(rig):
+    job, ada = rig.submit(gpus=2, queue="lab"), rig.add_user("ada")
+    rig.submit(ada, queue="lab")
+    rig.do(lambda state: state.directory.users.put(ada.id, replace(ada, disabled=True)))
+    idle(rig, job, 999), idle(rig, job, 1004)
+    assert rig.backend.stops == []
 
 
 def test_an_old_finding_or_one_from_before_a_restart_stops_nobody(rig):
