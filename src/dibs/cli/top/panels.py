@@ -54,7 +54,8 @@ def gpus(data: TopData, width: int | None) -> Panel:
         use = _use(gpu["utilization_percent"], bars, idle)
         card = [use, _memory(gpu), gpu["name"].removeprefix("NVIDIA ")]
         first, *others = [_holder(each, jobs) for each in gpu["holders"]] or [[None] * 4]
-        first[-1] = gpu["fault"] or first[-1] or gpu["outsider"]
+        intruders = [f"{job or gpu_words.SOMEONE_ELSE} trespasses" for job in gpu["trespassers"]]
+        first[-1] = gpu["fault"] or first[-1] or ", ".join(intruders) or gpu["outsider"]
         firsts.append(len(rows))
         rows.append([name, gpu["index"], state, *first, *card])
         rows += [[name and "", "", "", *other, *(each and "" for each in card)] for other in others]
