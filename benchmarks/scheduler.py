@@ -23,12 +23,14 @@ NODES, DEPARTMENTS, TEAMS_EACH = 1000, 20, 10
 DECISIONS = 300
 GPU, GIB = "nvidia.com/gpu", 2**30 * 1000
 SIZES = [1] * 12 + [2] * 4 + [4] * 3 + [8]
+PARTS = [100, 250, 250, 500, 500, 750]
 
 
 class Cluster:
     """Half of each department's teams state what they deserve, and the rest go by weight."""
 
-    def __init__(self, waiting: int) -> None:
+    def __init__(self, waiting: int, parts: bool) -> None:
+        self.parts = parts  # whether a third of the jobs ask for a part of a GPU
         self.chance, self.now, self.waiting = random.Random(0), 0.0, waiting
         self.scheduler = Scheduler(Settings())
         self.jobs: dict[str, SchedJob] = {}
@@ -52,13 +54,14 @@ class Cluster:
     def top_up(self) -> None:
         while len(self.scheduler.waiting) < self.waiting:
             gpus, order = self.chance.choice(SIZES), len(self.jobs)
+            part = self.chance.choice(PARTS) if self.parts and order % 3 == 0 else None
+            amount = part or gpus * 1000
+            resources = ("cpu", amount * 8), ("memory", amount * 64 * GIB // 1000)
             self.jobs[f"j{order}"] = job = SchedJob(
                 id=f"j{order}",
                 order=order,
                 queue=self.chance.choice(self.teams),
-                request=Request(
-                    gpus=gpus, resources=(("cpu", gpus * 8000), ("memory", gpus * 64 * GIB))
-                ),
+                request=Request(gpus=1 if part else gpus, gpu_fraction=part, resources=resources),
                 priority=30,
                 time_limit=self.chance.choice([None, 4 * 3600.0, 86400.0]),
                 waiting_since=self.now,
@@ -97,15 +100,20 @@ class Cluster:
         return self.after_one_ends()
 
 
-if __name__ == "__main__":
-    short, long = Cluster(10_000), Cluster(100_000)
+def measure_all(parts: bool) -> list[Figure]:
+    short, long = Cluster(10_000, parts), Cluster(100_000, parts)
     short.fill()
-    rate = median([long.fill(), *(Cluster(100_000).fill() for _ in range(4))])
-    figures = [Figure("filling the empty cluster", rate, "jobs/s", at_least=5000)]
+    rate = median([long.fill(), *(Cluster(100_000, parts).fill() for _ in range(4))])
+    mix = "a third of the jobs fractional" if parts else "whole GPUs"
+    figures = [Figure(f"{mix}: filling the empty cluster", rate, "jobs/s", at_least=5000)]
     for name, measure in (("", Cluster.after_one_ends), (", all starving", Cluster.starved)):
         few, many = measure(short), measure(long)
         figures += [
-            Figure(f"decision after an end, 100,000 waiting{name}", many, "ms", at_most=10),
-            Figure("  against 10,000 waiting", many / few, "x", at_most=2),
+            Figure(f"  decision after an end, 100,000 waiting{name}", many, "ms", at_most=10),
+            Figure("    against 10,000 waiting", many / few, "x", at_most=2),
         ]
-    sys.exit(report(figures))
+    return figures
+
+
+if __name__ == "__main__":
+    sys.exit(report([*measure_all(parts=False), *measure_all(parts=True)]))

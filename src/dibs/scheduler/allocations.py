@@ -60,6 +60,16 @@ class Allocation(Struct, frozen=True, eq=False, gc=False):
         """Whether its queue borrows its kind of GPU. Valid only while it is in `Allocations`."""
         return not self.usage.borrowed.isdisjoint(self.judged)
 
+    @property
+    def holds_borrowed_gpus(self) -> bool:
+        """Whether what its queue borrows counts against this job.
+
+        Parts of cards count as borrowed first, so a notebook does not expose its team's large run.
+        """
+        if self.job.request.shares_gpu or not self.usage.in_parts:
+            return self.borrows_gpus
+        return self.usage.borrows_whole_cards(self.judged)
+
 
 class CapabilityExceeded(NamedTuple):
     """A capability that leaves too little of a resource."""
@@ -86,6 +96,7 @@ class Allocations:
         # The cache of `Prefilter._could_ever_start`, which holds until a node or a rule changes.
         self.within_reach: dict[tuple[QueueUsage, Request, int], bool] = {}
         self._judged_names: dict[tuple[QueueUsage, Request | None], set[str]] = {}
+        self._leaves: list[tuple[QueueUsage, str]] | None = None  # each with its judged resources
 
     # Changes
 
@@ -133,6 +144,7 @@ class Allocations:
             self.quota_tree.set_totals(amounts, devices, self.cluster.kinds(None))
             self.entitlements = Entitlements(self.quota_tree, self.cluster.kinds(None))
             self._judged_names.clear()
+            self._leaves = None
             self.within_reach.clear()
             self._nodes_changed = False
         self.quota_tree.divide()
@@ -176,6 +188,8 @@ class Allocations:
             self.cluster.add_job(node, job.id, held)
         self.gpus_of_user[job.user_id] += allocation.gpu_amount
         usage.charge(allocation.charge, +1)
+        if job.request.shares_gpu:
+            usage.in_parts.update(allocation.judged)
         if not job.preemptible:
             usage.pin(allocation.charge, +1)
             self.entitlements.note_pinned()
@@ -188,6 +202,8 @@ class Allocations:
             self.cluster.remove_job(node, job.id)
         self.gpus_of_user[job.user_id] -= allocation.gpu_amount
         usage.charge(allocation.charge, -1)
+        if job.request.shares_gpu:
+            usage.in_parts.subtract(allocation.judged)
         if not job.preemptible:
             usage.pin(allocation.charge, -1)
             self.entitlements.note_pinned()
@@ -238,7 +254,10 @@ class Allocations:
 
     def least_each(self, job: SchedJob) -> Amount:
         """Returns how much the job would take of each of its cards, if it got the largest."""
-        return self.cluster.amounts(job.request)[0]
+        request = job.request
+        if request.gpu_share:
+            return self.cluster.amounts(request)[0]
+        return request.gpu_fraction or UNIT
 
     def most_gpus(self, job: SchedJob) -> int:
         """Returns the amount of GPUs that the job would take, if it got the smallest cards."""
@@ -279,6 +298,14 @@ class Allocations:
             self._judged_names[usage, request] = names
         return names
 
+    def gpu_borrowers(self) -> list[QueueUsage]:
+        """Returns the queues without children that hold more GPUs than they deserve."""
+        if self._leaves is None:
+            leaves = (usage for usage in self.quota_tree.by_name.values() if not usage.children)
+            self._leaves = [(usage, name) for usage in leaves for name in self.judged_names(usage)]
+        over = [u for u, name in self._leaves if u.used[name] > u.deserved.get(name, 0)]
+        return list(dict.fromkeys(over))
+
     def gpus_owed(self, usage: QueueUsage, each: int, request: Request | None = None) -> int:
         """Returns how many more cards the queue deserves `each` of."""
         owed = 0
@@ -291,7 +318,8 @@ class Allocations:
         """Whether the job would take its queue past what it deserves, whichever GPUs it got."""
         usage, request = self.quota_tree.by_name[job.queue], job.request
         if request.gpus:
-            return job.gpus > self.gpus_owed(usage, self.least_each(job), request)
+            owed = self.gpus_owed(usage, self.least_each(job), request)
+            return request.gpus * job.replicas > owed
         return any(
             usage.deserved.get(name) and amount * job.replicas > usage.spare(name)
             for name, amount in request.resources

@@ -64,9 +64,10 @@ class QueueFront(Struct, frozen=True):
 class _Line:
     """The waiting jobs of one shape, in rank order."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, head: RankKey) -> None:
         self.shape = shape
         self.keys: SortedList[RankKey] = SortedList()
+        self.head = head  # the first of `keys`, kept apart since indexing them is slow
 
     @cached_property
     def by_time_limit(self) -> "SortedList[tuple[float, RankKey]]":
@@ -94,6 +95,7 @@ class Backlog:
         self._unlisted: set[str] = set()
         self._lines: dict[str, dict[Shape, _Line]] = {}  # by queue
         self._fronts: dict[str, QueueFront] = {}
+        self._sizes: dict[str, tuple[int, int, bool]] = {}  # of fronts, until the lines change
         self._boosts: list[tuple[float, str]] = []  # a heap, in which some are out of date
         # Rises with each change that a decision could notice. A job that joins, leaves or moves up
         # behind the head of its line, with no time limit to backfill by, makes none.
@@ -136,19 +138,21 @@ class Backlog:
     def front(self, queue: str) -> QueueFront:
         if (front := self._fronts.get(queue)) is None:
             lines = self._lines.get(queue, {})
-            heads = sorted([self._with_standing(line.keys[0]) for line in lines.values()])
-            sizes = [(s.request.gpus * s.request.least_part, s.replicas) for s in lines]
-            front = self._fronts[queue] = QueueFront(
-                heads,
-                min([each for each, _ in sizes] or [0]),
-                min([each * replicas for each, replicas in sizes] or [0]),
-                not any([shape.request.resources for shape in lines]),
-            )
+            heads = [line.head for line in lines.values()]
+            heads = sorted(map(self._with_standing, heads) if self._standings else heads)
+            if queue not in self._sizes:
+                each = {shape: shape.request.gpus * shape.request.least_part for shape in lines}
+                self._sizes[queue] = (
+                    min(each.values(), default=0),
+                    min([amount * shape.replicas for shape, amount in each.items()], default=0),
+                    not any([shape.request.resources for shape in lines]),
+                )
+            front = self._fronts[queue] = QueueFront(heads, *self._sizes[queue])
         return front
 
     def head(self, shape: Shape) -> RankKey | None:
         line = self._lines.get(shape.queue, {}).get(shape)
-        return self._with_standing(line.keys[0]) if line else None
+        return self._with_standing(line.head) if line else None
 
     def first_shorter(self, job_id: str, seconds: float) -> RankKey | None:
         """Returns the first job of the same shape whose time limit is at most `seconds`."""
@@ -179,8 +183,11 @@ class Backlog:
         if job.waiting_since is not None:
             shape = shape_of(job)
             lines = self._lines.setdefault(shape.queue, {})
-            line = lines.get(shape) or lines.setdefault(shape, _Line(shape))
+            if (line := lines.get(shape)) is None:
+                line = lines[shape] = _Line(shape, key)
+                self._sizes.pop(shape.queue, None)
             line.keys.add(key)
+            line.head = min(line.head, key)
             self._note_change(line, key, job)
             if job.time_limit is not None:
                 line.by_time_limit.add((job.time_limit, key))
@@ -208,8 +215,11 @@ class Backlog:
             line.keys.remove(key)
             if job.time_limit is not None:
                 line.by_time_limit.remove((job.time_limit, key))
-            if not line.keys:
+            if line.keys:
+                line.head = line.keys[0]
+            else:
                 del self._lines[shape.queue][shape]
+                self._sizes.pop(shape.queue, None)
                 if not self._lines[shape.queue]:
                     del self._lines[shape.queue]
         return job
@@ -263,7 +273,7 @@ class Backlog:
         return self._listings
 
     def _note_change(self, line: _Line, key: RankKey, job: SchedJob) -> None:
-        heads_it = line.keys[0] == key
+        heads_it = line.head == key
         if heads_it:
             self._fronts.pop(line.shape.queue, None)
         self.changes += heads_it or job.time_limit is not None

@@ -130,7 +130,8 @@ class Decision:
             self._plan.start(job, placement)
             self._charge_owner(job, placement)
             # Now that its queue borrows, a job that found no victim may find one.
-            self._needs_another_round |= borrows and self._evicting_failed
+            found_none = self._evicting_failed or self._prefilter.lacked_borrowers
+            self._needs_another_round |= borrows and found_none
             self._add_untried(self._backlog.head(shape_of(job)), job.queue)
         elif choice := self._find_victims(job):
             self._plan.start_by_evicting(job, choice)

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from dibs.model.resources import Request
 from dibs.scheduler.allocations import nothing_reserved
+from dibs.scheduler.eviction.candidates import names_model
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.machine import Machine
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -46,6 +47,8 @@ class Prefilter:
         self._lacks_more: dict[Request, bool] = {}
         self._changes = state.reservations.changes
         self._held_back: dict[tuple[Request, int], SchedJob] = {}
+        self._has_borrowers: bool | None = None
+        self.lacked_borrowers = False  # a job was ruled out because nobody borrowed at the time
 
     def nothing_can_start(self, queue: str) -> bool:
         """Whether even the queue's smallest job finds too few GPUs free, and cannot reclaim."""
@@ -60,7 +63,9 @@ class Prefilter:
             and allocations.quota_tree.exceeds_own_capability(usage, front.least_gpus)
         ):
             return False
-        if allocations.gpus_owed(usage, each=1) >= front.least_gpus:
+        if allocations.gpus_owed(usage, each=1) >= front.least_gpus and self._has_gpus_to_claim(
+            usage
+        ):
             return False
         self._stuck_queues.add(queue)
         return True
@@ -92,7 +97,9 @@ class Prefilter:
         if preempts and usage.running[0].priority < job.priority:
             return True
         if request.gpus and not borrows:
-            return True
+            return self._has_gpus_to_claim(usage) or self._allocations.cluster.has_gaps_for(
+                request, 1
+            )
         if not request.resources:
             return False
         # A job that lacks GPUs, and would borrow them, may not reclaim anything.
@@ -149,6 +156,15 @@ class Prefilter:
         if fits and has_guarantees and not allocations.fit(job, nothing_reserved, True):
             return ReservationNeed.NONE  # the room is there, but guaranteed to other queues
         return ReservationNeed.ROOM
+
+    def _has_gpus_to_claim(self, usage: QueueUsage) -> bool:
+        """Whether any queue holds GPUs that this one could reclaim, if it were owed them."""
+        if self._has_borrowers is None:
+            self._has_borrowers = bool(self._allocations.gpu_borrowers())
+        if self._has_borrowers or any(map(names_model, self._allocations.judged_names(usage))):
+            return True
+        self.lacked_borrowers = True
+        return False
 
     def _over_own_capability(self, job: SchedJob) -> bool:
         quota_tree = self._allocations.quota_tree

@@ -219,7 +219,7 @@ BREAKAGES = {
         lambda self, now: False,
     ),
     no_node_is_exceeded: (machine.Machine, "free", lambda self, resource: 10**9),
-    no_card_is_promised_past_one: (cards.Cards, "left_on", lambda self, device: 1000),
+    no_card_is_promised_past_one: (cards.Cards, "with_room", lambda self, request: self.usable),
     no_capability_is_exceeded: (
         queue_usage.QueueUsage,
         "headroom",

@@ -17,6 +17,9 @@ class EvictionPolicy(Protocol):
 
     queues: list[QueueUsage]  # in which victims may be found
 
+    def candidates_in(self, usage: QueueUsage) -> Iterator[Allocation]:
+        """Yields a queue's jobs in the order of eviction, less some that no claim could evict."""
+
     def claim(self, lacking: set[str]) -> set[str]:
         """Returns the resources, of those that the job lacks, that it may take from others."""
 
@@ -43,12 +46,16 @@ class Reclaim:
             self._within_deserved.add(GPUS)
             judged = allocations.judged_names(usage, job.request)
             each = allocations.least_each(job)
-            self._models = {n for n in judged if _is_model(n) and usage.spare(n) >= each}
+            self._models = {n for n in judged if names_model(n) and usage.spare(n) >= each}
         self._claimable = (self._models | self._within_deserved) - {GPUS}
         self._only_from = only_from
-        others = [only_from] if only_from else allocations.quota_tree.by_name.values()
-        borrowers = [other for other in others if other.borrowed] if self._within_deserved else []
-        self.queues = [q for q in borrowers if self._borrows_claimable(q) and self._reclaimable(q)]
+        self.queues = [usage for usage in self._borrowers() if self._reclaimable(usage)]
+
+    def candidates_in(self, usage: QueueUsage) -> Iterator[Allocation]:
+        running = self._allocations.running_in(usage)
+        if self._models or usage.borrows_whole_cards(self._allocations.judged_names(usage)):
+            return running
+        return (each for each in running if not each.judged or each.job.request.shares_gpu)
 
     def claim(self, lacking: set[str]) -> set[str]:
         return set() if GPUS in lacking - self._within_deserved else lacking & self._within_deserved
@@ -60,7 +67,7 @@ class Reclaim:
         usage = victim.usage
         if not self._reclaimable(usage):
             return False
-        if victim.judged and not victim.borrows_gpus:
+        if victim.judged and not victim.holds_borrowed_gpus:
             return GPUS in claim and self._outranks(victim)
         if victim.judged and GPUS in claim:
             return True
@@ -89,12 +96,16 @@ class Reclaim:
             and queue.state is not QueueState.UNKNOWN
         )
 
-    def _borrows_claimable(self, usage: QueueUsage) -> bool:
-        borrowed = usage.borrowed
-        return not borrowed.isdisjoint(self._claimable) or (
-            GPUS in self._within_deserved
-            and not borrowed.isdisjoint(self._allocations.judged_names(usage))
-        )
+    def _borrowers(self) -> list[QueueUsage]:
+        """Returns the queues that borrow something which the job may claim."""
+        allocations, claimable = self._allocations, self._claimable
+        found = allocations.gpu_borrowers() if GPUS in self._within_deserved else []
+        if claimable:
+            others = (
+                [self._only_from] if self._only_from else allocations.quota_tree.by_name.values()
+            )
+            found += [usage for usage in others if not claimable.isdisjoint(usage.borrowed)]
+        return list(dict.fromkeys(found))
 
     def _outranks(self, victim: Allocation) -> bool:
         """Whether the job is owed the victim's model of GPU, and the victim GPUs of any model.
@@ -102,17 +113,21 @@ class Reclaim:
         Such a victim can run elsewhere, so it is evicted though its queue does not borrow.
         """
         holds_claimed = any(m in victim.charge and m not in victim.judged for m in self._models)
-        return holds_claimed and not any(map(_is_model, victim.judged))
+        return holds_claimed and not any(map(names_model, victim.judged))
 
 
 class Preemption:
     """A job displaces jobs of lower priority in its own queue."""
 
     def __init__(self, allocations: Allocations, job: SchedJob) -> None:
-        self._job, self._may_borrow = job, allocations.may_borrow(job)
+        self._allocations, self._job = allocations, job
+        self._may_borrow = allocations.may_borrow(job)
         usage = allocations.usage_of(job)
         has_lower = usage.running and usage.running[0].priority < job.priority
         self.queues = [usage] if has_lower else []
+
+    def candidates_in(self, usage: QueueUsage) -> Iterator[Allocation]:
+        return self._allocations.running_in(usage)
 
     def claim(self, lacking: set[str]) -> set[str]:
         return lacking
@@ -132,12 +147,13 @@ def borrowed_gpus(allocations: Allocations) -> Iterator[str]:
     """Yields the UUIDs of as many GPUs as each queue borrows, from its first jobs to be evicted."""
     for usage in allocations.quota_tree.by_name.values():
         excess = {name: -usage.spare(name) for name in usage.borrowed}
-        for allocation in allocations.running_in(usage):
+        for allocation in (a for a in allocations.running_in(usage) if a.holds_borrowed_gpus):
             over = (min(held, excess.get(name, 0)) for name, held in allocation.judged.items())
             yield from allocation.gpus[::-1][: -(-max([0, *over]) // UNIT)]
             excess = {name: left - allocation.judged.get(name, 0) for name, left in excess.items()}
 
 
-def _is_model(resource: str) -> bool:
+def names_model(resource: str) -> bool:
+    """Whether a resource is one model of GPU."""
     gpu = split_gpu_resource(resource)
     return bool(gpu and gpu[1])

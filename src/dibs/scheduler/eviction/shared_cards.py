@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dibs.model.node import Device
 from dibs.model.resources import Request
+from dibs.model.units import UNIT
 from dibs.scheduler.allocations import Allocation, Allocations
 from dibs.scheduler.placement.gpu_choice import GpuQuota, choose_gpus, suitable_gpus
 from dibs.scheduler.placement.machine import Machine
@@ -42,8 +43,12 @@ class CardClearing(NamedTuple):
 
     def _victims_on(self, card: Device) -> list[Allocation]:
         """Returns victims that make room on one card; none if it has room, or cannot get any."""
-        held = dict(self.machine.cards.holders.get(card.uuid, {}))
-        by_rank = sorted((self.allocations.by_job[job_id] for job_id in held), key=self.rank)
+        held, by_job = dict(self.machine.cards.holders.get(card.uuid, {})), self.allocations.by_job
+        takeable = [by_job[job_id] for job_id in held if self.may_take(by_job[job_id])]
+        staying = sum(held.values()) - sum(held[victim.job.id] for victim in takeable)
+        if not takeable or staying + self.request.amount_of(card.memory) > UNIT:
+            return []
+        by_rank = sorted(takeable, key=self.rank)
         # The last victim may hold more than its queue still borrows, so the largest should be last.
         smallest_first = sorted(by_rank, key=lambda victim: held[victim.job.id])
         return self._take_in_order(card, by_rank) or self._take_in_order(card, smallest_first)

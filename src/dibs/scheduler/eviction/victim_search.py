@@ -6,6 +6,7 @@ turns out not to be needed. If removal in rank order leads nowhere, it backtrack
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -337,8 +338,13 @@ class VictimSearch:
         self, queues: list[QueueUsage], wanted: Callable[[Allocation], bool]
     ) -> Iterator[Allocation]:
         """Yields the queues' `wanted` jobs. Undo any change to the allocations between steps."""
-        running = (filter(wanted, self._allocations.running_in(usage)) for usage in queues)
-        return heapq.merge(*running, key=self._rank)
+        # Most searches end among the nearest queues, so the others are not even opened.
+        by_distance: defaultdict[int, list[QueueUsage]] = defaultdict(list)
+        for usage in queues:
+            by_distance[self._usage.distance_to(usage)].append(usage)
+        for _, equally_near in sorted(by_distance.items()):
+            running = (filter(wanted, self._policy.candidates_in(usage)) for usage in equally_near)
+            yield from heapq.merge(*running, key=self._rank)
 
 
 def would_reclaim(allocations: Allocations, job: SchedJob, holder: Allocation) -> bool:

@@ -290,7 +290,7 @@ def _why_not_reclaim(allocations: Allocations, job: SchedJob) -> str:
 
 def _what_shields_borrowers(allocations: Allocations, job: SchedJob) -> str:
     others = allocations.running_on(allocations.machines_for(job))
-    borrowers = [a for a in others if a.job.queue != job.queue and a.borrows_gpus]
+    borrowers = [a for a in others if a.job.queue != job.queue and a.holds_borrowed_gpus]
     if pinned := blockers(a.job.id for a in borrowers if not a.job.preemptible):
         return f"{naming(pinned)} may not be evicted (--no-preempt)"
     if closed := sorted({a.job.queue for a in borrowers if not a.usage.queue.reclaimable}):

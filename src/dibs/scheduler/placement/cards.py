@@ -57,7 +57,10 @@ class Cards:
 
     def with_room(self, request: Request) -> list[Device]:
         """Returns the cards that have room for the request, whether they suit it or not."""
-        if request.shares_gpu:
+        if fraction := request.gpu_fraction:
+            promised, bearable = self.promised, UNIT - fraction
+            return [d for d in self.usable if promised.get(d.uuid, 0) + d.overdrawn <= bearable]
+        if request.gpu_share:
             return [device for device in self.usable if self.has_room(device, request)]
         return self.free
 
@@ -69,7 +72,12 @@ class Cards:
     def gaps(self) -> tuple[int, ...]:
         """The gap on each card that has one, smallest first."""
         if self._gaps is None:
-            self._gaps = tuple(sorted(filter(None, map(self.gap_on, self.usable))))
+            promised = self.promised
+            gaps = [
+                UNIT - promised[d.uuid] - d.overdrawn if d.uuid in promised else UNIT
+                for d in self.usable
+            ]
+            self._gaps = tuple(sorted([gap for gap in gaps if gap > 0]))
         return self._gaps
 
     @property
@@ -77,7 +85,7 @@ class Cards:
         """The most that one replica could get: all the free cards, or else the largest part."""
         if self.free or not self.shared:
             return len(self.free) * UNIT
-        return self.gaps[-1] if self.gaps else 0
+        return gaps[-1] if (gaps := self.gaps) else 0
 
     def could_fit_beside(self, request: Request, staying: Iterable[Iterable[Grant]]) -> bool:
         """Whether these grants leave enough cards for the request. It may wrongly say yes."""

@@ -42,6 +42,10 @@ class _Ranking:
         if entry := self._entries.pop(machine, None):
             del self._sorted[bisect_left(self._sorted, entry)]
 
+    def entry_of(self, machine: Machine) -> _Entry | None:
+        """Returns a machine's key as of the last call of `entries`."""
+        return self._entries.get(machine)
+
     def entries(self) -> list[_Entry]:
         """Returns the sorted keys. A machine whose key is None is left out."""
         while self.changed:
@@ -237,18 +241,18 @@ class Cluster:
         yield from suspect
 
     def _least_loss_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
-        kind = kind_of(request)
+        kind, least = kind_of(request), request.gpus * request.least_part
 
         def by_loss(machine: Machine) -> _Entry | None:
-            loss = self.packing.least_loss(kind, machine.cards, machine.free)
-            if loss is None or not (tightness := _tightness(machine)):
+            if machine.cards.largest_gap < least or (loss := machine.losses.least(kind)) is None:
                 return None
-            return loss, *tightness
+            return (tightness := self._by_tightness.entry_of(machine)) and (loss, *tightness)
 
         if kind not in self._by_loss:
             if len(self._by_loss) == _MOST_RANKINGS_BY_LOSS:
                 del self._by_loss[next(iter(self._by_loss))]
             self._by_loss[kind] = _Ranking(by_loss, self.machines.values())
+        self._by_tightness.entries()
         entries = self._by_loss[kind].entries()
         return (among[entry[-1]] for entry in entries if entry[-1] in among)
 

@@ -100,19 +100,25 @@ class Usefulness:
 
     def __init__(self, mix: JobMix, devices: Sequence[Device]) -> None:
         self.resources = sorted({name for kind, _ in mix for name, _ in kind.resources})
+        self._devices = devices
+        self.amounts_for = lru_cache(_MOST_REMEMBERED)(self._amounts_for)
         self._kinds = [
             _Kind(
                 weight,
                 kind.gpus,
-                min(amounts),
+                min(amounts.values()),
                 tuple((self.resources.index(name), amount) for name, amount in kind.resources),
             )
             for kind, weight in mix
-            if (amounts := [kind.amount_of(d.memory) for d in devices if d.suits(kind)])
+            if (amounts := self.amounts_for(kind))
         ]
         self._by_gaps = lru_cache(_MOST_REMEMBERED)(self._what_gaps_allow)
         self._by_resources = lru_cache(_MOST_REMEMBERED)(self._what_resources_allow)
         self.of = lru_cache(_MOST_REMEMBERED)(self._measure)
+
+    def _amounts_for(self, request: Request) -> dict[int, int]:
+        """Returns what the request would take of each card that suits it, by the card's index."""
+        return {d.index: request.amount_of(d.memory) for d in self._devices if d.suits(request)}
 
     def _measure(self, gaps: tuple[int, ...], free: tuple[int, ...]) -> int:
         """Returns the measure, given what is left of each card, in order, and of `resources`."""

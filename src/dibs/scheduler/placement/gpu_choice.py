@@ -73,8 +73,10 @@ def choose_gpus(
 
 
 def suitable_gpus(devices: Iterable[Device], request: Request) -> list[Device]:
-    if request.devices or request.gpu_model or request.gpu_memory or request.shares_gpu:
+    if request.devices or request.gpu_model or request.gpu_memory or request.gpu_share:
         return [device for device in devices if device.suits(request)]
+    if request.gpu_fraction:
+        devices = [device for device in devices if device.shareable]
     if request.gpus > request.merged:
         devices = [device for device in devices if not device.mig]
     vendor = request.gpu_vendor

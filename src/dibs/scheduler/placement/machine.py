@@ -18,7 +18,7 @@ from dibs.model.units import UNIT
 from dibs.scheduler.messages import Slot
 from dibs.scheduler.placement.cards import Cards
 from dibs.scheduler.placement.gpu_choice import GpuQuota, choose_gpus, suitable_gpus
-from dibs.scheduler.placement.packing import Packing
+from dibs.scheduler.placement.packing import Losses, Packing
 from dibs.scheduler.placement.topology import Topology
 
 # Stands for GPUs of any kind among the names of what a job lacks.
@@ -54,6 +54,7 @@ class Machine:
         self.number = number  # in the order of joining, which breaks ties
         self.jobs: dict[str, NodeAllocation] = {}
         self.cards, self._packing = Cards(), packing
+        self._losses: Losses | None = None
         self._used: defaultdict[str, int] = defaultdict(int)
         self._gpu_jobs = self._config_jobs = self._plain_jobs = 0
         self.timed_jobs = 0  # how many jobs have a time limit
@@ -86,6 +87,14 @@ class Machine:
 
     def free(self, resource: str) -> int:
         return self.node.resources.get(resource, 0) - self._used[resource]
+
+    @property
+    def losses(self) -> Losses:
+        """What each request would cost it in fragmentation, as it is now."""
+        if self._losses is None or self._losses.mix is not self._packing.mix:
+            free = {name: self.free(name) for name in self.node.resources}
+            self._losses = self._packing.losses_on(self.cards, free)
+        return self._losses
 
     @property
     def takes_jobs(self) -> bool:
@@ -306,8 +315,9 @@ class Machine:
         self, free: Sequence[Device], request: Request, reserved: Request | None
     ) -> list[Device]:
         cards, suitable = self.cards, suitable_gpus(free, request)
-        ordered = self._packing.best_cards_first(request, cards, self.free, suitable)
-        ordered.sort(key=lambda device: device.uuid in self.node.suspect_gpus)
+        ordered = self.losses.best_first(request, cards, suitable)
+        if suspects := self.node.suspect_gpus:
+            ordered.sort(key=lambda device: device.uuid in suspects)
         if self._local and (limit := self._settings.local_gpu_max_concurrent) is not None:
             spare = limit - len(cards.holders) - (self._new_cards(reserved) if reserved else 0)
             too_many = [d for d in ordered if d.uuid not in cards.holders][max(0, spare) :]
@@ -352,4 +362,5 @@ class Machine:
         self._refresh()
 
     def _refresh(self) -> None:
+        self._losses = None
         self._readiness: dict[Request, Readiness | None] = {}

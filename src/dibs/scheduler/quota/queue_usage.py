@@ -1,7 +1,8 @@
 """One queue in the quota tree: its use, demand, share and headroom. Amounts are in thousandths."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -40,6 +41,7 @@ class QueueUsage:
         # `used`, `pinned`, `demand` and `idle_below` cover the whole subtree.
         self.used: defaultdict[str, int] = defaultdict(int)
         self.pinned: defaultdict[str, int] = defaultdict(int)  # used by non-preemptible jobs
+        self.in_parts: Counter[str] = Counter()  # of its own judged GPUs, the parts of cards
         # Running and waiting; each child's counts only up to its capability.
         self.demand: defaultdict[str, int] = defaultdict(int)
         self.idle_below: defaultdict[str, int] = defaultdict(int)  # descendants' idle guarantees
@@ -58,6 +60,10 @@ class QueueUsage:
     def spare(self, resource: str) -> int:
         """Returns how much more the queue deserves than it uses; negative if it borrows."""
         return self.deserved.get(resource, 0) - self.used[resource]
+
+    def borrows_whole_cards(self, names: Iterable[str]) -> bool:
+        """Whether it would borrow any of these GPU resources even without its parts of cards."""
+        return any([self.spare(name) + self.in_parts[name] < 0 for name in names])
 
     @property
     def share(self) -> float:
