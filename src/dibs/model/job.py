@@ -165,6 +165,7 @@ class PlannedStop(Struct, frozen=True):
 
     what: str
     after: float | None  # seconds from its start; None once that has been called off
+    is_warned: bool = False  # its owner has had a message, and not only the line in its story
 
 
 class Replica(Struct, kw_only=True, omit_defaults=True):

@@ -101,7 +101,8 @@ def read_moment(text: str, zone: str | None, now: float) -> Moment:
                 f"{quote(text)} is not a time; write it like 22:00, '2027-01-31 08:00' or +2h"
             ) from None
     if abs(at - now) > _FURTHEST_SECONDS:
-        raise Invalid(f"{quote(text)} is more than ten years from now")
+        when = "from now" if at > now else "in the past"
+        raise Invalid(f"{quote(text)} is more than ten years {when}")
     return Moment(at, _check_zone(zone or "UTC"))
 
 

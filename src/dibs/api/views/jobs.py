@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast, get_args
 from msgspec import Struct, defstruct, structs
 
 from dibs.api.call import Call
+from dibs.control.execution import interruptions
 from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
 from dibs.control.jobs.admission import Preview
@@ -326,6 +327,9 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
     reply.allocated_worker_id, reply.simulated = call.ask(describe_first, nodes)
     reply.nodes = () if nodes == (call.queries.node.name,) else nodes
     reply.warnings = submitted.warnings
+    is_stored = not isinstance(result, Preview) and isinstance(job, JobRecord)
+    if is_stored and (notice := call.ask(interruptions.notice, cast(JobRecord, job))):
+        reply.warnings += (call.redactor.text(notice),)
     return reply
 
 

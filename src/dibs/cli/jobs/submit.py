@@ -140,7 +140,7 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
         say(*reply["warnings"])
         if reply["waiting"] is None and reply["status"] != "cancelled":
             say(_placed(reply))
-        with passing_on_warnings(connection, job_id, remark):
+        with passing_on_warnings(connection, job_id, remark, reply["warnings"]):
             copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
         remark(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")

@@ -1,7 +1,7 @@
 """Passes a job's warnings on to whoever follows its output."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from dibs.client.connection import Connection
@@ -14,13 +14,16 @@ _LONG_POLL_SECONDS = 30.0
 
 @contextmanager
 def passing_on_warnings(
-    connection: Connection, job_id: str, tell: Callable[[str], None]
+    connection: Connection, job_id: str, tell: Callable[[str], None], said: Iterable[str] = ()
 ) -> Iterator[None]:
-    """Tells each of the job's warnings once, from a thread, for as long as the block runs."""
+    """Tells each of the job's warnings once, from a thread, for as long as the block runs.
+
+    `said` has those that the reply to its submission has told already.
+    """
     done, telling = threading.Event(), threading.Lock()
 
     def listen() -> None:
-        told: set[tuple[int, str]] = set()
+        told = {(1, warning) for warning in said}
         path, known = f"/api/v1/jobs/{job_id}/wait", 0
         while not done.wait(_PAUSE_SECONDS):
             with suppress(DibsError):  # the follower says so, if the server is away

@@ -57,7 +57,7 @@ def status(as_json: bool) -> None:
                 ("Planned" if not d["in_force"] else "Closed", describe_drain(d, True))
                 for d in stats["drains"]
             ),
-            *(("Booked", describe_booked(each)) for each in local["booked"]),
+            *(("Planned", describe_booked(each)) for each in local["booked"]),
             ("GPUs", f"{gpus}; {local['gpu_note']}" if local["gpu_note"] else gpus),
         ]
     )

@@ -55,7 +55,7 @@ def keep(state: State, job: JobRecord, booked: SetAside | None) -> list[str]:
     """Gives a new or edited booking the cards that `plan` found for it. Returns warnings."""
     if job.id in state.closures.set_aside:
         state.closures.set_aside.remove(job.id)
-    if booked and not _may_have_cards(job):
+    if booked and not _may_have_cards(state, job):
         return ["its GPUs are set aside only once it is approved and not held, if they are free"]
     if booked:
         _store(state, job, booked)
@@ -125,7 +125,7 @@ def begin(state: State, job: JobRecord) -> None:
 
 def _move(state: State, job: JobRecord) -> str | None:
     closures, booked, span = state.closures, state.closures.set_aside.get(job.id), _span(job)
-    if not (span and _may_have_cards(job)):
+    if not (span and _may_have_cards(state, job)):
         if booked:
             closures.set_aside.remove(job.id)
             state.record(job, "set_aside", SYSTEM, "its GPUs are no longer set aside")
@@ -189,7 +189,7 @@ def _trouble(state: StateView, booked: SetAside) -> str | None:
             not each.gpus or not {*each.gpus}.isdisjoint(slot.gpus)
         )
         if is_here and not each.for_job and each.overlaps(own):
-            return f"its GPUs are taken by this: {each.what}"
+            return f"its GPUs are closed at its time ({each.what})"
     is_near = own.starts - state.now() < NEAR_SECONDS
     worker, devices = state.fleet.worker_named(node.name), {d.uuid: d for d in node.devices}
     if worker and worker.fully_drained:
@@ -237,8 +237,9 @@ def _span(job: JobRecord) -> tuple[float, float] | None:
     return spec.not_before.at, spec.not_before.at + spec.time_limit
 
 
-def _may_have_cards(job: JobRecord) -> bool:
-    return job.status is Status.PENDING and not job.held
+def _may_have_cards(state: StateView, job: JobRecord) -> bool:
+    is_ready = job.status is Status.PENDING and not job.held
+    return is_ready and not start_checks.lasting_blocker(state, job)
 
 
 def _others(state: StateView, job: JobRecord) -> list[Booked]:

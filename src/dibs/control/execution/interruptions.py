@@ -8,6 +8,7 @@ import math
 from itertools import chain
 
 from dibs.control.execution import interventions
+from dibs.control.execution.booking_trial import LATE_SECONDS
 from dibs.control.state.closures import REVIEW_SECONDS
 from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming
@@ -17,6 +18,7 @@ from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, Launch
 from dibs.model.errors import Rejected
 from dibs.model.job import SYSTEM, Attempt, JobRecord, PlannedStop, live_refs
+from dibs.model.people import User
 from dibs.model.states import Outcome, Status
 from dibs.model.units import format_duration
 from dibs.scheduler.blackouts import Interruption, runs_into
@@ -24,6 +26,8 @@ from dibs.scheduler.blackouts import Interruption, runs_into
 VARIABLE = "DIBS_STOP_AT"
 # The keeper acts a little after the server would, and still within the margin.
 _KEEPER_DELAY_SECONDS = STOP_MARGIN_SECONDS / 2
+# Most jobs that start long before a blackout end in time, so only those that last send a message.
+_SOON_SECONDS, _SHORT_SECONDS = 3600.0, 600.0
 
 
 def review(state: State) -> None:
@@ -52,6 +56,12 @@ def of(state: StateView, job: JobRecord) -> Interruption | None:
     """Returns the stop that a blackout will require of a running job before its time limit."""
     found = state.scheduler.interruption(sched_job_of(job))
     return found if found and found.expected and not job.attempts[-1].stopping else None
+
+
+def notice(state: StateView, _: User, job: JobRecord) -> str | None:
+    """Returns what to tell the submitter of a job that has started, and will be stopped."""
+    found = of(state, job) if job.status is Status.RUNNING else None
+    return _warning(state, job, found) if found else None
 
 
 def cause_of_timeout(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> str | None:
@@ -88,6 +98,9 @@ def check_extension(state: StateView, job: JobRecord, changed: JobRecord) -> Non
 def _review_job(state: State, job: JobRecord, starts: list[StartReplica]) -> None:
     closures, attempt = state.closures, job.attempts[-1]
     found = state.scheduler.interruption(sched_job_of(job))
+    if found and job.spec.booking:
+        ends = attempt.started_steady + (job.spec.time_limit or 0)
+        found = None if ends <= found.at + LATE_SECONDS else found  # its own time is up just then
     if found and found.at <= state.now():
         _stop(state, job, found)
         return
@@ -95,10 +108,19 @@ def _review_job(state: State, job: JobRecord, starts: list[StartReplica]) -> Non
         closures.next_job_review = min(closures.next_job_review, found.at)
     told = attempt.parts[0].stop_for
     if found and found.expected:
+        what, now = found.blackout.what, state.now()
+        told = told if told and told.after and told.what == what else None
+        is_warned = bool(told and told.is_warned)
+        is_pressing = (
+            found.at - now < _SOON_SECONDS or now - attempt.started_steady > _SHORT_SECONDS
+        )
+        if not is_warned and (is_pressing or not (told or starts)):
+            interventions.warn(state, job, _warning(state, job, found), subject=what)
+            is_warned = True
+        elif not told:
+            state.record(job, "stop_planned", SYSTEM, _warning(state, job, found))
         after = found.at - attempt.started_steady + _KEEPER_DELAY_SECONDS
-        planned = PlannedStop(found.blackout.what, round(after, 2))
-        if not (told and told.after and told.what == planned.what):
-            interventions.warn(state, job, _warning(state, job, found))
+        planned = PlannedStop(what, round(after, 2), is_warned)
         _plan_stop(state, job, planned, starts)
         _pass_to_launches(state, job, found, starts)
     elif told and told.after:
@@ -107,10 +129,8 @@ def _review_job(state: State, job: JobRecord, starts: list[StartReplica]) -> Non
 
 
 def _stop(state: State, job: JobRecord, found: Interruption) -> None:
-    if not job.spec.booking:
-        interventions.stop(state, job, Outcome.REQUEUED, f"stopped for {found.blackout.what}")
-    elif found.expected:  # otherwise its time is up this moment
-        interventions.stop(state, job, Outcome.CANCELLED, f"stopped for {found.blackout.what}")
+    outcome = Outcome.CANCELLED if job.spec.booking else Outcome.REQUEUED
+    interventions.stop(state, job, outcome, f"stopped for {found.blackout.what}")
 
 
 def _warning(state: StateView, job: JobRecord, found: Interruption) -> str:
@@ -125,7 +145,9 @@ def _plan_stop(
     state: State, job: JobRecord, planned: PlannedStop, starts: list[StartReplica]
 ) -> None:
     attempt = job.attempts[-1]
-    if planned != attempt.parts[0].stop_for:
+    if planned != (before := attempt.parts[0].stop_for):
+        if before and not (planned.after and planned.what == before.what):
+            attempt.parts[0].warnings.pop(before.what, None)  # it is no longer so
         attempt.parts[0].stop_for = planned
         state.touch(job)
         places = (ref.place for ref in live_refs(job, attempt))

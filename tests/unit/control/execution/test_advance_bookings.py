@@ -192,3 +192,12 @@ def test_a_window_ends_a_running_booking_and_refuses_one_that_would_meet_it(rig)
     sleep(rig, 721)
     rig.end(job, signal=15)
     assert rig.statuses(job) == ["cancelled"]
+
+
+def test_a_booking_that_ends_as_a_window_starts_completes(rig):
+    job = book(rig)
+    assert drain(rig, at="+15m", duration="1h").warnings == []
+    rig.wait(600.5)
+    sleep(rig, 300)
+    rig.end(job, signal=15, timed_out=True)
+    assert (rig.statuses(job), story(rig, job, "warning")) == (["completed"], [])

@@ -103,6 +103,7 @@ def test_a_job_that_reaches_its_own_limit_after_a_window_was_called_off_has_time
     drain(rig, at="+10m", duration="5m")
     resume(rig)
     assert rig.backend.time_limits[job] == HOUR
+    assert rig.job(job).attempts[0].parts[0].warnings == {}
     assert "need no longer stop" in story(rig, job, "reprieved")[0]
     rig.wait(HOUR)
     assert rig.backend.stops == []
@@ -240,3 +241,11 @@ def test_a_job_that_is_cancelled_or_lost_in_its_last_grace_keeps_a_fair_outcome(
     rig.end(rebooted, Ending.LOST, detail="a reboot")
     outcomes = [rig.job(job).attempts[0].outcome for job in (cancelled, rebooted)]
     assert outcomes == ["cancelled", "requeued"]
+
+
+def test_only_a_job_that_lasts_sends_a_message_about_a_distant_window(rig):
+    drain(rig, at="+3d", duration="1h")
+    job = rig.submit()
+    assert (len(story(rig, job, "stop_planned")), story(rig, job, "warning")) == (1, [])
+    sleep(rig, 700)
+    assert (len(story(rig, job, "stop_planned")), len(story(rig, job, "warning"))) == (1, 1)
