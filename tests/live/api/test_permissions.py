@@ -159,6 +159,8 @@ class Walk:
             "/users": {"name": name},
             "/teams": {"name": name},
             "/workers": {"name": name},
+            "/nodes/drain": {"node": "w"},
+            "/nodes/resume": {"node": "w"},
             "/destinations": self._hook,
             "/notify/test": {"url": self._hook["url"]},
             "/allowed": self._allowance,
