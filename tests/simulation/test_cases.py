@@ -179,3 +179,13 @@ def test_a_launch_that_raises_on_its_machine_fails_that_job_alone(play, monkeypa
 
     monkeypatch.setattr(Runner, "_order", order)
     assert play(script) == ["launch_failed"]
+
+
+def test_a_part_is_adopted_back_beside_a_job_that_kept_the_rest_of_its_card(play):
+    def script(case):
+        case.submit(30, gpus=0.5, devices=[2])
+        job = case.submit(2, gpus=0.5, devices=[2], fence=True)
+        case.cut_off(case.w1, 7)
+        return job
+
+    assert play(script) == ["completed"]

@@ -44,6 +44,12 @@ def granted(job: View) -> str:
     return part_of(f"GPU {listing(job['allocated_gpus'], most=16)}", job["gpu_fraction"])
 
 
+def indices(gpus: list[int], fraction: float | None) -> str:
+    """Writes a job's cards for a table: `0,1`, or `0.25 of GPU 3`."""
+    listed = ",".join(map(str, gpus))
+    return part_of(f"GPU {listed}", fraction) if fraction and fraction < 1 else listed
+
+
 def is_shared(gpu: View) -> bool:
     return any(holder["fraction"] < 1 for holder in gpu["holders"])
 

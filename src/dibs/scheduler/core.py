@@ -62,6 +62,7 @@ class SchedulerView(Protocol):
     def children_of(self, queue: str) -> list[str]: ...
     def queue_numbers(self, planned: bool = False) -> dict[str, QueueNumbers]: ...
     def borrowed_gpus(self) -> list[str]: ...
+    def borrowers(self) -> set[str]: ...
     def history(self, most_waiting: int | None = None) -> list[Change]: ...
 
 
@@ -331,7 +332,12 @@ class Scheduler:
 
     def borrowed_gpus(self) -> list[str]:
         self._allocations.bring_up_to_date()
-        return list(borrowed_gpus(self._allocations))
+        return [uuid for _, uuid in borrowed_gpus(self._allocations)]
+
+    def borrowers(self) -> set[str]:
+        """Returns the ids of the jobs that hold the `borrowed_gpus`, or their borrowed parts."""
+        self._allocations.bring_up_to_date()
+        return {job_id for job_id, _ in borrowed_gpus(self._allocations)}
 
     def history(self, most_waiting: int | None = None) -> list[Change]:
         """Returns the changes that would rebuild this scheduler, perhaps with fewer waiting."""

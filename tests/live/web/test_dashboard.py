@@ -492,3 +492,26 @@ def test_the_sessions_of_two_servers_on_one_host_both_last(lab, idle, new_tab):
     assert len(first.context.cookies()) == 1
     first.page.reload()
     expect(first.page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_jobs_that_share_a_gpu_each_have_their_part_of_the_map_and_the_timeline(lab, new_tab):
+    lab.gated("shared", gpus=0.5, devices=[0])
+    tab = new_tab(lab.ada)
+    quarter, page = lab.ada.gated("shared", gpus=0.25, devices=[0], name=MARKUP), tab.page
+    card, parts = page.locator(".gpu.shared"), page.locator(".gpu.shared .part")
+    expect(card).to_contain_text("2 jobs")
+    expect(card).to_contain_text("0.25 free")
+    widths = [part.bounding_box()["width"] / card.bounding_box()["width"] for part in parts.all()]
+    assert widths == pytest.approx([0.5, 0.25], abs=0.01)
+    audit(page)
+    parts.last.click()
+    expect(page.locator("main")).to_contain_text("0.25 of one GPU")
+    assert page.url.endswith(quarter)
+
+    tab.go("/queues")
+    runs = (
+        page.locator(f".timeline :has(> title:has-text('{n} of GPU 0')) > .run")
+        for n in (0.5, 0.25)
+    )
+    upper, lower = (run.bounding_box() for run in runs)
+    assert upper["y"] + upper["height"] < lower["y"]

@@ -51,6 +51,8 @@ def test_a_job_above_a_capability_is_refused(tmp_path):
     rig = with_queues(tmp_path, q={"capability": {MEMORY: 20480}})
     with pytest.raises(Rejected, match=f"needs 40960 {MEMORY}, and the capability .* is 20480"):
         rig.submit(queue="q", gpus=0.5)
+    with pytest.raises(Rejected, match="--gpu-share 5GB"):
+        rig.submit(gpus=0, resources={MEMORY: 3000})
 
 
 @pytest.mark.parametrize("gpus", ["h100:1,t4:1", "t4:1,h100:1"])
@@ -64,8 +66,8 @@ def test_a_job_takes_the_card_that_its_quota_of_memory_has_room_for(tmp_path, gp
 @pytest.mark.parametrize("deserved", [{MEMORY: 81920}, {CORES: 100, NUMBER: 10}, {NUMBER: 1}])
 def test_a_queue_reclaims_what_it_deserves_and_no_more(tmp_path, deserved):
     rig = with_queues(tmp_path, a={"deserved": deserved}, b={"deserved": deserved, "weight": 9})
-    for _ in range(4):
-        rig.submit(queue="b", gpus=0.5)
+    halves = [rig.submit(queue="b", gpus=0.5) for _ in range(4)]
+    assert rig.state.scheduler.borrowers() == set(halves[2:])
     claimants = [rig.submit(queue="a", gpus=0.5) for _ in range(3)]
     for victim in rig.backend.stops:
         rig.end(victim, signal=15)

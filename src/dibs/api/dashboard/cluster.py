@@ -27,6 +27,7 @@ class Holder(Struct, kw_only=True):
     queue: str
     started_at: float
     readable: bool
+    borrows: bool
 
 
 class GpuMap(Struct):
@@ -77,7 +78,7 @@ class DailyUsage(Struct):
 
 @routes.get(PREFIX + "/gpus", "Every GPU, its holder, and whether it is borrowed")
 async def gpu_map(request: Call) -> GpuMap:
-    holders = {}
+    holders, borrowers = {}, request.ask(cluster.borrowers)
     for job in request.ask(cluster.holders):
         readable = may_read_of(request.user, job.user_id)
         holders[job.id] = Holder(
@@ -86,6 +87,7 @@ async def gpu_map(request: Call) -> GpuMap:
             queue=job.spec.queue,
             started_at=job.attempts[-1].started_at,
             readable=readable,
+            borrows=job.id in borrowers,
         )
     shown = [node_view(request, each) for each in request.ask(node_status.all_nodes)]
     return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))

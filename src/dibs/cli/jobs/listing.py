@@ -137,8 +137,8 @@ def _group_row(group: Group) -> list[object]:
 
 
 def _row(job: Job, above: Job | None) -> list[object]:
-    cards = ",".join(map(str, job["allocated_gpus"])) + (" (sim)" if job["simulated"] else "")
-    gpus = gpu_words.part_of(cards, job["gpu_fraction"])
+    gpus = gpu_words.indices(job["allocated_gpus"], job["gpu_fraction"])
+    gpus += " (sim)" if job["simulated"] else ""
     if job["job_type"] == "cloud":
         gpus = f"cloud {job['hardware_type']}"
     elif not gpus and job["num_processes"]:

@@ -117,7 +117,7 @@ def _attempt_row(attempt: dict[str, Any]) -> list[object]:
     return [
         attempt["number"],
         attempt["outcome"] or "running",
-        gpu_words.part_of(",".join(map(str, attempt["gpus"])), attempt["gpu_fraction"]) or None,
+        gpu_words.indices(attempt["gpus"], attempt["gpu_fraction"]) or None,
         local_time(attempt["started_at"]),
         local_time(attempt["ended_at"]),
         f"signal {attempt['signal']}" if attempt["signal"] else attempt["exit_code"],
@@ -152,8 +152,9 @@ def _fields(job: Job) -> list[tuple[str, object]]:
     expected, priority = job["estimated_wait_seconds"], job["effective_priority"]
     boost = (job["rank"] or 0) - priority
     gpus, files = listing(job["allocated_gpus"], most=16), listing(job["output_files"], most=16)
+    use = "; ".join(filter(None, map(describe_use, job["gpu_use"])))
     if (job["gpu_fraction"] or 1) < 1:
-        gpus = gpu_words.granted(job)
+        gpus, use = gpu_words.granted(job), use and f"{use}, by all jobs on the card"
     in_cloud, cost = job["job_type"] == "cloud", f"estimated at ${job['estimated_cost']:,.2f}"
     cost = f"${job['cost_usd']:,.2f} ({cost})" if job["is_terminal"] else cost
     return [
@@ -175,7 +176,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Asks for", _request(job)),
         ("Nodes", listing(job["nodes"], most=16) if not in_cloud else None),
         ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),
-        ("GPU use", "; ".join(filter(None, map(describe_use, job["gpu_use"])))),
+        ("GPU use", use),
         ("Cloud", f"{job['provider']}, {job['hardware_type']}" if in_cloud else None),
         ("Cost", cost if in_cloud else None),
         ("Output", " ".join(job["outputs"])),

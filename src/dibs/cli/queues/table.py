@@ -5,6 +5,7 @@ from typing import Any
 
 from dibs.cli.output import can_draw, print_table
 from dibs.model.errors import NotFound
+from dibs.model.resources import VGPU_RESOURCES
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import UNIT, format_size, parse_quantity
 
@@ -27,14 +28,15 @@ def print_tree(queues: list[View], resource: str | None) -> None:
             weight = queue["spec"]["weight"] if queue["spec"]["weight"] != 1 else None
             jobs = f"{queue['running_jobs']}+{queue['pending_jobs']}"
             own = [below, "", None] if nth else [branch + queue["name"] + state, jobs, weight]
-            borrowed = queue["allocated"][name] - queue["deserved"][name]
+            borrowed = queue["allocated"][name] - (_deserved(queue, name) or 0)
+            borrows = borrowed > 0 and _deserved(queue, name) is not None
             rows.append(
                 [
                     *own,
                     name.removeprefix("nvidia.com/"),
                     *_cells(queue, name),
-                    amount(name, borrowed) if borrowed > 0 else None,
-                    _bar(queue, name, offered[name]),
+                    amount(name, borrowed) if borrows else None,
+                    "" if name in VGPU_RESOURCES else _bar(queue, name, offered[name]),
                 ]
             )
     headings = ("QUEUE", "RUN+WAIT", "WEIGHT", "OF", "USED", *_QUOTAS, "BORROWED", "")
@@ -74,9 +76,15 @@ def _stated(queue: View) -> list[dict[str, float]]:
     return [{name.lower(): parse_quantity(text) / UNIT for name, text in q.items()} for q in quotas]
 
 
+def _deserved(queue: View, name: str) -> float | None:
+    """Returns what a queue deserves. Under a vGPU name that is nothing unless it states it."""
+    is_unstated = name in VGPU_RESOURCES and name not in _stated(queue)[1]
+    return None if is_unstated else float(queue["deserved"][name])
+
+
 def _cells(queue: View, name: str) -> list[str | None]:
     guarantee, _, capability = (quota.get(name) for quota in _stated(queue))
-    numbers = queue["allocated"][name], guarantee, queue["deserved"][name], capability
+    numbers = queue["allocated"][name], guarantee, _deserved(queue, name), capability
     return [amount(name, number) for number in numbers]
 
 

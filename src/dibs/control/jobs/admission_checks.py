@@ -20,7 +20,7 @@ from dibs.model.people import Level, User
 from dibs.model.queue import Queue, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.model.resources import Target
+from dibs.model.resources import VGPU_RESOURCES, Target
 from dibs.model.settings import Settings
 from dibs.model.text import listing, quote
 from dibs.model.units import format_duration
@@ -94,6 +94,8 @@ def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None
     reason = state.scheduler.why_never(sched_job_of(job))
     if reason and job.spec.image:
         reason = _why_never_in_cluster(state, job)
+    elif reason and any(name in VGPU_RESOURCES for name, _ in job.spec.request.resources):
+        reason = replace(reason, remedy="ask for a part with --gpus 0.25 or --gpu-share 5GB")
     # A job that no present node fits may still wait for a worker that has yet to join.
     target, has_nodes = job.spec.request.target, bool(state.scheduler.nodes)
     may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)

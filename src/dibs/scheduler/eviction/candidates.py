@@ -143,13 +143,14 @@ class Preemption:
         return f"its priority of {self._job.priority} is above {victim.job.priority}"
 
 
-def borrowed_gpus(allocations: Allocations) -> Iterator[str]:
-    """Yields the UUIDs of as many GPUs as each queue borrows, from its first jobs to be evicted."""
+def borrowed_gpus(allocations: Allocations) -> Iterator[tuple[str, str]]:
+    """Yields the job and UUID of as many GPUs as each queue borrows, first to be evicted first."""
     for usage in allocations.quota_tree.by_name.values():
         excess = {name: -usage.spare(name) for name in usage.borrowed}
         for allocation in (a for a in allocations.running_in(usage) if a.holds_borrowed_gpus):
             over = (min(held, excess.get(name, 0)) for name, held in allocation.judged.items())
-            yield from allocation.gpus[::-1][: -(-max([0, *over]) // UNIT)]
+            for uuid in allocation.gpus[::-1][: -(-max([0, *over]) // UNIT)]:
+                yield allocation.job.id, uuid
             excess = {name: left - allocation.judged.get(name, 0) for name, left in excess.items()}
 
 

@@ -16,6 +16,10 @@ def borrowed_gpus(state: StateView, _: User) -> list[str]:
     return state.scheduler.borrowed_gpus()
 
 
+def borrowers(state: StateView, _: User) -> set[str]:
+    return state.scheduler.borrowers()
+
+
 def leaf_queues(state: StateView, _: User) -> list[str]:
     """Returns the names of the queues that take jobs."""
     return sorted(state.queues.keys() - {queue.parent for queue in state.queues.values()})

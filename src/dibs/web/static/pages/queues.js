@@ -40,12 +40,14 @@ function gauge(queue, resource, total, amount) {
     queue.capability,
   ].map((each) => each[resource]);
   const across = (from, to) => ({ left: percent(from, total), width: percent(Math.min(to, total) - from, total) });
-  const borrowed = Math.max(0, used - deserved);
+  // Borrowing goes by GPUs, so under Volcano's vGPU names a queue may deserve nothing, and borrow none.
+  const onlyCapped = !deserved && resource.startsWith("volcano.sh/vgpu-");
+  const borrowed = onlyCapped ? 0 : Math.max(0, used - deserved);
   const words = [
     h("strong", `${amount(used)} used`),
     borrowed > 0 && ` (${amount(borrowed)} borrowed)`,
     guarantee != null && ` · guarantee ${amount(guarantee)}`,
-    queue.parent ? ` · deserves ${amount(deserved)}` : ` of ${amount(total)}`,
+    queue.parent ? !onlyCapped && ` · deserves ${amount(deserved)}` : ` of ${amount(total)}`,
     capability != null && ` · capability ${amount(capability)}`,
   ];
   const mark = (kind, at) => at != null && queue.parent && h("i", { class: kind, style: { left: percent(at, total) } });

@@ -129,6 +129,7 @@ function sharedCell(device, holders, borrowed) {
   function strip(job) {
     const story = [`${job.fraction} of GPU ${device.index}: ${titleOf(job)}`, job.holder && whose(job.holder)];
     return h(job.holder?.readable ? "a.part" : "span.part", {
+      class: job.holder?.borrows && "borrowed",
       href: job.holder?.readable ? `#/jobs/${job.id}` : null,
       title: [...story, use.length > 0 && `The card: ${use.join(", ")}`].filter(Boolean).join("\n"),
       style: { "--fill": queueColour(job.holder?.queue), "--part": job.fraction },
@@ -138,7 +139,7 @@ function sharedCell(device, holders, borrowed) {
     "div.gpu.shared",
     {
       key: device.uuid,
-      class: `${borrowed ? "borrowed" : ""}${isIdle(device) ? " idle" : ""}`,
+      class: isIdle(device) && "idle",
       title: [`GPU ${device.index}: ${rest}`, ...use].join("\n"),
     },
     h("div.parts", jobs.map(strip)),
