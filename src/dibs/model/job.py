@@ -178,6 +178,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     gpu_uuids: tuple[str, ...] = ()
     gpu_amount: Amount = UNIT  # of each of those cards
     lease: float | None = None  # its length at the launch, if it is fenced
+    grace: float | None = None  # on rank 0: if a blackout left less than the job's own
     port: int | None = None  # that rank 0 listens on, if the job has several GPUs or replicas
     end: AttemptEnded | None = None  # kept while the rest of its gang runs
     first_to_fail: bool = False
@@ -294,6 +295,12 @@ class JobRecord(Struct, kw_only=True):
         if planned is None:
             return own
         return min(own or MAX_DURATION_SECONDS, planned.after or MAX_DURATION_SECONDS)
+
+    @property
+    def grace(self) -> float:
+        """The grace of its running attempt, or else its own."""
+        attempt = self.running_attempt
+        return (attempt and attempt.parts[0].grace) or self.spec.grace
 
     @property
     def cost(self) -> float:

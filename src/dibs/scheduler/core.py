@@ -244,7 +244,7 @@ class Scheduler:
         key = (
             job_id
             if alone
-            else (shape_of(job), job.time_limit, job.grace, behind, backlog.rank(job_id))
+            else (shape_of(job), job.time_limit, job.least_grace, behind, backlog.rank(job_id))
         )
         if now is None or not self._blackouts.all:
             now = self._blackouts.now

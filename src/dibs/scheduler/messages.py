@@ -25,6 +25,7 @@ class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
     preemptible: bool = True
     time_limit: float | None = None
     grace: float = 0.0  # how long it may take to go, once it is told to stop
+    spare_grace: float = 0.0  # how much of that it would give up, to start before a blackout
     # Its wait is `waited` plus the time since `waiting_since`, which is None while it is held.
     waited: float = 0.0
     waiting_since: float | None = 0.0
@@ -42,6 +43,10 @@ class SchedJob(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def max_runtime(self) -> float:
         return self.time_limit or math.inf
+
+    @property
+    def least_grace(self) -> float:
+        return self.grace - self.spare_grace
 
     @property
     def in_cloud(self) -> bool:

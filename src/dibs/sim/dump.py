@@ -54,7 +54,7 @@ def write_scenario(history: list[Change]) -> dict[str, Any]:
         if job.gpus and placement and all(u in index_of for s in placement for u in s.gpus):
             written["running_gpus"] = [[index_of[uuid] for uuid in s.gpus] for s in placement]
         if "windows" in scenario and not placement:  # only a window makes these matter
-            times = {"time_limit": job.time_limit, "grace": job.grace}
+            times = {"time_limit": job.time_limit, "grace": job.least_grace}
             written |= {name: f"{seconds:.3f}s" for name, seconds in times.items() if seconds}
         scenario["jobs"].append(written)
     return scenario

@@ -88,7 +88,8 @@ class Forecaster:
 
     def _expect_end(self, job: SchedJob, started_at: float) -> None:
         duration = job.time_limit or self._likely_duration(job.id, self._now - started_at)
-        stop = self._scheduler.interruption(job)
+        # A job that starts in the forecast shortens its grace, if its limit ends before a blackout.
+        stop = self._scheduler.interruption(replace(job, grace=job.least_grace))
         if stop and stop.expected and stop.at < started_at + (duration or math.inf):
             # It is taken to use its grace, and so to be queued again as the blackout starts.
             duration = stop.blackout.starts - started_at

@@ -98,6 +98,7 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
         if job.spec.booking:
             advance_bookings.begin(state, job)
         attempt, sites = _next_attempt(state, job, placement, now)
+        attempt.parts[0].grace = interruptions.shortened_grace(state, job, now)
         launches = (
             _launches(state, job, attempt, sites) if sites else [cloud_launch(state, job, attempt)]
         )
@@ -116,6 +117,8 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
     job.attempts.append(attempt)
     job.started_at = job.started_at or attempt.started_at
     state.spending.track(job)
+    if attempt.parts[0].grace:
+        state.reschedule(job)
     source_check.order_check(state, job)
     where = _describe_place(job, attempt, sites)
     state.record(job, "started", SYSTEM, f"attempt {attempt.number} on {where}")
@@ -190,6 +193,8 @@ def _launches(
         launch = launch_for(job, ref_to(job, attempt, rank), payload, site, variables)
         if launch.memory and state.settings.enforce_memory:
             launch = replace(launch, enforce_memory=True)
+        if grace := attempt.parts[0].grace:
+            launch = replace(launch, options=replace(launch.options, grace=grace))
         if job.spec.image:
             leader = ref_to(job, attempt) if len(sites) > 1 else None
             launch = kubernetes.in_container(launch, job.spec, payload, leader)

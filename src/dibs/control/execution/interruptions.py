@@ -13,7 +13,7 @@ from dibs.control.state.closures import REVIEW_SECONDS
 from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming
 from dibs.control.state.live import State
-from dibs.control.state.sched_jobs import STOP_MARGIN_SECONDS, sched_job_of
+from dibs.control.state.sched_jobs import STOP_MARGIN_SECONDS, may_shorten_grace, sched_job_of
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, Launch
 from dibs.model.errors import Rejected
@@ -50,6 +50,21 @@ def review(state: State) -> None:
         if not job.attempts[-1].stopping:
             with blaming(job.id, "interrupt"):
                 _review_job(state, job, starts.get(job.id, []))
+
+
+def shortened_grace(state: StateView, job: JobRecord, now: float) -> float | None:
+    """Returns the grace of a job that starts too near a blackout to have all of its own.
+
+    One without a time limit gets half of the time to run, and half to stop.
+    """
+    if not (state.closures.blackouts and may_shorten_grace(job)):
+        return None
+    starts = min((each.starts for each in state.scheduler.blackouts_ahead_of(job.id)), default=None)
+    if starts is None:
+        return None
+    left, limit = starts - now - STOP_MARGIN_SECONDS, job.spec.own_time_limit
+    grace = math.floor((left - limit if limit else left / 2) * 10 - 1) / 10
+    return grace if 0 < grace < job.spec.grace else None
 
 
 def of(state: StateView, job: JobRecord) -> Interruption | None:
@@ -137,7 +152,7 @@ def _warning(state: StateView, job: JobRecord, found: Interruption) -> str:
     left, what = format_duration(found.at - state.now()), found.blackout.what
     if job.spec.booking:
         return f"it will be ended in {left}, for {what}; stop what you run on its GPUs by then"
-    grace = format_duration(job.spec.grace)
+    grace = format_duration(job.grace)
     return f"it will be stopped in {left}, with its grace of {grace}, and queued again, for {what}"
 
 

@@ -1,10 +1,14 @@
 """A job as the scheduler sees it, and the keys under which alike jobs are treated as one."""
 
+from dibs.model.backend_messages import RunOptions
 from dibs.model.job import JobRecord
+from dibs.model.states import Outcome
 from dibs.scheduler.messages import SchedJob
 
 # Beside a job's grace, the time for a stop to reach it, and for its end to be seen.
 STOP_MARGIN_SECONDS = 1.0
+# Nobody asked for the default grace, so it may shrink to this rather than keep a job from starting.
+DEFAULT_GRACE, _SHORTEST_GRACE = RunOptions().grace, 1.0
 
 
 def sched_job_of(job: JobRecord) -> SchedJob:
@@ -20,10 +24,18 @@ def sched_job_of(job: JobRecord) -> SchedJob:
         preemptible=job.spec.preemptible,
         time_limit=job.spec.own_time_limit,
         # A booking ends at once, so that one can follow another.
-        grace=0.0 if job.spec.booking else job.spec.grace + STOP_MARGIN_SECONDS,
+        grace=0.0 if job.spec.booking else job.grace + STOP_MARGIN_SECONDS,
+        spare_grace=DEFAULT_GRACE - _SHORTEST_GRACE if may_shorten_grace(job) else 0.0,
         waited=job.waited,
         waiting_since=job.waiting_since,
     )
+
+
+def may_shorten_grace(job: JobRecord) -> bool:
+    """Whether the job would start with less than its grace. One just requeued would not."""
+    if job.spec.grace != DEFAULT_GRACE or job.spec.booking or job.running_attempt:
+        return False
+    return not (job.attempts and job.attempts[-1].outcome is Outcome.REQUEUED)
 
 
 def start_check_key(job: JobRecord) -> object:

@@ -72,7 +72,7 @@ def _before(blackout: Blackout, job: SchedJob, now: float, has_room: bool) -> Re
         cause = "it would have to be stopped at once for"
     else:
         cause = "it has no time limit and may not be stopped (--no-preempt), so it would run into"
-    longest, remedy = max(0, math.floor(blackout.starts - now - job.grace)), None
+    longest, remedy = max(0, math.floor(blackout.starts - now - job.least_grace)), None
     # Rounded down, so that the limit still fits by the time that it has been typed.
     step = 3600 if longest > 86400 else 60 if longest > 120 else 5
     if (limit := (longest - 1) // step * step) > 0:

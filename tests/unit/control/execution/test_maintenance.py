@@ -48,10 +48,11 @@ def sleep(rig, seconds):
 
 def test_a_limit_that_ends_in_time_starts_and_one_that_does_not_waits_until_after(rig):
     drain(rig, at="+10m", duration="5m", reason="new driver")
-    long, tight, short = (rig.submit(time_limit=limit) for limit in ("1h", "9m45s", "9m"))
+    long, tight = rig.submit(time_limit="1h"), rig.submit(time_limit="9m45s", grace=20)
+    short = rig.submit(time_limit="9m")
     assert rig.statuses(long, tight, short) == ["pending", "pending", "running"]
     reason = why(rig, long)
-    assert (reason.code, reason.numbers["longest_time_limit"]) == ("maintenance", 569)
+    assert (reason.code, reason.numbers["longest_time_limit"]) == ("maintenance", 598)
     assert "maintenance of box from Fri 2027-01-15 08:10 UTC until" in reason.message
     assert "new driver" in reason.message
     assert "at most 9m would let it start now" in reason.remedy
@@ -85,6 +86,23 @@ def test_a_job_without_a_limit_is_told_stopped_a_grace_ahead_and_queued_again_fo
     assert "DIBS_STOP_AT" not in rig.backend.launches[job].env
     assert rig.backend.launches[job].options.time_limit is None
     assert len(story(rig, job, "warning")) == 1
+
+
+def test_the_default_grace_shrinks_rather_than_keep_a_job_from_starting(rig):
+    drain(rig, at="+20s", duration="5m")
+    limited, unlimited = rig.submit(time_limit="5s"), rig.submit()
+    options = [rig.backend.launches[job].options for job in (limited, unlimited)]
+    assert [(each.time_limit, each.grace) for each in options] == [(5, 13.9), (10.1, 9.4)]
+    assert story(rig, limited, "warning") == []
+    rig.restart()
+    sleep(rig, 9)
+    assert rig.backend.stops == []
+    sleep(rig, 1)
+    assert rig.backend.stops == [unlimited]
+    rig.end(unlimited, exit_code=143)
+    assert rig.statuses(unlimited) == ["pending"]  # it is not started again for its last seconds
+    sleep(rig, 311)
+    assert rig.backend.launches[unlimited].options.grace == 30
 
 
 def test_a_keeper_that_stops_a_job_while_the_server_is_down_costs_it_nothing(rig):
@@ -129,7 +147,7 @@ def test_a_job_that_may_not_be_stopped_and_has_no_limit_waits(rig):
 
 
 def test_a_waiting_job_is_barred_once_its_limit_no_longer_fits(rig):
-    first, second = rig.submit(gpus=2, time_limit="2m"), rig.submit(time_limit="8m")
+    first, second = rig.submit(gpus=2, time_limit="2m"), rig.submit(time_limit="8m", grace=31)
     drain(rig, at="+10m", duration="5m")
     assert why(rig, second).code == "gpus_busy"
     sleep(rig, 100)
