@@ -42,6 +42,8 @@ FULL = {
 TAKEN = [
     ({"gpus": 2}, "gpus", 2),
     ({"gpus": 0}, "gpus", 0),
+    ({"gpus": 0.25}, "gpu_fraction", 250),
+    ({"gpu_share": "5GB"}, "gpu_share", 5 * 10**9),
     ({"gpu_memory": 0}, "gpu_memory", None),
     ({"devices": "1"}, "devices", (1,)),
     ({"any_gpu": True}, "devices", ()),
@@ -243,7 +245,8 @@ def test_a_setting_with_a_bare_number_is_said_to_be_seconds(lab):
 
 def test_the_command_line_prints_a_refusal_as_simpletuners_route_answers_it(server):
     printed = server.json("submit", "--queue", "nowhere", "--", "true", code=1)
-    assert printed == server.post("/api/queue/submit", {"command": ["true"], "queue": "nowhere"})
+    answer = server.post("/api/queue/submit", {"command": ["true"], "queue": "nowhere"})
+    assert printed == answer | {"gpu_fraction": None}  # which only native replies have
     assert (printed["success"], printed["status"]) == (False, "rejected")
 
 
