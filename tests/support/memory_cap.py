@@ -9,11 +9,9 @@ from dibs.node.keeper import cgroup
 from dibs.node.keeper.memory.kernel_files import memory_cgroup
 from tests.support.lab import DIBS, eventually
 
-# Runs dibs where no cgroup can be seen.
-WITHOUT_CGROUPS = [
-    *("unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none /sys/fs/cgroup; exec "$@"', "sh"),
-    *DIBS,
-]
+_HIDE = 'mount -t tmpfs none /sys/fs/cgroup; mount --bind /dev/null /dev/kmsg; exec "$@"'
+# Runs dibs where it can see neither a cgroup nor the kernel's log.
+WITHOUT_CGROUPS = ["unshare", "--mount", "sh", "-ec", _HIDE, "sh", *DIBS]
 
 
 def can_cap():

@@ -38,9 +38,9 @@ def python(script):
     return sys.executable, "-S", "-c", PRELUDE + script
 
 
-def holder(lab, name, mib, **options):
+def holder(lab, name, mib, code=0, **options):
     """Starts a job that holds that much until the file `name` exists, and waits until it does."""
-    script = f"kept = take({mib}); tell('{name}.pid'); wait_for('{name}')"
+    script = f"kept = take({mib}); tell('{name}.pid'); wait_for('{name}'); sys.exit({code})"
     job_id = lab.submit(*python(script), **options)
     eventually(lambda: (lab.job(job_id)["peak_memory"] or 0) >= mib * MIB, f"{name} to be seen")
     return job_id
@@ -176,7 +176,7 @@ def test_a_leak_that_ignores_its_stop_is_killed_early_with_no_server_there(cappe
 
 def test_no_job_is_blamed_for_what_an_outside_program_does(capped):
     jobs = [holder(capped, "calm", 40), holder(capped, "calm", 40, memory="60Mi")]
-    failing = capped.submit(*python("kept = take(30); wait_for('calm'); sys.exit(137)"))
+    failing = holder(capped, "calm", 30, code=137)
     outsider = capped.spawn(inside(capped.cap, python("kept = []\nwhile True: kept += [take(2)]")))
     assert outsider.wait() == -signal.SIGKILL
     capped.open_gate("calm")
@@ -217,10 +217,16 @@ def test_a_request_is_a_limit_only_with_enforce_memory_and_a_cgroup_holds_it(cap
     assert not [path for path in capped.cap.iterdir() if path.is_dir()]
 
 
-def test_a_worker_without_a_cgroup_measures_and_enforces(team, needs):
-    needs(os.geteuid() == 0, "root")
+@pytest.fixture
+def cap(needs):
+    needs(can_cap(), "root, and the memory controller of cgroup v1")
+    with memory_cap(CAP) as folder:
+        yield folder
+
+
+def test_a_worker_without_a_cgroup_measures_enforces_and_names_the_kernel(cap, team):
     team.limits(enforce_memory=True, worker_heartbeat_seconds=0.2)
-    join(team, "w", program=WITHOUT_CGROUPS)
+    join(team, "w", program=inside(cap, WITHOUT_CGROUPS))
     within = holder(team, "within", 40, memory="60Mi", target="worker")
     over = python("kept = take(20 if os.environ['NODE_RANK'] == '0' else 80); time.sleep(1000)")
     job = team.wait(team.submit(*over, memory="60Mi", target="worker", nodes=2))
@@ -228,6 +234,9 @@ def test_a_worker_without_a_cgroup_measures_and_enforces(team, needs):
     assert "over its memory limit of 60Mi" in job["error_message"]
     peaks = [replica["peak_memory"] for replica in job["attempts"][0]["replicas"]]
     assert peaks[0] < 60 * MIB < peaks[1] == job["peak_memory"]
+    leak = python(f"time.sleep(0.1); {LEAK}")
+    killed = team.wait(team.submit("sh", "-c", '"$@"; exit 3', "sh", *leak, target="worker"))
+    assert "the kernel killed one of its processes: exit code 3" in killed["error_message"]
     team.open_gate("within")
     assert team.wait(within)["status"] == "completed"
 

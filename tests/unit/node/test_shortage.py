@@ -1,10 +1,19 @@
 """Which job goes when memory runs short, and how much memory counts as spare."""
 
+import itertools
+import os
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 
+from dibs.node.keeper.memory import oom_killer
 from dibs.node.keeper.memory.headroom import Headroom, measure_headroom
 from dibs.node.keeper.memory.kernel_files import MemoryCgroup
+from dibs.node.keeper.memory.oom_killer import KillDetector, KillPreference
 from dibs.node.keeper.memory.shortage import Growth, StopLock, choose_victim
+from dibs.node.keeper.memory.tree import read_use
 
 GIB = 2**30
 DAY = 86400
@@ -130,3 +139,31 @@ def test_an_ancestors_limit_counts_without_its_cache_and_with_its_swap(tmp_path,
     write(tmp_path, {"meminfo": meminfo(60, 4)} | files)
     own = MemoryCgroup(f"{tmp_path}/unit", str(tmp_path), is_v1=False)
     assert measure_headroom(own, str(tmp_path)) == Headroom(spare * GIB, 8 * GIB, of_cgroup=True)
+
+
+def test_a_job_is_the_kernels_first_choice_only_while_it_is_next_to_go():
+    def score():
+        return int(Path(f"/proc/{child.pid}/oom_score_adj").read_text())
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        Path(f"/proc/{child.pid}/oom_score_adj").write_text("950")
+        preference, uses = KillPreference(), [read_use(child.pid)]
+        preference.set(uses, is_first_choice=True)
+        assert score() == 1000
+        preference.set(uses, is_first_choice=False)
+        assert score() == 950
+
+
+@pytest.mark.parametrize(("samples_until_it_goes", "blamed"), [(0, True), (1, True), (2, False)])
+def test_a_kill_is_a_jobs_only_if_it_lost_a_process_by_the_next_sample(
+    monkeypatch, samples_until_it_goes, blamed
+):
+    seconds = itertools.count()
+    monkeypatch.setattr(oom_killer, "time", SimpleNamespace(monotonic=lambda: next(seconds)))
+    monkeypatch.setattr(oom_killer, "_logged_victims", lambda: None)
+    detector, uses = KillDetector(None), [read_use(os.getpid())._replace(private=GIB)]
+    detector.update(uses, b"oom_kill 4\n", GIB)
+    for _ in range(samples_until_it_goes):
+        detector.update(uses, b"oom_kill 5\n", GIB)
+    detector.update([], b"oom_kill 5\n", GIB)
+    assert detector.has_struck is blamed

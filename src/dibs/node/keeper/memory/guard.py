@@ -13,7 +13,7 @@ from dibs.node.keeper.memory.headroom import Headroom, measure_headroom
 from dibs.node.keeper.memory.kernel_files import MemoryCgroup, figure, memory_cgroup, read
 from dibs.node.keeper.memory.limit_cgroup import LimitCgroup
 from dibs.node.keeper.memory.meter import Meter
-from dibs.node.keeper.memory.oom_killer import KillDetector, KillPreference
+from dibs.node.keeper.memory.oom_killer import DYING_SECONDS, KillDetector, KillPreference
 from dibs.node.keeper.memory.shortage import Growth, Standing, StopLock
 from dibs.node.keeper.memory.tree import ProcessTree, ProcessUse
 from dibs.node.keeper.record import MemoryOrders, MemoryStop, Record, RunStatus
@@ -23,8 +23,9 @@ _AGE_SHARE, _QUICKEST_SECONDS, _SLOWEST_SECONDS, _SLOWEST_IF_IDLE_SECONDS = 0.2,
 # It is sampled sooner if a leak of this many bytes a second would use up the headroom by then.
 _FASTEST_LEAK = 4 * 2**30
 _QUICKEST_FOR_LIMIT_SECONDS = 0.1
-# The shares of a core that sampling may take: as a rule, and when little memory is left.
-_USUAL_SHARE, _URGENT_SHARE = 0.005, 0.05
+# The shares of a core that sampling may take: as a rule, with little headroom, and as that shrinks.
+_USUAL_SHARE, _URGENT_SHARE, _SHRINKING_SHARE = 0.005, 0.02, 0.25
+_SHRUNK = 0.99
 # A job over its hard limit is killed if it grows by this factor during its grace.
 _GROWTH_IN_GRACE = 1.1
 # How long a killed process may take to give its memory back.
@@ -48,6 +49,7 @@ class MemoryGuard:
         self._keepers_cgroup = status["cgroup"]
         self._began = self._due = math.inf
         self._is_urgent = False
+        self._spare = math.inf  # at the last sample
         self._saved: RunStatus = {}
         self.stop: MemoryStop | None = None
         self.must_kill = False  # the stop cannot wait for the end of the grace
@@ -197,9 +199,15 @@ class MemoryGuard:
         slowest = _SLOWEST_IF_IDLE_SECONDS if self._tree.is_idle else _SLOWEST_SECONDS
         by_age = (time.monotonic() - self._began) * _AGE_SHARE
         pause = min(by_age, max(slowest, cost / _USUAL_SHARE))
+        share = _URGENT_SHARE
         if room:
             pause = min(pause, max(room.spare - room.reserve, room.spare / 4) / _FASTEST_LEAK)
+            if room.spare < self._spare * _SHRUNK:
+                share = _SHRINKING_SHARE
+            self._spare = room.spare
+        if self._detector and self._detector.awaits_victim:
+            pause = min(pause, DYING_SECONDS)
         if self._limit:
             to_limit = (self._limit - self._meter.held) / _FASTEST_LEAK
             pause = min(pause, max(to_limit, _QUICKEST_FOR_LIMIT_SECONDS))
-        return max(pause, _QUICKEST_SECONDS, min(cost / _URGENT_SHARE, by_age))
+        return max(pause, _QUICKEST_SECONDS, min(cost / share, by_age))

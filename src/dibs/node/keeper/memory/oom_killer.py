@@ -14,7 +14,7 @@ _VICTIM = re.compile(rb"^(\d+),.*Killed process (\d+) ")
 _FIRST_USER_PRIORITY = 8  # the kernel's own records have lower ones
 # The kernel picks the largest process, and one that is smaller than this is not it.
 _LEAST_VICTIM_BYTES = 16 * 2**20
-_DYING_SECONDS = 0.2  # a kill is counted a moment before its victim lets go of its memory
+DYING_SECONDS = 0.2  # a kill is counted a moment before its victim lets go of its memory
 _FIRST_CHOICE = b"1000"
 
 
@@ -38,7 +38,7 @@ class KillDetector:
         self._counts: tuple[int, int | None] | None = None  # the machine's, and the cgroup's
         self._has_left_cgroup = False
         self._sizes: dict[int, int] = {}
-        self._recent_kills = 0
+        self.awaits_victim = False  # a kill was counted, and its victim may yet turn out to be ours
         self.counted_at = float("-inf")  # when a kill was last seen, whomever it struck
         self.has_struck = False
 
@@ -48,15 +48,12 @@ class KillDetector:
 
     def update(self, uses: list[ProcessUse], vmstat: bytes, peak: int) -> None:
         now, before = time.monotonic(), self._counts
-        self._counts = on_machine, in_cgroup = figure(vmstat, "oom_kill"), count_kills(self._cgroup)
-        if now - self.counted_at > _DYING_SECONDS:
-            self._recent_kills = 0
-        if before and (self._has_left_cgroup or in_cgroup is None or in_cgroup != before[1]):
-            self._recent_kills += on_machine - before[0]
-            if on_machine > before[0]:
-                self.counted_at = now
+        self._counts = figure(vmstat, "oom_kill"), count_kills(self._cgroup)
+        which = 0 if self._has_left_cgroup or self._counts[1] is None else 1
+        if before and (self._counts[which] or 0) > (before[which] or 0):
+            self.counted_at, self.awaits_victim = now, True
         sizes = {use.pid: use.held for use in uses if use.held}
-        if self._recent_kills and (lost := self._sizes.keys() - sizes.keys()):
+        if self.awaits_victim and (lost := self._sizes.keys() - sizes.keys()):
             if (victims := _logged_victims()) is not None:
                 self.has_struck |= not lost.isdisjoint(victims)
             else:
@@ -64,6 +61,7 @@ class KillDetector:
                 size = max(self._sizes[pid] for pid in lost) if sizes else peak
                 self.has_struck |= size >= _LEAST_VICTIM_BYTES
         self._sizes = sizes
+        self.awaits_victim &= now - self.counted_at < DYING_SECONDS
         if sizes and not self._has_left_cgroup:
             name = memory_cgroup_name(max(sizes, key=sizes.__getitem__))
             # A process that is exiting shows no cgroup, or the root.
