@@ -10,11 +10,13 @@ from msgspec import json
 
 from dibs.api.errors import Problem, headers_for, status_of
 from dibs.api.monitoring import PROBE_PATHS
+from dibs.api.stream_socket import serve_stream
 from dibs.api.worker_socket import serve_worker
 from dibs.control.services.authentication import Authenticator, Credentials
 from dibs.control.services.facade import Service
 from dibs.model.cloud import WEBHOOK_PATH
 from dibs.model.errors import DibsError, Invalid, Malformed, TooLarge
+from dibs.model.frames import STREAM_PATH
 from dibs.model.size_limits import MAX_BATCH_BYTES, MAX_BODY_BYTES, check_json_nesting
 
 # The server's protocol class puts a `Peer` under this key of the scope's state.
@@ -52,7 +54,9 @@ class AuthMiddleware:
                 cut_off, message = True, {**message, "body": b"", "more_body": False}
             await send(message)
 
-        if method is None:  # a WebSocket
+        if method is None and scope["path"] == STREAM_PATH:
+            return await self._open_stream(credentials, receive, send)
+        if method is None:  # any other WebSocket
             return await serve_worker(
                 self._service, self._authenticator, credentials, scope, receive, send
             )
@@ -66,6 +70,26 @@ class AuthMiddleware:
         if body is None:
             return None
         return await self._app(scope, replaying(body, receive), send_guarded)
+
+    async def _open_stream(self, credentials: Credentials, receive: Receive, send: Any) -> None:
+        """Serves a stream's WebSocket, or answers its handshake as a refused request would be.
+
+        A page can add no header to a WebSocket, so it has only a session's cookie to offer, and
+        that is never enough.
+        """
+
+        async def deny(message: Any) -> None:
+            if message.get("status") == 401 and self._authenticator.is_personal:
+                message["headers"].append(self._home_header)
+            await send({**message, "type": f"websocket.{message['type']}"})
+
+        try:
+            identity = await self._authenticator.identify(credentials)
+        except DibsError as error:
+            return await refuse(error, deny)
+        return await serve_stream(
+            self._service, self._authenticator, credentials, identity, receive, send
+        )
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:

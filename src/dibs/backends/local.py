@@ -20,11 +20,13 @@ from dibs.model.backend_messages import (
 )
 from dibs.model.node import GpuUse, Node
 from dibs.model.resources import ResourceUse
+from dibs.model.streams import Stream, StreamRequest
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
 from dibs.node.job_files import JobFiles
 from dibs.node.monitor import Monitor, busy_ports
 from dibs.node.runner import Runner
+from dibs.node.streams.context import NodeContext
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class LocalBackend(HostBackend):
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._runner.results = home.results_of(installation)
         self._monitor = Monitor(machine, survey, report, self._runner.keeper_of)
+        self._context = NodeContext(home, installation, self.files, self._runner)
         self._trees = TreeChecker(report)
         self._not_handed_over: dict[AttemptRef, Launch] = {}
 
@@ -85,6 +88,12 @@ class LocalBackend(HostBackend):
 
     def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
         return self._runner.resource_use(ref)
+
+    async def serve_stream(self, ref: AttemptRef, request: StreamRequest, stream: Stream) -> None:
+        # Imported late, to save memory on a server where nobody opens a stream.
+        from dibs.node.streams.handlers import serve_on_node
+
+        await serve_on_node(self._context, ref, request, stream)
 
     def check_tree(self, check: TreeCheck) -> None:
         self._trees.check(check)

@@ -7,10 +7,12 @@ from msgspec import Struct
 
 from dibs.model.backend_messages import AttemptRef, CloudLaunch, Holding, Launch, TreeCheck
 from dibs.model.cloud import CloudProgress
+from dibs.model.errors import Invalid
 from dibs.model.node import GpuUse, Node, Place
 from dibs.model.queue import SyncedQueues
 from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
+from dibs.model.streams import Stream, StreamRequest
 from dibs.model.worker_protocol import Dismissed, Known, Refused
 from dibs.model.workers import Presence
 from dibs.node.job_files import JobFiles
@@ -64,6 +66,10 @@ class Backend(Protocol[L]):
     def resource_use(self, ref: AttemptRef) -> ResourceUse | None:
         """Returns what a running replica had used when it was last measured, if it has been."""
         return None
+
+    async def serve_stream(self, ref: AttemptRef, request: StreamRequest, stream: Stream) -> None:
+        """Serves the far end of a stream until it ends. A `DibsError` reaches the near end."""
+        raise Invalid(f"job {ref.job_id} runs on {ref.node}, which no stream can reach")
 
     def adopt(self, replicas: Sequence[RunningReplica]) -> None:
         """Takes up all the replicas that an earlier server left here."""

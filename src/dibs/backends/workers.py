@@ -10,18 +10,21 @@ from itertools import count
 from msgspec import DecodeError, Struct, field, msgpack
 from msgspec.structs import replace
 
+from dibs.backends.multiplexer import Multiplexer, SendQueue
 from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplica, WorkerBackend
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptRef, Launch, Report
+from dibs.model.errors import Unavailable
 from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
+from dibs.model.streams import Stream, StreamRequest
 from dibs.model.workers import Presence, WorkerChanged, WorkerJoined, WorkerSilent
 from dibs.node.job_files import CHUNK_BYTES, JobFiles
 from dibs.node.keeper.logs.disk_room import NO_ROOM
 
 log = logging.getLogger(__name__)
 
-_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(wire.FromWorker).decode
+_decode = msgpack.Decoder(wire.FromWorker).decode
 _link_numbers = count(1)
 _SLOWEST_WATCH_SECONDS = 1.0
 _HELLO_SECONDS = 30.0
@@ -40,18 +43,19 @@ class Link:
         self.name: str | None = None  # the worker's, once it has been welcomed
         # The worker's attempts, by handle. Its messages about any other attempt are ignored.
         self.attempts: dict[str, AttemptRef] = {}
-        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._outbox = SendQueue()
+        self.streams = Multiplexer(self._outbox)
 
     def send(self, message: wire.ToWorker) -> None:
-        self._outbox.put_nowait(_encode(message))
+        self._outbox.put(message)
 
     def close(self) -> None:
         """Ends the connection once the messages already queued have been sent."""
-        self._outbox.put_nowait(None)
+        self.streams.end_all(Unavailable(f"the connection to the worker {self.name} was lost"))
+        self._outbox.close()
 
     async def deliver(self, send: Callable[[bytes], Awaitable[None]]) -> None:
-        while (frame := await self._outbox.get()) is not None:
-            await send(frame)
+        await self._outbox.deliver(send)
 
 
 class _Contact(Struct):
@@ -164,6 +168,12 @@ class Hub(WorkerBackend):
 
     # For the API
 
+    async def serve_stream(self, ref: AttemptRef, request: StreamRequest, stream: Stream) -> None:
+        """Relays a stream to the worker that `ref` names, which need not have that replica."""
+        if not (link := self._link_to(ref)):
+            raise Unavailable(f"the worker {ref.node} is not connected")
+        await link.streams.relay(ref, request, stream)
+
     async def serve(
         self,
         worker_id: str,
@@ -242,6 +252,8 @@ class Hub(WorkerBackend):
             case wire.Found(finding):
                 if ref := link.attempts.get(finding.ref.handle):
                     self._report(replace(finding, ref=ref))
+            case wire.StreamData() | wire.StreamCredit() | wire.StreamEnd():
+                link.streams.take(message)
             case wire.Described(node):
                 contact.presence.ready = True
                 self._report(WorkerChanged(worker_id, node))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -116,6 +117,18 @@ class Connection:
         with ExitStack() as stack:
             reply = self._ride_out(begin) if self.endpoint.has_peers else begin()
             yield reply.headers, chunks(reply)
+
+    def with_socket(self, handshake: Callable[[socket.socket, Endpoint], T]) -> T:
+        """Connects, and returns what `handshake` makes of the socket. It may be called again."""
+
+        def connect() -> T:
+            connection = self._connect().detach()
+            with self._reporting():
+                made = handshake(connection, self.endpoint)
+            self._may_start = False
+            return made
+
+        return self._ride_out(connect)
 
     def await_return(self, deadline: float = float("inf")) -> None:
         """Waits out a restart. A server that was stopped on purpose is left stopped."""

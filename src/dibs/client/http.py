@@ -36,6 +36,10 @@ class Exchange:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
+    def detach(self) -> socket.socket:
+        """Returns the socket, on which nothing has been sent, for another protocol to use."""
+        return self._socket
+
     def send(
         self,
         method: str,

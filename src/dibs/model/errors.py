@@ -37,6 +37,12 @@ class NotFound(DibsError):
     code = "not_found"
 
 
+class NotListening(DibsError):
+    """A job takes no connections on the port that a forward names, or not yet."""
+
+    code = "not_listening"
+
+
 class Unauthenticated(DibsError):
     code = "unauthenticated"
 

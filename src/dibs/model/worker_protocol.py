@@ -9,6 +9,7 @@ from msgspec import Struct
 from dibs.model.backend_messages import AttemptEnded, GpuFinding, Holding, Launch
 from dibs.model.node import GpuUse, Node
 from dibs.model.resources import ResourceUse
+from dibs.model.streams import StreamRequest
 from dibs.model.workers import Facts
 
 PROTOCOL = 4
@@ -131,5 +132,43 @@ class Refused(WorkerMessage, frozen=True):
     final: bool = True  # trying again would not help
 
 
-FromWorker = Hello | Described | Heartbeat | Output | Ended | Found
-ToWorker = Welcome | Heard | Start | Stop | Retime | Stored | Release | Dismissed | Refused
+class StreamOpen(WorkerMessage, frozen=True):
+    stream: int  # its number, which is used once on a connection
+    handle: str
+    request: StreamRequest
+
+
+class StreamData(WorkerMessage, frozen=True):
+    stream: int
+    channel: int
+    data: bytes
+
+
+class StreamCredit(WorkerMessage, frozen=True):
+    """Lets the other side send so many more bytes on a stream."""
+
+    stream: int
+    size: int
+
+
+class StreamEnd(WorkerMessage, frozen=True):
+    stream: int
+    error: tuple[str, str] | None = None  # its code and its detail
+    abort: bool = False  # what has been sent and is yet to be handled must be dropped
+
+
+StreamMessage = StreamData | StreamCredit | StreamEnd
+FromWorker = Hello | Described | Heartbeat | Output | Ended | Found | StreamMessage
+ToWorker = (
+    Welcome
+    | Heard
+    | Start
+    | Stop
+    | Retime
+    | Stored
+    | Release
+    | Dismissed
+    | Refused
+    | StreamOpen
+    | StreamMessage
+)

@@ -123,6 +123,12 @@ class Runner:
             return max(0, record.keeper_pid)
         return 0
 
+    def live_keeper_of(self, handle: str) -> int:
+        """Returns the process id of a replica's keeper, or 0 before it starts and once it ends."""
+        with suppress(OSError), Record(f"{self._records}/{handle}") as record:
+            return 0 if "ended_at" in record.status() else max(0, record.keeper_pid)
+        return 0
+
     def _path(self, ref: AttemptRef) -> str:
         return f"{self._records}/{ref.handle}"
 

@@ -15,6 +15,7 @@ from litestar.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dibs.api.auth_middleware import PEER
+from dibs.backends.multiplexer import keep_send_queue_short
 from dibs.control.services.authentication import Peer
 from dibs.home import Home
 from dibs.model.errors import Invalid
@@ -33,6 +34,10 @@ class _Protocol(HttpToolsProtocol):
         super().connection_made(transport)
         peer = _identify_peer(transport.get_extra_info("socket"))
         self.app_state = {**self.app_state, PEER: peer}
+
+    def handle_websocket_upgrade(self) -> None:
+        keep_send_queue_short(self.transport.get_extra_info("socket"))
+        super().handle_websocket_upgrade()
 
 
 def _websocket_protocol(**arguments: Any) -> asyncio.Protocol:

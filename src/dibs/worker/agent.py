@@ -7,6 +7,7 @@ import ssl
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -16,11 +17,12 @@ from websockets.asyncio.client import ClientConnection, connect, unix_connect
 from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
 
 from dibs.backends.local import LocalBackend
+from dibs.backends.multiplexer import Multiplexer, SendQueue, keep_send_queue_short
 from dibs.client.endpoint import Endpoint, Untrusted
 from dibs.client.tls import check_pin, tls_context, untrusted
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptEnded, FilesErased, GpuFinding, NodeChanged, Report
-from dibs.model.errors import DibsError
+from dibs.model.errors import DibsError, Unavailable
 from dibs.model.text import printable
 from dibs.model.units import format_duration
 from dibs.model.workers import Facts
@@ -36,8 +38,6 @@ _LONGEST_ANSWER_SECONDS = 15.0
 _CLOCK_SLACK_SECONDS = 1.0
 _CLOSE_SECONDS = 0.2
 
-_Outbox = asyncio.Queue[wire.FromWorker]
-
 
 class Agent:
     def __init__(
@@ -49,7 +49,7 @@ class Agent:
         address: str | None,
     ) -> None:
         self._facts, self._address, self._lease_path = facts, address, lease_path(records)
-        self._outbox: _Outbox | None = None  # None until welcomed
+        self._outbox: SendQueue | None = None  # None until welcomed
         self._said_ready = False
         self._heartbeat, self._timeout = 30.0, 120.0
         self._beat_now, self._heard = asyncio.Event(), asyncio.Event()
@@ -104,16 +104,16 @@ class Agent:
         if not isinstance(first, wire.Welcome):
             raise ServerUnavailable("it answered out of turn")
         log.info("joined as %s", printable(first.name))
-        outbox = _Outbox()
+        streams = Multiplexer(outbox := SendQueue())
         # Attempts that the server gave up are stopped before a new lease could let them run on.
-        self._attempts.reconcile(first.attempts, outbox.put_nowait, first.left_alone)
+        self._attempts.reconcile(first.attempts, outbox.put, first.left_alone)
         self._renew(asked_at, first.heartbeat, first.timeout)
         self._compare_clocks(asked_at, first.server_time)
         # Set only after reconciling, or an end found there would report readiness too soon.
         self._outbox, self._said_ready = outbox, False
         self._describe()
         work = (
-            self._receive_messages(connection),
+            self._receive_messages(connection, streams),
             self._send_messages(connection, outbox),
             self._send_heartbeats(outbox),
         )
@@ -127,11 +127,12 @@ class Agent:
             connection.transport.abort()
             raise
         finally:
+            streams.end_all(Unavailable("the connection to the server was lost"))
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _receive_messages(self, connection: ClientConnection) -> str:
+    async def _receive_messages(self, connection: ClientConnection, streams: Multiplexer) -> str:
         while True:
             message = await _receive(connection)
             self._heard.set()
@@ -146,6 +147,10 @@ class Agent:
                     self._attempts.stored(stored)
                 case wire.Release(handle):
                     self._attempts.release(handle)
+                case wire.StreamOpen(number, handle, request):
+                    streams.accept(number, partial(self._attempts.serve_stream, handle, request))
+                case wire.StreamData() | wire.StreamCredit() | wire.StreamEnd():
+                    streams.take(message)
                 case wire.Heard(None):
                     self._beat_now.set()
                 case wire.Heard(float(sent_at), heartbeat, timeout, server_time):
@@ -154,11 +159,11 @@ class Agent:
                 case wire.Dismissed(reason):
                     return reason
 
-    async def _send_messages(self, connection: ClientConnection, outbox: _Outbox) -> str:
-        while True:
-            await connection.send(_encode(await outbox.get()))
+    async def _send_messages(self, connection: ClientConnection, outbox: SendQueue) -> str:
+        await outbox.deliver(connection.send)
+        raise ServerUnavailable("the connection was closed")
 
-    async def _send_heartbeats(self, outbox: _Outbox) -> str:
+    async def _send_heartbeats(self, outbox: SendQueue) -> str:
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._beat_now.wait(), self._heartbeat)
@@ -166,7 +171,7 @@ class Agent:
             self._heard.clear()
             use, ports = dict(self._backend.gpu_use), tuple(self._backend.busy_ports())
             used = self._attempts.resource_use()
-            outbox.put_nowait(wire.Heartbeat(lease.now(), self._timeout, use, ports, used))
+            outbox.put(wire.Heartbeat(lease.now(), self._timeout, use, ports, used))
             await asyncio.wait_for(self._heard.wait(), self._patience)
 
     def _renew(self, granted_at: float, heartbeat: float, timeout: float) -> None:
@@ -194,14 +199,14 @@ class Agent:
         elif isinstance(report, FilesErased):
             self._attempts.erased(report.job_ids)
         elif isinstance(report, GpuFinding) and self._outbox is not None:
-            self._outbox.put_nowait(wire.Found(report))
+            self._outbox.put(wire.Found(report))
         if isinstance(report, NodeChanged) or not self._said_ready:
             self._describe()
 
     def _describe(self) -> None:
         if self._outbox is not None and not self._attempts.has_running_stale:
             self._said_ready = True
-            self._outbox.put_nowait(wire.Described(self._backend.node))
+            self._outbox.put(wire.Described(self._backend.node))
 
 
 async def _receive(connection: ClientConnection) -> wire.ToWorker:
@@ -255,7 +260,9 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
             return await unix_connect(server.socket_path, url, **options)
         if server.tls:
             options |= {"ssl": tls_context(server), "create_connection": _pinned_to(server)}
-        return await _DirectConnect(url, **options)
+        connection = await _DirectConnect(url, **options)
+        keep_send_queue_short(connection.transport.get_extra_info("socket"))
+        return connection
     except Untrusted as error:
         raise ServerUnavailable(str(error)) from None
     except ssl.SSLCertVerificationError as error:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.backends.local import LocalBackend
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Holding, Launch
 from dibs.model.resources import ResourceUse
+from dibs.model.streams import Stream, StreamRequest
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.model.worker_protocol import Ended, FromWorker, Known, Stored
 from dibs.node.inheritance import plain_environment
@@ -108,6 +109,9 @@ class Attempts:
     def retime(self, handle: str, seconds: float) -> None:
         if handle in self._attempts:
             self._backend.retime(_ref(handle), seconds)
+
+    async def serve_stream(self, handle: str, request: StreamRequest, stream: Stream) -> None:
+        await self._backend.serve_stream(_ref(handle), request, stream)
 
     def ended(self, report: AttemptEnded) -> None:
         if (attempt := self._attempts.get(report.ref.handle)) and not attempt.ended:

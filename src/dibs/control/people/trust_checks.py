@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.permissions import require_role
 from dibs.control.state.view import StateView
+from dibs.model.backend_messages import AttemptRef
 from dibs.model.errors import Forbidden
-from dibs.model.job import JobSpec
-from dibs.model.node import Node
+from dibs.model.job import JobRecord, JobSpec
+from dibs.model.node import Node, Place
 from dibs.model.options import OPTIONS
 from dibs.model.people import EVERYONE, OWNER_ID, Level, User
 from dibs.model.text import printable
@@ -70,13 +71,32 @@ def refuse_acting_as(state: StateView, caller: User, user: User, action: str) ->
     if caller.id == OWNER_ID:
         return
     for node in state.scheduler.nodes.values():
-        if node.trusted is not None and caller.name not in node.trusted and _trusts(node, user):
-            account = printable(node.account or "its agent's account")
-            raise Forbidden(
-                f"{node.name} runs jobs as {account}, who does not trust {caller.name}, so "
-                f"{caller.name} cannot {action}; the server's own account, "
-                f"{state.directory.owner.name}, can"
-            )
+        if node.trusted is not None and _trusts(node, user):
+            _require_trust(state, caller, node, action)
+
+
+def refuse_entering(state: StateView, caller: User, job: JobRecord, ref: AttemptRef) -> None:
+    """Refuses an admin a way into another's replica, if they would gain a distrustful account.
+
+    That may be the account of the replica's node, or that of any node which trusts the job's owner.
+    """
+    if caller.id in (OWNER_ID, job.user_id):
+        return
+    action = f"reach into job {job.id}"
+    node = state.fleet.local if ref.place is Place.LOCAL else state.scheduler.nodes.get(ref.node)
+    if node:
+        _require_trust(state, caller, node, action)
+    refuse_acting_as(state, caller, state.directory.user(job.user_id), action)
+
+
+def _require_trust(state: StateView, caller: User, node: Node, action: str) -> None:
+    if node.trusted is not None and caller.name not in node.trusted:
+        account = printable(node.account or "its agent's account")
+        raise Forbidden(
+            f"{node.name} runs jobs as {account}, who does not trust {caller.name}, so "
+            f"{caller.name} cannot {action}; the server's own account, "
+            f"{state.directory.owner.name}, can"
+        )
 
 
 def _trusts(node: Node, user: User) -> bool:

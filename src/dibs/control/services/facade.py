@@ -21,6 +21,7 @@ from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import GroupQueries, Queries
 from dibs.control.services.queues import QueueService
+from dibs.control.services.streams.service import StreamService
 from dibs.control.services.submissions import Submissions
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
@@ -63,6 +64,7 @@ class Service:
         self.editing = Editing(loop, self.queries, self.submissions)
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
+        self.streams = StreamService(loop)
         self.require_ready = loop.require_ready
         self.history = HistoryQueries(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)

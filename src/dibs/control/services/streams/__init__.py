@@ -1,0 +1,1 @@
+"""Streams that clients open: who may, what is audited, and where each kind is served."""
