@@ -1,5 +1,6 @@
 """`dibs plan`, which prints one scheduling decision."""
 
+import gc
 from typing import Any
 
 import click
@@ -31,6 +32,7 @@ def plan(scenario: str | None, live: bool, dump: bool, as_json: bool) -> None:
     else:
         from dibs.sim.plan import plan_scenario
 
+        gc.disable()  # the command ends soon, and collecting would take a sixth of its time
         report = plan_scenario(*read_input(scenario))
     return print_json(report) if as_json else print_plan(report, moves_only=False)
 

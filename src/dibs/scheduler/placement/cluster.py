@@ -13,12 +13,12 @@ from dibs.model.queue import Affinity, Amounts
 from dibs.model.resources import CPU, MEMORY, Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
-from dibs.scheduler.placement.fragmentation import kind_of
 from dibs.scheduler.placement.gpu_choice import GpuKind, suitable_gpus
+from dibs.scheduler.placement.loss_index import LossIndex
 from dibs.scheduler.placement.machine import Machine, NodeAllocation
 from dibs.scheduler.placement.packing import Packing
 
-_MOST_RANKINGS, _MOST_RANKINGS_BY_LOSS = 16, 256
+_MOST_RANKINGS = 16
 _MOST_REQUESTS_REMEMBERED = 10_000
 
 
@@ -42,10 +42,6 @@ class _Ranking:
         if entry := self._entries.pop(machine, None):
             del self._sorted[bisect_left(self._sorted, entry)]
 
-    def entry_of(self, machine: Machine) -> _Entry | None:
-        """Returns a machine's key as of the last call of `entries`."""
-        return self._entries.get(machine)
-
     def entries(self) -> list[_Entry]:
         """Returns the sorted keys. A machine whose key is None is left out."""
         while self.changed:
@@ -67,7 +63,7 @@ class Cluster:
         self._by_tightness = _Ranking(_tightness, ())
         self._by_readiness: dict[Request, _Ranking] = {}
         self.packing = Packing()
-        self._by_loss: dict[Request, _Ranking] = {}
+        self._by_loss = LossIndex()
         self.hardware_changes = 0
         self._largest_gap: int | None = None
         self._amounts: dict[Request, tuple[Amount, Amount]] = {}
@@ -89,8 +85,9 @@ class Cluster:
 
     def remove_node(self, name: str) -> None:
         machine = self.machines.pop(name)
-        for ranking in (self._by_tightness, *self._by_readiness.values(), *self._by_loss.values()):
+        for ranking in (self._by_tightness, *self._by_readiness.values()):
             ranking.forget(machine)
+        self._by_loss.remove(machine)
         self._largest_gap = None
         self.hardware_changes += 1
         self._forget_requests()
@@ -112,7 +109,7 @@ class Cluster:
     def follow_census(self) -> None:
         """Packs for the jobs that are known now."""
         if self.packing.follow_census():
-            self._by_loss.clear()
+            self._by_loss.forget_orders()
 
     def totals(self) -> tuple[Amounts, list[Device]]:
         """Returns what queues can share: the amounts of all but GPUs, and the GPUs that work.
@@ -241,20 +238,7 @@ class Cluster:
         yield from suspect
 
     def _least_loss_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
-        kind, least = kind_of(request), request.gpus * request.least_part
-
-        def by_loss(machine: Machine) -> _Entry | None:
-            if machine.cards.largest_gap < least or (loss := machine.losses.least(kind)) is None:
-                return None
-            return (tightness := self._by_tightness.entry_of(machine)) and (loss, *tightness)
-
-        if kind not in self._by_loss:
-            if len(self._by_loss) == _MOST_RANKINGS_BY_LOSS:
-                del self._by_loss[next(iter(self._by_loss))]
-            self._by_loss[kind] = _Ranking(by_loss, self.machines.values())
-        self._by_tightness.entries()
-        entries = self._by_loss[kind].entries()
-        return (among[entry[-1]] for entry in entries if entry[-1] in among)
+        return (m for m in self._by_loss.least_first(request) if m.name in among and m.takes_jobs)
 
     def soonest_first(self, request: Request, among: dict[str, Machine]) -> Iterator[Machine]:
         """Yields the machines that will ever have room for the request, soonest first."""
@@ -281,8 +265,7 @@ class Cluster:
     def _changed(self, machine: Machine) -> None:
         self._largest_gap = None
         self._by_tightness.changed.add(machine)
-        for ranking in self._by_loss.values():
-            ranking.changed.add(machine)
+        self._by_loss.note_change(machine)
         for ranking in self._by_readiness.values():
             ranking.changed.add(machine)
 

@@ -88,11 +88,18 @@ def _tie_break(pair: tuple[Request, int]) -> tuple[object, ...]:
     return sizes, kind.resources, kind.gpu_model or "", kind.gpu_vendor or "", kind.devices
 
 
-class _Kind(NamedTuple):
-    weight: int
+class _Size(NamedTuple):
+    """The kinds of job that take the same of a node's cards."""
+
     cards: int
     each: int  # of a card
-    needs: tuple[tuple[int, int], ...]  # other resources, by their place in `resources`
+    # Each kind's weight, and its other resources by their place in `Usefulness.resources`.
+    kinds: list[tuple[int, list[tuple[int, int]]]]
+
+
+# What a node's other resources allow of the kinds of one size. Of those of which they could hold a
+# job: their weight, the fewest jobs of any, and each one's weight with its number of jobs.
+_Allowed = tuple[int, int, list[tuple[int, int]]]
 
 
 class Usefulness:
@@ -102,19 +109,16 @@ class Usefulness:
         self.resources = sorted({name for kind, _ in mix for name, _ in kind.resources})
         self._devices = devices
         self.amounts_for = lru_cache(_MOST_REMEMBERED)(self._amounts_for)
-        self._kinds = [
-            _Kind(
-                weight,
-                kind.gpus,
-                min(amounts.values()),
-                tuple((self.resources.index(name), amount) for name, amount in kind.resources),
-            )
-            for kind, weight in mix
-            if (amounts := self.amounts_for(kind))
-        ]
+        self.of = lru_cache(_MOST_REMEMBERED)(self._measure)
         self._by_gaps = lru_cache(_MOST_REMEMBERED)(self._what_gaps_allow)
         self._by_resources = lru_cache(_MOST_REMEMBERED)(self._what_resources_allow)
-        self.of = lru_cache(_MOST_REMEMBERED)(self._measure)
+        sizes: dict[tuple[int, int], _Size] = {}
+        for kind, weight in mix:
+            if amounts := self.amounts_for(kind):
+                key = min(amounts.values()), kind.gpus
+                needs = [(self.resources.index(name), amount) for name, amount in kind.resources]
+                sizes.setdefault(key, _Size(kind.gpus, key[0], [])).kinds.append((weight, needs))
+        self._sizes = [sizes[key] for key in sorted(sizes)]
 
     def _amounts_for(self, request: Request) -> dict[int, int]:
         """Returns what the request would take of each card that suits it, by the card's index."""
@@ -122,35 +126,43 @@ class Usefulness:
 
     def _measure(self, gaps: tuple[int, ...], free: tuple[int, ...]) -> int:
         """Returns the measure, given what is left of each card, in order, and of `resources`."""
-        if not any(gaps):
+        if not (by_gaps := self._by_gaps(gaps)):
             return 0
-        total, allowed = 0, self._by_resources(free)
-        for nth, usable, fitting, each in self._by_gaps(gaps):
-            if most := allowed[nth]:
-                total += usable + each * (most if most < fitting else fitting)
+        total, by_resources = 0, self._by_resources(free)
+        for nth, usable, fitting, size in by_gaps:
+            weight, fewest, counts = by_resources[nth]
+            total += weight * usable
+            if fitting <= fewest:
+                total += weight * size * fitting
+            else:
+                for share, most in counts:
+                    total += share * size * (most if most < fitting else fitting)
         return total
 
     def _what_gaps_allow(self, gaps: tuple[int, ...]) -> list[tuple[int, int, int, int]]:
-        """Returns, for each kind that fits: its place, usable amount, count that fit, size."""
-        found, by_size = [], dict[int, tuple[int, int]]()
-        for nth, (weight, cards, each, _) in enumerate(self._kinds):
-            if each not in by_size:
-                wide = [gap for gap in gaps if gap >= each]
-                by_size[each] = sum(wide), sum([gap // each for gap in wide])
-            usable, places = by_size[each]
-            if fitting := places // cards:
-                found.append(
-                    (nth, weight * usable * _USABLE_WEIGHT, fitting, weight * each * cards)
-                )
+        """Returns, for each size that fits: its place, usable amount, count that fit, amount."""
+        found, wide = [], list(gaps[::-1])
+        for nth, (cards, each, _) in enumerate(self._sizes):
+            while wide and wide[-1] < each:
+                wide.pop()
+            if not wide:
+                break
+            places = len(wide) if wide[0] < 2 * each else sum([gap // each for gap in wide])
+            if places >= cards:
+                found.append((nth, sum(wide) * _USABLE_WEIGHT, places // cards, each * cards))
         return found
 
-    def _what_resources_allow(self, free: tuple[int, ...]) -> list[int]:
-        """Returns how many jobs of each kind the other resources could hold."""
+    def _what_resources_allow(self, free: tuple[int, ...]) -> list[_Allowed]:
         allowed = []
-        for kind in self._kinds:
-            most = _PLENTY
-            for place, amount in kind.needs:
-                if (fitting := free[place] // amount) < most:
-                    most = fitting
-            allowed.append(most if most > 0 else 0)
+        for size in self._sizes:
+            total, fewest, counts = 0, _PLENTY, []
+            for weight, needs in size.kinds:
+                most = _PLENTY
+                for place, amount in needs:
+                    if (fitting := free[place] // amount) < most:
+                        most = fitting
+                if most > 0:
+                    total, fewest = total + weight, most if most < fewest else fewest
+                    counts.append((weight, most))
+            allowed.append((total, fewest, counts))
         return allowed
