@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dibs.model.cloud import CloudProgress, TrainingInputs
 from dibs.model.node import Device, Node, Place
 from dibs.model.resources import ResourceUse
-from dibs.model.units import UNIT, Amount
+from dibs.model.units import UNIT, Amount, format_duration
 from dibs.model.workers import WorkerReport
 
 # The device plugin shows a container its GPUs and no others, and these variables would undo that.
@@ -46,6 +46,8 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     grace: float = 30.0
     stop_signal: str = "SIGTERM"
     umask: int = 0o022
+    interactive: bool = False  # clients attach to its standard input
+    terminal: tuple[int, int] | None = None  # its rows and columns; without it, that is a pipe
 
     @property
     def stated_options(self) -> frozenset[str]:
@@ -94,6 +96,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     options: RunOptions = RunOptions()
     memory: int | None = None  # the bytes that it asked for
     enforce_memory: bool = False
+    idle_timeout: float | None = None  # ends an interactive job that is detached and idle
     # The Unix account to run as, if not the back end's own. Empty if it needs one, and has none.
     account: str | None = None
     fenced: bool = False
@@ -142,8 +145,13 @@ class Ending(StrEnum):
     LOST = "lost"
     # Its command did not run and now never will, through no fault of the job.
     UNSTARTED = "unstarted"
-    CANCELLED = "cancelled"  # by someone at the provider
+    CANCELLED = "cancelled"  # by someone at the provider, or for being detached and idle
     UNKNOWN = "unknown"
+
+
+def describe_idle_stop(seconds: float) -> str:
+    """Returns the detail of the end of an interactive job that nobody came back to."""
+    return f"stopped after {format_duration(seconds)} detached and idle (detached_idle_timeout)"
 
 
 class AttemptEnded(Struct, frozen=True, kw_only=True):

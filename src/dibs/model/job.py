@@ -100,6 +100,11 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
         return RunOptions(**{name: getattr(self, name) for name in RunOptions.__struct_fields__})
 
     @property
+    def runs_once(self) -> bool:
+        """Whether it is never queued again: nobody would be there for its next attempt."""
+        return self.interactive and not self.retries
+
+    @property
     def has_budget_limit(self) -> bool:
         """Whether its time limit is what a blocking budget has room for, and so may move."""
         return self.limit_is_default and self.budget_limit is not None
@@ -189,6 +194,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
     stop_for: PlannedStop | None = None  # on rank 0
+    notice_until: float | None = None  # on rank 0: when its eviction stops it, by the steady clock
     cut_off: bool = False  # it was given up because its worker was silent
     counted_until: float | None = None  # how much of it the usage had before it was adopted back
     idle_gpu_seconds: float = 0.0  # while it runs, this may be some minutes behind

@@ -26,6 +26,7 @@ RLIMITS: dict[str, int] = {
 }
 
 TARGETS = ("auto", "local", "worker", "kubernetes", "kubeflow", "cloud")
+MOST_TERMINAL_CELLS = 65535  # in a row or a column
 _MOST_PASSED = 256
 
 
@@ -201,6 +202,12 @@ def _check_rlimits(rlimits: dict[str, int]) -> dict[str, int]:
     return rlimits
 
 
+def _terminal_size(size: list[int]) -> tuple[int, int]:
+    if len(size) != 2 or not all(0 < each <= MOST_TERMINAL_CELLS for each in size):
+        raise Invalid(f"it must be rows and columns from 1 to {MOST_TERMINAL_CELLS}, like [24, 80]")
+    return size[0], size[1]
+
+
 def _pairs(wire: Any, shape: str) -> ValueKind:
     """Returns the kind of an object that the command line writes as `NAME=VALUE` words."""
     check = _matching(r"[^=]+=.+", "{} is not " + shape)
@@ -279,6 +286,9 @@ _TABLE = (
            default="Here; in the API, the home of the account that the job runs as",
            doc="Where it runs. The commands and the SDK refuse one that is missing, unless the job "
            "goes to a worker or follows another"),
+    Option("interactive", _SWITCH, "Connect its standard input: a terminal, or what is piped in.",
+           flag="-i --interactive", sdk=False, secrecy="public",
+           doc="Give it [a terminal, or piped input](../guides/interactive.md)"),
     Option("no_wait", _FLAG, "Reject it if it cannot start now.",
            offered="bookings too", store="code", edit="never",
            doc="Reject it, leaving nothing behind, if it cannot start now without an eviction"),
@@ -350,6 +360,10 @@ _TABLE = (
                doc="The submitter's environment, which `env` overrides"),
     _automatic("umask", _integer(0, 0o777), store="spec", in_replies=False,
                default="18, that is 022", doc="The submitter's umask"),
+    _automatic("terminal", ValueKind(list[int], read=_named(_terminal_size)), store="spec",
+               in_story=False, value="`[24, 80]`",
+               doc="With `interactive`: its terminal's rows and columns. Without it, the job reads "
+               "from a pipe"),
     _automatic("rlimits", ValueKind(dict[str, int], read=_named(_check_rlimits)), store="payload",
                not_on=_IGNORED_WITHOUT_KEEPER, value='`{"nofile": 4096}`',
                doc=f"The submitter's soft limits, with -1 for none: `{'`, `'.join(RLIMITS)}`"),

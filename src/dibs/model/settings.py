@@ -161,6 +161,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     default_time_limit: Annotated[float | None, _time_limit] = None
     max_time_limit: Annotated[float | None, _time_limit] = None
     max_grace: Annotated[float, _at_least(30, "15m")] = 900
+    detached_idle_timeout: Annotated[float | None, _time_limit] = 7200
     enforce_memory: Annotated[bool, read_switch] = False
     worker_heartbeat_seconds: Annotated[float, _at_least(0.05, "30s")] = 30
     worker_timeout_seconds: Annotated[float, _at_least(0.5, "2m")] = 120

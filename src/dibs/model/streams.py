@@ -2,9 +2,11 @@
 
 from typing import Annotated, Protocol
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, json
 
+from dibs.model.errors import Malformed
 from dibs.model.frames import Frame
+from dibs.model.options import MOST_TERMINAL_CELLS
 
 
 class StreamClosed(BrokenPipeError):
@@ -36,11 +38,59 @@ class Forward(StreamKind, frozen=True):
     session: Annotated[str, Meta(max_length=64)] | None = None
 
 
+_Cells = Annotated[int, Meta(ge=1, le=MOST_TERMINAL_CELLS)]
+TerminalSize = tuple[_Cells, _Cells]  # rows and columns, which is also the JSON of a RESIZE
+
+
+class Attach(StreamKind, frozen=True):
+    """The terminal of an interactive job or, if it has none, its input.
+
+    The client sends INPUT, RESIZE and, to a job without a terminal, EOF. The end of the stream is
+    never the end of the input. The node sends a terminal's OUTPUT, and these CONTROLs:
+
+    - `input_offset`, `idle_timeout`: first of all. So many bytes from `source` have reached the
+      job, and the client goes on from there. Null says that the node keeps no count.
+    - `input_taken`: that count, each time that it has grown by 128 KiB. The client waits for this
+      unless the count was null.
+    - `input_ended`: the job has had its end of file.
+    - `output_offset`, `replay_bytes`, `modes`: the OUTPUT that follows begins at this offset of the
+      log, and so many bytes of it are old. A fresh terminal needs `modes` written to it first.
+      Without this, the client fills in nothing from the log.
+    """
+
+    source: Annotated[str, Meta(max_length=64)]  # the same each time that one client reconnects
+    size: TerminalSize | None = None
+    offset: Annotated[int, Meta(ge=0)] | None = None  # of the output wanted; None for the screen
+
+
+class Exec(StreamKind, frozen=True):
+    """A command beside a replica, which ends with the stream.
+
+    The client sends INPUT, RESIZE and EOF. The node sends OUTPUT, STDERR if there is no terminal,
+    and last a CONTROL with `exit_code` or `signal`, and perhaps an `error` to show.
+    """
+
+    command: list[str]
+    shell: bool = False  # it is `sh -c LINE`, for bash if the node has that
+    env: dict[str, str] = {}  # on top of the job's
+    input: bool = False  # without this or a terminal, it reads /dev/null
+    size: TerminalSize | None = None  # of its terminal, if it is to have one
+
+
+def size_in(frame: Frame) -> tuple[int, int]:
+    """Returns the rows and columns that a RESIZE states."""
+    try:
+        size: tuple[int, int] = json.decode(frame.data, type=TerminalSize)
+    except DecodeError:
+        raise Malformed("a RESIZE holds rows and columns, like [24, 80]") from None
+    return size
+
+
 # What a client may ask for. `control/services/streams/service.py` has a handler for each.
-ClientRequest = Forward
+ClientRequest = Attach | Exec | Forward
 # What the server may ask of a back end. `node/streams/handlers.py` has a handler for each.
 # A field that only the server may fill in, such as an account, needs a kind that is only here.
-StreamRequest = Forward
+StreamRequest = Attach | Exec | Forward
 
 
 class StreamOpening(Struct, frozen=True, forbid_unknown_fields=True):

@@ -18,7 +18,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from dibs.home import UNIT_VARIABLE, VISIBILITY_VARIABLES
-from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch
+from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch, describe_idle_stop
 from dibs.model.machines import read_boot_id
 from dibs.model.resources import ResourceUse
 from dibs.model.text import bytes_to_wire, wire_to_bytes
@@ -199,11 +199,11 @@ class Runner:
     def _order(self, launch: Launch) -> Order:
         ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
         if not "".join([*(env := launch.env), *env.values()]).isascii():
-            env = {_for_keeper(name): _for_keeper(value) for name, value in env.items()}
+            env = {for_keeper(name): for_keeper(value) for name, value in env.items()}
         return {
             "handle": ref.handle,
-            "command": [_for_keeper(word) for word in launch.command],
-            "cwd": _for_keeper(launch.cwd),
+            "command": [for_keeper(word) for word in launch.command],
+            "cwd": for_keeper(launch.cwd),
             "env": env | {HANDLE_VARIABLE: ref.handle},
             "log": self._files.log_path(ref.job_id, ref.number, ref.rank),
             "files": launch.files,
@@ -217,6 +217,7 @@ class Runner:
             "rlimits": launch.rlimits,
             "nice": launch.nice,
             "memory": _memory_orders(launch),
+            "idle_timeout": launch.idle_timeout,
             "hook": {
                 "pinned": [*VISIBILITY_VARIABLES, "CUDA_DEVICE_ORDER", *launch.pinned],
                 "gang": launch.in_gang,
@@ -241,7 +242,7 @@ def _encoded(order: Order) -> bytes:
         return json.dumps(order).encode()
 
 
-def _for_keeper(text: str) -> str:
+def for_keeper(text: str) -> str:
     """Decodes wire text as the keeper's Python would, which runs in UTF-8 mode."""
     return text if text.isascii() else wire_to_bytes(text).decode("utf-8", "surrogateescape")
 
@@ -252,6 +253,8 @@ def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
         ending, detail = Ending.LAUNCH_FAILED, error
     elif "lost" in status:
         ending, detail = Ending.LOST, status["lost"]
+    elif "idle_for" in status:
+        ending, detail = Ending.CANCELLED, describe_idle_stop(status["idle_for"])
     elif "started_at" in status:
         ending, detail = Ending.EXITED, ""
     elif "gpu_taken" in status:

@@ -60,6 +60,8 @@ TAKEN = [
     ({"umask": 0}, "umask", 0),
     ({"rlimits": {}}, "rlimits", {}),
     ({"nice": 0}, "nice", 0),
+    ({"interactive": False}, "interactive", False),
+    ({"interactive": True, "terminal": [30, 100]}, "terminal", (30, 100)),
     ({"target": "worker"}, "target", "worker"),
     ({"label": ["rack=b"]}, "labels", (("rack", "b"),)),
     ({"label": []}, "labels", ()),
@@ -89,6 +91,9 @@ TAKEN = [
 REFUSED = [
     ({"devices": []}, "not a list of GPU indices"),
     ({"queue": ""}, "queue"),
+    ({"terminal": [24, 80]}, "goes with interactive"),
+    ({"interactive": True, "terminal": [0, 80]}, "rows and columns"),
+    ({"interactive": True}, "cannot run again"),
     ({"name": ""}, "is empty"),
     ({"env": {}}, "would remove none"),
     ({"label": {"a": "b"}, "target": "local"}, "the target is local"),

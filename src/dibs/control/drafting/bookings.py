@@ -1,5 +1,9 @@
-"""Drafts a booking: a job that prints which GPUs it has, and holds them until its time limit."""
+"""Drafts a booking: a job that prints which GPUs it has, and holds them until its time limit.
 
+An interactive booking is a shell on those GPUs instead.
+"""
+
+from dibs.control.drafting.launch_checks import check_command
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import JobSpec
 from dibs.model.resources import Request, Target
@@ -15,12 +19,18 @@ _SCRIPT = (
 
 
 def spec_for(submission: Submission, queue: str) -> JobSpec:
-    if submission.command or submission.shell or submission.config_name or submission.makes_group:
+    command = submission.command if submission.interactive else None
+    if (
+        (submission.command and not command)
+        or submission.shell
+        or submission.config_name
+        or submission.makes_group
+    ):
         raise Malformed("a booking runs nothing, so it takes no command, config or sweep")
     node = submission.preferred_node
     return JobSpec(
         request=Request(preferred_node=node and check_name("preferred_node", node)),
-        command=("sh", "-c", _SCRIPT),
+        command=check_command(command) if command else ("sh", "-c", _SCRIPT),
         cwd="/",
         name="booking",
         queue=queue,

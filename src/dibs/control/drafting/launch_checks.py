@@ -71,3 +71,25 @@ def _with_values(payload: Payload, values: Mapping[str, str]) -> Payload:
         return {name: fill(text, values) for name, text in env.items()}
 
     return replace(payload, env=filled(payload.env), config_env=filled(payload.config_env))
+
+
+def check_command(command: list[str]) -> tuple[str, ...]:
+    if not command or not command[0]:
+        raise Invalid("the command is empty")
+    if any("\0" in word for word in command):
+        raise Invalid("the command contains a NUL character, which no program can be given")
+    return tuple(command)
+
+
+def check_env(option: str, env: dict[str, str]) -> dict[str, str]:
+    names = "".join(env)
+    if "" not in env and "=" not in names and "\0" not in names + "".join(env.values()):
+        return env
+    for name, value in env.items():
+        # What follows an = in a name is most likely a value, and values are never shown.
+        shown = quote(name.partition("=")[0])
+        if not name or "=" in name or "\0" in name:
+            raise Invalid(f"{option}: a variable's name is empty, or has = or NUL in it: {shown}")
+        if "\0" in value:
+            raise Invalid(f"{option}: the value of {shown} contains a NUL character")
+    return env

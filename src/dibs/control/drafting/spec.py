@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
-from dibs.control.drafting import bookings, launch_checks, simpletuner, source_tree
+from dibs.control.drafting import bookings, interactive, launch_checks, simpletuner, source_tree
 from dibs.control.drafting.cloud import for_cloud
 from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variables
 from dibs.control.drafting.kubernetes import check_storage, for_cluster, goes_to_cluster
@@ -119,7 +119,7 @@ def _draft_program(submission: Submission, context: Context) -> JobDraft:
         shell = "sh" if goes_to_cluster(submission) else "bash"  # not every image has bash
         command = [shell, "-c", line] if line.strip() else []
     spec = JobSpec(
-        command=_check_command(command),
+        command=launch_checks.check_command(command),
         cwd=context.home(),
         cwd_optional=True,
         queue=context.queue,
@@ -145,6 +145,8 @@ def draft_retry(
     if spec.snapshot_of and draft.spec.cwd == spec.cwd:
         note = "it runs in the same snapshot, without later edits; --snapshot takes a new one"
         draft = replace(draft, warnings=(*draft.warnings, note))
+    if draft.spec.interactive:
+        draft = replace(draft, warnings=(*draft.warnings, interactive.how_to_enter(draft.spec)))
     if options.after is None and options.after_any is None:
         draft = replace(draft, unmet=job.awaits)
     draft = replace(draft, earlier_request=job.approval_id)
@@ -201,10 +203,10 @@ def _draft_config(submission: Submission, name: str, context: Context) -> JobDra
         name, snapshot = folder.snapshot(name, cwd, known | site_env)
     _check_snapshot(snapshot)
     own_env = read_variables(snapshot.get(ENV_FILE, ""), known | site_env, ENV_FILE)
-    config_env = _check_env(ENV_FILE, site_env | own_env)
+    config_env = launch_checks.check_env(ENV_FILE, site_env | own_env)
     config = TrainingConfig.of(snapshot, own_env, f"the config {quote(name)}")
     spec = JobSpec(
-        command=_check_command(config.command or shlex.split(settings.launcher)),
+        command=launch_checks.check_command(config.command or shlex.split(settings.launcher)),
         cwd=cwd,
         request=Request(gpus=config.gpus, devices=config.devices, portable=True),
         cwd_optional=True,
@@ -223,19 +225,23 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     """Returns the draft of a job with the stated options applied, and checked for its target."""
     spec = replace(spec, **_copied("spec", options), request=apply_request(spec.request, options))
     spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
+    spec = interactive.checked(spec, options)
     if options.fence is not None:
         spec = replace(spec, unfenced=not options.fence)
     if options.cwd is not None:
-        spec = replace(spec, cwd_optional=False)
+        # A booking's shell goes to a machine that need not have its submitter's directory.
+        spec = replace(spec, cwd_optional=spec.booking and spec.interactive)
     if options.time_limit is not UNSET:
         spec = with_stated_limit(spec, options.time_limit)
     spec = apply_conditions(spec, options, context.ids, context.now)
     if options.inherited_env is not None:
-        inherited = _check_env("inherited_env", options.inherited_env)
+        inherited = launch_checks.check_env("inherited_env", options.inherited_env)
         withheld = _OWN_SECRETS.difference(spec.pass_env)
         kept = {name: value for name, value in inherited.items() if name not in withheld}
         payload = replace(payload, inherited_env=kept)
-    payload = replace(payload, env=payload.env | _check_env("env", as_pairs("env", options.env)))
+    payload = replace(
+        payload, env=payload.env | launch_checks.check_env("env", as_pairs("env", options.env))
+    )
     payload = replace(payload, **_copied("payload", options))
     if options.notify is not None:
         with naming("notify"):
@@ -310,28 +316,6 @@ def with_stated_limit(spec: JobSpec, stated: float | str | None) -> JobSpec:
     """Returns the spec with a time limit of its own, or with none whatever the default."""
     limit = OPTIONS["time_limit"].read(stated)
     return replace(spec, time_limit=limit, unlimited=limit is None, limit_is_default=False)
-
-
-def _check_command(command: list[str]) -> tuple[str, ...]:
-    if not command or not command[0]:
-        raise Invalid("the command is empty")
-    if any("\0" in word for word in command):
-        raise Invalid("the command contains a NUL character, which no program can be given")
-    return tuple(command)
-
-
-def _check_env(option: str, env: dict[str, str]) -> dict[str, str]:
-    names = "".join(env)
-    if "" not in env and "=" not in names and "\0" not in names + "".join(env.values()):
-        return env
-    for name, value in env.items():
-        # What follows an = in a name is most likely a value, and values are never shown.
-        shown = quote(name.partition("=")[0])
-        if not name or "=" in name or "\0" in name:
-            raise Invalid(f"{option}: a variable's name is empty, or has = or NUL in it: {shown}")
-        if "\0" in value:
-            raise Invalid(f"{option}: the value of {shown} contains a NUL character")
-    return env
 
 
 def _check_snapshot(snapshot: dict[str, str]) -> None:

@@ -9,7 +9,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, ENV_FILE
-from dibs.control.drafting import launch_checks, simpletuner
+from dibs.control.drafting import interactive, launch_checks, simpletuner
 from dibs.control.drafting.cloud import for_cloud
 from dibs.control.drafting.spec import Context, JobDraft, digest_of
 from dibs.model import placeholders
@@ -35,6 +35,8 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
         raise TooLarge(f"a sweep may hold {MAX_BATCH_JOBS:,} jobs, not {size:,}")
     if template.no_wait:
         raise Invalid("no_wait is for single jobs")
+    if spec.interactive:
+        raise Invalid(interactive.NOT_IN_SWEEPS)
     most = _most_at_once(submission)
     payload = json.decode(template.payload, type=Payload)
     config = payload.config_files.get(CONFIG_FILE, "")

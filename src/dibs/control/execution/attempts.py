@@ -129,7 +129,8 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
         stray = StrayPrediction(usage, cloud, remote.deadline or ASSUMED_SECONDS)
         state.strays.put(attempt.handle, stray)
         state.effects.append(LookForStray(attempt.handle, asked_at))
-    if not report.oom_killed:  # which says nothing of its GPUs
+    # Neither a lack of memory nor a shell's last exit code says anything of its GPUs.
+    if not (report.oom_killed or job.spec.terminal):
         gpu_failures.after_attempt(state, job, attempt, report.ref.rank)
     _finish_or_requeue(state, job, attempt.outcome, attempt.detail)
     if job.ended:
@@ -210,7 +211,10 @@ def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple
 def _finish_or_requeue(state: State, job: JobRecord, outcome: Outcome, detail: str) -> None:
     outcomes = [attempt.outcome for attempt in job.attempts]
     failures = sum(earlier in FAILURES for earlier in outcomes)
-    if outcome is Outcome.EVICTED:
+    if job.spec.runs_once and outcome in (Outcome.EVICTED, Outcome.REQUEUED, Outcome.LOST):
+        status = Status.FAILED if outcome is Outcome.LOST else Status.CANCELLED
+        finish(state, job, status, SYSTEM, f"{detail}; an interactive job is not started again")
+    elif outcome is Outcome.EVICTED:
         cause = "it was evicted"
         if job.attempts[-1].signal == signal.SIGKILL:
             cause += f", and killed when its grace of {format_duration(job.spec.grace)} ran out"

@@ -10,6 +10,7 @@ from dibs.control.execution import (
     advance_bookings,
     containment,
     dependencies,
+    eviction_notices,
     gangs,
     interruptions,
     source_check,
@@ -68,6 +69,7 @@ def dispatch(state: State) -> list[str]:
             _review_prerequisites(state)  # a job may have failed
     budget_time_limits.review(state)
     interruptions.review(state)
+    eviction_notices.review(state)
     return started
 
 
@@ -195,6 +197,8 @@ def _launches(
             launch = replace(launch, enforce_memory=True)
         if grace := attempt.parts[0].grace:
             launch = replace(launch, options=replace(launch.options, grace=grace))
+        if launch.options.interactive:
+            launch = replace(launch, idle_timeout=state.settings.detached_idle_timeout)
         if job.spec.image:
             leader = ref_to(job, attempt) if len(sites) > 1 else None
             launch = kubernetes.in_container(launch, job.spec, payload, leader)
@@ -222,5 +226,5 @@ def _evict(state: State, job: JobRecord, claimant: JobRecord, cause: str) -> Non
     named = may_see(state.directory.user(job.user_id), claimant, state.settings)
     whose = f" of {claimant.user}" if named else ""
     attempt.detail = f"evicted for job {claimant.id}{whose}: {cause}"
-    state.stop_replicas(job)
+    eviction_notices.stop_after_notice(state, job)
     state.record(job, "evicted", claimant.user if named else SYSTEM, attempt.detail)

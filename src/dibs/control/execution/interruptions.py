@@ -153,7 +153,8 @@ def _warning(state: StateView, job: JobRecord, found: Interruption) -> str:
     if job.spec.booking:
         return f"it will be ended in {left}, for {what}; stop what you run on its GPUs by then"
     grace = format_duration(job.grace)
-    return f"it will be stopped in {left}, with its grace of {grace}, and queued again, for {what}"
+    again = "" if job.spec.runs_once else " and queued again,"
+    return f"it will be stopped in {left}, with its grace of {grace},{again} for {what}"
 
 
 def _plan_stop(

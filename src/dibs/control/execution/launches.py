@@ -68,6 +68,13 @@ def launch_for(
     if spec.replicas > 1:  # of these, a job may choose only torchrun's number of processes
         env |= {k: v for k, v in rendezvous.items() if not k.endswith("NPROC_PER_NODE")}
     env.setdefault("PYTHONUNBUFFERED", "1")
+    options = spec.run_options
+    if options.interactive and ref.rank:  # a gang's input goes to rank 0
+        options = replace(options, interactive=False, terminal=None)
+    if options.terminal:
+        env.setdefault("TERM", "xterm-256color")
+        for name in {"LINES", "COLUMNS"} - payload.env.keys():  # these would hide a resize
+            env.pop(name, None)
     if spec.grace > _TORCHRUN_PATIENCE_SECONDS:
         env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(spec.grace)))
     env |= {"DIBS_JOB_ID": job.id, "DIBS_ATTEMPT": str(ref.number)}
@@ -83,7 +90,7 @@ def launch_for(
         files={},
         gpu_part=part_of(spec.request, devices[0].memory) if devices else None,
         booking=spec.booking,
-        options=spec.run_options,
+        options=options,
         memory=spec.request.memory,
         account=site.account,
         fenced=site.fenced,

@@ -85,6 +85,8 @@ def _refusal(state: StateView, caller: User, job: JobRecord) -> str | None:
     attempt = job.attempts[-1]
     if attempt.stopping not in (None, Outcome.REQUEUED):
         return f"job {job.id} is being stopped already: {attempt.detail}"
+    if job.spec.runs_once and not job.spec.booking:
+        return f"job {job.id} is interactive, and would not start again; cancel and retry it"
     if job.spec.cloud:
         return f"job {job.id} runs in the cloud, where each run is paid for; cancel and retry it"
     # Each attempt gets the whole time limit, so one approval would cover any number of runs.

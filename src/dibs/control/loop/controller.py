@@ -130,7 +130,7 @@ class Controller:
         # A budget starts afresh with nothing else happening.
         if state.settings.polling_enabled or state.deferred or state.spending.limited:
             waits.append(poll_seconds)
-        timers = state.fleet.next_rest_end, state.closures.next_review()
+        timers = state.fleet.next_rest_end, state.closures.next_review(), state.next_notice_end
         if (change := min(state.scheduler.next_change(), *timers)) < math.inf:
             waits.append(change - state.now())
         return min(waits, default=None)

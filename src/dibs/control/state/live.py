@@ -1,5 +1,6 @@
 """The live state: unfinished jobs, the scheduler, and what is waiting to be committed."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Any
@@ -113,6 +114,7 @@ class State:
         self.fleet = Fleet(self, self.scheduler, self.workers, self.gpu_health, self.reschedule)
         self.queue_sync = QueueSync()
         self.gpu_findings = GpuFindings()
+        self.next_notice_end = -math.inf  # when an evicted job with a terminal is due its stop
         self._paused: set[int] = set()
 
         # Kinds of pending job that the start checks keep from starting: one of each, and why.

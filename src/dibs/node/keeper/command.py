@@ -1,11 +1,13 @@
 """Starts a job's command, as another Unix account if need be, or says why it cannot start."""
 
 import errno
+import fcntl
 import os
 import pwd
 import shutil
 import subprocess
-from collections.abc import Iterator
+import termios
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from dibs.node.keeper import process_setup
@@ -88,11 +90,18 @@ class JobAccount:
 
 
 def spawn(
-    order: Order, env: dict[str, str], account: JobAccount | None, output: int
+    order: Order,
+    env: dict[str, str],
+    account: JobAccount | None,
+    output: int,
+    errors: int,
+    stdin: int | None,
 ) -> subprocess.Popen[bytes]:
-    """Starts the command in a new session, with `output` as its standard output and error."""
+    """Starts the command in a new session, whose terminal is `stdin` if that is one."""
     command, cwd = order["command"], order["cwd"]
-    set_limits = process_setup.limit_setter(order.get("rlimits", {}), order.get("nice", 0))
+    prepare = process_setup.limit_setter(order.get("rlimits", {}), order.get("nice", 0))
+    if stdin is not None and os.isatty(stdin):
+        prepare = _taking_terminal(prepare)
     with account.assumed() if account else nullcontext():
         if order.get("shell"):
             command = [_shell(env), *command[1:]]
@@ -102,18 +111,30 @@ def spawn(
                 executable=None if account else _find_on_path(command[0], env),
                 cwd=cwd,
                 env=env,
+                stdin=stdin,
                 stdout=output,
-                stderr=output,
+                stderr=errors,
                 start_new_session=True,
                 umask=order["options"]["umask"],
                 user=account.uid if account else None,
                 group=account.gid if account else None,
-                preexec_fn=set_limits,
+                preexec_fn=prepare,
             )
         except OSError as error:
             raise _start_error(error, command[0], cwd) from None
         except subprocess.SubprocessError:
             raise CannotStart("its submitter's resource limits cannot be set here") from None
+
+
+def _taking_terminal(set_limits: Callable[[], None] | None) -> Callable[[], None]:
+    """Returns a function for between fork and exec, which makes standard input the terminal."""
+
+    def prepare() -> None:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        if set_limits:
+            set_limits()
+
+    return prepare
 
 
 def _shell(env: dict[str, str]) -> str:

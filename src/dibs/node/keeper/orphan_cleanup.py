@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dibs.node.keeper import cgroup, gpu_locks, processes
 from dibs.node.keeper.logs.log import Log
 from dibs.node.keeper.logs.output_pipe import OutputPipe
+from dibs.node.keeper.logs.terminal_output import TerminalOutput
 from dibs.node.keeper.memory import limit_cgroup
 from dibs.node.keeper.processes import Process
 from dibs.node.keeper.record import HANDLE_VARIABLE, Order, RunStatus
@@ -18,7 +19,8 @@ _POLL_SECONDS = 0.05
 def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunStatus:
     # A fenced job gets no grace, since nothing would stop it if this keeper died too.
     grace = 0 if order.get("lease") else order["options"]["grace"]
-    log = output = None
+    log = None
+    output: OutputPipe | None = None
     with ExitStack() as stack:
         stack.enter_context(gpu_locks.holding(order["gpu_locks"], order.get("gpu_mark")))
         left = _survivors(order, status, [])
@@ -28,6 +30,10 @@ def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunSt
             if path := _find_pipe(status, left):
                 log = stack.enter_context(closing(Log(order["log"])))
                 output = stack.enter_context(closing(OutputPipe.reopened(path, log)))
+            elif left and order["options"].get("terminal"):
+                log = stack.enter_context(closing(Log(order["log"])))
+                if output := TerminalOutput.inherited(log):
+                    stack.callback(output.close)
         stop = stack.enter_context(closing(StopSequence(order["options"]["stop_signal"], grace)))
         while left:
             pause = min(stop.advance(left), _POLL_SECONDS)

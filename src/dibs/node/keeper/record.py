@@ -17,11 +17,14 @@ import signal
 from contextlib import suppress
 from typing import Any, NotRequired, Self, TypedDict
 
-VERSION = 1
+# A keeper writes its version in the status. From 2 on, it takes connections.
+VERSION, FIRST_WITH_SOCKET = 2, 2
 
 # Tells a keeper to read its record again. Other processes ignore this signal, so it does no harm
 # to one that has just been given the keeper's process id.
 WAKE_SIGNAL = signal.SIGURG
+# Tells a keeper to make its socket, which most jobs never need. It is as harmless.
+LISTEN_SIGNAL = signal.SIGWINCH
 
 # Holds an attempt's handle. All of its processes inherit it, so orphans can be found by it.
 HANDLE_VARIABLE = "DIBS_ATTEMPT_ID"
@@ -78,6 +81,7 @@ class Order(TypedDict):
     hook: NotRequired[HookOrders]
     gpu_mark: NotRequired[int | None]  # its queue's, if it shares its GPU's lock
     memory: NotRequired[MemoryOrders | None]
+    idle_timeout: NotRequired[float | None]  # for an interactive job that nobody is attached to
 
 
 class RunStatus(TypedDict, total=False):
@@ -92,6 +96,7 @@ class RunStatus(TypedDict, total=False):
     output: str  # the job's pipe, as the links in /proc name it
     started_at: float
     timed_out: bool
+    idle_for: float  # it was stopped after so many seconds of being detached and idle
     ended_by_itself: bool  # the command ended before the keeper did anything to stop it
     exit_code: int
     signal: int
@@ -176,12 +181,15 @@ class Record:
         os.pwrite(self._fd, milliseconds.to_bytes(_PID_AT - _LIMIT_AT, "little"), _LIMIT_AT)
         self._wake_keeper()
 
-    def _wake_keeper(self) -> None:
+    def request_socket(self) -> None:
+        self._wake_keeper(LISTEN_SIGNAL)
+
+    def _wake_keeper(self, number: int = WAKE_SIGNAL) -> None:
         """Wakes the keeper. One that has yet to write its id will read the record afterwards."""
         pid = self.keeper_pid
         if pid > 0 and not self.lock(wait=False):
             with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, WAKE_SIGNAL)
+                os.kill(pid, number)
 
     def order(self) -> Order:
         order: Order = json.loads(os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT))

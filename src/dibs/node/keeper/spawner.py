@@ -1,8 +1,8 @@
 """The spawner: the process that forks keepers, and forks a replacement for one that dies.
 
 The server sends it one end of a new socket for each keeper that it wants. Each keeper sends it the
-path of its record, and the job's pipe to hold. So a keeper's death breaks no pipe, and its job is
-stopped at once, even while no server or agent runs.
+path of its record, and the job's pipes or terminal to hold. So a keeper's death breaks no pipe and
+ends no input, and its job is stopped at once, even while no server or agent runs.
 """
 
 import os
@@ -28,7 +28,7 @@ class _KeeperLink:
 
     def receive(self) -> bool:
         """Takes the keeper's next record and pipe. Returns False if the keeper has exited."""
-        message, pipes, _, _ = socket.recv_fds(self.channel, main.LONGEST_PATH, 1)
+        message, pipes, _, _ = socket.recv_fds(self.channel, main.LONGEST_PATH, 2)
         if message:
             self._close_pipes()
             self.record_path, self._pipes = os.fsdecode(message), pipes

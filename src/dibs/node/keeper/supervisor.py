@@ -11,6 +11,8 @@ from collections import Counter
 from contextlib import ExitStack, closing, nullcontext, suppress
 
 from dibs.node.keeper import gpu_locks, process_setup, processes
+from dibs.node.keeper.access.side_command import JobSetting
+from dibs.node.keeper.access.ways_in import WaysIn
 from dibs.node.keeper.command import CannotStart, JobAccount, spawn
 from dibs.node.keeper.dead_man_switch import DeadManSwitch
 from dibs.node.keeper.lease import Lease
@@ -53,6 +55,8 @@ class Supervisor:
         self._main: subprocess.Popen[bytes] | None = None
         self._switch: DeadManSwitch | None = None
         self._began = math.inf
+        self._held: list[int] = []  # the descriptors that the spawner has copies of
+        self._access: WaysIn | None = None  # a job that nobody enters has none
 
     def run(self) -> RunStatus:
         """Runs the attempt until none of its processes is left, and returns its result."""
@@ -99,12 +103,14 @@ class Supervisor:
         if not self._await_room(log) or self._lease.must_stop():
             return
         with ExitStack() as stack:
-            output = stack.enter_context(closing(OutputPipe(*os.pipe(), log)))
-            stack.callback(self._memory.close)
-            if self._order.get("lease"):
-                self._switch = stack.enter_context(closing(DeadManSwitch()))
-                self._register_with_spawner(output)
+            stack.callback(self._close_access)
             try:
+                output = stack.enter_context(closing(self._open_output(log)))
+                stack.callback(self._memory.close)
+                if self._order.get("lease"):
+                    self._switch = stack.enter_context(closing(DeadManSwitch()))
+                if self._switch or self._access:
+                    self._register_with_spawner(output)
                 self._start(output)
             except CannotStart as error:
                 log.say(str(error))
@@ -113,26 +119,59 @@ class Supervisor:
             leftovers = self._stop_processes(output)
         if "memory_stop" in self._status:
             log.say("the job was stopped for its memory; `dibs show` has the figures")
+        if "idle_for" in self._status:
+            log.say("the job was stopped, since it was left detached and idle")
         if leftovers:
             self._report_leftovers(leftovers, log)
 
-    def _start(self, output: OutputPipe) -> None:
+    def _open_output(self, log: Log) -> OutputPipe:
+        """Opens what the job writes to and, if it is interactive, what it reads from."""
+        if self._order["options"].get("interactive"):
+            self._access = access = WaysIn(self._record.path, self._signals)
+            access.open_console(self._order, self._account, log, self._register_input_end)
+            if access.terminal:
+                return access.terminal
+        output = OutputPipe(*os.pipe(), log)
         if account := self._account:  # the job must own the pipe to open /dev/stdout
             os.fchown(output.write_end, account.uid, account.gid)
+        self._status["output"] = output.name
+        return output
+
+    def _start(self, output: OutputPipe) -> None:
+        access = self._access
+        stdin = access.stdin if access else None
+        out = stdin if stdin is not None and access and access.terminal else output.write_end
         with self._memory.starting():
-            self._main = spawn(self._order, self._env, account, output.write_end)
+            self._main = spawn(self._order, self._env, self._account, out, out, stdin)
         if self._switch:
             self._switch.arm(self._main.pid)
         self._began = time.monotonic()
-        self._status |= {"started_at": time.time(), "output": output.name}
+        self._status |= {"started_at": time.time()}
         if main := processes.read_process(self._main.pid):
             self._status |= {"pid": main.pid, "pid_started": main.started}
         self._save_progress()
 
     def _register_with_spawner(self, output: OutputPipe) -> None:
-        """Gives the spawner the job's pipe and record, for use if this keeper dies."""
+        """Gives the spawner the job's pipes and record, for use if this keeper dies."""
+        self._held = [output.read_end, *(self._access.input_pipes if self._access else ())]
         with suppress(OSError):
-            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], [output.read_end])
+            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], self._held)
+
+    def _register_input_end(self) -> None:
+        """Has the spawner drop the job's input pipe, so that the job reads its end of file."""
+        with suppress(OSError):
+            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], self._held[:1])
+
+    def _listen_if_wanted(self) -> None:
+        if self._signals.socket_wanted:
+            self._signals.socket_wanted = False
+            self._access = self._access or WaysIn(self._record.path, self._signals)
+            limit = self._memory.cgroup_of_limit
+            self._access.listen(JobSetting(self._order, self._env, self._account, limit))
+
+    def _close_access(self) -> None:
+        if self._access:
+            self._access.close()
 
     def _prepare_files(self) -> Log | None:
         """Writes the job's files and opens its log. Returns None if it must be tried again."""
@@ -179,6 +218,9 @@ class Supervisor:
                 self._status["lost"] = "its keeper was told to terminate, as at a shutdown"
             elif self._lease.must_stop():
                 self._status["lost"] = "it is fenced, and its worker had no word from the server"
+            elif self._access and self._access.is_abandoned(self._status.get("cpu_seconds", 0)):
+                self._status["idle_for"] = self._order.get("idle_timeout") or 0
+                return
             must_stop = self._memory.stop or "lost" in self._status or "timed_out" in self._status
             if must_stop or self._record.stop_requested:
                 return
@@ -207,12 +249,16 @@ class Supervisor:
             return []
         self._save_progress()
         options, ended = self._order["options"], not self._main_runs
+        if self._access:
+            self._access.end_commands()
         with closing(StopSequence(options["stop_signal"], options["grace"], ended)) as stop:
             while self._reap():
                 self._check_time_limit()
                 self._memory.sample_if_due()
                 tree = processes.descendants([os.getpid()], processes.all_processes())
                 most_seconds = 0 if self._memory.must_kill else self._lease.seconds_to_kill()
+                if self._access:
+                    tree = self._access.without_commands(tree, stop.is_killing or most_seconds <= 0)
                 pause = stop.advance(tree, most_seconds)
                 if stop.is_killing:
                     # The command leads a session of its own, so its groups hold only its processes.
@@ -232,6 +278,9 @@ class Supervisor:
         if self._switch:
             self._switch.renew(self._lease.keepers_deadline())
         due = min(self._lease.seconds_to_next_look(), self._memory.seconds_to_next_sample())
+        self._listen_if_wanted()
+        if self._access:
+            due = min(due, self._access.seconds_to_next_look())
         output.copy_for(min(seconds, due), self._signals)
 
     def _seconds_left(self) -> float:
@@ -258,6 +307,8 @@ class Supervisor:
             if os.WIFSTOPPED(wait_status):  # a process that a stop is tracing
                 continue
             self._memory.note_reaped(pid, wait_status, usage)
+            if self._access:
+                self._access.note_reaped(pid)
             if self._main and self._main_runs and pid == self._main.pid:
                 self._main.returncode = code = os.waitstatus_to_exitcode(wait_status)
                 self._status |= {"exit_code": code} if code >= 0 else {"signal": -code}

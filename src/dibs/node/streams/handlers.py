@@ -5,9 +5,10 @@ It is cancelled when the client loses its rights, or soon after the client has g
 """
 
 from dibs.model.backend_messages import AttemptRef
-from dibs.model.streams import Forward, Stream, StreamRequest
+from dibs.model.streams import Attach, Exec, Forward, Stream, StreamRequest
 from dibs.node.streams.context import NodeContext
 from dibs.node.streams.forward import serve_forward
+from dibs.node.streams.keeper_link import serve_attach, serve_exec
 
 
 async def serve_on_node(
@@ -15,5 +16,9 @@ async def serve_on_node(
 ) -> None:
     """Serves a stream. On a worker, only the `handle` of `ref` is as the server knows it."""
     match request:
+        case Attach():
+            await serve_attach(node, ref, request, stream)
+        case Exec():
+            await serve_exec(node, ref, request, stream)
         case Forward():
             await serve_forward(node, ref, request, stream)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from msgspec import DecodeError, json
 
 from dibs.control.loop.runner import ControlLoop
+from dibs.control.services.streams import entering
 from dibs.control.services.streams.call import StreamCall
 from dibs.control.services.streams.forwards import Forwards
 from dibs.control.state.view import StateView
@@ -22,7 +23,7 @@ from dibs.model.frames import (
 )
 from dibs.model.people import User
 from dibs.model.size_limits import MAX_BODY_BYTES, check_json_nesting
-from dibs.model.streams import Forward, StreamClosed, StreamOpening
+from dibs.model.streams import Attach, Exec, Forward, StreamClosed, StreamOpening
 from dibs.node.streams.plumbing import BufferedStream, cancel_all, run_handler
 
 MOST_STREAMS_PER_USER = 256
@@ -81,6 +82,10 @@ class StreamService:
 
     async def _dispatch(self, call: StreamCall) -> None:
         match request := call.opening.request:
+            case Attach():
+                await entering.attach(call, request)
+            case Exec():
+                await entering.execute(call, request)
             case Forward():
                 await self._forwards.serve(call, request)
 

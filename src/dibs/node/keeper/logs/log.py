@@ -38,6 +38,12 @@ class Log:
         self._check_room()
         return self._room > 0
 
+    @property
+    def size(self) -> int:
+        with suppress(OSError):
+            return os.fstat(self._fd).st_size
+        return 0
+
     def write(self, output: bytes | memoryview) -> None:
         if self._tail is None:
             if len(output) > self._room or self._is_check_due or self._is_removed:

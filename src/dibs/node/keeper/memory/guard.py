@@ -74,6 +74,10 @@ class MemoryGuard:
         self._began = time.monotonic()
         self._due = self._began + _QUICKEST_SECONDS
 
+    @property
+    def cgroup_of_limit(self) -> str | None:
+        return self._limit_cgroup.cgroup.folder if self._limit_cgroup else None
+
     def seconds_to_next_sample(self) -> float:
         return self._due - time.monotonic()
 

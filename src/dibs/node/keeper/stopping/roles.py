@@ -63,6 +63,11 @@ class Member:
         return not _SHELLS.isdisjoint(self.names)
 
     @property
+    def is_interactive_shell(self) -> bool:
+        """Whether it is a shell that controls jobs on a terminal, and so takes no stop signal."""
+        return self.ignores(signal.SIGTTOU) and self.is_shell
+
+    @property
     def is_wrapper(self) -> bool:
         """Whether it is a shell, or a program that is known to do no work of its own."""
         return self.is_shell or not _WRAPPERS.isdisjoint(self.names)

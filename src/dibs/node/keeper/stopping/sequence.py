@@ -115,6 +115,8 @@ class StopSequence:
         if member.key not in self._savers:
             if member.key in self._filters or not member.catches(self._number):
                 return below
+            if member.is_interactive_shell:
+                return below
             if member.is_loader or (member.is_filter and member.input_pipes):
                 return []
             if below and (member.key in self._above_savers or member.passes_signals_on):
@@ -296,6 +298,8 @@ class StopSequence:
                 os.close(descriptor)
 
     def _number_for(self, member: Member) -> int:
+        if member.is_interactive_shell:
+            return signal.SIGHUP
         # bash takes a SIGINT that its child survived as handled, and goes on to its next line.
         would_go_on = self._number == signal.SIGINT and member.key in self._above_savers
         return signal.SIGTERM if would_go_on and "bash" in member.names else self._number
