@@ -12,10 +12,10 @@ from dibs.control.state.effects import RUN_ORDER
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.errors import Unavailable
 from dibs.model.job import live_refs
-from dibs.model.resources import Grant
 from dibs.scheduler.blackouts import Blackouts
 from dibs.scheduler.messages import Slot
 from dibs.scheduler.placement.cards import Cards
+from dibs.scheduler.placement.packing import Losses
 from dibs.store import Store
 from tests.simulation.errors import IN_AN_EFFECT
 from tests.simulation.judge import Judge
@@ -64,15 +64,12 @@ def forget_at_a_restart_which_gpus_are_held(patch):
     patch.setattr(Judge, "_check_quotas", lambda *_: None)
 
 
-def count_each_part_as_next_to_nothing(patch):
-    def add_too_little(self, job_id, grants, add=Cards.add):
-        add(self, job_id, [Grant(uuid, amount if amount == 1000 else 1) for uuid, amount in grants])
+def take_any_part_to_fit(patch):
+    def with_room(self, request):
+        return self.usable if request.shares_gpu else self.free
 
-    def remove_it(self, job_id, grants, remove=Cards.remove):
-        remove(self, job_id, [Grant(uuid, self.holders[uuid][job_id]) for uuid, _ in grants])
-
-    patch.setattr(Cards, "add", add_too_little)
-    patch.setattr(Cards, "remove", remove_it)
+    patch.setattr(Cards, "with_room", with_room)
+    patch.setattr(Losses, "best_first", lambda self, request, cards, fitting: list(fitting))
 
 
 def start_jobs_with_no_regard_to_windows(patch):
@@ -145,7 +142,7 @@ def end_a_job_that_erred_before_its_processes_are_gone(patch):
     [
         (answer_though_the_commit_failed, "is not stored|no such attempt"),
         (forget_at_a_restart_which_gpus_are_held, "GPU is promised past its whole"),
-        (count_each_part_as_next_to_nothing, "GPU is promised past its whole"),
+        (take_any_part_to_fit, "GPU is promised past its whole"),
         (start_jobs_with_no_regard_to_windows, "started though it runs into a window"),
         (plan_no_stop_for_a_window, "no stop is planned"),
         (stop_nothing_for_a_window, "runs in a window"),
