@@ -52,7 +52,7 @@ class Blackouts:
         self._next_edge = min(edges, default=math.inf)
         self._of_booking = {each.for_job: each for each in self.all if each.for_job}
         self._places = {
-            each: frozenset(each.gpus or filter(each.is_on, nodes))
+            each: frozenset(each.gpus or filter(each.is_on, [each.node] if each.node else nodes))
             for each in self.all
             if not self.is_in_force(each)
         }
@@ -60,6 +60,11 @@ class Blackouts:
         ahead = list(accumulate(self._places.values(), lambda before, more: before | more))
         first = (ahead[count - 1] for count in _FIRST_AVOIDED if count < len(ahead))
         self._allocations.best_avoided = list(dict.fromkeys([*ahead[-1:], *first]))
+
+    def note_new_node(self) -> None:
+        """Has a window of every node worked out anew: once, however many nodes join together."""
+        if any(each.node is None for each in self._places):
+            self._next_edge = self.now
 
     def is_in_force(self, blackout: Blackout) -> bool:
         """Whether the blackout has closed its nodes or cards. A booking's never does."""

@@ -167,11 +167,11 @@ class Scheduler:
             case messages.RestoreReservation(job_id, nodes, wants_nodes):
                 state.reservations.restore(self._backlog.job(job_id), nodes, wants_nodes)
             case messages.SetNode(node):
-                is_new, self._undrained[node.name] = node.name not in self._nodes, node
+                if node.name not in self._nodes:
+                    self._blackouts.note_new_node()
+                self._undrained[node.name] = node
                 self._set_node(node)
                 state.reservations.review()
-                if is_new and any(each.node is None for each in self._blackouts.all):
-                    self._set_blackouts(self._blackouts.all)
             case messages.SetBlackouts(blackouts, now):
                 self._blackouts.now = now
                 self._set_blackouts(blackouts)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dibs.model.errors import Invalid
-from dibs.scheduler.messages import Blackout, SetBlackouts
+from dibs.scheduler.messages import Blackout, SetBlackouts, SetNode
 from dibs.sim.dump import write_scenario
 from dibs.sim.plan import plan_scenario
 from dibs.sim.scenario import read_scenario
@@ -53,3 +53,13 @@ def test_a_starving_job_gives_up_its_reservation_once_a_window_bars_it():
     assert paper.why("small").code == "reserved"
     assert paper.decide(0.5 * HOUR + 1) == ("small", "")
     assert paper.why("big").code == "maintenance"
+
+
+@pytest.mark.parametrize("named", ["n", None])
+def test_a_window_holds_on_a_node_that_joins_after_it_was_announced(named):
+    paper = Paper().add("long", time_limit=2 * HOUR).add("short", time_limit=60)
+    window = Blackout(what="maintenance", node=named, starts=HOUR, ends=2 * HOUR)
+    paper.scheduler.apply(SetBlackouts((window,), 0))
+    paper.scheduler.apply(SetNode(box(2)))
+    assert paper.decide() == ("short", "")
+    assert paper.why("long").code == "maintenance"
