@@ -133,7 +133,7 @@ class LocalBackend(HostBackend):
         now = {device.uuid: device for device in self.node.devices}
         for granted in launch.devices:
             device = now.get(granted.uuid)
-            if not device or replace(device, overdrawn=granted.overdrawn) != granted:
+            if not device or device.without_overdrawn() != granted.without_overdrawn():
                 cause = device and (device.fault or device.outsider or device.xid)
                 cause = cause or "the GPUs changed"
                 return self._withdraw(ref, f"GPU {granted.index} could not be had: {cause}")

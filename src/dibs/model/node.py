@@ -54,6 +54,7 @@ class Device(Struct, frozen=True, kw_only=True):
     shareable: bool = True  # False if its compute mode admits one process only
     # The part of its memory that is in use beyond what was promised, and so cannot be granted.
     overdrawn: Amount = Amount(0)
+    overdrawn_by: tuple[tuple[str, Amount], ...] = ()  # how much of that is each job's, by its id
     # How it is connected to the machine's other cards, as far as is known.
     linked: tuple[str, ...] = ()  # the UUIDs of those that it reaches by NVLink or XGMI
     pcie_switch: str | None = None  # the same for all cards behind one switch
@@ -62,6 +63,9 @@ class Device(Struct, frozen=True, kw_only=True):
     @property
     def usable(self) -> bool:
         return self.fault is None and self.outsider is None and self.drained is None
+
+    def without_overdrawn(self) -> "Device":
+        return replace(self, overdrawn=Amount(0), overdrawn_by=())
 
     @property
     def visible_as(self) -> str:

@@ -19,10 +19,10 @@ from dibs.model.errors import Invalid
 from dibs.model.node import Device, GpuUse, Node, Place
 from dibs.model.options import naming
 from dibs.model.resources import CPU, GPU_VENDORS, MEMORY
-from dibs.model.units import UNIT, Amount, parse_quantity
+from dibs.model.units import UNIT, parse_quantity
 from dibs.model.workers import GANG_PORTS
 from dibs.node.gpus.survey import Reading, Survey
-from dibs.node.gpus.watch import GpuWatch, steadied
+from dibs.node.gpus.watch import GpuWatch
 from dibs.node.keeper.memory.headroom import limits_on
 from dibs.node.keeper.memory.kernel_files import memory_cgroup
 
@@ -224,10 +224,8 @@ class Monitor:
         self._set_timer(max(seconds, min(pause, _LONGEST_PAUSE_SECONDS)), self._refresh)
 
     def _apply_readings(self, found: list[Reading]) -> None:
-        before = {device.uuid: device.overdrawn for device in self.node.devices}
-        devices = [
-            self._as_offered(each, before.get(each.device.uuid, Amount(0))) for each in found
-        ]
+        before = {device.uuid: device for device in self.node.devices}
+        devices = [self._as_offered(r, before.get(r.device.uuid, r.device)) for r in found]
         self._publish(devices, self._survey.note)
         self._report_findings(found)
 
@@ -235,7 +233,7 @@ class Monitor:
         for finding in self._watch.take(found, time.monotonic()):
             self._report(finding)
 
-    def _as_offered(self, reading: Reading, was_overdrawn: Amount) -> Device:
+    def _as_offered(self, reading: Reading, published: Device) -> Device:
         """Returns the device as the scheduler is to see it, without what our own jobs do on it."""
         device, _, is_unseen = reading
         card, outsider = self._watch.card(reading), device.outsider
@@ -251,8 +249,8 @@ class Monitor:
         if is_unseen and self._was_just_left(device.uuid):
             self._draining.add(device.uuid)
             return replace(device, outsider=None)
-        overdrawn = Amount(0) if outsider else steadied(card.overdrawn(), was_overdrawn)
-        return replace(device, outsider=outsider, overdrawn=overdrawn)
+        device = replace(device, outsider=outsider)
+        return device if outsider else self._watch.with_overdrawn(device, card, published)
 
     def _publish(self, devices: Iterable[Device], note: str | None) -> None:
         node = replace(self.node, devices=tuple(devices), gpu_note=note)

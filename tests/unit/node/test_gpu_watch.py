@@ -154,6 +154,18 @@ def survey(watch, now, *samples):
     return {finding.ref.handle: finding for finding in watch.take(readings, now)}
 
 
+def test_a_card_is_published_with_who_has_overdrawn_it_and_not_anew_for_a_small_change():
+    watch, seen = watching(a=part(250), b=part(250)), []
+    published = device = Device(uuid="GPU-0", index=0, name="H100", memory=CARD)
+    for held in (30, 29, 20):
+        each = sample(own("a", held), own("b", 1), stranger(8, computes=False))
+        published = watch.with_overdrawn(
+            device, watch.card(Reading(device, each, False)), published
+        )
+        seen.append((published.overdrawn, published.overdrawn_by))
+    assert seen == [(230, (("a", 130),))] * 2 + [(100, ())]
+
+
 def test_one_sample_blames_nobody_and_the_end_of_a_fault_is_told_once():
     watch = watching(a=part(250), b=part(750), c=Holding())
     bad, good = sample(own("a", 30), own("c", 1), busy=9), sample(own("a", 3), busy=9)

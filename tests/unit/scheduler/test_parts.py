@@ -144,6 +144,18 @@ def test_a_part_reclaims_no_more_than_it_needs():
     assert paper.add("half", "owner", **part(0.5)).decide() == ("", "c d")
 
 
+@pytest.mark.parametrize(("stray", "evicted"), [(0, "greedy"), (500, "")])
+def test_a_part_reclaims_from_a_borrower_what_that_has_overdrawn(stray, evicted):
+    paper = teams(1, 0.75, 0).run("modest", "owner", **part(0.1))
+    paper.run("greedy", "other", **part(0.1))
+    overdrawn = {"overdrawn": 800, "overdrawn_by": (("greedy", 800 - stray),)}
+    paper.scheduler.apply(SetNode(box(1, gpu0=overdrawn)))
+    assert paper.add("half", "owner", **part(0.5)).decide() == ("", evicted)
+    assert paper.decide() == ("", "")
+    paper.end(evicted).decide()
+    assert ("half" in paper.running) == bool(evicted)
+
+
 def test_a_borrowed_part_does_not_expose_its_queues_whole_cards():
     paper = teams(3, 2, 1).run("notebook", "other", **part(0.25))
     paper.now += 1

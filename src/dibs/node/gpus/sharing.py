@@ -60,8 +60,12 @@ class SharedCard:
         stray -= self._promised_to(self._bookings)
         if stray <= max(_SLACK_BYTES, self._memory * _SLACK_SHARE):
             stray = 0
-        excess = stray + sum(self._excess().values())
-        return Amount(min(UNIT, -(-excess * UNIT // self._memory)))
+        return _part_of(self._memory, stray + sum(self._excess().values()))
+
+    def overdrawn_by(self) -> dict[str, Amount]:
+        """Returns how much of the card each replica that is over its part holds beyond that."""
+        memory = self._memory
+        return {h: _part_of(memory, over) for h, over in self._excess().items()} if memory else {}
 
     def overuse(self, leaving: Collection[str]) -> dict[str, Overuse]:
         """Returns the replicas that are over their parts. `leaving` are being stopped already.
@@ -106,6 +110,10 @@ class SharedCard:
 
     def _promised_to(self, handles: Collection[str]) -> int:
         return sum(self._promised[handle] for handle in handles)
+
+
+def _part_of(card_memory: int, size: int) -> Amount:
+    return Amount(min(UNIT, -(-size * UNIT // card_memory)))
 
 
 def _memory_of(processes: list[GpuProcess]) -> int:

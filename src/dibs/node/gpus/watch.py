@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.model.backend_messages import AttemptRef, GpuFinding, Holding, Overuse
-from dibs.model.node import GpuUse
+from dibs.model.node import Device, GpuUse
 from dibs.model.units import UNIT, Amount
 from dibs.node.gpus.sharing import SharedCard
 from dibs.node.gpus.survey import Reading
@@ -92,6 +92,14 @@ class GpuWatch:
         )
         sample = replace(reading.sample, processes=tuple(processes))
         return SharedCard(reading.own_memory, sample, sharers)
+
+    def with_overdrawn(self, device: Device, card: SharedCard, published: Device) -> Device:
+        """Returns the device with the figures to publish of what is overdrawn, and by whom."""
+        before = dict(published.overdrawn_by)
+        by_job = {self._replicas[h].ref.job_id: over for h, over in card.overdrawn_by().items()}
+        steady = {job: steadied(over, before.get(job, Amount(0))) for job, over in by_job.items()}
+        overdrawn = steadied(card.overdrawn(), published.overdrawn)
+        return replace(device, overdrawn=overdrawn, overdrawn_by=tuple(sorted(steady.items())))
 
     def take(self, readings: Sequence[Reading], now: float) -> list[GpuFinding]:
         """Takes in a survey, and returns the findings that are new or due to be told again."""

@@ -261,9 +261,9 @@ def _parts_left(machine: Machine, too_full: list[Device], request: Request) -> l
         causes.append(f"the most that is left of a shared one is {left}, on GPU {card.index}")
     if request.shares_gpu:
         causes += [
-            f"{as_number(d.overdrawn)} of GPU {d.index} is in use beyond what was promised"
+            f"{as_number(overdrawn)} of GPU {d.index} is in use beyond what was promised"
             for d in too_full
-            if d.overdrawn
+            if (overdrawn := cards.overdrawn_on(d))
         ]
     return causes
 

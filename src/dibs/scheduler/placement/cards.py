@@ -18,6 +18,7 @@ class Cards:
         self.usable: list[Device] = []
         self.free: list[Device] = []  # usable, and held by nobody
         self.shared = 0  # how many grants are for less than a card
+        self._is_any_overdrawn = False
         self._gaps: tuple[int, ...] | None = None
 
     def set_node(self, node: Node) -> None:
@@ -26,6 +27,7 @@ class Cards:
         self.kinds = sys.intern(repr(kinds))
         self.usable = [device for device in node.devices if device.usable and not node.closed]
         self.usable.sort(key=lambda device: device.uuid in node.suspect_gpus)
+        self._is_any_overdrawn = any(device.overdrawn for device in self.usable)
         self._refresh()
 
     def add(self, job_id: str, grants: Iterable[Grant]) -> None:
@@ -47,7 +49,15 @@ class Cards:
 
     def left_on(self, device: Device) -> int:
         """Returns how much of a usable card could still be granted in parts."""
-        return max(0, UNIT - self.promised.get(device.uuid, 0) - device.overdrawn)
+        overdrawn = device.overdrawn and self.overdrawn_on(device)
+        return max(0, UNIT - self.promised.get(device.uuid, 0) - overdrawn)
+
+    def overdrawn_on(self, device: Device) -> int:
+        """Returns what is overdrawn of a card, less what the jobs that have left it had taken."""
+        holders = self.holders.get(device.uuid, ())
+        freed = sum([amount for job_id, amount in device.overdrawn_by if job_id not in holders])
+        held = sum([amount for job_id, amount in device.overdrawn_by if job_id in holders])
+        return max(device.overdrawn - freed, min(held, device.overdrawn))
 
     def has_room(self, device: Device, request: Request) -> bool:
         """Whether a usable card has room for what the request takes of it."""
@@ -57,10 +67,10 @@ class Cards:
 
     def with_room(self, request: Request) -> list[Device]:
         """Returns the cards that have room for the request, whether they suit it or not."""
-        if fraction := request.gpu_fraction:
+        if (fraction := request.gpu_fraction) and not self._is_any_overdrawn:
             promised, bearable = self.promised, UNIT - fraction
-            return [d for d in self.usable if promised.get(d.uuid, 0) + d.overdrawn <= bearable]
-        if request.gpu_share:
+            return [d for d in self.usable if promised.get(d.uuid, 0) <= bearable]
+        if fraction or request.gpu_share:
             return [device for device in self.usable if self.has_room(device, request)]
         return self.free
 
@@ -72,11 +82,10 @@ class Cards:
     def gaps(self) -> tuple[int, ...]:
         """The gap on each card that has one, smallest first."""
         if self._gaps is None:
-            promised = self.promised
-            gaps = [
-                UNIT - promised[d.uuid] - d.overdrawn if d.uuid in promised else UNIT
-                for d in self.usable
-            ]
+            if self._is_any_overdrawn:
+                gaps = [self.gap_on(device) for device in self.usable]
+            else:
+                gaps = [UNIT - self.promised.get(device.uuid, 0) for device in self.usable]
             self._gaps = tuple(sorted([gap for gap in gaps if gap > 0]))
         return self._gaps
 

@@ -81,7 +81,10 @@ class Packing:
 
     def losses_on(self, cards: Cards, free: Amounts) -> Losses:
         """Returns the losses on a node with these cards, and these other resources free."""
-        left = [(d.index, cards.promised.get(d.uuid), d.overdrawn) for d in cards.usable]
+        left = [
+            (d.index, cards.promised.get(d.uuid), d.overdrawn and cards.overdrawn_on(d))
+            for d in cards.usable
+        ]
         if (state := (cards.kinds, *left, *free.items())) not in self._losses:
             if len(self._losses) > _MOST_REMEMBERED:
                 self._losses.clear()

@@ -16,7 +16,6 @@ from dibs.model.queue import BUILT_IN, Queue, QueueState, Tree
 from dibs.model.queue_rules import QueueRuleError, check_tree
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
-from dibs.model.units import Amount
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Enqueue, SchedJob, SetNode, SetQueues, SetSettings
 from dibs.sim.scenario import read_scenario
@@ -66,7 +65,7 @@ def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite
     sound = []
     for node in nodes:
         devices = tuple(
-            replace(d, fault=None, outsider=None, overdrawn=Amount(0)) for d in node.devices
+            replace(d.without_overdrawn(), fault=None, outsider=None) for d in node.devices
         )
         sound.append(replace(node, closed=None, devices=devices))
     queues = {name: replace(queue, state=QueueState.OPEN) for name, queue in tree.items()}
