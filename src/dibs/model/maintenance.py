@@ -69,6 +69,7 @@ class SetAside(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ends: float
     zone: str
     made_at: float  # on the steady clock; jobs that start later make way for the booking
+    victims: tuple[str, ...] = ()  # the earlier jobs on its cards that are to be gone by then
     trouble: str | None = None  # why the promise may not be kept, once its owner has been told
 
     def describe(self, node: str) -> str:

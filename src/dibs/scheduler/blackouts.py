@@ -147,21 +147,30 @@ class Blackouts:
         return [each for each in others if allocation and _is_under(allocation, each)]
 
     def _fits_beside(self, allocation: Allocation, booking: Blackout) -> bool:
-        """Whether bookings of parts of a card leave room for a job, after those older than it."""
+        """Whether bookings of parts of a card leave room for a job, after those with more right."""
         if booking.amount == UNIT:
             return False
-        allocations, taken = self._allocations, dict.fromkeys(booking.gpus, 0)
+        taken, victims = dict.fromkeys(booking.gpus, 0), set[str]()
         for each in self._of_booking.values():
             if each.starts <= booking.starts < each.ends:
+                victims.update(each.victims)
                 for uuid in taken.keys() & each.gpus:
                     taken[uuid] += each.amount
-        for other in allocations.running_on([booking.node or ""]):
-            stays = runs_into(other.job, other.started_at, booking)
-            if other is allocation or (stays and _seniority(other) < _seniority(allocation)):
-                for slot in other.placement:
-                    for uuid in taken.keys() & slot.gpus:
-                        taken[uuid] += slot.amount
-        return all(taken[uuid] <= UNIT for uuid in taken.keys() & allocation.gpus)
+
+        def right_to_stay(a: Allocation) -> tuple[bool, bool, float, int]:
+            return a.job.preemptible, a.job.id in victims, a.started_at, a.job.order
+
+        here = self._allocations.running_on([booking.node or ""])
+        for other in sorted(here, key=right_to_stay):
+            grants = (grant for slot in other.placement for grant in slot.grants)
+            after = {uuid: taken[uuid] + amount for uuid, amount in grants if uuid in taken}
+            fits = all(amount <= UNIT for amount in after.values())
+            if other is allocation:
+                return fits
+            stays = fits or not other.job.preemptible
+            if stays and runs_into(other.job, other.started_at, booking):
+                taken |= after
+        return False
 
     def _without_own_cards(
         self, job: SchedJob, own: Blackout, off_limits: frozenset[str]
@@ -216,7 +225,3 @@ def _is_under(allocation: Allocation, blackout: Blackout) -> bool:
     if blackout.gpus:
         return any(uuid in blackout.gpus for uuid in allocation.gpus)
     return any(map(blackout.is_on, allocation.by_node))
-
-
-def _seniority(allocation: Allocation) -> tuple[bool, float, int]:
-    return allocation.job.preemptible, allocation.started_at, allocation.job.order

@@ -80,6 +80,7 @@ class Blackout(Struct, frozen=True, kw_only=True, cache_hash=True):
     ends: float = math.inf
     for_job: str | None = None  # the booking that the cards are set aside for
     amount: Amount = UNIT  # of each card, that the booking needs
+    victims: tuple[str, ...] = ()  # the jobs that go first, if a shared card lacks room for all
 
     @property
     def is_drain(self) -> bool:

@@ -14,7 +14,7 @@ from dibs.control.state.view import StateView
 from dibs.model.job import JobRecord
 from dibs.model.maintenance import Card, SetAside
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.model.units import UNIT, Amount
+from dibs.model.units import UNIT
 from dibs.scheduler import messages
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Blackout, Change, Occupy, SchedJob, Slot
@@ -100,10 +100,9 @@ class BookingTrial:
         # A card may be shared with a later booking of a part, unless that turns out not to fit.
         closed = [b for _, b in later if not (job.request.shares_gpu and b.amount < UNIT)]
         while True:
-            found = self._place(job, starts, running, closed)
-            if isinstance(found, Reason):
-                return found
-            made = self._set_aside(found, starts, ends)
+            made = self._place(job, starts, ends, running, closed)
+            if isinstance(made, Reason):
+                return made
             displaced = next((pair for pair in later if self._displaces(made, pair)), None)
             if displaced is None:
                 return made
@@ -113,8 +112,13 @@ class BookingTrial:
             closed.append(displaced[1])
 
     def _place(
-        self, job: SchedJob, starts: float, running: list[Occupy], closed: list[SetAside]
-    ) -> Slot | Reason:
+        self,
+        job: SchedJob,
+        starts: float,
+        ends: float,
+        running: list[Occupy],
+        closed: list[SetAside],
+    ) -> SetAside | Reason:
         closures = self._state.closures
         at = closures.steady(starts)
         staying = [each for each in running if self._gone_at(each) > at]
@@ -128,7 +132,8 @@ class BookingTrial:
         trial.apply(messages.Enqueue(replace(job, waiting_since=at)))
         plan = trial.decide(at)
         for start in (*plan.starts, *plan.promises):
-            return start.placement[0]
+            kept = set(trial.running) - {each.job_id for each in plan.evictions}
+            return self._set_aside(start.placement[0], starts, ends, kept)
         return trial.explain(job.id)
 
     def _displaces(self, made: SetAside, later: Booked) -> bool:
@@ -163,7 +168,7 @@ class BookingTrial:
         if not isinstance(change, messages.SetNode):
             return change
         node = change.node
-        devices = tuple(replace(d, outsider=None, overdrawn=Amount(0)) for d in node.devices)
+        devices = tuple(replace(d.without_overdrawn(), outsider=None) for d in node.devices)
         worker = self._state.fleet.worker_named(node.name)
         is_back = node.closed == "connecting" and not (worker and worker.fully_drained)
         return messages.SetNode(
@@ -176,9 +181,7 @@ class BookingTrial:
         if running.leaving:
             return self._state.now() + job.grace
         stop = self._state.scheduler.interruption(job)
-        stopped = (
-            stop.blackout.starts if stop and stop.blackout.for_job != self._job.id else math.inf
-        )
+        stopped = stop.blackout.starts if stop else math.inf
         return min(stopped, running.started_at + job.max_runtime + job.grace)
 
     def _is_going(self, running: Occupy) -> bool:
@@ -202,8 +205,11 @@ class BookingTrial:
     def _slot(self, booked: SetAside) -> Slot:
         return slot_of(self._state, booked)
 
-    def _set_aside(self, slot: Slot, starts: float, ends: float) -> SetAside:
+    def _set_aside(self, slot: Slot, starts: float, ends: float, kept: set[str]) -> SetAside:
+        """Returns the promise of a slot. `kept` are the jobs that the trial left running."""
         assert self._job.spec.not_before is not None
+        before = self._state.closures.set_aside.get(self._job.id)
+        holders = self._state.scheduler.gpu_holders(slot.node)
         index = {each.uuid: each.index for each in self._state.scheduler.nodes[slot.node].devices}
         return SetAside(
             job_id=self._job.id,
@@ -213,7 +219,8 @@ class BookingTrial:
             starts=starts,
             ends=ends,
             zone=self._job.spec.not_before.zone,
-            made_at=self._state.now(),
+            made_at=before.made_at if before else self._state.now(),
+            victims=tuple(sorted({j for uuid in slot.gpus for j in holders.get(uuid, ())} - kept)),
         )
 
     def _is_bookers(self, job: SchedJob) -> bool:

@@ -146,6 +146,7 @@ def _review_job(state: State, job: JobRecord, starts: list[StartReplica]) -> Non
 def _stop(state: State, job: JobRecord, found: Interruption) -> None:
     outcome = Outcome.CANCELLED if job.spec.booking else Outcome.REQUEUED
     interventions.stop(state, job, outcome, f"stopped for {found.blackout.what}")
+    state.closures.next_job_review = -math.inf  # this turn's decision did not know of its room
 
 
 def _warning(state: StateView, job: JobRecord, found: Interruption) -> str:

@@ -107,6 +107,7 @@ class Closures:
             starts=self.steady(booked.starts),
             ends=self.steady(booked.ends),
             for_job=booked.job_id,
+            victims=booked.victims,
         )
 
     def _blackout_of_drain(self, drain: Drain) -> Blackout:

@@ -109,6 +109,50 @@ def test_bookings_of_parts_share_a_card_and_stop_only_what_does_not_fit(tmp_path
     assert rig.statuses(older, sooner, later) == ["running"] * 3
 
 
+def test_a_booking_of_a_part_spares_those_that_fit_once_a_larger_job_has_gone(tmp_path):
+    rig = Rig(tmp_path, "a100:1")
+    book(rig, gpus=0.5)
+    large, _small = rig.submit(BOB, gpus=0.75), rig.submit(BOB, gpus=0.25)
+    sleep(rig, 590)
+    assert rig.backend.stops == [large]
+
+
+@pytest.mark.parametrize("older", [{"caller": ALICE, "queue": "a"}, {"caller": BOB, "queue": "c"}])
+def test_a_booking_of_a_part_stops_the_bookers_job_or_the_borrower_whatever_its_age(
+    tmp_path, older
+):
+    rig = Rig(tmp_path, "a100:1", min_runtime_seconds=0)
+    set_queues(rig, a={"deserved": {GPU: "500m"}}, b={"deserved": {GPU: "500m"}}, c={})
+    victim = rig.submit(gpus=0.5, **older)
+    rig.wait(1)
+    innocent = rig.submit(BOB, gpus=0.5, queue="b")
+    book(rig, gpus=0.5, queue="a")
+    rig.restart()
+    sleep(rig, 590)
+    assert (rig.backend.stops, story(rig, innocent, "warning")) == ([victim], [])
+
+
+def test_a_booking_can_be_edited_after_a_job_has_started_that_will_make_way_for_it(rig):
+    job = book(rig, gpus=2)
+    unlimited = rig.submit(BOB)
+    with pytest.raises(Rejected, match="cannot be promised"):
+        edit(rig, job, at="+5m", timezone="UTC")
+    edit(rig, job, time_limit="4m")
+    edit(rig, job, at="+20m", timezone="UTC")
+    sleep(rig, 1100)
+    assert (cards(rig, job), rig.backend.stops) == ([0, 1], [])
+    sleep(rig, 90)
+    assert rig.backend.stops == [unlimited]
+
+
+def test_a_booking_that_loses_a_card_keeps_the_one_that_a_job_will_leave_for_it(tmp_path):
+    rig = Rig(tmp_path, "a100:3")
+    job = book(rig, gpus=2)
+    rig.submit(BOB, devices=[0])
+    drain(rig, gpu=1)
+    assert cards(rig, job) == [0, 2]
+
+
 def test_bookings_at_one_time_count_together_against_a_cap(tmp_path):
     rig = Rig(tmp_path, "a100:4", user_max_gpus=2)
     book(rig, gpus=2)
