@@ -11,7 +11,7 @@ from dibs.model.queue import lineage
 from dibs.model.states import Outcome
 from dibs.model.units import format_duration
 from dibs.scheduler.core import Scheduler
-from dibs.scheduler.messages import Remove
+from dibs.scheduler.messages import Occupy, Remove
 
 # A node repeats a finding that lasts about once a minute at the least, so an older one is void.
 _FRESH_SECONDS = 100.0
@@ -71,7 +71,9 @@ def _idle_seconds(state: State, job: JobRecord) -> float:
 
 def _in_the_way(state: State, jobs: list[JobRecord]) -> Iterator[JobRecord]:
     """Yields those of the jobs whose end lets a waiting job start, going by a trial of that."""
-    trial, now = Scheduler.rebuilt_from(state.scheduler.history(_MOST_WAITING)), state.now()
+    history, now = state.scheduler.history(_MOST_WAITING), state.now()
+    trial = Scheduler.rebuilt_from(history)
+    running = {each.job.id: each for each in history if isinstance(each, Occupy)}
     for job in state.running_jobs():
         if job.attempts[-1].stopping:
             trial.apply(Remove(job.id))
@@ -83,9 +85,20 @@ def _in_the_way(state: State, jobs: list[JobRecord]) -> Iterator[JobRecord]:
         starts = trial.decide(now).starts
         if any(start_checks.defer(state, state.jobs[start.job_id]) for start in starts):
             return  # its budget or its owner keeps it back, which the next review will know
-        slots = (slot for start in starts for slot in start.placement)
-        if taken := {uuid for slot in slots for uuid in slot.gpus}:
+        if any(slot.gpus for start in starts for slot in start.placement):
             # The last one's end let them start, if only by what it left of a quota.
-            needed = [j for j in removed if j is job or taken & {*j.attempts[-1].gpu_uuids}]
-            yield from needed
-            removed = [each for each in removed if each not in needed]
+            spared = _fitting_again(trial, [running[each.id] for each in removed[:-1]])
+            yield from (each for each in removed if each.id not in spared)
+            removed = [each for each in removed if each.id in spared]
+
+
+def _fitting_again(trial: Scheduler, removed: list[Occupy]) -> set[str]:
+    """Returns the ids of the removed jobs whose GPUs are still free together, the last first."""
+    found = set()
+    for each in reversed(removed):
+        if trial.has_gpus_free(each.placement):
+            trial.apply(each)
+            found.add(each.job.id)
+    for job_id in found:
+        trial.apply(Remove(job_id))
+    return found

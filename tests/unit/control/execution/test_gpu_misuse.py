@@ -115,6 +115,15 @@ def test_only_as_many_idle_jobs_are_stopped_as_the_waiting_job_needs(rig, wanted
     assert rig.backend.stops == jobs[:stopped]
 
 
+def test_an_idle_part_stays_if_the_waiting_job_fits_beside_it(rig):
+    rig.submit(devices=[1])
+    jobs = [rig.submit(gpus=size, queue="lab") for size in (0.1, 0.9)]
+    idle(rig, jobs[0], 999), idle(rig, jobs[1], 900)
+    rig.submit(gpus=0.5)
+    idle(rig, jobs[0], 1009)
+    assert rig.backend.stops == jobs[1:]
+
+
 def test_a_gang_is_stopped_only_when_every_replica_is_idle(rig):
     job, _waiting = rig.submit(nodes=2, queue="lab"), rig.submit(queue="lab")
     record = rig.job(job)
