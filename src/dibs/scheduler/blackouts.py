@@ -7,6 +7,7 @@ its own, and fitting, reservations and eviction treat the place as one that does
 
 import heapq
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import NamedTuple
@@ -40,7 +41,9 @@ class Blackouts:
         self._next_edge = math.inf  # when one next starts or ends
         self._places: dict[Blackout, frozenset[str]] = {}  # of those that close no node yet
         self._of_booking: dict[str, Blackout] = {}
-        self._unions: dict[tuple[Blackout, ...], frozenset[str]] = {}
+        # Those blackouts in order, and the places of the first none, one, two... of them.
+        self._upcoming: list[Blackout] = []
+        self._first_places = [frozenset[str]()]
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}  # when each waiting job's `off_limits` next grows
 
@@ -56,8 +59,9 @@ class Blackouts:
             for each in self.all
             if not self.is_in_force(each)
         }
-        self._unions, self._timers, self._due = {}, [], {}
+        self._upcoming, self._timers, self._due = list(self._places), [], {}
         ahead = list(accumulate(self._places.values(), lambda before, more: before | more))
+        self._first_places = [frozenset(), *ahead]
         first = (ahead[count - 1] for count in _FIRST_AVOIDED if count < len(ahead))
         self._allocations.best_avoided = list(dict.fromkeys([*ahead[-1:], *first]))
 
@@ -102,18 +106,18 @@ class Blackouts:
         """Returns a waiting job with the places that are off limits now, and sets its timer."""
         off_limits = frozenset[str]()
         if self._places and not job.in_cloud:
-            off_limits = self._union(tuple(self.in_the_way(job)))
             if own := self._of_booking.get(job.id):
-                off_limits = self._without_own_cards(job, own, off_limits)
+                off_limits = self._off_limits_to_booking(job, own)
             else:
-                self._set_timer(job)
+                off_limits = self._first_places[count := self._count_in_the_way(job)]
+                self._set_timer(job, count)
         return with_off_limits(job, off_limits)
 
-    def in_the_way(self, job: SchedJob) -> Iterator[Blackout]:
-        """Yields the blackouts yet to close anything that the job would run into, if it started."""
+    def in_the_way(self, job: SchedJob) -> list[Blackout]:
+        """Returns the blackouts not yet in force that the job would run into, if it started."""
         if own := self._of_booking.get(job.id):  # it ends with its own, however late it starts
-            return (each for each in self._places if each is not own and each.overlaps(own))
-        return (each for each in self._places if _too_late_from(job, each) <= self.now)
+            return [each for each in self._upcoming if each is not own and each.overlaps(own)]
+        return self._upcoming[: self._count_in_the_way(job)]
 
     def is_too_slow(self, victim: Allocation, claimant: SchedJob) -> bool:
         """Whether a blackout would bar the claimant from a victim's room before that is empty."""
@@ -172,25 +176,22 @@ class Blackouts:
                 taken |= after
         return False
 
-    def _without_own_cards(
-        self, job: SchedJob, own: Blackout, off_limits: frozenset[str]
-    ) -> frozenset[str]:
-        """Returns a booking's places less its own cards, of which others may book parts."""
-        windows = (each for each in self.in_the_way(job) if not each.for_job)
-        return off_limits.difference(own.gpus) | self._union(tuple(windows))
+    def _off_limits_to_booking(self, job: SchedJob, own: Blackout) -> frozenset[str]:
+        """Returns the places in a booking's way. Its own cards are not, if others book parts."""
+        places = (
+            self._places[each].difference(own.gpus if each.for_job else ())
+            for each in self.in_the_way(job)
+        )
+        return frozenset[str]().union(*places)
 
-    def _union(self, blackouts: tuple[Blackout, ...]) -> frozenset[str]:
-        if blackouts not in self._unions:
-            self._unions[blackouts] = frozenset[str]().union(
-                *map(self._places.__getitem__, blackouts)
-            )
-        return self._unions[blackouts]
+    def _count_in_the_way(self, job: SchedJob) -> int:
+        """Returns how many of the first blackouts a job that started now would run into."""
+        return bisect_right(self._upcoming, self.now, key=lambda each: _too_late_from(job, each))
 
-    def _set_timer(self, job: SchedJob) -> None:
-        times = (_too_late_from(job, each) for each in self._places)
-        if (due := min((at for at in times if at > self.now), default=None)) is None:
+    def _set_timer(self, job: SchedJob, in_the_way: int) -> None:
+        if in_the_way == len(self._upcoming):
             self._due.pop(job.id, None)
-        elif due != self._due.get(job.id):
+        elif (due := _too_late_from(job, self._upcoming[in_the_way])) != self._due.get(job.id):
             self._due[job.id] = due
             heapq.heappush(self._timers, (due, job.id))
             if len(self._timers) > 2 * len(self._backlog) + _MOST_STALE_TIMERS:
