@@ -8,13 +8,17 @@ from itertools import combinations
 from msgspec.structs import replace
 
 from dibs.model.queue import NODE_GROUP_LABEL, Affinity, lineage
+from dibs.model.resources import VGPU_MEMORY, VGPU_NUMBER
 from dibs.model.settings import ONE_CONFIG, QuotaMode
 from dibs.scheduler.messages import Blackout, Enqueue, Expect, SetBlackouts, SetSettings, Slot
 from tests.support.paper import A100, GPU, HOUR, V100, Paper, node, queue
 
 SCALES = {GPU: 8, A100: 4, V100: 4, "cpu": 16, "memory": 120}
-MEMORY_OF = {"A100": 80, "V100": 32}
-PARTS = [{}, {"gpu_share": 8}, {"gpu_share": 40}, *({"gpu_fraction": n} for n in (250, 500, 700))]
+VGPU_SCALES = {VGPU_NUMBER: 12, VGPU_MEMORY: 400}
+MIB = 2**20
+MEMORY_OF = {"A100": 80 * MIB, "V100": 32 * MIB}
+PARTS = [{}, *({"gpu_share": n * MIB} for n in (8, 40))]
+PARTS += [{"gpu_fraction": n} for n in (250, 500, 700)]
 
 
 def taken_of(device, request):
@@ -28,6 +32,7 @@ class World(Paper):
         self.chance = chance = random.Random(seed)
         # In a world with a negative seed, most jobs ask for a part of a GPU.
         self.parts = random.Random(seed) if seed < 0 else None
+        self.has_vgpu_quotas = seed < 0 and seed % 8 == 1
         things = [self._node(n) for n in range(chance.randint(1, 4))]
         for n in range(chance.randint(1, 5)):
             parents = ["root", "root", *(t.name for t in things if t.name.startswith("q"))]
@@ -48,7 +53,8 @@ class World(Paper):
     def _node(self, n):
         chance = self.chance
         models = [chance.choice(["A100", "V100"])] * chance.choice([0, 2, 4, 4])
-        models += ["V100"] * (chance.random() < 0.15)
+        # The scheduler does not mix models just to keep a job within a quota of vGPU memory.
+        models += ["V100"] * (chance.random() < 0.15 and not self.has_vgpu_quotas)
         labels = {NODE_GROUP_LABEL: chance.choice("xy")}
         # No two are alike, so that nothing is left to a tie between nodes.
         sizes = {f"gpu{nth}": {"memory": MEMORY_OF[model]} for nth, model in enumerate(models)}
@@ -62,6 +68,11 @@ class World(Paper):
             for quota, amount, likely in zip(quotas.values(), amounts, odds, strict=True):
                 if chance.random() < likely:
                     quota[resource] = amount
+        for resource, scale in VGPU_SCALES.items() if self.has_vgpu_quotas else ():
+            amounts = sorted(chance.randint(0, scale) for _ in range(2))
+            for kind, amount in zip(("deserved", "capability"), amounts, strict=True):
+                if chance.random() < 0.4:
+                    quotas[kind][resource] = amount
         return queue(
             name,
             parent=parent,
@@ -112,6 +123,8 @@ class World(Paper):
                 if device.uuid in slot.gpus:
                     taken = taken_of(device, request)
                     charge.update({GPU: taken, f"nvidia.com/{device.name.lower()}": taken})
+                    size = 1000 * request.gpu_share if request.gpu_share else taken * device.memory
+                    charge.update({VGPU_NUMBER: 1000, VGPU_MEMORY: size // MIB})
         return charge
 
     def use(self, placed, name):
