@@ -5,7 +5,8 @@ Read `decision` first: it is the whole policy in outline.
 
     Order      backlog, fair_share   the waiting jobs of each queue, by rank
                queue_order           which queue's job is tried next
-    Fitting    allocations           what each job holds, and where one more fits; it joins
+    Fitting    fitting               where one more job fits
+               allocations           what each job holds, and what quotas leave; it joins
                placement/            the choice of nodes and cards, by fragmentation and links, with
                quota/                what each queue uses, deserves and may not exceed
     Evicting   eviction/             `candidates` says who may be a victim; `victim_search` chooses

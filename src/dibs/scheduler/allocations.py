@@ -1,38 +1,30 @@
-"""What each job holds, by machine and by queue, and where one more job would fit."""
+"""What each job holds, by machine and by queue, and what quotas leave for one more."""
 
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dibs.model.node import Node
 from dibs.model.queue import BUILT_IN, Amounts, Tree
 from dibs.model.resources import NVIDIA, Request, gpu_resource
 from dibs.model.settings import QuotaMode, Settings
 from dibs.model.units import UNIT, Amount
-from dibs.scheduler.messages import Placement, SchedJob, Slot
-from dibs.scheduler.placement.cluster import Cluster, kinds_on
+from dibs.scheduler.messages import Placement, SchedJob
+from dibs.scheduler.placement.cluster import Cluster
 from dibs.scheduler.placement.gpu_choice import GpuKind, GpuQuota, choose_gpus
 from dibs.scheduler.placement.machine import Machine, NodeAllocation
 from dibs.scheduler.quota.entitlements import Entitlements
 from dibs.scheduler.quota.queue_usage import QueueUsage, RunningKey
 from dibs.scheduler.quota.tree import QuotaTree
 
-# Gives the room on a machine that reservations keep from the job that is being placed.
-ReservedRoom = Callable[[Machine], Request | None]
 # Gives how much more of a resource a queue may take, and the queue whose quota says so.
 Headroom = Callable[[QueueUsage, str], tuple[int, QueueUsage]]
 
 _MOST_REMEMBERED = 100_000
-
-
-def nothing_reserved(_: Machine) -> None:
-    return None
 
 
 class Allocation(Struct, frozen=True, eq=False, gc=False):
@@ -278,17 +270,6 @@ class Allocations:
         kinds = self.cluster.kinds(job.request)
         return self.quota_tree.vgpu.least_cost(job.request, kinds, job.gpus)
 
-    def variants_by_model(self, job: SchedJob) -> list[SchedJob]:
-        """Returns the job and, if quotas may rule out a GPU model, a copy for each model."""
-        restricted = self.usage_of(job).limited or not job.preemptible
-        kinds = self.cluster.kinds(job.request) if job.gpus and restricted else []
-        if len(kinds) > 1:  # some may be MIG slices, on machines that the job would not use
-            kinds = kinds_on(self.machines_for(job), job.request)
-        if len(kinds) < 2:
-            return [job]
-        narrowed = (replace(job.request, gpu_vendor=v, gpu_model=name) for v, name in kinds)
-        return [job, *(replace(job, request=request) for request in narrowed)]
-
     def judged_names(self, usage: QueueUsage, request: Request | None = None) -> set[str]:
         """Returns the resources that say whether the queue borrows GPUs that suit the request."""
         if (names := self._judged_names.get((usage, request))) is None:
@@ -446,88 +427,3 @@ class Allocations:
             draws[kind] = counters
         binds = min(left.values(), default=math.inf) < self.most_gpus(job)
         return GpuQuota(left, draws) if binds else None
-
-    def fit(
-        self, job: SchedJob, reserved: ReservedRoom, borrow: bool, avoid: Collection[str] = ()
-    ) -> Placement | None:
-        """Returns a placement for all replicas that both quotas and machines allow, or None."""
-        if self.exceeded_capability(self.usage_of(job), job.resources):
-            return None
-        if self.blocked_by_no_preempt(job) or (not borrow and self.would_borrow(job)):
-            return None
-        gpu_quota = self.gpu_quota_for(job, capped=QueueUsage.headroom, deserved=not borrow)
-        placement = self._fit_within(job, gpu_quota, reserved, avoid)
-        if placement and self.best_avoided and job.time_limit is None:
-            used = {place for slot in placement for place in (slot.node, *slot.gpus)}
-            for places in takewhile(used.intersection, self.best_avoided):
-                wary = replace(job.request, off_limits=job.request.off_limits | places)
-                if better := self._fit_within(
-                    replace(job, request=wary), gpu_quota, reserved, avoid
-                ):
-                    return better
-        return placement
-
-    def _fit_within(
-        self,
-        job: SchedJob,
-        gpu_quota: GpuQuota | None,
-        reserved: ReservedRoom,
-        avoid: Collection[str],
-    ) -> Placement | None:
-        if not (self.quota_tree.vgpu.names and job.gpus):
-            return self.room_for(job, gpu_quota, reserved, avoid)
-        # What a card costs under a vGPU quota depends on its size, so each model gets a try.
-        for variant in self.variants_by_model(job):
-            if placement := self.room_for(variant, gpu_quota, reserved, avoid):
-                charge = self.allocation_for(job, placement, 0.0).charge
-                if not self.exceeded_capability(self.usage_of(job), charge.items()):
-                    return placement
-        return None
-
-    def room_for(
-        self,
-        job: SchedJob,
-        gpu_quota: GpuQuota | None = None,
-        reserved: ReservedRoom = nothing_reserved,
-        avoid: Collection[str] = (),
-    ) -> Placement | None:
-        """Returns a placement for all replicas, or None. Of quotas, only `gpu_quota` applies."""
-        if gpu_quota and not gpu_quota.could_cover(job.gpus, self.least_each(job)):
-            return None
-        for per_machine in (1, None) if job.request.spread else (None,):
-            for among in self.cluster.candidates(job.request, self.usage_of(job).affinity):
-                slots = self.slots_for(job, among, gpu_quota, reserved, avoid, per_machine)
-                if len(slots) == job.replicas:
-                    return tuple(slots)
-        return None
-
-    def slots_for(
-        self,
-        job: SchedJob,
-        among: dict[str, Machine],
-        gpu_quota: GpuQuota | None = None,
-        reserved: ReservedRoom = nothing_reserved,
-        avoid: Collection[str] = (),
-        per_machine: int | None = None,
-    ) -> list[Slot]:
-        """Returns a slot for as many of the job's replicas as fit, best machine first."""
-        request, slots, gpu_quota = job.request, list[Slot](), gpu_quota and gpu_quota.copy()
-        for machine in self.cluster.best_first(request, among):
-            most = per_machine or job.replicas - len(slots)
-            slots += machine.slots(request, most, gpu_quota, reserved(machine), avoid)
-            if len(slots) == job.replicas:
-                break
-        return slots
-
-    def has_room_for(self, allocation: Allocation) -> bool:
-        """Whether exactly this allocation's GPUs and resources are free, and quotas allow it."""
-        for node, held in allocation.by_node.items():
-            machine = self.cluster.machines[node]
-            fitting = {device.uuid for device in machine.cards.with_room(held.request)}
-            fitting -= held.request.off_limits
-            taken = any(uuid not in fitting for uuid, _ in held.gpus)
-            short = any(amount > machine.free(name) for name, amount in held.request.resources)
-            if taken or short or machine.cap_on(held.request) or not machine.takes_jobs:
-                return False
-        capped = self.over_user_cap(allocation.job)
-        return not (capped or self.exceeded_capability(allocation.usage, allocation.charge.items()))

@@ -15,7 +15,7 @@ from dibs.model.reasons import Reason
 from dibs.model.resources import Request
 from dibs.model.settings import Settings
 from dibs.model.units import UNIT, Amount
-from dibs.scheduler import messages
+from dibs.scheduler import fitting, messages
 from dibs.scheduler.backlog import shape_of
 from dibs.scheduler.blackouts import Interruption
 from dibs.scheduler.decision import Decision
@@ -293,8 +293,8 @@ class Scheduler:
         allocations.set_demand(job.id, job)
         allocations.bring_up_to_date()
         allowed = not (by_right and allocations.blocked_by_no_preempt(job))
-        allowed = allowed and allocations.has_room_for(
-            allocations.allocation_for(job, placement, 0)
+        allowed = allowed and fitting.has_room_for(
+            allocations, allocations.allocation_for(job, placement, 0)
         )
         allocations.set_demand(job.id, None)
         return allowed

@@ -6,10 +6,12 @@ preempts in its own queue. Failing that it waits and reserves, and its queue's n
 
 import heapq
 
-from dibs.scheduler.allocations import Allocation, ReservedRoom, nothing_reserved
+from dibs.scheduler import fitting
+from dibs.scheduler.allocations import Allocation
 from dibs.scheduler.backlog import RankKey, shape_of
 from dibs.scheduler.eviction.candidates import EvictionPolicy, Preemption, Reclaim
 from dibs.scheduler.eviction.victim_search import VictimChoice, VictimSearch
+from dibs.scheduler.fitting import ReservedRoom, nothing_reserved
 from dibs.scheduler.messages import Placement, Plan, SchedJob
 from dibs.scheduler.prefilter import Prefilter, ReservationNeed
 from dibs.scheduler.queue_order import QueueOrder
@@ -55,7 +57,7 @@ class Decision:
             room = held_for[job.id]
             if not (room and all(slot.node in allocations.machines_for(job) for slot in room)):
                 continue
-            if allocations.has_room_for(allocations.allocation_for(job, room, self._now)):
+            if fitting.has_room_for(allocations, allocations.allocation_for(job, room, self._now)):
                 plan.start(job, room)
         for job in jobs:
             if job.id not in self._backlog:
@@ -174,8 +176,8 @@ class Decision:
         if borrow and not self._allocations.may_borrow(job):
             return None
         held = self._plan.gpus_still_held
-        empty = self._allocations.fit(job, reserved, borrow, avoid=held)
-        return empty or (self._allocations.fit(job, reserved, borrow) if held else None)
+        empty = fitting.fit(self._allocations, job, reserved, borrow, avoid=held)
+        return empty or (fitting.fit(self._allocations, job, reserved, borrow) if held else None)
 
     # Evicting
 
@@ -187,7 +189,7 @@ class Decision:
         if not (self._state.settings.preemption or self._allocations.quota_tree.anyone_borrows()):
             return None
         for kind in (Reclaim, Preemption) if self._state.settings.preemption else (Reclaim,):
-            for variant in self._allocations.variants_by_model(job):
+            for variant in fitting.variants_by_model(self._allocations, job):
                 if choice := self._stable_victims(variant, kind(self._allocations, variant)):
                     return choice
         return None

@@ -5,9 +5,11 @@ Otherwise a borrower would start between two GPU steps, only to be evicted at on
 
 import math
 
-from dibs.scheduler.allocations import Allocation, Allocations, nothing_reserved
+from dibs.scheduler import fitting
+from dibs.scheduler.allocations import Allocation, Allocations
 from dibs.scheduler.backlog import Backlog
 from dibs.scheduler.eviction.victim_search import would_reclaim
+from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import Placement, SchedJob
 
 
@@ -45,7 +47,7 @@ class Followers:
             for follower in map(self._backlog.job, self.until):
                 preempts = self._preempts(follower, job)
                 borrow = preempts and allocations.may_borrow(follower)
-                if room := allocations.fit(follower, nothing_reserved, borrow):
+                if room := fitting.fit(allocations, follower, nothing_reserved, borrow):
                     added.append(allocations.allocation_for(follower, room, 0.0))
                     allocations.add(added[-1])
                 elif self._is_kept_out(follower, start, borrow, preempts):
@@ -67,7 +69,7 @@ class Followers:
             return False
         if preempts or _borrows(start):
             allocations.remove(start)
-            fits_without = allocations.fit(follower, nothing_reserved, borrow)
+            fits_without = fitting.fit(allocations, follower, nothing_reserved, borrow)
             allocations.add(start)
             if fits_without:
                 return True

@@ -10,8 +10,9 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from dibs.model.resources import Request
-from dibs.scheduler.allocations import nothing_reserved
+from dibs.scheduler import fitting
 from dibs.scheduler.eviction.candidates import names_model
+from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.machine import Machine
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -151,9 +152,9 @@ class Prefilter:
             return ReservationNeed.ROOM
         if capped or allocations.quota_in_the_way(job, QueueUsage.headroom_on_empty_nodes):
             return ReservationNeed.QUOTA if starving else ReservationNeed.NONE
-        fits = not starving and self._opening(job).exists and allocations.room_for(job)
+        fits = not starving and self._opening(job).exists and fitting.room_for(allocations, job)
         has_guarantees = allocations.quota_tree.has_guarantees
-        if fits and has_guarantees and not allocations.fit(job, nothing_reserved, True):
+        if fits and has_guarantees and not fitting.fit(allocations, job, nothing_reserved, True):
             return ReservationNeed.NONE  # the room is there, but guaranteed to other queues
         return ReservationNeed.ROOM
 
@@ -212,7 +213,7 @@ class Prefilter:
             return _NO_OPENING
         anywhere = cluster.feasible(request)
         if job.replicas > 1:
-            whole = len(self._allocations.slots_for(job, anywhere)) == job.replicas
+            whole = len(fitting.slots_for(self._allocations, job, anywhere)) == job.replicas
             return _Opening(True, (math.inf, math.inf)) if whole else _NO_OPENING
         exists, owed, borrowed = False, 0.0, 0.0
         for machine in cluster.best_first(request, anywhere):

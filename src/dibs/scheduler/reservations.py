@@ -14,8 +14,9 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from dibs.model.resources import Request
-from dibs.scheduler.allocations import Allocation, Allocations, ReservedRoom, nothing_reserved
+from dibs.scheduler.allocations import Allocation, Allocations
 from dibs.scheduler.backlog import Backlog
+from dibs.scheduler.fitting import ReservedRoom, nothing_reserved
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.machine import Machine
 

@@ -7,8 +7,10 @@ is already being vacated.
 from collections import Counter
 from collections.abc import Iterator
 
-from dibs.scheduler.allocations import Allocation, nothing_reserved
+from dibs.scheduler import fitting
+from dibs.scheduler.allocations import Allocation
 from dibs.scheduler.eviction.victim_search import Victim, VictimChoice, would_reclaim
+from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import Eviction, Placement, Plan, PlannedStart, SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.state import SchedulerState
@@ -89,7 +91,9 @@ class TentativePlan:
         if not self.gpus_still_held.isdisjoint(allocation.gpus):
             borrow = allocation.borrows_gpus and allocations.may_borrow(job)
             allocations.remove(allocation)
-            empty = allocations.fit(job, nothing_reserved, borrow, avoid=self.gpus_still_held)
+            empty = fitting.fit(
+                allocations, job, nothing_reserved, borrow, avoid=self.gpus_still_held
+            )
             self._allocate(job, empty or allocation.placement)
 
     def close(self) -> Plan:
@@ -104,7 +108,7 @@ class TentativePlan:
             allocations.swap(self._starts.values(), self._leavers)
         for job_id, allocation in self._starts.items():
             start = PlannedStart(job_id, allocation.placement)
-            if self._leavers and not allocations.has_room_for(allocation):
+            if self._leavers and not fitting.has_room_for(allocations, allocation):
                 state.backlog.add(allocation.job)
                 plan.promises.append(start)
                 if job_id in state.claimants:
@@ -132,9 +136,9 @@ class TentativePlan:
         allocations = self._allocations
         borrow = claimant.borrows_gpus or not claimant.job.gpus
         allocations.remove(claimant)
-        if allocations.has_room_for(victim):
+        if fitting.has_room_for(allocations, victim):
             allocations.add(victim)
-            if placement := allocations.fit(claimant.job, nothing_reserved, borrow):
+            if placement := fitting.fit(allocations, claimant.job, nothing_reserved, borrow):
                 self._allocate(claimant.job, placement)
                 return True
             allocations.remove(victim)

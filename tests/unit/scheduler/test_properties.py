@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from dibs.scheduler import allocations, blackouts, decision, followers
+from dibs.scheduler import blackouts, decision, fitting, followers
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.eviction import candidates, victim_search
 from dibs.scheduler.messages import RestoreReservation, Slot
@@ -182,9 +182,10 @@ def guarantees_are_not_held(self, resource, lineage):
 
 
 def any_replicas_will_do(
-    self, job, gpu_quota=None, reserved=allocations.nothing_reserved, avoid=()
+    allocations, job, gpu_quota=None, reserved=fitting.nothing_reserved, avoid=()
 ):
-    return tuple(self.slots_for(job, self.machines_for(job), gpu_quota, reserved, avoid)) or None
+    machines = allocations.machines_for(job)
+    return tuple(fitting.slots_for(allocations, job, machines, gpu_quota, reserved, avoid)) or None
 
 
 def no_victim_is_put_back(self):
@@ -236,7 +237,7 @@ BREAKAGES = {
         "expire",
         lambda self, now: False,
     ),
-    a_gang_starts_whole: (allocations.Allocations, "room_for", any_replicas_will_do),
+    a_gang_starts_whole: (fitting, "room_for", any_replicas_will_do),
     each_eviction_is_needed_by_a_job_that_starts: (
         victim_search.VictimSearch,
         "run",

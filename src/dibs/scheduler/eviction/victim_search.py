@@ -13,16 +13,12 @@ from typing import NamedTuple
 
 from dibs.model.resources import VGPU_RESOURCES, Grant, Request, split_gpu_resource
 from dibs.model.units import UNIT
-from dibs.scheduler.allocations import (
-    Allocation,
-    Allocations,
-    CapabilityExceeded,
-    ReservedRoom,
-    nothing_reserved,
-)
+from dibs.scheduler import fitting
+from dibs.scheduler.allocations import Allocation, Allocations, CapabilityExceeded
 from dibs.scheduler.eviction.backtracking import Goal, victims_for
 from dibs.scheduler.eviction.candidates import EvictionPolicy, Reclaim
 from dibs.scheduler.eviction.shared_cards import CardClearing
+from dibs.scheduler.fitting import ReservedRoom, nothing_reserved
 from dibs.scheduler.messages import Placement, SchedJob
 from dibs.scheduler.placement.gpu_choice import GpuQuota, suitable_gpus
 from dibs.scheduler.placement.machine import GPUS, Machine
@@ -114,14 +110,14 @@ class VictimSearch:
 
     def _fit(self) -> Placement | None:
         borrow = self._policy.may_borrow_gpus(self._claim)
-        return self._allocations.fit(self._job, self._reserved, borrow)
+        return fitting.fit(self._allocations, self._job, self._reserved, borrow)
 
     def _evict_for_machines(self) -> bool:
         """Removes victims until every replica has a machine. False if that cannot be done."""
         allocations, job = self._allocations, self._job
         while True:
             gpu_quota = self._deserved_gpus(self._claim)
-            slots = allocations.slots_for(job, self._machines, gpu_quota, self._reserved)
+            slots = fitting.slots_for(allocations, job, self._machines, gpu_quota, self._reserved)
             if len(slots) == job.replicas:
                 return True
             cheapest = self._cheapest_victims([slot.node for slot in slots])
@@ -301,7 +297,7 @@ class VictimSearch:
         allocations, policy = self._allocations, self._policy
         while not (placement := self._fit()):
             gpu_quota = self._deserved_gpus(self._claim)
-            wanted = allocations.room_for(self._job, gpu_quota, self._reserved)
+            wanted = fitting.room_for(allocations, self._job, gpu_quota, self._reserved)
             charge = allocations.allocation_for(self._job, wanted, 0).charge if wanted else {}
             if not (exceeded := allocations.exceeded_capability(self._usage, charge.items())):
                 return None
@@ -350,7 +346,9 @@ class VictimSearch:
 def would_reclaim(allocations: Allocations, job: SchedJob, holder: Allocation) -> bool:
     """Whether a waiting job would evict `holder`, which must be among the allocations."""
     policy = Reclaim(allocations, job, only_from=holder.usage)
-    if not policy.queues or allocations.fit(job, nothing_reserved, allocations.may_borrow(job)):
+    if not policy.queues or fitting.fit(
+        allocations, job, nothing_reserved, allocations.may_borrow(job)
+    ):
         return False
     search = VictimSearch(allocations, job, policy, nothing_reserved, lambda a: a.job.preemptible)
     choice = search.run()

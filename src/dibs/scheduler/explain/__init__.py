@@ -5,8 +5,10 @@ reservations, and last a cap, so that a cap is blamed only when lifting it would
 """
 
 from dibs.model.reasons import Reason, ReasonCode
-from dibs.scheduler.allocations import Allocations, CapabilityExceeded, nothing_reserved
+from dibs.scheduler import fitting
+from dibs.scheduler.allocations import Allocations, CapabilityExceeded
 from dibs.scheduler.explain import blackouts, capacity, other_jobs, quotas
+from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
 from dibs.scheduler.quota_reservations import QuotaReservations
@@ -59,15 +61,19 @@ def _in_the_way(state: SchedulerState, job: SchedJob) -> Reason:
     if promised := allocations.entitlement_in_the_way(job):
         return quotas.promised_to_others(allocations, job, promised)
     borrows, may_borrow = allocations.would_borrow(job), allocations.may_borrow(job)
-    if allocations.fit(job, nothing_reserved, may_borrow) is None:
+    if fitting.fit(allocations, job, nothing_reserved, may_borrow) is None:
         return _does_not_fit(allocations, job, ruled_out)
     if job.user_id in state.paused:
         return other_jobs.cancel_pause(state.settings)
     reservations = state.reservations
-    owed = not borrows and allocations.fit(job, reservations.reserved_against(job, False), False)
+    owed = not borrows and fitting.fit(
+        allocations, job, reservations.reserved_against(job, False), False
+    )
     if reservation := QuotaReservations(allocations, reservations).against(job, borrows=not owed):
         return other_jobs.quota_reserved(reservation)
-    placement = owed or allocations.fit(job, reservations.reserved_against(job, True), may_borrow)
+    placement = owed or fitting.fit(
+        allocations, job, reservations.reserved_against(job, True), may_borrow
+    )
     if not placement:
         return other_jobs.reserved(state, job)
     if follower := state.followers.needing(job, placement):
@@ -78,7 +84,7 @@ def _in_the_way(state: SchedulerState, job: SchedJob) -> Reason:
 def _does_not_fit(
     allocations: Allocations, job: SchedJob, ruled_out: CapabilityExceeded | None
 ) -> Reason:
-    placement = allocations.room_for(job)
+    placement = fitting.room_for(allocations, job)
     if placement is None:
         out_of_reach = ruled_out and quotas.out_of_reach(allocations, job, ruled_out)
         return out_of_reach or capacity.no_room(allocations, job)

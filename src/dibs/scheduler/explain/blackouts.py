@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.units import format_duration
+from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.blackouts import with_off_limits
 from dibs.scheduler.explain.capacity import no_room
@@ -22,10 +23,10 @@ def unmarked(job: SchedJob) -> SchedJob:
 def runs_into_one(state: SchedulerState, job: SchedJob, now: float) -> Reason | None:
     """Returns a reason if blackouts bar the job from all free room, or from all that would do."""
     allocations, plain = state.allocations, unmarked(job)
-    if plain is job or allocations.room_for(job):
+    if plain is job or fitting.room_for(allocations, job):
         return None
     machines = allocations.machines_for(plain)
-    if room := allocations.room_for(plain):
+    if room := fitting.room_for(allocations, plain):
         machines = {slot.node: machines[slot.node] for slot in room}
     elif _could_hold(allocations, job):
         return None

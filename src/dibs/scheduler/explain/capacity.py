@@ -9,8 +9,10 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, as_number, format_size
-from dibs.scheduler.allocations import Allocations, nothing_reserved
+from dibs.scheduler import fitting
+from dibs.scheduler.allocations import Allocations
 from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
+from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.placement.gpu_choice import choose_gpus, suitable_gpus
 from dibs.scheduler.placement.machine import Cap, Machine
@@ -150,7 +152,7 @@ def another_model(allocations: Allocations, job: SchedJob) -> str | None:
     if not (request.devices or request.gpu_model):
         return None
     other = replace(job, request=replace(request, gpu_model=None, devices=()))
-    placement = allocations.fit(other, nothing_reserved, allocations.may_borrow(job))
+    placement = fitting.fit(allocations, other, nothing_reserved, allocations.may_borrow(job))
     if placement is None:
         return None
     machines = allocations.cluster.machines
@@ -203,14 +205,14 @@ def _inventory(node: Node) -> str:
 
 def _gang_does_not_fit(allocations: Allocations, job: SchedJob) -> Reason:
     machines = allocations.machines_for(job)
-    fitting = len(allocations.slots_for(job, machines))
+    room = len(fitting.slots_for(allocations, job, machines))
     jobs = blockers(other.job.id for other in allocations.running_on(machines))
     return Reason(
         ReasonCode.GPUS_BUSY if job.gpus else ReasonCode.RESOURCES_BUSY,
-        f"it needs {job.replicas} replicas at once, and there is room for {fitting}"
+        f"it needs {job.replicas} replicas at once, and there is room for {room}"
         + in_brackets(jobs)
         + _why_not_reclaim(allocations, job),
-        {"needed": job.replicas, "free": fitting},
+        {"needed": job.replicas, "free": room},
         jobs,
     )
 
