@@ -27,6 +27,7 @@ class JobOptions(Struct, kw_only=True):
     env: dict[str, str] | list[str] | None = None
     cwd: str | None = None
     interactive: bool | None = None
+    port: bool | None = None
     no_wait: bool = False
     dry_run: bool = False
     target: str | None = None
@@ -76,6 +77,7 @@ class SubmitOptions(TypedDict, total=False):
     priority: int | None
     env: Mapping[str, str | os.PathLike[str]] | None
     cwd: str | os.PathLike[str] | None
+    port: bool | None
     no_wait: bool | None
     target: Literal["auto", "local", "worker", "kubernetes"] | None
     image: str | None

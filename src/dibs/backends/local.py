@@ -24,7 +24,7 @@ from dibs.model.streams import Stream, StreamRequest
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
 from dibs.node.job_files import JobFiles
-from dibs.node.monitor import Monitor, busy_ports
+from dibs.node.monitor import Monitor, busy_ports, is_port_free
 from dibs.node.runner import Runner
 from dibs.node.streams.context import NodeContext
 
@@ -140,6 +140,8 @@ class LocalBackend(HostBackend):
         if not self._monitor.has_room_for(holding := launch.holding):
             index = launch.devices[0].index
             return self._withdraw(ref, f"GPU {index} could not be had: its part is not free")
+        if launch.port and not is_port_free(launch.port):
+            return self._withdraw(ref, f"its port, {launch.port}, has been taken")
         try:
             self._runner.start(self._not_handed_over[ref])
         except OSError as error:

@@ -28,6 +28,7 @@ _SECTIONS = {
         "why": "jobs.show:why",
         "logs": "jobs.logs_wait:logs",
         "wait": "jobs.logs_wait:wait",
+        "forward": "jobs.forward:forward",
         "fetch": "jobs.fetch:fetch",
     },
     "Change jobs": {

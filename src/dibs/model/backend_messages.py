@@ -100,6 +100,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     # The Unix account to run as, if not the back end's own. Empty if it needs one, and has none.
     account: str | None = None
     fenced: bool = False
+    port: int | None = None  # that it is to listen on, and that must be free
     cwd_optional: bool = False  # nobody chose it, so a worker that lacks it may use its own
     container: PodOptions | None = None
     shell: bool = False  # the machine that runs it chooses the shell

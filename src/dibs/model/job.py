@@ -70,6 +70,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     cloud: CloudProfile | None = None
     share_bound: Amount | None = None  # the most of a card that its `gpu_share` can come to
     replicas: int = 1
+    wants_port: bool = False
     fence: bool = False
     unfenced: bool = False  # it asked for no fence, whatever its worker's default
     pass_env: tuple[str, ...] = ()

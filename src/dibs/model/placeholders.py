@@ -6,6 +6,8 @@ import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from dibs.model.errors import Invalid
+
 NAME = r"[A-Za-z_][A-Za-z0-9_.-]*"
 # `{{lr}}` stands for `{lr}`, and `${lr}` is a shell's variable.
 _PLACEHOLDER = re.compile(rf"\{{(?P<literal>\{{{NAME}\}})\}}|(?<!\$)\{{(?P<name>{NAME})\}}")
@@ -21,6 +23,12 @@ def names_in(texts: Iterable[str]) -> list[str]:
 def formats_in(texts: Iterable[str]) -> list[tuple[str, str]]:
     """Returns each placeholder with a Python format, like `{index:03d}`, and its name."""
     return [(m[0], m[1]) for text in texts for m in _FORMAT.finditer(text)]
+
+
+def refuse_port_name(swept: Iterable[str]) -> None:
+    """Refuses a sweep's own `{port}` in a job that is given a port."""
+    if "port" in swept:
+        raise Invalid("sweep: the name port is taken by --port; call it something else")
 
 
 def fill(text: str, values: Mapping[str, str]) -> str:

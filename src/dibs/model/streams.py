@@ -34,6 +34,7 @@ class Forward(StreamKind, frozen=True):
     """One TCP connection to a port that the replica listens on."""
 
     port: Annotated[int, Meta(ge=1, le=65535)] | None = None  # None for the one that `port` gave it
+    probe: bool = False  # only find out whether it listens: a debugger may take one connection
     # The connections that share this belong to one forward, which is audited once.
     session: Annotated[str, Meta(max_length=64)] | None = None
 

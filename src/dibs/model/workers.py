@@ -8,8 +8,8 @@ from dibs.model.node import GpuUse, Node
 from dibs.model.resources import ResourceUse
 
 TOKEN_PREFIX = "dibsw_"
-# Rank 0 of a gang listens on one of these. They lie below those that the kernel hands out.
-GANG_PORTS = range(20000, 30000)
+# The ports that jobs are given. They lie below those that the kernel hands out.
+JOB_PORTS = range(20000, 30000)
 
 
 class WorkerStatus(StrEnum):

@@ -1,6 +1,7 @@
 """Keeps the description of this machine up to date, without ever blocking the event loop."""
 
 import asyncio
+import errno
 import logging
 import os
 import queue
@@ -20,7 +21,7 @@ from dibs.model.node import Device, GpuUse, Node, Place
 from dibs.model.options import naming
 from dibs.model.resources import CPU, GPU_VENDORS, MEMORY
 from dibs.model.units import UNIT, parse_quantity
-from dibs.model.workers import GANG_PORTS
+from dibs.model.workers import JOB_PORTS
 from dibs.node.gpus.survey import Reading, Survey
 from dibs.node.gpus.watch import GpuWatch
 from dibs.node.keeper.memory.headroom import limits_on
@@ -65,13 +66,25 @@ def describe_machine(extra_resources: dict[str, int], labels: dict[str, str]) ->
 
 
 def busy_ports() -> frozenset[int]:
-    """Returns the ports in use on this machine, which a gang's rank 0 therefore cannot have."""
+    """Returns the ports in use on this machine, which no job can therefore be given."""
     found: set[int] = set()
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/net/{table}") as rows:
             next(rows)
             found.update(int(row.split()[1].rpartition(":")[2], 16) for row in rows)
-    return frozenset(port for port in found if port in GANG_PORTS)
+    return frozenset(port for port in found if port in JOB_PORTS)
+
+
+def is_port_free(port: int) -> bool:
+    """Whether a job could listen on that port, at whichever address of this machine it chooses."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            with socket.socket(family) as trial:
+                trial.bind(("", port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return False
+    return True
 
 
 class Monitor:

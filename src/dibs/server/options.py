@@ -34,7 +34,6 @@ from dibs.server import locations
 from dibs.server.logs import read_log_format
 from dibs.store.store import check_postgres_url
 
-DEFAULT_PORT = 8000
 _NOT_A_PAIR = "they must be a certificate and its own key, as PEM, without a passphrase"
 
 _PATHS = (

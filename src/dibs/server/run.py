@@ -32,6 +32,7 @@ from dibs.model.cloud import REPLICATE
 from dibs.model.db_url import is_postgres, without_password
 from dibs.model.errors import DatabaseAway, Standby, Unavailable
 from dibs.model.job import JobFilter
+from dibs.model.loopback import DEFAULT_PORT
 from dibs.model.machines import read_boot_id
 from dibs.model.people import User
 from dibs.model.restores import RESTORE_ID
@@ -45,7 +46,7 @@ from dibs.server.certificate import keep_own_certificate, read_certificate
 from dibs.server.http import HttpServer
 from dibs.server.locks import ServerLock
 from dibs.server.logs import start_logging
-from dibs.server.options import DEFAULT_PORT, ServerOptions, load_options
+from dibs.server.options import ServerOptions, load_options
 from dibs.server.process import on_stop_signal, raise_file_limit, tell_systemd_ready
 from dibs.server.sockets import address_of, listen_on_tcp, listen_on_unix, url_of
 from dibs.server.standby import NOTICE, Restart, stand_by

@@ -42,6 +42,7 @@ FULL = {
 TAKEN = [
     ({"gpus": 2}, "gpus", 2),
     ({"gpus": 0}, "gpus", 0),
+    ({"port": True}, "wants_port", True),
     ({"gpus": 0.25}, "gpu_fraction", 250),
     ({"gpu_share": "5GB"}, "gpu_share", 5 * 10**9),
     ({"gpu_memory": 0}, "gpu_memory", None),

@@ -14,6 +14,7 @@ from dibs.control.execution.source_check import tree_changed
 from dibs.control.jobs.admission import Preview
 from dibs.control.nodes.node_status import describe_first, gpus_of
 from dibs.control.permissions import JobAccess
+from dibs.control.services.streams.ways_in import commands_to_reach
 from dibs.control.services.submissions import Submitted
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
@@ -216,6 +217,8 @@ class JobDetail(JobView, kw_only=True):
     git_commit: str | None
     tree_changed: bool | None  # between its submission and its start
     snapshot_of: str | None  # the directory of which `cwd` is a copy
+    port: int | None  # of rank 0 while it runs, for those who may forward it
+    commands: dict[str, str]  # the lines with which the caller can reach it now, by command
 
 
 class SubmitReply(Struct, kw_only=True):
@@ -274,7 +277,7 @@ def job_view(call: Call, job: JobRecord) -> JobView:
 
 def job_detail(call: Call, job: JobRecord) -> JobDetail:
     story, checkout = call.queries.events_of(job), job.spec.checkout
-    uses = call.ask(use_by_replica, job)
+    uses, commands = call.ask(use_by_replica, job), call.ask(commands_to_reach, job)
     return JobDetail(
         **_fields(call, job),
         attempts=[_attempt_view(call, job, *each) for each in zip(job.attempts, uses, strict=True)],
@@ -285,6 +288,8 @@ def job_detail(call: Call, job: JobRecord) -> JobDetail:
         git_commit=checkout.commit if checkout else None,
         tree_changed=tree_changed(job, story),
         snapshot_of=job.spec.snapshot_of,
+        port=job.attempts[-1].parts[0].job_port if "forward" in commands else None,
+        commands=commands,
     )
 
 

@@ -177,6 +177,8 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Nodes", listing(job["nodes"], most=16) if not in_cloud else None),
         ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),
         ("GPU use", use),
+        ("Port", job.get("port")),
+        *((f"To {name}", typed) for name, typed in job.get("commands", {}).items()),
         ("Cloud", f"{job['provider']}, {job['hardware_type']}" if in_cloud else None),
         ("Cost", cost if in_cloud else None),
         ("Output", " ".join(job["outputs"])),

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import click
@@ -140,7 +141,10 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
         say(*reply["warnings"])
         if reply["waiting"] is None and reply["status"] != "cancelled":
             say(_placed(reply))
-        with passing_on_warnings(connection, job_id, remark, reply["warnings"]):
+        with (
+            passing_on_warnings(connection, job_id, remark, reply["warnings"]),
+            _forwarding(connection, job_id, body, remark),
+        ):
             copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
         remark(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
@@ -193,6 +197,10 @@ def _submission(
     command = click.get_current_context().meta.get(_AFTER_DASHES)
     if shell and command is None and len(words) == 1:
         command, words = list(words), ()
+    if options.get("port") and words and words[0].isdigit():
+        raise click.UsageError(
+            "--port takes no number: dibs chooses a free one, and fills in {port}"
+        )
     if command and words:
         raise click.UsageError(f"{quote(words[0])} stands before --, where only options may")
     if len(words) > 1:
@@ -219,6 +227,16 @@ def _submission(
     if "cwd" not in body and not in_image(body):
         body["cwd"] = os_to_wire(working_directory())
     return body
+
+
+def _forwarding(
+    connection: Connection, job_id: str, body: dict[str, Any], tell: Callable[[str], None]
+) -> AbstractContextManager[None]:
+    if not body.get("port"):
+        return nullcontext()
+    from dibs.cli.jobs.forward import forwarding_own_port
+
+    return forwarding_own_port(connection, job_id, tell)
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:

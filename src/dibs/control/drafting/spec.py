@@ -22,7 +22,7 @@ from dibs.model.job import ConfigRef, Dependency, JobRecord, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.options import OPTIONS, check_path, naming
 from dibs.model.people import check_priority
-from dibs.model.placeholders import fill
+from dibs.model.placeholders import fill, refuse_port_name
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
@@ -252,6 +252,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     priority = check_priority(options.priority)
     warnings: list[str] = []
     source_tree.check_snapshot_options(options)
+    if spec.wants_port and spec.point:
+        refuse_port_name(dict(spec.point.values))
     if spec.booking:
         bookings.check(spec, options)
     if spec.image or goes_to_cluster(options):

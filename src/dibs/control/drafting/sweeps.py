@@ -33,6 +33,8 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
     size = math.prod(map(len, axes.values()))
     if size > MAX_BATCH_JOBS:
         raise TooLarge(f"a sweep may hold {MAX_BATCH_JOBS:,} jobs, not {size:,}")
+    if spec.wants_port:
+        placeholders.refuse_port_name(axes)
     if template.no_wait:
         raise Invalid("no_wait is for single jobs")
     if spec.interactive:

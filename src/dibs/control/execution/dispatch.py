@@ -21,6 +21,7 @@ from dibs.control.policy import budget_time_limits, share_bounds, start_checks
 from dibs.control.state.effects import StartReplica
 from dibs.control.state.job_errors import blaming, is_outage, log_cause
 from dibs.control.state.live import State
+from dibs.control.state.ports import give_job_ports
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import CloudLaunch, Launch
 from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
@@ -190,8 +191,11 @@ def _launches(
     state: State, job: JobRecord, attempt: Attempt, sites: list[LaunchSite]
 ) -> list[Launch]:
     payload, launches = state.payload(job), []
+    if job.spec.wants_port:
+        give_job_ports(state, attempt)
     gang = gangs.rendezvous(state, job, attempt)
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
+        site = replace(site, port=attempt.parts[rank].job_port) if job.spec.wants_port else site
         launch = launch_for(job, ref_to(job, attempt, rank), payload, site, variables)
         if launch.memory and state.settings.enforce_memory:
             launch = replace(launch, enforce_memory=True)

@@ -6,12 +6,12 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dibs.control.state.live import State
+from dibs.control.state.ports import master_port
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptEnded, Ending
 from dibs.model.job import SYSTEM, Attempt, JobRecord, live_refs, ref_to
 from dibs.model.node import Place
 from dibs.model.states import Outcome
-from dibs.model.workers import GANG_PORTS
 
 _LOOPBACK = "127.0.0.1"
 
@@ -21,7 +21,7 @@ def rendezvous(state: State, job: JobRecord, attempt: Attempt) -> list[dict[str,
     size, first, gpus = len(attempt.parts), attempt.parts[0], job.spec.request.gpus
     if size == 1 and gpus < 2:
         return [{}]
-    first.port = _free_port(state, job, attempt)
+    first.port = master_port(state, job, attempt)
     if size == 1:  # only torchrun's names, since the plain ones make other tools distribute
         return [{"PET_NPROC_PER_NODE": str(gpus), "PET_MASTER_PORT": str(first.port)}]
     shared = {
@@ -125,19 +125,3 @@ def _is_loopback(address: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(address).is_loopback
     return False
-
-
-def _free_port(state: StateView, job: JobRecord, attempt: Attempt) -> int:
-    """Returns a port that is free on rank 0's node.
-
-    The ports of gangs on other nodes count as taken, since several workers may share one machine.
-    """
-    running = (each.running_attempt for each in state.running_jobs())
-    first, taken = attempt.parts[0], {other.parts[0].port for other in running if other}
-    if first.place is Place.LOCAL:
-        taken |= state.backends.local.busy_ports()
-    elif worker := state.fleet.worker_named(first.node):
-        taken |= state.backends.workers.presence(worker.id).busy_ports
-    start = int(job.id, 16) + attempt.number
-    ports = (GANG_PORTS[(start + n) % len(GANG_PORTS)] for n in range(len(GANG_PORTS)))
-    return next((port for port in ports if port not in taken), GANG_PORTS[0])

@@ -33,7 +33,8 @@ _OF_HOST_OR_LOGIN = re.compile(
 )
 # Variables that dibs and launchers set for a job. A job that it submits must not inherit them.
 _OF_A_JOB = re.compile(
-    r"DIBS_(JOB_ID|ATTEMPT|ATTEMPT_ID|GROUP_ID|INDEX|STOP_AT|SNAPSHOT_DIR)|(NVIDIA|ROCR)_VISIBLE_DEVICES"
+    r"DIBS_(JOB_ID|JOB_PORT|ATTEMPT|ATTEMPT_ID|GROUP_ID|INDEX|STOP_AT|SNAPSHOT_DIR)"
+    r"|(NVIDIA|ROCR)_VISIBLE_DEVICES"
     r"|MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|((NODE|LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
     r"|ROLE_NAME|(PET|TORCHELASTIC|TORCH_ELASTIC|OMPI_COMM_WORLD|PMIX?)_.*"
     r"|ACCELERATE_(USE_.*|DYNAMO_.*|MIXED_PRECISION)"
@@ -53,13 +54,15 @@ class LaunchSite(Struct, frozen=True):
     account: str | None = None
     pass_env: tuple[str, ...] = ()  # a worker's own choice
     fenced: bool = False
+    port: int | None = None
 
 
 def launch_for(
     job: JobRecord, ref: AttemptRef, payload: Payload, site: LaunchSite, rendezvous: dict[str, str]
 ) -> Launch:
     spec, devices = job.spec, site.devices
-    values = dict(spec.point.values) if spec.point else {}
+    port = {"port": str(site.port)} if site.port else {}
+    values = (dict(spec.point.values) if spec.point else {}) | port
     # Whoever starts it elsewhere, or as another account, knows its plain variables better.
     env = plain_environment() if site.node.local and site.account is None else {}
     env = env | _inherited_on(site.node, payload.inherited_env, spec.pass_env + site.pass_env)
@@ -81,9 +84,11 @@ def launch_for(
     for name, value in (("DIBS_GROUP_ID", job.group_id), ("DIBS_INDEX", values.get("index"))):
         if value is not None:
             env[name] = value
+    if port:
+        env["DIBS_JOB_PORT"] = port["port"]
     launch = Launch(
         ref=ref,
-        command=spec.command,
+        command=tuple(fill(word, port) for word in spec.command) if port else spec.command,
         cwd=spec.cwd,
         env=env,
         devices=devices,
@@ -94,6 +99,7 @@ def launch_for(
         memory=spec.request.memory,
         account=site.account,
         fenced=site.fenced,
+        port=site.port,
         cwd_optional=spec.cwd_optional,
         shell=spec.shell,
         rlimits=payload.rlimits,

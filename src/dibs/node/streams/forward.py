@@ -26,10 +26,15 @@ async def serve_forward(
     node: NodeContext, ref: AttemptRef, request: Forward, stream: Stream
 ) -> None:
     assert request.port is not None  # the server has filled it in
-    connection = await asyncio.to_thread(JobPort(node.runner, ref.handle, request.port).connect)
+    port, found = JobPort(node.runner, ref.handle, request.port), json_frame({"port": request.port})
+    if request.probe:
+        await asyncio.to_thread(port.find_listener)
+        await stream.send(found)
+        return
+    connection = await asyncio.to_thread(port.connect)
     reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_FRAME_BYTES)
     try:
-        await stream.send(json_frame({"port": request.port}))
+        await stream.send(found)
         await _carry(stream, reader, writer)
     finally:
         writer.transport.abort()
@@ -86,7 +91,7 @@ class JobPort:
         While a socket listens, no other account can bind an address that it covers. So if it is
         there both before and after the connection is made, the connection is to it.
         """
-        listener, own = self._find_listener()
+        listener, own = self.find_listener()
         address = listener.local[0]
         try:
             connection, is_covered = self._dial(address)
@@ -106,7 +111,7 @@ class JobPort:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
 
-    def _find_listener(self) -> tuple[TcpSocket, set[str]]:
+    def find_listener(self) -> tuple[TcpSocket, set[str]]:
         """Returns the listener to connect to, and all that the job's processes have open."""
         if not (listeners := self._listeners()):
             raise NotListening(f"the job does not listen on port {self._port}")

@@ -107,8 +107,8 @@ async def opened(serve: Callable[[Stream], Work]) -> AsyncIterator[Stream]:
     try:
         yield near
     finally:
-        near.close()
         await cancel_all(serving)
+        near.close()
 
 
 async def run_handler(handler: Work, stream: BufferedStream) -> DibsError | None:

@@ -28,4 +28,4 @@ class Forwards:
         self._audited[key] = self._audited.pop(key)
         if len(self._audited) > _MOST_REMEMBERED:
             del self._audited[next(iter(self._audited))]
-        await call.relay(ref, Forward(port))
+        await call.relay(ref, Forward(port, request.probe))

@@ -224,6 +224,11 @@ function details(job) {
   );
 }
 
+function reach(job) {
+  const lines = Object.entries(job.commands).map(([name, line]) => [capital(name), h("code", line)]);
+  return lines.length > 0 && card("Reach it", null, facts([["Port", job.port], ...lines]));
+}
+
 export function view({ page }, { query }) {
   const { job } = page;
   const attempt = job.attempts[page.attempt - 1];
@@ -244,7 +249,7 @@ export function view({ page }, { query }) {
     h(
       "div.columns",
       h("div", output(job, attempt, query), gpuUse(job, attempt, page.gpu_use), attempts(job)),
-      h("div", details(job), story(job)),
+      h("div", reach(job), details(job), story(job)),
     ),
   ];
 }
