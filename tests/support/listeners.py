@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import takewhile
 
 from dibs.client.connection import Connection
 from dibs.client.endpoint import parse_url
@@ -61,8 +62,9 @@ def forward_stream(person, job, first=None, rank=0, **request):
 
 
 def output_of(stream):
+    """Returns all that the job sends, up to the end of its bytes."""
     with stream:
-        return b"".join(frame.data for frame in stream if frame.channel is Channel.OUTPUT)
+        return b"".join(f.data for f in takewhile(lambda f: f.channel is Channel.OUTPUT, stream))
 
 
 def echoes(stream):

@@ -25,5 +25,8 @@ def commands_to_reach(state: StateView, caller: User, job: JobRecord) -> dict[st
     """Returns the lines that the caller could type now, by the name of their command."""
     lines = {}
     if may_enter(state, caller, job):
+        if job.spec.interactive:
+            lines["attach"] = f"dibs attach {job.id}"
+        lines["exec"] = f"dibs exec -i {job.id} -- {'sh' if job.spec.image else 'bash'}"
         lines["forward"] = f"dibs forward {job.id}" + ("" if job.spec.wants_port else " PORT")
     return lines
