@@ -90,8 +90,9 @@ def test_a_page_that_has_only_a_sessions_cookie_opens_none(lab):
     reply = lab.holding(lab.ada.token).http.post("/api/v1/session")
     cookie = reply.headers["set-cookie"].partition(";")[0]
     with pytest.raises(InvalidStatus, match="401"):
-        dial(lab, Cookie=cookie, Origin="http://localhost:6006")
-    dial(lab, **{"Cookie": cookie, "X-CSRF-Token": reply.json()["csrf_token"]}).close()
+        dial(lab, Cookie=cookie, Origin="http://localhost:6006").__enter__()
+    with dial(lab, **{"Cookie": cookie, "X-CSRF-Token": reply.json()["csrf_token"]}) as websocket:
+        assert websocket.response.status_code == 101
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_a_stream_ends_with_the_rights_that_opened_it(lab, target, change):
     with forward_stream(admin, job) as stream, forward_stream(lab.ada, job) as other:
         assert echoes(stream)
         if change == "revoked":
-            (token,) = admin.get("/api/v1/tokens")["tokens"]
+            (token,) = (t for t in admin.get("/api/v1/tokens")["tokens"] if t["user"] == admin.name)
             lab.call("DELETE", f"/api/v1/tokens/{token['id']}")
         else:
             lab.call("PATCH", f"/api/v1/users/{admin.name}", change)
@@ -178,7 +179,8 @@ def test_the_port_and_the_commands_are_shown_to_those_who_may_use_them(lab):
     for person in (lab.ada, someone(lab, "admin")):
         shown = person.job(job)
         assert f":{shown['port']}/".encode() in lab.log(job)
-        assert shown["commands"]["forward"] == f"dibs forward {job}"
+        lines = {"exec": f"dibs exec -i {job} -- bash", "forward": f"dibs forward {job}"}
+        assert shown["commands"] == lines
     assert f"dibs forward {job}" in lab.ada.dibs("show", job).stdout
     shown = someone(lab, "lead").job(job)
     assert (shown["port"], shown["commands"]) == (None, {})
