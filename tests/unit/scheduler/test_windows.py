@@ -8,6 +8,7 @@ from dibs.model.errors import Invalid
 from dibs.scheduler.messages import Blackout, SetBlackouts, SetNode
 from dibs.sim.dump import write_scenario
 from dibs.sim.plan import plan_scenario
+from dibs.sim.replay.workload import site_of
 from dibs.sim.scenario import read_scenario
 from tests.support.paper import GPU, HOUR, Paper, box
 
@@ -63,3 +64,10 @@ def test_a_window_holds_on_a_node_that_joins_after_it_was_announced(named):
     paper.scheduler.apply(SetNode(box(2)))
     assert paper.decide() == ("short", "")
     assert paper.why("long").code == "maintenance"
+
+
+def test_a_replay_has_the_cards_that_are_drained_today():
+    paper = Paper(box(2))
+    paper.scheduler.apply(SetBlackouts((Blackout(what="a drain", node="n", gpus=("n0",)),), 0))
+    (node,) = site_of(paper.settings, paper.scheduler.nodes.values(), paper.tree).nodes
+    assert [device.usable for device in node.devices] == [True, True]

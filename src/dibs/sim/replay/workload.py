@@ -65,7 +65,8 @@ def site_of(settings: Settings, nodes: Iterable[Node], tree: Tree) -> ReplaySite
     sound = []
     for node in nodes:
         devices = tuple(
-            replace(d.without_overdrawn(), fault=None, outsider=None) for d in node.devices
+            replace(d.without_overdrawn(), fault=None, outsider=None, drained=None)
+            for d in node.devices
         )
         sound.append(replace(node, closed=None, devices=devices))
     queues = {name: replace(queue, state=QueueState.OPEN) for name, queue in tree.items()}
