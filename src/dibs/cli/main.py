@@ -19,6 +19,10 @@ _SECTIONS = {
         "retry": "jobs.submit:retry",
         "book": "jobs.book:book",
     },
+    "Work in a job": {
+        "attach": "jobs.interactive.commands:attach",
+        "exec": "jobs.interactive.commands:execute",
+    },
     "Look": {
         "list": "jobs.listing:list_jobs",
         "status": "machines.status:status",

@@ -6,8 +6,8 @@ Tables are laid out here because importing rich would take as long as all the re
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 
 import click
@@ -53,12 +53,27 @@ _NEVER_WRAPPED = (
 )
 _COLOURED_COLUMNS = ("STATUS", "STATE", "OUTCOME")
 
+_outlets: list[Callable[[str], None]] = []
+
 
 def say(*messages: str) -> None:
     """Prints remarks to standard error, since standard output is only for the result."""
     with suppress(OSError):
         for message in messages:
-            print(f"dibs: {printable(message)}", file=sys.stderr, flush=True)
+            if _outlets:
+                _outlets[-1](message)
+            else:
+                print(f"dibs: {printable(message)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def saying_through(outlet: Callable[[str], None]) -> Iterator[None]:
+    """Hands every thread's remarks to `outlet`, while a job's terminal has the screen."""
+    _outlets.append(outlet)
+    try:
+        yield
+    finally:
+        _outlets.remove(outlet)
 
 
 def line(text: str = "") -> None:

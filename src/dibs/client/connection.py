@@ -130,9 +130,10 @@ class Connection:
 
         return self._ride_out(connect)
 
-    def await_return(self, deadline: float = float("inf")) -> None:
+    def await_return(self, deadline: float = float("inf"), quietly: bool = False) -> None:
         """Waits out a restart. A server that was stopped on purpose is left stopped."""
-        self._say("the server is away; jobs go on, and this waits for it to return")
+        if not quietly:
+            self._say("the server is away; jobs go on, and this waits for it to return")
         home, since = self.endpoint.home, time.monotonic()
         while time.monotonic() < deadline:
             time.sleep(_RECONNECT_SECONDS)

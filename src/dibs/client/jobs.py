@@ -46,6 +46,23 @@ def _poll(
             return reply
 
 
+def look_at(connection: Connection, job_id: str, until: str, seconds: float) -> Job:
+    """Returns the job once it is `running` or has `ended`, or after so many seconds."""
+    job = _poll(connection, f"/api/v1/jobs/{job_id}/wait", {"until": until}, seconds, math.inf)
+    assert job is not None
+    return job
+
+
+def await_start(
+    connection: Connection, job_id: str, tell: Callable[[Job], None] = lambda _: None
+) -> Job:
+    """Returns the job once it runs or has ended. `tell` sees it as it waits, and then."""
+    tell(job := look_at(connection, job_id, "running", 0))
+    while job["status"] in ("pending", "blocked"):
+        tell(job := look_at(connection, job_id, "running", _WAITING_LOOK_SECONDS))
+    return job
+
+
 def wait_for_end(connection: Connection, job_id: str, deadline: float) -> Job | None:
     return poll_to_end(connection, f"/api/v1/jobs/{job_id}/wait", deadline)
 
@@ -69,7 +86,7 @@ class Follower:
         tail: int | None = None,
         rank: int = 0,
     ) -> None:
-        self._connection, self._path = connection, f"/api/v1/jobs/{job_id}"
+        self._connection, self._job_id, self._path = connection, job_id, f"/api/v1/jobs/{job_id}"
         self._following = {"follow": True, "rank": rank}
         self._attempt, self._tail, self._offset = attempt, tail, 0
 
@@ -111,6 +128,4 @@ class Follower:
                 return
 
     def _look(self, seconds: float) -> Job:
-        job = _poll(self._connection, f"{self._path}/wait", {"until": "running"}, seconds, math.inf)
-        assert job is not None
-        return job
+        return look_at(self._connection, self._job_id, "running", seconds)

@@ -68,7 +68,8 @@ class Exec(StreamKind, frozen=True):
     """A command beside a replica, which ends with the stream.
 
     The client sends INPUT, RESIZE and EOF. The node sends OUTPUT, STDERR if there is no terminal,
-    and last a CONTROL with `exit_code` or `signal`, and perhaps an `error` to show.
+    and last a CONTROL with `exit_code` or `signal`, and perhaps an `error` to show. `WrongState`
+    means that nothing has started, so the client may ask again.
     """
 
     command: list[str]

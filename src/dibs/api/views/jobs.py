@@ -46,7 +46,7 @@ _PUBLIC = {
     *("attempt", "nodes", "away", "allocated_gpus", "num_processes", "simulated", "gpu_use"),
     *("is_terminal", "is_active", "metadata", "job_type", "provider", "hardware_type"),
     *("estimated_cost", "cost_usd", "unwatched", "gpu_fraction"),
-    *("peak_memory", "cpu_seconds"),
+    *("peak_memory", "cpu_seconds", "attempt_seconds"),
 }
 _WAITING = (Status.PENDING, Status.BLOCKED)
 _PRIVATE_REASONS = {
@@ -123,6 +123,7 @@ class JobView(Struct, kw_only=True):
     completed_at: datetime | None
     finished_at: datetime | None
     duration_seconds: float | None
+    attempt_seconds: float | None  # for which its present attempt has run
     attempt: int
     max_attempts: int
     exit_code: int | None
@@ -352,6 +353,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     outputs = attempt.remote.outputs if attempt and attempt.remote else ()
     cards = " + ".join(dict.fromkeys(gpu.device.name for gpu in gpus))
     now = datetime.now(UTC).timestamp()
+    running = job.running_attempt
     ran = sum(max(0.0, (a.ended_at or now) - a.started_at) for a in job.attempts)
     return {
         "id": job.number,
@@ -395,6 +397,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "started_at": moment_if(job.started_at),
         **dict.fromkeys(("completed_at", "finished_at"), moment_if(job.completed_at)),
         "duration_seconds": round(ran, 3) if job.attempts else None,
+        "attempt_seconds": running and round(max(0.0, now - running.started_at), 3),
         "attempt": max(1, len(job.attempts) + (job.status in _WAITING)),
         "max_attempts": job.max_attempts,
         "exit_code": attempt and attempt.exit_code,

@@ -17,15 +17,17 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import SENT_DURATION, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
-from dibs.cli.jobs.logs_wait import Narrator, describe_end
-from dibs.cli.jobs.options import flags_of, stated_options
+from dibs.cli.jobs.interactive import standard_streams
+from dibs.cli.jobs.logs_wait import Narrator, describe_end, exit_with_job
+from dibs.cli.jobs.options import flags_of, stated_options, working_directory
 from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, local_time, print_json, print_result, say
 from dibs.client.connection import Connection
-from dibs.client.jobs import Follower, Job, wait_for_end
-from dibs.model.errors import DibsError, Invalid
+from dibs.client.jobs import Follower, Job, await_start, wait_for_end
+from dibs.client.surroundings import surroundings
+from dibs.model.errors import DibsError, Invalid, WrongState
 from dibs.model.machines import this_machine_id
-from dibs.model.text import quote
+from dibs.model.text import os_to_wire, quote
 
 _WARNING_SECONDS = 300
 _POLL_SECONDS = 10
@@ -41,6 +43,7 @@ _POLL_SECONDS = 10
     "dibs book -g 2 --for 4h",
     "dibs book --gpu-share 5GB --for 4h",
     "dibs book --for 30m --enter",
+    "dibs book --for 30m --enter --target worker",
     "dibs book --at 14:00 --for 2h --detach",
 )
 def book(duration: str, enter: bool, detach: bool, as_json: bool, **options: Any) -> None:
@@ -58,22 +61,22 @@ def book(duration: str, enter: bool, detach: bool, as_json: bool, **options: Any
     body = stated_options(options) | {"booking": True, "time_limit": duration}
     if "devices" not in body:
         body.setdefault("gpus", "1")
-    if enter and ("label" in body or body.setdefault("target", "local") not in ("local", "auto")):
-        raise click.UsageError("--enter opens a shell on this machine, so it takes no worker")
     here = _this_node(connection)
     on_server = here is not None and here["place"] == "local"
     if here and not (on_server and "label" in body):  # a label asks for a worker
         body["preferred_node"] = here["name"]
     if detach:
         return _book_and_return(connection, body, as_json)
-    if enter and not on_server:
-        raise Invalid("--enter works only on the server's machine; book without it, and log in")
-    if enter and not shutil.which(_shell()):
+    wants_local = "label" not in body and body.get("target", "local") == "local"
+    is_local = on_server and wants_local and ("target" in body or bool(here and here["devices"]))
+    if enter and is_local and not shutil.which(_shell()):
         raise Invalid(f"SHELL is {quote(_shell())}, and there is no such program")
     # Nobody could enter it any more, so a lost terminal must not leave it in the queue.
     if enter:
         for number in (signal.SIGHUP, signal.SIGTERM):
             signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    if enter and not is_local:
+        return _enter_on_its_node(connection, body, as_json)
     job, host, variables = _book(connection, body | ({"target": "local"} if enter else {}))
     job_id, until = job["job_id"], _end_of(job)
     is_here = here is not None and job["nodes"] == [here["name"]]
@@ -114,6 +117,36 @@ def _book_and_return(connection: Connection, body: dict[str, Any], as_json: bool
     standing = f"waits: {reply['reason']}" if reply["reason"] else f"is {reply['status']}"
     after = f"Once it runs, `dibs logs {job_id}` prints its variables"
     print_result(reply, as_json, f"{job_id} {standing}. {after}.")
+
+
+def _enter_on_its_node(connection: Connection, body: dict[str, Any], as_json: bool) -> None:
+    """Makes a booking that is itself a shell, on whichever machine has its GPUs, and attaches."""
+    from dibs.cli.jobs.interactive.following import take_part
+
+    out = sys.stderr if as_json else sys.stdout
+    shell = {"command": standard_streams.shell_command(), "cwd": os_to_wire(working_directory())}
+    body = body | surroundings() | shell | {"interactive": True}
+    if standard_streams.is_terminal(out):
+        body = standard_streams.with_terminal(body)
+    with holding_interrupts() as interrupts:
+        reply = connection.call("POST", "/api/v1/jobs", body)
+    job_id = reply["job_id"]
+    try:
+        if interrupts:
+            raise KeyboardInterrupt
+        say(*reply["warnings"])
+        if not (job := await_start(connection, job_id, Narrator()))["is_terminal"]:
+            gpus, until = gpu_words.granted(job), local_time(_end_of(job).isoformat())
+            say(f"{job_id} has {gpus} on {job['nodes'][0]} until {until}, or until you exit")
+        with passing_on_warnings(connection, job_id, say, reply["warnings"]):
+            follower = Follower(connection, job_id, attempt=1)
+            take_part(connection, job_id, "terminal" in body, follower, out)
+    except KeyboardInterrupt:
+        with suppress(WrongState):
+            connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
+            say(f"{job_id} is cancelled")
+        raise
+    exit_with_job(connection, job_id, as_json)
 
 
 def _shell() -> str:

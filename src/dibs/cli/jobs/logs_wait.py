@@ -17,7 +17,7 @@ from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group, outcome_of
-from dibs.client.jobs import Follower, Job, list_jobs
+from dibs.client.jobs import Follower, Job, list_jobs, wait_for_end
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
 from dibs.model.text import listing
@@ -80,6 +80,17 @@ def describe_end(job: Job | Group) -> str:
     if rank := re.match(r": rank ([1-9][0-9]*) ", cause):
         cause += f"; `dibs logs --rank {rank[1]} {job['job_id']}` has its output"
     return f"{job['job_id']} {job['status']}{cause}"
+
+
+def exit_with_job(connection: Connection, job_id: str, as_json: bool = False) -> None:
+    """Waits for the job's end and, unless it completed, says why and exits with its code."""
+    job = wait_for_end(connection, job_id, float("inf"))
+    assert job is not None
+    if as_json:
+        print_json(job)
+    if job["status"] != "completed":
+        remark(describe_end(job))
+        raise click.exceptions.Exit(128 + job["signal"] if job["signal"] else job["exit_code"] or 1)
 
 
 @click.command()

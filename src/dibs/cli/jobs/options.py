@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none, stacked
+from dibs.cli.jobs.interactive.standard_streams import with_terminal
 from dibs.cli.output import say
 from dibs.client.surroundings import in_image, local_zone
 from dibs.model.errors import Invalid
@@ -73,6 +74,8 @@ def stated_options(options: dict[str, Any]) -> dict[str, Any]:
         stated["cwd"] = os_to_wire(stated["cwd"])
     elif "cwd" in stated:
         stated["cwd"] = os_to_wire(os.path.abspath(os.path.expanduser(stated["cwd"])))
+    if stated.get("interactive"):
+        stated = with_terminal(stated)
     for name in {"at", "window"} & stated.keys():
         if not stated[name]:
             raise click.UsageError(f"--{name} is empty")

@@ -11,7 +11,8 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
-from dibs.cli.jobs.logs_wait import Narrator, copy_out, describe_end, remark
+from dibs.cli.jobs.interactive import standard_streams
+from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
 from dibs.cli.jobs.options import (
     group_options,
     job_options,
@@ -25,7 +26,7 @@ from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
-from dibs.client.jobs import Follower, wait_for_end
+from dibs.client.jobs import Follower
 from dibs.client.origin import anew, commit_of, in_snapshot
 from dibs.client.surroundings import check_cwd, in_image, runs_here, surroundings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
@@ -103,9 +104,15 @@ def submit(
     words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any
 ) -> None:
     """Queue a command or a training config."""
+    if options["interactive"] and standard_streams.has_piped_input():
+        raise click.UsageError("piped input needs `dibs run -i`, which stays to send it")
     connection = connect()
     body = _submission(connection, words, shell, options)
-    _report(connection, _send(connection, body, snapshot), as_json)
+    _report(connection, reply := _send(connection, body, snapshot), as_json)
+    if not body.get("interactive"):
+        _remark_on_ignored_input()
+    elif reply["job_id"]:
+        say(f"`dibs attach {reply['job_id']}` gives you its terminal")
     made_by_another = body.get("after") or body.get("after_any")
     if runs_here(connection, body) and "command" in body and not (shell or made_by_another):
         _warn_if_missing(body)
@@ -117,15 +124,21 @@ def submit(
 @shell_option
 @snapshot_option
 @format_option()
-@examples("dibs run --gpus 2 -- python train.py")
+@examples("dibs run --gpus 2 -- python train.py", "dibs run -i -g 1")
 def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
     """Queue a command, stream its output, and exit with its code.
 
     Ctrl-C cancels the job. If the terminal is lost, the job goes on. With --format json the
     output goes to standard error, and the ended job to standard output.
+
+    With -i the job gets your terminal, Ctrl-C included, or what you pipe in. With -i and no
+    command, it is your shell.
     """
     connection = connect()
     body = _submission(connection, words, shell, options)
+    out = sys.stderr if as_json else sys.stdout
+    if not standard_streams.is_terminal(out):
+        body.pop("terminal", None)
     connection.get("/api/v1/server")
     with holding_interrupts() as interrupts:
         reply = _send(connection, body, snapshot)
@@ -134,7 +147,7 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     job_id = reply["job_id"]
     narrator = Narrator()
     follower = Follower(connection, job_id, attempt=1)
-    out = sys.stderr if as_json else sys.stdout
+    is_told = not body.get("interactive") and _remark_on_ignored_input()
     try:
         if interrupts:
             raise KeyboardInterrupt
@@ -145,7 +158,12 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
             passing_on_warnings(connection, job_id, remark, reply["warnings"]),
             _forwarding(connection, job_id, body, remark),
         ):
-            copy_out(follower.to_the_end(narrator), out)
+            if body.get("interactive"):
+                from dibs.cli.jobs.interactive.following import take_part
+
+                take_part(connection, job_id, "terminal" in body, follower, out)
+            else:
+                copy_out(follower.to_the_end(narrator), out)
     except KeyboardInterrupt:
         remark(f"cancelling {job_id}; Ctrl-C again leaves without waiting for it")
         with holding_interrupts():
@@ -155,14 +173,9 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     except BrokenPipeError:
         say(f"{job_id} goes on; `dibs logs -f {job_id}` follows it")
         raise
-    job = wait_for_end(connection, job_id, float("inf"))
-    assert job is not None
-    if as_json:
-        print_json(job)
-    if job["status"] != "completed":
-        remark(describe_end(job))
-        raise click.exceptions.Exit(128 + job["signal"] if job["signal"] else job["exit_code"] or 1)
-    return None
+    if not (is_told or body.get("interactive")):
+        _remark_on_ignored_input()  # a slow pipe may have had none at the start
+    return exit_with_job(connection, job_id, as_json)
 
 
 @click.command()
@@ -205,6 +218,9 @@ def _submission(
         raise click.UsageError(f"{quote(words[0])} stands before --, where only options may")
     if len(words) > 1:
         raise click.UsageError(f"put -- before a command, as in: -- {words[0]} {words[1]} ...")
+    if options["interactive"] and not (command or words or shell):
+        command = standard_streams.shell_command()
+        options = options | {"name": options["name"] or "shell"}
     if not command and not words:
         raise click.UsageError("give a command after --, or the name of a config")
     body = stated_options(options)
@@ -237,6 +253,13 @@ def _forwarding(
     from dibs.cli.jobs.forward import forwarding_own_port
 
     return forwarding_own_port(connection, job_id, tell)
+
+
+def _remark_on_ignored_input() -> bool:
+    """Remarks on piped input that the job does not get, and returns whether there is any."""
+    if is_piped := standard_streams.has_piped_input():
+        remark("the job does not get what is piped in; `dibs run -i` passes that on")
+    return is_piped
 
 
 def _warn_if_missing(body: dict[str, Any]) -> None:

@@ -20,7 +20,16 @@ class JobFailed(DibsError):
 
 
 class WaitTimeout(DibsError, TimeoutError):
-    """From `wait(timeout)`: the job or the group had not ended in time, and goes on."""
+    """From `wait(timeout)`: the job or the group had not ended in time, and goes on.
+
+    From `exec(timeout)`: the command had not, and was ended.
+    """
+
+
+def seconds_of(timeout: float | str | timedelta | None) -> float:
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    return float("inf") if timeout is None else parse_duration(timeout)
 
 
 class Handle(ABC):
@@ -57,9 +66,7 @@ class Handle(ABC):
 
     def wait(self, timeout: float | str | timedelta | None = None, *, check: bool = False) -> Self:
         """Blocks until it has ended, through evictions, retries and restarts of the server."""
-        if isinstance(timeout, timedelta):
-            timeout = timeout.total_seconds()
-        seconds = float("inf") if timeout is None else parse_duration(timeout)
+        seconds = seconds_of(timeout)
         view = self._await_end(time.monotonic() + seconds)
         what = f"{type(self).__name__.lower()} {self._id}"
         if not (view and view["is_terminal"]):

@@ -2,14 +2,16 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from subprocess import CompletedProcess
 from typing import Self, Unpack
 
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
 from dibs.client.sdk.handle import Handle, View
-from dibs.client.sdk.options import SubmitOptions, stated
+from dibs.client.sdk.options import SubmitOptions, Word, stated
 from dibs.client.sdk.sending import send_retry
 from dibs.model.errors import WrongState
 from dibs.model.text import printable
@@ -88,6 +90,26 @@ class Job(Handle):
         whole_job = attempt is None
         yield from lines_of(
             follower.to_the_end(lambda _: None) if whole_job else follower.one_attempt()
+        )
+
+    def exec(
+        self,
+        command: Sequence[Word],
+        *,
+        shell: bool = False,
+        input: bytes | None = None,
+        env: Mapping[str, Word] | None = None,
+        rank: int = 0,
+        timeout: float | str | timedelta | None = None,
+    ) -> "CompletedProcess[bytes]":
+        """Runs a command beside the running job, with its account, directory, variables and GPUs.
+
+        The result is as from `subprocess.run` with its output captured.
+        """
+        from dibs.client.sdk.side_command import run_and_capture
+
+        return run_and_capture(
+            self._connection, self._id, rank, command, shell, input, env, timeout
         )
 
     def why(self) -> Why:

@@ -27,14 +27,20 @@ else:
 
 def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> dict[str, Any]:
     """Returns a submission's body, with what the command would inherit from this process."""
+    words = words_of(command, shell)
+    here = options if options.get("cwd") or in_image(dict(options)) else options | {"cwd": "."}
+    return stated(here) | surroundings() | {"command": words, "shell": shell}
+
+
+def words_of(command: Sequence[Word], shell: bool) -> list[str]:
+    """Returns a command's words for the API, or its one line of shell."""
     if isinstance(command, str) != shell:
         raise Invalid(
             "give the command as a list of words, like ['python', 'train.py'], "
             "or as one string with shell=True"
         )
-    here = options if options.get("cwd") or in_image(dict(options)) else options | {"cwd": "."}
-    words = _plain("command", [command] if shell else command)
-    return stated(here) | surroundings() | {"command": words, "shell": shell}
+    words: list[str] = _plain("command", [command] if shell else command)
+    return words
 
 
 def stated(options: SubmitOptions) -> dict[str, Any]:

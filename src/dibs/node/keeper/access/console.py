@@ -10,7 +10,7 @@ from typing import Any
 from dibs.node.keeper.access import wire
 from dibs.node.keeper.access.job_input import JobInput
 from dibs.node.keeper.access.scrollback import Scrollback
-from dibs.node.keeper.access.wire import Peer
+from dibs.node.keeper.access.wire import Caller
 
 _MOST_CLIENTS, _MOST_SOURCES = 32, 256
 # A client keeps its input until it hears that the job has it, which it is told this often.
@@ -20,8 +20,8 @@ _REDRAW_SECONDS = 0.15
 
 
 class _Client:
-    def __init__(self, peer: Peer, source: str, taken: int) -> None:
-        self.peer, self.source = peer, source
+    def __init__(self, caller: Caller, source: str, taken: int) -> None:
+        self.caller, self.source = caller, source
         self.input = b""  # that the job has had no room for
         self.acknowledged = taken
         self.offset = 0  # of the next output for it
@@ -51,21 +51,21 @@ class Console:
         """The last time at which a client was attached."""
         return time.monotonic() if self._clients else self._left_at
 
-    def attach(self, peer: Peer, request: dict[str, Any]) -> None:
+    def attach(self, caller: Caller, request: dict[str, Any]) -> None:
         source, is_terminal = request["source"], self.input.is_terminal
         for earlier in [client for client in self._clients if client.source == source]:
             self._drop(earlier)  # its link was cut, and the server has yet to notice
         is_fed = self._clients or self.input.has_ended or any(self._taken.values())
         if is_fed and not (is_terminal or source in self._taken):
-            return peer.refuse("its input comes from another command, and cannot be added to")
+            return caller.refuse("its input comes from another command, and cannot be added to")
         if len(self._clients) >= _MOST_CLIENTS:
-            return peer.refuse(f"{_MOST_CLIENTS} clients are attached to it already")
+            return caller.refuse(f"{_MOST_CLIENTS} clients are attached to it already")
         taken = self._taken[source] = self._taken.pop(source, 0)
         unused = self._taken.keys() - {source, *(client.source for client in self._clients)}
         if len(self._taken) > _MOST_SOURCES:
             del self._taken[next(each for each in self._taken if each in unused)]
-        self._clients.append(client := _Client(peer, source, taken))
-        peer.tell(input_offset=taken, idle_timeout=self._idle_timeout)
+        self._clients.append(client := _Client(caller, source, taken))
+        caller.tell(input_offset=taken, idle_timeout=self._idle_timeout)
         if is_terminal:
             if size := request.get("size"):
                 self._resize(client, size)
@@ -79,7 +79,7 @@ class Console:
             self._send_output(client)
 
     def events(self) -> dict[int, int]:
-        wanted = {each.peer.fd: each.peer.events(not each.input) for each in self._clients}
+        wanted = {each.caller.fd: each.caller.events(not each.input) for each in self._clients}
         if any(client.input for client in self._clients) and not self.input.has_ended:
             wanted[self.input.ours] = select.POLLOUT
         return wanted
@@ -92,10 +92,10 @@ class Console:
             self.input.resize(*self._true_size[1])
             self._true_size = None
         for client in list(self._clients):
-            client.peer.serve(ready.get(client.peer.fd, 0))
+            client.caller.serve(ready.get(client.caller.fd, 0))
             self._take_input(client)
             self._send_output(client)
-            if client.peer.is_gone:
+            if client.caller.is_gone:
                 self._drop(client)
 
     def close(self) -> None:
@@ -112,7 +112,7 @@ class Console:
             if screen.modes_at(screen.end).is_full_screen:
                 self._ask_for_redraw()
         client.offset = offset
-        client.peer.tell(
+        client.caller.tell(
             output_offset=offset, replay_bytes=screen.end - offset, modes=modes.decode()
         )
 
@@ -123,17 +123,17 @@ class Console:
             self.input.resize(rows, columns - 1 or 2)
 
     def _send_output(self, client: _Client) -> None:
-        peer = client.peer
-        while client.offset < self._screen.end and not (peer.is_backed_up or peer.is_gone):
+        caller = client.caller
+        while client.offset < self._screen.end and not (caller.is_backed_up or caller.is_gone):
             if client.offset < self._screen.start:
                 self._replay(client, None)
             piece = self._screen.read(client.offset, wire.PIECE_BYTES)
             client.offset += len(piece)
-            peer.send(wire.OUTPUT, piece)
+            caller.send(wire.OUTPUT, piece)
 
     def _take_input(self, client: _Client) -> None:
         """Passes a client's frames on, until the job has no room for more."""
-        frames = client.peer.frames()
+        frames = client.caller.frames()
         while self._write_input(client) and (frame := next(frames, None)):
             kind, payload = frame
             if kind == wire.INPUT:
@@ -145,7 +145,7 @@ class Console:
             elif kind == wire.END_OF_INPUT and not self.input.is_terminal:
                 self.input.end()
                 self._on_end()
-                client.peer.tell(input_ended=True)
+                client.caller.tell(input_ended=True)
 
     def _write_input(self, client: _Client) -> bool:
         """Writes what the job has room for. Returns whether that was all."""
@@ -155,7 +155,7 @@ class Console:
             taken = self._taken[client.source] = self._taken[client.source] + written
             if taken - client.acknowledged >= _ACKNOWLEDGED_BYTES:
                 client.acknowledged = taken
-                client.peer.tell(input_taken=taken)
+                client.caller.tell(input_taken=taken)
         return not client.input
 
     def _resize(self, client: _Client, size: tuple[int, int]) -> None:
@@ -168,5 +168,5 @@ class Console:
 
     def _drop(self, client: _Client) -> None:
         self._clients.remove(client)
-        client.peer.close()
+        client.caller.close()
         self._left_at = time.monotonic()

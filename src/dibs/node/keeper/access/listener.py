@@ -14,7 +14,7 @@ from dibs.node.keeper import processes
 from dibs.node.keeper.access import side_command
 from dibs.node.keeper.access.console import Console
 from dibs.node.keeper.access.side_command import JobSetting
-from dibs.node.keeper.access.wire import Peer, socket_path
+from dibs.node.keeper.access.wire import Caller, socket_path
 from dibs.node.keeper.processes import Process
 
 _MOST_COMMANDS = 64
@@ -26,7 +26,7 @@ class Listener:
     def __init__(self, record_path: str, job: JobSetting, console: Console | None) -> None:
         self._path, self._job, self._console = socket_path(record_path, os.getpid()), job, console
         self._socket: socket.socket | None = None
-        self._newcomers: list[Peer] = []  # that have yet to say what they want
+        self._newcomers: list[Caller] = []  # that have yet to say what they want
         self._commands: set[int] = set()  # the forks that run them
         self._kill_at = math.inf
 
@@ -51,24 +51,24 @@ class Listener:
             self._socket = made
 
     def events(self) -> dict[int, int]:
-        wanted = dict.fromkeys((peer.fd for peer in self._newcomers), select.POLLIN)
+        wanted = dict.fromkeys((caller.fd for caller in self._newcomers), select.POLLIN)
         return wanted | {self._socket.fileno(): select.POLLIN} if self._socket else wanted
 
     def seconds_to_next_step(self) -> float:
         return math.inf
 
     def serve(self, ready: dict[int, int]) -> None:
-        for peer in [peer for peer in self._newcomers if peer.fd in ready]:
-            peer.serve(ready[peer.fd])
-            if peer.is_gone:
-                self._newcomers.remove(peer)
-                peer.close()
-            elif frame := next(peer.frames(), None):
-                self._newcomers.remove(peer)
-                self._answer(peer, frame[1])
+        for caller in [caller for caller in self._newcomers if caller.fd in ready]:
+            caller.serve(ready[caller.fd])
+            if caller.is_gone:
+                self._newcomers.remove(caller)
+                caller.close()
+            elif frame := next(caller.frames(), None):
+                self._newcomers.remove(caller)
+                self._answer(caller, frame[1])
         if self._socket and self._socket.fileno() in ready:
             try:
-                self._newcomers.append(Peer(self._socket.accept()[0]))
+                self._newcomers.append(Caller(self._socket.accept()[0]))
             except BlockingIOError:
                 pass
             except OSError:  # no descriptor is left, and the socket would stay readable
@@ -93,33 +93,33 @@ class Listener:
 
     def close(self) -> None:
         self._close_socket()
-        for peer in self._newcomers:
-            peer.close()
+        for caller in self._newcomers:
+            caller.close()
 
-    def _answer(self, peer: Peer, text: bytes) -> None:
+    def _answer(self, caller: Caller, text: bytes) -> None:
         try:
             request = json.loads(text)
             if request["handle"] != self._job.order["handle"]:
-                peer.close()  # the job that it wants has ended
+                caller.close()  # the job that it wants has ended
             elif "command" in request:
-                self._start_command(peer, request)
+                self._start_command(caller, request)
             elif self._console:
-                self._console.attach(peer, request)
+                self._console.attach(caller, request)
             else:
-                peer.refuse("it has no terminal and takes no input")
+                caller.refuse("it has no terminal and takes no input")
         except (ValueError, LookupError, TypeError):  # a later release may ask for something else
-            peer.refuse("its keeper does not understand the request")
+            caller.refuse("its keeper does not understand the request")
 
-    def _start_command(self, peer: Peer, request: dict[str, object]) -> None:
+    def _start_command(self, caller: Caller, request: dict[str, object]) -> None:
         if self._kill_at < math.inf:
-            return peer.refuse("it is being stopped")
+            return caller.refuse("it is being stopped")
         if len(self._commands) >= _MOST_COMMANDS:
-            return peer.refuse(f"{_MOST_COMMANDS} commands run beside it already")
+            return caller.refuse(f"{_MOST_COMMANDS} commands run beside it already")
         try:
-            self._commands.add(side_command.fork_for(peer, request, self._job))
+            self._commands.add(side_command.fork_for(caller, request, self._job))
         except OSError as error:
-            return peer.refuse(f"its keeper cannot start a process: {error.strerror}")
-        return peer.close()
+            return caller.refuse(f"its keeper cannot start a process: {error.strerror}")
+        return caller.close()
 
     def _close_socket(self) -> None:
         if self._socket:

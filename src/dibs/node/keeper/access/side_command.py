@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from dibs.node.keeper import cgroup, processes
 from dibs.node.keeper.access import wire
 from dibs.node.keeper.access.job_input import JobInput
-from dibs.node.keeper.access.wire import Peer
+from dibs.node.keeper.access.wire import Caller
 from dibs.node.keeper.command import CannotStart, JobAccount, spawn
 from dibs.node.keeper.record import Order
 from dibs.node.keeper.signals import Signals
@@ -39,7 +39,7 @@ class JobSetting(NamedTuple):
     memory_cgroup: str | None  # if the job has a hard limit
 
 
-def fork_for(peer: Peer, request: dict[str, Any], job: JobSetting) -> int:
+def fork_for(caller: Caller, request: dict[str, Any], job: JobSetting) -> int:
     """Forks a process that takes over the connection and runs the command. Returns its id."""
     # Until the fork has handlers of its own, a signal meant for it would wake the keeper.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
@@ -52,13 +52,13 @@ def fork_for(peer: Peer, request: dict[str, Any], job: JobSetting) -> int:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             # The keeper's descriptors hold locks, which must go when the keeper does.
-            os.closerange(3, peer.fd)
-            os.closerange(peer.fd + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+            os.closerange(3, caller.fd)
+            os.closerange(caller.fd + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
             signals = Signals()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             processes.set_name("dibs-exec")
             processes.become_subreaper()
-            _SideCommand(peer, signals).run(request, job)
+            _SideCommand(caller, signals).run(request, job)
         finally:
             os._exit(0)
     finally:
@@ -66,8 +66,8 @@ def fork_for(peer: Peer, request: dict[str, Any], job: JobSetting) -> int:
 
 
 class _SideCommand:
-    def __init__(self, peer: Peer, signals: Signals) -> None:
-        self._peer, self._signals = peer, signals
+    def __init__(self, caller: Caller, signals: Signals) -> None:
+        self._caller, self._signals = caller, signals
         self._input: JobInput | None = None
         self._unwritten = b""
         self._outputs: dict[int, int] = {}  # the kind of frame, by descriptor
@@ -77,12 +77,12 @@ class _SideCommand:
         try:
             self._main = main = self._start(request, job)
         except CannotStart as error:
-            self._peer.tell(exit_code=error.exit_code, error=str(error))
-            return self._peer.finish_sending()
+            self._caller.tell(exit_code=error.exit_code, error=str(error))
+            return self._caller.finish_sending()
         self._signals.sources.append(self)
         self.serve({})
         while self._reap() and main.returncode is None:
-            if self._peer.is_gone or self._signals.terminating:
+            if self._caller.is_gone or self._signals.terminating:
                 break
             self._signals.sleep(math.inf)
         code = main.returncode
@@ -93,16 +93,16 @@ class _SideCommand:
                 if not self._copy(descriptor):
                     break
         if code is None:
-            self._peer.tell(signal=signal.SIGHUP, error=_JOB_ENDED)
+            self._caller.tell(signal=signal.SIGHUP, error=_JOB_ENDED)
         elif code < 0:
-            self._peer.tell(signal=-code)
+            self._caller.tell(signal=-code)
         else:
-            self._peer.tell(exit_code=code)
-        return self._peer.finish_sending()
+            self._caller.tell(exit_code=code)
+        return self._caller.finish_sending()
 
     def events(self) -> dict[int, int]:
-        wanted = {self._peer.fd: self._peer.events(not self._unwritten)}
-        if not self._peer.is_backed_up:
+        wanted = {self._caller.fd: self._caller.events(not self._unwritten)}
+        if not self._caller.is_backed_up:
             wanted |= dict.fromkeys(self._outputs, select.POLLIN)
         if self._input and self._unwritten:
             wanted[self._input.ours] = wanted.get(self._input.ours, 0) | select.POLLOUT
@@ -112,7 +112,7 @@ class _SideCommand:
         return math.inf
 
     def serve(self, ready: dict[int, int]) -> None:
-        self._peer.serve(ready.get(self._peer.fd, 0))
+        self._caller.serve(ready.get(self._caller.fd, 0))
         self._take_input()
         for descriptor in self._outputs.keys() & ready.keys():
             if ready[descriptor] & ~select.POLLOUT:
@@ -148,7 +148,7 @@ class _SideCommand:
         return write_end
 
     def _take_input(self) -> None:
-        frames = self._peer.frames()
+        frames = self._caller.frames()
         while True:
             if self._input and self._unwritten:
                 self._unwritten = self._unwritten[self._input.write(self._unwritten) :]
@@ -172,7 +172,7 @@ class _SideCommand:
         except OSError:  # the terminal has been hung up
             piece = b""
         if piece:
-            self._peer.send(self._outputs[descriptor], piece)
+            self._caller.send(self._outputs[descriptor], piece)
         else:
             del self._outputs[descriptor]
         return bool(piece)

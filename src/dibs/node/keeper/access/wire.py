@@ -28,7 +28,7 @@ def framed(kind: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
 
 
-class Peer:
+class Caller:
     """One connection to a keeper. No method blocks, and none raises when the other end has gone."""
 
     def __init__(self, connection: socket.socket) -> None:
