@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.lab import eventually, is_alive, read_pid
 from tests.support.programs.predictor import CLOUD_CONFIG
+from tests.support.terminals import UserTerminal
 
 
 @pytest.fixture(scope="module")
@@ -183,3 +184,20 @@ def test_a_snapshot_that_the_jobs_account_cannot_enter_is_refused_at_once(lab):
     body = {"command": ["true"], "cwd": str(copy), "snapshot_of": str(lab.work)}
     refusal = lab.ada.call("POST", "/api/v1/jobs", body, expect=(400, 422))
     assert "cannot enter the snapshot" in refusal["detail"]
+
+
+def test_a_terminal_and_a_command_beside_a_job_are_its_accounts(lab, accounts):
+    ada, _, group = accounts
+    line = "echo $(id -un) $(id -Gn) $(stat -c %U $(tty)) > /dev/tty; read _"
+    job = UserTerminal(lab.ada, "run", "-i", "-n", "mine", "--shell", line)
+    job.shows(f"{ada} {ada} {group} {ada}")
+    job_id = lab.get("/api/v1/lookup", job="mine")["job_id"]
+    # Even the admin's command gets no more than the job has.
+    line = "id -un > /dev/stdout; grep Uid /proc/self/status; kill -0 $PPID; ls /proc/self/fd"
+    ran = lab.dibs("exec", job_id, "--shell", line)
+    uid = str(pwd.getpwnam(ada).pw_uid)
+    assert ran.stdout.split() == [ada, "Uid:", *[uid] * 4, "0", "1", "2", "3"]
+    assert "not permitted" in ran.stderr
+    for command in (["attach", job_id], ["exec", job_id, "--", "id"]):
+        assert job_id in lab.bob.dibs(*command, code=1).stderr
+    job.type("\r").ends()

@@ -71,7 +71,7 @@ def test_a_debugger_and_a_full_screen_program_come_through_a_kill_of_the_server(
     screen.shows("corner 24x100").type("a").shows("keys [a]").resize(30, 90)
     screen.shows("corner 30x90")
     assert b"\x1b[6n" in screen.raw
-    screen.type(DETACH).ends().shows("dibs attach", "unless it is idle for 2h")
+    screen.type(DETACH).ends().shows("detached from", "unless it is idle for 2h")
     assert screen.raw.rindex(b"\x1b[?1049l") > screen.raw.rindex(b"corner")
     assert b"\x1b[?1000l" in screen.raw
 
@@ -110,9 +110,8 @@ def test_a_shell_controls_its_jobs_keeps_passwords_out_of_files_and_stops_at_onc
     eventually(lambda: not is_alive(second))
     shell.type("read -sp word$((1+1)) w; echo got ${#w}\r").shows("word2").type("hunter22\r")
     shell.shows("got 8")
-    saver = (
-        "import signal as s; s.signal(15, lambda *_: exit('sa' + 'ved')); print(9**3); s.pause()"
-    )
+    saver = "import signal as s, sys; s.signal(15, lambda *_: sys.exit('SAVED'.lower())); "
+    saver += "print(9**3); s.pause()"
     shell.type(f'{sys.executable} -Sc "{saver}"\r').shows("729")
 
     shared.cancel(job := job_named(shared, "shell"))

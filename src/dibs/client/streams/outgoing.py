@@ -21,6 +21,7 @@ class OutgoingInput:
         self._start = self.sent = 0  # the offsets of the first byte kept, and of the next to send
         self._has_ended = self._is_dropped = self.end_was_sent = False
         self._stream: ClientStream | None = None
+        self._is_sending = False
 
     @property
     def is_whole(self) -> bool:
@@ -44,6 +45,14 @@ class OutgoingInput:
         with self._changed:
             self.size = size
             self._changed.notify_all()
+
+    def flush(self, seconds: float) -> None:
+        """Waits until all input so far has been sent, but no longer than that."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not (self._stream and (self._is_sending or self._has_news(self.size))),
+                seconds,
+            )
 
     def drop(self) -> None:
         """Sends nothing more, not even an end of file that comes later."""
@@ -75,6 +84,8 @@ class OutgoingInput:
         with suppress(DibsError):  # whoever receives from the stream meets it too
             while True:
                 with self._changed:
+                    self._is_sending = False
+                    self._changed.notify_all()
                     while self._stream is stream and not self._has_news(told_size):
                         self._changed.wait()
                     if self._stream is not stream:
@@ -82,6 +93,7 @@ class OutgoingInput:
                     at, size = self.sent - self._start, self.size
                     piece = bytes(self._kept[at : at + PIECE_BYTES])
                     self.sent += len(piece)
+                    self._is_sending = True
                     is_last = self.end_was_sent = self._has_ended and not piece
                     if forgets and len(self._kept) >= _WINDOW_BYTES:
                         self.acknowledge(self.sent)

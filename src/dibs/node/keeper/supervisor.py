@@ -138,9 +138,8 @@ class Supervisor:
         return output
 
     def _start(self, output: OutputPipe) -> None:
-        access = self._access
-        stdin = access.stdin if access else None
-        out = stdin if stdin is not None and access and access.terminal else output.write_end
+        stdin = self._access.stdin if self._access else None
+        out = output.write_end
         with self._memory.starting():
             self._main = spawn(self._order, self._env, self._account, out, out, stdin)
         if self._switch:
@@ -153,14 +152,17 @@ class Supervisor:
 
     def _register_with_spawner(self, output: OutputPipe) -> None:
         """Gives the spawner the job's pipes and record, for use if this keeper dies."""
-        self._held = [output.read_end, *(self._access.input_pipes if self._access else ())]
+        self._have_held([output.read_end, *(self._access.input_pipes if self._access else ())])
+
+    def _have_held(self, descriptors: list[int]) -> None:
+        """Has the spawner hold these descriptors, in place of those that it held."""
+        self._held = descriptors
         with suppress(OSError):
-            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], self._held)
+            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], descriptors)
 
     def _register_input_end(self) -> None:
         """Has the spawner drop the job's input pipe, so that the job reads its end of file."""
-        with suppress(OSError):
-            socket.send_fds(self._spawner, [os.fsencode(self._record.path)], self._held[:1])
+        self._have_held(self._held[:1])
 
     def _listen_if_wanted(self) -> None:
         if self._signals.socket_wanted:
@@ -172,6 +174,7 @@ class Supervisor:
     def _close_access(self) -> None:
         if self._access:
             self._access.close()
+            self._have_held([])  # or a terminal, and what was typed into it, would outlast its job
 
     def _prepare_files(self) -> Log | None:
         """Writes the job's files and opens its log. Returns None if it must be tried again."""

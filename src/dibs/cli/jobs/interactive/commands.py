@@ -20,7 +20,7 @@ from dibs.cli.output import say, saying_through
 from dibs.client.jobs import Follower
 from dibs.client.streams.outgoing import OutgoingInput
 from dibs.client.streams.side_command import CommandEnd, run_beside
-from dibs.model.errors import Forbidden, Invalid, WrongState
+from dibs.model.errors import Invalid, WrongState
 from dibs.model.frames import Channel
 
 Write = Callable[[Channel, bytes], None]
@@ -38,8 +38,6 @@ def attach(job: str) -> None:
     connection = connect()
     found = connection.get("/api/v1/lookup", job=job)
     job_id = found["job_id"]
-    if found["redacted"]:
-        raise Forbidden(f"job {job_id} is {found['user']}'s, and only they or an admin may attach")
     if not found.get("interactive"):
         raise Invalid(
             f"job {job_id} was not started with -i; `dibs logs -f {job_id}` follows its output, "

@@ -19,6 +19,7 @@ from dibs.client.streams.outgoing import OutgoingInput
 T = TypeVar("T")
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_FLUSH_SECONDS = 0.5
 
 
 class Detached(Exception):
@@ -59,6 +60,7 @@ def type_during(work: Callable[[], T], outgoing: OutgoingInput) -> T:
                 continue
             outgoing.add(keys.filter(_read_keys()), wait=False)
             if keys.were_typed:
+                outgoing.flush(_FLUSH_SECONDS)
                 raise Detached
     return result.result()
 

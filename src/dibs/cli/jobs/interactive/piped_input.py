@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+import click
+
 from dibs.cli.jobs.interactive.standard_streams import read_input
 from dibs.cli.jobs.logs_wait import remark
 from dibs.client.connection import Connection
@@ -68,7 +70,10 @@ def feeding(connection: Connection, job_id: str, is_own: bool) -> Iterator[None]
 
     def feed() -> None:
         try:
-            if not await_start(connection, job_id)["is_terminal"]:
+            # A job goes back to waiting if its GPUs are taken just before its command starts.
+            while not (
+                attachment.input_has_ended or await_start(connection, job_id)["is_terminal"]
+            ):
                 attachment.run()
         except DibsError as error:
             fail(error)
@@ -86,10 +91,14 @@ def feeding(connection: Connection, job_id: str, is_own: bool) -> Iterator[None]
                 read_into(outgoing, fail)
                 threading.Thread(target=feed, daemon=True).start()
                 yield
-        except BaseException:
+        except BaseException as error:
             outgoing.drop()
-            if (is_own or attachment.was_accepted) and not attachment.input_has_ended:
+            is_stranded = (is_own or attachment.was_accepted) and not attachment.input_has_ended
+            # Whoever submitted the job cancels it on Ctrl-C, and then follows its stop.
+            if is_stranded and not (is_own and isinstance(error, KeyboardInterrupt)):
                 with suppress(DibsError):
                     connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
                     remark(f"{job_id} is cancelled, since it has not had all of its input")
+                if isinstance(error, BrokenPipeError):
+                    raise click.exceptions.Exit(0) from None
             raise

@@ -11,10 +11,10 @@ from dibs.cli.jobs.interactive.screen import Screen
 from dibs.cli.jobs.logs_wait import Narrator
 from dibs.cli.output import say, saying_through
 from dibs.client.connection import Connection
-from dibs.client.jobs import await_start
+from dibs.client.jobs import await_start, look_at
 from dibs.client.streams.attachment import Attachment
 from dibs.client.streams.outgoing import OutgoingInput
-from dibs.model.errors import DibsError
+from dibs.model.errors import DibsError, Forbidden
 from dibs.model.units import format_duration
 
 _WARNINGS_SECONDS = (300, 60)  # before the time limit
@@ -49,21 +49,24 @@ def attend(connection: Connection, job_id: str, out: TextIO, from_start: bool) -
 
     While the job waits, Ctrl-C raises KeyboardInterrupt.
     """
-    narrator, shown = Narrator(), 0
+    narrator, shown = Narrator(), 0  # the last attempt whose output has been shown
+    from_start = from_start or look_at(connection, job_id, "running", 0)["status"] != "running"
     while True:
         job = await_start(connection, job_id, narrator)
         if job["is_terminal"] and (job["attempt"] <= shown or not job["started_at"]):
             return True
         out.flush()
-        screen, shown = _JobScreen(out.fileno(), job_id), job["attempt"]
+        screen, attempt = _JobScreen(out.fileno(), job_id), job["attempt"]
         outgoing = OutgoingInput()
-        attachment = Attachment(connection, job_id, shown, outgoing, screen, from_start)
+        attachment = Attachment(connection, job_id, attempt, outgoing, screen, from_start)
         try:
             with closing(screen), saying_through(screen.remark):
                 if not job["is_terminal"]:
                     with _warning_of_time_limit(connection, job_id):
                         type_during(attachment.run, outgoing)
-                _show_the_rest(connection, job_id, shown, attachment.offset, screen)
+                has_rest = _show_the_rest(connection, job_id, attempt, attachment.offset, screen)
+        except Forbidden:
+            raise
         except (Detached, SystemExit, DibsError) as end:
             limit = screen.idle_timeout and format_duration(screen.idle_timeout)
             unless = f", unless it is idle for {limit}" if limit else ""
@@ -71,19 +74,25 @@ def attend(connection: Connection, job_id: str, out: TextIO, from_start: bool) -
             if isinstance(end, Detached):
                 return False
             raise
+        # An attempt whose command never began leaves its number to the next.
+        if has_rest or attachment.was_accepted or job["is_terminal"]:
+            shown = attempt
         from_start = True
 
 
 def _show_the_rest(
     connection: Connection, job_id: str, attempt: int, offset: int | None, screen: Screen
-) -> None:
-    """Shows from the log what an ended attempt wrote after the last that was received."""
+) -> bool:
+    """Shows an ended attempt's log from the offset on. Returns whether there was any."""
+    has_rest = False
     if offset is not None:
         query = {"attempt": attempt, "offset": offset}
         # The attempt may never have begun, or the server may have gone again.
         with suppress(DibsError), connection.stream(f"/api/v1/jobs/{job_id}/logs", query) as reply:
             for chunk in reply[1]:
                 screen.replay(chunk)
+                has_rest = True
+    return has_rest
 
 
 @contextmanager

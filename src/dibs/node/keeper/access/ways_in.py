@@ -35,7 +35,7 @@ class WaysIn:
         self._signals.sources.append(console)
         self._idle = IdleClock(timeout), log
         if job_input.is_terminal:
-            self.terminal = TerminalOutput(job_input.ours, log, console.show)
+            self.terminal = TerminalOutput(job_input.ours, job_input.theirs, log, console.show)
 
     @property
     def stdin(self) -> int | None:

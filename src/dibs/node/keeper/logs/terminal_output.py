@@ -14,9 +14,11 @@ _HUNG_UP_PAUSE_SECONDS = 0.02
 
 
 class TerminalOutput(OutputPipe):
-    def __init__(self, master: int, log: Log, show: Callable[[bytes], None] | None = None) -> None:
-        """Reads from `master`, which stays its owner's to close."""
-        super().__init__(master, master, log)
+    def __init__(
+        self, master: int, slave: int, log: Log, show: Callable[[bytes], None] | None
+    ) -> None:
+        """Takes both sides of the terminal, which stay their owner's to close."""
+        super().__init__(master, slave, log)
         self._show = show
 
     @classmethod
@@ -24,7 +26,7 @@ class TerminalOutput(OutputPipe):
         """Returns the output of the terminal that the spawner has kept open for a dead keeper."""
         for path, target in processes.descriptors(os.getpid()).items():
             if target.endswith("/ptmx"):
-                return cls(int(os.path.basename(path)), log)
+                return cls(int(os.path.basename(path)), -1, log, None)
         return None
 
     def close(self) -> None:

@@ -1,0 +1,70 @@
+"""What becomes of a job that someone sits at."""
+
+import pytest
+
+from dibs.control.jobs.requeue import requeue
+from dibs.model.backend_messages import Ending
+from dibs.model.errors import Invalid, WrongState
+from tests.support.rig import Rig
+
+TERMINAL = {"interactive": True, "terminal": [24, 80]}
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, preemption=True)
+
+
+@pytest.mark.parametrize(("grace", "notice"), [(30, 30), (600, 60)])
+@pytest.mark.parametrize(("retries", "status"), [(0, "cancelled"), (1, "pending")])
+def test_an_eviction_comes_with_notice_and_is_the_end(rig, grace, notice, retries, status):
+    job = rig.submit(grace=grace, retries=retries, **TERMINAL)
+    urgent = rig.submit(priority=50)
+    assert "save your work" in rig.job(job).attempts[0].parts[0].warnings["eviction"]
+    rig.wait(notice - 1)
+    assert rig.backend.stops == []
+    rig.wait(1)
+    rig.wait(1)
+    assert rig.backend.stops == [job]
+    rig.end(job, signal=1)
+    assert rig.statuses(job, urgent) == [status, "running"]
+
+
+def test_a_restart_during_the_notice_still_stops_the_job(rig):
+    job = rig.submit(**TERMINAL)
+    rig.submit(priority=50)
+    rig.restart()
+    rig.wait(30)
+    assert job in rig.backend.stops
+
+
+def test_a_job_that_reads_a_pipe_is_evicted_at_once(rig):
+    job = rig.submit(interactive=True)
+    rig.submit(priority=50)
+    assert rig.backend.stops == [job]
+
+
+def test_it_is_not_requeued_by_hand_or_after_a_loss_but_is_if_it_never_began(rig):
+    job = rig.submit(**TERMINAL)
+    with pytest.raises(WrongState, match="would not start again"):
+        rig.run(requeue, job, False, None)
+    rig.end(job, Ending.UNSTARTED)
+    assert rig.statuses(job) == ["running"]
+    rig.end(job, Ending.LOST, detail="the machine rebooted")
+    assert rig.statuses(job) == ["failed"]
+
+
+def test_its_launch_names_a_terminal_and_no_fixed_size(rig):
+    job = rig.submit(inherited_env={"COLUMNS": "80", "LINES": "24"}, env={"LINES": "9"}, **TERMINAL)
+    launch = rig.backend.launches[job]
+    shown = [launch.env.get(name) for name in ("TERM", "COLUMNS", "LINES")]
+    assert (shown, launch.idle_timeout) == (["xterm-256color", None, "9"], 7200)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"array": "0-1"}, "single jobs"), ({"target": "cloud"}, "interactive is not for cloud")],
+)
+def test_it_is_refused_where_nobody_could_sit_at_it(rig, options, cause):
+    with pytest.raises(Invalid, match=cause):
+        rig.submit(**TERMINAL, **options)
