@@ -169,6 +169,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Unwatched", job["unwatched"]),
         ("Config", job["config_name"]),
         ("Command", None if in_cloud else shlex.join(job["command"])),
+        ("Input", _input(job)),
         ("Image", job["image"]),
         ("Directory", None if job["booking"] else job["cwd"]),
         ("Snapshot of", job["snapshot_of"]),
@@ -203,6 +204,12 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("CPU time", _cpu_time(job)),
         ("Log", job["attempts"][-1]["log_path"] if job["attempts"] else None),
     ]
+
+
+def _input(job: Job) -> str | None:
+    if not job.get("terminal"):
+        return "piped" if job.get("interactive") else None
+    return "a terminal" + ("" if job["is_terminal"] else f" (dibs attach {job['job_id']})")
 
 
 def _peak_memory(job: Job) -> str | None:
