@@ -5,13 +5,13 @@ from typing import Any
 
 from dibs.cli.output import can_draw, print_table
 from dibs.model.errors import NotFound
-from dibs.model.resources import VGPU_RESOURCES
 from dibs.model.text import did_you_mean, quote
 from dibs.model.units import UNIT, format_size, parse_quantity
 
 View = dict[str, Any]
 
 _BAR_CELLS = 8
+_VGPU = "volcano.sh/vgpu-"
 _QUOTAS = ("GUARANTEE", "DESERVED", "CAPABILITY")
 
 
@@ -36,7 +36,7 @@ def print_tree(queues: list[View], resource: str | None) -> None:
                     name.removeprefix("nvidia.com/"),
                     *_cells(queue, name),
                     amount(name, borrowed) if borrows else None,
-                    "" if name in VGPU_RESOURCES else _bar(queue, name, offered[name]),
+                    "" if name.startswith(_VGPU) else _bar(queue, name, offered[name]),
                 ]
             )
     headings = ("QUEUE", "RUN+WAIT", "WEIGHT", "OF", "USED", *_QUOTAS, "BORROWED", "")
@@ -78,7 +78,7 @@ def _stated(queue: View) -> list[dict[str, float]]:
 
 def _deserved(queue: View, name: str) -> float | None:
     """Returns what a queue deserves. Under a vGPU name that is nothing unless it states it."""
-    is_unstated = name in VGPU_RESOURCES and name not in _stated(queue)[1]
+    is_unstated = name.startswith(_VGPU) and name not in _stated(queue)[1]
     return None if is_unstated else float(queue["deserved"][name])
 
 
