@@ -15,6 +15,7 @@ from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplic
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptRef, Launch, Report
 from dibs.model.errors import Unavailable
+from dibs.model.node import Node
 from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
 from dibs.model.streams import Stream, StreamRequest
@@ -256,7 +257,7 @@ class Hub(WorkerBackend):
                 link.streams.take(message)
             case wire.Described(node):
                 contact.presence.ready = True
-                self._report(WorkerChanged(worker_id, node))
+                self._report(WorkerChanged(worker_id, _with_job_ids(node, link.attempts)))
 
     def _stored_log_size(self, ref: AttemptRef) -> int:
         try:
@@ -345,3 +346,12 @@ class LogWriter:
             return wire.Stored(ref.handle, offset, disk_full=error.errno in NO_ROOM)
         self._is_failing = False
         return wire.Stored(ref.handle, size)
+
+
+def _with_job_ids(node: Node, attempts: dict[str, AttemptRef]) -> Node:
+    """Returns a worker's node with the job ids of its overdrawers, whom it knows by handle."""
+    devices = []
+    for device in node.devices:
+        by_job = ((attempts[h].job_id, over) for h, over in device.overdrawn_by if h in attempts)
+        devices.append(replace(device, overdrawn_by=tuple(by_job)))
+    return replace(node, devices=tuple(devices))
