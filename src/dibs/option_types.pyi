@@ -60,6 +60,7 @@ class JobOptions(Struct, kw_only=True):
     git_commit: str | None = None
     snapshot_of: str | None = None
     snapshot_words: dict[str, str] | None = None
+    snapshot_sent: dict[str, str] | None = None
     import_hook: str | None = None
 
 class SubmitOptions(TypedDict, total=False):

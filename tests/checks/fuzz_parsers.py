@@ -7,6 +7,7 @@ It needs the extra `fuzz`. Other arguments go to libFuzzer:
 
 import json
 import math
+import os
 import shlex
 import sys
 import tempfile
@@ -23,6 +24,7 @@ with atheris.instrument_imports(include=["dibs"]):
     from dibs.sim.replay.trace import read_trace
     from dibs.sim.replay.workload import read_site
     from dibs.sim.scenario import read_scenario
+    from dibs.snapshots.manifest import read_manifest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NOW = 1_806_190_000.0  # some hours before Europe's clocks go forward
@@ -97,6 +99,25 @@ def templates(text):
         assert shlex.split(placeholders.fill_shell(line, values)) == ["run", value]
 
 
+def snapshots(text):
+    """Each entry of a manifest that is taken, and the end of each link, is inside the tree."""
+    manifest = read_manifest(text.encode())
+    assert read_manifest(manifest.encode()) == manifest
+    entries = (*manifest.files, *manifest.links, *manifest.left_out)
+    ends = [os.path.join(os.path.dirname(path), target) for path, target in manifest.links]
+    for path in (*manifest.folders, *(entry.path for entry in entries), *ends):
+        assert (os.path.normpath(os.path.join("/top/tree", path)) + "/").startswith("/top/tree/")
+
+
+SNAPSHOT = {
+    "original": "/a",
+    "commit": "0" * 40,
+    "branch": "refs/heads/main",
+    "folders": ["a", "a/b"],
+    "files": [["a/b/\udcff", "f" * 64, 3, 420, 10**18]],
+    "links": [["a/l", "../a/b"]],
+    "left_out": [["data", "/a/data", True]],
+}
 ODD_MANIFEST = """kind: List
 items:
 - kind: Queue
@@ -113,6 +134,7 @@ PARSERS = {
     quantities: ["500m", "1.5", "16Gi", "16 GB", "1e3", "-0", "8Ei"],
     durations: ["90s", "1d 2h30m", "02:30:00", "2-00:00:00", ".5", "3650d"],
     manifests: [(EXAMPLES / "two-teams.yaml").read_text(), ODD_MANIFEST],
+    snapshots: [json.dumps(SNAPSHOT)],
     scenarios: [(EXAMPLES / "two-teams.scenario.yaml").read_text()],
     clusters: [(EXAMPLES / "lab-cluster.yaml").read_text()],
     traces: [

@@ -11,7 +11,8 @@ class Relay:
         self._target = port
         self._listener = socket.create_server(at)
         self.port = self._listener.getsockname()[1]
-        self._cut = None
+        self._cut, self._cut_at = None, None
+        self.carried = 0  # bytes, both ways
         self.flowing = threading.Event()  # cleared, it takes what is sent and passes nothing on
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -22,6 +23,10 @@ class Relay:
     def cut_next_commit(self, made, after=b"INSERT INTO events"):
         """Breaks the connection at the COMMIT that follows `after`, before its answer."""
         self._cut = after, made
+
+    def cut_after(self, size):
+        """Breaks the connection that is carrying data once that many more bytes have passed."""
+        self._cut_at = self.carried + size
 
     def close(self):
         """Refuses new connections."""
@@ -44,6 +49,10 @@ class Relay:
                 source = select.select([client, server], [], [])[0][0]
                 self.flowing.wait()
                 if not (data := source.recv(2**16)):
+                    return
+                self.carried += len(data)
+                if self._cut_at and self.carried > self._cut_at:
+                    self._cut_at = None
                     return
                 if source is client and self._cut and self._cut[0] in data:
                     doomed, self._cut = self._cut, None

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -18,15 +20,19 @@ from dibs.model.backend_messages import (
     Report,
     TreeCheck,
 )
+from dibs.model.errors import Unavailable
 from dibs.model.node import GpuUse, Node
 from dibs.model.resources import ResourceUse
-from dibs.model.streams import Stream, StreamRequest
+from dibs.model.streams import SnapshotTask, Stream, StreamClosed, StreamRequest
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
 from dibs.node.job_files import JobFiles
 from dibs.node.monitor import Monitor, busy_ports, is_port_free
 from dibs.node.runner import Runner
 from dibs.node.streams.context import NodeContext
+
+if TYPE_CHECKING:
+    from dibs.node.snapshots.tasks import SnapshotTasks
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +53,23 @@ class LocalBackend(HostBackend):
     ) -> None:
         self._report = report
         self._loop = asyncio.get_running_loop()
-        self.files = JobFiles(log_dir, home.snapshots, shared_snapshots_of(installation))
+        self.files = JobFiles(
+            log_dir, home.snapshots, shared_snapshots_of(installation), installation
+        )
         self._runner = Runner(home.records_of(installation), self.files, self._ended)
         self._runner.results = home.results_of(installation)
         self._monitor = Monitor(machine, survey, report, self._runner.keeper_of)
         self._context = NodeContext(home, installation, self.files, self._runner)
         self._trees = TreeChecker(report)
         self._not_handed_over: dict[AttemptRef, Launch] = {}
+        self._preparing: dict[AttemptRef, asyncio.Task[Launch]] = {}  # those that await a tree
+
+    @cached_property
+    def _snapshots(self) -> "SnapshotTasks":
+        # Imported late, to save memory on a server where no job has a snapshot.
+        from dibs.node.snapshots.tasks import SnapshotTasks
+
+        return SnapshotTasks(self.files)
 
     @property
     def node(self) -> Node:
@@ -71,7 +87,11 @@ class LocalBackend(HostBackend):
 
     def start(self, launch: Launch) -> None:
         self._not_handed_over[launch.ref] = launch
-        self._check_then_hand_over(launch)
+        if launch.tree:
+            self._preparing[launch.ref] = preparing = self._snapshots.prepare(launch)
+            preparing.add_done_callback(partial(self._prepared, launch.ref))
+        else:
+            self._check_then_hand_over(launch)
 
     def stop(self, ref: AttemptRef) -> None:
         if ref in self._not_handed_over:
@@ -93,7 +113,10 @@ class LocalBackend(HostBackend):
         # Imported late, to save memory on a server where nobody opens a stream.
         from dibs.node.streams.handlers import serve_on_node
 
-        await serve_on_node(self._context, ref, request, stream)
+        if isinstance(request, SnapshotTask):
+            await self._snapshots.serve(ref, request, stream)
+        else:
+            await serve_on_node(self._context, ref, request, stream)
 
     def check_tree(self, check: TreeCheck) -> None:
         self._trees.check(check)
@@ -118,6 +141,25 @@ class LocalBackend(HostBackend):
         erased = FilesErased(tuple(job_id for job_id, _ in jobs))
         erasing = self._loop.run_in_executor(None, erase_all)
         erasing.add_done_callback(lambda _: self._report(erased))
+
+    def _prepared(self, ref: AttemptRef, preparing: asyncio.Task[Launch]) -> None:
+        self._preparing.pop(ref, None)
+        error = None if preparing.cancelled() else preparing.exception()
+        if preparing.cancelled() or (waiting := self._not_handed_over.get(ref)) is None:
+            return
+        if error is None:
+            # Its time limit may have been changed meanwhile.
+            launch = self._not_handed_over[ref] = replace(
+                preparing.result(), options=waiting.options
+            )
+            self._check_then_hand_over(launch)
+        elif isinstance(error, Unavailable | StreamClosed):
+            # Whatever kept its files away may do so again at once.
+            self._loop.call_later(_RETRY_SECONDS, self._withdraw, ref, f"no snapshot: {error}")
+        else:
+            log.error("job %s: cannot make its tree: %r", ref.job_id, error)
+            del self._not_handed_over[ref]
+            self._report(AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=str(error)))
 
     def _check_then_hand_over(self, launch: Launch) -> None:
         if all(device.simulated for device in launch.devices):
@@ -159,8 +201,10 @@ class LocalBackend(HostBackend):
             self._monitor.hold(ref, holding)
 
     def _withdraw(self, ref: AttemptRef, cause: str) -> None:
-        del self._not_handed_over[ref]
-        self._report(AttemptEnded(ref=ref, ending=Ending.UNSTARTED, detail=cause))
+        if preparing := self._preparing.pop(ref, None):
+            preparing.cancel()
+        if self._not_handed_over.pop(ref, None):
+            self._report(AttemptEnded(ref=ref, ending=Ending.UNSTARTED, detail=cause))
 
     def _ended(self, ended: AttemptEnded) -> None:
         idle = self._monitor.let_go(ended.ref)

@@ -11,7 +11,15 @@ from msgspec import DecodeError, Struct, field, msgpack
 from msgspec.structs import replace
 
 from dibs.backends.multiplexer import Multiplexer, SendQueue
-from dibs.backends.protocol import REDIAL, WITH_KEEPERS, Greeting, RunningReplica, WorkerBackend
+from dibs.backends.protocol import (
+    REDIAL,
+    WITH_KEEPERS,
+    Backend,
+    Greeting,
+    RunningReplica,
+    WorkerBackend,
+)
+from dibs.backends.snapshot_delivery import deliver
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptRef, Launch, Report
 from dibs.model.errors import Unavailable
@@ -82,6 +90,9 @@ class Hub(WorkerBackend):
         self._watching: asyncio.Task[None] | None = None
         # False while another server could take over, and would not know of a lease given here.
         self.may_renew_leases: Callable[[], bool] = lambda: True
+        self.snapshot_source: Backend[Launch] | None = None  # the back end with the server's store
+        self._snapshot_limit = 0
+        self._deliveries: set[asyncio.Task[None]] = set()
 
     # For the control loop
 
@@ -90,6 +101,7 @@ class Hub(WorkerBackend):
 
     def configure(self, settings: Settings) -> None:
         heartbeat, timeout = settings.worker_heartbeat_seconds, settings.worker_timeout_seconds
+        self._snapshot_limit = settings.max_snapshot_storage
         # One late heartbeat must cost no lease.
         times = min(heartbeat, timeout / 4), timeout
         if times != (self._heartbeat, self._timeout):
@@ -152,6 +164,10 @@ class Hub(WorkerBackend):
         if link := self._link_to(ref):
             link.attempts[ref.handle] = ref
             link.send(wire.Start(launch))
+            if launch.tree and self.snapshot_source:
+                delivery = deliver(self.snapshot_source, self, launch, self._snapshot_limit)
+                self._deliveries.add(task := asyncio.create_task(delivery))
+                task.add_done_callback(self._deliveries.discard)
 
     def stop(self, ref: AttemptRef) -> None:
         if link := self._link_to(ref):

@@ -34,6 +34,7 @@ _SECTIONS = {
         "wait": "jobs.logs_wait:wait",
         "forward": "jobs.forward:forward",
         "fetch": "jobs.fetch:fetch",
+        "files": "jobs.files:files",
     },
     "Change jobs": {
         "cancel": "jobs.actions:cancel",
@@ -43,6 +44,7 @@ _SECTIONS = {
         "release": "jobs.actions:release",
         "priority": "jobs.actions:priority",
         "delete": "jobs.actions:delete",
+        "discard": "jobs.files:discard",
         "purge": "jobs.actions:purge",
         "notify": "jobs.notify:notify",
     },

@@ -12,7 +12,7 @@ from dibs.model.errors import DibsError, Invalid, Unavailable
 from dibs.model.text import listing, os_to_wire, quote, wire_to_os
 
 if TYPE_CHECKING:
-    from dibs.client.snapshot import TreeCopy
+    from dibs.client.snapshots.scan import TreeCopy
 
 Body = dict[str, Any]
 
@@ -25,28 +25,34 @@ def commit_of(body: Body) -> Body:
 
 @contextmanager
 def in_snapshot(
-    body: Body, warn: Callable[[str], None], commands: Sequence[Sequence[str]] = ()
-) -> Iterator[tuple[Body, Callable[[], None] | None]]:
-    """Takes a snapshot, and yields the submission pointed at it and a function that discards it.
+    connection: Connection,
+    body: Body,
+    warn: Callable[[str], None],
+    commands: Sequence[Sequence[str]] = (),
+) -> Iterator[tuple[Body, Callable[[], None]]]:
+    """Uploads a snapshot, and yields the submission pointed at it and a function that discards it.
 
     A refusal that is raised discards it too. `commands` are those of the jobs that a retry or an
     edit starts from.
     """
-    from dibs.client.snapshot import take_snapshot
+    from dibs.client.snapshots.transfers import upload_snapshot
 
     if not _runs_in_cwd(body):
-        raise Invalid("a snapshot is of a directory here, and this job does not run in one")
-    if body.get("dry_run"):
-        yield body, None
-        return
+        raise Invalid(
+            "a snapshot is of a directory here, and this job does not run in one; it goes "
+            "neither to a Pod nor to the cloud"
+        )
     env = body.get("env")
     texts = [*body.get("command", ()), *(env.values() if isinstance(env, dict) else ())]
     if not all(isinstance(text, str) for text in texts):
         raise Invalid("the words of a command and the values of variables must be text")
-    snapshot = take_snapshot(cwd := wire_to_os(body["cwd"]))
+    cwd, dry_run = wire_to_os(body["cwd"]), bool(body.get("dry_run"))
+    snapshot, digest = upload_snapshot(connection, cwd, warn, dry_run)
     try:
         moved = _pointed_at(snapshot, body, cwd, commands or _commands_in(body), warn)
-        yield body | moved, snapshot.discard
+        yield body | moved | {"snapshot_sent": _describe(snapshot, digest)}, snapshot.discard
+        if dry_run:
+            snapshot.discard()
     except Unavailable:  # the job may be in all the same
         raise
     except DibsError:
@@ -70,7 +76,7 @@ def anew(
     else:
         is_group = groups.is_group(found)
         jobs = groups.members(connection, found["group_id"], None) if is_group else [job]
-        with in_snapshot(was | body, warn, [each["command"] for each in jobs]) as (moved, _):
+        with in_snapshot(connection, was | body, warn, [j["command"] for j in jobs]) as (moved, _):
             kept = {k: v for k, v in moved.items() if k in body or k not in ("image", "target")}
             yield kept | commit_of(was | body)
 
@@ -93,7 +99,8 @@ def _pointed_at(
     warn: Callable[[str], None],
 ) -> Body:
     """Returns the fields that make a job run the copy."""
-    from dibs.client.snapshot_paths import Redirection
+    from dibs.client.snapshots.paths import Redirection
+    from dibs.snapshots.manifest import OWN_FOLDER
 
     # Any index will do to find the files of an array, as in conf/{index}.yaml.
     sweep = {"index": ["*"]} if body.get("array") else {}
@@ -111,11 +118,22 @@ def _pointed_at(
     if named := list(dict.fromkeys(paths.moved)):
         shown = listing([quote(os_to_wire(path)) for path in named], most=3)
         warn(f"the job gets the snapshot's copy of {shown}")
-    try:
-        hook = snapshot.add_import_hook()
-    except OSError as error:
-        raise Invalid(f"cannot finish the snapshot in {snapshot.copy}: {error}") from None
-    return moved | {"snapshot_words": words, "import_hook": hook and os_to_wire(hook)}
+    has_python = any(file.path.endswith(".py") for file in snapshot.manifest.files)
+    hook = os_to_wire(f"{snapshot.copy}/{OWN_FOLDER}") if has_python else None
+    return moved | {"snapshot_words": words, "import_hook": hook}
+
+
+def _describe(snapshot: "TreeCopy", digest: str) -> dict[str, str]:
+    """Returns the field `snapshot_sent`."""
+    # Data is missed sooner than a tool's cache is, so hidden names come last.
+    entries = sorted(snapshot.manifest.left_out, key=lambda each: "/." in f"/{each.path}")
+    names = [os_to_wire(each.path) + ("/" if each.is_folder else "") for each in entries]
+    return {
+        "digest": digest,
+        "original": os_to_wire(snapshot.original),
+        "copy": os_to_wire(snapshot.copy),
+        "left_out": listing(names, most=8),
+    }
 
 
 def _runs_in_cwd(body: Body) -> bool:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dibs.model.cloud import CloudProgress, TrainingInputs
 from dibs.model.node import Device, Node, Place
 from dibs.model.resources import ResourceUse
+from dibs.model.snapshots import TreeOrder
 from dibs.model.units import UNIT, Amount, format_duration
 from dibs.model.workers import WorkerReport
 
@@ -107,6 +108,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     rlimits: dict[str, int] = {}
     nice: int = 0
     in_gang: bool = False
+    tree: TreeOrder | None = None  # to make or find before the command starts
     booking: bool = False
     pinned: tuple[str, ...] = ()  # the variables that SimpleTuner's own files may not override
 

@@ -71,6 +71,12 @@ class NoRoom(Unavailable):
     """The database's disk is full, and the write was not made."""
 
 
+class NodeAway(Unavailable):
+    """The node that has a job's files cannot be reached."""
+
+    code = "node_away"
+
+
 class Standby(Unavailable):
     """Another server is the active one."""
 
@@ -78,7 +84,7 @@ class Standby(Unavailable):
 
 
 def error_from_wire(code: object, detail: str) -> DibsError:
-    known: list[type[DibsError]] = [*DibsError.__subclasses__(), DatabaseAway, Standby]
+    known: list[type[DibsError]] = [*DibsError.__subclasses__(), DatabaseAway, NodeAway, Standby]
     # A program that uses the SDK may have subclasses of its own.
     kinds = {kind.code: kind for kind in known if kind.__module__ == __name__}
     return kinds.get(str(code), DibsError)(detail)

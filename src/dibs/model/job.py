@@ -12,6 +12,7 @@ from dibs.model.errors import WrongState
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, ResourceUse
+from dibs.model.snapshots import Snapshot
 from dibs.model.start_times import Moment, Window
 from dibs.model.states import ENDED, TRANSITIONS, Outcome, Status
 from dibs.model.units import MAX_DURATION_SECONDS, UNIT, Amount, as_number
@@ -82,6 +83,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     notify: tuple[str, ...] = ()  # only the schemes of the URLs in its payload
     checkout: Checkout | None = None
     snapshot_of: str | None = None  # the directory of which `cwd` is a copy
+    snapshot: Snapshot | None = None  # None too if its client has made the copy itself
     shell: bool = False  # its command is one line for bash, or for sh where there is no bash
     booking: bool = False  # it only holds its GPUs, until its time limit
     image: str | None = None  # with one, an empty `cwd` means the image's own

@@ -379,6 +379,9 @@ _TABLE = (
                "which it gives as `cwd`"),
     _automatic("snapshot_words", ValueKind(dict[str, str]), in_story=False, value="An object",
                doc="With `snapshot_of`: words of the command, each with the one that replaces it"),
+    _automatic("snapshot_sent", ValueKind(dict[str, str]), in_story=False, value="An object",
+               doc="With `snapshot_of`: the `digest` of the uploaded snapshot, the tops of its "
+               "`original` and of its still empty `copy`, and a list of what it has `left_out`"),
     _automatic("import_hook", _PATH, store="payload", in_story=False,
                doc="With `snapshot_of`: a folder for the end of `PYTHONPATH`"),
 )

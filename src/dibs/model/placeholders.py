@@ -94,3 +94,11 @@ def with_path(text: str, path: str, for_shell: bool) -> str:
     if not for_shell:
         return text.replace(MARK, path)
     return re.sub(MARK, lambda found: quoted_at(text, path, found.start()), text)
+
+
+def marked(text: str, path: str, for_shell: bool) -> str:
+    """Returns the text with a `MARK` wherever `with_path` may have put the path."""
+    quoted = (quoted_at(start, path, 1) for start in " '\"")
+    for written in (*quoted, path) if for_shell else (path,):
+        text = text.replace(written, MARK)
+    return text

@@ -21,6 +21,7 @@ class ReasonCode(StrEnum):
     CANCEL_SETTLE = "cancel_settle"
     QUEUE_CLOSED = "queue_closed"
     NO_WORKER = "no_worker"
+    FILES_ELSEWHERE = "files_elsewhere"
     NODES_CLOSED = "nodes_closed"
     MAINTENANCE = "maintenance"
     BOOKED = "booked"

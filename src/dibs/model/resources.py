@@ -81,6 +81,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     avoid: tuple[str, ...] = ()  # workers on which jobs like it could not start; never stored
     # Nodes and GPUs' UUIDs whose maintenance or booking it would run into; never stored.
     off_limits: frozenset[str] = frozenset()
+    only: frozenset[str] = frozenset()  # if any, the nodes that have its files; never stored
     authors: frozenset[str] = frozenset()  # users whom its node must trust; never stored
     run_options: frozenset[str] = frozenset()  # those that its node must know; never stored
     from_config: bool = False  # its job is a training config; never stored

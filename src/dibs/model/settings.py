@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from dibs.model.errors import Invalid
 from dibs.model.people import read_trusted
 from dibs.model.text import did_you_mean, quote
-from dibs.model.units import parse_duration
+from dibs.model.units import parse_duration, parse_size
 
 # Stands for each node's own core count.
 CORES = -1
@@ -135,6 +135,12 @@ def read_image(value: object) -> str:
     return value
 
 
+def _size(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | str) or parse_size(value) < 2**20:
+        raise _refuse(value, "a size of at least 1Mi, such as 20Gi")
+    return parse_size(value)
+
+
 def _absolute_path(value: object) -> str:
     if not isinstance(value, str) or not value.startswith("/") or "\0" in value:
         raise _refuse(value, "an absolute path")
@@ -167,6 +173,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     worker_timeout_seconds: Annotated[float, _at_least(0.5, "2m")] = 120
     fence: Annotated[bool, read_switch] = False
     drain_after_launch_failures: Annotated[int | None, _count] = 3
+    max_snapshot_storage: Annotated[int, _size] = 20 * 2**30
+    max_unfetched: Annotated[int | None, _size] = 2**40
     polling_enabled: Annotated[bool, read_switch] = True
     job_visibility: Annotated[Visibility, _one_of(Visibility)] = Visibility.ALL
     viewers_can_submit: Annotated[bool, read_switch] = False

@@ -1,12 +1,13 @@
 """Streams: ordered, two-way, flow-controlled pipes of frames, and the requests that open them."""
 
-from typing import Annotated, Protocol
+from typing import Annotated, Literal, Protocol
 
 from msgspec import DecodeError, Meta, Struct, json
 
 from dibs.model.errors import Malformed
 from dibs.model.frames import Frame
 from dibs.model.options import MOST_TERMINAL_CELLS
+from dibs.model.snapshots import TreeOrder
 
 
 class StreamClosed(BrokenPipeError):
@@ -88,11 +89,37 @@ def size_in(frame: Frame) -> tuple[int, int]:
     return size
 
 
+class Upload(StreamKind, frozen=True):
+    """A snapshot for the caller's store on the server. It needs no job."""
+
+    digest: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+
+class Fetch(StreamKind, frozen=True):
+    """What a job with a snapshot has written in one of its trees."""
+
+    nth: Annotated[int, Meta(ge=0)] = 0  # of its trees, of which a gang has one on each node
+
+
+class SnapshotTask(StreamKind, frozen=True):
+    """Work on a node's store of snapshots, or on one of its trees."""
+
+    do: Literal[
+        "receive", "send", "sweep", "measure", "build", "locate", "survey", "fetch", "remove"
+    ]
+    user_id: int = 0
+    tree: TreeOrder | None = None
+    digest: str = ""
+    limit: int = 0  # the most bytes that the user's store may take
+    in_use: dict[int, list[str]] = {}  # the snapshots of unfinished jobs, by user
+    umask: int = 0o077
+
+
 # What a client may ask for. `control/services/streams/service.py` has a handler for each.
-ClientRequest = Attach | Exec | Forward
+ClientRequest = Attach | Exec | Forward | Upload | Fetch
 # What the server may ask of a back end. `node/streams/handlers.py` has a handler for each.
 # A field that only the server may fill in, such as an account, needs a kind that is only here.
-StreamRequest = Attach | Exec | Forward
+StreamRequest = Attach | Exec | Forward | SnapshotTask
 
 
 class StreamOpening(Struct, frozen=True, forbid_unknown_fields=True):

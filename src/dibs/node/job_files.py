@@ -16,9 +16,28 @@ _TAIL_REACH_BYTES = 16 * 2**20
 _TAIL_REACH_PER_LINE = 4096
 
 
+def content_folder_in(logs: str, installation: str) -> str:
+    """Returns the store of snapshots. It is among the logs, which a server's standbys share."""
+    return os.path.join(logs, "content", installation)
+
+
 class JobFiles:
-    def __init__(self, logs: str, snapshots: str, shared_snapshots: str) -> None:
+    def __init__(
+        self, logs: str, snapshots: str, shared_snapshots: str, installation: str = ""
+    ) -> None:
         self._logs, self._snapshots, self._shared_snapshots = logs, snapshots, shared_snapshots
+        self.content_folder = content_folder_in(logs, installation)
+
+    def trees_folder(self, for_other_account: bool) -> str:
+        """Returns the folder of the trees that jobs with a snapshot run in."""
+        parent = self._shared_snapshots if for_other_account else self._snapshots
+        return os.path.join(parent, "trees")
+
+    def has_tree(self, folder: str, for_other_account: bool) -> bool:
+        return os.path.isdir(os.path.join(self.trees_folder(for_other_account), folder))
+
+    def has_content(self) -> bool:
+        return os.path.isdir(self.content_folder)
 
     def log_path(self, job_id: str, attempt: int, rank: int = 0) -> str:
         name = f"{job_id}.{attempt}.ranks/{rank}.log" if rank else f"{job_id}.{attempt}.log"

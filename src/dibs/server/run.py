@@ -220,6 +220,7 @@ async def _serve(
     def make_backends(report: Callable[[Report], None]) -> Backends:
         local = LocalBackend(home, options.log_dir, store.installation, machine, survey, report)
         hub = Hub(local.files, report)
+        hub.snapshot_source = local
         hub.may_renew_leases = store.database.is_surely_held
         if cluster:
             cluster.serve(local.files, report)
@@ -251,8 +252,10 @@ async def _serve(
     service.when_user_added = server.open_to_team
     sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
     tidying = asyncio.create_task(upkeep(loop))
+    keeping_trees = asyncio.create_task(service.snapshots.keep())
     await server.serve(listeners)
     tidying.cancel()
+    keeping_trees.cancel()
     sampling.cancel()
 
 

@@ -1,6 +1,7 @@
 """Runs a worker in this process until it is dismissed, or told to stop."""
 
 import asyncio
+import glob
 import logging
 import os
 import secrets
@@ -18,6 +19,7 @@ from dibs.model.errors import DibsError
 from dibs.model.machines import read_boot_id
 from dibs.model.workers import Facts
 from dibs.node.gpus.survey import Survey, sources_for
+from dibs.node.job_files import JobFiles
 from dibs.node.monitor import describe_machine
 from dibs.server.locks import ServerLock
 from dibs.server.logs import logging_a_fatal_error, start_logging
@@ -36,8 +38,8 @@ def run(options: WorkerOptions) -> None:
     home.create()
     ServerLock(home.server_lock, "this token on this machine", "worker")
     os.chdir("/")  # so that it keeps no mount busy
-    if uvloop.run(_work(home, options, _instance(home))):
-        shutil.rmtree(home.path, ignore_errors=True)
+    if uvloop.run(_work(home, options, instance := _instance(home))):
+        _remove_all_but_trees(home, instance)
 
 
 async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
@@ -76,6 +78,20 @@ async def _work(home: Home, options: WorkerOptions, instance: str) -> bool:
         note = f" (jobs left as they are here: {left})" if left else ""
         raise DibsError(f"{error}{note}") from None
     return True
+
+
+def _remove_all_but_trees(home: Home, instance: str) -> None:
+    """Removes a dismissed worker's state. What jobs wrote in their trees may still be wanted."""
+    files = JobFiles(home.logs, home.snapshots, shared_snapshots_of(instance))
+    folders = (files.trees_folder(for_other_account) for for_other_account in (False, True))
+    kept = [folder for folder in folders if glob.glob("*", root_dir=folder)]
+    if kept:
+        log.warning("the files of jobs with a snapshot are left in %s", " and ".join(kept))
+    if files.trees_folder(for_other_account=False) in kept:
+        for folder in (home.logs, home.records):
+            shutil.rmtree(folder, ignore_errors=True)
+    else:
+        shutil.rmtree(home.path, ignore_errors=True)
 
 
 def _instance(home: Home) -> str:

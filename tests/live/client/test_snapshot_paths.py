@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from dibs.client.snapshot import take_snapshot
-from dibs.client.snapshot_paths import Redirection
+from dibs.client.snapshots.paths import Redirection
+from dibs.client.snapshots.scan import take_snapshot
 
 FILES = {
     ".gitignore": "data/\ncurrent\n",

@@ -4,13 +4,12 @@ import json
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import dibs
-from dibs.client import snapshot
 from dibs.client.checkout import head_commit
+from dibs.client.snapshots import scan
 from dibs.model.errors import TooLarge
 from tests.support.lab import eventually
 from tests.support.workers import join
@@ -58,6 +57,11 @@ def test_tonights_edits_reach_a_waiting_job_only_without_a_snapshot(shared, proj
     assert (copy / "src" / "made-1").read_text().strip() == commit == first["git_commit"]
     links = {name: os.readlink(copy / name) for name in ("data", "src/last.ckpt", "outside")}
     assert links["outside"] == str(project.parent / "elsewhere")
+    fetched = shared.dibs("fetch", first["group_id"], "--to", project.parent / "got")
+    assert sorted(path.name for path in (project.parent / "got").glob("g*/src/*")) == [
+        "made-0",
+        "made-1",
+    ], fetched
     assert (links["data"], (copy / "gone.txt").exists()) == (str(project / "data"), False)
 
     eventually(lambda: None not in (shared.wait(job)["tree_changed"] for job in (*live, later)))
@@ -66,7 +70,7 @@ def test_tonights_edits_reach_a_waiting_job_only_without_a_snapshot(shared, proj
     assert f"{commit} (the tree CHANGED" in shown
     assert "1 file changed before it started: src/train.sh" in shown
     shared.dibs("submit", "--snapshot", "-g", "9", "--", "true", code=1, **here)
-    assert os.listdir(shared.home / "trees") == [copy.name]
+    assert sorted(os.listdir(shared.home / "trees")) == [".notes", copy.name]
 
 
 def test_the_sdk_takes_a_snapshot_and_a_new_commit_is_no_new_request(shared, project, monkeypatch):
@@ -141,10 +145,15 @@ def test_a_snapshot_has_empty_folders_and_survives_a_tree_that_git_remembers_oth
     (project / "gone.txt").mkdir()
     for name in ("kept", "a.ckpt"):
         (project / "gone.txt" / name).touch()
-    copy = Path(snapshot.take_snapshot(str(project)).copy)
-    assert ((copy / "logs" / "today").is_dir(), (copy / "src").is_symlink()) == (True, True)
-    assert [(copy / "gone.txt" / name).is_symlink() for name in ("kept", "a.ckpt")] == [False, True]
-    assert (copy / "gone.txt" / "kept").exists()
+    manifest = scan.take_snapshot(str(project)).manifest
+    assert "logs/today" in manifest.folders
+    assert [each.path for each in manifest.left_out] == [
+        "data",
+        "gone.txt/a.ckpt",
+        "outside",
+        "src",
+    ]
+    assert [file.path for file in manifest.files] == [".gitignore", "gone.txt/kept"]
 
 
 def test_the_commit_is_found_however_git_keeps_it(project, tmp_path):
@@ -160,14 +169,14 @@ def test_the_commit_is_found_however_git_keeps_it(project, tmp_path):
 def test_a_snapshot_holds_inner_repositories_but_not_itself_nor_too_much(project, monkeypatch):
     top = project.parent
     monkeypatch.setenv("DIBS_SNAPSHOT_ROOT", str(top / "kept"))
-    snapshot.take_snapshot(str(top))
-    copy = snapshot.take_snapshot(str(top)).copy
-    assert os.listdir(copy) == ["my project"]
-    assert os.path.islink(f"{copy}/my project/data")
+    scan.take_snapshot(str(top))
+    manifest = scan.take_snapshot(str(top)).manifest
+    assert manifest.folders == ["my project", "my project/src"]
+    assert "my project/data" in [each.path for each in manifest.left_out]
     with open(project / "weights.bin", "wb") as file:
-        file.truncate(snapshot.MOST_BYTES + 1)
+        file.truncate(scan.MOST_BYTES + 1)
     with pytest.raises(TooLarge, match=r"such as weights\.bin"):
-        snapshot.take_snapshot(str(project))
+        scan.take_snapshot(str(project))
 
 
 def test_a_running_jobs_time_limit_moves_here_and_on_a_worker(roomy):

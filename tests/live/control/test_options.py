@@ -107,6 +107,7 @@ REFUSED = [
     ({"git_root": "/tree"}, "whole hash"),
     ({"git_commit": HASH}, "goes with git_root"),
     ({"snapshot_words": {"true": "false"}}, "go with snapshot_of"),
+    ({"cwd": "/c", "snapshot_of": "/t", "snapshot_sent": {"digest": "../1"}}, "snapshot_sent has"),
 ]
 # These say how to treat the request, and are no property of a job.
 ACTIONS = {"no_wait", "dry_run", "before"}

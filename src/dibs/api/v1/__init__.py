@@ -6,6 +6,7 @@ from dibs.api.v1 import (
     approvals,
     configs,
     drains,
+    files,
     groups,
     jobs,
     nodes,
@@ -20,6 +21,7 @@ from dibs.api.v1 import (
 ROUTES = [
     jobs.routes,
     groups.routes,
+    files.routes,
     approvals.routes,
     approval_rules.routes,
     outcomes.routes,

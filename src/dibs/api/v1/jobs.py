@@ -28,6 +28,7 @@ from dibs.model.people import Level
 from dibs.model.reasons import Basis, ReasonCode
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.model.submission import Edit, JobOptions, Submission
+from dibs.model.text import plural
 from dibs.model.units import parse_duration, unit_warnings
 
 _JOBS = "/api/v1/jobs"
@@ -379,7 +380,10 @@ async def purge(request: Call, data: Purge) -> Deleted:
     owner_id = request.ask(actions.chosen_owner, data.user, data.all_users)
     deleted = await request.service.purge(request.user, replace(wanted, user_id=owner_id))
     others_left = await _others_left(request, data, wanted)
-    return Deleted(deleted, others_left, unit_warnings("older_than", data.older_than))
+    warnings = unit_warnings("older_than", data.older_than)
+    if spared := await request.service.count_unfetched(replace(wanted, user_id=owner_id)):
+        warnings.append(f"kept {plural(spared, 'job')} with unfetched files; see `dibs files`")
+    return Deleted(deleted, others_left, warnings)
 
 
 async def _others_left(request: Call, whose: Whose, wanted: JobFilter) -> int:

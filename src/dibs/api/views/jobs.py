@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast, get_args
 from msgspec import Struct, defstruct, structs
 
 from dibs.api.call import Call
+from dibs.api.views.trees import TreeView, tree_views
 from dibs.control.execution import interruptions
 from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
@@ -220,6 +221,7 @@ class JobDetail(JobView, kw_only=True):
     snapshot_of: str | None  # the directory of which `cwd` is a copy
     port: int | None  # of rank 0 while it runs, for those who may forward it
     commands: dict[str, str]  # the lines with which the caller can reach it now, by command
+    trees: list[TreeView]  # where it runs or ran in place of `cwd`, on nodes that lack that
 
 
 class SubmitReply(Struct, kw_only=True):
@@ -291,6 +293,7 @@ def job_detail(call: Call, job: JobRecord) -> JobDetail:
         snapshot_of=job.spec.snapshot_of,
         port=job.attempts[-1].parts[0].job_port if "forward" in commands else None,
         commands=commands,
+        trees=call.ask(tree_views, job),
     )
 
 

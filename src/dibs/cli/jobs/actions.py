@@ -216,12 +216,13 @@ def purge(
         also = f", and cancel {plural(waiting, 'waiting job')}" if waiting else ""
         confirm(f"Delete {which}, logs included{also}?", force)
     body = {"status": statuses, "older_than": older_than, **whose}
-    reply = connection.call("POST", "/api/v1/purge", body) if statuses else {"deleted": 0}
+    reply: Job = connection.call("POST", "/api/v1/purge", body) if statuses else {"deleted": 0}
     if not (statuses or whose or older_than):
         reply |= _others_waiting(connection, list(status))
     if as_json:
         return print_json(reply)
     line(f"Deleted {plural(reply['deleted'], 'job')}.")
+    say(*reply.get("warnings", ()))
     return _tell_others_left(reply)
 
 

@@ -1,51 +1,50 @@
-"""`dibs fetch`, which downloads a cloud job's output files."""
-
-import os
-from collections.abc import Iterable
+"""`dibs fetch`, which brings back what a job with a snapshot wrote, or a cloud job's outputs."""
 
 import click
 
 from dibs.cli.common import JOB, connect, examples
-from dibs.cli.output import line
-from dibs.client.connection import percent_encode
-from dibs.client.groups import path_of
-from dibs.model.errors import Invalid, NotFound
-from dibs.model.text import listing, quote
+from dibs.cli.output import line, say
+from dibs.client import groups
+from dibs.client.cloud_outputs import download_outputs, is_cloud_job
+from dibs.model.errors import DibsError
+from dibs.model.text import os_to_wire, plural, printable
+from dibs.model.units import format_size
 
 
 @click.command()
 @click.argument("job", type=JOB)
-@click.argument("folder", type=click.Path(file_okay=False), default=".")
-@examples("dibs fetch a3f9 weights")
-def fetch(job: str, folder: str) -> None:
-    """Copy a cloud job's output files into a folder."""
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False),
+    metavar="DIR",
+    help="The folder that stands for the top of the job's tree.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace files that have changed here, too.")
+@examples("dibs fetch a3f9", "dibs fetch a3f9 out/last.ckpt --to results", "dibs fetch scan")
+def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> None:
+    """Bring back what a job with a snapshot wrote, or a cloud job's output files.
+
+    Each PATH is a file, a folder or a glob, from the job's directory. Files go to their places in
+    your work tree if you are in it, and else below this directory. Each job of a sweep gets a
+    folder of its own.
+    """
     connection = connect()
-    found = connection.get("/api/v1/lookup", job=job)
-    if not found["output_files"]:
-        where = f"; its output is at {listing(found['outputs'])}" if found["outputs"] else ""
-        raise NotFound(f"job {found['job_id']} has no output files{where}")
-    paths = {name: os.path.join(folder, os.path.basename(name)) for name in found["output_files"]}
-    if taken := next(filter(os.path.lexists, paths.values()), None):
-        raise Invalid(f"{quote(taken)} already exists; name another folder")
-    for name, path in paths.items():
-        route = f"{path_of(found)}/outputs/{percent_encode(name)}"
-        with connection.stream(route, {}) as (_, chunks):
-            try:
-                _write_whole(path, chunks)
-            except OSError as error:
-                raise Invalid(f"cannot write {quote(path)}: {error.strerror}") from None
-        line(path)
+    if is_cloud_job(found := groups.find(connection, job)):
+        # `dibs fetch JOB FOLDER` has always named the folder for a cloud job's files.
+        if to is None and len(paths) == 1 and paths[0] not in found["output_files"]:
+            to, paths = paths[0], ()
+        for path in download_outputs(connection, found, paths, to or ".", overwrite):
+            line(path)
+        return
+    from dibs.client.snapshots.fetch import Fetcher
 
+    def show(path: str) -> None:
+        line(printable(os_to_wire(path)))
 
-def _write_whole(path: str, chunks: Iterable[bytes]) -> None:
-    """Writes a new file, which gets its name only once it is complete."""
-    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    partial = f"{path}.{os.getpid()}.partial"
-    with open(partial, "xb") as file:
-        try:
-            file.writelines(chunks)
-            file.flush()
-        except BaseException:
-            os.unlink(partial)
-            raise
-    os.replace(partial, path)
+    report = Fetcher(connection, paths, to, overwrite, say, show).fetch(found)
+    size = format_size(sum(report.written.values()))
+    had = f"; {len(report.unchanged):,} here already" if report.unchanged else ""
+    say(f"fetched {plural(len(report.written), 'file')}, {size}{had}")
+    if problem := report.problem("--overwrite"):
+        raise DibsError(problem)

@@ -63,7 +63,7 @@ def flags_of(wanted: Callable[[Option], bool]) -> Callable[[F], F]:
 job_options = flags_of(lambda option: option.offered != "groups")
 group_options = flags_of(lambda option: option.offered == "groups")
 snapshot_option = click.option(
-    "--snapshot", is_flag=True, help="Run a copy of the working tree as it is now."
+    "--snapshot", is_flag=True, help="Send the working tree as it is now, to run on any machine."
 )
 
 

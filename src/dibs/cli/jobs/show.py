@@ -7,6 +7,7 @@ import click
 
 from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
+from dibs.cli.jobs.files import describe_tree
 from dibs.cli.jobs.listing import progress, shown_status, values_of
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
 from dibs.client import groups
@@ -173,6 +174,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Image", job["image"]),
         ("Directory", None if job["booking"] else job["cwd"]),
         ("Snapshot of", job["snapshot_of"]),
+        *(("Files", describe_tree(tree)) for tree in job.get("trees", ())),
         ("Git commit", job["git_commit"] and job["git_commit"] + _TREES[job["tree_changed"]]),
         ("Asks for", _request(job)),
         ("Nodes", listing(job["nodes"], most=16) if not in_cloud else None),

@@ -299,7 +299,8 @@ def _config_name(name: str, word: str) -> str:
 
 def _send(connection: Connection, body: dict[str, Any], snapshot: bool) -> dict[str, Any]:
     body = body | commit_of(body)
-    with in_snapshot(body, say) if snapshot else nullcontext((body, None)) as (sent, discard):
+    source = in_snapshot(connection, body, say) if snapshot else nullcontext((body, None))
+    with source as (sent, discard):
         try:
             reply: dict[str, Any] = connection.call("POST", "/api/v1/jobs", sent)
         except (Invalid, NotFound, Rejected) as refusal:

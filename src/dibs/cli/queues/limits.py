@@ -8,11 +8,12 @@ from dibs.cli.common import TEXT, connect, examples, format_option
 from dibs.cli.output import print_json, print_table, say
 from dibs.client.connection import percent_encode
 from dibs.model.text import quote
-from dibs.model.units import format_duration, unit_warnings
+from dibs.model.units import format_duration, format_size, unit_warnings
 
 _CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
 _COUNTED = {"training_configs": "training configs only", "gpu_jobs": "all jobs with GPUs"}
 # The settings that take a duration. Other times have their unit in their name.
+_SIZES = {"max_snapshot_storage", "max_unfetched"}
 _DURATIONS = {"default_time_limit", "max_time_limit", "max_grace", "fair_share_half_life"}
 
 
@@ -77,4 +78,6 @@ def _shown(name: str, value: Any) -> str:
     if name in _CLOUD_CAPS:
         return f"{value} (cloud jobs only)"
     is_duration = name.endswith(("time_limit", "half_life", "grace"))
+    if name in _SIZES and isinstance(value, int):
+        return format_size(value)
     return format_duration(value) if is_duration else str(value)

@@ -1,14 +1,18 @@
 """What a job and a group have in common."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self
 
+from dibs.client.cloud_outputs import download_outputs, is_cloud_job
 from dibs.client.connection import Connection
 from dibs.client.groups import await_outcome
-from dibs.model.errors import DibsError
+from dibs.client.sdk.sending import tell
+from dibs.model.errors import DibsError, WrongState
 from dibs.model.states import Status
 from dibs.model.units import format_duration, parse_duration
 
@@ -63,6 +67,29 @@ class Handle(ABC):
     @property
     def done(self) -> bool:
         return bool(self._view()["is_terminal"])
+
+    def fetch(
+        self,
+        *paths: str | os.PathLike[str],
+        to: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Brings back what was written under a snapshot, or a cloud job's output files.
+
+        Returns the files that now hold it. A file that has changed here is left alone, unless
+        `overwrite` is set, and raises `WrongState` once all others are fetched.
+        """
+        from dibs.client.snapshots.fetch import Fetcher
+
+        found, names = dict(self._view()), [os.fspath(path) for path in paths]
+        folder = None if to is None else os.fspath(to)
+        if is_cloud_job(found):
+            outputs = download_outputs(self._connection, found, names, folder or ".", overwrite)
+            return list(map(Path, outputs))
+        report = Fetcher(self._connection, names, folder, overwrite, tell).fetch(found)
+        if problem := report.problem("overwrite=True"):
+            raise WrongState(problem)
+        return sorted(map(Path, (*report.written, *report.unchanged)))
 
     def wait(self, timeout: float | str | timedelta | None = None, *, check: bool = False) -> Self:
         """Blocks until it has ended, through evictions, retries and restarts of the server."""

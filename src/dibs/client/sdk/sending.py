@@ -39,7 +39,7 @@ def send_new(connection: Connection, body: dict[str, Any], snapshot: bool, key: 
     if not snapshot:
         return send(connection, "/api/v1/jobs", body, key)
     _refuse_key(key)
-    with in_snapshot(body, tell) as (moved, _):
+    with in_snapshot(connection, body, tell) as (moved, _):
         return send(connection, "/api/v1/jobs", moved, key)
 
 

@@ -2,17 +2,17 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from dibs.accounts import Account
+from dibs.control.drafting.snapshots import with_sent
 from dibs.model.errors import Forbidden, Invalid
 from dibs.model.job import Checkout, JobRecord, JobSpec, Payload
 from dibs.model.options import check_path
 from dibs.model.people import User
-from dibs.model.placeholders import MARK, is_script, with_path
+from dibs.model.placeholders import is_script, marked, with_path
 from dibs.model.submission import JobOptions
 
 _SEARCH_PATH = "PYTHONPATH"
@@ -28,7 +28,7 @@ def with_origin(spec: JobSpec, options: JobOptions, now: float) -> JobSpec:
         if options.cwd is None:
             raise Invalid("snapshot_of goes with cwd, which is the copy")
         spec = replace(spec, snapshot_of=check_path("snapshot_of", original))
-    return spec
+    return with_sent(spec, options)
 
 
 def refuse_anothers_snapshot(caller: User, job: JobRecord, options: JobOptions) -> None:
@@ -47,8 +47,10 @@ def refuse_closed_copies(account: Account, copies: Iterable[str]) -> None:
 
 
 def check_snapshot_options(options: JobOptions) -> None:
-    if (options.snapshot_words or options.import_hook) and options.snapshot_of is None:
-        raise Invalid("snapshot_words and import_hook go with snapshot_of")
+    if (
+        options.snapshot_words or options.snapshot_sent or options.import_hook
+    ) and options.snapshot_of is None:
+        raise Invalid("snapshot_words, snapshot_sent and import_hook go with snapshot_of")
     if not all(word and "\0" not in word for word in (options.snapshot_words or {}).values()):
         raise Invalid("snapshot_words: a word is empty, or contains a NUL character")
 
@@ -73,10 +75,7 @@ def out_of_snapshot(old: JobSpec, new: JobSpec, payload: Payload) -> tuple[JobSp
     def in_text(text: str, for_shell: bool = False) -> str:
         if left is None:
             return text
-        # In a line for a shell, the copy's path stands in quotes if it needs them.
-        for written in (shlex.quote(left[0]), left[0]) if for_shell else (left[0],):
-            text = text.replace(written, MARK)
-        return with_path(text, follow(left[0]), for_shell)
+        return with_path(marked(text, left[0], for_shell), follow(left[0]), for_shell)
 
     def followed(env: dict[str, str]) -> dict[str, str]:
         return {

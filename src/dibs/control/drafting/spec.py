@@ -10,11 +10,19 @@ from msgspec.structs import replace
 
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
-from dibs.control.drafting import bookings, interactive, launch_checks, simpletuner, source_tree
+from dibs.control.drafting import (
+    bookings,
+    interactive,
+    launch_checks,
+    simpletuner,
+    snapshots,
+    source_tree,
+)
 from dibs.control.drafting.cloud import for_cloud
 from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variables
 from dibs.control.drafting.kubernetes import check_storage, for_cluster, goes_to_cluster
 from dibs.control.drafting.resources import apply_request, as_pairs
+from dibs.control.drafting.snapshots import SnapshotFacts
 from dibs.control.drafting.start_conditions import apply_conditions
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
@@ -75,6 +83,7 @@ class Context(Struct, frozen=True):
     lasting_paths: tuple[str, ...] = ()  # where a Pod's writes outlast it
     guest: Guest | None = None  # None for the server's owner
     trusted: bool = True  # whether a server that is not root lets them read its own files
+    snapshots: SnapshotFacts = SnapshotFacts()
 
     def home(self) -> str:
         if self.account is None:
@@ -99,7 +108,15 @@ def draft_submission(submission: Submission, context: Context) -> JobDraft:
     if (submission.git_commit, submission.git_root, submission.snapshot_of) == (None, None, None):
         return draft
     spec = source_tree.with_origin(draft.spec, submission, context.now)
-    return replace(draft, spec=source_tree.with_snapshot_words(spec, submission))
+    draft = replace(draft, spec=source_tree.with_snapshot_words(spec, submission))
+    return _with_snapshot(draft, submission, context)
+
+
+def _with_snapshot(draft: JobDraft, options: JobOptions, context: Context) -> JobDraft:
+    if draft.spec.snapshot is None:
+        return draft
+    spec, warnings = snapshots.placed(draft.spec, options, context.snapshots)
+    return replace(draft, spec=spec, warnings=(*draft.warnings, *warnings))
 
 
 def _draft_program(submission: Submission, context: Context) -> JobDraft:
@@ -147,6 +164,9 @@ def draft_retry(
         draft = replace(draft, warnings=(*draft.warnings, note))
     if draft.spec.interactive:
         draft = replace(draft, warnings=(*draft.warnings, interactive.how_to_enter(draft.spec)))
+    if snapshot := draft.spec.snapshot:
+        snapshot = replace(snapshot, line=snapshot.line or job.id)
+        draft = replace(draft, spec=replace(draft.spec, snapshot=snapshot))
     if options.after is None and options.after_any is None:
         draft = replace(draft, unmet=job.awaits)
     draft = replace(draft, earlier_request=job.approval_id)
@@ -161,11 +181,17 @@ def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Conte
         spec = _without_default_limit(spec)
     moves = options.cwd not in (None, spec.cwd)
     new = replace(spec, cwd=options.cwd or "", checkout=None, snapshot_of=None) if moves else spec
+    if moves and spec.snapshot:
+        request = replace(spec.request, portable=spec.config is not None)
+        new = replace(new, snapshot=None, request=request)
     new = source_tree.with_origin(new, options, context.now)
+    if spec.snapshot and new.snapshot:
+        kept = {"line": spec.snapshot.line, "follows": spec.snapshot.follows}
+        new = replace(new, snapshot=replace(new.snapshot, **kept))
     if moves:
         new = source_tree.with_snapshot_words(new, options)
         new, payload = source_tree.out_of_snapshot(spec, new, payload)
-    return _apply(new, payload, options, context)
+    return _with_snapshot(_apply(new, payload, options, context), options, context)
 
 
 def _refuse_idle_options(spec: JobSpec, payload: Payload, options: JobOptions) -> None:

@@ -102,6 +102,10 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
             advance_bookings.begin(state, job)
         attempt, sites = _next_attempt(state, job, placement, now)
         attempt.parts[0].grace = interruptions.shortened_grace(state, job, now)
+        accounts = [site.account for site in sites]
+        trees = state.trees.plan(job, attempt, accounts) if job.spec.snapshot else []
+        for rank, tree in enumerate(trees):
+            sites[rank] = replace(sites[rank], tree=tree.order)
         launches = (
             _launches(state, job, attempt, sites) if sites else [cloud_launch(state, job, attempt)]
         )
@@ -111,6 +115,8 @@ def _begin(state: State, job: JobRecord, placement: Placement, now: float) -> bo
         containment.fail(state, job, log_cause(job.id, "launch", error))
         return False
     state.effects += [StartReplica(launch.ref, launch) for launch in launches]
+    for tree in trees:
+        state.trees.put(tree)
     for replica in attempt.parts:
         worker = state.fleet.worker_named(replica.node) if replica.place is Place.WORKER else None
         if worker and not worker.persistent:
@@ -132,6 +138,9 @@ def _next_attempt(
     state: StateView, job: JobRecord, placement: Placement, now: float
 ) -> tuple[Attempt, list[LaunchSite]]:
     """Returns the attempt, and the site of each replica. A cloud attempt has no site."""
+    if job.spec.snapshot:  # each rank returns to the node that has its files
+        ranks = {state.trees.node_of(tree): tree.rank for tree in state.trees.awaited_by(job)}
+        placement = tuple(sorted(placement, key=lambda slot: ranks.get(slot.node, len(ranks))))
     sites = [_site(state, job, slot, placement[:rank]) for rank, slot in enumerate(placement)]
     if not (parts := [replica for replica, _ in sites]):
         handle = state.backends.local.new_handle()

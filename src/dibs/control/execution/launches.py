@@ -17,6 +17,7 @@ from dibs.model.job import JobRecord, Payload
 from dibs.model.node import Device, Node, Place
 from dibs.model.placeholders import fill
 from dibs.model.resources import AMD, Request
+from dibs.model.snapshots import TreeOrder
 from dibs.model.text import os_to_wire
 from dibs.model.units import UNIT
 from dibs.node.inheritance import plain_environment
@@ -43,6 +44,8 @@ _OF_A_CONFIG_JOB = re.compile(
     r"ENV|CONFIG_PATH|SIMPLETUNER_(ENVIRONMENT|CONFIG_BACKEND)|ACCELERATE_EXTRA_ARGS"
     r"|TRAINING_NUM_(PROCESSES|MACHINES)"
 )
+# dibs sets these for each job, perhaps to the very values that its submitter has.
+_SET_EVEN_IF_EQUAL = ("PYTHONUNBUFFERED", "CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES")
 
 
 class LaunchSite(Struct, frozen=True):
@@ -55,6 +58,7 @@ class LaunchSite(Struct, frozen=True):
     pass_env: tuple[str, ...] = ()  # a worker's own choice
     fenced: bool = False
     port: int | None = None
+    tree: TreeOrder | None = None
 
 
 def launch_for(
@@ -65,7 +69,9 @@ def launch_for(
     values = (dict(spec.point.values) if spec.point else {}) | port
     # Whoever starts it elsewhere, or as another account, knows its plain variables better.
     env = plain_environment() if site.node.local and site.account is None else {}
-    env = env | _inherited_on(site.node, payload.inherited_env, spec.pass_env + site.pass_env)
+    # A search path into the tree is as much a part of a snapshot's code as its files are.
+    passed = (*spec.pass_env, *site.pass_env, *(["PYTHONPATH"] if site.tree else []))
+    env = env | (inherited := _inherited_on(site.node, payload.inherited_env, passed))
     env |= {"PWD": spec.cwd} | rendezvous | payload.config_env
     env |= {name: fill(text, values) for name, text in payload.env.items()}
     if spec.replicas > 1:  # of these, a job may choose only torchrun's number of processes
@@ -115,6 +121,16 @@ def launch_for(
         launch.env["PYTHONPATH"] = ":".join(search_path)
     _show_only(devices, site.node, launch.env)
     describe_gpus(launch, payload.config_env | payload.env)
+    if site.tree:
+        stated = {*payload.config_env, *payload.env, *_SET_EVEN_IF_EQUAL}
+        personal = [
+            name
+            for name, value in inherited.items()
+            if launch.env.get(name) == value
+            and name not in stated
+            and not any(fnmatchcase(name, glob) for glob in passed)
+        ]
+        launch = replace(launch, tree=replace(site.tree, personal=tuple(personal)))
     return launch
 
 

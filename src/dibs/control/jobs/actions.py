@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dibs.control.execution.attempts import finish
 from dibs.control.execution.dispatch import dispatch
+from dibs.control.jobs import results
 from dibs.control.permissions import changeable, require_role
 from dibs.control.state.clock import DAY_SECONDS
 from dibs.control.state.live import State
@@ -153,16 +154,21 @@ def delete(state: State, caller: User, job_id: str) -> JobRecord:
         )
     if not job.ended:
         raise WrongState(f"job {job.id} is {job.status}; cancel it before you delete it")
+    results.refuse_if_unfetched(state, job)
     state.delete(job)
     _audit(state, caller, "delete", [job])
     return job
 
 
 def purge(state: State, caller: User, chosen: Sequence[JobRecord]) -> int:
-    """Deletes the jobs that were listed for it, but for any that runs now. Returns how many."""
+    """Deletes the jobs that were listed for it, and returns how many.
+
+    It spares any that runs now, or whose results have not been fetched.
+    """
     gone = {job.id for job in state.changes.deleted_jobs}
     now = (job if job.ended else state.jobs.get(job.id) for job in chosen if job.id not in gone)
     to_delete = [job for job in now if job and job.status is not Status.RUNNING]
+    to_delete = [job for job in to_delete if not results.unfetched_of(state, job)]
     for job in cancel(state, caller, to_delete):
         state.delete(job)
     _audit(state, caller, "delete", to_delete)

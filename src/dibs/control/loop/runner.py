@@ -62,6 +62,10 @@ class ControlLoop:
         lanes, outbox.changed_lanes = outbox.changed_lanes, set()
         return lanes
 
+    def take_unsettled_lines(self) -> set[str]:
+        """Returns the lines of jobs whose trees may need looking after, since the last call."""
+        return self._controller.state.trees.take_unsettled()
+
     def require_ready(self) -> None:
         """Raises unless the server can commit. Anyone may ask, so the cause stays in the log."""
         if not self.store.database.is_surely_held():

@@ -66,7 +66,9 @@ def retire_if_done(state: State, name: str) -> None:
     worker = state.fleet.worker_named(name)
     if worker and (worker.spent or worker.removed) and not state.scheduler.jobs_on(name):
         connected = state.backends.workers.presence(worker.id).connected
-        if connected or worker.removed:
+        # An ephemeral worker stays for as long as it has files that somebody may want.
+        if worker.removed or (connected and not state.trees.kept_on(worker.id)):
+            state.trees.unsettled.update(tree.line for tree in state.trees.kept_on(worker.id))
             state.fleet.forget(worker, tombstone=bool(worker.node) and not connected)
             why = "its job is done, and it is not --persistent"
             dismissal = Dismissed(REMOVED if worker.removed else why)

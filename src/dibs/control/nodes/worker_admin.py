@@ -111,6 +111,12 @@ def remove(state: State, caller: User, reference: str, force: bool) -> Worker:
             f"{worker.name} runs {listing([job.id for job in jobs])}; drain it and wait, or "
             f"{forced} stops them and queues them again"
         )
+    unfetched = [tree.job_id for tree in state.trees.kept_on(worker.id) if tree.is_unfetched]
+    if unfetched and not force:
+        raise WrongState(
+            f"{worker.name} has what {listing(unfetched)} wrote, which has not been fetched; after "
+            f"{forced}, dibs cannot reach those files, and leaves them on that machine"
+        )
     state.audit(caller, "node.remove", worker.name, listing([job.id for job in jobs]))
     worker, cause = state.fleet.store(replace(worker, removed=True)), f"{worker.name} was removed"
     for job in jobs:

@@ -21,6 +21,7 @@ from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import GroupQueries, Queries
 from dibs.control.services.queues import QueueService
+from dibs.control.services.snapshots import SnapshotUpkeep
 from dibs.control.services.streams.service import StreamService
 from dibs.control.services.submissions import Submissions
 from dibs.control.state.live import State
@@ -65,6 +66,7 @@ class Service:
         self.queues = QueueService(loop)
         self.serve_worker = loop.backends.workers.serve
         self.streams = StreamService(loop)
+        self.snapshots = SnapshotUpkeep(loop)
         self.require_ready = loop.require_ready
         self.history = HistoryQueries(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)
@@ -135,6 +137,11 @@ class Service:
                 f"{group.id} has {plural(len(unfinished), 'unfinished job')}; cancel it before you "
                 "delete it"
             )
+        if unfetched := await self.count_unfetched(JobFilter(group_id=group.id)):
+            raise WrongState(
+                f"what {plural(unfetched, 'job')} of {group.id} wrote has not been fetched; run "
+                f"`dibs fetch {group.id}` or `dibs discard {group.id}` first"
+            )
         return await self.purge(caller, JobFilter(group_id=group.id, statuses=ENDED))
 
     async def purge(self, caller: User, wanted: JobFilter) -> int:
@@ -151,6 +158,15 @@ class Service:
                 continue
             if len(chosen) < portion:
                 return deleted
+            wanted = replace(wanted, number_below=chosen[-1].number)  # past any that were spared
+
+    async def count_unfetched(self, wanted: JobFilter) -> int:
+        """Counts the jobs that match, and that a purge spares for what they wrote."""
+        state = self._loop.state
+        ids = {tree.job_id for tree in state.trees.held.values() if tree.is_unfetched}
+        if not ids:
+            return 0
+        return await self.queries.read(lambda r: sum(job.id in ids for job in r.jobs(wanted)))
 
     async def _after_stopping(self, jobs: Sequence[JobRecord]) -> list[JobRecord]:
         """Waits briefly for cancelled jobs to stop, and returns them as they then are."""

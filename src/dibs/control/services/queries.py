@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.execution import advance_bookings
-from dibs.control.jobs import restore_holds
+from dibs.control.jobs import restore_holds, results
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.jobs.approvals import Question, question_about, why_blocked
 from dibs.control.jobs.outcomes import group_result
@@ -120,7 +120,8 @@ class Queries:
             return WaitStatus(*place, blocker)
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
-        return WaitStatus(*place, scheduler.explain(job.id, state.now()), forecast, wait)
+        reason = results.why_waiting(state, job, scheduler.explain(job.id, state.now()))
+        return WaitStatus(*place, reason, forecast, wait)
 
     def question_about(self, job: JobRecord) -> Question | None:
         """Returns what approvers are asked. A sweep is added up once, however many jobs show it."""

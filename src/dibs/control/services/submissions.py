@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
+import os
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct, json
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from dibs import accounts
 from dibs.control.drafting import source_tree, sweeps
 from dibs.control.drafting.config_files import ConfigFolder, Guest
+from dibs.control.drafting.snapshots import SnapshotFacts
 from dibs.control.drafting.spec import Context, JobDraft, draft_retry, draft_submission
 from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs import admission, group_edits
@@ -23,10 +26,12 @@ from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import Queries
 from dibs.control.state.live import State
+from dibs.control.state.trees import line_of
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter, JobRecord
+from dibs.model.node import Place
 from dibs.model.people import OWNER_ID, Level, User
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
@@ -34,7 +39,7 @@ from dibs.model.size_limits import MAX_BATCH_JOBS
 from dibs.model.states import Status
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.summary import JobSummary
-from dibs.model.text import check_name, plural
+from dibs.model.text import check_name, plural, wire_to_bytes
 from dibs.store.reader import Reader
 
 _RETRIABLE = frozenset({Status.FAILED, Status.CANCELLED})
@@ -149,6 +154,8 @@ class Submissions:
         named = {reference for options in requests for reference in references_in(options)}
         ids = {reference: id_to_follow(state, owner, reference) for reference in named}
         copies = {each.cwd for each in requests if each.snapshot_of and each.cwd}
+        sent = {each.cwd: each.snapshot_sent for each in requests if each.snapshot_sent}
+        copies -= sent.keys()
         team = state.directory.teams.get(owner.team or "")
         if name := state.directory.account_of(owner, state.settings):
             # In a thread, since the lookup may ask a directory server.
@@ -169,6 +176,39 @@ class Submissions:
             lasting_paths=state.backends.cluster.lasting_paths if state.backends.cluster else (),
             guest=None if owner.id == OWNER_ID else Guest(owner.unix_user),
             trusted=owner.id == OWNER_ID or state.fleet.local.trusts(frozenset({owner.name})),
+            snapshots=await self._snapshot_facts(owner, account, sent.values(), ids.values()),
+        )
+
+    async def _snapshot_facts(
+        self,
+        owner: User,
+        account: accounts.Account | None,
+        sent: Collection[dict[str, str]],
+        awaited: Iterable[str],
+    ) -> SnapshotFacts:
+        def is_stored(digest: str) -> bool:
+            from dibs.snapshots.content import ContentStore
+
+            return ContentStore(self._loop.backends.files.content_folder, owner.id).renew(digest)
+
+        def is_own(copy: str) -> bool:
+            with suppress(OSError, ValueError):
+                owner_id = os.lstat(wire_to_bytes(copy)).st_uid
+                return owner_id == (account.uid if account else os.geteuid())
+            return False
+
+        state = self._loop.state
+        jobs = filter(None, map(state.find, awaited))
+        lines = {j.id: line_of(j) for j in jobs if j.spec.snapshot and j.user_id == owner.id}
+        if not sent:
+            return SnapshotFacts(is_stored, lines=lines)
+        nodes = [n for n in state.scheduler.nodes.values() if n.place is not Place.KUBERNETES]
+        return SnapshotFacts(
+            is_stored,
+            await asyncio.to_thread(lambda: all(is_own(each.get("copy", "")) for each in sent)),
+            max((len(node.devices) for node in nodes if node.shared_fs), default=-1),
+            any(not node.shared_fs for node in nodes),
+            lines,
         )
 
     async def _drafts(self, owner: User, submission: Submission) -> list[JobDraft]:

@@ -63,7 +63,7 @@ class Fleet:
         return name in self._nodes or self.worker_named(name) is not None
 
     def restrict(self, job: JobRecord, sched_job: SchedJob) -> SchedJob:
-        """Keeps a job off nodes that are drained of its kind, distrust it, or lack its options."""
+        """Keeps a job off nodes that are drained of its kind, distrust it, or cannot serve it."""
         limits: dict[str, Any] = {}
         if names := self._drained and self._drained.get(kind_of(job)):
             limits["avoid"] = names
@@ -71,6 +71,8 @@ class Fleet:
             limits["authors"] = authors
         if needed := self._scarce_options and self._scarce_options & job.spec.stated_options:
             limits["run_options"] = needed
+        if only := job.spec.snapshot and self._state.trees.nodes_for(job):
+            limits["only"] = only
         if not limits:
             return sched_job
         return replace(sched_job, request=replace(sched_job.request, **limits))
@@ -183,6 +185,8 @@ class Fleet:
         self.publish(worker)
         if before and (before.name, before.drained_of) != (worker.name, worker.drained_of):
             self._review_drains()
+        if before and _machine_of(before) != _machine_of(worker):
+            self._reschedule_waiting(lambda job: job.spec.snapshot)
         return worker
 
     def forget(self, worker: Worker, tombstone: bool) -> None:
@@ -235,6 +239,10 @@ class Fleet:
         for job in list(self._state.jobs.values()):
             if job.status is Status.PENDING and is_affected(job):
                 self._reschedule(job)
+
+
+def _machine_of(worker: Worker) -> tuple[str, str | None]:
+    return worker.name, worker.facts.instance if worker.facts else None
 
 
 def labels_of(worker: Worker) -> dict[str, str]:

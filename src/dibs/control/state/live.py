@@ -27,6 +27,7 @@ from dibs.control.state.prerequisites import Prerequisites
 from dibs.control.state.records import Records
 from dibs.control.state.sched_jobs import sched_job_of, start_check_key
 from dibs.control.state.spending import Spending
+from dibs.control.state.trees import Trees
 from dibs.control.state.usage import HALF_LIVES_REMEMBERED, recent_use, usage_so_far
 from dibs.control.state.user_directory import Directory
 from dibs.model.accounting import AuditEntry, StrayPrediction
@@ -91,6 +92,7 @@ class State:
             self.reported = Records("reported", int, reader, lambda: self.changes)
             self.restore_holds = Records(HOLD_RECORD, str, reader, lambda: self.changes)  # by job
             self.closures = Closures(self, reader, lambda: self.changes)
+            self.trees = Trees(self, reader, lambda: self.changes)
             self.outbox = Outbox(reader, lambda: self.changes)
             self.spending = Spending(self, reader, lambda: self.changes)
             # The pending approvals, oldest first.
@@ -254,6 +256,9 @@ class State:
 
     def delete(self, job: JobRecord) -> None:
         self.changes.deleted_jobs.append(job)
+        for tree in self.trees.of(job):
+            if tree.job_id == job.id and not self.trees.users_of(tree.line):
+                self.trees.put(tree, discarded=True)
         self.unerased[job.id] = len(job.attempts)
         if not (self.effects and isinstance(erase := self.effects[-1], EraseFiles)):
             self.effects.append(erase := EraseFiles([]))
@@ -271,6 +276,8 @@ class State:
         """Tells the scheduler how the job stands."""
         self.spending.track(job)
         may_start = self.prerequisites.track(job)
+        if job.spec.snapshot:
+            self.trees.track(job)
         if job.spec.booking:
             self.closures.track_booking(job)
         if job.ended:

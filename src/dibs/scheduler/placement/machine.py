@@ -104,6 +104,8 @@ class Machine:
         """Whether the job may run here at all. Labels do not bind the server's machine."""
         if not self.node.trusts(request.authors):
             return False
+        if request.only and self.name not in request.only:
+            return False
         if self.node.local:
             return request.target in (Target.AUTO, Target.LOCAL)
         if self.name in request.avoid or request.run_options & self.node.unknown_options:
@@ -112,7 +114,7 @@ class Machine:
             wanted = request.target is Target.KUBERNETES and not request.shares_gpu
         else:
             has_files = self.node.shared_fs or request.portable or bool(request.labels)
-            has_files = has_files or self.name == request.preferred_node
+            has_files = has_files or self.name == request.preferred_node or bool(request.only)
             wanted = has_files if request.target is Target.AUTO else request.target is Target.WORKER
         labels = self.node.labels
         return wanted and all(

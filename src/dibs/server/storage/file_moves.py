@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
+from dibs.node.job_files import content_folder_in
 from dibs.store import Store
 
 
@@ -67,6 +68,16 @@ class FileMoves:
 
     def _is_ours(self, path: str) -> bool:
         return os.path.dirname(path) in (*self._folders, *self._folders.values())
+
+
+def move_content(old_logs: str, new_logs: str, installation: str) -> None:
+    """Moves the store of snapshots, which lies among the logs. Waiting jobs need it at once."""
+    source, target = (content_folder_in(logs, installation) for logs in (old_logs, new_logs))
+    if os.path.isdir(source) and not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), 0o700, exist_ok=True)
+        if not _rename(source, target):
+            _copy(source, target)
+            _remove(source)
 
 
 def _has_files_for(old: str, new: str) -> bool:

@@ -11,6 +11,7 @@ from dibs.control.loop.runner import ControlLoop
 from dibs.control.services.streams import entering
 from dibs.control.services.streams.call import StreamCall
 from dibs.control.services.streams.forwards import Forwards
+from dibs.control.services.streams.snapshots import serve_fetch, serve_upload
 from dibs.control.state.view import StateView
 from dibs.model.errors import DibsError, Malformed, TooManyTries, Unauthenticated, Unavailable
 from dibs.model.frames import (
@@ -23,7 +24,7 @@ from dibs.model.frames import (
 )
 from dibs.model.people import User
 from dibs.model.size_limits import MAX_BODY_BYTES, check_json_nesting
-from dibs.model.streams import Attach, Exec, Forward, StreamClosed, StreamOpening
+from dibs.model.streams import Attach, Exec, Fetch, Forward, StreamClosed, StreamOpening, Upload
 from dibs.node.streams.plumbing import BufferedStream, cancel_all, run_handler
 
 MOST_STREAMS_PER_USER = 256
@@ -88,6 +89,10 @@ class StreamService:
                 await entering.execute(call, request)
             case Forward():
                 await self._forwards.serve(call, request)
+            case Upload():
+                await serve_upload(call, request)
+            case Fetch():
+                await serve_fetch(call, request)
 
     async def serve(
         self, caller: User, is_admitted: Callable[[], bool], receive: Receive, send: Send

@@ -12,8 +12,9 @@ from functools import cached_property
 from itertools import islice, product
 
 from dibs.client.checkout import git
-from dibs.client.snapshot import TreeCopy, is_within
+from dibs.client.snapshots.scan import TreeCopy
 from dibs.model.placeholders import MARK, fill, is_script, names_in, quoted_at, with_path
+from dibs.snapshots.manifest import is_within
 
 _NAMES_AN_OUTPUT = re.compile(
     r"(^|[-_.])(o|out(put)?s?|save|logs?|logging|dest|dst|results?|export|cache|checkpoints?|ckpt"
@@ -133,35 +134,39 @@ class Redirection:
         """Whether a path below the top of the tree names a copied file, or a folder of code."""
         for path in self._matches(rest):
             real = os.path.realpath(path)
-            if not is_within(real, self._snapshot.copy):
+            if not is_within(real, self._snapshot.original):
                 continue
-            if os.path.isfile(real) or real in self._folders_of_code:
+            below = real.removeprefix(self._snapshot.original).lstrip("/")
+            if below in self._files or below in self._folders_of_code:
                 return True
         return False
 
     def _matches(self, rest: str) -> Iterator[str]:
-        """Yields what the path may name in the copy, as it is, for a sweep, or as a glob."""
+        """Yields what the path may name in the tree, as it is, for a sweep, or as a glob."""
         names = sorted(self._sweep.keys() & names_in([rest]))
         for values in islice(product(*(self._sweep[name] for name in names)), _MOST_FILLINGS):
             filled = fill(rest, dict(zip(names, values, strict=True)))
-            yield self._snapshot.copy + filled
+            yield self._snapshot.original + filled
             if "*" in filled or "?" in filled:
-                yield from glob.iglob(glob.escape(self._snapshot.copy) + filled)
+                yield from glob.iglob(glob.escape(self._snapshot.original) + filled)
+
+    @cached_property
+    def _files(self) -> set[str]:
+        return {file.path for file in self._snapshot.manifest.files}
 
     @cached_property
     def _folders_of_code(self) -> set[str]:
-        """The copy's folders that hold sources or what git tracks, and not just past results."""
-        original, copy = self._snapshot
-        listed = os.fsdecode(git(original, "ls-files", "-z") or b"").split("\0")
-        tracked = {os.path.join(copy, name) for name in listed}
-        found: set[str] = set()
-        for folder, _, files in os.walk(copy, topdown=False):
-            paths = (os.path.join(folder, n) for n in files if not n.startswith((".", "README")))
-            if folder in found or any(
-                (path in tracked or path.endswith(_SOURCE_SUFFIXES)) and not os.path.islink(path)
-                for path in paths
-            ):
-                found |= {folder, os.path.dirname(folder)}
+        """The snapshot's folders that hold sources or what git tracks, not just past results."""
+        listed = git(self._snapshot.original, "ls-files", "-z") or b""
+        tracked, found = set(os.fsdecode(listed).split("\0")), set[str]()
+        for path in self._files:
+            folder, _, name = path.rpartition("/")
+            if name.startswith((".", "README")):
+                continue
+            if path in tracked or name.endswith(_SOURCE_SUFFIXES):
+                while folder not in found:
+                    found.add(folder)
+                    folder = folder.rpartition("/")[0]
         return found
 
 

@@ -1,0 +1,1 @@
+"""Takes snapshots, sends them, and fetches what their jobs wrote."""

@@ -1,0 +1,1 @@
+"""The folders in which jobs with a snapshot run on this machine."""

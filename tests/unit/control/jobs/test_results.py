@@ -1,0 +1,71 @@
+"""When the server lets a job's tree go, and where that tree keeps the job."""
+
+import pytest
+
+from dibs.control.jobs import actions, results
+from dibs.model.errors import Forbidden, WrongState
+from dibs.model.people import Level, User
+from dibs.model.snapshots import TreeSurvey
+from tests.support.rig import ALICE, BOB, Rig
+
+SENT = {"digest": "0" * 64, "original": "/t", "copy": "/c", "left_out": ""}
+SNAPSHOT = {"cwd": "/c", "snapshot_of": "/t", "snapshot_sent": SENT}
+WRITTEN = TreeSurvey("/there", files=1, written=5, size=9)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+def tree_of(rig, job_id):
+    (tree,) = rig.state.trees.of(rig.job(job_id))
+    return tree
+
+
+def survey(rig, tree, found=WRITTEN):
+    rig.do(lambda state: results.note_survey(state, tree, found))
+
+
+def test_only_its_owners_fetch_of_its_last_attempt_lets_a_tree_go_and_only_a_day_later(rig):
+    job = rig.submit(retries=1, **SNAPSHOT)
+    first = tree_of(rig, job)
+    with pytest.raises(WrongState, match="cancel it first"):
+        rig.run(results.discard, [rig.job(job)])
+    rig.wait(1)
+    rig.end(job, exit_code=1)
+    survey(rig, first, TreeSurvey("/there"))  # an answer that comes after the next start
+    rig.end(job)
+    rig.restart()
+    last = tree_of(rig, job)
+    assert (last.order.folder, last.survey) == (first.order.folder, None)
+    survey(rig, last)
+
+    rig.run(results.mark_fetched, last.order.folder, first.used_at)
+    rig.run(results.mark_fetched, last.order.folder, last.used_at, caller=BOB)
+    rig.wait(400 * 86400)
+    assert not results.is_spent(rig.state, tree_of(rig, job))
+    assert rig.run(actions.purge, [rig.job(job)]) == 0
+    with pytest.raises(Forbidden):
+        rig.run(results.discard, [rig.job(job)], caller=User(9, "eve", Level.LEAD))
+
+    rig.run(results.mark_fetched, last.order.folder, last.used_at, caller=ALICE)
+    assert not results.is_spent(rig.state, tree_of(rig, job))
+    rig.wait(results.FETCHED_KEPT_SECONDS + 1)
+    assert results.is_spent(rig.state, tree_of(rig, job))
+
+
+def test_a_waiting_job_is_kept_to_its_tree_unless_that_is_empty_or_discarded(rig):
+    job = rig.submit(retries=1, **SNAPSHOT)
+    rig.run(actions.set_priority, rig.submit(), 50)
+    rig.end(job, exit_code=1)
+    tree, nodes = tree_of(rig, job), lambda: rig.state.trees.nodes_for(rig.job(job))
+    assert (rig.statuses(job), nodes()) == (["pending"], {"box"})
+    survey(rig, tree, TreeSurvey("/there"))
+    assert nodes() == set()
+    survey(rig, tree)
+    assert nodes() == {"box"}
+    rig.run(results.discard, [rig.job(job)])
+    assert nodes() == set()
+    rig.end(next(iter(rig.state.scheduler.running)))
+    assert rig.backend.launches[job].tree.folder != tree.order.folder
