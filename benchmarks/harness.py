@@ -33,14 +33,14 @@ class Figure(NamedTuple):
 
 
 @contextmanager
-def private_server(gpus: str) -> Iterator[Server]:
+def private_server(gpus: str, *flags: str) -> Iterator[Server]:
     """With the defaults for durability, in TMPDIR: point that at the disk to be measured."""
     with tempfile.TemporaryDirectory() as folder:
         home = f"{folder}/home"
         env = {k: v for k, v in os.environ.items() if not k.startswith(("DIBS_", "CUDA_"))}
         env["DIBS_HOME"] = home
         start = [DIBS, "server", "start", "--port=0", f"--simulate-gpus={gpus}", "--format=json"]
-        pid = json.loads(subprocess.check_output(start, env=env))["pid"]
+        pid = json.loads(subprocess.check_output([*start, *flags], env=env))["pid"]
         connection = Connection([personal_endpoint(Home(home))], print, may_start=False)
         try:
             yield Server(pid, Path(folder), env, connection)
