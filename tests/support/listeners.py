@@ -28,8 +28,9 @@ def accept(s):
     while True: threading.Thread(target=serve, args=(s.accept()[0],)).start()
 threading.excepthook = lambda _: None
 for address in sys.argv[2:]:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    s = socket.create_server((address, int(sys.argv[1])), family=family)
+    family = socket.AF_INET if "." in address else socket.AF_INET6
+    at = address.replace("both", "::"), int(sys.argv[1])
+    s = socket.create_server(at, family=family, dualstack_ipv6=address == "both")
     threading.Thread(target=accept, args=(s,)).start()
 print("see http://0.0.0.0:%s/page?token=secret" % sys.argv[1], flush=True)
 time.sleep(600)
@@ -42,7 +43,8 @@ def listening_job(lab, *addresses, port="{port}", **options):
     """Submits `SERVER`, and returns the job's id once it listens."""
     command = [PYTHON, "-Sc", SERVER, port, *(addresses or ["127.0.0.1"])]
     job = lab.submit(*command, port=port == "{port}", **options)
-    eventually(lambda: b"see" in lab.log(job), "the job to listen")
+    for rank in range(options.get("nodes", 1)):
+        eventually(lambda rank=rank: b"see" in lab.log(job, rank=rank), "the job to listen")
     return job
 
 

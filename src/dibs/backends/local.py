@@ -183,7 +183,10 @@ class LocalBackend(HostBackend):
             index = launch.devices[0].index
             return self._withdraw(ref, f"GPU {index} could not be had: its part is not free")
         if launch.port and not is_port_free(launch.port):
-            return self._withdraw(ref, f"its port, {launch.port}, has been taken")
+            # After a pause, since the next port that it is given may be taken too.
+            cause = f"its port, {launch.port}, has been taken"
+            self._loop.call_later(_RETRY_SECONDS, self._withdraw, ref, cause)
+            return None
         try:
             self._runner.start(self._not_handed_over[ref])
         except OSError as error:

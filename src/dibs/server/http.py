@@ -8,6 +8,7 @@ import ssl
 import struct
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any
 
 import uvicorn
@@ -18,8 +19,9 @@ from dibs.api.auth_middleware import PEER
 from dibs.backends.multiplexer import keep_send_queue_short
 from dibs.control.services.authentication import Peer
 from dibs.home import Home
+from dibs.model import worker_protocol
 from dibs.model.errors import Invalid
-from dibs.model.worker_protocol import LARGEST_MESSAGE
+from dibs.model.size_limits import MAX_BODY_BYTES
 from dibs.server.options import ServerOptions
 from dibs.server.sockets import TeamSocket, listen_on_unix
 
@@ -37,6 +39,10 @@ class _Protocol(HttpToolsProtocol):
 
     def handle_websocket_upgrade(self) -> None:
         keep_send_queue_short(self.transport.get_extra_info("socket"))
+        if self.url != worker_protocol.PATH.encode():
+            # A message is read whole before it can be refused, and only workers send large ones.
+            self.config = copy(self.config)
+            self.config.ws_max_size = MAX_BODY_BYTES
         super().handle_websocket_upgrade()
 
 
@@ -60,7 +66,7 @@ class HttpServer(uvicorn.Server):
             app,
             http=_Protocol,
             ws=_websocket_protocol,  # type: ignore[arg-type]
-            ws_max_size=LARGEST_MESSAGE,
+            ws_max_size=worker_protocol.LARGEST_MESSAGE,
             ws_ping_interval=None,
             ws_per_message_deflate=False,
             lifespan="off",

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import socket
 import threading
 from contextlib import suppress
@@ -73,6 +74,7 @@ def test_a_refusal_names_its_cause(lab):
         (ada, {"job": job, "rank": -1}, errors.NotFound, "no rank -1"),
         (ada, {"job": job, "port": 0}, errors.Malformed, "port"),
         (ada, {"job": job, "kind": "other"}, errors.Malformed, "other"),
+        (ada, {"job": job, "session": "s" * 2**20}, errors.TooLarge, "larger than"),
         (ada, {"job": job, "port": spare_port()}, errors.NotListening, "does not listen"),
         (ada, {"job": without_port}, errors.Invalid, "--port"),
         (someone(lab), {"job": job}, errors.Forbidden, "someone else's"),
@@ -129,6 +131,16 @@ def test_a_listener_on_any_address_or_on_one_is_reached(lab):
         job = listening_job(lab.ada, address, target="local")
         assert output_of(forward_stream(lab.ada, job, b"where")).decode() == reached
         lab.ada.cancel(job)
+
+
+def test_each_rank_has_a_port_of_its_own(lab):
+    job = listening_job(lab.ada, nodes=2)
+    ports = [int(re.search(rb":(\d+)/", lab.log(job, rank=rank))[1]) for rank in (0, 1)]
+    for rank in (0, 1):
+        assert output_of(forward_stream(lab.ada, job, b"where", rank)) == b"127.0.0.1"
+        with pytest.raises(errors.Forbidden, match="not the job's"):
+            forward_stream(lab.ada, job, rank=rank, port=ports[1 - rank])
+    lab.ada.cancel(job)
 
 
 def test_a_forward_is_audited_once_and_a_refusal_is_no_use(lab):

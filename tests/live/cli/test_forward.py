@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import httpx
 import pytest
@@ -37,6 +38,15 @@ with connect(channels, origin=origin, additional_headers={"Cookie": cookie}, pro
     result = next(m for m in map(json.loads, ws) if m["msg_type"] in ("execute_result", "error"))
     print(result["content"]["data"]["text/plain"])
 """
+# A socket that is only bound is in none of the kernel's tables.
+BIND_EVEN_PORTS = """
+import contextlib, resource, socket, time
+resource.setrlimit(resource.RLIMIT_NOFILE, (6000, 6000))
+held = {port: socket.socket() for port in range(20000, 30000, 2)}
+for port, each in held.items():
+    with contextlib.suppress(OSError): each.bind(("127.0.0.1", port))
+print(flush=True); time.sleep(600)
+"""
 SAY_HELLO = """
 import socket, sys
 c = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
@@ -63,34 +73,65 @@ def ask(port, data, address="127.0.0.1"):
         return connection.makefile("rb").read()
 
 
-def test_jupyterlab_on_a_worker_with_no_open_port_runs_a_cell(idle_team, needs):
+@pytest.fixture(scope="module")
+def site(needs, new_shared_database):
+    """A server, a worker that takes no connection, and a laptop, each with a network of its own."""
     needs(os.geteuid() == 0 and shutil.which("nft") and shutil.which("ip"), "root, nft and ip")
-    with Network("server", "gpu", "laptop") as (hub, gpu, laptop):
-        lab = idle_team.start(program=hub.dibs)
-        lab.post("/api/v1/users", {"name": "ada"})
-        token = lab.new_token()
+    network = Network("hub", "gpu", "laptop")
+    with network as (hub, gpu, laptop), team_lab(new_shared_database()) as lab:
+        lab.start(program=hub.dibs).post("/api/v1/users", {"name": "ada"})
         port = httpx.URL(lab.restart("--host", "0.0.0.0", program=hub.dibs).url).port
         url = f"https://{hub.address}:{port}"
         lab.env["DIBS_FINGERPRINT"] = lab.get("/api/v1/server")["fingerprint"]
         refuse_all = "type filter hook input priority 0; iifname != lo tcp flags == syn drop;"
         gpu.run("nft -f -", f"table inet closed {{\nchain in {{ {refuse_all} }}\n}}")
+        for host in (gpu, laptop):  # as in many containers
+            host.run("ip address delete ::1/128 dev lo")
         join(lab, "gpu", "--shared-fs", url=url, program=gpu.dibs)
-        folders = (f"JUPYTER_{name}_DIR" for name in ("CONFIG", "DATA", "RUNTIME"))
-        env = dict.fromkeys([*folders, "IPYTHONDIR"], str(lab.work / "jupyter"))
-        env["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
-        jupyter = ROOT / "tests/tools/jupyter"
-        subprocess.run([jupyter, "--help"], check=True, stdout=subprocess.DEVNULL)
-        command = jupyter, "lab", "--allow-root", "--no-browser", "--port", "{port}"
-        job = lab.submit(*command, port=True, target="worker", env=env)
-        signed_in = {"DIBS_URL": url, "DIBS_TOKEN": token}
-        forward = lab.popen("forward", job, program=laptop.dibs, env=signed_in)
-        page = next(line for line in forward.stdout if "?token=" in line).split()[0]
-        assert local_port(page) == lab.job(job)["port"]
-        cell = "import os; os.environ['DIBS_JOB_ID'], os.stat('/proc/self/ns/net').st_ino, 6 * 7"
-        ran = lab.dibs("-c", RUN_A_CELL, page, cell, program=[*laptop.enter, sys.executable])
-        assert ran.stdout.strip() == repr((job, os.stat(f"/run/netns/{gpu.namespace}").st_ino, 42))
-        lab.cancel(job)
-        assert forward.wait() == 0
+        signed_in = {"DIBS_URL": url, "DIBS_TOKEN": lab.new_token()}
+        lab.forward = partial(lab.popen, "forward", program=laptop.dibs, env=signed_in)
+        lab.gpu, lab.laptop = gpu, laptop
+        yield lab
+
+
+def test_jupyterlab_on_a_worker_with_no_open_port_runs_a_cell(site):
+    folders = (f"JUPYTER_{name}_DIR" for name in ("CONFIG", "DATA", "RUNTIME"))
+    env = dict.fromkeys([*folders, "IPYTHONDIR"], str(site.work / "jupyter"))
+    env["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    jupyter = ROOT / "tests/tools/jupyter"
+    subprocess.run([jupyter, "--help"], check=True, stdout=subprocess.DEVNULL)  # installs it
+    command = jupyter, "lab", "--allow-root", "--no-browser", "--port", "{port}"
+    forward = site.forward(job := site.submit(*command, port=True, target="worker", env=env))
+    page = next(line for line in forward.stdout if "?token=" in line).split()[0]
+    assert local_port(page) == site.job(job)["port"]
+    cell = "import os; os.environ['DIBS_JOB_ID'], os.stat('/proc/self/ns/net').st_ino, 6 * 7"
+    ran = site.dibs("-c", RUN_A_CELL, page, cell, program=[*site.laptop.enter, sys.executable])
+    namespace = os.stat(f"/run/netns/{site.gpu.namespace}").st_ino
+    assert ran.stdout.strip() == repr((job, namespace, 42))
+    site.cancel(job)
+    assert forward.wait() == 0
+
+
+def test_without_ipv6_loopback_a_listener_is_reached_by_ipv4_only_if_the_job_accepts(site):
+    both, only_six = (listening_job(site, at, target="worker") for at in ("both", "::"))
+    rival = ["-Sc", SERVER, site.job(only_six)["port"], "127.0.0.1"]
+    site.popen(*rival, program=[*site.gpu.enter, PYTHON]).stdout.readline()
+    for job, answer in ((both, "hello\n"), (only_six, "reset\n")):
+        forward = site.forward(job)
+        hello = ["-Sc", SAY_HELLO, local_port(forward.stdout.readline())]
+        assert site.dibs(*hello, program=[*site.laptop.enter, PYTHON]).stdout == answer
+    assert "not the job's" in next(line for line in forward.stderr if "failed" in line)
+    site.cancel(both), site.cancel(only_six)
+
+
+def test_a_port_that_was_taken_unknown_to_the_server_is_replaced(site):
+    holder = site.popen("-Sc", BIND_EVEN_PORTS, program=[*site.gpu.enter, PYTHON])
+    holder.stdout.readline()
+    body = {"command": ["echo", "{port}"], "port": True, "target": "worker", "array": "0-9"}
+    for job in site.post("/api/v1/jobs", body)["job_ids"]:
+        assert int(site.output(job)) % 2 == 1
+        assert site.job(job)["attempt"] == 1
+    holder.kill()
 
 
 def test_run_prints_a_url_that_works_though_the_job_has_its_port_on_this_machine(lab):

@@ -67,6 +67,7 @@ def forward(job: str, ports: list[PortPair], rank: int) -> None:
             f"job {job_id} was not given a port by --port, so name one: dibs forward {job_id} 6006"
         )
     endings: queue.Queue[DibsError | str] = queue.Queue()
+    printing = threading.Lock()
 
     def await_end() -> None:
         try:
@@ -77,8 +78,9 @@ def forward(job: str, ports: list[PortPair], rank: int) -> None:
             endings.put(error)
 
     def announce(url: str, where: Listening) -> None:
-        line(f"{url} leads to port {where.port} of {job_id} on {where.node}")
-        sys.stdout.flush()
+        with printing, suppress(BrokenPipeError):  # a script may read only the first line
+            line(f"{url} leads to port {where.port} of {job_id} on {where.node}")
+            sys.stdout.flush()
 
     with ExitStack() as stack:
         for pair in ports:

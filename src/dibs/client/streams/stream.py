@@ -12,15 +12,15 @@ from contextlib import suppress
 from typing import Any, Self
 
 from websockets.client import ClientProtocol
+from websockets.frames import Close, CloseCode, Opcode
 from websockets.frames import Frame as WebSocketFrame
-from websockets.frames import Opcode
 from websockets.http11 import Response
 from websockets.uri import WebSocketURI
 
 from dibs.client.connection import Connection, ServerAway
 from dibs.client.endpoint import Endpoint, socket_behind
 from dibs.client.http import Exchange
-from dibs.model.errors import DibsError, error_from_wire
+from dibs.model.errors import DibsError, TooLarge, error_from_wire
 from dibs.model.frames import (
     KEEPALIVE_SECONDS,
     MAX_FRAME_BYTES,
@@ -200,8 +200,7 @@ class ClientStream:
 
     def _take(self, part: WebSocketFrame) -> None:
         if part.opcode is Opcode.CLOSE:
-            is_normal = self._protocol.close_rcvd and self._protocol.close_rcvd.code == 1000
-            self._end(None if is_normal else self._away("it is stopping"))
+            self._end(self._cause_of(Close.parse(part.data)))
         elif part.opcode in (Opcode.BINARY, Opcode.CONT):
             self._parts.append(bytes(part.data))
             if part.fin:
@@ -212,6 +211,11 @@ class ClientStream:
                     self._end(error_from_wire(problem["code"], problem["detail"]))
                 elif frame.channel is not Channel.KEEPALIVE:
                     self._frames.append(frame)
+
+    def _cause_of(self, close: Close) -> DibsError | None:
+        if close.code == CloseCode.MESSAGE_TOO_BIG:
+            return TooLarge(f"the request is larger than the server takes: {close.reason}")
+        return None if close.code == CloseCode.NORMAL_CLOSURE else self._away(str(close))
 
     def _await_bytes(self, deadline: float | None) -> None:
         left = _SILENCE_SECONDS if deadline is None else max(0.0, deadline - time.monotonic())

@@ -23,7 +23,7 @@ from dibs.model.frames import (
     json_frame,
 )
 from dibs.model.people import User
-from dibs.model.size_limits import MAX_BODY_BYTES, check_json_nesting
+from dibs.model.size_limits import check_json_nesting
 from dibs.model.streams import Attach, Exec, Fetch, Forward, StreamClosed, StreamOpening, Upload
 from dibs.node.streams.plumbing import BufferedStream, cancel_all, run_handler
 
@@ -177,8 +177,6 @@ async def _read_opening(receive: Receive) -> StreamOpening | None:
     try:
         if (message := await asyncio.wait_for(receive(), _OPENING_SECONDS)) is None:
             return None
-        if len(message) > MAX_BODY_BYTES:
-            raise Malformed(f"a stream's first message holds at most {MAX_BODY_BYTES} bytes")
         check_json_nesting(message, "the stream's first message")
         return json.decode(message, type=StreamOpening)
     except TimeoutError:
