@@ -191,7 +191,7 @@ def test_the_port_and_the_commands_are_shown_to_those_who_may_use_them(lab):
     for person in (lab.ada, someone(lab, "admin")):
         shown = person.job(job)
         assert f":{shown['port']}/".encode() in lab.log(job)
-        lines = {"exec": f"dibs exec -i {job} -- bash", "forward": f"dibs forward {job}"}
+        lines = {"exec": f"dibs exec -i {job}", "forward": f"dibs forward {job}"}
         assert shown["commands"] == lines
     assert f"dibs forward {job}" in lab.ada.dibs("show", job).stdout
     shown = someone(lab, "lead").job(job)

@@ -102,6 +102,7 @@ def test_a_tree_runs_on_a_worker_that_never_saw_it_and_its_results_come_back(sit
 
     tree = laptop.settled(job)
     assert (tree["state"], tree["node"], tree["written_files"]) == ("unfetched", "w", 6)
+    assert site.ada.job(job)["commands"] == {"fetch": f"dibs fetch {job}"}
     assert "has not been fetched" in laptop.dibs("delete", job, code=1).stderr
     assert site.ada.post("/api/v1/purge", {})["deleted"] == 0
     assert job in site.call("DELETE", f"/api/v1/workers/{site.worker.id}", expect=400)["detail"]

@@ -115,6 +115,15 @@ def test_what_a_page_on_another_port_is_sent_does_not_sign_it_in(lab, new_tab):
     expect(other.get_by_role("button", name="Sign out")).to_be_visible()
 
 
+def test_a_jobs_page_gives_its_owner_its_port_and_the_commands_that_reach_it(lab, new_tab):
+    job = lab.ada.gated(port=True, interactive=True, terminal=[24, 80])
+    port = lab.ada.wait(job, "running")["port"]
+    card = new_tab(lab.ada).go(f"jobs/{job}").locator(".card", has_text="Reach it")
+    lines = [f"dibs {command} {job}" for command in ("attach", "exec -i", "forward")]
+    assert card.locator("code").all_inner_texts() == lines
+    assert str(port) in card.inner_text()
+
+
 def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):
     page = new_tab(lab.ada).go("jobs")
     press(page, "Submit a job")

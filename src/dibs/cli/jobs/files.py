@@ -69,7 +69,7 @@ def describe_tree(tree: dict[str, Any]) -> str:
     """Returns a line for `dibs show` about where a job's files are."""
     place = f"{tree['path']} on {_node(tree)}" if tree["path"] else f"on {_node(tree)}"
     facts = [_written(tree), _STATES.get(tree["state"], tree["state"])]
-    return f"{place}: {', '.join(filter(None, facts))} (dibs fetch {tree['job_id']})"
+    return f"{place}: {', '.join(filter(None, facts))}"
 
 
 def _node(tree: dict[str, Any]) -> str:

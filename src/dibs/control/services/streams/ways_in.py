@@ -1,5 +1,7 @@
 """Which commands would reach a job, for someone who looks at it."""
 
+from contextlib import suppress
+
 from dibs.control.people.trust_checks import refuse_entering
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.state.view import StateView
@@ -8,25 +10,23 @@ from dibs.model.job import JobRecord, ref_to
 from dibs.model.people import User
 
 
-def may_enter(state: StateView, caller: User, job: JobRecord) -> bool:
-    """Whether the job runs, and the caller may attach to it, exec in it and forward its ports."""
-    if job.spec.cloud or (attempt := job.running_attempt) is None:
-        return False
-    try:
-        changeable(caller, job)
-        require_submitter(caller, state.settings)
-        refuse_entering(state, caller, job, ref_to(job, attempt))
-    except Forbidden:
-        return False
-    return True
-
-
 def commands_to_reach(state: StateView, caller: User, job: JobRecord) -> dict[str, str]:
     """Returns the lines that the caller could type now, by the name of their command."""
-    lines = {}
-    if may_enter(state, caller, job):
-        if job.spec.interactive:
-            lines["attach"] = f"dibs attach {job.id}"
-        lines["exec"] = f"dibs exec -i {job.id} -- {'sh' if job.spec.image else 'bash'}"
-        lines["forward"] = f"dibs forward {job.id}" + ("" if job.spec.wants_port else " PORT")
+    lines: dict[str, str] = {}
+    if job.spec.cloud or not job.attempts:
+        return lines
+    with suppress(Forbidden):
+        refuse_entering(state, caller, changeable(caller, job), ref_to(job, job.attempts[-1]))
+        if any(tree.is_shared or tree.may_have_results for tree in state.trees.of(job)):
+            lines["fetch"] = f"dibs fetch {job.id}"
+        if job.running_attempt:
+            require_submitter(caller, state.settings)
+            lines = _lines_that_enter(job) | lines
+    return lines
+
+
+def _lines_that_enter(job: JobRecord) -> dict[str, str]:
+    lines = {"attach": f"dibs attach {job.id}"} if job.spec.interactive else {}
+    lines["exec"] = f"dibs exec -i {job.id}"
+    lines["forward"] = f"dibs forward {job.id}" + ("" if job.spec.wants_port else " PORT")
     return lines
