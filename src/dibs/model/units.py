@@ -142,6 +142,11 @@ def format_size(size: int) -> str:
     return str(size)
 
 
+def describe_size(size: int) -> str:
+    """Writes a size for a sentence, where a bare number would have no unit."""
+    return format_size(size) if size >= 1024 else f"{size} byte{'' if size == 1 else 's'}"
+
+
 def as_number(amount: int) -> int | float:
     """Returns thousandths as a number to show or send, which is an `int` if it is whole."""
     return amount / UNIT if amount % UNIT else amount // UNIT

@@ -10,7 +10,7 @@ import pytest
 
 import dibs
 from dibs.home import shared_snapshots_of
-from tests.support.lab import DIBS, eventually
+from tests.support.lab import AS_DAEMON, DIBS, eventually
 from tests.support.relay import Relay
 from tests.support.team import team_lab
 from tests.support.workers import Worker, join
@@ -223,3 +223,32 @@ def test_an_ephemeral_worker_stays_until_its_jobs_results_are_fetched(site, lapt
     assert (site.ada.status(job), once.agent.poll()) == ("completed", None)
     laptop.dibs("fetch", job)
     assert (once.agent.wait(), (laptop.tree / "out/n").read_text()) == (0, "x\nx\n")
+
+
+def test_a_root_worker_fills_a_shared_copy_with_the_submitters_rights(site):
+    (tree := site.work / "bobs").mkdir()
+    for name, text in {".gitignore": "data", "data": "ignored"}.items():
+        (tree / name).write_text(text)
+    subprocess.run(["git", "init", "-q", tree], check=True)
+    subprocess.run(["chown", "-R", "daemon", tree], check=True)
+    env = {"DIBS_SNAPSHOT_ROOT": site.work / "copies", "HOME": site.work}
+    line = "cat data; stat -c ' %U' . .git .gitignore | uniq"
+    words = ("run", "--snapshot", "--target", "worker", "--shell", line)
+    ran = site.bob.dibs(*words, cwd=tree, env=env, program=AS_DAEMON)
+    assert ran.stdout == "ignored daemon\n"
+
+
+def test_input_awaits_the_tree_and_a_running_gangs_files_are_fetched_as_they_grow(site, laptop):
+    piped = laptop.dibs("run", "-i", "--snapshot", "--", "cat", "a.txt", "-", input=" and more")
+    assert piped.stdout == "a and more"
+    job = laptop.submit("while :; do echo line >> log$NODE_RANK; sleep 0.05; done", "--nodes", "2")
+    sizes = []
+
+    def has_grown():
+        laptop.dibs("fetch", job, code=None)
+        sizes.extend(path.stat().st_size for path in laptop.tree.glob("log1"))
+        return len(set(sizes)) > 1
+
+    eventually(has_grown)
+    site.ada.cancel(job)
+    assert laptop.settled(job)["state"] == "unfetched"

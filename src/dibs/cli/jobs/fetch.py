@@ -8,7 +8,7 @@ from dibs.client import groups
 from dibs.client.cloud_outputs import download_outputs, is_cloud_job
 from dibs.model.errors import DibsError
 from dibs.model.text import os_to_wire, plural, printable
-from dibs.model.units import format_size
+from dibs.model.units import describe_size
 
 
 @click.command()
@@ -43,7 +43,7 @@ def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> 
         line(printable(os_to_wire(path)))
 
     report = Fetcher(connection, paths, to, overwrite, say, show).fetch(found)
-    size = format_size(sum(report.written.values()))
+    size = describe_size(sum(report.written.values()))
     had = f"; {len(report.unchanged):,} here already" if report.unchanged else ""
     say(f"fetched {plural(len(report.written), 'file')}, {size}{had}")
     if problem := report.problem("--overwrite"):

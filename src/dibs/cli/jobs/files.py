@@ -8,7 +8,7 @@ from dibs.cli.common import JOB, confirm, connect, examples, force_option, forma
 from dibs.cli.output import line, print_json, print_table
 from dibs.client import groups
 from dibs.model.text import plural
-from dibs.model.units import format_size
+from dibs.model.units import describe_size
 
 _STATES = {"in_use": "in use", "unknown": "not looked at", "unfetched": "not fetched"}
 
@@ -29,7 +29,7 @@ def files(all_users: bool, as_json: bool) -> None:
             _node(tree),
             _STATES.get(tree["state"], tree["state"]),
             _written(tree),
-            "" if tree["bytes"] is None else format_size(tree["bytes"]),
+            "" if tree["bytes"] is None else describe_size(tree["bytes"]),
         ]
         for tree in reply["trees"]
     ]
@@ -37,8 +37,8 @@ def files(all_users: bool, as_json: bool) -> None:
         print_table(["JOB", "USER", "NODE", "STATE", "WROTE", "TAKES"], rows)
     else:
         line("No job has files on a node's own disk.")
-    limit = format_size(reply["max_snapshot_storage"])
-    taken = format_size(reply["snapshot_bytes"])
+    limit = describe_size(reply["max_snapshot_storage"])
+    taken = describe_size(reply["snapshot_bytes"])
     return line(f"Snapshots take {taken} on the server; each user's may take {limit}.")
 
 
@@ -79,4 +79,4 @@ def _node(tree: dict[str, Any]) -> str:
 def _written(tree: dict[str, Any]) -> str:
     if not tree["written_files"]:
         return ""
-    return f"{plural(tree['written_files'], 'file')}, {format_size(tree['written_bytes'])}"
+    return f"{plural(tree['written_files'], 'file')}, {describe_size(tree['written_bytes'])}"

@@ -108,7 +108,9 @@ def submit(
         raise click.UsageError("piped input needs `dibs run -i`, which stays to send it")
     connection = connect()
     body = _submission(connection, words, shell, options)
-    _report(connection, reply := _send(connection, body, snapshot), as_json)
+    with _with_origin(connection, body, snapshot) as source:
+        reply = _send(connection, *source)
+    _report(connection, reply, as_json)
     if not body.get("interactive"):
         _remark_on_ignored_input()
     elif reply["job_id"]:
@@ -140,8 +142,9 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     if not standard_streams.is_terminal(out):
         body.pop("terminal", None)
     connection.get("/api/v1/server")
-    with holding_interrupts() as interrupts:
-        reply = _send(connection, body, snapshot)
+    # Ctrl-C ends an upload at once, since there is no job yet.
+    with _with_origin(connection, body, snapshot) as source, holding_interrupts() as interrupts:
+        reply = _send(connection, *source)
     if not reply["success"] or reply["dry_run"]:
         return _report(connection, reply, as_json)
     job_id = reply["job_id"]
@@ -175,6 +178,8 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
         raise
     if not (is_told or body.get("interactive")):
         _remark_on_ignored_input()  # a slow pipe may have had none at the start
+    if snapshot and connection.get(f"/api/v1/jobs/{job_id}")["trees"]:
+        say(f"`dibs fetch {job_id}` brings back any files that it wrote")
     return exit_with_job(connection, job_id, as_json)
 
 
@@ -297,18 +302,25 @@ def _config_name(name: str, word: str) -> str:
     return word if name == f"config/{word}" else os.path.basename(os.path.abspath(name))
 
 
-def _send(connection: Connection, body: dict[str, Any], snapshot: bool) -> dict[str, Any]:
+def _with_origin(
+    connection: Connection, body: dict[str, Any], snapshot: bool
+) -> AbstractContextManager[tuple[dict[str, Any], Callable[[], None] | None]]:
+    """Gives the submission with its commit and any snapshot, and a way to discard that."""
     body = body | commit_of(body)
-    source = in_snapshot(connection, body, say) if snapshot else nullcontext((body, None))
-    with source as (sent, discard):
-        try:
-            reply: dict[str, Any] = connection.call("POST", "/api/v1/jobs", sent)
-        except (Invalid, NotFound, Rejected) as refusal:
-            if discard:
-                discard()
-            reply = _REFUSED | {"error": str(refusal), "reason": str(refusal)}
-            if "config_name" in body and str(refusal).startswith("there is no config"):
-                reply["error"] += "; to run a command, put -- before it"
+    return in_snapshot(connection, body, say) if snapshot else nullcontext((body, None))
+
+
+def _send(
+    connection: Connection, body: dict[str, Any], discard: Callable[[], None] | None
+) -> dict[str, Any]:
+    try:
+        reply: dict[str, Any] = connection.call("POST", "/api/v1/jobs", body)
+    except (Invalid, NotFound, Rejected) as refusal:
+        if discard:
+            discard()
+        reply = _REFUSED | {"error": str(refusal), "reason": str(refusal)}
+        if "config_name" in body and str(refusal).startswith("there is no config"):
+            reply["error"] += "; to run a command, put -- before it"
     return reply
 
 

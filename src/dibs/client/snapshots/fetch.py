@@ -230,4 +230,6 @@ def _default_folder(original: str) -> str:
 
 
 def _local(folder: str, path: str) -> str:
-    return os.path.normpath(os.path.join(folder, path))
+    """Returns the name by which a file is shown: the shortest, unless the folder's is absolute."""
+    whole = os.path.join(folder, path)
+    return os.path.normpath(whole) if os.path.isabs(folder) else os.path.relpath(whole)

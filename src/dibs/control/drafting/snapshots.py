@@ -79,7 +79,7 @@ def placed(spec: JobSpec, options: JobOptions, facts: SnapshotFacts) -> tuple[Jo
         if spec.after and follows is None and request.portable:
             warnings.append(
                 "its tree will not have what the earlier steps write: it gets that only from one "
-                "job with a snapshot"
+                "job with a snapshot, whose files are still kept"
             )
         snapshot = replace(snapshot, follows=follows)
     return replace(spec, request=request, snapshot=snapshot), warnings

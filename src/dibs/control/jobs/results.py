@@ -17,7 +17,7 @@ from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.snapshots import HeldTree, TreeSurvey
 from dibs.model.states import Status
 from dibs.model.text import listing, plural
-from dibs.model.units import format_size
+from dibs.model.units import describe_size
 
 # A tree that has been fetched stays for this long, in which a retry still finds it.
 FETCHED_KEPT_SECONDS = DAY_SECONDS
@@ -70,7 +70,7 @@ def note_survey(state: State, surveyed: HeldTree, survey: TreeSurvey) -> None:
     if tree and tree.used_at == surveyed.used_at and not state.trees.is_running(tree):
         state.trees.put(tree, survey=survey, path=survey.path)
         if survey.files and (job := state.find(tree.job_id)):
-            written = f"{plural(survey.files, 'file')}, {format_size(survey.written)}"
+            written = f"{plural(survey.files, 'file')}, {describe_size(survey.written)}"
             state.record(job, "wrote", SYSTEM, f"it has left {written} on {tree.node}")
         _reschedule(state, [tree.line])
 

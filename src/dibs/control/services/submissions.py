@@ -199,7 +199,8 @@ class Submissions:
 
         state = self._loop.state
         jobs = filter(None, map(state.find, awaited))
-        lines = {j.id: line_of(j) for j in jobs if j.spec.snapshot and j.user_id == owner.id}
+        own = (job for job in jobs if job.spec.snapshot and job.user_id == owner.id)
+        lines = {job.id: line_of(job) for job in own if not job.ended or state.trees.of(job)}
         if not sent:
             return SnapshotFacts(is_stored, lines=lines)
         nodes = [n for n in state.scheduler.nodes.values() if n.place is not Place.KUBERNETES]

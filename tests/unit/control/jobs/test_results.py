@@ -69,3 +69,15 @@ def test_a_waiting_job_is_kept_to_its_tree_unless_that_is_empty_or_discarded(rig
     assert nodes() == set()
     rig.end(next(iter(rig.state.scheduler.running)))
     assert rig.backend.launches[job].tree.folder != tree.order.folder
+
+
+def test_a_copy_on_the_submitters_disk_is_known_while_its_job_runs_and_holds_nothing_back(rig):
+    job = rig.submit(**SNAPSHOT)
+    folder, shared = tree_of(rig, job).order.folder, TreeSurvey("/c", is_shared=True)
+    rig.do(lambda state: results.note_place(state, folder, shared))
+    rig.end(job)
+    assert (tree_of(rig, job).is_shared, results.unfetched_of(rig.state, rig.job(job))) == (
+        True,
+        [],
+    )
+    assert rig.run(actions.purge, [rig.job(job)]) == 1

@@ -208,6 +208,7 @@ function details(job) {
     ["Cost", job.job_type === "cloud" && `${dollars(job.cost_usd)}, of an estimated ${dollars(job.estimated_cost)}`],
     ["Outputs", outputs.length > 0 && outputs],
     ["Output files", job.output_files.length > 0 && [`${job.output_files.join(", ")}: `, h("code", `dibs fetch ${job.job_id}`)]],
+    ["Files", job.trees.length > 0 && [`${job.trees.map(treeNote).join("; ")}: `, h("code", `dibs fetch ${job.job_id}`)]],
     ["Retry of", job.retry_of && idLink(job.retry_of)],
   ];
   return card(
@@ -222,6 +223,12 @@ function details(job) {
       ),
     facts(pairs),
   );
+}
+
+function treeNote(tree) {
+  const written = tree.written_files ? `${size(tree.written_bytes)} ` : "";
+  const state = { in_use: "in use", unfetched: "not fetched", unknown: "not looked at" }[tree.state] ?? tree.state;
+  return `${written}on ${tree.node}${tree.is_away ? " (away)" : ""}, ${state}`;
 }
 
 function reach(job) {
