@@ -81,8 +81,13 @@ def plan_no_stop_for_a_window(patch):
 
 
 def stop_nothing_for_a_window(patch):
-    for name in ("_stop", "_pass_to_launches"):
-        patch.setattr(interruptions, name, lambda *_: None)
+    def avoid_nothing(self, *args, set_blackouts=Blackouts.set):
+        set_blackouts(self, *args)
+        self._allocations.best_avoided = []
+
+    patch.setattr(interruptions, "_stop", lambda *_: None)
+    patch.setattr(interruptions, "_KEEPER_DELAY_SECONDS", 3600)
+    patch.setattr(Blackouts, "set", avoid_nothing)  # or few jobs would be there to be stopped
 
 
 def take_a_stop_for_a_window_for_a_timeout(patch):
