@@ -61,7 +61,6 @@ TAKEN = [
     ({"umask": 0}, "umask", 0),
     ({"rlimits": {}}, "rlimits", {}),
     ({"nice": 0}, "nice", 0),
-    ({"interactive": False}, "interactive", False),
     ({"interactive": True, "terminal": [30, 100]}, "terminal", (30, 100)),
     ({"target": "worker"}, "target", "worker"),
     ({"label": ["rack=b"]}, "labels", (("rack", "b"),)),

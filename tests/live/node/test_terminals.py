@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import termios
 
 import httpx
 import pytest
@@ -145,6 +146,16 @@ def test_a_job_that_ends_at_once_is_shown_and_one_that_waits_is_cancelled_by_ctr
     assert quick.ends(3).raw.count(b"hi\r") == 1
     waiting.shows("waits").type("\x03").ends(130)
     assert shared.status(job_named(shared, "later")) == "cancelled"
+
+
+def test_ctrl_c_cancels_a_job_that_counts_as_running_but_cannot_be_reached_yet(shared):
+    (worker := join(shared, "frozen")).agent.send_signal(signal.SIGSTOP)
+    early = UserTerminal(shared, "run", "-i", "-t", "worker")
+    eventually(lambda: termios.tcgetattr(early.slave) != early.modes)
+    early.type("\x03").shows("cancelling")
+    worker.agent.send_signal(signal.SIGCONT)
+    early.ends(130)
+    worker.kill()
 
 
 def test_a_dead_keeper_ends_the_job_for_good_and_its_last_words_are_logged(shared):

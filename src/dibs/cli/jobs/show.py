@@ -156,6 +156,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
     use = "; ".join(filter(None, map(describe_use, job["gpu_use"])))
     if (job["gpu_fraction"] or 1) < 1:
         gpus, use = gpu_words.granted(job), use and f"{use}, by all jobs on the card"
+    source = "a terminal" if job.get("terminal") else "piped"
     in_cloud, cost = job["job_type"] == "cloud", f"estimated at ${job['estimated_cost']:,.2f}"
     cost = f"${job['cost_usd']:,.2f} ({cost})" if job["is_terminal"] else cost
     return [
@@ -170,7 +171,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Unwatched", job["unwatched"]),
         ("Config", job["config_name"]),
         ("Command", None if in_cloud else shlex.join(job["command"])),
-        ("Input", _input(job)),
+        ("Input", source if job.get("interactive") else None),
         ("Image", job["image"]),
         ("Directory", None if job["booking"] else job["cwd"]),
         ("Snapshot of", job["snapshot_of"]),
@@ -206,12 +207,6 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("CPU time", _cpu_time(job)),
         ("Log", job["attempts"][-1]["log_path"] if job["attempts"] else None),
     ]
-
-
-def _input(job: Job) -> str | None:
-    if not job.get("terminal"):
-        return "piped" if job.get("interactive") else None
-    return "a terminal" + ("" if job["is_terminal"] else f" (dibs attach {job['job_id']})")
 
 
 def _peak_memory(job: Job) -> str | None:

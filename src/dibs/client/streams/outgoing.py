@@ -21,7 +21,7 @@ class OutgoingInput:
         self._start = self.sent = 0  # the offsets of the first byte kept, and of the next to send
         self._has_ended = self._is_dropped = self.end_was_sent = False
         self._stream: ClientStream | None = None
-        self._is_sending = False
+        self._is_sending = self.has_begun = False
 
     @property
     def is_whole(self) -> bool:
@@ -72,6 +72,7 @@ class OutgoingInput:
         self.acknowledge(offset or 0)
         with self._changed:
             self._stream, self.sent, self.end_was_sent = stream, self._start, False
+            self.has_begun = True
         threading.Thread(target=self._send, args=(stream, offset is None), daemon=True).start()
 
     def stop_sending(self) -> None:

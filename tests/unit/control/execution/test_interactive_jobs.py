@@ -6,6 +6,7 @@ from dibs.control.jobs.requeue import requeue
 from dibs.model.backend_messages import Ending
 from dibs.model.errors import Invalid, WrongState
 from tests.support.rig import Rig
+from tests.unit.control.execution.test_maintenance import drain, sleep
 
 TERMINAL = {"interactive": True, "terminal": [24, 80]}
 
@@ -21,13 +22,22 @@ def test_an_eviction_comes_with_notice_and_is_the_end(rig, grace, notice, retrie
     job = rig.submit(grace=grace, retries=retries, **TERMINAL)
     urgent = rig.submit(priority=50)
     assert "save your work" in rig.job(job).attempts[0].parts[0].warnings["eviction"]
-    rig.wait(notice - 1)
+    sleep(rig, notice - 1)
     assert rig.backend.stops == []
-    rig.wait(1)
-    rig.wait(1)
+    sleep(rig, 2)
     assert rig.backend.stops == [job]
     rig.end(job, signal=1)
     assert rig.statuses(job, urgent) == [status, "running"]
+
+
+def test_a_maintenance_window_is_announced_and_is_the_end(rig):
+    job = rig.submit(**TERMINAL)
+    drain(rig, at="+10m", duration="5m")
+    (warning,) = rig.job(job).attempts[0].parts[0].warnings.values()
+    assert ("will be stopped in" in warning, "queued again" in warning) == (True, False)
+    sleep(rig, 590)
+    rig.end(job, signal=1)
+    assert (rig.backend.stops, rig.statuses(job)) == ([job], ["cancelled"])
 
 
 def test_a_restart_during_the_notice_still_stops_the_job(rig):

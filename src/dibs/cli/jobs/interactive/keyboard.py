@@ -19,6 +19,7 @@ from dibs.client.streams.outgoing import OutgoingInput
 T = TypeVar("T")
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_CTRL_C = b"\x03"
 _FLUSH_SECONDS = 0.5
 
 
@@ -58,7 +59,10 @@ def type_during(work: Callable[[], T], outgoing: OutgoingInput) -> T:
                 for caught in os.read(woken, 256):
                     _obey(caught, modes, outgoing)
                 continue
-            outgoing.add(keys.filter(_read_keys()), wait=False)
+            typed = keys.filter(_read_keys())
+            if _CTRL_C in typed and not outgoing.has_begun:  # its image or files are on their way
+                raise KeyboardInterrupt
+            outgoing.add(typed, wait=False)
             if keys.were_typed:
                 outgoing.flush(_FLUSH_SECONDS)
                 raise Detached
