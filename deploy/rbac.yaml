@@ -48,6 +48,11 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # Optional: `dibs run -i`, `attach`, `exec` and `forward`. A WebSocket needs get, and newer
+  # releases of Kubernetes ask for create too.
+  - apiGroups: [""]
+    resources: [pods/attach, pods/exec, pods/portforward]
+    verbs: [get, create]
   # A job's variables and config files, and a gang's name in DNS. Neither is ever read back.
   - apiGroups: [""]
     resources: [secrets, services]

@@ -4,16 +4,31 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
+
+import httpx
 
 from tests.support.lab import Lab, eventually
 from tests.support.programs.control_plane import NAMESPACE, NODES, PODS, SECRETS, ControlPlane
+from tests.support.terminals import DETACH, UserTerminal
 
 IMAGE = "registry.test/busybox:1"
+_PROGRAMS = ("sh", "sleep", "cat", "ls", "env", "stty", "httpd", "ps", "sha256sum", "vi", "head")
+SIDECAR = """
+spec:
+  containers:
+    - name: job
+    - name: sidecar
+      image: registry.test/busybox:1
+      command: [sh, -c, 'trap exit TERM; httpd -p 9000; while sleep 1; do :; done']
+      env: [{name: WHERE, value: sidecar}]
+"""
 CONTAINERD = """
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
@@ -61,7 +76,7 @@ def archive(files, links=()):
 def busybox_image():
     """It is the sandbox's image too, hence its command."""
     program = Path(shutil.which("busybox")).read_bytes()
-    layer = archive({"bin/busybox": program, "app/here": b""}, ("sh", "sleep", "cat", "ls"))
+    layer = archive({"bin/busybox": program, "app/here": b""}, _PROGRAMS)
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine],
         "os": "linux",
@@ -147,6 +162,129 @@ def check(lab, plane, start_server):
     eventually(lambda: not plane.items(PODS) + plane.items(SECRETS), "the Pods to go")
 
 
+def check_exec(lab):
+    job = lab.submit("sleep", 600, image=IMAGE, cwd="/bin", env={"WHERE": "job"}, gpus=1)
+    script = 'echo "$WHERE $PWD $B"; echo oh >&2; exit 7'
+    ran = lab.dibs("exec", job, "--env", "B=it's", "--", "sh", "-c", script, code=None)
+    expect("exec", (ran.returncode, ran.stdout, ran.stderr), (7, "job /bin it's\n", "oh\n"))
+    data = os.urandom(20_000_000)
+    ran = lab.dibs("exec", "-i", job, "--", "cat", input=data, text=False)
+    expect("exec, with 20 MB piped through it", ran.stdout == data, True)
+    expect(
+        "exec of a missing program", lab.dibs("exec", job, "--", "no", code=None).returncode, 127
+    )
+
+    shell = UserTerminal(lab, "exec", "-i", job, size=(30, 90)).shows("/bin #")
+    shell.type("stty size; sleep 777 & sleep 778\r").shows("30 90").type(DETACH).ends(129)
+
+    def left():
+        return re.findall("sleep 77.", lab.dibs("exec", job, "--", "ps").stdout)
+
+    eventually(lambda: not left(), "the shell's commands to end")
+    expect("what a shell of exec leaves behind", left(), [])
+    waiting = lab.popen("exec", job, "--", "sh", "-c", "echo up; sleep 600")
+    waiting.stdout.readline()
+    lab.cancel(job)
+    expect(
+        "exec ends with its job",
+        (waiting.wait(), waiting.stderr.read()),
+        (137, "dibs: the job has ended\n"),
+    )
+
+
+def check_terminal(lab, start_server):
+    run = ("run", "-i", "--image", IMAGE)
+    asks = 'stty size; printf "name? "; read -r name; echo "hello $name"; exit 3'
+    asked = UserTerminal(lab, *run, "--shell", asks, size=(30, 90)).shows("30 90", "name?")
+    asked.type("ada\r").shows("hello ada").ends(3)
+    expect("a terminal's first output, and its exit code", asked.process.returncode, 3)
+
+    shell = UserTerminal(lab, *run, "--gpus", 1, "--grace", "5m").shows("/app #")
+    job = lab.get("/api/v1/lookup", job="shell")["job_id"]
+    shell.type("kept=$((6 * 7)); echo ear''lier; sleep 600\r").shows("earlier").type("\x03")
+    shell.shows("^C").resize(40, 120)
+    shell.type("sleep 1; stty size\r").shows("40 120")
+    lab.kill()
+    start_server()
+    shell.shows("connected again").type("echo $kept\r").shows("\n42")
+    shell.type("vi here\r").shows("here 0/0").type("iunsaved").shows("unsaved").type(DETACH).ends()
+    lab.kill()
+    start_server()
+    shell = UserTerminal(lab, "attach", job).shows("unsaved").type("\x1b").shows("- here")
+    shell.type(":q!\r").shows("/app #").type("echo $((kept + 1))\r").shows("\n43")
+    expect("a shell and vi across two kills of the server", lab.status(job), "running")
+    saves = "trap 'sleep 1; echo sa''ved; exit' TERM; echo wor''king; while sleep 0.1; do :; done"
+    shell.type(f'sh -c "{saves}"\r').shows("working")
+    began = time.monotonic()
+    lab.cancel(job)
+    shell.shows("\nsaved")
+    lab.wait(job, "cancelled")
+    expect("a shell's command saves, within its 5m of grace", time.monotonic() - began < 30, True)
+    expect("a terminal's log", lab.log(job).count(b"\nearlier\n"), 1)
+
+    lab.limits(detached_idle_timeout="4s")
+    idle, busy = (
+        lab.submit(*command, image=IMAGE, cwd=None, interactive=True, terminal=[24, 80])
+        for command in (["sh"], ["sh", "-c", "while :; do :; done"])
+    )
+    detail = lab.wait(idle, "cancelled")["attempts"][0]["detail"]
+    expect("a detached, idle shell", detail[:34], "stopped after 4s detached and idle")
+    expect("a detached, busy one", lab.status(busy), "running")
+    lab.cancel(busy)
+    lab.limits(detached_idle_timeout="2h")
+    limited = UserTerminal(lab, *run, "--time-limit", "10s").shows("reaches its time limit in")
+    screen = limited.shows("reached its time limit of 10s").text
+    expect("a terminal's time limit, with one screen", screen.count("BusyBox"), 1)
+
+
+def check_piped_input(lab, start_server):
+    data, run = os.urandom(20_000_000), ("run", "-i", "--image", IMAGE)
+    ran = lab.dibs(*run, "--", "sha256sum", input=data, text=False)
+    expect(
+        "20 MB of piped input", ran.stdout[:64].decode() == hashlib.sha256(data).hexdigest(), True
+    )
+    ran = lab.dibs(*run, "--shell", "head -n1", input=b"line\n" * 4_000_000, text=False, code=None)
+    expect("a job that leaves its input unread", (ran.returncode, ran.stdout), (0, b"line\n"))
+
+    cut = lab.popen(*run, "-n", "cut", "--", "cat", stdin=subprocess.PIPE)
+    print("half", file=cut.stdin, flush=True)
+    cut.stdout.readline()
+    lab.kill()
+    start_server()
+    ended = lab.wait(lab.get("/api/v1/lookup", job="cut")["job_id"])
+    found = ended["status"], ended["attempts"][0]["detail"], cut.wait() != 0
+    expect(
+        "input across a kill",
+        found,
+        ("failed", "its input was cut short, since the server stopped", True),
+    )
+
+
+def check_ports(lab, start_server):
+    def serve():
+        script = "head -c 20000000 /dev/urandom >big; sha256sum big; exec httpd -f -p {port}"
+        job = lab.submit("sh", "-c", script, image=IMAGE, cwd=None, port=True)
+        url = re.search(r"http://localhost:\d+", lab.popen("forward", job).stdout.readline())[0]
+        fetched = httpx.get(f"{url}/big", trust_env=False, timeout=60).content
+        return job, hashlib.sha256(fetched).hexdigest().encode() == eventually(
+            lambda: lab.log(job)
+        )[:64]
+
+    job, is_whole = serve()
+    expect("20 MB through a forward", is_whole, True)
+    lab.cancel(job)
+    lab.kill()
+    (template := lab.work / "template.yaml").write_text(SIDECAR)
+    start_server("--pod-template", template)
+    job, is_whole = serve()
+    expect("the same beside a sidecar", is_whole, True)
+    ran = lab.dibs("exec", job, "--", "sh", "-c", 'echo "${WHERE:-job}"; ps')
+    expect("exec beside a sidecar", (ran.stdout.split()[0], "-p 9000" in ran.stdout), ("job", True))
+    ran = lab.dibs("forward", job, 9000, code=None)
+    expect("a sidecar's port", (ran.returncode, "is not the job's" in ran.stderr), (1, True))
+    lab.cancel(job)
+
+
 def main(work, programs):
     plane = ControlPlane(
         work / "plane", K8S_APISERVER_ARGS="--kubelet-preferred-address-types=InternalIP"
@@ -155,14 +293,18 @@ def main(work, programs):
     lab = Lab(work / "lab")
     lab.env |= as_in_a_pod(plane)
 
-    def start_server():
-        lab.start("--namespace", NAMESPACE, "--pod-timeout", "5s", gpus=None)
+    def start_server(*flags):
+        lab.start("--namespace", NAMESPACE, "--pod-timeout", "5s", *flags, gpus=None)
 
     try:
         start_node(work, programs, plane)
         start_server()
         lab.limits(cpu_job_max_concurrent=None, cancel_settle_seconds=0)
         check(lab, plane, start_server)
+        check_exec(lab)
+        for check_more in (check_terminal, check_piped_input, check_ports):
+            check_more(lab, start_server)
+        expect("errors in the server's log", lab.server_output.count("Traceback"), 0)
     except AssertionError:
         print((work / "node.log").read_text()[-4000:], lab.server_output, file=sys.stderr)
         raise

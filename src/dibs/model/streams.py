@@ -57,7 +57,7 @@ class Attach(StreamKind, frozen=True):
     - `input_ended`: the job has had its end of file.
     - `output_offset`, `replay_bytes`, `modes`: the OUTPUT that follows begins at this offset of the
       log, and so many bytes of it are old. A fresh terminal needs `modes` written to it first.
-      Without this, the client fills in nothing from the log.
+      Without an offset, the client fills in nothing from the log.
     """
 
     source: Annotated[str, Meta(max_length=64)]  # the same each time that one client reconnects

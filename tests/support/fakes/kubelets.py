@@ -1,7 +1,8 @@
 """Stands in for the kubelets of all nodes. A Pod's command runs as a plain process of this machine.
 
 It does what dibs can see of a kubelet: it resolves variables and Secrets, reports statuses, stops
-deleted and overdue Pods with their grace, and serves stamped logs to the API server.
+deleted and overdue Pods with their grace, and serves stamped logs and the streams of
+`pod_streams` to the API server.
 """
 
 import base64
@@ -17,10 +18,11 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qs, parse_qsl, urlsplit
 
 import httpx
 
+from tests.support.fakes import pod_streams
 from tests.support.programs.control_plane import NODES, PODS, SECRETS
 
 IMAGE = "registry.test/tools:1"  # the only one that can be pulled
@@ -38,7 +40,7 @@ class Kubelets:
         self.silent = set()  # nodes whose kubelet does nothing
         self.broken = set()  # nodes whose device plugin has failed
         self.closing = threading.Event()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Logs)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Endpoints)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(plane.folder / "tls.crt", plane.folder / "tls.key")
         self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
@@ -103,6 +105,10 @@ class _Pod(threading.Thread):
         self.path = f"{PODS}/{manifest['metadata']['name']}"
         self.output = []  # pieces of lines, each with its time
         self.output_ended = False
+        self.running = None  # its container, once that has started
+        self.attached = []
+        self._unfinished = {"stdout": b"", "stderr": b""}
+        self._commands = []  # those that exec has started
 
     def run(self):
         if self.spec["nodeName"] in self.kubelets.broken:
@@ -121,27 +127,36 @@ class _Pod(threading.Thread):
 
     def _run_container(self):
         try:
-            process = self._spawn()
+            self.running = self._spawn()
         except OSError as error:
             end = {"exitCode": 128, "reason": "StartError", "message": str(error)}
             return self._report("Failed", {"terminated": end})
-        reader = threading.Thread(target=self._read, args=[process.stdout], daemon=True)
-        reader.start()
+        process, readers = self.running.process, self.running.copy_output(self._take)
         deadline = time.monotonic() + self.spec.get("activeDeadlineSeconds", math.inf)
         self._report("Running", {"running": {}})
         self._wait(
             lambda: process.poll() is not None or self._is_deleted() or time.monotonic() > deadline
         )
         overdue = process.poll() is None and not self._is_deleted()
+        hook = self.container.get("lifecycle", {}).get("preStop")
+        if hook and process.poll() is None:
+            stopping = self.run_beside(hook["exec"]["command"], stdin=False, tty=False)
+            stopping.copy_output(lambda *_: None)
+            with suppress(subprocess.TimeoutExpired):
+                stopping.process.wait(self.spec["terminationGracePeriodSeconds"])
         process.terminate()
         grace = self.spec["terminationGracePeriodSeconds"]
         last = time.monotonic() + self.manifest["metadata"].get("deletionGracePeriodSeconds", grace)
         self._wait(lambda: process.poll() is not None or time.monotonic() > last)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        for each in (self.running, *self._commands):
+            with suppress(ProcessLookupError):
+                os.killpg(each.process.pid, signal.SIGKILL)
         code = process.wait()
-        reader.join()
+        for reader in readers:
+            reader.join()
         self.output_ended = True
+        for remote in list(self.attached):
+            remote.finish()
         end = {"exitCode": code if code >= 0 else 128 - code}
         reason = {"reason": "DeadlineExceeded"} if overdue else {}
         return self._report(
@@ -166,25 +181,40 @@ class _Pod(threading.Thread):
                 content = self._secret(volume["secret"]["secretName"], item["key"])
                 (folder / item["path"]).write_bytes(content)
             command = [word.replace(mounts[volume["name"]], str(folder)) for word in command]
-        return subprocess.Popen(
-            command,
-            env=env,
-            cwd=self.container.get("workingDir", self.kubelets.work),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
+        self._options = {"env": env, "cwd": self.container.get("workingDir", self.kubelets.work)}
+        if self._has_own_mounts:
+            command = ["unshare", "--mount", *command]
+        stdin, tty = (self.container.get(key, False) for key in ("stdin", "tty"))
+        return pod_streams.Container(command, stdin, tty, **self._options)
+
+    @property
+    def _has_own_mounts(self):
+        """Whether dibs looks for its processes, which it tells from others by their mounts."""
+        return bool(self.spec.get("hostNetwork") or self.container.get("stdin"))
+
+    def run_beside(self, command, stdin, tty):
+        if self._has_own_mounts:
+            command = ["nsenter", "--mount", f"--target={self.running.process.pid}", *command]
+        self._commands.append(
+            started := pod_streams.Container(command, stdin, tty, **self._options)
         )
+        return started
 
     def _secret(self, name, key):
         if (secret := self.kubelets.send("GET", f"{SECRETS}/{name}")) is None:
             raise FileNotFoundError(f'secret "{name}" not found')
         return base64.b64decode(secret["data"][key])
 
-    def _read(self, pipe):
-        with pipe:
-            while piece := pipe.readline(16384):  # as containerd cuts long lines
-                self.output.append((time.time_ns(), piece))
+    def _take(self, name, piece):
+        """Passes output on, and logs it as containerd does: by lines, and without a last CR."""
+        *lines, rest = (self._unfinished[name] + piece).split(b"\n")
+        pieces = [line.removesuffix(b"\r") + b"\n" for line in lines]
+        if rest and (not piece or len(rest) >= 16384):
+            pieces, rest = [*pieces, rest], b""
+        self._unfinished[name] = rest
+        self.output += [(time.time_ns(), each) for each in pieces]
+        for remote in list(self.attached):
+            remote.send(name, piece)
 
     def _is_deleted(self):
         return self.gone or "deletionTimestamp" in self.manifest["metadata"]
@@ -205,16 +235,35 @@ def _expand(text, env):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
 
 
-class _Logs(BaseHTTPRequestHandler):
+class _Endpoints(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
-        query, pod = dict(parse_qsl(url.query)), self.server.pods.get(url.path.split("/")[3])
+        _, kind, _, name, *container = url.path.split("/")
+        query, pod = dict(parse_qsl(url.query)), self.server.pods.get(name)
         if pod is None:
             return self.send_error(404)
+        if kind == "containerLogs":
+            return self._send_log(pod, query)
+        if pod.running is None or pod.output_ended or container not in ([], ["job"]):
+            return self.send_error(500, explain=f"container not found ({container})")
+        if kind == "portForward":
+            return pod_streams.forward_port(self, int(query["port"]))
+        if kind == "attach" and ("tty" in query) != pod.running.tty:
+            return self.send_error(500, explain="tty does not match the container's")
+        remote = pod_streams.RemoteCommand(self, query)
+        if kind == "attach":
+            return pod_streams.attach(remote, pod)
+        command = parse_qs(url.query, keep_blank_values=True)["command"]
+        return pod_streams.run_command(remote, lambda *io: pod.run_beside(command, *io))
+
+    do_POST = do_GET
+
+    def _send_log(self, pod, query):
         self.send_response(200)
         self.end_headers()
         since = datetime.fromisoformat(query.get("sinceTime", "1970-01-01T00:00:00Z")).timestamp()
-        sent, new_line = 0, True
+        sent = max(0, len(pod.output) - int(query.get("tailLines", len(pod.output))))
+        new_line = True
         with suppress(OSError):
             while True:
                 last_round = pod.output_ended or query.get("follow") != "true"
@@ -226,7 +275,6 @@ class _Logs(BaseHTTPRequestHandler):
                 if last_round:
                     break
                 time.sleep(0.02)
-        return None
 
     def log_message(self, *_):
         pass

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 Params = Mapping[str, str | int]
 
-_SECONDS_TO_ANSWER = 30.0
+SECONDS_TO_ANSWER = 30.0
 _JSON = {"Content-Type": "application/json"}
 _AT_A_TIME = 8
 _MALFORMED = (400, 413, 422)
@@ -52,10 +52,10 @@ class Api:
             config = _read_config(kubeconfig)
             if config.user is None:
                 raise ConfigError("its context names no user")
-            self._tls = verify_cluster(config.cluster, config.user, config.abs_file)
+            self.tls = verify_cluster(config.cluster, config.user, config.abs_file)
             if config.user.token_file:  # kubectl reads it from the kubeconfig's folder
                 config.user.token_file = str(config.abs_file(config.user.token_file))
-            self._auth = user_auth(config.user)
+            self.auth = user_auth(config.user)
             self.server = config.cluster.server
             self._shared = self._new_client()
         except yaml.YAMLError:  # its message is not shown: it quotes a line, maybe a token
@@ -82,11 +82,11 @@ class Api:
         self, method: str, path: str, body: object = None, params: Params | None = None
     ) -> bytes:
         content = None if body is None else msgspec.json.encode(body)
-        with self._translating():
+        with self.translating():
             reply = await self._shared.request(
                 method, path, content=content, params=params, headers=_JSON
             )
-        _check(reply)
+        check_reply(reply)
         return reply.content
 
     @asynccontextmanager
@@ -94,28 +94,28 @@ class Api:
         self, path: str, params: Params, most_silence: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Streams a reply on its own connection, since a pool scans all of its own per request."""
-        timeout = httpx2.Timeout(_SECONDS_TO_ANSWER, read=most_silence)
+        timeout = httpx2.Timeout(SECONDS_TO_ANSWER, read=most_silence)
         async with AsyncExitStack() as stack:
-            with self._translating():
+            with self.translating():
                 client = await stack.enter_async_context(self._new_client())
                 request = client.stream("GET", path, params=params, timeout=timeout)
                 if not (reply := await stack.enter_async_context(request)).is_success:
                     await reply.aread()
-            _check(reply)
+            check_reply(reply)
             yield await stack.enter_async_context(aclosing(self._chunks(reply)))
 
     async def _chunks(self, reply: httpx2.Response) -> AsyncGenerator[bytes]:
-        with self._translating():
+        with self.translating():
             async for chunk in reply.aiter_bytes():
                 yield chunk
 
     def _new_client(self) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
-            base_url=self.server, verify=self._tls, auth=self._auth, timeout=_SECONDS_TO_ANSWER
+            base_url=self.server, verify=self.tls, auth=self.auth, timeout=SECONDS_TO_ANSWER
         )
 
     @contextmanager
-    def _translating(self) -> Iterator[None]:
+    def translating(self) -> Iterator[None]:
         try:
             yield
         except (ConfigError, KeyError, JSONDecodeError) as error:  # from an exec plugin
@@ -134,7 +134,7 @@ def _read_config(kubeconfig: str | None) -> SingleConfig:
     return config
 
 
-def _check(reply: httpx2.Response) -> None:
+def check_reply(reply: httpx2.Response) -> None:
     if not reply.is_success:
         message = ""
         with suppress(msgspec.DecodeError):
@@ -142,7 +142,7 @@ def _check(reply: httpx2.Response) -> None:
         raise KubeError(message or f"{reply.status_code} {reply.reason_phrase}", reply.status_code)
 
 
-def _pauses() -> Iterator[float]:
+def pauses() -> Iterator[float]:
     return chain((0.2, 0.5, 1.0, 2.0), repeat(5.0))
 
 
@@ -160,7 +160,7 @@ class Writes:
         A quota's or a webhook's refusal may pass, so it is retried for a while.
         """
         refused_for = 0.0
-        for pause in _pauses():
+        for pause in pauses():
             try:
                 async with self._creating:
                     self._api.require_active()
@@ -182,7 +182,7 @@ class Writes:
 
     async def delete(self, kind: str, name: str, conditions: object = None) -> None:
         logged = False
-        for pause in _pauses():
+        for pause in pauses():
             try:
                 async with self._deleting:
                     self._api.require_active()
@@ -197,7 +197,7 @@ class Writes:
             await asyncio.sleep(pause)
 
     async def pod_exists(self, name: str) -> bool:
-        waits = _pauses()
+        waits = pauses()
         while True:
             try:
                 async with self._deleting:

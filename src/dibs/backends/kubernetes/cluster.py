@@ -13,10 +13,9 @@ from dibs.backends.kubernetes.nodes import resource_names
 from dibs.backends.kubernetes.objects import KubeNode, Pod
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.endings import has_run, is_refused_by_node
-from dibs.backends.kubernetes.pods.pod_log import PodLog
 from dibs.backends.kubernetes.pods.pod_specs import lasting_paths, manifests_for
 from dibs.backends.kubernetes.pods.replica import PodReplica, ReplicaContext
-from dibs.backends.kubernetes.preflight import check_access, dry_run_template
+from dibs.backends.kubernetes.preflight import check_access, check_optional_access, dry_run_template
 from dibs.backends.kubernetes.queues import QueueSource
 from dibs.backends.protocol import ClusterBackend, RunningReplica
 from dibs.model.backend_messages import (
@@ -27,9 +26,11 @@ from dibs.model.backend_messages import (
     QueuesChanged,
     Report,
 )
+from dibs.model.errors import Unavailable, WrongState
 from dibs.model.node import API_AWAY, Node
 from dibs.model.queue import SyncedQueues
 from dibs.model.settings import Settings
+from dibs.model.streams import Stream, StreamRequest
 from dibs.node.job_files import JobFiles
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class KubernetesCluster(ClusterBackend):
         ]
         self._queues = QueueSource(api, self._queues_changed) if options.sync_queues else None
         self._context = ReplicaContext(
+            api,
             self._writes,
             options.pod_timeout,
             is_current=lambda: self._away is None,
@@ -81,14 +83,15 @@ class KubernetesCluster(ClusterBackend):
         self._news = asyncio.Event()
 
     async def connect(self) -> str | None:
-        """Checks the set-up and starts the watches. Returns a notice if the API does not answer.
+        """Checks the set-up and starts the watches. Raises Invalid for a wrong set-up.
 
-        Raises Invalid for a wrong set-up.
+        Returns a notice if the API does not answer, or an optional right is lacking.
         """
         cause = "it is slow to answer"
         try:
             async with asyncio.timeout(_START_UP_SECONDS):
                 await check_access(self._api, self._options.sync_queues)
+                notice = await check_optional_access(self._api)
                 if admitted := await dry_run_template(self._api, self._options, self._installation):
                     self._inventory.select_nodes_for(admitted)
                 self._watch()
@@ -100,7 +103,7 @@ class KubernetesCluster(ClusterBackend):
             return f"{_unreachable(str(error) or cause)}; its jobs wait until it can"
         self._inventory.flush()
         log.info("Pods go to the namespace %s at %s", self._api.namespace, self._api.server)
-        return None
+        return notice
 
     def serve(self, files: JobFiles, report: Callable[[Report], None]) -> None:
         self._files, self._listener = files, report
@@ -137,10 +140,18 @@ class KubernetesCluster(ClusterBackend):
         if replica := self._replicas.get(names.name_of(ref)):
             replica.stop()
 
+    async def serve_stream(self, ref: AttemptRef, request: StreamRequest, stream: Stream) -> None:
+        if (replica := self._replicas.get(names.name_of(ref))) is None:
+            raise WrongState("the job has ended")
+        if self._away and replica.pod is None:
+            raise Unavailable(_unreachable(self._away))
+        await replica.entrance.serve(request, stream)
+
     def adopt(self, replicas: Sequence[RunningReplica]) -> None:
         for running in replicas:
             replica = self._add(running.ref)
             replica.log.take_over()
+            replica.entrance.is_adopted = True
             self._spawn(self._report_end(replica, replica.resume()))
         self._adopted = True
         for pod in self._pods.objects.values():
@@ -153,6 +164,7 @@ class KubernetesCluster(ClusterBackend):
     def release(self, ref: AttemptRef) -> None:
         if replica := self._replicas.pop(names.name_of(ref), None):
             replica.log.close()
+            replica.entrance.release()
             self._inventory.hold(ref.node, replica.name, ())
             if replica.pod:
                 self._leaving.add(replica.pod.metadata.uid)
@@ -161,7 +173,7 @@ class KubernetesCluster(ClusterBackend):
 
     def _add(self, ref: AttemptRef) -> PodReplica:
         name, path = names.name_of(ref), self._files.log_path(ref.job_id, ref.number, ref.rank)
-        self._replicas[name] = PodReplica(ref, self._context, PodLog(self._api, name, path))
+        self._replicas[name] = PodReplica(ref, self._context, path)
         return self._replicas[name]
 
     def _watch(self) -> None:

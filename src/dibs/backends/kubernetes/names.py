@@ -9,6 +9,8 @@ INSTALLATION = "dibs/installation"
 JOB, ATTEMPT, RANK, GANG = "dibs/job", "dibs/attempt", "dibs/rank", "dibs/gang"
 RESTORE = "dibs/restore"  # tells the Pods of a restored database from those of its original
 GPUS = "dibs/gpus"  # an annotation: dibs's own indices of the Pod's GPUs, for a later server
+# An interactive job's Pod has these annotations. Its input is PIPE, or a terminal's "ROWS,COLUMNS".
+INPUT, PIPE, IDLE_TIMEOUT = "dibs/input", "pipe", "dibs/idle-timeout"
 
 
 def name_of(ref: AttemptRef) -> str:

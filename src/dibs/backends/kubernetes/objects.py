@@ -69,6 +69,8 @@ class PodSpec(_Camel, frozen=True):
     node_name: str | None = None
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
+    ephemeral_containers: tuple[Container, ...] = ()
+    host_network: bool = False
     overhead: Quantities = {}
     resources: Resources = Resources()
 
@@ -116,6 +118,14 @@ class Pod(Object, frozen=True):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def shares_network(self) -> bool:
+        """Whether anything but its first container can listen on its ports."""
+        spec = self.spec
+        sidecars = any(each.restart_policy == "Always" for each in spec.init_containers)
+        others = spec.containers[1:] + spec.ephemeral_containers
+        return spec.host_network or sidecars or bool(others)
 
     def state_of(self, container: str) -> ContainerState:
         """Returns a container's state. It goes by name, since a webhook may have added others."""

@@ -11,7 +11,7 @@ from dibs.backends.kubernetes.options import ClusterOptions, Manifest
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
 from dibs.model.backend_messages import AttemptRef, Launch, PodOptions
 from dibs.model.errors import Invalid
-from dibs.model.text import quote
+from dibs.model.text import listing, quote
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ _IN_NAMESPACE = {
     "secrets": ("create", "delete"),
     "services": ("create", "delete"),
 }
+# Without these, only input, `exec` and ports fail.
+_OPTIONAL = ("pods/attach", "pods/exec", "pods/portforward")
 QUEUES_PATH = "/apis/scheduling.volcano.sh/v1beta1/queues"
 # Refusals that may be about the trial Pod's made-up image and requests, or that pass by themselves.
 _NOT_SURELY_THE_TEMPLATE = re.compile(
@@ -69,6 +71,21 @@ async def check_access(api: Api, sync_queues: bool) -> None:
     await _check_namespace(api)
     if sync_queues:
         await _check_queues(api)
+
+
+async def check_optional_access(api: Api) -> str | None:
+    """Returns a notice if the account lacks a right that only interactive work needs."""
+    lacking = [
+        resource
+        for resource in _OPTIONAL
+        if await _lacking(api, {resource: ("get", "create")}, api.namespace)
+    ]
+    if not lacking:
+        return None
+    return (
+        f"the server's Kubernetes account may not get and create {listing(lacking)}, so `dibs run "
+        "-i`, `exec` or `forward` may fail in Pods; applying deploy/rbac.yaml again allows it"
+    )
 
 
 async def dry_run_template(api: Api, options: ClusterOptions, installation: str) -> Manifest | None:

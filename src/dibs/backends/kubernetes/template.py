@@ -68,7 +68,7 @@ _POD_SWITCHES = {
     "spec.shareProcessNamespace": (True, "as process 1, a command would ignore its stop signal"),
     "spec.hostPID": (False, "a job could then signal other jobs"),
 }
-_JOB_SWITCHES = {"tty": (False, "a terminal would rewrite the job's output")}
+_JOB_SWITCHES = {"tty": (False, "`dibs run -i` gives a terminal to the jobs that want one")}
 
 
 _MERGE_KEYS = {"containers": "name", "env": "name", "volumes": "name", "volumeMounts": "mountPath"}

@@ -108,9 +108,9 @@ class Attachment:
                 return
             elif "output_offset" in news and self._display:
                 self._show_replay()
-                offset, follows_on = news["output_offset"], news["output_offset"] == self.offset
-                if not follows_on:
-                    skipped = 0 if self.offset is None else offset - self.offset
+                offset = news["output_offset"]
+                if not (follows_on := offset is not None and offset == self.offset):
+                    skipped = 0 if None in (offset, self.offset) else offset - self.offset
                     self._display.start_over(news["modes"].encode(), skipped)
                 # A job that has only just started may still be waiting for its terminal's answers.
                 self._replay_bytes = 0 if is_new and follows_on else news["replay_bytes"]

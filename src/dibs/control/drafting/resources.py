@@ -19,6 +19,7 @@ _MOST_ENTRIES = 64
 _DEFAULTS = JobSpec(command=(), cwd="")
 # The run options that a Pod or a cloud job may have. Any other is refused there, not ignored.
 _TAKEN_WITHOUT_KEEPER = frozenset({"time_limit", "grace", "stop_signal", "umask"})
+_TAKEN_BY_PODS = frozenset({"interactive", "terminal"})
 _CANNOT_SHARE = {
     Target.KUBERNETES: "a Pod cannot have a part of a GPU, since Kubernetes gives out whole "
     "cards; ask for --gpus 1, or with --resource for what the cluster's device plugin offers",
@@ -177,6 +178,8 @@ def refuse_unhonoured(target: Target, spec: JobSpec, options: JobOptions) -> Non
         raise Invalid(_CANNOT_SHARE[target])
     for name, option in OPTIONS.items():
         needs_keeper = option.field in RUN_OPTION_NAMES - _TAKEN_WITHOUT_KEEPER
+        if target is Target.KUBERNETES and option.field in _TAKEN_BY_PODS:
+            needs_keeper = False
         by_default = NEEDS_KEEPER.get(target) if needs_keeper else None
         if refusal := option.not_on.get(target, by_default):
             if option.store == "spec":  # a retry or an edit may have kept it, unstated

@@ -4,7 +4,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from dibs.backends.kubernetes.names import CONTAINER
+from dibs.backends.kubernetes.names import CONTAINER, INPUT, PIPE
 from dibs.backends.kubernetes.objects import Pod, Waiting, condition
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 from dibs.model.text import printable
@@ -113,7 +113,10 @@ def ending_of(ref: AttemptRef, pod: Pod, deleted_by_dibs: bool) -> AttemptEnded:
         why = f"{status.reason}: {status.message}" if status.reason else end and end.message
         return lost(ref, f"its node ended its Pod: {why or 'it gave no reason'}")
     if end.reason in _NEVER_RAN:
-        return AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=_short(end.message))
+        cause = end.message
+        if pod.metadata.annotations.get(INPUT, PIPE) != PIPE and '"sh"' in cause:
+            cause = f"a terminal in a Pod needs sh in its image: {cause}"
+        return AttemptEnded(ref=ref, ending=Ending.LAUNCH_FAILED, detail=_short(cause))
     return AttemptEnded(
         ref=ref,
         ending=Ending.EXITED,

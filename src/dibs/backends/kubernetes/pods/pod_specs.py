@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.nodes import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
+from dibs.backends.kubernetes.pods import terminal_scripts
 from dibs.backends.kubernetes.template import apply_template
 from dibs.model.backend_messages import Launch, PodOptions
 from dibs.model.resources import MEMORY, gpu_resource
@@ -73,6 +74,8 @@ def manifests_for(
         selector = {key: labels[key] for key in (names.INSTALLATION, names.GANG)}
         found["services"] = {"metadata": metadata, "spec": headless | {"selector": selector}}
     annotations = {names.GPUS: ",".join(str(device.index) for device in launch.devices)}
+    if launch.options.interactive:
+        annotations |= _connect_input(spec["containers"][0], launch, options)
     pod = {"metadata": metadata | {"annotations": annotations}, "spec": spec}
     return found | {"pods": apply_template(_DEFAULTS, options.pod_template, pod)}
 
@@ -115,6 +118,28 @@ def _pod_spec(
     return spec
 
 
+def _connect_input(job: Manifest, launch: Launch, options: ClusterOptions) -> dict[str, str]:
+    """Gives the container a terminal or a pipe, and returns the annotations that say so."""
+    size = launch.options.terminal
+    # Only with stdinOnce does a pipe ever end.
+    job |= {"stdin": True, "stdinOnce": not size, "tty": bool(size)}
+    if size:
+        job["command"] = ["sh", "-c", _literal(terminal_scripts.START), "dibs", *job["command"]]
+        if "preStop" not in _template_of_job(options).get("lifecycle", {}):
+            stop_signal = launch.options.stop_signal.removeprefix("SIG")
+            hook = {"exec": {"command": ["sh", "-c", terminal_scripts.STOP, "dibs", stop_signal]}}
+            job.setdefault("lifecycle", {})["preStop"] = hook
+    stated = {names.INPUT: "{},{}".format(*size) if size else names.PIPE}
+    if launch.idle_timeout:
+        stated[names.IDLE_TIMEOUT] = str(launch.idle_timeout)
+    return stated
+
+
+def _template_of_job(options: ClusterOptions) -> Manifest:
+    containers = options.pod_template.spec.get("containers", ())
+    return next((each for each in containers if each["name"] == names.CONTAINER), {})
+
+
 def _secret_data(launch: Launch) -> dict[str, str]:
     """Returns the variables and files under numbered keys, since not every name is a legal key."""
     parts = {"env": launch.env.values(), "file": launch.files.values()}
@@ -144,11 +169,8 @@ def _resources(launch: Launch, container: PodOptions, offered: Mapping[str, str]
 
 def _memory_cap(options: ClusterOptions) -> float:
     """Returns the Pod template's limit on the job's memory, in bytes."""
-    for container in options.pod_template.spec.get("containers", ()):
-        limits = container.get("resources", {}).get("limits", {})
-        if container["name"] == names.CONTAINER and MEMORY in limits:
-            return parse_quantity(limits[MEMORY]) / UNIT
-    return math.inf
+    limits = _template_of_job(options).get("resources", {}).get("limits", {})
+    return parse_quantity(limits[MEMORY]) / UNIT if MEMORY in limits else math.inf
 
 
 def _volumes(launch: Launch, options: ClusterOptions) -> dict[str, tuple[Manifest, Manifest]]:
@@ -185,9 +207,7 @@ def lasting_paths(options: ClusterOptions) -> tuple[str, ...]:
     }
     mounts = {
         mount["mountPath"]: mount["name"] in lasting and not mount.get("readOnly")
-        for container in spec.get("containers", ())
-        if container["name"] == names.CONTAINER
-        for mount in container.get("volumeMounts", ())
+        for mount in _template_of_job(options).get("volumeMounts", ())
     }
     mounts |= {volume.path: not volume.read_only for volume in options.volumes}
     return tuple(path for path, lasts in mounts.items() if lasts)

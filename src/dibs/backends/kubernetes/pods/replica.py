@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dibs.backends.kubernetes.api import KubeError, Writes
+from dibs.backends.kubernetes.api import Api, KubeError, Writes
 from dibs.backends.kubernetes.names import CONTAINER, name_of
 from dibs.backends.kubernetes.objects import Pod
 from dibs.backends.kubernetes.options import Manifest
 from dibs.backends.kubernetes.pods.endings import Obstacle, ending_of, has_ended, lost, obstacle_to
 from dibs.backends.kubernetes.pods.pod_log import PodLog
+from dibs.backends.kubernetes.streams.entrance import PodEntrance
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 
 # Masking anything shorter would garble a message, and hide no secret.
@@ -21,6 +22,7 @@ _SHORTEST_SECRET = 6
 
 
 class ReplicaContext(NamedTuple):
+    api: Api
     writes: Writes
     patience: float  # seconds to wait for a Pod that cannot start
     is_current: Callable[[], bool]  # whether what the watches have told is current
@@ -28,8 +30,10 @@ class ReplicaContext(NamedTuple):
 
 
 class PodReplica:
-    def __init__(self, ref: AttemptRef, context: ReplicaContext, log: PodLog) -> None:
-        self.ref, self.name, self.log, self._context = ref, name_of(ref), log, context
+    def __init__(self, ref: AttemptRef, context: ReplicaContext, log_path: str) -> None:
+        self.ref, self.name, self._context = ref, name_of(ref), context
+        self.log = PodLog(context.api, self.name, log_path)
+        self.entrance = PodEntrance(context.api, log_path, self._give_up_for_input)
         self.pod: Pod | None = None  # as the watch last showed it, unless it is gone
         self.tried_node = False  # whether its node has started it, or refused to
         self._final_pod: Pod | None = None
@@ -44,6 +48,7 @@ class PodReplica:
         self.pod = None if gone else pod
         if self._final_pod is None and (gone or has_ended(pod)):
             self._final_pod = pod
+        self.entrance.see(pod, has_ended=self._final_pod is not None)
         self._woken.set()
 
     def look_again(self) -> None:
@@ -87,6 +92,7 @@ class PodReplica:
 
     async def _finish(self, other_kinds: list[str]) -> AttemptEnded:
         ended = await self._await_end()
+        await self.entrance.close()
         ran = self._final_pod and self._final_pod.state_of(CONTAINER).terminated
         await self.log.finish(can_read=bool(ran) and self._context.has_node(self.ref.node))
         # These go before the end is reported, since nothing remembers them once that is committed.
@@ -149,6 +155,11 @@ class PodReplica:
             return left
         self._give_up(obstacle)
         return math.inf
+
+    def _give_up_for_input(self, ending: Ending, cause: str) -> None:
+        if not (self._failure or self._stop_asked):
+            self._give_up(Obstacle(ending, cause))
+            self._woken.set()
 
     def _give_up(self, obstacle: Obstacle) -> None:
         cause = obstacle.cause

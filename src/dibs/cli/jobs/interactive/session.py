@@ -111,10 +111,11 @@ def _warning_of_time_limit(connection: Connection, job_id: str) -> Iterator[None
                 due = {(job["time_limit"], each) for each in _WARNINGS_SECONDS if left <= each}
                 if due - told and left > 0 and not done.is_set():
                     told |= due
-                    say(
-                        f"{job_id} reaches its time limit in {format_duration(round(left))}; "
-                        f"`dibs edit {job_id} --time-limit DURATION` extends it"
-                    )
+                    remedy = f"`dibs edit {job_id} --time-limit DURATION` extends it"
+                    if job["image"]:  # a Pod's limit cannot be raised
+                        remedy = "save your work"
+                    soon = format_duration(round(left))
+                    say(f"{job_id} reaches its time limit in {soon}; {remedy}")
 
     threading.Thread(target=watch, daemon=True).start()
     try:

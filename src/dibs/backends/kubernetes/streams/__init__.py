@@ -1,0 +1,1 @@
+"""Input, `exec` and ports in Pods, through the API server."""
