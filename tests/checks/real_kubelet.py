@@ -245,6 +245,9 @@ def check_piped_input(lab, start_server):
     )
     ran = lab.dibs(*run, "--shell", "head -n1", input=b"line\n" * 4_000_000, text=False, code=None)
     expect("a job that leaves its input unread", (ran.returncode, ran.stdout), (0, b"line\n"))
+    for size in (500_000, 20_000_000):
+        ran = lab.dibs(*run, "--", "sleep", 3, input=bytes(size), text=False, code=None)
+        expect(f"one that reads none of {size:,} bytes", ran.returncode, 0)
 
     cut = lab.popen(*run, "-n", "cut", "--", "cat", stdin=subprocess.PIPE)
     print("half", file=cut.stdin, flush=True)
@@ -256,7 +259,7 @@ def check_piped_input(lab, start_server):
     expect(
         "input across a kill",
         found,
-        ("failed", "its input was cut short, since the server stopped", True),
+        ("failed", "lost: its input was cut short, since the server stopped", True),
     )
 
 

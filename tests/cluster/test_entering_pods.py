@@ -15,7 +15,7 @@ from dibs.client.streams.stream import open_stream
 from dibs.model import errors
 from dibs.model.frames import Channel
 from tests.support.fakes.kubelets import IMAGE
-from tests.support.lab import ROOT, eventually
+from tests.support.lab import ROOT, eventually, is_alive
 from tests.support.listeners import echoes, forward_stream, listening_job, output_of
 from tests.support.programs.control_plane import NAMESPACE
 
@@ -70,11 +70,10 @@ def type_in(stream, line, wanted):
     return read_until(stream, wanted)
 
 
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+def begin_input(lab, job, stream):
+    stream.send(Channel.INPUT, b"half")
+    name = lab.running_pod(job)["metadata"]["name"]
+    eventually(lambda: lab.kubelets.pods[name].attached)
 
 
 @contextmanager
@@ -117,7 +116,7 @@ def test_exec_runs_in_the_container_of_a_rank_and_ends_with_its_client_or_its_jo
     stubborn = "trap '' HUP TERM; echo $$; cat; touch false-end"
     with stream_to(kube, job, "exec", command=["sh", "-c", stubborn], input=True) as stream:
         pid = int(read_until(stream, b"\n"))
-    eventually(lambda: is_gone(pid), "the command to be ended")
+    eventually(lambda: not is_alive(pid), "the command to be ended")
     assert not (kube.work / "false-end").exists()
 
     with stream_to(kube, job, "exec", command=["sh", "-c", "echo up; sleep 600"]) as stream:
@@ -148,7 +147,9 @@ def test_a_terminal_misses_no_output_and_outlives_its_client_the_server_and_the_
 
     kube.kill()
     kube.start()
-    with attach(kube, job, size=[24, 80]) as stream:
+    fed = kube.submit("cat", image=IMAGE, interactive=True)
+    with attach(kube, job, size=[24, 80]) as stream, attach(kube, fed) as feeding:
+        begin_input(kube, fed, feeding)
         assert b"30 100\r\n" in read_until(stream, b"earlier\r\n")
         type_in(stream, b"echo $kept", b"42\r\n")
         kube.plane.kill_api()
@@ -165,6 +166,7 @@ def test_a_terminal_misses_no_output_and_outlives_its_client_the_server_and_the_
         kube.cancel(job)
         assert b"saved\r\n" in output_of(stream)
     kube.wait(job, "cancelled")
+    assert "its input was cut short" in kube.wait(fed, "failed")["attempts"][0]["detail"]
     assert kube.log(job).startswith(b"30 100\nname? ada\n")
     assert kube.log(job).count(b"earlier\n") == 1
 
@@ -192,9 +194,7 @@ def test_piped_input_arrives_whole_or_its_job_fails(kube):
         assert (kube.wait(early)["status"], kube.log(early)) == ("completed", b"one\n")
 
     with attach(kube, cut) as stream:
-        stream.send(Channel.INPUT, b"half")
-        name = kube.running_pod(cut)["metadata"]["name"]
-        eventually(lambda: kube.kubelets.pods[name].attached)
+        begin_input(kube, cut, stream)
         kube.kill()
     eventually(lambda: kube.pods(cut)[0]["status"]["phase"] == "Succeeded")
     kube.start()
@@ -225,6 +225,16 @@ def test_a_detached_terminal_ends_when_it_is_idle_and_not_while_it_computes_or_i
         assert "stopped after 2s detached and idle" in ended["attempts"][0]["detail"]
         assert [kube.job(job)["status"] for job in (watched, busy)] == ["running", "running"]
         assert all("deletionTimestamp" not in kube.pods(j)[0]["metadata"] for j in (watched, busy))
+
+
+def test_an_image_without_a_shell_still_has_exec_and_ports(kube):
+    kube.kubelets.add_node("a")
+    kube.start()
+    job = listening_job(kube, image=IMAGE, env={"PATH": "/nowhere"})
+    assert execute(kube, job, "/bin/echo", "hi") == (b"hi\n", b"", {"exit_code": 0})
+    assert execute(kube, job, "echo")[2] == {"exit_code": 127, "error": "command not found: echo"}
+    with forward_stream(kube, job) as stream:
+        assert echoes(stream)
 
 
 def test_a_forward_carries_bytes_both_ways_and_holds_back_a_flood(kube):

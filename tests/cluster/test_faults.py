@@ -11,6 +11,7 @@ import yaml
 from dibs.backends.kubernetes.api import Api, KubeError
 from dibs.backends.kubernetes.informer import Informer
 from dibs.backends.kubernetes.objects import Object
+from dibs.backends.kubernetes.streams.channels import open_channels
 from tests.cluster.conftest import outcomes
 from tests.support.disks import counted_to, missing_from, small_disk_at, story_of_loss
 from tests.support.fakes.kubelets import IMAGE
@@ -155,11 +156,15 @@ def test_a_token_that_is_refused_is_fetched_again(plane, tmp_path, source):
         (tmp_path / "credential").write_text(json.dumps({"status": {"token": token}}))
 
     async def list_nodes():
-        api = Api(str(tmp_path / "config"), None)
+        api = Api(str(tmp_path / "config"), NAMESPACE)
         issue("expired")
         with pytest.raises(KubeError, match="Unauthorized"):
             await api.call("GET", NODES)
         issue(plane.token_of("dibs", "dibs"))
+        # A WebSocket is signed apart from other requests. It gets past 401, to a missing Pod.
+        with pytest.raises(KubeError, match='pods "none" not found'):
+            async with open_channels(api, "none", "portforward", [("ports", 80)]):
+                pass
         return json.loads(await api.call("GET", NODES))
 
     assert asyncio.run(list_nodes())["kind"] == "NodeList"

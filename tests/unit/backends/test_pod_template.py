@@ -1,14 +1,16 @@
 """A site's Pod template: read, refused, merged, and matched against Nodes."""
 
 import pytest
+from msgspec import convert
 from msgspec.structs import replace
 
 from dibs.backends.kubernetes.nodes import REQUIRED, why_left_out
-from dibs.backends.kubernetes.objects import Metadata
+from dibs.backends.kubernetes.objects import Metadata, Pod
 from dibs.backends.kubernetes.options import ClusterOptions
 from dibs.backends.kubernetes.pods.pod_specs import manifests_for
 from dibs.backends.kubernetes.preflight import _TRIAL
 from dibs.backends.kubernetes.template import read_pod_template
+from dibs.model.backend_messages import RunOptions
 from dibs.model.errors import Invalid
 
 
@@ -162,3 +164,26 @@ def test_node_affinity_is_judged_as_kube_scheduler_does(rule, matches):
 def test_a_template_that_is_wrong_or_would_undo_dibs_is_refused(text, said):
     with pytest.raises(Invalid, match=said):
         read_pod_template(text, "pod.yaml")
+
+
+@pytest.mark.parametrize("terminal", [None, (24, 80)])
+def test_a_template_changes_nothing_of_a_jobs_input_and_keeps_its_own_hook(terminal):
+    hook = "lifecycle: {preStop: {exec: {command: [sync]}}}"
+    options = RunOptions(interactive=True, terminal=terminal)
+    pod = pod_from(job(f"stdin: false, stdinOnce: {bool(terminal)}, {hook}"), options=options)
+    (container,) = pod["spec"]["containers"]
+    assert (container["stdin"], container["stdinOnce"]) == (True, not terminal)
+    assert container["lifecycle"] == {"preStop": {"exec": {"command": ["sync"]}}}
+
+
+@pytest.mark.parametrize(
+    ("text", "shares"),
+    [
+        ("spec: {initContainers: [{name: a, image: a}]}", False),
+        ("spec: {initContainers: [{name: a, image: a, restartPolicy: Always}]}", True),
+        ("spec: {containers: [{name: job}, {name: a, image: a}]}", True),
+        ("spec: {hostNetwork: true}", True),
+    ],
+)
+def test_a_pods_ports_are_not_all_its_jobs_beside_a_sidecar_or_on_the_nodes_network(text, shares):
+    assert convert(pod_from(text), Pod).shares_network == shares

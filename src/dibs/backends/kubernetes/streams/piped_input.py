@@ -5,6 +5,8 @@ lies beside the log while it is open, and an attempt whose input was cut never c
 """
 
 import asyncio
+import math
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from dibs.node.streams.plumbing import PipeEnd, cancel_all
 # Without any output, the runtime answers as soon as it has passed on the end of the input.
 _ATTACH = [("container", CONTAINER), ("stdin", "true")]
 _ACKNOWLEDGED_BYTES = 128 * 1024
+_RESET_SECONDS = 2.0
 OPEN, WHOLE = "open", "whole"  # what a mark can say
 
 
@@ -59,7 +62,8 @@ class PodInput:
         self._progress = mark.read()
         self.was_cut = self._progress == OPEN  # by the end of an earlier server
         self.has_ended = self._progress is not None
-        self._is_running = asyncio.Event()
+        self._is_running, self._is_settled = asyncio.Event(), asyncio.Event()
+        self._is_settled.set()
         self._waiting = PipeEnd()  # frames that the Pod has yet to be sent
         self._source: str | None = None
         self._client: asyncio.Task[None] | None = None
@@ -106,6 +110,8 @@ class PodInput:
             self._client = None if self._client is client else self._client
 
     async def finish(self) -> None:
+        """Lets the client of an ended job go, once it is known whether its input was cut."""
+        await self._is_settled.wait()
         if self._client:
             await cancel_all(self._client)
 
@@ -130,10 +136,15 @@ class PodInput:
                 await stream.send(json_frame({"input_ended": True}))
 
     async def _carry(self, first: Frame, channels: PodChannels) -> None:
+        sent_at = math.inf  # while a send waits for room
+
         async def send_all() -> None:
+            nonlocal sent_at
             frame: Frame | None = first
             while frame and frame.channel is Channel.INPUT:
+                sent_at = math.inf
                 await channels.send(kube.STDIN, frame.data)
+                sent_at = time.monotonic()
                 frame = await self._waiting.peer.receive()
             await channels.end_input()
 
@@ -141,17 +152,25 @@ class PodInput:
         try:
             while (message := await channels.receive()) and message[0] != kube.STATUS:
                 pass
-            if message is None:
-                # A job's end resets the connection too, if input is unread. Then this raises.
-                await script_output(self._api, self._pod, ":")
-                raise InputCut("the connection to its Pod was lost")
-            exit_code_in(message[1])
-            if not sending.done():
-                # The API server reports success also when it is the kubelet that has hung up.
-                path = self._api.path("pods", self._pod, "log")
-                await self._api.call("GET", path, None, {"container": CONTAINER, "limitBytes": 1})
+            self._is_settled.clear()
+            was_sending = time.monotonic() - sent_at < _RESET_SECONDS
+            await self._check_end(message and message[1], sending.done(), was_sending)
         except KubeError as error:
             if not NO_CONTAINER.search(str(error)):
                 raise InputCut(f"the connection to its Pod was lost: {error}") from None
         finally:
-            await cancel_all(sending)
+            sending.cancel()
+            self._is_settled.set()
+
+    async def _check_end(self, status: bytes | None, was_all_sent: bool, was_sending: bool) -> None:
+        """Raises unless the connection ended because the input had, or the job wanted no more."""
+        if status is None:
+            # A job's own end resets a connection that is still sending. The exec then says so.
+            if was_sending:
+                await script_output(self._api, self._pod, ":")
+            raise InputCut("the connection to its Pod was lost")
+        exit_code_in(status)
+        if not was_all_sent:
+            # The API server reports success also when it is the kubelet that has hung up.
+            path = self._api.path("pods", self._pod, "log")
+            await self._api.call("GET", path, None, {"container": CONTAINER, "limitBytes": 1})
