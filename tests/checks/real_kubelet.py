@@ -168,8 +168,8 @@ def check_exec(lab):
     ran = lab.dibs("exec", job, "--env", "B=it's", "--", "sh", "-c", script, code=None)
     expect("exec", (ran.returncode, ran.stdout, ran.stderr), (7, "job /bin it's\n", "oh\n"))
     data = os.urandom(20_000_000)
-    ran = lab.dibs("exec", "-i", job, "--", "cat", input=data, text=False)
-    expect("exec, with 20 MB piped through it", ran.stdout == data, True)
+    ran = lab.dibs("exec", "-i", job, "--", "cat", input=data, text=False, code=None)
+    expect("20 MB through an exec", (ran.stdout == data, ran.stderr), (True, b""))
     expect(
         "exec of a missing program", lab.dibs("exec", job, "--", "no", code=None).returncode, 127
     )

@@ -1,5 +1,6 @@
 """Terminals, piped input, `exec` and ports in Pods, through the real API server."""
 
+import asyncio
 import hashlib
 import os
 import socket
@@ -8,7 +9,10 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+import uvloop
 
+from dibs.backends.kubernetes.api import Api
+from dibs.backends.kubernetes.streams.channels import STATUS, open_channels
 from dibs.client.connection import Connection
 from dibs.client.endpoint import parse_url
 from dibs.client.streams.stream import open_stream
@@ -111,6 +115,17 @@ def test_exec_runs_in_the_container_of_a_rank_and_ends_with_its_client_or_its_jo
         type_in(shell, b"stty size", b"30 100")
         shell.send_json([40, 120], Channel.RESIZE)
         type_in(shell, AWAITS_RESIZE, b"resized")
+
+    async def read_slowly(pod):
+        query = [("stdout", "true"), *(("command", w) for w in ("head", "-c2000000", "/dev/zero"))]
+        api, size = Api(str(kube.plane.kubeconfig), NAMESPACE), 0
+        async with open_channels(api, pod, "exec", query) as channels:
+            while (message := await channels.receive()) and message[0] != STATUS:
+                size += len(message[1])
+                await asyncio.sleep(0.01)
+        return size
+
+    assert uvloop.run(read_slowly(kube.running_pod(job)["metadata"]["name"])) == 2_000_000
 
     # Kubernetes would leave it running, and give it an end of file that its client never sent.
     stubborn = "trap '' HUP TERM; echo $$; cat; touch false-end"
