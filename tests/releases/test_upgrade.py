@@ -29,6 +29,8 @@ def test_it_opens_whole_with_a_job_still_running_under_its_old_keeper(idle, rele
     assert str(released_source) in " ".join(keeper.cmdline())
     before = lab.json("list", env=old)
 
+    for command in (["status"], ["node", "list"], ["node", "drain", "--all"]):
+        assert "run `dibs server restart`" in lab.dibs(*command, code=1).stderr
     lab.dibs("server", "restart")
     copy = shutil.copy(lab.home / f"dibs.db.before-{REVISION}", lab.folder / "kept.db")
     shown = ("job_id", "status", "held", "command", "exit_code", "queued_at", "started_at")

@@ -151,7 +151,20 @@ def _run() -> int:
         return _complain(str(error), 1)
     except (KeyboardInterrupt, click.Abort):
         return 130
+    except KeyError:  # a reply of an older server lacks the newer fields
+        if advice := _release_advice():
+            return _complain(advice, 1)
+        raise
     return 0
+
+
+def _release_advice() -> str | None:
+    from dibs.cli.common import connect
+
+    try:
+        return connect(may_start=False).release_advice()
+    except DibsError:
+        return None
 
 
 def _complain(message: str, status: int) -> int:

@@ -17,6 +17,7 @@ from dibs.model.errors import (
     DibsError,
     Invalid,
     Malformed,
+    NotFound,
     Standby,
     Unavailable,
     error_from_wire,
@@ -24,6 +25,7 @@ from dibs.model.errors import (
 
 _REPLY_SECONDS = 120
 _REPEATS = 3
+_SERVER = "/api/v1/server"
 _FAILOVER_SECONDS = 45
 _RECONNECT_SECONDS = 0.25
 # A killed server is started again only after this, as its killer may be about to do that.
@@ -84,18 +86,19 @@ class Connection:
         headers = {} if method == "GET" else {"Idempotency-Key": key}
         try:
             return self._ride_out(lambda: self._ask(method, path, query, headers, body), deadline)
-        except (Invalid, Malformed) as error:
-            raise type(error)(self._with_release_advice(str(error))) from None
+        except (Invalid, Malformed, NotFound) as error:
+            is_unknown = "there is no field" in str(error) or "there is no route" in str(error)
+            if is_unknown and path != _SERVER and (advice := self.release_advice()):
+                raise type(error)(f"{advice} ({error})") from None
+            raise
 
-    def _with_release_advice(self, refusal: str) -> str:
-        """Adds the remedy, if a field was refused by a server of another release."""
-        if "there is no field" not in refusal:
-            return refusal
-        if (version := self.get("/api/v1/server")["version"]) == __version__:
-            return refusal
+    def release_advice(self) -> str | None:
+        """Returns what to do about a server of another release; None if it is of this one."""
+        if (version := self.get(_SERVER)["version"]) == __version__:
+            return None
         return (
             f"the server is dibs {version} and this client is {__version__}, so run "
-            f"`dibs server restart` from the newer one, which leaves jobs running ({refusal})"
+            "`dibs server restart` from the newer one, which leaves jobs running"
         )
 
     @contextmanager

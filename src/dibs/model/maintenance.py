@@ -52,7 +52,7 @@ class Drain(Struct, frozen=True, kw_only=True, omit_defaults=True):
         until = f"until {Moment(self.ends, self.zone)}" if self.ends else None
         why = ": ".join(filter(None, [f"by {self.by}", self.reason]))
         if self.starts is None:
-            return f"draining {until}: {why}" if until else f"draining: {why}"
+            return f"draining {until} ({why})" if until else f"draining ({why})"
         what = f"GPU {self.card.index} of {node}" if self.card else node or "every node"
         starts = Moment(self.starts, self.zone)
         return f"maintenance of {what} from {starts} {until or 'until it is resumed'} ({why})"

@@ -15,6 +15,9 @@ _DAY_MINUTES = 24 * 60
 # Clocks change on a quarter of an hour, UTC.
 _QUARTER_MINUTES = 15
 _CLOCK = r"([01]?[0-9]|2[0-4])(?::([0-5][0-9]))?"
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_DAY = "|".join(["today", "tomorrow", *_WEEKDAYS, *(name[:3] for name in _WEEKDAYS)])
+_DAY_AND_TIME = rf"(?:({_DAY}) +)?([0-9:]+) ?([ap]m)?"
 _FURTHEST_SECONDS = 10 * 366 * 86400
 
 
@@ -81,14 +84,12 @@ def read_window(text: str, zone: str | None) -> Window:
 def read_moment(text: str, zone: str | None, now: float) -> Moment:
     """Reads a start time. A time of day means the next time that the clock shows it."""
     text = text.strip()
-    if text.startswith("+"):
+    if text.lower() == "now":
+        at = now
+    elif text.startswith("+"):
         at = float(math.ceil(now + parse_duration(text[1:])))
-    elif ":" in text and (minutes := _minutes(text)) is not None:
-        local = read_zone(_check_zone(zone))
-        today = datetime.combine(datetime.fromtimestamp(now, local), time())
-        days = (today + timedelta(days=days, minutes=minutes) for days in (0, 1))
-        # The minute that is running counts as today's.
-        at = min(at for day in days for at in _timestamps_of(day, local) if at + 60 > now)
+    elif spoken := _day_and_minutes(text):
+        at = _next_time(*spoken, read_zone(_check_zone(zone)), now)
     else:
         try:
             stated = datetime.fromisoformat(text)
@@ -98,7 +99,8 @@ def read_moment(text: str, zone: str | None, now: float) -> Moment:
                 at = _timestamps_of(stated, read_zone(_check_zone(zone)))[0]
         except (ValueError, OverflowError):
             raise Invalid(
-                f"{quote(text)} is not a time; write it like 22:00, '2027-01-31 08:00' or +2h"
+                f"{quote(text)} is not a time; write it like 22:00, 'fri 18:00', "
+                "'2027-01-31 08:00' or +2h"
             ) from None
     if abs(at - now) > _FURTHEST_SECONDS:
         when = "from now" if at > now else "in the past"
@@ -112,6 +114,34 @@ def read_future_moment(text: str, zone: str | None, now: float) -> Moment:
     if moment.at < now and (moment.at % 60 or moment.at + 60 <= now):
         raise Invalid(f"{moment} is in the past; it is now {Moment(now // 1, moment.zone)}")
     return moment
+
+
+def _day_and_minutes(text: str) -> tuple[str | None, int] | None:
+    """Returns the day's word and the time of day in `18:00`, `6pm` or `friday 18:00`."""
+    if not (match := re.fullmatch(_DAY_AND_TIME, text.lower())):
+        return None
+    day, clock, half = match.groups()
+    if (minutes := _minutes(clock)) is None or not (half or ":" in clock):
+        return None
+    if half and not 60 <= minutes < 13 * 60:
+        return None
+    return day, minutes % (12 * 60) + (12 * 60 if half == "pm" else 0) if half else minutes
+
+
+def _next_time(day: str | None, minutes: int, zone: tzinfo, now: float) -> float:
+    """Returns when the clock next shows that time on such a day. Today's may have passed."""
+    today = datetime.combine(datetime.fromtimestamp(now, zone), time())
+    if day in ("today", "tomorrow"):
+        ahead = [int(day == "tomorrow")]
+    elif day:
+        weekday = [name[:3] for name in _WEEKDAYS].index(day[:3])
+        ahead = [days for days in range(8) if (today.weekday() + days) % 7 == weekday]
+    else:
+        ahead = [0, 1]
+    times = (today + timedelta(days=days, minutes=minutes) for days in ahead)
+    moments = [at for each in times for at in _timestamps_of(each, zone)]
+    # The minute that is running counts as today's.
+    return min((at for at in moments if at + 60 > now), default=moments[-1])
 
 
 def _timestamps_of(local_time: datetime, zone: tzinfo) -> list[float]:

@@ -63,7 +63,11 @@ class Blackouts:
         ahead = list(accumulate(self._places.values(), lambda before, more: before | more))
         self._first_places = [frozenset(), *ahead]
         first = (ahead[count - 1] for count in _FIRST_AVOIDED if count < len(ahead))
-        self._allocations.best_avoided = list(dict.fromkeys([*ahead[-1:], *first]))
+        # Where no node is without a window, a job can still keep off the cards that are taken.
+        cards = frozenset(uuid for each in self._places for uuid in each.gpus)
+        self._allocations.best_avoided = list(
+            filter(None, dict.fromkeys([*ahead[-1:], *first, cards]))
+        )
 
     def note_new_node(self) -> None:
         """Has a window of every node worked out anew: once, however many nodes join together."""

@@ -45,3 +45,9 @@ def test_on_a_worker_its_gpus_come_first_and_elsewhere_none_are_exported(roomy, 
     assert book(roomy, program=on_host("desk")) == ("desk", "CUDA_VISIBLE_DEVICES=0")
     assert book(roomy, "--target", "local", program=on_host("desk"))[1] == ""
     assert book(roomy, program=on_host("laptop")) == ("idle", "")
+
+
+def test_a_whole_card_lifts_the_limits_that_an_earlier_part_left_in_the_shell(roomy):
+    earlier = {"DIBS_GPU_FRACTION": "0.1", "DIBS_GPU_ALLOCATOR_FRACTION": "0.08"}
+    printed = roomy.dibs("book", "--for", "1h", env=earlier).stdout
+    assert printed.startswith("unset DIBS_GPU_ALLOCATOR_FRACTION DIBS_GPU_FRACTION; export CUDA")

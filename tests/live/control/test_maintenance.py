@@ -58,6 +58,6 @@ def test_the_commands_drain_a_card_book_ahead_and_call_both_off(lab):
     assert "takes jobs" in lab.dibs("node", "resume", name, "--gpu", 0).stdout
     assert lab.wait(job)["allocated_gpus"] == [0]
     submitted = [lab.dibs("submit", "-g", 1, "--", "sleep", 60).stderr for _ in range(2)]
-    assert ["it will be stopped in 59m" in each for each in submitted] == [False, True]
+    assert ["it will be stopped, with" in each for each in submitted] == [False, True]
     lab.cancel(booking["job_id"])
     assert lab.get("/api/v1/nodes")["nodes"][0]["booked"] == []

@@ -53,7 +53,8 @@ def test_a_part_that_waits_is_told_what_is_left():
     paper.decide()
     assert paper.why("c").message == (
         "it needs 0.25 of one GPU, and 0 of 1 have that much left (held by jobs a, b; the most "
-        "that is left of a shared one is 0.2, on GPU 0)"
+        "that is left of a shared one is 0.2, on GPU 0); smaller jobs may pass it until it has "
+        "waited 1h"
     )
     assert paper.why("c").numbers["needed"] == 0.25
 

@@ -26,6 +26,7 @@ from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, await_start, wait_for_end
 from dibs.client.surroundings import surroundings
 from dibs.model.errors import DibsError, Invalid, WrongState
+from dibs.model.gpu_variables import without_gpu_variables
 from dibs.model.machines import this_machine_id
 from dibs.model.text import os_to_wire, quote
 
@@ -92,6 +93,9 @@ def book(duration: str, enter: bool, detach: bool, as_json: bool, **options: Any
             f"{job_id} has {gpus} until {local_time(until.isoformat())}. {ending} to end it early."
         )
         export = "export " + " ".join(f"{k}={shlex.quote(v)}" for k, v in variables.items())
+        kept = without_gpu_variables(dict(os.environ)) | variables
+        if stale := sorted(os.environ.keys() - kept.keys()):  # the limits of an earlier booking
+            export = f"unset {' '.join(stale)}; {export}"
         # Off a terminal it may be for `eval`, which would run what the news has in backquotes.
         lines = [news, export] if sys.stdout.isatty() else [export, f"# {news}"]
         if enter:
@@ -198,7 +202,7 @@ def _is_near(end: datetime) -> bool:
 
 def _enter(connection: Connection, job_id: str, variables: dict[str, str]) -> int:
     """Runs a shell on the booked GPUs, and returns its exit status. Either's end ends both."""
-    inherited = dict(os.environ)
+    inherited = without_gpu_variables(dict(os.environ))
     if "ROCR_VISIBLE_DEVICES" in variables:
         inherited.pop("HIP_VISIBLE_DEVICES", None)
     try:

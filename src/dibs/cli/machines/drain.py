@@ -11,7 +11,19 @@ from dibs.model.errors import WrongState
 
 _name = click.argument("name", type=TEXT, required=False)
 _all = click.option("--all", "every", is_flag=True, help="Every node.")
-_gpu = click.option("--gpu", metavar="INDEX", type=click.IntRange(min=0), help="Only this GPU.")
+
+
+def _one_index(
+    _context: click.Context, _option: click.Parameter, given: tuple[str, ...]
+) -> int | None:
+    if len(given) > 1 or not all(word.isdecimal() for word in given):
+        raise click.BadParameter("it takes one index, such as 3; for several GPUs, a command each")
+    return int(given[0]) if given else None
+
+
+_gpu = click.option(
+    "--gpu", metavar="INDEX", multiple=True, callback=_one_index, help="Only this GPU."
+)
 
 
 @click.command()
@@ -22,7 +34,7 @@ _gpu = click.option("--gpu", metavar="INDEX", type=click.IntRange(min=0), help="
     "--at",
     metavar="TIME",
     type=TEXT,
-    help="Have it empty at 22:00, a date and time, +2h, or now.",
+    help="Have it empty at 22:00, 'fri 18:00', a date and time, +2h, or now.",
 )
 @click.option("--for", "duration", type=SENT_DURATION, help="Resume by itself after this long.")
 @click.option("--reason", type=TEXT, help="Shown to those who wait for it.")
@@ -78,7 +90,9 @@ def resume(
     if as_json:
         return print_json(done | {"node": name, "index": gpu})
     for each in done["ended"]:
-        line(f"{'Ended' if each['in_force'] else 'Called off'}: {describe_drain(each, True)}")
+        verb = "Ended" if each["in_force"] else "Called off"
+        only = f" for {name} alone" if name and not each["node"] else ""
+        line(f"{verb}{only}: {describe_drain(each, True)}")
     for each in done["left"]:
         line(f"Still {'in force' if each['in_force'] else 'planned'}: {describe_drain(each, True)}")
     if gpu is not None and not any(e["in_force"] and e["gpu"] in (None, gpu) for e in done["left"]):

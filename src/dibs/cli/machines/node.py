@@ -98,6 +98,7 @@ def _row(each: dict[str, Any]) -> list[object]:
     is_listed = any(d["in_force"] and d["gpu"] is None for d in each["drains"])
     is_listed = is_listed and closed and closed.startswith(("draining", "maintenance"))
     notes = [
+        each["status"] == "draining" and not each["running_jobs"] and "no job is left on it",
         not is_listed and closed not in (each["status"], "offline", drained) and closed,
         heard and f"last heard at {local_time(heard)}",
         drained,

@@ -3,9 +3,12 @@
 An interactive booking is a shell on those GPUs instead.
 """
 
+from msgspec.structs import replace
+
 from dibs.control.drafting.launch_checks import check_command
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import JobSpec
+from dibs.model.reasons import Reason
 from dibs.model.resources import Request, Target
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name
@@ -37,6 +40,15 @@ def spec_for(submission: Submission, queue: str) -> JobSpec:
         preemptible=False,
         booking=True,
     )
+
+
+def reworded(spec: JobSpec, reason: Reason | None) -> Reason | None:
+    """Returns why a job waits, with a remedy that `dibs book` has if the job is a booking."""
+    if not (spec.booking and reason and reason.remedy):
+        return reason
+    if "--no-preempt" in reason.remedy or "may be evicted" in reason.remedy:
+        return replace(reason, remedy="book fewer GPUs, or in a queue that deserves them (--queue)")
+    return replace(reason, remedy=reason.remedy.replace("--time-limit", "--for"))
 
 
 def check(spec: JobSpec, options: JobOptions) -> None:

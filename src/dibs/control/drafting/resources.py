@@ -115,7 +115,7 @@ def _apply_gpus(request: Request, options: JobOptions, is_counted: bool) -> Requ
             if 0 < size < 2**20:
                 raise Invalid(f"{quote(options.gpu_memory)} is in bytes; add a unit, as in 80GB")
             if size and not request.gpus:
-                raise Invalid("the job asks for no GPUs; add --gpus 1")
+                raise Invalid("the job asks for no GPUs; add --gpus 1, or use --gpu-share")
         request = replace(request, gpu_memory=size or None)
     return request
 

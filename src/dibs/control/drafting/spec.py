@@ -310,6 +310,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
             "`dibs server restart` from an ordinary shell ends it"
         )
     if options.at and spec.not_before and spec.not_before.at < context.now - 60:
+        if spec.booking:
+            raise Invalid(f"at: {spec.not_before} is in the past; leave it out to book from now")
         warnings.append(f"{spec.not_before} has passed, so the job need not wait for it")
     if spec.request.labels and spec.request.target is Target.AUTO:
         warnings.append(

@@ -76,7 +76,7 @@ def of(state: StateView, job: JobRecord) -> Interruption | None:
 def notice(state: StateView, _: User, job: JobRecord) -> str | None:
     """Returns what to tell the submitter of a job that has started, and will be stopped."""
     found = of(state, job) if job.status is Status.RUNNING else None
-    return _warning(state, job, found) if found else None
+    return _warning(job, found) if found else None
 
 
 def cause_of_timeout(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> str | None:
@@ -130,10 +130,10 @@ def _review_job(state: State, job: JobRecord, starts: list[StartReplica]) -> Non
             found.at - now < _SOON_SECONDS or now - attempt.started_steady > _SHORT_SECONDS
         )
         if not is_warned and (is_pressing or not (told or starts)):
-            interventions.warn(state, job, _warning(state, job, found), subject=what)
+            interventions.warn(state, job, _warning(job, found), subject=what)
             is_warned = True
         elif not told:
-            state.record(job, "stop_planned", SYSTEM, _warning(state, job, found))
+            state.record(job, "stop_planned", SYSTEM, _warning(job, found))
         after = found.at - attempt.started_steady + _KEEPER_DELAY_SECONDS
         planned = PlannedStop(what, round(after, 2), is_warned)
         _plan_stop(state, job, planned, starts)
@@ -149,13 +149,13 @@ def _stop(state: State, job: JobRecord, found: Interruption) -> None:
     state.closures.next_job_review = -math.inf  # this turn's decision did not know of its room
 
 
-def _warning(state: StateView, job: JobRecord, found: Interruption) -> str:
-    left, what = format_duration(found.at - state.now()), found.blackout.what
+def _warning(job: JobRecord, found: Interruption) -> str:
+    what = found.blackout.what
     if job.spec.booking:
-        return f"it will be ended in {left}, for {what}; stop what you run on its GPUs by then"
+        return f"it will be ended for {what}; stop what you run on its GPUs by then"
     grace = format_duration(job.grace)
-    again = "" if job.spec.runs_once else " and queued again,"
-    return f"it will be stopped in {left}, with its grace of {grace},{again} for {what}"
+    again = "" if job.spec.runs_once else " and queued again"
+    return f"it will be stopped, with its grace of {grace},{again} before {what}"
 
 
 def _plan_stop(

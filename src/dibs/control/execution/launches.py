@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import simpletuner
-from dibs.control.execution.gpu_variables import describe_gpus, without_gpu_variables
+from dibs.control.execution.gpu_variables import describe_gpus
 from dibs.control.execution.threads import thread_variables, without_thread_variables
 from dibs.model.backend_messages import AttemptRef, GpuPart, Launch
+from dibs.model.gpu_variables import without_gpu_variables
 from dibs.model.job import JobRecord, Payload
 from dibs.model.node import Device, Node, Place
 from dibs.model.placeholders import fill

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.drafting import bookings
 from dibs.control.drafting.spec import JobDraft
 from dibs.control.execution import advance_bookings, dependencies
 from dibs.control.execution.dispatch import dispatch
@@ -122,7 +123,8 @@ def preview(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> Previe
         found = Preview((), None, blocker)
     else:
         found = _trial_decision(state, owner, state.fleet.restrict(job, sched_job_of(job)))
-    found = replace(found, reason=Redactor(state, owner).reason(found.reason))
+    reason = bookings.reworded(job.spec, found.reason)
+    found = replace(found, reason=Redactor(state, owner).reason(reason))
     if draft.no_wait and found.reason:
         raise Rejected(f"it cannot start now: {admission_checks.with_remedy(found.reason)}")
     cost = sum(job.spec.estimated_cost for job in jobs)

@@ -178,9 +178,7 @@ def _read_span(form: NewDrain, now: float) -> tuple[float | None, float | None]:
     starts = ends = None
     if form.at is not None:
         with naming("at"):
-            moment = Moment(now, "UTC")
-            if form.at.strip().lower() != "now":
-                moment = read_future_moment(form.at, form.timezone, now)
+            moment = read_future_moment(form.at, form.timezone, now)
         starts = moment.at
     if form.duration is not None:
         with naming("duration"):

@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.drafting import bookings
 from dibs.control.execution import advance_bookings
 from dibs.control.jobs import restore_holds, results
 from dibs.control.jobs.actions import no_such_job
@@ -121,7 +122,7 @@ class Queries:
         forecast = None if job.held else self._forecasts.of(job.id)
         wait = max(0.0, round(forecast.starts_at - state.now(), 1)) if forecast else None
         reason = results.why_waiting(state, job, scheduler.explain(job.id, state.now()))
-        return WaitStatus(*place, reason, forecast, wait)
+        return WaitStatus(*place, bookings.reworded(job.spec, reason), forecast, wait)
 
     def question_about(self, job: JobRecord) -> Question | None:
         """Returns what approvers are asked. A sweep is added up once, however many jobs show it."""

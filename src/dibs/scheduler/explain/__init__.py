@@ -4,7 +4,10 @@ The first of these that applies is the reason: the job itself, its queue, quotas
 reservations, and last a cap, so that a cap is blamed only when lifting it would help.
 """
 
+from msgspec.structs import replace
+
 from dibs.model.reasons import Reason, ReasonCode
+from dibs.model.units import format_duration
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded
 from dibs.scheduler.explain import blackouts, capacity, other_jobs, quotas
@@ -62,7 +65,7 @@ def _in_the_way(state: SchedulerState, job: SchedJob) -> Reason:
         return quotas.promised_to_others(allocations, job, promised)
     borrows, may_borrow = allocations.would_borrow(job), allocations.may_borrow(job)
     if fitting.fit(allocations, job, nothing_reserved, may_borrow) is None:
-        return _does_not_fit(allocations, job, ruled_out)
+        return _with_passing(state, job, _does_not_fit(allocations, job, ruled_out))
     if job.user_id in state.paused:
         return other_jobs.cancel_pause(state.settings)
     reservations = state.reservations
@@ -79,6 +82,20 @@ def _in_the_way(state: SchedulerState, job: SchedJob) -> Reason:
     if follower := state.followers.needing(job, placement):
         return other_jobs.kept_for(follower, state.followers.until[follower.id] - state.backlog.now)
     return _STARTING
+
+
+def _with_passing(state: SchedulerState, job: SchedJob, reason: Reason) -> Reason:
+    """Adds to the reason of a job that lacks a card that smaller jobs pass it, while they do."""
+    if (
+        reason.code is not ReasonCode.GPUS_BUSY
+        or state.backlog.starves_at(job) <= state.backlog.now
+    ):
+        return reason
+    if not any(machine.cards.shared for machine in state.allocations.machines_for(job).values()):
+        return reason
+    threshold = format_duration(state.settings.starvation_threshold_minutes * 60)
+    passing = f"smaller jobs may pass it until it has waited {threshold}"
+    return replace(reason, message=f"{reason.message}; {passing}")
 
 
 def _does_not_fit(

@@ -70,7 +70,7 @@ def _before(blackout: Blackout, job: SchedJob, now: float, has_room: bool) -> Re
         grace = " with its grace" if now + job.time_limit <= blackout.starts else ""
         cause = f"its time limit of {format_duration(job.time_limit)}{grace} runs into"
     elif job.preemptible:
-        cause = "it would have to be stopped at once for"
+        cause = "its grace would not end before"
     else:
         cause = "it has no time limit and may not be stopped (--no-preempt), so it would run into"
     longest, remedy = max(0, math.floor(blackout.starts - now - job.least_grace)), None

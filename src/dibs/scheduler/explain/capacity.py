@@ -301,6 +301,8 @@ def _what_shields_borrowers(allocations: Allocations, job: SchedJob) -> str:
         return "min_runtime_seconds shields young jobs, and evicting the rest would not make room"
     if borrowers:
         return "evicting what is borrowed would not make room"
+    if any(machine.cards.shared for machine in allocations.machines_for(job).values()):
+        return "nothing there is borrowed; `dibs requeue` of a job on a shared card may free it"
     return "nothing there is borrowed"
 
 

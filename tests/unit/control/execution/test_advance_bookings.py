@@ -9,7 +9,7 @@ from dibs.control.jobs import actions, admission, approvals
 from dibs.control.queues import apply
 from dibs.manifests.queues import read_manifests
 from dibs.model.backend_messages import NodeChanged
-from dibs.model.errors import DibsError, Rejected
+from dibs.model.errors import DibsError, Invalid, Rejected
 from tests.support.rig import ALICE, BOB, Rig
 from tests.unit.control.execution.test_maintenance import drain, sleep, story, why
 from tests.unit.control.jobs.test_edits import edit
@@ -245,3 +245,20 @@ def test_a_booking_that_ends_as_a_window_starts_completes(rig):
     sleep(rig, 300)
     rig.end(job, signal=15, timed_out=True)
     assert (rig.statuses(job), story(rig, job, "warning")) == (["completed"], [])
+
+
+def test_a_booking_for_a_time_that_has_passed_is_refused(rig):
+    with pytest.raises(Invalid, match="is in the past"):
+        book(rig, at="2020-01-01")
+
+
+def test_a_job_that_must_be_stopped_for_a_window_still_keeps_off_a_booked_card(rig):
+    drain(rig, at="+2h", duration="1h")
+    booked = cards(rig, book(rig, at="+4h"))
+    assert list(rig.job(rig.submit()).attempts[0].gpus) != booked
+
+
+def test_a_booking_is_given_remedies_in_its_own_flags(rig):
+    drain(rig, at="+10m", duration="5m")
+    with pytest.raises(Rejected, match="a --for of at most 9m"):
+        book(rig, at=None, time_limit="1h", no_wait=True)

@@ -74,7 +74,7 @@ def test_a_job_without_a_limit_is_told_stopped_a_grace_ahead_and_queued_again_fo
     assert int(launch.env["DIBS_STOP_AT"]) == rig.clock.wall() + 539
     assert launch.options.time_limit == 539.5
     (warning,) = story(rig, job, "warning")
-    assert "it will be stopped in 8m59s, with its grace of 1m, and queued again" in warning
+    assert "it will be stopped, with its grace of 1m, and queued again before maint" in warning
     sleep(rig, 538)
     assert rig.backend.stops == []
     sleep(rig, 1.1)
