@@ -31,6 +31,7 @@ from dibs.server.certificate import keep_own_certificate
 KEYSTROKES, GAPS, RUNS = 500, 150, 3
 FORWARD_SECONDS, FETCHED_BYTES, FILES = 2, 5 * 10**9, 10_000
 STALLED_READERS = 4
+SLACK = 1.5  # a hand-over counts as delayed if it takes over so many times as long
 MIB = 2**20
 
 # After a "d" it sends without end. Otherwise it takes all that comes, and then answers.
@@ -262,7 +263,7 @@ def stall(site: Site) -> list[Figure]:
             reader.close()
     return [
         Figure("the hand-over gap on the worker, with no stream", quiet, "ms"),
-        Figure(f"that, with {STALLED_READERS} stalled readers", gap, "ms", at_most=1.5 * quiet),
+        Figure(f"that, with {STALLED_READERS} stalled readers", gap, "ms", at_most=SLACK * quiet),
         Figure("the server's memory grows for each of them by", grown / len(readers), "MiB", 4),
     ]
 
@@ -302,7 +303,7 @@ def fetch(site: Site) -> list[Figure]:
         Figure(f"fetching {FETCHED_BYTES / 1e9:g} GB", FETCHED_BYTES / 1e6 / took[0], "MB/s"),
         Figure("the server's memory grows meanwhile by at most", peak - before, "MiB", at_most=10),
         Figure("the hand-over gap on the worker, before the fetch", quiet, "ms"),
-        Figure("that, during the fetch", gap, "ms"),
+        Figure("that, during the fetch", gap, "ms", at_most=SLACK * quiet),
     ]
 
 

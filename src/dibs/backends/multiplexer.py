@@ -168,18 +168,24 @@ class Multiplexer:
         async def handle() -> None:
             stream.close(await run_handler(serve(stream), stream))
 
+        def forget(_: object) -> None:
+            del self._handlers[number]
+            stream.end()
+
         self._handlers[number] = asyncio.create_task(handle())
-        self._handlers[number].add_done_callback(lambda _: self._handlers.pop(number))
+        self._handlers[number].add_done_callback(forget)
 
     def take(self, message: wire.StreamMessage) -> None:
         """Takes a message from the peer. One about no stream of this connection is ignored."""
         if not (stream := self._streams.get(message.stream)):
             return
-        stream.take(message)
         is_abort = isinstance(message, wire.StreamEnd) and message.abort
         if is_abort and (handler := self._handlers.get(message.stream)):
+            # The stream ends only after its handler, which would take that for a clean end.
             stream.discard()
             handler.cancel()
+        else:
+            stream.take(message)
 
     def end_all(self, error: DibsError) -> None:
         """Ends every stream, since the connection has ended."""
