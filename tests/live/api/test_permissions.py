@@ -153,6 +153,7 @@ class Walk:
             "/priority": {"priority": 40},
             "/v1/cancel": {"jobs": [job]},
             "/reported": {"through": 0},
+            "/files/release": {"fetched": ["no-such-tree", 0]},
             "/v1/jobs": submission,
             "/submit": submission,
             "/batches": {"jobs": [submission]},

@@ -208,7 +208,7 @@ function details(job) {
     ["Cost", job.job_type === "cloud" && `${dollars(job.cost_usd)}, of an estimated ${dollars(job.estimated_cost)}`],
     ["Outputs", outputs.length > 0 && outputs],
     ["Output files", job.output_files.length > 0 && [`${job.output_files.join(", ")}: `, h("code", `dibs fetch ${job.job_id}`)]],
-    ["Files", job.trees.length > 0 && [`${job.trees.map(treeNote).join("; ")}: `, h("code", `dibs fetch ${job.job_id}`)]],
+    ["Files", job.trees.length > 0 && job.trees.map(treeNote).join("; ")],
     ["Retry of", job.retry_of && idLink(job.retry_of)],
   ];
   return card(
