@@ -13,7 +13,7 @@ from dibs.home import shared_snapshots_of
 from tests.support.lab import AS_DAEMON, DIBS, eventually
 from tests.support.relay import Relay
 from tests.support.team import team_lab
-from tests.support.workers import Worker, join
+from tests.support.workers import Worker
 
 MIB = 2**20
 ODD_NAME = b"odd \n\xff name"
@@ -27,12 +27,20 @@ def site(needs, new_shared_database):
         lab.start("--no-local-jobs")
         lab.ada, lab.bob = lab.add_user("ada"), lab.add_user("bob", unix_user="daemon")
         lab.near, lab.far = (Relay(httpx.URL(lab.url).port) for _ in range(2))
-        lab.worker = join(lab, "w", url=f"http://127.0.0.1:{lab.far.port}")
+        lab.instances = []
+        lab.worker = add_worker(lab, "w", "--persistent", url=f"http://127.0.0.1:{lab.far.port}")
         yield lab
-        for records in lab.folder.glob("*/**/run/*"):
-            shutil.rmtree(shared_snapshots_of(records.name), ignore_errors=True)
+        for instance in lab.instances:
+            shutil.rmtree(shared_snapshots_of(instance), ignore_errors=True)
         for relay in (lab.near, lab.far):
             relay.close()
+
+
+def add_worker(site, name, *flags, **options):
+    """Starts a worker, and notes the name of its folder for other accounts' trees."""
+    worker = Worker(site, name, *flags, **options).start()
+    site.instances += [path.name for path in worker.home.glob("workers/*/run/*") if path.is_dir()]
+    return worker
 
 
 class Laptop:
@@ -162,7 +170,7 @@ def test_only_what_changed_is_sent_and_a_sweeps_jobs_keep_apart(site, laptop, tm
 
 
 def test_later_attempts_and_steps_find_the_files_or_wait_for_their_worker(site, laptop):
-    other = join(site, "other")
+    other = add_worker(site, "other", "--persistent")
     line = "echo x >> out/n; cat out/n; test $(wc -l < out/n) = 3"
     job = laptop.submit(line, "--retries", "1")
     node = laptop.settled(job)["node"]
@@ -216,7 +224,7 @@ def test_links_lead_neither_a_fetch_nor_a_resumed_attempt_out_of_their_tree(site
 
 
 def test_an_ephemeral_worker_stays_until_its_jobs_results_are_fetched(site, laptop):
-    once = Worker(site, "once", "--label", "kind=once").start()
+    once = add_worker(site, "once", "--label", "kind=once")
     line = "echo x >> out/n; test $(wc -l < out/n) = 2"
     job = laptop.submit(line, "--retries", "1", "--target", "worker", "--label", "kind=once")
     assert laptop.settled(job)["state"] == "unfetched"
