@@ -70,7 +70,7 @@ def test_tonights_edits_reach_a_waiting_job_only_without_a_snapshot(shared, proj
     assert f"{commit} (the tree CHANGED" in shown
     assert "1 file changed before it started: src/train.sh" in shown
     shared.dibs("submit", "--snapshot", "-g", "9", "--", "true", code=1, **here)
-    assert sorted(os.listdir(shared.home / "trees")) == [".notes", copy.name]
+    assert sorted(os.listdir(shared.home / "trees")) == [f".notes-{os.geteuid()}", copy.name]
 
 
 def test_the_sdk_takes_a_snapshot_and_a_new_commit_is_no_new_request(shared, project, monkeypatch):

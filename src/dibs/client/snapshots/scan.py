@@ -1,6 +1,7 @@
 """Lists a working tree for a snapshot, and makes the folder that marks the submitter's disk."""
 
 import os
+import re
 import stat
 import tempfile
 import time
@@ -27,6 +28,7 @@ from dibs.snapshots.manifest import (
 # The name of a file that is being fetched ends in this.
 PARTIAL_SUFFIX = ".dibs-partial"
 _UNUSED_KEPT_SECONDS = 90 * 86400
+_NAME_OF_A_COPY = re.compile(r"-\d{8}-\d{6}-\w{8}\Z")
 
 
 class TreeCopy(NamedTuple):
@@ -73,8 +75,16 @@ def hashes_of(root: str) -> HashCache:
 def note_path(name: str) -> str:
     """Returns the path of a file in which this account's clients remember something."""
     os.makedirs(store := _store(), 0o700, exist_ok=True)
-    os.makedirs(notes := os.path.join(store, ".notes"), 0o700, exist_ok=True)
+    # Several accounts may have one DIBS_SNAPSHOT_ROOT, and notes decide what a fetch replaces.
+    os.makedirs(notes := os.path.join(store, f".notes-{os.geteuid()}"), 0o700, exist_ok=True)
+    if not stat.S_ISDIR((found := os.lstat(notes)).st_mode) or _is_anothers(found, store):
+        raise Invalid(f"{quote(notes)} is not a folder of your own; set DIBS_SNAPSHOT_ROOT")
     return os.path.join(notes, name)
+
+
+def _is_anothers(found: os.stat_result, store: str) -> bool:
+    """Whether a third account owns it. Some mounts give all files one owner, the store's too."""
+    return found.st_uid not in (os.geteuid(), os.stat(store).st_uid)
 
 
 def _store() -> str:
@@ -87,8 +97,9 @@ def _store() -> str:
 
 def _remove_unused(store: str) -> None:
     """Removes old notes, and old copies that no machine has filled, as a laptop's all are."""
-    for folder, remove in ((store, os.rmdir), (note_path(""), os.unlink)):
-        for entry in os.scandir(folder):
+    copies = [entry for entry in os.scandir(store) if _NAME_OF_A_COPY.search(entry.name)]
+    for entries, remove in ((copies, os.rmdir), (os.scandir(note_path("")), os.unlink)):
+        for entry in entries:
             with suppress(OSError):
                 if time.time() - entry.stat().st_mtime > _UNUSED_KEPT_SECONDS:
                     remove(entry.path)
