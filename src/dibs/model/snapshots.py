@@ -24,6 +24,7 @@ class TreeOrder(Struct, frozen=True, kw_only=True):
     account: str | None  # as in a launch
     digest: str = ""
     earlier: str | None = None  # the folder of a tree whose results it starts with
+    resumes: bool = False  # the tree, or else the earlier one, is known to have held results
     awaits_delivery: bool = False  # the server is about to send what the node lacks of it
     # The variables that come from the submitter's machine, and go only where its disk is.
     personal: tuple[str, ...] = ()

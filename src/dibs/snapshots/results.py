@@ -107,7 +107,6 @@ def leaves_tree(entry: Written) -> bool:
 def serve_results(pipe: Pipe, root: str, is_shared: bool) -> None:
     """Lists what was written, and then answers lists of requests until an empty one."""
     with opened_folder(root) as top:
-        pipe.send({"is_shared": is_shared})
         for entry in written_in(top, root, is_shared):
             pipe.send(entry)
         pipe.send(None)

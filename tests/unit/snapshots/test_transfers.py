@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import threading
 import time
@@ -237,3 +238,49 @@ def test_a_node_hands_over_nothing_by_way_of_a_link_or_of_dots(desk):
 
     with pytest.raises(Invalid, match="leaves the snapshot"):
         between(ask, lambda pipe: serve_results(pipe, str(path), is_shared=False))
+
+
+def test_what_a_job_wrote_beside_its_tree_counts_and_is_named_to_a_fetch(desk):
+    tree, path = desk.build(desk.upload(a=b"1"))
+    (path / "../results").mkdir()
+    (path / "../results/ckpt").write_bytes(b"12345")
+    assert (tree.survey()["files"], tree.survey()["written"]) == (1, 5)
+    _, entry = between(lambda pipe: list(iter(pipe.receive, None)), tree.serve)
+    assert f"{path.parent}/results" in read_written(entry).trouble
+    path.rename(path.with_name("moved"))
+    assert tree.survey()["files"] == 2
+
+
+def test_a_tree_that_cannot_be_looked_at_does_not_pass_for_an_empty_one(desk):
+    tree, path = desk.build(desk.upload(a=b"1"))
+    path.parent.rename(desk.folder / "elsewhere")
+    path.parent.symlink_to(path.parent)  # unlike a lack of rights, this stops root too
+    with pytest.raises(OSError, match="symbolic links"):
+        tree.survey()
+
+
+def test_a_tree_with_results_that_has_gone_is_not_made_anew_in_silence(desk):
+    tree, _ = desk.build(digest := desk.upload(a=b"1"))
+    tree.build(desk.store(), digest, None, resumes=True)
+    step = Tree(str(desk.folder / "trees"), "step", "/nowhere", None)
+    tree.remove()
+    for each, earlier in ((tree, None), (step, tree)):
+        with pytest.raises(NotFound, match="no longer"):
+            each.build(desk.store(), digest, earlier, resumes=True)
+    assert os.listdir(desk.folder / "trees") == []
+
+
+def test_only_dibs_own_old_folders_and_notes_are_removed_from_a_root_that_others_use(desk):
+    unused, root = take_snapshot(str(desk.tree)).copy, desk.folder / "copies"
+    (root / "mine").mkdir()
+    (desk.tree / "old").touch()
+    for path in (unused, root / "mine", desk.tree / "old"):
+        os.utime(path, (0, 0))
+    take_snapshot(str(desk.tree))
+    assert (os.path.exists(unused), (root / "mine").exists()) == (False, True)
+    (notes,) = root.glob(".notes*")
+    shutil.rmtree(notes)
+    notes.symlink_to(desk.tree)
+    with pytest.raises(Invalid, match="not a folder of your own"):
+        take_snapshot(str(desk.tree))
+    assert os.listdir(desk.tree) == ["old"]

@@ -120,12 +120,15 @@ class Trees:
         snapshot, state = job.spec.snapshot, self._state
         assert snapshot is not None
         own = {self.node_of(t): t for t in reversed(self.of(job)) if t.order.copy == snapshot.copy}
-        earlier = {self.node_of(t): t for t in self.awaited_by(job) if t.line == snapshot.follows}
+        awaited = self.awaited_by(job)
+        earlier = {self.node_of(t): t for t in awaited if t.line == snapshot.follows}
+        was_shared = any(tree.is_shared and tree.line == line_of(job) for tree in awaited)
         trees: dict[str, HeldTree] = {}
         for rank, (replica, account) in enumerate(zip(attempt.parts, accounts, strict=True)):
             had, before = own.get(replica.node), earlier.get(replica.node)
             worker = state.fleet.worker_named(replica.node)
             facts = worker.facts if worker and replica.place is Place.WORKER else None
+            has_results = any(t and t.survey and t.survey.files for t in (had, before))
             order = TreeOrder(
                 folder=had.order.folder if had else f"{job.id}-{secrets.token_hex(4)}",
                 copy=snapshot.copy,
@@ -133,6 +136,7 @@ class Trees:
                 account=account,
                 digest=snapshot.digest,
                 earlier=before.order.folder if before else None,
+                resumes=has_results or (had.is_shared if had else was_shared),
                 awaits_delivery=facts is not None,
             )
             tree = HeldTree(

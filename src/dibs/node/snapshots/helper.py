@@ -71,7 +71,8 @@ def _carry_out(pipe: Pipe, task: dict[str, Any]) -> None:
             order = task["tree"]
             os.umask(task["umask"] & 0o077)
             earlier = tree(order["earlier"]) if order["earlier"] else None
-            pipe.send(tree().build(store(order["user_id"]), order["digest"], earlier))
+            its = store(order["user_id"])
+            pipe.send(tree().build(its, order["digest"], earlier, order["resumes"]))
         case "locate" | "survey":
             found = tree().locate() if task["do"] == "locate" else tree().survey()
             pipe.send(found and found | {"path": os_to_wire(found["path"])})

@@ -12,16 +12,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import IO, Any
 
 from dibs.accounts import Account, output_of
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, NotFound
+from dibs.model.text import os_to_wire, printable
 from dibs.node.keeper.command import JobAccount
 from dibs.snapshots import import_hook
 from dibs.snapshots.content import ContentStore, require_room
 from dibs.snapshots.folders import open_below, opened_folder, parent_of, sync_below
 from dibs.snapshots.manifest import OWN_FOLDER, FileEntry, Manifest, read_manifest
 from dibs.snapshots.pipe import Pipe, pieces_of
-from dibs.snapshots.results import MANIFEST_FILE, leaves_tree, serve_results, written_in
+from dibs.snapshots.results import MANIFEST_FILE, Written, leaves_tree, serve_results, written_in
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_TREE, _MAKING = "tree", ".dibs-making-"
 
 
 class Tree:
@@ -32,13 +34,17 @@ class Tree:
         self._account = None if account is None else JobAccount(account)
         # The job's account owns this folder, but cannot replace it.
         self._holder = os.path.join(trees, folder)
-        self._own = os.path.join(self._holder, "tree")
+        self._own = os.path.join(self._holder, _TREE)
 
-    def build(self, store: ContentStore, digest: str, earlier: "Tree | None") -> dict[str, Any]:
+    def build(
+        self, store: ContentStore, digest: str, earlier: "Tree | None", resumes: bool = False
+    ) -> dict[str, Any]:
         """Makes the tree, unless an earlier attempt has. Returns where it is, and what it is of."""
         is_shared = self._is_shared()
         path = self._copy if is_shared else self._own
         if not is_shared:
+            if resumes:
+                self._require_files(earlier)
             self._make_holder()
         with self._as_account():
             is_made = os.path.lexists(path) and not self._is_empty(path)
@@ -62,20 +68,24 @@ class Tree:
         if self._is_shared():
             return self.locate()
         with self._as_account():
-            if not os.path.isdir(self._own) or os.path.islink(self._own):
+            written = [each.size for each in self._beside()]
+            # Any other error must not pass for an empty tree, which would be removed.
+            with suppress(FileNotFoundError, NotADirectoryError), opened_folder(self._own) as top:
+                written += [each.size for each in written_in(top, self._own, is_shared=False)]
+            if not (written or os.path.isdir(self._own)):
                 return {}
-            with opened_folder(self._own) as top:
-                written = [each.size for each in written_in(top, self._own, is_shared=False)]
-            size = _size_of(self._own)
+            size = _size_of(self._holder)
         return {"path": self._own, "files": len(written), "written": sum(written), "size": size}
 
     def serve(self, pipe: Pipe) -> None:
         is_shared = self._is_shared()
         with self._as_account():
+            pipe.send({"is_shared": is_shared})
+            for entry in [] if is_shared else self._beside():
+                pipe.send(entry)
             if is_shared or os.path.lexists(self._own):
                 serve_results(pipe, self._copy if is_shared else self._own, is_shared)
             else:  # it has yet to be made, or was removed with nothing unfetched in it
-                pipe.send({"is_shared": False})
                 pipe.send(None)
 
     def remove(self) -> None:
@@ -84,6 +94,27 @@ class Tree:
             with self._as_account():
                 _empty(self._holder)
             os.rmdir(self._holder)
+
+    def _require_files(self, earlier: "Tree | None") -> None:
+        with self._as_account():
+            if not any(tree and os.path.lexists(tree._own) for tree in (self, earlier)):
+                raise NotFound(
+                    f"the files that it is to go on from are no longer on {os.uname().nodename}; "
+                    "after `dibs discard` of the job that wrote them, a retry starts afresh"
+                )
+
+    def _beside(self) -> list[Written]:
+        """Returns what a job has written next to its tree, by way of `..`."""
+        try:
+            names = sorted(os.listdir(self._holder))
+        except FileNotFoundError:
+            return []
+        strays = []
+        for name in (name for name in names if name != _TREE and not name.startswith(_MAKING)):
+            path = os.path.join(self._holder, name)
+            trouble = f"it is outside the snapshot, at {printable(os_to_wire(path))} on its node"
+            strays.append(Written(f"../{name}", _size_of(path), trouble=trouble))
+        return strays
 
     def _is_shared(self) -> bool:
         if os.path.lexists(self._holder):
@@ -126,7 +157,7 @@ class Tree:
             }
         with self._as_account():
             require_room(os.path.dirname(path), sum(file.size for file in manifest.files))
-            new = tempfile.mkdtemp(prefix=".dibs-making-", dir=os.path.dirname(path))
+            new = tempfile.mkdtemp(prefix=_MAKING, dir=os.path.dirname(path))
         try:
             if is_shared:
                 self._borrow_repository(new, manifest)
@@ -248,9 +279,11 @@ def _copy_results(earlier: str, top: int) -> list[str]:
     return [entry.path for entry in results if not entry.target]
 
 
-def _size_of(tree: str) -> int:
+def _size_of(path: str) -> int:
+    if not stat.S_ISDIR((found := os.lstat(path)).st_mode):
+        return found.st_size
     size = 0
-    for folder, _, names in os.walk(tree):
+    for folder, _, names in os.walk(path):
         for name in names:
             with suppress(OSError):
                 size += os.lstat(os.path.join(folder, name)).st_size
