@@ -98,7 +98,8 @@ class Upload(StreamKind, frozen=True):
 class Fetch(StreamKind, frozen=True):
     """What a job with a snapshot has written in one of its trees."""
 
-    nth: Annotated[int, Meta(ge=0)] = 0  # of its trees, of which a gang has one on each node
+    # A gang has a tree on each node. The stream of the first, which needs no name, names the rest.
+    folder: str | None = None
 
 
 class SnapshotTask(StreamKind, frozen=True):

@@ -233,6 +233,28 @@ def test_an_ephemeral_worker_stays_until_its_jobs_results_are_fetched(site, lapt
     assert (once.agent.wait(), (laptop.tree / "out/n").read_text()) == (0, "x\nx\n")
 
 
+def test_a_gangs_ranks_keep_their_folders_when_one_of_its_trees_has_gone(site, laptop):
+    pair = [add_worker(site, name, "--label", "kind=pair", gpus="a100:1") for name in ("p", "q")]
+    job = laptop.submit("echo $NODE_RANK > r", "--nodes", "2", "-g", "1", "--label", "kind=pair")
+    site.ada.wait(job)
+    laptop.write({"rank-1/r": "mine"})
+    laptop.dibs("fetch", job, code=1)
+    eventually(lambda: len(laptop.trees(job)) == 1, "the tree that was fetched to go")
+    assert laptop.dibs("fetch", job, "--overwrite").stdout == "rank-1/r\n"
+    assert [(laptop.tree / name).read_text() for name in ("r", "rank-1/r")] == ["0\n", "1\n"]
+    assert [worker.agent.wait() for worker in pair] == [0, 0]
+
+
+def test_anothers_job_chooses_neither_where_an_admins_fetch_writes_nor_what_it_replaces(
+    site, laptop
+):
+    site.ada.wait(job := laptop.submit("echo hers > a.txt"))
+    laptop.person = site.add_user("cy", "admin")
+    assert laptop.dibs("fetch", job).stdout == f"{job}/a.txt\n"
+    laptop.dibs("fetch", job, "--to", ".", code=1)
+    assert (laptop.tree / "a.txt").read_text() == "a"
+
+
 def test_a_root_worker_fills_a_shared_copy_with_the_submitters_rights(site):
     (tree := site.work / "bobs").mkdir()
     for name, text in {".gitignore": "data", "data": "ignored"}.items():

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 from dibs.client import groups
@@ -74,22 +73,26 @@ class Fetcher:
         return self.report
 
     def _fetch_job(self, job_id: str, group_id: str | None) -> None:
-        nth, count = 0, 1
-        while nth < count:
-            self._transfers.was_cut = False
-            count = self._transfers.run(partial(self._fetch_tree, job_id, group_id, nth))
-            nth += 1
+        for other in self._fetch_tree(job_id, group_id, None):
+            with suppress(NotFound):  # it has turned out to be empty, or was discarded
+                self._fetch_tree(job_id, group_id, other)
 
-    def _fetch_tree(self, job_id: str, group_id: str | None, nth: int) -> int:
-        """Fetches from one of a job's trees, and returns how many it has."""
-        with self._transfers.open({"kind": "fetch", "nth": nth}, job_id) as (pipe, source):
-            is_whole = self._take(pipe, source, group_id, nth)
-        if is_whole and source["used_at"]:
-            body = {"fetched": [source["folder"], source["used_at"]]}
-            self._connection.call("POST", "/api/v1/files/release", body)
-        return int(source["trees"])
+    def _fetch_tree(self, job_id: str, group_id: str | None, folder: str | None) -> list[str]:
+        """Fetches from one of a job's trees, and returns the names of the others."""
 
-    def _take(self, pipe: Pipe, source: dict[str, Any], group_id: str | None, nth: int) -> bool:
+        def fetch() -> list[str]:
+            request = {"kind": "fetch", "folder": folder}
+            with self._transfers.open(request, job_id) as (pipe, source):
+                is_whole = self._take(pipe, source, group_id)
+            if is_whole and source["used_at"]:
+                body = {"fetched": [source["folder"], source["used_at"]]}
+                self._connection.call("POST", "/api/v1/files/release", body)
+            return list(source["others"])
+
+        self._transfers.was_cut = False
+        return self._transfers.run(fetch)
+
+    def _take(self, pipe: Pipe, source: dict[str, Any], group_id: str | None) -> bool:
         """Takes what is wanted from a tree. Returns whether all that was written is here now."""
         wanted = [(path, _from_top(path, source)) for path in self._paths]
         is_shared = pipe.receive() == {"is_shared": True}
@@ -100,15 +103,11 @@ class Fetcher:
             matches = {path for path, pattern in wanted if _is_meant(entry.path, pattern)}
             self._matched |= matches
             if matches or not wanted:
-                entries.append(entry)
+                # Another's job must not be able to name a file here as one of its snapshot's.
+                entries.append(entry if source["is_own"] else entry._replace(before=None))
             else:
                 is_whole = False
-        folder = self._to or _default_folder(wire_to_os(source["original"]))
-        if group_id:  # on a shared disk, the jobs of a sweep have one tree
-            folder = os.path.join(folder, group_id if is_shared else source["job_id"])
-        if nth and not is_shared:
-            rank = source["rank"]  # None for a tree of an earlier snapshot
-            folder = os.path.join(folder, f"earlier-{nth}" if rank is None else f"rank-{int(rank)}")
+        folder = self._folder_for(source, group_id, is_shared)
         try:
             if entries:
                 os.makedirs(folder, exist_ok=True)
@@ -121,6 +120,20 @@ class Fetcher:
             self._shared_copies.add(source["copy"])
         missed = self.report.conflicts.keys() | self.report.failed.keys()
         return is_whole and missed.isdisjoint(_local(folder, entry.path) for entry in entries)
+
+    def _folder_for(self, source: dict[str, Any], group_id: str | None, is_shared: bool) -> str:
+        """Returns the local folder that stands for the top of a tree."""
+        original, rank = wire_to_os(source["original"]), source["rank"]
+        is_in_work_tree = source["is_own"] and is_within(os.getcwd(), original)
+        folder = self._to or (os.path.relpath(original) if is_in_work_tree else ".")
+        if group_id:  # on a shared disk, the jobs of a sweep have one tree
+            folder = os.path.join(folder, group_id if is_shared else source["job_id"])
+        elif not (source["is_own"] or self._to):
+            folder = os.path.join(folder, source["job_id"])
+        if is_shared or rank == 0:
+            return folder
+        name = f"earlier-{source['folder']}" if rank is None else f"rank-{int(rank)}"
+        return os.path.join(folder, name)
 
     def _take_some(self, pipe: Pipe, destination: FetchFolder, entries: list[Written]) -> None:
         here = {}
@@ -222,11 +235,6 @@ def _is_meant(path: str, pattern: str) -> bool:
     if pattern == "." or is_within(path, pattern):
         return True
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
-
-
-def _default_folder(original: str) -> str:
-    """Returns the top of the job's work tree if this process is in it, and else its directory."""
-    return os.path.relpath(original) if is_within(os.getcwd(), original) else "."
 
 
 def _local(folder: str, path: str) -> str:

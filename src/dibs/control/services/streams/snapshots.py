@@ -39,7 +39,7 @@ async def serve_fetch(call: StreamCall, request: Fetch) -> None:
         raise Invalid(f"job {job.id} has {has}, so its files are where it wrote them{where}")
     # The newest trees are listed first, and the empty ones of earlier attempts do not count.
     trees = [tree for tree in state.trees.of(job) if tree.is_shared or tree.may_have_results]
-    tree = trees[request.nth] if request.nth < len(trees) else None
+    tree = next((each for each in trees if request.folder in (None, each.order.folder)), None)
     if tree:
         order, ref = tree.order, state.trees.route_to(tree)
         if ref is None:
@@ -47,7 +47,9 @@ async def serve_fetch(call: StreamCall, request: Fetch) -> None:
                 f"what job {job.id} wrote is on {tree.node}, which is away; fetch it when that "
                 "is back"
             )
-    elif snapshot and request.nth == 0 and job.attempts:
+    elif request.folder is not None:
+        raise NotFound(f"job {job.id} no longer has that tree")
+    elif snapshot and job.attempts:
         order, ref = _shared_copy_of(state, job)
         if not call.loop.backends.at(ref.place).is_in_reach(ref):
             raise NotFound(f"dibs keeps no files of job {job.id}, and {ref.node} is away")
@@ -68,7 +70,8 @@ async def serve_fetch(call: StreamCall, request: Fetch) -> None:
         job_id=job.id,
         node=ref.node,
         rank=ref.rank if tree and tree.used_at == trees[0].used_at else None,
-        trees=len(trees),
+        others=[each.order.folder for each in trees if each is not tree],
+        is_own=call.caller.id == job.user_id,
         copy=snapshot.copy if snapshot else job.spec.cwd,
         cwd=job.spec.cwd,
         original=snapshot.original if snapshot else job.spec.cwd,
