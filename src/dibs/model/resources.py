@@ -82,6 +82,7 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     # Nodes and GPUs' UUIDs whose maintenance or booking it would run into; never stored.
     off_limits: frozenset[str] = frozenset()
     only: frozenset[str] = frozenset()  # if any, the nodes that have its files; never stored
+    most_per_node: int | None = None  # replicas, so that a gang reaches all of those; never stored
     authors: frozenset[str] = frozenset()  # users whom its node must trust; never stored
     run_options: frozenset[str] = frozenset()  # those that its node must know; never stored
     from_config: bool = False  # its job is a training config; never stored
@@ -106,6 +107,11 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     def least_part(self) -> Amount:
         """The least that it could take of any card, however large."""
         return Amount(1) if self.gpu_share else self.gpu_fraction or UNIT
+
+    @property
+    def crowds_node(self) -> bool:
+        """Whether it stands for more replicas than one node may take."""
+        return self.most_per_node is not None and self.merged > self.most_per_node
 
     def amount_of(self, card_memory: int | None) -> Amount:
         """Returns how much it takes of a card with that much memory."""

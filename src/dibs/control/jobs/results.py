@@ -90,7 +90,10 @@ def is_spent(state: StateView, tree: HeldTree) -> bool:
         return False
     if tree.is_shared:  # only the server's note of it goes, once its job cannot be retried
         return now - tree.used_at > ENVIRONMENT_KEPT_DAYS * DAY_SECONDS
-    if not tree.may_have_results or (worker and not worker.persistent):
+    if not tree.may_have_results:  # a gang that goes on needs a node for each of its ranks
+        gang = (each for each in state.trees.in_line(tree.line) if each.used_at == tree.used_at)
+        return not any(each.may_have_results for each in gang)
+    if worker and not worker.persistent:
         return True
     return now - (tree.fetched_at or now) > FETCHED_KEPT_SECONDS
 

@@ -72,7 +72,7 @@ class Fleet:
         if needed := self._scarce_options and self._scarce_options & job.spec.stated_options:
             limits["run_options"] = needed
         if only := job.spec.snapshot and self._state.trees.nodes_for(job):
-            limits["only"] = only
+            limits |= {"only": only, "most_per_node": self._state.trees.most_per_node(job)}
         if not limits:
             return sched_job
         return replace(sched_job, request=replace(sched_job.request, **limits))

@@ -3,6 +3,7 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -75,8 +76,9 @@ class Trees:
         if (snapshot := job.spec.snapshot) is None:
             return []
         own = [tree for tree in self.of(job) if tree.order.copy == snapshot.copy]
-        if not (found := _last_if_written(own)) and snapshot.follows and not job.awaits:
-            found = _last_if_written(self.in_line(snapshot.follows))
+        replicas = job.spec.replicas
+        if not (found := _last_if_written(own, replicas)) and snapshot.follows and not job.awaits:
+            found = _last_if_written(self.in_line(snapshot.follows), replicas)
         return found
 
     def nodes_for(self, job: JobRecord) -> frozenset[str]:
@@ -87,6 +89,14 @@ class Trees:
         if any(tree.is_shared for tree in trees):
             names |= {name for name, node in self._state.scheduler.nodes.items() if node.shared_fs}
         return frozenset(names)
+
+    def most_per_node(self, job: JobRecord) -> int | None:
+        """Returns how many replicas a node may take, if a gang must find trees on several."""
+        trees = self.awaited_by(job)
+        if len(trees) < 2 or any(tree.is_shared for tree in trees):
+            return None
+        firsts = [0, *sorted(tree.rank for tree in trees)[1:], job.spec.replicas]
+        return max(after - first for first, after in pairwise(firsts))
 
     def node_of(self, tree: HeldTree) -> str | None:
         """Returns the name that a tree's node has now; None if another machine has its place."""
@@ -168,9 +178,10 @@ class Trees:
         return lines
 
 
-def _last_if_written(trees: list[HeldTree]) -> list[HeldTree]:
-    """Returns the trees of the newest attempt, unless it is known to have written in none."""
+def _last_if_written(trees: list[HeldTree], replicas: int) -> list[HeldTree]:
+    """Returns the newest attempt's trees for that many ranks, unless all are known to be empty."""
     last = [tree for tree in trees if tree.used_at == trees[0].used_at and not tree.discarded]
+    last = [tree for tree in last if tree.rank < replicas]
     return last if any(tree.is_shared or tree.may_have_results for tree in last) else []
 
 

@@ -160,7 +160,7 @@ class VictimSearch:
         return machine.cards.could_fit_beside(request, costlier)
 
     def _victims_on(self, machine: Machine, request: Request) -> _MachineVictims | None:
-        if not machine.takes_jobs or self._reserved(machine):
+        if not machine.takes_jobs or self._reserved(machine) or request.crowds_node:
             return None
         allocations, policy = self._allocations, self._policy
         if not (claim := policy.claim(machine.lacks(request) | self._over_capability)):

@@ -166,7 +166,7 @@ class Machine:
         counts = [self.node.resources.get(name, 0) // amount for name, amount in request.resources]
         if request.gpus:
             counts.append(len(suitable_gpus(devices, request)) // request.gpus)
-        return min([most, *counts])
+        return min([most, request.most_per_node or most, *counts])
 
     def slots(
         self,
@@ -180,6 +180,7 @@ class Machine:
         free = self._unreserved(request, reserved, avoid) if request.gpus else []
         if len(free) < request.gpus or not self.takes_jobs:
             return []
+        most = min(most, request.most_per_node or most)
         reserved_amounts = dict(reserved.resources) if reserved else {}
         for name, amount in request.resources:
             most = min(most, (self.free(name) - reserved_amounts.get(name, 0)) // amount)
@@ -234,7 +235,7 @@ class Machine:
         return self._readiness[request]
 
     def _work_out_readiness(self, request: Request) -> Readiness | None:
-        if not self.takes_jobs:
+        if not self.takes_jobs or request.crowds_node:
             return None
         suitable = suitable_gpus(self.offered(self.cards.usable, request), request)
         # The most that others may hold of each card. Memory that is overdrawn is taken to be freed.

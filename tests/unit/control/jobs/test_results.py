@@ -1,11 +1,13 @@
 """When the server lets a job's tree go, and where that tree keeps the job."""
 
 import pytest
+from msgspec.structs import replace
 
 from dibs.control.jobs import actions, results
 from dibs.model.errors import Forbidden, WrongState
 from dibs.model.people import Level, User
 from dibs.model.snapshots import TreeSurvey
+from tests.support.paper import Paper, node
 from tests.support.rig import ALICE, BOB, Rig
 
 SENT = {"digest": "0" * 64, "original": "/t", "copy": "/c", "left_out": ""}
@@ -81,3 +83,28 @@ def test_a_copy_on_the_submitters_disk_is_known_while_its_job_runs_and_holds_not
         [],
     )
     assert rig.run(actions.purge, [rig.job(job)]) == 1
+
+
+def test_a_gang_keeps_the_nodes_of_its_empty_trees_and_a_smaller_job_goes_to_rank_0s(rig):
+    rig.end(ended := rig.submit(**SNAPSHOT))
+    survey(rig, first := tree_of(rig, ended))
+    other, empty = replace(first.order, folder="other"), TreeSurvey("/there")
+    second = replace(first, order=other, rank=2, worker_id="w", survey=empty)
+    rig.do(lambda state: state.trees.put(second))
+    trees, one = rig.state.trees, rig.job(ended)
+    gang = replace(one, spec=replace(one.spec, replicas=4))
+    assert not results.is_spent(rig.state, second)
+    assert (len(trees.nodes_for(gang)), trees.most_per_node(gang)) == (2, 2)
+    assert (trees.nodes_for(one), trees.most_per_node(one)) == ({"box"}, None)
+    rig.do(lambda state: state.trees.put(first, discarded=True))
+    assert results.is_spent(rig.state, second)
+
+
+def test_a_gang_waits_for_each_node_with_its_files_though_one_has_room_for_all():
+    paper = Paper(*(node(name, "A100", "A100") for name in "ab"))
+    paper.run("other", gpus=2, request={"only": frozenset("a")})
+    paper.add("gang", replicas=2, request={"only": frozenset("ab"), "most_per_node": 1})
+    assert paper.decide() == ("", "")
+    paper.end("other")
+    assert paper.decide() == ("gang", "")
+    assert sorted(slot.node for slot in paper.running["gang"]) == ["a", "b"]
