@@ -42,14 +42,15 @@ class SnapshotUpkeep:
         self._loop = loop
         self._wake = asyncio.Event()
         self._busy: dict[str, asyncio.Task[None]] = {}  # by folder
-        self._away: set[str] = set()  # the lines with a tree that could not be reached
+        self._changed_while_busy: set[str] = set()  # folders
+        self._again: set[str] = set()  # the lines to look at again, as when a node is out of reach
         loop.after_turn.append(self._wake_if_due)
 
     async def kept(self, caller: User, all_users: bool) -> KeptFiles:
         """Returns what is kept for the caller or, if they are an admin and ask, for everyone."""
         state = self._loop.state
         everyone = all_users and caller.level is Level.ADMIN
-        users = [user.id for user in state.directory.everyone()] if everyone else [caller.id]
+        users = {user.id for user in state.directory.everyone()} if everyone else {caller.id}
         trees = [t for t in state.trees.held.values() if t.order.user_id in users]
         sizes = await self._ask(_HERE, SnapshotTask("measure", in_use={u: [] for u in users}))
         return KeptFiles([tree for tree in trees if not tree.is_shared], sum(sizes))
@@ -65,11 +66,11 @@ class SnapshotUpkeep:
         while True:
             with suppress(Unavailable):
                 state = self._loop.state
-                lines, self._away = self._away | self._loop.take_unsettled_lines(), set()
+                lines, self._again = self._again | self._loop.take_unsettled_lines(), set()
                 for tree in [tree for line in lines for tree in state.trees.in_line(line)]:
                     self._begin_settling(state, tree)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS if self._away else None)
+                await asyncio.wait_for(self._wake.wait(), _RETRY_SECONDS if self._again else None)
             self._wake.clear()
 
     def _begin_settling(self, state: StateView, tree: HeldTree) -> None:
@@ -82,10 +83,12 @@ class SnapshotUpkeep:
         if tree.path and state.trees.is_running(tree):
             return
         ref, folder = state.trees.route_to(tree), tree.order.folder
-        if folder in self._busy or not (ref or is_orphan or tree.is_shared):
-            self._away.add(tree.line)
-            return
-        self._busy[folder] = asyncio.create_task(self._settle(tree, None if is_orphan else ref))
+        if folder in self._busy:
+            self._changed_while_busy.add(folder)
+        elif ref or is_orphan or tree.is_shared:
+            self._busy[folder] = asyncio.create_task(self._settle(tree, None if is_orphan else ref))
+        else:
+            self._again.add(tree.line)
 
     async def _settle(self, tree: HeldTree, ref: AttemptRef | None) -> None:
         """Takes a tree one step on. Without `ref` there is no node to ask."""
@@ -115,16 +118,19 @@ class SnapshotUpkeep:
                     "job %s: cannot tidy its files on %s: %s", tree.job_id, tree.node, error
                 )
             await asyncio.sleep(_RETRY_SECONDS if is_passing else _AFTER_ERROR_SECONDS)
-            self._away.add(tree.line)
+            self._again.add(tree.line)
         finally:
             del self._busy[order.folder]
+            if order.folder in self._changed_while_busy:
+                self._changed_while_busy.remove(order.folder)
+                self._again.add(tree.line)
             self._wake.set()
 
     async def _keep_sweeping(self) -> None:
         while True:
             with suppress(Unavailable):
                 state = self._loop.state
-                self._away |= {tree.line for tree in state.trees.held.values()}
+                self._again |= {tree.line for tree in state.trees.held.values()}
                 self._wake.set()
                 task = SnapshotTask("sweep", in_use=snapshots_in_use(state))
                 names = [worker.name for worker in state.workers.values()]
