@@ -2,11 +2,16 @@
 
 import random
 import sys
+import time
 
 import psutil
 import pytest
 
 import dibs
+from dibs.client.connection import Connection
+from dibs.client.endpoint import parse_url
+from dibs.client.streams.outgoing import OutgoingInput
+from dibs.client.streams.side_command import run_beside
 from tests.support.lab import GATED, Lab, eventually, is_alive, read_pid
 from tests.support.terminals import UserTerminal
 from tests.support.workers import join
@@ -104,3 +109,20 @@ def test_a_job_under_a_keeper_of_the_first_release_is_refused_and_unharmed(idle,
     assert "earlier release" in idle.start().dibs("exec", job, "--", "true", code=1).stderr
     idle.open_gate()
     assert idle.output(job) == "up\n"
+
+
+def test_a_command_that_leaves_input_unread_loses_no_output_to_a_slow_reader(shared, client):
+    job = shared.gated("unread", target="local")
+    endpoint = parse_url(f"unix://{shared.home}/dibs.sock", "the URL")
+    connection = Connection([endpoint], print, may_start=False)
+    outgoing, output = OutgoingInput(), bytearray()
+    outgoing.add(BYTES)
+
+    def take_slowly(_, data):
+        output.extend(data)
+        time.sleep(len(data) / 2e7)
+
+    request = {"command": ["head", "-c", "4000000", "/dev/zero"]}
+    end = run_beside(connection, job, 0, request, outgoing, take_slowly)
+    assert (end.exit_code, len(output)) == (0, 4_000_000)
+    shared.open_gate("unread")

@@ -2,20 +2,21 @@
 
 import asyncio
 import errno
+import os
 import socket
 import time
 from contextlib import suppress
 from ipaddress import ip_address
 
 from dibs.model.backend_messages import AttemptRef
-from dibs.model.errors import DibsError, Forbidden, NotListening
-from dibs.model.frames import MAX_FRAME_BYTES, Channel, Frame, json_frame
+from dibs.model.errors import Forbidden, NotListening
+from dibs.model.frames import Channel, Frame, json_frame
 from dibs.model.streams import Forward, Stream
 from dibs.model.tcp_table import Address, TcpSocket, socket_at, sockets_on
 from dibs.node.keeper import processes
 from dibs.node.runner import Runner
 from dibs.node.streams.context import NodeContext
-from dibs.node.streams.plumbing import cancel_all
+from dibs.node.streams.plumbing import PlainSocket, until_first_ends
 
 _CONNECT_SECONDS = 10.0
 _LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
@@ -31,84 +32,73 @@ async def serve_forward(
         await asyncio.to_thread(port.find_listener)
         await stream.send(found)
         return
-    connection = await asyncio.to_thread(port.connect)
-    reader, writer = await asyncio.open_connection(sock=connection, limit=MAX_FRAME_BYTES)
-    try:
+    with await port.connect() as connection:
         await stream.send(found)
-        await _carry(stream, reader, writer)
-    finally:
-        writer.transport.abort()
+        await _carry(stream, PlainSocket(connection))
 
 
-async def _carry(
-    stream: Stream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
+async def _carry(stream: Stream, job: PlainSocket) -> None:
     """Carries bytes both ways, until each way has ended, the client has gone, or the job resets."""
     input_ended = asyncio.Event()
+    was_reset = False
 
     async def inward() -> None:
+        nonlocal was_reset
         while (frame := await stream.receive()) is not None:
-            # A job that reads no more may still have an answer on its way.
-            with suppress(OSError):
-                if writer.is_closing():
+            try:
+                if frame.channel is Channel.EOF:
                     input_ended.set()
-                elif frame.channel is Channel.EOF:
-                    input_ended.set()
-                    writer.write_eof()
+                    job.socket.shutdown(socket.SHUT_WR)
                 elif frame.channel is Channel.INPUT and not input_ended.is_set():
-                    writer.write(frame.data)
-                    await writer.drain()
+                    await job.send(frame.data)
+            except OSError as error:  # a job that reads no more may still have an answer on its way
+                # The kernel reports a reset only once, and a read then finds a plain end.
+                was_reset |= isinstance(error, ConnectionResetError)
+                input_ended.set()
 
     async def outward() -> None:
-        try:
-            while data := await reader.read(MAX_FRAME_BYTES):
-                await stream.send(Frame(Channel.OUTPUT, data))
-        except ConnectionResetError:
-            return
-        await stream.send(Frame(Channel.EOF))
-        await input_ended.wait()
-
-    tasks = asyncio.create_task(inward()), asyncio.create_task(outward())
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         with suppress(OSError):
-            done.pop().result()
-            writer.close()
-            await writer.wait_closed()  # until the job has taken what is buffered
-    finally:
-        await cancel_all(*tasks)
+            while data := await job.receive():
+                await stream.send(Frame(Channel.OUTPUT, data))
+            if not was_reset:
+                await stream.send(Frame(Channel.EOF))
+                await input_ended.wait()
+
+    await until_first_ends(inward(), outward())
 
 
 class JobPort:
-    """A port of this machine, as far as one replica's processes listen on it. Its calls block."""
+    """A port of this machine, as far as one replica's processes listen on it.
+
+    Threads only read /proc. None waits for the job, since the whole process shares a few.
+    """
 
     def __init__(self, runner: Runner, handle: str, port: int) -> None:
         self._runner, self._handle, self._port = runner, handle, port
 
-    def connect(self) -> socket.socket:
+    async def connect(self) -> socket.socket:
         """Returns a connection that one of the job's listeners took, and on which nothing is sent.
 
         While a socket listens, no other account can bind an address that it covers. So if it is
         there both before and after the connection is made, the connection is to it.
         """
-        listener, own = self.find_listener()
-        address = listener.local[0]
+        listener, own = await asyncio.to_thread(self.find_listener)
         try:
-            connection, is_covered = self._dial(address)
+            connection, is_covered = await self._dial(listener.local[0])
         except OSError as error:
+            cause = os.strerror(error.errno or errno.ETIMEDOUT)
             raise NotListening(
-                f"the job takes no connection on port {self._port}: {error.strerror or error}"
+                f"the job takes no connection on port {self._port}: {cause}"
             ) from None
         try:
-            now = self._listeners()
+            now = await asyncio.to_thread(self._listeners)
             if listener not in now or _rivals(listener, now, own):
                 raise NotListening(f"the job has stopped listening on port {self._port}")
             if not is_covered:
-                self._require_accepted(connection)
-        except DibsError:
+                await self._require_accepted(connection)
+        except BaseException:
             connection.close()
             raise
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
 
     def find_listener(self) -> tuple[TcpSocket, set[str]]:
@@ -123,25 +113,25 @@ class JobPort:
             raise NotListening(f"the job does not listen on port {self._port}")
         raise self._not_its_own()
 
-    def _dial(self, bound: Address) -> tuple[socket.socket, bool]:
+    async def _dial(self, bound: Address) -> tuple[socket.socket, bool]:
         """Connects to a listener. Says too whether that surely covers the address dialled."""
         try:
-            return socket.create_connection(
-                (str(_target(bound)), self._port), _CONNECT_SECONDS
-            ), True
+            return await _connection_to(_target(bound), self._port), True
         except OSError as error:
             if not (bound.version == 6 and bound.is_unspecified and error.errno in _NO_IPV6):
                 raise
         # This machine has no ::1. The tables do not say whether a listener on :: takes IPv4 too.
-        return socket.create_connection((str(_LOOPBACK[4]), self._port), _CONNECT_SECONDS), False
+        return await _connection_to(_LOOPBACK[4], self._port), False
 
-    def _require_accepted(self, connection: socket.socket) -> None:
+    async def _require_accepted(self, connection: socket.socket) -> None:
         """Waits until the connection is accepted, and refuses it unless the job did that."""
         deadline = time.monotonic() + _CONNECT_SECONDS
         ends = (str(_LOOPBACK[4]), self._port), connection.getsockname()
-        while (far := socket_at(*ends)) and not far.inode and time.monotonic() < deadline:
-            time.sleep(0.01)
-        if not (far and _name_of(far) in self._open_files()):
+        while (far := await asyncio.to_thread(socket_at, *ends)) and not far.inode:
+            if time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(0.01)
+        if not (far and _name_of(far) in await asyncio.to_thread(self._open_files)):
             raise self._not_its_own()
 
     def _listeners(self) -> list[TcpSocket]:
@@ -160,6 +150,19 @@ class JobPort:
             f"port {self._port} belongs to a process that is not the job's, and a forward reaches "
             "only the job's own"
         )
+
+
+async def _connection_to(address: Address, port: int) -> socket.socket:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    connection = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            await asyncio.get_running_loop().sock_connect(connection, (str(address), port))
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 def _name_of(each: TcpSocket) -> str:

@@ -16,7 +16,7 @@ from dibs.node.keeper.access import wire
 from dibs.node.keeper.record import FIRST_WITH_SOCKET, Record
 from dibs.node.runner import for_keeper
 from dibs.node.streams.context import NodeContext
-from dibs.node.streams.plumbing import cancel_all
+from dibs.node.streams.plumbing import PlainSocket, until_first_ends
 
 _POLL_SECONDS = 0.01
 # A record is missing both just before its job starts and after its end, so that gets less patience.
@@ -43,35 +43,31 @@ async def _relay(
     node: NodeContext, ref: AttemptRef, asked: Mapping[str, object], stream: Stream
 ) -> None:
     path = f"{node.home.records_of(node.installation)}/{ref.handle}"
-    reader, writer = await asyncio.open_unix_connection(sock=await _connect(path))
-    writer.write(wire.framed(wire.CONTROL, json.dumps({**asked, "handle": ref.handle}).encode()))
+    keeper = PlainSocket(await _connect(path))
+
+    async def send(kind: int, payload: bytes) -> None:
+        with suppress(OSError):  # once the keeper reads no more, its last output is still to come
+            await keeper.send(wire.framed(kind, payload))
 
     async def inward() -> None:
+        await send(wire.CONTROL, json.dumps({**asked, "handle": ref.handle}).encode())
         while (frame := await stream.receive()) is not None:
             if frame.channel is Channel.RESIZE:
                 frame = Frame(Channel.RESIZE, json.dumps(size_in(frame)).encode())
-            # Once the keeper reads no more, its last output may still be on its way.
-            with suppress(OSError):
-                if not writer.is_closing():
-                    writer.write(wire.framed(*frame))
-                    await writer.drain()
+            await send(*frame)
 
     async def outward() -> None:
-        with suppress(asyncio.IncompleteReadError, ConnectionResetError):
-            while True:
-                kind, length = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
-                payload = await reader.readexactly(length)
-                if kind == wire.REFUSAL:
-                    raise Rejected(f"the job cannot be entered: {payload.decode()}")
-                await stream.send(Frame(Channel(kind), payload))
+        received = bytearray()
+        with suppress(ConnectionResetError):
+            while piece := await keeper.receive():
+                received += piece
+                for kind, payload in wire.take_frames(received):
+                    if kind == wire.REFUSAL:
+                        raise Rejected(f"the job cannot be entered: {payload.decode()}")
+                    await stream.send(Frame(Channel(kind), payload))
 
-    tasks = asyncio.create_task(inward()), asyncio.create_task(outward())
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        writer.transport.abort()
-        await cancel_all(*tasks)
+    with keeper.socket:
+        await until_first_ends(inward(), outward())
 
 
 async def _connect(record_path: str) -> socket.socket:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from dibs.model.errors import DibsError
-from dibs.model.frames import Frame, check_size
+from dibs.model.frames import MAX_FRAME_BYTES, Frame, check_size
 from dibs.model.streams import Stream, StreamClosed
 
 log = logging.getLogger(__name__)
@@ -91,6 +92,22 @@ class PipeEnd(BufferedStream):
         self.peer.end()
 
 
+class PlainSocket:
+    """A non-blocking socket whose two directions fail apart.
+
+    asyncio's streams drop all that is still unread as soon as a write fails.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket, self._loop = connection, asyncio.get_running_loop()
+
+    async def send(self, data: bytes) -> None:
+        await self._loop.sock_sendall(self.socket, data)
+
+    async def receive(self) -> bytes:
+        return await self._loop.sock_recv(self.socket, MAX_FRAME_BYTES)
+
+
 @asynccontextmanager
 async def opened(serve: Callable[[Stream], Work]) -> AsyncIterator[Stream]:
     """Gives the near end of a stream whose far end `serve` has, and cancels that on leaving.
@@ -150,6 +167,16 @@ async def relay(near: Stream, far: Stream) -> None:
 async def _copy(source: Stream, sink: Stream) -> None:
     while (frame := await source.receive()) is not None:
         await sink.send(frame)
+
+
+async def until_first_ends(*work: Work) -> None:
+    """Runs coroutines side by side, until one of them returns or raises."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        await cancel_all(*tasks)
 
 
 async def cancel_all(*tasks: asyncio.Task[Any]) -> None:

@@ -21,7 +21,7 @@ from dibs.backends.kubernetes.streams.channels import (
 from dibs.model.frames import Channel, Frame, json_frame
 from dibs.model.streams import Attach, Stream, size_in
 from dibs.node.keeper.access.scrollback import Scrollback
-from dibs.node.streams.plumbing import cancel_all
+from dibs.node.streams.plumbing import cancel_all, until_first_ends
 
 _ATTACH = [("container", CONTAINER), ("stdin", "true"), ("stdout", "true"), ("tty", "true")]
 _RECENT: Params = {"container": CONTAINER, "tailLines": 200, "limitBytes": 2**20}
@@ -77,15 +77,9 @@ class PodTerminal:
 
     async def serve(self, request: Attach, idle_timeout: float | None, stream: Stream) -> None:
         await stream.send(json_frame({"input_offset": None, "idle_timeout": idle_timeout}))
-        tasks = (
-            asyncio.create_task(self._take_input(stream, request.size)),
-            asyncio.create_task(self._send_output(stream, request.offset == 0)),
+        await until_first_ends(
+            self._take_input(stream, request.size), self._send_output(stream, request.offset == 0)
         )
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            await cancel_all(*tasks)
 
     async def _follow(self, channels: PodChannels, must_redraw: bool) -> None:
         self._channels = channels

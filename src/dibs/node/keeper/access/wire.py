@@ -28,6 +28,17 @@ def framed(kind: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, len(payload)) + payload
 
 
+def take_frames(received: bytearray) -> Iterator[tuple[int, bytes]]:
+    """Yields the whole frames at the start of a buffer, and removes each as it does."""
+    while len(received) >= HEADER.size:
+        kind, length = HEADER.unpack_from(received)
+        if len(received) < (end := HEADER.size + length):
+            return
+        payload = bytes(received[HEADER.size : end])
+        del received[:end]
+        yield kind, payload
+
+
 class Caller:
     """One connection to a keeper. No method blocks, and none raises when the other end has gone."""
 
@@ -62,13 +73,7 @@ class Caller:
 
     def frames(self) -> Iterator[tuple[int, bytes]]:
         """Yields the whole frames that have arrived. Those that are not asked for are kept."""
-        while len(self._received) >= HEADER.size:
-            kind, length = HEADER.unpack_from(self._received)
-            if len(self._received) < (end := HEADER.size + length):
-                return
-            payload = bytes(self._received[HEADER.size : end])
-            del self._received[:end]
-            yield kind, payload
+        return take_frames(self._received)
 
     def send(self, kind: int, payload: bytes) -> None:
         self._unsent += framed(kind, payload)
