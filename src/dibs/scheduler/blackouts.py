@@ -129,7 +129,7 @@ class Blackouts:
             return False
         empty_at = self.now + victim.job.grace
         return any(
-            self.now < _too_late_from(claimant, each) <= empty_at and _is_under(victim, each)
+            self.now < too_late_from(claimant, each) <= empty_at and _is_under(victim, each)
             for each in self._places
         )
 
@@ -190,12 +190,12 @@ class Blackouts:
 
     def _count_in_the_way(self, job: SchedJob) -> int:
         """Returns how many of the first blackouts a job that started now would run into."""
-        return bisect_right(self._upcoming, self.now, key=lambda each: _too_late_from(job, each))
+        return bisect_right(self._upcoming, self.now, key=lambda each: too_late_from(job, each))
 
     def _set_timer(self, job: SchedJob, in_the_way: int) -> None:
         if in_the_way == len(self._upcoming):
             self._due.pop(job.id, None)
-        elif (due := _too_late_from(job, self._upcoming[in_the_way])) != self._due.get(job.id):
+        elif (due := too_late_from(job, self._upcoming[in_the_way])) != self._due.get(job.id):
             self._due[job.id] = due
             heapq.heappush(self._timers, (due, job.id))
             if len(self._timers) > 2 * len(self._backlog) + _MOST_STALE_TIMERS:
@@ -216,7 +216,7 @@ def runs_into(job: SchedJob, started_at: float, blackout: Blackout) -> bool:
     return started_at > blackout.starts - (job.max_runtime + job.grace)
 
 
-def _too_late_from(job: SchedJob, blackout: Blackout) -> float:
+def too_late_from(job: SchedJob, blackout: Blackout) -> float:
     """Returns from when a job may not start before the blackout.
 
     One without a time limit needs only its grace, since it can be stopped and queued again.

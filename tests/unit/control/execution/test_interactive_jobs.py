@@ -30,11 +30,42 @@ def test_an_eviction_comes_with_notice_and_is_the_end(rig, grace, notice, retrie
     assert rig.statuses(job, urgent) == [status, "running"]
 
 
+@pytest.mark.parametrize(("grace", "notice"), [(880, 20), (900, 0)])
+def test_notice_and_grace_together_stay_within_max_grace(rig, grace, notice):
+    job = rig.submit(grace=grace, caller=rig.add_user("ada"), **TERMINAL)
+    rig.submit(priority=50)
+    sleep(rig, notice)
+    assert rig.backend.stops == [job]
+
+
+@pytest.mark.parametrize("is_planned_first", [True, False])
+def test_a_notice_leaves_time_for_the_grace_before_a_window(rig, is_planned_first):
+    job = rig.submit(grace=60, **TERMINAL)
+    steps = [lambda: drain(rig, at="+90s", duration="5m"), lambda: rig.submit(priority=50)]
+    for step in steps if is_planned_first else reversed(steps):
+        step()
+    sleep(rig, 20)
+    assert (rig.job(job).attempts[0].stopping, rig.backend.stops) == ("evicted", [])
+    sleep(rig, 9)
+    assert rig.backend.stops == [job]
+
+
+def test_a_notice_does_not_cost_the_claimant_its_start_before_a_window(rig):
+    job = rig.submit(grace=60, **TERMINAL)
+    drain(rig, at="+1h", duration="5m")
+    urgent = rig.submit(priority=50, time_limit=3500, grace=10)
+    sleep(rig, 28.5)
+    assert rig.backend.stops == [job]
+    sleep(rig, 60)
+    rig.end(job, signal=9)
+    assert rig.statuses(urgent) == ["running"]
+
+
 def test_a_maintenance_window_is_announced_and_is_the_end(rig):
     job = rig.submit(**TERMINAL)
     drain(rig, at="+10m", duration="5m")
     (warning,) = rig.job(job).attempts[0].parts[0].warnings.values()
-    assert ("will be stopped in" in warning, "queued again" in warning) == (True, False)
+    assert ("will be stopped" in warning, "queued again" in warning) == (True, False)
     sleep(rig, 590)
     rig.end(job, signal=1)
     assert (rig.backend.stops, rig.statuses(job)) == ([job], ["cancelled"])
