@@ -48,11 +48,15 @@ def listening_job(lab, *addresses, port="{port}", **options):
     return job
 
 
-def forward_stream(person, job, first=None, rank=0, **request):
-    """Opens one connection to a job over TCP, as the holder of `person`'s token if it has one."""
+def connection_of(person):
+    """Returns a connection over TCP, as the holder of `person`'s token if it has one."""
     endpoint = parse_url(person.url, "the URL")._replace(token=getattr(person, "token", None))
-    connection = Connection([endpoint], print, may_start=False)
-    stream = open_stream(connection, {"kind": "forward", **request}, job, rank)
+    return Connection([endpoint], print, may_start=False)
+
+
+def forward_stream(person, job, first=None, rank=0, **request):
+    """Opens one connection to a job."""
+    stream = open_stream(connection_of(person), {"kind": "forward", **request}, job, rank)
     try:
         assert stream.receive().json()["port"]
     except BaseException:

@@ -185,6 +185,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     gpu_uuids: tuple[str, ...] = ()
     gpu_amount: Amount = UNIT  # of each of those cards
+    account: str | None = None  # that a root node runs it as
     lease: float | None = None  # its length at the launch, if it is fenced
     grace: float | None = None  # on rank 0: if a blackout left less than the job's own
     port: int | None = None  # that rank 0 listens on, if the job has several GPUs or replicas

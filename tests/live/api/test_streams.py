@@ -14,11 +14,19 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from dibs.client.streams.stream import open_stream
 from dibs.control.services.streams.service import MOST_STREAMS_PER_USER
 from dibs.model import errors
 from dibs.model.frames import MAX_FRAME_BYTES, STREAM_PATH, Channel
 from tests.support.lab import AS_DAEMON, eventually
-from tests.support.listeners import echoes, forward_stream, listening_job, output_of
+from tests.support.listeners import (
+    PYTHON,
+    connection_of,
+    echoes,
+    forward_stream,
+    listening_job,
+    output_of,
+)
 from tests.support.ports import spare_port
 from tests.support.team import team_lab
 from tests.support.workers import Worker, join
@@ -224,6 +232,37 @@ def test_stalled_streams_cost_little_memory_and_hold_up_nothing_else(lab, target
     unheard.opened.clear()
     for stream in (unread, unheard, other):
         stream.close()
+
+
+def test_connections_that_a_job_does_not_take_hold_up_nobody(lab):
+    never_accepts = (
+        "import socket, sys, time; at = '127.0.0.1', int(sys.argv[1]); "
+        "s = socket.create_server(at, backlog=0); c = socket.create_connection(at); "
+        "print('full', flush=True); time.sleep(600)"
+    )
+    job = lab.ada.submit(PYTHON, "-Sc", never_accepts, "{port}", port=True, target="local")
+    eventually(lambda: lab.log(job))
+    # More than the server has threads.
+    waiting = [open_stream(connection_of(lab.ada), {"kind": "forward"}, job) for _ in range(33)]
+    assert lab.log(job) == b"full\n"
+    assert output_of(forward_stream(lab.ada, lab.jobs["local"], b"where"))
+    for stream in waiting:
+        with stream, pytest.raises(TimeoutError):
+            stream.receive(0)
+    lab.ada.cancel(job)
+
+
+def test_an_owner_starts_nothing_new_as_an_account_that_is_no_longer_theirs(lab, needs):
+    needs(os.geteuid() == 0, "root, to become another account")
+    lab.folder.chmod(0o777)
+    person = lab.add_user("fay", unix_user="bin")
+    job = listening_job(person, target="local")
+    request = {"kind": "exec", "command": ["true"]}
+    open_stream(connection_of(person), request, job).close()
+    lab.call("PATCH", "/api/v1/users/fay", {"unix_user": "sys"})
+    with pytest.raises(errors.Forbidden, match="runs as bin, which is no longer"):
+        open_stream(connection_of(person), request, job)
+    lab.cancel(job)
 
 
 def test_one_user_can_hold_only_so_many(lab):

@@ -191,6 +191,7 @@ def _site(
         gpus=tuple(device.index for device in devices),
         gpu_uuids=slot.gpus,
         gpu_amount=slot.amount,
+        account=site.account,
         lease=settings.worker_timeout_seconds if site.fenced else None,
     )
     return replica, site

@@ -83,10 +83,28 @@ def refuse_entering(state: StateView, caller: User, job: JobRecord, ref: Attempt
     if caller.id in (OWNER_ID, job.user_id):
         return
     action = f"reach into job {job.id}"
-    node = state.fleet.local if ref.place is Place.LOCAL else state.scheduler.nodes.get(ref.node)
-    if node:
+    if node := _node_of(state, ref):
         _require_trust(state, caller, node, action)
     refuse_acting_as(state, caller, state.directory.user(job.user_id), action)
+
+
+def refuse_new_command(state: StateView, caller: User, job: JobRecord, ref: AttemptRef) -> None:
+    """Refuses an owner a command beside their replica, if its account is no longer open to them."""
+    if caller.id == OWNER_ID or caller.id != job.user_id:
+        return
+    action = f"run a command beside job {job.id}"
+    if node := _node_of(state, ref):
+        _require_trust(state, caller, node, action)
+    account = job.attempts[ref.number - 1].parts[ref.rank].account
+    if account and account != (caller.unix_user or state.settings.default_unix_user):
+        raise Forbidden(
+            f"job {job.id} runs as {account}, which is no longer the account of {caller.name}, so "
+            "they cannot run a command beside it"
+        )
+
+
+def _node_of(state: StateView, ref: AttemptRef) -> Node | None:
+    return state.fleet.local if ref.place is Place.LOCAL else state.scheduler.nodes.get(ref.node)
 
 
 def _require_trust(state: StateView, caller: User, node: Node, action: str) -> None:

@@ -8,6 +8,7 @@ from dibs.control.drafting.config_files import ConfigFolder
 from dibs.control.jobs import admission
 from dibs.control.people import tokens, users
 from dibs.control.policy import server_settings
+from dibs.control.services.streams.ways_in import commands_to_reach
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.node import Node
 from dibs.model.states import Status
@@ -70,6 +71,14 @@ def test_anothers_job_waits_until_the_owner_types_the_line_that_its_reason_gives
     assert why(rig, jobs[2]).remedy.endswith("dibs limits set trusted_users=bob,ada")
     trust(rig, "all")
     assert rig.statuses(*jobs) == [RUNNING] * 3
+
+
+def test_trust_that_is_taken_back_leaves_a_running_job_but_no_new_command_beside_it(rig):
+    trust(rig, "bob")
+    job = rig.job(rig.submit(BOB))
+    assert "exec" in commands_to_reach(rig.state, BOB, job)
+    trust(rig, rig.add_user("ada").name)
+    assert (job.status, list(commands_to_reach(rig.state, BOB, job))) == (RUNNING, ["forward"])
 
 
 def test_a_dry_run_gives_the_reason_and_the_cloud_needs_no_trust(rig):

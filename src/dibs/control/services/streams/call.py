@@ -5,7 +5,7 @@ from functools import cached_property
 
 from dibs.control.jobs import lookup
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.people.trust_checks import refuse_entering
+from dibs.control.people.trust_checks import refuse_entering, refuse_new_command
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import AttemptRef
@@ -58,6 +58,11 @@ class StreamCall:
         """Refuses an admin who would gain an account that does not trust them, now or later."""
         job = self.job
         self._require(lambda state: refuse_entering(state, self.caller, job, ref))
+
+    def require_account(self, ref: AttemptRef) -> None:
+        """Refuses an owner who has lost the account that the replica runs as, now or later."""
+        job = self.job
+        self._require(lambda state: refuse_new_command(state, self.caller, job, ref))
 
     def require_submitter(self) -> None:
         """Refuses a caller who may not run code, now or later."""

@@ -26,6 +26,7 @@ async def attach(call: StreamCall, request: Attach) -> None:
 
 async def execute(call: StreamCall, request: Exec) -> None:
     ref = call.running_replica()
+    call.require_account(ref)
     check_command(request.command)
     check_env("env", request.env)
     if request.shell and request.command[1:2] != ["-c"]:

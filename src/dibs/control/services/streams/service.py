@@ -42,9 +42,10 @@ class _SocketStream(BufferedStream):
     def __init__(self, receive: Receive, send: Send) -> None:
         super().__init__()
         self._receive, self._send = receive, send
+        self._is_cut_off = False
 
     async def send(self, frame: Frame) -> None:
-        if self.ended.is_set():
+        if self.ended.is_set() or self._is_cut_off:
             raise StreamClosed
         try:
             await self._send(check_size(frame).encode())
@@ -55,6 +56,11 @@ class _SocketStream(BufferedStream):
 
     def close(self) -> None:
         self.end()
+
+    def cut_off(self) -> None:
+        """Carries no more, while its handler cleans up. An end would look like the client's own."""
+        self._is_cut_off = True
+        self.discard()
 
     async def keep_reading(self) -> None:
         """Fills the inbox until the client has gone. Raises if it sends what is no frame."""
@@ -124,7 +130,7 @@ class StreamService:
         def cut_off(cause: DibsError) -> None:
             if not causes:
                 causes.append(cause)
-                stream.discard()
+                stream.cut_off()
                 handling.cancel()
 
         def review() -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from dibs.control.people.trust_checks import refuse_entering
+from dibs.control.people.trust_checks import refuse_entering, refuse_new_command
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden
@@ -15,13 +15,18 @@ def commands_to_reach(state: StateView, caller: User, job: JobRecord) -> dict[st
     lines: dict[str, str] = {}
     if job.spec.cloud or not job.attempts:
         return lines
+    ref = ref_to(job, job.attempts[-1])
     with suppress(Forbidden):
-        refuse_entering(state, caller, changeable(caller, job), ref_to(job, job.attempts[-1]))
+        refuse_entering(state, caller, changeable(caller, job), ref)
         if any(tree.is_shared or tree.may_have_results for tree in state.trees.of(job)):
             lines["fetch"] = f"dibs fetch {job.id}"
         if job.running_attempt:
             require_submitter(caller, state.settings)
             lines = _lines_that_enter(job) | lines
+            try:
+                refuse_new_command(state, caller, job, ref)
+            except Forbidden:
+                del lines["exec"]
     return lines
 
 
