@@ -22,6 +22,7 @@ from dibs.home import Home
 from dibs.model import worker_protocol
 from dibs.model.errors import Invalid
 from dibs.model.size_limits import MAX_BODY_BYTES
+from dibs.node.streams.plumbing import read_no_tls_ahead
 from dibs.server.options import ServerOptions
 from dibs.server.sockets import TeamSocket, listen_on_unix
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 0.3
 _LOOK_AFTER_SECONDS = 3
+# A stream's client, which may be behind a pager, has this long to take what came before its end.
+_LAST_BYTES_SECONDS = 3600.0
 
 
 class _Protocol(HttpToolsProtocol):
@@ -39,11 +42,16 @@ class _Protocol(HttpToolsProtocol):
 
     def handle_websocket_upgrade(self) -> None:
         keep_send_queue_short(self.transport.get_extra_info("socket"))
-        if self.url != worker_protocol.PATH.encode():
-            # A message is read whole before it can be refused, and only workers send large ones.
-            self.config = copy(self.config)
-            self.config.ws_max_size = MAX_BODY_BYTES
+        if self.url == worker_protocol.PATH.encode():
+            return super().handle_websocket_upgrade()
+        # A message is read whole before it can be refused, and only workers send large ones.
+        self.config = copy(self.config)
+        self.config.ws_max_size = MAX_BODY_BYTES
+        read_no_tls_ahead(self.transport)
         super().handle_websocket_upgrade()
+        websocket: Any = self.transport.get_protocol()
+        websocket.close_timeout = _LAST_BYTES_SECONDS
+        return None
 
 
 def _websocket_protocol(**arguments: Any) -> asyncio.Protocol:

@@ -8,6 +8,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -15,7 +16,11 @@ import httpx
 import pytest
 
 from dibs import Client, DibsError
+from dibs.client.connection import Connection
+from dibs.client.endpoint import parse_url
+from dibs.client.streams.stream import open_stream
 from dibs.home import Home
+from dibs.model.frames import Channel
 from dibs.server.certificate import keep_own_certificate, read_certificate
 from tests.live.programs.test_simpletuner_client import CLIENT
 from tests.support.lab import eventually
@@ -70,6 +75,25 @@ def stand_in(tmp_path):
         server.shutdown()
 
 
+def test_what_a_client_sent_on_a_stream_before_it_hung_up_reaches_a_slow_job(lab):
+    counts = (
+        "import socket, sys, time; s = socket.create_server(('127.0.0.1', int(sys.argv[1])))\n"
+        "s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16); print(flush=True)\n"
+        "c, count = s.accept()[0], 0\n"
+        "while piece := c.recv(2**16): count += len(piece); time.sleep(0.005)\n"
+        "print(count)"
+    )
+    job = lab.submit(sys.executable, "-Sc", counts, "{port}", port=True)
+    eventually(lambda: lab.log(job))
+    endpoint = parse_url(lab.url, "the URL")._replace(token=lab.token, fingerprints=(lab.pin,))
+    connection = Connection([endpoint], print, may_start=False)
+    with open_stream(connection, {"kind": "forward"}, job) as stream:
+        stream.receive()
+        for _ in range(100):
+            stream.send(Channel.INPUT, bytes(100_000))
+    assert int(lab.output(job)) == 10_000_000
+
+
 def test_the_printed_lines_sign_in_and_join_from_another_machine(idle_team, needs, laptop):
     needs(os.geteuid() == 0 and shutil.which("ip"), "root and ip")
     with Network("server", "other") as (hub, other):
@@ -109,14 +133,16 @@ def test_nothing_is_sent_to_a_server_with_another_certificate(lab, stand_in, lap
     assert "has changed" in " ".join(report.split())
     monkeypatch.setenv("DIBS_HOME", str(laptop["DIBS_HOME"]))
     with pytest.raises(DibsError, match="has changed"):
-        Client(stand_in.url, token=lab.token, fingerprint=lab.pin).jobs()
+        Client(stand_in.url, token=lab.token, fingerprints=(lab.pin,)).jobs()
     worker = Worker(lab, "misled", "--fingerprint", lab.pin, url=stand_in.url).start(wait=False)
     eventually(lambda: "has changed" in worker.output)
     worker.kill()
     assert set(stand_in.heard) == {b""}
 
     # Of several, the trusted one is used. And the stand-in does hear whoever trusts it.
-    assert Client(f"{stand_in.url},{lab.url}", token=lab.token, fingerprint=lab.pin).jobs() == []
+    assert (
+        Client(f"{stand_in.url},{lab.url}", token=lab.token, fingerprints=(lab.pin,)).jobs() == []
+    )
     with pytest.raises(DibsError, match="cannot reach"):
         Client(stand_in.url, token=lab.token, fingerprint=stand_in.pin).jobs()
     assert stand_in.heard[-1].startswith(b"GET /api/v1/jobs")

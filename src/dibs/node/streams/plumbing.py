@@ -28,6 +28,12 @@ def cost_of(frame: Frame) -> int:
     return len(frame.data) + _FRAME_OVERHEAD_BYTES
 
 
+def read_no_tls_ahead(transport: asyncio.BaseTransport) -> None:
+    """Keeps a paused reader's last bytes, which uvloop drops if it finds the end behind them."""
+    if set_limits := getattr(transport, "set_read_buffer_limits", None):
+        set_limits(high=1, low=0)
+
+
 class BufferedStream(Stream):
     """The receiving half of a stream's end. A subclass sends and closes."""
 

@@ -17,6 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.typing import Subprotocol
 
 from dibs.backends.kubernetes.api import SECONDS_TO_ANSWER, Api, KubeError, check_reply
+from dibs.node.streams.plumbing import read_no_tls_ahead
 
 STDIN, STDOUT, STDERR, STATUS, RESIZE = range(5)
 _CLOSE = 255
@@ -133,9 +134,7 @@ async def open_channels(api: Api, pod: str, part: str, query: Query) -> AsyncIte
     versions = [_V4] if part == "portforward" else [_V5, _V4]
     with api.translating():
         socket = await _signed_handshake(api, url, versions)
-    if set_limits := getattr(socket.transport, "set_read_buffer_limits", None):
-        # At the end of a TLS connection, uvloop drops what it has read ahead for a paused reader.
-        set_limits(high=1, low=0)
+    read_no_tls_ahead(socket.transport)
     channels = PodChannels(socket)
     heartbeat = asyncio.create_task(channels.keep_alive())
     try:
