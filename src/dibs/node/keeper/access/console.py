@@ -60,6 +60,8 @@ class Console:
             return caller.refuse("its input comes from another command, and cannot be added to")
         if len(self._clients) >= _MOST_CLIENTS:
             return caller.refuse(f"{_MOST_CLIENTS} clients are attached to it already")
+        if not (is_terminal or source in self._taken):
+            self._taken.clear()  # or an earlier client, which had given nothing, could come back
         taken = self._taken[source] = self._taken.pop(source, 0)
         unused = self._taken.keys() - {source, *(client.source for client in self._clients)}
         if len(self._taken) > _MOST_SOURCES:
