@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _NOT_FOUND = re.compile(r"executable file .*not found|exec: .*no such file or directory")
 _MOST_SCRIPT_BYTES = 4 * 2**20
+_OF_TERMINAL = {"TERM", "COLORTERM"}  # which the client adds, and a command can do without
 _LONGEST_PID, _SECONDS_TO_START = 16, 5.0
 # The command is sent in a URL, and proxies in front of an API server take little more than this.
 _MOST_COMMAND_BYTES = 16 * 1024
@@ -58,6 +59,8 @@ class PodCommand:
         except NoProgram:
             if self._request.shell:
                 return {"exit_code": 127, "error": "the job's image has no sh"}
+        if names := sorted(self._request.env.keys() - _OF_TERMINAL):
+            return {"exit_code": 127, "error": f"the job's image has no sh, to set {names[0]}"}
         try:
             return await self._run(self._request.command, stream, tells_pid=False)
         except NoProgram:
