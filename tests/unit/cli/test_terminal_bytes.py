@@ -1,13 +1,17 @@
 """What the command line does with the bytes of a terminal: keys, modes, and old output."""
 
+import os
+import termios
 from itertools import pairwise
 
+import pyte
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dibs.cli.jobs.interactive import screen as screen_module
 from dibs.cli.jobs.interactive.keys import DetachKeys
-from dibs.cli.jobs.interactive.screen import without_queries
+from dibs.cli.jobs.interactive.screen import Screen, log_without_queries, without_queries
 from dibs.terminal_modes import TerminalModes
 
 EDITOR = b"\x1b[?1049h\x1b[?1;2004h\x1b=\x1b[?25l\x1b[>4;2m\x1b[1;23rtext\x1b[?1000h\x1b[?1000l"
@@ -41,6 +45,8 @@ def test_only_the_keys_that_detach_are_kept_from_the_job(pieces, passed, detache
 def test_old_output_asks_the_terminal_nothing_and_is_otherwise_whole(query):
     drawing = b"\x1b]0;title\x07\x1b[1;31m\x1b[2J\x1b[?25l\x1b[3 qcnt"
     assert without_queries(drawing + query + drawing) == drawing * 2
+    log = drawing + query + drawing
+    assert b"".join(log_without_queries(bytes([byte]) for byte in log)) == drawing * 2
 
 
 @given(st.lists(st.integers(0, len(EDITOR))))
@@ -58,3 +64,42 @@ def test_nothing_is_undone_that_the_program_has_undone_itself():
     modes = TerminalModes()
     modes.follow(b"\x1b[?47h\x1b[?25l\x1b[?25h\x1b[?1049l")
     assert (modes.to_undo(), modes.is_full_screen) == (b"\x1b[m", False)
+
+
+WARNING = "a3f9 reaches its time limit in 1m; `dibs edit a3f9 --time-limit DURATION` extends it"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "times"),
+    [
+        (b"\x1b[?1049h", [], 1),
+        (b"\x1b[?1049h", [b"\x1b[2J\x1b[3", b"1m\xc3", b"\xa9"], 1),
+        (b"", [b"\x1b[", b"Htop", b"\x1b[J"], 1),
+        (b"$ ", [b"l", b"s\r\n"], 1),
+        (b"", [b"step\r\n" * 30], 1),
+        (b"", [None, b"\x1b[H\x1b[J"], 0),
+    ],
+)
+def test_a_warning_rings_and_stays_whole_in_view_for_a_while(monkeypatch, before, after, times):
+    now, sent, (master, slave) = [0.0], bytearray(), os.openpty()
+    termios.tcsetwinsize(slave, (24, 60))
+    with monkeypatch.context() as patch:
+        patch.setattr(screen_module.time, "monotonic", lambda: now[0])
+        patch.setattr(screen_module, "write_all", lambda _, output: sent.extend(output))
+        screen = Screen(slave)
+        screen.show(before)
+        screen.warn(WARNING)
+        for output in after:
+            now[0] += 2.5 if output else 60
+            screen.show(output or b"")
+    os.close(master)
+    os.close(slave)
+    pyte.ByteStream(seen := pyte.Screen(60, 24)).feed(bytes(sent))
+    text = "".join(seen.display).replace(" ", "")
+    assert (text.count(WARNING.replace(" ", "")), sent.count(b"\x07")) == (times, 1)
+    assert text.replace(f"dibs:{WARNING}".replace(" ", ""), "").strip("step") in (
+        "",
+        "é",
+        "o",
+        "$l",
+    )

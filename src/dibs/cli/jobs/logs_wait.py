@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import TextIO
 
 import click
@@ -13,7 +14,7 @@ from dibs.cli.common import DURATION, JOB, connect, examples, format_option
 from dibs.cli.jobs.listing import progress
 from dibs.cli.jobs.show import at_position
 from dibs.cli.jobs.warnings import passing_on_warnings
-from dibs.cli.output import line, print_json, say
+from dibs.cli.output import line, print_json, say, saying_through
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group, outcome_of
@@ -68,6 +69,14 @@ def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
         _Cursor.mid_line = not chunk.endswith(b"\n")
 
 
+def _show_terminal_log(chunks: Iterable[bytes], out: TextIO) -> None:
+    from dibs.cli.jobs.interactive.screen import Screen, log_without_queries
+
+    with closing(Screen(out.fileno())) as screen, saying_through(screen.remark):
+        for output in log_without_queries(chunks):
+            screen.show(output)
+
+
 def describe_end(job: Job | Group) -> str:
     if groups.is_group(job):
         return f"{job['group_id']} has ended: {progress(job)}"
@@ -103,20 +112,24 @@ def exit_with_job(connection: Connection, job_id: str, as_json: bool = False) ->
 )
 @examples("dibs logs -f --tail 20 a3f9")
 def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: int) -> None:
-    """Print a job's output, byte for byte."""
+    """Print a job's output, byte for byte.
+
+    On a terminal, that of a job with one is shown without its queries, and its modes are undone.
+    """
     connection = connect()
     found = connection.get("/api/v1/lookup", job=job)
+    copy = _show_terminal_log if found.get("terminal") and sys.stdout.isatty() else copy_out
     if follow:
         follower = Follower(connection, found["job_id"], attempt, tail, rank)
         output = follower.one_attempt() if attempt else follower.to_the_end(Narrator())
         with passing_on_warnings(connection, found["job_id"], remark):
-            copy_out(output, sys.stdout)
+            copy(output, sys.stdout)
         return
     if found["started_at"] is None:
         say(f"{found['job_id']} has not run, so it has no output")
     path = groups.path_of(found) + "/logs"
     with connection.stream(path, {"tail": tail, "attempt": attempt, "rank": rank}) as (_, chunks):
-        copy_out(chunks, sys.stdout)
+        copy(chunks, sys.stdout)
 
 
 @click.command()

@@ -60,7 +60,7 @@ def attend(connection: Connection, job_id: str, out: TextIO, from_start: bool) -
         outgoing = OutgoingInput()
         attachment = Attachment(connection, job_id, attempt, outgoing, screen, from_start)
         try:
-            with closing(screen), saying_through(screen.remark):
+            with closing(screen), saying_through(screen.warn):
                 if not job["is_terminal"]:
                     with _warning_of_time_limit(connection, job_id):
                         type_during(attachment.run, outgoing)
