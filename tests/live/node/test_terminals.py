@@ -97,6 +97,7 @@ def test_a_debugger_and_a_full_screen_program_come_through_a_kill_of_the_server(
     booked = UserTerminal(site, "book", "--for", "1h", "--enter", "--devices", 1, *site.flags)
     booked.shows("GPU 1").type("echo $TERM-$CUDA_VISIBLE_DEVICES; exit\r")
     booked.shows("xterm-256color-1").ends()
+    assert (b"you are back on" in booked.raw) == ("worker" in site.flags)
     eventually(lambda: not site.get("/api/v1/jobs", status="running")["jobs"])
 
 
@@ -141,10 +142,16 @@ def test_a_stalled_attacher_holds_up_neither_the_job_nor_another(shared):
 
 
 def test_a_job_that_ends_at_once_is_shown_and_one_that_waits_is_cancelled_by_ctrl_c(shared):
-    quick = UserTerminal(shared, "run", "-i", "--", "sh", "-c", "test -t 1 && echo hi; exit 3")
+    line = r"test -t 1 && printf '\033[?1049h\033[6nhi\n'; exit 3"
+    quick = UserTerminal(shared, "run", "-i", "-n", "quick", "--", "sh", "-c", line)
     waiting = UserTerminal(shared, "run", "-i", "--at", "+1h", "-n", "later")
+    waiting.shows("waits")
+    left = UserTerminal(shared, "attach", "later").shows("waits")
+    left.type(DETACH).ends().shows("stays in the queue")
     assert quick.ends(3).raw.count(b"hi\r") == 1
-    waiting.shows("waits").type("\x03").ends(130)
+    logs = UserTerminal(shared, "logs", job_named(shared, "quick")).ends()
+    assert (b"\x1b[?1049hhi\r" in logs.raw, b"\x1b[?1049l" in logs.raw) == (True, True)
+    waiting.type("\x03").ends(130)
     assert shared.status(job_named(shared, "later")) == "cancelled"
 
 

@@ -126,6 +126,7 @@ def _book_and_return(connection: Connection, body: dict[str, Any], as_json: bool
 def _enter_on_its_node(connection: Connection, body: dict[str, Any], as_json: bool) -> None:
     """Makes a booking that is itself a shell, on whichever machine has its GPUs, and attaches."""
     from dibs.cli.jobs.interactive.following import take_part
+    from dibs.cli.jobs.interactive.session import await_start_or_detach
 
     out = sys.stderr if as_json else sys.stdout
     shell = {"command": standard_streams.shell_command(), "cwd": os_to_wire(working_directory())}
@@ -139,7 +140,8 @@ def _enter_on_its_node(connection: Connection, body: dict[str, Any], as_json: bo
         if interrupts:
             raise KeyboardInterrupt
         say(*reply["warnings"])
-        if not (job := await_start(connection, job_id, Narrator()))["is_terminal"]:
+        wait = await_start_or_detach if "terminal" in body else await_start
+        if not (job := wait(connection, job_id, Narrator()))["is_terminal"]:
             gpus, until = gpu_words.granted(job), local_time(_end_of(job).isoformat())
             say(f"{job_id} has {gpus} on {job['nodes'][0]} until {until}, or until you exit")
         with passing_on_warnings(connection, job_id, say, reply["warnings"]):
@@ -150,6 +152,8 @@ def _enter_on_its_node(connection: Connection, body: dict[str, Any], as_json: bo
             connection.call("POST", f"/api/v1/jobs/{job_id}/cancel")
             say(f"{job_id} is cancelled")
         raise
+    if job["started_at"]:
+        say(f"the booking {job_id} and its shell have ended; you are back on {os.uname().nodename}")
     exit_with_job(connection, job_id, as_json)
 
 

@@ -2,8 +2,6 @@
 
 from typing import TextIO
 
-import click
-
 from dibs.cli.jobs.interactive.piped_input import feeding
 from dibs.cli.jobs.interactive.session import attend
 from dibs.cli.jobs.logs_wait import Narrator, copy_out
@@ -23,5 +21,5 @@ def take_part(
     if not has_terminal:
         with feeding(connection, job_id, is_own):
             copy_out(follower.to_the_end(Narrator()), out)
-    elif not attend(connection, job_id, out, from_start=is_own):
-        raise click.exceptions.Exit(0)
+    else:
+        attend(connection, job_id, out, from_start=is_own)

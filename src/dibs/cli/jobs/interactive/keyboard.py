@@ -6,9 +6,9 @@ import signal
 import sys
 import termios
 import tty
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from threading import Thread
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ T = TypeVar("T")
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _CTRL_C = b"\x03"
 _FLUSH_SECONDS = 0.5
+_SECOND_KEY_SECONDS = 5.0
 
 
 class Detached(Exception):
@@ -67,6 +68,29 @@ def type_during(work: Callable[[], T], outgoing: OutgoingInput) -> T:
                 outgoing.flush(_FLUSH_SECONDS)
                 raise Detached
     return result.result()
+
+
+@contextmanager
+def watching_for_detach() -> Iterator[None]:
+    """Raises `Detached` if those keys are typed while the terminal is not raw.
+
+    The first of them then comes as SIGQUIT. What else is typed stays unread, for the job.
+    """
+
+    def read_second_key(*_: object) -> None:
+        modes = termios.tcgetattr(STDIN)
+        try:
+            tty.setcbreak(STDIN, termios.TCSANOW)
+            if select.select([STDIN], [], [], _SECOND_KEY_SECONDS)[0] and _read_keys()[:1] == b"d":
+                raise Detached
+        finally:
+            _restore(modes)
+
+    before = signal.signal(signal.SIGQUIT, read_second_key)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGQUIT, before)
 
 
 def _read_keys() -> bytes:

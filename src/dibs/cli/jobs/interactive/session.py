@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TextIO
 
-from dibs.cli.jobs.interactive.keyboard import Detached, type_during
+import click
+
+from dibs.cli.jobs.interactive.keyboard import Detached, type_during, watching_for_detach
 from dibs.cli.jobs.interactive.keys import DETACH_KEYS
 from dibs.cli.jobs.interactive.screen import Screen
 from dibs.cli.jobs.logs_wait import Narrator
 from dibs.cli.output import say, saying_through
 from dibs.client.connection import Connection
-from dibs.client.jobs import await_start, look_at
+from dibs.client.jobs import Job, await_start, look_at
 from dibs.client.streams.attachment import Attachment
 from dibs.client.streams.outgoing import OutgoingInput
 from dibs.model.errors import DibsError, Forbidden
@@ -44,17 +46,27 @@ class _JobScreen(Screen):
             self.remark(f"{cause}; the job goes on, and this reconnects ({DETACH_KEYS} detaches)")
 
 
-def attend(connection: Connection, job_id: str, out: TextIO, from_start: bool) -> bool:
-    """Waits for the job's start, and attaches. Returns True at its end, and False on a detach.
+def await_start_or_detach(connection: Connection, job_id: str, narrator: Narrator) -> Job:
+    """Returns the job once it runs or has ended, and exits if the user detaches before that."""
+    try:
+        with watching_for_detach():
+            return await_start(connection, job_id, narrator)
+    except Detached:
+        say(f"detached from {job_id}, which stays in the queue; `dibs attach {job_id}` returns")
+        raise click.exceptions.Exit(0) from None
+
+
+def attend(connection: Connection, job_id: str, out: TextIO, from_start: bool) -> None:
+    """Waits for the job's start, and attaches. Returns at its end, and exits on a detach.
 
     While the job waits, Ctrl-C raises KeyboardInterrupt.
     """
     narrator, shown = Narrator(), 0  # the last attempt whose output has been shown
     from_start = from_start or look_at(connection, job_id, "running", 0)["status"] != "running"
     while True:
-        job = await_start(connection, job_id, narrator)
+        job = await_start_or_detach(connection, job_id, narrator)
         if job["is_terminal"] and (job["attempt"] <= shown or not job["started_at"]):
-            return True
+            return
         out.flush()
         screen, attempt = _JobScreen(out.fileno(), job_id), job["attempt"]
         outgoing = OutgoingInput()
@@ -72,7 +84,7 @@ def attend(connection: Connection, job_id: str, out: TextIO, from_start: bool) -
             unless = f", unless it is idle for {limit}" if limit else ""
             say(f"detached from {job_id}, which goes on{unless}; `dibs attach {job_id}` returns")
             if isinstance(end, Detached):
-                return False
+                raise click.exceptions.Exit(0) from None
             raise
         # An attempt whose command never began leaves its number to the next.
         if has_rest or attachment.was_accepted or job["is_terminal"]:
