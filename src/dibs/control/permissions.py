@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from dibs.model.errors import Forbidden
 from dibs.model.job import JobRecord
+from dibs.model.ownership import ONLY_OWNER, ONLY_READERS
 from dibs.model.people import Level, User
 from dibs.model.settings import Settings, Visibility
 
@@ -44,14 +45,14 @@ def may_read_of(caller: User, owner_id: int) -> bool:
 def readable(caller: User, job: JobRecord) -> JobRecord:
     """Returns the job, or refuses if the caller may not see all of it."""
     if not may_read(caller, job):
-        raise Forbidden(f"job {job.id} is someone else's; only leads and admins can look into it")
+        raise Forbidden(f"job {job.id} {ONLY_READERS}")
     return job
 
 
 def changeable(caller: User, job: JobRecord) -> JobRecord:
     """Returns the job, or refuses if the caller may not change it."""
     if job.user_id != caller.id and caller.level is not Level.ADMIN:
-        raise Forbidden(f"job {job.id} is someone else's; only its owner or an admin can do that")
+        raise Forbidden(f"job {job.id} {ONLY_OWNER}")
     return job
 
 

@@ -36,6 +36,7 @@ class TreeSurvey(Struct, frozen=True):
     path: str | None = None  # None if there is no tree
     is_shared: bool = False  # it is on the submitter's disk, and not the node's to remove
     files: int = 0  # that were written
+    unfetchable: int = 0  # of those, such as a repository's own folder
     written: int = 0  # bytes
     size: int = 0  # bytes, with the snapshot's own
 

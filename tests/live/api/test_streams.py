@@ -85,7 +85,7 @@ def test_a_refusal_names_its_cause(lab):
         (ada, {"job": job, "session": "s" * 2**20}, errors.TooLarge, "larger than"),
         (ada, {"job": job, "port": spare_port()}, errors.NotListening, "does not listen"),
         (ada, {"job": without_port}, errors.Invalid, "--port"),
-        (someone(lab), {"job": job}, errors.Forbidden, "someone else's"),
+        (someone(lab), {"job": job}, errors.Forbidden, "its owner or an admin"),
         (someone(lab, "lead"), {"job": job}, errors.Forbidden, "its owner or an admin"),
         (lab.holding("dibs_unknown"), {"job": job}, errors.Unauthenticated, "does not know"),
         (lab.holding(lab.worker.token), {"job": job}, errors.Unauthenticated, "a worker's token"),

@@ -114,7 +114,8 @@ def test_a_tree_runs_on_a_worker_that_never_saw_it_and_its_results_come_back(sit
     assert "has not been fetched" in laptop.dibs("delete", job, code=1).stderr
     assert site.ada.post("/api/v1/purge", {})["deleted"] == 0
     assert job in site.call("DELETE", f"/api/v1/workers/{site.worker.id}", expect=400)["detail"]
-    assert site.bob.dibs("fetch", job, code=1).stdout == ""
+    refused = site.bob.dibs("fetch", job, code=1)
+    assert (refused.stdout, "only its owner or an admin" in refused.stderr) == ("", True)
 
     before = site.near.carried
     site.near.cut_after(5 * MIB)
@@ -133,7 +134,7 @@ def test_a_tree_runs_on_a_worker_that_never_saw_it_and_its_results_come_back(sit
 
     laptop.write({"out/go": "mine"})
     refused = laptop.dibs("fetch", job, code=1)
-    assert ("'out/go' changed here" in refused.stderr, refused.stdout) == (True, "")
+    assert ("'out/go' is here already" in refused.stderr, refused.stdout) == (True, "")
     assert (laptop.tree / "out/go").read_text() == "mine"
     assert laptop.dibs("fetch", job, "out/g*", "--overwrite").stdout == "out/go\n"
     site.ada.call("DELETE", f"/api/v1/jobs/{job}")

@@ -7,6 +7,7 @@ from dibs.cli.output import line, say
 from dibs.client import groups
 from dibs.client.cloud_outputs import download_outputs, is_cloud_job
 from dibs.model.errors import DibsError
+from dibs.model.ownership import needing_ownership
 from dibs.model.text import os_to_wire, plural, printable
 from dibs.model.units import describe_size
 
@@ -20,7 +21,7 @@ from dibs.model.units import describe_size
     metavar="DIR",
     help="The folder that stands for the top of the job's tree.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace files that have changed here, too.")
+@click.option("--overwrite", is_flag=True, help="Replace files that differ here, too.")
 @examples("dibs fetch a3f9", "dibs fetch a3f9 out/last.ckpt --to results", "dibs fetch scan")
 def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> None:
     """Bring back what a job with a snapshot wrote, or a cloud job's output files.
@@ -30,7 +31,9 @@ def fetch(job: str, paths: tuple[str, ...], to: str | None, overwrite: bool) -> 
     folder of its own.
     """
     connection = connect()
-    if is_cloud_job(found := groups.find(connection, job)):
+    with needing_ownership():
+        found = groups.find(connection, job)
+    if is_cloud_job(found):
         # `dibs fetch JOB FOLDER` has always named the folder for a cloud job's files.
         if to is None and len(paths) == 1 and paths[0] not in found["output_files"]:
             to, paths = paths[0], ()

@@ -27,16 +27,26 @@ class FetchReport:
 
     written: dict[str, int] = field(default_factory=dict)  # with each one's size
     unchanged: dict[str, None] = field(default_factory=dict)
-    conflicts: dict[str, None] = field(default_factory=dict)  # changed here, and so left alone
+    conflicts: dict[str, None] = field(default_factory=dict)  # different here, and so left alone
     failed: dict[str, str] = field(default_factory=dict)  # with the cause; by a job's id, for all
+    unfetchable: dict[str, None] = field(default_factory=dict)  # jobs with files that cannot come
 
     def problem(self, flag: str) -> str | None:
         """Returns what was not fetched, and why. `flag` is the caller's way to ask to overwrite."""
         causes = [f"{name}: {cause}" for name, cause in self.failed.items()]
         if self.conflicts:
             names = listing([shown(path) for path in self.conflicts])
-            causes.insert(0, f"{names} changed here; {flag} replaces that, or name another folder")
-        return f"not fetched: {'; '.join(causes[:5])}" if causes else None
+            state = "is here already and differs"
+            if len(self.conflicts) > 1:
+                state = "are here already and differ"
+            causes.insert(0, f"{names} {state}; {flag} replaces that, or name another folder")
+        causes = causes[:5]
+        if self.unfetchable:
+            jobs = " ".join(self.unfetchable)
+            causes.append(
+                f"once you have all that you need, only `dibs discard {jobs}` frees the rest"
+            )
+        return f"not fetched: {'; '.join(causes)}" if causes else None
 
 
 class Fetcher:
@@ -103,6 +113,8 @@ class Fetcher:
             matches = {path for path, pattern in wanted if _is_meant(entry.path, pattern)}
             self._matched |= matches
             if matches or not wanted:
+                if entry.trouble and not is_shared:
+                    self.report.unfetchable[source["job_id"]] = None
                 # Another's job must not be able to name a file here as one of its snapshot's.
                 entries.append(entry if source["is_own"] else entry._replace(before=None))
             else:

@@ -13,6 +13,7 @@ from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
+from dibs.model.ownership import ONLY_READERS
 from dibs.model.people import User
 from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import MAX_NAME_LENGTH, listing, quote
@@ -185,4 +186,4 @@ def _describe(its_id: str, job: JobSummary) -> str:
 
 
 def _not_readable(its_id: str) -> Forbidden:
-    return Forbidden(f"{its_id} is someone else's; only leads and admins can look into it")
+    return Forbidden(f"{its_id} {ONLY_READERS}")

@@ -30,10 +30,14 @@ def unfetched_of(state: StateView, job: JobRecord) -> list[HeldTree]:
 
 def refuse_if_unfetched(state: StateView, job: JobRecord) -> None:
     if trees := unfetched_of(state, job):
-        raise WrongState(
-            f"what job {job.id} wrote on {listing([tree.node for tree in trees])} has not been "
-            f"fetched; run `dibs fetch {job.id}` or `dibs discard {job.id}` first"
-        )
+        what = f"what job {job.id} wrote on {listing([tree.node for tree in trees])}"
+        fetch, give_up = f"`dibs fetch {job.id}`", f"`dibs discard {job.id}`"
+        if any(tree.survey and tree.survey.unfetchable for tree in trees):
+            raise WrongState(
+                f"some of {what} cannot be fetched, so only {give_up} frees it; {fetch} names "
+                "that, and brings the rest"
+            )
+        raise WrongState(f"{what} has not been fetched; run {fetch} or {give_up} first")
 
 
 def mark_fetched(state: State, caller: User, folder: str, used_at: float) -> None:

@@ -68,14 +68,21 @@ class Tree:
         if self._is_shared():
             return self.locate()
         with self._as_account():
-            written = [each.size for each in self._beside()]
+            written = [(each.size, bool(each.trouble)) for each in self._beside()]
             # Any other error must not pass for an empty tree, which would be removed.
             with suppress(FileNotFoundError, NotADirectoryError), opened_folder(self._own) as top:
-                written += [each.size for each in written_in(top, self._own, is_shared=False)]
+                found = written_in(top, self._own, is_shared=False)
+                written += [(each.size, bool(each.trouble)) for each in found]
             if not (written or os.path.isdir(self._own)):
                 return {}
             size = _size_of(self._holder)
-        return {"path": self._own, "files": len(written), "written": sum(written), "size": size}
+        return {
+            "path": self._own,
+            "files": len(written),
+            "unfetchable": sum(has_trouble for _, has_trouble in written),
+            "written": sum(length for length, _ in written),
+            "size": size,
+        }
 
     def serve(self, pipe: Pipe) -> None:
         is_shared = self._is_shared()

@@ -22,6 +22,7 @@ from dibs.client.streams.outgoing import OutgoingInput
 from dibs.client.streams.side_command import CommandEnd, run_beside
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.frames import Channel
+from dibs.model.ownership import needing_ownership
 
 Write = Callable[[Channel, bytes], None]
 Run = Callable[[OutgoingInput | None, Write], CommandEnd]
@@ -36,7 +37,8 @@ def attach(job: str) -> None:
     Ctrl-\\ and then d detaches again. If the job ends, this exits with its code.
     """
     connection = connect()
-    found = connection.get("/api/v1/lookup", job=job)
+    with needing_ownership():
+        found = connection.get("/api/v1/lookup", job=job)
     job_id = found["job_id"]
     if not found.get("interactive"):
         raise Invalid(
