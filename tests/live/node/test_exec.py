@@ -41,6 +41,13 @@ def test_a_command_has_what_the_job_has_and_its_own_output_and_exit_code(shared,
     assert job.exec(["cat"]).stdout == b""
     with pytest.raises(dibs.NotFound, match="no rank 1"):
         job.exec(["true"], rank=1)
+    for command, env in ((["echo", 1], None), (["true"], {"A": 1})):
+        with pytest.raises(dibs.Invalid, match="must be strings"):
+            job.exec(command, env=env)
+    later = client.job(shared.submit("sleep", "600", at="+1h"))
+    with pytest.raises(dibs.WaitTimeout, match="not started"):
+        later.exec(["true"], timeout=0.05)
+    later.cancel()
 
     shared.open_gate(target)
     assert shared.output(job.id) == ""

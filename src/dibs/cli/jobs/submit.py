@@ -69,8 +69,13 @@ class _TakesCommand(click.Command):
         if "--" in args:
             dashes = args.index("--")
             args, ctx.meta[_AFTER_DASHES] = args[:dashes], args[dashes + 1 :]
+        is_like_docker = not {"-it", "-ti"}.isdisjoint(args)
         try:
             return super().parse_args(ctx, args)
+        except click.BadParameter as error:
+            if is_like_docker and error.param and error.param.name == "target":
+                ctx.fail("-i alone gives a terminal, and -t is --target; write: -i -- COMMAND")
+            raise
         except click.NoSuchOption as error:
             if error.option_name in ("--sweep", "--array", "--max-parallel"):
                 ctx.fail(f"`dibs run` follows one job; give {error.option_name} to `dibs submit`")

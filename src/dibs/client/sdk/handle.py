@@ -26,7 +26,7 @@ class JobFailed(DibsError):
 class WaitTimeout(DibsError, TimeoutError):
     """From `wait(timeout)`: the job or the group had not ended in time, and goes on.
 
-    From `exec(timeout)`: the command had not, and was ended.
+    From `exec(timeout)`: the command had not, and was ended; or its job had not started.
     """
 
 
@@ -76,7 +76,7 @@ class Handle(ABC):
     ) -> list[Path]:
         """Brings back what was written under a snapshot, or a cloud job's output files.
 
-        Returns the files that now hold it. A file that has changed here is left alone, unless
+        Returns the files that now hold it. A file that differs here is left alone, unless
         `overwrite` is set, and raises `WrongState` once all others are fetched.
         """
         from dibs.client.snapshots.fetch import Fetcher

@@ -104,7 +104,8 @@ class Job(Handle):
     ) -> "CompletedProcess[bytes]":
         """Runs a command beside the running job, with its account, directory, variables and GPUs.
 
-        The result is as from `subprocess.run` with its output captured.
+        It waits for a job that has yet to start. The result is as from `subprocess.run` with
+        its output captured.
         """
         from dibs.client.sdk.side_command import run_and_capture
 

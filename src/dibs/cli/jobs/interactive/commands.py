@@ -64,7 +64,23 @@ def _reads_nothing() -> bool:
     return os.path.samestat(os.fstat(STDIN), os.stat(os.devnull))
 
 
-@click.command("exec", options_metavar="[OPTIONS]")
+class _RunsCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = set(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if error.option_name == "-t" and given & {"-it", "-ti"}:
+                ctx.fail("-i alone gives a terminal, and dibs exec has no -t")
+            if "--" in given:
+                raise
+            ctx.fail(
+                f"dibs exec has no {error.option_name}; put -- before a command with options of "
+                "its own, as in: dibs exec JOB -- ls -l"
+            )
+
+
+@click.command("exec", cls=_RunsCommand, options_metavar="[OPTIONS]")
 @click.argument("job", type=JOB)
 @click.argument("command", nargs=-1, type=TEXT, metavar="[-- COMMAND...]")
 @click.option("-i", "--interactive", is_flag=True, help="Connect its standard input.")
