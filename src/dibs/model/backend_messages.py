@@ -109,6 +109,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     nice: int = 0
     in_gang: bool = False
     tree: TreeOrder | None = None  # to make or find before the command starts
+    path_stayed: bool = False  # it is in a tree of the node's own, without its submitter's PATH
     booking: bool = False
     pinned: tuple[str, ...] = ()  # the variables that SimpleTuner's own files may not override
 

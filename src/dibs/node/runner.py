@@ -214,6 +214,7 @@ class Runner:
             "lease": lease_path(self._records) if launch.fenced else None,
             "result_copy": self.results and f"{self.results}/{ref.handle}",
             "shell": launch.shell,
+            "path_stayed": launch.path_stayed,
             "rlimits": launch.rlimits,
             "nice": launch.nice,
             "memory": _memory_orders(launch),

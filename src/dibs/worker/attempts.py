@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.backends.local import LocalBackend
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Holding, Launch
 from dibs.model.resources import ResourceUse
+from dibs.model.shells import MISSING_DIRECTORY, is_bare_shell
 from dibs.model.streams import Stream, StreamRequest
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.model.worker_protocol import Ended, FromWorker, Known, Stored
@@ -95,6 +96,8 @@ class Attempts:
         if launch.account is None:
             env = plain_environment() | env
         if launch.cwd_optional and not os.path.isdir(wire_to_bytes(launch.cwd)):
+            if is_bare_shell(launch.command):
+                env = env | {MISSING_DIRECTORY: launch.cwd}
             launch = replace(launch, cwd=os_to_wire(self._workdir))
         self._add(handle)
         self._backend.start(replace(launch, ref=_ref(handle), env=env | {"PWD": launch.cwd}))

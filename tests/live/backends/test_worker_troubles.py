@@ -16,6 +16,7 @@ def test_a_worker_on_which_jobs_fail_to_launch_is_drained_before_it_eats_the_bac
     worker.until("draining")
     assert [team.status(job) for job in jobs] == ["failed"] * 3 + ["pending"] * 7
     assert "cannot enter the working directory /not/mounted" in team.job(jobs[2])["error_message"]
+    assert "--snapshot" in team.job(jobs[2])["error_message"]
     assert f"3 jobs in a row could not start; the last was {jobs[2]}" in worker.view["drain_reason"]
 
     # That may be one mistake of their owner's, so other jobs still run, and those stay safe.

@@ -93,6 +93,15 @@ def test_the_commands_work_from_a_terminal_and_from_pipes(shared):
     assert shared.output(job) == ""
 
 
+def test_only_a_bare_shell_starts_on_a_worker_that_lacks_its_directory(shared, client):
+    run = ("run", "-i", "-t", "worker", "--cwd", "/not/mounted")
+    failed = UserTerminal(shared, *run, "--", "true")
+    shell = UserTerminal(shared, *run).shows("has no /not/mounted", "attached")
+    shell.type("exit 4\r").ends(4)
+    assert shared.get("/api/v1/lookup", job="shell")["command"] == ["/bin/bash"]
+    assert (failed.ends(126).raw.count(b"cannot enter"), b"--snapshot" in failed.raw) == (1, True)
+
+
 def test_a_keeper_is_reached_in_a_deep_home_and_again_once_its_socket_is_cleared_away(tmp_path):
     lab = Lab(tmp_path, home=tmp_path / ("deep" * 40) / "home")
     try:

@@ -97,7 +97,8 @@ def test_a_warning_rings_and_stays_whole_in_view_for_a_while(monkeypatch, before
     pyte.ByteStream(seen := pyte.Screen(60, 24)).feed(bytes(sent))
     text = "".join(seen.display).replace(" ", "")
     assert (text.count(WARNING.replace(" ", "")), sent.count(b"\x07")) == (times, 1)
-    assert text.replace(f"dibs:{WARNING}".replace(" ", ""), "").strip("step") in (
+    rest = text.replace(f"dibs:{WARNING}".replace(" ", ""), "").strip("step")
+    assert rest in (
         "",
         "é",
         "o",

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast, get_args
 from msgspec import Struct, defstruct, structs
 
 from dibs.api.call import Call
-from dibs.api.views.trees import TreeView, tree_views
+from dibs.api.views.trees import TreeView, directory_of, tree_views
 from dibs.control.execution import interruptions
 from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
@@ -23,6 +23,7 @@ from dibs.model.options import OPTIONS
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import ResourceUse, Target
+from dibs.model.shells import is_bare_shell
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary
 from dibs.model.units import as_number, format_quantity
@@ -219,6 +220,7 @@ class JobDetail(JobView, kw_only=True):
     git_commit: str | None
     tree_changed: bool | None  # between its submission and its start
     snapshot_of: str | None  # the directory of which `cwd` is a copy
+    directory: str  # `cwd`, or `snapshot_of` while no machine is known to have filled the copy
     port: int | None  # of rank 0 while it runs, for those who may forward it
     commands: dict[str, str]  # the lines with which the caller can reach it now, by command
     trees: list[TreeView]  # where it runs or ran in place of `cwd`, on nodes that lack that
@@ -278,6 +280,10 @@ def job_view(call: Call, job: JobRecord) -> JobView:
     return JobView(**fields)
 
 
+def _as_typed(command: tuple[str, ...]) -> tuple[str, ...]:
+    return command[-1:] if is_bare_shell(command) else command
+
+
 def job_detail(call: Call, job: JobRecord) -> JobDetail:
     story, checkout = call.queries.events_of(job), job.spec.checkout
     uses, commands = call.ask(use_by_replica, job), call.ask(commands_to_reach, job)
@@ -291,6 +297,7 @@ def job_detail(call: Call, job: JobRecord) -> JobDetail:
         git_commit=checkout.commit if checkout else None,
         tree_changed=tree_changed(job, story),
         snapshot_of=job.spec.snapshot_of,
+        directory=call.ask(directory_of, job),
         port=job.attempts[-1].parts[0].job_port if "forward" in commands else None,
         commands=commands,
         trees=call.ask(tree_views, job),
@@ -366,7 +373,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "user_id": job.user_id,
         "user": job.user,
         "team_id": job.team,
-        "command": () if spec.booking else spec.command,
+        "command": () if spec.booking else _as_typed(spec.command),
         "image": spec.image,
         "config_name": spec.config and spec.config.name,
         "request": RequestView(

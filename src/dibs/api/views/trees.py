@@ -45,6 +45,14 @@ def tree_views(state: StateView, caller: User, job: JobRecord) -> list[TreeView]
     return [tree_view(state, caller, tree) for tree in state.trees.of(job) if not tree.is_shared]
 
 
+def directory_of(state: StateView, _: User, job: JobRecord) -> str:
+    """Returns the directory to show. A snapshot's copy stays empty unless its disk is shared."""
+    spec = job.spec
+    if spec.snapshot is None or any(tree.is_shared for tree in state.trees.of(job)):
+        return spec.cwd
+    return spec.snapshot_of or spec.cwd
+
+
 def _state_of(state: StateView, tree: HeldTree) -> TreeState:
     if tree.discarded:
         return "discarded"

@@ -24,6 +24,8 @@ from dibs.model.states import UNFINISHED
 from dibs.model.text import listing
 from dibs.model.units import parse_duration
 
+_TAIL_BYTES = 4096
+
 
 class Narrator:
     """Says why a job waits, and when it runs again, each time that this is news."""
@@ -54,6 +56,24 @@ class _Cursor:
     mid_line = False
 
 
+class _Shown:
+    """The end of the output that the user's terminal has shown."""
+
+    tail = b""
+
+
+def note_shown(output: bytes) -> None:
+    _Shown.tail = (_Shown.tail + output[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+
+
+def _without_repeat(message: str) -> str:
+    """Leaves out why a job could not start, if its output has just said so on the terminal."""
+    said = _Shown.tail.decode(errors="replace").rpartition("dibs: ")[2].strip()
+    if not (said and sys.stderr.isatty()):
+        return message
+    return message.replace(f"could not start: {said}", "could not start")
+
+
 def remark(message: str) -> None:
     """Prints a remark as `say` does, but first ends a line that a job's output left open."""
     if _Cursor.mid_line and sys.stderr.isatty():
@@ -63,7 +83,10 @@ def remark(message: str) -> None:
 
 
 def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
+    is_shown = out.isatty()
     for chunk in chunks:
+        if is_shown:
+            note_shown(chunk)
         out.buffer.write(chunk)
         out.buffer.flush()
         _Cursor.mid_line = not chunk.endswith(b"\n")
@@ -98,7 +121,7 @@ def exit_with_job(connection: Connection, job_id: str, as_json: bool = False) ->
     if as_json:
         print_json(job)
     if job["status"] != "completed":
-        remark(describe_end(job))
+        remark(_without_repeat(describe_end(job)))
         raise click.exceptions.Exit(128 + job["signal"] if job["signal"] else job["exit_code"] or 1)
 
 

@@ -173,7 +173,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Command", None if in_cloud else shlex.join(job["command"])),
         ("Input", source if job.get("interactive") else None),
         ("Image", job["image"]),
-        ("Directory", None if job["booking"] else job["cwd"]),
+        ("Directory", None if job["booking"] else job.get("directory", job["cwd"])),
         ("Snapshot of", job["snapshot_of"]),
         *(("Files", describe_tree(tree)) for tree in job.get("trees", ())),
         ("Git commit", job["git_commit"] and job["git_commit"] + _TREES[job["tree_changed"]]),

@@ -44,7 +44,7 @@ class FetchReport:
         if self.unfetchable:
             jobs = " ".join(self.unfetchable)
             causes.append(
-                f"once you have all that you need, only `dibs discard {jobs}` frees the rest"
+                f"no fetch can bring it all, so only `dibs discard {jobs}` frees the space"
             )
         return f"not fetched: {'; '.join(causes)}" if causes else None
 

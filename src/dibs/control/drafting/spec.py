@@ -34,6 +34,7 @@ from dibs.model.placeholders import fill, refuse_port_name
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
+from dibs.model.shells import is_bare_shell
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.text import check_name, quote
 from dibs.model.units import unit_warnings
@@ -255,8 +256,9 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     if options.fence is not None:
         spec = replace(spec, unfenced=not options.fence)
     if options.cwd is not None:
-        # A booking's shell goes to a machine that need not have its submitter's directory.
-        spec = replace(spec, cwd_optional=spec.booking and spec.interactive)
+        # A shell is of use on a machine that lacks its submitter's directory, too.
+        is_shell = spec.interactive and (spec.booking or is_bare_shell(spec.command))
+        spec = replace(spec, cwd_optional=is_shell and not options.snapshot_of)
     if options.time_limit is not UNSET:
         spec = with_stated_limit(spec, options.time_limit)
     spec = apply_conditions(spec, options, context.ids, context.now)

@@ -15,9 +15,11 @@ from dibs.model.approvals import ApprovalStatus
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Progressed, StraySettled
 from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
 from dibs.model.job import SYSTEM, Attempt, JobRecord
+from dibs.model.node import Place
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import printable
 from dibs.model.units import format_duration, format_size
+from dibs.node.keeper.command import CANNOT_ENTER
 
 log = logging.getLogger(__name__)
 
@@ -178,6 +180,14 @@ def _undo_unstarted(state: State, job: JobRecord, attempt: Attempt, cause: str |
         _requeue(state, job, f"attempt {attempt.number} never began: {cause}")
 
 
+def _remedy(job: JobRecord, report: AttemptEnded) -> str:
+    """Returns what to do about a failure to start that comes of being on another machine."""
+    lacks_directory = (report.detail or "").startswith(CANNOT_ENTER)
+    if lacks_directory and report.ref.place is Place.WORKER and not job.spec.snapshot_of:
+        return "; --snapshot sends your files along, and --cwd names a directory on the worker"
+    return ""
+
+
 def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
@@ -195,7 +205,7 @@ def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple
     if report.ending is Ending.LOST:
         return Outcome.LOST, f"lost: {report.detail}"
     if report.ending is Ending.LAUNCH_FAILED:
-        return Outcome.LAUNCH_FAILED, f"could not start: {report.detail}"
+        return Outcome.LAUNCH_FAILED, f"could not start: {report.detail}{_remedy(job, report)}"
     if report.ending in (Ending.CANCELLED, Ending.UNKNOWN):
         return Outcome(report.ending.value), report.detail or ""
     if report.memory_stop:

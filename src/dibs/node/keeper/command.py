@@ -14,6 +14,11 @@ from dibs.node.keeper import process_setup
 from dibs.node.keeper.record import Order
 
 _PLAIN_ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
+CANNOT_ENTER = "cannot enter the working directory"
+_PATH_STAYED = (
+    " (this machine does not share your disk, so your PATH and venv stayed behind; give its own "
+    "program by its path, or --env PATH=...)"
+)
 
 
 class CannotStart(Exception):
@@ -121,7 +126,7 @@ def spawn(
                 preexec_fn=prepare,
             )
         except OSError as error:
-            raise _start_error(error, command[0], cwd) from None
+            raise _start_error(error, command[0], cwd, order.get("path_stayed", False)) from None
         except subprocess.SubprocessError:
             raise CannotStart("its submitter's resource limits cannot be set here") from None
 
@@ -155,11 +160,11 @@ def _find_on_path(program: str, env: dict[str, str]) -> str | None:
     return None
 
 
-def _start_error(error: OSError, program: str, cwd: str) -> CannotStart:
+def _start_error(error: OSError, program: str, cwd: str, path_stayed: bool) -> CannotStart:
     if error.filename == cwd and not (
         os.path.isdir(cwd) and os.access(cwd, os.X_OK, effective_ids=True)
     ):
-        return CannotStart(f"cannot enter the working directory {cwd}: {error.strerror}")
+        return CannotStart(f"{CANNOT_ENTER} {cwd}: {error.strerror}")
     if error.errno == errno.ENOEXEC:
         return CannotStart(f"cannot run {program}: it is not a program, and has no #! line")
     if error.errno != errno.ENOENT:
@@ -172,6 +177,7 @@ def _start_error(error: OSError, program: str, cwd: str) -> CannotStart:
         (os.path.isfile(in_cwd), f" (for the file here, write ./{program})"),
         (" " in program, " (for a line of shell, use --shell)"),
         ("=" in program, " (for a variable, use --env)"),
+        (path_stayed, _PATH_STAYED),
     )
     hint = next((text for applies, text in hints if applies), "")
     return CannotStart(f"command not found: {program.partition('=')[0]}{hint}", 127)

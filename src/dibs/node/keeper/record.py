@@ -76,6 +76,7 @@ class Order(TypedDict):
     lease: NotRequired[str | None]  # the file of the lease that it may run under
     result_copy: NotRequired[str | None]  # where its result must outlive the record
     shell: NotRequired[bool]  # the command is bash's, or sh's on a machine without bash
+    path_stayed: NotRequired[bool]  # it lacks its submitter's PATH
     rlimits: NotRequired[dict[str, int]]
     nice: NotRequired[int]
     hook: NotRequired[HookOrders]

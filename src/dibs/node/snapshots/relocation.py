@@ -29,5 +29,6 @@ def in_tree(launch: Launch, tree: str, absent_original: str | None) -> Launch:
         launch,
         command=tuple(moved(w, is_script(launch.command, n)) for n, w in enumerate(launch.command)),
         cwd=moved(launch.cwd),
+        path_stayed="PATH" not in launch.pinned,
         env=plain_environment() | env if launch.account is None else env,
     )

@@ -10,7 +10,7 @@ import click
 from dibs.cli.jobs.interactive.keyboard import Detached, type_during, watching_for_detach
 from dibs.cli.jobs.interactive.keys import DETACH_KEYS
 from dibs.cli.jobs.interactive.screen import Screen
-from dibs.cli.jobs.logs_wait import Narrator
+from dibs.cli.jobs.logs_wait import Narrator, note_shown
 from dibs.cli.output import say, saying_through
 from dibs.client.connection import Connection
 from dibs.client.jobs import Job, await_start, look_at
@@ -103,6 +103,7 @@ def _show_the_rest(
         with suppress(DibsError), connection.stream(f"/api/v1/jobs/{job_id}/logs", query) as reply:
             for chunk in reply[1]:
                 screen.replay(chunk)
+                note_shown(chunk)
                 has_rest = True
     return has_rest
 

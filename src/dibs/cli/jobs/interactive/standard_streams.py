@@ -9,18 +9,15 @@ import termios
 from contextlib import suppress
 from typing import Any, TextIO
 
+from dibs.model.shells import command_for_shell
 from dibs.model.text import os_to_wire
 
 STDIN = 0
 _PLAIN_SIZE = 24, 80
-# The user's shell may be missing on the job's machine, or lie elsewhere there.
-_FIND_SHELL = (
-    'for s in "$0" "${0##*/}" bash; do command -v "$s" >/dev/null && exec "$s"; done; exec sh'
-)
 
 
 def shell_command() -> list[str]:
-    return ["sh", "-c", _FIND_SHELL, os_to_wire(os.environ.get("SHELL") or "bash")]
+    return command_for_shell(os_to_wire(os.environ.get("SHELL") or "bash"))
 
 
 def is_terminal(out: TextIO) -> bool:

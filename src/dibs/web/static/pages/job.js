@@ -176,7 +176,7 @@ function details(job) {
   const followed = [...job.after, ...job.after_any];
   const pairs = [
     ["Kind", job.booking && "A booking: it only holds its GPUs"],
-    ["Directory", job.cwd && h("code", job.cwd)],
+    ["Directory", job.directory && h("code", job.directory)],
     ["Config", job.config_name],
     ["Image", job.image],
     [
