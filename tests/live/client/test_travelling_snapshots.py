@@ -141,6 +141,19 @@ def test_a_tree_runs_on_a_worker_that_never_saw_it_and_its_results_come_back(sit
     eventually(lambda: not os.path.exists(os.path.dirname(tree["path"])), "the tree to go")
 
 
+def test_run_tells_of_results_only_if_there_are_any_and_of_those_that_no_fetch_brings(site, laptop):
+    missing = laptop.dibs("run", "--snapshot", "--", "nonesuch", code=127).stderr
+    assert ("venv stayed behind" in missing, "dibs fetch" in missing) == (True, False)
+    ran = laptop.dibs("run", "--snapshot", "-n", "repo", "--", "mkdir", "-p", "dep/.git")
+    assert "dibs fetch" in ran.stderr
+    job = site.ada.job("repo")
+    laptop.settled(job["job_id"])
+    assert job["directory"] == f"{laptop.mount}/my project"
+    for command in ("fetch", "delete"):
+        assert "only `dibs discard" in laptop.dibs(command, "repo", code=1).stderr
+    site.ada.post("/api/v1/files/release", {"discard": job["job_id"]})
+
+
 def test_only_what_changed_is_sent_and_a_sweeps_jobs_keep_apart(site, laptop, tmp_path):
     laptop.write({"weights": random.Random(2).randbytes(2 * MIB)})
     before = site.near.carried, site.far.carried

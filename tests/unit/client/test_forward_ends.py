@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from dibs.client.streams import loopback
+from dibs.client.streams import forward, loopback
 from dibs.client.streams.job_url import url_in
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, NotListening, WrongState
 from tests.support.ports import spare_port
 
 
@@ -60,3 +60,18 @@ def test_a_system_that_does_not_tell_a_peers_account_gets_no_forward(monkeypatch
     monkeypatch.setattr(loopback, "TABLES", (str(tmp_path / "tcp"),))
     with pytest.raises(Invalid, match="only your own account"):
         loopback.require_peer_accounts()
+
+
+def test_a_job_that_runs_and_does_not_listen_on_its_port_earns_one_remark(monkeypatch):
+    refusals, told = [WrongState("it waits"), *[NotListening("it does not listen")] * 3], []
+    forwarder = forward.Forwarder(None, "a3f9", 0, forward.PortPair(), (), told.append)
+
+    def refuse(*_):
+        if len(refusals) == 1:
+            forwarder.close()
+        raise refusals.pop(0)
+
+    monkeypatch.setattr(forward, "open_stream", refuse)
+    monkeypatch.setattr(forward, "_SILENT_SECONDS", 0)
+    assert forwarder.await_job() is None
+    assert [("not listen yet" in each, "dibs forward a3f9" in each) for each in told] == [(1, 1)]

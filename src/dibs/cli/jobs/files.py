@@ -1,15 +1,21 @@
 """`dibs files` and `dibs discard`: what jobs with a snapshot have left on nodes."""
 
+import time
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from dibs.cli.common import JOB, confirm, connect, examples, force_option, format_option
-from dibs.cli.output import line, print_json, print_table
+from dibs.cli.output import line, print_json, print_table, say
 from dibs.client import groups
+from dibs.client.connection import Connection
+from dibs.model.errors import DibsError
 from dibs.model.text import plural
 from dibs.model.units import describe_size
 
+# A node looks at a tree just after its job has ended.
+_SURVEY_SECONDS, _PAUSE_SECONDS = 2.0, 0.1
 _STATES = {"in_use": "in use", "unknown": "not looked at", "unfetched": "not fetched"}
 
 
@@ -63,6 +69,24 @@ def discard(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
         when = " when that is back" if tree["is_away"] else ""
         line(f"The files of {tree['job_id']} go from {tree['node']}{when}.")
     return None if trees else line("There are no such files on a node's own disk.")
+
+
+def remark_on_results(connection: Connection, job_id: str) -> None:
+    """Says how to fetch, if a job that has ended has left something on a node's own disk."""
+    deadline = time.monotonic() + _SURVEY_SECONDS
+    with suppress(DibsError):  # it may have been deleted
+        while True:
+            job = connection.get(f"/api/v1/jobs/{job_id}")
+            states = {tree["state"] for tree in job["trees"]}
+            has_run = any(each["outcome"] != "launch_failed" for each in job["attempts"])
+            if "unfetched" in states:
+                return say(f"`dibs fetch {job_id}` brings back the files that it wrote")
+            if not (has_run and "unknown" in states):
+                return None
+            if time.monotonic() > deadline:
+                return say(f"`dibs fetch {job_id}` brings back any files that it wrote")
+            time.sleep(_PAUSE_SECONDS)
+    return None
 
 
 def describe_tree(tree: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
+from dibs.cli.jobs.files import remark_on_results
 from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
 from dibs.cli.jobs.options import (
@@ -183,8 +184,8 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
         raise
     if not (is_told or body.get("interactive")):
         _remark_on_ignored_input()  # a slow pipe may have had none at the start
-    if snapshot and connection.get(f"/api/v1/jobs/{job_id}")["trees"]:
-        say(f"`dibs fetch {job_id}` brings back any files that it wrote")
+    if snapshot:
+        remark_on_results(connection, job_id)
     return exit_with_job(connection, job_id, as_json)
 
 

@@ -19,6 +19,7 @@ from dibs.model.frames import MAX_FRAME_BYTES, Channel
 _PATIENCE_SECONDS = 30.0
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _REPEAT_AFTER_SECONDS = 60.0
+_SILENT_SECONDS = 20.0  # that a running job may take to listen on its port
 _MAY_PASS = (NotListening, Unavailable, WrongState)
 
 
@@ -63,7 +64,8 @@ class Forwarder:
 
     def await_job(self) -> Listening | None:
         """Waits until the job listens, without connecting to it. Returns None once it is closed."""
-        began = time.monotonic()
+        began = running_since = time.monotonic()
+        is_remark_due = self._request["port"] is None
         while not self.closed.is_set():
             try:
                 with self._open(probe=True) as stream:
@@ -71,6 +73,14 @@ class Forwarder:
                     return Listening(port, stream.opened["attempt"], stream.opened["node"])
             except _MAY_PASS as error:
                 self.obstacle = str(error)
+                if not isinstance(error, NotListening):
+                    running_since = time.monotonic()
+                elif is_remark_due and time.monotonic() - running_since > _SILENT_SECONDS:
+                    is_remark_due = False
+                    self._tell_once(
+                        f"{error} yet; give its program {{port}} or $DIBS_JOB_PORT, or reach "
+                        f"another port by `dibs forward {self._job_id} PORT`"
+                    )
             self._pause(began)
         return None
 

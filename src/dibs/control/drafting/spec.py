@@ -30,7 +30,7 @@ from dibs.model.job import ConfigRef, Dependency, JobRecord, JobSpec, Payload
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.options import OPTIONS, check_path, naming
 from dibs.model.people import check_priority
-from dibs.model.placeholders import fill, refuse_port_name
+from dibs.model.placeholders import fill, names_in, refuse_port_name
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
 from dibs.model.settings import Settings
@@ -315,6 +315,10 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         if spec.booking:
             raise Invalid(f"at: {spec.not_before} is in the past; leave it out to book from now")
         warnings.append(f"{spec.not_before} has passed, so the job need not wait for it")
+    swept = (options.sweep if isinstance(options, Submission) else None) or {}
+    is_filled = spec.wants_port or "port" in (dict(spec.point.values) if spec.point else swept)
+    if not is_filled and "port" in names_in([*spec.command, *payload.env.values()]):
+        warnings.append("{port} stays as it is written, since only --port fills it in")
     if spec.request.labels and spec.request.target is Target.AUTO:
         warnings.append(
             "labels choose among workers, and the job may still run on the server's machine"

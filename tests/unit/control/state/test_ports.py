@@ -33,6 +33,12 @@ def test_the_port_is_in_the_command_and_the_variables_only_of_a_job_that_asks(ri
     assert "DIBS_JOB_PORT" not in inner.env
 
 
+@pytest.mark.parametrize("options", [{}, {"port": True}, {"sweep": {"port": [1, 2]}}])
+def test_a_port_that_nothing_fills_in_earns_a_remark(rig, options):
+    draft = rig.drafts(command=["serve", "{port}"], **options)[0]
+    assert any("only --port" in each for each in draft.warnings) == (not options)
+
+
 def test_a_port_is_not_one_in_use_nor_another_jobs_even_after_a_restart(rig, monkeypatch):
     monkeypatch.setattr(ports, "JOB_PORTS", range(20000, 20007))
     monkeypatch.setattr(rig.backend, "busy_ports", lambda: frozenset({20002}))

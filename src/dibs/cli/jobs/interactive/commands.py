@@ -8,6 +8,7 @@ from contextlib import closing
 import click
 
 from dibs.cli.common import JOB, TEXT, connect, examples
+from dibs.cli.jobs.files import remark_on_results
 from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.interactive.following import take_part
 from dibs.cli.jobs.interactive.keyboard import Detached, type_during
@@ -54,9 +55,12 @@ def attach(job: str) -> None:
             f"job {job_id} reads piped input, and has no terminal; `dibs logs -f {job_id}` follows "
             f"it, and `dibs attach {job_id} < FILE` feeds one that has had none"
         )
+    if found["wants_port"]:
+        say(f"`dibs forward {job_id}`, in another terminal, reaches its port")
     follower = Follower(connection, job_id, attempt=1)
     with passing_on_warnings(connection, job_id, remark):
         take_part(connection, job_id, bool(found["terminal"]), follower, sys.stdout, is_own=False)
+    remark_on_results(connection, job_id)
     exit_with_job(connection, job_id)
 
 
