@@ -5,6 +5,7 @@ Tables are laid out here because importing rich would take as long as all the re
 
 import json
 import os
+import select
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -74,6 +75,15 @@ def saying_through(outlet: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _outlets.remove(outlet)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
 
 
 def line(text: str = "") -> None:

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dibs.cli.jobs.interactive import screen as screen_module
+from dibs.cli import screen as screen_module
 from dibs.cli.jobs.interactive.keys import DetachKeys
-from dibs.cli.jobs.interactive.screen import Screen, log_without_queries, without_queries
+from dibs.cli.screen import Screen, log_without_queries, without_queries
 from dibs.terminal_modes import TerminalModes
 
 EDITOR = b"\x1b[?1049h\x1b[?1;2004h\x1b=\x1b[?25l\x1b[>4;2m\x1b[1;23rtext\x1b[?1000h\x1b[?1000l"

@@ -93,7 +93,7 @@ def copy_out(chunks: Iterable[bytes], out: TextIO) -> None:
 
 
 def _show_terminal_log(chunks: Iterable[bytes], out: TextIO) -> None:
-    from dibs.cli.jobs.interactive.screen import Screen, log_without_queries
+    from dibs.cli.screen import Screen, log_without_queries
 
     with closing(Screen(out.fileno())) as screen, saying_through(screen.remark):
         for output in log_without_queries(chunks):

@@ -13,11 +13,11 @@ from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.interactive.following import take_part
 from dibs.cli.jobs.interactive.keyboard import Detached, type_during
 from dibs.cli.jobs.interactive.piped_input import failing_from_threads, read_into
-from dibs.cli.jobs.interactive.screen import Screen
-from dibs.cli.jobs.interactive.standard_streams import STDIN, write_all
+from dibs.cli.jobs.interactive.standard_streams import STDIN
 from dibs.cli.jobs.logs_wait import describe_end, exit_with_job, remark
 from dibs.cli.jobs.warnings import passing_on_warnings
-from dibs.cli.output import say, saying_through
+from dibs.cli.output import say, saying_through, write_all
+from dibs.cli.screen import Screen
 from dibs.client.jobs import Follower
 from dibs.client.streams.outgoing import OutgoingInput
 from dibs.client.streams.side_command import CommandEnd, run_beside

@@ -9,9 +9,9 @@ import click
 
 from dibs.cli.jobs.interactive.keyboard import Detached, type_during, watching_for_detach
 from dibs.cli.jobs.interactive.keys import DETACH_KEYS
-from dibs.cli.jobs.interactive.screen import Screen
 from dibs.cli.jobs.logs_wait import Narrator, note_shown
 from dibs.cli.output import say, saying_through
+from dibs.cli.screen import Screen
 from dibs.client.connection import Connection
 from dibs.client.jobs import Job, await_start, look_at
 from dibs.client.streams.attachment import Attachment

@@ -65,12 +65,3 @@ def read_input(most: int) -> bytes:
             return os.read(STDIN, most)
         except BlockingIOError:
             select.select([STDIN], [], [])
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])

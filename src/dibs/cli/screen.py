@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from dibs.cli.jobs.interactive.standard_streams import write_all
+from dibs.cli.output import write_all
 from dibs.model.text import printable
 from dibs.terminal_modes import TerminalModes
 
