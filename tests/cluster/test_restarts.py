@@ -127,7 +127,8 @@ def test_jobs_outlast_the_api_server_and_synced_queues_are_unknown_meanwhile(kub
 
     kube.plane.start_api()
     assert kube.wait(unwanted)["status"] == "cancelled"
-    assert outcomes(kube.wait(waits)) == ["completed"]
+    # Kubernetes' own scheduler may back off for a minute before it finds its API again.
+    assert outcomes(kube.wait(waits, timeout=100)) == ["completed"]
     assert kube.get("/api/v1/queues/vision")["state"] == "Open"
     await_more_output(kube, counter)
 

@@ -4,6 +4,7 @@ import shutil
 import sys
 
 from dibs.model import worker_protocol
+from dibs.node.keeper.logs.log import BEGUN_ANEW
 from tests.live.backends.test_workers import COUNTING, is_a_count
 from tests.support.lab import eventually, read_pid
 from tests.support.workers import QUICK, join
@@ -119,4 +120,6 @@ def test_trouble_with_files_or_a_huge_launch_strands_no_job(team):
         shutil.rmtree(folder / part)
     team.open_gate()
     outcomes = [attempt["outcome"] for attempt in team.wait(job)["attempts"]]
-    assert (outcomes, is_a_count(team.log(job, attempt=1))) == (["lost", "completed"], True)
+    # The keeper may have begun its log anew before its record went, and then says so.
+    count = team.log(job, attempt=1).replace(BEGUN_ANEW, b"")
+    assert (outcomes, is_a_count(count)) == (["lost", "completed"], True)

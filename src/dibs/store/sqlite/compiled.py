@@ -14,6 +14,7 @@ from typing import Any
 from sqlalchemy import ClauseElement, Engine
 from sqlalchemy.sql.compiler import SQLCompiler
 
+_SPARE_PAGES = 24
 _CACHE_KIB = 16 * 1024  # enough for the index of a million ids, which is written all over
 
 Row = Mapping[str, Any]
@@ -51,6 +52,18 @@ class Direct:
         with self._using:
             found = self._driver.execute(sql, values_of(parameters)).fetchall()
         return found[0][0] if found else None
+
+    def keep_spare_pages(self) -> None:
+        """Has the database's file hold some free pages, if the disk has room for them.
+
+        On a full disk the write-ahead log can be reused only if the file need not grow to take it.
+        """
+        with suppress(sqlite3.Error), self.transaction():
+            ((free,),) = self._driver.execute("PRAGMA freelist_count")
+            if free < _SPARE_PAGES // 2:
+                size = f"{_SPARE_PAGES} * (SELECT page_size FROM pragma_page_size)"
+                self._driver.execute(f"INSERT INTO meta VALUES ('spare', zeroblob({size}))")
+                self._driver.execute("DELETE FROM meta WHERE key = 'spare'")
 
     def rewind_wal(self) -> bool:
         """Moves the write-ahead log into the database. False if that fails, as on a full disk."""

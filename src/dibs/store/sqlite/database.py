@@ -87,7 +87,11 @@ class SqliteDatabase(Database):
         return False
 
     def scrub(self) -> bool:
-        if self._reserve.freed_room_may_be_lost or not self._direct.empty_wal():
+        if self._reserve.freed_room_may_be_lost:
+            return False
+        if not self._reserve.disk_is_full:
+            self._direct.keep_spare_pages()
+        if not self._direct.empty_wal():
             return False
         self._reserve.widen_wal()
         self._reserve.refill()  # before whatever filled the disk takes the log's room
