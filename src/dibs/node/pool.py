@@ -11,7 +11,11 @@ from contextlib import suppress
 import dibs
 from dibs.node.inheritance import make_ordinary
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); import dibs.node.keeper.spawner as s; s.serve()"
+# shutil would load three compression libraries, which cost each keeper 0.4 MiB and are never used.
+_BOOT = (
+    "import sys; sys.path.append(sys.argv[1]); sys.modules.update(bz2=None, lzma=None, zlib=None); "
+    "import dibs.node.keeper.spawner as s; s.serve()"
+)
 _IDLE_SECONDS = 10
 
 

@@ -21,6 +21,8 @@ from dibs.snapshots.manifest import (
 from dibs.snapshots.pipe import Pipe, hash_of, pieces_of
 
 MANIFEST_FILE = f"{OWN_FOLDER}/manifest"
+# Both ends of a fetch run at this niceness, so that hashing gigabytes slows no job or hand-over.
+FETCH_NICENESS = 10
 _NOTHING = Manifest("/", None, None, [], [], [], [])
 
 

@@ -15,14 +15,14 @@ from typing import NamedTuple
 from dibs.model.node import Device
 from dibs.model.resources import Request
 
-_MOST_KINDS = 48
+_MOST_KINDS = 40
 # Weights are this coarse so that they seldom change, since a change outdates every measure.
 _WEIGHT_STEPS = 200
 # A job for one whole card always has this weight, so that parts fill shared cards first.
 _WHOLE_CARD, _WHOLE_CARD_WEIGHT = Request(gpus=1), _WEIGHT_STEPS // 5
 # How much more a usable amount counts than one that could be filled.
 _USABLE_WEIGHT = 3
-_MOST_REMEMBERED = 20_000
+_MOST_REMEMBERED = 2_000
 _PLENTY = 2**30
 
 # Kinds of job, each with its weight.
@@ -102,6 +102,12 @@ class _Size(NamedTuple):
 _Allowed = tuple[int, int, list[tuple[int, int]]]
 
 
+def _rounded_up(amount: int) -> int:
+    """Returns an amount raised by at most a sixteenth, so that nodes nearly alike share figures."""
+    shift = amount.bit_length() - 5
+    return amount | ((1 << shift) - 1) if shift > 0 else amount
+
+
 class Usefulness:
     """The measure for one mix of jobs, on nodes with one set of cards. More is better."""
 
@@ -128,7 +134,7 @@ class Usefulness:
         """Returns the measure, given what is left of each card, in order, and of `resources`."""
         if not (by_gaps := self._by_gaps(gaps)):
             return 0
-        total, by_resources = 0, self._by_resources(free)
+        total, by_resources = 0, self._by_resources(tuple(map(_rounded_up, free)))
         for nth, usable, fitting, size in by_gaps:
             weight, fewest, counts = by_resources[nth]
             total += weight * usable

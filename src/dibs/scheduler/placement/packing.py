@@ -9,7 +9,7 @@ from dibs.model.units import UNIT
 from dibs.scheduler.placement.cards import Cards
 from dibs.scheduler.placement.fragmentation import Census, JobMix, Usefulness
 
-_MOST_REMEMBERED = 5_000
+_MOST_REMEMBERED = 1_000
 
 # What is left of a card, and what a replica would take of that.
 _Cut = tuple[int, int]
