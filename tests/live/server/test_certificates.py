@@ -133,16 +133,15 @@ def test_nothing_is_sent_to_a_server_with_another_certificate(lab, stand_in, lap
     assert "has changed" in " ".join(report.split())
     monkeypatch.setenv("DIBS_HOME", str(laptop["DIBS_HOME"]))
     with pytest.raises(DibsError, match="has changed"):
-        Client(stand_in.url, token=lab.token, fingerprints=(lab.pin,)).jobs()
+        Client(stand_in.url, token=lab.token, fingerprint=lab.pin).jobs()
     worker = Worker(lab, "misled", "--fingerprint", lab.pin, url=stand_in.url).start(wait=False)
     eventually(lambda: "has changed" in worker.output)
     worker.kill()
     assert set(stand_in.heard) == {b""}
 
     # Of several, the trusted one is used. And the stand-in does hear whoever trusts it.
-    assert (
-        Client(f"{stand_in.url},{lab.url}", token=lab.token, fingerprints=(lab.pin,)).jobs() == []
-    )
+    both = Client(f"{stand_in.url},{lab.url}", token=lab.token, fingerprint=lab.pin)
+    assert len(both.jobs()) == lab.get("/api/v1/jobs")["total"]
     with pytest.raises(DibsError, match="cannot reach"):
         Client(stand_in.url, token=lab.token, fingerprint=stand_in.pin).jobs()
     assert stand_in.heard[-1].startswith(b"GET /api/v1/jobs")

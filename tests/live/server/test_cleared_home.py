@@ -36,7 +36,8 @@ def test_history_waiting_jobs_logs_and_running_jobs_outlive_a_clearing(nfs):
     eventually(lambda: not files_with("s3cr3t-of-a-job", lab.lasting, lab.home))
     lab.kill()
     lab.open_gate("first")
-    eventually(lambda: len(list(lab.lasting.glob("results/*/*"))) == 2, "its result")
+    # The server's upkeep may or may not have removed the result of the job that completed.
+    eventually(lambda: files_with('"exit_code": 7', lab.lasting / "results"), "its result")
     lab.clear()
 
     lab.start()
