@@ -15,7 +15,9 @@ _PORTS, _BLOCK = range(10000, 20000), 250
 def spare_port():
     _, ports = _own_block()
     for port in islice(ports, _BLOCK):
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        # Without SO_REUSEADDR, so that a port which an earlier test left in TIME_WAIT is passed by.
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port))
             return port
     raise OSError("every port of this process's block is taken")
 
