@@ -88,3 +88,11 @@ def error_from_wire(code: object, detail: str) -> DibsError:
     # A program that uses the SDK may have subclasses of its own.
     kinds = {kind.code: kind for kind in known if kind.__module__ == __name__}
     return kinds.get(str(code), DibsError)(detail)
+
+
+def not_interactive(job_id: str) -> Invalid:
+    """Returns the refusal to attach to a job that has no terminal or piped input."""
+    return Invalid(
+        f"job {job_id} was not started with -i; `dibs logs -f {job_id}` follows its output, "
+        f"and `dibs exec -i {job_id}` opens a shell beside it"
+    )

@@ -23,11 +23,11 @@ from dibs.backends.kubernetes.streams.commands import script_output
 from dibs.model.errors import Rejected, WrongState
 from dibs.model.frames import Channel, Frame, json_frame
 from dibs.model.streams import Attach, Stream
+from dibs.node.keeper.access.wire import ACKNOWLEDGED_BYTES
 from dibs.node.streams.plumbing import PipeEnd, cancel_all
 
 # Without any output, the runtime answers as soon as it has passed on the end of the input.
 _ATTACH = [("container", CONTAINER), ("stdin", "true")]
-_ACKNOWLEDGED_BYTES = 128 * 1024
 _RESET_SECONDS = 2.0
 OPEN, WHOLE = "open", "whole"  # what a mark can say
 
@@ -127,7 +127,7 @@ class PodInput:
             if frame.channel is Channel.INPUT and not self.has_ended:
                 await self._waiting.send(frame)
                 self._taken += len(frame.data)
-                if self._taken - acknowledged >= _ACKNOWLEDGED_BYTES:
+                if self._taken - acknowledged >= ACKNOWLEDGED_BYTES:
                     acknowledged = self._taken
                     await stream.send(json_frame({"input_taken": acknowledged}))
             elif frame.channel is Channel.EOF:

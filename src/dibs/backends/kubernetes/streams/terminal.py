@@ -21,13 +21,12 @@ from dibs.backends.kubernetes.streams.channels import (
 from dibs.model.frames import Channel, Frame, json_frame
 from dibs.model.streams import Attach, Stream, size_in
 from dibs.node.keeper.access.scrollback import Scrollback
+from dibs.node.keeper.access.wire import REDRAW_SECONDS
 from dibs.node.streams.plumbing import cancel_all, until_first_ends
 
 _ATTACH = [("container", CONTAINER), ("stdin", "true"), ("stdout", "true"), ("tty", "true")]
 _RECENT: Params = {"container": CONTAINER, "tailLines": 200, "limitBytes": 2**20}
 _PIECE_BYTES = 128 * 1024
-# A program draws itself afresh only if it has had the time to see another size.
-_REDRAW_SECONDS = 0.15
 _LAST_OUTPUT_SECONDS = 2.0
 _STEADY_SECONDS = 10.0  # after a connection that lasted this long, the next is made at once
 
@@ -156,7 +155,7 @@ class PodTerminal:
             rows, columns = self._size
             await channels.resize(rows, columns - 1 or 2)
             try:
-                await asyncio.sleep(_REDRAW_SECONDS)
+                await asyncio.sleep(REDRAW_SECONDS)
             finally:
                 if self._channels:
                     await self._channels.resize(*self._size)

@@ -21,7 +21,7 @@ from dibs.cli.screen import Screen
 from dibs.client.jobs import Follower
 from dibs.client.streams.outgoing import OutgoingInput
 from dibs.client.streams.side_command import CommandEnd, run_beside
-from dibs.model.errors import Invalid, WrongState
+from dibs.model.errors import Invalid, WrongState, not_interactive
 from dibs.model.frames import Channel
 from dibs.model.ownership import needing_ownership
 
@@ -42,10 +42,7 @@ def attach(job: str) -> None:
         found = connection.get("/api/v1/lookup", job=job)
     job_id = found["job_id"]
     if not found.get("interactive"):
-        raise Invalid(
-            f"job {job_id} was not started with -i; `dibs logs -f {job_id}` follows its output, "
-            f"and `dibs exec -i {job_id}` opens a shell beside it"
-        )
+        raise not_interactive(job_id)
     if found["is_terminal"]:
         raise WrongState(f"{describe_end(found)}; `dibs logs {job_id}` has its output")
     if found["terminal"] and not standard_streams.is_terminal(sys.stdout):

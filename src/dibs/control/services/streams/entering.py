@@ -4,7 +4,7 @@ import shlex
 
 from dibs.control.drafting.launch_checks import check_command, check_env
 from dibs.control.services.streams.call import StreamCall
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, not_interactive
 from dibs.model.streams import Attach, Exec
 
 _LONGEST_AUDITED = 200
@@ -13,10 +13,7 @@ _LONGEST_AUDITED = 200
 async def attach(call: StreamCall, request: Attach) -> None:
     job = call.job
     if not job.spec.interactive:
-        raise Invalid(
-            f"job {job.id} was not started with -i; `dibs logs -f {job.id}` follows its output, "
-            f"and `dibs exec -i {job.id}` opens a shell beside it"
-        )
+        raise not_interactive(job.id)
     if call.opening.rank:
         raise Invalid("only rank 0 has a job's input; `dibs exec -i --rank N` enters the others")
     ref = call.running_replica()

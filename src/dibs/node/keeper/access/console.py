@@ -13,10 +13,6 @@ from dibs.node.keeper.access.scrollback import Scrollback
 from dibs.node.keeper.access.wire import Caller
 
 _MOST_CLIENTS, _MOST_SOURCES = 32, 256
-# A client keeps its input until it hears that the job has it, which it is told this often.
-_ACKNOWLEDGED_BYTES = 128 * 1024
-# A full-screen program draws itself afresh only if it has had the time to see another size.
-_REDRAW_SECONDS = 0.15
 
 
 class _Client:
@@ -121,7 +117,7 @@ class Console:
     def _ask_for_redraw(self) -> None:
         if self._true_size is None:
             rows, columns = self.input.size
-            self._true_size = time.monotonic() + _REDRAW_SECONDS, (rows, columns)
+            self._true_size = time.monotonic() + wire.REDRAW_SECONDS, (rows, columns)
             self.input.resize(rows, columns - 1 or 2)
 
     def _send_output(self, client: _Client) -> None:
@@ -155,7 +151,7 @@ class Console:
             written = self.input.write(client.input)
             client.input = client.input[written:]
             taken = self._taken[client.source] = self._taken[client.source] + written
-            if taken - client.acknowledged >= _ACKNOWLEDGED_BYTES:
+            if taken - client.acknowledged >= wire.ACKNOWLEDGED_BYTES:
                 client.acknowledged = taken
                 client.caller.tell(input_taken=taken)
         return not client.input

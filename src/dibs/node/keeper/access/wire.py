@@ -16,6 +16,10 @@ HEADER = struct.Struct("!BI")  # the kind of frame, and its length
 INPUT, OUTPUT, ERROR_OUTPUT, END_OF_INPUT, RESIZE, CONTROL, REFUSAL = range(7)
 
 PIECE_BYTES = 128 * 1024
+# A client keeps its input until it hears that the job has it, which it is told this often.
+ACKNOWLEDGED_BYTES = 128 * 1024
+# A full-screen program draws itself afresh only if it has had the time to see another size.
+REDRAW_SECONDS = 0.15
 HUNG_UP = select.POLLHUP | select.POLLERR
 
 
