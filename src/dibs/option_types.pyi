@@ -26,6 +26,10 @@ class JobOptions(Struct, kw_only=True):
     priority: int | None = None
     env: dict[str, str] | list[str] | None = None
     cwd: str | None = None
+    script: str | None = None
+    output: str | None = None
+    error: str | None = None
+    append_output: bool | None = None
     interactive: bool | None = None
     port: bool | None = None
     no_wait: bool = False
@@ -34,20 +38,27 @@ class JobOptions(Struct, kw_only=True):
     image: str | None = None
     label: dict[str, str] | list[str] | None = None
     worker_labels: dict[str, str] | None = None
+    node: list[str] | None = None
+    exclude_node: list[str] | None = None
     nodes: int | None = None
     pass_env: list[str] | None = None
     fence: bool | None = None
     after: list[str] | None = None
     after_any: list[str] | None = None
+    after_failed: list[str] | None = None
+    one_at_a_time: bool | None = None
     at: str | None = None
     window: str | None = None
     timezone: str | None = None
     time_limit: int | float | str | UnsetType | None = UNSET
+    warn_signal: int | str | None = None
+    warn_before: int | float | str | None = None
     retries: int | None = None
     grace: int | float | str | None = None
     stop_signal: int | str | None = None
     no_preempt: bool | None = None
     notify: list[str] | str | None = None
+    annotations: dict[str, str] | list[str] | None = None
     hardware_profile: str | None = None
     requires_approval: bool | None = None
     max_parallel: int | None = None
@@ -78,23 +89,34 @@ class SubmitOptions(TypedDict, total=False):
     priority: int | None
     env: Mapping[str, str | os.PathLike[str]] | None
     cwd: str | os.PathLike[str] | None
+    script: str | bytes | os.PathLike[str] | None
+    output: str | os.PathLike[str] | None
+    error: str | os.PathLike[str] | None
+    append_output: bool | None
     port: bool | None
     no_wait: bool | None
     target: Literal["auto", "local", "worker", "kubernetes"] | None
     image: str | None
     worker_labels: Mapping[str, str] | None
+    node: str | Sequence[str] | None
+    exclude_node: str | Sequence[str] | None
     nodes: int | None
     pass_env: Sequence[str] | None
     fence: bool | None
     after: Handle | str | Sequence[Handle | str] | None
     after_any: Handle | str | Sequence[Handle | str] | None
+    after_failed: Handle | str | Sequence[Handle | str] | None
+    one_at_a_time: bool | None
     at: str | datetime | timedelta | None
     window: str | None
     timezone: str | None
     time_limit: float | str | timedelta | None
+    warn_signal: str | Signals | None
+    warn_before: float | str | timedelta | None
     retries: int | None
     grace: float | str | timedelta | None
     stop_signal: str | Signals | None
     no_preempt: bool | None
     notify: str | Sequence[str] | None
+    annotations: Mapping[str, str] | None
     requires_approval: bool | None

@@ -49,6 +49,12 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     umask: int = 0o022
     interactive: bool = False  # clients attach to its standard input
     terminal: tuple[int, int] | None = None  # its rows and columns; without it, that is a pipe
+    # Patterns in a job's spec, and paths in a launch. A relative one starts in its directory.
+    output: str | None = None
+    error: str | None = None
+    append_output: bool = False
+    warn_signal: str | None = None
+    warn_before: float = 60.0
 
     @property
     def stated_options(self) -> frozenset[str]:

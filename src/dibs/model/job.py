@@ -34,6 +34,12 @@ class ConfigRef(Struct, frozen=True, omit_defaults=True):
 class Dependency(Struct, frozen=True):
     on: str  # the id of a job or a group
     any_end: bool = False
+    failure: bool = False  # it is met only if that has failed, or was cancelled
+
+    @property
+    def option(self) -> str:
+        """The name of the option that states it."""
+        return "after_failed" if self.failure else "after_any" if self.any_end else "after"
 
 
 class SweepPoint(Struct, frozen=True, omit_defaults=True):
@@ -77,6 +83,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     pass_env: tuple[str, ...] = ()
     cwd_optional: bool = False
     after: tuple[Dependency, ...] = ()
+    one_at_a_time: bool = False  # it waits for its owner's earlier jobs of the same name
     not_before: Moment | None = None
     window: Window | None = None
     point: SweepPoint | None = None
@@ -88,6 +95,8 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     booking: bool = False  # it only holds its GPUs, until its time limit
     image: str | None = None  # with one, an empty `cwd` means the image's own
     editors: tuple[int, ...] = ()  # users other than its owner who changed what it runs
+    script_bytes: int = 0  # the size of the script in its payload
+    annotations: dict[str, str] = {}
 
     @property
     def title(self) -> str:
@@ -161,6 +170,7 @@ class Payload(Struct, frozen=True, omit_defaults=True):
     rlimits: dict[str, int] = {}
     nice: int = 0
     import_hook: str | None = None  # a folder in its snapshot, for the end of PYTHONPATH
+    script: str | None = None
 
     @property
     def environment(self) -> dict[str, str]:

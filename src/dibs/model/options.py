@@ -16,6 +16,8 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from dibs.model.errors import Invalid
+from dibs.model.file_patterns import check_pattern
+from dibs.model.scripts import check_script
 from dibs.model.text import check_name, quote
 from dibs.model.units import Amount, parse_duration, parse_gpus
 
@@ -28,6 +30,7 @@ RLIMITS: dict[str, int] = {
 TARGETS = ("auto", "local", "worker", "kubernetes", "kubeflow", "cloud")
 MOST_TERMINAL_CELLS = 65535  # in a row or a column
 _MOST_PASSED = 256
+_MOST_NODES = 4096
 
 
 class ValueKind(NamedTuple):
@@ -39,7 +42,7 @@ class ValueKind(NamedTuple):
     read: Callable[[str, Any], Any] = lambda _option, value: value
     bounds: tuple[int, int | None] | None = None
     # How the command line converts the flag's word, and then checks it before it is sent.
-    word: Literal["text", "path", "size", "quantity", "duration", "job", "target"] = "text"
+    word: Literal["text", "path", "file", "size", "quantity", "duration", "job", "target"] = "text"
     check_word: Callable[[str], str] = str
     repeats: bool = False  # the flag may be given several times
     none_lifts: bool = False  # for a flag that repeats: `none` sends an empty list
@@ -154,6 +157,11 @@ def _signal_name(given: int | str) -> str:
     raise Invalid(f"{quote(given)} is not a signal; write it like TERM, INT or USR1")
 
 
+def _or_none(parse: Callable[[Any], str]) -> Callable[[Any], str | None]:
+    """Returns a parser that also takes `none`, which lifts the option."""
+    return lambda given: None if given == "none" else parse(given)
+
+
 def _time_limit(stated: float | str | None) -> float | None:
     """Returns seconds, or None for no limit."""
     if stated is None or str(stated).strip().lower() in ("none", ""):
@@ -193,6 +201,13 @@ def _passed_names(option: str, names: list[str]) -> tuple[str, ...]:
     return tuple(check_name(f"a name in {option}", name) for name in split)
 
 
+def _node_names(option: str, names: list[str]) -> tuple[str, ...]:
+    split = {name.strip() for entry in names for name in entry.split(",")}
+    if len(split) > _MOST_NODES:
+        raise Invalid(f"{option} takes at most {_MOST_NODES} names")
+    return tuple(sorted(check_name(f"a name in {option}", name) for name in split))
+
+
 def _check_rlimits(rlimits: dict[str, int]) -> dict[str, int]:
     for name, value in rlimits.items():
         if name not in RLIMITS:
@@ -224,11 +239,19 @@ _DURATION = ValueKind(int | float | str, "float | str | timedelta", _named(parse
 _TIME_LIMIT = _DURATION._replace(read=_named(_time_limit), word="text",
                                  check_word=_duration_or_none, unstated="absent")
 _SIGNAL = ValueKind(int | str, "str | Signals", _named(_signal_name), check_word=_signal_name)
+_WARNING = _SIGNAL._replace(read=_named(_or_none(_signal_name)),
+                            check_word=lambda word: _or_none(_signal_name)(word) or word)
+_PATTERN = ValueKind(str, "str | os.PathLike[str]", _named(_or_none(check_pattern)),
+                     check_word=check_pattern)
+_SCRIPT = ValueKind(str, "str | bytes | os.PathLike[str]", lambda _, text: check_script(text),
+                    word="file")
+_NODES = ValueKind(list[str], "str | Sequence[str]", _node_names, repeats=True, none_lifts=True)
 _GPUS = ValueKind(int | float | str, "float | str", check_word=_gpus_word)
 _DEVICES = ValueKind(list[int] | str, "Sequence[int]", check_word=_matching(
     r" *[0-9]+( *, *[0-9]+)* *", "{} is not a list of GPU indices like 0,1"))
 _VARIABLES = ValueKind(dict[str, str] | list[str], "Mapping[str, str | os.PathLike[str]]",
                        check_word=_matching(r"[^=]+=.*", "write it as NAME=VALUE"), repeats=True)
+_ANNOTATIONS = _VARIABLES._replace(sdk="Mapping[str, str]", none_lifts=True)
 _NAMES = ValueKind(list[str], "Sequence[str]", _passed_names, repeats=True, none_lifts=True)
 # An empty word is most likely a shell's variable, after a submission that failed.
 _JOBS = ValueKind(list[str], "Handle | str | Sequence[Handle | str]", word="job", repeats=True,
@@ -286,6 +309,22 @@ _TABLE = (
            default="Here; in the API, the home of the account that the job runs as",
            doc="Where it runs. The commands and the SDK refuse one that is missing, unless the job "
            "goes to a worker or follows another"),
+    Option("script", _SCRIPT, "Copy this file now; run the copy, or give it as {script}.",
+           metavar="FILE", store="payload", secrecy="secret",
+           not_on={"cloud": "{} is not for cloud jobs"},
+           value="Text, up to 512 KiB; in the SDK also bytes, or a `Path` to read",
+           doc="[A script](../guides/scripts-and-output.md#scripts) that is copied at submission. "
+           "It is the command, or `{script}` in it"),
+    Option("output", _PATTERN, "Write its output to this file too, such as {name}-{number}.out.",
+           flag="-o --output", metavar="FILE", in_replies=False, value='`"{number}.out"`, or `none`',
+           doc="Write its output to [this file](../guides/scripts-and-output.md#output-files) as "
+           "well as to its log"),
+    Option("error", _PATTERN, "Write its standard error to this file instead.", metavar="FILE",
+           in_replies=False, value='`"{number}.err"`, or `none`', default="Its `output`",
+           doc="The file for its standard error"),
+    Option("append_output", _SWITCH, "Add to those files, if they exist; or empty them first.",
+           flag="--append-output/--replace-output",
+           doc="Keep what those files hold. A later attempt and a retry always do"),
     Option("interactive", _SWITCH, "Connect its standard input: a terminal, or what is piped in.",
            flag="-i --interactive", sdk=False, secrecy="public",
            doc="Give it [a terminal, or piped input](../guides/interactive.md)"),
@@ -310,6 +349,12 @@ _TABLE = (
            value='`{"room": "b*"}`'),
     Option("worker_labels", ValueKind(dict[str, str], "Mapping[str, str]"), store="code",
            secrecy="public", value='`{"room": "b*"}`', doc="The SDK's name for `label`"),
+    Option("node", _NODES, "Run it only on these nodes.", metavar="NAME,...", store="code",
+           secrecy="public", not_on={"cloud": "{} is not for cloud jobs"}, value='`["gpu1"]`',
+           doc="Run it [only on these nodes](../admin/workers.md#where-a-job-runs)"),
+    Option("exclude_node", _NODES, "Never run it on these nodes.", metavar="NAME,...",
+           store="code", secrecy="public", not_on={"cloud": "{} is not for cloud jobs"},
+           value='`["gpu2"]`'),
     _harmless("nodes", _integer(1, 4096), "Run so many replicas together, as for torchrun.",
               metavar="N", stored_as="replicas", in_replies=False, default="1",
               doc="[The number of replicas](../admin/workers.md#multi-node-jobs), each with what "
@@ -324,6 +369,12 @@ _TABLE = (
     _timing("after", _JOBS, "Start once this has completed."),
     _timing("after_any", _JOBS, "Once it has ended in any way.",
             doc="Start once this has ended in any way"),
+    _timing("after_failed", _JOBS, "Once it has failed or been cancelled.",
+            doc="Start once this has failed or been cancelled, and never if it completes"),
+    _harmless("one_at_a_time", _SWITCH, "Wait for your earlier jobs of the same name.",
+              flag="--one-at-a-time/--side-by-side", edit="free",
+              doc="Start once your earlier jobs [of the same name]"
+              "(../guides/dependencies-and-hours.md#one-at-a-time) have ended"),
     _timing("at", ValueKind(str, "str | datetime | timedelta"),
             "Not before 22:00, a date and time, or +2h.", metavar="TIME", offered="bookings too",
             value='`"22:00"`; in the SDK also a `datetime`, or a `timedelta` from now'),
@@ -336,6 +387,12 @@ _TABLE = (
            default="Its queue's, or the server's",
            doc="Stop an attempt after this long. `none` asks for no limit, whatever the default; a "
            "`max_time_limit` refuses that. It can be edited while the job runs"),
+    _harmless("warn_signal", _WARNING, "Send this signal ahead of the time limit.",
+              metavar="SIGNAL", value='`"USR1"`, or `none`',
+              doc="[Warn its main process](jobs.md#a-warning-before-the-time-limit) of the time "
+              "limit with this signal"),
+    _harmless("warn_before", _DURATION, "How long ahead.  [default: 1m]", default="`1m`",
+              doc="How long before the time limit `warn_signal` is sent"),
     _harmless("retries", _integer(0, 1000), "More runs if it fails.", default="0",
               doc="How many more times it may run if it fails"),
     _harmless("grace", _DURATION, "From the stop signal to SIGKILL.  [default: 30s]",
@@ -352,6 +409,10 @@ _TABLE = (
            store="code", edit="free", secrecy="secret", value="A URL, a list of them, or `none`",
            doc="Send [messages](../guides/notifications.md) there; `none` silences the job. The "
            "job shows only their schemes"),
+    Option("annotations", _ANNOTATIONS, "A note that is kept with the job, and that dibs ignores.",
+           flag="--annotation", metavar="KEY=VALUE", store="code", edit="free", in_story=False,
+           value='`{"ticket": "ML-7"}`',
+           doc="[Notes](jobs.md#annotations) that are kept with the job, for you or your tools"),
     Option("hardware_profile", _TEXT, "In the cloud: h100 or l40s, alone or with -x2, -x4, -x8.",
            metavar="PROFILE", sdk=False, store="code", secrecy="public"),
     Option("requires_approval", _SWITCH, "Wait for a lead's yes.", flag="--for-approval",
@@ -388,3 +449,4 @@ _TABLE = (
 # fmt: on
 
 OPTIONS = {option.name: option for option in _TABLE}
+DEPENDENCY_OPTIONS = tuple(option.name for option in _TABLE if option.kind is _JOBS)

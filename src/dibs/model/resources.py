@@ -75,6 +75,8 @@ class Request(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False
     resources: tuple[tuple[str, int], ...] = ()  # all but GPUs, in thousandths, sorted by name
     target: Target = Target.AUTO
     labels: tuple[tuple[str, str], ...] = ()  # globs that a worker's labels must match
+    nodes: tuple[str, ...] = ()  # if any, the only ones that it may run on
+    excluded_nodes: tuple[str, ...] = ()
     portable: bool = False  # it brings its files, so it can run where the submitter's are not
     preferred_node: str | None = None  # where a booking was made
     spread: bool = False  # its replicas each get a node of their own, if there are enough

@@ -9,6 +9,7 @@ from msgspec import Struct, defstruct, structs
 
 from dibs.api.call import Call
 from dibs.api.views.trees import TreeView, directory_of, tree_views
+from dibs.control.drafting import output_files
 from dibs.control.execution import interruptions
 from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.execution.source_check import tree_changed
@@ -19,7 +20,7 @@ from dibs.control.services.streams.ways_in import commands_to_reach
 from dibs.control.services.submissions import Submitted
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
-from dibs.model.options import OPTIONS
+from dibs.model.options import DEPENDENCY_OPTIONS, OPTIONS
 from dibs.model.people import priority_name
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import ResourceUse, Target
@@ -136,6 +137,13 @@ class JobView(Struct, kw_only=True):
     values: dict[str, str]  # in its sweep or array
     after: list[str]
     after_any: list[str]
+    after_failed: list[str]
+    node: tuple[str, ...]  # those that it asked for; `nodes` has those that it got
+    exclude_node: tuple[str, ...]
+    annotations: dict[str, str]
+    output_path: str | None  # of rank 0; what is not known yet stays a placeholder
+    error_path: str | None
+    script_bytes: int
     not_before: datetime | None
     window: str | None
     timezone: str | None  # of the window
@@ -274,7 +282,7 @@ def job_view(call: Call, job: JobRecord) -> JobView:
     if call.queries.job_access(call.user, job) is not JobAccess.EVERYTHING:
         fields |= _blanks(JobView) | {"redacted": True}
         fields["metadata"] = JobMetadata(title_of(job.spec, readable=False))
-        fields |= {key: call.redactor.visible(fields[key]) for key in ("after", "after_any")}
+        fields |= {key: call.redactor.visible(fields[key]) for key in DEPENDENCY_OPTIONS}
         if (reason := fields["waiting"]) and reason.code in _PRIVATE_REASONS:
             fields["waiting"] = Reason(reason.code, _PRIVATE_REASONS[reason.code])
     return JobView(**fields)
@@ -416,8 +424,13 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "retry_of": job.retry_of,
         "group_id": job.group_id,
         "values": dict(spec.point.values) if spec.point else {},
-        "after": [each.on for each in spec.after if not each.any_end],
-        "after_any": [each.on for each in spec.after if each.any_end],
+        **{name: [d.on for d in spec.after if d.option == name] for name in DEPENDENCY_OPTIONS},
+        "node": request.nodes,
+        "exclude_node": request.excluded_nodes,
+        "annotations": spec.annotations,
+        "output_path": spec.output and output_files.path_of(job, spec.output),
+        "error_path": spec.error and output_files.path_of(job, spec.error),
+        "script_bytes": spec.script_bytes,
         "not_before": moment(spec.not_before.at) if spec.not_before else None,
         "window": str(spec.window) if spec.window else None,
         "timezone": spec.window.zone if spec.window else None,

@@ -18,6 +18,7 @@ from dibs.model.text import os_to_wire, quote
 _TYPES: dict[str, Any] = {
     "text": TEXT,
     "path": click.STRING,  # `stated_options` converts it, once it knows where the job runs
+    "file": click.STRING,  # `stated_options` reads it
     "size": SIZE,
     "quantity": QUANTITY,
     "duration": SENT_DURATION,

@@ -11,7 +11,7 @@ from dibs.client.sdk.handle import Handle
 from dibs.client.sdk.sending import tell
 from dibs.client.surroundings import in_image, local_zone, surroundings
 from dibs.model.errors import Invalid
-from dibs.model.options import OPTIONS
+from dibs.model.options import DEPENDENCY_OPTIONS, OPTIONS
 from dibs.model.text import did_you_mean, os_to_wire, quote
 
 Word = str | os.PathLike[str]
@@ -53,7 +53,7 @@ def stated(options: SubmitOptions) -> dict[str, Any]:
             given["cwd"] = os.path.abspath(os.path.expanduser(cwd))
         except FileNotFoundError:
             raise Invalid("the current directory no longer exists; give an absolute cwd") from None
-    for name in ("after", "after_any"):
+    for name in (*DEPENDENCY_OPTIONS, "node", "exclude_node"):
         if isinstance(given.get(name), Handle | str):
             given[name] = [] if given[name] == "none" else [given[name]]
     given |= _hours(options)

@@ -56,6 +56,12 @@ def apply_request(request: Request, options: JobOptions) -> Request:
         )
     if (options.label, options.worker_labels) != (None, None):
         request = replace(request, labels=tuple(sorted(labels.items())))
+    if options.node is not None:
+        request = replace(request, nodes=OPTIONS["node"].read(options.node))
+    if options.exclude_node is not None:
+        request = replace(
+            request, excluded_nodes=OPTIONS["exclude_node"].read(options.exclude_node)
+        )
     return replace(request, target=target)
 
 

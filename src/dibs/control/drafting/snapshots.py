@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.control.drafting.start_conditions import states_dependencies
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.job import JobSpec
 from dibs.model.options import check_path
@@ -73,7 +74,7 @@ def placed(spec: JobSpec, options: JobOptions, facts: SnapshotFacts) -> tuple[Jo
                 f"not sent, since git ignores it or it is a link out of the tree: {left_out}; a "
                 "machine that does not share your disk runs the job without"
             )
-    if options.after is not None or options.after_any is not None:
+    if states_dependencies(options):
         lines = {facts.lines.get(each.on) for each in spec.after}
         follows = next(iter(lines)) if len(lines) == 1 else None
         if spec.after and follows is None and request.portable:

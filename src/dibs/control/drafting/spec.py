@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.accounts import Account
 from dibs.configs import CONFIG_FILE, ENV_FILE, TrainingConfig
 from dibs.control.drafting import (
+    annotations,
     bookings,
     interactive,
     launch_checks,
@@ -23,7 +24,7 @@ from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variabl
 from dibs.control.drafting.kubernetes import check_storage, for_cluster, goes_to_cluster
 from dibs.control.drafting.resources import apply_request, as_pairs
 from dibs.control.drafting.snapshots import SnapshotFacts
-from dibs.control.drafting.start_conditions import apply_conditions
+from dibs.control.drafting.start_conditions import apply_conditions, states_dependencies
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Dependency, JobRecord, JobSpec, Payload
@@ -79,7 +80,7 @@ class Context(Struct, frozen=True):
     account: Account | None = None  # if their jobs do not run as the server's own
     has_cluster: bool = False
     now: float = 0.0
-    ids: dict[str, str] = {}  # of the jobs and groups that `after` and `after_any` name
+    ids: dict[str, str] = {}  # of the jobs and groups that it is to follow
     cloud_is_private: bool = False
     lasting_paths: tuple[str, ...] = ()  # where a Pod's writes outlast it
     guest: Guest | None = None  # None for the server's owner
@@ -168,7 +169,7 @@ def draft_retry(
     if snapshot := draft.spec.snapshot:
         snapshot = replace(snapshot, line=snapshot.line or job.id)
         draft = replace(draft, spec=replace(draft.spec, snapshot=snapshot))
-    if options.after is None and options.after_any is None:
+    if not states_dependencies(options):
         draft = replace(draft, unmet=job.awaits)
     draft = replace(draft, earlier_request=job.approval_id)
     return replace(draft, retry_of=job.id, wants_approval=wants_approval, group_id=job.group_id)
@@ -253,6 +254,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     spec = replace(spec, **_copied("spec", options), request=apply_request(spec.request, options))
     spec = replace(spec, request=replace(spec.request, spread=spec.replicas > 1))
     spec = interactive.checked(spec, options)
+    if options.annotations is not None:
+        spec = replace(spec, annotations=annotations.merged(spec.annotations, options.annotations))
     if options.fence is not None:
         spec = replace(spec, unfenced=not options.fence)
     if options.cwd is not None:

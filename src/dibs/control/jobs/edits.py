@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, structs
 from msgspec.structs import replace
 
 from dibs.control.drafting.spec import JobDraft, with_stated_limit
+from dibs.control.drafting.start_conditions import states_dependencies
 from dibs.control.execution import advance_bookings, dependencies, interruptions
 from dibs.control.jobs import admission_checks, approvals, group_edits
 from dibs.control.jobs.actions import require
@@ -88,7 +89,7 @@ def _revise(
             "take back; cancel it, and submit it anew"
         )
     trials = [replace(job, spec=draft.spec) for job, draft in queued]
-    if stated.keys() & {"after", "after_any"}:
+    if states_dependencies(edit):
         _follow_anew(state, trials)
     # A booking keeps its cards through an edit of its name, say.
     moves = any(
