@@ -1,0 +1,1 @@
+"""Slurm's scripts and commands, translated for a dibs server. No other package knows Slurm."""
