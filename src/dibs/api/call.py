@@ -1,5 +1,6 @@
 """What every handler needs from its request."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -11,9 +12,10 @@ from dibs.control.policy.redaction import Redactor
 from dibs.control.services.authentication import Authenticator, Identity
 from dibs.control.services.facade import Query, Service, UseCase
 from dibs.control.services.queries import Queries
-from dibs.model.errors import Invalid
+from dibs.model.errors import Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import JobRecord
+from dibs.model.job_numbers import read_number
 from dibs.model.people import User
 from dibs.model.states import Status
 from dibs.model.text import quote
@@ -33,17 +35,34 @@ class Call(Request[User, Identity, Any]):
     def ask(self, use_case: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.service.ask(use_case, self.user, *args, **kwargs)
 
-    def job(self, reference: str) -> JobRecord:
-        return self.ask(lookup.resolve_job, reference)
+    def job(self, reference: str, to_change: bool = False) -> JobRecord:
+        return self.ask(lookup.resolve_job, reference, to_change or self._changes)
 
     def group(self, reference: str) -> GroupRef:
-        return self.ask(lookup.resolve_group, reference)
+        return self.ask(lookup.resolve_group, reference, self._changes)
 
-    def job_or_group(self, reference: str) -> JobRecord | GroupRef:
-        return self.ask(lookup.resolve, reference)
+    def job_or_group(self, reference: str, to_change: bool = False) -> JobRecord | GroupRef:
+        return self.ask(lookup.resolve, reference, to_change or self._changes)
 
     def job_by_id(self, job_id: str) -> JobRecord:
-        return self.queries.readable(self.user, job_id)
+        return self.queries.readable(self.user, self.id_for(job_id))
+
+    def id_for(self, id_or_number: str) -> str:
+        """Returns the id that is meant on a route that takes no names."""
+        if numbered := read_number(id_or_number):
+            with suppress(NotFound):
+                return self.queries.job(id_or_number).id
+            return self.job(numbered.exact).id
+        return id_or_number
+
+    def group_filter(self, reference: str | None) -> str | None:
+        """Returns the id that a listing's `group` means, which is an id or a number."""
+        numbered = read_number(reference or "")
+        return self.group(numbered.exact).id if numbered else reference
+
+    @property
+    def _changes(self) -> bool:
+        return self.method != "GET"
 
     @property
     def service(self) -> Service:

@@ -9,8 +9,9 @@ from dibs.model.errors import NotFound
 Group = dict[str, Any]
 
 
-def find(connection: Connection, reference: str) -> Job | Group:
-    return unwrap(connection.get("/api/v1/find", name=reference))
+def find(connection: Connection, reference: str, to_change: bool = False) -> Job | Group:
+    """With `to_change`, digits that are one job's name and another's number are refused."""
+    return unwrap(connection.get("/api/v1/find", name=reference, to_change=to_change or None))
 
 
 def unwrap(entry: dict[str, dict[str, Any]]) -> Job | Group:

@@ -49,6 +49,14 @@ class SweepPoint(Struct, frozen=True, omit_defaults=True):
     title: str
     max_parallel: int | None = None
 
+    @property
+    def array_index(self) -> int | None:
+        """The job's index, if its group is an array and sweeps nothing else."""
+        if len(self.values) != 1 or self.values[0][0] != "index":
+            return None
+        text = self.values[0][1]
+        return int(text) if text.isascii() and text.isdigit() and len(text) <= 15 else None
+
 
 class Checkout(Struct, frozen=True):
     """The git work tree that a job was submitted from."""
@@ -277,6 +285,8 @@ class JobRecord(Struct, kw_only=True):
     team: str | None = None
     approval_id: int | None = None
     group_id: str | None = None
+    group_number: int | None = None  # None too in a group from before groups had numbers
+    array_index: int | None = None  # only with a `group_number`
     awaits: tuple[Dependency, ...] = ()  # those of `spec.after` that are not yet met
     moved_to: int | None = None  # the number whose place in line it has, if not its own
     attempts: list[Attempt] = []

@@ -14,6 +14,8 @@ class JobSummary(Struct, frozen=True, kw_only=True):
     user_id: int
     team: str | None
     group_id: str | None
+    group_number: int | None
+    array_index: int | None
     has_group_name: bool  # its name stands for its whole group
     status: Status
     cancelled_by_owner: bool
@@ -40,6 +42,8 @@ def summary_of(job: JobRecord, deleted: bool = False) -> JobSummary:
         user_id=job.user_id,
         team=job.team,
         group_id=job.group_id,
+        group_number=job.group_number,
+        array_index=job.array_index,
         has_group_name=job.spec.point is not None and job.spec.point.title == job.spec.name,
         status=job.status,
         cancelled_by_owner=job.error == cancelled_by(job.user),

@@ -28,6 +28,22 @@ def group_member(reader: Reader, group_id: str, whose: JobFilter) -> JobSummary 
     return _newest(reader, lambda table: [table.c.group_id == group_id], whose)
 
 
+def numbered(reader: Reader, number: int, whose: JobFilter) -> JobSummary | None:
+    return _newest(reader, lambda table: [table.c.number == number], whose)
+
+
+def in_numbered_group(
+    reader: Reader, number: int, array_index: int | None, whose: JobFilter
+) -> JobSummary | None:
+    """Returns the newest job of the group with this number, or the newest with that index."""
+
+    def conditions(table: Table) -> list[ColumnElement[bool]]:
+        at_index = [] if array_index is None else [table.c.array_index == array_index]
+        return [table.c.group_number == number, *at_index]
+
+    return _newest(reader, conditions, whose)
+
+
 def newest_retry(reader: Reader, job_id: str) -> JobSummary | None:
     return _newest(reader, lambda table: [table.c.retry_of == job_id], _EVERYONE)
 

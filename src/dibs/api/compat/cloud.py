@@ -92,12 +92,12 @@ async def cloud_job(request: Call, job_id: FromPath[str]) -> CloudJob:
 
 @routes.delete(_JOB, "Erase an ended job, with its logs")
 async def cloud_delete(request: Call, job_id: FromPath[str]) -> JobDone:
-    return JobDone((await request.do(actions.delete, job_id)).id)
+    return JobDone((await request.do(actions.delete, request.id_for(job_id))).id)
 
 
 @routes.action(_JOB + "/cancel", "Cancel a job in any state")
 async def cloud_cancel(request: Call, job_id: FromPath[str]) -> CloudStatus:
-    (job,) = await request.service.cancel(request.user, [job_id])
+    (job,) = await request.service.cancel(request.user, [request.id_for(job_id)])
     return CloudStatus(job.id, _NAME_OF[job.status])
 
 

@@ -152,7 +152,7 @@ async def queue_submit(request: Call, data: QueueSubmission) -> QueueSubmitted:
 
 @routes.action(_QUEUE + "/{job_id:str}/cancel", "Cancel a waiting job")
 async def cancel_waiting(request: Call, job_id: FromPath[str]) -> JobDone:
-    return JobDone((await request.do(actions.cancel_waiting, job_id)).id)
+    return JobDone((await request.do(actions.cancel_waiting, request.id_for(job_id))).id)
 
 
 @routes.action(_QUEUE + "/{job_id:str}/approve", "Approve a blocked job", Level.ADMIN)
@@ -172,7 +172,7 @@ async def reject_job(request: Call, job_id: FromPath[str], reason: FromQuery[str
 
 @routes.action(_QUEUE + "/{job_id:str}/priority", "Override a priority", Level.LEAD)
 async def set_priority(request: Call, job_id: FromPath[str], data: NewPriority) -> PriorityChanged:
-    job, before = await request.do(actions.set_priority, job_id, data.priority)
+    job, before = await request.do(actions.set_priority, request.id_for(job_id), data.priority)
     return PriorityChanged(job.id, before, job.effective_priority, job.priority_override)
 
 

@@ -74,7 +74,9 @@ async def search_jobs(
     offset: FromQuery[int] = 0,
 ) -> Rows:
     listings, statuses = request.service.dashboard.listings, map(read_status, status or ())
-    wanted = JobFilter(statuses=frozenset(statuses), queue=queue, user=user, group_id=group)
+    wanted = JobFilter(
+        statuses=frozenset(statuses), queue=queue, user=user, group_id=request.group_filter(group)
+    )
     found = await listings.page(request.user, wanted, q, since, limit, offset)
     sweep = await listings.sweep(request.user, group) if group else None
     rows = [_row(request, row) for row in found.rows]

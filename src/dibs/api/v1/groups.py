@@ -1,4 +1,4 @@
-"""Sweeps and arrays. In a path, `{group}` is an id, a unique name or a unique start of an id."""
+"""Sweeps and arrays. In a path, `{group}` is any reference that `{job}` may be."""
 
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
@@ -29,8 +29,8 @@ async def list_entries(request: Call, limit: FromQuery[int] = 50) -> GroupEntrie
 
 
 @routes.get("/api/v1/find", "The job or the group that a name or an id stands for")
-async def find(request: Call, name: FromQuery[str]) -> Entry:
-    found = request.job_or_group(name)
+async def find(request: Call, name: FromQuery[str], to_change: FromQuery[bool] = False) -> Entry:
+    found = request.job_or_group(name, to_change)
     if isinstance(found, GroupRef):
         return Entry(group=await _view(request, found))
     return entry(request, found)

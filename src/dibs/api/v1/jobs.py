@@ -1,4 +1,4 @@
-"""Jobs. In a path, `{job}` is an id, a unique name or a unique start of an id."""
+"""Jobs. In a path, `{job}` is an id, a unique name, a unique start of an id or a number."""
 
 from typing import Literal
 
@@ -174,7 +174,7 @@ async def list_jobs(
         user=user,
         user_id=request.user.id if mine else None,
         number_below=before,
-        group_id=group,
+        group_id=request.group_filter(group),
         provider=provider,
         latest=group is not None,
     )
@@ -196,8 +196,8 @@ async def queue_order(
 
 
 @routes.get("/api/v1/lookup", "Find a job by a name that a path cannot hold")
-async def lookup(request: Call, job: FromQuery[str]) -> JobView:
-    return job_view(request, request.job(job))
+async def lookup(request: Call, job: FromQuery[str], to_change: FromQuery[bool] = False) -> JobView:
+    return job_view(request, request.job(job, to_change))
 
 
 @routes.get(_JOB, "A job, with its attempts and its story")

@@ -14,6 +14,7 @@ class GroupView(Struct, kw_only=True):
     """A sweep or an array. In its counts, a retry stands in place of the job that it retries."""
 
     group_id: str
+    number: int | None  # null for a group from before groups had numbers
     name: str
     status: Status
     is_terminal: bool
@@ -42,6 +43,7 @@ def group_view(call: Call, group: GroupRecord) -> GroupView:
     is_secret = foremost.redacted and foremost.name != fill(point.title, dict(point.values))
     return GroupView(
         group_id=group.id,
+        number=group.member.group_number,
         name=foremost.metadata.run_name if is_secret else point.title,
         status=group.status,
         is_terminal=group.status in ENDED,

@@ -50,6 +50,7 @@ _PUBLIC = {
     *("is_terminal", "is_active", "metadata", "job_type", "provider", "hardware_type"),
     *("estimated_cost", "cost_usd", "unwatched", "gpu_fraction"),
     *("peak_memory", "cpu_seconds", "attempt_seconds"),
+    *("number", "group_number", "array_index"),
 }
 _WAITING = (Status.PENDING, Status.BLOCKED)
 _PRIVATE_REASONS = {
@@ -85,8 +86,9 @@ def _with_option_fields(view: V) -> V:
 
 @_with_option_fields
 class JobView(Struct, kw_only=True):
-    id: int
+    id: int  # the same as `number`
     job_id: str
+    number: int
     name: str | None
     status: str
     user_id: int
@@ -134,6 +136,8 @@ class JobView(Struct, kw_only=True):
     error_message: str | None
     retry_of: str | None
     group_id: str | None
+    group_number: int | None
+    array_index: int | None
     values: dict[str, str]  # in its sweep or array
     after: list[str]
     after_any: list[str]
@@ -240,6 +244,8 @@ class SubmitReply(Struct, kw_only=True):
     success: bool = True
     job_id: str | None = None
     group_id: str | None = None
+    number: int | None = None
+    group_number: int | None = None
     job_ids: list[str] = []
     count: int = 0  # of the jobs that it made, or would make
     status: str
@@ -325,6 +331,8 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         return SubmitReply(
             job_id=job.id,
             group_id=job.group_id,
+            number=job.number,
+            group_number=job.group_number,
             job_ids=job_ids,
             count=len(result),
             status=job.status.value,
@@ -334,6 +342,7 @@ def submit_reply(call: Call, submitted: Submitted) -> SubmitReply:
         status = "queued" if job.status is Status.PENDING else job.status.value
         reply = SubmitReply(job_id=job.id, status=status, approval_id=job.approval_id)
         reply.group_id, reply.job_ids, reply.count = job.group_id, job_ids, len(result)
+        reply.number, reply.group_number = job.number, job.group_number
         reply.estimated_cost = sum(
             j.spec.estimated_cost for j in result if isinstance(j, JobRecord)
         )
@@ -376,6 +385,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     return {
         "id": job.number,
         "job_id": job.id,
+        "number": job.number,
         **{field: getattr(spec, field) for field in _OPTION_FIELDS},
         "status": job.status.value,
         "user_id": job.user_id,
@@ -423,6 +433,8 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "error_message": call.redactor.text(job.error),
         "retry_of": job.retry_of,
         "group_id": job.group_id,
+        "group_number": job.group_number,
+        "array_index": job.array_index,
         "values": dict(spec.point.values) if spec.point else {},
         **{name: [d.on for d in spec.after if d.option == name] for name in DEPENDENCY_OPTIONS},
         "node": request.nodes,

@@ -143,7 +143,7 @@ def priority(job: str, value: str, as_json: bool) -> None:
         raise click.UsageError(f"the priority must be from 0 to 50, or none, not {quote(value)}")
     connection = connect()
     body = {"priority": None if value == "none" else int(value)}
-    path = groups.path_of(groups.find(connection, job))
+    path = groups.path_of(groups.find(connection, job, to_change=True))
     changed = connection.call("POST", path + "/priority", body)
     if as_json:
         return print_json(changed)
@@ -245,7 +245,7 @@ def _count(connection: Connection, statuses: list[str], user: str | None, all_us
 def _each(references: tuple[str, ...], method: str, action: str, done: str, as_json: bool) -> None:
     """Sends one request for each job or group. A misspelt name stops it before anything changes."""
     connection = connect()
-    named = [groups.find(connection, reference) for reference in references]
+    named = [groups.find(connection, reference, to_change=True) for reference in references]
 
     def send(found: Job) -> Any:
         return connection.call(method, groups.path_of(found) + action)
@@ -287,7 +287,7 @@ def requeue(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     A job gets its stop signal and its grace. The attempt counts as neither a failure nor a loss.
     """
     connection = connect()
-    found = [connection.get("/api/v1/lookup", job=reference) for reference in jobs]
+    found = [connection.get("/api/v1/lookup", job=reference, to_change=True) for reference in jobs]
 
     def send(job: Job) -> Any:
         body = {"force": force, "attempt": job["attempt"]}

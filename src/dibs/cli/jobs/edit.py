@@ -31,7 +31,7 @@ def edit(job: str, snapshot: bool, as_json: bool, **options: Any) -> None:
     body = stated_options(options)
     if not (body or snapshot):
         raise click.UsageError("say what to change, as in: --time-limit 12h")
-    found = groups.find(connection, job)
+    found = groups.find(connection, job, to_change=True)
     with ExitStack() as stack:
         if snapshot or "cwd" in body:
             body = stack.enter_context(anew(connection, body, found, snapshot, say))

@@ -131,6 +131,7 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
     again = group["counts"]["failed"] and f"dibs retry {group_id} --failed"
     return [
         ("Group", group_id),
+        ("Number", group.get("number")),
         ("Name", group["name"]),
         ("Status", group["status"]),
         ("Progress", progress(group)),
@@ -147,6 +148,12 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
     ]
 
 
+def _number(job: Job) -> object:
+    if job.get("array_index") is None:
+        return job["id"]
+    return f"{job['id']}, or {job['group_number']}_{job['array_index']}"
+
+
 def _fields(job: Job) -> list[tuple[str, object]]:
     waiting, ran = job["waiting"] or {}, job["duration_seconds"]
     waits = f"{at_position(job['position'])}: {waiting['message']}" if waiting else ""
@@ -161,6 +168,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
     cost = f"${job['cost_usd']:,.2f} ({cost})" if job["is_terminal"] else cost
     return [
         ("Job", job["job_id"]),
+        ("Number", _number(job)),
         ("Name", job["name"]),
         ("Status", shown_status(job)),
         ("Waits", waits.lstrip(": ")),

@@ -205,7 +205,7 @@ def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any)
     """
     connection = connect()
     body = stated_options(options)
-    found = groups.find(connection, job)
+    found = groups.find(connection, job, to_change=True)
     query = {"failed": failed} if groups.is_group(found) else None
     try:
         with anew(connection, body, found, snapshot, say) as sent:

@@ -13,6 +13,7 @@ from dibs.client.sdk.job import Job, job_of
 from dibs.client.sdk.options import SubmitOptions, Word, axes, submission, width
 from dibs.client.sdk.sending import send_new, tell
 from dibs.model.errors import Invalid, NotFound
+from dibs.model.job_numbers import Numbered
 from dibs.model.text import quote
 
 
@@ -64,16 +65,17 @@ class Client:
         reply = send_new(connection := self._connect(), body, snapshot, idempotency_key)
         return Group(connection, reply["group_id"])
 
-    def group(self, reference: str) -> Group:
-        """Finds a sweep or an array by its id, its name, or a unique start of its id."""
-        if not is_group(found := find(connection := self._connect(), reference)):
+    def group(self, reference: str | int) -> Group:
+        """Finds a sweep or an array by its id, its name, a unique start of its id or its number."""
+        text = _as_text(reference)
+        if not is_group(found := find(connection := self._connect(), text)):
             raise NotFound(f"{quote(reference)} is a job, not a sweep or an array")
-        return Group(connection, found["group_id"])
+        return Group(connection, found["group_id"])._found_by(text)
 
-    def job(self, reference: str) -> Job:
-        """Finds a job by its id, its name, or a unique start of its id."""
-        connection = self._connect()
-        return job_of(connection, connection.get("/api/v1/lookup", job=reference))
+    def job(self, reference: str | int) -> Job:
+        """Finds a job by its id, its name, a unique start of its id, or its number."""
+        connection, text = self._connect(), _as_text(reference)
+        return job_of(connection, connection.get("/api/v1/lookup", job=text))._found_by(text)
 
     def jobs(
         self,
@@ -96,3 +98,7 @@ class Client:
         in_order = sorted(self._endpoints, key=lambda endpoint: endpoint != answered)
         self._latest = connection = Connection(in_order, tell, may_start=True)
         return connection
+
+
+def _as_text(reference: str | int) -> str:
+    return Numbered(reference).exact if isinstance(reference, int) else str(reference)

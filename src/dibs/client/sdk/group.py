@@ -28,6 +28,7 @@ class Group(Handle):
 
     def cancel(self) -> None:
         """Cancels all its jobs that have not ended, in one transaction."""
+        self._refuse_if_ambiguous()
         self._connection.call("POST", "/api/v1/cancel", {"jobs": [self._id]})
 
     def retry(
@@ -40,6 +41,7 @@ class Group(Handle):
         **options: Unpack[SubmitOptions],
     ) -> Self:
         """Submits its failed and cancelled jobs again, with these options changed."""
+        self._refuse_if_ambiguous()
         body, which = stated(options) | width(max_parallel), {"failed": bool(failed)}
         send_retry(self._connection, dict(self._view()), body, snapshot, idempotency_key, which)
         return self

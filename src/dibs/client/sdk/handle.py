@@ -10,9 +10,10 @@ from typing import Any, Self
 
 from dibs.client.cloud_outputs import download_outputs, is_cloud_job
 from dibs.client.connection import Connection
-from dibs.client.groups import await_outcome
+from dibs.client.groups import await_outcome, find, id_of
 from dibs.client.sdk.sending import tell
-from dibs.model.errors import DibsError, WrongState
+from dibs.model.errors import DibsError, Invalid, WrongState
+from dibs.model.job_numbers import read_number
 from dibs.model.states import Status
 from dibs.model.units import format_duration, parse_duration
 
@@ -38,6 +39,7 @@ def seconds_of(timeout: float | str | timedelta | None) -> float:
 
 class Handle(ABC):
     _ROUTE: str
+    _digits: str | None = None  # by which it was found, if they may be a name or a number
 
     def __init__(self, connection: Connection, own_id: str) -> None:
         self._connection, self._id, self._path = connection, own_id, f"{self._ROUTE}/{own_id}"
@@ -54,6 +56,12 @@ class Handle(ABC):
     @property
     def id(self) -> str:
         return self._id
+
+    @property
+    def number(self) -> int | None:
+        """None only for a group from before groups had numbers."""
+        number: int | None = self._view()["number"]
+        return number
 
     @property
     def name(self) -> str | None:
@@ -102,6 +110,15 @@ class Handle(ABC):
         if check and view["status"] != Status.COMPLETED:
             raise JobFailed(f"{what} did not complete: {self._failure(view)}")
         return self
+
+    def _found_by(self, reference: str) -> Self:
+        self._digits = reference if read_number(reference) else None
+        return self
+
+    def _refuse_if_ambiguous(self) -> None:
+        """Keeps a change from reaching a job whose name is the number of another."""
+        if self._digits and id_of(find(self._connection, self._digits, True)) != self._id:
+            raise Invalid(f"{self._digits} has come to mean another job than {self._id}")
 
     @abstractmethod
     def _view(self) -> View: ...

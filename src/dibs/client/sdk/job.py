@@ -109,6 +109,7 @@ class Job(Handle):
         """
         from dibs.client.sdk.side_command import run_and_capture
 
+        self._refuse_if_ambiguous()
         return run_and_capture(
             self._connection, self._id, rank, command, shell, input, env, timeout
         )
@@ -126,6 +127,7 @@ class Job(Handle):
 
     def cancel(self) -> None:
         """Cancels the job, unless it has ended. A running job gets its grace; `wait` awaits it."""
+        self._refuse_if_ambiguous()
         try:
             self._note(self._connection.call("POST", f"{self._path}/cancel"))
         except WrongState:
@@ -137,6 +139,7 @@ class Job(Handle):
 
         `force` gives up one whose node is away. If that still runs there, it then runs twice.
         """
+        self._refuse_if_ambiguous()
         self._note(self._connection.call("POST", f"{self._path}/requeue", {"force": force}))
 
     def retry(
@@ -147,6 +150,7 @@ class Job(Handle):
         **options: Unpack[SubmitOptions],
     ) -> "Job":
         """Submits a failed or cancelled job again, as a new job, with these options changed."""
+        self._refuse_if_ambiguous()
         found, body = {"job_id": self._id}, stated(options)
         reply = send_retry(self._connection, found, body, snapshot, idempotency_key)
         return Job(self._connection, reply["job_id"])

@@ -36,7 +36,7 @@ _OF_HOST_OR_LOGIN = re.compile(
 # Variables that dibs and launchers set for a job. A job that it submits must not inherit them.
 _OF_A_JOB = re.compile(
     r"DIBS_(JOB_ID|JOB_PORT|ATTEMPT|ATTEMPT_ID|GROUP_ID|INDEX|STOP_AT|SNAPSHOT_DIR)"
-    r"|(NVIDIA|ROCR)_VISIBLE_DEVICES"
+    r"|DIBS_(JOB|GROUP)_NUMBER|(NVIDIA|ROCR)_VISIBLE_DEVICES"
     r"|MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|((NODE|LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
     r"|ROLE_NAME|(PET|TORCHELASTIC|TORCH_ELASTIC|OMPI_COMM_WORLD|PMIX?)_.*"
     r"|ACCELERATE_(USE_.*|DYNAMO_.*|MIXED_PRECISION)"
@@ -88,6 +88,9 @@ def launch_for(
     if spec.grace > _TORCHRUN_PATIENCE_SECONDS:
         env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(spec.grace)))
     env |= {"DIBS_JOB_ID": job.id, "DIBS_ATTEMPT": str(ref.number)}
+    env["DIBS_JOB_NUMBER"] = str(job.number)
+    if job.group_number:
+        env["DIBS_GROUP_NUMBER"] = str(job.group_number)
     for name, value in (("DIBS_GROUP_ID", job.group_id), ("DIBS_INDEX", values.get("index"))):
         if value is not None:
             env[name] = value

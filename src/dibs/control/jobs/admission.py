@@ -170,7 +170,7 @@ def _screen(
     """Checks the drafts. Returns their jobs, the approval that each needs, and warnings."""
     require_submitter(owner, state.settings)
     _refuse_second_retry(state, drafts)
-    jobs = [_new_job(state, owner, draft, nth) for nth, draft in enumerate(drafts, 1)]
+    jobs = _new_jobs(state, owner, drafts)
     grounds = approval_rules.daily_limit_grounds(state, owner, jobs, new=len(jobs))
     for draft, own in zip(drafts, grounds, strict=True):
         if draft.earlier_request:
@@ -226,11 +226,31 @@ def _lifts_cancel_pause(state: StateView, caller: User) -> bool:
     return not state.scheduler.has_waiting_jobs_of(caller.id)
 
 
-def _new_job(state: StateView, owner: User, draft: JobDraft, nth: int) -> JobRecord:
-    number = state.last_number + nth
-    group_id = draft.group_id
-    if draft.spec.point and group_id is None:
-        group_id = GROUP_PREFIX + state.job_id_for(state.last_number + 1)
+def _new_jobs(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> list[JobRecord]:
+    """Numbers the drafts. A new group takes the number before those of its jobs."""
+    first, group_id, group_number = state.last_number + 1, drafts[0].group_id, None
+    if group_id:
+        with state.store.read() as reader:
+            member = history.group_member(reader, group_id, JobFilter())
+        group_number = member.group_number if member else None
+    elif drafts[0].spec.point:
+        group_number, first = first, first + 1
+        group_id = GROUP_PREFIX + state.job_id_for(first)
+    return [
+        _new_job(state, owner, draft, number, group_id, group_number)
+        for number, draft in enumerate(drafts, first)
+    ]
+
+
+def _new_job(
+    state: StateView,
+    owner: User,
+    draft: JobDraft,
+    number: int,
+    group_id: str | None,
+    group_number: int | None,
+) -> JobRecord:
+    point = draft.spec.point
     return JobRecord(
         number=number,
         id=state.job_id_for(number),
@@ -247,4 +267,6 @@ def _new_job(state: StateView, owner: User, draft: JobDraft, nth: int) -> JobRec
         waiting_since=state.now(),
         retry_of=draft.retry_of,
         group_id=group_id,
+        group_number=group_number,
+        array_index=point.array_index if point and group_number else None,
     )

@@ -28,6 +28,7 @@ from dibs.model.approvals import (
 from dibs.model.errors import Forbidden, Invalid, NotFound, Rejected, WrongState
 from dibs.model.group import GroupRef
 from dibs.model.job import SYSTEM, JobRecord, JobSpec
+from dibs.model.job_numbers import EXACT, read_number
 from dibs.model.people import Level, User
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.states import Status
@@ -262,7 +263,7 @@ def answer_group(
 
 def refuse_name(given: str, found_id: str) -> None:
     """Refuses to approve by name, since a rename or a retry can pass a name to an unread job."""
-    if not found_id.startswith(given):
+    if not (found_id.startswith(given) or (given.startswith(EXACT) and read_number(given))):
         raise Invalid(
             f"{quote(given)} is a name, which can pass to another job; approve by the ID that "
             "`dibs approval pending` shows"

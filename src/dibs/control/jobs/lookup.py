@@ -1,9 +1,13 @@
-"""Finds the job or the group that a user means by an id, a name, or the start of an id.
+"""Finds the job or the group that a user means by an id, a name, the start of an id or a number.
 
 Deleted jobs take part in the search, so that a clean-up never hands a reference to another job.
+Digits may be a name as well as another job's number. A reader then gets the named job, and whoever
+is about `to_change` one is refused.
 """
 
 import re
+from collections.abc import Callable
+from itertools import product
 
 from msgspec.structs import replace
 
@@ -13,6 +17,7 @@ from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden, Invalid, NotFound
 from dibs.model.group import GroupRef
 from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
+from dibs.model.job_numbers import EXACT, read_number
 from dibs.model.ownership import ONLY_READERS
 from dibs.model.people import User
 from dibs.model.summary import JobSummary, summary_of
@@ -24,11 +29,14 @@ _MOST_CANDIDATES = 50
 
 # Ids of jobs and groups, kept or deleted; each with that job, or with one of that group.
 _Matches = dict[str, JobSummary]
+_Search = Callable[[Reader, str, JobFilter], _Matches]
 
 
-def resolve(state: StateView, caller: User, reference: str) -> JobRecord | GroupRef:
+def resolve(
+    state: StateView, caller: User, reference: str, to_change: bool = False
+) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, if the caller may read it."""
-    found = _find(state, caller, reference)
+    found = _find(state, caller, reference, to_change)
     if isinstance(found, JobRecord):
         return readable(caller, found)
     if not may_read(caller, found.member):
@@ -36,8 +44,10 @@ def resolve(state: StateView, caller: User, reference: str) -> JobRecord | Group
     return found
 
 
-def resolve_job(state: StateView, caller: User, reference: str) -> JobRecord:
-    found = resolve(state, caller, reference)
+def resolve_job(
+    state: StateView, caller: User, reference: str, to_change: bool = False
+) -> JobRecord:
+    found = resolve(state, caller, reference, to_change)
     if isinstance(found, GroupRef):
         raise Invalid(
             f"{quote(reference)} is a group, and this takes one job; `dibs list {found.id}` "
@@ -46,8 +56,10 @@ def resolve_job(state: StateView, caller: User, reference: str) -> JobRecord:
     return found
 
 
-def resolve_group(state: StateView, caller: User, reference: str) -> GroupRef:
-    found = resolve(state, caller, reference)
+def resolve_group(
+    state: StateView, caller: User, reference: str, to_change: bool = False
+) -> GroupRef:
+    found = resolve(state, caller, reference, to_change)
     if isinstance(found, JobRecord):
         its_own = f"; its group is {found.group_id}" if found.group_id else ""
         raise Invalid(f"{quote(reference)} is one job, not a sweep or an array{its_own}")
@@ -79,44 +91,76 @@ def _search_history(state: StateView, caller: User, reference: str) -> _Matches:
     """Returns what a reference may mean, alike for kept and for deleted jobs."""
     if not _may_be_reference(reference):
         return {}
-    own, visible = _scopes(state, caller)
     with state.store.read() as reader:
-        if by_id := _with_id(reader, reference, visible):
+        if by_id := _with_id(reader, reference, _visible(state, caller)):
             return {reference: by_id}
-        for whose in (own, visible):
-            for search in (_last_named, _starting):
-                if matches := search(reader, reference, whose):
-                    return matches
-    return {}
+        return _search(state, reader, caller, reference, _last_named, to_change=False)
 
 
-def _find(state: StateView, caller: User, reference: str) -> JobRecord | GroupRef:
+def _find(state: StateView, caller: User, reference: str, to_change: bool) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, unless that has been deleted."""
     if job := state.jobs.get(reference):
         return job
     if not _may_be_reference(reference):
         raise no_such_job(reference)
-    own, visible = _scopes(state, caller)
     with state.store.read() as reader:
         if by_id := _kept(reader, reference):
             return by_id
-        for whose in (own, visible):
-            for search in (_kept_named, _starting):
-                if matches := search(reader, reference, whose):
-                    its_id = _only(reference, matches)
-                    if found := state.jobs.get(its_id) or _kept(reader, its_id):
-                        return found
-                    raise NotFound(f"there is no job {quote(reference)}: {its_id} was deleted")
-    raise no_such_job(reference)
+        if not (matches := _search(state, reader, caller, reference, _kept_named, to_change)):
+            raise no_such_job(reference)
+        its_id = _only(reference, matches)
+        if found := state.jobs.get(its_id) or _kept(reader, its_id):
+            return found
+    raise NotFound(f"there is no job {quote(reference)}: {its_id} was deleted")
+
+
+def _search(
+    state: StateView, reader: Reader, caller: User, reference: str, named: _Search, to_change: bool
+) -> _Matches:
+    """Returns what a reference means as a name, as the start of an id, or as a number."""
+    visible = _visible(state, caller)
+    by_number = _numbered(reader, reference, visible)
+    if by_number and reference.startswith(EXACT):
+        return by_number
+    # People give their jobs the same names, so one's own come first.
+    for whose, search in product((JobFilter(user_id=caller.id), visible), (named, _starting)):
+        if not (matches := search(reader, reference, whose)):
+            continue
+        if by_number.keys() <= matches.keys() or not _any_readable(caller, by_number):
+            return matches
+        if not _any_readable(caller, matches):
+            break
+        if search is named and not to_change:
+            return matches
+        meaning = "the name of" if search is named else "the start of"
+        raise Invalid(
+            f"{quote(reference)} is {meaning} {listing(list(matches))}, and the number of "
+            f"{next(iter(by_number))}; give an id, or {EXACT}{reference}"
+        )
+    return by_number
+
+
+def _any_readable(caller: User, matches: _Matches) -> bool:
+    return any(may_read_of(caller, job.user_id) for job in matches.values())
 
 
 def _may_be_reference(text: str) -> bool:
     return 0 < len(text) <= MAX_NAME_LENGTH and "\0" not in text
 
 
-def _scopes(state: StateView, caller: User) -> tuple[JobFilter, JobFilter]:
-    """Returns where to search. People give their jobs the same names, so one's own come first."""
-    return JobFilter(user_id=caller.id), JobFilter(within=visibility_scope(caller, state.settings))
+def _visible(state: StateView, caller: User) -> JobFilter:
+    return JobFilter(within=visibility_scope(caller, state.settings))
+
+
+def _numbered(reader: Reader, reference: str, whose: JobFilter) -> _Matches:
+    """Returns the job or the group with this number. An index means its job's latest retry."""
+    if not (wanted := read_number(reference)):
+        return {}
+    if wanted.array_index is None and (job := history.numbered(reader, wanted.number, whose)):
+        return {job.id: job}
+    if not (member := history.in_numbered_group(reader, *wanted, whose)):
+        return {}
+    return {str(member.group_id) if wanted.array_index is None else member.id: member}
 
 
 def _with_id(reader: Reader, its_id: str, whose: JobFilter) -> JobSummary | None:

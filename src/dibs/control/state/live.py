@@ -358,8 +358,15 @@ class State:
 
 
 def scrambled_id(installation: str, number: int) -> str:
-    """Returns the id of a job's number. Ids never repeat, and differ from their first digit."""
-    mixed = (number + int(installation[:8], 16)) % 2**32
-    for odd_multiplier in (0x7FEB352D, 0x846CA68B):
-        mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
+    """Returns the id of a job's number. Ids never repeat, and differ from their first digit.
+
+    Of the 16 ids that belong to a number, it takes the first that starts with a letter, so that
+    the start of an id is not mistaken for a number.
+    """
+    for candidate in range(number, number + 2**32, 2**28):
+        mixed = (candidate + int(installation[:8], 16)) % 2**32
+        for odd_multiplier in (0x7FEB352D, 0x846CA68B):
+            mixed = (mixed ^ mixed >> 16) * odd_multiplier % 2**32
+        if mixed >= 0xA0000000:
+            break
     return f"{mixed ^ mixed >> 16:08x}"

@@ -1,4 +1,4 @@
-"""Searches jobs by name, command, config, user or id. A group counts as one result."""
+"""Searches jobs by name, command, config, user, id or number. A group counts as one result."""
 
 from collections.abc import Collection
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement, desc, func, or_, select, tuple_
 
 from dibs.model.job import JobFilter
+from dibs.model.job_numbers import read_number
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.store.reader import Reader
 from dibs.store.rows import to_json
@@ -85,7 +86,16 @@ def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bo
     in_spec = or_(like(jobs.c.name, f"%{plain}%"), in_command, in_config)
     anywhere = like(jobs.c.spec, f"%{in_json}%")  # one quick look rules out most jobs
     ids = (like(column, f"{plain}%") for column in (jobs.c.id, jobs.c.group_id))
-    return or_(like(jobs.c.user_name, plain), *ids, anywhere & in_spec)
+    return or_(like(jobs.c.user_name, plain), *ids, *_has_number(word), anywhere & in_spec)
+
+
+def _has_number(word: str) -> list[ColumnElement[bool]]:
+    if not (wanted := read_number(word)):
+        return []
+    in_group = jobs.c.group_number == wanted.number
+    if wanted.array_index is None:
+        return [in_group, jobs.c.number == wanted.number]
+    return [in_group & (jobs.c.array_index == wanted.array_index)]
 
 
 def _literal(text: str) -> str:

@@ -39,7 +39,7 @@ def attach(job: str) -> None:
     """
     connection = connect()
     with needing_ownership():
-        found = connection.get("/api/v1/lookup", job=job)
+        found = connection.get("/api/v1/lookup", job=job, to_change=True)
     job_id = found["job_id"]
     if not found.get("interactive"):
         raise not_interactive(job_id)

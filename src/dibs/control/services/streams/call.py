@@ -32,7 +32,7 @@ class StreamCall:
         if self.opening.job is None:
             raise Invalid("this kind of stream needs a job")
         with needing_ownership():
-            job = lookup.resolve_job(self.loop.state, self.caller, self.opening.job)
+            job = lookup.resolve_job(self.loop.state, self.caller, self.opening.job, to_change=True)
         return changeable(self.caller, job)
 
     def running_replica(self) -> AttemptRef:
