@@ -3,15 +3,14 @@
 Values are text, and a key is absent where the job did not state it.
 """
 
-from collections.abc import Mapping
-
+from dibs.model.text import os_to_wire
 from dibs.slurm.request import JobRequest
 from dibs.slurm.size import JobSize
 
 SUBMITTED_BY = "slurm.submitted_by"  # sbatch, srun or salloc
 TASKS = "slurm.tasks"  # in the whole job; always present
 SCRIPT_PATH = "slurm.script"  # where sbatch read the script
-# These hold the option as it was written.
+# These hold the option as it was written, or "yes" if it had no argument.
 PARTITION = "slurm.partition"
 ACCOUNT = "slurm.account"
 QOS = "slurm.qos"
@@ -21,8 +20,8 @@ CONSTRAINT = "slurm.constraint"
 DEPENDENCY = "slurm.dependency"
 NTASKS_PER_NODE = "slurm.ntasks-per-node"
 CPUS_PER_TASK = "slurm.cpus-per-task"
-NO_REQUEUE = "slurm.no-requeue"  # its value is empty
-EXCLUSIVE = "slurm.exclusive"  # its value is mostly empty
+NO_REQUEUE = "slurm.no-requeue"
+EXCLUSIVE = "slurm.exclusive"
 
 _AS_WRITTEN = (
     PARTITION,
@@ -39,7 +38,8 @@ _AS_WRITTEN = (
 )
 
 
-def annotations_of(request: JobRequest, size: JobSize) -> Mapping[str, str]:
+def annotations_of(request: JobRequest, size: JobSize) -> dict[str, str]:
     written = {f"slurm.{name}": value for name, value in request.stated.items()}
-    kept = {key: written[key] for key in _AS_WRITTEN if key in written}
+    written |= {key: written[key] or "yes" for key in (NO_REQUEUE, EXCLUSIVE) if key in written}
+    kept = {key: os_to_wire(written[key]) for key in _AS_WRITTEN if written.get(key)}
     return {SUBMITTED_BY: request.command, TASKS: str(size.tasks), **kept}
