@@ -5,7 +5,7 @@ import { followChanges } from "./core/changes.js";
 import { h, render, visible } from "./core/dom.js";
 import { Feeds } from "./core/feeds.js";
 import { capital } from "./core/format.js";
-import { currentRoute, linkWith } from "./core/route.js";
+import { currentRoute, go, linkWith } from "./core/route.js";
 import { drawWith, redraw } from "./core/screen.js";
 import { askIfSignedIn, know, signIn } from "./core/session.js";
 import { guardClicks, steadily } from "./core/steady.js";
@@ -52,11 +52,21 @@ function draw() {
     content = trouble("This cannot be shown", `${capital(refusal.message)}.`);
   } else if (ready) {
     feeds.shown = true;
-    content = [refusal && h("p.note.bad", { role: "alert" }, capital(refusal.message)), page.view(feeds.data, route)];
+    const words = refusal && `${capital(refusal.message)}. What is shown below is from before.`;
+    content = [refusal && h("p.note.bad", { role: "alert" }, words), page.view(feeds.data, route)];
     document.title = `${visible(page.title(feeds.data))} · dibs`;
   }
   const stale = away || feeds.errors.some((error) => error.away);
   render(root, frame({ route, content, away: stale, busy: !content || !feeds.settled }));
+  if (ready && feeds.upToDate) feeds.address = route.address;
+  else if (ready && stale) takeChoiceBack();
+}
+
+/** Returns to the address that the replies belong to, so that no filter stands over data that it did not choose. */
+function takeChoiceBack() {
+  if (route.address !== location.hash || [undefined, route.address].includes(feeds.address)) return;
+  go(feeds.address || "#", { replace: true });
+  toast("The server is away, so that choice was taken back.");
 }
 
 async function navigate() {

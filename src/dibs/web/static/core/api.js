@@ -1,5 +1,6 @@
 // Requests. Paths are taken from the page's own folder, so a proxy may serve it under a prefix.
 
+import { withRepeatKey } from "./repeats.js";
 import { recall } from "./storage.js";
 
 export const DASHBOARD = "/api/v1/dashboard";
@@ -7,12 +8,16 @@ export const DASHBOARD = "/api/v1/dashboard";
 export const CSRF_TOKEN = `dibs-csrf-token${location.pathname.slice(1)}`;
 const AWAY = [0, 502, 503, 504];
 const TIME_TO_READ = 30000; // else a reply that never comes would keep its page from ever asking again
+const TIME_TO_ACT = 120000;
+const NO_ANSWER = "no answer came from the server, so this may or may not have been done; it is safe to try again";
 const TIME_TO_SAVE = 60000;
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  /** `code` is the kind of error, if dibs itself answered. */
+  constructor(status, message, code) {
     super(message);
     this.status = status;
+    this.code = code;
     this.away = AWAY.includes(status);
   }
 }
@@ -39,13 +44,22 @@ export async function request(path, { method = "GET", body, headers = {}, signal
   }
   if (reply.ok) return reply;
   const problem = await reply.json().catch(() => ({}));
-  throw new Refusal(reply.status, problem.detail ?? `the server answered ${reply.status}`);
+  throw new Refusal(reply.status, problem.detail ?? `the server answered ${reply.status}`, problem.code);
 }
 
-export async function call(method, path, body, headers) {
-  const signal = method === "GET" ? AbortSignal.timeout(TIME_TO_READ) : null;
+async function exchange(method, path, body, headers) {
+  const signal = AbortSignal.timeout(method === "GET" ? TIME_TO_READ : TIME_TO_ACT);
   const reply = await request(path, { method, body, headers, signal });
   return reply.json().catch(() => Promise.reject(new Refusal(0, "the server's answer was cut off")));
+}
+
+/** A change whose reply is lost may have been made all the same, and its error says so. */
+export function call(method, path, body, headers) {
+  if (method === "GET" || body?.dry_run) return exchange(method, path, body, headers);
+  const send = (key) => exchange(method, path, body, { "idempotency-key": key, ...headers });
+  return withRepeatKey(JSON.stringify([method, path, body]), send).catch((error) => {
+    throw error.away && !error.code ? new Refusal(error.status, NO_ANSWER) : error;
+  });
 }
 
 export const get = (path) => call("GET", path);

@@ -91,7 +91,9 @@ function patch(node, tree) {
   if (props.attach) node.detach ??= props.attach(node);
   else patchChildren(node, tree.children);
   // A field follows its value only when that changes, so what is being typed stays.
-  if (props.value !== before.value) node.value = props.value ?? "";
+  // A page's choice acts at once, so one that did not take effect goes back.
+  const strays = tree.tag === "select" && "value" in props && node.value !== props.value && !node.closest("dialog");
+  if (props.value !== before.value || strays) node.value = props.value ?? "";
   if ("checked" in props) node.checked = props.checked;
 }
 

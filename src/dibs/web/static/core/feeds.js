@@ -37,6 +37,11 @@ export class Feeds {
     return [...this.#feeds.values()].every((feed) => feed.answered);
   }
 
+  /** Whether each reply that stands is the reply to the path that is wanted now. */
+  get upToDate() {
+    return [...this.#feeds.values()].every((feed) => feed.loaded);
+  }
+
   get errors() {
     return [...this.#feeds.values()].map((feed) => feed.error).filter(Boolean);
   }
@@ -50,7 +55,7 @@ export class Feeds {
       const began = performance.now();
       feed.stale = false;
       try {
-        Object.assign(feed, { data: await get(feed.path), error: null });
+        Object.assign(feed, { data: await get(feed.path), error: null, loaded: true });
       } catch (error) {
         feed.error = error;
       }

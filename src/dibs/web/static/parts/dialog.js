@@ -3,7 +3,7 @@
 import { h, render } from "../core/dom.js";
 import { capital } from "../core/format.js";
 import { button, isSecondClick } from "./basics.js";
-import { toast } from "./toast.js";
+import { announce, toast } from "./toast.js";
 
 /** `options` makes it a choice, `lines` a text area, and `type: "checkbox"` a switch. */
 export function field(name, label, { hint, options, lines, wide, ...props } = {}) {
@@ -42,22 +42,30 @@ export function wholeNumber(label, text) {
   return Number(text);
 }
 
+/** An answer to show in a dialog. While it is shown, `submit` gets `pin` as what has been agreed to. */
+export const review = (pin, ...content) => ({ pin, content });
+
 /**
- * `submit(values)` closes it, unless it throws or returns what to show. `other` is a second
- * action, {label, run}, which returns what to show. Without `submit`, it only informs.
+ * `submit(values, agreed)` closes it, unless it throws or returns what to show. `other` is a second
+ * action, {label, run}, which returns what to show. Such an answer goes when a field changes.
+ * Without `submit`, it only informs. Returns the form.
  */
 export function openDialog({ title, body, action, submit, other, danger, wide, dismiss = "Cancel" }) {
   const element = document.getElementById("dialogs").appendChild(document.createElement("dialog"));
   let [busy, outcome, typedIn] = [false, null, false];
+  let [agreed, isAnswer, edits] = [null, false, 0];
 
   async function run(step) {
     if (busy) return;
     busy = true;
     draw();
     try {
-      outcome = await step(valuesOf(element.firstChild));
+      const [asked, answer] = [edits, await step(valuesOf(element.firstChild), agreed)];
+      [outcome, agreed, isAnswer] = [answer?.content ?? answer, answer?.pin, true];
+      if (outcome && asked !== edits) [outcome, agreed] = [h("p.note", "The form changed meanwhile. Try again."), null];
     } catch (error) {
-      outcome = h("p.note.bad", { role: "alert" }, capital(error.message));
+      [outcome, agreed, isAnswer] = [h("p.note.bad", { role: "alert" }, capital(error.message)), null, false];
+      if (!element.open) toast(`${title.replace(/\?$/, "")}: ${error.message}`, { failed: true });
     }
     busy = false;
     draw();
@@ -69,7 +77,12 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
       event.preventDefault();
       run(submit);
     };
-    const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && onsubmit(event);
+    function onkeydown(event) {
+      if (event.key !== "Enter") return;
+      // A key that is held down would agree to an answer before it could be read.
+      if (event.repeat && outcome) event.preventDefault();
+      else if (event.ctrlKey || event.metaKey) onsubmit(event);
+    }
     const onclick = (event) => void (isSecondClick(event) && event.preventDefault());
     const footer = h(
       "footer",
@@ -78,32 +91,34 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
       submit && h("button", { class: danger ? "danger" : "primary", onclick }, action),
     );
     const result = h("div.outcome", { "aria-live": "polite" }, outcome);
-    const props = { onsubmit, onkeydown: submit && ((event) => void onkeydown(event)), "aria-busy": busy };
+    const props = { onsubmit, onkeydown: submit && onkeydown, "aria-busy": busy };
     render(element, h("form", props, h("h2", title), h("div.body", body), result, footer));
   }
 
   element.className = wide ? "wide" : "";
   element.setAttribute("aria-label", title);
   element.onclose = () => element.remove();
-  element.oninput = () => (typedIn = true);
+  element.oninput = () => {
+    [typedIn, agreed, edits] = [true, null, edits + 1];
+    // An error stays, since it is read while the field is mended.
+    if (isAnswer) outcome = null;
+    draw();
+  };
   element.oncancel = (event) => {
     if (!typedIn) return;
     event.preventDefault();
-    [typedIn, outcome] = [false, h("p.note", "Press Escape again to discard what you typed.")];
+    [typedIn, agreed, isAnswer] = [false, null, true];
+    outcome = h("p.note", "Press Escape again to discard what you typed.");
     draw();
   };
   draw();
   element.showModal();
+  return element.firstChild;
 }
 
-/** A dialog around one request. */
+/** A dialog around one request. `done` is the words for its success, or makes them of the reply. */
 export function ask({ send, done, ...dialog }) {
-  const submit = async (values) => {
-    const reply = await send(values);
-    if (done) toast(done);
-    reply?.warnings?.forEach((warning) => toast(warning));
-  };
-  openDialog({ ...dialog, submit });
+  openDialog({ ...dialog, submit: async (values) => announce(await send(values), done) });
 }
 
 export function confirmThat(title, text, action, send, done) {

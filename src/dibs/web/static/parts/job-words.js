@@ -64,6 +64,13 @@ export function standing(job) {
   );
 }
 
+/** A sentence to add to a submission's or a retry's reply, if the job neither runs nor is queued. */
+export function surprise({ status, reason, count }) {
+  const subject = count > 1 ? "The first" : "It";
+  if (status === "blocked") return ` ${subject} needs approval.`;
+  return ["cancelled", "failed"].includes(status) ? ` ${subject} has ${status === "failed" ? status : "been cancelled"}: ${reason}.` : "";
+}
+
 export const sizeOf = (group) => Object.values(group.counts).reduce((sum, count) => sum + count, 0);
 
 export function progress(group) {

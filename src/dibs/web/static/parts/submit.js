@@ -2,10 +2,11 @@
 
 import { post } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { capital, dollars, plural, timeZone } from "../core/format.js";
+import { capital, clock, dollars, now, plural, timeZone } from "../core/format.js";
 import { link } from "../core/route.js";
 import { may, viewer } from "../core/session.js";
 import { field, fields, openDialog, wholeNumber } from "./dialog.js";
+import { surprise } from "./job-words.js";
 import { toast } from "./toast.js";
 
 const NUMBERS = ["nodes", "retries", "priority", "max_parallel"];
@@ -114,20 +115,15 @@ async function tryOut(values) {
   const subject = reply.count > 1 ? `It makes ${plural(reply.count, "job")}. The first` : "It";
   const fate = `${subject} would ${reply.reason ? `wait: ${reply.reason}` : "start at once"}.`;
   const cost = reply.estimated_cost > 0 && ` It may cost ${dollars(reply.estimated_cost)}.`;
-  return [h("p.note", fate, cost), reply.warnings.map((warning) => h("p.note", capital(warning)))];
+  return [h("p.note", fate, cost, h("span.muted", ` (as of ${clock(now())})`)), reply.warnings.map((warning) => h("p.note", capital(warning)))];
 }
 
 export function openSubmitForm() {
-  // Sent again after a lost reply, the same submission is still one job.
-  const keys = new Map();
   async function submit(values) {
-    const typed = JSON.stringify(values);
-    if (!keys.has(typed)) keys.set(typed, crypto.getRandomValues(new Uint32Array(4)).join("-"));
-    const reply = await post("/api/v1/jobs", submissionOf(values), { "idempotency-key": keys.get(typed) });
+    const reply = await post("/api/v1/jobs", submissionOf(values));
     last = values;
-    if (reply.group_id)
-      toast(`Submitted ${plural(reply.job_ids.length, "job")}.`, { href: link("/jobs", { group: reply.group_id }) });
-    else toast(`Submitted ${reply.job_id}.`, { href: `#/jobs/${reply.job_id}` });
+    const href = reply.group_id ? link("/jobs", { group: reply.group_id }) : `#/jobs/${reply.job_id}`;
+    toast(`Submitted ${reply.group_id ? plural(reply.count, "job") : reply.job_id}.${surprise(reply)}`, { href });
     reply.warnings.forEach((warning) => toast(warning));
   }
   openDialog({

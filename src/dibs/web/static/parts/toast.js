@@ -27,13 +27,17 @@ export function toast(text, { failed = false, href } = {}) {
   if (!failed) setTimeout(dismiss, SECONDS * 1000);
 }
 
+/** Says what came of an action, and the reply's warnings. `done` is the words, or makes them of the reply. */
+export function announce(reply, done) {
+  const words = typeof done === "function" ? done(reply) : done;
+  if (words) toast(words);
+  reply?.warnings?.forEach((warning) => toast(warning));
+}
+
 /** Waits for a request, and says how it went. */
-export async function report(request, success) {
-  try {
-    const reply = await request;
-    toast(success);
-    reply?.warnings?.forEach((warning) => toast(warning));
-  } catch (error) {
-    toast(error.message, { failed: true });
-  }
+export function report(request, done) {
+  return request.then(
+    (reply) => announce(reply, done),
+    (error) => toast(error.message, { failed: true }),
+  );
 }

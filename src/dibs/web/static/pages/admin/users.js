@@ -1,9 +1,10 @@
-import { call, post, segment } from "../../core/api.js";
+import { call, get, post, segment } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { moment, now } from "../../core/format.js";
 import { may, viewer } from "../../core/session.js";
 import { badge, button, card, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
+import { openEditor } from "../../parts/editor.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
 
@@ -40,9 +41,15 @@ function actions(user) {
   const { name } = user;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
   const change = (values) => call("PATCH", `${USERS}/${segment(name)}`, values);
-  const send = (values) => change({ team: null, unix_user: null, ...values });
   const edit = () =>
-    ask({ title: `Edit ${name}`, body: fields(userFields(user)), action: "Save", send, done: `Changed ${name}` });
+    openEditor({
+      title: `Edit ${name}`,
+      body: fields(userFields(user)),
+      was: user,
+      reread: async () => (await get(USERS)).users.find((other) => other.id === user.id),
+      save: change,
+      done: (saved) => `Changed ${name}: ${saved.role}, ${saved.team ? `in team ${saved.team}` : "in no team"}`,
+    });
   const disable = () =>
     confirmThat(
       `Disable ${name}?`,
