@@ -12,7 +12,7 @@ from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.model.errors import Invalid
-from dibs.model.options import RLIMITS, canonical_target
+from dibs.model.options import DEPENDENCY_OPTIONS, RLIMITS, canonical_target
 from dibs.model.text import os_to_wire, quote, wire_to_os
 
 _HALF_A_YEAR_SECONDS = 183 * 86400
@@ -46,7 +46,7 @@ def check_cwd(
     `job` is the one that a retry or an edit starts from.
     """
     whole = (job or {}) | body
-    if "cwd" not in body or _goes_elsewhere(whole) or whole.get("after") or whole.get("after_any"):
+    if "cwd" not in body or _goes_elsewhere(whole) or follows_others(whole):
         return
     if os.path.isdir(cwd := wire_to_os(body["cwd"])):
         return
@@ -56,6 +56,11 @@ def check_cwd(
         )
 
 
+def follows_others(body: dict[str, Any]) -> bool:
+    """Whether the job follows another, which may yet make what it needs."""
+    return any(map(body.get, DEPENDENCY_OPTIONS))
+
+
 def in_image(body: dict[str, Any]) -> bool:
     """Whether the job runs in a container, which has directories and programs of its own."""
     return bool(body.get("image")) or canonical_target(body.get("target", "")) == "kubernetes"
@@ -63,7 +68,7 @@ def in_image(body: dict[str, Any]) -> bool:
 
 def _goes_elsewhere(body: dict[str, Any]) -> bool:
     labels = body.get("label") or body.get("worker_labels") or body.get("labels")
-    return bool(labels) or body.get("target") == "worker" or in_image(body)
+    return bool(labels or body.get("node")) or body.get("target") == "worker" or in_image(body)
 
 
 def _umask() -> int:

@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, GpuPart, Holding, RunOptions
@@ -104,7 +104,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     image: str | None = None  # with one, an empty `cwd` means the image's own
     editors: tuple[int, ...] = ()  # users other than its owner who changed what it runs
     script_bytes: int = 0  # the size of the script in its payload
-    annotations: dict[str, str] = {}
+    annotations: dict[str, str] = field(default_factory=dict)
 
     @property
     def title(self) -> str:

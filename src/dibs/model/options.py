@@ -316,7 +316,8 @@ _TABLE = (
            doc="[A script](../guides/scripts-and-output.md#scripts) that is copied at submission. "
            "It is the command, or `{script}` in it"),
     Option("output", _PATTERN, "Write its output to this file too, such as {name}-{number}.out.",
-           flag="-o --output", metavar="FILE", in_replies=False, value='`"{number}.out"`, or `none`',
+           flag="-o --output", metavar="FILE", in_replies=False,
+           value='`"{number}.out"`, or `none`',
            doc="Write its output to [this file](../guides/scripts-and-output.md#output-files) as "
            "well as to its log"),
     Option("error", _PATTERN, "Write its standard error to this file instead.", metavar="FILE",

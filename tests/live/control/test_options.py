@@ -37,6 +37,9 @@ FULL = {
     "timezone": "UTC",
     "pass_env": ["B"],
     "notify": "none",
+    "output": "o",
+    "warn_signal": "USR1",
+    "annotations": {"a": "1", "b": "2"},
 }
 # What is sent to a job that has all of those, and the field that then holds the last value.
 TAKEN = [
@@ -80,6 +83,15 @@ TAKEN = [
     ({"nodes": 2, "any_gpu": True, "cpus": 0}, "replicas", 2),
     ({"after": []}, "after", ()),
     ({"after_any": []}, "after", ()),
+    ({"after_failed": []}, "after", ()),
+    ({"one_at_a_time": True}, "one_at_a_time", True),
+    ({"output": "none"}, "output", None),
+    ({"error": "{number}.err"}, "error", "{number}.err"),
+    ({"append_output": True}, "append_output", True),
+    ({"warn_signal": "none"}, "warn_signal", None),
+    ({"warn_before": "5m"}, "warn_before", 300),
+    ({"annotations": ["a=", "c=3"]}, "annotations", {"b": "2", "c": "3"}),
+    ({"annotations": {}}, "annotations", {}),
     ({"at": ""}, "not_before", None),
     ({"window": "none"}, "window", None),
     ({"pass_env": []}, "pass_env", ()),
@@ -91,6 +103,9 @@ TAKEN = [
 REFUSED = [
     ({"devices": []}, "not a list of GPU indices"),
     ({"queue": ""}, "queue"),
+    ({"script": ""}, "the script is empty"),
+    ({"node": [""]}, "is empty"),
+    ({"exclude_node": [""]}, "is empty"),
     ({"terminal": [24, 80]}, "goes with interactive"),
     ({"interactive": True, "terminal": [0, 80]}, "rows and columns"),
     ({"interactive": True}, "cannot run again"),

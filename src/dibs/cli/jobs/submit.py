@@ -29,7 +29,7 @@ from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
 from dibs.client.origin import anew, commit_of, in_snapshot
-from dibs.client.surroundings import check_cwd, in_image, runs_here, surroundings
+from dibs.client.surroundings import check_cwd, follows_others, in_image, runs_here, surroundings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.text import (
     did_you_mean,
@@ -121,7 +121,7 @@ def submit(
         _remark_on_ignored_input()
     elif reply["job_id"]:
         say(f"`dibs attach {reply['job_id']}` gives you its terminal")
-    made_by_another = body.get("after") or body.get("after_any")
+    made_by_another = follows_others(body)
     if runs_here(connection, body) and "command" in body and not (shell or made_by_another):
         _warn_if_missing(body)
 

@@ -1,4 +1,4 @@
-"""A job's `output` and `error` files: the checks of their patterns, and the paths that they name."""
+"""A job's `output` and `error` files: their patterns' checks, and the paths that those name."""
 
 import os
 
@@ -16,13 +16,12 @@ def path_of(job: JobRecord, pattern: str) -> str:
 
 def _values_of(job: JobRecord) -> dict[str, str]:
     spec = job.spec
+    program = spec.config.name if spec.config else os.path.basename(spec.command[0])
     return {
         "number": str(job.number),
         "id": job.id,
         "group": job.group_id or job.id,
-        "name": spec.name
-        or (spec.config and spec.config.name)
-        or os.path.basename(spec.command[0]),
+        "name": spec.name or program,
         "user": job.user,
     }
 
