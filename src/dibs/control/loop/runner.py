@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from dibs.control.state.clock import Clock
 from dibs.control.state.live import State
 from dibs.control.state.outbox import Lane
 from dibs.control.state.view import StateView
-from dibs.model.backend_messages import Report
+from dibs.model.backend_messages import AttemptEnded, Report
 from dibs.model.errors import DatabaseAway, Unavailable
 from dibs.store import Store
 
@@ -42,6 +43,7 @@ class ControlLoop:
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
         self.after_turn: list[Callable[[StateView], None]] = []  # given what is committed
+        self.last_end = -math.inf  # when an attempt last ended, by the event loop's clock
         self.store = store
         self.backends = make_backends(self._report)
         self._controller = Controller(store, self.backends, clock, configured)
@@ -117,6 +119,8 @@ class ControlLoop:
                     await asyncio.wait_for(changed.wait(), heartbeat)
 
     def _report(self, report: Report) -> None:
+        if isinstance(report, AttemptEnded):
+            self.last_end = self._loop.time()
         self._reports.append(report)
         self._wake()
 

@@ -1,6 +1,7 @@
 """Takes a client's snapshot, and connects it to what a job wrote."""
 
 from dibs.control.services.streams.call import StreamCall
+from dibs.control.services.streams.low_priority import LowPriorityStream
 from dibs.control.state.trees import snapshots_in_use
 from dibs.control.state.trust import authors_of
 from dibs.control.state.view import StateView
@@ -27,7 +28,7 @@ async def serve_upload(call: StreamCall, request: Upload) -> None:
     limit, in_use = state.settings.max_snapshot_storage, snapshots_in_use(state, user_id)
     task = SnapshotTask("receive", user_id, digest=request.digest, limit=limit, in_use=in_use)
     await call.accept()
-    await call.loop.backends.local.serve_stream(AttemptRef("", 0, ""), task, call.stream)
+    await call.loop.backends.local.serve_stream(AttemptRef("", 0, ""), task, _transfer(call))
 
 
 async def serve_fetch(call: StreamCall, request: Fetch) -> None:
@@ -79,7 +80,11 @@ async def serve_fetch(call: StreamCall, request: Fetch) -> None:
         used_at=tree.used_at if tree and is_final else None,
     )
     task = SnapshotTask("fetch", job.user_id, order)
-    await call.loop.backends.at(ref.place).serve_stream(ref, task, call.stream)
+    await call.loop.backends.at(ref.place).serve_stream(ref, task, _transfer(call))
+
+
+def _transfer(call: StreamCall) -> LowPriorityStream:
+    return LowPriorityStream(call.stream, lambda: call.loop.last_end)
 
 
 def _shared_copy_of(state: StateView, job: JobRecord) -> tuple[TreeOrder, AttemptRef]:
