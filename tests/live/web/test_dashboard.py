@@ -9,48 +9,14 @@ from playwright.sync_api import expect
 
 from tests.support.lab import eventually
 from tests.support.screens import SCREEN_OF, SCREENS
-from tests.support.web.browser import PAGES, Tab, chromium, find_chromium, visit_another_port
+from tests.support.web.browser import PAGES, visit_another_port
 from tests.support.web.pages import audit, press, row, send_form, shows
-from tests.support.web.showroom import small_lab
 from tests.support.workers import join
 
 pytestmark = pytest.mark.sqlite_only  # test_dashboard_routes.py has the queries
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 NARROW_AND_DARK = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
-
-
-@pytest.fixture(scope="module")
-def browser(needs):
-    needs(find_chromium(), "chromium")
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def lab(new_shared_database):
-    with small_lab(new_shared_database()) as lab:
-        yield lab
-
-
-@pytest.fixture
-def new_tab(browser, lab):
-    tabs = []
-
-    def open_one(person=None, url=lab.url, **options):
-        tabs.append(tab := Tab(browser, url, **options))
-        if person:
-            tab.sign_in(person.token)
-        return tab
-
-    yield open_one
-    for tab in tabs:
-        tab.close()
-    for job in lab.get("/api/v1/jobs", status=["running", "pending", "blocked"])["jobs"]:
-        lab.cancel(job["job_id"])
-        lab.wait(job["job_id"])
-    for tab in tabs:
-        tab.check()
 
 
 def test_a_researcher_signs_in_submits_watches_and_cancels(lab, new_tab):
