@@ -64,6 +64,7 @@ class JobOptions(Struct, kw_only=True):
     max_parallel: int | None = None
     inherited_env: dict[str, str] | None = None
     umask: int | None = None
+    runner: list[str] | None = None
     terminal: list[int] | None = None
     rlimits: dict[str, int] | None = None
     nice: int | None = None

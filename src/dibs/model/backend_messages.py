@@ -55,6 +55,8 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     append_output: bool = False
     warn_signal: str | None = None
     warn_before: float = 60.0
+    # A module of dibs and its arguments, which each node runs in the command's place.
+    runner: tuple[str, ...] = ()
 
     @property
     def stated_options(self) -> frozenset[str]:

@@ -30,6 +30,7 @@ RLIMITS: dict[str, int] = {
 TARGETS = ("auto", "local", "worker", "kubernetes", "kubeflow", "cloud")
 MOST_TERMINAL_CELLS = 65535  # in a row or a column
 _MOST_PASSED = 256
+_LONGEST_RUNNER = 32768
 _MOST_NODES = 4096
 
 
@@ -206,6 +207,14 @@ def _node_names(option: str, names: list[str]) -> tuple[str, ...]:
     if len(split) > _MOST_NODES:
         raise Invalid(f"{option} takes at most {_MOST_NODES} names")
     return tuple(sorted(check_name(f"a name in {option}", name) for name in split))
+
+
+def _runner_words(option: str, words: list[str]) -> tuple[str, ...]:
+    if words and not re.fullmatch(r"dibs(\.[a-z_]+)+\.runner", words[0]):
+        raise Invalid(f"{option}: {quote(words[0])} is not one of dibs's runners")
+    if "\0" in (whole := "".join(words)) or len(whole) > _LONGEST_RUNNER:
+        raise Invalid(f"{option} has a NUL character, or is over {_LONGEST_RUNNER} characters long")
+    return tuple(words)
 
 
 def _check_rlimits(rlimits: dict[str, int]) -> dict[str, int]:
@@ -426,6 +435,10 @@ _TABLE = (
                doc="The submitter's environment, which `env` overrides"),
     _automatic("umask", _integer(0, 0o777), store="spec", in_replies=False,
                default="18, that is 022", doc="The submitter's umask"),
+    _automatic("runner", ValueKind(list[str], read=_runner_words), store="spec", edit="never",
+               in_replies=False, value="A module of dibs, and its arguments",
+               doc="What each node runs in the command's place, as it does for "
+               "[Slurm's scripts](../start/from-slurm.md)"),
     _automatic("terminal", ValueKind(list[int], read=_named(_terminal_size)), store="spec",
                in_story=False, value="`[24, 80]`",
                doc="With `interactive`: its terminal's rows and columns. Without it, the job reads "

@@ -1,0 +1,1 @@
+"""All that runs inside an allocation: its runner on each node, `srun` and `salloc`."""
