@@ -38,7 +38,8 @@ def test_users_tokens_and_teams_survive_a_kill_and_no_token_is_stored(team):
     ada.dibs("token", "revoke", second["id"])
     assert "revoked" in team.holding(second["token"]).get("/api/v1/me", expect=401)["detail"]
     assert "revoked" in ada.dibs("token", "list").stdout
-    assert team.json("team", "list") == [{"name": "vision", "queue": None, "members": []}]
+    emptied = {"name": "vision", "queue": None, "members": [], "effective_queue": "default"}
+    assert team.json("team", "list") == [emptied]
     stored = b"".join(path.read_bytes() for path in team.home.rglob("*") if path.is_file())
     assert ada.token.encode() not in stored
     assert second["token"].encode() not in stored

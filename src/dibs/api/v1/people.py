@@ -13,9 +13,9 @@ from dibs.api.routes import Routes
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.people import tokens
 from dibs.control.people import users as people
-from dibs.control.people.users import NewUser, UserChange
+from dibs.control.people.users import NewUser, TeamSummary, UserChange
 from dibs.control.services.authentication import session_cookie_name
-from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Team, Token, User
+from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Token, User
 from dibs.model.units import unit_warnings
 
 _USERS, _TEAMS, _TOKENS = "/api/v1/users", "/api/v1/teams", "/api/v1/tokens"
@@ -70,10 +70,8 @@ class NewTeam(Struct, forbid_unknown_fields=True):
     queue: str | None = None
 
 
-class TeamView(Struct):
-    name: str
-    queue: str | None
-    members: list[str]
+class TeamView(TeamSummary):
+    """A team. Its jobs go to `effective_queue`: `queue`, or the queue of its name, or `default`."""
 
 
 class Teams(Struct):
@@ -152,17 +150,17 @@ async def change_user(request: Call, name: FromPath[str], data: UserChange) -> U
 
 @routes.get(_TEAMS, "Every team", Level.LEAD)
 async def list_teams(request: Call) -> Teams:
-    return Teams([_team(*each) for each in request.ask(people.list_teams)])
+    return Teams([_team(each) for each in request.ask(people.list_teams)])
 
 
 @routes.post(_TEAMS, "Add a team", Level.ADMIN)
 async def add_team(request: Call, data: NewTeam) -> TeamView:
-    return _team(*await request.do(people.add_team, data.name, data.queue))
+    return _team(await request.do(people.add_team, data.name, data.queue))
 
 
 @routes.put(_TEAMS + "/{name:str}", "Set a team's queue, adding the team if need be", Level.ADMIN)
 async def set_team(request: Call, name: FromPath[str], data: TeamQueue) -> TeamView:
-    return _team(*await request.do(people.set_team, name, data.queue))
+    return _team(await request.do(people.set_team, name, data.queue))
 
 
 @routes.delete(_TEAMS + "/{name:str}", "Delete an empty team", Level.ADMIN)
@@ -224,8 +222,8 @@ def user_view(user: User) -> UserView:
     )
 
 
-def _team(team: Team, members: list[str]) -> TeamView:
-    return TeamView(team.name, team.queue, members)
+def _team(team: TeamSummary) -> TeamView:
+    return TeamView(*structs.astuple(team))
 
 
 def _token(token: Token, user: User) -> TokenView:

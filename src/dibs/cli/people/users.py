@@ -110,9 +110,9 @@ def add_team(as_json: bool, **form: Any) -> None:
 @name_argument
 @click.option("-q", "--queue", type=TEXT, required=True, help="For jobs that name none; or none.")
 @format_option()
-@examples("dibs team set vision --queue vision")
+@examples("dibs team set vision --queue research")
 def set_team(name: str, queue: str, as_json: bool) -> None:
-    """Choose the queue that a team's jobs go to."""
+    """Choose the queue that a team's jobs go to. Without one, that is the queue of its name."""
     changed = connect().call("PUT", named_path(_TEAMS, name), {"queue": or_none(queue)})
     return print_json(changed) if as_json else _print_teams([changed])
 
@@ -156,5 +156,5 @@ def _print_users(users: list[dict[str, Any]]) -> None:
 
 
 def _print_teams(teams: list[dict[str, Any]]) -> None:
-    rows = [(t["name"], t["queue"] or "default", ", ".join(t["members"]) or None) for t in teams]
+    rows = [(t["name"], t["effective_queue"], ", ".join(t["members"]) or None) for t in teams]
     print_table(("TEAM", "QUEUE", "MEMBERS"), rows, wrapped="MEMBERS")

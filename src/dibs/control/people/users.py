@@ -1,10 +1,13 @@
 """Adding and changing users and teams."""
 
+from collections import defaultdict
+
 from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs import accounts
 from dibs.control.people import tokens, trust_checks
 from dibs.control.state.live import State
+from dibs.control.state.team_queues import queue_of_team
 from dibs.control.state.view import StateView
 from dibs.model.accounting import BudgetScope
 from dibs.model.errors import Invalid, WrongState
@@ -30,6 +33,13 @@ class UserChange(Struct, forbid_unknown_fields=True):
     disabled: bool | UnsetType = UNSET
 
 
+class TeamSummary(Struct):
+    name: str
+    queue: str | None
+    members: list[str]
+    effective_queue: str
+
+
 def list_users(state: StateView, _: User) -> list[User]:
     return state.directory.everyone()
 
@@ -37,17 +47,15 @@ def list_users(state: StateView, _: User) -> list[User]:
 def add_user(state: State, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
     """Adds a user. Returns the user, the secret of their first token, and warnings."""
     directory, name = state.directory, check_handle("the user's name", form.name)
-    for other in directory.everyone():
-        if other.name.casefold() == name.casefold():
-            if other.id == OWNER_ID:
-                raise WrongState(
-                    f"{quote(other.name)} is the server's own account, which is an admin already; "
-                    "`dibs token create` gives it a token"
-                )
-            raise WrongState(f"the user {quote(other.name)} exists; `dibs user set` changes them")
-    user_id = max(user.id for user in directory.everyone()) + 1
+    if other := directory.namesake(name):
+        if other.id == OWNER_ID:
+            raise WrongState(
+                f"{quote(other.name)} is the server's own account, which is an admin already; "
+                "`dibs token create` gives it a token"
+            )
+        raise WrongState(f"the user {quote(other.name)} exists; `dibs user set` changes them")
     level, now = read_level(form.role), state.clock.wall()
-    user = User(user_id, name, level, form.team, form.unix_user, created_at=now)
+    user = User(directory.last_id + 1, name, level, form.team, form.unix_user, created_at=now)
     _check_links(state, user, None)
     trust_checks.refuse_acting_as(state, caller, user, f"add {name}, who would be trusted there")
     state.audit(caller, "user.add", name, _describe(user))
@@ -76,18 +84,22 @@ def change_user(
     return user, _store(state, caller, user)
 
 
-def list_teams(state: StateView, _: User) -> list[tuple[Team, list[str]]]:
-    return [(team, _members(state, name)) for name, team in sorted(state.directory.teams.items())]
+def list_teams(state: StateView, _: User) -> list[TeamSummary]:
+    members = defaultdict[str | None, list[str]](list)
+    for user in state.directory.everyone():
+        members[user.team].append(user.name)
+    teams = sorted(state.directory.teams.items())
+    return [_summary(state, team, members[name]) for name, team in teams]
 
 
-def add_team(state: State, caller: User, name: str, queue: str | None) -> tuple[Team, list[str]]:
+def add_team(state: State, caller: User, name: str, queue: str | None) -> TeamSummary:
     if check_handle("the team's name", name) in state.directory.teams:
         raise WrongState(f"the team {quote(name)} exists; `dibs team set` changes it")
     return set_team(state, caller, name, queue)
 
 
-def set_team(state: State, caller: User, name: str, queue: str | None) -> tuple[Team, list[str]]:
-    """Sets a team's queue, and makes the team if need be. Returns it and its members."""
+def set_team(state: State, caller: User, name: str, queue: str | None) -> TeamSummary:
+    """Sets a team's queue, and makes the team if need be."""
     _check_team_name(state, name)
     above = lineage(state.queues, require_queue(state.queues, queue).name) if queue else ()
     if closed := next((each for each in above if each.teams and name not in each.teams), None):
@@ -96,7 +108,8 @@ def set_team(state: State, caller: User, name: str, queue: str | None) -> tuple[
         raise Invalid(f"queue {quote(queue)} is a parent, and only leaves hold jobs")
     action = "team.set" if name in state.directory.teams else "team.add"
     state.audit(caller, action, name, f"queue {queue}" if queue else "no queue")
-    return state.directory.teams.put(name, Team(name, queue)), _members(state, name)
+    team = state.directory.teams.put(name, Team(name, queue))
+    return _summary(state, team, _members(state, name))
 
 
 def delete_team(state: State, caller: User, name: str) -> None:
@@ -136,14 +149,13 @@ def _check_links(state: StateView, user: User, before: User | None) -> None:
 def _store(state: State, caller: User, user: User) -> list[str]:
     """Stores a user, and makes their team if it is new. Returns warnings."""
     directory, warnings = state.directory, []
-    directory.users.put(user.id, user)
+    directory.store(user)
     state.fleet.review_trust()
     if user.team is not None and user.team not in directory.teams:
         warnings.append(f"the team {user.team} is new{did_you_mean(user.team, directory.teams)}")
         set_team(state, caller, user.team, None)
-    linked = (each for each in directory.users.values() if each.unix_user == user.unix_user)
-    sharers = [each.name for each in linked if not each.disabled]
-    if user.unix_user and len(sharers) > 1:
+    sharers = [each.name for each in directory.linked_to(user.unix_user) if not each.disabled]
+    if len(sharers) > 1:
         warnings.append(
             f"{listing(sharers)} share the Unix account {user.unix_user}: their jobs can read and "
             "signal each other, and they need their tokens on the Unix socket too"
@@ -162,6 +174,10 @@ def _store(state: State, caller: User, user: User) -> list[str]:
             "effect makes them an admin; a server that runs as root keeps users apart"
         )
     return [] if user.disabled else warnings
+
+
+def _summary(state: StateView, team: Team, members: list[str]) -> TeamSummary:
+    return TeamSummary(team.name, team.queue, members, queue_of_team(state.queues, team))
 
 
 def _members(state: StateView, team: str) -> list[str]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from dibs.control.queues.cluster_sync import refuse_local_change
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
+from dibs.control.state.team_queues import queue_of_team
 from dibs.control.state.view import StateView
 from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState
@@ -123,6 +124,7 @@ def _warnings_about(state: StateView, tree: Tree, applied: Tree) -> Iterator[str
                 )
         if name in state.queues and (dropped := _dropped(state.queues[name], queue)):
             yield f"queue {name}: it no longer states {dropped}"
+    yield from _about_teams(state, tree, applied)
     yield from _about_sums(tree, empty)
     waiting = (job for job in state.jobs.values() if job.status is Status.PENDING)
     for job in {(job.spec.queue, job.spec.request): job for job in waiting}.values():
@@ -134,6 +136,20 @@ def _warnings_about(state: StateView, tree: Tree, applied: Tree) -> Iterator[str
             "this machine runs one GPU job at a time, so queues take turns rather than share; "
             "`dibs limits set local_job_max_concurrent=none` lifts that"
         )
+
+
+def _about_teams(state: StateView, tree: Tree, applied: Tree) -> Iterator[str]:
+    """Warns of teams whose jobs change queue, or pass by a queue that seems meant for them."""
+    for name, team in sorted(state.directory.teams.items()):
+        before, after = queue_of_team(state.queues, team), queue_of_team(tree, team)
+        meant = [q.name for q in applied.values() if q.teams == (name,) or q.name == name]
+        if before != after:
+            yield f"the jobs of team {name} now go to queue {after}, unless they name another"
+        elif meant and after == DEFAULT_QUEUE and not team.queue:
+            yield (
+                f"queue {meant[0]}: the jobs of team {name} still go to {DEFAULT_QUEUE}; "
+                f"`dibs team set {name} --queue` names a leaf for them"
+            )
 
 
 def _about_amounts(queue: Queue, totals: Amounts) -> Iterator[str]:

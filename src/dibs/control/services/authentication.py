@@ -178,7 +178,7 @@ class Authenticator:
                 "and its tokens"
             )
         account = accounts.name_of(peer.uid)
-        linked = [u for u in directory.users.values() if account and u.unix_user == account]
+        linked = directory.linked_to(account)
         linked = [user for user in linked if not user.disabled] or linked[:1]
         if len(linked) != 1:
             count = "several users" if linked else "no user"

@@ -26,6 +26,7 @@ from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import Queries
 from dibs.control.state.live import State
+from dibs.control.state.team_queues import queue_of_user
 from dibs.control.state.trees import line_of
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
@@ -33,7 +34,6 @@ from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.node import Place
 from dibs.model.people import OWNER_ID, Level, User
-from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.settings import Settings
 from dibs.model.size_limits import MAX_BATCH_JOBS
 from dibs.model.states import Status
@@ -156,7 +156,6 @@ class Submissions:
         copies = {each.cwd for each in requests if each.snapshot_of and each.cwd}
         sent = {each.cwd: each.snapshot_sent for each in requests if each.snapshot_sent}
         copies -= sent.keys()
-        team = state.directory.teams.get(owner.team or "")
         if name := state.directory.account_of(owner, state.settings):
             # In a thread, since the lookup may ask a directory server.
             account = await asyncio.to_thread(accounts.look_up, name)
@@ -167,7 +166,7 @@ class Submissions:
         return Context(
             state.settings,
             self._config_root,
-            team.queue if team and team.queue else DEFAULT_QUEUE,
+            queue_of_user(state, owner),
             account,
             bool(state.backends.cluster),
             state.clock.wall(),

@@ -43,5 +43,4 @@ def _trusted(
 ) -> frozenset[str] | None:
     if EVERYONE in named:
         return None
-    linked = (u.name for u in directory.users.values() if account and u.unix_user == account)
-    return frozenset([*named, *linked])
+    return frozenset([*named, *(user.name for user in directory.linked_to(account))])

@@ -1,6 +1,7 @@
 """Who the server knows: its users, their teams and their tokens."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 
 from dibs.control.state.records import Records
@@ -22,6 +23,32 @@ class Directory:
         self.tokens = Records("token", Token, reader, changes)  # by digest
         # Has the key "USER_ID PROVIDER" once that user has had a job admitted for that provider.
         self.admitted_before = Records("vetted", bool, reader, changes)
+        self.last_id = OWNER_ID
+        self._ids_by_name = dict[str, int]()  # without case
+        self._ids_by_account = defaultdict[str | None, set[int]](set)
+        for user in self.users.values():
+            self._index(user)
+
+    def store(self, user: User) -> None:
+        if before := self.users.get(str(user.id)):
+            self._ids_by_account[before.unix_user].remove(user.id)
+        self._index(self.users.put(user.id, user))
+
+    def _index(self, user: User) -> None:
+        self.last_id = max(self.last_id, user.id)
+        self._ids_by_name[user.name.casefold()] = user.id
+        self._ids_by_account[user.unix_user].add(user.id)
+
+    def namesake(self, name: str) -> User | None:
+        """Returns the user who has this name, in whatever case."""
+        if name.casefold() == self.owner.name.casefold():
+            return self.owner
+        return self.users.get(str(self._ids_by_name.get(name.casefold())))
+
+    def linked_to(self, account: str | None) -> list[User]:
+        """Returns the users of a Unix account, disabled ones too, but not the server's own."""
+        ids = self._ids_by_account.get(account, set()) if account else set()
+        return [self.user(user_id) for user_id in sorted(ids)]
 
     @property
     def team_mode(self) -> bool:
@@ -37,6 +64,8 @@ class Directory:
         return found
 
     def named(self, name: str) -> User:
+        if (found := self.namesake(name)) and found.name == name:
+            return found
         users = {user.name: user for user in self.everyone()}
         if name not in users:
             hint = did_you_mean(name, users) or "; `dibs user list` shows them"
