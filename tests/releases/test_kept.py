@@ -55,5 +55,7 @@ def check_whole(lab, database):
     kept["answers"]["/api/v1/settings"].pop("require_token", None)
     assert as_far_as(kept["answers"], answers(lab, kept["ids"])) == kept["answers"]
     owner = lab.holding(kept["token"])
+    (found,) = owner.get("/api/v1/dashboard/jobs", q="GREETING lr=3")["rows"]
+    assert found["job"]["job_id"] == kept["ids"][-1]
     owner.post("/api/v1/groups/held/release")
     assert owner.output(kept["ids"][-1]) == "grüß 3\n"

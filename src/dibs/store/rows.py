@@ -15,6 +15,7 @@ from dibs.model.job import UNREADABLE, Attempt, Dependency, JobRecord, JobSpec, 
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, summary_of
 from dibs.store.schema import jobs
+from dibs.store.search_text import search_columns
 
 _LIST_COLUMNS = ("nodes", "gpus", "gpu_uuids")
 _SPECS = json.Decoder(JobSpec)
@@ -47,7 +48,7 @@ def job_edit_row(job: JobRecord) -> dict[str, Any]:
 
 def _spec_columns(spec: JobSpec) -> dict[str, Any]:
     searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
-    return searched | {"spec": to_json(spec)}
+    return searched | search_columns(spec) | {"spec": to_json(spec)}
 
 
 def job_state_row(job: JobRecord) -> dict[str, Any]:

@@ -60,6 +60,8 @@ jobs = Table(
     Column("moved_to", BigInteger),
     Column("group_number", BigInteger),
     Column("array_index", BigInteger),
+    Column("public_words", Text, nullable=False, server_default=""),
+    Column("private_words", Text, nullable=False, server_default=""),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_name", "name"),
     Index("jobs_by_status", "status", "number"),

@@ -53,18 +53,25 @@ def test_a_search_finds_words_as_they_are_written(lab):
     lab.ada.cancel(odd)
     config = {"config_name": "flux-lora", "config_files": {"config.json": "{}"}, "target": "worker"}
     configured = lab.bo.post("/api/v1/jobs", config)["job_id"]
+    swept = waiting(lab.ada, "echo", "{lr}", "Straße", sweep={"lr": ["0.1"]}, name="Übung-{lr}")
     searches = {
+        **dict.fromkeys(["lr=0.1", "übung", "U\u0308BUNG-{lr}", "STRASSE"], (f"g{swept}",)),
+        "lr=0.2": [],
+        "python train.py '--lr=3e-4' p y t h o n tra...": [plain],
         "TRAIN 3e-4": [plain],
         "train odd": [],
         "résumé": [plain],
         plain[:6]: [plain],
-        "ada": [plain, odd],
+        "ada": [plain, f"g{swept}", odd],
         "flux": [configured],
         **dict.fromkeys(["%", '"100%"', "a_b", "\\n", "!", "odd\0"], (odd,)),
         **dict.fromkeys(["t_ain", "command", "cwd", "request", "preemptible"], ()),
     }
     found = {text: listed(lab.lead, q=text) for text in searches}
     assert found == {text: list(ids) for text, ids in searches.items()}
+    assert [listed(lab.bo, q=text) for text in ("lr=0.1", "übung")] == [[], [f"g{swept}"]]
+    lab.ada.call("PATCH", f"/api/v1/jobs/{plain}", {"name": "Ångström"})
+    assert [listed(lab.ada, q=text) for text in ("résumé", "ångström")] == [[], [plain]]
 
 
 def test_nobody_learns_of_a_command_or_a_log_that_they_may_not_read(lab):

@@ -112,7 +112,7 @@ def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):
 
 def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
     jobs = [lab.ada.submit("true", target="worker", name=n) for n in ("red-1", "red-2", "blue")]
-    page = (tab := new_tab(lab.admin)).go("jobs?status=pending")
+    page = new_tab(lab.admin).go("jobs?status=pending")
     page.keyboard.press("/")
     page.keyboard.type("red")
     expect(page.locator("tbody tr")).to_have_count(2)
@@ -133,11 +133,8 @@ def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
     shows(page, "No job matches")
     assert list(map(lab.status, jobs)) == ["cancelled", "cancelled", "pending"]
 
-    page.get_by_role("searchbox").fill("a b c d e f g h i")
-    expect(page.get_by_role("alert")).to_contain_text("8 words")
     page.get_by_role("searchbox").fill("blue")
     page.get_by_role("link", name="blue").click()
-    tab.forgive("status of 400")
     press(page, "Edit blue")
     page.get_by_label("Time limit").fill("90m")
     press(page, "Save")

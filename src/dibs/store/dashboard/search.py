@@ -1,4 +1,7 @@
-"""Searches jobs by name, command, config, user, id or number. A group counts as one result."""
+"""Searches jobs by name, command, values, config, queue, user, id or number.
+
+A group counts as one result.
+"""
 
 from collections.abc import Collection
 
@@ -10,8 +13,8 @@ from dibs.model.job import JobFilter
 from dibs.model.job_numbers import read_number
 from dibs.model.states import ENDED, UNFINISHED, Status
 from dibs.store.reader import Reader
-from dibs.store.rows import to_json
 from dibs.store.schema import jobs
+from dibs.store.search_text import folded
 
 _ESCAPE = "!"
 _AT_A_TIME = 200
@@ -72,21 +75,17 @@ def _conditions(reader: Reader, search: JobSearch) -> list[ColumnElement[bool]]:
 
 
 def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bool]:
-    def like(column: ColumnElement[str], pattern: str) -> ColumnElement[bool]:
-        # SQLite's LIKE ignores case, and `ilike` would have it copy every text in lower case.
-        return (column.like if reader.is_sqlite else column.ilike)(pattern, escape=_ESCAPE)
-
-    # A spec is JSON, in which these names cannot stand unescaped inside a string. Every release
-    # has stored `cwd` just after `command`, and no object between `config` and `limit_is_default`.
-    plain, in_json = _literal(word), _literal(to_json(word)[1:-1])
-    in_command = like(jobs.c.spec, f'%"command":[%{in_json}%],"cwd":%')
-    in_config = like(jobs.c.spec, f'%"config":{{"name":"%{in_json}%}}%"limit!_is!_default":%')
+    # A row shows quotes, commas and an ellipsis that the job's own words lack.
+    text = _literal(folded(word.removesuffix("...").strip("'\",") or word))
+    in_command = jobs.c.private_words.like(f"%{text}%", escape=_ESCAPE)
     if commands_of is not None:
         in_command &= jobs.c.user_id == commands_of
-    in_spec = or_(like(jobs.c.name, f"%{plain}%"), in_command, in_config)
-    anywhere = like(jobs.c.spec, f"%{in_json}%")  # one quick look rules out most jobs
-    ids = (like(column, f"{plain}%") for column in (jobs.c.id, jobs.c.group_id))
-    return or_(like(jobs.c.user_name, plain), *ids, *_has_number(word), anywhere & in_spec)
+    in_title = jobs.c.public_words.like(f"%{text}%", escape=_ESCAPE)
+    ids = (column.like(f"{text}%", escape=_ESCAPE) for column in (jobs.c.id, jobs.c.group_id))
+    # SQLite's LIKE ignores case, and `ilike` would have it copy every name in lower case.
+    is_user = jobs.c.user_name.like if reader.is_sqlite else jobs.c.user_name.ilike
+    is_named = is_user(_literal(word), escape=_ESCAPE) | (jobs.c.queue == folded(word))
+    return or_(is_named, *ids, *_has_number(word), in_title, in_command)
 
 
 def _has_number(word: str) -> list[ColumnElement[bool]]:

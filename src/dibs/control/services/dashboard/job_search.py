@@ -13,13 +13,12 @@ from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, UNFINISHED, Status
-from dibs.model.text import MAX_NAME_LENGTH
 from dibs.model.units import parse_duration
 from dibs.store.dashboard import search as stored
 from dibs.store.dashboard.search import JobSearch
 from dibs.store.reader import Reader
 
-_MOST_WORDS = 8
+_MOST_WORDS, _MOST_CHARACTERS = 200, 4096  # room for a command that is pasted in
 _DEEPEST_ROW = 100_000
 _IN_DIGEST = {Status.FAILED: 4, Status.COMPLETED: 8}
 
@@ -90,9 +89,11 @@ class Listings:
         return Row(job, group or None)
 
     def _search(self, caller: User, wanted: JobFilter, text: str, since: str | None) -> JobSearch:
-        state, words = self._loop.state, tuple(text.replace("\0", " ").split())
-        if len(words) > _MOST_WORDS or len(text) > MAX_NAME_LENGTH:
-            raise Invalid(f"a search takes {_MOST_WORDS} words, and {MAX_NAME_LENGTH} characters")
+        state, words = self._loop.state, tuple(dict.fromkeys(text.replace("\0", " ").split()))
+        if len(words) > _MOST_WORDS or len(text) > _MOST_CHARACTERS:
+            raise Invalid(
+                f"a search takes at most {_MOST_WORDS} words, and {_MOST_CHARACTERS:,} characters"
+            )
         return JobSearch(
             among=replace(wanted, within=visibility_scope(caller, state.settings)),
             words=words,

@@ -3,8 +3,13 @@
 import sqlalchemy as sa
 from alembic import op
 
+from dibs.store.rows import spec_from
+from dibs.store.search_text import search_columns
+
 revision = "0008"
 down_revision = "0007"
+
+_AT_A_TIME = 1000
 
 
 def upgrade() -> None:
@@ -18,3 +23,20 @@ def upgrade() -> None:
         op.add_column(table, sa.Column("array_index", sa.BigInteger))
         is_set = sa.text("group_number IS NOT NULL")
         op.create_index(f"{table}_by_group_number", table, ["group_number"], sqlite_where=is_set)
+    _add_search_words()
+
+
+def _add_search_words() -> None:
+    """Adds the text by which jobs are searched, and fills it in for those that are stored."""
+    names = "public_words", "private_words"
+    for name in names:
+        op.add_column("jobs", sa.Column(name, sa.Text, nullable=False, server_default=""))
+    number = sa.column("number", sa.BigInteger)
+    jobs = sa.table("jobs", number, *(sa.column(name, sa.Text) for name in ("spec", *names)))
+    specs = sa.select(number, jobs.c.spec).order_by(number).limit(_AT_A_TIME)
+    update = jobs.update().where(number == sa.bindparam("job"))
+    connection, last = op.get_bind(), 0
+    while rows := connection.execute(specs.where(number > last)).all():
+        words = [{"job": job, **search_columns(spec_from(spec))} for job, spec in rows]
+        connection.execute(update, words)
+        last = rows[-1].number
