@@ -316,8 +316,8 @@ _TABLE = (
            metavar="NAME=VALUE", store="code", secrecy="secret", value='`{"SEED": "1"}`'),
     Option("cwd", _PATH, "Where it runs, if not here.", metavar="DIR",
            default="Here; in the API, the home of the account that the job runs as",
-           doc="Where it runs. The commands and the SDK refuse one that is missing, unless the job "
-           "goes to a worker or follows another"),
+           doc="Where it runs; `~` is that home. The commands and the SDK refuse one that is "
+           "missing, unless the job goes to a worker or follows another"),
     Option("script", _SCRIPT, "Copy this file now; run the copy, or give it as {script}.",
            metavar="FILE", store="payload", secrecy="secret",
            not_on={"cloud": "{} is not for cloud jobs"},

@@ -12,12 +12,13 @@ from msgspec import Struct, structs
 from dibs.model.errors import Invalid
 from dibs.model.people import read_trusted
 from dibs.model.text import did_you_mean, quote
-from dibs.model.units import parse_duration, parse_size
+from dibs.model.units import exact_duration, exact_size, parse_duration, parse_size
 
 # Stands for each node's own core count.
 CORES = -1
 # Stands for a cap of 1 that counts only training configs. Nobody can set it: it is the default.
 ONE_CONFIG = -1
+_DURATION_NAME = r"_(seconds|time_limit|half_life|grace|timeout)$"
 _LAUNCHER = "simpletuner train --env {dir} accelerate_extra_args={accelerate_args}"
 
 
@@ -189,6 +190,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 _DECLARED = get_type_hints(Settings, include_extras=True)
+# The settings that are in seconds, and those that are in bytes.
+DURATIONS = frozenset(name for name in _DECLARED if re.search(_DURATION_NAME, name))
+SIZES = frozenset(name for name, kind in _DECLARED.items() if get_args(kind)[1] is _size)
 
 
 class CountedJobs(StrEnum):
@@ -228,7 +232,13 @@ def describe_setting(name: str, value: object) -> str:
         return "1 (training configs only)"
     if (name, value) == ("cpu_job_max_concurrent", CORES):
         return "the core count"
-    return "none" if value is None else str(value)
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float) and name in DURATIONS:
+        return exact_duration(value)
+    if isinstance(value, int) and name in SIZES:
+        return exact_size(value)
+    return str(value)
 
 
 def restore_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -69,6 +69,17 @@ def format_duration(seconds: float) -> str:
     return "".join(parts[:2])
 
 
+def exact_duration(seconds: float) -> str:
+    """Writes a duration with nothing rounded away: `3d`, `1d2h30m`, `0.05s`."""
+    if seconds != int(seconds) or not seconds:
+        return f"{seconds:.15g}s"
+    left, parts = int(seconds), list[str]()
+    for unit, size in _SECONDS_IN.items():
+        amount, left = divmod(left, size)
+        parts.append(f"{amount}{unit}" if amount else "")
+    return "".join(parts)
+
+
 def parse_quantity(value: str | float) -> int:
     """Returns the thousandths in `500m`, `1.5`, `1e3`, `16Gi` or `16GB`, rounded up."""
     text = str(value).strip()
@@ -140,6 +151,15 @@ def format_size(size: int) -> str:
         if size >= 1024**place:
             return f"{round(size / 1024**place, 1):g}{_PREFIXES[place - 1]}i"
     return str(size)
+
+
+def exact_size(size: int) -> str:
+    """Writes a size in the largest unit that divides it: `20Gi`, `50G`."""
+    units = [(1024**n, f"{prefix}i") for n, prefix in enumerate(_PREFIXES, 1)]
+    units += [(1000**n, prefix) for n, prefix in enumerate(_PREFIXES, 1)]
+    fitting = (each for each in units if size and size % each[0] == 0)
+    unit, name = max(fitting, default=(1, ""))
+    return f"{size // unit}{name}"
 
 
 def describe_size(size: int) -> str:

@@ -18,6 +18,7 @@ from dibs.control.nodes.node_status import describe_first, gpus_of
 from dibs.control.permissions import JobAccess
 from dibs.control.services.streams.ways_in import commands_to_reach
 from dibs.control.services.submissions import Submitted
+from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
 from dibs.model.job import Attempt, JobRecord, JobSpec
 from dibs.model.node import GpuUse, Place
 from dibs.model.options import DEPENDENCY_OPTIONS, OPTIONS
@@ -48,7 +49,7 @@ _PUBLIC = {
     *("queued_at", "created_at", "started_at", "completed_at", "finished_at", "duration_seconds"),
     *("attempt", "nodes", "away", "allocated_gpus", "num_processes", "simulated", "gpu_use"),
     *("is_terminal", "is_active", "metadata", "job_type", "provider", "hardware_type"),
-    *("estimated_cost", "cost_usd", "unwatched", "gpu_fraction"),
+    *("estimated_cost", "cost_usd", "unwatched", "gpu_fraction", "no_forecast"),
     *("peak_memory", "cpu_seconds", "attempt_seconds"),
     *("number", "group_number", "array_index"),
 }
@@ -122,6 +123,7 @@ class JobView(Struct, kw_only=True):
     warnings: list[str]  # of its present attempt, oldest first
     waiting: Reason | None
     estimated_wait_seconds: float | None
+    no_forecast: str | None  # why a job that waits for room has no estimate
     queued_at: datetime
     created_at: datetime
     started_at: datetime | None
@@ -421,6 +423,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "warnings": [call.redactor.text(each) for each in warnings_of(job)],
         "waiting": call.redactor.reason(standing.reason),
         "estimated_wait_seconds": standing.wait_seconds,
+        "no_forecast": _no_forecast(standing.reason) if standing.wait_seconds is None else None,
         **dict.fromkeys(("queued_at", "created_at"), moment(job.queued_at)),
         "started_at": moment_if(job.started_at),
         **dict.fromkeys(("completed_at", "finished_at"), moment_if(job.completed_at)),
@@ -469,6 +472,12 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "requires_approval": job.approval_id is not None,
         "approval_id": job.approval_id,
     }
+
+
+def _no_forecast(reason: Reason | None) -> str | None:
+    if reason is None or reason.code in NEEDS_NO_FORECAST:
+        return None
+    return why_no_forecast(reason.blockers, reason.numbers)
 
 
 def _use_fields(uses: Iterable[ResourceUse | None]) -> dict[str, Any]:

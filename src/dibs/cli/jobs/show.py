@@ -13,6 +13,7 @@ from dibs.cli.output import line, local_time, print_fields, print_json, print_ta
 from dibs.client import groups
 from dibs.client.groups import Group
 from dibs.client.jobs import Job
+from dibs.model.forecast_words import NEEDS_NO_FORECAST, why_no_forecast
 from dibs.model.text import listing
 from dibs.model.units import format_duration, format_size
 
@@ -96,16 +97,12 @@ def _has_blockers(reason: dict[str, Any]) -> bool:
 def describe_forecast(why: dict[str, Any]) -> str | None:
     wait, after = why["estimated_wait_seconds"], why["starts_after"]
     after = "someone else's job" if why["starts_after_hidden"] else after
-    if why["reason"] in (None, "held", "approval", "making_room", "cancel_settle", "starting"):
-        return None
-    if why["reason"] in ("dependency", "max_parallel"):
+    if why["reason"] is None or why["reason"] in NEEDS_NO_FORECAST:
         return None
     if why["forecast_basis"] == "clock":
         return f"That is in {format_duration(wait)}."
-    if wait is None and not _has_blockers(why):
-        return "It cannot start until that changes."
     if wait is None:
-        return "When it will start is not known: no time limit or past run tells."
+        return why_no_forecast(why["blockers"], why["numbers"])
     when = "It should start " + (f"in about {format_duration(wait)}" if wait >= 1 else "soon")
     if after:
         ending = "reaches its time limit" if why["starts_after_time_limit"] else "ends"

@@ -13,6 +13,8 @@ from dibs.model.text import listing
 
 _WORKERS = "/api/v1/workers"
 
+_FILES = {True: "shared files", False: "takes only jobs that are sent to it"}
+
 
 @click.group()
 @examples("dibs node add gpu-box-2")
@@ -109,7 +111,7 @@ def _row(each: dict[str, Any]) -> list[object]:
         *gpu_words.describe_trespasses(devices),
         models,
         each["place"] == "kubernetes" and each["gpu_note"],
-        each["place"] == "worker" and each["shared_fs"] and "shared files",
+        each["place"] == "worker" and each["resources"] and _FILES[each["shared_fs"]],
         each["place"] != "kubernetes" and labels,
     ]
     free = f"{gpu_words.free_of(devices)} of {len(devices)}" if devices else None
@@ -121,6 +123,10 @@ def _print_command(made: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(made)
     else:
-        say(f"run this on {made['name']}, with --shared-fs if it sees the same files")
+        say(
+            f"run this on {made['name']}, with --shared-fs if it sees the same files",
+            "without that, it takes only jobs with --snapshot, --target worker or --label; and "
+            "if it is not root, only those of users whom it is told to --trust",
+        )
         print(made["connection_command"])
     say(*made["warnings"])

@@ -172,3 +172,10 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
     queues = sorted({queue for run in runs for queue in run["queues"]})
     rows = [row(queue, [run["queues"].get(queue) for run in runs]) for queue in queues]
     print_table(("QUEUE", *_COLUMNS), [*rows, row("(all)", [*runs])], elastic=("QUEUE",))
+    for run in runs:
+        if run["rejected"]:
+            line()
+            line(
+                f"Under {run['name']}, the waits leave out {run['rejected']:,} rejected of "
+                f"{run['jobs']:,} jobs, so a shorter wait is not a better one."
+            )

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shlex
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import UNSET, Struct, json
 from msgspec.structs import replace
@@ -52,6 +52,8 @@ _OWN_SECRETS = frozenset(
 _LONGEST_FILE_NAME = 255  # bytes
 _SMALL_SHARE = 10**9
 
+Options = TypeVar("Options", bound=JobOptions)
+
 
 class JobDraft(Struct, frozen=True):
     """A job whose options are checked, and that has yet to be screened and admitted."""
@@ -99,7 +101,16 @@ class Context(Struct, frozen=True):
         return (self.settings.config_cwd or parent) if usable else self.home()
 
 
+def _with_home(options: Options, context: Context) -> Options:
+    """Returns the options with a leading `~` of the directory spelt out, as a shell would."""
+    if options.cwd is None or options.cwd.partition("/")[0] != "~":
+        return options
+    home = context.account.home if context.account else context.home()
+    return replace(options, cwd=home.rstrip("/") + options.cwd[1:] or "/")
+
+
 def draft_submission(submission: Submission, context: Context) -> JobDraft:
+    submission = _with_home(submission, context)
     if submission.time_limit is None:  # a new job has no limit for null to lift
         submission = replace(submission, time_limit=UNSET)
     if submission.booking:
@@ -176,6 +187,7 @@ def draft_retry(
 
 
 def redraft(spec: JobSpec, payload: Payload, options: JobOptions, context: Context) -> JobDraft:
+    options = _with_home(options, context)
     _refuse_idle_options(spec, payload, options)
     if spec.point and options.name:
         options = replace(options, name=fill(options.name, dict(spec.point.values)))

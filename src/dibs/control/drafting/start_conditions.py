@@ -37,10 +37,13 @@ def apply_conditions(
         spec = replace(spec, after=tuple(dict.fromkeys(after)))
     if (at := options.at) is not None:
         with naming("at"):
-            moment = None if at in _LIFTS else read_moment(at, options.timezone, now)
+            moment = (
+                None if at.strip().lower() in _LIFTS else read_moment(at, options.timezone, now)
+            )
         spec = replace(spec, not_before=moment)
     if (window := options.window) is not None:
+        lifts = window.strip().lower() in _LIFTS
         with naming("window"):
-            hours = None if window in _LIFTS else read_window(window, options.timezone)
+            hours = None if lifts else read_window(window, options.timezone)
         spec = replace(spec, window=hours)
     return spec

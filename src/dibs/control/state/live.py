@@ -38,6 +38,7 @@ from dibs.model.job import UNREADABLE, Event, JobFilter, JobRecord, Payload, Rep
 from dibs.model.node import GpuHealth, Place
 from dibs.model.people import User
 from dibs.model.queue import BUILT_IN, SyncedQueues, Tree
+from dibs.model.queue_colours import with_colours
 from dibs.model.reasons import Reason
 from dibs.model.restores import HOLD_RECORD
 from dibs.model.settings import Settings, restore_settings
@@ -102,6 +103,9 @@ class State:
         anchor = self.remember("clock", steady_anchor(clock, self._meta.get("clock"), latest))
         self._clock_offset: float = anchor["offset"]
 
+        self.queue_colours: dict[str, int] = with_colours(
+            self.queues, self._meta.get("queue_colours", {})
+        )
         # Deleted jobs whose files, which hold secrets, are still to go; with their attempts.
         self.unerased: dict[str, int] = self._meta.get("unerased", {})
         # The job, host and home of each attempt that another server's keepers have, by handle.
@@ -177,6 +181,7 @@ class State:
             if tree.get(name) != self.queues.get(name):
                 self.changes.queues[name] = tree.get(name)
         self.queues = tree
+        self.queue_colours = self.remember("queue_colours", with_colours(tree, self.queue_colours))
         self.scheduler.apply(messages.SetQueues(tree))
 
     def store_settings(self, stored: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.units import format_duration
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded
-from dibs.scheduler.explain import blackouts, capacity, other_jobs, quotas
+from dibs.scheduler.explain import blackouts, capacity, other_jobs, passed_over, quotas
 from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -38,7 +38,8 @@ def explain(state: SchedulerState, job: SchedJob, now: float) -> Reason:
             or blackouts.runs_into_one(state, job, now)
             or _in_the_way(state, job)
         )
-        return blackouts.during_a_window(state, reason, now)
+        reason = blackouts.during_a_window(state, reason, now)
+        return passed_over.with_idle_nodes(allocations, job, reason)
 
 
 def why_never(allocations: Allocations, job: SchedJob) -> Reason | None:

@@ -11,6 +11,7 @@ from dibs.model.text import listing, plural, printable, quote
 from dibs.model.units import UNIT, as_number, format_size
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocations
+from dibs.scheduler.explain.passed_over import how_to_trust
 from dibs.scheduler.explain.phrases import blockers, in_brackets, is_or_are, naming
 from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import SchedJob
@@ -89,13 +90,7 @@ def _untrusted(allocations: Allocations, job: SchedJob) -> Reason | None:
     message = f"{node.name} runs every job as {account}, who has not chosen to trust {names}"
     if others := [other.name for other in refusing if other is not node]:
         message += f"; nor may it run on {listing(others)}"
-    if node.local:
-        names = ",".join([*sorted(node.trusted or ()), *strangers])
-        line = f"run: dibs limits set trusted_users={names}"
-    else:
-        line = f"add this to `dibs worker` on {node.name}: --trust {','.join(strangers)}"
-    remedy = f"to give them all that the account can do, {account} can {line}"
-    return Reason(ReasonCode.UNTRUSTED, message, remedy=remedy)
+    return Reason(ReasonCode.UNTRUSTED, message, remedy=how_to_trust(node, strangers))
 
 
 def _unmatched_label(allocations: Allocations, request: Request) -> str:

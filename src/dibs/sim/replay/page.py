@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib.resources import files
 
+from dibs.model.text import listing
 from dibs.model.units import format_duration
 from dibs.sim.replay import charts
 from dibs.sim.replay.charts import Axis, Series, text
@@ -23,6 +24,7 @@ _MEASURES: dict[str, tuple[str, charts.Label]] = {
     "lost_gpu_hours": ("GPU-hours lost", "{:,.1f}".format),
     "rejected": ("Rejected", "{:,}".format),
 }
+_WAITS = ("mean_wait_seconds", "p95_wait_seconds")
 _RUN_COLOURS = ("first", "second")
 
 
@@ -36,6 +38,7 @@ def write_page(title: str, runs: list[ReplayRun], checkpoint_every: float, notes
         else "loses nothing"
     )
     names = [Series(r.summary.name, c, []) for r, c in zip(runs, _RUN_COLOURS, strict=False)]
+    legend = charts.legend(names)
     remarks = "".join(f"<li>{text(note)}</li>" for note in notes)
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -45,16 +48,17 @@ def write_page(title: str, runs: list[ReplayRun], checkpoint_every: float, notes
 <body><main>
 <header><p class="brand">dibs replay</p><h1>{text(title)}</h1>
 <p>{first.jobs:,} jobs on {first.gpus:,} GPUs, over {format_duration(span)}.
-An evicted job {losing}.</p>{charts.legend(names)}</header>
+An evicted job {losing}.</p>{legend}</header>
+{"".join(_rejections(runs))}
 <dl class="tiles">{"".join(_tiles(runs))}</dl>
 {f'<ul class="notes">{remarks}</ul>' if notes else ""}
 <section><h2>Waits per team</h2>
 <p>From submission to end, less the job's own duration. So lost work counts as waiting.</p>
-{_table(runs, "mean_wait_seconds", "p95_wait_seconds", "gpu_utilization")}</section>
+{_table(runs, "mean_wait_seconds", "p95_wait_seconds", "gpu_utilization")}{legend}</section>
 {"".join(_over_time(runs, axis))}
 <section><h2>Evictions and lost work per team</h2>
 <p>What borrowing cost those who borrowed.</p>
-{_table(runs, "evictions", "lost_gpu_hours", "rejected")}</section>
+{_table(runs, "evictions", "lost_gpu_hours", "rejected")}{legend}</section>
 </main></body></html>
 """
 
@@ -74,11 +78,37 @@ def _written(figures: Figures | None, key: str) -> str:
     return "-" if value is None else _MEASURES[key][1](value)
 
 
+def _rejections(runs: list[ReplayRun]) -> Iterator[str]:
+    """Warns of each run that rejects jobs, whose waits look the shorter for it."""
+    for summary in (run.summary for run in runs if run.summary.rejected):
+        queues = sorted(summary.queues.items(), key=lambda each: -each[1].rejected)
+        shares = [f"{q.rejected:,} of {name}'s {q.jobs:,}" for name, q in queues if q.rejected]
+        yield (
+            f'<p class="notes rejects"><strong>{text(summary.name)} rejects {summary.rejected:,} '
+            f"of {summary.jobs:,} jobs</strong> ({text(listing(shares))}). Its waits leave those "
+            "out, and the rest meet less competition, so a shorter wait is not a better one.</p>"
+        )
+
+
+def _cell(figures: Figures | None, key: str, most: float, colour: str) -> str:
+    """Returns a figure with its bar. A wait that leaves out rejected jobs says so instead."""
+    if figures and figures.rejected and key in _WAITS:
+        return (
+            f'<div class="bar"><b>{_written(figures, key)}</b><em><i class="{colour}"></i>'
+            f"{figures.rejected:,} of {figures.jobs:,} rejected</em></div>"
+        )
+    return charts.bar(getattr(figures, key, 0) or 0, most, colour, _written(figures, key))
+
+
 def _tiles(runs: list[ReplayRun]) -> Iterator[str]:
     marks = [f"<i class={colour}></i>" for colour in _RUN_COLOURS] if len(runs) > 1 else [""]
     for key, (name, _) in _MEASURES.items():
         pairs = zip(runs, marks, strict=True)
-        values = (f"<dd>{mark}{_written(run.summary, key)}</dd>" for run, mark in pairs)
+        values = []
+        for run, mark in pairs:
+            values.append(f"<dd>{mark}{_written(run.summary, key)}</dd>")
+            if run.summary.rejected and key in _WAITS:
+                values.append(f'<dd class="partial">without {run.summary.rejected:,} rejected</dd>')
         yield f"<div><dt>{name}</dt>{''.join(values)}</div>"
 
 
@@ -90,7 +120,7 @@ def _table(runs: list[ReplayRun], *keys: str) -> str:
         figures = [run.summary.queues.get(queue) for run in runs]
         cells = (
             "".join(
-                charts.bar(getattr(each, key, 0) or 0, most[key], colour, _written(each, key))
+                _cell(each, key, most[key], colour)
                 for each, colour in zip(figures, _RUN_COLOURS, strict=False)
             )
             for key in keys

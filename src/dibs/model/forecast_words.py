@@ -1,0 +1,15 @@
+"""Says why a waiting job has no forecast, for the command line and the dashboard alike."""
+
+from collections.abc import Collection, Mapping
+
+# With these reasons a job waits for a person or for a named job, or is about to start.
+NEEDS_NO_FORECAST = frozenset(
+    {"held", "approval", "making_room", "cancel_settle", "starting", "dependency", "max_parallel"}
+)
+
+
+def why_no_forecast(blockers: Collection[str], numbers: Mapping[str, float]) -> str:
+    """Returns the sentence that stands in for a forecast, given those parts of a job's reason."""
+    if blockers or "hidden_blockers" in numbers:
+        return "When it will start is not known: no time limit or past run tells."
+    return "It cannot start until that changes."
