@@ -22,7 +22,13 @@ def upgrade() -> None:
         op.add_column(table, sa.Column("group_number", sa.BigInteger))
         op.add_column(table, sa.Column("array_index", sa.BigInteger))
         is_set = sa.text("group_number IS NOT NULL")
-        op.create_index(f"{table}_by_group_number", table, ["group_number"], sqlite_where=is_set)
+        op.create_index(
+            f"{table}_by_group_number",
+            table,
+            ["group_number"],
+            sqlite_where=is_set,
+            postgresql_where=is_set,
+        )
     _add_search_words()
 
 
