@@ -33,6 +33,7 @@ class JobOptions(Struct, kw_only=True):
     interactive: bool | None = None
     port: bool | None = None
     no_wait: bool = False
+    hold: bool = False
     dry_run: bool = False
     target: str | None = None
     image: str | None = None
@@ -96,6 +97,7 @@ class SubmitOptions(TypedDict, total=False):
     append_output: bool | None
     port: bool | None
     no_wait: bool | None
+    hold: bool | None
     target: Literal["auto", "local", "worker", "kubernetes"] | None
     image: str | None
     worker_labels: Mapping[str, str] | None

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Mapping
 from enum import StrEnum
-from functools import lru_cache
-from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.model.gpu_models import is_model
 from dibs.model.resources import CPU, NVIDIA, Request
 from dibs.model.units import UNIT, Amount
 
@@ -126,27 +125,6 @@ class GpuUse(Struct, frozen=True):
     utilization_percent: int | None = None
     memory_used: int | None = None  # bytes
     idle_seconds: float | None = None  # how long its holder has left it at 0%
-
-
-@lru_cache(maxsize=4096)
-def is_model(device_name: str, model: str) -> bool:
-    """Whether a model names whole tokens of a device's name: `a10` is not `A100`."""
-    tokens = _tokens(device_name)
-    # People write `rtx4090` for "RTX 4090".
-    joined = [first + second for first, second in pairwise(tokens)]
-    wanted = _tokens(model)
-    return bool(wanted) and set(wanted) <= {*tokens, *joined}
-
-
-def model_of(device_name: str) -> str | None:
-    """Returns the word that people call a card by: the first in its name with a digit."""
-    tokens = _tokens(device_name)
-    numbered = (token for token in tokens if any(map(str.isdigit, token)))
-    return next(numbered, tokens[0] if tokens and tokens[0] != "gpu" else None)
-
-
-def _tokens(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", name.lower())
 
 
 class FastFailure(Struct, frozen=True):

@@ -5,7 +5,8 @@ from itertools import combinations
 from typing import Any
 
 from dibs.manifests.spec import write_spec
-from dibs.model.node import Device, Node, model_of
+from dibs.model.gpu_models import model_of
+from dibs.model.node import Device, Node
 from dibs.model.resources import NVIDIA, Target, gpu_resource
 from dibs.model.units import UNIT, format_quantity
 from dibs.scheduler import messages

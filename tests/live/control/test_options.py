@@ -124,7 +124,7 @@ REFUSED = [
     ({"cwd": "/c", "snapshot_of": "/t", "snapshot_sent": {"digest": "../1"}}, "snapshot_sent has"),
 ]
 # These say how to treat the request, and are no property of a job.
-ACTIONS = {"no_wait", "dry_run", "before"}
+ACTIONS = {"no_wait", "hold", "dry_run", "before"}
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.model.errors import Invalid
-from dibs.model.node import is_model
+from dibs.model.gpu_models import is_model
 from dibs.model.size_limits import check_json_nesting
 from dibs.model.text import bytes_to_wire, printable, wire_to_bytes
 from dibs.model.units import (

@@ -12,7 +12,8 @@ from dibs.backends.kubernetes.gpu_labels import gpu_kind, is_shared
 from dibs.backends.kubernetes.objects import KubeNode, Metadata, Pod, Quantities, Taint, condition
 from dibs.backends.kubernetes.options import Manifest, Toleration
 from dibs.model.errors import Invalid
-from dibs.model.node import NOT_READY, Device, Node, Place, model_of
+from dibs.model.gpu_models import model_of
+from dibs.model.node import NOT_READY, Device, Node, Place
 from dibs.model.resources import GPU_VENDORS, NVIDIA, gpu_resource, split_gpu_resource
 from dibs.model.units import UNIT, parse_quantity
 

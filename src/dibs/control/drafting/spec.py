@@ -68,6 +68,7 @@ class JobDraft(Struct, frozen=True):
     retry_of: str | None = None
     gpus_unstated: bool = False
     wants_approval: bool = False
+    hold: bool = False
     group_id: str | None = None  # of the group that a retry joins
     unmet: tuple[Dependency, ...] | None = None  # what the job that it retries still awaited
     earlier_request: int | None = None  # the approval request of the job that it retries
@@ -297,6 +298,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     source_tree.check_snapshot_options(options)
     if spec.wants_port and spec.point:
         refuse_port_name(dict(spec.point.values))
+    if options.hold and (options.no_wait or spec.booking):
+        raise Invalid("hold goes neither with no_wait nor with a booking")
     if spec.booking:
         bookings.check(spec, options)
     if spec.image or goes_to_cluster(options):
@@ -347,6 +350,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         options.dry_run,
         tuple(warnings),
         wants_approval=bool(options.requires_approval),
+        hold=options.hold,
     )
 
 

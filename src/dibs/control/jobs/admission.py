@@ -89,7 +89,7 @@ def admit(
         if need:
             approvals.open_request(state, job, need, approvals.change_by_retry(job))
         cause = f"as a retry of {job.retry_of}" if job.retry_of else f"to queue {job.spec.queue}"
-        state.add(job, caller.name, cause)
+        state.add(job, caller.name, f"{cause}, held" if job.held else cause)
         if need:
             state.record(job, "blocked", SYSTEM, need.reason)
         else:
@@ -265,6 +265,7 @@ def _new_job(
         # A lost booking is not run again, since nobody would know which GPUs it then held.
         max_attempts=1 if draft.spec.booking else state.settings.max_attempts,
         waiting_since=state.now(),
+        held=draft.hold,
         retry_of=draft.retry_of,
         group_id=group_id,
         group_number=group_number,

@@ -16,8 +16,8 @@ from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalReason, Demand, Rule, RuleCondition, describe_gpu_hours
 from dibs.model.cloud import LOCAL, REPLICATE, split_profile
 from dibs.model.errors import Invalid, Malformed, NotFound
+from dibs.model.gpu_models import model_of
 from dibs.model.job import JobRecord
-from dibs.model.node import model_of
 from dibs.model.people import Level, User, read_level
 from dibs.model.text import check_name, did_you_mean, quote
 

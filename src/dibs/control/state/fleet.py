@@ -12,8 +12,9 @@ from dibs.control.state.records import Records
 from dibs.control.state.sched_jobs import kind_of
 from dibs.control.state.view import StateView
 from dibs.model.backend_messages import RUN_OPTION_NAMES
+from dibs.model.gpu_models import model_of
 from dibs.model.job import JobRecord, Replica
-from dibs.model.node import GpuHealth, Node, Place, model_of, with_health
+from dibs.model.node import GpuHealth, Node, Place, with_health
 from dibs.model.states import Status
 from dibs.model.workers import Worker
 from dibs.scheduler import messages

@@ -4,7 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from dibs.model.node import Device, Node, Place, model_of
+from dibs.model.gpu_models import model_of
+from dibs.model.node import Device, Node, Place
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import MEMORY, Request, Target, describe_amount
 from dibs.model.text import listing, plural, printable, quote

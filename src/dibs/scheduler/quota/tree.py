@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from operator import attrgetter
 
-from dibs.model.node import Device, is_model, model_of
+from dibs.model.gpu_models import is_model, model_of
+from dibs.model.node import Device
 from dibs.model.queue import ROOT, Amounts, Tree, children_of
 from dibs.model.resources import gpu_resource, split_gpu_resource
 from dibs.model.settings import QuotaMode
