@@ -32,6 +32,7 @@ class Viewer(Struct, kw_only=True):
     sees_all_jobs: bool
     to_approve: int
     queues: list[str]
+    queue_colours: dict[str, int]
 
 
 class LoginTicket(Struct):
@@ -58,6 +59,7 @@ async def viewer(request: Call) -> Viewer:
         sees_all_jobs=visibility_scope(request.user, request.queries.settings) is None,
         to_approve=request.ask(allowed_actions.count_to_approve),
         queues=request.ask(cluster.leaf_queues),
+        queue_colours=request.ask(cluster.queue_colours),
     )
 
 

@@ -77,7 +77,7 @@ def _conditions(reader: Reader, search: JobSearch) -> list[ColumnElement[bool]]:
 def _has(reader: Reader, word: str, commands_of: int | None) -> ColumnElement[bool]:
     # A row shows quotes, commas and an ellipsis that the job's own words lack.
     text = _literal(folded(word.removesuffix("...").strip("'\",") or word))
-    in_command = jobs.c.private_words.like(f"%{text}%", escape=_ESCAPE)
+    in_command: ColumnElement[bool] = jobs.c.private_words.like(f"%{text}%", escape=_ESCAPE)
     if commands_of is not None:
         in_command &= jobs.c.user_id == commands_of
     in_title = jobs.c.public_words.like(f"%{text}%", escape=_ESCAPE)

@@ -4,17 +4,20 @@ import { DASHBOARD, pause } from "./core/api.js";
 import { followChanges } from "./core/changes.js";
 import { h, render, visible } from "./core/dom.js";
 import { Feeds } from "./core/feeds.js";
-import { capital } from "./core/format.js";
-import { currentRoute, go, linkWith } from "./core/route.js";
+import { currentRoute, go, link, linkWith } from "./core/route.js";
 import { drawWith, redraw } from "./core/screen.js";
+import { arrive, measureBars, scrollIfDue } from "./core/scrolling.js";
 import { askIfSignedIn, know, signIn } from "./core/session.js";
 import { guardClicks, steadily } from "./core/steady.js";
 import { empty } from "./parts/basics.js";
+import { closeDialogs } from "./parts/dialog.js";
 import { awayBanner, frame, watchKeys } from "./parts/frame.js";
 import { signInPage } from "./parts/sign-in.js";
 import { toast } from "./parts/toast.js";
+import { worded } from "./parts/wording.js";
 
 // A page exports `title`, `sources` (the paths that it is drawn from) and `view`; maybe `enter`.
+// Its `controls`, if any, are what stays when the server refuses what the address asks for.
 const PAGES = [
   [/^\/$/, "overview"],
   [/^\/jobs$/, "jobs"],
@@ -35,7 +38,9 @@ let feeds = new Feeds(redraw);
 let [route, page, door, away] = [null, null, null, false];
 
 function trouble(title, text) {
-  return [h("h1", title), h("div.card", empty(text, h("a", { href: "#/" }, "Go to the overview")))];
+  const isNarrowed = Object.keys(route.query).length > 0;
+  const [href, way] = isNarrowed ? [link(route.path), "Clear the search and the filters"] : ["#/", "Go to the overview"];
+  return [page.controls?.(route) ?? h("h1", title), h("div.card", empty(text, h("a", { href }, way)))];
 }
 
 function draw() {
@@ -49,15 +54,17 @@ function draw() {
   const ready = page && (feeds.shown || Object.values(feeds.data).every(Boolean));
   let content = null;
   if (refusal && (!ready || [403, 404].includes(refusal.status))) {
-    content = trouble("This cannot be shown", `${capital(refusal.message)}.`);
+    content = trouble("This cannot be shown", worded(`${refusal.message}.`));
   } else if (ready) {
     feeds.shown = true;
-    const words = refusal && `${capital(refusal.message)}. What is shown below is from before.`;
+    const words = refusal && worded(`${refusal.message}. What is shown below is from before.`);
     content = [refusal && h("p.note.bad", { role: "alert" }, words), page.view(feeds.data, route)];
     document.title = `${visible(page.title(feeds.data))} · dibs`;
   }
   const stale = away || feeds.errors.some((error) => error.away);
   render(root, frame({ route, content, away: stale, busy: !content || !feeds.settled }));
+  measureBars();
+  if (content && feeds.settled) scrollIfDue();
   if (ready && feeds.upToDate) feeds.address = route.address;
   else if (ready && stale) takeChoiceBack();
 }
@@ -72,8 +79,13 @@ function takeChoiceBack() {
 async function navigate() {
   const next = currentRoute();
   if (next.query.ticket) return enter();
+  const isNewPage = next.path !== route?.path || next.query.page !== route.query.page;
+  const isReturn = arrive(isNewPage);
+  if (isNewPage || isReturn) closeDialogs();
+  // Typing a search leads back to the first page, and must keep the focus.
+  if (page && isNewPage && !document.activeElement.closest("[role=search]"))
+    document.querySelector("main")?.focus({ preventScroll: true });
   if (next.path !== route?.path || !page) {
-    if (page) document.querySelector("main")?.focus({ preventScroll: true });
     feeds.want({});
     [route, page] = [next, null];
     redraw();
@@ -81,7 +93,6 @@ async function navigate() {
     // A page that cannot be had belongs to a release that the server has since left.
     const module = name ? await import(`./pages/${name}.js`).catch(reloadOnceBack) : NO_PAGE;
     if (currentRoute().path !== next.path) return;
-    window.scrollTo(0, 0);
     [page, feeds] = [module, new Feeds(redraw)];
     page.enter?.();
   }

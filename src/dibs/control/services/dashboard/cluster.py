@@ -25,5 +25,9 @@ def leaf_queues(state: StateView, _: User) -> list[str]:
     return sorted(state.queues.keys() - {queue.parent for queue in state.queues.values()})
 
 
+def queue_colours(state: StateView, _: User) -> dict[str, int]:
+    return dict(state.queue_colours)
+
+
 def is_team(state: StateView, _: User) -> bool:
     return state.directory.team_mode

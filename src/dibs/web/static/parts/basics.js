@@ -7,8 +7,8 @@ import { viewer } from "../core/session.js";
 const COLOURS = 8;
 
 export const colour = (index) => (index < 0 ? "var(--faint)" : `var(--colour-${index % COLOURS})`);
-/** The same on every page. */
-export const queueColour = (name) => colour(viewer.queues.indexOf(name));
+/** A queue's colour, which is the same on every page, and stays when other queues come and go. */
+export const queueColour = (name) => colour(Object.hasOwn(viewer.queue_colours, name) ? viewer.queue_colours[name] : -1);
 export const percent = (part, whole) => `${whole ? Math.min(100, Math.max(0, (part / whole) * 100)).toFixed(2) : 0}%`;
 
 /** The second half of a double click would act again, or on the row that has moved up meanwhile. */

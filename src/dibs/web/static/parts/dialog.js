@@ -1,9 +1,10 @@
 // Forms in dialogs. The server checks every value, and its refusal is shown beside what was typed.
 
 import { h, render } from "../core/dom.js";
-import { capital } from "../core/format.js";
 import { button, isSecondClick } from "./basics.js";
+import { copyField } from "./copy.js";
 import { announce, toast } from "./toast.js";
+import { aboutForm, worded } from "./wording.js";
 
 /** `options` makes it a choice, `lines` a text area, and `type: "checkbox"` a switch. */
 export function field(name, label, { hint, options, lines, wide, ...props } = {}) {
@@ -42,13 +43,31 @@ export function wholeNumber(label, text) {
   return Number(text);
 }
 
+/** Draws a refusal in the form's own words, and points to the field that it is about. */
+function refusal(form, message) {
+  const [words, blamed] = aboutForm(form, message);
+  for (const input of form.elements) {
+    input.ariaInvalid = input === blamed ? "true" : null;
+    input.dispatchEvent(new CustomEvent("refused", { detail: message }));
+  }
+  blamed?.closest("details")?.setAttribute("open", "");
+  // Only once the refusal has taken its room is it known what is out of view.
+  if (blamed) requestAnimationFrame(() => blamed.parentElement.scrollIntoView({ block: "nearest" }));
+  return h("p.note.bad", { role: "alert" }, worded(words));
+}
+
+/** Closes every dialog but one that awaits a reply, which would then have nowhere to show. */
+export function closeDialogs() {
+  for (const dialog of document.querySelectorAll("dialog:has(> [aria-busy=false])")) dialog.close();
+}
+
 /** An answer to show in a dialog. While it is shown, `submit` gets `pin` as what has been agreed to. */
 export const review = (pin, ...content) => ({ pin, content });
 
 /**
  * `submit(values, agreed)` closes it, unless it throws or returns what to show. `other` is a second
  * action, {label, run}, which returns what to show. Such an answer goes when a field changes.
- * Without `submit`, it only informs. Returns the form.
+ * `body` may be a function of the fields' values. Without `submit`, it only informs. Returns the form.
  */
 export function openDialog({ title, body, action, submit, other, danger, wide, dismiss = "Cancel" }) {
   const element = document.getElementById("dialogs").appendChild(document.createElement("dialog"));
@@ -64,7 +83,7 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
       [outcome, agreed, isAnswer] = [answer?.content ?? answer, answer?.pin, true];
       if (outcome && asked !== edits) [outcome, agreed] = [h("p.note", "The form changed meanwhile. Try again."), null];
     } catch (error) {
-      [outcome, agreed, isAnswer] = [h("p.note.bad", { role: "alert" }, capital(error.message)), null, false];
+      [outcome, agreed, isAnswer] = [refusal(element.firstChild, error.message), null, false];
       if (!element.open) toast(`${title.replace(/\?$/, "")}: ${error.message}`, { failed: true });
     }
     busy = false;
@@ -90,15 +109,17 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
       other && button(other.label, () => run(other.run)),
       submit && h("button", { class: danger ? "danger" : "primary", onclick }, action),
     );
-    const result = h("div.outcome", { "aria-live": "polite" }, outcome);
+    const result = h("div.outcome", { "aria-live": "polite", tabindex: outcome ? 0 : null }, outcome);
+    const content = typeof body === "function" ? body(element.firstChild ? valuesOf(element.firstChild) : null) : body;
     const props = { onsubmit, onkeydown: submit && onkeydown, "aria-busy": busy };
-    render(element, h("form", props, h("h2", title), h("div.body", body), result, footer));
+    render(element, h("form", props, h("h2", title), h("div.body", content), result, footer));
   }
 
   element.className = wide ? "wide" : "";
   element.setAttribute("aria-label", title);
   element.onclose = () => element.remove();
-  element.oninput = () => {
+  element.oninput = ({ target }) => {
+    target.ariaInvalid = null;
     [typedIn, agreed, edits] = [true, null, edits + 1];
     // An error stays, since it is read while the field is mended.
     if (isAnswer) outcome = null;
@@ -125,8 +146,9 @@ export function confirmThat(title, text, action, send, done) {
   ask({ title, body: h("p", text), action, danger: true, dismiss: "Go back", send, done });
 }
 
-export function showSecret(title, text, secret, warnings = []) {
-  const select = (event) => event.target.select();
-  const box = field("secret", "Shown only now", { lines: 3, readonly: true, value: secret, onfocus: select });
-  openDialog({ title, body: [h("p", text), fields(box), warnings.map((warning) => h("p.note", capital(warning)))] });
+export const notes = (warnings = []) => warnings.map((warning) => h("p.note", worded(warning)));
+
+/** `more` is what else to show, below the token. */
+export function showSecret(title, text, secret, ...more) {
+  openDialog({ title, body: [h("p", text), fields(copyField("secret", "Shown only now", secret, "the token")), more] });
 }

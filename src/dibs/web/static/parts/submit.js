@@ -124,7 +124,7 @@ export function openSubmitForm() {
     last = values;
     const href = reply.group_id ? link("/jobs", { group: reply.group_id }) : `#/jobs/${reply.job_id}`;
     toast(`Submitted ${reply.group_id ? plural(reply.count, "job") : reply.job_id}.${surprise(reply)}`, { href });
-    reply.warnings.forEach((warning) => toast(warning));
+    reply.warnings.forEach((warning) => toast(warning, { stays: true }));
   }
   openDialog({
     title: "Submit a job",

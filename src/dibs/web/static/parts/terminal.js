@@ -1,6 +1,8 @@
 // Enough of a terminal for logs: colours, and the cursor moves that progress bars use.
 // Every other sequence, such as a title or a link, is dropped.
 
+import { legible } from "./log-colours.js";
+
 const TOKEN =
   /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b[\]PX^_][^\x07\x1b\n]{0,4096}(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|[\0-\x1f\x7f-\x9f]|[^\0-\x1f\x7f-\x9f]+/g;
 const UNFINISHED = /\x1b(?:\[[0-?]{0,64}|[\]PX^_][^\x07\x1b\n]{0,4096}\x1b?|[ -/]{0,2})$/;
@@ -129,9 +131,9 @@ function rulesOf({ ink, paper, bold, dim, italic, underline, inverse }) {
   if (inverse) [ink, paper] = [paper ?? "var(--terminal)", ink ?? "var(--terminal-ink)"];
   // The palette is made to be read on a dark ground. As a ground itself, it takes dark ink.
   if (paper === indexed(0)) paper = null;
-  if (paper?.startsWith("var(--ansi")) ink = "var(--terminal)";
+  if (paper?.startsWith("var(--ansi") || paper === "var(--terminal-ink)") ink = "var(--terminal)";
   return {
-    color: ink ?? (dim ? indexed(8) : null),
+    color: legible(ink ?? (dim ? indexed(8) : null), paper),
     "background-color": paper,
     "font-weight": bold ? "bold" : null,
     "font-style": italic ? "italic" : null,

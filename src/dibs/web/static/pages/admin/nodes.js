@@ -3,7 +3,7 @@ import { h } from "../../core/dom.js";
 import { ago, capital, number } from "../../core/format.js";
 import { may } from "../../core/session.js";
 import { button, card, muted, table } from "../../parts/basics.js";
-import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
+import { ask, confirmThat, field, fields, notes, showSecret } from "../../parts/dialog.js";
 import { inUse, modelsOf, nodeBadge } from "../../parts/gpu-map.js";
 import { report } from "../../parts/toast.js";
 import { askToDrain, closuresCard } from "./drains.js";
@@ -16,7 +16,7 @@ export const title = () => "Nodes";
 export const sources = () => ({ listing: "/api/v1/nodes" });
 
 function showCommand({ name, connection_command: command, warnings }) {
-  showSecret(`Connect ${name}`, "Run this on that machine. It holds the worker's token.", command, warnings);
+  showSecret(`Connect ${name}`, "Run this on that machine. It holds the worker's token.", command, notes(warnings));
 }
 
 function addWorker() {

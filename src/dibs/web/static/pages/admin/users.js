@@ -3,7 +3,8 @@ import { h } from "../../core/dom.js";
 import { moment, now } from "../../core/format.js";
 import { may, viewer } from "../../core/session.js";
 import { badge, button, card, muted, table } from "../../parts/basics.js";
-import { ask, confirmThat, field, fields, showSecret } from "../../parts/dialog.js";
+import { copyField } from "../../parts/copy.js";
+import { ask, confirmThat, field, fields, notes, showSecret } from "../../parts/dialog.js";
 import { openEditor } from "../../parts/editor.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
@@ -20,7 +21,8 @@ const userFields = (user) => [
 ];
 
 function showToken(name, { token, warnings, login_command: login }) {
-  showSecret(`Token for ${name}`, ["It signs in here, and with ", h("code", login ?? "dibs login")], token, warnings);
+  const line = login && fields(copyField("login", "To sign a terminal in", login, "the command"));
+  showSecret(`Token for ${name}`, ["It signs in here, and with ", h("code", "dibs login")], token, line, notes(warnings));
 }
 
 function addUser() {
