@@ -149,9 +149,8 @@ class LocalBackend(HostBackend):
             return
         if error is None:
             # Its time limit may have been changed meanwhile.
-            launch = self._not_handed_over[ref] = replace(
-                preparing.result(), options=waiting.options
-            )
+            launch = preparing.result().with_time_limit(waiting.options.time_limit)
+            self._not_handed_over[ref] = launch
             self._check_then_hand_over(launch)
         elif isinstance(error, Unavailable | StreamClosed):
             # Whatever kept its files away may do so again at once.

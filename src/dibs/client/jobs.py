@@ -1,6 +1,7 @@
 """Finding jobs, and watching one for as long as it takes, across attempts and restarts."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,15 @@ def list_jobs(connection: Connection, most: int | None, **filters: object) -> li
         jobs += page
         if len(page) < limit or len(jobs) == most:
             return jobs
+
+
+def requeue(connection: Connection, job_id: str, attempt: int | None, force: bool = False) -> Job:
+    """Has a job requeued. If this process is part of it, it runs again however it then exits."""
+    body: dict[str, object] = {"force": force, "attempt": attempt}
+    if os.environ.get("DIBS_JOB_ID") == job_id and os.environ.get("DIBS_ATTEMPT", "").isdecimal():
+        body |= {"by_job": True, "attempt": int(os.environ["DIBS_ATTEMPT"])}
+    job: Job = connection.call("POST", f"/api/v1/jobs/{job_id}/requeue", body)
+    return job
 
 
 def _poll(

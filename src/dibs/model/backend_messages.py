@@ -92,6 +92,13 @@ class Holding(Struct, frozen=True):
         return (self.part and self.part.memory) or (card_memory or 0) * self.amount // UNIT
 
 
+class ScriptCopy(Struct, frozen=True):
+    """A job's script, and where to write it: in a new folder, which goes when the attempt ends."""
+
+    path: str
+    text: str
+
+
 class Launch(Struct, frozen=True, kw_only=True):
     """An order to start an attempt."""
 
@@ -120,6 +127,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     path_stayed: bool = False  # it is in a tree of the node's own, without its submitter's PATH
     booking: bool = False
     pinned: tuple[str, ...] = ()  # the variables that SimpleTuner's own files may not override
+    script: ScriptCopy | None = None
 
     @property
     def holding(self) -> Holding:
@@ -179,6 +187,8 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     left_running: str | None = None  # what was stopped after the command had ended
     has_log: bool = False  # the server has a file of its output
     lost_output: int = 0  # bytes that its log had no room for
+    file_failure: str | None = None  # why its `output` or its `error` file is not whole
+    warned: bool = False  # it was sent its `warn_signal`
     idle_gpu_seconds: float = 0.0
     used: ResourceUse | None = None
     memory_stop: str | None = None  # why its keeper stopped it for its memory

@@ -217,6 +217,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
     stop_for: PlannedStop | None = None  # on rank 0
     notice_until: float | None = None  # on rank 0: when its eviction stops it, by the steady clock
+    asked_to_rerun: bool = False  # on rank 0: the job itself has asked to be requeued
     cut_off: bool = False  # it was given up because its worker was silent
     counted_until: float | None = None  # how much of it the usage had before it was adopted back
     idle_gpu_seconds: float = 0.0  # while it runs, this may be some minutes behind

@@ -423,7 +423,7 @@ _TABLE = (
            doc="Send [messages](../guides/notifications.md) there; `none` silences the job. The "
            "job shows only their schemes"),
     Option("annotations", _ANNOTATIONS, "A note that is kept with the job, and that dibs ignores.",
-           flag="--annotation", metavar="KEY=VALUE", store="code", edit="free", in_story=False,
+           flag="--annotation", metavar="KEY=VALUE", store="code", edit="free",
            value='`{"ticket": "ML-7"}`',
            doc="[Notes](jobs.md#annotations) that are kept with the job, for you or your tools"),
     Option("hardware_profile", _TEXT, "In the cloud: h100 or l40s, alone or with -x2, -x4, -x8.",

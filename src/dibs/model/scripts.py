@@ -3,6 +3,9 @@
 The command line imports this module, so it uses only the standard library.
 """
 
+import codecs
+import json
+
 from dibs.model.errors import Invalid, TooLarge
 from dibs.model.text import wire_to_bytes
 
@@ -10,15 +13,27 @@ from dibs.model.text import wire_to_bytes
 SCRIPT_PLACEHOLDER = "{script}"
 # Half of what a request may hold, which has the submitter's environment too.
 MAX_SCRIPT_BYTES = 512 * 1024
+# As JSON, in which a byte that is not text takes up to twelve.
+_MOST_ENCODED_BYTES = 896 * 1024
 
 
 def check_script(text: str) -> str:
-    """Returns a script, given as wire text, unless it is empty or too large."""
+    """Returns a script, given as wire text, without the marks of having been saved on Windows."""
+    if wire_to_bytes(text[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        raise Invalid("the script is saved as UTF-16, which no shell reads; save it as UTF-8")
+    text = text.removeprefix("\ufeff")
+    if text.partition("\n")[0].endswith("\r"):
+        text = text.replace("\r\n", "\n")
     if not text:
         raise Invalid("the script is empty")
     if len(wire_to_bytes(text)) > MAX_SCRIPT_BYTES:
         raise TooLarge(
             f"a script may hold {MAX_SCRIPT_BYTES // 1024} KiB; keep its data in a file of its own"
+        )
+    if len(json.dumps(text)) > _MOST_ENCODED_BYTES:
+        raise TooLarge(
+            "the script holds more binary data than a request can carry; keep that in a file of "
+            "its own"
         )
     return text
 

@@ -13,12 +13,20 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec.structs import asdict
 
 from dibs.home import UNIT_VARIABLE, VISIBILITY_VARIABLES
-from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Launch, describe_idle_stop
+from dibs.model.backend_messages import (
+    AttemptEnded,
+    AttemptRef,
+    Ending,
+    Launch,
+    RunOptions,
+    describe_idle_stop,
+)
 from dibs.model.machines import read_boot_id
 from dibs.model.resources import ResourceUse
 from dibs.model.text import bytes_to_wire, wire_to_bytes
@@ -197,7 +205,7 @@ class Runner:
             Record.create(path, content)
 
     def _order(self, launch: Launch) -> Order:
-        ref, stop_signal = launch.ref, signal.Signals[launch.options.stop_signal].value
+        ref, script = launch.ref, launch.script
         if not "".join([*(env := launch.env), *env.values()]).isascii():
             env = {for_keeper(name): for_keeper(value) for name, value in env.items()}
         return {
@@ -209,7 +217,8 @@ class Runner:
             "files": launch.files,
             "gpu_locks": [lock_path(d.uuid) for d in launch.devices if not d.simulated],
             "gpu_mark": self._gpu_mark if launch.gpu_part else None,
-            "options": asdict(launch.options) | {"stop_signal": stop_signal},
+            "options": _options_for_keeper(launch.options),
+            "script": (script.path, for_keeper(script.text)) if script else None,
             "account": launch.account,
             "lease": lease_path(self._records) if launch.fenced else None,
             "result_copy": self.results and f"{self.results}/{ref.handle}",
@@ -226,6 +235,15 @@ class Runner:
                 "adds_multi_gpu": bool(launch.files),
             },
         }
+
+
+def _options_for_keeper(options: RunOptions) -> dict[str, Any]:
+    return asdict(options) | {
+        "stop_signal": signal.Signals[options.stop_signal].value,
+        "warn_signal": options.warn_signal and signal.Signals[options.warn_signal].value,
+        "output": options.output and for_keeper(options.output),
+        "error": options.error and for_keeper(options.error),
+    }
 
 
 def _memory_orders(launch: Launch) -> MemoryOrders | None:
@@ -248,10 +266,13 @@ def for_keeper(text: str) -> str:
     return text if text.isascii() else wire_to_bytes(text).decode("utf-8", "surrogateescape")
 
 
+def _from_keeper(text: str) -> str:
+    return bytes_to_wire(text.encode("utf-8", "surrogateescape"))
+
+
 def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
     if "error" in status:
-        error = bytes_to_wire(status["error"].encode("utf-8", "surrogateescape"))
-        ending, detail = Ending.LAUNCH_FAILED, error
+        ending, detail = Ending.LAUNCH_FAILED, _from_keeper(status["error"])
     elif "lost" in status:
         ending, detail = Ending.LOST, status["lost"]
     elif "idle_for" in status:
@@ -273,6 +294,8 @@ def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
         left_running=status.get("left_running"),
         has_log="started_at" in status,
         lost_output=status.get("lost_output", 0),
+        file_failure=_from_keeper(status.get("file_failure", "")) or None,
+        warned=status.get("warned", False),
         used=_use_in(status),
         memory_stop=_describe_stop(status) if "memory_stop" in status else None,
         oom_killed=status.get("oom_killed", False),

@@ -128,10 +128,14 @@ class Deleted(Struct, omit_defaults=True):
 
 
 class Requeue(Struct, forbid_unknown_fields=True):
-    """How to requeue. `force` gives up a job whose node is away; `attempt` spares any other."""
+    """How to requeue. `force` gives up a job whose node is away; `attempt` spares any other.
+
+    With `by_job` the job itself asks, and so runs again however it then exits.
+    """
 
     force: bool = False
     attempt: int | None = None
+    by_job: bool = False
 
 
 class Released(Struct):
@@ -323,7 +327,8 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
 @routes.action(_JOB + "/requeue", "Stop a running job, and give it back its place")
 async def requeue_job(request: Call, job: FromPath[str], data: Requeue | None = None) -> JobView:
     job_id, asked = request.job(job).id, data or Requeue()
-    return job_view(request, await request.do(requeue.requeue, job_id, asked.force, asked.attempt))
+    stopping = await request.do(requeue.requeue, job_id, asked.force, asked.attempt, asked.by_job)
+    return job_view(request, stopping)
 
 
 @routes.action(

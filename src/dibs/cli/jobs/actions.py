@@ -23,6 +23,7 @@ from dibs.cli.output import line, print_json, print_result, say
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Job
+from dibs.client.jobs import requeue as send_requeue
 from dibs.model.errors import DibsError, WrongState
 from dibs.model.states import ENDED
 from dibs.model.text import listing, plural, printable, quote
@@ -290,8 +291,7 @@ def requeue(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     found = [connection.get("/api/v1/lookup", job=reference, to_change=True) for reference in jobs]
 
     def send(job: Job) -> Any:
-        body = {"force": force, "attempt": job["attempt"]}
-        return connection.call("POST", groups.path_of(job) + "/requeue", body)
+        return send_requeue(connection, job["job_id"], job["attempt"], force)
 
     def tell(job_id: str, job: Job) -> None:
         line(f"{job_id} {_describe(job)}.")

@@ -10,6 +10,7 @@ import click
 from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none, stacked
 from dibs.cli.jobs.interactive.standard_streams import with_terminal
 from dibs.cli.output import say
+from dibs.client.scripts import read_script
 from dibs.client.surroundings import in_image, local_zone
 from dibs.model.errors import Invalid
 from dibs.model.options import OPTIONS, TARGETS, Option
@@ -75,6 +76,8 @@ def stated_options(options: dict[str, Any]) -> dict[str, Any]:
         stated["cwd"] = os_to_wire(stated["cwd"])
     elif "cwd" in stated:
         stated["cwd"] = os_to_wire(os.path.abspath(os.path.expanduser(stated["cwd"])))
+    if "script" in stated:
+        stated["script"] = read_script(stated["script"])
     if stated.get("interactive"):
         stated = with_terminal(stated)
     for name in {"at", "window"} & stated.keys():

@@ -138,6 +138,7 @@ def _group_fields(group: Group) -> list[tuple[str, object]]:
         ("One job asks", _request(job)),
         ("Directory", job["cwd"] or None),
         ("After", listing([*job["after"], *job["after_any"]], most=16)),
+        ("After failure of", listing(job.get("after_failed", ()), most=16)),
         ("User", job["user"]),
         ("Queue", job["queue"]),
         ("Its jobs", f"dibs list {group_id}"),
@@ -176,6 +177,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Unwatched", job["unwatched"]),
         ("Config", job["config_name"]),
         ("Command", None if in_cloud else shlex.join(job["command"])),
+        ("Script", _script(job)),
         ("Input", source if job.get("interactive") else None),
         ("Image", job["image"]),
         ("Directory", None if job["booking"] else job.get("directory", job["cwd"])),
@@ -183,6 +185,8 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         *(("Files", describe_tree(tree)) for tree in job.get("trees", ())),
         ("Git commit", job["git_commit"] and job["git_commit"] + _TREES[job["tree_changed"]]),
         ("Asks for", _request(job)),
+        ("Only on", listing(job.get("node", ()), most=16)),
+        ("Never on", listing(job.get("exclude_node", ()), most=16)),
         ("Nodes", listing(job["nodes"], most=16) if not in_cloud else None),
         ("GPUs", gpus and f"{gpus}: {job['hardware_type'] or 'no longer here'}"),
         ("GPU use", use),
@@ -196,11 +200,14 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Queue", job["queue"]),
         ("Priority", f"{priority} (+{boost} for waiting)" if boost > 0 else priority),
         ("Time limit", job["time_limit"] and format_duration(job["time_limit"])),
+        ("Warned by", _warning_signal(job)),
         ("Retries", job["retries"] or None),
         ("Retry of", job["retry_of"]),
         ("Group", job["group_id"] and f"{job['group_id']}, with {values_of(job)}"),
         ("After", listing(job["after"], most=16)),
         ("After any end of", listing(job["after_any"], most=16)),
+        ("After failure of", listing(job.get("after_failed", ()), most=16)),
+        ("One at a time", "by name" if job.get("one_at_a_time") else None),
         ("Not before", job["not_before"] and local_time(job["not_before"], full=True)),
         ("Notify", ", ".join(job["notify"])),
         ("Window", job["window"] and f"{job['window']}, {job['timezone']}"),
@@ -211,7 +218,21 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Peak memory", _peak_memory(job)),
         ("CPU time", _cpu_time(job)),
         ("Log", job["attempts"][-1]["log_path"] if job["attempts"] else None),
+        ("Writes to", job.get("output_path")),
+        ("Errors to", job.get("error_path")),
+        *(("Annotation", f"{key}={value}") for key, value in job.get("annotations", {}).items()),
     ]
+
+
+def _script(job: Job) -> str | None:
+    size = job.get("script_bytes")
+    return f"a copy, of {size:,} bytes" if size else None
+
+
+def _warning_signal(job: Job) -> str | None:
+    if not (name := job.get("warn_signal")):
+        return None
+    return f"{name}, {format_duration(job['warn_before'])} before its time limit"
 
 
 def _peak_memory(job: Job) -> str | None:

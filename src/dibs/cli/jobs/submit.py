@@ -29,8 +29,10 @@ from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
 from dibs.client.origin import anew, commit_of, in_snapshot
+from dibs.client.scripts import default_name
 from dibs.client.surroundings import check_cwd, follows_others, in_image, runs_here, surroundings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
+from dibs.model.scripts import SCRIPT_PLACEHOLDER
 from dibs.model.text import (
     did_you_mean,
     listing,
@@ -98,6 +100,7 @@ shell_option = click.option("--shell", is_flag=True, help="Run one line with a s
 @sweep_options
 @shell_option
 @snapshot_option
+@click.option("--parsable", is_flag=True, help="Print only the id of the job, or of the sweep.")
 @format_option()
 @examples(
     "dibs submit --gpus 2 --time-limit 8h -- python train.py --lr 3e-4",
@@ -107,16 +110,26 @@ shell_option = click.option("--shell", is_flag=True, help="Run one line with a s
     "dibs submit --after scan --window 22:00-07:00 -- python eval.py",
 )
 def submit(
-    words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **options: Any
+    words: tuple[str, ...],
+    shell: bool,
+    snapshot: bool,
+    parsable: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Queue a command or a training config."""
     if options["interactive"] and standard_streams.has_piped_input():
         raise click.UsageError("piped input needs `dibs run -i`, which stays to send it")
+    if parsable and (as_json or options["dry_run"]):
+        raise click.UsageError("--parsable goes with neither --format json nor --dry-run")
     connection = connect()
     body = _submission(connection, words, shell, options)
     with _with_origin(connection, body, snapshot) as source:
         reply = _send(connection, *source)
-    _report(connection, reply, as_json)
+    if parsable:
+        _print_id(reply)
+    else:
+        _report(connection, reply, as_json)
     if not body.get("interactive"):
         _remark_on_ignored_input()
     elif reply["job_id"]:
@@ -229,6 +242,9 @@ def _submission(
         raise click.UsageError(f"{quote(words[0])} stands before --, where only options may")
     if len(words) > 1:
         raise click.UsageError(f"put -- before a command, as in: -- {words[0]} {words[1]} ...")
+    if options["script"] is not None and not words:
+        command = command or [SCRIPT_PLACEHOLDER]
+        options = options | {"name": options["name"] or default_name(options["script"], command)}
     if options["interactive"] and not (command or words or shell):
         command = standard_streams.shell_command()
         options = options | {"name": options["name"] or "shell"}
@@ -328,6 +344,16 @@ def _send(
         if "config_name" in body and str(refusal).startswith("there is no config"):
             reply["error"] += "; to run a command, put -- before it"
     return reply
+
+
+def _print_id(reply: dict[str, Any]) -> None:
+    """Prints only the id, for `$(...)`. All else goes to standard error."""
+    if not reply["success"]:
+        raise Invalid(reply["error"])
+    line(reply["group_id"] or reply["job_id"])
+    if reply["status"] == "cancelled":
+        raise Invalid(f"{reply['job_id']} was {reply['reason']}")
+    say(*reply["warnings"])
 
 
 def _report(connection: Connection, reply: dict[str, Any], as_json: bool) -> None:

@@ -9,7 +9,7 @@ from subprocess import CompletedProcess
 from typing import Self, Unpack
 
 from dibs.client.connection import Connection
-from dibs.client.jobs import Follower
+from dibs.client.jobs import Follower, requeue
 from dibs.client.sdk.handle import Handle, View
 from dibs.client.sdk.options import SubmitOptions, Word, stated
 from dibs.client.sdk.sending import send_retry
@@ -140,7 +140,7 @@ class Job(Handle):
         `force` gives up one whose node is away. If that still runs there, it then runs twice.
         """
         self._refuse_if_ambiguous()
-        self._note(self._connection.call("POST", f"{self._path}/requeue", {"force": force}))
+        self._note(requeue(self._connection, self._id, None, force))
 
     def retry(
         self,

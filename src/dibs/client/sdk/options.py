@@ -7,12 +7,13 @@ from datetime import datetime, timedelta
 from signal import Signals
 from typing import TYPE_CHECKING, Any, Literal, TypedDict  # noqa: F401 (_KEYWORDS has a Literal)
 
+from dibs.client.scripts import default_name, read_script
 from dibs.client.sdk.handle import Handle
 from dibs.client.sdk.sending import tell
 from dibs.client.surroundings import in_image, local_zone, surroundings
 from dibs.model.errors import Invalid
 from dibs.model.options import DEPENDENCY_OPTIONS, OPTIONS
-from dibs.model.text import did_you_mean, os_to_wire, quote
+from dibs.model.text import did_you_mean, os_to_wire, quote, wire_to_bytes
 
 Word = str | os.PathLike[str]
 
@@ -29,6 +30,8 @@ def submission(command: Sequence[Word], shell: bool, options: SubmitOptions) -> 
     """Returns a submission's body, with what the command would inherit from this process."""
     words = words_of(command, shell)
     here = options if options.get("cwd") or in_image(dict(options)) else options | {"cwd": "."}
+    if isinstance(script := options.get("script"), os.PathLike) and not options.get("name"):
+        here = here | {"name": default_name(script, words)}
     return stated(here) | surroundings() | {"command": words, "shell": shell}
 
 
@@ -56,6 +59,8 @@ def stated(options: SubmitOptions) -> dict[str, Any]:
     for name in (*DEPENDENCY_OPTIONS, "node", "exclude_node"):
         if isinstance(given.get(name), Handle | str):
             given[name] = [] if given[name] == "none" else [given[name]]
+    if isinstance(script := given.get("script"), os.PathLike):
+        given["script"] = wire_to_bytes(read_script(script))
     given |= _hours(options)
     given |= {name: "" for name in ("at", "window") if given.get(name) == "none"}
     return {name: _plain(name, value) for name, value in given.items() if value is not None}

@@ -69,13 +69,18 @@ def in_container(
     if not (launch.devices or has_share):
         open_env["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA's images say "all"
     container = PodOptions(spec.image, spec.request.resources, open_env, leader)
-    return replace(launch, env=secret, container=container)
+    files = {launch.script.path: launch.script.text} if launch.script else launch.files
+    return replace(launch, env=secret, container=container, files=files)
 
 
 def check_carriable(spec: JobSpec, payload: Payload) -> None:
     """Refuses a job whose text or size no Pod could be given."""
     variables = payload.config_env | payload.env
-    texts = {"the command": "".join(spec.command), "cwd": spec.cwd}
+    texts = {
+        "the command": "".join(spec.command),
+        "cwd": spec.cwd,
+        "the script": payload.script or "",
+    }
     texts |= {f"the variable {quote(name)}": name + value for name, value in variables.items()}
     for what, text in texts.items():
         try:
@@ -83,9 +88,9 @@ def check_carriable(spec: JobSpec, payload: Payload) -> None:
         except UnicodeError:
             raise Invalid(f"{what} is not UTF-8, which is all that Kubernetes carries") from None
     size = sum(len(text.encode()) for text in (*variables.values(), *payload.config_files.values()))
-    if size > _MOST_SECRET_BYTES:
+    if (size := size + spec.script_bytes) > _MOST_SECRET_BYTES:
         raise TooLarge(
-            f"its variables and config files take {size:,} bytes, and a Pod can be given "
+            f"its variables and files take {size:,} bytes, and a Pod can be given "
             f"{_MOST_SECRET_BYTES:,}; put large files in the image or on a volume"
         )
 

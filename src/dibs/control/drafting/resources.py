@@ -59,9 +59,10 @@ def apply_request(request: Request, options: JobOptions) -> Request:
     if options.node is not None:
         request = replace(request, nodes=OPTIONS["node"].read(options.node))
     if options.exclude_node is not None:
-        request = replace(
-            request, excluded_nodes=OPTIONS["exclude_node"].read(options.exclude_node)
-        )
+        excluded = OPTIONS["exclude_node"].read(options.exclude_node)
+        request = replace(request, excluded_nodes=excluded)
+    if request.nodes and set(request.nodes) <= set(request.excluded_nodes):
+        raise Invalid("exclude_node rules out every node that node names")
     return replace(request, target=target)
 
 

@@ -15,6 +15,8 @@ from dibs.control.drafting import (
     bookings,
     interactive,
     launch_checks,
+    output_files,
+    scripts,
     simpletuner,
     snapshots,
     source_tree,
@@ -34,6 +36,7 @@ from dibs.model.people import check_priority
 from dibs.model.placeholders import fill, names_in, refuse_port_name
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
+from dibs.model.scripts import SCRIPT_PLACEHOLDER
 from dibs.model.settings import Settings
 from dibs.model.shells import is_bare_shell
 from dibs.model.submission import JobOptions, Submission
@@ -51,6 +54,7 @@ _OWN_SECRETS = frozenset(
 )
 _LONGEST_FILE_NAME = 255  # bytes
 _SMALL_SHARE = 10**9
+_NONE = (None, None, None)
 
 Options = TypeVar("Options", bound=JobOptions)
 
@@ -119,7 +123,7 @@ def draft_submission(submission: Submission, context: Context) -> JobDraft:
     if submission.preferred_node is not None:
         raise Malformed("preferred_node goes with booking")
     draft = _draft_program(submission, context)
-    if (submission.git_commit, submission.git_root, submission.snapshot_of) == (None, None, None):
+    if (submission.git_commit, submission.git_root, submission.snapshot_of) == _NONE:
         return draft
     spec = source_tree.with_origin(draft.spec, submission, context.now)
     draft = replace(draft, spec=source_tree.with_snapshot_words(spec, submission))
@@ -136,6 +140,8 @@ def _with_snapshot(draft: JobDraft, options: JobOptions, context: Context) -> Jo
 def _draft_program(submission: Submission, context: Context) -> JobDraft:
     line = submission.shell if isinstance(submission.shell, str) else None
     programs = submission.command, line, submission.config_name
+    if programs == _NONE and submission.script is not None:
+        return _draft_program(replace(submission, command=[SCRIPT_PLACEHOLDER]), context)
     if sum(program is not None for program in programs) != 1:
         raise Malformed("give exactly one of command, shell and config_name")
     if submission.config_name is not None:
@@ -302,6 +308,14 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         raise Invalid("hold goes neither with no_wait nor with a booking")
     if spec.booking:
         bookings.check(spec, options)
+    swept = _swept_names(spec, options)
+    output_files.check(spec, options, swept)
+    if payload.script is not None:
+        spec = scripts.checked(spec, payload, swept)
+    if options.warn_before is not None and not spec.warn_signal:
+        raise Invalid("warn_before goes with warn_signal, which names the signal, such as USR1")
+    if spec.one_at_a_time and not spec.name:
+        raise Invalid("one_at_a_time goes by the job's name, and it has none; give it one")
     if spec.image or goes_to_cluster(options):
         spec, warnings = for_cluster(spec, payload, options, context.settings, context.has_cluster)
         warnings += check_storage(spec, payload, context.lasting_paths)
@@ -318,6 +332,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     launch_checks.check_variables(spec, payload)
     warnings += unit_warnings("the time limit", options.time_limit)
     warnings += unit_warnings("the grace", options.grace)
+    warnings += unit_warnings("warn_before", options.warn_before)
     if options.at and options.at.strip().startswith("+"):
         warnings += unit_warnings("the delay", options.at.strip()[1:])
     if "CUDA_VISIBLE_DEVICES" in as_pairs("env", options.env) and not spec.image:
@@ -333,8 +348,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         if spec.booking:
             raise Invalid(f"at: {spec.not_before} is in the past; leave it out to book from now")
         warnings.append(f"{spec.not_before} has passed, so the job need not wait for it")
-    swept = (options.sweep if isinstance(options, Submission) else None) or {}
-    is_filled = spec.wants_port or "port" in (dict(spec.point.values) if spec.point else swept)
+    is_filled = spec.wants_port or "port" in swept
     if not is_filled and "port" in names_in([*spec.command, *payload.env.values()]):
         warnings.append("{port} stays as it is written, since only --port fills it in")
     if spec.request.labels and spec.request.target is Target.AUTO:
@@ -352,6 +366,30 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         wants_approval=bool(options.requires_approval),
         hold=options.hold,
     )
+
+
+def _swept_names(spec: JobSpec, options: JobOptions) -> list[str]:
+    """Returns the names of the values that a job has in its sweep, or is about to get."""
+    if spec.point:
+        return [name for name, _ in spec.point.values]
+    if not isinstance(options, Submission):
+        return []
+    return [*(options.sweep or ()), *([] if options.array is None else ["index"])]
+
+
+def with_files_kept(drafts: list[JobDraft]) -> list[JobDraft]:
+    """Returns a group's drafts, made to append if some would empty each other's output file."""
+    if not (warning := output_files.shared_among([draft.spec for draft in drafts])):
+        return drafts
+    if all(draft.spec.append_output for draft in drafts):
+        return drafts
+    warnings = (*drafts[0].warnings, warning)
+    return [replace(d, spec=replace(d.spec, append_output=True), warnings=warnings) for d in drafts]
+
+
+def sharing_payload(draft: JobDraft, known: dict[str, bytes]) -> JobDraft:
+    """Returns a draft of one of many jobs, which all hold one copy of an equal payload."""
+    return replace(draft, payload=known.setdefault(draft.payload_digest, draft.payload))
 
 
 def digest_of(payload: bytes) -> str:

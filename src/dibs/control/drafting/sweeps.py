@@ -9,9 +9,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, ENV_FILE
-from dibs.control.drafting import interactive, launch_checks, simpletuner
+from dibs.control.drafting import annotations, interactive, launch_checks, simpletuner
 from dibs.control.drafting.cloud import for_cloud
-from dibs.control.drafting.spec import Context, JobDraft, digest_of
+from dibs.control.drafting.spec import Context, JobDraft, digest_of, with_files_kept
 from dibs.model import placeholders
 from dibs.model.errors import Invalid, Rejected, TooLarge
 from dibs.model.job import JobRecord, JobSpec, Payload, SweepPoint
@@ -49,7 +49,7 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
     if in_config:
         texts.append(config)
     _check_use(submission, placeholders.names_in(texts))
-    _check_size(axes, size, texts, len(template.payload) * in_config)
+    _check_size(axes, size, texts, len(template.payload) * in_config + _other_bytes(spec))
 
     warnings = (*template.warnings, *_placeholder_warnings(axes, texts, payload))
     template = replace(template, warnings=(*warnings, *_check_output_dir(spec, payload, axes)))
@@ -72,7 +72,7 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
             shown = listing([f"{name}={quote(value)}" for name, value in values.items()])
             raise type(error)(f"sweep: with {shown}, {error}") from None
         drafts.append(draft)
-    return drafts
+    return with_files_kept(drafts)
 
 
 def check_max_parallel(most: int | None) -> int | None:
@@ -211,12 +211,18 @@ def _placeholder_warnings(
                 yield f"{{{name}}} stays as written in {quote(file)}, which is copied as it is"
 
 
+def _other_bytes(spec: JobSpec) -> int:
+    """Returns the size of the other long texts that each job of a sweep has a copy of."""
+    texts = (spec.output or "", spec.error or "", *spec.request.nodes, *spec.request.excluded_nodes)
+    return sum(map(len, texts)) + annotations.size_of(spec.annotations)
+
+
 def _check_size(
-    axes: Mapping[str, Sequence[str]], size: int, texts: Sequence[str], payload_bytes: int
+    axes: Mapping[str, Sequence[str]], size: int, texts: Sequence[str], other_bytes: int
 ) -> None:
     longest = {name: len(name) + max(map(len, values)) for name, values in axes.items()}
     filled_in = sum(longest.get(name, 0) for name in (*axes, *placeholders.names_in(texts)))
-    if (total := size * (sum(map(len, texts)) + filled_in + payload_bytes)) > _MOST_BYTES:
+    if (total := size * (sum(map(len, texts)) + filled_in + other_bytes)) > _MOST_BYTES:
         raise TooLarge(
             f"the jobs of a sweep may take {format_size(_MOST_BYTES)} in all, and these would "
             f"take up to {format_size(total)}"

@@ -75,6 +75,12 @@ def _record_remains(state: State, job: JobRecord, attempt: Attempt, report: Atte
     if report.lost_output:
         lost = f"{report.lost_output:,} bytes that {whose} wrote are missing from its log"
         state.record(job, "output_lost", SYSTEM, f"{lost}: the disk was full, or failing")
+    if report.file_failure:
+        rank = f"{whose}: " if len(attempt.parts) > 1 else ""
+        state.record(job, "output_lost", SYSTEM, rank + printable(report.file_failure))
+    if report.warned and report.ref.rank == 0:
+        cause = f"it was sent {job.spec.warn_signal} ahead of its time limit"
+        state.record(job, "signalled", SYSTEM, cause)
 
 
 def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: AttemptRef) -> None:
@@ -191,6 +197,8 @@ def _remedy(job: JobRecord, report: AttemptEnded) -> str:
 def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple[Outcome, str]:
     if attempt.stopping is Outcome.CANCELLED:
         return Outcome.CANCELLED, attempt.detail or "cancelled"
+    if attempt.parts[0].asked_to_rerun and attempt.stopping in (Outcome.REQUEUED, Outcome.EVICTED):
+        return attempt.stopping, attempt.detail or attempt.stopping.value
     if cause := interruptions.cause_of_timeout(job, attempt, report):
         return Outcome.CANCELLED if job.spec.booking else Outcome.REQUEUED, cause
     if report.timed_out and job.spec.booking:
@@ -213,7 +221,10 @@ def _outcome_of(job: JobRecord, attempt: Attempt, report: AttemptEnded) -> tuple
     if report.oom_killed and report.exit_code != 0:
         return Outcome.FAILED, _describe_oom_kill(job, report)
     if report.signal is not None:
-        return Outcome.FAILED, f"killed by {_describe_signal(report.signal)}"
+        cause = f"killed by {_describe_signal(report.signal)}"
+        if report.warned and f"({job.spec.warn_signal})" in cause:
+            cause += ", the warning of its time limit, which its main process must trap"
+        return Outcome.FAILED, cause
     outcome = Outcome.COMPLETED if report.exit_code == 0 else Outcome.FAILED
     return outcome, report.detail or f"exit code {report.exit_code}"
 

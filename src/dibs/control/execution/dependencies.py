@@ -64,8 +64,9 @@ def _evaluate(state: StateView, dependencies: Sequence[Dependency]) -> Awaited:
         else:
             job = _latest_retry(state, dependency.on)
             dependency = replace(dependency, on=job.id)
-            unfinished, is_failure = not job.ended, job.status in (Status.FAILED, Status.CANCELLED)
-            unmeetable = _why_unmeetable(job) if is_failure else None
+            unfinished = not job.ended
+            is_wrong_end = job.ended and (job.status is Status.COMPLETED) == dependency.failure
+            unmeetable = _why_unmeetable(job) if is_wrong_end else None
         unmeetable = None if dependency.any_end else unmeetable
         if unfinished or unmeetable:
             awaits.append(dependency)
@@ -90,7 +91,7 @@ def refuse_circle(
                 seen.add(awaited)
                 ahead += state.unfinished_ids(awaited)
                 if awaited in state.jobs:
-                    ahead += [each.on for each in state.jobs[awaited].awaits]
+                    ahead += state.prerequisites.awaited_by(state.jobs[awaited])
 
 
 def give_up(state: State, job: JobRecord, why_never: str) -> None:
@@ -101,21 +102,36 @@ def give_up(state: State, job: JobRecord, why_never: str) -> None:
 def follow_ends(state: State) -> None:
     """Cancels or frees the dependents of the jobs that have just ended.
 
-    Failures are handled first, since a group whose jobs have all ended may not have completed.
+    Those that can never start go first, since not every end meets a dependency.
     """
     _expect_next_steps(state)  # while it is still known who awaited those jobs
-    prerequisites, ended = state.prerequisites, list[JobRecord]()
+    prerequisites, ended, ended_groups = state.prerequisites, list[JobRecord](), set[str]()
     while prerequisites.newly_ended:
         ended.append(job := prerequisites.newly_ended.pop())
         if job.status is not Status.COMPLETED:
             for awaited in filter(None, (job.id, job.group_id)):
-                for dependent in _dependents(state, Dependency(awaited)):
-                    with blaming(dependent.id):
-                        give_up(state, dependent, _why_unmeetable(job))
+                _give_up_all(state, Dependency(awaited), _why_unmeetable(job))
+        else:
+            _give_up_all(state, Dependency(job.id, failure=True), _why_unmeetable(job))
+        if (
+            (group := job.group_id)
+            and group not in ended_groups
+            and not state.unfinished_ids(group)
+        ):
+            ended_groups.add(group)
+            failure = Dependency(group, failure=True)
+            if any(_dependents(state, failure)) and (why := _evaluate_group(state, failure)[1]):
+                _give_up_all(state, failure, why)
     for job in ended:
         _mark_met(state, job.id, f"{job.id} {_ENDS[job.status]}")
         if job.group_id and not state.unfinished_ids(job.group_id):
             _mark_met(state, job.group_id, f"every job of {job.group_id} has ended")
+
+
+def _give_up_all(state: State, dependency: Dependency, why_never: str) -> None:
+    for dependent in _dependents(state, dependency):
+        with blaming(dependent.id):
+            give_up(state, dependent, why_never)
 
 
 def _dependents(state: State, dependency: Dependency) -> Iterator[JobRecord]:
@@ -137,6 +153,8 @@ def _mark_met(state: State, awaited: str, cause: str) -> None:
 
 
 def _why_unmeetable(job: JobRecord | JobSummary) -> str:
+    if job.status is Status.COMPLETED:
+        return f"it was to follow a failure of {job.id}, which completed"
     return f"it was to follow {job.id}, which {_ENDS[job.status]}"
 
 
@@ -157,16 +175,20 @@ def _latest_retry(state: StateView, job_id: str) -> JobSummary:
 
 
 def _evaluate_group(state: StateView, dependency: Dependency) -> tuple[bool, str | None]:
-    """Returns whether the group has unfinished jobs, and why it cannot complete, if it cannot."""
+    """Returns whether the group has unfinished jobs, and why it can never meet the dependency."""
     group_id = dependency.on
     counts = Counter(state.members_of(group_id).values())
     unfinished = any(status not in ENDED for status in counts)
     for status in (Status.FAILED, Status.CANCELLED):
+        if counts[status] and dependency.failure:
+            return unfinished, None
         if counts[status]:
             how_many = plural(counts[status], f"{status} job")
             return unfinished, f"it was to follow {group_id}, which has {how_many}"
     if not (counts or dependency.any_end):
         raise _no_tombstone(f"jobs of {group_id} were")
+    if dependency.failure and not unfinished:
+        return False, f"it was to follow a failure in {group_id}, whose jobs all completed"
     return unfinished, None
 
 

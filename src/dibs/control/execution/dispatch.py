@@ -85,7 +85,8 @@ def _review_prerequisites(state: State) -> None:
         return state.jobs[job_id].status is Status.PENDING
 
     dependencies.follow_ends(state)
-    for job_id in filter(is_waiting, state.prerequisites.calendar.take_due()):
+    due = [*state.prerequisites.calendar.take_due(), *state.prerequisites.namesakes.take_due()]
+    for job_id in filter(is_waiting, due):
         with blaming(job_id):
             state.reschedule(state.jobs[job_id])
     for job_id in filter(is_waiting, state.prerequisites.groups.take_due(is_waiting)):

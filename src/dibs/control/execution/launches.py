@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
-from dibs.control.drafting import simpletuner
+from dibs.control.drafting import output_files, scripts, simpletuner
 from dibs.control.execution.gpu_variables import describe_gpus
 from dibs.control.execution.threads import thread_variables, without_thread_variables
 from dibs.model.backend_messages import AttemptRef, GpuPart, Launch
@@ -66,8 +66,11 @@ def launch_for(
     job: JobRecord, ref: AttemptRef, payload: Payload, site: LaunchSite, rendezvous: dict[str, str]
 ) -> Launch:
     spec, devices = job.spec, site.devices
-    port = {"port": str(site.port)} if site.port else {}
-    values = (dict(spec.point.values) if spec.point else {}) | port
+    script = None if payload.script is None else scripts.copy_for(spec, ref, payload.script)
+    given = {"port": str(site.port)} if site.port else {}
+    given |= {"script": script.path} if script else {}
+    values = (dict(spec.point.values) if spec.point else {}) | given
+    command = tuple(fill(word, given) for word in spec.command) if given else spec.command
     # Whoever starts it elsewhere, or as another account, knows its plain variables better.
     env = plain_environment() if site.node.local and site.account is None else {}
     # A search path into the tree is as much a part of a snapshot's code as its files are.
@@ -81,6 +84,8 @@ def launch_for(
     options = spec.run_options
     if options.interactive and ref.rank:  # a gang's input goes to rank 0
         options = replace(options, interactive=False, terminal=None)
+    if options.output or options.error:
+        options = output_files.for_replica(options, job, ref)
     if options.terminal:
         env.setdefault("TERM", "xterm-256color")
         for name in {"LINES", "COLUMNS"} - payload.env.keys():  # these would hide a resize
@@ -94,11 +99,11 @@ def launch_for(
     for name, value in (("DIBS_GROUP_ID", job.group_id), ("DIBS_INDEX", values.get("index"))):
         if value is not None:
             env[name] = value
-    if port:
-        env["DIBS_JOB_PORT"] = port["port"]
+    if site.port:
+        env["DIBS_JOB_PORT"] = given["port"]
     launch = Launch(
         ref=ref,
-        command=tuple(fill(word, port) for word in spec.command) if port else spec.command,
+        command=scripts.with_interpreter(command, script) if script else command,
         cwd=spec.cwd,
         env=env,
         devices=devices,
@@ -116,6 +121,7 @@ def launch_for(
         nice=payload.nice,
         in_gang=spec.replicas > 1,
         pinned=tuple(payload.env),
+        script=script,
     )
     if spec.config:
         launch = _with_config(launch, payload, site, values, rendezvous)

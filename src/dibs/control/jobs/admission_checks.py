@@ -1,6 +1,6 @@
 """The checks that a job must pass when it is submitted, and when it is edited."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -16,13 +16,15 @@ from dibs.model.approvals import ApprovalReason
 from dibs.model.cloud import ASSUMED_SECONDS, LONGEST_DEADLINE_SECONDS
 from dibs.model.errors import NotFound, Rejected
 from dibs.model.job import JobRecord, JobSpec
+from dibs.model.options import OPTIONS
 from dibs.model.people import Level, User
 from dibs.model.queue import Queue, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.resources import VGPU_RESOURCES, Target
 from dibs.model.settings import Settings
-from dibs.model.text import listing, quote
+from dibs.model.submission import JobOptions
+from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import format_duration
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
@@ -49,6 +51,7 @@ def screen(
     over_budget, warnings = budgets.screen(state, jobs)
     matches = approval_rules.matches(state, owner, jobs)
     warnings += dict.fromkeys(each for job in jobs for each in time_limit_warnings(job.spec))
+    warnings += _signal_warnings(jobs[0].spec)
     needs: list[ApprovalNeed | None] = []
     for match, shortfall, own in zip(matches, over_budget, grounds, strict=True):
         rule, how = match or (None, None)
@@ -61,6 +64,27 @@ def screen(
             f"must come within 24 hours; of the first: {needy[0].reason}"
         )
     return needs, warnings
+
+
+def refuse_unknown_nodes(state: StateView, options: JobOptions) -> None:
+    """Refuses a name that no node has. A worker that has been added counts before it joins."""
+    for option, stated in (("node", options.node), ("exclude_node", options.exclude_node)):
+        for name in OPTIONS[option].read(stated) if stated else ():
+            if not (state.fleet.is_taken(name) or name == state.fleet.local.name):
+                workers = (worker.name for worker in state.workers.values() if not worker.removed)
+                known = sorted({*state.scheduler.nodes, *workers})
+                hint = did_you_mean(name, known) or f"; there are {listing(known) or 'none'}"
+                raise Rejected(f"{option}: there is no node {quote(name)}{hint}")
+
+
+def _signal_warnings(spec: JobSpec) -> Iterator[str]:
+    if spec.warn_signal and not spec.time_limit:
+        yield f"it has no time limit, so it gets {spec.warn_signal} only if it is given one"
+    elif spec.warn_signal and spec.time_limit and spec.warn_before >= spec.time_limit:
+        yield (
+            f"its time limit is no longer than warn_before, {format_duration(spec.warn_before)}, "
+            f"so it gets {spec.warn_signal} halfway, after {format_duration(spec.time_limit / 2)}"
+        )
 
 
 def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None:
@@ -99,6 +123,8 @@ def _refuse_if_unrunnable(state: StateView, owner: User, job: JobRecord) -> None
     # A job that no present node fits may still wait for a worker that has yet to join.
     target, has_nodes = job.spec.request.target, bool(state.scheduler.nodes)
     may_change = target is Target.WORKER or (target is Target.AUTO and not has_nodes)
+    unjoined = (each for each in job.spec.request.nodes if each not in state.scheduler.nodes)
+    may_change = may_change or any(map(state.fleet.worker_named, unjoined))
     over_limit = reason and reason.code in (ReasonCode.CAPABILITY, ReasonCode.USER_GPU_LIMIT)
     if reason and (over_limit or not may_change):
         raise Rejected(f"it can never run here: {with_remedy(reason)}")

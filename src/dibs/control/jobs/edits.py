@@ -19,7 +19,7 @@ from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.approvals import ApprovalChange, ApprovalStatus
 from dibs.model.errors import Invalid, Rejected, WrongState
-from dibs.model.job import SYSTEM, JobRecord, JobSpec, live_refs
+from dibs.model.job import SYSTEM, Dependency, JobRecord, JobSpec, live_refs
 from dibs.model.options import OPTIONS
 from dibs.model.people import Level, User
 from dibs.model.states import Status
@@ -58,6 +58,8 @@ def apply(
     jobs = [job for job, _ in pairs]
     queued = [(job, each.draft) for job, each in pairs if job.status is not Status.RUNNING]
     per_job = replace(edit, max_parallel=None, name=None) if group_id else edit
+    if stated_in(edit).keys() == {"annotations"}:
+        return _annotate(state, caller, pairs)
     if not queued and per_job == edit:
         return _set_time_limit(state, caller, jobs, edit)
     if before is not None:
@@ -91,6 +93,9 @@ def _revise(
     trials = [replace(job, spec=draft.spec) for job, draft in queued]
     if states_dependencies(edit):
         _follow_anew(state, trials)
+    if stated.keys() & {"name", "one_at_a_time"}:
+        namesakes = set(state.prerequisites.namesakes.earlier(trials[0])) - {j.id for j in jobs}
+        dependencies.refuse_circle(state, trials, list(map(Dependency, namesakes)))
     # A booking keeps its cards through an edit of its name, say.
     moves = any(
         (t.spec.booking and replace(t.spec, name=j.spec.name) != j.spec)
@@ -126,13 +131,24 @@ def _revise(
     return [*queued[0][1].warnings, *warnings]
 
 
+def _annotate(state: State, caller: User, pairs: Sequence[tuple[JobRecord, Revision]]) -> list[str]:
+    """Changes the annotations of jobs, which even a running job can take."""
+    for job, revision in pairs:
+        job.spec = replace(job.spec, annotations=revision.draft.spec.annotations)
+        state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
+        state.record(job, "edited", caller.name, "annotations")
+    target = f"job {job.id}" if len(pairs) == 1 else f"group {job.group_id}"
+    state.audit(caller, "job.edit", target, f"of {job.user}: annotations")
+    return []
+
+
 def stated_in(edit: Edit) -> dict[str, object]:
     given = structs.asdict(edit).items()
     return {name: value for name, value in given if value is not _UNSTATED[name]}
 
 
 def _describe(name: str, value: object) -> str:
-    if OPTIONS[name].secrecy == "secret" or value is True:
+    if OPTIONS[name].secrecy == "secret" or name == "annotations" or value is True:
         return name
     if value is False:
         return f"{name}=false"
@@ -203,7 +219,9 @@ def _set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit:
     if others:
         raise WrongState(f"all that is left of {job.group_id} runs; edit its jobs one by one")
     if edit.time_limit is UNSET or len(stated_in(edit)) > 1:
-        raise WrongState(f"job {job.id} is running, so only its time limit can change")
+        raise WrongState(
+            f"job {job.id} is running, so only its time limit can change, or else its annotations"
+        )
     spec = with_stated_limit(job.spec, edit.time_limit)
     limit, before = spec.time_limit, job.spec.time_limit
     _check_reach(state, job, limit or math.inf)

@@ -21,17 +21,26 @@ from dibs.model.text import listing
 _FINAL_STOPS = (Outcome.CANCELLED, Outcome.ERROR)
 
 
-def requeue(state: State, caller: User, job_id: str, force: bool, number: int | None) -> JobRecord:
+def requeue(
+    state: State, caller: User, job_id: str, force: bool, number: int | None, by_job: bool = False
+) -> JobRecord:
     """Stops the job's attempt, which counts as neither a failure nor a loss.
 
     With `force`, the replicas that no stop can reach are given up at once. `number` names the
     attempt that the caller means, so that a late or repeated request stops no later one.
+
+    A job that ends before the stop reaches it keeps that end, unless the request is `by_job`: a job
+    that asks for itself has more to do, however it then exits.
     """
     job = changeable(caller, require(state, job_id))
     if (attempt := job.running_attempt) is None:
         raise WrongState(f"job {job.id} is {job.status}, and only a running job can be requeued")
     if number not in (None, attempt.number):
         raise WrongState(f"job {job.id} is in attempt {attempt.number}, not {number}")
+    if by_job and attempt.stopping is Outcome.EVICTED and not job.spec.runs_once:
+        attempt.parts[0].asked_to_rerun = True
+        state.touch(job)
+        return job
     away = ranks_to_give_up(state, job)
     nodes = listing(list(dict.fromkeys(attempt.parts[rank].node for rank in away)))
     if away and not force:
@@ -40,7 +49,8 @@ def requeue(state: State, caller: User, job_id: str, force: bool, number: int | 
         raise WrongState(refusal)
 
     verb = f"given up on {nodes}" if away else "requeued"
-    cause = f"{verb} by {caller.name}"
+    cause = "requeued at its own request" if by_job and not away else f"{verb} by {caller.name}"
+    attempt.parts[0].asked_to_rerun |= by_job
     state.audit(caller, "job.requeue", f"job {job.id}", f"of {job.user}, {verb}")
     if attempt.stopping not in _FINAL_STOPS:
         attempt.stopping, attempt.detail = Outcome.REQUEUED, cause

@@ -1,7 +1,7 @@
 """Drafts an edit outside any turn, as a submission is drafted."""
 
 from dibs.control.drafting import source_tree
-from dibs.control.drafting.spec import redraft
+from dibs.control.drafting.spec import redraft, sharing_payload, with_files_kept
 from dibs.control.drafting.sweeps import check_max_parallel, refuse_max_parallel
 from dibs.control.jobs import edits
 from dibs.control.jobs.actions import unfinished_of
@@ -46,12 +46,13 @@ class Editing:
 
         def draft(reader: Reader) -> list[Revision]:
             payloads = {digest: reader.payload(digest) for digest in {each[2] for each in now}}
-            revisions = []
-            for job_id, spec, digest in now:
-                new = redraft(spec, payloads[digest], edit, context)
-                new = trust_checks.with_editor(caller, jobs[0].user_id, spec, digest, new)
-                revisions.append(Revision(job_id, spec, digest, new))
-            return revisions
+            drafts, encoded = [], dict[str, bytes]()
+            for _, spec, digest in now:
+                new = sharing_payload(redraft(spec, payloads[digest], edit, context), encoded)
+                drafts.append(trust_checks.with_editor(caller, jobs[0].user_id, spec, digest, new))
+            if stated_in(edit).keys() & {"output", "error", "append_output", "name"}:
+                drafts = with_files_kept(drafts)
+            return [Revision(*job, new) for job, new in zip(now, drafts, strict=True)]
 
         revisions = await self._queries.read(draft)
         return await self._loop.do(

@@ -14,9 +14,15 @@ from dibs import accounts
 from dibs.control.drafting import source_tree, sweeps
 from dibs.control.drafting.config_files import ConfigFolder, Guest
 from dibs.control.drafting.snapshots import SnapshotFacts
-from dibs.control.drafting.spec import Context, JobDraft, draft_retry, draft_submission
+from dibs.control.drafting.spec import (
+    Context,
+    JobDraft,
+    draft_retry,
+    draft_submission,
+    sharing_payload,
+)
 from dibs.control.drafting.start_conditions import references_in
-from dibs.control.jobs import admission, group_edits
+from dibs.control.jobs import admission, admission_checks, group_edits
 from dibs.control.jobs.admission import Admitted, Idempotency, Preview
 from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow
@@ -151,6 +157,8 @@ class Submissions:
     async def context(self, owner: User, requests: Sequence[JobOptions] = ()) -> Context:
         await self._notifier.check_options(owner, requests)
         state, account = self._loop.state, None
+        for options in requests:
+            admission_checks.refuse_unknown_nodes(state, options)
         named = {reference for options in requests for reference in references_in(options)}
         ids = {reference: id_to_follow(state, owner, reference) for reference in named}
         copies = {each.cwd for each in requests if each.snapshot_of and each.cwd}
@@ -242,9 +250,11 @@ class Submissions:
                 raise Invalid("no_wait is for single jobs")
             digests = {job.payload_digest for job in jobs}
             payloads, drafts = {digest: reader.payload(digest) for digest in digests}, []
+            encoded: dict[str, bytes] = {}
             for job in jobs:
                 digest = job.payload_digest
                 draft = draft_retry(job, payloads[digest], options, context, _refused(reader, job))
+                draft = sharing_payload(draft, encoded)
                 if keeps_priority:
                     draft = replace(draft, priority_override=job.priority_override)
                 drafts.append(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))

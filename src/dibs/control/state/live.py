@@ -22,6 +22,7 @@ from dibs.control.state.effects import (
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.gpu_findings import GpuFindings
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
+from dibs.control.state.namesakes import Namesakes
 from dibs.control.state.outbox import Outbox
 from dibs.control.state.prerequisites import Prerequisites
 from dibs.control.state.records import Records
@@ -125,7 +126,9 @@ class State:
 
         # Kinds of pending job that the start checks keep from starting: one of each, and why.
         self.deferred: dict[object, tuple[JobRecord, Reason]] = {}
-        self.prerequisites = Prerequisites(clock)
+        self.prerequisites = Prerequisites(
+            clock, Namesakes(self.jobs, lambda: self.scheduler.running)
+        )
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
         self.closures.publish(self.scheduler)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from sortedcontainers import SortedList, SortedSet
 
 from dibs.control.state.clock import Clock
+from dibs.control.state.namesakes import Namesakes
 from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.start_times import Moment, Window
@@ -24,8 +25,8 @@ _LineKey = tuple[int, int, str]  # minus the priority, the order, the id
 
 
 class Prerequisites:
-    def __init__(self, clock: Clock) -> None:
-        self.calendar, self.groups = Calendar(clock), GroupTracker()
+    def __init__(self, clock: Clock, namesakes: Namesakes) -> None:
+        self.calendar, self.groups, self.namesakes = Calendar(clock), GroupTracker(), namesakes
         # The jobs that await each job or group. Some may have ended, or await it no longer.
         self.dependents: dict[str, dict[str, None]] = {}
         self.newly_ended: list[JobRecord] = []  # whose dependents have yet to be dealt with
@@ -37,9 +38,14 @@ class Prerequisites:
         if not job.ended:
             for dependency in job.awaits:
                 self.dependents.setdefault(dependency.on, {})[job.id] = None
-        on_time = self.calendar.track(job)
-        ready = on_time and job.status is Status.PENDING and not job.held and not job.awaits
+        on_time, has_turn = self.calendar.track(job), self.namesakes.track(job)
+        ready = job.status is Status.PENDING and not job.held and not job.awaits
+        ready = ready and on_time and has_turn
         return self.groups.track(job, ready) if job.group_id else ready
+
+    def awaited_by(self, job: JobRecord) -> list[str]:
+        """Returns the jobs and groups that a job waits for: by a dependency, or by its name."""
+        return [*(each.on for each in job.awaits), *self.namesakes.earlier(job)]
 
     def withdraw(self, job: JobRecord) -> None:
         self.calendar.forget(job)
@@ -48,16 +54,23 @@ class Prerequisites:
 
     def blocker(self, job: JobRecord) -> Reason | None:
         """Returns the first prerequisite that the job lacks, as a reason, if it lacks any."""
-        return _dependency_blocker(job) or self.calendar.blocker(job) or self.groups.blocker(job)
+        other_jobs = _dependency_blocker(job) or self.namesakes.blocker(job)
+        return other_jobs or self.calendar.blocker(job) or self.groups.blocker(job)
 
 
 def _dependency_blocker(job: JobRecord) -> Reason | None:
     if not job.awaits:
         return None
-    wanted: dict[str, list[str]] = {"complete": [], "end": []}
+    wanted: dict[str, list[str]] = {"complete": [], "end": [], "fail": []}
     for each in job.awaits:
-        name = f"every job of {each.on}" if each.on.startswith(GROUP_PREFIX) else each.on
-        wanted["end" if each.any_end else "complete"].append(name)
+        verb = "fail" if each.failure else "end" if each.any_end else "complete"
+        if not each.on.startswith(GROUP_PREFIX):
+            wanted[verb].append(each.on)
+        elif each.failure:
+            wanted["end"].append(f"every job of {each.on}")
+            wanted["fail"].append("one of them")
+        else:
+            wanted[verb].append(f"every job of {each.on}")
     clauses = (f"{listing(names)} must {verb}" for verb, names in wanted.items() if names)
     blockers = tuple(dependency.on for dependency in job.awaits)
     return Reason(ReasonCode.DEPENDENCY, f"{', and '.join(clauses)} first", blockers=blockers)

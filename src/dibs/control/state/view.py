@@ -164,6 +164,7 @@ class OutboxView(Protocol):
 
 class PrerequisitesView(Protocol):
     def blocker(self, job: JobRecord) -> Reason | None: ...
+    def awaited_by(self, job: JobRecord) -> list[str]: ...
 
 
 class GpuFindingsView(Protocol):

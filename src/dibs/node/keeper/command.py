@@ -65,6 +65,12 @@ class JobAccount:
             os.setegid(gid)
             os.setgroups(groups)
 
+    def become(self) -> None:
+        """Takes on the account for good, with no way back."""
+        os.setgroups(self._groups)
+        os.setgid(self.gid)
+        os.setuid(self.uid)
+
     def write_files(self, files: dict[str, str]) -> None:
         """Writes files into a new folder that only the account can read.
 

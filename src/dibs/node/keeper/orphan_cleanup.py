@@ -4,7 +4,9 @@ import os
 from contextlib import ExitStack, closing, suppress
 
 from dibs.node.keeper import cgroup, gpu_locks, processes
+from dibs.node.keeper.command import CannotStart, JobAccount
 from dibs.node.keeper.logs.log import Log
+from dibs.node.keeper.logs.output_files import OutputFiles
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.logs.terminal_output import TerminalOutput
 from dibs.node.keeper.memory import limit_cgroup
@@ -19,7 +21,7 @@ _POLL_SECONDS = 0.05
 def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunStatus:
     # A fenced job gets no grace, since nothing would stop it if this keeper died too.
     grace = 0 if order.get("lease") else order["options"]["grace"]
-    log = None
+    log = files = None
     output: OutputPipe | None = None
     with ExitStack() as stack:
         stack.enter_context(gpu_locks.holding(order["gpu_locks"], order.get("gpu_mark")))
@@ -27,13 +29,18 @@ def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunSt
         if not (left or order["command"]):
             return _status_without_record(order)
         with suppress(OSError):
-            if path := _find_pipe(status, left):
+            path = _find_pipe(status.get("output"), left)
+            of_errors = _find_pipe(status.get("errors"), left)
+            if path or of_errors or (left and order["options"].get("terminal")):
                 log = stack.enter_context(closing(Log(order["log"])))
-                output = stack.enter_context(closing(OutputPipe.reopened(path, log)))
-            elif left and order["options"].get("terminal"):
-                log = stack.enter_context(closing(Log(order["log"])))
-                if output := TerminalOutput.inherited(log):
+                files = _reopen_files(order, log, signals, stack)
+                if output := OutputPipe.reopened(path, log) if path else _terminal(order, log):
                     stack.callback(output.close)
+                    output.file = files.output if files else None
+                if of_errors:
+                    errors = stack.enter_context(closing(OutputPipe.reopened(of_errors, log)))
+                    errors.file = files.error if files else None
+                    stack.enter_context(signals.serving(errors))
         stop = stack.enter_context(closing(StopSequence(order["options"]["stop_signal"], grace)))
         while left:
             pause = min(stop.advance(left), _POLL_SECONDS)
@@ -44,6 +51,8 @@ def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunSt
             left = _survivors(order, status, left)
     if log and log.lost_bytes:
         status["lost_output"] = log.lost_bytes
+    if files and files.failure:
+        status["file_failure"] = files.failure
     if path := status.get("cgroup"):
         cgroup.remove(path)
     limit_cgroup.remove_abandoned()
@@ -60,13 +69,26 @@ def _status_without_record(order: Order) -> RunStatus:
     return status
 
 
-def _find_pipe(status: RunStatus, survivors: list[Process]) -> str | None:
-    """Returns a path to the job's pipe, held by a survivor or inherited from the spawner."""
-    if "output" not in status:
+def _reopen_files(order: Order, log: Log, signals: Signals, stack: ExitStack) -> OutputFiles | None:
+    """Returns the job's files, to which the rest of its output is added, if it has any."""
+    if OutputFiles.are_wanted(order):
+        with suppress(CannotStart):
+            account = None if (name := order.get("account")) is None else JobAccount(name)
+            return stack.enter_context(closing(OutputFiles(order, True, account, log, signals)))
+    return None
+
+
+def _terminal(order: Order, log: Log) -> OutputPipe | None:
+    return TerminalOutput.inherited(log) if order["options"].get("terminal") else None
+
+
+def _find_pipe(name: str | None, survivors: list[Process]) -> str | None:
+    """Returns a path to a pipe of the job, held by a survivor or inherited from the spawner."""
+    if name is None:
         return None
     holders = [os.getpid(), *(process.pid for process in survivors)]
     links = (link for pid in holders for link in processes.descriptors(pid).items())
-    return next((path for path, target in links if target == status["output"]), None)
+    return next((path for path, target in links if target == name), None)
 
 
 def _survivors(order: Order, status: RunStatus, seen: list[Process]) -> list[Process]:

@@ -65,6 +65,13 @@ def make_private_folder() -> str:
     return folder
 
 
+def write_script(path: str, text: str) -> None:
+    """Writes a job's script into a new folder that only the present account can enter."""
+    os.mkdir(os.path.dirname(path), 0o700)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb") as file:
+        file.write(os.fsencode(text))
+
+
 def remove_private_folders(folders: list[str]) -> None:
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_DUMPABLE, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 4, 15, 36
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -24,6 +24,11 @@ class Process(NamedTuple):
 def set_name(name: str) -> None:
     """Names this process for `ps` and `top`."""
     _prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def hide_memory() -> None:
+    """Keeps the other processes of this one's account from reading its memory."""
+    _prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def become_subreaper() -> None:

@@ -70,7 +70,7 @@ class Order(TypedDict):
     log: str
     files: dict[str, str]
     gpu_locks: list[str]
-    options: dict[str, Any]  # the job's `RunOptions`, with `stop_signal` as a number
+    options: dict[str, Any]  # the job's `RunOptions`, with signals as numbers
     # An order of the first release lacks most of the fields below.
     account: NotRequired[str | None]
     lease: NotRequired[str | None]  # the file of the lease that it may run under
@@ -83,6 +83,7 @@ class Order(TypedDict):
     gpu_mark: NotRequired[int | None]  # its queue's, if it shares its GPU's lock
     memory: NotRequired[MemoryOrders | None]
     idle_timeout: NotRequired[float | None]  # for an interactive job that nobody is attached to
+    script: NotRequired[tuple[str, str] | None]  # its path, in a folder to make, and its text
 
 
 class RunStatus(TypedDict, total=False):
@@ -95,7 +96,9 @@ class RunStatus(TypedDict, total=False):
     pid_started: int  # in clock ticks since boot; with `pid`, it names one process for good
     private_folders: list[str]
     output: str  # the job's pipe, as the links in /proc name it
+    errors: str  # likewise, if standard error has a pipe of its own
     started_at: float
+    warned: bool  # it was sent its `warn_signal`
     timed_out: bool
     idle_for: float  # it was stopped after so many seconds of being detached and idle
     ended_by_itself: bool  # the command ended before the keeper did anything to stop it
@@ -105,6 +108,7 @@ class RunStatus(TypedDict, total=False):
     lost: str  # why the attempt counts as lost, whatever its exit code
     left_running: str  # what had to be stopped after the command had ended by itself
     lost_output: int  # bytes that its log had no room for
+    file_failure: str  # why its `output` or its `error` file is not whole
     gpu_taken: bool  # another queue holds one of its GPUs, so it did not start
     peak_memory: int  # bytes
     cpu_seconds: float
@@ -210,6 +214,8 @@ class Record:
         status["version"], status["handle"] = VERSION, self._handle
         if "error" in status:
             status["error"] = status["error"][:_LONGEST_ERROR]
+        if "file_failure" in status:
+            status["file_failure"] = status["file_failure"][: _LONGEST_ERROR // 2]
         text = json.dumps(status).encode()
         os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATUS_AT, b"\0"), _STATUS_AT)
 

@@ -3,6 +3,8 @@
 import os
 import select
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from dibs.node.keeper.record import LISTEN_SIGNAL, WAKE_SIGNAL
@@ -37,6 +39,14 @@ class Signals:
         for number in (signal.SIGCHLD, WAKE_SIGNAL, signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         signal.signal(LISTEN_SIGNAL, self._on_signal)
+
+    @contextmanager
+    def serving(self, source: EventSource) -> Iterator[None]:
+        self.sources.append(source)
+        try:
+            yield
+        finally:
+            self.sources.remove(source)
 
     def sleep(self, seconds: float, descriptor: int | None = None) -> Woken:
         """Sleeps for `seconds`, or until a signal arrives or the descriptor is readable.

@@ -17,6 +17,8 @@ from contextlib import suppress
 from dibs.node.keeper import cgroup, main, processes
 from dibs.node.keeper.memory.tree import ProcessTree
 
+_MOST_PIPES = 3  # a job's output, its errors and its input
+
 
 class _KeeperLink:
     """The socket to one keeper, with the record and the pipe of the last attempt that it named."""
@@ -28,7 +30,7 @@ class _KeeperLink:
 
     def receive(self) -> bool:
         """Takes the keeper's next record and pipe. Returns False if the keeper has exited."""
-        message, pipes, _, _ = socket.recv_fds(self.channel, main.LONGEST_PATH, 2)
+        message, pipes, _, _ = socket.recv_fds(self.channel, main.LONGEST_PATH, _MOST_PIPES)
         if message:
             self._close_pipes()
             self.record_path, self._pipes = os.fsdecode(message), pipes

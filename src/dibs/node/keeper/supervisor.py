@@ -17,12 +17,14 @@ from dibs.node.keeper.command import CannotStart, JobAccount, spawn
 from dibs.node.keeper.dead_man_switch import DeadManSwitch
 from dibs.node.keeper.lease import Lease
 from dibs.node.keeper.logs.log import Log
+from dibs.node.keeper.logs.output_files import OutputFiles
 from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.memory.guard import MemoryGuard
 from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.record import Order, Record, RunStatus
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stopping.sequence import StopSequence
+from dibs.node.keeper.stopping.warning import LimitWarning
 
 # At shutdown a job and its keeper get SIGTERM at nearly the same moment, in either order.
 _SHUTDOWN_SKEW_SECONDS = 0.1
@@ -46,7 +48,7 @@ class Supervisor:
         tree: ProcessTree,
     ) -> None:
         self._record, self._signals, self._spawner = record, signals, spawner
-        self._order = order
+        self._order, self._tree = order, tree
         self._status: RunStatus = {"cgroup": cgroup}
         self._lease = Lease(self._order.get("lease"), self._order["options"]["grace"])
         self._memory = MemoryGuard(record, self._status, order.get("memory"), tree)
@@ -57,6 +59,9 @@ class Supervisor:
         self._began = math.inf
         self._held: list[int] = []  # the descriptors that the spawner has copies of
         self._access: WaysIn | None = None  # a job that nobody enters has none
+        self._files: OutputFiles | None = None
+        self._errors: OutputPipe | None = None  # if standard error goes to a file of its own
+        self._warning = LimitWarning(order["options"])
 
     def run(self) -> RunStatus:
         """Runs the attempt until none of its processes is left, and returns its result."""
@@ -70,6 +75,8 @@ class Supervisor:
                 if log := self._prepare():
                     with closing(log):
                         self._run_command(log)
+                    if self._files and self._main and self._files.failure:
+                        self._status["file_failure"] = self._files.failure
                     if log.lost_bytes:
                         self._status["lost_output"] = log.lost_bytes
             except CannotStart as error:
@@ -97,15 +104,22 @@ class Supervisor:
 
     def _wait_to_try_again(self) -> bool:
         self._signals.sleep(_RETRY_SECONDS)
-        return not (self._record.stop_requested or self._signals.terminating)
+        return not self._is_called_off()
+
+    def _is_called_off(self) -> bool:
+        return self._record.stop_requested or self._signals.terminating
 
     def _run_command(self, log: Log) -> None:
         if not self._await_room(log) or self._lease.must_stop():
             return
         with ExitStack() as stack:
-            stack.callback(self._close_access)
             try:
+                if OutputFiles.are_wanted(self._order) and not self._open_files(log, stack):
+                    return
+                stack.callback(self._close_access)
                 output = stack.enter_context(closing(self._open_output(log)))
+                if self._files:
+                    self._connect_files(self._files, output, log, stack)
                 stack.callback(self._memory.close)
                 if self._order.get("lease"):
                     self._switch = stack.enter_context(closing(DeadManSwitch()))
@@ -114,6 +128,8 @@ class Supervisor:
                 self._start(output)
             except CannotStart as error:
                 log.say(str(error))
+                if self._files:
+                    self._files.say(str(error))
                 raise
             self._watch(output, log)
             leftovers = self._stop_processes(output)
@@ -124,6 +140,23 @@ class Supervisor:
         if leftovers:
             self._report_leftovers(leftovers, log)
 
+    def _open_files(self, log: Log, stack: ExitStack) -> bool:
+        """Opens the job's `output` and `error` files. Returns False if it is stopped first."""
+        append = self._order["options"]["append_output"]
+        self._files = files = OutputFiles(self._order, append, self._account, log, self._signals)
+        stack.callback(files.close)
+        self._tree.leave_out(files.pids)
+        return files.await_opening(self._is_called_off) and not self._lease.must_stop()
+
+    def _connect_files(
+        self, files: OutputFiles, output: OutputPipe, log: Log, stack: ExitStack
+    ) -> None:
+        output.file = files.output
+        if files.error:
+            self._errors = errors = stack.enter_context(closing(self._new_pipe(log)))
+            errors.file, self._status["errors"] = files.error, errors.name
+            stack.enter_context(self._signals.serving(errors))
+
     def _open_output(self, log: Log) -> OutputPipe:
         """Opens what the job writes to and, if it is interactive, what it reads from."""
         if self._order["options"].get("interactive"):
@@ -131,17 +164,21 @@ class Supervisor:
             access.open_console(self._order, self._account, log, self._register_input_end)
             if access.terminal:
                 return access.terminal
-        output = OutputPipe(*os.pipe(), log)
-        if account := self._account:  # the job must own the pipe to open /dev/stdout
-            os.fchown(output.write_end, account.uid, account.gid)
+        output = self._new_pipe(log)
         self._status["output"] = output.name
         return output
 
+    def _new_pipe(self, log: Log) -> OutputPipe:
+        pipe = OutputPipe(*os.pipe(), log)
+        if account := self._account:  # the job must own the pipe to open /dev/stdout
+            os.fchown(pipe.write_end, account.uid, account.gid)
+        return pipe
+
     def _start(self, output: OutputPipe) -> None:
         stdin = self._access.stdin if self._access else None
-        out = output.write_end
+        out, errors = output.write_end, (self._errors or output).write_end
         with self._memory.starting():
-            self._main = spawn(self._order, self._env, self._account, out, out, stdin)
+            self._main = spawn(self._order, self._env, self._account, out, errors, stdin)
         if self._switch:
             self._switch.arm(self._main.pid)
         self._began = time.monotonic()
@@ -152,7 +189,8 @@ class Supervisor:
 
     def _register_with_spawner(self, output: OutputPipe) -> None:
         """Gives the spawner the job's pipes and record, for use if this keeper dies."""
-        self._have_held([output.read_end, *(self._access.input_pipes if self._access else ())])
+        outputs = [pipe.read_end for pipe in (output, self._errors) if pipe]
+        self._have_held([*outputs, *(self._access.input_pipes if self._access else ())])
 
     def _have_held(self, descriptors: list[int]) -> None:
         """Has the spawner hold these descriptors, in place of those that it held."""
@@ -162,7 +200,7 @@ class Supervisor:
 
     def _register_input_end(self) -> None:
         """Has the spawner drop the job's input pipe, so that the job reads its end of file."""
-        self._have_held(self._held[:1])
+        self._have_held(self._held[: 2 if self._errors else 1])
 
     def _listen_if_wanted(self) -> None:
         if self._signals.socket_wanted:
@@ -201,7 +239,16 @@ class Supervisor:
             process_setup.ensure_temporary_folders(env, order["cwd"], self._private_folder)
             if "hook" in order and process_setup.needs_hook(order["command"], order["hook"], env):
                 process_setup.install_hook(self._private_folder(), order["hook"], env)
+        if script := order.get("script"):
+            self._write_script(*script)
         return env
+
+    def _write_script(self, path: str, text: str) -> None:
+        # Noted first, so that the script is removed even if this keeper dies now.
+        self._status.setdefault("private_folders", []).append(os.path.dirname(path))
+        self._save_progress()
+        with self._account.assumed() if self._account else nullcontext():
+            process_setup.write_script(path, text)
 
     def _private_folder(self) -> str:
         folder = process_setup.make_private_folder()
@@ -227,7 +274,7 @@ class Supervisor:
             must_stop = self._memory.stop or "lost" in self._status or "timed_out" in self._status
             if must_stop or self._record.stop_requested:
                 return
-            self._sleep(self._seconds_left(), output)
+            self._sleep(min(self._seconds_left(), self._warn_if_due()), output)
         self._status["ended_by_itself"] = True
         self._memory.note_end_of_command()
         self._allow_for_shutdown(time.monotonic() - self._began)
@@ -258,7 +305,7 @@ class Supervisor:
             while self._reap():
                 self._check_time_limit()
                 self._memory.sample_if_due()
-                tree = processes.descendants([os.getpid()], processes.all_processes())
+                tree = self._processes()
                 most_seconds = 0 if self._memory.must_kill else self._lease.seconds_to_kill()
                 if self._access:
                     tree = self._access.without_commands(tree, stop.is_killing or most_seconds <= 0)
@@ -286,9 +333,22 @@ class Supervisor:
             due = min(due, self._access.seconds_to_next_look())
         output.copy_for(min(seconds, due), self._signals)
 
+    def _time_limit(self) -> float:
+        return self._record.new_time_limit or self._order["options"]["time_limit"] or math.inf
+
     def _seconds_left(self) -> float:
-        limit = self._record.new_time_limit or self._order["options"]["time_limit"] or math.inf
-        return self._began + limit - time.monotonic()
+        return self._began + self._time_limit() - time.monotonic()
+
+    def _warn_if_due(self) -> float:
+        """Sends the job's warning signal if it is due. Returns the seconds until it will be."""
+        if self._warning.signal is None:
+            return math.inf
+        ran, limit = time.monotonic() - self._began, self._time_limit()
+        if self._main and self._warning.take_if_due(ran, limit):
+            with suppress(PermissionError):  # it has run a setuid program
+                os.kill(self._main.pid, self._warning.signal)
+            self._status["warned"] = True
+        return self._warning.seconds_to_go(ran, limit)
 
     def _check_time_limit(self) -> None:
         if self._main_runs and self._seconds_left() <= 0:
@@ -298,16 +358,24 @@ class Supervisor:
     def _main_runs(self) -> bool:
         return self._main is not None and self._main.returncode is None
 
+    def _processes(self) -> list[processes.Process]:
+        """Returns the job's processes, with each child of the keeper until it is reaped."""
+        found = processes.descendants([os.getpid()], processes.all_processes())
+        writers = self._files.pids if self._files else ()
+        return [process for process in found if process.pid not in writers]
+
     def _reap(self) -> bool:
-        """Reaps the children that have ended. Returns whether any are still alive."""
+        """Reaps the children that have ended. Returns whether any of the job's are still alive."""
         while True:
             try:
                 pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
-                return True
+                return self._main_runs or not self._files or bool(self._processes())
             if os.WIFSTOPPED(wait_status):  # a process that a stop is tracing
+                continue
+            if self._files and self._files.note_reaped(pid):
                 continue
             self._memory.note_reaped(pid, wait_status, usage)
             if self._access:

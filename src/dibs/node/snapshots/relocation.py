@@ -25,10 +25,12 @@ def in_tree(launch: Launch, tree: str, absent_original: str | None) -> Launch:
         return with_path(text, tree, for_shell)
 
     env = {name: moved(value) for name, value in launch.env.items() if name not in order.personal}
+    output, error = (path and moved(path) for path in (launch.options.output, launch.options.error))
     return replace(
         launch,
         command=tuple(moved(w, is_script(launch.command, n)) for n, w in enumerate(launch.command)),
         cwd=moved(launch.cwd),
+        options=replace(launch.options, output=output, error=error),
         path_stayed="PATH" not in launch.pinned,
         env=plain_environment() | env if launch.account is None else env,
     )

@@ -10,7 +10,14 @@ from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.units import format_duration
 from dibs.scheduler import fitting
 from dibs.scheduler.allocations import Allocations, CapabilityExceeded
-from dibs.scheduler.explain import blackouts, capacity, other_jobs, passed_over, quotas
+from dibs.scheduler.explain import (
+    blackouts,
+    capacity,
+    chosen_nodes,
+    other_jobs,
+    passed_over,
+    quotas,
+)
 from dibs.scheduler.fitting import nothing_reserved
 from dibs.scheduler.messages import SchedJob
 from dibs.scheduler.quota.queue_usage import QueueUsage
@@ -38,12 +45,15 @@ def explain(state: SchedulerState, job: SchedJob, now: float) -> Reason:
             or blackouts.runs_into_one(state, job, now)
             or _in_the_way(state, job)
         )
+        reason = chosen_nodes.if_busy(allocations, job, reason)
         reason = blackouts.during_a_window(state, reason, now)
         return passed_over.with_idle_nodes(allocations, job, reason)
 
 
 def why_never(allocations: Allocations, job: SchedJob) -> Reason | None:
-    too_large = quotas.above_capability(allocations, job) or capacity.no_node(allocations, job)
+    too_large = quotas.above_capability(allocations, job) or chosen_nodes.if_never(
+        allocations, job, capacity.no_node(allocations, job)
+    )
     return too_large or quotas.above_user_cap(allocations, job)
 
 

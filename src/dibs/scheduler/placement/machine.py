@@ -106,6 +106,10 @@ class Machine:
             return False
         if request.only and self.name not in request.only:
             return False
+        if request.nodes and self.name not in request.nodes:
+            return False
+        if self.name in request.excluded_nodes:
+            return False
         if self.node.local:
             return request.target in (Target.AUTO, Target.LOCAL)
         if self.name in request.avoid or request.run_options & self.node.unknown_options:
@@ -113,7 +117,8 @@ class Machine:
         if self.node.place is Place.KUBERNETES:
             wanted = request.target is Target.KUBERNETES and not request.shares_gpu
         else:
-            has_files = self.node.shared_fs or request.portable or bool(request.labels)
+            is_chosen = bool(request.labels or request.nodes)
+            has_files = self.node.shared_fs or request.portable or is_chosen
             has_files = has_files or self.name == request.preferred_node or bool(request.only)
             wanted = has_files if request.target is Target.AUTO else request.target is Target.WORKER
         labels = self.node.labels

@@ -181,7 +181,9 @@ def _volumes(launch: Launch, options: ClusterOptions) -> dict[str, tuple[Manifes
         found[f"dibs-claim-{nth}"] = {"persistentVolumeClaim": {"claimName": volume.claim}}, mount
     if paths := list(launch.files):
         items = [{"key": f"file.{nth}", "path": os.path.basename(p)} for nth, p in enumerate(paths)]
-        secret = {"secretName": names.name_of(launch.ref), "items": items}
+        secret: Manifest = {"secretName": names.name_of(launch.ref), "items": items}
+        if launch.script:
+            secret["defaultMode"] = 0o555
         found["dibs-config"] = {"secret": secret}, {"mountPath": os.path.dirname(paths[0])}
     return found
 

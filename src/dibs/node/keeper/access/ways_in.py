@@ -84,8 +84,9 @@ class WaysIn:
         return self._listener.without_commands(tree, must_kill) if self._listener else tree
 
     def close(self) -> None:
-        self._signals.sources.clear()
         if self._listener:
+            self._signals.sources.remove(self._listener)
             self._listener.close()
         if self._console:
+            self._signals.sources.remove(self._console)
             self._console.close()

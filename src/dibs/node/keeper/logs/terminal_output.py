@@ -44,5 +44,5 @@ class TerminalOutput(OutputPipe):
             return 0
         if self._show:
             self._show(bytes(self._buffer[:count]))
-        self._log.write(self._buffer[:count])
+        self._keep(self._buffer[:count])
         return count

@@ -74,6 +74,10 @@ class ProcessTree:
         self._last = found
         return found
 
+    def leave_out(self, pids: list[int]) -> None:
+        """Takes these children of the keeper as foreign, since they are not the job's."""
+        self._foreign |= {(pid, inode) for pid, inode in _listing() if pid in pids}
+
     def _search(self) -> list[processes.Process]:
         self._searched_at, listing = time.monotonic(), _listing()
         self._foreign &= listing
