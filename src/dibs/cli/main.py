@@ -18,6 +18,7 @@ _SECTIONS = {
         "submit": "jobs.submit:submit",
         "retry": "jobs.submit:retry",
         "book": "jobs.book:book",
+        "slurm": "jobs.slurm:slurm",
     },
     "Work in a job": {
         "attach": "jobs.interactive.commands:attach",

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Literal, NamedTuple
 
+from dibs.slurm.console import ABOUT
 from dibs.slurm.parser import Flag, Given, flag
 
 Treatment = Literal["honoured", "harmless", "refused"]
@@ -39,7 +40,7 @@ def _rows(
     return [SlurmOption(each, commands, treatment, why) for each in flags]
 
 
-_ONLY_A_LABEL = "it is shown with the job, and queues decide shares and limits"
+_BY_QUEUES = "queues decide shares and limits"
 _NO_BINDING = "dibs binds no process to cores or memory"
 _NO_TOPOLOGY = "dibs does not place by sockets, cores or switches"
 _NO_SUCH_PART = "dibs has nothing that it applies to"
@@ -68,7 +69,7 @@ _TABLE = (
     *_rows(_RUN + _ALLOC, "honoured", "", "-I --immediate[=]"),
     *_rows(_ALLOC, "honoured", "", "--no-shell, --no-bell"),
 
-    *_rows(_ALL, "harmless", _ONLY_A_LABEL, "-A --account=, -q --qos=, --wckey="),
+    *_rows(_ALL, "harmless", _BY_QUEUES, "-A --account=, -q --qos=, --wckey="),
     *_rows(_ALL, "harmless", "`dibs notify` sends messages", "--mail-type=, --mail-user="),
     *_rows(_ALL, "harmless", "there is one cluster",
            "-M --clusters --cluster=, --cluster-constraint="),
@@ -149,6 +150,20 @@ def options_of(command: str) -> dict[str, SlurmOption]:
 
 def flags_of(command: str) -> list[Flag]:
     return [option.flag for option in options_of(command).values()]
+
+
+def help_of(command: str, usage: str) -> str:
+    """Returns the text of `--help`: the options, sorted by what dibs does with them."""
+    from textwrap import fill
+
+    titles = {"honoured": "Honoured", "harmless": "Accepted, with no effect", "refused": "Refused"}
+    paragraphs = [f"Usage: {usage}", ABOUT]
+    for treatment, title in titles.items():
+        flags = [row.flag for row in options_of(command).values() if row.treatment == treatment]
+        names = [f"-{f.short}/--{f.name}" if f.short else f"--{f.name}" for f in flags]
+        wrapped = fill(" ".join(names), 98, break_on_hyphens=False).replace("\n", "\n  ")
+        paragraphs.append(f"{title}:\n  {wrapped}")
+    return "\n\n".join(paragraphs)
 
 
 def from_variables(command: str, env: Mapping[str, str]) -> Given:

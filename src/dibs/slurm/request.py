@@ -1,6 +1,7 @@
 """What the options of `sbatch`, `srun` or `salloc` ask for, read and checked."""
 
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from typing import NamedTuple, TypeVar
 
 from dibs.model.errors import Invalid
@@ -8,6 +9,7 @@ from dibs.model.text import quote
 from dibs.slurm import values
 from dibs.slurm.options import Treatment, options_of
 from dibs.slurm.parser import BadValue, Given
+from dibs.slurm.times import read_moment
 from dibs.slurm.values import Condition, GpuCount, JobArray, TimeWarning
 
 T = TypeVar("T")
@@ -16,6 +18,18 @@ T = TypeVar("T")
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _CPUS = ("cpus-per-task", "cpus-per-gpu")
 _RIVALS = (_MEMORY, _CPUS, ("requeue", "no-requeue"), ("nodelist", "nodefile"))
+# Values, by their start, that are treated otherwise than their option.
+_BY_VALUE = {
+    ("distribution", "arbitrary"): ("refused", "tasks are laid out in blocks"),
+    ("distribution", "plane"): ("refused", "tasks are laid out in blocks"),
+    ("exclusive", "user"): ("harmless", "only a plain --exclusive takes whole nodes"),
+    ("exclusive", "mcs"): ("harmless", "only a plain --exclusive takes whole nodes"),
+    ("kill-on-invalid-dep", "no"): ("harmless", "a job that can never start is cancelled"),
+}
+_REFUSED_CONDITIONS = {
+    "after": "a job can wait for another's end, with afterany, but not for its start",
+    "aftercorr": "wait for the whole array, with afterok, or for one task, as in afterok:123_4",
+}
 
 
 class JobRequest(NamedTuple):
@@ -26,6 +40,7 @@ class JobRequest(NamedTuple):
     name: str | None = None
     partition: str | None = None
     nodes: int | None = None  # the least, of a range
+    max_nodes: int | None = None
     ntasks: int | None = None
     ntasks_per_node: int | None = None
     ntasks_per_gpu: int | None = None
@@ -44,6 +59,7 @@ class JobRequest(NamedTuple):
     array: JobArray | None = None
     dependency: tuple[Condition, ...] = ()
     append: bool | None = None  # from --open-mode
+    begin: datetime | None = None
 
     def has(self, option: str) -> bool:
         return option in self.stated
@@ -52,7 +68,11 @@ class JobRequest(NamedTuple):
         """Returns the stated options that are harmless, or refused, each with the reason."""
         options = options_of(self.command)
         rows = (options[name] for name in self.stated)
-        return {f"--{row.flag.name}": row.why for row in rows if row.treatment == treatment}
+        found = {f"--{row.flag.name}": row.why for row in rows if row.treatment == treatment}
+        for (name, start), (kind, why) in _BY_VALUE.items():
+            if kind == treatment and self.stated.get(name, "").lower().startswith(start):
+                found[f"--{name}={start}"] = why
+        return found
 
 
 def read_request(command: str, *sources: Given) -> JobRequest:
@@ -86,6 +106,7 @@ def read_request(command: str, *sources: Given) -> JobRequest:
         name=stated.get("job-name") or None,
         partition=stated.get("partition") or None,
         nodes=nodes[0] if nodes else None,
+        max_nodes=nodes[1] if nodes else None,
         ntasks=read("ntasks", values.positive),
         ntasks_per_node=read("ntasks-per-node", values.count) or None,
         ntasks_per_gpu=read("ntasks-per-gpu", values.positive),
@@ -104,13 +125,24 @@ def read_request(command: str, *sources: Given) -> JobRequest:
         array=read("array", values.job_array),
         dependency=read("dependency", values.conditions) or (),
         append=read("open-mode", _appends),
+        begin=read("begin", read_moment),
     )
 
 
 def refuse_unsupported(request: JobRequest) -> None:
     """Raises if the job would do something else without an option that dibs cannot honour."""
-    if refused := request.treated_as("refused"):
-        raise Invalid("; ".join(_by_reason(refused, "is not supported", "are not supported")))
+    if refused := describe_refused(request):
+        raise Invalid("; ".join(refused))
+
+
+def describe_refused(request: JobRequest) -> list[str]:
+    refused = request.treated_as("refused")
+    for kind, _ in request.dependency:
+        if kind in _REFUSED_CONDITIONS:
+            refused[f"--dependency={kind}"] = _REFUSED_CONDITIONS[kind]
+    if "?" in request.stated.get("dependency", "") and request.dependency[1:]:
+        refused["? in --dependency"] = "a job waits for all its conditions, with commas between"
+    return list(_by_reason(refused, "is not supported", "are not supported"))
 
 
 def describe_ignored(ignored: Mapping[str, str]) -> list[str]:

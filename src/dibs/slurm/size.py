@@ -26,7 +26,7 @@ class JobSize(NamedTuple):
 
 
 def size_of(request: JobRequest, least_nodes: int = 1) -> JobSize:
-    """Returns the size of a job. `least_nodes` counts only if the request states no --nodes."""
+    """Returns the size of a job. It has `least_nodes` at least, as far as --nodes allows."""
     per_task = request.gpus_per_task.number if request.gpus_per_task else 0
     in_all = request.gpus.number if request.gpus else 0
     per_node = request.gpus_per_node.number if request.gpus_per_node else 0
@@ -34,12 +34,13 @@ def size_of(request: JobRequest, least_nodes: int = 1) -> JobSize:
     if not tasks and not request.ntasks_per_node and in_all and per_task:
         tasks = _shared_out(in_all, per_task)
 
-    nodes = request.nodes or max(
+    nodes = max(
+        request.nodes or 1,
         least_nodes,
         _shared_out(tasks, request.ntasks_per_node) if tasks and request.ntasks_per_node else 1,
         _shared_out(in_all, per_node) if per_node else 1,
     )
-    nodes = min(nodes, tasks or nodes)
+    nodes = min(nodes, request.max_nodes or nodes, tasks or nodes)
     if nodes > _MOST_NODES:
         raise Invalid(f"a job may have {_MOST_NODES} nodes, not {nodes}")
     gpus = per_node or _shared_out(in_all, nodes)

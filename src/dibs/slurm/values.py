@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dibs.model.size_limits import MAX_BATCH_JOBS
 
 _MIB_IN = {"": 1, "M": 1, "G": 2**10, "T": 2**20, "P": 2**30}
-_COUNT = r"([0-9]{1,10})([kKmMgGtT]?)"
+_COUNT = r"([0-9]{1,10})(?:([kKmMgGtT])(?:i?[bB])?)?"
 _DEFAULT_WARNING_SECONDS = 60
 _DEPENDENCY_KINDS = ("after", "afterany", "afterburstbuffer", "aftercorr", "afternotok", "afterok")
 
@@ -50,7 +50,7 @@ def count(text: str) -> int:
     """Returns the number in `4` or `2k`."""
     if not (found := re.fullmatch(_COUNT, text.strip())):
         raise ValueError("write a whole number")
-    return int(found[1]) << 10 * " kmgt".index(found[2].lower() or " ")
+    return int(found[1]) << 10 * " kmgt".index((found[2] or " ").lower())
 
 
 def positive(text: str) -> int:
@@ -70,7 +70,7 @@ def node_range(text: str) -> tuple[int, int]:
 
 
 def time_limit(text: str) -> int:
-    """Returns the seconds in a limit, as written; 0 is no limit. A bare number is minutes."""
+    """Returns the seconds in a limit, rounded up to a minute as Slurm does. 0 is no limit."""
     if text.strip().lower() in ("-1", "infinite", "unlimited"):
         return 0
     number = "[0-9]{1,9}"
@@ -79,7 +79,8 @@ def time_limit(text: str) -> int:
         raise ValueError("write minutes, MM:SS, HH:MM:SS, D-HH, D-HH:MM or D-HH:MM:SS")
     parts = [int(part or 0) for part in found[2].split(":")]
     units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return int(found[1] or 0) * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return int(found[1] or 0) * 86400 + -(-seconds // 60) * 60
 
 
 def mebibytes(text: str) -> int:

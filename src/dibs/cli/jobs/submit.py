@@ -11,6 +11,7 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
+from dibs.cli.jobs import batch_scripts
 from dibs.cli.jobs.files import remark_on_results
 from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
@@ -43,7 +44,7 @@ from dibs.model.text import (
     wire_to_os,
 )
 
-_AFTER_DASHES = "dibs.command"
+_AFTER_DASHES, _SCRIPT = "dibs.command", "dibs.script"
 # `--format json` prints a refusal with all the fields of a submit reply.
 _REFUSED: dict[str, Any] = {
     "success": False,
@@ -69,6 +70,8 @@ class _TakesCommand(click.Command):
     """Keeps what follows `--` apart, since that is what tells a command from a config."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            args, ctx.meta[_SCRIPT] = batch_scripts.split_off_script(self, args)
         if "--" in args:
             dashes = args.index("--")
             args, ctx.meta[_AFTER_DASHES] = args[:dashes], args[dashes + 1 :]
@@ -88,7 +91,7 @@ class _TakesCommand(click.Command):
             ctx.fail(f"a job's own options go after --, and dibs has no {error.option_name}{hint}")
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "(-- COMMAND... | CONFIG)"]
+        return ["[OPTIONS]", "(-- COMMAND... | SCRIPT [ARG]... | CONFIG)"]
 
 
 shell_option = click.option("--shell", is_flag=True, help="Run one line with a shell: 'a | b'.")
@@ -105,6 +108,7 @@ shell_option = click.option("--shell", is_flag=True, help="Run one line with a s
 @examples(
     "dibs submit --gpus 2 --time-limit 8h -- python train.py --lr 3e-4",
     "dibs submit --shell 'python eval.py | tee results.txt'",
+    "dibs submit job.sh --lr 3e-4",
     "dibs submit flux-lora --any-gpu",
     "dibs submit -n scan --sweep lr=1e-3,3e-4 -- python train.py --lr {lr}",
     "dibs submit --after scan --window 22:00-07:00 -- python eval.py",
@@ -117,7 +121,7 @@ def submit(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Queue a command or a training config."""
+    """Queue a command, a batch script or a training config."""
     if options["interactive"] and standard_streams.has_piped_input():
         raise click.UsageError("piped input needs `dibs run -i`, which stays to send it")
     if parsable and (as_json or options["dry_run"]):
@@ -157,6 +161,8 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
     """
     connection = connect()
     body = _submission(connection, words, shell, options)
+    if "array" in body:
+        raise click.UsageError("`dibs run` follows one job; give an array to `dibs submit`")
     out = sys.stderr if as_json else sys.stdout
     if not standard_streams.is_terminal(out):
         body.pop("terminal", None)
@@ -231,7 +237,14 @@ def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any)
 def _submission(
     connection: Connection, words: tuple[str, ...], shell: bool, options: dict[str, Any]
 ) -> dict[str, Any]:
-    command = click.get_current_context().meta.get(_AFTER_DASHES)
+    context = click.get_current_context()
+    if script := context.meta[_SCRIPT]:
+        portable = bool(context.params["snapshot"] or options["label"] or options["target"])
+        own = stated_options(options)
+        body = batch_scripts.script_submission(connection, script, own, portable)
+        check_cwd(connection, body)
+        return body if "cwd" in body else body | {"cwd": os_to_wire(working_directory())}
+    command = context.meta.get(_AFTER_DASHES)
     if shell and command is None and len(words) == 1:
         command, words = list(words), ()
     if options.get("port") and words and words[0].isdigit():
@@ -252,6 +265,8 @@ def _submission(
         raise click.UsageError("give a command after --, or the name of a config")
     body = stated_options(options)
     check_cwd(connection, body)
+    spelt = command[0].split() if shell and command else command or ()
+    batch_scripts.remark_on_unread_directives(spelt, options["script"])
     body |= surroundings()
     if command:
         body |= {"command": [os_to_wire(word) for word in command], "shell": shell}

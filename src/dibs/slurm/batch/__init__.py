@@ -1,0 +1,1 @@
+"""Batch scripts: reading their directives, and submitting or explaining them."""

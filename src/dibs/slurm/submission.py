@@ -1,0 +1,89 @@
+"""Turns a request of `sbatch`, `srun` or `salloc` into the fields of a dibs submission."""
+
+import os
+import time
+from typing import Any, NamedTuple
+
+from dibs.client.connection import Connection
+from dibs.client.surroundings import local_zone
+from dibs.model.errors import Invalid
+from dibs.model.text import os_to_wire, quote
+from dibs.slurm import fitting
+from dibs.slurm.annotations import annotations_of
+from dibs.slurm.exports import exported
+from dibs.slurm.inside.submission import runner_fields
+from dibs.slurm.request import JobRequest, describe_ignored, refuse_unsupported
+from dibs.slurm.size import JobSize
+
+_DEPENDENCY_FIELDS = {
+    "afterok": "after",
+    "afterany": "after_any",
+    "afterburstbuffer": "after_any",
+    "afternotok": "after_failed",
+}
+
+
+class Translation(NamedTuple):
+    """All of a submission but its command and its output files, and what to tell its author."""
+
+    fields: dict[str, Any]
+    request: JobRequest  # as it was fitted to the nodes
+    size: JobSize
+    remarks: list[str]
+
+
+def translate(connection: Connection, request: JobRequest, portable: bool = False) -> Translation:
+    """Returns the submission for a request, or raises if the job would not be what it asks for.
+
+    A `portable` job may also go to the nodes that do not have its submitter's files.
+    """
+    refuse_unsupported(request)
+    nodes = connection.get("/api/v1/nodes")["nodes"] if fitting.needs_nodes(request) else []
+    request, size, fields, ignored, remarks = fitting.fit(request, nodes, portable)
+    here = working_directory()
+    fields |= exported(request) | _start_conditions(request) | runner_fields(request, size, here)
+    fields["cwd"] = os_to_wire(os.path.abspath(os.path.join(here, request.stated.get("chdir", ""))))
+    fields["annotations"] = annotations_of(request, size)
+    if request.name:
+        fields["name"] = os_to_wire(request.name)
+    if request.time_limit is not None:
+        fields["time_limit"] = f"{request.time_limit}s" if request.time_limit else "none"
+    if request.has("no-requeue"):  # an eviction would start it again
+        fields["no_preempt"] = True
+    if request.partition and (queue := _queue_for(connection, request.partition)):
+        fields["queue"] = queue
+    elif request.partition:
+        remarks.append(
+            f"no queue is named {quote(request.partition)}, so it joins your default one"
+        )
+    ignored = request.treated_as("harmless") | ignored
+    return Translation(fields, request, size, remarks + describe_ignored(ignored))
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise Invalid("the current directory no longer exists") from None
+
+
+def _queue_for(connection: Connection, partitions: str) -> str | None:
+    """Returns the first of the partitions that is a queue which can hold jobs."""
+    queues = connection.get("/api/v1/queues")["queues"]
+    leaves = {queue["name"] for queue in queues} - {queue["parent"] for queue in queues}
+    names = (name for written in partitions.split(",") for name in (written, written.lower()))
+    return next((name for name in names if name in leaves), None)
+
+
+def _start_conditions(request: JobRequest) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for condition in request.dependency:
+        if condition.kind == "singleton":
+            fields["one_at_a_time"] = True
+        else:
+            fields.setdefault(_DEPENDENCY_FIELDS[condition.kind], []).append(condition.job)
+    if request.begin and request.begin.timestamp() > time.time():
+        fields |= {"at": request.begin.isoformat(), "timezone": local_zone()}
+    if request.has("hold"):
+        fields["hold"] = True
+    return fields
