@@ -1,5 +1,6 @@
 """What every handler needs from its request."""
 
+import hashlib
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast
@@ -87,6 +88,13 @@ class Call(Request[User, Identity, Any]):
     @property
     def idempotency_key(self) -> str | None:
         return self.headers.get("idempotency-key")
+
+    async def repeat_key(self) -> str | None:
+        """Returns what this request has in common with its repeats only, if it has a key."""
+        if not self.idempotency_key:
+            return None
+        sender = f"{self.user.id} {self.scope['path']} {self.idempotency_key}\n".encode()
+        return hashlib.sha256(sender + await self.body()).hexdigest()[:32]
 
 
 def read_status(word: str) -> Status:

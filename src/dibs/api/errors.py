@@ -20,6 +20,7 @@ _STATUS_OF: dict[type[errors.DibsError], int] = {
     errors.Unauthenticated: 401,
     errors.Forbidden: 403,
     errors.NotFound: 404,
+    errors.Outdated: 409,
     errors.TooLarge: 413,
     errors.Malformed: 422,
     errors.TooManyTries: 429,

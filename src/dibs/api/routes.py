@@ -36,7 +36,7 @@ class _Operation(spec.Operation):
         responses = dict(self.responses or {})
         responses.pop("400", None)  # Litestar's own shape, which dibs never sends
         responses["default"] = spec.OpenAPIResponse(
-            description="An error: 400, 401, 403, 404, 413, 422, 429 or 503.",
+            description="An error: 400, 401, 403, 404, 409, 413, 422, 429 or 503.",
             content={"application/json": spec.OpenAPIMediaType(schema=_PROBLEM)},
         )
         self.responses = responses

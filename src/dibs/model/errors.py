@@ -27,6 +27,12 @@ class WrongState(DibsError):
     code = "wrong_state"
 
 
+class Outdated(DibsError):
+    """A request that was to be carried out only in a state that no longer holds."""
+
+    code = "outdated"
+
+
 class Rejected(DibsError):
     """A well-formed job that can never run, or that cannot start now and may not wait."""
 

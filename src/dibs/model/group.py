@@ -21,6 +21,8 @@ class GroupRecord(Struct, frozen=True):
     member: JobRecord
     counts: dict[Status, int]
     deleted: int
+    held: int  # of those that wait
+    retried: dict[Status, int]  # the kept jobs that a retry has replaced, by how they ended
 
     @property
     def status(self) -> Status:

@@ -36,6 +36,7 @@ class Drain(Struct, frozen=True, kw_only=True, omit_defaults=True):
     zone: str = "UTC"  # in which its times are written
     by: str
     reason: str | None = None
+    repeat_key: str | None = None  # of the request that made it
 
     @property
     def span(self) -> tuple[float, float]:

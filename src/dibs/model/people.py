@@ -60,6 +60,7 @@ class Token(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revoked_at: float | None = None
     # For a browser's session, the digest of the token that it was traded for.
     session_of: str | None = None
+    repeat_key: str | None = None  # of the request that made it
 
 
 def read_level(word: str) -> Level:

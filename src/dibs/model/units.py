@@ -183,3 +183,9 @@ def format_quantity(amount: int) -> str:
                 if whole % base**place == 0:
                     return f"{whole // base**place}{_PREFIXES[place - 1]}{mark}"
     return str(whole)
+
+
+def round_down(amount: float, digits: int) -> float:
+    """Rounds what is left of something, so that all of it can be had. A sum's error is forgiven."""
+    scale = 10.0**digits
+    return (amount * scale + 1e-6) // 1 / scale

@@ -55,6 +55,7 @@ class Worker(Struct, frozen=True, kw_only=True, omit_defaults=True):
     failed_launches: dict[str, str] = {}  # in a row: each job's kind, by its id
     spent: bool = False  # an ephemeral one has been given its job
     removed: bool = False  # it is kept until its jobs have stopped, and it has been told
+    repeat_key: str | None = None  # of the request that made it
 
     @property
     def fully_drained(self) -> bool:

@@ -5,7 +5,7 @@ Each query reads both the jobs and the tombstones that deleted jobs leave.
 
 from collections.abc import Callable, Iterable
 
-from sqlalchemy import ColumnElement, Table, func, or_, select
+from sqlalchemy import ColumnElement, Table, func, or_, select, union
 
 from dibs.model.job import JobFilter
 from dibs.model.states import ENDED, Status
@@ -46,6 +46,21 @@ def in_numbered_group(
 
 def newest_retry(reader: Reader, job_id: str) -> JobSummary | None:
     return _newest(reader, lambda table: [table.c.retry_of == job_id], _EVERYONE)
+
+
+def newest_retries(reader: Reader, job_ids: list[str]) -> dict[str, JobSummary]:
+    """Returns the newest retry of each of these jobs that has one."""
+    queries = (select(t.c.retry_of).where(t.c.retry_of.in_(job_ids)) for t in _TABLES)
+    retried = {job_id for query in queries for job_id in reader.narrowed(query).scalars()}
+    return {job_id: retry for job_id in retried if (retry := newest_retry(reader, job_id))}
+
+
+def count_retried(reader: Reader, group_id: str) -> dict[Status, int]:
+    """Counts, by status, a group's kept jobs that a retry has replaced."""
+    replaced = union(*(select(t.c.retry_of).where(t.c.group_id == group_id) for t in _TABLES))
+    old = jobs.alias()
+    query = select(old.c.status, func.count()).where(old.c.id.in_(replaced))
+    return {Status(status): n for status, n in reader.narrowed(query.group_by(old.c.status))}
 
 
 def newest_named(reader: Reader, name: str, whose: JobFilter) -> JobSummary | None:

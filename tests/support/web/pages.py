@@ -20,6 +20,28 @@ def row(page, text):
     return page.locator("tbody tr", has_text=text)
 
 
+def toasts(page):
+    return page.locator(".toast > span")
+
+
+def tick(page, *ids):
+    for each in ids:
+        page.locator(f"tr:has(.what .id:text-is('{each}'))").get_by_role("checkbox").check()
+
+
+def lose_next_reply(page, path):
+    """Lets the next POST to that path reach the server, and drops the reply."""
+
+    def drop(route):
+        if route.request.method != "POST":
+            return route.continue_()
+        route.fetch()
+        route.abort()
+        return page.unroute(f"**{path}", drop)
+
+    page.route(f"**{path}", drop)
+
+
 def send_form(page, opener, action, **typed):
     press(page, opener)
     dialog = page.get_by_role("dialog")

@@ -12,7 +12,7 @@ from dibs.api.views.jobs import title_of
 from dibs.control.nodes import node_status
 from dibs.control.permissions import may_read_of, sees_jobs_of
 from dibs.control.services.dashboard import cluster
-from dibs.control.services.dashboard.timeline import Spender
+from dibs.control.services.dashboard.timeline import DailyUsage
 from dibs.control.state.usage import Grouping
 from dibs.sim.plan import Numbers, plain_numbers
 
@@ -34,6 +34,7 @@ class GpuMap(Struct):
     nodes: list[NodeView]
     holders: dict[str, Holder]  # by the job's id
     borrowed: list[str]  # UUIDs
+    unreclaimable: list[str]  # those of them that no eviction can take back
 
 
 class RunView(Struct, kw_only=True):
@@ -64,16 +65,12 @@ class Quota(QueueView, kw_only=True):
     weight: int
     guarantee: Numbers
     capability: Numbers
+    deserves: list[str]  # the resources of which its manifest states what it deserves
+    states: list[str]  # those of which it states any quota
 
 
 class Quotas(Struct):
     queues: list[Quota]
-
-
-class DailyUsage(Struct):
-    by: Grouping
-    days: list[float]
-    usage: list[Spender]
 
 
 @routes.get(PREFIX + "/gpus", "Every GPU, its holder, and whether it is borrowed")
@@ -90,7 +87,9 @@ async def gpu_map(request: Call) -> GpuMap:
             borrows=job.id in borrowers,
         )
     shown = [node_view(request, each) for each in request.ask(node_status.all_nodes)]
-    return GpuMap(shown, holders, request.ask(cluster.borrowed_gpus))
+    return GpuMap(
+        shown, holders, request.ask(cluster.borrowed_gpus), request.ask(cluster.unreclaimable_gpus)
+    )
 
 
 @routes.get(PREFIX + "/timeline", "Who ran on which GPU")
@@ -121,6 +120,8 @@ async def quotas(request: Call) -> Quotas:
             weight=each.queue.weight,
             guarantee=plain_numbers(each.queue.guarantee),
             capability=plain_numbers(each.queue.capability),
+            deserves=list(each.queue.deserved),
+            states=list(each.queue.deserved | each.queue.guarantee | each.queue.capability),
         )
         for each in request.service.queues.all()
     ]
@@ -131,5 +132,4 @@ async def quotas(request: Call) -> Quotas:
 async def daily_usage(
     request: Call, by: FromQuery[Grouping] = Grouping.USER, days: FromQuery[int] = 30
 ) -> DailyUsage:
-    charts = request.service.dashboard.usage_charts
-    return DailyUsage(by, *await charts.usage(request.user, by, days))
+    return await request.service.dashboard.usage_charts.usage(request.user, by, days)

@@ -24,6 +24,13 @@ _LOG_TAIL_BYTES = 2048
 routes = Routes(TAG)
 
 
+class RetryView(Struct):
+    job_id: str
+    status: Status
+    is_terminal: bool
+    deleted: bool
+
+
 class RowView(Struct):
     """A row of a listing. In a group's row, `job` is one of its jobs that match."""
 
@@ -31,6 +38,7 @@ class RowView(Struct):
     group: GroupView | None
     actions: list[str]
     question: QuestionView | None  # what the Approve button would approve
+    retry: RetryView | None  # the job's newest
 
 
 class Rows(Struct):
@@ -49,6 +57,7 @@ class FailureView(Struct):
 
 class DigestView(Struct):
     counts: dict[Status, int]
+    retried: int  # of the failed ones
     failures: list[FailureView]
     completed: list[RowView]
 
@@ -57,6 +66,7 @@ class JobPageView(Struct):
     job: JobDetail
     actions: list[str]
     question: QuestionView | None
+    retry: RetryView | None
     attempt: int
     gpu_use: list[AttemptSample]
 
@@ -91,7 +101,9 @@ async def digest(
     failures = [
         FailureView(_row(request, row), await _log_tail(request, row.job)) for row in found.failures
     ]
-    return DigestView(found.counts, failures, [_row(request, row) for row in found.completed])
+    return DigestView(
+        found.counts, found.retried, failures, [_row(request, row) for row in found.completed]
+    )
 
 
 @routes.get(PREFIX + "/jobs/{job:str}", "A job, with one attempt's use of its GPUs")
@@ -102,8 +114,10 @@ async def job_page(
     found = request.job(job)
     number = request.service.logs.choose_attempt(found, attempt, follow=False)
     samples = await request.service.dashboard.gpu_history.of(found, number)
-    actions, question = request.ask(actions_on, found), _question(request, Row(found))
-    return JobPageView(job_detail(request, found), actions, question, number, samples)
+    retries = await request.service.dashboard.listings.retries_of([found])
+    row = Row(found, retry=retries.get(found.id))
+    actions, question, retry = _actions(request, row), _question(request, row), _retry(request, row)
+    return JobPageView(job_detail(request, found), actions, question, retry, number, samples)
 
 
 @routes.get(
@@ -128,8 +142,21 @@ async def log_piece(
 
 def _row(call: Call, row: Row) -> RowView:
     group = group_view(call, row.group) if row.group else None
-    actions = call.ask(actions_on, row.group or row.job)
-    return RowView(job_view(call, row.job), group, actions, _question(call, row))
+    actions, question = _actions(call, row), _question(call, row)
+    return RowView(job_view(call, row.job), group, actions, question, _retry(call, row))
+
+
+def _actions(call: Call, row: Row) -> list[str]:
+    # In a group a retry takes its job's place, so there can be no second.
+    is_replaced = row.retry and row.job.group_id
+    offered = call.ask(actions_on, row.group or row.job)
+    return [action for action in offered if not (is_replaced and action == "retry")]
+
+
+def _retry(call: Call, row: Row) -> RetryView | None:
+    if (retry := row.retry) is None or call.redactor.hides(retry.id):
+        return None
+    return RetryView(retry.id, retry.status, retry.ended, retry.deleted)
 
 
 def _question(call: Call, row: Row) -> QuestionView | None:

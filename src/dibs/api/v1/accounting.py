@@ -14,6 +14,7 @@ from dibs.control.policy.budgets import Balance, BudgetForm
 from dibs.control.state.usage import Grouping, Total
 from dibs.model.accounting import BudgetAction, BudgetScope, Period, Unit
 from dibs.model.people import Level
+from dibs.model.units import round_down
 
 _BUDGETS = "/api/v1/budgets"
 
@@ -46,6 +47,7 @@ class Budgets(Struct):
 class UsageReport(Struct):
     by: Grouping
     usage: list[Total]
+    only_user: str | None  # whose jobs alone are counted, if not everyone's
 
 
 class AuditView(Struct):
@@ -83,7 +85,10 @@ async def usage(
     since: FromQuery[str | None] = None,
     until: FromQuery[str | None] = None,
 ) -> UsageReport:
-    return UsageReport(by, await request.service.history.usage(request.user, by, since, until))
+    totals = await request.service.history.usage(request.user, by, since, until)
+    return UsageReport(
+        by, totals, None if request.user.level.reaches(Level.LEAD) else request.user.name
+    )
 
 
 @routes.get("/api/v1/audit", "Who changed what, newest first", Level.ADMIN)
@@ -104,7 +109,7 @@ def _view(balance: Balance) -> BudgetView:
         **structs.asdict(balance.budget),
         used=round(balance.used, 4),
         reserved=round(balance.reserved, 4),
-        left=round(max(0.0, balance.budget.limit - balance.used - balance.reserved), 4),
+        left=round_down(max(0.0, balance.budget.limit - balance.used - balance.reserved), 4),
         period_start=moment(balance.period[0]),
         period_end=moment(balance.period[1]),
         replaces=balance.replaces,

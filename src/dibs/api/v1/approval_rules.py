@@ -42,6 +42,10 @@ class RuleWritten(RuleView, kw_only=True):
     success: bool = True
 
 
+class RuleAdded(RuleWritten, kw_only=True):
+    is_new: bool
+
+
 class Rules(Struct):
     rules: list[RuleView]
 
@@ -51,9 +55,11 @@ async def list_rules(request: Call) -> Rules:
     return Rules([RuleView(**_fields(rule)) for rule in request.ask(approval_rules.list_rules)])
 
 
-@routes.post(_RULES, "Add a rule", Level.ADMIN)
-async def add_rule(request: Call, data: RuleForm) -> RuleWritten:
-    return RuleWritten(**_fields(await request.do(approval_rules.add_rule, data)))
+@routes.post(_RULES, "Add a rule, unless an equal one is there", Level.ADMIN)
+async def add_rule(request: Call, data: RuleForm) -> RuleAdded:
+    before = request.ask(approval_rules.list_rules)
+    rule = await request.do(approval_rules.add_rule, data)
+    return RuleAdded(**_fields(rule), is_new=rule not in before)
 
 
 @routes.get(_RULE, "A rule", Level.LEAD)

@@ -35,7 +35,7 @@ class ResumedNode(NodeChange, kw_only=True):
 
 @routes.action("/api/v1/nodes/drain", "Drain nodes or a GPU, now or at a time", Level.ADMIN)
 async def drain_nodes(request: Call, data: NewDrain) -> DrainedNode:
-    done = await request.do(drains.drain, data)
+    done = await request.do(drains.drain, data, await request.repeat_key())
     node = request.ask(node_status.named, done.node)
     is_now = data.at is None and data.gpu is None
     return DrainedNode(

@@ -340,9 +340,11 @@ async def release_restored(request: Call) -> Released:
 
 
 @routes.post(_JOB + "/retry", "Submit a failed or cancelled job again")
-async def retry(request: Call, job: FromPath[str], data: JobOptions | None = None) -> SubmitReply:
+async def retry(
+    request: Call, job: FromPath[str], once: FromQuery[bool] = False, data: JobOptions | None = None
+) -> SubmitReply:
     submitted = await request.service.submissions.retry(
-        request.user, request.job(job), data or JobOptions(), request.idempotency_key
+        request.user, request.job(job), data or JobOptions(), request.idempotency_key, once
     )
     return submit_reply(request, submitted)
 

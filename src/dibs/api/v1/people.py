@@ -137,7 +137,8 @@ async def list_users(request: Call) -> Users:
 
 @routes.post(_USERS, "Add a user; the first turns team mode on", Level.ADMIN)
 async def add_user(request: Call, data: NewUser) -> UserAdded:
-    user, secret, warnings = await request.service.add_user(request.user, data)
+    key = await request.repeat_key()
+    user, secret, warnings = await request.service.add_user(request.user, data, key)
     view, login = structs.asdict(user_view(user)), login_command(request.server_info)
     return UserAdded(**view, warnings=warnings, token=secret, login_command=login)
 
@@ -177,7 +178,9 @@ async def list_tokens(request: Call, user: FromQuery[str | None] = None) -> Toke
 @routes.post(_TOKENS, "Make a token")
 async def create_token(request: Call, data: NewToken | None = None) -> TokenMade:
     form = data or NewToken()
-    token, user, secret = await request.do(tokens.create, form.user, form.name, form.expires_in)
+    token, user, secret = await request.do(
+        tokens.create, form.user, form.name, form.expires_in, await request.repeat_key()
+    )
     login = login_command(request.server_info)
     warnings = unit_warnings("the token's life", form.expires_in)
     return TokenMade(

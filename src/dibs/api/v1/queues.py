@@ -11,11 +11,13 @@ from dibs.api.call import Call
 from dibs.api.routes import Routes
 from dibs.control.queues.apply import delete as delete_one
 from dibs.control.queues.apply import set_closed
+from dibs.control.queues.review import FieldChange, apply_edit
 from dibs.control.services.queues import QueueOverview
 from dibs.manifests.queues import as_yaml, manifest_of
 from dibs.model.people import Level
 from dibs.model.queue import QueueState
 from dibs.sim.plan import PlanReport, QueueReport
+from dibs.sim.what_if import ExpectedEviction, ExpectedStart
 
 _QUEUES = "/api/v1/queues"
 _QUEUE = _QUEUES + "/{name:str}"
@@ -43,12 +45,18 @@ class Queues(Struct):
 
 
 class ManifestFile(Struct, forbid_unknown_fields=True):
-    """Queues to apply. `manifest` is YAML or JSON text, and `source` is what errors call it."""
+    """Queues to apply. `manifest` is YAML or JSON text, and `source` is what errors call it.
+
+    Given the `base` that it was edited from, others' changes since then are kept. Given the
+    `digest` of a dry run's effect as `expect`, it is refused if the effect would now differ.
+    """
 
     manifest: str
     source: str = "the manifest"
     dry_run: bool = False
     only_new: bool = False
+    base: str | None = None
+    expect: str | None = None
 
 
 class QueueResult(Struct):
@@ -56,12 +64,22 @@ class QueueResult(Struct):
     result: str  # created, changed, unchanged or deleted
 
 
+class EffectView(Struct):
+    """The values that would change, and the jobs that would start and be evicted, now or soon."""
+
+    changes: list[FieldChange]
+    start: list[ExpectedStart]
+    evict: list[ExpectedEviction]
+    digest: str
+
+
 class Applied(Struct):
-    """What became of each queue. Only a dry run has a `plan`."""
+    """What became of each queue. Only a dry run has a `plan`, of one decision, and an `effect`."""
 
     queues: list[QueueResult]
     warnings: list[str]
     plan: PlanReport | None
+    effect: EffectView | None
 
 
 @routes.get(_QUEUES, "Every queue, each before its children")
@@ -71,13 +89,16 @@ async def list_queues(request: Call) -> Queues:
 
 @routes.action(_QUEUES, "Apply Volcano manifests: all, or none", Level.ADMIN)
 async def apply_queues(request: Call, data: ManifestFile) -> Applied:
-    queues, arguments = request.service.queues, (data.manifest, data.source[:253], data.only_new)
+    queues = request.service.queues
+    edit = await queues.read_edit(data.manifest, data.source[:253], data.only_new, data.base)
     if data.dry_run:
-        application, plan = await queues.try_out(*arguments)
+        application, plan, review = await queues.try_out(edit)
+        moves = review.consequences
+        effect = EffectView(review.changes, moves.start, moves.evict, review.digest)
     else:
-        application, plan = await queues.apply(request.user, *arguments), None
+        application, plan, effect = await request.do(apply_edit, edit, data.expect), None, None
     results = [QueueResult(name, result) for name, result in application.results.items()]
-    return Applied(results, application.warnings, plan)
+    return Applied(results, application.warnings, plan, effect)
 
 
 @routes.get(_QUEUE, "A queue")

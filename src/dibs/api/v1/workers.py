@@ -59,7 +59,9 @@ async def list_workers(request: Call, status: FromQuery[str | None] = None) -> W
 
 @routes.post(_WORKERS, "Add a worker, and make its token", Level.ADMIN)
 async def add_worker(request: Call, data: NewWorker) -> WorkerToken:
-    return _with_token(request, *await request.do(worker_admin.add, data))
+    return _with_token(
+        request, *await request.do(worker_admin.add, data, await request.repeat_key())
+    )
 
 
 @routes.action(_WORKER + "/token", "Replace a worker's token", Level.ADMIN)

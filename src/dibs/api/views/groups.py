@@ -21,6 +21,8 @@ class GroupView(Struct, kw_only=True):
     size: int
     counts: dict[Status, int]
     deleted: int  # deleted jobs still count in `size` and `counts`
+    held: int  # of those that are pending or blocked
+    retried: dict[Status, int]  # the jobs that retries have replaced, by how they ended
     max_parallel: int | None
     foremost: JobView  # its first job that waits, or else one that runs or has ended
 
@@ -50,6 +52,8 @@ def group_view(call: Call, group: GroupRecord) -> GroupView:
         size=sum(group.counts.values()),
         counts=group.counts,
         deleted=group.deleted,
+        held=group.held,
+        retried=group.retried,
         max_parallel=point.max_parallel,
         foremost=foremost,
     )

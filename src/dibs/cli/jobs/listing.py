@@ -92,7 +92,9 @@ def shown_status(job: Job) -> str:
 
 def progress(group: Group) -> str:
     counts = group["counts"]
-    others = (f"{counts[status]:,} {status}" for status in _NOT_COMPLETED if counts[status])
+    held = min(group.get("held", 0), counts["pending"])
+    counts = counts | {"pending": counts["pending"] - held, "held": held}
+    others = (f"{counts[each]:,} {each}" for each in (*_NOT_COMPLETED, "held") if counts[each])
     words = ", ".join([f"{counts['completed']:,} of {group['size']:,} completed", *others])
     return f"{words} ({group['deleted']:,} deleted)" if group["deleted"] else words
 

@@ -9,6 +9,7 @@ from dibs.cli.common import TEXT, confirm, connect, examples, force_option, form
 from dibs.cli.output import line, local_time, print_json, print_result, print_table, say
 from dibs.model.errors import WrongState
 from dibs.model.text import printable, quote
+from dibs.model.units import round_down
 
 _BUDGETS = "/api/v1/budgets"
 
@@ -89,6 +90,7 @@ def delete_budget(number: int, as_json: bool) -> None:
 
 def _print(found: list[dict[str, Any]]) -> None:
     def row(each: dict[str, Any]) -> list[object]:
+        each = each | {"left": round_down(each["left"], 2 if each["unit"] == "usd" else 1)}
         limit, *rest = (
             f"${each[key]:,.2f}" if each["unit"] == "usd" else f"{each[key]:,.1f} GPU-h"
             for key in ("limit", "left", "used", "reserved")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from dibs.cli.common import TEXT, connect, examples, format_option
-from dibs.cli.output import line, local_time, print_json, print_table
+from dibs.cli.output import line, local_time, print_json, print_table, say
 from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import printable, spreadsheet_text
 from dibs.model.units import format_duration
@@ -52,7 +52,10 @@ since_option = click.option(
 @examples("dibs usage --by team --since 2026-01-01 --format csv")
 def usage(by: str, since: str | None, until: str | None, form: str) -> None:
     """Add up GPU-hours, idle ones, waits and dollars: everyone's for a lead, else your own."""
-    totals = connect().get("/api/v1/usage", by=by, since=since, until=until)["usage"]
+    report = connect().get("/api/v1/usage", by=by, since=since, until=until)
+    totals = report["usage"]
+    if by != "user" and report.get("only_user"):
+        say(f"this counts only your own jobs; a lead sees all of each {by}'s")
     if form == "json":
         print_json([{by: total["name"]} | total for total in totals])
     elif form == "csv":

@@ -8,6 +8,7 @@ import click
 from dibs.cli.common import connect, examples, format_option, read_input
 from dibs.cli.output import line, print_json, print_table
 from dibs.cli.queues.table import amount
+from dibs.model.units import format_duration
 
 _NUMBERS = ("allocated", "deserved", "ceiling")
 
@@ -34,7 +35,7 @@ def plan(scenario: str | None, live: bool, dump: bool, as_json: bool) -> None:
 
         gc.disable()  # the command ends soon, and collecting would take a sixth of its time
         report = plan_scenario(*read_input(scenario))
-    return print_json(report) if as_json else print_plan(report, moves_only=False)
+    return print_json(report) if as_json else print_plan(report)
 
 
 def _places(start: dict[str, Any]) -> str:
@@ -44,16 +45,31 @@ def _places(start: dict[str, Any]) -> str:
     )
 
 
-def print_plan(report: dict[str, Any], moves_only: bool) -> None:
+def _later_moves(
+    effect: dict[str, Any], listed: set[tuple[str, str]]
+) -> list[tuple[str, str, str]]:
+    moves = [(each, "evict", f": {each['cause']}") for each in effect["evict"]]
+    moves += [(each, "start", f", on {', '.join(each['nodes'])}") for each in effect["start"]]
+    return [
+        (each["job"], verb, f"in {format_duration(round(each['in_seconds']))}{detail}")
+        for each, verb, detail in moves
+        if (each["job"], verb) not in listed
+    ]
+
+
+def print_plan(report: dict[str, Any], effect: dict[str, Any] | None = None) -> None:
+    """Prints a plan. Given a dry run's `effect`, it prints only the moves, later ones included."""
     rows = [(e["job"], "evict", f"for {e['for']}: {e['cause']}") for e in report["evict"]]
     rows += [(s["job"], "start", f"on {_places(s)}") for s in report["start"]]
+    if effect:
+        rows += _later_moves(effect, {(job, verb) for job, verb, _ in rows})
     if not rows:
         line("No job would start or be evicted.")
-    if not moves_only:
+    if not effect:
         rows += [(w["job"], "wait", w["message"]) for w in report["waiting"]]
     if rows:
         print_table(("JOB", "WOULD", "DETAIL"), rows, wrapped="DETAIL")
-    if moves_only:
+    if effect:
         return
     line()
     numbers = [

@@ -181,7 +181,7 @@ def _apply(body: dict[str, Any], as_json: bool) -> None:
     print_table(("QUEUE", heading), [(each["name"], each["result"]) for each in reply["queues"]])
     if reply["plan"]:
         line()
-        print_plan(reply["plan"], moves_only=True)
+        print_plan(reply["plan"], reply["effect"])
     return None
 
 

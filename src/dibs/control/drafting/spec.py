@@ -70,6 +70,7 @@ class JobDraft(Struct, frozen=True):
     dry_run: bool
     warnings: tuple[str, ...] = ()
     retry_of: str | None = None
+    is_only_retry: bool = False  # refuse it if that job has been retried already
     gpus_unstated: bool = False
     wants_approval: bool = False
     hold: bool = False

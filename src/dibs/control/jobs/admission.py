@@ -18,7 +18,7 @@ from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
 from dibs.control.state.view import StateView
 from dibs.model.approvals import Demand, describe_demands
-from dibs.model.errors import Invalid, Rejected, WrongState
+from dibs.model.errors import Invalid, Outdated, Rejected, WrongState
 from dibs.model.job import GROUP_PREFIX, SYSTEM, JobFilter, JobRecord
 from dibs.model.people import PRIORITY_OF, User
 from dibs.model.reasons import Reason
@@ -182,7 +182,18 @@ def _screen(
 
 
 def _refuse_second_retry(state: StateView, drafts: Sequence[JobDraft]) -> None:
-    """Refuses to retry a group's job twice, since a retry takes its job's place in the group."""
+    """Refuses to retry a group's job twice, since a retry takes its job's place in the group.
+
+    Any other job is refused only if the request asks for that.
+    """
+    if drafts[0].is_only_retry and (job_id := drafts[0].retry_of) and not drafts[0].group_id:
+        with state.store.read() as reader:
+            stored = history.newest_retry(reader, job_id)
+        uncommitted = (job for job in state.changes.new_jobs.values() if job.retry_of == job_id)
+        if earlier := next(uncommitted, stored):
+            raise Outdated(
+                f"job {job_id} has been retried already, as {earlier.id} ({earlier.status})"
+            )
     if group_id := drafts[0].group_id:
         with state.store.read() as reader:
             retries = {old: new for new, (_, old) in reader.members(group_id).items()}

@@ -59,9 +59,12 @@ class Resumed(Struct, frozen=True):
     left: list[Drain]
 
 
-def drain(state: State, caller: User, form: NewDrain) -> Drained:
+def drain(state: State, caller: User, form: NewDrain, repeat_key: str | None = None) -> Drained:
     name, card = _resolve(state, form)
-    starts, ends = _read_span(form, state.clock.wall())
+    # A repeat keeps the times of its first try, since one such as +2h has moved on.
+    tries = (d for d in state.closures.drains.values() if repeat_key and d.repeat_key == repeat_key)
+    first = next(tries, None)
+    starts, ends = (first.starts, first.ends) if first else _read_span(form, state.clock.wall())
     reason = form.reason and check_name("the reason", form.reason)
     if name and state.fleet.worker_named(name) and not (card or starts or ends):
         worker_admin.drain(state, caller, name, reason)
@@ -80,7 +83,7 @@ def drain(state: State, caller: User, form: NewDrain) -> Drained:
     zone = form.timezone or "UTC"
     made = Drain(
         id=number, node=key, card=card, starts=starts, ends=ends, zone=zone, by=caller.name,
-        reason=reason or None,
+        reason=reason or None, repeat_key=repeat_key,
     )  # fmt: skip
     closures.drains.put(made.id, made)
     closures.publish(state.scheduler)

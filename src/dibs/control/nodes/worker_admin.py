@@ -36,11 +36,15 @@ def _find(state: StateView, reference: str) -> Worker:
     return worker
 
 
-def add(state: State, caller: User, form: NewWorker) -> tuple[Worker, str, list[str]]:
-    """Adds a worker. Returns it, its token, and warnings."""
+def add(
+    state: State, caller: User, form: NewWorker, repeat_key: str | None = None
+) -> tuple[Worker, str, list[str]]:
+    """Adds a worker. Returns it, its token, and warnings. A repeat gives it a new token."""
     name, labels = check_handle("the worker's name", form.name), check_labels(form.labels or {})
     if form.worker_type not in ("persistent", "ephemeral"):
         raise Invalid(f"worker_type must be persistent or ephemeral, not {quote(form.worker_type)}")
+    if repeat_key and (made := state.fleet.worker_named(name)) and made.repeat_key == repeat_key:
+        return rotate_token(state, caller, made.id)
     if state.fleet.is_taken(name):
         raise WrongState(f"there is a node {quote(name)} already; choose another name")
     token = _new_token(worker_id := f"w{secrets.token_hex(5)}")
@@ -51,6 +55,7 @@ def add(state: State, caller: User, form: NewWorker) -> tuple[Worker, str, list[
         created_at=state.clock.wall(),
         persistent=form.worker_type == "persistent",
         labels=labels,
+        repeat_key=repeat_key,
     )
     state.audit(caller, "node.add", name, form.worker_type)
     warnings = []

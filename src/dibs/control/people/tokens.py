@@ -41,17 +41,47 @@ class BrowserSession(NamedTuple):
 
 
 def issue(
-    state: State, user: User, label: str | None, lifetime: float | None = None
+    state: State,
+    user: User,
+    label: str | None,
+    lifetime: float | None = None,
+    repeat_key: str | None = None,
 ) -> tuple[Token, str]:
     """Stores a new token, with no checks and no audit entry. Returns it and its secret."""
-    secret = f"dibs_{secrets.token_hex(32)}"
-    return _store(state, user, digest_of(secret), label, lifetime), secret
+    secret = _new_secret()
+    return _store(state, user, digest_of(secret), label, lifetime, repeat_key=repeat_key), secret
+
+
+def reissue(state: State, caller: User, repeat_key: str | None) -> tuple[Token, User, str] | None:
+    """Gives a new secret to the token that an earlier try of this request made, if one did.
+
+    The first secret was lost with its reply, and is not stored.
+    """
+    if repeat_key is None:
+        return None
+    tokens = state.directory.tokens
+    old = next((t for t in tokens.values() if t.repeat_key == repeat_key), None)
+    if old is None or old.revoked_at or any(t.session_of == old.digest for t in tokens.values()):
+        return None
+    user = user_meant(state, caller, state.directory.user(old.user_id).name, "tokens")
+    refuse_acting_as(state, caller, user, f"make a token for {user.name}")
+    token = replace(old, digest=digest_of(secret := _new_secret()))
+    tokens.remove(old.digest)
+    state.audit(caller, "token.create", f"token {token.id}", f"for {user.name}, with a new secret")
+    return tokens.put(token.digest, token), user, secret
 
 
 def create(
-    state: State, caller: User, name: str | None, label: str | None, expires_in: float | str | None
+    state: State,
+    caller: User,
+    name: str | None,
+    label: str | None,
+    expires_in: float | str | None,
+    repeat_key: str | None = None,
 ) -> tuple[Token, User, str]:
     """Makes a token for the user `name`, or the caller. Returns it, its user and its secret."""
+    if again := reissue(state, caller, repeat_key):
+        return again
     user = user_meant(state, caller, name, "tokens")
     refuse_acting_as(state, caller, user, f"make a token for {user.name}")
     lifetime = None if expires_in is None else parse_duration(expires_in)
@@ -59,7 +89,8 @@ def create(
         raise Invalid("expires_in must be longer than 0s")
     if sum(t.revoked_at is None for t in _tokens(state) if t.user_id == user.id) >= _MOST_TOKENS:
         raise WrongState(f"{user.name} has the limit of {_MOST_TOKENS} tokens; revoke one first")
-    token, secret = issue(state, user, label and check_name("the label", label), lifetime)
+    label = label and check_name("the label", label)
+    token, secret = issue(state, user, label, lifetime, repeat_key)
     state.audit(caller, "token.create", f"token {token.id}", f"for {user.name}")
     return token, user, secret
 
@@ -115,6 +146,10 @@ def close_session(state: State, _: User, session: Token | None) -> None:
         state.directory.tokens.remove(session.digest)
 
 
+def _new_secret() -> str:
+    return f"dibs_{secrets.token_hex(32)}"
+
+
 def _store(
     state: State,
     user: User,
@@ -122,6 +157,7 @@ def _store(
     label: str | None,
     lifetime: float | None,
     session_of: str | None = None,
+    repeat_key: str | None = None,
 ) -> Token:
     now = state.clock.wall()
     token = Token(
@@ -132,6 +168,7 @@ def _store(
         label=label,
         expires_at=lifetime and now + lifetime,
         session_of=session_of,
+        repeat_key=repeat_key,
     )
     return state.directory.tokens.put(digest, token)
 

@@ -44,8 +44,13 @@ def list_users(state: StateView, _: User) -> list[User]:
     return state.directory.everyone()
 
 
-def add_user(state: State, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
+def add_user(
+    state: State, caller: User, form: NewUser, repeat_key: str | None = None
+) -> tuple[User, str, list[str]]:
     """Adds a user. Returns the user, the secret of their first token, and warnings."""
+    if again := tokens.reissue(state, caller, repeat_key):
+        _, user, secret = again
+        return user, secret, _store(state, caller, user)
     directory, name = state.directory, check_handle("the user's name", form.name)
     if other := directory.namesake(name):
         if other.id == OWNER_ID:
@@ -60,7 +65,7 @@ def add_user(state: State, caller: User, form: NewUser) -> tuple[User, str, list
     trust_checks.refuse_acting_as(state, caller, user, f"add {name}, who would be trusted there")
     state.audit(caller, "user.add", name, _describe(user))
     warnings = _store(state, caller, user)
-    return user, tokens.issue(state, user, "first")[1], warnings
+    return user, tokens.issue(state, user, "first", repeat_key=repeat_key)[1], warnings
 
 
 def change_user(

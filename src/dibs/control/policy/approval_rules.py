@@ -45,6 +45,7 @@ class RuleForm(Struct, kw_only=True, forbid_unknown_fields=True):
     created_at: Any = UNSET
     created_by: Any = UNSET
     success: Any = UNSET
+    is_new: Any = UNSET
 
 
 class _Size(Struct):
@@ -70,11 +71,16 @@ def find_rule(state: StateView, _: User, rule_id: int) -> Rule:
 
 
 def add_rule(state: State, caller: User, form: RuleForm) -> Rule:
+    """Adds a rule, or returns the one that is there already if the two are alike in everything."""
     stated = _read_form(form, None)
     if "condition" not in stated:
         raise Malformed(f"a rule needs a condition: one of {', '.join(RuleCondition)}")
     stated.setdefault("name", stated["condition"].value)
     rule = _checked(Rule(id=0, created_at=state.clock.wall(), created_by=caller.id, **stated))
+    for old in state.rules.values():
+        origin = {"id": old.id, "created_at": old.created_at, "created_by": old.created_by}
+        if old == structs.replace(rule, **origin):
+            return old
     rule = structs.replace(rule, id=state.next_id("rule"))
     state.audit(caller, "rule.add", f"rule {rule.id}", _describe(rule))
     return _store(state, rule)

@@ -87,8 +87,10 @@ class Service:
     def metrics_snapshot(self) -> MetricsSnapshot:
         return take_snapshot(self._loop.state, self._loop.counters)
 
-    async def add_user(self, caller: User, form: NewUser) -> tuple[User, str, list[str]]:
-        user, secret, warnings = await self.do(users.add_user, caller, form)
+    async def add_user(
+        self, caller: User, form: NewUser, repeat_key: str | None
+    ) -> tuple[User, str, list[str]]:
+        user, secret, warnings = await self.do(users.add_user, caller, form, repeat_key)
         if self.when_user_added and (trouble := await self.when_user_added()):
             warnings.append(trouble)
         return user, secret, warnings

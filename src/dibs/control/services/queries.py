@@ -36,6 +36,7 @@ from dibs.model.settings import ShownSettings, show_settings
 from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.states import ENDED, Status
 from dibs.model.text import quote
+from dibs.store import history
 from dibs.store.reader import Reader
 
 _WAITS_AVERAGED = 1000
@@ -265,7 +266,8 @@ class GroupQueries:
 
     async def summary(self, group: GroupRef) -> GroupRecord:
         member = self._representative(group.id) or group.member
-        return await self._queries.read(lambda reader: _summary(reader, group.id, member))
+        held = self._count_held(group.id)
+        return await self._queries.read(lambda reader: _summary(reader, group.id, member, held))
 
     async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
         """Returns the group once all of its jobs have ended, or when the time is up."""
@@ -293,6 +295,7 @@ class GroupQueries:
             if key not in firsts and self._queries.may_see(caller, job):
                 firsts[key] = self._representative(key) or job
         within = visibility_scope(caller, self._loop.state.settings)
+        held = {key: self._count_held(key) for key, job in firsts.items() if job.group_id}
 
         def complete(reader: Reader) -> list[JobRecord | GroupRecord]:
             below = None
@@ -308,21 +311,34 @@ class GroupQueries:
                     break
                 below = page[-1].number
             return [
-                _summary(reader, job.group_id, job) if job.group_id else job
+                _summary(reader, job.group_id, job, held.get(job.group_id, 0))
+                if job.group_id
+                else job
                 for job in islice(firsts.values(), limit)
             ]
 
         return await self._queries.read(complete)
 
     def _representative(self, group_id: str) -> JobRecord | None:
-        """Returns the job that stands for a group: the first that waits, or else one that runs."""
-        state, found = self._loop.state, None
-        for job_id in state.unfinished_ids(group_id):
-            if (found := state.jobs[job_id]).status is not Status.RUNNING:
-                break
-        return found
+        """Returns the job that stands for a group.
+
+        That is the first that waits and is not held, or else the first that is, or one that runs.
+        """
+        state, held, running = self._loop.state, None, None
+        for job in map(state.jobs.__getitem__, state.unfinished_ids(group_id)):
+            if job.status is Status.RUNNING:
+                running = job
+            elif not job.held:
+                return job
+            elif held is None:
+                held = job
+        return held or running
+
+    def _count_held(self, group_id: str) -> int:
+        return sum(job.held for job in self._loop.state.unfinished_in(group_id))
 
 
-def _summary(reader: Reader, group_id: str, member: JobRecord) -> GroupRecord:
+def _summary(reader: Reader, group_id: str, member: JobRecord, held: int) -> GroupRecord:
     result = group_result(reader, group_id)
-    return GroupRecord(group_id, member, result.counts, result.deleted)
+    retried = history.count_retried(reader, group_id)
+    return GroupRecord(group_id, member, result.counts, result.deleted, held, retried)

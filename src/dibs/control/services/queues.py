@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.queues import apply, cluster_sync
+from dibs.control.queues import apply, cluster_sync, review
 from dibs.control.queues.apply import Application
+from dibs.control.queues.review import QueueEdit, Review
 from dibs.manifests.queues import read_manifests
-from dibs.model.people import User
 from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
 from dibs.model.queue_rules import require_queue
 from dibs.model.states import Status
@@ -63,21 +63,28 @@ class QueueService:
         require_queue(self._loop.state.queues, name)
         return next(each for each in self.all() if each.queue.name == name)
 
-    async def apply(self, caller: User, text: str, source: str, only_new: bool) -> Application:
+    async def read_edit(
+        self, text: str, source: str, only_new: bool, base: str | None
+    ) -> QueueEdit:
         manifests = await asyncio.to_thread(read_manifests, text, source)
-        return await self._loop.do(lambda state: apply.apply(state, caller, manifests, only_new))
+        bases = await asyncio.to_thread(read_manifests, base, "base") if base else None
+        return QueueEdit(manifests, only_new, bases)
 
-    async def try_out(
-        self, text: str, source: str, only_new: bool
-    ) -> tuple[Application, PlanReport]:
-        """Returns what applying the manifests would change, and the plan that would follow."""
-        manifests = await asyncio.to_thread(read_manifests, text, source)
-        application = apply.check_manifests(self._loop.state, manifests, only_new)
-        return application, await self.plan(SetQueues(application.tree))
-
-    async def plan(self, *what_if: SetQueues) -> PlanReport:
+    async def try_out(self, edit: QueueEdit) -> tuple[Application, PlanReport, Review]:
+        """Returns what an edit would change, the next decision's plan, and the whole effect."""
         state = self._loop.state
-        return await asyncio.to_thread(plan, [*state.scheduler.history(), *what_if], state.now())
+        application, history, now = (
+            review.check(state, edit),
+            state.scheduler.history(),
+            state.now(),
+        )
+        before, after = dict(state.queues), application.tree
+        found = await asyncio.to_thread(review.review, before, after, history, now)
+        return application, await asyncio.to_thread(plan, [*history, SetQueues(after)], now), found
+
+    async def plan(self) -> PlanReport:
+        state = self._loop.state
+        return await asyncio.to_thread(plan, state.scheduler.history(), state.now())
 
     async def scenario(self) -> dict[str, Any]:
         return await asyncio.to_thread(write_scenario, self._loop.state.scheduler.history())

@@ -96,8 +96,10 @@ class Submissions:
         return await self._loop.do(lambda state: admission.admit(state, caller, drafts, once))
 
     async def retry(
-        self, caller: User, job: JobRecord, options: JobOptions, key: str | None
+        self, caller: User, job: JobRecord, options: JobOptions, key: str | None, only: bool = False
     ) -> Submitted:
+        """Retries a job. With `only`, it is refused if the job has a retry already."""
+
         def choose(_: Reader) -> list[JobRecord]:
             if job.status not in _RETRIABLE:
                 raise WrongState(
@@ -108,7 +110,7 @@ class Submissions:
             return [job]
 
         once = _idempotency(key, (job.id, _without_commit(options)))
-        return await self._retry(caller, job, choose, options, once)
+        return await self._retry(caller, job, choose, options, once, only=only)
 
     async def retry_group(
         self, caller: User, group: GroupRef, only_failed: bool, options: JobOptions, key: str | None
@@ -237,6 +239,7 @@ class Submissions:
         options: JobOptions,
         once: Idempotency | None,
         group_edit: GroupEdit | None = None,
+        only: bool = False,
     ) -> Submitted:
         """Retries the chosen jobs. They keep their owner, whose code they run, whoever asks."""
         owner = self._loop.state.directory.user(changeable(caller, sample).user_id)
@@ -255,6 +258,8 @@ class Submissions:
                 digest = job.payload_digest
                 draft = draft_retry(job, payloads[digest], options, context, _refused(reader, job))
                 draft = sharing_payload(draft, encoded)
+                if only:
+                    draft = replace(draft, is_only_retry=True)
                 if keeps_priority:
                     draft = replace(draft, priority_override=job.priority_override)
                 drafts.append(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))

@@ -77,9 +77,9 @@ def _seats(parts: str) -> tuple[list[tuple[str, tuple[int, ...]]], float]:
 
 
 def used_by_day(
-    reader: Reader, by: str, user: str | None, days: list[float], day_seconds: float
+    reader: Reader, by: str, user: str | None, days: list[float], day_seconds: float, since: float
 ) -> Iterator[Used]:
-    """Yields the usage of the attempts that ended on each day. `days` are their start times."""
+    """Yields the usage of the attempts that ended after `since`, by the day of their end."""
     u = usage.c
     name, gpu_seconds = u["user_name" if by == "user" else by], u.gpus * (u.ended_at - u.started_at)
     whose = [u.user_name == user] if user else []
@@ -87,6 +87,7 @@ def used_by_day(
     idle = func.sum(u.idle_gpu_seconds)
     added_up = select(name, func.min(u.started_at), func.max(u.ended_at), *totals, idle)
     for day in days:
-        ended = added_up.where(u.ended_at >= day, u.ended_at < day + day_seconds, *whose)
-        alone = case((u.started_at < day, u.number))  # ungrouped, to be split between its days
+        start = max(day, since)
+        ended = added_up.where(u.ended_at >= start, u.ended_at < day + day_seconds, *whose)
+        alone = case((u.started_at < start, u.number))  # ungrouped, to be split between its days
         yield from map(Used._make, reader.narrowed(ended.group_by(name, alone)))

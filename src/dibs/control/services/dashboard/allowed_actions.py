@@ -13,6 +13,7 @@ from dibs.model.people import Level, User
 from dibs.model.states import ENDED, Status
 
 _MOST_COUNTED = 10_000
+_WAITING = frozenset({Status.PENDING, Status.BLOCKED})
 
 
 def may_submit(state: StateView, caller: User) -> bool:
@@ -22,20 +23,22 @@ def may_submit(state: StateView, caller: User) -> bool:
 def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord) -> list[str]:
     if isinstance(subject, GroupRecord):
         job, present = subject.member, {status for status, n in subject.counts.items() if n}
-        retriable = Status.FAILED in present
+        retriable = not present.isdisjoint({Status.FAILED, Status.CANCELLED})
+        held, waiting = subject.held, sum(subject.counts[each] for each in _WAITING)
     else:
         job, present = subject, {subject.status}
+        held, waiting = int(job.held), 1
         retriable = job.status in (Status.FAILED, Status.CANCELLED)
     owns = _allows(lambda: changeable(caller, job))
     request = state.approvals.get(job.approval_id or 0)
     answers = request is not None and caller.level.reaches(request.approver_level)
-    waits = bool(present & {Status.PENDING, Status.BLOCKED})
+    waits = bool(present & _WAITING)
     offered = {
         "approve": answers and approvals.is_impartial(caller, job),
         "reject": answers,
         "retry": owns and retriable and may_submit(state, caller),
-        "release": owns and Status.PENDING in present and job.held,
-        "hold": owns and Status.PENDING in present and not job.held,
+        "release": owns and Status.PENDING in present and held > 0,
+        "hold": owns and Status.PENDING in present and held < waiting,
         "edit": owns and (waits or (job is subject and job.status is Status.RUNNING)),
         "priority": waits and caller.level.reaches(Level.LEAD),
         "requeue": owns and job is subject and requeue.may_requeue(state, caller, job),

@@ -16,6 +16,15 @@ def borrowed_gpus(state: StateView, _: User) -> list[str]:
     return state.scheduler.borrowed_gpus()
 
 
+def unreclaimable_gpus(state: StateView, _: User) -> list[str]:
+    """Returns the borrowed GPUs that an unreclaimable queue, or a `no_preempt` job, keeps."""
+    kept, lent = set[str](), set[str]()
+    for job in map(state.jobs.__getitem__, state.scheduler.borrowers()):
+        gives_back = job.spec.preemptible and state.queues[job.spec.queue].reclaimable
+        (lent if gives_back else kept).update(*(part.gpu_uuids for part in job.attempts[-1].parts))
+    return sorted(kept.difference(lent).intersection(state.scheduler.borrowed_gpus()))
+
+
 def borrowers(state: StateView, _: User) -> set[str]:
     return state.scheduler.borrowers()
 

@@ -13,7 +13,9 @@ from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level, User
 from dibs.model.states import ENDED, UNFINISHED, Status
+from dibs.model.summary import JobSummary
 from dibs.model.units import parse_duration
+from dibs.store import history
 from dibs.store.dashboard import search as stored
 from dibs.store.dashboard.search import JobSearch
 from dibs.store.reader import Reader
@@ -28,6 +30,7 @@ class Row(Struct, frozen=True):
 
     job: JobRecord
     group: GroupRecord | None = None
+    retry: JobSummary | None = None  # the newest, of a job
 
 
 class Listing(Struct, frozen=True):
@@ -40,6 +43,7 @@ class Digest(Struct, frozen=True):
     """How jobs have ended lately: the counts, and the latest failures and completions."""
 
     counts: dict[Status, int]
+    retried: int  # of the failed ones
     failures: list[Row]  # that nobody has retried
     completed: list[Row]
 
@@ -55,7 +59,7 @@ class Listings:
         if offset > _DEEPEST_ROW:
             raise Invalid(f"a listing ends after {_DEEPEST_ROW:,} rows; narrow it instead")
         wanted = replace(wanted, statuses=wanted.statuses or frozenset(Status))
-        search = self._search(caller, replace(wanted, latest=bool(wanted.group_id)), text, since)
+        search = self._search(caller, wanted, text, since)
         counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
         # No query need look for a status that nothing has.
         present = frozenset(status for status in wanted.statuses or () if counts[status])
@@ -76,13 +80,21 @@ class Listings:
 
         not_retried = replace(search, among=replace(search.among, latest=True))
         failures = await last(Status.FAILED, not_retried)
-        return Digest(counts, failures, await last(Status.COMPLETED, search))
+        left = await self._queries.read(lambda reader: stored.count_by_status(reader, not_retried))
+        retried = max(0, counts[Status.FAILED] - left[Status.FAILED])
+        return Digest(counts, retried, failures, await last(Status.COMPLETED, search))
 
     async def sweep(self, caller: User, group_id: str) -> Row | None:
         within = visibility_scope(caller, self._loop.state.settings)
         wanted = JobFilter(group_id=group_id, within=within)
         members = await self._queries.read(lambda reader: reader.jobs(wanted, 1))
         return await self._row(members[0]) if members else None
+
+    async def retries_of(self, jobs: list[JobRecord]) -> dict[str, JobSummary]:
+        """Returns the newest retry of each of these jobs that has one."""
+        if not (ids := [job.id for job in jobs if job.ended]):
+            return {}
+        return await self._queries.read(lambda reader: history.newest_retries(reader, ids))
 
     async def _row(self, job: JobRecord) -> Row:
         group = job.group_id and await self._groups.summary(GroupRef(job.group_id, job))
@@ -151,4 +163,6 @@ class Listings:
         return [job for job in found if job.id not in listed]
 
     async def _rows(self, jobs: list[JobRecord], search: JobSearch) -> list[Row]:
-        return [Row(job) if search.among.group_id else await self._row(job) for job in jobs]
+        rows = [Row(job) if search.among.group_id else await self._row(job) for job in jobs]
+        retries = await self.retries_of([row.job for row in rows if not row.group])
+        return [replace(row, retry=retries.get(row.job.id)) for row in rows]

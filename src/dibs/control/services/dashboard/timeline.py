@@ -41,6 +41,17 @@ class Spender(Struct):
     idle_gpu_hours: float = 0.0  # on all of those days
 
 
+class DailyUsage(Struct):
+    """Usage from `since` to `until`, so the first and the last of the days count only in part."""
+
+    by: Grouping
+    since: float
+    until: float
+    only_user: str | None  # whose jobs alone are counted, if not everyone's
+    days: list[float]  # when each began
+    usage: list[Spender]
+
+
 class UsageCharts:
     def __init__(self, loop: ControlLoop, queries: Queries) -> None:
         self._loop, self._queries = loop, queries
@@ -57,10 +68,8 @@ class UsageCharts:
             gpus.get(name, set()).update(device.index for device in node.devices)
         return Timeline(since, now, {n: sorted(gpus[n]) for n in sorted(gpus)}, runs, left_out)
 
-    async def usage(
-        self, caller: User, by: Grouping, count: int
-    ) -> tuple[list[float], list[Spender]]:
-        """Returns when each of the last `count` days began, in UTC, and the usage on them.
+    async def usage(self, caller: User, by: Grouping, count: int) -> DailyUsage:
+        """Returns the usage on each day, in UTC, of the last `count` times 24 hours.
 
         A caller below lead gets only their own.
         """
@@ -68,20 +77,20 @@ class UsageCharts:
             raise Invalid(f"days must be from 1 to {_MOST_DAYS}")
         state = self._loop.state
         now, only = state.clock.wall(), None if caller.level.reaches(Level.LEAD) else caller.name
-        today, _ = Period.DAY.around(now)
-        days = [today - ago * DAY_SECONDS for ago in reversed(range(count))]
+        since, (today, _) = now - count * DAY_SECONDS, Period.DAY.around(now)
+        days = [today - ago * DAY_SECONDS for ago in reversed(range(count + 1))]
         so_far = usage_so_far(state.running_jobs(), now, only)
 
         def add_up(reader: Reader) -> list[Spender]:
             spenders: dict[str | None, Spender] = {}
-            ended = used_by_day(reader, by, only, days, DAY_SECONDS)
+            ended = used_by_day(reader, by, only, days, DAY_SECONDS, since)
             for used in chain((_as_used(each, by) for each in so_far), ended):
                 if used.name not in spenders:
-                    spenders[used.name] = Spender(used.name, [0.0] * count, [0.0] * count)
-                _charge(spenders[used.name], used, days)
+                    spenders[used.name] = Spender(used.name, [0.0] * len(days), [0.0] * len(days))
+                _charge(spenders[used.name], used, days, since)
             return sorted(spenders.values(), key=lambda s: (-sum(s.gpu_hours), s.name or ""))
 
-        return days, await self._queries.read(add_up)
+        return DailyUsage(by, since, now, only, days, await self._queries.read(add_up))
 
 
 def _as_used(usage: Usage, by: Grouping) -> Used:
@@ -97,15 +106,18 @@ def _as_used(usage: Usage, by: Grouping) -> Used:
     )
 
 
-def _charge(spender: Spender, used: Used, days: list[float]) -> None:
-    """Adds a run to the spender's days, split at each midnight that it ran past."""
+def _charge(spender: Spender, used: Used, days: list[float], since: float) -> None:
+    """Adds the part of a run after `since` to the spender's days, split at each midnight."""
     first, last = (int((at - days[0]) // DAY_SECONDS) for at in (used.started_at, used.ended_at))
     for day in range(max(0, first), min(last + 1, len(days))):
-        seconds = min(used.ended_at, days[day] + DAY_SECONDS) - max(used.started_at, days[day])
-        fraction = seconds / (used.ended_at - used.started_at) if first < last else 1.0
+        seconds = min(used.ended_at, days[day] + DAY_SECONDS) - max(
+            used.started_at, days[day], since
+        )
+        is_cut = first < last or used.started_at < since
+        fraction = seconds / (used.ended_at - used.started_at) if is_cut else 1.0
         spender.gpu_hours[day] += used.gpu_seconds / 3600 * fraction
         spender.idle_gpu_hours += used.idle_gpu_seconds / 3600 * fraction
         spender.usd[day] += used.usd * fraction
-    if first >= 0:
+    if used.started_at >= since:
         spender.jobs += used.first_starts
         spender.waited += used.waited or 0.0

@@ -15,7 +15,9 @@ const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD"
 const CLOCK = new Intl.DateTimeFormat(undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 
-export const number = (value) => NUMBER.format(Math.abs(value) >= 100 ? Math.round(value) : value);
+export const number = (value) => NUMBER.format(value);
+/** For what is left of something, so that all that is shown can be had. */
+export const roundDown = (value) => Math.floor(value * 100 + 1e-6) / 100;
 export const dollars = (value) => DOLLARS.format(value);
 export const clock = (time) => CLOCK.format(new Date(time));
 export const day = (time) => DAY.format(new Date(time));

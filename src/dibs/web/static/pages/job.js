@@ -20,7 +20,7 @@ import {
 import { lineChart } from "../parts/charts.js";
 import { isIdle } from "../parts/gpu-map.js";
 import { actionButtons } from "../parts/job-actions.js";
-import { forecast, gpusAsked, idLink, placeOf, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
+import { forecast, gpusAsked, idLink, placeOf, retriedAs, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
 import { log } from "../parts/log.js";
 import { toast } from "../parts/toast.js";
 
@@ -252,6 +252,7 @@ export function view({ page }, { query }) {
       h("div.tools", actionButtons(page)),
     ),
     notice(job),
+    page.retry && h("p.note", retriedAs(page.retry), "."),
     job.warnings.map((warning) => h("div.note.warning", h("strong", "Warning: "), warning)),
     h(
       "div.columns",

@@ -12,9 +12,11 @@ import {
   gpusAsked,
   jobLink,
   progress,
+  retriedAs,
   sizeOf,
   standing,
   statusBadge,
+  sweepBadge,
   sweepValues,
 } from "../parts/job-words.js";
 
@@ -138,14 +140,15 @@ function tableRow(row, member) {
         values,
       ),
     ),
-    h("td.status", statusBadge(group ? { status: group.status, held: group.foremost.held } : job)),
+    h("td.status", group ? sweepBadge(group) : statusBadge(job)),
     h(
       "td.standing",
       group ? [progress(group), group.foremost.waiting && h("div", standing(group.foremost))] : standing(job),
+      !group && row.retry && h("div.retried", retriedAs(row.retry)),
     ),
     h("td.where", queueName(job.queue), muted(gpusAsked(job))),
     h("td.when", group ? muted(`sent ${ago(job.queued_at)}`) : timing(job)),
-    h("td.actions", h("div.tools", actionButtons(row, group ? ["approve", "retry", "release", "cancel"] : IN_ROW))),
+    h("td.actions", h("div.tools", actionButtons(row, IN_ROW))),
   );
 }
 

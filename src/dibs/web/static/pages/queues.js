@@ -1,6 +1,6 @@
 import { DASHBOARD, call, post, segment, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { number, size } from "../core/format.js";
+import { number, plural, size } from "../core/format.js";
 import { go, link, linkWith } from "../core/route.js";
 import { may } from "../core/session.js";
 import {
@@ -32,7 +32,15 @@ export const sources = (route) => ({
   runs: withQuery(`${DASHBOARD}/timeline`, { since: periodOf(route) }),
 });
 
-function gauge(queue, resource, total, amount) {
+/** The resources that a queue states, as `dibs queue list` shows them: no total of GPUs beside models. */
+function worthShowing({ states, deserves }, main) {
+  const vendor = (name) => name.split("/")[0];
+  const overall = main.filter((name) => deserves.includes(name) || !deserves.map(vendor).includes(vendor(name)));
+  return [...new Set([...overall, ...states])];
+}
+
+function gauge(queue, resource, total, isNamed) {
+  const amount = resource === "memory" ? size : (value) => String(Number(value.toFixed(3)));
   const [used = 0, deserved = 0, guarantee, capability] = [
     queue.allocated,
     queue.deserved,
@@ -44,8 +52,9 @@ function gauge(queue, resource, total, amount) {
   const onlyCapped = !deserved && resource.startsWith("volcano.sh/vgpu-");
   const borrowed = onlyCapped ? 0 : Math.max(0, used - deserved);
   const words = [
+    isNamed && `${resource.replace("nvidia.com/", "")}: `,
     h("strong", `${amount(used)} used`),
-    borrowed > 0 && ` (${amount(borrowed)} borrowed)`,
+    borrowed > 0 && ` (${amount(borrowed)} borrowed${queue.spec.reclaimable ? "" : ", and not reclaimable"})`,
     guarantee != null && ` · guarantee ${amount(guarantee)}`,
     queue.parent ? !onlyCapped && ` · deserves ${amount(deserved)}` : ` of ${amount(total)}`,
     capability != null && ` · capability ${amount(capability)}`,
@@ -57,13 +66,18 @@ function gauge(queue, resource, total, amount) {
       { style: { "--fill": queueColour(queue.name) } },
       h("i.reach", { style: across(0, capability ?? total) }),
       h("i.used", { style: across(0, used - borrowed) }),
-      borrowed > 0 && h("i.borrowed", { style: across(deserved, used) }),
+      borrowed > 0 && h("i.borrowed", { class: !queue.spec.reclaimable && "kept", style: across(deserved, used) }),
       guarantee > 0 && h("i.guarantee", { style: across(0, guarantee) }),
       mark("deserved", deserved),
       mark("capability", capability),
     ),
     h("div.amounts", words),
   ];
+}
+
+function stateAfter({ name, state, running_jobs: running, pending_jobs: waiting }) {
+  const left = state === "Closing" ? `, with ${plural(running + waiting, "job")} left` : "";
+  return `Queue ${name} is ${state.toLowerCase()}${left}.`;
 }
 
 function actions({ name, parent, state }, isLeaf) {
@@ -75,7 +89,7 @@ function actions({ name, parent, state }, isLeaf) {
       "It will take no new jobs. Those that it has still run.",
       "Yes, close",
       () => post(`${path}/close`),
-      `Closed ${name}`,
+      stateAfter,
     );
   const erase = () =>
     confirmThat(
@@ -89,17 +103,17 @@ function actions({ name, parent, state }, isLeaf) {
     "div.tools",
     parent && state === "Closed" && isLeaf && act("Delete", erase),
     parent &&
-      (state === "Open" ? act("Close", close) : act("Open", () => report(post(`${path}/open`), `Opened ${name}`))),
+      (state === "Open" ? act("Close", close) : act("Open", () => report(post(`${path}/open`), stateAfter))),
     act("Edit", () => editQueue(name)),
   );
 }
 
-function tree(queues, resource) {
-  const [total, parents, depths] = [
-    queues[0].ceiling[resource] ?? 0,
-    new Set(queues.map((queue) => queue.parent)),
-    new Map(),
-  ];
+/** Without a `chosen` resource, each queue has a gauge for each that it states. */
+function tree(queues, chosen, main) {
+  const [parents, depths] = [new Set(queues.map((queue) => queue.parent)), new Map()];
+  const shown = (queue) => (chosen ? [chosen] : worthShowing(queue, main));
+  const areNamed = !chosen && queues.some((queue) => shown(queue).some((name) => name !== main[0]));
+  const gauges = (queue) => shown(queue).map((name) => gauge(queue, name, queues[0].ceiling[name] ?? 0, areNamed));
   for (const { name, parent } of queues) depths.set(name, parent ? depths.get(parent) + 1 : 0);
   const label = ({ name, state, weight, sync_note: note }) =>
     h(
@@ -114,7 +128,7 @@ function tree(queues, resource) {
     );
   const columns = [
     ["Queue", label, "lead"],
-    ["Use", (queue) => gauge(queue, resource, total, resource === "memory" ? size : number), "fill lead"],
+    ["Use", gauges, "fill lead"],
     ["Running", (queue) => number(queue.running_jobs), "number"],
     ["Waiting", (queue) => number(queue.pending_jobs), "number"],
     may("POST /api/v1/queues") && ["", (queue) => actions(queue, !parents.has(queue.name)), "actions"],
@@ -134,13 +148,13 @@ function tree(queues, resource) {
 
 export function view({ tree: { queues }, runs }, route) {
   const offered = [...new Set([...Object.keys(queues[0].ceiling).filter((name) => queues[0].ceiling[name]), "cpu"])];
-  const resource = [route.query.resource, ...offered.filter((name) => name.endsWith("/gpu")), "cpu"].find((name) =>
-    offered.includes(name),
-  );
+  const resource = offered.includes(route.query.resource) ? route.query.resource : "";
+  const gpus = offered.filter((name) => name.endsWith("/gpu"));
   const onchange = ({ target }) => go(linkWith({ resource: target.value }), { replace: true });
   const picker = h(
     "select",
     { "aria-label": "Resource", value: resource, onchange },
+    h("option", { value: "" }, "What each states"),
     offered.map((name) => h("option", { key: name, value: name }, name)),
   );
   const editable = may("POST /api/v1/queues");
@@ -153,7 +167,7 @@ export function view({ tree: { queues }, runs }, route) {
     );
   return [
     heading("Queues", editable && button("New queue", newQueue, { kind: "primary" })),
-    card("Shares", picker, tree(queues, resource), advice),
+    card("Shares", picker, tree(queues, resource, gpus.length ? gpus : ["cpu"]), advice),
     card("Timeline", choice("Period", "since", periodOf(route), PERIODS), timeline(runs)),
   ];
 }

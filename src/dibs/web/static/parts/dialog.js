@@ -137,9 +137,18 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
   return element.firstChild;
 }
 
-/** A dialog around one request. `done` is the words for its success, or makes them of the reply. */
-export function ask({ send, done, ...dialog }) {
-  openDialog({ ...dialog, submit: async (values) => announce(await send(values), done) });
+/**
+ * A dialog around one request. `done` is the words for its success, or makes them of the reply.
+ * If `warn(values)` gives a sentence, that must be agreed to first.
+ */
+export function ask({ send, warn, done, ...dialog }) {
+  async function submit(values, agreed) {
+    const warning = await warn?.(values);
+    if (!warning || warning === agreed) return announce(await send(values), done);
+    const text = `${warning} Nothing has changed yet. ${dialog.action} again to go ahead.`;
+    return review(warning, h("p.note.warning", { role: "alert" }, text));
+  }
+  openDialog({ ...dialog, submit });
 }
 
 export function confirmThat(title, text, action, send, done) {

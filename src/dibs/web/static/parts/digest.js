@@ -67,7 +67,7 @@ function success(row) {
 }
 
 /** `query` is what the Jobs page needs to show the same jobs. */
-export function digest({ counts, failures, completed }, query) {
+export function digest({ counts, retried, failures, completed }, query) {
   const nothing = query.user ? "Nothing of yours" : viewer.sees_all_jobs ? "Nothing" : "Nothing that you can see";
   const title = (status, text) =>
     h(
@@ -86,7 +86,7 @@ export function digest({ counts, failures, completed }, query) {
       "div",
       title("failed", counts.failed ? `${number(counts.failed)} failed` : `${nothing} failed`),
       h("ul.items", failures.map(failure)),
-      counts.failed > 0 && !failures.length && h("p.muted", "Each has been retried."),
+      retried > 0 && h("p.muted", failures.length ? `Of these, ${number(retried)} retried and not listed.` : "Each has been retried."),
     ),
     h(
       "div",

@@ -24,7 +24,8 @@ function fieldValues(form) {
 
 /**
  * Opens a dialog whose fields show the values in `was`. `reread()` fetches them as they are now,
- * under the same names. `save(changes, now)` sends those that were changed here, and `done` words
+ * under the same names, or gives nothing if the record is gone.
+ * `save(changes, now)` sends those that were changed here, and `done` words
  * its reply. If `warn(changes, now)` gives a sentence, that must be agreed to first.
  */
 export function openEditor({ was, reread, save, warn, done, action = "Save", ...dialog }) {
@@ -32,6 +33,7 @@ export function openEditor({ was, reread, save, warn, done, action = "Save", ...
     const typed = Object.entries(fieldValues(form)).filter(([name, value]) => value !== opened[name]);
     if (!typed.length) return toast("Nothing was changed.");
     const [changes, now] = [Object.fromEntries(typed), await reread()];
+    if (!now) throw new Error("someone deleted this while the form was open");
     const clashes = typed
       .filter(([name, mine]) => name in was && ![text(was[name]), text(mine)].includes(text(now[name])))
       .map(([name, mine]) => [form.elements.namedItem(name).labels[0].textContent, was[name], now[name], mine]);

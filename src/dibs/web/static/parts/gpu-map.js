@@ -6,6 +6,7 @@ import { badge, empty, legend, legendItem, muted, queueColour, swatch } from "./
 
 const IDLE_SECONDS = 60; // a shorter pause is a checkpoint, or the end of an epoch
 const MOST_IN_FULL = 256; // more GPUs than this are drawn as squares
+const LOANS = { lent: "borrowed, and may be taken back", kept: "borrowed, and cannot be taken back" };
 
 export const isIdle = (device) => device.allocated && device.idle_seconds >= IDLE_SECONDS;
 
@@ -29,13 +30,15 @@ export function modelsOf(node) {
 
 export const gpuMap = remembered(draw);
 
-function draw({ nodes, holders, borrowed }) {
+function draw({ nodes, holders, borrowed, unreclaimable }) {
   const shown = nodes.filter((node) => node.devices.length);
   if (!shown.length) {
     const hint = h("p", "To try dibs without any: ", h("code", "dibs server restart --simulate-gpus a100:4"));
     return empty(["No GPUs were found", nodes[0]?.gpu_note && `: ${nodes[0].gpu_note}`, "."], hint);
   }
   const [lent, dense] = [new Set(borrowed), shown.flatMap((node) => node.devices).length > MOST_IN_FULL];
+  const kept = new Set(unreclaimable);
+  const loan = ({ uuid }) => lent.has(uuid) && (kept.has(uuid) ? "kept" : "lent");
   const row = (node) =>
     h(
       "div.node",
@@ -50,8 +53,8 @@ function draw({ nodes, holders, borrowed }) {
         "div.gpus",
         node.devices.map((device) =>
           isShared(device)
-            ? sharedCell(device, holders, lent.has(device.uuid))
-            : cell(device, holders[device.job_id], lent.has(device.uuid)),
+            ? sharedCell(device, holders, loan(device))
+            : cell(device, holders[device.job_id], loan(device)),
         ),
       ),
     );
@@ -61,7 +64,8 @@ function draw({ nodes, holders, borrowed }) {
     shown.flatMap(trespasses),
     legend(
       queues.map((name) => legendItem(swatch(queueColour(name)), name)),
-      lent.size > 0 && legendItem(h("span.swatch.borrowed"), "borrowed, and may be taken back"),
+      lent.size > kept.size && legendItem(h("span.swatch.borrowed"), LOANS.lent),
+      kept.size > 0 && legendItem(h("span.swatch.borrowed.kept"), LOANS.kept),
       shown.some((node) => node.devices.some(isIdle)) && legendItem(h("span.flag", "idle"), "held, and doing nothing"),
     ),
   ];
@@ -93,7 +97,7 @@ const whose = (holder) =>
 const useOf = (device, borrowed) => [
   device.allocated && device.utilization_percent != null && `${device.utilization_percent}% busy`,
   device.allocated && device.memory_used != null && `${size(device.memory_used)} used`,
-  borrowed && (device.holders.length > 1 ? "borrowed, at least in part" : "borrowed"),
+  borrowed && `${device.holders.length > 1 ? "at least in part " : ""}${LOANS[borrowed]}`,
   isIdle(device) && `idle for ${duration(device.idle_seconds)}`,
 ];
 
@@ -111,11 +115,11 @@ function cell(device, holder, borrowed) {
     {
       key: device.uuid,
       href: holder?.readable ? `#/jobs/${device.job_id}` : null,
-      class: `${kind}${borrowed ? " borrowed" : ""}${isIdle(device) ? " idle" : ""}`,
+      class: `${kind}${borrowed ? ` borrowed ${borrowed}` : ""}${isIdle(device) ? " idle" : ""}`,
       title: story.filter(Boolean).join("\n"),
       style: { "--fill": holder && queueColour(holder.queue), "--busy": `${busy ?? 0}%` },
     },
-    h("span.line", h("span.what", title, borrowed && h("span.unseen", ", borrowed")), h("span.index", device.index)),
+    h("span.line", h("span.what", title, borrowed && h("span.unseen", `, ${LOANS[borrowed]}`)), h("span.index", device.index)),
     h("span.line.under", h("span.whose", detail), activity(device)),
   );
 }
@@ -129,7 +133,7 @@ function sharedCell(device, holders, borrowed) {
   function strip(job) {
     const story = [`${job.fraction} of GPU ${device.index}: ${titleOf(job)}`, job.holder && whose(job.holder)];
     return h(job.holder?.readable ? "a.part" : "span.part", {
-      class: job.holder?.borrows && "borrowed",
+      class: job.holder?.borrows && `borrowed ${borrowed}`,
       href: job.holder?.readable ? `#/jobs/${job.id}` : null,
       title: [...story, use.length > 0 && `The card: ${use.join(", ")}`].filter(Boolean).join("\n"),
       style: { "--fill": queueColour(job.holder?.queue), "--part": job.fraction },

@@ -1,48 +1,37 @@
 // What can be done to jobs and sweeps, one at a time or in bulk. A row's `actions` says which apply.
 
-import { call, post, withQuery } from "../core/api.js";
+import { call, get, post } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { capital, duration, moment, plural, timeZone } from "../core/format.js";
 import { go } from "../core/route.js";
 import { viewer } from "../core/session.js";
 import { button } from "./basics.js";
 import { ask, confirmThat, field, fields, wholeNumber } from "./dialog.js";
-import { gpusAsked, titleOf } from "./job-words.js";
-import { report, toast } from "./toast.js";
+import { openEditor } from "./editor.js";
+import { gpusAsked, stateOf } from "./job-words.js";
+import { retry } from "./retry.js";
+import { distinct, each, idOf, nameOf, pathOf, subject } from "./rows.js";
+import { report } from "./toast.js";
 
-export const idOf = (row) => row.group?.group_id ?? row.job.job_id;
-export const nameOf = (row) => row.group?.name ?? titleOf(row.job);
-const pathOf = (row) => `/api/v1/${row.group ? "groups" : "jobs"}/${idOf(row)}`;
+export { idOf, nameOf };
 
-function subject(rows) {
-  const sweeps = rows.filter((row) => row.group).length;
-  const counts = [
-    [rows.length - sweeps, "job"],
-    [sweeps, "sweep"],
-  ].filter(([count]) => count);
-  return rows.length === 1 ? `“${nameOf(rows[0])}”` : counts.map((each) => plural(...each)).join(" and ");
+const did = (verb) => (rows) => `${verb} ${subject(rows)}`;
+const toEach = (rows, verb, body = {}) => each(rows, (row) => post(`${pathOf(row)}/${verb}`, body));
+const answer = (name) => (row) => `${row.group ? pathOf(row) : `/api/v1/approvals/${row.job.approval_id}`}/${name}`;
+
+function hold(rows) {
+  function words(done) {
+    const running = done.reduce((sum, { reply }) => sum + (reply.counts?.running ?? 0), 0);
+    const part = done.length === 1 && done[0].group ? `${plural(done[0].reply.held, "job")} of ` : "";
+    return `Held ${part}${subject(done)}.${running ? ` What runs goes on: ${plural(running, "job")}.` : ""}`;
+  }
+  return report(toEach(rows, "hold"), words);
 }
-
-/** One that is refused does not keep the others from being tried. */
-async function each(rows, send) {
-  const refusals = [];
-  for (const row of rows) await send(row).catch((error) => refusals.push(error.message));
-  if (!refusals.length) return;
-  throw new Error(rows.length > 1 ? `${refusals.length} of ${rows.length} were refused: ${refusals[0]}` : refusals[0]);
-}
-
-const atOnce = (done, path) => (rows) =>
-  report(
-    each(rows, (row) => post(path(row), {})),
-    `${done} ${subject(rows)}`,
-  );
-const verb = (name, query) => (row) => withQuery(`${pathOf(row)}/${name}`, row.group ? query : {});
-const answer = (name) => (row) => (row.group ? verb(name)(row) : `/api/v1/approvals/${row.job.approval_id}/${name}`);
 
 /** A row follows edits while it is being read, so one that has changed is shown again first. */
 function approve(rows) {
   const send = () => each(rows, (row) => post(answer("approve")(row), row.group ? { as_of: row.question.as_of } : {}));
-  const [changed, done] = [rows.filter((row) => row.question.changed), `Approved ${subject(rows)}`];
+  const [changed, done] = [rows.filter((row) => row.question.changed), did("Approved")];
   if (!changed.length) return report(send(), done);
   const body = changed.map(({ question }) =>
     h("div.note", h("strong", `${question.title} now asks for ${question.summary}`), h("p", capital(question.changed))),
@@ -50,10 +39,28 @@ function approve(rows) {
   ask({ title: `Approve ${subject(rows)}, as changed?`, body, action: "Yes, approve", dismiss: "Go back", send, done });
 }
 
+/** The reply lists the jobs that were named, as they are now, and those of a sweep that had not ended. */
+function cancelled(rows, { jobs }) {
+  if (!jobs.length) return `${subject(rows)} had already ended.`;
+  const isOne = rows.length === 1 && !rows[0].group;
+  const fate = (status, words) => {
+    const count = jobs.filter((job) => job.status === status).length;
+    return count > 0 && words(isOne ? subject(rows) : plural(count, "job"), count === 1);
+  };
+  const away = jobs.find((job) => job.unwatched)?.unwatched;
+  const sentences = [
+    fate("cancelled", (what) => `Cancelled ${what}.`),
+    fate("running", (what, one) => `${what} ${one ? "has" : "have"} been told to stop, and ${one ? "is" : "are"} still running.`),
+    away && `${capital(away)}.`,
+    ...["completed", "failed"].map((status) => fate(status, (what) => `${what} had already ${status}.`)),
+  ];
+  return sentences.filter(Boolean).join(" ");
+}
+
 function cancel(rows) {
   const text = "What is waiting will not start. What is running is told to stop, and is killed after its grace.";
   const send = () => post("/api/v1/cancel", { jobs: rows.map(idOf) });
-  confirmThat(`Cancel ${subject(rows)}?`, text, "Yes, cancel", send, `Cancelled ${subject(rows)}`);
+  confirmThat(`Cancel ${subject(rows)}?`, text, "Yes, cancel", send, (reply) => cancelled(rows, reply));
 }
 
 const sendRequeue = (rows, force) =>
@@ -61,24 +68,16 @@ const sendRequeue = (rows, force) =>
 
 function requeue(rows) {
   const text = "It is told to stop, is killed after its grace, and then starts again from its place in the queue.";
-  const send = () => sendRequeue(rows, false);
-  confirmThat(`Requeue ${subject(rows)}?`, text, "Yes, requeue", send, `Requeued ${subject(rows)}`);
+  const done = (stopping) => `Told ${subject(stopping)} to stop, and then to wait in the queue again.`;
+  confirmThat(`Requeue ${subject(rows)}?`, text, "Yes, requeue", () => sendRequeue(rows, false), done);
 }
 
 function giveUp(rows) {
   const text =
     "dibs cannot reach it, and cannot stop it. Unless it was cancelled, it goes back to its place in the queue. " +
     "Make sure that it has stopped, or it may run twice at once.";
-  const send = () => sendRequeue(rows, true);
-  confirmThat(`Give up ${subject(rows)}?`, text, "Yes, it has stopped", send, `Gave up ${subject(rows)}`);
-}
-
-function retry(rows) {
-  if (rows.length > 1 || rows[0].group) return atOnce("Retried", verb("retry", { failed: true }))(rows);
-  return post(`${pathOf(rows[0])}/retry`, {}).then(
-    (reply) => toast(`Retried ${subject(rows)} as ${reply.job_id}.`, { href: `#/jobs/${reply.job_id}` }),
-    (error) => toast(error.message, { failed: true }),
-  );
+  const done = ([{ reply }]) => `Gave up ${subject(rows)}, which ${stateOf(reply)}.`;
+  confirmThat(`Give up ${subject(rows)}?`, text, "Yes, it has stopped", () => sendRequeue(rows, true), done);
 }
 
 function reprioritise(rows) {
@@ -89,23 +88,21 @@ function reprioritise(rows) {
       field("priority", "Priority", { hint, wide: true, inputmode: "numeric", value: rows[0].job.priority_override }),
     ),
     action: "Set the priority",
-    send: ({ priority }) => {
-      const body = { priority: wholeNumber("the priority", priority) ?? null };
-      return each(rows, (row) => post(`${pathOf(row)}/priority`, body));
-    },
-    done: `Set the priority of ${subject(rows)}`,
+    send: ({ priority }) => toEach(rows, "priority", { priority: wholeNumber("the priority", priority) ?? null }),
+    done: did("Set the priority of"),
   });
 }
 
 function edit([row]) {
   const { job } = row;
   const waits = row.group || job.status !== "running";
-  const was = {
-    name: row.group ? null : job.name,
-    queue: job.queue,
-    time_limit: job.time_limit && duration(job.time_limit, 4).replaceAll(" ", ""),
-    window: job.window,
-  };
+  const editable = ({ name, queue, time_limit: limit, window }) => ({
+    name: row.group ? null : name,
+    queue,
+    time_limit: limit && duration(limit, 4).replaceAll(" ", ""),
+    window,
+  });
+  const was = editable(job);
   const body = fields(
     waits && !row.group && field("name", "Name", { value: was.name }),
     waits && field("queue", "Queue", { options: viewer.queues, value: was.queue }),
@@ -116,17 +113,18 @@ function edit([row]) {
       field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
     waits && field("window", "Start only within", { value: was.window, hint: "Like 22:00-07:00, or none" }),
   );
-  function send(values) {
-    const changes = Object.fromEntries(Object.entries(values).filter(([name, value]) => value !== was[name]));
+  function save(typed) {
+    const changes = Object.fromEntries(Object.entries(typed).filter(([, value]) => value));
     return call("PATCH", pathOf(row), { ...changes, timezone: (changes.at || changes.window) && timeZone() });
   }
   const note = h("p.muted", "What waits keeps its place. A field that is left empty changes nothing.");
-  ask({
+  openEditor({
     title: `Edit ${subject([row])}`,
     body: [waits && note, body],
-    action: "Save",
-    send,
-    done: `Changed ${subject([row])}`,
+    was,
+    reread: () => get(`/api/v1/jobs/${job.job_id}`).then(editable),
+    save,
+    done: (reply) => `Changed ${subject([row])}, which ${stateOf(reply.job ?? reply.group)}.`,
   });
 }
 
@@ -134,9 +132,16 @@ function erase(rows) {
   async function send() {
     // A page that follows a job would go on asking for it.
     if (location.hash.startsWith("#/jobs/")) await go("#/jobs");
-    await each(rows, (row) => call("DELETE", pathOf(row)));
+    const unlessGone = (error) => (error.status === 404 ? { deleted: 0 } : Promise.reject(error));
+    return each(rows, (row) => call("DELETE", pathOf(row)).catch(unlessGone));
   }
-  confirmThat(`Delete ${subject(rows)}?`, "Logs are erased too, for good.", "Yes, delete", send, "Deleted");
+  function words(done) {
+    const count = done.reduce((sum, { reply }) => sum + (reply.deleted ?? 1), 0);
+    if (!count) return `${subject(done)} had been deleted already.`;
+    if (done.length > 1) return `Deleted ${plural(count, "job")}.`;
+    return `Deleted ${done[0].group ? `${plural(count, "job")} of ` : ""}${subject(done)}.`;
+  }
+  confirmThat(`Delete ${subject(rows)}?`, "Logs are erased too, for good.", "Yes, delete", send, words);
 }
 
 function reject(rows) {
@@ -146,16 +151,17 @@ function reject(rows) {
     action: "Reject",
     danger: true,
     send: (values) => each(rows, (row) => post(answer("reject")(row), values)),
-    done: `Rejected ${subject(rows)}`,
+    done: did("Rejected"),
   });
 }
 
+// `covers` says whether the action on a sweep takes in one of its jobs. Without it, all are.
 const ACTIONS = {
   approve: { label: "Approve", run: approve },
   reject: { label: "Reject", run: reject },
-  retry: { label: "Retry", run: retry },
-  release: { label: "Release", run: atOnce("Released", verb("release")) },
-  hold: { label: "Hold", run: atOnce("Held", verb("hold")) },
+  retry: { label: "Retry", run: retry, covers: (job) => job.status === "failed" },
+  release: { label: "Release", run: (rows) => report(toEach(rows, "release"), did("Released")) },
+  hold: { label: "Hold", run: hold },
   edit: { label: "Edit", run: edit, alone: true },
   priority: { label: "Priority", run: reprioritise },
   requeue: { label: "Requeue", run: requeue },
@@ -169,16 +175,17 @@ export function actionButtons(row, only = Object.keys(ACTIONS)) {
   return only
     .filter((name) => row.actions.includes(name))
     .map((name) => {
-      const label = row.group && name === "retry" ? "Retry failures" : ACTIONS[name].label;
-      const key = name === "release" ? "hold" : name; // one button, which keeps the keyboard's focus
+      const label = row.group?.counts.failed && name === "retry" ? "Retry failures" : ACTIONS[name].label;
+      // Hold and Release are one button, which keeps the keyboard's focus, unless a sweep has both.
+      const key = name === "release" && !row.actions.includes("hold") ? "hold" : name;
       return button(label, () => ACTIONS[name].run([row]), { key, "aria-label": `${label} ${nameOf(row)}` });
     });
 }
 
 /** Each acts on those of the rows that it applies to. */
 export function bulkButtons(rows) {
-  return Object.entries(ACTIONS).map(([name, { label, run, alone }]) => {
+  return Object.entries(ACTIONS).map(([name, { label, run, alone, covers = () => true }]) => {
     const fitting = rows.filter((row) => row.actions.includes(name));
-    return fitting.length > 0 && !alone && button(`${label} ${fitting.length}`, () => run(fitting));
+    return fitting.length > 0 && !alone && button(`${label} ${fitting.length}`, () => run(distinct(fitting, covers)));
   });
 }

@@ -13,15 +13,29 @@ export const STATUS_WORDS = {
   completed: "Completed",
   cancelled: "Cancelled",
 };
-const PROGRESS_ORDER = ["completed", "failed", "cancelled", "running", "blocked", "pending"];
+const PROGRESS_ORDER = ["completed", "failed", "cancelled", "running", "blocked", "held", "pending"];
 
 export function statusBadge({ status, held, stopping }) {
   if (stopping) return badge("Stopping", "blocked");
   return held && status === "pending" ? badge("Held", "cancelled") : badge(STATUS_WORDS[status], status);
 }
 
+/** A sweep reads as held only if nothing of it is free to start. */
+export const sweepBadge = ({ status, held, counts }) => statusBadge({ status, held: held >= counts.pending + counts.blocked });
+
+const STATES = { pending: "is queued", blocked: "needs approval", running: "is running", cancelled: "was cancelled" };
+
+/** Words that follow "which", for a job or a sweep. */
+export const stateOf = ({ status, stopping }) => (stopping ? "is stopping" : (STATES[status] ?? status));
+
 export const titleOf = (job) => job.metadata.run_name;
 export const idLink = (id) => h("a.id", { href: `#/jobs/${id}` }, id);
+
+export const retriedAs = (retry) => [
+  "Retried as ",
+  retry.deleted ? h("span.id", retry.job_id) : idLink(retry.job_id),
+  `, which ${stateOf(retry)}${retry.deleted ? ", and was deleted" : ""}`,
+];
 
 /** Someone else's job has no page to lead to. */
 export function jobLink(job) {
@@ -68,16 +82,23 @@ export function standing(job) {
 export function surprise({ status, reason, count }) {
   const subject = count > 1 ? "The first" : "It";
   if (status === "blocked") return ` ${subject} needs approval.`;
-  return ["cancelled", "failed"].includes(status) ? ` ${subject} has ${status === "failed" ? status : "been cancelled"}: ${reason}.` : "";
+  if (status === "cancelled") return ` ${subject} was ${reason}.`;
+  return status === "failed" ? ` ${subject} has failed: ${reason}.` : "";
 }
 
 export const sizeOf = (group) => Object.values(group.counts).reduce((sum, count) => sum + count, 0);
 
 export function progress(group) {
-  const present = PROGRESS_ORDER.filter((status) => group.counts[status]);
-  const part = (status) =>
-    h("i", { key: status, class: status, style: { width: percent(group.counts[status], sizeOf(group)) } });
-  const words = present.map((status) => `${number(group.counts[status])} ${STATUS_WORDS[status].toLowerCase()}`);
+  const held = Math.min(group.held, group.counts.pending);
+  const counts = { ...group.counts, held, pending: group.counts.pending - held };
+  const present = PROGRESS_ORDER.filter((status) => counts[status]);
+  const part = (status) => h("i", { key: status, class: status, style: { width: percent(counts[status], sizeOf(group)) } });
+  const words = present.map((status) => `${number(counts[status])} ${(STATUS_WORDS[status] ?? status).toLowerCase()}`);
   if (group.deleted) words.push(`${number(group.deleted)} since deleted`);
-  return h("div.progress", h("div.bar", present.map(part)), h("span", words.join(" · ")));
+  // A retry takes its job's place in the counts, and these links lead to the jobs that it replaced.
+  const replaced = Object.entries(group.retried).map(([status, count]) => [
+    " · ",
+    h("a", { href: link("/jobs", { group: group.group_id, status }) }, `${number(count)} ${status} before`),
+  ]);
+  return h("div.progress", h("div.bar", present.map(part)), h("span", words.join(" · "), replaced));
 }

@@ -84,8 +84,9 @@ function addRule() {
     }),
     field("exempt", "Exempt", { options: { "": "Nobody", admin: "Admins", "lead admin": "Leads and admins" } }),
   );
+  const done = (rule) => (rule.is_new ? `Added the rule ${rule.name}.` : `The rule ${rule.name} was there already.`);
   const send = ({ exempt, ...rule }) => post(RULES, { ...rule, exempt_levels: exempt?.split(" ") });
-  ask({ title: "Add a rule", body, action: "Add", send, done: "Added the rule" });
+  ask({ title: "Add a rule", body, action: "Add", send, done });
 }
 
 function ruleTable({ rules }) {

@@ -1,10 +1,10 @@
 import { call, get, post } from "../../core/api.js";
 import { h } from "../../core/dom.js";
-import { dollars, moment, plural } from "../../core/format.js";
+import { dollars, moment, plural, roundDown } from "../../core/format.js";
 import { may } from "../../core/session.js";
 import { button, card, empty, muted, percent, table } from "../../parts/basics.js";
-import { confirmThat, field, fields, openDialog } from "../../parts/dialog.js";
-import { toast } from "../../parts/toast.js";
+import { ask, confirmThat, field, fields } from "../../parts/dialog.js";
+import { openEditor } from "../../parts/editor.js";
 import { adminPage } from "./tabs.js";
 
 const BUDGETS = "/api/v1/budgets";
@@ -26,20 +26,26 @@ function setBudget(budget = {}) {
     field("per", "Each", { options: ["month", "week", "day"], value: budget.per }),
     field("action", "Past it", { options: ACTIONS, value: budget.action }),
   );
-  let accepted = null; // the budget that they were told this would replace
-  async function submit({ scope, name, limit, unit, per, action }) {
-    const isAlike = (other) => other.scope === scope && other.name === name && other.unit === unit && other.per === per;
-    const rival = (await get(BUDGETS)).budgets.find((other) => other.id !== budget.id && isAlike(other));
-    if (rival && describe(rival) !== accepted) {
-      accepted = describe(rival);
-      const text = `This would replace ${accepted}. Nothing has changed yet. Set again to go ahead.`;
-      return h("p.note", { role: "alert" }, text);
-    }
-    const form = { [scope]: name, [unit]: Number(limit), per, action, id: budget.id, only_new: !rival };
-    const { warnings } = await post(BUDGETS, form);
-    return ["Set the budget", ...warnings].forEach((text) => toast(text));
+  const all = async () => (await get(BUDGETS)).budgets;
+  const isAlike = (one, other) => ["scope", "name", "unit", "per"].every((key) => one[key] === other[key]);
+  const rivalOf = async (wanted) => (await all()).find((other) => other.id !== budget.id && isAlike(wanted, other));
+  const warn = (wanted) => rivalOf(wanted).then((rival) => rival && `This would replace ${describe(rival)}.`);
+  async function save(wanted) {
+    const { scope, name, limit, unit, per, action } = wanted;
+    const onlyNew = !(await rivalOf(wanted));
+    return post(BUDGETS, { [scope]: name, [unit]: Number(limit), per, action, id: budget.id, only_new: onlyNew });
   }
-  openDialog({ title: "Set a budget", body, action: "Set", submit });
+  const done = (saved) => `Set ${describe(saved)}`;
+  const dialog = { title: "Set a budget", body, action: "Set" };
+  if (!budget.id) return ask({ ...dialog, warn, send: save, done });
+  return openEditor({
+    ...dialog,
+    was: budget,
+    reread: async () => (await all()).find((other) => other.id === budget.id),
+    warn: (changes, now) => warn({ ...now, ...changes }),
+    save: (changes, now) => save({ ...now, ...changes }),
+    done,
+  });
 }
 
 function balance({ unit, limit, used, reserved, left, per }) {
@@ -48,7 +54,7 @@ function balance({ unit, limit, used, reserved, left, per }) {
   const part = (tone, share) => share > 0 && h("i", { class: tone, style: { width: percent(share, whole) } });
   const parts = [part(left > 0 ? "running" : "failed", used), part("pending", reserved)];
   const words = [
-    h("strong", `${amount(left)} left`),
+    h("strong", `${amount(roundDown(left))} left`),
     ` of ${amount(limit)} a ${per}`,
     reserved > 0 && `; unfinished jobs reserve ${amount(reserved)}`,
   ];

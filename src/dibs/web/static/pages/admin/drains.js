@@ -7,6 +7,24 @@ import { badge, button, card, muted, table } from "../../parts/basics.js";
 import { ask, field, fields, wholeNumber } from "../../parts/dialog.js";
 import { report } from "../../parts/toast.js";
 
+const placeOf = (name, drain) => (drain?.gpu == null ? name : `GPU ${drain.gpu} of ${name}`);
+
+function drained(name, { drain }) {
+  const until = drain?.ends_at ? `, until ${moment(drain.ends_at)}` : "";
+  if (drain?.starts_at) return `Maintenance of ${placeOf(name, drain)} starts at ${moment(drain.starts_at)}${until}.`;
+  return `No new job starts on ${placeOf(name, drain)}${until}. What runs there goes on.`;
+}
+
+/** Words for the reply to a resume, after which other drains may still hold. */
+export function resumed({ name, status, left }) {
+  const ahead = left.map((drain) =>
+    drain.in_force
+      ? `Drain ${drain.id} still holds for ${placeOf(drain.node ?? "every node", drain)}.`
+      : `There is maintenance at ${moment(drain.starts_at)}.`,
+  );
+  return [name && `Node ${name} is now ${status}.`, ...ahead.slice(0, 2)].filter(Boolean).join(" ");
+}
+
 /** Without a node, it drains them all. */
 export function askToDrain(node) {
   const name = node?.name ?? "every node";
@@ -26,7 +44,7 @@ export function askToDrain(node) {
       gpu: wholeNumber("The GPU", gpu),
       timezone: timeZone(),
     });
-  ask({ title: `Drain ${name}?`, body: [h("p", advice), form], action: "Drain", send, done: `Drained ${name}` });
+  ask({ title: `Drain ${name}?`, body: [h("p", advice), form], action: "Drain", send, done: (reply) => drained(name, reply) });
 }
 
 function rowsOf(nodes) {
@@ -52,8 +70,12 @@ function why(row) {
 }
 
 function action({ id, in_force: inForce }) {
-  const [label, done] = inForce ? ["End", "Ended"] : ["Call off", "Called off"];
-  const run = () => report(post("/api/v1/nodes/resume", { id }), `${done} drain ${id}`);
+  const label = inForce ? "End" : "Call off";
+  function done({ ended: [drain], left }) {
+    const overlapping = left.filter((other) => !other.node || !drain.node || other.node === drain.node);
+    return `${drain.in_force ? "Ended" : "Called off"} drain ${id}. ${resumed({ left: overlapping })}`;
+  }
+  const run = () => report(post("/api/v1/nodes/resume", { id }), done);
   return id && h("div.tools", button(label, run, { "aria-label": `${label} drain ${id}` }));
 }
 

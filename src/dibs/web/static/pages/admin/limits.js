@@ -63,7 +63,8 @@ async function save(settings, name, value) {
     [drafts, problems].forEach((map) => map.delete(name));
   } catch (error) {
     problems.set(name, capital(error.message.replace(`${name}: `, "it ")));
-    if (typeof value === "boolean") drafts.delete(name);
+    // What was typed stays, with its Save button, to be mended. A switch or a choice has no such button.
+    if (typeof value === "boolean" || CHOICES[name]) drafts.delete(name);
   }
   redraw();
 }
@@ -107,6 +108,7 @@ function control(settings, name) {
 }
 
 function setting(settings, name, label) {
+  const isTyped = typeof settings[name] !== "boolean" && !CHOICES[name];
   const onsubmit = (event) => {
     event.preventDefault();
     if (drafts.has(name)) save(settings, name, drafts.get(name).trim());
@@ -117,6 +119,7 @@ function setting(settings, name, label) {
     h("label", { for: name }, label, h("code", name)),
     h("div.tools", control(settings, name)),
     problems.has(name) && h("p.bad-ink", { role: "alert" }, problems.get(name)),
+    drafts.has(name) && isTyped && h("p.muted", `Not saved. It is now ${written(name, settings[name])}.`),
   );
 }
 

@@ -1,4 +1,4 @@
-import { call, post } from "../../core/api.js";
+import { call, get, post } from "../../core/api.js";
 import { h } from "../../core/dom.js";
 import { ago, capital, number } from "../../core/format.js";
 import { may } from "../../core/session.js";
@@ -6,7 +6,7 @@ import { button, card, muted, table } from "../../parts/basics.js";
 import { ask, confirmThat, field, fields, notes, showSecret } from "../../parts/dialog.js";
 import { inUse, modelsOf, nodeBadge } from "../../parts/gpu-map.js";
 import { report } from "../../parts/toast.js";
-import { askToDrain, closuresCard } from "./drains.js";
+import { askToDrain, closuresCard, resumed } from "./drains.js";
 import { adminPage } from "./tabs.js";
 
 const WORKERS = "/api/v1/workers";
@@ -29,7 +29,12 @@ function actions(node) {
   const { name, worker_id: id, drain_reason: drained } = node;
   const path = `${WORKERS}/${id}`;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
-  const resume = () => report(post(`${path}/resume`), `Resumed ${name}`);
+  async function endOwnDrain() {
+    const { status } = await post(`${path}/resume`);
+    const { nodes } = await get("/api/v1/nodes").catch(() => ({ nodes: [node] }));
+    return { name, status, left: nodes.find((other) => other.name === name)?.drains ?? [] };
+  }
+  const resume = () => report(endOwnDrain(), resumed);
   const rotate = () =>
     confirmThat(`Replace the token of ${name}?`, "The old one stops working.", "Yes, replace", () =>
       post(`${path}/token`).then(showCommand),

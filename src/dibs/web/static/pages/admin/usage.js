@@ -9,6 +9,10 @@ const GROUPINGS = { user: "By user", team: "By team", queue: "By queue" };
 const PERIODS = { 7: "7d", 30: "30d", 90: "90d" };
 const MOST_DRAWN = 8;
 const UTC_DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", timeZone: "UTC" });
+const UTC_TIME = new Intl.DateTimeFormat(undefined, {
+  ...{ month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" },
+  ...{ hourCycle: "h23", timeZone: "UTC" },
+});
 
 const askedOf = ({ query }) => ({
   by: query.by in GROUPINGS ? query.by : "user",
@@ -35,7 +39,20 @@ function chart(label, days, spenders, measure, format) {
   ];
 }
 
-export function view({ report: { by, days, usage } }, route) {
+function scope({ by, since, until, days, only_user: own }) {
+  const [from, to] = [since, until].map((time) => UTC_TIME.format(time * 1000));
+  return h(
+    "p.aside",
+    own && h("strong", "Only your own jobs are counted. "),
+    `From ${from} to ${to} UTC, as in `,
+    h("code", `dibs usage --by ${by} --since ${days.length - 1}d`),
+    ". Days begin at midnight UTC, so the first and the last are parts of days.",
+  );
+}
+
+export function view({ report }, route) {
+  const { by, days, usage } = report;
+  const nameOf = (name) => (report.only_user && by !== "user" ? `Yours, in ${name}` : name);
   const asked = askedOf(route);
   const tools = [choice("Grouping", "by", asked.by, GROUPINGS), choice("Period", "days", asked.days, PERIODS)];
   if (!usage.length)
@@ -45,13 +62,14 @@ export function view({ report: { by, days, usage } }, route) {
         "GPU-hours a day",
         tools,
         empty("Nothing ran in this time. GPU-hours, waits and dollars show here once jobs have."),
+        scope(report),
       ),
     );
   const fillOf = (name, index) =>
     index >= MOST_DRAWN ? colour(-1) : by === "queue" ? queueColour(name) : colour(index);
   const spenders = usage.map((each, index) => ({
     ...each,
-    name: each.name ?? "no team",
+    name: nameOf(each.name ?? "no team"),
     fill: fillOf(each.name, index),
   }));
   const paid = usage.some((each) => each.usd.some(Boolean));
@@ -69,6 +87,7 @@ export function view({ report: { by, days, usage } }, route) {
       "GPU-hours a day",
       tools,
       chart("GPU-hours on each day, in UTC; the table below has the totals", days, spenders, "gpu_hours", number),
+      scope(report),
     ),
     paid &&
       card(

@@ -1,0 +1,187 @@
+"""What the dashboard says has happened is what has happened, and its figures are the CLI's."""
+
+import re
+import time
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.web.pages import press, row, send_form, shows, tick, toasts
+from tests.support.web.queues import GPU, apply_queue
+
+pytestmark = pytest.mark.sqlite_only
+
+NOWHERE = {"target": "worker"}  # no worker joins, so such a job waits
+
+
+def test_a_cancel_and_a_submission_say_what_became_of_the_job(lab, new_tab):
+    lab.wait(job := lab.ada.gated("late", name="late"), "running")
+    page = new_tab(lab.ada).go("jobs?q=late")
+    press(page, "Cancel late")
+    lab.open_gate("late")
+    lab.wait(job, "completed")
+    press(page, "Yes, cancel")
+    expect(toasts(page)).to_have_text(["“late” had already completed."])
+
+    script = "trap '' TERM; touch deaf; until [ -e heard ]; do sleep 0.1; done"
+    lab.wait(deaf := lab.ada.shell(script, name="late-deaf", grace=60), "running")
+    send_form(page, "Cancel late-deaf", "Yes, cancel")
+    expect(toasts(page).last).to_contain_text("has been told to stop, and is still running")
+    lab.open_gate("heard")
+    lab.wait(deaf, "cancelled")
+
+    press(page, "Submit a job")
+    page.get_by_label("Command").fill("true")
+    page.get_by_text("When", exact=True).click()
+    page.get_by_label("After success of").fill(deaf)
+    press(page, "Submit")
+    shows(page, f"It was cancelled, since it was to follow {deaf}")
+
+
+def test_a_sweep_that_is_ticked_with_its_jobs_is_deleted_once(lab, new_tab):
+    first = lab.ada.submit("true", name="doomed", array="1-4", **NOWHERE)
+    lab.post("/api/v1/cancel", {"jobs": [f"g{first}"]})
+    page = new_tab(lab.ada).go("jobs?q=doomed")
+    press(page, "doomed")
+    expect(boxes := page.get_by_label("Select doomed")).to_have_count(5)
+    for box in boxes.all():
+        box.check()
+    send_form(page, "Delete 5", "Yes, delete")
+    expect(toasts(page)).to_have_text(["Deleted 4 jobs of “doomed”."])
+    assert lab.get("/api/v1/jobs", group=f"g{first}")["total"] == 0
+
+
+def test_a_bulk_retry_runs_a_job_before_its_follower(lab, new_tab):
+    def chain(name):
+        leader = lab.ada.shell("test -e repaired", name=f"chain-{name}")
+        lab.wait(follower := lab.ada.submit("true", name=f"chain-{name}-next", after=[leader]))
+        return leader, follower
+
+    plain, (first_try, follower) = chain("plain"), chain("retried")
+    # After this retry, the job that leads is newer than its follower.
+    lab.wait(leader := lab.ada.post(f"/api/v1/jobs/{first_try}/retry")["job_id"], "failed")
+    page = (tab := new_tab(lab.ada)).go("jobs?q=chain")
+    tab.forgive("status of 400")
+    tick(page, *plain, leader, follower)
+    lab.open_gate("repaired")
+    press(page, "Retry 4")
+    shows(page, "Retried 4 jobs")
+    ran = {job["name"]: lab.wait(job["job_id"]) for job in lab.get("/api/v1/jobs", limit=4)["jobs"]}
+    assert [job["status"] for job in ran.values()] == ["completed"] * 4
+    for name in ("chain-plain", "chain-retried"):
+        assert ran[name]["completed_at"] <= ran[f"{name}-next"]["started_at"]
+
+    lab.cancel(gone := lab.ada.submit("true", **NOWHERE))
+    orphan = lab.ada.submit("true", name="chain-orphan", after=[gone])
+    press(page, "Retry chain-orphan")
+    shows(page, f"would be cancelled, since it was to follow {gone}")
+    assert lab.get("/api/v1/jobs", limit=1)["jobs"][0]["job_id"] == orphan
+
+
+def test_a_sweep_counts_its_held_jobs(lab, new_tab):
+    first = lab.ada.submit("true", name="partly", array="1-4", **NOWHERE)
+    lab.post(f"/api/v1/jobs/{first}/hold")
+    sweep = row(page := new_tab(lab.ada).go("jobs?q=partly"), "partly")
+    expect(sweep.locator(".progress")).to_have_text("1 held · 3 queued")
+    expect(sweep.locator(".badge")).to_have_text("Queued")
+    expect(sweep.get_by_role("button", name="Release partly")).to_be_visible()
+    assert re.search(
+        "pending .*partly.*3 pending, 1 held", lab.dibs("list", env={"COLUMNS": 200}).stdout
+    )
+    press(page, "Hold partly")
+    expect(sweep.locator(".badge")).to_have_text("Held")
+    expect(toasts(page)).to_have_text(["Held 4 jobs of “partly”."])
+
+
+def test_a_sweeps_failures_can_be_reached_after_they_were_run_again(lab, new_tab):
+    fay = lab.add_user("fay")
+    group = "g" + fay.shell("test {index} = 0 -o -e healed", name="flaky", array="0-3")
+    lab.get(f"/api/v1/groups/{group}/wait")
+    lab.open_gate("healed")
+    fay.post(f"/api/v1/groups/{group}/retry")
+    lab.get(f"/api/v1/groups/{group}/wait")
+    page = new_tab(fay).page
+    page.get_by_role("link", name="3 failed", exact=True).click()
+    expect(row(page, "flaky").locator(".progress")).to_contain_text("4 completed · 3 failed before")
+    press(page, "flaky")
+    expect(failures := page.locator("tr.member", has_text="Failed")).to_have_count(3)
+    expect(failures.first).to_contain_text(re.compile("Retried as [0-9a-f]{8}, which completed"))
+    expect(failures.get_by_role("button", name="Retry")).to_have_count(0)
+    page.get_by_role("link", name="3 failed before").click()
+    expect(page.locator("table.jobs .badge")).to_have_text(["Failed"] * 3)
+
+
+def test_a_choice_that_did_not_reach_the_server_goes_back(lab, new_tab):
+    page = (tab := new_tab(lab.admin)).go("admin/limits")
+    tab.forgive("net::ERR_")
+    page.route("**/api/v1/settings", lambda route: route.abort())
+    (choice := page.get_by_label("job_visibility")).select_option("own")
+    shows(page, "may or may not have been done")
+    expect(choice).to_have_value("all")
+    page.unroute_all()
+
+    tab.go("jobs?status=failed")
+    page.route("**/dashboard/jobs?*", lambda route: route.abort())
+    page.get_by_label("User").select_option("root-2")
+    shows(page, "that choice was taken back")
+    expect(page.get_by_label("User")).to_have_value("")
+    assert page.url.endswith("#/jobs?status=failed")
+
+
+def test_queues_show_what_they_deserve_and_whether_they_give_back(lab, new_tab):
+    for team in ("team-a", "team-b"):
+        apply_queue(lab, team, deserved={"nvidia.com/h100": 1}, reclaimable=team == "team-a")
+    lab.wait(lab.gated(gpus=2, queue="team-b", grace=0), "running")
+    page = (tab := new_tab(lab.admin)).go("queues")
+    expect(row(page, "team-a").locator(".amounts")).to_have_text("h100: 0 used · deserves 1")
+    expect(row(page, "team-b").locator(".amounts")).to_have_text(
+        "h100: 2 used (1 borrowed, and not reclaimable) · deserves 1"
+    )
+    assert re.search(r"team-b +1\+0 +h100 +2 +1 +1", lab.dibs("queue", "list").stdout)
+    legend = tab.go("").locator(".map ~ .legend")
+    expect(legend).to_contain_text("borrowed, and cannot be taken back")
+    expect(legend).not_to_contain_text("may be taken back")
+    apply_queue(lab, "team-b", deserved={GPU: 1})
+    expect(legend).to_contain_text("borrowed, and may be taken back")
+
+
+def test_usage_and_budgets_give_the_figures_of_the_commands(lab, new_tab):
+    una, _ = (lab.add_user(name, team="optics") for name in ("una", "uri"))
+    now, hour = time.time(), 3600
+    # Her run lies within seven days, and before the first of the last seven dates.
+    for name, gpus, began in [("una", 72_000, 7 * 24 * hour - 300), ("uri", 432_000, 600)]:
+        lab.sql(
+            "INSERT INTO usage (job_id, user_id, user_name, team, queue, provider, gpus, "
+            f"started_at, ended_at, usd) VALUES ('made-up', 0, '{name}', 'optics', 'default', "
+            f"'local', {gpus + 36}, {now - began}, {now - began + 1}, 0)"
+        )
+    page = (tab := new_tab(una)).go("admin/usage?by=team&days=7")
+    expect(row(page, "optics").locator("[data-label=GPU-hours]")).to_have_text("20.01")
+    expect(row(page, "optics").locator(".lead")).to_have_text("Yours, in optics")
+    shows(page, re.compile(r"Only your own jobs.*From \w+ \d+, \d\d:\d\d to .* UTC"))
+    listed = una.dibs("usage", "--by", "team", "--since", "7d")
+    assert re.search(r"optics +0 +20\.01", listed.stdout)
+    assert "only your own jobs" in listed.stderr
+
+    budget = lab.budget(user="una", gpu_hours=159.579)
+    lab.sql("DELETE FROM usage WHERE job_id = 'made-up'")
+    expect(row(tab.go("admin/budgets"), "una").locator("strong")).to_have_text(
+        re.compile(r"^(159\.57|139\.56) GPU-hours left")  # less her run, if it was in this month
+    )
+    lab.call("DELETE", f"/api/v1/budgets/{budget['id']}")
+
+
+def test_a_drain_a_resume_and_a_close_say_what_state_they_left(lab, new_tab):
+    lab.post("/api/v1/workers", {"name": "loft"})
+    page = (tab := new_tab(lab.admin)).go("admin/nodes")
+    send_form(page, "Drain loft", "Drain", at="+2h")
+    expect(toasts(page).last).to_contain_text("Maintenance of loft starts at")
+    lab.post("/api/v1/workers/loft/drain")
+    press(page, "Resume loft")
+    expect(toasts(page).last).to_contain_text(re.compile("connecting.*maintenance at"))
+    lab.call("DELETE", "/api/v1/workers/loft")
+
+    apply_queue(lab, "busy")
+    lab.submit("true", queue="busy", **NOWHERE)
+    send_form(tab.go("queues"), "Close busy", "Yes, close")
+    expect(toasts(page).last).to_have_text("Queue busy is closing, with 1 job left.")
