@@ -65,13 +65,13 @@ def test_the_how_to_on_sharing_runs(idle):
 
 
 def test_the_how_tos_on_sweeps_dependencies_and_edits_run(idle):
-    pages = [
-        blocks_of(f"guides/{n}.md") for n in ("sweeps", "dependencies-and-hours", "editing-jobs")
-    ]
+    names = ("sweeps", "dependencies-and-hours", "editing-jobs", "scripts-and-output")
+    pages = [blocks_of(f"guides/{name}.md") for name in names]
     assert all(pages)
     shown = run_blocks(idle, [block for blocks in pages for block in blocks])
     assert "2 of 4 completed, 2 failed" in shown
     assert "4 of 4 completed" in shown
+    assert "hello, world" in shown
 
 
 def test_the_commands_on_budgets_run(idle):

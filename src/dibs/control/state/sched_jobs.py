@@ -1,5 +1,7 @@
 """A job as the scheduler sees it, and the keys under which alike jobs are treated as one."""
 
+import os
+
 from dibs.model.backend_messages import RunOptions
 from dibs.model.job import JobRecord
 from dibs.model.states import Outcome
@@ -48,4 +50,7 @@ def start_check_key(job: JobRecord) -> object:
 
 def kind_of(job: JobRecord) -> str:
     """Returns a key that is equal for jobs which start on a node, or fail to, together."""
-    return "\n".join((str(job.user_id), job.spec.cwd, *job.spec.command[:1]))
+    spec = job.spec
+    folders = [os.path.dirname(file) for file in (spec.output, spec.error) if file]
+    script = [str(spec.script_bytes)] if spec.script_bytes else []  # its program is a placeholder
+    return "\n".join((str(job.user_id), spec.cwd, *spec.command[:1], *script, *folders))

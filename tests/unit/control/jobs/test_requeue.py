@@ -37,6 +37,24 @@ def test_a_job_that_ends_before_the_stop_reaches_it_keeps_its_result(rig):
     assert outcomes(rig, job) == ["completed"]
 
 
+@pytest.mark.parametrize("end", [{"exit_code": 0}, {"exit_code": 1}, {"timed_out": True}], ids=str)
+def test_a_job_that_asks_for_itself_runs_again_however_it_then_ends(rig, end):
+    job = rig.submit(time_limit="1h")
+    rig.run(requeue, job, False, 1, True)
+    rig.restart()
+    rig.end(job, ended_by_itself=True, **end)
+    rig.end(job, ended_by_itself=True)
+    assert outcomes(rig, job) == ["requeued", "completed"]
+
+
+def test_a_cancel_overrides_a_jobs_own_request(rig):
+    job = rig.submit()
+    rig.run(requeue, job, False, 1, True)
+    rig.run(actions.cancel_named, [job])
+    rig.end(job, ended_by_itself=True)
+    assert outcomes(rig, job) == ["cancelled"]
+
+
 def test_the_stop_is_sent_again_after_a_restart_and_a_cancel_overrides_it(rig):
     job = rig.submit()
     rig.run(requeue, job, False, None)

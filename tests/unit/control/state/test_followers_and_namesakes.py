@@ -1,0 +1,130 @@
+"""Jobs that follow a failure, and jobs that run one at a time by name."""
+
+import random
+
+import pytest
+
+from dibs.control.drafting.spec import redraft
+from dibs.control.jobs import actions, admission, edits
+from dibs.model.errors import Rejected
+from dibs.model.submission import Edit
+from tests.support.rig import ALICE, BOB, Rig
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, cpu_job_max_concurrent=None, cancel_settle_seconds=0)
+
+
+def edit(rig, job_id, **options):
+    job, stated = rig.job(job_id), Edit(**options)
+    draft = redraft(job.spec, rig.state.payload(job), stated, rig.context(stated))
+    revision = edits.Revision(job_id, job.spec, job.payload_digest, draft)
+    rig.run(edits.apply, [revision], stated, None)
+
+
+def cancel(rig, job_id):
+    rig.run(actions.cancel_named, [job_id])
+    if rig.job(job_id).status == "running":
+        rig.end(job_id, signal=15)
+
+
+def why(rig, job_id):
+    return rig.state.prerequisites.blocker(rig.state.jobs[job_id]).message
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(
+    ("codes", "status"), [((0,), "cancelled"), ((1,), "running"), ((None,), "running"),
+                          ((0, 0), "cancelled"), ((1, 0), "running"), ((0, None), "running")]
+)  # fmt: skip
+def test_a_follower_of_failure_starts_once_all_have_ended_and_one_badly(
+    rig, codes, status, is_late
+):
+    group, ids = rig.sweep(array=f"1-{len(codes)}")
+    awaited = [group if len(ids) > 1 else ids[0]]
+    followers = [] if is_late else [rig.submit(gpus=0, after_failed=awaited)]
+    for job_id, code in zip(ids, codes, strict=True):
+        rig.restart()
+        assert set(rig.statuses(*followers)) <= {"pending"}
+        cancel(rig, job_id) if code is None else rig.end(job_id, exit_code=code)
+    (follower,) = followers or [rig.submit(gpus=0, after_failed=awaited)]
+    assert rig.statuses(follower) == [status]
+
+
+def test_a_follower_of_failure_sits_out_retries_and_takes_its_own_followers_with_it(rig):
+    job = rig.submit(retries=1)
+    mend = rig.submit(gpus=0, after_failed=[job])
+    report = rig.submit(gpus=0, after=[mend])
+    rig.end(job, exit_code=1)
+    assert why(rig, mend) == f"{job} must fail first"
+    rig.end(job)
+    assert rig.statuses(mend, report) == ["cancelled"] * 2
+    assert f"a failure of {job}, which completed" in rig.job(mend).error
+
+
+def test_a_job_waits_for_its_owners_earlier_namesakes_and_for_no_others(rig):
+    plain, strangers = rig.submit(gpus=0, name="x"), rig.submit(BOB, gpus=0, name="x")
+    drafts = rig.drafts(command=["true"], name="x", one_at_a_time=True)
+    assert admission.preview(rig.state, ALICE, drafts).reason.blockers == (plain,)
+    first, second, third = (rig.submit(gpus=0, name="x", one_at_a_time=True) for _ in range(3))
+    other = rig.submit(gpus=0, name="y", one_at_a_time=True)
+    cancel(rig, first)
+    assert why(rig, second) == f"jobs named 'x' run one at a time, and {plain} must end first"
+    rig.end(plain, exit_code=1)
+    assert rig.statuses(second, third, strangers, other) == ["running", "pending"] + ["running"] * 2
+    edit(rig, third, one_at_a_time=False)
+    assert rig.statuses(third) == ["running"]
+
+
+def test_a_group_takes_its_turn_as_one(rig):
+    first = rig.submit(gpus=0, name="x")
+    group, ids = rig.sweep(name="x", one_at_a_time=True, array="1-2")
+    last = rig.submit(gpus=0, name="x", one_at_a_time=True)
+    assert rig.statuses(*ids) == ["pending"] * 2
+    rig.end(first)
+    assert rig.statuses(*ids) == ["running"] * 2
+    rig.end(ids[0])
+    assert why(rig, last).endswith(f"{group} must end first")
+    rig.end(ids[1])
+    assert rig.statuses(last) == ["running"]
+
+
+def test_an_edit_cannot_make_namesakes_wait_for_each_other(rig):
+    first, second = (rig.submit(name="x", one_at_a_time=True, at="+1h") for _ in range(2))
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        edit(rig, first, after=[second])
+    edit(rig, second, one_at_a_time=False)
+    edit(rig, first, after=[second])
+    with pytest.raises(Rejected, match="each would wait for the other"):
+        edit(rig, second, one_at_a_time=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_of_each_name_exactly_one_job_runs_whatever_happens(rig, seed):
+    dice = random.Random(seed)
+    for _ in range(80):
+        jobs, name = list(rig.state.jobs.values()), dice.choice("abc")
+        job, step = jobs and dice.choice(jobs), dice.random()
+        if step < 0.25 or not job:
+            rig.submit(gpus=0, name=name, one_at_a_time=True, retries=dice.choice([0, 1]))
+        elif step < 0.35:
+            rig.sweep(name=name, one_at_a_time=True, array="1-2", max_parallel=1)
+        elif step < 0.42:
+            rig.restart()
+        elif step < 0.52:
+            cancel(rig, job.id)
+        elif job.status == "running":
+            rig.end(job.id, exit_code=dice.choice([0, 1]))
+        elif not job.group_id:
+            edit(rig, job.id, name=name)
+        jobs = rig.state.jobs.values()
+        running = sorted(each.spec.name for each in jobs if each.status == "running")
+        assert running == sorted({each.spec.name for each in jobs})
+
+
+def test_even_a_running_job_takes_annotations(rig):
+    job = rig.submit(annotations={"a": "1", "b": "2"})
+    edit(rig, job, annotations={"a": "", "c": "3"})
+    rig.restart()
+    assert (rig.job(job).spec.annotations, rig.backend.stops) == ({"b": "2", "c": "3"}, [])
