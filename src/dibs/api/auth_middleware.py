@@ -8,6 +8,7 @@ from urllib.parse import quote
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
+from dibs.api import job_rights
 from dibs.api.errors import Problem, headers_for, status_of
 from dibs.api.monitoring import PROBE_PATHS
 from dibs.api.stream_socket import serve_stream
@@ -65,6 +66,8 @@ class AuthMiddleware:
                 scope["auth"] = await self._authenticator.identify(credentials)
                 scope["user"] = scope["auth"].user
             body = await _read_body(scope["path"], credentials.headers, receive)
+            if "auth" in scope and (job := scope["auth"].job):
+                job_rights.check_request(job, str(method), scope["path"], body or b"")
         except DibsError as error:
             return await refuse(error, send_guarded)
         if body is None:
@@ -85,6 +88,8 @@ class AuthMiddleware:
 
         try:
             identity = await self._authenticator.identify(credentials)
+            if identity.job:
+                job_rights.check_request(identity.job, "GET", STREAM_PATH, b"")
         except DibsError as error:
             return await refuse(error, deny)
         return await serve_stream(

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from dibs.model.loopback import is_loopback
+from dibs.model.runners import ServerAddress
 
 _ANY_ADDRESS = re.compile(r"(?<=//)(0\.0\.0\.0|\[::\])(?=:)")
 
@@ -33,6 +34,17 @@ def login_command(info: ServerInfo) -> str | None:
     if not info.public_url and _is_local(info.url):
         return None
     return shlex.join(["dibs", "login", _url(info), *_trust(info)])
+
+
+def address_for_jobs(info: ServerInfo, path: str | None) -> ServerAddress:
+    """Returns where a job on this machine finds the server: at that socket, or else on its port."""
+    url = _ANY_ADDRESS.sub(lambda any_: "[::1]" if ":" in any_[0] else "127.0.0.1", info.url)
+    return {
+        "url": f"unix://{path}" if path else url,
+        "fingerprints": [info.fingerprint] if info.fingerprint and not path else [],
+        "ca_cert": None,
+        "plain_http": info.plain_http,
+    }
 
 
 def worker_command(info: ServerInfo, token: str, persistent: bool) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from msgspec import json
 from msgspec.structs import replace
 
 from dibs.backends.protocol import WITH_KEEPERS, HostBackend, RunningReplica
@@ -23,6 +24,7 @@ from dibs.model.backend_messages import (
 from dibs.model.errors import Unavailable
 from dibs.model.node import GpuUse, Node
 from dibs.model.resources import ResourceUse
+from dibs.model.runners import SERVER_VARIABLE, ServerAddress
 from dibs.model.streams import SnapshotTask, Stream, StreamClosed, StreamRequest
 from dibs.node.git_changes import TreeChecker
 from dibs.node.gpus.survey import Survey
@@ -61,6 +63,8 @@ class LocalBackend(HostBackend):
         self._monitor = Monitor(machine, survey, report, self._runner.keeper_of)
         self._context = NodeContext(home, installation, self.files, self._runner)
         self._trees = TreeChecker(report)
+        # Says where a runner's job reaches the server, given its Unix account if that is another.
+        self.server_for: Callable[[str | None], ServerAddress] | None = None
         self._not_handed_over: dict[AttemptRef, Launch] = {}
         self._preparing: dict[AttemptRef, asyncio.Task[Launch]] = {}  # those that await a tree
 
@@ -86,6 +90,9 @@ class LocalBackend(HostBackend):
         return busy_ports()
 
     def start(self, launch: Launch) -> None:
+        if launch.options.runner and self.server_for:
+            address = json.encode(self.server_for(launch.account)).decode()
+            launch = replace(launch, env=launch.env | {SERVER_VARIABLE: address})
         self._not_handed_over[launch.ref] = launch
         if launch.tree:
             self._preparing[launch.ref] = preparing = self._snapshots.prepare(launch)

@@ -207,6 +207,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     lease: float | None = None  # its length at the launch, if it is fenced
     grace: float | None = None  # on rank 0: if a blackout left less than the job's own
     port: int | None = None  # that rank 0 listens on, if the job has several GPUs or replicas
+    token_digest: str = ""  # of its own token, if its job has a runner
     job_port: int | None = None  # the one that it was given, if the job asked for a port
     end: AttemptEnded | None = None  # kept while the rest of its gang runs
     first_to_fail: bool = False

@@ -112,11 +112,15 @@ def _account(value: object) -> str:
     return value
 
 
-def _users(value: object) -> str | None:
+def _users(value: object, whose: str = "users'") -> str | None:
     entries = value if isinstance(value, list) else [value]
     if not all(isinstance(entry, str) for entry in entries):
-        raise _refuse(value, "users' names between commas, or all")
+        raise _refuse(value, f"{whose} names between commas, or all")
     return ",".join(read_trusted(map(str, entries))) or None
+
+
+def _workers(value: object) -> str | None:
+    return _users(value, "workers'")
 
 
 def _command_line(value: object) -> str:
@@ -181,6 +185,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     viewers_can_submit: Annotated[bool, read_switch] = False
     default_unix_user: Annotated[str | None, _account] = None
     trusted_users: Annotated[str | None, _users] = None  # their names between commas, or "all"
+    trusted_workers: Annotated[str | None, _workers] = None  # likewise
     launcher: Annotated[str, _command_line] = _LAUNCHER
     default_image: Annotated[str | None, read_image] = None
     config_cwd: Annotated[str | None, _absolute_path] = None

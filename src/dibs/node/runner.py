@@ -32,6 +32,7 @@ from dibs.model.resources import ResourceUse
 from dibs.model.text import bytes_to_wire, wire_to_bytes
 from dibs.model.units import format_size
 from dibs.node.job_files import JobFiles
+from dibs.node.job_runner import runner_orders
 from dibs.node.keeper.gpu_locks import lock_path
 from dibs.node.keeper.record import (
     HANDLE_VARIABLE,
@@ -219,6 +220,7 @@ class Runner:
             "gpu_mark": self._gpu_mark if launch.gpu_part else None,
             "options": _options_for_keeper(launch.options),
             "script": (script.path, for_keeper(script.text)) if script else None,
+            "runner": runner_orders(launch.options.runner) if launch.options.runner else None,
             "account": launch.account,
             "lease": lease_path(self._records) if launch.fenced else None,
             "result_copy": self.results and f"{self.results}/{ref.handle}",

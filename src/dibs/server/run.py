@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from dibs import __version__
 from dibs.api.app import create_app
-from dibs.api.joining import ServerInfo, login_command
+from dibs.api.joining import ServerInfo, address_for_jobs, login_command
 from dibs.backends.local import LocalBackend
 from dibs.backends.protocol import Backends
 from dibs.backends.workers import Hub
@@ -219,6 +219,10 @@ async def _serve(
 
     def make_backends(report: Callable[[Report], None]) -> Backends:
         local = LocalBackend(home, options.log_dir, store.installation, machine, survey, report)
+        # Only the server's own account can reach the socket in its home.
+        local.server_for = lambda account: address_for_jobs(
+            info, options.team_socket if account else home.socket
+        )
         hub = Hub(local.files, report)
         hub.snapshot_source = local
         hub.may_renew_leases = store.database.is_surely_held

@@ -1,11 +1,14 @@
 """What Slurm's commands share: their messages, and their connection to the server."""
 
+import json
+import os
 import sys
 from contextlib import suppress
 
 from dibs import __version__
 from dibs.client.connection import Connection
-from dibs.client.endpoint import find_endpoints
+from dibs.client.endpoint import Endpoint, find_endpoints, parse_urls
+from dibs.model.runners import ACCESS_FILE, FOLDER_VARIABLE, ServerAddress
 from dibs.model.text import printable
 
 # Tools choose their options by `--version`, so that names the release which dibs follows.
@@ -36,4 +39,25 @@ def error(message: str) -> None:
 
 def connect(may_start: bool = True) -> Connection:
     """Returns a command's connection. One that may not start a server waits for none either."""
-    return Connection(find_endpoints(), say, may_start, patient=may_start)
+    return Connection(_endpoints_of_job() or find_endpoints(), say, may_start, patient=may_start)
+
+
+def _endpoints_of_job() -> list[Endpoint]:
+    """Returns the server of the job that this runs in, with its token, unless it has a user's."""
+    if "DIBS_TOKEN" in os.environ or not (folder := os.environ.get(FOLDER_VARIABLE)):
+        return []
+    server: ServerAddress
+    try:
+        with open(os.path.join(folder, ACCESS_FILE), "rb") as file:
+            token, server = json.load(file)
+    except FileNotFoundError:  # the job has ended, and this has outlived it
+        return []
+    return [
+        endpoint._replace(
+            token=token,
+            fingerprints=tuple(server["fingerprints"]),
+            ca_cert=server["ca_cert"],
+            plain_http=server["plain_http"],
+        )
+        for endpoint in parse_urls(server["url"], "the job's server")
+    ]

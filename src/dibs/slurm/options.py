@@ -55,7 +55,8 @@ _TABLE = (
         --mem-per-gpu=, --mincpus=, -F --nodefile=, -w --nodelist=, -N --nodes=, -n --ntasks=,
         --ntasks-per-gpu --ntasks-per-tres=, --ntasks-per-node --tasks-per-node=, -O --overcommit,
         -p --partition=, -Q --quiet, --signal=, -t --time=, --usage, --use-min-nodes,
-        -v --verbose, -V --version, -C --constraint=, -L --licenses=, --gpus-per-socket="""),
+        -v --verbose, -V --version, -C --constraint=, -L --licenses=, --gpus-per-socket=,
+        -m --distribution=, --gpu-bind="""),
     *_rows(_ALL, "honoured", "", "--tres-per-task=", in_release=False),
     *_rows(_BATCH + _RUN, "honoured", "", """
         -e --error=, --export=, -i --input=, --open-mode=, -o --output=, --propagate[=],
@@ -65,7 +66,8 @@ _TABLE = (
         --wrap=, --kill-on-invalid-dep="""),
     *_rows(_RUN, "honoured", "", """
         --exact, --jobid=, -K --kill-on-bad-exit[=], -l --label, --overlap, -E --preserve-env,
-        --pty, -r --relative=, -u --unbuffered, -W --wait=, --whole, --mpi="""),
+        --pty, -r --relative=, -u --unbuffered, -W --wait=, --whole, --mpi=,
+        -X --disable-status, --quit-on-interrupt"""),
     *_rows(_RUN + _ALLOC, "honoured", "", "-I --immediate[=]"),
     *_rows(_ALLOC, "honoured", "", "--no-shell, --no-bell"),
 
@@ -82,7 +84,7 @@ _TABLE = (
     *_rows(_ALL, "harmless", "the job gets what it asks for to itself", "-s --oversubscribe"),
     *_rows(_ALL, "harmless", _NO_BINDING, """
         --hint=, --mem-bind=, --gres-flags=, --ntasks-per-core=, --ntasks-per-socket=,
-        --threads-per-core=, -S --core-spec=, --thread-spec=, -m --distribution=, --gpu-bind="""),
+        --threads-per-core=, -S --core-spec=, --thread-spec="""),
     *_rows(_ALL, "harmless", _NO_TOPOLOGY, """
         --contiguous, --cores-per-socket=, -B --extra-node-info=, --sockets-per-node=,
         --spread-job, --switches=, --prefer=, --network="""),
@@ -100,7 +102,7 @@ _TABLE = (
     *_rows(_BATCH, "harmless", "the script runs on the first node", "--batch="),
     *_rows(_RUN, "harmless", _NO_BINDING, "--accel-bind=, --cpu-bind --cpu_bind="),
     *_rows(_RUN, "harmless", _NO_SUCH_PART, """
-        --bcast-exclude=, --compress[=], -X --disable-status, --msg-timeout=, --quit-on-interrupt,
+        --bcast-exclude=, --compress[=], --msg-timeout=,
         --resv-ports[=], --send-libs[=], --slurmd-debug=, -T --threads=, --interactive"""),
     *_rows(_ALLOC, "harmless", _NO_SUCH_PART, "--bell, -K --kill-command[=]"),
 

@@ -11,8 +11,8 @@ from dibs.model.text import os_to_wire, quote
 from dibs.slurm import fitting
 from dibs.slurm.annotations import annotations_of
 from dibs.slurm.exports import exported
-from dibs.slurm.inside.submission import runner_fields
 from dibs.slurm.request import JobRequest, describe_ignored, refuse_unsupported
+from dibs.slurm.runner_plan import runner_fields
 from dibs.slurm.size import JobSize
 
 _DEPENDENCY_FIELDS = {

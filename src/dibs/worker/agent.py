@@ -23,6 +23,7 @@ from dibs.client.tls import check_pin, tls_context, untrusted
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptEnded, FilesErased, GpuFinding, NodeChanged, Report
 from dibs.model.errors import DibsError, Unavailable
+from dibs.model.runners import ServerAddress
 from dibs.model.text import printable
 from dibs.model.units import format_duration
 from dibs.model.workers import Facts
@@ -60,6 +61,7 @@ class Agent:
         """Connects and reconnects until it is dismissed. Raises if it is refused for good."""
         sending = asyncio.create_task(self._attempts.keep_sending())
         pause, logged = _FIRST_PAUSE_SECONDS, dict[str, str]()
+        self._backend.server_for = lambda _account: _address_for_jobs(servers)
         for server in cycle(servers):
             try:
                 async with await dial(server, token, self._patience) as connection:
@@ -282,6 +284,15 @@ async def dial(server: Endpoint, token: str, patience: float) -> ClientConnectio
             f"it answered {status}; the URL must be the root of dibs, and any proxy must pass "
             "WebSockets on"
         ) from None
+
+
+def _address_for_jobs(servers: Sequence[Endpoint]) -> ServerAddress:
+    return {
+        "url": ",".join(server.url for server in servers),
+        "fingerprints": list(servers[0].fingerprints),
+        "ca_cert": servers[0].ca_cert,
+        "plain_http": servers[0].plain_http,
+    }
 
 
 def _dialled_address(connection: ClientConnection) -> str | None:

@@ -7,6 +7,7 @@ from litestar.response import File, Stream
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dibs.api import job_rights
 from dibs.api.call import Call, check_timeout, read_status
 from dibs.api.routes import Routes
 from dibs.api.views.groups import Edited
@@ -144,10 +145,16 @@ class Released(Struct):
 
 @routes.post(_JOBS, "Submit a job")
 async def submit(request: Call, data: Submission) -> SubmitReply:
+    warning = None
+    if (caller := request.auth.job) and caller.confined_to:
+        data, warning = job_rights.confined(caller, data)
     submitted = await request.service.submissions.submit(
         request.user, data, request.idempotency_key
     )
-    return submit_reply(request, submitted)
+    reply = submit_reply(request, submitted)
+    if warning:
+        reply.warnings = (*reply.warnings, warning)
+    return reply
 
 
 @routes.post("/api/v1/batches", "Submit many jobs: all, or none")

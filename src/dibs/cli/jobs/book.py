@@ -17,13 +17,13 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import SENT_DURATION, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
-from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.logs_wait import Narrator, describe_end, exit_with_job
 from dibs.cli.jobs.options import flags_of, stated_options, working_directory
 from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, local_time, print_json, print_result, say
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, Job, await_start, wait_for_end
+from dibs.client.streams import standard_streams
 from dibs.client.surroundings import surroundings
 from dibs.model.errors import DibsError, Invalid, WrongState
 from dibs.model.gpu_variables import without_gpu_variables

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import click
 
 from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none, stacked
-from dibs.cli.jobs.interactive.standard_streams import with_terminal
 from dibs.cli.output import say
 from dibs.client.scripts import read_script
+from dibs.client.streams.standard_streams import with_terminal
 from dibs.client.surroundings import in_image, local_zone
 from dibs.model.errors import Invalid
 from dibs.model.options import OPTIONS, TARGETS, Option

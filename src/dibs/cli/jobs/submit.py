@@ -13,7 +13,6 @@ from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs import batch_scripts
 from dibs.cli.jobs.files import remark_on_results
-from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.logs_wait import Narrator, copy_out, exit_with_job, remark
 from dibs.cli.jobs.options import (
     group_options,
@@ -31,6 +30,7 @@ from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
 from dibs.client.origin import anew, commit_of, in_snapshot
 from dibs.client.scripts import default_name
+from dibs.client.streams import standard_streams
 from dibs.client.surroundings import check_cwd, follows_others, in_image, runs_here, surroundings
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.scripts import SCRIPT_PLACEHOLDER

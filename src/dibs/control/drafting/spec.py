@@ -36,6 +36,7 @@ from dibs.model.people import check_priority
 from dibs.model.placeholders import fill, names_in, refuse_port_name
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, Target
+from dibs.model.runners import FACTS_VARIABLE, TOKEN_VARIABLE
 from dibs.model.scripts import SCRIPT_PLACEHOLDER
 from dibs.model.settings import Settings
 from dibs.model.shells import is_bare_shell
@@ -287,7 +288,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     spec = apply_conditions(spec, options, context.ids, context.now)
     if options.inherited_env is not None:
         inherited = launch_checks.check_env("inherited_env", options.inherited_env)
-        withheld = _OWN_SECRETS.difference(spec.pass_env)
+        withheld = _OWN_SECRETS.difference(spec.pass_env) | {TOKEN_VARIABLE, FACTS_VARIABLE}
         kept = {name: value for name, value in inherited.items() if name not in withheld}
         payload = replace(payload, inherited_env=kept)
     payload = replace(

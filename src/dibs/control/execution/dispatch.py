@@ -13,6 +13,7 @@ from dibs.control.execution import (
     eviction_notices,
     gangs,
     interruptions,
+    runners,
     source_check,
 )
 from dibs.control.execution.launches import LaunchSite, launch_for
@@ -207,6 +208,8 @@ def _launches(
     gang = gangs.rendezvous(state, job, attempt)
     for rank, (site, variables) in enumerate(zip(sites, gang, strict=True)):
         site = replace(site, port=attempt.parts[rank].job_port) if job.spec.wants_port else site
+        if job.spec.runner:
+            variables = runners.without_launcher_variables(variables)
         launch = launch_for(job, ref_to(job, attempt, rank), payload, site, variables)
         if launch.memory and state.settings.enforce_memory:
             launch = replace(launch, enforce_memory=True)
@@ -218,7 +221,7 @@ def _launches(
             leader = ref_to(job, attempt) if len(sites) > 1 else None
             launch = kubernetes.in_container(launch, job.spec, payload, leader)
         launches.append(launch)
-    return launches
+    return runners.for_runners(job, attempt, launches, gang[0]) if job.spec.runner else launches
 
 
 def _describe_place(job: JobRecord, attempt: Attempt, sites: list[LaunchSite]) -> str:

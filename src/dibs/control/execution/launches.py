@@ -36,11 +36,13 @@ _OF_HOST_OR_LOGIN = re.compile(
 # Variables that dibs and launchers set for a job. A job that it submits must not inherit them.
 _OF_A_JOB = re.compile(
     r"DIBS_(JOB_ID|JOB_PORT|ATTEMPT|ATTEMPT_ID|GROUP_ID|INDEX|STOP_AT|SNAPSHOT_DIR)"
-    r"|DIBS_(JOB|GROUP)_NUMBER|(NVIDIA|ROCR)_VISIBLE_DEVICES"
+    r"|DIBS_(JOB|GROUP)_NUMBER|DIBS_(RUNNER|SLURM)_.*|DIBS_JOB_SERVER|(NVIDIA|ROCR)_VISIBLE_DEVICES"
     r"|MASTER_(ADDR|PORT)|NNODES|NPROC_PER_NODE|((NODE|LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
     r"|ROLE_NAME|(PET|TORCHELASTIC|TORCH_ELASTIC|OMPI_COMM_WORLD|PMIX?)_.*"
     r"|ACCELERATE_(USE_.*|DYNAMO_.*|MIXED_PRECISION)"
 )
+# Libraries change course when they see these, so a job has none of another job's, whoever ran that.
+_OF_AN_ALLOCATION = re.compile(r"SLURMD?_(?!CONF$).*|SRUN_DEBUG")
 _OF_A_CONFIG_JOB = re.compile(
     r"ENV|CONFIG_PATH|SIMPLETUNER_(ENVIRONMENT|CONFIG_BACKEND)|ACCELERATE_EXTRA_ARGS"
     r"|TRAINING_NUM_(PROCESSES|MACHINES)"
@@ -209,6 +211,10 @@ def _inherited_on(node: Node, submitted: dict[str, str], passed: tuple[str, ...]
     submitted = without_gpu_variables(submitted)
     if "DIBS_JOB_ID" in submitted or "TORCHELASTIC_RUN_ID" in submitted:
         submitted = _without_job_variables(submitted)
+    if "SLURM_JOB_ID" in submitted or "SLURM_JOBID" in submitted:
+        submitted = {k: v for k, v in submitted.items() if not _OF_AN_ALLOCATION.fullmatch(k)}
+        if submitted.get("ENVIRONMENT") == "BATCH":
+            del submitted["ENVIRONMENT"]
     if node.local:
         return submitted
     takes_all = node.place is Place.WORKER and node.shared_fs

@@ -59,6 +59,8 @@ def check_settings(state: StateView, caller: User, values: Mapping[str, object])
             # A misspelt name would trust whoever is later added under it.
             for user in sorted(set(str(value or EVERYONE).split(",")) - {EVERYONE}):
                 state.directory.named(user)
+        elif name == "trusted_workers":
+            refuse_acting_as(state, caller, owner, f"change {name}, which may run jobs anywhere")
         elif name in _SETTINGS_THAT_RUN:
             refuse_acting_as(state, caller, owner, f"change {name}, which other people's jobs run")
 

@@ -10,12 +10,14 @@ import time
 from collections.abc import Callable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs import __version__, accounts
 from dibs.control.loop.runner import ControlLoop
+from dibs.control.people.job_tokens import JOB_TOKEN_PREFIX, CallingJob, job_of
 from dibs.control.people.tokens import BrowserSession, digest_of
 from dibs.model.errors import Forbidden, Invalid, TooManyTries, Unauthenticated, Unavailable
-from dibs.model.people import Token, User
+from dibs.model.people import Level, Token, User
 from dibs.model.text import quote
 from dibs.model.worker_protocol import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
@@ -75,6 +77,7 @@ class Identity(Struct, frozen=True):
 
     user: User
     token: Token | None = None
+    job: CallingJob | None = None  # if they came with its token
 
 
 class Authenticator:
@@ -94,6 +97,8 @@ class Authenticator:
         secret = _token_in(credentials.headers)
         if TOKEN_HEADER in credentials.headers or secret.startswith(TOKEN_PREFIX):
             raise Unauthenticated("a worker's token is only for `dibs worker`")
+        if secret.startswith(JOB_TOKEN_PREFIX):
+            return await self._by_job(credentials, secret)
         digest_for = self.tickets.spend if secret.startswith(TICKET_PREFIX) else digest_of
         token = directory.tokens.get(digest_for(secret)) if secret else None
         if token and not token.session_of:
@@ -120,6 +125,8 @@ class Authenticator:
         """Whether a caller who was admitted earlier would be admitted now, with the same role."""
         try:
             state = self._loop.state
+            if admitted.job:
+                return job_of(state, _token_in(credentials.headers)) == admitted.job
             if admitted.token:
                 token = state.directory.tokens.get(admitted.token.digest)
                 return token is not None and self._holder_of(token).level is admitted.user.level
@@ -156,6 +163,18 @@ class Authenticator:
         if token.session_of:
             return self._holder_of(state.directory.tokens[token.session_of])
         return _enabled(state.directory.user(token.user_id))
+
+    async def _by_job(self, credentials: Credentials, secret: str) -> Identity:
+        """Returns a running job's owner, with no more than a researcher's role."""
+        try:
+            job = job_of(self._loop.state, secret)
+        except Unauthenticated:
+            await self._throttle.slow_down(credentials.peer.source)
+            raise
+        user = _enabled(self._loop.state.directory.user(job.user_id))
+        if user.level.reaches(Level.LEAD):
+            user = replace(user, level=Level.RESEARCHER)
+        return Identity(user, job=job)
 
     def _by_session(self, credentials: Credentials, token: Token) -> Identity:
         user = self._holder_of(token)

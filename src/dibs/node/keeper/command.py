@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from dibs.node.keeper import process_setup
-from dibs.node.keeper.record import Order
+from dibs.node.keeper.record import Order, RunnerOrders
 
 _PLAIN_ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}
 CANNOT_ENTER = "cannot enter the working directory"
@@ -107,8 +107,13 @@ def spawn(
     output: int,
     errors: int,
     stdin: int | None,
+    runner: RunnerOrders | None = None,
+    log: int | None = None,
 ) -> subprocess.Popen[bytes]:
-    """Starts the command in a new session, whose terminal is `stdin` if that is one."""
+    """Starts the command in a new session, whose terminal is `stdin` if that is one.
+
+    A `runner` is started in its place, and inherits `log`.
+    """
     command, cwd = order["command"], order["cwd"]
     prepare = process_setup.limit_setter(order.get("rlimits", {}), order.get("nice", 0))
     if stdin is not None and os.isatty(stdin):
@@ -116,6 +121,10 @@ def spawn(
     with account.assumed() if account else nullcontext():
         if order.get("shell"):
             command = [_shell(env), *command[1:]]
+        if runner:
+            _check_installation(runner)
+            command = [*runner["command"], *command]
+            env = env | {runner["log_variable"]: str(log or 1)}
         try:
             return subprocess.Popen(
                 command,
@@ -125,6 +134,7 @@ def spawn(
                 stdin=stdin,
                 stdout=output,
                 stderr=errors,
+                pass_fds=[log] if log else (),
                 start_new_session=True,
                 umask=order["options"]["umask"],
                 user=account.uid if account else None,
@@ -135,6 +145,15 @@ def spawn(
             raise _start_error(error, command[0], cwd, order.get("path_stayed", False)) from None
         except subprocess.SubprocessError:
             raise CannotStart("its submitter's resource limits cannot be set here") from None
+
+
+def _check_installation(runner: RunnerOrders) -> None:
+    for path in (runner["command"][0], runner["installation"]):
+        if not os.access(path, os.R_OK | os.X_OK, effective_ids=True):
+            raise CannotStart(
+                f"its account needs this machine's dibs, and cannot reach {path}; install dibs "
+                "where all can read it, as in /opt"
+            )
 
 
 def _taking_terminal(set_limits: Callable[[], None] | None) -> Callable[[], None]:

@@ -13,7 +13,7 @@ from dibs.node.keeper.memory import limit_cgroup
 from dibs.node.keeper.processes import Process
 from dibs.node.keeper.record import HANDLE_VARIABLE, Order, RunStatus
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.stopping.sequence import StopSequence
+from dibs.node.keeper.stopping.runner_stop import stop_for
 
 _POLL_SECONDS = 0.05
 
@@ -41,7 +41,7 @@ def clean_up_orphans(order: Order, status: RunStatus, signals: Signals) -> RunSt
                     errors = stack.enter_context(closing(OutputPipe.reopened(of_errors, log)))
                     errors.file = files.error if files else None
                     stack.enter_context(signals.serving(errors))
-        stop = stack.enter_context(closing(StopSequence(order["options"]["stop_signal"], grace)))
+        stop = stack.enter_context(closing(stop_for(order, status, grace)))
         while left:
             pause = min(stop.advance(left), _POLL_SECONDS)
             if output:

@@ -62,6 +62,16 @@ class MemoryStop(TypedDict):
     of_cgroup: NotRequired[bool]
 
 
+class RunnerOrders(TypedDict):
+    """How to run the program that a job has in its command's place. See `model/runners.py`."""
+
+    command: list[str]  # which goes before the job's own
+    installation: str  # the folder that it imports dibs from
+    folder_variable: str
+    log_variable: str
+    stop_notice: int
+
+
 class Order(TypedDict):
     handle: str
     command: list[str]
@@ -80,6 +90,7 @@ class Order(TypedDict):
     rlimits: NotRequired[dict[str, int]]
     nice: NotRequired[int]
     hook: NotRequired[HookOrders]
+    runner: NotRequired[RunnerOrders | None]
     gpu_mark: NotRequired[int | None]  # its queue's, if it shares its GPU's lock
     memory: NotRequired[MemoryOrders | None]
     idle_timeout: NotRequired[float | None]  # for an interactive job that nobody is attached to

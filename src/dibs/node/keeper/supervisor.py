@@ -23,7 +23,7 @@ from dibs.node.keeper.memory.guard import MemoryGuard
 from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.record import Order, Record, RunStatus
 from dibs.node.keeper.signals import Signals
-from dibs.node.keeper.stopping.sequence import StopSequence
+from dibs.node.keeper.stopping.runner_stop import stop_for
 from dibs.node.keeper.stopping.warning import LimitWarning
 
 # At shutdown a job and its keeper get SIGTERM at nearly the same moment, in either order.
@@ -61,6 +61,7 @@ class Supervisor:
         self._access: WaysIn | None = None  # a job that nobody enters has none
         self._files: OutputFiles | None = None
         self._errors: OutputPipe | None = None  # if standard error goes to a file of its own
+        self._log_only: OutputPipe | None = None  # for what a runner keeps out of those files
         self._warning = LimitWarning(order["options"])
 
     def run(self) -> RunStatus:
@@ -156,6 +157,9 @@ class Supervisor:
             self._errors = errors = stack.enter_context(closing(self._new_pipe(log)))
             errors.file, self._status["errors"] = files.error, errors.name
             stack.enter_context(self._signals.serving(errors))
+        if self._order.get("runner"):
+            self._log_only = stack.enter_context(closing(self._new_pipe(log)))
+            stack.enter_context(self._signals.serving(self._log_only))
 
     def _open_output(self, log: Log) -> OutputPipe:
         """Opens what the job writes to and, if it is interactive, what it reads from."""
@@ -177,8 +181,11 @@ class Supervisor:
     def _start(self, output: OutputPipe) -> None:
         stdin = self._access.stdin if self._access else None
         out, errors = output.write_end, (self._errors or output).write_end
+        order, log = self._order, self._log_only.write_end if self._log_only else None
         with self._memory.starting():
-            self._main = spawn(self._order, self._env, self._account, out, errors, stdin)
+            self._main = spawn(
+                order, self._env, self._account, out, errors, stdin, order.get("runner"), log
+            )
         if self._switch:
             self._switch.arm(self._main.pid)
         self._began = time.monotonic()
@@ -239,6 +246,8 @@ class Supervisor:
             process_setup.ensure_temporary_folders(env, order["cwd"], self._private_folder)
             if "hook" in order and process_setup.needs_hook(order["command"], order["hook"], env):
                 process_setup.install_hook(self._private_folder(), order["hook"], env)
+            if runner := order.get("runner"):
+                env[runner["folder_variable"]] = self._private_folder()
         if script := order.get("script"):
             self._write_script(*script)
         return env
@@ -301,7 +310,7 @@ class Supervisor:
         options, ended = self._order["options"], not self._main_runs
         if self._access:
             self._access.end_commands()
-        with closing(StopSequence(options["stop_signal"], options["grace"], ended)) as stop:
+        with closing(stop_for(self._order, self._status, options["grace"], ended)) as stop:
             while self._reap():
                 self._check_time_limit()
                 self._memory.sample_if_due()

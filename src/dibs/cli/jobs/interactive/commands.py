@@ -9,18 +9,18 @@ import click
 
 from dibs.cli.common import JOB, TEXT, connect, examples
 from dibs.cli.jobs.files import remark_on_results
-from dibs.cli.jobs.interactive import standard_streams
 from dibs.cli.jobs.interactive.following import take_part
 from dibs.cli.jobs.interactive.keyboard import Detached, type_during
 from dibs.cli.jobs.interactive.piped_input import failing_from_threads, read_into
-from dibs.cli.jobs.interactive.standard_streams import STDIN
 from dibs.cli.jobs.logs_wait import describe_end, exit_with_job, remark
 from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import say, saying_through, write_all
 from dibs.cli.screen import Screen
 from dibs.client.jobs import Follower
+from dibs.client.streams import standard_streams
 from dibs.client.streams.outgoing import OutgoingInput
 from dibs.client.streams.side_command import CommandEnd, run_beside
+from dibs.client.streams.standard_streams import STDIN
 from dibs.model.errors import Invalid, WrongState, not_interactive
 from dibs.model.frames import Channel
 from dibs.model.ownership import needing_ownership

@@ -13,8 +13,8 @@ from threading import Thread
 from typing import Any, TypeVar
 
 from dibs.cli.jobs.interactive.keys import DetachKeys
-from dibs.cli.jobs.interactive.standard_streams import STDIN, terminal_size
 from dibs.client.streams.outgoing import OutgoingInput
+from dibs.client.streams.standard_streams import STDIN, terminal_size
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import click
 
-from dibs.cli.jobs.interactive.standard_streams import read_input
 from dibs.cli.jobs.logs_wait import remark
 from dibs.client.connection import Connection
 from dibs.client.jobs import await_start
 from dibs.client.streams.attachment import Attachment
 from dibs.client.streams.outgoing import PIECE_BYTES, OutgoingInput
+from dibs.client.streams.standard_streams import read_input
 from dibs.model.errors import DibsError
 
 # Ctrl-C also kills the program that writes the input, and this one must hear of it first.

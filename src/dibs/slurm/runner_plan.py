@@ -2,10 +2,10 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, TypedDict
 
-from dibs.slurm.request import JobRequest
-from dibs.slurm.size import JobSize
+from dibs.slurm.request import JobRequest, read_request
+from dibs.slurm.size import JobSize, size_of
 
 _RUNNER = "dibs.slurm.inside.runner"
 # The options that a variable repeats, as they were written.
@@ -22,6 +22,16 @@ _AS_WRITTEN = {
 }
 
 
+class RunnerPlan(TypedDict):
+    """What a submission tells its runner."""
+
+    submitted_by: str
+    tasks: int
+    is_short_of_cpus: bool  # no node has as many as it asked for
+    warns_batch: bool
+    variables: dict[str, str]
+
+
 def runner_fields(request: JobRequest, size: JobSize, submit_dir: str) -> dict[str, Any]:
     """Returns the fields to add to a submission, whose `command` or `script` stays as it is.
 
@@ -29,10 +39,11 @@ def runner_fields(request: JobRequest, size: JobSize, submit_dir: str) -> dict[s
     commands on its PATH. The fields include those for `--signal`.
     """
     warning = request.signal
-    plan = {
+    asked = size_of(read_request(request.command, list(request.stated.items())), size.nodes)
+    plan: RunnerPlan = {
         "submitted_by": request.command,
         "tasks": size.tasks,
-        "cpus": None if request.has("exclusive") else size.cpus,
+        "is_short_of_cpus": size.cpus < asked.cpus,
         "warns_batch": bool(warning and warning.batch_only),
         "variables": _stated_variables(request, size) | _origin(submit_dir),
     }
