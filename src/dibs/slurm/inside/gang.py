@@ -15,7 +15,7 @@ from dibs.model.errors import Unavailable
 from dibs.model.runners import RunnerFacts
 from dibs.model.text import listing
 from dibs.slurm.inside import host_names, network
-from dibs.slurm.inside.link import VERSION, Link, in_background
+from dibs.slurm.inside.link import VERSION, StepLink, in_background
 from dibs.slurm.inside.tasks import NodeTasks
 from dibs.slurm.inside.variables import NodeFacts
 
@@ -31,13 +31,13 @@ class FirstNode:
     def __init__(
         self,
         facts: RunnerFacts,
-        serve_srun: Callable[[Link, int], None],
+        serve_srun: Callable[[StepLink, int], None],
         note_stop: Callable[[], None],
     ) -> None:
         self._facts, self._serve_srun, self._note_stop = facts, serve_srun, note_stop
-        self._joined: dict[int, tuple[Link, NodeFacts, list[str], list[str]]] = {}
+        self._joined: dict[int, tuple[StepLink, NodeFacts, list[str], list[str]]] = {}
         self._all_joined = threading.Event()
-        self._awaited: dict[int, tuple[int, queue.SimpleQueue[Link | None]]] = {}
+        self._awaited: dict[int, tuple[int, queue.SimpleQueue[StepLink | None]]] = {}
         self._numbers = count()
 
     def gather(self, own: NodeFacts, say: Callable[[str], None]) -> list[NodeFacts]:
@@ -67,9 +67,9 @@ class FirstNode:
             nodes.append(node._replace(host=host))
         return nodes
 
-    def connect(self, rank: int) -> Link | None:
+    def connect(self, rank: int) -> StepLink | None:
         """Returns a new link to a node's tasks, or None if that node is gone."""
-        answer: queue.SimpleQueue[Link | None] = queue.SimpleQueue()
+        answer: queue.SimpleQueue[StepLink | None] = queue.SimpleQueue()
         self._awaited[number := next(self._numbers)] = rank, answer
         try:
             is_asked = self._joined[rank][0].send({"channel": number})
@@ -87,7 +87,7 @@ class FirstNode:
             "a firewall may be in the way, or a worker may need --address"
         )
 
-    def _serve(self, link: Link) -> None:
+    def _serve(self, link: StepLink) -> None:
         hello = (link.receive() or ({}, b""))[0]
         if hello.get("version") != VERSION:
             link.close()
@@ -105,7 +105,7 @@ class FirstNode:
         else:
             link.close()
 
-    def _attend(self, link: Link, rank: int) -> None:
+    def _attend(self, link: StepLink, rank: int) -> None:
         while link.receive():  # all that a node says here is that it is being stopped
             self._note_stop()
         link.close()
@@ -119,7 +119,7 @@ class OtherNode:
 
     def __init__(self, facts: RunnerFacts, tasks: NodeTasks) -> None:
         self._facts, self._tasks = facts, tasks
-        self._link: Link | None = None
+        self._link: StepLink | None = None
 
     def take_part(self, own: NodeFacts) -> None:
         """Joins the first node, and runs what that sends until it hangs up."""
@@ -134,7 +134,7 @@ class OtherNode:
         if self._link:
             self._link.send({})
 
-    def serve_srun(self, srun: Link) -> None:
+    def serve_srun(self, srun: StepLink) -> None:
         """Joins an `srun` on this node to the first node."""
         try:
             first = self._dial("srun", {}, 0)
@@ -147,7 +147,7 @@ class OtherNode:
     def _run_step(self, channel: int) -> None:
         self._tasks.serve(self._dial("channel", {"channel": channel}, _ANSWER_SECONDS))
 
-    def _dial(self, kind: str, hello: Mapping[str, object], seconds: float) -> Link:
+    def _dial(self, kind: str, hello: Mapping[str, object], seconds: float) -> StepLink:
         facts, deadline, pause = self._facts, time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
         while True:
             try:
@@ -166,7 +166,7 @@ class OtherNode:
                 return link
 
 
-def _pass_on(source: Link, target: Link) -> None:
+def _pass_on(source: StepLink, target: StepLink) -> None:
     while received := source.receive():
         target.send(*received)
     target.hang_up()

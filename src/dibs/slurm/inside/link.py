@@ -21,7 +21,7 @@ _LENGTH = struct.Struct("!I")
 _LONGEST_FRAME = 32 * 2**20
 
 
-class Link:
+class StepLink:
     """One connection. Any thread may send, and one may receive."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -15,7 +15,7 @@ from itertools import count
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from dibs.slurm.inside.link import Link, in_background, read_exactly
+from dibs.slurm.inside.link import StepLink, in_background, read_exactly
 
 _NONCE_BYTES = 32
 _GREETING_SECONDS = 20.0
@@ -24,7 +24,7 @@ _MOST_STRANGERS = 256
 _PAUSE_SECONDS = 0.1
 
 
-class SealedLink(Link):
+class SealedLink(StepLink):
     """A link whose messages are encrypted. Making one raises unless the peer knows the secret."""
 
     def __init__(self, connection: socket.socket, secret: str, has_dialled: bool) -> None:
@@ -53,7 +53,7 @@ class SealedLink(Link):
             raise ConnectionAbortedError("a message was not sealed by this job") from None
 
 
-def dial(address: str, port: int, secret: str) -> Link:
+def dial(address: str, port: int, secret: str) -> StepLink:
     connection = socket.create_connection((address, port), _GREETING_SECONDS)
     try:
         return SealedLink(connection, secret, has_dialled=True)
@@ -71,7 +71,7 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server(("", port))
 
 
-def admit(listener: socket.socket, secret: str, serve: Callable[[Link], None]) -> None:
+def admit(listener: socket.socket, secret: str, serve: Callable[[StepLink], None]) -> None:
     """Serves, each in a thread, the connections of those who know the secret. Never returns."""
     room = threading.Semaphore(_MOST_STRANGERS)
 

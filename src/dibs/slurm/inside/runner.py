@@ -30,7 +30,7 @@ from dibs.model.runners import (
     RunnerFacts,
 )
 from dibs.slurm.inside import commands_folder, host_names, variables
-from dibs.slurm.inside.link import Link, in_background, socket_path
+from dibs.slurm.inside.link import StepLink, in_background, socket_path
 from dibs.slurm.inside.processes import original_environment, spawn
 from dibs.slurm.inside.steps import Steps
 from dibs.slurm.inside.tasks import NodeTasks
@@ -182,7 +182,7 @@ class _Runner:
         if ends and ends[0]:
             raise ends[0]
 
-    def _listen(self, serve: Callable[[Link], None]) -> None:
+    def _listen(self, serve: Callable[[StepLink], None]) -> None:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(socket_path())
         listener.listen(socket.SOMAXCONN)
@@ -190,24 +190,24 @@ class _Runner:
         def accept() -> None:
             while True:
                 try:
-                    in_background(serve, Link(listener.accept()[0]))
+                    in_background(serve, StepLink(listener.accept()[0]))
                 except OSError:  # a lack of descriptors, which passes as steps end
                     time.sleep(_PAUSE_SECONDS)
 
         in_background(accept)
 
-    def _serve_srun(self, link: Link, origin: int) -> None:
+    def _serve_srun(self, link: StepLink, origin: int) -> None:
         self._has_steps.wait()
         assert self._steps is not None
         self._steps.serve(link, origin)
         self._wake()
 
-    def _connect(self, first: "FirstNode | None", rank: int) -> Link | None:
+    def _connect(self, first: "FirstNode | None", rank: int) -> StepLink | None:
         if first and rank:
             return first.connect(rank)
         near, far = socket.socketpair()
-        in_background(self._tasks.serve, Link(far))
-        return Link(near)
+        in_background(self._tasks.serve, StepLink(far))
+        return StepLink(near)
 
     def _note_stop(self) -> None:
         if self._steps:

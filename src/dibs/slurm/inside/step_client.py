@@ -16,7 +16,14 @@ from dibs.client.streams.standard_streams import STDIN, terminal_size
 from dibs.model.errors import Invalid, Unavailable
 from dibs.model.text import printable
 from dibs.slurm.inside import step_options, terminal
-from dibs.slurm.inside.link import VERSION, Link, Message, in_background, socket_path, write_fully
+from dibs.slurm.inside.link import (
+    VERSION,
+    Message,
+    StepLink,
+    in_background,
+    socket_path,
+    write_fully,
+)
 from dibs.slurm.inside.output import fill_letters, is_opened_on_nodes, open_output
 from dibs.slurm.inside.steps import StepCall
 from dibs.slurm.inside.tasks import STEP_MARK
@@ -39,7 +46,7 @@ _CAUGHT = _PASSED_ON | _ENDING | {signal.SIGINT, signal.SIGWINCH}
 class OwnJob(NamedTuple):
     """The job that this process is in, as its runner describes it."""
 
-    link: Link
+    link: StepLink
     variables: Mapping[str, str]  # Slurm's, of the job
     env: Mapping[str, str]  # all others that it has on this node
     keeper: int  # the process that stops it
@@ -52,7 +59,7 @@ def reach_runner() -> OwnJob:
     except OSError as error:
         raise Unavailable(f"cannot reach this job's runner: {error.strerror}") from None
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    if not (received := (link := Link(connection)).receive()):
+    if not (received := (link := StepLink(connection)).receive()):
         raise Unavailable("this job's first node cannot be reached")
     if received[0]["version"] != VERSION:
         raise Invalid("dibs has been upgraded since this job began; requeue the job")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dibs.model.errors import Invalid
 from dibs.slurm.inside import variables
 from dibs.slurm.inside.layout import Layout, Room, Share, StepShape
-from dibs.slurm.inside.link import VERSION, Link, Message, in_background
+from dibs.slurm.inside.link import VERSION, Message, StepLink, in_background
 from dibs.slurm.inside.output import fill_letters, is_opened_on_nodes
 from dibs.slurm.inside.tasks import STEP_MARK, StepOrder, TaskOrder
 from dibs.slurm.inside.variables import NodeFacts
@@ -42,7 +42,7 @@ class Steps:
         self,
         nodes: Sequence[NodeFacts],
         job: Mapping[str, str],
-        connect: Callable[[int], Link | None],
+        connect: Callable[[int], StepLink | None],
         signal_script: Callable[[int], None],
         is_short_of_cpus: bool,
     ) -> None:
@@ -57,7 +57,7 @@ class Steps:
         self._free = list(self._whole)
         self._changed = threading.Condition()
         self._numbers = count()
-        self._running: dict[int, list[Link]] = {}
+        self._running: dict[int, list[StepLink]] = {}
         self._is_stopping = False
 
     @property
@@ -68,7 +68,7 @@ class Steps:
         """Notes that the job is being stopped, on whichever node, so that no step starts."""
         self._is_stopping = True
 
-    def serve(self, link: Link, origin: int) -> None:
+    def serve(self, link: StepLink, origin: int) -> None:
         """Serves one `srun`, which runs on the node of that rank."""
         link.send({"version": VERSION, "job": self._job, "env": self._nodes[origin].env})
         if (received := link.receive()) and received[0]["kind"] == "signal":
@@ -80,7 +80,7 @@ class Steps:
                 link.send({"kind": "refused", "text": str(error)})
         link.close()
 
-    def _signal(self, link: Link, message: Message) -> None:
+    def _signal(self, link: StepLink, message: Message) -> None:
         """Signals the script, or the tasks of one step or of all, for `scancel`."""
         chosen = [links for n, links in list(self._running.items()) if message["step"] in (n, None)]
         if message["to_script"]:
@@ -221,7 +221,7 @@ def _task_order(
     }
 
 
-def _relay(node: Link, caller: Link, nth: int) -> None:
+def _relay(node: StepLink, caller: StepLink, nth: int) -> None:
     """Passes on what a step's `nth` node says of it, and then whether that saw it to its end."""
     is_done = False
     while not is_done and (received := node.receive()):
@@ -234,11 +234,11 @@ def _relay(node: Link, caller: Link, nth: int) -> None:
 class _Caller:
     """Listens to one `srun`, and kills its tasks if it goes."""
 
-    def __init__(self, link: Link, changed: threading.Condition) -> None:
+    def __init__(self, link: StepLink, changed: threading.Condition) -> None:
         self.link, self._changed = link, changed
         self.has_left = False
         self.was_stopped = threading.Event()  # by its keeper, or by anything that ended it
-        self._nodes: Sequence[Link] = ()
+        self._nodes: Sequence[StepLink] = ()
         self._is_ready, self._has_nodes = threading.Event(), threading.Event()
         in_background(self._listen)
 
@@ -250,7 +250,7 @@ class _Caller:
         self._is_ready.wait()
         return not self.has_left
 
-    def pass_on_to(self, nodes: Sequence[Link]) -> None:
+    def pass_on_to(self, nodes: Sequence[StepLink]) -> None:
         self._nodes = nodes
         self._has_nodes.set()
         if self.has_left:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypedDict
 
-from dibs.slurm.inside.link import Link, Message, in_background, write_fully
+from dibs.slurm.inside.link import Message, StepLink, in_background, write_fully
 from dibs.slurm.inside.output import Lines, open_output
 from dibs.slurm.inside.processes import TaskSetting, kill_marked, signal_group, spawn
 
@@ -62,7 +62,7 @@ class NodeTasks:
     def is_idle(self) -> bool:
         return not self._steps
 
-    def serve(self, link: Link) -> None:
+    def serve(self, link: StepLink) -> None:
         """Runs the step that arrives on a link, to its end."""
         if first := link.receive():
             self._steps.add(step := _Step(link, first[0]["order"], self))
@@ -87,7 +87,7 @@ class NodeTasks:
 
 
 class _Step:
-    def __init__(self, link: Link, order: StepOrder, node: NodeTasks) -> None:
+    def __init__(self, link: StepLink, order: StepOrder, node: NodeTasks) -> None:
         self._link, self._order, self._node = link, order, node
         # A task is reaped only at the end, so that no other process can have taken its id.
         self._pids: list[int] = []
