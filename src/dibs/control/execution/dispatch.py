@@ -13,10 +13,10 @@ from dibs.control.execution import (
     eviction_notices,
     gangs,
     interruptions,
-    runners,
     source_check,
 )
 from dibs.control.execution.launches import LaunchSite, launch_for
+from dibs.control.execution.variables import runners
 from dibs.control.permissions import may_see
 from dibs.control.policy import budget_time_limits, share_bounds, start_checks
 from dibs.control.state.effects import StartReplica

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, TrainingConfig
 from dibs.control.drafting import output_files, scripts, simpletuner
-from dibs.control.execution.gpu_variables import describe_gpus
-from dibs.control.execution.threads import thread_variables, without_thread_variables
+from dibs.control.execution.variables.gpus import describe_gpus
+from dibs.control.execution.variables.threads import thread_variables, without_thread_variables
 from dibs.model.backend_messages import AttemptRef, GpuPart, Launch
 from dibs.model.gpu_variables import without_gpu_variables
 from dibs.model.job import JobRecord, Payload

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.control.execution.threads import thread_variables
+from dibs.control.execution.variables.threads import thread_variables
 from dibs.model.resources import Request, ResourceUse
 from tests.support.rig import Rig
 

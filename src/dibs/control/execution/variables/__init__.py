@@ -1,0 +1,1 @@
+"""The variables that a launch has for its GPUs, its threads and its runner."""
