@@ -86,6 +86,15 @@ def test_a_config_brings_its_files_and_variables_to_the_default_image(kube):
     assert json.loads(config)["data_backend_config"] == "/dibs/config/data.json"
 
 
+def test_a_script_goes_with_its_job_to_a_node_that_it_allows(kube):
+    kube.kubelets.add_node("a")
+    kube.kubelets.add_node("b")
+    kube.start()
+    options = {"image": IMAGE, "script": '#!/bin/sh\necho "$1"', "exclude_node": ["a"]}
+    job = kube.submit("{script}", "from a Secret", **options)
+    assert (kube.output(job), kube.job(job)["nodes"]) == ("from a Secret\n", ["b"])
+
+
 def test_two_queues_borrow_and_reclaim(kube):
     kube.kubelets.add_node("a")
     kube.start("--no-local-jobs").limits(preemption=True)

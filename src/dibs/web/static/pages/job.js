@@ -164,6 +164,10 @@ function story(job) {
   return card("Story", null, h("ol.story", job.events.map(step)));
 }
 
+function followedLink(id) {
+  return [id.startsWith("g") ? h("a.id", { href: link("/jobs", { group: id }) }, id) : idLink(id), " "];
+}
+
 function cpuTime({ cpu_seconds: seconds, duration_seconds: ran }) {
   return duration(seconds) + (ran >= 1 ? ` (${(seconds / ran).toFixed(1)} cores on average)` : "");
 }
@@ -186,14 +190,14 @@ function details(job) {
         ` ${sweepValues(job).join(", ")}`,
       ],
     ],
-    [
-      "After",
-      followed.length > 0 &&
-        followed.map((id) => [
-          id.startsWith("g") ? h("a.id", { href: link("/jobs", { group: id }) }, id) : idLink(id),
-          " ",
-        ]),
-    ],
+    ["After", followed.length > 0 && followed.map(followedLink)],
+    ["After failure of", job.after_failed.length > 0 && job.after_failed.map(followedLink)],
+    ["One at a time", job.one_at_a_time && "By name"],
+    ["Only on", job.node.join(", ") || null],
+    ["Never on", job.exclude_node.join(", ") || null],
+    ["Writes to", job.output_path && h("code", job.output_path)],
+    ["Errors to", job.error_path && h("code", job.error_path)],
+    ["Warned by", job.warn_signal && `${job.warn_signal}, ${duration(job.warn_before)} before its time limit`],
     ["Not before", job.not_before && moment(job.not_before)],
     ["Window", job.window && `${job.window}, ${job.timezone}`],
     ["Asks for", [gpusAsked(job) ?? "no GPUs", ...resources].join(", ")],
