@@ -17,6 +17,7 @@ T = TypeVar("T")
 # An option from a later source displaces its rivals from an earlier one.
 _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 _CPUS = ("cpus-per-task", "cpus-per-gpu")
+_MAY_BE_EMPTY = ("array", "gpus", "gpus-per-node", "gpus-per-task")  # which then lifts the option
 _RIVALS = (_MEMORY, _CPUS, ("requeue", "no-requeue"), ("nodelist", "nodefile"))
 # Values, by their start, that are treated otherwise than their option.
 _BY_VALUE = {
@@ -80,7 +81,7 @@ def read_request(command: str, *sources: Given) -> JobRequest:
     stated = _merged(sources)
 
     def read(name: str, reader: Callable[[str], T]) -> T | None:
-        if name not in stated:
+        if name not in stated or (name in _MAY_BE_EMPTY and not stated[name]):
             return None
         try:
             return reader(stated[name])
@@ -100,6 +101,7 @@ def read_request(command: str, *sources: Given) -> JobRequest:
     cpus = per_task.pop("cpu", None)
     gpus_per_task = per_task.pop("gpu", None)
     nodes = read("nodes", values.node_range)
+    read("exclusive", _check_exclusive)
     return JobRequest(
         command,
         stated,
@@ -170,6 +172,11 @@ def _merged(sources: tuple[Given, ...]) -> dict[str, str]:
                     own.pop(loser, None)
         stated |= own
     return stated
+
+
+def _check_exclusive(kind: str) -> None:
+    if kind not in ("", "user", "mcs", "topo"):
+        raise ValueError("leave the value out, or write user or mcs")
 
 
 def _appends(mode: str) -> bool:

@@ -98,7 +98,7 @@ def gpu_count(text: str) -> GpuCount:
     model, colon, number = text.strip().rpartition(":")
     if re.fullmatch(_COUNT, number) and (model or not colon) and ":" not in model:
         return GpuCount(count(number), model or None)
-    if colon or not re.fullmatch(r"\w[\w.+-]*", number):
+    if colon or not re.fullmatch(r"(?![0-9.]*$)\w[\w.+-]*", number):
         raise ValueError("write a count like 2, or a type and a count like a100:2")
     return GpuCount(1, number)
 
@@ -128,7 +128,7 @@ def signal_name(text: str) -> str:
 
 
 def time_warning(text: str) -> TimeWarning:
-    found = re.fullmatch(r"(?:([BR]{1,2}):)?([^@:]+)(?:@([0-9]{1,5}))?", text.strip(), re.I)
+    found = re.fullmatch(r"(?:([BR]{1,2}):)?([^@:]+)(?:@([0-9]{0,5}))?", text.strip(), re.I)
     if not found or int(found[3] or 0) > 65535:
         raise ValueError("write it like USR1@120 or B:USR1@120, with at most 65535 seconds")
     seconds = int(found[3]) if found[3] else _DEFAULT_WARNING_SECONDS
@@ -137,7 +137,8 @@ def time_warning(text: str) -> TimeWarning:
 
 def job_array(text: str) -> JobArray:
     """Returns the array in `0-15`, `1,3,8-20:4` or `0-99%4`."""
-    listed, percent, most = text.strip().partition("%")
+    most = re.search("%([0-9]{0,9})(?=,|$)", text := text.strip())
+    listed = text[: most.start()] + text[most.end() :] if most else text
     if listed.startswith("[") and listed.endswith("]"):
         listed = listed[1:-1]
     ranges = []
@@ -148,7 +149,7 @@ def job_array(text: str) -> JobArray:
         ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)))
     if sum(map(len, ranges)) > MAX_BATCH_JOBS:
         raise ValueError(f"an array may hold {MAX_BATCH_JOBS:,} jobs")
-    limit = count(most) if percent else 0
+    limit = int(most[1] or 0) if most else 0
     return JobArray(tuple(sorted({index for each in ranges for index in each})), limit or None)
 
 
@@ -166,5 +167,4 @@ def conditions(text: str) -> tuple[Condition, ...]:
         if not jobs or not all(map(is_job, jobs)):
             raise ValueError("write it like afterok:123, afterany:123:124_5 or singleton")
         found += [Condition(kind.lower(), job.replace("_*", "")) for job in jobs]
-    # Slurm takes a job 0 for no dependency.
-    return tuple(each for each in found if each.job != "0")
+    return () if text.strip() == "0" else tuple(found)

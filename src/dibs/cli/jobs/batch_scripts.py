@@ -11,7 +11,7 @@ from dibs.cli.output import say
 from dibs.client.connection import Connection
 from dibs.client.surroundings import surroundings
 from dibs.model.errors import Invalid
-from dibs.model.scripts import MAX_SCRIPT_BYTES, SCRIPT_PLACEHOLDER, check_script, interpreter_of
+from dibs.model.scripts import MAX_SCRIPT_BYTES, SCRIPT_PLACEHOLDER, check_script
 from dibs.model.text import os_to_wire, quote
 from dibs.slurm.batch.script_text import read_file, text_of, to_wire
 
@@ -73,7 +73,7 @@ def script_submission(
         say(*remarks)
         return body
     text = check_script(to_wire(script.text))
-    command = [*interpreter_of(text), SCRIPT_PLACEHOLDER, *map(os_to_wire, script.arguments)]
+    command = [SCRIPT_PLACEHOLDER, *map(os_to_wire, script.arguments)]
     name = os_to_wire(os.path.basename(script.path))
     return surroundings() | {"script": text, "command": command, "name": name} | own
 

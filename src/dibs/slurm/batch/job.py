@@ -65,12 +65,9 @@ def batch_job(
     request = request._replace(name=request.name or unnamed)
     made = translate(connection, request, portable)
     text, in_array = to_wire(script.text), request.array is not None
-    command = [
-        *map(os_to_wire, reading_input(request, in_array)),
-        *interpreter_of(text),
-        SCRIPT_PLACEHOLDER,
-        *map(os_to_wire, arguments),
-    ]
+    command = [SCRIPT_PLACEHOLDER, *map(os_to_wire, arguments)]
+    if redirection := reading_input(request, in_array):
+        command = [*map(os_to_wire, redirection), *interpreter_of(text), *command]
     fields: dict[str, Any] = made.fields | {"script": text, "command": command}
     fields |= output_fields(request, in_array)
     if path:

@@ -23,6 +23,7 @@ _DISPLACES = {
     "node": ("nodelist", "nodefile", "constraint"),
     "exclude_node": ("exclude",),
     "at": ("begin",),
+    **dict.fromkeys(("retries", "no_preempt"), ("no-requeue",)),
     **dict.fromkeys(("gpus", "gpu_share", "devices"), (*_GPUS, "exclusive")),
     **dict.fromkeys(DEPENDENCY_OPTIONS, ("dependency",)),
 }
