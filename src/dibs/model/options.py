@@ -346,8 +346,8 @@ _TABLE = (
            offered="bookings too", store="code", edit="never",
            doc="Reject it, leaving nothing behind, if it cannot start now without an eviction"),
     Option("hold", _FLAG, "Queue it held, until `dibs release`.", store="code", edit="never",
-           doc="Queue it [held](../guides/editing-jobs.md), so that it starts only once it is "
-           "released"),
+           doc="Queue it [held](../guides/editing-jobs.md#holding-a-job), so that it starts only "
+           "once it is released"),
     Option("dry_run", _FLAG, "Only say what would happen.", sdk=False, store="code", edit="never"),
     Option("target", _TARGET, "Where it may run: auto, local, worker, kubernetes or cloud.",
            flag="-t --target", metavar="TARGET", offered="bookings too", store="code",

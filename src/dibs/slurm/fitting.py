@@ -1,5 +1,7 @@
 """Fits a request, which was often written for another site, to the nodes that this server has."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -156,13 +158,10 @@ class _Fitting:
         """Takes as many nodes as its GPUs need or, if it has none, its tasks, if --nodes allows."""
         if self.request.gpus_per_node:
             return
-        for count in range(self.size.nodes, len(self.nodes) + 1):
+        rooms = sorted(map(self._gpus if self.size.gpus else _cpus, self.nodes), reverse=True)
+        for count in range(self.size.nodes, len(rooms) + 1):
             size = size_of(self.request, count)._replace(gpu_model=self.size.gpu_model)
-            has_room = (
-                self._gpus(node) >= size.gpus if size.gpus else _cpus(node) >= size.cpus
-                for node in self.nodes
-            )
-            if sum(has_room) >= size.nodes:
+            if rooms[size.nodes - 1] >= (size.gpus or size.cpus):
                 self.size = size
                 return
 
@@ -192,8 +191,8 @@ class _Fitting:
             return self._gpus(node), _cpus(node)
 
         self._narrow(lambda node: _cpus(node) >= self.size.cpus)
-        kinds = list(map(kind_of, self.nodes))
-        if enough := [kind for kind in kinds if kinds.count(kind) >= self.size.nodes]:
+        kinds = Counter(map(kind_of, self.nodes))
+        if enough := [kind for kind, count in kinds.items() if count >= self.size.nodes]:
             self._restrict(lambda node: kind_of(node) == min(enough))
         self.fields["cpus"] = self._least_share(_cpus)
         self.size = self.size._replace(gpus=max(self.size.gpus, self._least_share(self._gpus)))
@@ -203,7 +202,7 @@ class _Fitting:
         request, size = self.request, self.size
         if not self.nodes or self._holds(size.cpus):
             return
-        most = next((n for n in range(max(map(_cpus, self.nodes)), 0, -1) if self._holds(n)), 0)
+        most = bisect_left(range(1, size.cpus), True, key=lambda cpus: not self._holds(cpus))
         if not most:  # it has too many GPUs or nodes, and the server is to name that as the cause
             self.size = size._replace(cpus=1)
             return

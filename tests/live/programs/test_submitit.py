@@ -30,6 +30,11 @@ class Resumes(submitit.helpers.Checkpointable):
             time.sleep(0.1)
         return [self.runs, os.environ["SLURM_RESTART_COUNT"]]
 
+def final_state(job):
+    while not job.watcher.is_done(job.job_id, "force"):
+        time.sleep(0.5)
+    return job.state
+
 executor = submitit.AutoExecutor("runs/%j")
 executor.update_parameters(timeout_min=1, slurm_partition="dev", slurm_signal_delay_s=50)
 resumed = executor.submit(Resumes())
@@ -40,7 +45,7 @@ print(json.dumps({
     "cluster": executor.cluster,
     "one": [one.job_id, one.result(), one.stdout()],
     "many": [[job.job_id, job.result()] for job in many],
-    "failing": [failing.job_id, str(failing.exception()), failing.watcher.get_state(one.job_id, "force")],
+    "failing": [failing.job_id, str(failing.exception()), final_state(failing)],
     "resumed": [resumed.job_id, resumed.result(), resumed.stderr() + resumed.stdout()],
 }))
 """
@@ -53,7 +58,8 @@ from hydra.core.hydra_config import HydraConfig
 @hydra.main(version_base=None)
 def train(config):
     with open(os.path.join(HydraConfig.get().runtime.output_dir, "result"), "w") as file:
-        print(config.lr, os.environ["SLURM_ARRAY_TASK_ID"], os.environ["SLURM_GPUS_ON_NODE"], file=file)
+        index, gpus = os.environ["SLURM_ARRAY_TASK_ID"], os.environ["SLURM_GPUS_ON_NODE"]
+        print(config.lr, index, gpus, file=file)
 
 if __name__ == "__main__":
     train()
@@ -87,9 +93,9 @@ def test_submitit_maps_over_an_array(lab, results):
 
 
 def test_submitit_raises_what_the_function_raised(lab, results):
-    number, error, state_of_another = results["failing"]
+    number, error, state = results["failing"]
     assert "ZeroDivisionError" in error
-    assert (lab.wait(number)["status"], state_of_another) == ("failed", "COMPLETED")
+    assert (lab.wait(number)["status"], state) == ("failed", "FAILED")
 
 
 def test_submitit_checkpoints_at_the_time_limit_and_is_requeued(lab, results):

@@ -290,6 +290,16 @@ def test_a_retry_cannot_wait_for_its_own_group_or_for_what_follows_that(rig):
     assert rig.statuses(retry(rig, ids[0], after=[ids[1]])) == ["pending"]
 
 
+def test_jobs_that_are_submitted_held_wait_for_their_release_across_a_restart(rig):
+    _, (first, second) = rig.sweep(array="1-2", hold=True, gpus=0)
+    rig.restart()
+    assert [rig.job(each).status for each in (first, second)] == ["pending", "pending"]
+    rig.run(actions.set_held, second, False)
+    assert [rig.job(each).status for each in (first, second)] == ["pending", "running"]
+    with pytest.raises(Invalid, match="neither with no_wait"):
+        rig.submit(hold=True, no_wait=True)
+
+
 def test_a_hold_on_a_sweep_outlasts_its_approval(rig):
     group_id, ids = rig.sweep(array="0-1", requires_approval=True)
     group = lookup.resolve(rig.state, ALICE, group_id)
