@@ -14,14 +14,13 @@ from dibs.slurm.request import JobRequest
 _ALWAYS_KEPT = ("SLURM_", "DIBS_")
 _OF_A_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG", "XDG_STATE_HOME", "XDG_CONFIG_HOME")
 _LOGIN_SECONDS = 8
-_ENTRY = r"""(?:"[^"]*"|'[^']*'|[^,])+"""  # a comma between quotes ends no entry
 
 
 def exported(request: JobRequest) -> dict[str, Any]:
     """Returns the fields for what the job inherits from this process."""
     fields = surroundings()
     own: dict[str, str] = fields["inherited_env"]
-    entries = re.findall(_ENTRY, os_to_wire(request.stated.get("export", "")))
+    entries = entries_of(os_to_wire(request.stated.get("export", "")))
     if entries or request.has("export-file"):
         words = {entry.upper() for entry in entries}
         env = {} if words & {"ALL", "NIL"} or not entries else _login_variables()
@@ -32,6 +31,11 @@ def exported(request: JobRequest) -> dict[str, Any]:
     if (names := request.stated.get("propagate", "").lower().split(",")) not in ([""], ["all"]):
         fields["rlimits"] = {k: v for k, v in fields.get("rlimits", {}).items() if k in names}
     return fields
+
+
+def entries_of(export: str) -> list[str]:
+    """Splits the argument of `--export` at the commas that are not between quotes."""
+    return re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", export)
 
 
 def _with_entries(env: dict[str, str], entries: list[str], own: dict[str, str]) -> dict[str, str]:

@@ -4,6 +4,7 @@ import json
 import os
 from typing import Any, TypedDict
 
+from dibs.slurm.exports import entries_of
 from dibs.slurm.request import JobRequest, read_request
 from dibs.slurm.size import JobSize, size_of
 
@@ -29,14 +30,16 @@ class RunnerPlan(TypedDict):
     tasks: int
     is_short_of_cpus: bool  # no node has as many as it asked for
     warns_batch: bool
+    runs_once: bool  # --no-requeue
     variables: dict[str, str]
 
 
-def runner_fields(request: JobRequest, size: JobSize, submit_dir: str) -> dict[str, Any]:
+def runner_fields(request: JobRequest, size: JobSize, submit_dir: str | None) -> dict[str, Any]:
     """Returns the fields to add to a submission, whose `command` or `script` stays as it is.
 
     That command then runs once, on the first node, with the `SLURM_*` variables and with Slurm's
-    commands on its PATH. The fields include those for `--signal`.
+    commands on its PATH. The fields include those for `--signal`. Without `submit_dir`, the job's
+    own directory counts as that.
     """
     warning = request.signal
     asked = size_of(read_request(request.command, list(request.stated.items())), size.nodes)
@@ -45,6 +48,7 @@ def runner_fields(request: JobRequest, size: JobSize, submit_dir: str) -> dict[s
         "tasks": size.tasks,
         "is_short_of_cpus": size.cpus < asked.cpus,
         "warns_batch": bool(warning and warning.batch_only),
+        "runs_once": request.has("no-requeue"),
         "variables": _stated_variables(request, size) | _origin(submit_dir),
     }
     fields: dict[str, Any] = {"runner": [_RUNNER, json.dumps(plan, separators=(",", ":"))]}
@@ -73,7 +77,7 @@ def _stated_variables(request: JobRequest, size: JobSize) -> dict[str, str]:
     values |= {name: request.stated.get(option) for option, name in _AS_WRITTEN.items()}
     if request.command == "sbatch" and (exported := request.stated.get("export")):
         # Only the names, since a value may be a secret and these are shown with the job.
-        values["SLURM_EXPORT_ENV"] = ",".join(e.partition("=")[0] for e in exported.split(","))
+        values["SLURM_EXPORT_ENV"] = ",".join(e.partition("=")[0] for e in entries_of(exported))
     if array := request.array:
         values |= {
             "SLURM_ARRAY_TASK_COUNT": len(array.indices),
@@ -84,5 +88,6 @@ def _stated_variables(request: JobRequest, size: JobSize) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
-def _origin(submit_dir: str) -> dict[str, str]:
-    return {"SLURM_SUBMIT_DIR": submit_dir, "SLURM_SUBMIT_HOST": os.uname().nodename}
+def _origin(submit_dir: str | None) -> dict[str, str]:
+    host = {"SLURM_SUBMIT_HOST": os.uname().nodename}
+    return host | {"SLURM_SUBMIT_DIR": submit_dir} if submit_dir else host

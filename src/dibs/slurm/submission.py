@@ -41,7 +41,9 @@ def translate(connection: Connection, request: JobRequest, portable: bool = Fals
     nodes = connection.get("/api/v1/nodes")["nodes"] if fitting.needs_nodes(request) else []
     request, size, fields, ignored, remarks = fitting.fit(request, nodes, portable)
     here = working_directory()
-    fields |= exported(request) | _start_conditions(request) | runner_fields(request, size, here)
+    fields |= exported(request) | _start_conditions(request)
+    # A script's `cd $SLURM_SUBMIT_DIR` must not lead out of its snapshot.
+    fields |= runner_fields(request, size, None if portable else here)
     fields["cwd"] = os_to_wire(os.path.abspath(os.path.join(here, request.stated.get("chdir", ""))))
     fields["annotations"] = annotations_of(request, size)
     if request.name:

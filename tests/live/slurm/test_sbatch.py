@@ -7,6 +7,7 @@ from datetime import datetime
 import pytest
 
 from dibs.slurm.install import install
+from tests.support.lab import eventually
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,23 @@ def test_a_job_that_a_signal_ends_gives_1(lab):
     assert (done.stdout, done.stderr) == ("", "")
 
 
+def test_a_job_that_may_not_be_requeued_never_runs_twice(lab):
+    wrap = "--wrap=echo ran >>once; exec sleep 600"
+    number = int(sbatch(lab, "--parsable", "--no-requeue", wrap).stdout)
+    eventually((lab.work / "once").exists)
+    lab.post(f"/api/v1/jobs/{number}/requeue", {})
+    assert lab.wait(number)["status"] == "failed"
+    assert b"submitted with --no-requeue" in lab.log(number)
+    assert (lab.work / "once").read_text() == "ran\n"
+
+
+def test_a_script_with_a_snapshot_stays_in_it(lab):
+    (tree := lab.work / "tree").mkdir()
+    write(lab, "tree/job.sh", "#SBATCH -t 1", 'cd "$SLURM_SUBMIT_DIR" && touch made && ls')
+    assert "job.sh\nmade\n" in lab.dibs("run", "--snapshot", "job.sh", cwd=tree).stdout
+    assert not (tree / "made").exists()
+
+
 def test_dependencies_and_a_start_time_hold_a_job_back(lab):
     first = lab.job(lab.submit("true", hold=True))
     number = first["number"]
@@ -98,6 +116,7 @@ def test_export_chooses_the_variables(lab, export, printed):
     wrap = "--wrap=echo ${A--} $B $C ${LOGIN--} $SLURM_OWN"
     number = int(sbatch(lab, "--parsable", f"--export={export}", wrap, env=env).stdout)
     assert lab.output(number) == printed + "\n"
+    assert "y'" not in json.dumps(lab.job(number))
 
 
 @pytest.mark.parametrize(

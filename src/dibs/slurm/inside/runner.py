@@ -53,7 +53,10 @@ def main(arguments: Sequence[str], command: Sequence[str]) -> NoReturn:
     env = original_environment()
     facts: RunnerFacts = json.loads(env.pop(FACTS_VARIABLE))
     try:
-        runner = _Runner(json.loads(arguments[0]), facts, env)
+        plan: RunnerPlan = json.loads(arguments[0])
+        if plan["runs_once"] and env["DIBS_ATTEMPT"] != "1":
+            raise DibsError("it was submitted with --no-requeue, so it does not start again")
+        runner = _Runner(plan, facts, env)
         code = runner.follow() if facts["rank"] else runner.lead(command)
     except (DibsError, OSError) as error:
         _say(str(error))

@@ -56,6 +56,7 @@ def job_variables(
         "SLURM_TASKS_PER_NODE": _counts(each + (nth < over) for nth in range(count)),
         "SLURM_NODE_ALIASES": "(null)",
     }
+    found.setdefault("SLURM_SUBMIT_DIR", nodes[0].cwd)
     if restarts := int(env["DIBS_ATTEMPT"]) - 1:
         found["SLURM_RESTART_COUNT"] = str(restarts)
     if "DIBS_INDEX" in env:
