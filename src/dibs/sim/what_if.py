@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import Change, Enqueue, Occupy, Remove, SchedJob, SetSettings
 
-# Bounds the work. Each step is a job's stop, its time limit, or the end of its shield.
+# Bounds the work. Each step is one decision.
 _MOST_STEPS = 2000
 
 
@@ -79,7 +79,8 @@ class _Future:
     def run(self, at_least_until: float) -> None:
         self.horizon = max(self.horizon, at_least_until)
         for _ in range(_MOST_STEPS):
-            self._decide()
+            if self._decide():
+                continue  # a job that has just started may be evicted by the next decision
             if not (self._times and self._times[0][0] <= self.horizon):
                 return
             self._now = max(self._now, self._times[0][0])
@@ -99,7 +100,8 @@ class _Future:
             self._ends[job.id] = running.started_at + job.time_limit
             heapq.heappush(self._times, (self._ends[job.id], job.id))
 
-    def _decide(self) -> None:
+    def _decide(self) -> bool:
+        """Makes one decision, and returns whether a job started."""
         plan, after = self._scheduler.decide(self._now), round(self._now - self._began, 3)
         for start in (*plan.starts, *plan.promises):
             if start.job_id not in self.evictions:
@@ -110,6 +112,7 @@ class _Future:
         for each in plan.evictions:
             self.evictions.setdefault(each.job_id, ExpectedEviction(each.job_id, after, each.cause))
             self._stop(self._jobs[each.job_id])
+        return bool(plan.starts)
 
     def _stop(self, job: SchedJob) -> None:
         self._ends[job.id] = end = self._now + job.grace

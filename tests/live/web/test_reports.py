@@ -92,6 +92,12 @@ def test_a_sweep_counts_its_held_jobs(lab, new_tab):
     expect(sweep.locator(".badge")).to_have_text("Held")
     expect(toasts(page)).to_have_text(["Held 4 jobs of “partly”."])
 
+    lab.limits(job_visibility="own")
+    lab.submit("true", **NOWHERE)
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator(".tile").first).to_have_text("Queued5in the lab; you can see 4")
+    lab.limits(job_visibility="all")
+
 
 def test_a_sweeps_failures_can_be_reached_after_they_were_run_again(lab, new_tab):
     fay = lab.add_user("fay")

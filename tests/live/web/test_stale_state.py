@@ -88,6 +88,29 @@ def test_a_form_sends_only_its_changes_and_shows_a_conflict(lab, new_tab):
     press(page, "Save")
     expect(conflict).to_have_text(["Time limit", "1h", "2h", "3h"])
     assert lab.job(job)["time_limit"] == 7200
+    press(page, "Cancel")
+    press(page, "Priority edited")
+    lab.post(f"/api/v1/jobs/{job}/priority", {"priority": 7})
+    press(page, "Set the priority")
+    shows(page, "Someone set the priority to 7")
+    assert lab.job(job)["priority_override"] == 7
+
+
+def test_a_sweep_that_has_changed_is_shown_again_before_it_is_deleted(lab, new_tab):
+    path = "/api/v1/groups/g" + lab.ada.shell(
+        "test {index} = 0 -o -e ok", name="mixed", array="0-1"
+    )
+    lab.get(f"{path}/wait")
+    page = new_tab(lab.ada).go("jobs?status=failed&q=mixed")
+    page.get_by_label("Select mixed").check()
+    press(page, "Delete 1")
+    shows(page, "All of “mixed” goes: 1 failed, 1 completed.")
+    lab.open_gate("ok")
+    lab.ada.post(f"{path}/retry")
+    lab.get(f"{path}/wait")
+    press(page, "Yes, delete")
+    shows(page, "has changed since it was shown. All of “mixed” goes: 1 failed, 2 completed.")
+    assert lab.get(path)["deleted"] == 0
 
 
 def test_a_second_retry_asks_first_even_on_a_page_that_is_behind(lab, new_tab):
@@ -156,6 +179,7 @@ def test_what_is_made_again_after_a_lost_reply_is_made_once(lab, new_tab):
     page = (tab := new_tab(lab.admin)).go("admin/approvals")
     tab.forgive("net::ERR_")
     twice("approval-rules", "Add a rule", "Add", name="dear", threshold="900")
+    shows(page, "the two count as one")
     assert len(lab.get("/api/v1/approval-rules")["rules"]) == 1
     send_form(page, "Add a rule", "Add", name="dear", threshold="900")
     expect(toasts(page).last).to_have_text("The rule dear was there already.")

@@ -39,7 +39,7 @@ class FieldChange(Struct, frozen=True):
     after: str | None
 
 
-class Review(Struct, frozen=True):
+class QueueReview(Struct, frozen=True):
     """The effect of an edit. Equal effects have equal digests."""
 
     changes: list[FieldChange]
@@ -51,7 +51,7 @@ def check(state: StateView, edit: QueueEdit) -> Application:
     return apply.check_manifests(state, _rebased(state.queues, edit), edit.only_new)
 
 
-def review(before: Tree, after: Tree, history: list[Change], now: float) -> Review:
+def review(before: Tree, after: Tree, history: list[Change], now: float) -> QueueReview:
     changed = [queue for name, queue in after.items() if queue != before.get(name)]
     changes = [each for queue in changed for each in _changes(before.get(queue.name), queue)]
     consequences = consequences_of(SetQueues(after), history, now)
@@ -60,7 +60,7 @@ def review(before: Tree, after: Tree, history: list[Change], now: float) -> Revi
     queue_of = {each.job.id: each.job.queue for each in history if isinstance(each, Enqueue)}
     starts = Counter(queue_of[each.job] for each in consequences.start)
     effect = json.encode([changes, victims, starts], order="sorted")
-    return Review(changes, consequences, hashlib.sha256(effect).hexdigest()[:16])
+    return QueueReview(changes, consequences, hashlib.sha256(effect).hexdigest()[:16])
 
 
 def apply_edit(state: State, caller: User, edit: QueueEdit, digest: str | None) -> Application:

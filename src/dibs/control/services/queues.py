@@ -9,7 +9,7 @@ from msgspec import Struct
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.queues import apply, cluster_sync, review
 from dibs.control.queues.apply import Application
-from dibs.control.queues.review import QueueEdit, Review
+from dibs.control.queues.review import QueueEdit, QueueReview
 from dibs.manifests.queues import read_manifests
 from dibs.model.queue import ROOT, Queue, QueueState, children_of, lineage
 from dibs.model.queue_rules import require_queue
@@ -70,7 +70,7 @@ class QueueService:
         bases = await asyncio.to_thread(read_manifests, base, "base") if base else None
         return QueueEdit(manifests, only_new, bases)
 
-    async def try_out(self, edit: QueueEdit) -> tuple[Application, PlanReport, Review]:
+    async def try_out(self, edit: QueueEdit) -> tuple[Application, PlanReport, QueueReview]:
         """Returns what an edit would change, the next decision's plan, and the whole effect."""
         state = self._loop.state
         application, history, now = (

@@ -66,7 +66,7 @@ function draw() {
   measureBars();
   if (content && feeds.settled) scrollIfDue();
   if (ready && feeds.upToDate) feeds.address = route.address;
-  else if (ready && stale) takeChoiceBack();
+  else if (ready && feeds.errors.some((error) => error.away)) takeChoiceBack();
 }
 
 /** Returns to the address that the replies belong to, so that no filter stands over data that it did not choose. */

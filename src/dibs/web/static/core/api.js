@@ -10,6 +10,8 @@ const AWAY = [0, 502, 503, 504];
 const TIME_TO_READ = 30000; // else a reply that never comes would keep its page from ever asking again
 const TIME_TO_ACT = 120000;
 const NO_ANSWER = "no answer came from the server, so this may or may not have been done; it is safe to try again";
+const COUNTED_ONCE = "an earlier try of this got no answer, and the two count as one";
+const CREATED = 201;
 const TIME_TO_SAVE = 60000;
 
 export class Refusal extends Error {
@@ -47,16 +49,18 @@ export async function request(path, { method = "GET", body, headers = {}, signal
   throw new Refusal(reply.status, problem.detail ?? `the server answered ${reply.status}`, problem.code);
 }
 
-async function exchange(method, path, body, headers) {
+async function exchange(method, path, body, headers, isRepeat) {
   const signal = AbortSignal.timeout(method === "GET" ? TIME_TO_READ : TIME_TO_ACT);
   const reply = await request(path, { method, body, headers, signal });
-  return reply.json().catch(() => Promise.reject(new Refusal(0, "the server's answer was cut off")));
+  const content = await reply.json().catch(() => Promise.reject(new Refusal(0, "the server's answer was cut off")));
+  if (isRepeat && reply.status === CREATED) content.warnings = [...(content.warnings ?? []), COUNTED_ONCE];
+  return content;
 }
 
 /** A change whose reply is lost may have been made all the same, and its error says so. */
 export function call(method, path, body, headers) {
   if (method === "GET" || body?.dry_run) return exchange(method, path, body, headers);
-  const send = (key) => exchange(method, path, body, { "idempotency-key": key, ...headers });
+  const send = (key, isRepeat) => exchange(method, path, body, { "idempotency-key": key, ...headers }, isRepeat);
   return withRepeatKey(JSON.stringify([method, path, body]), send).catch((error) => {
     throw error.away && !error.code ? new Refusal(error.status, NO_ANSWER) : error;
   });

@@ -32,9 +32,13 @@ function tile(href, label, value, detail) {
   return h("a.tile", { href }, h("span.label", label), h("strong", value), muted(detail));
 }
 
-function tiles(status, nodes) {
+/** `visible` counts the jobs that the tiles' links lead to, which may be fewer than everyone's. */
+function tiles(status, nodes, visible) {
   const { by_status: counts, local_job_max_concurrent: limit, avg_wait_seconds: wait } = status;
   const busy = nodes.filter((node) => node.running_jobs).length;
+  const inCloud = status.running ? `, and ${status.running} in the cloud` : "";
+  const ofThem = (name, words) =>
+    !viewer.sees_all_jobs && visible[name] < counts[name] ? `in the lab; you can see ${number(visible[name])}` : words;
   const counted = status.local_job_cap_counts === "gpu_jobs" ? "GPU jobs" : "training configs";
   return h(
     "div.tiles",
@@ -42,13 +46,13 @@ function tiles(status, nodes) {
       link("/jobs", { status: "pending" }),
       "Queued",
       number(counts.pending),
-      counts.blocked ? `and ${number(counts.blocked)} awaiting approval` : "waiting for their turn",
+      ofThem("pending", counts.blocked ? `and ${number(counts.blocked)} awaiting approval` : "waiting for their turn"),
     ),
     tile(
       link("/jobs", { status: "running" }),
       "Running",
       number(counts.running),
-      `on ${busy} of ${plural(nodes.length, "node")}${status.running ? `, and ${status.running} in the cloud` : ""}`,
+      ofThem("running", `on ${busy} of ${plural(nodes.length, "node")}${inCloud}`),
     ),
     tile("#/admin", "Limit", limit ?? "None", `on the server's ${counted}; ${status.max_concurrent} in the cloud`),
     tile(
@@ -87,7 +91,7 @@ export function view({ status, gpus, ended, waiting }, route) {
   const unused = !Object.values(status.by_status).some(Boolean);
   return [
     heading("Overview", !unused && submitButton()),
-    tiles(status, gpus.nodes),
+    tiles(status, gpus.nodes, waiting.counts),
     unused
       ? welcome()
       : card(

@@ -39,7 +39,7 @@ function worthShowing({ states, deserves }, main) {
   return [...new Set([...overall, ...states])];
 }
 
-function gauge(queue, resource, total, isNamed) {
+function gauge(queue, resource, total, isNamed, keeps) {
   const amount = resource === "memory" ? size : (value) => String(Number(value.toFixed(3)));
   const [used = 0, deserved = 0, guarantee, capability] = [
     queue.allocated,
@@ -54,7 +54,7 @@ function gauge(queue, resource, total, isNamed) {
   const words = [
     isNamed && `${resource.replace("nvidia.com/", "")}: `,
     h("strong", `${amount(used)} used`),
-    borrowed > 0 && ` (${amount(borrowed)} borrowed${queue.spec.reclaimable ? "" : ", and not reclaimable"})`,
+    borrowed > 0 && ` (${amount(borrowed)} borrowed${keeps ? ", and not reclaimable" : ""})`,
     guarantee != null && ` · guarantee ${amount(guarantee)}`,
     queue.parent ? !onlyCapped && ` · deserves ${amount(deserved)}` : ` of ${amount(total)}`,
     capability != null && ` · capability ${amount(capability)}`,
@@ -66,7 +66,7 @@ function gauge(queue, resource, total, isNamed) {
       { style: { "--fill": queueColour(queue.name) } },
       h("i.reach", { style: across(0, capability ?? total) }),
       h("i.used", { style: across(0, used - borrowed) }),
-      borrowed > 0 && h("i.borrowed", { class: !queue.spec.reclaimable && "kept", style: across(deserved, used) }),
+      borrowed > 0 && h("i.borrowed", { class: keeps && "kept", style: across(deserved, used) }),
       guarantee > 0 && h("i.guarantee", { style: across(0, guarantee) }),
       mark("deserved", deserved),
       mark("capability", capability),
@@ -113,7 +113,10 @@ function tree(queues, chosen, main) {
   const [parents, depths] = [new Set(queues.map((queue) => queue.parent)), new Map()];
   const shown = (queue) => (chosen ? [chosen] : worthShowing(queue, main));
   const areNamed = !chosen && queues.some((queue) => shown(queue).some((name) => name !== main[0]));
-  const gauges = (queue) => shown(queue).map((name) => gauge(queue, name, queues[0].ceiling[name] ?? 0, areNamed));
+  // Only a leaf's `reclaimable` counts.
+  const keeps = (queue) => !queue.spec.reclaimable && !parents.has(queue.name);
+  const gauges = (queue) =>
+    shown(queue).map((name) => gauge(queue, name, queues[0].ceiling[name] ?? 0, areNamed, keeps(queue)));
   for (const { name, parent } of queues) depths.set(name, parent ? depths.get(parent) + 1 : 0);
   const label = ({ name, state, weight, sync_note: note }) =>
     h(

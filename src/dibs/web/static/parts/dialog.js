@@ -145,7 +145,7 @@ export function ask({ send, warn, done, ...dialog }) {
   async function submit(values, agreed) {
     const warning = await warn?.(values);
     if (!warning || warning === agreed) return announce(await send(values), done);
-    const text = `${warning} Nothing has changed yet. ${dialog.action} again to go ahead.`;
+    const text = `${warning} Nothing has changed yet. Press “${dialog.action}” again to go ahead.`;
     return review(warning, h("p.note.warning", { role: "alert" }, text));
   }
   openDialog({ ...dialog, submit });

@@ -49,7 +49,7 @@ export function openEditor({ was, reread, save, warn, done, action = "Save", ...
           h("p", "Someone changed this while the form was open."),
           changeTable(clashes, ["Was", "Is now", "Yours"]),
         ],
-        h("p", warning && `${warning} `, `Nothing has changed yet. ${action} again to go ahead.`),
+        h("p", warning && `${warning} `, `Nothing has changed yet. Press “${action}” again to go ahead.`),
       ),
     );
   }

@@ -8,7 +8,7 @@ import { viewer } from "../core/session.js";
 import { button } from "./basics.js";
 import { ask, confirmThat, field, fields, wholeNumber } from "./dialog.js";
 import { openEditor } from "./editor.js";
-import { gpusAsked, stateOf } from "./job-words.js";
+import { contentsOf, gpusAsked, stateOf } from "./job-words.js";
 import { retry } from "./retry.js";
 import { distinct, each, idOf, nameOf, pathOf, subject } from "./rows.js";
 import { report } from "./toast.js";
@@ -82,7 +82,13 @@ function giveUp(rows) {
 
 function reprioritise(rows) {
   const hint = "From 0 to 50; higher goes first. Leave it empty for that of the owner's role.";
+  async function warn() {
+    const [{ job }] = rows;
+    const { priority_override: now, effective_priority: effective } = await get(`/api/v1/jobs/${job.job_id}`);
+    return now !== job.priority_override && `Someone set the priority to ${effective} while the form was open.`;
+  }
   ask({
+    warn,
     title: `Priority of ${subject(rows)}`,
     body: fields(
       field("priority", "Priority", { hint, wide: true, inputmode: "numeric", value: rows[0].job.priority_override }),
@@ -132,7 +138,7 @@ function erase(rows) {
   async function send() {
     // A page that follows a job would go on asking for it.
     if (location.hash.startsWith("#/jobs/")) await go("#/jobs");
-    const unlessGone = (error) => (error.status === 404 ? { deleted: 0 } : Promise.reject(error));
+    const unlessGone = (error) => (error.code === "not_found" ? { deleted: 0 } : Promise.reject(error));
     return each(rows, (row) => call("DELETE", pathOf(row)).catch(unlessGone));
   }
   function words(done) {
@@ -141,7 +147,17 @@ function erase(rows) {
     if (done.length > 1) return `Deleted ${plural(count, "job")}.`;
     return `Deleted ${done[0].group ? `${plural(count, "job")} of ` : ""}${subject(done)}.`;
   }
-  confirmThat(`Delete ${subject(rows)}?`, "Logs are erased too, for good.", "Yes, delete", send, words);
+  // A filter may show a sweep for a few of its jobs, and a retry may have run since it was shown.
+  const sweeps = rows.filter((row) => row.group);
+  const whole = (group) => `All of “${group.name}” goes: ${contentsOf(group)}.`;
+  async function warn() {
+    const now = await Promise.all(sweeps.map((row) => get(pathOf(row)).catch(() => row.group)));
+    const changed = now.filter((group, index) => contentsOf(group) !== contentsOf(sweeps[index].group));
+    return changed.length > 0 && `That has changed since it was shown. ${changed.map(whole).join(" ")}`;
+  }
+  const body = [sweeps.map(({ group }) => h("p", whole(group))), h("p", "Logs are erased too, for good.")];
+  const buttons = { action: "Yes, delete", danger: true, dismiss: "Go back" };
+  ask({ title: `Delete ${subject(rows)}?`, body, ...buttons, warn, send, done: words });
 }
 
 function reject(rows) {

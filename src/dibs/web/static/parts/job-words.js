@@ -88,6 +88,13 @@ export function surprise({ status, reason, count }) {
 
 export const sizeOf = (group) => Object.values(group.counts).reduce((sum, count) => sum + count, 0);
 
+/** A sweep's jobs in words, with those that retries have replaced. */
+export function contentsOf({ counts, retried }) {
+  const total = (status) => counts[status] + (retried[status] ?? 0);
+  const present = Object.keys(STATUS_WORDS).filter(total);
+  return present.map((status) => `${number(total(status))} ${STATUS_WORDS[status].toLowerCase()}`).join(", ");
+}
+
 export function progress(group) {
   const held = Math.min(group.held, group.counts.pending);
   const counts = { ...group.counts, held, pending: group.counts.pending - held };
