@@ -37,8 +37,8 @@ def check(spec: JobSpec, options: JobOptions, swept: Collection[str]) -> None:
 def shared_among(specs: Sequence[JobSpec]) -> str | None:
     """Returns a warning if some of a sweep's jobs would write the same file."""
     paths: Counter[str] = Counter()
-    for spec in specs:
-        values = {"name": _name_of(spec)} | _swept(spec) if spec.output or spec.error else {}
+    for spec in (spec for spec in specs if spec.output or spec.error):
+        values = {"name": _name_of(spec)} | _swept(spec)
         unique = _UNIQUE.difference(values)
         patterns = filter(None, (spec.output, spec.error))
         own = {fill_pattern(p, values) for p in patterns if unique.isdisjoint(names_in_pattern(p))}
