@@ -18,12 +18,13 @@ _MOST_ENCODED_BYTES = 896 * 1024
 
 
 def check_script(text: str) -> str:
-    """Returns a script, given as wire text, without the marks of having been saved on Windows."""
+    """Returns a script, given as wire text, with Unix line endings and no byte order mark."""
     if wire_to_bytes(text[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         raise Invalid("the script is saved as UTF-16, which no shell reads; save it as UTF-8")
     text = text.removeprefix("\ufeff")
-    if text.partition("\n")[0].endswith("\r"):
-        text = text.replace("\r\n", "\n")
+    first_line = text.partition("\n")[0]
+    if first_line.endswith("\r") or ("\r" in first_line and first_line.startswith("#!")):
+        text = text.replace("\r\n" if "\r\n" in text else "\r", "\n")
     if not text:
         raise Invalid("the script is empty")
     if len(wire_to_bytes(text)) > MAX_SCRIPT_BYTES:

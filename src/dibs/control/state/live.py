@@ -22,9 +22,9 @@ from dibs.control.state.effects import (
 from dibs.control.state.fleet import Fleet
 from dibs.control.state.gpu_findings import GpuFindings
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
-from dibs.control.state.namesakes import Namesakes
 from dibs.control.state.outbox import Outbox
-from dibs.control.state.prerequisites import Prerequisites
+from dibs.control.state.prerequisites.namesakes import Namesakes
+from dibs.control.state.prerequisites.tracking import Prerequisites
 from dibs.control.state.records import Records
 from dibs.control.state.sched_jobs import sched_job_of, start_check_key
 from dibs.control.state.spending import Spending

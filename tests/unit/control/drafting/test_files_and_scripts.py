@@ -81,6 +81,7 @@ def test_jobs_of_a_sweep_never_empty_each_others_file(rig, options, is_shared):
         ("#!/bin/bash\nls", ["/bin/bash"]),
         ("#! /usr/bin/env\t-S python3 -u  \nls", ["/usr/bin/env", "-S python3 -u"]),
         ("\ufeff#!/bin/bash -l\r\nls\r\n", ["/bin/bash", "-l"]),
+        ("#!/bin/bash\rls\r", ["/bin/bash"]),
         ("ls", ["/bin/sh"]),
     ],
 )

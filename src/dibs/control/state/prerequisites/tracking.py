@@ -1,4 +1,4 @@
-"""What a pending job awaits before the scheduler considers it: jobs, a time, `max_parallel`.
+"""Tracks what each pending job still awaits: other jobs, a time, `max_parallel`.
 
 A job that lacks a prerequisite is in the backlog as a held job is, and earns no boost.
 """
@@ -11,7 +11,7 @@ from msgspec import Struct
 from sortedcontainers import SortedList, SortedSet
 
 from dibs.control.state.clock import Clock
-from dibs.control.state.namesakes import Namesakes
+from dibs.control.state.prerequisites.namesakes import Namesakes
 from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.reasons import Reason, ReasonCode
 from dibs.model.start_times import Moment, Window

@@ -1,0 +1,1 @@
+"""What a pending job awaits before the scheduler considers it."""
