@@ -1,9 +1,10 @@
 """Unix accounts other than the server's own, and looking at files with just their rights."""
 
+import grp
 import os
 import pwd
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dibs.model.errors import Invalid
@@ -30,6 +31,11 @@ class Account(NamedTuple):
         if (raw := output_of(["head", "-c", str(most_bytes), "--", path], self)) is None:
             raise Invalid(f"the Unix account {self.name} cannot read {quote(path)}")
         return raw
+
+    def groups_among(self, names: Iterable[str]) -> list[str]:
+        """Returns those of the named groups that it is in, as its primary group or otherwise."""
+        own = self.groups
+        return [name for name in names if group_id(name) in own]
 
     def can_enter(self, folder: str) -> bool:
         return output_of(["test", "-d", os.path.join(folder, ".")], self) is not None
@@ -70,6 +76,13 @@ def look_up(name: str) -> Account:
     if entry.pw_uid == 0:
         raise Invalid(f"{quote(name)} is root, and only root's own jobs run as root")
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir)
+
+
+def group_id(name: str) -> int | None:
+    try:
+        return grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        return None
 
 
 def name_of(uid: int) -> str | None:

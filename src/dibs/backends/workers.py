@@ -23,6 +23,7 @@ from dibs.backends.snapshot_delivery import deliver
 from dibs.model import worker_protocol as wire
 from dibs.model.backend_messages import AttemptRef, Launch, Report
 from dibs.model.errors import Unavailable
+from dibs.model.log_limits import LogLimits
 from dibs.model.node import Node
 from dibs.model.resources import ResourceUse
 from dibs.model.settings import Settings
@@ -91,7 +92,7 @@ class Hub(WorkerBackend):
         # False while another server could take over, and would not know of a lease given here.
         self.may_renew_leases: Callable[[], bool] = lambda: True
         self.snapshot_source: Backend[Launch] | None = None  # the back end with the server's store
-        self._snapshot_limit = 0
+        self._snapshot_limit, self._log_limits = 0, LogLimits()
         self._deliveries: set[asyncio.Task[None]] = set()
 
     # For the control loop
@@ -102,6 +103,7 @@ class Hub(WorkerBackend):
     def configure(self, settings: Settings) -> None:
         heartbeat, timeout = settings.worker_heartbeat_seconds, settings.worker_timeout_seconds
         self._snapshot_limit = settings.max_snapshot_storage
+        self._log_limits = settings.log_limits
         # One late heartbeat must cost no lease.
         times = min(heartbeat, timeout / 4), timeout
         if times != (self._heartbeat, self._timeout):
@@ -259,7 +261,8 @@ class Hub(WorkerBackend):
                 presence.last_heartbeat, presence.use = time.time(), use
                 presence.busy_ports, presence.used = frozenset(busy_ports), message.used
                 if self.may_renew_leases():
-                    link.send(wire.Heard(sent_at, self._heartbeat, self._timeout, time.time()))
+                    times = self._heartbeat, self._timeout, time.time()
+                    link.send(wire.Heard(sent_at, *times, self._log_limits))
             case wire.Output(handle):
                 if ref := link.attempts.get(handle):
                     self._logs.store(ref, message, link.send)

@@ -97,6 +97,9 @@ class Budget(Struct, frozen=True, kw_only=True):
         whose = self.name if self.scope is BudgetScope.USER else f"team {self.name}"
         return f"{whose}'s budget of {self.unit.describe(self.limit)} a {self.per}"
 
+    def describe_with_action(self) -> str:
+        return f"{self.describe()} ({self.action})"
+
 
 class AuditEntry(Struct, frozen=True):
     at: float

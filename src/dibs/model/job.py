@@ -212,6 +212,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     end: AttemptEnded | None = None  # kept while the rest of its gang runs
     first_to_fail: bool = False
     has_log: bool = False  # when it ended, the server had a file of its output
+    logs_removed: str | None = None  # on the last attempt's rank 0: why the job's logs have gone
     used: ResourceUse | None = None  # once it has ended
     silent: bool = False  # its node has stopped answering, and it may still run there
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
@@ -304,6 +305,11 @@ class JobRecord(Struct, kw_only=True):
     @property
     def ended(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def logs_removed(self) -> str | None:
+        """The limit for which its logs were removed, in words, if they were."""
+        return self.attempts[-1].parts[0].logs_removed if self.attempts else None
 
     @property
     def running_attempt(self) -> Attempt | None:

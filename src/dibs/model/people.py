@@ -87,6 +87,19 @@ def read_trusted(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(check_handle("the user's name", name) for name in split if name))
 
 
+def read_signup_groups(listed: str | None) -> dict[str, str | None]:
+    """Returns each Unix group of a list such as `cv:vision,lab`, with its team if it has one."""
+    teams: dict[str, str | None] = {}
+    for entry in filter(str.strip, (listed or "").split(",")):
+        group, colon, team = map(str.strip, entry.partition(":"))
+        if not check_name("a Unix group's name", group).isprintable():
+            raise Invalid(f"{quote(group)} is not a Unix group's name")
+        if group in teams:
+            raise Invalid(f"the Unix group {quote(group)} is named twice")
+        teams[group] = check_handle("the team's name", team) if colon else None
+    return teams
+
+
 def priority_name(priority: int) -> str:
     return _PRIORITY_NAMES[min(priority // 10, len(_PRIORITY_NAMES) - 1)]
 

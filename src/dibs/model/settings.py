@@ -9,10 +9,12 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 from msgspec import Struct, structs
 
+from dibs.model.accounting import BudgetAction, Period
 from dibs.model.errors import Invalid
-from dibs.model.people import read_trusted
+from dibs.model.log_limits import LogLimits
+from dibs.model.people import Level, check_handle, read_level, read_signup_groups, read_trusted
 from dibs.model.text import did_you_mean, quote
-from dibs.model.units import exact_duration, exact_size, parse_duration, parse_size
+from dibs.model.units import exact_duration, exact_size, parse_duration, parse_size, unit_warnings
 
 # Stands for each node's own core count.
 CORES = -1
@@ -75,6 +77,13 @@ def _time_limit(value: object) -> float:
     return seconds
 
 
+def _age(value: object) -> float:
+    """Reads how long something is kept. A typed 30 may mean days, so it must have a unit."""
+    if isinstance(value, str) and unit_warnings("it", value):
+        raise _refuse(value, f"a duration with its unit, such as {value.strip()}d")
+    return _time_limit(value)
+
+
 def read_switch(value: object) -> bool:
     word = str(value).lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -121,6 +130,32 @@ def _users(value: object, whose: str = "users'") -> str | None:
 
 def _workers(value: object) -> str | None:
     return _users(value, "workers'")
+
+
+def _signup_groups(value: object) -> str | None:
+    entries = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise _refuse(value, "Unix groups between commas, each GROUP or GROUP:TEAM")
+    teams = read_signup_groups(",".join(map(str, entries)))
+    return ",".join(f"{group}:{team}" if team else group for group, team in teams.items()) or None
+
+
+def _signup_role(value: object) -> Level:
+    if (level := read_level(str(value))) is Level.ADMIN:
+        raise Invalid("cannot be admin, since admins are trusted like root; promote each by name")
+    return level
+
+
+def _team(value: object) -> str:
+    if not isinstance(value, str):
+        raise _refuse(value, "a team's name")
+    return check_handle("the team's name", value)
+
+
+def _budget_limit(value: object) -> float:
+    if not 0 <= (number := _number(value)) <= 10**12:
+        raise _refuse(value, "a number from 0 to 10^12")
+    return number
 
 
 def _command_line(value: object) -> str:
@@ -180,18 +215,31 @@ class Settings(Struct, frozen=True, kw_only=True):
     drain_after_launch_failures: Annotated[int | None, _count] = 3
     max_snapshot_storage: Annotated[int, _size] = 20 * 2**30
     max_unfetched: Annotated[int | None, _size] = 2**40
+    max_log_age: Annotated[float | None, _age] = None
+    max_log_storage: Annotated[int | None, _size] = None
     polling_enabled: Annotated[bool, read_switch] = True
     job_visibility: Annotated[Visibility, _one_of(Visibility)] = Visibility.ALL
     viewers_can_submit: Annotated[bool, read_switch] = False
     default_unix_user: Annotated[str | None, _account] = None
     trusted_users: Annotated[str | None, _users] = None  # their names between commas, or "all"
     trusted_workers: Annotated[str | None, _workers] = None  # likewise
+    signup_groups: Annotated[str | None, _signup_groups] = None
+    signup_role: Annotated[Level, _signup_role] = Level.RESEARCHER
+    signup_team: Annotated[str | None, _team] = None
+    signup_gpu_hours: Annotated[float | None, _budget_limit] = None
+    signup_usd: Annotated[float | None, _budget_limit] = None
+    signup_budget_per: Annotated[Period, _one_of(Period)] = Period.MONTH
+    signup_budget_action: Annotated[BudgetAction, _one_of(BudgetAction)] = BudgetAction.BLOCK
     launcher: Annotated[str, _command_line] = _LAUNCHER
     default_image: Annotated[str | None, read_image] = None
     config_cwd: Annotated[str | None, _absolute_path] = None
     config_env_file: Annotated[str | None, _absolute_path] = None
     h100_usd_per_gpu_second: Annotated[float, _price] = 0.001525
     l40s_usd_per_gpu_second: Annotated[float, _price] = 0.000972222
+
+    @property
+    def log_limits(self) -> LogLimits:
+        return LogLimits(self.max_log_age, self.max_log_storage)
 
 
 _DECLARED = get_type_hints(Settings, include_extras=True)

@@ -7,6 +7,7 @@ A field may be added with a default if the other side can safely ignore it. A jo
 from msgspec import Struct
 
 from dibs.model.backend_messages import AttemptEnded, GpuFinding, Holding, Launch
+from dibs.model.log_limits import LogLimits
 from dibs.model.node import GpuUse, Node
 from dibs.model.resources import ResourceUse
 from dibs.model.streams import StreamRequest
@@ -94,6 +95,7 @@ class Heard(WorkerMessage, frozen=True):
     heartbeat: float
     timeout: float
     server_time: float | None = None
+    log_limits: LogLimits = LogLimits()
 
 
 class Start(WorkerMessage, frozen=True):

@@ -26,6 +26,7 @@ class JobFiles:
         self, logs: str, snapshots: str, shared_snapshots: str, installation: str = ""
     ) -> None:
         self._logs, self._snapshots, self._shared_snapshots = logs, snapshots, shared_snapshots
+        self.log_folder = logs
         self.content_folder = content_folder_in(logs, installation)
 
     def trees_folder(self, for_other_account: bool) -> str:

@@ -91,7 +91,7 @@ def run(
     storage = Storage(home, options)
     database = storage.wrap(_open(options.database, may_wait=ready is None))
     active = not restart.port and database.take()
-    address, on_loopback = address_of(options.host, _has_users(database, active))
+    address, on_loopback = address_of(options.host, _is_for_a_team(database, options, active))
     any_port = ON_DEMAND_VARIABLE in os.environ or options.port is None
     if own_certificate := not (on_loopback or options.tls or options.plain_http):
         public_host = urlsplit(options.public_url or "").hostname or ""
@@ -155,7 +155,7 @@ def run(
             if not await stand_by(database, home, options, listen(), lambda: announce(NOTICE)):
                 return
             log.warning("no other server is active; this one takes over")
-            address_of(options.host, _has_users(database, True))
+            address_of(options.host, _is_for_a_team(database, options, True))
         store = Store(database)
         if not shared:
             refuse_if_moved(store, options.database)
@@ -253,11 +253,14 @@ async def _serve(
     service, access = Service(loop, options.config_dir), Authenticator(loop)
     app = StaticSite(create_app(service, access, info), access)
     server = HttpServer(app, home, options, stop, ready)
-    service.when_user_added = server.open_to_team
+    if options.team_socket:
+        service.people.open_to_team = server.open_to_team
     sampling = asyncio.create_task(service.dashboard.gpu_history.keep())
     tidying = asyncio.create_task(upkeep(loop))
     keeping_trees = asyncio.create_task(service.snapshots.keep())
+    expiring_logs = asyncio.create_task(service.log_retention.keep())
     await server.serve(listeners)
+    expiring_logs.cancel()
     tidying.cancel()
     keeping_trees.cancel()
     sampling.cancel()
@@ -278,10 +281,12 @@ def _open(location: str, may_wait: bool) -> Database:
             time.sleep(1)
 
 
-def _has_users(database: Database, active: bool) -> bool:
+def _is_for_a_team(database: Database, options: ServerOptions, active: bool) -> bool:
     try:
         with database.reading() as connection:
-            return bool(Reader(connection).records("user", User))
+            reader = Reader(connection)
+            settings = {**options.settings, **reader.meta().get("settings", {})}
+            return bool(settings.get("signup_groups") or reader.records("user", User))
     except Unavailable:
         if active:
             raise

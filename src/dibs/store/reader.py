@@ -120,6 +120,11 @@ class Reader:
     def job_ids(self) -> set[str]:
         return set(self._connection.scalars(select(jobs.c.id)))
 
+    def end_times(self, job_ids: Sequence[str]) -> dict[str, float | None]:
+        """Returns when each of these jobs ended, or None while it has not. It skips unknown ids."""
+        query = select(jobs.c.id, jobs.c.completed_at).where(jobs.c.id.in_(job_ids))
+        return {job_id: ended_at for job_id, ended_at in self._connection.execute(query)}
+
     def job(self, job_id: str) -> JobRecord | None:
         found = self._load(_JOBS.where(jobs.c.id == job_id))
         return found[0] if found else None

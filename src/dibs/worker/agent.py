@@ -155,9 +155,10 @@ class Agent:
                     streams.take(message)
                 case wire.Heard(None):
                     self._beat_now.set()
-                case wire.Heard(float(sent_at), heartbeat, timeout, server_time):
+                case wire.Heard(float(sent_at), heartbeat, timeout, server_time, log_limits):
                     self._renew(sent_at, heartbeat, timeout)
                     self._compare_clocks(sent_at, server_time)
+                    self._attempts.remove_kept_logs(log_limits)
                 case wire.Dismissed(reason):
                     return reason
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import time
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -10,11 +12,13 @@ from msgspec.structs import replace
 
 from dibs.backends.local import LocalBackend
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Holding, Launch
+from dibs.model.log_limits import LogLimits
 from dibs.model.resources import ResourceUse
 from dibs.model.shells import MISSING_DIRECTORY, is_bare_shell
 from dibs.model.streams import Stream, StreamRequest
 from dibs.model.text import os_to_wire, wire_to_bytes
 from dibs.model.worker_protocol import Ended, FromWorker, Known, Stored
+from dibs.node import log_folder
 from dibs.node.inheritance import plain_environment
 from dibs.worker.log_sender import LogSender
 
@@ -141,6 +145,26 @@ class Attempts:
         for handle in handles:
             if handle not in self._attempts:  # one adopted anew will be released anew
                 self._backend.release(_ref(handle))
+
+    def remove_kept_logs(self, limits: LogLimits) -> None:
+        """Removes the logs that could not be sent, and so were kept, once they pass the limits."""
+        if not any(limits):
+            return
+        folder, sizes, ends = (
+            self._backend.files.log_folder,
+            Counter[str](),
+            dict[str, float | None](),
+        )
+        try:
+            in_use = set(self.handles())
+            for each in log_folder.walk(folder):
+                sizes[each.job_id] += each.size
+                ends[each.job_id] = None if each.job_id in in_use else each.written_at
+            for handle, cause in log_folder.beyond_limits(limits, sizes, ends, time.time()).items():
+                log.info("removing the log of job %s, since %s", _job_id(handle), cause)
+                self._backend.erase([(handle, 1)])
+        except OSError as error:
+            log.warning("cannot remove old logs: %s", error)
 
     async def keep_sending(self) -> None:
         loop, pause = asyncio.get_running_loop(), _QUICKEST_POLL

@@ -49,7 +49,7 @@ viewer     GET /api/v1/me, POST /api/v1/session, DELETE /api/v1/session
 viewer     GET /api/v1/tokens, POST /api/v1/tokens
 holder     DELETE /api/v1/tokens/{token_id}
 lead       GET /api/v1/users, GET /api/v1/teams
-admin      POST /api/v1/users, PATCH /api/v1/users/{name}
+admin      POST /api/v1/users, PATCH /api/v1/users/{name}, POST /api/v1/user-imports
 admin      POST /api/v1/teams, PUT /api/v1/teams/{name}, DELETE /api/v1/teams/{name}
 viewer     GET /api/v1/budgets, GET /api/v1/usage
 admin      POST /api/v1/budgets, DELETE /api/v1/budgets/{budget_id}, GET /api/v1/audit
@@ -159,6 +159,7 @@ class Walk:
             "/batches": {"jobs": [submission]},
             "/queues": {"manifest": f"kind: Queue\nmetadata: {{name: {name}}}"},
             "/users": {"name": name},
+            "/user-imports": {"csv": f"name\n{name}"},
             "/teams": {"name": name},
             "/workers": {"name": name},
             "/nodes/drain": {"node": "w"},

@@ -13,6 +13,7 @@ from dibs.api.routes import Routes
 from dibs.api.views.jobs import moment, moment_if
 from dibs.control.people import tokens
 from dibs.control.people import users as people
+from dibs.control.people.imports import ImportForm, ImportReport
 from dibs.control.people.users import NewUser, TeamSummary, UserChange
 from dibs.control.services.authentication import session_cookie_name
 from dibs.model.people import OWNER_ID, PRIORITY_OF, Level, Token, User
@@ -138,9 +139,14 @@ async def list_users(request: Call) -> Users:
 @routes.post(_USERS, "Add a user; the first turns team mode on", Level.ADMIN)
 async def add_user(request: Call, data: NewUser) -> UserAdded:
     key = await request.repeat_key()
-    user, secret, warnings = await request.service.add_user(request.user, data, key)
+    user, secret, warnings = await request.service.people.add(request.user, data, key)
     view, login = structs.asdict(user_view(user)), login_command(request.server_info)
     return UserAdded(**view, warnings=warnings, token=secret, login_command=login)
+
+
+@routes.action("/api/v1/user-imports", "Add or change a CSV's users: all, or none", Level.ADMIN)
+async def import_users(request: Call, data: ImportForm) -> ImportReport:
+    return await request.service.people.import_users(request.user, data)
 
 
 @routes.patch(_USERS + "/{name:str}", "Change, disable or enable a user", Level.ADMIN)

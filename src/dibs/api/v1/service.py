@@ -12,7 +12,6 @@ from dibs.api.joining import ServerInfo
 from dibs.api.routes import Routes
 from dibs.api.views.status import StatusView, status_view
 from dibs.control.jobs import actions
-from dibs.control.policy import server_settings
 from dibs.model.people import Level
 from dibs.model.settings import ShownSettings
 
@@ -55,7 +54,7 @@ async def settings(request: Call) -> ShownSettings:
 
 @routes.patch("/api/v1/settings", "Change some settings: all, or none", Level.ADMIN)
 async def change_settings(request: Call, data: dict[str, Any]) -> ShownSettings:
-    await request.do(server_settings.change_settings, data)
+    await request.service.people.change_settings(request.user, data)
     return request.queries.settings
 
 
@@ -65,5 +64,5 @@ async def change_settings(request: Call, data: dict[str, Any]) -> ShownSettings:
     Level.ADMIN,
 )
 async def reset_setting(request: Call, name: FromPath[str]) -> ShownSettings:
-    await request.do(server_settings.reset_setting, name)
+    await request.service.people.reset_setting(request.user, name)
     return request.queries.settings

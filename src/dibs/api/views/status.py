@@ -1,9 +1,12 @@
 """The queue and the machine as replies show them."""
 
+from datetime import datetime
+
 from msgspec import Struct, structs
 
 from dibs.api.call import Call
 from dibs.api.views.drains import BookedView, DrainView, booked_view, drain_views
+from dibs.api.views.jobs import moment
 from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, count_workers
 from dibs.model.settings import ShownSettings
@@ -68,6 +71,14 @@ class WorkerCounts(Struct):
     offline_workers: int
 
 
+class LogUsageView(Struct):
+    """What jobs' logs take on the server. With many logs, it is measured less often than asked."""
+
+    files: int
+    bytes: int
+    measured_at: datetime
+
+
 class StatusView(ShownSettings, frozen=True, kw_only=True):
     """The settings, with counts and the machine. `queue_depth` and `running` count cloud jobs."""
 
@@ -78,6 +89,7 @@ class StatusView(ShownSettings, frozen=True, kw_only=True):
     by_user: dict[str, int]
     avg_wait_seconds: float | None
     drains: list[DrainView]  # of all nodes
+    logs: LogUsageView | None  # null until they have been measured
     local: LocalView
     workers: WorkerCounts | None
 
@@ -109,6 +121,7 @@ def gpu_view(gpu: Gpu, node_is_open: bool = True) -> GpuView:
 
 
 async def status_view(call: Call) -> StatusView:
+    logs = await call.service.log_retention.usage()
     overview = await call.queries.overview(call.user)
     node, here = overview.node, call.ask(node_status.named, overview.node.name)
     closed = here.node.closed if here else None
@@ -125,6 +138,7 @@ async def status_view(call: Call) -> StatusView:
         avg_wait_seconds=overview.mean_wait,
         workers=counts if workers else None,
         drains=drain_views(call, call.ask(node_status.all_drains)),
+        logs=logs and LogUsageView(logs.totals.files, logs.totals.size, moment(logs.measured_at)),
         local=LocalView(
             node=node.name,
             resources={name: format_quantity(amount) for name, amount in node.resources.items()},

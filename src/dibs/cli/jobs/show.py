@@ -217,7 +217,7 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Ran for", None if ran is None else format_duration(ran)),
         ("Peak memory", _peak_memory(job)),
         ("CPU time", _cpu_time(job)),
-        ("Log", job["attempts"][-1]["log_path"] if job["attempts"] else None),
+        ("Log", _describe_log(job)),
         ("Writes to", job.get("output_path")),
         ("Errors to", job.get("error_path")),
         *(("Annotation", f"{key}={value}") for key, value in job.get("annotations", {}).items()),
@@ -269,3 +269,9 @@ def _request(job: Job) -> str:
     others = [f"{name}={amount}" for name, amount in request["resources"].items()]
     each = f" on each of {request['nodes']} nodes" if request["nodes"] > 1 else ""
     return ", ".join([gpus if request["gpus"] else "no GPUs", *others]) + each
+
+
+def _describe_log(job: Job) -> str | None:
+    if job["logs_removed"]:
+        return f"removed, since {job['logs_removed']}"
+    return job["attempts"][-1]["log_path"] if job["attempts"] else None

@@ -1,5 +1,7 @@
 """`dibs status`: counts, limits, GPUs and nodes."""
 
+import time
+from datetime import datetime
 from typing import Any
 
 import click
@@ -9,9 +11,9 @@ from dibs.cli.common import connect, examples, format_option
 from dibs.cli.jobs.show import describe_use
 from dibs.cli.machines.drain import describe_booked, describe_drain
 from dibs.cli.machines.node import describe_faults, print_nodes
-from dibs.cli.output import line, print_fields, print_json, print_table
+from dibs.cli.output import line, local_time, print_fields, print_json, print_table
 from dibs.model.text import listing, plural
-from dibs.model.units import format_duration, format_size, parse_size
+from dibs.model.units import describe_size, format_duration, format_size, parse_size
 
 _MOST_NODES = 20
 
@@ -52,6 +54,7 @@ def status(as_json: bool) -> None:
             ("Limits", f"at most {limits} at a time" if limits else "none"),
             ("Cloud", cloud if stats["running"] or stats["queue_depth"] else None),
             ("Unwatched", unwatched and f"{unwatched} (`dibs show` says why)"),
+            ("Logs", _describe_logs(stats)),
             ("Machine", f"{local['node']}: " + ", ".join(f"{v} {k}" for k, v in offered.items())),
             *(
                 ("Planned" if not d["in_force"] else "Closed", describe_drain(d, True))
@@ -80,6 +83,16 @@ def status(as_json: bool) -> None:
             for trespass in gpu_words.describe_trespasses(node["devices"], node["name"]):
                 line(trespass)
     return None
+
+
+def _describe_logs(stats: dict[str, Any]) -> str:
+    age, size, taken = stats["max_log_age"], stats["max_log_storage"], "still being measured"
+    if logs := stats["logs"]:
+        taken = f"{describe_size(logs['bytes'])} in {plural(logs['files'], 'file')}"
+        if time.time() - datetime.fromisoformat(logs["measured_at"]).timestamp() > 60:
+            taken += f", as of {local_time(logs['measured_at'])}"
+    limits = [age and f"for {format_duration(age)}", size and f"up to {format_size(size)}"]
+    return f"{taken}; kept {' and '.join(filter(None, limits)) or 'until their jobs are deleted'}"
 
 
 def _remarks(gpus: list[dict[str, Any]]) -> list[str]:

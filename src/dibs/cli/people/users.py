@@ -13,6 +13,7 @@ from dibs.cli.common import (
     name_argument,
     named_path,
     or_none,
+    read_input,
 )
 from dibs.cli.output import line, print_json, print_result, print_table, say
 
@@ -22,7 +23,7 @@ _USERS, _TEAMS = "/api/v1/users", "/api/v1/teams"
 @click.group()
 @examples("dibs user add ada --role researcher --team vision --unix-user ada")
 def user() -> None:
-    """Add, list, change and disable users."""
+    """Add, import, list, change and disable users."""
 
 
 @user.command("add")
@@ -45,6 +46,30 @@ def add_user(as_json: bool, **form: Any) -> None:
         if login := added["login_command"]:
             say(f"on another machine, they sign in with: {login}")
     say(*added["warnings"])
+
+
+@user.command("import")
+@click.argument("path", metavar="FILE")
+@click.option("--link", is_flag=True, help="Link users to the Unix accounts of their names.")
+@click.option("--tokens", is_flag=True, help="Make and show a token for each who never had one.")
+@click.option("--dry-run", is_flag=True, help="Only show what would change.")
+@format_option()
+@examples("dibs user import lab.csv --link --dry-run")
+def import_users(path: str, as_json: bool, **form: bool) -> None:
+    """Add or change the users in a CSV file: all of them, or none.
+
+    Its header names the columns: name, and any of role, team, unix_user, gpu_hours, usd, per and
+    action. An empty cell changes nothing, so the file can be imported again. - is stdin.
+    """
+    text, source = read_input(path)
+    reply = connect().call("POST", "/api/v1/user-imports", {"csv": text, "source": source, **form})
+    if as_json:
+        print_json(reply)
+    else:
+        _print_import(reply["users"], form["dry_run"])
+        if form["dry_run"]:
+            say("this was a dry run, and nothing was changed")
+    say(*reply["warnings"])
 
 
 @user.command("list")
@@ -153,6 +178,17 @@ def _print_users(users: list[dict[str, Any]]) -> None:
 
     rows = [(u["id"], u["name"], u["role"], u["team"], u["unix_user"], note(u)) for u in users]
     print_table(("ID", "NAME", "ROLE", "TEAM", "UNIX USER", "NOTE"), rows)
+
+
+def _print_import(users: list[dict[str, Any]], dry_run: bool) -> None:
+    columns = {"name": "NAME", "result": "WOULD BE" if dry_run else "RESULT", "role": "ROLE"}
+    columns |= {"team": "TEAM", "queue": "QUEUE", "unix_user": "UNIX USER", "budgets": "BUDGET"}
+    if any(each["token"] for each in users):
+        # A table that is too wide loses its last columns, and a token is shown only now.
+        columns = {"name": "NAME", "token": "TOKEN"} | columns
+    shown = (each | {"budgets": ", ".join(each["budgets"]) or None} for each in users)
+    rows = [[*(each[key] for key in columns), each["note"]] for each in shown]
+    print_table([*columns.values(), "NOTE"], rows, wrapped="NOTE")
 
 
 def _print_teams(teams: list[dict[str, Any]]) -> None:

@@ -13,7 +13,7 @@ from dibs.model.units import format_duration, format_size, unit_warnings
 _CLOUD_CAPS = ("max_concurrent", "user_max_concurrent", "team_max_concurrent")
 _COUNTED = {"training_configs": "training configs only", "gpu_jobs": "all jobs with GPUs"}
 # The settings that take a duration. Other times have their unit in their name.
-_SIZES = {"max_snapshot_storage", "max_unfetched"}
+_SIZES = {"max_snapshot_storage", "max_unfetched", "max_log_storage"}
 _DURATIONS = {"default_time_limit", "max_time_limit", "max_grace", "fair_share_half_life"}
 
 
@@ -77,7 +77,7 @@ def _shown(name: str, value: Any) -> str:
         return str(value).lower()
     if name in _CLOUD_CAPS:
         return f"{value} (cloud jobs only)"
-    is_duration = name.endswith(("time_limit", "half_life", "grace"))
+    is_duration = name.endswith(("time_limit", "half_life", "grace", "_age"))
     if name in _SIZES and isinstance(value, int):
         return format_size(value)
     return format_duration(value) if is_duration else str(value)

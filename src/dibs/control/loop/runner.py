@@ -44,7 +44,7 @@ class ControlLoop:
         self._watchers: dict[str, set[asyncio.Event]] = {}
         self.after_turn: list[Callable[[StateView], None]] = []  # given what is committed
         self.last_end = -math.inf  # when an attempt last ended, by the event loop's clock
-        self.store = store
+        self.store, self.clock = store, clock
         self.backends = make_backends(self._report)
         self._controller = Controller(store, self.backends, clock, configured)
         self.counters = self._controller.counters

@@ -63,8 +63,8 @@ def add_user(
     user = User(directory.last_id + 1, name, level, form.team, form.unix_user, created_at=now)
     _check_links(state, user, None)
     trust_checks.refuse_acting_as(state, caller, user, f"add {name}, who would be trusted there")
-    state.audit(caller, "user.add", name, _describe(user))
-    warnings = _store(state, caller, user)
+    state.audit(caller, "user.add", name, describe(user))
+    warnings = store(state, caller, user)
     return user, tokens.issue(state, user, "first", repeat_key=repeat_key)[1], warnings
 
 
@@ -84,9 +84,9 @@ def change_user(
     if user == before:
         return user, []
     action = "set" if user.disabled == before.disabled else "disable" if user.disabled else "enable"
-    old, new = _describe(before), _describe(user)
+    old, new = describe(before), describe(user)
     state.audit(caller, f"user.{action}", name, "" if old == new else f"{old} -> {new}")
-    return user, _store(state, caller, user)
+    return user, store(state, caller, user)
 
 
 def list_teams(state: StateView, _: User) -> list[TeamSummary]:
@@ -105,7 +105,7 @@ def add_team(state: State, caller: User, name: str, queue: str | None) -> TeamSu
 
 def set_team(state: State, caller: User, name: str, queue: str | None) -> TeamSummary:
     """Sets a team's queue, and makes the team if need be."""
-    _check_team_name(state, name)
+    check_team_name(state, name)
     above = lineage(state.queues, require_queue(state.queues, queue).name) if queue else ()
     if closed := next((each for each in above if each.teams and name not in each.teams), None):
         raise Invalid(f"queue {quote(closed.name)} is only for the teams {listing(closed.teams)}")
@@ -117,17 +117,23 @@ def set_team(state: State, caller: User, name: str, queue: str | None) -> TeamSu
     return _summary(state, team, _members(state, name))
 
 
+def make_team(state: State, actor: User, name: str) -> None:
+    """Stores a new team that has no queue of its own choosing. It checks nothing."""
+    state.audit(actor, "team.add", name, "no queue")
+    state.directory.teams.put(name, Team(name))
+
+
 def delete_team(state: State, caller: User, name: str) -> None:
     state.directory.team(name)
     if members := _members(state, name):
         raise WrongState(f"team {quote(name)} still has {listing(members)}; move them first")
-    if any((b.scope, b.name) == (BudgetScope.TEAM, name) for b in state.spending.budgets.values()):
+    if state.spending.held_by(BudgetScope.TEAM, name):
         raise WrongState(f"team {quote(name)} has a budget; `dibs budget delete` removes it")
     state.directory.teams.remove(name)
     state.audit(caller, "team.delete", name)
 
 
-def _check_team_name(state: StateView, name: str) -> None:
+def check_team_name(state: StateView, name: str) -> None:
     """Refuses a new team whose name differs from another's only in case.
 
     A team made by such a typo would be outside the real team's budget.
@@ -143,7 +149,7 @@ def _check_team_name(state: StateView, name: str) -> None:
 def _check_links(state: StateView, user: User, before: User | None) -> None:
     """Checks the team and the Unix account that a user is linked to."""
     if user.team is not None:
-        _check_team_name(state, user.team)
+        check_team_name(state, user.team)
     # An account that has since been removed must not keep its user from being disabled.
     if user.unix_user is not None and user.unix_user != (before and before.unix_user):
         accounts.look_up(check_name("the Unix account", user.unix_user))
@@ -151,14 +157,14 @@ def _check_links(state: StateView, user: User, before: User | None) -> None:
             raise Invalid(f"{quote(user.unix_user)} is the server's own account, which is an admin")
 
 
-def _store(state: State, caller: User, user: User) -> list[str]:
+def store(state: State, caller: User, user: User) -> list[str]:
     """Stores a user, and makes their team if it is new. Returns warnings."""
     directory, warnings = state.directory, []
     directory.store(user)
     state.fleet.review_trust()
     if user.team is not None and user.team not in directory.teams:
         warnings.append(f"the team {user.team} is new{did_you_mean(user.team, directory.teams)}")
-        set_team(state, caller, user.team, None)
+        make_team(state, caller, user.team)
     sharers = [each.name for each in directory.linked_to(user.unix_user) if not each.disabled]
     if len(sharers) > 1:
         warnings.append(
@@ -189,6 +195,6 @@ def _members(state: StateView, team: str) -> list[str]:
     return [user.name for user in state.directory.everyone() if user.team == team]
 
 
-def _describe(user: User) -> str:
+def describe(user: User) -> str:
     team, account = user.team and f"team {user.team}", user.unix_user and f"Unix {user.unix_user}"
     return ", ".join(filter(None, [user.level, team, account]))

@@ -78,8 +78,11 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     old = next((b for b in budgets.values() if (b.scope, b.name, b.unit, b.per) == key), None)
     edited = old if form.id is None else _find(state, form.id)
     if old and form.only_new and old.id != form.id:
-        raise WrongState(f"this would replace {_describe(old)}")
-    was = " and ".join(_describe(each) for each in dict.fromkeys([edited, old]) if each) or None
+        raise WrongState(f"this would replace {old.describe_with_action()}")
+    was = (
+        " and ".join(each.describe_with_action() for each in dict.fromkeys([edited, old]) if each)
+        or None
+    )
     if old and old != edited:
         budgets.remove(old.id)
     budget = Budget(
@@ -93,7 +96,7 @@ def set_budget(state: State, caller: User, form: BudgetForm) -> Balance:
     )
     budgets.put(budget.id, budget)
     state.spending.recount()
-    change = " -> ".join(filter(None, [was, _describe(budget)]))
+    change = " -> ".join(filter(None, [was, budget.describe_with_action()]))
     state.audit(caller, "budget.set", f"budget {budget.id}", change)
     warnings = _warn_of_unlimited(state, budget)
     return replace(_balance(state, budget), replaces=was, warnings=warnings)
@@ -272,10 +275,6 @@ def _balance(state: StateView, budget: Budget) -> Balance:
     spending = state.spending
     reserved = spending.running(budget) + spending.pending(budget)
     return Balance(budget, spending.used(budget), reserved, budget.per.around(state.clock.wall()))
-
-
-def _describe(budget: Budget) -> str:
-    return f"{budget.describe()} ({budget.action})"
 
 
 def _without_limit(budget: Budget) -> str:

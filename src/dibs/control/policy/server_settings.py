@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from dibs import accounts
-from dibs.control.people import trust_checks
+from dibs.control.people import signup, trust_checks
 from dibs.control.state.live import State
 from dibs.model.people import User
 from dibs.model.settings import (
@@ -24,6 +24,7 @@ def change_settings(state: State, caller: User, values: Mapping[str, object]) ->
     if account not in (None, state.settings.default_unix_user):
         accounts.look_up(str(account))
     trust_checks.check_settings(state, caller, checked)
+    signup.check_settings(state, checked)
     if "cancel_settle_seconds" in checked:
         state.cancel_pause.lift_all()
     _store_settings(state, caller, state.stored_settings | checked)

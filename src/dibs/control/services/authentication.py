@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from dibs import __version__, accounts
 from dibs.control.loop.runner import ControlLoop
+from dibs.control.people import signup
 from dibs.control.people.job_tokens import JOB_TOKEN_PREFIX, CallingJob, job_of
 from dibs.control.people.tokens import BrowserSession, digest_of
 from dibs.model.errors import Forbidden, Invalid, TooManyTries, Unauthenticated, Unavailable
-from dibs.model.people import Level, Token, User
+from dibs.model.people import Level, Token, User, read_signup_groups
 from dibs.model.text import quote
 from dibs.model.worker_protocol import PROTOCOL, PROTOCOL_HEADER, TOKEN_HEADER
 from dibs.model.workers import TOKEN_PREFIX, worker_id_in
@@ -119,7 +120,7 @@ class Authenticator:
             raise Unauthenticated(
                 "a session's cookie is not enough; send the X-CSRF-Token that came with it"
             )
-        return Identity(self._by_account(credentials))
+        return Identity(await self._by_account(credentials))
 
     def still_admits(self, credentials: Credentials, admitted: Identity) -> bool:
         """Whether a caller who was admitted earlier would be admitted now, with the same role."""
@@ -182,7 +183,7 @@ class Authenticator:
             raise Forbidden("a session is refused for requests that another web page made")
         return Identity(user, token)
 
-    def _by_account(self, credentials: Credentials) -> User:
+    async def _by_account(self, credentials: Credentials) -> User:
         directory, peer = self._loop.state.directory, credentials.peer
         if peer.uid is None:
             raise Unauthenticated(f"this server needs a token; {_HOW_TO_SEND_A_TOKEN}")
@@ -198,6 +199,8 @@ class Authenticator:
             )
         account = accounts.name_of(peer.uid)
         linked = directory.linked_to(account)
+        if account and not linked and self._loop.state.settings.signup_groups:
+            linked = [await self._sign_up(account, peer.uid)]
         linked = [user for user in linked if not user.disabled] or linked[:1]
         if len(linked) != 1:
             count = "several users" if linked else "no user"
@@ -206,6 +209,13 @@ class Authenticator:
                 "or set DIBS_TOKEN"
             )
         return _enabled(linked[0])
+
+    async def _sign_up(self, account: str, uid: int) -> User:
+        named = read_signup_groups(self._loop.state.settings.signup_groups)
+        # In a thread, since the look-up may ask a directory server.
+        groups = await asyncio.to_thread(signup.groups_of, account, uid, named)
+        signup.check(self._loop.state, account, groups)  # so that a refusal costs no turn
+        return await self._loop.do(lambda state: signup.sign_up(state, account, groups))
 
 
 def session_cookie_name(csrf_token: str) -> str:

@@ -1,7 +1,7 @@
 """`Service`, the one object through which the API reaches every use case."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -9,16 +9,16 @@ from msgspec.structs import replace
 
 from dibs.control.jobs import actions
 from dibs.control.loop.runner import ControlLoop
-from dibs.control.people import users
-from dibs.control.people.users import NewUser
 from dibs.control.services.dashboard.gpu_history import GpuHistory
 from dibs.control.services.dashboard.job_search import Listings
 from dibs.control.services.dashboard.timeline import UsageCharts
 from dibs.control.services.edits import Editing
 from dibs.control.services.history import HistoryQueries
+from dibs.control.services.log_retention import LogRetention
 from dibs.control.services.logs import Logs
 from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
 from dibs.control.services.notifications import NotificationService
+from dibs.control.services.people import PeopleService
 from dibs.control.services.queries import GroupQueries, Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.snapshots import SnapshotUpkeep
@@ -71,8 +71,8 @@ class Service:
         self.history = HistoryQueries(loop, self.queries)
         self.dashboard = Dashboard(loop, self.queries, self.groups)
         self.logs = Logs(self.queries, loop.backends.files)
-        # The server sets this, to open its socket to everyone once there are users.
-        self.when_user_added: Callable[[], Awaitable[str | None]] | None = None
+        self.log_retention = LogRetention(loop, self.logs.is_being_read)
+        self.people = PeopleService(loop)
 
     async def do(
         self, use_case: UseCase[P, T], caller: User, *args: P.args, **kwargs: P.kwargs
@@ -86,14 +86,6 @@ class Service:
 
     def metrics_snapshot(self) -> MetricsSnapshot:
         return take_snapshot(self._loop.state, self._loop.counters)
-
-    async def add_user(
-        self, caller: User, form: NewUser, repeat_key: str | None
-    ) -> tuple[User, str, list[str]]:
-        user, secret, warnings = await self.do(users.add_user, caller, form, repeat_key)
-        if self.when_user_added and (trouble := await self.when_user_added()):
-            warnings.append(trouble)
-        return user, secret, warnings
 
     async def hear_from_cloud(self, headers: Mapping[str, str], body: bytes) -> None:
         """Passes a webhook from the cloud provider to its back end."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 
 from dibs.control.services.queries import Queries
 from dibs.model.errors import Invalid, NotFound, Unavailable
@@ -20,6 +22,18 @@ _MAY_NOT_HAVE_RUN = (None, Outcome.LAUNCH_FAILED, Outcome.LOST)
 class Logs:
     def __init__(self, queries: Queries, files: JobFiles) -> None:
         self._queries, self._files = queries, files
+        self._readers = Counter[str]()  # by job
+
+    def is_being_read(self, job_id: str) -> bool:
+        return job_id in self._readers
+
+    @contextmanager
+    def _reading(self, job_id: str) -> Iterator[None]:
+        self._readers[job_id] += 1
+        try:
+            yield
+        finally:
+            self._readers -= Counter([job_id])
 
     def choose_attempt(self, job: JobRecord, asked: int | None, follow: bool) -> int:
         """Returns the attempt asked for, or else the latest; to follow a waiting job, its next."""
@@ -40,6 +54,8 @@ class Logs:
         """Refuses if an attempt's log file is missing, so that it is not taken for an empty log."""
         path = self._files.log_path(job.id, number, rank)
         begun = number <= len(job.attempts)
+        if job.logs_removed and not os.path.exists(path):
+            raise NotFound(f"the logs of job {job.id} were removed, since {job.logs_removed}")
         if begun and _has_log(job.attempts[number - 1], rank) and not os.path.exists(path):
             raise NotFound(f"the log of job {job.id} is missing: the server has no {path}")
 
@@ -90,12 +106,13 @@ class Logs:
     ) -> AsyncIterator[bytes]:
         """Yields the log up to its present end, however fast the job goes on writing."""
         end = self.size(job, attempt, rank)
-        while offset < end:
-            chunk = await asyncio.to_thread(self._files.read_log, job.id, attempt, offset, rank)
-            if not chunk:
-                return
-            yield chunk[: end - offset]
-            offset += len(chunk)
+        with self._reading(job.id):
+            while offset < end:
+                chunk = await asyncio.to_thread(self._files.read_log, job.id, attempt, offset, rank)
+                if not chunk:
+                    return
+                yield chunk[: end - offset]
+                offset += len(chunk)
 
     async def follow(
         self, job: JobRecord, attempt: int, offset: int, rank: int = 0

@@ -84,7 +84,7 @@ class State:
             self._meta = reader.meta()
             self.queues: Tree = {**BUILT_IN, **reader.queues()}
             unfinished = reader.jobs(JobFilter(statuses=UNFINISHED), newest=False)
-            self.directory = Directory(reader, lambda: self.changes)
+            self.directory = Directory(reader, lambda: self.changes, lambda: self.settings)
             self.rules = Records("rule", Rule, reader, lambda: self.changes)
             # By handle.
             self.strays = Records("stray", StrayPrediction, reader, lambda: self.changes)
@@ -114,7 +114,9 @@ class State:
         self.stored_settings = restore_settings(self._meta.get("settings", {}))
         # The defaults that this database was made under, where a later release has others.
         self.kept_defaults: dict[str, Any] = self._meta.get("kept_defaults", {})
-        self.settings = Settings(**{**self.kept_defaults, **configured, **self.stored_settings})
+        self.settings: Settings = Settings(
+            **{**self.kept_defaults, **configured, **self.stored_settings}
+        )
         self.scheduler = Scheduler(self.settings)
         self.scheduler.apply(messages.SetQueues(self.queues))
         self.jobs: dict[str, JobRecord] = {}  # the unfinished ones

@@ -22,6 +22,7 @@ class Spending:
     def __init__(self, state: StateView, reader: Reader, changes: Callable[[], Changes]) -> None:
         self._state, self._changes = state, changes
         self.budgets = Records("budget", Budget, reader, changes)
+        self._by_holder = self._index()
         self._ended: dict[Budget, tuple[float, float]] = {}  # a period's start, and its use
         self._estimates: dict[str, list[tuple[Budget, float, float]]] = {}  # of each pending job
         self._pending: defaultdict[Budget, float] = defaultdict(float)
@@ -29,9 +30,22 @@ class Spending:
         self.limited: dict[str, JobRecord] = {}  # running, with a time limit from a budget
         self.next_review = 0.0  # of those limits, on the steady clock
 
+    def _index(self) -> dict[tuple[BudgetScope, str | None], list[Budget]]:
+        by_holder: dict[tuple[BudgetScope, str | None], list[Budget]] = {}
+        for budget in self.budgets.values():
+            by_holder.setdefault((budget.scope, budget.name), []).append(budget)
+        return by_holder
+
+    def held_by(self, scope: BudgetScope, name: str | None) -> list[Budget]:
+        """Returns the budgets of a user or a team."""
+        return self._by_holder.get((scope, name), [])
+
     def covering(self, job: JobRecord) -> list[Budget]:
         """Returns the budgets that the job would use some of."""
-        return [b for b in self.budgets.values() if _is_for(b, job) and rate(job, b.unit)]
+        if not self._by_holder:
+            return []
+        held = self.held_by(BudgetScope.USER, job.user) + self.held_by(BudgetScope.TEAM, job.team)
+        return sorted((b for b in held if rate(job, b.unit)), key=lambda budget: budget.id)
 
     def blocking(self, job: JobRecord) -> list[Budget]:
         return [budget for budget in self.covering(job) if budget.action is BudgetAction.BLOCK]
@@ -62,10 +76,16 @@ class Spending:
 
     def recount(self) -> None:
         """Counts every job afresh. Call when a budget has changed."""
+        self._by_holder = self._index()
         for known in (self._ended, self._estimates, self._pending, self._promised):
             known.clear()
         for job in self._state.jobs.values():
             self.track(job)
+
+    def add_first(self, budget: Budget) -> None:
+        """Stores a budget of a user who has no jobs yet, so that nothing needs counting afresh."""
+        self.budgets.put(budget.id, budget)
+        self._by_holder.setdefault((budget.scope, budget.name), []).append(budget)
 
     def charge(self, used: Usage) -> None:
         self._changes().usage.append(used)

@@ -15,7 +15,9 @@ from dibs.store.reader import Reader
 
 
 class Directory:
-    def __init__(self, reader: Reader, changes: Callable[[], Changes]) -> None:
+    def __init__(
+        self, reader: Reader, changes: Callable[[], Changes], settings: Callable[[], Settings]
+    ) -> None:
         self.owner = User(OWNER_ID, account_name(), Level.ADMIN, unix_user=account_name())
         self.runs_as_root = os.geteuid() == 0
         self.users = Records("user", User, reader, changes)  # by id; the owner is not among them
@@ -23,6 +25,9 @@ class Directory:
         self.tokens = Records("token", Token, reader, changes)  # by digest
         # Has the key "USER_ID PROVIDER" once that user has had a job admitted for that provider.
         self.admitted_before = Records("vetted", bool, reader, changes)
+        # By Unix account, the id of the last user who was unlinked from it.
+        self.unlinked = Records("unlinked", int, reader, changes)
+        self._settings = settings
         self.last_id = OWNER_ID
         self._ids_by_name = dict[str, int]()  # without case
         self._ids_by_account = defaultdict[str | None, set[int]](set)
@@ -32,6 +37,8 @@ class Directory:
     def store(self, user: User) -> None:
         if before := self.users.get(str(user.id)):
             self._ids_by_account[before.unix_user].remove(user.id)
+            if before.unix_user and before.unix_user != user.unix_user:
+                self.unlinked.put(before.unix_user, user.id)
         self._index(self.users.put(user.id, user))
 
     def _index(self, user: User) -> None:
@@ -52,7 +59,7 @@ class Directory:
 
     @property
     def team_mode(self) -> bool:
-        return bool(self.users)
+        return bool(self.users or self._settings().signup_groups)
 
     def everyone(self) -> list[User]:
         return [self.owner, *sorted(self.users.values(), key=lambda user: user.id)]

@@ -1,18 +1,15 @@
 """A column of a trace, read as numbers, durations, GPU counts or times."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple, TypeVar
 
 from dibs.model.errors import Invalid
+from dibs.model.spreadsheets import Column
 from dibs.model.text import quote
 from dibs.model.units import UNIT, Amount, parse_duration, parse_gpus
 
-T = TypeVar("T")
-
-_GROUPING = " '\u00a0\u202f\u2019"
 _NO_LIMIT = ("", "unlimited", "partition_limit", "invalid", "none", "infinite")
 # A duration as pandas, Python and PostgreSQL write it.
 _INTERVAL = re.compile(r"(?:([0-9]+) days?,? )?([0-9]+):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)")
@@ -34,63 +31,6 @@ _CLOCK = re.compile(
     r"\s*(?:Z|UTC|GMT)?(?:([+-])(\d\d):?(\d\d)?)?"
 )
 _ADVICE = "write it like 2026-01-31 14:30:00, or give --time-format"
-
-
-def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands}{_GROUPING}][0-9]{{3}})+"
-    return re.compile(rf"([+-]?)({whole})?(?:[{decimal}]([0-9]*))?([eE][+-]?[0-9]{{1,2}})?")
-
-
-_WITH_POINT, _WITH_COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
-
-
-class Column(NamedTuple):
-    source: str
-    name: str
-    cells: Sequence[str]
-    lines: Sequence[int]
-    delimiter: str
-
-    def error(self, cell: str, message: str) -> Invalid:
-        """Returns an error that names the first line on which the column holds that cell."""
-        line = self.lines[self.cells.index(cell)]
-        return Invalid(f"{self.source}, line {line}: column {quote(self.name)}: {message}")
-
-    def read(self, reader: Callable[[str], T]) -> list[T]:
-        values = {}
-        for cell in dict.fromkeys(self.cells):
-            try:
-                values[cell] = reader(cell)
-            except Invalid as error:
-                raise self.error(cell, str(error) if cell else "it is empty") from None
-        return [values[cell] for cell in self.cells]
-
-    def numbers(self) -> dict[str, float]:
-        """Returns the cells that are numbers. The whole column decides what a comma means."""
-        cells = dict.fromkeys(self.cells)
-        by_point = _numbers_among(cells, _WITH_POINT)
-        if self.delimiter != ";" and not any("," in cell for cell in cells):
-            return by_point
-        by_comma = _numbers_among(cells, _WITH_COMMA)
-        if len(by_point) == len(by_comma) and self.delimiter != ",":
-            for cell, number in by_point.items():
-                if (other := by_comma.get(cell, number)) != number:
-                    raise self.error(
-                        cell,
-                        f"{quote(cell)} could be {number:g} or {other:g}; save the file with "
-                        "commas between its columns, or without thousands separators",
-                    )
-        return by_comma if len(by_comma) > len(by_point) else by_point
-
-
-def _numbers_among(cells: dict[str, None], pattern: re.Pattern[str]) -> dict[str, float]:
-    numbers = {}
-    for cell in cells:
-        if len(cell) <= 64 and (match := pattern.fullmatch(cell)) and (match[2] or match[3]):
-            sign, whole, fraction, power = match.groups("")
-            digits = whole if whole.isdigit() else re.sub(r"\D", "", whole)
-            numbers[cell] = float(f"{sign}0{digits}.{fraction}{power}")
-    return numbers
 
 
 def durations(column: Column, unit: float, from_slurm: bool) -> list[float]:

@@ -1,14 +1,11 @@
 """Finds a trace's header, and which of its columns says what."""
 
-import csv
-import io
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from dibs.model.errors import Invalid
+from dibs.model.spreadsheets import plain_name, top_rows, words_of
 from dibs.model.text import did_you_mean, listing, quote
 
 # Each field's usual column names, without case, spaces or punctuation. The first one found wins.
@@ -45,10 +42,6 @@ _SACCT = "give sacct --parsable2 --format JobID,Account,Submit,Start,Elapsed,All
 _SACCT_FIELDS = {"JobID", "JobIDRaw", "JobName", "AllocCPUS", "AllocTRES", "ExitCode"}
 # What sacct prints unless it is told to be parsable: its header, or the rule under that.
 _PADDED = re.compile(r"\bJobID(Raw)? +[A-Z]|^-{2,}( -{2,})+ *\r?$", re.MULTILINE)
-_DELIMITERS = ",;\t|"
-_MOST_ROWS_ABOVE_HEADER = 50
-
-Row = tuple[int, list[str]]  # with its line number
 
 
 class Header(NamedTuple):
@@ -60,7 +53,7 @@ class Header(NamedTuple):
     @property
     def from_slurm(self) -> bool:
         """Whether sacct wrote it, so that GPUs are in a list such as `cpu=8,gres/gpu=2`."""
-        return _plain(self.name("gpus")).endswith(("tres", "gres"))
+        return plain_name(self.name("gpus")).endswith(("tres", "gres"))
 
     def name(self, field: str) -> str:
         return self.cells[self.indices[field]]
@@ -75,29 +68,9 @@ class Header(NamedTuple):
         return f"its columns are {listing([quote(cell) for cell in self.cells if cell], most=12)}"
 
     def seconds_in_unit(self, field: str) -> float:
-        if _plain(self.name(field)) == "timelimitraw":
+        if plain_name(self.name(field)) == "timelimitraw":
             return 60.0
-        return _SECONDS_IN.get(_words(self.name(field))[-1], 1.0)
-
-
-def rows_of(text: str, delimiter: str, source: str) -> Iterator[Row]:
-    """Yields the rows that are not blank, each with its line number."""
-    # sacct quotes nothing, so a job's name may hold a lone quotation mark.
-    unquoted = delimiter == "|" and not text.startswith('"')
-    reader = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-    )
-    line = 1
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise Invalid(f"{source}, line {line}: {error}; is a quotation mark left open?") from None
+        return _SECONDS_IN.get(words_of(self.name(field))[-1], 1.0)
 
 
 def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
@@ -109,8 +82,7 @@ def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
     top = text[:100_000]
     candidates = [
         Header(line, cells, delimiter, _find_columns(cells, chosen))
-        for delimiter in _DELIMITERS
-        for line, cells in islice(rows_of(top, delimiter, source), _MOST_ROWS_ABOVE_HEADER)
+        for delimiter, line, cells in top_rows(top, source)
     ]
     if not candidates:
         raise Invalid(f"{source} is empty")
@@ -132,23 +104,23 @@ def find_header(text: str, source: str, chosen: Mapping[str, str]) -> Header:
                 remedy = f"To get it, {_SACCT}; or --column {field}=NAME names one"
             raise Invalid(f"{where}: no column gives {meaning}; {has}. {remedy}")
     for field in header.indices:
-        if [*map(_plain, header.cells)].count(_plain(header.name(field))) > 1:
+        if [*map(plain_name, header.cells)].count(plain_name(header.name(field))) > 1:
             raise Invalid(f"{where}: two columns are called {quote(header.name(field))}")
     return header
 
 
 def _find_columns(cells: list[str], chosen: Mapping[str, str]) -> dict[str, int]:
-    exact = {_plain(cell): index for index, cell in enumerate(cells)}
+    exact = {plain_name(cell): index for index, cell in enumerate(cells)}
     unitless = {
         "".join(words[:-1]): index
-        for index, words in enumerate(map(_words, cells))
+        for index, words in enumerate(map(words_of, cells))
         if words[-1] in _SECONDS_IN or words[-1] == "utc"
     }
-    taken = {exact.get(_plain(name)) for name in chosen.values()}
+    taken = {exact.get(plain_name(name)) for name in chosen.values()}
     indices = {}
     for field, usual in NAMES.items():
         if field in chosen:
-            found = [exact.get(_plain(chosen[field]))]
+            found = [exact.get(plain_name(chosen[field]))]
         else:
             named = unitless | exact if field in _TIMES else exact
             found = [named.get(name) for name in usual]
@@ -156,11 +128,3 @@ def _find_columns(cells: list[str], chosen: Mapping[str, str]) -> dict[str, int]
         if (index := next((each for each in found if each is not None), None)) is not None:
             indices[field] = index
     return indices
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", unicodedata.normalize("NFC", name.casefold())) or [""]
-
-
-def _plain(name: str) -> str:
-    return "".join(_words(name))

@@ -1,11 +1,10 @@
 """Finds the rows of totals and averages that a spreadsheet adds to a trace."""
 
 import math
-import re
 from collections.abc import Mapping
 
-# Such as `Total`, `Grand Total:` or `vision Average`.
-_LABEL = re.compile(r"(?i)(.* )?((sub)?total[es]?|sum|summe|gesamt\w*|average|mean):?")
+from dibs.model.spreadsheets import is_total_label
+
 _SUMMED_FIELDS = ("submit", "duration", "gpus")
 
 
@@ -22,12 +21,12 @@ class TotalRows:
         """Whether the row sums up others. A job or a team may be called `total` too."""
         submit = self._cell(row, "submit")
         if not submit.strip("-"):
-            found = any(map(_is_label, row))
+            found = any(map(is_total_label, row))
         elif math.isnan(_number(submit)):
-            found = _is_label(submit)
+            found = is_total_label(submit)
         else:  # times in seconds get summed like any other numbers
             is_grand_total = is_last and row[0].lower().rstrip(":") in ("total", "grand total")
-            found = is_grand_total or (any(map(_is_label, row)) and self._adds_up(row))
+            found = is_grand_total or (any(map(is_total_label, row)) and self._adds_up(row))
         if found:
             self.lines.append(line)
             self._group_start = len(self._kept["submit"])
@@ -53,10 +52,6 @@ class TotalRows:
     def _cell(self, row: list[str], field: str) -> str:
         index = self._indices[field]
         return row[index] if index < len(row) else ""
-
-
-def _is_label(cell: str) -> bool:
-    return _LABEL.fullmatch(cell) is not None
 
 
 def _number(cell: str) -> float:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from dibs.model.errors import Invalid
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request
+from dibs.model.spreadsheets import Column, Row, rows_of
 from dibs.model.text import check_name, listing, plural, quote
 from dibs.model.units import UNIT, Amount
 from dibs.sim.replay import cells
-from dibs.sim.replay.cells import Column, read_times
-from dibs.sim.replay.columns import NO_COLUMN, Header, Row, find_header, rows_of
+from dibs.sim.replay.cells import read_times
+from dibs.sim.replay.columns import NO_COLUMN, Header, find_header
 from dibs.sim.replay.total_rows import TotalRows
 from dibs.sim.replay.workload import PastJob
 
