@@ -36,14 +36,16 @@ class Call(Request[User, Identity, Any]):
     def ask(self, use_case: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.service.ask(use_case, self.user, *args, **kwargs)
 
-    def job(self, reference: str, to_change: bool = False) -> JobRecord:
-        return self.ask(lookup.resolve_job, reference, to_change or self._changes)
+    def job(self, reference: str, to_change: bool = False, to_destroy: bool = False) -> JobRecord:
+        return self.ask(lookup.resolve_job, reference, to_change or self._changes, to_destroy)
 
-    def group(self, reference: str) -> GroupRef:
-        return self.ask(lookup.resolve_group, reference, self._changes)
+    def group(self, reference: str, to_destroy: bool = False) -> GroupRef:
+        return self.ask(lookup.resolve_group, reference, self._changes, to_destroy)
 
-    def job_or_group(self, reference: str, to_change: bool = False) -> JobRecord | GroupRef:
-        return self.ask(lookup.resolve, reference, to_change or self._changes)
+    def job_or_group(
+        self, reference: str, to_change: bool = False, to_destroy: bool = False
+    ) -> JobRecord | GroupRef:
+        return self.ask(lookup.resolve, reference, to_change or self._changes, to_destroy)
 
     def job_by_id(self, job_id: str) -> JobRecord:
         return self.queries.readable(self.user, self.id_for(job_id))

@@ -3,6 +3,8 @@
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, time, timedelta
 from inspect import cleandoc
 from typing import Any, TypeVar
 
@@ -23,7 +25,9 @@ ROLE = click.Choice(["viewer", "researcher", "lead", "admin"])
 
 def connect(may_start: bool = True) -> Connection:
     """Returns a command's connection. One that may not start a server waits for none either."""
-    return Connection(find_endpoints(), say, may_start, patient=may_start)
+    return Connection(
+        find_endpoints(), say, may_start, patient=may_start, remarks_on_silence=may_start
+    )
 
 
 def read_input(path: str) -> tuple[str, str]:
@@ -175,3 +179,29 @@ class _JobReference(_Text):
 
 TEXT, JOB = _Text(), _JobReference()
 name_argument = click.argument("name", type=TEXT)
+
+
+def in_own_zone(_context: click.Context, _option: click.Parameter, given: str | None) -> str | None:
+    """Returns a past date or time of day with the caller's offset. An age is left to the server."""
+    if given is None:
+        return None
+    now, words = datetime.now().astimezone().replace(tzinfo=None), given.strip().lower()
+    if not words:
+        raise click.BadParameter("it is empty")
+    with suppress(ValueError, OverflowError):
+        if not (said := re.fullmatch(r"(today|yesterday)? *(?:(\d\d?):(\d\d))?", words)):
+            return datetime.fromisoformat(given).astimezone().isoformat()
+        moment = datetime.combine(now, time(int(said[2] or 0), int(said[3] or 0)))
+        if said[1] == "yesterday" or (said[1] is None and moment > now):
+            moment -= timedelta(days=1)
+        return moment.astimezone().isoformat()
+    return given
+
+
+since_option = click.option(
+    "--since",
+    type=TEXT,
+    metavar="DATE",
+    callback=in_own_zone,
+    help="Like 2026-01-31, yesterday, 18:00, or 30d for that long ago.",
+)

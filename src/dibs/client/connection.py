@@ -3,9 +3,10 @@
 import json
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from dibs import __version__
@@ -24,6 +25,7 @@ from dibs.model.errors import (
 )
 
 _REPLY_SECONDS = 120
+_SILENCE_SECONDS, _PROBE_SECONDS = 0.8, 0.8
 _REPEATS = 3
 _SERVER = "/api/v1/server"
 _FAILOVER_SECONDS = 45
@@ -50,10 +52,11 @@ class Connection:
         say: Callable[[str], None],
         may_start: bool,
         patient: bool = True,
+        remarks_on_silence: bool = False,
     ) -> None:
         """A `patient` connection rides out a failover, or an outage of the database."""
         self._endpoints, self._say, self._may_start = list(endpoints), say, may_start
-        self._patient = patient
+        self._patient, self._remarks_on_silence = patient, remarks_on_silence
 
     @property
     def endpoint(self) -> Endpoint:
@@ -206,7 +209,8 @@ class Connection:
         target = path + _query_string(query or {})
         with ExitStack() as stack:
             exchange = stack.enter_context(self._connect())
-            with self._reporting():
+            # A long poll is meant to be silent for as long as it says.
+            with self._reporting(), self._remarking_on_silence((query or {}).get("timeout", 0)):
                 exchange.send(method, target, headers, content, timeout)
                 if own := self._own_socket(exchange):
                     exchange = stack.enter_context(Exchange(Endpoint(self.endpoint.url, own)))
@@ -226,7 +230,10 @@ class Connection:
     def _connect(self) -> Exchange:
         with self._reporting():
             try:
-                return Exchange(self.endpoint)
+                if self.endpoint.socket_path:
+                    return Exchange(self.endpoint)
+                with self._remarking_on_silence(0):
+                    return Exchange(self.endpoint)
             except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
                 if not (self._may_start and self.endpoint.home):
                     raise
@@ -234,6 +241,29 @@ class Connection:
 
             start_personal_server(self.endpoint.home, self._say)
             return Exchange(self.endpoint)
+
+    @contextmanager
+    def _remarking_on_silence(self, expected_seconds: object) -> Iterator[None]:
+        """Says once what is being waited for, if the server answers neither this nor a probe."""
+        if not self._remarks_on_silence:
+            yield
+            return
+        endpoint, is_over = self.endpoint, threading.Event()
+
+        def watch() -> None:
+            if is_over.wait(float(str(expected_seconds)) + _SILENCE_SECONDS):
+                return
+            answered = threading.Event()
+            threading.Thread(target=_probe, args=(endpoint, answered), daemon=True).start()
+            if not (answered.wait(_PROBE_SECONDS) or is_over.is_set()):
+                self._remarks_on_silence = False
+                self._say(f"waiting for the server at {endpoint.url}, which does not answer")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -259,6 +289,13 @@ class Connection:
                 raise error_from_wire(answer["code"], str(answer["detail"]))
         kind = ServerAway if reply.status in (502, 503, 504) else DibsError
         raise kind(f"{self.endpoint.url} answered {reply.status}, and not as a dibs server does")
+
+
+def _probe(endpoint: Endpoint, answered: threading.Event) -> None:
+    """Sets the event if the server answers at all, so that it is only slow with a large request."""
+    with suppress(OSError, DibsError), Exchange(endpoint) as exchange:
+        exchange.send("GET", "/healthz", {}, b"", _PROBE_SECONDS)
+        answered.set()
 
 
 def new_idempotency_key() -> str:

@@ -9,9 +9,16 @@ from dibs.model.errors import NotFound
 Group = dict[str, Any]
 
 
-def find(connection: Connection, reference: str, to_change: bool = False) -> Job | Group:
-    """With `to_change`, digits that are one job's name and another's number are refused."""
-    return unwrap(connection.get("/api/v1/find", name=reference, to_change=to_change or None))
+def find(
+    connection: Connection, reference: str, to_change: bool = False, to_destroy: bool = False
+) -> Job | Group:
+    """Returns the job or the group that a reference means.
+
+    With `to_change`, digits that are one job's name and another's number are refused. With
+    `to_destroy`, so is a name that several jobs have.
+    """
+    purpose = {"to_change": to_change or None, "to_destroy": to_destroy or None}
+    return unwrap(connection.get("/api/v1/find", name=reference, **purpose))
 
 
 def unwrap(entry: dict[str, dict[str, Any]]) -> Job | Group:

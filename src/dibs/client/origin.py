@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dibs.client import groups
 from dibs.client.checkout import find_root, head_commit
 from dibs.client.connection import Connection
-from dibs.client.surroundings import check_cwd, in_image
+from dibs.client.surroundings import check_cwd, in_image, surroundings
 from dibs.model.errors import DibsError, Invalid, Unavailable
 from dibs.model.text import listing, os_to_wire, quote, wire_to_os
 
@@ -79,6 +79,20 @@ def anew(
         with in_snapshot(connection, was | body, warn, [j["command"] for j in jobs]) as (moved, _):
             kept = {k: v for k, v in moved.items() if k in body or k not in ("image", "target")}
             yield kept | commit_of(was | body)
+
+
+def with_environment(connection: Connection, body: Body, found: Body) -> Body:
+    """Returns the body of a retry, with this process's environment if the job's own is erased."""
+    job = found
+    if groups.is_group(found):  # its jobs that a retry takes lose theirs together
+        to_retry = groups.members(connection, found["group_id"], 1, status=["failed", "cancelled"])
+        if not to_retry:
+            return body
+        job = to_retry[0]
+    detail = groups.described(connection, job)
+    if detail["has_environment"] or detail["user_id"] != connection.get("/api/v1/me")["id"]:
+        return body
+    return surroundings() | body
 
 
 def _commands_in(body: Body) -> list[list[str]]:

@@ -103,6 +103,7 @@ class JobSpec(RunOptions, frozen=True, kw_only=True):
     booking: bool = False  # it only holds its GPUs, until its time limit
     image: str | None = None  # with one, an empty `cwd` means the image's own
     editors: tuple[int, ...] = ()  # users other than its owner who changed what it runs
+    env_names: tuple[str, ...] = ()  # the first few of the stated variables in its payload
     script_bytes: int = 0  # the size of the script in its payload
     annotations: dict[str, str] = field(default_factory=dict)
 
@@ -307,6 +308,11 @@ class JobRecord(Struct, kw_only=True):
         return self.status in ENDED
 
     @property
+    def has_environment(self) -> bool:
+        """Whether its payload is still whole. A completed job's may keep only its URLs."""
+        return bool(self.payload_digest) and self.status is not Status.COMPLETED
+
+    @property
     def logs_removed(self) -> str | None:
         """The limit for which its logs were removed, in words, if they were."""
         return self.attempts[-1].parts[0].logs_removed if self.attempts else None
@@ -361,6 +367,7 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     user: str | None = None
     queue: str | None = None
     ended_before: float | None = None
+    active_since: float | None = None  # only jobs that had not ended by then
     number_below: int | None = None
     provider: str | None = None
     group_id: str | None = None

@@ -63,6 +63,11 @@ def count_retried(reader: Reader, group_id: str) -> dict[Status, int]:
     return {Status(status): n for status, n in reader.narrowed(query.group_by(old.c.status))}
 
 
+def newest(reader: Reader, whose: JobFilter, most: int) -> list[JobSummary]:
+    """Returns the newest jobs, newest first."""
+    return _summaries(reader, lambda _: [], whose, most)
+
+
 def newest_named(reader: Reader, name: str, whose: JobFilter) -> JobSummary | None:
     return _newest(reader, lambda table: [_is_named(table, name)], whose)
 

@@ -123,7 +123,7 @@ class Reader:
     def end_times(self, job_ids: Sequence[str]) -> dict[str, float | None]:
         """Returns when each of these jobs ended, or None while it has not. It skips unknown ids."""
         query = select(jobs.c.id, jobs.c.completed_at).where(jobs.c.id.in_(job_ids))
-        return {job_id: ended_at for job_id, ended_at in self._connection.execute(query)}
+        return {row.id: row.completed_at for row in self._connection.execute(query)}
 
     def job(self, job_id: str) -> JobRecord | None:
         found = self._load(_JOBS.where(jobs.c.id == job_id))
@@ -270,6 +270,9 @@ def _conditions(wanted: JobFilter) -> list[ColumnElement[bool]]:
         conditions.append(jobs.c.status.in_(sorted(wanted.statuses)))
     if wanted.ended_before is not None:
         conditions.append(jobs.c.completed_at < wanted.ended_before)
+    if wanted.active_since is not None:
+        ended = jobs.c.completed_at
+        conditions.append(ended.is_(None) | (ended >= wanted.active_since))
     if wanted.number_below is not None:
         conditions.append(jobs.c.number < min(max(wanted.number_below, 0), 2**62))
     return conditions

@@ -179,7 +179,9 @@ def test_retry_keeps_the_job_but_for_the_options_given(shared):
     shared.wait(first)
     second = shared.json("retry", first, "--env", "B=0", "-g", "v100:1")["job_id"]
     assert (shared.output(second), shared.job(second)["time_limit"]) == ("kept 0 2\n", 3600)
-    assert "only a failed or cancelled job" in shared.dibs("retry", second, code=1).stderr
+    assert "give these again: --env B=VALUE" in shared.dibs("retry", "last", code=1).stderr
+    third = shared.json("retry", second, "--env", "B=0", env={"A": "the caller's"})["job_id"]
+    assert shared.output(third) == "the caller's 0 2\n"
 
 
 def test_cancel_all_is_one_step_so_nothing_starts_in_between(lab):

@@ -44,7 +44,10 @@ def test_a_secret_leaves_every_file_with_the_last_job_that_has_it(shared):
         shared.wait(last)
     assert is_erased(shared, "wJalrXUtnFEMI")
     assert is_erased(shared, "K7MDENG-")
-    assert "only a failed or" in shared.post(f"/api/v1/jobs/{last}/retry", expect=400)["detail"]
+    assert (
+        "erased when it completed"
+        in shared.post(f"/api/v1/jobs/{last}/retry", expect=400)["detail"]
+    )
 
 
 @pytest.mark.sqlite_only
@@ -91,7 +94,7 @@ def test_a_failed_job_can_be_retried_for_14_days_or_as_long_as_its_sweep_is_in_u
     eventually(lambda: len(lab.sql("SELECT 1 FROM payloads")) == 2, "the old one to expire")
     assert is_erased(lab, "of-the-old")
     refusal = lab.post(f"/api/v1/jobs/{old}/retry", expect=400)["detail"]
-    assert "environment has been erased" in refusal
+    assert "environment was erased 14 days after" in refusal
     for job, shown in ((recent, b"recent"), (member, b"sweep")):
         again = lab.wait(lab.post(f"/api/v1/jobs/{job}/retry")["job_id"])
         assert shown in lab.log(again["job_id"])

@@ -48,8 +48,12 @@ class Systemd:
 
         eventually(is_gone, "systemd's processes to go")
 
+    def run(self, *command, **options):
+        """Runs a command among this systemd's mounts."""
+        return self._lab.dibs(*command, program=self._enter, **options)
+
     def dibs(self, *args, **options):
-        return self._lab.dibs(*args, program=[*self._enter, *DIBS], **options)
+        return self.run(*DIBS, *args, **options)
 
     def control(self, *args, **options):
         return self._lab.dibs(*args, program=[*self._enter, "systemctl", "--user"], **options)

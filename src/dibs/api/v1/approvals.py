@@ -131,7 +131,7 @@ async def approve_by_job(
 async def reject_by_job(
     request: Call, job: FromPath[str], data: ApprovalAnswer | None = None
 ) -> RequestAnswered:
-    found = request.job(job)
+    found = request.job(job, to_destroy=True)
     approval_id = found.approval_id or approvals.request_of(
         found
     )  # a closed one says who closed it
@@ -151,7 +151,8 @@ async def approve_group(
 async def reject_group(
     request: Call, group: FromPath[str], data: GroupAnswer | None = None
 ) -> GroupAnswered:
-    return await _answer(request, request.group(group), False, data or GroupAnswer())
+    found = request.group(group, to_destroy=True)
+    return await _answer(request, found, False, data or GroupAnswer())
 
 
 async def _answer(request: Call, group: GroupRef, yes: bool, data: GroupAnswer) -> GroupAnswered:

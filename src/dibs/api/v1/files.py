@@ -51,7 +51,7 @@ async def release_files(request: Call, data: FilesRelease) -> ReleasedFiles:
         return ReleasedFiles([])
     if data.fetched or data.discard is None:
         raise Malformed("give either discard or fetched")
-    if isinstance(found := request.job_or_group(data.discard), GroupRef):
+    if isinstance(found := request.job_or_group(data.discard, to_destroy=True), GroupRef):
         changeable(request.user, found.member)
         wanted = JobFilter(group_id=found.id)
         jobs = await request.queries.read(lambda reader: reader.jobs(wanted))

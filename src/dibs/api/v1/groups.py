@@ -29,8 +29,13 @@ async def list_entries(request: Call, limit: FromQuery[int] = 50) -> GroupEntrie
 
 
 @routes.get("/api/v1/find", "The job or the group that a name or an id stands for")
-async def find(request: Call, name: FromQuery[str], to_change: FromQuery[bool] = False) -> Entry:
-    found = request.job_or_group(name, to_change)
+async def find(
+    request: Call,
+    name: FromQuery[str],
+    to_change: FromQuery[bool] = False,
+    to_destroy: FromQuery[bool] = False,
+) -> Entry:
+    found = request.job_or_group(name, to_change, to_destroy)
     if isinstance(found, GroupRef):
         return Entry(group=await _view(request, found))
     return entry(request, found)
@@ -91,7 +96,8 @@ async def prioritise_group(request: Call, group: FromPath[str], data: Priority) 
 
 @routes.delete(_GROUP, "Erase an ended group's jobs, with their logs")
 async def delete_group(request: Call, group: FromPath[str]) -> Deleted:
-    return Deleted(await request.service.delete_group(request.user, request.group(group)))
+    found = request.group(group, to_destroy=True)
+    return Deleted(await request.service.delete_group(request.user, found))
 
 
 async def _view(request: Call, group: GroupRef) -> GroupView:

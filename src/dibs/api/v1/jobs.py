@@ -175,6 +175,7 @@ async def list_jobs(
     group: FromQuery[str | None] = None,
     provider: FromQuery[Literal["local", "replicate"] | None] = None,
     order: FromQuery[Literal["newest", "oldest"]] = "newest",
+    since: FromQuery[str | None] = None,
     before: FromQuery[int | None] = None,
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
@@ -184,6 +185,7 @@ async def list_jobs(
         queue=queue,
         user=user,
         user_id=request.user.id if mine else None,
+        active_since=request.service.history.parse_time(since) if since is not None else None,
         number_below=before,
         group_id=request.group_filter(group),
         provider=provider,
@@ -207,8 +209,13 @@ async def queue_order(
 
 
 @routes.get("/api/v1/lookup", "Find a job by a name that a path cannot hold")
-async def lookup(request: Call, job: FromQuery[str], to_change: FromQuery[bool] = False) -> JobView:
-    return job_view(request, request.job(job, to_change))
+async def lookup(
+    request: Call,
+    job: FromQuery[str],
+    to_change: FromQuery[bool] = False,
+    to_destroy: FromQuery[bool] = False,
+) -> JobView:
+    return job_view(request, request.job(job, to_change, to_destroy))
 
 
 @routes.get(_JOB, "A job, with its attempts and its story")
@@ -307,7 +314,7 @@ async def output_file(request: Call, job: FromPath[str], name: FromPath[str]) ->
 
 @routes.action(_JOB + "/cancel", "Cancel a job; with unstarted, only if it waits")
 async def cancel(request: Call, job: FromPath[str], unstarted: FromQuery[bool] = False) -> JobView:
-    job_id = request.job(job).id
+    job_id = request.job(job, to_destroy=True).id
     if unstarted:
         return job_view(request, await request.do(actions.cancel_waiting, job_id))
     return job_view(request, (await request.service.cancel(request.user, [job_id]))[0])
@@ -324,7 +331,7 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
         left = await _others_left(request, data, JobFilter(statuses=statuses))
         jobs = await request.service.cancel_all(request.user, statuses, owner_id)
     else:
-        named = [request.job_or_group(reference) for reference in data.jobs]
+        named = [request.job_or_group(reference, to_destroy=True) for reference in data.jobs]
         targets = [each.id if isinstance(each, JobRecord) else each for each in named]
         jobs = await request.service.cancel(request.user, targets)
     unwatched = request.queries.why_unwatched
@@ -333,7 +340,7 @@ async def cancel_many(request: Call, data: Cancellation) -> Cancelled:
 
 @routes.action(_JOB + "/requeue", "Stop a running job, and give it back its place")
 async def requeue_job(request: Call, job: FromPath[str], data: Requeue | None = None) -> JobView:
-    job_id, asked = request.job(job).id, data or Requeue()
+    job_id, asked = request.job(job, to_destroy=True).id, data or Requeue()
     stopping = await request.do(requeue.requeue, job_id, asked.force, asked.attempt, asked.by_job)
     return job_view(request, stopping)
 
@@ -346,7 +353,7 @@ async def release_restored(request: Call) -> Released:
     return Released(await request.do(restore_holds.release))
 
 
-@routes.post(_JOB + "/retry", "Submit a failed or cancelled job again")
+@routes.post(_JOB + "/retry", "Submit an ended job again")
 async def retry(
     request: Call, job: FromPath[str], once: FromQuery[bool] = False, data: JobOptions | None = None
 ) -> SubmitReply:
@@ -382,7 +389,7 @@ async def priority(request: Call, job: FromPath[str], data: Priority) -> JobView
 
 @routes.delete(_JOB, "Erase an ended job, with its logs")
 async def delete_job(request: Call, job: FromPath[str]) -> JobStatus:
-    deleted = await request.do(actions.delete, request.job(job).id)
+    deleted = await request.do(actions.delete, request.job(job, to_destroy=True).id)
     return JobStatus(deleted.id, deleted.status, deleted.group_id)
 
 

@@ -237,6 +237,7 @@ class JobDetail(JobView, kw_only=True):
     directory: str  # `cwd`, or `snapshot_of` while no machine is known to have filled the copy
     port: int | None  # of rank 0 while it runs, for those who may forward it
     commands: dict[str, str]  # the lines with which the caller can reach it now, by command
+    has_environment: bool  # without it, a retry must bring its own
     logs_removed: str | None  # the limit for which they were, in words
     trees: list[TreeView]  # where it runs or ran in place of `cwd`, on nodes that lack that
 
@@ -317,6 +318,7 @@ def job_detail(call: Call, job: JobRecord) -> JobDetail:
         directory=call.ask(directory_of, job),
         port=job.attempts[-1].parts[0].job_port if "forward" in commands else None,
         commands=commands,
+        has_environment=job.has_environment,
         logs_removed=job.logs_removed,
         trees=call.ask(tree_views, job),
     )

@@ -65,7 +65,7 @@ def _tell_others_left(reply: dict[str, Any]) -> None:
 @_whose_options
 @force_option
 @format_option()
-@examples("dibs cancel a3f9 7c21", "dibs cancel --all")
+@examples("dibs cancel a3f9 7c21", "dibs cancel --all", "dibs cancel --user ada")
 def cancel(
     jobs: tuple[str, ...],
     everything: bool,
@@ -79,11 +79,11 @@ def cancel(
 
     A running job gets its stop signal, then its grace period, then SIGKILL.
     """
-    if bool(jobs) == (everything or bool(status)):
-        raise click.UsageError("name some jobs, or give --all or --status")
     whose, owners = _whose(user, all_users)
     if jobs and whose:
-        raise click.UsageError("--user and --all-users go with --all or --status")
+        raise click.UsageError("--user and --all-users take whole sets of jobs, so name none")
+    if bool(jobs) == (everything or bool(status) or user is not None):
+        raise click.UsageError("name some jobs, or give --all, --status or --user")
     if not jobs:
         confirm(f"Cancel all of {owners} {' and '.join(status) or 'unfinished'} jobs?", force)
     body = {"jobs": jobs} if jobs else {"all": True, "status": status, **whose}
@@ -162,8 +162,11 @@ def priority(job: str, value: str, as_json: bool) -> None:
 @examples("dibs delete a3f9")
 def delete(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     """Erase ended jobs, with their logs and environment."""
-    confirm(f"Delete {listing(jobs)}, logs included?", force)
-    _each(jobs, "DELETE", "", "is deleted", as_json)
+    connection = connect()
+    # What a word such as `last` means may change while the question waits.
+    ids = tuple(groups.id_of(groups.find(connection, job, to_destroy=True)) for job in jobs)
+    confirm(f"Delete {listing(ids)}, logs included?", force)
+    _each(ids, "DELETE", "", "is deleted", as_json)
 
 
 @click.command()
@@ -288,7 +291,7 @@ def requeue(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     A job gets its stop signal and its grace. The attempt counts as neither a failure nor a loss.
     """
     connection = connect()
-    found = [connection.get("/api/v1/lookup", job=reference, to_change=True) for reference in jobs]
+    found = [connection.get("/api/v1/lookup", job=reference, to_destroy=True) for reference in jobs]
 
     def send(job: Job) -> Any:
         return send_requeue(connection, job["job_id"], job["attempt"], force)

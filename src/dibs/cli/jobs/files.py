@@ -59,7 +59,7 @@ def discard(jobs: tuple[str, ...], force: bool, as_json: bool) -> None:
     A job that waits for the node which has its files then starts afresh, anywhere.
     """
     connection = connect()
-    ids = [groups.id_of(groups.find(connection, reference, to_change=True)) for reference in jobs]
+    ids = [groups.id_of(groups.find(connection, reference, to_destroy=True)) for reference in jobs]
     confirm(f"Remove what {', '.join(ids)} wrote, even if it has not been fetched?", force)
     replies = (connection.call("POST", "/api/v1/files/release", {"discard": each}) for each in ids)
     trees = [tree for reply in replies for tree in reply["discarded"]]

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from dibs.cli import gpu_words
-from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, examples, format_option
+from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, examples, format_option, since_option
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client import jobs as client
@@ -38,6 +38,7 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 @click.option("-l", "--limit", type=click.IntRange(1), help="The newest so many.")
 @click.option("-q", "--queue", type=TEXT, help="Only this queue's.")
 @click.option("--user", type=TEXT, help="Only this user's.")
+@since_option
 @click.option("--mine", is_flag=True, help="Only your own.")
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
 @format_option("-f")

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import click
 
 from dibs.cli.common import JOB, QUANTITY, SENT_DURATION, SIZE, TEXT, F, or_none, stacked
+from dibs.cli.jobs import sweep_ranges
 from dibs.cli.output import say
 from dibs.client.scripts import read_script
 from dibs.client.streams.standard_streams import with_terminal
@@ -129,6 +130,7 @@ def _axes(
         except click.BadParameter:
             # Where all brackets pair up, their backslashes are the value's own, as in a regex.
             axes[name] = _split(name, listed, escapable=",()[]{}'\"")
+        axes[name] = sweep_ranges.expand(name, axes[name])
     return axes or None
 
 
@@ -167,7 +169,7 @@ sweep_options = stacked(
         type=TEXT,
         multiple=True,
         callback=_axes,
-        help="A job for each combination, with {NAME} filled in.",
+        help="A job for each combination, with {NAME} filled in. 1..5 is a range.",
     ),
     click.option("--array", metavar="0-99", type=TEXT, help="A job for each {index}."),
     group_options,

@@ -28,7 +28,7 @@ from dibs.cli.output import line, print_json, say
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower
-from dibs.client.origin import anew, commit_of, in_snapshot
+from dibs.client.origin import anew, commit_of, in_snapshot, with_environment
 from dibs.client.scripts import default_name
 from dibs.client.streams import standard_streams
 from dibs.client.surroundings import check_cwd, follows_others, in_image, runs_here, surroundings
@@ -128,6 +128,10 @@ def submit(
         raise click.UsageError("--parsable goes with neither --format json nor --dry-run")
     connection = connect()
     body = _submission(connection, words, shell, options)
+    if "sweep" in body or "array" in body:
+        from dibs.client.hydra_folders import kept_apart
+
+        body = kept_apart(body, say)
     with _with_origin(connection, body, snapshot) as source:
         reply = _send(connection, *source)
     if parsable:
@@ -217,14 +221,16 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
 @format_option()
 @examples("dibs retry a3f9 --gpu-memory 80GB", "dibs retry scan --failed")
 def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
-    """Submit a failed or cancelled job again, as a new job.
+    """Submit an ended job again, as a new job.
 
-    It keeps its command, directory, environment and options, except those given here. Of a sweep
-    or an array, all such jobs are retried.
+    It keeps its command, directory, environment and options, except those given here. A completed
+    job's environment has been erased, so it gets yours. Of a sweep or an array, the failed and
+    cancelled jobs are retried.
     """
     connection = connect()
     body = stated_options(options)
     found = groups.find(connection, job, to_change=True)
+    body = with_environment(connection, body, found)
     query = {"failed": failed} if groups.is_group(found) else None
     try:
         with anew(connection, body, found, snapshot, say) as sent:

@@ -165,7 +165,7 @@ def _answer(given: str, verb: str, reason: str | None, as_json: bool) -> None:
 def _path(connection: Connection, given: str, verb: str) -> str:
     if given.isascii() and given.isdigit() and len(given) < _JOB_ID_LENGTH:
         return f"{_APPROVALS}/{int(given)}"
-    found = groups.find(connection, given, to_change=True)
+    found = groups.find(connection, given, to_change=True, to_destroy=verb == "reject")
     if verb == "approve":  # the server must see whether it was given an id or a name
         return named_path("/api/v1/groups" if groups.is_group(found) else "/api/v1/jobs", given)
     return groups.path_of(found)

@@ -2,13 +2,11 @@
 
 import csv
 import sys
-from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 import click
 
-from dibs.cli.common import TEXT, connect, examples, format_option
+from dibs.cli.common import TEXT, connect, examples, format_option, in_own_zone, since_option
 from dibs.cli.output import line, local_time, print_json, print_table, say
 from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.text import printable, spreadsheet_text
@@ -17,30 +15,13 @@ from dibs.model.units import format_duration
 _COLUMNS = ("jobs", "gpu_hours", "mean_wait_seconds", "max_wait_seconds", "usd", "idle_gpu_hours")
 
 
-def _in_own_zone(
-    _context: click.Context, _option: click.Parameter, given: str | None
-) -> str | None:
-    with suppress(ValueError, OverflowError):
-        return given and datetime.fromisoformat(given).astimezone().isoformat()
-    return given
-
-
-since_option = click.option(
-    "--since",
-    type=TEXT,
-    metavar="DATE",
-    callback=_in_own_zone,
-    help="Like 2026-01-31, or 30d for that long ago.",
-)
-
-
 @click.command()
 @click.option(
     "--by", type=click.Choice(["user", "team", "queue"]), default="user", help="A row for each."
 )
 @since_option
 @click.option(
-    "--until", type=TEXT, metavar="DATE", callback=_in_own_zone, help="Up to the start of it."
+    "--until", type=TEXT, metavar="DATE", callback=in_own_zone, help="Up to the start of it."
 )
 @click.option(
     "--format",

@@ -7,6 +7,7 @@ from typing import Unpack
 from dibs.client.connection import Connection
 from dibs.client.endpoint import find_endpoints
 from dibs.client.groups import find, is_group
+from dibs.client.hydra_folders import kept_apart
 from dibs.client.jobs import list_jobs
 from dibs.client.sdk.group import Group
 from dibs.client.sdk.job import Job, job_of
@@ -62,6 +63,7 @@ class Client:
     ) -> Group:
         """Queues a job for each combination, with `{name}` and `{index}` filled in."""
         body = submission(command, shell, options) | axes(values, array) | width(max_parallel)
+        body = kept_apart(body, tell)
         reply = send_new(connection := self._connect(), body, snapshot, idempotency_key)
         return Group(connection, reply["group_id"])
 

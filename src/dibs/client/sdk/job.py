@@ -149,7 +149,10 @@ class Job(Handle):
         idempotency_key: str | None = None,
         **options: Unpack[SubmitOptions],
     ) -> "Job":
-        """Submits a failed or cancelled job again, as a new job, with these options changed."""
+        """Submits an ended job again, as a new job, with these options changed.
+
+        A completed job gets this process's environment, since its own has been erased.
+        """
         self._refuse_if_ambiguous()
         found, body = {"job_id": self._id}, stated(options)
         reply = send_retry(self._connection, found, body, snapshot, idempotency_key)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dibs.client.connection import Connection, Query
 from dibs.client.groups import path_of
-from dibs.client.origin import anew, commit_of, in_snapshot
+from dibs.client.origin import anew, commit_of, in_snapshot, with_environment
 from dibs.client.surroundings import check_cwd
 from dibs.model.errors import Invalid, Malformed, TooLarge
 from dibs.model.text import printable
@@ -54,6 +54,7 @@ def send_retry(
     """Retries `found`, which is a job or a group."""
     if snapshot:
         _refuse_key(key)
+    body = with_environment(connection, body, found)
     with anew(connection, body, found, snapshot, tell) as sent:
         return send(connection, f"{path_of(found)}/retry", sent, key, query)
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shlex
+from itertools import islice
 from typing import Any, TypeVar
 
 from msgspec import UNSET, Struct, json
@@ -54,6 +55,7 @@ _OWN_SECRETS = frozenset(
     {"DIBS_TOKEN", "DIBS_WORKER_TOKEN", "SIMPLETUNER_API_KEY", "REPLICATE_API_TOKEN"}
 )
 _LONGEST_FILE_NAME = 255  # bytes
+_MOST_ENV_NAMES = 32  # each job of a sweep stores them
 _SMALL_SHARE = 10**9
 _NONE = (None, None, None)
 
@@ -294,6 +296,8 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     payload = replace(
         payload, env=payload.env | launch_checks.check_env("env", as_pairs("env", options.env))
     )
+    if options.env:
+        spec = replace(spec, env_names=tuple(islice(payload.env, _MOST_ENV_NAMES)))
     payload = replace(payload, **_copied("payload", options))
     if options.notify is not None:
         with naming("notify"):

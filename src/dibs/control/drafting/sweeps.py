@@ -9,7 +9,13 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.configs import CONFIG_FILE, ENV_FILE
-from dibs.control.drafting import annotations, interactive, launch_checks, simpletuner
+from dibs.control.drafting import (
+    annotations,
+    interactive,
+    launch_checks,
+    output_folders,
+    simpletuner,
+)
 from dibs.control.drafting.cloud import for_cloud
 from dibs.control.drafting.spec import Context, JobDraft, digest_of, with_files_kept
 from dibs.model import placeholders
@@ -52,6 +58,7 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
     _check_size(axes, size, texts, len(template.payload) * in_config + _other_bytes(spec))
 
     warnings = (*template.warnings, *_placeholder_warnings(axes, texts, payload))
+    warnings += tuple(output_folders.warnings(spec, axes))
     template = replace(template, warnings=(*warnings, *_check_output_dir(spec, payload, axes)))
     drafts, title, trials = [], spec.title, launch_checks.SweepTrials(spec, payload)
     for combination in product(*axes.values()):

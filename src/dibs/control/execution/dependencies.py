@@ -159,7 +159,7 @@ def _why_unmeetable(job: JobRecord | JobSummary) -> str:
 
 
 def _latest_retry(state: StateView, job_id: str) -> JobSummary:
-    """Returns the job or, if it did not complete, the last of its retries."""
+    """Returns the last of the job's retries, or the job itself if it has none."""
     if unfinished := state.jobs.get(job_id):
         return summary_of(unfinished)
     with state.store.read() as reader:

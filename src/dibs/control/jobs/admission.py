@@ -247,8 +247,9 @@ def _new_jobs(state: StateView, owner: User, drafts: Sequence[JobDraft]) -> list
     elif drafts[0].spec.point:
         group_number, first = first, first + 1
         group_id = GROUP_PREFIX + state.job_id_for(first)
+    now = state.clock.wall()  # one time for all, which shows that they came together
     return [
-        _new_job(state, owner, draft, number, group_id, group_number)
+        _new_job(state, owner, draft, number, group_id, group_number, now)
         for number, draft in enumerate(drafts, first)
     ]
 
@@ -260,6 +261,7 @@ def _new_job(
     number: int,
     group_id: str | None,
     group_number: int | None,
+    now: float,
 ) -> JobRecord:
     point = draft.spec.point
     return JobRecord(
@@ -270,7 +272,7 @@ def _new_job(
         team=owner.team,
         spec=draft.spec,
         payload_digest=draft.payload_digest,
-        queued_at=state.clock.wall(),
+        queued_at=now,
         priority=PRIORITY_OF[owner.level],
         priority_override=draft.priority_override,
         # A lost booking is not run again, since nobody would know which GPUs it then held.

@@ -2,7 +2,8 @@
 
 Deleted jobs take part in the search, so that a clean-up never hands a reference to another job.
 Digits may be a name as well as another job's number. A reader then gets the named job, and whoever
-is about `to_change` one is refused.
+is about `to_change` one is refused. A name that the caller has used several times means their
+newest job, except to whoever is about `to_destroy` one.
 """
 
 import re
@@ -11,6 +12,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
+from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.permissions import may_read, may_read_of, readable, visibility_scope
 from dibs.control.state.view import StateView
@@ -20,11 +22,14 @@ from dibs.model.job import GROUP_PREFIX, JobFilter, JobRecord
 from dibs.model.job_numbers import EXACT, read_number
 from dibs.model.ownership import ONLY_READERS
 from dibs.model.people import User
+from dibs.model.submission import JobOptions
 from dibs.model.summary import JobSummary, summary_of
 from dibs.model.text import MAX_NAME_LENGTH, listing, quote
 from dibs.store import history
 from dibs.store.reader import Reader
 
+# Stands for what the caller submitted last, unless they have a job of this very name.
+LAST = "last"
 _MOST_CANDIDATES = 50
 
 # Ids of jobs and groups, kept or deleted; each with that job, or with one of that group.
@@ -33,10 +38,14 @@ _Search = Callable[[Reader, str, JobFilter], _Matches]
 
 
 def resolve(
-    state: StateView, caller: User, reference: str, to_change: bool = False
+    state: StateView,
+    caller: User,
+    reference: str,
+    to_change: bool = False,
+    to_destroy: bool = False,
 ) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, if the caller may read it."""
-    found = _find(state, caller, reference, to_change)
+    found = _find(state, caller, reference, to_change or to_destroy, to_destroy)
     if isinstance(found, JobRecord):
         return readable(caller, found)
     if not may_read(caller, found.member):
@@ -45,9 +54,13 @@ def resolve(
 
 
 def resolve_job(
-    state: StateView, caller: User, reference: str, to_change: bool = False
+    state: StateView,
+    caller: User,
+    reference: str,
+    to_change: bool = False,
+    to_destroy: bool = False,
 ) -> JobRecord:
-    found = resolve(state, caller, reference, to_change)
+    found = resolve(state, caller, reference, to_change, to_destroy)
     if isinstance(found, GroupRef):
         raise Invalid(
             f"{quote(reference)} is a group, and this takes one job; `dibs list {found.id}` "
@@ -57,9 +70,13 @@ def resolve_job(
 
 
 def resolve_group(
-    state: StateView, caller: User, reference: str, to_change: bool = False
+    state: StateView,
+    caller: User,
+    reference: str,
+    to_change: bool = False,
+    to_destroy: bool = False,
 ) -> GroupRef:
-    found = resolve(state, caller, reference, to_change)
+    found = resolve(state, caller, reference, to_change, to_destroy)
     if isinstance(found, JobRecord):
         its_own = f"; its group is {found.group_id}" if found.group_id else ""
         raise Invalid(f"{quote(reference)} is one job, not a sweep or an array{its_own}")
@@ -87,6 +104,25 @@ def id_to_await(state: StateView, caller: User, reference: str) -> str:
     return found
 
 
+def warn_of_references(state: StateView, caller: User, options: JobOptions) -> list[str]:
+    """Returns warnings of the names in a submission that may not mean what they seem to."""
+    warnings = []
+    if options.name == LAST:
+        warnings.append(
+            f"while you have a job called {LAST}, that word no longer means your newest"
+        )
+    for name in filter(_may_be_reference, dict.fromkeys(references_in(options))):
+        if name not in state.jobs:
+            with state.store.read() as reader:
+                newest, *others = [*_last_named(reader, name, JobFilter(user_id=caller.id))] or [""]
+            if others:
+                warnings.append(
+                    f"it follows only {newest}, your newest called {quote(name)}, and not "
+                    f"{listing(others)}; give each id to follow them all"
+                )
+    return warnings
+
+
 def _search_history(state: StateView, caller: User, reference: str) -> _Matches:
     """Returns what a reference may mean, alike for kept and for deleted jobs."""
     if not _may_be_reference(reference):
@@ -94,10 +130,13 @@ def _search_history(state: StateView, caller: User, reference: str) -> _Matches:
     with state.store.read() as reader:
         if by_id := _with_id(reader, reference, _visible(state, caller)):
             return {reference: by_id}
-        return _search(state, reader, caller, reference, _last_named, to_change=False)
+        named = _or_own_newest(_last_named)
+        return _search(state, reader, caller, reference, named, to_change=False)
 
 
-def _find(state: StateView, caller: User, reference: str, to_change: bool) -> JobRecord | GroupRef:
+def _find(
+    state: StateView, caller: User, reference: str, to_change: bool, to_destroy: bool
+) -> JobRecord | GroupRef:
     """Returns the job or the group that a reference means, unless that has been deleted."""
     if job := state.jobs.get(reference):
         return job
@@ -106,7 +145,8 @@ def _find(state: StateView, caller: User, reference: str, to_change: bool) -> Jo
     with state.store.read() as reader:
         if by_id := _kept(reader, reference):
             return by_id
-        if not (matches := _search(state, reader, caller, reference, _kept_named, to_change)):
+        named = _kept_named if to_destroy else _or_own_newest(_kept_named)
+        if not (matches := _search(state, reader, caller, reference, named, to_change)):
             raise no_such_job(reference)
         its_id = _only(reference, matches)
         if found := state.jobs.get(its_id) or _kept(reader, its_id):
@@ -118,12 +158,14 @@ def _search(
     state: StateView, reader: Reader, caller: User, reference: str, named: _Search, to_change: bool
 ) -> _Matches:
     """Returns what a reference means as a name, as the start of an id, or as a number."""
-    visible = _visible(state, caller)
+    visible, own = _visible(state, caller), JobFilter(user_id=caller.id)
+    if reference == LAST and not reader.named(LAST, own, 1):
+        return _submitted_last(reader, own)
     by_number = _numbered(reader, reference, visible)
     if by_number and reference.startswith(EXACT):
         return by_number
     # People give their jobs the same names, so one's own come first.
-    for whose, search in product((JobFilter(user_id=caller.id), visible), (named, _starting)):
+    for whose, search in product((own, visible), (named, _starting)):
         if not (matches := search(reader, reference, whose)):
             continue
         if by_number.keys() <= matches.keys() or not _any_readable(caller, by_number):
@@ -174,6 +216,29 @@ def _kept(reader: Reader, its_id: str) -> JobRecord | GroupRef | None:
         return reader.job(its_id)
     members = reader.jobs(JobFilter(group_id=its_id), 1)
     return GroupRef(its_id, members[0]) if members else None
+
+
+def _submitted_last(reader: Reader, own: JobFilter) -> _Matches:
+    """Returns the caller's newest job or, if it came in with others of its group, that group."""
+    if not (newest := history.newest(reader, own, 2)):
+        raise NotFound(f"{quote(LAST)} means your newest job, and you have submitted none")
+    job, before = newest[0], newest[-1]
+    came_together = before is not job and before.queued_at == job.queued_at
+    if job.group_id and (not job.retry_of or (came_together and before.group_id == job.group_id)):
+        return {job.group_id: job}
+    return {job.id: job}
+
+
+def _or_own_newest(search: _Search) -> _Search:
+    """Returns a search by name that, among the caller's own jobs, finds only the newest."""
+
+    def named(reader: Reader, name: str, whose: JobFilter) -> _Matches:
+        if whose.user_id is None:
+            return search(reader, name, whose)
+        newest = history.newest_named(reader, name, whose)
+        return {newest.named_id: newest} if newest else {}
+
+    return named
 
 
 def _last_named(reader: Reader, name: str, whose: JobFilter) -> _Matches:

@@ -34,7 +34,7 @@ class HistoryQueries:
     ) -> list[Total]:
         """Returns the usage by user, team or queue. A caller below lead gets only their own."""
         state = self._loop.state
-        start, end = self._parse_time(since), self._parse_time(until, math.inf)
+        start, end = self.parse_time(since), self.parse_time(until, math.inf)
         if end <= start:
             raise Invalid("until must be later than since; for one day, give the next as until")
         only = None if caller.level.reaches(Level.LEAD) else caller.name
@@ -48,7 +48,7 @@ class HistoryQueries:
     ) -> list[AuditEntry]:
         check_page(limit, offset)
         actor, action = (text and check_name("a filter", text) for text in (actor, action))
-        start = self._parse_time(since)
+        start = self.parse_time(since)
         if actor:
             self._loop.state.directory.named(actor)
         return await self._queries.read(
@@ -69,7 +69,7 @@ class HistoryQueries:
 
     async def workload(self, since: str | None) -> dict[str, Any]:
         """Returns the jobs that have ended since then, with today's nodes, queues and rules."""
-        state, start = self._loop.state, self._parse_time(since)
+        state, start = self._loop.state, self.parse_time(since)
         site = site_of(state.settings, state.scheduler.nodes.values(), state.queues)
 
         def read(reader: Reader) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class HistoryQueries:
 
         return await self._queries.read(read)
 
-    def _parse_time(self, text: str | None, default: float = 0.0) -> float:
+    def parse_time(self, text: str | None, default: float = 0.0) -> float:
         """Reads a date or a time, in UTC unless it has an offset; or a duration, as so long ago."""
         if not text:
             return default

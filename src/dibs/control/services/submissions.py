@@ -11,7 +11,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs import accounts
-from dibs.control.drafting import source_tree, sweeps
+from dibs.control.drafting import reruns, source_tree, sweeps
 from dibs.control.drafting.config_files import ConfigFolder, Guest
 from dibs.control.drafting.snapshots import SnapshotFacts
 from dibs.control.drafting.spec import (
@@ -25,7 +25,7 @@ from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs import admission, admission_checks, group_edits
 from dibs.control.jobs.admission import Admitted, Idempotency, Preview
 from dibs.control.jobs.group_edits import GroupEdit
-from dibs.control.jobs.lookup import id_to_follow
+from dibs.control.jobs.lookup import id_to_follow, warn_of_references
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
 from dibs.control.permissions import changeable, require_role, require_submitter
@@ -66,7 +66,9 @@ class Submissions:
     async def submit(self, caller: User, submission: Submission, key: str | None) -> Submitted:
         check_options(caller, submission, self._loop.state.settings)
         once = _idempotency(key, _without_commit(submission))
-        return await self._admit(caller, caller, lambda: self._drafts(caller, submission), once)
+        notes = warn_of_references(self._loop.state, caller, submission)
+        made = await self._admit(caller, caller, lambda: self._drafts(caller, submission), once)
+        return replace(made, warnings=(*made.warnings, *notes)) if notes else made
 
     async def submit_batch(
         self, caller: User, submissions: Sequence[Submission], key: str | None
@@ -101,10 +103,9 @@ class Submissions:
         """Retries a job. With `only`, it is refused if the job has a retry already."""
 
         def choose(_: Reader) -> list[JobRecord]:
-            if job.status not in _RETRIABLE:
+            if not job.ended:
                 raise WrongState(
-                    f"job {job.id} is {job.status}, and only a failed or cancelled job can be "
-                    "retried"
+                    f"job {job.id} is {job.status}, and only an ended job can be retried"
                 )
             sweeps.refuse_max_parallel(job, options)
             return [job]
@@ -251,12 +252,16 @@ class Submissions:
             jobs = choose(reader)
             if options.no_wait and len(jobs) > 1:
                 raise Invalid("no_wait is for single jobs")
-            digests = {job.payload_digest for job in jobs}
+            digests = {job.payload_digest for job in jobs if job.has_environment}
             payloads, drafts = {digest: reader.payload(digest) for digest in digests}, []
             encoded: dict[str, bytes] = {}
             for job in jobs:
-                digest = job.payload_digest
-                draft = draft_retry(job, payloads[digest], options, context, _refused(reader, job))
+                digest, refused = job.payload_digest, _refused(reader, job)
+                if job.has_environment:
+                    draft = draft_retry(job, payloads[digest], options, context, refused)
+                else:
+                    reruns.check(caller, job, options)
+                    draft = reruns.draft(job, options, context, refused)
                 draft = sharing_payload(draft, encoded)
                 if only:
                     draft = replace(draft, is_only_retry=True)

@@ -233,6 +233,8 @@ def test_a_purged_failure_does_not_hand_its_name_to_an_older_success(rig):
     purge(rig, "failed")
     assert follower_status(rig, after=["data"]) == "cancelled"
     with pytest.raises(Invalid, match=rf"{new} \(failed, deleted\), {old} \(completed\)"):
+        lookup.resolve(rig.state, ALICE, "data", to_destroy=True)
+    with pytest.raises(NotFound, match=f"{new} was deleted"):
         lookup.resolve(rig.state, ALICE, "data")
 
 
@@ -242,11 +244,10 @@ def test_a_name_can_be_used_again_once_its_job_has_ended(rig):
     (anew,) = admit(rig, name="data")
     assert lookup.resolve(rig.state, ALICE, "data").id == anew
     assert lookup.id_to_follow(rig.state, ALICE, "data") == anew
-    rig.end(admit(rig, name="data")[0])
+    rig.end(newest := admit(rig, name="data")[0])
     rig.end(anew)
     purge(rig)
-    with pytest.raises(Invalid, match="ambiguous"):
-        admit(rig, after=["data"])
+    assert lookup.id_to_follow(rig.state, ALICE, "data") == newest
 
 
 def test_the_name_of_ones_deleted_job_does_not_pass_to_a_colleagues(rig):

@@ -264,9 +264,10 @@ def test_a_group_is_found_by_its_name_or_the_start_of_its_id(rig):
         lookup.resolve_job(rig.state, ALICE, "scan")
     _, named = rig.sweep(array="0-1", name="part-{index}")
     assert lookup.resolve(rig.state, ALICE, "part-1").id == named[1]
-    rig.sweep(array="0-59", name="scan")
+    newer, _ = rig.sweep(array="0-59", name="scan")
+    assert lookup.resolve(rig.state, ALICE, "scan").id == newer
     with pytest.raises(Invalid, match="ambiguous"):
-        lookup.resolve(rig.state, ALICE, "scan")
+        lookup.resolve(rig.state, ALICE, "scan", to_destroy=True)
     assert ids[0] == group[1:]
 
 

@@ -29,7 +29,7 @@ def read(text):
             "utf-16"
         ),
         '"name","role","team","gpu_hours"\n"ada","lead","vision",1200.5\n"zoë",,"speech",'.encode(),
-        "name, role, team, gpu hours\rada\xa0, lead, vision, 1200.5 h\rzoe\u0308, -, speech".encode(),
+        "name, role,team,gpu hours\rada\xa0, lead, vision, 1200.5 h\rzoe\u0308, -, speech".encode(),
         (
             "The lab,,,,,,\n,,,,,,\n,Name,Username,Location,Team,Role,Monthly GPU hours\n"
             ',"Lovelace, Ada",ada,"Room 1\nNorth",vision,lead,1200.5\n,Zoë B,zoë,,speech,,\n'

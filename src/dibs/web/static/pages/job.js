@@ -93,6 +93,7 @@ function output(job, attempt, query) {
       null,
       empty(job.is_terminal ? "It never ran." : "Its output will show here, as soon as it starts."),
     );
+  if (job.logs_removed) return card("Output", null, empty(`Its logs were removed, since ${job.logs_removed}.`));
   const ranks = attempt.replicas.map((replica) => replica.rank);
   const rank = ranks.find((each) => String(each) === query.rank) ?? 0;
   const tools = [

@@ -31,9 +31,29 @@ const GROUPS = {
     job_visibility: "Whose jobs a researcher sees",
     viewers_can_submit: "Viewers may submit",
   },
+  "Signing up by Unix group": {
+    signup_groups: "Groups whose members become users, each GROUP or GROUP:TEAM",
+    signup_role: "Their role",
+    signup_team: "Their team, if their group names none",
+    signup_gpu_hours: "Each one's budget of GPU-hours",
+    signup_usd: "Each one's budget of dollars",
+    signup_budget_per: "The period of those budgets",
+    signup_budget_action: "For a job that would go over one",
+  },
+  "Logs of ended jobs": {
+    max_log_age: "Removed this long after the job's end, like 90d",
+    max_log_storage: "Removed, oldest first, when all logs take more, like 100Gi",
+  },
 };
-const CHOICES = { job_visibility: ["all", "team", "own"], quota_mode: ["auto", "capacity", "proportion"] };
-const DURATION = /_seconds$|_time_limit$|_half_life$|_grace$/;
+const CHOICES = {
+  job_visibility: ["all", "team", "own"],
+  quota_mode: ["auto", "capacity", "proportion"],
+  signup_role: ["viewer", "researcher", "lead"],
+  signup_budget_per: ["day", "week", "month"],
+  signup_budget_action: ["warn", "approve", "block"],
+};
+const SIZE = /_storage$|_unfetched$/;
+const DURATION = /_seconds$|_time_limit$|_half_life$|_grace$|_age$/;
 
 // What has been typed, and not yet saved.
 const drafts = new Map();
@@ -45,6 +65,11 @@ export const enter = () => [drafts, problems].forEach((map) => map.clear());
 
 function written(name, value) {
   if (value == null) return "none";
+  if (SIZE.test(name)) {
+    const units = { Ti: 2 ** 40, Gi: 2 ** 30, Mi: 2 ** 20, T: 1e12, G: 1e9, M: 1e6, "": 1 };
+    const [mark, bytes] = Object.entries(units).find(([, each]) => value % each === 0);
+    return `${value / bytes}${mark}`;
+  }
   const [unit, seconds] =
     (DURATION.test(name) &&
       value &&
