@@ -65,7 +65,7 @@ def test_what_makes_no_sense_is_refused_with_the_cause(team):
         ("team delete vision", "still has ada"),
         ("limits set default_unix_user=root", "only root's own jobs"),
         ("budget set --team visoin --usd 5", "did you mean 'vision'"),
-        ("usage --since yesterday", "not a date"),
+        ("usage --since soon", "not a date"),
     ]:
         assert cause in team.dibs(*words.split(), code=1).stderr, words
     assert [user["name"] for user in team.json("user", "list")][1:] == ["ada"]

@@ -9,8 +9,8 @@ from msgspec import UNSET, Struct, structs
 from dibs import accounts
 from dibs.control.people import tokens, trust_checks, users
 from dibs.control.people.roster import Person, Roster
+from dibs.control.people.team_queues import queue_of_team
 from dibs.control.state.live import State
-from dibs.control.state.team_queues import queue_of_team
 from dibs.control.state.view import StateView
 from dibs.model.accounting import Budget, BudgetAction, BudgetScope
 from dibs.model.errors import Forbidden, Invalid

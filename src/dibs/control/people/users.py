@@ -6,8 +6,8 @@ from msgspec import UNSET, Struct, UnsetType, structs
 
 from dibs import accounts
 from dibs.control.people import tokens, trust_checks
+from dibs.control.people.team_queues import queue_of_team
 from dibs.control.state.live import State
-from dibs.control.state.team_queues import queue_of_team
 from dibs.control.state.view import StateView
 from dibs.model.accounting import BudgetScope
 from dibs.model.errors import Invalid, WrongState
@@ -50,7 +50,7 @@ def add_user(
     """Adds a user. Returns the user, the secret of their first token, and warnings."""
     if again := tokens.reissue(state, caller, repeat_key):
         _, user, secret = again
-        return user, secret, _store(state, caller, user)
+        return user, secret, store(state, caller, user)
     directory, name = state.directory, check_handle("the user's name", form.name)
     if other := directory.namesake(name):
         if other.id == OWNER_ID:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from dibs.control.people.team_queues import queue_of_team
 from dibs.control.queues.cluster_sync import refuse_local_change
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
-from dibs.control.state.team_queues import queue_of_team
 from dibs.control.state.view import StateView
 from dibs.manifests.queues import Manifests, manifest_of
 from dibs.model.errors import Invalid, WrongState

@@ -28,11 +28,11 @@ from dibs.control.jobs.group_edits import GroupEdit
 from dibs.control.jobs.lookup import id_to_follow, warn_of_references
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.people import trust_checks
+from dibs.control.people.team_queues import queue_of_user
 from dibs.control.permissions import changeable, require_role, require_submitter
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.queries import Queries
 from dibs.control.state.live import State
-from dibs.control.state.team_queues import queue_of_user
 from dibs.control.state.trees import line_of
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState

@@ -3,8 +3,8 @@
 import pytest
 
 from dibs.control.people import users
+from dibs.control.people.team_queues import queue_of_team, queue_of_user
 from dibs.control.queues import apply
-from dibs.control.state.team_queues import queue_of_team, queue_of_user
 from dibs.manifests.queues import read_manifests
 from dibs.model.people import Team
 from dibs.model.queue import BUILT_IN, Queue
