@@ -7,6 +7,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Client",
     "DibsError",
+    "FailureCause",
     "Forbidden",
     "Group",
     "Invalid",

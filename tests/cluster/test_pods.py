@@ -35,6 +35,22 @@ def test_run_gives_a_containers_output_and_exit_code_and_leaves_nothing(kube, ho
     assert [path.suffix for path in (kube.home / "logs").iterdir()] == [".log"]
 
 
+def test_a_pods_result_is_its_termination_message_and_its_error_line_is_from_its_log(kube):
+    kube.kubelets.add_node("a")
+    kube.start()
+    failing = """echo '{"loss": NaN, "n": 1}' > $DIBS_RESULT; trian"""
+    large = """printf '{"text": "%05000d"}' 0 > $DIBS_RESULT"""
+    jobs = [kube.shell(script, image=IMAGE) for script in (failing, large, "true")]
+    failed, cut, silent = map(kube.wait, jobs)
+    assert (failed["result"], failed["error_line"]) == (
+        {"loss": None, "n": 1},
+        "sh: 1: trian: not found",
+    )
+    assert (cut["status"], cut["result"]) == ("completed", None)
+    assert "Kubernetes keeps only 4,096 bytes" in cut["result_error"]
+    assert (silent["result"], silent["result_error"]) == (None, None)
+
+
 def test_a_pod_has_its_requests_and_its_node_and_no_secret_in_the_clear(kube):
     kube.kubelets.add_node("a")
     taint = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}

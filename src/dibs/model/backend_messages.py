@@ -174,6 +174,14 @@ def describe_idle_stop(seconds: float) -> str:
     return f"stopped after {format_duration(seconds)} detached and idle (detached_idle_timeout)"
 
 
+class ErrorLine(Struct, frozen=True):
+    """The line of a replica's output that says why it failed."""
+
+    text: str
+    blames_peer: bool = False  # it says that another rank has gone, or does not answer
+    is_fatal: bool = False  # it tells of an error of its own, which surely ended a process
+
+
 class AttemptEnded(Struct, frozen=True, kw_only=True):
     """A report that all of a replica's processes are gone."""
 
@@ -193,6 +201,9 @@ class AttemptEnded(Struct, frozen=True, kw_only=True):
     used: ResourceUse | None = None
     memory_stop: str | None = None  # why its keeper stopped it for its memory
     oom_killed: bool = False  # the kernel killed one of its processes for lack of memory
+    result: bytes | None = None  # as it wrote them to DIBS_RESULT
+    result_error: str | None = None  # why what it wrote there could not be had
+    error_line: ErrorLine | None = None  # the server adds this, from its log
     started_at: float | None = None
     ended_at: float | None = None
     remote: CloudProgress | None = None

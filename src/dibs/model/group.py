@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from dibs.model.failure_causes import Cause
 from dibs.model.job import JobRecord
 from dibs.model.states import Status
 
@@ -23,6 +24,7 @@ class GroupRecord(Struct, frozen=True):
     deleted: int
     held: int  # of those that wait
     retried: dict[Status, int]  # the kept jobs that a retry has replaced, by how they ended
+    causes: list[Cause]  # of its failed jobs that are kept
 
     @property
     def status(self) -> Status:

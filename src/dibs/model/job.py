@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, GpuPart, Holding, RunOptions
 from dibs.model.cloud import ASSUMED_SECONDS, LOCAL, REPLICATE, CloudProfile, CloudProgress
 from dibs.model.errors import WrongState
+from dibs.model.job_results import Result
 from dibs.model.node import Place
 from dibs.model.queue import DEFAULT_QUEUE
 from dibs.model.resources import Request, ResourceUse
@@ -215,6 +216,9 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     has_log: bool = False  # when it ended, the server had a file of its output
     logs_removed: str | None = None  # on the last attempt's rank 0: why the job's logs have gone
     used: ResourceUse | None = None  # once it has ended
+    result: Result | None = None
+    result_error: str | None = None  # what was wrong with its result, of which a part may be kept
+    error_line: str | None = None  # on rank 0: of the replica whose failure ended the attempt
     silent: bool = False  # its node has stopped answering, and it may still run there
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt
@@ -316,6 +320,21 @@ class JobRecord(Struct, kw_only=True):
     def logs_removed(self) -> str | None:
         """The limit for which its logs were removed, in words, if they were."""
         return self.attempts[-1].parts[0].logs_removed if self.attempts else None
+
+    @property
+    def error_line(self) -> str | None:
+        """Why it failed: in its output's words or, if those do not tell, in dibs's own."""
+        if self.status is not Status.FAILED:
+            return None
+        last = self.attempts[-1] if self.attempts else None
+        said = last.parts[0].error_line if last and last.detail == self.error else None
+        return said or self.error or self.status.value
+
+    @property
+    def result_writer(self) -> Replica | None:
+        """The first replica of its last attempt that wrote a result, once the job has ended."""
+        replicas = self.attempts[-1].parts if self.ended and self.attempts else []
+        return next((r for r in replicas if r.result is not None or r.result_error), None)
 
     @property
     def running_attempt(self) -> Attempt | None:

@@ -2,17 +2,19 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, takewhile
 
 from dibs.model.backend_messages import AttemptRef
 from dibs.node.keeper.logs.disk_room import require_room, room_for_log
 from dibs.node.keeper.logs.log import open_log
+from dibs.node.log_tails import start_of_last
 
 CHUNK_BYTES = 256 * 1024
 
 # A progress bar can make one line of gigabytes, so a tail looks back only so far.
-_TAIL_REACH_BYTES = 16 * 2**20
+TAIL_REACH_BYTES = 16 * 2**20
 _TAIL_REACH_PER_LINE = 4096
 
 
@@ -102,18 +104,13 @@ class JobFiles:
 
     def tail_offset(self, job_id: str, attempt: int, lines: int, rank: int = 0) -> int:
         """Returns the offset at which a log's last `lines` lines begin."""
+        reach = TAIL_REACH_BYTES + lines * _TAIL_REACH_PER_LINE
         size = self.log_size(job_id, attempt, rank)
-        if lines == 0:
-            return size
-        floor = max(0, size - _TAIL_REACH_BYTES - lines * _TAIL_REACH_PER_LINE)
-        end = size - 1  # the last byte ends the last line, newline or not
-        while end > floor:
-            start = max(floor, end - CHUNK_BYTES)
-            block = self.read_log(job_id, attempt, start, rank, end - start)
-            if (newlines := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - newlines, start
-        return floor
+        return start_of_last(self.log_reader(job_id, attempt, rank), size, lines, reach)
+
+    def log_reader(self, job_id: str, attempt: int, rank: int) -> Callable[[int, int], bytes]:
+        """Returns a function that reads from a log, given an offset and a size."""
+        return lambda offset, size: self.read_log(job_id, attempt, offset, rank, size)
 
     def note_gpu_use(self, job_id: str, attempt: int, line: bytes) -> None:
         with open(self._gpu_use_path(job_id, attempt), "ab") as file:

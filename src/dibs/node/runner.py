@@ -182,7 +182,7 @@ class Runner:
                 threading.Thread(target=self._await_release, args=(ref,), daemon=True).start()
                 return None
             if "ended_at" in (status := record.status()):
-                return _ended(ref, status)
+                return _ended(ref, status, record.result() if "has_result" in status else None)
             if rebooted:
                 return lost_in_reboot
             if not record.claimed:
@@ -272,7 +272,7 @@ def _from_keeper(text: str) -> str:
     return bytes_to_wire(text.encode("utf-8", "surrogateescape"))
 
 
-def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
+def _ended(ref: AttemptRef, status: RunStatus, result: bytes | None) -> AttemptEnded:
     if "error" in status:
         ending, detail = Ending.LAUNCH_FAILED, _from_keeper(status["error"])
     elif "lost" in status:
@@ -301,6 +301,8 @@ def _ended(ref: AttemptRef, status: RunStatus) -> AttemptEnded:
         used=_use_in(status),
         memory_stop=_describe_stop(status) if "memory_stop" in status else None,
         oom_killed=status.get("oom_killed", False),
+        result=result,
+        result_error=status.get("result_error"),
         started_at=status.get("started_at"),
         ended_at=status["ended_at"],
     )

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from dibs.model.text import wire_to_bytes
+from dibs.model.job import JobRecord, Payload
+from dibs.model.placeholders import fill
+from dibs.model.text import printable, wire_to_bytes
 
 READ_BYTES = 256 * 1024
 
@@ -45,6 +47,22 @@ def last_lines(raw: bytes, cut: bool, variables: Iterable[tuple[str, str]]) -> l
             break
         kept.append(line)
     return kept[::-1]
+
+
+def variables_of(job: JobRecord, payload: Payload) -> list[tuple[str, str]]:
+    """Returns the names and the values that a message about the job must not give away."""
+    urls = {f"NOTIFY_{nth}": url for nth, url in enumerate(payload.notify, 1)}
+    values = dict(job.spec.point.values) if job.spec.point else {}
+    stated = {name: fill(text, values) for name, text in payload.env.items()}
+    layers = urls, payload.inherited_env, payload.config_env, stated
+    return [pair for layer in layers for pair in layer.items()]
+
+
+def without_secrets(line: str, variables: Iterable[tuple[str, str]]) -> str:
+    """Returns an error line with the values of `variables` replaced by their names."""
+    # An error line has single spaces, and spells out what is not printable.
+    values = _replacements(variables)
+    return _hide(line, [(printable(" ".join(value.split())), name) for value, name in values])
 
 
 def _screen(text: str) -> list[str]:

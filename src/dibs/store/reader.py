@@ -142,7 +142,8 @@ class Reader:
     def numbered(self, numbers: Sequence[int]) -> list[JobRecord]:
         """Returns the jobs with these numbers, in the order given."""
         found = self._load(_JOBS.where(jobs.c.number.in_(numbers)))
-        return sorted(found, key=lambda job: numbers.index(job.number))
+        places = {number: nth for nth, number in enumerate(numbers)}
+        return sorted(found, key=lambda job: places[job.number])
 
     def narrowed(
         self, query: Select[*tuple[Any, ...]], wanted: JobFilter = _ALL

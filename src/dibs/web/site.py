@@ -17,7 +17,7 @@ from dibs.model.errors import DibsError, Forbidden, NotFound, Unauthenticated
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # The style sheets, in the order in which they apply.
-_STYLES = ("base", "frame", "parts", "charts", "pages")
+_STYLES = ("base", "frame", "parts", "charts", "pages", "results")
 # Internal. It needs no token, so it is answered here, before the API asks for one.
 _SIGNED_IN = f"{PREFIX}/signed-in"
 _POLICY = (

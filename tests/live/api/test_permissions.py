@@ -37,6 +37,7 @@ viewer     GET /api/v1/dashboard/gpus, GET /api/v1/dashboard/quotas
 viewer     GET /api/v1/dashboard/timeline, GET /api/v1/dashboard/usage
 reader     GET /api/v1/dashboard/jobs/{job}, GET /api/v1/dashboard/jobs/{job}/log
 reader     GET /api/v1/find, GET /api/v1/groups/{group}, GET /api/v1/groups/{group}/wait
+reader     GET /api/v1/groups/{group}/table, GET /api/v1/dashboard/groups/{group}/results
 owner      POST /api/v1/groups/{group}/hold, POST /api/v1/groups/{group}/release
 owner      POST /api/v1/groups/{group}/retry, DELETE /api/v1/groups/{group}
 lead       POST /api/v1/jobs/{job}/approve, POST /api/v1/jobs/{job}/reject

@@ -201,3 +201,21 @@ def test_a_terminal_and_a_command_beside_a_job_are_its_accounts(lab, accounts):
     for command in (["attach", job_id], ["exec", job_id, "--", "id"]):
         assert job_id in lab.bob.dibs(*command, code=1).stderr
     job.type("\r").ends()
+
+
+def test_a_result_is_its_owners_alone_and_is_read_with_their_rights(lab):
+    (secret := lab.work / "secret.json").write_text('{"of": "root"}')
+    secret.chmod(0o600)
+    writing = """echo '{"n": 1}' > $DIBS_RESULT; echo $DIBS_RESULT; echo $$ > pid; """
+    job = lab.ada.shell(writing + "until [ -e gate ]; do sleep 0.1; done")
+    read_pid(lab.work / "pid")
+    path = lab.ada.log(job).decode().strip()
+    assert b"Permission denied" in lab.log(lab.wait(lab.bob.shell(f"cat {path}"))["job_id"])
+    lab.open_gate()
+    assert lab.ada.wait(job)["result"] == {"n": 1}
+    linked = lab.ada.wait(lab.ada.shell(f"ln -s {secret} $DIBS_RESULT"))
+    closed = lab.ada.wait(lab.ada.shell("echo {} > $DIBS_RESULT; chmod 0 $DIBS_RESULT"))
+    assert (linked["result"], closed["result"]) == (None, None)
+    assert "symbolic link" in linked["result_error"]
+    assert "Permission denied" in closed["result_error"]
+    os.rmdir(os.path.dirname(path))  # which fails unless each file was removed

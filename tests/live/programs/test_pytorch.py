@@ -228,3 +228,23 @@ def test_the_flags_that_the_docs_give_for_accelerate_make_one_world_without_the_
     recipe = blocks_of("guides/launchers.md")[-1].replace("train.py", "report.py")
     found = reports(lab, submit(lab, f"unset PYTHONPATH; {recipe}", "--nodes", 2, "--gpus", 1))
     assert [(each["RANK"], each["WORLD_SIZE"]) for each in found] == [("0", "2"), ("1", "2")]
+
+
+MISMATCH = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+if dist.get_rank() == 1:
+    torch.ones(2, 3) @ torch.ones(4, 5)
+dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_the_error_line_under_torchrun_is_the_real_one_of_the_rank_that_failed(idle, needs):
+    lab = give_trainer(idle, needs).start()
+    (lab.work / "train.py").write_text(MISMATCH)
+    job = lab.wait(lab.submit(trainer_bin() / "torchrun", "train.py", gpus=2), timeout=PATIENCE)
+    assert b"ChildFailedError" in lab.log(job["job_id"])
+    assert (
+        job["error_line"] == "RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)"
+    )

@@ -11,7 +11,7 @@ import pytest
 from dibs.home import read_server_lock
 from tests.support.counted import COUNTED, counted, main_pid, runs
 from tests.support.homes import NfsLab, files_with, other_disk
-from tests.support.lab import eventually, is_alive
+from tests.support.lab import eventually, is_alive, read_pid
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -52,6 +52,19 @@ def test_history_waiting_jobs_logs_and_running_jobs_outlive_a_clearing(nfs):
     assert [lab.wait(job)["exit_code"] for job in (goes_on, waiting)] == [7, 0]
     assert (lab.wait(stopped)["status"], is_alive(pids[2])) == ("cancelled", False)
     assert runs(lab) == dict.fromkeys((ends_unseen, goes_on, stopped, waiting), 1)
+
+
+def test_a_result_outlives_a_kill_of_the_server_and_a_clearing(nfs):
+    lab = nfs.start()
+    job = lab.shell(
+        "echo $$ > pid; until [ -e gate ]; do sleep 0.1; done; echo '{\"n\": 77}' > $DIBS_RESULT"
+    )
+    read_pid(lab.work / "pid")
+    lab.kill()
+    lab.open_gate()
+    eventually(lambda: files_with('{"n": 77}', lab.lasting / "results"), "its result")
+    lab.clear()
+    assert lab.start().wait(job)["result"] == {"n": 77}
 
 
 def test_a_server_whose_home_is_cleared_under_it_starts_again_by_itself(nfs):

@@ -158,6 +158,9 @@ class _Pod(threading.Thread):
         for remote in list(self.attached):
             remote.finish()
         end = {"exitCode": code if code >= 0 else 128 - code}
+        end["reason"] = "Error" if code else "Completed"
+        # A kubelet reads the last 4,096 bytes of the file.
+        end["message"] = self._termination_file.read_bytes()[-4096:].decode(errors="replace")
         reason = {"reason": "DeadlineExceeded"} if overdue else {}
         return self._report(
             "Failed" if code or overdue else "Succeeded", {"terminated": end}, reason
@@ -170,6 +173,11 @@ class _Pod(threading.Thread):
                 env[variable["name"]] = self._secret(source["name"], source["key"]).decode()
             else:
                 env[variable["name"]] = _expand(variable.get("value", ""), env)
+        # With no mounts of its own, the process is given the termination message's real path.
+        self._termination_file = self.kubelets.work / f".{self.manifest['metadata']['name']}.end"
+        self._termination_file.touch()
+        mounted = self.container["terminationMessagePath"]
+        env = {k: str(self._termination_file) if v == mounted else v for k, v in env.items()}
         command = [_expand(word, env) for word in self.container["command"]]
         mounts = {
             mount["name"]: mount["mountPath"] for mount in self.container.get("volumeMounts", [])

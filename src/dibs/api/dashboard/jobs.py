@@ -16,6 +16,7 @@ from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.control.services.dashboard.gpu_history import AttemptSample
 from dibs.control.services.dashboard.job_search import Row
 from dibs.model.job import JobFilter, JobRecord
+from dibs.model.job_results import flattened, value_text
 from dibs.model.states import Status
 
 _PIECE_BYTES = 64 * 1024
@@ -69,6 +70,7 @@ class JobPageView(Struct):
     retry: RetryView | None
     attempt: int
     gpu_use: list[AttemptSample]
+    result: list[tuple[str, str]]  # as text, since a browser would round a large integer
 
 
 @routes.get(PREFIX + "/jobs", "Search jobs; a group is one row")
@@ -117,7 +119,9 @@ async def job_page(
     retries = await request.service.dashboard.listings.retries_of([found])
     row = Row(found, retry=retries.get(found.id))
     actions, question, retry = _actions(request, row), _question(request, row), _retry(request, row)
-    return JobPageView(job_detail(request, found), actions, question, retry, number, samples)
+    detail = job_detail(request, found)
+    result = [(key, value_text(value)) for key, value in flattened(detail.result or {}).items()]
+    return JobPageView(detail, actions, question, retry, number, samples, result)
 
 
 @routes.get(
@@ -136,8 +140,8 @@ async def log_piece(
     logs.check_rank(found, rank)
     number = logs.choose_attempt(found, attempt, follow=False)
     logs.require_file(found, number, rank)
-    start, piece = await logs.piece(found, number, rank, before, _PIECE_BYTES)
-    return Response(piece, headers={"dibs-offset": str(start)})
+    start, end, piece = await logs.shown_piece(found, number, rank, before, _PIECE_BYTES)
+    return Response(piece, headers={"dibs-offset": str(start), "dibs-end": str(end)})
 
 
 def _row(call: Call, row: Row) -> RowView:

@@ -3,15 +3,18 @@
 from litestar.params import FromPath, FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call, check_timeout
+from dibs.api.call import Call, check_timeout, read_status
 from dibs.api.routes import Routes
 from dibs.api.v1.jobs import Deleted, Priority
 from dibs.api.views.groups import Edited, Entry, GroupView, entry, group_view
 from dibs.api.views.jobs import SubmitReply, submit_reply
 from dibs.control.jobs import actions
+from dibs.control.services.sweep_tables import TableRequest
 from dibs.model.group import GroupRef
+from dibs.model.job import JobFilter
 from dibs.model.people import Level
 from dibs.model.submission import Edit, JobOptions
+from dibs.model.sweep_table import table_csv
 
 _GROUP = "/api/v1/groups/{group:str}"
 
@@ -55,15 +58,32 @@ async def wait_for_group(
     return group_view(request, await request.service.groups.wait(request.group(group), timeout))
 
 
+@routes.get(
+    _GROUP + "/table", "A group's jobs with their values and results, as CSV", media_type="text/csv"
+)
+async def group_table(
+    request: Call,
+    group: FromPath[str],
+    status: FromQuery[list[str] | None] = None,
+    cause: FromQuery[str | None] = None,
+    sort: FromQuery[str | None] = None,
+) -> str:
+    wanted = JobFilter(statuses=frozenset(map(read_status, status)) if status else None)
+    asked = TableRequest(request.group(group), wanted, cause, sort)
+    return await request.service.sweep_tables.read(asked, lambda t: table_csv(t.columns, t.rows))
+
+
 @routes.post(_GROUP + "/retry", "Retry a group's failed and cancelled jobs")
 async def retry_group(
     request: Call,
     group: FromPath[str],
     failed: FromQuery[bool] = False,
+    cause: FromQuery[str | None] = None,
     data: JobOptions | None = None,
 ) -> SubmitReply:
+    found, options = request.group(group), data or JobOptions()
     submitted = await request.service.submissions.retry_group(
-        request.user, request.group(group), failed, data or JobOptions(), request.idempotency_key
+        request.user, found, failed, options, request.idempotency_key, cause
     )
     return submit_reply(request, submitted)
 

@@ -23,6 +23,7 @@ from dibs.api.views.jobs import (
 )
 from dibs.control.jobs import actions, requeue, restore_holds
 from dibs.control.permissions import JobAccess
+from dibs.control.services.sweep_tables import TableRequest
 from dibs.model.errors import Malformed
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.people import Level
@@ -176,6 +177,8 @@ async def list_jobs(
     provider: FromQuery[Literal["local", "replicate"] | None] = None,
     order: FromQuery[Literal["newest", "oldest"]] = "newest",
     since: FromQuery[str | None] = None,
+    sort: FromQuery[str | None] = None,
+    cause: FromQuery[str | None] = None,
     before: FromQuery[int | None] = None,
     limit: FromQuery[int] = 50,
     offset: FromQuery[int] = 0,
@@ -191,7 +194,14 @@ async def list_jobs(
         provider=provider,
         latest=group is not None,
     )
-    jobs, total = await request.queries.page(request.user, wanted, limit, offset, order == "newest")
+    if sort is None and cause is None:
+        newest = order == "newest"
+        jobs, total = await request.queries.page(request.user, wanted, limit, offset, newest)
+    elif group is None:
+        raise Malformed("sort and cause are for the jobs of one group; name it")
+    else:
+        asked = TableRequest(request.group(group), wanted, cause, sort)
+        jobs, total = await request.service.sweep_tables.jobs(asked, limit, offset)
     return JobPage([job_view(request, job) for job in jobs], total)
 
 
@@ -279,7 +289,10 @@ async def wait(
 @routes.get(
     _JOB + "/logs",
     "One attempt's output, as raw bytes",
-    description="The headers Dibs-Attempt and Dibs-Offset say where the bytes begin.",
+    description=(
+        "The headers Dibs-Attempt and Dibs-Offset say where the bytes begin. With `shown`, a line "
+        "that was drawn again, such as a progress bar, has only its last drawing."
+    ),
     media_type="application/octet-stream",
 )
 async def logs(
@@ -290,12 +303,18 @@ async def logs(
     offset: FromQuery[int] = 0,
     follow: FromQuery[bool] = False,
     rank: FromQuery[int] = 0,
+    shown: FromQuery[bool] = False,
 ) -> Stream:
+    if shown and follow:
+        raise Malformed("give either shown or follow")
     found, output = request.job(job), request.service.logs
     output.check_rank(found, rank)
     number = output.choose_attempt(found, attempt, follow)
     output.require_file(found, number, rank)
     start = await output.start_of(found, number, tail, offset, rank)
+    if shown:
+        lines = output.read_shown(found, number, tail, start, rank)
+        return Stream(lines, headers={"dibs-attempt": str(number)})
     return Stream(
         (output.follow if follow else output.read)(found, number, start, rank),
         headers={"dibs-attempt": str(number), "dibs-offset": str(start)},

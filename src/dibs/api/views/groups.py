@@ -9,6 +9,17 @@ from dibs.model.job import JobRecord
 from dibs.model.placeholders import fill
 from dibs.model.states import ENDED, Status
 
+_MOST_CAUSES = 20
+
+
+class CauseView(Struct):
+    """The failed jobs of a group whose error lines differ only in numbers, paths and the like."""
+
+    cause: str  # its id
+    error_line: str  # of the first of them
+    count: int
+    job_ids: list[str]  # the first few
+
 
 class GroupView(Struct, kw_only=True):
     """A sweep or an array. In its counts, a retry stands in place of the job that it retries."""
@@ -23,6 +34,8 @@ class GroupView(Struct, kw_only=True):
     deleted: int  # deleted jobs still count in `size` and `counts`
     held: int  # of those that are pending or blocked
     retried: dict[Status, int]  # the jobs that retries have replaced, by how they ended
+    causes: list[CauseView]  # the commonest; none for those who may not read its logs
+    other_causes: int  # how many more there are
     max_parallel: int | None
     foremost: JobView  # its first job that waits, or else one that runs or has ended
 
@@ -43,6 +56,7 @@ def group_view(call: Call, group: GroupRecord) -> GroupView:
     assert point is not None
     # A group that was never named goes by its command, whatever names its jobs have since got.
     is_secret = foremost.redacted and foremost.name != fill(point.title, dict(point.values))
+    causes = [] if foremost.redacted else group.causes
     return GroupView(
         group_id=group.id,
         number=group.member.group_number,
@@ -54,6 +68,11 @@ def group_view(call: Call, group: GroupRecord) -> GroupView:
         deleted=group.deleted,
         held=group.held,
         retried=group.retried,
+        causes=[
+            CauseView(each.id, call.redactor.text(each.error_line), each.size, each.job_ids)
+            for each in causes[:_MOST_CAUSES]
+        ],
+        other_causes=len(causes[_MOST_CAUSES:]),
         max_parallel=point.max_parallel,
         foremost=foremost,
     )

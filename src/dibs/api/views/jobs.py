@@ -136,6 +136,9 @@ class JobView(Struct, kw_only=True):
     exit_code: int | None
     signal: int | None
     error_message: str | None
+    error_line: str | None  # why it failed: a line of its output, or else `error_message`
+    result: dict[str, Any] | None  # what it wrote to DIBS_RESULT, once it has ended
+    result_error: str | None  # what was wrong with that
     retry_of: str | None
     group_id: str | None
     group_number: int | None
@@ -386,7 +389,7 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
     outputs = attempt.remote.outputs if attempt and attempt.remote else ()
     cards = " + ".join(dict.fromkeys(gpu.device.name for gpu in gpus))
     now = datetime.now(UTC).timestamp()
-    running = job.running_attempt
+    running, writer = job.running_attempt, job.result_writer
     ran = sum(max(0.0, (a.ended_at or now) - a.started_at) for a in job.attempts)
     return {
         "id": job.number,
@@ -438,6 +441,9 @@ def _fields(call: Call, job: JobRecord) -> dict[str, Any]:
         "exit_code": attempt and attempt.exit_code,
         "signal": attempt and attempt.signal,
         "error_message": call.redactor.text(job.error),
+        "error_line": call.redactor.text(job.error_line),
+        "result": writer and writer.result,
+        "result_error": writer and writer.result_error,
         "retry_of": job.retry_of,
         "group_id": job.group_id,
         "group_number": job.group_number,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from dibs.cli import gpu_words
-from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, examples, format_option, since_option
+from dibs.cli.common import JOB, STATUS_WORDS, TEXT, connect, examples, since_option
 from dibs.cli.output import line, local_time, print_json, print_table
 from dibs.client import groups
 from dibs.client import jobs as client
@@ -19,6 +19,7 @@ from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import format_duration
 
 _USUAL_LIMIT = 50
+_LONGEST_CAUSE = 160  # in a table; `dibs show JOB` has all of it
 _OWNER_ID = 1  # the only user of a personal server
 _NOT_COMPLETED = ("failed", "cancelled", "running", "pending", "blocked")
 _HEADINGS = ("ID", "STATUS", "NAME", "GPUS", "SUBMITTED", "RAN", "NOTE")
@@ -41,25 +42,44 @@ _SHORT_NAMES = {"run_name": "metadata.run_name", "duration": "duration_seconds"}
 @since_option
 @click.option("--mine", is_flag=True, help="Only your own.")
 @click.option("-o", "--output", metavar="FIELDS", help="The table's columns: fields of the JSON.")
-@format_option("-f")
+@click.option(
+    "--sort", type=TEXT, metavar="KEYS", help="A group's jobs, by values or results; -KEY descends."
+)
+@click.option("--cause", type=TEXT, metavar="ID", help="Only a group's failures of this cause.")
+@click.option(
+    "--format",
+    "-f",
+    "form",
+    type=click.Choice(["table", "json", "csv"]),
+    default="table",
+    help="How to print the result.",
+)
 @examples(
     "dibs list --status pending",
     "dibs list scan --status failed",
+    "dibs list scan --sort loss -l 5",
+    "dibs list scan --sort=-accuracy --format csv > scan.csv",
     "dibs list -o job_id,status,metadata.run_name",
 )
 def list_jobs(
-    group: str | None, limit: int | None, output: str | None, as_json: bool, **filters: object
+    group: str | None, limit: int | None, output: str | None, form: str, **filters: Any
 ) -> None:
     """List jobs: running, then waiting by rank, then ended.
 
-    A sweep or an array is one row, and naming it lists its jobs. With any option, jobs are listed
-    one by one, the newest first.
+    A sweep or an array is one row, and naming it lists its jobs with their values and results.
+    With any option, jobs are listed one by one, the newest first.
     """
-    connection = connect()
+    connection, as_json, of_group = connect(), form == "json", None
+    fields = [field.strip() for field in (output or "").split(",") if field.strip()]
+    if group is None and (filters["sort"] or filters["cause"]):
+        raise click.UsageError("--sort and --cause are for the jobs of one group; name it")
+    if form == "csv":
+        _print_csv(connection, group, limit, fields, filters)
+        return
     # One job more than is shown is fetched, to know whether there are more.
     if group is not None:
-        limit, group_id = limit or _USUAL_LIMIT, _group_id(connection, group)
-        found = groups.members(connection, group_id, limit + 1, **filters)
+        limit, of_group = limit or _USUAL_LIMIT, _group(connection, group)
+        found = groups.members(connection, of_group["group_id"], limit + 1, **filters)
     elif limit or output or as_json or any(filters.values()):
         limit = limit or _USUAL_LIMIT
         found = client.list_jobs(connection, limit + 1, **filters)
@@ -68,16 +88,17 @@ def list_jobs(
         found = connection.get("/api/v1/jobs-and-groups", limit=limit + 1)["entries"]
         found = [groups.unwrap(entry) for entry in found]
     jobs = found[:limit]
-    fields = [field.strip() for field in (output or "").split(",") if field.strip()]
     if as_json:
         print_json(jobs)
     elif fields:
-        rows = [[_cell(_dig(job, field)) for field in fields] for job in jobs]
+        rows = [[_cell(value) for value in row] for row in _fields_of(jobs, fields)]
         print_table(fields, rows, elastic=[field for field in fields if field != "job_id"])
     elif jobs:
-        _print_rows(jobs, of_one_group=group is not None)
+        _print_rows(jobs, of_group, filters["sort"])
         if len(found) > limit:
             line(f"There are more than these {limit}; -l shows more, and -s narrows them.")
+        if of_group and set(filters["status"]) <= {"failed"} and not filters["cause"]:
+            print_causes(of_group)
     elif any(filters.values()):
         line("No jobs match.")
     elif any(connection.get("/api/v1/status")["by_status"].values()):
@@ -104,32 +125,82 @@ def values_of(job: Job) -> str:
     return " ".join(f"{name}={shlex.quote(value)}" for name, value in job["values"].items())
 
 
-def _group_id(connection: Connection, reference: str) -> str:
+def error_line(job: Job) -> str | None:
+    """Returns what a failed job's output says of why, unless that adds nothing to how it ended."""
+    said: str | None = job.get("error_line")
+    return None if said == job.get("error_message") else said
+
+
+def print_causes(group: Group) -> None:
+    """Prints why a group's jobs failed, with each cause once."""
+    if not (causes := group.get("causes")):
+        return
+    rows = [(c["cause"], c["count"], c["job_ids"][0], _clipped(c["error_line"])) for c in causes]
+    line()
+    print_table(("CAUSE", "FAILED", "FIRST", "ERROR"), rows, wrapped="ERROR")
+    if others := group["other_causes"]:
+        line(f"And {others:,} rarer; --format csv has the error line of every job.")
+    if len(causes) > 1:
+        line(f"To run the jobs of one again: dibs retry {group['group_id']} --cause {rows[0][0]}")
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_CAUSE else f"{text[: _LONGEST_CAUSE - 3]}..."
+
+
+def _group(connection: Connection, reference: str) -> Group:
     found = groups.find(connection, reference)
     if not groups.is_group(found):
         raise Invalid(f"{quote(reference)} is one job; `dibs show {found['job_id']}` describes it")
-    return groups.id_of(found)
+    return found
 
 
-def _print_rows(entries: list[Job | Group], of_one_group: bool) -> None:
+def _print_csv(
+    connection: Connection,
+    group: str | None,
+    limit: int | None,
+    fields: list[str],
+    filters: dict[str, Any],
+) -> None:
+    """Prints every job that matches, unless there is a limit."""
+    from dibs.cli.jobs import sweep_table
+
+    if group is None:
+        jobs = client.list_jobs(connection, limit, **filters)
+    else:
+        group_id = _group(connection, group)["group_id"]
+        if not (fields or limit) and sweep_table.print_whole_group(connection, group_id, filters):
+            return
+        jobs = groups.members(connection, group_id, limit, **filters)
+    if fields:
+        sweep_table.print_fields_csv(fields, _fields_of(jobs, fields))
+    else:
+        sweep_table.print_jobs_csv(jobs)
+
+
+def _print_rows(entries: list[Job | Group], of_group: Group | None, sort: str | None) -> None:
     jobs: list[Job] = [entry.get("foremost", entry) for entry in entries]
     rows = [
         _group_row(entry) if groups.is_group(entry) else _row(entry, above)
         for above, entry in zip([None, *jobs], entries, strict=False)
     ]
     headings: list[Any] = list(_HEADINGS)
-    if of_one_group:
-        headings[2] = "VALUES"
-        for row, job in zip(rows, jobs, strict=True):
-            row[2] = values_of(job)
-    elif any(job["user_id"] != _OWNER_ID for job in jobs):
+    if of_group:
+        from dibs.cli.jobs.sweep_table import print_members
+
+        return print_members(jobs, headings, rows, sort)
+    if any(job["user_id"] != _OWNER_ID for job in jobs):
         for row, user in zip([headings, *rows], ["USER", *(j["user"] for j in jobs)], strict=True):
             row.insert(2, user)
-    print_table(headings, rows, elastic=("NAME", "VALUES"), wrapped="NOTE")
+    return print_table(headings, rows, elastic=("NAME",), wrapped="NOTE")
 
 
 def _group_row(group: Group) -> list[object]:
     job, note = group["foremost"], progress(group)
+    if causes := group.get("causes"):
+        count = len(causes) + group["other_causes"]
+        which = f"{count} causes, the commonest: " if count > 1 else ""
+        note += f"; {which}{_clipped(causes[0]['error_line'])}"
     if job["waiting"] and not group["counts"]["running"]:
         note += f"; {job['waiting']['message']}"
     status = "held" if job["held"] and group["status"] == "pending" else group["status"]
@@ -147,6 +218,10 @@ def _row(job: Job, above: Job | None) -> list[object]:
     elif not gpus and job["num_processes"]:
         gpus = f"wants {gpu_words.wanted(job)}"
     note = job["error_message"] or job["stop_cause"] or ""
+    if said := error_line(job):
+        note = _clipped(said)
+    if trouble := job.get("result_error"):
+        note = "; ".join(filter(None, [note, f"result: {trouble}"]))
     if job["waiting"]:
         wait = job["estimated_wait_seconds"]
         when = f", in about {format_duration(wait)}" if wait else ""
@@ -173,10 +248,23 @@ def _row(job: Job, above: Job | None) -> list[object]:
     ]
 
 
+def _fields_of(jobs: list[Job], fields: list[str]) -> list[list[Any]]:
+    """Returns each job's fields. Where no field has a name, a value or a result may."""
+    named = {key for job in jobs for key in (*job["values"], *(job.get("result") or ()))}
+    for field in fields:
+        first = _SHORT_NAMES.get(field, field).partition(".")[0]
+        if jobs and first not in jobs[0] and named.isdisjoint([first, field]):
+            hint = did_you_mean(first, [*jobs[0], *named])
+            raise click.UsageError(f"a job has no field {quote(first)}{hint}")
+    return [[_dig(job, field) for field in fields] for job in jobs]
+
+
 def _dig(job: Job, field: str) -> Any:
     first, *rest = _SHORT_NAMES.get(field, field).split(".")
-    if first not in job:
-        raise click.UsageError(f"a job has no field {quote(first)}{did_you_mean(first, job)}")
+    if first not in job or (first == "result" and rest):
+        from dibs.cli.jobs.sweep_table import value_named
+
+        return value_named(job, field)
     value = job[first]
     for key in rest:
         value = value.get(key) if isinstance(value, dict) else None

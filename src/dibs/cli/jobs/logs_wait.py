@@ -10,8 +10,8 @@ from typing import TextIO
 import click
 
 from dibs.cli import gpu_words
-from dibs.cli.common import DURATION, JOB, connect, examples, format_option
-from dibs.cli.jobs.listing import progress
+from dibs.cli.common import DURATION, JOB, STATUS_WORDS, TEXT, connect, examples, format_option
+from dibs.cli.jobs.listing import error_line, print_causes, progress
 from dibs.cli.jobs.show import at_position
 from dibs.cli.jobs.warnings import passing_on_warnings
 from dibs.cli.output import line, print_json, say, saying_through
@@ -21,7 +21,7 @@ from dibs.client.groups import Group, outcome_of
 from dibs.client.jobs import Follower, Job, list_jobs, wait_for_end
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
-from dibs.model.text import listing
+from dibs.model.text import listing, quote
 from dibs.model.units import parse_duration
 
 _TAIL_BYTES = 4096
@@ -109,6 +109,8 @@ def describe_end(job: Job | Group) -> str:
     if error and job["status"] == "cancelled":
         return f"{job['job_id']} was {error}"
     cause = f": {error}" if error else ""
+    if said := error_line(job):
+        cause += ": " + said.removeprefix(f"exit code {job['exit_code']}, ")
     if rank := re.match(r": rank ([1-9][0-9]*) ", cause):
         cause += f"; `dibs logs --rank {rank[1]} {job['job_id']}` has its output"
     return f"{job['job_id']} {job['status']}{cause}"
@@ -120,8 +122,11 @@ def exit_with_job(connection: Connection, job_id: str, as_json: bool = False) ->
     assert job is not None
     if as_json:
         print_json(job)
+    if trouble := job.get("result_error"):
+        remark(f"the result of {job_id}: {trouble}")
     if job["status"] != "completed":
-        remark(_without_repeat(describe_end(job)))
+        # Its output has just been shown, and the error line with it.
+        remark(_without_repeat(describe_end(job | {"error_line": None})))
         raise click.exceptions.Exit(128 + job["signal"] if job["signal"] else job["exit_code"] or 1)
 
 
@@ -129,18 +134,46 @@ def exit_with_job(connection: Connection, job_id: str, as_json: bool = False) ->
 @click.argument("job", type=JOB)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @click.option("--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines.")
+@click.option("--grep", metavar="PATTERN", help="Only lines that match this regular expression.")
+@click.option(
+    "-s", "--status", type=click.Choice(STATUS_WORDS), multiple=True, help="Of a group: only these."
+)
+@click.option("--cause", type=TEXT, metavar="ID", help="Of a group: only failures of this cause.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="This one, not the latest.")
 @click.option(
     "--rank", type=click.IntRange(0), default=0, metavar="N", help="Of a job on several nodes."
 )
-@examples("dibs logs -f --tail 20 a3f9")
-def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: int) -> None:
-    """Print a job's output, byte for byte.
+@examples(
+    "dibs logs -f --tail 20 a3f9",
+    "dibs logs scan --status failed --tail 5",
+    "dibs logs scan --grep val_loss --tail 1",
+)
+def logs(
+    job: str,
+    follow: bool,
+    tail: int | None,
+    grep: str | None,
+    attempt: int | None,
+    rank: int,
+    **filters: object,
+) -> None:
+    """Print a job's output, byte for byte; or that of each job of a sweep.
 
     On a terminal, that of a job with one is shown without its queries, and its modes are undone.
+    With --tail or --grep, a progress bar is one line. With both, --tail counts the matches.
     """
     connection = connect()
-    found = connection.get("/api/v1/lookup", job=job)
+    found = groups.find(connection, job)
+    if any(filters.values()) and not groups.is_group(found):
+        raise click.UsageError(f"--status and --cause are for a group, and {quote(job)} is one job")
+    if grep is not None or groups.is_group(found):
+        from dibs.cli.jobs import log_lines
+
+        pattern = None if grep is None else log_lines.compile_pattern(grep)
+        choice = log_lines.LineChoice(pattern, tail, attempt, rank)
+        if not log_lines.print_chosen(connection, found, choice, follow, filters) and pattern:
+            raise click.exceptions.Exit(1)
+        return
     copy = _show_terminal_log if found.get("terminal") and sys.stdout.isatty() else copy_out
     if follow:
         follower = Follower(connection, found["job_id"], attempt, tail, rank)
@@ -151,7 +184,8 @@ def logs(job: str, follow: bool, tail: int | None, attempt: int | None, rank: in
     if found["started_at"] is None:
         say(f"{found['job_id']} has not run, so it has no output")
     path = groups.path_of(found) + "/logs"
-    with connection.stream(path, {"tail": tail, "attempt": attempt, "rank": rank}) as (_, chunks):
+    query = {"tail": tail, "attempt": attempt, "rank": rank, "shown": tail is not None}
+    with connection.stream(path, query) as (_, chunks):
         copy(chunks, sys.stdout)
 
 
@@ -178,6 +212,9 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         results.append(latest)
         if latest["is_terminal"] and not as_json:
             line(describe_end(latest))
+            print_causes(latest)
+            if trouble := latest.get("result_error"):
+                line(f"Its result: {trouble}")
             sys.stdout.flush()  # the next job may take days
         return latest
 

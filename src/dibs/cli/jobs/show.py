@@ -8,7 +8,7 @@ import click
 from dibs.cli import gpu_words
 from dibs.cli.common import JOB, connect, examples, format_option
 from dibs.cli.jobs.files import describe_tree
-from dibs.cli.jobs.listing import progress, shown_status, values_of
+from dibs.cli.jobs.listing import error_line, print_causes, progress, shown_status, values_of
 from dibs.cli.output import line, local_time, print_fields, print_json, print_table
 from dibs.client import groups
 from dibs.client.groups import Group
@@ -42,7 +42,8 @@ def show(job: str, as_json: bool) -> None:
     if as_json:
         return print_json(found)
     if groups.is_group(found):
-        return print_fields(_group_fields(found))
+        print_fields(_group_fields(found))
+        return print_causes(found)
     print_fields(_fields(found))
     if found["attempts"]:
         line()
@@ -173,6 +174,9 @@ def _fields(job: Job) -> list[tuple[str, object]]:
         ("Starts in", None if expected is None else f"about {format_duration(expected)}"),
         ("Remedy", waiting.get("remedy")),
         ("Cause", job["error_message"] or job["stop_cause"]),
+        ("Error", error_line(job)),
+        *_result(job),
+        ("Result error", job.get("result_error")),
         *(("Warning", warning) for warning in job["warnings"]),
         ("Unwatched", job["unwatched"]),
         ("Config", job["config_name"]),
@@ -233,6 +237,15 @@ def _warning_signal(job: Job) -> str | None:
     if not (name := job.get("warn_signal")):
         return None
     return f"{name}, {format_duration(job['warn_before'])} before its time limit"
+
+
+def _result(job: Job) -> list[tuple[str, object]]:
+    if (result := job.get("result")) is None:
+        return []
+    from dibs.model.job_results import flattened, value_text
+
+    lines = [f"{key} = {value_text(value)}" for key, value in flattened(result).items()]
+    return [("" if nth else "Result", text) for nth, text in enumerate(lines or ["{}"])]
 
 
 def _peak_memory(job: Job) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from dibs.cli import gpu_words
-from dibs.cli.common import JOB, connect, examples, format_option
+from dibs.cli.common import JOB, TEXT, connect, examples, format_option
 from dibs.cli.interrupts import holding_interrupts
 from dibs.cli.jobs import batch_scripts
 from dibs.cli.jobs.files import remark_on_results
@@ -215,12 +215,15 @@ def run(words: tuple[str, ...], shell: bool, snapshot: bool, as_json: bool, **op
 @click.command()
 @click.argument("job", type=JOB)
 @click.option("--failed", is_flag=True, help="Of a group: leave out the cancelled jobs.")
+@click.option("--cause", type=TEXT, metavar="ID", help="Of a group: only failures of this cause.")
 @job_options
 @group_options
 @snapshot_option
 @format_option()
 @examples("dibs retry a3f9 --gpu-memory 80GB", "dibs retry scan --failed")
-def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any) -> None:
+def retry(
+    job: str, failed: bool, cause: str | None, snapshot: bool, as_json: bool, **options: Any
+) -> None:
     """Submit an ended job again, as a new job.
 
     It keeps its command, directory, environment and options, except those given here. A completed
@@ -231,7 +234,9 @@ def retry(job: str, failed: bool, snapshot: bool, as_json: bool, **options: Any)
     body = stated_options(options)
     found = groups.find(connection, job, to_change=True)
     body = with_environment(connection, body, found)
-    query = {"failed": failed} if groups.is_group(found) else None
+    if cause is not None and not groups.is_group(found):
+        raise click.UsageError(f"--cause is for a group, and {quote(job)} is one job")
+    query = {"failed": failed, "cause": cause} if groups.is_group(found) else None
     try:
         with anew(connection, body, found, snapshot, say) as sent:
             reply = connection.call("POST", groups.path_of(found) + "/retry", sent, query=query)

@@ -1,6 +1,7 @@
 """A sweep or an array, as a program holds it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self, Unpack
 
 from dibs.client.groups import members
@@ -9,6 +10,15 @@ from dibs.client.sdk.job import Job, job_of
 from dibs.client.sdk.options import SubmitOptions, stated, width
 from dibs.client.sdk.sending import send_retry
 from dibs.model.states import Status
+
+
+@dataclass(frozen=True)
+class FailureCause:
+    """What some of a group's jobs failed of. `jobs` and `retry` take its `id` as their `cause`."""
+
+    id: str
+    error_line: str
+    count: int
 
 
 class Group(Handle):
@@ -21,9 +31,24 @@ class Group(Handle):
         counts = self._view()["counts"]
         return {status: counts.get(status, 0) for status in Status}
 
-    def jobs(self, *, status: str | Sequence[str] = ()) -> list[Job]:
-        """Lists its jobs, oldest first. A retry stands in place of the job that it retries."""
-        views = members(self._connection, self._id, None, status=status)
+    @property
+    def causes(self) -> list[FailureCause]:
+        """Why its jobs failed: the 20 commonest causes, the commonest first."""
+        found = self._view()["causes"]
+        return [FailureCause(c["cause"], c["error_line"], c["count"]) for c in found]
+
+    def jobs(
+        self,
+        *,
+        status: str | Sequence[str] = (),
+        sort: str | None = None,
+        cause: str | None = None,
+    ) -> list[Job]:
+        """Lists its jobs: oldest first, or by values or results, as in `sort="-accuracy"`.
+
+        A retry stands in place of the job that it retries.
+        """
+        views = members(self._connection, self._id, None, status=status, sort=sort, cause=cause)
         return [job_of(self._connection, view) for view in views]
 
     def cancel(self) -> None:
@@ -35,6 +60,7 @@ class Group(Handle):
         self,
         *,
         failed: bool = False,
+        cause: str | None = None,
         max_parallel: int | None = None,
         snapshot: bool = False,
         idempotency_key: str | None = None,
@@ -42,7 +68,8 @@ class Group(Handle):
     ) -> Self:
         """Submits its failed and cancelled jobs again, with these options changed."""
         self._refuse_if_ambiguous()
-        body, which = stated(options) | width(max_parallel), {"failed": bool(failed)}
+        body = stated(options) | width(max_parallel)
+        which = {"failed": bool(failed), "cause": cause}
         send_retry(self._connection, dict(self._view()), body, snapshot, idempotency_key, which)
         return self
 

@@ -3,10 +3,11 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import timedelta
 from subprocess import CompletedProcess
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from dibs.client.connection import Connection
 from dibs.client.jobs import Follower, requeue
@@ -61,6 +62,24 @@ class Job(Handle):
         return error
 
     @property
+    def error_line(self) -> str | None:
+        """The line of its output that says why it failed, or else `error`; None unless it did."""
+        said: str | None = self._view().get("error_line")
+        return said
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """The JSON object that it wrote to the file named in DIBS_RESULT, once it has ended."""
+        result: dict[str, Any] | None = deepcopy(self._view().get("result"))
+        return result
+
+    @property
+    def result_error(self) -> str | None:
+        """What was wrong with the result that it wrote."""
+        error: str | None = self._view().get("result_error")
+        return error
+
+    @property
     def peak_memory(self) -> int | None:
         """The most bytes that its processes have held at once. None unless it was measured."""
         peak: int | None = self._view().get("peak_memory")
@@ -82,7 +101,7 @@ class Job(Handle):
     ) -> Iterator[str]:
         """Yields the job's output by lines. Following waits for its start, and lasts to its end."""
         if not follow:
-            query = {"tail": tail, "attempt": attempt, "rank": rank}
+            query = {"tail": tail, "attempt": attempt, "rank": rank, "shown": tail is not None}
             with self._connection.stream(f"{self._path}/logs", query) as (_, chunks):
                 yield from lines_of(chunks)
             return
@@ -167,7 +186,8 @@ class Job(Handle):
     def _failure(self, view: View) -> str:
         if view.get("deleted"):
             return f"it ended as {view['status']}, and has been deleted"
-        return str(view["error_message"])
+        causes = dict.fromkeys([view["error_message"], view.get("error_line")])
+        return ": ".join(filter(None, causes))
 
     def _view(self) -> View:
         if self._ended:

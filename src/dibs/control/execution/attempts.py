@@ -14,7 +14,8 @@ from dibs.model.accounting import StrayPrediction
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending, Progressed, StraySettled
 from dibs.model.cloud import ASSUMED_SECONDS, CloudProgress
-from dibs.model.job import SYSTEM, Attempt, JobRecord
+from dibs.model.job import SYSTEM, Attempt, JobRecord, Replica
+from dibs.model.job_results import parse_result
 from dibs.model.node import Place
 from dibs.model.states import FAILURES, Outcome, Status
 from dibs.model.text import printable
@@ -54,6 +55,9 @@ def end(state: State, report: AttemptEnded) -> tuple[str, ...]:
         _end_after_error(state, job, attempt, report.ref)
         return attempt.nodes
     _record_remains(state, job, attempt, report)
+    if report.result is not None or report.result_error:
+        _record_result(replica, report)
+        report = replace(report, result=None)  # a gang stores its reports
     if len(attempt.parts) == 1:
         _end_attempt(state, job, attempt, report)
     elif decisive := gangs.end_replica(state, job, attempt, report):
@@ -81,6 +85,12 @@ def _record_remains(state: State, job: JobRecord, attempt: Attempt, report: Atte
     if report.warned and report.ref.rank == 0:
         cause = f"it was sent {job.spec.warn_signal} ahead of its time limit"
         state.record(job, "signalled", SYSTEM, cause)
+
+
+def _record_result(replica: Replica, report: AttemptEnded) -> None:
+    replica.result_error = report.result_error and printable(report.result_error)
+    if report.result is not None:
+        replica.result, replica.result_error = parse_result(report.result)
 
 
 def _end_after_error(state: State, job: JobRecord, attempt: Attempt, ref: AttemptRef) -> None:
@@ -127,6 +137,8 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
     attempt.exit_code, attempt.signal = report.exit_code, report.signal
     attempt.remote = report.remote or attempt.remote
     attempt.outcome, attempt.detail = _outcome_of(job, attempt, report)
+    if attempt.outcome is Outcome.FAILED and report.error_line:
+        attempt.parts[0].error_line = report.error_line.text
     if len(attempt.parts) > 1 and attempt.outcome in (*FAILURES, Outcome.LOST):
         attempt.detail = f"rank {report.ref.rank} on {report.ref.node}: {attempt.detail}"
     state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))

@@ -55,6 +55,7 @@ def end_replica(
     state.changes.changed_jobs[job.number] = job
     ends = [each.end for each in attempt.parts if each.end]
     if len(ends) == len(attempt.parts):
+        _look_past_complaint(attempt)
         return _decisive_end(attempt, ends)
     if any(state.is_unreachable(each) for each in attempt.parts if not each.end):
         allow_for_silence(attempt)
@@ -80,6 +81,23 @@ def allow_for_silence(attempt: Attempt) -> None:
 def _failed(report: AttemptEnded) -> bool:
     was_stopped = report.timed_out or bool(report.memory_stop)
     return report.ending is not Ending.EXITED or report.exit_code != 0 or was_stopped
+
+
+def _look_past_complaint(attempt: Attempt) -> None:
+    """Moves `first_to_fail` from a replica that only complained of its peer to that peer.
+
+    The one at fault often takes longer to exit than the others take to notice.
+    """
+    first = next((replica for replica in attempt.parts if replica.first_to_fail), None)
+    if not (first and first.end and first.end.error_line and first.end.error_line.blames_peer):
+        return
+    for replica in attempt.parts:
+        if (end := replica.end) is None or end.ending is not Ending.EXITED or end.exit_code == 0:
+            continue
+        line = end.error_line
+        if (line and line.is_fatal) or (end.ended_by_itself and not (line and line.blames_peer)):
+            first.first_to_fail, replica.first_to_fail = False, True
+            return
 
 
 def _decisive_end(attempt: Attempt, ends: list[AttemptEnded]) -> AttemptEnded:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from dibs.backends.protocol import Backends
 from dibs.control.loop.controller import Command, Controller
+from dibs.control.loop.error_line_reader import ErrorLineReader
 from dibs.control.state.clock import Clock
 from dibs.control.state.live import State
 from dibs.control.state.outbox import Lane
@@ -46,6 +47,7 @@ class ControlLoop:
         self.last_end = -math.inf  # when an attempt last ended, by the event loop's clock
         self.store, self.clock = store, clock
         self.backends = make_backends(self._report)
+        self._error_lines = ErrorLineReader(self.backends.files, self._pile_up)
         self._controller = Controller(store, self.backends, clock, configured)
         self.counters = self._controller.counters
 
@@ -119,6 +121,12 @@ class ControlLoop:
                     await asyncio.wait_for(changed.wait(), heartbeat)
 
     def _report(self, report: Report) -> None:
+        if isinstance(report, AttemptEnded):
+            self._error_lines.take(report, self.state if self._controller.is_loaded else None)
+        else:
+            self._pile_up(report)
+
+    def _pile_up(self, report: Report) -> None:
         if isinstance(report, AttemptEnded):
             self.last_end = self._loop.time()
         self._reports.append(report)

@@ -76,7 +76,8 @@ def _notices(state: State) -> Iterator[tuple[Notice, list[Destination]]]:
             continue
         with _recording_errors(state, job):
             if destinations := recipients.of(job, topic):
-                yield templates.of_job(job, topic, _for_owner(state, job, event)), destinations
+                told = _for_owner(state, job, event)
+                yield templates.of_job(state, job, topic, told), destinations
     for (group_id, topic), happened in of_groups.items():
         job, event = happened[-1]
         if topic is None and state.unfinished_ids(group_id):

@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dibs.control.jobs.approvals import Question, demand_of
+from dibs.control.state.live import State
 from dibs.control.state.view import StateView
+from dibs.model.failure_causes import by_cause
 from dibs.model.job import Event, JobRecord
 from dibs.model.notifications import LogRef, Notice, Topic
 from dibs.model.states import Status
 from dibs.model.text import listing, plural, printable
 from dibs.model.units import format_duration
+from dibs.notify.log_tail import variables_of, without_secrets
+from dibs.store.sweep_rows import error_lines
 
 _VERB_OF = {
     Topic.COMPLETED: "completed",
@@ -25,10 +29,11 @@ _MOST_FAILURES_NAMED = 5
 _LONGEST_NAME, _LONGEST_LINE = 60, 400
 
 
-def of_job(job: JobRecord, topic: Topic, event: Event) -> Notice:
+def of_job(state: StateView, job: JobRecord, topic: Topic, event: Event) -> Notice:
     title = f"Job {job.id} ({_short(job.spec.title)}) {_VERB_OF[topic]}"
     cause = None if topic is Topic.COMPLETED else f"Cause: {event.cause}"
-    lines = [cause, _owner(job), _describe_run(job)]
+    said = _error_line(state, job) if topic is Topic.FAILED else None
+    lines = [cause, said and f"Error: {said}", _owner(job), _describe_run(job)]
     if topic is Topic.APPROVAL:
         lines.append(f"It asks for {demand_of(job)}")
         lines.append(f"To answer: dibs approval approve {job.approval_id}, or reject")
@@ -56,7 +61,7 @@ def group_warned(job: JobRecord, event: Event) -> Notice:
     return _notice(Topic.WARNING, f"{_group(job)} has a warning", lines)
 
 
-def summary(state: StateView, last: JobRecord) -> Notice:
+def summary(state: State, last: JobRecord) -> Notice:
     """Returns the summary of a group whose jobs have all ended, with `last` the last of them."""
     assert last.group_id
     statuses = state.members_of(last.group_id)
@@ -64,8 +69,11 @@ def summary(state: StateView, last: JobRecord) -> Notice:
     ends = [end for end in (Status.FAILED, Status.CANCELLED, Status.COMPLETED) if counts[end]]
     totals = ", ".join(f"{counts[end]} {end}" for end in reversed(ends))
     failed_ids = [job_id for job_id, status in statuses.items() if status is Status.FAILED]
-    failed = [job for job in map(state.find, failed_ids[:_MOST_FAILURES_NAMED]) if job]
-    lines = [_owner(last), *(f"{_member(job)} failed: {job.error}" for job in failed)]
+    failed = [job for job in map(state.find, _worth_naming(state, last, failed_ids)) if job]
+    lines = [_owner(last)]
+    for job in failed:
+        causes = filter(None, [job.error, _error_line(state, job)])
+        lines.append(f"{_member(job)} failed: {': '.join(causes)}")
     if unnamed := counts[Status.FAILED] - len(failed):
         lines.append(f"{unnamed} more failed.")
     lines.append(f"More: dibs show {last.group_id}")
@@ -74,6 +82,26 @@ def summary(state: StateView, last: JobRecord) -> Notice:
     log = next(filter(None, map(_log_of, failed)), None)
     topic = Topic((ends or [last.status])[0].value)
     return _notice(topic, f"{_group(last)} has ended: {totals}", lines, log)
+
+
+def _worth_naming(state: State, last: JobRecord, failed_ids: list[str]) -> list[str]:
+    """Returns the first failures of a group, but one of each cause before a second of any."""
+    if len(failed_ids) <= _MOST_FAILURES_NAMED or not last.group_id:
+        return failed_ids
+    with state.store.read() as reader:
+        lines = dict(error_lines(reader, last.group_id))
+    # The store has yet to hear of those that have failed in this turn.
+    lines |= {job.id: job.error_line or "" for job in state.changes.changed_jobs.values()}
+    causes = by_cause((job_id, lines[job_id]) for job_id in failed_ids if job_id in lines)
+    firsts = [cause.job_ids[0] for cause in causes]
+    return list(dict.fromkeys([*firsts, *failed_ids]))[:_MOST_FAILURES_NAMED]
+
+
+def _error_line(state: StateView, job: JobRecord) -> str | None:
+    """Returns what the job's output says of its failure, with its secrets hidden as in its log."""
+    if not (job.error_line and job.error_line != job.error and job.payload_digest):
+        return None
+    return without_secrets(job.error_line, variables_of(job, state.payload(job)))
 
 
 def _notice(

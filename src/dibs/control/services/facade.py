@@ -24,6 +24,7 @@ from dibs.control.services.queues import QueueService
 from dibs.control.services.snapshots import SnapshotUpkeep
 from dibs.control.services.streams.service import StreamService
 from dibs.control.services.submissions import Submissions
+from dibs.control.services.sweep_tables import SweepTables
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
 from dibs.model.errors import Invalid, NoRoom, NotFound, Unauthenticated, WrongState
@@ -60,6 +61,7 @@ class Service:
         self._loop = loop
         self.queries = Queries(loop)
         self.groups = GroupQueries(loop, self.queries)
+        self.sweep_tables = SweepTables(loop, self.queries)
         self.notifications = NotificationService(loop)
         self.submissions = Submissions(loop, self.queries, self.notifications, config_root)
         self.editing = Editing(loop, self.queries, self.submissions)

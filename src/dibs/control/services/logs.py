@@ -11,11 +11,16 @@ from dibs.model.errors import Invalid, NotFound, Unavailable
 from dibs.model.job import Attempt, JobRecord
 from dibs.model.node import Place
 from dibs.model.states import Outcome
+from dibs.model.terminal_lines import TerminalRows
 from dibs.model.text import plural, quote
-from dibs.node.job_files import JobFiles
+from dibs.node.job_files import CHUNK_BYTES, TAIL_REACH_BYTES, JobFiles
+from dibs.node.log_tails import start_of_last
 
 # Other processes write the log, so following it means polling: more often while output flows.
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.15
+# How far a tail, and one look back in the dashboard, go through the drawings of a progress bar.
+_TAIL_REDRAWN_BYTES, _PIECE_REDRAWN_BYTES = 4 * 2**30, 2**30
+_PIECE_LINES = 500
 _MAY_NOT_HAVE_RUN = (None, Outcome.LAUNCH_FAILED, Outcome.LOST)
 
 
@@ -100,6 +105,50 @@ class Logs:
         found = found[: end - start]
         cut = start and (found.find(b"\n", 0, most // 2) + 1 or found.find(b"\r", 0, most // 2) + 1)
         return start + cut, found[cut:]
+
+    async def shown_piece(
+        self, job: JobRecord, attempt: int, rank: int, before: int | None, most: int
+    ) -> tuple[int, int, bytes]:
+        """Returns the start and the end of a piece, and bytes that a terminal shows as it would.
+
+        It is a plain `piece`, unless a progress bar fills that. It then reaches back to the lines
+        before the bar, and has only the bar's last drawing.
+        """
+        start, found = await self.piece(job, attempt, rank, before, most)
+        end, read = start + len(found), self._files.log_reader(job.id, attempt, rank)
+        if start == 0 or found.count(b"\r") + found.count(b"\x1b[") <= found.count(b"\r\n"):
+            return start, end, found
+
+        def condensed() -> tuple[int, int, bytes]:
+            first = start_of_last(read, end, _PIECE_LINES, CHUNK_BYTES, _PIECE_REDRAWN_BYTES)
+            if first >= start:
+                return start, end, found
+            rows, lines = TerminalRows(), []
+            for offset in range(first, end, CHUNK_BYTES):
+                lines += rows.feed(read(offset, min(CHUNK_BYTES, end - offset)))
+            return first, end, b"\n".join([*lines, rows.rest()]) + rows.cursor()
+
+        return await asyncio.to_thread(condensed)
+
+    async def read_shown(
+        self, job: JobRecord, attempt: int, tail: int | None, offset: int, rank: int
+    ) -> AsyncIterator[bytes]:
+        """Yields the log, or its last `tail` lines, without what a terminal would draw over."""
+        read, end = self._files.log_reader(job.id, attempt, rank), self.size(job, attempt, rank)
+        if tail is not None:
+            reach = max(TAIL_REACH_BYTES, end - offset)
+            offset = await asyncio.to_thread(
+                start_of_last, read, end, tail, reach, _TAIL_REDRAWN_BYTES
+            )
+        rows = TerminalRows()
+
+        def take(at: int) -> bytes:
+            return b"\n".join([*rows.feed(read(at, min(CHUNK_BYTES, end - at))), b""])
+
+        for at in range(offset, end, CHUNK_BYTES):
+            if lines := await asyncio.to_thread(take, at):
+                yield lines
+        yield rows.rest()
 
     async def read(
         self, job: JobRecord, attempt: int, offset: int, rank: int = 0

@@ -12,7 +12,6 @@ from dibs.control.state.view import StateView
 from dibs.model.errors import Unavailable
 from dibs.model.notifications import AllowlistEntry, Delivery, Destination, LogRef, Message
 from dibs.model.people import Level
-from dibs.model.placeholders import fill
 from dibs.notify import log_tail
 from dibs.notify.helper_client import HelperClient
 from dibs.notify.messages import MessageBody, Result, Send, Verdict
@@ -120,9 +119,4 @@ class OutboxSender:
             raw = files.read_log(job.id, ref.attempt, start, ref.rank)
         except OSError as error:
             return [f"(it cannot be read: {error.strerror})"]
-        urls = {f"NOTIFY_{nth}": url for nth, url in enumerate(payload.notify, 1)}
-        values = dict(job.spec.point.values) if job.spec.point else {}
-        stated = {name: fill(text, values) for name, text in payload.env.items()}
-        layers = urls, payload.inherited_env, payload.config_env, stated
-        variables = [pair for layer in layers for pair in layer.items()]
-        return log_tail.last_lines(raw, start > 0, variables)
+        return log_tail.last_lines(raw, start > 0, log_tail.variables_of(job, payload))

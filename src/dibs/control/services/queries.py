@@ -26,6 +26,7 @@ from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
 from dibs.control.state.sched_jobs import start_check_key
 from dibs.model.errors import Invalid, NotFound
+from dibs.model.failure_causes import by_cause
 from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import Event, JobFilter, JobRecord
 from dibs.model.node import Node
@@ -38,6 +39,7 @@ from dibs.model.states import ENDED, Status
 from dibs.model.text import quote
 from dibs.store import history
 from dibs.store.reader import Reader
+from dibs.store.sweep_rows import error_lines
 
 _WAITS_AVERAGED = 1000
 _FORECAST_PATIENCE_SECONDS = 1.0
@@ -341,4 +343,5 @@ class GroupQueries:
 def _summary(reader: Reader, group_id: str, member: JobRecord, held: int) -> GroupRecord:
     result = group_result(reader, group_id)
     retried = history.count_retried(reader, group_id)
-    return GroupRecord(group_id, member, result.counts, result.deleted, held, retried)
+    causes = by_cause(error_lines(reader, group_id)) if result.counts[Status.FAILED] else []
+    return GroupRecord(group_id, member, result.counts, result.deleted, held, retried, causes)

@@ -36,6 +36,7 @@ from dibs.control.state.live import State
 from dibs.control.state.trees import line_of
 from dibs.model.approvals import ApprovalStatus
 from dibs.model.errors import DibsError, Invalid, NotFound, TooLarge, WrongState
+from dibs.model.failure_causes import cause_id
 from dibs.model.group import GroupRef
 from dibs.model.job import JobFilter, JobRecord
 from dibs.model.node import Place
@@ -45,7 +46,7 @@ from dibs.model.size_limits import MAX_BATCH_JOBS
 from dibs.model.states import Status
 from dibs.model.submission import JobOptions, Submission
 from dibs.model.summary import JobSummary
-from dibs.model.text import check_name, plural, wire_to_bytes
+from dibs.model.text import check_name, plural, quote, wire_to_bytes
 from dibs.store.reader import Reader
 
 _RETRIABLE = frozenset({Status.FAILED, Status.CANCELLED})
@@ -114,9 +115,15 @@ class Submissions:
         return await self._retry(caller, job, choose, options, once, only=only)
 
     async def retry_group(
-        self, caller: User, group: GroupRef, only_failed: bool, options: JobOptions, key: str | None
+        self,
+        caller: User,
+        group: GroupRef,
+        only_failed: bool,
+        options: JobOptions,
+        key: str | None,
+        cause: str | None = None,
     ) -> Submitted:
-        statuses = frozenset({Status.FAILED}) if only_failed else _RETRIABLE
+        statuses = frozenset({Status.FAILED}) if only_failed or cause is not None else _RETRIABLE
 
         def choose(reader: Reader) -> list[JobRecord]:
             wanted = JobFilter(group_id=group.id, statuses=statuses, latest=True)
@@ -125,13 +132,13 @@ class Submissions:
                 deleted = not statuses.isdisjoint(reader.count_erased(group.id))
                 exception = " but deleted ones" if deleted else ""
                 raise WrongState(f"{group.id} has no {ends} jobs{exception}")
-            return jobs
+            return jobs if cause is None else _of_cause(group, jobs, cause)
 
-        once = _idempotency(key, (group.id, only_failed, _without_commit(options)))
+        once = _idempotency(key, (group.id, cause or only_failed, _without_commit(options)))
         group_edit = GroupEdit(options.name, sweeps.check_max_parallel(options.max_parallel))
         submitted = await self._retry(caller, group.member, choose, options, once, group_edit)
         erased = await self._queries.read(lambda reader: reader.count_erased(group.id))
-        if missed := sum(erased.get(status, 0) for status in statuses):
+        if cause is None and (missed := sum(erased.get(status, 0) for status in statuses)):
             warning = (
                 f"{plural(missed, 'deleted job')} cannot run again, so the group cannot complete"
             )
@@ -315,6 +322,15 @@ def check_options(caller: User, options: JobOptions, settings: Settings) -> None
     require_submitter(caller, settings)
     if options.priority is not None:
         require_role(caller, Level.LEAD, "choosing a priority")
+
+
+def _of_cause(group: GroupRef, failed: list[JobRecord], cause: str) -> list[JobRecord]:
+    if jobs := [job for job in failed if cause_id(job.error_line or "") == cause]:
+        return jobs
+    raise WrongState(
+        f"no failed job of {group.id} has the cause {quote(cause)}; `dibs show {group.id}` "
+        "lists the causes"
+    )
 
 
 def _refused(reader: Reader, job: JobRecord) -> bool:

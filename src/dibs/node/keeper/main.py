@@ -15,6 +15,7 @@ from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.orphan_cleanup import clean_up_orphans
 from dibs.node.keeper.process_setup import remove_private_folders
 from dibs.node.keeper.record import Order, Record, RunStatus
+from dibs.node.keeper.result_file import collect_result
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.supervisor import Supervisor
 
@@ -82,6 +83,7 @@ def replace_keeper(path: str) -> None:
 
 def _finish(record: Record, order: Order, status: RunStatus) -> None:
     """Removes the attempt's temporary folders, and writes its result, however long that takes."""
+    collect_result(record, order, status)
     remove_private_folders(status.get("private_folders", []))
     status.setdefault("ended_at", time.time())
     while True:
@@ -91,7 +93,7 @@ def _finish(record: Record, order: Order, status: RunStatus) -> None:
         except OSError:  # a full copy-on-write disk refuses even an overwrite
             time.sleep(1)
     if path := order.get("result_copy"):
-        record.copy_result(path)
+        record.copy_result(path, "has_result" in status)
 
 
 def _sync(path: str) -> None:

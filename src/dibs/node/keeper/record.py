@@ -4,7 +4,7 @@
     bytes 1-7   set by the server: a new time limit in milliseconds, or zero
     bytes 8-15  the keeper's process id; zero until a keeper has claimed the attempt
     16-4095     the RunStatus, as JSON; its room is taken at once, so a full disk cannot lose it
-    4096-       the Order, as JSON
+    4096-       the Order, as JSON; after a NUL, what the job wrote to DIBS_RESULT
 
 Whoever holds the file's lock owns the attempt. The kernel drops the lock when its holder dies.
 """
@@ -126,6 +126,9 @@ class RunStatus(TypedDict, total=False):
     standing: tuple[int | None, int, int, float]  # a `Standing`, for the other keepers
     memory_stop: MemoryStop
     oom_killed: bool  # the kernel killed one of its processes for lack of memory
+    result_path: str  # the value of DIBS_RESULT
+    has_result: bool  # what it wrote there is in the record
+    result_error: str  # why that is not
     ended_at: float  # present only once all of the attempt's processes are gone
 
 
@@ -208,10 +211,26 @@ class Record:
                 os.kill(pid, number)
 
     def order(self) -> Order:
-        order: Order = json.loads(os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT))
+        order: Order = json.loads(self._order_and_result()[0])
         if "options" not in order:  # release 0.1 wrote them beside the other fields
             order["options"] = dict(order)
         return order
+
+    def result(self) -> bytes:
+        """Returns what the job wrote to DIBS_RESULT, if the status says that it is here."""
+        return self._order_and_result()[1]
+
+    def write_result(self, result: bytes) -> None:
+        offset, content = _ORDER_AT + len(self._order_and_result()[0]), b"\0" + result
+        while content:
+            written = os.pwrite(self._fd, content, offset)
+            offset, content = offset + written, content[written:]
+        os.ftruncate(self._fd, offset)
+
+    def _order_and_result(self) -> tuple[bytes, bytes]:
+        content = os.pread(self._fd, os.fstat(self._fd).st_size, _ORDER_AT)
+        order, _, result = content.partition(b"\0")
+        return order, result
 
     def status(self) -> RunStatus:
         text = os.pread(self._fd, _ORDER_AT - _STATUS_AT, _STATUS_AT).partition(b"\0")[0]
@@ -230,10 +249,11 @@ class Record:
         text = json.dumps(status).encode()
         os.pwrite(self._fd, text.ljust(_ORDER_AT - _STATUS_AT, b"\0"), _STATUS_AT)
 
-    def copy_result(self, path: str) -> None:
+    def copy_result(self, path: str, has_result: bool) -> None:
         """Copies the record, without its order, to the path. A failure is ignored."""
         with suppress(OSError):
-            Record.create(path, os.pread(self._fd, _ORDER_AT, 0))
+            written = b"\0" + self.result() if has_result else b""
+            Record.create(path, os.pread(self._fd, _ORDER_AT, 0) + written)
 
     @property
     def keeper_pid(self) -> int:

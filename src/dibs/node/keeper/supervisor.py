@@ -22,6 +22,7 @@ from dibs.node.keeper.logs.output_pipe import OutputPipe
 from dibs.node.keeper.memory.guard import MemoryGuard
 from dibs.node.keeper.memory.tree import ProcessTree
 from dibs.node.keeper.record import Order, Record, RunStatus
+from dibs.node.keeper.result_file import RESULT_VARIABLE, ResultFolder
 from dibs.node.keeper.signals import Signals
 from dibs.node.keeper.stopping.runner_stop import stop_for
 from dibs.node.keeper.stopping.warning import LimitWarning
@@ -54,6 +55,7 @@ class Supervisor:
         self._memory = MemoryGuard(record, self._status, order.get("memory"), tree)
         self._account: JobAccount | None = None
         self._env: dict[str, str] = {}
+        self._results = ResultFolder()
         self._main: subprocess.Popen[bytes] | None = None
         self._switch: DeadManSwitch | None = None
         self._began = math.inf
@@ -82,6 +84,8 @@ class Supervisor:
                         self._status["lost_output"] = log.lost_bytes
             except CannotStart as error:
                 return self._status | {"error": str(error), "exit_code": error.exit_code}
+            finally:
+                self._results.close()
         return self._status
 
     def _prepare(self) -> Log | None:
@@ -244,6 +248,8 @@ class Supervisor:
         process_setup.remove_private_folders(self._status.pop("private_folders", []))
         with account.assumed() if account else nullcontext():
             process_setup.ensure_temporary_folders(env, order["cwd"], self._private_folder)
+            path = self._results.path_for(order["handle"], self._private_folder)
+            env[RESULT_VARIABLE] = self._status["result_path"] = path
             if "hook" in order and process_setup.needs_hook(order["command"], order["hook"], env):
                 process_setup.install_hook(self._private_folder(), order["hook"], env)
             if runner := order.get("runner"):

@@ -10,6 +10,7 @@ from dibs.backends.kubernetes import names
 from dibs.backends.kubernetes.nodes import REQUIRED
 from dibs.backends.kubernetes.options import WITHOUT_LIMIT, ClusterOptions, Manifest, Toleration
 from dibs.backends.kubernetes.pods import terminal_scripts
+from dibs.backends.kubernetes.pods.results import RESULT_PATH
 from dibs.backends.kubernetes.template import apply_template
 from dibs.model.backend_messages import Launch, PodOptions
 from dibs.model.resources import MEMORY, gpu_resource
@@ -89,6 +90,8 @@ def _pod_spec(
         "image": container.image,
         "command": [_literal(word) for word in launch.command],
         "env": _variables(launch, container),
+        "terminationMessagePath": RESULT_PATH,
+        "terminationMessagePolicy": "File",
         "resources": _resources(launch, container, offered),
         "volumeMounts": [{"name": name, **mount} for name, (_, mount) in volumes.items()],
     }
@@ -156,7 +159,8 @@ def _variables(launch: Launch, container: PodOptions) -> list[Manifest]:
         {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": f"env.{nth}"}}}
         for nth, name in enumerate(launch.env)
     ]
-    return [*hidden, *({"name": k, "value": _literal(v)} for k, v in container.open_env.items())]
+    plain = container.open_env | {"DIBS_RESULT": RESULT_PATH}
+    return [*hidden, *({"name": k, "value": _literal(v)} for k, v in plain.items())]
 
 
 def _resources(launch: Launch, container: PodOptions, offered: Mapping[str, str]) -> Manifest:

@@ -14,6 +14,7 @@ from dibs.backends.kubernetes.objects import Pod
 from dibs.backends.kubernetes.options import Manifest
 from dibs.backends.kubernetes.pods.endings import Obstacle, ending_of, has_ended, lost, obstacle_to
 from dibs.backends.kubernetes.pods.pod_log import PodLog
+from dibs.backends.kubernetes.pods.results import with_result
 from dibs.backends.kubernetes.streams.entrance import PodEntrance
 from dibs.model.backend_messages import AttemptEnded, AttemptRef, Ending
 
@@ -105,7 +106,8 @@ class PodReplica:
         while True:
             self._woken.clear()
             if self._final_pod:
-                return ending_of(self.ref, self._final_pod, self._stop_asked)
+                ended = ending_of(self.ref, self._final_pod, self._stop_asked)
+                return with_result(ended, self._final_pod)
             seconds = math.inf
             if self.pod is None:
                 if await self._is_missing():

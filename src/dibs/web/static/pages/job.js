@@ -20,8 +20,9 @@ import {
 import { lineChart } from "../parts/charts.js";
 import { isIdle } from "../parts/gpu-map.js";
 import { actionButtons } from "../parts/job-actions.js";
-import { forecast, gpusAsked, idLink, placeOf, retriedAs, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
+import { errorLine, forecast, gpusAsked, idLink, placeOf, retriedAs, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
 import { log } from "../parts/log.js";
+import { resultCard } from "../parts/results.js";
 import { toast } from "../parts/toast.js";
 
 const TONES = {
@@ -62,7 +63,7 @@ function notice(job) {
     idle.length > 0 &&
     `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
   const text = job.unwatched ?? job.stop_cause ?? (job.is_terminal ? job.error_message : idleness);
-  return text && h("div.note", { class: job.status === "failed" && "bad" }, h("strong", capital(text)));
+  return text && h("div.note", { class: job.status === "failed" && "bad" }, h("strong", capital(text)), errorLine(job));
 }
 
 function picker(name, values, current) {
@@ -262,7 +263,7 @@ export function view({ page }, { query }) {
     h(
       "div.columns",
       h("div", output(job, attempt, query), gpuUse(job, attempt, page.gpu_use), attempts(job)),
-      h("div", reach(job), details(job), story(job)),
+      h("div", reach(job), resultCard(job, page.result), details(job), story(job)),
     ),
   ];
 }

@@ -5,6 +5,7 @@ import { go, link, linkWith } from "../core/route.js";
 import { redraw } from "../core/screen.js";
 import { viewer } from "../core/session.js";
 import { button, choice, empty, heading, muted, pageOf, pager, queueName } from "../parts/basics.js";
+import { causeLines, causesCard } from "../parts/causes.js";
 import { submitButton } from "../parts/frame.js";
 import { actionButtons, bulkButtons, idOf, nameOf } from "../parts/job-actions.js";
 import {
@@ -19,6 +20,7 @@ import {
   sweepBadge,
   sweepValues,
 } from "../parts/job-words.js";
+import { resultCards, resultsPath } from "../parts/results.js";
 
 const ROWS = 50;
 const MEMBERS = 12; // that a sweep shows when it is opened in place
@@ -49,11 +51,12 @@ export function enter() {
   typed = null;
 }
 
-export function sources(route) {
+export function sources(route, { list }) {
   const [filter, path] = [filterOf(route), `${DASHBOARD}/jobs`];
   const members = [...opened].map((group) => [group, withQuery(path, { ...filter, group, limit: MEMBERS })]);
   return {
     list: withQuery(path, { ...filter, limit: ROWS, offset: (pageOf(route) - 1) * ROWS }),
+    results: resultsPath(list?.sweep, route.query),
     ...Object.fromEntries(members),
   };
 }
@@ -144,6 +147,7 @@ function tableRow(row, member) {
     h(
       "td.standing",
       group ? [progress(group), group.foremost.waiting && h("div", standing(group.foremost))] : standing(job),
+      group && causeLines(group, 1),
       !group && row.retry && h("div.retried", retriedAs(row.retry)),
     ),
     h("td.where", queueName(job.queue), muted(gpusAsked(job))),
@@ -182,7 +186,7 @@ function sweepCard(row) {
   );
 }
 
-export function view({ list, ...members }, route) {
+export function view({ list, results, ...members }, route) {
   const filter = filterOf(route);
   for (const id of opened) if (!list.rows.some((row) => idOf(row) === id)) opened.delete(id);
   const selectable = list.rows.filter((row) => row.actions.length);
@@ -208,7 +212,7 @@ export function view({ list, ...members }, route) {
   const rows = list.rows.map((row) => rowWithMembers(row, opened.has(idOf(row)) && members[idOf(row)], filter));
   return [
     heading(filter.group ? [h("a", { href: "#/jobs" }, "Jobs"), muted(" / "), "Sweep"] : "Jobs", submitButton()),
-    list.sweep && sweepCard(list.sweep),
+    list.sweep && [sweepCard(list.sweep), causesCard(list.sweep), resultCards(results, route.query)],
     filters(filter, list.counts),
     h(
       "div.card.flush",

@@ -5,8 +5,9 @@ import { ago, capital, duration, number, plural } from "../core/format.js";
 import { link } from "../core/route.js";
 import { viewer } from "../core/session.js";
 import { muted } from "./basics.js";
+import { causeLines } from "./causes.js";
 import { actionButtons, idOf } from "./job-actions.js";
-import { groupLink, jobLink, progress, sweepValues } from "./job-words.js";
+import { errorLine, groupLink, jobLink, progress, sweepValues } from "./job-words.js";
 import { styledLine } from "./log.js";
 import { Terminal } from "./terminal.js";
 
@@ -28,6 +29,7 @@ function lastWords(text) {
 function failure({ row, last_words: words }) {
   const { job, group } = row;
   const cause = job.error_message && h("span.bad-ink", capital(job.error_message));
+  const hasSeveral = group?.causes.length > 1;
   return h(
     "li",
     { key: idOf(row) },
@@ -42,13 +44,15 @@ function failure({ row, last_words: words }) {
       h("div.tools", actionButtons(row, ["retry"])),
     ),
     group && progress(group),
-    h(
+    hasSeveral && causeLines(group),
+    !hasSeveral && h(
       "div.cause",
       group && !job.redacted && [h("a", { href: `#/jobs/${job.job_id}` }, sweepValues(job).join(", ")), ": "],
       cause,
       job.duration_seconds != null && muted(cause ? " after " : "After ", duration(job.duration_seconds)),
     ),
-    words && lastWords(words),
+    !hasSeveral && errorLine(job),
+    !hasSeveral && words && lastWords(words),
   );
 }
 

@@ -67,12 +67,18 @@ export function forecast(job) {
   return seconds < 1 ? "Due to start" : `Starts in about ${duration(seconds, seconds < 3600 ? 1 : 2)}`;
 }
 
+/** What a failed job's output says of why, unless that adds nothing to how it ended. */
+export function errorLine({ error_line: text, error_message: ending }) {
+  return text && text !== ending && h("div.error-line", { title: text }, text);
+}
+
 /** The one thing most worth knowing: why it waits, where it runs, or why it failed. */
 export function standing(job) {
   if (job.waiting) return [capital(job.waiting.message), forecast(job) && h("span.forecast", forecast(job))];
   if (job.status === "running")
     return capital(job.unwatched ?? job.stop_cause ?? job.warnings.at(-1) ?? `on ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
   if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
+  if (errorLine(job)) return errorLine(job);
   return (
     job.error_message && h("span", { class: job.status === "failed" ? "bad-ink" : "muted" }, capital(job.error_message))
   );

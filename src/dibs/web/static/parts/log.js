@@ -26,7 +26,7 @@ export function log(jobId, attempt, rank, over) {
 
 class LogViewer {
   #closing = new AbortController();
-  #chunks = []; // the bytes from #start to #end
+  #chunks = []; // the bytes from #start to #end, less most that a progress bar has drawn over
   #start = 0;
   #end = 0;
   #shown = LINES;
@@ -64,12 +64,13 @@ class LogViewer {
   async #piece(before) {
     const path = withQuery(`${DASHBOARD}/jobs/${this.jobId}/log`, { ...this.which, before });
     const reply = await request(path, { signal: this.#closing.signal });
-    return [Number(reply.headers.get("dibs-offset")), new Uint8Array(await reply.arrayBuffer())];
+    const [start, end] = ["dibs-offset", "dibs-end"].map((name) => Number(reply.headers.get(name)));
+    return [start, new Uint8Array(await reply.arrayBuffer()), end];
   }
 
   async #openAtEnd() {
-    const [start, bytes] = await this.#piece();
-    [this.#start, this.#end, this.#chunks] = [start, start + bytes.length, [bytes]];
+    const [start, bytes, end] = await this.#piece();
+    [this.#start, this.#end, this.#chunks] = [start, end, [bytes]];
     [this.#shown, this.#loaded] = [LINES, true];
     this.#replay();
     this.#draw();

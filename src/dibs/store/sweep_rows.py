@@ -1,0 +1,91 @@
+"""The queries that go through all of a sweep's jobs, and so decode only what they need of each."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import DecodeError, Struct, json
+from msgspec.structs import replace
+from sqlalchemy import select
+
+from dibs.model.job import JobFilter
+from dibs.model.job_results import flattened
+from dibs.model.states import ENDED, Status
+from dibs.model.sweep_table import TableRow
+from dibs.store.reader import Reader
+from dibs.store.schema import attempts, jobs
+
+
+class _Point(Struct):
+    values: tuple[tuple[str, str], ...] = ()
+
+
+class _Spec(Struct):
+    point: _Point | None = None
+
+
+class _Failure(Struct):
+    error_line: str | None = None
+
+
+class _Remains(_Failure):
+    result: dict[str, Any] | None = None
+    result_error: str | None = None
+
+
+_SPECS = json.Decoder(_Spec)
+_FAILURES, _REMAINS = json.Decoder(list[_Failure]), json.Decoder(list[_Remains])
+_WITH_ATTEMPTS = jobs.outerjoin(attempts, attempts.c.job_number == jobs.c.number)
+_NOTHING = _Remains()
+
+
+def error_lines(reader: Reader, group_id: str) -> Iterator[tuple[str, str]]:
+    """Yields the id and the error line of a group's failed jobs that no retry has replaced."""
+    query = select(jobs.c.id, jobs.c.error, attempts.c.detail, attempts.c.parts)
+    # The status is hidden from the planner, or SQLite would go through every failed job.
+    query = query.select_from(_WITH_ATTEMPTS).where(jobs.c.status + "" == Status.FAILED.value)
+    query = query.order_by(jobs.c.number, attempts.c.number)
+    rows = reader.narrowed(query, JobFilter(group_id=group_id, latest=True))
+    for job_id, (error, detail, parts) in {row[0]: row[1:] for row in rows}.items():
+        yield job_id, _error_line(error, detail, _FAILURES.decode(parts)[0] if parts else _NOTHING)
+
+
+def table_rows(reader: Reader, wanted: JobFilter, now: float) -> dict[int, TableRow]:
+    """Returns the jobs by number, oldest first, whatever statuses the filter names."""
+    of_job = jobs.c.number, jobs.c.id, jobs.c.name, jobs.c.status, jobs.c.error, jobs.c.spec
+    of_attempt = attempts.c.started_at, attempts.c.ended_at, attempts.c.exit_code, attempts.c.parts
+    query = select(*of_job, *of_attempt, attempts.c.detail).select_from(_WITH_ATTEMPTS)
+    query = query.order_by(jobs.c.number, attempts.c.number)
+    found: dict[int, TableRow] = {}
+    for row in reader.narrowed(query, replace(wanted, statuses=None)):
+        number, job_id, name, status, error, spec, started_at, ended_at, code, parts, detail = row
+        ran = None
+        if started_at is not None:
+            before = (found[number].duration_seconds or 0.0) if number in found else 0.0
+            ran = round(before + max(0.0, (ended_at or now) - started_at), 3)
+        replicas = _REMAINS.decode(parts) if parts and status in ENDED else [_NOTHING]
+        wrote = next((r for r in replicas if r.result is not None or r.result_error), _NOTHING)
+        found[number] = TableRow(
+            job_id,
+            name,
+            status,
+            ran,
+            code if status in ENDED else None,
+            _error_line(error, detail, replicas[0]) if status == Status.FAILED else None,
+            wrote.result_error,
+            _values(spec),
+            flattened(wrote.result or {}),
+        )
+    return found
+
+
+def _error_line(error: str | None, detail: str | None, first: _Failure) -> str:
+    """Returns what `JobRecord.error_line` would of a failed job."""
+    return (first.error_line if detail == error else None) or error or Status.FAILED.value
+
+
+def _values(spec: str) -> dict[str, str]:
+    try:
+        point = _SPECS.decode(spec).point
+    except DecodeError:
+        return {}
+    return dict(point.values) if point else {}

@@ -1,0 +1,54 @@
+// Why a sweep's jobs failed: each cause once, with its jobs, and a way to run those again.
+
+import { post, withQuery } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { number, plural } from "../core/format.js";
+import { link } from "../core/route.js";
+import { button, card, muted } from "./basics.js";
+import { idLink, surprise } from "./job-words.js";
+import { toast } from "./toast.js";
+
+const retrying = new Set();
+
+async function retry(groupId, cause) {
+  if (retrying.has(cause)) return;
+  retrying.add(cause);
+  await post(withQuery(`/api/v1/groups/${groupId}/retry`, { cause }), {}).then(
+    (reply) => toast(`Retried ${plural(reply.count, "job")}.${surprise(reply)}`),
+    (error) => toast(error.message, { failed: true }),
+  );
+  retrying.delete(cause);
+}
+
+const jobsWith = (group, cause) => link("/jobs", { group: group.group_id, cause });
+
+function others({ other_causes: count }, shown, all) {
+  const left = count + all - shown;
+  return left > 0 && h("p.aside", `And ${plural(left, "rarer cause")}.`);
+}
+
+/** The commonest causes in a line each, for where a sweep is one row among others. */
+export function causeLines(group, most = 3) {
+  const line = ({ cause, count, error_line: text }) =>
+    h("li", { key: cause }, h("a", { href: jobsWith(group, cause) }, `${number(count)} ×`), h("span.error-line", { title: text }, text));
+  const shown = group.causes.slice(0, most);
+  return shown.length > 0 && h("div.cause-lines", h("ul", shown.map(line)), others(group, shown.length, group.causes.length));
+}
+
+export function causesCard({ group, actions }) {
+  function item({ cause, count, error_line: text, job_ids: ids }) {
+    const label = `Retry ${plural(count, "job")}`;
+    const again = button(label, () => retry(group.group_id, cause), { "aria-label": `${label} that failed with ${text}` });
+    return h(
+      "li",
+      { key: cause },
+      h("div.line", h("div.error-line", text), h("div.tools", actions.includes("retry") && again)),
+      h("div.sub", h("a", { href: jobsWith(group, cause) }, plural(count, "job")), ids.map(idLink), count > ids.length && muted("…")),
+    );
+  }
+  const count = group.causes.length + group.other_causes;
+  return (
+    count > 0 &&
+    card("Failures", muted(plural(count, "cause")), h("ul.items.causes", group.causes.map(item)), others(group, 0, 0))
+  );
+}
