@@ -74,6 +74,12 @@ def test_the_how_tos_on_sweeps_dependencies_and_edits_run(idle):
     assert "hello, world" in shown
 
 
+def test_the_how_to_on_results_and_failures_runs(idle):
+    shown = run_page(idle, "guides/results-and-failures.md")
+    assert "MemoryError: cannot allocate 2048 MiB" in shown
+    assert "4 of 6 completed, 2 failed" in shown
+
+
 def test_the_commands_on_budgets_run(idle):
     shown = run_page(idle, "admin/budgets.md")
     assert "is approved" in shown
