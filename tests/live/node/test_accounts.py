@@ -218,4 +218,11 @@ def test_a_result_is_its_owners_alone_and_is_read_with_their_rights(lab):
     assert (linked["result"], closed["result"]) == (None, None)
     assert "symbolic link" in linked["result_error"]
     assert "Permission denied" in closed["result_error"]
-    os.rmdir(os.path.dirname(path))  # which fails unless each file was removed
+    folder = os.path.dirname(path)
+    assert os.listdir(folder) == []
+    os.chown(folder, 0, 0)  # as if another account had been the first to make it
+    os.chmod(folder, 0o777)
+    elsewhere = lab.ada.wait(lab.ada.shell("echo {} > $DIBS_RESULT; echo $DIBS_RESULT"))
+    assert elsewhere["result"] == {}
+    assert folder.encode() not in lab.log(elsewhere["job_id"])
+    os.rmdir(folder)

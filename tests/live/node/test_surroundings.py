@@ -116,7 +116,8 @@ def test_a_job_inherits_nothing_of_the_place_of_the_job_that_submitted_it(roomy)
 
     def variables(text):
         found = dict(entry.split("=", 1) for entry in text.split("\0") if entry)
-        return {k: v for k, v in found.items() if k not in ("DIBS_JOB_ID", "DIBS_ATTEMPT_ID", "_")}
+        its_own = ("DIBS_JOB_ID", "DIBS_JOB_NUMBER", "DIBS_ATTEMPT_ID", "DIBS_RESULT", "_")
+        return {k: v for k, v in found.items() if k not in its_own}
 
     assert variables(nested) == variables(direct)
 

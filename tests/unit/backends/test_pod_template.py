@@ -55,7 +55,7 @@ spec:
 """)["spec"]
     assert (spec["hostIPC"], spec["nodeSelector"]) == (True, {"spot": "true"})
     assert spec["volumes"][1]["secret"] == {"secretName": "01", "defaultMode": 0o440}
-    assert spec["containers"][0]["env"] == [{"name": "N", "value": "1.10"}]
+    assert spec["containers"][0]["env"][1:] == [{"name": "N", "value": "1.10"}]
     assert spec["containers"][0]["readinessProbe"] == {"tcpSocket": {"port": 80}}
 
 
@@ -74,7 +74,11 @@ spec:
     spec = pod_from(text, env={"A": "job"}, cwd="/own", files={"/dibs/config/c": ""})["spec"]
     own, proxy = spec["containers"]
     assert (own["workingDir"], spec["automountServiceAccountToken"]) == ("/own", True)
-    assert [(v["name"], v.get("value")) for v in own["env"]] == [("A", None), ("B", "$(A)")]
+    assert [(v["name"], v.get("value")) for v in own["env"]] == [
+        ("A", None),
+        ("DIBS_RESULT", "/dev/termination-log"),
+        ("B", "$(A)"),
+    ]
     assert [mount["name"] for mount in own["volumeMounts"]] == ["big", "dibs-config"]
     assert [volume["name"] for volume in spec["volumes"]] == [
         "dibs-shm",
