@@ -66,14 +66,13 @@ function tiles(status, nodes, visible) {
 
 function waitingItem(row) {
   const { job, group } = row;
-  const what = [group && plural(group.counts.pending + group.counts.blocked, "job"), gpusAsked(job), job.user].filter(
-    Boolean,
-  );
+  const waiting = group && plural(group.counts.pending + group.counts.blocked, "job");
+  const what = [waiting, group?.held > 0 && `${number(group.held)} held`, gpusAsked(job), job.user].filter(Boolean);
   return h(
     "li",
     { key: idOf(row) },
     h("div", group ? groupLink(group) : jobLink(job), " ", muted(what.join(" · "))),
-    h("div.cause", standing(job)),
+    h("div.cause", standing(group?.foremost ?? job)),
   );
 }
 

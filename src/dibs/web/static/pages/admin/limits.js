@@ -134,6 +134,7 @@ function control(settings, name) {
 
 function setting(settings, name, label) {
   const isTyped = typeof settings[name] !== "boolean" && !CHOICES[name];
+  const isUnsaved = isTyped && drafts.has(name) && drafts.get(name) !== written(name, settings[name]);
   const onsubmit = (event) => {
     event.preventDefault();
     if (drafts.has(name)) save(settings, name, drafts.get(name).trim());
@@ -144,7 +145,7 @@ function setting(settings, name, label) {
     h("label", { for: name }, label, h("code", name)),
     h("div.tools", control(settings, name)),
     problems.has(name) && h("p.bad-ink", { role: "alert" }, problems.get(name)),
-    drafts.has(name) && isTyped && h("p.muted", `Not saved. It is now ${written(name, settings[name])}.`),
+    isUnsaved && h("p.muted", `Not saved. It is now ${written(name, settings[name])}.`),
   );
 }
 
