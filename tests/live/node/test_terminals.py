@@ -7,6 +7,7 @@ import sys
 import termios
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.lab import eventually, is_alive, read_pid
@@ -168,7 +169,15 @@ def test_ctrl_c_cancels_a_job_that_counts_as_running_but_cannot_be_reached_yet(s
 def test_a_dead_keeper_ends_the_job_for_good_and_its_last_words_are_logged(shared):
     script = "trap 'echo bye; exit' TERM; echo $PPID > keeper; while :; do sleep 0.1; done"
     shell = UserTerminal(shared, "run", "-i", "--", "sh", "-c", script).shows("attached")
-    os.kill(read_pid(shared.work / "keeper"), signal.SIGKILL)
+    keeper = psutil.Process(read_pid(shared.work / "keeper"))
+    shared.wait(shared.submit("true"))  # which leaves a spare keeper
+    spawner = keeper.parent()
+    spawner.suspend()  # so that the server's clean-up comes first, and the spawner's second
+    try:
+        keeper.kill()
+        eventually(lambda: "its keeper is gone" in shared.server_output)
+    finally:
+        spawner.resume()
     shell.ends(1).shows("bye", "its keeper was killed", "not started again")
 
 

@@ -22,6 +22,7 @@ from dibs.node.keeper.supervisor import Supervisor
 LONGEST_PATH = 4096
 
 _NAME = "dibs-keeper"
+_REPLACEMENT_SECONDS = 5.0  # none comes if the spawner has died too
 
 
 def run_keeper(
@@ -41,6 +42,8 @@ def run_keeper(
             return
         with record:
             record.lock(wait=True)
+            if record.claimed:
+                _defer_to_replacement(record, signals)
             if record.withdrawn or "ended_at" in record.status():
                 return
             abandoned = record.claimed
@@ -66,6 +69,17 @@ def run_keeper(
             _sync(path)
         if own_cgroup:
             cgroup.leave(own_cgroup)
+
+
+def _defer_to_replacement(record: Record, signals: Signals) -> None:
+    """Lets the keeper that the spawner forks go first, since only that one has a job's terminal."""
+    if "ended_at" in record.status() or not record.order()["options"].get("terminal"):
+        return
+    dead, give_up_at = record.keeper_pid, time.monotonic() + _REPLACEMENT_SECONDS
+    while record.keeper_pid == dead and time.monotonic() < give_up_at and not signals.terminating:
+        record.unlock()
+        signals.sleep(0.05)
+        record.lock(wait=True)
 
 
 def replace_keeper(path: str) -> None:

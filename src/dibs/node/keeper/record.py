@@ -168,6 +168,9 @@ class Record:
             return False
         return True
 
+    def unlock(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+
     @property
     def withdrawn(self) -> bool:
         """Whether the server has removed the record, so that nothing may start from it."""
