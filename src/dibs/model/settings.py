@@ -20,7 +20,7 @@ from dibs.model.units import exact_duration, exact_size, parse_duration, parse_s
 CORES = -1
 # Stands for a cap of 1 that counts only training configs. Nobody can set it: it is the default.
 ONE_CONFIG = -1
-_DURATION_NAME = r"_(seconds|time_limit|half_life|grace|timeout)$"
+_DURATION_NAME = r"_(seconds|time_limit|half_life|grace|timeout|age)$"
 _LAUNCHER = "simpletuner train --env {dir} accelerate_extra_args={accelerate_args}"
 
 

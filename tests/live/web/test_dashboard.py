@@ -396,7 +396,7 @@ def test_each_role_is_offered_only_its_own_and_a_revoked_token_signs_it_out(lab,
     page.goto(onlooker.json("open")["url"].replace("#/?", "#/jobs?q=kept&"))
     shows(page, "Signed in as onlooker")
     assert page.url == f"{lab.url}/#/jobs?q=kept"
-    for path in (path for path in PAGES if path not in ("admin/users", "admin/audit")):
+    for path in sorted(set(PAGES) - {"admin/users", "admin/audit", "admin/tokens"}):
         main = tab.go(path).locator("main")
         assert main.locator("button:not(.opener), input:not([type=search])").count() == 0, path
         assert not re.search("secret-program|Users|Audit", main.inner_text()), path

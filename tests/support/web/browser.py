@@ -15,7 +15,8 @@ _NAMES = ("chromium", "chromium-browser", "google-chrome")
 PATIENCE_MS = 40_000
 
 PAGES = ["", "jobs", "queues"] + [
-    f"admin/{tab}" for tab in ("limits", "approvals", "nodes", "users", "budgets", "usage", "audit")
+    f"admin/{tab}"
+    for tab in ("limits", "approvals", "nodes", "users", "tokens", "budgets", "usage", "audit")
 ]
 
 

@@ -11,9 +11,10 @@ from dibs.api.v1.queues import QueueView, queue_view
 from dibs.api.views.jobs import title_of
 from dibs.control.nodes import node_status
 from dibs.control.permissions import may_read_of, sees_jobs_of
-from dibs.control.services.dashboard import cluster
+from dibs.control.services.dashboard import cluster, offers
 from dibs.control.services.dashboard.timeline import DailyUsage
 from dibs.control.state.usage import Grouping
+from dibs.model.job import JobRecord
 from dibs.sim.plan import Numbers, plain_numbers
 
 routes = Routes(TAG)
@@ -67,17 +68,17 @@ class Quota(QueueView, kw_only=True):
     capability: Numbers
     deserves: list[str]  # the resources of which its manifest states what it deserves
     states: list[str]  # those of which it states any quota
+    actions: list[str]
 
 
 class Quotas(Struct):
     queues: list[Quota]
 
 
-@routes.get(PREFIX + "/gpus", "Every GPU, its holder, and whether it is borrowed")
-async def gpu_map(request: Call) -> GpuMap:
-    holders, borrowers = {}, request.ask(cluster.borrowers)
-    for job in request.ask(cluster.holders):
-        readable = may_read_of(request.user, job.user_id)
+def holder_views(call: Call, jobs: list[JobRecord]) -> dict[str, Holder]:
+    holders, borrowers = {}, call.ask(cluster.borrowers)
+    for job in jobs:
+        readable = may_read_of(call.user, job.user_id)
         holders[job.id] = Holder(
             title=title_of(job.spec, readable),
             user=job.user,
@@ -86,6 +87,12 @@ async def gpu_map(request: Call) -> GpuMap:
             readable=readable,
             borrows=job.id in borrowers,
         )
+    return holders
+
+
+@routes.get(PREFIX + "/gpus", "Every GPU, its holder, and whether it is borrowed")
+async def gpu_map(request: Call) -> GpuMap:
+    holders = holder_views(request, request.ask(cluster.holders))
     shown = [node_view(request, each) for each in request.ask(node_status.all_nodes)]
     return GpuMap(
         shown, holders, request.ask(cluster.borrowed_gpus), request.ask(cluster.unreclaimable_gpus)
@@ -122,6 +129,7 @@ async def quotas(request: Call) -> Quotas:
             capability=plain_numbers(each.queue.capability),
             deserves=list(each.queue.deserved),
             states=list(each.queue.deserved | each.queue.guarantee | each.queue.capability),
+            actions=request.ask(offers.actions_on_queue, each.queue.name),
         )
         for each in request.service.queues.all()
     ]

@@ -6,12 +6,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.api.call import Call, read_status
+from dibs.api.dashboard.cluster import Holder, holder_views
 from dibs.api.dashboard.common import PREFIX, TAG
 from dibs.api.routes import Routes
 from dibs.api.v1.approvals import QuestionView, question_view
 from dibs.api.views.groups import GroupView, group_view
 from dibs.api.views.jobs import JobDetail, JobView, job_detail, job_view
 from dibs.control.permissions import may_read
+from dibs.control.services.dashboard import cluster
 from dibs.control.services.dashboard.allowed_actions import actions_on
 from dibs.control.services.dashboard.gpu_history import AttemptSample
 from dibs.control.services.dashboard.job_search import Row
@@ -63,6 +65,14 @@ class DigestView(Struct):
     completed: list[RowView]
 
 
+class Sharer(Struct):
+    """A job on the same card. Of one that is hidden from the caller, only its part is told."""
+
+    job_id: str | None
+    fraction: float | None
+    holder: Holder | None
+
+
 class JobPageView(Struct):
     job: JobDetail
     actions: list[str]
@@ -71,6 +81,9 @@ class JobPageView(Struct):
     attempt: int
     gpu_use: list[AttemptSample]
     result: list[tuple[str, str]]  # as text, since a browser would round a large integer
+    sharers: list[Sharer]
+    idle_gpu_seconds: float  # of all its attempts
+    limit_is_default: bool
 
 
 @routes.get(PREFIX + "/jobs", "Search jobs; a group is one row")
@@ -120,8 +133,18 @@ async def job_page(
     row = Row(found, retry=retries.get(found.id))
     actions, question, retry = _actions(request, row), _question(request, row), _retry(request, row)
     detail = job_detail(request, found)
-    result = [(key, value_text(value)) for key, value in flattened(detail.result or {}).items()]
-    return JobPageView(detail, actions, question, retry, number, samples, result)
+    return JobPageView(
+        detail,
+        actions,
+        question,
+        retry,
+        number,
+        samples,
+        [(key, value_text(value)) for key, value in flattened(detail.result or {}).items()],
+        _sharers(request, found),
+        sum(replica.idle_gpu_seconds for each in found.attempts for replica in each.parts),
+        found.spec.limit_is_default,
+    )
 
 
 @routes.get(
@@ -161,6 +184,17 @@ def _retry(call: Call, row: Row) -> RetryView | None:
     if (retry := row.retry) is None or call.redactor.hides(retry.id):
         return None
     return RetryView(retry.id, retry.status, retry.ended, retry.deleted)
+
+
+def _sharers(call: Call, job: JobRecord) -> list[Sharer]:
+    if not (others := call.ask(cluster.sharers, job)):
+        return []
+    seen = holder_views(call, [each for each in others if call.queries.may_see(call.user, each)])
+    return [
+        Sharer(each.id if holder else None, each.attempts[-1].gpu_fraction, holder)
+        for each in others
+        for holder in [seen.get(each.id)]
+    ]
 
 
 def _question(call: Call, row: Row) -> QuestionView | None:

@@ -12,9 +12,11 @@ from dibs.api.dashboard.common import PREFIX, TAG
 from dibs.api.routes import Routes
 from dibs.api.v1.people import UserView, user_view
 from dibs.control.people import tokens
+from dibs.control.people.team_queues import queue_of_user
 from dibs.control.permissions import visibility_scope
 from dibs.control.services.authentication import TICKET_SECONDS
-from dibs.control.services.dashboard import allowed_actions, cluster
+from dibs.control.services.dashboard import allowed_actions, cluster, offers
+from dibs.model.resources import Target
 
 _HEARTBEAT_SECONDS = 5.0
 
@@ -33,6 +35,13 @@ class Viewer(Struct, kw_only=True):
     to_approve: int
     queues: list[str]
     queue_colours: dict[str, int]
+    open_queues: list[str]  # those that would take a job of theirs
+    own_queue: str  # where a job of theirs goes if it names none
+    targets: list[Target]
+    may_change_queues: bool
+    settings_to_change: dict[str, bool]  # each with whether it can be reset
+    out_of_reach: list[str]  # the users for whom they may make no token
+    token_id: int | None  # of the token that their session rests on
 
 
 class LoginTicket(Struct):
@@ -60,6 +69,13 @@ async def viewer(request: Call) -> Viewer:
         to_approve=request.ask(allowed_actions.count_to_approve),
         queues=request.ask(cluster.leaf_queues),
         queue_colours=request.ask(cluster.queue_colours),
+        open_queues=request.ask(offers.open_queues),
+        own_queue=request.ask(queue_of_user),
+        targets=request.ask(offers.targets),
+        may_change_queues=request.ask(offers.may_change_queues),
+        settings_to_change=request.ask(offers.settings_to_change),
+        out_of_reach=request.ask(offers.out_of_reach),
+        token_id=request.ask(tokens.id_behind, request.auth.token),
     )
 
 

@@ -36,6 +36,7 @@ class NodeView(Struct, kw_only=True):
     labels: dict[str, str]
     resources: dict[str, str]
     shared_fs: bool
+    runs_as: str | None  # the account of a node that takes only the jobs of those whom it trusts
     devices: list[GpuView]
     gpu_note: str | None
     running_jobs: int
@@ -84,6 +85,7 @@ def node_view(call: Call, standing: NodeOverview) -> NodeView:
         labels=node.labels,
         resources={name: format_quantity(amount) for name, amount in node.resources.items()},
         shared_fs=node.shared_fs,
+        runs_as=node.account if node.trusted is not None else None,
         devices=[gpu_view(gpu, not node.closed) for gpu in standing.gpus],
         gpu_note=node.gpu_note,
         running_jobs=standing.running,

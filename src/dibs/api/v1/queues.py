@@ -11,8 +11,9 @@ from dibs.api.call import Call
 from dibs.api.routes import Routes
 from dibs.control.queues.apply import delete as delete_one
 from dibs.control.queues.apply import set_closed
-from dibs.control.queues.review import FieldChange, apply_edit
+from dibs.control.queues.review import apply_edit
 from dibs.control.services.queues import QueueOverview
+from dibs.manifests.differences import FieldChange
 from dibs.manifests.queues import as_yaml, manifest_of
 from dibs.model.people import Level
 from dibs.model.queue import QueueState

@@ -245,6 +245,17 @@ def _set_time_limit(state: State, caller: User, jobs: Sequence[JobRecord], edit:
     return warnings + unit_warnings("the time limit", edit.time_limit)
 
 
+def may_retime(state: StateView, job: JobRecord) -> bool:
+    """Whether the job runs, and its time limit can be changed."""
+    if job.status is not Status.RUNNING:
+        return False
+    try:
+        _check_reach(state, job, math.inf)
+    except WrongState:
+        return False
+    return True
+
+
 def _check_reach(state: StateView, job: JobRecord, limit: float) -> None:
     """Refuses a time limit that has passed, or that some replica cannot be told of."""
     attempt = job.attempts[-1]

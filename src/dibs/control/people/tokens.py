@@ -141,6 +141,12 @@ def open_session(state: State, caller: User, traded: Token | None) -> BrowserSes
     return session
 
 
+def id_behind(state: StateView, _: User, session: Token | None) -> int | None:
+    """Returns the id of the token that a session was traded for."""
+    traded = state.directory.tokens.get(session.session_of or "") if session else None
+    return traded.id if traded else None
+
+
 def close_session(state: State, _: User, session: Token | None) -> None:
     if session and session.session_of and session.digest in state.directory.tokens:
         state.directory.tokens.remove(session.digest)

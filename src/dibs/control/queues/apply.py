@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct, json
+from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.control.people.team_queues import queue_of_team
@@ -10,7 +10,8 @@ from dibs.control.queues.cluster_sync import refuse_local_change
 from dibs.control.state.live import State
 from dibs.control.state.sched_jobs import sched_job_of
 from dibs.control.state.view import StateView
-from dibs.manifests.queues import Manifests, manifest_of
+from dibs.manifests.differences import describe_changes
+from dibs.manifests.queues import Manifests
 from dibs.model.errors import Invalid, WrongState
 from dibs.model.people import User
 from dibs.model.queue import DEFAULT_QUEUE, ROOT, Amounts, Queue, QueueState, Tree, lineage
@@ -21,8 +22,6 @@ from dibs.model.text import did_you_mean, listing, quote
 from dibs.model.units import UNIT
 from dibs.scheduler.core import Scheduler
 from dibs.scheduler.messages import SetNode, SetQueues, SetSettings
-
-_LONGEST_DETAIL = 2000
 
 
 class Application(Struct):
@@ -52,14 +51,13 @@ def check_manifests(state: StateView, manifests: Manifests, only_new: bool) -> A
 
 def apply(state: State, caller: User, manifests: Manifests, only_new: bool) -> Application:
     refuse_local_change(state)
-    application = check_manifests(state, manifests, only_new)
+    before, application = state.queues, check_manifests(state, manifests, only_new)
     state.set_queues(application.tree)
     for name, result in application.results.items():
         if result != "unchanged":
-            manifest = manifest_of(application.tree[name])
-            stated = manifest["spec"] | manifest["metadata"].get("annotations", {})
             action = "queue.add" if result == "created" else "queue.set"
-            state.audit(caller, action, name, json.encode(stated).decode()[:_LONGEST_DETAIL])
+            detail = describe_changes(before.get(name), application.tree[name])
+            state.audit(caller, action, name, detail)
     return application
 
 
@@ -76,6 +74,12 @@ def set_closed(state: State, caller: User, name: str, closed: bool) -> None:
 
 
 def delete(state: State, caller: User, name: str) -> None:
+    check_delete(state, name)
+    state.audit(caller, "queue.delete", name)
+    state.set_queues({other: queue for other, queue in state.queues.items() if other != name})
+
+
+def check_delete(state: StateView, name: str) -> None:
     refuse_local_change(state)
     check_deletion(state.queues, name, {job.spec.queue for job in state.jobs.values()})
     if teams := [team.name for team in state.directory.teams.values() if team.queue == name]:
@@ -83,8 +87,6 @@ def delete(state: State, caller: User, name: str) -> None:
             f"queue {quote(name)} is where team {listing(teams)} submits; "
             f"`dibs team set {teams[0]} --queue` names another"
         )
-    state.audit(caller, "queue.delete", name)
-    state.set_queues({other: queue for other, queue in state.queues.items() if other != name})
 
 
 def closed_by(tree: Tree, name: str | None) -> Queue | None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
+from dibs.manifests.differences import describe_changes
 from dibs.model.accounting import AuditEntry
 from dibs.model.errors import Invalid, NotFound, WrongState
 from dibs.model.queue import BUILT_IN, Queue, QueueState, SyncedQueues, Tree, lineage
@@ -116,4 +117,5 @@ def _audit(state: State, tree: Tree) -> None:
     for name in sorted(state.queues.keys() | tree.keys()):
         if (old := state.queues.get(name)) != (new := tree.get(name)):
             action = "queue.set" if old and new else "queue.add" if new else "queue.delete"
-            state.changes.audit.append(AuditEntry(state.clock.wall(), _ACTOR, action, name, ""))
+            detail = describe_changes(old, new) if new else ""
+            state.changes.audit.append(AuditEntry(state.clock.wall(), _ACTOR, action, name, detail))

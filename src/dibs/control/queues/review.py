@@ -2,8 +2,6 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
 
 from msgspec import Struct, json
 
@@ -11,15 +9,21 @@ from dibs.control.queues import apply
 from dibs.control.queues.apply import Application
 from dibs.control.state.live import State
 from dibs.control.state.view import StateView
-from dibs.manifests.queues import Manifests, manifest_of, read_manifests
+from dibs.manifests.differences import (
+    FieldChange,
+    changes_of,
+    differing,
+    fields_of,
+    name_of,
+    nested,
+    text_of,
+)
+from dibs.manifests.queues import Manifests, read_manifests
 from dibs.model.errors import Outdated
 from dibs.model.people import User
-from dibs.model.queue import Queue, Tree
+from dibs.model.queue import Tree
 from dibs.scheduler.messages import Change, Enqueue, SetQueues
 from dibs.sim.what_if import Consequences, consequences_of
-
-_Fields = dict[tuple[str, ...], Any]  # a manifest's values, by the keys that lead to each
-_UNSAID = ("metadata", "spec", "resource")
 
 
 class QueueEdit(Struct, frozen=True):
@@ -28,15 +32,6 @@ class QueueEdit(Struct, frozen=True):
     manifests: Manifests
     only_new: bool
     base: Manifests | None = None
-
-
-class FieldChange(Struct, frozen=True):
-    """One value of a queue's manifest. It is null on the side that does not state it."""
-
-    queue: str
-    field: str
-    before: str | None
-    after: str | None
 
 
 class QueueReview(Struct, frozen=True):
@@ -53,7 +48,7 @@ def check(state: StateView, edit: QueueEdit) -> Application:
 
 def review(before: Tree, after: Tree, history: list[Change], now: float) -> QueueReview:
     changed = [queue for name, queue in after.items() if queue != before.get(name)]
-    changes = [each for queue in changed for each in _changes(before.get(queue.name), queue)]
+    changes = [each for queue in changed for each in changes_of(before.get(queue.name), queue)]
     consequences = consequences_of(SetQueues(after), history, now)
     victims = sorted(each.job for each in consequences.evict if not each.anyway)
     # Which jobs start is left out, since in a sweep of short jobs that changes all the time.
@@ -80,61 +75,15 @@ def _rebased(tree: Tree, edit: QueueEdit) -> Manifests:
         if name not in tree:
             warnings.append(f"queue {name}: someone deleted it meanwhile; this makes it again")
             continue
-        base, mine, theirs = (_fields(each[name]) for each in (bases, queues, tree))
+        base, mine, theirs = (fields_of(each[name]) for each in (bases, queues, tree))
         if theirs == base:
             continue
-        for path in _differing(base, theirs):
-            was, now = _text(base.get(path)) or "none", _text(theirs.get(path)) or "none"
+        for path in differing(base, theirs):
+            was, now = text_of(base.get(path)) or "none", text_of(theirs.get(path)) or "none"
             if mine.get(path) == base.get(path):
                 mine[path] = theirs.get(path)
             fate = "that is kept" if mine.get(path) == theirs.get(path) else "this replaces that"
-            change = f"someone changed {_name(path)} from {was} to {now} meanwhile"
+            change = f"someone changed {name_of(path)} from {was} to {now} meanwhile"
             warnings.append(f"queue {name}: {change}; {fate}")
-        queues[name] = read_manifests(json.encode(_nested(mine)).decode(), "").queues[name]
+        queues[name] = read_manifests(json.encode(nested(mine)).decode(), "").queues[name]
     return Manifests(queues, places, warnings)
-
-
-def _changes(before: Queue | None, after: Queue) -> Iterator[FieldChange]:
-    old, new = _fields(before or Queue(name=after.name)), _fields(after)
-    if before is None:
-        yield FieldChange(after.name, "name", None, after.name)
-    for path in _differing(old, new):
-        was = _text(old.get(path)) if before else None
-        yield FieldChange(after.name, _name(path), was, _text(new.get(path)))
-
-
-def _differing(one: _Fields, other: _Fields) -> list[tuple[str, ...]]:
-    return [path for path in {**one, **other} if one.get(path) != other.get(path)]
-
-
-def _fields(queue: Queue) -> _Fields:
-    def leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-        # No field that dibs reads lies deeper than a resource of a guarantee.
-        if isinstance(value, dict) and value and len(path) < 4:
-            for key, inner in value.items():
-                yield from leaves(inner, (*path, key))
-        else:
-            yield path, value
-
-    return dict(leaves(manifest_of(queue), ()))
-
-
-def _nested(fields: _Fields) -> dict[str, Any]:
-    document: dict[str, Any] = {}
-    for (*above, key), value in fields.items():
-        if value is not None:
-            parent = document
-            for step in above:
-                if not isinstance(parent.get(step), dict):
-                    parent[step] = {}
-                parent = parent[step]
-            parent[key] = value
-    return document
-
-
-def _name(path: tuple[str, ...]) -> str:
-    return " ".join(step for step in path if step not in _UNSAID)
-
-
-def _text(value: object) -> str | None:
-    return value if value is None or isinstance(value, str) else json.encode(value).decode()

@@ -16,6 +16,7 @@ import { signInPage } from "./parts/sign-in.js";
 import { toast } from "./parts/toast.js";
 import { worded } from "./parts/wording.js";
 
+const ADMIN_PAGES = ["approvals", "nodes", "users", "tokens", "budgets", "usage", "audit"];
 // A page exports `title`, `sources` (the paths that it is drawn from) and `view`; maybe `enter`.
 // Its `controls`, if any, are what stays when the server refuses what the address asks for.
 const PAGES = [
@@ -24,7 +25,7 @@ const PAGES = [
   [/^\/jobs\/./, "job"],
   [/^\/queues$/, "queues"],
   [/^\/admin(\/limits)?$/, "admin/limits"],
-  ...["approvals", "nodes", "users", "budgets", "usage", "audit"].map((name) => [`^/admin/${name}$`, `admin/${name}`]),
+  ...ADMIN_PAGES.map((name) => [`^/admin/${name}$`, `admin/${name}`]),
 ];
 const NO_PAGE = {
   title: () => "No such page",
@@ -55,6 +56,9 @@ function draw() {
   let content = null;
   if (refusal && (!ready || [403, 404].includes(refusal.status))) {
     content = trouble("This cannot be shown", worded(`${refusal.message}.`));
+    feeds.refused = true;
+  } else if (!ready && page && feeds.refused) {
+    content = page.controls?.(route); // which may be being typed in
   } else if (ready) {
     feeds.shown = true;
     const words = refusal && worded(`${refusal.message}. What is shown below is from before.`);

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import islice
 
-from dibs.control.jobs import approvals, requeue
+from dibs.control.jobs import approvals, edits, requeue, results
 from dibs.control.permissions import changeable, require_submitter
 from dibs.control.state.view import StateView
 from dibs.model.errors import Forbidden
@@ -28,23 +28,26 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
     else:
         job, present = subject, {subject.status}
         held, waiting = int(job.held), 1
-        retriable = job.status in (Status.FAILED, Status.CANCELLED)
+        # A browser has no environment to give in place of one that was erased.
+        retriable = job.status in (Status.FAILED, Status.CANCELLED) and bool(job.payload_digest)
     owns = _allows(lambda: changeable(caller, job))
     request = state.approvals.get(job.approval_id or 0)
     answers = request is not None and caller.level.reaches(request.approver_level)
     waits = bool(present & _WAITING)
+    has_results = job is subject and job.ended and bool(results.unfetched_of(state, job))
     offered = {
         "approve": answers and approvals.is_impartial(caller, job),
         "reject": answers,
         "retry": owns and retriable and may_submit(state, caller),
         "release": owns and Status.PENDING in present and held > 0,
         "hold": owns and Status.PENDING in present and held < waiting,
-        "edit": owns and (waits or (job is subject and job.status is Status.RUNNING)),
+        "edit": owns and (waits or (job is subject and edits.may_retime(state, job))),
         "priority": waits and caller.level.reaches(Level.LEAD),
         "requeue": owns and job is subject and requeue.may_requeue(state, caller, job),
         "give_up": owns and job is subject and bool(requeue.ranks_to_give_up(state, job)),
         "cancel": owns and not present <= ENDED,
-        "delete": owns and present <= ENDED,
+        "discard": owns and has_results,
+        "delete": owns and present <= ENDED and not has_results,
     }
     return [action for action, applies in offered.items() if applies]
 

@@ -1,6 +1,6 @@
 import { DASHBOARD, download, segment, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { ago, capital, commandLine, dollars, duration, moment, secondsSince, size } from "../core/format.js";
+import { ago, capital, commandLine, dollars, duration, moment, number, secondsSince, size } from "../core/format.js";
 import { go, link, linkWith } from "../core/route.js";
 import { redraw } from "../core/screen.js";
 import {
@@ -18,12 +18,15 @@ import {
   table,
 } from "../parts/basics.js";
 import { lineChart } from "../parts/charts.js";
+import { copyable } from "../parts/copy.js";
 import { isIdle } from "../parts/gpu-map.js";
+import { sharer } from "../parts/gpu-notes.js";
 import { actionButtons } from "../parts/job-actions.js";
 import { errorLine, forecast, gpusAsked, idLink, placeOf, retriedAs, statusBadge, sweepValues, titleOf } from "../parts/job-words.js";
 import { log } from "../parts/log.js";
 import { resultCard } from "../parts/results.js";
 import { toast } from "../parts/toast.js";
+import { worded } from "../parts/wording.js";
 
 const TONES = {
   completed: "completed",
@@ -48,14 +51,15 @@ function notice(job) {
     return h(
       "div.note",
       h("strong", forecast(job) ?? "It is waiting"),
-      h("p", capital(waiting.message)),
+      h("p", worded(waiting.message)),
+      job.no_forecast && h("p", job.no_forecast),
       waiting.blockers.length > 0 &&
         h(
           "p",
           "In its way: ",
           waiting.blockers.map((id) => [idLink(id), " "]),
         ),
-      waiting.remedy && h("p", capital(waiting.remedy)),
+      waiting.remedy && h("p", worded(waiting.remedy)),
     );
   }
   const idle = job.gpu_use.filter((use) => isIdle({ ...use, allocated: true }));
@@ -63,7 +67,10 @@ function notice(job) {
     idle.length > 0 &&
     `it leaves ${idle.length} of its GPUs idle, and has for ${duration(Math.min(...idle.map((use) => use.idle_seconds)))}`;
   const text = job.unwatched ?? job.stop_cause ?? (job.is_terminal ? job.error_message : idleness);
-  return text && h("div.note", { class: job.status === "failed" && "bad" }, h("strong", capital(text)), errorLine(job));
+  if (!text) return null;
+  // A rejection is in its reviewer's own words.
+  const words = text.startsWith("rejected") ? capital(text) : worded(text);
+  return h("div.note", { class: job.status === "failed" && "bad" }, h("strong", words), errorLine(job));
 }
 
 function picker(name, values, current) {
@@ -174,11 +181,17 @@ function cpuTime({ cpu_seconds: seconds, duration_seconds: ran }) {
   return duration(seconds) + (ran >= 1 ? ` (${(seconds / ran).toFixed(1)} cores on average)` : "");
 }
 
-function details(job) {
+function peakMemory({ peak_memory: peak, request }) {
+  return [size(peak), request.nodes > 1 && " in one replica", request.resources.memory && muted(` of the ${request.resources.memory} asked for`)];
+}
+
+function details({ job, sharers, idle_gpu_seconds: idle, limit_is_default: isDefault }) {
   const resources = Object.entries(job.request.resources).map(([name, amount]) => `${amount} ${name}`);
   const outputs = job.outputs.map((url) =>
     h("div", /^https?:\/\//.test(url) ? h("a", { href: url, rel: "noreferrer" }, url) : url),
   );
+  const fetchLine = copyable(`dibs fetch ${job.job_id}`, "the command that fetches them");
+  const canFetch = job.trees.some((tree) => tree.state === "unfetched");
   const followed = [...job.after, ...job.after_any];
   const pairs = [
     ["Kind", job.booking && "A booking: it only holds its GPUs"],
@@ -203,30 +216,28 @@ function details(job) {
     ["Not before", job.not_before && moment(job.not_before)],
     ["Window", job.window && `${job.window}, ${job.timezone}`],
     ["Asks for", [gpusAsked(job) ?? "no GPUs", ...resources].join(", ")],
+    ["Shares with", sharers.length > 0 && sharers.map((each) => h("div", sharer(each, each.holder)))],
     ["Hardware", job.hardware_type],
     ["Priority", job.effective_priority],
-    ["Time limit", job.time_limit && duration(job.time_limit)],
+    ["Time limit", job.time_limit && [duration(job.time_limit), isDefault && muted(", by default")]],
     ["Retries", job.retries || null],
     ["Ran for", job.duration_seconds != null && duration(job.duration_seconds)],
-    ["Peak memory", job.peak_memory != null && size(job.peak_memory) + (job.request.nodes > 1 ? " in one replica" : "")],
+    ["Peak memory", job.peak_memory != null && peakMemory(job)],
+    ["Left idle", idle >= 18 && `${number(idle / 3600)} GPU-hours`],
     ["CPU time", job.cpu_seconds != null && cpuTime(job)],
     ["Exit code", job.exit_code],
     ["Cost", job.job_type === "cloud" && `${dollars(job.cost_usd)}, of an estimated ${dollars(job.estimated_cost)}`],
     ["Outputs", outputs.length > 0 && outputs],
-    ["Output files", job.output_files.length > 0 && [`${job.output_files.join(", ")}: `, h("code", `dibs fetch ${job.job_id}`)]],
-    ["Files", job.trees.length > 0 && job.trees.map(treeNote).join("; ")],
+    ["Output files", job.output_files.length > 0 && [job.output_files.join(", "), fetchLine]],
+    ["Files", job.trees.length > 0 && [job.trees.map(treeNote).join("; "), canFetch && fetchLine]],
     ["Retry of", job.retry_of && idLink(job.retry_of)],
   ];
+  const line = commandLine(job.command);
+  const words = line.split(/(\s+)/).map((word) => (word.trim() ? h("span", word) : word));
   return card(
     "Details",
     null,
-    job.command.length > 0 &&
-      h(
-        "pre.command",
-        commandLine(job.command)
-          .split(/(\s+)/)
-          .map((word) => (word.trim() ? h("span", word) : word)),
-      ),
+    job.command.length > 0 && copyable(line, "the command", h("pre.command", words)),
     facts(pairs),
   );
 }
@@ -238,7 +249,7 @@ function treeNote(tree) {
 }
 
 function reach(job) {
-  const lines = Object.entries(job.commands).map(([name, line]) => [capital(name), h("code", line)]);
+  const lines = Object.entries(job.commands).map(([name, line]) => [capital(name), copyable(line, `the ${name} command`)]);
   return lines.length > 0 && card("Reach it", null, facts([["Port", job.port], ...lines]));
 }
 
@@ -259,11 +270,11 @@ export function view({ page }, { query }) {
     ),
     notice(job),
     page.retry && h("p.note", retriedAs(page.retry), "."),
-    job.warnings.map((warning) => h("div.note.warning", h("strong", "Warning: "), warning)),
+    job.warnings.map((warning) => h("div.note.warning", h("strong", "Warning: "), worded(warning))),
     h(
       "div.columns",
       h("div", output(job, attempt, query), gpuUse(job, attempt, page.gpu_use), attempts(job)),
-      h("div", reach(job), resultCard(job, page.result), details(job), story(job)),
+      h("div", reach(job), resultCard(job, page.result), details(page), story(job)),
     ),
   ];
 }

@@ -80,19 +80,20 @@ function filters(filter, counts) {
   const statuses = Object.entries(STATUS_WORDS).filter(
     ([status]) => status !== "blocked" || counts.blocked || filter.status === status,
   );
-  const tally = (text, count) => [text, h("span.tally", number(count))];
+  const tally = (text, count) => [text, "running" in counts && h("span.tally", number(count))];
   const labels = [
     ["", tally("All", sizeOf({ counts }))],
     ...statuses.map(([status, text]) => [status, tally(text, counts[status])]),
   ];
   return h(
     "div.filters",
+    { key: "filters" },
     h(
       "div.row",
       { role: "search" },
       h("input", {
         type: "search",
-        placeholder: "Search names, commands, ids and users",
+        placeholder: "Search names, commands, values, ids and users",
         "aria-label": "Search",
         value: typed ?? filter.q,
         oninput,
@@ -185,6 +186,8 @@ function sweepCard(row) {
     row.question && h("p.aside", `Awaiting approval: ${row.question.summary}`),
   );
 }
+
+export const controls = (route) => [heading("Jobs", submitButton()), filters(filterOf(route), {})];
 
 export function view({ list, results, ...members }, route) {
   const filter = filterOf(route);

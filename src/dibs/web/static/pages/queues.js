@@ -2,7 +2,7 @@ import { DASHBOARD, call, post, segment, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { number, plural, size } from "../core/format.js";
 import { go, link, linkWith } from "../core/route.js";
-import { may } from "../core/session.js";
+import { may, viewer } from "../core/session.js";
 import {
   badge,
   button,
@@ -19,6 +19,7 @@ import {
 } from "../parts/basics.js";
 import { confirmThat } from "../parts/dialog.js";
 import { editQueue, newQueue } from "../parts/manifest.js";
+import { TEAMS, splitGpus, strayTeamsNote } from "../parts/split.js";
 import { timeline } from "../parts/timeline.js";
 import { report } from "../parts/toast.js";
 
@@ -29,6 +30,7 @@ export const title = () => "Queues";
 
 export const sources = (route) => ({
   tree: `${DASHBOARD}/quotas`,
+  people: may(`GET ${TEAMS}`) && TEAMS,
   runs: withQuery(`${DASHBOARD}/timeline`, { since: periodOf(route) }),
 });
 
@@ -80,7 +82,7 @@ function stateAfter({ name, state, running_jobs: running, pending_jobs: waiting 
   return `Queue ${name} is ${state.toLowerCase()}${left}.`;
 }
 
-function actions({ name, parent, state }, isLeaf) {
+function actions({ name, actions: offered }) {
   const path = `/api/v1/queues/${segment(name)}`;
   const act = (label, run) => button(label, run, { "aria-label": `${label} ${name}` });
   const close = () =>
@@ -101,15 +103,30 @@ function actions({ name, parent, state }, isLeaf) {
     );
   return h(
     "div.tools",
-    parent && state === "Closed" && isLeaf && act("Delete", erase),
-    parent &&
-      (state === "Open" ? act("Close", close) : act("Open", () => report(post(`${path}/open`), stateAfter))),
+    offered.includes("delete") && act("Delete", erase),
+    offered.includes("close") && act("Close", close),
+    offered.includes("open") && act("Open", () => report(post(`${path}/open`), stateAfter)),
     act("Edit", () => editQueue(name)),
   );
 }
 
+/** Says whose jobs come to a queue, and what it does to them. */
+function rulesOf(annotations, teams) {
+  const [only, usual, most, idle] = ["teams", "default-time-limit", "max-time-limit", "idle-timeout"].map(
+    (name) => annotations[`dibs/${name}`],
+  );
+  const rules = [
+    teams.length > 0 && `takes the jobs of ${teams.map((team) => team.name).join(", ")}`,
+    only && `only for ${only}`,
+    usual && `time limit ${usual} by default`,
+    most && `time limit at most ${most}${usual ? "" : ", which is also the default unless another is set"}`,
+    idle && `stops jobs that idle for ${idle}`,
+  ].filter(Boolean);
+  return rules.length > 0 && h("div.sub", rules.join(" · "));
+}
+
 /** Without a `chosen` resource, each queue has a gauge for each that it states. */
-function tree(queues, chosen, main) {
+function tree(queues, teams, chosen, main) {
   const [parents, depths] = [new Set(queues.map((queue) => queue.parent)), new Map()];
   const shown = (queue) => (chosen ? [chosen] : worthShowing(queue, main));
   const areNamed = !chosen && queues.some((queue) => shown(queue).some((name) => name !== main[0]));
@@ -118,7 +135,7 @@ function tree(queues, chosen, main) {
   const gauges = (queue) =>
     shown(queue).map((name) => gauge(queue, name, queues[0].ceiling[name] ?? 0, areNamed, keeps(queue)));
   for (const { name, parent } of queues) depths.set(name, parent ? depths.get(parent) + 1 : 0);
-  const label = ({ name, state, weight, sync_note: note }) =>
+  const label = ({ name, state, weight, annotations, sync_note: note }) =>
     h(
       "div.branch",
       { class: depths.get(name) > 0 && "child", style: { "--depth": depths.get(name) } },
@@ -128,13 +145,14 @@ function tree(queues, chosen, main) {
       weight !== 1 && muted(`weight ${weight}`),
       state !== "Open" && badge(state, "blocked"),
       note && muted(note),
+      rulesOf(annotations, teams.filter((team) => team.effective_queue === name)),
     );
   const columns = [
     ["Queue", label, "lead"],
     ["Use", gauges, "fill lead"],
     ["Running", (queue) => number(queue.running_jobs), "number"],
     ["Waiting", (queue) => number(queue.pending_jobs), "number"],
-    may("POST /api/v1/queues") && ["", (queue) => actions(queue, !parents.has(queue.name)), "actions"],
+    viewer.may_change_queues && ["", actions, "actions"],
   ];
   const keys = [
     ["used", "used"],
@@ -149,7 +167,8 @@ function tree(queues, chosen, main) {
   ];
 }
 
-export function view({ tree: { queues }, runs }, route) {
+export function view({ tree: { queues }, people, runs }, route) {
+  const teams = people?.teams ?? [];
   const offered = [...new Set([...Object.keys(queues[0].ceiling).filter((name) => queues[0].ceiling[name]), "cpu"])];
   const resource = offered.includes(route.query.resource) ? route.query.resource : "";
   const gpus = offered.filter((name) => name.endsWith("/gpu"));
@@ -160,17 +179,18 @@ export function view({ tree: { queues }, runs }, route) {
     h("option", { value: "" }, "What each states"),
     offered.map((name) => h("option", { key: name, value: name }, name)),
   );
-  const editable = may("POST /api/v1/queues");
-  const advice =
-    editable &&
-    queues.length <= 2 &&
-    h(
-      "p.aside",
-      "Every job goes to the one queue. Make a queue for each team, to promise it a share that others can borrow.",
-    );
+  const editable = viewer.may_change_queues;
+  const isSynced = !editable && may("POST /api/v1/queues");
+  const advice = [
+    isSynced && "These queues are taken from the cluster. Change the Queue objects there.",
+    editable && queues.length <= 2 && "Every job goes to the one queue. Split the GPUs to promise each team a share, which others can borrow.",
+  ].find(Boolean);
+  const strays = strayTeamsNote(teams);
+  const tools = [button("New queue", newQueue), button("Split GPUs", () => splitGpus(resource), { kind: "primary" })];
   return [
-    heading("Queues", editable && button("New queue", newQueue, { kind: "primary" })),
-    card("Shares", picker, tree(queues, resource, gpus.length ? gpus : ["cpu"]), advice),
+    heading("Queues", editable && tools),
+    strays,
+    card("Shares", picker, tree(queues, teams, resource, gpus.length ? gpus : ["cpu"]), advice && !strays && h("p.aside", advice)),
     card("Timeline", choice("Period", "since", periodOf(route), PERIODS), timeline(runs)),
   ];
 }

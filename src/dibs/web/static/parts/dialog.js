@@ -11,7 +11,8 @@ export function field(name, label, { hint, options, lines, wide, ...props } = {}
   const id = `field-${name}`;
   const common = { id, name, "aria-describedby": hint && `${id}-hint`, ...props };
   const typed = { spellcheck: "false", autocapitalize: "off", autocomplete: "off", ...common };
-  const pairs = Array.isArray(options) ? options.map((value) => [value, value]) : Object.entries(options ?? {});
+  const named = options instanceof Map ? [...options] : Object.entries(options ?? {});
+  const pairs = Array.isArray(options) ? options.map((value) => [value, value]) : named;
   let input = h("input", typed);
   if (options)
     input = h(
@@ -94,7 +95,7 @@ export function openDialog({ title, body, action, submit, other, danger, wide, d
   function draw() {
     const onsubmit = (event) => {
       event.preventDefault();
-      run(submit);
+      if (submit) run(submit);
     };
     function onkeydown(event) {
       if (event.key !== "Enter") return;

@@ -3,6 +3,7 @@
 import { h, remembered } from "../core/dom.js";
 import { capital, duration, plural, secondsSince, size } from "../core/format.js";
 import { badge, empty, legend, legendItem, muted, queueColour, swatch } from "./basics.js";
+import { gpuNotes } from "./gpu-notes.js";
 
 const IDLE_SECONDS = 60; // a shorter pause is a checkpoint, or the end of an epoch
 const MOST_IN_FULL = 256; // more GPUs than this are drawn as squares
@@ -61,26 +62,15 @@ function draw({ nodes, holders, borrowed, unreclaimable }) {
   const queues = [...new Set(Object.values(holders).map((holder) => holder.queue))].sort();
   return [
     h("div.map", { class: dense && "dense" }, shown.map(row)),
-    shown.flatMap(trespasses),
     legend(
       queues.map((name) => legendItem(swatch(queueColour(name)), name)),
       lent.size > kept.size && legendItem(h("span.swatch.borrowed"), LOANS.lent),
       kept.size > 0 && legendItem(h("span.swatch.borrowed.kept"), LOANS.kept),
       shown.some((node) => node.devices.some(isIdle)) && legendItem(h("span.flag", "idle"), "held, and doing nothing"),
     ),
+    gpuNotes(nodes, holders),
   ];
 }
-
-const trespasses = (node) =>
-  node.devices.flatMap((device) =>
-    device.trespassers.map((id) =>
-      h(
-        "p.note.warning.trespass",
-        id ? ["Job ", h("a.id", { href: `#/jobs/${id}` }, id)] : "Someone else's job",
-        ` computes on GPU ${device.index} of ${node.name}, and was not given it.`,
-      ),
-    ),
-  );
 
 function unheld(device) {
   if (device.allocated) return ["taken", "In use", "Someone else's job"];
@@ -124,7 +114,7 @@ function cell(device, holder, borrowed) {
   );
 }
 
-/** Draws a card that jobs share as a strip for each, as wide as its part. */
+/** Draws a card that jobs share with a strip for each below its words, as wide as the job's part. */
 function sharedCell(device, holders, borrowed) {
   const jobs = device.holders.map(({ job_id: id, fraction }) => ({ id, fraction, holder: holders[id] }));
   const titleOf = ({ holder }) => holder?.title ?? "Someone else's job";

@@ -2,13 +2,12 @@
 
 import { call, get, post } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { capital, duration, moment, plural, timeZone } from "../core/format.js";
+import { capital, plural } from "../core/format.js";
 import { go } from "../core/route.js";
-import { viewer } from "../core/session.js";
 import { button } from "./basics.js";
 import { ask, confirmThat, field, fields, wholeNumber } from "./dialog.js";
-import { openEditor } from "./editor.js";
-import { contentsOf, gpusAsked, stateOf } from "./job-words.js";
+import { edit, retryWithChanges } from "./job-edit.js";
+import { contentsOf, stateOf } from "./job-words.js";
 import { retry } from "./retry.js";
 import { distinct, each, idOf, nameOf, pathOf, subject } from "./rows.js";
 import { report } from "./toast.js";
@@ -99,41 +98,6 @@ function reprioritise(rows) {
   });
 }
 
-function edit([row]) {
-  const { job } = row;
-  const waits = row.group || job.status !== "running";
-  const editable = ({ name, queue, time_limit: limit, window }) => ({
-    name: row.group ? null : name,
-    queue,
-    time_limit: limit && duration(limit, 4).replaceAll(" ", ""),
-    window,
-  });
-  const was = editable(job);
-  const body = fields(
-    waits && !row.group && field("name", "Name", { value: was.name }),
-    waits && field("queue", "Queue", { options: viewer.queues, value: was.queue }),
-    waits && field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, 0.25, or a100:2" }),
-    waits && field("gpu_share", "Or a share of one", { hint: "Like 5GB of its memory" }),
-    field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, 2h30m, or none" }),
-    waits &&
-      field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
-    waits && field("window", "Start only within", { value: was.window, hint: "Like 22:00-07:00, or none" }),
-  );
-  function save(typed) {
-    const changes = Object.fromEntries(Object.entries(typed).filter(([, value]) => value));
-    return call("PATCH", pathOf(row), { ...changes, timezone: (changes.at || changes.window) && timeZone() });
-  }
-  const note = h("p.muted", "What waits keeps its place. A field that is left empty changes nothing.");
-  openEditor({
-    title: `Edit ${subject([row])}`,
-    body: [waits && note, body],
-    was,
-    reread: () => get(`/api/v1/jobs/${job.job_id}`).then(editable),
-    save,
-    done: (reply) => `Changed ${subject([row])}, which ${stateOf(reply.job ?? reply.group)}.`,
-  });
-}
-
 function erase(rows) {
   async function send() {
     // A page that follows a job would go on asking for it.
@@ -160,6 +124,13 @@ function erase(rows) {
   ask({ title: `Delete ${subject(rows)}?`, body, ...buttons, warn, send, done: words });
 }
 
+function discard(rows) {
+  const text = "What it wrote on its worker has not been fetched, and is removed for good. The job can then be deleted.";
+  const send = () => post("/api/v1/files/release", { discard: idOf(rows[0]) });
+  const done = ({ discarded }) => (discarded.length ? `Gave up the files of ${subject(rows)}.` : "It had no files left.");
+  confirmThat(`Discard the files of ${subject(rows)}?`, text, "Yes, discard", send, done);
+}
+
 function reject(rows) {
   ask({
     title: `Reject ${subject(rows)}?`,
@@ -172,10 +143,12 @@ function reject(rows) {
 }
 
 // `covers` says whether the action on a sweep takes in one of its jobs. Without it, all are.
+// `needs` names the action that must be allowed, if that is another.
 const ACTIONS = {
   approve: { label: "Approve", run: approve },
   reject: { label: "Reject", run: reject },
   retry: { label: "Retry", run: retry, covers: (job) => job.status === "failed" },
+  rerun: { label: "Run with changes", run: retryWithChanges, alone: true, needs: "retry" },
   release: { label: "Release", run: (rows) => report(toEach(rows, "release"), did("Released")) },
   hold: { label: "Hold", run: hold },
   edit: { label: "Edit", run: edit, alone: true },
@@ -183,13 +156,14 @@ const ACTIONS = {
   requeue: { label: "Requeue", run: requeue },
   give_up: { label: "Give up", run: giveUp, alone: true },
   cancel: { label: "Cancel", run: cancel },
+  discard: { label: "Discard files", run: discard, alone: true },
   delete: { label: "Delete", run: erase },
 };
 
 /** `only` narrows them to some. */
 export function actionButtons(row, only = Object.keys(ACTIONS)) {
   return only
-    .filter((name) => row.actions.includes(name))
+    .filter((name) => row.actions.includes(ACTIONS[name].needs ?? name))
     .map((name) => {
       const label = row.group?.counts.failed && name === "retry" ? "Retry failures" : ACTIONS[name].label;
       // Hold and Release are one button, which keeps the keyboard's focus, unless a sweep has both.

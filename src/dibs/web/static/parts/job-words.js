@@ -4,6 +4,7 @@ import { h } from "../core/dom.js";
 import { capital, duration, number, plural, ranges, size } from "../core/format.js";
 import { link } from "../core/route.js";
 import { badge, muted, percent } from "./basics.js";
+import { worded } from "./wording.js";
 
 export const STATUS_WORDS = {
   running: "Running",
@@ -74,9 +75,12 @@ export function errorLine({ error_line: text, error_message: ending }) {
 
 /** The one thing most worth knowing: why it waits, where it runs, or why it failed. */
 export function standing(job) {
-  if (job.waiting) return [capital(job.waiting.message), forecast(job) && h("span.forecast", forecast(job))];
+  if (job.waiting) {
+    const start = forecast(job) ?? job.no_forecast;
+    return [worded(job.waiting.message), start && h("span.forecast", { class: job.no_forecast && "none" }, start)];
+  }
   if (job.status === "running")
-    return capital(job.unwatched ?? job.stop_cause ?? job.warnings.at(-1) ?? `on ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
+    return worded(job.unwatched ?? job.stop_cause ?? job.warnings.at(-1) ?? `on ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
   if (job.status === "completed") return muted(`On ${placeOf(job.nodes, job.allocated_gpus, job.gpu_fraction)}`);
   if (errorLine(job)) return errorLine(job);
   return (

@@ -1,7 +1,8 @@
 // The editor for queues. Nothing is applied before its effect has been shown.
 
 import { request, segment } from "../core/api.js";
-import { field, fields, openDialog } from "./dialog.js";
+import { fields, openDialog } from "./dialog.js";
+import { numberedField } from "./numbered-field.js";
 import { previewAndApply } from "./queue-review.js";
 import { toast } from "./toast.js";
 
@@ -14,20 +15,22 @@ spec:
     nvidia.com/gpu: 2
 `;
 
-function edit(title, text, onlyNew) {
+/** `base` is the manifests that the text began from, as the server had them. */
+export function editManifests(title, text, base, onlyNew = false) {
   // As typed, with its blank lines, so that an error's line number is right.
   const typed = () => document.getElementById("field-manifest").value;
-  const requestOf = () => ({ manifest: typed(), only_new: onlyNew, base: onlyNew ? null : text });
+  const requestOf = () => ({ manifest: typed(), only_new: onlyNew, base });
   const hint = "Volcano Queue manifests, in YAML or JSON. Put --- between several.";
-  const body = fields(field("manifest", "Manifest", { lines: 13, value: text, hint, wrap: "off" }));
+  const body = fields(numberedField("manifest", "Manifest", { lines: 13, value: text, hint }));
   openDialog({ title, body, wide: true, ...previewAndApply(requestOf) });
 }
 
-export const newQueue = () => edit("New queue", EXAMPLE, true);
+export const newQueue = () => editManifests("New queue", EXAMPLE, null, true);
 
 export async function editQueue(name) {
   try {
-    edit(`Edit ${name}`, await (await request(`/api/v1/queues/${segment(name)}/manifest`)).text(), false);
+    const text = await (await request(`/api/v1/queues/${segment(name)}/manifest`)).text();
+    editManifests(`Edit ${name}`, text, text);
   } catch (error) {
     toast(error.message, { failed: true });
   }

@@ -4,7 +4,7 @@ import { get, post, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { capital, duration, number } from "../core/format.js";
 import { muted } from "./basics.js";
-import { review } from "./dialog.js";
+import { notes, review } from "./dialog.js";
 import { changeTable } from "./editor.js";
 import { titleOf } from "./job-words.js";
 import { toast } from "./toast.js";
@@ -29,13 +29,14 @@ async function describe({ queues, warnings, effect }) {
   const why = ({ cause, anyway }) => `: ${cause}${anyway ? " (also without this change)" : ""}`;
   return h(
     "div.effect",
+    // What does harm comes first, where it is in view on any screen.
+    await listed("Would evict", "failed", effect.evict, why),
+    await listed("Would start", "running", effect.start, ({ nodes }) => ` on ${nodes.join(", ")}`),
+    notes(warnings),
     h(
       "p",
       queues.map(({ name, result }) => `Queue ${name} would be ${result}. `),
     ),
-    await listed("Would start", "running", effect.start, ({ nodes }) => ` on ${nodes.join(", ")}`),
-    await listed("Would evict", "failed", effect.evict, why),
-    warnings.map((warning) => h("p.note", capital(warning))),
     changes.length > 0 && changeTable(changes),
   );
 }

@@ -32,7 +32,7 @@ export function signInPage(why, onSignedIn) {
       field("token", "Token", { type: "password", required: true, autofocus: true, placeholder: "dibs_…" }),
       note && h("p.note.bad", { role: "alert" }, capital(note)),
       h("button.primary", "Sign in"),
-      h("small", "An admin can give you one, or ", h("code", "dibs token create"), " makes one."),
+      h("small", "An admin can give you one. So can ", h("code", "dibs token create"), ", or the Tokens page of a browser that is signed in."),
     ),
   );
 }

@@ -2,26 +2,20 @@
 
 import { post } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { capital, clock, dollars, now, plural, timeZone } from "../core/format.js";
+import { clock, dollars, now, plural, timeZone } from "../core/format.js";
 import { link } from "../core/route.js";
 import { may, viewer } from "../core/session.js";
-import { field, fields, openDialog, wholeNumber } from "./dialog.js";
+import { field, fields, notes, openDialog, wholeNumber } from "./dialog.js";
+import { more, placementFields, queueField } from "./job-fields.js";
 import { surprise } from "./job-words.js";
 import { toast } from "./toast.js";
+import { worded } from "./wording.js";
 
 const NUMBERS = ["nodes", "retries", "priority", "max_parallel"];
-const TARGETS = {
-  "": "Anywhere in the lab",
-  local: "The server's machine",
-  worker: "A worker",
-  kubernetes: "Kubernetes",
-  cloud: "The cloud",
-};
 
 // Most jobs are like the one before.
 let last = {};
 
-const more = (title, ...content) => h("details", h("summary", title), fields(content));
 const linesOf = (text) =>
   text
     ?.split("\n")
@@ -29,7 +23,7 @@ const linesOf = (text) =>
     .filter(Boolean);
 
 function form() {
-  const queues = Object.fromEntries([["", "Your default"], ...viewer.queues.map((name) => [name, name])]);
+  const queue = viewer.open_queues.includes(last.queue) ? last.queue : "";
   return [
     fields(
       field("shell", "Command", {
@@ -40,9 +34,9 @@ function form() {
       }),
       field("name", "Name"),
       field("gpus", "GPUs", { placeholder: "0", hint: "Like 2, 0.25, or a100:2", value: last.gpus }),
-      field("queue", "Queue", { options: queues, value: last.queue }),
-      field("time_limit", "Time limit", { hint: "Like 90m, or 2h30m" }),
-      field("cwd", "Directory", { wide: true, placeholder: "Your home", value: last.cwd }),
+      queueField(queue, ["", `Your default: ${viewer.own_queue}`]),
+      field("time_limit", "Time limit", { hint: "Like 90m or 2h30m. If empty, the lab's default or longest, if it has one" }),
+      field("cwd", "Directory", { wide: true, placeholder: "~", value: last.cwd }),
     ),
     more(
       "Sweep or array",
@@ -64,17 +58,12 @@ function form() {
     more(
       "Resources and more",
       field("gpu_share", "Share of one GPU", { hint: "Like 5GB of its memory" }),
-      field("cpus", "CPUs"),
-      field("memory", "Memory", { hint: "Like 64Gi" }),
-      field("nodes", "Nodes", { inputmode: "numeric" }),
+      placementFields(),
       field("retries", "Retries", { inputmode: "numeric" }),
-      field("target", "Where", { options: TARGETS }),
-      field("image", "Image", { hint: "For Kubernetes" }),
       field("config_name", "Training config", { hint: "In place of a command" }),
       may("POST /api/v1/jobs/{job}/priority") &&
         field("priority", "Priority", { inputmode: "numeric", hint: "From 0 to 50" }),
       field("env", "Variables", { lines: 2, placeholder: "NAME=VALUE", hint: "One a line" }),
-      field("no_preempt", "Never evict it", { type: "checkbox" }),
       field("requires_approval", "Ask for approval", { type: "checkbox" }),
     ),
   ];
@@ -106,6 +95,9 @@ function submissionOf(values) {
     after_any: values.after_any?.split(/[\s,]+/),
     timezone: (values.at || values.window) && timeZone(),
     no_preempt: "no_preempt" in values,
+    port: "port" in values || undefined,
+    label: values.label?.split(/\s+/),
+    target: values.target === "auto" ? undefined : values.target,
     requires_approval: "requires_approval" in values,
   };
 }
@@ -115,7 +107,7 @@ async function tryOut(values) {
   const subject = reply.count > 1 ? `It makes ${plural(reply.count, "job")}. The first` : "It";
   const fate = `${subject} would ${reply.reason ? `wait: ${reply.reason}` : "start at once"}.`;
   const cost = reply.estimated_cost > 0 && ` It may cost ${dollars(reply.estimated_cost)}.`;
-  return [h("p.note", fate, cost, h("span.muted", ` (as of ${clock(now())})`)), reply.warnings.map((warning) => h("p.note", capital(warning)))];
+  return [h("p.note", worded(fate), cost, h("span.muted", ` (as of ${clock(now())})`)), notes(reply.warnings)];
 }
 
 export function openSubmitForm() {

@@ -130,7 +130,7 @@ export function runsOf({ chars, styles }) {
 function rulesOf({ ink, paper, bold, dim, italic, underline, inverse }) {
   if (inverse) [ink, paper] = [paper ?? "var(--terminal)", ink ?? "var(--terminal-ink)"];
   // The palette is made to be read on a dark ground. As a ground itself, it takes dark ink.
-  if (paper === indexed(0)) paper = null;
+  if (paper === indexed(0) && !inverse) paper = null;
   if (paper?.startsWith("var(--ansi") || paper === "var(--terminal-ink)") ink = "var(--terminal)";
   return {
     color: legible(ink ?? (dim ? indexed(8) : null), paper),

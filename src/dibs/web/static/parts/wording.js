@@ -24,13 +24,13 @@ const LISTINGS = {
 };
 const VERBS = { cancel: "“Cancel”", requeue: "“Requeue”", edit: "“Edit”", discard: "“Discard files”" };
 
-// Each command that the page can stand in for. The first that matches counts.
+// Each command that the page can stand in for. They are replaced in this order.
 const COMMANDS = [
   [/`dibs (\w+) (?:list|pending|rules)` shows(?: their numbers)?/g, listing],
   [/`dibs list\b[^`]*`/g, "the Jobs page"],
   [/`dibs show` on one/g, "the page of one"],
   [/`dibs why \S+`/g, "its page"],
-  [/`dibs retry` takes the same options/g, "“Retry” runs it again"],
+  [/`dibs retry` takes the same options/g, "“Run with changes” takes the same fields"],
   [/`dibs requeue \S+ --force`/g, "“Give up”"],
   [/`dibs (cancel|requeue|edit|discard)\b[^`]*`/g, (_, verb) => VERBS[verb]],
   [/`dibs node remove \S+ --force`/g, "a removal by force"],
@@ -39,12 +39,17 @@ const COMMANDS = [
   [/`dibs queue apply` changes it/g, "“Edit” changes it"],
   [/`dibs queue open \S+` opens it/g, "an admin can open it on the Queues page"],
   [/`dibs (?:user|team) set\b[^`]*`/g, "“Edit”, on the Users page,"],
+  [/run `dibs user add [^`]*`/g, "add them on the Users page"],
   [/`dibs budget delete`/g, "“Delete”, on the Budgets page,"],
   [/`dibs token create`/g, "“New token”, on the Tokens page,"],
   [/`dibs limits set (\w+)=([^`]*)` lifts/g, "setting $1 to $2, on the Limits page, lifts"],
   [/runs `dibs limits set (\w+)=([^`]*)`/g, "sets $1 to $2 on the Limits page"],
   [/run: dibs limits set (\w+)=([^\s;]*)/g, "set $1 to $2 on the Limits page"],
   [/^dibs limits set (\w+)=([^\s;]*)/g, "an admin can set $1 to $2 on the Limits page"],
+  [/an admin can raise it: dibs limits set (\w+)=\S*/g, "an admin can raise $1 on the Limits page"],
+  [/or: dibs limits set (\w+)=(\S*)/g, "or have an admin set $1 to $2 on the Limits page"],
+  [/^dibs queue open \S+/g, "an admin can open it on the Queues page"],
+  [/approve that: dibs approval approve \S+/g, "approve that, choose “Approve” anew"],
   [/^dibs release \w+(, or for all such jobs, .*)?/g, "“Release” lets it start"],
   [/run: dibs approval approve .*/g, "approve it on the Approvals page"],
   [/run: dibs user enable \S+/g, "enable them on the Users page"],
@@ -68,6 +73,7 @@ const FLAGS = {
   cwd: "Directory",
   env: "Variables",
   port: "Give it a port",
+  after: "After success of",
 };
 export const TARGETS = {
   auto: "Anywhere in the lab",
@@ -76,7 +82,7 @@ export const TARGETS = {
   kubernetes: "Kubernetes",
   cloud: "The cloud",
 };
-const FLAG = new RegExp(`--(${Object.keys(FLAGS).join("|")})(?![\\w-])(?: ([\\w.]*[\\d:][\\w.:]*\\b|worker|cloud))?`, "g");
+const FLAG = new RegExp(`--(${Object.keys(FLAGS).join("|")})(?![\\w-])(?: ([\\w.]*[\\d:][\\w.:]*\\b|worker|cloud|none))?`, "g");
 // What a user wrote stands in quotes, and stays as it is.
 const QUOTED = /((?<![\w`])'[^']*'(?!\w)|“[^”]*”)/;
 const COMMAND = /(`[^`]*`)/;
@@ -105,12 +111,15 @@ export function inPageWords(message) {
   return outside(QUOTED, message, (part) => outside(COMMAND, withoutCommands(part), withoutFlags));
 }
 
-/** Draws a message in the page's words, with links to the pages that it names. */
+const linked = (text) =>
+  text.split(PAGE).map((part, index) => (index % 2 ? h("a", { href: `#/${PAGES[part]}` }, `${part} page`) : part));
+
+/** Draws a text with what stands in backticks as code, and with links to the pages that it names. */
+export const marked = (text) =>
+  text.split(COMMAND).map((part, index) => (index % 2 ? h("code.word", part.slice(1, -1)) : linked(part)));
+
+/** Draws a message in the page's words. */
 export function worded(message) {
-  const linked = (text) =>
-    text.split(PAGE).map((part, index) => (index % 2 ? h("a", { href: `#/${PAGES[part]}` }, `${part} page`) : part));
-  const marked = (text) =>
-    text.split(COMMAND).map((part, index) => (index % 2 ? h("code", part.slice(1, -1)) : linked(part)));
   return capital(inPageWords(message))
     .split(QUOTED)
     .map((part, index) => (index % 2 ? part : marked(part)));

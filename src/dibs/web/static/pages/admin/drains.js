@@ -25,12 +25,13 @@ export function resumed({ name, status, left }) {
   return [name && `Node ${name} is now ${status}.`, ...ahead.slice(0, 2)].filter(Boolean).join(" ");
 }
 
-/** Without a node, it drains them all. */
-export function askToDrain(node) {
-  const name = node?.name ?? "every node";
-  const hasCards = node?.devices.length > 0 && node.place !== "kubernetes";
+/** Without a node, it drains them all. Given `choices` of nodes, it plans a window for one of those, or for all. */
+export function askToDrain(node, choices) {
+  const hasCards = (choices ?? [node]).some((each) => each?.devices.length > 0 && each.place !== "kubernetes");
+  const options = choices && new Map([["", "Every node"], ...choices.map(({ name }) => [name, name])]);
   const form = fields(
-    field("at", "Empty at", { hint: "Like 22:00, 2027-01-31 08:00, +2h or now" }),
+    choices && field("node", "Node", { options, wide: true }),
+    field("at", "Empty at", { required: Boolean(choices), hint: "Like 22:00, 2027-01-31 08:00, +2h or now" }),
     field("duration", "For", { hint: "Like 2h; if empty, until it is resumed" }),
     hasCards && field("gpu", "Only this GPU", { hint: "Its index" }),
     field("reason", "Reason", { wide: true }),
@@ -39,12 +40,14 @@ export function askToDrain(node) {
   const send = ({ gpu, ...values }) =>
     post("/api/v1/nodes/drain", {
       ...values,
-      node: node?.name,
-      all: !node,
+      node: node?.name ?? values.node,
+      all: !(node ?? values.node),
       gpu: wholeNumber("The GPU", gpu),
       timezone: timeZone(),
     });
-  ask({ title: `Drain ${name}?`, body: [h("p", advice), form], action: "Drain", send, done: (reply) => drained(name, reply) });
+  const [title, action] = choices ? ["Plan maintenance", "Plan it"] : [`Drain ${node?.name ?? "every node"}?`, "Drain"];
+  const text = choices ? "Jobs plan around the window. Those that still run when it starts are stopped and queued again." : advice;
+  ask({ title, body: [h("p", text), form], action, send, done: (reply) => drained(reply.name ?? "every node", reply) });
 }
 
 function rowsOf(nodes) {
@@ -90,5 +93,6 @@ export function closuresCard(nodes, manages) {
     manages && ["", action, "actions"],
   ];
   const keyOf = (row) => row.id ?? `${row.node} ${row.gpus} ${row.starts_at} ${row.job_id}`;
-  return rows.length > 0 && card("Maintenance and bookings", null, table(columns, rows, keyOf));
+  const content = rows.length ? table(columns, rows, keyOf) : h("p.muted", "No maintenance is planned, and no GPU is booked ahead.");
+  return card("Maintenance and bookings", manages && button("Plan maintenance", () => askToDrain(null, nodes)), content);
 }

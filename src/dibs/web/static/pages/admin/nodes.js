@@ -1,28 +1,35 @@
-import { call, get, post } from "../../core/api.js";
+import { get, post, segment } from "../../core/api.js";
 import { h } from "../../core/dom.js";
-import { ago, capital, number } from "../../core/format.js";
+import { ago, number, size } from "../../core/format.js";
 import { may } from "../../core/session.js";
 import { button, card, muted, table } from "../../parts/basics.js";
-import { ask, confirmThat, field, fields, notes, showSecret } from "../../parts/dialog.js";
 import { inUse, modelsOf, nodeBadge } from "../../parts/gpu-map.js";
+import { nodeLimits } from "../../parts/gpu-notes.js";
 import { report } from "../../parts/toast.js";
+import { worded } from "../../parts/wording.js";
 import { askToDrain, closuresCard, resumed } from "./drains.js";
 import { adminPage } from "./tabs.js";
+import { WORKERS, addWorker, removeWorker, replaceToken } from "./workers.js";
 
-const WORKERS = "/api/v1/workers";
 const PLACES = { local: "the server's machine", worker: "worker", kubernetes: "Kubernetes" };
 
 export const title = () => "Nodes";
 export const sources = () => ({ listing: "/api/v1/nodes" });
 
-function showCommand({ name, connection_command: command, warnings }) {
-  showSecret(`Connect ${name}`, "Run this on that machine. It holds the worker's token.", command, notes(warnings));
+/** Lists a node's GPUs that are out of use. One that was rested, or had an Xid, can be let back. */
+function faults(node, manages) {
+  const resume = ({ index }) => {
+    const done = ({ fault }) => `GPU ${index} of ${node.name} ${fault ? `is still out of use: ${fault}` : "is back in use"}.`;
+    const run = () => report(post(`/api/v1/nodes/${segment(node.name)}/gpus/${index}/resume`), done);
+    return button("Resume", run, { "aria-label": `Resume GPU ${index} of ${node.name}` });
+  };
+  return node.devices
+    .filter((device) => device.fault)
+    .map((device) => h("div.sub", { key: device.uuid }, h("span.bad-ink", `GPU ${device.index}: ${device.fault}`), manages && resume(device)));
 }
 
-function addWorker() {
-  const kinds = { persistent: "Stays, and takes job after job", ephemeral: "Takes one job, and leaves" };
-  const body = fields(field("name", "Name", { required: true }), field("worker_type", "Kind", { options: kinds }));
-  ask({ title: "Add a worker", body, action: "Add", send: (values) => post(WORKERS, values).then(showCommand) });
+function offers({ resources: { cpu, memory } }) {
+  return [cpu && `${cpu} CPUs`, memory && `${/^\d+$/.test(memory) ? size(Number(memory)) : memory} of memory`].filter(Boolean).join(", ");
 }
 
 function actions(node) {
@@ -35,23 +42,11 @@ function actions(node) {
     return { name, status, left: nodes.find((other) => other.name === name)?.drains ?? [] };
   }
   const resume = () => report(endOwnDrain(), resumed);
-  const rotate = () =>
-    confirmThat(`Replace the token of ${name}?`, "The old one stops working.", "Yes, replace", () =>
-      post(`${path}/token`).then(showCommand),
-    );
-  const remove = () =>
-    confirmThat(
-      `Remove ${name}?`,
-      "Its token stops working.",
-      "Yes, remove",
-      () => call("DELETE", path),
-      `Removed ${name}`,
-    );
   return h(
     "div.tools",
     drained && act("Resume", resume),
     act("Drain", () => askToDrain(node)),
-    id && [act("New token", rotate), act("Remove", remove)],
+    id && [act("New token", () => replaceToken(node)), act("Remove", () => removeWorker(node))],
   );
 }
 
@@ -67,11 +62,12 @@ export function view({ listing: { nodes } }) {
   const gpus = (node) => [
     modelsOf(node) || muted(node.gpu_note ?? "None"),
     node.devices.length > 0 && h("div.sub", `${inUse(node.devices)} in use`),
+    faults(node, manages),
   ];
   const labels = (node) => Object.entries(node.labels).map(([name, value]) => h("span.value", `${name}=${value}`));
   const columns = [
-    ["Node", (node) => [h("span.title", node.name), h("div.sub", h("span", PLACES[node.place]), labels(node))], "lead"],
-    ["Status", (node) => [nodeBadge(node), reasons(node).map((text) => h("div.sub", capital(text)))]],
+    ["Node", (node) => [h("span.title", node.name), h("div.sub", h("span", PLACES[node.place]), h("span", offers(node)), labels(node))], "lead"],
+    ["Status", (node) => [nodeBadge(node), [...reasons(node), ...nodeLimits(node)].map((text) => h("div.sub", h("span", worded(text))))]],
     ["GPUs", gpus],
     ["Jobs", (node) => number(node.running_jobs), "number"],
     ["Last heard", (node) => node.last_heartbeat && ago(node.last_heartbeat), "tight"],

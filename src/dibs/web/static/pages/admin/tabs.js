@@ -8,6 +8,7 @@ const TABS = [
   ["Approvals"],
   ["Nodes"],
   ["Users", "GET /api/v1/users"],
+  ["Tokens"],
   ["Budgets"],
   ["Usage"],
   ["Audit", "GET /api/v1/audit"],

@@ -23,6 +23,15 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const title = () => "Usage";
 export const sources = (route) => ({ report: withQuery(`${DASHBOARD}/usage`, askedOf(route)) });
 
+const colours = new Map(); // of the users or teams that are drawn, by name
+
+/** Gives each name a colour, which it keeps for as long as it is drawn, whatever its rank. */
+function keepColours(names) {
+  for (const name of colours.keys()) if (!names.includes(name)) colours.delete(name);
+  const free = [...Array(MOST_DRAWN).keys()].filter((index) => ![...colours.values()].includes(index));
+  for (const name of names) if (!colours.has(name)) colours.set(name, free.shift());
+}
+
 function chart(label, days, spenders, measure, format) {
   const series = spenders.slice(0, MOST_DRAWN).map((each) => ({ ...each, values: each[measure] }));
   const rest = spenders.slice(MOST_DRAWN);
@@ -65,8 +74,9 @@ export function view({ report }, route) {
         scope(report),
       ),
     );
+  keepColours(usage.slice(0, MOST_DRAWN).map((each) => each.name));
   const fillOf = (name, index) =>
-    index >= MOST_DRAWN ? colour(-1) : by === "queue" ? queueColour(name) : colour(index);
+    index >= MOST_DRAWN ? colour(-1) : by === "queue" ? queueColour(name) : colour(colours.get(name));
   const spenders = usage.map((each, index) => ({
     ...each,
     name: nameOf(each.name ?? "no team"),

@@ -1,29 +1,25 @@
 import { call, get, post, segment } from "../../core/api.js";
 import { h } from "../../core/dom.js";
-import { moment, now } from "../../core/format.js";
 import { may, viewer } from "../../core/session.js";
 import { badge, button, card, muted, table } from "../../parts/basics.js";
-import { copyField } from "../../parts/copy.js";
-import { ask, confirmThat, field, fields, notes, showSecret } from "../../parts/dialog.js";
+import { ask, confirmThat, field, fields } from "../../parts/dialog.js";
 import { openEditor } from "../../parts/editor.js";
+import { TEAMS } from "../../parts/split.js";
 import { report } from "../../parts/toast.js";
 import { adminPage } from "./tabs.js";
+import { teamsCard } from "./teams.js";
+import { makeToken, showToken } from "./tokens.js";
 
-const [USERS, TOKENS] = ["/api/v1/users", "/api/v1/tokens"];
+const USERS = "/api/v1/users";
 
 export const title = () => "Users";
-export const sources = () => ({ people: USERS, keys: TOKENS });
+export const sources = () => ({ people: USERS, groups: TEAMS });
 
 const userFields = (user) => [
   field("role", "Role", { options: ["viewer", "researcher", "lead", "admin"], value: user.role }),
-  field("team", "Team", { value: user.team }),
+  field("team", "Team", { value: user.team, hint: "Its jobs go to the queue of its name, if there is one" }),
   field("unix_user", "Unix account", { value: user.unix_user, hint: "That a root server runs their jobs as" }),
 ];
-
-function showToken(name, { token, warnings, login_command: login }) {
-  const line = login && fields(copyField("login", "To sign a terminal in", login, "the command"));
-  showSecret(`Token for ${name}`, ["It signs in here, and with ", h("code", "dibs login")], token, line, notes(warnings));
-}
 
 function addUser() {
   const warning =
@@ -61,50 +57,14 @@ function actions(user) {
       `Disabled ${name}`,
     );
   const enable = () => report(change({ disabled: false }), `Enabled ${name}`);
-  const token = () =>
-    ask({
-      title: `New token for ${name}`,
-      body: fields(
-        field("name", "What it is for"),
-        field("expires_in", "Expires in", { placeholder: "Never", hint: "Like 90d" }),
-      ),
-      action: "Make it",
-      send: async (values) => showToken(name, await post(TOKENS, { ...values, user: name })),
-    });
   return h(
     "div.tools",
     !user.owner && [act("Edit", edit), user.disabled ? act("Enable", enable) : act("Disable", disable)],
-    act("New token", token),
+    !user.disabled && !viewer.out_of_reach.includes(name) && act("New token", () => makeToken(name)),
   );
 }
 
-function tokenTable(tokens) {
-  const revoke = ({ id, user }) => {
-    const send = () => call("DELETE", `${TOKENS}/${id}`);
-    const run = () =>
-      confirmThat(
-        `Revoke token ${id} of ${user}?`,
-        "Whatever uses it is shut out at once, browsers too.",
-        "Yes, revoke",
-        send,
-        `Revoked token ${id}`,
-      );
-    return h("div.tools", button("Revoke", run, { "aria-label": `Revoke token ${id} of ${user}` }));
-  };
-  const columns = [
-    [
-      "Token",
-      (token) => [h("span.title", token.user), muted(` no. ${token.id}`, token.name && `, ${token.name}`)],
-      "lead",
-    ],
-    ["Made", (token) => moment(token.created_at)],
-    ["Expires", (token) => (token.expires_at ? moment(token.expires_at) : "Never")],
-    ["", revoke, "actions"],
-  ];
-  return table(columns, tokens, (token) => token.id);
-}
-
-export function view({ people: { users }, keys: { tokens } }) {
+export function view({ people: { users }, groups: { teams } }) {
   const manages = may(`POST ${USERS}`);
   const columns = [
     [
@@ -123,9 +83,6 @@ export function view({ people: { users }, keys: { tokens } }) {
     manages && ["", actions, "actions"],
   ];
   const advice = !viewer.team_mode && h("p.aside", "This is a personal server. Add a user to open it to your lab.");
-  const valid = tokens.filter(
-    (token) => !token.revoked_at && !(token.expires_at && new Date(token.expires_at) <= now()),
-  );
   return adminPage(
     "Users",
     card(
@@ -134,6 +91,6 @@ export function view({ people: { users }, keys: { tokens } }) {
       table(columns, users, (user) => user.id),
       advice,
     ),
-    valid.length > 0 && card("Tokens", null, tokenTable(valid)),
+    teamsCard(teams),
   );
 }

@@ -1,0 +1,85 @@
+// The form that changes a job or a sweep: one that waits or runs, or one that is to run again.
+
+import { call, get, post, withQuery } from "../core/api.js";
+import { h } from "../core/dom.js";
+import { duration, moment, plural, timeZone } from "../core/format.js";
+import { field, fields, wholeNumber } from "./dialog.js";
+import { openEditor } from "./editor.js";
+import { more, placementFields, placementOf, queueField } from "./job-fields.js";
+import { gpusAsked, stateOf, surprise } from "./job-words.js";
+import { pathOf, subject } from "./rows.js";
+
+const listOf = (text) => (text?.toLowerCase() === "none" ? [] : (text?.split(/[\s,]+/) ?? []));
+
+function valuesOf(job, group) {
+  const { name, queue, time_limit: limit, window, after } = job;
+  const timeLimit = limit && duration(limit, 4).replaceAll(" ", "");
+  return { ...placementOf(job), name: group ? null : name, queue, time_limit: timeLimit, window, after: after.join(" ") };
+}
+
+const timeLimitField = (was) => field("time_limit", "Time limit", { value: was.time_limit, hint: "Like 90m, 2h30m, or none" });
+
+function allFields({ job, group }, was, ...others) {
+  return [
+    fields(
+      !group && field("name", "Name", { value: was.name }),
+      queueField(was.queue),
+      field("gpus", "GPUs", { placeholder: gpusAsked(job) ?? "0", hint: "Like 2, 0.25, or a100:2" }),
+      field("gpu_share", "Or a share of one", { hint: "Like 5GB of its memory" }),
+      timeLimitField(was),
+      field("at", "Not before", { placeholder: job.not_before && moment(job.not_before), hint: "Like 22:00, or none" }),
+      field("window", "Start only within", { value: was.window, hint: "Like 22:00-07:00, or none" }),
+      others,
+    ),
+    more(
+      "Resources and more",
+      field("cwd", "Directory", { wide: true, value: was.cwd }),
+      field("after", "After success of", { wide: true, value: was.after, hint: "Ids of jobs or sweeps, or none" }),
+      placementFields(was),
+      job.request.devices.length > 0 && field("any_gpu", "Any GPUs", { type: "checkbox", hint: "Not just those that it names." }),
+    ),
+  ];
+}
+
+/** Gives the API's options for the fields that were changed. */
+function optionsOf(typed, now) {
+  const options = Object.fromEntries(Object.entries(typed).filter(([, value]) => value !== null));
+  if ("label" in typed) options.label = listOf(typed.label);
+  // The two kinds of job to follow are replaced together.
+  if ("after" in typed) Object.assign(options, { after: listOf(typed.after), after_any: now.after_any });
+  for (const name of ["nodes", "max_parallel"]) options[name] = wholeNumber(name, options[name]);
+  return { ...options, timezone: (options.at || options.window) && timeZone() };
+}
+
+function openForm(row, { body, send, ...editor }) {
+  const was = valuesOf(row.job, row.group);
+  const reread = () => get(`/api/v1/jobs/${row.job.job_id}`).then((job) => ({ ...valuesOf(job, row.group), after_any: job.after_any }));
+  openEditor({ ...editor, body: body(was), was, reread, save: (typed, now) => send(optionsOf(typed, now)) });
+}
+
+export function edit([row]) {
+  const { job, group } = row;
+  const note = h("p.muted", "What waits keeps its place. A field that is left empty changes nothing.");
+  const atOnce = group && field("max_parallel", "At most at once", { inputmode: "numeric", value: group.max_parallel });
+  openForm(row, {
+    title: `Edit ${subject([row])}`,
+    body: (was) => (group || job.status !== "running" ? [note, allFields(row, was, atOnce)] : fields(timeLimitField(was))),
+    send: (options) => call("PATCH", pathOf(row), options),
+    done: (reply) => `Changed ${subject([row])}, which ${stateOf(reply.job ?? reply.group)}.`,
+  });
+}
+
+export function retryWithChanges([row]) {
+  const { group, retry } = row;
+  const which = group && (group.counts.failed ? "Its failed jobs run" : "Its cancelled jobs run");
+  const note = h("p.muted", `${which ?? "It runs"} again, with what you change here. All else stays as it was.`);
+  const query = group ? { failed: group.counts.failed > 0 } : { once: !retry };
+  openForm(row, {
+    title: `Run ${subject([row])} with changes`,
+    body: (was) => [note, allFields(row, was)],
+    action: "Run",
+    warn: () => !group && retry && `It has been retried as ${retry.job_id}, which ${stateOf(retry)}.`,
+    send: (options) => post(withQuery(`${pathOf(row)}/retry`, query), options),
+    done: (reply) => `Retried ${subject([row])} as ${group ? plural(reply.count, "job") : reply.job_id}.${surprise(reply)}`,
+  });
+}
