@@ -218,6 +218,8 @@ RANK = "[rank0]: ", "[rank1]: "
         (traceback(OOM) + "Epoch 0:  10%|█  | 1/10 [00:01<00:09, 1.0it/s, loss=2]\n", OOM),
         ("INFO ready\n" + traceback(f"{OOM}\nIt cannot go on"), OOM),
         (traceback(f"{OOM}\nCUDA kernel errors might be late", outermost="main"), OOM),
+        ("lr is 0\n" + summary(1), "exit code 1, after: lr is 0"),
+        (traceback(OOM, "[2026-01-31 10:00:00] "), OOM),
         (RICH, "ValueError: so long that it is wrapped"),
         (OVERRIDES + traceback("ValueError: lr", outermost="main") + HYDRA, "ValueError: lr"),
         (

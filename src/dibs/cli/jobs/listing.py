@@ -139,7 +139,7 @@ def print_causes(group: Group) -> None:
     line()
     print_table(("CAUSE", "FAILED", "FIRST", "ERROR"), rows, wrapped="ERROR")
     if others := group["other_causes"]:
-        line(f"And {others:,} rarer; --format csv has the error line of every job.")
+        line(f"And {others:,} more; --format csv has the error line of every job.")
     if len(causes) > 1:
         line(f"To run the jobs of one again: dibs retry {group['group_id']} --cause {rows[0][0]}")
 

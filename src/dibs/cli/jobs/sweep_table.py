@@ -24,6 +24,7 @@ from dibs.model.text import plural, printable
 
 _MOST_RESULTS = 8
 _LONGEST_CELL = 40
+_LONGEST_NUMBER = 16
 _DIGITS = 6
 _SERVER_FILTERS = {"status", "cause", "sort"}
 
@@ -45,7 +46,7 @@ def print_members(
     cells = [
         [
             *(row[headings.index(name)] for name in before),
-            *(_cell(column.of(own)) for column in shown),
+            *(_cell(column, own) for column in shown),
             *(row[headings.index(name)] for name in after),
         ]
         for row, own in zip(rows, table, strict=True)
@@ -54,7 +55,9 @@ def print_members(
     elastic = [
         name
         for name, column in zip(names, shown, strict=True)
-        if any(isinstance(cell := column.of(row), str) and len(cell) > 16 for row in table)
+        if any(
+            isinstance(cell := column.of(row), str) and len(cell) > _LONGEST_NUMBER for row in table
+        )
     ]
     print_table([*before, *names, *after], cells, elastic, wrapped="NOTE")
     if left := len(results[_MOST_RESULTS:]):
@@ -97,10 +100,10 @@ def _heading(column: TableColumn, taken: Sequence[str]) -> str:
     return printable(f"{column.kind}.{column.key}" if column.name in taken else column.name)
 
 
-def _cell(value: object) -> str | None:
-    if value is None:
+def _cell(column: TableColumn, row: TableRow) -> str | None:
+    if (value := column.of(row)) is None:
         return None
     text = value_text(value, _DIGITS)
-    if len(text) <= _LONGEST_CELL:
+    if len(text) <= _LONGEST_CELL or column.kind is ColumnKind.VALUE:
         return text
     return f"{value:.{_DIGITS}g}" if isinstance(value, int) else f"{text[: _LONGEST_CELL - 3]}..."

@@ -4,7 +4,7 @@ from dibs.model.backend_messages import AttemptEnded, ErrorLine
 from dibs.model.terminal_lines import plain_text, shown_lines
 from dibs.model.text import printable
 from dibs.node.error_lines.patterns import BARE_FAILURE
-from dibs.node.error_lines.scan import Mention, Scan, Wording
+from dibs.node.error_lines.scan import TORCHRUN_FAILED, Mention, Scan, Wording
 from dibs.node.job_files import JobFiles
 
 READ_BYTES = 512 * 1024
@@ -36,7 +36,8 @@ def error_line_in(output: bytes, exit_code: int | None) -> ErrorLine | None:
     if len(lines) > _FEW_LINES and (is_relayed or scan.ordinary_lines <= _LINES_AFTER_FATAL):
         scan = _scan(lines)
     by_signal = exit_code is None or exit_code in _EXITS_OF_A_SIGNAL
-    if cause := _choose(scan.mentions, exit_code, by_signal):
+    cause = _choose(scan.mentions, exit_code, by_signal)
+    if cause and not (cause.text == TORCHRUN_FAILED and scan.last_output):
         is_own = cause.wording is not Wording.RELAYED or cause.by_signal
         is_certain = cause.is_uncaught or cause.wording is Wording.FATAL or cause.by_signal
         blames_peer = cause.blames_peer

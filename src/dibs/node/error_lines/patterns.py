@@ -8,6 +8,8 @@ SOURCE = re.compile(
     r"(?:\[(?:rank|default|\d+,)\d+\](?:<std\w+>)?: ?|\([^()]{0,60}pid=\d+[^()]{0,60}\) )+"
     r"| {0,3}\d{1,4}: "
 )
+# What `ts` and its like put before every line.
+TIMESTAMP = re.compile(r"\[?(?:\d{4}-\d\d-\d\d[ T]|[A-Z][a-z]{2} \d\d )?\d\d:\d\d:\d\d[\d.,Z]*\]? ")
 # A progress bar leaves the cursor at its end, so the next message goes on from there.
 BAR = re.compile(r".{0,200}?\d%\|[^|]*\| *\S+ \[[^\]]*\] ?|.{0,80}?\d\w* \[\d+:\d\d[^\]]*\] ?")
 DRAWN_BAR = re.compile(r"[█━]{4}|\d(?:it/s|s/it)")

@@ -7,6 +7,8 @@ from enum import Enum, auto
 
 from dibs.node.error_lines import patterns
 
+TORCHRUN_FAILED = "a process of torchrun failed, and did not say why"
+
 _MESSAGE_LINES = 12  # that are searched for the rest of an exception's message
 _LONGEST_MESSAGE = 2000
 _MOST_STRAY_LINES = 20  # of other processes, within a traceback
@@ -185,7 +187,7 @@ class Scan:
 
     def _read_summary(self, mention: Mention) -> None:
         """Skips torchrun's table of failures, and takes what it says of the first."""
-        mention.text, rules, is_root = "a process of torchrun failed, and did not say why", 0, False
+        mention.text, rules, is_root = TORCHRUN_FAILED, 0, False
         for at in range(self._at + 1, len(self._lines)):
             line = self._lines[at][1]
             rules += bool(patterns.SUMMARY_RULE.match(line))
@@ -287,7 +289,9 @@ class Scan:
 
 def _split(line: str) -> tuple[str, str]:
     """Returns the launcher's label of a line, and the rest."""
-    if "[rank" in line and "]" in line and (bar := patterns.BAR.match(line)):
+    if stamp := patterns.TIMESTAMP.match(line):
+        line = line[stamp.end() :]
+    if "[rank" in line and (bar := patterns.BAR.match(line)):
         line = line[bar.end() :]
     label = patterns.SOURCE.match(line)
     return (label[0].strip(), line[label.end() :]) if label else ("", line)

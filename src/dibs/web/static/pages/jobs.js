@@ -148,7 +148,7 @@ function tableRow(row, member) {
     h(
       "td.standing",
       group ? [progress(group), group.foremost.waiting && h("div", standing(group.foremost))] : standing(job),
-      group && causeLines(group, 1),
+      group && causeLines(group),
       !group && row.retry && h("div.retried", retriedAs(row.retry)),
     ),
     h("td.where", queueName(job.queue), muted(gpusAsked(job))),

@@ -8,6 +8,8 @@ import { button, card, muted } from "./basics.js";
 import { idLink, surprise } from "./job-words.js";
 import { toast } from "./toast.js";
 
+const LINES = 3;
+
 const retrying = new Set();
 
 async function retry(groupId, cause) {
@@ -22,17 +24,17 @@ async function retry(groupId, cause) {
 
 const jobsWith = (group, cause) => link("/jobs", { group: group.group_id, cause });
 
-function others({ other_causes: count }, shown, all) {
-  const left = count + all - shown;
-  return left > 0 && h("p.aside", `And ${plural(left, "rarer cause")}.`);
+function others(group, shown) {
+  const left = group.causes.length + group.other_causes - shown;
+  return left > 0 && h("p.aside", `And ${plural(left, "more cause")}.`);
 }
 
 /** The commonest causes in a line each, for where a sweep is one row among others. */
-export function causeLines(group, most = 3) {
+export function causeLines(group) {
   const line = ({ cause, count, error_line: text }) =>
     h("li", { key: cause }, h("a", { href: jobsWith(group, cause) }, `${number(count)} ×`), h("span.error-line", { title: text }, text));
-  const shown = group.causes.slice(0, most);
-  return shown.length > 0 && h("div.cause-lines", h("ul", shown.map(line)), others(group, shown.length, group.causes.length));
+  const shown = group.causes.slice(0, LINES);
+  return shown.length > 0 && h("div.cause-lines", h("ul", shown.map(line)), others(group, shown.length));
 }
 
 export function causesCard({ group, actions }) {
@@ -49,6 +51,6 @@ export function causesCard({ group, actions }) {
   const count = group.causes.length + group.other_causes;
   return (
     count > 0 &&
-    card("Failures", muted(plural(count, "cause")), h("ul.items.causes", group.causes.map(item)), others(group, 0, 0))
+    card("Failures", muted(plural(count, "cause")), h("ul.items.causes", group.causes.map(item)), others(group, group.causes.length))
   );
 }

@@ -67,7 +67,7 @@ function valueScale(texts, mostTicks) {
 export function scatter(points, xName, yName) {
   const mostTicks = isNarrow() ? 4 : 8;
   const across = valueScale(points.map(({ x }) => x), mostTicks);
-  const up = numberScale(points.map(({ y }) => y), 5);
+  const up = numberScale(points.map(({ y }) => y), 8);
   const [left, top] = [(x) => percent(across.place(x), 1), (y) => percent(1 - up.place(y), 1)];
   const named = (name, scale) => (scale.isLogarithmic ? `${name} (log scale)` : name);
   const dot = ({ key, x, y, fill, title, href }) =>
@@ -75,7 +75,7 @@ export function scatter(points, xName, yName) {
   const widest = Math.max(...up.ticks.map(([, text]) => text.length));
   return h(
     "figure.scatter",
-    { role: "img", "aria-label": `${yName} against ${xName}, for ${points.length} jobs. The table has the figures.` },
+    { role: "group", "aria-label": `${yName} against ${xName}, for ${points.length} jobs. The table has the figures.` },
     h("div.y-name", named(yName, up)),
     h("div.marks", { style: { width: `${widest}ch` } }, up.ticks.map(([y, text]) => h("span", { style: { top: top(y) } }, text))),
     h(
