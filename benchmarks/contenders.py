@@ -108,6 +108,26 @@ class Dibs(Contender):
         self.submit_by_api(then)
 
 
+class SbatchContender(Contender):
+    def submit_by_cli(self, command: Command, *options: str) -> None:
+        self.run("sbatch", "-o", "/dev/null", *options, "--wrap", shlex.join(command))
+
+    def submit_all(self, command: Command, count: int, then: Command) -> None:
+        self.submit_by_cli(command, f"--array=1-{count}")
+        self.submit_by_cli(then)
+
+
+class DibsAsSlurm(SbatchContender):
+    """dibs through its `sbatch`, given the same words as Slurm."""
+
+    name, slowness = "dibs, sbatch", 10
+
+    def start(self) -> None:
+        server = self.stack.enter_context(private_server("a100:1", "--resources=cpu=2"))
+        self.env = server.env | {"PATH": f"{self.folder}/bin:{server.env['PATH']}"}
+        self.run(DIBS, "slurm", "install", self.folder / "bin")
+
+
 class Xargs(Contender):
     """No queue at all: the floor."""
 
@@ -191,7 +211,7 @@ class HyperQueue(Contender):
         assert self.host.stdout.readline()
 
 
-class Slurm(Contender):
+class Slurm(SbatchContender):
     """Tuned to schedule at once, which triples its rate."""
 
     name, slowness = "Slurm, tuned", 100
@@ -225,10 +245,3 @@ class Slurm(Contender):
         self.daemon("slurmctld", "-D")
         self.daemon("slurmd", "-D")
         self.await_success("sinfo", saying=b"idle")
-
-    def submit_by_cli(self, command: Command, *options: str) -> None:
-        self.run("sbatch", "-o", "/dev/null", *options, "--wrap", shlex.join(command))
-
-    def submit_all(self, command: Command, count: int, then: Command) -> None:
-        self.submit_by_cli(command, f"--array=1-{count}")
-        self.submit_by_cli(then)

@@ -19,6 +19,7 @@ from harness import Figure, report
 
 ALL = {
     "dibs": contenders.Dibs,
+    "sbatch": contenders.DibsAsSlurm,
     "xargs": contenders.Xargs,
     "tsp": contenders.TaskSpooler,
     "hq": contenders.HyperQueue,
@@ -42,6 +43,7 @@ TARGETS = [
     ("API to start, ms", "dibs", "hq", 1.5),
     ("CLI to start, ms", "dibs", "pueue", 0.6),
     ("CLI to start, ms", "dibs", "slurm", 0.6),
+    ("CLI to start, ms", "sbatch", "slurm", 0.2),
     *((name, "crowded", "dibs", 1.5 if name.endswith("ms") else 1 / 1.5) for name in MEASURES),
 ]
 _ISOLATED = "DIBS_BENCHMARK_ISOLATED"

@@ -14,7 +14,7 @@ from dibs.model.text import listing
 _ONE = r"(jobs|groups)/[^/]+"
 _ALLOWED = {
     "GET": re.compile(
-        r"/api/v1/(server|status|nodes|queues|jobs|briefs|lookup|find|outcome|me"
+        r"/api/v1/(server|status|nodes|queues|queue-choices|jobs|briefs|lookup|find|outcome|me"
         rf"|{_ONE}(/wait|/why)?)"
     ),
     "POST": re.compile(rf"/api/v1/(jobs|cancel|{_ONE}/(cancel|requeue|hold|release|retry))"),

@@ -219,6 +219,7 @@ class Replica(Struct, kw_only=True, omit_defaults=True):
     result: Result | None = None
     result_error: str | None = None  # what was wrong with its result, of which a part may be kept
     error_line: str | None = None  # on rank 0: of the replica whose failure ended the attempt
+    out_of_memory: bool = False  # dibs stopped it, or the kernel killed a process, for that
     silent: bool = False  # its node has stopped answering, and it may still run there
     vacated: bool = False  # it has ended, and does not keep its GPUs for a silent replica's sake
     error: str | None = None  # on rank 0: what dibs raised while it handled the attempt

@@ -20,6 +20,8 @@ COMMANDS = {
     "sacct": "queries.sacct",
     "sinfo": "queries.sinfo",
     "scontrol": "queries.scontrol",
+    "sacctmgr": "queries.accounts",
+    "sshare": "queries.accounts",
 }
 # These exit with 255 for an option that they cannot read, and the others with 1.
 _ALLOCATING = ("sbatch", "srun", "salloc")

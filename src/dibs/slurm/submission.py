@@ -2,11 +2,13 @@
 
 import os
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dibs.client.connection import Connection
 from dibs.client.surroundings import local_zone
 from dibs.model.errors import Invalid
+from dibs.model.job_numbers import EXACT
 from dibs.model.text import os_to_wire, quote
 from dibs.slurm import fitting
 from dibs.slurm.annotations import annotations_of
@@ -14,6 +16,7 @@ from dibs.slurm.exports import exported
 from dibs.slurm.request import JobRequest, describe_ignored, refuse_unsupported
 from dibs.slurm.runner_plan import runner_fields
 from dibs.slurm.size import JobSize
+from dibs.slurm.values import Condition
 
 _DEPENDENCY_FIELDS = {
     "afterok": "after",
@@ -77,13 +80,20 @@ def _queue_for(connection: Connection, partitions: str) -> str | None:
     return next((name for name in names if name in leaves), None)
 
 
-def _start_conditions(request: JobRequest) -> dict[str, Any]:
+def dependency_fields(conditions: Iterable[Condition]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for condition in request.dependency:
+    for condition in conditions:
         if condition.kind == "singleton":
             fields["one_at_a_time"] = True
+        elif condition.kind in _DEPENDENCY_FIELDS:
+            fields.setdefault(_DEPENDENCY_FIELDS[condition.kind], []).append(EXACT + condition.job)
         else:
-            fields.setdefault(_DEPENDENCY_FIELDS[condition.kind], []).append(condition.job)
+            raise Invalid(f"a dependency of the kind {condition.kind} is not supported")
+    return fields
+
+
+def _start_conditions(request: JobRequest) -> dict[str, Any]:
+    fields = dependency_fields(request.dependency)
     if request.begin and request.begin.timestamp() > time.time():
         fields |= {"at": request.begin.isoformat(), "timezone": local_zone()}
     if request.has("hold"):

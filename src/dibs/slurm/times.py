@@ -19,8 +19,11 @@ _CLOCK = (
 )
 
 
-def read_moment(text: str) -> datetime:
-    """Returns the moment, or raises `ValueError`. One without its day or year is the next such."""
+def read_moment(text: str, ahead: bool = True) -> datetime:
+    """Returns the moment, or raises `ValueError`.
+
+    One without its day or year is the next such or, unless `ahead`, is today's or this year's.
+    """
     text, now = text.strip().lower(), datetime.fromtimestamp(int(time.time()))  # noqa: DTZ006
     if found := re.fullmatch(_RELATIVE, text):
         sign, number, unit = found.groups("")
@@ -29,7 +32,8 @@ def read_moment(text: str) -> datetime:
             seconds = min(int(number or 0) * sizes[0], _FURTHEST_SECONDS)
             return now.astimezone() + timedelta(seconds=-seconds if sign == "-" else seconds)
     elif text and (found := re.fullmatch(rf"(?:{_DAY})?[-t ]*(?:{_CLOCK})?", text)):
-        return _on_its_day(found, _at_its_time(found, now), now).astimezone()
+        earliest = now if ahead else now.replace(month=1, day=1, hour=0, minute=0, second=0)
+        return _on_its_day(found, _at_its_time(found, now), earliest).astimezone()
     raise ValueError("write it like 16:00, now+2hours, tomorrow or 2027-01-31T08:00")
 
 

@@ -30,7 +30,7 @@ owner      POST /api/v1/jobs/{job}/hold, POST /api/v1/jobs/{job}/release, DELETE
 lead       POST /api/v1/jobs/{job}/priority, POST /api/v1/groups/{group}/priority
 owner      POST /api/v1/jobs/{job}/requeue
 owner      PATCH /api/v1/jobs/{job}, PATCH /api/v1/groups/{group}
-viewer     GET /api/v1/jobs-and-groups
+viewer     GET /api/v1/jobs-and-groups, GET /api/v1/briefs, GET /api/v1/queue-choices
 viewer     GET /api/v1/dashboard/viewer, POST /api/v1/dashboard/tickets
 viewer     GET /api/v1/dashboard/changes, GET /api/v1/dashboard/jobs, GET /api/v1/dashboard/digest
 viewer     GET /api/v1/dashboard/gpus, GET /api/v1/dashboard/quotas

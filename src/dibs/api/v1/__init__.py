@@ -4,6 +4,7 @@ from dibs.api.v1 import (
     accounting,
     approval_rules,
     approvals,
+    briefs,
     configs,
     drains,
     files,
@@ -21,6 +22,7 @@ from dibs.api.v1 import (
 ROUTES = [
     jobs.routes,
     groups.routes,
+    briefs.routes,
     files.routes,
     approvals.routes,
     approval_rules.routes,

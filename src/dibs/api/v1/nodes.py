@@ -35,6 +35,7 @@ class NodeView(Struct, kw_only=True):
     booked: list[BookedView]
     labels: dict[str, str]
     resources: dict[str, str]
+    allocated: dict[str, str]  # of those resources
     shared_fs: bool
     runs_as: str | None  # the account of a node that takes only the jobs of those whom it trusts
     devices: list[GpuView]
@@ -72,6 +73,7 @@ async def resume_gpu(request: Call, node: FromPath[str], index: FromPath[int]) -
 
 def node_view(call: Call, standing: NodeOverview) -> NodeView:
     node, worker, presence = standing.node, standing.worker, standing.presence
+    allocated = call.ask(node_status.allocated_on, node.name)
     return NodeView(
         name=node.name,
         place=node.place,
@@ -84,6 +86,7 @@ def node_view(call: Call, standing: NodeOverview) -> NodeView:
         booked=[booked_view(call, each) for each in standing.booked],
         labels=node.labels,
         resources={name: format_quantity(amount) for name, amount in node.resources.items()},
+        allocated={name: format_quantity(amount) for name, amount in allocated.items()},
         shared_fs=node.shared_fs,
         runs_as=node.account if node.trusted is not None else None,
         devices=[gpu_view(gpu, not node.closed) for gpu in standing.gpus],

@@ -11,6 +11,7 @@ from dibs.api.call import Call
 from dibs.api.routes import Routes
 from dibs.control.queues.apply import delete as delete_one
 from dibs.control.queues.apply import set_closed
+from dibs.control.queues.choices import QueueChoice, queue_choices
 from dibs.control.queues.review import apply_edit
 from dibs.control.services.queues import QueueOverview
 from dibs.manifests.differences import FieldChange
@@ -43,6 +44,10 @@ class QueueView(QueueReport, kw_only=True):
 
 class Queues(Struct):
     queues: list[QueueView]
+
+
+class QueueChoices(Struct):
+    queues: list[QueueChoice]
 
 
 class ManifestFile(Struct, forbid_unknown_fields=True):
@@ -86,6 +91,11 @@ class Applied(Struct):
 @routes.get(_QUEUES, "Every queue, each before its children")
 async def list_queues(request: Call) -> Queues:
     return Queues([queue_view(standing) for standing in request.service.queues.all()])
+
+
+@routes.get("/api/v1/queue-choices", "The queues that hold jobs, with their limits and nodes")
+async def list_queue_choices(request: Call) -> QueueChoices:
+    return QueueChoices(request.ask(queue_choices))
 
 
 @routes.action(_QUEUES, "Apply Volcano manifests: all, or none", Level.ADMIN)

@@ -69,6 +69,7 @@ def _record_remains(state: State, job: JobRecord, attempt: Attempt, report: Atte
     """Records what a replica used, and what became of its output and of its other processes."""
     attempt.parts[report.ref.rank].has_log = report.has_log
     attempt.parts[report.ref.rank].used = report.used
+    attempt.parts[report.ref.rank].out_of_memory = bool(report.memory_stop or report.oom_killed)
     whose = f"rank {report.ref.rank}" if len(attempt.parts) > 1 else "its command"
     if report.left_running:
         cause = f"{whose} ended, so what it left running was stopped: {report.left_running}"

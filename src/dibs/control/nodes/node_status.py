@@ -108,6 +108,17 @@ def booked_on(state: StateView, _: User, name: str) -> list[SetAside]:
     return sorted(here, key=lambda each: each.starts)
 
 
+def allocated_on(state: StateView, _: User, name: str) -> Counter[str]:
+    """Returns the thousandths of each resource, GPUs aside, that a node's jobs hold."""
+    held = Counter[str]()
+    for job in (state.jobs[job_id] for job_id in state.scheduler.jobs_on(name)):
+        for replica in job.attempts[-1].parts:
+            node = state.fleet.local.name if replica.place is Place.LOCAL else replica.node
+            if node == name and not replica.vacated:
+                held.update(dict(job.spec.request.resources))
+    return held
+
+
 def count_workers(state: StateView, _: User) -> Counter[WorkerStatus]:
     return Counter(_status(state, w.name, w) for w in state.workers.values() if not w.removed)
 

@@ -101,6 +101,20 @@ def signal_group(leader: int, number: int) -> None:
         pass  # all that is left of it runs as another account
 
 
+def started_by(script: int) -> list[int]:
+    """Returns a script's descendants, less each `srun`, whose tasks get signals by another way."""
+    children: dict[int, list[int]] = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+            name, _, rest = file.read().rpartition(b")")
+            if rest and not name.endswith(b"(srun"):
+                children.setdefault(int(rest.split()[1]), []).append(int(pid))
+    found = children.pop(script, [])
+    for parent in found:
+        found += children.pop(parent, ())
+    return found
+
+
 def kill_marked(name: str, value: str) -> None:
     """Kills the processes that have this variable, which finds those that left their group."""
     entry = os.fsencode(f"\0{name}={value}\0")

@@ -31,7 +31,7 @@ from dibs.model.runners import (
 )
 from dibs.slurm.inside import commands_folder, host_names, variables
 from dibs.slurm.inside.link import StepLink, in_background, socket_path
-from dibs.slurm.inside.processes import original_environment, spawn
+from dibs.slurm.inside.processes import original_environment, spawn, started_by
 from dibs.slurm.inside.steps import Steps
 from dibs.slurm.inside.tasks import NodeTasks
 from dibs.slurm.inside.variables import NodeFacts
@@ -216,10 +216,11 @@ class _Runner:
         if self._steps:
             self._steps.note_stop()
 
-    def _signal_script(self, number: int) -> None:
+    def _signal_script(self, number: int, with_children: bool = False) -> None:
         if self._script:  # it is never reaped here, so the id stays its own
-            with suppress(OSError):
-                os.kill(self._script, number)
+            for pid in [self._script, *(started_by(self._script) if with_children else ())]:
+                with suppress(OSError):
+                    os.kill(pid, number)
 
 
 def _raise_file_limit() -> None:

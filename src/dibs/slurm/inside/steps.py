@@ -43,7 +43,7 @@ class Steps:
         nodes: Sequence[NodeFacts],
         job: Mapping[str, str],
         connect: Callable[[int], StepLink | None],
-        signal_script: Callable[[int], None],
+        signal_script: Callable[[int, bool], None],
         is_short_of_cpus: bool,
     ) -> None:
         """`job` has the job's variables, and `connect` opens a link to a node's tasks.
@@ -84,7 +84,7 @@ class Steps:
         """Signals the script, or the tasks of one step or of all, for `scancel`."""
         chosen = [links for n, links in list(self._running.items()) if message["step"] in (n, None)]
         if message["to_script"]:
-            self._signal_script(message["number"])
+            self._signal_script(message["number"], message["to_steps"])
         if message["to_steps"]:
             for node in (node for links in chosen for node in links):
                 node.send({"kind": "signal", "number": message["number"]})

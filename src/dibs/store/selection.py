@@ -1,0 +1,35 @@
+"""Reads the ended jobs of a selection, for listings of many thousands."""
+
+from sqlalchemy import or_, select, tuple_
+
+from dibs.model.job import JobFilter, JobRecord
+from dibs.model.selection import JobSelection
+from dibs.model.states import ENDED
+from dibs.store.reader import Reader
+from dibs.store.schema import jobs
+
+
+def ended_jobs(
+    reader: Reader, selection: JobSelection, within: tuple[int, str | None] | None, most: int
+) -> list[JobRecord]:
+    """Returns the first of the selected jobs that have ended, in the order of their numbers."""
+    if selection.ended_since is None:
+        return []
+    # Adding 0 keeps SQLite off the indexes that would lead it through every job.
+    order = jobs.c.number + 0
+    ended = jobs.c.completed_at + 0 if selection.numbers else jobs.c.completed_at
+    query = select(jobs.c.number).where(order > selection.after, ended >= selection.ended_since)
+    if selection.user_ids:
+        query = query.where((jobs.c.user_id + 0).in_(sorted(selection.user_ids)))
+    if selection.names:
+        query = query.where(jobs.c.name.in_(sorted(selection.names)))
+    if selection.numbers:
+        whole = [each.number for each in selection.numbers if each.array_index is None]
+        indexed = [tuple(each) for each in selection.numbers if each.array_index is not None]
+        in_arrays = jobs.c.group_number.in_({number for number, _ in indexed})
+        at_index = in_arrays & tuple_(jobs.c.group_number, jobs.c.array_index).in_(indexed)
+        query = query.where(or_(jobs.c.number.in_(whole), jobs.c.group_number.in_(whole), at_index))
+    among = JobFilter(statuses=None if selection.numbers else ENDED, within=within)
+    return reader.numbered(
+        reader.narrowed(query.order_by(order).limit(most), among).scalars().all()
+    )

@@ -1,0 +1,106 @@
+"""Slurm's queries among several people, and what they do where Slurm has no like case."""
+
+import pytest
+
+from dibs.slurm.install import install
+from tests.support.lab import eventually
+from tests.support.team import team_lab
+
+
+@pytest.fixture(scope="module")
+def lab(new_shared_database):
+    with team_lab(new_shared_database()) as lab:
+        lab.env["PATH"] = f"{install(str(lab.folder / 'bin')).folder}:{lab.env['PATH']}"
+        lab.start()
+        lab.dibs("queue", "create", "vision")
+        lab.ada, lab.eve = lab.add_user("ada", team="vision"), lab.add_user("eve")
+        yield lab
+
+
+def run(person, command, *words, code=0):
+    return person.dibs(*words, program=[command], code=code)
+
+
+def held(person, **options):
+    return person.job(person.submit("secret-program", hold=True, **options))
+
+
+def test_others_see_only_what_the_settings_show_and_can_change_nothing(lab):
+    job = held(lab.ada, annotations={"slurm.comment": "secret"})
+    number, columns = job["number"], "%i %u %P %j %k %o %Z"
+    own = run(lab.ada, "squeue", "--me", "-ho", columns).stdout
+    assert own == f"{number} ada vision secret-program secret secret-program {lab.work}\n"
+    outline = run(lab.eve, "squeue", "-u", "ada", "-ho", columns).stdout
+    assert outline == f"{number} ada vision (a command) (null) (null) (null)\n"
+    assert "permission denied" in run(lab.eve, "scancel", number, code=1).stderr
+    assert "permission denied" in run(lab.eve, "scontrol", "release", number, code=1).stderr
+
+    follower = held(lab.eve, after=[job["job_id"]])["number"]
+    lab.limits(job_visibility="own")
+    page = lab.eve.get("/api/v1/briefs", ended_since=0, details=True, user=["ada", "eve", "nobody"])
+    assert [(each["number"], each.get("awaits")) for each in page["jobs"]] == [(follower, None)]
+    assert page["unknown_users"] == []
+    assert "Invalid job id" in run(lab.eve, "squeue", "-j", number, code=1).stderr
+    assert lab.job(number)["held"]
+    lab.cancel(number)
+    assert lab.eve.get("/api/v1/briefs", ended_since=0, number=number)["jobs"] == []
+    lab.limits(job_visibility="all")
+
+
+def test_an_admins_scancel_spares_others_unless_it_names_them(lab):
+    own, theirs = held(lab, name="same"), held(lab.ada, name="same")
+    assert "--name is empty" in run(lab, "scancel", "-n", "", "-u", "ada", code=1).stderr
+    run(lab, "scancel", "-n", "same")
+    assert [lab.status(job["job_id"]) for job in (own, theirs)] == ["cancelled", "pending"]
+    run(lab, "scancel", "-n", "same", "-u", "ada")
+    assert lab.status(theirs["job_id"]) == "cancelled"
+
+
+def test_a_number_is_never_taken_for_a_name(lab):
+    numbered = held(lab)
+    named = held(lab, name=str(number := numbered["number"]))
+    assert f"number:{number}" in lab.dibs("cancel", number, code=1).stderr
+    assert f"number:{number}" in lab.dibs("release", number, code=1).stderr
+    follower = run(lab, "sbatch", "--parsable", "-d", f"afterok:{number}", "--wrap", "true").stdout
+    assert lab.job(f"number:{follower.strip()}")["after"] == [numbered["job_id"]]
+    run(lab, "scancel", number)
+    assert [lab.status(job["job_id"]) for job in (numbered, named)] == ["cancelled", "pending"]
+    lab.cancel(named["job_id"])
+
+
+def test_the_default_partition_is_the_callers(lab):
+    assert run(lab.ada, "sinfo", "-ho", "%P").stdout == "default\nvision*\n"
+
+
+def test_a_requeue_of_an_arrays_failed_job_keeps_its_id(lab):
+    first = lab.wait(lab.shell("test -e again", array="4"))
+    label = f"{first['group_number']}_4"
+    (lab.work / "again").touch()
+    run(lab, "scontrol", "requeue", label)
+    assert lab.wait(label)["retry_of"] == first["job_id"]
+    states = run(lab, "sacct", "-nXP", "-j", first["group_number"], "-o", "jobid,state").stdout
+    assert states == f"{label}|COMPLETED\n"
+
+
+def test_a_signal_reaches_the_script_and_a_time_limit_is_a_timeout(lab):
+    loop = "while :; do sleep 0.2 & wait $!; done"
+    script = f'trap "echo heard" USR1; (trap "echo child" USR1; echo up; {loop}) & {loop}'
+    number = run(lab, "sbatch", "--parsable", "--wrap", script).stdout.strip()
+    lab.wait(number, "running")
+    eventually(lambda: b"up" in lab.log(number))
+    run(lab, "scancel", "-b", "-s", "USR1", number)
+    eventually(lambda: b"heard" in lab.log(number))
+    assert b"child" not in lab.log(number)
+    run(lab, "scancel", "--full", "-s", "USR1", number)
+    eventually(lambda: b"child" in lab.log(number))
+    lab.call("PATCH", f"/api/v1/jobs/{number}", {"time_limit": "1s"})
+    lab.wait(number)
+    states = run(lab, "sacct", "-nP", "-j", number, "-o", "state,exitcode").stdout
+    assert states == "TIMEOUT|0:0\nCANCELLED|0:15\n"
+
+
+def test_a_listing_goes_on_over_pages_of_waiting_and_ended_jobs(lab):
+    group = held(lab, array="1-5200")["group_number"]
+    run(lab, "scancel", f"{group}_[2-9,5101]")
+    rows = run(lab, "squeue", "-h", "-t", "all", "-j", group, "-o", "%i %t").stdout
+    assert rows == f"{group}_[2-9,5101] CA\n{group}_[1,10-5100,5102-5200] PD\n"
