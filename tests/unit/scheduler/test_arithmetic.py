@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.model.settings import QuotaMode
+from dibs.scheduler.quota import shares
 from dibs.scheduler.quota.shares import WeightedShare, divide
 from tests.support.paper import A100, GPU, V100, Paper, box, node, queue
 
@@ -138,3 +139,18 @@ def test_when_each_model_is_guaranteed_away_the_idle_guarantee_is_named():
     )
     paper.run("own", "h").add("it").decide()
     assert "the guarantee of queue g keeps 1 of 1 free" in paper.why("it").message
+
+
+def test_queues_that_have_gone_idle_take_no_part_in_a_division(monkeypatch):
+    paper = Paper(box(4), *(queue(f"q{n}") for n in range(200)))
+    for n in range(200):
+        paper.run(f"job{n}", f"q{n}").end(f"job{n}")
+    paper.decide()
+    sizes = []
+    monkeypatch.setattr(
+        shares, "divide", lambda total, parts: sizes.append(len(parts)) or divide(total, parts)
+    )
+    wanting(paper, q1=4, q2=4).decide()
+    deserved = {name: gpus for name, gpus in paper.numbers("deserved").items() if gpus}
+    assert deserved == {"root": 4, "q1": 2, "q2": 2}
+    assert max(sizes) == 2

@@ -1,4 +1,4 @@
-"""Ceilings and deserved amounts, worked out for one resource from the root down."""
+"""Ceilings and deserved amounts, worked out for one resource."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -26,27 +26,49 @@ def set_ceilings(parent: QueueUsage, resource: str) -> None:
         set_ceilings(child, resource)
 
 
-def set_deserved(parent: QueueUsage, resource: str, mode: QuotaMode) -> None:
-    by_weight = [child for child in parent.children if goes_by_weight(child, resource, mode)]
-    left = parent.deserved[resource]
-    for child in parent.children:
-        if not goes_by_weight(child, resource, mode):
-            child.set_deserved(resource, _stated(child, resource, mode))
-            left -= child.deserved[resource]
+class Division:
+    """How one resource is divided among a queue's children. Make a new one when ceilings change.
 
-    parts = []
-    for child in by_weight:
-        least, most = promised_below(child, resource, mode), child.ceiling[resource]
+    A child without demand keeps its least, so dividing again costs nothing for it.
+    """
+
+    def __init__(self, parent: QueueUsage, resource: str, mode: QuotaMode) -> None:
+        self._parent, self._resource = parent, resource
+        self._least: dict[QueueUsage, int] = {}  # of the children that go by weight
+        for child in parent.children:
+            if goes_by_weight(child, resource, mode):
+                self._least[child] = promised_below(child, resource, mode)
+                child.set_deserved(resource, self._least[child])
+            else:
+                child.set_deserved(resource, _stated(child, resource, mode))
+        self._fixed = sum(child.deserved[resource] for child in parent.children)
         # What one child cannot use goes to the others, so a lone child is not cut to its demand.
-        if len(by_weight) > 1 or mode is QuotaMode.PROPORTION:
-            most = min(most, child.demand[resource])
-        parts.append(WeightedShare(child.queue.weight, least, max(least, most)))
-    for child, amount in zip(by_weight, divide(left, parts), strict=True):
-        child.set_deserved(resource, amount)
+        self._is_cut_to_demand = len(self._least) > 1 or mode is QuotaMode.PROPORTION
+        self._active = dict.fromkeys(self._least)  # those that may deserve more than their least
 
-    for child in parent.children:
-        if child.children:
-            set_deserved(child, resource, mode)
+    def note_demand(self, child: QueueUsage) -> bool:
+        """Notes that a child's demand has changed. Returns whether its part goes by weight."""
+        if goes := child in self._least:
+            self._active[child] = None
+        return goes
+
+    def divide(self) -> list[QueueUsage]:
+        """Sets what each child deserves, and returns those for which that has changed."""
+        resource, active, parts = self._resource, list(self._active), []
+        for child in active:
+            least, most = self._least[child], child.ceiling[resource]
+            if self._is_cut_to_demand:
+                most = min(most, child.demand[resource])
+            if most <= least:
+                del self._active[child]
+            parts.append(WeightedShare(child.queue.weight, least, max(least, most)))
+        left = self._parent.deserved[resource] - self._fixed + sum(part.least for part in parts)
+        changed = []
+        for child, amount in zip(active, divide(left, parts), strict=True):
+            if amount != child.deserved[resource]:
+                child.set_deserved(resource, amount)
+                changed.append(child)
+        return changed
 
 
 def goes_by_weight(usage: QueueUsage, resource: str, mode: QuotaMode) -> bool:

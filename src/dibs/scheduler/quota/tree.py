@@ -48,7 +48,9 @@ class QuotaTree:
         self._named = sorted(_named_in(tree))
         self._charged_as: dict[GpuKind, tuple[str, ...]] = {}
         self._judged_as: dict[tuple[str, GpuKind], str] = {}
-        self._undivided: set[tuple[QueueUsage, str]] = set()  # parents, each with a resource
+        # These two go by a parent and a resource.
+        self._division_of: dict[tuple[QueueUsage, str], shares.Division] = {}
+        self._undivided: set[tuple[QueueUsage, str]] = set()
         self.totals: Amounts = {}
         self._on_every_gpu: set[str] = set()  # the names that any GPU is charged under
         self.divisions = 0  # rises whenever `deserved` is recomputed
@@ -73,7 +75,9 @@ class QuotaTree:
             root.ceiling[resource] = root.reach[resource] = amount
             root.set_deserved(resource, amount)
             shares.set_ceilings(root, resource)
-        self._undivided = {(root, resource) for resource in resources}
+        parents = [usage for usage in self.by_name.values() if usage.children]
+        self._undivided = {(parent, resource) for parent in parents for resource in resources}
+        self._division_of = {key: shares.Division(*key, self.mode) for key in self._undivided}
 
     def add_demand(self, queue: str, amounts: Amounts, sign: int) -> None:
         for resource, amount in amounts.items():
@@ -81,10 +85,11 @@ class QuotaTree:
             for usage in self.by_name[queue].lineage[:-1]:
                 before = usage.demand[resource]
                 usage.demand[resource] = after = before + more
+                division = self._division_of.get(key := (usage.lineage[1], resource))
+                by_weight = division and division.note_demand(usage)
                 # Demand matters only where it is what limits a queue's part.
-                limiting = min(before, after) <= usage.deserved.get(resource, -1)
-                if limiting and shares.goes_by_weight(usage, resource, self.mode):
-                    self._undivided.add((usage.lineage[1], resource))
+                if by_weight and min(before, after) <= usage.deserved[resource]:
+                    self._undivided.add(key)
                 if (most := usage.queue.capability.get(resource)) is not None:
                     more = min(after, most) - min(before, most)
 
@@ -92,8 +97,10 @@ class QuotaTree:
         """Recomputes `deserved` wherever totals or demand have changed it."""
         if not self._undivided:
             return
-        for parent, resource in sorted(self._undivided, key=lambda pair: len(pair[0].lineage)):
-            shares.set_deserved(parent, resource, self.mode)
+        for depth in range(self.depth):  # a parent's part is known before it is divided
+            for key in [key for key in self._undivided if len(key[0].path) == depth]:
+                changed = self._division_of[key].divide()
+                self._undivided.update((child, key[1]) for child in changed if child.children)
         self.divisions += 1
         self._undivided.clear()
 
