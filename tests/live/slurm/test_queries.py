@@ -104,3 +104,10 @@ def test_a_listing_goes_on_over_pages_of_waiting_and_ended_jobs(lab):
     run(lab, "scancel", f"{group}_[2-9,5101]")
     rows = run(lab, "squeue", "-h", "-t", "all", "-j", group, "-o", "%i %t").stdout
     assert rows == f"{group}_[2-9,5101] CA\n{group}_[1,10-5100,5102-5200] PD\n"
+
+
+def test_a_job_that_requeues_itself_runs_again_though_it_then_exits_well(lab):
+    line = "trap '' TERM; [ $DIBS_ATTEMPT = 2 ] || scontrol requeue $DIBS_JOB_NUMBER"
+    job = lab.wait(lab.shell(line, inherited_env=lab.env))
+    assert [attempt["outcome"] for attempt in job["attempts"]] == ["requeued", "completed"]
+    assert job["attempts"][0]["detail"] == "requeued at its own request"

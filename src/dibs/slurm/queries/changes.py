@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dibs.client.connection import Connection, percent_encode
+from dibs.client.jobs import requeue
 from dibs.client.surroundings import local_zone
 from dibs.model.errors import DibsError, Forbidden, Invalid
 from dibs.model.job_numbers import Numbered
@@ -104,7 +105,7 @@ def _requeue(connection: Connection, jobs: Sequence[SlurmJob], _: str | None) ->
         if not job.array_number:
             console.say(f"job {job.label} had ended, so it runs again as job {reply['number']}")
     for job in running:
-        connection.call("POST", f"{_path(job)}/requeue", {"attempt": len(job.attempts)})
+        requeue(connection, job.brief["job_id"], len(job.attempts))
 
 
 def _update(words: Sequence[str]) -> int:
