@@ -101,13 +101,13 @@ def test_a_sweep_is_one_row_whose_failures_can_be_retried(lab, new_tab):
     press(page, "Submit")
     expect(row(page, "scan")).to_contain_text("1 completed · 1 failed")
     press(page, "scan")
-    expect(row(page, "word=it's, odd")).to_contain_text("Exit code 1")
+    expect(row(page, "word=it's, odd")).to_contain_text("exit code 1", ignore_case=True)
     page.get_by_role("link", name="Overview").click()
     expect(page.locator(".last-words")).to_have_text("it's, odd fell over")
     lab.open_gate("mended")
     press(page, "Retry failures scan")
     shows(page, "Each has been retried")
-    expect(page.locator(".digest .progress")).to_have_text("2 completed")
+    expect(page.locator(".digest .progress")).to_have_text("2 completed · 1 failed before")
 
 
 def test_filters_live_in_the_address_and_actions_work_in_bulk(lab, new_tab):
@@ -148,7 +148,7 @@ def test_a_double_click_acts_once_and_the_keyboard_keeps_its_place(lab, new_tab)
     page.get_by_role("link", name="Open").click()
     page.get_by_role("button", name="Hold twice").press("Enter")
     expect(page.get_by_role("button", name="Release twice")).to_be_focused()
-    assert len([url for url in tab.requests if url.endswith("/retry")]) == 1
+    assert len([url for url in tab.requests if "/retry?" in url]) == 1
     shows(page, "dibs release ")
     page.keyboard.press("/")
     expect(page.get_by_role("searchbox")).to_be_focused()
@@ -229,7 +229,7 @@ def test_editing_a_budget_into_anothers_place_asks_first(lab, new_tab):
     shows(page, "would replace ada's budget of 500 GPU-hours a month")
     assert limits() == [10, 500]
     press(page, "Set")
-    shows(page, "Set the budget")
+    shows(page, "Set ada's budget of 10 GPU-hours a month")
     assert limits() == [10]
     lab.call("DELETE", f"/api/v1/budgets/{weekly['id']}")
 

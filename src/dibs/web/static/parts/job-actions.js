@@ -147,7 +147,7 @@ function reject(rows) {
 const ACTIONS = {
   approve: { label: "Approve", run: approve },
   reject: { label: "Reject", run: reject },
-  retry: { label: "Retry", run: retry, covers: (job) => job.status === "failed" },
+  retry: { label: "Retry", run: retry, covers: (job, { counts }) => job.status === (counts.failed ? "failed" : "cancelled") },
   rerun: { label: "Run with changes", run: retryWithChanges, alone: true, needs: "retry" },
   release: { label: "Release", run: (rows) => report(toEach(rows, "release"), did("Released")) },
   hold: { label: "Hold", run: hold },

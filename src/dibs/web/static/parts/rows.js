@@ -19,8 +19,9 @@ export function subject(rows) {
 
 /** Leaves out the jobs whose sweep is among the rows too, if acting on the sweep `covers` them. */
 export function distinct(rows, covers) {
-  const sweeps = new Set(rows.filter((row) => row.group).map(idOf));
-  return rows.filter((row) => row.group || !(sweeps.has(row.job.group_id) && covers(row.job)));
+  const sweeps = new Map(rows.filter((row) => row.group).map((row) => [idOf(row), row.group]));
+  const isCovered = ({ job }) => sweeps.has(job.group_id) && covers(job, sweeps.get(job.group_id));
+  return rows.filter((row) => row.group || !isCovered(row));
 }
 
 /**
