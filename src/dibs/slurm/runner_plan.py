@@ -53,7 +53,7 @@ def runner_fields(request: JobRequest, size: JobSize, submit_dir: str | None) ->
     }
     fields: dict[str, Any] = {"runner": [_RUNNER, json.dumps(plan, separators=(",", ":"))]}
     if warning:
-        fields |= {"warn_signal": warning.signal, "warn_before": warning.seconds}
+        fields |= {"warn_signal": warning.signal, "warn_before": f"{warning.seconds}s"}
     return fields
 
 
