@@ -2,6 +2,8 @@
 
 import pytest
 
+import dibs
+from dibs.model.errors import Invalid
 from dibs.slurm.install import install
 from tests.support.lab import eventually
 from tests.support.team import team_lab
@@ -65,6 +67,14 @@ def test_a_number_is_never_taken_for_a_name(lab):
     assert lab.job(f"number:{follower.strip()}")["after"] == [numbered["job_id"]]
     run(lab, "scancel", number)
     assert [lab.status(job["job_id"]) for job in (numbered, named)] == ["cancelled", "pending"]
+
+    client = dibs.Client(f"unix://{lab.home}/dibs.sock")
+    assert (client.job(number).id, client.job(str(number)).id) == (
+        numbered["job_id"],
+        named["job_id"],
+    )
+    with pytest.raises(Invalid, match="give an id"):
+        client.job(str(number)).cancel()
     lab.cancel(named["job_id"])
 
 
@@ -82,7 +92,7 @@ def test_a_requeue_of_an_arrays_failed_job_keeps_its_id(lab):
     assert states == f"{label}|COMPLETED\n"
 
 
-def test_a_signal_reaches_the_script_and_a_time_limit_is_a_timeout(lab):
+def test_a_signal_reaches_the_script_and_with_full_its_children(lab):
     loop = "while :; do sleep 0.2 & wait $!; done"
     script = f'trap "echo heard" USR1; (trap "echo child" USR1; echo up; {loop}) & {loop}'
     number = run(lab, "sbatch", "--parsable", "--wrap", script).stdout.strip()
@@ -93,10 +103,15 @@ def test_a_signal_reaches_the_script_and_a_time_limit_is_a_timeout(lab):
     assert b"child" not in lab.log(number)
     run(lab, "scancel", "--full", "-s", "USR1", number)
     eventually(lambda: b"child" in lab.log(number))
-    lab.call("PATCH", f"/api/v1/jobs/{number}", {"time_limit": "1s"})
-    lab.wait(number)
+    run(lab, "scancel", number)
+
+
+def test_a_job_that_reached_its_limit_is_a_timeout_whose_step_was_cancelled(lab):
+    number = lab.wait(lab.submit("sleep", "600", time_limit="0.2s"))["number"]
     states = run(lab, "sacct", "-nP", "-j", number, "-o", "state,exitcode").stdout
     assert states == "TIMEOUT|0:0\nCANCELLED|0:15\n"
+    chosen = [run(lab, "sacct", "-nX", "-j", number, "-s", s).stdout for s in ("pd,r", "pd,r,to")]
+    assert [text.count("TIMEOUT") for text in chosen] == [0, 1]
 
 
 def test_a_listing_goes_on_over_pages_of_waiting_and_ended_jobs(lab):

@@ -42,7 +42,7 @@ def run(command: str, words: Sequence[str]) -> int:
 def _for_each(words: Sequence[str], change: _Change, takes_names: bool = False) -> int:
     """Makes the change for each id. One that is refused does not stop the others."""
     connection, status = console.connect(), 0
-    for word in words:
+    for word in words or [""]:
         try:
             jobs, group = _meant(connection, word, takes_names)
             if not jobs:
@@ -62,7 +62,11 @@ def _meant(
     try:
         wanted = fetching.read_id(word)
     except fetching.BadJobId:
-        named = takes_names and fetching.fetch(connection, mine=True, names=[os_to_wire(word)]).jobs
+        named = (
+            takes_names
+            and word
+            and fetching.fetch(connection, mine=True, names=[os_to_wire(word)]).jobs
+        )
         return named or [], None
     if wanted.step:
         return [], None
@@ -113,7 +117,7 @@ def _update(words: Sequence[str]) -> int:
     for key in ("jobid", "job"):
         if key in stated:
             ids = fetching.words_of([stated.pop(key)])
-            return _for_each(ids or [""], _job_update(stated))
+            return _for_each(ids, _job_update(stated))
     for key in ("nodename", "node"):
         if key in stated:
             return _update_nodes(expand_hosts(stated.pop(key)), stated)

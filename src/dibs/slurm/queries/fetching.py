@@ -62,7 +62,7 @@ def read_ids(lists: Iterable[str]) -> list[JobId]:
     return list(map(read_id, words_of(lists)))
 
 
-class Found(NamedTuple):
+class FetchedJobs(NamedTuple):
     jobs: list[SlurmJob]  # in the order of their numbers
     unknown_users: list[str]
 
@@ -88,7 +88,7 @@ def fetch(
     names: Sequence[str] = (),
     ended_since: float | None = None,
     details: bool = False,
-) -> Found:
+) -> FetchedJobs:
     """Returns the unfinished jobs, and those ended since a time. A retry stands in for its job.
 
     The account that runs this stands for its dibs user, so that `-u $USER` works under any name.
@@ -108,10 +108,10 @@ def fetch(
             after, unknown = page["next_after"], page["unknown_users"]
     jobs = [SlurmJob(briefs[number]) for number in sorted(briefs)]
     if ids:
-        meant = {job for each in Found(jobs, []).by_id(ids).values() for job in each}
+        meant = {job for each in FetchedJobs(jobs, []).by_id(ids).values() for job in each}
         jobs = [job for job in jobs if job in meant]
     latest = {job.label: job for job in jobs}
-    return Found(list(latest.values()), [name for name in unknown if not _is_account(name)])
+    return FetchedJobs(list(latest.values()), [name for name in unknown if not _is_account(name)])
 
 
 def _login_of(user: str) -> str:

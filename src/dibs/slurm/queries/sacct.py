@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
@@ -12,7 +11,7 @@ from dibs.model.text import listing, printable, quote
 from dibs.slurm import annotations, console
 from dibs.slurm.queries import fetching
 from dibs.slurm.queries.arguments import ONE_CLUSTER, Arguments, Syntax
-from dibs.slurm.queries.fetching import Found, JobId
+from dibs.slurm.queries.fetching import FetchedJobs, JobId
 from dibs.slurm.queries.filters import common_filters
 from dibs.slurm.queries.jobs import SlurmJob, folded, read_state
 from dibs.slurm.queries.sacct_fields import FIELDS, AccountingField, AccountingRow, accounted_state
@@ -38,6 +37,8 @@ _SYNTAX = Syntax(
     },
     {"SACCT_FORMAT": "format"},
 )
+# The server's clock may be this far ahead, so "now" reaches so far.
+_SKEW_SECONDS = 60
 _USUAL = "jobid,jobname,partition,account,alloccpus,state,exitcode"
 _SETS = {
     "brief": "jobid,state,exitcode",
@@ -92,8 +93,8 @@ def _fields(arguments: Arguments) -> list[AccountingField]:
 
 def _window(arguments: Arguments) -> tuple[float, float]:
     """Returns the times between which a job must have been eligible, or in one of the states."""
-    now = datetime.now()  # noqa: DTZ005
-    midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    now = datetime.now().replace(microsecond=0)  # noqa: DTZ005
+    midnight = now.replace(hour=0, minute=0, second=0)
 
     def stated(option: str) -> float | None:
         if (text := arguments.last(option)) is None:
@@ -108,10 +109,10 @@ def _window(arguments: Arguments) -> tuple[float, float]:
     if start is None:
         start = 0 if arguments.has("jobs") else (now if is_instant else midnight).timestamp()
     if end is None:
-        end = start if is_instant else float("inf")
-    if end < int(start):
+        end = start if is_instant else now.timestamp() + _SKEW_SECONDS
+    if end < start:
         raise Invalid("the start time is after the end time")
-    return int(start), end
+    return start, end
 
 
 def _rows(arguments: Arguments, ids: Sequence[JobId]) -> Iterator[AccountingRow]:
@@ -152,7 +153,7 @@ def _rows(arguments: Arguments, ids: Sequence[JobId]) -> Iterator[AccountingRow]
     return (row for job in jobs for row in rows_of(job))
 
 
-def _steps_asked(found: Found, ids: Sequence[JobId]) -> dict[int, set[str | None]]:
+def _steps_asked(found: FetchedJobs, ids: Sequence[JobId]) -> dict[int, set[str | None]]:
     """Returns the steps that the ids name, by their job's number. None is the whole job."""
     asked: dict[int, set[str | None]] = {}
     for each, jobs in found.by_id(ids).items():
@@ -177,19 +178,23 @@ def _unit(arguments: Arguments) -> str | None:
 def _filters(arguments: Arguments, start: float, end: float) -> list[Callable[[SlurmJob], bool]]:
     if unknown := [word for word in arguments.items("state") if not read_state(word)]:
         raise Invalid(f"unrecognized job state value {quote(unknown[0])}")
-    states = set(map(read_state, arguments.items("state")))
+    states = set(filter(None, map(read_state, arguments.items("state"))))
+
+    # Over a stretch of time, a job also counts in the states that it has passed through.
+    looks_back = start < end and not arguments.has("jobs")
 
     def overlaps(first: float | None, last: float | None) -> bool:
-        return (
-            first is not None and first <= min(end + 1, time.time() + 60) and (last or end) >= start
-        )
+        return first is not None and first < end + 1 and (last or end) >= start
 
     def was_in_state(job: SlurmJob) -> bool:
-        if "PENDING" in states and overlaps(job.eligible, job.started or job.ended):
-            return job.state == "PENDING" or (not arguments.has("jobs") and start < end)
-        if "RUNNING" in states and overlaps(job.started, job.ended):
-            return job.is_unfinished or (not arguments.has("jobs") and start < end)
-        return accounted_state(job) in states and overlaps(job.ended, job.ended)
+        state = accounted_state(job)
+        spans = {
+            "PENDING": (job.eligible, job.started or job.ended),
+            "RUNNING": (job.started, job.ended),
+        }
+        spans.setdefault(state, (job.ended, job.ended))
+        counted = states.intersection(spans if looks_back else [state])
+        return any(overlaps(*spans[each]) for each in counted)
 
     filters: list[tuple[object, Callable[[SlurmJob], bool]]] = [
         (states, was_in_state),
