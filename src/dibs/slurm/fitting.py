@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from dibs.model.errors import Invalid, Rejected
@@ -38,9 +38,14 @@ def needs_nodes(request: JobRequest) -> bool:
     return not is_plain or may_spread or names_any
 
 
-def fit(request: JobRequest, nodes: list[Node], portable: bool = False) -> Fit:
-    """Returns the request fitted to these nodes. Where none is known, it is left as it is."""
-    return _Fitting(request, nodes).result(portable)
+def fit(
+    request: JobRequest, nodes: list[Node], portable: bool = False, within: Collection[str] = ()
+) -> Fit:
+    """Returns the request fitted to these nodes, of which its queue may use those `within`.
+
+    Where no node is known, it is left as it is.
+    """
+    return _Fitting(request, nodes).result(portable, within)
 
 
 def hosts_in(request: JobRequest, option: str) -> list[str]:
@@ -81,8 +86,9 @@ class _Fitting:
         self.remarks: list[str] = []
         self.size = size_of(request)
 
-    def result(self, portable: bool) -> Fit:
+    def result(self, portable: bool, within: Collection[str]) -> Fit:
         self._choose_by_name()
+        self._narrow(lambda node: node["name"] in within)
         if not portable:
             self._narrow(lambda node: node["shared_fs"])
         self._choose_by_feature()

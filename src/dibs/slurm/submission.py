@@ -33,6 +33,7 @@ class Translation(NamedTuple):
     request: JobRequest  # as it was fitted to the nodes
     size: JobSize
     remarks: list[str]
+    queue: str | None  # the one that it joins, if that had to be looked up
 
 
 def translate(connection: Connection, request: JobRequest, portable: bool = False) -> Translation:
@@ -41,8 +42,12 @@ def translate(connection: Connection, request: JobRequest, portable: bool = Fals
     A `portable` job may also go to the nodes that do not have its submitter's files.
     """
     refuse_unsupported(request)
-    nodes = connection.get("/api/v1/nodes")["nodes"] if fitting.needs_nodes(request) else []
-    request, size, fields, ignored, remarks = fitting.fit(request, nodes, portable)
+    needs_nodes = fitting.needs_nodes(request)
+    needs_queue = needs_nodes or request.partition or request.has("test-only")
+    queue, is_named = _queue_for(connection, request.partition) if needs_queue else ({}, False)
+    nodes = connection.get("/api/v1/nodes")["nodes"] if needs_nodes else []
+    within = set(queue.get("nodes", ()))
+    request, size, fields, ignored, remarks = fitting.fit(request, nodes, portable, within)
     here = working_directory()
     fields |= exported(request) | _start_conditions(request)
     # A script's `cd $SLURM_SUBMIT_DIR` must not lead out of its snapshot.
@@ -55,14 +60,14 @@ def translate(connection: Connection, request: JobRequest, portable: bool = Fals
         fields["time_limit"] = f"{request.time_limit}s" if request.time_limit else "none"
     if request.has("no-requeue"):  # an eviction would start it again
         fields["no_preempt"] = True
-    if request.partition and (queue := _queue_for(connection, request.partition)):
-        fields["queue"] = queue
-    elif request.partition:
-        remarks.append(
-            f"no queue is named {quote(request.partition)}, so it joins your default one"
-        )
+    if is_named:
+        fields["queue"] = queue["name"]
+    elif written := request.stated.get("partition"):
+        remarks.append(f"no queue is named {quote(written)}, so it joins your default one")
     ignored = request.treated_as("harmless") | ignored
-    return Translation(fields, request, size, remarks + describe_ignored(ignored))
+    return Translation(
+        fields, request, size, remarks + describe_ignored(ignored), queue.get("name")
+    )
 
 
 def working_directory() -> str:
@@ -72,12 +77,13 @@ def working_directory() -> str:
         raise Invalid("the current directory no longer exists") from None
 
 
-def _queue_for(connection: Connection, partitions: str) -> str | None:
-    """Returns the first of the partitions that is a queue which can hold jobs."""
-    queues = connection.get("/api/v1/queues")["queues"]
-    leaves = {queue["name"] for queue in queues} - {queue["parent"] for queue in queues}
-    names = (name for written in partitions.split(",") for name in (written, written.lower()))
-    return next((name for name in names if name in leaves), None)
+def _queue_for(connection: Connection, partitions: str | None) -> tuple[dict[str, Any], bool]:
+    """Returns the first of the partitions that is a queue and True, or else the caller's own."""
+    queues = {each["name"]: each for each in connection.get("/api/v1/queue-choices")["queues"]}
+    for written in (partitions or "").split(","):
+        if found := queues.get(written) or queues.get(written.lower()):
+            return found, True
+    return next((each for each in queues.values() if each["default"]), {}), False
 
 
 def dependency_fields(conditions: Iterable[Condition]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dibs.slurm.install import install
+from tests.support.lab import eventually
 from tests.support.programs.training import TOOLS
 
 PYTHON = [TOOLS / "slurm-tools", "python"]
@@ -21,24 +22,14 @@ def describe(x):
 def divide():
     return 1 / 0
 
-class Resumes(submitit.helpers.Checkpointable):
-    runs = 0
-
-    def __call__(self):
-        self.runs += 1
-        while self.runs == 1:
-            time.sleep(0.1)
-        return [self.runs, os.environ["SLURM_RESTART_COUNT"]]
-
 def final_state(job):
     while not job.watcher.is_done(job.job_id, "force"):
         time.sleep(0.5)
     return job.state
 
 executor = submitit.AutoExecutor("runs/%j")
-executor.update_parameters(timeout_min=1, slurm_partition="dev", slurm_signal_delay_s=50)
-resumed = executor.submit(Resumes())
-executor.update_parameters(timeout_min=9, gpus_per_node=2, mem_gb=1, slurm_array_parallelism=1)
+executor.update_parameters(gpus_per_node=2, mem_gb=1)
+executor.update_parameters(slurm_partition="dev", slurm_array_parallelism=1)
 one, failing = executor.submit(describe, 5), executor.submit(divide)
 many = executor.map_array(describe, [2, 3])
 print(json.dumps({
@@ -46,8 +37,28 @@ print(json.dumps({
     "one": [one.job_id, one.result(), one.stdout()],
     "many": [[job.job_id, job.result()] for job in many],
     "failing": [failing.job_id, str(failing.exception()), final_state(failing)],
-    "resumed": [resumed.job_id, resumed.result(), resumed.stderr() + resumed.stdout()],
 }))
+"""
+
+RESUMES = """
+import json, os, pathlib, time
+import submitit
+
+class Resumes(submitit.helpers.Checkpointable):
+    runs = 0
+
+    def __call__(self):
+        self.runs += 1
+        pathlib.Path("training").touch()
+        while self.runs == 1:
+            time.sleep(0.1)
+        return [self.runs, os.environ["SLURM_RESTART_COUNT"]]
+
+executor = submitit.AutoExecutor("runs/%j")
+executor.update_parameters(timeout_min=9, slurm_signal_delay_s=120)
+job = executor.submit(Resumes())
+print(job.job_id, flush=True)
+print(json.dumps([job.result(), job.stdout() + job.stderr()]))
 """
 
 SWEEPS = """
@@ -98,10 +109,19 @@ def test_submitit_raises_what_the_function_raised(lab, results):
     assert (lab.wait(number)["status"], state) == ("failed", "FAILED")
 
 
-def test_submitit_checkpoints_at_the_time_limit_and_is_requeued(lab, results):
-    number, result, log = results["resumed"]
+def test_submitit_checkpoints_at_the_time_limit_and_is_requeued(lab):
+    """The limit is brought near in place of waiting, and put back before the job runs again."""
+    submitter = lab.popen("-c", RESUMES, program=PYTHON)
+    path = f"/api/v1/jobs/{(number := int(submitter.stdout.readline()))}"
+    eventually((lab.work / "training").exists)
+    lab.post("/api/v1/nodes/drain", {"all": True})
+    lab.call("PATCH", path, {"time_limit": "121s"})
+    lab.wait(number, "pending")
+    lab.call("PATCH", path, {"time_limit": "9m"})
+    lab.post("/api/v1/nodes/resume", {"all": True})
+    result, log = json.loads(submitter.stdout.readline())
     assert result == [2, "1"]
-    assert "Caught signal SIGUSR2" in log
+    assert "this job is timed-out" in log
     job = lab.wait(number)
     assert (job["status"], job["attempt"]) == ("completed", 2)
 

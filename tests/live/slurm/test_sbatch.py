@@ -38,7 +38,7 @@ def write(lab, name, *lines):
 def test_a_script_runs_as_it_was_submitted_with_what_it_asked_for(lab):
     lines = (
         "\ufeff#!/bin/bash",
-        "#SBATCH --gres=gpu:v100:2 --mem=1G -t 0:30",
+        "#SBATCH --gres=gpu:v100:2 --mem=1G -t 0:30 --signal=USR1@5",
         "#SBATCH -p nowhere,GPU --mail-type=END",
         "#SBATCH --mail-type=FAIL",
         'echo "$SLURM_JOB_NAME $SLURM_JOB_ID $CUDA_VISIBLE_DEVICES $# $1 $2"',

@@ -103,6 +103,11 @@ def test_a_job_that_brings_its_files_may_use_a_node_without_them():
     assert made.fields == {"gpus": "h100:1", "gpu_memory": "80GB", "cpus": 200}
 
 
+def test_only_the_nodes_of_its_queue_count():
+    made = fit(request("--exclusive --mem 0"), LAB, within={"big1", "big2"})
+    assert made.fields == {"gpus": 4, "cpus": 64, "memory": "524288Mi"}
+
+
 def test_tasks_get_fewer_cpus_each_where_the_jobs_nodes_share_one_machine():
     made = fit(request("-N2 --ntasks-per-node 2 -c 32 --gres gpu:2"), [BIG])
     assert (made.fields["cpus"], made.request.cpus_per_task) == (32, 16)

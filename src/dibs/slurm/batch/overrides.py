@@ -60,6 +60,8 @@ def _overridden(request: JobRequest, own: dict[str, Any]) -> JobRequest:
     """Returns the request with what the flags state, so that the job's variables are true."""
     if "name" in own:
         request = request._replace(name=wire_to_os(own["name"]))
+    if "queue" in own:
+        request = request._replace(partition=own["queue"])
     if "nodes" in own:
         tasks = request.ntasks and max(request.ntasks, own["nodes"])
         request = request._replace(nodes=own["nodes"], max_nodes=own["nodes"], ntasks=tasks)

@@ -96,10 +96,10 @@ def _forecast(connection: Connection, job: Translation, reply: dict[str, Any]) -
     if reply["waiting"]:
         return f"Job 0 would wait: {reply['reason']}"
     nodes = reply["nodes"] or [connection.get("/api/v1/status")["local"]["node"]]
-    cpus, queue = job.fields["cpus"] * job.size.nodes, job.fields.get("queue", "default")
+    cpus = job.fields["cpus"] * job.size.nodes
     return (
         f"Job 0 to start at {time.strftime('%Y-%m-%dT%H:%M:%S')} using {cpus} processors on nodes "
-        f"{compress_hosts(dict.fromkeys(nodes))} in partition {queue}"
+        f"{compress_hosts(dict.fromkeys(nodes))} in partition {job.queue}"
     )
 
 
