@@ -183,12 +183,13 @@ def _print_users(users: list[dict[str, Any]]) -> None:
 def _print_import(users: list[dict[str, Any]], dry_run: bool) -> None:
     columns = {"name": "NAME", "result": "WOULD BE" if dry_run else "RESULT", "role": "ROLE"}
     columns |= {"team": "TEAM", "queue": "QUEUE", "unix_user": "UNIX USER", "budgets": "BUDGET"}
-    if any(each["token"] for each in users):
-        # A table that is too wide loses its last columns, and a token is shown only now.
-        columns = {"name": "NAME", "token": "TOKEN"} | columns
     shown = (each | {"budgets": ", ".join(each["budgets"]) or None} for each in users)
     rows = [[*(each[key] for key in columns), each["note"]] for each in shown]
     print_table([*columns.values(), "NOTE"], rows, wrapped="NOTE")
+    # These are not in the table, which loses columns in a narrow terminal.
+    if tokens := [f"{each['name']} {each['token']}" for each in users if each["token"]]:
+        for text in ("", "These tokens are shown only now:", *tokens):
+            line(text)
 
 
 def _print_teams(teams: list[dict[str, Any]]) -> None:

@@ -74,6 +74,7 @@ def test_what_is_not_read_is_said():
         ("name,team\nada,a\nAda,b", "line 3: 'Ada' is on line 2 too"),
         ("name,gpu_hours\nada,1,200", "line 2: it has 3 cells"),
         ("name;gpu_hours\nada;1.200", "line 2: .* could be 1.2 or 1200"),
+        ("name,gpu_hours\nada,1.200", "line 2: .* could be 1.2 or 1200"),
         ("name,gpu_hours\nada,-1", "line 2: gpu_hours must be a number"),
         ("name,usd\nada,5 €", "line 2: usd must be a number"),
         ("name,usd,per\nada,5,year", "line 2: per must be one of"),
