@@ -246,7 +246,9 @@ def _budget(
         raise Invalid(f"{unit} must be a number from 0 to 10^12, or none, not {quote(row[unit])}")
     # A sheet whose thousands have a point may be saved with commas between its columns.
     if limit and limit < 1000 and re.fullmatch(r"\D*[1-9]\d{0,2}\.\d{3}\D*", row[unit]):
-        raise Invalid(f"{quote(row[unit])} could be {limit:g} or {limit * 1000:g}; write one of those")
+        raise Invalid(
+            f"{quote(row[unit])} could be {limit:g} or {limit * 1000:g}; write one of those"
+        )
     in_heading = (word for word in words_of(header.cells[header.indices[unit]]) if word in _PERIODS)
     per = row.get("per") or next(in_heading, Period.MONTH)
     if per.lower() not in _PERIODS:

@@ -145,9 +145,10 @@ class Logs:
         def take(at: int) -> bytes:
             return b"\n".join([*rows.feed(read(at, min(CHUNK_BYTES, end - at))), b""])
 
-        for at in range(offset, end, CHUNK_BYTES):
-            if lines := await asyncio.to_thread(take, at):
-                yield lines
+        with self._reading(job.id):
+            for at in range(offset, end, CHUNK_BYTES):
+                if lines := await asyncio.to_thread(take, at):
+                    yield lines
         yield rows.rest()
 
     async def read(
