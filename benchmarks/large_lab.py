@@ -12,9 +12,12 @@ from statistics import median
 
 from harness import DIBS, Figure, Server, private_server, report
 
+# As root, a server with users would take the socket of the machine's real one.
+NO_TEAM_SOCKET = "--team-socket=none"
+
 
 def adding(users: int) -> float:
-    with private_server("a100:1") as server:
+    with private_server("a100:1", NO_TEAM_SOCKET) as server:
         began = time.perf_counter()
         for n in range(users):
             server.connection.call("POST", "/api/v1/users", {"name": f"u{n}", "team": f"t{n % 9}"})
@@ -55,7 +58,7 @@ def first_word_of_list(server: Server) -> float:
 
 def main(users: int = 3000, logs: int = 100_000) -> int:
     few, many = adding(users // 10), adding(users)
-    with private_server("a100:1") as server:
+    with private_server("a100:1", NO_TEAM_SOCKET) as server:
         figures = [
             Figure(f"Adding {users:,} users one by one", many, "s"),
             Figure(f"The same, against adding {users // 10:,}", many / few, "times", at_most=12),

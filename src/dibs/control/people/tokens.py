@@ -60,7 +60,7 @@ def reissue(state: State, caller: User, repeat_key: str | None) -> tuple[Token, 
     if repeat_key is None:
         return None
     tokens = state.directory.tokens
-    old = next((t for t in tokens.values() if t.repeat_key == repeat_key), None)
+    old = state.directory.token_made_by(repeat_key)
     if old is None or old.revoked_at or any(t.session_of == old.digest for t in tokens.values()):
         return None
     user = user_meant(state, caller, state.directory.user(old.user_id).name, "tokens")
@@ -68,7 +68,7 @@ def reissue(state: State, caller: User, repeat_key: str | None) -> tuple[Token, 
     token = replace(old, digest=digest_of(secret := _new_secret()))
     tokens.remove(old.digest)
     state.audit(caller, "token.create", f"token {token.id}", f"for {user.name}, with a new secret")
-    return tokens.put(token.digest, token), user, secret
+    return state.directory.store_token(token), user, secret
 
 
 def create(
@@ -176,7 +176,7 @@ def _store(
         session_of=session_of,
         repeat_key=repeat_key,
     )
-    return state.directory.tokens.put(digest, token)
+    return state.directory.store_token(token)
 
 
 def _tokens(state: StateView) -> list[Token]:

@@ -28,6 +28,7 @@ class Directory:
         # By Unix account, the id of the last user who was unlinked from it.
         self.unlinked = Records("unlinked", int, reader, changes)
         self._settings = settings
+        self._digests_by_repeat_key = {t.repeat_key: t.digest for t in self.tokens.values()}
         self.last_id = OWNER_ID
         self._ids_by_name = dict[str, int]()  # without case
         self._ids_by_account = defaultdict[str | None, set[int]](set)
@@ -40,6 +41,14 @@ class Directory:
             if before.unix_user and before.unix_user != user.unix_user:
                 self.unlinked.put(before.unix_user, user.id)
         self._index(self.users.put(user.id, user))
+
+    def store_token(self, token: Token) -> Token:
+        self._digests_by_repeat_key[token.repeat_key] = token.digest
+        return self.tokens.put(token.digest, token)
+
+    def token_made_by(self, repeat_key: str) -> Token | None:
+        """Returns the token that the request with this key made, if it has been made before."""
+        return self.tokens.get(self._digests_by_repeat_key.get(repeat_key, ""))
 
     def _index(self, user: User) -> None:
         self.last_id = max(self.last_id, user.id)
