@@ -22,7 +22,7 @@ class ColumnField(NamedTuple):
     is_cut: bool = True  # whether a value that is too wide loses its end
 
 
-class TableColumn(NamedTuple):
+class FormatColumn(NamedTuple):
     """A field, or else only text. A width of 0 is as wide as each value."""
 
     field: ColumnField | None
@@ -37,27 +37,27 @@ class TableColumn(NamedTuple):
         return text + self.suffix
 
 
-def short_format(text: str, fields: Sequence[ColumnField], subject: str) -> list[TableColumn]:
+def short_format(text: str, fields: Sequence[ColumnField], subject: str) -> list[FormatColumn]:
     """Returns the columns of `-o`. As in Slurm, an unknown field is named and stays as written."""
     by_letter = {field.letter: field for field in fields if field.letter}
     if text == "%all":
         *others, last = by_letter.values()
-        return [*(TableColumn(field, suffix="|") for field in others), TableColumn(last)]
+        return [*(FormatColumn(field, suffix="|") for field in others), FormatColumn(last)]
     columns, end = [], 0
     for found in _SHORT.finditer(text):
-        columns.append(TableColumn(None, suffix=text[end : found.start()]))
+        columns.append(FormatColumn(None, suffix=text[end : found.start()]))
         end = found.end()
         if field := by_letter.get(found[3]):
-            columns.append(TableColumn(field, int(found[2] or 0), bool(found[1])))
+            columns.append(FormatColumn(field, int(found[2] or 0), bool(found[1])))
         elif found[0] == "%%":
-            columns.append(TableColumn(None, suffix="%"))
+            columns.append(FormatColumn(None, suffix="%"))
         else:
             console.error(f"Invalid {subject} format specification: {found[0]}")
-            columns.append(TableColumn(None, suffix=found[0]))
-    return _joined([*columns, TableColumn(None, suffix=text[end:])])
+            columns.append(FormatColumn(None, suffix=found[0]))
+    return _joined([*columns, FormatColumn(None, suffix=text[end:])])
 
 
-def long_format(text: str, fields: Sequence[ColumnField], subject: str) -> list[TableColumn]:
+def long_format(text: str, fields: Sequence[ColumnField], subject: str) -> list[FormatColumn]:
     """Returns the columns of `-O`. As in Slurm, an unknown field is named and left out."""
     by_name = {name: field for field in fields for name in field.names.split()}
     if text.lower() == "all":
@@ -67,15 +67,15 @@ def long_format(text: str, fields: Sequence[ColumnField], subject: str) -> list[
         if not (field := by_name.get(found[1].strip().lower())):
             console.error(f"Invalid {subject} format specification: {found[1]}")
         elif found[3] is None:
-            columns.append(TableColumn(field, _USUAL_WIDTH))
+            columns.append(FormatColumn(field, _USUAL_WIDTH))
         else:
-            columns.append(TableColumn(field, int(found[3] or 0), bool(found[2]), found[4]))
+            columns.append(FormatColumn(field, int(found[3] or 0), bool(found[2]), found[4]))
     return columns
 
 
-def _joined(columns: Iterable[TableColumn]) -> list[TableColumn]:
+def _joined(columns: Iterable[FormatColumn]) -> list[FormatColumn]:
     """Makes each text the suffix of the column before it, which halves the work for each row."""
-    joined: list[TableColumn] = []
+    joined: list[FormatColumn] = []
     for column in columns:
         if joined and column.field is None:
             joined[-1] = joined[-1]._replace(suffix=joined[-1].suffix + column.suffix)
@@ -94,13 +94,13 @@ def sort_rows(rows: list[Any], keys: str, fields: Sequence[ColumnField]) -> None
             console.error(f"Invalid sort specification: {letter}")
 
 
-def print_table(columns: Sequence[TableColumn], rows: Iterable[Any], has_heading: bool) -> None:
+def print_table(columns: Sequence[FormatColumn], rows: Iterable[Any], has_heading: bool) -> None:
     if has_heading:
         print("".join(each.laid_out(each.field.heading if each.field else "") for each in columns))
     sys.stdout.writelines("".join([_cell(each, row) for each in columns]) + "\n" for row in rows)
 
 
-def _cell(column: TableColumn, row: Any) -> str:
+def _cell(column: FormatColumn, row: Any) -> str:
     if not (field := column.field):
         return column.suffix
     return column.laid_out(printable(str(field.value(row))), field.is_cut)

@@ -11,7 +11,7 @@ from dibs.slurm.hostlist import expand_hosts
 from dibs.slurm.queries import columns
 from dibs.slurm.queries.arguments import CLUSTER, ONE_CLUSTER, Arguments, Syntax
 from dibs.slurm.queries.cluster import NODE_STATES, Partition, SlurmNode, fetch_cluster
-from dibs.slurm.queries.columns import ColumnField, TableColumn
+from dibs.slurm.queries.columns import ColumnField, FormatColumn
 from dibs.slurm.queries.notation import host_list, short_duration, timestamp
 
 _SYNTAX = Syntax(
@@ -170,7 +170,7 @@ def main(words: list[str]) -> int:
 
 def _columns(
     arguments: Arguments, partitions: Sequence[Partition], nodes: Sequence[SlurmNode]
-) -> list[TableColumn]:
+) -> list[FormatColumn]:
     if "format" not in dict(arguments.given) and (long := arguments.last("Format")):
         return columns.long_format(long, _FIELDS, "node")
     width = max([9, *(len(each["name"]) + each["default"] for each in partitions)])
@@ -216,7 +216,7 @@ def _node_filter(arguments: Arguments) -> Callable[[SlurmNode], bool]:
 
 def _lines(
     arguments: Arguments,
-    table: Sequence[TableColumn],
+    table: Sequence[FormatColumn],
     partitions: Sequence[Partition],
     nodes: Sequence[SlurmNode],
 ) -> list[_Line]:

@@ -9,7 +9,7 @@ from dibs.model.errors import Invalid
 from dibs.slurm import console
 from dibs.slurm.queries import columns, fetching
 from dibs.slurm.queries.arguments import ONE_CLUSTER, Arguments, Syntax
-from dibs.slurm.queries.columns import TableColumn
+from dibs.slurm.queries.columns import FormatColumn
 from dibs.slurm.queries.filters import common_filters
 from dibs.slurm.queries.job_fields import FIELDS, PLAIN_LETTERS
 from dibs.slurm.queries.jobs import STATES, UNFINISHED_STATES, SlurmJob, folded, read_state
@@ -68,7 +68,7 @@ def main(words: list[str]) -> int:
         time.sleep(pause)
 
 
-def _columns(arguments: Arguments) -> list[TableColumn]:
+def _columns(arguments: Arguments) -> list[FormatColumn]:
     given = dict(arguments.given)
     if "format" not in given and (long := given.get("Format")):
         return columns.long_format(long, FIELDS, "job")
@@ -84,7 +84,7 @@ def _jobs(
     connection: Connection,
     arguments: Arguments,
     ids: Sequence[fetching.JobId],
-    table: Sequence[TableColumn],
+    table: Sequence[FormatColumn],
 ) -> list[SlurmJob] | None:
     """Returns the rows in order, or None if one job was asked for and there is no such."""
     states = _states(arguments)
