@@ -55,7 +55,9 @@ def test_srun_gives_a_terminal(lab):
 def test_salloc_runs_a_shell_in_which_srun_makes_steps(lab):
     shell = UserTerminal(lab, "salloc", "-N2", "--gres=gpu:1", program=SLURM)
     shell.shows("Granted job allocation").type("srun -l printenv SLURM_NODEID; echo code $?\r")
-    shell.shows("0: 0", "1: 1", "code 0").type("exit 4\r").ends(4).shows("Relinquishing job allocation")
+    shell.shows("0: 0", "1: 1", "code 0").type("exit 4\r").ends(4).shows(
+        "Relinquishing job allocation"
+    )
 
 
 def test_only_its_owner_starts_a_step_in_a_job_from_outside(lab):

@@ -112,8 +112,8 @@ def test_a_script_runs_once_and_its_tasks_run_on_both_nodes(lab):
         "10.77.0.2",
     ]
     assert [sorted(lines(lab, f"task{n}.out")) for n in (0, 1)] == [["0", "fed"], ["1", "fed"]]
-    assert "fed" in lab.log(number)
-    assert "fed" in lab.log(number, rank=1)
+    assert b"fed" in lab.log(number)
+    assert b"fed" in lab.log(number, rank=1)
 
 
 def test_a_step_outlasts_the_server_and_admits_no_stranger(lab):
