@@ -22,10 +22,9 @@ _ALLOWED = {
 }
 # A confined token may change only when and with how much another job runs, never what or where.
 _MAY_CHANGE = frozenset(
-    {name for name, row in OPTIONS.items() if row.store == "spec" and not row.alters_code}
-    | {"after", "after_any", "after_failed", "at", "timezone", "annotations", "max_parallel"}
-    | {"hold", "cpus", "memory", "gpus"}
-) - {"queue", "nodes"}
+    {"name", "annotations", "time_limit", "retries", "hold", "max_parallel", "cpus", "memory"}
+    | {"after", "after_any", "after_failed", "one_at_a_time", "at", "timezone"}
+)
 # These would have the server, or a machine other than the job's, read or send something.
 _REACH_FURTHER = ("config_name", "config_files", "image", "notify", "snapshot_of", "booking")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dibs.model.errors import Invalid
 from dibs.model.text import listing, quote
-from dibs.slurm.main import COMMANDS
+from dibs.slurm import COMMANDS
 
 _MARK = "# Written by `dibs slurm install`, which replaces only files that have this line."
 

@@ -7,22 +7,9 @@ from typing import NoReturn
 
 from dibs.model.errors import DibsError
 from dibs.model.text import quote
-from dibs.slurm import console
+from dibs.slurm import COMMANDS, console
 from dibs.slurm.parser import BadOption, BadValue
 
-# Each command's module, whose `main(arguments)` returns the exit code.
-COMMANDS = {
-    "sbatch": "batch.sbatch",
-    "srun": "inside.srun",
-    "salloc": "inside.salloc",
-    "squeue": "queries.squeue",
-    "scancel": "queries.scancel",
-    "sacct": "queries.sacct",
-    "sinfo": "queries.sinfo",
-    "scontrol": "queries.scontrol",
-    "sacctmgr": "queries.accounts",
-    "sshare": "queries.accounts",
-}
 # These exit with 255 for an option that they cannot read, and the others with 1.
 _ALLOCATING = ("sbatch", "srun", "salloc")
 

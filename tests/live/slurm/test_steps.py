@@ -157,7 +157,7 @@ def test_a_warning_goes_to_the_tasks_or_to_the_script_alone(lab, signal, warned)
     script = f"trap 'echo script; exit' USR1\nsrun sh -c '{task}' &\nwait"
     number = sbatch(lab, script, f"--signal={signal}@3000", "--time=2:00:00")
     exists(lab, "on0", "on1")
-    lab.dibs("edit", number, "--time-limit", "3000s")
+    lab.dibs("edit", number, "--time-limit", "3001s")
     assert lab.wait(number)["status"] == "completed"
     assert sorted(line for line in lines(lab) if not line.startswith("srun:")) == warned
 

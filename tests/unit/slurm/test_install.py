@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from dibs.model.errors import Invalid
+from dibs.slurm import COMMANDS
 from dibs.slurm.install import install
-from dibs.slurm.main import COMMANDS
 
 
 def test_the_commands_run_anywhere_and_can_be_installed_again(tmp_path):

@@ -25,8 +25,8 @@ def install(folder: str) -> None:
 
     It never replaces a program that it did not write.
     """
+    from dibs.slurm import COMMANDS
     from dibs.slurm.install import install
-    from dibs.slurm.main import COMMANDS
 
     done = install(folder)
     line(f"{done.folder} has {', '.join(COMMANDS)}.")

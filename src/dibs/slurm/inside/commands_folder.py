@@ -5,7 +5,8 @@ import sys
 import zlib
 from collections.abc import Mapping, Sequence
 
-_NAMES = ("sbatch", "srun", "salloc", "squeue", "scancel", "sacct", "sinfo", "scontrol")
+from dibs.slurm import COMMANDS
+
 _LONGEST_FIRST_LINE = 127  # that every Linux reads
 
 
@@ -18,7 +19,7 @@ def make_commands(folder: str, env: Mapping[str, str]) -> str:
         os.symlink(commands, os.path.join(folder, "bin"))
     os.makedirs(commands, 0o700, exist_ok=True)
     draft = os.path.join(commands, os.urandom(8).hex())
-    for name in _NAMES:  # each is moved into place, since other jobs may share the folder
+    for name in COMMANDS:  # each is moved into place, since other jobs may share the folder
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
             file.write(program)
         os.replace(draft, os.path.join(commands, name))

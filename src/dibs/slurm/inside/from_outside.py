@@ -19,7 +19,7 @@ from dibs.model.text import os_to_wire
 from dibs.slurm import console
 from dibs.slurm.inside import terminal
 from dibs.slurm.inside.link import in_background, write_fully
-from dibs.slurm.inside.step_client import SIGNAL_WORD
+from dibs.slurm.inside.step_client import SIGNAL_WORD, signal_own_job
 
 # A job counts as running a moment before its runner listens.
 _RUN_SRUN = f"""
@@ -58,6 +58,9 @@ def signal_job(
     connection: Connection, job: str, name: str, to_script: bool, to_steps: bool, step: str = ""
 ) -> None:
     """Sends a signal, named like SIGUSR1, to a job's script and to the tasks of one step or all."""
+    if FOLDER_VARIABLE in os.environ and os.environ.get("DIBS_JOB_ID") == job:
+        signal_own_job(name, to_script, to_steps, step)  # a job's own token opens no stream
+        return
     words = [SIGNAL_WORD, name, "script" if to_script else "", "steps" if to_steps else "", step]
     said = bytearray()
     end = run_beside(

@@ -19,7 +19,6 @@ class StepShape(NamedTuple):
     tasks_per_node: int | None = None
     tasks_per_gpu: int | None = None
     cpus_per_task: int | None = None
-    usual_cpus_per_task: int = 1  # the job's, which counts only as far as it fits
     cpus_per_gpu: int | None = None
     gpus: int | None = None
     gpus_per_node: int | None = None
@@ -136,7 +135,7 @@ class Layout:
         if shape.cpus_per_task:
             return least
         by_gpus = (shape.cpus_per_gpu or 0) * self._gpus_needed(nth, whole)
-        return max(least, min(by_gpus or tasks * shape.usual_cpus_per_task, whole.cpus))
+        return max(least, min(by_gpus, whole.cpus))
 
     def _gpus_needed(self, nth: int, whole: Room) -> int:
         shape, tasks = self._shape, self._counts[nth]

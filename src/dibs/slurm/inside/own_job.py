@@ -42,6 +42,7 @@ class AttendedJob:
         self._job_id, self.number = "", 0
         self._ended_by: int | None = None  # a signal
         self._outgoing = OutgoingInput()
+        self._body: dict[str, Any] = {}
 
     def submit(self, body: dict[str, Any]) -> dict[str, Any]:
         """Submits the job, and returns the server's reply."""
@@ -93,13 +94,19 @@ class AttendedJob:
         code: int = 128 + job["signal"] if job["signal"] else job["exit_code"] or 0
         if job["status"] == "completed":
             return 0
-        if not code or job["status"] == "cancelled" or "exit" not in (job["error_message"] or ""):
-            console.say(f"job {self.number} has ended: {job['error_message']}")
+        if not self._has_failed_by_itself():  # an exit code speaks for itself
+            console.say(f"job {self.number} has ended: {job.get('error_message') or job['status']}")
         return code or 1
 
     def remark(self, *messages: str) -> None:
         if not self._request.has("quiet"):
             console.say(*messages)
+
+    def _has_failed_by_itself(self) -> bool:
+        with suppress(DibsError):
+            attempts = self._connection.get(f"/api/v1/jobs/{self._job_id}")["attempts"]
+            return [attempt["outcome"] for attempt in attempts[-1:]] == ["failed"]
+        return False
 
     def _through_pipes(self) -> None:
         if self._body.get("interactive"):

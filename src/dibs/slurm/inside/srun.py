@@ -1,7 +1,6 @@
 """`srun`, which runs tasks as a step of the job that it is in, or else in a job of their own."""
 
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from dibs.model.text import os_to_wire
 from dibs.slurm import console
 from dibs.slurm.inside import step_options, terminal
 from dibs.slurm.inside.processes import original_environment
-from dibs.slurm.inside.step_client import SIGNAL_WORD, AttendedStep, reach_runner
+from dibs.slurm.inside.step_client import SIGNAL_WORD, AttendedStep, reach_runner, signal_own_job
 from dibs.slurm.options import flags_of, help_of
 from dibs.slurm.parser import Given, parse
 from dibs.slurm.request import JobRequest, describe_ignored, read_request, refuse_unsupported
@@ -26,7 +25,9 @@ _OF_THE_STEP = (
 
 def main(arguments: list[str]) -> int:
     if arguments[:1] == [SIGNAL_WORD]:
-        return _pass_on_signal(*arguments[1:])
+        name, to_script, to_steps, step = arguments[1:]
+        signal_own_job(name, bool(to_script), bool(to_steps), step)
+        return 0
     given, command = parse(arguments, flags_of("srun"))
     stated = dict(given)
     if stated.keys() & {"help", "usage", "version"}:
@@ -47,6 +48,8 @@ def main(arguments: list[str]) -> int:
 
 def _job_in_variables() -> str | None:
     """Returns the job that a user has named by exporting its id, as after `salloc --no-shell`."""
+    if "SLURM_JOB_NODELIST" in os.environ:  # a real Slurm's job, whose number means nothing here
+        return None
     return os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID")
 
 
@@ -104,16 +107,6 @@ def _in_own_job(request: JobRequest, given: Given, command: Sequence[str]) -> in
         return 0
     job.await_start(reply)
     return job.attend()
-
-
-def _pass_on_signal(name: str, to_script: str, to_steps: str, step: str) -> int:
-    link, number = reach_runner().link, signal.Signals[name]
-    targets = {"to_script": bool(to_script), "to_steps": bool(to_steps)}
-    link.send({"kind": "signal", "number": number, "step": int(step) if step else None, **targets})
-    answer = link.receive()
-    if not answer or (step and not answer[0]["found"]):
-        raise Invalid("Invalid job id specified")
-    return 0
 
 
 def _as_words(options: Given) -> list[str]:

@@ -68,7 +68,19 @@ def reach_runner() -> OwnJob:
     return OwnJob(link, received[0]["job"], received[0]["env"], int(keeper[0]) if keeper else 0)
 
 
+def signal_own_job(name: str, to_script: bool, to_steps: bool, step: str) -> None:
+    """Sends a signal to this job's script, and to the tasks of one step or, given "", of all."""
+    link, number = reach_runner().link, signal.Signals[name]
+    targets = {"to_script": to_script, "to_steps": to_steps, "step": int(step) if step else None}
+    link.send({"kind": "signal", "number": number, **targets})
+    answer = link.receive()
+    if not answer or (step and not answer[0]["found"]):
+        raise Invalid("Invalid job id specified")
+
+
 class AttendedStep:
+    """One step, whose input, output and signals this process passes on."""
+
     def __init__(
         self, job: OwnJob, request: JobRequest, command: Sequence[str], env: dict[str, str]
     ) -> None:

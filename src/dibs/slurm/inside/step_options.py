@@ -76,7 +76,7 @@ def step_request(given: Given, env: Mapping[str, str]) -> JobRequest:
 
 def shape_of(request: JobRequest, env: Mapping[str, str], is_nested: bool) -> StepShape:
     """Returns a step's shape. One that a task starts overlaps, or it would wait for that task."""
-    usual, per_gpu = env.get("SLURM_CPUS_PER_TASK", ""), env.get("SLURM_CPUS_PER_GPU", "")
+    per_gpu = env.get("SLURM_CPUS_PER_GPU", "")
     has_no_gpus = request.stated.get("gres", "").lower() == "none"
     per_node = request.gpus_per_node.number if request.gpus_per_node else None
     binding = re.fullmatch(_GPU_BINDING, request.stated.get("gpu-bind", ""), re.ASCII)
@@ -87,7 +87,6 @@ def shape_of(request: JobRequest, env: Mapping[str, str], is_nested: bool) -> St
         tasks_per_node=request.ntasks_per_node,
         tasks_per_gpu=request.ntasks_per_gpu,
         cpus_per_task=request.cpus_per_task,
-        usual_cpus_per_task=int(usual) if usual.isdecimal() else 1,
         cpus_per_gpu=request.cpus_per_gpu or (int(per_gpu) if per_gpu.isdecimal() else None),
         gpus=request.gpus.number if request.gpus else None,
         gpus_per_node=0 if has_no_gpus else per_node,
