@@ -13,6 +13,7 @@ from dibs.model.units import format_duration, format_size
 
 
 @click.group()
+@examples("dibs slurm install ~/.local/bin", "dibs slurm explain job.sh")
 def slurm() -> None:
     """Run Slurm's scripts and tools."""
 
