@@ -114,6 +114,17 @@ def test_a_job_that_reached_its_limit_is_a_timeout_whose_step_was_cancelled(lab)
     assert [text.count("TIMEOUT") for text in chosen] == [0, 1]
 
 
+def test_jobs_past_the_kinds_that_a_listing_explains_wait_for_their_priority(lab):
+    job = {"command": ["sleep", "600"], "cwd": str(lab.work), "gpus": 4, "name": "kind"}
+    kinds = [job | {"time_limit": f"{1000 + n}s"} for n in range(502)]
+    ids = lab.post("/api/v1/batches", {"jobs": kinds})["job_ids"]
+    lab.wait(ids[0], "running")
+    reasons = run(lab, "squeue", "-h", "-n", "kind", "-S", "i", "-o", "%r").stdout.split()
+    assert reasons == ["None", *["Resources"] * 500, "Priority"]
+    assert run(lab, "squeue", "-ho", "%r", "-j", lab.job(ids[-1])["number"]).stdout == "Resources\n"
+    run(lab, "scancel", "-n", "kind")
+
+
 def test_a_listing_goes_on_over_pages_of_waiting_and_ended_jobs(lab):
     group = held(lab, array="1-5200")["group_number"]
     run(lab, "scancel", f"{group}_[2-9,5101]")

@@ -26,7 +26,7 @@ def job(status, attempt=None, **brief):
         ("failed", {"outcome": "launch_failed"}, "FAILED", "JobLaunchFailure"),
         ("failed", {"outcome": "evicted"}, "FAILED", "JobLaunchFailure"),
         ("failed", None, "FAILED", "JobLaunchFailure"),
-        ("pending", {"outcome": "evicted"}, "PENDING", "None"),
+        ("pending", {"outcome": "evicted"}, "PENDING", "Priority"),
         ("cancelled", {"outcome": "requeued"}, "CANCELLED", "None"),
     ],
 )

@@ -10,6 +10,7 @@ from dibs.control.drafting import output_files
 from dibs.control.execution.resource_use import combined, use_by_replica
 from dibs.control.permissions import may_read
 from dibs.control.services import selections
+from dibs.control.services.queries import WaitStatus
 from dibs.model.job import Attempt, JobRecord
 from dibs.model.reasons import ReasonCode
 from dibs.model.resources import CPU
@@ -18,6 +19,8 @@ from dibs.model.summary import cancelled_by
 from dibs.model.units import UNIT, as_number
 
 _CANCELLED_BY = cancelled_by("")
+# The scheduler takes about 0.1 ms to explain a kind of job.
+_MOST_KINDS_EXPLAINED = 500
 
 
 class AttemptBrief(Struct, kw_only=True, omit_defaults=True):
@@ -83,12 +86,13 @@ class BriefMaker:
 
     def __init__(self, call: Call, details: bool) -> None:
         self._call, self._caller, self._details = call, call.user, details
-        self._wait_status = call.queries.wait_status
+        self._queries = call.queries
+        self._explained: set[object] = set()
         self._numbers: dict[str, str | None] = {}
 
     def brief(self, job: JobRecord) -> JobBrief:
         spec, request, running = job.spec, job.spec.request, job.running_attempt
-        is_readable, standing = may_read(self._caller, job), self._wait_status(job)
+        is_readable, standing = may_read(self._caller, job), self._standing(job)
         wait = standing.wait_seconds
         brief = JobBrief(
             number=job.number,
@@ -123,6 +127,17 @@ class BriefMaker:
         if is_readable and self._details:
             self._add_details(brief, job)
         return brief
+
+    def _standing(self, job: JobRecord) -> WaitStatus:
+        """Returns why a job waits, but gives no reason for those in line past so many kinds."""
+        if job.waiting_since is not None:
+            spec = job.spec
+            kind = spec.request, spec.replicas, spec.time_limit, spec.queue, job.user_id
+            if len(self._explained) < _MOST_KINDS_EXPLAINED:
+                self._explained.add(kind)
+            elif kind not in self._explained:
+                return self._queries.place_in_line(job)
+        return self._queries.wait_status(job)
 
     def _add_details(self, brief: JobBrief, job: JobRecord) -> None:
         spec = job.spec

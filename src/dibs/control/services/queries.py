@@ -127,6 +127,13 @@ class Queries:
         reason = results.why_waiting(state, job, scheduler.explain(job.id, state.now()))
         return WaitStatus(*place, bookings.reworded(job.spec, reason), forecast, wait)
 
+    def place_in_line(self, job: JobRecord) -> WaitStatus:
+        """Returns only the job's place in the backlog, which costs far less than its reason."""
+        scheduler = self._loop.state.scheduler
+        if job.id not in scheduler.waiting:
+            return self.wait_status(job)
+        return WaitStatus(scheduler.position(job.id), scheduler.rank(job.id))
+
     def question_about(self, job: JobRecord) -> Question | None:
         """Returns what approvers are asked. A sweep is added up once, however many jobs show it."""
         if self._questions[0] != self._loop.version:

@@ -175,7 +175,8 @@ class SlurmJob:
     @property
     def reason(self) -> str:
         if self.state == "PENDING":
-            return _REASON_OF_WAIT.get(self.brief.get("reason", "starting"), "Resources")
+            code = self.brief.get("reason")
+            return _REASON_OF_WAIT.get(code, "Resources") if code else "Priority"
         if self.state == "FAILED":
             return "NonZeroExitCode" if self.run.get("exit_code") else "JobLaunchFailure"
         return _REASON_OF_END.get(self.state, "None")
