@@ -46,6 +46,11 @@ def job_edit_row(job: JobRecord) -> dict[str, Any]:
     return {"job_number": job.number} | _spec_columns(job.spec) | links
 
 
+def job_failure_row(job: JobRecord) -> dict[str, Any]:
+    """Returns the columns by which a failed job is searched, with its error line."""
+    return {"job_number": job.number} | search_columns(job.spec, job.error_line)
+
+
 def _spec_columns(spec: JobSpec) -> dict[str, Any]:
     searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
     return searched | search_columns(spec) | {"spec": to_json(spec)}

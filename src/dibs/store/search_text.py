@@ -14,9 +14,11 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
-def search_columns(spec: JobSpec) -> dict[str, str]:
-    """Returns the words that all who see the job may search, and those that are as its command."""
+def search_columns(spec: JobSpec, error_line: str | None = None) -> dict[str, str]:
+    """Returns the words that all who see the job may search, and those that only its readers may."""
     public, private = [spec.name or "", spec.config.name if spec.config else ""], [*spec.command]
+    if error_line:
+        private.append(error_line)
     if point := spec.point:
         private += [f"{name}={value}" for name, value in point.values]
         # A group that was never named goes by its command.

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import structs
 from sqlalchemy import Column, Executable, Table, bindparam, delete, exists, insert, select, update
 
+from dibs.model.states import Status
 from dibs.model.transaction import Changes
 from dibs.store import rows
 from dibs.store.database import Writing
@@ -102,6 +103,8 @@ def _write_jobs(writer: _Writer, changes: Changes) -> None:
     if edited := changes.edited_jobs:
         writer.each(_UPDATE_JOB, [rows.job_edit_row(j) for j in changed if j.number in edited])
         writer.delete_unused_payloads(edited.values())
+    if failed := [job for job in (*new, *changed) if job.status is Status.FAILED]:
+        writer.each(_UPDATE_JOB, [rows.job_failure_row(job) for job in failed])
     if erased := changes.erased_payloads:
         kept = [{"job_number": n, "payload_digest": new} for n, (_, new) in erased.items()]
         writer.each(_UPDATE_JOB, kept)

@@ -74,6 +74,25 @@ def test_a_search_finds_words_as_they_are_written(lab):
     assert [listed(lab.ada, q=text) for text in ("résumé", "ångström")] == [[], [plain]]
 
 
+def test_a_failure_is_found_by_its_error_line_but_only_by_its_readers(lab):
+    lab.wait(job := lab.ada.shell("printf 'Value%s: Ärger\\n' Error; exit 1"))
+    found = [listed(person, q="valueerror: ärger") for person in (lab.ada, lab.bo)]
+    assert found == [[job], []]
+
+
+def test_a_job_that_shares_a_card_with_a_hidden_one_learns_only_its_part(lab):
+    own, other = (each.gated(gpus=0.25, devices=[0], name="n") for each in (lab.ada, lab.bo))
+    (seen,) = lab.ada.get(f"{DASHBOARD}/jobs/{own}")["sharers"]
+    assert (seen["job_id"], seen["holder"]["user"], seen["holder"]["readable"]) == (
+        other,
+        "bo",
+        False,
+    )
+    lab.limits(job_visibility="own")
+    hidden = {"job_id": None, "fraction": 0.25, "holder": None}
+    assert lab.ada.get(f"{DASHBOARD}/jobs/{own}")["sharers"] == [hidden]
+
+
 def test_nobody_learns_of_a_command_or_a_log_that_they_may_not_read(lab):
     job = lab.ada.submit("sh", "-c", "echo hunter2; exit 1", gpus=1)
     lab.wait(job)

@@ -1,4 +1,4 @@
-"""Searches jobs by name, command, values, config, queue, user, id or number.
+"""Searches jobs by name, command, values, error line, config, queue, user, id or number.
 
 A group counts as one result.
 """

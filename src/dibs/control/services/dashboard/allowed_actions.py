@@ -1,12 +1,11 @@
 """Which actions the dashboard offers a user: those that would not be refused outright."""
 
-from collections.abc import Callable
 from itertools import islice
 
 from dibs.control.jobs import approvals, edits, requeue, results
 from dibs.control.permissions import changeable, require_submitter
+from dibs.control.services.dashboard.offers import passes
 from dibs.control.state.view import StateView
-from dibs.model.errors import Forbidden
 from dibs.model.group import GroupRecord
 from dibs.model.job import JobRecord
 from dibs.model.people import Level, User
@@ -17,7 +16,7 @@ _WAITING = frozenset({Status.PENDING, Status.BLOCKED})
 
 
 def may_submit(state: StateView, caller: User) -> bool:
-    return _allows(lambda: require_submitter(caller, state.settings))
+    return passes(lambda: require_submitter(caller, state.settings))
 
 
 def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord) -> list[str]:
@@ -30,7 +29,7 @@ def actions_on(state: StateView, caller: User, subject: JobRecord | GroupRecord)
         held, waiting = int(job.held), 1
         # A browser has no environment to give in place of one that was erased.
         retriable = job.status in (Status.FAILED, Status.CANCELLED) and bool(job.payload_digest)
-    owns = _allows(lambda: changeable(caller, job))
+    owns = passes(lambda: changeable(caller, job))
     request = state.approvals.get(job.approval_id or 0)
     answers = request is not None and caller.level.reaches(request.approver_level)
     waits = bool(present & _WAITING)
@@ -57,11 +56,3 @@ def count_to_approve(state: StateView, caller: User) -> int:
     blocked = (state.jobs[a.job_id] for a in islice(state.approvals.values(), _MOST_COUNTED))
     rows = {job.group_id or job.id: job for job in blocked}
     return sum("approve" in actions_on(state, caller, job) for job in rows.values())
-
-
-def _allows(check: Callable[[], object]) -> bool:
-    try:
-        check()
-    except Forbidden:
-        return False
-    return True

@@ -26,7 +26,7 @@ def actions_on_queue(state: StateView, caller: User, name: str) -> list[str]:
     queue, closed = state.queues[name], apply.closed_by(state.queues, name)
     offered = {
         # Only once it is closed, so that no job can arrive while someone confirms.
-        "delete": closed and _passes(lambda: apply.check_delete(state, name)),
+        "delete": closed and passes(lambda: apply.check_delete(state, name)),
         "close": queue.parent and not closed,
         "open": queue.state is not QueueState.OPEN
         and not apply.closed_by(state.queues, queue.parent),
@@ -63,7 +63,7 @@ def settings_to_change(state: StateView, caller: User) -> dict[str, bool]:
     """Returns the settings that the caller may change, each with whether it can be reset."""
 
     def is_allowed(name: str) -> bool:
-        return _passes(lambda: trust_checks.check_settings(state, caller, {name: None}))
+        return passes(lambda: trust_checks.check_settings(state, caller, {name: None}))
 
     if caller.level is not Level.ADMIN:
         return {}
@@ -75,7 +75,7 @@ def out_of_reach(state: StateView, caller: User) -> list[str]:
     """Returns the users for whom an admin may make no token, since a node trusts only those."""
 
     def is_refused(user: User) -> bool:
-        return not _passes(lambda: trust_checks.refuse_acting_as(state, caller, user, "act"))
+        return not passes(lambda: trust_checks.refuse_acting_as(state, caller, user, "act"))
 
     nodes = state.scheduler.nodes.values()
     if caller.level is not Level.ADMIN or all(node.trusted is None for node in nodes):
@@ -83,7 +83,8 @@ def out_of_reach(state: StateView, caller: User) -> list[str]:
     return [user.name for user in state.directory.everyone() if is_refused(user)]
 
 
-def _passes(check: Callable[[], object]) -> bool:
+def passes(check: Callable[[], object]) -> bool:
+    """Whether a check raises no refusal."""
     try:
         check()
     except DibsError:

@@ -38,11 +38,13 @@ def _add_search_words() -> None:
     for name in names:
         op.add_column("jobs", sa.Column(name, sa.Text, nullable=False, server_default=""))
     number = sa.column("number", sa.BigInteger)
-    jobs = sa.table("jobs", number, *(sa.column(name, sa.Text) for name in ("spec", *names)))
-    specs = sa.select(number, jobs.c.spec).order_by(number).limit(_AT_A_TIME)
+    texts = (sa.column(name, sa.Text) for name in ("spec", "status", "error", *names))
+    jobs = sa.table("jobs", number, *texts)
+    failure = sa.case((jobs.c.status == "failed", jobs.c.error))
+    specs = sa.select(number, jobs.c.spec, failure).order_by(number).limit(_AT_A_TIME)
     update = jobs.update().where(number == sa.bindparam("job"))
     connection, last = op.get_bind(), 0
     while rows := connection.execute(specs.where(number > last)).all():
-        words = [{"job": job, **search_columns(spec_from(spec))} for job, spec in rows]
+        words = [{"job": job, **search_columns(spec_from(spec), why)} for job, spec, why in rows]
         connection.execute(update, words)
         last = rows[-1].number
