@@ -15,7 +15,7 @@ def folded(text: str) -> str:
 
 
 def search_columns(spec: JobSpec, error_line: str | None = None) -> dict[str, str]:
-    """Returns the words that all who see the job may search, and those that only its readers may."""
+    """Returns the words that all who see the job may search, and those for its readers alone."""
     public, private = [spec.name or "", spec.config.name if spec.config else ""], [*spec.command]
     if error_line:
         private.append(error_line)

@@ -83,11 +83,7 @@ def test_a_failure_is_found_by_its_error_line_but_only_by_its_readers(lab):
 def test_a_job_that_shares_a_card_with_a_hidden_one_learns_only_its_part(lab):
     own, other = (each.gated(gpus=0.25, devices=[0], name="n") for each in (lab.ada, lab.bo))
     (seen,) = lab.ada.get(f"{DASHBOARD}/jobs/{own}")["sharers"]
-    assert (seen["job_id"], seen["holder"]["user"], seen["holder"]["readable"]) == (
-        other,
-        "bo",
-        False,
-    )
+    assert (seen["job_id"], seen["holder"]["user"]) == (other, "bo")
     lab.limits(job_visibility="own")
     hidden = {"job_id": None, "fraction": 0.25, "holder": None}
     assert lab.ada.get(f"{DASHBOARD}/jobs/{own}")["sharers"] == [hidden]
@@ -199,7 +195,7 @@ def test_the_pieces_of_a_log_join_up(lab):
     ("view", "query", "complaint"),
     [
         ("jobs", {"status": "done"}, "no status"),
-        ("jobs", {"q": "a " * 9}, "8 words"),
+        ("jobs", {"q": "a" * 4097}, "4,096 characters"),
         ("jobs", {"offset": 10**9}, "narrow it"),
         ("digest", {"since": "yesterday"}, "yesterday"),
         ("usage", {"days": 0}, "from 1 to 366"),

@@ -149,7 +149,7 @@ def test_a_double_click_acts_once_and_the_keyboard_keeps_its_place(lab, new_tab)
     page.get_by_role("button", name="Hold twice").press("Enter")
     expect(page.get_by_role("button", name="Release twice")).to_be_focused()
     assert len([url for url in tab.requests if "/retry?" in url]) == 1
-    shows(page, "dibs release ")
+    shows(page, "“Release” lets it start")
     page.keyboard.press("/")
     expect(page.get_by_role("searchbox")).to_be_focused()
 
@@ -275,7 +275,7 @@ def test_an_admin_approves_and_changes_a_limit_and_a_quota(lab, new_tab):
     expect(page.get_by_label("Manifest")).to_have_value(re.compile("name: vision"))
     page.get_by_label("Manifest").fill(manifest % 2)
     press(page, "Apply")
-    shows(page, re.compile("Would start 1claimant.*Would evict 1borrower of ada"))
+    shows(page, re.compile("Would evict 1borrower of ada.*Would start 1claimant"))
     assert lab.status(claimant) == "pending"
     audit(page)
     press(page, "Apply")

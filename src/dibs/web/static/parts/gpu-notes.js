@@ -8,10 +8,10 @@ import { marked } from "./wording.js";
 const MOST_IN_VIEW = 8; // more shared cards than this are listed only on request
 
 /** Says which jobs a node does not take, if it takes fewer than one would expect. */
-export function nodeLimits({ place, shared_fs: sharesFiles, resources, runs_as: account }) {
-  const hasJoined = Object.keys(resources).length > 0;
+export function nodeLimits({ place, shared_fs: sharesFiles, runs_as: account, status }) {
+  if (["offline", "connecting"].includes(status)) return [];
   return [
-    place === "worker" && hasJoined && !sharesFiles && "takes only jobs that are sent to it, since it was started without `--shared-fs`",
+    place === "worker" && !sharesFiles && "takes only jobs that are sent to it, since it was started without `--shared-fs`",
     account && `runs jobs as ${account}, and only for those whom it trusts`,
   ].filter(Boolean);
 }
