@@ -81,7 +81,8 @@ def test_a_failure_comes_with_the_end_of_its_log_by_webhook_and_by_mail(office, 
     message = hooks.one(SECRET)
     assert (message["title"], message["type"]) == (f"Job {job} (tränke\\x1b[2J) failed", "failure")
     end = "loading with $HF_TOKEN\n30%|###   | 30/100\nValueError: <module> is `nan`"
-    assert message["message"].startswith(f"Cause: exit code 3\nOf {ada.name}, in queue default\n")
+    cause = "Cause: exit code 3\nError: ValueError: <module> is `nan`"
+    assert message["message"].startswith(f"{cause}\nOf {ada.name}, in queue default\n")
     assert message["message"].endswith(f"The end of the log of {job}:\n{end}")
     (letter,) = eventually(lambda: mail.taken, "the mail")
     assert (letter["to"], letter["subject"]) == ("ada@lab.test", message["title"])

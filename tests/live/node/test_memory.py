@@ -237,6 +237,7 @@ def test_a_worker_without_a_cgroup_measures_enforces_and_names_the_kernel(cap, t
     leak = python(f"time.sleep(0.1); {LEAK}")
     killed = team.wait(team.submit("sh", "-c", '"$@"; exit 3', "sh", *leak, target="worker"))
     assert "the kernel killed one of its processes: exit code 3" in killed["error_message"]
+    assert killed["error_line"] == killed["error_message"]  # and not the shell's "Killed"
     team.open_gate("within")
     assert team.wait(within)["status"] == "completed"
 

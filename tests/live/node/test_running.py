@@ -69,7 +69,7 @@ def test_a_job_gets_its_submitters_environment_and_none_of_the_servers(idle):
     assert plain.keys() == {
         *("PATH", "HOME", "USER", "LANG", "PWD", "PYTHONUNBUFFERED", "CUDA_DEVICE_ORDER"),
         *("CUDA_VISIBLE_DEVICES", "DIBS_JOB_ID", "DIBS_ATTEMPT", "DIBS_ATTEMPT_ID"),
-        "DIBS_RESULT",
+        *("DIBS_JOB_NUMBER", "DIBS_RESULT"),
     }
     assert (plain["CUDA_VISIBLE_DEVICES"], plain["DIBS_ATTEMPT"]) == ("", "1")
     assert (plain["PYTHONUNBUFFERED"], plain["CUDA_DEVICE_ORDER"]) == ("1", "PCI_BUS_ID")
