@@ -153,6 +153,7 @@ def test_output_is_whole_and_once_across_a_kill_and_an_end_while_the_server_is_d
     replicate.advance(prediction, "failed", "two\n", 60, error=f"CUDA out of memory, {TOKEN}")
     ended = cloudy.restart().wait(job)
     assert ended["error_message"] == "the prediction failed: CUDA out of memory, ***"
+    assert ended["error_line"] == ended["error_message"]
     assert cloudy.log(job).decode().endswith("Replicate\néén\ntwo\n")
     assert ended["cost_usd"] == 0.0915
 

@@ -138,8 +138,10 @@ def _end_attempt(state: State, job: JobRecord, attempt: Attempt, report: Attempt
     attempt.exit_code, attempt.signal = report.exit_code, report.signal
     attempt.remote = report.remote or attempt.remote
     attempt.outcome, attempt.detail = _outcome_of(job, attempt, report)
-    if attempt.outcome is Outcome.FAILED and report.error_line:
-        attempt.parts[0].error_line = report.error_line.text
+    # A cloud provider says why itself, which is worth more than a guess from the log.
+    line = report.error_line
+    if attempt.outcome is Outcome.FAILED and line and (line.is_fatal or not report.detail):
+        attempt.parts[0].error_line = line.text
     if len(attempt.parts) > 1 and attempt.outcome in (*FAILURES, Outcome.LOST):
         attempt.detail = f"rank {report.ref.rank} on {report.ref.node}: {attempt.detail}"
     state.spending.charge(used := usage_of(job, attempt, attempt.ended_at))
