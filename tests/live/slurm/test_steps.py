@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from signal import SIGTERM
 
 import httpx
 import pytest
@@ -149,6 +150,20 @@ def test_a_stop_lets_the_trainers_on_both_nodes_save_and_the_script_go_no_furthe
     assert not {"went-on", "published"} & set(os.listdir(lab.work))
 
 
+def test_a_stop_of_the_first_node_alone_reaches_the_other_nodes_trainer_in_time(lab):
+    (lab.work / "train.py").write_text(TRAINER)
+    script = f"""
+        [ "$SLURM_RESTART_COUNT" ] && exit
+        ps -o ppid= -p $PPID > keeper; srun {sys.executable} train.py
+    """
+    number = sbatch(lab, script)
+    exists(lab, "training0", "training1")
+    os.kill(read_pid(lab.work / "keeper"), SIGTERM)  # as when that machine shuts down
+    assert [attempt["outcome"] for attempt in lab.wait(number)["attempts"]] == ["lost", "completed"]
+    assert "rank 0 saved after 1 signal" in lines(lab)
+    assert b"rank 1 saved after 1 signal" in lab.log(number, rank=1, attempt=1)
+
+
 @pytest.mark.parametrize(
     ("signal", "warned"), [("USR1", ["task 0", "task 1"]), ("B:USR1", ["script"])]
 )
@@ -208,9 +223,9 @@ def test_torchrun_trains_on_two_nodes_under_srun(lab, needs):
     needs(shutil.which("micromamba"), "micromamba, to install PyTorch")
     (lab.work / "ddp.py").write_text(DDP)
     script = """
-        export MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-        srun bash -c 'torchrun --nnodes $SLURM_NNODES --node_rank $SLURM_PROCID \\
-            --master_addr $MASTER_ADDR --master_port 29500 ddp.py'
+        head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+        srun torchrun --nnodes $SLURM_NNODES --nproc_per_node 1 --rdzv_id $SLURM_JOB_ID \\
+            --rdzv_backend c10d --rdzv_endpoint $head:29500 ddp.py
     """
     env = THRIFTY | {"PATH": f"{trainer_bin()}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "eth0"}
     job = lab.wait(sbatch(lab, script, "--ntasks-per-node=1", env=env), timeout=PATIENCE)

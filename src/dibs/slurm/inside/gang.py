@@ -22,6 +22,7 @@ from dibs.slurm.inside.variables import NodeFacts
 # A node may first have to fetch the job's files.
 _GATHER_SECONDS, _REMARK_AFTER_SECONDS = 600.0, 30.0
 _ANSWER_SECONDS = 120.0
+_STOP_LAG_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 
 
@@ -39,6 +40,7 @@ class FirstNode:
         self._all_joined = threading.Event()
         self._awaited: dict[int, tuple[int, queue.SimpleQueue[StepLink | None]]] = {}
         self._numbers = count()
+        self._stopping: set[int] = set()  # the ranks whose keepers have begun a stop
 
     def gather(self, own: NodeFacts, say: Callable[[str], None]) -> list[NodeFacts]:
         """Waits for the other nodes, and returns all of them."""
@@ -79,6 +81,16 @@ class FirstNode:
         finally:
             del self._awaited[number]
 
+    def spread_stop(self) -> None:
+        """Dismisses the nodes that the stop of this one does not reach, as when memory runs short.
+
+        Their runners then exit, so their keepers stop their tasks, while those here can still save.
+        """
+        time.sleep(_STOP_LAG_SECONDS)
+        for rank, (link, *_) in list(self._joined.items()):
+            if rank not in self._stopping:
+                link.hang_up()
+
     def _describe_missing(self) -> str:
         facts = self._facts
         missing = [name for n, name in enumerate(facts["nodes"]) if n and n not in self._joined]
@@ -107,6 +119,7 @@ class FirstNode:
 
     def _attend(self, link: StepLink, rank: int) -> None:
         while link.receive():  # all that a node says here is that it is being stopped
+            self._stopping.add(rank)
             self._note_stop()
         link.close()
         for asked, answer in list(self._awaited.values()):

@@ -19,7 +19,7 @@ from dibs.client.surroundings import check_cwd
 from dibs.model.errors import DibsError, Invalid, NotFound, Rejected
 from dibs.model.text import printable
 from dibs.slurm import console
-from dibs.slurm.inside import step_options, terminal
+from dibs.slurm.inside import from_outside, step_options, terminal
 from dibs.slurm.inside.link import in_background, write_fully
 from dibs.slurm.request import JobRequest
 
@@ -83,6 +83,8 @@ class AttendedJob:
 
     def attend(self) -> int:
         """Passes on the job's input and output until it ends, and returns its exit code."""
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda sent, _: in_background(self._pass_on, sent))
         if self._body.get("interactive"):
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         if self._body.get("terminal"):
@@ -176,6 +178,13 @@ class AttendedJob:
         self._outgoing.drop()
         if self._job_id:
             self._cancel()
+
+    def _pass_on(self, number: int) -> None:
+        name, is_salloc = signal.Signals(number).name, self._request.command == "salloc"
+        try:
+            from_outside.signal_job(self._connection, self._job_id, name, is_salloc, not is_salloc)
+        except DibsError as error:
+            console.error(f"cannot pass {name} on: {error}")
 
     def _cancel(self) -> None:
         with suppress(DibsError):  # it may have ended

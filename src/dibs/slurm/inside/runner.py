@@ -95,6 +95,7 @@ class _Runner:
             from dibs.slurm.inside import gang  # its encryption is slow to load
 
             first, nodes = gang.FirstNode(self._facts, self._serve_srun, self._note_stop), []
+            self._on_stop = partial(self._stop_gang, first)
             self._await(lambda: nodes.extend(first.gather(self._own, _say)))
         if self._tasks.stopping.is_set():
             return -signal.SIGTERM
@@ -211,6 +212,10 @@ class _Runner:
         near, far = socket.socketpair()
         in_background(self._tasks.serve, StepLink(far))
         return StepLink(near)
+
+    def _stop_gang(self, first: "FirstNode") -> None:
+        self._note_stop()
+        in_background(first.spread_stop)
 
     def _note_stop(self) -> None:
         if self._steps:

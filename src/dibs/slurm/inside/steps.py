@@ -178,6 +178,11 @@ class Steps:
             env = variables.on_node(call.env, origin, node, share, nth) | shared
             env |= {"PWD": cwd, STEP_MARK: os.urandom(8).hex()}
             of_node = {**letters, "n": str(nth), "N": node.host}
+            of_tasks = [
+                variables.task_variables(node, share, local)
+                | variables.for_torchrun(node, rank, env)
+                for local, rank in enumerate(share.ranks)
+            ]
             orders.append(
                 {
                     "node": node.host,
@@ -189,9 +194,8 @@ class Steps:
                     "unbuffered": call.unbuffered or tasks == 1 or bool(call.size),
                     "appends": call.appends,
                     "tasks": [
-                        _task_order(call, rank, tasks, cwd, of_node)
-                        | {"env": variables.task_variables(node, share, local)}
-                        for local, rank in enumerate(share.ranks)
+                        _task_order(call, rank, tasks, cwd, of_node, own)
+                        for rank, own in zip(share.ranks, of_tasks, strict=True)
                     ],
                 }
             )
@@ -199,7 +203,7 @@ class Steps:
 
 
 def _task_order(
-    call: StepCall, rank: int, tasks: int, cwd: str, letters: Mapping[str, str]
+    call: StepCall, rank: int, tasks: int, cwd: str, letters: Mapping[str, str], env: dict[str, str]
 ) -> TaskOrder:
     def path(pattern: str | None) -> str | None:
         if pattern is None or not is_opened_on_nodes(pattern):
@@ -212,7 +216,7 @@ def _task_order(
         given = call.input if isinstance(call.input, bool) else call.input == rank
     return {
         "rank": rank,
-        "env": {},
+        "env": env,
         "label": f"{rank:{len(str(tasks - 1))}}: " if call.is_labelled else "",
         "input": given,
         "files": [path(pattern) for pattern in call.files],

@@ -20,6 +20,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Has the number of threads that dibs gave the job, which tells those variables from a user's own.
 _THREADS_MARK = "DIBS_THREADS"
 _SEARCH_PATHS = ("PATH", "PYTHONPATH")
+_IS_ENDPOINT = "is_host=1"
 _NO_ARRAY_INDEX = "4294967294"
 
 
@@ -125,6 +126,19 @@ def task_variables(node: NodeFacts, share: Share, nth: int) -> dict[str, str]:
     found[_VISIBLE] = ",".join(visible[place] for place in places)
     if places:
         found["SLURM_STEP_GPUS"] = _listed(node.gpus[place] for place in places)
+    return found
+
+
+def for_torchrun(node: NodeFacts, rank: int, env: Mapping[str, str]) -> dict[str, str]:
+    """Returns what torchrun's c10d rendezvous needs on a node that goes by its address.
+
+    It finds out whether it is the endpoint, and tells the others where it is, by its host name.
+    """
+    if node.host == node.name or node.host.startswith("127.") or node.host == os.uname().nodename:
+        return {}
+    found = {"PET_LOCAL_ADDR": node.host}
+    if env.get("PET_RDZV_CONF", "") in ("", _IS_ENDPOINT):
+        found["PET_RDZV_CONF"] = "" if rank else _IS_ENDPOINT
     return found
 
 
