@@ -297,6 +297,8 @@ class JobRecord(Struct, kw_only=True):
     group_number: int | None = None  # None too in a group from before groups had numbers
     array_index: int | None = None  # only with a `group_number`
     awaits: tuple[Dependency, ...] = ()  # those of `spec.after` that are not yet met
+    # The name under which `awaits` is stored, if the job shares it with others of its group.
+    awaits_list: str | None = None
     moved_to: int | None = None  # the number whose place in line it has, if not its own
     attempts: list[Attempt] = []
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from dibs.model.accounting import AuditEntry, Usage
 from dibs.model.approvals import Approval
-from dibs.model.job import Event, JobRecord
+from dibs.model.job import Dependency, Event, JobRecord
 from dibs.model.queue import Queue
 
 
@@ -19,6 +19,8 @@ class Changes(Struct):
     renamed_groups: dict[str, str | None] = {}
     events: list[tuple[int, Event]] = []
     payloads: dict[str, bytes] = {}
+    # What the jobs that share an `awaits_list` now await, by their group and its name.
+    awaits_lists: dict[tuple[str, str], tuple[Dependency, ...]] = {}
     # By job, the digest of the payload that it loses, and of what it keeps of it, if anything.
     erased_payloads: dict[int, tuple[str, str]] = {}
     queues: dict[str, Queue | None] = {}  # None deletes one

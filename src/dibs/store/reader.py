@@ -25,6 +25,7 @@ from dibs.model.job import Event, JobFilter, JobRecord, JobSpec, Payload
 from dibs.model.queue import Queue
 from dibs.model.size_limits import ENVIRONMENT_KEPT_DAYS
 from dibs.model.states import Outcome, Status
+from dibs.store.dependency_lists import StoredLists
 from dibs.store.rows import JOB_COLUMNS, attempt_from, job_from, spec_from
 from dibs.store.schema import (
     approvals,
@@ -238,7 +239,9 @@ class Reader:
 
     def _load(self, query: Select[Any]) -> list[JobRecord]:
         portions = self._connection.execute(query).partitions(_ROWS_AT_A_TIME)
-        found = {job.number: job for rows in portions for job in map(job_from, rows)}
+        lists = StoredLists(self._connection)
+        loaded = (job_from(row, lists) for rows in portions for row in rows)
+        found = {job.number: job for job in loaded}
         if any(job.started_at is not None for job in found.values()):
             theirs = attempts.c.job_number.in_(query.with_only_columns(jobs.c.number))
             in_order = select(attempts).where(theirs).order_by(attempts.c.number)

@@ -14,6 +14,7 @@ from dibs.model.cloud import CloudProgress
 from dibs.model.job import UNREADABLE, Attempt, Dependency, JobRecord, JobSpec, Replica
 from dibs.model.states import Outcome, Status
 from dibs.model.summary import JobSummary, summary_of
+from dibs.store.dependency_lists import StoredLists
 from dibs.store.schema import jobs
 from dibs.store.search_text import search_columns
 
@@ -28,22 +29,23 @@ _STATE_FIELDS = (
 )
 JOB_COLUMNS = [
     jobs.c["user_name" if field == "user" else field]
-    for field in (*_DECODED_FIELDS, *_PLAIN_FIELDS)
+    for field in ("after_list", *_DECODED_FIELDS, *_PLAIN_FIELDS)
 ]
 SUMMARY_FIELDS = tuple(field for field in JobSummary.__struct_fields__ if field != "deleted")
 
 
-def job_row(job: JobRecord) -> dict[str, Any]:
+def job_row(job: JobRecord, after_list: str | None) -> dict[str, Any]:
     row = structs.asdict(job)
     del row["attempts"]
     row["user_name"] = row.pop("user")
-    return row | _spec_columns(job.spec) | {"awaits": _awaits(job)}
+    return row | _spec_columns(job.spec, after_list) | {"awaits": _awaits(job)}
 
 
-def job_edit_row(job: JobRecord) -> dict[str, Any]:
+def job_edit_row(job: JobRecord, after_list: str | None) -> dict[str, Any]:
     """Returns the columns that only an edit changes."""
     links = {"payload_digest": job.payload_digest, "approval_id": job.approval_id}
-    return {"job_number": job.number} | _spec_columns(job.spec) | links
+    links["awaits_list"] = job.awaits_list
+    return {"job_number": job.number} | _spec_columns(job.spec, after_list) | links
 
 
 def job_failure_row(job: JobRecord) -> dict[str, Any]:
@@ -51,9 +53,10 @@ def job_failure_row(job: JobRecord) -> dict[str, Any]:
     return {"job_number": job.number} | search_columns(job.spec, job.error_line)
 
 
-def _spec_columns(spec: JobSpec) -> dict[str, Any]:
+def _spec_columns(spec: JobSpec, after_list: str | None) -> dict[str, Any]:
     searched = {"name": spec.name, "queue": spec.queue, "provider": spec.provider}
-    return searched | search_columns(spec) | {"spec": to_json(spec)}
+    stored = to_json(structs.replace(spec, after=()) if after_list else spec)
+    return searched | search_columns(spec) | {"spec": stored, "after_list": after_list}
 
 
 def job_state_row(job: JobRecord) -> dict[str, Any]:
@@ -63,18 +66,23 @@ def job_state_row(job: JobRecord) -> dict[str, Any]:
 
 
 def _awaits(job: JobRecord) -> str | None:
-    return to_json(job.awaits) if job.awaits else None
+    return to_json(job.awaits) if job.awaits and not job.awaits_list else None
 
 
-def job_from(row: Sequence[Any]) -> JobRecord:
+def job_from(row: Sequence[Any], lists: StoredLists) -> JobRecord:
     """Returns the job in a row of the `JOB_COLUMNS`, without its attempts."""
-    spec, status, awaits, *plain = row
-    return JobRecord(
+    after_list, spec, status, awaits, *plain = row
+    job = JobRecord(
         spec=spec_from(spec),
         status=_STATUSES[status],
         awaits=json.decode(awaits, type=tuple[Dependency, ...]) if awaits else (),
         **dict(zip(_PLAIN_FIELDS, plain, strict=True)),
     )
+    if after_list and job.spec is not UNREADABLE:
+        job.spec = structs.replace(job.spec, after=lists.get(job.group_id, after_list))
+    if job.awaits_list:
+        job.awaits = lists.get(job.group_id, job.awaits_list)
+    return job
 
 
 def tombstone_row(job: JobRecord) -> dict[str, Any]:

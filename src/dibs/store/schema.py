@@ -62,6 +62,9 @@ jobs = Table(
     Column("array_index", BigInteger),
     Column("public_words", Text, nullable=False, server_default=""),
     Column("private_words", Text, nullable=False, server_default=""),
+    # Names in `dependency_lists`, which then holds the spec's `after`, or what `awaits` would.
+    Column("after_list", Text),
+    Column("awaits_list", Text),
     Index("jobs_by_id", "id", unique=True),
     Index("jobs_by_name", "name"),
     Index("jobs_by_status", "status", "number"),
@@ -144,6 +147,15 @@ payloads = Table(
     metadata,
     Column("digest", Text, primary_key=True),
     Column("content", LargeBinary, nullable=False),
+)
+
+# Dependencies that the jobs of a group share. They go with the group's last job.
+dependency_lists = Table(
+    "dependency_lists",
+    metadata,
+    Column("group_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("body", Text, nullable=False),
 )
 
 queues = Table(

@@ -11,11 +11,13 @@ from dibs.model.states import Status
 from dibs.model.transaction import Changes
 from dibs.store import rows
 from dibs.store.database import Writing
+from dibs.store.dependency_lists import AfterLists
 from dibs.store.rows import fingerprint, to_json
 from dibs.store.schema import (
     approvals,
     attempts,
     audit,
+    dependency_lists,
     events,
     jobs,
     meta,
@@ -44,6 +46,12 @@ _DELETE_UNUSED_PAYLOAD = delete(payloads).where(
 )
 _GROUP = bindparam("group", type_=jobs.c.group_id.type)
 _RENAME_TOMBSTONES = update(tombstones).where(tombstones.c.group_id == _GROUP)
+_DELETE_LIST = delete(dependency_lists).where(
+    dependency_lists.c.group_id == _GROUP, dependency_lists.c.name == bindparam("old")
+)
+_DELETE_UNUSED_LISTS = delete(dependency_lists).where(
+    dependency_lists.c.group_id == _GROUP, ~exists().where(jobs.c.group_id == _GROUP)
+)
 _SET_META = update(meta).where(meta.c.key == bindparam("name"))
 _DELETE_RECORD = delete(records).where(
     records.c.kind == bindparam("old_kind"), records.c.key == bindparam("old")
@@ -97,14 +105,20 @@ def update_meta(connection: Writing, key: str, value: object) -> None:
 def _write_jobs(writer: _Writer, changes: Changes) -> None:
     new, changed = changes.new_jobs.values(), changes.changed_jobs.values()
     writer.each(_INSERT_PAYLOAD, [{"digest": d, "content": c} for d, c in changes.payloads.items()])
-    writer.insert(jobs, [rows.job_row(job) for job in new])
+    after = AfterLists()
+    writer.insert(jobs, [rows.job_row(job, after.name_for(job)) for job in new])
     writer.each(_UPDATE_JOB, [rows.job_state_row(job) for job in changed])
     writer.delete(attempts.c.job_number, changes.changed_jobs)
     if edited := changes.edited_jobs:
-        writer.each(_UPDATE_JOB, [rows.job_edit_row(j) for j in changed if j.number in edited])
+        revised = (job for job in changed if job.number in edited)
+        writer.each(_UPDATE_JOB, [rows.job_edit_row(job, after.name_for(job)) for job in revised])
         writer.delete_unused_payloads(edited.values())
     if failed := [job for job in (*new, *changed) if job.status is Status.FAILED]:
         writer.each(_UPDATE_JOB, [rows.job_failure_row(job) for job in failed])
+    if lists := after.lists | changes.awaits_lists:
+        writer.each(_DELETE_LIST, [{"group": group, "old": name} for group, name in lists])
+        bodies = [{"group_id": g, "name": n, "body": to_json(d)} for (g, n), d in lists.items()]
+        writer.insert(dependency_lists, bodies)
     if erased := changes.erased_payloads:
         kept = [{"job_number": n, "payload_digest": new} for n, (_, new) in erased.items()]
         writer.each(_UPDATE_JOB, kept)
@@ -143,5 +157,7 @@ def _delete_jobs(writer: _Writer, changes: Changes) -> None:
         writer.delete(key, [job.number for job in deleted])
     writer.delete(approvals.c.job_id, [job.id for job in deleted if job.approval_id])
     writer.delete_unused_payloads(job.payload_digest for job in deleted)
+    groups = {job.group_id for job in deleted if job.group_id}
+    writer.each(_DELETE_UNUSED_LISTS, [{"group": group} for group in groups])
     once_each = {job.number: job for job in deleted}.values()
     writer.insert(tombstones, [rows.tombstone_row(job) for job in once_each])

@@ -6,7 +6,7 @@ import shlex
 from itertools import islice
 from typing import Any, TypeVar
 
-from msgspec import UNSET, Struct, json
+from msgspec import UNSET, Struct, field, json
 from msgspec.structs import replace
 
 from dibs.accounts import Account
@@ -27,10 +27,15 @@ from dibs.control.drafting.config_files import ConfigFolder, Guest, site_variabl
 from dibs.control.drafting.kubernetes import check_storage, for_cluster, goes_to_cluster
 from dibs.control.drafting.resources import apply_request, as_pairs
 from dibs.control.drafting.snapshots import SnapshotFacts
-from dibs.control.drafting.start_conditions import apply_conditions, states_dependencies
+from dibs.control.drafting.start_conditions import (
+    apply_times,
+    dependencies_in,
+    states_dependencies,
+)
 from dibs.model.env_files import read_variables
 from dibs.model.errors import Invalid, Malformed
 from dibs.model.job import ConfigRef, Dependency, JobRecord, JobSpec, Payload
+from dibs.model.last_calls import LastCalls
 from dibs.model.notifications import check_job_urls, scheme_of
 from dibs.model.options import OPTIONS, check_path, naming
 from dibs.model.people import check_priority
@@ -97,6 +102,7 @@ class Context(Struct, frozen=True):
     guest: Guest | None = None  # None for the server's owner
     trusted: bool = True  # whether a server that is not root lets them read its own files
     snapshots: SnapshotFacts = SnapshotFacts()
+    last_calls: LastCalls = field(default_factory=LastCalls)
 
     def home(self) -> str:
         if self.account is None:
@@ -287,15 +293,12 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
         spec = replace(spec, cwd_optional=is_shell and not options.snapshot_of)
     if options.time_limit is not UNSET:
         spec = with_stated_limit(spec, options.time_limit)
-    spec = apply_conditions(spec, options, context.ids, context.now)
-    if options.inherited_env is not None:
-        inherited = launch_checks.check_env("inherited_env", options.inherited_env)
-        withheld = _OWN_SECRETS.difference(spec.pass_env) | {TOKEN_VARIABLE, FACTS_VARIABLE}
-        kept = {name: value for name, value in inherited.items() if name not in withheld}
-        payload = replace(payload, inherited_env=kept)
-    payload = replace(
-        payload, env=payload.env | launch_checks.check_env("env", as_pairs("env", options.env))
-    )
+    once = context.last_calls.result
+    if states_dependencies(options):
+        named = options.after, options.after_any, options.after_failed
+        spec = replace(spec, after=once(dependencies_in, *named, context.ids))
+    spec = apply_times(spec, options, context.now)
+    payload = once(_with_variables, payload, options.inherited_env, options.env, spec.pass_env)
     if options.env:
         spec = replace(spec, env_names=tuple(islice(payload.env, _MOST_ENV_NAMES)))
     payload = replace(payload, **_copied("payload", options))
@@ -304,7 +307,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
             urls = check_job_urls(options.notify)
         spec = replace(spec, notify=tuple(map(scheme_of, urls)))
         payload = replace(payload, notify=urls)
-    encoded = json.encode(payload)
+    encoded, digest = once(_encoded, payload)
     priority = check_priority(options.priority)
     warnings: list[str] = []
     source_tree.check_snapshot_options(options)
@@ -364,7 +367,7 @@ def _apply(spec: JobSpec, payload: Payload, options: JobOptions, context: Contex
     return JobDraft(
         spec,
         encoded,
-        digest_of(encoded),
+        digest,
         priority,
         options.no_wait,
         options.dry_run,
@@ -393,9 +396,22 @@ def with_files_kept(drafts: list[JobDraft]) -> list[JobDraft]:
     return [replace(d, spec=replace(d.spec, append_output=True), warnings=warnings) for d in drafts]
 
 
-def sharing_payload(draft: JobDraft, known: dict[str, bytes]) -> JobDraft:
-    """Returns a draft of one of many jobs, which all hold one copy of an equal payload."""
-    return replace(draft, payload=known.setdefault(draft.payload_digest, draft.payload))
+def _with_variables(
+    payload: Payload,
+    inherited_env: dict[str, str] | None,
+    env: dict[str, str] | list[str] | None,
+    pass_env: tuple[str, ...],
+) -> Payload:
+    if inherited_env is not None:
+        inherited = launch_checks.check_env("inherited_env", inherited_env)
+        withheld = _OWN_SECRETS.difference(pass_env) | {TOKEN_VARIABLE, FACTS_VARIABLE}
+        kept = {name: value for name, value in inherited.items() if name not in withheld}
+        payload = replace(payload, inherited_env=kept)
+    return replace(payload, env=payload.env | launch_checks.check_env("env", as_pairs("env", env)))
+
+
+def _encoded(payload: Payload) -> tuple[bytes, str]:
+    return (encoded := json.encode(payload)), digest_of(encoded)
 
 
 def digest_of(payload: bytes) -> str:

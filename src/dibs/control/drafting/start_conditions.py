@@ -26,15 +26,20 @@ def states_dependencies(options: JobOptions) -> bool:
     return any(getattr(options, name) is not None for name in DEPENDENCY_OPTIONS)
 
 
-def apply_conditions(
-    spec: JobSpec, options: JobOptions, ids: Mapping[str, str], now: float
-) -> JobSpec:
-    """Returns the spec with the stated conditions in place of its own. An empty value lifts one."""
-    if states_dependencies(options):
-        after = [Dependency(ids[reference]) for reference in options.after or ()]
-        after += [Dependency(ids[reference], True) for reference in options.after_any or ()]
-        after += [Dependency(ids[each], failure=True) for each in options.after_failed or ()]
-        spec = replace(spec, after=tuple(dict.fromkeys(after)))
+def dependencies_in(
+    after: list[str] | None,
+    after_any: list[str] | None,
+    after_failed: list[str] | None,
+    ids: Mapping[str, str],
+) -> tuple[Dependency, ...]:
+    found = [Dependency(ids[reference]) for reference in after or ()]
+    found += [Dependency(ids[reference], any_end=True) for reference in after_any or ()]
+    found += [Dependency(ids[reference], failure=True) for reference in after_failed or ()]
+    return tuple(dict.fromkeys(found))
+
+
+def apply_times(spec: JobSpec, options: JobOptions, now: float) -> JobSpec:
+    """Returns the spec with the stated times in place of its own. An empty value lifts one."""
     if (at := options.at) is not None:
         with naming("at"):
             moment = (

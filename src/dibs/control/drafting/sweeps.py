@@ -30,6 +30,8 @@ _INDEX = "index"
 _LIKE_INDEX = frozenset({"i", "id", "idx", "INDEX", "Index", "array", "DIBS_INDEX"})
 _INDEX_RANGE = re.compile(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?")
 _MOST_BYTES = 256 * 2**20
+# Above what a submission may take, so that a sweep at that limit can still be edited and retried.
+_MOST_REDRAFTED_BYTES = _MOST_BYTES * 3 // 2
 _LONGEST_VALUE = 4096
 _MOST_AXES = 64
 
@@ -80,6 +82,28 @@ def expand(template: JobDraft, submission: Submission, context: Context) -> list
             raise type(error)(f"sweep: with {shown}, {error}") from None
         drafts.append(draft)
     return with_files_kept(drafts)
+
+
+class Redrafts:
+    """The drafts of an edit or a retry. Equal payloads are kept once, and their size is limited."""
+
+    def __init__(self) -> None:
+        self.drafts: list[JobDraft] = []
+        self._payloads: dict[str, bytes] = {}
+        self._bytes = 0
+
+    def add(self, draft: JobDraft) -> None:
+        if draft.payload_digest not in self._payloads:
+            self._payloads[draft.payload_digest] = draft.payload
+            self._bytes += len(draft.payload)
+        self._bytes += _other_bytes(draft.spec)
+        if self._bytes > _MOST_REDRAFTED_BYTES:
+            raise TooLarge(
+                f"with these options, the jobs would take over {format_size(_MOST_REDRAFTED_BYTES)}"
+                ", since each keeps its own copy of its annotations, and of its variables if its "
+                "config has swept values"
+            )
+        self.drafts.append(replace(draft, payload=self._payloads[draft.payload_digest]))
 
 
 def check_max_parallel(most: int | None) -> int | None:

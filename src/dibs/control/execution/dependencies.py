@@ -6,7 +6,7 @@ A deleted job counts with the status that it ended in, which its tombstone keeps
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -48,7 +48,8 @@ def evaluate(
     if unmet is None:
         return _evaluate(state, after)
     needed, again = _evaluate(state, unmet), list[Dependency]()
-    for dependency in (each for each in after if each not in unmet):
+    still_needed = set(unmet)
+    for dependency in (each for each in after if each not in still_needed):
         with suppress(Rejected):  # it was deleted, and left no tombstone
             found = _evaluate(state, [dependency])
             if not found.why_never:
@@ -90,8 +91,26 @@ def refuse_circle(
             if awaited not in seen:
                 seen.add(awaited)
                 ahead += state.unfinished_ids(awaited)
-                if awaited in state.jobs:
-                    ahead += state.prerequisites.awaited_by(state.jobs[awaited])
+                if job := state.jobs.get(awaited):
+                    if job.awaits_list not in seen:
+                        seen.add(job.awaits_list or job.id)
+                        ahead += (each.on for each in job.awaits)
+                    ahead += state.prerequisites.earlier_namesakes(job)
+
+
+def share_awaits(state: State, jobs: Sequence[JobRecord]) -> None:
+    """Gives a group's jobs that hold the very same `awaits` one stored list of them."""
+    alike: dict[int, list[JobRecord]] = {}
+    for job in jobs:
+        job.awaits_list = None
+        if job.group_id and job.awaits:
+            alike.setdefault(id(job.awaits), []).append(job)
+    for first, *others in alike.values():
+        if others:
+            name = f"awaits-{state.next_id('awaits_list')}"
+            state.changes.awaits_lists[str(first.group_id), name] = first.awaits
+            for job in (first, *others):
+                job.awaits_list = name
 
 
 def give_up(state: State, job: JobRecord, why_never: str) -> None:
@@ -120,7 +139,7 @@ def follow_ends(state: State) -> None:
         ):
             ended_groups.add(group)
             failure = Dependency(group, failure=True)
-            if any(_dependents(state, failure)) and (why := _evaluate_group(state, failure)[1]):
+            if _dependents(state, failure) and (why := _evaluate_group(state, failure)[1]):
                 _give_up_all(state, failure, why)
     for job in ended:
         _mark_met(state, job.id, f"{job.id} {_ENDS[job.status]}")
@@ -134,20 +153,24 @@ def _give_up_all(state: State, dependency: Dependency, why_never: str) -> None:
             give_up(state, dependent, why_never)
 
 
-def _dependents(state: State, dependency: Dependency) -> Iterator[JobRecord]:
-    dependents = state.prerequisites.dependents.get(dependency.on, {})
-    for job_id in list(dependents):
-        if (job := state.jobs.get(job_id)) is None:
-            del dependents[job_id]
-        elif dependency in job.awaits:
-            yield job
+def _dependents(state: State, dependency: Dependency) -> list[JobRecord]:
+    state.prerequisites.dependents.prune(dependency.on)
+    sets = state.prerequisites.dependents.of(dependency.on)
+    return [job for alike in sets if dependency in next(iter(alike)).awaits for job in alike]
 
 
 def _mark_met(state: State, awaited: str, cause: str) -> None:
-    for job_id in state.prerequisites.dependents.pop(awaited, ()):
-        job = state.jobs.get(job_id)
-        if job and (rest := tuple(d for d in job.awaits if d.on != awaited)) != job.awaits:
+    for alike in state.prerequisites.dependents.take(awaited):
+        first = next(iter(alike))
+        if len(rest := tuple(d for d in first.awaits if d.on != awaited)) == len(first.awaits):
+            continue
+        for job in alike:
             job.awaits = rest
+        if first.awaits_list:
+            state.changes.awaits_lists[str(first.group_id), first.awaits_list] = rest
+            if rest:  # a line in each story for each end would make a product of the two
+                continue
+        for job in sorted(alike, key=lambda job: job.number):
             with blaming(job.id):
                 state.update(job, "dependency_met", SYSTEM, cause)
 
@@ -208,12 +231,12 @@ def _expect_next_steps(state: State) -> None:
         is_next: dict[object, bool] = {}
         in_group: Counter[str | None] = Counter()
         for job in filter(_uses_gpus, islice(_followers(state, name), _MOST_JOBS)):
-            if job.awaits not in is_next:
-                is_next[job.awaits] = _awaits_only_cpu_steps(state, job)
+            if (awaits := job.awaits_list or job.awaits) not in is_next:
+                is_next[awaits] = _awaits_only_cpu_steps(state, job)
             in_group[job.group_id] += 1
             most = job.spec.point and job.spec.point.max_parallel
             within_max_parallel = not most or in_group[job.group_id] <= most
-            if is_next[job.awaits] and within_max_parallel and _awaits_only_jobs(state, job):
+            if is_next[awaits] and within_max_parallel and _awaits_only_jobs(state, job):
                 state.scheduler.apply(Expect(job.id, state.now() + KEEP_SECONDS))
 
 
@@ -232,12 +255,13 @@ def _followers(state: State, awaited: str) -> Iterator[JobRecord]:
     """Yields the jobs that follow a job or a group, directly or through jobs without GPUs."""
     ahead, seen = [awaited], {awaited}
     while ahead:
-        for job_id in islice(state.prerequisites.dependents.get(ahead.pop(), ()), _MOST_JOBS):
-            if job_id not in seen and (job := state.jobs.get(job_id)):
-                seen.add(job_id)
+        dependents = chain.from_iterable(state.prerequisites.dependents.of(ahead.pop()))
+        for job in islice(dependents, _MOST_JOBS):
+            if job.id not in seen:
+                seen.add(job.id)
                 yield job
                 if not _uses_gpus(job):
-                    ahead.append(job_id)
+                    ahead.append(job.id)
                     if job.group_id and job.group_id not in seen:
                         seen.add(job.group_id)
                         ahead.append(job.group_id)

@@ -79,6 +79,7 @@ def admit(
     booked = advance_bookings.plan(state, jobs)
     if drafts[0].no_wait:
         preview(state, owner, drafts)
+    dependencies.share_awaits(state, jobs)
     if _lifts_cancel_pause(state, owner):
         state.cancel_pause.lift(owner.id)
     if idempotency:
@@ -135,10 +136,13 @@ def _set_awaits(
     state: StateView, jobs: Sequence[JobRecord], drafts: Sequence[JobDraft]
 ) -> list[str | None]:
     """Sets what each job awaits. Returns for each why it can never start, if it cannot."""
-    cases = [(draft.spec.after, draft.unmet) for draft in drafts]
-    awaited = {case: dependencies.evaluate(state, *case) for case in set(cases)}
+    # A sweep's drafts hold the same tuples, which are long to hash once for each job.
+    cases = [(id(draft.spec.after), id(draft.unmet)) for draft in drafts]
+    stated = {case: (d.spec.after, d.unmet) for case, d in zip(cases, drafts, strict=True)}
+    evaluated = {each: dependencies.evaluate(state, *each) for each in set(stated.values())}
+    awaited = {case: evaluated[each] for case, each in stated.items()}
     if jobs[0].retry_of:
-        for each in awaited.values():
+        for each in evaluated.values():
             dependencies.refuse_circle(state, jobs, each.awaits)
     for job, case in zip(jobs, cases, strict=True):
         job.awaits = awaited[case].awaits

@@ -28,6 +28,7 @@ from dibs.model.text import plural
 from dibs.model.units import format_duration, unit_warnings
 
 _UNSTATED = structs.asdict(Edit())
+_MOST_TOLD = 20  # of a list's entries, in the story of each job
 
 
 class Revision(Struct, frozen=True):
@@ -108,12 +109,15 @@ def _revise(
     if needs_screening:
         needs, warnings = _screen(state, jobs, trials, bool(edit.requires_approval))
     cause = ", ".join(_describe(name, stated[name]) for name in stated if OPTIONS[name].in_story)
+    if states_dependencies(edit):
+        dependencies.share_awaits(state, trials)
     for (job, draft), trial, need in zip(queued, trials, needs, strict=True):
         change = approvals.change_by_edit(state, job, cause)
         state.withdraw(job)
         state.changes.edited_jobs.setdefault(job.number, job.payload_digest)
         state.changes.payloads[draft.payload_digest] = draft.payload
         job.spec, job.awaits, job.payload_digest = trial.spec, trial.awaits, draft.payload_digest
+        job.awaits_list = trial.awaits_list
         if edit.priority is not None:
             job.priority_override = edit.priority
         state.record(job, "edited", caller.name, cause)
@@ -154,7 +158,10 @@ def _describe(name: str, value: object) -> str:
         return f"{name}=false"
     if value in (None, "", [], {}):
         return f"{name}=none"
-    return f"{name}={','.join(map(str, value)) if isinstance(value, list) else value}"
+    if not isinstance(value, list):
+        return f"{name}={value}"
+    more = ",..." if len(value) > _MOST_TOLD else ""
+    return f"{name}={','.join(map(str, value[:_MOST_TOLD]))}{more}"
 
 
 def _follow_anew(state: State, trials: Sequence[JobRecord]) -> None:

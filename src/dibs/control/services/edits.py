@@ -1,8 +1,10 @@
 """Drafts an edit outside any turn, as a submission is drafted."""
 
+from functools import lru_cache
+
 from dibs.control.drafting import source_tree
-from dibs.control.drafting.spec import redraft, sharing_payload, with_files_kept
-from dibs.control.drafting.sweeps import check_max_parallel, refuse_max_parallel
+from dibs.control.drafting.spec import redraft, with_files_kept
+from dibs.control.drafting.sweeps import Redrafts, check_max_parallel, refuse_max_parallel
 from dibs.control.jobs import edits
 from dibs.control.jobs.actions import unfinished_of
 from dibs.control.jobs.edits import Revision, stated_in
@@ -45,11 +47,11 @@ class Editing:
         context = await self._submissions.context(state.directory.user(jobs[0].user_id), [edit])
 
         def draft(reader: Reader) -> list[Revision]:
-            payloads = {digest: reader.payload(digest) for digest in {each[2] for each in now}}
-            drafts, encoded = [], dict[str, bytes]()
+            payload_of, made = lru_cache(maxsize=1)(reader.payload), Redrafts()
             for _, spec, digest in now:
-                new = sharing_payload(redraft(spec, payloads[digest], edit, context), encoded)
-                drafts.append(trust_checks.with_editor(caller, jobs[0].user_id, spec, digest, new))
+                new = redraft(spec, payload_of(digest), edit, context)
+                made.add(trust_checks.with_editor(caller, jobs[0].user_id, spec, digest, new))
+            drafts = made.drafts
             if stated_in(edit).keys() & {"output", "error", "append_output", "name"}:
                 drafts = with_files_kept(drafts)
             return [Revision(*job, new) for job, new in zip(now, drafts, strict=True)]

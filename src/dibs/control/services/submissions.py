@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct, json
@@ -19,7 +20,6 @@ from dibs.control.drafting.spec import (
     JobDraft,
     draft_retry,
     draft_submission,
-    sharing_payload,
 )
 from dibs.control.drafting.start_conditions import references_in
 from dibs.control.jobs import admission, admission_checks, group_edits
@@ -259,23 +259,20 @@ class Submissions:
             jobs = choose(reader)
             if options.no_wait and len(jobs) > 1:
                 raise Invalid("no_wait is for single jobs")
-            digests = {job.payload_digest for job in jobs if job.has_environment}
-            payloads, drafts = {digest: reader.payload(digest) for digest in digests}, []
-            encoded: dict[str, bytes] = {}
+            payload_of, made = lru_cache(maxsize=1)(reader.payload), sweeps.Redrafts()
             for job in jobs:
                 digest, refused = job.payload_digest, _refused(reader, job)
                 if job.has_environment:
-                    draft = draft_retry(job, payloads[digest], options, context, refused)
+                    draft = draft_retry(job, payload_of(digest), options, context, refused)
                 else:
                     reruns.check(caller, job, options)
                     draft = reruns.draft(job, options, context, refused)
-                draft = sharing_payload(draft, encoded)
                 if only:
                     draft = replace(draft, is_only_retry=True)
                 if keeps_priority:
                     draft = replace(draft, priority_override=job.priority_override)
-                drafts.append(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))
-            return drafts
+                made.add(trust_checks.with_editor(caller, owner.id, job.spec, digest, draft))
+            return made.drafts
 
         async def drafts() -> list[JobDraft]:
             context = await self.context(owner, [options])

@@ -23,6 +23,7 @@ from dibs.control.state.fleet import Fleet
 from dibs.control.state.gpu_findings import GpuFindings
 from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_spec
 from dibs.control.state.outbox import Outbox
+from dibs.control.state.prerequisites.dependents import Dependents
 from dibs.control.state.prerequisites.namesakes import Namesakes
 from dibs.control.state.prerequisites.tracking import Prerequisites
 from dibs.control.state.records import Records
@@ -129,7 +130,7 @@ class State:
         # Kinds of pending job that the start checks keep from starting: one of each, and why.
         self.deferred: dict[object, tuple[JobRecord, Reason]] = {}
         self.prerequisites = Prerequisites(
-            clock, Namesakes(self.jobs, lambda: self.scheduler.running)
+            clock, Namesakes(self.jobs, lambda: self.scheduler.running), Dependents(self.jobs)
         )
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from sortedcontainers import SortedList, SortedSet
 
 from dibs.control.state.clock import Clock
+from dibs.control.state.prerequisites.dependents import Dependents
 from dibs.control.state.prerequisites.namesakes import Namesakes
 from dibs.model.job import GROUP_PREFIX, JobRecord
 from dibs.model.reasons import Reason, ReasonCode
@@ -25,30 +26,29 @@ _LineKey = tuple[int, int, str]  # minus the priority, the order, the id
 
 
 class Prerequisites:
-    def __init__(self, clock: Clock, namesakes: Namesakes) -> None:
+    def __init__(self, clock: Clock, namesakes: Namesakes, dependents: Dependents) -> None:
         self.calendar, self.groups, self.namesakes = Calendar(clock), GroupTracker(), namesakes
-        # The jobs that await each job or group. Some may have ended, or await it no longer.
-        self.dependents: dict[str, dict[str, None]] = {}
+        self.dependents = dependents
         self.newly_ended: list[JobRecord] = []  # whose dependents have yet to be dealt with
 
     def track(self, job: JobRecord) -> bool:
         """Takes note of a change to a job. Returns True if it is pending and awaits nothing."""
         if job.ended and (job.id in self.dependents or job.group_id in self.dependents):
             self.newly_ended.append(job)
-        if not job.ended:
-            for dependency in job.awaits:
-                self.dependents.setdefault(dependency.on, {})[job.id] = None
+        if job.awaits or job.awaits_list:
+            self.dependents.track(job)
         on_time, has_turn = self.calendar.track(job), self.namesakes.track(job)
         ready = job.status is Status.PENDING and not job.held and not job.awaits
         ready = ready and on_time and has_turn
         return self.groups.track(job, ready) if job.group_id else ready
 
-    def awaited_by(self, job: JobRecord) -> list[str]:
-        """Returns the jobs and groups that a job waits for: by a dependency, or by its name."""
-        return [*(each.on for each in job.awaits), *self.namesakes.earlier(job)]
+    def earlier_namesakes(self, job: JobRecord) -> list[str]:
+        """Returns the jobs that a job waits for because of its name."""
+        return [*self.namesakes.earlier(job)]
 
     def withdraw(self, job: JobRecord) -> None:
         self.calendar.forget(job)
+        self.dependents.forget(job)
         if job.group_id:
             self.groups.track(job, ready=False)
 

@@ -30,6 +30,18 @@ def upgrade() -> None:
             postgresql_where=is_set,
         )
     _add_search_words()
+    _add_dependency_lists()
+
+
+def _add_dependency_lists() -> None:
+    for name in ("after_list", "awaits_list"):
+        op.add_column("jobs", sa.Column(name, sa.Text))
+    op.create_table(
+        "dependency_lists",
+        sa.Column("group_id", sa.Text, primary_key=True),
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("body", sa.Text, nullable=False),
+    )
 
 
 def _add_search_words() -> None:
