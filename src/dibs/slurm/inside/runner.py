@@ -159,10 +159,17 @@ class _Runner:
                 self._tasks.stopping.set()
                 self._on_stop()
             elif number == self._warning and not self._tasks.stopping.is_set():
-                if self._plan["warns_batch"]:
-                    self._signal_script(number)
-                else:
-                    self._tasks.signal_all(number)
+                self._warn(number)
+
+    def _warn(self, number: int) -> None:
+        """Passes the warning on, if this is the first node.
+
+        Each keeper gives it by its own clock, and ranks that save together must have it together.
+        """
+        if self._plan["warns_batch"]:
+            self._signal_script(number)
+        elif self._steps:
+            in_background(self._steps.signal_tasks, number)
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):

@@ -247,8 +247,10 @@ class AttendedStep:
                 self._live.discard(nth)
             self._fed.notify()
         if message.get("is_lost") and not set(self._ranks[nth]) <= self._codes.keys():
-            self._say(f"error: Node failure on {self._hosts[self._ranks[nth][0]]}")
-            self._has_lost_node, self._terminate_at = True, time.monotonic()
+            self._has_lost_node = True
+            if not self._is_stopped:  # in a stop, a node leaves when its grace is over
+                self._say(f"error: Node failure on {self._hosts[self._ranks[nth][0]]}")
+                self._terminate_at = time.monotonic()
 
     def _meet_deadlines(self) -> None:
         now = time.monotonic()

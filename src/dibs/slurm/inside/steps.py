@@ -57,7 +57,7 @@ class Steps:
         self._free = list(self._whole)
         self._changed = threading.Condition()
         self._numbers = count()
-        self._running: dict[int, list[StepLink]] = {}
+        self._running: dict[int, Sequence[StepLink]] = {}
         self._is_stopping = False
 
     @property
@@ -80,15 +80,19 @@ class Steps:
                 link.send({"kind": "refused", "text": str(error)})
         link.close()
 
+    def signal_tasks(self, number: int, step: int | None = None) -> int:
+        """Signals the tasks of one step or of all, and returns how many steps those were."""
+        chosen = [links for n, links in list(self._running.items()) if step in (n, None)]
+        for node in (node for links in chosen for node in links):
+            node.send({"kind": "signal", "number": number})
+        return len(chosen)
+
     def _signal(self, link: StepLink, message: Message) -> None:
-        """Signals the script, or the tasks of one step or of all, for `scancel`."""
-        chosen = [links for n, links in list(self._running.items()) if message["step"] in (n, None)]
+        """Signals the script or the tasks, for `scancel`."""
         if message["to_script"]:
             self._signal_script(message["number"], message["to_steps"])
-        if message["to_steps"]:
-            for node in (node for links in chosen for node in links):
-                node.send({"kind": "signal", "number": message["number"]})
-        link.send({"found": len(chosen)})
+        found = message["to_steps"] and self.signal_tasks(message["number"], message["step"])
+        link.send({"found": found})
 
     def _run(self, caller: "_Caller", message: Message, origin: NodeFacts) -> None:
         shape, call = StepShape(**message["shape"]), StepCall(**message["call"])
@@ -97,7 +101,8 @@ class Steps:
         layout = Layout(shape, self._whole, self._job["SLURM_JOB_ID"], caller.warn)
         if (shares := self._take(layout, shape, caller)) is None:
             return
-        links = self._running[number := next(self._numbers)] = []
+        links: list[StepLink] = []
+        self._running[number := next(self._numbers)] = ()
         try:
             hosts = [[self._nodes[share.node].host, share.ranks] for share in shares]
             letters = variables.file_letters(self._job, number)
@@ -114,6 +119,7 @@ class Steps:
             for nth, (link, order) in enumerate(zip(links, orders, strict=True)):
                 link.send({"order": order})
                 relays.append(in_background(_relay, link, caller.link, nth))
+            self._running[number] = links  # only now, since a node reads its order first
             caller.pass_on_to(links)
             for relay in relays:
                 relay.join()

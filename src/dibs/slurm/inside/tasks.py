@@ -73,10 +73,6 @@ class NodeTasks:
                 self._steps.remove(step)
                 self._on_change()
 
-    def signal_all(self, number: int) -> None:
-        for step in list(self._steps):
-            step.signal(number)
-
     def hand_over(self) -> None:
         """Leaves a reader on each task's output, so that it can still save when this has exited."""
         with open(os.devnull, "wb") as nowhere:
