@@ -93,7 +93,7 @@ def test_gpus_are_split_between_teams_by_a_form_or_its_yaml(lab, new_tab):
     assert lab.job(lab.ada.submit("true"))["queue"] == "default"
 
 
-def test_a_worker_says_which_jobs_it_takes_and_can_be_removed_while_busy(lab, new_tab):
+def test_a_worker_says_which_jobs_it_takes_and_can_be_removed_with_its_jobs(lab, new_tab):
     page = (tab := new_tab(lab.admin, viewport=PHONE, **CLIPBOARD)).go("admin/nodes")
     send_form(page, "Add a worker", "Add", name="attic")
     shows(page, "it takes no ordinary job")
@@ -111,7 +111,7 @@ def test_a_worker_says_which_jobs_it_takes_and_can_be_removed_while_busy(lab, ne
     expect(row(page, "attic")).to_contain_text("started without --shared-fs")
 
     lab.gated("never", gpus=2, queue="default")
-    job = lab.ada.submit("sleep", "600", gpus=1, name="stuck", queue="default", cwd="/")
+    job = lab.ada.gated("lost", gpus=1, name="stuck", queue="default")
     assert "attic has room, but takes only jobs" in lab.dibs("why", job).stdout
     note = tab.go(f"jobs/{job}").locator(".note")
     expect(note).to_contain_text("“Where: A worker” sends it there")
@@ -125,10 +125,16 @@ def test_a_worker_says_which_jobs_it_takes_and_can_be_removed_while_busy(lab, ne
 
     press(tab.go("admin/nodes"), "Remove attic")
     shows(page, "It runs 1 job")
+    press(page, "Go back")
+    agent.kill()
+    expect(row(page, "attic")).to_contain_text("Connecting")
+    press(page, "Remove attic")
+    shows(page, "It is away, and may still run 1 job")
     page.get_by_label("Remove it by force").check()
     press(page, "Yes, remove")
     expect(row(page, "attic")).to_have_count(0)
     assert lab.status(job) == "pending"
+    lab.open_gate("lost")
     agent.wait()
 
 

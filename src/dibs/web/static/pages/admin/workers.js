@@ -54,7 +54,8 @@ export function replaceToken(node) {
 }
 
 export function removeWorker({ name, worker_id: id, running_jobs: count, status }) {
-  const isAway = status === "offline";
+  // One that has only just been cut off still counts as connecting.
+  const isAway = ["offline", "connecting"].includes(status);
   const jobs = isAway
     ? ` It is away, and may still run ${plural(count, "job")}, which dibs cannot stop.`
     : ` It runs ${plural(count, "job")}. To let them finish, drain it and remove it later.`;
