@@ -2,7 +2,9 @@
 
 import signal
 
-from dibs import Client
+import pytest
+
+from dibs import Client, Invalid
 from tests.support.lab import ROOT
 
 HYDRA_SCRIPT = """
@@ -37,6 +39,24 @@ def test_last_and_a_reused_name_mean_the_newest_but_not_to_a_command_that_destro
         assert "ambiguous" in shared.call(method, f"/api/v1/{path}", body, expect=400)["detail"]
     assert shared.dibs("delete", "last").stdout == f"{new} is deleted.\n"
     assert f"{new} was deleted" in shared.get("/api/v1/jobs/last", expect=404)["detail"]
+
+
+def test_the_sdk_destroys_nothing_by_a_name_that_was_ambiguous_when_it_was_looked_up(shared):
+    client = Client(f"unix://{shared.home}/dibs.sock")
+    client.submit(["true"], name="twice", hold=True)
+    client.sweep(["true"], array="1-2", name="swept twice", hold=True)
+    first_job, first_group = client.job("twice"), client.group("swept twice")
+    second_job = client.submit(["true"], name="twice", hold=True)
+    second_group = client.sweep(["true"], array="1-2", name="swept twice", hold=True)
+    job, group = client.job("twice"), client.group("swept twice")
+    assert (job, group) == (second_job, second_group)
+    for destroy in (job.cancel, job.requeue, group.cancel):
+        with pytest.raises(Invalid, match="is ambiguous; give an id"):
+            destroy()
+    assert (job.status, group.status) == ("pending", "pending")
+    for handle in (first_job, first_group, second_job, second_group):
+        handle.cancel()
+        assert handle.status == "cancelled"
 
 
 def test_the_sdk_retries_a_completed_job_with_its_own_environment(shared, monkeypatch):

@@ -6,12 +6,13 @@ from typing import Unpack
 
 from dibs.client.connection import Connection
 from dibs.client.endpoint import find_endpoints
-from dibs.client.groups import find, is_group
+from dibs.client.groups import is_group, unwrap
 from dibs.client.hydra_folders import kept_apart
 from dibs.client.jobs import list_jobs
 from dibs.client.sdk.group import Group
 from dibs.client.sdk.job import Job, job_of
 from dibs.client.sdk.options import SubmitOptions, Word, axes, submission, width
+from dibs.client.sdk.references import look_up
 from dibs.client.sdk.sending import send_new, tell
 from dibs.model.errors import Invalid, NotFound
 from dibs.model.job_numbers import Numbered
@@ -69,15 +70,17 @@ class Client:
 
     def group(self, reference: str | int) -> Group:
         """Finds a sweep or an array by its id, its name, a unique start of its id or its number."""
-        text = _as_text(reference)
-        if not is_group(found := find(connection := self._connect(), text)):
+        connection = self._connect()
+        entry, refusals = look_up(connection, "/api/v1/find", {"name": _as_text(reference)})
+        if not is_group(found := unwrap(entry)):
             raise NotFound(f"{quote(reference)} is a job, not a sweep or an array")
-        return Group(connection, found["group_id"])._found_by(text)
+        return Group(connection, found["group_id"])._found_with(refusals)
 
     def job(self, reference: str | int) -> Job:
         """Finds a job by its id, its name, a unique start of its id, or its number."""
-        connection, text = self._connect(), _as_text(reference)
-        return job_of(connection, connection.get("/api/v1/lookup", job=text))._found_by(text)
+        connection = self._connect()
+        view, refusals = look_up(connection, "/api/v1/lookup", {"job": _as_text(reference)})
+        return job_of(connection, view)._found_with(refusals)
 
     def jobs(
         self,

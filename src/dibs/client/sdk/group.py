@@ -53,7 +53,7 @@ class Group(Handle):
 
     def cancel(self) -> None:
         """Cancels all its jobs that have not ended, in one transaction."""
-        self._refuse_if_ambiguous()
+        self._refuse_if_ambiguous("to_destroy")
         self._connection.call("POST", "/api/v1/cancel", {"jobs": [self._id]})
 
     def retry(
@@ -67,7 +67,7 @@ class Group(Handle):
         **options: Unpack[SubmitOptions],
     ) -> Self:
         """Submits its failed and cancelled jobs again, with these options changed."""
-        self._refuse_if_ambiguous()
+        self._refuse_if_ambiguous("to_change")
         body = stated(options) | width(max_parallel)
         which = {"failed": bool(failed), "cause": cause}
         send_retry(self._connection, dict(self._view()), body, snapshot, idempotency_key, which)

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from dibs.client.cloud_outputs import download_outputs, is_cloud_job
 from dibs.client.connection import Connection
-from dibs.client.groups import await_outcome, find, id_of
+from dibs.client.groups import await_outcome
+from dibs.client.sdk.references import Purpose, Refusals
 from dibs.client.sdk.sending import tell
 from dibs.model.errors import DibsError, Invalid, WrongState
-from dibs.model.job_numbers import read_number
 from dibs.model.states import Status
 from dibs.model.units import format_duration, parse_duration
 
@@ -39,10 +39,10 @@ def seconds_of(timeout: float | str | timedelta | None) -> float:
 
 class Handle(ABC):
     _ROUTE: str
-    _digits: str | None = None  # by which it was found, if they may be a name or a number
 
     def __init__(self, connection: Connection, own_id: str) -> None:
         self._connection, self._id, self._path = connection, own_id, f"{self._ROUTE}/{own_id}"
+        self._refusals: Refusals = {}
 
     def __repr__(self) -> str:
         return f"<dibs.{type(self).__name__} {self._id}>"
@@ -111,14 +111,14 @@ class Handle(ABC):
             raise JobFailed(f"{what} did not complete: {self._failure(view)}")
         return self
 
-    def _found_by(self, reference: str) -> Self:
-        self._digits = reference if read_number(reference) else None
+    def _found_with(self, refusals: Refusals) -> Self:
+        self._refusals = refusals
         return self
 
-    def _refuse_if_ambiguous(self) -> None:
-        """Keeps a change from reaching a job whose name is the number of another."""
-        if self._digits and id_of(find(self._connection, self._digits, True)) != self._id:
-            raise Invalid(f"{self._digits} has come to mean another job than {self._id}")
+    def _refuse_if_ambiguous(self, purpose: Purpose) -> None:
+        """Refuses if the reference by which this was found was too unclear for that purpose."""
+        if refusal := self._refusals.get(purpose):
+            raise Invalid(refusal)
 
     @abstractmethod
     def _view(self) -> View: ...

@@ -128,7 +128,7 @@ class Job(Handle):
         """
         from dibs.client.sdk.side_command import run_and_capture
 
-        self._refuse_if_ambiguous()
+        self._refuse_if_ambiguous("to_change")
         return run_and_capture(
             self._connection, self._id, rank, command, shell, input, env, timeout
         )
@@ -146,7 +146,7 @@ class Job(Handle):
 
     def cancel(self) -> None:
         """Cancels the job, unless it has ended. A running job gets its grace; `wait` awaits it."""
-        self._refuse_if_ambiguous()
+        self._refuse_if_ambiguous("to_destroy")
         try:
             self._note(self._connection.call("POST", f"{self._path}/cancel"))
         except WrongState:
@@ -158,7 +158,7 @@ class Job(Handle):
 
         `force` gives up one whose node is away. If that still runs there, it then runs twice.
         """
-        self._refuse_if_ambiguous()
+        self._refuse_if_ambiguous("to_destroy")
         self._note(requeue(self._connection, self._id, None, force))
 
     def retry(
@@ -172,7 +172,7 @@ class Job(Handle):
 
         A completed job gets this process's environment, since its own has been erased.
         """
-        self._refuse_if_ambiguous()
+        self._refuse_if_ambiguous("to_change")
         found, body = {"job_id": self._id}, stated(options)
         reply = send_retry(self._connection, found, body, snapshot, idempotency_key)
         return Job(self._connection, reply["job_id"])
