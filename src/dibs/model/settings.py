@@ -78,10 +78,12 @@ def _time_limit(value: object) -> float:
 
 
 def _age(value: object) -> float:
-    """Reads how long something is kept. A typed 30 may mean days, so it must have a unit."""
+    """Reads how long something is kept. What is under an hour was surely meant as far longer."""
     if isinstance(value, str) and unit_warnings("it", value):
         raise _refuse(value, f"a duration with its unit, such as {value.strip()}d")
-    return _time_limit(value)
+    if (seconds := _time_limit(value)) < 3600:
+        raise _refuse(value, "at least 1h, such as 30d (m is minutes, and a number is seconds)")
+    return seconds
 
 
 def read_switch(value: object) -> bool:

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from dibs.control.services.log_retention import LogRetention
-from dibs.model.errors import NoRoom
+from dibs.model.errors import Invalid, NoRoom
+from dibs.model.settings import read_settings
 from dibs.node.job_files import JobFiles
 from tests.support.rig import Rig
 
@@ -35,6 +36,12 @@ def with_log(rig, folder, ends=True):
     if ends:
         rig.end(job)
     return job
+
+
+@pytest.mark.parametrize("age", [30, 365.0, "6m", "90", "7200"])
+def test_an_age_that_was_meant_as_days_or_months_is_refused(age):
+    with pytest.raises(Invalid, match=r"max_log_age.*such as \d+d"):
+        read_settings({"max_log_age": age})
 
 
 def test_a_second_question_gets_the_first_measure(rig, tmp_path):
