@@ -20,7 +20,7 @@ from dibs.model.text import quote, wire_to_os
 OWN_FOLDER = "hydra.run.dir=outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${oc.env:DIBS_JOB_ID}"
 
 _MOST_BYTES, _MOST_CONFIGS = 2**20, 2000
-_DECORATOR = re.compile(r"^\s*@hydra\.main\(([^()]*)\)", re.MULTILINE)
+_DECORATOR = re.compile(r"^[ \t]*@hydra\.main\(([^()]*)\)", re.MULTILINE)
 _USES_HYDRA = re.compile(r"^[^#\n]*\bhydra\.main\(|^from hydra import .*\bmain\b", re.MULTILINE)
 _DOES_MORE = re.compile(r"\b(argv|argparse|click|typer|fire|absl|ConfigStore|hydra_zen|RunDir)\b")
 _CONFIG_PATH = re.compile(r"""config_path\s*=\s*(?:None|(["'])([^"']*)\1)\s*(?:,|$)""")
@@ -94,7 +94,8 @@ def _has_default_folder(script: str, source: str) -> bool:
     if (stated := _CONFIG_PATH.search(decorators[0].strip())) is None:
         return False
     if stated[2] is None:
-        return True
+        # A config that has a name and no folder is made in Python, perhaps in another module.
+        return "config_name" not in decorators[0]
     folder, count = os.path.join(os.path.dirname(os.path.realpath(script)), stated[2]), 0
     for root, folders, files in os.walk(folder, followlinks=True):
         # Each earlier run has left a copy of Hydra's own config in a hidden folder.

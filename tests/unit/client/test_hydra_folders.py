@@ -39,6 +39,7 @@ def test_a_plain_hydra_script_gets_the_override(tmp_path, line):
         ("python train.py s={s}", {"train.py": SCRIPT.replace("version_base=None, ", "")}),
         ("python train.py s={s}", {"train.py": SCRIPT.replace('"conf"', "FOLDER")}),
         ("python train.py s={s}", {"train.py": SCRIPT.replace('"conf"', '"missing"')}),
+        ("python train.py s={s}", {"train.py": SCRIPT.replace('"conf"', 'None, config_name="c"')}),
         ("python train.py --config-path other s={s}", None),
         ("python train.py hydra/output=mine s={s}", None),
         ("python wrapper.py train.py s={s}", None),
