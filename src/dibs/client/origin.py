@@ -84,7 +84,7 @@ def anew(
 def with_environment(connection: Connection, body: Body, found: Body) -> Body:
     """Returns the body of a retry, with this process's environment if the job's own is erased."""
     job = found
-    if groups.is_group(found):  # its jobs that a retry takes lose theirs together
+    if groups.is_group(found):  # its oldest job stands for all, as the likeliest to have lost it
         to_retry = groups.members(connection, found["group_id"], 1, status=["failed", "cancelled"])
         if not to_retry:
             return body

@@ -19,7 +19,7 @@ _VARYING = re.compile(
     | ;\ it\ (?:held|asked\ for)\ .*                          # the figures of a lack of memory
     | \bpython[\d.]*(?=:)
     | (?<![\w./~-])(?:\w+://|(?:~|\.{1,2})?/|[\w.-]+/(?!O\b))[^\s'"`,:;()\[\]]+  # a path or a URL
-    | \b[\w-]*\d[\w-]*\.[a-z]\w{0,10}\b(?![.\w])              # a numbered file
+    | (?<![\w-])(?=[\w-]*?\d)[\w-]++\.[a-z]\w{0,10}\b(?![.\w])  # a numbered file
     | \b0x[0-9a-fA-F]+ | \b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b
     | \b(?=[a-f]*\d)[0-9a-f]{8,}\b
     | (?<![A-Za-z\d])[-+]?\d+(?:[.,:x]\d+)*(?:e[-+]?\d+)?(?:\ ?(?:[KMGTP]i?B|bytes?|B)\b)?

@@ -12,6 +12,8 @@ Result = dict[str, Any]
 
 # Spreadsheets and browsers hold no larger number.
 _MOST_DIGITS = 308
+# A table repeats an object's key in the heading of each key within it.
+_LONGEST_KEY = 256
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -32,7 +34,10 @@ def parse_result(raw: bytes) -> tuple[Result | None, str | None]:
         kind = _KINDS.get(type(value), "a number")
         return None, f'it is {kind}, and must be an object, such as {{"loss": 0.25}}'
     nulled: dict[str, str] = {}
-    result: Result = _strict(value, "", nulled)
+    try:
+        result: Result = _strict(value, "", nulled)
+    except Invalid as error:
+        return None, str(error)
     if not nulled:
         return result, None
     return result, f"kept as null: {listing([f'{quote(k)} is {v}' for k, v in nulled.items()])}"
@@ -44,6 +49,8 @@ def _whole_number(digits: str) -> float:
 
 def _strict(value: Any, path: str, nulled: dict[str, str]) -> Any:
     """Returns the value as strict JSON can hold it, and notes each number that became null."""
+    if len(path) > _LONGEST_KEY:
+        raise Invalid(f"the key {quote(path)} is longer than {_LONGEST_KEY} characters")
     if isinstance(value, dict):
         prefix = f"{path}." if path else ""
         items = ((_encodable(key), item) for key, item in value.items())

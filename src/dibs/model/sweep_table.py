@@ -14,7 +14,8 @@ from dibs.model.errors import Invalid
 from dibs.model.job_results import Result, value_text
 from dibs.model.text import did_you_mean, listing, quote, spreadsheet_text, wire_to_bytes
 
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+# No digit is ever given back, or a long text of digits would take quadratic time.
+_NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_CSV_RESULTS = 500
 _UNSUCCESSFUL = ("failed", "cancelled")

@@ -16,6 +16,7 @@ _ERASE = re.compile(rb"\x1b\[[02]?[KJ]")
 _UNFINISHED = re.compile(rb"\x1b(?:\[[0-?]{0,32})?\Z|\x08{1,7}\Z")
 _ROWS_IN_REACH = 100  # the furthest that the cursor goes up
 _LONGEST_ROW_BYTES = 16 * 2**20  # of a longer row, the end is kept
+_BYTES_IN_REACH = 2**20  # no progress bar moves up past so much
 _MOST_STYLE_BYTES = 256
 
 
@@ -45,6 +46,9 @@ class TerminalRows:
             self._at_first_column = True
             self._write_lines(text)
         settled = max(0, len(self._rows) - 1 - self._reach)
+        above = sum(map(len, self._rows[settled : self._at]))
+        while above > _BYTES_IN_REACH:
+            above, settled = above - len(self._rows[settled]), settled + 1
         done, self._rows[:settled] = self._rows[:settled], []
         self._at -= settled
         return done

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import DecodeError, Struct, json
+from msgspec import DecodeError, Raw, Struct, json
 from msgspec.structs import replace
 from sqlalchemy import select
 
@@ -13,6 +13,9 @@ from dibs.model.states import ENDED, Status
 from dibs.model.sweep_table import TableRow
 from dibs.store.reader import Reader
 from dibs.store.schema import attempts, jobs
+
+_NULL = Raw(b"null")
+_LONGEST_VALUE_BYTES = 1000
 
 
 class _Point(Struct):
@@ -28,12 +31,13 @@ class _Failure(Struct):
 
 
 class _Remains(_Failure):
-    result: dict[str, Any] | None = None
+    result: Raw = _NULL
     result_error: str | None = None
 
 
 _SPECS = json.Decoder(_Spec)
 _FAILURES, _REMAINS = json.Decoder(list[_Failure]), json.Decoder(list[_Remains])
+_BY_KEY = json.Decoder(dict[str, Raw])
 _WITH_ATTEMPTS = jobs.outerjoin(attempts, attempts.c.job_number == jobs.c.number)
 _NOTHING = _Remains()
 
@@ -49,8 +53,11 @@ def error_lines(reader: Reader, group_id: str) -> Iterator[tuple[str, str]]:
         yield job_id, _error_line(error, detail, _FAILURES.decode(parts)[0] if parts else _NOTHING)
 
 
-def table_rows(reader: Reader, wanted: JobFilter, now: float) -> dict[int, TableRow]:
-    """Returns the jobs by number, oldest first, whatever statuses the filter names."""
+def table_rows(reader: Reader, wanted: JobFilter, now: float, whole: bool) -> dict[int, TableRow]:
+    """Returns the jobs by number, oldest first, whatever statuses the filter names.
+
+    Unless they are to be `whole`, a result's long lists and texts are cut short.
+    """
     of_job = jobs.c.number, jobs.c.id, jobs.c.name, jobs.c.status, jobs.c.error, jobs.c.spec
     of_attempt = attempts.c.started_at, attempts.c.ended_at, attempts.c.exit_code, attempts.c.parts
     query = select(*of_job, *of_attempt, attempts.c.detail).select_from(_WITH_ATTEMPTS)
@@ -63,7 +70,7 @@ def table_rows(reader: Reader, wanted: JobFilter, now: float) -> dict[int, Table
             before = (found[number].duration_seconds or 0.0) if number in found else 0.0
             ran = round(before + max(0.0, (ended_at or now) - started_at), 3)
         replicas = _REMAINS.decode(parts) if parts and status in ENDED else [_NOTHING]
-        wrote = next((r for r in replicas if r.result is not None or r.result_error), _NOTHING)
+        wrote = next((r for r in replicas if r.result != _NULL or r.result_error), _NOTHING)
         found[number] = TableRow(
             job_id,
             name,
@@ -73,9 +80,19 @@ def table_rows(reader: Reader, wanted: JobFilter, now: float) -> dict[int, Table
             _error_line(error, detail, replicas[0]) if status == Status.FAILED else None,
             wrote.result_error,
             _values(spec),
-            flattened(wrote.result or {}),
+            flattened((json.decode(wrote.result) if whole else _abridged(wrote.result)) or {}),
         )
     return found
+
+
+def _abridged(raw: Raw) -> Any:
+    """Decodes JSON, but gives only the start of a long value, such as a curve, and that as text."""
+    if len(raw) <= _LONGEST_VALUE_BYTES:
+        return json.decode(raw)
+    start = bytes(memoryview(raw)[:_LONGEST_VALUE_BYTES]).decode(errors="ignore")
+    if start.startswith("{"):
+        return {key: _abridged(value) for key, value in _BY_KEY.decode(raw).items()}
+    return start if start.startswith("[") else json.decode(raw)[:_LONGEST_VALUE_BYTES]
 
 
 def _error_line(error: str | None, detail: str | None, first: _Failure) -> str:

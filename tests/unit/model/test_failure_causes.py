@@ -45,6 +45,11 @@ def test_different_errors_have_different_causes(one, other):
     assert cause_id(one) != cause_id(other)
 
 
+def test_a_long_row_of_numbers_is_not_tried_as_a_files_name_in_every_way():
+    """With a pattern that backtracks, this would take hours."""
+    assert cause_id("1-" * 20_000) == cause_id("2-" * 20_000)
+
+
 def test_the_commonest_cause_comes_first_with_its_first_jobs():
     causes = by_cause([("a", "KeyError: 'x'"), *((f"j{n}", f"bad {n}") for n in range(7))])
     assert [(each.error_line, each.size, each.job_ids) for each in causes] == [

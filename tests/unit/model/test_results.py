@@ -25,6 +25,7 @@ from dibs.model.sweep_table import TableRow, columns_of, sort_keys, sorted_rows,
         (b'{"loss": NaN, "step": 7}', {"loss": None, "step": 7}, "kept as null: 'loss' is NaN"),
         (b'{"a": {"b": [-Infinity]}}', {"a": {"b": [None]}}, "'a.b[]' is infinite"),
         (b'{"a": 1e999, "b": %s}' % (b"9" * 5000), {"a": None, "b": None}, "'b' is infinite"),
+        (b'{"%s": {"%s": 1}}' % (b"a" * 200, b"b" * 56), None, "longer than 256 characters"),
         (b" \n", None, "the file is empty"),
         (b"0.25", None, "it is a number, and must be an object"),
         (b"{'loss': 1}", None, "it is not valid JSON: Expecting property name"),
@@ -80,6 +81,12 @@ def test_numbers_come_before_text_and_failed_or_missing_results_last_either_way(
     last = ["text", "failed", "none", "null"]
     assert order(rows, "loss") == ["low", "spelt", "large", "huge", *last]
     assert order(rows, "-loss") == ["huge", "large", "spelt", "low", *last]
+
+
+def test_a_long_text_of_digits_is_not_tried_as_a_number_in_every_way():
+    """With a pattern that backtracks, this would take hours."""
+    rows = [row("text", {"n": "1" * 10**6 + "x"}), row("number", {"n": "1" * 300})]
+    assert order(rows, "-n") == ["number", "text"]
 
 
 def test_values_sort_as_numbers_and_later_keys_break_ties():

@@ -53,3 +53,9 @@ def test_where_output_is_cut_or_condensed_changes_nothing_of_what_is_shown(outpu
     assert rows.feed(output[:cut]) == []
     assert texts(output[:cut], output[cut:]) == texts(output)
     assert texts(rows.rest() + rows.cursor() + output[cut:]) == texts(output)
+
+
+def test_long_rows_are_handed_on_and_do_not_pile_up():
+    rows, line = TerminalRows(), b"x" * 600_000
+    assert [len(rows.feed(line + b"\n")) for _ in range(4)] == [0, 1, 1, 1]
+    assert rows.rest() == line + b"\n"

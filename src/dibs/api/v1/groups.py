@@ -69,7 +69,7 @@ async def group_table(
     sort: FromQuery[str | None] = None,
 ) -> str:
     wanted = JobFilter(statuses=frozenset(map(read_status, status)) if status else None)
-    asked = TableRequest(request.group(group), wanted, cause, sort)
+    asked = TableRequest(request.group(group), wanted, cause, sort, whole=True)
     return await request.service.sweep_tables.read(asked, lambda t: table_csv(t.columns, t.rows))
 
 

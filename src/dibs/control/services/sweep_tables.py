@@ -22,6 +22,7 @@ class TableRequest(NamedTuple):
     wanted: JobFilter = JobFilter()
     cause: str | None = None
     sort: str | None = None
+    whole: bool = False  # with long values in full, which only an export needs
 
 
 class SweepTable(NamedTuple):
@@ -61,7 +62,7 @@ class SweepTables:
 
 def _table(reader: Reader, request: TableRequest, now: float) -> SweepTable:
     wanted = replace(request.wanted, group_id=request.group.id, latest=True)
-    all_rows = sweep_rows.table_rows(reader, wanted, now)
+    all_rows = sweep_rows.table_rows(reader, wanted, now, request.whole)
     rows = list(all_rows.values())
     columns = columns_of(rows)
     keys = sort_keys(columns, request.sort) if request.sort and rows else []
