@@ -117,7 +117,10 @@ class LogRetention:
             jobs = filter(None, map(self._loop.state.find, causes))
             attempts = {job.id: len(job.attempts) for job in jobs if job.ended}
         for job_id, count in attempts.items():
-            await asyncio.to_thread(log_folder.remove, self._folder, job_id, count)
+            try:
+                await asyncio.to_thread(log_folder.remove, self._folder, job_id, count)
+            except OSError as error:  # it comes first in every round, and must hold up no other
+                log.warning("cannot remove the logs of job %s: %s", job_id, error)
 
 
 def note_removal(state: State, causes: Mapping[str, str]) -> dict[str, int]:

@@ -67,3 +67,15 @@ def test_a_log_that_is_written_read_or_just_finished_stays(rig, tmp_path, is_ful
     }
     assert rig.job(old).logs_removed == (None if is_full else "max_log_storage is 5")
     assert rig.job(read).logs_removed is None
+
+
+def test_a_log_that_cannot_be_removed_keeps_no_other(rig, tmp_path):
+    stuck = tmp_path / f"{(job := rig.submit())}.1.log"
+    stuck.mkdir()
+    (stuck / "inside").write_text("ten bytes.")
+    rig.end(job)
+    rig.wait(1)
+    with_log(rig, tmp_path)
+    rig.wait(60)
+    asyncio.run(retention(rig).enforce())
+    assert list(tmp_path.glob("*.log")) == [stuck]
