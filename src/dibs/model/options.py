@@ -438,8 +438,8 @@ _TABLE = (
                doc="The submitter's environment, which `env` overrides"),
     _automatic("umask", _integer(0, 0o777), store="spec", in_replies=False,
                default="18, that is 022", doc="The submitter's umask"),
-    _automatic("runner", ValueKind(list[str], read=_runner_words), store="spec", edit="never",
-               in_replies=False, value="A module of dibs, and its arguments",
+    _automatic("runner", ValueKind(list[str], read=_runner_words), store="spec", in_replies=False,
+               value="A module of dibs, and its arguments",
                doc="What each node runs in the command's place, as it does for "
                "[Slurm's scripts](../start/from-slurm.md)"),
     _automatic("terminal", ValueKind(list[int], read=_named(_terminal_size)), store="spec",

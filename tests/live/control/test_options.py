@@ -111,6 +111,7 @@ REFUSED = [
     ({"output": "{nmber}.out"}, "did you mean 'number'"),
     ({"output": "none", "append_output": True}, "goes with output"),
     ({"warn_signal": "none", "warn_before": 5}, "goes with warn_signal"),
+    ({"runner": ["os"]}, "not one of dibs's runners"),
     ({"terminal": [24, 80]}, "goes with interactive"),
     ({"interactive": True, "terminal": [0, 80]}, "rows and columns"),
     ({"interactive": True}, "cannot run again"),
