@@ -58,7 +58,7 @@ export function removeWorker({ name, worker_id: id, running_jobs: count, status 
   const isAway = ["offline", "connecting"].includes(status);
   const jobs = isAway
     ? ` It is away, and may still run ${plural(count, "job")}, which dibs cannot stop.`
-    : ` It runs ${plural(count, "job")}. To let them finish, drain it and remove it later.`;
+    : ` It runs ${plural(count, "job")}. To let its work finish, drain it and remove it later.`;
   const fate = isAway
     ? "Its jobs are queued again at once: make sure that they have stopped, or they may run twice."
     : "Its jobs are stopped, and queued again.";
