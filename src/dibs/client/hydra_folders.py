@@ -33,6 +33,8 @@ def kept_apart(body: dict[str, Any], warn: Callable[[str], None]) -> dict[str, A
     if not (body.get("sweep") or body.get("array")) or in_image(body) or "cwd" not in body:
         return body
     words, is_line = _words_of(body)
+    if inner := _words_in_shell_script(body, words):
+        words, is_line = [*inner, *words], True
     # The server warns if a folder that the command names is the same for several jobs.
     if any(re.search(r"hydra\.(run|sweep)\.dir=", word) for word in words):
         return body
@@ -62,6 +64,17 @@ def _words_of(body: dict[str, Any]) -> tuple[list[str], bool]:
             return shlex.split(command[-1]), True
         return command[-1].split(), True
     return command, False
+
+
+def _words_in_shell_script(body: dict[str, Any], words: Sequence[str]) -> list[str]:
+    """Returns the words of the job's own script, or of the `.sh` file that its command runs."""
+    text = body.get("script")
+    if not isinstance(text, str):
+        # After a Python file, such a name is only an argument.
+        name = next((word for word in words if word.endswith((".sh", ".py"))), "")
+        path = os.path.join(wire_to_os(body["cwd"]), wire_to_os(name))
+        text = _read(path) if name.endswith(".sh") and os.path.isfile(path) else ""
+    return re.findall(r"""[^\s"';&|()\0]+""", re.sub(r"(?<!\S)#.*", "", text))
 
 
 def _scripts_in(words: Sequence[str], cwd: str) -> list[tuple[int, str]]:

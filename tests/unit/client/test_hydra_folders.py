@@ -68,3 +68,17 @@ def test_a_shells_line_and_a_multirun_get_the_override_that_suits_them(tmp_path)
 )
 def test_other_submissions_are_left_alone(tmp_path, line, files, fields):
     assert submit(tmp_path, line, files, **fields) == (line, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "is_warned"),
+    [
+        ('set -e\npython "train.py" \\\n  seed=$1; echo done', True),
+        ("# python train.py\necho $#", False),
+        ("python train.py hydra.run.dir=out/$1", False),
+    ],
+)
+def test_hydra_is_found_behind_a_shell_script(tmp_path, text, is_warned):
+    for line, fields in (("bash run.sh {s}", {}), ("{script} {s}", {"script": text})):
+        sent, said = submit(tmp_path, line, {"run.sh": text}, **fields)
+        assert (sent, [OWN_FOLDER in each for each in said]) == (line, [True] * is_warned)

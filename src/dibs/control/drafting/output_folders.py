@@ -8,12 +8,15 @@ from dibs.model import placeholders
 from dibs.model.job import JobSpec
 from dibs.model.text import quote
 
-# Such as `--output_dir`, `--save-dir`, `trainer.default_root_dir` or `hydra.run.dir`.
+# Such as `--output_dir`, `--save-path`, `--out`, `trainer.default_root_dir` or `hydra.run.dir`.
+# A checkpoint's path is left out, since it is as often one that is read.
 _OPTION = re.compile(
     r"(--|\+{0,2})(\w+\.)*"
-    r"(out(put)?|save|ckpt|checkpoint|run|work|results?|default_root|hydra\.(run|sweep))"
-    r"[-_.]?(dir|folder)"
+    r"(out(put)?|save|ckpt|checkpoint|run|work|results?|default_root|hydra\.(run|sweep)"
+    r"|log(s|ging)?|exp(eriment)?)[-_.]?(dir(ectory)?|folder)"
+    r"|(--|\+{0,2})(\w+\.)*(out(put)?|save)[-_]?(path|root|file)|--out(put)?"
 )
+_NO_FOLDER = re.compile(r"-.*|/dev/\w+|json|csv|yaml|text|[Nn]one|null")
 # A variable or a command may differ from job to job. Hydra's clock does not, within a second.
 _MAY_DIFFER = re.compile(r"\$(?!\{now:)|`")
 
@@ -39,5 +42,5 @@ def _folders_in(spec: JobSpec) -> Iterator[tuple[str, str]]:
     for word, following in pairwise([*words, ""]):
         option, equals, value = word.strip("'\"").partition("=")
         folder = value if equals else following if option.startswith("--") else ""
-        if folder and _OPTION.fullmatch(option[:100]):
+        if folder and not _NO_FOLDER.fullmatch(folder) and _OPTION.fullmatch(option[:100]):
             yield option, folder.strip("'\"")
