@@ -26,6 +26,9 @@ _VARYING = re.compile(
     """,
     re.VERBOSE,
 )
+_KIND_OF_FILE = re.compile(r"(\.[a-z][a-z0-9]{0,10})\.?$")
+# One data set often mixes these.
+_SAMPLES = frozenset(".png .jpg .jpeg .webp .gif .bmp .tif .tiff .wav .mp3 .flac .mp4 .avi".split())
 _NUMBERS_IN_A_ROW = re.compile(r"#(?:[, ]+#)+")
 
 
@@ -48,7 +51,11 @@ def cause_id(error_line: str) -> str:
 
 
 def _placeholder(found: re.Match[str]) -> str:
-    return found["kept"] or ("" if found[0].startswith(("rank ", "; it ")) else "#")
+    if found["kept"] or found[0].startswith(("rank ", "; it ")):
+        return found["kept"] or ""
+    # A missing checkpoint is another cause than a missing table, wherever each of them lies.
+    kind = _KIND_OF_FILE.search(found[0].lower())
+    return f"#{kind[1]}" if kind and kind[1] not in _SAMPLES else "#"
 
 
 def by_cause(failures: Iterable[tuple[str, str]]) -> list[Cause]:

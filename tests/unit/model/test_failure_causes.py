@@ -7,6 +7,7 @@ KILLED = "it ran out of memory, and the kernel killed it: signal 9 (SIGKILL)"
 ALIKE = [
     (f"{OOM} 2.00 GiB. GPU 0 has 39.4 GiB", f"{OOM} 20 MiB. GPU 3 has 80 GiB. Process 7 has 1 GiB"),
     ("OSError: [Errno 2] No such file: '/a/b.png'", "OSError: [Errno 2] No such file: 'c/d/e.jpg'"),
+    ("No such file: 'runs/adam/best.ckpt'", "No such file: '/runs/sgd/last.ckpt'"),
     ("OSError: cannot read img12.png", "OSError: cannot read img7.png"),
     ("ValueError: lr 0.1 diverged at step 1,200", "ValueError: lr 1e-05 diverged at step 7"),
     ("ValueError: loss -3.5 in run_3", "ValueError: loss 12 in run_41"),
@@ -20,6 +21,8 @@ ALIKE = [
     ("bash: line 1: trian: command not found", "bash: line 22: trian: command not found"),
 ]
 UNLIKE = [
+    ("No such file: 'data/a/train.csv'", "No such file: 'runs/a/best.ckpt'"),
+    ("cannot read shard3.tar", "cannot read epoch3.pt"),
     ("KeyError: 'lr'", "KeyError: 'batch'"),
     ("KeyError: 'lr'", "ValueError: 'lr'"),
     ("No module named 'cv2'", "No module named 'h5py'"),

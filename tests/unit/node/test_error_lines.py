@@ -47,7 +47,7 @@ def run(*command, cwd):
     ("source", "line"),
     [
         ("print('epoch 1'); {}['lr']", "KeyError: 'lr'"),
-        ("assert False", "AssertionError"),
+        ("raise AssertionError", "AssertionError"),
         ("class Diverged(Exception): pass\nraise Diverged('at 3')", "Diverged: at 3"),
         ("import nothere", "ModuleNotFoundError: No module named 'nothere'"),
         ("def f(:", "SyntaxError: invalid syntax"),
@@ -273,3 +273,16 @@ def test_only_the_end_of_a_large_log_is_read(tmp_path):
     before = bytes_read()
     assert read_error_line(files, end).text == OOM
     assert 0 < bytes_read() - before < 2 * READ_BYTES <= 2**20
+
+
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        ("assert len('ab') == 3", "AssertionError: assert len('ab') == 3"),
+        ("assert 0, 'too few'", "AssertionError: too few"),
+        ("def f():\n  raise AssertionError\nassert f()", "AssertionError"),
+    ],
+)
+def test_an_assertion_without_a_message_is_told_by_its_statement(tmp_path, source, line):
+    (tmp_path / "check.py").write_text(source)
+    assert run(*PYTHON, "check.py", cwd=tmp_path) == line

@@ -46,6 +46,7 @@ class _Traceback:
     is_boxed: bool = False
     is_uncaught: bool | None = None  # None until its first frame
     stray_lines: int = 0
+    assertion: str = ""  # its last frame's statement, if that is an `assert`
 
 
 class _Process:
@@ -132,6 +133,10 @@ class Scan:
         assert traceback
         if traceback.is_uncaught is None and patterns.FRAME.search(line):
             traceback.is_uncaught = bool(patterns.OUTERMOST_FRAME.search(line))
+        if line.lstrip().startswith(("assert ", "assert(")):
+            traceback.assertion = line.strip()
+        elif patterns.FRAME.search(line):
+            traceback.assertion = ""
         if traceback.is_boxed:
             line = line.lstrip()
         if line[:1] in " \t>│╰╭|+":
@@ -152,6 +157,8 @@ class Scan:
         if traceback.is_harmless:
             return
         text = self._message(source, _once(line), traceback.is_boxed)
+        if text.rstrip(":") == "AssertionError" and traceback.assertion:
+            text = f"AssertionError: {traceback.assertion}"
         mention = Mention(text, Wording.EXCEPTION, source, bool(traceback.is_uncaught))
         # A script's own `except` has the outermost frame too, but a log's heading gives it away.
         mention.is_uncaught &= not traceback.is_logged or "[rank" in source
