@@ -110,10 +110,11 @@ def _plan(
     steps, teams = [], {name.casefold(): name for name in state.directory.teams}
     for person in roster.people:
         with roster.problems.on_line(person.line):
-            step = _step(state, person, faults, form.link)
-            if (team := step.user.team) and teams.setdefault(team.casefold(), team) != team:
-                other = quote(teams[team.casefold()])
-                raise Invalid(f"the team {quote(team)} differs from {other} only in case")
+            # Spreadsheets capitalise words as they are typed, and no two teams differ only so.
+            team = person.team
+            if isinstance(team, str) and team not in state.directory.teams:
+                team = teams.setdefault(team.casefold(), team)
+            step = _step(state, structs.replace(person, team=team), faults, form.link)
             _check_trust(state, caller, step, form.tokens)
             steps.append(step)
     roster.problems.refuse_any()
@@ -253,8 +254,8 @@ def _warnings(state: StateView, imported: list[User]) -> Iterator[str]:
     unlinked = (user for user in active if not directory.account_of(user, state.settings))
     if directory.runs_as_root and (names := [user.name for user in unlinked]):
         yield (
-            f"this root server will not run the jobs of {listing(names)}, who have no Unix "
-            "account; add a column unix_user, or import again with --link"
+            f"this root server will not run the jobs of {listing(names)}, who are linked to no Unix "
+            "account; import again with --link, or add a column unix_user"
         )
     untrusted = [user.name for user in active if not local.trusts(frozenset({user.name}))]
     if state.backends.local_jobs and untrusted:

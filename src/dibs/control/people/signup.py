@@ -28,6 +28,14 @@ def check_settings(state: StateView, values: Mapping[str, Any]) -> None:
             users.check_team_name(state, team)
 
 
+def make_teams(state: State, caller: User, values: Mapping[str, Any]) -> None:
+    """Makes the teams that new settings name, so that they can get budgets before any member."""
+    named = [*read_signup_groups(values.get("signup_groups")).values(), values.get("signup_team")]
+    for team in filter(None, named):
+        if team.casefold() not in map(str.casefold, state.directory.teams):
+            users.make_team(state, caller, team)
+
+
 def groups_of(name: str, uid: int, groups: Iterable[str]) -> list[str]:
     """Returns those of the groups that the calling account is in. It may ask a directory server."""
     try:

@@ -28,6 +28,7 @@ def change_settings(state: State, caller: User, values: Mapping[str, object]) ->
     if "cancel_settle_seconds" in checked:
         state.cancel_pause.lift_all()
     _store_settings(state, caller, state.stored_settings | checked)
+    signup.make_teams(state, caller, checked)
 
 
 def reset_setting(state: State, caller: User, name: str) -> None:

@@ -75,7 +75,6 @@ def test_an_empty_cell_keeps_none_clears_and_nobody_is_enabled(rig):
     ("row", "cause"),
     [
         ("dee,boss,,", "there is no role 'boss'"),
-        ("dee,,Vision,", "the team 'Vision' differs from 'vision' only in case"),
         ("dee,,,no-such-account", "the server's machine has no Unix account"),
         ("dee,,,root", "'root' is root"),
     ],
@@ -85,6 +84,13 @@ def test_one_bad_row_imports_nobody(rig, row, cause):
     with pytest.raises(Invalid, match=f"nothing was imported; lab.csv, line 3: {cause}"):
         run(rig, f"name,role,team,unix_user\nada,lead,vision,\n{row}\n")
     assert stored(rig) == before
+
+
+def test_a_team_is_the_same_in_any_case(rig):
+    run(rig, LAB)
+    report = run(rig, "name,team\ndee,Vision\neve,NLP\nfay,nlp")
+    assert [user.team for user in report.users] == ["vision", "NLP", "NLP"]
+    assert set(rig.state.directory.teams) == {"vision", "speech", "NLP"}
 
 
 def test_an_account_of_the_same_name_is_linked_only_on_request_and_not_after_an_unlinking(rig):

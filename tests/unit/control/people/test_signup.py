@@ -83,3 +83,10 @@ def test_a_mistaken_setting_is_refused(rig, values, cause):
     rig.add_user("ada", team="vision")
     with pytest.raises(Invalid, match=cause):
         rig.run(server_settings.change_settings, values)
+
+
+def test_the_teams_that_the_settings_name_are_there_before_their_members(rig):
+    values = {"signup_groups": "daemon:robots,bin:Robots,sys", "signup_team": "guests"}
+    rig.run(server_settings.change_settings, values)
+    rig.restart()
+    assert set(rig.state.directory.teams) == {"robots", "guests"}
