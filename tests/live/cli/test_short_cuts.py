@@ -78,7 +78,8 @@ def test_since_leaves_out_what_ended_before(shared):
     for since in ("4h", "yesterday"):
         listed = {job["job_id"] for job in shared.json("list", "--since", since)}
         assert listed & {old, recent, waiting} == {recent, waiting}
-    assert "is not a date" in shared.get("/api/v1/jobs", expect=400, since="soon")["detail"]
+    for since in ("soon", "9pm", "2 days"):
+        assert "is not a date" in shared.get("/api/v1/jobs", expect=400, since=since)["detail"]
     shared.open_gate("since")
     shared.wait(waiting)
 

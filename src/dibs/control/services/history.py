@@ -1,6 +1,7 @@
 """Questions about the past: usage, the audit trail, requests for approval, and the workload."""
 
 import math
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -91,8 +92,9 @@ class HistoryQueries:
         except ValueError:
             if text[-1].isalpha() and text[0].isdigit() and "-" not in text:
                 weeks = text.removesuffix("w") if text[:-1].isdecimal() else text
-                ago = parse_duration(text) if weeks == text else parse_duration(f"{weeks}d") * 7
-                return self._loop.state.clock.wall() - ago
+                with suppress(Invalid):
+                    ago = parse_duration(text) if weeks == text else parse_duration(f"{weeks}d") * 7
+                    return self._loop.state.clock.wall() - ago
         raise Invalid(
             f"{quote(text)} is not a date; write it like 2026-01-31, or 30d for that long ago"
         )
