@@ -42,6 +42,7 @@ class ResultsView(Struct):
     rows: list[ResultRowView]
     total: int
     has_results: bool
+    bad_results: int  # jobs with a `result_error`, on any page
     plot: SweepPlot | None
 
 
@@ -70,6 +71,7 @@ async def group_results(
             [_row_view(row, shown) for row in rows],
             len(table.rows),
             any(row.result or row.result_error for row in table.all_rows.values()),
+            sum(bool(row.result_error) for row in table.rows),
             plot_of(table, x, y, colour),
         )
 

@@ -118,6 +118,7 @@ export function resultCards(results, query) {
       [all, button("Download CSV", save)],
       resultsTable(results, query),
       steps(results, query),
+      results.bad_results > 0 && h("p.aside", `${plural(results.bad_results, "job")} wrote a bad result. The last column says what was wrong.`),
       results.hidden_columns > 0 && h("p.aside", `The CSV has ${plural(results.hidden_columns, "more column")}.`),
     ),
     !query.cause && results.plot && plotCard(results.plot),
