@@ -28,7 +28,23 @@ _VARYING = re.compile(
 )
 _KIND_OF_FILE = re.compile(r"(\.[a-z][a-z0-9]{0,10})\.?$")
 # One data set often mixes these.
-_SAMPLES = frozenset(".png .jpg .jpeg .webp .gif .bmp .tif .tiff .wav .mp3 .flac .mp4 .avi".split())
+_SAMPLES = frozenset(
+    [
+        ".png",
+        ".jpg",
+        ".jpeg",
+        ".webp",
+        ".gif",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".wav",
+        ".mp3",
+        ".flac",
+        ".mp4",
+        ".avi",
+    ]
+)
 _NUMBERS_IN_A_ROW = re.compile(r"#(?:[, ]+#)+")
 
 

@@ -72,22 +72,30 @@ def columns_of(rows: Sequence[TableRow]) -> list[TableColumn]:
     return columns
 
 
-def sort_keys(columns: Sequence[TableColumn], sort: str) -> list[tuple[TableColumn, bool]]:
-    """Returns the columns that a text like `lr,-loss` names, each with whether it descends."""
+def sort_keys(
+    columns: Sequence[TableColumn], sort: str, rows: Iterable[TableRow] = ()
+) -> list[tuple[TableColumn, bool]]:
+    """Returns the columns that a text like `lr,-loss` names, each with whether it descends.
+
+    If one is missing, the error names a job among `rows` whose result could not be kept.
+    """
     known = _ALIASES | FIELDS | {f"{c.kind}.{c.key}": c for c in columns}
     known |= {column.name: column for column in columns}
     keys = []
     for word in [sort] if sort.removeprefix("-") in known else map(str.strip, sort.split(",")):
         name = word.removeprefix("-")
         if (column := known.get(name) or known.get(name.lower())) is None:
-            raise Invalid(_no_such_column(name, columns))
+            raise Invalid(_no_such_column(name, columns, rows))
         keys.append((column, name != word))
     return keys
 
 
-def _no_such_column(name: str, columns: Sequence[TableColumn]) -> str:
+def _no_such_column(name: str, columns: Sequence[TableColumn], rows: Iterable[TableRow]) -> str:
     names = [column.name for column in columns]
-    if not any(column.kind is ColumnKind.RESULT for column in columns):
+    has_results = any(column.kind is ColumnKind.RESULT for column in columns)
+    if not has_results and (bad := next((row for row in rows if row.result_error), None)):
+        hint = f"; no job has a usable result. That of {bad.job_id}: {bad.result_error}"
+    elif not has_results:
         hint = "; no job has a result, which is a JSON object in the file that DIBS_RESULT names"
     else:
         hint = did_you_mean(name, names) or f"; there are {listing([*map(quote, names)], 12)}"

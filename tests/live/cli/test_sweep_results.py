@@ -108,6 +108,13 @@ def test_a_bad_result_fails_no_job_and_leaves_no_file(shared, script, trouble):
     assert not os.path.lexists(shared.log(job["job_id"]))
 
 
+def test_a_sort_says_what_was_wrong_if_every_result_was_bad(shared):
+    shared.dibs("submit", "-n", "reprs", "--array", "1-2", "--shell", "echo {index} > $DIBS_RESULT")
+    shared.dibs("wait", "reprs")
+    said = shared.dibs("list", "reprs", "--sort", "loss", code=1).stderr
+    assert "it is a number, and must be an object" in said
+
+
 @pytest.mark.parametrize(
     ("command", "line"),
     [

@@ -30,6 +30,7 @@ def test_one_page_shows_the_three_causes_and_the_best_run(lab, new_tab):
     press(page, "loss")
     expect(rows.first).to_contain_text("0.936")
     expect(rows.last).to_contain_text("'loss' is NaN")
+    shows(page, "1 job wrote a bad result")
     with page.expect_download() as download:
         press(page, "Download CSV")
     assert next(csv.DictReader(download.value.path().read_text().splitlines()))["lr"] == "0.001"

@@ -65,7 +65,7 @@ def _table(reader: Reader, request: TableRequest, now: float) -> SweepTable:
     all_rows = sweep_rows.table_rows(reader, wanted, now, request.whole)
     rows = list(all_rows.values())
     columns = columns_of(rows)
-    keys = sort_keys(columns, request.sort) if request.sort and rows else []
+    keys = sort_keys(columns, request.sort, rows) if request.sort and rows else []
     if wanted.statuses is not None:
         rows = [row for row in rows if row.status in wanted.statuses]
     if request.cause is not None:
