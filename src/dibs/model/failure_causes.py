@@ -28,23 +28,7 @@ _VARYING = re.compile(
 )
 _KIND_OF_FILE = re.compile(r"(\.[a-z][a-z0-9]{0,10})\.?$")
 # One data set often mixes these.
-_SAMPLES = frozenset(
-    [
-        ".png",
-        ".jpg",
-        ".jpeg",
-        ".webp",
-        ".gif",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".wav",
-        ".mp3",
-        ".flac",
-        ".mp4",
-        ".avi",
-    ]
-)
+_SAMPLE = re.compile(r"\.(?:png|jpe?g|webp|gif|bmp|tiff?|wav|mp3|flac|mp4|avi)")
 _NUMBERS_IN_A_ROW = re.compile(r"#(?:[, ]+#)+")
 
 
@@ -71,7 +55,7 @@ def _placeholder(found: re.Match[str]) -> str:
         return found["kept"] or ""
     # A missing checkpoint is another cause than a missing table, wherever each of them lies.
     kind = _KIND_OF_FILE.search(found[0].lower())
-    return f"#{kind[1]}" if kind and kind[1] not in _SAMPLES else "#"
+    return f"#{kind[1]}" if kind and not _SAMPLE.fullmatch(kind[1]) else "#"
 
 
 def by_cause(failures: Iterable[tuple[str, str]]) -> list[Cause]:

@@ -254,8 +254,8 @@ def _warnings(state: StateView, imported: list[User]) -> Iterator[str]:
     unlinked = (user for user in active if not directory.account_of(user, state.settings))
     if directory.runs_as_root and (names := [user.name for user in unlinked]):
         yield (
-            f"this root server will not run the jobs of {listing(names)}, who are linked to no Unix "
-            "account; import again with --link, or add a column unix_user"
+            f"this root server will not run the jobs of {listing(names)}, who are linked to no "
+            "Unix account; import again with --link, or add a column unix_user"
         )
     untrusted = [user.name for user in active if not local.trusts(frozenset({user.name}))]
     if state.backends.local_jobs and untrusted:
