@@ -8,7 +8,7 @@ from typing import Any
 
 from dibs.client.connection import Connection
 from dibs.model.errors import Unavailable
-from dibs.model.size_limits import MAX_PAGE_ROWS
+from dibs.model.size_limits import MAX_AWAITED_JOBS, MAX_PAGE_ROWS
 
 Job = dict[str, Any]
 
@@ -83,6 +83,31 @@ def poll_to_end(connection: Connection, path: str, deadline: float) -> dict[str,
         found = _poll(connection, path, {}, _LONG_POLL_SECONDS, deadline)
         if found is None or found["is_terminal"] or time.monotonic() >= deadline:
             return found
+
+
+def ends_of(
+    connection: Connection, job_ids: list[str], deadline: float
+) -> Iterator[tuple[str, str | None]]:
+    """Yields one's own jobs in order, as they end, with few requests.
+
+    Each comes with `completed`, with `unfinished` at the deadline, or with None if there is more to
+    tell of it.
+    """
+    known: dict[str, str | None] = {}
+    for nth, job_id in enumerate(job_ids):
+        while job_id not in known:
+            asked = [each for each in job_ids[nth : nth + MAX_AWAITED_JOBS] if each not in known]
+            query: dict[str, object] = {"jobs": ",".join(asked)}
+            reply = _poll(connection, "/api/v1/ends", query, _LONG_POLL_SECONDS, deadline)
+            if reply is None:
+                known = dict.fromkeys(job_ids, "unfinished") | known
+                break
+            unfinished = set(reply["unfinished"])
+            known |= dict.fromkeys(each for each in asked if each not in unfinished)
+            known |= dict.fromkeys(reply["completed"], "completed")
+            if time.monotonic() >= deadline:
+                known |= dict.fromkeys(unfinished, "unfinished")
+        yield job_id, known[job_id]
 
 
 class Follower:

@@ -11,6 +11,7 @@ MAX_BATCH_JOBS = 100_000
 MAX_NESTING = 64
 MAX_YAML_NODES = 1_000_000
 MAX_PAGE_ROWS = 1000
+MAX_AWAITED_JOBS = 250  # in one request, whose URL must pass any proxy
 MAX_QUEUES = 10_000
 MAX_TREE_DEPTH = 16
 # A failed or cancelled job can be retried for this long.

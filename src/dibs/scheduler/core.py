@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from itertools import islice
 from typing import Any, Protocol
@@ -51,6 +51,7 @@ class SchedulerView(Protocol):
     def gpu_holders(self, node: str) -> Mapping[str, Mapping[str, Amount]]: ...
     def rank(self, job_id: str) -> int: ...
     def position(self, job_id: str) -> int: ...
+    def in_order(self, job_ids: Iterable[str]) -> list[str]: ...
     def has_waiting_jobs_of(self, user_id: int) -> bool: ...
     def explain(self, job_id: str, now: float | None = None) -> Reason: ...
     def waits_on(self, job_id: str) -> str | None: ...
@@ -116,6 +117,10 @@ class Scheduler:
 
     def position(self, job_id: str) -> int:
         return self._backlog.position(job_id)
+
+    def in_order(self, job_ids: Iterable[str]) -> list[str]:
+        """Returns some of the waiting jobs in the order of `waiting`."""
+        return sorted(job_ids, key=self._backlog.rank_key)
 
     def has_waiting_jobs_of(self, user_id: int) -> bool:
         return self._backlog.has_jobs_of(user_id)

@@ -126,6 +126,15 @@ class Reader:
         query = select(jobs.c.id, jobs.c.completed_at).where(jobs.c.id.in_(job_ids))
         return {row.id: row.completed_at for row in self._connection.execute(query)}
 
+    def plainly_completed(self, job_ids: Sequence[str], user_id: int) -> list[str]:
+        """Returns those of a user's jobs that have completed, with no fault in their result."""
+        own = attempts.c.job_number == jobs.c.number
+        faulty = exists().where(own, attempts.c.parts.contains('"result_error"'))
+        query = select(jobs.c.id, jobs.c.user_id, jobs.c.status).where(jobs.c.id.in_(job_ids))
+        # Sifted here, or SQLite might go by the index of users or of statuses.
+        rows = self._connection.execute(query.where(~faulty))
+        return [i for i, owner, status in rows if owner == user_id and status == Status.COMPLETED]
+
     def job(self, job_id: str) -> JobRecord | None:
         found = self._load(_JOBS.where(jobs.c.id == job_id))
         return found[0] if found else None
@@ -164,8 +173,10 @@ class Reader:
     def mean_wait(self, most: int) -> float | None:
         """Returns the mean seconds from submission to first start, of the newest started jobs."""
         wait = (jobs.c.started_at - jobs.c.queued_at).label("wait")
-        started = select(wait).where(jobs.c.started_at.is_not(None))
-        recent = started.order_by(jobs.c.number.desc()).limit(most).subquery()
+        # They are found by their attempts, since the whole backlog may be newer.
+        firsts = select(attempts.c.job_number).where(attempts.c.number == 1)
+        newest = firsts.order_by(attempts.c.job_number.desc()).limit(most)
+        recent = select(wait).where(jobs.c.number.in_(newest)).subquery()
         mean = self._connection.scalar(select(func.avg(recent.c.wait)))
         return None if mean is None else max(0.0, float(mean))
 

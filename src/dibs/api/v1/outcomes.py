@@ -1,14 +1,20 @@
 """What `dibs wait` asks: how jobs ended, deleted ones too, and which have yet to be reported."""
 
+import re
+
 from litestar.params import FromQuery
 from msgspec import Struct
 
-from dibs.api.call import Call
+from dibs.api.call import Call, check_timeout
 from dibs.api.routes import Routes
 from dibs.control.jobs import lookup, outcomes
-from dibs.control.jobs.outcomes import JobResult, Unreported
+from dibs.control.jobs.outcomes import Ends, JobResult, Unreported
+from dibs.model.errors import Invalid
 from dibs.model.group import status_of
+from dibs.model.size_limits import MAX_AWAITED_JOBS
 from dibs.model.states import ENDED, Status
+
+_ID = "[0-9a-f]{8}"
 
 routes = Routes("jobs")
 
@@ -50,6 +56,14 @@ async def outcome(request: Call, name: FromQuery[str]) -> OutcomeEntry:
     status, size = status_of(found.counts), sum(found.counts.values())
     group = GroupOutcome(found.id, status, status in ENDED, size, found.counts, found.deleted)
     return OutcomeEntry(group=group)
+
+
+@routes.get("/api/v1/ends", "How some of one's own jobs stand, once the first has ended")
+async def ends(request: Call, jobs: FromQuery[str], timeout: FromQuery[float] = 30) -> Ends:
+    check_timeout(timeout)
+    if not re.fullmatch(f"{_ID}(,{_ID}){{0,{MAX_AWAITED_JOBS - 1}}}", jobs):
+        raise Invalid(f"jobs must be up to {MAX_AWAITED_JOBS} whole ids, with commas between them")
+    return await request.queries.ends(request.user, jobs.split(","), timeout)
 
 
 @routes.get("/api/v1/unreported", "One's unfinished jobs and unreported failures")

@@ -18,7 +18,7 @@ from dibs.cli.output import line, print_json, say, saying_through
 from dibs.client import groups
 from dibs.client.connection import Connection
 from dibs.client.groups import Group, outcome_of
-from dibs.client.jobs import Follower, Job, list_jobs, wait_for_end
+from dibs.client.jobs import Follower, Job, ends_of, list_jobs, wait_for_end
 from dibs.model.errors import DibsError, Unavailable
 from dibs.model.states import UNFINISHED
 from dibs.model.text import listing, quote
@@ -208,7 +208,23 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
     results: list[Job | Group] = []
 
     def await_end(found: Job | Group) -> Job | Group:
-        latest = groups.await_outcome(connection, groups.path_of(found), deadline) or found
+        return tell(groups.await_outcome(connection, groups.path_of(found), deadline) or found)
+
+    def await_own(job_ids: list[str]) -> list[Job]:
+        # A job counts as unfinished until the server says how it has ended.
+        jobs = {job_id: {"job_id": job_id, "is_terminal": False} for job_id in job_ids}
+        if as_json:
+            listed = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)
+            jobs |= {job["job_id"]: job for job in listed}
+            return [await_end(jobs[job_id]) for job_id in job_ids]
+        return [
+            tell(jobs[job_id] | {"status": end, "is_terminal": end == "completed"})
+            if end
+            else await_end(jobs[job_id])
+            for job_id, end in ends_of(connection, job_ids, deadline)
+        ]
+
+    def tell(latest: Job | Group) -> Job | Group:
         results.append(latest)
         if latest["is_terminal"] and not as_json:
             line(describe_end(latest))
@@ -219,7 +235,7 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         return latest
 
     if everything:
-        succeeded = _await_all(connection, await_end)
+        succeeded = _await_all(connection, await_own)
     else:
         named = [outcome_of(connection, job) for job in dict.fromkeys(jobs)]
         ends = [await_end(found)["status"] for found in named]
@@ -232,19 +248,16 @@ def wait(jobs: tuple[str, ...], everything: bool, timeout: str | None, as_json: 
         raise click.exceptions.Exit(1)
 
 
-def _await_all(connection: Connection, await_end: Callable[[Job], Job]) -> bool:
+def _await_all(connection: Connection, await_own: Callable[[list[str]], list[Job]]) -> bool:
     """Awaits one's unfinished jobs and unreported failures, and returns whether all completed."""
     work = connection.get("/api/v1/unreported")
-    listed = list_jobs(connection, None, status=sorted(UNFINISHED), mine=True)
-    if held := [job["job_id"] for job in reversed(listed) if job["held"]]:
+    if held := work["held"]:
         say(f"held, and waited for all the same: {listing(held)}")
     if not work["job_ids"]:
         say("you have no unfinished jobs")
-    unfinished, cancelling = {job["job_id"]: job for job in listed}, set(work["cancelling"])
-    due, failures = work["job_ids"], list[str]()
+    due, cancelling, failures = work["job_ids"], set(work["cancelling"]), list[str]()
     while due:
-        # An unlisted job has ended, but counts as unfinished until the server says how.
-        jobs = [await_end(unfinished.get(i) or {"job_id": i, "is_terminal": False}) for i in due]
+        jobs = await_own(due)
         if not all(job["is_terminal"] for job in jobs):
             return False
         failures += [job["job_id"] for job in jobs if job["status"] != "completed"]

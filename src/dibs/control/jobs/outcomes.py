@@ -41,6 +41,14 @@ class Unreported(Struct, frozen=True):
     job_ids: list[str]  # oldest first
     cancelling: list[str]  # those of them that their owner has cancelled, and that have yet to stop
     through: int  # the number of the newest job that was considered
+    held: list[str]
+
+
+class Ends(Struct, frozen=True):
+    """How some of one's own jobs stand. There is more to tell of a job that is in neither list."""
+
+    completed: list[str]
+    unfinished: list[str]
 
 
 async def result_of(read: Read, its_id: str) -> JobResult | GroupResult:
@@ -72,6 +80,7 @@ async def unreported(state: StateView, caller: User, read: Read) -> Unreported:
     # Memory is read before the store, so a job that ends in between is in both, not in neither.
     unfinished = [job for job in state.jobs.values() if job.user_id == caller.id]
     cancelling = [job.id for job in unfinished if _is_owner_cancelling(job)]
+    held = [job.id for job in unfinished if job.held]
     through, reported = state.last_number, state.reported.get(str(caller.id), 0)
     a_day_ago = state.clock.wall() - DAY_SECONDS
 
@@ -81,7 +90,7 @@ async def unreported(state: StateView, caller: User, read: Read) -> Unreported:
         return history.failures(reader, caller.id, reported, since)
 
     ids = await read(ask) | {job.number: job.id for job in unfinished}
-    return Unreported([ids[number] for number in sorted(ids)], cancelling, through)
+    return Unreported([ids[number] for number in sorted(ids)], cancelling, through, held)
 
 
 def note_reported(state: State, caller: User, through: int) -> int:

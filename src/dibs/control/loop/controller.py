@@ -232,6 +232,7 @@ class Controller:
 
         changes, effects = state.changes, state.effects
         if changes:
+            state.census.take(changes)
             self._in_doubt = changes, effects
             self._store.commit(changes)
             self._in_doubt = None

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 5.0
 _ANYTHING = "*"
 _BETWEEN_CHANGES_SECONDS = 0.03
+# While changes follow each other without a pause, watchers are told only this often.
+_LONGEST_RUSH_SECONDS = 2.0
 
 T = TypeVar("T")
 
@@ -111,14 +113,22 @@ class ControlLoop:
                 del self._watchers[job_id]
 
     async def changes(self, heartbeat: float) -> AsyncIterator[None]:
-        """Yields at once, then after each change, and at least once in each `heartbeat` seconds."""
+        """Yields at once, then after changes, and at least once in each `heartbeat` seconds."""
         with self.watching(_ANYTHING) as changed:
             while True:
                 changed.clear()
                 yield
-                await asyncio.sleep(_BETWEEN_CHANGES_SECONDS)
+                await self._await_pause()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), heartbeat)
+
+    async def _await_pause(self) -> None:
+        give_up = self._loop.time() + _LONGEST_RUSH_SECONDS
+        while self._loop.time() < give_up:
+            version = self.version
+            await asyncio.sleep(_BETWEEN_CHANGES_SECONDS)
+            if self.version == version:
+                return
 
     def _report(self, report: Report) -> None:
         if isinstance(report, AttemptEnded):

@@ -13,13 +13,14 @@ from dibs.control.services.dashboard.gpu_history import GpuHistory
 from dibs.control.services.dashboard.job_search import Listings
 from dibs.control.services.dashboard.timeline import UsageCharts
 from dibs.control.services.edits import Editing
+from dibs.control.services.group_queries import GroupQueries
 from dibs.control.services.history import HistoryQueries
 from dibs.control.services.log_retention import LogRetention
 from dibs.control.services.logs import Logs
 from dibs.control.services.metrics import MetricsSnapshot, take_snapshot
 from dibs.control.services.notifications import NotificationService
 from dibs.control.services.people import PeopleService
-from dibs.control.services.queries import GroupQueries, Queries
+from dibs.control.services.queries import Queries
 from dibs.control.services.queues import QueueService
 from dibs.control.services.snapshots import SnapshotUpkeep
 from dibs.control.services.streams.service import StreamService

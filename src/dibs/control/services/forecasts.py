@@ -21,6 +21,9 @@ _FRESH_SECONDS = 10.0
 # After a slow forecast, the next one waits this many times as long as that one took.
 _REST_FACTOR = 5
 _QUICK_SECONDS = 0.05
+# A forecast that so many changes overtake is cut short, and the next waits: jobs come first.
+_MOST_CHANGES = 20
+_OVERTAKEN_REST_SECONDS = 3.0
 
 
 class Forecasts:
@@ -52,14 +55,16 @@ class Forecasts:
     async def _make(self) -> None:
         began, version = time.monotonic(), self._loop.version
         try:
-            self._known = await self._run_forward()
+            self._known = await self._run_forward(version + _MOST_CHANGES)
         except Exception as error:  # a forecast is never worth a failed request
             log.error("cannot make a forecast", exc_info=not isinstance(error, Unavailable))
         self._making, self._version, self._made_at = None, version, time.monotonic()
         if (took := self._made_at - began) > _QUICK_SECONDS:
             self._rest_until = self._made_at + took * _REST_FACTOR
+        if self._loop.version > version + _MOST_CHANGES:
+            self._rest_until = max(self._rest_until, self._made_at + _OVERTAKEN_REST_SECONDS)
 
-    async def _run_forward(self) -> dict[str, Forecast]:
+    async def _run_forward(self, last_version: int) -> dict[str, Forecast]:
         past = await asyncio.to_thread(self._read_past)
         state = self._loop.state
 
@@ -74,7 +79,8 @@ class Forecasts:
         forecaster = Forecaster(state.now(), likely_duration)
         began = resumed = time.monotonic()
         for _ in forecaster.steps(state.scheduler.history(_MOST_WAITING)):
-            if (now := time.monotonic()) - began > _BUDGET_SECONDS:
+            now = time.monotonic()
+            if now - began > _BUDGET_SECONDS or self._loop.version > last_version:
                 break
             if now - resumed > _SLICE_SECONDS:
                 await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""Questions about jobs, groups and the server, answered from memory and from the store."""
+"""Questions about jobs and the server, answered from memory and from the store."""
 
 import asyncio
 import re
@@ -17,17 +17,22 @@ from dibs.control.execution import advance_bookings
 from dibs.control.jobs import restore_holds, results
 from dibs.control.jobs.actions import no_such_job
 from dibs.control.jobs.approvals import Question, question_about, why_blocked
-from dibs.control.jobs.outcomes import group_result
+from dibs.control.jobs.outcomes import Ends
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.nodes import node_status
 from dibs.control.nodes.node_status import Gpu, local_gpus
-from dibs.control.permissions import JobAccess, job_access, may_see, readable, visibility_scope
+from dibs.control.permissions import (
+    JobAccess,
+    job_access,
+    may_see,
+    readable,
+    sees_jobs_of,
+    visibility_scope,
+)
 from dibs.control.policy import start_checks
 from dibs.control.services.forecasts import Forecasts
 from dibs.control.state.sched_jobs import start_check_key
-from dibs.model.errors import Invalid, NotFound
-from dibs.model.failure_causes import by_cause
-from dibs.model.group import GroupRecord, GroupRef
+from dibs.model.errors import Invalid
 from dibs.model.job import Event, JobFilter, JobRecord
 from dibs.model.node import Node
 from dibs.model.people import User
@@ -37,14 +42,14 @@ from dibs.model.settings import ShownSettings, show_settings
 from dibs.model.size_limits import MAX_PAGE_ROWS
 from dibs.model.states import ENDED, Status
 from dibs.model.text import quote
-from dibs.store import history
 from dibs.store.reader import Reader
-from dibs.store.sweep_rows import error_lines
 
 _WAITS_AVERAGED = 1000
 _FORECAST_PATIENCE_SECONDS = 1.0
 _LISTING_PATIENCE_SECONDS = 0.03
 _FEW_JOBS = 100
+# A wait for many jobs gathers their ends for this long, so that it is not answered for each.
+_GATHERING_SECONDS = 0.5
 
 T = TypeVar("T")
 
@@ -185,6 +190,26 @@ class Queries:
         blocked = (approval.job_id for approval in state.approvals.values())
         return (state.jobs[job_id] for job_id in chain(running, state.scheduler.waiting, blocked))
 
+    def unfinished_folded(self) -> Iterator[JobRecord]:
+        """Yields what `unfinished` does, but may leave out all but the first of a sweep's jobs.
+
+        It still yields one for each queue and status that they have.
+        """
+        state = self._loop.state
+        kinds = state.census.kinds.items()
+        large = {kind for kind, jobs in kinds if kind.group_id and len(jobs) > _FEW_JOBS}
+        if sum(len(state.census.kinds[kind]) for kind in large) <= len(state.jobs) / 2:
+            return self.unfinished()
+        by_status: dict[Status, list[JobRecord]] = {status: [] for status in Status}
+        for kind, jobs in kinds:
+            by_status[kind.status] += islice(jobs.values(), 1 if kind in large else None)
+        pending = state.scheduler.in_order(job.id for job in by_status[Status.PENDING])
+        return chain(
+            sorted(by_status[Status.RUNNING], key=lambda job: job.number),
+            map(state.jobs.__getitem__, pending),
+            sorted(by_status[Status.BLOCKED], key=lambda job: job.approval_id or 0),
+        )
+
     def running_here(self) -> int:
         return len(self._loop.state.scheduler.jobs_on(self.node.name))
 
@@ -218,22 +243,25 @@ class Queries:
         return list(jobs.values())
 
     async def overview(self, caller: User) -> Overview:
-        stored, mean_wait = await self.read(
-            lambda reader: (reader.count_by_status(), reader.mean_wait(_WAITS_AVERAGED))
-        )
-        live = self._loop.state.jobs.values()
-        counts = Counter((job.spec.request.target, job.status) for job in live)
-        visible = [job for job in live if self.may_see(caller, job)]
+        mean_wait = await self.read(lambda reader: reader.mean_wait(_WAITS_AVERAGED))
+        state = self._loop.state
+        counts, by_user, unwatched = Counter[tuple[Target, Status]](), Counter[int](), list[str]()
+        for kind, jobs in state.census.kinds.items():
+            counts[kind.target, kind.status] += len(jobs)
+            if sees_jobs_of(caller, kind.user_id, kind.team, state.settings):
+                by_user[kind.user_id] += len(jobs)
+                if kind.target is Target.CLOUD and kind.status is Status.RUNNING:
+                    unwatched += (job.id for job in jobs.values() if self.why_unwatched(job))
         return Overview(
             settings=self.settings,
-            by_status=stored,
-            by_user=Counter(job.user_id for job in visible),
+            by_status=state.census.by_status(),
+            by_user=by_user,
             mean_wait=mean_wait,
             node=self.node,
             gpus=local_gpus(self._loop.state, caller),
             running_here=self.running_here(),
             pending_here=sum(counts[t, Status.PENDING] for t in (Target.AUTO, Target.LOCAL)),
-            unwatched=[job.id for job in visible if job.spec.cloud and self.why_unwatched(job)],
+            unwatched=unwatched,
             running_in_cloud=counts[Target.CLOUD, Status.RUNNING],
             pending_in_cloud=counts[Target.CLOUD, Status.PENDING],
         )
@@ -250,6 +278,32 @@ class Queries:
                 return job
         return self.job(job_id)
 
+    async def await_end(self, job_id: str, deadline: float) -> bool:
+        """Returns whether the job has ended or gone by the deadline, on the monotonic clock."""
+        with self._loop.watching(job_id) as changed, suppress(TimeoutError):
+            async with asyncio.timeout(deadline - time.monotonic()):
+                while job_id in self._loop.state.jobs:
+                    await changed.wait()
+                    changed.clear()
+        return job_id not in self._loop.state.jobs
+
+    async def ends(self, caller: User, job_ids: list[str], seconds: float) -> Ends:
+        """Returns how the caller's own jobs stand, soon after the first of them has ended."""
+
+        def unfinished() -> list[str]:
+            jobs = map(self._loop.state.jobs.get, job_ids)
+            return [job.id for job in jobs if job and job.user_id == caller.id]
+
+        deadline, awaited = time.monotonic() + seconds, unfinished()
+        if awaited[:1] != job_ids[:1] or await self.await_end(job_ids[0], deadline):
+            deadline = min(deadline, time.monotonic() + _GATHERING_SECONDS)
+            while (awaited := unfinished()) and await self.await_end(awaited[-1], deadline):
+                pass
+        awaited = unfinished()
+        ended = list(set(job_ids).difference(awaited))
+        completed = await self.read(lambda reader: reader.plainly_completed(ended, caller.id))
+        return Ends(completed, awaited)
+
     async def read(self, question: Callable[[Reader], T]) -> T:
         """Asks the store a question in a thread, since that may take long."""
 
@@ -265,90 +319,3 @@ def check_page(limit: int, offset: int) -> None:
         raise Invalid(f"limit must be from 1 to {MAX_PAGE_ROWS}, not {quote(limit)}")
     if not 0 <= offset < 2**53:
         raise Invalid(f"offset must be 0 or more, and less than 2^53, not {quote(offset)}")
-
-
-class GroupQueries:
-    """Questions about sweeps and arrays, and the listing in which each is one row."""
-
-    def __init__(self, loop: ControlLoop, queries: Queries) -> None:
-        self._loop, self._queries = loop, queries
-
-    async def summary(self, group: GroupRef) -> GroupRecord:
-        member = self._representative(group.id) or group.member
-        held = self._count_held(group.id)
-        return await self._queries.read(lambda reader: _summary(reader, group.id, member, held))
-
-    async def wait(self, group: GroupRef, seconds: float) -> GroupRecord:
-        """Returns the group once all of its jobs have ended, or when the time is up."""
-        deadline = time.monotonic() + seconds
-        while unfinished := self._loop.state.unfinished_ids(group.id):
-            if (left := deadline - time.monotonic()) <= 0:
-                break
-            try:
-                await self._queries.wait(next(iter(unfinished)), lambda _: False, left)
-            except NotFound:  # it was purged, which ends it too
-                continue
-        if (found := await self.summary(group)).deleted == sum(found.counts.values()):
-            raise NotFound(f"{group.id} was deleted")
-        return found
-
-    async def in_queue_order(self, caller: User, limit: int) -> list[JobRecord | GroupRecord]:
-        """Lists unfinished jobs, then ended ones. A group is one row, where its first job is."""
-        check_page(limit, 0)
-        await self._queries.nudge_forecast()
-        firsts: dict[str, JobRecord] = {}
-        for job in self._queries.unfinished():
-            if len(firsts) == limit:
-                break
-            key = job.group_id or job.id
-            if key not in firsts and self._queries.may_see(caller, job):
-                firsts[key] = self._representative(key) or job
-        within = visibility_scope(caller, self._loop.state.settings)
-        held = {key: self._count_held(key) for key, job in firsts.items() if job.group_id}
-
-        def complete(reader: Reader) -> list[JobRecord | GroupRecord]:
-            below = None
-            while len(firsts) < limit:
-                seen = frozenset(job.group_id for job in firsts.values() if job.group_id)
-                wanted = JobFilter(
-                    statuses=ENDED, within=within, outside_groups=seen, number_below=below
-                )
-                page = reader.jobs(wanted, limit)
-                for job in page:
-                    firsts.setdefault(job.group_id or job.id, job)
-                if len(page) < limit:
-                    break
-                below = page[-1].number
-            return [
-                _summary(reader, job.group_id, job, held.get(job.group_id, 0))
-                if job.group_id
-                else job
-                for job in islice(firsts.values(), limit)
-            ]
-
-        return await self._queries.read(complete)
-
-    def _representative(self, group_id: str) -> JobRecord | None:
-        """Returns the job that stands for a group.
-
-        That is the first that waits and is not held, or else the first that is, or one that runs.
-        """
-        state, held, running = self._loop.state, None, None
-        for job in map(state.jobs.__getitem__, state.unfinished_ids(group_id)):
-            if job.status is Status.RUNNING:
-                running = job
-            elif not job.held:
-                return job
-            elif held is None:
-                held = job
-        return held or running
-
-    def _count_held(self, group_id: str) -> int:
-        return sum(job.held for job in self._loop.state.unfinished_in(group_id))
-
-
-def _summary(reader: Reader, group_id: str, member: JobRecord, held: int) -> GroupRecord:
-    result = group_result(reader, group_id)
-    retried = history.count_retried(reader, group_id)
-    causes = by_cause(error_lines(reader, group_id)) if result.counts[Status.FAILED] else []
-    return GroupRecord(group_id, member, result.counts, result.deleted, held, retried, causes)

@@ -1,7 +1,7 @@
 """The live state: unfinished jobs, the scheduler, and what is waiting to be committed."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dibs.backends.protocol import Backends
 from dibs.control.state.cancel_pause import CancelPause
+from dibs.control.state.census import JobCensus
 from dibs.control.state.clock import Clock, steady_anchor
 from dibs.control.state.closures import Closures
 from dibs.control.state.effects import (
@@ -25,7 +26,7 @@ from dibs.control.state.job_errors import JobError, is_outage, log_cause, plain_
 from dibs.control.state.outbox import Outbox
 from dibs.control.state.prerequisites.dependents import Dependents
 from dibs.control.state.prerequisites.namesakes import Namesakes
-from dibs.control.state.prerequisites.tracking import Prerequisites
+from dibs.control.state.prerequisites.tracking import MemberIds, Prerequisites
 from dibs.control.state.records import Records
 from dibs.control.state.sched_jobs import sched_job_of, start_check_key
 from dibs.control.state.spending import Spending
@@ -44,7 +45,7 @@ from dibs.model.queue_colours import with_colours
 from dibs.model.reasons import Reason
 from dibs.model.restores import HOLD_RECORD
 from dibs.model.settings import Settings, restore_settings
-from dibs.model.states import UNFINISHED, Outcome, Status
+from dibs.model.states import ENDED, UNFINISHED, Outcome, Status
 from dibs.model.transaction import Changes
 from dibs.model.workers import Worker
 from dibs.scheduler import messages
@@ -134,6 +135,7 @@ class State:
         )
         self.blamed = dict(unloadable)  # the cause for each job that the next turn fails, by id
         self._load_jobs(unfinished)
+        self.census = JobCensus(unfinished, self._count_ended)
         self.closures.publish(self.scheduler)
         self._recall_usage()
 
@@ -156,6 +158,10 @@ class State:
                     causes[job.id] = log_cause(job.id, "load", error)
         if causes:
             raise JobError(causes)
+
+    def _count_ended(self) -> dict[Status, int]:
+        with self.store.read() as reader:
+            return reader.count_by_status(JobFilter(statuses=ENDED))
 
     def now(self) -> float:
         """Returns the time on the steady clock, which no change of the wall clock moves."""
@@ -231,7 +237,7 @@ class State:
     def running_jobs(self) -> list[JobRecord]:
         return [self.jobs[job_id] for job_id in self.scheduler.running]
 
-    def unfinished_ids(self, group_id: str) -> Collection[str]:
+    def unfinished_ids(self, group_id: str) -> MemberIds:
         return self.prerequisites.groups.unfinished(group_id)
 
     def unfinished_in(self, group_id: str) -> list[JobRecord]:

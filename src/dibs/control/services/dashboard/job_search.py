@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from dibs.control.loop.runner import ControlLoop
 from dibs.control.permissions import visibility_scope
-from dibs.control.services.queries import GroupQueries, Queries, check_page
+from dibs.control.services.group_queries import GroupQueries
+from dibs.control.services.queries import Queries, check_page
 from dibs.model.errors import Invalid
 from dibs.model.group import GroupRecord, GroupRef
 from dibs.model.job import JobFilter, JobRecord
@@ -60,7 +61,10 @@ class Listings:
             raise Invalid(f"a listing ends after {_DEEPEST_ROW:,} rows; narrow it instead")
         wanted = replace(wanted, statuses=wanted.statuses or frozenset(Status))
         search = self._search(caller, wanted, text, since)
-        counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
+        if replace(search.among, statuses=None) == JobFilter() and not (search.words or since):
+            counts = self._loop.state.census.by_status()
+        else:
+            counts = await self._queries.read(lambda reader: stored.count_by_status(reader, search))
         # No query need look for a status that nothing has.
         present = frozenset(status for status in wanted.statuses or () if counts[status])
         # One row more than the page is fetched, to tell whether another page follows.
@@ -124,7 +128,8 @@ class Listings:
             hits = await self._queries.read(lambda reader: stored.unfinished_ids(reader, search))
         await self._queries.nudge_forecast()
         firsts: dict[str, JobRecord] = {}
-        for job in self._queries.unfinished():
+        each_counts = wanted.group_id or hits is not None
+        for job in self._queries.unfinished() if each_counts else self._queries.unfinished_folded():
             key = job.id if wanted.group_id else job.group_id or job.id
             if (
                 key not in firsts

@@ -4,8 +4,9 @@ A job that lacks a prerequisite is in the backlog as a held job is, and earns no
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Protocol
 
 from msgspec import Struct
 from sortedcontainers import SortedList, SortedSet
@@ -23,6 +24,15 @@ from dibs.model.text import listing, plural
 _LONGEST_SLEEP_SECONDS = 30.0
 _MOST_BLOCKERS = 5
 _LineKey = tuple[int, int, str]  # minus the priority, the order, the id
+
+
+class MemberIds(Protocol):
+    """Ids of jobs, oldest first."""
+
+    def __len__(self) -> int: ...
+    def __contains__(self, job_id: object, /) -> bool: ...
+    def __iter__(self) -> Iterator[str]: ...
+    def __reversed__(self) -> Iterator[str]: ...
 
 
 class Prerequisites:
@@ -183,9 +193,9 @@ class GroupTracker:
         self._groups: dict[str, _Group] = {}
         self._to_review: set[str] = set()
 
-    def unfinished(self, group_id: str) -> Collection[str]:
+    def unfinished(self, group_id: str) -> MemberIds:
         group = self._groups.get(group_id)
-        return group.unfinished if group else ()
+        return group.unfinished if group else {}
 
     def track(self, job: JobRecord, ready: bool) -> bool:
         """Takes note of a change to a job. Returns True if it is ready and is let through."""

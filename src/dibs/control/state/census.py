@@ -1,0 +1,115 @@
+"""Sorts the committed jobs into kinds, so that counting them need not go through the backlog."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+
+from msgspec import Struct
+
+from dibs.model.group import GroupRecord
+from dibs.model.job import JobRecord
+from dibs.model.resources import Target
+from dibs.model.states import ENDED, Status
+from dibs.model.transaction import Changes
+
+_MOST_MEMOS = 256
+
+
+class JobKind(Struct, frozen=True, gc=False):
+    """What unfinished jobs share if every count and every listing treats them alike."""
+
+    user_id: int
+    team: str | None
+    group_id: str | None
+    queue: str
+    target: Target
+    status: Status
+    held: bool
+
+
+class GroupMemo:
+    """Room for a group as it was read. It is current until a job is added, fails or goes."""
+
+    group: GroupRecord | None = None
+
+
+_Members = dict[str, JobRecord]
+
+
+class JobCensus:
+    def __init__(
+        self, unfinished: Iterable[JobRecord], count_ended: Callable[[], Mapping[Status, int]]
+    ) -> None:
+        self._count_ended = count_ended
+        self._ended: dict[Status, int] | None = None  # counted when someone first asks
+        self.kinds: dict[JobKind, _Members] = {}
+        self._kinds_in_group: dict[str, dict[JobKind, _Members]] = {}
+        self._kind_of: dict[str, JobKind] = {}
+        self._interned: dict[JobKind, JobKind] = {}
+        self._memos: dict[str, GroupMemo] = {}
+        for job in unfinished:
+            self._sort(job)
+
+    def take(self, changes: Changes) -> None:
+        """Takes note of what a turn is about to commit."""
+        for job in chain(changes.new_jobs.values(), changes.changed_jobs.values()):
+            is_new = job.number in changes.new_jobs
+            if self._ended and job.ended and (is_new or job.id in self._kind_of):
+                self._ended[job.status] += 1
+            if self._memos and (is_new or job.status in (Status.FAILED, Status.CANCELLED)):
+                self._memos.pop(job.group_id or "", None)
+            self._sort(job)
+        for job in changes.deleted_jobs:
+            # Two purges that overlap may both delete a job, so it cannot just be subtracted.
+            self._ended = None
+            self._memos.pop(job.group_id or "", None)
+
+    def by_status(self) -> dict[Status, int]:
+        """Counts all the jobs that are kept. Call it only between turns."""
+        if self._ended is None:
+            stored = self._count_ended()
+            self._ended = {status: stored[status] for status in ENDED}
+        return count_by_status(self.kinds) | self._ended
+
+    def kinds_in(self, group_id: str) -> Mapping[JobKind, _Members]:
+        return self._kinds_in_group.get(group_id, {})
+
+    def memo(self, group_id: str) -> GroupMemo:
+        """Returns the group's current memo, which is an empty one if the last is out of date."""
+        self._memos[group_id] = memo = self._memos.pop(group_id, None) or GroupMemo()
+        if len(self._memos) > _MOST_MEMOS:
+            del self._memos[next(iter(self._memos))]
+        return memo
+
+    def _sort(self, job: JobRecord) -> None:
+        old, spec = self._kind_of.get(job.id), job.spec
+        if job.ended:
+            if old:
+                self._remove(job.id, old)
+            return
+        whose = job.user_id, job.team, job.group_id
+        kind = JobKind(*whose, spec.queue, spec.request.target, job.status, job.held)
+        if old and old != kind:
+            self._remove(job.id, old)
+        self._kind_of[job.id] = kind = self._interned.setdefault(kind, kind)
+        if (members := self.kinds.get(kind)) is None:
+            members = self.kinds[kind] = {}
+            if job.group_id:
+                self._kinds_in_group.setdefault(job.group_id, {})[kind] = members
+        members[job.id] = job
+
+    def _remove(self, job_id: str, kind: JobKind) -> None:
+        members = self.kinds[kind]
+        del members[job_id], self._kind_of[job_id]
+        if not members:
+            del self.kinds[kind], self._interned[kind]
+            if kind.group_id:
+                del self._kinds_in_group[kind.group_id][kind]
+                if not self._kinds_in_group[kind.group_id]:
+                    del self._kinds_in_group[kind.group_id]
+
+
+def count_by_status(kinds: Mapping[JobKind, Mapping[str, JobRecord]]) -> dict[Status, int]:
+    counts = dict.fromkeys(Status, 0)
+    for kind, members in kinds.items():
+        counts[kind.status] += len(members)
+    return counts

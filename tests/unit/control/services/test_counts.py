@@ -1,0 +1,156 @@
+"""Counts, listings and waits agree with the store, and do not go through the backlog."""
+
+import asyncio
+import random
+
+import pytest
+
+from dibs.control.jobs import actions
+from dibs.control.services import group_queries
+from dibs.model.errors import DibsError
+from dibs.model.group import GroupRef
+from dibs.model.job import JobFilter
+from dibs.model.submission import Edit, JobOptions
+from tests.support.rig import ALICE, BOB, Rig
+from tests.support.services import Served, counting_calls
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path, "a100:2", cpu_job_max_concurrent=None, cancel_settle_seconds=0)
+
+
+def sweep(rig, size, **options):
+    group, ids = rig.sweep(array=f"1-{size}", gpus=1, **options)
+    return GroupRef(group, rig.job(ids[0])), ids
+
+
+@pytest.mark.both_databases
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_counts_are_the_stores_after_any_change(rig, seed):
+    group, _ = sweep(rig, 25)
+    chance = random.Random(seed)
+
+    async def change(served):
+        service, running = served.service, list(served.loop.state.scheduler.running)
+        with rig.store.read() as reader:
+            job = chance.choice(reader.jobs(JobFilter(group_id=group.id)))
+        steps = [
+            lambda: service.do(actions.cancel_named, ALICE, [job.id]),
+            lambda: service.do(actions.set_held, ALICE, job.id, not job.held),
+            lambda: service.do(actions.delete, ALICE, job.id),
+            lambda: service.submissions.retry(ALICE, job, JobOptions(), None),
+            lambda: service.editing.edit(ALICE, job, Edit(time_limit="1h")),
+            *(lambda each=each: served.end(each, chance.choice((0, 0, 1))) for each in running),
+        ]
+        try:
+            await chance.choice(steps)()
+        except DibsError:
+            return False
+        return True
+
+    async def run():
+        served, made = Served(rig), 0
+        for _ in range(60):
+            made += await change(served)
+            summary = await served.service.groups.summary(group)
+            with rig.store.read() as reader:
+                stored = group_queries._read_group(reader, group)
+                assert served.loop.state.census.by_status() == reader.count_by_status()
+                assert summary.held == sum(job.held for job in reader.jobs(JobFilter()))
+            for field in ("counts", "deleted", "retried", "causes"):
+                assert getattr(summary, field) == getattr(stored, field)
+        assert made > 20
+
+    asyncio.run(run())
+
+
+def test_a_failure_during_the_reading_of_a_group_is_not_lost(rig, monkeypatch):
+    group, ids = sweep(rig, 4)
+
+    async def run():
+        served = Served(rig)
+        queries, read = served.service.queries, served.service.queries.read
+
+        async def read_before_a_failure(question):
+            answer = await read(question)
+            await served.end(ids[0], 1)
+            return answer
+
+        with monkeypatch.context() as patch:
+            patch.setattr(queries, "read", read_before_a_failure)
+            assert (await served.service.groups.summary(group)).counts["completed"] == 0
+        assert (await served.service.groups.summary(group)).counts["failed"] == 1
+
+    asyncio.run(run())
+
+
+def test_the_status_and_the_list_cost_the_same_behind_ten_times_the_sweep(tmp_path):
+    async def work(size):
+        (folder := tmp_path / str(size)).mkdir()
+        rig = Rig(folder)
+        running, (held, _), before = rig.submit(), sweep(rig, size, hold=True), rig.submit()
+        (waiting, _), behind = sweep(rig, size), rig.submit(BOB)
+        service = Served(rig).service
+        service.queries.nudge_forecast = lambda: asyncio.sleep(0)
+        await service.groups.in_queue_order(ALICE, 50)
+        with counting_calls() as calls:
+            status = await service.queries.overview(ALICE)
+            rows = await service.groups.in_queue_order(ALICE, 50)
+        assert [row.id for row in rows] == [running, held.id, before, waiting.id, behind]
+        assert (rows[1].held, rows[3].counts["pending"]) == (size, size)
+        assert status.pending_here == status.by_status["pending"] == 2 * size + 2
+        assert status.by_user == {ALICE.id: 2 * size + 2, BOB.id: 1}
+        return calls.total()
+
+    assert asyncio.run(work(1100)) < asyncio.run(work(110)) + 200
+
+
+def test_a_wait_for_a_group_is_not_woken_by_each_end(rig):
+    group, ids = sweep(rig, 30)
+
+    async def run():
+        served = Served(rig)
+        with counting_calls() as calls:
+            waiting = asyncio.create_task(served.service.groups.wait(group, 60))
+            for job_id in ids:
+                await served.end(job_id)
+            assert (await waiting).counts["completed"] == 30
+        assert calls["watching"] <= 2  # as it is entered, and as it is left
+
+    asyncio.run(run())
+
+
+@pytest.mark.both_databases
+def test_ends_tells_only_of_ones_own_jobs_and_leaves_out_those_with_more_to_tell(rig):
+    jobs = [rig.submit(caller, gpus=0) for caller in (ALICE, ALICE, ALICE, ALICE, BOB, BOB)]
+    plain, failed, faulty, running, anothers, _ = jobs
+    rig.end(plain)
+    rig.end(failed, exit_code=1)
+    rig.end(faulty, result_error="it is not JSON")
+    rig.end(anothers)
+
+    async def ask():
+        return await Served(rig).service.queries.ends(ALICE, jobs, 0)
+
+    ends = asyncio.run(ask())
+    assert (ends.completed, ends.unfinished) == ([plain], [running])
+
+
+def test_watchers_hear_once_of_a_rush_of_changes(rig, monkeypatch):
+    _, ids = sweep(rig, 20)
+
+    async def run():
+        served, due, sleep = Served(rig), list(ids), asyncio.sleep
+
+        async def sleep_through_an_end(seconds):
+            await (served.end(due.pop(0)) if seconds and due else sleep(0))
+
+        monkeypatch.setattr("dibs.control.loop.runner._LONGEST_RUSH_SECONDS", 3600)
+        monkeypatch.setattr(asyncio, "sleep", sleep_through_an_end)
+        changes = served.loop.changes(3600)
+        await anext(changes)
+        await anext(changes)
+        assert not served.loop.state.jobs
+
+    asyncio.run(run())
