@@ -173,6 +173,8 @@ class Walk:
         }
         body = next((body for end, body in bodies.items() if path.endswith(end)), {})
         known = {"job": job, "name": job, "timeout": 0, "reason": "no", "enabled": "true"}
+        if path == "/api/v1/ends":
+            known["jobs"] = "00000000"
         taken = self.paths[path][method.lower()].get("parameters", [])
         names = {each["name"] for each in taken if each["in"] == "query"}
         query = {name: value for name, value in known.items() if name in names}
